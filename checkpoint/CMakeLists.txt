@@ -1,0 +1,12 @@
+zerotrain_layer(checkpoint
+  SOURCES checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp export.cpp hub.cpp manifest.cpp
+           pretrained.cpp safetensors.cpp tensor_store.cpp transfer.cpp
+  USES zero data)
+
+if(CURL_FOUND)
+  target_sources(zerotrain_checkpoint PRIVATE http.cpp)
+  target_link_libraries(zerotrain_checkpoint PRIVATE CURL::libcurl)
+else()
+  message(STATUS "Building without libcurl: hub names resolve from the cache only")
+  target_sources(zerotrain_checkpoint PRIVATE no_http.cpp)
+endif()

@@ -1,0 +1,98 @@
+#include "checkpoint/checkpoint.h"
+
+#include "checkpoint/safetensors.h"
+#include "core/checksum.h"
+
+namespace zerotrain {
+namespace {
+
+Manifest read_manifest(const Path& file) {
+  if (!exists(file)) throw DamagedCheckpoint("{} is missing", file.string());
+  return decode_manifest(File::open_for_reading(file).read_rest(), file);
+}
+
+std::string checksum_of(const File& file) {
+  std::vector<std::byte> piece(size_t{1} << 19);
+  Checksum checksum;
+  for (int64_t done = 0, size = file.size(); done < size; done += std::ssize(piece)) {
+    const int64_t count = std::min(size - done, std::ssize(piece));
+    file.read_at(done, piece.data(), count);
+    checksum.add(piece.data(), count);
+  }
+  return checksum.hex();
+}
+
+}  // namespace
+
+Checkpoint::Checkpoint(Path folder)
+    : folder_(std::move(folder)), manifest_(read_manifest(folder_ / kManifestFile)) {}
+
+std::shared_ptr<const File> Checkpoint::open_file(const FileRecord& record) const {
+  const Path path = folder_ / record.name;
+  if (!exists(path)) throw DamagedCheckpoint("{} is missing", path.string());
+  auto file = std::make_shared<File>(File::open_for_reading(path));
+  if (file->size() != record.bytes) {
+    throw DamagedCheckpoint("{} is {}: it has {} bytes, not {}", path.string(),
+                            file->size() < record.bytes ? "truncated" : "damaged", file->size(),
+                            record.bytes);
+  }
+  return file;
+}
+
+std::vector<StoredSlice> Checkpoint::slices_in(const FileRecord& record) const {
+  const std::shared_ptr<const File> file = open_file(record);
+  if (!record.state) return {};
+  const std::string path = file->path().string();
+  SafetensorsHeader header;
+  try {
+    header = read_safetensors_header(*file);
+  } catch (const InputError&) {
+    throw DamagedCheckpoint("{} is damaged: its header cannot be read", path);
+  }
+  if (header.metadata["save_id"] != manifest_.save_id) {
+    throw DamagedCheckpoint("{} is from another save than its manifest", path);
+  }
+  std::map<std::string, TensorEntry> entries;
+  for (const TensorEntry& entry : header.tensors) entries[entry.name] = entry;
+
+  std::vector<StoredSlice> slices;
+  for (const Slice& slice : record.slices) {
+    const TensorEntry& entry = entries[std::to_string(slices.size())];
+    if (!entry.dtype || entry.shape != Shape{slice.size()}) {
+      throw DamagedCheckpoint("{} is damaged: it lacks its part of {}", path, slice.tensor);
+    }
+    slices.push_back({slice, *entry.dtype, file, entry.offset});
+  }
+  return slices;
+}
+
+void Checkpoint::check_files() const {
+  for (const FileRecord& record : manifest_.files) slices_in(record);
+}
+
+void Checkpoint::verify(std::optional<StateKind> only, int part, int parts) const {
+  int index = 0;
+  for (const FileRecord& record : manifest_.files) {
+    if (only && record.state && record.state != only) continue;
+    if (index++ % parts != part) continue;
+    slices_in(record);
+    if (const auto file = open_file(record); checksum_of(*file) != record.checksum) {
+      throw DamagedCheckpoint("{} is damaged: it does not match its checksum",
+                              file->path().string());
+    }
+  }
+}
+
+TensorStore Checkpoint::open(StateKind kind) const {
+  std::vector<StoredSlice> slices;
+  for (const FileRecord& record : manifest_.files) {
+    if (record.state == kind) std::ranges::move(slices_in(record), std::back_inserter(slices));
+  }
+  return TensorStore(std::move(slices));
+}
+
+ModelDescription Checkpoint::describe_model() const {
+  return {manifest_.tensors, read_companion_files(model_folder())};
+}
+
+}  // namespace zerotrain

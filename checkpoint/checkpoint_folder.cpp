@@ -1,0 +1,78 @@
+#include "checkpoint/checkpoint_folder.h"
+
+#include <charconv>
+
+#include "checkpoint/checkpoint.h"
+
+namespace zerotrain {
+namespace {
+
+using std::filesystem::directory_iterator;
+
+std::optional<int64_t> step_in_name(const Path& folder) {
+  const std::string name = folder.filename();
+  int64_t step = 0;
+  std::from_chars(name.data() + name.find('-') + 1, name.data() + name.size(), step);
+  return name == checkpoint_path("", step) ? std::optional(step) : std::nullopt;
+}
+
+Path unused_name(const Path& wanted) {
+  Path name = wanted;
+  for (int number = 2; exists(name); ++number) name = formatted("{}-{}", wanted.string(), number);
+  return name;
+}
+
+}  // namespace
+
+Path checkpoint_path(const Path& checkpoints, int64_t step) {
+  return checkpoints / formatted("step-{}", step);
+}
+
+Path partial_path(const Path& checkpoint) { return Path(checkpoint) += ".partial"; }
+
+std::map<int64_t, Path> list_checkpoints(const Path& checkpoints) {
+  std::map<int64_t, Path> found;
+  if (!is_directory(checkpoints)) return found;
+  for (const auto& entry : directory_iterator(checkpoints)) {
+    if (const std::optional<int64_t> step = step_in_name(entry.path())) found[*step] = entry.path();
+  }
+  return found;
+}
+
+Path find_checkpoint(const Path& path) {
+  if (is_directory(path) && (Checkpoint::is_at(path) || step_in_name(canonical(path)))) return path;
+  for (const Path& folder : {path, path / "checkpoints"}) {
+    if (const auto found = list_checkpoints(folder); !found.empty()) return found.rbegin()->second;
+  }
+  throw InputError(
+      "{} is not a checkpoint: it has no {}. Name a folder such as OUT/checkpoints/step-100",
+      path.string(), kManifestFile);
+}
+
+void prepare_checkpoint_folder(const Path& checkpoints, const Path& resumed, int64_t resumed_step,
+                               Log& log) {
+  if (!is_directory(checkpoints)) return;
+  for (const auto& entry : std::vector(directory_iterator(checkpoints), {})) {
+    if (entry.path().extension() == ".partial" && step_in_name(entry.path().stem()))
+      remove_all(entry.path());
+  }
+  const bool is_own_past =
+      !resumed.empty() && equivalent(canonical(resumed).parent_path(), checkpoints);
+  for (const auto& [step, folder] : list_checkpoints(checkpoints)) {
+    if (is_own_past && step <= resumed_step) continue;
+    const Path aside = unused_name(Path(folder) += ".superseded");
+    publish(folder, aside);
+    log.note(formatted("moved {} to {}, since this run does not follow from it", folder.string(),
+                       aside.filename().string()));
+  }
+}
+
+void keep_newest_checkpoints(const Path& checkpoints, int64_t count) {
+  for (auto all = list_checkpoints(checkpoints); std::ssize(all) > count; all.erase(all.begin())) {
+    const Path doomed = partial_path(all.begin()->second);
+    publish(all.begin()->second, doomed);
+    remove_all(doomed);
+  }
+}
+
+}  // namespace zerotrain

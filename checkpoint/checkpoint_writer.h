@@ -1,0 +1,61 @@
+#pragma once
+
+#include <future>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/transfer.h"
+#include "core/log.h"
+
+namespace zerotrain {
+
+using StateHoldings = std::map<StateKind, std::vector<Holding>>;
+
+struct SaveOptions {
+  Path folder;
+  std::optional<int64_t> keep_last;
+  // The host memory that this rank may take for a snapshot; by default, its share of half of what
+  // is available.
+  std::optional<int64_t> snapshot_limit;
+};
+
+// Saves checkpoints behind training. Every rank copies its state to host memory and writes its own
+// files from there, on a thread; rank 0 then adds the manifest and publishes the folder.
+class CheckpointWriter {
+ public:
+  CheckpointWriter(Job& job, Ledger& ledger, SaveOptions options, Log& log);
+  ~CheckpointWriter();
+
+  // Collective. Waits for the save before, but not for this one, unless there is no room for a
+  // snapshot. `state` must hold each element once over all ranks, and be alike in every call.
+  void save(Manifest manifest, const std::map<std::string, std::string>& model_files,
+            StateHoldings state);
+
+  // Throws what a save has failed with, without waiting.
+  void check();
+  // Returns once the last save is published.
+  void finish();
+
+ private:
+  // Passes all the holdings to a sink, in order.
+  using Drain = std::function<void(const std::vector<Holding>&, const SliceSink&)>;
+
+  bool reserve_snapshot(const StateHoldings& state);
+  StateHoldings take_snapshot(StateHoldings state);
+  void write(Manifest manifest, const std::map<std::string, std::string>& model_files,
+             const StateHoldings& state, const Drain& drain);
+  std::vector<std::string> exchange(const std::string& value) {
+    return job_.exchange(channel_, rounds_++, value);
+  }
+
+  int exceptions_in_flight_ = std::uncaught_exceptions();
+  Job& job_;
+  Ledger& ledger_;
+  SaveOptions options_;
+  Log& log_;
+  std::string channel_;
+  int64_t rounds_ = 0;
+  std::optional<Buffer> snapshot_;  // undefined once it is known that there is no room
+  std::future<void> pending_;
+};
+
+}  // namespace zerotrain

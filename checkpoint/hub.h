@@ -1,0 +1,18 @@
+// Finding a model by folder or by hub name. Downloads go into the standard Hugging Face cache, in
+// its own layout, so transformers and zerotrain share them.
+#pragma once
+
+#include "core/file.h"
+#include "core/log.h"
+
+namespace zerotrain {
+
+struct HubOptions {
+  bool weights = true;
+  bool cache_only = false;  // also true under HF_HUB_OFFLINE
+};
+
+// The folder that holds the model's files. Reads HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_TOKEN.
+Path locate_model(const std::string& folder_or_name, const HubOptions& options, Log& log);
+
+}  // namespace zerotrain

@@ -1,0 +1,131 @@
+#include "checkpoint/pretrained.h"
+
+#include <set>
+
+#include "checkpoint/safetensors.h"
+#include "core/checksum.h"
+#include "core/json.h"
+
+namespace zerotrain {
+namespace {
+
+// Masks and tables that old versions of transformers saved beside the weights.
+bool is_derived_buffer(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".masked_bias") ||
+         name.ends_with(".inv_freq");
+}
+
+// The names that a tensor may be stored under, most usual first.
+std::vector<std::string> stored_names_of(const std::string& name,
+                                         const Architecture& architecture) {
+  const ModuleNames& modules = architecture.names;
+  std::vector<std::string> names = {name};
+  if (name.starts_with(modules.base)) names.push_back(name.substr(modules.base.size()));
+  if (architecture.tied_head && name == modules.embedding + ".weight")
+    names.push_back(modules.head + ".weight");
+  return names;
+}
+
+}  // namespace
+
+std::vector<std::string> files_in_index(const Path& index_file) {
+  const Json index = read_json_object(index_file);
+  std::set<std::string> files;
+  reading_json(index_file, [&] {
+    for (const auto& [tensor, file] : index.at("weight_map").items()) {
+      if (!is_inside_folder(file.get<std::string>())) {
+        throw InputError(
+            "{} puts the tensor {} in {}, outside the model's folder; it must name a file inside",
+            index_file.string(), tensor, excerpt(file));
+      }
+      files.insert(file.get<std::string>());
+    }
+  });
+  return {files.begin(), files.end()};
+}
+
+std::vector<StoredSlice> list_stored_tensors(const Path& folder) {
+  std::vector<std::string> files = {kSafetensorsFile};
+  if (!exists(folder / kSafetensorsFile)) {
+    if (!exists(folder / kSafetensorsIndex)) {
+      throw InputError(
+          "{} has no {} or {}. Save the model as safetensors, or start from random weights "
+          "with --from-scratch",
+          folder.string(), kSafetensorsFile, kSafetensorsIndex);
+    }
+    files = files_in_index(folder / kSafetensorsIndex);
+  }
+  std::vector<StoredSlice> tensors;
+  std::map<std::string, std::string> file_of_tensor;
+  for (const std::string& name : files) {
+    const auto file = std::make_shared<File>(File::open_for_reading(folder / name));
+    for (const TensorEntry& entry : read_safetensors_header(*file).tensors) {
+      if (const auto [other, is_new] = file_of_tensor.emplace(entry.name, name); !is_new) {
+        throw InputError("{}: the tensor {} is in both {} and {}; keep one", folder.string(),
+                         entry.name, other->second, name);
+      }
+      if (entry.dtype)
+        tensors.push_back(
+            {Slice::whole(entry.name, entry.shape), *entry.dtype, file, entry.offset});
+    }
+  }
+  return tensors;
+}
+
+PretrainedWeights match_weights(std::vector<StoredSlice> stored,
+                                const std::vector<TensorSpec>& needed,
+                                const Architecture& architecture, const Path& origin, Log& log) {
+  std::map<std::string, std::vector<StoredSlice>> unused;
+  for (StoredSlice& slice : stored) unused[slice.slice.tensor].push_back(std::move(slice));
+
+  std::vector<StoredSlice> matched;
+  std::vector<ExportedTensor> tensors;
+  for (const TensorSpec& tensor : needed) {
+    const std::vector<std::string> names = stored_names_of(tensor.name, architecture);
+    const auto name = std::ranges::find_if(
+        names, [&](const auto& candidate) { return unused.contains(candidate); });
+    if (name == names.end()) {
+      throw InputError(
+          "{}: the tensor {} is missing, or is not floating-point. Check that config.json "
+          "belongs to these weights",
+          origin.string(), tensor.name);
+    }
+    std::vector<StoredSlice> slices = std::move(unused.extract(*name).mapped());
+    if (slices[0].slice.shape != tensor.shape) {
+      throw InputError(
+          "{}: the tensor {} has the shape {}, but config.json implies {}. Check that it belongs "
+          "to these weights",
+          slices[0].file->path().string(), *name, describe(slices[0].slice.shape),
+          describe(tensor.shape));
+    }
+    tensors.push_back({tensor.name, tensor.shape, *name, slices[0].dtype});
+    for (StoredSlice& slice : slices) {
+      slice.slice.tensor = tensor.name;
+      matched.push_back(std::move(slice));
+    }
+  }
+
+  std::erase_if(unused, [](const auto& entry) { return is_derived_buffer(entry.first); });
+  if (!unused.empty()) {
+    log.warning(
+        formatted("{} has {} that config.json gives no place, such as {}; they are neither trained "
+                  "nor exported",
+                  origin.string(), counted(std::ssize(unused), "tensor"), unused.begin()->first));
+  }
+  return {TensorStore(std::move(matched)), std::move(tensors)};
+}
+
+std::string fingerprint_of(const PretrainedWeights& weights) {
+  std::array<float, 256> sample{};
+  Checksum checksum;
+  for (const ExportedTensor& tensor : weights.tensors) {
+    const Slice whole = Slice::whole(tensor.name, tensor.shape);
+    const int64_t count = std::min(whole.size(), std::ssize(sample));
+    weights.store.read(whole.subslice(Range{0, count}.shifted((whole.size() - count) / 2)),
+                       DType::kFp32, sample.data());
+    checksum.add(sample.data(), count * sizeof(float));
+  }
+  return checksum.hex();
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,33 @@
+// Reading the weights of a Hugging Face folder.
+#pragma once
+
+#include "checkpoint/export.h"
+#include "core/log.h"
+#include "models/language_model.h"
+
+namespace zerotrain {
+
+constexpr const char* kSafetensorsFile = "model.safetensors";
+constexpr const char* kSafetensorsIndex = "model.safetensors.index.json";
+
+// The files that an index lists. Throws InputError for one outside the index's folder.
+std::vector<std::string> files_in_index(const Path& index_file);
+
+// Every floating-point tensor in the folder's safetensors files. Reads only their headers.
+std::vector<StoredSlice> list_stored_tensors(const Path& folder);
+
+struct PretrainedWeights {
+  TensorStore store;                    // under the model's own names
+  std::vector<ExportedTensor> tensors;  // as the files have them
+};
+
+// Finds each tensor that the model needs among those stored at `origin`. Throws InputError for one
+// that is missing or has another shape, and warns of those left over.
+PretrainedWeights match_weights(std::vector<StoredSlice> stored,
+                                const std::vector<TensorSpec>& needed,
+                                const Architecture& architecture, const Path& origin, Log& log);
+
+// Tells one model's weights from another's of the same shape, by a sample of each tensor.
+std::string fingerprint_of(const PretrainedWeights& weights);
+
+}  // namespace zerotrain

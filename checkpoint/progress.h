@@ -1,0 +1,25 @@
+// All that a run must remember besides its tensors.
+#pragma once
+
+#include <string>
+
+#include "data/batch_plan.h"
+#include "zero/loss_scaler.h"
+
+namespace zerotrain {
+
+struct EngineProgress {
+  int64_t step = 0;
+  int64_t updates = 0;  // the steps that were not skipped; the schedule and Adam count these
+  LossScaler::State loss_scaler;
+};
+
+struct DataProgress {
+  std::string fingerprint;
+  int64_t samples = 0;
+  int64_t seed = 0;
+  bool shuffled = true;
+  DataPosition position;
+};
+
+}  // namespace zerotrain

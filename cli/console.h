@@ -1,0 +1,53 @@
+// The terminal: results go to standard output, and everything else to standard error.
+#pragma once
+
+#include <chrono>
+
+#include "runtime/commands.h"
+
+namespace zerotrain::cli {
+
+class Console final : public Observer {
+ public:
+  // One that does not speak shows only errors.
+  explicit Console(bool speaks = true);
+  ~Console() override { end_status_line(); }
+
+  void result(const std::string& line);
+  void result_json(const Json& value);
+  void error(const std::string& message);
+  // Whether generated text is shown as it comes.
+  void stream_text() { streams_text_ = true; }
+
+  void note(const std::string& message) override;
+  void warning(const std::string& message) override;
+  void download_progress(const std::string& file, int64_t bytes, int64_t total_bytes) override;
+  void training_started(int64_t first_step, int64_t total_steps) override;
+  void step_done(const Json& metrics) override;
+  void text_generated(std::string_view text) override;
+  bool stop_requested() override;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void line(const std::string& text);
+  // On a terminal it replaces the one before; elsewhere it is a plain line. Unless it is
+  // `important`, it is dropped when it follows the last too closely.
+  void status(const std::string& text, bool important);
+  void end_status_line();
+
+  bool speaks_;
+  bool terminal_;
+  bool streams_text_ = false;
+  bool status_line_open_ = false;
+  Clock::time_point last_status_;
+  Clock::time_point training_start_;
+  int64_t first_step_ = 1;
+  int64_t total_steps_ = 0;
+};
+
+// From now on SIGTERM and Ctrl-C are counted instead of ending the process.
+void count_stop_signals();
+int stop_signal_count();
+
+}  // namespace zerotrain::cli

@@ -1,0 +1,43 @@
+#include "cli/command.h"
+#include "cli/console.h"
+#include "runtime/checkpoint_tools.h"
+
+namespace zerotrain::cli {
+namespace {
+
+int run(const Invocation& invocation) {
+  Console console;
+  Consolidation request{.checkpoint = invocation.text("checkpoint"),
+                        .output = invocation.text("out"),
+                        .overwrite = invocation.has("overwrite")};
+  if (invocation.has("model")) request.model = invocation.text("model");
+  if (invocation.has("max-shard-size"))
+    request.shard_bytes = parse_bytes(invocation.text("max-shard-size"), "--max-shard-size");
+  if (invocation.has("dtype")) {
+    request.dtype = parse_dtype(invocation.text("dtype"));
+    if (!request.dtype)
+      throw InputError("--dtype is {}; use bf16, fp16 or fp32", invocation.text("dtype"));
+  }
+  consolidate(request, console);
+  console.result(formatted("the model is in {}", request.output.string()));
+  return 0;
+}
+
+}  // namespace
+
+Command consolidate_command() {
+  return {
+      "consolidate",
+      "Merge a zerotrain or DeepSpeed checkpoint into a Hugging Face folder",
+      {{"checkpoint", "DIR", "A checkpoint, or a run's folder for its newest"},
+       {"out", "DIR", "The folder to write"},
+       {"--dtype", "bf16|fp16|fp32",
+        "The result's precision (default: that of the model that was trained)"},
+       {"--model", "DIR|org/name",
+        "Where config.json and the tokenizer come from; DeepSpeed checkpoints have none"},
+       {"--max-shard-size", "SIZE", "The largest file, unless one tensor is larger (default 5GB)"},
+       {"--overwrite", "", "Replace a model that the folder holds"}},
+      run};
+}
+
+}  // namespace zerotrain::cli

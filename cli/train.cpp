@@ -1,0 +1,20 @@
+#include "cli/command.h"
+#include "cli/console.h"
+#include "runtime/flags.h"
+
+namespace zerotrain::cli {
+
+Command train_command() {
+  return ranked_command(
+      {"train", "Fine-tune a model, and write the result as a Hugging Face folder"},
+      command::kTrain,
+      [](const Invocation& /*invocation*/, Config config, Job& job, Console& console) {
+        const TrainingOutcome outcome = train(std::move(config), job, console);
+        if (outcome.finished)
+          return console.result(formatted("the model is in {}", outcome.result.string()));
+        throw Interrupted("stopped on request after saving {}. Add --resume auto to go on",
+                          outcome.result.string());
+      });
+}
+
+}  // namespace zerotrain::cli

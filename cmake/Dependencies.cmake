@@ -1,0 +1,75 @@
+# Small libraries: the system's copy if there is one, else a pinned download.
+# fmt is the copy that LibTorch ships, since its headers would shadow any other.
+
+include(FetchContent)
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+# Builds `name` from its release archive.
+macro(zerotrain_fetch name url sha256)
+  FetchContent_Declare(${name} URL ${url} URL_HASH SHA256=${sha256} DOWNLOAD_EXTRACT_TIMESTAMP ON SYSTEM)
+  FetchContent_MakeAvailable(${name})
+endmacro()
+
+# Defines the target `name` if the system has this header and library.
+function(zerotrain_find_c_library name header library)
+  find_path(${name}_INCLUDE_DIR ${header})
+  find_library(${name}_LIBRARY ${library})
+  if(${name}_INCLUDE_DIR AND ${name}_LIBRARY)
+    add_library(${name} INTERFACE IMPORTED)
+    target_include_directories(${name} INTERFACE ${${name}_INCLUDE_DIR})
+    target_link_libraries(${name} INTERFACE ${${name}_LIBRARY})
+  endif()
+endfunction()
+
+find_package(nlohmann_json 3.11 QUIET)
+if(NOT nlohmann_json_FOUND)
+  zerotrain_fetch(nlohmann_json https://github.com/nlohmann/json/archive/refs/tags/v3.11.3.tar.gz
+                  0d8ef5af7f9794e3263480193c491549b2ba6cc74bb018906202ada498a79406)
+endif()
+
+find_package(CLI11 2.1 QUIET)
+if(NOT CLI11_FOUND)
+  zerotrain_fetch(CLI11 https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.4.2.tar.gz
+                  f2d893a65c3b1324c50d4e682c0cdc021dd0477ae2c048544f39eed6654b699a)
+endif()
+
+zerotrain_find_c_library(pcre2-8-static pcre2.h pcre2-8)
+if(NOT TARGET pcre2-8-static)
+  set(PCRE2_BUILD_PCRE2GREP OFF CACHE BOOL "")
+  set(PCRE2_BUILD_TESTS OFF CACHE BOOL "")
+  set(PCRE2_SUPPORT_JIT ON CACHE BOOL "")
+  set(PCRE2_STATIC_PIC ON CACHE BOOL "")
+  zerotrain_fetch(pcre2 https://github.com/PCRE2Project/pcre2/releases/download/pcre2-10.44/pcre2-10.44.tar.bz2
+                  d34f02e113cf7193a1ebf2770d3ac527088d485d4e047ed10e5d217c6ef5de96)
+endif()
+
+zerotrain_find_c_library(utf8proc utf8proc.h utf8proc)
+if(NOT TARGET utf8proc)
+  set(UTF8PROC_INSTALL OFF CACHE BOOL "")
+  zerotrain_fetch(utf8proc https://github.com/JuliaStrings/utf8proc/archive/refs/tags/v2.10.0.tar.gz
+                  6f4f1b639daa6dca9f80bc5db1233e9cbaa31a67790887106160b33ef743f136)
+endif()
+
+# Used as a single header.
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(NOT XXHASH_INCLUDE_DIR)
+  zerotrain_fetch(xxhash https://github.com/Cyan4973/xxHash/archive/refs/tags/v0.8.2.tar.gz
+                  baee0c6afd4f03165de7a4e67988d16f0f2b257b51d0e3cb91909302a26a79c4)
+  set(XXHASH_INCLUDE_DIR ${xxhash_SOURCE_DIR})
+endif()
+
+if(ZEROTRAIN_TESTS)
+  find_package(GTest QUIET)
+  if(NOT GTest_FOUND)
+    set(INSTALL_GTEST OFF CACHE BOOL "")
+    zerotrain_fetch(googletest https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz
+                    8ad598c73ad796e0d8280b082cebd82a630d73e73cd3c70057938a6501bba5d7)
+  endif()
+endif()
+
+# Optional. Without libcurl, hub names resolve from the cache only.
+find_package(CURL QUIET)
+# Optional. Gloo's code is inside libtorch_cpu, so only the headers are wanted: linking a second
+# copy crashes.
+find_path(GLOO_INCLUDE_DIR gloo/algorithm.h HINTS ${torch_dir}/include)

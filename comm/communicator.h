@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/transport.h"
+#include "core/device.h"
+
+namespace zerotrain {
+
+// A running hash of the collectives that a rank has issued, in their order. NCCL deadlocks when
+// ranks use their communicators in different orders; CPU ranks do not, so they compare these.
+class IssueOrder {
+ public:
+  void add(uint64_t step) { hash_ = (hash_ ^ step) * 0x100000001B3ULL; }
+  // Exact as a double.
+  double fingerprint() const { return static_cast<double>(hash_ >> 12); }
+
+ private:
+  uint64_t hash_ = 0;
+};
+
+// Collectives among a group of ranks, on one stream. Calls return once the work is submitted. All
+// ranks of the group must make the same calls in the same order.
+class Communicator {
+ public:
+  // A group of one needs no transport.
+  Communicator(Group group, Stream& stream, std::shared_ptr<Transport> transport, IssueOrder& order,
+               int id);
+
+  int rank() const { return group_.index; }
+  int size() const { return group_.size(); }
+  Stream& stream() const { return stream_; }
+
+  // `whole` has an equal part for each rank. `part` may be this rank's part of it.
+  void all_gather(const Buffer& whole, const Buffer& part);
+  // Sums. What `whole` holds afterwards is undefined, but for `part` if that lies in it.
+  void reduce_scatter(const Buffer& part, const Buffer& whole);
+  void all_reduce(const Buffer& values);
+  void broadcast(const Buffer& values, int root);
+
+  // Blocks the host until every rank's stream has come this far.
+  void barrier(Device& device);
+
+ private:
+  enum class Collective : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast };
+
+  void issue(Collective collective, const Access& access, Stream::Work work);
+
+  Group group_;
+  Stream& stream_;
+  std::shared_ptr<Transport> transport_;
+  IssueOrder& order_;
+  int id_;
+};
+
+}  // namespace zerotrain

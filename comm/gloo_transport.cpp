@@ -1,0 +1,93 @@
+// Collectives for CPU ranks on several hosts, through the Gloo inside LibTorch.
+#define USE_C10D_GLOO
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include "comm/job.h"
+
+namespace zerotrain {
+namespace {
+
+using namespace std::chrono_literals;
+using c10d::ProcessGroupGloo;
+
+std::shared_ptr<gloo::transport::Device> network_device(const Address& store) {
+  if (const auto interface = environment("GLOO_SOCKET_IFNAME")) {
+    return ProcessGroupGloo::createDeviceForInterface(*interface);
+  }
+  // A job that meets on loopback is on one host, and must not listen to the network.
+  if (store.host == "localhost" || store.host.starts_with("127.")) {
+    return ProcessGroupGloo::createDeviceForHostname("127.0.0.1");
+  }
+  return ProcessGroupGloo::createDefaultDevice();
+}
+
+class GlooTransport final : public Transport {
+ public:
+  GlooTransport(Job& job, const Group& group)
+      : rank_(group.index), cancellation_(job.cancellation()) {
+    const auto options = ProcessGroupGloo::Options::create();
+    options->devices = {network_device(job.store().address())};
+    options->threads = 1;
+    const std::string prefix = formatted("{}/{}", job.unique_prefix(), group.ranks.front());
+    job.barrier();  // Gloo's own wait for the others could not be cancelled
+    // On a connection of its own, since Gloo blocks on it and the watchdog must not.
+    const Store store = Store::connect(job.store().address(), job.membership().attempt);
+    gloo_ =
+        c10::make_intrusive<ProcessGroupGloo>(store.native(prefix), rank_, group.size(), options);
+  }
+
+  ~GlooTransport() override {
+    // Gloo's destructor waits for work in flight, which would wait for a rank that is gone.
+    if (abandoned_) (void)gloo_.release();
+  }
+
+  void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
+    at::Tensor output = whole.view(-1);
+    at::Tensor input = part.view(-1);
+    finish(gloo_->_allgather_base(output, input));
+  }
+
+  // Gloo's own reduce-scatter does just this, on a copy.
+  void reduce_scatter(const at::Tensor& part, const at::Tensor& whole) override {
+    all_reduce(whole);
+    const at::Tensor own = whole.view({-1, part.numel()})[rank_];
+    if (own.data_ptr() != part.data_ptr()) part.view(-1).copy_(own);
+  }
+
+  void all_reduce(const at::Tensor& values) override {
+    Tensors tensors = {values};
+    finish(gloo_->allreduce(tensors));
+  }
+
+  void broadcast(const at::Tensor& values, int root) override {
+    Tensors tensors = {values};
+    finish(gloo_->broadcast(tensors, {.rootRank = root}));
+  }
+
+ private:
+  void finish(const c10::intrusive_ptr<c10d::Work>& work) {
+    for (auto pause = 20us; !work->isCompleted(); pause = std::min(pause * 2, 500us)) {
+      if (cancellation_->cancelled()) abandoned_ = true;
+      cancellation_->check();
+      std::this_thread::sleep_for(pause);
+    }
+    try {
+      work->wait();
+    } catch (const std::exception& error) {
+      throw PeerError("a Gloo collective failed: {}", Failure::from(error).message);
+    }
+  }
+
+  int rank_;
+  std::shared_ptr<Cancellation> cancellation_;
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  bool abandoned_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> make_gloo_transport(Job& job, const Group& group) {
+  return std::make_shared<GlooTransport>(job, group);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deque>
+
+#include "comm/communicator.h"
+#include "comm/job.h"
+#include "core/device.h"
+
+namespace zerotrain {
+
+enum class Backend : uint8_t {
+  kAuto,  // NCCL for GPUs; for CPU ranks shared memory on one host, else Gloo
+  kSharedMemory,
+  kGloo,
+  kNccl,
+};
+
+// A rank's place in the grid of tensor-parallel by data-parallel ranks. The ranks of a
+// tensor-parallel group are neighbours, so they tend to share a host.
+struct GridPosition {
+  int tensor_rank = 0;
+  int tensor_size = 1;
+  int data_rank = 0;
+  int data_size = 1;
+
+  static GridPosition of(int rank, int size, int tensor_size);
+};
+
+// The communicators of one engine. Each stream has its own, since a communicator runs one
+// collective at a time. Construction is collective, and returns with all of them connected.
+class Mesh {
+ public:
+  Mesh(Job& job, Device& device, int tensor_size, Backend backend = Backend::kAuto);
+
+  const GridPosition& position() const { return position_; }
+  Backend backend() const { return backend_; }
+
+  // Among the data-parallel ranks, on the streams of these names.
+  Communicator& gather() { return communicators_[0]; }
+  Communicator& reduce() { return communicators_[1]; }
+  // On the compute stream.
+  Communicator& tensor() { return communicators_[2]; }
+  Communicator& world() { return communicators_[3]; }
+
+  const IssueOrder& issue_order() const { return order_; }
+
+ private:
+  void connect(Job& job, const Group& group, Stream& stream);
+
+  GridPosition position_;
+  Backend backend_;
+  IssueOrder order_;
+  std::deque<Communicator> communicators_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,11 @@
+// Stands in for nccl_transport.cpp in a build without CUDA.
+#include "comm/transport.h"
+#include "core/error.h"
+
+namespace zerotrain {
+
+std::shared_ptr<Transport> make_nccl_transport(Job& /*job*/, const Group& /*group*/) {
+  throw InputError("this zerotrain was built without CUDA and NCCL");
+}
+
+}  // namespace zerotrain

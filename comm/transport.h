@@ -1,0 +1,45 @@
+// The part of a communicator that differs between backends.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/aten.h"
+
+namespace zerotrain {
+
+class Job;
+
+// Some of a job's ranks, in the order of their numbers within the group.
+struct Group {
+  std::vector<int> ranks;
+  int index = 0;  // of this rank
+
+  int size() const { return static_cast<int>(ranks.size()); }
+};
+
+// Collectives on contiguous tensors, called from a stream's work: a CPU backend blocks, and NCCL
+// enqueues on that stream. `whole` has an equal part for each rank, and `part` may be this rank's
+// part of it. A reduce-scatter may overwrite `whole`.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual void all_gather(const at::Tensor& whole, const at::Tensor& part) = 0;
+  virtual void reduce_scatter(const at::Tensor& part, const at::Tensor& whole) = 0;
+  virtual void all_reduce(const at::Tensor& values) = 0;
+  virtual void broadcast(const at::Tensor& values, int root) = 0;
+
+  // These two are called by the job's watchdog thread. `check_health` throws an error that the
+  // backend met in the background. `abort` ends collectives that cannot poll the job's
+  // cancellation themselves.
+  virtual void check_health() {}
+  virtual void abort() {}
+};
+
+// Every rank of the job calls these together, each with the group that it belongs to.
+std::shared_ptr<Transport> make_shared_memory_transport(Job& job, const Group& group);
+std::shared_ptr<Transport> make_gloo_transport(Job& job, const Group& group);
+std::shared_ptr<Transport> make_nccl_transport(Job& job, const Group& group);
+
+}  // namespace zerotrain

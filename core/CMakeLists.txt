@@ -1,0 +1,13 @@
+zerotrain_layer(core
+  SOURCES aten.cpp checksum.cpp cpu_device.cpp dtype.cpp file.cpp host_memory.cpp json.cpp ledger.cpp regex.cpp slice.cpp stream.cpp text.cpp
+  LIBRARIES OpenMP::OpenMP_CXX pcre2-8-static)
+target_link_libraries(zerotrain_core PUBLIC zerotrain_libtorch nlohmann_json::nlohmann_json Threads::Threads)
+target_include_directories(zerotrain_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+
+if(zerotrain_has_cuda)
+  target_sources(zerotrain_core PRIVATE cuda_device.cpp)
+  target_link_libraries(zerotrain_core PRIVATE zerotrain_cuda)
+else()
+  target_sources(zerotrain_core PRIVATE no_cuda_device.cpp)
+endif()
+zerotrain_hot_sources(checksum.cpp slice.cpp)

@@ -1,0 +1,24 @@
+// The bridge between our plain types and LibTorch's.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "core/dtype.h"
+
+namespace zerotrain {
+
+using Tensors = std::vector<at::Tensor>;
+
+at::ScalarType scalar_type(DType dtype);
+DType dtype_of(const at::Tensor& tensor);
+
+// A one-dimensional view of host memory that the caller keeps alive.
+at::Tensor host_view(void* data, int64_t count, DType dtype);
+
+// Copies `count` elements between host arrays, rounding to nearest if the types differ.
+void convert(const void* source, DType source_dtype, void* target, DType target_dtype,
+             int64_t count);
+
+}  // namespace zerotrain

@@ -1,0 +1,157 @@
+#include "core/file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "core/error.h"
+
+namespace zerotrain {
+namespace {
+
+void append_utf8(std::string& text, char32_t code) {
+  constexpr std::array<unsigned, 4> kLeadBits = {0x00, 0xC0, 0xE0, 0xF0};
+  const int trailing = (code >= 0x80 ? 1 : 0) + (code >= 0x800 ? 1 : 0) + (code >= 0x10000 ? 1 : 0);
+  text += static_cast<char>(kLeadBits[trailing] | code >> (6 * trailing));
+  for (int i = trailing - 1; i >= 0; --i)
+    text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+}
+
+// An unpaired surrogate comes out as invalid UTF-8, which readers report with its line.
+std::string utf16_to_utf8(std::string_view bytes, bool big_endian) {
+  const auto unit = [&](size_t at) -> char32_t {
+    if (at + 1 >= bytes.size()) return 0xD800;
+    const auto first = static_cast<unsigned char>(bytes[at]);
+    const auto second = static_cast<unsigned char>(bytes[at + 1]);
+    return big_endian ? first << 8 | second : second << 8 | first;
+  };
+  std::string text;
+  for (size_t at = 0; at < bytes.size(); at += 2) {
+    char32_t code = unit(at);
+    if ((code & 0xFC00) == 0xD800 && (unit(at + 2) & 0xFC00) == 0xDC00) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
+    }
+    append_utf8(text, code);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string system_error_text() { return std::generic_category().message(errno); }
+
+Descriptor::~Descriptor() {
+  if (valid()) ::close(number_);
+}
+
+File::File(Path path, int flags)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_.valid()) return;
+  if (flags == O_RDONLY)
+    throw InputError("cannot read {}: {}", path_.string(), system_error_text());
+  fail("open");
+}
+
+File File::open_for_reading(const Path& path) {
+  std::error_code ignored;
+  if (is_directory(path, ignored)) throw InputError("{} is a folder; name a file", path.string());
+  return {path, O_RDONLY};
+}
+
+File File::open_for_writing(const Path& path) { return {path, O_RDWR | O_CREAT}; }
+
+File File::create(const Path& path) { return {path, O_RDWR | O_CREAT | O_TRUNC}; }
+
+File File::open_folder(const Path& path) { return {path, O_RDONLY | O_DIRECTORY}; }
+
+void File::fail(std::string_view action) const {
+  throw Error("cannot {} {}: {}", action, path_.string(), system_error_text());
+}
+
+int64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_.get(), &status) != 0) fail("measure");
+  return status.st_size;
+}
+
+void File::read_at(int64_t offset, void* data, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count =
+        ::pread(descriptor_.get(), static_cast<char*>(data) + done, bytes - done, offset + done);
+    if (count == 0) throw InputError("{} ends early, at byte {}", path_.string(), offset + done);
+    if (count < 0 && errno != EINTR) fail("read");
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+std::string File::read_rest() const {
+  std::string contents;
+  contents.reserve(size());
+  std::array<char, 65536> chunk{};
+  while (const ssize_t count = ::read(descriptor_.get(), chunk.data(), chunk.size())) {
+    if (count < 0 && errno != EINTR) fail("read");
+    contents.append(chunk.data(), std::max<ssize_t>(count, 0));
+  }
+  return contents;
+}
+
+void File::write_at(int64_t offset, const void* data, int64_t bytes) const {
+  for (int64_t done = 0; done < bytes;) {
+    const ssize_t count = ::pwrite(descriptor_.get(), static_cast<const char*>(data) + done,
+                                   bytes - done, offset + done);
+    if (count < 0 && errno != EINTR) fail("write");
+    done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::append(std::string_view text) const { write_at(size(), text.data(), std::ssize(text)); }
+
+void File::resize(int64_t bytes) const {
+  if (::ftruncate(descriptor_.get(), bytes) != 0) fail("write");
+}
+
+void File::sync() const {
+  // EINVAL: this file system has nothing to sync for this kind of file.
+  if (::fsync(descriptor_.get()) != 0 && errno != EINVAL) fail("write");
+}
+
+void File::lock() const {
+  while (::flock(descriptor_.get(), LOCK_EX) != 0 && errno == EINTR) {
+  }
+}
+
+bool File::try_lock() const {
+  return ::flock(descriptor_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+std::string read_text_file(const Path& path) {
+  std::string text = File::open_for_reading(path).read_rest();
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    return utf16_to_utf8(std::string_view(text).substr(2), text[0] == '\xFE');
+  }
+  return text;
+}
+
+void write_file(const Path& path, std::string_view contents) {
+  const File file = File::create(path);
+  file.append(contents);
+  file.sync();
+}
+
+void publish(const Path& finished, const Path& final_name) {
+  if (is_directory(finished)) File::open_folder(finished).sync();
+  if (::rename(finished.c_str(), final_name.c_str()) != 0) {
+    throw Error("cannot rename {} to {}: {}", finished.string(), final_name.string(),
+                system_error_text());
+  }
+  File::open_folder(absolute(final_name).parent_path()).sync();
+}
+
+}  // namespace zerotrain

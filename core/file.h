@@ -1,0 +1,82 @@
+// Files, with errors that name the path and the system's reason.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace zerotrain {
+
+using Path = std::filesystem::path;
+
+// The text for the current errno.
+std::string system_error_text();
+
+// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(other.release()) {}
+  Descriptor& operator=(Descriptor other) noexcept {
+    std::swap(number_, other.number_);
+    return *this;
+  }
+  ~Descriptor();
+
+  int get() const { return number_; }
+  bool valid() const { return number_ >= 0; }
+  int release() { return std::exchange(number_, -1); }
+
+ private:
+  int number_;
+};
+
+// Positioned reads and writes are safe from several threads.
+class File {
+ public:
+  // Throws InputError: what is opened for reading was named by the user.
+  static File open_for_reading(const Path& path);
+  // Creates the file if need be, and keeps what it holds.
+  static File open_for_writing(const Path& path);
+  // Creates the file or empties it.
+  static File create(const Path& path);
+  // For `sync` and locking.
+  static File open_folder(const Path& path);
+
+  const Path& path() const { return path_; }
+  int64_t size() const;
+
+  void read_at(int64_t offset, void* data, int64_t bytes) const;
+  // Reads on to the end, which need not be known: the file may be a pipe.
+  std::string read_rest() const;
+  void write_at(int64_t offset, const void* data, int64_t bytes) const;
+  void append(std::string_view text) const;
+  void resize(int64_t bytes) const;
+  // Returns once what was written would survive a power cut.
+  void sync() const;
+
+  // An exclusive advisory lock, held until the file is closed. Where the file system has no
+  // locks, both succeed.
+  void lock() const;
+  bool try_lock() const;
+
+ private:
+  File(Path path, int flags);
+  [[noreturn]] void fail(std::string_view action) const;
+
+  Path path_;
+  Descriptor descriptor_;
+};
+
+// The whole file, as UTF-8 without a byte-order mark. UTF-16 with a mark is converted.
+std::string read_text_file(const Path& path);
+
+// Writes and syncs a new file.
+void write_file(const Path& path, std::string_view contents);
+
+// Gives a finished file or folder its final name, in one step that survives a crash.
+void publish(const Path& finished, const Path& final_name);
+
+}  // namespace zerotrain

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "core/slice.h"
+
+namespace zerotrain {
+
+// A Perl-style pattern over valid UTF-8, through PCRE2. Safe to share between threads.
+class Regex {
+ public:
+  // Throws InputError, which starts with `origin`, if the pattern is malformed.
+  Regex(const std::string& pattern, std::string_view origin);
+
+  // The bytes of the first match at or after `from` that has any.
+  std::optional<Range> find_nonempty(std::string_view text, int64_t from = 0) const;
+
+  // As Python's re.match.
+  bool matches_start_of(std::string_view text) const;
+
+ private:
+  std::optional<Range> find(std::string_view text, int64_t from, uint32_t options) const;
+
+  std::shared_ptr<void> code_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,27 @@
+zerotrain_layer(kernels
+  SOURCES array.cpp attention.cpp autograd.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp norm.cpp
+          self_check.cpp twins.cpp
+  USES core)
+
+# cpu/kernels.cpp is compiled once for each instruction set, into a namespace of that name.
+function(zerotrain_cpu_kernels isa)
+  add_library(zerotrain_kernels_${isa} OBJECT cpu/kernels.cpp)
+  target_link_libraries(zerotrain_kernels_${isa} PRIVATE zerotrain_options OpenMP::OpenMP_CXX)
+  target_compile_definitions(zerotrain_kernels_${isa} PRIVATE ZEROTRAIN_ISA=${isa})
+  target_compile_options(zerotrain_kernels_${isa} PRIVATE -O3 -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_sources(zerotrain_kernels PRIVATE $<TARGET_OBJECTS:zerotrain_kernels_${isa}>)
+endfunction()
+
+zerotrain_cpu_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  zerotrain_cpu_kernels(avx2 -march=x86-64-v3)
+  zerotrain_cpu_kernels(avx512 -march=x86-64-v4)
+endif()
+target_link_libraries(zerotrain_kernels PRIVATE OpenMP::OpenMP_CXX)
+
+if(zerotrain_has_cuda)
+  target_sources(zerotrain_kernels PRIVATE cuda/kernels.cu)
+  target_link_libraries(zerotrain_kernels PRIVATE zerotrain_cuda)
+else()
+  target_sources(zerotrain_kernels PRIVATE no_cuda_kernels.cpp)
+endif()

@@ -1,0 +1,19 @@
+// Between tensors and the plain arrays that kernels take.
+#pragma once
+
+#include "core/aten.h"
+#include "kernels/ops.h"
+
+namespace zerotrain {
+
+// The tensor must be contiguous, and outlive the array. An undefined one gives an absent array.
+Array array_of(const at::Tensor& tensor);
+
+// A view of `data`, which lies on the same device as `beside`.
+at::Tensor view_of(const void* data, at::ScalarType type, at::IntArrayRef shape, Array beside);
+
+inline at::Tensor view_of(Array array, at::IntArrayRef shape) {
+  return view_of(array.data, scalar_type(array.dtype), shape, array);
+}
+
+}  // namespace zerotrain

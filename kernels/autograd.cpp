@@ -1,0 +1,92 @@
+#include "kernels/autograd.h"
+
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "core/error.h"
+
+namespace zerotrain {
+namespace {
+
+using torch::autograd::AutogradContext;
+
+struct SavedBackward final : torch::CustomClassHolder {
+  Backward backward;
+  std::vector<bool> input_defined;
+};
+
+struct Operation : torch::autograd::Function<Operation> {
+  static Tensors forward(AutogradContext* context, at::TensorList /*defined_inputs*/,
+                         const std::function<Recorded()>* run,
+                         const c10::intrusive_ptr<SavedBackward>* saved) {
+    Recorded recorded = (*run)();
+    (*saved)->backward = std::move(recorded.backward);
+    context->saved_data["backward"] = c10::IValue::make_capsule(*saved);
+    context->set_materialize_grads(false);
+    return std::move(recorded.outputs);
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& output_gradients) {
+    const auto capsule = context->saved_data["backward"].toCapsule();
+    auto& saved = dynamic_cast<SavedBackward&>(*capsule);
+    // What the closure captured is freed as soon as it has run.
+    const Backward run = std::exchange(saved.backward, nullptr);
+    Tensors gradients;
+    if (std::ranges::any_of(output_gradients, &at::Tensor::defined))
+      gradients = run(output_gradients);
+    gradients.resize(saved.input_defined.size());
+
+    Tensors of_arguments;
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (saved.input_defined[i]) of_arguments.push_back(std::move(gradients[i]));
+    }
+    of_arguments.resize(of_arguments.size() + 2);  // for `run` and `saved`
+    return of_arguments;
+  }
+};
+
+}  // namespace
+
+Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward) {
+  if (std::ranges::none_of(inputs, wants_gradient)) return forward().outputs;
+  const auto saved = c10::make_intrusive<SavedBackward>();
+  Tensors defined_inputs;
+  for (const at::Tensor& input : inputs) {
+    saved->input_defined.push_back(input.defined());
+    if (input.defined()) defined_inputs.push_back(input);
+  }
+  return Operation::apply(at::TensorList(defined_inputs), &forward, &saved);
+}
+
+bool wants_gradient(const at::Tensor& tensor) {
+  return c10::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad();
+}
+
+at::Tensor gradient_sink(const at::Tensor& weight) {
+  if (!wants_gradient(weight)) return {};
+  ZEROTRAIN_ASSERT(weight.is_leaf());
+  if (!weight.grad().defined()) weight.mutable_grad() = at::zeros_like(weight);
+  return weight.grad();
+}
+
+void run_backward(const Tensors& outputs, const Tensors& output_gradients) {
+  Tensors roots;
+  Tensors seeds;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (wants_gradient(outputs[i]) && output_gradients.at(i).defined()) {
+      roots.push_back(outputs[i]);
+      seeds.push_back(output_gradients[i]);
+    }
+  }
+  if (roots.empty()) return;
+  // Backward issues collectives, and one thread must issue them all.
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&, before = state] { state = before; });
+  state.set_multithreading_enabled(false);
+  torch::autograd::backward(roots, seeds);
+}
+
+}  // namespace zerotrain

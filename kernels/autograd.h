@@ -1,0 +1,37 @@
+// All that zerotrain needs of autograd, behind one small header: LibTorch's own take ten seconds a
+// file to compile.
+#pragma once
+
+#include <functional>
+
+#include "core/aten.h"
+
+namespace zerotrain {
+
+// From the gradients of an operation's outputs to those of its inputs, in their order. An
+// undefined tensor stands for zero, on both sides.
+using Backward = std::function<Tensors(const Tensors& output_gradients)>;
+
+struct Recorded {
+  Tensors outputs;
+  // Keeps what it needs by capturing it. An output must be captured detached, or it would keep
+  // itself alive.
+  Backward backward;
+};
+
+// Runs `forward` outside autograd and records it as one operation on `inputs`, some of which may be
+// undefined.
+Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward);
+
+// Whether a backward pass will ask for this tensor's gradient.
+bool wants_gradient(const at::Tensor& tensor);
+
+// The gradient of a weight, for backward to add to in place; undefined for a frozen one. The engine
+// points it into the flat gradient buffer, so an operation that uses this saves a tensor and a
+// copy.
+at::Tensor gradient_sink(const at::Tensor& weight);
+
+// Backward from `outputs`, on the calling thread. Skips those that have no gradient.
+void run_backward(const Tensors& outputs, const Tensors& output_gradients);
+
+}  // namespace zerotrain

@@ -1,0 +1,20 @@
+// Compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
+#include "kernels/cpu/loss.h"
+#include "kernels/cpu/optimizer.h"
+#include "kernels/cpu/variants.h"
+
+#define ZEROTRAIN_QUOTE(name) #name
+#define ZEROTRAIN_NAME_OF(isa) ZEROTRAIN_QUOTE(isa)
+
+namespace zerotrain::ZEROTRAIN_ISA {
+
+CpuKernels kernels() {
+  return {.instruction_set = ZEROTRAIN_NAME_OF(ZEROTRAIN_ISA),
+          .fused = {.adam_update = adam_update,
+                    .sum_squares = sum_squares,
+                    .log_sum_exp = log_sum_exp,
+                    .softmax_gradient = softmax_gradient},
+          .ordered_sum = ordered_sum};
+}
+
+}  // namespace zerotrain::ZEROTRAIN_ISA

@@ -1,0 +1,41 @@
+// CPU kernels for cross-entropy. A row of logits stays in cache between its passes.
+#pragma once
+
+#include "kernels/cpu/parallel.h"
+
+namespace zerotrain::ZEROTRAIN_ISA {
+
+inline void log_sum_exp(const LogSumExp& op) {
+  parallel_rows(op.rows, op.columns, [&](int64_t row) {
+    const Array logits = advance(op.logits, row * op.columns);
+    Floats most = splat(-kInfinity);
+    for_each_vector(0, op.columns, [&](int64_t i, int64_t n) {
+      most = larger(first_lanes(load(logits, i, n), n, -kInfinity), most);
+    });
+    const float shift = max_of_lanes(most);
+    Floats sum{};
+    for_each_vector(0, op.columns, [&](int64_t i, int64_t n) {
+      sum += first_lanes(exp(load(logits, i, n) - shift), n, 0);
+    });
+    op.log_sums[row] = shift + __builtin_logf(sum_of_lanes(sum));
+
+    const int64_t target = op.targets[row];
+    op.target_logits[row] = target >= 0 && target < op.columns ? load(logits, target, 1)[0] : 0;
+  });
+}
+
+inline void softmax_gradient(const SoftmaxGradient& op) {
+  parallel_rows(op.rows, op.columns, [&](int64_t row) {
+    const Array logits = advance(op.logits, row * op.columns);
+    const float log_sum = op.log_sums[row];
+    const int64_t target = op.targets[row];
+    const bool has_target = target >= 0 && target < op.columns;
+    const Floats target_logit = has_target ? load(logits, target, 1) : Floats{};
+    for_each_vector(0, op.columns, [=, scale = op.scale](int64_t i, int64_t n) {
+      store(logits, i, scale * exp(load(logits, i, n) - log_sum), n);
+    });
+    if (has_target) store(logits, target, op.scale * (exp(target_logit - log_sum) - 1.0F), 1);
+  });
+}
+
+}  // namespace zerotrain::ZEROTRAIN_ISA

@@ -1,0 +1,60 @@
+// CPU kernels for the gradient's way from the reduction to the new weights.
+#pragma once
+
+#include "kernels/cpu/parallel.h"
+
+namespace zerotrain::ZEROTRAIN_ISA {
+
+inline void adam_update(const AdamUpdate& op) {
+  parallel_spans(op.count, [&](int64_t begin, int64_t end) {
+    for_each_vector(begin, end, [op, f = op.factors](int64_t i, int64_t n) {
+      const Floats old = load(op.master, i, n);
+      const Floats g = f.gradient_scale * load(op.gradient, i, n) + f.coupled_decay * old;
+      const Floats m = f.beta1 * load(op.first_moment, i, n) + f.one_minus_beta1 * g;
+      const Floats v = f.beta2 * load(op.second_moment, i, n) + f.one_minus_beta2 * g * g;
+      const Floats updated =
+          f.keep * old - f.step_size * m / (sqrt(v) * f.inverse_sqrt_correction2 + f.epsilon);
+      store(op.first_moment, i, m, n);
+      store(op.second_moment, i, v, n);
+      store(op.master, i, updated, n);
+      if (op.weights.data != nullptr) store(op.weights, i, updated, n);
+    });
+  });
+}
+
+inline void sum_squares(const SumSquares& op) {
+  // Partial sums are added in a fixed order, so the result does not depend on the thread count.
+  constexpr int64_t kPartials = 1024;
+  float partials[kPartials];
+  for (int64_t first = 0; first < op.count; first += kPartials * kSpan) {
+    const int64_t count = smaller(op.count - first, kPartials * kSpan);
+    const Array values = advance(op.values, first);
+    parallel_spans(count, [&](int64_t begin, int64_t end) {
+      Floats sum{};
+      for_each_vector(begin, end, [&](int64_t i, int64_t n) {
+        const Floats x = load(values, i, n);
+        sum += x * x;
+      });
+      partials[begin / kSpan] = sum_of_lanes(sum);
+    });
+    for (int64_t span = 0; span * kSpan < count; ++span) *op.total += partials[span];
+  }
+}
+
+inline void ordered_sum(const OrderedSum& op) {
+  if (op.target.dtype == DType::kFp64) {
+    for (int64_t i = 0; i < op.count; ++i) {
+      double sum = 0;
+      for (int s = 0; s < op.source_count; ++s) sum += static_cast<double*>(op.sources[s].data)[i];
+      static_cast<double*>(op.target.data)[i] = sum;
+    }
+    return;
+  }
+  for_each_vector(0, op.count, [op](int64_t i, int64_t n) {
+    Floats sum = load(op.sources[0], i, n);
+    for (int s = 1; s < op.source_count; ++s) sum += load(op.sources[s], i, n);
+    store(op.target, i, sum, n);
+  });
+}
+
+}  // namespace zerotrain::ZEROTRAIN_ISA

@@ -1,0 +1,170 @@
+// A register of floats, as wide as the instruction set being compiled for.
+//
+// Everything in cpu/ lives in that instruction set's namespace and avoids the standard library's
+// templates: the linker keeps one copy of an inline function, and might keep the AVX-512 one.
+#pragma once
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/ops.h"
+
+namespace zerotrain::ZEROTRAIN_ISA {
+
+#ifdef __AVX512F__
+constexpr int64_t kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int64_t kLanes = 8;
+#else
+constexpr int64_t kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <class To, class From>
+To bits_as(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+
+inline Floats from_bf16(Shorts bits) {
+#ifdef __AVX512F__
+  const auto wide = bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(bits)));
+#elif defined(__AVX2__)
+  const auto wide = bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(bits)));
+#else
+  const Words wide = __builtin_convertvector(bits, Words);
+#endif
+  return bits_as<Floats>(wide << 16);
+}
+
+// Rounds to nearest, ties to even.
+inline Shorts to_bf16(Floats values) {
+  const auto bits = bits_as<Words>(values);
+  const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector((bits & 0x7FFFFFFF) > 0x7F800000 ? Words{} + 0x7FC0 : rounded,
+                                 Shorts);
+}
+
+#ifdef __AVX512F__
+inline Floats from_fp16(Shorts bits) {
+  return _mm512_maskz_cvtph_ps(0xFFFF, bits_as<__m256i>(bits));
+}
+inline Shorts to_fp16(Floats values) {
+  return bits_as<Shorts>(_mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
+}
+#elif defined(__AVX2__)
+inline Floats from_fp16(Shorts bits) { return _mm256_cvtph_ps(bits_as<__m128i>(bits)); }
+inline Shorts to_fp16(Floats values) {
+  return bits_as<Shorts>(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+#else
+using Halves = _Float16 __attribute__((vector_size(2 * kLanes)));
+inline Floats from_fp16(Shorts bits) {
+  return __builtin_convertvector(bits_as<Halves>(bits), Floats);
+}
+inline Shorts to_fp16(Floats values) {
+  return bits_as<Shorts>(__builtin_convertvector(values, Halves));
+}
+#endif
+
+inline Array advance(Array array, int64_t elements) {
+  array.data = static_cast<char*>(array.data) + elements * size_of(array.dtype);
+  return array;
+}
+
+// Elements [index, index + count), with zero in the lanes past them. The branch on the type always
+// goes one way, so it costs less than a copy of every kernel for every type would.
+[[gnu::always_inline]] inline Floats load(Array array, int64_t index, int64_t count = kLanes) {
+  if (array.dtype == DType::kFp32) {
+    Floats values{};
+    std::memcpy(&values, static_cast<const float*>(array.data) + index, 4 * count);
+    return values;
+  }
+  Shorts bits{};
+  std::memcpy(&bits, static_cast<const uint16_t*>(array.data) + index, 2 * count);
+  return array.dtype == DType::kBf16 ? from_bf16(bits) : from_fp16(bits);
+}
+
+[[gnu::always_inline]] inline void store(Array array, int64_t index, Floats values,
+                                         int64_t count = kLanes) {
+  if (array.dtype == DType::kFp32) {
+    std::memcpy(static_cast<float*>(array.data) + index, &values, 4 * count);
+    return;
+  }
+  const Shorts bits = array.dtype == DType::kBf16 ? to_bf16(values) : to_fp16(values);
+  std::memcpy(static_cast<uint16_t*>(array.data) + index, &bits, 2 * count);
+}
+
+// Calls body(index, count) along [begin, end). The count is a constant but for the tail.
+template <class Body>
+[[gnu::flatten]] void for_each_vector(int64_t begin, int64_t end, Body body) {
+  int64_t index = begin;
+  for (; index + kLanes <= end; index += kLanes) body(index, kLanes);
+  if (index < end) body(index, end - index);
+}
+
+// `values`, with `filler` in the lanes from `count` on.
+inline Floats first_lanes(Floats values, int64_t count, float filler) {
+  for (int64_t lane = count; lane < kLanes; ++lane) values[lane] = filler;
+  return values;
+}
+
+inline float sum_of_lanes(Floats values) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+  return sum;
+}
+
+inline float max_of_lanes(Floats values) {
+  float most = values[0];
+  for (int lane = 1; lane < kLanes; ++lane) most = larger<float>(values[lane], most);
+  return most;
+}
+
+inline Floats sqrt(Floats values) {
+#ifdef __AVX512F__
+  return _mm512_maskz_sqrt_ps(0xFFFF, values);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(values);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = __builtin_sqrtf(values[lane]);
+  return values;
+#endif
+}
+
+// Within 2e-7 of the truth, relatively. Gives 0 below -87, saturates above 88, and keeps NaN.
+inline Floats exp(Floats x) {
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
+  const Floats clamped = x > 88.0F ? splat(88.0F) : x;
+  const Floats shifted = clamped * 1.44269504F + kRounder;
+  const Floats n = shifted - kRounder;
+  // x = n ln 2 + r, with ln 2 in two parts so that the first product is exact.
+  const Floats r = clamped - n * 0.693359375F + n * 2.12194440e-4F;
+  const Floats series =
+      1.0F + r * (1.0F + r * (0.5F + r * (1.0F / 6 +
+                                          r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
+  const auto power_of_two = bits_as<Floats>((bits_as<Words>(shifted) + 127) << 23);
+  return x < -87.0F ? Floats{} : series * power_of_two;
+}
+
+}  // namespace zerotrain::ZEROTRAIN_ISA

@@ -1,0 +1,56 @@
+// How CUDA kernels divide work among threads, and combine their results.
+#pragma once
+
+#include "kernels/cuda/chunk.cuh"
+
+namespace zerotrain::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kThreads = 256;
+constexpr int64_t kBlockSpan = int64_t{kThreads} * kChunk;
+
+// A grid for `for_each_chunk_of_grid`. This many blocks fill any current GPU several times.
+inline unsigned blocks_for(int64_t count) {
+  constexpr int64_t kMostBlocks = 4096;
+  const int64_t blocks = (count + kBlockSpan - 1) / kBlockSpan;
+  return static_cast<unsigned>(blocks < kMostBlocks ? blocks : kMostBlocks);
+}
+
+// Calls body(index) for this thread's share of [0, count), when the whole grid shares it.
+template <class Body>
+__device__ void for_each_chunk_of_grid(int64_t count, Body body) {
+  const int64_t first = blockIdx.x * kBlockSpan + int64_t{threadIdx.x} * kChunk;
+  for (int64_t index = first; index < count; index += gridDim.x * kBlockSpan) body(index);
+}
+
+// The same, when one block shares it.
+template <class Body>
+__device__ void for_each_chunk_of_block(int64_t count, Body body) {
+  for (int64_t index = int64_t{threadIdx.x} * kChunk; index < count; index += kBlockSpan)
+    body(index);
+}
+
+// Every thread of the block must call it, and gets the result.
+template <class Combine>
+__device__ float block_reduce(float value, Combine combine) {
+  __shared__ float of_warp[kThreads / kWarp];
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xFFFFFFFFU, value, distance));
+  }
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
+  __syncthreads();
+  value = of_warp[0];
+  for (int warp = 1; warp < kThreads / kWarp; ++warp) value = combine(value, of_warp[warp]);
+  return value;
+}
+
+__device__ inline float block_sum(float value) {
+  return block_reduce(value, [](float a, float b) { return a + b; });
+}
+
+__device__ inline float block_max(float value) {
+  return block_reduce(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+}  // namespace zerotrain::cuda

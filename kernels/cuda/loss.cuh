@@ -1,0 +1,57 @@
+// CUDA kernels for cross-entropy, with a block for each row.
+#pragma once
+
+#include <cfloat>
+
+#include "kernels/cuda/grid.cuh"
+
+namespace zerotrain::cuda {
+
+__global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp op) {
+  const int64_t row = blockIdx.x;
+  const Array logits = advance(op.logits, row * op.columns);
+
+  // One pass: the sum is rescaled whenever the running maximum rises. The start is finite so that
+  // a thread with no elements contributes 0, not NaN.
+  float most = -FLT_MAX;
+  float sum = 0;
+  for_each_chunk_of_block(op.columns, [&](int64_t i) {
+    const Chunk x = load(logits, i, op.columns, -INFINITY);
+    const float before = most;
+    for (int k = 0; k < kChunk; ++k) most = fmaxf(most, x[k]);
+    sum *= expf(before - most);
+    for (int k = 0; k < kChunk; ++k) sum += expf(x[k] - most);
+  });
+  const float shift = block_max(most);
+  sum = block_sum(sum * expf(most - shift));
+
+  if (threadIdx.x == 0) {
+    const int64_t target = op.targets[row];
+    op.log_sums[row] = shift + logf(sum);
+    op.target_logits[row] = target >= 0 && target < op.columns ? load_one(logits, target) : 0;
+  }
+}
+
+inline void log_sum_exp(const LogSumExp& op) {
+  launch(log_sum_exp_kernel, static_cast<unsigned>(op.rows), kThreads, op);
+}
+
+__global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const SoftmaxGradient op) {
+  const int64_t row = blockIdx.x;
+  const Array logits = advance(op.logits, row * op.columns);
+  const float log_sum = op.log_sums[row];
+  const int64_t target = op.targets[row];
+  for_each_chunk_of_block(op.columns, [&](int64_t i) {
+    Chunk x = load(logits, i, op.columns);
+    for (int k = 0; k < kChunk; ++k) {
+      x[k] = op.scale * (expf(x[k] - log_sum) - (i + k == target ? 1.0F : 0.0F));
+    }
+    store(logits, i, op.columns, x);
+  });
+}
+
+inline void softmax_gradient(const SoftmaxGradient& op) {
+  launch(softmax_gradient_kernel, static_cast<unsigned>(op.rows), kThreads, op);
+}
+
+}  // namespace zerotrain::cuda

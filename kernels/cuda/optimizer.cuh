@@ -1,0 +1,47 @@
+// CUDA kernels for the gradient norm and the update.
+#pragma once
+
+#include "kernels/cuda/grid.cuh"
+
+namespace zerotrain::cuda {
+
+__global__ void __launch_bounds__(kThreads) adam_update_kernel(const AdamUpdate op) {
+  const AdamFactors f = op.factors;
+  for_each_chunk_of_grid(op.count, [&](int64_t i) {
+    const Chunk gradient = load(op.gradient, i, op.count);
+    Chunk p = load(op.master, i, op.count);
+    Chunk m = load(op.first_moment, i, op.count);
+    Chunk v = load(op.second_moment, i, op.count);
+    for (int k = 0; k < kChunk; ++k) {
+      const float g = f.gradient_scale * gradient[k] + f.coupled_decay * p[k];
+      m[k] = f.beta1 * m[k] + f.one_minus_beta1 * g;
+      v[k] = f.beta2 * v[k] + f.one_minus_beta2 * g * g;
+      p[k] = f.keep * p[k] -
+             f.step_size * m[k] / (sqrtf(v[k]) * f.inverse_sqrt_correction2 + f.epsilon);
+    }
+    store(op.first_moment, i, op.count, m);
+    store(op.second_moment, i, op.count, v);
+    store(op.master, i, op.count, p);
+    if (op.weights.data != nullptr) store(op.weights, i, op.count, p);
+  });
+}
+
+inline void adam_update(const AdamUpdate& op) {
+  launch(adam_update_kernel, blocks_for(op.count), kThreads, op);
+}
+
+__global__ void __launch_bounds__(kThreads) sum_squares_kernel(const SumSquares op) {
+  float sum = 0;
+  for_each_chunk_of_grid(op.count, [&](int64_t i) {
+    const Chunk x = load(op.values, i, op.count);
+    for (int k = 0; k < kChunk; ++k) sum += x[k] * x[k];
+  });
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) atomicAdd(op.total, static_cast<double>(sum));
+}
+
+inline void sum_squares(const SumSquares& op) {
+  launch(sum_squares_kernel, blocks_for(op.count), kThreads, op);
+}
+
+}  // namespace zerotrain::cuda

@@ -1,0 +1,20 @@
+// All that the CUDA kernels take from the toolkit. The tests put a host version of this one header
+// first on the include path, and so run the same kernels and launches with no GPU.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "core/cuda.h"
+
+namespace zerotrain::cuda {
+
+template <class Op>
+void launch(void (*kernel)(Op), unsigned blocks, unsigned threads, const Op& op) {
+  if (blocks == 0) return;
+  kernel<<<blocks, threads, 0, current_cuda_stream()>>>(op);
+  check_cuda(cudaGetLastError(), "launching a fused kernel");
+}
+
+}  // namespace zerotrain::cuda

@@ -1,0 +1,32 @@
+// A language model's head and its loss as one operation, so that whole logits never exist.
+#pragma once
+
+#include <functional>
+
+#include "core/aten.h"
+#include "kernels/ops.h"
+
+namespace zerotrain {
+
+// Takes the logits [rows, vocabulary] of some target tokens, and returns the sum of their losses as
+// an fp32 scalar. Given a `gradient_scale`, it also overwrites the logits with that multiple of the
+// sum's gradient.
+using ChunkLoss = std::function<at::Tensor(const at::Tensor& logits, const at::Tensor& targets,
+                                           std::optional<double> gradient_scale)>;
+
+// When ranks hold different parts of the vocabulary: takes a tensor from each and stacks them.
+using GatherParts = std::function<at::Tensor(const at::Tensor&)>;
+
+ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts = nullptr);
+
+// Enough rows for an efficient GEMM, and otherwise about 16M logits.
+int64_t head_chunk_rows(int64_t vocabulary);
+
+// The summed loss of `hidden` [tokens, width] times `weight` [vocabulary, width].
+//
+// Each chunk's gradients are computed while its logits are at hand, so backward must be seeded with
+// exactly `gradient_scale`, and the weight's sink must be open during this call.
+at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& targets,
+                     const ChunkLoss& loss, double gradient_scale, int64_t chunk_rows);
+
+}  // namespace zerotrain

@@ -1,0 +1,37 @@
+#include "kernels/kernels.h"
+
+#include "kernels/cpu/variants.h"
+#include "kernels/self_check.h"
+
+namespace zerotrain {
+
+std::vector<CpuKernels> supported_cpu_kernels() {
+  std::vector<CpuKernels> variants;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    variants.push_back(avx512::kernels());
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    variants.push_back(avx2::kernels());
+  }
+#endif
+  variants.push_back(portable::kernels());
+  return variants;
+}
+
+CpuKernels best_cpu_kernels() {
+  const std::vector<CpuKernels> variants = supported_cpu_kernels();
+  const std::string limit = environment("ATEN_CPU_CAPABILITY").value_or("");
+  for (const CpuKernels& variant : variants) {
+    if (limit == variant.instruction_set) return variant;
+  }
+  return limit == "default" ? variants.back() : variants.front();
+}
+
+Kernels kernels_for(const Device& device, Log& log) {
+  if (device.aten().is_cpu()) return best_cpu_kernels().fused;
+  return without_faulty_kernels(cuda_kernels(), device.aten(), log);
+}
+
+}  // namespace zerotrain

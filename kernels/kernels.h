@@ -1,0 +1,21 @@
+// Choosing an implementation of the fused operations.
+#pragma once
+
+#include <vector>
+
+#include "core/device.h"
+#include "core/log.h"
+#include "kernels/ops.h"
+
+namespace zerotrain {
+
+// The variants that this CPU can run, fastest first.
+std::vector<CpuKernels> supported_cpu_kernels();
+
+// The fastest variant that LibTorch's ATEN_CPU_CAPABILITY allows.
+CpuKernels best_cpu_kernels();
+
+// The fused kernels for a device. A GPU's are checked against their twins first.
+Kernels kernels_for(const Device& device, Log& log);
+
+}  // namespace zerotrain

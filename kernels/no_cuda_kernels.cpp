@@ -1,0 +1,8 @@
+// Stands in for cuda/kernels.cu in a build without CUDA.
+#include "kernels/ops.h"
+
+namespace zerotrain {
+
+Kernels cuda_kernels() { return twin_kernels(); }
+
+}  // namespace zerotrain

@@ -1,0 +1,161 @@
+#include "kernels/self_check.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/isclose.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+
+#include <array>
+
+#include "core/error.h"
+#include "kernels/array.h"
+
+namespace zerotrain {
+namespace {
+
+// Makes a trial's arrays, each inside a larger tensor so that a stray write shows.
+class Operands {
+ public:
+  explicit Operands(const Trial& trial) : trial_(trial) {}
+
+  at::Tensor random(int64_t count, DType dtype, double scale = 1) {
+    constexpr int64_t kMargin = 64;
+    const int64_t start = kMargin + trial_.misalignment;
+    all_.push_back((scale * at::randn({start + count + kMargin}, generator_))
+                       .to(trial_.device, scalar_type(dtype)));
+    return all_.back().narrow(0, start, count);
+  }
+
+  at::Tensor matrix(double scale = 1) {
+    return random(trial_.rows * trial_.columns, trial_.dtype, scale);
+  }
+
+  // A column for each row, some of them just outside the matrix.
+  at::Tensor targets() {
+    return at::randint(-1, trial_.columns + 1, {trial_.rows}, generator_, at::kLong)
+        .to(trial_.device);
+  }
+
+  Tensors all() const { return all_; }
+
+ private:
+  Trial trial_;
+  at::Generator generator_ = at::detail::createCPUGenerator(1);
+  Tensors all_;
+};
+
+Tensors run_adam_update(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const int64_t count = trial.rows * trial.columns;
+  kernels.adam_update(
+      {.count = count,
+       .gradient = array_of(operands.matrix()),
+       .master = array_of(operands.random(count, DType::kFp32)),
+       .first_moment = array_of(operands.random(count, DType::kFp32)),
+       .second_moment = array_of(operands.random(count, DType::kFp32).abs_()),
+       .weights = trial.dtype == DType::kFp32 ? Array{} : array_of(operands.matrix()),
+       // Large and all different, so that a factor in the wrong place shows.
+       .factors = {0.5F, 0.05F, 0.95F, 0.8F, 0.2F, 0.7F, 0.3F, 0.25F, 1.5F, 0.1F}});
+  return operands.all();
+}
+
+Tensors run_sum_squares(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  kernels.sum_squares({.count = trial.rows * trial.columns,
+                       .values = array_of(operands.matrix()),
+                       .total = operands.random(1, DType::kFp64).abs_().data_ptr<double>()});
+  return operands.all();
+}
+
+Tensors run_log_sum_exp(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const at::Tensor targets = operands.targets();
+  kernels.log_sum_exp(
+      {.rows = trial.rows,
+       .columns = trial.columns,
+       .logits = array_of(operands.matrix(40)),  // exp alone would overflow
+       .targets = targets.data_ptr<int64_t>(),
+       .log_sums = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
+       .target_logits = operands.random(trial.rows, DType::kFp32).data_ptr<float>()});
+  return operands.all();
+}
+
+Tensors run_softmax_gradient(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const at::Tensor targets = operands.targets();
+  kernels.softmax_gradient({.rows = trial.rows,
+                            .columns = trial.columns,
+                            .logits = array_of(operands.matrix()),
+                            .targets = targets.data_ptr<int64_t>(),
+                            .log_sums = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
+                            .scale = 0.75F});
+  return operands.all();
+}
+
+template <auto Member>
+void use_twin(Kernels& kernels) {
+  kernels.*Member = twin_kernels().*Member;
+}
+
+constexpr auto kChecks = std::to_array<KernelCheck>({
+    {"adam_update", run_adam_update, use_twin<&Kernels::adam_update>},
+    {"sum_squares", run_sum_squares, use_twin<&Kernels::sum_squares>},
+    {"log_sum_exp", run_log_sum_exp, use_twin<&Kernels::log_sum_exp>},
+    {"softmax_gradient", run_softmax_gradient, use_twin<&Kernels::softmax_gradient>},
+});
+
+// One unit in the last place of a 16-bit result; the order of summation in a wider one.
+double tolerance(DType dtype) {
+  if (dtype == DType::kBf16) return 0x1p-7;
+  return dtype == DType::kFp16 ? 0x1p-10 : 1e-5;
+}
+
+}  // namespace
+
+std::span<const KernelCheck> kernel_checks() { return kChecks; }
+
+std::optional<std::string> difference_from_twin(const KernelCheck& check, const Kernels& kernels,
+                                                const Trial& trial) {
+  const Tensors expected = check.run(twin_kernels(), trial);
+  const Tensors actual = check.run(kernels, trial);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const at::Tensor want = expected[i].cpu().to(at::kDouble);
+    const at::Tensor got = actual[i].cpu().to(at::kDouble);
+    const at::Tensor wrong =
+        at::isclose(got, want, tolerance(dtype_of(expected[i])), 1e-5).logical_not().nonzero();
+    if (wrong.numel() > 0) {
+      const auto first = wrong[0].item<int64_t>();
+      return formatted("{} in place of {} (array {}, element {}; {}, {} x {})",
+                       got[first].item<double>(), want[first].item<double>(), i, first,
+                       name_of(trial.dtype), trial.rows, trial.columns);
+    }
+  }
+  return std::nullopt;
+}
+
+Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log) {
+  for (const KernelCheck& check : kChecks) {
+    for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
+      // An odd width leaves some rows aligned and some not, and a tail.
+      const Trial trial{.device = device, .dtype = dtype, .rows = 3, .columns = 2501};
+      std::optional<std::string> fault;
+      try {
+        fault = difference_from_twin(check, kernels, trial);
+      } catch (const Error& error) {
+        fault = error.what();  // for example, no code was built for this GPU
+      }
+      if (fault) {
+        log.warning(
+            formatted("the fused {} kernel is faulty on this device, so a slower "
+                      "equivalent runs instead: {}",
+                      check.name, *fault));
+        check.use_twin(kernels);
+        break;
+      }
+    }
+  }
+  return kernels;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,39 @@
+// Compares kernels with their twins on random inputs: at start-up on a GPU, and in the tests.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/aten.h"
+#include "core/log.h"
+#include "kernels/ops.h"
+
+namespace zerotrain {
+
+struct Trial {
+  at::Device device = at::kCPU;
+  DType dtype = DType::kFp32;
+  int64_t rows = 1;
+  int64_t columns = 1;
+  int64_t misalignment = 0;  // every array starts this many elements past an aligned address
+};
+
+struct KernelCheck {
+  const char* name;
+  // Runs the operation on inputs that depend only on the trial. Returns all memory that it may
+  // write, with a margin around it.
+  Tensors (*run)(const Kernels&, const Trial&);
+  void (*use_twin)(Kernels&);
+};
+
+std::span<const KernelCheck> kernel_checks();
+
+// How the kernel differs from its twin by more than rounding, if it does.
+std::optional<std::string> difference_from_twin(const KernelCheck& check, const Kernels& kernels,
+                                                const Trial& trial);
+
+// `kernels`, with the twin and a warning in place of each one that differs.
+Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log);
+
+}  // namespace zerotrain

@@ -1,0 +1,72 @@
+// What tells one decoder-only language model from another. A family (families/) fills this in from
+// a config.json, and the same blocks serve them all.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/file.h"
+#include "kernels/linear.h"
+#include "kernels/norm.h"
+
+namespace zerotrain {
+
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu };
+
+// The modules' names in the model's files. Those inside a layer follow "<layers>.<index>.".
+struct ModuleNames {
+  std::string base;  // a prefix of all but the head, which some files leave out
+  std::string embedding;
+  std::string positions;  // empty with rotary positions
+  std::string layers;
+  std::string attention_norm;
+  std::vector<std::string> query_key_value;  // three, or one that holds them side by side
+  std::string attention_output;
+  std::string mlp_norm;
+  std::vector<std::string> mlp_input;  // gate and up, or just up
+  std::string mlp_output;
+  std::string final_norm;
+  std::string head = "lm_head";
+};
+
+struct Architecture {
+  std::string model_type;
+  ModuleNames names;
+
+  int64_t vocabulary = 0;
+  int64_t width = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t mlp_width = 0;
+  int64_t max_positions = 0;
+
+  NormKind norm = NormKind::kRms;
+  double norm_epsilon = 0;
+  Activation activation = Activation::kSilu;
+  bool gated_mlp = false;
+  WeightLayout weight_layout = WeightLayout::kOutIn;
+  bool query_key_value_bias = false;
+  bool attention_output_bias = false;
+  bool mlp_bias = false;
+  bool tied_head = false;
+
+  std::vector<float> rotary_frequencies;  // one for each pair of a head's rotated features
+  double attention_scale = 1;
+  bool attention_scale_by_depth = false;  // divided by the layer's number, from 1
+  int64_t padding_id = -1;                // an embedding row that lookups do not train
+
+  double initial_deviation = 0;
+  double initial_output_deviation = 0;  // of the projections that add to the residual stream
+
+  std::vector<std::string> dropout_settings;  // such as "attn_pdrop 0.1"; none is applied
+  std::vector<int32_t> stop_ids;
+};
+
+// Reads a Hugging Face config.json. An unknown family, or a setting that we would not honour, is an
+// InputError that names it.
+Architecture read_architecture(const Path& config_file);
+
+}  // namespace zerotrain

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "models/architecture.h"
+#include "models/block.h"
+#include "models/split_plan.h"
+
+namespace zerotrain {
+
+// The blocks that one tensor-parallel rank runs. They take the batches of token_batch.h.
+Model build_language_model(const Architecture& architecture,
+                           const TensorParallelism& parallelism = {});
+
+// A named tensor of the model, whole.
+struct TensorSpec {
+  std::string name;
+  Shape shape;
+  Initializer initializer;
+  bool trainable = true;
+};
+
+// Every tensor once, in the order of first use.
+std::vector<TensorSpec> tensors_of(const Model& model);
+
+}  // namespace zerotrain

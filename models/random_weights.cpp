@@ -1,0 +1,23 @@
+#include "models/random_weights.h"
+
+namespace zerotrain {
+
+RandomWeights::RandomWeights(const std::vector<TensorSpec>& tensors, uint64_t seed)
+    : random_(KeyedRandom(seed).with("weights")) {
+  for (const TensorSpec& tensor : tensors) initializers_[tensor.name] = tensor.initializer;
+}
+
+void RandomWeights::read(const Slice& slice, DType dtype, void* target) const {
+  std::vector<float> values(slice.size());
+  const auto [mean, deviation] = initializers_.at(slice.tensor);
+  const KeyedRandom random = random_.with(slice.tensor);
+  for (const SharedRun& run : overlap(slice, Slice::whole(slice.tensor, slice.shape))) {
+    for (int64_t i = 0; i < run.length; ++i) {
+      values[run.in_first + i] =
+          static_cast<float>(mean + deviation * random.normal(run.in_second + i));
+    }
+  }
+  convert(values.data(), DType::kFp32, target, dtype, slice.size());
+}
+
+}  // namespace zerotrain

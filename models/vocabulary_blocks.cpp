@@ -1,0 +1,135 @@
+// The two ends of a language model. Tensor parallelism gives each rank some of the vocabulary.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include "kernels/embedding.h"
+#include "kernels/head_loss.h"
+#include "models/language_blocks.h"
+#include "models/rope.h"
+#include "models/tensor_parallel.h"
+#include "models/token_batch.h"
+
+namespace zerotrain {
+namespace {
+
+// This rank's rows of the embedding or of the head.
+struct VocabularyTable {
+  VocabularyTable(const Blueprint& blueprint, ParameterList& parameters, const std::string& module)
+      : vocabulary(blueprint.architecture.vocabulary) {
+    const Architecture& model = blueprint.architecture;
+    std::vector<std::string> names = {module + ".weight"};
+    if (model.tied_head) names = {model.names.embedding + ".weight", model.names.head + ".weight"};
+    split = blueprint.plan.splits({{names, Split::kColumn}});
+    rows = split ? blueprint.plan.share(vocabulary, "vocabulary") : Range{0, vocabulary};
+    const Shape shape = {vocabulary, model.width};
+    weight =
+        parameters.add({.name = names.front(),
+                        .shape = {rows.size(), model.width},
+                        .pieces = {Slice::of_box(names.front(), shape, Box::along(shape, 0, rows))},
+                        .initializer = {.deviation = model.initial_deviation},
+                        .replication = split ? Replication{} : blueprint.plan.replicated()});
+  }
+
+  int64_t vocabulary;
+  bool split;
+  Range rows;
+  ParameterList::Handle weight;
+};
+
+class EmbeddingBlock final : public Block {
+ public:
+  explicit EmbeddingBlock(const Blueprint& blueprint)
+      : table_(blueprint, parameters_, blueprint.architecture.names.embedding),
+        padding_id_(blueprint.architecture.padding_id),
+        rotary_frequencies_(blueprint.architecture.rotary_frequencies) {
+    const Architecture& model = blueprint.architecture;
+    if (model.names.positions.empty()) return;
+    Parameter positions =
+        Parameter::whole(model.names.positions + ".weight", {model.max_positions, model.width},
+                         {.deviation = model.initial_deviation});
+    blueprint.plan.splits({{{positions.name}, Split::kNone}});
+    positions.replication = blueprint.plan.replicated();
+    positions_ = parameters_.add(std::move(positions));
+  }
+
+  std::span<const Parameter> parameters() const override { return parameters_.all(); }
+
+  Tensors forward(const Tensors& weights, const Tensors& inputs,
+                  const BlockContext& context) const override {
+    const at::Tensor& positions = inputs[kPositions];
+    const at::Tensor hidden = look_up(table_.weight.in(weights), inputs[kTokenIds], context);
+    if (positions_) return {hidden + look_up_rows(positions_.in(weights), positions), {}};
+    return {hidden, rotary_table(rotary_frequencies_, positions)};
+  }
+
+ private:
+  at::Tensor look_up(const at::Tensor& table, const at::Tensor& ids,
+                     const BlockContext& context) const {
+    if (!table_.split) return look_up_rows(table, ids, padding_id_);
+    const at::Tensor local = ids - table_.rows.begin;
+    const at::Tensor held = local.clamp(0, table_.rows.size() - 1);
+    const at::Tensor rows = look_up_rows(table, held, padding_id_ - table_.rows.begin);
+    return leave_split_region(rows.masked_fill(held.ne(local).unsqueeze(1), 0),
+                              context.tensor_group);
+  }
+
+  ParameterList parameters_;
+  VocabularyTable table_;
+  ParameterList::Handle positions_;
+  int64_t padding_id_;
+  std::vector<float> rotary_frequencies_;
+};
+
+class HeadBlock final : public Block {
+ public:
+  explicit HeadBlock(const Blueprint& blueprint)
+      : norm_(blueprint, parameters_, blueprint.architecture.names.final_norm),
+        table_(blueprint, parameters_, blueprint.architecture.names.head) {}
+
+  std::span<const Parameter> parameters() const override { return parameters_.all(); }
+
+  Tensors forward(const Tensors& weights, const Tensors& inputs,
+                  const BlockContext& context) const override {
+    const Tensors& targets = context.batch.targets;
+    Communicator& group = context.tensor_group;
+    // Tokens that predict nothing need no logits.
+    at::Tensor hidden = norm_(weights, inputs[0].index_select(0, targets[kTargetRows]));
+    const at::Tensor table = table_.weight.in(weights);
+    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, table, group)};
+
+    GatherParts gather_parts;
+    if (table_.split) {
+      hidden = enter_split_region(hidden, group);
+      gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
+    }
+    return {head_loss(hidden, table, targets[kTargetIds] - table_.rows.begin,
+                      cross_entropy(context.kernels, gather_parts), context.loss_weight,
+                      head_chunk_rows(table_.vocabulary))};
+  }
+
+ private:
+  at::Tensor whole_logits(const at::Tensor& hidden, const at::Tensor& table,
+                          Communicator& group) const {
+    at::Tensor logits = product(hidden, table.t()).to(at::kFloat);
+    if (!table_.split) return logits;
+    return leave_split_region(
+        at::constant_pad_nd(logits, {table_.rows.begin, table_.vocabulary - table_.rows.end}),
+        group);
+  }
+
+  ParameterList parameters_;
+  Norm norm_;
+  VocabularyTable table_;
+};
+
+}  // namespace
+
+std::shared_ptr<Block> make_embedding_block(const Blueprint& blueprint) {
+  return std::make_shared<EmbeddingBlock>(blueprint);
+}
+
+std::shared_ptr<Block> make_head_block(const Blueprint& blueprint) {
+  return std::make_shared<HeadBlock>(blueprint);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,86 @@
+#include "runtime/checkpoint_tools.h"
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/checkpoint_folder.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/pretrained.h"
+
+namespace zerotrain {
+namespace {
+
+// The folder is replaced as a whole, so it may hold nothing but a model's own files.
+Path checked_output(const Consolidation& request) {
+  Path output = weakly_canonical(absolute(request.output));
+  if (!output.has_filename()) output = output.parent_path();
+  if (!exists(output)) return output;
+  if (!is_directory(output))
+    throw InputError("{} is a file; name a folder", request.output.string());
+  for (const auto& entry : std::filesystem::directory_iterator(output)) {
+    const std::string name = entry.path().filename();
+    if (std::ranges::count(companion_file_names(), name) == 0 && name != kSafetensorsIndex &&
+        !(name.starts_with("model") && name.ends_with(".safetensors"))) {
+      throw InputError("{} holds {}, which is not part of a model; choose another folder",
+                       request.output.string(), name);
+    }
+  }
+  if (!is_empty(output) && !request.overwrite) {
+    throw InputError(
+        "{} holds a model already. Choose another folder, or replace it with --overwrite",
+        request.output.string());
+  }
+  return output;
+}
+
+void check_fits(const std::vector<ExportedTensor>& tensors, const Path& model_folder) {
+  const std::vector<TensorSpec> needed =
+      tensors_of(build_language_model(read_architecture(model_folder / "config.json")));
+  if (!std::ranges::equal(tensors, needed, [](const auto& a, const auto& b) {
+        return a.name == b.name && a.shape == b.shape;
+      })) {
+    throw InputError("the checkpoint is of another model than {}; leave out --model",
+                     model_folder.string());
+  }
+}
+
+}  // namespace
+
+void consolidate(const Consolidation& request, Log& log) {
+  const Path output = checked_output(request);
+  const Checkpoint checkpoint(find_checkpoint(request.checkpoint));
+  checkpoint.verify(StateKind::kWeights);
+  ModelDescription model = checkpoint.describe_model();
+  if (request.model) {
+    const Path folder = locate_model(*request.model, {.weights = false}, log);
+    check_fits(model.tensors, folder);
+    model.files = read_companion_files(folder);
+  }
+  if (request.dtype) model.set_dtype(*request.dtype);
+  write_model(model, checkpoint.open(StateKind::kWeights), output, request.shard_bytes);
+}
+
+Json inspect_checkpoint(const Path& path, bool verify) {
+  const Checkpoint checkpoint(find_checkpoint(path));
+  verify ? checkpoint.verify() : checkpoint.check_files();
+  const Manifest& manifest = checkpoint.manifest();
+  int64_t parameters = 0;
+  for (const ExportedTensor& tensor : manifest.tensors) parameters += element_count(tensor.shape);
+  int64_t bytes = 0;
+  for (const FileRecord& file : manifest.files) bytes += file.bytes;
+  return {{"path", checkpoint.folder().string()},
+          {"version", kCheckpointVersion},
+          {"step", manifest.engine.step},
+          {"updates", manifest.engine.updates},
+          {"loss_scale", manifest.engine.loss_scaler.scale},
+          {"epoch", manifest.data.position.epoch},
+          {"sample", manifest.data.position.sample},
+          {"samples", manifest.data.samples},
+          {"seed", manifest.data.seed},
+          {"ranks", manifest.ranks},
+          {"tensors", manifest.tensors.size()},
+          {"parameters", parameters},
+          {"files", manifest.files.size()},
+          {"bytes", bytes},
+          {"verified", verify}};
+}
+
+}  // namespace zerotrain

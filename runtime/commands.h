@@ -1,0 +1,36 @@
+// What the commands that run a model do, on one rank. Every rank of the job calls the same one with
+// the same config.
+#pragma once
+
+#include "comm/job.h"
+#include "runtime/config.h"
+
+namespace zerotrain {
+
+// Follows a run. Only rank 0's needs to show anything.
+class Observer : public Log {
+ public:
+  // Once the weights are loaded.
+  virtual void training_started(int64_t /*first_step*/, int64_t /*total_steps*/) {}
+  // With the step's line of metrics.jsonl.
+  virtual void step_done(const Json& /*metrics*/) {}
+  virtual void text_generated(std::string_view /*text*/) {}
+
+  // Asked once a step. If any rank says yes, training saves a checkpoint and ends.
+  virtual bool stop_requested() { return false; }
+};
+
+struct TrainingOutcome {
+  bool finished = true;
+  Path result;  // the model, or else the checkpoint to go on from
+};
+
+TrainingOutcome train(Config config, Job& job, Observer& observer);
+
+// Has `loss`, `perplexity`, `samples` and `target_tokens`.
+Json evaluate(Config config, Job& job, Observer& observer);
+
+// Has `text`, `token_ids` and `prompt_token_ids`.
+Json generate(Config config, Job& job, Observer& observer);
+
+}  // namespace zerotrain

@@ -1,0 +1,103 @@
+#pragma once
+
+#include "checkpoint/progress.h"
+#include "checkpoint/transfer.h"
+#include "runtime/block_walker.h"
+#include "runtime/schedules.h"
+
+namespace zerotrain {
+
+struct EngineOptions {
+  ZeroOptions zero;
+  int tensor_size = 1;
+  Backend backend = Backend::kAuto;
+  bool fused_kernels = true;
+  bool recompute = false;
+
+  AdamOptions adam;
+  Schedule schedule;             // none keeps the rate constant
+  double max_gradient_norm = 1;  // 0 turns clipping off
+  LossScaleOptions loss_scale;
+};
+
+// The same on every rank.
+struct StepResult {
+  int64_t step = 0;  // from 1
+  double loss = 0;
+  double gradient_norm = 0;  // before clipping
+  double learning_rate = 0;
+  double loss_scale = 1;
+  bool skipped = false;  // the gradient was not finite, or there was no target
+  int64_t peak_memory_bytes = 0;
+  bool stop_requested = false;
+};
+
+// One rank's part of a ZeRO-sharded model and its optimizer. It owns all that it uses but the job
+// and the device, so several engines can live in one process.
+//
+// Construction and every non-const method are collective, and must come from one thread.
+class Engine {
+ public:
+  // `model` holds the blocks of this rank's tensor-parallel part.
+  Engine(Job& job, Device& device, Model model, EngineOptions options, Log& log);
+  ~Engine();
+
+  // Fills one kind of state. The source is asked for this rank's slices only.
+  void load(StateKind kind, const SliceSource& source);
+  // This rank's share of one kind of state, when every element is to be written once.
+  std::vector<Holding> unique_holdings(StateKind kind) const {
+    return optimizer_.unique_holdings(kind);
+  }
+
+  EngineProgress progress() const { return {step_, updates_, scaler_.state()}; }
+  void restore(const EngineProgress& progress);
+
+  // One optimizer step on the mean loss of `targets`, the count over all ranks and micro-batches.
+  // Every rank passes equally many micro-batches. If any rank asks to stop, all learn of it.
+  StepResult step(std::span<const Batch> micro_batches, int64_t targets, bool request_stop = false);
+
+  // The loss, summed over all ranks and micro-batches.
+  double evaluate(std::span<const Batch> micro_batches);
+
+  // The last block's outputs, on the device.
+  Tensors infer(const Batch& batch);
+
+  Mesh& mesh() { return mesh_; }
+  Ledger& ledger() { return ledger_; }
+
+ private:
+  // What the ranks tell each other, once a step.
+  struct Report {
+    double squared_norm = 0;
+    double loss = 0;
+    double peak_memory_bytes = 0;
+    double stop_requested = 0;
+    double issue_order = 0;
+  };
+
+  Batch on_device(const Batch& batch) const;
+  Buffer report_field(size_t byte_offset) const;
+  void add_loss(const at::Tensor& loss);
+  Report exchange_reports(bool request_stop);
+
+  int exceptions_in_flight_ = std::uncaught_exceptions();
+  Job& job_;
+  Device& device_;
+  Model model_;
+  EngineOptions options_;
+  Kernels kernels_;
+  Mesh mesh_;
+  Layout layout_;
+  Ledger ledger_;
+  Weights weights_;
+  Gradients gradients_;
+  ShardedOptimizer optimizer_;
+  BlockWalker walker_;
+  LossScaler scaler_;
+  Buffer reports_;  // one for each rank
+  Buffer reports_on_host_;
+  int64_t step_ = 0;
+  int64_t updates_ = 0;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,193 @@
+#include "runtime/engine_config.h"
+
+#include <cmath>
+
+#include "runtime/flags.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr const char* kMicroBatch = "train_micro_batch_size_per_gpu";
+constexpr const char* kAccumulation = "gradient_accumulation_steps";
+constexpr const char* kGlobalBatch = "train_batch_size";
+// Three such factors still fit an integer.
+constexpr Bounds kBatchFactor{.least = 1, .most = 1 << 20};
+
+[[noreturn]] void reject_global_batch(const Config& config, int64_t total,
+                                      std::optional<int64_t> micro,
+                                      std::optional<int64_t> accumulation, int64_t ranks) {
+  const int64_t unit = micro.value_or(1) * accumulation.value_or(1) * ranks;
+  const std::string product =
+      formatted("{}{}{}", micro ? formatted("micro-batch {} x ", *micro) : "",
+                accumulation ? formatted("accumulation {} x ", *accumulation) : "",
+                counted(ranks, "data-parallel rank"));
+  if (micro && accumulation) {
+    const int64_t per_pass = *micro * ranks;
+    const std::string other =
+        total % per_pass == 0 ? formatted(", or {} to {}", kAccumulation, total / per_pass) : "";
+    config.reject(kGlobalBatch,
+                  formatted("{} make {}. Set it to {} or \"auto\"{}", product, unit, unit, other));
+  }
+  std::vector<std::string> nearest = {std::to_string(round_up(total, unit))};
+  if (total > unit) nearest.insert(nearest.begin(), std::to_string(total / unit * unit));
+  config.reject(kGlobalBatch, formatted("it must be a multiple of {} ({}). The nearest is {}", unit,
+                                        product, alternatives(nearest)));
+}
+
+DType read_precision(Config& config, const Device& device, Log& log) {
+  if (const std::optional<DType> wanted = read_dtype(config, flag_key("dtype"))) {
+    config.impose("bf16.enabled", *wanted == DType::kBf16, "--dtype", log);
+    config.impose("fp16.enabled", *wanted == DType::kFp16, "--dtype", log);
+    config.erase(flag_key("dtype"));
+  }
+  const bool automatic = config.is_auto("bf16.enabled") || config.is_auto("fp16.enabled");
+  const bool may_use_bf16 = !config.is_decided("bf16.enabled") && device.computes_in(DType::kBf16);
+  const bool may_use_fp16 = !config.is_decided("fp16.enabled") && !device.aten().is_cpu();
+  const bool bf16 = config.boolean("bf16.enabled", false);
+  const bool fp16 = config.boolean("fp16.enabled", false);
+  if (bf16 && fp16)
+    config.reject("fp16.enabled", "so is bf16.enabled, and only one of them can be");
+
+  DType dtype = DType::kFp32;
+  if (bf16 || (!fp16 && automatic && may_use_bf16)) {
+    dtype = DType::kBf16;
+  } else if (fp16 || (automatic && may_use_fp16)) {
+    dtype = DType::kFp16;
+  }
+  if (dtype == DType::kBf16 && !device.aten().is_cpu() && !device.computes_in(dtype)) {
+    config.reject("bf16.enabled",
+                  formatted("the {} has no bf16. Use --dtype fp16", device.description()));
+  }
+  config.set("bf16.enabled", dtype == DType::kBf16);
+  config.set("fp16.enabled", dtype == DType::kFp16);
+  return dtype;
+}
+
+ZeroOptions read_zero(Config& config, DType dtype, int64_t width) {
+  const auto dtype_or_model = [&](const std::string& key) {
+    const DType chosen = read_dtype(config, key).value_or(dtype);
+    config.set(key, name_of(chosen));
+    return chosen;
+  };
+  const auto bucket = [&](const std::string& name, int64_t if_auto) {
+    const std::string key = "zero_optimization." + name;
+    return config.integer(key, config.is_auto(key) ? if_auto : ZeroOptions().bucket_size,
+                          Bounds::at_least(1));
+  };
+  ZeroOptions zero{
+      .stage = static_cast<int>(config.integer("zero_optimization.stage", 0, {.most = 3})),
+      .bucket_size = bucket("reduce_bucket_size", width * width),
+      .dtype = dtype,
+      .communication_dtype = dtype_or_model("communication_data_type"),
+      .accumulation_dtype = dtype_or_model("data_types.grad_accum_dtype"),
+      .training = false};
+  zero.bucket_size =
+      std::min(zero.bucket_size, bucket("allgather_bucket_size", ZeroOptions().bucket_size));
+  return zero;
+}
+
+Backend read_backend(Config& config) {
+  const std::string name =
+      config.choice(flag_key("backend"), "auto", {"auto", "nccl", "gloo", "shm"});
+  if (name == "nccl") return Backend::kNccl;
+  if (name == "gloo") return Backend::kGloo;
+  return name == "shm" ? Backend::kSharedMemory : Backend::kAuto;
+}
+
+AdamOptions read_adam(Config& config, Log& log) {
+  const auto key = [](std::string_view name) { return formatted("optimizer.params.{}", name); };
+  const bool has_section = config.is_decided("optimizer") && !config.value("optimizer").empty();
+  const std::string type = config.choice("optimizer.type", "AdamW", {"Adam", "AdamW"});
+  move_flag(config, "lr", key("lr"), log);
+  move_flag(config, "weight-decay", key("weight_decay"), log);
+
+  // An absent value is DeepSpeed's default, and "auto" is the Hugging Face Trainer's.
+  AdamOptions adam;
+  adam.learning_rate =
+      config.number(key("lr"), has_section && !config.is_auto(key("lr")) ? 1e-3 : 5e-5);
+  adam.decoupled_decay = config.boolean(key("adam_w_mode"), true) || type == "AdamW";
+  const bool torch_default = config.boolean(key("torch_adam"), false) && adam.decoupled_decay &&
+                             !config.is_auto(key("weight_decay"));
+  adam.weight_decay = config.number(key("weight_decay"), torch_default ? 0.01 : 0);
+  adam.decay_biases_and_norms = !config.boolean(flag_key("spare-biases-and-norms"), !has_section);
+  adam.epsilon = config.number(key("eps"), adam.epsilon, Bounds::positive());
+  adam.bias_correction = config.boolean(key("bias_correction"), true);
+
+  if (!config.is_decided(key("betas"))) config.set(key("betas"), {adam.beta1, adam.beta2});
+  if (const Json& betas = config.value(key("betas")); !betas.is_array() || betas.size() != 2) {
+    config.reject(key("betas"), "it must be a list of two numbers, such as [0.9, 0.999]");
+  }
+  adam.beta1 = config.number(key("betas.0"), adam.beta1, Bounds::below_one());
+  adam.beta2 = config.number(key("betas.1"), adam.beta2, Bounds::below_one());
+  return adam;
+}
+
+LossScaleOptions read_loss_scale(Config& config) {
+  if (const double fixed = config.number("fp16.loss_scale", 0); fixed > 0)
+    return {.initial_scale = fixed};
+  return {.dynamic = true,
+          .initial_scale = std::exp2(config.integer("fp16.initial_scale_power", 16, {.most = 64})),
+          .minimum_scale = config.number("fp16.min_loss_scale", 1),
+          .window = config.integer("fp16.loss_scale_window", 1000, Bounds::at_least(1)),
+          .hysteresis = config.integer("fp16.hysteresis", 2),
+          .consecutive_hysteresis = config.boolean("fp16.consecutive_hysteresis", false)};
+}
+
+}  // namespace
+
+std::optional<DType> read_dtype(Config& config, const std::string& key) {
+  if (!config.is_decided(key)) return std::nullopt;
+  const std::optional<DType> dtype = parse_dtype(config.text(key, std::nullopt));
+  if (!dtype) config.reject(key, "use bf16, fp16 or fp32");
+  return dtype;
+}
+
+BatchShape read_batch_shape(Config& config, const GridPosition& grid, Log& log) {
+  const bool micro_by_flag = move_flag(config, "micro-batch", kMicroBatch, log);
+  const bool accumulation_by_flag = move_flag(config, "grad-accum", kAccumulation, log);
+  const std::optional<int64_t> micro = config.optional_integer(kMicroBatch, kBatchFactor);
+  const std::optional<int64_t> accumulation = config.optional_integer(kAccumulation, kBatchFactor);
+  const std::optional<int64_t> total =
+      config.optional_integer(kGlobalBatch, {.least = 1, .most = 1 << 30});
+
+  BatchShape shape{micro.value_or(1), accumulation.value_or(1), grid.data_size};
+  if (total && *total != shape.global_batch()) {
+    if (!(micro && accumulation) && *total % shape.global_batch() == 0) {
+      (micro ? shape.accumulation : shape.micro_batch) = *total / shape.global_batch();
+    } else if (micro && accumulation && *total == shape.global_batch() * grid.tensor_size) {
+      log.note(formatted(
+          "{} {} counts every rank, as DeepSpeed does; a tensor-parallel group shares its "
+          "samples, so a step takes {}",
+          kGlobalBatch, *total, shape.global_batch()));
+    } else if (micro && accumulation && (micro_by_flag || accumulation_by_flag) &&
+               !config.is_imposed(kGlobalBatch)) {
+      config.impose(kGlobalBatch, shape.global_batch(),
+                    micro_by_flag ? "--micro-batch" : "--grad-accum", log);
+    } else {
+      reject_global_batch(config, *total, micro, accumulation, grid.data_size);
+    }
+  }
+  config.set(kMicroBatch, shape.micro_batch);
+  config.set(kAccumulation, shape.accumulation);
+  config.set(kGlobalBatch, shape.global_batch());
+  return shape;
+}
+
+EngineOptions read_engine_options(Config& config, const Device& device, int tensor_size,
+                                  int64_t width, Log& log) {
+  return {.zero = read_zero(config, read_precision(config, device, log), width),
+          .tensor_size = tensor_size,
+          .backend = read_backend(config),
+          .fused_kernels = !config.boolean(flag_key("no-fused-kernels"), false)};
+}
+
+void read_training_options(Config& config, int64_t total_steps, EngineOptions& options, Log& log) {
+  options.zero.training = true;
+  options.recompute = config.boolean(flag_key("recompute"), false);
+  options.adam = read_adam(config, log);
+  options.schedule = read_schedule(config, total_steps, log);
+  options.max_gradient_norm = config.number("gradient_clipping", 1);
+  if (options.zero.dtype == DType::kFp16) options.loss_scale = read_loss_scale(config);
+}
+
+}  // namespace zerotrain

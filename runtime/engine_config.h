@@ -1,0 +1,28 @@
+// From a config to the engine's options, with every "auto" resolved.
+#pragma once
+
+#include "data/batch_plan.h"
+#include "models/split_plan.h"
+#include "runtime/config.h"
+#include "runtime/engine.h"
+
+namespace zerotrain {
+
+// For the job's rank `rank` of `ranks`.
+TensorParallelism read_tensor_parallelism(Config& config, const std::string& model_type, int rank,
+                                          int ranks);
+
+// Derives whichever of micro-batch, accumulation and global batch are not given.
+BatchShape read_batch_shape(Config& config, const GridPosition& grid, Log& log);
+
+// All that inference needs. `width` is the model's hidden size.
+EngineOptions read_engine_options(Config& config, const Device& device, int tensor_size,
+                                  int64_t width, Log& log);
+
+// Adds the optimizer, the schedule, clipping and loss scaling.
+void read_training_options(Config& config, int64_t total_steps, EngineOptions& options, Log& log);
+
+// A key that names a precision; nothing if it is undecided.
+std::optional<DType> read_dtype(Config& config, const std::string& key);
+
+}  // namespace zerotrain

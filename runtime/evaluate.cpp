@@ -1,0 +1,27 @@
+#include <cmath>
+
+#include "runtime/commands.h"
+#include "runtime/engine_config.h"
+#include "runtime/flags.h"
+#include "runtime/setup.h"
+
+namespace zerotrain {
+
+Json evaluate(Config config, Job& job, Observer& observer) {
+  require_flag(config, "data");
+  const Setup setup(config, job, /*from_scratch=*/false, observer);
+  config.erase("train_batch_size");  // no step is taken, so it need not fit these ranks
+  const int64_t micro_batch = read_batch_shape(config, setup.grid, observer).micro_batch;
+  const Dataset dataset = setup.read_data(config, "data", observer);
+  observer.note("evaluating " + setup.summary());
+
+  const std::unique_ptr<Engine> engine = setup.inference_engine(job, observer);
+  const double loss = mean_loss(*engine, dataset, micro_batch);
+  return {{"loss", loss},
+          {"perplexity", std::exp(loss)},
+          {"samples", dataset.size()},
+          {"target_tokens", dataset.target_count()},
+          {"peak_memory_bytes", engine->ledger().peak_device_bytes()}};
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,89 @@
+#include "runtime/flags.h"
+
+#include <array>
+
+namespace zerotrain {
+namespace {
+
+using command::kEval;
+using command::kGenerate;
+using command::kTrain;
+constexpr unsigned kAll = kTrain | kEval | kGenerate;
+
+constexpr auto kFlags = std::to_array<Flag>({
+    {"model", "DIR|org/name", kAll, "A Hugging Face folder, a hub name or a checkpoint"},
+    {"data", "FILE...", kTrain | kEval, "JSON Lines, a JSON array or plain .txt"},
+    {"output", "DIR", kTrain, "Where the model, checkpoints and metrics go"},
+    {"overwrite", "", kTrain, "Replace an earlier run in the output folder"},
+    {"from-scratch", "", kTrain, "Start from random weights; the model needs only config.json"},
+
+    {"nproc", "N", kAll, "Ranks on this host (default: one for each visible GPU, else 1)"},
+    {"device", "auto|cuda|cpu", kAll, "What the ranks compute on"},
+    {"threads", "N", kAll, "CPU threads for each rank (default: its share of the cores)"},
+    {"backend", "auto|nccl|gloo|shm", kAll, "How the ranks communicate"},
+    {"share-gpus", "", kAll, "Allow more ranks than GPUs; slow, and meant for testing"},
+
+    {"micro-batch", "N", kTrain | kEval, "Samples that a rank takes at once"},
+    {"grad-accum", "N", kTrain, "Micro-batches in a step"},
+    {"lr", "RATE", kTrain, "The peak learning rate"},
+    {"weight-decay", "RATE", kTrain, "Adam's weight decay"},
+    {"spare-biases-and-norms", "", kTrain,
+     "Do not decay them (the default with no optimizer section)"},
+    {"warmup-steps", "N", kTrain, "Steps of learning-rate warm-up; below 1, a fraction of all"},
+    {"dtype", "bf16|fp16|fp32", kAll, "The precision to compute in"},
+    {"export-dtype", "bf16|fp16|fp32", kTrain, "The result's precision (default: the input's)"},
+
+    {"max-steps", "N", kTrain, "Optimizer steps, over as many epochs as that takes"},
+    {"epochs", "N", kTrain, "Passes over the data (default 1)"},
+    {"seq-len", "N", kTrain | kEval,
+     "The most tokens in a sample (default 2048, or the model's limit)"},
+    {"seed", "N", kTrain | kGenerate,
+     "For the data order, fresh weights and sampling (default 42)"},
+    {"no-shuffle", "", kTrain, "Take the samples in the order of the files"},
+    {"eval-data", "FILE...", kTrain, "Held-out data, scored before and after training"},
+    {"eval-steps", "N", kTrain, "Also score it every N steps"},
+    {"recompute", "", kTrain,
+     "Recompute each block in backward instead of keeping its activations"},
+
+    {"save-steps", "N", kTrain, "Save a checkpoint every N steps, and after the last"},
+    {"keep-last", "N", kTrain, "Keep only the newest N checkpoints"},
+    {"resume", "auto|PATH", kTrain,
+     "Go on from a checkpoint; auto takes the newest whole one, if any"},
+    {"restart-data", "", kTrain,
+     "When resuming with other data or another seed, start at its beginning"},
+
+    {"prompt", "TEXT", kGenerate, "The text to continue"},
+    {"max-new-tokens", "N", kGenerate, "The most tokens to generate (default 128)"},
+    {"temperature", "T", kGenerate, "Above 0, sample instead of taking the likeliest token"},
+    {"top-k", "N", kGenerate, "Sample among the N likeliest tokens"},
+    {"top-p", "P", kGenerate, "Sample among the likeliest tokens that add up to this probability"},
+
+    {"no-fused-kernels", "", kAll, "Debugging: run the plain ATen twin of every fused kernel"},
+    {"stress-streams", "SEED", kAll,
+     "Debugging, on CPU: delay streams at random and poison freed slots"},
+});
+
+}  // namespace
+
+std::span<const Flag> all_flags() { return kFlags; }
+
+std::string flag_key(std::string_view name) {
+  std::string key = formatted("zerotrain.{}", name);
+  std::ranges::replace(key, '-', '_');
+  return key;
+}
+
+void require_flag(const Config& config, std::string_view name) {
+  const Json& value = config.value(flag_key(name));
+  if (value.empty() || value == "") throw InputError("--{} is required", name);
+}
+
+bool move_flag(Config& config, const std::string& name, const std::string& key, Log& log) {
+  const std::string own_key = flag_key(name);
+  const bool given = config.is_decided(own_key);
+  if (given) config.impose(key, config.value(own_key), "--" + name, log);
+  config.erase(own_key);
+  return given;
+}
+
+}  // namespace zerotrain

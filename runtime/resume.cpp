@@ -1,0 +1,122 @@
+#include "runtime/resume.h"
+
+#include <set>
+
+#include "checkpoint/checkpoint_folder.h"
+#include "core/json.h"
+
+namespace zerotrain {
+namespace {
+
+// What is wrong with the checkpoint, as the first rank to find something puts it; empty if nothing.
+std::string find_damage(const Path& folder, Job& job) {
+  std::string found;
+  try {
+    Checkpoint(folder).verify(std::nullopt, job.rank(), job.size());
+  } catch (const DamagedCheckpoint& damage) {
+    found = damage.what();
+  }
+  for (const std::string& report : job.exchange(found)) {
+    if (!report.empty()) return report;
+  }
+  return "";
+}
+
+// The first setting in which two config.json files describe different models.
+std::optional<std::string> first_difference(const Json& saved, const Json& current) {
+  const std::set<std::string> bookkeeping = {"_name_or_path", "dtype", "torch_dtype",
+                                             "transformers_version", "use_cache"};
+  for (const auto& [key, value] : saved.items()) {
+    if (!bookkeeping.contains(key) && current.contains(key) && current[key] != value) {
+      return formatted("{} is {} there and {} here", key, excerpt(value), excerpt(current[key]));
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> first_difference(const std::vector<ExportedTensor>& saved,
+                                            const std::vector<ExportedTensor>& current) {
+  const auto [there, here] = std::ranges::mismatch(
+      saved, current,
+      [](const auto& a, const auto& b) { return a.name == b.name && a.shape == b.shape; });
+  if (there == saved.end() && here == current.end()) return std::nullopt;
+  const auto show = [](auto tensor, auto end) {
+    return tensor == end ? "no more tensors"
+                         : formatted("{} {}", tensor->name, describe(tensor->shape));
+  };
+  return formatted("it has {} where this one has {}", show(there, saved.end()),
+                   show(here, current.end()));
+}
+
+}  // namespace
+
+std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Path& checkpoints,
+                                            Job& job, Log& log) {
+  if (wanted != "auto") {
+    const Path folder = find_checkpoint(wanted);
+    if (const std::string damage = find_damage(folder, job); !damage.empty()) {
+      throw InputError("{}. Resume from an earlier checkpoint, or use --resume auto", damage);
+    }
+    return Checkpoint(folder);
+  }
+  // Rank 0's listing stands, in case a shared file system shows the others an older one.
+  Json listing = Json::array();
+  for (const auto& [step, folder] : list_checkpoints(checkpoints)) listing.push_back(step);
+  listing = Json::parse(job.exchange(listing.dump()).front());
+  for (auto step = listing.rbegin(); step != listing.rend(); ++step) {
+    const Path folder = checkpoint_path(checkpoints, *step);
+    const std::string damage = find_damage(folder, job);
+    if (damage.empty()) return Checkpoint(folder);
+    if (step + 1 == listing.rend()) {
+      throw InputError("{}. No whole checkpoint is left; move {} away to start afresh", damage,
+                       checkpoints.string());
+    }
+    log.warning(formatted("{}; trying the checkpoint before it", damage));
+  }
+  return std::nullopt;
+}
+
+void check_same_model(const Checkpoint& checkpoint, const ModelDescription& model,
+                      const std::string& base_fingerprint, Log& log) {
+  std::optional<std::string> difference =
+      first_difference(read_json_object(checkpoint.model_folder() / "config.json"),
+                       parse_json(model.files.at("config.json"), {"config.json"}));
+  if (!difference) difference = first_difference(checkpoint.manifest().tensors, model.tensors);
+  if (difference) {
+    throw InputError("{} is of another model: {}. Give the --model that it was trained from",
+                     checkpoint.folder().string(), *difference);
+  }
+  if (checkpoint.manifest().base_fingerprint != base_fingerprint) {
+    log.warning(
+        formatted("{} was trained from another model of the same shape; its own weights are used, "
+                  "not those of --model",
+                  checkpoint.folder().string()));
+  }
+}
+
+DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,
+                              bool may_restart, Log& log) {
+  const DataProgress& saved = checkpoint.manifest().data;
+  std::string change;
+  if (saved.fingerprint != current.fingerprint) {
+    change = formatted("the data has changed (or --seq-len has): {} then, {} now",
+                       counted(saved.samples, "sample"), current.samples);
+  } else if (saved.shuffled != current.shuffled) {
+    change = "the data's order has changed with --no-shuffle";
+  } else if (saved.shuffled && saved.seed != current.seed) {
+    change = formatted("the data's order has changed with the seed, from {} to {}", saved.seed,
+                       current.seed);
+  } else {
+    return saved.position;
+  }
+  if (!may_restart) {
+    throw InputError(
+        "since {} was saved, {}. Undo that, or add --restart-data to go on from the beginning of "
+        "this data",
+        checkpoint.folder().string(), change);
+  }
+  log.note(formatted("{}; going on from its beginning", change));
+  return {};
+}
+
+}  // namespace zerotrain

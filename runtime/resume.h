@@ -1,0 +1,25 @@
+// Choosing the checkpoint to go on from, and checking that it belongs to this run.
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "comm/job.h"
+#include "core/log.h"
+
+namespace zerotrain {
+
+// `wanted` is "auto" or a path. All ranks share the work of checking every byte, and agree on the
+// result. With "auto" a damaged checkpoint is passed over with a warning, and a folder with no
+// checkpoint gives none.
+std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Path& checkpoints,
+                                            Job& job, Log& log);
+
+// Throws InputError unless the checkpoint was made from this model's config.json.
+void check_same_model(const Checkpoint& checkpoint, const ModelDescription& model,
+                      const std::string& base_fingerprint, Log& log);
+
+// Where in the data to go on. Throws InputError if the data or its order has changed, unless
+// `may_restart` allows starting at its beginning.
+DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,
+                              bool may_restart, Log& log);
+
+}  // namespace zerotrain

@@ -1,0 +1,105 @@
+# shellcheck shell=bash
+# Sourced by the scripts: finds or installs what they need. Everything that is installed without
+# apt goes into one cached Python environment outside the clone.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cache=${ZEROTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/zerotrain}
+build_dir=${ZEROTRAIN_BUILD_DIR:-$root/build}
+python=$cache/env/bin/python
+
+say() { printf '==> %s\n' "$*" >&2; }
+die() {
+  printf 'error: %s\n' "$*" >&2
+  exit 1
+}
+
+# Installs those of the Debian packages that are missing. Fails quietly where that is not possible.
+install_packages() {
+  command -v apt-get >/dev/null || return 1
+  local missing=() package as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *"ok installed" ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    sudo -n true 2>/dev/null || return 1
+    as_root=(sudo)
+  fi
+  say "installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq &&
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Prints the folder of an interpreter's torch package, if it is 2.11 or newer.
+torch_of() {
+  "$1" - 2>/dev/null <<'PYTHON'
+import importlib.metadata, importlib.util
+assert tuple(map(int, importlib.metadata.version("torch").split(".")[:2])) >= (2, 11)
+print(importlib.util.find_spec("torch").submodule_search_locations[0])
+PYTHON
+}
+
+pip_install() {
+  if [[ ! -x $cache/env/bin/pip ]]; then
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3 python3-venv ||
+      die "python3 with its venv module is needed to fetch LibTorch; install it, or set TORCH_ROOT"
+    python3 -m venv "$cache/env"
+  fi
+  "$python" -m pip install --quiet --disable-pip-version-check "$@"
+}
+
+# Installs scripts/requirements/NAME.txt, unless this version of it has been.
+install_requirements() {
+  local wanted=$root/scripts/requirements/$1.txt installed=$cache/env/installed-$1.txt
+  cmp -s "$wanted" "$installed" && return
+  say "installing $(grep -v '^#' "$wanted" | xargs) into $cache/env"
+  pip_install -r "$wanted"
+  cp "$wanted" "$installed"
+}
+
+# Sets TORCH_ROOT: the one named, else the user's own torch, else the pinned one.
+find_libtorch() {
+  if [[ -z ${TORCH_ROOT:-} ]] && ! TORCH_ROOT=$(torch_of python3); then
+    install_requirements torch
+    TORCH_ROOT=$(torch_of "$python") || die "$cache/env has no usable torch; delete it and try again"
+  fi
+  export TORCH_ROOT
+}
+
+install_build_tools() {
+  # Without root, CMake fetches the libraries itself.
+  install_packages g++ cmake ninja-build ccache lld nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev \
+    libxxhash-dev libcurl4-openssl-dev libgloo-dev libgtest-dev libgmock-dev ca-certificates ||
+    say "cannot install system packages; going on with what is here"
+  PATH=$PATH:$cache/env/bin
+  command -v "${CXX:-c++}" >/dev/null || die "a C++20 compiler is needed, such as g++ 12 or newer"
+  command -v ninja >/dev/null || pip_install ninja
+  if ! printf '3.25\n%s\n' "$(cmake --version 2>/dev/null | awk 'NR == 1 {print $3}')" | sort -V -C; then
+    pip_install cmake
+    PATH=$cache/env/bin:$PATH
+  fi
+}
+
+# configure [CMAKE ARGUMENT...]
+configure() {
+  local options=(-G Ninja "-DTORCH_ROOT=$TORCH_ROOT" --log-level=WARNING)
+  if command -v ccache >/dev/null; then
+    export CCACHE_BASEDIR=$root # so that clones share their objects
+    options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+  fi
+  if command -v ld.lld >/dev/null; then options+=(-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld); fi
+  cmake -S "$root" -B "$build_dir" "${options[@]}" "$@" >&2
+}
+
+# build TARGET [CMAKE ARGUMENT...]
+build() {
+  install_build_tools
+  find_libtorch
+  configure "${@:2}"
+  cmake --build "$build_dir" --parallel "$(nproc)" --target "$1" >&2
+}
+
+install_oracles() {
+  install_requirements torch
+  install_requirements test
+}
