@@ -1,6 +1,7 @@
 zerotrain_layer(checkpoint
-  SOURCES checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp export.cpp hub.cpp manifest.cpp
-           pretrained.cpp safetensors.cpp tensor_store.cpp transfer.cpp
+  SOURCES checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp deepspeed_import.cpp
+          export.cpp hub.cpp manifest.cpp pickle.cpp
+           pretrained.cpp safetensors.cpp tensor_store.cpp torch_file.cpp transfer.cpp
   USES zero data)
 
 if(CURL_FOUND)

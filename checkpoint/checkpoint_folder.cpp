@@ -49,17 +49,16 @@ Path find_checkpoint(const Path& path) {
       path.string(), kManifestFile);
 }
 
-void prepare_checkpoint_folder(const Path& checkpoints, const Path& resumed, int64_t resumed_step,
+void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step,
                                Log& log) {
   if (!is_directory(checkpoints)) return;
   for (const auto& entry : std::vector(directory_iterator(checkpoints), {})) {
     if (entry.path().extension() == ".partial" && step_in_name(entry.path().stem()))
       remove_all(entry.path());
   }
-  const bool is_own_past =
-      !resumed.empty() && equivalent(canonical(resumed).parent_path(), checkpoints);
+  
   for (const auto& [step, folder] : list_checkpoints(checkpoints)) {
-    if (is_own_past && step <= resumed_step) continue;
+    if (step <= last_own_step) continue;
     const Path aside = unused_name(Path(folder) += ".superseded");
     publish(folder, aside);
     log.note(formatted("moved {} to {}, since this run does not follow from it", folder.string(),

@@ -19,9 +19,8 @@ std::map<int64_t, Path> list_checkpoints(const Path& checkpoints);
 Path find_checkpoint(const Path& path);
 
 // Before a run's first step: removes what a crash left half-written, and moves aside the
-// checkpoints that are not this run's past. `resumed` is the one that it starts from, if any.
-void prepare_checkpoint_folder(const Path& checkpoints, const Path& resumed, int64_t resumed_step,
-                               Log& log);
+// checkpoints after `last_own_step`, which are not this run's past.
+void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, Log& log);
 
 void keep_newest_checkpoints(const Path& checkpoints, int64_t count);
 

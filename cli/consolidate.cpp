@@ -32,7 +32,7 @@ Command consolidate_command() {
       {{"checkpoint", "DIR", "A checkpoint, or a run's folder for its newest"},
        {"out", "DIR", "The folder to write"},
        {"--dtype", "bf16|fp16|fp32",
-        "The result's precision (default: that of the model that was trained)"},
+        "The result's precision (default: the input model's; fp32 from DeepSpeed)"},
        {"--model", "DIR|org/name",
         "Where config.json and the tokenizer come from; DeepSpeed checkpoints have none"},
        {"--max-shard-size", "SIZE", "The largest file, unless one tensor is larger (default 5GB)"},

@@ -52,17 +52,17 @@ Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend)
       backend_(choose_backend(job, device, backend)) {
   const GridPosition& at = position_;
   const Group data = strided_group(at.tensor_rank, tensor_size, at.data_size, at.data_rank);
-  connect(job, data, device.gather());
-  connect(job, data, device.reduce());
+  connect(job, data, device.gather(), order_);
+  connect(job, data, device.reduce(), order_);
   connect(job, strided_group(at.data_rank * tensor_size, 1, tensor_size, at.tensor_rank),
-          device.compute());
-  connect(job, strided_group(0, 1, job.size(), job.rank()), device.compute());
+          device.compute(), tensor_order_);
+  connect(job, strided_group(0, 1, job.size(), job.rank()), device.compute(), order_);
 
   // NCCL connects at a communicator's first use, and blocks while it does.
   for (Communicator& communicator : communicators_) communicator.barrier(device);
 }
 
-void Mesh::connect(Job& job, const Group& group, Stream& stream) {
+void Mesh::connect(Job& job, const Group& group, Stream& stream, IssueOrder& order) {
   std::shared_ptr<Transport> transport;
   if (group.size() > 1) {
     transport = backend_ == Backend::kNccl   ? make_nccl_transport(job, group)
@@ -70,7 +70,7 @@ void Mesh::connect(Job& job, const Group& group, Stream& stream) {
                                              : make_shared_memory_transport(job, group);
     job.watch(transport);
   }
-  communicators_.emplace_back(group, stream, transport, order_,
+  communicators_.emplace_back(group, stream, transport, order,
                               static_cast<int>(communicators_.size()));
 }
 

@@ -42,14 +42,17 @@ class Mesh {
   Communicator& tensor() { return communicators_[2]; }
   Communicator& world() { return communicators_[3]; }
 
+  // Equal on all data-parallel replicas. It leaves out tensor-parallel collectives, whose number
+  // depends on each group's own batch.
   const IssueOrder& issue_order() const { return order_; }
 
  private:
-  void connect(Job& job, const Group& group, Stream& stream);
+  void connect(Job& job, const Group& group, Stream& stream, IssueOrder& order);
 
   GridPosition position_;
   Backend backend_;
   IssueOrder order_;
+  IssueOrder tensor_order_;
   std::deque<Communicator> communicators_;
 };
 

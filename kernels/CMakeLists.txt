@@ -1,5 +1,5 @@
 zerotrain_layer(kernels
-  SOURCES array.cpp attention.cpp autograd.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp norm.cpp
+  SOURCES activation.cpp array.cpp attention.cpp autograd.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp norm.cpp rotary.cpp
           self_check.cpp twins.cpp
   USES core)
 
@@ -8,7 +8,7 @@ function(zerotrain_cpu_kernels isa)
   add_library(zerotrain_kernels_${isa} OBJECT cpu/kernels.cpp)
   target_link_libraries(zerotrain_kernels_${isa} PRIVATE zerotrain_options OpenMP::OpenMP_CXX)
   target_compile_definitions(zerotrain_kernels_${isa} PRIVATE ZEROTRAIN_ISA=${isa})
-  target_compile_options(zerotrain_kernels_${isa} PRIVATE -O3 -fno-math-errno -ffp-contract=fast ${ARGN})
+  target_compile_options(zerotrain_kernels_${isa} PRIVATE -O3 -fno-math-errno -fno-strict-aliasing -ffp-contract=fast ${ARGN})
   target_sources(zerotrain_kernels PRIVATE $<TARGET_OBJECTS:zerotrain_kernels_${isa}>)
 endfunction()
 
@@ -16,6 +16,7 @@ zerotrain_cpu_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   zerotrain_cpu_kernels(avx2 -march=x86-64-v3)
   zerotrain_cpu_kernels(avx512 -march=x86-64-v4)
+  zerotrain_cpu_kernels(avx512_bf16 -march=x86-64-v4 -mavx512bf16)
 endif()
 target_link_libraries(zerotrain_kernels PRIVATE OpenMP::OpenMP_CXX)
 

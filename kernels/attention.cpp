@@ -4,6 +4,8 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include "core/device.h"
+#include "kernels/array.h"
+#include "kernels/autograd.h"
 
 namespace zerotrain {
 namespace {
@@ -24,12 +26,13 @@ at::Tensor attend(Tensors qkv, int64_t count, double scale) {
   return mixed.transpose(1, 2).flatten(0, 1).flatten(1).to(dtype);
 }
 
-}  // namespace
+Tensors split_heads(const at::Tensor& qkv, int64_t heads) {
+  const int64_t kv_heads = (qkv.size(1) - heads) / 2;
+  return qkv.split_with_sizes({heads, kv_heads, kv_heads}, 1);
+}
 
-at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            std::span<const int64_t> lengths, double scale) {
-  if (lengths.empty()) return query.flatten(1);
-
+at::Tensor libtorch_attention(const at::Tensor& qkv, int64_t heads,
+                              std::span<const int64_t> lengths, double scale) {
   std::vector<int64_t> counts;  // of neighbouring sequences of equal length
   std::vector<int64_t> tokens;
   for (size_t i = 0; i < lengths.size(); ++i) {
@@ -40,24 +43,58 @@ at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, cons
     ++counts.back();
     tokens.back() += lengths[i];
   }
-  if (counts.size() == 1) return attend({query, key, value}, counts[0], scale);
+  if (counts.size() == 1) return attend(split_heads(qkv, heads), counts[0], scale);
 
-  const Tensors queries = query.split_with_sizes(tokens);
-  const Tensors keys = key.split_with_sizes(tokens);
-  const Tensors values = value.split_with_sizes(tokens);
-  Tensors outputs;
-  for (size_t i = 0; i < counts.size(); ++i) {
-    outputs.push_back(attend({queries[i], keys[i], values[i]}, counts[i], scale));
-  }
+  Tensors outputs = qkv.split_with_sizes(tokens);
+  for (size_t i = 0; i < counts.size(); ++i)
+    outputs[i] = attend(split_heads(outputs[i], heads), counts[i], scale);
   return at::cat(outputs);
 }
 
-at::Tensor cached_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            Tensors& cache, double scale) {
-  ZEROTRAIN_ASSERT(cache.empty() || query.size(0) == 1);
-  cache = cache.empty() ? Tensors{key, value}
-                        : Tensors{at::cat({cache[0], key}), at::cat({cache[1], value})};
-  return attend({query, cache[0], cache[1]}, 1, scale);
+at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+                           std::span<const int64_t> lengths, double scale) {
+  std::vector<int64_t> starts = {0};
+  for (const int64_t length : lengths) starts.push_back(starts.back() + length);
+  ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
+  return record({qkv}, [&]() -> Recorded {
+    const at::Tensor out = qkv.new_empty({qkv.size(0), heads * qkv.size(2)});
+    const at::Tensor log_sums = qkv.new_empty({qkv.size(0), heads}, at::kFloat);
+    const auto operation = [=, kept_out = out.detach()] {
+      return AttentionForward{.starts = starts.data(),
+                              .sequences = std::ssize(starts) - 1,
+                              .heads = heads,
+                              .kv_heads = (qkv.size(1) - heads) / 2,
+                              .head_size = qkv.size(2),
+                              .scale = static_cast<float>(scale),
+                              .qkv = array_of(qkv),
+                              .out = array_of(kept_out),
+                              .log_sums = log_sums.data_ptr<float>()};
+    };
+    kernels.attention_forward(operation());
+    return {{out}, [=](const Tensors& gradients) -> Tensors {
+              const at::Tensor d_out = gradients[0].contiguous();
+              const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
+              kernels.attention_backward({operation(), array_of(d_out), array_of(d_qkv)});
+              return {d_qkv};
+            }};
+  })[0];
+}
+
+}  // namespace
+
+at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+                            std::span<const int64_t> lengths, double scale) {
+  if (lengths.empty()) return split_heads(qkv, heads)[0].flatten(1);
+  return kernels.attention_forward != nullptr ? fused_attention(kernels, qkv, heads, lengths, scale)
+                                              : libtorch_attention(qkv, heads, lengths, scale);
+}
+
+at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache, double scale) {
+  ZEROTRAIN_ASSERT(cache.empty() || qkv.size(0) == 1);
+  Tensors parts = split_heads(qkv, heads);
+  for (size_t i = 1; i < cache.size(); ++i) parts[i] = at::cat({cache[i], parts[i]});
+  cache = parts;
+  return attend(parts, 1, scale);
 }
 
 }  // namespace zerotrain

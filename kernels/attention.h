@@ -6,15 +6,16 @@
 
 namespace zerotrain {
 
-// Causal attention within each of several sequences that lie end to end, with no padding.
-// `query` is [tokens, heads, head_size]; `key` and `value` may have fewer heads, each shared by
-// consecutive query heads. Returns [tokens, heads * head_size].
-at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+struct Kernels;
+
+// Causal attention within each of several sequences that lie end to end, with no padding. `qkv` is
+// [tokens, heads + 2 * kv_heads, head_size], and consecutive query heads share a key-value head.
+// Returns [tokens, heads * head_size].
+at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
                             std::span<const int64_t> lengths, double scale);
 
 // The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
 // `cache` starts empty and keeps the keys and values. Not differentiable.
-at::Tensor cached_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            Tensors& cache, double scale);
+at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache, double scale);
 
 }  // namespace zerotrain

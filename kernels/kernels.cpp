@@ -10,6 +10,7 @@ std::vector<CpuKernels> supported_cpu_kernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
+    if (cpu_computes_in(DType::kBf16)) variants.push_back(avx512_bf16::kernels());
     variants.push_back(avx512::kernels());
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -24,7 +25,8 @@ CpuKernels best_cpu_kernels() {
   const std::vector<CpuKernels> variants = supported_cpu_kernels();
   const std::string limit = environment("ATEN_CPU_CAPABILITY").value_or("");
   for (const CpuKernels& variant : variants) {
-    if (limit == variant.instruction_set) return variant;
+    if (!limit.empty() && std::string_view(variant.instruction_set).starts_with(limit))
+      return variant;
   }
   return limit == "default" ? variants.back() : variants.front();
 }

@@ -2,17 +2,13 @@
 #pragma once
 
 #include "core/aten.h"
+#include "kernels/kinds.h"
 
 namespace zerotrain {
 
 // a b + bias, and target += a b. Neither is differentiable.
 at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias = {});
 void add_product(const at::Tensor& target, const at::Tensor& a, const at::Tensor& b);
-
-enum class WeightLayout : uint8_t {
-  kOutIn,  // torch.nn.Linear
-  kInOut,  // GPT-2's Conv1D
-};
 
 // x [tokens, in] to [tokens, out]; `bias` may be undefined. Backward adds the gradients of the
 // weight and the bias straight to their sinks.

@@ -1,14 +1,21 @@
 #pragma once
 
 #include "core/aten.h"
-#include "kernels/ops.h"
+#include "kernels/kinds.h"
 
 namespace zerotrain {
 
-enum class NormKind : uint8_t { kRms, kLayer };
+struct Kernels;
 
-// Normalises each row of `x` [rows, width]. `bias` may be undefined.
-at::Tensor normalize(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
-                     NormKind kind, double epsilon);
+struct Normalized {
+  at::Tensor out;
+  // x + addend. Carry the residual stream on from this, and backward adds its gradient for free.
+  at::Tensor sum;
+};
+
+// Normalises each row of x + addend [rows, width]. `addend` and `bias` may be undefined.
+Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const at::Tensor& addend,
+                             const at::Tensor& weight, const at::Tensor& bias, NormKind kind,
+                             double epsilon);
 
 }  // namespace zerotrain

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/dtype.h"
+#include "kernels/kinds.h"
 
 namespace zerotrain {
 
@@ -73,12 +74,99 @@ struct SoftmaxGradient {
   float scale = 1;
 };
 
+// RMSNorm or LayerNorm of each row, after an optional residual add:
+//   sum = x + addend;  out = (sum - mean) / sqrt(variance + epsilon) * weight + bias
+struct Normalization {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  bool centered = false;  // LayerNorm; otherwise the mean is taken as 0
+  float epsilon = 0;
+  Array weight;
+};
+
+struct NormForward {
+  Normalization norm;
+  Array x;
+  Array addend;  // may be absent, and then so is `sum`
+  Array bias;    // may be absent
+  Array sum;
+  Array out;
+};
+
+struct NormBackward {
+  Normalization norm;
+  Array sum;
+  Array d_out;
+  Array d_sum;  // may be absent
+  Array d_x;
+  // Each slice of this many rows adds its terms to its own fp32 row of these, so no two threads
+  // share one. Either may be absent.
+  int64_t slice_rows = 1;
+  Array d_weight_slices;
+  Array d_bias_slices;
+};
+
+// In place, turns feature i of each of a token's first `heads` heads with feature i + frequencies.
+struct Rotate {
+  int64_t tokens = 0;
+  int64_t columns = 0;  // of a token's whole row
+  int64_t heads = 0;
+  int64_t head_size = 0;
+  int64_t frequencies = 0;
+  Array x;
+  Array cosines;  // [tokens, frequencies]
+  Array sines;
+  float direction = 1;  // -1 turns back, which is the derivative
+};
+
+// out = f(x); or, if gated, a row of x is [gate, up] and out = f(gate) * up.
+struct ActivationForward {
+  int64_t rows = 0;
+  int64_t columns = 0;  // of out
+  Activation function = Activation::kSilu;
+  bool gated = false;
+  Array x;
+  Array out;
+};
+
+struct ActivationBackward {
+  ActivationForward forward;  // with the gradient of `out` in its place
+  Array d_x;
+};
+
+// Causal attention within sequences that lie end to end. Only CPUs have kernels of ours for it; its
+// twin is LibTorch's attention, which is what a GPU runs.
+struct AttentionForward {
+  const int64_t* starts = nullptr;  // of each sequence, and then the end of the last
+  int64_t sequences = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  float scale = 1;
+  Array qkv;                  // [tokens, heads + 2 * kv_heads, head_size]
+  Array out;                  // [tokens, heads, head_size]
+  float* log_sums = nullptr;  // [tokens, heads]; for backward
+};
+
+struct AttentionBackward {
+  AttentionForward forward;
+  Array d_out;
+  Array d_qkv;
+};
+
 // One implementation of every operation. A call runs on the stream whose work makes it.
 struct Kernels {
   void (*adam_update)(const AdamUpdate&) = nullptr;
   void (*sum_squares)(const SumSquares&) = nullptr;
   void (*log_sum_exp)(const LogSumExp&) = nullptr;
   void (*softmax_gradient)(const SoftmaxGradient&) = nullptr;
+  void (*norm_forward)(const NormForward&) = nullptr;
+  void (*norm_backward)(const NormBackward&) = nullptr;
+  void (*rotate)(const Rotate&) = nullptr;
+  void (*activation_forward)(const ActivationForward&) = nullptr;
+  void (*activation_backward)(const ActivationBackward&) = nullptr;
+  void (*attention_forward)(const AttentionForward&) = nullptr;
+  void (*attention_backward)(const AttentionBackward&) = nullptr;
 };
 
 Kernels twin_kernels();

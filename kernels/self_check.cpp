@@ -9,6 +9,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "core/slice.h"
 #include "kernels/array.h"
 
 namespace zerotrain {
@@ -93,6 +94,79 @@ Tensors run_softmax_gradient(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
+Tensors run_norm_forward(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const auto vector = [&] { return array_of(operands.random(trial.columns, trial.dtype)); };
+  for (const bool layer_norm : {false, true}) {
+    for (const bool adds : {false, true}) {
+      kernels.norm_forward({.norm = {trial.rows, trial.columns, layer_norm, 0.1F, vector()},
+                            .x = array_of(operands.matrix().add_(1)),
+                            .addend = adds ? array_of(operands.matrix()) : Array{},
+                            .bias = layer_norm ? vector() : Array{},
+                            .sum = adds ? array_of(operands.matrix()) : Array{},
+                            .out = array_of(operands.matrix())});
+    }
+  }
+  return operands.all();
+}
+
+Tensors run_norm_backward(const Kernels& kernels, const Trial& trial) {
+  constexpr int64_t kSliceRows = 2;
+  Operands operands(trial);
+  const auto slices = [&] {
+    return array_of(
+        operands.random(ceil_div(trial.rows, kSliceRows) * trial.columns, DType::kFp32));
+  };
+  for (const bool layer_norm : {false, true}) {
+    kernels.norm_backward({.norm = {trial.rows, trial.columns, layer_norm, 0.1F,
+                                    array_of(operands.random(trial.columns, trial.dtype))},
+                           .sum = array_of(operands.matrix().add_(1)),
+                           .d_out = array_of(operands.matrix()),
+                           .d_sum = layer_norm ? Array{} : array_of(operands.matrix()),
+                           .d_x = array_of(operands.matrix()),
+                           .slice_rows = kSliceRows,
+                           .d_weight_slices = slices(),
+                           .d_bias_slices = layer_norm ? slices() : Array{}});
+  }
+  return operands.all();
+}
+
+// Three of four heads turn, and all but the last eight features of each.
+Tensors run_rotate(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const int64_t head_size = 2 * trial.columns + 8;
+  const auto table = [&] {
+    return array_of(operands.random(trial.rows * trial.columns, DType::kFp32));
+  };
+  kernels.rotate({.tokens = trial.rows,
+                  .columns = 4 * head_size,
+                  .heads = 3,
+                  .head_size = head_size,
+                  .frequencies = trial.columns,
+                  .x = array_of(operands.random(trial.rows * 4 * head_size, trial.dtype)),
+                  .cosines = table(),
+                  .sines = table(),
+                  .direction = -1});
+  return operands.all();
+}
+
+template <bool IsBackward>
+Tensors run_activation(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  for (const Activation function :
+       {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh, Activation::kRelu}) {
+    const bool gated = function == Activation::kSilu || function == Activation::kGeluTanh;
+    const auto input = [&] {
+      return array_of(
+          operands.random(trial.rows * trial.columns * (gated ? 2 : 1), trial.dtype, 2));
+    };
+    const ActivationForward op{trial.rows, trial.columns, function,
+                               gated,      input(),       array_of(operands.matrix(0.5))};
+    IsBackward ? kernels.activation_backward({op, input()}) : kernels.activation_forward(op);
+  }
+  return operands.all();
+}
+
 template <auto Member>
 void use_twin(Kernels& kernels) {
   kernels.*Member = twin_kernels().*Member;
@@ -103,6 +177,11 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"sum_squares", run_sum_squares, use_twin<&Kernels::sum_squares>},
     {"log_sum_exp", run_log_sum_exp, use_twin<&Kernels::log_sum_exp>},
     {"softmax_gradient", run_softmax_gradient, use_twin<&Kernels::softmax_gradient>},
+    {"norm_forward", run_norm_forward, use_twin<&Kernels::norm_forward>},
+    {"norm_backward", run_norm_backward, use_twin<&Kernels::norm_backward>},
+    {"rotate", run_rotate, use_twin<&Kernels::rotate>},
+    {"activation_forward", run_activation<false>, use_twin<&Kernels::activation_forward>},
+    {"activation_backward", run_activation<true>, use_twin<&Kernels::activation_backward>},
 });
 
 // One unit in the last place of a 16-bit result; the order of summation in a wider one.

@@ -2,12 +2,19 @@
 // that fails its start-up check.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
 #include <ATen/ops/where.h>
 
+#include "core/slice.h"
 #include "kernels/array.h"
 
 namespace zerotrain {
 namespace {
+
+bool is_present(Array array) { return array.data != nullptr; }
 
 at::Tensor as_fp32(Array array, at::IntArrayRef shape) {
   return view_of(array, shape).to(at::kFloat);
@@ -30,7 +37,7 @@ void adam_update(const AdamUpdate& op) {
   view_of(op.first_moment, op.count).copy_(m);
   view_of(op.second_moment, op.count).copy_(v);
   view_of(op.master, op.count).copy_(updated);
-  if (op.weights.data != nullptr) view_of(op.weights, op.count).copy_(updated);
+  if (is_present(op.weights)) view_of(op.weights, op.count).copy_(updated);
 }
 
 void sum_squares(const SumSquares& op) {
@@ -53,13 +60,99 @@ void softmax_gradient(const SoftmaxGradient& op) {
   logits.copy_(op.scale * ((logits.to(at::kFloat) - log_sums).exp() - one_hot));
 }
 
+// The rows as they are before the weight is applied, and what each was multiplied by.
+std::pair<at::Tensor, at::Tensor> standardize(const Normalization& norm, Array rows) {
+  at::Tensor x = as_fp32(rows, {norm.rows, norm.columns});
+  if (norm.centered) x = x - x.mean(1, /*keepdim=*/true);
+  const at::Tensor factor = (x.square().mean(1, /*keepdim=*/true) + norm.epsilon).rsqrt();
+  return {x * factor, factor};
+}
+
+void norm_forward(const NormForward& op) {
+  const Normalization& norm = op.norm;
+  const int64_t count = norm.rows * norm.columns;
+  if (is_present(op.addend))
+    view_of(op.sum, count).copy_(as_fp32(op.x, count) + as_fp32(op.addend, count));
+  at::Tensor out = standardize(norm, is_present(op.addend) ? op.sum : op.x).first *
+                   as_fp32(norm.weight, norm.columns);
+  if (is_present(op.bias)) out += as_fp32(op.bias, norm.columns);
+  view_of(op.out, out.sizes()).copy_(out);
+}
+
+void norm_backward(const NormBackward& op) {
+  const Normalization& norm = op.norm;
+  const auto [unit, factor] = standardize(norm, op.sum);
+  const at::Tensor d_out = as_fp32(op.d_out, unit.sizes());
+  const at::Tensor d_unit = d_out * as_fp32(norm.weight, norm.columns);
+  at::Tensor d_x = d_unit - unit * (d_unit * unit).mean(1, /*keepdim=*/true);
+  if (norm.centered) d_x -= d_unit.mean(1, /*keepdim=*/true);
+  d_x *= factor;
+  if (is_present(op.d_sum)) d_x += as_fp32(op.d_sum, unit.sizes());
+  view_of(op.d_x, unit.sizes()).copy_(d_x);
+
+  const at::Tensor slice_of_row =
+      at::arange(norm.rows, unit.options().dtype(at::kLong)).floor_divide(op.slice_rows);
+  for (const auto& [slices, terms] :
+       {std::pair(op.d_weight_slices, d_out * unit), {op.d_bias_slices, d_out}}) {
+    if (is_present(slices))
+      view_of(slices, {ceil_div(norm.rows, op.slice_rows), norm.columns})
+          .index_add_(0, slice_of_row, terms);
+  }
+}
+
+void rotate(const Rotate& op) {
+  const at::Tensor heads = view_of(op.x, {op.tokens, op.columns})
+                               .narrow(1, 0, op.heads * op.head_size)
+                               .unflatten(1, {op.heads, op.head_size});
+  const at::Tensor first = heads.narrow(2, 0, op.frequencies);
+  const at::Tensor second = heads.narrow(2, op.frequencies, op.frequencies);
+  const at::Tensor cos = as_fp32(op.cosines, {op.tokens, 1, op.frequencies});
+  const at::Tensor sin = as_fp32(op.sines, {op.tokens, 1, op.frequencies}) * op.direction;
+  const at::Tensor turned_first = first * cos - second * sin;
+  second.copy_(second * cos + first * sin);
+  first.copy_(turned_first);
+}
+
+at::Tensor activated(const at::Tensor& x, Activation function) {
+  if (function == Activation::kSilu) return at::silu(x);
+  if (function == Activation::kRelu) return x.relu();
+  return at::gelu(x, function == Activation::kGeluTanh ? "tanh" : "none");
+}
+
+at::Tensor through_activation(const at::Tensor& gradient, const at::Tensor& x,
+                              Activation function) {
+  if (function == Activation::kSilu) return at::silu_backward(gradient, x);
+  if (function == Activation::kRelu) return at::where(x > 0, gradient, 0);
+  return at::gelu_backward(gradient, x, function == Activation::kGeluTanh ? "tanh" : "none");
+}
+
+void activation_forward(const ActivationForward& op) {
+  const Tensors x = as_fp32(op.x, {op.rows, op.gated ? 2 : 1, op.columns}).unbind(1);
+  const at::Tensor out = activated(x[0], op.function);
+  view_of(op.out, out.sizes()).copy_(op.gated ? out * x[1] : out);
+}
+
+void activation_backward(const ActivationBackward& backward) {
+  const ActivationForward& op = backward.forward;
+  const Tensors x = as_fp32(op.x, {op.rows, op.gated ? 2 : 1, op.columns}).unbind(1);
+  const Tensors d_x = view_of(backward.d_x, {op.rows, op.gated ? 2 : 1, op.columns}).unbind(1);
+  const at::Tensor d_out = as_fp32(op.out, {op.rows, op.columns});
+  d_x[0].copy_(through_activation(op.gated ? d_out * x[1] : d_out, x[0], op.function));
+  if (op.gated) d_x[1].copy_(d_out * activated(x[0], op.function));
+}
+
 }  // namespace
 
 Kernels twin_kernels() {
   return {.adam_update = adam_update,
           .sum_squares = sum_squares,
           .log_sum_exp = log_sum_exp,
-          .softmax_gradient = softmax_gradient};
+          .softmax_gradient = softmax_gradient,
+          .norm_forward = norm_forward,
+          .norm_backward = norm_backward,
+          .rotate = rotate,
+          .activation_forward = activation_forward,
+          .activation_backward = activation_backward};
 }
 
 }  // namespace zerotrain

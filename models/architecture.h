@@ -7,12 +7,9 @@
 #include <vector>
 
 #include "core/file.h"
-#include "kernels/linear.h"
-#include "kernels/norm.h"
+#include "kernels/kinds.h"
 
 namespace zerotrain {
-
-enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu };
 
 // The modules' names in the model's files. Those inside a layer follow "<layers>.<index>.".
 struct ModuleNames {

@@ -6,13 +6,13 @@
 #include <span>
 
 #include "core/aten.h"
-#include "kernels/ops.h"
 #include "models/parameter.h"
 
 namespace zerotrain {
 
 class Block;
 class Communicator;
+struct Kernels;
 
 // What blocks keep from one call to the next while generating, such as keys and values.
 using BlockCache = std::map<const Block*, Tensors>;

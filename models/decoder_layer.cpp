@@ -1,12 +1,11 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/silu.h>
 
 #include "core/text.h"
+#include "kernels/activation.h"
 #include "kernels/attention.h"
+#include "kernels/rotary.h"
 #include "models/language_blocks.h"
-#include "models/rope.h"
 #include "models/tensor_parallel.h"
 
 namespace zerotrain {
@@ -103,17 +102,13 @@ class Attention {
     if (split_) x = enter_split_region(x, context.tensor_group);
     Tensors projected;
     for (const Linear& input : inputs_) projected.push_back(input(weights, x, context));
-    Tensors qkv = (projected.size() == 1 ? projected[0] : at::cat(projected, 1))
-                      .unflatten(1, {heads_ + 2 * kv_heads_, head_size_})
-                      .split_with_sizes({heads_, kv_heads_, kv_heads_}, 1);
-    if (rotary.defined()) {
-      qkv[0] = rotate(qkv[0], rotary);
-      qkv[1] = rotate(qkv[1], rotary);
-    }
-    const at::Tensor mixed =
-        cache != nullptr
-            ? cached_attention(qkv[0], qkv[1], qkv[2], *cache, scale_)
-            : causal_attention(qkv[0], qkv[1], qkv[2], context.batch.sequence_lengths, scale_);
+    at::Tensor qkv = (projected.size() == 1 ? projected[0] : at::cat(projected, 1))
+                         .unflatten(1, {heads_ + 2 * kv_heads_, head_size_});
+    if (rotary.defined()) qkv = rotate_in_place(context.kernels, qkv, heads_ + kv_heads_, rotary);
+    const at::Tensor mixed = cache != nullptr
+                                 ? cached_attention(qkv, heads_, *cache, scale_)
+                                 : causal_attention(context.kernels, qkv, heads_,
+                                                    context.batch.sequence_lengths, scale_);
     return output_(weights, mixed, context);
   }
 
@@ -147,19 +142,12 @@ class Mlp {
 
   at::Tensor operator()(const Tensors& weights, at::Tensor x, const BlockContext& context) const {
     if (split_) x = enter_split_region(x, context.tensor_group);
-    const at::Tensor inner = input_(weights, x, context);
-    if (!gated_) return output_(weights, activate(inner), context);
-    const Tensors gate_and_up = inner.chunk(2, 1);
-    return output_(weights, activate(gate_and_up[0]) * gate_and_up[1], context);
+    return output_(weights,
+                   activate(context.kernels, input_(weights, x, context), activation_, gated_),
+                   context);
   }
 
  private:
-  at::Tensor activate(const at::Tensor& x) const {
-    if (activation_ == Activation::kSilu) return at::silu(x);
-    if (activation_ == Activation::kRelu) return x.relu();
-    return at::gelu(x, activation_ == Activation::kGeluTanh ? "tanh" : "none");
-  }
-
   Activation activation_;
   bool gated_;
   bool split_;
@@ -182,10 +170,10 @@ class DecoderLayer final : public Block {
                   const BlockContext& context) const override {
     const at::Tensor& rotary = inputs[1];
     Tensors* cache = context.batch.cache ? &(*context.batch.cache)[this] : nullptr;
-    at::Tensor hidden = inputs[0];
-    hidden = hidden + attention_(weights, attention_norm_(weights, hidden), rotary, cache, context);
-    hidden = hidden + mlp_(weights, mlp_norm_(weights, hidden), context);
-    return {hidden, rotary};
+    const Normalized first = attention_norm_(weights, inputs[0], {}, context);
+    const Normalized second = mlp_norm_(
+        weights, first.sum, attention_(weights, first.out, rotary, cache, context), context);
+    return {second.sum + mlp_(weights, second.out, context), rotary};
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 
 #include "core/error.h"
+#include "kernels/linear.h"
 #include "models/tensor_parallel.h"
 
 namespace zerotrain {
@@ -82,8 +83,10 @@ Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::str
   if (kind_ == NormKind::kLayer) bias_ = add(".bias", 0);
 }
 
-at::Tensor Norm::operator()(const Tensors& weights, const at::Tensor& x) const {
-  return normalize(x, weight_.in(weights), bias_.in(weights), kind_, epsilon_);
+Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const at::Tensor& addend,
+                            const BlockContext& context) const {
+  return add_and_normalize(context.kernels, x, addend, weight_.in(weights), bias_.in(weights),
+                           kind_, epsilon_);
 }
 
 Linear::Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec)

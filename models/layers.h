@@ -2,6 +2,7 @@
 // where to find them among the block's weights.
 #pragma once
 
+#include "kernels/norm.h"
 #include "models/architecture.h"
 #include "models/block.h"
 #include "models/split_plan.h"
@@ -38,7 +39,9 @@ class Norm {
  public:
   Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module);
 
-  at::Tensor operator()(const Tensors& weights, const at::Tensor& x) const;
+  // Of x + addend; `addend` may be undefined.
+  Normalized operator()(const Tensors& weights, const at::Tensor& x, const at::Tensor& addend,
+                        const BlockContext& context) const;
 
  private:
   NormKind kind_;

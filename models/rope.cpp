@@ -1,14 +1,8 @@
 #include "models/rope.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/stack.h>
-#include <ATen/ops/tensor.h>
-
+#include <algorithm>
 #include <cmath>
 #include <numbers>
-
-#include "models/model_config.h"
 
 namespace zerotrain {
 namespace {
@@ -59,20 +53,6 @@ std::vector<float> read_rotary_frequencies(const ModelConfig& config, int64_t he
     frequencies.push_back(static_cast<float>(frequency));
   }
   return frequencies;
-}
-
-at::Tensor rotary_table(const std::vector<float>& frequencies, const at::Tensor& positions) {
-  const at::Tensor rates = at::tensor(at::ArrayRef<float>(frequencies))
-                               .to(positions.device(), at::kFloat, /*non_blocking=*/true);
-  const at::Tensor angles = positions.to(at::kFloat).outer(rates);
-  return at::stack({angles.cos(), angles.sin()});
-}
-
-at::Tensor rotate(const at::Tensor& x, const at::Tensor& table) {
-  const at::Tensor cos = table[0].unsqueeze(1).to(x.scalar_type());
-  const at::Tensor sin = table[1].unsqueeze(1).to(x.scalar_type());
-  const Tensors halves = x.chunk(2, -1);
-  return at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, -1);
 }
 
 }  // namespace zerotrain

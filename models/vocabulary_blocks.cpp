@@ -4,8 +4,9 @@
 
 #include "kernels/embedding.h"
 #include "kernels/head_loss.h"
+#include "kernels/linear.h"
+#include "kernels/rotary.h"
 #include "models/language_blocks.h"
-#include "models/rope.h"
 #include "models/tensor_parallel.h"
 #include "models/token_batch.h"
 
@@ -93,7 +94,8 @@ class HeadBlock final : public Block {
     const Tensors& targets = context.batch.targets;
     Communicator& group = context.tensor_group;
     // Tokens that predict nothing need no logits.
-    at::Tensor hidden = norm_(weights, inputs[0].index_select(0, targets[kTargetRows]));
+    at::Tensor hidden =
+        norm_(weights, inputs[0].index_select(0, targets[kTargetRows]), {}, context).out;
     const at::Tensor table = table_.weight.in(weights);
     if (!targets[kTargetIds].defined()) return {whole_logits(hidden, table, group)};
 

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/checkpoint_folder.h"
+#include "checkpoint/deepspeed_import.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/pretrained.h"
 
@@ -42,10 +43,34 @@ void check_fits(const std::vector<ExportedTensor>& tensors, const Path& model_fo
   }
 }
 
-}  // namespace
+struct Source {
+  ModelDescription model;
+  TensorStore weights;
+};
 
-void consolidate(const Consolidation& request, Log& log) {
-  const Path output = checked_output(request);
+// The Hugging Face Trainer saves config.json beside DeepSpeed's "latest".
+Path model_folder_for(const Path& shards, const Consolidation& request, Log& log) {
+  if (request.model) return locate_model(*request.model, {.weights = false}, log);
+  Path beside = canonical(shards).parent_path();
+  if (exists(beside / "config.json")) return beside;
+  throw InputError(
+      "{} is a DeepSpeed checkpoint, which has no config.json; name the model that it was trained "
+      "from with --model",
+      shards.string());
+}
+
+Source open_deepspeed(const Path& shards, const Consolidation& request, Log& log) {
+  const Path folder = model_folder_for(shards, request, log);
+  const Architecture architecture = read_architecture(folder / "config.json");
+  auto [weights, tensors] =
+      match_weights(list_deepspeed_weights(shards, architecture),
+                    tensors_of(build_language_model(architecture)), architecture, shards, log);
+  ModelDescription model{std::move(tensors), read_companion_files(folder)};
+  model.set_dtype(DType::kFp32);
+  return {std::move(model), std::move(weights)};
+}
+
+Source open_own(const Consolidation& request, Log& log) {
   const Checkpoint checkpoint(find_checkpoint(request.checkpoint));
   checkpoint.verify(StateKind::kWeights);
   ModelDescription model = checkpoint.describe_model();
@@ -54,8 +79,17 @@ void consolidate(const Consolidation& request, Log& log) {
     check_fits(model.tensors, folder);
     model.files = read_companion_files(folder);
   }
-  if (request.dtype) model.set_dtype(*request.dtype);
-  write_model(model, checkpoint.open(StateKind::kWeights), output, request.shard_bytes);
+  return {std::move(model), checkpoint.open(StateKind::kWeights)};
+}
+
+}  // namespace
+
+void consolidate(const Consolidation& request, Log& log) {
+  const Path output = checked_output(request);
+  const std::optional<Path> shards = find_deepspeed_checkpoint(request.checkpoint);
+  Source source = shards ? open_deepspeed(*shards, request, log) : open_own(request, log);
+  if (request.dtype) source.model.set_dtype(*request.dtype);
+  write_model(source.model, source.weights, output, request.shard_bytes);
 }
 
 Json inspect_checkpoint(const Path& path, bool verify) {

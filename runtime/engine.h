@@ -2,6 +2,7 @@
 
 #include "checkpoint/progress.h"
 #include "checkpoint/transfer.h"
+#include "kernels/ops.h"
 #include "runtime/block_walker.h"
 #include "runtime/schedules.h"
 

@@ -46,6 +46,13 @@ struct RunOptions {
 
   Path checkpoints() const { return OutputFolder::checkpoints_in(output); }
 
+  // Whether what the output folder holds is this run's own past.
+  bool resumes_in_place() const {
+    if (!resume || *resume == "auto") return resume.has_value();
+    std::error_code ignored;
+    return equivalent(canonical(find_checkpoint(*resume)).parent_path(), checkpoints(), ignored);
+  }
+
   Path output;
   std::optional<std::string> resume;
   bool overwrite;
@@ -59,16 +66,6 @@ struct RunOptions {
 };
 
 bool is_due(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
-
-void check_output(const RunOptions& run, const Job& job) {
-  if (job.rank() != 0) return;
-  std::error_code ignored;
-  const bool resumes_itself =
-      run.resume &&
-      (*run.resume == "auto" || equivalent(canonical(find_checkpoint(*run.resume)).parent_path(),
-                                           run.checkpoints(), ignored));
-  OutputFolder::check(run.output, {.overwrite = run.overwrite, .resume = resumes_itself});
-}
 
 ModelDescription describe_model(const Setup& setup, Config& config) {
   ModelDescription model{.files = read_companion_files(setup.folder)};
@@ -121,9 +118,9 @@ class Training {
     load(engine);
     CheckpointWriter writer(job_, engine.ledger(), {run_.checkpoints(), run_.keep_last}, observer_);
     if (output_) {
-      prepare_checkpoint_folder(run_.checkpoints(), checkpoint_ ? checkpoint_->folder() : Path(),
-                                steps_done_, observer_);
-      output_->begin(resolved_document(config_), steps_done_);
+      const int64_t own_steps = run_.resumes_in_place() ? steps_done_ : 0;
+      prepare_checkpoint_folder(run_.checkpoints(), own_steps, observer_);
+      output_->begin(resolved_document(config_), own_steps);
     }
     job_.barrier();
     if (held_out_) observer_.note(formatted("held-out loss at the start: {:.4f}", score(engine)));
@@ -218,6 +215,7 @@ class Training {
                     {"step_time_s", seconds},
                     {"tokens_per_s", static_cast<double>(batch.tokens) / seconds},
                     {"peak_memory_bytes", result.peak_memory_bytes}};
+    if (save_stall_) metrics["save_stall_s"] = *std::exchange(save_stall_, std::nullopt);
     if (held_out_ && (last || is_due(run_.eval_steps, steps_done_)))
       metrics["eval_loss"] = score(engine);
     // Before the save, so that no checkpoint is ever ahead of the metrics.
@@ -231,7 +229,8 @@ class Training {
     return !stopping;
   }
 
-  void save(const Engine& engine, CheckpointWriter& writer) const {
+  void save(const Engine& engine, CheckpointWriter& writer) {
+    const Clock::time_point start = Clock::now();
     StateHoldings state;
     for (const StateKind kind : kStateKinds) state[kind] = engine.unique_holdings(kind);
     writer.save({.engine = engine.progress(),
@@ -239,6 +238,7 @@ class Training {
                  .base_fingerprint = base_fingerprint_,
                  .tensors = description_.tensors},
                 description_.files, std::move(state));
+    save_stall_ = seconds_since(start);
   }
 
   void export_model(Engine& engine) const {
@@ -267,6 +267,7 @@ class Training {
   DataProgress data_;
   int64_t steps_done_ = 0;
   int64_t total_steps_ = 0;
+  std::optional<double> save_stall_;  // for the next line of metrics
   std::optional<OutputFolder> output_;
 };
 
@@ -274,7 +275,8 @@ class Training {
 
 TrainingOutcome train(Config config, Job& job, Observer& observer) {
   const RunOptions run(config);
-  check_output(run, job);  // before a download, which may take long
+  // Before a download, which may take long.
+  if (job.rank() == 0) OutputFolder::check(run.output, {.overwrite = run.overwrite, .resume = run.resumes_in_place()});
   return Training(config, run, job, observer).run();
 }
 

@@ -1,5 +1,8 @@
 // Compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
+#include "kernels/cpu/attention.h"
+#include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/loss.h"
+#include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
 #include "kernels/cpu/variants.h"
 
@@ -13,7 +16,14 @@ CpuKernels kernels() {
           .fused = {.adam_update = adam_update,
                     .sum_squares = sum_squares,
                     .log_sum_exp = log_sum_exp,
-                    .softmax_gradient = softmax_gradient},
+                    .softmax_gradient = softmax_gradient,
+                    .norm_forward = norm_forward,
+                    .norm_backward = norm_backward,
+                    .rotate = rotate,
+                    .activation_forward = activation_forward,
+                    .activation_backward = activation_backward,
+                    .attention_forward = attention_forward,
+                    .attention_backward = attention_backward},
           .ordered_sum = ordered_sum};
 }
 

@@ -17,4 +17,8 @@ namespace avx512 {
 CpuKernels kernels();
 }
 
+namespace avx512_bf16 {
+CpuKernels kernels();
+}
+
 }  // namespace zerotrain

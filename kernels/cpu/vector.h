@@ -46,23 +46,28 @@ To bits_as(From from) {
 
 inline Floats splat(float value) { return value - Floats{}; }
 
-inline Floats from_bf16(Shorts bits) {
+inline Words widen(Shorts bits) {
 #ifdef __AVX512F__
-  const auto wide = bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(bits)));
+  return bits_as<Words>(_mm512_maskz_cvtepu16_epi32(0xFFFF, bits_as<__m256i>(bits)));
 #elif defined(__AVX2__)
-  const auto wide = bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(bits)));
+  return bits_as<Words>(_mm256_cvtepu16_epi32(bits_as<__m128i>(bits)));
 #else
-  const Words wide = __builtin_convertvector(bits, Words);
+  return __builtin_convertvector(bits, Words);
 #endif
-  return bits_as<Floats>(wide << 16);
 }
+
+inline Floats from_bf16(Shorts bits) { return bits_as<Floats>(widen(bits) << 16); }
 
 // Rounds to nearest, ties to even.
 inline Shorts to_bf16(Floats values) {
+#ifdef __AVX512BF16__
+  return bits_as<Shorts>(_mm512_cvtneps_pbh(values));
+#else
   const auto bits = bits_as<Words>(values);
   const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   return __builtin_convertvector((bits & 0x7FFFFFFF) > 0x7F800000 ? Words{} + 0x7FC0 : rounded,
                                  Shorts);
+#endif
 }
 
 #ifdef __AVX512F__
@@ -125,14 +130,18 @@ template <class Body>
 
 // `values`, with `filler` in the lanes from `count` on.
 inline Floats first_lanes(Floats values, int64_t count, float filler) {
-  for (int64_t lane = count; lane < kLanes; ++lane) values[lane] = filler;
-  return values;
+  Words lanes{};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return count >= kLanes                                            ? values
+         : lanes < static_cast<uint32_t>(larger<int64_t>(count, 0)) ? values
+                                                                    : splat(filler);
 }
 
 inline float sum_of_lanes(Floats values) {
-  float sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-  return sum;
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) values[lane] += values[lane + half];
+  }
+  return values[0];
 }
 
 inline float max_of_lanes(Floats values) {

@@ -1,5 +1,7 @@
 // The one translation unit that nvcc compiles.
+#include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/loss.cuh"
+#include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/optimizer.cuh"
 
 namespace zerotrain {
@@ -10,6 +12,11 @@ Kernels cuda_kernels() {
   kernels.sum_squares = cuda::sum_squares;
   kernels.log_sum_exp = cuda::log_sum_exp;
   kernels.softmax_gradient = cuda::softmax_gradient;
+  kernels.norm_forward = cuda::norm_forward;
+  kernels.norm_backward = cuda::norm_backward;
+  kernels.rotate = cuda::rotate;
+  kernels.activation_forward = cuda::activation_forward;
+  kernels.activation_backward = cuda::activation_backward;
   return kernels;
 }
 

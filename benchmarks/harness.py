@@ -1,0 +1,146 @@
+"""What the benchmarks share: model shapes, one workload, and a way to run each contestant on it."""
+
+import ctypes.util
+import json
+import os
+import random
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+ZEROTRAIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", HERE.parent / "build"), "bin", "zerotrain")
+
+# name: (model type, vocabulary, width, MLP width, layers, heads, key-value heads)
+SHAPES = {
+    "50m": ("llama", 32000, 512, 1408, 11, 8, 4),
+    "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3),
+    "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2),
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    folder: str
+    shape: str = "smollm2-135m"
+    device: str = "cpu"
+    dtype: str = "bf16"
+    ranks: int = 2
+    micro_batch: int = 2
+    length: int = 512
+    steps: int = 6
+    save_steps: int = 0
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.ranks * self.micro_batch * self.length
+
+    def path(self, name: str) -> Path:
+        return Path(self.folder, name)
+
+    def config(self, stage: int) -> dict[str, Any]:
+        """The one DeepSpeed config that both DeepSpeed and zerotrain are given."""
+        return {
+            "train_micro_batch_size_per_gpu": self.micro_batch,
+            "gradient_clipping": 1.0,
+            "bf16": {"enabled": self.dtype == "bf16"},
+            "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
+            "zero_optimization": {"stage": stage},
+        }
+
+    def prepare(self) -> None:
+        """Writes a model with random weights, and random samples of full length."""
+        keys = ["model_type", "vocab_size", "hidden_size", "intermediate_size"]
+        keys += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+        config = dict(zip(keys, SHAPES[self.shape], strict=True))
+        config |= {"tie_word_embeddings": True, "max_position_embeddings": 8192}
+        self.path("shape").mkdir(parents=True)
+        self.path("shape/config.json").write_text(json.dumps(config))
+        rng = random.Random(0)
+        with self.path("data.jsonl").open("w") as data:
+            for _ in range(self.steps * self.ranks * self.micro_batch):
+                ids = [rng.randrange(SHAPES[self.shape][1]) for _ in range(self.length)]
+                print(json.dumps({"input_ids": ids}), file=data)
+        flags = ["--model", self.path("shape"), "--from-scratch", "--max-steps", 0]
+        flags += ["--data", self.path("data.jsonl"), "--output", self.path("start")]
+        measure([ZEROTRAIN, "train", *flags, "--device", "cpu", "--dtype", self.dtype])
+
+
+@dataclass(frozen=True)
+class Usage:
+    seconds: float
+    peak_rss: int  # of the largest process
+
+
+@dataclass(frozen=True)
+class Result:
+    usage: Usage
+    # For each step: "loss", "step_time_s" and, if a save came before it, "save_stall_s".
+    steps: list[dict[str, float]]
+
+
+def measure(command: list[Any], env: dict[str, str] | None = None) -> Usage:
+    """Runs a command. This process must stay small: a child's peak RSS starts from its parent's."""
+    start = time.perf_counter()
+    with subprocess.Popen(
+        list(map(str, command)),
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, resources = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode != 0:
+        sys.exit(f"{' '.join(map(str, command))} failed:\n{output[-4000:]}")
+    return Usage(time.perf_counter() - start, resources.ru_maxrss * 1024)
+
+
+def peer_environment(workload: Workload) -> dict[str, str]:
+    """The peers at their best: tcmalloc is worth 15 to 30% to them on a CPU."""
+    env = {"OMP_NUM_THREADS": str(threads(workload)), "GLOO_SOCKET_IFNAME": "lo"}
+    env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for ninja
+    if workload.device == "cpu":
+        tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
+        if tcmalloc is None:
+            sys.exit(
+                "the peers would be slowed down without tcmalloc; install libtcmalloc-minimal4"
+            )
+        env |= {"DS_ACCELERATOR": "cpu", "LD_PRELOAD": tcmalloc}
+    return env
+
+
+def threads(workload: Workload) -> int:
+    return max(len(os.sched_getaffinity(0)) // workload.ranks, 1)
+
+
+def run(contestant: str, workload: Workload) -> Result:
+    """Trains as "zerotrain-N", or as one of the peers in peer.py. Its files go under its name."""
+    output = workload.path(contestant)
+    if contestant.startswith("zerotrain"):
+        config = workload.path("config.json")
+        config.write_text(json.dumps(workload.config(int(contestant[-1]))))
+        flags = ["--config", config, "--model", workload.path("start/model"), "--output", output]
+        flags += ["--data", workload.path("data.jsonl"), "--no-shuffle", "--overwrite"]
+        flags += ["--device", workload.device, "--nproc", workload.ranks]
+        flags += ["--threads", threads(workload), "--seq-len", workload.length]
+        if workload.save_steps:
+            flags += ["--save-steps", workload.save_steps]
+        usage = measure([ZEROTRAIN, "train", *flags])
+    else:
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={workload.ranks}"]
+        peer = [HERE / "peer.py", contestant, json.dumps(asdict(workload))]
+        usage = measure([*launch, *peer], peer_environment(workload))
+    lines = (output / "metrics.jsonl").read_text().splitlines()
+    return Result(usage, [json.loads(line) for line in lines])
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("| " + " | ".join(row) + " |", flush=True)

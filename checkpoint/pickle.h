@@ -1,0 +1,49 @@
+// Reads Python's pickle format as data. A class or function that a pickle names is only a name
+// here, and a call is only a record of its arguments: nothing is ever executed.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+namespace zerotrain {
+
+struct PickleNode {
+  enum class Kind : uint8_t {
+    kNone,
+    kInteger,
+    kText,
+    kSequence,
+    kMapping,
+    kName,
+    kCall,
+    kPersistentId
+  };
+
+  Kind kind = Kind::kNone;  // also for floats and huge integers, which we never need
+  int64_t integer = 0;
+  std::string text;  // also "module.name" of a name, or of what was called
+  // Of a tuple, list or set; a call's arguments; the parts of a persistent id.
+  std::vector<const PickleNode*> items;
+  // Of a dict, or set on a call's result, as an OrderedDict's are.
+  std::vector<std::pair<const PickleNode*, const PickleNode*>> entries;
+
+  // These give a None where there is nothing, so that paths can be chained.
+  const PickleNode& operator[](std::string_view key) const;
+  const PickleNode& item(size_t index) const;
+};
+
+class Pickle {
+ public:
+  // Binary protocols, 2 to 5. Throws InputError that starts with `origin`.
+  Pickle(std::string_view bytes, const std::string& origin);
+  Pickle(const Pickle&) = delete;
+
+  const PickleNode& root() const { return *root_; }
+
+ private:
+  std::deque<PickleNode> nodes_;  // flat, so that neither depth nor cycles matter
+  const PickleNode* root_ = nullptr;
+};
+
+}  // namespace zerotrain

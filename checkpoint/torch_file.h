@@ -1,0 +1,33 @@
+#pragma once
+
+#include "checkpoint/pickle.h"
+#include "checkpoint/tensor_store.h"
+
+namespace zerotrain {
+
+// A file that torch.save wrote: an uncompressed zip of one pickle and the tensors' storages. Only
+// the pickle is read; tensors stay in the file. Throws InputError.
+class TorchFile {
+ public:
+  explicit TorchFile(const Path& path);
+
+  const Path& path() const { return file_->path(); }
+  const PickleNode& root() const { return pickle_.root(); }
+
+  // Where a contiguous floating-point tensor of the pickle lies, as a whole slice called `name`.
+  StoredSlice locate(const PickleNode& tensor, const std::string& name) const;
+
+  // From a tuple, a list or a torch.Size.
+  Shape shape_from(const PickleNode& sizes) const;
+
+ private:
+  std::string read_pickle() const;
+  Range bytes_of(const std::string& entry) const;
+
+  std::shared_ptr<const File> file_;
+  // By name within the archive's top folder: where the entry's header starts, and its size.
+  std::map<std::string, std::pair<int64_t, int64_t>> entries_;
+  Pickle pickle_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,77 @@
+// CPU kernels for rotary positions and activations.
+#pragma once
+
+#include "kernels/cpu/parallel.h"
+
+namespace zerotrain::ZEROTRAIN_ISA {
+
+inline void rotate(const Rotate& op) {
+  parallel_rows(op.tokens, op.columns, [&](int64_t token) {
+    for_each_vector(0, op.frequencies, [op, token](int64_t i, int64_t n) {
+      const Floats cos = load(op.cosines, token * op.frequencies + i, n);
+      const Floats sin = load(op.sines, token * op.frequencies + i, n) * op.direction;
+      for (int64_t head = 0; head < op.heads; ++head) {
+        const int64_t at = token * op.columns + head * op.head_size + i;
+        const Floats first = load(op.x, at, n);
+        const Floats second = load(op.x, at + op.frequencies, n);
+        store(op.x, at, first * cos - second * sin, n);
+        store(op.x, at + op.frequencies, second * cos + first * sin, n);
+      }
+    });
+  });
+}
+
+inline Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
+
+// Every activation is x times a gate between 0 and 1.
+struct Gate {
+  Floats value;
+  Floats slope;
+};
+
+inline Gate gate_of(Floats x, Activation function) {
+  if (function == Activation::kRelu) return {x > 0 ? splat(1) : Floats{}, Floats{}};
+  if (function == Activation::kGelu) {
+    // The normal distribution's tail, by Abramowitz and Stegun's 26.2.17: within 8e-8.
+    const Floats density = 0.39894228F * exp(-0.5F * x * x);
+    const Floats t = 1.0F / (1.0F + 0.2316419F * larger(x, -x));
+    const Floats tail =
+        density * t *
+        (0.31938153F +
+         t * (-0.356563782F + t * (1.781477937F + t * (-1.821255978F + t * 1.330274429F))));
+    return {x > 0 ? 1.0F - tail : tail, density};
+  }
+  // GELU's tanh form is a sigmoid too, of a cubic.
+  const float linear = function == Activation::kSilu ? 1 : 1.59576912F;
+  const float cubic = function == Activation::kSilu ? 0 : 1.59576912F * 0.044715F;
+  const Floats value = sigmoid(x * (linear + cubic * x * x));
+  return {value, value * (1.0F - value) * (linear + 3 * cubic * x * x)};
+}
+
+inline void activation_forward(const ActivationForward& op) {
+  parallel_rows(op.rows, op.columns, [&](int64_t row) {
+    const Array input = advance(op.x, row * op.columns * (op.gated ? 2 : 1));
+    for_each_vector(0, op.columns, [op, input, row](int64_t i, int64_t n) {
+      const Floats x = load(input, i, n);
+      const Floats up = op.gated ? load(input, op.columns + i, n) : splat(1);
+      store(op.out, row * op.columns + i, x * gate_of(x, op.function).value * up, n);
+    });
+  });
+}
+
+inline void activation_backward(const ActivationBackward& backward) {
+  const ActivationForward& op = backward.forward;
+  parallel_rows(op.rows, op.columns, [&](int64_t row) {
+    const int64_t first = row * op.columns * (op.gated ? 2 : 1);
+    for_each_vector(0, op.columns, [op, d_x = backward.d_x, first, row](int64_t i, int64_t n) {
+      const Floats x = load(op.x, first + i, n);
+      const Floats up = op.gated ? load(op.x, first + op.columns + i, n) : splat(1);
+      const Floats d_out = load(op.out, row * op.columns + i, n);
+      const Gate gate = gate_of(x, op.function);
+      store(d_x, first + i, d_out * up * (gate.value + x * gate.slope), n);
+      if (op.gated) store(d_x, first + op.columns + i, d_out * x * gate.value, n);
+    });
+  });
+}
+
+}  // namespace zerotrain::ZEROTRAIN_ISA

@@ -1,0 +1,100 @@
+// CUDA kernels for rotary positions and activations.
+#pragma once
+
+#include "kernels/cuda/grid.cuh"
+
+namespace zerotrain::cuda {
+
+// Calls body(row, column) for this thread's share of a matrix's chunks. None spans two rows.
+template <class Body>
+__device__ void for_each_chunk_of_rows(int64_t rows, int64_t columns, Body body) {
+  const int64_t width = (columns + kChunk - 1) / kChunk * kChunk;
+  for_each_chunk_of_grid(rows * width, [&](int64_t i) { body(i / width, i % width); });
+}
+
+__global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
+  const int64_t end = op.frequencies;
+  for_each_chunk_of_rows(op.tokens * op.heads, end, [&](int64_t row, int64_t i) {
+    const int64_t token = row / op.heads;
+    const Array low = advance(op.x, token * op.columns + row % op.heads * op.head_size);
+    const Array high = advance(low, end);
+    const Chunk cos = load(advance(op.cosines, token * end), i, end);
+    const Chunk sin = load(advance(op.sines, token * end), i, end);
+    Chunk first = load(low, i, end);
+    Chunk second = load(high, i, end);
+    for (int k = 0; k < kChunk; ++k) {
+      const float turned = first[k] * cos[k] - second[k] * sin[k] * op.direction;
+      second[k] = second[k] * cos[k] + first[k] * sin[k] * op.direction;
+      first[k] = turned;
+    }
+    store(low, i, end, first);
+    store(high, i, end, second);
+  });
+}
+
+inline void rotate(const Rotate& op) {
+  launch(rotate_kernel, blocks_for(op.tokens * op.heads * op.frequencies), kThreads, op);
+}
+
+// Every activation is x times a gate between 0 and 1.
+struct Gate {
+  float value;
+  float slope;
+};
+
+__device__ inline Gate gate_of(float x, Activation function) {
+  if (function == Activation::kRelu) return {x > 0 ? 1.0F : 0.0F, 0};
+  if (function == Activation::kGelu)
+    return {0.5F + 0.5F * erff(x * 0.70710678F), 0.39894228F * expf(-0.5F * x * x)};
+  // GELU's tanh form is a sigmoid too, of a cubic.
+  const float linear = function == Activation::kSilu ? 1 : 1.59576912F;
+  const float cubic = function == Activation::kSilu ? 0 : 1.59576912F * 0.044715F;
+  const float value = 1 / (1 + expf(-x * (linear + cubic * x * x)));
+  return {value, value * (1 - value) * (linear + 3 * cubic * x * x)};
+}
+
+// What the activation is multiplied by: the row's second half, or ones.
+__device__ inline Chunk load_up(const ActivationForward& op, Array row, int64_t i) {
+  return op.gated ? load(advance(row, op.columns), i, op.columns) : Chunk{{1, 1, 1, 1, 1, 1, 1, 1}};
+}
+
+__global__ void __launch_bounds__(kThreads) activation_forward_kernel(const ActivationForward op) {
+  for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
+    const Array input = advance(op.x, row * op.columns * (op.gated ? 2 : 1));
+    const Chunk up = load_up(op, input, i);
+    Chunk x = load(input, i, op.columns);
+    for (int k = 0; k < kChunk; ++k) x[k] *= gate_of(x[k], op.function).value * up[k];
+    store(advance(op.out, row * op.columns), i, op.columns, x);
+  });
+}
+
+inline void activation_forward(const ActivationForward& op) {
+  launch(activation_forward_kernel, blocks_for(op.rows * op.columns), kThreads, op);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    activation_backward_kernel(const ActivationBackward backward) {
+  const ActivationForward op = backward.forward;
+  for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
+    const int64_t first = row * op.columns * (op.gated ? 2 : 1);
+    const Chunk d_out = load(advance(op.out, row * op.columns), i, op.columns);
+    const Chunk x = load(advance(op.x, first), i, op.columns);
+    const Chunk up = load_up(op, advance(op.x, first), i);
+    Chunk d_x;
+    Chunk d_up;
+    for (int k = 0; k < kChunk; ++k) {
+      const Gate gate = gate_of(x[k], op.function);
+      d_x[k] = d_out[k] * up[k] * (gate.value + x[k] * gate.slope);
+      d_up[k] = d_out[k] * x[k] * gate.value;
+    }
+    store(advance(backward.d_x, first), i, op.columns, d_x);
+    if (op.gated) store(advance(backward.d_x, first + op.columns), i, op.columns, d_up);
+  });
+}
+
+inline void activation_backward(const ActivationBackward& op) {
+  launch(activation_backward_kernel, blocks_for(op.forward.rows * op.forward.columns), kThreads,
+         op);
+}
+
+}  // namespace zerotrain::cuda

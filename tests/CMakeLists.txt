@@ -1,0 +1,28 @@
+# zerotrain_test(<layer> <source>...). All of the layer is linked, with only the layers below it, so
+# a call that points upwards fails here.
+function(zerotrain_test layer)
+  add_executable(${layer}_test ${ARGN})
+  target_link_libraries(${layer}_test PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,zerotrain_${layer}>"
+                        zerotrain_options GTest::gmock GTest::gtest_main)
+  target_compile_options(${layer}_test PRIVATE $<$<CONFIG:Release>:-O0>)
+  add_test(NAME ${layer} COMMAND ${layer}_test --gtest_brief=1 WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${layer} PROPERTIES TIMEOUT 900)
+endfunction()
+
+# The CUDA kernels' own source, compiled for the host. A misaligned vector access traps, as it would
+# on a GPU.
+add_library(cuda_kernels_on_host OBJECT kernels/shim/cuda_kernels_on_host.cpp kernels/shim/scheduler.cpp)
+target_include_directories(cuda_kernels_on_host BEFORE PRIVATE kernels/shim)
+target_link_libraries(cuda_kernels_on_host PRIVATE zerotrain_options zerotrain_libtorch)
+target_compile_options(cuda_kernels_on_host PRIVATE
+  -fno-strict-aliasing -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error)
+
+zerotrain_test(core core/json_test.cpp core/slice_test.cpp core/stream_test.cpp)
+zerotrain_test(kernels kernels/kernels_test.cpp $<TARGET_OBJECTS:cuda_kernels_on_host>)
+zerotrain_test(comm comm/communicator_test.cpp)
+zerotrain_test(zero zero/loss_scaler_test.cpp)
+zerotrain_test(checkpoint checkpoint/resharding_test.cpp)
+zerotrain_test(runtime runtime/config_test.cpp runtime/engine_test.cpp runtime/schedules_test.cpp)
+
+add_executable(print_token_ids data/print_token_ids.cpp)
+target_link_libraries(print_token_ids PRIVATE zerotrain_data zerotrain_options)

@@ -1,0 +1,146 @@
+// Whatever one random grid saves, any other must read, element for element.
+#include <random>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/checkpoint_folder.h"
+#include "checkpoint/checkpoint_writer.h"
+#include "kernels/ops.h"
+#include "models/random_weights.h"
+#include "tests/support/ranks.h"
+
+namespace zerotrain {
+namespace {
+
+struct Grid {
+  int tensor_size;
+  int data_size;
+  ZeroOptions zero;
+  int64_t grain;
+};
+
+// The sharded state of one rank, with no engine around it.
+struct RankState {
+  RankState(Job& job, const Architecture& architecture, const Grid& grid)
+      : model(build_language_model(architecture,
+                                   {job.rank() % grid.tensor_size, grid.tensor_size, grid.grain})),
+        mesh(job, *device, grid.tensor_size),
+        layout(model, grid.zero, mesh.position().data_rank, grid.data_size) {}
+
+  std::unique_ptr<Device> device = make_cpu_device(1);
+  Model model;
+  Mesh mesh;
+  Layout layout;
+  Ledger ledger{*device};
+  Kernels kernels = twin_kernels();
+  Weights weights{layout, ledger, mesh.gather()};
+  Gradients gradients{layout, ledger, mesh};
+  ShardedOptimizer optimizer{layout, ledger, kernels, weights, gradients};
+};
+
+class ReshardingTest : public testing::TestWithParam<int> {
+ protected:
+  ~ReshardingTest() override { remove_all(folder_); }
+
+  int between(int least, int most) {
+    return least + static_cast<int>(random_() % (most - least + 1));
+  }
+
+  Architecture random_architecture() {
+    Architecture model = read_architecture("fixtures/checkpoint-v1/model/config.json");
+    model.kv_heads = between(1, 4);
+    model.heads = model.kv_heads * between(1, 3);
+    model.head_size = int64_t{2} * between(1, 5);
+    model.width = between(3, 40);
+    model.mlp_width = between(4, 90);
+    model.vocabulary = between(4, 150);
+    model.tied_head = between(0, 1) == 1;
+    model.query_key_value_bias = model.mlp_bias = between(0, 1) == 1;
+    if (between(0, 2) == 0) {  // q, k and v in one transposed tensor, as in GPT-2
+      model.kv_heads = model.heads;
+      model.gated_mlp = false;
+      model.weight_layout = WeightLayout::kInOut;
+      model.names.query_key_value.resize(1);
+      model.names.mlp_input.resize(1);
+    }
+    return model;
+  }
+
+  Grid random_grid(const Architecture& model) {
+    const int tensor_size = between(1, static_cast<int>(std::min<int64_t>(model.heads, 3)));
+    const DType dtype = between(0, 1) == 0 ? DType::kFp32 : DType::kBf16;
+    return {tensor_size,
+            between(1, 3),
+            {between(0, 3), between(1, 3000), dtype, dtype, dtype},
+            between(1, 16)};
+  }
+
+  Path folder_ = Path(testing::TempDir()) / formatted("zerotrain-resharding-{}", getpid());
+
+ private:
+  std::mt19937 random_{static_cast<unsigned>(GetParam())};
+};
+
+TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
+  const Architecture architecture = random_architecture();
+  std::vector<TensorSpec> tensors = tensors_of(build_language_model(architecture));
+  Manifest manifest;
+  for (TensorSpec& tensor : tensors) {
+    tensor.initializer.deviation = 1;  // so that every element of every kind has its own value
+    manifest.tensors.push_back({tensor.name, tensor.shape, tensor.name});
+  }
+  const auto truth = [&](StateKind kind) -> SliceSource {
+    return std::bind_front(&RandomWeights::read,
+                           RandomWeights(tensors, static_cast<uint64_t>(kind)));
+  };
+  const auto expect_true_values = [&](StateKind kind) -> SliceSink {
+    return [source = truth(kind)](const Slice& slice, DType /*fp32*/, const void* data) {
+      std::vector<float> expected(slice.size());
+      source(slice, DType::kFp32, expected.data());
+      EXPECT_TRUE(std::equal(expected.begin(), expected.end(), static_cast<const float*>(data)))
+          << slice.tensor;
+    };
+  };
+
+  const Grid saver = random_grid(architecture);
+  test::on_ranks(saver.tensor_size * saver.data_size, [&](Job& job) {
+    RankState state(job, architecture, saver);
+    StateHoldings unique;
+    for (const StateKind kind : kStateKinds) {
+      fill_holdings(state.optimizer.holdings(kind), truth(kind), state.ledger);
+      unique[kind] = state.optimizer.unique_holdings(kind);
+    }
+    Log log;
+    // Some ranks have no room for a snapshot, and write in place.
+    const int64_t room = (job.rank() + GetParam()) % 2 == 0 ? 0 : 1 << 30;
+    CheckpointWriter writer(job, state.ledger, {.folder = folder_, .snapshot_limit = room}, log);
+    writer.save(manifest, {}, unique);
+    // Training goes on at once, and must not leak into the save.
+    for (const Holding& holding : unique[StateKind::kWeights])
+      state.device->compute().fill(holding.data, NAN);
+    writer.finish();
+  });
+
+  const Checkpoint checkpoint(checkpoint_path(folder_, 0));
+  checkpoint.verify();
+  const Grid reader = random_grid(architecture);
+  test::on_ranks(reader.tensor_size * reader.data_size, [&](Job& job) {
+    RankState state(job, architecture, reader);
+    for (const StateKind kind : kStateKinds) {
+      const std::vector<Holding> holdings = state.optimizer.holdings(kind);
+      fill_holdings(holdings, std::bind_front(&TensorStore::read, checkpoint.open(kind)),
+                    state.ledger);
+      drain_holdings(holdings, expect_true_values(kind), state.ledger);
+    }
+  });
+  for (const TensorSpec& tensor : tensors) {  // and as consolidation reads it
+    const Slice whole = Slice::whole(tensor.name, tensor.shape);
+    std::vector<float> values(whole.size());
+    checkpoint.open(StateKind::kWeights).read(whole, DType::kFp32, values.data());
+    expect_true_values(StateKind::kWeights)(whole, DType::kFp32, values.data());
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, ReshardingTest, testing::Range(0, 30));
+
+}  // namespace
+}  // namespace zerotrain

@@ -1,0 +1,98 @@
+import functools
+from dataclasses import replace
+
+import oracle
+import product
+import pytest
+import tiny
+import tokenizers
+import torch
+import transformers
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the long tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+class Workshop:
+    """Tiny models, their data and the oracle's results, each made once."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.samples = tiny.make_samples()
+        self.data = product.write_jsonl(folder / "data.jsonl", self.samples)
+        self.model = functools.cache(self._model)
+        self.reference = functools.cache(self._reference)
+
+    def _model(self, name="llama"):
+        tiny.make_model(name).save_pretrained(self.folder / name)
+        # A token for each printable ASCII byte, and for what else fits.
+        alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+        letters = ["Ġ", "Ċ", *alphabet][: tiny.VOCABULARY]
+        tokenizer = tokenizers.Tokenizer(
+            tokenizers.models.BPE({letter: i for i, letter in enumerate(letters)}, [])
+        )
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.decoder = tokenizers.decoders.ByteLevel()
+        tokenizer.save(str(self.folder / name / "tokenizer.json"))
+        return self.folder / name
+
+    def _reference(self, name, recipe):
+        return oracle.train(oracle.load(self.model(name)), self.samples, recipe)
+
+    def flags(self, name="llama", **flags):
+        """The least that `train` needs."""
+        return {"model": self.model(name), "data": self.data, **flags}
+
+    def train(self, output, name="llama", recipe=None, stage=3, settings=None, **flags):
+        """Follows the recipe. `settings` are config keys, by dotted path."""
+        recipe = recipe or oracle.Recipe()
+        config = {
+            "train_batch_size": recipe.batch,
+            "gradient_clipping": recipe.clip,
+            "optimizer": {
+                "type": recipe.optimizer,
+                "params": {"lr": recipe.lr, "eps": recipe.eps, "weight_decay": recipe.weight_decay},
+            },
+            "zero_optimization": {"stage": stage, "reduce_bucket_size": 5000},
+            "bf16": {"enabled": recipe.dtype == "bf16"},
+            "fp16": {"enabled": recipe.dtype == "fp16", "loss_scale": recipe.loss_scale},
+        }
+        for key, value in (settings or {}).items():
+            *sections, last = key.split(".")
+            functools.reduce(lambda at, s: at.setdefault(s, {}), sections, config)[last] = value
+        flags = {"max_steps": recipe.steps, "no_shuffle": True, **flags}
+        return product.train(output, config, **self.flags(name, **flags))
+
+    def check(self, output, name="llama", recipe=None, precision=None, **options):
+        """Trains, and compares with the oracle. `precision` is the lowest that the run uses."""
+        recipe = recipe or oracle.Recipe()
+        run = self.train(output, name, recipe, **options)
+        exact = self.reference(name, replace(recipe, dtype="fp32", loss_scale=1))
+        precision = precision or recipe.dtype
+        if precision == "fp32":
+            oracle.assert_matches(oracle.trajectory_of(run), exact)
+        else:
+            pytorch = self.reference(name, replace(recipe, dtype=precision))
+            oracle.assert_as_accurate(oracle.trajectory_of(run), pytorch, exact)
+        return run
+
+
+@pytest.fixture(scope="session")
+def workshop(tmp_path_factory):
+    return Workshop(tmp_path_factory.mktemp("workshop"))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

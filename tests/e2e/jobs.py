@@ -1,0 +1,59 @@
+"""Training jobs in the background, for tests that signal them."""
+
+import contextlib
+import subprocess
+import time
+
+import product
+import psutil
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Background:
+    def __init__(self, output, **flags):
+        self.output = output
+        self.process = subprocess.Popen(
+            product.command_line("train", output=output, **flags),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+
+    def steps_logged(self):
+        metrics = self.output / "metrics.jsonl"
+        return metrics.read_text().count("\n") if metrics.exists() else 0
+
+    def wait_for_step(self, step):
+        wait_until(lambda: self.steps_logged() >= step or self.process.poll() is not None)
+        assert self.process.poll() is None, self.process.communicate()[1]
+
+    def children(self):
+        return psutil.Process(self.process.pid).children()
+
+    def ranks(self):
+        return sorted(self.children(), key=lambda child: int(child.environ()["RANK"]))
+
+    def finish(self):
+        """The exit status and standard error."""
+        stderr = self.process.communicate(timeout=60)[1]
+        return self.process.returncode, stderr

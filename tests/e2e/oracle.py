@@ -1,0 +1,115 @@
+"""The reference: transformers and plain PyTorch, in one process, on padded batches."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+from torch.nn.utils.rnn import pad_sequence
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int = 10
+    batch: int = 36
+    lr: float = 3e-3
+    weight_decay: float = 0.1
+    eps: float = 1e-6
+    clip: float = 0.25
+    dtype: str = "fp32"
+    loss_scale: float = 1
+    optimizer: str = "AdamW"
+    rates: tuple = ()  # for each step, in place of `lr`
+    spare_vectors: bool = False
+
+
+@dataclass
+class Trajectory:
+    losses: list = field(default_factory=list)
+    norms: list = field(default_factory=list)
+    start: dict = field(default_factory=dict)
+    weights: dict = field(default_factory=dict)
+
+
+def load(folder, dtype=torch.float32):
+    """Dropout is off, as in zerotrain."""
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+
+
+def mean_loss(model, samples):
+    def padded(key, filler):
+        rows = [torch.tensor(sample.get(key, sample["input_ids"])) for sample in samples]
+        return pad_sequence(rows, batch_first=True, padding_value=filler)
+
+    # Padding is on the right, where causal attention never looks.
+    return model(input_ids=padded("input_ids", 0), labels=padded("labels", -100)).loss
+
+
+def train(model, samples, recipe):
+    """Takes an fp32 model. In 16 bits it keeps fp32 master weights."""
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    masters = {name: p.detach().float().clone() for name, p in parameters.items()}
+    model.to(DTYPES[recipe.dtype])
+    spared = [m for m in masters.values() if recipe.spare_vectors and m.dim() == 1]
+    decayed = [m for m in masters.values() if not (recipe.spare_vectors and m.dim() == 1)]
+    optimizer = getattr(torch.optim, recipe.optimizer)(
+        [{"params": decayed}, {"params": spared, "weight_decay": 0}],
+        lr=recipe.lr,
+        eps=recipe.eps,
+        weight_decay=recipe.weight_decay,
+    )
+    result = Trajectory(start={name: m.clone() for name, m in masters.items()}, weights=masters)
+    for step in range(recipe.steps):
+        first = step % math.ceil(len(samples) / recipe.batch) * recipe.batch
+        loss = mean_loss(model, samples[first : first + recipe.batch])
+        model.zero_grad()
+        (loss * recipe.loss_scale).backward()
+        for name, master in masters.items():
+            master.grad = parameters[name].grad.float() / recipe.loss_scale
+        norm = torch.nn.utils.clip_grad_norm_(masters.values(), recipe.clip)
+        for group in optimizer.param_groups:
+            group["lr"] = recipe.rates[step] if recipe.rates else recipe.lr
+        optimizer.step()
+        with torch.no_grad():
+            for name, master in masters.items():
+                parameters[name].copy_(master)
+        result.losses.append(loss.item())
+        result.norms.append(norm.item())
+    return result
+
+
+def trajectory_of(run):
+    return Trajectory(run.column("loss"), run.column("grad_norm"), weights=run.weights)
+
+
+def relative_errors(actual, expected):
+    return [abs(a - e) / abs(e) for a, e in zip(actual, expected, strict=True)]
+
+
+def assert_matches(ours, reference):
+    """The fp32 bounds: 1e-4 at every step, and every tensor within 1% of how far it moved."""
+    assert max(relative_errors(ours.losses, reference.losses)) < 1e-4
+    assert max(relative_errors(ours.norms, reference.norms)) < 1e-4
+    assert ours.weights.keys() == reference.weights.keys()
+    for name, expected in reference.weights.items():
+        moved = (expected - reference.start[name]).norm()
+        assert (ours.weights[name] - expected).norm() < 0.01 * moved, name
+
+
+def errors(trajectory, exact):
+    """The distance from the fp32 run, over all steps and all tensors."""
+    squares = [((trajectory.weights[n] - w) ** 2).sum().item() for n, w in exact.weights.items()]
+    return {
+        "loss": math.hypot(*relative_errors(trajectory.losses, exact.losses)),
+        "norm": math.hypot(*relative_errors(trajectory.norms, exact.norms)),
+        "weights": math.sqrt(sum(squares)),
+    }
+
+
+def assert_as_accurate(ours, pytorch, exact):
+    """The 16-bit bound: at most three times PyTorch's error in that precision."""
+    allowed = errors(pytorch, exact)
+    for kind, error in errors(ours, exact).items():
+        assert error <= 3 * allowed[kind], (kind, error, allowed[kind])

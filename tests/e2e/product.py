@@ -1,0 +1,100 @@
+"""Runs the zerotrain binary as a user would."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parents[2]
+BIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", ROOT / "build")) / "bin"
+ON_GPU = os.environ.get("ZEROTRAIN_TEST_DEVICE") == "cuda"
+TIMEOUT_S = 300
+
+
+def command_line(command, *arguments, **flags):
+    """`max_steps=3` becomes `--max-steps 3`; True is a switch, and None or False is left out."""
+    line = [BIN / "zerotrain", command, *arguments]
+    if command in ("train", "eval", "generate"):
+        flags = {"device": "cuda" if ON_GPU else "cpu", "share_gpus": ON_GPU, **flags}
+    for name, value in flags.items():
+        if value is None or value is False:
+            continue
+        line.append("--" + name.replace("_", "-"))
+        if value is not True:
+            line += value if isinstance(value, list) else [value]
+    return [str(word) for word in line]
+
+
+def run(command, *arguments, status=0, env=None, **flags):
+    done = subprocess.run(
+        command_line(command, *arguments, **flags),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=TIMEOUT_S,
+        env={**os.environ, **(env or {})},
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def run_json(command, *arguments, **flags):
+    return json.loads(run(command, *arguments, json=True, **flags).stdout)
+
+
+def the_error(stderr):
+    """The error message, which must be there exactly once."""
+    errors = [line for line in stderr.splitlines() if line.startswith("error: ")]
+    assert len(errors) == 1, stderr
+    return errors[0]
+
+
+def refusal(command, *arguments, status=2, **flags):
+    return the_error(run(command, *arguments, status=status, **flags).stderr)
+
+
+def write_json(path, value):
+    path.write_text(json.dumps(value))
+    return path
+
+
+def write_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def read_metrics(output):
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_weights(folder):
+    tensors = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        tensors |= load_file(file)
+    return tensors
+
+
+@dataclass
+class Run:
+    output: Path
+    log: str
+
+    @property
+    def metrics(self):
+        return read_metrics(self.output)
+
+    @property
+    def weights(self):
+        return read_weights(self.output / "model")
+
+    def column(self, name):
+        return [line[name] for line in self.metrics]
+
+
+def train(output, config=None, **flags):
+    if isinstance(config, dict):
+        config = write_json(output.with_name(output.name + "-config.json"), config)
+    return Run(output, run("train", output=output, config=config, **flags).stderr)

@@ -1,0 +1,98 @@
+"""`consolidate` on folders that real DeepSpeed wrote."""
+
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import oracle
+import product
+import pytest
+import torch
+from safetensors.torch import load_file
+
+UNTIED = "llama-untied-biased"
+# AutoTP cases come last, since DeepSpeed keeps its groups for the life of the process.
+CASES = {
+    "stage1": {"model": "gpt2", "stage": 1, "dtype": "float32"},
+    "stage2": {"model": "llama", "stage": 2, "dtype": "bfloat16", "frozen": "layers.1."},
+    "stage3": {"model": "llama", "stage": 3, "dtype": "bfloat16", "frozen": "layers.1."},
+    "stage2-autotp": {"model": UNTIED, "stage": 2, "dtype": "bfloat16", "tp": 2},
+    "stage3-autotp": {"model": UNTIED, "stage": 3, "dtype": "float32", "tp": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def saves(workshop, tmp_path_factory):
+    root = tmp_path_factory.mktemp("deepspeed")
+    cases = {k: case | {"model": str(workshop.model(case["model"]))} for k, case in CASES.items()}
+    product.write_json(root / "cases.json", cases)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
+    launch += ["--standalone", "--local-addr=127.0.0.1"]
+    # DeepSpeed builds a CPU helper on first use, with the ninja beside this Python.
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        [*launch, Path(__file__).with_name("deepspeed_saves.py"), root],
+        env=os.environ | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PATH": path},
+        capture_output=True,
+        text=True,
+        timeout=420,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return root
+
+
+@pytest.mark.parametrize("label", CASES)
+def test_the_master_weights_come_out_bit_for_bit(workshop, saves, out, label):
+    model = workshop.model(CASES[label]["model"])
+    product.run("consolidate", saves / label, out, model=model)
+    merged = dict(oracle.load(out).named_parameters())
+    ranks = [load_file(file) for file in sorted((saves / label).glob("expected-*"))]
+    assert merged.keys() == ranks[0].keys()
+    split = 0
+    for name, start in oracle.load(model).named_parameters():
+        expected = ranks[0][name]
+        if expected.shape != start.shape:
+            split += 1
+            dim = 1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0
+            expected = torch.cat([rank[name] for rank in ranks], dim)
+        assert torch.equal(merged[name], expected), name
+        # One step moves no weight far, so the parts are also where transformers has them.
+        assert (merged[name] - start).abs().max() < 0.02, name
+    assert (split > 0) == ("tp" in CASES[label])
+
+
+@pytest.mark.parametrize("label", ["stage2", "stage3-autotp"])
+@pytest.mark.parametrize("kept", [None, -200])
+def test_a_missing_or_truncated_shard_is_named(workshop, saves, tmp_path, out, label, kept):
+    copy = shutil.copytree(saves / label, tmp_path / "copy")
+    shard = sorted(copy.glob("*/*optim_states.pt"))[-1]
+    shard.unlink() if kept is None else shard.write_bytes(shard.read_bytes()[:kept])
+    model = workshop.model(CASES[label]["model"])
+    assert shard.name in product.refusal("consolidate", copy, out, model=model)
+    assert not out.exists()
+
+
+def test_the_model_must_be_named_and_must_fit(workshop, saves, out):
+    assert "--model" in product.refusal("consolidate", saves / "stage3", out)
+    error = product.refusal("consolidate", saves / "stage3", out, model=workshop.model("qwen2"))
+    assert "shape" in error
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_pickle_is_never_executed(workshop, tmp_path, out):
+    (tmp_path / "step").mkdir()
+    with zipfile.ZipFile(tmp_path / "step" / "mp_rank_00_model_states.pt", "w") as archive:
+        archive.writestr("a/data.pkl", pickle.dumps(MakesAFolder(tmp_path / "executed")))
+    product.refusal("consolidate", tmp_path / "step", out, model=workshop.model())
+    assert not (tmp_path / "executed").exists()

@@ -1,0 +1,114 @@
+"""Weights go from safetensors into partitions and back, exactly and without gathering."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import oracle
+import product
+import pytest
+import tiny
+import torch
+import transformers
+from safetensors.torch import save_file
+
+MIB = 1 << 20
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert actual[name].dtype == tensor.dtype, name
+        assert torch.equal(actual[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("stored", "trained", "stage", "shard_size"),
+    [
+        ("fp32", "bf16", 3, "20KB"),
+        ("bf16", "fp16", 2, "1GB"),
+        ("fp16", "bf16", 0, "20KB"),
+        ("bf16", "fp32", 3, "1GB"),
+    ],
+)
+def test_a_zero_step_export_is_the_input(
+    workshop, tmp_path, out, stored, trained, stage, shard_size
+):
+    model = tiny.make_model("qwen2").to(oracle.DTYPES[stored])
+    model.model.norm.float()  # real files mix types
+    model.save_pretrained(tmp_path / "model", max_shard_size=shard_size)
+    flags = {"model": tmp_path / "model", "data": workshop.data, "dtype": trained, "nproc": 3}
+    run = product.train(out, {"zero_optimization": {"stage": stage}}, max_steps=0, **flags)
+    assert_same_bits(run.weights, product.read_weights(tmp_path / "model"))
+
+
+def test_transformers_loads_the_export(workshop, out):
+    run = workshop.train(out, nproc=2, export_dtype="bf16")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        out / "model", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    assert model.dtype == torch.bfloat16
+    assert oracle.mean_loss(model, workshop.samples[:36]) < run.column("loss")[0] - 0.1
+    for name in ("tokenizer.json", "generation_config.json"):
+        assert (out / "model" / name).read_bytes() == (workshop.model() / name).read_bytes()
+
+
+def test_old_files_without_the_base_prefix_keep_their_names(workshop, tmp_path, out):
+    tiny.make_model("gpt2").config.save_pretrained(tmp_path / "old")
+    weights = product.read_weights(workshop.model("gpt2"))
+    weights = {name.removeprefix("transformer."): tensor for name, tensor in weights.items()}
+    extras = {"h.0.attn.bias": torch.ones(1, 1, 4, 4), "score.weight": torch.ones(2, 35)}
+    save_file(weights | extras, tmp_path / "old" / "model.safetensors")
+    run = product.train(out, model=tmp_path / "old", data=workshop.data, max_steps=0)
+    assert_same_bits(run.weights, weights)
+    assert "1 tensor that config.json gives no place, such as score.weight" in run.log
+    assert run.log.count("dropout is not applied") == 1
+
+
+def test_rope_settings_as_transformers_4_wrote_them(workshop, tmp_path, out):
+    folder = tmp_path / "old"
+    tiny.make_model("llama3-rope").save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    product.write_json(folder / "config.json", config)
+    workshop.check(out, "llama3-rope", model=folder)
+
+
+def measure(**flags):
+    """The bytes that the job read, and the largest peak RSS among its processes."""
+
+    def bytes_read():  # a process's count includes its children's, once it has waited for them
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = bytes_read()
+    # Through GNU time, since a child's peak starts from that of the process that forked it.
+    line = ["/usr/bin/time", "-f", "%M", *product.command_line("train", **flags)]
+    done = subprocess.run(line, capture_output=True, text=True, check=True)
+    return bytes_read() - before, int(done.stderr.split()[-1]) * 1024
+
+
+def test_each_rank_loads_only_its_quarter_of_a_large_model(workshop, tmp_path):
+    sizes = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 17}
+    sizes |= {"vocab_size": 32000, "num_attention_heads": 12, "num_key_value_heads": 4}
+    config = transformers.LlamaConfig(**sizes)
+    config.save_pretrained(tmp_path / "large")
+    with torch.device("meta"):
+        shapes = {n: p.shape for n, p in transformers.LlamaForCausalLM(config).named_parameters()}
+    weights = {n: torch.full(shape, 0.01, dtype=torch.bfloat16) for n, shape in shapes.items()}
+    save_file(weights, tmp_path / "large" / "model.safetensors")
+    model_bytes = sum(tensor.nbytes for tensor in weights.values())
+    del weights
+    assert model_bytes > 1e9
+
+    flags = {"data": workshop.data, "nproc": 4, "dtype": "bf16", "max_steps": 0}
+    idle_read, idle_rss = measure(model=workshop.model(), output=tmp_path / "idle", **flags)
+    read, rss = measure(model=tmp_path / "large", output=tmp_path / "out", **flags)
+    assert 0.95 < (read - idle_read) / model_bytes < 1.05
+    # Loading touches only bf16 and master weights, 6 of the state's 16 bytes a parameter. So this
+    # bound is tighter than a quarter of the state, and a whole model in any process breaks it.
+    assert rss - idle_rss < 3 * model_bytes / 4 + 256 * MIB
+    for folder in ("large", "out/model"):
+        (tmp_path / folder / "model.safetensors").unlink()

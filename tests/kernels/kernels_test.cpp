@@ -1,0 +1,163 @@
+#include "kernels/kernels.h"
+
+#include <ATen/Context.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/allclose.h>
+#include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/repeat_interleave.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include "kernels/array.h"
+#include "kernels/attention.h"
+#include "kernels/autograd.h"
+#include "kernels/head_loss.h"
+#include "kernels/self_check.h"
+#include "tests/kernels/shim/scheduler.h"
+#include "tests/support/errors.h"
+
+namespace zerotrain {
+namespace {
+
+struct Implementation {
+  std::string name;
+  Kernels kernels;
+  at::Device device = at::kCPU;
+};
+
+std::vector<Implementation> implementations() {
+  if (environment("ZEROTRAIN_TEST_DEVICE") == "cuda")
+    return {{"cuda", cuda_kernels(), at::Device(at::kCUDA, 0)}};
+  std::vector<Implementation> all = {{"cuda_on_host", shim::cuda_kernels_on_host()}};
+  for (const CpuKernels& variant : supported_cpu_kernels())
+    all.push_back({variant.instruction_set, variant.fused});
+  return all;
+}
+
+class KernelTest : public testing::TestWithParam<Implementation> {};
+
+// The widths straddle a vector, a warp, a block and a CPU thread's span.
+TEST_P(KernelTest, EqualsItsTwinAtOddSizesAndUnalignedStarts) {
+  const std::vector<std::pair<int64_t, int64_t>> sizes = {
+      {1, 1}, {2, 7}, {3, 8}, {5, 17}, {37, 64}, {2, 255}, {1, 2048}, {3, 2049}, {2, 9001}};
+  for (const KernelCheck& check : kernel_checks()) {
+    for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
+      for (const auto& [rows, columns] : sizes) {
+        for (const int64_t misalignment : {0, 3}) {
+          const Trial trial{GetParam().device, dtype, rows, columns, misalignment};
+          ASSERT_EQ(difference_from_twin(check, GetParam().kernels, trial), std::nullopt)
+              << check.name;
+        }
+      }
+    }
+  }
+}
+
+// Also longer than a grid or a table of partial sums covers at once.
+TEST_P(KernelTest, TheNormSeesEveryElementAndAnyThatIsNotFinite) {
+  const auto sum_squares = [](const at::Tensor& values) {
+    const at::Tensor total = at::zeros({1}, values.options().dtype(at::kDouble));
+    GetParam().kernels.sum_squares({values.numel(), array_of(values), total.data_ptr<double>()});
+    return total.item<double>();
+  };
+  const int64_t count = (int64_t{1} << 24) + 5;
+  EXPECT_EQ(sum_squares(at::full({count}, 2, at::dtype(at::kBFloat16).device(GetParam().device))),
+            4 * count);
+  for (const at::ScalarType type : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    for (const float poison : {NAN, -INFINITY}) {
+      const at::Tensor values = at::zeros({4099}, at::dtype(type).device(GetParam().device));
+      values[4098] = poison;
+      EXPECT_FALSE(std::isfinite(sum_squares(values)));
+    }
+  }
+}
+
+// A loss that hid an overflow would let a ruined step through.
+TEST_P(KernelTest, TheLossPassesOnALogitThatIsNotFinite) {
+  for (const float poison : {NAN, INFINITY}) {
+    const at::Tensor logits = at::zeros({1, 50}, at::dtype(at::kHalf).device(GetParam().device));
+    logits[0][20] = poison;
+    const at::Tensor loss =
+        cross_entropy(GetParam().kernels)(logits, logits.new_zeros({1}, at::kLong), 1.0);
+    EXPECT_FALSE(loss.isfinite().item<bool>());
+    EXPECT_FALSE(logits.isfinite().all().item<bool>());
+  }
+}
+
+TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
+  at::manual_seed(0);
+  const at::Tensor hidden = at::randn({23, 10}, GetParam().device).requires_grad_();
+  const at::Tensor weight = at::randn({37, 10}, GetParam().device).requires_grad_();
+  const at::Tensor targets = at::randint(37, {23}, hidden.options().dtype(at::kLong));
+  const at::Tensor seed = at::full({}, 0.25, GetParam().device);
+
+  const at::Tensor expected =
+      at::cross_entropy_loss(hidden.mm(weight.t()), targets, {}, at::Reduction::Sum);
+  run_backward({expected}, {seed});
+  const at::Tensor hidden_gradient = std::exchange(hidden.mutable_grad(), at::Tensor());
+  const at::Tensor weight_gradient = weight.grad().clone();
+
+  const at::Tensor loss =
+      head_loss(hidden, weight, targets, cross_entropy(GetParam().kernels), 0.25, /*chunk_rows=*/5);
+  run_backward({loss}, {seed});
+  EXPECT_TRUE(at::allclose(loss, expected, 1e-5));
+  EXPECT_TRUE(at::allclose(hidden.grad(), hidden_gradient, 1e-4, 1e-6));
+  EXPECT_TRUE(at::allclose(weight.grad(), 2 * weight_gradient, 1e-4, 1e-5));  // it accumulates
+}
+
+// Against the definition, in fp64. The lengths straddle a block of queries.
+TEST_P(KernelTest, AttentionIsCausalWithinEachSequence) {
+  const std::vector<int64_t> lengths = {1, 63, 63, 64, 131, 2};
+  at::Tensor sequence_of_token = at::repeat_interleave(at::tensor(at::ArrayRef(lengths)));
+  const at::Tensor allowed = sequence_of_token.eq(sequence_of_token.unsqueeze(1)).tril();
+  for (const auto& [type, tolerance] :
+       {std::pair(at::kFloat, 1e-5), {at::kBFloat16, 1e-2}, {at::kHalf, 2e-3}}) {
+    for (const int64_t head_size : {6, 64, 80}) {
+      at::manual_seed(0);
+      const at::Tensor qkv = at::randn({allowed.size(0), 4 + 2 + 2, head_size}, type)
+                                 .to(GetParam().device)
+                                 .requires_grad_();
+      const at::Tensor out = causal_attention(GetParam().kernels, qkv, 4, lengths, 0.2);
+      const at::Tensor seed = at::randn(out.sizes(), type);
+      run_backward({out}, {seed.to(out.device())});
+
+      const at::Tensor exact = qkv.detach().cpu().to(at::kDouble).requires_grad_();
+      const Tensors parts = exact.transpose(0, 1).split_with_sizes({4, 2, 2});
+      const at::Tensor scores = parts[0].bmm(parts[1].repeat_interleave(2, 0).mT()) * 0.2;
+      const at::Tensor expected = scores.masked_fill(~allowed, -INFINITY)
+                                      .softmax(2)
+                                      .bmm(parts[2].repeat_interleave(2, 0))
+                                      .transpose(0, 1)
+                                      .flatten(1);
+      run_backward({expected}, {seed.to(at::kDouble)});
+      for (const auto& [got, want] : {std::pair(out, expected), {qkv.grad(), exact.grad()}}) {
+        EXPECT_LT(((got.cpu() - want).abs().max() / want.abs().max()).item<double>(), tolerance)
+            << type << head_size;
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(All, KernelTest, testing::ValuesIn(implementations()),
+                         [](const auto& test) { return test.param.name; });
+
+TEST(SelfCheck, ReplacesOnlyAFaultyKernelAndSaysSo) {
+  Kernels kernels = best_cpu_kernels().fused;
+  const auto sound = kernels.sum_squares;
+  kernels.adam_update = [](const AdamUpdate& op) {
+    AdamUpdate without_tail = op;
+    without_tail.count -= op.count % 8;
+    best_cpu_kernels().fused.adam_update(without_tail);
+  };
+  test::RecordingLog log;
+  kernels = without_faulty_kernels(kernels, at::kCPU, log);
+  EXPECT_EQ(kernels.adam_update, twin_kernels().adam_update);
+  EXPECT_EQ(kernels.sum_squares, sound);
+  EXPECT_THAT(log.warnings, testing::ElementsAre(testing::HasSubstr("adam_update")));
+}
+
+}  // namespace
+}  // namespace zerotrain
