@@ -5,6 +5,9 @@
 namespace zerotrain {
 namespace {
 
+// Unicode's, which `tokenizers` uses. PCRE2's \w has other numbers, and no marks.
+constexpr const char* kWordCharacter = R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}])";
+
 std::string literal_pattern(std::string_view text) {
   std::string pattern;
   for (const char letter : text) {
@@ -17,10 +20,11 @@ std::string literal_pattern(std::string_view text) {
 // Its match is the token with any white space that it swallows.
 std::string pattern_of(const Json& token) {
   const std::string content = literal_pattern(token.at("content").get<std::string>());
-  return formatted(
-      "{}{}{}", token.value("lstrip", false) ? R"(\p{White_Space}*)" : "",
-      token.value("single_word", false) ? formatted(R"((?<!\w){}(?!\w))", content) : content,
-      token.value("rstrip", false) ? R"(\p{White_Space}*)" : "");
+  return formatted("{}{}{}", token.value("lstrip", false) ? R"(\p{White_Space}*)" : "",
+                   token.value("single_word", false)
+                       ? formatted("(?<!{0}){1}(?!{0})", kWordCharacter, content)
+                       : content,
+                   token.value("rstrip", false) ? R"(\p{White_Space}*)" : "");
 }
 
 std::optional<std::string> eos_token_in(const Path& folder) {

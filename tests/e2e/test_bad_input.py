@@ -165,7 +165,7 @@ def test_an_earlier_run_is_replaced_only_when_asked(workshop, out):
 
     # Even when the model to replace is the one to start from.
     second = product.train(
-        out, model=out / "model", data=workshop.data, max_steps=1, overwrite=True
+        out, model=out / "model", data=workshop.data, max_steps=1, no_shuffle=True, overwrite=True
     )
     assert second.column("step") == [1]
     assert not torch.equal(second.weights[TENSOR], weights[TENSOR])

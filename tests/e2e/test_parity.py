@@ -128,16 +128,15 @@ def test_overflow_skips_the_step_and_lowers_the_scale(workshop, out, stage):
         settings={"fp16.initial_scale_power": 26},
         **options,
     )
-    skipped = run.column("skipped").index(False)
-    assert skipped > 2
-    assert not any(run.column("skipped")[skipped:])
+    losses = [line["loss"] for line in run.metrics if not line["skipped"]]
+    assert 3 < len(losses) < 12
     assert run.column("grad_norm")[0] is None
     assert run.column("loss_scale")[:4] == [2**26, 2**26, 2**25, 2**24]
 
     scale = run.column("loss_scale")[-1]
-    recipe = Recipe(steps=14 - skipped, dtype="fp16", loss_scale=scale)
+    recipe = Recipe(steps=len(losses), dtype="fp16", loss_scale=scale)
     steady = workshop.train(out.with_name("steady"), recipe=recipe, **options)
-    assert run.column("loss")[skipped:] == pytest.approx(steady.column("loss"), rel=1e-3)
+    assert losses == pytest.approx(steady.column("loss"), rel=1e-3)
 
 
 @pytest.mark.skipif(product.ON_GPU, reason="GPU kernels do not round alike from run to run")

@@ -11,7 +11,7 @@ import product
 import pytest
 import tokenizers
 
-TEXTS = ["The tide turned at noon.", "Gulls\nwheeled over it.", "Then: fog!"]
+TEXTS = ["The tide turned at noon.", "Gulls\nwheeled over it.", "Then: fog."]
 END_OF_TEXT = 2
 
 
