@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.25)
 project(zerotrain VERSION 0.1.0 LANGUAGES CXX)
 
 set(ZEROTRAIN_CUDA AUTO CACHE STRING "Build the CUDA path: ON, OFF, or AUTO (if nvcc and LibTorch allow)")
-set(ZEROTRAIN_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 option(ZEROTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROTRAIN_WERROR "Treat warnings in our sources as errors" ${PROJECT_IS_TOP_LEVEL})
 

@@ -31,7 +31,7 @@ class Workload:
     ranks: int = 2
     micro_batch: int = 2
     length: int = 512
-    steps: int = 6
+    steps: int = 7
     save_steps: int = 0
 
     @property

@@ -9,7 +9,7 @@ from harness import SHAPES, Result, Workload, print_table, run
 
 CONTESTANTS = ["zerotrain-2", "zerotrain-3", "deepspeed-2", "deepspeed-3", "deepspeed-3-cpu-adam"]
 CONTESTANTS += ["fsdp2", "fsdp2-compiled"]
-WARM_UP_STEPS = 2  # compilation, tracing and first touches of memory
+WARM_UP_STEPS = 3  # compilation, tracing and first touches of memory
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     for name in ("ranks", "micro_batch", "length", "steps"):
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, type=int, default=getattr(Workload, name))
-    parser.add_argument("--rounds", type=int, default=2, help="how often all take their turn")
+    parser.add_argument("--rounds", type=int, default=1, help="how often all take their turn")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=CONTESTANTS)
     options = vars(parser.parse_args())
     rounds, names = options.pop("rounds"), options.pop("only")

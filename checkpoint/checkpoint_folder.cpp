@@ -49,14 +49,13 @@ Path find_checkpoint(const Path& path) {
       path.string(), kManifestFile);
 }
 
-void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step,
-                               Log& log) {
+void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, Log& log) {
   if (!is_directory(checkpoints)) return;
   for (const auto& entry : std::vector(directory_iterator(checkpoints), {})) {
     if (entry.path().extension() == ".partial" && step_in_name(entry.path().stem()))
       remove_all(entry.path());
   }
-  
+
   for (const auto& [step, folder] : list_checkpoints(checkpoints)) {
     if (step <= last_own_step) continue;
     const Path aside = unused_name(Path(folder) += ".superseded");

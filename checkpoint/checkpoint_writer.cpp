@@ -1,7 +1,5 @@
 #include "checkpoint/checkpoint_writer.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <random>
 
 #include "checkpoint/checkpoint_folder.h"
@@ -51,6 +49,46 @@ void drain_from_host(const std::vector<Holding>& holdings, const SliceSink& sink
     data.wait();
     sink(slice, data.dtype(), data.tensor().data_ptr());
   }
+}
+
+FileRecord write_shard(RecordedFile& file, StateKind kind, const std::vector<Holding>& holdings,
+                       const std::string& save_id, const CheckpointWriter::Drain& drain) {
+  SafetensorsHeader header{.metadata = {{"save_id", save_id}}};
+  for (const Holding& holding : holdings) {
+    header.tensors.push_back(
+        {std::to_string(header.tensors.size()), holding.data.dtype(), {holding.data.size()}});
+  }
+  const std::string opening = encode_safetensors_header(header).bytes;
+  file.append(opening.data(), std::ssize(opening));
+  drain(holdings, [&](const Slice& slice, DType dtype, const void* data) {
+    file.append(data, slice.size() * size_of(dtype));
+  });
+  FileRecord record = file.close();
+  record.state = kind;
+  for (const Holding& holding : holdings) record.slices.push_back(holding.slice);
+  return record;
+}
+
+// A rank tells rank 0 what it wrote through a file, since that can be more than the store takes.
+Path shard_list_of(const Path& folder, int rank) {
+  return folder / formatted("shards-{}.json", rank);
+}
+
+// Adds the model's files and the manifest to the shards.
+void complete(const Path& folder, const Manifest& manifest, const ModelFiles& model_files) {
+  Json files = Json::array();
+  for (int rank = 0; rank < manifest.ranks; ++rank) {
+    const Path list = shard_list_of(folder, rank);
+    for (Json& record : Json::parse(read_text_file(list))) files.push_back(std::move(record));
+    remove(list);
+  }
+  for (const auto& [name, contents] : model_files) {
+    RecordedFile file(folder, "model/" + name);
+    file.append(contents.data(), std::ssize(contents));
+    files.push_back(file_record_to_json(file.close()));
+  }
+  File::open_folder(folder / "model").sync();
+  write_file(folder / kManifestFile, encode_manifest(manifest, files));
 }
 
 }  // namespace
@@ -116,9 +154,7 @@ StateHoldings CheckpointWriter::take_snapshot(StateHoldings state) {
   return state;
 }
 
-void CheckpointWriter::save(Manifest manifest,
-                            const std::map<std::string, std::string>& model_files,
-                            StateHoldings state) {
+void CheckpointWriter::save(Manifest manifest, const ModelFiles& model_files, StateHoldings state) {
   finish();
   if (!reserve_snapshot(state)) {
     return write(std::move(manifest), model_files, state,
@@ -130,66 +166,42 @@ void CheckpointWriter::save(Manifest manifest,
                         model_files, take_snapshot(std::move(state)), drain_from_host);
 }
 
-void CheckpointWriter::write(Manifest manifest,
-                             const std::map<std::string, std::string>& model_files,
+void CheckpointWriter::write(Manifest manifest, const ModelFiles& model_files,
                              const StateHoldings& state, const Drain& drain) {
   const bool leads = job_.rank() == 0;
   const Path finished = checkpoint_path(options_.folder, manifest.engine.step);
   const Path partial = partial_path(finished);
-  // What a failed save wrote may be what fills the disk.
-  const auto tidy = c10::make_scope_exit([&, exceptions = std::uncaught_exceptions()] {
+  try {
+    if (leads) {
+      if (exists(finished)) throw Error("cannot save {}: it exists already", finished.string());
+      create_directories(partial / "model");
+    }
+    manifest.save_id = exchange(leads ? new_save_id() : "").front();
+    manifest.ranks = job_.size();
+
+    Json shards = Json::array();
+    for (const auto& [kind, holdings] : state) {
+      if (holdings.empty()) continue;
+      RecordedFile file(partial, formatted("{}-{:05}.safetensors", name_of(kind), job_.rank()));
+      shards.push_back(
+          file_record_to_json(write_shard(file, kind, holdings, manifest.save_id, drain)));
+    }
+    write_file(shard_list_of(partial, job_.rank()), shards.dump());
+    exchange("");
+    if (leads) {
+      complete(partial, manifest, model_files);
+      publish(partial, finished);
+      if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last);
+    }
+    exchange("");
+  } catch (const std::exception& error) {
+    // What was written may be what fills the disk. Removing it fails the other ranks' writes too,
+    // so the cause is posted first.
+    job_.fail(error);
     std::error_code ignored;
-    if (std::uncaught_exceptions() > exceptions) remove_all(partial, ignored);
-  });
-  if (leads) {
-    if (exists(finished)) throw Error("cannot save {}: it exists already", finished.string());
-    create_directories(partial / "model");
+    remove_all(partial, ignored);
+    throw;
   }
-  manifest.save_id = exchange(leads ? new_save_id() : "").front();
-  manifest.ranks = job_.size();
-
-  Json own_files = Json::array();
-  for (const auto& [kind, holdings] : state) {
-    if (holdings.empty()) continue;
-    SafetensorsHeader header{.metadata = {{"save_id", manifest.save_id}}};
-    for (const Holding& holding : holdings) {
-      header.tensors.push_back(
-          {std::to_string(header.tensors.size()), holding.data.dtype(), {holding.data.size()}});
-    }
-    RecordedFile file(partial, formatted("{}-{:05}.safetensors", name_of(kind), job_.rank()));
-    const std::string opening = encode_safetensors_header(header).bytes;
-    file.append(opening.data(), std::ssize(opening));
-    drain(holdings, [&](const Slice& slice, DType dtype, const void* data) {
-      file.append(data, slice.size() * size_of(dtype));
-    });
-    FileRecord record = file.close();
-    record.state = kind;
-    for (const Holding& holding : holdings) record.slices.push_back(holding.slice);
-    own_files.push_back(file_record_to_json(record));
-  }
-
-  // The lists of slices go through files: they can be larger than the store takes.
-  const auto list_of = [&](int rank) { return partial / formatted("files-{}.json", rank); };
-  write_file(list_of(job_.rank()), own_files.dump());
-  exchange("");
-  if (leads) {
-    Json files = Json::array();
-    for (int rank = 0; rank < job_.size(); ++rank) {
-      for (Json& record : Json::parse(read_text_file(list_of(rank))))
-        files.push_back(std::move(record));
-      remove(list_of(rank));
-    }
-    for (const auto& [name, contents] : model_files) {
-      RecordedFile file(partial, "model/" + name);
-      file.append(contents.data(), std::ssize(contents));
-      files.push_back(file_record_to_json(file.close()));
-    }
-    File::open_folder(partial / "model").sync();
-    write_file(partial / kManifestFile, encode_manifest(manifest, files));
-    publish(partial, finished);
-    if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last);
-  }
-  exchange("");
 }
 
 }  // namespace zerotrain

@@ -22,27 +22,26 @@ struct SaveOptions {
 // files from there, on a thread; rank 0 then adds the manifest and publishes the folder.
 class CheckpointWriter {
  public:
+  // Passes all the holdings to a sink, in order.
+  using Drain = std::function<void(const std::vector<Holding>&, const SliceSink&)>;
+
   CheckpointWriter(Job& job, Ledger& ledger, SaveOptions options, Log& log);
   ~CheckpointWriter();
 
   // Collective. Waits for the save before, but not for this one, unless there is no room for a
   // snapshot. `state` must hold each element once over all ranks, and be alike in every call.
-  void save(Manifest manifest, const std::map<std::string, std::string>& model_files,
-            StateHoldings state);
+  void save(Manifest manifest, const ModelFiles& model_files, StateHoldings state);
 
-  // Throws what a save has failed with, without waiting.
+  // A save that fails stops the whole job at once. This throws its error, without waiting.
   void check();
   // Returns once the last save is published.
   void finish();
 
  private:
-  // Passes all the holdings to a sink, in order.
-  using Drain = std::function<void(const std::vector<Holding>&, const SliceSink&)>;
-
   bool reserve_snapshot(const StateHoldings& state);
   StateHoldings take_snapshot(StateHoldings state);
-  void write(Manifest manifest, const std::map<std::string, std::string>& model_files,
-             const StateHoldings& state, const Drain& drain);
+  void write(Manifest manifest, const ModelFiles& model_files, const StateHoldings& state,
+             const Drain& drain);
   std::vector<std::string> exchange(const std::string& value) {
     return job_.exchange(channel_, rounds_++, value);
   }

@@ -54,8 +54,8 @@ const std::vector<std::string>& companion_file_names() {
   return kNames;
 }
 
-std::map<std::string, std::string> read_companion_files(const Path& folder) {
-  std::map<std::string, std::string> files;
+ModelFiles read_companion_files(const Path& folder) {
+  ModelFiles files;
   for (const std::string& name : companion_file_names()) {
     if (!exists(folder / name)) continue;
     files[name] = name.ends_with(".json") ? read_text_file(folder / name)

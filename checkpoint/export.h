@@ -14,17 +14,20 @@ struct ExportedTensor {
   DType dtype = DType::kFp32;
 };
 
+// The contents of config.json, the tokenizer's files and so on, by name.
+using ModelFiles = std::map<std::string, std::string>;
+
 // All of a Hugging Face folder but the values of its weights.
 struct ModelDescription {
   std::vector<ExportedTensor> tensors;
-  std::map<std::string, std::string> files;  // config.json, the tokenizer's and so on, by name
+  ModelFiles files;
 
   // Converts every tensor, and says so in config.json.
   void set_dtype(DType dtype);
 };
 
 // Reads those files from a model's folder.
-std::map<std::string, std::string> read_companion_files(const Path& folder);
+ModelFiles read_companion_files(const Path& folder);
 const std::vector<std::string>& companion_file_names();
 
 constexpr int64_t kDefaultShardBytes = 5'000'000'000;

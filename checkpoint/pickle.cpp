@@ -1,6 +1,5 @@
 #include "checkpoint/pickle.h"
 
-#include <cstring>
 #include <unordered_map>
 #include <utility>
 
@@ -165,7 +164,7 @@ class Machine {
   template <class Number>
   Number read() {
     Number number = 0;
-    std::memcpy(&number, take(sizeof number).data(), sizeof number);
+    take(sizeof number).copy(reinterpret_cast<char*>(&number), sizeof number);
     return number;
   }
 

@@ -12,11 +12,6 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 reports overlapping copies inside std::string's operator+ (GCC bug 105651).
   target_compile_options(zerotrain_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
 endif()
-if(ZEROTRAIN_SANITIZE)
-  target_compile_options(zerotrain_options INTERFACE
-    "$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${ZEROTRAIN_SANITIZE};-fno-sanitize-recover=all;-g1>")
-  target_link_options(zerotrain_options INTERFACE -fsanitize=${ZEROTRAIN_SANITIZE})
-endif()
 
 # For the few files outside kernels/cpu whose loops run over every byte or token.
 function(zerotrain_hot_sources)

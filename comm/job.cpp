@@ -195,6 +195,11 @@ Failure Job::fail(const std::exception& error) {
     } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): then our own error is all we know
     }
   }
+  {
+    const std::scoped_lock lock(mutex_);
+    if (!first_failure_) first_failure_ = failure;
+    failure = *first_failure_;
+  }
   cancel();
   return failure;
 }

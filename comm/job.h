@@ -72,7 +72,7 @@ class Job {
   void cancel();
 
   // Tells all ranks that this one cannot go on. Returns the job's first failure, which is the one
-  // to show: the errors that follow it are mostly its echoes.
+  // to show: the errors that follow it are mostly its echoes. Safe from any thread.
   Failure fail(const std::exception& error);
 
  private:
@@ -87,6 +87,7 @@ class Job {
   int64_t prefixes_ = 0;
   std::mutex mutex_;
   std::vector<std::weak_ptr<Transport>> transports_;  // guarded by mutex_
+  std::optional<Failure> first_failure_;              // guarded by mutex_
   std::jthread watchdog_;
 };
 

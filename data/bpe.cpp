@@ -28,7 +28,7 @@ Bpe::Bpe(const Json& model) : whole_words_first_(model.value("ignore_merges", fa
   for (const char* key :
        {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
     const Json value = model.value(key, Json());
-    if (!value.is_null() && value != "" && value != false && value != 0) {
+    if (!value.is_null() && value != Json("") && value != false && value != 0) {
       throw InputError("model.{} is {}, which zerotrain does not implement", key, excerpt(value));
     }
   }

@@ -75,7 +75,7 @@ std::string flag_key(std::string_view name) {
 
 void require_flag(const Config& config, std::string_view name) {
   const Json& value = config.value(flag_key(name));
-  if (value.empty() || value == "") throw InputError("--{} is required", name);
+  if (value.empty() || value == Json("")) throw InputError("--{} is required", name);
 }
 
 bool move_flag(Config& config, const std::string& name, const std::string& key, Log& log) {

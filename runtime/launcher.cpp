@@ -124,7 +124,9 @@ std::optional<Failure> launch_ranks(const Launch& launch) {
       // A rank that could report its own error has done so, and that report stands.
       if (status != 0) Failure::post(store, describe_end(rank, status, launch.stop_requests() > 0));
     });
-    if (!failure && (failure = Failure::posted(store))) deadline = Clock::now() + kGracePeriod;
+    if (failure) continue;
+    failure = Failure::posted(store);
+    if (failure) deadline = Clock::now() + kGracePeriod;
   }
   return failure;
 }

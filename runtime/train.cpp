@@ -276,7 +276,8 @@ class Training {
 TrainingOutcome train(Config config, Job& job, Observer& observer) {
   const RunOptions run(config);
   // Before a download, which may take long.
-  if (job.rank() == 0) OutputFolder::check(run.output, {.overwrite = run.overwrite, .resume = run.resumes_in_place()});
+  if (job.rank() == 0)
+    OutputFolder::check(run.output, {.overwrite = run.overwrite, .resume = run.resumes_in_place()});
   return Training(config, run, job, observer).run();
 }
 

@@ -14,6 +14,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.xdist_group("deepspeed")
+
 UNTIED = "llama-untied-biased"
 # AutoTP cases come last, since DeepSpeed keeps its groups for the life of the process.
 CASES = {
