@@ -105,6 +105,7 @@ def peer_environment(workload: Workload) -> dict[str, str]:
     """The peers at their best: tcmalloc is worth 15 to 30% to them on a CPU."""
     env = {"OMP_NUM_THREADS": str(threads(workload)), "GLOO_SOCKET_IFNAME": "lo"}
     env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for ninja
+    env["PYTHONDONTWRITEBYTECODE"] = ""  # or every start may compile all of torch again
     if workload.device == "cpu":
         tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
         if tcmalloc is None:
