@@ -3,6 +3,10 @@
 
 include(FetchContent)
 find_package(Threads REQUIRED)
+# Our kernels share LibTorch's thread pool, so they link the OpenMP runtime that it ships.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND EXISTS ${torch_dir}/lib/libgomp.so.1)
+  set(OpenMP_gomp_LIBRARY ${torch_dir}/lib/libgomp.so.1 CACHE FILEPATH "" FORCE)
+endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Builds `name` from its release archive.
