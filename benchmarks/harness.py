@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import threading
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,11 +15,16 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 ZEROTRAIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", HERE.parent / "build"), "bin", "zerotrain")
 
-# name: (model type, vocabulary, width, MLP width, layers, heads, key-value heads)
+GIB = 2**30
+
+# name: (model type, vocabulary, width, MLP width, layers, heads, key-value heads, tied head)
 SHAPES = {
-    "50m": ("llama", 32000, 512, 1408, 11, 8, 4),
-    "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3),
-    "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2),
+    "50m": ("llama", 32000, 512, 1408, 11, 8, 4, True),
+    "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3, True),
+    "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2, True),
+    "untied-100m": ("llama", 4096, 576, 1536, 30, 9, 3, False),
+    "untied-1b": ("llama", 8192, 2048, 5632, 22, 32, 4, False),
+    "6b": ("llama", 64000, 4096, 11008, 32, 32, 4, False),
 }
 
 
@@ -38,6 +44,13 @@ class Workload:
     def tokens_per_step(self) -> int:
         return self.ranks * self.micro_batch * self.length
 
+    @property
+    def parameters(self) -> int:
+        """Without norms and biases."""
+        _, vocabulary, width, mlp_width, layers, heads, kv_heads, tied = SHAPES[self.shape]
+        layer = 2 * width + 2 * width * kv_heads // heads + 3 * mlp_width
+        return width * (layers * layer + vocabulary * (1 if tied else 2))
+
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
 
@@ -51,12 +64,13 @@ class Workload:
             "zero_optimization": {"stage": stage},
         }
 
-    def prepare(self) -> None:
-        """Writes a model with random weights, and random samples of full length."""
+    def describe(self) -> None:
+        """Writes the model's config.json, and random samples of full length."""
         keys = ["model_type", "vocab_size", "hidden_size", "intermediate_size"]
         keys += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+        keys += ["tie_word_embeddings"]
         config = dict(zip(keys, SHAPES[self.shape], strict=True))
-        config |= {"tie_word_embeddings": True, "max_position_embeddings": 8192}
+        config |= {"max_position_embeddings": 8192}
         self.path("shape").mkdir(parents=True)
         self.path("shape/config.json").write_text(json.dumps(config))
         rng = random.Random(0)
@@ -64,6 +78,10 @@ class Workload:
             for _ in range(self.steps * self.ranks * self.micro_batch):
                 ids = [rng.randrange(SHAPES[self.shape][1]) for _ in range(self.length)]
                 print(json.dumps({"input_ids": ids}), file=data)
+
+    def prepare(self) -> None:
+        """Also writes the model, with random weights."""
+        self.describe()
         flags = ["--model", self.path("shape"), "--from-scratch", "--max-steps", 0]
         flags += ["--data", self.path("data.jsonl"), "--output", self.path("start")]
         measure([ZEROTRAIN, "train", *flags, "--device", "cpu", "--dtype", self.dtype])
@@ -78,8 +96,14 @@ class Usage:
 @dataclass(frozen=True)
 class Result:
     usage: Usage
-    # For each step: "loss", "step_time_s" and, if a save came before it, "save_stall_s".
+    # For each step: "loss", "step_time_s", "optimizer_s" and, if a save came before it,
+    # "save_stall_s".
     steps: list[dict[str, float]]
+    seconds_to_first_step: float  # from the launch to its end
+
+
+def read_metrics(output: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
 def measure(command: list[Any], env: dict[str, str] | None = None) -> Usage:
@@ -123,6 +147,19 @@ def threads(workload: Workload) -> int:
 def run(contestant: str, workload: Workload) -> Result:
     """Trains as "zerotrain-N", or as one of the peers in peer.py. Its files go under its name."""
     output = workload.path(contestant)
+    metrics = output / "metrics.jsonl"
+    metrics.unlink(missing_ok=True)
+    (output / "config.json").unlink(missing_ok=True)
+    start = time.perf_counter()
+    first_step = []
+
+    def wait_for_first_step() -> None:
+        while not (metrics.exists() and metrics.stat().st_size > 0):
+            time.sleep(0.02)
+        first_step.append(time.perf_counter() - start)
+
+    watcher = threading.Thread(target=wait_for_first_step, daemon=True)
+    watcher.start()
     if contestant.startswith("zerotrain"):
         config = workload.path("config.json")
         config.write_text(json.dumps(workload.config(int(contestant[-1]))))
@@ -130,6 +167,7 @@ def run(contestant: str, workload: Workload) -> Result:
         flags += ["--data", workload.path("data.jsonl"), "--no-shuffle", "--overwrite"]
         flags += ["--device", workload.device, "--nproc", workload.ranks]
         flags += ["--threads", threads(workload), "--seq-len", workload.length]
+        flags += ["--set", "wall_clock_breakdown=true", "--peak-tflops", 1, "--no-export"]
         if workload.save_steps:
             flags += ["--save-steps", workload.save_steps]
         usage = measure([ZEROTRAIN, "train", *flags])
@@ -138,8 +176,8 @@ def run(contestant: str, workload: Workload) -> Result:
         launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={workload.ranks}"]
         peer = [HERE / "peer.py", contestant, json.dumps(asdict(workload))]
         usage = measure([*launch, *peer], peer_environment(workload))
-    lines = (output / "metrics.jsonl").read_text().splitlines()
-    return Result(usage, [json.loads(line) for line in lines])
+    watcher.join()
+    return Result(usage, read_metrics(output), first_step[0])
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

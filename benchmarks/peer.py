@@ -17,7 +17,8 @@ from harness import Workload
 
 @dataclass
 class Trainer:
-    step: Callable[[Any], Any]  # from token ids to the loss
+    backward: Callable[[Any], Any]  # with forward, from token ids to the loss
+    update: Callable[[], Any]
     save: Callable[[Path], Any]
 
 
@@ -36,13 +37,12 @@ def deepspeed_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     engine = deepspeed.initialize(model=load_model(workload, dtype), config=config)[0]
 
-    def step(ids: Any) -> Any:
+    def backward(ids: Any) -> Any:
         loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
         engine.backward(loss)
-        engine.step()
         return loss
 
-    return Trainer(step, engine.save_checkpoint)
+    return Trainer(backward, engine.step, engine.save_checkpoint)
 
 
 def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
@@ -63,19 +63,21 @@ def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
     settings = workload.config(3)["optimizer"]["params"]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **settings)
 
-    def step(ids: Any) -> Any:
+    def backward(ids: Any) -> Any:
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
+        return loss
+
+    def update() -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss
 
     def save(folder: Path) -> None:
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         checkpoint.save(state, checkpoint_id=folder)
 
-    return Trainer(step, save)
+    return Trainer(backward, update, save)
 
 
 def main(name: str, workload: Workload) -> None:
@@ -89,25 +91,26 @@ def main(name: str, workload: Workload) -> None:
     lines = workload.path("data.jsonl").read_text().splitlines()
     samples = torch.tensor([json.loads(line)["input_ids"] for line in lines])
     batches = samples.view(workload.steps, workload.ranks, workload.micro_batch, -1)
-    metrics = []
+    workload.path(name).mkdir(exist_ok=True)
     stall: dict[str, float] = {}
     for step, ids in enumerate(batches[:, dist.get_rank()].to(workload.device), 1):
         start = time.perf_counter()
-        loss = trainer.step(ids).detach().float()
+        loss = trainer.backward(ids).detach().float()
+        update_start = time.perf_counter()
+        trainer.update()
         dist.all_reduce(loss)
-        metrics.append({"loss": loss.item() / workload.ranks} | stall)
-        metrics[-1]["step_time_s"] = time.perf_counter() - start
+        metrics = {"loss": loss.item() / workload.ranks} | stall
+        metrics["optimizer_s"] = time.perf_counter() - update_start
+        metrics["step_time_s"] = time.perf_counter() - start
+        if dist.get_rank() == 0:
+            with (workload.path(name) / "metrics.jsonl").open("a") as file:
+                print(json.dumps(metrics), file=file)
         stall = {}
         if workload.save_steps and step % workload.save_steps == 0:
             start = time.perf_counter()
             trainer.save(workload.path(name) / f"step-{step}")
             dist.barrier()
             stall = {"save_stall_s": time.perf_counter() - start}
-
-    if dist.get_rank() == 0:
-        workload.path(name).mkdir(exist_ok=True)
-        text = "".join(json.dumps(line) + "\n" for line in metrics)
-        (workload.path(name) / "metrics.jsonl").write_text(text)
     dist.destroy_process_group()
 
 

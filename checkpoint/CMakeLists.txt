@@ -1,8 +1,9 @@
 zerotrain_layer(checkpoint
-  SOURCES checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp deepspeed_import.cpp
-          export.cpp hub.cpp manifest.cpp pickle.cpp
-           pretrained.cpp safetensors.cpp tensor_store.cpp torch_file.cpp transfer.cpp
+  SOURCES adapter.cpp checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp deepspeed_import.cpp
+          export.cpp hub.cpp manifest.cpp pickle.cpp pretrained.cpp quantized_load.cpp safetensors.cpp
+          stored_model.cpp tensor_store.cpp torch_file.cpp transfer.cpp
   USES zero data)
+zerotrain_hot_sources(quantized_load.cpp)
 
 if(CURL_FOUND)
   target_sources(zerotrain_checkpoint PRIVATE http.cpp)

@@ -83,16 +83,20 @@ void Checkpoint::verify(std::optional<StateKind> only, int part, int parts) cons
   }
 }
 
-TensorStore Checkpoint::open(StateKind kind) const {
-  std::vector<StoredSlice> slices;
-  for (const FileRecord& record : manifest_.files) {
-    if (record.state == kind) std::ranges::move(slices_in(record), std::back_inserter(slices));
-  }
-  return TensorStore(std::move(slices));
+void Checkpoint::check_base(const std::string& fingerprint, const std::string& base_name) const {
+  if (fingerprint == manifest_.base_fingerprint) return;
+  throw InputError(
+      "{} holds only what was trained, and {} is another model than the one that it was trained "
+      "from, {}. Give that one as --model",
+      folder_.string(), base_name, manifest_.base_model);
 }
 
-ModelDescription Checkpoint::describe_model() const {
-  return {manifest_.tensors, read_companion_files(model_folder())};
+std::vector<StoredSlice> Checkpoint::slices(StateKind kind) const {
+  std::vector<StoredSlice> all;
+  for (const FileRecord& record : manifest_.files) {
+    if (record.state == kind) std::ranges::move(slices_in(record), std::back_inserter(all));
+  }
+  return all;
 }
 
 }  // namespace zerotrain

@@ -25,10 +25,12 @@ class Checkpoint {
   // job can divide this among themselves.
   void verify(std::optional<StateKind> only = std::nullopt, int part = 0, int parts = 1) const;
 
-  // Opens only the files of that kind.
-  TensorStore open(StateKind kind) const;
+  // Throws InputError unless the weights that it was trained from had this fingerprint.
+  void check_base(const std::string& fingerprint, const std::string& base_name) const;
 
-  ModelDescription describe_model() const;
+  // These open only the files of that kind.
+  std::vector<StoredSlice> slices(StateKind kind) const;
+  TensorStore open(StateKind kind) const { return TensorStore(slices(kind)); }
 
  private:
   std::shared_ptr<const File> open_file(const FileRecord& record) const;

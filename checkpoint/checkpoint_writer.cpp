@@ -126,7 +126,7 @@ bool CheckpointWriter::reserve_snapshot(const StateHoldings& state) {
   snapshot_.emplace();
   try {
     if (4 * words <= limit)
-      snapshot_ = ledger_.allocate(Category::kStaging, words, DType::kFp32, Memory::kPinned);
+      snapshot_ = ledger_.allocate({.count = words, .place = {Memory::kHost}});
   } catch (const CapacityError&) {  // NOLINT(bugprone-empty-catch): noted below
   }
   if (!snapshot_->defined()) {
@@ -148,7 +148,7 @@ StateHoldings CheckpointWriter::take_snapshot(StateHoldings state) {
                               .reinterpret(holding.data.dtype())
                               .slice({0, holding.data.size()});
       word += words_of(holding);
-      ledger_.device().download().copy(copy, std::exchange(holding.data, copy));
+      ledger_.device().copy(copy, std::exchange(holding.data, copy));
     }
   }
   return state;

@@ -66,12 +66,13 @@ ModelFiles read_companion_files(const Path& folder) {
 
 ModelWriter::ModelWriter(const ModelDescription& model, Path folder, int64_t shard_bytes)
     : model_(model), folder_(std::move(folder)), partial_(with_suffix(folder_, ".partial")) {
-  const auto divided = divide(model.tensors, shard_bytes);
+  const auto divided = divide(model.tensors, model.single_file.empty() ? shard_bytes : INT64_MAX);
   Json weight_map;
   int64_t total_bytes = 0;
   for (const std::vector<ExportedTensor>& tensors : divided) {
     const std::string file_name =
-        divided.size() == 1
+        !model.single_file.empty() ? model.single_file
+        : divided.size() == 1
             ? "model.safetensors"
             : formatted("model-{:05}-of-{:05}.safetensors", shards_.size() + 1, divided.size());
     SafetensorsHeader header{.metadata = {{"format", "pt"}}};
@@ -134,21 +135,25 @@ void ModelWriter::publish() const {
   remove_all(replaced, ignored);
 }
 
-void write_model(const ModelDescription& model, const TensorStore& source, const Path& folder,
+void copy_tensor(const ExportedTensor& tensor, const SliceSource& source, const TensorStore& target,
+                 int part, int parts) {
+  constexpr int64_t kPieceElements = int64_t{1} << 19;
+  const Slice whole = Slice::whole(tensor.name, tensor.shape);
+  const Range own = even_share(whole.size(), parts, part);
+  std::vector<std::byte> bytes(std::min(own.size(), kPieceElements) * size_of(tensor.dtype));
+  for (int64_t begin = own.begin; begin < own.end; begin += kPieceElements) {
+    const Slice piece = whole.subslice({begin, std::min(begin + kPieceElements, own.end)});
+    source(piece, tensor.dtype, bytes.data());
+    target.write(piece, tensor.dtype, bytes.data());
+  }
+}
+
+void write_model(const ModelDescription& model, const SliceSource& source, const Path& folder,
                  int64_t shard_bytes) {
-  constexpr int64_t kPieceElements = int64_t{1} << 21;
   ModelWriter writer(model, folder, shard_bytes);
   writer.create();
   const TensorStore target = writer.open();
-  std::vector<std::byte> piece(kPieceElements * size_of(DType::kFp64));
-  for (const ExportedTensor& tensor : model.tensors) {
-    const Slice whole = Slice::whole(tensor.name, tensor.shape);
-    for (int64_t begin = 0; begin < whole.size(); begin += kPieceElements) {
-      const Slice part = whole.subslice({begin, std::min(begin + kPieceElements, whole.size())});
-      source.read(part, tensor.dtype, piece.data());
-      target.write(part, tensor.dtype, piece.data());
-    }
-  }
+  for (const ExportedTensor& tensor : model.tensors) copy_tensor(tensor, source, target);
   writer.sync();
   writer.publish();
 }

@@ -12,6 +12,7 @@ struct ExportedTensor {
   Shape shape;
   std::string stored_name;
   DType dtype = DType::kFp32;
+  bool frozen = false;  // then a checkpoint has none of its elements
 };
 
 // The contents of config.json, the tokenizer's files and so on, by name.
@@ -21,6 +22,7 @@ using ModelFiles = std::map<std::string, std::string>;
 struct ModelDescription {
   std::vector<ExportedTensor> tensors;
   ModelFiles files;
+  std::string single_file;  // the one file for all weights, if it is not the usual shards
 
   // Converts every tensor, and says so in config.json.
   void set_dtype(DType dtype);
@@ -62,7 +64,11 @@ class ModelWriter {
 };
 
 // Copies the whole model from `source` in one process, a few megabytes at a time.
-void write_model(const ModelDescription& model, const TensorStore& source, const Path& folder,
+void write_model(const ModelDescription& model, const SliceSource& source, const Path& folder,
                  int64_t shard_bytes = kDefaultShardBytes);
+
+// Copies part `part` of `parts` of a tensor, in the same way.
+void copy_tensor(const ExportedTensor& tensor, const SliceSource& source, const TensorStore& target,
+                 int part = 0, int parts = 1);
 
 }  // namespace zerotrain

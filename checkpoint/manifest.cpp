@@ -20,7 +20,7 @@ void expect(bool condition, std::string_view what) {
 ExportedTensor tensor_from(const Json& json) {
   const std::optional<DType> dtype = parse_dtype(json.at("export_dtype").get<std::string>());
   ExportedTensor tensor{json.at("name"), json.at("shape"), json.at("export_name"),
-                        dtype.value_or(DType::kFp64)};
+                        dtype.value_or(DType::kFp64), json.value("frozen", false)};
   expect(json.at("export_dtype") == name_of(tensor.dtype), "type");
   int64_t count = 1;
   for (const int64_t size : tensor.shape) {
@@ -75,7 +75,8 @@ Manifest manifest_from(const Json& json) {
                data.at("seed"),
                data.at("shuffled"),
                {data.at("epoch"), data.at("sample")}},
-      .base_fingerprint = json.at("base_fingerprint")};
+      .base_fingerprint = json.at("base_fingerprint"),
+      .base_model = json.value("base_model", "")};
   const DataPosition& position = manifest.data.position;
   expect(position.epoch >= 0 && position.sample >= 0 &&
              position.sample < std::max<int64_t>(manifest.data.samples, 1),
@@ -119,6 +120,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                        {"shape", tensor.shape},
                        {"export_name", tensor.stored_name},
                        {"export_dtype", name_of(tensor.dtype)}});
+    if (tensor.frozen) tensors.back()["frozen"] = true;
   }
   const LossScaler::State& scaler = manifest.engine.loss_scaler;
   const DataProgress& data = manifest.data;
@@ -140,9 +142,11 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                        {"epoch", data.position.epoch},
                        {"sample", data.position.sample}}},
                      {"base_fingerprint", manifest.base_fingerprint},
+                     {"base_model", manifest.base_model},
                      {"tensors", tensors},
                      {"files", files}};
-  const std::string covered = formatted("\",{}\n", json.dump().substr(1));
+  const std::string covered =
+      formatted("\",{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(1));
   return formatted("{}{}{}", kOpening, Checksum().add(covered).hex(), covered);
 }
 

@@ -36,8 +36,11 @@ struct Manifest {
   EngineProgress engine;
   DataProgress data;
   std::string base_fingerprint;  // of the weights that the run started from; empty from scratch
+  std::string base_model;        // where those were
   std::vector<ExportedTensor> tensors;
   std::vector<FileRecord> files;
+
+  bool needs_base() const { return std::ranges::any_of(tensors, &ExportedTensor::frozen); }
 };
 
 Json file_record_to_json(const FileRecord& record);

@@ -44,29 +44,38 @@ std::vector<std::string> files_in_index(const Path& index_file) {
   return {files.begin(), files.end()};
 }
 
-std::vector<StoredSlice> list_stored_tensors(const Path& folder) {
-  std::vector<std::string> files = {kSafetensorsFile};
-  if (!exists(folder / kSafetensorsFile)) {
-    if (!exists(folder / kSafetensorsIndex)) {
-      throw InputError(
-          "{} has no {} or {}. Save the model as safetensors, or start from random weights "
-          "with --from-scratch",
-          folder.string(), kSafetensorsFile, kSafetensorsIndex);
-    }
-    files = files_in_index(folder / kSafetensorsIndex);
+bool has_stored_tensors(const Path& folder) {
+  return exists(folder / kSafetensorsFile) || exists(folder / kSafetensorsIndex);
+}
+
+std::vector<StoredSlice> list_tensors_in(const Path& file) {
+  const auto opened = std::make_shared<File>(File::open_for_reading(file));
+  std::vector<StoredSlice> tensors;
+  for (const TensorEntry& entry : read_safetensors_header(*opened).tensors) {
+    if (entry.dtype)
+      tensors.push_back(
+          {Slice::whole(entry.name, entry.shape), *entry.dtype, opened, entry.offset});
   }
+  return tensors;
+}
+
+std::vector<StoredSlice> list_stored_tensors(const Path& folder) {
+  if (!has_stored_tensors(folder)) {
+    throw InputError(
+        "{} has no {} or {}. Save the model as safetensors, or start from random weights with "
+        "--from-scratch",
+        folder.string(), kSafetensorsFile, kSafetensorsIndex);
+  }
+  if (exists(folder / kSafetensorsFile)) return list_tensors_in(folder / kSafetensorsFile);
   std::vector<StoredSlice> tensors;
   std::map<std::string, std::string> file_of_tensor;
-  for (const std::string& name : files) {
-    const auto file = std::make_shared<File>(File::open_for_reading(folder / name));
-    for (const TensorEntry& entry : read_safetensors_header(*file).tensors) {
-      if (const auto [other, is_new] = file_of_tensor.emplace(entry.name, name); !is_new) {
+  for (const std::string& name : files_in_index(folder / kSafetensorsIndex)) {
+    for (StoredSlice& tensor : list_tensors_in(folder / name)) {
+      if (const auto [other, is_new] = file_of_tensor.emplace(tensor.slice.tensor, name); !is_new) {
         throw InputError("{}: the tensor {} is in both {} and {}; keep one", folder.string(),
-                         entry.name, other->second, name);
+                         other->first, other->second, name);
       }
-      if (entry.dtype)
-        tensors.push_back(
-            {Slice::whole(entry.name, entry.shape), *entry.dtype, file, entry.offset});
+      tensors.push_back(std::move(tensor));
     }
   }
   return tensors;

@@ -13,7 +13,10 @@ constexpr const char* kSafetensorsIndex = "model.safetensors.index.json";
 // The files that an index lists. Throws InputError for one outside the index's folder.
 std::vector<std::string> files_in_index(const Path& index_file);
 
-// Every floating-point tensor in the folder's safetensors files. Reads only their headers.
+bool has_stored_tensors(const Path& folder);
+
+// Every floating-point tensor in a safetensors file, or in a folder's. They read only headers.
+std::vector<StoredSlice> list_tensors_in(const Path& file);
 std::vector<StoredSlice> list_stored_tensors(const Path& folder);
 
 struct PretrainedWeights {

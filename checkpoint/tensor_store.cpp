@@ -58,13 +58,6 @@ const StoredSlice* TensorStore::find(const std::string& tensor) const {
   return found == tensors_.end() ? nullptr : &found->second.front().stored;
 }
 
-std::vector<std::string> TensorStore::names() const {
-  std::vector<std::string> all;
-  all.reserve(tensors_.size());
-  for (const auto& [name, entries] : tensors_) all.push_back(name);
-  return all;
-}
-
 template <class Visit>
 void TensorStore::for_each_overlap(const Slice& slice, const Visit& visit) const {
   if (slice.size() == 0) return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -9,6 +10,9 @@
 #include "core/slice.h"
 
 namespace zerotrain {
+
+using SliceSource = std::function<void(const Slice& slice, DType dtype, void* target)>;
+using SliceSink = std::function<void(const Slice& slice, DType dtype, const void* source)>;
 
 // A slice whose elements lie one after another in a file.
 struct StoredSlice {
@@ -29,7 +33,12 @@ class TensorStore {
 
   // Any one slice of a tensor, for its shape and type; null if there is none.
   const StoredSlice* find(const std::string& tensor) const;
-  std::vector<std::string> names() const;
+  // Adds the tensors of `other` that this store has no part of.
+  void fill_in_from(const TensorStore& other) {
+    tensors_.insert(other.tensors_.begin(), other.tensors_.end());
+  }
+  // It reads from this store, which must outlive it.
+  SliceSource source() const { return std::bind_front(&TensorStore::read, this); }
 
   // These touch only the bytes that `slice` needs, and convert between types. They throw if the
   // store lacks part of it.

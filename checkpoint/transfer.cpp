@@ -16,7 +16,7 @@ std::vector<Piece> pieces_of(const std::vector<Holding>& holdings, Ledger& ledge
   for (const Holding& holding : holdings) longest = std::max(longest, holding.slice.size());
   longest = std::min(longest, kStagingElements);
   const auto allocate = [&] {
-    return ledger.allocate(Category::kStaging, longest, DType::kFp32, Memory::kPinned);
+    return ledger.allocate({.count = longest, .place = {Memory::kHost}});
   };
   const std::array staging = {allocate(), allocate()};
 
@@ -39,15 +39,14 @@ void fill_holdings(const std::vector<Holding>& holdings, const SliceSource& sour
   for (const auto& [holding, staging] : pieces_of(holdings, ledger)) {
     staging.wait();
     source(holding.slice, staging.dtype(), staging.tensor().data_ptr());
-    ledger.device().upload().copy(holding.data, staging);
+    ledger.device().copy(holding.data, staging);
   }
 }
 
 void drain_holdings(const std::vector<Holding>& holdings, const SliceSink& sink, Ledger& ledger) {
   const std::vector<Piece> pieces = pieces_of(holdings, ledger);
   const auto start = [&](size_t i) {
-    if (i < pieces.size())
-      ledger.device().download().copy(pieces[i].staging, pieces[i].holding.data);
+    if (i < pieces.size()) ledger.device().copy(pieces[i].staging, pieces[i].holding.data);
   };
   start(0);
   for (size_t i = 0; i < pieces.size(); ++i) {

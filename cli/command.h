@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "runtime/commands.h"
+#include "runtime/flags.h"
 
 namespace zerotrain::cli {
 
@@ -36,6 +37,15 @@ Command eval_command();
 Command generate_command();
 Command consolidate_command();
 Command inspect_command();
+Command plan_command();
+Command bench_command();
+
+Option option_for(const Flag& flag);
+// Adds --config, --set and the flags marked `flags`, which `config_of` then reads.
+Command with_config_flags(Command command, unsigned flags);
+Config config_of(const Invocation& invocation, Log& log);
+
+Path own_program();
 
 // What one rank of a command does.
 using RankBody = std::function<void(const Invocation&, Config, Job&, Console&)>;

@@ -91,7 +91,7 @@ void Console::download_progress(const std::string& file, int64_t bytes, int64_t 
 }
 
 void Console::training_started(int64_t first_step, int64_t total_steps) {
-  training_start_ = Clock::now();
+  training_start_ = last_breakdown_ = Clock::now();
   first_step_ = first_step;
   total_steps_ = total_steps;
   // Until now there was nothing to save. A second Ctrl-C ends the job at once: through the launcher
@@ -105,14 +105,29 @@ void Console::step_done(const Json& metrics) {
   const double elapsed = std::chrono::duration<double>(Clock::now() - training_start_).count();
   const double left = elapsed / static_cast<double>(step - first_step_ + 1) *
                       static_cast<double>(total_steps_ - step);
-  status(formatted("step {}/{}  loss {:.4f}  lr {:.2e}  {:.0f} tokens/s  {}  {} left{}", step,
-                   total_steps_, metrics["loss"].get<double>(), metrics["lr"].get<double>(),
-                   metrics["tokens_per_s"].get<double>(), human_bytes(metrics["peak_memory_bytes"]),
-                   duration_text(left), metrics["skipped"] == true ? "  (skipped)" : ""),
-         step == first_step_ || step == total_steps_);
+  status(
+      formatted("step {}/{}  loss {:.4f}  lr {:.2e}  {:.0f} tokens/s  {}  {} left{}", step,
+                total_steps_, metrics["loss"].get<double>(), metrics["lr"].get<double>(),
+                metrics["tokens_per_s"].get<double>(), human_bytes(metrics["peak_reserved_bytes"]),
+                duration_text(left), metrics["skipped"] == true ? "  (skipped)" : ""),
+      step == first_step_ || step == total_steps_);
+  if (metrics.contains("mfu")) show_breakdown(metrics);
   if (metrics.contains("eval_loss"))
     note(
         formatted("held-out loss after step {}: {:.4f}", step, metrics["eval_loss"].get<double>()));
+}
+
+// At most every ten seconds, so that it does not bury the rest.
+void Console::show_breakdown(const Json& metrics) {
+  if (metrics["step"] != total_steps_ && Clock::now() - last_breakdown_ < 10s) return;
+  last_breakdown_ = Clock::now();
+  const auto milliseconds = [&](const char* key) { return 1e3 * metrics[key].get<double>(); };
+  note(formatted(
+      "step {} took {:.1f} ms: compute {:.1f}, exposed communication {:.1f}, optimizer {:.1f}, "
+      "data {:.1f}; MFU {:.1f}%",
+      metrics["step"].get<int64_t>(), milliseconds("step_time_s"), milliseconds("compute_s"),
+      milliseconds("exposed_communication_s"), milliseconds("optimizer_s"), milliseconds("data_s"),
+      100 * metrics["mfu"].get<double>()));
 }
 
 void Console::text_generated(std::string_view text) {

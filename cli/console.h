@@ -35,12 +35,14 @@ class Console final : public Observer {
   // `important`, it is dropped when it follows the last too closely.
   void status(const std::string& text, bool important);
   void end_status_line();
+  void show_breakdown(const Json& metrics);
 
   bool speaks_;
   bool terminal_;
   bool streams_text_ = false;
   bool status_line_open_ = false;
   Clock::time_point last_status_;
+  Clock::time_point last_breakdown_;
   Clock::time_point training_start_;
   int64_t first_step_ = 1;
   int64_t total_steps_ = 0;

@@ -9,7 +9,8 @@ int run(const Invocation& invocation) {
   Console console;
   Consolidation request{.checkpoint = invocation.text("checkpoint"),
                         .output = invocation.text("out"),
-                        .overwrite = invocation.has("overwrite")};
+                        .overwrite = invocation.has("overwrite"),
+                        .adapter_only = invocation.has("adapter-only")};
   if (invocation.has("model")) request.model = invocation.text("model");
   if (invocation.has("max-shard-size"))
     request.shard_bytes = parse_bytes(invocation.text("max-shard-size"), "--max-shard-size");
@@ -29,12 +30,13 @@ Command consolidate_command() {
   return {
       "consolidate",
       "Merge a zerotrain or DeepSpeed checkpoint into a Hugging Face folder",
-      {{"checkpoint", "DIR", "A checkpoint, or a run's folder for its newest"},
+      {{"checkpoint", "DIR", "A checkpoint, a run's folder for its newest, or a PEFT adapter"},
        {"out", "DIR", "The folder to write"},
        {"--dtype", "bf16|fp16|fp32",
         "The result's precision (default: the input model's; fp32 from DeepSpeed)"},
        {"--model", "DIR|org/name",
-        "Where config.json and the tokenizer come from; DeepSpeed checkpoints have none"},
+        "The base, if it has moved; or where config.json and the tokenizer come from"},
+       {"--adapter-only", "", "Write a LoRA checkpoint as a PEFT adapter, instead of merging it"},
        {"--max-shard-size", "SIZE", "The largest file, unless one tensor is larger (default 5GB)"},
        {"--overwrite", "", "Replace a model that the folder holds"}},
       run};

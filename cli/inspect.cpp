@@ -20,6 +20,11 @@ int run(const Invocation& invocation) {
                            number("sample"), number("samples"), number("seed")));
   console.result(formatted("  model    {} in {}", counted(number("parameters"), "parameter"),
                            counted(number("tensors"), "tensor")));
+  if (number("frozen_parameters") > 0) {
+    console.result(formatted("  frozen   {}, which are in {}",
+                             counted(number("frozen_parameters"), "parameter"),
+                             facts["base_model"].get<std::string>()));
+  }
   console.result(formatted("  files    {} ({}), written by {} in format version {}",
                            number("files"), human_bytes(number("bytes")),
                            counted(number("ranks"), "rank"), number("version")));

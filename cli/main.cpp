@@ -6,6 +6,7 @@
 
 #include "cli/command.h"
 #include "cli/console.h"
+#include "core/tensor_arena.h"
 
 namespace zerotrain::cli {
 namespace {
@@ -14,10 +15,10 @@ constexpr int kBadInput = 2;
 
 // Settings that belong to the process, and so not to the library.
 void configure_process() {
-  // Activations are freed and allocated again every step. Keeping that memory saves the page
-  // faults.
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, -1);
+  use_tensor_arena();
+  // Keeps the small blocks that a step frees, which saves the next one's page faults.
+  mallopt(M_MMAP_THRESHOLD, 4 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
   // LibTorch's warnings about lost connections would bury the one error that explains them.
   if (!environment("TORCH_CPP_LOG_LEVEL")) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
   // Past a file-size limit, a write should fail with a message, not end the process.
@@ -52,8 +53,9 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
 }
 
 int run(int argc, char** argv) {
-  const std::vector<Command> commands = {train_command(), eval_command(), generate_command(),
-                                         consolidate_command(), inspect_command()};
+  const std::vector<Command> commands = {
+      train_command(),       plan_command(),    eval_command(), generate_command(),
+      consolidate_command(), inspect_command(), bench_command()};
   Invocation invocation{.argv = {argv, argv + argc}};
   CLI::App parser("ZeRO-sharded training of language models", "zerotrain");
   parser.set_version_flag("--version", "zerotrain " ZEROTRAIN_VERSION);

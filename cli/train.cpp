@@ -10,8 +10,10 @@ Command train_command() {
       command::kTrain,
       [](const Invocation& /*invocation*/, Config config, Job& job, Console& console) {
         const TrainingOutcome outcome = train(std::move(config), job, console);
+        if (outcome.finished && outcome.result.empty()) return;
         if (outcome.finished)
-          return console.result(formatted("the model is in {}", outcome.result.string()));
+          return console.result(formatted("the {} is in {}", outcome.result.filename().string(),
+                                          outcome.result.string()));
         throw Interrupted("stopped on request after saving {}. Add --resume auto to go on",
                           outcome.result.string());
       });

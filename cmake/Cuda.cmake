@@ -46,8 +46,7 @@ find_library(CUDART_LIBRARY NAMES libcudart.so.${cuda_major} REQUIRED
 
 add_library(zerotrain_cuda INTERFACE)
 target_include_directories(zerotrain_cuda SYSTEM INTERFACE ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# Nothing names a symbol of libtorch_cuda: loading it is what registers ATen's CUDA operators.
+# libtorch_cuda is not linked: core/cuda_device.cpp loads it, from beside this one.
 target_link_libraries(zerotrain_cuda INTERFACE
-  "-Wl,--push-state,--no-as-needed,${torch_dir}/lib/libtorch_cuda.so,--pop-state"
-  ${torch_dir}/lib/libc10_cuda.so ${CUDART_LIBRARY} ${NCCL_LIBRARY})
+  ${torch_dir}/lib/libc10_cuda.so ${CUDART_LIBRARY} ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
 set(zerotrain_has_cuda ON)

@@ -27,7 +27,9 @@ void Communicator::issue(Collective collective, const Access& access, Stream::Wo
   }
   if (size() == 1 || access.writes.front().size() == 0) return;
   order_.add(static_cast<uint64_t>(id_) << 8 | (static_cast<uint64_t>(collective) + 1));
-  stream_.submit(access, std::move(work));
+  constexpr std::array kNames = {"all-gather", "reduce-scatter", "all-reduce", "broadcast"};
+  stream_.submit({kNames.at(static_cast<size_t>(collective)), Activity::kCommunication}, access,
+                 std::move(work));
 }
 
 void Communicator::all_gather(const Buffer& whole, const Buffer& part) {

@@ -182,9 +182,10 @@ void Job::watchdog(const std::stop_token& stop) {
 Failure Job::fail(const std::exception& error) {
   Failure failure = Failure::from(error, rank());
   if (store_) {
-    const bool same_on_all_ranks =
-        failure.exit_status == 2 || dynamic_cast<const Interrupted*>(&error) != nullptr;
-    if (!same_on_all_ranks && size() > 1) {
+    // Bad input and too little memory are matters of the whole job, whichever rank finds them.
+    const bool of_whole_job =
+        failure.exit_status != 1 || dynamic_cast<const Interrupted*>(&error) != nullptr;
+    if (!of_whole_job && size() > 1) {
       failure.message = formatted("rank {}: {}", rank(), failure.message);
     }
     try {

@@ -9,6 +9,11 @@
 namespace zerotrain {
 
 class Stream;
+class SwapFile;
+
+// Where a buffer lies, from the nearest to the farthest. CPU ranks keep the first two apart as
+// well.
+enum class Memory : uint8_t { kDevice, kHost, kDisk };
 
 // The end of one piece of work on a stream.
 class Event {
@@ -18,6 +23,7 @@ class Event {
 
   // Blocks the calling thread until the work is done. Throws what the work threw.
   virtual void wait() const = 0;
+  virtual bool done() const = 0;
 
   bool is_on(const Stream& stream) const { return stream_ == &stream; }
 
@@ -33,16 +39,23 @@ using EventPtr = std::shared_ptr<const Event>;
 class Buffer {
  public:
   Buffer() = default;
-  explicit Buffer(at::Tensor tensor)
-      : tensor_(std::move(tensor)), uses_(std::make_shared<Uses>()) {}
+  explicit Buffer(at::Tensor tensor, Memory memory = Memory::kDevice)
+      : tensor_(std::move(tensor)), memory_(memory), uses_(std::make_shared<Uses>()) {}
+  // A new stretch of the file. Its tensor has a size and a type, but no elements.
+  static Buffer on_disk(std::shared_ptr<SwapFile> file, int64_t count, DType dtype);
 
   // Touch the elements only inside work that declared this buffer, or after `wait`.
   const at::Tensor& tensor() const { return tensor_; }
   bool defined() const { return tensor_.defined(); }
   int64_t size() const { return tensor_.numel(); }
+  int64_t bytes() const { return size() * tensor_.element_size(); }
   DType dtype() const { return dtype_of(tensor_); }
+  Memory memory() const { return memory_; }
 
   Buffer slice(Range range) const;
+  // A slice with a record of its own, so that work on it does not wait for work on the rest. The
+  // whole must not be used afterwards.
+  Buffer split_off(Range range) const;
   // The same bytes as elements of another type.
   Buffer reinterpret(DType dtype) const;
 
@@ -57,8 +70,14 @@ class Buffer {
     std::vector<EventPtr> reads;  // since the write; the latest of each stream
   };
 
+  int64_t place_in_file() const;
+  bool starts_with(const Buffer& other) const;
+
   at::Tensor tensor_;
+  Memory memory_ = Memory::kDevice;
   std::shared_ptr<Uses> uses_;
+  std::shared_ptr<SwapFile> file_;
+  int64_t file_offset_ = 0;
 };
 
 using Buffers = std::vector<Buffer>;

@@ -1,123 +1,123 @@
 #include <ATen/Context.h>
-#include <ATen/cuda/CUDAEvent.h>
+#include <ATen/Parallel.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
+#include <dlfcn.h>
 
+#include <atomic>
 #include <cstring>
-#include <thread>
 
 #include "core/cuda.h"
+#include "core/cuda_streams.h"
 #include "core/device.h"
+#include "core/host_streams.h"
 
 namespace zerotrain {
 namespace {
 
-class CudaEvent final : public Event {
- public:
-  CudaEvent(const Stream& stream, c10::cuda::CUDAStream on,
-            std::shared_ptr<Cancellation> cancellation)
-      : Event(stream), cancellation_(std::move(cancellation)) {
-    event_.record(on);
+// Loading it registers ATen's CUDA operators. That takes longer than all else at start-up, so it
+// waits until a GPU is wanted.
+void load_cuda_operators() {
+  if (::dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL) == nullptr)
+    throw Error("cannot load LibTorch's CUDA operators: {}", ::dlerror());
+  if (!at::hasCUDA()) {
+    throw Error(
+        "LibTorch was asked about GPUs before its CUDA operators were loaded. Open the GPU first, "
+        "or "
+        "preload libtorch_cuda.so");
   }
-
-  cudaEvent_t handle() const { return event_.event(); }
-
-  // Polls, because cudaEventSynchronize cannot be interrupted when a peer dies.
-  void wait() const override {
-    // On a thread that has chosen no GPU, the query would open a context on GPU 0.
-    const c10::cuda::CUDAGuard guard(event_.device_index());
-    cudaError_t status = cudaSuccess;
-    while ((status = cudaEventQuery(handle())) == cudaErrorNotReady) {
-      (void)cudaGetLastError();  // or the next launch check could report "not ready"
-      cancellation_->check();
-      std::this_thread::yield();
-    }
-    check_cuda(status, "a kernel or copy on the GPU");
-    cancellation_->check();  // an aborted collective also completes, with garbage
-  }
-
- private:
-  at::cuda::CUDAEvent event_;
-  std::shared_ptr<Cancellation> cancellation_;
-};
-
-class CudaStream final : public Stream {
- public:
-  CudaStream(c10::cuda::CUDAStream stream, std::shared_ptr<Cancellation> cancellation)
-      : stream_(stream), cancellation_(std::move(cancellation)) {}
-
- private:
-  EventPtr enqueue(std::vector<EventPtr> after, Work work) override {
-    const c10::cuda::CUDAStreamGuard guard(stream_);
-    for (const EventPtr& event : after) {
-      check_cuda(cudaStreamWaitEvent(stream_, dynamic_cast<const CudaEvent&>(*event).handle(), 0),
-                 "cudaStreamWaitEvent");
-    }
-    work();
-    return std::make_shared<CudaEvent>(*this, stream_, cancellation_);
-  }
-
-  c10::cuda::CUDAStream stream_;
-  std::shared_ptr<Cancellation> cancellation_;
-};
+}
 
 class CudaDevice final : public Device {
  public:
   CudaDevice(int index, const std::shared_ptr<Cancellation>& cancellation)
       : index_(static_cast<c10::DeviceIndex>(index)) {
+    load_cuda_operators();
     c10::cuda::set_device(index_);
     at::globalContext().lazyInitDevice(at::kCUDA);
     check_cuda(cudaGetDeviceProperties(&properties_, index), "cudaGetDeviceProperties");
 
     // Compute is the thread's current stream, so plain LibTorch calls are ordered with it. The
     // pool's streams are non-blocking; high priority lets a collective start beside a long GEMM.
-    compute_ = std::make_unique<CudaStream>(c10::cuda::getCurrentCUDAStream(index_), cancellation);
-    for (std::unique_ptr<Stream>* side : {&gather_, &reduce_, &upload_, &download_}) {
-      *side = std::make_unique<CudaStream>(
-          c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index_), cancellation);
-    }
+    const auto side = [&] { return c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index_); };
+    set_stream(Lane::kCompute,
+               make_cuda_stream(Lane::kCompute, c10::cuda::getCurrentCUDAStream(), cancellation));
+    for (const Lane lane : {Lane::kGather, Lane::kReduce})
+      set_stream(lane, make_cuda_stream(lane, side(), cancellation));
+    for (const Lane lane : {Lane::kUpload, Lane::kDownload})
+      set_stream(lane, make_cuda_copy_stream(lane, side(), cancellation));
+    set_stream(Lane::kHost, make_worker_stream(Lane::kHost, {.threads = at::get_num_threads()}));
+    for (const Lane lane : {Lane::kDiskRead, Lane::kDiskWrite})
+      set_stream(lane, make_worker_stream(lane));
   }
 
   at::Device aten() const override { return {at::kCUDA, index_}; }
-  std::string description() const override { return properties_.name; }
-  bool computes_in(DType dtype) const override {
-    return dtype != DType::kBf16 || properties_.major >= 8;
+  DeviceKind kind() const override {
+    return {.name = properties_.name, .gpu = true, .has_bf16 = properties_.major >= 8};
   }
 
-  // Not through LibTorch: it rounds pinned sizes up to a power of two, and hands out device memory
-  // that the compute stream may still be using.
-  std::shared_ptr<void> allocate(int64_t bytes, Memory memory) override {
+  // Not through LibTorch, which hands out memory that the compute stream may still be using.
+  std::shared_ptr<void> allocate(int64_t bytes) override {
     const c10::cuda::CUDAGuard guard(index_);
-    const bool pinned = memory == Memory::kPinned;
     void* data = nullptr;
-    const cudaError_t status =
-        pinned ? cudaHostAlloc(&data, bytes, cudaHostAllocDefault) : cudaMalloc(&data, bytes);
-    if (status == cudaErrorMemoryAllocation) {
-      (void)cudaGetLastError();
-      return nullptr;
-    }
-    check_cuda(status, pinned ? "cudaHostAlloc" : "cudaMalloc");
-
-    std::shared_ptr<void> owner(data, [pinned, index = index_](void* allocated) {
-      // A copy or a collective on a side stream may still be using it.
-      const c10::cuda::CUDAGuard freeing(index);
-      (void)cudaDeviceSynchronize();
-      (void)(pinned ? cudaFreeHost(allocated) : cudaFree(allocated));
+    const cudaError_t status = cudaMalloc(&data, bytes);
+    if (status == cudaErrorMemoryAllocation) return forget_error();
+    check_cuda(status, "cudaMalloc");
+    peak_allocated_ = std::max(peak_allocated_, *allocated_ += bytes);
+    std::shared_ptr<void> owner = own(data, [bytes, allocated = allocated_](void* memory) {
+      *allocated -= bytes;
+      return cudaFree(memory);
     });
-    if (pinned) {
-      std::memset(data, 0, bytes);
-    } else {
-      const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(index_);
-      check_cuda(cudaMemsetAsync(data, 0, bytes, stream), "cudaMemsetAsync");
-      check_cuda(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
-    }
+    const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(index_);
+    check_cuda(cudaMemsetAsync(data, 0, bytes, stream), "cudaMemsetAsync");
+    check_cuda(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
     return owner;
   }
 
+  // Not through LibTorch, which rounds the size up to a power of two.
+  std::shared_ptr<void> allocate_pinned(int64_t bytes) override {
+    const c10::cuda::CUDAGuard guard(index_);
+    void* data = nullptr;
+    if (cudaHostAlloc(&data, bytes, cudaHostAllocDefault) != cudaSuccess) return forget_error();
+    std::memset(data, 0, bytes);
+    return own(data, cudaFreeHost);
+  }
+
+  int64_t free_bytes() const override {
+    const c10::cuda::CUDAGuard guard(index_);
+    size_t free = 0;
+    size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return static_cast<int64_t>(free);
+  }
+
+  int64_t peak_bytes() const override {
+    constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return peak_allocated_ +
+           c10::cuda::CUDACachingAllocator::getDeviceStats(index_).reserved_bytes[kAllPools].peak;
+  }
+
  private:
+  // Or the next launch check would report it.
+  static std::nullptr_t forget_error() {
+    (void)cudaGetLastError();
+    return nullptr;
+  }
+
+  std::shared_ptr<void> own(void* data, const std::function<cudaError_t(void*)>& release) const {
+    return {data, [release, index = index_](void* memory) {
+              // A collective on a side stream may still be using it.
+              const c10::cuda::CUDAGuard guard(index);
+              (void)cudaDeviceSynchronize();
+              (void)release(memory);
+            }};
+  }
+
   c10::DeviceIndex index_;
   cudaDeviceProp properties_{};
+  std::shared_ptr<std::atomic<int64_t>> allocated_ = std::make_shared<std::atomic<int64_t>>();
+  int64_t peak_allocated_ = 0;
 };
 
 }  // namespace

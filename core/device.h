@@ -1,6 +1,7 @@
 // The one device of a rank: its memory and its streams.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,9 +11,11 @@
 
 namespace zerotrain {
 
-enum class Memory : uint8_t {
-  kDevice,
-  kPinned,  // host memory that the device copies to and from without blocking the host
+// What settings depend on. A plan can name a device that is not there.
+struct DeviceKind {
+  std::string name;
+  bool gpu = false;
+  bool has_bf16 = false;
 };
 
 class Device {
@@ -20,27 +23,45 @@ class Device {
   virtual ~Device() = default;
 
   virtual at::Device aten() const = 0;
-  virtual std::string description() const = 0;
-  // Whether the hardware multiplies matrices of this type.
-  virtual bool computes_in(DType dtype) const = 0;
+  virtual DeviceKind kind() const = 0;
 
-  // Zeroed memory of exactly this size, ready for any stream, or null if there is none left.
+  // Zeroed memory of exactly this size, ready for any stream, or null if there is none to be had.
   // Use a Ledger, which counts it.
-  virtual std::shared_ptr<void> allocate(int64_t bytes, Memory memory) = 0;
+  virtual std::shared_ptr<void> allocate(int64_t bytes) = 0;
+  // The same in host memory that the device copies to and from at full speed.
+  virtual std::shared_ptr<void> allocate_pinned(int64_t bytes) = 0;
+
+  virtual int64_t free_bytes() const = 0;
+  // The most that this rank has taken, activations included. For a CPU rank, its peak RSS.
+  virtual int64_t peak_bytes() const = 0;
 
   // Whether memory that should be dead is to be filled with NaN; see `make_cpu_device`.
   virtual bool poisons() const { return false; }
 
-  // Runs its work on the calling thread. Only it may touch tensors from outside the ledger, since
-  // LibTorch's allocator recycles them in this stream's order.
-  Stream& compute() const { return *compute_; }
-  Stream& gather() const { return *gather_; }
-  Stream& reduce() const { return *reduce_; }
-  Stream& upload() const { return *upload_; }
-  Stream& download() const { return *download_; }
+  Stream& stream(Lane lane) const { return *streams_[static_cast<size_t>(lane)]; }
+  // Runs its work on the calling thread. LibTorch's allocator recycles tensors in this stream's
+  // order, so the others may touch only a ledger's buffers.
+  Stream& compute() const { return stream(Lane::kCompute); }
+  Stream& gather() const { return stream(Lane::kGather); }
+  Stream& reduce() const { return stream(Lane::kReduce); }
+  // The stream that computes in the device's memory or in the host's.
+  Stream& computing_in(Memory memory) const {
+    return stream(memory == Memory::kDevice ? Lane::kCompute : Lane::kHost);
+  }
+
+  // Copies within one memory, or between the host's and another. Between two, it keeps both buffers
+  // alive until it is done, so they may be any tensors.
+  void copy(const Buffer& target, const Buffer& source) const;
+
+  void record_in(Timeline* timeline) const;
 
  protected:
-  std::unique_ptr<Stream> compute_, gather_, reduce_, upload_, download_;
+  void set_stream(Lane lane, std::unique_ptr<Stream> stream) {
+    streams_[static_cast<size_t>(lane)] = std::move(stream);
+  }
+
+ private:
+  std::array<std::unique_ptr<Stream>, kLaneCount> streams_;
 };
 
 // Each side stream has a worker thread. `stress_seed` turns on the test mode that exposes a missing

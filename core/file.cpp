@@ -68,6 +68,18 @@ File File::open_for_writing(const Path& path) { return {path, O_RDWR | O_CREAT};
 
 File File::create(const Path& path) { return {path, O_RDWR | O_CREAT | O_TRUNC}; }
 
+File File::create_unnamed(const Path& folder) {
+  std::string name = folder / "zerotrain-XXXXXX";
+  Descriptor descriptor(::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
+  if (!descriptor.valid()) {  // not every file system has such files
+    descriptor = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
+    if (!descriptor.valid())
+      throw InputError("cannot create a file in {}: {}", folder.string(), system_error_text());
+    ::unlink(name.c_str());
+  }
+  return {folder / "(unnamed file)", std::move(descriptor)};
+}
+
 File File::open_folder(const Path& path) { return {path, O_RDONLY | O_DIRECTORY}; }
 
 void File::fail(std::string_view action) const {
@@ -115,6 +127,18 @@ void File::append(std::string_view text) const { write_at(size(), text.data(), s
 void File::resize(int64_t bytes) const {
   if (::ftruncate(descriptor_.get(), bytes) != 0) fail("write");
 }
+
+bool File::try_reserve(int64_t offset, int64_t bytes) const {
+  while (::fallocate(descriptor_.get(), 0, offset, bytes) != 0) {
+    if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG) return false;
+    if (errno == EINTR) continue;
+    resize(std::max(size(), offset + bytes));
+    break;
+  }
+  return true;
+}
+
+void File::bypass_page_cache() const { ::fcntl(descriptor_.get(), F_SETFL, O_DIRECT); }
 
 void File::sync() const {
   // EINVAL: this file system has nothing to sync for this kind of file.

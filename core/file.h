@@ -42,6 +42,8 @@ class File {
   static File open_for_writing(const Path& path);
   // Creates the file or empties it.
   static File create(const Path& path);
+  // A file in `folder` that only this user can read, and that goes when it is closed.
+  static File create_unnamed(const Path& folder);
   // For `sync` and locking.
   static File open_folder(const Path& path);
 
@@ -54,6 +56,10 @@ class File {
   void write_at(int64_t offset, const void* data, int64_t bytes) const;
   void append(std::string_view text) const;
   void resize(int64_t bytes) const;
+  // Sets disk space aside, where the file system can. False if there is not enough.
+  bool try_reserve(int64_t offset, int64_t bytes) const;
+  // Turns on direct I/O, where the file system allows it.
+  void bypass_page_cache() const;
   // Returns once what was written would survive a power cut.
   void sync() const;
 
@@ -64,6 +70,8 @@ class File {
 
  private:
   File(Path path, int flags);
+  File(Path path, Descriptor descriptor)
+      : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
   [[noreturn]] void fail(std::string_view action) const;
 
   Path path_;

@@ -1,5 +1,7 @@
 #include "core/host_memory.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <fstream>
 #include <limits>
@@ -51,6 +53,17 @@ int64_t available_host_memory() {
     }
   }
   return std::max<int64_t>(room, 0);
+}
+
+int64_t peak_resident_memory() {
+  return number_in("/proc/self/status", "VmHWM:").value_or(0) * 1024;
+}
+
+std::shared_ptr<void> map_pages(int64_t bytes) {
+  void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) return nullptr;
+  ::madvise(data, bytes, MADV_HUGEPAGE);
+  return {data, [bytes](void* mapped) { ::munmap(mapped, bytes); }};
 }
 
 }  // namespace zerotrain

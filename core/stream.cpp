@@ -1,36 +1,53 @@
 #include "core/stream.h"
 
+#include "core/error.h"
+#include "core/swap_file.h"
+
 namespace zerotrain {
 
-Buffer Buffer::slice(Range range) const {
-  Buffer part = *this;
-  part.tensor_ = tensor_.narrow(0, range.begin, range.size());
-  return part;
+void Stream::Task::run(const std::function<void(const Event&)>& wait,
+                       const std::function<Stamp()>& now) {
+  if (span) span->reached = now();
+  for (const EventPtr& event : after) wait(*event);
+  if (span) span->began = now();
+  std::exchange(work, nullptr)();  // what it captured is let go before the work counts as done
+  if (span) span->ended = now();
 }
 
-Buffer Buffer::reinterpret(DType dtype) const {
-  Buffer other = *this;
-  other.tensor_ = tensor_.view(scalar_type(dtype));
-  return other;
+bool Stream::reaches(Memory memory) const {
+  switch (lane_) {
+    case Lane::kUpload:
+    case Lane::kDownload:
+      return memory != Memory::kDisk;
+    case Lane::kHost:
+      return memory == Memory::kHost;
+    case Lane::kDiskRead:
+    case Lane::kDiskWrite:
+      return memory != Memory::kDevice;
+    default:
+      return memory == Memory::kDevice;
+  }
 }
 
-void Buffer::wait() const {
-  if (uses_->write) uses_->write->wait();
-  for (const EventPtr& read : uses_->reads) read->wait();
-}
-
-void Stream::submit(const Access& access, Work work) {
+void Stream::submit(const Label& label, const Access& access, Work work) {
   std::vector<EventPtr> after;
   const auto follow = [&](const EventPtr& event) {
     if (event && !event->is_on(*this)) after.push_back(event);
   };
-  for (const Buffer& buffer : access.reads) follow(buffer.uses_->write);
+  for (const Buffer& buffer : access.reads) {
+    ZEROTRAIN_ASSERT(reaches(buffer.memory()));
+    follow(buffer.uses_->write);
+  }
   for (const Buffer& buffer : access.writes) {
+    ZEROTRAIN_ASSERT(reaches(buffer.memory()));
     follow(buffer.uses_->write);
     std::ranges::for_each(buffer.uses_->reads, follow);
   }
 
-  const EventPtr done = enqueue(std::move(after), std::move(work));
+  const auto span =
+      timeline_ != nullptr ? std::make_shared<PendingSpan>(PendingSpan{lane_, label}) : nullptr;
+  const EventPtr done = enqueue({label, std::move(after), std::move(work), span});
+  if (span) timeline_->add(span, done);
 
   for (const Buffer& buffer : access.reads) {
     std::erase_if(buffer.uses_->reads, [&](const EventPtr& read) { return read->is_on(*this); });
@@ -40,18 +57,26 @@ void Stream::submit(const Access& access, Work work) {
 }
 
 void Stream::copy(const Buffer& target, const Buffer& source) {
-  if (target.tensor().data_ptr() == source.tensor().data_ptr()) return;
-  submit({.reads = {source}, .writes = {target}},
-         [to = target.tensor(), from = source.tensor()] { to.copy_(from, /*non_blocking=*/true); });
+  if (target.starts_with(source)) return;
+  ZEROTRAIN_ASSERT(target.memory() == source.memory() || target.bytes() == source.bytes());
+  submit({"copy"}, {.reads = {source}, .writes = {target}}, [target, source] {
+    if (target.file_) {
+      target.file_->write(target.place_in_file(), source.tensor().data_ptr(), source.bytes());
+    } else if (source.file_) {
+      source.file_->read(source.place_in_file(), target.tensor().data_ptr(), target.bytes());
+    } else {
+      target.tensor().copy_(source.tensor(), /*non_blocking=*/true);
+    }
+  });
 }
 
 void Stream::add(const Buffer& target, const Buffer& source) {
-  submit({.reads = {source}, .writes = {target}},
+  submit({"add"}, {.reads = {source}, .writes = {target}},
          [to = target.tensor(), from = source.tensor()] { to.add_(from); });
 }
 
 void Stream::fill(const Buffer& target, double value) {
-  submit({.writes = {target}}, [to = target.tensor(), value] {
+  submit({"fill"}, {.writes = {target}}, [to = target.tensor(), value] {
     if (value == 0) {
       to.zero_();  // a memset
     } else {

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "core/buffer.h"
+#include "core/timeline.h"
 
 namespace zerotrain {
 
@@ -18,19 +18,39 @@ class Stream {
  public:
   using Work = std::function<void()>;
 
+  explicit Stream(Lane lane) : lane_(lane) {}
   virtual ~Stream() = default;
 
-  // On a CPU side stream `work` is called later, by another thread, so it must capture by value
-  // and touch only the buffers declared. The compute stream calls it before `submit` returns.
-  void submit(const Access& access, Work work);
+  // On a side stream `work` may be called later, by another thread, so it must capture by value and
+  // touch only the buffers declared. The compute stream calls it before `submit` returns. Throws if
+  // a buffer lies where this stream could not reach it on a GPU.
+  void submit(const Label& label, const Access& access, Work work);
 
-  // These convert between types. `copy` does nothing if both are the same memory.
+  // These convert between types within one memory. `copy` does nothing if both are the same.
   void copy(const Buffer& target, const Buffer& source);
   void add(const Buffer& target, const Buffer& source);
   void fill(const Buffer& target, double value);
 
+  // Null stops the recording.
+  void record_in(Timeline* timeline) { timeline_ = timeline; }
+
+ protected:
+  struct Task {
+    Label label;
+    std::vector<EventPtr> after;
+    Work work;
+    std::shared_ptr<PendingSpan> span;  // null unless a timeline wants it
+
+    // Waits for each event of `after` and does the work, with stamps from `now`.
+    void run(const std::function<void(const Event&)>& wait, const std::function<Stamp()>& now);
+  };
+
  private:
-  virtual EventPtr enqueue(std::vector<EventPtr> after, Work work) = 0;
+  virtual EventPtr enqueue(Task task) = 0;
+  bool reaches(Memory memory) const;
+
+  Lane lane_;
+  Timeline* timeline_ = nullptr;
 };
 
 }  // namespace zerotrain

@@ -26,6 +26,7 @@ StepData BatchPlan::take(DataPosition& position, int data_rank) {
   for (int64_t i = 0; i < step.samples; ++i) {
     const Sequence sample = dataset_[order_[position.sample + i]];
     step.tokens += std::ssize(sample.tokens);
+    step.squared_lengths += std::ssize(sample.tokens) * std::ssize(sample.tokens);
     step.targets += sample.target_count();
     const int64_t micro_batch = i / shape_.micro_batch;
     if (micro_batch % shape_.data_ranks == data_rank)

@@ -25,6 +25,7 @@ struct StepData {
   int64_t samples = 0;
   int64_t tokens = 0;
   int64_t targets = 0;
+  int64_t squared_lengths = 0;  // which attention's work goes by
 };
 
 class BatchPlan {

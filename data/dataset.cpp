@@ -1,5 +1,7 @@
 #include "data/dataset.h"
 
+#include <numeric>
+
 #include "core/checksum.h"
 
 namespace zerotrain {
@@ -15,6 +17,14 @@ Sequence Dataset::operator[](int64_t index) const {
   const int64_t begin = index == 0 ? 0 : ends_[index - 1];
   const auto size = static_cast<size_t>(ends_[index] - begin);
   return {{tokens_.data() + begin, size}, {labels_.data() + begin, size}};
+}
+
+int64_t Dataset::most_tokens_in(int64_t samples) const {
+  std::vector<int64_t> lengths(ends_.size());
+  std::adjacent_difference(ends_.begin(), ends_.end(), lengths.begin());
+  const auto end = lengths.begin() + std::min(samples, size());
+  std::ranges::nth_element(lengths, end, std::greater());
+  return std::accumulate(lengths.begin(), end, int64_t{0});
 }
 
 std::string Dataset::fingerprint() const {

@@ -17,6 +17,9 @@ class Dataset {
   int64_t token_count() const { return std::ssize(tokens_); }
   int64_t target_count() const { return target_count_; }
 
+  // The most tokens that this many samples have together.
+  int64_t most_tokens_in(int64_t samples) const;
+
   // Valid until the next `add`.
   Sequence operator[](int64_t index) const;
 

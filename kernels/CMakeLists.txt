@@ -1,7 +1,8 @@
 zerotrain_layer(kernels
-  SOURCES activation.cpp array.cpp attention.cpp autograd.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp norm.cpp rotary.cpp
-          self_check.cpp twins.cpp
+  SOURCES activation.cpp array.cpp attention.cpp autograd.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp
+          nf4.cpp norm.cpp ragged_attention.cpp rotary.cpp self_check.cpp twins.cpp
   USES core)
+zerotrain_hot_sources(nf4.cpp)
 
 # cpu/kernels.cpp is compiled once for each instruction set, into a namespace of that name.
 function(zerotrain_cpu_kernels isa)

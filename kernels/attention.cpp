@@ -6,6 +6,7 @@
 #include "core/device.h"
 #include "kernels/array.h"
 #include "kernels/autograd.h"
+#include "kernels/ragged_attention.h"
 
 namespace zerotrain {
 namespace {
@@ -16,7 +17,6 @@ at::Tensor attend(Tensors qkv, int64_t count, double scale) {
   const int64_t heads = qkv[0].size(1);
   for (at::Tensor& part : qkv) {
     if (part.is_cpu() && !cpu_computes_in(dtype_of(part))) part = part.to(at::kFloat);
-    // The one fused CUDA kernel that takes fp32, or runs before Ampere, cannot share heads.
     if (part.size(1) != heads) part = part.repeat_interleave(heads / part.size(1), 1);
     part = part.unflatten(0, {count, -1}).transpose(1, 2);
   }
@@ -85,8 +85,12 @@ at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_
 at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
                             std::span<const int64_t> lengths, double scale) {
   if (lengths.empty()) return split_heads(qkv, heads)[0].flatten(1);
-  return kernels.attention_forward != nullptr ? fused_attention(kernels, qkv, heads, lengths, scale)
-                                              : libtorch_attention(qkv, heads, lengths, scale);
+  if (kernels.attention_forward != nullptr)
+    return fused_attention(kernels, qkv, heads, lengths, scale);
+  const RaggedAttention ragged = kernels.ragged_attention[static_cast<size_t>(dtype_of(qkv))];
+  if (takes_head_size(ragged, qkv.size(2)))
+    return ragged_attention(ragged, split_heads(qkv, heads), lengths, scale);
+  return libtorch_attention(qkv, heads, lengths, scale);
 }
 
 at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache, double scale) {

@@ -1,34 +1,36 @@
 #include "kernels/embedding.h"
 
-#include <ATen/ops/embedding_dense_backward.h>
-#include <ATen/ops/searchsorted.h>
-
+#include "kernels/array.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
 namespace {
 
-// Each id's gradients are summed into the first of its places in sorted order, and the others stay
-// zero. So the sink is rounded once a row, in any order of addition, and no shape depends on the
-// data, which would make the host wait for the device.
-void add_rows(const at::Tensor& sink, const at::Tensor& ids, const at::Tensor& dy) {
-  if (ids.numel() == 0) return;
-  const at::Tensor sorted = std::get<0>(ids.sort());
-  const at::Tensor sums =
-      at::embedding_dense_backward(dy.to(at::kFloat), at::searchsorted(sorted, ids), ids.size(0),
-                                   /*padding_idx=*/-1, /*scale_grad_by_freq=*/false);
-  sink.index_add_(0, sorted, sums.to(sink.scalar_type()));
+at::Tensor rows_or_zeros(const at::Tensor& table, const at::Tensor& ids) {
+  const at::Tensor held = ids.clamp(0, table.size(0) - 1);
+  return table.index_select(0, held).masked_fill_(held.ne(ids).unsqueeze(1), 0);
 }
 
 }  // namespace
 
-at::Tensor look_up_rows(const at::Tensor& table, const at::Tensor& ids, int64_t padding_id) {
+at::Tensor look_up_rows(const Kernels& kernels, const at::Tensor& table, const at::Tensor& ids,
+                        LookUp options) {
   const at::Tensor sink = gradient_sink(table);
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    const at::Tensor d_out = gradients[0].contiguous();
+    const auto [sorted, order] = ids.sort(/*stable=*/true, 0, /*descending=*/false);
+    kernels.embedding_backward({.tokens = ids.size(0),
+                                .width = sink.size(1),
+                                .rows = sink.size(0),
+                                .padding_id = options.padding_id,
+                                .sorted_ids = sorted.data_ptr<int64_t>(),
+                                .order = order.data_ptr<int64_t>(),
+                                .d_out = array_of(d_out),
+                                .d_table = array_of(sink)});
+    return {};
+  };
   return record({table}, [&]() -> Recorded {
-    return {{table.index_select(0, ids)}, [=](const Tensors& gradients) -> Tensors {
-              add_rows(sink, ids, gradients[0].masked_fill(ids.eq(padding_id).unsqueeze(1), 0));
-              return {};
-            }};
+    return {{options.may_miss ? rows_or_zeros(table, ids) : table.index_select(0, ids)}, backward};
   })[0];
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/kernels.h"
 
 #include "kernels/cpu/variants.h"
+#include "kernels/ragged_attention.h"
 #include "kernels/self_check.h"
 
 namespace zerotrain {
@@ -33,7 +34,11 @@ CpuKernels best_cpu_kernels() {
 
 Kernels kernels_for(const Device& device, Log& log) {
   if (device.aten().is_cpu()) return best_cpu_kernels().fused;
-  return without_faulty_kernels(cuda_kernels(), device.aten(), log);
+  Kernels kernels = without_faulty_kernels(cuda_kernels(), device.aten(), log);
+  for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16})
+    kernels.ragged_attention[static_cast<size_t>(dtype)] =
+        working_ragged_attention(device.aten(), dtype);
+  return kernels;
 }
 
 }  // namespace zerotrain

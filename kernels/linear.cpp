@@ -2,55 +2,123 @@
 
 #include <ATen/ops/addmm.h>
 
-#include "core/device.h"
+#include "kernels/array.h"
 #include "kernels/autograd.h"
+#include "kernels/kernels.h"
 
 namespace zerotrain {
 namespace {
 
-// Without instructions for a 16-bit type, LibTorch's CPU GEMM is many times slower than in fp32.
-bool is_emulated(const at::Tensor& tensor) {
-  return tensor.is_cpu() && !cpu_computes_in(dtype_of(tensor));
+using Product = void (*)(const MatrixProduct&);
+
+// Null where LibTorch's is faster: on a GPU, with Intel's matrix units, and in fp32 on a CPU that
+// we have no vector code for.
+Product own_product_for(const at::Tensor& operand) {
+  static const CpuKernels kBest = best_cpu_kernels();
+  if (!operand.is_cpu() || dtype_of(operand) == DType::kFp64) return nullptr;
+#ifdef __x86_64__
+  if (dtype_of(operand) == DType::kBf16 && __builtin_cpu_supports("amx-bf16")) return nullptr;
+#else
+  if (dtype_of(operand) == DType::kFp32) return nullptr;
+#endif
+  return kBest.matrix_product;
 }
 
-at::Tensor widened(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.to(at::kFloat) : tensor;
+at::Tensor with_a_unit_stride(const at::Tensor& matrix) {
+  return matrix.stride(0) == 1 || matrix.stride(1) == 1
+             ? matrix
+             : matrix.clone(at::MemoryFormat::Contiguous);
+}
+
+void multiply_into(Product kernel, const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
+                   const at::Tensor& bias, bool accumulate) {
+  ZEROTRAIN_ASSERT(a.size(1) == b.size(0) && a.dtype() == b.dtype());
+  if (out.numel() == 0) return;
+  const at::Tensor left = with_a_unit_stride(a);
+  const at::Tensor right = with_a_unit_stride(b);
+  const auto start_of = [](const at::Tensor& matrix) {
+    return Array{matrix.data_ptr(), dtype_of(matrix)};
+  };
+  kernel({.rows = a.size(0),
+          .columns = b.size(1),
+          .depth = a.size(1),
+          .left = {start_of(left), left.stride(0), left.stride(1)},
+          .right = {start_of(right), right.stride(1), right.stride(0)},
+          .bias = array_of(bias),
+          .out = start_of(out),
+          .out_stride = out.stride(0),
+          .accumulate = accumulate});
+}
+
+at::Tensor columns_of(const at::Tensor& matrix, Range columns) {
+  return matrix.narrow(1, columns.begin, columns.size());
 }
 
 }  // namespace
 
 at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
-  if (is_emulated(a)) return product(widened(a), widened(b), widened(bias)).to(a.scalar_type());
-  return bias.defined() ? at::addmm(bias, a, b) : a.mm(b);
+  const Product kernel = own_product_for(a);
+  if (kernel == nullptr || a.size(1) == 0) return bias.defined() ? at::addmm(bias, a, b) : a.mm(b);
+  at::Tensor out = a.new_empty({a.size(0), b.size(1)});
+  multiply_into(kernel, out, a, b, bias, /*accumulate=*/false);
+  return out;
 }
 
 void add_product(const at::Tensor& target, const at::Tensor& a, const at::Tensor& b) {
   if (a.size(1) == 0) return;
-  if (is_emulated(a)) {
-    target.add_(widened(a).mm(widened(b)));
+  if (const Product kernel = own_product_for(a)) {
+    multiply_into(kernel, target, a, b, {}, /*accumulate=*/true);
   } else {
     target.addmm_(a, b);
   }
 }
 
-at::Tensor project(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
+at::Tensor project(const Features& x, const at::Tensor& weight, const at::Tensor& bias,
                    WeightLayout layout) {
-  const bool wants_dx = wants_gradient(x);
+  const bool wants_dx = wants_gradient(x.values);
   const at::Tensor weight_sink = gradient_sink(weight);
   const at::Tensor bias_sink = gradient_sink(bias);
-  return record({x, weight, bias}, [&]() -> Recorded {
+  std::function<at::Tensor()> input;
+  if (weight_sink.defined()) input = x.rebuild ? x.rebuild : [kept = x.values] { return kept; };
+  return record({x.values, weight, bias}, [&]() -> Recorded {
     const at::Tensor in_out = layout == WeightLayout::kInOut ? weight : weight.t();
-    const at::Tensor saved_x = weight_sink.defined() ? x : at::Tensor();
-    return {{product(x, in_out, bias)}, [=](const Tensors& gradients) -> Tensors {
+    return {{product(x.values, in_out, bias)}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor& dy = gradients[0];
               if (weight_sink.defined() && layout == WeightLayout::kInOut) {
-                add_product(weight_sink, saved_x.t(), dy);
+                add_product(weight_sink, input().t(), dy);
               } else if (weight_sink.defined()) {
-                add_product(weight_sink, dy.t(), saved_x);
+                add_product(weight_sink, dy.t(), input());
               }
               if (bias_sink.defined()) bias_sink.add_(dy.sum(0));
               return {wants_dx ? product(dy, in_out.t()) : at::Tensor()};
             }};
+  })[0];
+}
+
+at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
+                        const std::vector<LowRankTerm>& terms) {
+  Tensors inputs = {y, reduced};
+  Tensors sinks;
+  for (const LowRankTerm& term : terms) {
+    inputs.push_back(term.up);
+    sinks.push_back(gradient_sink(term.up));
+  }
+  const int64_t rank = reduced.size(1) / std::ssize(terms);
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    const at::Tensor d_reduced = reduced.new_zeros(reduced.sizes());
+    for (int64_t i = 0; i < std::ssize(terms); ++i) {
+      const at::Tensor dy = columns_of(gradients[0], terms[i].columns);
+      add_product(d_reduced.narrow(1, i * rank, rank), dy, terms[i].up);
+      if (sinks[i].defined()) add_product(sinks[i], dy.t(), reduced.narrow(1, i * rank, rank));
+    }
+    return {gradients[0], d_reduced};
+  };
+  return record(inputs, [&]() -> Recorded {
+    const at::Tensor sum = y.detach();
+    for (int64_t i = 0; i < std::ssize(terms); ++i)
+      add_product(columns_of(sum, terms[i].columns), reduced.narrow(1, i * rank, rank),
+                  terms[i].up.t());
+    return {{sum}, backward};
   })[0];
 }
 

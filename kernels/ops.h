@@ -35,6 +35,22 @@ struct AdamFactors {
   float epsilon = 0;
 };
 
+// State in bf16 is rounded up or down at random, so that small updates count on average. The noise
+// depends on the key and on an element's place in its whole tensor, so it is the same on every
+// layout. Element i of the arrays is element `first + i` of a Box with these measures.
+struct RoundingNoise {
+  uint32_t key = 0;
+  int64_t first = 0;
+  int64_t offset = 0;
+  int64_t run = INT64_MAX;
+  int64_t stride = 0;
+};
+
+// The noise is scramble(key ^ place), and scramble of that: with these factors, Chris Wellons's
+// lowbias32.
+constexpr uint32_t kScrambleFirst = 0x7FEB352D;
+constexpr uint32_t kScrambleSecond = 0x846CA68B;
+
 // Unscales, clips, updates and casts in one pass over memory.
 struct AdamUpdate {
   int64_t count = 0;
@@ -44,6 +60,7 @@ struct AdamUpdate {
   Array second_moment;
   Array weights;  // receives the new master weights, rounded; may be absent
   AdamFactors factors;
+  RoundingNoise noise;
 };
 
 // *total += the sum of the squares. Not finite if any element is not.
@@ -134,6 +151,30 @@ struct ActivationBackward {
   Array d_x;
 };
 
+// Adds each token's row of `d_out` to its id's row of `d_table`, which is rounded once. The padding
+// id and ids outside the table are left out.
+struct EmbeddingBackward {
+  int64_t tokens = 0;
+  int64_t width = 0;
+  int64_t rows = 0;  // of the table
+  int64_t padding_id = -1;
+  const int64_t* sorted_ids = nullptr;
+  const int64_t* order = nullptr;  // the token that each of those belongs to
+  Array d_out;
+  Array d_table;
+};
+
+// out = levels[code] * scale, for parts that are packed as nf4.h describes.
+struct ExpandNf4 {
+  int64_t parts = 1;
+  int64_t part_size = 0;  // in elements; a multiple of 64
+  int64_t part_words = 0;
+  int block_bits = 6;  // 2 to this power of elements share a scale
+  Array packed;
+  Array out;
+  float levels[16] = {};
+};
+
 // Causal attention within sequences that lie end to end. Only CPUs have kernels of ours for it; its
 // twin is LibTorch's attention, which is what a GPU runs.
 struct AttentionForward {
@@ -154,6 +195,9 @@ struct AttentionBackward {
   Array d_qkv;
 };
 
+// Which of LibTorch's CUDA attention kernels takes sequences of different lengths in one call.
+enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
+
 // One implementation of every operation. A call runs on the stream whose work makes it.
 struct Kernels {
   void (*adam_update)(const AdamUpdate&) = nullptr;
@@ -165,8 +209,11 @@ struct Kernels {
   void (*rotate)(const Rotate&) = nullptr;
   void (*activation_forward)(const ActivationForward&) = nullptr;
   void (*activation_backward)(const ActivationBackward&) = nullptr;
+  void (*embedding_backward)(const EmbeddingBackward&) = nullptr;
+  void (*expand_nf4)(const ExpandNf4&) = nullptr;
   void (*attention_forward)(const AttentionForward&) = nullptr;
   void (*attention_backward)(const AttentionBackward&) = nullptr;
+  RaggedAttention ragged_attention[3] = {};  // by DType
 };
 
 Kernels twin_kernels();
@@ -180,10 +227,31 @@ struct OrderedSum {
   Array target;  // may be one of the sources
 };
 
+// A matrix of a product. "Depth" is the summed dimension. One of the strides is 1.
+struct ProductOperand {
+  Array array;
+  int64_t outer_stride = 0;
+  int64_t depth_stride = 0;
+};
+
+// out = left right + bias, plus what `out` held if `accumulate`. No size is 0.
+struct MatrixProduct {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  ProductOperand left;
+  ProductOperand right;  // of the same type
+  Array bias;            // may be absent
+  Array out;
+  int64_t out_stride = 0;
+  bool accumulate = false;
+};
+
 struct CpuKernels {
   const char* instruction_set = nullptr;
   Kernels fused;
   void (*ordered_sum)(const OrderedSum&) = nullptr;
+  void (*matrix_product)(const MatrixProduct&) = nullptr;
 };
 
 }  // namespace zerotrain

@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/slice.h"
 #include "kernels/array.h"
+#include "kernels/nf4.h"
 
 namespace zerotrain {
 namespace {
@@ -33,9 +34,10 @@ class Operands {
   }
 
   // A column for each row, some of them just outside the matrix.
-  at::Tensor targets() {
-    return at::randint(-1, trial_.columns + 1, {trial_.rows}, generator_, at::kLong)
-        .to(trial_.device);
+  at::Tensor targets() { return integers(-1, trial_.columns + 1, trial_.rows); }
+
+  at::Tensor integers(int64_t least, int64_t end, int64_t count) {
+    return at::randint(least, end, {count}, generator_, at::kLong).to(trial_.device);
   }
 
   Tensors all() const { return all_; }
@@ -59,6 +61,25 @@ Tensors run_adam_update(const Kernels& kernels, const Trial& trial) {
        // Large and all different, so that a factor in the wrong place shows.
        .factors = {0.5F, 0.05F, 0.95F, 0.8F, 0.2F, 0.7F, 0.3F, 0.25F, 1.5F, 0.1F}});
   return operands.all();
+}
+
+// The factors make every sum exact, so the noise alone decides the rounding. The results come back
+// as fp32, to be held to its tolerance.
+Tensors run_noisy_adam_update(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const int64_t count = trial.rows * trial.columns;
+  const auto ones = [&] { return array_of(operands.random(count, DType::kBf16).fill_(1)); };
+  kernels.adam_update({count,
+                       array_of(operands.matrix().fill_(1)),
+                       ones(),
+                       ones(),
+                       ones(),
+                       {},
+                       {.keep = 1 + 0x1p-8F, .beta1 = 0x1p-8F, .beta2 = 0x1p-8F},
+                       {.key = 0x9E3779B9, .first = 5, .offset = 7, .run = 37, .stride = 100}});
+  Tensors results = operands.all();
+  for (at::Tensor& result : results) result = result.to(at::kFloat);
+  return results;
 }
 
 Tensors run_sum_squares(const Kernels& kernels, const Trial& trial) {
@@ -167,6 +188,34 @@ Tensors run_activation(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
+// Ids repeat, and some are the padding or lie outside the table.
+Tensors run_embedding_backward(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const int64_t tokens = 8 * trial.rows;
+  const auto [sorted, order] = operands.integers(-1, trial.rows + 2, tokens).sort();
+  kernels.embedding_backward(
+      {.tokens = tokens,
+       .width = trial.columns,
+       .rows = trial.rows + 1,
+       .padding_id = 1,
+       .sorted_ids = sorted.data_ptr<int64_t>(),
+       .order = order.data_ptr<int64_t>(),
+       .d_out = array_of(operands.random(tokens * trial.columns, trial.dtype)),
+       .d_table = array_of(operands.random((trial.rows + 1) * trial.columns, trial.dtype))});
+  return operands.all();
+}
+
+// The bits of any float are codes too.
+Tensors run_expand_nf4(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const int64_t count = trial.rows * round_up(trial.columns, kNf4Block);
+  for (const Nf4Packing packing : {Nf4Packing{64}, Nf4Packing{2}}) {
+    const at::Tensor packed = operands.random(packing.words(count), DType::kFp32);
+    kernels.expand_nf4(packing.expansion(packed, operands.random(count, trial.dtype), trial.rows));
+  }
+  return operands.all();
+}
+
 template <auto Member>
 void use_twin(Kernels& kernels) {
   kernels.*Member = twin_kernels().*Member;
@@ -174,6 +223,7 @@ void use_twin(Kernels& kernels) {
 
 constexpr auto kChecks = std::to_array<KernelCheck>({
     {"adam_update", run_adam_update, use_twin<&Kernels::adam_update>},
+    {"adam_update in bf16", run_noisy_adam_update, use_twin<&Kernels::adam_update>},
     {"sum_squares", run_sum_squares, use_twin<&Kernels::sum_squares>},
     {"log_sum_exp", run_log_sum_exp, use_twin<&Kernels::log_sum_exp>},
     {"softmax_gradient", run_softmax_gradient, use_twin<&Kernels::softmax_gradient>},
@@ -182,6 +232,8 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"rotate", run_rotate, use_twin<&Kernels::rotate>},
     {"activation_forward", run_activation<false>, use_twin<&Kernels::activation_forward>},
     {"activation_backward", run_activation<true>, use_twin<&Kernels::activation_backward>},
+    {"embedding_backward", run_embedding_backward, use_twin<&Kernels::embedding_backward>},
+    {"expand_nf4", run_expand_nf4, use_twin<&Kernels::expand_nf4>},
 });
 
 // One unit in the last place of a 16-bit result; the order of summation in a wider one.

@@ -1,11 +1,14 @@
 // Each fused operation in plain ATen. These define what the kernels must compute, and replace one
 // that fails its start-up check.
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/_unique.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
 
 #include "core/slice.h"
@@ -26,6 +29,28 @@ at::Tensor target_mask(const int64_t* targets, int64_t rows, int64_t columns, Ar
   return column_of_row == at::arange(columns, column_of_row.options());
 }
 
+// 32-bit values in 64-bit integers, whose products wrap harmlessly.
+at::Tensor scramble(at::Tensor bits) {
+  for (const auto& [shift, factor] : {std::pair(16, kScrambleFirst), {15, kScrambleSecond}})
+    bits = (bits ^ bits.bitwise_right_shift(shift)) * int64_t{factor} & int64_t{0xFFFFFFFF};
+  return bits ^ bits.bitwise_right_shift(16);
+}
+
+at::Tensor noise_for(const AdamUpdate& op) {
+  const RoundingNoise& box = op.noise;
+  const at::Tensor index =
+      at::arange(op.count, view_of(op.master, 0).options().dtype(at::kLong)) + box.first;
+  const at::Tensor place =
+      box.offset + index.floor_divide(box.run) * box.stride + index.fmod(box.run);
+  return scramble((place ^ int64_t{box.key}) & int64_t{0xFFFFFFFF});
+}
+
+void store_state(Array target, const at::Tensor& values, const std::function<at::Tensor()>& noise) {
+  if (target.dtype == DType::kBf16)
+    values.view(at::kInt).add_((noise() & 0xFFFF).to(at::kInt)).bitwise_and_(~0xFFFF);
+  view_of(target, values.sizes()).copy_(values);
+}
+
 void adam_update(const AdamUpdate& op) {
   const AdamFactors& f = op.factors;
   const at::Tensor old = as_fp32(op.master, op.count);
@@ -34,9 +59,9 @@ void adam_update(const AdamUpdate& op) {
   const at::Tensor v = f.beta2 * as_fp32(op.second_moment, op.count) + f.one_minus_beta2 * g * g;
   const at::Tensor updated =
       f.keep * old - f.step_size * m / (v.sqrt() * f.inverse_sqrt_correction2 + f.epsilon);
-  view_of(op.first_moment, op.count).copy_(m);
-  view_of(op.second_moment, op.count).copy_(v);
-  view_of(op.master, op.count).copy_(updated);
+  store_state(op.master, updated, [&] { return noise_for(op); });
+  store_state(op.first_moment, m, [&] { return noise_for(op).bitwise_right_shift(16); });
+  store_state(op.second_moment, v, [&] { return scramble(noise_for(op)); });
   if (is_present(op.weights)) view_of(op.weights, op.count).copy_(updated);
 }
 
@@ -141,6 +166,30 @@ void activation_backward(const ActivationBackward& backward) {
   if (op.gated) d_x[1].copy_(d_out * activated(x[0], op.function));
 }
 
+void embedding_backward(const EmbeddingBackward& op) {
+  const at::Tensor ids = view_of(op.sorted_ids, at::kLong, op.tokens, op.d_out);
+  const at::Tensor counts = ids.ge(0) & ids.lt(op.rows) & ids.ne(op.padding_id);
+  const at::Tensor terms = as_fp32(op.d_out, {op.tokens, op.width})
+                               .index_select(0, view_of(op.order, at::kLong, op.tokens, op.d_out));
+  const at::Tensor table = view_of(op.d_table, {op.rows, op.width});
+  const auto [rows, row_of_term] =
+      at::_unique(ids.masked_select(counts), /*sorted=*/true, /*return_inverse=*/true);
+  const at::Tensor sums =
+      terms.new_zeros({rows.size(0), op.width})
+          .index_add_(0, row_of_term, terms.index_select(0, counts.nonzero().flatten()));
+  table.index_copy_(0, rows, (table.index_select(0, rows) + sums).to(table.scalar_type()));
+}
+
+void expand_nf4(const ExpandNf4& op) {
+  const at::Tensor words = view_of(op.packed, {op.parts, op.part_words});
+  const at::Tensor pairs = words.view(at::kByte).narrow(1, 0, op.part_size / 2).to(at::kLong);
+  const at::Tensor codes = at::stack({pairs.bitwise_right_shift(4), pairs & 15}, 2).flatten(1);
+  const at::Tensor levels = at::tensor(at::ArrayRef<float>(op.levels)).to(words.device());
+  const at::Tensor scales =
+      words.slice(1, op.part_size / 8).repeat_interleave(1 << op.block_bits, 1);
+  view_of(op.out, codes.sizes()).copy_(levels.take(codes) * scales);
+}
+
 }  // namespace
 
 Kernels twin_kernels() {
@@ -152,7 +201,9 @@ Kernels twin_kernels() {
           .norm_backward = norm_backward,
           .rotate = rotate,
           .activation_forward = activation_forward,
-          .activation_backward = activation_backward};
+          .activation_backward = activation_backward,
+          .embedding_backward = embedding_backward,
+          .expand_nf4 = expand_nf4};
 }
 
 }  // namespace zerotrain

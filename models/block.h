@@ -31,6 +31,23 @@ struct BlockContext {
   Communicator& tensor_group;
   // What backward will multiply the loss by: the loss scale over the step's count of targets.
   double loss_weight = 1;
+  // Whether backward should compute cheap elementwise results again, instead of keeping them.
+  bool recompute_elementwise = false;
+};
+
+// A micro-batch that has not been run, for planning.
+struct PlannedBatch {
+  int64_t tokens = 0;
+  DType dtype = DType::kFp32;
+  bool gpu = false;
+  bool recompute_elementwise = false;
+};
+
+// What a block's forward and backward take.
+struct ActivationBytes {
+  int64_t output = 0;
+  int64_t kept = 0;     // from its forward to its backward, besides its input
+  int64_t scratch = 0;  // the most that either takes for a moment, on top of that
 };
 
 // A stretch of a model. It declares its parameters and is handed their values for each call, so a
@@ -45,6 +62,9 @@ class Block {
   // other than by autograd. The last block returns one scalar: the sum of its targets' losses.
   virtual Tensors forward(const Tensors& weights, const Tensors& inputs,
                           const BlockContext& context) const = 0;
+
+  // For the planner only.
+  virtual ActivationBytes activation_bytes(const PlannedBatch& /*batch*/) const { return {}; }
 };
 
 using Model = std::vector<std::shared_ptr<const Block>>;

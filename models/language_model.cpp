@@ -6,15 +6,18 @@
 
 namespace zerotrain {
 
-Model build_language_model(const Architecture& architecture, const TensorParallelism& parallelism) {
+Model build_language_model(const Architecture& architecture, const TensorParallelism& parallelism,
+                           const Tuning& tuning) {
   SplitPlan plan(parallelism);
-  const Blueprint blueprint{architecture, plan};
+  TuningPlan tuning_plan(tuning);
+  const Blueprint blueprint{architecture, plan, tuning_plan};
   Model model = {make_embedding_block(blueprint)};
   for (int64_t layer = 0; layer < architecture.layers; ++layer) {
     model.push_back(make_decoder_layer(blueprint, layer));
   }
   model.push_back(make_head_block(blueprint));
   plan.check_every_rule_matched();
+  tuning_plan.check_everything_matched();
   return model;
 }
 

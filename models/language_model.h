@@ -3,12 +3,13 @@
 #include "models/architecture.h"
 #include "models/block.h"
 #include "models/split_plan.h"
+#include "models/tuning_plan.h"
 
 namespace zerotrain {
 
 // The blocks that one tensor-parallel rank runs. They take the batches of token_batch.h.
 Model build_language_model(const Architecture& architecture,
-                           const TensorParallelism& parallelism = {});
+                           const TensorParallelism& parallelism = {}, const Tuning& tuning = {});
 
 // A named tensor of the model, whole.
 struct TensorSpec {

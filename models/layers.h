@@ -2,10 +2,12 @@
 // where to find them among the block's weights.
 #pragma once
 
+#include "kernels/linear.h"
 #include "kernels/norm.h"
 #include "models/architecture.h"
 #include "models/block.h"
 #include "models/split_plan.h"
+#include "models/tuning_plan.h"
 
 namespace zerotrain {
 
@@ -13,6 +15,7 @@ namespace zerotrain {
 struct Blueprint {
   const Architecture& architecture;
   SplitPlan& plan;
+  TuningPlan& tuning;
 };
 
 class ParameterList {
@@ -42,43 +45,13 @@ class Norm {
   // Of x + addend; `addend` may be undefined.
   Normalized operator()(const Tensors& weights, const at::Tensor& x, const at::Tensor& addend,
                         const BlockContext& context) const;
+  // Its result as the input of a projection.
+  Features features_of(const Normalized& normalized, const Tensors& weights,
+                       const BlockContext& context) const;
 
  private:
   NormKind kind_;
   double epsilon_;
-  ParameterList::Handle weight_;
-  ParameterList::Handle bias_;
-};
-
-// Some of the outputs of one of the model's linear modules.
-struct Projection {
-  std::string module;
-  int64_t module_outputs = 0;
-  Range outputs;
-};
-
-// One GEMM. Its outputs are those of its projections, side by side.
-class Linear {
- public:
-  struct Spec {
-    std::vector<Projection> projections;
-    int64_t module_inputs = 0;
-    Range inputs;  // fewer than all of them in a row split
-    bool bias = false;
-    double deviation = 0;
-    Replication replication;
-  };
-
-  Linear() = default;
-  Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
-
-  // A row split returns the sum over the ranks.
-  at::Tensor operator()(const Tensors& weights, const at::Tensor& x,
-                        const BlockContext& context) const;
-
- private:
-  WeightLayout layout_ = WeightLayout::kOutIn;
-  bool row_split_ = false;
   ParameterList::Handle weight_;
   ParameterList::Handle bias_;
 };

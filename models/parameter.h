@@ -7,10 +7,11 @@
 
 namespace zerotrain {
 
-// Fresh weights are normal with these moments.
+// The distribution of fresh weights.
 struct Initializer {
   double mean = 0;
   double deviation = 0;
+  bool uniform = false;  // otherwise normal
 };
 
 // How a parameter relates to its namesakes on the other tensor-parallel ranks.
@@ -38,6 +39,7 @@ struct Parameter {
   Initializer initializer;
   Replication replication;
   bool trainable = true;
+  bool quantized = false;     // a frozen weight that is kept in 4 bits between its uses
   bool bias_or_norm = false;  // which some optimizers spare from weight decay
 
   // A whole tensor.

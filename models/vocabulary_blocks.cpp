@@ -16,7 +16,7 @@ namespace {
 // This rank's rows of the embedding or of the head.
 struct VocabularyTable {
   VocabularyTable(const Blueprint& blueprint, ParameterList& parameters, const std::string& module)
-      : vocabulary(blueprint.architecture.vocabulary) {
+      : vocabulary(blueprint.architecture.vocabulary), width(blueprint.architecture.width) {
     const Architecture& model = blueprint.architecture;
     std::vector<std::string> names = {module + ".weight"};
     if (model.tied_head) names = {model.names.embedding + ".weight", model.names.head + ".weight"};
@@ -28,10 +28,12 @@ struct VocabularyTable {
                         .shape = {rows.size(), model.width},
                         .pieces = {Slice::of_box(names.front(), shape, Box::along(shape, 0, rows))},
                         .initializer = {.deviation = model.initial_deviation},
-                        .replication = split ? Replication{} : blueprint.plan.replicated()});
+                        .replication = split ? Replication{} : blueprint.plan.replicated(),
+                        .trainable = blueprint.tuning.trains(names.front())});
   }
 
   int64_t vocabulary;
+  int64_t width;
   bool split;
   Range rows;
   ParameterList::Handle weight;
@@ -50,6 +52,7 @@ class EmbeddingBlock final : public Block {
                          {.deviation = model.initial_deviation});
     blueprint.plan.splits({{{positions.name}, Split::kNone}});
     positions.replication = blueprint.plan.replicated();
+    positions.trainable = blueprint.tuning.trains(positions.name);
     positions_ = parameters_.add(std::move(positions));
   }
 
@@ -59,19 +62,24 @@ class EmbeddingBlock final : public Block {
                   const BlockContext& context) const override {
     const at::Tensor& positions = inputs[kPositions];
     const at::Tensor hidden = look_up(table_.weight.in(weights), inputs[kTokenIds], context);
-    if (positions_) return {hidden + look_up_rows(positions_.in(weights), positions), {}};
+    if (positions_)
+      return {hidden + look_up_rows(context.kernels, positions_.in(weights), positions), {}};
     return {hidden, rotary_table(rotary_frequencies_, positions)};
+  }
+
+  ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
+    const int64_t hidden = batch.tokens * table_.width * size_of(batch.dtype);
+    return {.output = hidden, .scratch = 2 * hidden};
   }
 
  private:
   at::Tensor look_up(const at::Tensor& table, const at::Tensor& ids,
                      const BlockContext& context) const {
-    if (!table_.split) return look_up_rows(table, ids, padding_id_);
-    const at::Tensor local = ids - table_.rows.begin;
-    const at::Tensor held = local.clamp(0, table_.rows.size() - 1);
-    const at::Tensor rows = look_up_rows(table, held, padding_id_ - table_.rows.begin);
-    return leave_split_region(rows.masked_fill(held.ne(local).unsqueeze(1), 0),
-                              context.tensor_group);
+    if (!table_.split) return look_up_rows(context.kernels, table, ids, {padding_id_});
+    const int64_t first = table_.rows.begin;
+    return leave_split_region(
+        look_up_rows(context.kernels, table, ids - first, {padding_id_ - first, /*may_miss=*/true}),
+        context.tensor_group);
   }
 
   ParameterList parameters_;
@@ -107,6 +115,13 @@ class HeadBlock final : public Block {
     return {head_loss(hidden, table, targets[kTargetIds] - table_.rows.begin,
                       cross_entropy(context.kernels, gather_parts), context.loss_weight,
                       head_chunk_rows(table_.vocabulary))};
+  }
+
+  // The target rows, normalised or not, and their gradient; a chunk's logits and its gradient.
+  ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
+    const int64_t chunk = std::min(batch.tokens, head_chunk_rows(table_.vocabulary));
+    return {.kept = 3 * batch.tokens * table_.width * size_of(batch.dtype),
+            .scratch = chunk * (table_.rows.size() + table_.width) * size_of(batch.dtype)};
   }
 
  private:

@@ -35,13 +35,16 @@ Tensors gradients_of(const Tensors& leaves) {
 
 }  // namespace
 
-BlockWalker::BlockWalker(const Model& model, const Layout& layout, Stream& compute,
-                         Weights& weights, Gradients& gradients, bool recompute)
+BlockWalker::BlockWalker(const Model& model, const Layout& layout, Ledger& ledger, Weights& weights,
+                         Gradients& gradients, Recompute recompute)
     : model_(model),
-      compute_(compute),
+      compute_(ledger.device().compute()),
       weights_(weights),
       gradients_(gradients),
-      recompute_(recompute) {
+      recompute_(recompute),
+      first_trained_(std::min(layout.first_trained_block, static_cast<int>(model.size()) - 1)),
+      last_(static_cast<int>(model.size()) - 1),
+      stash_(ledger, model.size()) {
   for (const BlockLayout& block : layout.blocks) {
     Tensors& tensors = block_weights_.emplace_back();
     for (const ParameterPlace& place : block.parameters) {
@@ -55,11 +58,12 @@ BlockWalker::BlockWalker(const Model& model, const Layout& layout, Stream& compu
   }
 }
 
-void BlockWalker::with_weights(int block, int next, Buffers writes, Stream::Work work) {
-  Buffers reads = weights_.fetch(block);
-  if (next >= 0 && next < std::ssize(model_)) weights_.fetch(next);
-  compute_.submit({std::move(reads), std::move(writes)}, std::move(work));
-  weights_.release(block);
+void BlockWalker::with_weights(const Label& label, std::optional<int> next, Access access,
+                               Stream::Work work) {
+  std::ranges::move(weights_.fetch(label.block), std::back_inserter(access.reads));
+  if (next) weights_.prefetch(*next);
+  compute_.submit(label, access, std::move(work));
+  weights_.release(label.block);
 }
 
 Tensors BlockWalker::forward(int block, const Tensors& inputs, const BlockContext& context) const {
@@ -69,43 +73,58 @@ Tensors BlockWalker::forward(int block, const Tensors& inputs, const BlockContex
 Tensors BlockWalker::infer(const BlockContext& context) {
   const c10::NoGradGuard no_gradients;
   Tensors values = context.batch.inputs;
-  for (int block = 0; block < std::ssize(model_); ++block) {
-    with_weights(block, block + 1, {}, [&] { values = forward(block, values, context); });
+  for (int block = 0; block <= last_; ++block) {
+    with_weights({.name = "forward", .block = block},
+                 block < last_ ? std::optional(block + 1) : std::nullopt, {},
+                 [&] { values = forward(block, values, context); });
   }
   return values;
 }
 
-at::Tensor BlockWalker::train(const BlockContext& context, MicroStep micro_step) {
-  const c10::AutoGradMode with_gradients(true);
-  const int last = static_cast<int>(model_.size()) - 1;
+// The last block's forward runs with its backward, once its gradient is open: a head computes both
+// at once.
+std::vector<BlockWalker::Activations> BlockWalker::run_forward(const BlockContext& context) {
   std::vector<Activations> tape = {{context.batch.inputs}};
-
-  // The last block's forward runs with its backward, once its gradient is open: a head computes
-  // both at once.
-  for (int block = 0; block < last; ++block) {
-    with_weights(block, block + 1, {}, [&] {
+  for (int block = 0; block < last_; ++block) {
+    with_weights({.name = "forward", .block = block}, block + 1, {}, [&] {
       Tensors outputs = forward(block, tape[block].inputs, context);
       tape.push_back({as_leaves(outputs)});
-      if (!recompute_) tape[block].outputs = std::move(outputs);
+      if (recompute_ < Recompute::kBlock) tape[block].outputs = std::move(outputs);
     });
+    if (block < first_trained_) {
+      tape[block] = {};
+    } else if (recompute_ == Recompute::kBlockFromHost && block + 1 < last_) {
+      stash_.put(block, tape[block].inputs);
+    }
   }
+  return tape;
+}
 
+at::Tensor BlockWalker::train(const BlockContext& context, MicroStep micro_step) {
+  const c10::AutoGradMode with_gradients(true);
+  std::vector<Activations> tape = run_forward(context);
   at::Tensor loss;
   Tensors upstream;
-  for (int block = last; block >= 0; --block) {
-    with_weights(block, block - 1, gradients_.open(block, micro_step), [&] {
-      Activations kept = std::move(tape[block]);
-      if (!kept.outputs) kept.outputs = forward(block, kept.inputs, context);
-      if (block == last) {
-        if (kept.outputs->size() != 1 || kept.outputs->front().numel() != 1) {
-          throw InputError("the last block must return one scalar, the summed loss");
-        }
-        loss = kept.outputs->front().detach();
-        upstream = {at::full_like(loss, context.loss_weight)};
-      }
-      run_backward(*kept.outputs, upstream);
-      upstream = gradients_of(kept.inputs);
-    });
+  for (int block = last_; block >= first_trained_; --block) {
+    std::optional<int> next;
+    if (block > first_trained_) {
+      next = block - 1;
+      tape[*next].arriving = stash_.take(*next, tape[*next].inputs);
+    }
+    Activations kept = std::move(tape[block]);
+    with_weights({.name = "backward", .block = block}, next,
+                 {kept.arriving, gradients_.open(block, micro_step)}, [&] {
+                   if (!kept.outputs) kept.outputs = forward(block, kept.inputs, context);
+                   if (block == last_) {
+                     if (kept.outputs->size() != 1 || kept.outputs->front().numel() != 1) {
+                       throw InputError("the last block must return one scalar, the summed loss");
+                     }
+                     loss = kept.outputs->front().detach();
+                     upstream = {at::full_like(loss, context.loss_weight)};
+                   }
+                   run_backward(*kept.outputs, upstream);
+                   upstream = gradients_of(kept.inputs);
+                 });
     gradients_.close(block, micro_step);
   }
   return loss;

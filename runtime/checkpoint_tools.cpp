@@ -4,7 +4,7 @@
 #include "checkpoint/checkpoint_folder.h"
 #include "checkpoint/deepspeed_import.h"
 #include "checkpoint/hub.h"
-#include "checkpoint/pretrained.h"
+#include "checkpoint/stored_model.h"
 
 namespace zerotrain {
 namespace {
@@ -19,6 +19,7 @@ Path checked_output(const Consolidation& request) {
   for (const auto& entry : std::filesystem::directory_iterator(output)) {
     const std::string name = entry.path().filename();
     if (std::ranges::count(companion_file_names(), name) == 0 && name != kSafetensorsIndex &&
+        name != kAdapterConfig && name != kAdapterWeights &&
         !(name.starts_with("model") && name.ends_with(".safetensors"))) {
       throw InputError("{} holds {}, which is not part of a model; choose another folder",
                        request.output.string(), name);
@@ -46,6 +47,8 @@ void check_fits(const std::vector<ExportedTensor>& tensors, const Path& model_fo
 struct Source {
   ModelDescription model;
   TensorStore weights;
+  std::optional<Adapter> adapter;  // to merge
+  WeightLayout layout = WeightLayout::kOutIn;
 };
 
 // The Hugging Face Trainer saves config.json beside DeepSpeed's "latest".
@@ -71,15 +74,25 @@ Source open_deepspeed(const Path& shards, const Consolidation& request, Log& log
 }
 
 Source open_own(const Consolidation& request, Log& log) {
-  const Checkpoint checkpoint(find_checkpoint(request.checkpoint));
-  checkpoint.verify(StateKind::kWeights);
-  ModelDescription model = checkpoint.describe_model();
-  if (request.model) {
-    const Path folder = locate_model(*request.model, {.weights = false}, log);
-    check_fits(model.tensors, folder);
-    model.files = read_companion_files(folder);
+  const bool is_adapter = exists(request.checkpoint / kAdapterConfig);
+  const Path folder = is_adapter ? request.checkpoint : find_checkpoint(request.checkpoint);
+  const bool needs_base = is_adapter || Checkpoint(folder).manifest().needs_base();
+  const auto locate = [&](const std::string& name) { return locate_model(name, {}, log); };
+  StoredModel stored = open_stored_model(folder, {locate, request.model}, log);
+  ModelDescription model{stored.weights->tensors, read_companion_files(stored.folder)};
+  if (request.model && !needs_base) {
+    const Path other = locate_model(*request.model, {.weights = false}, log);
+    check_fits(model.tensors, other);
+    model.files = read_companion_files(other);
   }
-  return {std::move(model), checkpoint.open(StateKind::kWeights)};
+  if (!request.adapter_only || !stored.adapter) {
+    return {std::move(model), std::move(stored.weights->store), std::move(stored.adapter),
+            stored.architecture.weight_layout};
+  }
+  const LoraOptions& lora = stored.adapter->options;
+  describe_adapter(model, tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})),
+                   lora, stored.architecture, stored.base_name);
+  return {adapter_alone(std::move(model)), std::move(stored.adapter->store)};
 }
 
 }  // namespace
@@ -88,8 +101,13 @@ void consolidate(const Consolidation& request, Log& log) {
   const Path output = checked_output(request);
   const std::optional<Path> shards = find_deepspeed_checkpoint(request.checkpoint);
   Source source = shards ? open_deepspeed(*shards, request, log) : open_own(request, log);
+  if (request.adapter_only && !source.model.files.contains(kAdapterConfig))
+    throw InputError("{} has no adapter; leave out --adapter-only", request.checkpoint.string());
   if (request.dtype) source.model.set_dtype(*request.dtype);
-  write_model(source.model, source.weights, output, request.shard_bytes);
+  write_model(source.model,
+              source.adapter ? merged_weights(source.weights, *source.adapter, source.layout)
+                             : source.weights.source(),
+              output, request.shard_bytes);
 }
 
 Json inspect_checkpoint(const Path& path, bool verify) {
@@ -97,7 +115,9 @@ Json inspect_checkpoint(const Path& path, bool verify) {
   verify ? checkpoint.verify() : checkpoint.check_files();
   const Manifest& manifest = checkpoint.manifest();
   int64_t parameters = 0;
-  for (const ExportedTensor& tensor : manifest.tensors) parameters += element_count(tensor.shape);
+  int64_t frozen = 0;
+  for (const ExportedTensor& tensor : manifest.tensors)
+    (tensor.frozen ? frozen : parameters) += element_count(tensor.shape);
   int64_t bytes = 0;
   for (const FileRecord& file : manifest.files) bytes += file.bytes;
   return {{"path", checkpoint.folder().string()},
@@ -110,8 +130,10 @@ Json inspect_checkpoint(const Path& path, bool verify) {
           {"samples", manifest.data.samples},
           {"seed", manifest.data.seed},
           {"ranks", manifest.ranks},
-          {"tensors", manifest.tensors.size()},
+          {"tensors", std::ranges::count(manifest.tensors, false, &ExportedTensor::frozen)},
           {"parameters", parameters},
+          {"frozen_parameters", frozen},
+          {"base_model", manifest.base_model},
           {"files", manifest.files.size()},
           {"bytes", bytes},
           {"verified", verify}};

@@ -8,12 +8,13 @@
 namespace zerotrain {
 
 struct Consolidation {
-  Path checkpoint;  // ours or DeepSpeed's
+  Path checkpoint;  // ours or DeepSpeed's, or a PEFT adapter
   Path output;
-  std::optional<std::string> model;  // for config.json and the tokenizer
+  std::optional<std::string> model;  // for config.json and the tokenizer, or as the base
   std::optional<DType> dtype;
   int64_t shard_bytes = kDefaultShardBytes;
   bool overwrite = false;
+  bool adapter_only = false;  // of a LoRA checkpoint; otherwise the adapter is merged
 };
 
 // Streams the weights into a Hugging Face folder. Never opens the optimizer's moments.

@@ -22,10 +22,15 @@ class Observer : public Log {
 
 struct TrainingOutcome {
   bool finished = true;
-  Path result;  // the model, or else the checkpoint to go on from
+  Path
+      result;  // the model or the adapter, if one was written; or else the checkpoint to go on from
 };
 
 TrainingOutcome train(Config config, Job& job, Observer& observer);
+
+// What `train` would need, from the model's config.json alone and in one process. docs/memory.md
+// lists the fields.
+Json plan(Config config, Log& log);
 
 // Has `loss`, `perplexity`, `samples` and `target_tokens`.
 Json evaluate(Config config, Job& job, Observer& observer);

@@ -27,23 +27,28 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps "
      "gradient_clipping "
      "communication_data_type data_types.grad_accum_dtype bf16.enabled optimizer.type "
-     "scheduler.type"},
+     "scheduler.type wall_clock_breakdown"},
     {Support::kHonoured, "fp16.",
      "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
      "min_loss_scale"},
     {Support::kHonoured, "optimizer.params.",
      "lr betas eps weight_decay adam_w_mode torch_adam bias_correction"},
-    {Support::kHonoured, "zero_optimization.", "stage reduce_bucket_size allgather_bucket_size"},
+    {Support::kHonoured, "zero_optimization.",
+     "stage reduce_bucket_size allgather_bucket_size stage3_max_live_parameters"},
+    {Support::kHonoured, "zero_optimization.offload_optimizer.", "device nvme_path pin_memory"},
+    {Support::kHonoured, "zero_optimization.offload_param.", "device nvme_path pin_memory"},
+    {Support::kHonoured, "activation_checkpointing.", "cpu_checkpointing"},
+    {Support::kHonoured, "bf16.", "bf16_master_weights_and_grads bf16_optimizer_states"},
     {Support::kHonoured, "tensor_parallel.",
      "autotp_size tp_grain_size tp.tp_grain_size partition_config.use_default_specs "
      "partition_config.layer_specs"},
 
     {Support::kNoEffect, "",
-     "activation_checkpointing aio autotuning checkpoint comet comms_logger compile csv_monitor "
+     "aio autotuning checkpoint comet comms_logger compile csv_monitor "
      "datastates_ckpt disable_allgather dump_state flops_profiler gradient_predivide_factor "
      "graph_harvesting hybrid_engine log_level memory_breakdown nebula prescale_gradients "
      "sparse_gradients steps_per_print tensorboard timers use_data_before_expert_parallelism "
-     "vocabulary_size wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer "
+     "vocabulary_size wandb weight_quantization zero_allow_untested_optimizer "
      "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
      "fp16.auto_cast bf16.check_grad_overflow bf16.immediate_grad_update optimizer.legacy_fusion"},
     {Support::kNoEffect, "optimizer.params.", "fused foreach set_grad_none fp32_optimizer_states"},
@@ -54,15 +59,17 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "override_module_apply pipeline_loading_checkpoint reduce_scatter round_robin_gradients "
      "save_muon_momentum_buffer_in_memory sub_group_size use_multi_rank_bucket_allreduce "
      "stage3_allgather_sequential stage3_gather_16bit_weights_on_model_save "
-     "stage3_max_live_parameters stage3_max_reuse_distance stage3_model_persistence_threshold "
+     "stage3_max_reuse_distance stage3_model_persistence_threshold "
      "stage3_module_granularity_threshold stage3_param_persistence_threshold "
      "stage3_prefetch_bucket_size stage3_use_all_reduce_for_fetch_params "
      "cpu_offload_use_pin_memory zero_hpz_partition_size"},
     {Support::kNoEffect, "zero_optimization.offload_optimizer.",
-     "nvme_path pin_memory buffer_count ratio cpuadam_cores_perc pipeline_read pipeline_write "
+     "buffer_count ratio cpuadam_cores_perc pipeline_read pipeline_write "
      "fast_init super_offload"},
-    {Support::kNoEffect, "zero_optimization.offload_param.",
-     "nvme_path pin_memory buffer_count buffer_size max_in_cpu"},
+    {Support::kNoEffect, "zero_optimization.offload_param.", "buffer_count buffer_size max_in_cpu"},
+    {Support::kNoEffect, "activation_checkpointing.",
+     "partition_activations contiguous_memory_optimization number_checkpoints "
+     "synchronize_checkpoint_boundary profile"},
     {Support::kNoEffect, "tensor_parallel.",
      "dtype tp_overlap_comm keep_module_on_host preset_model tp.tp_size partition_config.tp_size "
      "partition_config.strict_mode partition_config.lm_head_patterns "
@@ -74,11 +81,11 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "pipeline "
      "expert_parallel sequence_parallel_size gradient_allreduce_op "
      "fp16.fp16_master_weights_and_grads "
-     "bf16.bf16_master_weights_and_grads bf16.bf16_optimizer_states optimizer.params.amsgrad "
+     "optimizer.params.amsgrad "
      "optimizer.params.maximize optimizer.params.max_grad_norm"},
     {Support::kRefused, "zero_optimization.",
      "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients "
-     "zeropp_loco_param zenflow legacy_stage1 offload_optimizer.device offload_param.device"},
+     "zeropp_loco_param zenflow legacy_stage1"},
 });
 
 const std::map<std::string, Support>& known_keys() {

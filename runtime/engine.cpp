@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "checkpoint/quantized_load.h"
+#include "core/regex.h"
 #include "kernels/kernels.h"
 
 namespace zerotrain {
@@ -17,18 +19,22 @@ Engine::Engine(Job& job, Device& device, Model model, EngineOptions options, Log
       model_(std::move(model)),
       options_(std::move(options)),
       kernels_(options_.fused_kernels ? kernels_for(device, log) : twin_kernels()),
+      host_kernels_(options_.fused_kernels ? best_cpu_kernels().fused : twin_kernels()),
       mesh_(job, device, options_.tensor_size, options_.backend),
       layout_(model_, options_.zero, mesh_.position().data_rank, mesh_.position().data_size),
-      ledger_(device),
-      weights_(layout_, ledger_, mesh_.gather()),
-      gradients_(layout_, ledger_, mesh_),
-      optimizer_(layout_, ledger_, kernels_, weights_, gradients_),
-      walker_(model_, layout_, device.compute(), weights_, gradients_, options_.recompute),
+      ledger_(device, log),
+      courier_(layout_, ledger_, options_.copy_handicap),
+      weights_(layout_, ledger_, courier_, mesh_.gather(), kernels_),
+      gradients_(layout_, ledger_, courier_, mesh_, kernels_, host_kernels_),
+      optimizer_(layout_, ledger_, courier_,
+                 options_.zero.offloads_optimizer() ? host_kernels_ : kernels_, weights_,
+                 gradients_, options_.seed),
+      walker_(model_, layout_, ledger_, weights_, gradients_, options_.recompute),
       scaler_(options_.loss_scale),
-      reports_(ledger_.allocate(Category::kStaging,
-                                job.size() * int64_t{sizeof(Report)} / kDoubleBytes, DType::kFp64)),
-      reports_on_host_(
-          ledger_.allocate(Category::kStaging, reports_.size(), DType::kFp64, Memory::kPinned)) {}
+      reports_(ledger_.allocate(
+          {.count = job.size() * int64_t{sizeof(Report)} / kDoubleBytes, .dtype = DType::kFp64})),
+      reports_on_host_(ledger_.allocate(
+          {.count = reports_.size(), .dtype = DType::kFp64, .place = {Memory::kHost}})) {}
 
 Engine::~Engine() {
   // After an error, collectives in flight may never be answered, and freeing memory waits for them.
@@ -37,7 +43,26 @@ Engine::~Engine() {
 
 void Engine::load(StateKind kind, const SliceSource& source) {
   fill_holdings(optimizer_.holdings(kind), source, ledger_);
-  if (kind == StateKind::kWeights) optimizer_.publish_weights();
+  if (kind != StateKind::kWeights) return;
+  for (int g = 0; g < std::ssize(layout_.groups); ++g) {
+    if (layout_.groups[g].packing)
+      fill_quantized(layout_.groups[g], weights_.stored(g), source, ledger_);
+  }
+  optimizer_.publish_weights();
+}
+
+void Engine::explaining_memory(const std::function<void()>& run) const {
+  try {
+    run();
+  } catch (const c10::OutOfMemoryError& error) {
+    // Of LibTorch's long message, only the size is of use here.
+    const std::string text = error.what_without_backtrace();
+    const std::optional<Range> size = Regex(R"((?<=allocate )[\d.]+ \w+)", "").find_nonempty(text);
+    throw ledger_.out_of_memory(formatted(
+        "{} of activations", size ? text.substr(size->begin, size->size()) + " more" : "all"));
+  } catch (const std::bad_alloc&) {
+    throw ledger_.out_of_memory("working space on the host");
+  }
 }
 
 void Engine::restore(const EngineProgress& progress) {
@@ -74,11 +99,13 @@ Engine::Report Engine::exchange_reports(bool request_stop) {
   Stream& compute = device_.compute();
   compute.fill(report_field(offsetof(Report, peak_memory_bytes)),
                static_cast<double>(ledger_.peak_device_bytes()));
+  compute.fill(report_field(offsetof(Report, peak_reserved_bytes)),
+               static_cast<double>(device_.peak_bytes()));
   compute.fill(report_field(offsetof(Report, stop_requested)), request_stop ? 1 : 0);
   compute.fill(report_field(offsetof(Report, issue_order)), mesh_.issue_order().fingerprint());
   mesh_.world().all_gather(reports_,
                            reports_.slice(even_share(reports_.size(), job_.size(), job_.rank())));
-  compute.copy(reports_on_host_, reports_);
+  device_.copy(reports_on_host_, reports_);
   compute.fill(reports_, 0);
   reports_on_host_.wait();
 
@@ -89,6 +116,7 @@ Engine::Report Engine::exchange_reports(bool request_stop) {
     total.squared_norm += report.squared_norm;
     total.loss += report.loss;
     total.peak_memory_bytes = std::max(total.peak_memory_bytes, report.peak_memory_bytes);
+    total.peak_reserved_bytes = std::max(total.peak_reserved_bytes, report.peak_reserved_bytes);
     total.stop_requested += report.stop_requested;
   }
   // Tensor-parallel ranks may have different numbers of stripes, so compare across replicas.
@@ -102,13 +130,15 @@ StepResult Engine::step(std::span<const Batch> micro_batches, int64_t targets, b
   ZEROTRAIN_ASSERT(options_.zero.training && !micro_batches.empty());
   const double loss_scale = scaler_.scale();
   const auto target_count = static_cast<double>(std::max<int64_t>(targets, 1));
-  for (size_t i = 0; i < micro_batches.size(); ++i) {
-    const Batch batch = on_device(micro_batches[i]);
-    add_loss(walker_.train({batch, kernels_, mesh_.tensor(), loss_scale / target_count},
-                           {.first = i == 0, .last = i + 1 == micro_batches.size()}));
-  }
-  gradients_.reconcile_replicas();
-  optimizer_.add_squared_norm(report_field(offsetof(Report, squared_norm)));
+  explaining_memory([&] {
+    for (size_t i = 0; i < micro_batches.size(); ++i) {
+      const Batch batch = on_device(micro_batches[i]);
+      const BlockContext context{batch, kernels_, mesh_.tensor(), loss_scale / target_count,
+                                 options_.recompute == Recompute::kElementwise};
+      add_loss(walker_.train(context, {.first = i == 0, .last = i + 1 == micro_batches.size()}));
+    }
+    gradients_.finish(report_field(offsetof(Report, squared_norm)));
+  });
   const Report total = exchange_reports(request_stop);
 
   AdamOptions adam = options_.adam;
@@ -128,6 +158,7 @@ StepResult Engine::step(std::span<const Batch> micro_batches, int64_t targets, b
           .loss_scale = loss_scale,
           .skipped = skipped,
           .peak_memory_bytes = static_cast<int64_t>(total.peak_memory_bytes),
+          .peak_reserved_bytes = static_cast<int64_t>(total.peak_reserved_bytes),
           .stop_requested = total.stop_requested > 0};
 }
 
@@ -137,7 +168,9 @@ double Engine::evaluate(std::span<const Batch> micro_batches) {
 }
 
 Tensors Engine::infer(const Batch& batch) {
-  return walker_.infer({on_device(batch), kernels_, mesh_.tensor()});
+  Tensors outputs;
+  explaining_memory([&] { outputs = walker_.infer({on_device(batch), kernels_, mesh_.tensor()}); });
+  return outputs;
 }
 
 }  // namespace zerotrain

@@ -13,12 +13,14 @@ struct EngineOptions {
   int tensor_size = 1;
   Backend backend = Backend::kAuto;
   bool fused_kernels = true;
-  bool recompute = false;
+  Recompute recompute = Recompute::kNone;
+  CopyHandicap copy_handicap;
 
   AdamOptions adam;
   Schedule schedule;             // none keeps the rate constant
   double max_gradient_norm = 1;  // 0 turns clipping off
   LossScaleOptions loss_scale;
+  uint64_t seed = 0;  // for the rounding of 16-bit state
 };
 
 // The same on every rank.
@@ -28,8 +30,9 @@ struct StepResult {
   double gradient_norm = 0;  // before clipping
   double learning_rate = 0;
   double loss_scale = 1;
-  bool skipped = false;  // the gradient was not finite, or there was no target
-  int64_t peak_memory_bytes = 0;
+  bool skipped = false;             // the gradient was not finite, or there was no target
+  int64_t peak_memory_bytes = 0;    // in the worst rank's ledger
+  int64_t peak_reserved_bytes = 0;  // all that the worst rank has taken of its device
   bool stop_requested = false;
 };
 
@@ -45,7 +48,8 @@ class Engine {
 
   // Fills one kind of state. The source is asked for this rank's slices only.
   void load(StateKind kind, const SliceSource& source);
-  // This rank's share of one kind of state, when every element is to be written once.
+  // This rank's share of one kind of state of what trains, when every element is to be written
+  // once.
   std::vector<Holding> unique_holdings(StateKind kind) const {
     return optimizer_.unique_holdings(kind);
   }
@@ -72,10 +76,13 @@ class Engine {
     double squared_norm = 0;
     double loss = 0;
     double peak_memory_bytes = 0;
+    double peak_reserved_bytes = 0;
     double stop_requested = 0;
     double issue_order = 0;
   };
 
+  // Calls `run`. If LibTorch runs out of memory in it, the error shows the ledger.
+  void explaining_memory(const std::function<void()>& run) const;
   Batch on_device(const Batch& batch) const;
   Buffer report_field(size_t byte_offset) const;
   void add_loss(const at::Tensor& loss);
@@ -87,9 +94,11 @@ class Engine {
   Model model_;
   EngineOptions options_;
   Kernels kernels_;
+  Kernels host_kernels_;
   Mesh mesh_;
   Layout layout_;
   Ledger ledger_;
+  Courier courier_;
   Weights weights_;
   Gradients gradients_;
   ShardedOptimizer optimizer_;

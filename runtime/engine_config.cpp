@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "runtime/flags.h"
+#include "runtime/memory_config.h"
 
 namespace zerotrain {
 namespace {
@@ -34,15 +35,15 @@ constexpr Bounds kBatchFactor{.least = 1, .most = 1 << 20};
                                         product, alternatives(nearest)));
 }
 
-DType read_precision(Config& config, const Device& device, Log& log) {
+DType read_precision(Config& config, const DeviceKind& device, Log& log) {
   if (const std::optional<DType> wanted = read_dtype(config, flag_key("dtype"))) {
     config.impose("bf16.enabled", *wanted == DType::kBf16, "--dtype", log);
     config.impose("fp16.enabled", *wanted == DType::kFp16, "--dtype", log);
     config.erase(flag_key("dtype"));
   }
   const bool automatic = config.is_auto("bf16.enabled") || config.is_auto("fp16.enabled");
-  const bool may_use_bf16 = !config.is_decided("bf16.enabled") && device.computes_in(DType::kBf16);
-  const bool may_use_fp16 = !config.is_decided("fp16.enabled") && !device.aten().is_cpu();
+  const bool may_use_bf16 = !config.is_decided("bf16.enabled") && device.has_bf16;
+  const bool may_use_fp16 = !config.is_decided("fp16.enabled") && device.gpu;
   const bool bf16 = config.boolean("bf16.enabled", false);
   const bool fp16 = config.boolean("fp16.enabled", false);
   if (bf16 && fp16)
@@ -54,9 +55,8 @@ DType read_precision(Config& config, const Device& device, Log& log) {
   } else if (fp16 || (automatic && may_use_fp16)) {
     dtype = DType::kFp16;
   }
-  if (dtype == DType::kBf16 && !device.aten().is_cpu() && !device.computes_in(dtype)) {
-    config.reject("bf16.enabled",
-                  formatted("the {} has no bf16. Use --dtype fp16", device.description()));
+  if (dtype == DType::kBf16 && device.gpu && !device.has_bf16) {
+    config.reject("bf16.enabled", formatted("the {} has no bf16. Use --dtype fp16", device.name));
   }
   config.set("bf16.enabled", dtype == DType::kBf16);
   config.set("fp16.enabled", dtype == DType::kFp16);
@@ -173,17 +173,17 @@ BatchShape read_batch_shape(Config& config, const GridPosition& grid, Log& log) 
   return shape;
 }
 
-EngineOptions read_engine_options(Config& config, const Device& device, int tensor_size,
+EngineOptions read_engine_options(Config& config, const DeviceKind& device, int tensor_size,
                                   int64_t width, Log& log) {
-  return {.zero = read_zero(config, read_precision(config, device, log), width),
-          .tensor_size = tensor_size,
-          .backend = read_backend(config),
-          .fused_kernels = !config.boolean(flag_key("no-fused-kernels"), false)};
+  EngineOptions options{.zero = read_zero(config, read_precision(config, device, log), width),
+                        .tensor_size = tensor_size,
+                        .backend = read_backend(config),
+                        .fused_kernels = !config.boolean(flag_key("no-fused-kernels"), false)};
+  read_weight_placement(config, options.zero, log);
+  return options;
 }
 
 void read_training_options(Config& config, int64_t total_steps, EngineOptions& options, Log& log) {
-  options.zero.training = true;
-  options.recompute = config.boolean(flag_key("recompute"), false);
   options.adam = read_adam(config, log);
   options.schedule = read_schedule(config, total_steps, log);
   options.max_gradient_norm = config.number("gradient_clipping", 1);

@@ -9,7 +9,7 @@ namespace zerotrain {
 
 Json evaluate(Config config, Job& job, Observer& observer) {
   require_flag(config, "data");
-  const Setup setup(config, job, /*from_scratch=*/false, observer);
+  const Setup setup(config, job, Purpose::kInference, observer);
   config.erase("train_batch_size");  // no step is taken, so it need not fit these ranks
   const int64_t micro_batch = read_batch_shape(config, setup.grid, observer).micro_batch;
   const Dataset dataset = setup.read_data(config, "data", observer);

@@ -11,7 +11,9 @@ using command::kTrain;
 constexpr unsigned kAll = kTrain | kEval | kGenerate;
 
 constexpr auto kFlags = std::to_array<Flag>({
-    {"model", "DIR|org/name", kAll, "A Hugging Face folder, a hub name or a checkpoint"},
+    {"model", "DIR|org/name", kAll,
+     "A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint"},
+    {"adapter", "DIR", kAll, "A PEFT adapter or a LoRA checkpoint, to put on --model"},
     {"data", "FILE...", kTrain | kEval, "JSON Lines, a JSON array or plain .txt"},
     {"output", "DIR", kTrain, "Where the model, checkpoints and metrics go"},
     {"overwrite", "", kTrain, "Replace an earlier run in the output folder"},
@@ -42,8 +44,28 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"no-shuffle", "", kTrain, "Take the samples in the order of the files"},
     {"eval-data", "FILE...", kTrain, "Held-out data, scored before and after training"},
     {"eval-steps", "N", kTrain, "Also score it every N steps"},
+    {"no-export", "", kTrain, "Do not write the model at the end"},
+
+    {"lora-rank", "N", kTrain, "Train LoRA adapters of this rank, and freeze the rest"},
+    {"lora-alpha", "ALPHA", kTrain, "They count alpha / rank times (default: twice the rank)"},
+    {"lora-targets", "MODULE...", kTrain,
+     "Such as q_proj,v_proj (default: all of the layers' linear modules)"},
+    {"freeze", "REGEX...", kTrain, "Do not train the tensors whose names contain a match"},
+    {"quantize-base", "nf4", kAll, "Keep the layers' frozen linear weights in 4 bits"},
+
     {"recompute", "", kTrain,
      "Recompute each block in backward instead of keeping its activations"},
+    {"recompute-level", "none|elementwise|block", kTrain,
+     "Or only the norms and activation functions"},
+    {"auto-fit", "", kTrain, "If the run would not fit, take the fastest placement that does"},
+    {"no-fit-check", "", kTrain, "Go on even if the run is not expected to fit"},
+    {"gpu-memory", "SIZE", kTrain, "What each rank may use of its device (default: what is free)"},
+    {"host-memory", "SIZE", kTrain,
+     "What the ranks may use of the host's RAM (default: what is free)"},
+
+    {"trace", "FILE", kTrain, "Write a timeline of all streams and ranks, for Perfetto"},
+    {"peak-tflops", "RATE", kTrain,
+     "A rank's peak, for MFU (default: the rate of a large matrix product)"},
 
     {"save-steps", "N", kTrain, "Save a checkpoint every N steps, and after the last"},
     {"keep-last", "N", kTrain, "Keep only the newest N checkpoints"},
@@ -61,6 +83,9 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"no-fused-kernels", "", kAll, "Debugging: run the plain ATen twin of every fused kernel"},
     {"stress-streams", "SEED", kAll,
      "Debugging, on CPU: delay streams at random and poison freed slots"},
+    {"throttle-copies", "SIZE", kTrain,
+     "Benchmarking, on CPU: copy only this much a second to the host"},
+    {"blocking-copies", "", kTrain, "Benchmarking: wait for each copy to the host"},
 });
 
 }  // namespace
@@ -76,6 +101,13 @@ std::string flag_key(std::string_view name) {
 void require_flag(const Config& config, std::string_view name) {
   const Json& value = config.value(flag_key(name));
   if (value.empty() || value == Json("")) throw InputError("--{} is required", name);
+}
+
+std::optional<int64_t> read_size_flag(const Config& config, std::string_view name) {
+  if (!config.is_decided(flag_key(name))) return std::nullopt;
+  const Json& value = config.value(flag_key(name));
+  return parse_bytes(value.is_string() ? value.get<std::string>() : excerpt(value),
+                     formatted("--{}", name));
 }
 
 bool move_flag(Config& config, const std::string& name, const std::string& key, Log& log) {

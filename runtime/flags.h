@@ -32,6 +32,9 @@ std::string flag_key(std::string_view name);
 // Throws InputError if the flag was not given.
 void require_flag(const Config& config, std::string_view name);
 
+// A size such as 12GiB; nothing if the flag was not given.
+std::optional<int64_t> read_size_flag(const Config& config, std::string_view name);
+
 // Moves a flag's value to the DeepSpeed key that it stands for. Returns whether it was given.
 bool move_flag(Config& config, const std::string& name, const std::string& key, Log& log);
 

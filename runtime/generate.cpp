@@ -77,7 +77,7 @@ TokenIds stop_ids(const Setup& setup) {
 Json generate(Config config, Job& job, Observer& observer) {
   require_flag(config, "prompt");
   const Sampler sampler(config);
-  const Setup setup(config, job, /*from_scratch=*/false, observer);
+  const Setup setup(config, job, Purpose::kInference, observer);
   const Tokenizer tokenizer = Tokenizer::from_folder(setup.folder);
   const TokenIds prompt = encode_prompt(config, tokenizer, setup.architecture);
   const int64_t limit = new_token_limit(config, setup.architecture, std::ssize(prompt), observer);

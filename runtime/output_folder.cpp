@@ -47,7 +47,7 @@ void OutputFolder::check(const Path& root, const Permission& permission) {
   if (permission.overwrite) return;
 
   const bool has_checkpoints = !list_checkpoints(checkpoints_in(root)).empty();
-  const bool has_model = exists(model_in(root));
+  const bool has_model = exists(model_in(root)) || exists(adapter_in(root));
   const bool has_steps = exists(root / kMetrics) && file_size(root / kMetrics) > 0;
   if (permission.resume ? has_model && !has_checkpoints
                         : has_checkpoints || has_model || has_steps) {

@@ -10,6 +10,7 @@ namespace zerotrain {
 class OutputFolder {
  public:
   static Path model_in(const Path& root) { return root / "model"; }
+  static Path adapter_in(const Path& root) { return root / "adapter"; }
   static Path checkpoints_in(const Path& root) { return root / "checkpoints"; }
 
   struct Permission {

@@ -1,11 +1,11 @@
 #include "runtime/placement.h"
 
 #include <ATen/Parallel.h>
-#include <sched.h>
 
 #include <cstdlib>
 
 #include "core/random.h"
+#include "runtime/cores.h"
 #include "runtime/flags.h"
 
 namespace zerotrain {
@@ -37,11 +37,6 @@ void check_gpus_suffice(Config& config, int ranks, int gpus) {
   }
 }
 
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
-
 }  // namespace
 
 int local_rank_count(Config& config) {
@@ -51,19 +46,23 @@ int local_rank_count(Config& config) {
   return ranks;
 }
 
-std::unique_ptr<Device> open_device(Config& config, const Job& job) {
+std::unique_ptr<Device> open_device(Config& config, Job& job) {
   const Membership& member = job.membership();
-  const int share = std::max(usable_cores() / std::max(member.local_size, 1), 1);
-  at::set_num_threads(static_cast<int>(config.integer(flag_key("threads"), share, kCount)));
-
   const int gpus = gpus_to_use(config);
+  const CoreShare share = share_of_cores(job);
+  const int64_t threads = config.integer(flag_key("threads"), std::ssize(share.cores), kCount);
+  if (gpus == 0 && share.exclusive && threads <= std::ssize(share.cores)) bind_to(share.cores);
+  at::set_num_threads(static_cast<int>(threads));
+
   const std::optional<int64_t> stress_seed = config.optional_integer(flag_key("stress-streams"));
   if (gpus == 0) {
     return make_cpu_device(stress_seed ? std::optional(KeyedRandom(*stress_seed).bits(job.rank()))
                                        : std::nullopt);
   }
-  if (stress_seed)
-    config.reject(flag_key("stress-streams"), "it works on CPU ranks only. Add --device cpu");
+  for (const char* flag : {"stress-streams", "throttle-copies"}) {
+    if (config.is_decided(flag_key(flag)))
+      config.reject(flag_key(flag), "it works on CPU ranks only. Add --device cpu");
+  }
 
   check_gpus_suffice(config, std::max(member.local_size, member.local_rank + 1), gpus);
   if (member.local_size > gpus) {

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoint/adapter.h"
 #include "checkpoint/checkpoint_folder.h"
 #include "core/json.h"
 
@@ -24,8 +25,9 @@ std::string find_damage(const Path& folder, Job& job) {
 
 // The first setting in which two config.json files describe different models.
 std::optional<std::string> first_difference(const Json& saved, const Json& current) {
-  const std::set<std::string> bookkeeping = {"_name_or_path", "dtype", "torch_dtype",
-                                             "transformers_version", "use_cache"};
+  const std::set<std::string> bookkeeping = {"_name_or_path", "dtype",
+                                             "torch_dtype",   "transformers_version",
+                                             "use_cache",     "base_model_name_or_path"};
   for (const auto& [key, value] : saved.items()) {
     if (!bookkeeping.contains(key) && current.contains(key) && current[key] != value) {
       return formatted("{} is {} there and {} here", key, excerpt(value), excerpt(current[key]));
@@ -36,13 +38,15 @@ std::optional<std::string> first_difference(const Json& saved, const Json& curre
 
 std::optional<std::string> first_difference(const std::vector<ExportedTensor>& saved,
                                             const std::vector<ExportedTensor>& current) {
-  const auto [there, here] = std::ranges::mismatch(
-      saved, current,
-      [](const auto& a, const auto& b) { return a.name == b.name && a.shape == b.shape; });
+  const auto [there, here] =
+      std::ranges::mismatch(saved, current, [](const auto& a, const auto& b) {
+        return a.name == b.name && a.shape == b.shape && a.frozen == b.frozen;
+      });
   if (there == saved.end() && here == current.end()) return std::nullopt;
   const auto show = [](auto tensor, auto end) {
     return tensor == end ? "no more tensors"
-                         : formatted("{} {}", tensor->name, describe(tensor->shape));
+                         : formatted("{}{} {}", tensor->frozen ? "the frozen " : "", tensor->name,
+                                     describe(tensor->shape));
   };
   return formatted("it has {} where this one has {}", show(there, saved.end()),
                    show(here, current.end()));
@@ -77,15 +81,27 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
 }
 
 void check_same_model(const Checkpoint& checkpoint, const ModelDescription& model,
-                      const std::string& base_fingerprint, Log& log) {
+                      const std::string& base_fingerprint, const std::string& base_name, Log& log) {
   std::optional<std::string> difference =
       first_difference(read_json_object(checkpoint.model_folder() / "config.json"),
                        parse_json(model.files.at("config.json"), {"config.json"}));
-  if (!difference) difference = first_difference(checkpoint.manifest().tensors, model.tensors);
   if (difference) {
     throw InputError("{} is of another model: {}. Give the --model that it was trained from",
                      checkpoint.folder().string(), *difference);
   }
+  difference = first_difference(checkpoint.manifest().tensors, model.tensors);
+  if (const auto adapter = model.files.find(kAdapterConfig);
+      !difference && adapter != model.files.end()) {
+    difference = first_difference(read_json_object(checkpoint.model_folder() / kAdapterConfig),
+                                  parse_json(adapter->second, {kAdapterConfig}));
+  }
+  if (difference) {
+    throw InputError(
+        "{} is of another model, or trains other parts of it: {}. Give the --model, --freeze and "
+        "LoRA flags that it was trained with",
+        checkpoint.folder().string(), *difference);
+  }
+  if (checkpoint.manifest().needs_base()) checkpoint.check_base(base_fingerprint, base_name);
   if (checkpoint.manifest().base_fingerprint != base_fingerprint) {
     log.warning(
         formatted("{} was trained from another model of the same shape; its own weights are used, "

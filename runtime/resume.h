@@ -13,9 +13,10 @@ namespace zerotrain {
 std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Path& checkpoints,
                                             Job& job, Log& log);
 
-// Throws InputError unless the checkpoint was made from this model's config.json.
+// Throws InputError unless the checkpoint was made from this model's config.json, trains the same
+// tensors, and, if it holds only those, was made from these weights.
 void check_same_model(const Checkpoint& checkpoint, const ModelDescription& model,
-                      const std::string& base_fingerprint, Log& log);
+                      const std::string& base_fingerprint, const std::string& base_name, Log& log);
 
 // Where in the data to go on. Throws InputError if the data or its order has changed, unless
 // `may_restart` allows starting at its beginning.

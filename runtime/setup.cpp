@@ -3,8 +3,10 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub.h"
 #include "data/readers.h"
+#include "models/random_weights.h"
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
+#include "runtime/memory_config.h"
 #include "runtime/placement.h"
 
 namespace zerotrain {
@@ -25,42 +27,47 @@ std::string human_count(int64_t count) {
   return amount >= 1e6 ? formatted("{:.1f}M", amount / 1e6) : std::to_string(count);
 }
 
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log) {
+  require_flag(config, "model");
+  const std::string name = config.text(flag_key("model"), std::nullopt);
+  if (purpose == Purpose::kTrainingFromScratch) {
+    Path folder = locate_once_per_host(name, /*weights=*/false, job, log);
+    if (Checkpoint::is_at(folder)) folder = Checkpoint(folder).model_folder();
+    return {.folder = folder, .architecture = read_architecture(folder / "config.json")};
+  }
+  ModelLookup lookup{[&](const std::string& wanted) {
+                       return locate_once_per_host(wanted, /*weights=*/true, job, log);
+                     },
+                     std::nullopt, job.rank(), job.size()};
+  const std::optional<std::string> adapter = config.optional_text(flag_key("adapter"));
+  if (!adapter) return open_stored_model(name, lookup, log);
+  if (!exists(Path(*adapter) / kAdapterConfig) &&
+      !exists(Path(*adapter) / "model" / kAdapterConfig))
+    config.reject(
+        flag_key("adapter"),
+        formatted("it has no {}. Name a PEFT folder or a LoRA checkpoint", kAdapterConfig));
+  lookup.base = name;
+  return open_stored_model(*adapter, lookup, log);
+}
+
 }  // namespace
 
-Setup::Setup(Config& config, Job& job, bool from_scratch, Log& log)
+Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log)
     : device(open_device(config, job)) {
-  require_flag(config, "model");
-  folder =
-      locate_once_per_host(config.text(flag_key("model"), std::nullopt), !from_scratch, job, log);
-  std::optional<Checkpoint> checkpoint;
-  if (Checkpoint::is_at(folder)) {
-    checkpoint.emplace(folder);
-    checkpoint->verify(StateKind::kWeights, job.rank(), job.size());
-    folder = checkpoint->model_folder();
-  }
-
-  architecture = read_architecture(folder / "config.json");
-  const TensorParallelism parallelism =
-      read_tensor_parallelism(config, architecture.model_type, job.rank(), job.size());
+  static_cast<StoredModel&>(*this) = open_model(config, job, purpose, log);
+  parallelism = read_tensor_parallelism(config, architecture.model_type, job.rank(), job.size());
   grid = GridPosition::of(job.rank(), job.size(), parallelism.size);
-  model = build_language_model(architecture, parallelism);
-  engine_options = read_engine_options(config, *device, parallelism.size, architecture.width, log);
-  if (from_scratch) return;
-  weights = checkpoint ? PretrainedWeights{checkpoint->open(StateKind::kWeights),
-                                           checkpoint->manifest().tensors}
-                       : match_weights(list_stored_tensors(folder), tensors_of(model), architecture,
-                                       folder, log);
+  const bool training = purpose != Purpose::kInference;
+  tuning = read_tuning(config, adapter ? std::optional(adapter->options) : std::nullopt, training);
+  model = build_language_model(architecture, parallelism, tuning);
+  engine_options =
+      read_engine_options(config, device->kind(), parallelism.size, architecture.width, log);
+  if (training) read_training_placement(config, engine_options, log);
 }
 
 Dataset Setup::read_data(Config& config, std::string_view flag, Log& log) const {
   require_flag(config, flag);
-  const std::string length_key = flag_key("seq-len");
-  const int64_t max_length = config.integer(
-      length_key, std::min(architecture.max_positions, kDefaultMaxLength), Bounds::at_least(2));
-  if (max_length > architecture.max_positions && architecture.rotary_frequencies.empty()) {
-    config.reject(length_key,
-                  formatted("this model has only {} positions", architecture.max_positions));
-  }
+  const int64_t max_length = read_max_length(config, architecture);
   const std::vector<std::string> files = config.texts(flag_key(flag));
   const std::vector<int32_t>& stop_ids = architecture.stop_ids;
   return read_dataset({files.begin(), files.end()},
@@ -69,26 +76,58 @@ Dataset Setup::read_data(Config& config, std::string_view flag, Log& log) const 
                       log);
 }
 
+SliceSource Setup::starting_weights(uint64_t seed) const {
+  TensorStore stored = weights ? weights->store : TensorStore();
+  if (adapter) stored.fill_in_from(adapter->store);
+  return [stored = std::move(stored), fresh = RandomWeights(tensors_of(model), seed)](
+             const Slice& slice, DType dtype, void* target) {
+    stored.find(slice.tensor) != nullptr ? stored.read(slice, dtype, target)
+                                         : fresh.read(slice, dtype, target);
+  };
+}
+
 std::unique_ptr<Engine> Setup::inference_engine(Job& job, Log& log) const {
   ZEROTRAIN_ASSERT(weights && !engine_options.zero.training);
   auto engine = std::make_unique<Engine>(job, *device, model, engine_options, log);
-  engine->load(StateKind::kWeights, source_of(weights->store));
+  engine->load(StateKind::kWeights, starting_weights(0));
   return engine;
 }
 
 std::string Setup::summary() const {
-  int64_t parameters = 0;
-  for (const TensorSpec& tensor : tensors_of(model)) parameters += element_count(tensor.shape);
-  return formatted("{} with {} parameters on {} ({}), ZeRO stage {}{}, {}", architecture.model_type,
-                   human_count(parameters),
-                   counted(int64_t{grid.tensor_size} * grid.data_size, "rank"),
-                   device->description(), engine_options.zero.stage,
-                   grid.tensor_size > 1 ? formatted(", tensor-parallel {}", grid.tensor_size) : "",
-                   name_of(engine_options.zero.dtype));
+  return summary_of(architecture, model, grid, device->kind(), engine_options.zero);
 }
 
-SliceSource source_of(const TensorStore& store) {
-  return std::bind_front(&TensorStore::read, &store);
+int64_t read_max_length(Config& config, const Architecture& architecture) {
+  const std::string key = flag_key("seq-len");
+  const int64_t length = config.integer(
+      key, std::min(architecture.max_positions, kDefaultMaxLength), {.least = 2, .most = 1 << 24});
+  if (length > architecture.max_positions && architecture.rotary_frequencies.empty())
+    config.reject(key, formatted("this model has only {} positions", architecture.max_positions));
+  return length;
+}
+
+std::string summary_of(const Architecture& architecture, const Model& model,
+                       const GridPosition& grid, const DeviceKind& device,
+                       const ZeroOptions& zero) {
+  int64_t parameters = 0;
+  int64_t trained = 0;
+  for (const TensorSpec& tensor : tensors_of(model)) {
+    parameters += element_count(tensor.shape);
+    if (tensor.trainable) trained += element_count(tensor.shape);
+  }
+  std::string text = formatted("{} with {} parameters{} on {} ({}), ZeRO stage {}",
+                               architecture.model_type, human_count(parameters),
+                               zero.training && trained < parameters
+                                   ? formatted(", {} of them trained,", human_count(trained))
+                                   : "",
+                               counted(int64_t{grid.tensor_size} * grid.data_size, "rank"),
+                               device.name, zero.stage);
+  if (grid.tensor_size > 1) text += formatted(", tensor-parallel {}", grid.tensor_size);
+  if (zero.offloads_optimizer())
+    text += formatted(", optimizer on {}", offload_device_name(zero.optimizer_place.memory));
+  if (zero.offloads_weights())
+    text += formatted(", weights on {}", offload_device_name(zero.weights_place.memory));
+  return formatted("{}, {}", text, name_of(zero.dtype));
 }
 
 double mean_loss(Engine& engine, const Dataset& dataset, int64_t micro_batch) {

@@ -1,85 +1,22 @@
-#include <chrono>
 #include <cmath>
 
 #include "checkpoint/checkpoint_folder.h"
 #include "checkpoint/checkpoint_writer.h"
-#include "models/random_weights.h"
 #include "runtime/commands.h"
 #include "runtime/config_keys.h"
 #include "runtime/engine_config.h"
+#include "runtime/fit_check.h"
 #include "runtime/flags.h"
 #include "runtime/output_folder.h"
+#include "runtime/profiler.h"
 #include "runtime/resume.h"
-#include "runtime/setup.h"
+#include "runtime/run_options.h"
+#include "runtime/trained_model.h"
 
 namespace zerotrain {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-// The flags that shape the run itself.
-struct RunOptions {
-  explicit RunOptions(Config& config) {
-    for (const char* flag : {"model", "data", "output"}) require_flag(config, flag);
-    const auto count = [&](const char* flag) {
-      return config.optional_integer(flag_key(flag), Bounds::at_least(1));
-    };
-    const auto is_set = [&](const char* flag) { return config.boolean(flag_key(flag), false); };
-    output = config.text(flag_key("output"), std::nullopt);
-    resume = config.optional_text(flag_key("resume"));
-    overwrite = is_set("overwrite");
-    restart_data = is_set("restart-data");
-    from_scratch = is_set("from-scratch");
-    shuffle = !is_set("no-shuffle");
-    save_steps = count("save-steps");
-    keep_last = count("keep-last");
-    eval_steps = count("eval-steps");
-    has_eval_data = config.is_decided(flag_key("eval-data"));
-    if (eval_steps && !has_eval_data) config.reject(flag_key("eval-steps"), "it needs --eval-data");
-    // Permissions are for this launch, and must not come along when the resolved config is reused.
-    for (const char* flag : {"overwrite", "resume", "restart-data"}) config.erase(flag_key(flag));
-  }
-
-  Path checkpoints() const { return OutputFolder::checkpoints_in(output); }
-
-  // Whether what the output folder holds is this run's own past.
-  bool resumes_in_place() const {
-    if (!resume || *resume == "auto") return resume.has_value();
-    std::error_code ignored;
-    return equivalent(canonical(find_checkpoint(*resume)).parent_path(), checkpoints(), ignored);
-  }
-
-  Path output;
-  std::optional<std::string> resume;
-  bool overwrite;
-  bool restart_data;
-  bool from_scratch;
-  bool shuffle;
-  bool has_eval_data;
-  std::optional<int64_t> save_steps;
-  std::optional<int64_t> keep_last;
-  std::optional<int64_t> eval_steps;
-};
-
 bool is_due(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
-
-ModelDescription describe_model(const Setup& setup, Config& config) {
-  ModelDescription model{.files = read_companion_files(setup.folder)};
-  if (setup.weights) {
-    model.tensors = setup.weights->tensors;
-  } else {
-    for (const TensorSpec& tensor : tensors_of(setup.model))
-      model.tensors.push_back({tensor.name, tensor.shape, tensor.name});
-    model.set_dtype(setup.engine_options.zero.dtype);
-  }
-  if (const std::optional<DType> dtype = read_dtype(config, flag_key("export-dtype")))
-    model.set_dtype(*dtype);
-  return model;
-}
 
 // The constructor checks all input and changes nothing but the lock on the output folder.
 class Training {
@@ -89,8 +26,10 @@ class Training {
         run_(run),
         job_(job),
         observer_(observer),
-        setup_(config, job, run.from_scratch, observer),
-        description_(describe_model(setup_, config)),
+        profiling_(config),
+        setup_(config, job, run.from_scratch ? Purpose::kTrainingFromScratch : Purpose::kTraining,
+               observer),
+        description_(describe_trained_model(setup_, config)),
         base_fingerprint_(setup_.weights ? fingerprint_of(*setup_.weights) : ""),
         shape_(read_batch_shape(config, setup_.grid, observer)),
         dataset_(setup_.read_data(config, "data", observer)) {
@@ -102,12 +41,14 @@ class Training {
                                     checkpoint_ ? checkpoint_->manifest().data.seed : kDefaultSeed),
              .shuffled = run.shuffle};
     if (checkpoint_) {
-      check_same_model(*checkpoint_, description_, base_fingerprint_, observer);
+      check_same_model(*checkpoint_, description_, base_fingerprint_, setup_.base_name, observer);
       data_.position = resumed_position(*checkpoint_, data_, run.restart_data, observer);
       steps_done_ = checkpoint_->manifest().engine.step;
     }
     total_steps_ = read_total_steps();
     read_training_options(config, total_steps_, setup_.engine_options, observer);
+    check_fit(config, setup_, shape_, dataset_, job, observer);
+    setup_.engine_options.seed = data_.seed;
     if (job.rank() == 0) output_.emplace(run.output);
     job.barrier();  // no rank has found fault with the input
   }
@@ -125,18 +66,21 @@ class Training {
     job_.barrier();
     if (held_out_) observer_.note(formatted("held-out loss at the start: {:.4f}", score(engine)));
 
+    Profiler profiler(profiling_, setup_, job_);
     observer_.training_started(steps_done_ + 1, total_steps_);
     BatchPlan plan(dataset_, shape_,
                    run_.shuffle ? std::optional<uint64_t>(data_.seed) : std::nullopt);
     while (steps_done_ < total_steps_) {
-      if (!take_step(engine, plan, writer)) {
+      if (!take_step(engine, plan, writer, profiler)) {
+        profiler.finish();
         writer.finish();
         return {.finished = false, .result = checkpoint_path(run_.checkpoints(), steps_done_)};
       }
     }
+    profiler.finish();
     writer.finish();
-    export_model(engine);
-    return {.result = OutputFolder::model_in(run_.output)};
+    if (!run_.exports) return {};
+    return {.result = export_trained_model(description_, setup_, engine, job_, run_.output)};
   }
 
  private:
@@ -173,17 +117,14 @@ class Training {
   }
 
   void load(Engine& engine) const {
-    if (checkpoint_) {
-      for (const StateKind kind : kStateKinds)
-        engine.load(kind, source_of(checkpoint_->open(kind)));
-      engine.restore(checkpoint_->manifest().engine);
-    } else if (setup_.weights) {
-      engine.load(StateKind::kWeights, source_of(setup_.weights->store));
-    } else {
-      engine.load(StateKind::kWeights,
-                  std::bind_front(&RandomWeights::read,
-                                  RandomWeights(tensors_of(setup_.model), data_.seed)));
+    if (!checkpoint_) return engine.load(StateKind::kWeights, setup_.starting_weights(data_.seed));
+    for (const StateKind kind : kStateKinds) {
+      TensorStore saved = checkpoint_->open(kind);
+      if (kind == StateKind::kWeights && checkpoint_->manifest().needs_base())
+        saved.fill_in_from(setup_.weights->store);
+      engine.load(kind, saved.source());
     }
+    engine.restore(checkpoint_->manifest().engine);
   }
 
   double score(Engine& engine) const {
@@ -192,13 +133,14 @@ class Training {
   }
 
   // Returns false if the run was asked to stop early.
-  bool take_step(Engine& engine, BatchPlan& plan, CheckpointWriter& writer) {
-    const Clock::time_point start = Clock::now();
+  bool take_step(Engine& engine, BatchPlan& plan, CheckpointWriter& writer, Profiler& profiler) {
+    const double start = seconds_now();
     const int64_t epoch = data_.position.epoch;
     const StepData batch = plan.take(data_.position, setup_.grid.data_rank);
+    const double data_seconds = seconds_now() - start;
     const StepResult result =
         engine.step(batch.micro_batches, batch.targets, observer_.stop_requested());
-    const double seconds = seconds_since(start);
+    const double seconds = seconds_now() - start;
     steps_done_ = result.step;
     const bool last = steps_done_ == total_steps_;
 
@@ -214,10 +156,14 @@ class Training {
                     {"target_tokens", batch.targets},
                     {"step_time_s", seconds},
                     {"tokens_per_s", static_cast<double>(batch.tokens) / seconds},
-                    {"peak_memory_bytes", result.peak_memory_bytes}};
+                    {"peak_memory_bytes", result.peak_memory_bytes},
+                    {"peak_reserved_bytes", result.peak_reserved_bytes}};
+    profiler.step_done(batch, data_seconds, seconds, metrics);
     if (save_stall_) metrics["save_stall_s"] = *std::exchange(save_stall_, std::nullopt);
-    if (held_out_ && (last || is_due(run_.eval_steps, steps_done_)))
+    if (held_out_ && (last || is_due(run_.eval_steps, steps_done_))) {
       metrics["eval_loss"] = score(engine);
+      profiler.skip_ahead();
+    }
     // Before the save, so that no checkpoint is ever ahead of the metrics.
     if (output_) output_->add_metrics(metrics);
     observer_.step_done(metrics);
@@ -230,33 +176,23 @@ class Training {
   }
 
   void save(const Engine& engine, CheckpointWriter& writer) {
-    const Clock::time_point start = Clock::now();
+    const double start = seconds_now();
     StateHoldings state;
     for (const StateKind kind : kStateKinds) state[kind] = engine.unique_holdings(kind);
     writer.save({.engine = engine.progress(),
                  .data = data_,
                  .base_fingerprint = base_fingerprint_,
+                 .base_model = setup_.base_name,
                  .tensors = description_.tensors},
                 description_.files, std::move(state));
-    save_stall_ = seconds_since(start);
-  }
-
-  void export_model(Engine& engine) const {
-    ModelWriter writer(description_, OutputFolder::model_in(run_.output));
-    if (job_.rank() == 0) writer.create();
-    job_.barrier();
-    drain_holdings(engine.unique_holdings(StateKind::kWeights),
-                   std::bind_front(&TensorStore::write, writer.open()), engine.ledger());
-    writer.sync();
-    job_.barrier();
-    if (job_.rank() == 0) writer.publish();
-    job_.barrier();
+    save_stall_ = seconds_now() - start;
   }
 
   Config& config_;
   const RunOptions& run_;
   Job& job_;
   Observer& observer_;
+  ProfilerOptions profiling_;
   Setup setup_;
   ModelDescription description_;
   std::string base_fingerprint_;

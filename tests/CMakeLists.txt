@@ -24,5 +24,7 @@ zerotrain_test(zero zero/loss_scaler_test.cpp)
 zerotrain_test(checkpoint checkpoint/resharding_test.cpp)
 zerotrain_test(runtime runtime/config_test.cpp runtime/engine_test.cpp runtime/schedules_test.cpp)
 
+add_executable(print_nf4 kernels/print_nf4.cpp)
+target_link_libraries(print_nf4 PRIVATE zerotrain_kernels zerotrain_options)
 add_executable(print_token_ids data/print_token_ids.cpp)
 target_link_libraries(print_token_ids PRIVATE zerotrain_data zerotrain_options)

@@ -1,3 +1,4 @@
 zerotrain_layer(zero
-  SOURCES gradients.cpp layout.cpp loss_scaler.cpp optimizer.cpp slots.cpp weights.cpp
+  SOURCES courier.cpp flat_buffer.cpp gradients.cpp group.cpp input_stash.cpp layout.cpp loss_scaler.cpp
+          optimizer.cpp slots.cpp weights.cpp
   USES models)

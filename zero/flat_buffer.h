@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/ledger.h"
 #include "zero/layout.h"
 
 namespace zerotrain {
@@ -9,34 +8,23 @@ namespace zerotrain {
 class FlatBuffer {
  public:
   FlatBuffer() = default;
-  FlatBuffer(Ledger& ledger, Category category, const ParameterGroup& group, bool cut, DType dtype)
-      : buffer_(ledger.allocate(category, cut ? group.shard_size : group.whole_size, dtype)),
-        cut_(cut) {}
+  FlatBuffer(Ledger& ledger, const ParameterGroup& group, const Storage& storage);
+  // In device memory that somebody else has allocated.
+  FlatBuffer(const Buffer& memory, const ParameterGroup& group, bool whole);
 
+  // Only state on the device has one. Elsewhere each part stands alone, so that one can be copied
+  // while another is updated.
   const Buffer& buffer() const { return buffer_; }
 
-  // The same elements, whichever way it is placed.
-  Buffer own(const Extent& extent) const {
-    return buffer_.slice(Range{0, extent.size}.shifted(cut_ ? extent.in_shard : extent.in_whole));
-  }
+  // This rank's part of a stripe.
+  const Buffer& own(size_t stripe) const { return parts_[stripe]; }
 
  private:
   Buffer buffer_;
-  bool cut_ = false;
+  Buffers parts_;
 };
 
-// For each group, the start of its slot; an undefined buffer for a group that has none.
-inline Buffers allocate_slots(Ledger& ledger, const Layout& layout, const SlotPlan& plan) {
-  Buffers slots;
-  for (const int64_t size : plan.slot_sizes) {
-    slots.push_back(ledger.allocate(Category::kSlots, size, layout.options.dtype));
-  }
-  Buffers of_group(layout.groups.size());
-  for (size_t g = 0; g < of_group.size(); ++g) {
-    const int slot = plan.slot_of_tenant[g];
-    if (slot >= 0) of_group[g] = slots[slot].slice({0, layout.groups[g].whole_size});
-  }
-  return of_group;
-}
+// For each group, as much of its slot as it needs; an undefined buffer for a group that has none.
+Buffers allocate_slots(Ledger& ledger, const Slots& slots);
 
 }  // namespace zerotrain

@@ -2,22 +2,52 @@
 
 #include <cmath>
 
-namespace zerotrain {
+#include "kernels/array.h"
 
-Gradients::Gradients(const Layout& layout, Ledger& ledger, Mesh& mesh)
+namespace zerotrain {
+namespace {
+
+void deposit(Stream& stream, const Buffer& target, const Buffer& gradient, bool overwrite) {
+  overwrite ? stream.copy(target, gradient) : stream.add(target, gradient);
+}
+
+}  // namespace
+
+Gradients::Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mesh& mesh,
+                     const Kernels& kernels, const Kernels& host_kernels)
     : layout_(layout),
       device_(ledger.device()),
+      courier_(courier),
       mesh_(mesh),
-      sinks_(allocate_slots(ledger, layout, layout.gradient_slots)),
-      stored_(layout.groups.size()),
-      staging_(ledger.allocate(Category::kStaging, layout.staging_size,
-                               layout.options.communication_dtype)) {
-  for (size_t g = 0; g < layout.groups.size(); ++g) {
-    if (!layout.groups[g].trainable) continue;
-    stored_[g] = {ledger, Category::kGradients, layout.groups[g], layout.cuts_gradients,
-                  layout.options.accumulation_dtype};
-    if (!sinks_[g].defined()) sinks_[g] = stored_[g].buffer();
+      kernels_(kernels),
+      host_kernels_(host_kernels),
+      groups_(layout.groups.size()),
+      staging_(ledger.allocate(layout.staging)) {
+  const Buffers slots = allocate_slots(ledger, layout.gradient_slots);
+  const Buffers sum_slots = allocate_slots(ledger, layout.sum_slots);
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    const ParameterGroup& group = layout.groups[g];
+    const GroupStorage& storage = layout.storage[g];
+    if (!group.trainable) continue;
+    Group& state = groups_[g];
+    if (storage.gradient) {
+      state.on_device = {ledger, group, *storage.gradient};
+    } else {
+      const bool in_place = !sum_slots[g].defined();
+      state.on_device = {in_place ? slots[g] : sum_slots[g], group, /*whole=*/in_place};
+    }
+    if (storage.offloaded_gradient) state.offloaded = {ledger, group, *storage.offloaded_gradient};
+    state.sink = slots[g].defined() ? slots[g] : state.on_device.buffer();
   }
+  if (layout.options.offloads_optimizer()) {
+    host_squares_ =
+        ledger.allocate({Category::kStaging, 1, DType::kFp64, layout.host_windows.each.place});
+    uploaded_squares_ = ledger.allocate({Category::kStaging, 1, DType::kFp64});
+  }
+}
+
+const FlatBuffer& Gradients::total(int group) const {
+  return layout_.options.offloads_optimizer() ? groups_[group].offloaded : groups_[group].on_device;
 }
 
 Buffers Gradients::open(int block, MicroStep micro_step) {
@@ -26,8 +56,8 @@ Buffers Gradients::open(int block, MicroStep micro_step) {
     if (!layout_.groups[group].trainable) continue;
     const bool first_to_add = block == layout_.groups[group].blocks.back();
     if (first_to_add && (has_slot(group) || micro_step.first))
-      device_.compute().fill(sinks_[group], 0);
-    buffers.push_back(sinks_[group]);
+      device_.compute().fill(sink(group), 0);
+    buffers.push_back(sink(group));
   }
   return buffers;
 }
@@ -35,63 +65,112 @@ Buffers Gradients::open(int block, MicroStep micro_step) {
 void Gradients::close(int block, MicroStep micro_step) {
   for (const int group : layout_.blocks[block].groups) {
     if (!layout_.groups[group].trainable || block != layout_.groups[group].blocks.front()) continue;
+    const bool accumulates_on_device = layout_.storage[group].gradient.has_value();
     if (layout_.cuts_gradients) {
-      reduce(group, sinks_[group], micro_step.first);
+      reduce(group, sink(group), micro_step.first || !accumulates_on_device);
     } else {
-      const Buffer& whole = stored_[group].buffer();
-      if (has_slot(group)) deposit(whole, sinks_[group], micro_step.first);
-      if (micro_step.last && layout_.data_size > 1) reduce(group, whole, /*overwrite=*/true);
+      const Buffer& whole = groups_[group].on_device.buffer();
+      if (has_slot(group)) deposit(device_.reduce(), whole, sink(group), micro_step.first);
+      if (micro_step.last) reduce(group, whole, /*overwrite=*/true);
     }
-    if (has_slot(group) && device_.poisons()) device_.reduce().fill(sinks_[group], NAN);
-  }
-}
-
-void Gradients::deposit(const Buffer& target, const Buffer& gradient, bool overwrite) {
-  if (overwrite) {
-    device_.reduce().copy(target, gradient);
-  } else {
-    device_.reduce().add(target, gradient);
+    if (!accumulates_on_device) {
+      offload(group, micro_step);
+    } else if (micro_step.last && layout_.groups[group].replication.sets == 0) {
+      offload(group, {});
+    }
+    if (has_slot(group) && device_.poisons()) device_.reduce().fill(sink(group), NAN);
   }
 }
 
 // The communication type is the only thing that decides a stripe's path: a parameter larger than a
 // bucket is just several stripes.
 void Gradients::reduce(int group, const Buffer& whole, bool overwrite) {
-  for (const Stripe& stripe : layout_.groups[group].stripes) {
-    Buffer wire = whole.slice(stripe.whole);
-    if (wire.dtype() != layout_.options.communication_dtype) {
+  const std::vector<Stripe>& stripes = layout_.groups[group].stripes;
+  for (size_t s = 0; s < stripes.size(); ++s) {
+    Buffer wire = whole.slice(stripes[s].whole);
+    if (layout_.data_size > 1 && wire.dtype() != layout_.options.communication_dtype) {
       const Buffer cast = staging_.slice({0, wire.size()});
       device_.reduce().copy(cast, wire);
       wire = cast;
     }
-    const Buffer target = stored_[group].own(stripe.own);
-    Buffer sum =
-        wire.slice(Range{0, stripe.own.size}.shifted(stripe.own.in_whole - stripe.whole.begin));
+    const Buffer& target = groups_[group].on_device.own(s);
+    Buffer sum = wire.slice(stripes[s].own.shifted(-stripes[s].whole.begin));
     if (layout_.cuts_optimizer) {
       if (overwrite && target.dtype() == wire.dtype()) sum = target;
       mesh_.reduce().reduce_scatter(sum, wire);
     } else {
       mesh_.reduce().all_reduce(wire);
     }
-    deposit(target, sum, overwrite);
+    deposit(device_.reduce(), target, sum, overwrite);
   }
 }
 
-// Replicas are laid out alike, so their shards match element for element. Equal gradients are
-// taken from the primary all the same, since GPU kernels do not round alike from run to run.
-void Gradients::reconcile_replicas() {
-  for (size_t g = 0; g < layout_.groups.size(); ++g) {
-    const Replication& replication = layout_.groups[g].replication;
-    if (!layout_.groups[g].trainable || replication.sets == 0) continue;
-    const at::Tensor gradient = stored_[g].buffer().tensor();
-    device_.compute().submit({.writes = {stored_[g].buffer()}}, [&] {
-      const at::Tensor of_sets = gradient.new_zeros({replication.sets, gradient.numel()});
-      if (replication.partial_gradient || replication.primary)
-        of_sets[replication.set].copy_(gradient);
-      mesh_.tensor().all_reduce(Buffer(of_sets));
-      gradient.copy_(of_sets[replication.set]);
-    });
+// The norm is taken on the way, so the step's end has no pass over offloaded memory to wait for.
+void Gradients::offload(int group, MicroStep micro_step) {
+  if (!layout_.options.offloads_optimizer()) return;
+  for (size_t s = 0; s < layout_.groups[group].stripes.size(); ++s) {
+    const Buffer& term = groups_[group].on_device.own(s);
+    const Buffer& stored = groups_[group].offloaded.own(s);
+    const Buffer sum = micro_step.first ? courier_.room_for(stored, Memory::kHost)
+                                        : courier_.bring(stored, Memory::kHost);
+    if (micro_step.first && term.dtype() == sum.dtype()) {
+      courier_.copy(sum, term);
+    } else {
+      deposit(device_.computing_in(Memory::kHost), sum, courier_.bring(term, Memory::kHost),
+              micro_step.first);
+    }
+    if (micro_step.last && counts_in_norm(group)) add_squares(host_squares_, sum);
+    courier_.copy(stored, sum);
   }
+}
+
+bool Gradients::counts_in_norm(int group) const {
+  return layout_.groups[group].replication.primary &&
+         (layout_.cuts_optimizer || layout_.data_rank == 0);
+}
+
+void Gradients::add_squares(const Buffer& sum, const Buffer& values) const {
+  const Kernels& kernels = values.memory() == Memory::kDevice ? kernels_ : host_kernels_;
+  device_.computing_in(values.memory())
+      .submit({"norm", Activity::kOptimizer}, {.reads = {values}, .writes = {sum}},
+              [sum_squares = kernels.sum_squares, sum, values] {
+                sum_squares(
+                    {values.size(), array_of(values.tensor()), sum.tensor().data_ptr<double>()});
+              });
+}
+
+// Gives the tensor-parallel ranks that hold the same parameter the same gradient, to the bit. They
+// are laid out alike, so their shards match element for element. Equal gradients are taken from the
+// primary all the same, since GPU kernels do not round alike from run to run.
+void Gradients::reconcile_replicas(int group) {
+  const Replication& replication = layout_.groups[group].replication;
+  const Buffer& stored = groups_[group].on_device.buffer();
+  device_.compute().submit({"reconcile"}, {.writes = {stored}}, [&] {
+    const at::Tensor& gradient = stored.tensor();
+    const at::Tensor of_sets = gradient.new_zeros({replication.sets, gradient.numel()});
+    if (replication.partial_gradient || replication.primary)
+      of_sets[replication.set].copy_(gradient);
+    mesh_.tensor().all_reduce(Buffer(of_sets));
+    gradient.copy_(of_sets[replication.set]);
+  });
+}
+
+void Gradients::finish(const Buffer& squared_norm) {
+  const bool offloaded = layout_.options.offloads_optimizer();
+  for (int g = 0; g < std::ssize(groups_); ++g) {
+    const ParameterGroup& group = layout_.groups[g];
+    if (!group.trainable) continue;
+    if (group.replication.sets > 0) {
+      reconcile_replicas(g);
+      offload(g, {});
+    }
+    if (offloaded || !counts_in_norm(g)) continue;
+    for (size_t s = 0; s < group.stripes.size(); ++s) add_squares(squared_norm, total(g).own(s));
+  }
+  if (!offloaded) return;
+  device_.copy(uploaded_squares_, host_squares_);
+  device_.computing_in(Memory::kHost).fill(host_squares_, 0);
+  device_.compute().add(squared_norm, uploaded_squares_);
 }
 
 }  // namespace zerotrain

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/mesh.h"
+#include "zero/courier.h"
 #include "zero/flat_buffer.h"
 
 namespace zerotrain {
@@ -11,37 +12,53 @@ struct MicroStep {
   bool last = true;
 };
 
-// Takes gradients from backward to their sum over micro-batches and ranks. Cut gradients are
-// reduced after every micro-batch, and whole ones after the last. All ranks must make the same
-// calls.
+// Takes gradients from backward to their sum over micro-batches and ranks, beside the optimizer.
+// Cut gradients are reduced after every micro-batch, and whole ones after the last. All ranks must
+// make the same calls.
 class Gradients {
  public:
-  Gradients(const Layout& layout, Ledger& ledger, Mesh& mesh);
+  // `host_kernels` work on what is offloaded.
+  Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mesh& mesh,
+            const Kernels& kernels, const Kernels& host_kernels);
 
   // The buffer that backward adds a trainable group's gradient to. It never changes.
-  const Buffer& sink(int group) const { return sinks_[group]; }
-  // After a step's last micro-batch and `reconcile_replicas`, this rank's part of it is the sum.
-  const FlatBuffer& stored(int group) const { return stored_[group]; }
+  const Buffer& sink(int group) const { return groups_[group].sink; }
+  // After `finish`, this rank's part of it is the step's sum.
+  const FlatBuffer& total(int group) const;
 
   // Around a block's backward. `open` returns the buffers for that work to declare; `close` starts
-  // the reduction, which overlaps the next block.
+  // the reduction and the way to the host, which overlap the next block.
   Buffers open(int block, MicroStep micro_step);
   void close(int block, MicroStep micro_step);
 
-  // Gives the tensor-parallel ranks that hold the same parameter the same gradient, to the bit.
-  void reconcile_replicas();
+  // Call after a step's last micro-batch. Adds this rank's term of the squared norm to an fp64
+  // element on the device; over all ranks, every element of the model counts once.
+  void finish(const Buffer& squared_norm);
 
  private:
+  struct Group {
+    Buffer sink;
+    FlatBuffer on_device;  // where the sum over the ranks lands
+    FlatBuffer offloaded;
+  };
+
   bool has_slot(int group) const { return layout_.gradient_slots.slot_of_tenant[group] >= 0; }
-  void deposit(const Buffer& target, const Buffer& gradient, bool overwrite);
+  bool counts_in_norm(int group) const;
   void reduce(int group, const Buffer& whole, bool overwrite);
+  void offload(int group, MicroStep micro_step);
+  void reconcile_replicas(int group);
+  void add_squares(const Buffer& sum, const Buffer& values) const;
 
   const Layout& layout_;
   Device& device_;
+  Courier& courier_;
   Mesh& mesh_;
-  Buffers sinks_;
-  std::vector<FlatBuffer> stored_;
+  const Kernels& kernels_;
+  const Kernels& host_kernels_;
+  std::vector<Group> groups_;
   Buffer staging_;
+  Buffer host_squares_;  // the offloaded groups' term of the norm
+  Buffer uploaded_squares_;
 };
 
 }  // namespace zerotrain

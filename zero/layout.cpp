@@ -2,106 +2,14 @@
 
 #include <map>
 
-#include "core/error.h"
-
 namespace zerotrain {
 namespace {
 
-// Parameters and parts start on multiples of this, which suits every vector unit and GEMM.
-constexpr int64_t kAlignment = 64;
 // Longer collectives are no faster, and would need a longer staging buffer.
 constexpr int64_t kLongestStripe = int64_t{1} << 25;
-
-struct Declaration {
-  const Parameter* parameter;
-  std::vector<int> blocks;
-};
-
-// Each distinct parameter, in the order of first use.
-std::vector<Declaration> declarations_of(const Model& model) {
-  std::vector<Declaration> declarations;
-  std::map<std::string, size_t> index_of;
-  for (int block = 0; block < std::ssize(model); ++block) {
-    for (const Parameter& parameter : model[block]->parameters()) {
-      const auto [entry, is_new] = index_of.try_emplace(parameter.name, declarations.size());
-      if (is_new) declarations.push_back({&parameter});
-      Declaration& declaration = declarations[entry->second];
-      if (declaration.parameter->shape != parameter.shape) {
-        throw InputError("the parameter {} is declared as both {} and {}", parameter.name,
-                         describe(declaration.parameter->shape), describe(parameter.shape));
-      }
-      if (is_new || declaration.blocks.back() != block) declaration.blocks.push_back(block);
-    }
-  }
-  return declarations;
-}
-
-std::vector<ParameterGroup> group_parameters(const Model& model, bool training) {
-  std::vector<ParameterGroup> groups;
-  for (const auto& [parameter, blocks] : declarations_of(model)) {
-    const bool trainable = training && parameter->trainable;
-    auto group = std::ranges::find_if(groups, [&](const ParameterGroup& other) {
-      return other.blocks == blocks && other.trainable == trainable &&
-             other.replication == parameter->replication;
-    });
-    if (group == groups.end())
-      group = groups.insert(group, {blocks, trainable, parameter->replication});
-    group->parameters.push_back(*parameter);
-    group->offsets.push_back(group->whole_size);
-    group->whole_size += round_up(parameter->size(), kAlignment);
-  }
-  return groups;
-}
-
-void cut_into_stripes(ParameterGroup& group, int64_t bucket_size, int part, int parts) {
-  const int64_t unit = kAlignment * parts;
-  const int64_t longest = std::max(unit, std::min(bucket_size, kLongestStripe) / unit * unit);
-  group.whole_size = round_up(group.whole_size, unit);
-  group.shard_size = group.whole_size / parts;
-  for (int64_t begin = 0; begin < group.whole_size; begin += longest) {
-    const Range whole{begin, std::min(begin + longest, group.whole_size)};
-    const int64_t size = whole.size() / parts;
-    group.stripes.push_back({whole, {begin + part * size, begin / parts, size}});
-  }
-}
-
-// Calls visit(extent) for each stretch of `range` that this rank owns; joined where they touch.
-template <class Visit>
-void for_each_own_extent(const ParameterGroup& group, Range range, const Visit& visit) {
-  if (!group.is_cut()) return visit(Extent{range.begin, range.begin, range.size()});
-  for (auto stripe = group.stripes.begin() + range.begin / group.stripes.front().whole.size();
-       stripe != group.stripes.end() && stripe->whole.begin < range.end; ++stripe) {
-    const Extent& own = stripe->own;
-    const Range shared = range.intersect({own.in_whole, own.in_whole + own.size});
-    if (!shared.empty())
-      visit(Extent{shared.begin, own.in_shard + shared.begin - own.in_whole, shared.size()});
-  }
-}
-
-void find_segments(ParameterGroup& group) {
-  for (size_t first = 0, last = 0; first < group.parameters.size(); first = last) {
-    const bool bias_or_norm = group.parameters[first].bias_or_norm;
-    while (last < group.parameters.size() && group.parameters[last].bias_or_norm == bias_or_norm)
-      ++last;
-    const int64_t end = last < group.offsets.size() ? group.offsets[last] : group.whole_size;
-    for_each_own_extent(group, {group.offsets[first], end},
-                        [&](Extent own) { group.segments.push_back({own, bias_or_norm}); });
-  }
-}
-
-void find_slices(ParameterGroup& group) {
-  for (size_t i = 0; i < group.parameters.size(); ++i) {
-    int64_t begin = group.offsets[i];
-    for (const Slice& piece : group.parameters[i].pieces) {
-      for_each_own_extent(group, {begin, begin + piece.size()}, [&](Extent own) {
-        group.slices.push_back(
-            {own, piece.subslice(Range{0, own.size}.shifted(own.in_whole - begin))});
-      });
-      begin += piece.size();
-    }
-    ZEROTRAIN_ASSERT(begin == group.offsets[i] + group.parameters[i].size());
-  }
-}
+// A part that leaves the device is one copy: long enough for full speed, and short enough that the
+// windows are small and the first update starts soon.
+constexpr int64_t kLongestOffloadedPart = int64_t{1} << 21;
 
 std::vector<BlockLayout> place_blocks(const Model& model,
                                       const std::vector<ParameterGroup>& groups) {
@@ -124,19 +32,122 @@ std::vector<BlockLayout> place_blocks(const Model& model,
 
 // Block b has moments b and b + 1, so neighbours never share a slot: one is being gathered, or
 // reduced, while the other computes.
-Tenant weight_tenant(const ParameterGroup& group) {
-  Tenant tenant{group.whole_size};
+Tenant while_in_use(const ParameterGroup& group, int64_t size) {
+  Tenant tenant{size};
   for (const int block : group.blocks) tenant.moments.insert({block, block + 1});
   return tenant;
 }
 
-// A tied gradient stays from its last block's backward to its first's.
-Tenant gradient_tenant(const ParameterGroup& group) {
-  Tenant tenant{group.whole_size};
-  for (int moment = group.blocks.front(); moment <= group.blocks.back() + 1; ++moment) {
-    tenant.moments.insert(moment);
-  }
+Tenant throughout(Range blocks, int64_t size) {
+  Tenant tenant{size};
+  for (int64_t moment = blocks.begin; moment <= blocks.end; ++moment)
+    tenant.moments.insert(static_cast<int>(moment));
   return tenant;
+}
+
+GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
+  const ZeroOptions& zero = layout.options;
+  const auto stored = [&](Category category, bool cut, DType dtype, const Place& place) {
+    const int64_t count = group.stored({0, cut ? group.shard_size() : group.whole_size}).size();
+    return Storage{{category, count, dtype, place}, !cut};
+  };
+  const Place weights_place = zero.offloads_weights() ? zero.weights_place : Place{};
+  GroupStorage storage{stored(Category::kWeights, layout.cuts_weights,
+                              group.packing ? DType::kFp32 : zero.dtype, weights_place)};
+  if (!group.trainable) return storage;
+
+  // Replicas agree on their gradient before it leaves the device.
+  if (!zero.offloads_optimizer() || !layout.cuts_gradients || group.replication.sets > 0)
+    storage.gradient =
+        stored(Category::kGradients, layout.cuts_gradients, zero.accumulation_dtype, {});
+  if (zero.offloads_optimizer())
+    storage.offloaded_gradient =
+        stored(Category::kGradients, true, zero.accumulation_dtype, zero.optimizer_place);
+  // Only the host touches these, so pinning them would gain nothing.
+  Place unpinned = zero.optimizer_place;
+  unpinned.pinned = false;
+  if (zero.master_dtype != zero.dtype || weights_place.memory != unpinned.memory)
+    storage.master = stored(Category::kOptimizer, true, zero.master_dtype, unpinned);
+  storage.moment = stored(Category::kOptimizer, true, zero.moment_dtype, unpinned);
+  return storage;
+}
+
+// The last blocks are the first to be used again. Never more than half of the model stays, so that
+// no rank holds all of it.
+void plan_weight_slots(Layout& layout) {
+  int64_t model_size = 0;
+  for (const ParameterGroup& group : layout.groups) model_size += group.whole_size;
+  int64_t room = std::min(layout.options.live_parameters, model_size / 2);
+
+  std::vector<Tenant> whole(layout.groups.size());
+  std::vector<Tenant> packed(layout.groups.size());
+  for (size_t g = layout.groups.size(); g-- > 0;) {
+    const ParameterGroup& group = layout.groups[g];
+    if (layout.cuts_weights || group.packing) whole[g] = while_in_use(group, group.whole_size);
+    if (!layout.cuts_weights) continue;
+    if (group.packing) {
+      packed[g] = while_in_use(group, group.packing->words(group.whole_size));
+    } else if (group.whole_size <= room) {
+      whole[g] = throughout({0, std::ssize(layout.blocks)}, group.whole_size);
+      room -= group.whole_size;
+    }
+  }
+  layout.weight_slots = {assign_slots(whole), layout.options.dtype};
+  layout.packed_slots = {assign_slots(packed), DType::kFp32};
+}
+
+void plan_gradient_slots(Layout& layout) {
+  const ZeroOptions& zero = layout.options;
+  // Whole gradients of the model's own type are accumulated right where backward writes them.
+  const bool need_slots = layout.cuts_gradients || zero.accumulation_dtype != zero.dtype;
+  const DType reduced_from = layout.cuts_gradients ? zero.dtype : zero.accumulation_dtype;
+  const bool casts = layout.data_size > 1 && reduced_from != zero.communication_dtype;
+  layout.staging.dtype = zero.communication_dtype;
+
+  std::vector<Tenant> whole(layout.groups.size());
+  std::vector<Tenant> sums(layout.groups.size());
+  for (size_t g = 0; g < layout.groups.size(); ++g) {
+    const ParameterGroup& group = layout.groups[g];
+    if (!group.trainable || group.stripes.empty()) continue;
+    // A tied gradient stays from its last block's backward to its first's.
+    if (need_slots)
+      whole[g] = throughout({group.blocks.front(), group.blocks.back() + 1}, group.whole_size);
+    if (!casts) continue;
+    layout.staging.count = std::max(layout.staging.count, group.stripes.front().whole.size());
+    if (!layout.storage[g].gradient) sums[g] = while_in_use(group, group.shard_size());
+  }
+  layout.gradient_slots = {assign_slots(whole), zero.dtype};
+  layout.sum_slots = {assign_slots(sums), zero.communication_dtype};
+}
+
+// An update holds up to five windows at once. More let the copies run ahead of it and behind it.
+void plan_windows(Layout& layout) {
+  const ZeroOptions& zero = layout.options;
+  const bool weights_on_disk =
+      zero.offloads_weights() && zero.weights_place.memory == Memory::kDisk;
+  const bool optimizer_on_disk =
+      zero.offloads_optimizer() && zero.optimizer_place.memory == Memory::kDisk;
+  const int64_t element = optimizer_on_disk
+                              ? 4
+                              : std::max({size_of(zero.dtype), size_of(zero.accumulation_dtype),
+                                          size_of(zero.communication_dtype)});
+  int64_t trained_words = 0;
+  int64_t words = 0;
+  for (const ParameterGroup& group : layout.groups) {
+    if (group.stripes.empty()) continue;
+    const int64_t part = group.stored(group.stripes.front().in_shard).size();
+    const int64_t needed = group.packing ? part : part * element / 4;
+    if (group.trainable) trained_words = std::max(trained_words, needed);
+    if (group.trainable || weights_on_disk) words = std::max(words, needed);
+  }
+  if (zero.offloads_weights() && !zero.offloads_optimizer())
+    layout.device_windows = {{.count = trained_words}, 2};
+  if (zero.offloads_optimizer() || weights_on_disk) {
+    const bool pinned =
+        (zero.offloads_optimizer() ? zero.optimizer_place : zero.weights_place).pinned;
+    layout.host_windows = {{.count = words, .place = {Memory::kHost, pinned}},
+                           optimizer_on_disk ? 16 : 6};
+  }
 }
 
 }  // namespace
@@ -145,31 +156,44 @@ Layout::Layout(const Model& model, const ZeroOptions& zero, int rank, int ranks)
     : options(zero),
       data_rank(rank),
       data_size(ranks),
-      cuts_optimizer(ranks > 1 && zero.stage >= 1),
-      cuts_gradients(ranks > 1 && zero.stage >= 2),
-      cuts_weights(ranks > 1 && zero.stage >= 3),
+      cuts_optimizer(zero.stage >= 1 && ranks > 1),
+      cuts_gradients(zero.stage >= 2 && (ranks > 1 || zero.offloads_optimizer())),
+      cuts_weights(zero.stage >= 3 && (ranks > 1 || zero.offloads_weights())),
       groups(group_parameters(model, zero.training)),
-      blocks(place_blocks(model, groups)) {
-  // Whole gradients of the model's own type are accumulated right where backward writes them.
-  const bool gradients_need_slots = cuts_gradients || zero.accumulation_dtype != zero.dtype;
-  const DType reduced_from = cuts_gradients ? zero.dtype : zero.accumulation_dtype;
-  std::vector<Tenant> weights;
-  std::vector<Tenant> gradients;
+      blocks(place_blocks(model, groups)),
+      first_trained_block(static_cast<int>(model.size())) {
   for (ParameterGroup& group : groups) {
     // What has no optimizer state is cut only if weights are.
     const bool cut = group.trainable ? cuts_optimizer : cuts_weights;
-    cut_into_stripes(group, zero.bucket_size, cut ? rank : 0, cut ? ranks : 1);
-    find_segments(group);
-    find_slices(group);
-    weights.push_back(cuts_weights ? weight_tenant(group) : Tenant{});
-    gradients.push_back(group.trainable && gradients_need_slots ? gradient_tenant(group)
-                                                                : Tenant{});
-    if (group.trainable && ranks > 1 && reduced_from != zero.communication_dtype) {
-      staging_size = std::max(staging_size, group.stripes.front().whole.size());
+    const int parts = cut ? ranks : 1;
+    int64_t longest = std::min(zero.bucket_size, kLongestStripe);
+    if (zero.offloads_weights() || (group.trainable && zero.offloads_optimizer()))
+      longest = std::min(longest, kLongestOffloadedPart * parts);
+    group.cut(cut ? rank : 0, parts, longest);
+    storage.push_back(storage_for(*this, group));
+    if (group.trainable) first_trained_block = std::min(first_trained_block, group.blocks.front());
+  }
+  plan_weight_slots(*this);
+  plan_gradient_slots(*this);
+  plan_windows(*this);
+}
+
+Balance Layout::balance() const {
+  Balance total;
+  for (const GroupStorage& group : storage) {
+    total.add(group.weights.allocation);
+    for (const auto* state : {&group.gradient, &group.offloaded_gradient, &group.master,
+                              &group.moment, &group.moment}) {
+      if (*state) total.add((*state)->allocation);
     }
   }
-  weight_slots = assign_slots(weights);
-  gradient_slots = assign_slots(gradients);
+  for (const Slots* slots : {&weight_slots, &gradient_slots, &packed_slots, &sum_slots}) {
+    for (const int64_t size : slots->slot_sizes) total.add({Category::kSlots, size, slots->dtype});
+  }
+  total.add(staging);
+  for (const Windows* windows : {&device_windows, &host_windows})
+    total.add(windows->each, windows->count);
+  return total;
 }
 
 }  // namespace zerotrain

@@ -1,68 +1,36 @@
-// Where every element of a model lies on a rank. Plain arithmetic: nothing here allocates.
-//
-// Parameters that the same blocks use, and that are treated alike, form a group with one flat
-// buffer. The buffer is a sequence of stripes, and each stripe is cut into an equal part for each
-// data-parallel rank, so a stripe is one collective with no packing. A rank's parts, end to end,
-// are its shard:
-//
-//   whole   | r0 r1 r2 | r0 r1 r2 | r0 r1 r2 |      shard of rank 1   | r1 | r1 | r1 |
+// Where every element of a model lies on a rank, and all that the rank allocates for that. It is
+// plain arithmetic, so a plan and a run get the same sizes.
 #pragma once
 
-#include <vector>
-
-#include "core/dtype.h"
-#include "models/block.h"
+#include "zero/group.h"
+#include "zero/options.h"
 #include "zero/slots.h"
 
 namespace zerotrain {
 
-struct ZeroOptions {
-  int stage = 0;
-  int64_t bucket_size = 500'000'000;  // the most elements in one collective
+// One kind of state of one group.
+struct Storage {
+  Allocation allocation;
+  bool whole = false;  // otherwise only this rank's shard
+};
+
+struct GroupStorage {
+  Storage weights;
+  std::optional<Storage> gradient;            // on the device
+  std::optional<Storage> offloaded_gradient;  // beside an offloaded optimizer
+  std::optional<Storage> master;              // none if the weights are their own master copy
+  std::optional<Storage> moment;              // of each of the two
+};
+
+// Memory that groups take turns in. They are its tenants.
+struct Slots : SlotPlan {
   DType dtype = DType::kFp32;
-  DType communication_dtype = DType::kFp32;
-  DType accumulation_dtype = DType::kFp32;
-  bool training = true;  // otherwise there are no gradients and no optimizer
 };
 
-// Consecutive elements that belong to this rank.
-struct Extent {
-  int64_t in_whole = 0;
-  int64_t in_shard = 0;
-  int64_t size = 0;
-};
-
-struct Stripe {
-  Range whole;
-  Extent own;
-};
-
-// A stretch of the shard that the optimizer treats alike. It may include padding, which stays zero.
-struct Segment {
-  Extent own;
-  bool bias_or_norm = false;
-};
-
-// A stretch of the shard that is a slice of one of the model's named tensors.
-struct HeldSlice {
-  Extent own;
-  Slice slice;
-};
-
-struct ParameterGroup {
-  std::vector<int> blocks;  // that use it, in increasing order
-  bool trainable = true;
-  Replication replication;
-
-  std::vector<Parameter> parameters;
-  std::vector<int64_t> offsets;  // of the parameters in the whole buffer
-  int64_t whole_size = 0;
-  int64_t shard_size = 0;
-  std::vector<Stripe> stripes;
-  std::vector<Segment> segments;
-  std::vector<HeldSlice> slices;
-
-  bool is_cut() const { return shard_size < whole_size; }
+// A ring of equal buffers that state passes through on its way between memories.
+struct Windows {
+  Allocation each;
+  int count = 0;
 };
 
 // Where one of a block's parameters lies.
@@ -80,23 +48,34 @@ struct BlockLayout {
 struct Layout {
   Layout(const Model& model, const ZeroOptions& zero, int rank, int ranks);
 
+  // Everything below, added up.
+  Balance balance() const;
+
   ZeroOptions options;
   int data_rank;
   int data_size;
 
-  // A stage says only what is cut. With one data-parallel rank, nothing is.
+  // A stage says only what is cut. With one data-parallel rank nothing is, but what is offloaded
+  // passes through slots all the same.
   bool cuts_optimizer;
   bool cuts_gradients;
   bool cuts_weights;
 
   std::vector<ParameterGroup> groups;
   std::vector<BlockLayout> blocks;
+  // Backward ends there. The number of blocks, if nothing trains.
+  int first_trained_block;
 
-  // Their tenants are the groups. A group that is used where it is stored has no slot.
-  SlotPlan weight_slots;
-  SlotPlan gradient_slots;
-  // For casting one stripe to the communication type; 0 if it needs no cast.
-  int64_t staging_size = 0;
+  std::vector<GroupStorage> storage;  // by group
+  // A group that is used where it is stored has no slot.
+  Slots weight_slots;
+  Slots gradient_slots;
+  Slots packed_slots;  // for 4-bit weights, between their gathering and their expansion
+  Slots sum_slots;     // for a summed shard that is cast, until it has left for the host
+  // For casting one stripe to the communication type; empty if it needs no cast.
+  Allocation staging;
+  Windows device_windows;
+  Windows host_windows;
 };
 
 }  // namespace zerotrain

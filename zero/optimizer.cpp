@@ -28,76 +28,95 @@ AdamFactors factors_for(const AdamOptions& adam, int64_t count, double gradient_
 
 }  // namespace
 
-ShardedOptimizer::ShardedOptimizer(const Layout& layout, Ledger& ledger, const Kernels& kernels,
-                                   Weights& weights, const Gradients& gradients)
+struct ShardedOptimizer::Step {
+  AdamFactors factors;
+  AdamFactors factors_for_biases_and_norms;
+  KeyedRandom random;
+};
+
+ShardedOptimizer::ShardedOptimizer(const Layout& layout, Ledger& ledger, Courier& courier,
+                                   const Kernels& kernels, Weights& weights,
+                                   const Gradients& gradients, uint64_t seed)
     : layout_(layout),
-      stream_(ledger.device().compute()),
+      courier_(courier),
+      site_(layout.options.offloads_optimizer() ? Memory::kHost : Memory::kDevice),
+      stream_(ledger.device().computing_in(site_)),
       kernels_(kernels),
       weights_(weights),
-      gradients_(gradients) {
+      gradients_(gradients),
+      random_(KeyedRandom(seed).with("rounding")) {
   for (int g = 0; g < std::ssize(layout.groups); ++g) {
-    const ParameterGroup& group = layout.groups[g];
-    const auto shard = [&] {
-      return FlatBuffer(ledger, Category::kOptimizer, group, /*cut=*/true, DType::kFp32);
+    const GroupStorage& storage = layout.storage[g];
+    const auto allocate = [&](const std::optional<Storage>& state) {
+      return state ? FlatBuffer(ledger, layout.groups[g], *state) : FlatBuffer();
     };
-    if (!group.trainable) {
-      states_.push_back({weights.stored(g)});
-    } else {
-      // fp32 weights are their own master copy.
-      states_.push_back(
-          {layout.options.dtype == DType::kFp32 ? weights.stored(g) : shard(), shard(), shard()});
-    }
+    states_.push_back({storage.master ? allocate(storage.master) : weights.stored(g),
+                       allocate(storage.moment), allocate(storage.moment)});
   }
 }
 
-void ShardedOptimizer::add_squared_norm(const Buffer& total) const {
-  if (!layout_.cuts_optimizer && layout_.data_rank != 0) return;
-  for (int g = 0; g < std::ssize(layout_.groups); ++g) {
-    const ParameterGroup& group = layout_.groups[g];
-    if (!group.trainable || !group.replication.primary) continue;
-    const FlatBuffer& gradient = gradients_.stored(g);
-    stream_.submit({.reads = {gradient.buffer()}, .writes = {total}}, [&] {
-      for (const Segment& segment : group.segments) {
-        kernels_.sum_squares({segment.own.size, array_of(gradient.own(segment.own).tensor()),
-                              total.tensor().data_ptr<double>()});
-      }
-    });
+void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step) {
+  const Buffer gradient = courier_.bring(gradients_.total(group).own(stripe), site_);
+  Buffers stored;
+  Buffers at_hand;
+  for (const StateKind kind : kStateKinds)
+    at_hand.push_back(courier_.bring(stored.emplace_back(state(group, kind).own(stripe)), site_));
+  if (layout_.storage[group].master)
+    at_hand.push_back(
+        courier_.room_for(stored.emplace_back(weights_.stored(group).own(stripe)), site_));
+
+  std::vector<AdamUpdate> updates;
+  for (const auto& [in_part, slice, bias_or_norm] : layout_.groups[group].stripes[stripe].slices) {
+    const auto elements = [first = in_part.begin](const Buffer& buffer) {
+      Array array = array_of(buffer.tensor());
+      array.data = static_cast<std::byte*>(array.data) + first * size_of(array.dtype);
+      return array;
+    };
+    updates.push_back(
+        {.count = in_part.size(),
+         .gradient = elements(gradient),
+         .master = elements(at_hand[0]),
+         .first_moment = elements(at_hand[1]),
+         .second_moment = elements(at_hand[2]),
+         .weights = layout_.storage[group].master ? elements(at_hand[3]) : Array{},
+         .factors = bias_or_norm ? step.factors_for_biases_and_norms : step.factors,
+         .noise = {static_cast<uint32_t>(step.random.with(slice.tensor).bits(0)), slice.range.begin,
+                   slice.box.offset, slice.box.run, slice.box.stride}});
   }
+  const Access access{{gradient}, at_hand};
+  stream_.submit({"update", Activity::kOptimizer, layout_.groups[group].blocks.front()}, access,
+                 [kernel = kernels_.adam_update, updates = std::move(updates),
+                  kept_alive = access] { std::ranges::for_each(updates, kernel); });
+  // The weights first, since the next forward waits for them.
+  for (size_t i = stored.size(); i-- > 0;) courier_.copy(stored[i], at_hand[i]);
 }
 
 void ShardedOptimizer::update(const AdamOptions& options, int64_t count, double gradient_scale) {
+  const Step step{factors_for(options, count, gradient_scale, /*bias_or_norm=*/false),
+                  factors_for(options, count, gradient_scale, /*bias_or_norm=*/true),
+                  random_.with(count)};
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
     if (!layout_.groups[g].trainable) continue;
-    const FlatBuffer& gradient = gradients_.stored(g);
-    const FlatBuffer& weights = weights_.stored(g);
-    Access access{.reads = {gradient.buffer()}, .writes = {weights.buffer()}};
-    for (const FlatBuffer& state : states_[g]) access.writes.push_back(state.buffer());
-    stream_.submit(access, [&] {
-      for (const Segment& segment : layout_.groups[g].segments) {
-        const auto own = [&](const FlatBuffer& buffer) {
-          return array_of(buffer.own(segment.own).tensor());
-        };
-        kernels_.adam_update(
-            {.count = segment.own.size,
-             .gradient = own(gradient),
-             .master = own(state(g, StateKind::kWeights)),
-             .first_moment = own(state(g, StateKind::kFirstMoment)),
-             .second_moment = own(state(g, StateKind::kSecondMoment)),
-             .weights = layout_.options.dtype == DType::kFp32 ? Array{} : own(weights),
-             .factors = factors_for(options, count, gradient_scale, segment.bias_or_norm)});
-      }
-    });
+    for (size_t s = 0; s < layout_.groups[g].stripes.size(); ++s) update_stripe(g, s, step);
     weights_.publish(g);
   }
 }
 
+std::vector<Holding> ShardedOptimizer::holdings_of(int group, StateKind kind) const {
+  const ParameterGroup& layout = layout_.groups[group];
+  if (layout.packing || (!layout.trainable && kind != StateKind::kWeights)) return {};
+  std::vector<Holding> all;
+  for (size_t s = 0; s < layout.stripes.size(); ++s) {
+    for (const HeldSlice& held : layout.stripes[s].slices)
+      all.push_back({held.slice, state(group, kind).own(s).slice(held.in_part)});
+  }
+  return all;
+}
+
 std::vector<Holding> ShardedOptimizer::holdings(StateKind kind) const {
   std::vector<Holding> all;
-  for (int g = 0; g < std::ssize(layout_.groups); ++g) {
-    if (!state(g, kind).buffer().defined()) continue;
-    for (const auto& [own, slice] : layout_.groups[g].slices)
-      all.push_back({slice, state(g, kind).own(own)});
-  }
+  for (int g = 0; g < std::ssize(layout_.groups); ++g)
+    std::ranges::move(holdings_of(g, kind), std::back_inserter(all));
   return all;
 }
 
@@ -105,14 +124,13 @@ std::vector<Holding> ShardedOptimizer::unique_holdings(StateKind kind) const {
   std::vector<Holding> unique;
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
     const ParameterGroup& group = layout_.groups[g];
-    if (!state(g, kind).buffer().defined() || !group.replication.primary) continue;
-    for (const auto& [own, slice] : group.slices) {
+    if (!group.trainable || !group.replication.primary) continue;
+    for (const auto& [slice, data] : holdings_of(g, kind)) {
       // What every data-parallel rank has, they divide among themselves.
       const Range part = group.is_cut()
-                             ? Range{0, own.size}
-                             : even_share(own.size, layout_.data_size, layout_.data_rank);
-      if (!part.empty())
-        unique.push_back({slice.subslice(part), state(g, kind).own(own).slice(part)});
+                             ? Range{0, slice.size()}
+                             : even_share(slice.size(), layout_.data_size, layout_.data_rank);
+      if (!part.empty()) unique.push_back({slice.subslice(part), data.slice(part)});
     }
   }
   return unique;
@@ -120,9 +138,11 @@ std::vector<Holding> ShardedOptimizer::unique_holdings(StateKind kind) const {
 
 void ShardedOptimizer::publish_weights() {
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
-    for (const Stripe& stripe : layout_.groups[g].stripes) {
-      stream_.copy(weights_.stored(g).own(stripe.own),
-                   state(g, StateKind::kWeights).own(stripe.own));
+    for (size_t s = 0; layout_.storage[g].master && s < layout_.groups[g].stripes.size(); ++s) {
+      const Buffer& stored = weights_.stored(g).own(s);
+      const Buffer rounded = courier_.room_for(stored, site_);
+      stream_.copy(rounded, courier_.bring(state(g, StateKind::kWeights).own(s), site_));
+      courier_.copy(stored, rounded);
     }
     weights_.publish(g);
   }

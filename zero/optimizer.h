@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "core/random.h"
 #include "zero/gradients.h"
 #include "zero/weights.h"
 
@@ -28,38 +29,44 @@ struct Holding {
   Buffer data;
 };
 
-// Adam on this rank's part of every trainable group, with fp32 master weights.
+// Adam on this rank's part of every trainable group: on the device if its state is there, and
+// otherwise on the host.
 class ShardedOptimizer {
  public:
-  ShardedOptimizer(const Layout& layout, Ledger& ledger, const Kernels& kernels, Weights& weights,
-                   const Gradients& gradients);
+  // `seed` is for the rounding of 16-bit state.
+  ShardedOptimizer(const Layout& layout, Ledger& ledger, Courier& courier, const Kernels& kernels,
+                   Weights& weights, const Gradients& gradients, uint64_t seed = 0);
 
-  // Adds this rank's term of the squared gradient norm to `total`, one fp64 element. Over all ranks
-  // every element of the model counts once.
-  void add_squared_norm(const Buffer& total) const;
-
-  // Applies update number `count` (from 1) with the gradients times `gradient_scale`, and publishes
-  // each group as soon as it is done.
+  // Submits update number `count` (from 1) with the gradients times `gradient_scale`, a stripe at a
+  // time in the order of the blocks. The next forward waits for each block only when it gets there.
   void update(const AdamOptions& options, int64_t count, double gradient_scale);
 
-  // All that this rank keeps of one kind of state. For weights that is the most precise copy.
+  // All that this rank keeps of one kind of state, but for 4-bit weights. For weights that is the
+  // most precise copy.
   std::vector<Holding> holdings(StateKind kind) const;
-  // This rank's share when each element is to be written once over all ranks.
+  // This rank's share of what trains, when each element is to be written once over all ranks.
   std::vector<Holding> unique_holdings(StateKind kind) const;
 
   // Call after writing to the holdings of the weights.
   void publish_weights();
 
  private:
+  struct Step;
+
   const FlatBuffer& state(int group, StateKind kind) const {
     return states_[group][static_cast<size_t>(kind)];
   }
+  std::vector<Holding> holdings_of(int group, StateKind kind) const;
+  void update_stripe(int group, size_t stripe, const Step& step);
 
   const Layout& layout_;
+  Courier& courier_;
+  Memory site_;  // where it computes
   Stream& stream_;
   const Kernels& kernels_;
   Weights& weights_;
   const Gradients& gradients_;
+  KeyedRandom random_;
   std::vector<std::array<FlatBuffer, 3>> states_;  // by group and StateKind
 };
 

@@ -12,6 +12,7 @@ SlotPlan assign_slots(const std::vector<Tenant>& tenants) {
                            [&](size_t i) { return tenants[i].size; });
 
   SlotPlan plan{.slot_of_tenant = std::vector<int>(tenants.size(), -1)};
+  for (const Tenant& tenant : tenants) plan.tenant_sizes.push_back(tenant.size);
   std::vector<std::set<int>> taken;  // the moments of each slot
   for (const size_t index : largest_first) {
     const Tenant& tenant = tenants[index];

@@ -14,6 +14,7 @@ struct Tenant {
 
 struct SlotPlan {
   std::vector<int64_t> slot_sizes;
+  std::vector<int64_t> tenant_sizes;
   std::vector<int> slot_of_tenant;  // -1 for one of size 0
 };
 

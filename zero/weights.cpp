@@ -4,49 +4,91 @@
 
 namespace zerotrain {
 
-Weights::Weights(const Layout& layout, Ledger& ledger, Communicator& gather)
+Weights::Weights(const Layout& layout, Ledger& ledger, Courier& courier, Communicator& gather,
+                 const Kernels& kernels)
     : layout_(layout),
       device_(ledger.device()),
+      courier_(courier),
       gather_(gather),
-      whole_(allocate_slots(ledger, layout, layout.weight_slots)),
+      kernels_(kernels),
       occupants_(layout.weight_slots.slot_sizes.size(), -1) {
+  const Buffers slots = allocate_slots(ledger, layout.weight_slots);
+  const Buffers packed_slots = allocate_slots(ledger, layout.packed_slots);
   for (size_t g = 0; g < layout.groups.size(); ++g) {
-    stored_.emplace_back(ledger, Category::kWeights, layout.groups[g], layout.cuts_weights,
-                         layout.options.dtype);
-    if (!whole_[g].defined()) whole_[g] = stored_[g].buffer();
+    const ParameterGroup& group = layout.groups[g];
+    const FlatBuffer stored(ledger, group, layout.storage[g].weights);
+    const Buffer& slot = group.packing ? packed_slots[g] : slots[g];
+    groups_.push_back({stored, slot.defined() ? FlatBuffer(slot, group, /*whole=*/true) : stored,
+                       slots[g].defined() ? slots[g] : stored.buffer()});
   }
 }
 
-void Weights::gather(int group) {
-  for (const Stripe& stripe : layout_.groups[group].stripes) {
-    gather_.all_gather(whole_[group].slice(stripe.whole), stored_[group].own(stripe.own));
+// A GPU's stream cannot wait for the host; the thread that submits to it must. So such a gather is
+// submitted only after the block before, which keeps the GPU busy meanwhile.
+bool Weights::waits_for_host(int group) const {
+  return layout_.options.offloads_weights() ||
+         (layout_.groups[group].trainable && layout_.options.offloads_optimizer());
+}
+
+void Weights::upload(int group) {
+  Group& state = groups_[group];
+  if (state.progress != Progress::kNone) return;
+  if (const int slot = layout_.weight_slots.slot_of_tenant[group]; slot >= 0) {
+    if (const int before = std::exchange(occupants_[slot], group); before >= 0)
+      groups_[before].progress = Progress::kNone;
   }
+  state.progress = Progress::kUploading;
+  if (!layout_.options.offloads_weights()) return;
+  for (size_t s = 0; s < layout_.groups[group].stripes.size(); ++s)
+    courier_.copy(state.gathered.own(s), state.stored.own(s));
+}
+
+void Weights::gather(int group) {
+  upload(group);
+  Group& state = groups_[group];
+  if (std::exchange(state.progress, Progress::kWhole) == Progress::kWhole) return;
+  const ParameterGroup& layout = layout_.groups[group];
+  const FlatBuffer& parts = layout_.options.offloads_weights() ? state.gathered : state.stored;
+  for (size_t s = 0; s < layout.stripes.size(); ++s) {
+    const Buffer gathered = state.gathered.buffer().slice(layout.stored(layout.stripes[s].whole));
+    if (layout.is_cut()) gather_.all_gather(gathered, parts.own(s));
+    if (!layout.packing) continue;
+    const Buffer out = state.whole.slice(layout.stripes[s].whole);
+    device_.gather().submit(
+        {"expand"}, {.reads = {gathered}, .writes = {out}},
+        [expand = kernels_.expand_nf4, packing = *layout.packing, count = layout.parts, gathered,
+         out] { expand(packing.expansion(gathered.tensor(), out.tensor(), count)); });
+  }
+}
+
+void Weights::prefetch(int block) {
+  for (const int group : layout_.blocks[block].groups)
+    waits_for_host(group) ? upload(group) : gather(group);
 }
 
 Buffers Weights::fetch(int block) {
   Buffers buffers;
   for (const int group : layout_.blocks[block].groups) {
-    if (layout_.cuts_weights && std::exchange(occupant_of_slot(group), group) != group)
-      gather(group);
-    buffers.push_back(whole_[group]);
+    gather(group);
+    buffers.push_back(whole(group));
   }
   return buffers;
 }
 
+// The test mode. A slot that is not shared keeps its weights, as it does otherwise.
 void Weights::release(int block) {
-  if (!layout_.cuts_weights || !device_.poisons()) return;
+  if (!device_.poisons()) return;
+  const std::vector<int>& slots = layout_.weight_slots.slot_of_tenant;
   for (const int group : layout_.blocks[block].groups) {
-    device_.compute().fill(whole_[group], NAN);
-    occupant_of_slot(group) = -1;
+    if (slots[group] < 0 || std::ranges::count(slots, slots[group]) == 1) continue;
+    device_.compute().fill(whole(group), NAN);
+    groups_[group].progress = Progress::kNone;
   }
 }
 
 void Weights::publish(int group) {
-  if (layout_.cuts_weights) {
-    if (occupant_of_slot(group) == group) occupant_of_slot(group) = -1;
-  } else if (layout_.groups[group].is_cut()) {
-    gather(group);
-  }
+  groups_[group].progress = Progress::kNone;
+  if (layout_.weight_slots.slot_of_tenant[group] < 0 && !waits_for_host(group)) gather(group);
 }
 
 }  // namespace zerotrain

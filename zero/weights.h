@@ -1,23 +1,27 @@
 #pragma once
 
 #include "comm/communicator.h"
+#include "zero/courier.h"
 #include "zero/flat_buffer.h"
 
 namespace zerotrain {
 
-// The weights that blocks compute with, and their gathering. All ranks must make the same calls.
+// The weights that blocks compute with, and their way there: up from the host, gathered from the
+// ranks, expanded from 4 bits. All ranks must make the same calls.
 class Weights {
  public:
-  Weights(const Layout& layout, Ledger& ledger, Communicator& gather);
+  Weights(const Layout& layout, Ledger& ledger, Courier& courier, Communicator& gather,
+          const Kernels& kernels);
 
   // What this rank keeps of a group.
-  const FlatBuffer& stored(int group) const { return stored_[group]; }
+  const FlatBuffer& stored(int group) const { return groups_[group].stored; }
   // Where a group is whole while a block uses it. The place never changes, so what autograd saved
   // in forward is valid again after the gather for backward.
-  const Buffer& whole(int group) const { return whole_[group]; }
+  const Buffer& whole(int group) const { return groups_[group].whole; }
 
-  // Starts gathering what the block needs, unless it is there already. Returns the buffers for its
-  // work to declare.
+  // Starts bringing what the block needs, unless it is there already.
+  void prefetch(int block);
+  // Submits the rest of that work, and returns the buffers for the block's own work to declare.
   Buffers fetch(int block);
   void release(int block);
 
@@ -25,17 +29,26 @@ class Weights {
   void publish(int group);
 
  private:
+  enum class Progress : uint8_t { kNone, kUploading, kWhole };
+
+  struct Group {
+    FlatBuffer stored;
+    FlatBuffer gathered;  // whole, but still packed if it is stored so
+    Buffer whole;
+    Progress progress = Progress::kNone;
+  };
+
+  void upload(int group);
   void gather(int group);
-  int& occupant_of_slot(int group) {
-    return occupants_[layout_.weight_slots.slot_of_tenant[group]];
-  }
+  bool waits_for_host(int group) const;
 
   const Layout& layout_;
   Device& device_;
+  Courier& courier_;
   Communicator& gather_;
-  std::vector<FlatBuffer> stored_;
-  Buffers whole_;
-  std::vector<int> occupants_;  // the group whose current weights each slot holds, or -1
+  const Kernels& kernels_;
+  std::vector<Group> groups_;
+  std::vector<int> occupants_;  // the group that was last given each slot, or -1
 };
 
 }  // namespace zerotrain

@@ -1,9 +1,11 @@
 // Compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/elementwise.h"
+#include "kernels/cpu/gemm.h"
 #include "kernels/cpu/loss.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
+#include "kernels/cpu/tables.h"
 #include "kernels/cpu/variants.h"
 
 #define ZEROTRAIN_QUOTE(name) #name
@@ -22,9 +24,12 @@ CpuKernels kernels() {
                     .rotate = rotate,
                     .activation_forward = activation_forward,
                     .activation_backward = activation_backward,
+                    .embedding_backward = embedding_backward,
+                    .expand_nf4 = expand_nf4,
                     .attention_forward = attention_forward,
                     .attention_backward = attention_backward},
-          .ordered_sum = ordered_sum};
+          .ordered_sum = ordered_sum,
+          .matrix_product = matrix_product};
 }
 
 }  // namespace zerotrain::ZEROTRAIN_ISA

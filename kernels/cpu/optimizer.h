@@ -5,15 +5,47 @@
 
 namespace zerotrain::ZEROTRAIN_ISA {
 
+inline Words scramble(Words bits) {
+  bits = (bits ^ bits >> 16) * kScrambleFirst;
+  bits = (bits ^ bits >> 15) * kScrambleSecond;
+  return bits ^ bits >> 16;
+}
+
+inline Words noise_at(const RoundingNoise& noise, int64_t index) {
+  const auto place = [&](int64_t i) {
+    return static_cast<uint32_t>(
+        noise.offset + (i < noise.run ? i : i / noise.run * noise.stride + i % noise.run));
+  };
+  const int64_t first = noise.first + index;
+  Words places = place(first) + lane_numbers();
+  if (places[kLanes - 1] != place(first + kLanes - 1)) {
+    for (int lane = 1; lane < kLanes; ++lane) places[lane] = place(first + lane);
+  }
+  return scramble(places ^ noise.key);
+}
+
+// Uses the low half of `noise`.
+inline Floats rounded_for(Array target, Floats values, Words noise) {
+  if (target.dtype != DType::kBf16) return values;
+  return bits_as<Floats>((bits_as<Words>(values) + (noise & 0xFFFF)) & 0xFFFF0000);
+}
+
 inline void adam_update(const AdamUpdate& op) {
+  const bool noisy = op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16;
   parallel_spans(op.count, [&](int64_t begin, int64_t end) {
-    for_each_vector(begin, end, [op, f = op.factors](int64_t i, int64_t n) {
+    for_each_vector(begin, end, [op, noisy, f = op.factors](int64_t i, int64_t n) {
       const Floats old = load(op.master, i, n);
       const Floats g = f.gradient_scale * load(op.gradient, i, n) + f.coupled_decay * old;
-      const Floats m = f.beta1 * load(op.first_moment, i, n) + f.one_minus_beta1 * g;
-      const Floats v = f.beta2 * load(op.second_moment, i, n) + f.one_minus_beta2 * g * g;
-      const Floats updated =
+      Floats m = f.beta1 * load(op.first_moment, i, n) + f.one_minus_beta1 * g;
+      Floats v = f.beta2 * load(op.second_moment, i, n) + f.one_minus_beta2 * g * g;
+      Floats updated =
           f.keep * old - f.step_size * m / (sqrt(v) * f.inverse_sqrt_correction2 + f.epsilon);
+      if (noisy) {
+        const Words noise = noise_at(op.noise, i);
+        updated = rounded_for(op.master, updated, noise);
+        m = rounded_for(op.first_moment, m, noise >> 16);
+        v = rounded_for(op.second_moment, v, scramble(noise));
+      }
       store(op.first_moment, i, m, n);
       store(op.second_moment, i, v, n);
       store(op.master, i, updated, n);

@@ -128,10 +128,15 @@ template <class Body>
   if (index < end) body(index, end - index);
 }
 
-// `values`, with `filler` in the lanes from `count` on.
-inline Floats first_lanes(Floats values, int64_t count, float filler) {
+inline Words lane_numbers() {
   Words lanes{};
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return lanes;
+}
+
+// `values`, with `filler` in the lanes from `count` on.
+inline Floats first_lanes(Floats values, int64_t count, float filler) {
+  const Words lanes = lane_numbers();
   return count >= kLanes                                            ? values
          : lanes < static_cast<uint32_t>(larger<int64_t>(count, 0)) ? values
                                                                     : splat(filler);

@@ -18,6 +18,16 @@ struct Chunk {
   __device__ float operator[](int lane) const { return values[lane]; }
 };
 
+__device__ inline Chunk operator*(Chunk a, const Chunk& b) {
+  for (int k = 0; k < kChunk; ++k) a[k] *= b[k];
+  return a;
+}
+
+__device__ inline Chunk operator+(Chunk a, const Chunk& b) {
+  for (int k = 0; k < kChunk; ++k) a[k] += b[k];
+  return a;
+}
+
 __device__ inline char* address_of(Array array, int64_t index) {
   return static_cast<char*>(array.data) + index * (array.dtype == DType::kFp32 ? 4 : 2);
 }

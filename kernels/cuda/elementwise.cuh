@@ -5,13 +5,6 @@
 
 namespace zerotrain::cuda {
 
-// Calls body(row, column) for this thread's share of a matrix's chunks. None spans two rows.
-template <class Body>
-__device__ void for_each_chunk_of_rows(int64_t rows, int64_t columns, Body body) {
-  const int64_t width = (columns + kChunk - 1) / kChunk * kChunk;
-  for_each_chunk_of_grid(rows * width, [&](int64_t i) { body(i / width, i % width); });
-}
-
 __global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
   const int64_t end = op.frequencies;
   for_each_chunk_of_rows(op.tokens * op.heads, end, [&](int64_t row, int64_t i) {

@@ -30,6 +30,13 @@ __device__ void for_each_chunk_of_block(int64_t count, Body body) {
     body(index);
 }
 
+// Calls body(row, column) for this thread's share of a matrix's chunks. None spans two rows.
+template <class Body>
+__device__ void for_each_chunk_of_rows(int64_t rows, int64_t columns, Body body) {
+  const int64_t width = (columns + kChunk - 1) / kChunk * kChunk;
+  for_each_chunk_of_grid(rows * width, [&](int64_t i) { body(i / width, i % width); });
+}
+
 // Every thread of the block must call it, and gets the result.
 template <class Combine>
 __device__ float block_reduce(float value, Combine combine) {

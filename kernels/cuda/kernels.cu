@@ -3,6 +3,7 @@
 #include "kernels/cuda/loss.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/optimizer.cuh"
+#include "kernels/cuda/tables.cuh"
 
 namespace zerotrain {
 
@@ -17,6 +18,8 @@ Kernels cuda_kernels() {
   kernels.rotate = cuda::rotate;
   kernels.activation_forward = cuda::activation_forward;
   kernels.activation_backward = cuda::activation_backward;
+  kernels.embedding_backward = cuda::embedding_backward;
+  kernels.expand_nf4 = cuda::expand_nf4;
   return kernels;
 }
 

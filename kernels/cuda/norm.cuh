@@ -17,16 +17,6 @@ __device__ float row_mean(int64_t columns, Term term) {
   return block_sum(sum) / static_cast<float>(columns);
 }
 
-__device__ inline Chunk operator*(Chunk a, const Chunk& b) {
-  for (int k = 0; k < kChunk; ++k) a[k] *= b[k];
-  return a;
-}
-
-__device__ inline Chunk operator+(Chunk a, const Chunk& b) {
-  for (int k = 0; k < kChunk; ++k) a[k] += b[k];
-  return a;
-}
-
 // A row as it is before the weight is applied.
 struct StandardRow {
   __device__ StandardRow(const Normalization& norm, Array row)

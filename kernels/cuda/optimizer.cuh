@@ -5,6 +5,40 @@
 
 namespace zerotrain::cuda {
 
+__device__ inline unsigned scramble(unsigned bits) {
+  bits = (bits ^ bits >> 16) * kScrambleFirst;
+  bits = (bits ^ bits >> 15) * kScrambleSecond;
+  return bits ^ bits >> 16;
+}
+
+// Uses the low half of `noise`.
+__device__ inline float rounded_for(Array target, float value, unsigned noise) {
+  if (target.dtype != DType::kBf16) return value;
+  return __uint_as_float((__float_as_uint(value) + (noise & 0xFFFFU)) & 0xFFFF0000U);
+}
+
+__device__ inline void round_state(const AdamUpdate& op, int64_t index, Chunk& p, Chunk& m,
+                                   Chunk& v) {
+  const RoundingNoise& box = op.noise;
+  int64_t in_run = box.first + index;
+  int64_t run_start = box.offset;
+  if (in_run >= box.run) {
+    run_start += in_run / box.run * box.stride;
+    in_run %= box.run;
+  }
+#pragma unroll
+  for (int k = 0; k < kChunk; ++k) {
+    const unsigned noise = scramble(static_cast<unsigned>(run_start + in_run) ^ box.key);
+    p[k] = rounded_for(op.master, p[k], noise);
+    m[k] = rounded_for(op.first_moment, m[k], noise >> 16);
+    v[k] = rounded_for(op.second_moment, v[k], scramble(noise));
+    if (++in_run == box.run) {
+      in_run = 0;
+      run_start += box.stride;
+    }
+  }
+}
+
 __global__ void __launch_bounds__(kThreads) adam_update_kernel(const AdamUpdate op) {
   const AdamFactors f = op.factors;
   for_each_chunk_of_grid(op.count, [&](int64_t i) {
@@ -19,6 +53,8 @@ __global__ void __launch_bounds__(kThreads) adam_update_kernel(const AdamUpdate 
       p[k] = f.keep * p[k] -
              f.step_size * m[k] / (sqrtf(v[k]) * f.inverse_sqrt_correction2 + f.epsilon);
     }
+    if (op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16)
+      round_state(op, i, p, m, v);
     store(op.first_moment, i, op.count, m);
     store(op.second_moment, i, op.count, v);
     store(op.master, i, op.count, p);

@@ -30,11 +30,13 @@ struct RankState {
   Model model;
   Mesh mesh;
   Layout layout;
-  Ledger ledger{*device};
+  Log log;
+  Ledger ledger{*device, log};
+  Courier courier{layout, ledger};
   Kernels kernels = twin_kernels();
-  Weights weights{layout, ledger, mesh.gather()};
-  Gradients gradients{layout, ledger, mesh};
-  ShardedOptimizer optimizer{layout, ledger, kernels, weights, gradients};
+  Weights weights{layout, ledger, courier, mesh.gather(), kernels};
+  Gradients gradients{layout, ledger, courier, mesh, kernels, kernels};
+  ShardedOptimizer optimizer{layout, ledger, courier, kernels, weights, gradients};
 };
 
 class ReshardingTest : public testing::TestWithParam<int> {
@@ -68,10 +70,10 @@ class ReshardingTest : public testing::TestWithParam<int> {
   Grid random_grid(const Architecture& model) {
     const int tensor_size = between(1, static_cast<int>(std::min<int64_t>(model.heads, 3)));
     const DType dtype = between(0, 1) == 0 ? DType::kFp32 : DType::kBf16;
-    return {tensor_size,
-            between(1, 3),
-            {between(0, 3), between(1, 3000), dtype, dtype, dtype},
-            between(1, 16)};
+    ZeroOptions zero{between(0, 3), between(1, 3000), dtype, dtype, dtype};
+    for (Place* place : {&zero.optimizer_place, &zero.weights_place})
+      *place = {static_cast<Memory>(between(0, 3) % 3), true, testing::TempDir()};
+    return {tensor_size, between(1, 3), zero, between(1, 16)};
   }
 
   Path folder_ = Path(testing::TempDir()) / formatted("zerotrain-resharding-{}", getpid());
@@ -109,14 +111,13 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
       fill_holdings(state.optimizer.holdings(kind), truth(kind), state.ledger);
       unique[kind] = state.optimizer.unique_holdings(kind);
     }
-    Log log;
     // Some ranks have no room for a snapshot, and write in place.
     const int64_t room = (job.rank() + GetParam()) % 2 == 0 ? 0 : 1 << 30;
-    CheckpointWriter writer(job, state.ledger, {.folder = folder_, .snapshot_limit = room}, log);
+    CheckpointWriter writer(job, state.ledger, {.folder = folder_, .snapshot_limit = room},
+                            state.log);
     writer.save(manifest, {}, unique);
     // Training goes on at once, and must not leak into the save.
-    for (const Holding& holding : unique[StateKind::kWeights])
-      state.device->compute().fill(holding.data, NAN);
+    fill_holdings(unique[StateKind::kWeights], truth(StateKind::kFirstMoment), state.ledger);
     writer.finish();
   });
 
@@ -125,10 +126,12 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
   const Grid reader = random_grid(architecture);
   test::on_ranks(reader.tensor_size * reader.data_size, [&](Job& job) {
     RankState state(job, architecture, reader);
+    for (const Memory memory :
+         {Memory::kDevice, Memory::kDisk})  // what a plan would say, but for a few scalars
+      EXPECT_NEAR(state.ledger.balance().of(memory), state.layout.balance().of(memory), 64);
     for (const StateKind kind : kStateKinds) {
       const std::vector<Holding> holdings = state.optimizer.holdings(kind);
-      fill_holdings(holdings, std::bind_front(&TensorStore::read, checkpoint.open(kind)),
-                    state.ledger);
+      fill_holdings(holdings, checkpoint.open(kind).source(), state.ledger);
       drain_holdings(holdings, expect_true_values(kind), state.ledger);
     }
   });

@@ -23,6 +23,7 @@ class Recipe:
     optimizer: str = "AdamW"
     rates: tuple = ()  # for each step, in place of `lr`
     spare_vectors: bool = False
+    skipped: tuple = ()  # steps, from 1
 
 
 @dataclass
@@ -62,6 +63,8 @@ def train(model, samples, recipe):
     )
     result = Trajectory(start={name: m.clone() for name, m in masters.items()}, weights=masters)
     for step in range(recipe.steps):
+        if step + 1 in recipe.skipped:
+            continue
         first = step % math.ceil(len(samples) / recipe.batch) * recipe.batch
         loss = mean_loss(model, samples[first : first + recipe.batch])
         model.zero_grad()
@@ -81,7 +84,9 @@ def train(model, samples, recipe):
 
 
 def trajectory_of(run):
-    return Trajectory(run.column("loss"), run.column("grad_norm"), weights=run.weights)
+    applied = [line for line in run.metrics if not line["skipped"]]
+    losses, norms = ([line[key] for line in applied] for key in ("loss", "grad_norm"))
+    return Trajectory(losses, norms, weights=run.weights)
 
 
 def relative_errors(actual, expected):

@@ -11,14 +11,29 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", ROOT / "build")) / "bin"
 ON_GPU = os.environ.get("ZEROTRAIN_TEST_DEVICE") == "cuda"
+DEVICE_FLAGS = {"device": "cuda" if ON_GPU else "cpu", "share_gpus": ON_GPU}
+# Delayed streams and poisoned slots expose a missing wait. They exist on CPU ranks only.
+STRESS = None if ON_GPU else 7
 TIMEOUT_S = 300
+MIB = 1 << 20
+
+TP = "tensor_parallel.autotp_size"
+STAGE_3_LIVE = "zero_optimization.stage3_max_live_parameters"
+SIXTEEN_BITS = {"bf16.bf16_optimizer_states": True, "bf16.bf16_master_weights_and_grads": True}
+
+
+def offloaded(optimizer="none", weights="none"):
+    return {
+        "zero_optimization.offload_optimizer.device": optimizer,
+        "zero_optimization.offload_param.device": weights,
+    }
 
 
 def command_line(command, *arguments, **flags):
     """`max_steps=3` becomes `--max-steps 3`; True is a switch, and None or False is left out."""
     line = [BIN / "zerotrain", command, *arguments]
     if command in ("train", "eval", "generate"):
-        flags = {"device": "cuda" if ON_GPU else "cpu", "share_gpus": ON_GPU, **flags}
+        flags = DEVICE_FLAGS | flags
     for name, value in flags.items():
         if value is None or value is False:
             continue
@@ -43,6 +58,28 @@ def run(command, *arguments, status=0, env=None, **flags):
 
 def run_json(command, *arguments, **flags):
     return json.loads(run(command, *arguments, json=True, **flags).stdout)
+
+
+@dataclass
+class Usage:
+    bytes_read: int
+    peak_rss: int  # of the largest process
+    page_faults: int
+
+
+def usage(command, **flags):
+    """What the system counted for a command and its children."""
+
+    def bytes_read():  # a process's count includes its children's, once it has waited for them
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    before = bytes_read()
+    # Through GNU time, since a child's peak starts from that of the process that forked it.
+    line = ["/usr/bin/time", "-f", "%M %R", *command_line(command, **flags)]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=TIMEOUT_S)
+    assert done.returncode == 0, done.stderr
+    kilobytes, faults = map(int, done.stderr.split()[-2:])
+    return Usage(bytes_read() - before, kilobytes * 1024, faults)
 
 
 def the_error(stderr):
@@ -88,7 +125,7 @@ class Run:
 
     @property
     def weights(self):
-        return read_weights(self.output / "model")
+        return read_weights(self.output / "model") | read_weights(self.output / "adapter")
 
     def column(self, name):
         return [line[name] for line in self.metrics]

@@ -15,8 +15,8 @@ import pytest
 import tiny
 import torch
 from jobs import Background, is_alive, wait_until
+from product import TP
 
-TP = "tensor_parallel.autotp_size"
 SCHEDULE = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 3, "total_num_steps": 12}}
 
 
@@ -25,7 +25,10 @@ def steps_in(output):
 
 
 def without_times(metrics):
-    return [{k: v for k, v in line.items() if not k.endswith("_s")} for line in metrics]
+    return [
+        {k: v for k, v in line.items() if not k.endswith(("_s", "_reserved_bytes"))}
+        for line in metrics
+    ]
 
 
 def assert_identical(run, unbroken):

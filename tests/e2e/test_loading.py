@@ -1,8 +1,6 @@
 """Weights go from safetensors into partitions and back, exactly and without gathering."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import oracle
 import product
@@ -10,9 +8,8 @@ import pytest
 import tiny
 import torch
 import transformers
+from product import MIB
 from safetensors.torch import save_file
-
-MIB = 1 << 20
 
 
 def assert_same_bits(actual, expected):
@@ -77,19 +74,6 @@ def test_rope_settings_as_transformers_4_wrote_them(workshop, tmp_path, out):
     workshop.check(out, "llama3-rope", model=folder)
 
 
-def measure(**flags):
-    """The bytes that the job read, and the largest peak RSS among its processes."""
-
-    def bytes_read():  # a process's count includes its children's, once it has waited for them
-        return int(Path("/proc/self/io").read_text().split()[1])
-
-    before = bytes_read()
-    # Through GNU time, since a child's peak starts from that of the process that forked it.
-    line = ["/usr/bin/time", "-f", "%M", *product.command_line("train", **flags)]
-    done = subprocess.run(line, capture_output=True, text=True, check=True)
-    return bytes_read() - before, int(done.stderr.split()[-1]) * 1024
-
-
 def test_each_rank_loads_only_its_quarter_of_a_large_model(workshop, tmp_path):
     sizes = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 17}
     sizes |= {"vocab_size": 32000, "num_attention_heads": 12, "num_key_value_heads": 4}
@@ -104,11 +88,11 @@ def test_each_rank_loads_only_its_quarter_of_a_large_model(workshop, tmp_path):
     assert model_bytes > 1e9
 
     flags = {"data": workshop.data, "nproc": 4, "dtype": "bf16", "max_steps": 0}
-    idle_read, idle_rss = measure(model=workshop.model(), output=tmp_path / "idle", **flags)
-    read, rss = measure(model=tmp_path / "large", output=tmp_path / "out", **flags)
-    assert 0.95 < (read - idle_read) / model_bytes < 1.05
+    idle = product.usage("train", model=workshop.model(), output=tmp_path / "idle", **flags)
+    large = product.usage("train", model=tmp_path / "large", output=tmp_path / "out", **flags)
+    assert 0.95 < (large.bytes_read - idle.bytes_read) / model_bytes < 1.05
     # Loading touches only bf16 and master weights, 6 of the state's 16 bytes a parameter. So this
     # bound is tighter than a quarter of the state, and a whole model in any process breaks it.
-    assert rss - idle_rss < 3 * model_bytes / 4 + 256 * MIB
+    assert large.peak_rss - idle.peak_rss < 3 * model_bytes / 4 + 256 * MIB
     for folder in ("large", "out/model"):
         (tmp_path / folder / "model.safetensors").unlink()

@@ -11,8 +11,7 @@ from oracle import Recipe
 pytestmark = pytest.mark.gpu
 
 STAGES = [0, 1, 2, 3]
-# Delayed streams and poisoned slots expose a missing wait. They exist on CPU ranks only.
-STRESS = [None] if product.ON_GPU else [None, 7]
+STRESS = [None] if product.ON_GPU else [None, product.STRESS]
 
 
 def recipe_in(dtype):
@@ -80,8 +79,16 @@ def test_architectures(workshop, out, name):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_recompute(workshop, out, name):
-    workshop.check(out, name, nproc=3, recompute=True, stress_streams=STRESS[-1])
+@pytest.mark.parametrize("level", ["elementwise", "block"])
+def test_recompute(workshop, out, name, level):
+    flags = {"recompute": True} if level == "block" else {"recompute_level": level}
+    workshop.check(out, name, nproc=4, settings={product.TP: 2}, stress_streams=STRESS[-1], **flags)
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_weights_that_stay_gathered_are_never_stale(workshop, out, offload):
+    settings = {product.STAGE_3_LIVE: 1e9} | product.offloaded(offload, offload)
+    workshop.check(out, nproc=2, grad_accum=3, settings=settings, stress_streams=STRESS[-1])
 
 
 def test_the_twins_of_the_fused_kernels(workshop, out):

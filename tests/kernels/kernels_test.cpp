@@ -15,6 +15,7 @@
 #include "kernels/attention.h"
 #include "kernels/autograd.h"
 #include "kernels/head_loss.h"
+#include "kernels/ragged_attention.h"
 #include "kernels/self_check.h"
 #include "tests/kernels/shim/scheduler.h"
 #include "tests/support/errors.h"
@@ -29,8 +30,13 @@ struct Implementation {
 };
 
 std::vector<Implementation> implementations() {
-  if (environment("ZEROTRAIN_TEST_DEVICE") == "cuda")
-    return {{"cuda", cuda_kernels(), at::Device(at::kCUDA, 0)}};
+  if (environment("ZEROTRAIN_TEST_DEVICE") == "cuda") {
+    const at::Device gpu = make_cuda_device(0, std::make_shared<Cancellation>())->aten();
+    Kernels kernels = cuda_kernels();
+    for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16})
+      kernels.ragged_attention[static_cast<size_t>(dtype)] = working_ragged_attention(gpu, dtype);
+    return {{"cuda", kernels, gpu}};
+  }
   std::vector<Implementation> all = {{"cuda_on_host", shim::cuda_kernels_on_host()}};
   for (const CpuKernels& variant : supported_cpu_kernels())
     all.push_back({variant.instruction_set, variant.fused});
@@ -141,8 +147,75 @@ TEST_P(KernelTest, AttentionIsCausalWithinEachSequence) {
   }
 }
 
+// Rounding to nearest would lose every one of these updates.
+TEST_P(KernelTest, SixteenBitStateIsRoundedWithoutBias) {
+  constexpr int64_t kCount = 1 << 14;
+  const at::Tensor state =
+      at::full({4, kCount}, 1, at::dtype(at::kBFloat16).device(GetParam().device));
+  for (uint32_t step = 0; step < 4; ++step) {
+    GetParam().kernels.adam_update({kCount,
+                                    array_of(state[0]),
+                                    array_of(state[1]),
+                                    array_of(state[2]),
+                                    array_of(state[3]),
+                                    {},
+                                    {.keep = 0.9995F,
+                                     .beta1 = 0.9995F,
+                                     .one_minus_beta1 = 0,
+                                     .beta2 = 0.9995F,
+                                     .one_minus_beta2 = 0},
+                                    {.key = step * 0x9E3779B9}});
+  }
+  for (int row = 1; row < 4; ++row)
+    EXPECT_NEAR(state[row].to(at::kDouble).mean().item<double>(), std::pow(0.9995, 4), 1e-4);
+}
+
 INSTANTIATE_TEST_SUITE_P(All, KernelTest, testing::ValuesIn(implementations()),
                          [](const auto& test) { return test.param.name; });
+
+// A matrix inside a larger one, lying by rows or by columns.
+at::Tensor strided(int64_t rows, int64_t columns, at::ScalarType type, bool by_columns) {
+  if (by_columns) return strided(columns, rows, type, false).t();
+  return at::randn({rows, columns + 3}, type).narrow(1, 1, columns);
+}
+
+// The sizes straddle a tile, a strip, a pass and a task.
+TEST(MatrixProduct, EqualsTheExactProductForEveryLayout) {
+  at::manual_seed(0);
+  const auto start = [](const at::Tensor& matrix) {
+    return Array{matrix.data_ptr(), dtype_of(matrix)};
+  };
+  const std::vector<Shape> sizes = {{1, 1, 1},      {9, 17, 3},    {7, 49, 33},    {40, 215, 64},
+                                    {17, 35, 2101}, {1030, 20, 5}, {3, 1201, 1030}};
+  for (const CpuKernels& variant : supported_cpu_kernels()) {
+    for (const auto& [type, tolerance] :
+         {std::pair(at::kFloat, 1e-5), {at::kBFloat16, 0x1p-8}, {at::kHalf, 0x1p-11}}) {
+      for (const Shape& size : sizes) {
+        for (int form = 0; form < 4; ++form) {
+          const at::Tensor a = strided(size[0], size[2], type, form / 2 == 1);
+          const at::Tensor b = strided(size[2], size[1], type, form % 2 == 1);
+          const at::Tensor bias = form == 1 ? at::randn({size[1]}, type) : at::Tensor();
+          const at::Tensor around = at::randn({size[0] + 1, size[1] + 1}, type);
+          const at::Tensor expected = around.to(at::kDouble);
+          const at::Tensor inside = expected.narrow(0, 0, size[0]).narrow(1, 0, size[1]);
+          inside.addmm_(a.to(at::kDouble), b.to(at::kDouble), form == 2 ? 1 : 0);
+          if (bias.defined()) inside.add_(bias);
+          variant.matrix_product({size[0],
+                                  size[1],
+                                  size[2],
+                                  {start(a), a.stride(0), a.stride(1)},
+                                  {start(b), b.stride(1), b.stride(0)},
+                                  array_of(bias),
+                                  start(around),
+                                  around.stride(0),
+                                  form == 2});
+          ASSERT_TRUE(at::allclose(around.to(at::kDouble), expected, tolerance, 2e-4))
+              << variant.instruction_set << " " << type << " " << describe(size) << " " << form;
+        }
+      }
+    }
+  }
+}
 
 TEST(SelfCheck, ReplacesOnlyAFaultyKernelAndSaysSo) {
   Kernels kernels = best_cpu_kernels().fused;

@@ -2,6 +2,7 @@
 
 #include "runtime/config_keys.h"
 #include "runtime/engine_config.h"
+#include "runtime/memory_config.h"
 #include "tests/support/errors.h"
 
 namespace zerotrain {
@@ -34,7 +35,9 @@ class ConfigTest : public testing::Test {
   EngineOptions options(const std::string& text, const std::map<std::string, Json>& flags = {},
                         const std::vector<std::string>& assignments = {}) {
     Config config = load(text, flags, assignments);
-    EngineOptions result = read_engine_options(config, *make_cpu_device(), 1, /*width=*/100, log_);
+    EngineOptions result =
+        read_engine_options(config, make_cpu_device()->kind(), 1, /*width=*/100, log_);
+    read_training_placement(config, result, log_);
     read_training_options(config, /*total_steps=*/50, result, log_);
     resolved_ = resolved_document(config);
     return result;

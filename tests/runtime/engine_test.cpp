@@ -88,20 +88,29 @@ Trajectory train_plainly(const Model& model) {
   return result;
 }
 
-class EngineTest : public testing::TestWithParam<std::tuple<int, int, int>> {};
+class EngineTest : public testing::TestWithParam<std::tuple<int, int, int, Memory>> {};
 
 TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
-  const auto [stage, ranks, accumulation] = GetParam();
+  const auto [stage, ranks, accumulation, memory] = GetParam();
+  const Place place{memory, true, testing::TempDir()};
+  const bool stashes = memory != Memory::kDevice && ranks < 3;
   const Model model = test::toy_model();
   Trajectory ours{.weights = initial_weights(model)};
-  for (auto& [name, weight] : ours.weights) weight.fill_(NAN);
+  for (const TensorSpec& tensor : tensors_of(model)) {
+    if (tensor.trainable) ours.weights[tensor.name].fill_(NAN);
+  }
 
   on_ranks(ranks, [&, stage = stage, ranks = ranks, accumulation = accumulation](Job& job) {
     Log log;
     const std::unique_ptr<Device> device = make_cpu_device(job.rank());
     Engine engine(job, *device, model,
-                  {.zero = {.stage = stage, .bucket_size = 500},
-                   .recompute = ranks == 3,
+                  {.zero = {.stage = stage,
+                            .bucket_size = 500,
+                            .optimizer_place = place,
+                            .weights_place = place},
+                   .recompute = stashes      ? Recompute::kBlockFromHost
+                                : ranks == 3 ? Recompute::kBlock
+                                             : Recompute::kNone,
                    .adam = kAdam,
                    .max_gradient_norm = kClip},
                   log);
@@ -140,7 +149,8 @@ TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
 
 INSTANTIATE_TEST_SUITE_P(StagesRanksAccumulation, EngineTest,
                          testing::Combine(testing::Range(0, 4), testing::Range(1, 5),
-                                          testing::Values(1, 3)));
+                                          testing::Values(1, 3),
+                                          testing::Values(Memory::kDevice, Memory::kHost)));
 
 Architecture decoder(int64_t heads, int64_t kv_heads, int64_t layers = 2) {
   Architecture model = read_architecture("fixtures/checkpoint-v1/model/config.json");

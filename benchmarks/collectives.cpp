@@ -1,0 +1,71 @@
+// The shared-memory backend beside Gloo, in turn, on two CPU ranks.
+#include <ATen/Parallel.h>
+
+#include <iostream>
+
+#include "comm/mesh.h"
+#include "core/ledger.h"
+#include "runtime/cores.h"
+#include "runtime/launcher.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr int kTurns = 9;
+
+// The median rate of each mesh, in GB/s of the whole buffer.
+std::array<double, 2> rates(std::array<Mesh, 2>& meshes, Device& device, const Buffer& whole,
+                            bool gathers) {
+  std::array<std::vector<double>, 2> times;
+  for (int turn = 0; turn < 2 * kTurns; ++turn) {
+    Communicator& ranks = meshes[turn % 2].gather();
+    const Buffer part = whole.slice(even_share(whole.size(), ranks.size(), ranks.rank()));
+    meshes[0].gather().barrier(device);
+    const double start = seconds_now();
+    gathers ? ranks.all_gather(whole, part) : ranks.reduce_scatter(part, whole);
+    whole.wait();
+    times[turn % 2].push_back(seconds_now() - start);
+  }
+  std::array<double, 2> result{};
+  for (size_t i = 0; i < 2; ++i) {
+    std::ranges::sort(times[i]);
+    result[i] = 1e-9 * static_cast<double>(whole.bytes()) / times[i][kTurns / 2];
+  }
+  return result;
+}
+
+void run_rank(Job& job) {
+  bind_to(share_of_cores(job).cores);
+  at::set_num_threads(1);
+  const std::unique_ptr<Device> device = make_cpu_device();
+  Log log;
+  Ledger ledger(*device, log);
+  std::array<Mesh, 2> meshes = {Mesh(job, *device, 1, Backend::kSharedMemory),
+                                Mesh(job, *device, 1, Backend::kGloo)};
+  std::string table = "| bf16 | | shared memory | Gloo | |\n|---|---|---|---|---|\n";
+  // SmolLM2-135M's layer and its embedding.
+  for (const int64_t count : {3'540'096, 28'311'552}) {
+    const Buffer whole = ledger.allocate({.count = count, .dtype = DType::kBf16});
+    for (const bool gathers : {true, false}) {
+      const auto [shared, gloo] = rates(meshes, *device, whole, gathers);
+      table += formatted("| {} | {} | {:.1f} GB/s | {:.2f} GB/s | {:.1f}x |\n",
+                         gathers ? "all-gather" : "reduce-scatter", human_bytes(whole.bytes()),
+                         shared, gloo, shared / gloo);
+    }
+  }
+  if (job.rank() == 0) std::cout << table;
+}
+
+}  // namespace
+}  // namespace zerotrain
+
+int main(int /*argc*/, char** argv) {
+  if (const auto membership = zerotrain::Membership::from_environment()) {
+    zerotrain::Job job(*membership);
+    zerotrain::run_rank(job);
+    return 0;
+  }
+  const auto failure = zerotrain::launch_ranks({"/proc/self/exe", {argv[0]}, 2});
+  if (failure) std::cerr << failure->message << '\n';
+  return failure ? 1 : 0;
+}

@@ -1,0 +1,59 @@
+#include "cli/command.h"
+#include "cli/console.h"
+#include "cli/table.h"
+#include "runtime/flags.h"
+
+namespace zerotrain::cli {
+namespace {
+
+constexpr int kWillNotFit = 3;
+
+std::string table_of(const Json& result) {
+  std::vector<std::vector<std::string>> rows = {
+      {"a rank holds", result["gpu"] == true ? "GPU" : "CPU rank", "offloaded to RAM", "to disk"}};
+  std::array<int64_t, 3> totals{};
+  const auto cell = [](int64_t bytes) { return bytes > 0 ? human_bytes(bytes) : "-"; };
+  for (const std::string name :
+       {"weights", "gradients", "optimizer", "slots", "staging", "activations", "overhead"}) {
+    auto& row =
+        rows.emplace_back(1, name == "overhead" && result["gpu"] == true ? "CUDA overhead" : name);
+    for (const char* memory : {"device", "host", "disk"}) {
+      const int64_t bytes = result["rank"][memory].value(name, int64_t{0});
+      totals[row.size() - 1] += bytes;
+      row.push_back(cell(bytes));
+    }
+  }
+  rows.push_back({"total", cell(totals[0]), cell(totals[1]), cell(totals[2])});
+  return format_table(rows);
+}
+
+int run(const Invocation& invocation) {
+  Console console;
+  const Json result = plan(config_of(invocation, console), console);
+  if (invocation.has("json")) {
+    console.result_json(result);
+  } else {
+    console.result(formatted(
+        "{}\n\n{}\n\nThe host needs {} of RAM, {} of it pinned.{}\n",
+        result["run"].get<std::string>(), table_of(result), human_bytes(result["host_bytes"]),
+        result["pinned_bytes"] > 0 ? human_bytes(result["pinned_bytes"]) : "none",
+        result["host_limit_bytes"].is_null() ? " Give --host-memory to have that checked." : ""));
+    console.result("Verdict: " + (result["fits"] == true
+                                      ? "it fits."
+                                      : result["explanation"].get<std::string>()));
+  }
+  return result["fits"] == true ? 0 : kWillNotFit;
+}
+
+}  // namespace
+
+Command plan_command() {
+  return with_config_flags(
+      {"plan",
+       "Say whether a training run would fit, from the model's config.json alone",
+       {{"--json", "", "Print the plan as JSON"}},
+       run},
+      command::kTrain);
+}
+
+}  // namespace zerotrain::cli

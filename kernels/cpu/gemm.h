@@ -1,0 +1,270 @@
+// Matrix products on a CPU. Both operands are packed into panels of kLanes rows or columns, which
+// also converts and transposes them, and sums stay in fp32 until they are whole. Units are as in
+// tile.h.
+#pragma once
+
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <utility>
+
+#include "kernels/cpu/tile.h"
+
+namespace zerotrain::ZEROTRAIN_ISA {
+
+// A register tile is half a panel of rows by three panels of columns.
+constexpr int kProductRows = kLanes == 16 ? 8 : 4;
+constexpr int kProductVectors = 3;
+// A pass sums this many units, over a strip of columns that stays in the second-level cache.
+constexpr int64_t kPassUnits = 512;
+constexpr int64_t kStripColumns = 192;
+// A task is at most this much of the result.
+constexpr int64_t kTaskRows = 1024;
+constexpr int64_t kTaskColumns = 6 * kStripColumns;
+
+// The extra vectors keep neighbouring panels out of each other's cache sets.
+using Panel = Floats[kPassUnits + 5];
+
+struct alignas(1 << 21) ProductScratch {
+  Panel right[kStripColumns / kLanes];
+  Panel left[kTaskRows / kLanes];
+  Floats sums[kTaskRows * kTaskColumns / kLanes];  // between passes, tile after tile
+};
+
+// In huge pages, which the caches' sets divide evenly.
+inline ProductScratch& product_scratch() {
+  static thread_local struct Owner {
+    Owner() : scratch(new ProductScratch) { madvise(scratch, sizeof *scratch, MADV_HUGEPAGE); }
+    ~Owner() { delete scratch; }
+    ProductScratch* scratch;
+  } owner;
+  return *owner.scratch;
+}
+
+template <int First, size_t... Lane>
+Floats interleave(Floats a, Floats b, std::index_sequence<Lane...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+[[gnu::always_inline]] inline void transpose(Floats (&square)[kLanes]) {
+  constexpr std::make_index_sequence<kLanes> kAll;
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats next[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2], kAll);
+      next[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2], kAll);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+  }
+}
+
+// Part of an operand: `outer` rows of the left one or columns of the right one, by `depth` summed
+// elements.
+struct OperandPart {
+  OperandPart(const ProductOperand& whole, int64_t first_outer, int64_t outer_count,
+              int64_t first_depth, int64_t depth_count)
+      : array(advance(whole.array,
+                      first_outer * whole.outer_stride + first_depth * whole.depth_stride)),
+        outer_stride(whole.outer_stride),
+        depth_stride(whole.depth_stride),
+        outer(outer_count),
+        depth(depth_count) {}
+
+  void prefetch(int64_t index) const { __builtin_prefetch(advance(array, index).data); }
+
+  // Up to a vector of consecutive elements, as the bits of bf16 values or as floats.
+  template <class Vector, int Depth>
+  [[gnu::always_inline]] Vector read(int64_t index, int64_t count) const {
+    constexpr int64_t kFull = sizeof(Vector) * Depth / 4;
+    Vector values{};
+    if constexpr (Depth == 1) {
+      if (count > 0) values = count >= kFull ? load(array, index) : load(array, index, count);
+    } else if (count >= kFull) {
+      std::memcpy(&values, static_cast<const uint16_t*>(array.data) + index, sizeof values);
+    } else if (count > 0) {
+      std::memcpy(&values, static_cast<const uint16_t*>(array.data) + index, 2 * count);
+    }
+    return values;
+  }
+
+  Array array;
+  int64_t outer_stride;
+  int64_t depth_stride;
+  int64_t outer;
+  int64_t depth;
+};
+
+// For an operand whose summed elements are consecutive.
+template <int Depth>
+void pack_by_transposing(Panel* panels, const OperandPart part) {
+  for (int64_t first = 0; first < part.outer; first += kLanes) {
+    for (int64_t k = 0; k < part.depth; k += kLanes * Depth) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row) {
+        const int64_t index = (first + row) * part.outer_stride + k;
+        part.prefetch(index + kLanes * part.outer_stride);
+        square[row] =
+            part.read<Floats, Depth>(index, first + row < part.outer ? part.depth - k : 0);
+      }
+      transpose(square);
+#pragma GCC unroll 16
+      for (int unit = 0; unit < kLanes; ++unit)
+        panels[first / kLanes][k / Depth + unit] = square[unit];
+    }
+  }
+}
+
+// For an operand whose rows or columns are consecutive.
+template <int Depth>
+void pack_by_copying(Panel* panels, const OperandPart part) {
+  constexpr int64_t kAhead = 16;
+  for (int64_t k = 0; k < part.depth; k += Depth) {
+    for (int64_t first = 0; first < part.outer; first += kLanes) {
+      const int64_t index = k * part.depth_stride + first;
+      const int64_t count = part.outer - first;
+      part.prefetch(index + (kAhead + first / kLanes % Depth) * part.depth_stride);
+      Floats& units = panels[first / kLanes][k / Depth];
+      if constexpr (Depth == 1) {
+        units = part.read<Floats, 1>(index, count);
+      } else {
+        const Shorts odd =
+            part.read<Shorts, 2>(index + part.depth_stride, k + 1 < part.depth ? count : 0);
+        units = bits_as<Floats>(widen(part.read<Shorts, 2>(index, count)) | widen(odd) << 16);
+      }
+    }
+  }
+}
+
+template <int Depth>
+class ProductTask {
+ public:
+  ProductTask(const MatrixProduct& op, int64_t row, int64_t rows, int64_t column, int64_t columns)
+      : op_(op), row_(row), rows_(rows), column_(column), columns_(columns) {}
+
+  void run() {
+    const int64_t passes = padded(op_.depth, kPassUnits * Depth) / (kPassUnits * Depth);
+    const int64_t pass_depth = padded(padded(op_.depth, passes) / passes, kLanes * Depth);
+    for (int64_t k = 0; k < op_.depth; k += pass_depth) {
+      const int64_t depth = smaller(pass_depth, op_.depth - k);
+      units_ = padded(depth, Depth) / Depth;
+      first_pass_ = k == 0;
+      last_pass_ = k + depth == op_.depth;
+      sums_ = scratch_.sums;
+      pack(scratch_.left, {op_.left, row_, rows_, k, depth});
+      for (int64_t strip = 0; strip < columns_; strip += kStripColumns) {
+        const int64_t width = smaller(kStripColumns, columns_ - strip);
+        pack(scratch_.right, {op_.right, column_ + strip, width, k, depth});
+        multiply_strip(strip, width);
+      }
+    }
+  }
+
+ private:
+  static void pack(Panel* panels, const OperandPart& part) {
+    part.depth_stride == 1 ? pack_by_transposing<Depth>(panels, part)
+                           : pack_by_copying<Depth>(panels, part);
+  }
+
+  void multiply_strip(int64_t strip, int64_t width) {
+    for (int64_t row = 0; row < rows_; row += kProductRows) {
+      for (int64_t column = 0; column < width; column += kProductVectors * kLanes) {
+        const Panel* right = scratch_.right + column / kLanes;
+        if (width - column > 2 * kLanes) {
+          multiply_tile<3>(row, strip + column, right);
+        } else if (width - column > kLanes) {
+          multiply_tile<2>(row, strip + column, right);
+        } else {
+          multiply_tile<1>(row, strip + column, right);
+        }
+      }
+    }
+  }
+
+  template <int Vectors>
+  [[gnu::noinline]] void multiply_tile(int64_t row, int64_t column, const Panel* right) {
+    constexpr int kSums = kProductRows * Vectors;
+    Floats* kept = sums_;
+    if (!first_pass_ || !last_pass_) sums_ += kSums;
+    for (int i = 0; i < kSums && !first_pass_; ++i) __builtin_prefetch(kept + i);
+    for (int r = 0; r < kProductRows && last_pass_; ++r) {
+      for (int v = 0; v < Vectors; ++v)
+        __builtin_prefetch(out_at(row + r, column + v * kLanes).data, 1);
+    }
+
+    const auto* left =
+        reinterpret_cast<const uint32_t*>(scratch_.left[row / kLanes]) + row % kLanes;
+    Floats sums[kSums] = {};
+    for (int64_t k = 0, units = units_; k < units; ++k) {
+#pragma GCC unroll 24
+      for (int i = 0; i < kSums; ++i) {
+        const auto factor = bits_as<Floats>(Words{} + left[k * kLanes + i / Vectors]);
+        sums[i] = multiply_add<Depth>(sums[i], factor, right[i % Vectors][k]);
+      }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < kSums; ++i) kept[i] = first_pass_ ? sums[i] : kept[i] + sums[i];
+    if (last_pass_) write_tile(kept, row, column, Vectors);
+  }
+
+  Array out_at(int64_t row, int64_t column) const {
+    return advance(op_.out, (row_ + row) * op_.out_stride + column_ + column);
+  }
+
+  void write_tile(const Floats* sums, int64_t row, int64_t column, int vectors) const {
+    const int64_t width = smaller(columns_ - column, vectors * kLanes);
+    const Array bias = op_.bias.data == nullptr ? Array{} : advance(op_.bias, column_ + column);
+    for (int64_t r = 0; r < smaller<int64_t>(kProductRows, rows_ - row); ++r) {
+      for_each_vector(
+          0, width,
+          [=, out = out_at(row + r, column), adds = op_.accumulate](int64_t i, int64_t n) {
+            Floats sum = sums[r * vectors + i / kLanes];
+            if (bias.data != nullptr) sum += load(bias, i, n);
+            store(out, i, adds ? sum + load(out, i, n) : sum, n);
+          });
+    }
+  }
+
+  const MatrixProduct op_;
+  int64_t row_;
+  int64_t rows_;
+  int64_t column_;
+  int64_t columns_;
+  ProductScratch& scratch_ = product_scratch();
+  Floats* sums_ = nullptr;  // of the next tile
+  int64_t units_ = 0;
+  bool first_pass_ = true;
+  bool last_pass_ = true;
+};
+
+// An element's sum does not depend on the tasks, and so not on the number of threads.
+inline void matrix_product(const MatrixProduct& op) {
+  const auto parts_of = [](int64_t size, int64_t most) { return padded(size, most) / most; };
+  int64_t down = parts_of(op.rows, kTaskRows);
+  int64_t across = parts_of(op.columns, kTaskColumns);
+  const int threads = op.rows * op.columns * op.depth < (1 << 20) ? 1 : omp_get_max_threads();
+  while (down * across % threads != 0 && down * across < 4 * threads)
+    ++(op.rows / down > op.columns / across ? down : across);
+  const int64_t rows = padded(parts_of(op.rows, down), kLanes);
+  const int64_t columns = padded(parts_of(op.columns, across), kProductVectors * kLanes);
+
+#pragma omp parallel for schedule(dynamic) collapse(2) if (threads > 1)
+  for (int64_t row = 0; row < op.rows; row += rows) {
+    for (int64_t column = 0; column < op.columns; column += columns) {
+      const int64_t height = smaller(rows, op.rows - row);
+      const int64_t width = smaller(columns, op.columns - column);
+#ifdef __AVX512BF16__
+      if (op.left.array.dtype == DType::kBf16) {
+        ProductTask<2>(op, row, height, column, width).run();
+        continue;
+      }
+#endif
+      ProductTask<1>(op, row, height, column, width).run();
+    }
+  }
+}
+
+}  // namespace zerotrain::ZEROTRAIN_ISA

@@ -1,0 +1,65 @@
+// The linear modules of a layer, with their adapters.
+#pragma once
+
+#include "models/layers.h"
+
+namespace zerotrain {
+
+// Some of the outputs of one of the model's linear modules.
+struct Projection {
+  std::string module;
+  int64_t module_outputs = 0;
+  Range outputs;
+  Replication replication;
+};
+
+// Projections of one input, with their outputs side by side. Neighbours that are treated alike are
+// one GEMM.
+class Linear {
+ public:
+  struct Spec {
+    std::vector<Projection> projections;
+    int64_t module_inputs = 0;
+    Range inputs;  // fewer than all of them in a row split
+    bool bias = false;
+    double deviation = 0;
+    bool split = false;  // by rows or by columns
+  };
+
+  Linear() = default;
+  Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
+
+  // A row split returns the sum over the ranks.
+  at::Tensor operator()(const Tensors& weights, const Features& x,
+                        const BlockContext& context) const;
+
+  // Whether backward needs the input.
+  bool keeps_input() const { return keeps_input_; }
+  // The features a token that the adapters keep besides.
+  int64_t adapter_features() const { return adapter_features_; }
+
+ private:
+  struct Product {
+    ParameterList::Handle weight;
+    ParameterList::Handle bias;
+  };
+  struct Adapter {
+    Range columns;
+    ParameterList::Handle up;
+  };
+
+  void add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
+  void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
+  at::Tensor adapted(const at::Tensor& y, const Tensors& weights, const Features& x) const;
+
+  WeightLayout layout_ = WeightLayout::kOutIn;
+  bool row_split_ = false;
+  bool keeps_input_ = false;
+  std::vector<Product> products_;
+  std::vector<Adapter> adapters_;
+  ParameterList::Handle down_;  // of all the adapters, one below the other
+  double adapter_scale_ = 1;
+  int64_t adapter_features_ = 0;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,92 @@
+#include "runtime/fit_check.h"
+
+#include "core/host_memory.h"
+#include "runtime/engine_config.h"
+#include "runtime/fit.h"
+#include "runtime/flags.h"
+#include "runtime/memory_config.h"
+
+namespace zerotrain {
+namespace {
+
+// The least that any rank has. What the ranks hold already is part of a footprint, so it counts as
+// free.
+Capacity measure_capacity(const Config& config, const Device& device, Job& job) {
+  const DeviceKind kind = device.kind();
+  const int64_t held =
+      job.membership().local_size * std::min(peak_resident_memory(), idle_host_bytes(kind));
+  const Json own = {
+      read_size_flag(config, "gpu-memory")
+          .value_or(kind.gpu ? device.free_bytes() + idle_device_bytes(kind) : INT64_MAX),
+      read_size_flag(config, "host-memory").value_or(available_host_memory() + held)};
+  Capacity least{INT64_MAX, INT64_MAX};
+  for (const std::string& text : job.exchange(own.dump())) {
+    const Json theirs = Json::parse(text);
+    least = {std::min<int64_t>(*least.device, theirs[0]),
+             std::min<int64_t>(*least.host, theirs[1])};
+  }
+  return least;
+}
+
+// NCCL may put buffers there for GPUs that cannot reach each other directly. How much depends on
+// its version, so this only warns.
+void check_shared_memory(const DeviceKind& device, int local_ranks, Log& log) {
+  constexpr int64_t kBytesARank = int64_t{128} << 20;
+  std::error_code error;
+  const auto available = static_cast<int64_t>(std::filesystem::space("/dev/shm", error).available);
+  if (!device.gpu || local_ranks == 1 || error || available >= local_ranks * kBytesARank) return;
+  log.warning(
+      formatted("/dev/shm has only {} free, which may be too little for NCCL on {}. If it fails, "
+                "start the container with --shm-size 1g or more",
+                human_bytes(available), counted(local_ranks, "rank")));
+}
+
+void apply(const Suggestion& suggestion, Config& config, Setup& setup, BatchShape& batch) {
+  Log unheard;  // it has all been said, or is about to be
+  for (const auto& [key, value] : suggestion.changes)
+    config.impose(key, value, "--auto-fit", unheard);
+  ZeroOptions& zero = setup.engine_options.zero;
+  zero.stage = static_cast<int>(config.integer("zero_optimization.stage", zero.stage));
+  read_weight_placement(config, zero, unheard);
+  read_training_placement(config, setup.engine_options, unheard);
+  batch = read_batch_shape(config, setup.grid, unheard);
+}
+
+}  // namespace
+
+void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& dataset, Job& job,
+               Log& log) {
+  const bool auto_fit = config.boolean(flag_key("auto-fit"), false);
+  const bool insists = config.boolean(flag_key("no-fit-check"), false);
+  const Capacity capacity = measure_capacity(config, *setup.device, job);
+  const int local_ranks = job.membership().local_size;
+  check_shared_memory(setup.device->kind(), local_ranks, log);
+  // All ranks must come to the same verdict, so all reckon with the fullest host.
+  int most_local_ranks = 1;
+  for (const std::string& count : job.exchange(std::to_string(local_ranks)))
+    most_local_ranks = std::max(most_local_ranks, std::stoi(count));
+  FootprintEstimator estimator({setup.architecture, setup.parallelism, setup.device->kind(),
+                                most_local_ranks,
+                                std::bind_front(&Dataset::most_tokens_in, &dataset)});
+  const auto judge_settings = [&] {
+    return judge(estimator,
+                 {setup.engine_options.zero, setup.engine_options.recompute, batch, setup.tuning},
+                 capacity);
+  };
+
+  Verdict verdict = judge_settings();
+  const auto same = std::ranges::find(verdict.suggestions, true, &Suggestion::same_mathematics);
+  const bool can_fit = same != verdict.suggestions.end();
+  if (auto_fit && can_fit) {
+    log.note(formatted("--auto-fit takes {} ({})", same->describe(), same->flags()));
+    apply(*same, config, setup, batch);
+    verdict = judge_settings();
+  }
+  setup.engine_options.zero.live_parameters = verdict.live_parameters;
+  if (verdict.fits) return;
+  if (insists) return log.warning("this run is not expected to fit: " + verdict.reason);
+  throw CapacityError("{}\n{}--no-fit-check tries anyway.", explain(verdict),
+                      can_fit ? "--auto-fit takes the first that trains the same; " : "");
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "runtime/setup.h"
+
+namespace zerotrain {
+
+// Before anything is loaded: compares what the run needs with what the ranks have free. Under
+// --auto-fit it changes the config, the engine's options and the batch shape. Throws CapacityError
+// with the explanation. Collective.
+void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& dataset, Job& job,
+               Log& log);
+
+}  // namespace zerotrain

@@ -1,0 +1,116 @@
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/hub.h"
+#include "core/host_memory.h"
+#include "runtime/commands.h"
+#include "runtime/engine_config.h"
+#include "runtime/fit.h"
+#include "runtime/flags.h"
+#include "runtime/memory_config.h"
+#include "runtime/setup.h"
+
+namespace zerotrain {
+namespace {
+
+struct Machine {
+  DeviceKind device;
+  int ranks = 1;
+  Capacity capacity;
+};
+
+// With --gpu-memory it is a machine somewhere else, of which only that is known.
+Machine read_machine(Config& config) {
+  Machine machine{
+      .capacity = {read_size_flag(config, "gpu-memory"), read_size_flag(config, "host-memory")}};
+  const std::string wanted = config.choice(flag_key("device"), "auto", {"auto", "cuda", "cpu"});
+  const bool elsewhere = wanted != "cpu" && machine.capacity.device;
+  const int gpus = wanted == "cpu" || elsewhere ? 0 : cuda_device_count();
+  machine.ranks = static_cast<int>(
+      config.integer(flag_key("nproc"), std::max(gpus, 1), {.least = 1, .most = 4096}));
+  if (elsewhere) {
+    machine.device = {.name = "GPU", .gpu = true, .has_bf16 = true};
+    return machine;
+  }
+  if (wanted == "cuda" && gpus == 0)
+    config.reject(flag_key("device"),
+                  "no GPU is visible. Say how large it is, as in --gpu-memory 24GiB");
+  const std::unique_ptr<Device> device =
+      gpus > 0 ? make_cuda_device(0, std::make_shared<Cancellation>()) : make_cpu_device();
+  machine.device = device->kind();
+  if (gpus > 0) machine.capacity.device = device->free_bytes() + idle_device_bytes(machine.device);
+  if (!machine.capacity.host) machine.capacity.host = available_host_memory();
+  return machine;
+}
+
+Json bytes_by_category(const Balance& balance, Memory memory) {
+  Json bytes;
+  for (const Category category : kCategories)
+    bytes[name_of(category)] = balance.of(memory, category);
+  return bytes;
+}
+
+Json totals_of(const Footprint& footprint) {
+  return {{"device_bytes", footprint.device_bytes},
+          {"host_bytes", footprint.host_bytes},
+          {"pinned_bytes", footprint.pinned_bytes},
+          {"disk_bytes", footprint.disk_bytes}};
+}
+
+Json to_json(const Verdict& verdict, const Capacity& capacity) {
+  const Footprint& footprint = verdict.footprint;
+  const auto or_null = [](std::optional<int64_t> bytes) { return bytes ? Json(*bytes) : Json(); };
+  Json result = totals_of(footprint);
+  result.update({{"fits", verdict.fits},
+                 {"device_limit_bytes", or_null(capacity.device)},
+                 {"host_limit_bytes", or_null(capacity.host)},
+                 {"rank",
+                  {{"device", bytes_by_category(footprint.rank, Memory::kDevice)},
+                   {"host", bytes_by_category(footprint.rank, Memory::kHost)},
+                   {"disk", bytes_by_category(footprint.rank, Memory::kDisk)}}},
+                 {"explanation", verdict.fits ? "" : explain(verdict)},
+                 {"suggestions", Json::array()}});
+  result["rank"]["device"]["overhead"] = footprint.overhead;
+  for (const Suggestion& suggestion : verdict.suggestions) {
+    Json entry = totals_of(suggestion.footprint);
+    entry.update({{"summary", suggestion.summary},
+                  {"flags", suggestion.flags()},
+                  {"same_mathematics", suggestion.same_mathematics}});
+    result["suggestions"].push_back(entry);
+  }
+  return result;
+}
+
+}  // namespace
+
+Json plan(Config config, Log& log) {
+  require_flag(config, "model");
+  if (config.is_decided(flag_key("adapter")))
+    config.reject(flag_key("adapter"), "a plan reads no adapter. Give its --lora-rank instead");
+  Path folder = locate_model(config.text(flag_key("model"), std::nullopt), {.weights = false}, log);
+  if (Checkpoint::is_at(folder)) folder = Checkpoint(folder).model_folder();
+  const Architecture architecture = read_architecture(folder / "config.json");
+  const Machine machine = read_machine(config);
+  const TensorParallelism parallelism =
+      read_tensor_parallelism(config, architecture.model_type, 0, machine.ranks);
+  const GridPosition grid = GridPosition::of(0, machine.ranks, parallelism.size);
+  const int64_t length = read_max_length(config, architecture);
+  EngineOptions options =
+      read_engine_options(config, machine.device, parallelism.size, architecture.width, log);
+  read_training_placement(config, options, log);
+  read_training_options(config, /*total_steps=*/1'000'000, options, log);
+  const MemorySettings settings{options.zero, options.recompute,
+                                read_batch_shape(config, grid, log),
+                                read_tuning(config, std::nullopt, /*training=*/true)};
+
+  FootprintEstimator estimator({architecture, parallelism, machine.device, machine.ranks,
+                                [length](int64_t samples) { return samples * length; }});
+  Json result = to_json(judge(estimator, settings, machine.capacity), machine.capacity);
+  result["gpu"] = machine.device.gpu;
+  result["run"] = formatted(
+      "{}; micro-batches of {} x {} tokens",
+      summary_of(architecture, build_language_model(architecture, parallelism, settings.tuning),
+                 grid, machine.device, options.zero),
+      settings.batch.micro_batch, length);
+  return result;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,43 @@
+// Where a step's time goes: `wall_clock_breakdown` and --trace.
+#pragma once
+
+#include "data/batch_plan.h"
+#include "runtime/setup.h"
+
+namespace zerotrain {
+
+struct ProfilerOptions {
+  explicit ProfilerOptions(Config& config);
+
+  bool breakdown;
+  std::optional<Path> trace;
+  std::optional<double> peak_flops;  // of one rank
+};
+
+// Records the device's streams for as long as it lives, if the options ask for anything.
+// Construction and `finish` are collective.
+class Profiler {
+ public:
+  Profiler(ProfilerOptions options, const Setup& setup, Job& job);
+  ~Profiler();
+
+  // Adds the breakdown of the work that has ended since the last call to a step's metrics.
+  void step_done(const StepData& step, double data_seconds, double step_seconds, Json& metrics);
+  // Leaves work that belongs to no step, such as evaluation, out of the next breakdown.
+  void skip_ahead() { take_spans(); }
+  void finish();
+
+ private:
+  std::vector<Span> take_spans();
+  void append_to_trace(const std::string& text) const;
+
+  ProfilerOptions options_;
+  const Device& device_;
+  Job& job_;
+  Timeline timeline_;
+  double origin_ = 0;
+  double flops_per_token_ = 0;
+  double flops_per_squared_length_ = 0;
+};
+
+}  // namespace zerotrain

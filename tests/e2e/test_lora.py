@@ -1,0 +1,254 @@
+"""Training part of a model: LoRA against PEFT, a 4-bit base against bitsandbytes, and --freeze."""
+
+import functools
+import json
+import re
+import shutil
+import subprocess
+
+import oracle
+import peft
+import product
+import pytest
+import tiny
+import torch
+from bitsandbytes import functional as bitsandbytes
+from matrix import pairwise
+from oracle import Recipe
+from product import STRESS, TP, offloaded
+from safetensors.torch import load_file
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_compilation():
+    """bitsandbytes would compile its functions again for every shape."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+def in_4_bits(model):
+    """The values that bitsandbytes' layers would compute with."""
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.dim() == 2 and re.search(r"\.\d+\.", name):
+                codes, state = bitsandbytes.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+                weight.copy_(bitsandbytes.dequantize_4bit(codes, state).view(weight.shape))
+    return model
+
+
+def with_adapter(base, adapter, quantized=False):
+    model = oracle.load(base)
+    model = in_4_bits(model) if quantized else model
+    return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
+
+
+def peft_trajectory(workshop, base, adapter, quantized=False):
+    result = oracle.train(with_adapter(base, adapter, quantized), workshop.samples, Recipe())
+    for tensors in ("start", "weights"):
+        named = getattr(result, tensors).items()
+        setattr(result, tensors, {name.replace(".default", ""): tensor for name, tensor in named})
+    return result
+
+
+@pytest.fixture(scope="module")
+def pefts(workshop, tmp_path_factory):
+    """An adapter that PEFT made, with both matrices random, and what PEFT trains from it."""
+
+    @functools.cache
+    def make(name, quantized=False):
+        torch.manual_seed(0)
+        settings = {"r": 3, "lora_alpha": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+        config = peft.LoraConfig(target_modules="all-linear", **settings)
+        folder = tmp_path_factory.mktemp("adapter")
+        peft.get_peft_model(oracle.load(workshop.model(name)), config).save_pretrained(folder)
+        return folder, peft_trajectory(workshop, workshop.model(name), folder, quantized)
+
+    return make
+
+
+@pytest.mark.gpu
+@pairwise(
+    name=["llama", "gpt2"],
+    stage=[0, 1, 2, 3],
+    grid=["1x1", "1x3", "2x2", "4x1"],
+    base=["plain", "nf4"],
+    offload=["none", "cpu", "nvme"],
+)
+def test_training_matches_peft(workshop, pefts, out, name, stage, grid, base, offload):
+    """These sizes put the ranks' cuts inside blocks of codes, and even inside bytes."""
+    adapter, expected = pefts(name, base == "nf4")
+    tp, dp = map(int, grid.split("x"))
+    flags = {"nproc": tp * dp, "stress_streams": STRESS, "quantize_base": base == "nf4" and base}
+    settings = {TP: tp} | offloaded(offload, offload)
+    run = workshop.train(out, name, stage=stage, settings=settings, adapter=adapter, **flags)
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@pytest.mark.parametrize("level", ["elementwise", "block"])
+def test_with_recomputation(workshop, pefts, out, level):
+    adapter, expected = pefts("qwen2")
+    run = workshop.train(out, "qwen2", nproc=2, adapter=adapter, recompute_level=level)
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "modules"),
+    [
+        ("llama", {}, 21),
+        ("llama", {"lora_targets": "q_proj,v_proj", "lora_alpha": 1.5}, 6),
+        ("llama", {"lora_targets": ["up_proj", "1.self_attn.o_proj"], "freeze": r"layers\.0\."}, 3),
+        ("gpt2", {"lora_targets": "attn.c_proj"}, 2),
+    ],
+)
+def test_a_fresh_adapter_is_one_that_peft_trains_alike(
+    workshop, tmp_path, out, name, flags, modules
+):
+    flags = {"lora_rank": 4, **flags}
+    start = workshop.train(tmp_path / "start", name, max_steps=0, **flags)
+    assert len(start.weights) == 2 * modules
+    assert not (start.output / "model").exists()
+    for tensor_name, tensor in start.weights.items():
+        bound = 0 if "lora_B" in tensor_name else tensor.shape[1] ** -0.5  # as PEFT draws them
+        assert 0.8 * bound <= tensor.abs().max() <= bound
+
+    expected = peft_trajectory(workshop, workshop.model(name), start.output / "adapter")
+    run = workshop.train(out, name, nproc=4, settings={TP: 2}, **flags)
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_peft_and_the_merged_model_give_our_results(workshop, tmp_path, out, name):
+    workshop.train(out, name, lora_rank=4, nproc=2, save_steps=10)
+    checkpoint, adapter = out / "checkpoints" / "step-10", out / "adapter"
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(adapter).eval()
+    ids = torch.tensor([workshop.samples[0]["input_ids"]])
+    logits = loaded(ids).logits
+    assert (logits - oracle.load(workshop.model(name))(ids).logits).abs().max() > 0.1
+
+    expected = oracle.mean_loss(loaded, workshop.samples).item()
+    for source in (adapter, checkpoint):
+        ours = product.run_json("eval", model=source, data=workshop.data, dtype="fp32", nproc=2)
+        assert ours["loss"] == pytest.approx(expected, rel=1e-5)
+        product.run("consolidate", source, tmp_path / source.name)
+        torch.testing.assert_close(oracle.load(tmp_path / source.name)(ids).logits, logits)
+    greedy = loaded.generate(torch.tensor([[40, 41]]), max_new_tokens=5, do_sample=False)
+    generated = product.run_json(
+        "generate", model=adapter, prompt="GH", max_new_tokens=5, dtype="fp32"
+    )
+    assert generated["prompt_token_ids"] + generated["token_ids"] == greedy[0].tolist()
+
+    product.run("consolidate", checkpoint, tmp_path / "alone", adapter_only=True)
+    for file in ("adapter_config.json", "adapter_model.safetensors"):
+        assert (tmp_path / "alone" / file).read_bytes() == (adapter / file).read_bytes()
+
+
+def test_a_checkpoint_holds_only_the_adapter_and_knows_its_base(workshop, tmp_path, out):
+    base = shutil.copytree(workshop.model(), tmp_path / "base")
+    flags = {"lora_rank": 4, "quantize_base": "nf4", "nproc": 2}
+    unbroken = workshop.train(tmp_path / "unbroken", **flags)
+    workshop.train(out, model=base, max_steps=4, save_steps=4, **flags)
+    saved = [t for f in out.glob("checkpoints/*/*.safetensors") for t in load_file(f).values()]
+    assert sum(t.numel() for t in saved) == 3 * sum(t.numel() for t in unbroken.weights.values())
+
+    moved = base.rename(tmp_path / "moved")
+    assert "--model" in product.refusal("consolidate", out, tmp_path / "merged")
+    product.run("consolidate", out, tmp_path / "merged", model=moved)
+    tiny.make_model("llama", seed=1).save_pretrained(tmp_path / "twin")
+    assert "another model" in product.refusal(
+        "consolidate", out, tmp_path / "x", model=tmp_path / "twin"
+    )
+    again = workshop.flags(output=out, resume="auto", no_shuffle=True, **flags)
+    assert "another model" in product.refusal("train", **again | {"model": tmp_path / "twin"})
+    assert "lora_alpha" in product.refusal("train", **again, lora_alpha=1)
+    assert "other parts" in product.refusal("train", **again | {"lora_rank": 2})
+
+    resumed = workshop.train(out, model=moved, resume="auto", **flags)
+    torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
+
+
+def test_the_codes_are_those_of_bitsandbytes():
+    torch.manual_seed(0)
+    values = torch.cat([torch.randn(64 * 500), torch.zeros(64), 1e-3 * torch.rand(64 * 9 + 22)])
+    text = " ".join(map(repr, values.tolist()))
+    done = subprocess.run([product.BIN / "print_nf4"], input=text, capture_output=True, text=True)
+    codes, scales = (torch.tensor([*map(float, line.split())]) for line in done.stdout.splitlines())
+    packed, state = bitsandbytes.quantize_4bit(values, blocksize=64, quant_type="nf4")
+    assert torch.equal(codes, torch.cat([packed >> 4, packed & 15], 1).flatten().float())
+    torch.testing.assert_close(scales, state.absmax, rtol=0, atol=1e-37)
+
+
+@pytest.mark.gpu
+def test_a_4_bit_base_is_partitioned_in_4_bits(workshop, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 80}
+    model = tiny.make_model("llama", num_attention_heads=2, num_key_value_heads=2, **sizes)
+    model.save_pretrained(tmp_path / "model")
+    data = product.write_jsonl(tmp_path / "data.jsonl", workshop.samples[:2])
+    flags = {"model": tmp_path / "model", "data": data, "nproc": 2, "dtype": "fp32"}
+    plain, quantized = (product.run_json("eval", quantize_base=q, **flags) for q in (None, "nf4"))
+    per_parameter = [
+        2 * r["peak_memory_bytes"] / model.num_parameters() for r in (plain, quantized)
+    ]
+    assert per_parameter == pytest.approx([4, 4.5 / 8], abs=0.35)
+    expected = oracle.mean_loss(in_4_bits(model), workshop.samples[:2]).item()
+    assert quantized["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.gpu
+@pairwise(
+    pattern=[r"embed|layers\.0\.", r"k_proj|gate_proj.weight|q_proj.bias|norm|lm_head"],
+    stage=[1, 3],
+    tp=[1, 4],
+    offload=["none", "cpu"],
+)
+def test_freezing_matches_pytorch(workshop, tmp_path, out, pattern, stage, tp, offload):
+    name = "llama-untied-biased"
+    model = oracle.load(workshop.model(name))
+    frozen = {
+        n: p.requires_grad_(False) for n, p in model.named_parameters() if re.search(pattern, n)
+    }
+    expected = oracle.train(model, workshop.samples, Recipe())
+
+    options = {"stage": stage, "nproc": max(tp, 2), "freeze": pattern, "save_steps": 5}
+    options |= {"settings": {TP: tp} | offloaded(offload, offload), "stress_streams": STRESS}
+    workshop.train(out, name, max_steps=5, **options)
+    run = workshop.train(out, name, resume="auto", **options)
+    ours = oracle.trajectory_of(run)
+    torch.testing.assert_close({n: ours.weights.pop(n) for n in frozen}, frozen, rtol=0, atol=0)
+    oracle.assert_matches(ours, expected)
+
+    trained = sum(weight.numel() for weight in expected.weights.values())
+    assert product.run_json("inspect", out)["parameters"] == trained
+    product.run("consolidate", out, tmp_path / "merged")
+    torch.testing.assert_close(
+        product.read_weights(tmp_path / "merged"), run.weights, rtol=0, atol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ({"freeze": "encoder"}, ["encoder", "matches no tensor"]),
+        ({"freeze": "."}, ["nothing to train"]),
+        ({"freeze": "("}, ["--freeze"]),
+        ({"lora_rank": 2, "lora_targets": "lm_head"}, ["lm_head", "q_proj"]),
+        ({"lora_alpha": 2}, ["--lora-rank"]),
+        ({"lora_rank": 0}, ["--lora-rank", "at least 1"]),
+        ({"quantize_base": "nf4"}, ["--lora-rank"]),
+        ({"quantize_base": "int8", "lora_rank": 2}, ["int8", "nf4"]),
+        ({"lora_rank": 2, "from_scratch": True}, ["--from-scratch"]),
+        ({"adapter": "."}, ["adapter_config.json"]),
+    ],
+)
+def test_a_setting_without_effect_is_refused(workshop, out, flags, words):
+    error = product.refusal("train", **workshop.flags(output=out, **flags))
+    assert all(word in error for word in words), error
+
+
+def test_an_adapter_that_we_would_misread_is_refused(workshop, pefts, tmp_path):
+    adapter = shutil.copytree(pefts("llama")[0], tmp_path / "adapter")
+    assert "does not fit" in product.refusal("eval", **workshop.flags("qwen2", adapter=adapter))
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    product.write_json(adapter / "adapter_config.json", config | {"alpha_pattern": {"q_proj": 1}})
+    assert "alpha_pattern" in product.refusal("eval", **workshop.flags(adapter=adapter))

@@ -1,0 +1,104 @@
+#include "zero/group.h"
+
+#include <map>
+#include <numeric>
+
+#include "core/error.h"
+
+namespace zerotrain {
+namespace {
+
+// Parameters and parts start on multiples of this, which suits every vector unit and GEMM, and
+// keeps blocks of 4-bit codes whole.
+constexpr int64_t kAlignment = kNf4Block;
+
+struct Declaration {
+  const Parameter* parameter;
+  std::vector<int> blocks;
+};
+
+// Each distinct parameter, in the order of first use.
+std::vector<Declaration> declarations_of(const Model& model) {
+  std::vector<Declaration> declarations;
+  std::map<std::string, size_t> index_of;
+  for (int block = 0; block < std::ssize(model); ++block) {
+    for (const Parameter& parameter : model[block]->parameters()) {
+      const auto [entry, is_new] = index_of.try_emplace(parameter.name, declarations.size());
+      if (is_new) declarations.push_back({&parameter});
+      Declaration& declaration = declarations[entry->second];
+      if (declaration.parameter->shape != parameter.shape) {
+        throw InputError("the parameter {} is declared as both {} and {}", parameter.name,
+                         describe(declaration.parameter->shape), describe(parameter.shape));
+      }
+      if (is_new || declaration.blocks.back() != block) declaration.blocks.push_back(block);
+    }
+  }
+  return declarations;
+}
+
+// The longest block that no piece of the parameter starts, ends or skips within.
+int64_t common_block(const Parameter& parameter, int64_t block) {
+  for (const Slice& piece : parameter.pieces) {
+    for (const int64_t measure : {piece.box.offset, piece.box.run, piece.box.stride})
+      block = std::gcd(block, measure);
+  }
+  return block;
+}
+
+void find_slices(ParameterGroup& group) {
+  const int64_t stripe_size = group.stripes.front().whole.size();
+  for (size_t i = 0; i < group.parameters.size(); ++i) {
+    Range place{0, group.offsets[i]};
+    for (const Slice& piece : group.parameters[i].pieces) {
+      place = {place.end, place.end + piece.size()};
+      for (int64_t s = place.begin / stripe_size; s * stripe_size < place.end; ++s) {
+        Stripe& stripe = group.stripes[s];
+        const Range held = place.intersect(stripe.own);
+        if (held.empty()) continue;
+        stripe.slices.push_back({held.shifted(-stripe.own.begin),
+                                 piece.subslice(held.shifted(-place.begin)),
+                                 group.parameters[i].bias_or_norm});
+      }
+    }
+    ZEROTRAIN_ASSERT(place.end == group.offsets[i] + group.parameters[i].size());
+  }
+}
+
+}  // namespace
+
+void ParameterGroup::cut(int part, int part_count, int64_t longest) {
+  parts = part_count;
+  const int64_t unit = kAlignment * parts;
+  longest = std::max(unit, longest / unit * unit);
+  whole_size = round_up(whole_size, unit);
+  for (int64_t begin = 0; begin < whole_size; begin += longest) {
+    const Range whole{begin, std::min(begin + longest, whole_size)};
+    const Range first{0, whole.size() / parts};
+    stripes.push_back(
+        {whole, first.shifted(begin + part * first.size()), first.shifted(begin / parts)});
+  }
+  if (!stripes.empty()) find_slices(*this);
+}
+
+std::vector<ParameterGroup> group_parameters(const Model& model, bool training) {
+  std::vector<ParameterGroup> groups;
+  for (const auto& [parameter, blocks] : declarations_of(model)) {
+    const bool trainable = training && parameter->trainable;
+    ZEROTRAIN_ASSERT(!(trainable && parameter->quantized));
+    auto group = std::ranges::find_if(groups, [&](const ParameterGroup& other) {
+      return other.blocks == blocks && other.trainable == trainable &&
+             other.replication == parameter->replication &&
+             other.packing.has_value() == parameter->quantized;
+    });
+    if (group == groups.end())
+      group = groups.insert(group, {blocks, trainable, parameter->replication});
+    if (parameter->quantized)
+      group->packing = {common_block(*parameter, group->packing.value_or(Nf4Packing()).block)};
+    group->parameters.push_back(*parameter);
+    group->offsets.push_back(group->whole_size);
+    group->whole_size += round_up(parameter->size(), kAlignment);
+  }
+  return groups;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "core/ledger.h"
+
+namespace zerotrain {
+
+struct ZeroOptions {
+  int stage = 0;
+  int64_t bucket_size = 500'000'000;  // the most elements in one collective
+  DType dtype = DType::kFp32;
+  DType communication_dtype = DType::kFp32;
+  DType accumulation_dtype = DType::kFp32;
+  bool training = true;  // otherwise there are no gradients and no optimizer
+
+  DType master_dtype = DType::kFp32;
+  DType moment_dtype = DType::kFp32;
+
+  // Where a rank keeps its part. Summed gradients go with the optimizer, which runs on the host
+  // unless its state is on the device. Weights leave the device at stage 3 only.
+  Place optimizer_place;
+  Place weights_place;
+
+  // At stage 3, up to this many elements stay whole once they are gathered, until they change.
+  int64_t live_parameters = 0;
+
+  bool offloads_optimizer() const { return training && optimizer_place.memory != Memory::kDevice; }
+  bool offloads_weights() const { return stage == 3 && weights_place.memory != Memory::kDevice; }
+};
+
+}  // namespace zerotrain
