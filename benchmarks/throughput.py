@@ -15,7 +15,7 @@ from harness import GIB, SHAPES, Result, Workload, print_table, run
 
 CONTESTANTS = ["zerotrain-2", "zerotrain-3", "deepspeed-2", "deepspeed-3", "deepspeed-3-cpu-adam"]
 CONTESTANTS += ["fsdp2", "fsdp2-compiled"]
-WARM_UP_STEPS = 2  # compilation, tracing and first touches of memory
+WARM_UP_STEPS = 3  # compilation, tracing and first touches of memory
 # The gradient is read twice, fp32 state is read and written, and the weights are written.
 UPDATE_BYTES_A_PARAMETER = {"bf16": 30, "fp16": 30, "fp32": 32}
 AVX2 = {

@@ -52,6 +52,11 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors) 
     if (!config.value(key).empty()) config.require(key, nullptr);
   }
 
+  const Json& start = config.value("init_lora_weights");
+  if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal")
+    config.reject("init_lora_weights",
+                  "that method changes the base too. Have PEFT convert it to plain LoRA");
+
   std::set<std::string> modules;
   for (StoredSlice& stored : tensors) {
     std::string& name = stored.slice.tensor;

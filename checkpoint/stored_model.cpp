@@ -18,20 +18,25 @@ class Opener {
     const std::string lasting =
         is_directory(Path(name), ignored) ? canonical(folder).string() : name;
     if (Checkpoint::is_at(folder)) return open_checkpoint(Checkpoint(folder), lasting);
-    if (exists(folder / kAdapterConfig) && !has_stored_tensors(folder)) {
-      Adapter adapter =
-          read_adapter(folder / kAdapterConfig, list_tensors_in(folder / kAdapterWeights));
-      StoredModel model = open_base(adapter.base, folder);
-      return with_adapter(std::move(model), std::move(adapter), folder);
-    }
-    StoredModel model{lasting, folder, read_architecture(folder / "config.json")};
+    if (!exists(folder / kAdapterConfig)) return open_weights(folder, lasting);
+    Adapter adapter =
+        read_adapter(folder / kAdapterConfig, list_tensors_in(folder / kAdapterWeights));
+    // As in transformers, weights beside an adapter are its base.
+    StoredModel base = has_stored_tensors(folder) && !lookup_.base
+                           ? open_weights(folder, lasting)
+                           : open_base(adapter.base, folder);
+    return with_adapter(std::move(base), std::move(adapter), folder);
+  }
+
+ private:
+  StoredModel open_weights(const Path& folder, const std::string& name) const {
+    StoredModel model{name, folder, read_architecture(folder / "config.json")};
     model.weights = match_weights(list_stored_tensors(folder),
                                   tensors_of(build_language_model(model.architecture)),
                                   model.architecture, folder, log_);
     return model;
   }
 
- private:
   StoredModel open_base(const std::string& named, const Path& origin) {
     const std::string name = std::exchange(lookup_.base, std::nullopt).value_or(named);
     std::error_code ignored;

@@ -21,7 +21,7 @@ namespace {
 void load_cuda_operators() {
   if (::dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL) == nullptr)
     throw Error("cannot load LibTorch's CUDA operators: {}", ::dlerror());
-  if (!at::hasCUDA()) {
+  if (!at::detail::getCUDAHooks().isBuilt()) {
     throw Error(
         "LibTorch was asked about GPUs before its CUDA operators were loaded. Open the GPU first, "
         "or "
@@ -82,6 +82,12 @@ class CudaDevice final : public Device {
     if (cudaHostAlloc(&data, bytes, cudaHostAllocDefault) != cudaSuccess) return forget_error();
     std::memset(data, 0, bytes);
     return own(data, cudaFreeHost);
+  }
+
+  // A long copy from pageable memory would wait for the stream.
+  at::Tensor receive(const at::Tensor& tensor) const override {
+    const at::Tensor source = tensor.numel() > 0 ? tensor.pin_memory() : tensor;
+    return source.to(aten(), tensor.scalar_type(), /*non_blocking=*/true);
   }
 
   int64_t free_bytes() const override {

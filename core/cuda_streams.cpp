@@ -35,11 +35,13 @@ class Mark {
     return true;
   }
 
-  // Polls, because cudaEventSynchronize cannot be interrupted when a peer dies.
+  // Polls, because cudaEventSynchronize cannot be interrupted when a peer dies. A long wait sleeps,
+  // and leaves its core to the host's update.
   void wait(const Cancellation& cancellation) const {
-    while (!passed()) {
+    for (const double start = seconds_now(); !passed();) {
       cancellation.check();
-      std::this_thread::yield();
+      seconds_now() - start < 1e-3 ? std::this_thread::yield()
+                                   : std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
     cancellation.check();  // an aborted collective also completes, with garbage
   }

@@ -9,14 +9,15 @@ RandomWeights::RandomWeights(const std::vector<TensorSpec>& tensors, uint64_t se
 
 void RandomWeights::read(const Slice& slice, DType dtype, void* target) const {
   std::vector<float> values(slice.size());
-  const auto [mean, deviation, uniform] = initializers_.at(slice.tensor);
+  const Initializer& from = initializers_.at(slice.tensor);
   const KeyedRandom random = random_.with(slice.tensor);
   for (const SharedRun& run : overlap(slice, Slice::whole(slice.tensor, slice.shape))) {
+#pragma omp parallel for if (run.length > 4096)
     for (int64_t i = 0; i < run.length; ++i) {
       const int64_t place = run.in_second + i;
-      const double standard =
-          uniform ? (2 * random.uniform(place) - 1) * std::numbers::sqrt3 : random.normal(place);
-      values[run.in_first + i] = static_cast<float>(mean + deviation * standard);
+      const double standard = from.uniform ? (2 * random.uniform(place) - 1) * std::numbers::sqrt3
+                                           : random.normal(place);
+      values[run.in_first + i] = static_cast<float>(from.mean + from.deviation * standard);
     }
   }
   convert(values.data(), DType::kFp32, target, dtype, slice.size());

@@ -75,8 +75,7 @@ Batch Engine::on_device(const Batch& batch) const {
   Batch moved = batch;
   for (Tensors* tensors : {&moved.inputs, &moved.targets}) {
     for (at::Tensor& tensor : *tensors) {
-      if (tensor.defined())
-        tensor = tensor.to(device_.aten(), tensor.scalar_type(), /*non_blocking=*/true);
+      if (tensor.defined()) tensor = device_.receive(tensor);
     }
   }
   return moved;

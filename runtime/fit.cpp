@@ -132,7 +132,7 @@ std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
   add_fastest(current, Memory::kHost);
   if (found.empty()) add_fastest(current, Memory::kDisk);
   MemorySettings adapted = current;
-  if (!current.tuning.freezes_some()) {
+  if (estimator.workload().pretrained && !current.tuning.freezes_some()) {
     adapted.tuning.lora = {kSuggestedLoraRank};
     add_fastest(adapted, std::nullopt);
   }

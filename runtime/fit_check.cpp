@@ -65,9 +65,9 @@ void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& d
   int most_local_ranks = 1;
   for (const std::string& count : job.exchange(std::to_string(local_ranks)))
     most_local_ranks = std::max(most_local_ranks, std::stoi(count));
-  FootprintEstimator estimator({setup.architecture, setup.parallelism, setup.device->kind(),
-                                most_local_ranks,
-                                std::bind_front(&Dataset::most_tokens_in, &dataset)});
+  FootprintEstimator estimator(
+      {setup.architecture, setup.parallelism, setup.device->kind(), most_local_ranks,
+       std::bind_front(&Dataset::most_tokens_in, &dataset), setup.weights.has_value()});
   const auto judge_settings = [&] {
     return judge(estimator,
                  {setup.engine_options.zero, setup.engine_options.recompute, batch, setup.tuning},

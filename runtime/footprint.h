@@ -16,6 +16,7 @@ struct Workload {
   DeviceKind device;
   int local_ranks = 1;
   std::function<int64_t(int64_t samples)> most_tokens_in;
+  bool pretrained = true;
 };
 
 // The settings that decide how much memory it takes.

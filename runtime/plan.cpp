@@ -102,7 +102,8 @@ Json plan(Config config, Log& log) {
                                 read_tuning(config, std::nullopt, /*training=*/true)};
 
   FootprintEstimator estimator({architecture, parallelism, machine.device, machine.ranks,
-                                [length](int64_t samples) { return samples * length; }});
+                                [length](int64_t samples) { return samples * length; },
+                                !config.boolean(flag_key("from-scratch"), false)});
   Json result = to_json(judge(estimator, settings, machine.capacity), machine.capacity);
   result["gpu"] = machine.device.gpu;
   result["run"] = formatted(

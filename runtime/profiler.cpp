@@ -49,22 +49,23 @@ struct Breakdown {
 
 // Communication is exposed while the compute stream waits for another stream, or runs a collective
 // itself. Those collectives may lie inside a block's span, and come before it in the list.
-Breakdown break_down(const std::vector<Span>& spans) {
+Breakdown break_down(std::vector<Span> spans) {
+  std::ranges::reverse(spans);
   Breakdown time;
   double counted_from = std::numeric_limits<double>::infinity();
-  for (auto span = spans.rbegin(); span != spans.rend(); ++span) {
-    const Activity activity = span->label.activity;
-    const double length = span->ended - span->began;
+  for (const Span& span : spans) {
+    const Activity activity = span.label.activity;
+    const double length = span.ended - span.began;
     if (activity == Activity::kOptimizer) time.optimizer += length;
-    if (span->lane != Lane::kCompute) continue;
-    const bool nested = span->began >= counted_from && span->ended > counted_from;
+    if (span.lane != Lane::kCompute) continue;
+    const bool nested = span.began >= counted_from && span.ended > counted_from;
     if (activity == Activity::kCommunication) time.communication += length;
     if (nested) {
       if (activity == Activity::kCommunication) time.compute -= length;
       continue;
     }
-    counted_from = span->began;
-    time.communication += span->began - span->reached;
+    counted_from = span.began;
+    time.communication += span.began - span.reached;
     if (activity == Activity::kCompute) time.compute += length;
   }
   return time;

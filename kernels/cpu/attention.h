@@ -10,6 +10,21 @@ namespace zerotrain::ZEROTRAIN_ISA {
 constexpr int64_t kQueryBlock = 64;
 static_assert(kQueryBlock % kTileColumns == 0);
 
+// A weight that is about to be rounded to bf16 needs only four digits.
+template <int Depth>
+Floats softmax_weight(Floats exponent) {
+#ifdef __AVX512BF16__
+  if constexpr (Depth == 2) {
+    const Floats power = exponent * 1.44269504F;
+    const Floats f =
+        _mm512_maskz_reduce_ps(0xFFFF, power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_maskz_scalef_ps(
+        0xFFFF, 0.99992522F + f * (0.69583356F + f * (0.22606716F + f * 0.07802452F)), power);
+  }
+#endif
+  return exp(exponent);
+}
+
 // One head's rows for some consecutive tokens. Everything outside them reads as zero.
 struct HeadRows {
   Array array;
@@ -185,7 +200,7 @@ class AttentionTask {
     const float shift = max_of_lanes(most);
     Floats sums{};
     for (int64_t key = 0; key < visible; key += kLanes) {
-      const Floats weight = exp(masked_scores(row, token, key) - shift);
+      const Floats weight = softmax_weight<Depth>(masked_scores(row, token, key) - shift);
       sums += weight;
       pack_across<Depth>(weights_, row, key, weight);
     }
@@ -211,7 +226,7 @@ class AttentionTask {
       Floats weights[Depth];
       Floats d_scores[Depth];
       for (int d = 0; d < Depth; ++d) {
-        weights[d] = exp(masked_scores(row + d, first + row + d, key) - shift[d]);
+        weights[d] = softmax_weight<Depth>(masked_scores(row + d, first + row + d, key) - shift[d]);
         d_scores[d] =
             weights[d] * (g.d_weights.vector(row + d, key) - mean_gradient[d]) * op_.scale;
         pack_across<Depth>(weights_, row + d, key, d_scores[d]);

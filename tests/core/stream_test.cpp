@@ -5,6 +5,7 @@
 
 #include "core/host_memory.h"
 #include "core/ledger.h"
+#include "core/random.h"
 #include "tests/support/errors.h"
 
 namespace zerotrain {
@@ -101,9 +102,9 @@ TEST(Stream, AnyStretchOfAFileKeepsWhatWasCopiedThere) {
   const Buffer host = ledger.allocate(elements(kCount, DType::kFp32, {Memory::kHost}));
   EXPECT_TRUE(remove(folder));  // so it holds no file that a crash would leave
   std::vector<float> expected(kCount);
-  std::mt19937 random(0);
+  uint64_t draws = 0;
   const auto between = [&](int64_t least, int64_t most) {
-    return std::uniform_int_distribution(least, most)(random);
+    return least + static_cast<int64_t>(KeyedRandom(0).bits(draws++) % (most - least + 1));
   };
   for (int step = 1; step <= 40; ++step) {
     const int64_t begin = step % 4 == 0 ? 1024 * between(0, 9) : between(0, kCount - 1);
@@ -139,6 +140,12 @@ TEST(Ledger, CountsMemoryUntilItsLastHandleIsGone) {
   EXPECT_EQ(ledger.balance().pinned(), 4000);
   EXPECT_THAT([&] { ledger.allocate(elements(int64_t{1} << 56)); },
               testing::ThrowsMessage<CapacityError>(testing::HasSubstr("weights 2.0 KiB")));
+}
+
+// With no GPU, what fails must be the driver, and not the loading of LibTorch's CUDA half.
+TEST(CudaDevice, FindsItsOperators) {
+  if (!built_with_cuda() || cuda_device_count() > 0) GTEST_SKIP();
+  EXPECT_THROW(make_cuda_device(0, nullptr), c10::Error);
 }
 
 struct DeviceThatCannotPin final : Device {

@@ -250,5 +250,14 @@ def test_an_adapter_that_we_would_misread_is_refused(workshop, pefts, tmp_path):
     adapter = shutil.copytree(pefts("llama")[0], tmp_path / "adapter")
     assert "does not fit" in product.refusal("eval", **workshop.flags("qwen2", adapter=adapter))
     config = json.loads((adapter / "adapter_config.json").read_text())
-    product.write_json(adapter / "adapter_config.json", config | {"alpha_pattern": {"q_proj": 1}})
-    assert "alpha_pattern" in product.refusal("eval", **workshop.flags(adapter=adapter))
+    for key, value in {"alpha_pattern": {"q_proj": 1}, "init_lora_weights": "pissa"}.items():
+        product.write_json(adapter / "adapter_config.json", config | {key: value})
+        assert key in product.refusal("eval", **workshop.flags(adapter=adapter))
+
+
+def test_an_adapter_beside_its_base_is_applied(workshop, pefts, tmp_path):
+    both = shutil.copytree(workshop.model(), tmp_path / "both")
+    shutil.copytree(pefts("llama")[0], both, dirs_exist_ok=True)
+    model = with_adapter(workshop.model(), pefts("llama")[0])
+    ours = product.run_json("eval", model=both, data=workshop.data, dtype="fp32")["loss"]
+    assert ours == pytest.approx(oracle.mean_loss(model, workshop.samples).item(), rel=1e-5)

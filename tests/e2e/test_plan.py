@@ -71,7 +71,7 @@ def test_train_checks_before_it_loads(six_b, workshop, out):
 def test_auto_fit_trains_the_same_model_in_less_memory(workshop, tmp_path, out):
     options = {"stage": 0, "nproc": 2, "seq_len": 40, "micro_batch": 18}
     plan = product.run_json("plan", model=workshop.model(), device="cpu", nproc=2, dtype="fp32")
-    limit = plan["rank"]["device"]["overhead"] + 500_000
+    limit = plan["rank"]["device"]["overhead"] + 900_000
     run = workshop.check(out, auto_fit=True, gpu_memory=limit, **options)
     assert "--auto-fit takes" in run.log
     resolved = json.loads((out / "config.json").read_text())

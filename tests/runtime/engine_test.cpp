@@ -163,7 +163,8 @@ Architecture decoder(int64_t heads, int64_t kv_heads, int64_t layers = 2) {
 // An engine with its device, which trains on a batch that depends on the step.
 class LanguageModelRun {
  public:
-  LanguageModelRun(Job& job, const Architecture& architecture, int tensor_size, ZeroOptions zero)
+  LanguageModelRun(Job& job, const Architecture& architecture, int tensor_size,
+                   const ZeroOptions& zero)
       : model_(build_language_model(architecture,
                                     {.rank = job.rank() % tensor_size, .size = tensor_size})),
         engine_(job, *device_, model_, {.zero = zero, .tensor_size = tensor_size, .adam = kAdam},
