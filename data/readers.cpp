@@ -1,6 +1,6 @@
 #include "data/readers.h"
 
-#include "data/tokenizer.h"
+#include "data/chat_template.h"
 #include "data/unicode.h"
 
 namespace zerotrain {
@@ -8,11 +8,16 @@ namespace {
 
 constexpr std::string_view kWhiteSpace = " \t\r\n";
 
-// A field that is present and not null.
-const Json* field(const Json& record, const char* name) {
-  const auto found = record.find(name);
-  return found == record.end() || found->is_null() ? nullptr : &*found;
+// A field that is present, in any letter case, and not null.
+const Json* field(const Json& record, std::string_view name) {
+  for (auto entry = record.begin(); record.is_object() && entry != record.end(); ++entry) {
+    if (!entry->is_null() && lowercase(entry.key()) == name) return &*entry;
+  }
+  return nullptr;
 }
+
+// A template needs a record's keys in their order, which a Json does not keep.
+using OrderedRecord = std::function<jinja::Value()>;
 
 class Reader {
  public:
@@ -33,11 +38,7 @@ class Reader {
       place_ = name;
       read_plain_text(text);
     } else if (text[start] == '[') {
-      int64_t number = 0;
-      for (const Json& record : parse_json(text, {name})) {
-        place_ = formatted("{}, record {}", name, ++number);
-        read_record(record);
-      }
+      read_json_array(text, name);
     } else if (text[start] == '{' || extension.starts_with(".json")) {
       read_json_lines(text, name);
     } else {
@@ -46,13 +47,23 @@ class Reader {
     }
   }
 
-  Dataset finish(Log& log) && {
+  TokenizedData finish(Log& log) && {
+    if (untrained_chats_ > 0) {
+      log.warning(formatted("{} of {} have no assistant's turn to train on", untrained_chats_,
+                            counted(dataset_.size(), "sample")));
+    }
+    if (closed_chats_ > 0) {
+      log.note(
+          formatted("the chat template ends a turn with no special token, so the end-of-text token "
+                    "was added to {}",
+                    counted(closed_chats_, "chat")));
+    }
     if (truncated_samples_ > 0) {
       log.warning(formatted("cut {} of {} to {} tokens, which drops {}; --seq-len keeps more",
                             truncated_samples_, counted(dataset_.size(), "sample"),
                             options_.max_length, counted(truncated_tokens_, "token")));
     }
-    return std::move(dataset_);
+    return {std::move(dataset_), end_of_turn_};
   }
 
  private:
@@ -62,7 +73,20 @@ class Reader {
       text.remove_prefix(std::min(line.size() + 1, text.size()));
       if (line.find_first_not_of(kWhiteSpace) == std::string_view::npos) continue;
       place_ = formatted("{}, line {}", name, number);
-      read_record(parse_json(line, {name, number}));
+      read_record(parse_json(line, {name, number}), [&] { return jinja::Value::from_json(line); });
+    }
+  }
+
+  void read_json_array(std::string_view text, const std::string& name) {
+    jinja::List ordered;
+    size_t index = 0;
+    for (const Json& record : parse_json(text, {name})) {
+      place_ = formatted("{}, record {}", name, index + 1);
+      read_record(record, [&] {
+        if (ordered.empty()) ordered = jinja::Value::from_json_array(text);
+        return ordered[index];
+      });
+      ++index;
     }
   }
 
@@ -80,16 +104,61 @@ class Reader {
     }
   }
 
-  void read_record(const Json& record) {
+  void read_record(const Json& record, const OrderedRecord& ordered) {
     if (const Json* ids = field(record, "input_ids")) return read_token_record(record, *ids);
+    const Json* prompt = field(record, "prompt");
+    const Json* completion = field(record, "completion");
+    if (field(record, "messages") != nullptr || field(record, "conversations") != nullptr ||
+        field(record, "instruction") != nullptr || (prompt != nullptr && prompt->is_array())) {
+      return read_chat(ordered);
+    }
+    if (prompt != nullptr && prompt->is_string() && completion != nullptr &&
+        (completion->is_string() || completion->is_number()))
+      return read_completion(
+          *prompt, completion->is_string() ? completion->get<std::string>() : completion->dump());
     const Json* text = field(record, "text");
     if (text == nullptr || !text->is_string()) {
       throw InputError(
-          "{}: expected a record with a \"text\" string or an \"input_ids\" list, but found {}",
+          R"({}: expected a record with a "text" string, "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "input_ids", but found {})",
           place_, excerpt(record));
     }
     const TokenIds ids = encode(text->get_ref<const std::string&>());
     add({ids, ids});
+  }
+
+  // A token that reaches into the completion belongs to it.
+  void read_completion(const std::string& prompt, const std::string& completion) {
+    const TokenIds ids = encode(prompt + completion);
+    TokenIds labels = ids;
+    const TokenIds of_prompt = tokenizer().encode(prompt);
+    std::fill(labels.begin(), std::ranges::mismatch(labels, of_prompt).in1, kIgnoredLabel);
+    add({ids, labels});
+  }
+
+  void read_chat(const OrderedRecord& ordered) {
+    if (!chat_template_) chat_template_.emplace(options_.model_folder, options_.chat_template);
+    const Tokenizer& model_tokenizer = tokenizer();
+    Conversation chat;
+    EncodedChat encoded;
+    try {
+      chat = conversation_in(ordered()).value();
+      encoded = chat_template_->encode(chat, model_tokenizer);
+    } catch (const InputError& error) {
+      throw InputError("{}: {}", place_, error.what());
+    }
+    if (std::ranges::none_of(chat.turns, &Turn::trained)) ++untrained_chats_;
+    if (chat.turns.back().trained && !encoded.end_of_turn && eos_id()) {
+      // Or the model would never learn to stop. What the template wrote last leads up to it.
+      for (size_t i = encoded.labels.size(); i > 0 && encoded.labels[i - 1] == kIgnoredLabel; --i)
+        encoded.labels[i - 1] = encoded.tokens[i - 1];
+      encoded.tokens.push_back(*eos_id());
+      encoded.labels.push_back(*eos_id());
+      encoded.end_of_turn = eos_id();
+      ++closed_chats_;
+    }
+    if (!end_of_turn_) end_of_turn_ = encoded.end_of_turn;
+    for (const int32_t id : encoded.tokens) check_id(id, "the tokenised chat");
+    add({encoded.tokens, encoded.labels});
   }
 
   void read_token_record(const Json& record, const Json& input_ids) {
@@ -141,12 +210,19 @@ class Reader {
     }
   }
 
+  const Tokenizer& tokenizer() {
+    if (!tokenizer_) tokenizer_ = Tokenizer::from_folder(options_.model_folder);
+    return *tokenizer_;
+  }
+
+  std::optional<int32_t> eos_id() {
+    return tokenizer().eos_id() ? tokenizer().eos_id() : options_.eos_id;
+  }
+
   // A text ends with the end-of-text token, or the model would unlearn how to stop.
   TokenIds encode(std::string_view text) {
-    if (!tokenizer_) tokenizer_ = Tokenizer::from_folder(options_.model_folder);
-    TokenIds ids = tokenizer_->encode(text);
-    const std::optional<int32_t> eos =
-        tokenizer_->eos_id() ? tokenizer_->eos_id() : options_.eos_id;
+    TokenIds ids = tokenizer().encode(text);
+    const std::optional<int32_t> eos = eos_id();
     if (eos && (ids.empty() || ids.back() != *eos)) ids.push_back(*eos);
     for (const int32_t id : ids) check_id(id, "the tokenised text");
     return ids;
@@ -163,25 +239,29 @@ class Reader {
 
   const DataOptions& options_;
   std::optional<Tokenizer> tokenizer_;
+  std::optional<ChatTemplate> chat_template_;
+  std::optional<int32_t> end_of_turn_;
   Dataset dataset_;
   std::string place_;  // of the record being read, for messages
+  int64_t untrained_chats_ = 0;
+  int64_t closed_chats_ = 0;
   int64_t truncated_samples_ = 0;
   int64_t truncated_tokens_ = 0;
 };
 
 }  // namespace
 
-Dataset read_dataset(const std::vector<Path>& files, const DataOptions& options, Log& log) {
+TokenizedData read_dataset(const std::vector<Path>& files, const DataOptions& options, Log& log) {
   Reader reader(options);
   for (const Path& file : files) reader.read_file(file);
-  Dataset dataset = std::move(reader).finish(log);
-  if (dataset.target_count() == 0) {
+  TokenizedData data = std::move(reader).finish(log);
+  if (data.samples.target_count() == 0) {
     throw InputError(
         "{} has no token to predict: every sample is shorter than two tokens, or has only "
-        "labels of -100 within its first {} (--seq-len)",
+        "prompts or labels of -100 within its first {} (--seq-len)",
         files.front().string(), options.max_length);
   }
-  return dataset;
+  return data;
 }
 
 }  // namespace zerotrain

@@ -76,6 +76,11 @@ Tokenizer::Tokenizer(const Json& description)
       normalized_tokens_(description.value("added_tokens", Json()), true),
       pre_tokenizer_(description.value("pre_tokenizer", Json())),
       bpe_(std::make_shared<Bpe>(description.at("model"))) {
+  for (const AddedTokens* added : {&raw_tokens_, &normalized_tokens_}) {
+    for (const auto& [content, id] : added->ids()) {
+      if (content.find_first_not_of(" \t\r\n") != std::string::npos) added_ids_.insert(id);
+    }
+  }
   read_normalizer(description.value("normalizer", Json()));
   read_post_processor(description.value("post_processor", Json()));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <span>
 
 #include "data/bpe.h"
@@ -19,6 +20,9 @@ class Tokenizer {
   TokenIds encode(std::string_view text, bool add_special_tokens = true) const;
   // May end in the middle of a character.
   std::string decode(std::span<const int32_t> ids) const;
+
+  // Whether it is matched whole, as special tokens are, and is not white space.
+  bool is_added(int32_t id) const { return added_ids_.contains(id); }
 
   // The token that tokenizer_config.json names as the end of a text.
   std::optional<int32_t> eos_id() const { return eos_id_; }
@@ -48,6 +52,7 @@ class Tokenizer {
   std::vector<std::string> normal_forms_;
   PreTokenizer pre_tokenizer_;
   std::shared_ptr<const Bpe> bpe_;
+  std::set<int32_t> added_ids_;
   TokenIds prefix_;
   TokenIds suffix_;
   std::optional<int32_t> eos_id_;

@@ -12,6 +12,7 @@ namespace {
 enum class Support : uint8_t {
   kHonoured,
   kNoEffect,  // tunes something that our design does another way, or not at all
+  kWithout,   // trades precision for traffic; the run goes on without it, and says so
   kRefused,   // would change results; refused when it is switched on
 };
 
@@ -62,7 +63,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "stage3_max_reuse_distance stage3_model_persistence_threshold "
      "stage3_module_granularity_threshold stage3_param_persistence_threshold "
      "stage3_prefetch_bucket_size stage3_use_all_reduce_for_fetch_params "
-     "cpu_offload_use_pin_memory zero_hpz_partition_size"},
+     "cpu_offload_use_pin_memory"},
     {Support::kNoEffect, "zero_optimization.offload_optimizer.",
      "buffer_count ratio cpuadam_cores_perc pipeline_read pipeline_write "
      "fast_init super_offload"},
@@ -83,9 +84,11 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "fp16.fp16_master_weights_and_grads "
      "optimizer.params.amsgrad "
      "optimizer.params.maximize optimizer.params.max_grad_norm"},
-    {Support::kRefused, "zero_optimization.",
+    {Support::kRefused, "zero_optimization.", "zenflow legacy_stage1"},
+
+    {Support::kWithout, "zero_optimization.",
      "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients "
-     "zeropp_loco_param zenflow legacy_stage1"},
+     "zeropp_loco_param zero_hpz_partition_size"},
 });
 
 const std::map<std::string, Support>& known_keys() {
@@ -103,7 +106,8 @@ const std::map<std::string, Support>& known_keys() {
 
 bool is_switched_on(const std::string& key, const Json& value) {
   if (value.is_object() && value.contains("enabled")) return is_switched_on(key, value["enabled"]);
-  if (key == "sequence_parallel_size") return value.is_number() && value > 1;
+  if (key == "sequence_parallel_size" || key.ends_with("hpz_partition_size"))
+    return value.is_number() && value > 1;
   const std::string word = lowercase(value.is_string() ? value.get<std::string>() : excerpt(value));
   constexpr std::array kOff = {"false", "0", "0.0", "none", "auto", "mean", "avg"};
   return !value.empty() && std::ranges::find(kOff, word) == kOff.end();
@@ -136,11 +140,18 @@ class KeyChecker {
 
   void list_hints() const {
     if (!hints_.empty()) log_.note("these settings have no effect in zerotrain: " + join(hints_));
+    if (!left_out_.empty())
+      log_.note(
+          formatted("running without ZeRO++ ({}): weights and gradients travel in full precision, "
+                    "among all ranks",
+                    join(left_out_)));
   }
 
  private:
   void check_known(const std::string& key, Support support, const Json& value) {
     if (support == Support::kNoEffect) hints_.push_back(key.substr(key.rfind('.') + 1));
+    if (support == Support::kWithout && is_switched_on(key, value))
+      left_out_.push_back(key.substr(key.rfind('.') + 1));
     if (support == Support::kRefused && is_switched_on(key, value)) {
       config_.reject(
           key,
@@ -174,6 +185,7 @@ class KeyChecker {
   Log& log_;
   std::map<std::string, Support> keys_;
   std::vector<std::string> hints_;
+  std::vector<std::string> left_out_;
 };
 
 void rename(Config& config, const std::string& old_key, const std::string& key, const Json& value) {

@@ -12,7 +12,7 @@ Json evaluate(Config config, Job& job, Observer& observer) {
   const Setup setup(config, job, Purpose::kInference, observer);
   config.erase("train_batch_size");  // no step is taken, so it need not fit these ranks
   const int64_t micro_batch = read_batch_shape(config, setup.grid, observer).micro_batch;
-  const Dataset dataset = setup.read_data(config, "data", observer);
+  const Dataset dataset = setup.read_data(config, "data", observer).samples;
   observer.note("evaluating " + setup.summary());
 
   const std::unique_ptr<Engine> engine = setup.inference_engine(job, observer);

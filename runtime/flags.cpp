@@ -15,6 +15,8 @@ constexpr auto kFlags = std::to_array<Flag>({
      "A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint"},
     {"adapter", "DIR", kAll, "A PEFT adapter or a LoRA checkpoint, to put on --model"},
     {"data", "FILE...", kTrain | kEval, "JSON Lines, a JSON array or plain .txt"},
+    {"chat-template", "chatml|FILE", kTrain | kEval,
+     "A Jinja template for chats, in place of the model's own"},
     {"output", "DIR", kTrain, "Where the model, checkpoints and metrics go"},
     {"overwrite", "", kTrain, "Replace an earlier run in the output folder"},
     {"from-scratch", "", kTrain, "Start from random weights; the model needs only config.json"},

@@ -2,7 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub.h"
-#include "data/readers.h"
+#include "data/chat_template.h"
 #include "models/random_weights.h"
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
@@ -57,6 +57,8 @@ Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log)
   static_cast<StoredModel&>(*this) = open_model(config, job, purpose, log);
   parallelism = read_tensor_parallelism(config, architecture.model_type, job.rank(), job.size());
   grid = GridPosition::of(job.rank(), job.size(), parallelism.size);
+  if (const std::optional<std::string> name = config.optional_text(flag_key("chat-template")))
+    chat_template = read_chat_template(*name);
   const bool training = purpose != Purpose::kInference;
   tuning = read_tuning(config, adapter ? std::optional(adapter->options) : std::nullopt, training);
   model = build_language_model(architecture, parallelism, tuning);
@@ -65,14 +67,14 @@ Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log)
   if (training) read_training_placement(config, engine_options, log);
 }
 
-Dataset Setup::read_data(Config& config, std::string_view flag, Log& log) const {
+TokenizedData Setup::read_data(Config& config, std::string_view flag, Log& log) const {
   require_flag(config, flag);
   const int64_t max_length = read_max_length(config, architecture);
   const std::vector<std::string> files = config.texts(flag_key(flag));
   const std::vector<int32_t>& stop_ids = architecture.stop_ids;
   return read_dataset({files.begin(), files.end()},
                       {folder, architecture.vocabulary, max_length,
-                       stop_ids.empty() ? std::nullopt : std::optional(stop_ids[0])},
+                       stop_ids.empty() ? std::nullopt : std::optional(stop_ids[0]), chat_template},
                       log);
 }
 

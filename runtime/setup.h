@@ -2,6 +2,7 @@
 
 #include "checkpoint/stored_model.h"
 #include "data/batch_plan.h"
+#include "data/readers.h"
 #include "runtime/engine.h"
 
 namespace zerotrain {
@@ -14,7 +15,7 @@ struct Setup : StoredModel {
   Setup(Config& config, Job& job, Purpose purpose, Log& log);
 
   // The files of a flag, tokenised for this model.
-  Dataset read_data(Config& config, std::string_view flag, Log& log) const;
+  TokenizedData read_data(Config& config, std::string_view flag, Log& log) const;
 
   // The stored weights and adapter, and fresh values from `seed` for what they lack.
   SliceSource starting_weights(uint64_t seed) const;
@@ -27,6 +28,7 @@ struct Setup : StoredModel {
   std::unique_ptr<Device> device;
   TensorParallelism parallelism;
   GridPosition grid;
+  std::optional<std::string> chat_template;  // from --chat-template
   Tuning tuning;
   Model model;
   EngineOptions engine_options;

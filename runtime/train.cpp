@@ -31,9 +31,11 @@ class Training {
                observer),
         description_(describe_trained_model(setup_, config)),
         base_fingerprint_(setup_.weights ? fingerprint_of(*setup_.weights) : ""),
-        shape_(read_batch_shape(config, setup_.grid, observer)),
-        dataset_(setup_.read_data(config, "data", observer)) {
-    if (run.has_eval_data) held_out_ = setup_.read_data(config, "eval-data", observer);
+        shape_(read_batch_shape(config, setup_.grid, observer)) {
+    auto [samples, end_of_turn] = setup_.read_data(config, "data", observer);
+    dataset_ = std::move(samples);
+    if (end_of_turn) add_stop_token(description_, *end_of_turn, setup_.architecture);
+    if (run.has_eval_data) held_out_ = setup_.read_data(config, "eval-data", observer).samples;
     if (run.resume) checkpoint_ = choose_checkpoint(*run.resume, run.checkpoints(), job, observer);
     data_ = {.fingerprint = dataset_.fingerprint(),
              .samples = dataset_.size(),

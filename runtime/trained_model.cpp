@@ -9,6 +9,7 @@ namespace zerotrain {
 ModelDescription describe_trained_model(const Setup& setup, Config& config) {
   const std::vector<TensorSpec> tensors = tensors_of(setup.model);
   ModelDescription model{.files = read_companion_files(setup.folder)};
+  if (setup.chat_template) model.files["chat_template.jinja"] = *setup.chat_template;
   if (setup.weights) {
     model.tensors = setup.weights->tensors;
   } else {
@@ -23,6 +24,21 @@ ModelDescription describe_trained_model(const Setup& setup, Config& config) {
   if (const std::optional<DType> dtype = read_dtype(config, flag_key("export-dtype")))
     model.set_dtype(*dtype);
   return model;
+}
+
+void add_stop_token(ModelDescription& model, int32_t id, const Architecture& architecture) {
+  constexpr const char* kFile = "generation_config.json";
+  Json settings =
+      model.files.contains(kFile) ? parse_json(model.files[kFile], {kFile}) : Json::object();
+  reading_json(kFile, [&] {
+    const Json given = settings.value("eos_token_id", Json(architecture.stop_ids));
+    std::vector<int32_t> ids(given.begin(), given.end());
+    if (std::ranges::count(ids, id) > 0) return;
+    ids.insert(ids.begin(), id);
+    settings["eos_token_id"] = ids;
+    settings.erase("_from_model_config");  // or transformers may take config.json's instead
+    model.files[kFile] = settings.dump(2) + "\n";
+  });
 }
 
 Path export_trained_model(const ModelDescription& description, const Setup& setup, Engine& engine,

@@ -26,5 +26,7 @@ zerotrain_test(runtime runtime/config_test.cpp runtime/engine_test.cpp runtime/s
 
 add_executable(print_nf4 kernels/print_nf4.cpp)
 target_link_libraries(print_nf4 PRIVATE zerotrain_kernels zerotrain_options)
-add_executable(print_token_ids data/print_token_ids.cpp)
-target_link_libraries(print_token_ids PRIVATE zerotrain_data zerotrain_options)
+foreach(helper print_chats print_token_ids)
+  add_executable(${helper} data/${helper}.cpp)
+  target_link_libraries(${helper} PRIVATE zerotrain_data zerotrain_options)
+endforeach()

@@ -133,6 +133,15 @@ TEST_F(ConfigTest, SetOverridesAnyKey) {
   EXPECT_EQ(read.adam.beta2, 0.6);
 }
 
+TEST_F(ConfigTest, ZeroPlusPlusIsLeftOutWithANote) {
+  load(R"({"zero_optimization": {"zero_quantized_weights": false, "zero_hpz_partition_size": 1}})");
+  EXPECT_THAT(log_.notes, IsEmpty());
+  load(
+      R"({"zero_optimization": {"zero_quantized_gradients": true, "zero_hpz_partition_size": 8}})");
+  EXPECT_THAT(log_.notes, ElementsAre(AllOf(HasSubstr("ZeRO++"), HasSubstr("quantized_gradients"),
+                                            HasSubstr("hpz"))));
+}
+
 TEST_F(ConfigTest, NothingIsIgnoredSilently) {
   load(R"({"bf16": {"enable": true}, "stage": 2, "_comment": "x", "amp": {"enabled": false},
            "zero_optimization": {"overlap_comm": true, "round_robin_gradients": true}})");

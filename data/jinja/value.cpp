@@ -1,0 +1,180 @@
+#include "data/jinja/value.h"
+
+#include <nlohmann/json.hpp>
+
+#include "data/jinja/strings.h"
+
+namespace zerotrain::jinja {
+namespace {
+
+// A namespace counts as this deep and takes only what is shallower, so it can never hold itself.
+constexpr int kNamespaceDepth = 100;
+constexpr int kDeepestValue = 2 * kNamespaceDepth;
+
+Value converted(const nlohmann::ordered_json& json) {
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_integer()) return json.get<int64_t>();
+  if (json.is_number()) return json.get<double>();
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_null()) return nullptr;
+  List items;
+  Entries entries;
+  for (const auto& entry : json.items()) {
+    if (json.is_array()) {
+      items.push_back(converted(entry.value()));
+    } else {
+      entries.emplace_back(entry.key(), converted(entry.value()));
+    }
+  }
+  return json.is_array() ? Value(std::move(items)) : Value(std::move(entries));
+}
+
+}  // namespace
+
+void check_size(size_t bytes) {
+  if (bytes > kLargestValue)
+    throw InputError("a value has grown past {}", human_bytes(kLargestValue));
+}
+
+void put(Entries& entries, const std::string& key, Value value) {
+  const auto found = std::ranges::find(entries, key, &Entries::value_type::first);
+  (found != entries.end() ? *found : entries.emplace_back(key, Value())).second = std::move(value);
+}
+
+Value::Value(std::string text) {
+  weight_ += std::ssize(text);
+  check_size(weight_);
+  data_ = std::make_shared<const std::string>(std::move(text));
+}
+
+Value::Value(List items) {
+  for (const Value& item : items) include(item);
+  data_ = std::make_shared<const List>(std::move(items));
+}
+
+Value::Value(Entries entries) {
+  for (const auto& [key, value] : entries) {
+    weight_ += std::ssize(key);
+    include(value);
+  }
+  data_ = std::make_shared<Entries>(std::move(entries));
+}
+
+void Value::include(const Value& part) {
+  check_size(weight_ += part.weight_);
+  depth_ = std::max(depth_, part.depth_ + 1);
+  if (depth_ > kDeepestValue)
+    throw InputError("a value is nested more than {} deep", kDeepestValue);
+}
+
+Value Value::tuple(List items) {
+  Value value(std::move(items));
+  value.variant_ = Variant::kTuple;
+  return value;
+}
+
+Value Value::new_namespace(const Entries& entries) {
+  Value value{Entries()};
+  value.variant_ = Variant::kNamespace;
+  value.depth_ = kNamespaceDepth;
+  for (const auto& [key, initial] : entries) value.assign(key, initial);
+  return value;
+}
+
+Value Value::macro(const Node& definition) {
+  Value value;
+  value.data_ = &definition;
+  return value;
+}
+
+Value Value::from_json(std::string_view text) {
+  return converted(nlohmann::ordered_json::parse(text));
+}
+
+List Value::from_json_array(std::string_view text) {
+  List items;
+  for (const nlohmann::ordered_json& item : nlohmann::ordered_json::parse(text))
+    items.push_back(converted(item));
+  return items;
+}
+
+std::optional<int64_t> Value::integer() const {
+  if (const auto* flag = std::get_if<bool>(&data_)) return *flag ? 1 : 0;
+  const auto* whole = std::get_if<int64_t>(&data_);
+  return whole != nullptr ? std::optional(*whole) : std::nullopt;
+}
+
+std::optional<double> Value::number() const {
+  if (const auto* real = std::get_if<double>(&data_)) return *real;
+  return integer();
+}
+
+const Node* Value::macro() const {
+  const auto* definition = std::get_if<const Node*>(&data_);
+  return definition != nullptr ? *definition : nullptr;
+}
+
+Value Value::find(std::string_view key) const {
+  if (const Entries* all = entries()) {
+    for (const auto& [name, value] : *all) {
+      if (name == key) return value;
+    }
+  }
+  return Undefined{std::string(key.substr(0, 100))};
+}
+
+void Value::assign(const std::string& key, const Value& value) const {
+  if (!is_namespace())
+    throw InputError("only a namespace's attributes can be set, not those of {}", description());
+  if (value.depth_ >= kNamespaceDepth)
+    throw InputError("a namespace cannot hold a namespace, or a value nested as deep");
+  put(*shared<Entries>(), key, value);
+}
+
+bool Value::truthy() const {
+  if (number()) return *number() != 0;
+  if (string() != nullptr) return !string()->empty();
+  if (list() != nullptr) return !list()->empty();
+  if (entries() != nullptr) return is_namespace() || !entries()->empty();
+  return macro() != nullptr;
+}
+
+List Value::items() const {
+  if (list() != nullptr) return *list();
+  List all;
+  if (string() != nullptr) {
+    check_size(string()->size() * 8);
+    for (const std::string_view character : characters_of(*string()))
+      all.emplace_back(std::string(character));
+  } else if (entries() != nullptr && !is_namespace()) {
+    for (const auto& [key, value] : *entries()) all.emplace_back(key);
+  } else if (defined()) {
+    throw InputError("{} has no items", description());
+  }
+  return all;
+}
+
+bool Value::operator==(const Value& other) const {
+  if (integer() && other.integer()) return integer() == other.integer();
+  if (number() && other.number()) return number() == other.number();
+  if (data_.index() != other.data_.index() || variant_ != other.variant_) return false;
+  if (string() != nullptr) return *string() == *other.string();
+  if (list() != nullptr) return *list() == *other.list();
+  if (is_namespace()) return entries() == other.entries();
+  if (entries() == nullptr) return macro() == other.macro();
+  return entries()->size() == other.entries()->size() &&
+         std::ranges::all_of(*entries(), [&](const auto& entry) {
+           return other.find(entry.first) == entry.second;
+         });
+}
+
+std::string Value::description() const {
+  if (const auto* undefined = std::get_if<Undefined>(&data_))
+    return formatted("the undefined \"{}\"", undefined->name);
+  if (is_namespace()) return "a namespace";
+  constexpr std::array kNames = {"",         "none",   "a boolean",    "an integer", "a float",
+                                 "a string", "a list", "a dictionary", "a macro"};
+  return kNames.at(data_.index());
+}
+
+}  // namespace zerotrain::jinja

@@ -1,0 +1,101 @@
+// The values of a template. They behave as Python's do, and but for a namespace they never change.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "core/error.h"
+
+namespace zerotrain::jinja {
+
+// The most bytes in a string, and in all that a list or a dictionary holds.
+constexpr int64_t kLargestValue = int64_t{1} << 26;
+
+class Value;
+struct Node;
+
+using List = std::vector<Value>;
+using Entries = std::vector<std::pair<std::string, Value>>;  // in the order of insertion
+
+struct Undefined {
+  std::string name;
+};
+
+class Value {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  Value(Undefined undefined = {}) : data_(std::move(undefined)) {}
+  Value(std::nullptr_t none) : data_(none) {}
+  Value(bool flag) : data_(flag) {}
+  Value(int64_t number) : data_(number) {}
+  Value(double number) : data_(number) {}
+  Value(const char* text) : Value(std::string(text)) {}
+  Value(std::string text);
+  Value(List items);
+  Value(Entries entries);
+  // NOLINTEND(google-explicit-constructor)
+  static Value tuple(List items);
+  static Value new_namespace(const Entries& entries);
+  static Value macro(const Node& definition);
+  // `text` must be valid JSON. Keys keep their order.
+  static Value from_json(std::string_view text);
+  // The same for an array that may be too large for one value.
+  static List from_json_array(std::string_view text);
+
+  bool defined() const { return !std::holds_alternative<Undefined>(data_); }
+  bool is_none() const { return std::holds_alternative<std::nullptr_t>(data_); }
+  bool is_boolean() const { return std::holds_alternative<bool>(data_); }
+  bool is_namespace() const { return variant_ == Variant::kNamespace; }
+  bool is_tuple() const { return variant_ == Variant::kTuple; }
+
+  // Each gives nothing for a value of another type. As in Python, a boolean is an integer.
+  std::optional<int64_t> integer() const;
+  std::optional<double> number() const;
+  const std::string* string() const { return shared<const std::string>(); }
+  const List* list() const { return shared<const List>(); }
+  const Entries* entries() const { return shared<Entries>(); }
+  const Node* macro() const;
+
+  // Undefined if it has no such key.
+  Value find(std::string_view key) const;
+  // For a namespace.
+  void assign(const std::string& key, const Value& value) const;
+
+  bool truthy() const;
+  // What a loop goes through: a list's items, a dictionary's keys, a string's characters.
+  List items() const;
+  bool operator==(const Value& other) const;
+
+  // A rough count of the bytes that it holds.
+  int64_t weight() const { return weight_; }
+  // "a list", or "the undefined x".
+  std::string description() const;
+
+ private:
+  enum class Variant : uint8_t { kPlain, kTuple, kNamespace };
+
+  template <class Type>
+  Type* shared() const {
+    const auto* pointer = std::get_if<std::shared_ptr<Type>>(&data_);
+    return pointer != nullptr ? pointer->get() : nullptr;
+  }
+  void include(const Value& part);
+
+  std::variant<Undefined, std::nullptr_t, bool, int64_t, double, std::shared_ptr<const std::string>,
+               std::shared_ptr<const List>, std::shared_ptr<Entries>, const Node*>
+      data_;
+  int64_t weight_ = 32;
+  int depth_ = 0;
+  Variant variant_ = Variant::kPlain;
+};
+
+// Replaces the key's value, or adds it at the end.
+void put(Entries& entries, const std::string& key, Value value);
+
+// Throws InputError past kLargestValue.
+void check_size(size_t bytes);
+
+}  // namespace zerotrain::jinja
