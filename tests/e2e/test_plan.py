@@ -75,7 +75,7 @@ def test_auto_fit_trains_the_same_model_in_less_memory(workshop, tmp_path, out):
     run = workshop.check(out, auto_fit=True, gpu_memory=limit, **options)
     assert "--auto-fit takes" in run.log
     resolved = json.loads((out / "config.json").read_text())
-    assert resolved["zero_optimization"]["stage"] > 0
+    assert max(run.column("peak_memory_bytes")) < 900_000  # stage 0 alone takes more
     assert resolved["gradient_accumulation_steps"] > 1
 
     anyway = workshop.train(tmp_path / "anyway", no_fit_check=True, host_memory="1MiB", **options)
