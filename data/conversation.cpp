@@ -106,24 +106,24 @@ Value tools_in(const Value& record) {
 
 }  // namespace
 
-std::optional<Conversation> conversation_in(const Value& given) {
-  const Value record = tidied(given);
+std::optional<Conversation> conversation_in(const Value& record) {
+  const Value fields = tidied(record);
   Conversation chat;
-  if (const Value messages = first_of(record, {"messages", "conversations"}); messages.defined()) {
-    add_turns(chat, messages, record.find("messages").defined() ? "messages" : "conversations");
-  } else if (record.find("prompt").list() != nullptr) {
-    add_turns(chat, record.find("prompt"), "prompt", /*may_train=*/false);
-    add_turns(chat, record.find("completion"), "completion");
-  } else if (record.find("instruction").defined()) {
-    add_alpaca_turns(chat, record);
+  if (const Value messages = first_of(fields, {"messages", "conversations"}); messages.defined()) {
+    add_turns(chat, messages, fields.find("messages").defined() ? "messages" : "conversations");
+  } else if (fields.find("prompt").list() != nullptr) {
+    add_turns(chat, fields.find("prompt"), "prompt", /*may_train=*/false);
+    add_turns(chat, fields.find("completion"), "completion");
+  } else if (fields.find("instruction").defined()) {
+    add_alpaca_turns(chat, fields);
   } else {
     return std::nullopt;
   }
   if (chat.turns.empty()) throw InputError("this chat has no messages");
-  if (record.find("system").truthy() && chat.turns.front().message.find("role") != Value("system"))
+  if (fields.find("system").truthy() && chat.turns.front().message.find("role") != Value("system"))
     chat.turns.insert(chat.turns.begin(),
-                      turn_of("system", text_in(record.find("system"), "system")));
-  chat.tools = tools_in(record);
+                      turn_of("system", text_in(fields.find("system"), "system")));
+  chat.tools = tools_in(fields);
   return chat;
 }
 

@@ -76,7 +76,8 @@ class Interpreter {
 
   // Work on a large value counts as many steps.
   void spend(int64_t bytes) {
-    if ((steps_ += 1 + bytes / kBytesInAStep) > kMostSteps)
+    steps_ += 1 + bytes / kBytesInAStep;
+    if (steps_ > kMostSteps)
       throw InputError("the template has taken more than {} steps", kMostSteps);
   }
 

@@ -27,7 +27,7 @@ using Panel = Floats[kPassUnits + 5];
 
 struct alignas(1 << 21) ProductScratch {
   Panel right[kStripColumns / kLanes];
-  Panel left[kTaskRows / kLanes];
+  Panel left[kTaskRows / kLanes + 1];              // the last is only prefetched
   Floats sums[kTaskRows * kTaskColumns / kLanes];  // between passes, tile after tile
 };
 
@@ -197,8 +197,11 @@ class ProductTask {
 
     const auto* left =
         reinterpret_cast<const uint32_t*>(scratch_.left[row / kLanes]) + row % kLanes;
+    const Floats* next_left = scratch_.left[row / kLanes + 1];
     Floats sums[kSums] = {};
+#pragma GCC unroll 4
     for (int64_t k = 0, units = units_; k < units; ++k) {
+      __builtin_prefetch(next_left + k, 0, 2);
 #pragma GCC unroll 24
       for (int i = 0; i < kSums; ++i) {
         const auto factor = bits_as<Floats>(Words{} + left[k * kLanes + i / Vectors]);
