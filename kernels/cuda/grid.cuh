@@ -6,6 +6,7 @@
 namespace zerotrain::cuda {
 
 constexpr int kWarp = 32;
+// A kernel whose launch bounds also ask for one block may use more registers, instead of spilling.
 constexpr int kThreads = 256;
 constexpr int64_t kBlockSpan = int64_t{kThreads} * kChunk;
 

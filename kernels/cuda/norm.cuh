@@ -41,7 +41,7 @@ struct StandardRow {
   float factor = 1;
 };
 
-__global__ void __launch_bounds__(kThreads) norm_forward_kernel(const NormForward op) {
+__global__ void __launch_bounds__(kThreads, 1) norm_forward_kernel(const NormForward op) {
   const int64_t columns = op.norm.columns;
   const int64_t first = blockIdx.x * columns;
   const int64_t end = first + columns;

@@ -39,7 +39,7 @@ __device__ inline void round_state(const AdamUpdate& op, int64_t index, Chunk& p
   }
 }
 
-__global__ void __launch_bounds__(kThreads) adam_update_kernel(const AdamUpdate op) {
+__global__ void __launch_bounds__(kThreads, 1) adam_update_kernel(const AdamUpdate op) {
   const AdamFactors f = op.factors;
   for_each_chunk_of_grid(op.count, [&](int64_t i) {
     const Chunk gradient = load(op.gradient, i, op.count);

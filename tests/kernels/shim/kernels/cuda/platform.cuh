@@ -13,7 +13,7 @@
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): these are CUDA's names
 #define __global__ inline
 #define __device__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another
 
 using zerotrain::shim::blockIdx;
