@@ -9,11 +9,12 @@ from typing import Any
 from harness import GIB, HERE, ZEROTRAIN, measure, print_table, read_metrics
 
 DEMO = HERE.parent / "examples" / "demo"
-SIXTEEN_BITS = [
-    "--set",
-    "bf16.bf16_optimizer_states=true",
-    "bf16.bf16_master_weights_and_grads=true",
-]
+SIXTEEN_BITS = ["bf16.bf16_optimizer_states=true", "bf16.bf16_master_weights_and_grads=true"]
+RUNS = {
+    "all in fp32": ["--dtype=fp32"],
+    "bf16, with fp32 state": ["--dtype=bf16"],
+    "bf16, with 16-bit state": ["--dtype=bf16", "--set", *SIXTEEN_BITS],
+}
 
 
 def main() -> None:
@@ -27,20 +28,9 @@ def main() -> None:
     flags: list[Any] = [f"--{k.replace('_', '-')}={v}" for k, v in vars(options).items()]
     flags += ["--max-steps", 60, "--eval-steps", 20, "--micro-batch", 2, "--nproc", 2]
     rows = []
-    for name, more in (("fp32 state", []), ("16-bit state", SIXTEEN_BITS)):
+    for name, more in RUNS.items():
         with tempfile.TemporaryDirectory() as folder:
-            measure(
-                [
-                    ZEROTRAIN,
-                    "train",
-                    *flags,
-                    "--dtype=bf16",
-                    "--no-export",
-                    "--output",
-                    folder,
-                    *more,
-                ]
-            )
+            measure([ZEROTRAIN, "train", *flags, "--no-export", "--output", folder, *more])
             steps = read_metrics(Path(folder))
         losses = [
             statistics.mean(s["loss"] for s in steps[at : at + 10]) for at in range(0, 60, 10)
