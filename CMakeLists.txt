@@ -4,6 +4,7 @@ project(zerotrain VERSION 0.1.0 LANGUAGES CXX)
 set(ZEROTRAIN_CUDA AUTO CACHE STRING "Build the CUDA path: ON, OFF, or AUTO (if nvcc and LibTorch allow)")
 option(ZEROTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROTRAIN_WERROR "Treat warnings in our sources as errors" ${PROJECT_IS_TOP_LEVEL})
+set(ZEROTRAIN_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)

@@ -3,9 +3,9 @@
 
 #include <iostream>
 
+#include "comm/cores.h"
 #include "comm/mesh.h"
 #include "core/ledger.h"
-#include "runtime/cores.h"
 #include "runtime/launcher.h"
 
 namespace zerotrain {

@@ -6,9 +6,11 @@
 namespace zerotrain {
 namespace {
 
+constexpr int64_t kLargestManifest = int64_t{1} << 30;
+
 Manifest read_manifest(const Path& file) {
   if (!exists(file)) throw DamagedCheckpoint("{} is missing", file.string());
-  return decode_manifest(File::open_for_reading(file).read_rest(), file);
+  return decode_manifest(File::open_for_reading(file).read_rest(kLargestManifest), file);
 }
 
 std::string checksum_of(const File& file) {

@@ -18,9 +18,7 @@ std::string trimmed(const std::string& text, const char* unwanted = " \r\n") {
 
 Path hub_home() {
   if (const auto home = environment("HF_HOME")) return *home;
-  return Path(environment("XDG_CACHE_HOME")
-                  .value_or(environment("HOME").value_or(".") + "/.cache")) /
-         "huggingface";
+  return user_cache_folder() / "huggingface";
 }
 
 std::optional<std::string> hub_token() {
@@ -58,10 +56,9 @@ class CachedRepository {
   std::optional<Path> cached(bool weights) const {
     if (!exists(root() / "refs/main")) return std::nullopt;
     const Path snapshot = root() / "snapshots" / trimmed(read_text_file(root() / "refs/main"));
-    const bool has_weights =
-        exists(snapshot / kSafetensorsFile) || exists(snapshot / kSafetensorsIndex);
-    return exists(snapshot / "config.json") && (has_weights || !weights) ? std::optional(snapshot)
-                                                                         : std::nullopt;
+    return exists(snapshot / "config.json") && (!weights || has_stored_tensors(snapshot))
+               ? std::optional(snapshot)
+               : std::nullopt;
   }
 
   Path download(bool weights) {
@@ -77,14 +74,7 @@ class CachedRepository {
       throw NetworkError("{} does not answer as a Hugging Face hub", endpoint_);
 
     for (const std::string& file : companion_file_names()) fetch(file);
-    if (weights && !fetch(kSafetensorsFile)) {
-      if (!fetch(kSafetensorsIndex))
-        throw InputError("the model {} has no safetensors weights", name_);
-      for (const std::string& file : files_in_index(snapshot() / kSafetensorsIndex)) {
-        if (!fetch(file))
-          throw InputError("the model {} lacks {}, which its index lists", name_, file);
-      }
-    }
+    if (weights) fetch_weights();
     if (cached(false) != snapshot()) {
       create_directories(root() / "refs");
       write_file(root() / "refs/main.partial", commit_);
@@ -105,6 +95,19 @@ class CachedRepository {
     if (response.status == 429 || response.status >= 500)
       throw NetworkError("{} answered HTTP {}", endpoint_, response.status);
     return response.status == 200;
+  }
+
+  void fetch_weights() {
+    for (const WeightsFormat& format : kWeightsFormats) {
+      if (fetch(format.file)) return;
+      if (!fetch(format.index)) continue;
+      for (const std::string& file : files_in_index(snapshot() / format.index)) {
+        if (!fetch(file))
+          throw InputError("the model {} lacks {}, which its index lists", name_, file);
+      }
+      return;
+    }
+    throw InputError("the model {} has no weights as safetensors or .bin files", name_);
   }
 
   // Returns whether the repository has the file.
@@ -155,7 +158,7 @@ class CachedRepository {
         http_get(request(commit_, file), start, [&](std::string_view bytes) {
           partial.write_at(done, bytes.data(), std::ssize(bytes));
           done += std::ssize(bytes);
-          log_.download_progress(file, done, size);
+          log_.progress("downloading " + file, done, size);
         });
         if (size > 0 && done != size)
           throw NetworkError("{} has {} bytes, not {}", file, done, size);

@@ -69,7 +69,8 @@ Manifest manifest_from(const Json& json) {
       .ranks = json.at("ranks"),
       .engine = {json.at("step"),
                  json.at("updates"),
-                 {scaler.at("scale"), scaler.at("overflow_budget"), scaler.at("clean_steps")}},
+                 {scaler.at("scale"), scaler.at("overflow_budget"), scaler.at("clean_steps")},
+                 json.value("optimizer", "Adam")},
       .data = {data.at("fingerprint"),
                data.at("samples"),
                data.at("seed"),
@@ -77,6 +78,7 @@ Manifest manifest_from(const Json& json) {
                {data.at("epoch"), data.at("sample")}},
       .base_fingerprint = json.at("base_fingerprint"),
       .base_model = json.value("base_model", "")};
+  if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   const DataPosition& position = manifest.data.position;
   expect(position.epoch >= 0 && position.sample >= 0 &&
              position.sample < std::max<int64_t>(manifest.data.samples, 1),
@@ -124,27 +126,29 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
   }
   const LossScaler::State& scaler = manifest.engine.loss_scaler;
   const DataProgress& data = manifest.data;
-  const Json json = {{"format", kFormat},
-                     {"version", kCheckpointVersion},
-                     {"save_id", manifest.save_id},
-                     {"ranks", manifest.ranks},
-                     {"step", manifest.engine.step},
-                     {"updates", manifest.engine.updates},
-                     {"loss_scaler",
-                      {{"scale", scaler.scale},
-                       {"overflow_budget", scaler.overflow_budget},
-                       {"clean_steps", scaler.clean_steps}}},
-                     {"data",
-                      {{"fingerprint", data.fingerprint},
-                       {"samples", data.samples},
-                       {"seed", data.seed},
-                       {"shuffled", data.shuffled},
-                       {"epoch", data.position.epoch},
-                       {"sample", data.position.sample}}},
-                     {"base_fingerprint", manifest.base_fingerprint},
-                     {"base_model", manifest.base_model},
-                     {"tensors", tensors},
-                     {"files", files}};
+  Json json = {{"format", kFormat},
+               {"version", kCheckpointVersion},
+               {"save_id", manifest.save_id},
+               {"ranks", manifest.ranks},
+               {"step", manifest.engine.step},
+               {"updates", manifest.engine.updates},
+               {"optimizer", manifest.engine.optimizer},
+               {"loss_scaler",
+                {{"scale", scaler.scale},
+                 {"overflow_budget", scaler.overflow_budget},
+                 {"clean_steps", scaler.clean_steps}}},
+               {"data",
+                {{"fingerprint", data.fingerprint},
+                 {"samples", data.samples},
+                 {"seed", data.seed},
+                 {"shuffled", data.shuffled},
+                 {"epoch", data.position.epoch},
+                 {"sample", data.position.sample}}},
+               {"base_fingerprint", manifest.base_fingerprint},
+               {"base_model", manifest.base_model},
+               {"tensors", tensors},
+               {"files", files}};
+  if (data.clock) json["data"]["clock"] = *data.clock;
   const std::string covered =
       formatted("\",{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(1));
   return formatted("{}{}{}", kOpening, Checksum().add(covered).hex(), covered);

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "checkpoint/safetensors.h"
+#include "checkpoint/torch_file.h"
 #include "core/checksum.h"
 #include "core/json.h"
 
@@ -11,7 +12,8 @@ namespace {
 
 // Masks and tables that old versions of transformers saved beside the weights.
 bool is_derived_buffer(std::string_view name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".masked_bias") ||
+  return name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
+         name.ends_with(".embed_positions") || name.ends_with(".masked_bias") ||
          name.ends_with(".inv_freq");
 }
 
@@ -23,7 +25,24 @@ std::vector<std::string> stored_names_of(const std::string& name,
   if (name.starts_with(modules.base)) names.push_back(name.substr(modules.base.size()));
   if (architecture.tied_head && name == modules.embedding + ".weight")
     names.push_back(modules.head + ".weight");
+  if (name == modules.head + ".weight") names.emplace_back("lm_head.weight");
   return names;
+}
+
+std::vector<StoredSlice> list_pickled_tensors(const Path& path) {
+  const TorchFile file(path);
+  std::vector<StoredSlice> tensors;
+  for (const auto& [name, tensor] : file.root().entries) {
+    if (TorchFile::is_floating_point(*tensor)) tensors.push_back(file.locate(*tensor, name->text));
+  }
+  return tensors;
+}
+
+const WeightsFormat* format_in(const Path& folder) {
+  const auto* format = std::ranges::find_if(kWeightsFormats, [&](const WeightsFormat& names) {
+    return exists(folder / names.file) || exists(folder / names.index);
+  });
+  return format == kWeightsFormats.end() ? nullptr : format;
 }
 
 }  // namespace
@@ -44,11 +63,10 @@ std::vector<std::string> files_in_index(const Path& index_file) {
   return {files.begin(), files.end()};
 }
 
-bool has_stored_tensors(const Path& folder) {
-  return exists(folder / kSafetensorsFile) || exists(folder / kSafetensorsIndex);
-}
+bool has_stored_tensors(const Path& folder) { return format_in(folder) != nullptr; }
 
 std::vector<StoredSlice> list_tensors_in(const Path& file) {
+  if (file.extension() == ".bin") return list_pickled_tensors(file);
   const auto opened = std::make_shared<File>(File::open_for_reading(file));
   std::vector<StoredSlice> tensors;
   for (const TensorEntry& entry : read_safetensors_header(*opened).tensors) {
@@ -60,16 +78,18 @@ std::vector<StoredSlice> list_tensors_in(const Path& file) {
 }
 
 std::vector<StoredSlice> list_stored_tensors(const Path& folder) {
-  if (!has_stored_tensors(folder)) {
+  const WeightsFormat* format = format_in(folder);
+  if (format == nullptr) {
     throw InputError(
-        "{} has no {} or {}. Save the model as safetensors, or start from random weights with "
-        "--from-scratch",
-        folder.string(), kSafetensorsFile, kSafetensorsIndex);
+        "{} has no {} or {}, and no index of their shards. Save the model's weights there, or "
+        "start "
+        "from random ones with --from-scratch",
+        folder.string(), kWeightsFormats[0].file, kWeightsFormats[1].file);
   }
-  if (exists(folder / kSafetensorsFile)) return list_tensors_in(folder / kSafetensorsFile);
+  if (exists(folder / format->file)) return list_tensors_in(folder / format->file);
   std::vector<StoredSlice> tensors;
   std::map<std::string, std::string> file_of_tensor;
-  for (const std::string& name : files_in_index(folder / kSafetensorsIndex)) {
+  for (const std::string& name : files_in_index(folder / format->index)) {
     for (StoredSlice& tensor : list_tensors_in(folder / name)) {
       if (const auto [other, is_new] = file_of_tensor.emplace(tensor.slice.tensor, name); !is_new) {
         throw InputError("{}: the tensor {} is in both {} and {}; keep one", folder.string(),
@@ -114,7 +134,13 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
     }
   }
 
-  std::erase_if(unused, [](const auto& entry) { return is_derived_buffer(entry.first); });
+  std::erase_if(unused, [&](const auto& entry) {
+    // torch.save lists a tied weight under both of its names.
+    const bool tied = architecture.tied_head &&
+                      entry.first == architecture.names.head + ".weight" &&
+                      entry.second[0].file->path().extension() == ".bin";
+    return tied || is_derived_buffer(entry.first);
+  });
   if (!unused.empty()) {
     log.warning(
         formatted("{} has {} that config.json gives no place, such as {}; they are neither trained "

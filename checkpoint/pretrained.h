@@ -1,6 +1,8 @@
 // Reading the weights of a Hugging Face folder.
 #pragma once
 
+#include <array>
+
 #include "checkpoint/export.h"
 #include "core/log.h"
 #include "models/language_model.h"
@@ -10,12 +12,22 @@ namespace zerotrain {
 constexpr const char* kSafetensorsFile = "model.safetensors";
 constexpr const char* kSafetensorsIndex = "model.safetensors.index.json";
 
+struct WeightsFormat {
+  const char* file;
+  const char* index;  // of the shards, where there are several
+};
+
+// In the order of preference.
+inline constexpr auto kWeightsFormats = std::to_array<WeightsFormat>(
+    {{kSafetensorsFile, kSafetensorsIndex}, {"pytorch_model.bin", "pytorch_model.bin.index.json"}});
+
 // The files that an index lists. Throws InputError for one outside the index's folder.
 std::vector<std::string> files_in_index(const Path& index_file);
 
 bool has_stored_tensors(const Path& folder);
 
-// Every floating-point tensor in a safetensors file, or in a folder's. They read only headers.
+// Every floating-point tensor in a safetensors or .bin file, or in a folder's. They read only
+// headers.
 std::vector<StoredSlice> list_tensors_in(const Path& file);
 std::vector<StoredSlice> list_stored_tensors(const Path& folder);
 

@@ -12,6 +12,7 @@ struct EngineProgress {
   int64_t step = 0;
   int64_t updates = 0;  // the steps that were not skipped; the schedule and Adam count these
   LossScaler::State loss_scaler;
+  std::string optimizer = "Adam";
 };
 
 struct DataProgress {
@@ -20,6 +21,8 @@ struct DataProgress {
   int64_t seed = 0;
   bool shuffled = true;
   DataPosition position;
+  std::optional<int64_t>
+      clock;  // the time that a chat template was given, if it may print the date
 };
 
 }  // namespace zerotrain

@@ -49,6 +49,11 @@ Record read_central_directory(const File& file) {
   const int64_t tail_size = std::min<int64_t>(file.size(), 66'000);
   const Record tail(file, file.size() - tail_size, tail_size);
   const auto end = static_cast<int64_t>(tail.bytes().rfind("PK\5\6"));
+  if (end < 0 && file.size() > 0 && Record(file, 0, 1).bytes() == "\x80") {
+    throw InputError(
+        "{} is in the format of PyTorch before 1.6. Load and save it again with a newer one",
+        file.path().string());
+  }
   if (end < 0) reject(file, "it is not a whole zip archive");
   if (end < 20 || tail.text(end - 20, 4) != "PK\6\7")
     return {file, tail.number(end + 16, 4), tail.number(end + 12, 4)};
@@ -125,17 +130,22 @@ Shape TorchFile::shape_from(const PickleNode& sizes) const {
   return shape;
 }
 
-StoredSlice TorchFile::locate(const PickleNode& tensor, const std::string& name) const {
+std::optional<DType> TorchFile::dtype_of(const PickleNode& tensor) {
   const std::map<std::string, DType> dtypes = {{"torch.FloatStorage", DType::kFp32},
                                                {"torch.BFloat16Storage", DType::kBf16},
                                                {"torch.HalfStorage", DType::kFp16},
                                                {"torch.DoubleStorage", DType::kFp64}};
+  const PickleNode& storage = tensor_arguments(tensor).item(0);
+  const auto dtype = dtypes.find(storage.item(1).text);
+  if (storage.kind != PickleNode::Kind::kPersistentId || dtype == dtypes.end()) return std::nullopt;
+  return dtype->second;
+}
+
+StoredSlice TorchFile::locate(const PickleNode& tensor, const std::string& name) const {
+  const std::optional<DType> dtype = dtype_of(tensor);
+  if (!dtype) reject(*file_, formatted("{} is not a floating-point tensor", name));
   const PickleNode& arguments = tensor_arguments(tensor);
   const PickleNode& storage = arguments.item(0);
-  const auto dtype = dtypes.find(storage.item(1).text);
-  if (storage.kind != PickleNode::Kind::kPersistentId || dtype == dtypes.end()) {
-    reject(*file_, formatted("{} is not a floating-point tensor", name));
-  }
   const Shape shape = shape_from(arguments.item(2));
   int64_t count = 1;
   for (size_t dim = shape.size(); dim-- > 0; count *= shape[dim]) {
@@ -143,11 +153,11 @@ StoredSlice TorchFile::locate(const PickleNode& tensor, const std::string& name)
       reject(*file_, formatted("{} is not contiguous", name));
   }
   const Range bytes = bytes_of("data/" + storage.item(2).text);
-  const int64_t element = size_of(dtype->second);
+  const int64_t element = size_of(*dtype);
   const int64_t first = arguments.item(1).integer;
   if (first < 0 || first > bytes.size() / element - count)
     reject(*file_, formatted("{} lies outside its storage", name));
-  return {Slice::whole(name, shape), dtype->second, file_, bytes.begin + first * element};
+  return {Slice::whole(name, shape), *dtype, file_, bytes.begin + first * element};
 }
 
 }  // namespace zerotrain

@@ -14,6 +14,8 @@ class TorchFile {
   const Path& path() const { return file_->path(); }
   const PickleNode& root() const { return pickle_.root(); }
 
+  static bool is_floating_point(const PickleNode& tensor) { return dtype_of(tensor).has_value(); }
+
   // Where a contiguous floating-point tensor of the pickle lies, as a whole slice called `name`.
   StoredSlice locate(const PickleNode& tensor, const std::string& name) const;
 
@@ -21,6 +23,7 @@ class TorchFile {
   Shape shape_from(const PickleNode& sizes) const;
 
  private:
+  static std::optional<DType> dtype_of(const PickleNode& tensor);
   std::string read_pickle() const;
   Range bytes_of(const std::string& entry) const;
 

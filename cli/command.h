@@ -23,6 +23,7 @@ struct Invocation {
 
   bool has(const std::string& name) const { return options.contains(name); }
   std::string text(const std::string& name) const { return options.at(name); }
+  int64_t count(const std::string& name, int64_t fallback) const;
 };
 
 struct Command {
@@ -39,6 +40,8 @@ Command consolidate_command();
 Command inspect_command();
 Command plan_command();
 Command bench_command();
+Command data_command();
+Command keys_command();
 
 Option option_for(const Flag& flag);
 // Adds --config, --set and the flags marked `flags`, which `config_of` then reads.

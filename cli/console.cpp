@@ -84,9 +84,9 @@ void Console::note(const std::string& message) {
 
 void Console::warning(const std::string& message) { note("warning: " + message); }
 
-void Console::download_progress(const std::string& file, int64_t bytes, int64_t total_bytes) {
+void Console::progress(const std::string& task, int64_t bytes, int64_t total_bytes) {
   if (total_bytes < (1 << 20)) return;
-  status(formatted("downloading {}: {} of {}", file, human_bytes(bytes), human_bytes(total_bytes)),
+  status(formatted("{}: {} of {}", task, human_bytes(bytes), human_bytes(total_bytes)),
          bytes == total_bytes);
 }
 

@@ -21,7 +21,7 @@ class Console final : public Observer {
 
   void note(const std::string& message) override;
   void warning(const std::string& message) override;
-  void download_progress(const std::string& file, int64_t bytes, int64_t total_bytes) override;
+  void progress(const std::string& task, int64_t bytes, int64_t total_bytes) override;
   void training_started(int64_t first_step, int64_t total_steps) override;
   void step_done(const Json& metrics) override;
   void text_generated(std::string_view text) override;

@@ -32,7 +32,8 @@ void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
     parser.add_flag_callback(option.name, [store] { store(true); }, option.help);
   } else if (option.value.ends_with("...")) {
     parser.add_option_function<std::vector<std::string>>(option.name, store, option.help)
-        ->type_name(option.value.substr(0, option.value.size() - 3));
+        ->type_name(option.value.substr(0, option.value.size() - 3))
+        ->required(name == option.name);
   } else {
     parser.add_option_function<std::string>(option.name, store, option.help)
         ->type_name(option.value)
@@ -54,8 +55,8 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
 
 int run(int argc, char** argv) {
   const std::vector<Command> commands = {
-      train_command(),       plan_command(),    eval_command(), generate_command(),
-      consolidate_command(), inspect_command(), bench_command()};
+      train_command(),   plan_command(),  eval_command(), generate_command(), consolidate_command(),
+      inspect_command(), bench_command(), data_command(), keys_command()};
   Invocation invocation{.argv = {argv, argv + argc}};
   CLI::App parser("ZeRO-sharded training of language models", "zerotrain");
   parser.set_version_flag("--version", "zerotrain " ZEROTRAIN_VERSION);

@@ -38,6 +38,15 @@ int run(const Invocation& invocation, const RankBody& body) {
 
 }  // namespace
 
+int64_t Invocation::count(const std::string& name, int64_t fallback) const {
+  if (!has(name)) return fallback;
+  const std::string given = text(name);
+  if (given.empty() || given.size() > 9 ||
+      given.find_first_not_of("0123456789") != std::string::npos)
+    throw InputError("--{} is {}; it must be a whole number", name, given);
+  return std::stoll(given);
+}
+
 Path own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
 
 Option option_for(const Flag& flag) {

@@ -55,6 +55,14 @@ if(NOT TARGET utf8proc)
                   6f4f1b639daa6dca9f80bc5db1233e9cbaa31a67790887106160b33ef743f136)
 endif()
 
+zerotrain_find_c_library(zlibstatic zlib.h z)
+if(NOT TARGET zlibstatic)
+  set(ZLIB_BUILD_EXAMPLES OFF CACHE BOOL "")
+  set(SKIP_INSTALL_ALL ON)
+  zerotrain_fetch(zlib https://github.com/madler/zlib/releases/download/v1.3.1/zlib-1.3.1.tar.gz
+                  9a93b2b7dfdac77ceba5a558a580e74667dd6fede4585b91eefb60f03b72df23)
+endif()
+
 # Used as a single header.
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 if(NOT XXHASH_INCLUDE_DIR)

@@ -13,6 +13,15 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   target_compile_options(zerotrain_options INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
 endif()
 
+if(ZEROTRAIN_SANITIZE)
+  add_compile_options(-fsanitize=${ZEROTRAIN_SANITIZE} -fno-sanitize-recover=all -g1 -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${ZEROTRAIN_SANITIZE})
+  if(ZEROTRAIN_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    set(zerotrain_fuzzes ON)
+    add_compile_options(-fsanitize=fuzzer-no-link)
+  endif()
+endif()
+
 # For the few files outside kernels/cpu whose loops run over every byte or token.
 function(zerotrain_hot_sources)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

@@ -1,5 +1,5 @@
 zerotrain_layer(comm
-  SOURCES communicator.cpp job.cpp mesh.cpp shared_memory_transport.cpp store.cpp
+  SOURCES communicator.cpp cores.cpp job.cpp mesh.cpp shared_memory_transport.cpp store.cpp
   USES kernels)
 
 if(GLOO_INCLUDE_DIR)

@@ -5,6 +5,8 @@
 #include <condition_variable>
 #include <sstream>
 
+#include "core/file.h"
+
 namespace zerotrain {
 namespace {
 
@@ -36,6 +38,14 @@ bool poll_until(const Condition& condition, std::chrono::seconds limit = 24h * 3
     std::this_thread::sleep_for(pause);
   }
   return true;
+}
+
+// Containers on one machine differ.
+std::string host_identity() {
+  std::error_code ignored;
+  return read_text_file("/proc/sys/kernel/random/boot_id") +
+         std::filesystem::read_symlink("/proc/self/ns/pid", ignored).string() +
+         std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
 }
 
 Failure decode_failure(const std::string& text) {
@@ -141,6 +151,15 @@ std::vector<std::string> Job::exchange(std::string_view channel, int64_t round,
   // Everyone has entered this round, so has finished reading the one before.
   if (round > 0) store().erase(key(round - 1, rank()));
   return values;
+}
+
+std::vector<int> Job::neighbours() {
+  const std::vector<std::string> hosts = exchange(size() == 1 ? "" : host_identity());
+  std::vector<int> ranks;
+  for (int other = 0; other < size(); ++other) {
+    if (hosts[other] == hosts[rank()]) ranks.push_back(other);
+  }
+  return ranks;
 }
 
 void Job::watch(const std::shared_ptr<Transport>& transport) {

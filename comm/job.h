@@ -60,6 +60,9 @@ class Job {
   std::vector<std::string> exchange(std::string_view channel, int64_t round,
                                     const std::string& value) const;
 
+  // Collective: the ranks, this one included, that can open each other's files through /proc.
+  std::vector<int> neighbours();
+
   // Collective: a store prefix that no other call has been given.
   std::string unique_prefix() { return formatted("scope{}", prefixes_++); }
   // Only a job of several ranks has one.

@@ -1,7 +1,5 @@
 #include "comm/mesh.h"
 
-#include "core/file.h"
-
 namespace zerotrain {
 namespace {
 
@@ -9,15 +7,6 @@ Group strided_group(int first, int stride, int size, int index) {
   Group group{.index = index};
   for (int i = 0; i < size; ++i) group.ranks.push_back(first + i * stride);
   return group;
-}
-
-// Equal for processes that can open each other's memory through /proc. Containers on one machine
-// differ.
-std::string host_identity() {
-  std::error_code ignored;
-  return read_text_file("/proc/sys/kernel/random/boot_id") +
-         std::filesystem::read_symlink("/proc/self/ns/pid", ignored).string() +
-         std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
 }
 
 Backend choose_backend(Job& job, const Device& device, Backend wanted) {
@@ -28,8 +17,7 @@ Backend choose_backend(Job& job, const Device& device, Backend wanted) {
   if (wanted == Backend::kNccl) {
     throw InputError("NCCL needs GPUs, and these ranks are on the CPU; leave out --backend");
   }
-  const std::vector<std::string> hosts = job.exchange(job.size() == 1 ? "" : host_identity());
-  const bool one_host = std::ranges::count(hosts, hosts.front()) == std::ssize(hosts);
+  const bool one_host = std::ssize(job.neighbours()) == job.size();
   if (wanted == Backend::kSharedMemory && !one_host) {
     throw InputError("ranks on different hosts cannot share memory; use --backend gloo");
   }

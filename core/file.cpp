@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -22,7 +23,8 @@ void append_utf8(std::string& text, char32_t code) {
     text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
 }
 
-// An unpaired surrogate comes out as invalid UTF-8, which readers report with its line.
+}  // namespace
+
 std::string utf16_to_utf8(std::string_view bytes, bool big_endian) {
   const auto unit = [&](size_t at) -> char32_t {
     if (at + 1 >= bytes.size()) return 0xD800;
@@ -41,8 +43,6 @@ std::string utf16_to_utf8(std::string_view bytes, bool big_endian) {
   }
   return text;
 }
-
-}  // namespace
 
 std::string system_error_text() { return std::generic_category().message(errno); }
 
@@ -102,15 +102,34 @@ void File::read_at(int64_t offset, void* data, int64_t bytes) const {
   }
 }
 
-std::string File::read_rest() const {
+std::string File::read_rest(int64_t limit) const {
   std::string contents;
+  const auto check = [&](int64_t bytes) {
+    if (bytes > limit)
+      throw InputError("{} is larger than {}, the limit for a file of its kind", path_.string(),
+                       human_bytes(limit));
+  };
+  check(size());
   contents.reserve(size());
   std::array<char, 65536> chunk{};
   while (const ssize_t count = ::read(descriptor_.get(), chunk.data(), chunk.size())) {
     if (count < 0 && errno != EINTR) fail("read");
     contents.append(chunk.data(), std::max<ssize_t>(count, 0));
+    check(std::ssize(contents));
   }
   return contents;
+}
+
+std::shared_ptr<const std::byte> File::map() const {
+  const int64_t bytes = size();
+  void* data = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor_.get(), 0);
+  if (data == MAP_FAILED) fail("map");
+  return {static_cast<const std::byte*>(data),
+          [=](const std::byte* /*same*/) { ::munmap(data, bytes); }};
+}
+
+Path File::shared_path() const {
+  return formatted("/proc/{}/fd/{}", ::getpid(), descriptor_.get());
 }
 
 void File::write_at(int64_t offset, const void* data, int64_t bytes) const {
@@ -154,13 +173,17 @@ bool File::try_lock() const {
   return ::flock(descriptor_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
-std::string read_text_file(const Path& path) {
-  std::string text = File::open_for_reading(path).read_rest();
+std::string read_text_file(const Path& path, int64_t limit) {
+  std::string text = File::open_for_reading(path).read_rest(limit);
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     return utf16_to_utf8(std::string_view(text).substr(2), text[0] == '\xFE');
   }
   return text;
+}
+
+Path user_cache_folder() {
+  return environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or(".") + "/.cache");
 }
 
 void write_file(const Path& path, std::string_view contents) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -51,8 +52,13 @@ class File {
   int64_t size() const;
 
   void read_at(int64_t offset, void* data, int64_t bytes) const;
-  // Reads on to the end, which need not be known: the file may be a pipe.
-  std::string read_rest() const;
+  // Reads on to the end, which need not be known: the file may be a pipe. Throws InputError if that
+  // is more than `limit` bytes away.
+  std::string read_rest(int64_t limit = INT64_MAX) const;
+  // For reading, until the last handle is gone.
+  std::shared_ptr<const std::byte> map() const;
+  // By which this user's other processes on the host can open it while it is open here.
+  Path shared_path() const;
   void write_at(int64_t offset, const void* data, int64_t bytes) const;
   void append(std::string_view text) const;
   void resize(int64_t bytes) const;
@@ -78,8 +84,16 @@ class File {
   Descriptor descriptor_;
 };
 
+constexpr int64_t kLargestTextFile = int64_t{256} << 20;
+
 // The whole file, as UTF-8 without a byte-order mark. UTF-16 with a mark is converted.
-std::string read_text_file(const Path& path);
+std::string read_text_file(const Path& path, int64_t limit = kLargestTextFile);
+
+// An unpaired surrogate comes out as invalid UTF-8, which readers report with its line.
+std::string utf16_to_utf8(std::string_view bytes, bool big_endian);
+
+// $XDG_CACHE_HOME, or ~/.cache.
+Path user_cache_folder();
 
 // Writes and syncs a new file.
 void write_file(const Path& path, std::string_view contents);

@@ -8,6 +8,7 @@ namespace {
 
 // Copying and printing a value recurse, so unbounded nesting would overflow the stack.
 constexpr int kMaxDepth = 64;
+constexpr int64_t kLargestHandWrittenFile = int64_t{1} << 20;
 
 // Rewrites what people type into strict JSON, and refuses deep nesting. Every byte keeps its
 // place, so the parser's positions still hold.
@@ -20,6 +21,9 @@ class Scanner {
       if (source_.hand_written && blank_comment(at)) continue;
       const char letter = text_[at];
       if (std::isspace(static_cast<unsigned char>(letter)) != 0) continue;
+      if (letter == '$' && source_.hand_written)
+        throw error_at(text_, source_, at,
+                       "this is a template's placeholder. Put a value in its place");
       if (letter == '"') at = string_end(at);
       if (letter == '{' || letter == '[') open(at);
       if (letter == '}' || letter == ']') close();
@@ -109,7 +113,8 @@ Json parse_json(std::string_view text, const JsonSource& source) {
 
 Json read_json_object(const Path& path, bool hand_written) {
   Json value =
-      parse_json(read_text_file(path), {.name = path.string(), .hand_written = hand_written});
+      parse_json(read_text_file(path, hand_written ? kLargestHandWrittenFile : kLargestTextFile),
+                 {.name = path.string(), .hand_written = hand_written});
   if (!value.is_object()) {
     throw InputError("{} must hold a JSON object, not {}", path.string(), excerpt(value));
   }

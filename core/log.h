@@ -12,8 +12,8 @@ class Log {
 
   virtual void note(const std::string& /*message*/) {}
   virtual void warning(const std::string& /*message*/) {}
-  virtual void download_progress(const std::string& /*file*/, int64_t /*bytes*/,
-                                 int64_t /*total_bytes*/) {}
+  // Of a long task, such as "downloading model.safetensors".
+  virtual void progress(const std::string& /*task*/, int64_t /*bytes*/, int64_t /*total_bytes*/) {}
 };
 
 }  // namespace zerotrain

@@ -1,41 +1,49 @@
 #include "data/batch_plan.h"
 
-#include <numeric>
+#include <bit>
 
 #include "core/random.h"
 
 namespace zerotrain {
 
 BatchPlan::BatchPlan(const Dataset& dataset, BatchShape shape, std::optional<uint64_t> shuffle_seed)
-    : dataset_(dataset), shape_(shape), shuffle_seed_(shuffle_seed), order_(dataset.size()) {}
+    : dataset_(dataset), shape_(shape), shuffle_seed_(shuffle_seed) {}
 
-// Not std::shuffle: its results differ between standard libraries, and checkpoints rely on these.
-void BatchPlan::order_epoch(int64_t epoch) {
-  if (std::exchange(ordered_epoch_, epoch) == epoch) return;
-  std::iota(order_.begin(), order_.end(), 0);
-  if (!shuffle_seed_) return;
-  const KeyedRandom random = KeyedRandom(*shuffle_seed_).with("shuffle").with(epoch);
-  for (size_t i = order_.size(); i > 1; --i) std::swap(order_[i - 1], order_[random.bits(i) % i]);
+// A Feistel network permutes the numbers of twice `half` bits, and is applied again while its
+// result is no sample. So an order of any length takes no memory. Checkpoints rely on these very
+// results.
+int64_t BatchPlan::sample_at(DataPosition position) const {
+  constexpr int kRounds = 8;
+  if (!shuffle_seed_) return position.sample;
+  const KeyedRandom random = KeyedRandom(*shuffle_seed_).with("shuffle").with(position.epoch);
+  const auto count = static_cast<uint64_t>(dataset_.size());
+  const int half = std::max(4, static_cast<int>(std::bit_width(count) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  auto number = static_cast<uint64_t>(position.sample);
+  do {
+    for (int round = 0; round < kRounds; ++round) {
+      const uint64_t low = number & mask;
+      number = low << half | ((number >> half ^ random.bits(low * kRounds + round)) & mask);
+    }
+  } while (number >= count);
+  return static_cast<int64_t>(number);
 }
 
-StepData BatchPlan::take(DataPosition& position, int data_rank) {
-  order_epoch(position.epoch);
-  StepData step{.samples = std::min(shape_.global_batch(), dataset_.size() - position.sample)};
-  std::vector<std::vector<Sequence>> own(
-      ceil_div(step.samples, shape_.micro_batch * shape_.data_ranks));
-  for (int64_t i = 0; i < step.samples; ++i) {
-    const Sequence sample = dataset_[order_[position.sample + i]];
-    step.tokens += std::ssize(sample.tokens);
-    step.squared_lengths += std::ssize(sample.tokens) * std::ssize(sample.tokens);
-    step.targets += sample.target_count();
+StepData BatchPlan::take(DataPosition& position, int data_rank) const {
+  StepData step;
+  const int64_t samples = std::min(shape_.global_batch(), dataset_.size() - position.sample);
+  std::vector<std::vector<Sequence>> own(ceil_div(samples, shape_.micro_batch * shape_.data_ranks));
+  for (int64_t i = 0; i < samples; ++i, ++position.sample) {
+    const int64_t sample = sample_at(position);
+    step += dataset_.size_of_sample(sample);
     const int64_t micro_batch = i / shape_.micro_batch;
     if (micro_batch % shape_.data_ranks == data_rank)
-      own[micro_batch / shape_.data_ranks].push_back(sample);
+      std::ranges::copy(dataset_[sample], std::back_inserter(own[micro_batch / shape_.data_ranks]));
   }
-  for (const std::vector<Sequence>& samples : own)
-    step.micro_batches.push_back(training_batch(samples));
+  for (const std::vector<Sequence>& sequences : own)
+    step.micro_batches.push_back(training_batch(sequences));
+  dataset_.release_pages();
 
-  position.sample += step.samples;
   if (position.sample == dataset_.size()) position = {position.epoch + 1, 0};
   return step;
 }

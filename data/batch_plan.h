@@ -20,12 +20,8 @@ struct BatchShape {
 };
 
 // One rank's part of a step, and the totals over all ranks.
-struct StepData {
+struct StepData : SampleSize {
   std::vector<Batch> micro_batches;  // equally many on every rank; some may be empty
-  int64_t samples = 0;
-  int64_t tokens = 0;
-  int64_t targets = 0;
-  int64_t squared_lengths = 0;  // which attention's work goes by
 };
 
 class BatchPlan {
@@ -36,16 +32,14 @@ class BatchPlan {
   int64_t steps_per_epoch() const { return ceil_div(dataset_.size(), shape_.global_batch()); }
 
   // Deals out the step at `position`, and moves that on. An epoch's last step may be short.
-  StepData take(DataPosition& position, int data_rank);
+  StepData take(DataPosition& position, int data_rank) const;
 
  private:
-  void order_epoch(int64_t epoch);
+  int64_t sample_at(DataPosition position) const;
 
   const Dataset& dataset_;
   BatchShape shape_;
   std::optional<uint64_t> shuffle_seed_;
-  std::vector<int64_t> order_;
-  int64_t ordered_epoch_ = -1;
 };
 
 }  // namespace zerotrain

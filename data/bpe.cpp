@@ -21,38 +21,76 @@ std::pair<std::string, std::string> parts_of(const Json& merge) {
 
 }  // namespace
 
-Bpe::Bpe(const Json& model) : whole_words_first_(model.value("ignore_merges", false)) {
+int32_t token_id(const Json& value) {
+  if (!value.is_number_integer() || value < 0 || value > INT32_MAX)
+    throw InputError("it has the impossible token id {}", excerpt(value));
+  return value;
+}
+
+Bpe::Bpe(const Json& model, bool byte_level)
+    : fuses_unknown_(model.value("fuse_unk", false)),
+      byte_level_(byte_level),
+      whole_words_first_(model.value("ignore_merges", false)) {
   if (model.value("type", "BPE") != "BPE") {
     throw InputError("its model is {}, and zerotrain implements BPE", excerpt(model.at("type")));
   }
-  for (const char* key :
-       {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
+  for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const Json value = model.value(key, Json());
-    if (!value.is_null() && value != Json("") && value != false && value != 0) {
+    if (!value.is_null() && value != Json("") && value != 0) {
       throw InputError("model.{} is {}, which zerotrain does not implement", key, excerpt(value));
     }
   }
 
   const Json& vocabulary = model.at("vocab");
   for (const auto& [token, id] : vocabulary.items()) {
-    if (std::optional<std::string> bytes = bytes_from_printable(token)) {
-      const auto entry = id_of_bytes_.emplace(std::move(*bytes), id).first;
+    if (std::optional<std::string> bytes = byte_level ? bytes_from_printable(token) : token) {
+      const auto entry = id_of_bytes_.emplace(std::move(*bytes), token_id(id)).first;
       bytes_of_id_[entry->second] = entry->first;
     }
   }
-  const Json unknown = model.value("unk_token", Json());
+  if (const Json unknown = model.value("unk_token", Json());
+      unknown.is_string() && vocabulary.contains(unknown))
+    unknown_id_ = token_id(vocabulary.at(unknown.get<std::string>()));
+  const bool falls_back = model.value("byte_fallback", false);
   for (int byte = 0; byte < 256; ++byte) {
-    const auto found = id_of_bytes_.find(std::string(1, static_cast<char>(byte)));
-    id_of_byte_[byte] = found != id_of_bytes_.end() ? found->second
-                        : unknown.is_string() ? vocabulary.value(unknown.get<std::string>(), -1)
-                                              : -1;
+    id_of_byte_[byte] = byte_level   ? id_of(std::string(1, static_cast<char>(byte)))
+                        : falls_back ? id_of(formatted("<0x{:02X}>", byte))
+                                     : -1;
   }
   int32_t rank = 0;
   for (const Json& merge : model.at("merges")) {
     const auto [left, right] = parts_of(merge);
-    merges_[pair_key(vocabulary.at(left), vocabulary.at(right))] = {rank++,
-                                                                    vocabulary.at(left + right)};
+    merges_[pair_key(token_id(vocabulary.at(left)), token_id(vocabulary.at(right)))] = {
+        rank++, token_id(vocabulary.at(left + right))};
   }
+}
+
+int32_t Bpe::id_of(std::string_view bytes) const {
+  const auto found = id_of_bytes_.find(bytes);
+  return found == id_of_bytes_.end() ? -1 : found->second;
+}
+
+// As in `tokenizers`, what has no token at all is left out, and an unknown token waits for the next
+// known one.
+TokenIds Bpe::first_symbols(std::string_view word) const {
+  const auto of_byte = [&](char byte) { return id_of_byte_[static_cast<unsigned char>(byte)]; };
+  TokenIds ids;
+  ids.reserve(word.size());
+  bool unknown_waits = false;
+  while (!word.empty()) {
+    const std::string_view symbol = word.substr(0, byte_level_ ? 1 : character_size(word[0]));
+    word.remove_prefix(symbol.size());
+    if (const int32_t id = byte_level_ ? of_byte(symbol[0]) : id_of(symbol); id >= 0) {
+      if (std::exchange(unknown_waits, false)) ids.push_back(unknown_id_);
+      ids.push_back(id);
+    } else if (std::ranges::all_of(symbol, [&](char byte) { return of_byte(byte) >= 0; })) {
+      std::ranges::transform(symbol, std::back_inserter(ids), of_byte);
+    } else if (unknown_id_ >= 0 && std::exchange(unknown_waits, true) && !fuses_unknown_) {
+      ids.push_back(unknown_id_);
+    }
+  }
+  if (unknown_waits) ids.push_back(unknown_id_);
+  return ids;
 }
 
 const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
@@ -63,10 +101,8 @@ const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
 // A linked list of symbols and a heap of possible merges keep a very long word from being
 // quadratic.
 void Bpe::encode(std::string_view word, TokenIds& ids) const {
-  if (whole_words_first_) {
-    if (const auto whole = id_of_bytes_.find(word); whole != id_of_bytes_.end())
-      return ids.push_back(whole->second);
-  }
+  if (const int32_t whole = whole_words_first_ ? id_of(word) : -1; whole >= 0)
+    return ids.push_back(whole);
 
   struct Symbol {
     int32_t id;  // -1 once merged into the one before
@@ -75,10 +111,9 @@ void Bpe::encode(std::string_view word, TokenIds& ids) const {
   };
   std::vector<Symbol> symbols;
   symbols.reserve(word.size());
-  for (const char byte : word) {
-    const int32_t id = id_of_byte_[static_cast<unsigned char>(byte)];
+  for (const int32_t id : first_symbols(word)) {
     const auto at = static_cast<int32_t>(symbols.size());
-    if (id >= 0) symbols.push_back({id, at - 1, at + 1});
+    symbols.push_back({id, at - 1, at + 1});
   }
 
   using Candidate = std::pair<int32_t, int32_t>;  // rank, and the place of its left symbol

@@ -34,12 +34,6 @@ int64_t common_prefix(const Items& a, const Items& b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
 }
 
-// Two texts may first differ in the middle of a character.
-size_t character_start(std::string_view text, size_t at) {
-  while (at > 0 && at < text.size() && (text[at] & 0xC0) == 0x80) --at;
-  return at;
-}
-
 // The special token from `from` on that follows `turn_text` with nothing but white space between.
 std::optional<int64_t> closing_token(const TokenIds& tokens, int64_t from,
                                      std::string_view turn_text, const Tokenizer& tokenizer) {
@@ -62,9 +56,11 @@ std::string read_chat_template(const std::string& name_or_file) {
   return read_text_file(name_or_file);
 }
 
-ChatTemplate::ChatTemplate(const Path& model_folder, const std::optional<std::string>& source)
+ChatTemplate::ChatTemplate(const Path& model_folder, const std::optional<std::string>& source,
+                           std::time_t now)
     : origin_(source ? "--chat-template"
-                     : formatted("the chat template of {}", model_folder.string())) {
+                     : formatted("the chat template of {}", model_folder.string())),
+      now_(now) {
   Json config = Json::object();
   for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) {
     if (exists(model_folder / name)) config.update(read_json_object(model_folder / name));
@@ -83,6 +79,8 @@ ChatTemplate::ChatTemplate(const Path& model_folder, const std::optional<std::st
         "that holds one",
         model_folder.string());
   }
+  for (const auto& [name, text] : templates)
+    reads_clock_ |= text.find("strftime_now") != std::string::npos;
   try {
     if (first_invalid_utf8(templates.at("default"))) throw InputError("which is not UTF-8 text");
     plain_.emplace(templates.at("default"));
@@ -101,7 +99,7 @@ std::string ChatTemplate::render(const Conversation& chat, bool add_generation_p
                               {"add_generation_prompt", add_generation_prompt}};
   variables.insert(variables.end(), special_tokens_.begin(), special_tokens_.end());
   try {
-    return (with_tools_ && !chat.tools.is_none() ? with_tools_ : plain_)->render(variables);
+    return (with_tools_ && !chat.tools.is_none() ? with_tools_ : plain_)->render(variables, now_);
   } catch (const InputError& error) {
     throw InputError("{}, {}", origin_, error.what());
   }

@@ -19,8 +19,10 @@ struct EncodedChat {
 // A model's chat template, with the special tokens that it may name. Throws InputError.
 class ChatTemplate {
  public:
-  // `source` takes the place of the model's own.
-  ChatTemplate(const Path& model_folder, const std::optional<std::string>& source);
+  // `source` takes the place of the model's own. `now` is what it takes for the time.
+  ChatTemplate(const Path& model_folder, const std::optional<std::string>& source, std::time_t now);
+
+  bool reads_clock() const { return reads_clock_; }
 
   // As transformers' apply_chat_template.
   std::string render(const Conversation& chat, bool add_generation_prompt = false) const;
@@ -32,6 +34,8 @@ class ChatTemplate {
   Range bytes_of_turn(const Conversation& chat, size_t turn, std::string_view text) const;
 
   std::string origin_;
+  std::time_t now_;
+  bool reads_clock_ = false;
   std::optional<jinja::Template> plain_;
   std::optional<jinja::Template> with_tools_;
   jinja::Entries special_tokens_;

@@ -1,42 +1,136 @@
 #include "data/dataset.h"
 
-#include <numeric>
+#include <sys/mman.h>
 
-#include "core/checksum.h"
+#include <array>
 
 namespace zerotrain {
+namespace {
 
-void Dataset::add(Sequence sample) {
-  tokens_.insert(tokens_.end(), sample.tokens.begin(), sample.tokens.end());
-  labels_.insert(labels_.end(), sample.labels.begin(), sample.labels.end());
-  ends_.push_back(std::ssize(tokens_));
-  target_count_ += sample.target_count();
+constexpr int64_t kStretch = int64_t{1} << 20;
+
+template <class Items>
+void append_bytes(std::string& bytes, const Items& items) {
+  bytes.append(reinterpret_cast<const char*>(std::data(items)), std::span(items).size_bytes());
 }
 
-Sequence Dataset::operator[](int64_t index) const {
-  const int64_t begin = index == 0 ? 0 : ends_[index - 1];
-  const auto size = static_cast<size_t>(ends_[index] - begin);
-  return {{tokens_.data() + begin, size}, {labels_.data() + begin, size}};
+template <class Value>
+Json or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
+template <class Value>
+std::optional<Value> unless_null(const Json& value) {
+  return value.is_null() ? std::nullopt : std::optional(value.get<Value>());
+}
+
+}  // namespace
+
+SampleSize& SampleSize::operator+=(const SampleSize& other) {
+  sequences += other.sequences;
+  tokens += other.tokens;
+  targets += other.targets;
+  squared_lengths += other.squared_lengths;
+  return *this;
+}
+
+Dataset::Dataset(const File& file) : byte_count_(file.size()) {
+  std::array<int64_t, 2> offsets{};
+  const int64_t end = byte_count_ - int64_t{sizeof offsets};
+  if (end > 0) file.read_at(end, offsets.data(), sizeof offsets);
+  const auto [index, summary_start] = offsets;
+  if (end <= 0 || index < 0 || index > summary_start || summary_start > end)
+    throw Error("{} is damaged", file.path().string());
+  bytes_ = file.map();
+  ::madvise(const_cast<std::byte*>(bytes_.get()), byte_count_, MADV_RANDOM);
+  index_ = {reinterpret_cast<const Entry*>(bytes_.get() + index),
+            (summary_start - index) / sizeof(Entry)};
+  reading_json(file.path(), [&] {
+    const Json summary = Json::parse(bytes_.get() + summary_start, bytes_.get() + end);
+    total_ = {summary.at("sequences"), summary.at("tokens"), summary.at("targets")};
+    lengths_ = summary.at("lengths");
+    fingerprint_ = summary.at("fingerprint");
+    provenance_ = {summary.at("record_lengths"), unless_null<int32_t>(summary.at("end_of_turn")),
+                   summary.at("untrained"), summary.at("closed_chats"),
+                   unless_null<int64_t>(summary.at("clock"))};
+  });
 }
 
 int64_t Dataset::most_tokens_in(int64_t samples) const {
-  std::vector<int64_t> lengths(ends_.size());
-  std::adjacent_difference(ends_.begin(), ends_.end(), lengths.begin());
-  const auto end = lengths.begin() + std::min(samples, size());
-  std::ranges::nth_element(lengths, end, std::greater());
-  return std::accumulate(lengths.begin(), end, int64_t{0});
+  int64_t tokens = 0;
+  for (auto length = lengths_.rbegin(); length != lengths_.rend(); ++length) {
+    const int64_t taken = std::min(length->second, samples);
+    tokens += taken * length->first;
+    samples -= taken;
+  }
+  return tokens;
 }
 
-std::string Dataset::fingerprint() const {
-  Checksum checksum;
-  for (int64_t index = 0; index < size(); ++index) {
-    const auto [tokens, labels] = (*this)[index];
-    const auto length = static_cast<int64_t>(tokens.size());
-    checksum.add(&length, sizeof length)
+std::vector<Sequence> Dataset::operator[](int64_t index) const {
+  std::vector<Sequence> sequences(index_[index].size.sequences);
+  const auto* next = reinterpret_cast<const int32_t*>(bytes_.get() + index_[index].offset);
+  for (Sequence& sequence : sequences) {
+    const auto length = static_cast<size_t>(next[0]);
+    sequence = {{next + 2, length}, {next + 2 + (next[1] != 0 ? length : 0), length}};
+    next = sequence.labels.data() + length;
+  }
+  return sequences;
+}
+
+void Dataset::release_pages() const {
+  ::madvise(const_cast<std::byte*>(bytes_.get()), byte_count_, MADV_DONTNEED);
+}
+
+void DatasetWriter::add(std::span<const Sequence> sample) {
+  Dataset::Entry entry{.offset = written_ + std::ssize(pending_)};
+  for (const Sequence& sequence : sample) {
+    const auto& [tokens, labels] = sequence;
+    const int64_t length = std::ssize(tokens);
+    const bool own_labels = !std::ranges::equal(tokens, labels);
+    append_bytes(pending_, std::array{static_cast<int32_t>(length), own_labels ? 1 : 0});
+    append_bytes(pending_, tokens);
+    if (own_labels) append_bytes(pending_, labels);
+    entry.size += {1, length, sequence.target_count(), length * length};
+    fingerprint_.add(&length, sizeof length)
         .add(tokens.data(), tokens.size_bytes())
         .add(labels.data(), labels.size_bytes());
   }
-  return checksum.hex();
+  if (sample.size() > 1) fingerprint_.add("packed");
+  append_bytes(pending_index_, std::array{entry});
+  total_ += entry.size;
+  ++lengths_[entry.size.tokens];
+  if (std::ssize(pending_) > kStretch) flush();
+}
+
+void DatasetWriter::flush() {
+  file_.append(pending_);
+  written_ += std::ssize(pending_);
+  pending_.clear();
+  index_file_.append(std::exchange(pending_index_, {}));
+}
+
+void DatasetWriter::finish(const Provenance& provenance) {
+  flush();
+  const int64_t index = round_up(written_, alignof(Dataset::Entry));
+  file_.resize(index);
+  for (int64_t done = 0; done < index_file_.size(); done += kStretch) {
+    pending_.resize(std::min(kStretch, index_file_.size() - done));
+    index_file_.read_at(done, pending_.data(), std::ssize(pending_));
+    file_.append(pending_);
+  }
+  std::string end = Json{{"sequences", total_.sequences},
+                         {"tokens", total_.tokens},
+                         {"targets", total_.targets},
+                         {"lengths", lengths_},
+                         {"fingerprint", fingerprint_.hex()},
+                         {"record_lengths", provenance.record_lengths},
+                         {"end_of_turn", or_null(provenance.end_of_turn)},
+                         {"untrained", provenance.untrained},
+                         {"closed_chats", provenance.closed_chats},
+                         {"clock", or_null(provenance.clock)}}
+                        .dump();
+  append_bytes(end, std::array{index, file_.size()});
+  file_.append(end);
 }
 
 }  // namespace zerotrain

@@ -1,36 +1,97 @@
+// Tokenised samples, in a memory-mapped file. A sample is one sequence, or with packing several.
+//
+//   samples   for each sequence: its length, whether labels follow, its tokens, perhaps its labels
+//   index     for each sample: where it starts, and its SampleSize
+//   summary   JSON, and then the offsets of the index and of the summary
 #pragma once
 
-#include <string>
-#include <vector>
+#include <map>
 
+#include "core/checksum.h"
+#include "core/json.h"
 #include "models/token_batch.h"
 
 namespace zerotrain {
 
-// Tokenised samples, in the order of their files.
+struct SampleSize {
+  int64_t sequences = 0;
+  int64_t tokens = 0;
+  int64_t targets = 0;
+  int64_t squared_lengths = 0;  // which attention's work goes by
+
+  SampleSize& operator+=(const SampleSize& other);
+};
+
+using Histogram = std::map<int64_t, int64_t>;  // how many have each length
+
+// What was seen and done on the way from the files.
+struct Provenance {
+  Histogram record_lengths;            // before any was cut
+  std::optional<int32_t> end_of_turn;  // if there are chats: the token that their answers end with
+  int64_t untrained = 0;               // sequences without a target
+  int64_t closed_chats = 0;
+  std::optional<int64_t> clock;  // if a template may have printed the date
+};
+
+// Copies share the mapping. Safe from several threads.
 class Dataset {
  public:
-  // `sample` is copied.
-  void add(Sequence sample);
+  Dataset() = default;
+  // Throws Error unless a DatasetWriter has finished the file.
+  explicit Dataset(const File& file);
 
-  int64_t size() const { return std::ssize(ends_); }
-  int64_t token_count() const { return std::ssize(tokens_); }
-  int64_t target_count() const { return target_count_; }
+  int64_t size() const { return std::ssize(index_); }
+  const SampleSize& total() const { return total_; }
+  const Provenance& provenance() const { return provenance_; }
+  // Equal for equal samples in the same order, whatever files they came from.
+  const std::string& fingerprint() const { return fingerprint_; }
 
   // The most tokens that this many samples have together.
   int64_t most_tokens_in(int64_t samples) const;
 
-  // Valid until the next `add`.
-  Sequence operator[](int64_t index) const;
+  const SampleSize& size_of_sample(int64_t index) const { return index_[index].size; }
+  std::vector<Sequence> operator[](int64_t index) const;
 
-  // Equal for equal samples in the same order, whatever files they came from.
-  std::string fingerprint() const;
+  // Hands the pages that were read back to the page cache, so that the process stays small.
+  void release_pages() const;
 
  private:
-  std::vector<int32_t> tokens_;
-  std::vector<int32_t> labels_;
-  std::vector<int64_t> ends_;
-  int64_t target_count_ = 0;
+  friend class DatasetWriter;
+  struct Entry {
+    int64_t offset;
+    SampleSize size;
+  };
+
+  std::shared_ptr<const std::byte> bytes_;
+  int64_t byte_count_ = 0;
+  std::span<const Entry> index_;
+  SampleSize total_;
+  Histogram lengths_;
+  Provenance provenance_;
+  std::string fingerprint_;
+};
+
+// Its memory does not grow with the data.
+class DatasetWriter {
+ public:
+  // The index waits in a file of its own, in `scratch`.
+  DatasetWriter(const File& file, const Path& scratch)
+      : file_(file), index_file_(File::create_unnamed(scratch)) {}
+
+  void add(std::span<const Sequence> sample);
+  void finish(const Provenance& provenance);
+
+ private:
+  void flush();
+
+  const File& file_;
+  File index_file_;
+  std::string pending_;
+  std::string pending_index_;
+  int64_t written_ = 0;
+  SampleSize total_;
+  Histogram lengths_;
+  Checksum fingerprint_;
 };
 
 }  // namespace zerotrain

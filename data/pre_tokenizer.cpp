@@ -1,67 +1,112 @@
 #include "data/pre_tokenizer.h"
 
+#include <array>
+
+#include "data/unicode.h"
+
 namespace zerotrain {
 namespace {
 
 constexpr const char* kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-// Tokenizers are written for Oniguruma, whose \s is Unicode's White_Space. PCRE2's also has U+180E.
-Regex compile(std::string_view pattern) {
-  std::string translated;
-  for (size_t i = 0; i < pattern.size(); ++i) {
-    const std::string_view atom = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
-    translated += atom == "\\s" ? "\\p{White_Space}" : atom == "\\S" ? "\\P{White_Space}" : atom;
-    i += atom.size() - 1;
+// Calls visit(stretch, whether it is a match) from the text's start to its end.
+template <class Visit>
+void for_each_stretch(const TextPattern& pattern, std::string_view text, const Visit& visit) {
+  int64_t done = 0;
+  while (const std::optional<Range> match = pattern.find(text, done)) {
+    if (match->begin > done) visit(Range{done, match->begin}, false);
+    visit(*match, true);
+    done = match->end;
   }
-  return {translated, "pre_tokenizer"};
+  if (done < std::ssize(text)) visit(Range{done, std::ssize(text)}, false);
 }
 
 }  // namespace
 
 PreTokenizer::PreTokenizer(const Json& description) {
-  if (!description.is_null()) add(description);
-  if (!byte_level_)
-    throw InputError("it is not byte-level BPE, the only kind that zerotrain implements");
+  for (const Json& step : steps_of(description, "pretokenizers")) {
+    if (byte_level_)
+      throw InputError("zerotrain does not implement a pre_tokenizer after ByteLevel");
+    steps_.push_back(read_step(step));
+  }
 }
 
-void PreTokenizer::add(const Json& description) {
+PreTokenizer::Behavior PreTokenizer::behavior_in(const Json& description) {
+  constexpr std::array kNames = {"Isolated", "Removed", "MergedWithPrevious", "MergedWithNext",
+                                 "Contiguous"};
+  const std::string name = description.value("behavior", "Isolated");
+  const auto* found = std::ranges::find(kNames, name);
+  if (found == kNames.end())
+    throw InputError("a pre_tokenizer has the unknown behavior {}", excerpt(name));
+  return static_cast<Behavior>(found - kNames.begin());
+}
+
+PreTokenizer::Step PreTokenizer::read_step(const Json& description) {
   const std::string type = description.at("type");
-  if (type == "Sequence") {
-    for (const Json& step : description.at("pretokenizers")) add(step);
-  } else if (byte_level_) {
-    throw InputError("zerotrain does not implement a pre_tokenizer after ByteLevel");
-  } else if (type == "ByteLevel") {
+  if (type == "Split")
+    return {TextPattern(description.at("pattern")), behavior_in(description),
+            description.value("invert", false)};
+  if (type == "Digits")
+    return {TextPattern::regex(description.value("individual_digits", false) ? R"(\p{N})"
+                                                                             : R"(\p{N}+)")};
+  if (type == "Punctuation")
+    return {TextPattern::regex(R"([\p{P}$+<=>^`|~])"), behavior_in(description)};
+  if (type == "WhitespaceSplit") return {TextPattern::regex(R"(\s+)"), Behavior::kRemoved};
+  if (type == "ByteLevel") {
     byte_level_ = true;
-    steps_.push_back(
-        {description.value("use_regex", true) ? std::optional(compile(kGpt2Words)) : std::nullopt,
-         description.value("add_prefix_space", true)});
-  } else if (type == "Digits") {
-    steps_.push_back(
-        {compile(description.value("individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)")});
-  } else if (type == "Split" && description.at("behavior") == "Isolated" &&
-             description.at("pattern").contains("Regex")) {
-    steps_.push_back({compile(description.at("pattern").at("Regex").get<std::string>())});
-  } else {
-    throw InputError("zerotrain does not implement the pre_tokenizer {}", excerpt(description));
+    Step step{.prefix = description.value("add_prefix_space", true) ? " " : ""};
+    if (description.value("use_regex", true)) step.pattern = TextPattern::regex(kGpt2Words);
+    return step;
   }
+  if (type == "Metaspace") {
+    const std::string mark = description.at("replacement");
+    if (mark.empty() || mark.size() != character_size(mark[0]))
+      throw InputError("Metaspace's replacement must be one character, not {}", excerpt(mark));
+    const std::string scheme = description.value(
+        "prepend_scheme", description.value("add_prefix_space", true) ? "always" : "never");
+    Step step{.behavior = Behavior::kMergedWithNext,
+              .space = mark,
+              .prefix = scheme == "never" ? "" : mark,
+              .prefix_start_only = scheme == "first"};
+    if (description.value("split", true)) step.pattern = TextPattern::literal(mark);
+    return step;
+  }
+  throw InputError("zerotrain does not implement the pre_tokenizer {}", excerpt(type));
 }
 
-void PreTokenizer::split_from(size_t step, std::string_view text, const WordSink& sink) const {
+void PreTokenizer::split_from(size_t index, std::string_view text, TextPlace place,
+                              const WordSink& sink) const {
   if (text.empty()) return;
-  if (step == steps_.size()) return sink(text);
+  if (index == steps_.size()) return sink(text);
 
-  const auto& [pattern, add_prefix_space] = steps_[step];
-  std::string prefixed;
-  if (add_prefix_space && !text.starts_with(' ')) text = prefixed.append(" ").append(text);
-  int64_t done = 0;
-  while (const std::optional<Range> match =
-             pattern ? pattern->find_nonempty(text, done) : std::nullopt) {
-    split_from(step + 1, text.substr(done, match->begin - done), sink);
-    split_from(step + 1, text.substr(match->begin, match->size()), sink);
-    done = match->end;
-  }
-  split_from(step + 1, text.substr(done), sink);
+  const Step& step = steps_[index];
+  std::string rewritten;
+  if (!step.space.empty()) text = rewritten = replace_all(text, " ", step.space);
+  if (!text.starts_with(step.prefix) &&
+      (place == TextPlace::kStart || (place == TextPlace::kAfterSplit && !step.prefix_start_only)))
+    text = rewritten = step.prefix + std::string(text);
+  if (!step.pattern) return split_from(index + 1, text, place, sink);
+
+  Range piece;
+  bool after_match = false;
+  const auto end_piece = [&] {
+    split_from(index + 1, text.substr(piece.begin, piece.size()),
+               piece.begin == 0 ? place : TextPlace::kAfterSplit, sink);
+  };
+  for_each_stretch(*step.pattern, text, [&](Range stretch, bool found) {
+    const bool match = found != step.invert;
+    const bool joins = (step.behavior == Behavior::kMergedWithPrevious && match && !after_match) ||
+                       (step.behavior == Behavior::kMergedWithNext && !match && after_match) ||
+                       (step.behavior == Behavior::kContiguous && match == after_match);
+    if (!joins) {
+      end_piece();
+      piece.begin = match && step.behavior == Behavior::kRemoved ? stretch.end : stretch.begin;
+    }
+    piece.end = stretch.end;
+    after_match = match;
+  });
+  end_piece();
 }
 
 }  // namespace zerotrain

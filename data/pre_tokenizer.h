@@ -2,8 +2,7 @@
 
 #include <functional>
 
-#include "core/json.h"
-#include "core/regex.h"
+#include "data/text_pattern.h"
 
 namespace zerotrain {
 
@@ -14,17 +13,36 @@ class PreTokenizer {
 
   explicit PreTokenizer(const Json& description);
 
-  void split(std::string_view text, const WordSink& sink) const { split_from(0, text, sink); }
+  // Whether the vocabulary spells bytes, and not characters.
+  bool byte_level() const { return byte_level_; }
+
+  void split(std::string_view text, TextPlace place, const WordSink& sink) const {
+    split_from(0, text, place, sink);
+  }
 
  private:
-  // Each match of the pattern becomes a piece, and so does each stretch between matches.
-  struct Step {
-    std::optional<Regex> pattern;
-    bool add_prefix_space = false;
+  // What becomes of a pattern's matches.
+  enum class Behavior : uint8_t {
+    kIsolated,
+    kRemoved,
+    kMergedWithPrevious,
+    kMergedWithNext,
+    kContiguous
   };
 
-  void add(const Json& description);
-  void split_from(size_t step, std::string_view text, const WordSink& sink) const;
+  // First it replaces the spaces, then it adds the prefix, and then it cuts.
+  struct Step {
+    std::optional<TextPattern> pattern;
+    Behavior behavior = Behavior::kIsolated;
+    bool invert = false;
+    std::string space;   // what stands for one; empty if they stay
+    std::string prefix;  // for a piece that does not start with it
+    bool prefix_start_only = false;
+  };
+
+  static Behavior behavior_in(const Json& description);
+  Step read_step(const Json& description);
+  void split_from(size_t index, std::string_view text, TextPlace place, const WordSink& sink) const;
 
   std::vector<Step> steps_;
   bool byte_level_ = false;

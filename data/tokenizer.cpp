@@ -1,31 +1,13 @@
 #include "data/tokenizer.h"
 
+#include <charconv>
+
 #include "data/unicode.h"
 
 namespace zerotrain {
 namespace {
 
-// Unicode's, which `tokenizers` uses. PCRE2's \w has other numbers, and no marks.
-constexpr const char* kWordCharacter = R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}])";
-
-std::string literal_pattern(std::string_view text) {
-  std::string pattern;
-  for (const char letter : text) {
-    if (std::ispunct(static_cast<unsigned char>(letter)) != 0) pattern += '\\';
-    pattern += letter;
-  }
-  return pattern;
-}
-
-// Its match is the token with any white space that it swallows.
-std::string pattern_of(const Json& token) {
-  const std::string content = literal_pattern(token.at("content").get<std::string>());
-  return formatted("{}{}{}", token.value("lstrip", false) ? R"(\p{White_Space}*)" : "",
-                   token.value("single_word", false)
-                       ? formatted("(?<!{0}){1}(?!{0})", kWordCharacter, content)
-                       : content,
-                   token.value("rstrip", false) ? R"(\p{White_Space}*)" : "");
-}
+constexpr std::string_view kSpaceMark = "\u2581";  // SentencePiece's
 
 std::optional<std::string> eos_token_in(const Path& folder) {
   for (const char* name : {"tokenizer_config.json", "special_tokens_map.json"}) {
@@ -37,71 +19,54 @@ std::optional<std::string> eos_token_in(const Path& folder) {
   return std::nullopt;
 }
 
+std::string text_of_piece(std::string_view piece) {
+  unsigned char byte = 0;
+  if (piece.size() == 6 && piece.starts_with("<0x") &&
+      std::from_chars(&piece[3], &piece[5], byte, 16).ptr == &piece[5])
+    return {static_cast<char>(byte)};
+  return replace_all(piece, kSpaceMark, " ");
+}
+
 }  // namespace
 
-Tokenizer::AddedTokens::AddedTokens(const Json& descriptions, bool normalized) {
-  std::multimap<size_t, std::string, std::greater<>> longest_first;
-  for (const Json& token : descriptions) {
-    const std::string content = token.at("content");
-    if (token.value("normalized", false) != normalized || content.empty()) continue;
-    ids_[content] = token.at("id");
-    longest_first.emplace(content.size(), pattern_of(token));
-  }
-  std::vector<std::string> patterns;
-  for (auto& [size, pattern] : longest_first) patterns.push_back(std::move(pattern));
-  if (!patterns.empty()) pattern_.emplace(join(patterns, "|"), "added_tokens");
-}
-
-void Tokenizer::AddedTokens::split(std::string_view text, TokenIds& ids,
-                                   const PreTokenizer::WordSink& encode_between) const {
-  int64_t done = 0;
-  while (const std::optional<Range> match =
-             pattern_ ? pattern_->find_nonempty(text, done) : std::nullopt) {
-    encode_between(text.substr(done, match->begin - done));
-    const std::string_view matched = text.substr(match->begin, match->size());
-    auto token = ids_.find(matched);
-    if (token == ids_.end()) {  // it swallowed white space; the longest token inside is the one
-      token = std::ranges::max_element(ids_, {}, [&](const auto& entry) {
-        return matched.find(entry.first) == std::string_view::npos ? 0 : entry.first.size();
-      });
-    }
-    ids.push_back(token->second);
-    done = match->end;
-  }
-  encode_between(text.substr(done));
-}
-
 Tokenizer::Tokenizer(const Json& description)
-    : raw_tokens_(description.value("added_tokens", Json()), false),
-      normalized_tokens_(description.value("added_tokens", Json()), true),
+    : normalizer_(description.value("normalizer", Json())),
       pre_tokenizer_(description.value("pre_tokenizer", Json())),
-      bpe_(std::make_shared<Bpe>(description.at("model"))) {
-  for (const AddedTokens* added : {&raw_tokens_, &normalized_tokens_}) {
-    for (const auto& [content, id] : added->ids()) {
-      if (content.find_first_not_of(" \t\r\n") != std::string::npos) added_ids_.insert(id);
+      bpe_(std::make_shared<Bpe>(description.at("model"), pre_tokenizer_.byte_level())) {
+  for (const Json& token : description.value("added_tokens", Json())) {
+    const std::string content = token.at("content");
+    if (token.value("normalized", false)) {
+      normalized_tokens_.add(normalizer_(content, TextPlace::kStart), token);
+    } else {
+      raw_tokens_.add(content, token);
     }
+    added_texts_[token_id(token.at("id"))] =
+        pre_tokenizer_.byte_level() ? content : replace_all(content, kSpaceMark, " ");
   }
-  read_normalizer(description.value("normalizer", Json()));
-  read_post_processor(description.value("post_processor", Json()));
+  for (const Json& step : steps_of(description.value("post_processor", Json()), "processors"))
+    read_post_processor(step);
+}
+
+Tokenizer Tokenizer::from_json(const Json& description, const Path& origin) {
+  return reading_json(origin, [&] {
+    try {
+      return Tokenizer(description);
+    } catch (const InputError& error) {
+      throw InputError("{}: {}. Tokenise the data yourself and give \"input_ids\"", origin.string(),
+                       error.what());
+    }
+  });
 }
 
 Tokenizer Tokenizer::from_folder(const Path& folder) {
   const Path file = folder / "tokenizer.json";
   if (!exists(file)) {
     throw InputError(
-        "text needs a tokenizer, and {} has no tokenizer.json. Add one, or give records "
-        "with \"input_ids\"",
+        "text needs a tokenizer, and {} has no tokenizer.json. Add one (transformers' "
+        "save_pretrained writes it), or give records with \"input_ids\"",
         folder.string());
   }
-  const Json description = read_json_object(file);
-  Tokenizer tokenizer = reading_json(file, [&] {
-    try {
-      return Tokenizer(description);
-    } catch (const InputError& error) {
-      throw InputError("{}: {}. Tokenise the data yourself and give \"input_ids\"", file.string(),
-                       error.what());
-    }
-  });
+  Tokenizer tokenizer = from_json(read_json_object(file), file);
   if (const std::optional<std::string> eos = eos_token_in(folder)) {
     if (const TokenIds ids = tokenizer.encode(*eos, false); ids.size() == 1)
       tokenizer.eos_id_ = ids[0];
@@ -109,65 +74,74 @@ Tokenizer Tokenizer::from_folder(const Path& folder) {
   return tokenizer;
 }
 
-void Tokenizer::read_normalizer(const Json& description) {
-  if (description.is_null()) return;
-  const std::string type = description.at("type");
-  if (type == "Sequence") {
-    for (const Json& step : description.at("normalizers")) read_normalizer(step);
-  } else if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
-    normal_forms_.push_back(type);
-  } else {
-    throw InputError("zerotrain does not implement the normalizer {}", type);
-  }
-}
-
-void Tokenizer::read_post_processor(const Json& description) {
-  if (description.is_null()) return;
-  const std::string type = description.at("type");
-  if (type == "Sequence") {
-    for (const Json& step : description.at("processors")) read_post_processor(step);
-  } else if (type == "TemplateProcessing") {
-    TokenIds* side = &prefix_;
-    for (const Json& piece : description.at("single")) {
+void Tokenizer::read_post_processor(const Json& step) {
+  constexpr size_t kMostTokens = 256;
+  const std::string type = step.at("type");
+  if (type == "TemplateProcessing") {
+    TokenIds before;
+    TokenIds* side = &before;
+    for (const Json& piece : step.at("single")) {
       if (piece.contains("Sequence")) {
         side = &suffix_;
         continue;
       }
       const std::string name = piece.at("SpecialToken").at("id");
-      for (const Json& id : description.at("special_tokens").at(name).at("ids"))
-        side->push_back(id);
+      for (const Json& id : step.at("special_tokens").at(name).at("ids"))
+        side->push_back(token_id(id));
+      if (side->size() > kMostTokens)
+        throw InputError("it adds more than {} tokens to a text", kMostTokens);
     }
+    prefix_.insert(prefix_.begin(), before.begin(), before.end());
+  } else if (type == "RobertaProcessing" || type == "BertProcessing") {
+    prefix_.insert(prefix_.begin(), token_id(step.at("cls").at(1)));
+    suffix_.push_back(token_id(step.at("sep").at(1)));
   } else if (type != "ByteLevel") {  // which only adjusts offsets
-    throw InputError("zerotrain does not implement the post_processor {}", type);
+    throw InputError("zerotrain does not implement the post_processor {}", excerpt(type));
   }
 }
 
-TokenIds Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
-  TokenIds ids = add_special_tokens ? prefix_ : TokenIds();
+void Tokenizer::append(std::string_view text, TextPlace place, TokenIds& ids) const {
   const PreTokenizer::WordSink encode_word = [&](std::string_view word) {
     bpe_->encode(word, ids);
   };
-  raw_tokens_.split(text, ids, [&](std::string_view raw) {
-    std::string normalized(raw);
-    for (const std::string& form : normal_forms_) normalized = normalize_unicode(normalized, form);
-    normalized_tokens_.split(
-        normalized, ids, [&](std::string_view plain) { pre_tokenizer_.split(plain, encode_word); });
+  raw_tokens_.split(text, place, ids, [&](std::string_view raw, TextPlace raw_place) {
+    normalized_tokens_.split(normalizer_(raw, raw_place), raw_place, ids,
+                             [&](std::string_view plain, TextPlace plain_place) {
+                               pre_tokenizer_.split(plain, plain_place, encode_word);
+                             });
   });
-  if (add_special_tokens) ids.insert(ids.end(), suffix_.begin(), suffix_.end());
+}
+
+TokenIds Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
+  if (add_special_tokens) return encode_part(text, /*first=*/true, /*last=*/true);
+  TokenIds ids;
+  append(text, TextPlace::kStart, ids);
   return ids;
 }
 
+TokenIds Tokenizer::encode_part(std::string_view text, bool first, bool last) const {
+  TokenIds ids = first ? prefix_ : TokenIds();
+  append(text, first ? TextPlace::kStart : TextPlace::kContinued, ids);
+  if (last) ids.insert(ids.end(), suffix_.begin(), suffix_.end());
+  return ids;
+}
+
+bool Tokenizer::is_added(int32_t id) const {
+  const auto added = added_texts_.find(id);
+  return added != added_texts_.end() &&
+         added->second.find_first_not_of(" \t\r\n") != std::string::npos;
+}
+
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
-  const auto text_of = [&](int32_t id) -> std::string_view {
-    for (const AddedTokens* added : {&raw_tokens_, &normalized_tokens_}) {
-      for (const auto& [content, added_id] : added->ids()) {
-        if (added_id == id) return content;
-      }
-    }
-    return bpe_->bytes_of(id);
-  };
   std::string text;
-  for (const int32_t id : ids) text += text_of(id);
+  for (const int32_t id : ids) {
+    if (const auto added = added_texts_.find(id); added != added_texts_.end()) {
+      text += added->second;
+    } else {
+      text += pre_tokenizer_.byte_level() ? std::string(bpe_->bytes_of(id))
+                                          : text_of_piece(bpe_->bytes_of(id));
+    }
+  }
   return text;
 }
 

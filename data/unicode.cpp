@@ -38,11 +38,34 @@ constexpr std::array<int16_t, 256 + 68> kByteOfCharacter = [] {
 std::optional<size_t> first_invalid_utf8(std::string_view text) {
   utf8proc_int32_t code = 0;
   for (size_t at = 0; at < text.size();) {
-    const utf8proc_ssize_t size = decode(text.substr(at), code);
+    const utf8proc_ssize_t size = (text[at] & 0x80) == 0 ? 1 : decode(text.substr(at), code);
     if (size < 0) return at;
     at += size;
   }
   return std::nullopt;
+}
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string replaced;
+  for (size_t at = text.find(from); !from.empty() && at != std::string_view::npos;
+       at = text.find(from)) {
+    replaced.append(text.substr(0, at)).append(to);
+    text.remove_prefix(at + from.size());
+  }
+  return replaced.append(text);
+}
+
+std::string lowercase_unicode(std::string_view text) {
+  constexpr utf8proc_int32_t kDottedCapitalI = 0x130;  // the one that becomes two
+  std::string lower;
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  for (utf8proc_int32_t code = 0; !text.empty();) {
+    text.remove_prefix(std::max<utf8proc_ssize_t>(decode(text, code), 1));
+    lower.append(bytes.begin(),
+                 bytes.begin() + utf8proc_encode_char(utf8proc_tolower(code), bytes.data()));
+    if (code == kDottedCapitalI) lower += "\u0307";
+  }
+  return lower;
 }
 
 std::string normalize_unicode(std::string_view text, std::string_view form) {

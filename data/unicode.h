@@ -9,6 +9,24 @@ namespace zerotrain {
 // The offset of the first byte that is not part of valid UTF-8.
 std::optional<size_t> first_invalid_utf8(std::string_view text);
 
+// The bytes of the character that starts with this one.
+constexpr size_t character_size(char first) {
+  const auto byte = static_cast<unsigned char>(first);
+  if (byte < 0xE0) return byte < 0xC0 ? 1 : 2;
+  return byte < 0xF0 ? 3 : 4;
+}
+
+// Where the character that byte `at` belongs to starts.
+constexpr size_t character_start(std::string_view text, size_t at) {
+  while (at > 0 && at < text.size() && (text[at] & 0xC0) == 0x80) --at;
+  return at;
+}
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+// Character by character, as `tokenizers` does it.
+std::string lowercase_unicode(std::string_view text);
+
 // `form` is NFC, NFD, NFKC or NFKD.
 std::string normalize_unicode(std::string_view text, std::string_view form);
 

@@ -1,6 +1,6 @@
 zerotrain_layer(kernels
-  SOURCES activation.cpp array.cpp attention.cpp autograd.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp
-          nf4.cpp norm.cpp ragged_attention.cpp rotary.cpp self_check.cpp twins.cpp
+  SOURCES activation.cpp array.cpp attention.cpp autograd.cpp blockwise_attention.cpp embedding.cpp
+          head_loss.cpp kernels.cpp linear.cpp nf4.cpp norm.cpp ragged_attention.cpp rotary.cpp self_check.cpp twins.cpp
   USES core)
 zerotrain_hot_sources(nf4.cpp)
 
@@ -10,6 +10,9 @@ function(zerotrain_cpu_kernels isa)
   target_link_libraries(zerotrain_kernels_${isa} PRIVATE zerotrain_options OpenMP::OpenMP_CXX)
   target_compile_definitions(zerotrain_kernels_${isa} PRIVATE ZEROTRAIN_ISA=${isa})
   target_compile_options(zerotrain_kernels_${isa} PRIVATE -O3 -fno-math-errno -fno-strict-aliasing -ffp-contract=fast ${ARGN})
+  if(ZEROTRAIN_SANITIZE)  # instrumenting their unrolled loops takes many minutes, and kernels_test guards them
+    target_compile_options(zerotrain_kernels_${isa} PRIVATE -fno-sanitize=all)
+  endif()
   target_sources(zerotrain_kernels PRIVATE $<TARGET_OBJECTS:zerotrain_kernels_${isa}>)
 endfunction()
 

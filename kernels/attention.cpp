@@ -6,13 +6,17 @@
 #include "core/device.h"
 #include "kernels/array.h"
 #include "kernels/autograd.h"
+#include "kernels/blockwise_attention.h"
 #include "kernels/ragged_attention.h"
 
 namespace zerotrain {
 namespace {
 
-// `count` sequences of one length, which go through LibTorch's kernel together.
-at::Tensor attend(Tensors qkv, int64_t count, double scale) {
+// `count` sequences of one length, which go through LibTorch's kernel together if it can score
+// them.
+at::Tensor attend(Tensors qkv, int64_t count, const AttentionScores& scores) {
+  if (scores.cap > 0 || qkv[1].size(0) / count > scores.window)
+    return blockwise_attention(qkv, count, scores);
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t heads = qkv[0].size(1);
   for (at::Tensor& part : qkv) {
@@ -22,7 +26,7 @@ at::Tensor attend(Tensors qkv, int64_t count, double scale) {
   }
   const at::Tensor mixed =
       at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, /*dropout_p=*/0,
-                                       /*is_causal=*/qkv[0].size(2) > 1, scale);
+                                       /*is_causal=*/qkv[0].size(2) > 1, scores.scale);
   return mixed.transpose(1, 2).flatten(0, 1).flatten(1).to(dtype);
 }
 
@@ -32,7 +36,7 @@ Tensors split_heads(const at::Tensor& qkv, int64_t heads) {
 }
 
 at::Tensor libtorch_attention(const at::Tensor& qkv, int64_t heads,
-                              std::span<const int64_t> lengths, double scale) {
+                              std::span<const int64_t> lengths, const AttentionScores& scores) {
   std::vector<int64_t> counts;  // of neighbouring sequences of equal length
   std::vector<int64_t> tokens;
   for (size_t i = 0; i < lengths.size(); ++i) {
@@ -43,16 +47,16 @@ at::Tensor libtorch_attention(const at::Tensor& qkv, int64_t heads,
     ++counts.back();
     tokens.back() += lengths[i];
   }
-  if (counts.size() == 1) return attend(split_heads(qkv, heads), counts[0], scale);
+  if (counts.size() == 1) return attend(split_heads(qkv, heads), counts[0], scores);
 
   Tensors outputs = qkv.split_with_sizes(tokens);
   for (size_t i = 0; i < counts.size(); ++i)
-    outputs[i] = attend(split_heads(outputs[i], heads), counts[i], scale);
+    outputs[i] = attend(split_heads(outputs[i], heads), counts[i], scores);
   return at::cat(outputs);
 }
 
 at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                           std::span<const int64_t> lengths, double scale) {
+                           std::span<const int64_t> lengths, const AttentionScores& scores) {
   std::vector<int64_t> starts = {0};
   for (const int64_t length : lengths) starts.push_back(starts.back() + length);
   ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
@@ -65,7 +69,7 @@ at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_
                               .heads = heads,
                               .kv_heads = (qkv.size(1) - heads) / 2,
                               .head_size = qkv.size(2),
-                              .scale = static_cast<float>(scale),
+                              .scores = scores,
                               .qkv = array_of(qkv),
                               .out = array_of(kept_out),
                               .log_sums = log_sums.data_ptr<float>()};
@@ -83,22 +87,23 @@ at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_
 }  // namespace
 
 at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, double scale) {
+                            std::span<const int64_t> lengths, const AttentionScores& scores) {
   if (lengths.empty()) return split_heads(qkv, heads)[0].flatten(1);
   if (kernels.attention_forward != nullptr)
-    return fused_attention(kernels, qkv, heads, lengths, scale);
+    return fused_attention(kernels, qkv, heads, lengths, scores);
   const RaggedAttention ragged = kernels.ragged_attention[static_cast<size_t>(dtype_of(qkv))];
-  if (takes_head_size(ragged, qkv.size(2)))
-    return ragged_attention(ragged, split_heads(qkv, heads), lengths, scale);
-  return libtorch_attention(qkv, heads, lengths, scale);
+  if (can_compute(ragged, qkv.size(2), std::ranges::max(lengths), scores))
+    return ragged_attention(ragged, split_heads(qkv, heads), lengths, scores);
+  return libtorch_attention(qkv, heads, lengths, scores);
 }
 
-at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache, double scale) {
+at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache,
+                            const AttentionScores& scores) {
   ZEROTRAIN_ASSERT(cache.empty() || qkv.size(0) == 1);
   Tensors parts = split_heads(qkv, heads);
   for (size_t i = 1; i < cache.size(); ++i) parts[i] = at::cat({cache[i], parts[i]});
   cache = parts;
-  return attend(parts, 1, scale);
+  return attend(parts, 1, scores);
 }
 
 }  // namespace zerotrain

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "core/aten.h"
+#include "kernels/kinds.h"
 
 namespace zerotrain {
 
@@ -12,10 +13,11 @@ struct Kernels;
 // [tokens, heads + 2 * kv_heads, head_size], and consecutive query heads share a key-value head.
 // Returns [tokens, heads * head_size].
 at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, double scale);
+                            std::span<const int64_t> lengths, const AttentionScores& scores);
 
 // The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
 // `cache` starts empty and keeps the keys and values. Not differentiable.
-at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache, double scale);
+at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache,
+                            const AttentionScores& scores);
 
 }  // namespace zerotrain

@@ -61,6 +61,19 @@ Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward) 
   return Operation::apply(at::TensorList(defined_inputs), &forward, &saved);
 }
 
+at::Tensor recomputed(const Tensors& inputs,
+                      const std::function<at::Tensor(const Tensors&)>& function) {
+  const auto backward = [=](const Tensors& gradients) {
+    const c10::AutoGradMode with_gradients(true);
+    Tensors leaves;
+    for (const at::Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
+    run_backward({function(leaves)}, gradients);
+    for (at::Tensor& leaf : leaves) leaf = leaf.grad();
+    return leaves;
+  };
+  return record(inputs, [&]() -> Recorded { return {{function(inputs)}, backward}; })[0];
+}
+
 bool wants_gradient(const at::Tensor& tensor) {
   return c10::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad();
 }

@@ -23,6 +23,10 @@ struct Recorded {
 // undefined.
 Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward);
 
+// `function(inputs)`, of which only the inputs are kept: backward calls it again.
+at::Tensor recomputed(const Tensors& inputs,
+                      const std::function<at::Tensor(const Tensors&)>& function);
+
 // Whether a backward pass will ask for this tensor's gradient.
 bool wants_gradient(const at::Tensor& tensor);
 

@@ -19,14 +19,19 @@ using GatherParts = std::function<at::Tensor(const at::Tensor&)>;
 
 ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts = nullptr);
 
+// `loss` of cap * tanh(logits / cap).
+ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap);
+
 // Enough rows for an efficient GEMM, and otherwise about 16M logits.
 int64_t head_chunk_rows(int64_t vocabulary);
 
-// The summed loss of `hidden` [tokens, width] times `weight` [vocabulary, width].
+// The summed loss of `hidden` [tokens, width] times `weight` [vocabulary, width], plus `bias`
+// if that is defined.
 //
 // Each chunk's gradients are computed while its logits are at hand, so backward must be seeded with
-// exactly `gradient_scale`, and the weight's sink must be open during this call.
-at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& targets,
-                     const ChunkLoss& loss, double gradient_scale, int64_t chunk_rows);
+// exactly `gradient_scale`, and the sinks must be open during this call.
+at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& bias,
+                     const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
+                     int64_t chunk_rows);
 
 }  // namespace zerotrain

@@ -9,6 +9,15 @@ enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu };
 
 enum class NormKind : uint8_t { kRms, kLayer };
 
+enum class OptimizerKind : uint8_t { kAdam, kLion, kSgd };
+
+// How a query's product with a key becomes its score.
+struct AttentionScores {
+  float scale = 1;
+  float cap = 0;               // above 0, a score s becomes cap * tanh(s / cap)
+  int64_t window = INT64_MAX;  // a token sees this many keys, its own included
+};
+
 enum class WeightLayout : uint8_t {
   kOutIn,  // torch.nn.Linear
   kInOut,  // GPT-2's Conv1D

@@ -103,21 +103,20 @@ at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
     inputs.push_back(term.up);
     sinks.push_back(gradient_sink(term.up));
   }
-  const int64_t rank = reduced.size(1) / std::ssize(terms);
   const auto backward = [=](const Tensors& gradients) -> Tensors {
     const at::Tensor d_reduced = reduced.new_zeros(reduced.sizes());
-    for (int64_t i = 0; i < std::ssize(terms); ++i) {
-      const at::Tensor dy = columns_of(gradients[0], terms[i].columns);
-      add_product(d_reduced.narrow(1, i * rank, rank), dy, terms[i].up);
-      if (sinks[i].defined()) add_product(sinks[i], dy.t(), reduced.narrow(1, i * rank, rank));
+    for (size_t i = 0; i < terms.size(); ++i) {
+      const auto& [columns, reduced_columns, up] = terms[i];
+      const at::Tensor dy = columns_of(gradients[0], columns);
+      add_product(columns_of(d_reduced, reduced_columns), dy, up);
+      if (sinks[i].defined()) add_product(sinks[i], dy.t(), columns_of(reduced, reduced_columns));
     }
     return {gradients[0], d_reduced};
   };
   return record(inputs, [&]() -> Recorded {
     const at::Tensor sum = y.detach();
-    for (int64_t i = 0; i < std::ssize(terms); ++i)
-      add_product(columns_of(sum, terms[i].columns), reduced.narrow(1, i * rank, rank),
-                  terms[i].up.t());
+    for (const auto& [columns, reduced_columns, up] : terms)
+      add_product(columns_of(sum, columns), columns_of(reduced, reduced_columns), up.t());
     return {{sum}, backward};
   })[0];
 }

@@ -28,10 +28,11 @@ at::Tensor project(const Features& x, const at::Tensor& weight, const at::Tensor
 // Some columns of a result, and the matrix [columns, rank] that adds to them.
 struct LowRankTerm {
   Range columns;
+  Range reduced_columns;  // `rank` of them
   at::Tensor up;
 };
 
-// Adds to each term's columns of `y` its own `rank` columns of `reduced`, in turn, times its
+// Adds to each term's columns of `y` its columns of `reduced` times its
 // matrix. It overwrites `y`, so nothing else may use that.
 at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
                         const std::vector<LowRankTerm>& terms);

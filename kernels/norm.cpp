@@ -36,14 +36,16 @@ at::Tensor backward(const Kernels& kernels, const Normalization& norm, const at:
 }  // namespace
 
 Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const at::Tensor& addend,
-                             const at::Tensor& weight, const at::Tensor& bias, NormKind kind,
-                             double epsilon) {
+                             const at::Tensor& weight, const at::Tensor& bias,
+                             const NormSettings& settings) {
   if (x.numel() == 0) return {x, x};
   const Tensors sinks = {gradient_sink(weight), gradient_sink(bias)};
   const Tensors outputs = record({x, addend, weight, bias}, [&]() -> Recorded {
+    const at::Tensor scale =
+        settings.weight_offset == 0 ? weight : weight.to(at::kFloat).add(settings.weight_offset);
     const auto norm = [=, rows = x.size(0)] {
-      return Normalization{rows, weight.numel(), kind == NormKind::kLayer,
-                           static_cast<float>(epsilon), array_of(weight)};
+      return Normalization{rows, scale.numel(), settings.kind == NormKind::kLayer,
+                           static_cast<float>(settings.epsilon), array_of(scale)};
     };
     const at::Tensor input = x.contiguous();
     const at::Tensor term = contiguous_if_defined(addend);

@@ -13,9 +13,15 @@ struct Normalized {
   at::Tensor sum;
 };
 
+struct NormSettings {
+  NormKind kind = NormKind::kRms;
+  double epsilon = 0;
+  double weight_offset = 0;  // added to the weight, in fp32
+};
+
 // Normalises each row of x + addend [rows, width]. `addend` and `bias` may be undefined.
 Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const at::Tensor& addend,
-                             const at::Tensor& weight, const at::Tensor& bias, NormKind kind,
-                             double epsilon);
+                             const at::Tensor& weight, const at::Tensor& bias,
+                             const NormSettings& settings);
 
 }  // namespace zerotrain

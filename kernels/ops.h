@@ -17,22 +17,25 @@ struct Array {
   int8_t gpu = -1;  // which GPU holds it; only the twins need to know
 };
 
-// One Adam step, with every constant folded on the host:
+// One step of an optimizer, with every constant folded on the host:
 //   g = gradient_scale * gradient + coupled_decay * p
-//   m = beta1 m + (1 - beta1) g
-//   v = beta2 v + (1 - beta2) g^2
-//   p = keep * p - step_size * m / (sqrt(v) * inverse_sqrt_correction2 + epsilon)
-struct AdamFactors {
+//   m' = beta1 m + gain1 g
+//   p' = keep * p - step_size * direction
+// Adam has v' = beta2 v + gain2 g^2, and the direction
+// m' / (sqrt(v') * inverse_sqrt_correction2 + epsilon). SGD's is beta2 m + gain2 g, and Lion's is
+// the sign of that.
+struct UpdateFactors {
   float gradient_scale = 1;
   float coupled_decay = 0;
   float keep = 1;
   float beta1 = 0;
-  float one_minus_beta1 = 1;
+  float gain1 = 1;
   float beta2 = 0;
-  float one_minus_beta2 = 1;
+  float gain2 = 1;
   float step_size = 0;
   float inverse_sqrt_correction2 = 1;
   float epsilon = 0;
+  OptimizerKind kind = OptimizerKind::kAdam;
 };
 
 // State in bf16 is rounded up or down at random, so that small updates count on average. The noise
@@ -52,14 +55,14 @@ constexpr uint32_t kScrambleFirst = 0x7FEB352D;
 constexpr uint32_t kScrambleSecond = 0x846CA68B;
 
 // Unscales, clips, updates and casts in one pass over memory.
-struct AdamUpdate {
+struct OptimizerUpdate {
   int64_t count = 0;
   Array gradient;
   Array master;
-  Array first_moment;
-  Array second_moment;
-  Array weights;  // receives the new master weights, rounded; may be absent
-  AdamFactors factors;
+  Array first_moment;   // may be absent, and is then zero
+  Array second_moment;  // Adam's only
+  Array weights;        // receives the new master weights, rounded; may be absent
+  UpdateFactors factors;
   RoundingNoise noise;
 };
 
@@ -183,7 +186,7 @@ struct AttentionForward {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
-  float scale = 1;
+  AttentionScores scores;
   Array qkv;                  // [tokens, heads + 2 * kv_heads, head_size]
   Array out;                  // [tokens, heads, head_size]
   float* log_sums = nullptr;  // [tokens, heads]; for backward
@@ -200,7 +203,7 @@ enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
 
 // One implementation of every operation. A call runs on the stream whose work makes it.
 struct Kernels {
-  void (*adam_update)(const AdamUpdate&) = nullptr;
+  void (*optimizer_update)(const OptimizerUpdate&) = nullptr;
   void (*sum_squares)(const SumSquares&) = nullptr;
   void (*log_sum_exp)(const LogSumExp&) = nullptr;
   void (*softmax_gradient)(const SoftmaxGradient&) = nullptr;

@@ -28,7 +28,10 @@ at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype) {
   const at::Tensor qkv = at::randn({104, 4 + 2 + 2, 64}, at::detail::createCPUGenerator(1))
                              .to(device, scalar_type(dtype))
                              .requires_grad_();
-  const at::Tensor out = causal_attention(kernels, qkv, 4, kLengths, 0.1);
+  const at::Tensor out =
+      at::cat({causal_attention(kernels, qkv, 4, kLengths, {0.1F}),
+               causal_attention(kernels, qkv, 4, kLengths, {.scale = 0.1F, .window = 5})},
+              1);
   run_backward({out}, {out.detach()});
   return at::cat({out.detach(), qkv.grad().flatten(1)}, 1).to(at::kCPU, at::kFloat);
 }
@@ -47,14 +50,17 @@ RaggedAttention working_ragged_attention(at::Device device, DType dtype) {
   return RaggedAttention::kNone;
 }
 
-bool takes_head_size(RaggedAttention kernel, int64_t head_size) {
-  if (kernel == RaggedAttention::kNone || head_size % 8 != 0) return false;
+bool can_compute(RaggedAttention kernel, int64_t head_size, int64_t longest,
+                 const AttentionScores& scores) {
+  if (kernel == RaggedAttention::kNone || head_size % 8 != 0 || scores.cap > 0) return false;
+  // The memory-efficient kernel's backward is not told of a window.
+  if (kernel == RaggedAttention::kMemoryEfficient) return longest <= scores.window;
   // Some cards have no flash backward for the sizes between these.
-  return kernel != RaggedAttention::kFlash || head_size <= 192 || head_size == 256;
+  return head_size <= 192 || head_size == 256;
 }
 
 at::Tensor ragged_attention(RaggedAttention kernel, Tensors qkv, std::span<const int64_t> lengths,
-                            double scale) {
+                            const AttentionScores& scores) {
   std::vector<int32_t> offsets = {0};
   for (const int64_t length : lengths)
     offsets.push_back(offsets.back() + static_cast<int32_t>(length));
@@ -62,9 +68,13 @@ at::Tensor ragged_attention(RaggedAttention kernel, Tensors qkv, std::span<const
                                 .to(qkv[0].device(), at::kInt, /*non_blocking=*/true);
   const int64_t longest = std::ranges::max(lengths);
   if (kernel == RaggedAttention::kFlash) {
-    return std::get<0>(at::_flash_attention_forward(qkv[0], qkv[1], qkv[2], starts, starts, longest,
-                                                    longest, /*dropout_p=*/0, /*is_causal=*/true,
-                                                    /*return_debug_mask=*/false, scale))
+    const auto keys_before =
+        longest > scores.window ? std::optional(scores.window - 1) : std::nullopt;
+    return std::get<0>(
+               at::_flash_attention_forward(qkv[0], qkv[1], qkv[2], starts, starts, longest,
+                                            longest, /*dropout_p=*/0, /*is_causal=*/true,
+                                            /*return_debug_mask=*/false, scores.scale, keys_before,
+                                            keys_before ? std::optional<int64_t>(0) : std::nullopt))
         .flatten(1);
   }
   const int64_t heads = qkv[0].size(1);
@@ -74,7 +84,7 @@ at::Tensor ragged_attention(RaggedAttention kernel, Tensors qkv, std::span<const
   }
   return std::get<0>(at::_efficient_attention_forward(
                          qkv[0], qkv[1], qkv[2], /*bias=*/{}, starts, starts, longest, longest,
-                         /*dropout_p=*/0, kCausalFromTopLeft, wants_gradient(qkv[0]), scale))
+                         /*dropout_p=*/0, kCausalFromTopLeft, wants_gradient(qkv[0]), scores.scale))
       .squeeze(0)
       .flatten(1);
 }

@@ -12,10 +12,11 @@ namespace zerotrain {
 // sequence at a time. Flash attention needs 16 bits and Ampere.
 RaggedAttention working_ragged_attention(at::Device device, DType dtype);
 
-bool takes_head_size(RaggedAttention kernel, int64_t head_size);
+bool can_compute(RaggedAttention kernel, int64_t head_size, int64_t longest,
+                 const AttentionScores& scores);
 
 // Causal. `qkv` are three tensors [tokens, heads, head_size]. Returns [tokens, heads * head_size].
 at::Tensor ragged_attention(RaggedAttention kernel, Tensors qkv, std::span<const int64_t> lengths,
-                            double scale);
+                            const AttentionScores& scores);
 
 }  // namespace zerotrain

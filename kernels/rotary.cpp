@@ -8,11 +8,12 @@
 
 namespace zerotrain {
 
-at::Tensor rotary_table(const std::vector<float>& frequencies, const at::Tensor& positions) {
+at::Tensor rotary_table(const std::vector<float>& frequencies, double amplitude,
+                        const at::Tensor& positions) {
   const at::Tensor rates = at::tensor(at::ArrayRef<float>(frequencies))
                                .to(positions.device(), at::kFloat, /*non_blocking=*/true);
   const at::Tensor angles = positions.to(at::kFloat).outer(rates);
-  return at::stack({angles.cos(), angles.sin()});
+  return at::stack({angles.cos(), angles.sin()}).mul_(amplitude);
 }
 
 at::Tensor rotate_in_place(const Kernels& kernels, const at::Tensor& x, int64_t heads,

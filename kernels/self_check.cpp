@@ -48,35 +48,42 @@ class Operands {
   Tensors all_;
 };
 
-Tensors run_adam_update(const Kernels& kernels, const Trial& trial) {
+Tensors run_optimizer_update(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const int64_t count = trial.rows * trial.columns;
-  kernels.adam_update(
-      {.count = count,
-       .gradient = array_of(operands.matrix()),
-       .master = array_of(operands.random(count, DType::kFp32)),
-       .first_moment = array_of(operands.random(count, DType::kFp32)),
-       .second_moment = array_of(operands.random(count, DType::kFp32).abs_()),
-       .weights = trial.dtype == DType::kFp32 ? Array{} : array_of(operands.matrix()),
-       // Large and all different, so that a factor in the wrong place shows.
-       .factors = {0.5F, 0.05F, 0.95F, 0.8F, 0.2F, 0.7F, 0.3F, 0.25F, 1.5F, 0.1F}});
+  const auto state = [&] { return operands.random(count, DType::kFp32); };
+  for (const auto& [kind, moments] : {std::pair(OptimizerKind::kAdam, 2),
+                                      {OptimizerKind::kLion, 1},
+                                      {OptimizerKind::kSgd, 1},
+                                      {OptimizerKind::kSgd, 0}}) {
+    kernels.optimizer_update(
+        {.count = count,
+         .gradient = array_of(operands.matrix()),
+         .master = array_of(state()),
+         .first_moment = moments > 0 ? array_of(state()) : Array{},
+         .second_moment = moments > 1 ? array_of(state().abs_()) : Array{},
+         .weights = trial.dtype == DType::kFp32 ? Array{} : array_of(operands.matrix()),
+         // Large and all different, so that a factor in the wrong place shows.
+         .factors = {0.5F, 0.05F, 0.95F, 0.8F, 0.2F, 0.7F, 0.3F, 0.25F, 1.5F, 0.1F, kind}});
+  }
   return operands.all();
 }
 
 // The factors make every sum exact, so the noise alone decides the rounding. The results come back
 // as fp32, to be held to its tolerance.
-Tensors run_noisy_adam_update(const Kernels& kernels, const Trial& trial) {
+Tensors run_noisy_optimizer_update(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const int64_t count = trial.rows * trial.columns;
   const auto ones = [&] { return array_of(operands.random(count, DType::kBf16).fill_(1)); };
-  kernels.adam_update({count,
-                       array_of(operands.matrix().fill_(1)),
-                       ones(),
-                       ones(),
-                       ones(),
-                       {},
-                       {.keep = 1 + 0x1p-8F, .beta1 = 0x1p-8F, .beta2 = 0x1p-8F},
-                       {.key = 0x9E3779B9, .first = 5, .offset = 7, .run = 37, .stride = 100}});
+  kernels.optimizer_update(
+      {count,
+       array_of(operands.matrix().fill_(1)),
+       ones(),
+       ones(),
+       ones(),
+       {},
+       {.keep = 1 + 0x1p-8F, .beta1 = 0x1p-8F, .beta2 = 0x1p-8F},
+       {.key = 0x9E3779B9, .first = 5, .offset = 7, .run = 37, .stride = 100}});
   Tensors results = operands.all();
   for (at::Tensor& result : results) result = result.to(at::kFloat);
   return results;
@@ -222,8 +229,8 @@ void use_twin(Kernels& kernels) {
 }
 
 constexpr auto kChecks = std::to_array<KernelCheck>({
-    {"adam_update", run_adam_update, use_twin<&Kernels::adam_update>},
-    {"adam_update in bf16", run_noisy_adam_update, use_twin<&Kernels::adam_update>},
+    {"optimizer_update", run_optimizer_update, use_twin<&Kernels::optimizer_update>},
+    {"optimizer_update in bf16", run_noisy_optimizer_update, use_twin<&Kernels::optimizer_update>},
     {"sum_squares", run_sum_squares, use_twin<&Kernels::sum_squares>},
     {"log_sum_exp", run_log_sum_exp, use_twin<&Kernels::log_sum_exp>},
     {"softmax_gradient", run_softmax_gradient, use_twin<&Kernels::softmax_gradient>},

@@ -36,7 +36,7 @@ at::Tensor scramble(at::Tensor bits) {
   return bits ^ bits.bitwise_right_shift(16);
 }
 
-at::Tensor noise_for(const AdamUpdate& op) {
+at::Tensor noise_for(const OptimizerUpdate& op) {
   const RoundingNoise& box = op.noise;
   const at::Tensor index =
       at::arange(op.count, view_of(op.master, 0).options().dtype(at::kLong)) + box.first;
@@ -51,17 +51,24 @@ void store_state(Array target, const at::Tensor& values, const std::function<at:
   view_of(target, values.sizes()).copy_(values);
 }
 
-void adam_update(const AdamUpdate& op) {
-  const AdamFactors& f = op.factors;
+void optimizer_update(const OptimizerUpdate& op) {
+  const UpdateFactors& f = op.factors;
   const at::Tensor old = as_fp32(op.master, op.count);
   const at::Tensor g = f.gradient_scale * as_fp32(op.gradient, op.count) + f.coupled_decay * old;
-  const at::Tensor m = f.beta1 * as_fp32(op.first_moment, op.count) + f.one_minus_beta1 * g;
-  const at::Tensor v = f.beta2 * as_fp32(op.second_moment, op.count) + f.one_minus_beta2 * g * g;
-  const at::Tensor updated =
-      f.keep * old - f.step_size * m / (v.sqrt() * f.inverse_sqrt_correction2 + f.epsilon);
+  const at::Tensor old_m =
+      is_present(op.first_moment) ? as_fp32(op.first_moment, op.count) : g.new_zeros({});
+  const at::Tensor m = f.beta1 * old_m + f.gain1 * g;
+  at::Tensor direction = f.beta2 * old_m + f.gain2 * g;
+  if (f.kind == OptimizerKind::kLion) direction = direction.sign();
+  if (f.kind == OptimizerKind::kAdam) {
+    const at::Tensor v = f.beta2 * as_fp32(op.second_moment, op.count) + f.gain2 * g * g;
+    direction = m / (v.sqrt() * f.inverse_sqrt_correction2 + f.epsilon);
+    store_state(op.second_moment, v, [&] { return scramble(noise_for(op)); });
+  }
+  const at::Tensor updated = f.keep * old - f.step_size * direction;
   store_state(op.master, updated, [&] { return noise_for(op); });
-  store_state(op.first_moment, m, [&] { return noise_for(op).bitwise_right_shift(16); });
-  store_state(op.second_moment, v, [&] { return scramble(noise_for(op)); });
+  if (is_present(op.first_moment))
+    store_state(op.first_moment, m, [&] { return noise_for(op).bitwise_right_shift(16); });
   if (is_present(op.weights)) view_of(op.weights, op.count).copy_(updated);
 }
 
@@ -193,7 +200,7 @@ void expand_nf4(const ExpandNf4& op) {
 }  // namespace
 
 Kernels twin_kernels() {
-  return {.adam_update = adam_update,
+  return {.optimizer_update = optimizer_update,
           .sum_squares = sum_squares,
           .log_sum_exp = log_sum_exp,
           .softmax_gradient = softmax_gradient,

@@ -1,6 +1,7 @@
 #include "models/architecture.h"
 
 #include <array>
+#include <cmath>
 
 #include "models/families/families.h"
 
@@ -12,8 +13,18 @@ struct Family {
   Architecture (*read)(const ModelConfig&);
 };
 
-constexpr auto kFamilies =
-    std::to_array<Family>({{"gpt2", gpt2}, {"llama", llama}, {"qwen2", qwen2}});
+constexpr auto kFamilies = std::to_array<Family>({
+    {"gemma2", gemma2},
+    {"gemma3_text", gemma3},
+    {"gpt2", gpt2},
+    {"gpt_neox", gpt_neox},
+    {"gptj", gptj},
+    {"llama", llama},
+    {"mistral", mistral},
+    {"phi3", phi3},
+    {"qwen2", qwen2},
+    {"qwen3", qwen3},
+});
 
 const Family& family_of(const ModelConfig& config) {
   std::vector<std::string> known;
@@ -35,10 +46,29 @@ int64_t head_size_from(const ModelConfig& config, const std::string& heads_key,
   return model.width / model.heads;
 }
 
+void read_sliding_layers(const ModelConfig& config, Architecture& model,
+                         const std::function<bool(int64_t layer)>& slides_by_default) {
+  const Json& types = config.value("layer_types");
+  if (!types.is_null() && (!types.is_array() || std::ssize(types) != model.layers))
+    config.reject("layer_types", formatted("it must list the {} layers' types", model.layers));
+  for (int64_t layer = 0; layer < model.layers; ++layer) {
+    if (!types.is_null() && types[layer] != "sliding_attention" && types[layer] != "full_attention")
+      config.reject("layer_types", "zerotrain implements full_attention and sliding_attention");
+    model.sliding_layers.push_back(types.is_null() ? slides_by_default(layer)
+                                                   : types[layer] == "sliding_attention");
+  }
+  if (std::ranges::count(model.sliding_layers, true) > 0)
+    model.attention.window = config.size("sliding_window");
+}
+
+float inverse_root(double value) { return static_cast<float>(1 / std::sqrt(value)); }
+
 Architecture read_architecture(const Path& config_file) {
   const ModelConfig config(read_json_object(config_file), config_file.string() + ": ");
   const Family& family = family_of(config);
   config.require("quantization_config", nullptr);
+  config.require("per_layer_config", nullptr);
+  config.require("use_bidirectional_attention", false);
   Architecture model = family.read(config);
   model.model_type = family.model_type;
   model.stop_ids = config.token_ids("eos_token_id");

@@ -19,12 +19,21 @@ struct ModuleNames {
   std::string layers;
   std::string attention_norm;
   std::vector<std::string> query_key_value;  // three, or one that holds them side by side
+  std::string query_norm;                    // optional, and of each head
+  std::string key_norm;
   std::string attention_output;
-  std::string mlp_norm;
+  std::string attention_output_norm;   // optional
+  std::string mlp_norm;                // empty if the MLP takes the attention's input
   std::vector<std::string> mlp_input;  // gate and up, or just up
   std::string mlp_output;
+  std::string mlp_output_norm;  // optional
   std::string final_norm;
   std::string head = "lm_head";
+};
+
+struct Rotary {
+  std::vector<float> frequencies;  // one for each pair of a head's rotated features
+  double amplitude = 1;
 };
 
 struct Architecture {
@@ -39,19 +48,29 @@ struct Architecture {
   int64_t head_size = 0;
   int64_t mlp_width = 0;
   int64_t max_positions = 0;
+  bool extrapolates = false;  // it can take more positions than that
 
   NormKind norm = NormKind::kRms;
   double norm_epsilon = 0;
+  double norm_weight_offset = 0;   // a norm multiplies by this plus its weight
+  bool parallel_residual = false;  // the MLP does not see the same layer's attention
   Activation activation = Activation::kSilu;
   bool gated_mlp = false;
   WeightLayout weight_layout = WeightLayout::kOutIn;
   bool query_key_value_bias = false;
   bool attention_output_bias = false;
   bool mlp_bias = false;
+  bool head_bias = false;
   bool tied_head = false;
+  bool query_key_value_by_head = false;  // one module gives q, k and v of a head, then of the next
+  double embedding_scale = 1;
+  double logit_cap = 0;  // above 0, a logit x becomes cap * tanh(x / cap)
 
-  std::vector<float> rotary_frequencies;  // one for each pair of a head's rotated features
-  double attention_scale = 1;
+  // None with learned positions. If there are two, the sliding layers have the second.
+  std::vector<Rotary> rotary;
+  bool rotates_neighbours = false;        // otherwise feature i turns with feature i + pairs
+  AttentionScores attention;              // whose window is for the sliding layers only
+  std::vector<bool> sliding_layers;       // empty if there are none
   bool attention_scale_by_depth = false;  // divided by the layer's number, from 1
   int64_t padding_id = -1;                // an embedding row that lookups do not train
 
@@ -60,6 +79,8 @@ struct Architecture {
 
   std::vector<std::string> dropout_settings;  // such as "attn_pdrop 0.1"; none is applied
   std::vector<int32_t> stop_ids;
+
+  bool slides(int64_t layer) const { return !sliding_layers.empty() && sliding_layers[layer]; }
 };
 
 // Reads a Hugging Face config.json. An unknown family, or a setting that we would not honour, is an

@@ -1,5 +1,5 @@
 // The blocks of a decoder-only language model. Between them pass the hidden states
-// [tokens, width] and, with rotary positions, the rotary table.
+// [tokens, width] and, with rotary positions, the table of each kind.
 #pragma once
 
 #include "models/layers.h"

@@ -3,6 +3,9 @@
 namespace zerotrain {
 
 ParameterList::Handle ParameterList::add(Parameter parameter) {
+  // Parts of one tensor that are treated differently must not pass for one shared parameter.
+  while (std::ranges::count(parameters_, parameter.name, &Parameter::name) > 0)
+    parameter.name += "+";
   Handle handle;
   handle.index_ = parameters_.size();
   parameters_.push_back(std::move(parameter));
@@ -10,24 +13,29 @@ ParameterList::Handle ParameterList::add(Parameter parameter) {
 }
 
 Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module)
-    : kind_(blueprint.architecture.norm), epsilon_(blueprint.architecture.norm_epsilon) {
+    : Norm(blueprint, parameters, module, blueprint.architecture.width,
+           blueprint.plan.replicated()) {}
+
+Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module,
+           int64_t width, const Replication& replication)
+    : settings_{blueprint.architecture.norm, blueprint.architecture.norm_epsilon,
+                blueprint.architecture.norm_weight_offset} {
   blueprint.plan.splits({{{module + ".weight"}, Split::kNone}});
   const auto add = [&](const char* suffix, double initial_value) {
-    Parameter parameter =
-        Parameter::whole(module + suffix, {blueprint.architecture.width}, {.mean = initial_value});
-    parameter.replication = blueprint.plan.replicated();
+    Parameter parameter = Parameter::whole(module + suffix, {width}, {.mean = initial_value});
+    parameter.replication = replication;
     parameter.trainable = blueprint.tuning.trains(parameter.name);
     parameter.bias_or_norm = true;
     return parameters.add(std::move(parameter));
   };
-  weight_ = add(".weight", 1);
-  if (kind_ == NormKind::kLayer) bias_ = add(".bias", 0);
+  weight_ = add(".weight", 1 - settings_.weight_offset);
+  if (settings_.kind == NormKind::kLayer) bias_ = add(".bias", 0);
 }
 
 Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const at::Tensor& addend,
                             const BlockContext& context) const {
   return add_and_normalize(context.kernels, x, addend, weight_.in(weights), bias_.in(weights),
-                           kind_, epsilon_);
+                           settings_);
 }
 
 Features Norm::features_of(const Normalized& normalized, const Tensors& weights,

@@ -41,6 +41,9 @@ class ParameterList {
 class Norm {
  public:
   Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module);
+  // Of other rows than the hidden states'.
+  Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module,
+       int64_t width, const Replication& replication);
 
   // Of x + addend; `addend` may be undefined.
   Normalized operator()(const Tensors& weights, const at::Tensor& x, const at::Tensor& addend,
@@ -50,8 +53,7 @@ class Norm {
                        const BlockContext& context) const;
 
  private:
-  NormKind kind_;
-  double epsilon_;
+  NormSettings settings_;
   ParameterList::Handle weight_;
   ParameterList::Handle bias_;
 };

@@ -124,10 +124,16 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
     if (lora == nullptr) continue;
     Parameter up = output_rows(part, kLoraUp, {lora->rank});
     up.replication = row_split_ ? on_every_rank : first.replication;
-    adapters_.push_back({columns, parameters.add(std::move(up))});
-    downs.push_back(input_columns(spec, formatted("{}{}", first.module, kLoraDown), lora->rank));
+    // The parts of a fused module share its one matrix down.
+    if (const std::string down = formatted("{}{}", first.module, kLoraDown);
+        downs.empty() || downs.back().tensor != down) {
+      downs.push_back(input_columns(spec, down, lora->rank));
+      adapter_features_ += lora->rank;
+    }
+    adapters_.push_back({columns,
+                         {adapter_features_ - lora->rank, adapter_features_},
+                         parameters.add(std::move(up))});
     adapter_scale_ = lora->scale();
-    adapter_features_ += lora->rank;
   }
   if (adapters_.empty()) return;
   Parameter down = from_pieces(std::move(downs), {adapter_features_, spec.inputs.size()});
@@ -143,7 +149,7 @@ at::Tensor Linear::adapted(const at::Tensor& y, const Tensors& weights, const Fe
   std::vector<LowRankTerm> terms;
   terms.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_)
-    terms.push_back({adapter.columns, adapter.up.in(weights)});
+    terms.push_back({adapter.columns, adapter.reduced_columns, adapter.up.in(weights)});
   return add_low_rank(y, project(x, down_.in(weights)) * adapter_scale_, terms);
 }
 

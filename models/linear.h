@@ -45,6 +45,7 @@ class Linear {
   };
   struct Adapter {
     Range columns;
+    Range reduced_columns;
     ParameterList::Handle up;
   };
 

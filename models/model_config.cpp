@@ -21,6 +21,11 @@ ModelConfig ModelConfig::section(const std::string& key) const {
   return {has(key) ? value(key) : Json::object(), location_ + key + "."};
 }
 
+ModelConfig ModelConfig::with_defaults(Json defaults) const {
+  defaults.update(object_);
+  return {std::move(defaults), location_};
+}
+
 void ModelConfig::reject(const std::string& key, std::string_view reason) const {
   throw InputError("{}{} is {}; {}", location_, key, has(key) ? excerpt(value(key)) : "missing",
                    reason);
@@ -38,6 +43,12 @@ double ModelConfig::number(const std::string& key, std::optional<double> fallbac
   if (!has(key) && fallback) return *fallback;
   if (!value(key).is_number() || value(key) < 0) reject(key, "it must be a number, 0 or more");
   return value(key);
+}
+
+double ModelConfig::positive(const std::string& key, std::optional<double> fallback) const {
+  const double given = number(key, fallback);
+  if (given <= 0) reject(key, "it must be above 0");
+  return given;
 }
 
 bool ModelConfig::flag(const std::string& key, bool fallback) const {

@@ -15,9 +15,12 @@ class ModelConfig {
   bool has(const std::string& key) const { return !value(key).is_null(); }
   const Json& value(const std::string& key) const;
   ModelConfig section(const std::string& key) const;
+  // With these values for the keys that it lacks. A null stays, since it may mean "none".
+  ModelConfig with_defaults(Json defaults) const;
 
   int64_t size(const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
   double number(const std::string& key, std::optional<double> fallback = std::nullopt) const;
+  double positive(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   bool flag(const std::string& key, bool fallback) const;
   std::string word(const std::string& key,
                    const std::optional<std::string>& fallback = std::nullopt) const;

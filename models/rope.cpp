@@ -7,52 +7,148 @@
 namespace zerotrain {
 namespace {
 
-double positive(const ModelConfig& config, const std::string& key,
-                std::optional<double> fallback = std::nullopt) {
-  const double value = config.number(key, fallback);
-  if (value <= 0) config.reject(key, "it must be above 0");
-  return value;
+constexpr const char* kOriginalContext = "original_max_position_embeddings";
+
+const char* type_key(const ModelConfig& scaling) {
+  return scaling.has("rope_type") ? "rope_type" : "type";
 }
 
-// Llama 3.1: slows the long wavelengths by `factor`, keeps the short ones, and blends between.
-double llama3_frequency(const ModelConfig& scaling, double frequency) {
-  const double low = scaling.number("low_freq_factor");
-  const double high = scaling.number("high_freq_factor");
-  if (high <= low) scaling.reject("high_freq_factor", "it must be above low_freq_factor");
-  const double turns_in_context =
-      scaling.number("original_max_position_embeddings") * frequency / (2 * std::numbers::pi);
-  const double kept = std::clamp((turns_in_context - low) / (high - low), 0.0, 1.0);
-  return std::lerp(frequency / positive(scaling, "factor"), frequency, kept);
+// As in transformers, the config's own counts before the section's.
+double original_context(const RopeSettings& rope, const Architecture& model) {
+  return rope.config.positive(
+      kOriginalContext,
+      rope.scaling.positive(kOriginalContext, static_cast<double>(model.max_positions)));
+}
+
+double stretch_of(const RopeSettings& rope, const Architecture& model) {
+  return rope.scaling.positive(
+      "factor", static_cast<double>(model.max_positions) / original_context(rope, model));
+}
+
+// Slows each pair by `factor`, but for the share of it that `kept` gives.
+template <class Kept>
+void slow_down(Rotary& rotary, double factor, const Kept& kept) {
+  for (size_t pair = 0; pair < rotary.frequencies.size(); ++pair) {
+    const double frequency = rotary.frequencies[pair];
+    rotary.frequencies[pair] = static_cast<float>(
+        std::lerp(frequency / factor, frequency, std::clamp<double>(kept(pair), 0, 1)));
+  }
+}
+
+// Llama 3.1 slows the long wavelengths, keeps the short ones, and blends between.
+void apply_llama3(Rotary& rotary, const RopeSettings& rope, const Architecture& model) {
+  const double low = rope.scaling.number("low_freq_factor");
+  const double high = rope.scaling.number("high_freq_factor");
+  if (high <= low) rope.scaling.reject("high_freq_factor", "it must be above low_freq_factor");
+  const double context = original_context(rope, model);
+  slow_down(rotary, rope.scaling.positive("factor"), [&](size_t pair) {
+    return (context * rotary.frequencies[pair] / (2 * std::numbers::pi) - low) / (high - low);
+  });
+}
+
+// YaRN blends by the pair's number instead, and sharpens the attention.
+void apply_yarn(Rotary& rotary, const RopeSettings& rope, const Architecture& model) {
+  const ModelConfig& scaling = rope.scaling;
+  const auto pairs = static_cast<double>(rotary.frequencies.size());
+  const auto pair_that_turns = [&](const char* key, double fallback) {
+    const double turns = scaling.number(key, 0) > 0 ? scaling.number(key) : fallback;
+    return pairs * std::log(original_context(rope, model) / (turns * 2 * std::numbers::pi)) /
+           std::log(rope.theta);
+  };
+  double low = pair_that_turns("beta_fast", 32);
+  double high = pair_that_turns("beta_slow", 1);
+  if (scaling.flag("truncate", true))
+    std::tie(low, high) = std::pair(std::floor(low), std::ceil(high));
+  low = std::max(low, 0.0);
+  high = std::min(high, 2 * pairs - 1);
+  const double ramp = high == low ? 1e-3 : high - low;
+  const double factor = stretch_of(rope, model);
+  slow_down(rotary, factor,
+            [&](size_t pair) { return 1 - (static_cast<double>(pair) - low) / ramp; });
+
+  const auto sharpening = [&](double weight) {
+    return 1 + 0.1 * weight * std::log(std::max(factor, 1.0));
+  };
+  const double own = scaling.number("mscale", 0);
+  const double of_all = scaling.number("mscale_all_dim", 0);
+  rotary.amplitude =
+      scaling.number("attention_factor",
+                     own > 0 && of_all > 0 ? sharpening(own) / sharpening(of_all) : sharpening(1));
+}
+
+// Past the original context, transformers turns a whole batch by other factors. That would make a
+// sample's loss depend on its neighbours, so the context ends there.
+void apply_longrope(Rotary& rotary, const RopeSettings& rope, Architecture& model) {
+  const Json& factors = rope.scaling.value("short_factor");
+  if (!factors.is_array() || factors.size() != rotary.frequencies.size() ||
+      !std::ranges::all_of(factors, [](const Json& one) { return one.is_number() && one > 0; })) {
+    rope.scaling.reject("short_factor",
+                        formatted("it must list {} numbers above 0", rotary.frequencies.size()));
+  }
+  for (size_t pair = 0; pair < factors.size(); ++pair)
+    rotary.frequencies[pair] /= factors[pair].get<float>();
+  const double context = original_context(rope, model);
+  rotary.amplitude = rope.scaling.number(
+      "attention_factor",
+      std::sqrt(1 + std::log(std::max(stretch_of(rope, model), 1.0)) / std::log(context)));
+  model.max_positions =
+      static_cast<int64_t>(std::min(context, static_cast<double>(model.max_positions)));
+}
+
+int64_t rotated_features(const RopeSettings& rope, int64_t head_size) {
+  if (!rope.rotated_share) {
+    rope.config.require("partial_rotary_factor", 1);
+    rope.scaling.require("partial_rotary_factor", 1);
+  }
+  const double share = rope.rotated_share.value_or(1);
+  const auto features = static_cast<int64_t>(static_cast<double>(head_size) * std::min(share, 2.0));
+  if (features % 2 != 0 || features < 2 || features > head_size) {
+    rope.config.reject(
+        share == 1 ? "head_dim" : "partial_rotary_factor",
+        formatted("rotary positions need an even number of a head's {} features, not {}", head_size,
+                  features));
+  }
+  return features;
 }
 
 }  // namespace
 
-std::vector<float> read_rotary_frequencies(const ModelConfig& config, int64_t head_size) {
-  const ModelConfig scaling =
-      config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  config.require("partial_rotary_factor", 1);
-  scaling.require("partial_rotary_factor", 1);
-  if (head_size % 2 != 0) {
-    config.reject("head_dim",
-                  formatted("rotary positions need an even head size, not {}", head_size));
-  }
-  const double theta = positive(scaling, "rope_theta", positive(config, "rope_theta", 10000));
-  const std::string type_key = scaling.has("rope_type") ? "rope_type" : "type";
-  const std::string type = scaling.word(type_key, "default");
+RopeSettings::RopeSettings(ModelConfig whole, ModelConfig scaling_section, double default_theta)
+    : config(std::move(whole)),
+      scaling(std::move(scaling_section)),
+      theta(scaling.positive("rope_theta", default_theta)),
+      type(scaling.word(type_key(scaling), "default")) {}
 
-  std::vector<float> frequencies;
-  for (int64_t i = 0; i < head_size; i += 2) {
-    double frequency = std::pow(theta, -static_cast<double>(i) / static_cast<double>(head_size));
-    if (type == "linear") {
-      frequency /= positive(scaling, "factor");
-    } else if (type == "llama3") {
-      frequency = llama3_frequency(scaling, frequency);
-    } else if (type != "default") {
-      scaling.reject(type_key, "zerotrain implements default, linear and llama3");
-    }
-    frequencies.push_back(static_cast<float>(frequency));
+RopeSettings rope_settings(const ModelConfig& config, const std::string& theta_key) {
+  return {config, config.section(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters"),
+          config.positive(theta_key, 1e4)};
+}
+
+Rotary plain_rotary(double theta, int64_t rotated_features) {
+  Rotary rotary;
+  for (int64_t i = 0; i < rotated_features; i += 2) {
+    rotary.frequencies.push_back(static_cast<float>(
+        std::pow(theta, -static_cast<double>(i) / static_cast<double>(rotated_features))));
   }
-  return frequencies;
+  return rotary;
+}
+
+void add_rotary(Architecture& model, const RopeSettings& rope) {
+  Rotary rotary = plain_rotary(rope.theta, rotated_features(rope, model.head_size));
+  if (rope.type == "linear") {
+    slow_down(rotary, rope.scaling.positive("factor"), [](size_t /*pair*/) { return 0; });
+  } else if (rope.type == "llama3") {
+    apply_llama3(rotary, rope, model);
+  } else if (rope.type == "yarn") {
+    apply_yarn(rotary, rope, model);
+  } else if (rope.type == "longrope") {
+    apply_longrope(rotary, rope, model);
+  } else if (rope.type != "default") {
+    rope.scaling.reject(type_key(rope.scaling),
+                        "zerotrain implements default, linear, llama3, yarn and longrope");
+  }
+  model.extrapolates = rope.type != "longrope";
+  model.rotary.push_back(std::move(rotary));
 }
 
 }  // namespace zerotrain

@@ -1,10 +1,27 @@
+// Rotary positions, and the ways to stretch them over a longer context.
 #pragma once
 
 #include "models/model_config.h"
 
 namespace zerotrain {
 
-// From `rope_theta` and `rope_scaling`, or from `rope_parameters` as transformers 5 writes them.
-std::vector<float> read_rotary_frequencies(const ModelConfig& config, int64_t head_size);
+struct RopeSettings {
+  // `scaling_section` may have its own `rope_theta`.
+  RopeSettings(ModelConfig whole, ModelConfig scaling_section, double default_theta);
+
+  ModelConfig config;
+  ModelConfig scaling;
+  double theta;
+  std::string type;
+  std::optional<double> rotated_share;  // of a head, in a family that can turn only part of it
+};
+
+// From `theta_key` and `rope_scaling`, or from `rope_parameters` as transformers 5 writes them.
+RopeSettings rope_settings(const ModelConfig& config, const std::string& theta_key = "rope_theta");
+
+// Also sets how many positions the model can take.
+void add_rotary(Architecture& model, const RopeSettings& rope);
+
+Rotary plain_rotary(double theta, int64_t rotated_features);
 
 }  // namespace zerotrain

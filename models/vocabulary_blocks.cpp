@@ -44,7 +44,8 @@ class EmbeddingBlock final : public Block {
   explicit EmbeddingBlock(const Blueprint& blueprint)
       : table_(blueprint, parameters_, blueprint.architecture.names.embedding),
         padding_id_(blueprint.architecture.padding_id),
-        rotary_frequencies_(blueprint.architecture.rotary_frequencies) {
+        scale_(blueprint.architecture.embedding_scale),
+        rotary_(blueprint.architecture.rotary) {
     const Architecture& model = blueprint.architecture;
     if (model.names.positions.empty()) return;
     Parameter positions =
@@ -61,10 +62,15 @@ class EmbeddingBlock final : public Block {
   Tensors forward(const Tensors& weights, const Tensors& inputs,
                   const BlockContext& context) const override {
     const at::Tensor& positions = inputs[kPositions];
-    const at::Tensor hidden = look_up(table_.weight.in(weights), inputs[kTokenIds], context);
+    at::Tensor hidden = look_up(table_.weight.in(weights), inputs[kTokenIds], context);
+    // As in transformers, the scale is rounded to the model's precision.
+    if (scale_ != 1) hidden = hidden * hidden.new_full({}, scale_);
     if (positions_)
       return {hidden + look_up_rows(context.kernels, positions_.in(weights), positions), {}};
-    return {hidden, rotary_table(rotary_frequencies_, positions)};
+    Tensors outputs = {hidden};
+    for (const auto& [frequencies, amplitude] : rotary_)
+      outputs.push_back(rotary_table(frequencies, amplitude, positions));
+    return outputs;
   }
 
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
@@ -86,14 +92,27 @@ class EmbeddingBlock final : public Block {
   VocabularyTable table_;
   ParameterList::Handle positions_;
   int64_t padding_id_;
-  std::vector<float> rotary_frequencies_;
+  double scale_;
+  std::vector<Rotary> rotary_;
 };
 
 class HeadBlock final : public Block {
  public:
   explicit HeadBlock(const Blueprint& blueprint)
       : norm_(blueprint, parameters_, blueprint.architecture.names.final_norm),
-        table_(blueprint, parameters_, blueprint.architecture.names.head) {}
+        table_(blueprint, parameters_, blueprint.architecture.names.head),
+        cap_(blueprint.architecture.logit_cap) {
+    if (!blueprint.architecture.head_bias) return;
+    const std::string name = blueprint.architecture.names.head + ".bias";
+    const Shape shape = {table_.vocabulary};
+    bias_ =
+        parameters_.add({.name = name,
+                         .shape = {table_.rows.size()},
+                         .pieces = {Slice::of_box(name, shape, Box::along(shape, 0, table_.rows))},
+                         .replication = table_.split ? Replication{} : blueprint.plan.replicated(),
+                         .trainable = blueprint.tuning.trains(name),
+                         .bias_or_norm = true});
+  }
 
   std::span<const Parameter> parameters() const override { return parameters_.all(); }
 
@@ -104,16 +123,17 @@ class HeadBlock final : public Block {
     // Tokens that predict nothing need no logits.
     at::Tensor hidden =
         norm_(weights, inputs[0].index_select(0, targets[kTargetRows]), {}, context).out;
-    const at::Tensor table = table_.weight.in(weights);
-    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, table, group)};
+    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, weights, group)};
 
     GatherParts gather_parts;
     if (table_.split) {
       hidden = enter_split_region(hidden, group);
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
     }
-    return {head_loss(hidden, table, targets[kTargetIds] - table_.rows.begin,
-                      cross_entropy(context.kernels, gather_parts), context.loss_weight,
+    const ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
+    return {head_loss(hidden, table_.weight.in(weights), bias_.in(weights),
+                      targets[kTargetIds] - table_.rows.begin,
+                      cap_ > 0 ? with_capped_logits(loss, cap_) : loss, context.loss_weight,
                       head_chunk_rows(table_.vocabulary))};
   }
 
@@ -121,13 +141,16 @@ class HeadBlock final : public Block {
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
     const int64_t chunk = std::min(batch.tokens, head_chunk_rows(table_.vocabulary));
     return {.kept = 3 * batch.tokens * table_.width * size_of(batch.dtype),
-            .scratch = chunk * (table_.rows.size() + table_.width) * size_of(batch.dtype)};
+            .scratch = chunk * ((cap_ > 0 ? 2 : 1) * table_.rows.size() + table_.width) *
+                       size_of(batch.dtype)};
   }
 
  private:
-  at::Tensor whole_logits(const at::Tensor& hidden, const at::Tensor& table,
+  at::Tensor whole_logits(const at::Tensor& hidden, const Tensors& weights,
                           Communicator& group) const {
-    at::Tensor logits = product(hidden, table.t()).to(at::kFloat);
+    at::Tensor logits =
+        product(hidden, table_.weight.in(weights).t(), bias_.in(weights)).to(at::kFloat);
+    if (cap_ > 0) logits = (logits / cap_).tanh() * cap_;
     if (!table_.split) return logits;
     return leave_split_region(
         at::constant_pad_nd(logits, {table_.rows.begin, table_.vocabulary - table_.rows.end}),
@@ -137,6 +160,8 @@ class HeadBlock final : public Block {
   ParameterList parameters_;
   Norm norm_;
   VocabularyTable table_;
+  ParameterList::Handle bias_;
+  double cap_;
 };
 
 }  // namespace

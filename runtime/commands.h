@@ -32,6 +32,10 @@ TrainingOutcome train(Config config, Job& job, Observer& observer);
 // lists the fields.
 Json plan(Config config, Log& log);
 
+// What training would see of --data, in one process: counts, lengths, and the first `shown` samples
+// in stretches that are trained or not. docs/data.md lists the fields.
+Json preview_data(Config config, int64_t shown, Log& log);
+
 // Has `loss`, `perplexity`, `samples` and `target_tokens`.
 Json evaluate(Config config, Job& job, Observer& observer);
 

@@ -33,7 +33,8 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
      "min_loss_scale"},
     {Support::kHonoured, "optimizer.params.",
-     "lr betas eps weight_decay adam_w_mode torch_adam bias_correction"},
+     "lr betas eps weight_decay adam_w_mode torch_adam bias_correction momentum dampening "
+     "nesterov"},
     {Support::kHonoured, "zero_optimization.",
      "stage reduce_bucket_size allgather_bucket_size stage3_max_live_parameters"},
     {Support::kHonoured, "zero_optimization.offload_optimizer.", "device nvme_path pin_memory"},
@@ -51,7 +52,8 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "sparse_gradients steps_per_print tensorboard timers use_data_before_expert_parallelism "
      "vocabulary_size wandb weight_quantization zero_allow_untested_optimizer "
      "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
-     "fp16.auto_cast bf16.check_grad_overflow bf16.immediate_grad_update optimizer.legacy_fusion"},
+     "fp16.auto_cast fp16.opt_level bf16.check_grad_overflow bf16.immediate_grad_update "
+     "optimizer.legacy_fusion"},
     {Support::kNoEffect, "optimizer.params.", "fused foreach set_grad_none fp32_optimizer_states"},
     {Support::kNoEffect, "zero_optimization.",
      "allgather_partitions contiguous_gradients elastic_checkpoint enable_sanity_checks "
@@ -248,6 +250,38 @@ void check_keys(const Config& config, Log& log) {
   KeyChecker checker(config, log);
   checker.check_section("", config.document());
   checker.list_hints();
+}
+
+std::string key_reference() {
+  constexpr std::array kHeadings = {
+      "Honoured",
+      "Without effect\n\nThey tune what this design does another way, or not at all. A run lists "
+      "them in one line.",
+      "Left out\n\nThey only trade precision or memory for traffic. The run goes on without them, "
+      "and says so.",
+      "Refused\n\nThey would change results. One that is switched on is an error."};
+  std::string page =
+      "# Config keys\n\n`zerotrain keys` prints this page from the table that the parser uses. A "
+      "name may stand for a "
+      "whole\nsection. [Config](config.md) has the defaults, and any other key draws a warning.\n";
+  std::map<std::string, Support> keys = known_keys();
+  for (const std::string& name : schedule_parameter_names(nullptr))
+    keys["scheduler.params." + name] = Support::kHonoured;
+  for (size_t support = 0; support < kHeadings.size(); ++support) {
+    std::map<std::string, std::vector<std::string>> by_section;
+    for (const auto& [key, given] : keys) {
+      const size_t name = key.rfind('.') + 1;
+      if (given == static_cast<Support>(support))
+        by_section[key.substr(0, name)].push_back(formatted("`{}`", key.substr(name)));
+    }
+    page += formatted("\n## {}\n\n| Section | Keys |\n|---|---|\n", kHeadings.at(support));
+    for (const auto& [section, names] : by_section)
+      page += formatted(
+          "| {} | {} |\n",
+          section.empty() ? "The top" : formatted("`{}`", section.substr(0, section.size() - 1)),
+          join(names));
+  }
+  return page;
 }
 
 Json resolved_document(const Config& config) {

@@ -140,20 +140,20 @@ StepResult Engine::step(std::span<const Batch> micro_batches, int64_t targets, b
   });
   const Report total = exchange_reports(request_stop);
 
-  AdamOptions adam = options_.adam;
-  if (options_.schedule) options_.schedule(updates_, adam);
+  OptimizerOptions optimizer = options_.optimizer;
+  if (options_.schedule) options_.schedule(updates_, optimizer);
   const double norm = std::sqrt(total.squared_norm) / loss_scale;
   const bool skipped = !std::isfinite(norm) || targets == 0;
   if (!skipped) {
     const double limit = options_.max_gradient_norm;
     const double clip = limit > 0 ? std::max(1.0, (norm + 1e-6) / limit) : 1;
-    optimizer_.update(adam, ++updates_, 1 / (loss_scale * clip));
+    optimizer_.update(optimizer, ++updates_, 1 / (loss_scale * clip));
   }
   if (targets > 0) scaler_.update(!std::isfinite(norm));
   return {.step = ++step_,
           .loss = total.loss / target_count,
           .gradient_norm = norm,
-          .learning_rate = adam.learning_rate,
+          .learning_rate = optimizer.learning_rate,
           .loss_scale = loss_scale,
           .skipped = skipped,
           .peak_memory_bytes = static_cast<int64_t>(total.peak_memory_bytes),

@@ -16,7 +16,7 @@ struct EngineOptions {
   Recompute recompute = Recompute::kNone;
   CopyHandicap copy_handicap;
 
-  AdamOptions adam;
+  OptimizerOptions optimizer;
   Schedule schedule;             // none keeps the rate constant
   double max_gradient_norm = 1;  // 0 turns clipping off
   LossScaleOptions loss_scale;
@@ -54,7 +54,9 @@ class Engine {
     return optimizer_.unique_holdings(kind);
   }
 
-  EngineProgress progress() const { return {step_, updates_, scaler_.state()}; }
+  EngineProgress progress() const {
+    return {step_, updates_, scaler_.state(), options_.optimizer.name()};
+  }
   void restore(const EngineProgress& progress);
 
   // One optimizer step on the mean loss of `targets`, the count over all ranks and micro-batches.

@@ -94,34 +94,6 @@ Backend read_backend(Config& config) {
   return name == "shm" ? Backend::kSharedMemory : Backend::kAuto;
 }
 
-AdamOptions read_adam(Config& config, Log& log) {
-  const auto key = [](std::string_view name) { return formatted("optimizer.params.{}", name); };
-  const bool has_section = config.is_decided("optimizer") && !config.value("optimizer").empty();
-  const std::string type = config.choice("optimizer.type", "AdamW", {"Adam", "AdamW"});
-  move_flag(config, "lr", key("lr"), log);
-  move_flag(config, "weight-decay", key("weight_decay"), log);
-
-  // An absent value is DeepSpeed's default, and "auto" is the Hugging Face Trainer's.
-  AdamOptions adam;
-  adam.learning_rate =
-      config.number(key("lr"), has_section && !config.is_auto(key("lr")) ? 1e-3 : 5e-5);
-  adam.decoupled_decay = config.boolean(key("adam_w_mode"), true) || type == "AdamW";
-  const bool torch_default = config.boolean(key("torch_adam"), false) && adam.decoupled_decay &&
-                             !config.is_auto(key("weight_decay"));
-  adam.weight_decay = config.number(key("weight_decay"), torch_default ? 0.01 : 0);
-  adam.decay_biases_and_norms = !config.boolean(flag_key("spare-biases-and-norms"), !has_section);
-  adam.epsilon = config.number(key("eps"), adam.epsilon, Bounds::positive());
-  adam.bias_correction = config.boolean(key("bias_correction"), true);
-
-  if (!config.is_decided(key("betas"))) config.set(key("betas"), {adam.beta1, adam.beta2});
-  if (const Json& betas = config.value(key("betas")); !betas.is_array() || betas.size() != 2) {
-    config.reject(key("betas"), "it must be a list of two numbers, such as [0.9, 0.999]");
-  }
-  adam.beta1 = config.number(key("betas.0"), adam.beta1, Bounds::below_one());
-  adam.beta2 = config.number(key("betas.1"), adam.beta2, Bounds::below_one());
-  return adam;
-}
-
 LossScaleOptions read_loss_scale(Config& config) {
   if (const double fixed = config.number("fp16.loss_scale", 0); fixed > 0)
     return {.initial_scale = fixed};
@@ -184,7 +156,8 @@ EngineOptions read_engine_options(Config& config, const DeviceKind& device, int 
 }
 
 void read_training_options(Config& config, int64_t total_steps, EngineOptions& options, Log& log) {
-  options.adam = read_adam(config, log);
+  options.optimizer = read_optimizer(config, log);
+  options.zero.moments = options.optimizer.moments();
   options.schedule = read_schedule(config, total_steps, log);
   options.max_gradient_norm = config.number("gradient_clipping", 1);
   if (options.zero.dtype == DType::kFp16) options.loss_scale = read_loss_scale(config);

@@ -24,6 +24,9 @@ BatchShape read_batch_shape(Config& config, const GridPosition& grid, Log& log);
 EngineOptions read_engine_options(Config& config, const DeviceKind& device, int tensor_size,
                                   int64_t width, Log& log);
 
+// The "optimizer" section, with --lr and --weight-decay.
+OptimizerOptions read_optimizer(Config& config, Log& log);
+
 // Adds the optimizer, the schedule, clipping and loss scaling.
 void read_training_options(Config& config, int64_t total_steps, EngineOptions& options, Log& log);
 

@@ -5,17 +5,21 @@
 namespace zerotrain {
 namespace {
 
+using command::kData;
 using command::kEval;
 using command::kGenerate;
 using command::kTrain;
 constexpr unsigned kAll = kTrain | kEval | kGenerate;
 
 constexpr auto kFlags = std::to_array<Flag>({
-    {"model", "DIR|org/name", kAll,
+    {"model", "DIR|org/name", kAll | kData,
      "A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint"},
     {"adapter", "DIR", kAll, "A PEFT adapter or a LoRA checkpoint, to put on --model"},
-    {"data", "FILE...", kTrain | kEval, "JSON Lines, a JSON array or plain .txt"},
-    {"chat-template", "chatml|FILE", kTrain | kEval,
+    {"data", "FILE...", kTrain | kEval,
+     "JSON Lines, a JSON array, .txt or .bin; also globs, and gzip"},
+    {"data-cache", "DIR", kTrain | kEval | kData,
+     "Where tokenised data is kept (default ~/.cache/zerotrain/tokens)"},
+    {"chat-template", "chatml|FILE", kTrain | kEval | kData,
      "A Jinja template for chats, in place of the model's own"},
     {"output", "DIR", kTrain, "Where the model, checkpoints and metrics go"},
     {"overwrite", "", kTrain, "Replace an earlier run in the output folder"},
@@ -30,7 +34,7 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"micro-batch", "N", kTrain | kEval, "Samples that a rank takes at once"},
     {"grad-accum", "N", kTrain, "Micro-batches in a step"},
     {"lr", "RATE", kTrain, "The peak learning rate"},
-    {"weight-decay", "RATE", kTrain, "Adam's weight decay"},
+    {"weight-decay", "RATE", kTrain, "The optimizer's weight decay"},
     {"spare-biases-and-norms", "", kTrain,
      "Do not decay them (the default with no optimizer section)"},
     {"warmup-steps", "N", kTrain, "Steps of learning-rate warm-up; below 1, a fraction of all"},
@@ -39,7 +43,9 @@ constexpr auto kFlags = std::to_array<Flag>({
 
     {"max-steps", "N", kTrain, "Optimizer steps, over as many epochs as that takes"},
     {"epochs", "N", kTrain, "Passes over the data (default 1)"},
-    {"seq-len", "N", kTrain | kEval,
+    {"packing", "", kTrain | kEval | kData,
+     "Fill each sample with whole records, which do not see each other"},
+    {"seq-len", "N", kTrain | kEval | kData,
      "The most tokens in a sample (default 2048, or the model's limit)"},
     {"seed", "N", kTrain | kGenerate,
      "For the data order, fresh weights and sampling (default 42)"},

@@ -13,6 +13,7 @@ namespace command {
 constexpr unsigned kTrain = 1;
 constexpr unsigned kEval = 2;
 constexpr unsigned kGenerate = 4;
+constexpr unsigned kData = 8;
 }  // namespace command
 
 constexpr int64_t kDefaultSeed = 42;

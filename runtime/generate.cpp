@@ -55,7 +55,7 @@ int64_t new_token_limit(Config& config, const Architecture& model, int64_t promp
                         Log& log) {
   const int64_t wanted = config.integer(flag_key("max-new-tokens"), 128, Bounds::at_least(1));
   const int64_t room = model.max_positions - prompt_length + 1;
-  if (!model.rotary_frequencies.empty() || wanted <= room) return wanted;
+  if (model.extrapolates || wanted <= room) return wanted;
   if (room < 1)
     throw InputError("the prompt has {} tokens, and this model has only {} positions",
                      prompt_length, model.max_positions);

@@ -4,8 +4,8 @@
 
 #include <cstdlib>
 
+#include "comm/cores.h"
 #include "core/random.h"
-#include "runtime/cores.h"
 #include "runtime/flags.h"
 
 namespace zerotrain {

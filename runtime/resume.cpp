@@ -110,12 +110,21 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& mode
   }
 }
 
+void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer) {
+  const std::string& saved = checkpoint.manifest().engine.optimizer;
+  if (saved == optimizer.name()) return;
+  throw InputError(
+      "{0} has the state of {1}, and this run uses {2}. Go back to {1}, or start a new run with "
+      "--model {0}",
+      checkpoint.folder().string(), saved, optimizer.name());
+}
+
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,
                               bool may_restart, Log& log) {
   const DataProgress& saved = checkpoint.manifest().data;
   std::string change;
   if (saved.fingerprint != current.fingerprint) {
-    change = formatted("the data has changed (or --seq-len has): {} then, {} now",
+    change = formatted("the data has changed (or --seq-len or --packing has): {} then, {} now",
                        counted(saved.samples, "sample"), current.samples);
   } else if (saved.shuffled != current.shuffled) {
     change = "the data's order has changed with --no-shuffle";

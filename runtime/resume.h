@@ -18,6 +18,8 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
 void check_same_model(const Checkpoint& checkpoint, const ModelDescription& model,
                       const std::string& base_fingerprint, const std::string& base_name, Log& log);
 
+void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer);
+
 // Where in the data to go on. Throws InputError if the data or its order has changed, unless
 // `may_restart` allows starting at its beginning.
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,

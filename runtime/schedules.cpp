@@ -72,9 +72,9 @@ Schedule warmup_lr(Parameters& parameters) {
   const Warmup warmup(parameters);
   const double low = parameters.number("warmup_min_lr", 0);
   const double high = parameters.peak_rate("warmup_max_lr", parameters.optimizer_rate());
-  return [=](int64_t updates, AdamOptions& adam) {
+  return [=](int64_t updates, OptimizerOptions& optimizer) {
     const double k = Warmup::iteration(updates);
-    adam.learning_rate = std::lerp(low, high, k < warmup.steps ? warmup.fraction(k) : 1);
+    optimizer.learning_rate = std::lerp(low, high, k < warmup.steps ? warmup.fraction(k) : 1);
   };
 }
 
@@ -83,10 +83,10 @@ Schedule warmup_decay_lr(Parameters& parameters) {
   const double low = parameters.number("warmup_min_lr", 0);
   const double high = parameters.peak_rate("warmup_max_lr", 1e-3);
   const double total = parameters.total_steps();
-  return [=](int64_t updates, AdamOptions& adam) {
+  return [=](int64_t updates, OptimizerOptions& optimizer) {
     const double k = Warmup::iteration(updates);
     const double left = std::max(0.0, (total - k) / std::max(1.0, total - warmup.steps));
-    adam.learning_rate = std::lerp(low, high, k < warmup.steps ? warmup.fraction(k) : left);
+    optimizer.learning_rate = std::lerp(low, high, k < warmup.steps ? warmup.fraction(k) : left);
   };
 }
 
@@ -95,15 +95,15 @@ Schedule warmup_cosine_lr(Parameters& parameters) {
   const double start = parameters.number("warmup_min_ratio", 0);
   const double end = parameters.number("cos_min_ratio", 1e-4);
   const double total = parameters.total_steps();
-  return [=](int64_t updates, AdamOptions& adam) {
+  return [=](int64_t updates, OptimizerOptions& optimizer) {
     const double k = Warmup::iteration(updates);
     if (k < warmup.steps) {
-      adam.learning_rate *= updates == 0 ? 0 : std::lerp(start, 1.0, warmup.fraction(k));
+      optimizer.learning_rate *= updates == 0 ? 0 : std::lerp(start, 1.0, warmup.fraction(k));
       return;
     }
     const double done =
         (static_cast<double>(updates) - warmup.steps) / std::max(1.0, total - warmup.steps);
-    adam.learning_rate *=
+    optimizer.learning_rate *=
         std::lerp(end, 1.0, (1 + std::cos(std::numbers::pi * std::min(done, 1.0))) / 2);
   };
 }
@@ -113,9 +113,9 @@ Schedule lr_range_test(Parameters& parameters) {
   const double size = parameters.number("lr_range_test_step_size", 2000, Bounds::positive());
   const double rate = parameters.number("lr_range_test_step_rate", 1);
   const bool staircase = parameters.boolean("lr_range_test_staircase", false);
-  return [=](int64_t updates, AdamOptions& adam) {
+  return [=](int64_t updates, OptimizerOptions& optimizer) {
     const double intervals = static_cast<double>(updates) / size;
-    adam.learning_rate = low * (1 + rate * (staircase ? std::floor(intervals) : intervals));
+    optimizer.learning_rate = low * (1 + rate * (staircase ? std::floor(intervals) : intervals));
   };
 }
 
@@ -132,23 +132,23 @@ Schedule one_cycle(Parameters& parameters) {
   const double low_momentum = parameters.number("cycle_min_mom", 0.8, Bounds::below_one());
   const double high_momentum = parameters.number("cycle_max_mom", 0.9, Bounds::below_one());
   const double momentum_decay = parameters.number("decay_mom_rate", 0);
-  return [=](int64_t updates, AdamOptions& adam) {
+  return [=](int64_t updates, OptimizerOptions& optimizer) {
     const auto n = static_cast<double>(updates);
     double momentum = 0;
     if (n <= rise + fall) {
       const double stairs = n <= rise ? rise_stairs : fall_stairs;
       double height = n <= rise ? n / rise : (rise + fall - n) / fall;
       if (stairs > 0) height = std::floor(height * stairs + 1e-9) / stairs;
-      adam.learning_rate = std::lerp(low, high, height);
+      optimizer.learning_rate = std::lerp(low, high, height);
       momentum = updates == 0 ? low_momentum : std::lerp(high_momentum, low_momentum, height);
     } else {
       const double intervals = decay_size > 0 ? (n - rise - fall) / decay_size : 0;
-      adam.learning_rate = low / (1 + rate_decay * intervals);
+      optimizer.learning_rate = low / (1 + rate_decay * intervals);
       momentum = high_momentum * (1 + momentum_decay * intervals);
     }
     if (cycles_momentum) {
-      adam.beta1 = momentum;
-      adam.beta2 = 0.99;
+      optimizer.beta1 = momentum;
+      optimizer.beta2 = 0.99;
     }
   };
 }
@@ -211,7 +211,8 @@ std::vector<std::string> schedule_parameter_names(const Json& type) {
 Schedule read_schedule(Config& config, int64_t total_steps, Log& log) {
   const std::string warmup_flag = flag_key("warmup-steps");
   if (!config.is_decided("scheduler") || config.value("scheduler").empty()) {
-    if (!config.is_decided(warmup_flag)) return [](int64_t /*updates*/, AdamOptions& /*adam*/) {};
+    if (!config.is_decided(warmup_flag))
+      return [](int64_t /*updates*/, OptimizerOptions& /*optimizer*/) {};
     config.set("scheduler", {{"type", "WarmupLR"}, {"params", {{"warmup_type", "linear"}}}});
   }
   const std::string type = config.choice("scheduler.type", std::nullopt, schedule_names());
@@ -228,7 +229,9 @@ Schedule read_schedule(Config& config, int64_t total_steps, Log& log) {
                   log);
   }
   return [schedule = scheduler.read(parameters), head_start = parameters.head_start()](
-             int64_t updates, AdamOptions& adam) { schedule(updates + head_start, adam); };
+             int64_t updates, OptimizerOptions& optimizer) {
+    schedule(updates + head_start, optimizer);
+  };
 }
 
 }  // namespace zerotrain

@@ -10,7 +10,7 @@ namespace zerotrain {
 
 // Sets the learning rate, and perhaps the betas, for the update that follows `updates` earlier
 // ones. It has no state, so a resumed run needs only the count.
-using Schedule = std::function<void(int64_t updates, AdamOptions& adam)>;
+using Schedule = std::function<void(int64_t updates, OptimizerOptions& optimizer)>;
 
 // Reads the "scheduler" section; without one the rate is constant. Call it after the optimizer's
 // section has been read. `total_steps` is what "auto" means.

@@ -2,7 +2,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub.h"
-#include "data/chat_template.h"
+#include "comm/cores.h"
 #include "models/random_weights.h"
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
@@ -11,8 +11,6 @@
 
 namespace zerotrain {
 namespace {
-
-constexpr int64_t kDefaultMaxLength = 2048;
 
 // One rank of each host downloads; the others then find the model in the cache.
 Path locate_once_per_host(const std::string& name, bool weights, Job& job, Log& log) {
@@ -26,6 +24,8 @@ std::string human_count(int64_t count) {
   if (amount >= 1e9) return formatted("{:.2f}B", amount / 1e9);
   return amount >= 1e6 ? formatted("{:.1f}M", amount / 1e6) : std::to_string(count);
 }
+
+}  // namespace
 
 StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log) {
   require_flag(config, "model");
@@ -50,32 +50,17 @@ StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log) {
   return open_stored_model(*adapter, lookup, log);
 }
 
-}  // namespace
-
 Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log)
-    : device(open_device(config, job)) {
+    : host_cores(usable_cores()), device(open_device(config, job)) {
   static_cast<StoredModel&>(*this) = open_model(config, job, purpose, log);
   parallelism = read_tensor_parallelism(config, architecture.model_type, job.rank(), job.size());
   grid = GridPosition::of(job.rank(), job.size(), parallelism.size);
-  if (const std::optional<std::string> name = config.optional_text(flag_key("chat-template")))
-    chat_template = read_chat_template(*name);
   const bool training = purpose != Purpose::kInference;
   tuning = read_tuning(config, adapter ? std::optional(adapter->options) : std::nullopt, training);
   model = build_language_model(architecture, parallelism, tuning);
   engine_options =
       read_engine_options(config, device->kind(), parallelism.size, architecture.width, log);
   if (training) read_training_placement(config, engine_options, log);
-}
-
-TokenizedData Setup::read_data(Config& config, std::string_view flag, Log& log) const {
-  require_flag(config, flag);
-  const int64_t max_length = read_max_length(config, architecture);
-  const std::vector<std::string> files = config.texts(flag_key(flag));
-  const std::vector<int32_t>& stop_ids = architecture.stop_ids;
-  return read_dataset({files.begin(), files.end()},
-                      {folder, architecture.vocabulary, max_length,
-                       stop_ids.empty() ? std::nullopt : std::optional(stop_ids[0]), chat_template},
-                      log);
 }
 
 SliceSource Setup::starting_weights(uint64_t seed) const {
@@ -97,15 +82,6 @@ std::unique_ptr<Engine> Setup::inference_engine(Job& job, Log& log) const {
 
 std::string Setup::summary() const {
   return summary_of(architecture, model, grid, device->kind(), engine_options.zero);
-}
-
-int64_t read_max_length(Config& config, const Architecture& architecture) {
-  const std::string key = flag_key("seq-len");
-  const int64_t length = config.integer(
-      key, std::min(architecture.max_positions, kDefaultMaxLength), {.least = 2, .most = 1 << 24});
-  if (length > architecture.max_positions && architecture.rotary_frequencies.empty())
-    config.reject(key, formatted("this model has only {} positions", architecture.max_positions));
-  return length;
 }
 
 std::string summary_of(const Architecture& architecture, const Model& model,
@@ -135,12 +111,13 @@ std::string summary_of(const Architecture& architecture, const Model& model,
 double mean_loss(Engine& engine, const Dataset& dataset, int64_t micro_batch) {
   constexpr int64_t kMicroBatchesBetweenWaits = 16;
   const GridPosition& grid = engine.mesh().position();
-  BatchPlan plan(dataset, {micro_batch, kMicroBatchesBetweenWaits, grid.data_size}, std::nullopt);
+  const BatchPlan plan(dataset, {micro_batch, kMicroBatchesBetweenWaits, grid.data_size},
+                       std::nullopt);
   double total = 0;
   for (DataPosition position; position.epoch == 0;) {
     total += engine.evaluate(plan.take(position, grid.data_rank).micro_batches);
   }
-  return total / static_cast<double>(dataset.target_count());
+  return total / static_cast<double>(dataset.total().targets);
 }
 
 }  // namespace zerotrain

@@ -2,7 +2,7 @@
 
 #include "checkpoint/stored_model.h"
 #include "data/batch_plan.h"
-#include "data/readers.h"
+#include "runtime/data_source.h"
 #include "runtime/engine.h"
 
 namespace zerotrain {
@@ -14,9 +14,6 @@ enum class Purpose : uint8_t { kInference, kTraining, kTrainingFromScratch };
 struct Setup : StoredModel {
   Setup(Config& config, Job& job, Purpose purpose, Log& log);
 
-  // The files of a flag, tokenised for this model.
-  TokenizedData read_data(Config& config, std::string_view flag, Log& log) const;
-
   // The stored weights and adapter, and fresh values from `seed` for what they lack.
   SliceSource starting_weights(uint64_t seed) const;
 
@@ -25,17 +22,17 @@ struct Setup : StoredModel {
 
   std::string summary() const;
 
+  std::vector<int> host_cores;  // before this rank was bound to its share of them
   std::unique_ptr<Device> device;
   TensorParallelism parallelism;
   GridPosition grid;
-  std::optional<std::string> chat_template;  // from --chat-template
   Tuning tuning;
   Model model;
   EngineOptions engine_options;
 };
 
-// --seq-len.
-int64_t read_max_length(Config& config, const Architecture& architecture);
+// --model and --adapter. From scratch, only the folder and the architecture. Collective.
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log);
 
 // "llama with 134.5M parameters on 2 ranks (CPU), ZeRO stage 3, bf16".
 std::string summary_of(const Architecture& architecture, const Model& model,

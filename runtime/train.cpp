@@ -32,16 +32,14 @@ class Training {
         description_(describe_trained_model(setup_, config)),
         base_fingerprint_(setup_.weights ? fingerprint_of(*setup_.weights) : ""),
         shape_(read_batch_shape(config, setup_.grid, observer)) {
-    auto [samples, end_of_turn] = setup_.read_data(config, "data", observer);
-    dataset_ = std::move(samples);
-    if (end_of_turn) add_stop_token(description_, *end_of_turn, setup_.architecture);
-    if (run.has_eval_data) held_out_ = setup_.read_data(config, "eval-data", observer).samples;
     if (run.resume) checkpoint_ = choose_checkpoint(*run.resume, run.checkpoints(), job, observer);
+    read_data();
     data_ = {.fingerprint = dataset_.fingerprint(),
              .samples = dataset_.size(),
              .seed = config.integer(flag_key("seed"),
                                     checkpoint_ ? checkpoint_->manifest().data.seed : kDefaultSeed),
-             .shuffled = run.shuffle};
+             .shuffled = run.shuffle,
+             .clock = dataset_.provenance().clock};
     if (checkpoint_) {
       check_same_model(*checkpoint_, description_, base_fingerprint_, setup_.base_name, observer);
       data_.position = resumed_position(*checkpoint_, data_, run.restart_data, observer);
@@ -49,6 +47,7 @@ class Training {
     }
     total_steps_ = read_total_steps();
     read_training_options(config, total_steps_, setup_.engine_options, observer);
+    if (checkpoint_) check_same_optimizer(*checkpoint_, setup_.engine_options.optimizer);
     check_fit(config, setup_, shape_, dataset_, job, observer);
     setup_.engine_options.seed = data_.seed;
     if (job.rank() == 0) output_.emplace(run.output);
@@ -70,8 +69,8 @@ class Training {
 
     Profiler profiler(profiling_, setup_, job_);
     observer_.training_started(steps_done_ + 1, total_steps_);
-    BatchPlan plan(dataset_, shape_,
-                   run_.shuffle ? std::optional<uint64_t>(data_.seed) : std::nullopt);
+    const BatchPlan plan(dataset_, shape_,
+                         run_.shuffle ? std::optional<uint64_t>(data_.seed) : std::nullopt);
     while (steps_done_ < total_steps_) {
       if (!take_step(engine, plan, writer, profiler)) {
         profiler.finish();
@@ -86,6 +85,19 @@ class Training {
   }
 
  private:
+  void read_data() {
+    DataSource source(config_, setup_.folder, setup_.architecture, setup_.host_cores, job_);
+    // A template that prints the date must give the same samples on the day of a resume.
+    if (checkpoint_)
+      source.options.clock = checkpoint_->manifest().data.clock.value_or(source.options.clock);
+    dataset_ = source.open(config_, "data", job_, observer_);
+    if (run_.has_eval_data) held_out_ = source.open(config_, "eval-data", job_, observer_);
+    if (source.options.chat_template)
+      description_.files["chat_template.jinja"] = *source.options.chat_template;
+    if (const std::optional<int32_t> id = dataset_.provenance().end_of_turn)
+      add_stop_token(description_, *id, setup_.architecture);
+  }
+
   // Counted from the position, since a resumed run may have another batch size.
   int64_t read_total_steps() {
     const std::string epochs_key = flag_key("epochs");
@@ -110,7 +122,7 @@ class Training {
     }
     observer_.note("training " + setup_.summary());
     observer_.note(formatted("{} with {}; {} of {}", counted(dataset_.size(), "sample"),
-                             counted(dataset_.token_count(), "token"),
+                             counted(dataset_.total().tokens, "token"),
                              counted(total_steps_, "step"),
                              counted(shape_.global_batch(), "sample")));
     if (checkpoint_) observer_.note(formatted("resuming from {}", checkpoint_->folder().string()));
@@ -135,7 +147,8 @@ class Training {
   }
 
   // Returns false if the run was asked to stop early.
-  bool take_step(Engine& engine, BatchPlan& plan, CheckpointWriter& writer, Profiler& profiler) {
+  bool take_step(Engine& engine, const BatchPlan& plan, CheckpointWriter& writer,
+                 Profiler& profiler) {
     const double start = seconds_now();
     const int64_t epoch = data_.position.epoch;
     const StepData batch = plan.take(data_.position, setup_.grid.data_rank);
@@ -153,7 +166,7 @@ class Training {
                     {"lr", result.learning_rate},
                     {"loss_scale", result.loss_scale},
                     {"skipped", result.skipped},
-                    {"samples", batch.samples},
+                    {"samples", batch.sequences},
                     {"tokens", batch.tokens},
                     {"target_tokens", batch.targets},
                     {"step_time_s", seconds},

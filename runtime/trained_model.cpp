@@ -9,7 +9,6 @@ namespace zerotrain {
 ModelDescription describe_trained_model(const Setup& setup, Config& config) {
   const std::vector<TensorSpec> tensors = tensors_of(setup.model);
   ModelDescription model{.files = read_companion_files(setup.folder)};
-  if (setup.chat_template) model.files["chat_template.jinja"] = *setup.chat_template;
   if (setup.weights) {
     model.tensors = setup.weights->tensors;
   } else {

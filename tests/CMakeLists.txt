@@ -30,3 +30,8 @@ foreach(helper print_chats print_token_ids)
   add_executable(${helper} data/${helper}.cpp)
   target_link_libraries(${helper} PRIVATE zerotrain_data zerotrain_options)
 endforeach()
+
+if(zerotrain_fuzzes)
+  add_executable(fuzz_parsers fuzz/parsers.cpp)
+  target_link_libraries(fuzz_parsers PRIVATE zerotrain_runtime zerotrain_options -fsanitize=fuzzer)
+endif()

@@ -68,7 +68,8 @@ GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
   unpinned.pinned = false;
   if (zero.master_dtype != zero.dtype || weights_place.memory != unpinned.memory)
     storage.master = stored(Category::kOptimizer, true, zero.master_dtype, unpinned);
-  storage.moment = stored(Category::kOptimizer, true, zero.moment_dtype, unpinned);
+  storage.moments.assign(zero.moments,
+                         stored(Category::kOptimizer, true, zero.moment_dtype, unpinned));
   return storage;
 }
 
@@ -182,10 +183,10 @@ Balance Layout::balance() const {
   Balance total;
   for (const GroupStorage& group : storage) {
     total.add(group.weights.allocation);
-    for (const auto* state : {&group.gradient, &group.offloaded_gradient, &group.master,
-                              &group.moment, &group.moment}) {
+    for (const auto* state : {&group.gradient, &group.offloaded_gradient, &group.master}) {
       if (*state) total.add((*state)->allocation);
     }
+    for (const Storage& moment : group.moments) total.add(moment.allocation);
   }
   for (const Slots* slots : {&weight_slots, &gradient_slots, &packed_slots, &sum_slots}) {
     for (const int64_t size : slots->slot_sizes) total.add({Category::kSlots, size, slots->dtype});

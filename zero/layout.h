@@ -19,7 +19,7 @@ struct GroupStorage {
   std::optional<Storage> gradient;            // on the device
   std::optional<Storage> offloaded_gradient;  // beside an offloaded optimizer
   std::optional<Storage> master;              // none if the weights are their own master copy
-  std::optional<Storage> moment;              // of each of the two
+  std::vector<Storage> moments;
 };
 
 // Memory that groups take turns in. They are its tenants.

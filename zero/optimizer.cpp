@@ -7,30 +7,63 @@
 namespace zerotrain {
 namespace {
 
-AdamFactors factors_for(const AdamOptions& adam, int64_t count, double gradient_scale,
-                        bool bias_or_norm) {
-  const double decay = bias_or_norm && !adam.decay_biases_and_norms ? 0 : adam.weight_decay;
+float single(double value) { return static_cast<float>(value); }
+
+void set_adam_factors(UpdateFactors& f, const OptimizerOptions& adam, int64_t count) {
   const auto correction = [&](double beta) {
     return adam.bias_correction ? 1 - std::pow(beta, count) : 1;
   };
-  const auto single = [](double value) { return static_cast<float>(value); };
-  return {.gradient_scale = single(gradient_scale),
-          .coupled_decay = single(adam.decoupled_decay ? 0 : decay),
-          .keep = single(adam.decoupled_decay ? 1 - adam.learning_rate * decay : 1),
-          .beta1 = single(adam.beta1),
-          .one_minus_beta1 = single(1 - adam.beta1),
-          .beta2 = single(adam.beta2),
-          .one_minus_beta2 = single(1 - adam.beta2),
-          .step_size = single(adam.learning_rate / correction(adam.beta1)),
-          .inverse_sqrt_correction2 = single(1 / std::sqrt(correction(adam.beta2))),
-          .epsilon = single(adam.epsilon)};
+  std::tie(f.beta1, f.gain1) = std::pair(single(adam.beta1), single(1 - adam.beta1));
+  std::tie(f.beta2, f.gain2) = std::pair(single(adam.beta2), single(1 - adam.beta2));
+  f.step_size = single(adam.learning_rate / correction(adam.beta1));
+  f.inverse_sqrt_correction2 = single(1 / std::sqrt(correction(adam.beta2)));
+  f.epsilon = single(adam.epsilon);
+}
+
+// Lion's first beta makes the direction, and its second moves the moment.
+void set_lion_factors(UpdateFactors& f, const OptimizerOptions& lion) {
+  std::tie(f.beta1, f.gain1) = std::pair(single(lion.beta2), single(1 - lion.beta2));
+  std::tie(f.beta2, f.gain2) = std::pair(single(lion.beta1), single(1 - lion.beta1));
+}
+
+// The direction is the new moment; or, after Nesterov, the gradient plus `momentum` times that.
+void set_sgd_factors(UpdateFactors& f, const OptimizerOptions& sgd, int64_t count) {
+  const double gain = count == 1 || sgd.momentum == 0 ? 1 : 1 - sgd.dampening;
+  std::tie(f.beta1, f.gain1) = std::pair(single(sgd.momentum), single(gain));
+  f.beta2 = single(sgd.nesterov ? sgd.momentum * sgd.momentum : sgd.momentum);
+  f.gain2 = single(sgd.nesterov ? 1 + sgd.momentum * gain : gain);
+}
+
+UpdateFactors factors_for(const OptimizerOptions& options, int64_t count, double gradient_scale,
+                          bool bias_or_norm) {
+  const double decay = bias_or_norm && !options.decay_biases_and_norms ? 0 : options.weight_decay;
+  UpdateFactors factors{
+      .gradient_scale = single(gradient_scale),
+      .coupled_decay = single(options.decoupled_decay ? 0 : decay),
+      .keep = single(options.decoupled_decay ? 1 - options.learning_rate * decay : 1),
+      .step_size = single(options.learning_rate),
+      .kind = options.kind};
+  if (options.kind == OptimizerKind::kAdam) set_adam_factors(factors, options, count);
+  if (options.kind == OptimizerKind::kLion) set_lion_factors(factors, options);
+  if (options.kind == OptimizerKind::kSgd) set_sgd_factors(factors, options, count);
+  return factors;
 }
 
 }  // namespace
 
+int OptimizerOptions::moments() const {
+  if (kind == OptimizerKind::kAdam) return 2;
+  return kind == OptimizerKind::kLion || momentum > 0 ? 1 : 0;
+}
+
+std::string OptimizerOptions::name() const {
+  if (kind == OptimizerKind::kSgd) return momentum > 0 ? "SGD with momentum" : "SGD";
+  return kind == OptimizerKind::kAdam ? "Adam" : "Lion";
+}
+
 struct ShardedOptimizer::Step {
-  AdamFactors factors;
-  AdamFactors factors_for_biases_and_norms;
+  UpdateFactors factors;
+  UpdateFactors factors_for_biases_and_norms;
   KeyedRandom random;
 };
 
@@ -47,11 +80,10 @@ ShardedOptimizer::ShardedOptimizer(const Layout& layout, Ledger& ledger, Courier
       random_(KeyedRandom(seed).with("rounding")) {
   for (int g = 0; g < std::ssize(layout.groups); ++g) {
     const GroupStorage& storage = layout.storage[g];
-    const auto allocate = [&](const std::optional<Storage>& state) {
-      return state ? FlatBuffer(ledger, layout.groups[g], *state) : FlatBuffer();
-    };
-    states_.push_back({storage.master ? allocate(storage.master) : weights.stored(g),
-                       allocate(storage.moment), allocate(storage.moment)});
+    const ParameterGroup& group = layout.groups[g];
+    std::vector<FlatBuffer>& state = states_.emplace_back(
+        1, storage.master ? FlatBuffer(ledger, group, *storage.master) : weights.stored(g));
+    for (const Storage& moment : storage.moments) state.emplace_back(ledger, group, moment);
   }
 }
 
@@ -59,13 +91,14 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
   const Buffer gradient = courier_.bring(gradients_.total(group).own(stripe), site_);
   Buffers stored;
   Buffers at_hand;
-  for (const StateKind kind : kStateKinds)
-    at_hand.push_back(courier_.bring(stored.emplace_back(state(group, kind).own(stripe)), site_));
+  for (const FlatBuffer& state : states_[group])
+    at_hand.push_back(courier_.bring(stored.emplace_back(state.own(stripe)), site_));
+  const size_t moments = states_[group].size() - 1;
   if (layout_.storage[group].master)
     at_hand.push_back(
         courier_.room_for(stored.emplace_back(weights_.stored(group).own(stripe)), site_));
 
-  std::vector<AdamUpdate> updates;
+  std::vector<OptimizerUpdate> updates;
   for (const auto& [in_part, slice, bias_or_norm] : layout_.groups[group].stripes[stripe].slices) {
     const auto elements = [first = in_part.begin](const Buffer& buffer) {
       Array array = array_of(buffer.tensor());
@@ -76,22 +109,24 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
         {.count = in_part.size(),
          .gradient = elements(gradient),
          .master = elements(at_hand[0]),
-         .first_moment = elements(at_hand[1]),
-         .second_moment = elements(at_hand[2]),
-         .weights = layout_.storage[group].master ? elements(at_hand[3]) : Array{},
+         .first_moment = moments > 0 ? elements(at_hand[1]) : Array{},
+         .second_moment = moments > 1 ? elements(at_hand[2]) : Array{},
+         .weights = layout_.storage[group].master ? elements(at_hand.back()) : Array{},
          .factors = bias_or_norm ? step.factors_for_biases_and_norms : step.factors,
          .noise = {static_cast<uint32_t>(step.random.with(slice.tensor).bits(0)), slice.range.begin,
                    slice.box.offset, slice.box.run, slice.box.stride}});
   }
   const Access access{{gradient}, at_hand};
   stream_.submit({"update", Activity::kOptimizer, layout_.groups[group].blocks.front()}, access,
-                 [kernel = kernels_.adam_update, updates = std::move(updates),
+                 [kernel = kernels_.optimizer_update, updates = std::move(updates),
                   kept_alive = access] { std::ranges::for_each(updates, kernel); });
   // The weights first, since the next forward waits for them.
   for (size_t i = stored.size(); i-- > 0;) courier_.copy(stored[i], at_hand[i]);
 }
 
-void ShardedOptimizer::update(const AdamOptions& options, int64_t count, double gradient_scale) {
+void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
+                              double gradient_scale) {
+  ZEROTRAIN_ASSERT(options.moments() == layout_.options.moments);
   const Step step{factors_for(options, count, gradient_scale, /*bias_or_norm=*/false),
                   factors_for(options, count, gradient_scale, /*bias_or_norm=*/true),
                   random_.with(count)};
@@ -104,7 +139,7 @@ void ShardedOptimizer::update(const AdamOptions& options, int64_t count, double 
 
 std::vector<Holding> ShardedOptimizer::holdings_of(int group, StateKind kind) const {
   const ParameterGroup& layout = layout_.groups[group];
-  if (layout.packing || (!layout.trainable && kind != StateKind::kWeights)) return {};
+  if (layout.packing || static_cast<size_t>(kind) >= states_[group].size()) return {};
   std::vector<Holding> all;
   for (size_t s = 0; s < layout.stripes.size(); ++s) {
     for (const HeldSlice& held : layout.stripes[s].slices)

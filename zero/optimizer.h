@@ -8,15 +8,27 @@
 
 namespace zerotrain {
 
-struct AdamOptions {
+struct OptimizerOptions {
+  OptimizerKind kind = OptimizerKind::kAdam;
   double learning_rate = 1e-3;
+  double weight_decay = 0;
+  bool decoupled_decay = true;  // as in AdamW; otherwise the decay is added to the gradient
+  bool decay_biases_and_norms = true;
+
+  // Adam's, and Lion's but for the last two.
   double beta1 = 0.9;
   double beta2 = 0.999;
   double epsilon = 1e-8;
-  double weight_decay = 0;
-  bool decoupled_decay = true;  // AdamW; otherwise the decay is added to the gradient
-  bool decay_biases_and_norms = true;
   bool bias_correction = true;
+
+  // SGD's, as in PyTorch.
+  double momentum = 0;
+  double dampening = 0;
+  bool nesterov = false;
+
+  int moments() const;
+  // Optimizers of the same name can go on from each other's state.
+  std::string name() const;
 };
 
 enum class StateKind : uint8_t { kWeights, kFirstMoment, kSecondMoment };
@@ -29,8 +41,8 @@ struct Holding {
   Buffer data;
 };
 
-// Adam on this rank's part of every trainable group: on the device if its state is there, and
-// otherwise on the host.
+// The optimizer on this rank's part of every trainable group: on the device if its state is there,
+// and otherwise on the host.
 class ShardedOptimizer {
  public:
   // `seed` is for the rounding of 16-bit state.
@@ -39,7 +51,7 @@ class ShardedOptimizer {
 
   // Submits update number `count` (from 1) with the gradients times `gradient_scale`, a stripe at a
   // time in the order of the blocks. The next forward waits for each block only when it gets there.
-  void update(const AdamOptions& options, int64_t count, double gradient_scale);
+  void update(const OptimizerOptions& options, int64_t count, double gradient_scale);
 
   // All that this rank keeps of one kind of state, but for 4-bit weights. For weights that is the
   // most precise copy.
@@ -67,7 +79,7 @@ class ShardedOptimizer {
   Weights& weights_;
   const Gradients& gradients_;
   KeyedRandom random_;
-  std::vector<std::array<FlatBuffer, 3>> states_;  // by group and StateKind
+  std::vector<std::vector<FlatBuffer>> states_;  // by group and StateKind
 };
 
 }  // namespace zerotrain

@@ -14,6 +14,7 @@ struct ZeroOptions {
 
   DType master_dtype = DType::kFp32;
   DType moment_dtype = DType::kFp32;
+  int moments = 2;  // that the optimizer keeps for each element
 
   // Where a rank keeps its part. Summed gradients go with the optimizer, which runs on the host
   // unless its state is on the device. Weights leave the device at stage 3 only.

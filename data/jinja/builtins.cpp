@@ -208,15 +208,16 @@ Value range_of(Subject /*none*/, Given given) {
   return numbers;
 }
 
-Value time_text(Subject /*none*/, Given given) {
-  const std::time_t now = std::time(nullptr);
+Value time_text(Subject seconds, Given given) {
+  const std::time_t now = seconds.integer().value_or(0);
   std::tm local{};
   std::array<char, 256> text{};
   return std::string(text.data(),
                      std::strftime(text.data(), text.size(), as_string(given.get(0)).c_str(),
-                                   localtime_r(&now, &local)));
+                                   gmtime_r(&now, &local)));
 }
 
+// Their subject is the time.
 const Table kFunctions = {
     {"range", range_of},
     {"namespace", [](Subject, Given given) { return Value::new_namespace(given.named); }},
@@ -360,8 +361,8 @@ Value Arguments::get(size_t place, std::string_view name, const Value& fallback)
 
 bool is_function(std::string_view name) { return kFunctions.contains(name); }
 
-Value call_function(const std::string& name, const Arguments& arguments) {
-  return look_up(kFunctions, name, "function")({}, arguments);
+Value call_function(const std::string& name, const Arguments& arguments, std::time_t now) {
+  return look_up(kFunctions, name, "function")(int64_t{now}, arguments);
 }
 
 Value call_method(const std::string& name, const Value& subject, const Arguments& arguments) {

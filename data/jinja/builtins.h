@@ -2,6 +2,8 @@
 // that names it.
 #pragma once
 
+#include <ctime>
+
 #include "data/jinja/value.h"
 
 namespace zerotrain::jinja {
@@ -15,7 +17,7 @@ struct Arguments {
 };
 
 bool is_function(std::string_view name);
-Value call_function(const std::string& name, const Arguments& arguments);
+Value call_function(const std::string& name, const Arguments& arguments, std::time_t now);
 Value call_method(const std::string& name, const Value& subject, const Arguments& arguments);
 Value apply_filter(const std::string& name, const Value& subject, const Arguments& arguments);
 bool apply_test(const std::string& name, const Value& subject, const Arguments& arguments);

@@ -54,7 +54,8 @@ void bind(Scope& scope, const std::vector<std::string>& names, const Value& valu
 
 class Interpreter {
  public:
-  explicit Interpreter(const Entries& variables) : globals_{nullptr, variables} {}
+  Interpreter(const Entries& variables, std::time_t now)
+      : globals_{nullptr, variables}, now_(now) {}
 
   std::string run(const Node& root) {
     std::string text;
@@ -242,7 +243,8 @@ class Interpreter {
     Value result;
     if (node.kind == Kind::kCall) {
       const Node* macro = scope.find(node.name).macro();
-      result = macro != nullptr ? expand(*macro, arguments) : call_function(node.name, arguments);
+      result =
+          macro != nullptr ? expand(*macro, arguments) : call_function(node.name, arguments, now_);
     } else {
       const Value subject = arguments.positional.front();
       arguments.positional.erase(arguments.positional.begin());
@@ -264,6 +266,7 @@ class Interpreter {
   }
 
   Scope globals_;
+  std::time_t now_;
   int line_ = 1;
   int depth_ = 0;
   int64_t steps_ = 0;
@@ -277,8 +280,8 @@ Template::Template(std::string_view source) {
   root_ = std::make_shared<Node>(parse(source));
 }
 
-std::string Template::render(const Entries& variables) const {
-  return Interpreter(variables).run(*root_);
+std::string Template::render(const Entries& variables, std::time_t now) const {
+  return Interpreter(variables, now).run(*root_);
 }
 
 }  // namespace zerotrain::jinja

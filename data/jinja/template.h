@@ -1,6 +1,8 @@
 // Jinja, as far as chat templates use it, with transformers' settings. A template can touch nothing
-// but the variables that it is given and the clock, and docs/data.md lists its limits.
+// but the variables that it is given and the time `now`, and docs/data.md lists its limits.
 #pragma once
+
+#include <ctime>
 
 #include "data/jinja/value.h"
 
@@ -11,7 +13,8 @@ class Template {
  public:
   explicit Template(std::string_view source);
 
-  std::string render(const Entries& variables) const;
+  // `now` is shown as UTC.
+  std::string render(const Entries& variables, std::time_t now) const;
 
  private:
   std::shared_ptr<const Node> root_;

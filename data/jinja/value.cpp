@@ -91,13 +91,6 @@ Value Value::from_json(std::string_view text) {
   return converted(nlohmann::ordered_json::parse(text));
 }
 
-List Value::from_json_array(std::string_view text) {
-  List items;
-  for (const nlohmann::ordered_json& item : nlohmann::ordered_json::parse(text))
-    items.push_back(converted(item));
-  return items;
-}
-
 std::optional<int64_t> Value::integer() const {
   if (const auto* flag = std::get_if<bool>(&data_)) return *flag ? 1 : 0;
   const auto* whole = std::get_if<int64_t>(&data_);

@@ -42,8 +42,6 @@ class Value {
   static Value macro(const Node& definition);
   // `text` must be valid JSON. Keys keep their order.
   static Value from_json(std::string_view text);
-  // The same for an array that may be too large for one value.
-  static List from_json_array(std::string_view text);
 
   bool defined() const { return !std::holds_alternative<Undefined>(data_); }
   bool is_none() const { return std::holds_alternative<std::nullptr_t>(data_); }

@@ -49,6 +49,12 @@ struct HeadRows {
   }
 };
 
+// Whole blocks that hold all the keys that a block of queries sees.
+struct Keys {
+  int64_t begin;
+  int64_t end;
+};
+
 template <int Depth>
 class AttentionTask {
  public:
@@ -66,12 +72,11 @@ class AttentionTask {
   void forward() const {
     const Matrix values(tokens_ / Depth, features_);
     pack_rows_down(values, in_qkv(op_.qkv, value_head()), tokens_);
-    for_each_query_block([&](int64_t head, int64_t first, int64_t visible) {
+    for_each_query_block([&](int64_t head, int64_t first, Keys visible) {
       float inverse_sums[kQueryBlock];
       for (int64_t row = 0; row < kQueryBlock; ++row)
         inverse_sums[row] = exponentiate(head, row, first + row, visible);
-      multiply<Depth>(block_result_, Left::rows_of(weights_), values,
-                      {kQueryBlock, features_, visible / Depth});
+      multiply<Depth>(block_result_, Left::rows_of(weights_), values, over_keys(visible));
       const HeadRows out = in_out(op_.out, head);
       for (int64_t row = 0; row < kQueryBlock; ++row)
         out.write(first + row, block_result_[row], inverse_sums[row]);
@@ -88,23 +93,22 @@ class AttentionTask {
     const Matrix d_keys_transposed(features_, tokens_);
     const Matrix d_values_transposed(features_, tokens_);
 
-    for_each_query_block([&](int64_t head, int64_t first, int64_t visible) {
+    for_each_query_block([&](int64_t head, int64_t first, Keys visible) {
       const HeadRows d_mixed = in_out(d_out, head).from(first);
       pack_rows_across(block_, d_mixed);
       multiply<Depth>(g.d_weights, Left::rows_of(block_), values_transposed,
-                      {kQueryBlock, visible, features_ / Depth});
+                      over_features(visible));
       for (int64_t row = 0; row < kQueryBlock; row += Depth)
         through_softmax(g, d_mixed, head, first, row, visible);
 
-      const ProductSize over_queries{features_, visible, kQueryBlock / Depth};
+      const ProductSize over_queries{features_, visible.end, kQueryBlock / Depth, visible.begin};
       pack_rows_down(block_, d_mixed, kQueryBlock);
       multiply<Depth>(d_values_transposed, Left::columns_of(block_), g.weights_down, over_queries,
                       /*accumulate=*/true);
       pack_rows_down(block_, in_qkv(op_.qkv, head).from(first), kQueryBlock);
       multiply<Depth>(d_keys_transposed, Left::columns_of(block_), g.d_scores_down, over_queries,
                       /*accumulate=*/true);
-      multiply<Depth>(block_result_, Left::rows_of(weights_), keys,
-                      {kQueryBlock, features_, visible / Depth});
+      multiply<Depth>(block_result_, Left::rows_of(weights_), keys, over_keys(visible));
       for (int64_t row = 0; row < kQueryBlock; ++row)
         in_qkv(d_qkv, head).write(first + row, block_result_[row]);
     });
@@ -124,6 +128,13 @@ class AttentionTask {
   int64_t value_head() const { return key_head() + op_.kv_heads; }
   float& log_sum(int64_t token, int64_t head) const {
     return op_.log_sums[(start_ + token) * op_.heads + head];
+  }
+
+  ProductSize over_features(Keys keys) const {
+    return {kQueryBlock, keys.end, features_ / Depth, keys.begin};
+  }
+  ProductSize over_keys(Keys keys) const {
+    return {kQueryBlock, features_, keys.end / Depth, 0, keys.begin / Depth};
   }
 
   HeadRows rows_of(Array array, int64_t heads, int64_t head) const {
@@ -172,34 +183,58 @@ class AttentionTask {
     }
   }
 
-  // Computes each block's scores against the `visible` first keys, and then calls `body`.
+  // Computes each block's scores against the `visible` keys, and then calls `body`.
   template <class Body>
   void for_each_query_block(Body body) const {
     for (int64_t head = kv_head_ * group_; head < (kv_head_ + 1) * group_; ++head) {
       for (int64_t first = 0; first < length_; first += kQueryBlock) {
-        const int64_t visible = first + kQueryBlock;
+        const int64_t earliest = larger<int64_t>(first + 1 - op_.scores.window, 0);
+        const Keys visible{earliest / kQueryBlock * kQueryBlock, first + kQueryBlock};
         pack_rows_across(block_, in_qkv(op_.qkv, head).from(first));
-        multiply<Depth>(scores_, Left::rows_of(block_), keys_transposed_,
-                        {kQueryBlock, visible, features_ / Depth});
+        multiply<Depth>(scores_, Left::rows_of(block_), keys_transposed_, over_features(visible));
+        if (op_.scores.cap > 0) cap_scores(visible);
         body(head, first, visible);
       }
     }
   }
 
-  // Scaled, and minus infinity for keys that come after the token.
+  // They stay unscaled.
+  void cap_scores(Keys visible) const {
+    const float cap = op_.scores.cap / op_.scores.scale;
+    for (int64_t row = 0; row < kQueryBlock; ++row) {
+      for (int64_t key = visible.begin; key < visible.end; key += kLanes) {
+        Floats& scores = scores_.vector(row, key);
+        scores = cap - 2 * cap / (exp(scores * (2 / cap)) + 1.0F);
+      }
+    }
+  }
+
+  // The derivative of a score by its product.
+  Floats slopes(int64_t row, int64_t key) const {
+    if (op_.scores.cap == 0) return splat(op_.scores.scale);
+    const Floats tanh = scores_.vector(row, key) * (op_.scores.scale / op_.scores.cap);
+    return (1.0F - tanh * tanh) * op_.scores.scale;
+  }
+
+  // Scaled, and minus infinity for keys after the token or before its window.
   Floats masked_scores(int64_t row, int64_t token, int64_t key) const {
-    return first_lanes(scores_.vector(row, key) * op_.scale, token + 1 - key, -kInfinity);
+    const Floats scores =
+        first_lanes(scores_.vector(row, key) * op_.scores.scale, token + 1 - key, -kInfinity);
+    if (token - key < op_.scores.window) return scores;
+    return lane_numbers() > static_cast<uint32_t>(token - key - op_.scores.window)
+               ? scores
+               : splat(-kInfinity);
   }
 
   // Fills a row of `weights_` with its softmax times a factor, and returns one over that factor.
-  float exponentiate(int64_t head, int64_t row, int64_t token, int64_t visible) const {
+  float exponentiate(int64_t head, int64_t row, int64_t token, Keys visible) const {
     if (token >= length_) return 0;
     Floats most = splat(-kInfinity);
-    for (int64_t key = 0; key <= token; key += kLanes)
+    for (int64_t key = visible.begin; key <= token; key += kLanes)
       most = larger(masked_scores(row, token, key), most);
     const float shift = max_of_lanes(most);
     Floats sums{};
-    for (int64_t key = 0; key < visible; key += kLanes) {
+    for (int64_t key = visible.begin; key < visible.end; key += kLanes) {
       const Floats weight = softmax_weight<Depth>(masked_scores(row, token, key) - shift);
       sums += weight;
       pack_across<Depth>(weights_, row, key, weight);
@@ -211,7 +246,7 @@ class AttentionTask {
 
   // For Depth rows: from the weights' gradient to the scores', which goes into `weights_` as well.
   void through_softmax(const Gradients& g, HeadRows d_mixed, int64_t head, int64_t first,
-                       int64_t row, int64_t visible) const {
+                       int64_t row, Keys visible) const {
     const HeadRows mixed = in_out(op_.out, head).from(first);
     float shift[Depth];
     float mean_gradient[Depth];
@@ -222,13 +257,13 @@ class AttentionTask {
         dot += mixed.read(row + d, i) * d_mixed.read(row + d, i);
       mean_gradient[d] = sum_of_lanes(dot);
     }
-    for (int64_t key = 0; key < visible; key += kLanes) {
+    for (int64_t key = visible.begin; key < visible.end; key += kLanes) {
       Floats weights[Depth];
       Floats d_scores[Depth];
       for (int d = 0; d < Depth; ++d) {
         weights[d] = softmax_weight<Depth>(masked_scores(row + d, first + row + d, key) - shift[d]);
-        d_scores[d] =
-            weights[d] * (g.d_weights.vector(row + d, key) - mean_gradient[d]) * op_.scale;
+        d_scores[d] = weights[d] * (g.d_weights.vector(row + d, key) - mean_gradient[d]) *
+                      slopes(row + d, key);
         pack_across<Depth>(weights_, row + d, key, d_scores[d]);
       }
       g.weights_down.vector(row / Depth, key) = pack_down<Depth>(weights);

@@ -15,7 +15,7 @@ namespace zerotrain::ZEROTRAIN_ISA {
 
 CpuKernels kernels() {
   return {.instruction_set = ZEROTRAIN_NAME_OF(ZEROTRAIN_ISA),
-          .fused = {.adam_update = adam_update,
+          .fused = {.optimizer_update = optimizer_update,
                     .sum_squares = sum_squares,
                     .log_sum_exp = log_sum_exp,
                     .softmax_gradient = softmax_gradient,

@@ -30,24 +30,31 @@ inline Floats rounded_for(Array target, Floats values, Words noise) {
   return bits_as<Floats>((bits_as<Words>(values) + (noise & 0xFFFF)) & 0xFFFF0000);
 }
 
-inline void adam_update(const AdamUpdate& op) {
+inline void optimizer_update(const OptimizerUpdate& op) {
   const bool noisy = op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16;
   parallel_spans(op.count, [&](int64_t begin, int64_t end) {
     for_each_vector(begin, end, [op, noisy, f = op.factors](int64_t i, int64_t n) {
       const Floats old = load(op.master, i, n);
       const Floats g = f.gradient_scale * load(op.gradient, i, n) + f.coupled_decay * old;
-      Floats m = f.beta1 * load(op.first_moment, i, n) + f.one_minus_beta1 * g;
-      Floats v = f.beta2 * load(op.second_moment, i, n) + f.one_minus_beta2 * g * g;
-      Floats updated =
-          f.keep * old - f.step_size * m / (sqrt(v) * f.inverse_sqrt_correction2 + f.epsilon);
+      const Floats old_m = op.first_moment.data != nullptr ? load(op.first_moment, i, n) : Floats{};
+      Floats m = f.beta1 * old_m + f.gain1 * g;
+      Floats v{};
+      Floats direction = f.beta2 * old_m + f.gain2 * g;
+      if (f.kind == OptimizerKind::kAdam) {
+        v = f.beta2 * load(op.second_moment, i, n) + f.gain2 * g * g;
+        direction = m / (sqrt(v) * f.inverse_sqrt_correction2 + f.epsilon);
+      } else if (f.kind == OptimizerKind::kLion) {
+        direction = direction > 0 ? splat(1) : direction < 0 ? splat(-1) : direction;
+      }
+      Floats updated = f.keep * old - f.step_size * direction;
       if (noisy) {
         const Words noise = noise_at(op.noise, i);
         updated = rounded_for(op.master, updated, noise);
         m = rounded_for(op.first_moment, m, noise >> 16);
         v = rounded_for(op.second_moment, v, scramble(noise));
       }
-      store(op.first_moment, i, m, n);
-      store(op.second_moment, i, v, n);
+      if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
+      if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);
       store(op.master, i, updated, n);
       if (op.weights.data != nullptr) store(op.weights, i, updated, n);
     });

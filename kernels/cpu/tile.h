@@ -74,15 +74,18 @@ struct Left {
   static Left columns_of(const Matrix& matrix) { return {matrix[0], 1, matrix.stride()}; }
 };
 
-// Each is a multiple of the tile's, but for `units`.
+// Each is a multiple of the tile's, but for the units.
 struct ProductSize {
   int64_t rows;
   int64_t columns;
   int64_t units;
+  // Those before these are left out.
+  int64_t first_column = 0;
+  int64_t first_unit = 0;
 };
 
 template <int Depth>
-void multiply_tile(const Matrix& out, Left a, const Matrix& b, int64_t units, bool accumulate,
+void multiply_tile(const Matrix& out, Left a, const Matrix& b, ProductSize size, bool accumulate,
                    int64_t row, int64_t column) {
   Floats sums[kTileRows][kTileVectors];
   const auto for_each_sum = [&](auto visit) {
@@ -93,7 +96,7 @@ void multiply_tile(const Matrix& out, Left a, const Matrix& b, int64_t units, bo
   for_each_sum([&](Floats& sum, int64_t r, int64_t c) {
     sum = accumulate ? out.vector(row + r, column + c) : Floats{};
   });
-  for (int64_t k = 0; k < units; ++k) {
+  for (int64_t k = size.first_unit; k < size.units; ++k) {
     for_each_sum([&](Floats& sum, int64_t r, int64_t c) {
       const auto unit = bits_as<uint32_t>(a.data[(row + r) * a.row_stride + k * a.unit_stride]);
       sum = multiply_add<Depth>(sum, bits_as<Floats>(Words{} + unit), b.vector(k, column + c));
@@ -106,9 +109,9 @@ void multiply_tile(const Matrix& out, Left a, const Matrix& b, int64_t units, bo
 template <int Depth>
 [[gnu::flatten]] void multiply(const Matrix& out, Left a, const Matrix& b, ProductSize size,
                                bool accumulate = false) {
-  for (int64_t column = 0; column < size.columns; column += kTileColumns) {
+  for (int64_t column = size.first_column; column < size.columns; column += kTileColumns) {
     for (int64_t row = 0; row < size.rows; row += kTileRows)
-      multiply_tile<Depth>(out, a, b, size.units, accumulate, row, column);
+      multiply_tile<Depth>(out, a, b, size, accumulate, row, column);
   }
 }
 

@@ -9,7 +9,7 @@ namespace zerotrain {
 
 Kernels cuda_kernels() {
   Kernels kernels;
-  kernels.adam_update = cuda::adam_update;
+  kernels.optimizer_update = cuda::optimizer_update;
   kernels.sum_squares = cuda::sum_squares;
   kernels.log_sum_exp = cuda::log_sum_exp;
   kernels.softmax_gradient = cuda::softmax_gradient;

@@ -17,7 +17,7 @@ __device__ inline float rounded_for(Array target, float value, unsigned noise) {
   return __uint_as_float((__float_as_uint(value) + (noise & 0xFFFFU)) & 0xFFFF0000U);
 }
 
-__device__ inline void round_state(const AdamUpdate& op, int64_t index, Chunk& p, Chunk& m,
+__device__ inline void round_state(const OptimizerUpdate& op, int64_t index, Chunk& p, Chunk& m,
                                    Chunk& v) {
   const RoundingNoise& box = op.noise;
   int64_t in_run = box.first + index;
@@ -39,31 +39,36 @@ __device__ inline void round_state(const AdamUpdate& op, int64_t index, Chunk& p
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 1) adam_update_kernel(const AdamUpdate op) {
-  const AdamFactors f = op.factors;
+__global__ void __launch_bounds__(kThreads, 1) optimizer_update_kernel(const OptimizerUpdate op) {
+  const UpdateFactors f = op.factors;
   for_each_chunk_of_grid(op.count, [&](int64_t i) {
     const Chunk gradient = load(op.gradient, i, op.count);
     Chunk p = load(op.master, i, op.count);
-    Chunk m = load(op.first_moment, i, op.count);
-    Chunk v = load(op.second_moment, i, op.count);
+    Chunk m = op.first_moment.data != nullptr ? load(op.first_moment, i, op.count) : Chunk{};
+    Chunk v = op.second_moment.data != nullptr ? load(op.second_moment, i, op.count) : Chunk{};
     for (int k = 0; k < kChunk; ++k) {
       const float g = f.gradient_scale * gradient[k] + f.coupled_decay * p[k];
-      m[k] = f.beta1 * m[k] + f.one_minus_beta1 * g;
-      v[k] = f.beta2 * v[k] + f.one_minus_beta2 * g * g;
-      p[k] = f.keep * p[k] -
-             f.step_size * m[k] / (sqrtf(v[k]) * f.inverse_sqrt_correction2 + f.epsilon);
+      float direction = f.beta2 * m[k] + f.gain2 * g;
+      m[k] = f.beta1 * m[k] + f.gain1 * g;
+      if (f.kind == OptimizerKind::kAdam) {
+        v[k] = f.beta2 * v[k] + f.gain2 * g * g;
+        direction = m[k] / (sqrtf(v[k]) * f.inverse_sqrt_correction2 + f.epsilon);
+      } else if (f.kind == OptimizerKind::kLion && direction != 0) {
+        direction = direction > 0 ? 1 : -1;
+      }
+      p[k] = f.keep * p[k] - f.step_size * direction;
     }
     if (op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16)
       round_state(op, i, p, m, v);
-    store(op.first_moment, i, op.count, m);
-    store(op.second_moment, i, op.count, v);
+    if (op.first_moment.data != nullptr) store(op.first_moment, i, op.count, m);
+    if (op.second_moment.data != nullptr) store(op.second_moment, i, op.count, v);
     store(op.master, i, op.count, p);
     if (op.weights.data != nullptr) store(op.weights, i, op.count, p);
   });
 }
 
-inline void adam_update(const AdamUpdate& op) {
-  launch(adam_update_kernel, blocks_for(op.count), kThreads, op);
+inline void optimizer_update(const OptimizerUpdate& op) {
+  launch(optimizer_update_kernel, blocks_for(op.count), kThreads, op);
 }
 
 __global__ void __launch_bounds__(kThreads) sum_squares_kernel(const SumSquares op) {

@@ -1,7 +1,4 @@
-#include <cmath>
-
 #include "models/families/families.h"
-#include "models/rope.h"
 
 namespace zerotrain {
 
@@ -34,8 +31,7 @@ Architecture llama_like(const ModelConfig& config) {
   model.activation = config.activation("hidden_act", "silu");
   model.gated_mlp = true;
   model.tied_head = config.flag("tie_word_embeddings", false);
-  model.rotary_frequencies = read_rotary_frequencies(config, model.head_size);
-  model.attention_scale = 1 / std::sqrt(model.head_size);
+  model.attention.scale = inverse_root(static_cast<double>(model.head_size));
   for (const int32_t id : config.token_ids("pad_token_id")) {
     model.padding_id = id < 0 ? id + model.vocabulary : id;  // as torch.nn.Embedding reads it
   }
@@ -48,6 +44,7 @@ Architecture llama_like(const ModelConfig& config) {
 
 Architecture llama(const ModelConfig& config) {
   Architecture model = llama_like(config);
+  add_rotary(model, rope_settings(config));
   model.query_key_value_bias = config.flag("attention_bias", false);
   model.attention_output_bias = model.query_key_value_bias;
   model.mlp_bias = config.flag("mlp_bias", false);

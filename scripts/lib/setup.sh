@@ -6,6 +6,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${ZEROTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/zerotrain}
 build_dir=${ZEROTRAIN_BUILD_DIR:-$root/build}
 python=$cache/env/bin/python
+# Other versions format differently, and older clang-tidy spends minutes a file in LibTorch's headers.
+# shellcheck disable=SC2034
+readonly clang=22
 
 say() { printf '==> %s\n' "$*" >&2; }
 die() {
@@ -69,7 +72,7 @@ find_libtorch() {
 install_build_tools() {
   # Without root, CMake fetches the libraries itself.
   install_packages g++ cmake ninja-build ccache lld nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev \
-    libxxhash-dev libcurl4-openssl-dev libgloo-dev libgtest-dev libgmock-dev ca-certificates ||
+    libxxhash-dev zlib1g-dev libcurl4-openssl-dev libgloo-dev libgtest-dev libgmock-dev ca-certificates ||
     say "cannot install system packages; going on with what is here"
   PATH=$PATH:$cache/env/bin
   command -v "${CXX:-c++}" >/dev/null || die "a C++20 compiler is needed, such as g++ 12 or newer"
@@ -91,12 +94,14 @@ configure() {
   cmake -S "$root" -B "$build_dir" "${options[@]}" "$@" >&2
 }
 
-# build TARGET [CMAKE ARGUMENT...]
+# build TARGETS [CMAKE ARGUMENT...]
 build() {
+  local targets
+  read -ra targets <<<"$1"
   install_build_tools
   find_libtorch
   configure "${@:2}"
-  cmake --build "$build_dir" --parallel "$(nproc)" --target "$1" >&2
+  cmake --build "$build_dir" --parallel "$(nproc)" --target "${targets[@]}" >&2
 }
 
 install_oracles() {

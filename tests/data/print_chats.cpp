@@ -12,8 +12,10 @@ int main(int argc, char** argv) try {
     const Json record = Json::parse(line);
     try {
       const zerotrain::ChatTemplate format(
-          folder, record.contains("template") ? std::optional(record["template"].get<std::string>())
-                                              : std::nullopt);
+          folder,
+          record.contains("template") ? std::optional(record["template"].get<std::string>())
+                                      : std::nullopt,
+          std::time(nullptr));
       const auto chat =
           zerotrain::conversation_in(zerotrain::jinja::Value::from_json(line)).value();
       const zerotrain::EncodedChat encoded = format.encode(chat, tokenizer);

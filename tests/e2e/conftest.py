@@ -62,7 +62,7 @@ class Workshop:
             "gradient_clipping": recipe.clip,
             "optimizer": {
                 "type": recipe.optimizer,
-                "params": {"lr": recipe.lr, "eps": recipe.eps, "weight_decay": recipe.weight_decay},
+                "params": recipe.optimizer_parameters,
             },
             "zero_optimization": {"stage": stage, "reduce_bucket_size": 5000},
             "bf16": {"enabled": recipe.dtype == "bf16"},

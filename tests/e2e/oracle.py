@@ -1,5 +1,6 @@
 """The reference: transformers and plain PyTorch, in one process, on padded batches."""
 
+import importlib
 import math
 from dataclasses import dataclass, field
 
@@ -21,9 +22,15 @@ class Recipe:
     dtype: str = "fp32"
     loss_scale: float = 1
     optimizer: str = "AdamW"
+    settings: tuple = ()  # of an optimizer that has no `eps`, as pairs of a name and a value
     rates: tuple = ()  # for each step, in place of `lr`
     spare_vectors: bool = False
     skipped: tuple = ()  # steps, from 1
+
+    @property
+    def optimizer_parameters(self):
+        own = {"eps": self.eps} if self.optimizer.startswith("Adam") else dict(self.settings)
+        return {"lr": self.lr, "weight_decay": self.weight_decay, **own}
 
 
 @dataclass
@@ -35,8 +42,10 @@ class Trajectory:
 
 
 def load(folder, dtype=torch.float32):
-    """Dropout is off, as in zerotrain."""
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    """Dropout is off, as in zerotrain. Only transformers' plain attention caps its scores."""
+    capped = getattr(transformers.AutoConfig.from_pretrained(folder), "attn_logit_softcapping", 0)
+    options = {"dtype": dtype, "attn_implementation": "eager" if capped else None}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
 
 
 def mean_loss(model, samples):
@@ -55,11 +64,11 @@ def train(model, samples, recipe):
     model.to(DTYPES[recipe.dtype])
     spared = [m for m in masters.values() if recipe.spare_vectors and m.dim() == 1]
     decayed = [m for m in masters.values() if not (recipe.spare_vectors and m.dim() == 1)]
-    optimizer = getattr(torch.optim, recipe.optimizer)(
-        [{"params": decayed}, {"params": spared, "weight_decay": 0}],
-        lr=recipe.lr,
-        eps=recipe.eps,
-        weight_decay=recipe.weight_decay,
+    optimizers = (
+        importlib.import_module("lion_pytorch") if recipe.optimizer == "Lion" else torch.optim
+    )
+    optimizer = getattr(optimizers, recipe.optimizer)(
+        [{"params": decayed}, {"params": spared, "weight_decay": 0}], **recipe.optimizer_parameters
     )
     result = Trajectory(start={name: m.clone() for name, m in masters.items()}, weights=masters)
     for step in range(recipe.steps):
@@ -86,7 +95,9 @@ def train(model, samples, recipe):
 def trajectory_of(run):
     applied = [line for line in run.metrics if not line["skipped"]]
     losses, norms = ([line[key] for line in applied] for key in ("loss", "grad_norm"))
-    return Trajectory(losses, norms, weights=run.weights)
+    # transformers renames GPT-NeoX's head as it loads it.
+    weights = {name.replace("embed_out", "lm_head"): w for name, w in run.weights.items()}
+    return Trajectory(losses, norms, weights=weights)
 
 
 def relative_errors(actual, expected):

@@ -42,7 +42,7 @@ def change_header(path, change):
 
 def test_broken_json(refused, tmp_path):
     (tmp_path / "ds.json").write_text('{\n  "a": 1,\n  "stage": ${stage}\n}')
-    refused("ds.json, line 3", config=tmp_path / "ds.json")
+    refused("ds.json, line 3", "placeholder", config=tmp_path / "ds.json")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,10 @@ def test_bad_flags(refused, flags, words):
     ("changes", "words"),
     [
         ({"model_type": "mamba"}, ["mamba", "llama"]),
-        ({"rope_parameters": {"rope_type": "longrope"}}, ["rope_type", "longrope"]),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, ["rope_type", "dynamic"]),
+        ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
+        ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 3}, ["layer_types"]),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, ["bidirectional"]),
         ({"hidden_act": "mish"}, ["hidden_act", "mish"]),
         ({"quantization_config": {"bits": 4}}, ["quantization_config"]),
         ({"num_key_value_heads": 2}, ["num_key_value_heads"]),

@@ -69,6 +69,16 @@ def pefts(workshop, tmp_path_factory):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", ["qwen3", "mistral", "phi3", "gemma2", "gemma3", "gpt-neox", "gptj"]
+)
+def test_each_family_takes_an_adapter_when_split(workshop, pefts, out, name):
+    adapter, expected = pefts(name)
+    run = workshop.train(out, name, adapter=adapter, nproc=2, settings={TP: 2})
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@pytest.mark.gpu
 @pairwise(
     name=["llama", "gpt2"],
     stage=[0, 1, 2, 3],

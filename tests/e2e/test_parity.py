@@ -73,11 +73,6 @@ def test_fp32_accumulation_of_bf16_gradients(workshop, out, stage):
     )
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
-def test_architectures(workshop, out, name):
-    workshop.check(out, name, nproc=2)
-
-
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @pytest.mark.parametrize("level", ["elementwise", "block"])
 def test_recompute(workshop, out, name, level):

@@ -1,5 +1,6 @@
 """Tiny models whose sizes divide badly, and data with all the awkward cases."""
 
+import copy
 import random
 
 import torch
@@ -40,6 +41,29 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 48,
 }
 
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 4.0,
+    "original_max_position_embeddings": 16,
+    "beta_fast": 2,
+    "beta_slow": 0.25,
+}
+LONGROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.5,
+    "short_factor": [1.1, 1.7, 2.5],
+    "long_factor": [3.0, 5.0, 9.0],
+}
+# The windows and caps are small enough to matter. With one key-value head, two ranks share it.
+SLIDING = LLAMA | {"sliding_window": 7}
+GEMMA = SLIDING | {"head_dim": 8, "query_pre_attn_scalar": 3, "final_logit_softcapping": 2.0}
+PHI3 = SLIDING | {"hidden_size": 48, "num_attention_heads": 4, "pad_token_id": 5}
+NEOX = {k: v for k, v in LLAMA.items() if k != "num_key_value_heads"} | {
+    "hidden_size": 48,
+    "num_attention_heads": 3,
+}
+
 # name: (model_type, settings)
 MODELS = {
     "llama": ("llama", LLAMA | {"tie_word_embeddings": True}),
@@ -56,6 +80,31 @@ MODELS = {
         "qwen2",
         LLAMA | {"hidden_size": 60, "num_attention_heads": 6, "num_key_value_heads": 2},
     ),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 8, "num_key_value_heads": 1}),
+    "qwen3-yarn-sliding": (
+        "qwen3",
+        SLIDING
+        | {"head_dim": 16, "use_sliding_window": True, "max_window_layers": 1}
+        | {"rope_parameters": YARN, "attention_bias": True},
+    ),
+    "mistral": ("mistral", SLIDING),
+    "phi3": ("phi3", PHI3 | {"num_key_value_heads": 1}),
+    "phi3-longrope": (
+        "phi3",
+        PHI3
+        | {"num_key_value_heads": 4, "sliding_window": None, "rope_parameters": LONGROPE}
+        | {"max_position_embeddings": 256, "original_max_position_embeddings": 64},
+    ),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA
+        | {"sliding_window_pattern": 2, "rope_local_base_freq": 50.0}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gpt-neox": ("gpt_neox", NEOX),
+    "gpt-neox-sequential": ("gpt_neox", NEOX | {"use_parallel_residual": False, "rotary_pct": 0.5}),
+    "gptj": ("gptj", GPT2 | {"n_embd": 50, "rotary_dim": 6}),
     "gpt2": ("gpt2", GPT2),
     "gpt2-variant": (
         "gpt2",
@@ -72,7 +121,7 @@ MODELS = {
 def make_model(name, seed=0, **changes):
     model_type, settings = MODELS[name]
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **settings | changes)
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():

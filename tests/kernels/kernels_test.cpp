@@ -106,8 +106,8 @@ TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
   const at::Tensor hidden_gradient = std::exchange(hidden.mutable_grad(), at::Tensor());
   const at::Tensor weight_gradient = weight.grad().clone();
 
-  const at::Tensor loss =
-      head_loss(hidden, weight, targets, cross_entropy(GetParam().kernels), 0.25, /*chunk_rows=*/5);
+  const at::Tensor loss = head_loss(hidden, weight, {}, targets, cross_entropy(GetParam().kernels),
+                                    0.25, /*chunk_rows=*/5);
   run_backward({loss}, {seed});
   EXPECT_TRUE(at::allclose(loss, expected, 1e-5));
   EXPECT_TRUE(at::allclose(hidden.grad(), hidden_gradient, 1e-4, 1e-6));
@@ -115,24 +115,27 @@ TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
 }
 
 // Against the definition, in fp64. The lengths straddle a block of queries.
-TEST_P(KernelTest, AttentionIsCausalWithinEachSequence) {
-  const std::vector<int64_t> lengths = {1, 63, 63, 64, 131, 2};
-  at::Tensor sequence_of_token = at::repeat_interleave(at::tensor(at::ArrayRef(lengths)));
-  const at::Tensor allowed = sequence_of_token.eq(sequence_of_token.unsqueeze(1)).tril();
+void expect_exact_attention(const Implementation& tested, const AttentionScores& rule) {
+  const std::vector<int64_t> lengths = {1, 63, 63, 64, 270, 2};
+  const at::Tensor sequence_of_token = at::repeat_interleave(at::tensor(at::ArrayRef(lengths)));
+  const at::Tensor allowed = sequence_of_token.eq(sequence_of_token.unsqueeze(1))
+                                 .tril()
+                                 .triu(1 - std::min<int64_t>(rule.window, 1000));
   for (const auto& [type, tolerance] :
        {std::pair(at::kFloat, 1e-5), {at::kBFloat16, 1e-2}, {at::kHalf, 2e-3}}) {
     for (const int64_t head_size : {6, 64, 80}) {
       at::manual_seed(0);
       const at::Tensor qkv = at::randn({allowed.size(0), 4 + 2 + 2, head_size}, type)
-                                 .to(GetParam().device)
+                                 .to(tested.device)
                                  .requires_grad_();
-      const at::Tensor out = causal_attention(GetParam().kernels, qkv, 4, lengths, 0.2);
+      const at::Tensor out = causal_attention(tested.kernels, qkv, 4, lengths, rule);
       const at::Tensor seed = at::randn(out.sizes(), type);
       run_backward({out}, {seed.to(out.device())});
 
       const at::Tensor exact = qkv.detach().cpu().to(at::kDouble).requires_grad_();
       const Tensors parts = exact.transpose(0, 1).split_with_sizes({4, 2, 2});
-      const at::Tensor scores = parts[0].bmm(parts[1].repeat_interleave(2, 0).mT()) * 0.2;
+      at::Tensor scores = parts[0].bmm(parts[1].repeat_interleave(2, 0).mT()) * rule.scale;
+      if (rule.cap > 0) scores = (scores / rule.cap).tanh() * rule.cap;
       const at::Tensor expected = scores.masked_fill(~allowed, -INFINITY)
                                       .softmax(2)
                                       .bmm(parts[2].repeat_interleave(2, 0))
@@ -147,24 +150,30 @@ TEST_P(KernelTest, AttentionIsCausalWithinEachSequence) {
   }
 }
 
+TEST_P(KernelTest, AttentionIsCausalWithinEachSequence) {
+  expect_exact_attention(GetParam(), {0.2F});
+}
+
+// The window is longer than some sequences, and ends inside a block of the others.
+TEST_P(KernelTest, AttentionKeepsToItsWindowAndCap) {
+  expect_exact_attention(GetParam(), {.scale = 0.125F, .cap = 2, .window = 63});
+}
+
 // Rounding to nearest would lose every one of these updates.
 TEST_P(KernelTest, SixteenBitStateIsRoundedWithoutBias) {
   constexpr int64_t kCount = 1 << 14;
   const at::Tensor state =
       at::full({4, kCount}, 1, at::dtype(at::kBFloat16).device(GetParam().device));
   for (uint32_t step = 0; step < 4; ++step) {
-    GetParam().kernels.adam_update({kCount,
-                                    array_of(state[0]),
-                                    array_of(state[1]),
-                                    array_of(state[2]),
-                                    array_of(state[3]),
-                                    {},
-                                    {.keep = 0.9995F,
-                                     .beta1 = 0.9995F,
-                                     .one_minus_beta1 = 0,
-                                     .beta2 = 0.9995F,
-                                     .one_minus_beta2 = 0},
-                                    {.key = step * 0x9E3779B9}});
+    GetParam().kernels.optimizer_update(
+        {kCount,
+         array_of(state[0]),
+         array_of(state[1]),
+         array_of(state[2]),
+         array_of(state[3]),
+         {},
+         {.keep = 0.9995F, .beta1 = 0.9995F, .gain1 = 0, .beta2 = 0.9995F, .gain2 = 0},
+         {.key = step * 0x9E3779B9}});
   }
   for (int row = 1; row < 4; ++row)
     EXPECT_NEAR(state[row].to(at::kDouble).mean().item<double>(), std::pow(0.9995, 4), 1e-4);
@@ -220,16 +229,16 @@ TEST(MatrixProduct, EqualsTheExactProductForEveryLayout) {
 TEST(SelfCheck, ReplacesOnlyAFaultyKernelAndSaysSo) {
   Kernels kernels = best_cpu_kernels().fused;
   const auto sound = kernels.sum_squares;
-  kernels.adam_update = [](const AdamUpdate& op) {
-    AdamUpdate without_tail = op;
+  kernels.optimizer_update = [](const OptimizerUpdate& op) {
+    OptimizerUpdate without_tail = op;
     without_tail.count -= op.count % 8;
-    best_cpu_kernels().fused.adam_update(without_tail);
+    best_cpu_kernels().fused.optimizer_update(without_tail);
   };
   test::RecordingLog log;
   kernels = without_faulty_kernels(kernels, at::kCPU, log);
-  EXPECT_EQ(kernels.adam_update, twin_kernels().adam_update);
+  EXPECT_EQ(kernels.optimizer_update, twin_kernels().optimizer_update);
   EXPECT_EQ(kernels.sum_squares, sound);
-  EXPECT_THAT(log.warnings, testing::ElementsAre(testing::HasSubstr("adam_update")));
+  EXPECT_THAT(log.warnings, testing::ElementsAre(testing::HasSubstr("optimizer_update")));
 }
 
 }  // namespace

@@ -82,21 +82,21 @@ TEST_F(ConfigTest, TheRateFlagReachesTheScheduler) {
       R"({"optimizer": {"type": "adam", "params": {"lr": 0.1}},
           "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.2, "warmup_num_steps": "auto"}}})",
       {{"lr", "3e-4"}, {"warmup-steps", "0.1"}});
-  AdamOptions adam = read.adam;
-  read.schedule(20, adam);
-  EXPECT_DOUBLE_EQ(adam.learning_rate, 3e-4);
+  OptimizerOptions optimizer = read.optimizer;
+  read.schedule(20, optimizer);
+  EXPECT_DOUBLE_EQ(optimizer.learning_rate, 3e-4);
   EXPECT_EQ(resolved_["scheduler"]["params"]["warmup_num_steps"], 5);
 }
 
 TEST_F(ConfigTest, AbsentValuesAreDeepSpeedsAndAutoIsTheTrainers) {
   const EngineOptions none = options("{}");
-  EXPECT_EQ(none.adam.learning_rate, 5e-5);
+  EXPECT_EQ(none.optimizer.learning_rate, 5e-5);
   EXPECT_EQ(none.max_gradient_norm, 1);
-  EXPECT_FALSE(none.adam.decay_biases_and_norms);
+  EXPECT_FALSE(none.optimizer.decay_biases_and_norms);
   EXPECT_THAT(none.zero, testing::Field(&ZeroOptions::dtype, DType::kFp32));
 
-  const AdamOptions absent =
-      options(R"({"optimizer": {"type": "Adam", "params": {"torch_adam": true}}})").adam;
+  const OptimizerOptions absent =
+      options(R"({"optimizer": {"type": "Adam", "params": {"torch_adam": true}}})").optimizer;
   EXPECT_EQ(absent.learning_rate, 1e-3);
   EXPECT_EQ(absent.weight_decay, 0.01);
   EXPECT_TRUE(absent.decoupled_decay && absent.decay_biases_and_norms);
@@ -105,8 +105,8 @@ TEST_F(ConfigTest, AbsentValuesAreDeepSpeedsAndAutoIsTheTrainers) {
       "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "weight_decay": "auto", "torch_adam": true}},
       "zero_optimization": {"reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
       "fp16": {"enabled": "auto"}, "gradient_clipping": "auto"})");
-  EXPECT_EQ(automatic.adam.learning_rate, 5e-5);
-  EXPECT_EQ(automatic.adam.weight_decay, 0);
+  EXPECT_EQ(automatic.optimizer.learning_rate, 5e-5);
+  EXPECT_EQ(automatic.optimizer.weight_decay, 0);
   EXPECT_EQ(automatic.zero.bucket_size, 100 * 100);
   EXPECT_EQ(automatic.zero.dtype, cpu_computes_in(DType::kBf16) ? DType::kBf16 : DType::kFp32);
   resolved_.erase("zerotrain");
@@ -130,7 +130,7 @@ TEST_F(ConfigTest, SetOverridesAnyKey) {
       options(R"({"zero_optimization": {"stage": 1}, "amp": {"enabled": true}})", {},
               {"zero_optimization.stage=3", "optimizer.params.betas=[0.5, 0.6]", "amp=null"});
   EXPECT_EQ(read.zero.stage, 3);
-  EXPECT_EQ(read.adam.beta2, 0.6);
+  EXPECT_EQ(read.optimizer.beta2, 0.6);
 }
 
 TEST_F(ConfigTest, ZeroPlusPlusIsLeftOutWithANote) {

@@ -19,7 +19,7 @@ using NamedTensors = std::map<std::string, at::Tensor>;
 
 constexpr int kSteps = 10;
 constexpr double kClip = 0.2;
-constexpr AdamOptions kAdam{.learning_rate = 0.01, .epsilon = 1e-6, .weight_decay = 0.1};
+constexpr OptimizerOptions kOptimizer{.learning_rate = 0.01, .weight_decay = 0.1, .epsilon = 1e-6};
 
 struct Trajectory {
   std::vector<double> losses;
@@ -58,9 +58,9 @@ Trajectory train_plainly(const Model& model) {
     trained.push_back(result.weights[tensor.name].requires_grad_());
     trained.back().mutable_grad() = at::zeros(tensor.shape);
   }
-  torch::optim::AdamW optimizer(trained, torch::optim::AdamWOptions(kAdam.learning_rate)
-                                             .eps(kAdam.epsilon)
-                                             .weight_decay(kAdam.weight_decay));
+  torch::optim::AdamW optimizer(trained, torch::optim::AdamWOptions(kOptimizer.learning_rate)
+                                             .eps(kOptimizer.epsilon)
+                                             .weight_decay(kOptimizer.weight_decay));
   Job job;
   const std::unique_ptr<Device> device = make_cpu_device();
   Mesh mesh(job, *device, 1);
@@ -111,7 +111,7 @@ TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
                    .recompute = stashes      ? Recompute::kBlockFromHost
                                 : ranks == 3 ? Recompute::kBlock
                                              : Recompute::kNone,
-                   .adam = kAdam,
+                   .optimizer = kOptimizer,
                    .max_gradient_norm = kClip},
                   log);
     engine.load(StateKind::kWeights, random_weights(model));
@@ -167,8 +167,8 @@ class LanguageModelRun {
                    const ZeroOptions& zero)
       : model_(build_language_model(architecture,
                                     {.rank = job.rank() % tensor_size, .size = tensor_size})),
-        engine_(job, *device_, model_, {.zero = zero, .tensor_size = tensor_size, .adam = kAdam},
-                log_) {
+        engine_(job, *device_, model_,
+                {.zero = zero, .tensor_size = tensor_size, .optimizer = kOptimizer}, log_) {
     engine_.load(StateKind::kWeights, random_weights(model_));
   }
 

@@ -25,10 +25,10 @@ TEST_P(ScheduleTest, FollowsDeepSpeed) {
     Config config = config_with(row["type"], row["params"], row["lr"]);
     const Schedule schedule = read_schedule(config, 1000, log);
     for (int64_t updates = 0; const Json& expected : row["steps"]) {
-      AdamOptions adam{.learning_rate = row["lr"]};
-      schedule(updates++, adam);
+      OptimizerOptions optimizer{.learning_rate = row["lr"]};
+      schedule(updates++, optimizer);
       EXPECT_THAT(
-          (std::vector{adam.learning_rate, adam.beta1, adam.beta2}),
+          (std::vector{optimizer.learning_rate, optimizer.beta1, optimizer.beta2}),
           testing::Pointwise(testing::DoubleNear(1e-11), expected.get<std::vector<double>>()))
           << row["params"] << ", step " << updates;
     }
@@ -47,9 +47,9 @@ TEST(Schedule, WithNoWarmUpTheFirstStepHasTheFullRate) {
     Log log;
     Config config =
         config_with(type, {{"warmup_num_steps", "auto"}, {"warmup_max_lr", "auto"}}, 0.5);
-    AdamOptions adam{.learning_rate = 0.5};
-    read_schedule(config, 10, log)(0, adam);
-    EXPECT_DOUBLE_EQ(adam.learning_rate, 0.5) << type;
+    OptimizerOptions optimizer{.learning_rate = 0.5};
+    read_schedule(config, 10, log)(0, optimizer);
+    EXPECT_DOUBLE_EQ(optimizer.learning_rate, 0.5) << type;
   }
 }
 

@@ -12,6 +12,9 @@ struct CoreShare {
   bool exclusive = false;  // there are enough for each rank to have its own
 };
 
+// Those that the calling thread may run on, socket by socket and core by core.
+std::vector<int> usable_cores();
+
 // Ranks that may run on the same cores divide them, and a core's hardware threads stay together. A
 // rank that its launcher has bound already keeps what it was given. Collective.
 CoreShare share_of_cores(Job& job);

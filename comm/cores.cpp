@@ -1,4 +1,4 @@
-#include "runtime/cores.h"
+#include "comm/cores.h"
 
 #include <sched.h>
 
@@ -16,7 +16,8 @@ int first_number_in(int core, const char* file) {
   return number;
 }
 
-// Socket by socket and core by core.
+}  // namespace
+
 std::vector<int> usable_cores() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return {0};
@@ -32,8 +33,6 @@ std::vector<int> usable_cores() {
                          [](const auto& place) { return std::get<2>(place); });
   return cores;
 }
-
-}  // namespace
 
 CoreShare share_of_cores(Job& job) {
   const std::vector<int> cores = usable_cores();

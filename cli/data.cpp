@@ -1,0 +1,89 @@
+#include <unistd.h>
+
+#include <bit>
+
+#include "cli/command.h"
+#include "cli/console.h"
+#include "cli/table.h"
+
+namespace zerotrain::cli {
+namespace {
+
+// Data must not steer the terminal.
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    const bool second_of_control = i > 0 && text[i - 1] == '\xC2' && byte < 0xA0;
+    if (second_of_control) shown.pop_back();
+    const bool control =
+        second_of_control || byte == 0x7F || (byte < 0x20 && byte != '\n' && byte != '\t');
+    shown += control ? formatted("\\x{:02x}", byte) : std::string(1, text[i]);
+  }
+  return shown;
+}
+
+std::string marked(const Json& example, bool colour) {
+  std::string text;
+  for (const Json& stretch : example["stretches"]) {
+    const std::string plain = printable(stretch["text"].get<std::string>());
+    text += stretch["trained"] == true
+                ? formatted("{}⟦{}⟧{}", colour ? "\x1b[32m" : "", plain, colour ? "\x1b[0m" : "")
+                : plain;
+  }
+  return text;
+}
+
+std::string length_table(const Json& preview) {
+  constexpr int64_t kLongestBar = 40;
+  std::map<uint64_t, int64_t> by_limit;
+  for (const Json& pair : preview["lengths"])
+    by_limit[std::bit_ceil(pair[0].get<uint64_t>())] += pair[1].get<int64_t>();
+  const int64_t records = preview["records"];
+  std::vector<std::vector<std::string>> rows = {{"tokens", "records", ""}};
+  for (const auto& [limit, count] : by_limit) {
+    rows.push_back(
+        {formatted("up to {}", limit), std::to_string(count),
+         formatted("{:<{}}", std::string((count * kLongestBar + records - 1) / records, '#'),
+                   kLongestBar)});
+  }
+  return format_table(rows);
+}
+
+int run(Invocation invocation) {
+  Console console;
+  invocation.options["data"] = invocation.options.at("files");
+  const Json preview =
+      preview_data(config_of(invocation, console), invocation.count("samples", 3), console);
+  if (invocation.has("json")) {
+    console.result_json(preview);
+    return 0;
+  }
+  int number = 0;
+  for (const Json& example : preview["examples"]) {
+    console.result(
+        formatted("--- sample {}, {}; ⟦these⟧ are trained\n{}\n", ++number,
+                  counted(std::ssize(example["input_ids"]), "token"),
+                  marked(example, ::isatty(STDOUT_FILENO) != 0 && !environment("NO_COLOR"))));
+  }
+  console.result(
+      formatted("{} with {}, {} of them trained. The longest has {}, and --seq-len is {}.\n\n{}",
+                counted(preview["records"], "record"), counted(preview["tokens"], "token"),
+                preview["target_tokens"].dump(), preview["lengths"].back()[0].dump(),
+                preview["seq_len"].dump(), length_table(preview)));
+  return 0;
+}
+
+}  // namespace
+
+Command data_command() {
+  return with_config_flags({"data",
+                            "Show what training would see of some data",
+                            {{"files", "FILE...", "As for train's --data"},
+                             {"--samples", "N", "How many to show (default 3)"},
+                             {"--json", "", "Print it all as JSON"}},
+                            run},
+                           command::kData);
+}
+
+}  // namespace zerotrain::cli

@@ -1,0 +1,41 @@
+// Data files: finding them, and reading them as streams.
+#pragma once
+
+#include <vector>
+
+#include "core/file.h"
+
+struct gzFile_s;
+
+namespace zerotrain {
+
+// Each name that is no file is taken as a glob, whose matches come in the order of their names.
+std::vector<Path> expand_globs(const std::vector<std::string>& names);
+
+// A file or a pipe, with any gzip undone. Throws InputError.
+class InputFile {
+ public:
+  explicit InputFile(Path path);
+
+  const Path& path() const { return path_; }
+  // In lower case, and without a ".gz" after it.
+  std::string extension() const;
+  // How far it has come in the file as that is stored.
+  int64_t position() const;
+
+  // Appends the next stretch, as it is or as UTF-8 without a byte-order mark. False at the end.
+  bool read_bytes(std::string& bytes);
+  bool read_text(std::string& text);
+
+ private:
+  enum class Encoding : uint8_t { kUnknown, kUtf8, kUtf16, kUtf16BigEndian };
+
+  void find_encoding();
+
+  Path path_;
+  std::shared_ptr<gzFile_s> file_;
+  Encoding encoding_ = Encoding::kUnknown;
+  std::string undecoded_;
+};
+
+}  // namespace zerotrain

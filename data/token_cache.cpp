@@ -1,0 +1,166 @@
+#include "data/token_cache.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <random>
+
+#include "data/input_file.h"
+#include "data/tokenize.h"
+
+namespace zerotrain {
+namespace {
+
+using namespace std::chrono_literals;
+namespace fs = std::filesystem;
+
+// Raise it when the same files would give other samples, or the file's layout changes.
+constexpr int kFormat = 1;
+// Less is tokenised in a few seconds, and leaves nothing behind.
+constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
+constexpr auto kUnusedLifetime = 24h * 30;
+
+// Nothing if it cannot be written to.
+std::optional<Path> cache_folder(const Preparation& preparation) {
+  const Path folder = preparation.cache.value_or(user_cache_folder() / "zerotrain" / "tokens");
+  std::error_code ignored;
+  create_directories(folder, ignored);
+  if (::access(folder.c_str(), W_OK | X_OK) == 0 && is_directory(folder)) return folder;
+  if (!preparation.cache) return std::nullopt;
+  throw InputError("cannot write to --data-cache {}; name another folder", folder.string());
+}
+
+// Changes with any of the files, without reading them. Nothing if one is a pipe.
+std::optional<std::string> cache_key(std::vector<Path> files, const DataOptions& options) {
+  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
+                           "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
+    if (exists(options.model_folder / name)) files.push_back(options.model_folder / name);
+  }
+  Checksum key;
+  key.add(formatted("{} {} {} {} {} {}\n", kFormat, options.vocabulary, options.max_length,
+                    options.eos_id.value_or(-1), options.packing,
+                    options.chat_template.value_or("")));
+  for (const Path& file : files) {
+    struct stat status{};
+    if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
+    key.add(formatted("{} {} {} {}.{}\n", absolute(file).string(), status.st_ino, status.st_size,
+                      status.st_ctim.tv_sec, status.st_ctim.tv_nsec));
+  }
+  return key.hex();
+}
+
+// What nobody has used for long, and what a job that was killed left unfinished.
+void remove_stale_entries(const Path& folder) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    const std::string name = entry.path().filename();
+    const auto age = fs::file_time_type::clock::now() - entry.last_write_time(ignored);
+    if ((name.ends_with(".zerotrain-tokens") && age > kUnusedLifetime) ||
+        (name.ends_with(".zerotrain-partial") && age > 1h))
+      remove(entry.path(), ignored);
+  }
+}
+
+std::optional<File> usable_entry(const Path& entry, const DataOptions& options) {
+  try {
+    File file = File::open_for_reading(entry);
+    const std::optional<int64_t> clock = Dataset(file).provenance().clock;
+    if (clock && *clock != options.clock) return std::nullopt;
+    std::error_code ignored;
+    last_write_time(entry, fs::file_time_type::clock::now(), ignored);
+    return file;
+  } catch (const Error&) {  // there is none, or it is damaged
+    return std::nullopt;
+  }
+}
+
+File prepare(const std::vector<Path>& files, const DataOptions& options,
+             const Preparation& preparation, Log& log) {
+  const std::optional<Path> cache = cache_folder(preparation);
+  const Path folder = cache ? *cache : fs::temp_directory_path();
+  const auto write = [&](const File& file) {
+    DatasetWriter writer(file, folder);
+    tokenize_files(files, options, preparation.cores, writer, log);
+  };
+  const std::optional<std::string> key =
+      cache && stored_bytes(files) >= kLeastBytesToKeep ? cache_key(files, options) : std::nullopt;
+  if (!key) {
+    File unnamed = File::create_unnamed(folder);
+    write(unnamed);
+    return unnamed;
+  }
+
+  const Path entry = folder / (*key + ".zerotrain-tokens");
+  if (std::optional<File> earlier = usable_entry(entry, options)) {
+    log.note(formatted("using the tokens in {}", entry.string()));
+    return std::move(*earlier);
+  }
+  remove_stale_entries(folder);
+  // Two jobs, or two hosts with one home folder, may both write it. The last to finish stands.
+  File partial =
+      File::create(folder / formatted("{}-{:x}.zerotrain-partial", *key, std::random_device()()));
+  try {
+    write(partial);
+    partial.sync();
+    publish(partial.path(), entry);
+  } catch (const std::exception&) {
+    std::error_code ignored;
+    remove(partial.path(), ignored);
+    throw;
+  }
+  return partial;
+}
+
+void report(const Dataset& dataset, const DataOptions& options, Log& log) {
+  const Provenance& provenance = dataset.provenance();
+  const std::string all = counted(dataset.total().sequences, "sample");
+  int64_t cut = 0;
+  int64_t dropped = 0;
+  for (const auto& [length, count] : provenance.record_lengths) {
+    cut += length > options.max_length ? count : 0;
+    dropped += std::max<int64_t>(length - options.max_length, 0) * count;
+  }
+  if (cut > 0) {
+    log.warning(formatted("cut {} of {} to {} tokens, which drops {}; --seq-len keeps more", cut,
+                          all, options.max_length, counted(dropped, "token")));
+  }
+  if (provenance.untrained > 0) {
+    log.note(formatted(
+        "{} of {} have no token to train on: no assistant's turn, or no target within --seq-len",
+        provenance.untrained, all));
+  }
+  if (provenance.closed_chats > 0) {
+    log.note(
+        formatted("the chat template ends a turn with no special token, so the end-of-text token "
+                  "was added to {}",
+                  counted(provenance.closed_chats, "chat")));
+  }
+  if (options.packing) {
+    log.note(formatted("packed {} into {}, {:.0f}% full", all, dataset.size(),
+                       100.0 * static_cast<double>(dataset.total().tokens) /
+                           static_cast<double>(dataset.size() * options.max_length)));
+  }
+}
+
+}  // namespace
+
+Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataOptions& options,
+                     const Preparation& preparation, Job& job, Log& log) {
+  const int leader = job.neighbours().front();
+  std::optional<File> file;
+  if (job.rank() == leader) file = prepare(expand_globs(files_or_globs), options, preparation, log);
+  const std::string shared = job.exchange(file ? file->shared_path().string() : "")[leader];
+  Dataset dataset = file ? Dataset(*file) : Dataset(File::open_for_reading(shared));
+  job.barrier();  // the leader must keep the file open until all have it
+  if (dataset.total().targets == 0) {
+    throw InputError(
+        "{} has no token to predict: every sample is shorter than two tokens, or has only "
+        "prompts or labels of -100 within its first {} (--seq-len)",
+        files_or_globs.front(), options.max_length);
+  }
+  report(dataset, options, log);
+  return dataset;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,22 @@
+// From users' data files to a Dataset, once for each host.
+#pragma once
+
+#include "comm/job.h"
+#include "core/log.h"
+#include "data/data_options.h"
+#include "data/dataset.h"
+
+namespace zerotrain {
+
+struct Preparation {
+  std::optional<Path> cache;  // by default in the user's cache folder
+  std::vector<int> cores;     // to tokenise on
+};
+
+// One rank of each host tokenises, and the others wait for it without a time limit. Large data is
+// kept for later runs. Says what was cut, and throws InputError if no token is left to train on.
+// Collective.
+Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataOptions& options,
+                     const Preparation& preparation, Job& job, Log& log);
+
+}  // namespace zerotrain

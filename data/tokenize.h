@@ -1,0 +1,17 @@
+#pragma once
+
+#include "core/log.h"
+#include "data/data_options.h"
+#include "data/dataset.h"
+
+namespace zerotrain {
+
+// Writes the files' samples in their order, tokenising on a thread for each of `cores`. Throws
+// InputError with the file and line of the first bad record.
+void tokenize_files(const std::vector<Path>& files, const DataOptions& options,
+                    const std::vector<int>& cores, DatasetWriter& writer, Log& log);
+
+// The bytes of those that have a size.
+int64_t stored_bytes(const std::vector<Path>& files);
+
+}  // namespace zerotrain

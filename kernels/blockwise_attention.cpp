@@ -1,0 +1,54 @@
+#include "kernels/blockwise_attention.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
+
+#include <cmath>
+
+#include "core/device.h"
+#include "kernels/autograd.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr int64_t kQueryBlock = 256;
+
+// Each of the three is [count, tokens, heads, head_size].
+at::Tensor attend_block(Tensors qkv, const AttentionScores& rule) {
+  const at::ScalarType dtype = qkv[0].scalar_type();
+  const int64_t queries = qkv[0].size(1);
+  const int64_t keys = qkv[1].size(1);
+  const int64_t kv_heads = qkv[1].size(2);
+  for (at::Tensor& part : qkv) {
+    if (part.is_cpu() && !cpu_computes_in(dtype_of(part))) part = part.to(at::kFloat);
+    part = part.transpose(1, 2).unflatten(1, {kv_heads, -1});
+  }
+  at::Tensor scores = (qkv[0] * rule.scale).matmul(qkv[1].mT()).to(at::kFloat);
+  if (rule.cap > 0) scores = (scores / rule.cap).tanh() * rule.cap;
+  const int64_t own_key = keys - queries;  // of the first query
+  const at::Tensor seen = scores.new_ones({queries, keys}, at::kBool)
+                              .tril(own_key)
+                              .triu(own_key + 1 - std::min(rule.window, keys));
+  const at::Tensor weights = scores.masked_fill(seen.logical_not(), -INFINITY).softmax(-1);
+  const at::Tensor mixed = weights.to(qkv[2].scalar_type()).matmul(qkv[2]);
+  return mixed.flatten(1, 2).transpose(1, 2).flatten(2).to(dtype);
+}
+
+}  // namespace
+
+at::Tensor blockwise_attention(const Tensors& qkv, int64_t count, const AttentionScores& scores) {
+  const at::Tensor keys = qkv[1].unflatten(0, {count, -1});
+  const at::Tensor values = qkv[2].unflatten(0, {count, -1});
+  int64_t position = keys.size(1) - qkv[0].size(0) / count;
+  Tensors outputs;
+  for (const at::Tensor& queries : qkv[0].unflatten(0, {count, -1}).split(kQueryBlock, 1)) {
+    const int64_t first = std::max<int64_t>(position + 1 - scores.window, 0);
+    position += queries.size(1);
+    outputs.push_back(
+        recomputed({queries, keys.slice(1, first, position), values.slice(1, first, position)},
+                   [scores](const Tensors& block) { return attend_block(block, scores); }));
+  }
+  return at::cat(outputs, 1).flatten(0, 1);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,14 @@
+// Attention from plain products, for the scores that no fused kernel of a device computes.
+#pragma once
+
+#include "core/aten.h"
+#include "kernels/kinds.h"
+
+namespace zerotrain {
+
+// Causal, on `count` sequences of one length. `qkv` are three tensors [tokens, heads, head_size]; a
+// sequence's queries belong to the last of its keys. Returns [tokens, heads * head_size]. Scores
+// exist for one block of queries at a time, and backward computes them again.
+at::Tensor blockwise_attention(const Tensors& qkv, int64_t count, const AttentionScores& scores);
+
+}  // namespace zerotrain

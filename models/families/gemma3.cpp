@@ -1,0 +1,25 @@
+#include "models/families/families.h"
+
+namespace zerotrain {
+
+Architecture gemma3(const ModelConfig& given) {
+  const ModelConfig config =
+      given.with_defaults({{"max_position_embeddings", 131072}, {"sliding_window", 4096}});
+  config.require("attn_logit_softcapping", nullptr);
+  Architecture model = gemma_like(config);
+  model.names.query_norm = "self_attn.q_norm";
+  model.names.key_norm = "self_attn.k_norm";
+
+  const ModelConfig by_type = config.section("rope_parameters");
+  add_rotary(model, {config,
+                     config.has("rope_scaling") ? config.section("rope_scaling")
+                                                : by_type.section("full_attention"),
+                     config.positive("rope_theta", 1e6)});
+  add_rotary(model, {config, by_type.section("sliding_attention"),
+                     config.positive("rope_local_base_freq", 1e4)});
+  const int64_t period = config.size("sliding_window_pattern", 6);
+  read_sliding_layers(config, model, [=](int64_t layer) { return (layer + 1) % period != 0; });
+  return model;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,25 @@
+#include "models/families/families.h"
+
+namespace zerotrain {
+
+Architecture phi3(const ModelConfig& given) {
+  const ModelConfig config = given.with_defaults({{"max_position_embeddings", 4096},
+                                                  {"original_max_position_embeddings", 4096},
+                                                  {"rms_norm_eps", 1e-5},
+                                                  {"pad_token_id", 32000}});
+  Architecture model = llama_like(config);
+  model.names.query_key_value = {"self_attn.qkv_proj"};
+  model.names.mlp_input = {"mlp.gate_up_proj"};
+  RopeSettings rope = rope_settings(config);
+  rope.rotated_share =
+      rope.scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1));
+  if (rope.type == "su" || rope.type == "yarn") rope.type = "longrope";  // its first names
+  add_rotary(model, rope);
+  read_sliding_layers(config, model,
+                      [&](int64_t /*layer*/) { return config.has("sliding_window"); });
+  for (const char* key : {"embd_pdrop", "resid_pdrop"})
+    config.collect_dropout(key, 0, model.dropout_settings);
+  return model;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "data/token_cache.h"
+#include "models/architecture.h"
+#include "runtime/config.h"
+
+namespace zerotrain {
+
+// --seq-len.
+int64_t read_max_length(Config& config, const Architecture& architecture);
+
+// The flags that say how data is prepared for a model.
+struct DataSource {
+  // `cores` are those of the whole host. Collective.
+  DataSource(Config& config, const Path& model_folder, const Architecture& architecture,
+             std::vector<int> cores, Job& job);
+
+  // The files of a flag, tokenised. Collective.
+  Dataset open(Config& config, std::string_view flag, Job& job, Log& log) const;
+
+  DataOptions options;
+  Preparation preparation;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,108 @@
+// libFuzzer targets for every parser of ours; scripts/fuzz runs them. An input may be refused with
+// an InputError. Anything else that goes wrong is a finding.
+#include <sys/mman.h>
+
+#include "checkpoint/manifest.h"
+#include "checkpoint/pretrained.h"
+#include "checkpoint/torch_file.h"
+#include "data/chat_template.h"
+#include "data/record_encoder.h"
+#include "data/unicode.h"
+#include "runtime/engine_config.h"
+#include "runtime/memory_config.h"
+
+namespace zerotrain {
+namespace {
+
+// The same file each time, in memory.
+Path file_with(std::string_view bytes) {
+  static const File kFile =
+      File::open_for_writing(formatted("/proc/self/fd/{}", ::memfd_create("input", 0)));
+  kFile.resize(0);
+  kFile.append(bytes);
+  return kFile.path();
+}
+
+void fuzz_config(std::string_view bytes) {
+  Log log;
+  Config config = load_config({.config_file = file_with(bytes)}, log);
+  const TensorParallelism parallelism = read_tensor_parallelism(config, "llama", 0, 4);
+  EngineOptions options =
+      read_engine_options(config, {.has_bf16 = true}, parallelism.size, 64, log);
+  read_batch_shape(config, GridPosition::of(0, 4, parallelism.size), log);
+  read_tuning(config, std::nullopt, /*training=*/true);
+  read_training_placement(config, options, log);
+  read_training_options(config, 100, options, log);
+  options.schedule(7, options.optimizer);
+}
+
+void fuzz_model_config(std::string_view bytes) { read_architecture(file_with(bytes)); }
+
+void fuzz_safetensors(std::string_view bytes) {
+  const TensorStore store(list_tensors_in(file_with(bytes)));
+}
+
+// With a right checksum, or nothing behind it would be reached.
+void fuzz_manifest(std::string_view bytes) {
+  decode_manifest(formatted(R"({{"checksum":"{}{})", Checksum().add(bytes).hex(), bytes),
+                  "manifest.json");
+}
+
+void fuzz_pickle(std::string_view bytes) {
+  if (!bytes.starts_with("PK")) return void(Pickle(bytes, "input").root());
+  const TorchFile file(file_with(bytes));
+  for (const auto& [name, tensor] : file.root().entries) file.locate(*tensor, name->text);
+}
+
+// A tokenizer.json, a zero byte, and a text.
+void fuzz_tokenizer(std::string_view bytes) {
+  const size_t zero = std::min(bytes.find('\0'), bytes.size());
+  const Tokenizer tokenizer =
+      Tokenizer::from_json(parse_json(bytes.substr(0, zero), {"input"}), "input");
+  if (!first_invalid_utf8(bytes.substr(zero)))
+    tokenizer.decode(tokenizer.encode(bytes.substr(zero)));
+}
+
+void fuzz_template(std::string_view bytes) {
+  static const Conversation kChat =
+      conversation_in(
+          jinja::Value::from_json(
+              R"({"system": "é", "tools": [{"a": [1.5, null]}], "instruction": "Tide?", "output": " Ebb. "})"))
+          .value();
+  ChatTemplate("", std::string(bytes), 0).render(kChat, /*add_generation_prompt=*/true);
+}
+
+void fuzz_data(std::string_view bytes) {
+  InputFile file(file_with(bytes));
+  read_records(file, 100, [](const Record& record) {
+    if (first_invalid_utf8(record.bytes)) return;
+    parse_json(record.bytes, {"input"});
+    conversation_in(jinja::Value::from_json(record.bytes));
+  });
+}
+
+void (*target)(std::string_view) = nullptr;
+
+}  // namespace
+}  // namespace zerotrain
+
+// NOLINTBEGIN(readability-identifier-naming): libFuzzer's names
+extern "C" int LLVMFuzzerInitialize(const int* /*argc*/, char*** /*argv*/) {
+  namespace zt = zerotrain;
+  const std::map<std::string, void (*)(std::string_view)> targets = {
+      {"config", zt::fuzz_config},           {"model-config", zt::fuzz_model_config},
+      {"safetensors", zt::fuzz_safetensors}, {"manifest", zt::fuzz_manifest},
+      {"pickle", zt::fuzz_pickle},           {"tokenizer", zt::fuzz_tokenizer},
+      {"template", zt::fuzz_template},       {"data", zt::fuzz_data}};
+  zt::target = targets.at(zt::environment("FUZZ_TARGET").value_or(""));
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  try {
+    zerotrain::target({reinterpret_cast<const char*>(data), size});
+  } catch (const zerotrain::InputError&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return 0;
+}
+// NOLINTEND(readability-identifier-naming)
