@@ -27,14 +27,15 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 # Lowest first: a layer may use only those before it.
-foreach(layer core kernels comm models data zero checkpoint runtime cli)
-  add_subdirectory(${layer})
+set(zerotrain_layers core kernels comm models data zero checkpoint runtime api)
+foreach(folder IN LISTS zerotrain_layers ITEMS cli)
+  add_subdirectory(${folder})
 endforeach()
-
-install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/zerotrain)
+include(cmake/Install.cmake)
 
 if(ZEROTRAIN_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(benchmarks)
+  add_subdirectory(examples)
 endif()

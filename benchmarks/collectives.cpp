@@ -65,7 +65,8 @@ int main(int /*argc*/, char** argv) {
     zerotrain::run_rank(job);
     return 0;
   }
-  const auto failure = zerotrain::launch_ranks({"/proc/self/exe", {argv[0]}, 2});
+  zerotrain::Observer unheard;
+  const auto failure = zerotrain::launch_ranks({"/proc/self/exe", {argv[0]}, 2}, unheard);
   if (failure) std::cerr << failure->message << '\n';
   return failure ? 1 : 0;
 }

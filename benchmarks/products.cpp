@@ -6,10 +6,10 @@
 
 #include <iostream>
 
-#include "core/tensor_arena.h"
 #include "core/text.h"
 #include "core/timeline.h"
 #include "kernels/linear.h"
+#include "zerotrain/process.h"
 
 namespace zerotrain {
 namespace {

@@ -13,13 +13,14 @@ Manifest read_manifest(const Path& file) {
   return decode_manifest(File::open_for_reading(file).read_rest(kLargestManifest), file);
 }
 
-std::string checksum_of(const File& file) {
+std::string checksum_of(const File& file, const std::function<void()>& progress) {
   std::vector<std::byte> piece(size_t{1} << 19);
   Checksum checksum;
   for (int64_t done = 0, size = file.size(); done < size; done += std::ssize(piece)) {
     const int64_t count = std::min(size - done, std::ssize(piece));
     file.read_at(done, piece.data(), count);
     checksum.add(piece.data(), count);
+    progress();
   }
   return checksum.hex();
 }
@@ -72,13 +73,14 @@ void Checkpoint::check_files() const {
   for (const FileRecord& record : manifest_.files) slices_in(record);
 }
 
-void Checkpoint::verify(std::optional<StateKind> only, int part, int parts) const {
+void Checkpoint::verify(std::optional<StateKind> only, int part, int parts,
+                        const std::function<void()>& progress) const {
   int index = 0;
   for (const FileRecord& record : manifest_.files) {
     if (only && record.state && record.state != only) continue;
     if (index++ % parts != part) continue;
     slices_in(record);
-    if (const auto file = open_file(record); checksum_of(*file) != record.checksum) {
+    if (const auto file = open_file(record); checksum_of(*file, progress) != record.checksum) {
       throw DamagedCheckpoint("{} is damaged: it does not match its checksum",
                               file->path().string());
     }

@@ -23,7 +23,9 @@ class Checkpoint {
 
   // Also checks every byte, of the model's files and of one kind of state or all. The ranks of a
   // job can divide this among themselves.
-  void verify(std::optional<StateKind> only = std::nullopt, int part = 0, int parts = 1) const;
+  void verify(
+      std::optional<StateKind> only = std::nullopt, int part = 0, int parts = 1,
+      const std::function<void()>& progress = [] {}) const;
 
   // Throws InputError unless the weights that it was trained from had this fingerprint.
   void check_base(const std::string& fingerprint, const std::string& base_name) const;

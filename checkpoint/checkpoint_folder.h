@@ -5,7 +5,7 @@
 #include <map>
 
 #include "core/file.h"
-#include "core/log.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

@@ -122,7 +122,7 @@ bool CheckpointWriter::reserve_snapshot(const StateHoldings& state) {
     for (const Holding& holding : holdings) words += words_of(holding);
   }
   const int64_t limit =
-      options_.snapshot_limit.value_or(available_host_memory() / 2 / job_.membership().local_size);
+      options_.snapshot_limit.value_or(available_host_memory() / 2 / job_.local_size());
   snapshot_.emplace();
   try {
     if (4 * words <= limit)
@@ -171,7 +171,11 @@ void CheckpointWriter::write(Manifest manifest, const ModelFiles& model_files,
   const bool leads = job_.rank() == 0;
   const Path finished = checkpoint_path(options_.folder, manifest.engine.step);
   const Path partial = partial_path(finished);
+  const Drain advancing = [&](const std::vector<Holding>& holdings, const SliceSink& sink) {
+    drain(holdings, with_progress(sink, job_));
+  };
   try {
+    job_.set_background(formatted("during the save of step {}", manifest.engine.step));
     if (leads) {
       if (exists(finished)) throw Error("cannot save {}: it exists already", finished.string());
       create_directories(partial / "model");
@@ -184,7 +188,7 @@ void CheckpointWriter::write(Manifest manifest, const ModelFiles& model_files,
       if (holdings.empty()) continue;
       RecordedFile file(partial, formatted("{}-{:05}.safetensors", name_of(kind), job_.rank()));
       shards.push_back(
-          file_record_to_json(write_shard(file, kind, holdings, manifest.save_id, drain)));
+          file_record_to_json(write_shard(file, kind, holdings, manifest.save_id, advancing)));
     }
     write_file(shard_list_of(partial, job_.rank()), shards.dump());
     exchange("");
@@ -194,6 +198,7 @@ void CheckpointWriter::write(Manifest manifest, const ModelFiles& model_files,
       if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last);
     }
     exchange("");
+    job_.set_background("");
   } catch (const std::exception& error) {
     // What was written may be what fills the disk. Removing it fails the other ranks' writes too,
     // so the cause is posted first.

@@ -4,7 +4,7 @@
 
 #include "checkpoint/manifest.h"
 #include "checkpoint/transfer.h"
-#include "core/log.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

@@ -124,6 +124,11 @@ void ModelWriter::sync() const {
 }
 
 // The old folder is moved aside, not deleted, until the new one has its name.
+void ModelWriter::discard() const noexcept {
+  std::error_code ignored;
+  remove_all(partial_, ignored);
+}
+
 void ModelWriter::publish() const {
   const Path replaced = with_suffix(folder_, ".replaced");
   if (exists(folder_)) {

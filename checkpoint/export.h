@@ -46,6 +46,8 @@ class ModelWriter {
   void sync() const;
   // Replaces what the folder held.
   void publish() const;
+  // Removes what was not published.
+  void discard() const noexcept;
 
  private:
   struct Shard {

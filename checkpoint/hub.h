@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/file.h"
-#include "core/log.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

@@ -4,8 +4,8 @@
 #include <array>
 
 #include "checkpoint/export.h"
-#include "core/log.h"
 #include "models/language_model.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

@@ -63,7 +63,7 @@ class Opener {
   }
 
   StoredModel open_checkpoint(const Checkpoint& checkpoint, const std::string& name) {
-    checkpoint.verify(StateKind::kWeights, lookup_.part, lookup_.parts);
+    checkpoint.verify(StateKind::kWeights, lookup_.part, lookup_.parts, lookup_.progress);
     const Manifest& manifest = checkpoint.manifest();
     const Path folder = checkpoint.model_folder();
     StoredModel model{name, folder, read_architecture(folder / "config.json"),
@@ -88,6 +88,28 @@ class Opener {
 };
 
 }  // namespace
+
+Path checked_model_folder(const Path& folder, bool overwrite) {
+  Path output = weakly_canonical(absolute(folder));
+  if (!output.has_filename()) output = output.parent_path();
+  if (!exists(output)) return output;
+  if (!is_directory(output)) throw InputError("{} is a file; name a folder", folder.string());
+  for (const auto& entry : std::filesystem::directory_iterator(output)) {
+    const std::string name = entry.path().filename();
+    if (std::ranges::count(companion_file_names(), name) == 0 && name != kSafetensorsIndex &&
+        name != kAdapterConfig && name != kAdapterWeights &&
+        !(name.starts_with("model") && name.ends_with(".safetensors"))) {
+      throw InputError("{} holds {}, which is not part of a model; choose another folder",
+                       folder.string(), name);
+    }
+  }
+  if (!is_empty(output) && !overwrite) {
+    throw InputError(
+        "{} holds a model already. Choose another folder, or replace it with --overwrite",
+        folder.string());
+  }
+  return output;
+}
 
 StoredModel open_stored_model(const std::string& folder_or_name, const ModelLookup& lookup,
                               Log& log) {

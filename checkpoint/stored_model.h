@@ -21,7 +21,12 @@ struct ModelLookup {
   // Of the work of checking a checkpoint, which the ranks of a job divide.
   int part = 0;
   int parts = 1;
+  std::function<void()> progress = [] {};
 };
+
+// A model's folder is replaced as a whole, so this throws InputError if it holds anything but a
+// model's own files, or any without `overwrite`. Returns its absolute name.
+Path checked_model_folder(const Path& folder, bool overwrite);
 
 // Reads headers, and checks that all fits together. Throws InputError.
 StoredModel open_stored_model(const std::string& folder_or_name, const ModelLookup& lookup,

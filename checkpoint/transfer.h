@@ -7,6 +7,15 @@
 
 namespace zerotrain {
 
+// A source or a sink, each call of which tells the job that this rank is not stuck.
+template <class Transfer>
+Transfer with_progress(Transfer transfer, const Job& job) {
+  return [transfer = std::move(transfer), &job](const Slice& slice, DType dtype, auto* data) {
+    job.advance();
+    transfer(slice, dtype, data);
+  };
+}
+
 void fill_holdings(const std::vector<Holding>& holdings, const SliceSource& source, Ledger& ledger);
 
 // The sink gets the holdings in order, in pieces.

@@ -1,13 +1,7 @@
-#include "runtime/bench.h"
 
-#include <charconv>
-#include <sstream>
 
-#include "cli/command.h"
-#include "cli/console.h"
-#include "cli/table.h"
-#include "runtime/flags.h"
-#include "runtime/placement.h"
+#include "command.h"
+#include "table.h"
 
 namespace zerotrain::cli {
 namespace {
@@ -16,60 +10,20 @@ namespace {
 constexpr std::array kTrainFlags = {"device", "threads",   "backend",         "share-gpus",
                                     "dtype",  "recompute", "recompute-level", "peak-tflops"};
 
-// A list may be given with spaces or with commas.
-std::vector<std::string> words_of(const Invocation& invocation, const std::string& name) {
-  std::vector<std::string> words;
-  for (const Json& list : invocation.options.at(name)) {
-    std::istringstream items(list.get<std::string>());
-    for (std::string word; std::getline(items, word, ',');) words.push_back(word);
-  }
-  return words;
-}
-
-std::vector<int64_t> numbers_of(const Invocation& invocation, const std::string& name,
-                                Range allowed, std::vector<int64_t> fallback) {
-  if (!invocation.has(name)) return fallback;
-  std::vector<int64_t> numbers;
-  for (const std::string& word : words_of(invocation, name)) {
-    int64_t& number = numbers.emplace_back(-1);
-    if (*std::from_chars(word.data(), word.data() + word.size(), number).ptr != '\0' ||
-        number < allowed.begin || number >= allowed.end)
-      throw InputError("--{} is {}; it must be a whole number from {} to {}", name, word,
-                       allowed.begin, allowed.end - 1);
-  }
-  if (numbers.empty()) throw InputError("--{} needs a number", name);
-  return numbers;
-}
-
 BenchRequest request_of(const Invocation& invocation) {
-  constexpr Range kCount{1, (1 << 20) + 1};
-  BenchRequest request;
+  BenchRequest request{.settings = invocation.settings()};
+  std::erase_if(request.settings.flags,
+                [](const auto& flag) { return std::ranges::count(kTrainFlags, flag.first) == 0; });
   if (invocation.has("shape")) request.shape = invocation.text("shape");
-  if (invocation.has("offload")) request.offloads = words_of(invocation, "offload");
-  Config device(
-      {{"zerotrain", {{"device", invocation.has("device") ? invocation.text("device") : "auto"}}}},
-      "the command line");
-  request.ranks = numbers_of(invocation, "nproc", {1, 4097}, {local_rank_count(device)});
-  request.stages = numbers_of(invocation, "stages", {0, 4}, request.stages);
-  request.tensor_sizes = numbers_of(invocation, "tp", kCount, request.tensor_sizes);
+  if (invocation.has("offload")) request.offloads = invocation.words("offload");
+  request.ranks = invocation.numbers("nproc", 1, 4096, {});
+  request.stages = invocation.numbers("stages", 0, 3, request.stages);
+  request.tensor_sizes = invocation.numbers("tp", 1, 4096, request.tensor_sizes);
   for (const auto& [name, value] : {std::pair("micro-batch", &request.micro_batch),
                                     {"grad-accum", &request.accumulation},
                                     {"seq-len", &request.length},
-                                    {"steps", &request.steps}}) {
-    const std::vector<int64_t> given = numbers_of(invocation, name, kCount, {*value});
-    if (given.size() > 1) throw InputError("--{} takes one number", name);
-    *value = given[0];
-  }
-  for (const char* name : kTrainFlags) {
-    if (!invocation.has(name)) continue;
-    request.train_flags.push_back(formatted("--{}", name));
-    if (invocation.options.at(name).is_string())
-      request.train_flags.push_back(invocation.text(name));
-  }
-  if (invocation.has("set")) {
-    for (const Json& assignment : invocation.options.at("set"))
-      request.train_flags.push_back("--set=" + assignment.get<std::string>());
-  }
+                                    {"steps", &request.steps}})
+    *value = invocation.number(name, 1, *value);
   return request;
 }
 
@@ -95,17 +49,18 @@ std::string table_of(const Json& results) {
 }
 
 int run(const Invocation& invocation) {
-  Console console;
+  LaunchConsole console;
   const BenchRequest request = request_of(invocation);
-  count_stop_signals();
   const Json results =
-      bench(request, {.program = own_program(), .stop_requests = stop_signal_count}, console);
+      Json::parse(bench(request, std::filesystem::read_symlink("/proc/self/exe"), console));
   if (invocation.has("json")) {
-    console.result_json({{"shape", request.shape},
-                         {"micro_batch", request.micro_batch},
-                         {"grad_accum", request.accumulation},
-                         {"seq_len", request.length},
-                         {"results", results}});
+    console.result(Json{
+        {"shape", request.shape},
+        {"micro_batch", request.micro_batch},
+        {"grad_accum", request.accumulation},
+        {"seq_len", request.length},
+        {"results",
+         results}}.dump(2));
   } else {
     console.result(table_of(results));
   }

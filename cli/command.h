@@ -1,14 +1,16 @@
 // The subcommands, as data. Only main.cpp includes CLI11, which is slow to compile.
 #pragma once
 
+#include <nlohmann/json.hpp>
+
 #include <functional>
 
-#include "runtime/commands.h"
-#include "runtime/flags.h"
+#include "console.h"
+#include "zerotrain/commands.h"
 
 namespace zerotrain::cli {
 
-class Console;
+using Json = nlohmann::json;
 
 struct Option {
   std::string name;   // "--flag", or a bare name for a required positional argument
@@ -18,12 +20,18 @@ struct Option {
 
 struct Invocation {
   std::vector<std::string> argv;
-  // By name, without the dashes: true, a string, or a list of strings.
-  std::map<std::string, Json> options;
+  std::map<std::string, std::vector<std::string>> options;  // by name, without the dashes
 
   bool has(const std::string& name) const { return options.contains(name); }
-  std::string text(const std::string& name) const { return options.at(name); }
-  int64_t count(const std::string& name, int64_t fallback) const;
+  const std::string& text(const std::string& name) const { return options.at(name).back(); }
+  // Given with spaces or with commas.
+  std::vector<std::string> words(const std::string& name) const;
+  std::vector<int64_t> numbers(const std::string& name, int64_t least, int64_t most,
+                               std::vector<int64_t> fallback) const;
+  int64_t number(const std::string& name, int64_t least, int64_t fallback) const;
+
+  // Of --config, --set and the library's flags.
+  Settings settings() const;
 };
 
 struct Command {
@@ -34,27 +42,24 @@ struct Command {
 };
 
 Command train_command();
+Command plan_command();
 Command eval_command();
 Command generate_command();
+Command data_command();
 Command consolidate_command();
 Command inspect_command();
-Command plan_command();
 Command bench_command();
-Command data_command();
+Command doctor_command();
 Command keys_command();
 
 Option option_for(const Flag& flag);
-// Adds --config, --set and the flags marked `flags`, which `config_of` then reads.
+// Adds --config, --set and the flags marked `flags`.
 Command with_config_flags(Command command, unsigned flags);
-Config config_of(const Invocation& invocation, Log& log);
-
-Path own_program();
 
 // What one rank of a command does.
-using RankBody = std::function<void(const Invocation&, Config, Job&, Console&)>;
+using RankBody = std::function<void(const Invocation&, World&, Console&)>;
 
-// A command that takes a config and the flags marked `flags`, and runs `body` on every rank: in
-// this process if a launcher started it or one rank is enough, and otherwise in new ones.
+// Such a command, which launches `body` on every rank.
 Command ranked_command(Command command, unsigned flags, const RankBody& body);
 
 }  // namespace zerotrain::cli

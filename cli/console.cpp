@@ -1,13 +1,15 @@
-#include "cli/console.h"
+#include "console.h"
 
 #include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <atomic>
+#include <cmath>
 #include <csignal>
 #include <iostream>
+#include <utility>
 
-#include "runtime/launcher.h"
+#include "zerotrain/world.h"
 
 namespace zerotrain::cli {
 namespace {
@@ -39,12 +41,13 @@ size_t terminal_columns() {
 
 }  // namespace
 
-void count_stop_signals() {
-  install_counter(SIGTERM, 0);
-  install_counter(SIGINT, 0);
+int LaunchConsole::stop_requests() {
+  if (!std::exchange(counting_, true)) {
+    install_counter(SIGTERM, 0);
+    install_counter(SIGINT, 0);
+  }
+  return stop_signals;
 }
-
-int stop_signal_count() { return stop_signals; }
 
 Console::Console(bool speaks) : speaks_(speaks), terminal_(::isatty(STDERR_FILENO) != 0) {}
 
@@ -72,11 +75,12 @@ void Console::result(const std::string& line) {
   if (speaks_) std::cout << line << '\n' << std::flush;
 }
 
-void Console::result_json(const Json& value) {
-  result(value.dump(2, ' ', false, Json::error_handler_t::replace));
+int Console::conclude(const Outcome& outcome) {
+  if (!outcome.error.empty()) line("error: " + outcome.error);
+  return outcome.exit_status;
 }
 
-void Console::error(const std::string& message) { line("error: " + message); }
+void Console::abandoned(const Outcome& outcome) { std::_Exit(Console().conclude(outcome)); }
 
 void Console::note(const std::string& message) {
   if (speaks_) line(message);
@@ -90,50 +94,54 @@ void Console::progress(const std::string& task, int64_t bytes, int64_t total_byt
          bytes == total_bytes);
 }
 
-void Console::training_started(int64_t first_step, int64_t total_steps) {
+void Console::training_started(int64_t first_step, int64_t total_steps, int64_t steps_per_print) {
   training_start_ = last_breakdown_ = Clock::now();
   first_step_ = first_step;
   total_steps_ = total_steps;
+  steps_per_print_ = steps_per_print;
   // Until now there was nothing to save. A second Ctrl-C ends the job at once: through the launcher
   // if there is one, and otherwise by the signal's default action.
-  count_stop_signals();
-  if (!started_by_launcher()) install_counter(SIGINT, static_cast<int>(SA_RESETHAND));
+  install_counter(SIGTERM, 0);
+  install_counter(SIGINT, is_launched_rank() ? 0 : static_cast<int>(SA_RESETHAND));
 }
 
-void Console::step_done(const Json& metrics) {
-  const int64_t step = metrics["step"];
+void Console::step_done(const Metrics& metrics) {
+  const auto step = static_cast<int64_t>(metrics.at("step"));
   const double elapsed = std::chrono::duration<double>(Clock::now() - training_start_).count();
   const double left = elapsed / static_cast<double>(step - first_step_ + 1) *
                       static_cast<double>(total_steps_ - step);
-  status(
+  const std::string text =
       formatted("step {}/{}  loss {:.4f}  lr {:.2e}  {:.0f} tokens/s  {}  {} left{}", step,
-                total_steps_, metrics["loss"].get<double>(), metrics["lr"].get<double>(),
-                metrics["tokens_per_s"].get<double>(), human_bytes(metrics["peak_reserved_bytes"]),
-                duration_text(left), metrics["skipped"] == true ? "  (skipped)" : ""),
-      step == first_step_ || step == total_steps_);
+                total_steps_, metrics.at("loss"), metrics.at("lr"), metrics.at("tokens_per_s"),
+                human_bytes(static_cast<int64_t>(metrics.at("peak_reserved_bytes"))),
+                duration_text(left), metrics.at("skipped") != 0 ? "  (skipped)" : "");
+  const bool due = steps_per_print_ > 0 && step % steps_per_print_ == 0;
+  const bool important = due || step == first_step_ || step == total_steps_;
+  if (important || terminal_ || steps_per_print_ == 0) status(text, important);
+  if (due) end_status_line();
   if (metrics.contains("mfu")) show_breakdown(metrics);
   if (metrics.contains("eval_loss"))
-    note(
-        formatted("held-out loss after step {}: {:.4f}", step, metrics["eval_loss"].get<double>()));
+    note(formatted("held-out loss after step {}: {:.4f}", step, metrics.at("eval_loss")));
 }
 
 // At most every ten seconds, so that it does not bury the rest.
-void Console::show_breakdown(const Json& metrics) {
-  if (metrics["step"] != total_steps_ && Clock::now() - last_breakdown_ < 10s) return;
+void Console::show_breakdown(const Metrics& metrics) {
+  const auto step = static_cast<int64_t>(metrics.at("step"));
+  if (step != total_steps_ && Clock::now() - last_breakdown_ < 10s) return;
   last_breakdown_ = Clock::now();
-  const auto milliseconds = [&](const char* key) { return 1e3 * metrics[key].get<double>(); };
+  const auto milliseconds = [&](const char* key) { return 1e3 * metrics.at(key); };
   note(formatted(
       "step {} took {:.1f} ms: compute {:.1f}, exposed communication {:.1f}, optimizer {:.1f}, "
       "data {:.1f}; MFU {:.1f}%",
-      metrics["step"].get<int64_t>(), milliseconds("step_time_s"), milliseconds("compute_s"),
+      step, milliseconds("step_time_s"), milliseconds("compute_s"),
       milliseconds("exposed_communication_s"), milliseconds("optimizer_s"), milliseconds("data_s"),
-      100 * metrics["mfu"].get<double>()));
+      100 * metrics.at("mfu")));
 }
 
 void Console::text_generated(std::string_view text) {
   if (speaks_ && streams_text_) std::cout << text << std::flush;
 }
 
-bool Console::stop_requested() { return stop_signal_count() > 0; }
+int Console::stop_requests() { return stop_signals; }
 
 }  // namespace zerotrain::cli

@@ -3,29 +3,30 @@
 
 #include <chrono>
 
-#include "runtime/commands.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain::cli {
 
-class Console final : public Observer {
+class Console : public Observer {
  public:
   // One that does not speak shows only errors.
   explicit Console(bool speaks = true);
   ~Console() override { end_status_line(); }
 
   void result(const std::string& line);
-  void result_json(const Json& value);
-  void error(const std::string& message);
+  // Shows its error, and returns its exit status.
+  int conclude(const Outcome& outcome);
   // Whether generated text is shown as it comes.
   void stream_text() { streams_text_ = true; }
 
   void note(const std::string& message) override;
   void warning(const std::string& message) override;
   void progress(const std::string& task, int64_t bytes, int64_t total_bytes) override;
-  void training_started(int64_t first_step, int64_t total_steps) override;
-  void step_done(const Json& metrics) override;
+  void training_started(int64_t first_step, int64_t total_steps, int64_t steps_per_print) override;
+  void step_done(const Metrics& metrics) override;
   void text_generated(std::string_view text) override;
-  bool stop_requested() override;
+  int stop_requests() override;
+  void abandoned(const Outcome& outcome) override;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -35,7 +36,7 @@ class Console final : public Observer {
   // `important`, it is dropped when it follows the last too closely.
   void status(const std::string& text, bool important);
   void end_status_line();
-  void show_breakdown(const Json& metrics);
+  void show_breakdown(const Metrics& metrics);
 
   bool speaks_;
   bool terminal_;
@@ -46,10 +47,17 @@ class Console final : public Observer {
   Clock::time_point training_start_;
   int64_t first_step_ = 1;
   int64_t total_steps_ = 0;
+  int64_t steps_per_print_ = 0;
 };
 
-// From now on SIGTERM and Ctrl-C are counted instead of ending the process.
-void count_stop_signals();
-int stop_signal_count();
+// For a launcher. From when it first asks about them, SIGTERM and Ctrl-C are counted instead of
+// ending the process.
+class LaunchConsole final : public Console {
+ public:
+  int stop_requests() override;
+
+ private:
+  bool counting_ = false;
+};
 
 }  // namespace zerotrain::cli

@@ -1,6 +1,4 @@
-#include "cli/command.h"
-#include "cli/console.h"
-#include "runtime/checkpoint_tools.h"
+#include "command.h"
 
 namespace zerotrain::cli {
 namespace {
@@ -12,13 +10,8 @@ int run(const Invocation& invocation) {
                         .overwrite = invocation.has("overwrite"),
                         .adapter_only = invocation.has("adapter-only")};
   if (invocation.has("model")) request.model = invocation.text("model");
-  if (invocation.has("max-shard-size"))
-    request.shard_bytes = parse_bytes(invocation.text("max-shard-size"), "--max-shard-size");
-  if (invocation.has("dtype")) {
-    request.dtype = parse_dtype(invocation.text("dtype"));
-    if (!request.dtype)
-      throw InputError("--dtype is {}; use bf16, fp16 or fp32", invocation.text("dtype"));
-  }
+  if (invocation.has("max-shard-size")) request.max_shard_size = invocation.text("max-shard-size");
+  if (invocation.has("dtype")) request.dtype = invocation.text("dtype");
   consolidate(request, console);
   console.result(formatted("the model is in {}", request.output.string()));
   return 0;

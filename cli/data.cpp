@@ -2,9 +2,8 @@
 
 #include <bit>
 
-#include "cli/command.h"
-#include "cli/console.h"
-#include "cli/table.h"
+#include "command.h"
+#include "table.h"
 
 namespace zerotrain::cli {
 namespace {
@@ -50,21 +49,22 @@ std::string length_table(const Json& preview) {
   return format_table(rows);
 }
 
-int run(Invocation invocation) {
+int run(const Invocation& invocation) {
   Console console;
-  invocation.options["data"] = invocation.options.at("files");
+  Settings settings = invocation.settings();
+  settings.flags["data"] = invocation.options.at("files");
   const Json preview =
-      preview_data(config_of(invocation, console), invocation.count("samples", 3), console);
+      Json::parse(preview_data(settings, invocation.number("samples", 0, 3), console));
   if (invocation.has("json")) {
-    console.result_json(preview);
+    console.result(preview.dump(2));
     return 0;
   }
   int number = 0;
   for (const Json& example : preview["examples"]) {
-    console.result(
-        formatted("--- sample {}, {}; ⟦these⟧ are trained\n{}\n", ++number,
-                  counted(std::ssize(example["input_ids"]), "token"),
-                  marked(example, ::isatty(STDOUT_FILENO) != 0 && !environment("NO_COLOR"))));
+    console.result(formatted(
+        "--- sample {}, {}; ⟦these⟧ are trained\n{}\n", ++number,
+        counted(std::ssize(example["input_ids"]), "token"),
+        marked(example, ::isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr)));
   }
   console.result(
       formatted("{} with {}, {} of them trained. The longest has {}, and --seq-len is {}.\n\n{}",

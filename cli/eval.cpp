@@ -1,6 +1,4 @@
-#include "cli/command.h"
-#include "cli/console.h"
-#include "runtime/flags.h"
+#include "command.h"
 
 namespace zerotrain::cli {
 
@@ -9,12 +7,14 @@ Command eval_command() {
       {"eval",
        "Measure a model's loss and perplexity",
        {{"--json", "", "Print the result as JSON"}}},
-      command::kEval, [](const Invocation& invocation, Config config, Job& job, Console& console) {
-        const Json result = evaluate(std::move(config), job, console);
-        if (invocation.has("json")) return console.result_json(result);
-        console.result(formatted("loss {:.4f}, perplexity {:.2f}, over {}",
-                                 result["loss"].get<double>(), result["perplexity"].get<double>(),
-                                 counted(result["target_tokens"], "token")));
+      command::kEval, [](const Invocation& invocation, World& world, Console& console) {
+        const Json result = Json::parse(evaluate(world, invocation.settings(), console));
+        if (invocation.has("json")) return console.result(result.dump(2));
+        const auto number = [&](const char* key) {
+          return result[key].is_null() ? NAN : result[key].get<double>();
+        };
+        console.result(formatted("loss {:.4f}, perplexity {:.2f}, over {}", number("loss"),
+                                 number("perplexity"), counted(result["target_tokens"], "token")));
       });
 }
 

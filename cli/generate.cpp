@@ -1,6 +1,4 @@
-#include "cli/command.h"
-#include "cli/console.h"
-#include "runtime/flags.h"
+#include "command.h"
 
 namespace zerotrain::cli {
 
@@ -9,11 +7,10 @@ Command generate_command() {
       {"generate",
        "Continue a prompt",
        {{"--json", "", "Print the text and its token ids as JSON"}}},
-      command::kGenerate,
-      [](const Invocation& invocation, Config config, Job& job, Console& console) {
+      command::kGenerate, [](const Invocation& invocation, World& world, Console& console) {
         if (!invocation.has("json")) console.stream_text();
-        const Json result = generate(std::move(config), job, console);
-        invocation.has("json") ? console.result_json(result) : console.result("");
+        const std::string result = generate(world, invocation.settings(), console);
+        console.result(invocation.has("json") ? result : "");
       });
 }
 

@@ -1,15 +1,13 @@
-#include "cli/command.h"
-#include "cli/console.h"
-#include "runtime/checkpoint_tools.h"
+#include "command.h"
 
 namespace zerotrain::cli {
 namespace {
 
 int run(const Invocation& invocation) {
   Console console;
-  const Json facts = inspect_checkpoint(invocation.text("checkpoint"), invocation.has("verify"));
+  const Json facts = Json::parse(inspect(invocation.text("checkpoint"), invocation.has("verify")));
   if (invocation.has("json")) {
-    console.result_json(facts);
+    console.result(facts.dump(2));
     return 0;
   }
   const auto number = [&](const char* key) { return facts[key].get<int64_t>(); };

@@ -1,6 +1,4 @@
-#include "cli/command.h"
-#include "cli/console.h"
-#include "runtime/config_keys.h"
+#include "command.h"
 
 namespace zerotrain::cli {
 

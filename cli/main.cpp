@@ -3,15 +3,13 @@
 #include <malloc.h>
 
 #include <csignal>
+#include <set>
 
-#include "cli/command.h"
-#include "cli/console.h"
-#include "core/tensor_arena.h"
+#include "command.h"
+#include "zerotrain/process.h"
 
 namespace zerotrain::cli {
 namespace {
-
-constexpr int kBadInput = 2;
 
 // Settings that belong to the process, and so not to the library.
 void configure_process() {
@@ -20,26 +18,66 @@ void configure_process() {
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
   mallopt(M_TRIM_THRESHOLD, 32 << 20);
   // LibTorch's warnings about lost connections would bury the one error that explains them.
-  if (!environment("TORCH_CPP_LOG_LEVEL")) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+  if (std::getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
   // Past a file-size limit, a write should fail with a message, not end the process.
   std::signal(SIGXFSZ, SIG_IGN);
 }
 
+// Other launchers' names for our flags.
+constexpr auto kAliases = std::to_array<std::pair<std::string_view, std::string_view>>(
+    {{"--nproc", "--num-gpus"},
+     {"--nproc", "--nproc-per-node"},
+     {"--nnodes", "--num-nodes"},
+     {"--config", "--deepspeed-config"},
+     {"--config", "--deepspeed"}});
+
 void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
   const std::string name = option.name.substr(option.name.find_first_not_of('-'));
-  const auto store = [&invocation, name](const auto& value) { invocation.options[name] = value; };
+  using Values = std::vector<std::string>;
+  const auto store = [&invocation, name](const Values& values) {
+    invocation.options[name] = values;
+  };
+  CLI::Option* declared = nullptr;
   if (option.value.empty()) {
-    parser.add_flag_callback(option.name, [store] { store(true); }, option.help);
+    declared = parser.add_flag_callback(option.name, [store] { store({}); }, option.help);
   } else if (option.value.ends_with("...")) {
-    parser.add_option_function<std::vector<std::string>>(option.name, store, option.help)
-        ->type_name(option.value.substr(0, option.value.size() - 3))
-        ->required(name == option.name);
+    declared = parser.add_option_function<Values>(option.name, store, option.help)
+                   ->type_name(option.value.substr(0, option.value.size() - 3));
   } else {
-    parser.add_option_function<std::string>(option.name, store, option.help)
-        ->type_name(option.value)
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
-        ->required(name == option.name);
+    declared =
+        parser
+            .add_option_function<std::string>(
+                option.name, [store](const std::string& value) { store({value}); }, option.help)
+            ->type_name(option.value)
+            ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   }
+  declared->required(name == option.name);
+}
+
+// With each flag under its own name, and without the --local_rank that the deepspeed launcher adds:
+// its environment says the same.
+std::vector<std::string> respelt(const std::vector<std::string>& argv,
+                                 const std::vector<Command>& commands) {
+  std::set<std::string> known;
+  for (const Command& command : commands) {
+    for (const Option& option : command.options) known.insert(option.name);
+  }
+  std::vector<std::string> words;
+  for (size_t i = 1; i < argv.size(); ++i) {
+    const size_t equals = std::min(argv[i].find('='), argv[i].size());
+    std::string name = argv[i].substr(0, equals);
+    std::ranges::replace(name, '_', '-');
+    for (const auto& [own, alias] : kAliases) {
+      if (name == alias) name = own;
+    }
+    if (name == "--local-rank") {
+      if (equals == argv[i].size()) ++i;
+      continue;
+    }
+    words.push_back(name.starts_with("--") && known.contains(name) ? name + argv[i].substr(equals)
+                                                                   : argv[i]);
+  }
+  return words;
 }
 
 InputError unexpected_argument(const std::string& argument, const Command& command) {
@@ -54,12 +92,13 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
 }
 
 int run(int argc, char** argv) {
-  const std::vector<Command> commands = {
-      train_command(),   plan_command(),  eval_command(), generate_command(), consolidate_command(),
-      inspect_command(), bench_command(), data_command(), keys_command()};
+  const std::vector<Command> commands = {train_command(),    plan_command(),  eval_command(),
+                                         generate_command(), data_command(),  consolidate_command(),
+                                         inspect_command(),  bench_command(), doctor_command(),
+                                         keys_command()};
   Invocation invocation{.argv = {argv, argv + argc}};
   CLI::App parser("ZeRO-sharded training of language models", "zerotrain");
-  parser.set_version_flag("--version", "zerotrain " ZEROTRAIN_VERSION);
+  parser.set_version_flag("--version", version);
   parser.require_subcommand(1);
   parser.get_formatter()->column_width(36);
   for (const Command& command : commands) {
@@ -68,11 +107,11 @@ int run(int argc, char** argv) {
   }
 
   try {
-    parser.parse(argc, argv);
+    const std::vector<std::string> words = respelt(invocation.argv, commands);
+    parser.parse(std::vector(words.rbegin(), words.rend()));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() == 0) return parser.exit(error);  // --help or --version
-    Console().error(formatted("{}; see zerotrain --help", error.what()));
-    return kBadInput;
+    throw InputError("{}; see zerotrain --help", error.what());
   }
   const CLI::App& chosen = *parser.get_subcommands().front();
   const Command& command = *std::ranges::find(commands, chosen.get_name(), &Command::name);
@@ -85,11 +124,10 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
+    zerotrain::check_libtorch();
     zerotrain::cli::configure_process();
     return zerotrain::cli::run(argc, argv);
   } catch (const std::exception& error) {
-    const auto failure = zerotrain::Failure::from(error);
-    zerotrain::cli::Console().error(failure.message);
-    return failure.exit_status;
+    return zerotrain::cli::Console().conclude(zerotrain::outcome_of(error));
   }
 }

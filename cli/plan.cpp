@@ -1,7 +1,5 @@
-#include "cli/command.h"
-#include "cli/console.h"
-#include "cli/table.h"
-#include "runtime/flags.h"
+#include "command.h"
+#include "table.h"
 
 namespace zerotrain::cli {
 namespace {
@@ -29,9 +27,9 @@ std::string table_of(const Json& result) {
 
 int run(const Invocation& invocation) {
   Console console;
-  const Json result = plan(config_of(invocation, console), console);
+  const Json result = Json::parse(plan(invocation.settings(), console));
   if (invocation.has("json")) {
-    console.result_json(result);
+    console.result(result.dump(2));
   } else {
     console.result(formatted(
         "{}\n\n{}\n\nThe host needs {} of RAM, {} of it pinned.{}\n",

@@ -1,6 +1,6 @@
-#include "cli/table.h"
+#include "table.h"
 
-#include "core/text.h"
+#include "zerotrain/text.h"
 
 namespace zerotrain::cli {
 

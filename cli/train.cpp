@@ -1,15 +1,12 @@
-#include "cli/command.h"
-#include "cli/console.h"
-#include "runtime/flags.h"
+#include "command.h"
 
 namespace zerotrain::cli {
 
 Command train_command() {
   return ranked_command(
       {"train", "Fine-tune a model, and write the result as a Hugging Face folder"},
-      command::kTrain,
-      [](const Invocation& /*invocation*/, Config config, Job& job, Console& console) {
-        const TrainingOutcome outcome = train(std::move(config), job, console);
+      command::kTrain, [](const Invocation& invocation, World& world, Console& console) {
+        const TrainingOutcome outcome = train(world, invocation.settings(), console);
         if (outcome.finished && outcome.result.empty()) return;
         if (outcome.finished)
           return console.result(formatted("the {} is in {}", outcome.result.filename().string(),

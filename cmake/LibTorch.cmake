@@ -1,5 +1,6 @@
-# Finds LibTorch and defines `zerotrain_libtorch`. Looks under TORCH_ROOT, then CMAKE_PREFIX_PATH,
-# then in the `torch` package of the python3 on PATH.
+# Finds LibTorch and defines `zerotrain::libtorch`. Looks under TORCH_ROOT, then CMAKE_PREFIX_PATH,
+# then in `zerotrain_torch_hint`, the `torch` package of the python3 on PATH, and what scripts/build
+# installed. The installed CMake package includes this file too.
 #
 # LibTorch's own TorchConfig.cmake is not used: with a CUDA build of LibTorch it refuses to
 # configure without nvcc, and it overrides the CUDA architectures.
@@ -14,7 +15,10 @@ endforeach()
 execute_process(
   COMMAND python3 -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE python_torch OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-find_path(torch_dir lib/libtorch_cpu.so PATHS ${torch_hints} ${python_torch} NO_DEFAULT_PATH NO_CACHE)
+file(GLOB cached_torch $ENV{ZEROTRAIN_CACHE}/env/lib/python*/site-packages/torch
+     $ENV{XDG_CACHE_HOME}/zerotrain/env/lib/python*/site-packages/torch
+     $ENV{HOME}/.cache/zerotrain/env/lib/python*/site-packages/torch)
+find_path(torch_dir lib/libtorch_cpu.so PATHS ${torch_hints} ${zerotrain_torch_hint} ${python_torch} ${cached_torch} NO_DEFAULT_PATH NO_CACHE)
 if(NOT torch_dir)
   message(FATAL_ERROR "LibTorch was not found. Pass -DTORCH_ROOT=DIR, or run scripts/build, which installs it.")
 endif()
@@ -35,8 +39,8 @@ if("${torch_MAJOR}.${torch_MINOR}" VERSION_LESS 2.11)
 endif()
 message(STATUS "LibTorch ${torch_MAJOR}.${torch_MINOR}: ${torch_dir}")
 
-add_library(zerotrain_libtorch INTERFACE)
-target_include_directories(zerotrain_libtorch SYSTEM INTERFACE ${torch_dir}/include ${torch_api_include})
-target_link_libraries(zerotrain_libtorch INTERFACE ${torch_dir}/lib/libtorch_cpu.so ${torch_dir}/lib/libc10.so)
+add_library(zerotrain::libtorch INTERFACE IMPORTED GLOBAL)
+target_include_directories(zerotrain::libtorch INTERFACE ${torch_dir}/include ${torch_api_include})
+target_link_libraries(zerotrain::libtorch INTERFACE ${torch_dir}/lib/libtorch_cpu.so ${torch_dir}/lib/libc10.so)
 # LibTorch finds its own dependencies at run time.
-target_link_options(zerotrain_libtorch INTERFACE LINKER:--allow-shlib-undefined)
+target_link_options(zerotrain::libtorch INTERFACE LINKER:--allow-shlib-undefined)

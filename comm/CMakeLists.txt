@@ -1,5 +1,6 @@
 zerotrain_layer(comm
-  SOURCES communicator.cpp cores.cpp job.cpp mesh.cpp shared_memory_transport.cpp store.cpp
+  SOURCES communicator.cpp cores.cpp failure.cpp heartbeats.cpp job.cpp membership.cpp mesh.cpp network.cpp
+          roster.cpp shared_memory_transport.cpp store.cpp
   USES kernels)
 
 if(GLOO_INCLUDE_DIR)
@@ -16,3 +17,4 @@ if(zerotrain_has_cuda)
 else()
   target_sources(zerotrain_comm PRIVATE no_nccl_transport.cpp)
 endif()
+set_source_files_properties(roster.cpp PROPERTIES COMPILE_DEFINITIONS ZEROTRAIN_VERSION="${PROJECT_VERSION}")

@@ -10,15 +10,19 @@ namespace {
 using namespace std::chrono_literals;
 using c10d::ProcessGroupGloo;
 
-std::shared_ptr<gloo::transport::Device> network_device(const Address& store) {
+std::shared_ptr<gloo::transport::Device> network_device(const Job& job) {
   if (const auto interface = environment("GLOO_SOCKET_IFNAME")) {
     return ProcessGroupGloo::createDeviceForInterface(*interface);
   }
-  // A job that meets on loopback is on one host, and must not listen to the network.
-  if (store.host == "localhost" || store.host.starts_with("127.")) {
+  // A job on one host must not listen to the network.
+  const Address& master = job.store().address();
+  if (job.is_on_one_host() || master.is_loopback())
     return ProcessGroupGloo::createDeviceForHostname("127.0.0.1");
-  }
-  return ProcessGroupGloo::createDefaultDevice();
+  // Gloo's default is the address of the host's name, which the other hosts often cannot reach.
+  const std::optional<std::string> own =
+      master.host.empty() ? std::nullopt : own_address_towards(master);
+  return own ? ProcessGroupGloo::createDeviceForHostname(*own)
+             : ProcessGroupGloo::createDefaultDevice();
 }
 
 class GlooTransport final : public Transport {
@@ -26,14 +30,13 @@ class GlooTransport final : public Transport {
   GlooTransport(Job& job, const Group& group)
       : rank_(group.index), cancellation_(job.cancellation()) {
     const auto options = ProcessGroupGloo::Options::create();
-    options->devices = {network_device(job.store().address())};
+    options->devices = {network_device(job)};
+    options->timeout = 24h * 20;  // the job has its own limits
     options->threads = 1;
     const std::string prefix = formatted("{}/{}", job.unique_prefix(), group.ranks.front());
     job.barrier();  // Gloo's own wait for the others could not be cancelled
-    // On a connection of its own, since Gloo blocks on it and the watchdog must not.
-    const Store store = Store::connect(job.store().address(), job.membership().attempt);
-    gloo_ =
-        c10::make_intrusive<ProcessGroupGloo>(store.native(prefix), rank_, group.size(), options);
+    gloo_ = c10::make_intrusive<ProcessGroupGloo>(job.store().scoped(prefix).native(), rank_,
+                                                  group.size(), options);
   }
 
   ~GlooTransport() override {
@@ -68,7 +71,7 @@ class GlooTransport final : public Transport {
   void finish(const c10::intrusive_ptr<c10d::Work>& work) {
     for (auto pause = 20us; !work->isCompleted(); pause = std::min(pause * 2, 500us)) {
       if (cancellation_->cancelled()) abandoned_ = true;
-      cancellation_->check();
+      cancellation_->poll();
       std::this_thread::sleep_for(pause);
     }
     try {
@@ -85,6 +88,8 @@ class GlooTransport final : public Transport {
 };
 
 }  // namespace
+
+bool built_with_gloo() { return true; }
 
 std::shared_ptr<Transport> make_gloo_transport(Job& job, const Group& group) {
   return std::make_shared<GlooTransport>(job, group);

@@ -1,11 +1,10 @@
 #include "comm/job.h"
 
-#include <charconv>
-#include <chrono>
-#include <condition_variable>
-#include <sstream>
+#include <sys/prctl.h>
+#include <unistd.h>
 
-#include "core/file.h"
+#include <condition_variable>
+#include <csignal>
 
 namespace zerotrain {
 namespace {
@@ -13,113 +12,83 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kWatchdogPeriod = 100ms;
-// How long a rank that only saw a symptom waits for the rank that knows the cause.
-constexpr auto kTimeToLearnCause = 3s;
-constexpr auto kTimeForRanksToLeave = 5s;
+constexpr int kPeriodsABeat = 5;
+constexpr auto kTimeToUnwind = 2500ms;
+// In seconds. How long a rank that only saw a symptom waits for the rank that knows the cause.
+constexpr double kTimeToLearnCause = 3;
+constexpr double kTimeForRanksToLeave = 2;  // after a failure
+constexpr double kTimeForRanksToFinish = 60;
 
-std::optional<int> environment_number(const char* name) {
-  const std::optional<std::string> text = environment(name);
-  if (!text) return std::nullopt;
-  int number = 0;
-  const auto [end, error] = std::from_chars(text->data(), text->data() + text->size(), number);
-  if (error != std::errc() || *end != '\0' || number < 0) {
-    throw InputError("the environment variable {} is \"{}\"; it must be a whole number", name,
-                     *text);
-  }
-  return number;
-}
-
-// Polls quickly at first, since ranks mostly arrive together.
-template <class Condition>
-bool poll_until(const Condition& condition, std::chrono::seconds limit = 24h * 365) {
-  const auto deadline = std::chrono::steady_clock::now() + limit;
-  for (auto pause = 100us; !condition(); pause = std::min<decltype(pause)>(pause * 2, 10ms)) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(pause);
-  }
-  return true;
-}
-
-// Containers on one machine differ.
-std::string host_identity() {
-  std::error_code ignored;
-  return read_text_file("/proc/sys/kernel/random/boot_id") +
-         std::filesystem::read_symlink("/proc/self/ns/pid", ignored).string() +
-         std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
-}
-
-Failure decode_failure(const std::string& text) {
-  std::istringstream fields(text);
-  Failure failure;
-  fields >> failure.exit_status >> failure.rank;
-  failure.message = text.substr(text.find('\n') + 1);
-  return failure;
+// False if it is stopped meanwhile.
+bool sleep_unless_stopped(const std::stop_token& stop, std::chrono::milliseconds time) {
+  std::mutex never_contended;
+  std::unique_lock lock(never_contended);
+  return !std::condition_variable_any().wait_for(lock, stop, time,
+                                                 [&] { return stop.stop_requested(); });
 }
 
 }  // namespace
 
-std::optional<Membership> Membership::from_environment() {
-  const std::optional<int> rank = environment_number("RANK");
-  const std::optional<int> size = environment_number("WORLD_SIZE");
-  if (!rank || !size) return std::nullopt;
-  if (*rank >= *size) throw InputError("RANK is {}, but WORLD_SIZE is only {}", *rank, *size);
-  return Membership{.rank = *rank,
-                    .size = *size,
-                    .local_rank = environment_number("LOCAL_RANK").value_or(*rank),
-                    .local_size = environment_number("LOCAL_WORLD_SIZE").value_or(*size),
-                    .store = {environment("MASTER_ADDR").value_or("127.0.0.1"),
-                              environment_number("MASTER_PORT").value_or(29500)},
-                    .launcher_serves_store = environment("TORCHELASTIC_USE_AGENT_STORE") == "True",
-                    .attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0")};
-}
-
-Failure Failure::from(const std::exception& error, int rank) {
-  Failure failure{.message = error.what(), .rank = rank};
-  if (const auto* from_libtorch = dynamic_cast<const c10::Error*>(&error)) {
-    failure.message = from_libtorch->what_without_backtrace();
+Job::Job(Membership membership, std::optional<Store> store, Abandoned abandoned)
+    : membership_(std::move(membership)), abandoned_(std::move(abandoned)) {
+  if (size() == 1 && !membership_.own_launcher) return;
+  serves_ = !store && rank() == 0 && !membership_.launcher_serves_store;
+  if (!store)
+    store = serves_ ? Store::serve(membership_.master, membership_.limits)
+                    : Store::connect(membership_.master, membership_.limits);
+  shared_store_ = store->scoped(membership_.attempt);
+  try {
+    join();
+  } catch (const std::exception& error) {
+    const Failure failure = settle(Failure::from(error));
+    const bool reports = claim_report();
+    if (serves_) std::this_thread::sleep_for(3 * kWatchdogPeriod);  // for the others to read it
+    if (!reports) throw PeerError("{}", failure.message);
+    if (failure.exit_status == 2) throw InputError("{}", failure.message);
+    throw Error("{}", failure.message);
   }
-  if (dynamic_cast<const InputError*>(&error) != nullptr) failure.exit_status = 2;
-  if (dynamic_cast<const CapacityError*>(&error) != nullptr ||
-      dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-      dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
-    failure.exit_status = 3;
-  }
-  return failure;
-}
-
-Failure Failure::post(const Store& store, const Failure& failure) {
-  return decode_failure(store.set_if_absent(
-      "failure", formatted("{} {}\n{}", failure.exit_status, failure.rank, failure.message)));
-}
-
-std::optional<Failure> Failure::posted(const Store& store) {
-  const std::optional<std::string> text = store.find("failure");
-  return text ? std::optional(decode_failure(*text)) : std::nullopt;
-}
-
-Job::Job(Membership membership) : membership_(std::move(membership)) {
-  if (size() == 1 && !membership_.launcher_serves_store) return;
-  const bool serves = rank() == 0 && !membership_.launcher_serves_store;
-  store_ = serves ? Store::serve(membership_.store, membership_.attempt)
-                  : Store::connect(membership_.store, membership_.attempt);
   watchdog_ = std::jthread([this](const std::stop_token& stop) { watchdog(stop); });
+  // The other hosts should hear why these ranks end, so from now on the watchdog sees to that. This
+  // signal only wakes a rank that is stopped.
+  if (membership_.own_launcher && !is_on_one_host() && abandoned_)
+    ::prctl(PR_SET_PDEATHSIG, SIGCONT);
+}
+
+void Job::join() {
+  // A process may be in several jobs, one after another, through one store.
+  store_ =
+      shared_store_->scoped(std::to_string(shared_store_->add(formatted("joins/{}", rank()), 1)));
+  beat();
+  peers_ = meet(*store_, membership_, [&] {
+    if (const std::optional<Failure> failure = Failure::posted(*shared_store_))
+      throw PeerError("{}", failure->message);
+  });
+  neighbours_.clear();
+  for (int other = 0; other < size(); ++other) {
+    if (peers_[other].machine == peers_[rank()].machine) neighbours_.push_back(other);
+  }
+  if (!membership_.local_size) membership_.local_size = std::ssize(neighbours_);
+  if (!membership_.local_rank)
+    membership_.local_rank = std::ranges::find(neighbours_, rank()) - neighbours_.begin();
 }
 
 Job::~Job() {
+  if (!store_) return;
+  if (std::uncaught_exceptions() > exceptions_in_flight_) fail(Error("an exception ended it"));
   watchdog_ = {};
   try {
-    if (store_ && !membership_.launcher_serves_store) wait_for_ranks_to_leave();
+    leave();
   } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): the server has left already
   }
 }
 
 // The store dies with rank 0, and the others may still have to read from it.
-void Job::wait_for_ranks_to_leave() const {
-  if (rank() != 0) {
-    store().add("left", 1);
-    return;
-  }
-  poll_until([&] { return store().add("left", 0) == size() - 1; }, kTimeForRanksToLeave);
+void Job::leave() {
+  beat(/*leaving=*/true);
+  store().add("left", 1);
+  if (!serves_) return;
+  const auto all_gone = [&] { return store().add("left", 0) == size(); };
+  poll_until(all_gone, cancellation_->cancelled() ? kTimeForRanksToLeave : kTimeForRanksToFinish);
 }
 
 const Store& Job::store() const {
@@ -144,22 +113,45 @@ std::vector<std::string> Job::exchange(std::string_view channel, int64_t round,
     poll_until([&] {
       std::optional<std::string> found = store().find(key(round, from));
       if (found) values.push_back(std::move(*found));
-      if (!found) cancellation_->check();
+      if (!found) cancellation_->poll();
       return found.has_value();
     });
   }
   // Everyone has entered this round, so has finished reading the one before.
   if (round > 0) store().erase(key(round - 1, rank()));
+  ++progress_;
   return values;
 }
 
-std::vector<int> Job::neighbours() {
-  const std::vector<std::string> hosts = exchange(size() == 1 ? "" : host_identity());
-  std::vector<int> ranks;
-  for (int other = 0; other < size(); ++other) {
-    if (hosts[other] == hosts[rank()]) ranks.push_back(other);
+void Job::enter(std::string phase) {
+  advance();
+  {
+    const std::scoped_lock lock(beat_mutex_);
+    phase_ = std::move(phase);
   }
-  return ranks;
+  beat();
+}
+
+void Job::set_background(std::string activity) {
+  {
+    const std::scoped_lock lock(beat_mutex_);
+    background_ = std::move(activity);
+  }
+  beat();
+}
+
+void Job::advance() const {
+  ++progress_;
+  cancellation_->check();
+}
+
+void Job::beat(bool leaving) {
+  if (!shared_store_) return;
+  const std::scoped_lock lock(beat_mutex_);
+  const bool both = !background_.empty() && background_ != phase_;
+  Beat{leaving ? 0 : ++beats_, progress_, cancellation_->polls(),
+       both ? formatted("{}, {}", phase_, background_) : phase_}
+      .publish(*shared_store_, rank());
 }
 
 void Job::watch(const std::shared_ptr<Transport>& transport) {
@@ -182,46 +174,95 @@ void Job::cancel() {
   for (const auto& transport : live_transports()) transport->abort();
 }
 
-void Job::watchdog(const std::stop_token& stop) {
-  std::mutex never_contended;
-  std::condition_variable_any sleeper;
-  std::unique_lock lock(never_contended);
-  try {
-    while (!Failure::posted(store())) {
-      for (const auto& transport : live_transports()) transport->check_health();
-      if (sleeper.wait_for(lock, stop, kWatchdogPeriod, [&] { return stop.stop_requested(); }))
-        return;
-    }
-  } catch (const std::exception& error) {
-    fail(error);
-  }
-  cancel();
+bool Job::launcher_is_gone() const {
+  return membership_.own_launcher && ::getppid() != *membership_.own_launcher;
 }
 
-Failure Job::fail(const std::exception& error) {
-  Failure failure = Failure::from(error, rank());
-  if (store_) {
-    // Bad input and too little memory are matters of the whole job, whichever rank finds them.
-    const bool of_whole_job =
-        failure.exit_status != 1 || dynamic_cast<const Interrupted*>(&error) != nullptr;
-    if (!of_whole_job && size() > 1) {
-      failure.message = formatted("rank {}: {}", rank(), failure.message);
+std::optional<Failure> Job::look_for_failure(Heartbeats& heartbeats, bool beats) {
+  std::optional<Failure> found;
+  try {
+    found = Failure::posted(*shared_store_);
+    if (!found && beats) {
+      beat();
+      found =
+          heartbeats.judge(Beat::of_all(*shared_store_, size()),
+                           std::chrono::duration<double>(kPeriodsABeat * kWatchdogPeriod).count());
     }
+  } catch (const PeerError& lost) {
+    std::this_thread::sleep_for(kWatchdogPeriod);  // a process closes its sockets before it is dead
+    found = heartbeats.find_dead().value_or(Failure{.message = lost.what(), .lasting = true});
+  }
+  if (!launcher_is_gone()) return found;
+  return Failure{.message = formatted("the launcher on {} was killed, and its ranks end with it",
+                                      host_of(rank())),
+                 .lasting = true};
+}
+
+void Job::watchdog(const std::stop_token& stop) {
+  Heartbeats heartbeats(peers_, rank(), membership_.limits);
+  std::optional<Failure> failure;
+  for (int period = 0; !failure; ++period) {
     try {
-      if (dynamic_cast<const PeerError*>(&error) != nullptr) {
-        poll_until([&] { return Failure::posted(*store_).has_value(); }, kTimeToLearnCause);
-      }
-      failure = Failure::post(*store_, failure);
-    } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): then our own error is all we know
+      for (const auto& transport : live_transports()) transport->check_health();
+      failure = look_for_failure(heartbeats, period % kPeriodsABeat == 0);
+    } catch (const std::exception& error) {
+      failure = fail(error);
     }
+    if (!failure && !sleep_unless_stopped(stop, kWatchdogPeriod)) return;
+  }
+  const Failure first = settle(*failure);
+  if (abandoned_ && sleep_unless_stopped(stop, kTimeToUnwind)) abandoned_(*this, first);
+}
+
+Failure Job::settle(Failure failure) {
+  const bool first_alive = std::ranges::all_of(neighbours_, [&](int other) {
+    return other >= rank() || std::ssize(peers_) < size() || peers_[other].is_dead() ||
+           peers_[other].is_stopped();
+  });
+  try {
+    if (shared_store_) failure = Failure::post(*shared_store_, failure);
+  } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): then our own failure is all we know
   }
   {
     const std::scoped_lock lock(mutex_);
-    if (!first_failure_) first_failure_ = failure;
+    if (!first_failure_)
+      std::tie(first_failure_, first_alive_here_) = std::pair(failure, first_alive);
     failure = *first_failure_;
   }
+  cancellation_->cancel(failure.message);
   cancel();
   return failure;
+}
+
+Failure Job::fail(const std::exception& error) {
+  Failure failure = Failure::from(error);
+  if (size() == 1) return settle(failure);
+  // Bad input and too little memory are matters of the whole job, unless hosts may differ.
+  if (!failure.lasting || (failure.exit_status != 1 && neighbours_.front() != 0)) {
+    failure.message = formatted("rank {}{}: {}", rank(),
+                                is_on_one_host() ? "" : " on " + host_of(rank()), failure.message);
+  }
+  if (dynamic_cast<const PeerError*>(&error) != nullptr) {
+    poll_until(
+        [&] {
+          const std::scoped_lock lock(mutex_);
+          return first_failure_.has_value();
+        },
+        kTimeToLearnCause);
+  }
+  return settle(failure);
+}
+
+bool Job::claim_report() {
+  if (membership_.own_launcher && !launcher_is_gone()) return false;
+  try {
+    const std::string own = std::to_string(rank());
+    return !shared_store_ ||
+           shared_store_->set_if_absent("reporter/" + Peer::self().machine, own) == own;
+  } catch (const PeerError&) {
+    const std::scoped_lock lock(mutex_);
+    return first_alive_here_;
+  }
 }
 
 }  // namespace zerotrain

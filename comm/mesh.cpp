@@ -17,7 +17,7 @@ Backend choose_backend(Job& job, const Device& device, Backend wanted) {
   if (wanted == Backend::kNccl) {
     throw InputError("NCCL needs GPUs, and these ranks are on the CPU; leave out --backend");
   }
-  const bool one_host = std::ssize(job.neighbours()) == job.size();
+  const bool one_host = job.is_on_one_host();
   if (wanted == Backend::kSharedMemory && !one_host) {
     throw InputError("ranks on different hosts cannot share memory; use --backend gloo");
   }

@@ -42,6 +42,8 @@ class NcclTransport final : public Transport {
     // Several communicators are in flight at once. With this, NCCL keeps the order in which the
     // host launched their kernels, which is the same on all ranks.
     ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
+    // A job on one host must not listen to the network.
+    if (job.is_on_one_host()) ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
     const ncclUniqueId id = agree_on_id(job, group);
     ncclComm_t created = nullptr;
     check(ncclCommInitRank(&created, group.size(), id, group.index), "ncclCommInitRank");
@@ -110,6 +112,12 @@ class NcclTransport final : public Transport {
 };
 
 }  // namespace
+
+std::optional<std::string> nccl_version() {
+  int version = 0;
+  check(ncclGetVersion(&version), "ncclGetVersion");
+  return formatted("{}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+}
 
 std::shared_ptr<Transport> make_nccl_transport(Job& job, const Group& group) {
   return std::make_shared<NcclTransport>(job, group);

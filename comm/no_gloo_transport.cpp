@@ -4,6 +4,8 @@
 
 namespace zerotrain {
 
+bool built_with_gloo() { return false; }
+
 std::shared_ptr<Transport> make_gloo_transport(Job& /*job*/, const Group& /*group*/) {
   throw InputError(
       "this zerotrain was built without Gloo, which CPU ranks on several hosts need; install "

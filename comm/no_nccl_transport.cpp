@@ -4,6 +4,8 @@
 
 namespace zerotrain {
 
+std::optional<std::string> nccl_version() { return std::nullopt; }
+
 std::shared_ptr<Transport> make_nccl_transport(Job& /*job*/, const Group& /*group*/) {
   throw InputError("this zerotrain was built without CUDA and NCCL");
 }

@@ -159,7 +159,7 @@ class SharedMemoryTransport final : public Transport {
     }
     // The signed difference stays right when the counter wraps.
     for (uint32_t seen = arrivals; static_cast<int32_t>(seen - expected) < 0; seen = arrivals) {
-      cancellation_->check();
+      cancellation_->poll();
       const timespec patience{.tv_nsec = 50'000'000};
       ::syscall(SYS_futex, counter, FUTEX_WAIT, seen, &patience, nullptr, 0);
     }

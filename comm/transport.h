@@ -37,6 +37,13 @@ class Transport {
   virtual void abort() {}
 };
 
+// An allowance for what NCCL may put in /dev/shm.
+constexpr int64_t kNcclSharedBytesARank = int64_t{128} << 20;
+
+bool built_with_gloo();
+// Of the library that is loaded; nothing in a build without CUDA.
+std::optional<std::string> nccl_version();
+
 // Every rank of the job calls these together, each with the group that it belongs to.
 std::shared_ptr<Transport> make_shared_memory_transport(Job& job, const Group& group);
 std::shared_ptr<Transport> make_gloo_transport(Job& job, const Group& group);

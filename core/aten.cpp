@@ -1,5 +1,6 @@
 #include "core/aten.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/from_blob.h>
 
 #include <array>
@@ -23,6 +24,18 @@ DType dtype_of(const at::Tensor& tensor) {
     throw Error("expected a floating-point tensor, got {}", c10::toString(tensor.scalar_type()));
   }
   return static_cast<DType>(found - kScalarTypes.begin());
+}
+
+at::Tensor random_state(at::Device device) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get_state();
+}
+
+void set_random_state(at::Device device, const at::Tensor& state) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(state);
 }
 
 at::Tensor host_view(void* data, int64_t count, DType dtype) {

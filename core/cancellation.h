@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <mutex>
 
 #include "core/error.h"
 
@@ -10,15 +11,29 @@ namespace zerotrain {
 // peer polls it. Safe from any thread.
 class Cancellation {
  public:
-  void cancel() { cancelled_ = true; }
+  void cancel(const std::string& reason = "lost contact with the other ranks") {
+    std::call_once(once_, [&] {
+      reason_ = reason;
+      cancelled_ = true;
+    });
+  }
   bool cancelled() const { return cancelled_; }
 
   void check() const {
-    if (cancelled()) throw PeerError("lost contact with the other ranks");
+    if (cancelled()) throw PeerError("{}", reason_);
   }
+  // From a wait. The count of these tells a rank that waits from one that is stuck.
+  void poll() const {
+    polls_.fetch_add(1, std::memory_order_relaxed);
+    check();
+  }
+  uint64_t polls() const { return polls_; }
 
  private:
+  std::once_flag once_;
+  std::string reason_;
   std::atomic<bool> cancelled_ = false;
+  mutable std::atomic<uint64_t> polls_ = 0;
 };
 
 }  // namespace zerotrain

@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "core/cards.h"
 #include "core/cuda.h"
 #include "core/cuda_streams.h"
 #include "core/device.h"
@@ -24,8 +25,7 @@ void load_cuda_operators() {
   if (!at::detail::getCUDAHooks().isBuilt()) {
     throw Error(
         "LibTorch was asked about GPUs before its CUDA operators were loaded. Open the GPU first, "
-        "or "
-        "preload libtorch_cuda.so");
+        "or preload libtorch_cuda.so");
   }
 }
 
@@ -54,7 +54,10 @@ class CudaDevice final : public Device {
 
   at::Device aten() const override { return {at::kCUDA, index_}; }
   DeviceKind kind() const override {
-    return {.name = properties_.name, .gpu = true, .has_bf16 = properties_.major >= 8};
+    return {.name = properties_.name,
+            .gpu = true,
+            .has_bf16 = properties_.major >= 8,
+            .uuid = gpu_uuid_text(properties_.uuid.bytes)};
   }
 
   // Not through LibTorch, which hands out memory that the compute stream may still be using.
@@ -140,7 +143,11 @@ int cuda_device_count() {
   return 0;
 }
 
-bool built_with_cuda() { return true; }
+std::optional<std::string> cuda_version() {
+  int version = CUDART_VERSION;
+  (void)cudaRuntimeGetVersion(&version);
+  return formatted("{}.{}", version / 1000, version % 1000 / 10);
+}
 
 cudaStream_t current_cuda_stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
 

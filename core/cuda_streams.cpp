@@ -39,7 +39,7 @@ class Mark {
   // and leaves its core to the host's update.
   void wait(const Cancellation& cancellation) const {
     for (const double start = seconds_now(); !passed();) {
-      cancellation.check();
+      cancellation.poll();
       seconds_now() - start < 1e-3 ? std::this_thread::yield()
                                    : std::this_thread::sleep_for(std::chrono::microseconds(20));
     }

@@ -16,6 +16,7 @@ struct DeviceKind {
   std::string name;
   bool gpu = false;
   bool has_bf16 = false;
+  std::string uuid;  // of a GPU that is there
 };
 
 class Device {
@@ -77,7 +78,8 @@ std::unique_ptr<Device> make_cuda_device(int index,
 
 // 0 without a driver, or in a build without CUDA.
 int cuda_device_count();
-bool built_with_cuda();
+// Of the runtime, such as "13.0"; nothing in a build without CUDA.
+std::optional<std::string> cuda_version();
 
 // Whether this CPU has matrix instructions for the type.
 bool cpu_computes_in(DType dtype);

@@ -59,6 +59,14 @@ int64_t peak_resident_memory() {
   return number_in("/proc/self/status", "VmHWM:").value_or(0) * 1024;
 }
 
+int64_t oom_kill_count() { return number_in("/proc/vmstat", "oom_kill").value_or(0); }
+
+std::optional<int64_t> free_shared_memory() {
+  std::error_code error;
+  const auto available = static_cast<int64_t>(std::filesystem::space("/dev/shm", error).available);
+  return error ? std::nullopt : std::optional(available);
+}
+
 std::shared_ptr<void> map_pages(int64_t bytes) {
   void* data = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) return nullptr;

@@ -121,6 +121,14 @@ Json read_json_object(const Path& path, bool hand_written) {
   return value;
 }
 
+std::string as_typed(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : excerpt(value);
+}
+
+std::string indented(const Json& value) {
+  return value.dump(2, ' ', false, Json::error_handler_t::replace);
+}
+
 std::string excerpt(const Json& value) {
   constexpr size_t kLongest = 80;
   const std::string text = value.dump(-1, ' ', true, Json::error_handler_t::replace);

@@ -29,6 +29,12 @@ Json read_json_object(const Path& path, bool hand_written = false);
 // A value as JSON text, cut short to fit in a message.
 std::string excerpt(const Json& value);
 
+// The same, but a string is itself.
+std::string as_typed(const Json& value);
+
+// All of it, with U+FFFD for what is not UTF-8.
+std::string indented(const Json& value);
+
 // Runs `read`, and turns a missing key or a wrong type inside it into an error that names `file`.
 template <class Read>
 auto reading_json(const Path& file, const Read& read) {

@@ -6,7 +6,7 @@
 
 #include "core/device.h"
 #include "core/file.h"
-#include "core/log.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

@@ -10,6 +10,6 @@ std::unique_ptr<Device> make_cuda_device(int /*index*/,
 
 int cuda_device_count() { return 0; }
 
-bool built_with_cuda() { return false; }
+std::optional<std::string> cuda_version() { return std::nullopt; }
 
 }  // namespace zerotrain

@@ -1,5 +1,3 @@
-#include "core/tensor_arena.h"
-
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 #include <sys/mman.h>
@@ -10,6 +8,7 @@
 
 #include "core/slice.h"
 #include "core/text.h"
+#include "zerotrain/process.h"
 
 namespace zerotrain {
 namespace {

@@ -7,6 +7,7 @@
 #include <array>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <cstdlib>
 #include <map>
 #include <numeric>
@@ -14,6 +15,18 @@
 #include "core/error.h"
 
 namespace zerotrain {
+namespace {
+
+// NaN unless the text is a number and one of the units.
+double in_units(std::string_view text, const std::map<std::string, double>& units) {
+  double amount = NAN;
+  const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
+  std::string name = lowercase(text.substr(end - text.data()));
+  std::erase(name, ' ');
+  return units.contains(name) ? amount * units.at(name) : NAN;
+}
+
+}  // namespace
 namespace {
 
 size_t edit_distance(std::string_view a, std::string_view b) {
@@ -56,19 +69,61 @@ std::string human_bytes(int64_t bytes) {
 }
 
 int64_t parse_bytes(std::string_view text, std::string_view origin) {
-  const std::map<std::string, double> units = {
-      {"", 1},         {"b", 1},        {"k", 0x1p10},   {"m", 0x1p20},  {"g", 0x1p30},
-      {"t", 0x1p40},   {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},    {"tb", 1e12},
-      {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
-  double amount = 0;
-  const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
-  std::string name = lowercase(text.substr(end - text.data()));
-  std::erase(name, ' ');
-  const auto unit = units.find(name);
-  if (unit == units.end() || !(amount * unit->second >= 1 && amount * unit->second < 0x1p62)) {
-    throw InputError("{} is \"{}\"; give a size such as 12GiB or 500MB", origin, text);
+  const double bytes = in_units(text, {{"", 1},
+                                       {"b", 1},
+                                       {"k", 0x1p10},
+                                       {"m", 0x1p20},
+                                       {"g", 0x1p30},
+                                       {"t", 0x1p40},
+                                       {"kb", 1e3},
+                                       {"mb", 1e6},
+                                       {"gb", 1e9},
+                                       {"tb", 1e12},
+                                       {"kib", 0x1p10},
+                                       {"mib", 0x1p20},
+                                       {"gib", 0x1p30},
+                                       {"tib", 0x1p40}});
+  if (bytes >= 1 && bytes < 0x1p62) return static_cast<int64_t>(bytes);
+  throw InputError("{} is \"{}\"; give a size such as 12GiB or 500MB", origin, text);
+}
+
+double parse_seconds(std::string_view text, std::string_view origin) {
+  const double seconds =
+      in_units(text, {{"", 1}, {"s", 1}, {"m", 60}, {"min", 60}, {"h", 3600}, {"d", 86400}});
+  if (seconds > 0 && seconds < 1e9) return seconds;
+  throw InputError("{} is \"{}\"; give a time such as 45s, 10m or 2h", origin, text);
+}
+
+std::string human_seconds(double seconds) {
+  return seconds < 120 ? formatted("{:.3g} s", seconds) : formatted("{:.0f} min", seconds / 60);
+}
+
+std::string listed_ranges(const std::vector<int>& increasing) {
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < increasing.size(); first = ++last) {
+    while (last + 1 < increasing.size() && increasing[last + 1] == increasing[last] + 1) ++last;
+    ranges.push_back(first == last ? std::to_string(increasing[first])
+                                   : formatted("{}-{}", increasing[first], increasing[last]));
   }
-  return static_cast<int64_t>(amount * unit->second);
+  return join(ranges);
+}
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (size_t begin = 0; begin <= text.size();) {
+    const size_t end = std::min(text.find(separator, begin), text.size());
+    std::string& part = parts.emplace_back(text.substr(begin, end - begin));
+    part.erase(part.find_last_not_of(' ') + 1).erase(0, part.find_first_not_of(' '));
+    begin = end + 1;
+  }
+  return parts;
+}
+
+std::optional<int> parse_count(std::string_view text) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() && number >= 0 ? std::optional(number)
+                                                                  : std::nullopt;
 }
 
 std::string lowercase(std::string_view text) {

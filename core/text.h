@@ -1,52 +1,31 @@
-// Building the text of messages.
+// Reading and writing short texts.
 #pragma once
 
-#include <fmt/base.h>
-
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
+#include "zerotrain/text.h"
 
 namespace zerotrain {
-
-std::string vformatted(fmt::string_view pattern, fmt::format_args arguments);
-
-// fmt::format, with its body compiled once instead of in every file.
-template <class... Args>
-std::string formatted(fmt::format_string<const Args&...> pattern, const Args&... arguments) {
-  return vformatted(pattern, fmt::make_format_args(arguments...));
-}
-
-template <class Items>
-std::string join(const Items& items, std::string_view separator = ", ") {
-  std::string joined;
-  bool first = true;
-  for (const auto& item : items) {
-    joined += formatted("{}{}", first ? "" : separator, item);
-    first = false;
-  }
-  return joined;
-}
 
 // "a, b or c".
 std::string alternatives(std::vector<std::string> items);
 
-// "1 rank", "2 ranks".
-std::string counted(int64_t count, std::string_view noun);
-
-// "1.5 GiB".
-std::string human_bytes(int64_t bytes);
-
-// The reverse: "12GiB", "5 GB", "500M" or a plain number. Throws InputError that names `origin`.
+// "12GiB", "5 GB", "500M" or a plain number. Throws InputError that names `origin`.
 int64_t parse_bytes(std::string_view text, std::string_view origin);
 
-std::string lowercase(std::string_view text);
+// Seconds, from "90", "45s", "10m", "2h" or "1d". Throws InputError that names `origin`.
+double parse_seconds(std::string_view text, std::string_view origin);
+// "45 s" or "10 min".
+std::string human_seconds(double seconds);
 
-// The candidate that `word` is most likely a misspelling of, if any is close.
-std::optional<std::string> nearest_word(std::string_view word,
-                                        const std::vector<std::string>& candidates);
+// "0-2, 5" for 0, 1, 2 and 5.
+std::string listed_ranges(const std::vector<int>& increasing);
+
+// The parts between separators, without the spaces around them. Empty ones stay.
+std::vector<std::string> split(std::string_view text, char separator);
+
+// Digits and nothing else.
+std::optional<int> parse_count(std::string_view text);
+
+std::string lowercase(std::string_view text);
 
 // An environment variable that is set and not empty.
 std::optional<std::string> environment(const char* name);

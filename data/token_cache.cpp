@@ -6,6 +6,7 @@
 #include <chrono>
 #include <random>
 
+#include "comm/progress_log.h"
 #include "data/input_file.h"
 #include "data/tokenize.h"
 
@@ -149,7 +150,9 @@ Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataO
                      const Preparation& preparation, Job& job, Log& log) {
   const int leader = job.neighbours().front();
   std::optional<File> file;
-  if (job.rank() == leader) file = prepare(expand_globs(files_or_globs), options, preparation, log);
+  ProgressLog advancing(log, job);
+  if (job.rank() == leader)
+    file = prepare(expand_globs(files_or_globs), options, preparation, advancing);
   const std::string shared = job.exchange(file ? file->shared_path().string() : "")[leader];
   Dataset dataset = file ? Dataset(*file) : Dataset(File::open_for_reading(shared));
   job.barrier();  // the leader must keep the file open until all have it

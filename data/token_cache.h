@@ -2,9 +2,9 @@
 #pragma once
 
 #include "comm/job.h"
-#include "core/log.h"
 #include "data/data_options.h"
 #include "data/dataset.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 
@@ -13,7 +13,7 @@ struct Preparation {
   std::vector<int> cores;     // to tokenise on
 };
 
-// One rank of each host tokenises, and the others wait for it without a time limit. Large data is
+// One rank of each host tokenises, and the others wait for as long as it gets on. Large data is
 // kept for later runs. Says what was cut, and throws InputError if no token is left to train on.
 // Collective.
 Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataOptions& options,

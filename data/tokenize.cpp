@@ -4,6 +4,7 @@
 #include <future>
 
 #include "comm/cores.h"
+#include "core/timeline.h"
 #include "data/packer.h"
 #include "data/record_encoder.h"
 
@@ -114,17 +115,16 @@ void tokenize_files(const std::vector<Path>& files, const DataOptions& options,
   const std::string task = "tokenising";
   const int64_t total = stored_bytes(files);
   int64_t done = 0;
+  double reported = 0;
   SampleCutter cutter(options, writer);
   Pipeline pipeline(options, cores, cutter);
   for (const Path& path : files) {
     try {
       InputFile file(path);
-      size_t unreported = 0;
       read_records(file, options.vocabulary, [&](Record record) {
-        unreported += record.bytes.size();
         pipeline.add(std::move(record), path);
-        if (unreported < kBytesOfATask) return;
-        unreported = 0;
+        if (seconds_now() - reported < 0.05) return;
+        reported = seconds_now();
         log.progress(task, std::min(done + file.position(), total - 1), total);
       });
     } catch (const InputError&) {  // a record before the place may be what is wrong

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/log.h"
 #include "data/data_options.h"
 #include "data/dataset.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "core/device.h"
-#include "core/log.h"
 #include "kernels/ops.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "core/aten.h"
-#include "core/log.h"
 #include "kernels/ops.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 

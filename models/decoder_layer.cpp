@@ -52,7 +52,7 @@ class DecoderLayer final : public Block {
   }
 
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
-    const int64_t per_feature = batch.tokens * size_of(batch.dtype);
+    const int64_t per_feature = batch.tokens * batch.element_bytes;
     const int64_t norm_inputs =
         (parallel_ ? 0 : 1) + (attention_output_norm_ ? 1 : 0) + (mlp_output_norm_ ? 1 : 0);
     const int64_t kept = attention_.kept_features(width_, batch) + norm_inputs * width_ +

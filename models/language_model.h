@@ -1,9 +1,11 @@
 #pragma once
 
+#include "core/aten.h"
+#include "core/slice.h"
 #include "models/architecture.h"
-#include "models/block.h"
 #include "models/split_plan.h"
 #include "models/tuning_plan.h"
+#include "zerotrain/block.h"
 
 namespace zerotrain {
 

@@ -5,9 +5,9 @@
 #include "kernels/linear.h"
 #include "kernels/norm.h"
 #include "models/architecture.h"
-#include "models/block.h"
 #include "models/split_plan.h"
 #include "models/tuning_plan.h"
+#include "zerotrain/block.h"
 
 namespace zerotrain {
 

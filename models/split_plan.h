@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/regex.h"
-#include "models/parameter.h"
+#include "zerotrain/parameter.h"
 
 namespace zerotrain {
 

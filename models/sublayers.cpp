@@ -151,7 +151,7 @@ int64_t Attention::mixing_features(const PlannedBatch& batch) const {
 }
 
 int64_t Attention::kept_features(int64_t width, const PlannedBatch& batch) const {
-  const int64_t log_sums = heads_ * 4 / size_of(batch.dtype);
+  const int64_t log_sums = heads_ * 4 / batch.element_bytes;
   const int64_t before_norms = head_norms_.empty() ? 0 : (heads_ + kv_heads_) * head_size_;
   return kept_by(input_, width, batch) + before_norms + mixing_features(batch) + log_sums +
          output_.adapter_features();

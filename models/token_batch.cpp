@@ -41,14 +41,16 @@ Batch training_batch(std::span<const Sequence> sequences) {
   return batch;
 }
 
+Batch logits_batch(std::span<const Sequence> sequences) {
+  Batch batch = training_batch(sequences);
+  batch.targets[kTargetIds].reset();
+  return batch;
+}
+
 Batch generation_batch(std::span<const int32_t> tokens, int64_t position,
                        std::shared_ptr<BlockCache> cache) {
   const int64_t count = std::ssize(tokens);
-  if (count == 0) {
-    Batch empty = training_batch({});
-    empty.targets[kTargetIds].reset();
-    return empty;
-  }
+  if (count == 0) return logits_batch({});
   return {.inputs = {tensor_of({tokens.begin(), tokens.end()}),
                      at::arange(position, position + count, at::kLong)},
           .targets = {tensor_of({count - 1}), {}},

@@ -1,7 +1,8 @@
-// The batches that language models take: sequences end to end, with no padding.
+// What the batches of language models hold.
 #pragma once
 
-#include "models/block.h"
+#include "core/slice.h"
+#include "zerotrain/tokens.h"
 
 namespace zerotrain {
 
@@ -11,18 +12,6 @@ constexpr size_t kTokenIds = 0;
 constexpr size_t kPositions = 1;
 constexpr size_t kTargetRows = 0;
 constexpr size_t kTargetIds = 1;
-
-constexpr int32_t kIgnoredLabel = -100;
-
-// As in transformers, `labels` are not shifted: token i is trained to predict label i + 1.
-struct Sequence {
-  std::span<const int32_t> tokens;
-  std::span<const int32_t> labels;
-
-  int64_t target_count() const;
-};
-
-Batch training_batch(std::span<const Sequence> sequences);
 
 // Continues the sequence in `cache`, which is `position` tokens long, and asks for the logits of
 // the next token. `tokens` may be empty.

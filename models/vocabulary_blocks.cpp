@@ -74,7 +74,7 @@ class EmbeddingBlock final : public Block {
   }
 
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
-    const int64_t hidden = batch.tokens * table_.width * size_of(batch.dtype);
+    const int64_t hidden = batch.tokens * table_.width * batch.element_bytes;
     return {.output = hidden, .scratch = 2 * hidden};
   }
 
@@ -123,13 +123,12 @@ class HeadBlock final : public Block {
     // Tokens that predict nothing need no logits.
     at::Tensor hidden =
         norm_(weights, inputs[0].index_select(0, targets[kTargetRows]), {}, context).out;
+    if (table_.split) hidden = enter_split_region(hidden, group);
     if (!targets[kTargetIds].defined()) return {whole_logits(hidden, weights, group)};
 
     GatherParts gather_parts;
-    if (table_.split) {
-      hidden = enter_split_region(hidden, group);
+    if (table_.split)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
-    }
     const ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
     return {head_loss(hidden, table_.weight.in(weights), bias_.in(weights),
                       targets[kTargetIds] - table_.rows.begin,
@@ -140,16 +139,16 @@ class HeadBlock final : public Block {
   // The target rows, normalised or not, and their gradient; a chunk's logits and its gradient.
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
     const int64_t chunk = std::min(batch.tokens, head_chunk_rows(table_.vocabulary));
-    return {.kept = 3 * batch.tokens * table_.width * size_of(batch.dtype),
+    return {.kept = 3 * batch.tokens * table_.width * batch.element_bytes,
             .scratch = chunk * ((cap_ > 0 ? 2 : 1) * table_.rows.size() + table_.width) *
-                       size_of(batch.dtype)};
+                       batch.element_bytes};
   }
 
  private:
   at::Tensor whole_logits(const at::Tensor& hidden, const Tensors& weights,
                           Communicator& group) const {
     at::Tensor logits =
-        product(hidden, table_.weight.in(weights).t(), bias_.in(weights)).to(at::kFloat);
+        project({hidden}, table_.weight.in(weights), bias_.in(weights)).to(at::kFloat);
     if (cap_ > 0) logits = (logits / cap_).tanh() * cap_;
     if (!table_.split) return logits;
     return leave_split_region(

@@ -38,6 +38,7 @@ Tensors gradients_of(const Tensors& leaves) {
 BlockWalker::BlockWalker(const Model& model, const Layout& layout, Ledger& ledger, Weights& weights,
                          Gradients& gradients, Recompute recompute)
     : model_(model),
+      device_(ledger.device().aten()),
       compute_(ledger.device().compute()),
       weights_(weights),
       gradients_(gradients),
@@ -81,53 +82,89 @@ Tensors BlockWalker::infer(const BlockContext& context) {
   return values;
 }
 
-// The last block's forward runs with its backward, once its gradient is open: a head computes both
-// at once.
-std::vector<BlockWalker::Activations> BlockWalker::run_forward(const BlockContext& context) {
-  std::vector<Activations> tape = {{context.batch.inputs}};
-  for (int block = 0; block < last_; ++block) {
-    with_weights({.name = "forward", .block = block}, block + 1, {}, [&] {
-      Tensors outputs = forward(block, tape[block].inputs, context);
-      tape.push_back({as_leaves(outputs)});
-      if (recompute_ < Recompute::kBlock) tape[block].outputs = std::move(outputs);
-    });
-    if (block < first_trained_) {
-      tape[block] = {};
-    } else if (recompute_ == Recompute::kBlockFromHost && block + 1 < last_) {
-      stash_.put(block, tape[block].inputs);
-    }
-  }
-  return tape;
+// Dropout must draw what it drew the first time.
+Tensors BlockWalker::forward_again(int block, const Activations& kept,
+                                   const BlockContext& context) const {
+  if (!kept.random_state.defined()) return forward(block, kept.inputs, context);
+  const at::Tensor present = random_state(device_);
+  set_random_state(device_, kept.random_state);
+  Tensors outputs = forward(block, kept.inputs, context);
+  set_random_state(device_, present);
+  return outputs;
 }
 
-at::Tensor BlockWalker::train(const BlockContext& context, MicroStep micro_step) {
+// The last block's forward runs with its backward, once its gradient is open: a head computes both
+// at once.
+void BlockWalker::run_forward(const BlockContext& context) {
   const c10::AutoGradMode with_gradients(true);
-  std::vector<Activations> tape = run_forward(context);
-  at::Tensor loss;
+  tape_ = {{context.batch.inputs}};
+  for (int block = 0; block < last_; ++block) {
+    with_weights({.name = "forward", .block = block}, block + 1, {}, [&] {
+      if (recompute_ >= Recompute::kBlock) tape_[block].random_state = random_state(device_);
+      Tensors outputs = forward(block, tape_[block].inputs, context);
+      tape_.push_back({as_leaves(outputs)});
+      if (recompute_ < Recompute::kBlock) tape_[block].outputs = std::move(outputs);
+    });
+    if (block < first_trained_) {
+      tape_[block] = {};
+    } else if (recompute_ == Recompute::kBlockFromHost && block + 1 < last_) {
+      stash_.put(block, tape_[block].inputs);
+    }
+  }
+}
+
+void BlockWalker::run_blocks_backward(const BlockContext& context, MicroStep micro_step,
+                                      const std::function<Tensors(const Tensors&)>& seeds) {
+  const c10::AutoGradMode with_gradients(true);
   Tensors upstream;
   for (int block = last_; block >= first_trained_; --block) {
     std::optional<int> next;
     if (block > first_trained_) {
       next = block - 1;
-      tape[*next].arriving = stash_.take(*next, tape[*next].inputs);
+      tape_[*next].arriving = stash_.take(*next, tape_[*next].inputs);
     }
-    Activations kept = std::move(tape[block]);
+    Activations kept = std::move(tape_[block]);
     with_weights({.name = "backward", .block = block}, next,
                  {kept.arriving, gradients_.open(block, micro_step)}, [&] {
-                   if (!kept.outputs) kept.outputs = forward(block, kept.inputs, context);
-                   if (block == last_) {
-                     if (kept.outputs->size() != 1 || kept.outputs->front().numel() != 1) {
-                       throw InputError("the last block must return one scalar, the summed loss");
-                     }
-                     loss = kept.outputs->front().detach();
-                     upstream = {at::full_like(loss, context.loss_weight)};
-                   }
-                   run_backward(*kept.outputs, upstream);
+                   if (!kept.outputs) kept.outputs = forward_again(block, kept, context);
+                   run_backward(*kept.outputs, block == last_ ? seeds(*kept.outputs) : upstream);
                    upstream = gradients_of(kept.inputs);
                  });
     gradients_.close(block, micro_step);
   }
+}
+
+at::Tensor BlockWalker::train(const BlockContext& context, MicroStep micro_step) {
+  run_forward(context);
+  at::Tensor loss;
+  run_blocks_backward(context, micro_step, [&](const Tensors& outputs) -> Tensors {
+    loss = summed_loss_in(outputs).detach();
+    return {at::full_like(loss, context.loss_weight)};
+  });
   return loss;
+}
+
+Tensors BlockWalker::begin(const BlockContext& context) {
+  run_forward(context);
+  const c10::NoGradGuard no_gradients;
+  Tensors outputs;
+  with_weights({.name = "forward", .block = last_}, std::nullopt, {}, [&] {
+    tape_[last_].random_state = random_state(device_);
+    outputs = forward(last_, tape_[last_].inputs, context);
+  });
+  return outputs;
+}
+
+void BlockWalker::finish(const BlockContext& context, const Tensors& output_gradients,
+                         MicroStep micro_step) {
+  run_blocks_backward(context, micro_step,
+                      [&](const Tensors& /*outputs*/) { return output_gradients; });
+}
+
+const at::Tensor& summed_loss_in(const Tensors& outputs) {
+  if (outputs.size() != 1 || outputs[0].numel() != 1)
+    throw InputError("the last block must return one scalar, the summed loss");
+  return outputs[0];
 }
 
 }  // namespace zerotrain

@@ -14,6 +14,9 @@ enum class Recompute : uint8_t {
   kBlockFromHost,  // and the blocks' inputs wait on the host
 };
 
+// Throws InputError unless they are one scalar.
+const at::Tensor& summed_loss_in(const Tensors& outputs);
+
 // Runs a micro-batch through the blocks. Autograd works inside a block; between blocks the schedule
 // is written out here, so every rank issues the same collectives whatever its data did.
 class BlockWalker {
@@ -27,20 +30,31 @@ class BlockWalker {
   // Forward and backward. Returns the loss.
   at::Tensor train(const BlockContext& context, MicroStep micro_step);
 
+  // The same in two halves, for a loss that is computed between them. The first returns the last
+  // block's outputs, and the second takes their gradients and runs that block again.
+  Tensors begin(const BlockContext& context);
+  void finish(const BlockContext& context, const Tensors& output_gradients, MicroStep micro_step);
+
  private:
   // What a block's backward needs.
   struct Activations {
     Tensors inputs;
     std::optional<Tensors> outputs;  // absent if forward is still to be run, or run again
     Buffers arriving;                // inputs on their way back from the host
+    at::Tensor random_state;         // that forward began with, if it is to be run again
   };
 
   // Runs `work` on the compute stream with the block's weights, while `next` block's are gathered.
   void with_weights(const Label& label, std::optional<int> next, Access access, Stream::Work work);
-  std::vector<Activations> run_forward(const BlockContext& context);
+  void run_forward(const BlockContext& context);
+  // `seeds` gives the gradients of the last block's outputs.
+  void run_blocks_backward(const BlockContext& context, MicroStep micro_step,
+                           const std::function<Tensors(const Tensors&)>& seeds);
+  Tensors forward_again(int block, const Activations& kept, const BlockContext& context) const;
   Tensors forward(int block, const Tensors& inputs, const BlockContext& context) const;
 
   const Model& model_;
+  at::Device device_;
   Stream& compute_;
   Weights& weights_;
   Gradients& gradients_;
@@ -49,6 +63,7 @@ class BlockWalker {
   int last_;
   InputStash stash_;
   std::vector<Tensors> block_weights_;
+  std::vector<Activations> tape_;  // by block, between forward and backward
 };
 
 }  // namespace zerotrain

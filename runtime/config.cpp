@@ -41,10 +41,6 @@ std::pair<std::string_view, std::string_view> split_last(std::string_view key) {
   return {key.substr(0, dot), key.substr(dot + 1)};
 }
 
-std::string shown(const Json& value) {
-  return value.is_string() ? value.get<std::string>() : excerpt(value);
-}
-
 void assign(Config& config, const std::string& assignment, Log& log) {
   const size_t equals = assignment.find('=');
   if (equals == 0 || equals == std::string::npos) {
@@ -58,6 +54,21 @@ void assign(Config& config, const std::string& assignment, Log& log) {
   config.erase(key);  // overriding is the point here, and needs no note
   config.impose(key, is_json ? parse_json(text, {"--set " + key}) : Json(text), "--set " + key,
                 log);
+}
+
+Config read_document(const Settings& settings) {
+  if (settings.config_file && !settings.config_json.empty())
+    throw InputError("the settings have both a config file and its text; give one");
+  if (settings.config_file)
+    return {read_json_object(*settings.config_file, /*hand_written=*/true),
+            settings.config_file->string()};
+  const std::string origin = "the config";
+  if (settings.config_json.empty())
+    return {{{"zero_optimization", {{"stage", 3}}}, {"bf16", {{"enabled", "auto"}}}}, origin};
+  Json document = parse_json(settings.config_json, {.name = origin, .hand_written = true});
+  if (!document.is_object())
+    throw InputError("{} must be a JSON object, not {}", origin, excerpt(document));
+  return {std::move(document), origin};
 }
 
 }  // namespace
@@ -101,15 +112,16 @@ void Config::impose(const std::string& key, Json new_value, const std::string& f
   const bool same = value(key) == new_value ||
                     (as_number(new_value) && as_number(new_value) == as_number(value(key)));
   if (is_decided(key) && !same) {
-    log.note(formatted("{} sets {} to {}, in place of the config's {}", flag, key, shown(new_value),
-                       shown(value(key))));
+    log.note(formatted("{} sets {} to {}, in place of the config's {}", flag, key,
+                       as_typed(new_value), as_typed(value(key))));
   }
   set(key, std::move(new_value));
   flags_[key] = flag;
 }
 
 void Config::reject(const std::string& key, std::string_view reason) const {
-  if (is_imposed(key)) throw InputError("{} is {}; {}", flags_.at(key), shown(value(key)), reason);
+  if (is_imposed(key))
+    throw InputError("{} is {}; {}", flags_.at(key), as_typed(value(key)), reason);
   throw InputError("{}: {} is {}; {}", origin_, key,
                    value(key).is_null() ? "missing" : excerpt(value(key)), reason);
 }
@@ -139,7 +151,7 @@ double Config::number(const std::string& key, std::optional<double> fallback, Bo
 }
 
 bool Config::boolean(const std::string& key, bool fallback) {
-  const std::string word = lowercase(shown(is_decided(key) ? value(key) : Json(fallback)));
+  const std::string word = lowercase(as_typed(is_decided(key) ? value(key) : Json(fallback)));
   if (word != "true" && word != "false" && word != "1" && word != "0")
     reject(key, "it must be true or false");
   set(key, word == "true" || word == "1");
@@ -164,7 +176,7 @@ std::vector<std::string> Config::texts(const std::string& key) {
 
 std::string Config::choice(const std::string& key, const std::optional<std::string>& fallback,
                            const std::vector<std::string>& choices) {
-  const std::string given = is_decided(key) ? shown(value(key)) : fallback.value_or("");
+  const std::string given = is_decided(key) ? as_typed(value(key)) : fallback.value_or("");
   for (const std::string& candidate : choices) {
     if (lowercase(candidate) != lowercase(given)) continue;
     set(key, candidate);
@@ -181,17 +193,12 @@ std::optional<std::string> Config::optional_text(const std::string& key) {
   return value(key).is_null() ? std::nullopt : std::optional(text(key, std::nullopt));
 }
 
-Config load_config(const Arguments& arguments, Log& log) {
-  Config config =
-      arguments.config_file
-          ? Config(read_json_object(*arguments.config_file, /*hand_written=*/true),
-                   arguments.config_file->string())
-          : Config({{"zero_optimization", {{"stage", 3}}}, {"bf16", {{"enabled", "auto"}}}},
-                   "the config");
+Config load_config(const Settings& settings, Log& log) {
+  Config config = read_document(settings);
   rename_old_keys(config);
-  for (const std::string& assignment : arguments.assignments) assign(config, assignment, log);
-  for (const auto& [name, value] : arguments.flags)
-    config.impose(flag_key(name), value, "--" + name, log);
+  for (const std::string& assignment : settings.assignments) assign(config, assignment, log);
+  for (const auto& [name, values] : settings.flags)
+    config.impose(flag_key(name), flag_value(name, values), "--" + name, log);
   check_keys(config, log);
   return config;
 }

@@ -6,7 +6,8 @@
 #include <optional>
 
 #include "core/json.h"
-#include "core/log.h"
+#include "zerotrain/observer.h"
+#include "zerotrain/settings.h"
 
 namespace zerotrain {
 
@@ -70,14 +71,7 @@ class Config {
   std::map<std::string, std::string> flags_;  // by the key that each one set
 };
 
-// What was typed on the command line.
-struct Arguments {
-  std::optional<Path> config_file;
-  std::map<std::string, Json> flags;     // by name, without the dashes
-  std::vector<std::string> assignments;  // key=value
-};
-
 // Reads the file, applies the command line, and checks the keys.
-Config load_config(const Arguments& arguments, Log& log);
+Config load_config(const Settings& settings, Log& log);
 
 }  // namespace zerotrain

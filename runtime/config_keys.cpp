@@ -5,6 +5,7 @@
 
 #include "runtime/flags.h"
 #include "runtime/schedules.h"
+#include "zerotrain/commands.h"
 
 namespace zerotrain {
 namespace {
@@ -28,7 +29,9 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps "
      "gradient_clipping "
      "communication_data_type data_types.grad_accum_dtype bf16.enabled optimizer.type "
-     "scheduler.type wall_clock_breakdown"},
+     "scheduler.type wall_clock_breakdown steps_per_print"},
+    {Support::kHonoured, "tensorboard.", "enabled output_path job_name"},
+    {Support::kHonoured, "csv_monitor.", "enabled output_path job_name"},
     {Support::kHonoured, "fp16.",
      "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
      "min_loss_scale"},
@@ -46,10 +49,10 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "partition_config.layer_specs"},
 
     {Support::kNoEffect, "",
-     "aio autotuning checkpoint comet comms_logger compile csv_monitor "
+     "aio autotuning checkpoint comet comms_logger compile "
      "datastates_ckpt disable_allgather dump_state flops_profiler gradient_predivide_factor "
      "graph_harvesting hybrid_engine log_level memory_breakdown nebula prescale_gradients "
-     "sparse_gradients steps_per_print tensorboard timers use_data_before_expert_parallelism "
+     "sparse_gradients timers use_data_before_expert_parallelism "
      "vocabulary_size wandb weight_quantization zero_allow_untested_optimizer "
      "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
      "fp16.auto_cast fp16.opt_level bf16.check_grad_overflow bf16.immediate_grad_update "
@@ -110,7 +113,7 @@ bool is_switched_on(const std::string& key, const Json& value) {
   if (value.is_object() && value.contains("enabled")) return is_switched_on(key, value["enabled"]);
   if (key == "sequence_parallel_size" || key.ends_with("hpz_partition_size"))
     return value.is_number() && value > 1;
-  const std::string word = lowercase(value.is_string() ? value.get<std::string>() : excerpt(value));
+  const std::string word = lowercase(as_typed(value));
   constexpr std::array kOff = {"false", "0", "0.0", "none", "auto", "mean", "avg"};
   return !value.empty() && std::ranges::find(kOff, word) == kOff.end();
 }

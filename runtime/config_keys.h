@@ -13,9 +13,6 @@ void rename_old_keys(Config& config);
 // our design has no use for.
 void check_keys(const Config& config, Log& log);
 
-// The table of keys, as a page of Markdown.
-std::string key_reference();
-
 // The document with no "auto" left. Call it once everything has been read: an "auto" that remains
 // is under a key that has no effect.
 Json resolved_document(const Config& config);

@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "data/chat_template.h"
+#include "runtime/agreement.h"
 #include "runtime/flags.h"
 
 namespace zerotrain {
@@ -46,7 +47,11 @@ DataSource::DataSource(Config& config, const Path& model_folder, const Architect
 
 Dataset DataSource::open(Config& config, std::string_view flag, Job& job, Log& log) const {
   require_flag(config, flag);
-  return open_dataset(config.texts(flag_key(flag)), options, preparation, job, log);
+  Dataset dataset = open_dataset(config.texts(flag_key(flag)), options, preparation, job, log);
+  check_same({{formatted("the samples of --{}", flag),
+               formatted("{}, with the checksum {}", dataset.size(), dataset.fingerprint())}},
+             job);
+  return dataset;
 }
 
 }  // namespace zerotrain

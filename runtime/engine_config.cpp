@@ -155,7 +155,8 @@ EngineOptions read_engine_options(Config& config, const DeviceKind& device, int 
   return options;
 }
 
-void read_training_options(Config& config, int64_t total_steps, EngineOptions& options, Log& log) {
+void read_training_options(Config& config, std::optional<int64_t> total_steps,
+                           EngineOptions& options, Log& log) {
   options.optimizer = read_optimizer(config, log);
   options.zero.moments = options.optimizer.moments();
   options.schedule = read_schedule(config, total_steps, log);

@@ -5,7 +5,7 @@
 #include "models/split_plan.h"
 #include "models/tuning_plan.h"
 #include "runtime/config.h"
-#include "runtime/engine.h"
+#include "runtime/engine_core.h"
 
 namespace zerotrain {
 
@@ -28,7 +28,8 @@ EngineOptions read_engine_options(Config& config, const DeviceKind& device, int 
 OptimizerOptions read_optimizer(Config& config, Log& log);
 
 // Adds the optimizer, the schedule, clipping and loss scaling.
-void read_training_options(Config& config, int64_t total_steps, EngineOptions& options, Log& log);
+void read_training_options(Config& config, std::optional<int64_t> total_steps,
+                           EngineOptions& options, Log& log);
 
 // A key that names a precision; nothing if it is undecided.
 std::optional<DType> read_dtype(Config& config, const std::string& key);

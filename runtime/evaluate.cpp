@@ -17,7 +17,7 @@ Json evaluate(Config config, Job& job, Observer& observer) {
           .open(config, "data", job, observer);
   observer.note("evaluating " + setup.summary());
 
-  const std::unique_ptr<Engine> engine = setup.inference_engine(job, observer);
+  const std::unique_ptr<EngineCore> engine = setup.inference_engine(job, observer);
   const double loss = mean_loss(*engine, dataset, micro_batch);
   return {{"loss", loss},
           {"perplexity", std::exp(loss)},

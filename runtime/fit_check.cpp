@@ -13,8 +13,7 @@ namespace {
 // free.
 Capacity measure_capacity(const Config& config, const Device& device, Job& job) {
   const DeviceKind kind = device.kind();
-  const int64_t held =
-      job.membership().local_size * std::min(peak_resident_memory(), idle_host_bytes(kind));
+  const int64_t held = job.local_size() * std::min(peak_resident_memory(), idle_host_bytes(kind));
   const Json own = {
       read_size_flag(config, "gpu-memory")
           .value_or(kind.gpu ? device.free_bytes() + idle_device_bytes(kind) : INT64_MAX),
@@ -31,10 +30,8 @@ Capacity measure_capacity(const Config& config, const Device& device, Job& job) 
 // NCCL may put buffers there for GPUs that cannot reach each other directly. How much depends on
 // its version, so this only warns.
 void check_shared_memory(const DeviceKind& device, int local_ranks, Log& log) {
-  constexpr int64_t kBytesARank = int64_t{128} << 20;
-  std::error_code error;
-  const auto available = static_cast<int64_t>(std::filesystem::space("/dev/shm", error).available);
-  if (!device.gpu || local_ranks == 1 || error || available >= local_ranks * kBytesARank) return;
+  const int64_t available = free_shared_memory().value_or(INT64_MAX);
+  if (!device.gpu || local_ranks == 1 || available >= local_ranks * kNcclSharedBytesARank) return;
   log.warning(
       formatted("/dev/shm has only {} free, which may be too little for NCCL on {}. If it fails, "
                 "start the container with --shm-size 1g or more",
@@ -59,7 +56,7 @@ void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& d
   const bool auto_fit = config.boolean(flag_key("auto-fit"), false);
   const bool insists = config.boolean(flag_key("no-fit-check"), false);
   const Capacity capacity = measure_capacity(config, *setup.device, job);
-  const int local_ranks = job.membership().local_size;
+  const int local_ranks = job.local_size();
   check_shared_memory(setup.device->kind(), local_ranks, log);
   // All ranks must come to the same verdict, so all reckon with the fullest host.
   int most_local_ranks = 1;

@@ -8,6 +8,7 @@ namespace {
 using command::kData;
 using command::kEval;
 using command::kGenerate;
+using command::kLaunch;
 using command::kTrain;
 constexpr unsigned kAll = kTrain | kEval | kGenerate;
 
@@ -25,11 +26,32 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"overwrite", "", kTrain, "Replace an earlier run in the output folder"},
     {"from-scratch", "", kTrain, "Start from random weights; the model needs only config.json"},
 
-    {"nproc", "N", kAll, "Ranks on this host (default: one for each visible GPU, else 1)"},
+    {"nproc", "N", kAll | kLaunch,
+     "Ranks on this host (default: one for each visible GPU, else 1)"},
     {"device", "auto|cuda|cpu", kAll, "What the ranks compute on"},
     {"threads", "N", kAll, "CPU threads for each rank (default: its share of the cores)"},
     {"backend", "auto|nccl|gloo|shm", kAll, "How the ranks communicate"},
     {"share-gpus", "", kAll, "Allow more ranks than GPUs; slow, and meant for testing"},
+
+    {"include", "N,N", kAll | kLaunch, "Use only these cards, numbered as nvidia-smi shows them"},
+    {"auto-free-gpus", "", kAll | kLaunch,
+     "Use only the cards that are free (or AUTO_FREE_GPUS=1)"},
+    {"free-gpu-mem-mb", "MIB", kAll | kLaunch,
+     "A card is free below this much use (or FREE_GPU_MEM_MB; default 500)"},
+    {"wait-for-gpus", "TIME", kAll | kLaunch, "Wait this long for enough free cards, as in 2h"},
+    {"dry-run", "", kAll | kLaunch, "Show the ranks and their cards, and start nothing"},
+
+    {"nnodes", "N", kAll | kLaunch, "Hosts in the job; run the command on each"},
+    {"node-rank", "N", kAll | kLaunch, "This host's number, from 0"},
+    {"master-addr", "HOST", kAll | kLaunch, "The address of host 0"},
+    {"master-port", "PORT", kAll | kLaunch,
+     "Where the ranks meet (default: a free one, or 29500 for several hosts)"},
+    {"join-timeout", "TIME", kAll | kLaunch, "For all ranks to arrive (default 10m)"},
+    {"timeout", "TIME", kAll | kLaunch,
+     "For ranks to wait while none gets any further (default 10m)"},
+    {"heartbeat-timeout", "TIME", kAll | kLaunch, "For another host to be silent (default 6s)"},
+    {"max-restarts", "N", kTrain | kLaunch,
+     "After a rank fails, resume from the last checkpoint up to N times"},
 
     {"micro-batch", "N", kTrain | kEval, "Samples that a rank takes at once"},
     {"grad-accum", "N", kTrain, "Micro-batches in a step"},
@@ -106,6 +128,27 @@ std::string flag_key(std::string_view name) {
   return key;
 }
 
+Json flag_value(const std::string& name, const std::vector<std::string>& values) {
+  const auto* flag = std::ranges::find(kFlags, name, &Flag::name);
+  if (flag == kFlags.end()) {
+    std::vector<std::string> names(kFlags.size());
+    std::ranges::transform(kFlags, names.begin(), &Flag::name);
+    const std::optional<std::string> nearest = nearest_word(name, names);
+    throw InputError("there is no flag {}{}", name,
+                     nearest ? formatted("; did you mean {}?", *nearest) : "");
+  }
+  if (std::string_view(flag->value).ends_with("...")) return values;
+  if (values.size() == 1) return values[0];
+  if (values.empty() && *flag->value == '\0') return true;
+  throw InputError("--{} takes one value", name);
+}
+
+void erase_launch_flags(Config& config) {
+  for (const Flag& flag : kFlags) {
+    if ((flag.commands & kLaunch) != 0) config.erase(flag_key(flag.name));
+  }
+}
+
 void require_flag(const Config& config, std::string_view name) {
   const Json& value = config.value(flag_key(name));
   if (value.empty() || value == Json("")) throw InputError("--{} is required", name);
@@ -113,9 +156,12 @@ void require_flag(const Config& config, std::string_view name) {
 
 std::optional<int64_t> read_size_flag(const Config& config, std::string_view name) {
   if (!config.is_decided(flag_key(name))) return std::nullopt;
-  const Json& value = config.value(flag_key(name));
-  return parse_bytes(value.is_string() ? value.get<std::string>() : excerpt(value),
-                     formatted("--{}", name));
+  return parse_bytes(as_typed(config.value(flag_key(name))), formatted("--{}", name));
+}
+
+std::optional<double> read_time_flag(const Config& config, std::string_view name) {
+  if (!config.is_decided(flag_key(name))) return std::nullopt;
+  return parse_seconds(as_typed(config.value(flag_key(name))), formatted("--{}", name));
 }
 
 bool move_flag(Config& config, const std::string& name, const std::string& key, Log& log) {

@@ -2,30 +2,19 @@
 // section, and is read from there.
 #pragma once
 
-#include <span>
 #include <string>
 
 #include "runtime/config.h"
 
 namespace zerotrain {
 
-namespace command {
-constexpr unsigned kTrain = 1;
-constexpr unsigned kEval = 2;
-constexpr unsigned kGenerate = 4;
-constexpr unsigned kData = 8;
-}  // namespace command
-
 constexpr int64_t kDefaultSeed = 42;
 
-struct Flag {
-  const char* name;
-  const char* value;  // how help shows it: empty for a switch, and ending in "..." for a list
-  unsigned commands;
-  const char* help;
-};
+// As the config holds it: true, a string or a list. Throws InputError for an unknown flag.
+Json flag_value(const std::string& name, const std::vector<std::string>& values);
 
-std::span<const Flag> all_flags();
+// Those that only `launch` reads differ from host to host, and are no part of the run.
+void erase_launch_flags(Config& config);
 
 // "zerotrain.max_steps" for "max-steps".
 std::string flag_key(std::string_view name);
@@ -35,6 +24,9 @@ void require_flag(const Config& config, std::string_view name);
 
 // A size such as 12GiB; nothing if the flag was not given.
 std::optional<int64_t> read_size_flag(const Config& config, std::string_view name);
+
+// A time such as 10m, in seconds.
+std::optional<double> read_time_flag(const Config& config, std::string_view name);
 
 // Moves a flag's value to the DeepSpeed key that it stands for. Returns whether it was given.
 bool move_flag(Config& config, const std::string& name, const std::string& key, Log& log);

@@ -79,7 +79,7 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
 
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const PlannedBatch batch{workload_.most_tokens_in(settings.batch.micro_batch),
-                           settings.zero.dtype, workload_.device.gpu,
+                           size_of(settings.zero.dtype), workload_.device.gpu,
                            settings.recompute == Recompute::kElementwise};
   const std::vector<Model>& models = models_for(settings.tuning);
   const std::vector<RankState>& states = states_for(settings);

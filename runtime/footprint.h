@@ -5,7 +5,7 @@
 
 #include "data/batch_plan.h"
 #include "models/language_model.h"
-#include "runtime/engine.h"
+#include "runtime/engine_core.h"
 
 namespace zerotrain {
 

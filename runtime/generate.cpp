@@ -82,7 +82,7 @@ Json generate(Config config, Job& job, Observer& observer) {
   const TokenIds prompt = encode_prompt(config, tokenizer, setup.architecture);
   const int64_t limit = new_token_limit(config, setup.architecture, std::ssize(prompt), observer);
   const TokenIds stops = stop_ids(setup);
-  const std::unique_ptr<Engine> engine = setup.inference_engine(job, observer);
+  const std::unique_ptr<EngineCore> engine = setup.inference_engine(job, observer);
 
   const auto cache = std::make_shared<BlockCache>();
   TokenIds generated;

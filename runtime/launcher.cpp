@@ -1,136 +1,177 @@
 #include "runtime/launcher.h"
 
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <chrono>
+#include <cmath>
 #include <csignal>
-#include <cstring>
-#include <map>
+#include <numeric>
+
+#include "core/timeline.h"
 
 namespace zerotrain {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
-constexpr const char* kLauncherVariable = "ZEROTRAIN_LAUNCHED";
-// After a failure, ranks get this long to tidy up and leave by themselves.
-constexpr auto kGracePeriod = 3s;
+constexpr const char* kRestartedVariable = "ZEROTRAIN_RESTARTED";
+constexpr const char* kOwnsOutput = "owns-output";
+// In seconds. After a failure, ranks get this long to tidy up and leave by themselves.
+constexpr double kGracePeriod = 3;
 
-std::vector<std::string> environment_of_rank(int rank, int ranks, const Address& store) {
-  std::map<std::string, std::string> variables = {{"RANK", std::to_string(rank)},
-                                                  {"LOCAL_RANK", std::to_string(rank)},
-                                                  {"WORLD_SIZE", std::to_string(ranks)},
-                                                  {"LOCAL_WORLD_SIZE", std::to_string(ranks)},
-                                                  {"MASTER_ADDR", store.host},
-                                                  {"MASTER_PORT", std::to_string(store.port)},
-                                                  {"TORCHELASTIC_USE_AGENT_STORE", "True"},
-                                                  {"TORCHELASTIC_RESTART_COUNT", "0"},
-                                                  {kLauncherVariable, "1"}};
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    const size_t equals = text.find('=');
-    if (equals != std::string_view::npos)
-      variables.emplace(text.substr(0, equals), text.substr(equals + 1));
-  }
-  std::vector<std::string> entries;
-  entries.reserve(variables.size());
-  for (const auto& [name, value] : variables) entries.push_back(formatted("{}={}", name, value));
-  return entries;
-}
-
-std::vector<char*> c_strings(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-pid_t spawn(const Path& program, std::vector<std::string> arguments,
-            std::vector<std::string> variables) {
-  const std::vector<char*> argv = c_strings(arguments);
-  const std::vector<char*> envp = c_strings(variables);
-  const pid_t parent = ::getpid();
-  const pid_t child = ::fork();
-  if (child < 0) throw Error("cannot start a rank: {}", system_error_text());
-  if (child > 0) return child;
-  // The parent has threads, so only system calls are safe here.
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (::getppid() == parent) ::execve(program.c_str(), argv.data(), envp.data());
-  ::_exit(127);
-}
-
-Failure describe_end(int rank, int status, bool stopping) {
-  if (!WIFSIGNALED(status))
-    return {.message = formatted("rank {} exited with status {}", rank, WEXITSTATUS(status))};
-  const int signal = WTERMSIG(status);
-  if (stopping) return {.message = "stopped on request"};
-  return {.message = formatted(
-              "rank {} was killed by signal {} ({}){}", rank, signal, ::strsignal(signal),
-              signal == SIGKILL ? ". If nobody killed it, the host ran out of memory" : "")};
-}
-
-class Ranks {
+class Attempt {
  public:
-  Ranks() = default;
-  Ranks(const Ranks&) = delete;
-  ~Ranks() {
-    signal(SIGKILL);
-    for (const auto& [process, rank] : running_) ::waitpid(process, nullptr, 0);
+  Attempt(const Launch& launch, const Store& store, int number, Observer& observer)
+      : launch_(launch),
+        store_(store.scoped(std::to_string(number))),
+        number_(number),
+        observer_(observer) {}
+
+  std::optional<Failure> run(const Variables& variables) {
+    std::optional<Failure> failure;
+    try {
+      meet_hosts();
+      failure = supervise(variables);
+    } catch (const Error& error) {
+      failure = Failure::from(error);
+      failure->lasting = true;
+      if (dynamic_cast<const PeerError*>(&error) != nullptr) return failure;
+      failure = Failure::post(store_, *failure);
+    }
+    part_from_hosts(failure.has_value());
+    return failure;
   }
 
-  void add(int rank, pid_t process) { running_[process] = rank; }
-  bool any_running() const { return !running_.empty(); }
-
-  void signal(int number) const {
-    for (const auto& [process, rank] : running_) ::kill(process, number);
-  }
-
-  // Calls ended(rank, wait status) for each that has ended since the last call.
-  void reap(const std::function<void(int, int)>& ended) {
-    std::erase_if(running_, [&](const auto& entry) {
-      int status = 0;
-      const bool done = ::waitpid(entry.first, &status, WNOHANG) != 0;
-      if (done) ended(entry.second, status);
-      return done;
-    });
-  }
+  bool owns_output() const { return store_.find(kOwnsOutput).has_value(); }
 
  private:
-  std::map<pid_t, int> running_;
+  // The hosts need not have equally many ranks.
+  void meet_hosts() {
+    const std::string own =
+        formatted("{},{},{},{}", launch_.ranks, launch_.hosts, host_name(), ::getpid());
+    if (const std::string first = store_.set_if_absent(formatted("host/{}", launch_.host), own);
+        first != own) {
+      throw InputError("two launchers have --node-rank {}, on {} and on {}. Give each host its own",
+                       launch_.host, split(first, ',').at(2), host_name());
+    }
+    std::vector<int> missing(launch_.hosts);
+    std::iota(missing.begin(), missing.end(), 0);
+    const auto has_arrived = [&](int host) {
+      const std::optional<std::string> text = store_.find(formatted("host/{}", host));
+      if (!text) return false;
+      const std::vector<std::string> fields = split(*text, ',');
+      if (parse_count(fields.at(1)) != launch_.hosts)
+        throw InputError("--nnodes is {} on host {} and {} on host {}. Give all the same",
+                         launch_.hosts, launch_.host, fields[1], host);
+      const int ranks = parse_count(fields[0]).value_or(0);
+      all_ranks_ += ranks;
+      if (host < launch_.host) first_rank_ += ranks;
+      return true;
+    };
+    const auto all_there = [&] {
+      if (observer_.stop_requests() > 0) throw Interrupted("stopped on request");
+      std::erase_if(missing, has_arrived);
+      return missing.empty() || Failure::posted(store_);
+    };
+    if (poll_until(all_there, launch_.limits.arrival)) return;
+    throw Error(
+        "the ranks of --node-rank {} did not arrive at {} port {} within {} (--join-timeout). No "
+        "step ran. Start the command on all {} hosts",
+        listed_ranges(missing), launch_.master.host, store_.address().port,
+        human_seconds(launch_.limits.arrival), launch_.hosts);
+  }
+
+  Variables variables_of(int local_rank, Variables variables) const {
+    variables.insert({{"RANK", std::to_string(first_rank_ + local_rank)},
+                      {"LOCAL_RANK", std::to_string(local_rank)},
+                      {"WORLD_SIZE", std::to_string(all_ranks_)},
+                      {"LOCAL_WORLD_SIZE", std::to_string(launch_.ranks)},
+                      {"MASTER_ADDR", launch_.master.host},
+                      {"MASTER_PORT", std::to_string(store_.address().port)},
+                      {"TORCHELASTIC_USE_AGENT_STORE", "True"},
+                      {"TORCHELASTIC_RESTART_COUNT", std::to_string(number_)},
+                      {kLauncherVariable, std::to_string(::getpid())}});
+    return variables;
+  }
+
+  // A rank that could report its own error has done so, and that report stands.
+  void report_end(int rank, const std::string& how, const std::string& cause) const {
+    if (observer_.stop_requests() > 0) {
+      Failure::post(store_, {.message = "stopped on request", .lasting = true});
+      return;
+    }
+    const std::string phase =
+        Beat::find(store_, rank).value_or(Beat{.phase = "during start-up"}).phase;
+    Failure::post(store_, {.message = formatted("rank {} on {} {} {}{}{}", rank, host_name(), how,
+                                                phase, cause.empty() ? "" : ". ", cause)});
+  }
+
+  std::optional<Failure> supervise(const Variables& variables) const {
+    std::optional<Failure> failure = Failure::posted(store_);
+    if (failure) return failure;
+    RankProcesses ranks;
+    for (int local = 0; local < launch_.ranks; ++local)
+      ranks.start(first_rank_ + local, launch_.program, launch_.arguments,
+                  variables_of(local, variables));
+
+    double deadline = INFINITY;
+    bool stopping = false;
+    while (ranks.any_running() && seconds_now() < deadline) {
+      std::this_thread::sleep_for(10ms);
+      if (observer_.stop_requests() > 1) throw Interrupted("stopped on request, without saving");
+      if (observer_.stop_requests() == 1 && !std::exchange(stopping, true)) ranks.signal(SIGTERM);
+      ranks.reap([&](int rank, const std::string& how, const std::string& cause) {
+        if (!failure) report_end(rank, how, cause);
+      });
+      if (failure) continue;
+      failure = Failure::posted(store_);
+      if (failure) deadline = seconds_now() + kGracePeriod;
+    }
+    return failure;
+  }
+
+  // The store goes with host 0, and the others may still have to read from it.
+  void part_from_hosts(bool failed) const {
+    try {
+      store_.add("hosts-done", 1);
+      if (launch_.host == 0)
+        poll_until([&] { return store_.add("hosts-done", 0) >= launch_.hosts; }, failed ? 1 : 60);
+    } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): host 0 has left already
+    }
+  }
+
+  const Launch& launch_;
+  Store store_;
+  int number_;
+  Observer& observer_;
+  int first_rank_ = 0;
+  int all_ranks_ = 0;
 };
 
 }  // namespace
 
-std::optional<Failure> launch_ranks(const Launch& launch) {
-  const Store store = Store::serve({"127.0.0.1", 0}, "0");
-  Ranks ranks;
-  for (int rank = 0; rank < launch.ranks; ++rank) {
-    ranks.add(rank, spawn(launch.program, launch.arguments,
-                          environment_of_rank(rank, launch.ranks, store.address())));
+std::optional<Failure> launch_ranks(const Launch& launch, Observer& observer) {
+  const Store store = launch.host == 0 ? Store::serve(launch.master, launch.limits)
+                                       : Store::connect(launch.master, launch.limits, [&] {
+                                           if (observer.stop_requests() > 0)
+                                             throw Interrupted("stopped on request");
+                                         });
+  Variables variables = launch.variables;
+  for (int number = 0;; ++number) {
+    Attempt attempt(launch, store, number, observer);
+    std::optional<Failure> failure = attempt.run(variables);
+    if (!failure || failure->lasting || number == launch.max_restarts ||
+        observer.stop_requests() > 0)
+      return failure;
+    observer.warning(
+        formatted("{}. Restart {} of {}", failure->message, number + 1, launch.max_restarts));
+    if (attempt.owns_output()) variables[kRestartedVariable] = "1";
   }
-
-  std::optional<Failure> failure;
-  auto deadline = Clock::time_point::max();
-  bool stopping = false;
-  while (ranks.any_running() && Clock::now() < deadline) {
-    std::this_thread::sleep_for(10ms);
-    if (launch.stop_requests() > 1) return Failure{.message = "stopped on request, without saving"};
-    if (launch.stop_requests() == 1 && !std::exchange(stopping, true)) ranks.signal(SIGTERM);
-    ranks.reap([&](int rank, int status) {
-      // A rank that could report its own error has done so, and that report stands.
-      if (status != 0) Failure::post(store, describe_end(rank, status, launch.stop_requests() > 0));
-    });
-    if (failure) continue;
-    failure = Failure::posted(store);
-    if (failure) deadline = Clock::now() + kGracePeriod;
-  }
-  return failure;
 }
 
-bool started_by_launcher() { return environment(kLauncherVariable).has_value(); }
+void mark_output_as_own(Job& job) {
+  if (job.membership().own_launcher) job.launcher_store().set(kOwnsOutput, "1");
+}
+
+bool restarts_in_own_output() { return environment(kRestartedVariable).has_value(); }
 
 }  // namespace zerotrain

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/config.h"
-#include "runtime/engine.h"
+#include "runtime/engine_core.h"
 
 namespace zerotrain {
 

@@ -1,12 +1,20 @@
 #include "runtime/output_folder.h"
 
 #include "checkpoint/checkpoint_folder.h"
+#include "runtime/report.h"
 
 namespace zerotrain {
 namespace {
 
 constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kConfig = "config.json";
+constexpr const char* kReport = "report.html";
+
+void replace_file(const Path& path, std::string_view contents) {
+  const Path partial = Path(path) += ".partial";
+  write_file(partial, contents);
+  publish(partial, path);
+}
 
 File create_and_lock(const Path& root) {
   std::error_code error;
@@ -62,9 +70,12 @@ OutputFolder::OutputFolder(Path root) : root_(std::move(root)), lock_(create_and
 void OutputFolder::begin(const Json& config, int64_t last_step) {
   metrics_ = File::open_for_writing(root_ / kMetrics);
   metrics_->resize(bytes_up_to_step(metrics_->read_rest(), last_step));
-  const Path partial = (root_ / kConfig) += ".partial";
-  write_file(partial, config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n");
-  publish(partial, root_ / kConfig);
+  replace_file(root_ / kConfig, indented(config) + "\n");
+  remove(root_ / kReport);
+}
+
+void OutputFolder::write_report(const RunFacts& facts) const {
+  replace_file(root_ / kReport, render_report(facts, root_ / kMetrics));
 }
 
 void OutputFolder::add_metrics(const Json& line) const {

@@ -6,6 +6,8 @@
 
 namespace zerotrain {
 
+struct RunFacts;
+
 // The folder of one run. Only rank 0 makes one.
 class OutputFolder {
  public:
@@ -27,6 +29,8 @@ class OutputFolder {
   // Writes the config, and cuts the metrics back to the end of `last_step`.
   void begin(const Json& config, int64_t last_step);
   void add_metrics(const Json& line) const;
+  // Once it has begun.
+  void write_report(const RunFacts& facts) const;
 
  private:
   Path root_;

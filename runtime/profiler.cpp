@@ -41,12 +41,6 @@ double flops_per_token(const Setup& setup) {
   return flops;
 }
 
-struct Breakdown {
-  double compute = 0;
-  double communication = 0;
-  double optimizer = 0;
-};
-
 // Communication is exposed while the compute stream waits for another stream, or runs a collective
 // itself. Those collectives may lie inside a block's span, and come before it in the list.
 Breakdown break_down(std::vector<Span> spans) {
@@ -93,7 +87,6 @@ ProfilerOptions::ProfilerOptions(Config& config)
 // The trace is Chrome's JSON array of events. Perfetto also opens one that a crash left unclosed.
 Profiler::Profiler(ProfilerOptions options, const Setup& setup, Job& job)
     : options_(std::move(options)), device_(*setup.device), job_(job) {
-  if (!options_.breakdown && !options_.trace) return;
   const Architecture& model = setup.architecture;
   flops_per_token_ = flops_per_token(setup);
   flops_per_squared_length_ = static_cast<double>(6 * model.layers * model.heads * model.head_size);
@@ -133,7 +126,16 @@ std::vector<Span> Profiler::take_spans() {
 
 void Profiler::step_done(const StepData& step, double data_seconds, double step_seconds,
                          Json& metrics) {
+  constexpr int64_t kStepsBetweenSamples = 20;
   const Breakdown time = break_down(take_spans());
+  if (++steps_ == 2) std::tie(sum_, recorded_steps_) = std::pair(Breakdown(), 0);
+  // An update on a GPU ends during the step after its own.
+  sum_ = {sum_.compute + time.compute, sum_.communication + time.communication,
+          sum_.optimizer + time.optimizer, sum_.data + (recording_ ? data_seconds : 0),
+          sum_.step + (recording_ ? step_seconds : 0)};
+  if (recording_) ++recorded_steps_;
+  recording_ = records_all() || steps_ % kStepsBetweenSamples == 1;
+  device_.record_in(recording_ ? &timeline_ : nullptr);
   if (!options_.breakdown) return;
   const double flops = flops_per_token_ * static_cast<double>(step.tokens) +
                        flops_per_squared_length_ * static_cast<double>(step.squared_lengths);
@@ -142,6 +144,13 @@ void Profiler::step_done(const StepData& step, double data_seconds, double step_
                   {"optimizer_s", time.optimizer},
                   {"data_s", data_seconds},
                   {"mfu", flops / step_seconds / job_.size() / *options_.peak_flops}});
+}
+
+std::optional<Breakdown> Profiler::mean_breakdown() const {
+  if (recorded_steps_ == 0) return std::nullopt;
+  const auto steps = static_cast<double>(recorded_steps_);
+  return Breakdown{sum_.compute / steps, sum_.communication / steps, sum_.optimizer / steps,
+                   sum_.data / steps, sum_.step / steps};
 }
 
 void Profiler::finish() {

@@ -14,8 +14,17 @@ struct ProfilerOptions {
   std::optional<double> peak_flops;  // of one rank
 };
 
-// Records the device's streams for as long as it lives, if the options ask for anything.
-// Construction and `finish` are collective.
+// In seconds.
+struct Breakdown {
+  double compute = 0;
+  double communication = 0;  // as far as it is exposed
+  double optimizer = 0;
+  double data = 0;
+  double step = 0;
+};
+
+// Records the device's streams: in every step if the options ask for anything, and otherwise in a
+// few. Construction and `finish` are collective.
 class Profiler {
  public:
   Profiler(ProfilerOptions options, const Setup& setup, Job& job);
@@ -27,7 +36,11 @@ class Profiler {
   void skip_ahead() { take_spans(); }
   void finish();
 
+  // Over the steps that were recorded. The first counts only if it is the only one.
+  std::optional<Breakdown> mean_breakdown() const;
+
  private:
+  bool records_all() const { return options_.breakdown || options_.trace; }
   std::vector<Span> take_spans();
   void append_to_trace(const std::string& text) const;
 
@@ -35,6 +48,10 @@ class Profiler {
   const Device& device_;
   Job& job_;
   Timeline timeline_;
+  int64_t steps_ = 0;
+  int64_t recorded_steps_ = 0;
+  bool recording_ = true;
+  Breakdown sum_;
   double origin_ = 0;
   double flops_per_token_ = 0;
   double flops_per_squared_length_ = 0;

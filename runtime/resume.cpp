@@ -13,7 +13,7 @@ namespace {
 std::string find_damage(const Path& folder, Job& job) {
   std::string found;
   try {
-    Checkpoint(folder).verify(std::nullopt, job.rank(), job.size());
+    Checkpoint(folder).verify(std::nullopt, job.rank(), job.size(), [&] { job.advance(); });
   } catch (const DamagedCheckpoint& damage) {
     found = damage.what();
   }
@@ -54,15 +54,17 @@ std::optional<std::string> first_difference(const std::vector<ExportedTensor>& s
 
 }  // namespace
 
+Checkpoint verified_checkpoint(const Path& path, Job& job) {
+  const Path folder = find_checkpoint(path);
+  if (const std::string damage = find_damage(folder, job); !damage.empty()) {
+    throw InputError("{}. Resume from an earlier checkpoint, or use --resume auto", damage);
+  }
+  return Checkpoint(folder);
+}
+
 std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Path& checkpoints,
                                             Job& job, Log& log) {
-  if (wanted != "auto") {
-    const Path folder = find_checkpoint(wanted);
-    if (const std::string damage = find_damage(folder, job); !damage.empty()) {
-      throw InputError("{}. Resume from an earlier checkpoint, or use --resume auto", damage);
-    }
-    return Checkpoint(folder);
-  }
+  if (wanted != "auto") return verified_checkpoint(wanted, job);
   // Rank 0's listing stands, in case a shared file system shows the others an older one.
   Json listing = Json::array();
   for (const auto& [step, folder] : list_checkpoints(checkpoints)) listing.push_back(step);
@@ -82,19 +84,19 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
 
 void check_same_model(const Checkpoint& checkpoint, const ModelDescription& model,
                       const std::string& base_fingerprint, const std::string& base_name, Log& log) {
-  std::optional<std::string> difference =
-      first_difference(read_json_object(checkpoint.model_folder() / "config.json"),
-                       parse_json(model.files.at("config.json"), {"config.json"}));
+  const auto difference_in = [&](const char* name) -> std::optional<std::string> {
+    if (!model.files.contains(name) || !exists(checkpoint.model_folder() / name))
+      return std::nullopt;
+    return first_difference(read_json_object(checkpoint.model_folder() / name),
+                            parse_json(model.files.at(name), {name}));
+  };
+  std::optional<std::string> difference = difference_in("config.json");
   if (difference) {
     throw InputError("{} is of another model: {}. Give the --model that it was trained from",
                      checkpoint.folder().string(), *difference);
   }
   difference = first_difference(checkpoint.manifest().tensors, model.tensors);
-  if (const auto adapter = model.files.find(kAdapterConfig);
-      !difference && adapter != model.files.end()) {
-    difference = first_difference(read_json_object(checkpoint.model_folder() / kAdapterConfig),
-                                  parse_json(adapter->second, {kAdapterConfig}));
-  }
+  if (!difference) difference = difference_in(kAdapterConfig);
   if (difference) {
     throw InputError(
         "{} is of another model, or trains other parts of it: {}. Give the --model, --freeze and "

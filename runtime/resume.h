@@ -3,9 +3,12 @@
 
 #include "checkpoint/checkpoint.h"
 #include "comm/job.h"
-#include "core/log.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
+
+// The one at `path`, or the newest under it. Throws InputError if it is damaged. Collective.
+Checkpoint verified_checkpoint(const Path& path, Job& job);
 
 // `wanted` is "auto" or a path. All ranks share the work of checking every byte, and agree on the
 // result. With "auto" a damaged checkpoint is passed over with a warning, and a folder with no

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint_folder.h"
 #include "runtime/flags.h"
+#include "runtime/launcher.h"
 #include "runtime/output_folder.h"
 
 namespace zerotrain {
@@ -24,6 +25,10 @@ RunOptions::RunOptions(Config& config) {
   eval_steps = count("eval-steps");
   has_eval_data = config.is_decided(flag_key("eval-data"));
   if (eval_steps && !has_eval_data) config.reject(flag_key("eval-steps"), "it needs --eval-data");
+  if (restarts_in_own_output()) {
+    if (!list_checkpoints(checkpoints()).empty()) resume = "auto";
+    overwrite = true;
+  }
   // Permissions are for this launch, and must not come along when the resolved config is reused.
   for (const char* flag : {"overwrite", "resume", "restart-data"}) config.erase(flag_key(flag));
 }

@@ -11,7 +11,8 @@ namespace {
 // The "scheduler.params" section.
 class Parameters {
  public:
-  Parameters(Config& config, int64_t total_steps) : config_(config), total_steps_(total_steps) {}
+  Parameters(Config& config, std::optional<int64_t> total_steps)
+      : config_(config), total_steps_(total_steps) {}
 
   static std::string key(std::string_view name) { return formatted("scheduler.params.{}", name); }
 
@@ -29,13 +30,16 @@ class Parameters {
   }
 
   double total_steps() {
-    return static_cast<double>(config_.integer(key("total_num_steps"), total_steps_));
+    const std::string name = key("total_num_steps");
+    return static_cast<double>(
+        config_.integer(name, config_.is_decided(name) ? 0 : run_length(name)));
   }
 
   double warmup_steps() {
     const std::string name = key("warmup_num_steps");
     const double given = config_.number(name, config_.is_auto(name) ? 0 : 1000);
-    if (given < 1) config_.set(name, std::ceil(given * static_cast<double>(total_steps_)));
+    if (given > 0 && given < 1)
+      config_.set(name, std::ceil(given * static_cast<double>(run_length(name))));
     const int64_t steps = config_.integer(name, std::nullopt);
     return static_cast<double>(steps == 1 ? 2 : steps);  // as DeepSpeed does, since ln 1 is 0
   }
@@ -49,8 +53,15 @@ class Parameters {
   }
 
  private:
+  int64_t run_length(const std::string& needed_by) const {
+    if (!total_steps_)
+      config_.reject(needed_by,
+                     "so it needs the run's length. Give a number, or the flag max-steps");
+    return *total_steps_;
+  }
+
   Config& config_;
-  int64_t total_steps_;
+  std::optional<int64_t> total_steps_;
 };
 
 // DeepSpeed steps its scheduler after the update, so the warm-up family sees k = updates - 1, and
@@ -208,7 +219,7 @@ std::vector<std::string> schedule_parameter_names(const Json& type) {
   return names;
 }
 
-Schedule read_schedule(Config& config, int64_t total_steps, Log& log) {
+Schedule read_schedule(Config& config, std::optional<int64_t> total_steps, Log& log) {
   const std::string warmup_flag = flag_key("warmup-steps");
   if (!config.is_decided("scheduler") || config.value("scheduler").empty()) {
     if (!config.is_decided(warmup_flag))

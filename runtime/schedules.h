@@ -14,7 +14,7 @@ using Schedule = std::function<void(int64_t updates, OptimizerOptions& optimizer
 
 // Reads the "scheduler" section; without one the rate is constant. Call it after the optimizer's
 // section has been read. `total_steps` is what "auto" means.
-Schedule read_schedule(Config& config, int64_t total_steps, Log& log);
+Schedule read_schedule(Config& config, std::optional<int64_t> total_steps, Log& log);
 
 std::vector<std::string> schedule_names();
 

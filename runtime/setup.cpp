@@ -3,7 +3,9 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub.h"
 #include "comm/cores.h"
-#include "models/random_weights.h"
+#include "comm/progress_log.h"
+#include "models/initial_weights.h"
+#include "runtime/agreement.h"
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
 #include "runtime/memory_config.h"
@@ -14,7 +16,8 @@ namespace {
 
 // One rank of each host downloads; the others then find the model in the cache.
 Path locate_once_per_host(const std::string& name, bool weights, Job& job, Log& log) {
-  if (job.membership().local_rank == 0) locate_model(name, {.weights = weights}, log);
+  ProgressLog advancing(log, job);
+  if (job.local_rank() == 0) locate_model(name, {.weights = weights}, advancing);
   job.barrier();
   return locate_model(name, {.weights = weights, .cache_only = true}, log);
 }
@@ -38,7 +41,7 @@ StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log) {
   ModelLookup lookup{[&](const std::string& wanted) {
                        return locate_once_per_host(wanted, /*weights=*/true, job, log);
                      },
-                     std::nullopt, job.rank(), job.size()};
+                     std::nullopt, job.rank(), job.size(), [&] { job.advance(); }};
   const std::optional<std::string> adapter = config.optional_text(flag_key("adapter"));
   if (!adapter) return open_stored_model(name, lookup, log);
   if (!exists(Path(*adapter) / kAdapterConfig) &&
@@ -61,22 +64,47 @@ Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log)
   engine_options =
       read_engine_options(config, device->kind(), parallelism.size, architecture.width, log);
   if (training) read_training_placement(config, engine_options, log);
+  if (weights) base_fingerprint = fingerprint_of(*weights);
+  Checksum settings;
+  for (const auto& [name, contents] : read_companion_files(folder)) settings.add(contents);
+  check_same({{"the model's weights", base_fingerprint},
+              {"the model's config and tokenizer", settings.hex()}},
+             job);
+}
+
+Setup::Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log)
+    : device(open_device(config, job)),
+      grid(GridPosition::of(job.rank(), job.size(), 1)),
+      model(std::move(blocks)) {
+  for (const char* flag : {"model", "adapter", "lora-rank", "freeze", "quantize-base"}) {
+    if (config.is_decided(flag_key(flag)))
+      config.reject(flag_key(flag), "it is for language models, and these are your own blocks");
+  }
+  if (read_tensor_parallelism(config, "", job.rank(), job.size()).size > 1)
+    config.reject("tensor_parallel.autotp_size", "only language models can be split. Remove it");
+  engine_options = read_engine_options(config, device->kind(), 1, /*width=*/4096, log);
+  if (purpose != Purpose::kInference) read_training_placement(config, engine_options, log);
+  Json shapes = Json::object();
+  for (const TensorSpec& tensor : tensors_of(model)) shapes[tensor.name] = tensor.shape;
+  check_same(shapes, job);
 }
 
 SliceSource Setup::starting_weights(uint64_t seed) const {
   TensorStore stored = weights ? weights->store : TensorStore();
   if (adapter) stored.fill_in_from(adapter->store);
-  return [stored = std::move(stored), fresh = RandomWeights(tensors_of(model), seed)](
+  return [stored = std::move(stored), fresh = std::make_shared<InitialWeights>(model, seed)](
              const Slice& slice, DType dtype, void* target) {
     stored.find(slice.tensor) != nullptr ? stored.read(slice, dtype, target)
-                                         : fresh.read(slice, dtype, target);
+                                         : fresh->read(slice, dtype, target);
   };
 }
 
-std::unique_ptr<Engine> Setup::inference_engine(Job& job, Log& log) const {
+std::unique_ptr<EngineCore> Setup::inference_engine(Job& job, Log& log) const {
   ZEROTRAIN_ASSERT(weights && !engine_options.zero.training);
-  auto engine = std::make_unique<Engine>(job, *device, model, engine_options, log);
+  job.enter("during the load");
+  auto engine = std::make_unique<EngineCore>(job, *device, model, engine_options, log);
   engine->load(StateKind::kWeights, starting_weights(0));
+  job.enter("during inference");
   return engine;
 }
 
@@ -108,7 +136,7 @@ std::string summary_of(const Architecture& architecture, const Model& model,
   return formatted("{}, {}", text, name_of(zero.dtype));
 }
 
-double mean_loss(Engine& engine, const Dataset& dataset, int64_t micro_batch) {
+double mean_loss(EngineCore& engine, const Dataset& dataset, int64_t micro_batch) {
   constexpr int64_t kMicroBatchesBetweenWaits = 16;
   const GridPosition& grid = engine.mesh().position();
   const BatchPlan plan(dataset, {micro_batch, kMicroBatchesBetweenWaits, grid.data_size},

@@ -3,7 +3,7 @@
 #include "checkpoint/stored_model.h"
 #include "data/batch_plan.h"
 #include "runtime/data_source.h"
-#include "runtime/engine.h"
+#include "runtime/engine_core.h"
 
 namespace zerotrain {
 
@@ -13,16 +13,20 @@ enum class Purpose : uint8_t { kInference, kTraining, kTrainingFromScratch };
 // its weights, all checked. Construction is collective and loads no weight.
 struct Setup : StoredModel {
   Setup(Config& config, Job& job, Purpose purpose, Log& log);
+  // For a user's own blocks, which have no folder and no architecture.
+  Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log);
 
-  // The stored weights and adapter, and fresh values from `seed` for what they lack.
+  // The stored weights and adapter; for what they lack, the blocks' own values or fresh ones from
+  // `seed`.
   SliceSource starting_weights(uint64_t seed) const;
 
   // An engine with the weights loaded and no gradients or optimizer.
-  std::unique_ptr<Engine> inference_engine(Job& job, Log& log) const;
+  std::unique_ptr<EngineCore> inference_engine(Job& job, Log& log) const;
 
   std::string summary() const;
 
-  std::vector<int> host_cores;  // before this rank was bound to its share of them
+  std::string base_fingerprint;  // of the stored weights; empty without them
+  std::vector<int> host_cores;   // before this rank was bound to its share of them
   std::unique_ptr<Device> device;
   TensorParallelism parallelism;
   GridPosition grid;
@@ -39,6 +43,6 @@ std::string summary_of(const Architecture& architecture, const Model& model,
                        const GridPosition& grid, const DeviceKind& device, const ZeroOptions& zero);
 
 // The mean loss over a dataset. Collective.
-double mean_loss(Engine& engine, const Dataset& dataset, int64_t micro_batch);
+double mean_loss(EngineCore& engine, const Dataset& dataset, int64_t micro_batch);
 
 }  // namespace zerotrain

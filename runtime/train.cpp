@@ -1,16 +1,20 @@
 #include <cmath>
 
 #include "checkpoint/checkpoint_folder.h"
-#include "checkpoint/checkpoint_writer.h"
+#include "runtime/agreement.h"
 #include "runtime/commands.h"
 #include "runtime/config_keys.h"
 #include "runtime/engine_config.h"
 #include "runtime/fit_check.h"
 #include "runtime/flags.h"
+#include "runtime/launcher.h"
+#include "runtime/monitors.h"
 #include "runtime/output_folder.h"
 #include "runtime/profiler.h"
+#include "runtime/report.h"
 #include "runtime/resume.h"
 #include "runtime/run_options.h"
+#include "runtime/step_metrics.h"
 #include "runtime/trained_model.h"
 
 namespace zerotrain {
@@ -27,10 +31,10 @@ class Training {
         job_(job),
         observer_(observer),
         profiling_(config),
+        monitoring_(config, run.output),
         setup_(config, job, run.from_scratch ? Purpose::kTrainingFromScratch : Purpose::kTraining,
                observer),
         description_(describe_trained_model(setup_, config)),
-        base_fingerprint_(setup_.weights ? fingerprint_of(*setup_.weights) : ""),
         shape_(read_batch_shape(config, setup_.grid, observer)) {
     if (run.resume) checkpoint_ = choose_checkpoint(*run.resume, run.checkpoints(), job, observer);
     read_data();
@@ -41,7 +45,8 @@ class Training {
              .shuffled = run.shuffle,
              .clock = dataset_.provenance().clock};
     if (checkpoint_) {
-      check_same_model(*checkpoint_, description_, base_fingerprint_, setup_.base_name, observer);
+      check_same_model(*checkpoint_, description_, setup_.base_fingerprint, setup_.base_name,
+                       observer);
       data_.position = resumed_position(*checkpoint_, data_, run.restart_data, observer);
       steps_done_ = checkpoint_->manifest().engine.step;
     }
@@ -50,42 +55,112 @@ class Training {
     if (checkpoint_) check_same_optimizer(*checkpoint_, setup_.engine_options.optimizer);
     check_fit(config, setup_, shape_, dataset_, job, observer);
     setup_.engine_options.seed = data_.seed;
+    check_same_config(config, job);  // with every "auto" resolved
     if (job.rank() == 0) output_.emplace(run.output);
+    job.enter("during the load");
     job.barrier();  // no rank has found fault with the input
   }
 
   TrainingOutcome run() {
     announce();
-    Engine engine(job_, *setup_.device, setup_.model, setup_.engine_options, observer_);
-    load(engine);
+    EngineCore engine(job_, *setup_.device, setup_.model, setup_.engine_options, observer_);
+    checkpoint_ ? load_checkpoint(*checkpoint_, setup_, engine)
+                : engine.load(StateKind::kWeights, setup_.starting_weights(data_.seed));
     CheckpointWriter writer(job_, engine.ledger(), {run_.checkpoints(), run_.keep_last}, observer_);
-    if (output_) {
-      const int64_t own_steps = run_.resumes_in_place() ? steps_done_ : 0;
-      prepare_checkpoint_folder(run_.checkpoints(), own_steps, observer_);
-      output_->begin(resolved_document(config_), own_steps);
-    }
+    if (output_) begin_output();
     job_.barrier();
     if (held_out_) observer_.note(formatted("held-out loss at the start: {:.4f}", score(engine)));
 
     Profiler profiler(profiling_, setup_, job_);
-    observer_.training_started(steps_done_ + 1, total_steps_);
-    const BatchPlan plan(dataset_, shape_,
-                         run_.shuffle ? std::optional<uint64_t>(data_.seed) : std::nullopt);
-    while (steps_done_ < total_steps_) {
-      if (!take_step(engine, plan, writer, profiler)) {
-        profiler.finish();
-        writer.finish();
-        return {.finished = false, .result = checkpoint_path(run_.checkpoints(), steps_done_)};
-      }
+    observer_.training_started(steps_done_ + 1, total_steps_, monitoring_.steps_per_print);
+    try {
+      TrainingOutcome outcome = train_and_export(engine, writer, profiler);
+      write_report(outcome.finished ? "finished" : "stopped on request", profiler);
+      return outcome;
+    } catch (const std::exception& error) {
+      write_report("failed: " + job_.fail(error).message, profiler);
+      throw;
     }
-    profiler.finish();
-    writer.finish();
-    if (!run_.exports) return {};
-    return {.result = export_trained_model(description_, setup_, engine, job_, run_.output)};
   }
 
  private:
+  void begin_output() {
+    const int64_t own_steps = run_.resumes_in_place() ? steps_done_ : 0;
+    monitors_.emplace(monitoring_, shape_.global_batch(), steps_done_);
+    prepare_checkpoint_folder(run_.checkpoints(), own_steps, observer_);
+    output_.value().begin(resolved_document(config_), own_steps);
+    mark_output_as_own(job_);
+  }
+
+  TrainingOutcome train_and_export(EngineCore& engine, CheckpointWriter& writer,
+                                   Profiler& profiler) {
+    const BatchPlan plan(dataset_, shape_,
+                         run_.shuffle ? std::optional<uint64_t>(data_.seed) : std::nullopt);
+    bool stopped = false;
+    while (steps_done_ < total_steps_ && !stopped)
+      stopped = !take_step(engine, plan, writer, profiler);
+    profiler.finish();
+    finish_saving(writer);
+    if (stopped)
+      return {.finished = false, .result = checkpoint_path(run_.checkpoints(), steps_done_)};
+    check_ended_well(engine, writer);
+    if (!run_.exports) return {};
+    const Path folder = setup_.tuning.lora ? OutputFolder::adapter_in(run_.output)
+                                           : OutputFolder::model_in(run_.output);
+    export_trained_model(description_, setup_, engine, job_, folder);
+    return {.result = folder};
+  }
+
+  void check_ended_well(const EngineCore& engine, CheckpointWriter& writer) {
+    if (!last_result_ || std::isfinite(last_result_->gradient_norm)) return;
+    const std::string last =
+        formatted("in the last step, {}, {}", steps_done_, describe_non_finite(*last_result_));
+    if (std::isfinite(last_result_->loss)) {
+      if (engine.progress().updates > 0) return;
+      if (setup_.engine_options.loss_scale.dynamic)
+        return observer_.warning(
+            "every step overflowed, so the model is unchanged. Train for longer, or lower "
+            "fp16.initial_scale_power");
+      throw DivergenceError(
+          "every step was skipped, so no model was written; {}. Check the weights and the loss "
+          "scale",
+          last);
+    }
+    // It may have been one bad sample, and then the work must not be lost.
+    const bool has_checkpoint =
+        job_.exchange(list_checkpoints(run_.checkpoints()).empty() ? "" : "yes").front() == "yes";
+    if (!has_checkpoint && engine.progress().updates > 0) save(engine, writer);
+    finish_saving(writer);
+    throw DivergenceError(
+        "no model was written: {}. Lower the learning rate, and check the weights and the data. "
+        "`zerotrain consolidate` exports a checkpoint all the same",
+        last);
+  }
+
+  // The run has its result already, or its own error.
+  void write_report(const std::string& status, const Profiler& profiler) const {
+    if (!output_) return;
+    try {
+      output_->write_report(
+          {formatted("zerotrain: {}", run_.output.string()),
+           {{"Status", status},
+            {"Run", setup_.summary()},
+            {"Model", as_typed(config_.value(flag_key("model")))},
+            {"Data", formatted("{}: {} with {}", join(config_.texts(flag_key("data"))),
+                               counted(dataset_.size(), "sample"),
+                               counted(dataset_.total().tokens, "token"))},
+            {"Steps", formatted("{} of {}, each of {}", steps_done_, total_steps_,
+                                counted(shape_.global_batch(), "sample"))},
+            {"Last loss", last_result_ ? formatted("{:.4f}", last_result_->loss) : "none"}},
+           resolved_document(config_),
+           profiler.mean_breakdown()});
+    } catch (const Error& error) {
+      observer_.warning(formatted("there is no report: {}", error.what()));
+    }
+  }
+
   void read_data() {
+    job_.enter("while the data was read");
     DataSource source(config_, setup_.folder, setup_.architecture, setup_.host_cores, job_);
     // A template that prints the date must give the same samples on the day of a resume.
     if (checkpoint_)
@@ -130,49 +205,33 @@ class Training {
       observer_.note("there is no checkpoint to resume from; starting afresh");
   }
 
-  void load(Engine& engine) const {
-    if (!checkpoint_) return engine.load(StateKind::kWeights, setup_.starting_weights(data_.seed));
-    for (const StateKind kind : kStateKinds) {
-      TensorStore saved = checkpoint_->open(kind);
-      if (kind == StateKind::kWeights && checkpoint_->manifest().needs_base())
-        saved.fill_in_from(setup_.weights->store);
-      engine.load(kind, saved.source());
-    }
-    engine.restore(checkpoint_->manifest().engine);
-  }
-
-  double score(Engine& engine) const {
+  double score(EngineCore& engine) const {
     ZEROTRAIN_ASSERT(held_out_);
+    job_.enter("during the evaluation");
     return mean_loss(engine, *held_out_, shape_.micro_batch);
   }
 
   // Returns false if the run was asked to stop early.
-  bool take_step(Engine& engine, const BatchPlan& plan, CheckpointWriter& writer,
+  bool take_step(EngineCore& engine, const BatchPlan& plan, CheckpointWriter& writer,
                  Profiler& profiler) {
+    job_.enter(formatted("in step {}", steps_done_ + 1));
     const double start = seconds_now();
     const int64_t epoch = data_.position.epoch;
     const StepData batch = plan.take(data_.position, setup_.grid.data_rank);
     const double data_seconds = seconds_now() - start;
     const StepResult result =
-        engine.step(batch.micro_batches, batch.targets, observer_.stop_requested());
+        engine.step(batch.micro_batches, batch.targets, observer_.stop_requests() > 0);
     const double seconds = seconds_now() - start;
     steps_done_ = result.step;
+    last_result_ = result;
     const bool last = steps_done_ == total_steps_;
 
-    Json metrics = {{"step", result.step},
-                    {"epoch", epoch},
-                    {"loss", result.loss},
-                    {"grad_norm", result.gradient_norm},
-                    {"lr", result.learning_rate},
-                    {"loss_scale", result.loss_scale},
-                    {"skipped", result.skipped},
+    Json metrics = metrics_of(result, seconds);
+    metrics.update({{"epoch", epoch},
                     {"samples", batch.sequences},
                     {"tokens", batch.tokens},
                     {"target_tokens", batch.targets},
-                    {"step_time_s", seconds},
-                    {"tokens_per_s", static_cast<double>(batch.tokens) / seconds},
-                    {"peak_memory_bytes", result.peak_memory_bytes},
-                    {"peak_reserved_bytes", result.peak_reserved_bytes}};
+                    {"tokens_per_s", static_cast<double>(batch.tokens) / seconds}});
     profiler.step_done(batch, data_seconds, seconds, metrics);
     if (save_stall_) metrics["save_stall_s"] = *std::exchange(save_stall_, std::nullopt);
     if (held_out_ && (last || is_due(run_.eval_steps, steps_done_))) {
@@ -181,26 +240,29 @@ class Training {
     }
     // Before the save, so that no checkpoint is ever ahead of the metrics.
     if (output_) output_->add_metrics(metrics);
-    observer_.step_done(metrics);
+    if (monitors_) monitors_->add(metrics);
+    show_step(result, metrics, setup_.engine_options.loss_scale.dynamic, observer_);
 
     const bool stopping = result.stop_requested && !last;
-    if (stopping || is_due(run_.save_steps, steps_done_) || (last && run_.save_steps))
-      save(engine, writer);
+    const bool due = is_due(run_.save_steps, steps_done_) || (last && run_.save_steps);
+    // Weights that may be broken must not push out the checkpoints from before.
+    if (stopping || (due && std::isfinite(result.loss))) save(engine, writer);
     writer.check();
     return !stopping;
   }
 
-  void save(const Engine& engine, CheckpointWriter& writer) {
+  void save(const EngineCore& engine, CheckpointWriter& writer) {
     const double start = seconds_now();
-    StateHoldings state;
-    for (const StateKind kind : kStateKinds) state[kind] = engine.unique_holdings(kind);
-    writer.save({.engine = engine.progress(),
-                 .data = data_,
-                 .base_fingerprint = base_fingerprint_,
-                 .base_model = setup_.base_name,
-                 .tensors = description_.tensors},
-                description_.files, std::move(state));
+    finish_saving(writer);
+    job_.enter(formatted("during the save of step {}", steps_done_));
+    saved_step_ = steps_done_;
+    save_checkpoint(writer, description_, setup_, engine, data_);
     save_stall_ = seconds_now() - start;
+  }
+
+  void finish_saving(CheckpointWriter& writer) const {
+    if (saved_step_) job_.enter(formatted("during the save of step {}", *saved_step_));
+    writer.finish();
   }
 
   Config& config_;
@@ -208,9 +270,9 @@ class Training {
   Job& job_;
   Observer& observer_;
   ProfilerOptions profiling_;
+  MonitorOptions monitoring_;
   Setup setup_;
   ModelDescription description_;
-  std::string base_fingerprint_;
   BatchShape shape_;
   Dataset dataset_;
   std::optional<Dataset> held_out_;
@@ -218,8 +280,11 @@ class Training {
   DataProgress data_;
   int64_t steps_done_ = 0;
   int64_t total_steps_ = 0;
+  std::optional<int64_t> saved_step_;
   std::optional<double> save_stall_;  // for the next line of metrics
-  std::optional<OutputFolder> output_;
+  std::optional<StepResult> last_result_;
+  std::optional<OutputFolder> output_;  // this and the next on rank 0 only
+  std::optional<Monitors> monitors_;
 };
 
 }  // namespace
@@ -229,6 +294,7 @@ TrainingOutcome train(Config config, Job& job, Observer& observer) {
   // Before a download, which may take long.
   if (job.rank() == 0)
     OutputFolder::check(run.output, {.overwrite = run.overwrite, .resume = run.resumes_in_place()});
+  check_shared_folder(run.output, job);
   return Training(config, run, job, observer).run();
 }
 

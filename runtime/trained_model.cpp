@@ -2,19 +2,53 @@
 
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
-#include "runtime/output_folder.h"
+#include "runtime/tensor_probes.h"
 
 namespace zerotrain {
+namespace {
+
+// As it will be stored: a finite value may overflow fp16.
+void check_finite(const Slice& slice, DType dtype, const void* values, DType stored) {
+  const at::Tensor exported =
+      host_view(const_cast<void*>(values), slice.size(), dtype).to(scalar_type(stored));
+  if (all_finite(exported.data_ptr(), slice.size(), stored)) return;
+  throw DivergenceError(
+      "the weights of {} are not finite in {}, so no model was written. Lower the learning rate, "
+      "or check the model that training started from",
+      slice.tensor, name_of(stored));
+}
+
+void write_shards(ModelWriter& writer, const ModelDescription& exported, const Setup& setup,
+                  EngineCore& engine, Job& job) {
+  if (job.rank() == 0) writer.create();
+  job.barrier();
+  const TensorStore target = writer.open();
+  const SliceSink write = [&](const Slice& slice, DType dtype, const void* values) {
+    check_finite(slice, dtype, values, target.find(slice.tensor)->dtype);
+    target.write(slice, dtype, values);
+  };
+  drain_holdings(engine.unique_holdings(StateKind::kWeights), with_progress(write, job),
+                 engine.ledger());
+  const SliceSource base = with_progress(setup.starting_weights(setup.engine_options.seed), job);
+  for (const ExportedTensor& tensor : exported.tensors) {
+    if (tensor.frozen) copy_tensor(tensor, base, target, job.rank(), job.size());
+  }
+  writer.sync();
+  job.barrier();
+}
+
+}  // namespace
 
 ModelDescription describe_trained_model(const Setup& setup, Config& config) {
   const std::vector<TensorSpec> tensors = tensors_of(setup.model);
-  ModelDescription model{.files = read_companion_files(setup.folder)};
+  ModelDescription model;
+  if (!setup.folder.empty()) model.files = read_companion_files(setup.folder);
   if (setup.weights) {
     model.tensors = setup.weights->tensors;
   } else {
     for (const TensorSpec& tensor : tensors)
       model.tensors.push_back({tensor.name, tensor.shape, tensor.name});
-    model.set_dtype(setup.engine_options.zero.dtype);
+    if (!setup.folder.empty()) model.set_dtype(setup.engine_options.zero.dtype);
   }
   for (ExportedTensor& tensor : model.tensors)
     tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
@@ -40,26 +74,45 @@ void add_stop_token(ModelDescription& model, int32_t id, const Architecture& arc
   });
 }
 
-Path export_trained_model(const ModelDescription& description, const Setup& setup, Engine& engine,
-                          Job& job, const Path& output) {
+void export_trained_model(const ModelDescription& description, const Setup& setup,
+                          EngineCore& engine, Job& job, const Path& folder) {
+  job.enter("during the export");
   const ModelDescription exported = setup.tuning.lora ? adapter_alone(description) : description;
-  const Path folder =
-      setup.tuning.lora ? OutputFolder::adapter_in(output) : OutputFolder::model_in(output);
   ModelWriter writer(exported, folder);
-  if (job.rank() == 0) writer.create();
-  job.barrier();
-  const TensorStore target = writer.open();
-  drain_holdings(engine.unique_holdings(StateKind::kWeights),
-                 std::bind_front(&TensorStore::write, &target), engine.ledger());
-  for (const ExportedTensor& tensor : exported.tensors) {
-    if (tensor.frozen)
-      copy_tensor(tensor, setup.weights->store.source(), target, job.rank(), job.size());
+  try {
+    write_shards(writer, exported, setup, engine, job);
+  } catch (const std::exception& error) {
+    job.fail(error);  // first, since removing the files fails the other ranks' writes too
+    writer.discard();
+    throw;
   }
-  writer.sync();
-  job.barrier();
   if (job.rank() == 0) writer.publish();
   job.barrier();
-  return folder;
+}
+
+void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
+                     const Setup& setup, const EngineCore& engine, const DataProgress& data) {
+  StateHoldings state;
+  for (const StateKind kind : kStateKinds) state[kind] = engine.unique_holdings(kind);
+  writer.save({.engine = engine.progress(),
+               .data = data,
+               .base_fingerprint = setup.base_fingerprint,
+               .base_model = setup.base_name,
+               .tensors = description.tensors},
+              description.files, std::move(state));
+}
+
+void load_checkpoint(const Checkpoint& checkpoint, const Setup& setup, EngineCore& engine) {
+  const SliceSource base = setup.starting_weights(setup.engine_options.seed);
+  for (const StateKind kind : kStateKinds) {
+    const TensorStore saved = checkpoint.open(kind);
+    const bool partial = kind == StateKind::kWeights && checkpoint.manifest().needs_base();
+    engine.load(kind, [&](const Slice& slice, DType dtype, void* target) {
+      partial&& saved.find(slice.tensor) == nullptr ? base(slice, dtype, target)
+                                                    : saved.read(slice, dtype, target);
+    });
+  }
+  engine.restore(checkpoint.manifest().engine);
 }
 
 }  // namespace zerotrain

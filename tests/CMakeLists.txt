@@ -13,7 +13,7 @@ endfunction()
 # on a GPU.
 add_library(cuda_kernels_on_host OBJECT kernels/shim/cuda_kernels_on_host.cpp kernels/shim/scheduler.cpp)
 target_include_directories(cuda_kernels_on_host BEFORE PRIVATE kernels/shim)
-target_link_libraries(cuda_kernels_on_host PRIVATE zerotrain_options zerotrain_libtorch)
+target_link_libraries(cuda_kernels_on_host PRIVATE zerotrain_options zerotrain_public)
 target_compile_options(cuda_kernels_on_host PRIVATE
   -fno-strict-aliasing -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 
@@ -23,6 +23,21 @@ zerotrain_test(comm comm/communicator_test.cpp)
 zerotrain_test(zero zero/loss_scaler_test.cpp)
 zerotrain_test(checkpoint checkpoint/resharding_test.cpp)
 zerotrain_test(runtime runtime/config_test.cpp runtime/engine_test.cpp runtime/schedules_test.cpp)
+zerotrain_test(api api/engine_test.cpp)
+
+add_executable(plain_spiral api/plain_spiral.cpp)
+target_link_libraries(plain_spiral PRIVATE zerotrain::libtorch zerotrain_options)
+target_compile_options(plain_spiral PRIVATE $<$<CONFIG:Release>:-O0>)
+
+set(nvml_hints ${torch_dir} ${cached_torch})
+list(TRANSFORM nvml_hints APPEND /../nvidia/cu13/include)
+find_path(NVML_INCLUDE_DIR nvml.h HINTS ${nvml_hints} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+if(NVML_INCLUDE_DIR)
+  add_library(stand_in_driver MODULE core/stand_in_driver.cpp)
+  target_include_directories(stand_in_driver SYSTEM PRIVATE ${NVML_INCLUDE_DIR})
+  target_link_libraries(stand_in_driver PRIVATE zerotrain_options)
+  set_target_properties(stand_in_driver PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endif()
 
 add_executable(print_nf4 kernels/print_nf4.cpp)
 target_link_libraries(print_nf4 PRIVATE zerotrain_kernels zerotrain_options)

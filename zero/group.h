@@ -8,8 +8,10 @@
 
 #include <vector>
 
+#include "core/aten.h"
+#include "core/slice.h"
 #include "kernels/nf4.h"
-#include "models/block.h"
+#include "zerotrain/block.h"
 
 namespace zerotrain {
 

@@ -25,7 +25,7 @@ void LossScaler::update(bool overflowed) {
   } else if (state_.scale > options_.minimum_scale) {
     state_.scale = std::max(state_.scale / 2, options_.minimum_scale);
   } else {
-    throw Error(
+    throw DivergenceError(
         "fp16 gradients still overflow at the minimum loss scale of {}. Train in bf16 or fp32 "
         "(--dtype), or lower the learning rate",
         options_.minimum_scale);

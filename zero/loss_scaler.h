@@ -31,7 +31,7 @@ class LossScaler {
   // A fixed scale stays as configured.
   void restore(const State& state);
 
-  // Call once a step. Throws if the gradients overflow at the minimum scale.
+  // Call once a step. Throws DivergenceError if the gradients overflow at the minimum scale.
   void update(bool overflowed);
 
  private:

@@ -137,15 +137,20 @@ void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
   }
 }
 
-std::vector<Holding> ShardedOptimizer::holdings_of(int group, StateKind kind) const {
-  const ParameterGroup& layout = layout_.groups[group];
-  if (layout.packing || static_cast<size_t>(kind) >= states_[group].size()) return {};
+std::vector<Holding> ShardedOptimizer::holdings_in(int group, const FlatBuffer& buffer) const {
+  const std::vector<Stripe>& stripes = layout_.groups[group].stripes;
   std::vector<Holding> all;
-  for (size_t s = 0; s < layout.stripes.size(); ++s) {
-    for (const HeldSlice& held : layout.stripes[s].slices)
-      all.push_back({held.slice, state(group, kind).own(s).slice(held.in_part)});
+  for (size_t s = 0; s < stripes.size(); ++s) {
+    for (const HeldSlice& held : stripes[s].slices)
+      all.push_back({held.slice, buffer.own(s).slice(held.in_part)});
   }
   return all;
+}
+
+std::vector<Holding> ShardedOptimizer::holdings_of(int group, StateKind kind) const {
+  if (layout_.groups[group].packing || static_cast<size_t>(kind) >= states_[group].size())
+    return {};
+  return holdings_in(group, state(group, kind));
 }
 
 std::vector<Holding> ShardedOptimizer::holdings(StateKind kind) const {
@@ -155,20 +160,35 @@ std::vector<Holding> ShardedOptimizer::holdings(StateKind kind) const {
   return all;
 }
 
+// What every data-parallel rank has, they divide among themselves.
+std::vector<Holding> ShardedOptimizer::own_share(int group,
+                                                 const std::vector<Holding>& holdings) const {
+  if (!layout_.groups[group].replication.primary) return {};
+  if (layout_.groups[group].is_cut()) return holdings;
+  std::vector<Holding> share;
+  for (const auto& [slice, data] : holdings) {
+    const Range part = even_share(slice.size(), layout_.data_size, layout_.data_rank);
+    if (!part.empty()) share.push_back({slice.subslice(part), data.slice(part)});
+  }
+  return share;
+}
+
 std::vector<Holding> ShardedOptimizer::unique_holdings(StateKind kind) const {
   std::vector<Holding> unique;
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
-    const ParameterGroup& group = layout_.groups[g];
-    if (!group.trainable || !group.replication.primary) continue;
-    for (const auto& [slice, data] : holdings_of(g, kind)) {
-      // What every data-parallel rank has, they divide among themselves.
-      const Range part = group.is_cut()
-                             ? Range{0, slice.size()}
-                             : even_share(slice.size(), layout_.data_size, layout_.data_rank);
-      if (!part.empty()) unique.push_back({slice.subslice(part), data.slice(part)});
-    }
+    if (layout_.groups[g].trainable)
+      std::ranges::move(own_share(g, holdings_of(g, kind)), std::back_inserter(unique));
   }
   return unique;
+}
+
+std::vector<Holding> ShardedOptimizer::unique_weights(int group) const {
+  return own_share(group, holdings_of(group, StateKind::kWeights));
+}
+
+std::vector<Holding> ShardedOptimizer::unique_gradients(int group) const {
+  if (!layout_.groups[group].trainable) return {};
+  return own_share(group, holdings_in(group, gradients_.total(group)));
 }
 
 void ShardedOptimizer::publish_weights() {

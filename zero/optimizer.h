@@ -58,6 +58,9 @@ class ShardedOptimizer {
   std::vector<Holding> holdings(StateKind kind) const;
   // This rank's share of what trains, when each element is to be written once over all ranks.
   std::vector<Holding> unique_holdings(StateKind kind) const;
+  // The same of one group's weights, trained or not, and of its summed gradient.
+  std::vector<Holding> unique_weights(int group) const;
+  std::vector<Holding> unique_gradients(int group) const;
 
   // Call after writing to the holdings of the weights.
   void publish_weights();
@@ -69,6 +72,8 @@ class ShardedOptimizer {
     return states_[group][static_cast<size_t>(kind)];
   }
   std::vector<Holding> holdings_of(int group, StateKind kind) const;
+  std::vector<Holding> holdings_in(int group, const FlatBuffer& buffer) const;
+  std::vector<Holding> own_share(int group, const std::vector<Holding>& holdings) const;
   void update_stripe(int group, size_t stripe, const Step& step);
 
   const Layout& layout_;

@@ -21,9 +21,9 @@ SHIM = ROOT / "tests" / "kernels" / "shim"
 def with_includes(file: Path, found: set[Path]) -> set[Path]:
     """The file, and all the files of ours that it includes."""
     found.add(file)
-    for name in re.findall(r'^#include "(.+)"', file.read_text(), re.MULTILINE):
-        for included in (ROOT / name, SHIM / name):
-            if included.exists() and included not in found:
+    for name in re.findall(r'^#include ["<](.+)[">]', file.read_text(), re.MULTILINE):
+        for included in (ROOT / name, ROOT / "include" / name, file.parent / name, SHIM / name):
+            if included.is_file() and included not in found:
                 with_includes(included, found)
     return found
 

@@ -5,7 +5,7 @@
 #include "checkpoint/checkpoint_folder.h"
 #include "checkpoint/checkpoint_writer.h"
 #include "kernels/ops.h"
-#include "models/random_weights.h"
+#include "models/initial_weights.h"
 #include "tests/support/ranks.h"
 
 namespace zerotrain {
@@ -91,8 +91,8 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
     manifest.tensors.push_back({tensor.name, tensor.shape, tensor.name});
   }
   const auto truth = [&](StateKind kind) -> SliceSource {
-    return std::bind_front(&RandomWeights::read,
-                           RandomWeights(tensors, static_cast<uint64_t>(kind)));
+    return std::bind_front(&InitialWeights::read, InitialWeights(build_language_model(architecture),
+                                                                 static_cast<uint64_t>(kind)));
   };
   const auto expect_true_values = [&](StateKind kind) -> SliceSink {
     return [source = truth(kind)](const Slice& slice, DType /*fp32*/, const void* data) {

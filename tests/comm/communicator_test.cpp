@@ -142,7 +142,8 @@ TEST(Job, AFailureEndsTheCollectiveThatOthersWaitInAndBecomesTheirs) {
       if (job.rank() == 1) throw InputError("the cause");
       mesh.gather().barrier(*device);
     });
-    EXPECT_THAT(failures, testing::Each(testing::Optional(testing::FieldsAre(2, "the cause", 1))));
+    EXPECT_THAT(failures,
+                testing::Each(testing::Optional(testing::FieldsAre(2, "the cause", true))));
   }
 }
 

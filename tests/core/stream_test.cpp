@@ -144,7 +144,7 @@ TEST(Ledger, CountsMemoryUntilItsLastHandleIsGone) {
 
 // With no GPU, what fails must be the driver, and not the loading of LibTorch's CUDA half.
 TEST(CudaDevice, FindsItsOperators) {
-  if (!built_with_cuda() || cuda_device_count() > 0) GTEST_SKIP();
+  if (!cuda_version() || cuda_device_count() > 0) GTEST_SKIP();
   EXPECT_THROW(make_cuda_device(0, nullptr), c10::Error);
 }
 

@@ -1,6 +1,8 @@
 """Training jobs in the background, for tests that signal them."""
 
 import contextlib
+import os
+import socket
 import subprocess
 import time
 
@@ -15,6 +17,11 @@ def wait_until(condition, seconds=60):
         time.sleep(0.005)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -22,10 +29,12 @@ def is_alive(process):
 
 
 class Background:
-    def __init__(self, output, **flags):
+    def __init__(self, output, prefix=(), cwd=None, env=None, **flags):
         self.output = output
         self.process = subprocess.Popen(
-            product.command_line("train", output=output, **flags),
+            [*prefix, *product.command_line("train", output=output, **flags)],
+            cwd=cwd,
+            env=os.environ | (env or {}),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,

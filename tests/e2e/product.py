@@ -43,9 +43,9 @@ def command_line(command, *arguments, **flags):
     return [str(word) for word in line]
 
 
-def run(command, *arguments, status=0, env=None, **flags):
+def run(command, *arguments, status=0, env=None, prefix=(), **flags):
     done = subprocess.run(
-        command_line(command, *arguments, **flags),
+        [*prefix, *command_line(command, *arguments, **flags)],
         capture_output=True,
         text=True,
         errors="replace",

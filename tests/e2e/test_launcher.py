@@ -1,12 +1,18 @@
 """Ranks start together, and stop together."""
 
 import os
+import re
+import shutil
+import signal
 import socket
-import subprocess
+import sys
+import time
+from pathlib import Path
 
+import oracle
 import product
 import pytest
-from jobs import Background, is_alive, wait_until
+from jobs import Background, free_port, is_alive, wait_until
 
 ENDLESS = {"max_steps": 10**6, "nproc": 3}
 
@@ -19,7 +25,7 @@ def test_a_dead_rank_stops_all_and_is_named(workshop, out, victim, backend):
         ranks[victim].kill()
         status, stderr = job.finish()
     assert status == 1
-    assert f"rank {victim} was killed by signal 9" in product.the_error(stderr)
+    assert f"rank {victim} on {socket.gethostname()} was killed by signal 9" in product.the_error(stderr)
     assert stderr.splitlines()[-1].startswith("error: ")
     assert not any(map(is_alive, ranks))
 
@@ -41,32 +47,112 @@ def test_two_jobs_cannot_share_an_output_folder(workshop, out):
     assert "another job" in error
 
 
-def start_by_environment(flags_of_ranks):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    processes = [
-        subprocess.Popen(
-            product.command_line("train", **flags),
-            env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+def start_by_environment(output, flags_of_ranks, **more):
+    """A rank whose flags are None never comes."""
+    shared = {"WORLD_SIZE": str(len(flags_of_ranks)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [
+        Background(output, env=shared | {"RANK": str(rank)}, **flags | more)
         for rank, flags in enumerate(flags_of_ranks)
+        if flags is not None
     ]
-    stderr = "".join(process.communicate(timeout=60)[1] for process in processes)
-    return [process.returncode for process in processes], stderr
 
 
-def test_ranks_that_another_launcher_started(workshop, out):
-    statuses, stderr = start_by_environment([workshop.flags(output=out, max_steps=2)] * 2)
-    assert statuses == [0, 0], stderr
-    assert [line["samples"] for line in product.read_metrics(out)] == [2, 2]
+def finish(jobs):
+    statuses, logs = zip(*(job.finish() for job in jobs), strict=True)
+    return list(statuses), "".join(logs)
 
 
 def test_one_ranks_error_becomes_everyones(workshop, out):
-    flags = workshop.flags(output=out)
-    statuses, stderr = start_by_environment([flags, flags | {"data": "only-on-rank-1.jsonl"}])
+    flags = workshop.flags()
+    statuses, log = finish(start_by_environment(out, [flags, flags | {"model": "./only-on-rank-1"}]))
     assert statuses == [2, 2]
-    assert "only-on-rank-1.jsonl" in product.the_error(stderr)
+    assert "only-on-rank-1" in product.the_error(log)
+
+
+@pytest.mark.parametrize("what", ["config", "model"])
+def test_ranks_that_disagree_are_refused(workshop, out, what):
+    other, words = {
+        "config": ({"set": ["zero_optimization.stage=2"]}, "zero_optimization.stage"),
+        "model": ({"model": workshop.model("llama3-rope")}, "the model's"),
+    }[what]
+    statuses, log = finish(start_by_environment(out, [workshop.flags(), workshop.flags(**other)]))
+    assert statuses == [2, 2] and not out.exists()
+    assert words in product.the_error(log) and "rank 1" in log
+
+
+@pytest.mark.parametrize("missing", [0, 1, 2])
+def test_a_rank_that_never_arrives_is_named(workshop, out, missing):
+    flags = [None if rank == missing else workshop.flags() for rank in range(3)]
+    statuses, log = finish(start_by_environment(out, flags, join_timeout="3s"))
+    assert statuses == [1, 1] and not out.exists()
+    assert re.search(f"rank {missing} (of 3 )?did not arrive.*No step ran", log.splitlines()[-1])
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_late_rank_is_waited_for_past_the_collectives_limit(workshop, out, late):
+    jobs = start_by_environment(out, [workshop.flags(max_steps=2)] * 2, timeout="1.5s")
+    jobs[late].process.send_signal(signal.SIGSTOP)
+    time.sleep(4)
+    jobs[late].process.send_signal(signal.SIGCONT)
+    assert finish(jobs)[0] == [0, 0]
+    assert [line["samples"] for line in product.read_metrics(out)] == [2, 2]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_with_no_launcher_to_see_it(workshop, out, victim):
+    jobs = start_by_environment(out, [workshop.flags(max_steps=10**6)] * 3)
+    jobs[0].wait_for_step(2)
+    jobs[victim].process.kill()
+    wait_until(lambda: all(job.process.poll() is not None for job in jobs), seconds=10)
+    statuses, log = finish(jobs)
+    assert sorted(statuses) == [-9, 1, 1]
+    assert re.search(f"rank {victim} on .* died ", product.the_error(log))
+
+
+def mpirun():
+    if shutil.which("mpirun") is None:
+        pytest.skip("Open MPI is not installed")
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
+
+
+def torchrun():
+    where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *where, "--no-python"]
+
+
+def deepspeed():
+    where = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    return [Path(sys.executable).with_name("deepspeed"), "--num_gpus=2", *where, "--no_python"]
+
+
+@pytest.mark.parametrize("launcher", [torchrun, mpirun, deepspeed])
+def test_other_launchers(workshop, out, launcher):
+    env = {"DS_ACCELERATOR": "cpu"}
+    run = workshop.check(out, recipe=oracle.Recipe(steps=3), prefix=launcher(), env=env)
+    assert "2 ranks" in run.log
+
+
+def test_sruns_environment(workshop, out):
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    step |= {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2,9],x"}
+    flags = workshop.flags(max_steps=1)
+    jobs = [Background(out, env=step | {"SLURM_PROCID": r, "SLURM_LOCALID": r}, **flags) for r in "01"]
+    statuses, log = finish(jobs)
+    assert statuses == [0, 0] and "2 ranks" in log
+
+
+def test_a_batch_script_is_no_rank(workshop, out):
+    env = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
+    assert "2 ranks" in product.train(out, env=env, **workshop.flags(max_steps=1, nproc=2)).log
+
+
+def test_two_jobs_at_once(workshop, tmp_path):
+    flags = workshop.flags(max_steps=20, nproc=2)
+    assert finish([Background(tmp_path / name, **flags) for name in "ab"])[0] == [0, 0]
+
+
+def test_a_busy_port_is_named(workshop, out):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        flags = workshop.flags(output=out, nproc=2, master_port=port)
+        assert f"port {port}: Address already in use" in product.refusal("train", status=1, **flags)

@@ -15,24 +15,25 @@ using testing::FieldsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
+using Flags = decltype(Settings::flags);
+
 class ConfigTest : public testing::Test {
  protected:
-  Config load(const std::string& text, const std::map<std::string, Json>& flags = {},
+  Config load(const std::string& text, const Flags& flags = {},
               const std::vector<std::string>& assignments = {}) {
     const Path file = Path(testing::TempDir()) / formatted("zerotrain-config-{}.json", getpid());
     std::ofstream(file) << text;
     const auto tidy = [](const Path* path) { remove(*path); };
     const std::unique_ptr<const Path, decltype(tidy)> remover(&file, tidy);
-    return load_config({file, flags, assignments}, log_);
+    return load_config({file, "", flags, assignments}, log_);
   }
 
-  BatchShape batch(const std::string& text, int ranks,
-                   const std::map<std::string, Json>& flags = {}) {
+  BatchShape batch(const std::string& text, int ranks, const Flags& flags = {}) {
     Config config = load(text, flags);
     return read_batch_shape(config, {.data_size = ranks}, log_);
   }
 
-  EngineOptions options(const std::string& text, const std::map<std::string, Json>& flags = {},
+  EngineOptions options(const std::string& text, const Flags& flags = {},
                         const std::vector<std::string>& assignments = {}) {
     Config config = load(text, flags, assignments);
     EngineOptions result =
@@ -64,14 +65,14 @@ TEST_F(ConfigTest, TheMissingBatchNumbersAreDerived) {
 }
 
 TEST_F(ConfigTest, AFlagFillsAutoSilentlyAndBeatsAValueWithANote) {
-  EXPECT_THAT(batch(R"({"train_micro_batch_size_per_gpu": "auto"})", 1, {{"micro-batch", "4"}}),
+  EXPECT_THAT(batch(R"({"train_micro_batch_size_per_gpu": "auto"})", 1, {{"micro-batch", {"4"}}}),
               FieldsAre(4, 1, 1));
   EXPECT_THAT(batch(R"({"zerotrain": {"grad-accum": 5}})", 1), FieldsAre(1, 5, 1));
   EXPECT_THAT(log_.notes, IsEmpty());
   EXPECT_THAT(
       batch(
           R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2})",
-          2, {{"micro-batch", "3"}}),
+          2, {{"micro-batch", {"3"}}}),
       FieldsAre(3, 2, 2));
   EXPECT_THAT(log_.notes, ElementsAre(HasSubstr("train_micro_batch_size_per_gpu"),
                                       HasSubstr("train_batch_size to 12")));
@@ -81,7 +82,7 @@ TEST_F(ConfigTest, TheRateFlagReachesTheScheduler) {
   const EngineOptions read = options(
       R"({"optimizer": {"type": "adam", "params": {"lr": 0.1}},
           "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.2, "warmup_num_steps": "auto"}}})",
-      {{"lr", "3e-4"}, {"warmup-steps", "0.1"}});
+      {{"lr", {"3e-4"}}, {"warmup-steps", {"0.1"}}});
   OptimizerOptions optimizer = read.optimizer;
   read.schedule(20, optimizer);
   EXPECT_DOUBLE_EQ(optimizer.learning_rate, 3e-4);

@@ -1,13 +1,12 @@
-#include "runtime/engine.h"
-
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>
 #include <torch/optim/adamw.h>
 
 #include "kernels/ops.h"
-#include "models/random_weights.h"
+#include "models/initial_weights.h"
 #include "models/token_batch.h"
+#include "runtime/engine_core.h"
 #include "tests/support/ranks.h"
 #include "tests/support/toy_model.h"
 
@@ -27,15 +26,15 @@ struct Trajectory {
   NamedTensors weights;
 };
 
-SliceSource random_weights(const Model& model) {
-  return std::bind_front(&RandomWeights::read, RandomWeights(tensors_of(model), 1));
+SliceSource initial_source(const Model& model) {
+  return std::bind_front(&InitialWeights::read, InitialWeights(model, 1));
 }
 
 NamedTensors initial_weights(const Model& model) {
   NamedTensors weights;
   for (const TensorSpec& tensor : tensors_of(model)) {
     weights[tensor.name] = at::zeros(tensor.shape);
-    random_weights(model)(Slice::whole(tensor.name, tensor.shape), DType::kFp32,
+    initial_source(model)(Slice::whole(tensor.name, tensor.shape), DType::kFp32,
                           weights[tensor.name].data_ptr());
   }
   return weights;
@@ -71,7 +70,7 @@ Trajectory train_plainly(const Model& model) {
       Tensors weights;
       for (const Parameter& parameter : block->parameters())
         weights.push_back(result.weights[parameter.name]);
-      values = block->forward(weights, values, {batch, twin_kernels(), mesh.tensor()});
+      values = block->forward(weights, values, {batch, true, twin_kernels(), mesh.tensor()});
     }
     const at::Tensor loss = values[0] / batch.inputs[0].size(0);
     optimizer.zero_grad(/*set_to_none=*/false);
@@ -103,18 +102,18 @@ TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
   on_ranks(ranks, [&, stage = stage, ranks = ranks, accumulation = accumulation](Job& job) {
     Log log;
     const std::unique_ptr<Device> device = make_cpu_device(job.rank());
-    Engine engine(job, *device, model,
-                  {.zero = {.stage = stage,
-                            .bucket_size = 500,
-                            .optimizer_place = place,
-                            .weights_place = place},
-                   .recompute = stashes      ? Recompute::kBlockFromHost
-                                : ranks == 3 ? Recompute::kBlock
-                                             : Recompute::kNone,
-                   .optimizer = kOptimizer,
-                   .max_gradient_norm = kClip},
-                  log);
-    engine.load(StateKind::kWeights, random_weights(model));
+    EngineCore engine(job, *device, model,
+                      {.zero = {.stage = stage,
+                                .bucket_size = 500,
+                                .optimizer_place = place,
+                                .weights_place = place},
+                       .recompute = stashes      ? Recompute::kBlockFromHost
+                                    : ranks == 3 ? Recompute::kBlock
+                                                 : Recompute::kNone,
+                       .optimizer = kOptimizer,
+                       .max_gradient_norm = kClip},
+                      log);
+    engine.load(StateKind::kWeights, initial_source(model));
     for (int step = 0; step < kSteps; ++step) {
       std::vector<Batch> micro_batches(accumulation);
       for (int i = 0; i < accumulation; ++i)
@@ -169,7 +168,7 @@ class LanguageModelRun {
                                     {.rank = job.rank() % tensor_size, .size = tensor_size})),
         engine_(job, *device_, model_,
                 {.zero = zero, .tensor_size = tensor_size, .optimizer = kOptimizer}, log_) {
-    engine_.load(StateKind::kWeights, random_weights(model_));
+    engine_.load(StateKind::kWeights, initial_source(model_));
   }
 
   StepResult step() {
@@ -181,17 +180,17 @@ class LanguageModelRun {
     return engine_.step({&batch, 1}, 5);
   }
 
-  Engine& engine() { return engine_; }
+  EngineCore& engine() { return engine_; }
 
  private:
   Log log_;
   std::unique_ptr<Device> device_ = make_cpu_device(5);
   Model model_;
-  Engine engine_;
+  EngineCore engine_;
 };
 
 // Catches head counts or a plan kept anywhere but in the model.
-TEST(Engine, TwoModelsWithDifferentHeadsAndTensorSizesInterleave) {
+TEST(EngineCore, TwoModelsWithDifferentHeadsAndTensorSizesInterleave) {
   const std::array architectures = {decoder(9, 3), decoder(4, 1)};
   std::array<std::vector<double>, 2> alone;
   for (size_t i = 0; i < 2; ++i) {
@@ -210,7 +209,7 @@ TEST(Engine, TwoModelsWithDifferentHeadsAndTensorSizesInterleave) {
 }
 
 // The bytes a parameter are the ZeRO paper's, for 16-bit weights and gradients on 4 ranks.
-TEST(Engine, EachStageCutsWhatItShouldAndALargeBucketCostsNothing) {
+TEST(EngineCore, EachStageCutsWhatItShouldAndALargeBucketCostsNothing) {
   Architecture architecture = decoder(8, 8, 60);
   architecture.width = architecture.mlp_width = 64;
   double parameters = 0;

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "core/error.h"
-#include "core/log.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain::test {
 

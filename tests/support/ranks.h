@@ -18,7 +18,7 @@ inline bool on_gpu() { return environment("ZEROTRAIN_TEST_DEVICE") == "cuda"; }
 // Returns how each rank failed, if it did.
 inline std::vector<std::optional<Failure>> try_on_ranks(int ranks,
                                                         const std::function<void(Job&)>& body) {
-  const Store server = Store::serve({"127.0.0.1", 0}, "0");
+  const Store server = Store::serve({"127.0.0.1", 0});
   std::vector<std::optional<Failure>> failures(ranks);
   std::vector<std::jthread> threads;
   threads.reserve(ranks);

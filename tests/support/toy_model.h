@@ -4,7 +4,7 @@
 
 #include <ATen/TensorOperators.h>
 
-#include "models/block.h"
+#include "zerotrain/block.h"
 
 namespace zerotrain::test {
 
@@ -19,7 +19,10 @@ class FunctionBlock final : public Block {
   std::span<const Parameter> parameters() const override { return parameters_; }
   Tensors forward(const Tensors& weights, const Tensors& inputs,
                   const BlockContext& context) const override {
-    return function_(weights, inputs, context.batch);
+    return call(weights, inputs, context.batch);
+  }
+  Tensors call(const Tensors& weights, const Tensors& inputs, const Batch& batch) const {
+    return function_(weights, inputs, batch);
   }
 
  private:

@@ -1,0 +1,15 @@
+zerotrain_layer(api
+  SOURCES bench.cpp checkpoint_tools.cpp commands.cpp doctor.cpp engine.cpp process.cpp world.cpp
+  LIBRARIES zerotrain_runtime ${CMAKE_DL_LIBS})
+
+# The library for other programs, with all the layers inside it.
+add_library(zerotrain_library SHARED)
+add_library(zerotrain::zerotrain ALIAS zerotrain_library)
+set_target_properties(zerotrain_library PROPERTIES
+  OUTPUT_NAME zerotrain EXPORT_NAME zerotrain VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
+  LINKER_LANGUAGE CXX LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+foreach(layer IN LISTS zerotrain_layers)
+  target_sources(zerotrain_library PRIVATE $<TARGET_OBJECTS:zerotrain_${layer}>)
+endforeach()
+target_link_libraries(zerotrain_library PUBLIC zerotrain_public PRIVATE $<BUILD_INTERFACE:zerotrain_api>)
+set_source_files_properties(process.cpp PROPERTIES COMPILE_DEFINITIONS ZEROTRAIN_VERSION="${PROJECT_VERSION}")

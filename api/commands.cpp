@@ -1,0 +1,30 @@
+#include "runtime/commands.h"
+
+#include "api/world_access.h"
+
+namespace zerotrain {
+
+TrainingOutcome train(World& world, const Settings& settings, Observer& observer) {
+  Job& job = WorldAccess::job_of(world);
+  return train(agreed_config(settings, job, observer), job, observer);
+}
+
+std::string evaluate(World& world, const Settings& settings, Observer& observer) {
+  Job& job = WorldAccess::job_of(world);
+  return indented(evaluate(agreed_config(settings, job, observer), job, observer));
+}
+
+std::string generate(World& world, const Settings& settings, Observer& observer) {
+  Job& job = WorldAccess::job_of(world);
+  return indented(generate(agreed_config(settings, job, observer), job, observer));
+}
+
+std::string plan(const Settings& settings, Log& log) {
+  return indented(plan(load_config(settings, log), log));
+}
+
+std::string preview_data(const Settings& settings, int64_t shown, Log& log) {
+  return indented(preview_data(load_config(settings, log), shown, log));
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,236 @@
+#include "api/world_access.h"
+#include "checkpoint/checkpoint_folder.h"
+#include "runtime/engine_config.h"
+#include "runtime/flags.h"
+#include "runtime/resume.h"
+#include "runtime/step_metrics.h"
+#include "runtime/trained_model.h"
+
+namespace zerotrain {
+namespace {
+
+Observer& nobody() {
+  static Observer silent;
+  return silent;
+}
+
+Setup set_up(Config& config, Job& job, Model blocks, Mode mode, Log& log) {
+  const Purpose purpose = mode == Mode::kFrozen ? Purpose::kInference
+                          : config.boolean(flag_key("from-scratch"), false)
+                              ? Purpose::kTrainingFromScratch
+                              : Purpose::kTraining;
+  return blocks.empty() ? Setup(config, job, purpose, log)
+                        : Setup(config, job, std::move(blocks), purpose, log);
+}
+
+const EngineOptions& complete_options(Config& config, Setup& setup, Log& log) {
+  EngineOptions& options = setup.engine_options;
+  options.seed = config.integer(flag_key("seed"), kDefaultSeed);
+  if (options.zero.training)
+    read_training_options(config, config.optional_integer(flag_key("max-steps")), options, log);
+  return options;
+}
+
+}  // namespace
+
+struct Engine::State {
+  State(Job& ranks, Model blocks, const Settings& settings, Mode mode, Observer& listener)
+      : job(ranks),
+        observer(listener),
+        config(agreed_config(settings, job, observer)),
+        setup(set_up(config, job, std::move(blocks), mode, observer)),
+        description(describe_trained_model(setup, config)),
+        tensors(tensors_of(setup.model)),
+        accumulation(mode == Mode::kTraining
+                         ? read_batch_shape(config, setup.grid, observer).accumulation
+                         : 1),
+        core(job, *setup.device, setup.model, complete_options(config, setup, observer), observer) {
+    core.load(StateKind::kWeights, setup.starting_weights(setup.engine_options.seed));
+  }
+
+  void require_training(const char* call) const {
+    if (!setup.engine_options.zero.training)
+      throw InputError("{} needs an engine in Mode::kTraining; a frozen one has infer and evaluate",
+                       call);
+  }
+
+  void require_between_steps(const char* call) const {
+    if (awaits_backward || micro_batches > 0)
+      throw InputError("{} cannot come between a forward and the end of its step", call);
+  }
+
+  void begin_step() {
+    job.enter(formatted("in step {}", core.progress().step + 1));
+    step_start = seconds_now();
+  }
+
+  StepResult shown(StepResult result) const {
+    show_step(result, metrics_of(result, seconds_now() - step_start),
+              setup.engine_options.loss_scale.dynamic, observer);
+    return result;
+  }
+
+  int64_t sum_over_replicas(int64_t count) const {
+    int64_t sum = 0;
+    for (const std::string& term :
+         job.exchange(std::to_string(setup.grid.tensor_rank == 0 ? count : 0)))
+      sum += std::stoll(term);
+    return sum;
+  }
+
+  const TensorSpec& find(const std::string& name) const {
+    if (const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
+        found != tensors.end())
+      return *found;
+    std::vector<std::string> names(tensors.size());
+    std::ranges::transform(tensors, names.begin(), &TensorSpec::name);
+    const std::optional<std::string> nearest = nearest_word(name, names);
+    throw InputError("the model has no tensor {}; {}", name,
+                     nearest ? formatted("did you mean {}?", *nearest) : "shapes() lists them");
+  }
+
+  int64_t terms() const { return accumulation * setup.grid.data_size; }
+
+  Job& job;
+  Observer& observer;
+  Config config;
+  Setup setup;
+  ModelDescription description;
+  std::vector<TensorSpec> tensors;
+  int64_t accumulation;
+  EngineCore core;
+  bool awaits_backward = false;
+  int64_t micro_batches = 0;  // of this step, that have had their backward
+  double step_start = 0;
+};
+
+Engine::Engine(World& world, const Settings& settings, Mode mode)
+    : Engine(world, {}, settings, mode, nobody()) {}
+
+Engine::Engine(World& world, Model blocks, const Settings& settings, Mode mode)
+    : Engine(world, std::move(blocks), settings, mode, nobody()) {}
+
+Engine::Engine(World& world, Model blocks, const Settings& settings, Mode mode, Observer& observer)
+    : state_(std::make_unique<State>(WorldAccess::job_of(world), std::move(blocks), settings, mode,
+                                     observer)) {}
+
+Engine::Engine(Engine&& other) noexcept = default;
+Engine::~Engine() = default;
+
+at::Device Engine::device() const { return state_->setup.device->aten(); }
+int Engine::replica() const { return state_->setup.grid.data_rank; }
+int Engine::replicas() const { return state_->setup.grid.data_size; }
+int64_t Engine::steps_done() const { return state_->core.progress().step; }
+
+Tensors Engine::forward(const Batch& batch) {
+  State& state = *state_;
+  state.require_training("forward");
+  if (state.awaits_backward)
+    throw InputError(
+        "forward was called twice with no backward between. Put both inputs in one batch, or use "
+        "infer for one");
+  if (state.micro_batches == state.accumulation)
+    throw InputError("this step has had its gradient_accumulation_steps, {}; call step first",
+                     state.accumulation);
+  if (state.micro_batches == 0) state.begin_step();
+  state.awaits_backward = true;
+  return state.core.forward(batch);
+}
+
+void Engine::backward(const at::Tensor& loss) {
+  State& state = *state_;
+  if (!state.awaits_backward) throw InputError("backward needs a forward before it");
+  if (!loss.defined() || loss.numel() != 1)
+    throw InputError("backward takes a loss of one element");
+  state.awaits_backward = false;
+  const MicroStep micro_step{.first = state.micro_batches == 0,
+                             .last = state.micro_batches + 1 == state.accumulation};
+  ++state.micro_batches;
+  state.core.backward(loss.reshape({}), state.terms(), micro_step);
+}
+
+std::optional<StepResult> Engine::step() {
+  State& state = *state_;
+  if (state.awaits_backward || state.micro_batches == 0)
+    throw InputError("step needs a backward before it");
+  if (state.micro_batches < state.accumulation) return std::nullopt;
+  state.micro_batches = 0;
+  return state.shown(state.core.update(state.terms(), state.observer.stop_requests() > 0));
+}
+
+StepResult Engine::train(std::span<const Batch> micro_batches, int64_t targets) {
+  State& state = *state_;
+  state.require_training("train");
+  state.require_between_steps("train");
+  if (micro_batches.empty() || targets < 0)
+    throw InputError(
+        "train needs a micro-batch, which may be empty, and a count of targets from 0");
+  state.begin_step();
+  return state.shown(state.core.step(micro_batches, state.sum_over_replicas(targets),
+                                     state.observer.stop_requests() > 0));
+}
+
+double Engine::evaluate(std::span<const Batch> micro_batches, int64_t targets) {
+  state_->require_between_steps("evaluate");
+  const int64_t all = state_->sum_over_replicas(targets);
+  return state_->core.evaluate(micro_batches) / static_cast<double>(all);
+}
+
+Tensors Engine::infer(const Batch& batch) { return state_->core.infer(batch); }
+
+std::map<std::string, Shape> Engine::shapes() const {
+  std::map<std::string, Shape> all;
+  for (const TensorSpec& tensor : state_->tensors) all[tensor.name] = tensor.shape;
+  return all;
+}
+
+at::Tensor Engine::parameter(const std::string& name) {
+  return state_->core.whole_weights(state_->find(name));
+}
+
+at::Tensor Engine::gradient(const std::string& name) {
+  if (state_->micro_batches < state_->accumulation)
+    throw InputError("a gradient can be read only between a step's last backward and its step");
+  return state_->core.whole_gradient(state_->find(name));
+}
+
+Path Engine::save(const Path& folder) {
+  State& state = *state_;
+  state.require_training("save");
+  state.require_between_steps("save");
+  Path checkpoint = checkpoint_path(folder, steps_done());
+  if (state.job.exchange(exists(checkpoint) ? "taken" : "").front() == "taken")
+    throw InputError("{} exists already; choose another folder", checkpoint.string());
+  state.job.enter(formatted("during the save of step {}", steps_done()));
+  // The caller waits for it, so a snapshot would gain nothing.
+  CheckpointWriter writer(state.job, state.core.ledger(), {.folder = folder, .snapshot_limit = 0},
+                          nobody());
+  save_checkpoint(writer, state.description, state.setup, state.core,
+                  {.seed = static_cast<int64_t>(state.setup.engine_options.seed)});
+  return checkpoint;
+}
+
+void Engine::load(const Path& checkpoint) {
+  State& state = *state_;
+  state.require_between_steps("load");
+  state.job.enter("during the load");
+  const Checkpoint saved = verified_checkpoint(checkpoint, state.job);
+  check_same_model(saved, state.description, state.setup.base_fingerprint, state.setup.base_name,
+                   state.observer);
+  if (state.setup.engine_options.zero.training)
+    check_same_optimizer(saved, state.setup.engine_options.optimizer);
+  // What is frozen and was never stored comes from the seed again.
+  if (!state.setup.weights) state.setup.engine_options.seed = saved.manifest().data.seed;
+  load_checkpoint(saved, state.setup, state.core);
+}
+
+void Engine::export_model(const Path& folder) {
+  State& state = *state_;
+  state.require_training("export_model");
+  state.require_between_steps("export_model");
+  const Path whole = checked_model_folder(folder, /*overwrite=*/true);
+  state.job.barrier();
+  export_trained_model(state.description, state.setup, state.core, state.job, whole);
+}
+
+}  // namespace zerotrain

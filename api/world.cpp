@@ -1,0 +1,119 @@
+#include "api/world_access.h"
+#include "runtime/agreement.h"
+#include "runtime/flags.h"
+#include "runtime/placement.h"
+#include "zerotrain/process.h"
+
+namespace zerotrain {
+namespace {
+
+// A bad config is reported once the ranks have met, and then only once.
+std::optional<Membership> membership_for(const Settings& settings) {
+  Address master;
+  TimeLimits limits;
+  try {
+    Log unheard;
+    Config config = load_config(settings, unheard);
+    master = read_master(config);
+    limits = read_time_limits(config);
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
+  }
+  std::optional<Membership> member = Membership::from_environment(master);
+  if (member) member->limits = limits;
+  return member;
+}
+
+Outcome outcome_for(Job& job, const Failure& failure) {
+  return {failure.exit_status, job.claim_report() ? failure.message : ""};
+}
+
+Outcome run_rank(const Membership& member, const Settings& settings,
+                 const std::function<void(World&)>& body, Observer& observer) {
+  std::optional<World> world;
+  try {
+    world.emplace(WorldAccess::make(std::make_unique<Job>(
+        member, std::nullopt,
+        [&](Job& job, const Failure& failure) { observer.abandoned(outcome_for(job, failure)); })));
+  } catch (const PeerError&) {
+    return {.exit_status = 1};
+  }
+  Job& job = WorldAccess::job_of(*world);
+  try {
+    if (!member.launcher.empty()) {
+      Log unheard;
+      Config config = load_config(settings, unheard);
+      read_master(config);
+      read_time_limits(config);
+      check_flags_under(job.membership(), config);
+    }
+    body(*world);
+    return {};
+  } catch (const std::exception& error) {
+    return outcome_for(job, job.fail(error));
+  }
+}
+
+}  // namespace
+
+World::World(std::unique_ptr<Job> job) : job_(std::move(job)) {}
+World::World(World&& other) noexcept = default;
+World::~World() = default;
+
+World World::from_environment(const Settings& settings) {
+  check_libtorch();
+  return World(std::make_unique<Job>(membership_for(settings).value_or(Membership())));
+}
+
+World World::from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                        const Settings& settings) {
+  check_libtorch();
+  if (rank < 0 || rank >= size)
+    throw InputError("a world needs a rank from 0 to below its size, not {} of {}", rank, size);
+  Log unheard;
+  Membership member{
+      .rank = rank, .size = size, .limits = read_time_limits(load_config(settings, unheard))};
+  const Store adopted = Store::adopt(store, member.limits);
+  // So that one world's failure is not the next one's.
+  member.attempt = formatted("world{}", adopted.add(formatted("worlds/{}", rank), 1));
+  return World(std::make_unique<Job>(member, adopted));
+}
+
+int World::rank() const { return job_->rank(); }
+int World::size() const { return job_->size(); }
+void World::barrier() { job_->barrier(); }
+
+Config agreed_config(const Settings& settings, Job& job, Log& log) {
+  Config config = load_config(settings, log);
+  erase_launch_flags(config);
+  check_same_config(config, job);
+  return config;
+}
+
+Outcome outcome_of(const std::exception& error) {
+  const Failure failure = Failure::from(error);
+  return {failure.exit_status, failure.message};
+}
+
+bool is_launched_rank() { return environment(kLauncherVariable).has_value(); }
+
+Outcome launch(const Settings& settings, const std::vector<std::string>& arguments,
+               const std::function<void(World&)>& body, Observer& observer) {
+  try {
+    check_libtorch();
+    if (const std::optional<Membership> member = membership_for(settings))
+      return run_rank(*member, settings, body, observer);
+    Log unheard;  // rank 0 will say it all again
+    Config config = load_config(settings, unheard);
+    Placement placement = place_ranks(config, observer);
+    if (placement.dry_run) return {};
+    if (!placement.needs_launcher) return run_rank({}, settings, body, observer);
+    placement.launch.program = std::filesystem::read_symlink("/proc/self/exe");
+    placement.launch.arguments = arguments;
+    const std::optional<Failure> failure = launch_ranks(placement.launch, observer);
+    return failure ? Outcome{failure->exit_status, failure->message} : Outcome();
+  } catch (const std::exception& error) {
+    return outcome_of(error);
+  }
+}
+
+}  // namespace zerotrain

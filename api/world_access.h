@@ -1,0 +1,18 @@
+#pragma once
+
+#include "comm/job.h"
+#include "runtime/config.h"
+#include "zerotrain/world.h"
+
+namespace zerotrain {
+
+class WorldAccess {
+ public:
+  static World make(std::unique_ptr<Job> job) { return World(std::move(job)); }
+  static Job& job_of(World& world) { return *world.job_; }
+};
+
+// The config of a run on these ranks, once they have agreed on it. Collective.
+Config agreed_config(const Settings& settings, Job& job, Log& log);
+
+}  // namespace zerotrain

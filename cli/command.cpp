@@ -1,0 +1,78 @@
+#include "command.h"
+
+#include <charconv>
+#include <sstream>
+
+namespace zerotrain::cli {
+
+std::vector<std::string> Invocation::words(const std::string& name) const {
+  std::vector<std::string> all;
+  for (const std::string& list : options.at(name)) {
+    std::istringstream items(list);
+    for (std::string word; std::getline(items, word, ',');) all.push_back(word);
+  }
+  return all;
+}
+
+std::vector<int64_t> Invocation::numbers(const std::string& name, int64_t least, int64_t most,
+                                         std::vector<int64_t> fallback) const {
+  if (!has(name)) return fallback;
+  std::vector<int64_t> all;
+  for (const std::string& word : words(name)) {
+    int64_t& number = all.emplace_back(-1);
+    if (*std::from_chars(word.data(), word.data() + word.size(), number).ptr != '\0' ||
+        number < least || number > most)
+      throw InputError("--{} is {}; it must be a whole number from {} to {}", name, word, least,
+                       most);
+  }
+  if (all.empty()) throw InputError("--{} needs a number", name);
+  return all;
+}
+
+int64_t Invocation::number(const std::string& name, int64_t least, int64_t fallback) const {
+  const std::vector<int64_t> given = numbers(name, least, 1 << 20, {fallback});
+  if (given.size() > 1) throw InputError("--{} takes one number", name);
+  return given[0];
+}
+
+Settings Invocation::settings() const {
+  Settings all;
+  if (has("config")) all.config_file = text("config");
+  if (has("set")) all.assignments = options.at("set");
+  for (const Flag& flag : all_flags()) {
+    if (has(flag.name)) all.flags[flag.name] = options.at(flag.name);
+  }
+  return all;
+}
+
+Option option_for(const Flag& flag) {
+  return {formatted("--{}", flag.name), flag.value, flag.help};
+}
+
+Command with_config_flags(Command command, unsigned flags) {
+  std::vector<Option> options = {
+      {"--config", "FILE", "A DeepSpeed JSON config"},
+      {"--set", "KEY=VALUE...", "Override any config key, such as zero_optimization.stage=3"}};
+  for (const Flag& flag : all_flags()) {
+    if ((flag.commands & flags) != 0) options.push_back(option_for(flag));
+  }
+  command.options.insert(command.options.begin(), options.begin(), options.end());
+  return command;
+}
+
+Command ranked_command(Command command, unsigned flags, const RankBody& body) {
+  command.run = [body](const Invocation& invocation) {
+    LaunchConsole launcher;
+    const Outcome outcome = launch(
+        invocation.settings(), invocation.argv,
+        [&](World& world) {
+          Console console(/*speaks=*/world.rank() == 0);
+          body(invocation, world, console);
+        },
+        launcher);
+    return launcher.conclude(outcome);
+  };
+  return with_config_flags(std::move(command), flags);
+}
+
+}  // namespace zerotrain::cli

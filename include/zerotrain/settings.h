@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+
+#include "zerotrain/text.h"
+
+namespace zerotrain {
+
+// A DeepSpeed config and zerotrain's flags, as they would be typed. A plain value: it is read and
+// checked by whatever it is given to, which throws InputError.
+struct Settings {
+  // With neither of these: stage 3, and "auto" precision.
+  std::optional<std::filesystem::path> config_file;
+  std::string config_json;
+
+  std::map<std::string, std::vector<std::string>> flags;  // by name, without the dashes
+  std::vector<std::string> assignments;                   // key=value
+
+  // flag("max-steps", 100), flag("data", "a.jsonl", "b.jsonl") or flag("recompute").
+  template <class... Values>
+  Settings& flag(const std::string& name, const Values&... values) {
+    flags[name] = {formatted("{}", values)...};
+    return *this;
+  }
+
+  // set("zero_optimization.stage", 2).
+  template <class Value>
+  Settings& set(std::string_view key, const Value& value) {
+    assignments.push_back(formatted("{}={}", key, value));
+    return *this;
+  }
+};
+
+namespace command {
+constexpr unsigned kTrain = 1;
+constexpr unsigned kEval = 2;
+constexpr unsigned kGenerate = 4;
+constexpr unsigned kData = 8;
+constexpr unsigned kLaunch = 16;  // it is read by `launch` alone
+}  // namespace command
+
+struct Flag {
+  const char* name;
+  const char* value;  // how help shows it: empty for a switch, and ending in "..." for a list
+  unsigned commands;
+  const char* help;
+};
+
+std::span<const Flag> all_flags();
+
+}  // namespace zerotrain

@@ -1,0 +1,65 @@
+// The ranks of a job: one process and one device each.
+//
+// A call is "collective" if every rank must make it, in the same order as its other collective
+// calls. One that has to wait for a rank that failed, died or is stuck throws PeerError.
+#pragma once
+
+#include <c10/util/intrusive_ptr.h>
+
+#include <functional>
+#include <memory>
+
+#include "zerotrain/errors.h"
+#include "zerotrain/observer.h"
+#include "zerotrain/settings.h"
+
+namespace c10d {
+class Store;
+}
+
+namespace zerotrain {
+
+class Job;
+
+// This rank's connection to the others. Make one, and keep it for longer than all that uses it. It
+// belongs to one thread. If an exception destroys it, the other ranks fail too.
+class World {
+ public:
+  // Joins the ranks that torchrun, deepspeed, srun or mpirun started; without them, it is a world
+  // of one. The settings give the time limits, and the master address if the environment does not.
+  // Collective. Throws Error if a rank does not arrive.
+  static World from_environment(const Settings& settings = {});
+
+  // The same through a store that the program has already, and shares ownership of.
+  static World from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                          const Settings& settings = {});
+
+  World(World&& other) noexcept;
+  ~World();
+
+  int rank() const;
+  int size() const;
+  // Collective.
+  void barrier();
+
+ private:
+  friend class WorldAccess;
+  explicit World(std::unique_ptr<Job> job);
+
+  std::unique_ptr<Job> job_;
+};
+
+// Runs `body` on every rank, and catches what it throws. In a process that a launcher started, or
+// if one CPU rank is enough, that is here. Otherwise this program is started again for each rank,
+// with `arguments` from argv[0] on, and must come to this call again; it returns when all have
+// ended. The settings choose the ranks, GPUs, hosts, time limits and restarts. Does not throw.
+Outcome launch(const Settings& settings, const std::vector<std::string>& arguments,
+               const std::function<void(World&)>& body, Observer& observer);
+
+// Whether `launch` started this process.
+bool is_launched_rank();
+
+// The exit status and the message that an error stands for.
+Outcome outcome_of(const std::exception& error);
+
+}  // namespace zerotrain

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "core/file.h"
+
+namespace zerotrain {
+
+// A file of scalars that TensorBoard opens: Event protocol buffers, in TFRecord's framing.
+class EventFile {
+ public:
+  // A new one in `folder`. TensorBoard forgets what earlier files have from `first_step` on.
+  EventFile(const Path& folder, int64_t first_step);
+
+  void add(int64_t step, const std::vector<std::pair<std::string, double>>& scalars) const;
+
+ private:
+  void write_event(int64_t step, const std::string& fields) const;
+
+  File file_;
+};
+
+}  // namespace zerotrain

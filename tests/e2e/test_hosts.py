@@ -1,0 +1,113 @@
+"""Two hosts, made of network namespaces that a virtual cable joins."""
+
+import contextlib
+import os
+import re
+import subprocess
+
+import oracle
+import product
+import pytest
+from jobs import Background, is_alive, wait_until
+
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True, capture_output=True)
+
+
+class Hosts:
+    def __init__(self, stack):
+        self.stack = stack
+        self.names = [f"zerotrain-{os.getpid()}-{index}" for index in range(2)]
+        for name in self.names:
+            ip("netns", "add", name)
+            stack.callback(ip, "netns", "delete", name)
+        first, second = self.names
+        ip("-n", first, "link", "add", "cable", "type", "veth", "peer", "cable", "netns", second)
+        for index, name in enumerate(self.names):
+            ip("-n", name, "address", "add", f"10.99.0.{index + 1}/24", "dev", "cable")
+            for link in ("lo", "cable"):
+                ip("-n", name, "link", "set", link, "up")
+
+    def start(self, index, output, **flags):
+        flags = {"nnodes": 2, "node_rank": index, "master_addr": "10.99.0.1"} | flags
+        prefix = ["ip", "netns", "exec", self.names[index]]
+        return self.stack.enter_context(Background(output, prefix=prefix, **flags))
+
+    def running(self, output, **flags):
+        jobs = [self.start(index, output, **flags) for index in range(2)]
+        jobs[0].wait_for_step(4)
+        return jobs, [rank for job in jobs for rank in job.ranks()]
+
+
+@pytest.fixture
+def hosts():
+    with contextlib.ExitStack() as stack:
+        try:
+            made = Hosts(stack)
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"network namespaces cannot be made here: {error}")
+        yield made
+
+
+def last_errors(jobs, status=1):
+    statuses, logs = zip(*(job.finish() for job in jobs), strict=True)
+    assert set(statuses) == {status}, logs
+    return [product.the_error(log) for log in logs]
+
+
+def test_they_train_as_one_host_does(workshop, hosts, tmp_path, out):
+    alone = workshop.check(tmp_path / "alone", nproc=3)
+    config = alone.output / "config.json"
+    jobs = [hosts.start(index, out, config=config, nproc=2 - index) for index in (1, 0)]
+    assert [job.finish()[0] for job in jobs] == [0, 0]
+    together = oracle.trajectory_of(product.Run(out, ""))
+    oracle.assert_matches(together, workshop.reference("llama", oracle.Recipe()))
+    assert together.losses == pytest.approx(alone.column("loss"), rel=1e-5)
+
+
+def test_an_output_that_they_do_not_share(workshop, hosts, tmp_path):
+    homes = [tmp_path / "first", tmp_path / "second"]
+    for home in homes:
+        home.mkdir()
+    jobs = [hosts.start(i, "runs/out", cwd=home, **workshop.flags()) for i, home in enumerate(homes)]
+    assert all("not shared" in error for error in last_errors(jobs, status=2))
+    assert not any(path for home in homes for path in home.iterdir())
+
+
+def test_data_that_differs_between_them(workshop, hosts, tmp_path, out):
+    other = product.write_jsonl(tmp_path / "other.jsonl", workshop.samples[::-1])
+    jobs = [hosts.start(0, out, **workshop.flags()), hosts.start(1, out, **workshop.flags(data=other))]
+    assert all("--data" in error for error in last_errors(jobs, status=2))
+
+
+@pytest.mark.parametrize("present", [0, 1])
+def test_a_host_that_never_comes(workshop, hosts, out, present):
+    (error,) = last_errors([hosts.start(present, out, **workshop.flags(join_timeout="2s"))])
+    assert re.search(f"rank {1 - present} did not arrive.*No step ran", error)
+
+
+def test_a_cut_link_ends_both_sides(workshop, hosts, out):
+    jobs, ranks = hosts.running(out, **workshop.flags(max_steps=10**6, nproc=2))
+    ip("-n", hosts.names[1], "link", "set", "cable", "down")
+    wait_until(lambda: all(job.process.poll() is not None for job in jobs), seconds=15)
+    assert all("network is cut" in error for error in last_errors(jobs))
+    assert not any(map(is_alive, ranks))
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_launcher_ends_both_sides(workshop, hosts, out, victim):
+    jobs, ranks = hosts.running(out, **workshop.flags(max_steps=10**6, nproc=2))
+    jobs[victim].process.kill()
+    wait_until(lambda: not any(map(is_alive, ranks)), seconds=10)
+    assert "launcher" in last_errors([jobs[1 - victim]])[0]
+    assert "launcher" in jobs[victim].finish()[1].splitlines()[-1]
+
+
+def test_both_restart_when_a_rank_of_one_dies(workshop, hosts, out):
+    jobs, ranks = hosts.running(out, **workshop.flags(max_steps=60, save_steps=2, keep_last=1, max_restarts=1))
+    ranks[1].kill()
+    for job in jobs:
+        status, log = job.finish()
+        assert status == 0 and "rank 1 on" in log, log
+    assert [line["step"] for line in product.read_metrics(out)] == list(range(1, 61))
