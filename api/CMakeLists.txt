@@ -12,4 +12,10 @@ foreach(layer IN LISTS zerotrain_layers)
   target_sources(zerotrain_library PRIVATE $<TARGET_OBJECTS:zerotrain_${layer}>)
 endforeach()
 target_link_libraries(zerotrain_library PUBLIC zerotrain_public PRIVATE $<BUILD_INTERFACE:zerotrain_api>)
+if(zerotrain_has_cuda)
+  # LibTorch remembers whether it had its CUDA half when it was first asked, as by at::manual_seed. A
+  # program may do that before it opens a GPU.
+  target_link_libraries(zerotrain_library PRIVATE
+    "-Wl,--push-state,--no-as-needed" ${torch_dir}/lib/libtorch_cuda.so "-Wl,--pop-state")
+endif()
 set_source_files_properties(process.cpp PROPERTIES COMPILE_DEFINITIONS ZEROTRAIN_VERSION="${PROJECT_VERSION}")

@@ -90,10 +90,10 @@ void consolidate(const Consolidation& request, Log& log) {
               output, shard_bytes);
 }
 
-std::string inspect(const Path& path, bool verify) {
-  const Checkpoint checkpoint(find_checkpoint(path));
-  verify ? checkpoint.verify() : checkpoint.check_files();
-  const Manifest& manifest = checkpoint.manifest();
+std::string inspect(const Path& checkpoint, bool verify) {
+  const Checkpoint found(find_checkpoint(checkpoint));
+  verify ? found.verify() : found.check_files();
+  const Manifest& manifest = found.manifest();
   int64_t parameters = 0;
   int64_t frozen = 0;
   for (const ExportedTensor& tensor : manifest.tensors)
@@ -101,7 +101,7 @@ std::string inspect(const Path& path, bool verify) {
   int64_t bytes = 0;
   for (const FileRecord& file : manifest.files) bytes += file.bytes;
   return indented(
-      {{"path", checkpoint.folder().string()},
+      {{"path", found.folder().string()},
        {"version", kCheckpointVersion},
        {"step", manifest.engine.step},
        {"updates", manifest.engine.updates},

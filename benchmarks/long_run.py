@@ -11,7 +11,13 @@ DEMO = HERE.parent / "examples" / "demo"
 
 
 def main() -> None:
-    flags: list[Any] = ["--model", DEMO / "tiny-model", "--from-scratch", "--data", DEMO / "train.jsonl"]
+    flags: list[Any] = [
+        "--model",
+        DEMO / "tiny-model",
+        "--from-scratch",
+        "--data",
+        DEMO / "train.jsonl",
+    ]
     flags += ["--max-steps", 2000, "--nproc", 2, "--save-steps", 100, "--keep-last", 1]
     flags += ["--set", "tensorboard.enabled=true", "csv_monitor.enabled=true"]
     with tempfile.TemporaryDirectory() as folder:
@@ -22,7 +28,11 @@ def main() -> None:
     print_table(
         ["Steps", "Median step, against the first 500", "Peak memory of a rank"],
         [
-            [f"to {part[-1]['step']}", f"{time / times[0]:.2f}", f"{part[-1]['peak_reserved_bytes'] / 2**20:.1f} MiB"]
+            [
+                f"to {part[-1]['step']}",
+                f"{time / times[0]:.2f}",
+                f"{part[-1]['peak_reserved_bytes'] / 2**20:.1f} MiB",
+            ]
             for part, time in zip(quarters, times, strict=True)
         ],
     )

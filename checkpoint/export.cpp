@@ -123,12 +123,12 @@ void ModelWriter::sync() const {
   for (const auto& file : open_files_) file->sync();
 }
 
-// The old folder is moved aside, not deleted, until the new one has its name.
 void ModelWriter::discard() const noexcept {
   std::error_code ignored;
   remove_all(partial_, ignored);
 }
 
+// The old folder is moved aside, not deleted, until the new one has its name.
 void ModelWriter::publish() const {
   const Path replaced = with_suffix(folder_, ".replaced");
   if (exists(folder_)) {

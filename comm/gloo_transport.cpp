@@ -25,6 +25,14 @@ std::shared_ptr<gloo::transport::Device> network_device(const Job& job) {
              : ProcessGroupGloo::createDefaultDevice();
 }
 
+void blaming_peers(std::string_view what, const std::function<void()>& call) {
+  try {
+    call();
+  } catch (const std::exception& error) {
+    throw PeerError("{}: {}", what, Failure::from(error).message);
+  }
+}
+
 class GlooTransport final : public Transport {
  public:
   GlooTransport(Job& job, const Group& group)
@@ -35,8 +43,10 @@ class GlooTransport final : public Transport {
     options->threads = 1;
     const std::string prefix = formatted("{}/{}", job.unique_prefix(), group.ranks.front());
     job.barrier();  // Gloo's own wait for the others could not be cancelled
-    gloo_ = c10::make_intrusive<ProcessGroupGloo>(job.store().scoped(prefix).native(), rank_,
-                                                  group.size(), options);
+    const auto rendezvous = job.store().scoped(prefix).native();
+    blaming_peers("Gloo could not connect", [&] {
+      gloo_ = c10::make_intrusive<ProcessGroupGloo>(rendezvous, rank_, group.size(), options);
+    });
   }
 
   ~GlooTransport() override {
@@ -74,11 +84,7 @@ class GlooTransport final : public Transport {
       cancellation_->poll();
       std::this_thread::sleep_for(pause);
     }
-    try {
-      work->wait();
-    } catch (const std::exception& error) {
-      throw PeerError("a Gloo collective failed: {}", Failure::from(error).message);
-    }
+    blaming_peers("a Gloo collective failed", [&] { work->wait(); });
   }
 
   int rank_;

@@ -17,7 +17,8 @@ void check(ncclResult_t result, const char* what) {
   if (result == ncclSuccess) return;
   const std::string message = formatted("{} failed: {}. {} (NCCL_DEBUG=WARN tells more)", what,
                                         ncclGetErrorString(result), ncclGetLastError(nullptr));
-  if (result == ncclRemoteError) throw PeerError("{}", message);
+  // A peer's death also shows as a failed system call.
+  if (result == ncclRemoteError || result == ncclSystemError) throw PeerError("{}", message);
   throw Error("{}", message);
 }
 

@@ -39,7 +39,9 @@ std::shared_ptr<std::byte> map_shared_area(Job& job, const Group& group, int64_t
                    ? ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0)
                    : MAP_FAILED;
   if (area == MAP_FAILED) {
-    throw Error("cannot map shared memory {}: {}. Try --backend gloo", path, system_error_text());
+    // Its creator may have died.
+    throw PeerError("cannot map shared memory {}: {}. Try --backend gloo", path,
+                    system_error_text());
   }
   std::shared_ptr<std::byte> owner(static_cast<std::byte*>(area),
                                    [bytes](std::byte* mapped) { ::munmap(mapped, bytes); });

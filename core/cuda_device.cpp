@@ -18,7 +18,7 @@ namespace zerotrain {
 namespace {
 
 // Loading it registers ATen's CUDA operators. That takes longer than all else at start-up, so it
-// waits until a GPU is wanted.
+// waits until a GPU is wanted. The shared library links it instead.
 void load_cuda_operators() {
   if (::dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL) == nullptr)
     throw Error("cannot load LibTorch's CUDA operators: {}", ::dlerror());
@@ -89,7 +89,7 @@ class CudaDevice final : public Device {
 
   // A long copy from pageable memory would wait for the stream.
   at::Tensor receive(const at::Tensor& tensor) const override {
-    const at::Tensor source = tensor.numel() > 0 ? tensor.pin_memory() : tensor;
+    const at::Tensor source = tensor.is_cpu() && tensor.numel() > 0 ? tensor.pin_memory() : tensor;
     return source.to(aten(), tensor.scalar_type(), /*non_blocking=*/true);
   }
 

@@ -32,7 +32,7 @@ class Device {
   // The same in host memory that the device copies to and from at full speed.
   virtual std::shared_ptr<void> allocate_pinned(int64_t bytes) = 0;
 
-  // A host tensor for the compute stream, without making the host wait for it.
+  // A tensor for the compute stream, without making the host wait for it.
   virtual at::Tensor receive(const at::Tensor& tensor) const { return tensor; }
 
   virtual int64_t free_bytes() const = 0;

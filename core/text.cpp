@@ -26,9 +26,6 @@ double in_units(std::string_view text, const std::map<std::string, double>& unit
   return units.contains(name) ? amount * units.at(name) : NAN;
 }
 
-}  // namespace
-namespace {
-
 size_t edit_distance(std::string_view a, std::string_view b) {
   std::vector<size_t> row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);

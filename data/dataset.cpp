@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <array>
+#include <ranges>
 
 namespace zerotrain {
 namespace {
@@ -58,9 +59,9 @@ Dataset::Dataset(const File& file) : byte_count_(file.size()) {
 
 int64_t Dataset::most_tokens_in(int64_t samples) const {
   int64_t tokens = 0;
-  for (auto length = lengths_.rbegin(); length != lengths_.rend(); ++length) {
-    const int64_t taken = std::min(length->second, samples);
-    tokens += taken * length->first;
+  for (const auto& [length, count] : std::views::reverse(lengths_)) {
+    const int64_t taken = std::min(count, samples);
+    tokens += taken * length;
     samples -= taken;
   }
   return tokens;

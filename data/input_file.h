@@ -5,7 +5,7 @@
 
 #include "core/file.h"
 
-struct gzFile_s;
+struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace zerotrain {
 

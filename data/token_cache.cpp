@@ -113,6 +113,15 @@ File prepare(const std::vector<Path>& files, const DataOptions& options,
   return partial;
 }
 
+// It is gone if the leader has died.
+File open_leaders_file(const Path& shared) {
+  try {
+    return File::open_for_reading(shared);
+  } catch (const InputError& error) {
+    throw PeerError("{}", error.what());
+  }
+}
+
 void report(const Dataset& dataset, const DataOptions& options, Log& log) {
   const Provenance& provenance = dataset.provenance();
   const std::string all = counted(dataset.total().sequences, "sample");
@@ -154,7 +163,7 @@ Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataO
   if (job.rank() == leader)
     file = prepare(expand_globs(files_or_globs), options, preparation, advancing);
   const std::string shared = job.exchange(file ? file->shared_path().string() : "")[leader];
-  Dataset dataset = file ? Dataset(*file) : Dataset(File::open_for_reading(shared));
+  Dataset dataset = file ? Dataset(*file) : Dataset(open_leaders_file(shared));
   job.barrier();  // the leader must keep the file open until all have it
   if (dataset.total().targets == 0) {
     throw InputError(

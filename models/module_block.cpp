@@ -52,6 +52,10 @@ class ModuleBlock final : public Block {
     return {values.begin(), values.end()};
   }
 
+  std::shared_ptr<const Block> copy_for_engine() const override {
+    return module_block(name_, make_, forward_);
+  }
+
   // The module's own tensors become views of the weights, and autograd adds to the weights'
   // gradients.
   Tensors forward(const Tensors& weights, const Tensors& inputs,

@@ -84,6 +84,9 @@ Setup::Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log)
     config.reject("tensor_parallel.autotp_size", "only language models can be split. Remove it");
   engine_options = read_engine_options(config, device->kind(), 1, /*width=*/4096, log);
   if (purpose != Purpose::kInference) read_training_placement(config, engine_options, log);
+  for (std::shared_ptr<const Block>& block : model) {
+    if (std::shared_ptr<const Block> own = block->copy_for_engine()) block = std::move(own);
+  }
   Json shapes = Json::object();
   for (const TensorSpec& tensor : tensors_of(model)) shapes[tensor.name] = tensor.shape;
   check_same(shapes, job);

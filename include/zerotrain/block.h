@@ -75,6 +75,9 @@ class Block {
   // the same on every rank. An engine holds those of one block at a time.
   virtual std::map<std::string, at::Tensor> initial_values(uint64_t /*seed*/) const { return {}; }
 
+  // A block that `forward` changes returns a fresh copy, which one engine then has to itself.
+  virtual std::shared_ptr<const Block> copy_for_engine() const { return nullptr; }
+
   // For the planner only.
   virtual ActivationBytes activation_bytes(const PlannedBatch& /*batch*/) const { return {}; }
 };

@@ -31,10 +31,11 @@ enum class Mode : uint8_t {
 // world.
 //
 // An engine belongs to the thread that made it, whose CPU threads and cores it sets as --threads
-// says. Construction and every non-const method are collective; a rank with nothing to do passes an
-// empty batch. Batches are moved to the device, and their floating-point inputs cast to its
-// precision. Misuse and bad settings throw InputError, too little memory CapacityError, and a long
-// run of gradients that are not finite DivergenceError. After any but the first, only destroy it.
+// says. On a GPU it makes that card current, and computes on the stream that is current then.
+// Construction and every non-const method are collective; a rank with nothing to do passes an empty
+// batch. Batches are moved to the device, and their floating-point inputs cast to its precision.
+// Misuse and bad settings throw InputError, too little memory CapacityError, and a long run of
+// gradients that are not finite DivergenceError. After any but the first, only destroy it.
 class Engine {
  public:
   // The language model that the settings' "model" flag names, with any tensor parallelism and LoRA.

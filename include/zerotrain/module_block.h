@@ -15,9 +15,9 @@ using ModuleFactory = std::function<std::shared_ptr<torch::nn::Module>()>;
 using ModuleForward =
     std::function<Tensors(torch::nn::Module& module, const Tensors& inputs, const Batch& batch)>;
 
-// `make` must build a new module on the CPU each time. It is called once here for the shapes, and
-// by each engine for the initial values, under that engine's seed; neither's values are kept. So
-// only one block is ever whole. The parameters are called "<name>.<their name in the module>".
+// `make` must build a new module on the CPU each time. It is called here and by each engine for the
+// shapes, and under the engine's seed for the initial values; no module keeps its values. So only
+// one block is ever whole. The parameters are called "<name>.<their name in the module>".
 //
 // Buffers must stay constant, since no checkpoint has them: BatchNorm is refused with InputError.
 std::shared_ptr<Block> module_block(std::string name, ModuleFactory make, ModuleForward forward);

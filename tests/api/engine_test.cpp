@@ -158,6 +158,22 @@ TEST(Engine, DropoutDrawsTheSameWhenABlockRunsAgain) {
   EXPECT_TRUE(engine.infer(batch)[0].all().item<bool>());
 }
 
+// As a policy and its reference model do. Catches a module that holds one engine's weights at a
+// time.
+TEST(Engine, TwoOfThemShareWrappedBlocks) {
+  World world = World::from_environment();
+  const auto make = [] { return torch::nn::Linear(test::kToyFeatures, test::kToyFeatures); };
+  const Model model = {wrap("first", make), wrap("middle", make), wrap("last", make)};
+  Engine policy(world, model, on_cpu());
+  Engine reference(world, model, on_cpu().flag("seed", 1), Mode::kFrozen);
+  const at::Tensor out = policy.forward(points(0))[0];
+  reference.infer(points(0));
+  policy.backward(out.sum());
+  const at::Tensor expected =
+      4 * policy.parameter("last.weight").sum(0).matmul(policy.parameter("middle.weight"));
+  EXPECT_TRUE(at::allclose(policy.gradient("first.bias"), expected, 1e-4, 1e-6));
+}
+
 TEST(Engine, MisuseIsNamed) {
   World world = World::from_environment();
   const auto refused = [](const char* words) {
@@ -179,6 +195,8 @@ TEST(Engine, MisuseIsNamed) {
 }
 
 TEST(Engine, FiftyOfThemLeaveNoMemoryThreadOrDescriptor) {
+  // Or LibTorch would still be filling its ring of the last 2,000 Gloo collectives.
+  setenv("TORCH_FR_BUFFER_SIZE", "0", 1);
   const auto count = [](const char* folder) {
     return std::distance(fs::directory_iterator(folder), {});
   };

@@ -57,11 +57,15 @@ def test_distillation(workshop, tmp_path, out):
     expected = []
     for batch in ids:
         learnt, taught = (m(batch).logits[0, :-1].log_softmax(1) for m in (student, teacher))
-        loss = torch.nn.functional.kl_div(learnt, taught.detach(), reduction="batchmean", log_target=True)
+        loss = torch.nn.functional.kl_div(
+            learnt, taught.detach(), reduction="batchmean", log_target=True
+        )
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1)
         optimizer.step()
         expected.append(loss.item())
     assert losses == pytest.approx(expected, rel=1e-4)
-    torch.testing.assert_close(oracle.load(out)(ids[0]).logits, student(ids[0]).logits, atol=2e-3, rtol=0)
+    torch.testing.assert_close(
+        oracle.load(out)(ids[0]).logits, student(ids[0]).logits, atol=2e-3, rtol=0
+    )

@@ -1,4 +1,4 @@
-"""A rank that dies, stops or lags in each phase; restarts; and numbers that are no longer finite."""
+"""A rank that dies, stops or lags in each phase; restarts; and numbers that are not finite."""
 
 import os
 import re
@@ -44,7 +44,10 @@ def wait_for_phase(job, phase):
 def test_a_rank_in_each_phase(workshop, large, out, phase, event, victim):
     shared_memory = set(Path("/dev/shm").iterdir())
     flags = {"model": large, "nproc": 2, "max_steps": 6 if phase == "step" else 1, "dtype": "fp32"}
-    flags |= {"save_steps": 1 if phase == "save" else None, "timeout": "2s" if event == "stop" else "30s"}
+    flags |= {
+        "save_steps": 1 if phase == "save" else None,
+        "timeout": "2s" if event == "stop" else "30s",
+    }
     with Background(out, **workshop.flags(**flags)) as job:
         wait_until(lambda: sum("RANK" in child.environ() for child in job.children()) == 2)
         ranks = job.ranks()
@@ -147,7 +150,10 @@ def test_a_weight_that_no_step_saw_is_caught_at_export(workshop, tmp_path, out):
 def test_the_tensor_that_is_named_is_where_backward_overflowed(workshop, out):
     recipe = oracle.Recipe(steps=1, dtype="fp16", loss_scale=2.0**40)
     workshop.train(out, "qwen2", recipe, nproc=2, status=1)
-    assert product.read_metrics(out)[0]["non_finite_tensor"] in ("model.norm.weight", "lm_head.weight")
+    assert product.read_metrics(out)[0]["non_finite_tensor"] in (
+        "model.norm.weight",
+        "lm_head.weight",
+    )
 
 
 @pytest.mark.full

@@ -61,11 +61,17 @@ def test_the_visible_set_is_never_left(machine):
         return machine.cards(env={"CUDA_VISIBLE_DEVICES": entries}, **flags)
 
     assert with_visible("6,2,1", auto_free_gpus=True) == [6, 1]
-    assert with_visible(f"{machine.uuids[7]}, {machine.uuids[0]},{machine.uuids[3][:12]}") == [7, 0, 3]
+    assert with_visible(f"{machine.uuids[7]}, {machine.uuids[0]},{machine.uuids[3][:12]}") == [
+        7,
+        0,
+        3,
+    ]
     assert with_visible("5,9,4") == [5]
     error = machine.run(env={"CUDA_VISIBLE_DEVICES": "4,5"}, include="1", status=2)
     assert "card 1" in error and "4, 5" in error
-    assert "CUDA_VISIBLE_DEVICES" in machine.run(env={"CUDA_VISIBLE_DEVICES": ""}, auto_free_gpus=True, status=2)
+    assert "CUDA_VISIBLE_DEVICES" in machine.run(
+        env={"CUDA_VISIBLE_DEVICES": ""}, auto_free_gpus=True, status=2
+    )
 
 
 def test_cudas_numbers_are_not_nvmls(machine):
@@ -101,9 +107,16 @@ def test_no_driver(machine):
 def test_jobs_that_start_together_take_different_cards(machine):
     def start():
         # Each waits for a second host, and so keeps its cards while they are still empty.
-        hosts = {"nnodes": 2, "node_rank": 0, "master_addr": "127.0.0.1", "master_port": free_port()}
+        hosts = {
+            "nnodes": 2,
+            "node_rank": 0,
+            "master_addr": "127.0.0.1",
+            "master_port": free_port(),
+        }
         line = product.command_line("train", device=None, auto_free_gpus=True, nproc=2, **hosts)
-        return subprocess.Popen(line, env=os.environ | machine.env, stderr=subprocess.PIPE, text=True)
+        return subprocess.Popen(
+            line, env=os.environ | machine.env, stderr=subprocess.PIPE, text=True
+        )
 
     jobs = [start() for _ in range(3)]
     try:

@@ -70,14 +70,19 @@ def test_an_output_that_they_do_not_share(workshop, hosts, tmp_path):
     homes = [tmp_path / "first", tmp_path / "second"]
     for home in homes:
         home.mkdir()
-    jobs = [hosts.start(i, "runs/out", cwd=home, **workshop.flags()) for i, home in enumerate(homes)]
+    jobs = [
+        hosts.start(i, "runs/out", cwd=home, **workshop.flags()) for i, home in enumerate(homes)
+    ]
     assert all("not shared" in error for error in last_errors(jobs, status=2))
     assert not any(path for home in homes for path in home.iterdir())
 
 
 def test_data_that_differs_between_them(workshop, hosts, tmp_path, out):
     other = product.write_jsonl(tmp_path / "other.jsonl", workshop.samples[::-1])
-    jobs = [hosts.start(0, out, **workshop.flags()), hosts.start(1, out, **workshop.flags(data=other))]
+    jobs = [
+        hosts.start(0, out, **workshop.flags()),
+        hosts.start(1, out, **workshop.flags(data=other)),
+    ]
     assert all("--data" in error for error in last_errors(jobs, status=2))
 
 
@@ -105,7 +110,9 @@ def test_a_killed_launcher_ends_both_sides(workshop, hosts, out, victim):
 
 
 def test_both_restart_when_a_rank_of_one_dies(workshop, hosts, out):
-    jobs, ranks = hosts.running(out, **workshop.flags(max_steps=60, save_steps=2, keep_last=1, max_restarts=1))
+    jobs, ranks = hosts.running(
+        out, **workshop.flags(max_steps=60, save_steps=2, keep_last=1, max_restarts=1)
+    )
     ranks[1].kill()
     for job in jobs:
         status, log = job.finish()

@@ -25,7 +25,9 @@ def test_a_dead_rank_stops_all_and_is_named(workshop, out, victim, backend):
         ranks[victim].kill()
         status, stderr = job.finish()
     assert status == 1
-    assert f"rank {victim} on {socket.gethostname()} was killed by signal 9" in product.the_error(stderr)
+    assert f"rank {victim} on {socket.gethostname()} was killed by signal 9" in product.the_error(
+        stderr
+    )
     assert stderr.splitlines()[-1].startswith("error: ")
     assert not any(map(is_alive, ranks))
 
@@ -49,7 +51,11 @@ def test_two_jobs_cannot_share_an_output_folder(workshop, out):
 
 def start_by_environment(output, flags_of_ranks, **more):
     """A rank whose flags are None never comes."""
-    shared = {"WORLD_SIZE": str(len(flags_of_ranks)), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared = {
+        "WORLD_SIZE": str(len(flags_of_ranks)),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+    }
     return [
         Background(output, env=shared | {"RANK": str(rank)}, **flags | more)
         for rank, flags in enumerate(flags_of_ranks)
@@ -64,7 +70,9 @@ def finish(jobs):
 
 def test_one_ranks_error_becomes_everyones(workshop, out):
     flags = workshop.flags()
-    statuses, log = finish(start_by_environment(out, [flags, flags | {"model": "./only-on-rank-1"}]))
+    statuses, log = finish(
+        start_by_environment(out, [flags, flags | {"model": "./only-on-rank-1"}])
+    )
     assert statuses == [2, 2]
     assert "only-on-rank-1" in product.the_error(log)
 
@@ -117,7 +125,14 @@ def mpirun():
 
 def torchrun():
     where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *where, "--no-python"]
+    return [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        *where,
+        "--no-python",
+    ]
 
 
 def deepspeed():
@@ -136,7 +151,9 @@ def test_sruns_environment(workshop, out):
     step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
     step |= {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2,9],x"}
     flags = workshop.flags(max_steps=1)
-    jobs = [Background(out, env=step | {"SLURM_PROCID": r, "SLURM_LOCALID": r}, **flags) for r in "01"]
+    jobs = [
+        Background(out, env=step | {"SLURM_PROCID": r, "SLURM_LOCALID": r}, **flags) for r in "01"
+    ]
     statuses, log = finish(jobs)
     assert statuses == [0, 0] and "2 ranks" in log
 

@@ -1,4 +1,4 @@
-"""The manual's commands run, its configs are read, its code is the examples', and its links lead somewhere."""
+"""The manual's commands run, its configs are read, its code is the examples', its links hold."""
 
 import json
 import os
@@ -21,7 +21,11 @@ SLURM = {"sbatch": 'exec bash "$@"', "srun": 'exec "$@"'}
 
 def commands_in(page):
     lines = page.read_text().replace("\\\n", " ").splitlines()
-    return [line.strip() for line in lines if line.startswith("    ") and line.strip().startswith(PROGRAMS)]
+    return [
+        line.strip()
+        for line in lines
+        if line.startswith("    ") and line.strip().startswith(PROGRAMS)
+    ]
 
 
 def fenced(page, language):
@@ -31,7 +35,9 @@ def fenced(page, language):
 def shrunk(command):
     """For a machine with two cores, no GPU and no second host."""
     if " bench " in command:
-        return f"{command} --device cpu --shape org/base --seq-len 8 --steps 1".replace("1,2,4", "2")
+        return f"{command} --device cpu --shape org/base --seq-len 8 --steps 1".replace(
+            "1,2,4", "2"
+        )
     return command + " --dry-run" * ("--nnodes" in command)
 
 
@@ -52,17 +58,37 @@ def test_commands(workshop, request, tmp_path, page):
         (tmp_path / name).chmod(0o755)
     path = f"{tmp_path}:{product.BIN}:{Path(sys.executable).parent}:{os.environ['PATH']}"
     env = os.environ | Machine(tmp_path).env | {"PATH": path, "DS_ACCELERATOR": "cpu"}
-    env |= dict.fromkeys(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "OMPI_MCA_rmaps_base_oversubscribe"], "1")
+    env |= dict.fromkeys(
+        [
+            "OMPI_ALLOW_RUN_AS_ROOT",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM",
+            "OMPI_MCA_rmaps_base_oversubscribe",
+        ],
+        "1",
+    )
     for command in map(shrunk, commands_in(page)):
-        done = subprocess.run(command, shell=True, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=product.TIMEOUT_S)
+        done = subprocess.run(
+            command,
+            shell=True,
+            cwd=tmp_path,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=product.TIMEOUT_S,
+        )
         assert done.returncode == 0, (command, done.stderr)
 
 
 def test_configs(workshop, tmp_path):
     for text in (text for page in PAGES for text in fenced(page, "json")):
-        config = json.loads(text if text.startswith("{") else f'{{"tensor_parallel": {{"autotp_size": 2, {text}}}}}')
+        config = json.loads(
+            text if text.startswith("{") else f'{{"tensor_parallel": {{"autotp_size": 2, {text}}}}}'
+        )
         file = product.write_json(tmp_path / "ds.json", config)
-        assert "warning" not in product.run("plan", model=workshop.model(), config=file, nproc=2).stderr
+        assert (
+            "warning"
+            not in product.run("plan", model=workshop.model(), config=file, nproc=2).stderr
+        )
 
 
 def test_code_is_that_of_the_examples():
@@ -79,6 +105,6 @@ def test_links_and_scripts_exist(page):
         assert os.access(product.ROOT / script, os.X_OK), script
     for name in re.findall(r"scripts/benchmark ([a-z_]+)", page.read_text()):
         assert list(product.ROOT.glob(f"benchmarks/{name}.*")), name
-    for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+    for file, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text().lower()
         assert not heading or f"# {heading.replace('-', ' ')}\n" in text, (file, heading)

@@ -12,7 +12,12 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 def test_monitors_hold_each_step_once_after_a_resume(workshop, tmp_path, out):
     section = {"enabled": True, "output_path": str(tmp_path / "logs"), "job_name": "tide"}
-    config = {"train_batch_size": 4, "tensorboard": section, "csv_monitor": section, "steps_per_print": 3}
+    config = {
+        "train_batch_size": 4,
+        "tensorboard": section,
+        "csv_monitor": section,
+        "steps_per_print": 3,
+    }
     flags = workshop.flags(nproc=2, save_steps=4, resume="auto")
     product.train(out, config, max_steps=6, **flags)
     shutil.rmtree(out / "checkpoints" / "step-6")

@@ -44,7 +44,9 @@ def unpacked(tmp_path_factory):
 def build_and_train(workshop, folder, finding, *options):
     (folder / "CMakeLists.txt").write_text(PROJECT.format(finding))
     shutil.copy(product.ROOT / "examples" / "finetune.cpp", folder)
-    call("cmake", "-S", folder, "-B", folder / "build", "-G", "Ninja", cached("TORCH_ROOT"), *options)
+    call(
+        "cmake", "-S", folder, "-B", folder / "build", "-G", "Ninja", cached("TORCH_ROOT"), *options
+    )
     call("cmake", "--build", folder / "build", "--target", "mine")
     call(folder / "build" / "mine", workshop.model(), workshop.data, folder / "out")
     assert [line["samples"] for line in product.read_metrics(folder / "out")] == [2] * 10
@@ -53,15 +55,24 @@ def build_and_train(workshop, folder, finding, *options):
 def test_the_installed_binary_needs_no_clone_python_or_compiler(workshop, unpacked, out):
     program = unpacked / "bin" / "zerotrain"
     loaded = call("ldd", program, *unpacked.glob("lib*/libzerotrain.so"))
-    assert str(BUILD) not in loaded and str(product.ROOT) not in loaded and "libpython" not in loaded
+    assert (
+        str(BUILD) not in loaded and str(product.ROOT) not in loaded and "libpython" not in loaded
+    )
     config = unpacked / "share" / "zerotrain" / "configs" / "zero3.json"
-    line = product.command_line("train", **workshop.flags(config=config, output=out, nproc=2, max_steps=2))
+    line = product.command_line(
+        "train", **workshop.flags(config=config, output=out, nproc=2, max_steps=2)
+    )
     call(program, *line[1:], env={"PATH": "/nowhere"}, cwd=out.parent)
     assert product.read_weights(out / "model")
 
 
 def test_find_package(workshop, unpacked, tmp_path):
-    build_and_train(workshop, tmp_path, "find_package(zerotrain 0.1 REQUIRED)", f"-DCMAKE_PREFIX_PATH={unpacked}")
+    build_and_train(
+        workshop,
+        tmp_path,
+        "find_package(zerotrain 0.1 REQUIRED)",
+        f"-DCMAKE_PREFIX_PATH={unpacked}",
+    )
 
 
 @pytest.mark.full

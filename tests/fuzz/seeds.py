@@ -54,7 +54,11 @@ def seeds():
         "tokenizer": tokenizers(),
         "template": [file.read_text() for file in templates.glob("*.jinja")]
         + json.loads((templates / "snippets.json").read_text()),
-        "data": [json.dumps(records).encode("utf-16"), gzip.compress(json.dumps(chat).encode()), "\n".join(map(json.dumps, records))],
+        "data": [
+            json.dumps(records).encode("utf-16"),
+            gzip.compress(json.dumps(chat).encode()),
+            "\n".join(map(json.dumps, records)),
+        ],
     }
 
 
