@@ -6,6 +6,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${ZEROTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/zerotrain}
 build_dir=${ZEROTRAIN_BUILD_DIR:-$root/build}
 python=$cache/env/bin/python
+cores=$(OMP_NUM_THREADS="" nproc) # or it would count those threads
 # Other versions format differently, and older clang-tidy spends minutes a file in LibTorch's headers.
 # shellcheck disable=SC2034
 readonly clang=22
@@ -101,7 +102,7 @@ build() {
   install_build_tools
   find_libtorch
   configure "${@:2}"
-  cmake --build "$build_dir" --parallel "$(nproc)" --target "${targets[@]}" >&2
+  cmake --build "$build_dir" --parallel "$cores" --target "${targets[@]}" >&2
 }
 
 install_oracles() {
