@@ -88,6 +88,8 @@ class Training {
     const int64_t own_steps = run_.resumes_in_place() ? steps_done_ : 0;
     monitors_.emplace(monitoring_, shape_.global_batch(), steps_done_);
     prepare_checkpoint_folder(run_.checkpoints(), own_steps, observer_);
+    // The batch sizes hold only for this many ranks. Several hosts need their own flags anyway.
+    if (job_.local_size() == job_.size()) config_.set(flag_key("nproc"), job_.size());
     output_.value().begin(resolved_document(config_), own_steps);
     mark_output_as_own(job_);
   }
