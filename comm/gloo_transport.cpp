@@ -85,6 +85,7 @@ class GlooTransport final : public Transport {
       std::this_thread::sleep_for(pause);
     }
     blaming_peers("a Gloo collective failed", [&] { work->wait(); });
+    cancellation_->advance();
   }
 
   int rank_;

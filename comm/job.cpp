@@ -119,7 +119,7 @@ std::vector<std::string> Job::exchange(std::string_view channel, int64_t round,
   }
   // Everyone has entered this round, so has finished reading the one before.
   if (round > 0) store().erase(key(round - 1, rank()));
-  ++progress_;
+  cancellation_->advance();
   return values;
 }
 
@@ -141,7 +141,7 @@ void Job::set_background(std::string activity) {
 }
 
 void Job::advance() const {
-  ++progress_;
+  cancellation_->advance();
   cancellation_->check();
 }
 
@@ -149,7 +149,7 @@ void Job::beat(bool leaving) {
   if (!shared_store_) return;
   const std::scoped_lock lock(beat_mutex_);
   const bool both = !background_.empty() && background_ != phase_;
-  Beat{leaving ? 0 : ++beats_, progress_, cancellation_->polls(),
+  Beat{leaving ? 0 : ++beats_, cancellation_->progress(), cancellation_->polls(),
        both ? formatted("{}, {}", phase_, background_) : phase_}
       .publish(*shared_store_, rank());
 }

@@ -88,7 +88,6 @@ class Job {
   std::vector<int> neighbours_ = {0};
   int64_t exchanges_ = 0;
   int64_t prefixes_ = 0;
-  mutable std::atomic<uint64_t> progress_ = 0;
 
   std::mutex beat_mutex_;  // guards these three, and keeps the beats in order
   uint64_t beats_ = 0;

@@ -150,6 +150,7 @@ class SharedMemoryTransport final : public Transport {
       }
     }
     ++round_;
+    cancellation_->advance();
   }
 
   void wait_for_arrivals(uint32_t expected) const {

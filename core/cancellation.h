@@ -28,12 +28,17 @@ class Cancellation {
     check();
   }
   uint64_t polls() const { return polls_; }
+  // When a wait has ended, or other work has got further. The count of these tells ranks that are
+  // slow from ranks that hang.
+  void advance() const { progress_.fetch_add(1, std::memory_order_relaxed); }
+  uint64_t progress() const { return progress_; }
 
  private:
   std::once_flag once_;
   std::string reason_;
   std::atomic<bool> cancelled_ = false;
   mutable std::atomic<uint64_t> polls_ = 0;
+  mutable std::atomic<uint64_t> progress_ = 0;
 };
 
 }  // namespace zerotrain

@@ -44,6 +44,7 @@ class Mark {
                                    : std::this_thread::sleep_for(std::chrono::microseconds(20));
     }
     cancellation.check();  // an aborted collective also completes, with garbage
+    cancellation.advance();
   }
 
  private:

@@ -147,5 +147,19 @@ TEST(Job, AFailureEndsTheCollectiveThatOthersWaitInAndBecomesTheirs) {
   }
 }
 
+TEST(Job, RanksThatKeepMeetingAreNotStuckHoweverLongTheyWaitInAll) {
+  for (const Backend backend : {Backend::kSharedMemory, Backend::kGloo}) {
+    const auto take_turns = [&](Job& job) {
+      const std::unique_ptr<Device> device = make_cpu_device();
+      Mesh mesh(job, *device, 1, backend);
+      for (int turn = 0; turn < 40; ++turn) {
+        if (turn % 2 == job.rank()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+        mesh.gather().barrier(*device);
+      }
+    };
+    EXPECT_THAT(try_on_ranks(2, take_turns, {.progress = 2}), testing::Each(std::nullopt));
+  }
+}
+
 }  // namespace
 }  // namespace zerotrain

@@ -17,7 +17,8 @@ inline bool on_gpu() { return environment("ZEROTRAIN_TEST_DEVICE") == "cuda"; }
 
 // Returns how each rank failed, if it did.
 inline std::vector<std::optional<Failure>> try_on_ranks(int ranks,
-                                                        const std::function<void(Job&)>& body) {
+                                                        const std::function<void(Job&)>& body,
+                                                        const TimeLimits& limits = {}) {
   const Store server = Store::serve({"127.0.0.1", 0});
   std::vector<std::optional<Failure>> failures(ranks);
   std::vector<std::jthread> threads;
@@ -25,7 +26,10 @@ inline std::vector<std::optional<Failure>> try_on_ranks(int ranks,
   for (int rank = 0; rank < ranks; ++rank) {
     threads.emplace_back([&, rank] {
       at::set_num_threads(1);
-      Job job({rank, ranks, rank, ranks, server.address(), /*launcher_serves_store=*/true});
+      Membership membership{rank, ranks, rank, ranks, server.address()};
+      membership.launcher_serves_store = true;
+      membership.limits = limits;
+      Job job(membership);
       try {
         body(job);
       } catch (const std::exception& error) {
