@@ -1,24 +1,24 @@
-"""Test matrices: every pair of values in each run, and every combination with --full."""
+"""Test matrices: a few cases in each run, and every combination with --full."""
 
 import itertools
 
 import pytest
 
 
-def pairwise(**axes):
-    """Parametrises a test over the product of the axes. The cases that a greedy cover of all pairs
-    does not need are marked `full`."""
+def covering(strength, axes):
+    """Parametrises a test over the product of the axes. The cases that a greedy cover of all sets
+    of `strength` values does not need are marked `full`."""
     cases = list(itertools.product(*axes.values()))
 
-    def pairs(case):
-        return set(itertools.combinations(enumerate(case), 2))
+    def sets(case):
+        return set(itertools.combinations(enumerate(case), strength))
 
-    uncovered = set().union(*map(pairs, cases))
+    uncovered = set().union(*map(sets, cases))
     quick = set()
     while uncovered:
-        best = max(cases, key=lambda case: len(pairs(case) & uncovered))
+        best = max(cases, key=lambda case: len(sets(case) & uncovered))
         quick.add(best)
-        uncovered -= pairs(best)
+        uncovered -= sets(best)
     return pytest.mark.parametrize(
         list(axes),
         [
@@ -30,3 +30,12 @@ def pairwise(**axes):
             for case in cases
         ],
     )
+
+
+def pairwise(**axes):
+    return covering(2, axes)
+
+
+def each_value(**axes):
+    """For slow tests, and for axes whose pairs another test covers."""
+    return covering(1, axes)

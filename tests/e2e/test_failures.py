@@ -15,7 +15,7 @@ import pytest
 import tiny
 import torch
 from jobs import Background, is_alive, wait_until
-from matrix import pairwise
+from matrix import each_value
 from safetensors.torch import save_file
 
 
@@ -28,30 +28,31 @@ def large(tmp_path_factory):
     return folder
 
 
-def wait_for_phase(job, phase):
+def wait_for_phase(job, rank, phase):
     if phase == "load":
         while not job.process.stderr.readline().startswith("training llama"):
             assert job.process.poll() is None
     elif phase == "step":
         job.wait_for_step(1)
     else:
-        partial = "model.partial/*" if phase == "export" else "checkpoints/*.partial/*-00001.*"
-        wait_until(lambda: any(job.output.glob(partial)))
+        # The folder alone could be the work of a rank that is ahead of this one.
+        folder = "/model.partial/" if phase == "export" else "/checkpoints/"
+        wait_until(lambda: any(folder in file.path for file in rank.open_files()))
 
 
 @pytest.mark.xdist_group("phases")
-@pairwise(phase=["load", "step", "save", "export"], event=["kill", "stop", "lag"], victim=[0, 1])
+@each_value(phase=["load", "step", "save", "export"], event=["kill", "stop", "lag"], victim=[0, 1])
 def test_a_rank_in_each_phase(workshop, large, out, phase, event, victim):
     shared_memory = set(Path("/dev/shm").iterdir())
     flags = {"model": large, "nproc": 2, "max_steps": 6 if phase == "step" else 1, "dtype": "fp32"}
     flags |= {
         "save_steps": 1 if phase == "save" else None,
-        "timeout": "2s" if event == "stop" else "30s",
+        "timeout": "4s" if event == "stop" else "30s",
     }
     with Background(out, **workshop.flags(**flags)) as job:
         wait_until(lambda: sum("RANK" in child.environ() for child in job.children()) == 2)
         ranks = job.ranks()
-        wait_for_phase(job, phase)
+        wait_for_phase(job, ranks[victim], phase)
         ranks[victim].send_signal(signal.SIGKILL if event == "kill" else signal.SIGSTOP)
         if event == "lag":
             time.sleep(2)

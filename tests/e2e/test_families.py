@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)
-@pytest.mark.parametrize("tensor_size", [1, 2])
+@pytest.mark.parametrize("tensor_size", [pytest.param(1, marks=pytest.mark.full), 2])
 def test_training_at_stage_3_and_split(workshop, out, name, tensor_size):
     run = workshop.check(out, name, nproc=2, settings={TP: tensor_size})
     exported = dict(oracle.load(out / "model").named_parameters())

@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from bitsandbytes import functional as bitsandbytes
-from matrix import pairwise
+from matrix import each_value, pairwise
 from oracle import Recipe
 from product import STRESS, TP, offloaded
 from safetensors.torch import load_file
@@ -69,6 +69,7 @@ def pefts(workshop, tmp_path_factory):
 
 
 @pytest.mark.gpu
+@pytest.mark.full
 @pytest.mark.parametrize(
     "name", ["qwen3", "mistral", "phi3", "gemma2", "gemma3", "gpt-neox", "gptj"]
 )
@@ -206,7 +207,7 @@ def test_a_4_bit_base_is_partitioned_in_4_bits(workshop, tmp_path):
 
 
 @pytest.mark.gpu
-@pairwise(
+@each_value(
     pattern=[r"embed|layers\.0\.", r"k_proj|gate_proj.weight|q_proj.bias|norm|lm_head"],
     stage=[1, 3],
     tp=[1, 4],

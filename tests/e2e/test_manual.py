@@ -15,6 +15,7 @@ from test_gpu_choice import Machine
 
 PAGES = [product.ROOT / "README.md", *sorted(product.ROOT.glob("docs/*.md"))]
 PROGRAMS = ("zerotrain ", "build/bin/zerotrain ", "torchrun ", "deepspeed ", "mpirun ", "sbatch ")
+SLOW_PAGES = {"checkpoints.md", "hosts.md"}  # they start DeepSpeed
 # By their manuals: sbatch runs a script with its arguments, and srun a command.
 SLURM = {"sbatch": 'exec bash "$@"', "srun": 'exec "$@"'}
 
@@ -43,7 +44,13 @@ def shrunk(command):
 
 @pytest.mark.skipif(product.ON_GPU, reason="it stands in for the GPUs")
 @pytest.mark.xdist_group("deepspeed")
-@pytest.mark.parametrize("page", filter(commands_in, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.full] * (page.name in SLOW_PAGES))
+        for page in filter(commands_in, PAGES)
+    ],
+)
 def test_commands(workshop, request, tmp_path, page):
     links = dict.fromkeys(["org/base", "org/6b", "HuggingFaceTB/SmolLM2-135M"], workshop.model())
     links |= {name: product.ROOT / name for name in ("configs", "examples")}

@@ -11,7 +11,7 @@ import product
 import pytest
 import torch
 from jobs import Background, is_alive, wait_until
-from matrix import pairwise
+from matrix import each_value, pairwise
 from oracle import Recipe
 from product import SIXTEEN_BITS, STRESS, TP, offloaded
 
@@ -45,7 +45,7 @@ def test_parity(workshop, out, stage, accumulation, overflow, tp, resume, device
 
 
 @pytest.mark.gpu
-@pairwise(
+@each_value(
     optimizer=["none", "cpu", "nvme"],
     weights=["none", "cpu", "nvme"],
     ranks=[1, 3],

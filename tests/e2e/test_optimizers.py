@@ -5,7 +5,7 @@ from dataclasses import replace
 import oracle
 import product
 import pytest
-from matrix import pairwise
+from matrix import each_value
 from oracle import Recipe
 
 RECIPES = {
@@ -16,7 +16,7 @@ RECIPES = {
 }
 
 
-@pairwise(name=list(RECIPES), offload=["none", "cpu", "nvme"], stage=[1, 3])
+@each_value(name=list(RECIPES), offload=["none", "cpu", "nvme"], stage=[1, 3])
 def test_a_run_that_is_resumed_on_other_ranks(workshop, out, name, offload, stage):
     options = {
         "stage": stage,

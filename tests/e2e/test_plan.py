@@ -161,7 +161,7 @@ def large_model(tmp_path_factory):
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
     ("name", "ranks", "samples", "settings", "flags"),
-    [pytest.param(*mix, marks=[] if i < 2 else [pytest.mark.full]) for i, mix in enumerate(MIXES)],
+    [pytest.param(*mix, marks=[] if i == 0 else [pytest.mark.full]) for i, mix in enumerate(MIXES)],
 )
 def test_the_plan_is_what_the_system_measures(
     workshop, large_model, tmp_path, name, ranks, samples, settings, flags

@@ -106,6 +106,7 @@ def test_cpu_ranks_keep_to_their_own_cores(workshop, out):
     assert not first & second
 
 
+@pytest.mark.full
 @pytest.mark.skipif(product.ON_GPU, reason="it counts the host's page faults")
 def test_steady_steps_take_no_page_faults(workshop, tmp_path):
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [5] * 64}] * 200)
