@@ -157,7 +157,8 @@ TEST(Job, RanksThatKeepMeetingAreNotStuckHoweverLongTheyWaitInAll) {
         mesh.gather().barrier(*device);
       }
     };
-    EXPECT_THAT(try_on_ranks(2, take_turns, {.progress = 2}), testing::Each(std::nullopt));
+    for (const std::optional<Failure>& failure : try_on_ranks(2, take_turns, {.progress = 2}))
+      EXPECT_FALSE(failure) << failure->message;
   }
 }
 
