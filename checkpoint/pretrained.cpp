@@ -82,8 +82,7 @@ std::vector<StoredSlice> list_stored_tensors(const Path& folder) {
   if (format == nullptr) {
     throw InputError(
         "{} has no {} or {}, and no index of their shards. Save the model's weights there, or "
-        "start "
-        "from random ones with --from-scratch",
+        "start from random ones with --from-scratch",
         folder.string(), kWeightsFormats[0].file, kWeightsFormats[1].file);
   }
   if (exists(folder / format->file)) return list_tensors_in(folder / format->file);

@@ -113,8 +113,7 @@ CapacityError Ledger::out_of_memory(std::string_view wanted) const {
   const Balance held = balance();
   return CapacityError(
       "out of memory: there is no room for {}. This rank holds {} on the device ({}), and {} on "
-      "the "
-      "host. \"zerotrain plan\" shows the settings that fit",
+      "the host. \"zerotrain plan\" shows the settings that fit",
       wanted, held.summary(Memory::kDevice), device_.kind().name, held.summary(Memory::kHost));
 }
 

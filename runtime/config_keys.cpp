@@ -27,9 +27,8 @@ struct KeyGroup {
 constexpr auto kKeyGroups = std::to_array<KeyGroup>({
     {Support::kHonoured, "",
      "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps "
-     "gradient_clipping "
-     "communication_data_type data_types.grad_accum_dtype bf16.enabled optimizer.type "
-     "scheduler.type wall_clock_breakdown steps_per_print"},
+     "gradient_clipping communication_data_type data_types.grad_accum_dtype bf16.enabled "
+     "optimizer.type scheduler.type wall_clock_breakdown steps_per_print"},
     {Support::kHonoured, "tensorboard.", "enabled output_path job_name"},
     {Support::kHonoured, "csv_monitor.", "enabled output_path job_name"},
     {Support::kHonoured, "fp16.",
@@ -84,11 +83,9 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
     {Support::kRefused, "",
      "amp torch_autocast compression_training quantize_training progressive_layer_drop "
      "curriculum_learning data_efficiency dataloader_drop_last elasticity sparse_attention "
-     "pipeline "
-     "expert_parallel sequence_parallel_size gradient_allreduce_op "
-     "fp16.fp16_master_weights_and_grads "
-     "optimizer.params.amsgrad "
-     "optimizer.params.maximize optimizer.params.max_grad_norm"},
+     "pipeline expert_parallel sequence_parallel_size gradient_allreduce_op "
+     "fp16.fp16_master_weights_and_grads optimizer.params.amsgrad optimizer.params.maximize "
+     "optimizer.params.max_grad_norm"},
     {Support::kRefused, "zero_optimization.", "zenflow legacy_stage1"},
 
     {Support::kWithout, "zero_optimization.",
@@ -265,8 +262,8 @@ std::string key_reference() {
       "Refused\n\nThey would change results. One that is switched on is an error."};
   std::string page =
       "# Config keys\n\n`zerotrain keys` prints this page from the table that the parser uses. A "
-      "name may stand for a "
-      "whole\nsection. [Config](config.md) has the defaults, and any other key draws a warning.\n";
+      "name may stand for a whole\nsection. [Config](config.md) has the defaults, and any other "
+      "key draws a warning.\n";
   std::map<std::string, Support> keys = known_keys();
   for (const std::string& name : schedule_parameter_names(nullptr))
     keys["scheduler.params." + name] = Support::kHonoured;

@@ -108,8 +108,8 @@ void load_checkpoint(const Checkpoint& checkpoint, const Setup& setup, EngineCor
     const TensorStore saved = checkpoint.open(kind);
     const bool partial = kind == StateKind::kWeights && checkpoint.manifest().needs_base();
     engine.load(kind, [&](const Slice& slice, DType dtype, void* target) {
-      partial&& saved.find(slice.tensor) == nullptr ? base(slice, dtype, target)
-                                                    : saved.read(slice, dtype, target);
+      if (partial && saved.find(slice.tensor) == nullptr) return base(slice, dtype, target);
+      saved.read(slice, dtype, target);
     });
   }
   engine.restore(checkpoint.manifest().engine);
