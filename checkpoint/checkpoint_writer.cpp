@@ -83,9 +83,12 @@ void complete(const Path& folder, const Manifest& manifest, const ModelFiles& mo
     remove(list);
   }
   for (const auto& [name, contents] : model_files) {
+    const Path parent = (folder / "model" / name).parent_path();
+    create_directories(parent);
     RecordedFile file(folder, "model/" + name);
     file.append(contents.data(), std::ssize(contents));
     files.push_back(file_record_to_json(file.close()));
+    File::open_folder(parent).sync();
   }
   File::open_folder(folder / "model").sync();
   write_file(folder / kManifestFile, encode_manifest(manifest, files));

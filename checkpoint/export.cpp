@@ -2,6 +2,7 @@
 
 #include "checkpoint/safetensors.h"
 #include "core/json.h"
+#include "data/template_files.h"
 
 namespace zerotrain {
 namespace {
@@ -48,9 +49,9 @@ void ModelDescription::set_dtype(DType dtype) {
 
 const std::vector<std::string>& companion_file_names() {
   static const std::vector<std::string> kNames = {
-      "config.json",       "generation_config.json",  "tokenizer.json", "tokenizer_config.json",
-      "added_tokens.json", "special_tokens_map.json", "vocab.json",     "merges.txt",
-      "tokenizer.model",   "chat_template.jinja"};
+      "config.json",       "generation_config.json",  "tokenizer.json",  "tokenizer_config.json",
+      "added_tokens.json", "special_tokens_map.json", "vocab.json",      "merges.txt",
+      "tokenizer.model",   kChatTemplateFile,         kToolsTemplateFile};
   return kNames;
 }
 
@@ -97,7 +98,12 @@ ModelWriter::ModelWriter(const ModelDescription& model, Path folder, int64_t sha
 void ModelWriter::create() const {
   remove_all(partial_);
   create_directories(partial_);
-  for (const auto& [name, contents] : model_.files) write_file(partial_ / name, contents);
+  for (const auto& [name, contents] : model_.files) {
+    const Path parent = (partial_ / name).parent_path();
+    create_directories(parent);
+    write_file(partial_ / name, contents);
+    File::open_folder(parent).sync();
+  }
   if (!index_.empty()) write_file(partial_ / "model.safetensors.index.json", index_);
   for (const Shard& shard : shards_) {
     const File file = File::create(partial_ / shard.file_name);

@@ -1,6 +1,7 @@
 #include "checkpoint/stored_model.h"
 
 #include "checkpoint/checkpoint.h"
+#include "data/template_files.h"
 
 namespace zerotrain {
 namespace {
@@ -94,8 +95,9 @@ Path checked_model_folder(const Path& folder, bool overwrite) {
   if (!output.has_filename()) output = output.parent_path();
   if (!exists(output)) return output;
   if (!is_directory(output)) throw InputError("{} is a file; name a folder", folder.string());
-  for (const auto& entry : std::filesystem::directory_iterator(output)) {
-    const std::string name = entry.path().filename();
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(output)) {
+    const std::string name = entry.path().lexically_relative(output);
+    if (entry.is_directory() && name == Path(kToolsTemplateFile).parent_path()) continue;
     if (std::ranges::count(companion_file_names(), name) == 0 && name != kSafetensorsIndex &&
         name != kAdapterConfig && name != kAdapterWeights &&
         !(name.starts_with("model") && name.ends_with(".safetensors"))) {

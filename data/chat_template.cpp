@@ -1,6 +1,7 @@
 #include "data/chat_template.h"
 
 #include "data/jinja/strings.h"
+#include "data/template_files.h"
 #include "data/unicode.h"
 #include "models/token_batch.h"
 
@@ -13,19 +14,21 @@ constexpr const char* kChatMl =
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}";
 
-// By name, as tokenizer_config.json or the newer files have them.
+// By name. As in transformers, files take the place of all that tokenizer_config.json has.
 std::map<std::string, std::string> templates_in(const Path& folder, const Json& config) {
   std::map<std::string, std::string> templates;
+  for (const auto& [name, file] :
+       {std::pair("default", kChatTemplateFile), {"tool_use", kToolsTemplateFile}}) {
+    if (exists(folder / file)) templates[name] = read_text_file(folder / file);
+  }
+  if (!templates.empty()) return templates;
+
   const Json given = config.value("chat_template", Json());
   reading_json(folder / "tokenizer_config.json", [&] {
     for (const Json& entry : given)
       templates[entry.is_string() ? Json("default") : entry.at("name")] =
           entry.is_string() ? entry : entry.at("template");
   });
-  for (const auto& [name, file] : {std::pair("default", "chat_template.jinja"),
-                                   {"tool_use", "additional_chat_templates/tool_use.jinja"}}) {
-    if (exists(folder / file)) templates[name] = read_text_file(folder / file);
-  }
   return templates;
 }
 

@@ -8,6 +8,7 @@
 
 #include "comm/progress_log.h"
 #include "data/input_file.h"
+#include "data/template_files.h"
 #include "data/tokenize.h"
 
 namespace zerotrain {
@@ -17,7 +18,7 @@ using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
 // Raise it when the same files would give other samples, or the file's layout changes.
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
 // Less is tokenised in a few seconds, and leaves nothing behind.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;
@@ -35,7 +36,7 @@ std::optional<Path> cache_folder(const Preparation& preparation) {
 // Changes with any of the files, without reading them. Nothing if one is a pipe.
 std::optional<std::string> cache_key(std::vector<Path> files, const DataOptions& options) {
   for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}) {
+                           kChatTemplateFile, kToolsTemplateFile}) {
     if (exists(options.model_folder / name)) files.push_back(options.model_folder / name);
   }
   Checksum key;

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "checkpoint/checkpoint_folder.h"
+#include "data/template_files.h"
 #include "runtime/agreement.h"
 #include "runtime/commands.h"
 #include "runtime/config_keys.h"
@@ -169,8 +170,10 @@ class Training {
       source.options.clock = checkpoint_->manifest().data.clock.value_or(source.options.clock);
     dataset_ = source.open(config_, "data", job_, observer_);
     if (run_.has_eval_data) held_out_ = source.open(config_, "eval-data", job_, observer_);
-    if (source.options.chat_template)
-      description_.files["chat_template.jinja"] = *source.options.chat_template;
+    if (source.options.chat_template) {
+      description_.files[kChatTemplateFile] = *source.options.chat_template;
+      description_.files.erase(kToolsTemplateFile);
+    }
     if (const std::optional<int32_t> id = dataset_.provenance().end_of_turn)
       add_stop_token(description_, *id, setup_.architecture);
   }

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 
 import oracle
@@ -207,6 +208,32 @@ def test_the_export_answers_and_stops_under_transformers(base, tmp_path, out, te
     prompt = tokenizer(whole[: whole.rindex("yes")].removesuffix(" "), return_tensors="pt")
     answer = oracle.load(out / "model").generate(**prompt, max_new_tokens=20, do_sample=False)
     assert tokenizer.decode(answer[0, prompt["input_ids"].shape[1] :]).lstrip(" ") == "yes" + ending
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+@pytest.mark.parametrize("replacement", [None, TEMPLATES / "qwen3.jinja"], ids=["own", "replaced"])
+def test_the_export_writes_tool_calls_as_they_were_trained(
+    base, tmp_path, out, as_files, replacement
+):
+    """A model may have a second template for chats with tools, in a folder of its own."""
+    model = shutil.copytree(base, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = {
+        "default": (TEMPLATES / "chatml.jinja").read_text(),
+        "tool_use": (TEMPLATES / "llama3.jinja").read_text(),
+    }
+    tokenizer.save_pretrained(model, save_jinja_files=as_files)
+    trained = theirs(tokenizer, WITH_TOOLS, replacement and replacement.read_text())
+    data = product.write_jsonl(tmp_path / "a.jsonl", [WITH_TOOLS])
+    product.train(out, model=model, data=data, chat_template=replacement, save_steps=1)
+    for _ in range(2):
+        product.run("consolidate", out, tmp_path / "merged", overwrite=True)
+
+    for folder in (out / "model", tmp_path / "merged"):
+        exported = transformers.AutoTokenizer.from_pretrained(folder)
+        assert theirs(exported, WITH_TOOLS, None) == trained
+        [seen] = product.run_json("data", data, model=folder)["examples"]
+        assert seen["input_ids"] == trained["input_ids"]
 
 
 @pytest.mark.parametrize(

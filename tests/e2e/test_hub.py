@@ -41,7 +41,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_GET(self):
-        hub, file = self.server, self.server.folder / self.path.split("/")[-1]
+        hub, file = self.server, self.server.folder / self.path.split("/", 5)[-1]
         hub.tokens_seen.add(self.headers["Authorization"])
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401)
@@ -61,7 +61,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if self.command == "GET":
             end = start + 1000 if hub.breaks_left else len(data)
             hub.breaks_left = max(hub.breaks_left - 1, 0)
-            hub.bytes_sent[file.name] += self.wfile.write(data[start:end])
+            hub.bytes_sent[str(file.relative_to(hub.folder))] += self.wfile.write(data[start:end])
         return None
 
     do_HEAD = do_GET
@@ -90,11 +90,13 @@ def train(workshop, out, env, name=NAME, **flags):
 
 
 def test_one_download_serves_all_ranks_later_runs_and_transformers(workshop, hub, tmp_path, out):
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
     hub.storage.breaks_left = 2
     train(workshop, out, hub.env, nproc=3)
     train(workshop, out, hub.env)
     train(workshop, out, hub.env | {"HF_HUB_OFFLINE": "1"})
-    files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+    files = {str(f.relative_to(hub.folder)): f.read_bytes() for f in hub.folder.rglob("*.*")}
     assert len(files) > 4
     assert hub.bytes_sent + hub.storage.bytes_sent == {n: len(d) for n, d in files.items()}
     for name, data in files.items():
