@@ -6,8 +6,6 @@
 #include <omp.h>
 #include <sys/mman.h>
 
-#include <utility>
-
 #include "kernels/cpu/tile.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
@@ -39,26 +37,6 @@ inline ProductScratch& product_scratch() {
     ProductScratch* scratch;
   } owner;
   return *owner.scratch;
-}
-
-template <int First, size_t... Lane>
-Floats interleave(Floats a, Floats b, std::index_sequence<Lane...> /*lanes*/) {
-  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
-}
-
-[[gnu::always_inline]] inline void transpose(Floats (&square)[kLanes]) {
-  constexpr std::make_index_sequence<kLanes> kAll;
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Floats next[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      next[2 * i] = interleave<0>(square[i], square[i + kLanes / 2], kAll);
-      next[2 * i + 1] = interleave<kLanes / 2>(square[i], square[i + kLanes / 2], kAll);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) square[i] = next[i];
-  }
 }
 
 // Part of an operand: `outer` rows of the left one or columns of the right one, by `depth` summed

@@ -159,6 +159,11 @@ TEST_P(KernelTest, AttentionKeepsToItsWindowAndCap) {
   expect_exact_attention(GetParam(), {.scale = 0.125F, .cap = 2, .window = 63});
 }
 
+// Catches a block of keys taken for wholly visible when one pair in it is just out of reach.
+TEST_P(KernelTest, AttentionKeepsToAWindowOfSeveralBlocks) {
+  expect_exact_attention(GetParam(), {.scale = 0.125F, .window = 191});
+}
+
 // Rounding to nearest would lose every one of these updates.
 TEST_P(KernelTest, SixteenBitStateIsRoundedWithoutBias) {
   constexpr int64_t kCount = 1 << 14;
