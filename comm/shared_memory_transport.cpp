@@ -19,8 +19,22 @@ namespace zerotrain {
 namespace {
 
 // Small enough to stay in the last-level cache, large enough that meetings are rare.
-constexpr int64_t kMailboxBytes = int64_t{2} << 20;
+constexpr int64_t kMailboxBytes = int64_t{1} << 20;
 constexpr int64_t kHeaderBytes = 4096;
+
+// Faster than memcpy here: the lines of one side are in another core's cache, and asking for them
+// early hides the wait.
+void copy_bytes(std::byte* target, const std::byte* source, int64_t bytes) {
+  constexpr int64_t kLine = 64;
+  constexpr int64_t kAhead = 2048;
+  int64_t done = 0;
+  for (; done + kAhead < bytes; done += kLine) {
+    __builtin_prefetch(source + done + kAhead, 0, 2);
+    __builtin_prefetch(target + done + kAhead, 1);
+    std::memcpy(target + done, source + done, kLine);
+  }
+  std::memcpy(target + done, source + done, bytes - done);
+}
 
 // An anonymous file, which the others open through its creator's /proc entry. It has no name that
 // could outlive the job, only this user can reach it, and /dev/shm's size does not limit it.
@@ -62,11 +76,11 @@ class SharedMemoryTransport final : public Transport {
     for (int64_t done = 0; done < bytes; done += kMailboxBytes) {
       const int64_t count = std::min(bytes - done, kMailboxBytes);
       const std::byte* own = bytes_of(part) + done;
-      std::memcpy(outbox(), own, count);
+      copy_bytes(outbox(), own, count);
       meet('g', bytes);
       for (int from = 0; from < size_; ++from) {
         std::byte* target = bytes_of(whole) + from * bytes + done;
-        if (target != own) std::memcpy(target, inbox(from), count);
+        if (target != own) copy_bytes(target, inbox(from), count);
       }
     }
   }
@@ -82,7 +96,7 @@ class SharedMemoryTransport final : public Transport {
     for (int64_t done = 0; done < bytes; done += kMailboxBytes) {
       const int64_t count = std::min(bytes - done, kMailboxBytes);
       std::byte* own = bytes_of(values) + done;
-      std::memcpy(outbox(), own, count);
+      copy_bytes(outbox(), own, count);
       meet('a', bytes);
       sum(own, count, dtype_of(values), [&](int from) { return inbox(from); });
     }
@@ -92,9 +106,9 @@ class SharedMemoryTransport final : public Transport {
     const auto bytes = static_cast<int64_t>(values.nbytes());
     for (int64_t done = 0; done < bytes; done += kMailboxBytes) {
       const int64_t count = std::min(bytes - done, kMailboxBytes);
-      if (rank_ == root) std::memcpy(outbox(), bytes_of(values) + done, count);
+      if (rank_ == root) copy_bytes(outbox(), bytes_of(values) + done, count);
       meet('b', bytes);
-      if (rank_ != root) std::memcpy(bytes_of(values) + done, inbox(root), count);
+      if (rank_ != root) copy_bytes(bytes_of(values) + done, inbox(root), count);
     }
   }
 
@@ -117,7 +131,7 @@ class SharedMemoryTransport final : public Transport {
       const int64_t count = std::min(part_bytes - done, compartment);
       const auto part = [&](int of) { return parts + of * part_bytes + done; };
       for (int to = 0; to < size_; ++to) {
-        if (to != rank_) std::memcpy(outbox() + place(rank_, to), part(to), count);
+        if (to != rank_) copy_bytes(outbox() + place(rank_, to), part(to), count);
       }
       meet('r', part_bytes);
       sum(target + done, count, dtype,

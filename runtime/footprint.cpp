@@ -74,7 +74,7 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
   const int64_t data = settings.batch.data_ranks;
   const int64_t tensor = workload_.parallelism.size;
   const int64_t mailboxes = (data > 1 ? 2 * data : 0) + (tensor > 1 ? tensor : 0);
-  return (12 + 4 * mailboxes) * kMiB + activations / 32;
+  return (12 + 2 * mailboxes) * kMiB + activations / 32;
 }
 
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {

@@ -5,6 +5,7 @@
 #include "kernels/cpu/loss.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
+#include "kernels/cpu/reduction.h"
 #include "kernels/cpu/tables.h"
 #include "kernels/cpu/variants.h"
 

@@ -1,4 +1,4 @@
-// CPU kernels for the gradient's way from the reduction to the new weights.
+// CPU kernels for the way from a reduced gradient to the new weights.
 #pragma once
 
 #include "kernels/cpu/parallel.h"
@@ -78,22 +78,6 @@ inline void sum_squares(const SumSquares& op) {
     });
     for (int64_t span = 0; span * kSpan < count; ++span) *op.total += partials[span];
   }
-}
-
-inline void ordered_sum(const OrderedSum& op) {
-  if (op.target.dtype == DType::kFp64) {
-    for (int64_t i = 0; i < op.count; ++i) {
-      double sum = 0;
-      for (int s = 0; s < op.source_count; ++s) sum += static_cast<double*>(op.sources[s].data)[i];
-      static_cast<double*>(op.target.data)[i] = sum;
-    }
-    return;
-  }
-  for_each_vector(0, op.count, [op](int64_t i, int64_t n) {
-    Floats sum = load(op.sources[0], i, n);
-    for (int s = 1; s < op.source_count; ++s) sum += load(op.sources[s], i, n);
-    store(op.target, i, sum, n);
-  });
 }
 
 }  // namespace zerotrain::ZEROTRAIN_ISA
