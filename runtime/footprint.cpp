@@ -9,10 +9,13 @@ Allocation activations(int64_t bytes, Memory memory) {
   return {Category::kActivations, ceil_div(bytes, 2), DType::kBf16, {memory}};
 }
 
-// Follows the block walker through one micro-batch.
-void add_activations(Balance& balance, const Model& model, int first_trained, Recompute recompute,
-                     const PlannedBatch& batch) {
+// Follows the block walker through one micro-batch. Returns what gaps add to the peak on a CPU: a
+// recomputed block frees its work around the inputs that stay, and the logits fit in no such gap.
+int64_t add_activations(Balance& balance, const Model& model, int first_trained,
+                        Recompute recompute, const PlannedBatch& batch) {
   int64_t peak = 0;
+  int64_t peak_with_gaps = 0;
+  int64_t gaps = 0;
   int64_t held = 0;  // for the blocks before this one
   int64_t on_host = 0;
   int64_t input = 0;
@@ -20,17 +23,24 @@ void add_activations(Balance& balance, const Model& model, int first_trained, Re
     const ActivationBytes bytes = model[block]->activation_bytes(batch);
     // The input of the block before is on its way to the host, or back.
     const int64_t in_transit = on_host > 0 ? input : 0;
-    peak = std::max(peak, held + in_transit + input + bytes.kept + bytes.output + bytes.scratch);
+    const int64_t in_use = held + in_transit + input + bytes.kept + bytes.output + bytes.scratch;
+    peak = std::max(peak, in_use);
+    peak_with_gaps = std::max(peak, in_use + gaps);  // the head's, in the end
     if (block >= first_trained) {
       const bool stashed = recompute == Recompute::kBlockFromHost && block > first_trained &&
                            block + 2 < std::ssize(model);
       (stashed ? on_host : held) += input;
-      if (recompute < Recompute::kBlock) held += bytes.kept;
+      if (recompute < Recompute::kBlock) {
+        held += bytes.kept;
+      } else {
+        gaps = std::max(gaps, bytes.kept);
+      }
     }
     input = bytes.output;
   }
   balance.add(activations(peak, Memory::kDevice));
   balance.add(activations(on_host, Memory::kHost));
+  return peak_with_gaps - peak;
 }
 
 }  // namespace
@@ -87,10 +97,11 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   Footprint worst;
   for (int64_t part = 0; part < parts; ++part) {
     Balance rank = states[part].balance;
-    add_activations(rank, models[part], states[part].first_trained_block, settings.recompute,
-                    batch);
+    const int64_t gaps = add_activations(rank, models[part], states[part].first_trained_block,
+                                         settings.recompute, batch);
     const int64_t overhead =
-        overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations));
+        overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) +
+        (workload_.device.gpu ? 0 : gaps);
     const int64_t device = rank.of(Memory::kDevice) + overhead;
     if (device > worst.device_bytes)
       std::tie(worst.rank, worst.overhead, worst.device_bytes) = std::tie(rank, overhead, device);
