@@ -39,6 +39,15 @@ if(NVML_INCLUDE_DIR)
   set_target_properties(stand_in_driver PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endif()
 
+if(zerotrain_has_cuda AND NVML_INCLUDE_DIR AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_subdirectory(simulator)
+  foreach(layer core kernels)
+    add_test(NAME ${layer}_on_a_simulated_card COMMAND simulated_gpu --gpus 1 -- $<TARGET_FILE:${layer}_test>
+             --gtest_brief=1 --gtest_filter=Stream*:All/*:Gpu*)
+    set_tests_properties(${layer}_on_a_simulated_card PROPERTIES TIMEOUT 900 ENVIRONMENT ZEROTRAIN_TEST_DEVICE=cuda)
+  endforeach()
+endif()
+
 add_executable(print_nf4 kernels/print_nf4.cpp)
 target_link_libraries(print_nf4 PRIVATE zerotrain_kernels zerotrain_options)
 foreach(helper print_chats print_token_ids)

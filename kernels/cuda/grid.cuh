@@ -5,9 +5,6 @@
 
 namespace zerotrain::cuda {
 
-constexpr int kWarp = 32;
-// A kernel whose launch bounds also ask for one block may use more registers, instead of spilling.
-constexpr int kThreads = 256;
 constexpr int64_t kBlockSpan = int64_t{kThreads} * kChunk;
 
 // A grid for `for_each_chunk_of_grid`. This many blocks fill any current GPU several times.

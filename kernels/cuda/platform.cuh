@@ -1,4 +1,4 @@
-// All that the CUDA kernels take from the toolkit. The tests put a host version of this one header
+// All that the CUDA kernels take from the toolkit and the card. The tests put a host version of this one header
 // first on the include path, and so run the same kernels and launches with no GPU.
 #pragma once
 
@@ -9,6 +9,10 @@
 #include "core/cuda.h"
 
 namespace zerotrain::cuda {
+
+constexpr int kWarp = 32;
+// A kernel whose launch bounds also ask for one block may use more registers, instead of spilling.
+constexpr int kThreads = 256;
 
 template <class Op>
 void launch(void (*kernel)(Op), unsigned blocks, unsigned threads, const Op& op) {

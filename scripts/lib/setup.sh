@@ -5,6 +5,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cache=${ZEROTRAIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/zerotrain}
 build_dir=${ZEROTRAIN_BUILD_DIR:-$root/build}
+packed=$root/.packed # by scripts/gpu-check --pack
 python=$cache/env/bin/python
 cores=$(OMP_NUM_THREADS="" nproc) # or it would count those threads
 # Other versions format differently, and older clang-tidy spends minutes a file in LibTorch's headers.
@@ -108,4 +109,34 @@ build() {
 install_oracles() {
   install_requirements torch
   install_requirements test
+  install_requirements simulator
+}
+
+# Prints the folder of the oldest LibTorch that zerotrain supports.
+oldest_torch() {
+  [[ -d $cache/oldest-torch/torch ]] || pip_install --no-compile --target "$cache/oldest-torch" torch==2.11.0 >&2
+  echo "$cache/oldest-torch/torch"
+}
+
+# Prints a program that is conda-forge's newest g++, with this system's headers and libraries.
+newest_gxx() {
+  local prefix=$cache/gxx multiarch
+  if [[ ! -x $prefix/g++ ]]; then
+    command -v micromamba >/dev/null || return 1
+    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "gxx_linux-64=16" >&2 || return
+    multiarch=$(gcc -print-multiarch)
+    printf '#!/bin/sh\nexec "%s" --sysroot=/ -idirafter /usr/include/%s -B/usr/lib/%s "$@"\n' \
+      "$prefix/bin/x86_64-conda-linux-gnu-g++" "$multiarch" "$multiarch" >"$prefix/g++"
+    chmod +x "$prefix/g++"
+  fi
+  echo "$prefix/g++"
+}
+
+# Sets `build_dir` to the packed binaries, and lets them find python3's LibTorch.
+use_packed_build() {
+  local torch folders
+  torch=$(torch_of python3) || die "the packed binaries need python3's torch"
+  build_dir=$packed
+  folders=$(printf '%s:' "$packed/bin" "$torch/lib" "$torch"/../nvidia/*/lib)
+  export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}${folders%:}
 }

@@ -1,59 +1,27 @@
 // Takes the place of kernels/cuda/platform.cuh: the part of CUDA that our kernels use, on the host.
 #pragma once
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
-#include <bit>
-#include <cmath>
-#include <cstdint>
-
+#include "tests/kernels/shim/intrinsics.h"
 #include "tests/kernels/shim/scheduler.h"
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): these are CUDA's names
-#define __global__ inline
-#define __device__
-#define __launch_bounds__(...)
 #define __shared__ static  // blocks run one after another
 
 using zerotrain::shim::blockIdx;
 using zerotrain::shim::gridDim;
 using zerotrain::shim::threadIdx;
 
-struct alignas(16) float4 {
-  float x, y, z, w;
-};
-
-struct alignas(16) uint4 {
-  unsigned x, y, z, w;
-};
-
 inline void __syncthreads() { zerotrain::shim::block_barrier(); }
 
 inline float __shfl_xor_sync(unsigned /*all_lanes*/, float value, int distance) {
   return zerotrain::shim::exchange_in_warp(value, distance);
 }
-
-// Only one thread runs at a time.
-template <class Number>
-Number atomicAdd(Number* total, Number term) {
-  const Number before = *total;
-  *total += term;
-  return before;
-}
-
-inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
-inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
-inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
-inline c10::Half __ushort_as_half(uint16_t bits) { return {bits, c10::Half::from_bits()}; }
-inline float __half2float(c10::Half value) { return value; }
-inline c10::Half __float2half_rn(float value) { return value; }
-inline uint16_t __half_as_ushort(c10::Half value) { return value.x; }
-inline c10::BFloat16 __float2bfloat16_rn(float value) { return value; }
-inline uint16_t __bfloat16_as_ushort(c10::BFloat16 value) { return value.x; }
 // NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
 
 namespace zerotrain::cuda {
+
+constexpr int kWarp = 32;
+constexpr int kThreads = 256;
 
 template <class Op>
 void launch(void (*kernel)(Op), unsigned blocks, unsigned threads, const Op& op) {

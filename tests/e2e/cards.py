@@ -1,0 +1,35 @@
+"""Simulated cards, for the tests that choose their own."""
+
+import json
+import subprocess
+
+import product
+import pytest
+
+SIMULATOR = product.BIN / "simulated_gpu"
+FAULT = 70  # the exit status
+
+needed = pytest.mark.skipif(not SIMULATOR.exists(), reason="this build has no CUDA")
+
+
+def prefix(gpus=1, capability=80, memory="80GiB", values=True, report=None):
+    line = [SIMULATOR, "--gpus", gpus, "--capability", capability, "--memory", memory]
+    line += [] if values else ["--no-values"]
+    line += ["--report", report] if report else []
+    return [str(word) for word in (*line, "--")]
+
+
+def flags(gpus=1, **machine):
+    """For `product.run`: a rank on each card."""
+    return {"prefix": prefix(gpus, **machine), "device": "cuda", "nproc": gpus}
+
+
+def run(*command, status=0, **machine):
+    line = [*prefix(**machine), *map(str, command)]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=product.TIMEOUT_S)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def counts(report):
+    return json.loads(report.read_text())

@@ -1,0 +1,58 @@
+# Simulated cards; see docs/simulated-gpus.md. Only the operators' wrappers link LibTorch, since the
+# rest is preloaded into every process of a command.
+
+find_library(CUBLAS_LIBRARY NAMES libcublas.so.${cuda_major} HINTS ${torch_nvidia_dirs} PATH_SUFFIXES lib REQUIRED)
+find_library(CUBLASLT_LIBRARY NAMES libcublasLt.so.${cuda_major} HINTS ${torch_nvidia_dirs} PATH_SUFFIXES lib REQUIRED)
+find_library(CUDA_DRIVER_STUB cuda HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} PATH_SUFFIXES stubs REQUIRED)
+
+# The names of all that NVIDIA's libraries export. Those that need no card stay the real ones.
+execute_process(
+  COMMAND ${CMAKE_NM} -D --defined-only ${CUDART_LIBRARY} ${CUBLAS_LIBRARY} ${CUBLASLT_LIBRARY} ${NCCL_LIBRARY}
+          ${CUDA_DRIVER_STUB}
+  OUTPUT_VARIABLE exported COMMAND_ERROR_IS_FATAL ANY)
+file(READ ${NVML_INCLUDE_DIR}/nvml.h declared)
+string(REGEX MATCHALL "( [TW]|DECLDIR) (cu|__cuda|nccl|nvml)[A-Za-z0-9_]+" functions "${exported}${declared}")
+list(TRANSFORM functions REPLACE ".* (.*)" "NVIDIA_FUNCTION(\\1)")
+list(FILTER functions EXCLUDE REGEX "\\((cudaGetError(Name|String)|cublasLtGetVersion|ncclGet(Version|ErrorString))\\)")
+list(REMOVE_DUPLICATES functions)
+list(JOIN functions "\n" functions)
+file(CONFIGURE OUTPUT nvidia_functions.inc CONTENT "${functions}\n")
+
+add_library(simulated_machine OBJECT machine.cpp)
+target_link_libraries(simulated_machine PUBLIC zerotrain_options)
+
+add_executable(simulated_gpu command.cpp)
+target_link_libraries(simulated_gpu PRIVATE simulated_machine CLI11::CLI11)
+target_compile_options(simulated_gpu PRIVATE $<$<CONFIG:Release>:-O0>)
+add_executable(simulated_nvidia_smi nvidia_smi.cpp)
+target_link_libraries(simulated_nvidia_smi PRIVATE simulated_machine)
+
+add_library(simulated_cards SHARED
+  card/host_access.cpp card/host_threads.cpp card/memory.cpp card/uses.cpp card/work.cpp
+  libraries/cublas.cpp libraries/cudart_devices.cpp libraries/cudart_launches.cpp libraries/cudart_memory.cpp
+  libraries/cudart_streams.cpp libraries/libcuda.cpp libraries/nccl.cpp libraries/nvml.cpp libraries/ring.cpp
+  libraries/unknown_calls.cpp own_kernels/own_kernels.cpp)
+target_include_directories(simulated_cards BEFORE PRIVATE own_kernels ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(simulated_cards SYSTEM PRIVATE
+  ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${NVML_INCLUDE_DIR} ${torch_dir}/include)
+target_compile_options(simulated_cards PRIVATE -U_FORTIFY_SOURCE -ftls-model=initial-exec)
+set_source_files_properties(libraries/nccl.cpp own_kernels/own_kernels.cpp PROPERTIES COMPILE_OPTIONS
+  "-O3;-fno-math-errno;-fno-strict-aliasing;-fvisibility-inlines-hidden;-Wno-unknown-pragmas")
+target_link_libraries(simulated_cards PRIVATE simulated_machine Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(simulated_cards PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/exports.map)
+
+add_library(simulated_operators MODULE operators/attention.cpp operators/operators.cpp)
+target_link_libraries(simulated_operators PRIVATE simulated_cards zerotrain::libtorch zerotrain_cuda zerotrain_options)
+
+set_target_properties(simulated_cards simulated_operators PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+add_custom_target(simulator DEPENDS simulated_gpu simulated_nvidia_smi simulated_cards simulated_operators)
+
+add_executable(planted_faults tests/planted_faults.cpp)
+target_link_libraries(planted_faults PRIVATE zerotrain_cuda zerotrain_options Threads::Threads)
+target_link_options(planted_faults PRIVATE LINKER:--as-needed)
+target_compile_options(planted_faults PRIVATE $<$<CONFIG:Release>:-O0>)
+add_library(hanging_abort MODULE tests/hanging_abort.cpp)
+add_library(broken_flash MODULE tests/broken_flash.cpp)
+target_link_libraries(broken_flash PRIVATE zerotrain::libtorch zerotrain_options)
+set_target_properties(hanging_abort broken_flash PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

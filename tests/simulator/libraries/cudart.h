@@ -1,0 +1,19 @@
+// What the parts of the stand-in for the CUDA runtime share.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "tests/simulator/card/work.h"
+
+namespace simulator {
+
+// Returns the error, and keeps it for cudaGetLastError.
+cudaError_t fail(cudaError_t error);
+
+// As NVIDIA's tables of compute capabilities give them.
+cudaDeviceProp properties_of(int card);
+
+// Whether a launch keeps to the card's limits.
+bool is_valid_launch(dim3 grid, dim3 block, size_t shared_bytes);
+
+}  // namespace simulator

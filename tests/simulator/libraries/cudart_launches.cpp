@@ -1,0 +1,124 @@
+// The CUDA runtime: what nvcc's code calls to register a kernel and to launch it.
+#include <cxxabi.h>
+
+#include <tuple>
+#include <unordered_map>
+
+#include "tests/simulator/libraries/cudart.h"
+#include "tests/simulator/own_kernels/own_kernels.h"
+
+namespace simulator {
+namespace {
+
+// Mangled, by the address of the kernel's stub on the host.
+struct KernelNames : std::unordered_map<const void*, const char*> {};
+
+thread_local std::tuple<dim3, dim3, size_t, cudaStream_t> configuration;
+
+const cudaDeviceProp& limits() {
+  static const cudaDeviceProp kOfEveryCard = properties_of(0);
+  return kOfEveryCard;
+}
+
+std::string name_of(const void* kernel) {
+  const Lock lock;
+  const auto found = the<KernelNames>().find(kernel);
+  if (found == the<KernelNames>().end()) return "a kernel that was never registered";
+  char* demangled = abi::__cxa_demangle(found->second, nullptr, nullptr, nullptr);
+  std::string name = demangled != nullptr ? demangled : found->second;
+  std::free(demangled);
+  return name;
+}
+
+}  // namespace
+
+bool is_valid_launch(dim3 grid, dim3 block, size_t shared_bytes) {
+  const auto within = [](dim3 size, const int* most) {
+    return size.x - 1 < unsigned(most[0]) && size.y - 1 < unsigned(most[1]) &&
+           size.z - 1 < unsigned(most[2]);
+  };
+  return within(grid, limits().maxGridSize) && within(block, limits().maxThreadsDim) &&
+         block.x * block.y * block.z <= unsigned(limits().maxThreadsPerBlock) &&
+         shared_bytes <= limits().sharedMemPerBlockOptin;
+}
+
+}  // namespace simulator
+
+using namespace simulator;
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  if (!is_valid_launch(grid, block, shared_bytes)) return fail(cudaErrorInvalidConfiguration);
+  if (stream_of(stream).card != current_card()) return fail(cudaErrorInvalidResourceHandle);
+  if (dry_run() != nullptr) {
+    launch_foreign(stream, dry_run()->name);
+  } else if (const std::string name = name_of(kernel);
+             !launch_own_kernel(name, grid.x, arguments, stream)) {
+    fault("the kernel ", name, " is not simulated");
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* kernel,
+                                void** arguments) {
+  return cudaLaunchKernel(kernel, launch->gridDim, launch->blockDim, arguments,
+                          launch->dynamicSmemBytes, launch->stream);
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
+  *attributes = {.maxThreadsPerBlock = limits().maxThreadsPerBlock};
+  attributes->ptxVersion = attributes->binaryVersion = 10 * limits().major + limits().minor;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void* /*kernel*/, cudaFuncAttribute attribute, int value) {
+  const bool too_much = attribute == cudaFuncAttributeMaxDynamicSharedMemorySize &&
+                        static_cast<size_t>(value) > limits().sharedMemPerBlockOptin;
+  return too_much ? fail(cudaErrorInvalidValue) : cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*,
+                                                                   int threads, size_t, unsigned) {
+  *blocks =
+      std::min(limits().maxThreadsPerMultiProcessor / threads, limits().maxBlocksPerMultiProcessor);
+  return cudaSuccess;
+}
+
+extern "C" {
+
+void** __cudaRegisterFatBinary(void* /*binary*/) {
+  static void* handle = nullptr;
+  return &handle;
+}
+
+void __cudaRegisterFatBinaryEnd(void** /*handle*/) {}
+void __cudaUnregisterFatBinary(void** /*handle*/) {}
+void __cudaRegisterVar() {}
+
+void __cudaRegisterFunction(void** /*handle*/, const char* stub, char*, const char* name) {
+  const Lock lock;
+  the<KernelNames>()[stub] = name;
+}
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
+                                     cudaStream_t stream) {
+  configuration = {grid, block, shared_bytes, stream};
+  return 0;
+}
+
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes,
+                                       cudaStream_t* stream) {
+  std::tie(*grid, *block, *shared_bytes, *stream) = configuration;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {
+  *kernel = stub;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                               size_t shared_bytes, cudaStream_t stream) {
+  return cudaLaunchKernel(kernel, grid, block, arguments, shared_bytes, stream);
+}
+}

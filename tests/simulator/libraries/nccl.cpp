@@ -1,0 +1,265 @@
+// NCCL. A collective blocks its host thread until all ranks have called it. If one of them is gone
+// it returns, as NCCL's does, and its kernel holds up the stream until the communicator is aborted.
+#include <c10/util/BFloat16.h>
+#include <c10/util/Half.h>
+#include <nccl.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <set>
+#include <utility>
+
+#include "tests/simulator/card/memory.h"
+#include "tests/simulator/card/work.h"
+#include "tests/simulator/libraries/ring.h"
+
+// Never freed, since another thread may be inside a collective when it is aborted.
+struct ncclComm : simulator::Ring {
+  using Ring::Ring;
+
+  std::atomic<bool> running = false;  // a kernel of it, which may be stuck for good
+};
+
+namespace simulator {
+namespace {
+
+struct Communicators : std::vector<ncclComm*> {};
+
+thread_local int group_depth = 0;
+thread_local int aborted_card = -1;  // in the present group
+
+bool is_same_rank(const Ring::Member& a, const Ring::Member& b) {
+  return a.seat == b.seat && a.card == b.card;
+}
+
+void check_it_may_come(const Ring& ring, int absent) {
+  const Ring::Member& other = ring.member(absent);
+  const auto is_absent = [&] { return other.meetings < ring.own().meetings; };
+  if (other.destroyed && is_absent())
+    fault("collectives that differ between ranks: rank ", ring.rank(), " calls ", ring.own().call,
+          ", and rank ", absent, " has destroyed the communicator");
+  const Lock lock;
+  for (const ncclComm* elsewhere : the<Communicators>()) {
+    if (elsewhere->running || !is_same_rank(elsewhere->own(), ring.own())) continue;
+    for (int rank = 0; rank < elsewhere->size(); ++rank) {
+      const Ring::Member& there = elsewhere->member(rank);
+      if (is_same_rank(there, other) && there.meetings > elsewhere->own().meetings &&
+          !there.aborted && is_absent())
+        fault("collectives that differ between ranks: rank ", ring.rank(), " calls ",
+              ring.own().call, ", while rank ", absent, " calls ", there.call,
+              " on another communicator");
+    }
+  }
+}
+
+bool meet(Ring& ring) {
+  return ring.meet([&](int absent) { check_it_may_come(ring, absent); });
+}
+
+// As on a ring, every partial sum is rounded to the type that travels.
+template <class Number>
+void add(std::byte* total, const std::byte* term, size_t bytes) {
+  auto* sums = reinterpret_cast<Number*>(total);
+  const auto* terms = reinterpret_cast<const Number*>(term);
+  for (size_t i = 0; i < bytes / sizeof(Number); ++i) sums[i] += terms[i];
+}
+
+struct Type {
+  const char* name;
+  size_t bytes;
+  void (*add)(std::byte*, const std::byte*, size_t);
+};
+
+Type type_of(ncclDataType_t type) {
+  if (type == ncclFloat64) return {"fp64", 8, add<double>};
+  if (type == ncclFloat32) return {"fp32", 4, add<float>};
+  if (type == ncclBfloat16) return {"bf16", 2, add<c10::BFloat16>};
+  if (type == ncclFloat16) return {"fp16", 2, add<c10::Half>};
+  fault("NCCL's type ", type, " is not simulated");
+}
+
+// Each rank has one or all ranks' parts, of `count` elements, on either side.
+struct Collective {
+  const char* name;
+  const void* input;
+  void* output;
+  size_t count;
+  Type type;
+  int input_parts = 1;
+  int output_parts = 1;
+  std::optional<int> root;
+
+  size_t part_bytes() const { return count * type.bytes; }
+};
+
+void check_overlap(const Collective& call, int rank) {
+  const auto* input = static_cast<const std::byte*>(call.input);
+  const auto* output = static_cast<const std::byte*>(call.output);
+  const size_t part = call.part_bytes();
+  const bool apart =
+      input + call.input_parts * part <= output || output + call.output_parts * part <= input;
+  const bool in_place = input + (call.input_parts > 1 ? rank * part : 0) ==
+                        output + (call.output_parts > 1 ? rank * part : 0);
+  if (!apart && !in_place) fault(call.name, "'s buffers overlap, but not in NCCL's in-place form");
+}
+
+bool agree_on(const Collective& call, Ring& ring) {
+  std::snprintf(ring.own().call, sizeof ring.own().call, "%s of %zu x %s%s%s", call.name,
+                call.count, call.type.name, call.root ? " from rank " : "",
+                call.root ? std::to_string(*call.root).c_str() : "");
+  if (!meet(ring)) return false;
+  for (int rank = 0; rank < ring.size(); ++rank) {
+    if (std::strcmp(ring.member(rank).call, ring.own().call) != 0)
+      fault("collectives that differ between ranks: rank ", ring.rank(), " calls ", ring.own().call,
+            ", and rank ", rank, " calls ", ring.member(rank).call);
+  }
+  return true;
+}
+
+// One stretch of every part at a time. Without values, the ranks only compare their calls.
+bool exchange(const Collective& call, Ring& ring, bool has_input, bool wants_output) {
+  const auto* input = static_cast<const std::byte*>(bytes_at(call.input));
+  auto* output = static_cast<std::byte*>(bytes_at(call.output));
+  const size_t part = call.part_bytes();
+  const size_t stretch = Ring::kSlotBytes / call.input_parts / 8 * 8;
+  if (!Machine::current().specification().values && part > (size_t{1} << 20))
+    return agree_on(call, ring) && meet(ring);
+  for (size_t begin = 0; begin == 0 || begin < part; begin += stretch) {
+    const size_t bytes = std::min(stretch, part - begin);
+    for (int i = 0; has_input && i < call.input_parts; ++i)
+      std::memcpy(ring.slot(ring.rank()) + i * bytes, input + i * part + begin, bytes);
+    if (!(begin == 0 ? agree_on(call, ring) : meet(ring))) return false;
+    for (int rank = 0; wants_output && rank < ring.size(); ++rank) {
+      const std::byte* theirs = ring.slot(rank) + (call.input_parts > 1 ? ring.rank() * bytes : 0);
+      if (call.output_parts > 1) {
+        std::memcpy(output + rank * part + begin, theirs, bytes);
+      } else if (rank == call.root.value_or(0)) {
+        std::memcpy(output + begin, theirs, bytes);
+      } else if (!call.root) {
+        call.type.add(output + begin, theirs, bytes);
+      }
+    }
+    if (!meet(ring)) return false;
+  }
+  return true;
+}
+
+ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
+  if (ring->own().destroyed) fault(call.name, " uses a communicator that was destroyed");
+  const Work work(stream, call.name);
+  if (work.card() != ring->own().card)
+    fault(call.name, " is given a stream of card ", work.card(), " and a communicator of card ",
+          ring->own().card);
+  check_overlap(call, ring->rank());
+  const bool has_input = call.root.value_or(ring->rank()) == ring->rank();
+  const size_t part = call.part_bytes();
+  const bool computes =
+      work.touch(std::array{Region{call.input, has_input ? call.input_parts * part : 0},
+                            Region{call.output, call.output_parts * part, true}});
+  work.count(Count::kKernelLaunches);
+  work.count(Count::kCollectiveBytes, std::max(call.input_parts, call.output_parts) * part);
+  // Behind a stuck kernel, it never starts.
+  const bool was_stuck = ring->running.exchange(true);
+  if (was_stuck || is_held_up(work.clock()) || !exchange(call, *ring, has_input, computes)) {
+    hold_up(work, ring->own().aborted);
+  } else {
+    ring->running = false;
+  }
+  return ncclSuccess;
+}
+
+void check_sums(ncclRedOp_t operation) {
+  if (operation != ncclSum) fault("NCCL's reduction ", operation, " is not simulated");
+}
+
+// An abort frees memory, and that waits for every kernel on the card.
+void finish_aborts() {
+  const Lock lock;
+  const int card = std::exchange(aborted_card, -1);
+  for (const ncclComm* other : the<Communicators>()) {
+    if (other->own().card == card && other->running && !other->own().aborted)
+      fault("ncclCommAbort would hang, since another communicator is stuck in ", other->own().call,
+            ". Abort them in one group");
+  }
+}
+
+}  // namespace
+}  // namespace simulator
+
+using namespace simulator;
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  static std::atomic<int> made = 0;
+  std::snprintf(id->internal, sizeof id->internal, "ring-%d-%d", ::getpid(), made++);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* created, int size, ncclUniqueId id, int rank) {
+  if (size > Ring::kMostRanks) fault("a communicator of ", size, " ranks is not simulated");
+  if (rank < 0 || rank >= size) return ncclInvalidArgument;
+  auto* ring = new ncclComm(id.internal, size, rank);
+  const char* host = std::getenv("NCCL_HOSTID");
+  ring->own().host = std::hash<std::string_view>()(host != nullptr ? host : "");
+  ring->own().card = current_card();
+  if (!ring->meet([](int /*absent*/) {})) return ncclRemoteError;
+  std::set<std::pair<size_t, int>> cards;
+  for (int i = 0; i < size; ++i) cards.emplace(ring->member(i).host, ring->member(i).card);
+  if (std::ssize(cards) < size) return ncclInvalidUsage;  // two ranks on one card
+  const Lock lock;
+  *created = the<Communicators>().emplace_back(ring);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t ring) {
+  wait_for(clock_of_card(ring->own().card), ring->own().card);
+  ring->own().destroyed = true;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t ring) {
+  ring->own().aborted = true;
+  aborted_card = ring->own().card;
+  if (group_depth == 0) finish_aborts();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (group_depth == 0) return ncclInvalidUsage;
+  if (--group_depth == 0) finish_aborts();
+  return ncclSuccess;
+}
+
+// Ranks of one host do not notice that a peer has died.
+ncclResult_t ncclCommGetAsyncError(ncclComm_t /*ring*/, ncclResult_t* error) {
+  return *error = ncclSuccess;
+}
+
+const char* ncclGetLastError(ncclComm_t /*ring*/) { return ""; }
+
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclComm_t ring, cudaStream_t stream) {
+  return run({"ncclAllGather", input, output, count, type_of(type), 1, ring->size()}, ring, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t operation, ncclComm_t ring, cudaStream_t stream) {
+  check_sums(operation);
+  return run({"ncclReduceScatter", input, output, count, type_of(type), ring->size()}, ring,
+             stream);
+}
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t ring, cudaStream_t stream) {
+  check_sums(operation);
+  return run({"ncclAllReduce", input, output, count, type_of(type)}, ring, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t ring, cudaStream_t stream) {
+  return run({"ncclBroadcast", input, output, count, type_of(type), 1, 1, root}, ring, stream);
+}

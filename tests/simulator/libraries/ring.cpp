@@ -1,0 +1,50 @@
+#include "tests/simulator/libraries/ring.h"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "tests/simulator/card/clock.h"
+#include "tests/simulator/machine.h"
+
+namespace simulator {
+
+Ring::Ring(const std::string& name, int size, int rank)
+    : file_(Machine::current().folder() / name), size_(size), rank_(rank) {
+  constexpr size_t kMembersBytes = kMostRanks * 256;
+  static_assert(sizeof(Member) * kMostRanks <= kMembersBytes);
+  const size_t bytes = kMembersBytes + size * kSlotBytes;
+  const int file = ::open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+  void* mapped = ::ftruncate(file, static_cast<off_t>(bytes)) == 0
+                     ? ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)
+                     : MAP_FAILED;
+  if (mapped == MAP_FAILED) fault("cannot map ", file_);
+  ::close(file);
+  members_ = static_cast<Member*>(mapped);
+  slots_ = static_cast<std::byte*>(mapped) + kMembersBytes;
+  const Lock lock;
+  own().seat = Machine::current().own_seat();
+}
+
+bool Ring::meet(const std::function<void(int rank)>& while_absent) {
+  const uint32_t meeting = ++own().meetings;
+  // std::atomic's own wait does not reach other processes.
+  ::syscall(SYS_futex, &own().meetings, FUTEX_WAKE, INT32_MAX);
+  for (int rank = 0; rank < size_; ++rank) {
+    const Member& other = member(rank);
+    while (other.meetings < meeting) {
+      const timespec pause{.tv_nsec = 10'000'000};
+      ::syscall(SYS_futex, &other.meetings, FUTEX_WAIT, meeting - 1, &pause);
+      if (other.meetings >= meeting) break;
+      const bool gone = other.aborted || (meeting > 1 && !Machine::current().is_taken(other.seat));
+      if (own().aborted || (gone && other.meetings < meeting)) return false;
+      while_absent(rank);
+    }
+  }
+  if (meeting == 1) ::unlink(file_.c_str());
+  return true;
+}
+
+}  // namespace simulator

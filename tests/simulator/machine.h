@@ -1,0 +1,100 @@
+// The simulated host: its cards, and what all the processes of one command have done on them. It
+// lies in a file that each of them maps, so the counts outlive a process that is killed.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <filesystem>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace simulator {
+
+constexpr int kMostCards = 16;
+constexpr int kFaultStatus = 70;
+constexpr const char* kFolderVariable = "SIMULATED_GPU_FOLDER";
+constexpr const char* kDriverVersion = "580.0";
+
+struct Specification {
+  int cards = 1;
+  int capability = 80;
+  int64_t memory = int64_t{80} << 30;
+  bool values = true;
+};
+
+enum class Count : uint8_t {
+  kKernelLaunches,
+  kGemms,
+  kGemmFlops,
+  kOtherBytes,
+  kHostWaits,
+  kPageableCopies,
+  kCollectiveBytes,
+  kPeakBytes,
+  kRaces,
+};
+constexpr std::array kCountNames = {"kernel_launches",  "gemms",      "gemm_flops",
+                                    "other_bytes",      "host_waits", "pageable_copies",
+                                    "collective_bytes", "peak_bytes", "races"};
+
+class Machine {
+ public:
+  static void create(const std::filesystem::path& folder, const Specification& specification);
+  explicit Machine(std::filesystem::path folder);
+  // The one that this process runs on.
+  static Machine& current();
+
+  const std::filesystem::path& folder() const { return folder_; }
+  const Specification& specification() const { return shared_->specification; }
+  std::string card_name() const;
+  static std::array<char, 16> uuid_bytes(int card);
+  static std::string uuid(int card);
+
+  std::atomic<int64_t>& count(int card, Count which) const {
+    return shared_->counts.at(card).at(static_cast<size_t>(which));
+  }
+  std::atomic<int>& faults() const { return shared_->faults; }
+
+  // A process has a seat for as long as it lives, however it ends.
+  int own_seat();
+  bool is_taken(int seat) const;
+
+  // Of all living processes.
+  int64_t used_bytes(int card) const;
+  // False if the card has too little left.
+  bool take_bytes(int card, int64_t bytes);
+  void return_bytes(int card, int64_t bytes);
+
+ private:
+  static constexpr int kSeats = 256;
+
+  struct Shared {
+    Specification specification;
+    std::array<std::array<std::atomic<int64_t>, kCountNames.size()>, kMostCards> counts;
+    std::array<std::array<std::atomic<int64_t>, kMostCards>, kSeats> used;
+    std::atomic<int> faults;
+  };
+
+  std::filesystem::path folder_;
+  int file_;
+  Shared* shared_;
+  int seat_ = -1;
+};
+
+// The cards that CUDA_VISIBLE_DEVICES leaves, in its order.
+const std::vector<int>& visible_cards();
+
+// Tells what a real card would have made of this, with a backtrace, and ends the process.
+[[noreturn]] void report_fault(std::string_view what);
+
+template <class... Parts>
+[[noreturn]] void fault(const Parts&... parts) {
+  std::ostringstream text;
+  (text << ... << parts);
+  report_fault(text.str());
+}
+
+}  // namespace simulator

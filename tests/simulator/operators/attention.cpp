@@ -1,0 +1,167 @@
+// The flash and the memory-efficient kernel, forward and backward, in fp32. As on a card, backward
+// trusts the output and the logsumexp that it is given.
+#include <ATen/TensorOperators.h>
+
+#include <cmath>
+
+#include "tests/simulator/machine.h"
+#include "tests/simulator/operators/call.h"
+
+namespace simulator {
+namespace {
+
+using at::Tensor;
+
+// Queries, keys and values are [batch, tokens, heads, size], or with `starts` [(1,) tokens, ...].
+struct Problem {
+  Tensor query, key, value;
+  Tensor bias;
+  Tensor query_starts, key_starts;
+  int64_t most_queries = 0;
+  double scale = 1;
+  // Counted from a query's own key, which is on the diagonal that ends at the last key, unless
+  // `from_top_left`.
+  std::optional<int64_t> keys_before, keys_after;
+  bool from_top_left = false;
+
+  bool is_ragged() const { return query_starts.defined() && query_starts.numel() > 0; }
+  int64_t sequences() const { return is_ragged() ? query_starts.numel() - 1 : query.size(0); }
+
+  // [heads, tokens, size] of one sequence.
+  Tensor part(const Tensor& all, const Tensor& starts, int64_t sequence) const {
+    if (!is_ragged()) return all[sequence].transpose(0, 1);
+    const int32_t* start = starts.const_data_ptr<int32_t>() + sequence;
+    const Tensor tokens = all.dim() == 4 ? all[0] : all;
+    return tokens.narrow(0, start[0], start[1] - start[0]).transpose(0, 1);
+  }
+  Tensor of_queries(const Tensor& all, int64_t at) const { return part(all, query_starts, at); }
+  Tensor of_keys(const Tensor& all, int64_t at) const { return part(all, key_starts, at); }
+
+  // [heads, queries, 1]. Flash packs those of ragged sequences, and the other kernel pads them.
+  Tensor log_sums(const Tensor& all, int64_t sequence) const {
+    if (all.dim() == 2) return of_queries(all.t().unsqueeze(2), sequence);
+    return all[sequence].narrow(1, 0, of_queries(query, sequence).size(1)).unsqueeze(2);
+  }
+};
+
+struct Sequence {
+  Sequence(const Problem& problem, int64_t index)
+      : sharing(problem.query.size(-2) / problem.key.size(-2)),
+        query(problem.of_queries(problem.query, index).to(at::kFloat)),
+        key(problem.of_keys(problem.key, index).to(at::kFloat).repeat_interleave(sharing, 0)),
+        value(problem.of_keys(problem.value, index).to(at::kFloat).repeat_interleave(sharing, 0)),
+        scores(query.bmm(key.mT()).mul_(problem.scale)) {
+    if (problem.is_ragged() && query.size(1) > problem.most_queries)
+      fault("attention is given a sequence of ", query.size(1), ", and told that the longest has ",
+            problem.most_queries);
+    if (problem.bias.defined()) scores.add_(problem.bias[index]);
+    const int64_t diagonal = problem.from_top_left ? 0 : key.size(1) - query.size(1);
+    const Tensor seen = scores.new_ones({query.size(1), key.size(1)}, at::kBool);
+    if (problem.keys_after) seen.tril_(diagonal + *problem.keys_after);
+    if (problem.keys_before) seen.triu_(diagonal - *problem.keys_before);
+    scores.masked_fill_(seen.logical_not(), -INFINITY);
+  }
+
+  Tensor summed_over_sharing(const Tensor& gradient) const {
+    return gradient.unflatten(0, {-1, sharing}).sum(1);
+  }
+
+  int64_t sharing;
+  Tensor query, key, value, scores;
+};
+
+Problem common_problem(const Call& call) {
+  if (call["dropout_p"].toDouble() > 0) fault("dropout inside attention is not simulated");
+  for (const char* name : {"seqused_k", "seqlen_k", "alibi_slopes", "block_table"}) {
+    if (call.tensor(name).defined()) fault("attention's ", name, " is not simulated");
+  }
+  const Tensor query = call.tensor("query");
+  return {.query = query,
+          .key = call.tensor("key"),
+          .value = call.tensor("value"),
+          .scale = call["scale"].toOptional<double>().value_or(1 / std::sqrt(query.size(-1)))};
+}
+
+std::optional<int64_t> unless_negative(const c10::IValue& value) {
+  return value.isNone() || value.toInt() < 0 ? std::nullopt : std::optional(value.toInt());
+}
+
+Problem flash_problem(const Call& call) {
+  Problem problem = common_problem(call);
+  problem.query_starts = call.tensor("cum_seq_q");
+  problem.key_starts = call.tensor("cum_seq_k");
+  problem.most_queries = call["max_q"].toInt();
+  problem.keys_before = unless_negative(call["window_size_left"]);
+  problem.keys_after = call["is_causal"].toBool() ? 0 : unless_negative(call["window_size_right"]);
+  return problem;
+}
+
+Problem efficient_problem(const Call& call) {
+  if (!call["window_size"].isNone() || call["bias_requires_grad"].toOptional<bool>() == true)
+    fault("the memory-efficient attention's window and its bias's gradient are not simulated");
+  Problem problem = common_problem(call);
+  problem.bias = call.tensor("bias");
+  problem.query_starts = call.tensor("cu_seqlens_q");
+  problem.key_starts = call.tensor("cu_seqlens_k");
+  problem.most_queries = unless_negative(call["max_seqlen_q"]).value_or(0);
+  if (call["custom_mask_type"].toInt() != 0) problem.keys_after = 0;
+  problem.from_top_left = call["custom_mask_type"].toInt() == 1;
+  return problem;
+}
+
+template <Problem (*Read)(const Call&)>
+void forward(const Call& call) {
+  const Problem problem = Read(call);
+  const Tensor all_log_sums = call.results[1].toTensor().fill_(INFINITY);  // in the padding
+  for (int64_t i = 0; i < problem.sequences(); ++i) {
+    const Sequence sequence(problem, i);
+    const Tensor log_sums = sequence.scores.logsumexp(2, /*keepdim=*/true);
+    problem.of_queries(call.results[0].toTensor(), i)
+        .copy_(sequence.scores.sub_(log_sums).exp_().bmm(sequence.value));
+    if (all_log_sums.numel() > 0) problem.log_sums(all_log_sums, i).copy_(log_sums);
+  }
+}
+
+template <Problem (*Read)(const Call&)>
+void backward(const Call& call) {
+  const Problem problem = Read(call);
+  for (int64_t i = 0; i < problem.sequences(); ++i) {
+    const Sequence sequence(problem, i);
+    const Tensor d_out = problem.of_queries(call.arguments[0].toTensor(), i).to(at::kFloat);
+    const Tensor along_out = (d_out * problem.of_queries(call.tensor("out"), i)).sum(2, true);
+    const Tensor weights =
+        sequence.scores.sub_(problem.log_sums(call.tensor("logsumexp"), i)).exp_();
+    const Tensor d_scores =
+        d_out.bmm(sequence.value.mT()).sub_(along_out).mul_(weights).mul_(problem.scale);
+    problem.of_queries(call.results[0].toTensor(), i).copy_(d_scores.bmm(sequence.key));
+    problem.of_keys(call.results[1].toTensor(), i)
+        .copy_(sequence.summed_over_sharing(d_scores.mT().bmm(sequence.query)));
+    problem.of_keys(call.results[2].toTensor(), i)
+        .copy_(sequence.summed_over_sharing(weights.mT().bmm(d_out)));
+  }
+}
+
+// It has heads before tokens, and does not go through the dispatcher to the one above.
+void dense_flash_backward(const Call& call) {
+  Call turned = call;
+  for (auto* values : {&turned.arguments, &turned.results}) {
+    for (c10::IValue& value : *values) {
+      if (value.isTensor() && value.toTensor().defined() && value.toTensor().dim() == 4)
+        value = value.toTensor().transpose(1, 2);
+    }
+  }
+  backward<flash_problem>(turned);
+}
+
+}  // namespace
+
+Computation attention_named(const std::string& name) {
+  if (name == "aten::_flash_attention_forward") return forward<flash_problem>;
+  if (name == "aten::_flash_attention_backward") return backward<flash_problem>;
+  if (name == "aten::_scaled_dot_product_flash_attention_backward") return dense_flash_backward;
+  if (name == "aten::_efficient_attention_forward") return forward<efficient_problem>;
+  if (name == "aten::_efficient_attention_backward") return backward<efficient_problem>;
+  return nullptr;
+}
+
+}  // namespace simulator

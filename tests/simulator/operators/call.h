@@ -1,0 +1,32 @@
+// A call of a CUDA operator, as the host sees it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/function_schema.h>
+
+namespace simulator {
+
+// The tensors in it are the CPU's, and view the bytes of the device's.
+struct Call {
+  const c10::FunctionSchema& schema;
+  std::vector<c10::IValue> arguments;
+  std::vector<c10::IValue> results;
+
+  // None if the operator has no such argument.
+  c10::IValue operator[](std::string_view name) const {
+    const std::optional<int> index = schema.argumentIndexWithName(name);
+    return index ? arguments[*index] : c10::IValue();
+  }
+
+  at::Tensor tensor(std::string_view name) const {
+    return (*this)[name].toOptional<at::Tensor>().value_or(at::Tensor());
+  }
+};
+
+// Fills in the results.
+using Computation = void (*)(const Call&);
+
+// For LibTorch's fused attention, which has no CPU kernel. Null for any other operator.
+Computation attention_named(const std::string& name);
+
+}  // namespace simulator

@@ -1,0 +1,153 @@
+// Each kernel lists its arrays here, so that races and bytes are known without running it. An array
+// that is left out keeps its device address, and the kernel faults on it.
+#include "tests/simulator/own_kernels/own_kernels.h"
+
+#include <functional>
+#include <map>
+
+#include "kernels/cuda/kernels.cu"  // NOLINT(bugprone-suspicious-include)
+#include "tests/simulator/card/memory.h"
+#include "tests/simulator/card/work.h"
+
+namespace simulator {
+namespace {
+
+using namespace zerotrain;
+
+enum Mode : uint8_t { kReads = 1, kWrites = 2, kUpdates = kReads | kWrites };
+
+// Notes each array's region, and points the array at its bytes.
+struct Operands {
+  // `reached` is for a kernel that leaves most of the elements alone.
+  void add(Mode mode, Array& array, int64_t count, std::optional<int64_t> reached = {}) {
+    note(mode, array.data, size_of(array.dtype), count, reached.value_or(count));
+  }
+
+  template <class Element>
+  void add(Mode mode, Element*& data, int64_t count) {
+    note(mode, data, sizeof(Element), count, count);
+  }
+
+  template <class Pointer>
+  void note(Mode mode, Pointer& data, int64_t element_bytes, int64_t count, int64_t reached) {
+    if (data == nullptr) return;
+    regions.push_back({data, static_cast<size_t>(count * element_bytes), mode != kReads});
+    moved_bytes += (mode == kUpdates ? 2 : 1) * reached * element_bytes;
+    data = static_cast<Pointer>(bytes_at(data));
+  }
+
+  std::vector<Region> regions;
+  int64_t moved_bytes = 0;
+};
+
+void list(Operands& all, OptimizerUpdate& op) {
+  all.add(kReads, op.gradient, op.count);
+  for (Array* state : {&op.master, &op.first_moment, &op.second_moment})
+    all.add(kUpdates, *state, op.count);
+  all.add(kWrites, op.weights, op.count);
+}
+
+void list(Operands& all, SumSquares& op) {
+  all.add(kReads, op.values, op.count);
+  all.add(kUpdates, op.total, 1);
+}
+
+void list(Operands& all, LogSumExp& op) {
+  all.add(kReads, op.logits, op.rows * op.columns);
+  all.add(kReads, op.targets, op.rows);
+  all.add(kWrites, op.log_sums, op.rows);
+  all.add(kWrites, op.target_logits, op.rows);
+}
+
+void list(Operands& all, SoftmaxGradient& op) {
+  all.add(kUpdates, op.logits, op.rows * op.columns);
+  all.add(kReads, op.targets, op.rows);
+  all.add(kReads, op.log_sums, op.rows);
+}
+
+void list(Operands& all, NormForward& op) {
+  const int64_t count = op.norm.rows * op.norm.columns;
+  for (Array* vector : {&op.norm.weight, &op.bias}) all.add(kReads, *vector, op.norm.columns);
+  for (Array* input : {&op.x, &op.addend}) all.add(kReads, *input, count);
+  for (Array* output : {&op.sum, &op.out}) all.add(kWrites, *output, count);
+}
+
+void list(Operands& all, NormBackward& op) {
+  const int64_t count = op.norm.rows * op.norm.columns;
+  const int64_t slices = (op.norm.rows + op.slice_rows - 1) / op.slice_rows;
+  all.add(kReads, op.norm.weight, op.norm.columns);
+  for (Array* input : {&op.sum, &op.d_out, &op.d_sum}) all.add(kReads, *input, count);
+  all.add(kWrites, op.d_x, count);
+  for (Array* sums : {&op.d_weight_slices, &op.d_bias_slices})
+    all.add(kUpdates, *sums, slices * op.norm.columns);
+}
+
+void list(Operands& all, Rotate& op) {
+  all.add(kUpdates, op.x, op.tokens * op.columns, op.tokens * op.heads * 2 * op.frequencies);
+  for (Array* table : {&op.cosines, &op.sines}) all.add(kReads, *table, op.tokens * op.frequencies);
+}
+
+void list(Operands& all, ActivationForward& op, Mode of_out = kWrites) {
+  all.add(kReads, op.x, op.rows * op.columns * (op.gated ? 2 : 1));
+  all.add(of_out, op.out, op.rows * op.columns);
+}
+
+void list(Operands& all, ActivationBackward& op) {
+  list(all, op.forward, kReads);
+  all.add(kWrites, op.d_x, op.forward.rows * op.forward.columns * (op.forward.gated ? 2 : 1));
+}
+
+void list(Operands& all, EmbeddingBackward& op) {
+  all.add(kReads, op.sorted_ids, op.tokens);
+  all.add(kReads, op.order, op.tokens);
+  all.add(kReads, op.d_out, op.tokens * op.width);
+  all.add(kUpdates, op.d_table, op.rows * op.width, std::min(op.rows, op.tokens) * op.width);
+}
+
+void list(Operands& all, ExpandNf4& op) {
+  all.add(kReads, op.packed, op.parts * op.part_words);
+  all.add(kWrites, op.out, op.parts * op.part_size);
+}
+
+using Launch = std::function<void(const Work&, unsigned blocks, const void* argument)>;
+
+template <class Op>
+Launch launch_of(void (*kernel)(Op)) {
+  return [kernel](const Work& work, unsigned blocks, const void* argument) {
+    Op op = *static_cast<const Op*>(argument);
+    Operands operands;
+    list(operands, op);
+    work.count(Count::kKernelLaunches);
+    work.count(Count::kOtherBytes, operands.moved_bytes);
+    if (work.touch(operands.regions)) cuda::launch(kernel, blocks, 1, op);
+  };
+}
+
+#define KERNEL(name) {"zerotrain::cuda::" #name "_kernel", launch_of(cuda::name##_kernel)}
+
+struct OwnKernels : std::map<std::string_view, Launch> {
+  OwnKernels()
+      : map{KERNEL(optimizer_update),
+            KERNEL(sum_squares),
+            KERNEL(log_sum_exp),
+            KERNEL(softmax_gradient),
+            KERNEL(norm_forward),
+            KERNEL(norm_backward),
+            KERNEL(rotate),
+            KERNEL(activation_forward),
+            KERNEL(activation_backward),
+            KERNEL(embedding_backward),
+            KERNEL(expand_nf4)} {}
+};
+
+}  // namespace
+
+bool launch_own_kernel(std::string_view name, unsigned blocks, void** arguments, Stream* stream) {
+  const auto found = the<OwnKernels>().find(name.substr(0, name.find('(')));
+  if (found == the<OwnKernels>().end()) return false;
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it views a whole literal
+  found->second(Work(stream, found->first.data()), blocks, arguments[0]);
+  return true;
+}
+
+}  // namespace simulator

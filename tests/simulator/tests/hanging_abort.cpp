@@ -1,0 +1,6 @@
+// Preloaded before NCCL, it gives an abort that never returns, as that of a broken card may.
+#include <unistd.h>
+
+extern "C" int ncclCommAbort(void* /*communicator*/) {  // NOLINT(readability-identifier-naming)
+  while (true) ::pause();
+}
