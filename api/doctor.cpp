@@ -6,6 +6,7 @@
 #include "core/cards.h"
 #include "core/host_memory.h"
 #include "core/json.h"
+#include "kernels/attention_choice.h"
 #include "kernels/kernels.h"
 #include "kernels/self_check.h"
 #include "zerotrain/commands.h"
@@ -88,10 +89,24 @@ void check_host(Findings& findings, int gpus) {
                    : "NCCL may need more: start the container with --shm-size 1g");
 }
 
+struct StrictLog final : Log {
+  void warning(const std::string& message) override { throw Error("{}", message); }
+};
+
+std::string check_attention() {
+  const auto gpu = make_cuda_device(0, std::make_shared<Cancellation>());
+  StrictLog strict;
+  std::vector<std::string> choices;
+  for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
+    if (dtype == DType::kBf16 && !gpu->kind().has_bf16) continue;
+    const RaggedAttention kernel = choose_attention(*gpu, dtype, /*head_size=*/128, strict);
+    choices.push_back(formatted("{} in {}", describe_attention(kernel, {}), name_of(dtype)));
+  }
+  return join(choices);
+}
+
 std::string check_kernels(const Kernels& kernels, at::Device device) {
-  struct : Log {
-    void warning(const std::string& message) override { throw Error("{}", message); }
-  } strict;
+  StrictLog strict;
   without_faulty_kernels(kernels, device, strict);
   return formatted("all {} checks agree with plain LibTorch", kernel_checks().size());
 }
@@ -151,6 +166,9 @@ std::string doctor() {
           const auto device = make_cuda_device(0, std::make_shared<Cancellation>());
           return check_kernels(cuda_kernels(), device->aten());
         });
+    findings.attempt("GPU attention",
+                     "A run replaces it by itself. Install a LibTorch that is built for this card",
+                     check_attention);
   }
   findings.attempt("CPU kernels", "Train with --no-fused-kernels",
                    [] { return check_kernels(best_cpu_kernels().fused, at::kCPU); });

@@ -2,6 +2,7 @@
 // here, and a call is only a record of its arguments: nothing is ever executed.
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <string>
 #include <vector>

@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <csignal>
+#include <cstdio>
 #include <set>
 
 #include "command.h"
@@ -123,11 +124,16 @@ int run(int argc, char** argv) {
 }  // namespace zerotrain::cli
 
 int main(int argc, char** argv) {
+  int status = 0;
   try {
     zerotrain::check_libtorch();
     zerotrain::cli::configure_process();
-    return zerotrain::cli::run(argc, argv);
+    status = zerotrain::cli::run(argc, argv);
   } catch (const std::exception& error) {
-    return zerotrain::cli::Console().conclude(zerotrain::outcome_of(error));
+    status = zerotrain::cli::Console().conclude(zerotrain::outcome_of(error));
   }
+  if (status == 0) return 0;
+  // CUDA's exit handlers would wait for an abort of NCCL that hangs.
+  std::fflush(nullptr);
+  std::_Exit(status);
 }

@@ -169,9 +169,12 @@ std::vector<std::shared_ptr<Transport>> Job::live_transports() {
   return live;
 }
 
-void Job::cancel() {
-  cancellation_->cancel();
-  for (const auto& transport : live_transports()) transport->abort();
+void Job::cancel(const std::string& reason) {
+  const std::scoped_lock lock(cancel_mutex_);
+  // Held first, or a thread that unwinds would destroy, and so abort, one of them alone.
+  const std::vector<std::shared_ptr<Transport>> transports = live_transports();
+  cancellation_->cancel(reason);
+  abort_nccl(transports);
 }
 
 bool Job::launcher_is_gone() const {
@@ -229,8 +232,7 @@ Failure Job::settle(Failure failure) {
       std::tie(first_failure_, first_alive_here_) = std::pair(failure, first_alive);
     failure = *first_failure_;
   }
-  cancellation_->cancel(failure.message);
-  cancel();
+  cancel(failure.message);
   return failure;
 }
 

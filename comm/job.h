@@ -59,7 +59,7 @@ class Job {
   void watch(const std::shared_ptr<Transport>& transport);
 
   // Ends this rank's waits, now and later.
-  void cancel();
+  void cancel(const std::string& reason = "lost contact with the other ranks");
 
   // Tells all ranks that this one cannot go on. Returns the job's first failure, which is the one
   // to show: the errors that follow it are mostly its echoes.
@@ -93,6 +93,8 @@ class Job {
   uint64_t beats_ = 0;
   std::string phase_ = "during start-up";
   std::string background_;
+
+  std::mutex cancel_mutex_;  // so that no caller goes on before the abort has had its time
 
   std::mutex mutex_;  // guards these three
   std::vector<std::weak_ptr<Transport>> transports_;

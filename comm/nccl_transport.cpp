@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <future>
 
 #include "comm/job.h"
 #include "core/cuda.h"
@@ -36,6 +37,21 @@ ncclUniqueId agree_on_id(Job& job, const Group& group) {
   return id;
 }
 
+// An abort frees memory, which waits for every kernel on the card. Only in a group are all of them
+// told to stop first. A broken card may hang it all the same, so it has a thread to itself.
+void abort_together(std::vector<ncclComm_t> communicators) {
+  std::erase(communicators, nullptr);
+  if (communicators.empty()) return;
+  std::packaged_task<void()> abort([communicators] {
+    (void)ncclGroupStart();
+    for (ncclComm_t communicator : communicators) (void)ncclCommAbort(communicator);
+    (void)ncclGroupEnd();
+  });
+  const std::future<void> aborted = abort.get_future();
+  std::thread(std::move(abort)).detach();
+  aborted.wait_for(3s);
+}
+
 class NcclTransport final : public Transport {
  public:
   // Binds to the calling thread's current GPU.
@@ -52,9 +68,8 @@ class NcclTransport final : public Transport {
   }
 
   ~NcclTransport() override {
-    if (ncclComm_t live = communicator_.exchange(nullptr)) {
-      (void)(cancellation_->cancelled() ? ncclCommAbort(live) : ncclCommDestroy(live));
-    }
+    if (cancellation_->cancelled()) abort_together({release()});
+    if (communicator_ != nullptr) (void)ncclCommDestroy(communicator_);
   }
 
   void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
@@ -93,10 +108,11 @@ class NcclTransport final : public Transport {
     if (state != ncclInProgress) check(state, "a NCCL collective");
   }
 
-  void abort() override {
+  // For an abort. Null from the second time on.
+  ncclComm_t release() {
     // A call that holds the lock this long is stuck inside NCCL, and only the abort can end it.
     const std::unique_lock lock(mutex_, 1s);
-    if (ncclComm_t live = communicator_.exchange(nullptr)) (void)ncclCommAbort(live);
+    return communicator_.exchange(nullptr);
   }
 
  private:
@@ -122,6 +138,15 @@ std::optional<std::string> nccl_version() {
 
 std::shared_ptr<Transport> make_nccl_transport(Job& job, const Group& group) {
   return std::make_shared<NcclTransport>(job, group);
+}
+
+void abort_nccl(const std::vector<std::shared_ptr<Transport>>& transports) {
+  std::vector<ncclComm_t> communicators;
+  for (const std::shared_ptr<Transport>& transport : transports) {
+    if (auto* nccl = dynamic_cast<NcclTransport*>(transport.get()))
+      communicators.push_back(nccl->release());
+  }
+  abort_together(std::move(communicators));
 }
 
 }  // namespace zerotrain

@@ -10,4 +10,6 @@ std::shared_ptr<Transport> make_nccl_transport(Job& /*job*/, const Group& /*grou
   throw InputError("this zerotrain was built without CUDA and NCCL");
 }
 
+void abort_nccl(const std::vector<std::shared_ptr<Transport>>& /*transports*/) {}
+
 }  // namespace zerotrain

@@ -30,11 +30,8 @@ class Transport {
   virtual void all_reduce(const at::Tensor& values) = 0;
   virtual void broadcast(const at::Tensor& values, int root) = 0;
 
-  // These two are called by the job's watchdog thread. `check_health` throws an error that the
-  // backend met in the background. `abort` ends collectives that cannot poll the job's
-  // cancellation themselves.
+  // Called by the job's watchdog thread. Throws an error that the backend met in the background.
   virtual void check_health() {}
-  virtual void abort() {}
 };
 
 // An allowance for what NCCL may put in /dev/shm.
@@ -48,5 +45,9 @@ std::optional<std::string> nccl_version();
 std::shared_ptr<Transport> make_shared_memory_transport(Job& job, const Group& group);
 std::shared_ptr<Transport> make_gloo_transport(Job& job, const Group& group);
 std::shared_ptr<Transport> make_nccl_transport(Job& job, const Group& group);
+
+// Ends the collectives of NCCL's transports among these; the others poll the job's cancellation.
+// Returns within seconds, even if NCCL does not.
+void abort_nccl(const std::vector<std::shared_ptr<Transport>>& transports);
 
 }  // namespace zerotrain

@@ -7,6 +7,8 @@
 
 #include <atomic>
 #include <cstring>
+#include <filesystem>
+#include <thread>
 
 #include "core/cards.h"
 #include "core/cuda.h"
@@ -16,6 +18,17 @@
 
 namespace zerotrain {
 namespace {
+
+// NVRTC, which compiles some of LibTorch's operators, opens its builtins by name. In pip's wheels
+// they lie beside it, where the loader does not look.
+void load_nvrtc_builtins() {
+  Dl_info nvrtc{};
+  if (::dladdr(::dlsym(RTLD_DEFAULT, "nvrtcVersion"), &nvrtc) == 0) return;
+  for (const auto& file : std::filesystem::directory_iterator(std::filesystem::path(nvrtc.dli_fname).parent_path())) {
+    if (file.path().filename().string().starts_with("libnvrtc-builtins.so."))
+      ::dlopen(file.path().c_str(), RTLD_LAZY);
+  }
+}
 
 // Loading it registers ATen's CUDA operators. That takes longer than all else at start-up, so it
 // waits until a GPU is wanted. The shared library links it instead.
@@ -27,7 +40,35 @@ void load_cuda_operators() {
         "LibTorch was asked about GPUs before its CUDA operators were loaded. Open the GPU first, "
         "or preload libtorch_cuda.so");
   }
+  load_nvrtc_builtins();
 }
+
+// Memory is freed once the streams have run dry, since a collective may still be using it. After a
+// failure they may never, if NCCL's abort hangs. Then the memory is left, so that the rank can end.
+class Drain {
+ public:
+  Drain(std::vector<cudaStream_t> streams, std::shared_ptr<Cancellation> cancellation)
+      : streams_(std::move(streams)), cancellation_(std::move(cancellation)) {}
+
+  bool wait() {
+    constexpr double kSecondsAfterAFailure = 2;
+    double last_healthy = seconds_now();
+    for (cudaStream_t stream : streams_) {
+      while (!given_up_ && cudaStreamQuery(stream) == cudaErrorNotReady) {
+        std::this_thread::sleep_for(std::chrono::microseconds(50));
+        if (!cancellation_->cancelled()) last_healthy = seconds_now();
+        if (seconds_now() - last_healthy > kSecondsAfterAFailure) given_up_ = true;
+      }
+    }
+    (void)cudaGetLastError();  // or the next launch check could report "not ready"
+    return !given_up_;
+  }
+
+ private:
+  std::vector<cudaStream_t> streams_;
+  std::shared_ptr<Cancellation> cancellation_;
+  std::atomic<bool> given_up_ = false;
+};
 
 class CudaDevice final : public Device {
  public:
@@ -40,7 +81,12 @@ class CudaDevice final : public Device {
 
     // Compute is the thread's current stream, so plain LibTorch calls are ordered with it. The
     // pool's streams are non-blocking; high priority lets a collective start beside a long GEMM.
-    const auto side = [&] { return c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index_); };
+    std::vector<cudaStream_t> streams = {c10::cuda::getCurrentCUDAStream()};
+    const auto side = [&] {
+      const auto stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/true, index_);
+      streams.push_back(stream);
+      return stream;
+    };
     set_stream(Lane::kCompute,
                make_cuda_stream(Lane::kCompute, c10::cuda::getCurrentCUDAStream(), cancellation));
     for (const Lane lane : {Lane::kGather, Lane::kReduce})
@@ -50,6 +96,7 @@ class CudaDevice final : public Device {
     set_stream(Lane::kHost, make_worker_stream(Lane::kHost, {.threads = at::get_num_threads()}));
     for (const Lane lane : {Lane::kDiskRead, Lane::kDiskWrite})
       set_stream(lane, make_worker_stream(lane));
+    drain_ = std::make_shared<Drain>(std::move(streams), cancellation);
   }
 
   at::Device aten() const override { return {at::kCUDA, index_}; }
@@ -115,16 +162,15 @@ class CudaDevice final : public Device {
   }
 
   std::shared_ptr<void> own(void* data, const std::function<cudaError_t(void*)>& release) const {
-    return {data, [release, index = index_](void* memory) {
-              // A collective on a side stream may still be using it.
+    return {data, [release, index = index_, drain = drain_](void* memory) {
               const c10::cuda::CUDAGuard guard(index);
-              (void)cudaDeviceSynchronize();
-              (void)release(memory);
+              if (drain->wait()) (void)release(memory);
             }};
   }
 
   c10::DeviceIndex index_;
   cudaDeviceProp properties_{};
+  std::shared_ptr<Drain> drain_;
   std::shared_ptr<std::atomic<int64_t>> allocated_ = std::make_shared<std::atomic<int64_t>>();
   int64_t peak_allocated_ = 0;
 };

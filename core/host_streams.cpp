@@ -6,7 +6,6 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
-#include <future>
 #include <mutex>
 #include <thread>
 
@@ -21,15 +20,31 @@ void wait_on_host(const Event& event) { event.wait(); }
 
 class WorkerEvent final : public Event {
  public:
-  WorkerEvent(const Stream& stream, std::future<void> done)
-      : Event(stream), done_(std::move(done)) {}
-  void wait() const override { done_.get(); }
+  using Event::Event;
+
+  void finish(std::exception_ptr failure) {
+    {
+      const std::scoped_lock lock(mutex_);
+      outcome_ = std::move(failure);
+    }
+    finished_.notify_all();
+  }
+
+  void wait() const override {
+    std::unique_lock lock(mutex_);
+    finished_.wait(lock, [&] { return outcome_.has_value(); });
+    if (const std::exception_ptr failure = outcome_.value_or(nullptr)) std::rethrow_exception(failure);
+  }
+
   bool done() const override {
-    return done_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    const std::scoped_lock lock(mutex_);
+    return outcome_.has_value();
   }
 
  private:
-  std::shared_future<void> done_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable finished_;
+  std::optional<std::exception_ptr> outcome_;  // guarded by mutex_; null if all went well
 };
 
 // The test mode's pauses: mostly none, so that runs stay quick, and now and then one that outlasts
@@ -82,7 +97,7 @@ class WorkerStream final : public Stream {
  private:
   struct Queued {
     Task task;
-    std::promise<void> done;
+    std::shared_ptr<WorkerEvent> done;
   };
 
   EventPtr enqueue(Task task) override {
@@ -90,11 +105,10 @@ class WorkerStream final : public Stream {
       pauses_.pause();
       options_.run ? options_.run(work) : work();
     };
-    Queued queued{std::move(task)};
-    auto event = std::make_shared<WorkerEvent>(*this, queued.done.get_future());
+    auto event = std::make_shared<WorkerEvent>(*this);
     {
       const std::scoped_lock lock(mutex_);
-      queue_.push_back(std::move(queued));
+      queue_.push_back({std::move(task), event});
     }
     wake_.notify_one();
     return event;
@@ -117,13 +131,11 @@ class WorkerStream final : public Stream {
     std::exception_ptr failure;
     while (std::optional<Queued> queued = next(stop)) {
       try {
-        if (failure) std::rethrow_exception(failure);
-        queued->task.run(wait_on_host, host_stamp);
-        queued->done.set_value();
+        if (!failure) queued->task.run(wait_on_host, host_stamp);
       } catch (...) {
         failure = std::current_exception();
-        queued->done.set_exception(failure);
       }
+      queued->done->finish(failure);
     }
   }
 

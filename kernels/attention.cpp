@@ -12,15 +12,14 @@
 namespace zerotrain {
 namespace {
 
-// `count` sequences of one length, which go through LibTorch's kernel together if it can score
-// them.
+// `count` sequences of one length. On a GPU, LibTorch would choose a kernel that nobody has checked.
 at::Tensor attend(Tensors qkv, int64_t count, const AttentionScores& scores) {
-  if (scores.cap > 0 || qkv[1].size(0) / count > scores.window)
+  if (!qkv[0].is_cpu() || scores.cap > 0 || qkv[1].size(0) / count > scores.window)
     return blockwise_attention(qkv, count, scores);
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t heads = qkv[0].size(1);
   for (at::Tensor& part : qkv) {
-    if (part.is_cpu() && !cpu_computes_in(dtype_of(part))) part = part.to(at::kFloat);
+    if (!cpu_computes_in(dtype_of(part))) part = part.to(at::kFloat);
     if (part.size(1) != heads) part = part.repeat_interleave(heads / part.size(1), 1);
     part = part.unflatten(0, {count, -1}).transpose(1, 2);
   }
@@ -30,9 +29,8 @@ at::Tensor attend(Tensors qkv, int64_t count, const AttentionScores& scores) {
   return mixed.transpose(1, 2).flatten(0, 1).flatten(1).to(dtype);
 }
 
-Tensors split_heads(const at::Tensor& qkv, int64_t heads) {
-  const int64_t kv_heads = (qkv.size(1) - heads) / 2;
-  return qkv.split_with_sizes({heads, kv_heads, kv_heads}, 1);
+RaggedAttention ragged_kernel(const Kernels& kernels, const at::Tensor& qkv) {
+  return kernels.ragged_attention[static_cast<size_t>(dtype_of(qkv))];
 }
 
 at::Tensor libtorch_attention(const at::Tensor& qkv, int64_t heads,
@@ -91,19 +89,41 @@ at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64
   if (lengths.empty()) return split_heads(qkv, heads)[0].flatten(1);
   if (kernels.attention_forward != nullptr)
     return fused_attention(kernels, qkv, heads, lengths, scores);
-  const RaggedAttention ragged = kernels.ragged_attention[static_cast<size_t>(dtype_of(qkv))];
-  if (can_compute(ragged, qkv.size(2), std::ranges::max(lengths), scores))
-    return ragged_attention(ragged, split_heads(qkv, heads), lengths, scores);
+  const RaggedAttention ragged = ragged_kernel(kernels, qkv);
+  if (can_compute(ragged, std::ranges::max(lengths), scores))
+    return ragged_attention(ragged, qkv, heads, lengths, scores);
   return libtorch_attention(qkv, heads, lengths, scores);
 }
 
-at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache,
-                            const AttentionScores& scores) {
-  ZEROTRAIN_ASSERT(cache.empty() || qkv.size(0) == 1);
+at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+                            Tensors& cache, const AttentionScores& scores) {
   Tensors parts = split_heads(qkv, heads);
-  for (size_t i = 1; i < cache.size(); ++i) parts[i] = at::cat({cache[i], parts[i]});
+  if (cache.empty()) {
+    cache = parts;
+    return causal_attention(kernels, qkv, heads, std::array{qkv.size(0)}, scores);
+  }
+  ZEROTRAIN_ASSERT(qkv.size(0) == 1);
+  const int64_t out_of_reach = std::max<int64_t>(cache[1].size(0) + 1 - scores.window, 0);
+  for (size_t i = 1; i < cache.size(); ++i)
+    parts[i] = at::cat({cache[i].slice(0, out_of_reach), parts[i]});
   cache = parts;
-  return attend(parts, 1, scores);
+  const RaggedAttention ragged = ragged_kernel(kernels, qkv);
+  return can_compute(ragged, parts[1].size(0), scores)
+             ? attention_of_one_token(ragged, parts, scores.scale)
+             : attend(parts, 1, scores);
+}
+
+Tensors split_heads(const at::Tensor& qkv, int64_t heads) {
+  const int64_t kv_heads = (qkv.size(1) - heads) / 2;
+  return qkv.split_with_sizes({heads, kv_heads, kv_heads}, 1);
+}
+
+// Which kernel a card will choose is not known here, and only flash has a window.
+int64_t attention_workspace(int64_t tokens, int64_t heads, int64_t head_size,
+                            const AttentionScores& scores) {
+  const bool may_be_blockwise = !can_compute(RaggedAttention::kMemoryEfficient, tokens, scores);
+  return std::max(ragged_attention_workspace(tokens, heads, head_size),
+                  may_be_blockwise ? blockwise_attention_workspace(tokens, heads) : 0);
 }
 
 }  // namespace zerotrain

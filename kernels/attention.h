@@ -17,7 +17,14 @@ at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64
 
 // The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
 // `cache` starts empty and keeps the keys and values. Not differentiable.
-at::Tensor cached_attention(const at::Tensor& qkv, int64_t heads, Tensors& cache,
+at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+                            Tensors& cache, const AttentionScores& scores);
+
+// Views of the queries, the keys and the values.
+Tensors split_heads(const at::Tensor& qkv, int64_t heads);
+
+// What a GPU's backward takes for a moment, beside tensors as large as its operands.
+int64_t attention_workspace(int64_t tokens, int64_t heads, int64_t head_size,
                             const AttentionScores& scores);
 
 }  // namespace zerotrain

@@ -11,7 +11,10 @@
 namespace zerotrain {
 namespace {
 
-constexpr int64_t kQueryBlock = 256;
+// As many queries of each sequence as keep a block near 2^24 scores.
+int64_t queries_in_a_block(int64_t tokens, int64_t heads) {
+  return std::clamp<int64_t>((int64_t{1} << 24) / std::max<int64_t>(tokens * heads, 1), 8, 256);
+}
 
 // Each of the three is [count, tokens, heads, head_size].
 at::Tensor attend_block(Tensors qkv, const AttentionScores& rule) {
@@ -21,17 +24,19 @@ at::Tensor attend_block(Tensors qkv, const AttentionScores& rule) {
   const int64_t kv_heads = qkv[1].size(2);
   for (at::Tensor& part : qkv) {
     if (part.is_cpu() && !cpu_computes_in(dtype_of(part))) part = part.to(at::kFloat);
-    part = part.transpose(1, 2).unflatten(1, {kv_heads, -1});
+    // The heads that share keys go in as more queries, so no key is repeated.
+    part = part.transpose(1, 2).unflatten(1, {kv_heads, -1}).flatten(2, 3);
   }
-  at::Tensor scores = (qkv[0] * rule.scale).matmul(qkv[1].mT()).to(at::kFloat);
+  at::Tensor scores =
+      (qkv[0] * rule.scale).matmul(qkv[1].mT()).to(at::kFloat).unflatten(2, {-1, queries});
   if (rule.cap > 0) scores = (scores / rule.cap).tanh() * rule.cap;
   const int64_t own_key = keys - queries;  // of the first query
   const at::Tensor seen = scores.new_ones({queries, keys}, at::kBool)
                               .tril(own_key)
                               .triu(own_key + 1 - std::min(rule.window, keys));
   const at::Tensor weights = scores.masked_fill(seen.logical_not(), -INFINITY).softmax(-1);
-  const at::Tensor mixed = weights.to(qkv[2].scalar_type()).matmul(qkv[2]);
-  return mixed.flatten(1, 2).transpose(1, 2).flatten(2).to(dtype);
+  const at::Tensor mixed = weights.to(qkv[2].scalar_type()).flatten(2, 3).matmul(qkv[2]);
+  return mixed.unflatten(2, {-1, queries}).flatten(1, 2).transpose(1, 2).flatten(2).to(dtype);
 }
 
 }  // namespace
@@ -40,15 +45,21 @@ at::Tensor blockwise_attention(const Tensors& qkv, int64_t count, const Attentio
   const at::Tensor keys = qkv[1].unflatten(0, {count, -1});
   const at::Tensor values = qkv[2].unflatten(0, {count, -1});
   int64_t position = keys.size(1) - qkv[0].size(0) / count;
+  const int64_t block = queries_in_a_block(qkv[1].size(0), qkv[0].size(1));
   Tensors outputs;
-  for (const at::Tensor& queries : qkv[0].unflatten(0, {count, -1}).split(kQueryBlock, 1)) {
+  for (const at::Tensor& queries : qkv[0].unflatten(0, {count, -1}).split(block, 1)) {
     const int64_t first = std::max<int64_t>(position + 1 - scores.window, 0);
     position += queries.size(1);
     outputs.push_back(
         recomputed({queries, keys.slice(1, first, position), values.slice(1, first, position)},
-                   [scores](const Tensors& block) { return attend_block(block, scores); }));
+                   [scores](const Tensors& parts) { return attend_block(parts, scores); }));
   }
   return at::cat(outputs, 1).flatten(0, 1);
+}
+
+int64_t blockwise_attention_workspace(int64_t tokens, int64_t heads) {
+  constexpr int64_t kBytesAScore = 5 * sizeof(float);  // as many copies are alive at once
+  return std::min(queries_in_a_block(tokens, heads), tokens) * tokens * heads * kBytesAScore;
 }
 
 }  // namespace zerotrain

@@ -11,4 +11,7 @@ namespace zerotrain {
 // exist for one block of queries at a time, and backward computes them again.
 at::Tensor blockwise_attention(const Tensors& qkv, int64_t count, const AttentionScores& scores);
 
+// The most that a block's scores take, in backward.
+int64_t blockwise_attention_workspace(int64_t tokens, int64_t heads);
+
 }  // namespace zerotrain

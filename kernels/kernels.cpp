@@ -1,7 +1,6 @@
 #include "kernels/kernels.h"
 
 #include "kernels/cpu/variants.h"
-#include "kernels/ragged_attention.h"
 #include "kernels/self_check.h"
 
 namespace zerotrain {
@@ -34,11 +33,7 @@ CpuKernels best_cpu_kernels() {
 
 Kernels kernels_for(const Device& device, Log& log) {
   if (device.aten().is_cpu()) return best_cpu_kernels().fused;
-  Kernels kernels = without_faulty_kernels(cuda_kernels(), device.aten(), log);
-  for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16})
-    kernels.ragged_attention[static_cast<size_t>(dtype)] =
-        working_ragged_attention(device.aten(), dtype);
-  return kernels;
+  return without_faulty_kernels(cuda_kernels(), device.aten(), log);
 }
 
 }  // namespace zerotrain

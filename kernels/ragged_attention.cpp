@@ -1,92 +1,200 @@
 #include "kernels/ragged_attention.h"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
+#include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
-#include <ATen/ops/allclose.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/randn.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/tensor.h>
-#include <c10/core/GradMode.h>
 
-#include <array>
+#include <numeric>
 
+#include "core/slice.h"
 #include "kernels/attention.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
 namespace {
 
+constexpr int64_t kNoMask = 0;
 constexpr int64_t kCausalFromTopLeft = 1;
+constexpr int64_t kTileRows = 128;
 
-// The output and the input's gradient for one fixed input, on the host.
-at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype) {
-  const c10::AutoGradMode with_gradients(true);
-  constexpr std::array<int64_t, 3> kLengths = {70, 1, 33};
-  Kernels kernels;
-  std::ranges::fill(kernels.ragged_attention, kernel);
-  const at::Tensor qkv = at::randn({104, 4 + 2 + 2, 64}, at::detail::createCPUGenerator(1))
-                             .to(device, scalar_type(dtype))
-                             .requires_grad_();
-  const at::Tensor out =
-      at::cat({causal_attention(kernels, qkv, 4, kLengths, {0.1F}),
-               causal_attention(kernels, qkv, 4, kLengths, {.scale = 0.1F, .window = 5})},
-              1);
-  run_backward({out}, {out.detach()});
-  return at::cat({out.detach(), qkv.grad().flatten(1)}, 1).to(at::kCPU, at::kFloat);
+// Backward sums in fp32 rows. Flash takes a tile more for each sequence, and the other kernel makes
+// every sequence as long as the longest. Calls are cut so that they take no more than this.
+int64_t most_workspace_rows(int64_t tokens) { return 2 * tokens + 8 * kTileRows; }
+
+// Both kernels load 8 features at a time, and some cards have no flash backward from 193 to 255.
+int64_t padded_size(int64_t head_size) {
+  return head_size > 192 && head_size < 256 ? 256 : round_up(head_size, 8);
 }
+
+at::Tensor padded(const at::Tensor& heads) {
+  const int64_t missing = padded_size(heads.size(-1)) - heads.size(-1);
+  return missing == 0 ? heads : at::constant_pad_nd(heads, {0, missing});
+}
+
+// Neighbouring sequences that one call takes.
+struct Run {
+  Range tokens;
+  std::vector<int32_t> starts = {0};
+  int64_t longest = 0;
+
+  void add(int64_t length) {
+    tokens.end += length;
+    starts.push_back(static_cast<int32_t>(tokens.size()));
+    longest = std::max(longest, length);
+  }
+
+  int64_t workspace_rows_with(int64_t length, RaggedAttention kernel) const {
+    const int64_t sequences = std::ssize(starts);
+    return kernel == RaggedAttention::kFlash
+               ? tokens.size() + length + sequences * kTileRows
+               : sequences * round_up(std::max(longest, length), kTileRows);
+  }
+};
+
+std::vector<Run> runs_of(std::span<const int64_t> lengths, RaggedAttention kernel) {
+  const int64_t most = most_workspace_rows(std::reduce(lengths.begin(), lengths.end()));
+  std::vector<Run> runs(1);
+  for (const int64_t length : lengths) {
+    if (const int64_t end = runs.back().tokens.end;
+        runs.back().workspace_rows_with(length, kernel) > most)
+      runs.push_back({.tokens = {end, end}});
+    runs.back().add(length);
+  }
+  return runs;
+}
+
+// A kernel's forward on one run, and what its backward needs beside the input and the output.
+// LibTorch's own derivative would keep the padded and repeated operands too.
+class Call {
+ public:
+  Call(RaggedAttention kernel, const Run& run, at::Device device, const AttentionScores& scores)
+      : flash_(kernel == RaggedAttention::kFlash),
+        tokens_(run.tokens),
+        longest_(run.longest),
+        starts_(at::tensor(at::ArrayRef(run.starts)).to(device, at::kInt, /*non_blocking=*/true)),
+        scale_(scores.scale) {
+    if (longest_ > scores.window) std::tie(keys_before_, keys_after_) = std::pair(scores.window - 1, 0);
+  }
+
+  at::Tensor forward(const at::Tensor& qkv, int64_t heads) {
+    const Tensors in = operands(qkv, heads);
+    at::Tensor out;
+    if (flash_) {
+      std::tie(out, log_sums_, seed_, offset_, std::ignore) = at::_flash_attention_forward(
+          in[0], in[1], in[2], starts_, starts_, longest_, longest_, /*dropout_p=*/0,
+          /*is_causal=*/true, /*return_debug_mask=*/false, scale_, keys_before_, keys_after_);
+    } else {
+      std::tie(out, log_sums_, seed_, offset_, std::ignore, std::ignore) =
+          at::_efficient_attention_forward(in[0], in[1], in[2], /*bias=*/{}, starts_, starts_,
+                                           longest_, longest_, /*dropout_p=*/0, kCausalFromTopLeft,
+                                           /*compute_log_sumexp=*/true, scale_);
+    }
+    return out.view({tokens_.size(), heads, -1}).narrow(2, 0, qkv.size(2));
+  }
+
+  // All four are [tokens, heads, head_size], and hold the other runs too.
+  void backward(const at::Tensor& qkv, const at::Tensor& out, const at::Tensor& d_out,
+                const at::Tensor& d_qkv) const {
+    const Tensors in = operands(qkv, out.size(1));
+    Tensors d_in(3);
+    if (flash_) {
+      std::tie(d_in[0], d_in[1], d_in[2]) = at::_flash_attention_backward(
+          operand(d_out), in[0], in[1], in[2], operand(out), log_sums_, starts_, starts_, longest_,
+          longest_, /*dropout_p=*/0, /*is_causal=*/true, seed_, offset_, scale_, keys_before_,
+          keys_after_);
+    } else {
+      std::tie(d_in[0], d_in[1], d_in[2], std::ignore) = at::_efficient_attention_backward(
+          operand(d_out), in[0], in[1], in[2], /*bias=*/{}, operand(out), starts_, starts_,
+          longest_, longest_, log_sums_, /*dropout_p=*/0, seed_, offset_, kCausalFromTopLeft,
+          /*bias_requires_grad=*/false, scale_);
+    }
+    const Tensors targets = split_heads(own_rows(d_qkv), out.size(1));
+    for (size_t i = 0; i < targets.size(); ++i) {
+      const at::Tensor by_copy = d_in[i]
+                                     .narrow(-1, 0, qkv.size(2))
+                                     .view({tokens_.size(), targets[i].size(1), -1, qkv.size(2)});
+      targets[i].copy_(by_copy.size(2) == 1 ? by_copy.squeeze(2) : by_copy.sum(2));
+    }
+  }
+
+ private:
+  at::Tensor own_rows(const at::Tensor& all) const {
+    return all.narrow(0, tokens_.begin, tokens_.size());
+  }
+
+  at::Tensor operand(const at::Tensor& all) const {
+    return flash_ ? padded(own_rows(all)) : padded(own_rows(all)).unsqueeze(0);
+  }
+
+  Tensors operands(const at::Tensor& qkv, int64_t heads) const {
+    Tensors parts = split_heads(qkv, heads);
+    for (at::Tensor& part : parts) {
+      part = operand(part);
+      // The memory-efficient kernel cannot share a key-value head.
+      if (!flash_ && part.size(2) != heads) part = part.repeat_interleave(heads / part.size(2), 2);
+    }
+    return parts;
+  }
+
+  bool flash_;
+  Range tokens_;
+  int64_t longest_;
+  at::Tensor starts_;
+  double scale_;
+  std::optional<int64_t> keys_before_;
+  std::optional<int64_t> keys_after_;
+  at::Tensor log_sums_;
+  at::Tensor seed_;  // of dropout, and so is the offset
+  at::Tensor offset_;
+};
 
 }  // namespace
 
-RaggedAttention working_ragged_attention(at::Device device, DType dtype) {
-  const at::Tensor expected = trial(RaggedAttention::kNone, at::kCPU, DType::kFp32);
-  for (const RaggedAttention kernel :
-       {RaggedAttention::kFlash, RaggedAttention::kMemoryEfficient}) {
-    try {
-      if (at::allclose(trial(kernel, device, dtype), expected, 0.05, 0.1)) return kernel;
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it refuses this GPU or type
-    }
-  }
-  return RaggedAttention::kNone;
+bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores) {
+  if (kernel == RaggedAttention::kNone || scores.cap > 0) return false;
+  return kernel == RaggedAttention::kFlash || longest <= scores.window;
 }
 
-bool can_compute(RaggedAttention kernel, int64_t head_size, int64_t longest,
-                 const AttentionScores& scores) {
-  if (kernel == RaggedAttention::kNone || head_size % 8 != 0 || scores.cap > 0) return false;
-  // The memory-efficient kernel's backward is not told of a window.
-  if (kernel == RaggedAttention::kMemoryEfficient) return longest <= scores.window;
-  // Some cards have no flash backward for the sizes between these.
-  return head_size <= 192 || head_size == 256;
+at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
+                            std::span<const int64_t> lengths, const AttentionScores& scores) {
+  return record({qkv}, [&]() -> Recorded {
+    std::vector<Call> calls;
+    Tensors outputs;
+    for (const Run& run : runs_of(lengths, kernel))
+      outputs.push_back(calls.emplace_back(kernel, run, qkv.device(), scores).forward(qkv, heads));
+    const at::Tensor out = outputs.size() == 1 ? outputs[0].contiguous() : at::cat(outputs);
+    return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
+              const at::Tensor d_out = gradients[0].reshape_as(kept_out);
+              const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
+              for (const Call& call : calls) call.backward(qkv, kept_out, d_out, d_qkv);
+              return {d_qkv};
+            }};
+  })[0];
 }
 
-at::Tensor ragged_attention(RaggedAttention kernel, Tensors qkv, std::span<const int64_t> lengths,
-                            const AttentionScores& scores) {
-  std::vector<int32_t> offsets = {0};
-  for (const int64_t length : lengths)
-    offsets.push_back(offsets.back() + static_cast<int32_t>(length));
-  const at::Tensor starts = at::tensor(at::ArrayRef<int32_t>(offsets))
-                                .to(qkv[0].device(), at::kInt, /*non_blocking=*/true);
-  const int64_t longest = std::ranges::max(lengths);
-  if (kernel == RaggedAttention::kFlash) {
-    const auto keys_before =
-        longest > scores.window ? std::optional(scores.window - 1) : std::nullopt;
-    return std::get<0>(
-               at::_flash_attention_forward(qkv[0], qkv[1], qkv[2], starts, starts, longest,
-                                            longest, /*dropout_p=*/0, /*is_causal=*/true,
-                                            /*return_debug_mask=*/false, scores.scale, keys_before,
-                                            keys_before ? std::optional<int64_t>(0) : std::nullopt))
-        .flatten(1);
-  }
-  const int64_t heads = qkv[0].size(1);
-  for (at::Tensor& part : qkv) {  // this one cannot share heads
-    if (part.size(1) != heads) part = part.repeat_interleave(heads / part.size(1), 1);
-    part = part.unsqueeze(0);
-  }
-  return std::get<0>(at::_efficient_attention_forward(
-                         qkv[0], qkv[1], qkv[2], /*bias=*/{}, starts, starts, longest, longest,
-                         /*dropout_p=*/0, kCausalFromTopLeft, wants_gradient(qkv[0]), scores.scale))
-      .squeeze(0)
-      .flatten(1);
+// The heads that share keys go in as the queries of one head, so no key is repeated.
+at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, float scale) {
+  const at::Tensor queries =
+      padded(qkv[0].unflatten(1, {qkv[1].size(1), -1}).transpose(1, 2)).contiguous();
+  const at::Tensor keys = padded(qkv[1]).unsqueeze(0);
+  const at::Tensor values = padded(qkv[2]).unsqueeze(0);
+  const at::Tensor out =
+      kernel == RaggedAttention::kFlash
+          ? std::get<0>(at::_flash_attention_forward(
+                queries, keys, values, {}, {}, queries.size(1), keys.size(1), /*dropout_p=*/0,
+                /*is_causal=*/false, /*return_debug_mask=*/false, scale))
+          : std::get<0>(at::_efficient_attention_forward(queries, keys, values, /*bias=*/{}, {}, {},
+                                                         {}, {}, /*dropout_p=*/0, kNoMask,
+                                                         /*compute_log_sumexp=*/false, scale));
+  return out.narrow(3, 0, qkv[0].size(2)).transpose(1, 2).flatten(1);
+}
+
+int64_t ragged_attention_workspace(int64_t tokens, int64_t heads, int64_t head_size) {
+  return most_workspace_rows(tokens) * heads * round_up(head_size, 64) * int64_t{sizeof(float)};
 }
 
 }  // namespace zerotrain

@@ -1,4 +1,4 @@
-// LibTorch's fused CUDA attention on sequences that lie end to end, in one call and with no mask.
+// LibTorch's fused CUDA attention on sequences that lie end to end, with no padding and no mask.
 #pragma once
 
 #include <span>
@@ -8,15 +8,17 @@
 
 namespace zerotrain {
 
-// The fastest kernel that runs on this GPU and agrees, forward and backward, with attention on one
-// sequence at a time. Flash attention needs 16 bits and Ampere.
-RaggedAttention working_ragged_attention(at::Device device, DType dtype);
+bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores);
 
-bool can_compute(RaggedAttention kernel, int64_t head_size, int64_t longest,
-                 const AttentionScores& scores);
+// As `causal_attention`.
+at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
+                            std::span<const int64_t> lengths, const AttentionScores& scores);
 
-// Causal. `qkv` are three tensors [tokens, heads, head_size]. Returns [tokens, heads * head_size].
-at::Tensor ragged_attention(RaggedAttention kernel, Tensors qkv, std::span<const int64_t> lengths,
-                            const AttentionScores& scores);
+// One token's query, and all the keys and values that it sees, each [tokens, heads, head_size].
+// Returns [1, heads * head_size]. Not differentiable.
+at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, float scale);
+
+// The most that backward takes for its fp32 sums, however the tokens are cut into sequences.
+int64_t ragged_attention_workspace(int64_t tokens, int64_t heads, int64_t head_size);
 
 }  // namespace zerotrain

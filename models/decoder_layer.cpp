@@ -57,9 +57,11 @@ class DecoderLayer final : public Block {
         (parallel_ ? 0 : 1) + (attention_output_norm_ ? 1 : 0) + (mlp_output_norm_ ? 1 : 0);
     const int64_t kept = attention_.kept_features(width_, batch) + norm_inputs * width_ +
                          mlp_.kept_features(width_, batch);
+    // The MLP has let go of what it kept before the attention's backward starts.
     const int64_t scratch =
-        3 * width_ + std::max(mlp_.backward_features(batch), attention_.mixing_features(batch));
-    return {width_ * per_feature, kept * per_feature, scratch * per_feature};
+        std::max(mlp_.backward_features(batch) * per_feature,
+                 attention_.backward_bytes(batch) - mlp_.kept_features(width_, batch) * per_feature);
+    return {width_ * per_feature, kept * per_feature, 3 * width_ * per_feature + scratch};
   }
 
  private:

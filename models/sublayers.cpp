@@ -139,21 +139,25 @@ at::Tensor Attention::operator()(const Tensors& weights, Features x, const at::T
   if (rotary.defined()) qkv = rotate_in_place(context.kernels, qkv, heads_ + kv_heads_, rotary);
   const at::Tensor mixed =
       cache != nullptr
-          ? cached_attention(qkv, heads_, *cache, scores_)
+          ? cached_attention(context.kernels, qkv, heads_, *cache, scores_)
           : causal_attention(context.kernels, qkv, heads_, context.batch.sequence_lengths, scores_);
   return output_(weights, {mixed}, context);
 }
 
-// Some of a GPU's kernels need the keys and values repeated for every head.
-int64_t Attention::mixing_features(const PlannedBatch& batch) const {
-  return (2 * heads_ + 2 * kv_heads_ + (batch.gpu && kv_heads_ < heads_ ? 2 * heads_ : 0)) *
-         head_size_;
+// The gradients of the mixing's result and input. A GPU's kernels give those of the keys and values
+// once for each query head, and one of them wants the keys and values repeated too.
+int64_t Attention::backward_bytes(const PlannedBatch& batch) const {
+  const int64_t per_feature = batch.tokens * batch.element_bytes;
+  if (!batch.gpu) return mixing_features() * per_feature;
+  const int64_t copies = (kv_heads_ < heads_ ? 5 : 3) * heads_ * head_size_;
+  return (mixing_features() + copies) * per_feature +
+         attention_workspace(batch.tokens, heads_, head_size_, scores_);
 }
 
 int64_t Attention::kept_features(int64_t width, const PlannedBatch& batch) const {
   const int64_t log_sums = heads_ * 4 / batch.element_bytes;
   const int64_t before_norms = head_norms_.empty() ? 0 : (heads_ + kv_heads_) * head_size_;
-  return kept_by(input_, width, batch) + before_norms + mixing_features(batch) + log_sums +
+  return kept_by(input_, width, batch) + before_norms + mixing_features() + log_sums +
          output_.adapter_features();
 }
 

@@ -15,10 +15,11 @@ class Attention {
   at::Tensor operator()(const Tensors& weights, Features x, const at::Tensor& rotary,
                         Tensors* cache, const BlockContext& context) const;
 
-  int64_t mixing_features(const PlannedBatch& batch) const;
   int64_t kept_features(int64_t width, const PlannedBatch& batch) const;
+  int64_t backward_bytes(const PlannedBatch& batch) const;
 
  private:
+  int64_t mixing_features() const { return (2 * heads_ + 2 * kv_heads_) * head_size_; }
   at::Tensor heads_of(const at::Tensor& projected, const Tensors& weights,
                       const BlockContext& context) const;
 

@@ -4,9 +4,11 @@
 #include <c10/core/GradMode.h>
 
 #include <cmath>
+#include <set>
 
 #include "checkpoint/quantized_load.h"
 #include "core/regex.h"
+#include "kernels/attention_choice.h"
 #include "kernels/autograd.h"
 #include "kernels/kernels.h"
 #include "runtime/tensor_probes.h"
@@ -16,6 +18,29 @@ namespace {
 
 constexpr int64_t kDoubleBytes = sizeof(double);
 
+// Ranks may have different cards, and only one of them speaks. So all get each one's warnings.
+Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
+  struct : Log {
+    void warning(const std::string& message) override { lines += message + '\n'; }
+    std::string lines;
+  } own;
+  Kernels kernels = options.fused_kernels ? kernels_for(device, own) : twin_kernels();
+  if (!device.kind().gpu) return kernels;
+  if (options.head_size > 0) {
+    const DType dtype = options.zero.dtype;
+    const RaggedAttention attention = choose_attention(device, dtype, options.head_size, own);
+    kernels.ragged_attention[static_cast<size_t>(dtype)] = attention;
+    log.note("attention uses " + describe_attention(attention, options.attention_scores));
+  }
+  std::set<std::string> told = {""};
+  for (const std::string& lines : job.exchange(own.lines)) {
+    for (const std::string& line : split(lines, '\n')) {
+      if (told.insert(line).second) log.warning(line);
+    }
+  }
+  return kernels;
+}
+
 }  // namespace
 
 EngineCore::EngineCore(Job& job, Device& device, Model model, EngineOptions options, Log& log)
@@ -23,7 +48,7 @@ EngineCore::EngineCore(Job& job, Device& device, Model model, EngineOptions opti
       device_(device),
       model_(std::move(model)),
       options_(std::move(options)),
-      kernels_(options_.fused_kernels ? kernels_for(device, log) : twin_kernels()),
+      kernels_(choose_kernels(options_, device, job, log)),
       host_kernels_(options_.fused_kernels ? best_cpu_kernels().fused : twin_kernels()),
       mesh_(job, device, options_.tensor_size, options_.backend),
       layout_(model_, options_.zero, mesh_.position().data_rank, mesh_.position().data_size),

@@ -15,6 +15,8 @@ struct EngineOptions {
   int tensor_size = 1;
   Backend backend = Backend::kAuto;
   bool fused_kernels = true;
+  int64_t head_size = 0;  // of a language model's attention, and so are the scores
+  AttentionScores attention_scores;
   Recompute recompute = Recompute::kNone;
   CopyHandicap copy_handicap;
 

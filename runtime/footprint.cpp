@@ -77,9 +77,8 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
 
 int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
                                          int64_t activations) const {
-  // Allowances: cuBLAS's workspaces and NCCL's buffers, and the gaps in LibTorch's allocator.
-  if (workload_.device.gpu)
-    return idle_device_bytes(workload_.device) + 512 * kMiB + activations / 8;
+  // cuBLAS's workspaces, and the gaps in LibTorch's allocator.
+  if (workload_.device.gpu) return kContextBytes + 128 * kMiB + activations / 8;
   // Matrix products' packed operands, two mailboxes for each rank of a communicator, and gaps.
   const int64_t data = settings.batch.data_ranks;
   const int64_t tensor = workload_.parallelism.size;

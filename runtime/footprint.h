@@ -37,6 +37,9 @@ struct Footprint {
   int64_t disk_bytes = 0;
 };
 
+// A GPU's allowance for the CUDA context, the libraries' code and NCCL's buffers.
+constexpr int64_t kContextBytes = int64_t{1} << 30;
+
 // What a rank takes before it has a model. It is an allowance, and part of a footprint.
 int64_t idle_device_bytes(const DeviceKind& device);
 int64_t idle_host_bytes(const DeviceKind& device);

@@ -106,6 +106,7 @@ Json plan(Config config, Log& log) {
                                 !config.boolean(flag_key("from-scratch"), false)});
   Json result = to_json(judge(estimator, settings, machine.capacity), machine.capacity);
   result["gpu"] = machine.device.gpu;
+  result["context_bytes"] = machine.device.gpu ? kContextBytes : 0;
   result["run"] = formatted(
       "{}; micro-batches of {} x {} tokens",
       summary_of(architecture, build_language_model(architecture, parallelism, settings.tuning),

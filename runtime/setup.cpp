@@ -63,6 +63,8 @@ Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log)
   model = build_language_model(architecture, parallelism, tuning);
   engine_options =
       read_engine_options(config, device->kind(), parallelism.size, architecture.width, log);
+  engine_options.head_size = architecture.head_size;
+  engine_options.attention_scores = architecture.attention;
   if (training) read_training_placement(config, engine_options, log);
   if (weights) base_fingerprint = fingerprint_of(*weights);
   Checksum settings;

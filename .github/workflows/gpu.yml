@@ -29,7 +29,7 @@ jobs:
       - name: Test
         id: test
         timeout-minutes: 60
-        run: scripts/gpu-check
+        run: scripts/gpu-check first second third long
       - name: Tests failed
         if: failure() && steps.test.outcome == 'failure'
         run: echo "::error::The job had a GPU, and its tests failed or took more than an hour. See the report."

@@ -1,6 +1,7 @@
 // Python's string operations, on UTF-8.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>

@@ -66,3 +66,14 @@ class Background:
         """The exit status and standard error."""
         stderr = self.process.communicate(timeout=60)[1]
         return self.process.returncode, stderr
+
+
+@contextlib.contextmanager
+def unlaunched_ranks(count, output, **flags):
+    """Ranks that were started one by one, and that no launcher watches."""
+    job = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(Background(output, env=job | {"RANK": str(rank)}, **flags))
+            for rank in range(count)
+        ]

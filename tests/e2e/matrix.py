@@ -5,9 +5,9 @@ import itertools
 import pytest
 
 
-def covering(strength, axes):
+def covering(strength, axes, quick_only=False):
     """Parametrises a test over the product of the axes. The cases that a greedy cover of all sets
-    of `strength` values does not need are marked `full`."""
+    of `strength` values does not need are marked `full`, or left out."""
     cases = list(itertools.product(*axes.values()))
 
     def sets(case):
@@ -28,12 +28,13 @@ def covering(strength, axes):
                 marks=[] if case in quick else [pytest.mark.full],
             )
             for case in cases
+            if case in quick or not quick_only
         ],
     )
 
 
-def pairwise(**axes):
-    return covering(2, axes)
+def pairwise(quick_only=False, **axes):
+    return covering(2, axes, quick_only)
 
 
 def each_value(**axes):

@@ -11,7 +11,9 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", ROOT / "build")) / "bin"
 ON_GPU = os.environ.get("ZEROTRAIN_TEST_DEVICE") == "cuda"
-DEVICE_FLAGS = {"device": "cuda" if ON_GPU else "cpu", "share_gpus": ON_GPU}
+# Left to itself a run takes every card, and the tests' sizes do not divide by every count.
+GPU_FLAGS = {"device": "cuda", "share_gpus": True, "nproc": 1}
+DEVICE_FLAGS = GPU_FLAGS if ON_GPU else {"device": "cpu"}
 # Delayed streams and poisoned slots expose a missing wait. They exist on CPU ranks only.
 STRESS = None if ON_GPU else 7
 TIMEOUT_S = 300

@@ -9,7 +9,10 @@ import pytest
 import tiny
 import torch
 
-pytestmark = pytest.mark.skipif(product.ON_GPU, reason="they take two devices")
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(product.ON_GPU and torch.cuda.device_count() < 3, reason="they take 3 GPUs"),
+]
 
 
 def output_of(program, *arguments):

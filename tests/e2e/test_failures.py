@@ -14,7 +14,7 @@ import psutil
 import pytest
 import tiny
 import torch
-from jobs import Background, is_alive, wait_until
+from jobs import Background, is_alive, unlaunched_ranks, wait_until
 from matrix import each_value
 from safetensors.torch import save_file
 
@@ -69,6 +69,17 @@ def test_a_rank_in_each_phase(workshop, large, out, phase, event, victim):
         expected = f"error: rank {victim} on {socket.gethostname()} {how} [a-z ]*{phase}.*{cause}"
         assert re.match(expected, log.splitlines()[-1]), log
     shutil.rmtree(out, ignore_errors=True)
+
+
+@pytest.mark.gpu
+def test_the_peer_of_a_killed_rank_ends_by_itself(workshop, out):
+    """No launcher is there to kill it. On a GPU, it has collectives stuck on two communicators."""
+    flags = workshop.flags(max_steps=10**6, set="zero_optimization.stage=3", nproc=2)
+    with unlaunched_ranks(2, out, **flags) as (survivor, victim):
+        survivor.wait_for_step(2)
+        victim.process.kill()
+        status, log = survivor.finish()
+    assert status == 1 and "rank 1" in product.the_error(log), log
 
 
 def test_a_job_that_is_suspended_as_a_whole_goes_on(workshop, out):

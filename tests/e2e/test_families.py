@@ -30,7 +30,7 @@ def test_the_path_of_a_device_without_fused_kernels(workshop, out):
     workshop.check(out, "gemma2", no_fused_kernels=True, micro_batch=36)
 
 
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "gemma3", "gpt-neox", "gptj"])
+@pytest.mark.parametrize("name", ["llama-128", "mistral", "gemma2", "gemma3", "gpt-neox", "gptj"])
 def test_generation_goes_past_the_window(workshop, name):
     folder = workshop.model(name)
     ours = product.run_json(

@@ -7,17 +7,16 @@ import shutil
 import subprocess
 
 import oracle
-import peft
 import product
 import pytest
 import tiny
 import torch
-from bitsandbytes import functional as bitsandbytes
 from matrix import each_value, pairwise
 from oracle import Recipe
 from product import STRESS, TP, offloaded
 from safetensors.torch import load_file
 
+peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -30,6 +29,7 @@ def without_compilation():
 
 def in_4_bits(model):
     """The values that bitsandbytes' layers would compute with."""
+    bitsandbytes = pytest.importorskip("bitsandbytes.functional")
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.dim() == 2 and re.search(r"\.\d+\.", name):
@@ -185,6 +185,7 @@ def test_the_codes_are_those_of_bitsandbytes():
     text = " ".join(map(repr, values.tolist()))
     done = subprocess.run([product.BIN / "print_nf4"], input=text, capture_output=True, text=True)
     codes, scales = (torch.tensor([*map(float, line.split())]) for line in done.stdout.splitlines())
+    bitsandbytes = pytest.importorskip("bitsandbytes.functional")
     packed, state = bitsandbytes.quantize_4bit(values, blocksize=64, quant_type="nf4")
     assert torch.equal(codes, torch.cat([packed >> 4, packed & 15], 1).flatten().float())
     torch.testing.assert_close(scales, state.absmax, rtol=0, atol=1e-37)

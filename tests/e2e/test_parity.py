@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from matrix import pairwise
+from matrix import each_value, pairwise
 from oracle import Recipe
 
 pytestmark = pytest.mark.gpu
@@ -39,6 +39,17 @@ def test_16_bits(workshop, out, dtype, stage, ranks, accumulation, stress):
         grad_accum=accumulation,
         stress_streams=stress,
     )
+
+
+@each_value(dtype=["bf16", "fp16", "fp32"], head_size=[128, 64])
+def test_real_head_sizes(workshop, out, dtype, head_size):
+    run = workshop.check(out, f"llama-{head_size}", recipe_in(dtype))
+    if product.ON_GPU:
+        has_flash = dtype != "fp32" and torch.cuda.get_device_capability() >= (8, 0)
+        assert (
+            f"attention uses the {'flash' if has_flash else 'memory-efficient'} kernel" in run.log
+        )
+    assert "warning" not in run.log
 
 
 @pairwise(

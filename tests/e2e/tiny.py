@@ -63,6 +63,8 @@ NEOX = {k: v for k, v in LLAMA.items() if k != "num_key_value_heads"} | {
     "hidden_size": 48,
     "num_attention_heads": 3,
 }
+# Those of real models, for which a GPU's attention has kernels of their own.
+REAL_HEADS = LLAMA | {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
 
 # name: (model_type, settings)
 MODELS = {
@@ -71,6 +73,8 @@ MODELS = {
         "llama",
         LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 8, "pad_token_id": 5},
     ),
+    "llama-64": ("llama", REAL_HEADS | {"head_dim": 64}),
+    "llama-128": ("llama", REAL_HEADS | {"head_dim": 128}),
     "llama3-rope": ("llama", LLAMA | {"rope_parameters": LLAMA3_ROPE}),
     "llama-linear-rope": (
         "llama",

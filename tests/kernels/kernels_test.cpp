@@ -11,11 +11,12 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include "core/file.h"
 #include "kernels/array.h"
 #include "kernels/attention.h"
+#include "kernels/attention_choice.h"
 #include "kernels/autograd.h"
 #include "kernels/head_loss.h"
-#include "kernels/ragged_attention.h"
 #include "kernels/self_check.h"
 #include "tests/kernels/shim/scheduler.h"
 #include "tests/support/errors.h"
@@ -29,13 +30,18 @@ struct Implementation {
   at::Device device = at::kCPU;
 };
 
+bool on_gpu() { return environment("ZEROTRAIN_TEST_DEVICE") == "cuda"; }
+
+std::unique_ptr<Device> open_gpu() { return make_cuda_device(0, std::make_shared<Cancellation>()); }
+
 std::vector<Implementation> implementations() {
-  if (environment("ZEROTRAIN_TEST_DEVICE") == "cuda") {
-    const at::Device gpu = make_cuda_device(0, std::make_shared<Cancellation>())->aten();
+  if (on_gpu()) {
+    const std::unique_ptr<Device> gpu = open_gpu();
     Kernels kernels = cuda_kernels();
+    Log unheard;  // Gpu.AttentionGetsTheCardsBestKernel hears it
     for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16})
-      kernels.ragged_attention[static_cast<size_t>(dtype)] = working_ragged_attention(gpu, dtype);
-    return {{"cuda", kernels, gpu}};
+      kernels.ragged_attention[static_cast<size_t>(dtype)] = choose_attention(*gpu, dtype, 64, unheard);
+    return {{"cuda", kernels, gpu->aten()}};
   }
   std::vector<Implementation> all = {{"cuda_on_host", shim::cuda_kernels_on_host()}};
   for (const CpuKernels& variant : supported_cpu_kernels())
@@ -115,15 +121,15 @@ TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
 }
 
 // Against the definition, in fp64. The lengths straddle a block of queries.
-void expect_exact_attention(const Implementation& tested, const AttentionScores& rule) {
-  const std::vector<int64_t> lengths = {1, 63, 63, 64, 270, 2};
+void expect_exact_attention(const Implementation& tested, const AttentionScores& rule,
+                            const std::vector<int64_t>& lengths = {1, 63, 63, 64, 270, 2}) {
   const at::Tensor sequence_of_token = at::repeat_interleave(at::tensor(at::ArrayRef(lengths)));
   const at::Tensor allowed = sequence_of_token.eq(sequence_of_token.unsqueeze(1))
                                  .tril()
                                  .triu(1 - std::min<int64_t>(rule.window, 1000));
   for (const auto& [type, tolerance] :
        {std::pair(at::kFloat, 1e-5), {at::kBFloat16, 1e-2}, {at::kHalf, 2e-3}}) {
-    for (const int64_t head_size : {6, 64, 80}) {
+    for (const int64_t head_size : {6, 64, 80, 200}) {
       at::manual_seed(0);
       const at::Tensor qkv = at::randn({allowed.size(0), 4 + 2 + 2, head_size}, type)
                                  .to(tested.device)
@@ -152,6 +158,13 @@ void expect_exact_attention(const Implementation& tested, const AttentionScores&
 
 TEST_P(KernelTest, AttentionIsCausalWithinEachSequence) {
   expect_exact_attention(GetParam(), {0.2F});
+}
+
+// On a GPU these take several calls, so that the workspace stays small.
+TEST_P(KernelTest, AttentionTakesOneLongSequenceAmongManyShort) {
+  std::vector<int64_t> lengths(41, 3);
+  lengths[17] = 150;
+  expect_exact_attention(GetParam(), {0.125F}, lengths);
 }
 
 // The window is longer than some sequences, and ends inside a block of the others.
@@ -186,6 +199,45 @@ TEST_P(KernelTest, SixteenBitStateIsRoundedWithoutBias) {
 
 INSTANTIATE_TEST_SUITE_P(All, KernelTest, testing::ValuesIn(implementations()),
                          [](const auto& test) { return test.param.name; });
+
+class Gpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!on_gpu()) GTEST_SKIP() << "it needs a card";
+    gpu_ = open_gpu();
+  }
+
+  std::unique_ptr<Device> gpu_;
+  test::RecordingLog log_;
+};
+
+TEST_F(Gpu, StartUpFindsNoFaultyKernel) {
+  kernels_for(*gpu_, log_);
+  EXPECT_THAT(log_.warnings, testing::IsEmpty());
+}
+
+TEST_F(Gpu, AttentionGetsTheCardsBestKernel) {
+  using enum RaggedAttention;
+  for (const int64_t head_size : {6, 64, 128, 256}) {
+    EXPECT_EQ(choose_attention(*gpu_, DType::kFp16, head_size, log_),
+              gpu_->kind().has_bf16 ? kFlash : kMemoryEfficient);
+    EXPECT_EQ(choose_attention(*gpu_, DType::kFp32, head_size, log_), kMemoryEfficient);
+  }
+  EXPECT_THAT(log_.warnings, testing::IsEmpty());
+}
+
+// LibTorch compiles this operator as it runs. The builtins that are installed with the toolkit, if
+// any, may be of another release than the NVRTC that it has loaded.
+TEST_F(Gpu, NvrtcHasItsOwnBuiltins) {
+  EXPECT_NEAR(at::full({1}, 5.0, gpu_->aten()).lgamma().item<double>(), std::log(24), 1e-5);
+  const std::string mapped = read_text_file("/proc/self/maps");
+  const auto folder_of = [&](const char* library) {
+    const size_t name = mapped.find(library);
+    const size_t start = mapped.rfind(' ', name);
+    return name == std::string::npos ? library : mapped.substr(start, name - start);
+  };
+  EXPECT_EQ(folder_of("libnvrtc-builtins.so"), folder_of("libnvrtc.so"));
+}
 
 // A matrix inside a larger one, lying by rows or by columns.
 at::Tensor strided(int64_t rows, int64_t columns, at::ScalarType type, bool by_columns) {

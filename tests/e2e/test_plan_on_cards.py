@@ -1,0 +1,125 @@
+"""At real sizes, a run fits the card that its plan asks for, and not one that is a fifth smaller."""
+
+import json
+import random
+import struct
+
+import cards
+import product
+import pytest
+import torch
+import transformers
+from product import MIB, TP, offloaded
+
+pytestmark = [cards.needed, pytest.mark.xdist_group("large")]
+
+
+def shape(family, vocabulary, width, mlp, layers, heads, kv_heads, **more):
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": mlp}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return family, sizes | {"num_hidden_layers": layers, "max_position_embeddings": 32768} | more
+
+
+# Qwen2.5's, Llama 3's, Mistral's and Gemma 2's, some with fewer layers.
+SHAPES = {
+    "0.5b": shape("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
+    "1b": shape("llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
+    "1.5b": shape("qwen2", 151936, 1536, 8960, 28, 12, 2, tie_word_embeddings=True),
+    "2b-capped": shape("gemma2", 256000, 2304, 9216, 6, 8, 4, head_dim=256),
+    "3b": shape("qwen2", 151936, 2048, 11008, 36, 16, 2, tie_word_embeddings=True),
+    "7b-window": shape("mistral", 32000, 4096, 14336, 4, 32, 8, sliding_window=4096),
+    "8b": shape("llama", 128256, 4096, 14336, 32, 32, 8),
+    "8b-short": shape("llama", 128256, 4096, 14336, 4, 32, 8),
+}
+STAGE = "zero_optimization.stage"
+FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
+LORA = {"lora_rank": 16, "recompute": True}
+
+# The model, the capability, the ranks, a rank's samples and their length, config keys and flags.
+MIXES = [
+    ("0.5b", 75, 1, 1, 8192, {STAGE: 3}, LORA | {"packing": True}),
+    ("0.5b", 90, 1, 4, 2048, {STAGE: 0}, {}),
+    ("0.5b", 75, 2, 2, 2048, {STAGE: 2} | offloaded("cpu"), {"packing": True}),
+    ("0.5b", 90, 1, 4, 4096, {STAGE: 3} | offloaded("cpu", "cpu"), {"recompute": True}),
+    ("1b", 75, 2, 2, 4096, {STAGE: 3}, {"packing": True, "recompute": True}),
+    ("1b", 90, 2, 4, 2048, {STAGE: 1, TP: 2}, {"recompute_level": "elementwise"}),
+    ("1.5b", 90, 1, 2, 4096, {STAGE: 3}, LORA | {"quantize_base": "nf4", "packing": True}),
+    ("2b-capped", 90, 1, 1, 8192, {STAGE: 3}, LORA),
+    ("3b", 90, 4, 2, 2048, {STAGE: 3}, {"grad_accum": 2, "packing": True}),
+    ("7b-window", 75, 1, 1, 16384, {STAGE: 3} | offloaded("none", "cpu"), LORA),
+    ("8b", 90, 2, 1, 8192, {STAGE: 3} | FROM_HOST, {"lora_rank": 16, "packing": True}),
+    ("8b-short", 75, 2, 1, 4096, {STAGE: 2}, {"packing": True}),
+]
+
+
+def write_hollow_model(folder, name):
+    """Its weights are a hole in the file."""
+    family, settings = SHAPES[name]
+    config = transformers.AutoConfig.for_model(family, **settings)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    header, end = {}, 0
+    for tensor, parameter in model.named_parameters():
+        offsets = [end, end := end + 2 * parameter.numel()]
+        header[tensor] = {"dtype": "BF16", "shape": parameter.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+    return folder
+
+
+def lengths_of(samples, length, skewed):
+    """Skewed, each row gets one long sample and hundreds of short ones."""
+    if not skewed:
+        return [length] * samples
+    rng = random.Random(0)
+    lengths = []
+    for _ in range(samples):
+        short = [rng.randint(4, 28) for _ in range(length // 40)]
+        lengths += [length - sum(short), *short]
+    return lengths
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "ranks", "samples", "length", "settings", "flags"),
+    [
+        pytest.param(*mix, id=f"{i}-{mix[0]}-{mix[1]}", marks=[pytest.mark.full] * (i > 0))
+        for i, mix in enumerate(MIXES)
+    ],
+)
+def test_the_plan_is_enough_and_not_far_too_much(
+    tmp_path, name, capability, ranks, samples, length, settings, flags
+):
+    lengths = lengths_of(2 * samples * ranks, length, flags.get("packing"))
+    flags = flags | {
+        "model": write_hollow_model(tmp_path / "model", name),
+        "data": product.write_jsonl(
+            tmp_path / "data.jsonl", [{"input_ids": [7] * n} for n in lengths]
+        ),
+        "dtype": "bf16" if capability >= 80 else "fp16",
+        "set": [f"{key}={json.dumps(value)}" for key, value in settings.items()],
+        "seq_len": length,
+        "micro_batch": samples,
+        "max_steps": 2,
+        "no_export": True,
+    }
+    plan = product.run_json("plan", gpu_memory="80GiB", nproc=ranks, **flags)
+    planned = plan["device_bytes"] - plan["context_bytes"]
+
+    def train(memory, status):
+        report = tmp_path / "report.json"
+        machine = cards.flags(
+            ranks, capability=capability, memory=memory, values=False, report=report
+        )
+        output = tmp_path / str(status)
+        done = product.run(
+            "train", output=output, no_fit_check=True, status=status, **flags, **machine
+        )
+        return done.stderr, max(card["peak_bytes"] for card in cards.counts(report))
+
+    _, peak = train(planned, status=0)
+    print(f"planned {planned / MIB:.0f} MiB, took {peak / MIB:.0f}: {planned / peak:.3f}")
+    log, _ = train(planned * 4 // 5, status=3)
+    assert "out of" in product.the_error(log)
