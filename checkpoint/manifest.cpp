@@ -79,6 +79,9 @@ Manifest manifest_from(const Json& json) {
       .base_fingerprint = json.at("base_fingerprint"),
       .base_model = json.value("base_model", "")};
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
+  manifest.data.rules = data.value("rules", 0);
+  if (data.contains("fitted_length"))
+    manifest.data.fitted_length = data["fitted_length"].get<int64_t>();
   const DataPosition& position = manifest.data.position;
   expect(position.epoch >= 0 && position.sample >= 0 &&
              position.sample < std::max<int64_t>(manifest.data.samples, 1),
@@ -149,6 +152,8 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                {"tensors", tensors},
                {"files", files}};
   if (data.clock) json["data"]["clock"] = *data.clock;
+  json["data"]["rules"] = data.rules;
+  if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;
   const std::string covered =
       formatted("\",{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(1));
   return formatted("{}{}{}", kOpening, Checksum().add(covered).hex(), covered);

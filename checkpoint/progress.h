@@ -23,6 +23,8 @@ struct DataProgress {
   DataPosition position;
   std::optional<int64_t>
       clock;  // the time that a chat template was given, if it may print the date
+  int rules = kSampleRules;
+  std::optional<int64_t> fitted_length;  // the --seq-len that the run found to fit its memory
 };
 
 }  // namespace zerotrain

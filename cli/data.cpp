@@ -1,6 +1,8 @@
 #include <unistd.h>
 
 #include <bit>
+#include <cstdint>
+#include <map>
 
 #include "command.h"
 #include "table.h"
@@ -38,15 +40,26 @@ std::string length_table(const Json& preview) {
   std::map<uint64_t, int64_t> by_limit;
   for (const Json& pair : preview["lengths"])
     by_limit[std::bit_ceil(pair[0].get<uint64_t>())] += pair[1].get<int64_t>();
-  const int64_t records = preview["records"];
+  int64_t all = 0;
+  for (const auto& [limit, count] : by_limit) all += count;
   std::vector<std::vector<std::string>> rows = {{"tokens", "records", ""}};
   for (const auto& [limit, count] : by_limit) {
     rows.push_back(
         {formatted("up to {}", limit), std::to_string(count),
-         formatted("{:<{}}", std::string((count * kLongestBar + records - 1) / records, '#'),
+         formatted("{:<{}}", std::string((count * kLongestBar + all - 1) / all, '#'),
                    kLongestBar)});
   }
   return format_table(rows);
+}
+
+std::string what_is_cut(const Json& preview) {
+  const Json& left_out = preview["left_out"];
+  if (left_out["tokens"] == 0) return "Nothing is cut.";
+  const bool cut = left_out["cut_samples"] > 0;
+  return formatted("{} of more than {} tokens: {}, which loses {}, {} of them trained.",
+                   cut ? "Cut for a length" : "Left out for a length", preview["max_length"].dump(),
+                   counted(left_out[cut ? "cut_samples" : "dropped_samples"], "sample"),
+                   counted(left_out["tokens"], "token"), left_out["target_tokens"].dump());
 }
 
 int run(const Invocation& invocation) {
@@ -66,11 +79,11 @@ int run(const Invocation& invocation) {
         counted(std::ssize(example["input_ids"]), "token"),
         marked(example, ::isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr)));
   }
-  console.result(
-      formatted("{} with {}, {} of them trained. The longest has {}, and --seq-len is {}.\n\n{}",
-                counted(preview["records"], "record"), counted(preview["tokens"], "token"),
-                preview["target_tokens"].dump(), preview["lengths"].back()[0].dump(),
-                preview["seq_len"].dump(), length_table(preview)));
+  console.result(formatted(
+      "{} in {} with {}, {} of them trained. The longest has {}.\n{}\n\n{}",
+      counted(preview["records"], "record"), counted(preview["samples"], "sample"),
+      counted(preview["tokens"], "token"), preview["target_tokens"].dump(),
+      preview["lengths"].back()[0].dump(), what_is_cut(preview), length_table(preview)));
   return 0;
 }
 

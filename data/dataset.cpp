@@ -2,8 +2,10 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <array>
 #include <ranges>
+#include <utility>
 
 namespace zerotrain {
 namespace {
@@ -13,16 +15,6 @@ constexpr int64_t kStretch = int64_t{1} << 20;
 template <class Items>
 void append_bytes(std::string& bytes, const Items& items) {
   bytes.append(reinterpret_cast<const char*>(std::data(items)), std::span(items).size_bytes());
-}
-
-template <class Value>
-Json or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
-}
-
-template <class Value>
-std::optional<Value> unless_null(const Json& value) {
-  return value.is_null() ? std::nullopt : std::optional(value.get<Value>());
 }
 
 }  // namespace
@@ -51,17 +43,15 @@ Dataset::Dataset(const File& file) : byte_count_(file.size()) {
     total_ = {summary.at("sequences"), summary.at("tokens"), summary.at("targets")};
     lengths_ = summary.at("lengths");
     fingerprint_ = summary.at("fingerprint");
-    provenance_ = {summary.at("record_lengths"), unless_null<int32_t>(summary.at("end_of_turn")),
-                   summary.at("untrained"), summary.at("closed_chats"),
-                   unless_null<int64_t>(summary.at("clock"))};
+    provenance_ = summary.at("provenance");
   });
 }
 
-int64_t Dataset::most_tokens_in(int64_t samples) const {
+int64_t Dataset::most_tokens_if_cut(int64_t samples, int64_t length) const {
   int64_t tokens = 0;
-  for (const auto& [length, count] : std::views::reverse(lengths_)) {
+  for (const auto& [uncut, count] : std::views::reverse(lengths_)) {
     const int64_t taken = std::min(count, samples);
-    tokens += taken * length;
+    tokens += taken * std::min(uncut, length);
     samples -= taken;
   }
   return tokens;
@@ -124,12 +114,8 @@ void DatasetWriter::finish(const Provenance& provenance) {
                          {"targets", total_.targets},
                          {"lengths", lengths_},
                          {"fingerprint", fingerprint_.hex()},
-                         {"record_lengths", provenance.record_lengths},
-                         {"end_of_turn", or_null(provenance.end_of_turn)},
-                         {"untrained", provenance.untrained},
-                         {"closed_chats", provenance.closed_chats},
-                         {"clock", or_null(provenance.clock)}}
-                        .dump();
+                         {"provenance", provenance}}
+                        .dump(-1, ' ', false, Json::error_handler_t::replace);
   append_bytes(end, std::array{index, file_.size()});
   file_.append(end);
 }

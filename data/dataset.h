@@ -5,10 +5,14 @@
 //   summary   JSON, and then the offsets of the index and of the summary
 #pragma once
 
-#include <map>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "core/checksum.h"
-#include "core/json.h"
+#include "data/provenance.h"
 #include "models/token_batch.h"
 
 namespace zerotrain {
@@ -20,17 +24,6 @@ struct SampleSize {
   int64_t squared_lengths = 0;  // which attention's work goes by
 
   SampleSize& operator+=(const SampleSize& other);
-};
-
-using Histogram = std::map<int64_t, int64_t>;  // how many have each length
-
-// What was seen and done on the way from the files.
-struct Provenance {
-  Histogram record_lengths;            // before any was cut
-  std::optional<int32_t> end_of_turn;  // if there are chats: the token that their answers end with
-  int64_t untrained = 0;               // sequences without a target
-  int64_t closed_chats = 0;
-  std::optional<int64_t> clock;  // if a template may have printed the date
 };
 
 // Copies share the mapping. Safe from several threads.
@@ -47,7 +40,8 @@ class Dataset {
   const std::string& fingerprint() const { return fingerprint_; }
 
   // The most tokens that this many samples have together.
-  int64_t most_tokens_in(int64_t samples) const;
+  int64_t most_tokens_in(int64_t samples) const { return most_tokens_if_cut(samples, INT64_MAX); }
+  int64_t most_tokens_if_cut(int64_t samples, int64_t length) const;
 
   const SampleSize& size_of_sample(int64_t index) const { return index_[index].size; }
   std::vector<Sequence> operator[](int64_t index) const;

@@ -5,7 +5,8 @@
 namespace zerotrain {
 
 // Fills samples of up to `length` tokens with whole sequences. Within a window on the data, the
-// longest goes first, into the sample that it leaves the least room in.
+// longest goes first, into the sample that it leaves the least room in. One that is longer
+// than that is a sample by itself.
 class Packer {
  public:
   Packer(DatasetWriter& writer, int64_t length) : writer_(writer), length_(length) {}

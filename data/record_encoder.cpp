@@ -1,21 +1,15 @@
 #include "data/record_encoder.h"
 
-#include <cmath>
-#include <cstring>
+#include <algorithm>
+#include <utility>
 
+#include "data/chat/chat_encoder.h"
+#include "data/token_lists.h"
 #include "data/unicode.h"
-#include "models/token_batch.h"
+#include "zerotrain/tokens.h"
 
 namespace zerotrain {
 namespace {
-
-// A field that is present, in any letter case, and not null.
-const Json* field(const Json& record, std::string_view name) {
-  for (auto entry = record.begin(); record.is_object() && entry != record.end(); ++entry) {
-    if (!entry->is_null() && lowercase(entry.key()) == name) return &*entry;
-  }
-  return nullptr;
-}
 
 // A number is how a spreadsheet saves the answer "42".
 std::optional<std::string> text_field(const Json& record, std::string_view name) {
@@ -33,103 +27,89 @@ void check_is_text(const Record& record, const std::string& file) {
       record.line + std::ranges::count(std::string_view(record.bytes).substr(0, invalid), '\n'));
 }
 
-EncodedRecord all_trained(const TokenIds& ids) { return {{ids, ids}}; }
+EncodedRecord as_text(TokenIds ids) { return {EncodedRecord::Shape::kText, {{std::move(ids)}}}; }
 
-template <class Id>
-std::vector<Id> ids_in(const std::string& bytes) {
-  std::vector<Id> ids(bytes.size() / sizeof(Id));
-  std::ranges::copy(bytes, reinterpret_cast<char*>(ids.data()));
-  return ids;
+void refuse_preferences(const Json& record) {
+  for (const char* name : {"chosen", "rejected", "rejected_response", "rejected_messages",
+                           "non_preferred_output"}) {
+    if (field(record, name) == nullptr) continue;
+    throw InputError(
+        "this is preference data (it has \"{}\"), and zerotrain trains only on answers that are "
+        "to be imitated. Make the preferred answer the record's last turn or its \"completion\", "
+        "and remove the others",
+        name);
+  }
+}
+
+// As KTO's data has them. Beside a "text", a label is its class.
+void refuse_bad_answer(const Json& record) {
+  for (const char* name : {"label", "kto_tag"}) {
+    const Json* label = field(record, name);
+    if (label == nullptr || (*label != 0 && lowercase(as_typed(*label)) != "false")) continue;
+    throw InputError(
+        "its \"{}\" is {}, which marks a bad answer, and training would teach it. Keep only the "
+        "records where it is true, or remove the field if it means something else",
+        name, excerpt(*label));
+  }
 }
 
 }  // namespace
 
 EncodedRecord RecordEncoder::encode(const Record& record, const std::string& file) {
-  const bool binary = record.kind == Record::Kind::kIds16 || record.kind == Record::Kind::kIds32;
-  if (!binary) check_is_text(record, file);
-  const Json json =
-      record.kind == Record::Kind::kJson ? parse_json(record.bytes, {file, record.line}) : Json();
-  const auto checked = [&](const auto& ids) {
-    const std::string source = formatted("the {}-bit ids", 8 * sizeof ids[0]);
-    for (const auto id : ids) check_id(id, source);
-    return all_trained({ids.begin(), ids.end()});
-  };
+  if (record.kind == Record::Kind::kIds) return as_text(record.ids);
+  check_is_text(record, file);
+  const bool is_json = record.kind == Record::Kind::kJson;
+  const Json json = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
   try {
-    if (record.kind == Record::Kind::kIds16) return checked(ids_in<uint16_t>(record.bytes));
-    if (record.kind == Record::Kind::kIds32) return checked(ids_in<uint32_t>(record.bytes));
-    if (record.kind == Record::Kind::kText)
-      return all_trained(encode_text(record.bytes, record.first, record.last));
-    return encode_json(json, record.bytes);
+    return is_json ? encode_json(json, record.bytes)
+                   : as_text(encode_text(record.bytes, record.first, record.last));
   } catch (const InputError& error) {
-    throw InputError("{}, {} {}: {}", file, binary ? "from token" : "line", record.line,
-                     error.what());
+    throw InputError("{}, line {}: {}", file, record.line, error.what());
   }
 }
 
 EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view text) {
-  if (const Json* ids = field(record, "input_ids")) return encode_token_lists(record, *ids);
+  refuse_preferences(record);
+  if (field(record, "input_ids") != nullptr) return encode_token_lists(record, options_.vocabulary);
   const Json* prompt = field(record, "prompt");
   if (field(record, "messages") != nullptr || field(record, "conversations") != nullptr ||
       field(record, "instruction") != nullptr || (prompt != nullptr && prompt->is_array())) {
-    return encode_chat(text);
+    refuse_bad_answer(record);
+    return encode_messages(text);
   }
   const std::optional<std::string> question = text_field(record, "prompt");
   if (const std::optional<std::string> completion = text_field(record, "completion");
       question && completion) {
-    // A token that reaches into the completion belongs to it.
-    EncodedRecord encoded = all_trained(encode_text(*question + *completion));
-    const TokenIds of_prompt = tokenizer().encode(*question);
-    std::fill(encoded.labels.begin(), std::ranges::mismatch(encoded.labels, of_prompt).in1,
-              kIgnoredLabel);
-    return encoded;
+    refuse_bad_answer(record);
+    return encode_completion(*question, *completion);
   }
   if (const std::optional<std::string> whole = text_field(record, "text"))
-    return all_trained(encode_text(*whole));
+    return as_text(encode_text(*whole));
   throw InputError(
       R"(expected a record with a "text" string, "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "input_ids", but found {})",
       excerpt(record));
 }
 
 // From the text again, since a template needs a record's keys in their order.
-EncodedRecord RecordEncoder::encode_chat(std::string_view text) {
+EncodedRecord RecordEncoder::encode_messages(std::string_view text) {
   const Conversation chat = conversation_in(jinja::Value::from_json(text)).value();
-  EncodedRecord encoded{chat_template().encode(chat, tokenizer())};
-  encoded.dated = chat_template().reads_clock();
-  if (const std::optional<int32_t> eos = eos_id();
-      eos && chat.turns.back().trained && !encoded.end_of_turn) {
-    // Or the model would never learn to stop. What the template wrote last leads up to it.
-    for (size_t i = encoded.labels.size(); i > 0 && encoded.labels[i - 1] == kIgnoredLabel; --i)
-      encoded.labels[i - 1] = encoded.tokens[i - 1];
-    encoded.tokens.push_back(*eos);
-    encoded.labels.push_back(*eos);
-    encoded.end_of_turn = eos;
-    encoded.closed_by_us = true;
+  const ChatTemplate& format = chat_template();
+  EncodedRecord encoded = encode_chat(chat, format, tokenizer(), eos_id());
+  for (const LabelledTokens& sample : encoded.sequences) {
+    for (const int32_t id : sample.tokens)
+      check_token_id(id, "the tokenised chat", options_.vocabulary);
   }
-  for (const int32_t id : encoded.tokens) check_id(id, "the tokenised chat");
   return encoded;
 }
 
-EncodedRecord RecordEncoder::encode_token_lists(const Json& record, const Json& input_ids) const {
-  const TokenIds tokens = token_list(input_ids, "input_ids");
-  const auto parallel_list = [&](const char* name, const TokenIds& fallback) {
-    const Json* given = field(record, name);
-    TokenIds values = given != nullptr ? token_list(*given, name) : fallback;
-    if (values.size() != tokens.size()) {
-      throw InputError("\"{}\" has {} entries and \"input_ids\" has {}; they must be equally long",
-                       name, values.size(), tokens.size());
-    }
-    return values;
-  };
-  const TokenIds labels = parallel_list("labels", tokens);
-  // Padding is dropped, since samples are never padded here.
-  const TokenIds attended = parallel_list("attention_mask", TokenIds(tokens.size(), 1));
-  EncodedRecord encoded;
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    if (attended[i] == 0) continue;
-    encoded.tokens.push_back(tokens[i]);
-    encoded.labels.push_back(labels[i]);
-  }
-  return encoded;
+// A token that reaches into the completion belongs to it.
+EncodedRecord RecordEncoder::encode_completion(const std::string& prompt,
+                                               const std::string& completion) {
+  const TokenIds tokens = encode_text(prompt + completion);
+  const TokenIds of_prompt = tokenizer().encode_part(prompt, /*first=*/true, /*last=*/false);
+  TokenIds labels = tokens;
+  std::fill(labels.begin(), std::ranges::mismatch(labels, of_prompt).in1, kIgnoredLabel);
+  return {.sequences = {{tokens, labels}}};
 }
 
 // A text ends with the end-of-text token, or the model would unlearn how to stop.
@@ -137,29 +117,8 @@ TokenIds RecordEncoder::encode_text(std::string_view text, bool first, bool last
   TokenIds ids = tokenizer().encode_part(text, first, last);
   const std::optional<int32_t> eos = eos_id();
   if (last && eos && (ids.empty() || ids.back() != *eos)) ids.push_back(*eos);
-  for (const int32_t id : ids) check_id(id, "the tokenised text");
+  for (const int32_t id : ids) check_token_id(id, "the tokenised text", options_.vocabulary);
   return ids;
-}
-
-TokenIds RecordEncoder::token_list(const Json& list, std::string_view name) const {
-  if (!list.is_array())
-    throw InputError("\"{}\" must be a list of integers, not {}", name, excerpt(list));
-  TokenIds ids;
-  for (const Json& value : list) {
-    if (!value.is_number() || value != std::floor(value.get<double>()))
-      throw InputError("\"{}\" must be a list of integers, but holds {}", name, excerpt(value));
-    if (name != "labels" || value != kIgnoredLabel) check_id(value.get<double>(), name);
-    ids.push_back(value);
-  }
-  return ids;
-}
-
-void RecordEncoder::check_id(double id, std::string_view source) const {
-  if (id >= 0 && id < static_cast<double>(options_.vocabulary)) return;
-  throw InputError(
-      "the token id {} in {} is outside the model's vocabulary of {} (ids 0 to {}). Tokenise with "
-      "this model's tokenizer",
-      id, source, options_.vocabulary, options_.vocabulary - 1);
 }
 
 const Tokenizer& RecordEncoder::tokenizer() {
@@ -170,8 +129,7 @@ const Tokenizer& RecordEncoder::tokenizer() {
 
 const ChatTemplate& RecordEncoder::chat_template() {
   const std::scoped_lock lock(mutex_);
-  if (!chat_template_)
-    chat_template_.emplace(options_.model_folder, options_.chat_template, options_.clock);
+  if (!chat_template_) chat_template_.emplace(options_);
   return *chat_template_;
 }
 

@@ -1,17 +1,15 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
+#include <string>
 
-#include "data/chat_template.h"
-#include "data/data_options.h"
-#include "data/records.h"
+#include "data/chat/chat_template.h"
+#include "data/encoded_record.h"
+#include "data/readers/records.h"
+#include "data/tokenizer/tokenizer.h"
 
 namespace zerotrain {
-
-struct EncodedRecord : EncodedChat {
-  bool closed_by_us = false;  // a chat to which the end-of-text token was added
-  bool dated = false;         // a chat whose template may print the date
-};
 
 // From a record to its tokens and labels. The tokenizer and the chat template are read when the
 // first record needs them. Safe to share between threads.
@@ -24,11 +22,9 @@ class RecordEncoder {
 
  private:
   EncodedRecord encode_json(const Json& record, std::string_view text);
-  EncodedRecord encode_chat(std::string_view text);
-  EncodedRecord encode_token_lists(const Json& record, const Json& input_ids) const;
+  EncodedRecord encode_messages(std::string_view text);
+  EncodedRecord encode_completion(const std::string& prompt, const std::string& completion);
   TokenIds encode_text(std::string_view text, bool first = true, bool last = true);
-  TokenIds token_list(const Json& list, std::string_view name) const;
-  void check_id(double id, std::string_view source) const;
 
   const Tokenizer& tokenizer();
   const ChatTemplate& chat_template();

@@ -3,11 +3,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <random>
 
 #include "comm/progress_log.h"
-#include "data/input_file.h"
+#include "data/readers/input_file.h"
 #include "data/template_files.h"
 #include "data/tokenize.h"
 
@@ -17,8 +18,8 @@ namespace {
 using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
-// Raise it when the same files would give other samples, or the file's layout changes.
-constexpr int kFormat = 2;
+// Raise it when the file's layout changes.
+constexpr int kFormat = 3;
 // Less is tokenised in a few seconds, and leaves nothing behind.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;
@@ -40,9 +41,10 @@ std::optional<std::string> cache_key(std::vector<Path> files, const DataOptions&
     if (exists(options.model_folder / name)) files.push_back(options.model_folder / name);
   }
   Checksum key;
-  key.add(formatted("{} {} {} {} {} {}\n", kFormat, options.vocabulary, options.max_length,
-                    options.eos_id.value_or(-1), options.packing,
-                    options.chat_template.value_or("")));
+  key.add(formatted("{} {} {} {} {} {} {} {} {} {} {}\n", kFormat, kSampleRules, options.vocabulary,
+                    options.window, options.max_length, static_cast<int>(options.too_long),
+                    options.eos_id.value_or(-1), options.packing, options.token_dtype.value_or(""),
+                    options.template_variables, options.chat_template.value_or("")));
   for (const Path& file : files) {
     struct stat status{};
     if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
@@ -126,15 +128,13 @@ File open_leaders_file(const Path& shared) {
 void report(const Dataset& dataset, const DataOptions& options, Log& log) {
   const Provenance& provenance = dataset.provenance();
   const std::string all = counted(dataset.total().sequences, "sample");
-  int64_t cut = 0;
-  int64_t dropped = 0;
-  for (const auto& [length, count] : provenance.record_lengths) {
-    cut += length > options.max_length ? count : 0;
-    dropped += std::max<int64_t>(length - options.max_length, 0) * count;
-  }
-  if (cut > 0) {
-    log.warning(formatted("cut {} of {} to {} tokens, which drops {}; --seq-len keeps more", cut,
-                          all, options.max_length, counted(dropped, "token")));
+  if (const std::optional<std::string> loss = describe_left_out(dataset, options))
+    log.warning(*loss);
+  if (provenance.chats_with_unseen_tools > 0) {
+    log.warning(formatted(
+        "the chat template has no place for the \"tools\" of {}, so the model will not see them, "
+        "here or at inference. --chat-template chatml lists them",
+        counted(provenance.chats_with_unseen_tools, "chat")));
   }
   if (provenance.untrained > 0) {
     log.note(formatted(
@@ -148,13 +148,26 @@ void report(const Dataset& dataset, const DataOptions& options, Log& log) {
                   counted(provenance.closed_chats, "chat")));
   }
   if (options.packing) {
+    // A record that is longer than the others' samples fills one by itself.
     log.note(formatted("packed {} into {}, {:.0f}% full", all, dataset.size(),
-                       100.0 * static_cast<double>(dataset.total().tokens) /
-                           static_cast<double>(dataset.size() * options.max_length)));
+                       100.0 * static_cast<double>(
+                                   dataset.most_tokens_if_cut(dataset.size(), options.window)) /
+                           static_cast<double>(dataset.size() * options.window)));
   }
 }
 
 }  // namespace
+
+std::optional<std::string> describe_left_out(const Dataset& dataset, const DataOptions& options) {
+  const auto& [cut, dropped, tokens, targets] = dataset.provenance().left_out;
+  if (tokens == 0) return std::nullopt;
+  const std::string all = counted(dataset.total().sequences + dropped, "sample");
+  return formatted("{}, which drops {}, {} of them targets. {}",
+                   cut > 0 ? formatted("cut {} of {} to {} tokens", cut, all, options.max_length)
+                           : formatted("left out {} of {}", dropped, all),
+                   counted(tokens, "token"), targets,
+                   dataset.provenance().describe_longer_than(options.max_length).value());
+}
 
 Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataOptions& options,
                      const Preparation& preparation, Job& job, Log& log) {
@@ -166,6 +179,10 @@ Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataO
   const std::string shared = job.exchange(file ? file->shared_path().string() : "")[leader];
   Dataset dataset = file ? Dataset(*file) : Dataset(open_leaders_file(shared));
   job.barrier();  // the leader must keep the file open until all have it
+  if (dataset.size() == 0 && dataset.provenance().left_out.dropped_samples > 0) {
+    throw InputError("--too-long drop leaves nothing to train on: {}. Raise --seq-len",
+                     dataset.provenance().describe_longer_than(options.max_length).value());
+  }
   if (dataset.total().targets == 0) {
     throw InputError(
         "{} has no token to predict: every sample is shorter than two tokens, or has only "

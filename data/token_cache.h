@@ -19,4 +19,7 @@ struct Preparation {
 Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataOptions& options,
                      const Preparation& preparation, Job& job, Log& log);
 
+// What was cut or dropped for its length, and on which lines; nothing if all is trained.
+std::optional<std::string> describe_left_out(const Dataset& dataset, const DataOptions& options);
+
 }  // namespace zerotrain

@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// --seq-len.
+// --seq-len, or the length that texts and packs have without it.
 int64_t read_max_length(Config& config, const Architecture& architecture);
 
 // The flags that say how data is prepared for a model.
@@ -17,6 +17,9 @@ struct DataSource {
 
   // The files of a flag, tokenised. Collective.
   Dataset open(Config& config, std::string_view flag, Job& job, Log& log) const;
+
+  // Whether the user has left it to the run to find the --seq-len that fits its memory.
+  static bool may_fit_length(Config& config);
 
   DataOptions options;
   Preparation preparation;

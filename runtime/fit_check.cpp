@@ -1,5 +1,9 @@
 #include "runtime/fit_check.h"
 
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
 #include "core/host_memory.h"
 #include "runtime/engine_config.h"
 #include "runtime/fit.h"
@@ -49,6 +53,27 @@ void apply(const Suggestion& suggestion, Config& config, Setup& setup, BatchShap
   batch = read_batch_shape(config, setup.grid, unheard);
 }
 
+// The greatest --seq-len that fits, below the longest record's; nothing if there is none.
+std::optional<int64_t> length_that_fits(Workload workload, MemorySettings settings,
+                                        const Capacity& capacity, const Dataset& dataset,
+                                        bool packing) {
+  const Provenance& provenance = dataset.provenance();
+  int64_t length = 0;
+  workload.most_tokens_in = [&](int64_t samples) {
+    return packing || provenance.has_text ? samples * length
+                                          : dataset.most_tokens_if_cut(samples, length);
+  };
+  FootprintEstimator estimator(std::move(workload));
+  settings.zero.live_parameters = 0;
+  int64_t fits = 1;
+  int64_t too_long = provenance.longest.empty() ? 0 : provenance.longest.front().tokens;
+  while (too_long - fits > 1) {
+    length = std::midpoint(fits, too_long);
+    (capacity.holds(estimator.estimate(settings)) ? fits : too_long) = length;
+  }
+  return fits > 1 ? std::optional(fits) : std::nullopt;
+}
+
 }  // namespace
 
 void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& dataset, Job& job,
@@ -65,11 +90,11 @@ void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& d
   FootprintEstimator estimator(
       {setup.architecture, setup.parallelism, setup.device->kind(), most_local_ranks,
        std::bind_front(&Dataset::most_tokens_in, &dataset), setup.weights.has_value()});
-  const auto judge_settings = [&] {
-    return judge(estimator,
-                 {setup.engine_options.zero, setup.engine_options.recompute, batch, setup.tuning},
-                 capacity);
+  const auto settings = [&] {
+    return MemorySettings{setup.engine_options.zero, setup.engine_options.recompute, batch,
+                          setup.tuning};
   };
+  const auto judge_settings = [&] { return judge(estimator, settings(), capacity); };
 
   Verdict verdict = judge_settings();
   const auto same = std::ranges::find(verdict.suggestions, true, &Suggestion::same_mathematics);
@@ -82,8 +107,19 @@ void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& d
   setup.engine_options.zero.live_parameters = verdict.live_parameters;
   if (verdict.fits) return;
   if (insists) return log.warning("this run is not expected to fit: " + verdict.reason);
-  throw CapacityError("{}\n{}--no-fit-check tries anyway.", explain(verdict),
-                      can_fit ? "--auto-fit takes the first that trains the same; " : "");
+  const std::optional<int64_t> length = length_that_fits(
+      estimator.workload(), settings(), capacity, dataset, config.boolean(flag_key("packing"), false));
+  if (length) {
+    verdict.reason += formatted(
+        " It would fit with --seq-len {}, which cuts longer records, or with --too-long drop as "
+        "well leaves them out. {}.",
+        *length, dataset.provenance().describe_longer_than(*length).value());
+  }
+  const std::string explanation =
+      formatted("{}\n{}--no-fit-check tries anyway.", explain(verdict),
+                can_fit ? "--auto-fit takes the first that trains the same; " : "");
+  if (length) throw RecordsTooLong(explanation, *length);
+  throw CapacityError("{}", explanation);
 }
 
 }  // namespace zerotrain

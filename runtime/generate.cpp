@@ -2,7 +2,7 @@
 #include <ATen/ops/full.h>
 
 #include "core/random.h"
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 #include "data/unicode.h"
 #include "runtime/commands.h"
 #include "runtime/flags.h"
@@ -43,7 +43,7 @@ TokenIds encode_prompt(Config& config, const Tokenizer& tokenizer, const Archite
   const std::string key = flag_key("prompt");
   const std::string prompt = config.optional_text(key).value_or("");
   if (first_invalid_utf8(prompt)) throw InputError("--prompt is not UTF-8 text");
-  TokenIds ids = tokenizer.encode(prompt);
+  TokenIds ids = tokenizer.encode_part(prompt, /*first=*/true, /*last=*/true);
   if (ids.empty() || std::ranges::max(ids) >= model.vocabulary) {
     config.reject(key,
                   "it must give at least one token, and only tokens of the model's vocabulary");

@@ -1,20 +1,31 @@
+#include <utility>
+#include <vector>
+
 #include "comm/cores.h"
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 #include "runtime/commands.h"
 #include "runtime/setup.h"
 
 namespace zerotrain {
 namespace {
 
-// Nothing predicts the first token, whatever its label is.
+// Nothing predicts the first token, whatever its label is. A label that is not its token is shown
+// before it.
 Json describe_sequence(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer) {
-  const auto is_trained = [&](size_t i) { return i > 0 && sequence.labels[i] != kIgnoredLabel; };
+  std::vector<std::pair<bool, TokenIds>> runs;
+  const auto show = [&](int32_t id, bool trained) {
+    if (runs.empty() || runs.back().first != trained) runs.emplace_back(trained, TokenIds());
+    runs.back().second.push_back(id);
+  };
+  for (size_t i = 0; i < sequence.tokens.size(); ++i) {
+    const int32_t label = i > 0 ? sequence.labels[i] : kIgnoredLabel;
+    if (label != kIgnoredLabel) show(label, true);
+    if (label != sequence.tokens[i]) show(sequence.tokens[i], false);
+  }
   Json stretches = Json::array();
-  for (size_t begin = 0, end = 0; begin < sequence.tokens.size(); begin = end) {
-    while (end < sequence.tokens.size() && is_trained(end) == is_trained(begin)) ++end;
-    const std::span ids = sequence.tokens.subspan(begin, end - begin);
-    stretches.push_back({{"trained", is_trained(begin)},
-                         {"text", tokenizer ? tokenizer->decode(ids) : join(ids, " ") + " "}});
+  for (const auto& [trained, ids] : runs) {
+    stretches.push_back(
+        {{"trained", trained}, {"text", tokenizer ? tokenizer->decode(ids) : join(ids, " ") + " "}});
   }
   return {{"input_ids", TokenIds(sequence.tokens.begin(), sequence.tokens.end())},
           {"labels", TokenIds(sequence.labels.begin(), sequence.labels.end())},
@@ -40,12 +51,15 @@ Json preview_data(Config config, int64_t shown, Log& log) {
       if (std::ssize(examples) < shown) examples.push_back(describe_sequence(sequence, tokenizer));
     }
   }
-  return {{"records", dataset.total().sequences},
+  const Provenance& provenance = dataset.provenance();
+  return {{"records", provenance.records},
           {"samples", dataset.size()},
           {"tokens", dataset.total().tokens},
           {"target_tokens", dataset.total().targets},
-          {"seq_len", source.options.max_length},
-          {"lengths", dataset.provenance().record_lengths},
+          {"seq_len", source.options.window},
+          {"max_length", source.options.max_length},
+          {"left_out", provenance.left_out},
+          {"lengths", provenance.lengths},
           {"examples", examples}};
 }
 

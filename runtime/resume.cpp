@@ -1,5 +1,7 @@
 #include "runtime/resume.h"
 
+#include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "checkpoint/adapter.h"
@@ -122,11 +124,16 @@ void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& 
 }
 
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,
-                              bool may_restart, Log& log) {
+                              ChangedData changed_data, Log& log) {
   const DataProgress& saved = checkpoint.manifest().data;
   std::string change;
-  if (saved.fingerprint != current.fingerprint) {
-    change = formatted("the data has changed (or --seq-len or --packing has): {} then, {} now",
+  const bool other_samples = saved.fingerprint != current.fingerprint;
+  const bool other_rules = other_samples && saved.rules != current.rules;
+  if (other_samples) {
+    change = formatted("{}: {} then, {} now",
+                       other_rules ? "the way that zerotrain makes samples has changed (see "
+                                     "CHANGELOG.md), unless the data has"
+                                   : "the data has changed (or a flag such as --seq-len has)",
                        counted(saved.samples, "sample"), current.samples);
   } else if (saved.shuffled != current.shuffled) {
     change = "the data's order has changed with --no-shuffle";
@@ -136,14 +143,21 @@ DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& 
   } else {
     return saved.position;
   }
-  if (!may_restart) {
+  const double fraction = static_cast<double>(saved.position.sample) /
+                          static_cast<double>(std::max<int64_t>(saved.samples, 1));
+  const std::string place =
+      formatted("{:.0f}% of the way through epoch {}", 100 * fraction, saved.position.epoch + 1);
+  if (changed_data == ChangedData::kRefuse) {
     throw InputError(
-        "since {} was saved, {}. Undo that, or add --restart-data to go on from the beginning of "
-        "this data",
-        checkpoint.folder().string(), change);
+        "since {} was saved, {}. {} --restart-data to go on from the beginning of this data, or "
+        "--continue-data to go on from the same fraction of it, {}",
+        checkpoint.folder().string(), change, other_rules ? "Add" : "Undo that, or add", place);
   }
-  log.note(formatted("{}; going on from its beginning", change));
-  return {};
+  const bool restarts = changed_data == ChangedData::kRestart;
+  log.note(formatted("{}; going on from {}", change, restarts ? "its beginning" : place));
+  if (restarts) return {};
+  const int64_t sample = std::llround(fraction * static_cast<double>(current.samples));
+  return {saved.position.epoch, std::min(sample, current.samples - 1)};
 }
 
 }  // namespace zerotrain

@@ -3,6 +3,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "comm/job.h"
+#include "runtime/run_options.h"
 #include "zerotrain/observer.h"
 
 namespace zerotrain {
@@ -24,8 +25,8 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& mode
 void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer);
 
 // Where in the data to go on. Throws InputError if the data or its order has changed, unless
-// `may_restart` allows starting at its beginning.
+// `changed_data` says where.
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,
-                              bool may_restart, Log& log);
+                              ChangedData changed_data, Log& log);
 
 }  // namespace zerotrain

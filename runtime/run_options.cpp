@@ -16,7 +16,11 @@ RunOptions::RunOptions(Config& config) {
   output = config.text(flag_key("output"), std::nullopt);
   resume = config.optional_text(flag_key("resume"));
   overwrite = is_set("overwrite");
-  restart_data = is_set("restart-data");
+  if (is_set("restart-data") && is_set("continue-data"))
+    throw InputError("--restart-data and --continue-data exclude each other; give one");
+  changed_data = is_set("restart-data")    ? ChangedData::kRestart
+                 : is_set("continue-data") ? ChangedData::kContinue
+                                           : ChangedData::kRefuse;
   from_scratch = is_set("from-scratch");
   shuffle = !is_set("no-shuffle");
   exports = !is_set("no-export");
@@ -30,7 +34,7 @@ RunOptions::RunOptions(Config& config) {
     overwrite = true;
   }
   // Permissions are for this launch, and must not come along when the resolved config is reused.
-  for (const char* flag : {"overwrite", "resume", "restart-data"}) config.erase(flag_key(flag));
+  for (const char* flag : {"overwrite", "resume", "restart-data", "continue-data"}) config.erase(flag_key(flag));
 }
 
 Path RunOptions::checkpoints() const { return OutputFolder::checkpoints_in(output); }

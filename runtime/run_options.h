@@ -1,8 +1,13 @@
 #pragma once
 
+#include <cstdint>
+
 #include "runtime/config.h"
 
 namespace zerotrain {
+
+// Where a resumed run goes on if its samples, or their order, are no longer the checkpoint's.
+enum class ChangedData : uint8_t { kRefuse, kRestart, kContinue };
 
 // The flags that shape a training run itself.
 struct RunOptions {
@@ -15,7 +20,7 @@ struct RunOptions {
   Path output;
   std::optional<std::string> resume;
   bool overwrite;
-  bool restart_data;
+  ChangedData changed_data;
   bool from_scratch;
   bool shuffle;
   bool exports;

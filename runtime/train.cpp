@@ -38,23 +38,10 @@ class Training {
         description_(describe_trained_model(setup_, config)),
         shape_(read_batch_shape(config, setup_.grid, observer)) {
     if (run.resume) checkpoint_ = choose_checkpoint(*run.resume, run.checkpoints(), job, observer);
-    read_data();
-    data_ = {.fingerprint = dataset_.fingerprint(),
-             .samples = dataset_.size(),
-             .seed = config.integer(flag_key("seed"),
-                                    checkpoint_ ? checkpoint_->manifest().data.seed : kDefaultSeed),
-             .shuffled = run.shuffle,
-             .clock = dataset_.provenance().clock};
-    if (checkpoint_) {
+    if (checkpoint_)
       check_same_model(*checkpoint_, description_, setup_.base_fingerprint, setup_.base_name,
                        observer);
-      data_.position = resumed_position(*checkpoint_, data_, run.restart_data, observer);
-      steps_done_ = checkpoint_->manifest().engine.step;
-    }
-    total_steps_ = read_total_steps();
-    read_training_options(config, total_steps_, setup_.engine_options, observer);
-    if (checkpoint_) check_same_optimizer(*checkpoint_, setup_.engine_options.optimizer);
-    check_fit(config, setup_, shape_, dataset_, job, observer);
+    plan_within_memory();
     setup_.engine_options.seed = data_.seed;
     check_same_config(config, job);  // with every "auto" resolved
     if (job.rank() == 0) output_.emplace(run.output);
@@ -152,6 +139,7 @@ class Training {
             {"Data", formatted("{}: {} with {}", join(config_.texts(flag_key("data"))),
                                counted(dataset_.size(), "sample"),
                                counted(dataset_.total().tokens, "token"))},
+            {"Too long", left_out_.value_or("nothing was cut or left out")},
             {"Steps", formatted("{} of {}, each of {}", steps_done_, total_steps_,
                                 counted(shape_.global_batch(), "sample"))},
             {"Last loss", last_result_ ? formatted("{:.4f}", last_result_->loss) : "none"}},
@@ -162,6 +150,41 @@ class Training {
     }
   }
 
+  // Under --too-long without --seq-len, a run whose records do not fit takes the length that does.
+  // It keeps that when it is resumed, whatever memory it has then.
+  void plan_within_memory() {
+    const Config given = config_;
+    try {
+      const bool keeps_length = checkpoint_ && DataSource::may_fit_length(config_);
+      plan_run(keeps_length ? checkpoint_->manifest().data.fitted_length : std::nullopt);
+    } catch (const RecordsTooLong& refusal) {
+      config_ = given;
+      if (!DataSource::may_fit_length(config_)) throw;
+      observer_.note(formatted("the memory holds samples of {} tokens", refusal.length));
+      plan_run(refusal.length);
+    }
+  }
+
+  void plan_run(std::optional<int64_t> fitted_length) {
+    if (fitted_length) config_.set(flag_key("seq-len"), *fitted_length);
+    read_data();
+    data_ = {.fingerprint = dataset_.fingerprint(),
+             .samples = dataset_.size(),
+             .seed = config_.integer(flag_key("seed"),
+                                    checkpoint_ ? checkpoint_->manifest().data.seed : kDefaultSeed),
+             .shuffled = run_.shuffle,
+             .clock = dataset_.provenance().clock,
+             .fitted_length = fitted_length};
+    if (checkpoint_) {
+      data_.position = resumed_position(*checkpoint_, data_, run_.changed_data, observer_);
+      steps_done_ = checkpoint_->manifest().engine.step;
+    }
+    total_steps_ = read_total_steps();
+    read_training_options(config_, total_steps_, setup_.engine_options, observer_);
+    if (checkpoint_) check_same_optimizer(*checkpoint_, setup_.engine_options.optimizer);
+    check_fit(config_, setup_, shape_, dataset_, job_, observer_);
+  }
+
   void read_data() {
     job_.enter("while the data was read");
     DataSource source(config_, setup_.folder, setup_.architecture, setup_.host_cores, job_);
@@ -169,13 +192,16 @@ class Training {
     if (checkpoint_)
       source.options.clock = checkpoint_->manifest().data.clock.value_or(source.options.clock);
     dataset_ = source.open(config_, "data", job_, observer_);
+    left_out_ = describe_left_out(dataset_, source.options);
     if (run_.has_eval_data) held_out_ = source.open(config_, "eval-data", job_, observer_);
     if (source.options.chat_template) {
       description_.files[kChatTemplateFile] = *source.options.chat_template;
       description_.files.erase(kToolsTemplateFile);
     }
-    if (const std::optional<int32_t> id = dataset_.provenance().end_of_turn)
-      add_stop_token(description_, *id, setup_.architecture);
+    for (const std::optional<int32_t> id :
+         {dataset_.provenance().end_of_call, dataset_.provenance().end_of_turn}) {
+      if (id) add_stop_token(description_, *id, setup_.architecture);
+    }
   }
 
   // Counted from the position, since a resumed run may have another batch size.
@@ -280,6 +306,7 @@ class Training {
   ModelDescription description_;
   BatchShape shape_;
   Dataset dataset_;
+  std::optional<std::string> left_out_;
   std::optional<Dataset> held_out_;
   std::optional<Checkpoint> checkpoint_;
   DataProgress data_;

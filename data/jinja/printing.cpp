@@ -7,6 +7,7 @@ namespace {
 
 std::string number_text(const Value& value) {
   if (value.integer()) return std::to_string(*value.integer());
+  if (value.long_integer() != nullptr) return value.long_integer()->digits;
   const std::string text = formatted("{}", *value.number());
   return text.find_first_of(".en") == std::string::npos ? text + ".0" : text;
 }

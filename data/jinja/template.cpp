@@ -1,5 +1,9 @@
 #include "data/jinja/template.h"
 
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <unordered_map>
 #include <utility>
 
 #include "data/jinja/builtins.h"
@@ -54,17 +58,19 @@ void bind(Scope& scope, const std::vector<std::string>& names, const Value& valu
 
 class Interpreter {
  public:
-  Interpreter(const Entries& variables, std::time_t now)
-      : globals_{nullptr, variables}, now_(now) {}
+  Interpreter(const Entries& variables, const List& watched, std::time_t now)
+      : globals_{nullptr, variables}, now_(now) {
+    for (size_t i = 0; i < watched.size(); ++i) watched_[watched[i].entries()] = i;
+    result_.spans.resize(watched.size());
+  }
 
-  std::string run(const Node& root) {
-    std::string text;
+  Rendering run(const Node& root) {
     try {
-      execute(root, globals_, text);
+      execute(root, globals_, result_.text);
     } catch (const InputError& error) {
       throw InputError("line {}: {}", line_, error.what());
     }
-    return text;
+    return std::move(result_);
   }
 
  private:
@@ -132,10 +138,32 @@ class Interpreter {
     for (int64_t i = 0; i < std::ssize(items); ++i) {
       Scope turn{&scope, {{"loop", loop_variable(items, i)}}};
       bind(turn, node.names, items[i]);
-      if (execute(node.children[2], turn, text) == Flow::kBreak) break;
+      const Flow flow = &text == &result_.text && !in_loop_
+                            ? execute_outermost(node.children[2], turn, items[i])
+                            : execute(node.children[2], turn, text);
+      if (flow == Flow::kBreak) break;
     }
     Scope otherwise{&scope};
     return items.empty() ? execute(node.children[3], otherwise, text) : Flow::kOn;
+  }
+
+  // A turn of the loop is at its item or, if that is only an index, at the first that it looks up.
+  Flow execute_outermost(const Node& body, Scope& turn, const Value& item) {
+    const int64_t begin = std::ssize(result_.text);
+    in_loop_ = true;
+    subject_.reset();
+    notice(item);
+    const Flow flow = execute(body, turn, result_.text);
+    in_loop_ = false;
+    if (const Range span{begin, std::ssize(result_.text)}; subject_ && !span.empty())
+      result_.spans[*subject_] = span;
+    return flow;
+  }
+
+  void notice(const Value& value) {
+    if (subject_ || value.entries() == nullptr) return;
+    if (const auto found = watched_.find(value.entries()); found != watched_.end())
+      subject_ = found->second;
   }
 
   Value text_of(const Node& body, Scope scope) {
@@ -199,7 +227,9 @@ class Interpreter {
       case Kind::kItem: {
         const Value container = evaluate(children[0], scope);
         if (container.string() != nullptr) spend(16 * container.weight());
-        return item_of(container, evaluate(children[1], scope));
+        Value item = item_of(container, evaluate(children[1], scope));
+        notice(item);
+        return item;
       }
       case Kind::kSlice: {
         const List parts = operands(node, scope);
@@ -235,6 +265,13 @@ class Interpreter {
   }
 
   Value call(const Node& node, const Scope& scope) {
+    // Templates ask for the number of messages at each of them, and that reads none.
+    if (node.kind == Kind::kFilter && node.name == "length") {
+      const Value subject = evaluate(node.children[0], scope);
+      if (subject.list() != nullptr) return std::ssize(*subject.list());
+      spend(subject.weight());
+      return apply_filter(node.name, subject, {});
+    }
     Arguments arguments{operands(node, scope)};
     const size_t unnamed = arguments.positional.size() - node.names.size();
     for (size_t i = 0; i < node.names.size(); ++i)
@@ -270,6 +307,10 @@ class Interpreter {
   int line_ = 1;
   int depth_ = 0;
   int64_t steps_ = 0;
+  Rendering result_;
+  std::unordered_map<const Entries*, size_t> watched_;
+  bool in_loop_ = false;
+  std::optional<size_t> subject_;  // of the outermost loop's present turn
 };
 
 }  // namespace
@@ -280,8 +321,8 @@ Template::Template(std::string_view source) {
   root_ = std::make_shared<Node>(parse(source));
 }
 
-std::string Template::render(const Entries& variables, std::time_t now) const {
-  return Interpreter(variables, now).run(*root_);
+Rendering Template::render(const Entries& variables, const List& watched, std::time_t now) const {
+  return Interpreter(variables, watched, now).run(*root_);
 }
 
 }  // namespace zerotrain::jinja

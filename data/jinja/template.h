@@ -3,10 +3,21 @@
 #pragma once
 
 #include <ctime>
+#include <memory>
+#include <string>
+#include <vector>
 
 #include "data/jinja/value.h"
+#include "zerotrain/slice.h"
 
 namespace zerotrain::jinja {
+
+struct Rendering {
+  std::string text;
+  // For each of the watched dictionaries, the bytes that were written while an outermost loop was
+  // at it. Empty if there were none.
+  std::vector<Range> spans;
+};
 
 // Safe to share between threads. Errors are InputErrors that start with the line.
 class Template {
@@ -14,7 +25,7 @@ class Template {
   explicit Template(std::string_view source);
 
   // `now` is shown as UTC.
-  std::string render(const Entries& variables, std::time_t now) const;
+  Rendering render(const Entries& variables, const List& watched, std::time_t now) const;
 
  private:
   std::shared_ptr<const Node> root_;

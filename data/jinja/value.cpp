@@ -2,6 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <utility>
+
 #include "data/jinja/strings.h"
 
 namespace zerotrain::jinja {
@@ -11,23 +16,64 @@ namespace {
 constexpr int kNamespaceDepth = 100;
 constexpr int kDeepestValue = 2 * kNamespaceDepth;
 
-Value converted(const nlohmann::ordered_json& json) {
-  if (json.is_boolean()) return json.get<bool>();
-  if (json.is_number_integer()) return json.get<int64_t>();
-  if (json.is_number()) return json.get<double>();
-  if (json.is_string()) return json.get<std::string>();
-  if (json.is_null()) return nullptr;
-  List items;
-  Entries entries;
-  for (const auto& entry : json.items()) {
-    if (json.is_array()) {
-      items.push_back(converted(entry.value()));
-    } else {
-      entries.emplace_back(entry.key(), converted(entry.value()));
-    }
+// Takes the parser's events, since its own tree would have rounded long integers.
+class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
+ public:
+  Value result() const { return open_.front().items.at(0); }
+
+  bool null() override { return add(nullptr); }
+  bool boolean(bool flag) override { return add(flag); }
+  bool number_integer(int64_t number) override { return add(number); }
+  bool number_unsigned(uint64_t number) override {
+    return number > INT64_MAX ? add(LongInteger{std::to_string(number)})
+                              : add(static_cast<int64_t>(number));
   }
-  return json.is_array() ? Value(std::move(items)) : Value(std::move(entries));
-}
+  bool number_float(double number, const std::string& text) override {
+    return text.find_first_of(".eE") == std::string::npos ? add(LongInteger{text}) : add(number);
+  }
+  bool string(std::string& text) override { return add(std::move(text)); }
+  bool binary(binary_t& /*bytes*/) override { return false; }
+  bool start_array(size_t /*size*/) override { return open(); }
+  bool end_array() override { return add(close().items); }
+  bool start_object(size_t /*size*/) override { return open(); }
+  bool key(std::string& name) override {
+    open_.back().keys.push_back(std::move(name));
+    return true;
+  }
+  bool end_object() override {
+    Container object = close();
+    Entries entries;
+    for (size_t i = 0; i < object.keys.size(); ++i)
+      put(entries, object.keys[i], std::move(object.items[i]));
+    return add(std::move(entries));
+  }
+  bool parse_error(size_t /*at*/, const std::string& /*token*/,
+                   const nlohmann::json::exception& error) override {
+    throw InputError("{}", error.what());
+  }
+
+ private:
+  struct Container {
+    std::vector<std::string> keys;
+    List items;
+  };
+
+  bool add(Value value) {
+    open_.back().items.push_back(std::move(value));
+    return true;
+  }
+  bool open() {
+    open_.emplace_back();
+    return true;
+  }
+  Container close() {
+    Container last = std::move(open_.back());
+    open_.pop_back();
+    return last;
+  }
+
+  std::vector<Container> open_{1};
+};
 
 }  // namespace
 
@@ -45,6 +91,11 @@ Value::Value(std::string text) {
   weight_ += std::ssize(text);
   check_size(weight_);
   data_ = std::make_shared<const std::string>(std::move(text));
+}
+
+Value::Value(LongInteger number) {
+  weight_ += std::ssize(number.digits);
+  data_ = std::make_shared<const LongInteger>(std::move(number));
 }
 
 Value::Value(List items) {
@@ -88,7 +139,9 @@ Value Value::macro(const Node& definition) {
 }
 
 Value Value::from_json(std::string_view text) {
-  return converted(nlohmann::ordered_json::parse(text));
+  ValueBuilder builder;
+  nlohmann::json::sax_parse(text, &builder);
+  return builder.result();
 }
 
 std::optional<int64_t> Value::integer() const {
@@ -99,6 +152,7 @@ std::optional<int64_t> Value::integer() const {
 
 std::optional<double> Value::number() const {
   if (const auto* real = std::get_if<double>(&data_)) return *real;
+  if (long_integer() != nullptr) return std::strtod(long_integer()->digits.c_str(), nullptr);
   return integer();
 }
 
@@ -166,7 +220,7 @@ std::string Value::description() const {
     return formatted("the undefined \"{}\"", undefined->name);
   if (is_namespace()) return "a namespace";
   constexpr std::array kNames = {"",         "none",   "a boolean",    "an integer", "a float",
-                                 "a string", "a list", "a dictionary", "a macro"};
+                                 "a string", "a list", "a dictionary", "a macro", "an integer"};
   return kNames.at(data_.index());
 }
 

@@ -1,6 +1,7 @@
 // The values of a template. They behave as Python's do, and but for a namespace they never change.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,6 +25,11 @@ struct Undefined {
   std::string name;
 };
 
+// One of JSON's that 64 bits do not hold. It prints exactly, and counts as a float in arithmetic.
+struct LongInteger {
+  std::string digits;
+};
+
 class Value {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -31,6 +37,7 @@ class Value {
   Value(std::nullptr_t none) : data_(none) {}
   Value(bool flag) : data_(flag) {}
   Value(int64_t number) : data_(number) {}
+  Value(LongInteger number);
   Value(double number) : data_(number) {}
   Value(const char* text) : Value(std::string(text)) {}
   Value(std::string text);
@@ -55,6 +62,7 @@ class Value {
   const std::string* string() const { return shared<const std::string>(); }
   const List* list() const { return shared<const List>(); }
   const Entries* entries() const { return shared<Entries>(); }
+  const LongInteger* long_integer() const { return shared<const LongInteger>(); }
   const Node* macro() const;
 
   // Undefined if it has no such key.
@@ -83,7 +91,8 @@ class Value {
   void include(const Value& part);
 
   std::variant<Undefined, std::nullptr_t, bool, int64_t, double, std::shared_ptr<const std::string>,
-               std::shared_ptr<const List>, std::shared_ptr<Entries>, const Node*>
+               std::shared_ptr<const List>, std::shared_ptr<Entries>, const Node*,
+               std::shared_ptr<const LongInteger>>
       data_;
   int64_t weight_ = 32;
   int depth_ = 0;

@@ -1,30 +1,43 @@
-// For tests/e2e/test_chat.py: reads a record from each line, and prints what the model's chat
-// template makes of it.
+// For the tests of chats: reads a record from each line, and prints the samples that it gives. Its
+// "template" takes the place of the model's. With "only_text", it prints the rendering instead.
+#include <ctime>
 #include <iostream>
 
-#include "data/chat_template.h"
+#include "data/chat/chat_encoder.h"
+#include "data/chat/spelling.h"
+
+namespace zerotrain {
+namespace {
+
+Json outcome(const std::string& line, const Path& folder, const Tokenizer& tokenizer) {
+  const Json record = Json::parse(line);
+  DataOptions options{.model_folder = folder, .clock = std::time(nullptr)};
+  if (record.contains("template")) options.chat_template = record["template"];
+  if (options.chat_template == "chatml") options.chat_template = read_chat_template("chatml");
+  const ChatTemplate format(options);
+  const Conversation chat = conversation_in(jinja::Value::from_json(line)).value();
+  if (record.contains("only_text")) {
+    const auto [messages, variables] = spell(chat, {}, format);
+    return {{"text", format.render(messages, variables, /*add_generation_prompt=*/false).text}};
+  }
+  Json samples = Json::array();
+  for (const auto& [tokens, labels] :
+       encode_chat(chat, format, tokenizer, tokenizer.eos_id()).sequences)
+    samples.push_back({{"input_ids", tokens}, {"labels", labels}});
+  return {{"samples", samples}};
+}
+
+}  // namespace
+}  // namespace zerotrain
 
 int main(int argc, char** argv) try {
-  using zerotrain::Json;
   const zerotrain::Path folder = argc > 1 ? argv[1] : ".";
   const auto tokenizer = zerotrain::Tokenizer::from_folder(folder);
   for (std::string line; std::getline(std::cin, line);) {
-    const Json record = Json::parse(line);
     try {
-      const zerotrain::ChatTemplate format(
-          folder,
-          record.contains("template") ? std::optional(record["template"].get<std::string>())
-                                      : std::nullopt,
-          std::time(nullptr));
-      const auto chat =
-          zerotrain::conversation_in(zerotrain::jinja::Value::from_json(line)).value();
-      const zerotrain::EncodedChat encoded = format.encode(chat, tokenizer);
-      std::cout << Json{{"text", format.render(chat)},
-                        {"input_ids", encoded.tokens},
-                        {"labels", encoded.labels}}
-                << '\n';
+      std::cout << zerotrain::outcome(line, folder, tokenizer) << '\n';
     } catch (const zerotrain::InputError& error) {
-      std::cout << Json{{"error", error.what()}} << '\n';
+      std::cout << zerotrain::Json{{"error", error.what()}} << '\n';
     }
   }
 } catch (const std::exception& error) {

@@ -1,7 +1,7 @@
 // For tests/e2e/test_tokenizer.py: reads a JSON string from each line, and prints its token ids.
 #include <iostream>
 
-#include "data/tokenizer.h"
+#include "data/tokenizer/tokenizer.h"
 
 int main(int argc, char** argv) try {
   using zerotrain::Json;

@@ -3,14 +3,15 @@
 import json
 import re
 import shutil
-import subprocess
 
+import chat_oracle
 import oracle
 import product
 import pytest
 import tiny
 import tokenizers
 import transformers
+from chat_oracle import samples_of
 
 TEMPLATES = product.ROOT / "tests" / "fixtures" / "chat-templates"
 SPECIAL = ["<s>", "</s>", "<|im_start|>", "<|im_end|>", "<|start_header_id|>", "<|end_header_id|>"]
@@ -59,51 +60,56 @@ def base(tmp_path_factory):
     return folder
 
 
-def ours(folder, records):
-    lines = "".join(json.dumps(record) + "\n" for record in records)
-    done = subprocess.run(
-        [product.BIN / "print_chats", folder],
-        input=lines,
-        capture_output=True,
-        text=True,
-        timeout=60,
-    )
-    assert done.returncode == 0, done.stderr
-    return [json.loads(line) for line in done.stdout.split("\n")[:-1]]
-
-
 def theirs(tokenizer, record, template):
-    options = {"chat_template": template, "tools": record.get("tools")}
-    text = tokenizer.apply_chat_template(record["messages"], tokenize=False, **options)
     encoded = tokenizer.apply_chat_template(
-        record["messages"], return_assistant_tokens_mask=True, **options
+        record["messages"],
+        return_assistant_tokens_mask=True,
+        chat_template=template,
+        tools=record.get("tools"),
     )
     pairs = zip(encoded["input_ids"], encoded["assistant_masks"], strict=True)
-    return {
-        "text": text,
-        "input_ids": encoded["input_ids"],
-        "labels": [i if on else -100 for i, on in pairs],
-    }
+    return {"input_ids": encoded["input_ids"], "labels": [i if on else -100 for i, on in pairs]}
 
 
-@pytest.mark.parametrize("style", ["chatml", "llama3", "mistral", "gemma", "qwen3"])
-def test_text_and_targets_are_those_of_transformers(base, style):
+def marked_and_unmarked(style):
     marked = (TEMPLATES / f"{style}.jinja").read_text()
-    unmarked = re.sub(r"\bgeneration\b", "if true", marked).replace("endgeneration", "endif")
-    records = CHATS + [WITH_TOOLS] * (style in ("llama3", "qwen3"))
+    return marked, re.sub(r"\bgeneration\b", "if true", marked).replace("endgeneration", "endif")
+
+
+@pytest.mark.parametrize("style", ["chatml", "llama3", "gemma"])
+def test_text_and_targets_are_those_of_transformers(base, style):
+    marked, unmarked = marked_and_unmarked(style)
+    records = CHATS + [WITH_TOOLS] * (style == "llama3")
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    for record, actual in zip(
-        records, ours(base, [r | {"template": unmarked} for r in records]), strict=True
-    ):
-        assert actual == theirs(tokenizer, record, marked)
+    results = samples_of(base, [r | {"template": unmarked} for r in records])
+    assert results == [{"samples": [theirs(tokenizer, record, marked)]} for record in records]
+
+
+@pytest.mark.parametrize("style", ["mistral", "qwen3"])
+def test_a_template_that_rewrites_earlier_turns_gives_several_samples(base, style):
+    marked, unmarked = marked_and_unmarked(style)
+    records = [r | {"template": unmarked} for r in CHATS + [WITH_TOOLS] * (style == "qwen3")]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    results = samples_of(base, records)
+    for record, result in zip(records, results, strict=True):
+        messages = record["messages"]
+        answers = []
+        for at in chat_oracle.trained_places(messages):
+            as_last = theirs(tokenizer, record | {"messages": messages[: at + 1]}, marked)
+            answers.append(chat_oracle.trained_in(tokenizer, [as_last])[-1].answer)
+        trained = chat_oracle.trained_in(tokenizer, result["samples"])
+        assert [t.prompt for t in trained] == chat_oracle.prompts_of(tokenizer, record)
+        assert [t.answer for t in trained] == answers
+    counts = [len(result["samples"]) for result in results]
+    assert counts == {"mistral": [1, 2, 1, 1, 1], "qwen3": [1, 2, 2, 2, 2, 1]}[style]
 
 
 def test_the_language_is_jinja(base):
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    question = chat("?")
+    question = chat("?") | {"only_text": True}
     snippets = json.loads((TEMPLATES / "snippets.json").read_text())
     for snippet, actual in zip(
-        snippets, ours(base, [question | {"template": s} for s in snippets]), strict=True
+        snippets, samples_of(base, [question | {"template": s} for s in snippets]), strict=True
     ):
         expected = tokenizer.apply_chat_template(
             question["messages"], chat_template=snippet, tokenize=False
@@ -131,7 +137,7 @@ def test_a_broken_or_endless_template_is_refused(base):
         grow.replace("GROWN", "[n.v]"): "nested",
         grow.replace("GROWN", "n"): "namespace",
     }
-    results = ours(base, [chat("?") | {"template": template} for template in cases])
+    results = samples_of(base, [chat("?") | {"template": template} for template in cases])
     for word, result in zip(cases.values(), results, strict=True):
         assert word in result["error"]
 

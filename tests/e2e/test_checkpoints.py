@@ -161,7 +161,7 @@ def test_resuming_with_changed_data_says_so(workshop, copy, tmp_path):
     for change in ({"data": data}, {"seq_len": 8}, {"seed": 1}, {"no_shuffle": True}):
         error = product.refusal("train", output=copy, **flags | change)
         assert "has changed" in error
-        assert "--restart-data" in error
+        assert "--restart-data" in error and "--continue-data" in error
     run = product.train(copy, restart_data=True, **flags | {"data": data, "no_shuffle": True})
     assert run.column("tokens")[-1] == 2
 

@@ -3,9 +3,7 @@
 import array
 import gzip
 import json
-import random
 import shutil
-import struct
 
 import oracle
 import product
@@ -48,6 +46,7 @@ SAVED = {
     "utf-16-shifted.jsonl": ("\ufeff " + CLEAN).encode("utf-16-be"),
     "blank lines, é.json": ("\n" + "\n \n".join(LINES)).encode(),
     "keys.jsonl": CLEAN.replace('{"text"', '{"messages": null, "Text"').encode(),
+    "indented.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "array.json": json.dumps(RECORDS, indent=2).encode(),
     "[array].JSON.gz": gzip.compress(json.dumps(RECORDS).encode("utf-16")),
     "two-members.jsonl.gz": b"".join(gzip.compress(f"{line}\n".encode()) for line in LINES),
@@ -70,8 +69,9 @@ BROKEN = {
     "late.jsonl": (b'{"text": "a"}\n' * 30_000 + b'{"txt": "b"}\n' * 30_000, "line 30001:"),
     "table.parquet": (b"PAR1\0\0", "Parquet"),
     "no-mark.txt": ("ebb".encode("utf-16-le"), "UTF-8"),
-    "odd.bin": (b"\1\1\1", "ends inside"),
-    "other-model.bin": (array.array("H", [5, 9000]).tobytes(), "9000"),
+    "cut-record.jsonl": (b'{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', "line 2"),
+    "records.txt": (CLEAN.encode(), "name it *.jsonl"),
+    "array.txt": (json.dumps(RECORDS, indent=2).encode(), "name it *.jsonl"),
 }
 
 
@@ -89,15 +89,6 @@ def test_globs_come_in_the_order_of_their_names(model, tmp_path):
     shown = preview(model, tmp_path / "part-5.jsonl", tmp_path / "part-*.jsonl")
     assert ids_in(shown) == [[5, 5], [3, 3], [4, 4], [5, 5]]
     assert "no file matches" in product.refusal("data", tmp_path / "*.txt", model=model)
-
-
-@pytest.mark.parametrize(("width", "magic"), [("H", None), ("I", None), ("H", 20240520)])
-def test_token_ids_in_a_bin_file(model, tmp_path, width, magic):
-    ids = random.Random(0).choices(range(9000), k=70_001)
-    header = struct.pack("<3i", magic, 1, len(ids)).ljust(1024, b"\0") if magic else b""
-    (tmp_path / "ids.bin").write_bytes(header + array.array(width, ids).tobytes())
-    windows = ids_in(preview(model, tmp_path / "ids.bin", seq_len=300))
-    assert windows == [ids[at : at + 300] for at in range(0, len(ids), 300)]
 
 
 @pytest.mark.parametrize("style", ["llama3", "neox", "phi3", "mistral", "gemma"])

@@ -5,7 +5,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/pretrained.h"
 #include "checkpoint/torch_file.h"
-#include "data/chat_template.h"
+#include "data/chat/chat_encoder.h"
 #include "data/record_encoder.h"
 #include "data/unicode.h"
 #include "runtime/engine_config.h"
@@ -69,12 +69,16 @@ void fuzz_template(std::string_view bytes) {
           jinja::Value::from_json(
               R"({"system": "é", "tools": [{"a": [1.5, null]}], "instruction": "Tide?", "output": " Ebb. "})"))
           .value();
-  ChatTemplate("", std::string(bytes), 0).render(kChat, /*add_generation_prompt=*/true);
+  static const Tokenizer kTokenizer = Tokenizer::from_json(
+      Json::parse(R"({"model": {"type": "BPE", "vocab": {"b": 0}, "merges": []},
+                      "added_tokens": [{"id": 1, "content": "<|im_end|>"}]})"),
+      "tokenizer");
+  encode_chat(kChat, ChatTemplate({.chat_template = std::string(bytes)}), kTokenizer, 1);
 }
 
 void fuzz_data(std::string_view bytes) {
   InputFile file(file_with(bytes));
-  read_records(file, 100, [](const Record& record) {
+  read_records(file, {.vocabulary = 100}, [](const Record& record) {
     if (first_invalid_utf8(record.bytes)) return;
     parse_json(record.bytes, {"input"});
     conversation_in(jinja::Value::from_json(record.bytes));

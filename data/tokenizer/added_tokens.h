@@ -3,8 +3,8 @@
 #include <functional>
 #include <map>
 
-#include "data/bpe.h"
-#include "data/text_pattern.h"
+#include "data/tokenizer/bpe.h"
+#include "data/tokenizer/text_pattern.h"
 
 namespace zerotrain {
 

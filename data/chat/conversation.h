@@ -1,19 +1,17 @@
 // Chats, in the forms that datasets have them.
 #pragma once
 
-#include "data/jinja/value.h"
+#include <optional>
+#include <vector>
+
+#include "data/chat/turn.h"
 
 namespace zerotrain {
 
-struct Turn {
-  jinja::Value
-      message;  // "role", "content", and whatever else the record had, such as "tool_calls"
-  bool trained = false;
-};
-
 struct Conversation {
   std::vector<Turn> turns;
-  jinja::Value tools = nullptr;
+  jinja::List tools;
+  jinja::Entries variables;  // its "chat_template_kwargs"
 };
 
 // From "messages", ShareGPT's "conversations", lists under "prompt" and "completion", or Alpaca's

@@ -1,16 +1,16 @@
-#include "data/records.h"
+#include "data/readers/records.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <cctype>
+#include <optional>
+#include <utility>
 
-#include "core/error.h"
+#include "core/json.h"
+#include "data/readers/token_files.h"
 #include "data/unicode.h"
 
 namespace zerotrain {
 namespace {
-
-using Sink = std::function<void(Record)>;
 
 constexpr std::string_view kWhiteSpace = " \t\r\n";
 constexpr size_t kLargestRecord = size_t{64} << 20;
@@ -64,37 +64,65 @@ class Cursor {
 };
 
 // Valid JSON has no carriage return inside a string, so one alone can end a line too.
-void read_json_lines(Cursor& text, const Sink& sink) {
-  while (text.skip_white_space()) {
-    size_t end = 0;
-    while (text.reaches(end) && text.rest()[end] != '\n' && text.rest()[end] != '\r') ++end;
-    const int64_t line = text.line();
-    sink({Record::Kind::kJson, text.take(end), line});
-  }
-}
+bool ends_line(char letter) { return letter == '\n' || letter == '\r'; }
 
-// Up to the comma or bracket that follows the value.
-size_t size_of_element(Cursor& text) {
+// Where the bytes of a JSON value stand, as they go by.
+struct Nesting {
   int64_t depth = 0;
   bool in_string = false;
-  for (size_t at = 0; text.reaches(at); ++at) {
-    const char letter = text.rest()[at];
-    if (in_string && letter == '\n') return at;  // which the parser will report
+  bool escaped = false;
+
+  void pass(char letter) {
+    if (std::exchange(escaped, false)) return;
     if (letter == '"') in_string = !in_string;
     if (in_string) {
-      if (letter == '\\') ++at;
-    } else if (depth == 0 && (letter == ',' || letter == ']')) {
-      return at;
+      escaped = letter == '\\';
     } else if (letter == '{' || letter == '[') {
       ++depth;
     } else if (letter == '}' || letter == ']') {
       --depth;
     }
   }
+};
+
+// To the end of its line, or of its last line if it is indented over several. A record that is cut
+// short ends where the next one starts, and the parser reports it.
+size_t size_of_record(Cursor& text) {
+  Nesting nesting;
+  size_t size = 0;
+  for (size_t at = 0; text.reaches(at); ++at) {
+    const std::string_view rest = text.rest();
+    if (ends_line(rest[at]) && (nesting.depth <= 0 || nesting.in_string)) break;
+    if (rest[at] == '{' && at > 0 && ends_line(rest[at - 1]) &&
+        std::string_view("[,:").find(rest[size - 1]) == kNone)
+      break;
+    nesting.pass(rest[at]);
+    if (!ends_line(rest[at]) && rest[at] != ' ') size = at + 1;
+  }
+  return size;
+}
+
+void read_json_lines(Cursor& text, const RecordSink& sink) {
+  while (text.skip_white_space()) {
+    const int64_t line = text.line();
+    sink({Record::Kind::kJson, text.take(size_of_record(text)), line});
+  }
+}
+
+// Up to the comma or bracket that follows the value.
+size_t size_of_element(Cursor& text) {
+  Nesting nesting;
+  for (size_t at = 0; text.reaches(at); ++at) {
+    const char letter = text.rest()[at];
+    if (nesting.in_string ? letter == '\n'  // which the parser will report
+                          : nesting.depth == 0 && (letter == ',' || letter == ']'))
+      return at;
+    nesting.pass(letter);
+  }
   text.reject("the file ends before the array is closed");
 }
 
-void read_json_array(Cursor& text, const Sink& sink) {
+void read_json_array(Cursor& text, const RecordSink& sink) {
   do {
     text.take(1);
     if (text.skip_white_space() && text.rest()[0] == ']') break;
@@ -123,7 +151,7 @@ std::optional<size_t> place_to_cut(std::string_view text) {
   return character_start(text, text.size() - 1 - (text[text.size() - 1] == '\n' ? 1 : 0));
 }
 
-void read_plain_text(Cursor& text, const Sink& sink) {
+void read_plain_text(Cursor& text, const RecordSink& sink) {
   for (bool first = true, last = false; !last; first = false) {
     std::optional<size_t> cut;
     for (size_t wanted = kPartOfText; !cut && text.reaches(wanted); wanted *= 2)
@@ -136,55 +164,36 @@ void read_plain_text(Cursor& text, const Sink& sink) {
   }
 }
 
-// llm.c's header says how wide the ids are. Otherwise the vocabulary does, unless it is small and
-// every second 16-bit value is 0.
-size_t take_id_width(std::string& start, int64_t vocabulary) {
-  constexpr size_t kHeaderBytes = 1024;
-  int32_t magic = 0;
-  if (start.size() >= kHeaderBytes) std::memcpy(&magic, start.data(), sizeof magic);
-  if (magic == 20240520 || magic == 20240801) {
-    start.erase(0, kHeaderBytes);
-    return magic == 20240520 ? 2 : 4;
+// Whether it starts with a JSON object that has its line to itself, or with an array of objects.
+bool starts_with_records(Cursor& text) {
+  text.reaches(kPartOfText);
+  std::string opening;
+  for (const char letter : text.rest()) {
+    if (kWhiteSpace.find(letter) == kNone) opening += letter;
+    if (opening.size() == 3) break;
   }
-  const auto all_fit = [&](size_t bytes, size_t width) {
-    for (size_t at = 0; at < start.size(); ++at) {
-      if (at % width >= bytes && start[at] != 0) return false;
-    }
-    return start.size() % width == 0;
-  };
-  if (all_fit(4, 8)) return 8;
-  return vocabulary > 1 << 16 || all_fit(2, 4) ? 4 : 2;
-}
-
-void read_token_ids(InputFile& file, int64_t vocabulary, const Sink& sink) {
-  std::string bytes;
-  if (!file.read_bytes(bytes)) throw InputError("{} is empty", file.path().string());
-  const size_t width = take_id_width(bytes, vocabulary);
-  if (width == 8)
-    throw InputError("{} seems to hold 64-bit ids. Save them as uint16 or uint32",
-                     file.path().string());
-  int64_t done = 0;
-  for (bool last = false; !last;) {
-    std::string part = std::exchange(bytes, {});
-    last = !file.read_bytes(bytes);
-    if (part.size() % width != 0)
-      throw InputError("{} ends inside a {}-bit token id. Copy it again", file.path().string(),
-                       8 * width);
-    const int64_t first = std::exchange(done, done + static_cast<int64_t>(part.size() / width));
-    sink({width == 2 ? Record::Kind::kIds16 : Record::Kind::kIds32, std::move(part), first + 1,
-          first == 0, last});
-  }
+  if (!opening.starts_with("{\"")) return opening == "[{\"";
+  const size_t start = text.rest().find('{');
+  size_t end = start;
+  while (text.reaches(end) && !ends_line(text.rest()[end])) ++end;
+  return Json::accept(text.rest().substr(start, end - start));
 }
 
 }  // namespace
 
-void read_records(InputFile& file, int64_t vocabulary, const Sink& sink) {
+void read_records(InputFile& file, const DataOptions& options, const RecordSink& sink) {
   const std::string extension = file.extension();
-  if (extension == ".bin") return read_token_ids(file, vocabulary, sink);
+  if (extension == ".bin" || extension == ".npy") return read_token_ids(file, options, sink);
   Cursor text(file);
   const bool plain = extension == ".txt" || extension == ".md";
   if (!(plain ? text.reaches(0) : text.skip_white_space()))
     throw InputError("{} is empty", file.path().string());
+  if (plain && starts_with_records(text)) {
+    throw InputError(
+        "{} is named as plain text, but holds JSON Lines or a JSON array. If those are records, "
+        "name it *.jsonl; to train on the JSON itself, give it as the \"text\" of records",
+        file.path().string());
+  }
   if (plain) return read_plain_text(text, sink);
   if (text.rest()[0] == '[') return read_json_array(text, sink);
   if (text.rest()[0] == '{' || extension.starts_with(".json")) return read_json_lines(text, sink);

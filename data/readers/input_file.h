@@ -12,6 +12,9 @@ namespace zerotrain {
 // Each name that is no file is taken as a glob, whose matches come in the order of their names.
 std::vector<Path> expand_globs(const std::vector<std::string>& names);
 
+// Throws InputError if a file starts as an archive or a table does.
+void refuse_other_formats(std::string_view start, const Path& path);
+
 // A file or a pipe, with any gzip undone. Throws InputError.
 class InputFile {
  public:

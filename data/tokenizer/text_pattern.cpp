@@ -1,4 +1,4 @@
-#include "data/text_pattern.h"
+#include "data/tokenizer/text_pattern.h"
 
 namespace zerotrain {
 namespace {

@@ -1,10 +1,17 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
 #include <span>
+#include <string>
+#include <vector>
 
-#include "data/added_tokens.h"
-#include "data/normalizer.h"
-#include "data/pre_tokenizer.h"
+#include "data/tokenizer/added_tokens.h"
+#include "data/tokenizer/normalizer.h"
+#include "data/tokenizer/pre_tokenizer.h"
 
 namespace zerotrain {
 
@@ -18,13 +25,21 @@ class Tokenizer {
 
   // `text` must be valid UTF-8. With `add_special_tokens`, the post-processor's tokens surround it.
   TokenIds encode(std::string_view text, bool add_special_tokens = true) const;
-  // One of the parts of a long text, which is cut where no token would cross.
+  // One of the parts of a long text, which is cut where no token would cross. Where the text has
+  // the post-processor's tokens already, they are not added again.
   TokenIds encode_part(std::string_view text, bool first, bool last) const;
+  // The ids of a text that goes on from `before`, without the post-processor's.
+  TokenIds encode_after(const TokenIds& before, std::string_view text) const;
   // A leading space stays. It may end in the middle of a character.
   std::string decode(std::span<const int32_t> ids) const;
 
-  // Whether it is matched whole, as special tokens are, and is not white space.
-  bool is_added(int32_t id) const;
+  struct Added {
+    int32_t id;
+    bool special;
+    Range bytes;
+  };
+  // The tokens in `text` that are matched whole, as special tokens are, and are not white space.
+  std::vector<Added> added_in(std::string_view text) const;
 
   // The token that tokenizer_config.json names as the end of a text.
   std::optional<int32_t> eos_id() const { return eos_id_; }
@@ -33,6 +48,8 @@ class Tokenizer {
   explicit Tokenizer(const Json& description);
   void read_post_processor(const Json& step);
   void append(std::string_view text, TextPlace place, TokenIds& ids) const;
+  void split_at_added(std::string_view text, TextPlace place, TokenIds& ids,
+                      const AddedTokens::Between& between) const;
 
   Normalizer normalizer_;
   PreTokenizer pre_tokenizer_;
@@ -40,6 +57,7 @@ class Tokenizer {
   AddedTokens raw_tokens_;
   AddedTokens normalized_tokens_;
   std::map<int32_t, std::string> added_texts_;
+  std::set<int32_t> special_ids_;
   TokenIds prefix_;
   TokenIds suffix_;
   std::optional<int32_t> eos_id_;

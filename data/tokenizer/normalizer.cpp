@@ -1,4 +1,4 @@
-#include "data/normalizer.h"
+#include "data/tokenizer/normalizer.h"
 
 #include "data/unicode.h"
 

@@ -2,7 +2,7 @@
 
 #include <functional>
 
-#include "data/text_pattern.h"
+#include "data/tokenizer/text_pattern.h"
 
 namespace zerotrain {
 

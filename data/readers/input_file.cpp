@@ -1,4 +1,4 @@
-#include "data/input_file.h"
+#include "data/readers/input_file.h"
 
 #include <glob.h>
 #include <zlib.h>
@@ -13,13 +13,14 @@ namespace {
 
 constexpr unsigned kStretch = 1 << 16;
 
+}  // namespace
+
 void refuse_other_formats(std::string_view start, const Path& path) {
   using namespace std::string_view_literals;
   constexpr std::array kFormats = {
       std::pair("PAR1"sv, "Parquet"),       std::pair("ARROW1"sv, "Arrow"),
       std::pair("PK\3\4"sv, "zip"),         std::pair("\x28\xB5\x2F\xFD"sv, "zstd"),
-      std::pair("\xFD\x37zXZ"sv, "xz"),     std::pair("BZh91AY"sv, "bzip2"),
-      std::pair("\xFF\xFE\0\0"sv, "UTF-32")};
+      std::pair("\xFD\x37zXZ"sv, "xz"),     std::pair("BZh91AY"sv, "bzip2")};
   for (const auto& [magic, name] : kFormats) {
     if (start.starts_with(magic))
       throw InputError("{} is a {} file. Save it as JSON Lines in UTF-8, plain or with gzip",
@@ -28,8 +29,6 @@ void refuse_other_formats(std::string_view start, const Path& path) {
   if (start.starts_with("version https://git-lfs"))
     throw InputError("{} is a Git LFS pointer, not the data; run \"git lfs pull\"", path.string());
 }
-
-}  // namespace
 
 std::vector<Path> expand_globs(const std::vector<std::string>& names) {
   std::vector<Path> files;
@@ -82,6 +81,8 @@ bool InputFile::read_bytes(std::string& bytes) {
 
 void InputFile::find_encoding() {
   refuse_other_formats(undecoded_, path_);
+  if (undecoded_.starts_with(std::string_view("\xFF\xFE\0\0", 4)))
+    throw InputError("{} is a UTF-32 file. Save it as UTF-8", path_.string());
   encoding_ = Encoding::kUtf8;
   if (undecoded_.starts_with("\xFF\xFE")) encoding_ = Encoding::kUtf16;
   if (undecoded_.starts_with("\xFE\xFF")) encoding_ = Encoding::kUtf16BigEndian;
