@@ -13,21 +13,21 @@ bool is(const char* variable, const std::string& value) {
 
 namespace at::_ops {
 
-std::tuple<Tensor, Tensor, Tensor> _flash_attention_backward::call(
+::std::tuple<Tensor, Tensor, Tensor> _flash_attention_backward::call(
     const Tensor& grad_out, const Tensor& query, const Tensor& key, const Tensor& value,
     const Tensor& out, const Tensor& logsumexp, const Tensor& cum_seq_q, const Tensor& cum_seq_k,
     SymInt max_q, SymInt max_k, double dropout_p, bool is_causal, const Tensor& rng_state,
-    const Tensor& unused, std::optional<double> scale, std::optional<SymInt> window_size_left,
-    std::optional<SymInt> window_size_right) {
+    const Tensor& unused, ::std::optional<double> scale, ::std::optional<SymInt> window_size_left,
+    ::std::optional<SymInt> window_size_right) {
   if (is("RANK", "1")) {
     TORCH_CHECK(!is("BROKEN_FLASH", "refuses"), "CUDA error: no kernel image is available");
     TORCH_CHECK_WITH(OutOfMemoryError, !is("BROKEN_FLASH", "runs out"), "CUDA out of memory");
     return {query, key, value};
   }
   return redispatch(DispatchKeySet(DispatchKey::CUDA), grad_out, query, key, value, out, logsumexp,
-                    cum_seq_q, cum_seq_k, std::move(max_q), std::move(max_k), dropout_p, is_causal,
-                    rng_state, unused, scale, std::move(window_size_left),
-                    std::move(window_size_right));
+                    cum_seq_q, cum_seq_k, ::std::move(max_q), ::std::move(max_k), dropout_p, is_causal,
+                    rng_state, unused, scale, ::std::move(window_size_left),
+                    ::std::move(window_size_right));
 }
 
 }  // namespace at::_ops
