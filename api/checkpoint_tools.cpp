@@ -3,7 +3,7 @@
 #include "checkpoint/checkpoint_folder.h"
 #include "checkpoint/deepspeed_import.h"
 #include "checkpoint/hub.h"
-#include "checkpoint/stored_model.h"
+#include "checkpoint/merge.h"
 #include "zerotrain/commands.h"
 
 namespace zerotrain {
@@ -22,9 +22,7 @@ void check_fits(const std::vector<ExportedTensor>& tensors, const Path& model_fo
 
 struct Source {
   ModelDescription model;
-  TensorStore weights;
-  std::optional<Adapter> adapter;  // to merge
-  WeightLayout layout = WeightLayout::kOutIn;
+  StoredModel stored;
 };
 
 // The Hugging Face Trainer saves config.json beside DeepSpeed's "latest".
@@ -40,35 +38,59 @@ Path model_folder_for(const Path& shards, const Consolidation& request, Log& log
 
 Source open_deepspeed(const Path& shards, const Consolidation& request, Log& log) {
   const Path folder = model_folder_for(shards, request, log);
-  const Architecture architecture = read_architecture(folder / "config.json");
-  auto [weights, tensors] =
-      match_weights(list_deepspeed_weights(shards, architecture),
-                    tensors_of(build_language_model(architecture)), architecture, shards, log);
-  ModelDescription model{std::move(tensors), read_companion_files(folder)};
+  StoredModel stored{.files = CompanionFiles(folder),
+                     .architecture = read_architecture(folder / kModelConfig)};
+  const Architecture& architecture = stored.architecture;
+  stored.weights = match_weights(list_deepspeed_weights(shards, architecture),
+                                 tensors_of(build_language_model(architecture)), architecture, shards, log);
+  ModelDescription model = stored.describe();
   model.set_dtype(DType::kFp32);
-  return {std::move(model), std::move(weights)};
+  return {std::move(model), std::move(stored)};
+}
+
+void describe_as_trained(Source& source, const Manifest& manifest, const Consolidation& request,
+                         Log& log) {
+  ModelDescription& model = source.model;
+  if (request.model && !manifest.needs_base()) {
+    const Path other = locate_model(*request.model, {.weights = false}, log);
+    check_fits(model.tensors, other);
+    const std::optional<DType> dtype = model.stated_dtype();
+    model.files = read_companion_files(CompanionFiles(other));
+    if (dtype) model.state_dtype(*dtype);
+  }
+  if (manifest.engine.dtype) return;
+  // It may have computed in the precision of its master weights.
+  const auto trained = std::ranges::find(model.tensors, false, &ExportedTensor::frozen);
+  if (trained != model.tensors.end())
+    model.keep_precision(source.stored.weights.value().store.find(trained->name)->dtype);
 }
 
 Source open_own(const Consolidation& request, Log& log) {
   const bool is_adapter = exists(request.checkpoint / kAdapterConfig);
   const Path folder = is_adapter ? request.checkpoint : find_checkpoint(request.checkpoint);
-  const bool needs_base = is_adapter || Checkpoint(folder).manifest().needs_base();
   const auto locate = [&](const std::string& name) { return locate_model(name, {}, log); };
-  StoredModel stored = open_stored_model(folder, {locate, request.model}, log);
-  ModelDescription model{stored.weights->tensors, read_companion_files(stored.folder)};
-  if (request.model && !needs_base) {
-    const Path other = locate_model(*request.model, {.weights = false}, log);
-    check_fits(model.tensors, other);
-    model.files = read_companion_files(other);
+  Source source{.stored = open_stored_model(folder, {locate, request.model}, log)};
+  source.model = source.stored.describe();
+  if (!source.stored.adapter) describe_as_trained(source, Checkpoint(folder).manifest(), request, log);
+  return source;
+}
+
+// Turns the description into that of the adapter alone, or of the merged model, if there is one.
+SliceSource weights_of(Source& source, const Consolidation& request, Log& log) {
+  const StoredModel& stored = source.stored;
+  if (!stored.adapter) {
+    if (!request.adapter_only) return stored.weights.value().store.source();
+    throw InputError("{} has no adapter; leave out --adapter-only", request.checkpoint.string());
   }
-  if (!request.adapter_only || !stored.adapter) {
-    return {std::move(model), std::move(stored.weights->store), std::move(stored.adapter),
-            stored.architecture.weight_layout};
+  if (!request.adapter_only) {
+    if (!request.dtype) choose_merged_precision(source.model, stored, log);
+    return merged_weights(stored);
   }
   const LoraOptions& lora = stored.adapter->options;
-  describe_adapter(model, tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})),
+  describe_adapter(source.model, tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})),
                    lora, stored.architecture, stored.base_name);
-  return {adapter_alone(std::move(model)), std::move(stored.adapter->store)};
+  source.model = adapter_alone(std::move(source.model));
+  return stored.adapter->store.source();
 }
 
 }  // namespace
@@ -81,13 +103,9 @@ void consolidate(const Consolidation& request, Log& log) {
   const Path output = checked_model_folder(request.output, request.overwrite);
   const std::optional<Path> shards = find_deepspeed_checkpoint(request.checkpoint);
   Source source = shards ? open_deepspeed(*shards, request, log) : open_own(request, log);
-  if (request.adapter_only && !source.model.files.contains(kAdapterConfig))
-    throw InputError("{} has no adapter; leave out --adapter-only", request.checkpoint.string());
+  const SliceSource weights = weights_of(source, request, log);
   if (dtype) source.model.set_dtype(*dtype);
-  write_model(source.model,
-              source.adapter ? merged_weights(source.weights, *source.adapter, source.layout)
-                             : source.weights.source(),
-              output, shard_bytes);
+  write_model(source.model, weights, output, shard_bytes);
 }
 
 std::string inspect(const Path& checkpoint, bool verify) {

@@ -6,7 +6,7 @@
 #include "core/cards.h"
 #include "core/host_memory.h"
 #include "core/json.h"
-#include "kernels/attention_choice.h"
+#include "kernels/attention/choice.h"
 #include "kernels/kernels.h"
 #include "kernels/self_check.h"
 #include "zerotrain/commands.h"
@@ -99,7 +99,7 @@ std::string check_attention() {
   std::vector<std::string> choices;
   for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
     if (dtype == DType::kBf16 && !gpu->kind().has_bf16) continue;
-    const RaggedAttention kernel = choose_attention(*gpu, dtype, /*head_size=*/128, strict);
+    const RaggedAttention kernel = choose_attention(*gpu, dtype, /*head_size=*/128, /*drops=*/false, strict);
     choices.push_back(formatted("{} in {}", describe_attention(kernel, {}), name_of(dtype)));
   }
   return join(choices);

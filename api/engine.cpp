@@ -23,11 +23,13 @@ Setup set_up(Config& config, Job& job, Model blocks, Mode mode, Log& log) {
                         : Setup(config, job, std::move(blocks), purpose, log);
 }
 
-const EngineOptions& complete_options(Config& config, Setup& setup, Log& log) {
+const EngineOptions& complete_options(Config& config, Setup& setup, int64_t accumulation, Log& log) {
   EngineOptions& options = setup.engine_options;
   options.seed = config.integer(flag_key("seed"), kDefaultSeed);
-  if (options.zero.training)
-    read_training_options(config, config.optional_integer(flag_key("max-steps")), options, log);
+  if (!options.zero.training) return options;
+  read_training_options(config, config.optional_integer(flag_key("max-steps")), options, log);
+  options.zero.accumulates = accumulation > 1;
+  record_gradient_sums(config, options.zero, log);
   return options;
 }
 
@@ -44,7 +46,7 @@ struct Engine::State {
         accumulation(mode == Mode::kTraining
                          ? read_batch_shape(config, setup.grid, observer).accumulation
                          : 1),
-        core(job, *setup.device, setup.model, complete_options(config, setup, observer), observer) {
+        core(job, *setup.device, setup.model, complete_options(config, setup, accumulation, observer), observer) {
     core.load(StateKind::kWeights, setup.starting_weights(setup.engine_options.seed));
   }
 
@@ -143,10 +145,7 @@ void Engine::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1)
     throw InputError("backward takes a loss of one element");
   state.awaits_backward = false;
-  const MicroStep micro_step{.first = state.micro_batches == 0,
-                             .last = state.micro_batches + 1 == state.accumulation};
-  ++state.micro_batches;
-  state.core.backward(loss.reshape({}), state.terms(), micro_step);
+  state.core.backward(loss.reshape({}), state.terms(), state.micro_batches++, state.accumulation);
 }
 
 std::optional<StepResult> Engine::step() {

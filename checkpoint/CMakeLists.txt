@@ -1,6 +1,6 @@
 zerotrain_layer(checkpoint
   SOURCES adapter.cpp checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp deepspeed_import.cpp
-          export.cpp hub.cpp manifest.cpp pickle.cpp pretrained.cpp quantized_load.cpp safetensors.cpp
+          export.cpp hub.cpp manifest.cpp merge.cpp model_description.cpp pickle.cpp pretrained.cpp quantized_load.cpp safetensors.cpp
           stored_model.cpp tensor_store.cpp torch_file.cpp transfer.cpp
   USES zero data)
 zerotrain_hot_sources(quantized_load.cpp)

@@ -1,18 +1,16 @@
 #include "checkpoint/adapter.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/empty.h>
-
 #include <set>
 
 #include "core/json.h"
-#include "kernels/linear.h"
 #include "models/model_config.h"
 
 namespace zerotrain {
 namespace {
 
 constexpr std::string_view kPeftPrefix = "base_model.model.";
+// transformers gives every head this name as it loads it.
+constexpr std::string_view kLoadedHead = "lm_head";
 
 std::string kind_of(const std::string& module) { return module.substr(module.rfind('.') + 1); }
 
@@ -32,119 +30,175 @@ std::set<std::string> target_names(const std::set<std::string>& modules,
   return targets;
 }
 
-at::Tensor read_matrix(const TensorStore& store, const std::string& name) {
-  const Shape& shape = store.find(name)->slice.shape;
-  at::Tensor matrix = at::empty(shape, at::kFloat);
-  store.read(Slice::whole(name, shape), DType::kFp32, matrix.data_ptr());
-  return matrix;
+std::string renamed(const std::string& tensor, std::string_view module, std::string_view other) {
+  return tensor.starts_with(formatted("{}.", module))
+             ? formatted("{}{}", other, tensor.substr(module.size()))
+             : tensor;
 }
 
-}  // namespace
+ModelConfig adapter_config(const Path& file) { return {read_json_object(file), file.string() + ": "}; }
 
-Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors) {
-  const ModelConfig config(read_json_object(config_file), config_file.string() + ": ");
+void refuse_other_kinds(const ModelConfig& config) {
   config.require("peft_type", "LORA");
   config.require("bias", "none");
   for (const char* key : {"use_dora", "lora_bias", "use_qalora"}) config.require(key, false);
-  for (const char* key :
-       {"rank_pattern", "alpha_pattern", "modules_to_save", "layer_replication",
-        "trainable_token_indices", "alora_invocation_tokens", "target_parameters"}) {
+  for (const char* key : {"rank_pattern", "alpha_pattern", "layer_replication",
+                          "alora_invocation_tokens", "target_parameters"}) {
     if (!config.value(key).empty()) config.require(key, nullptr);
   }
-
   const Json& start = config.value("init_lora_weights");
   if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal")
     config.reject("init_lora_weights",
                   "that method changes the base too. Have PEFT convert it to plain LoRA");
-
-  std::set<std::string> modules;
-  for (StoredSlice& stored : tensors) {
-    std::string& name = stored.slice.tensor;
-    if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
-    const std::optional<std::string> module = adapted_module(name);
-    if (!module) {
-      throw InputError(
-          "{} holds {}, and zerotrain implements only adapters of the layers' linear modules",
-          stored.file->path().string(), name);
-    }
-    modules.insert(*module);
-  }
-  return {{config.size("r", 8),
-           config.number("lora_alpha", 8),
-           {modules.begin(), modules.end()},
-           config.flag("use_rslora", false)},
-          TensorStore(std::move(tensors)),
-          config.word("base_model_name_or_path", "")};
 }
 
-void check_adapter_fits(const Adapter& adapter, const Architecture& architecture,
-                        const Path& origin) {
+// PEFT lists names that the model lacks too, such as "classifier".
+std::vector<std::string> read_saved_modules(const ModelConfig& config,
+                                            const std::vector<StoredSlice>& tensors,
+                                            const std::string& head) {
+  LoraOptions listed;
+  for (const Json& name : config.value("modules_to_save")) {
+    if (!name.is_string()) config.reject("modules_to_save", "it must be a list of names");
+    listed.saved_modules.push_back(name == kLoadedHead ? head : name.get<std::string>());
+  }
+  std::set<std::string> used;
+  for (const StoredSlice& tensor : tensors) {
+    if (const std::string* name = listed.saved_module_of(tensor.slice.tensor)) used.insert(*name);
+  }
+  return {used.begin(), used.end()};
+}
+
+void check_fits(const Adapter& adapter, const std::vector<StoredSlice>& stored,
+                Architecture architecture, const Path& origin) {
+  if (unties(adapter.options, architecture)) architecture.tied_head = false;
+  std::set<std::string> needed;
   for (const TensorSpec& tensor :
        tensors_of(build_language_model(architecture, {}, {.lora = adapter.options}))) {
-    const StoredSlice* stored = adapter.store.find(tensor.name);
-    if (!tensor.trainable || (stored != nullptr && stored->slice.shape == tensor.shape)) continue;
+    if (!tensor.trainable) continue;
+    needed.insert(tensor.name);
+    const StoredSlice* found = adapter.store.find(tensor.name);
+    if (found != nullptr && !found->foreign && found->slice.shape == tensor.shape) continue;
     throw InputError(
         "{} does not fit this model, which needs {} of shape {}. Check that the adapter is for it",
         origin.string(), tensor.name, describe(tensor.shape));
   }
+  for (const StoredSlice& tensor : stored) {
+    if (needed.contains(tensor.slice.tensor)) continue;
+    throw InputError(
+        "{} holds {}, and zerotrain implements only adapters of the layers' linear modules, "
+        "modules_to_save and trainable_token_indices",
+        tensor.file->path().string(), tensor.slice.tensor);
+  }
+}
+
+// PEFT ties the head's rows to the embedding's by itself, where the model is tied.
+Json token_indices(const TokenRowIds& rows, const Architecture& architecture) {
+  if (architecture.tied_head) return rows.begin()->second;
+  Json indices;
+  for (const auto& [module, ids] : rows)
+    indices[module == architecture.names.head ? std::string(kLoadedHead) : kind_of(module)] = ids;
+  return indices;
+}
+
+}  // namespace
+
+std::string base_of_adapter(const Path& config_file) {
+  return adapter_config(config_file).word("base_model_name_or_path", "");
+}
+
+TokenRowIds read_token_rows(const Path& config_file, const Architecture& architecture) {
+  constexpr const char* kKey = "trainable_token_indices";
+  const ModelConfig config = adapter_config(config_file);
+  const ModuleNames& names = architecture.names;
+  const Json& given = config.value(kKey);
+  const Json by_module = given.is_object() ? given : Json{{names.embedding, given}};
+  TokenRowIds rows;
+  for (const auto& [name, list] : by_module.items()) {
+    const bool is_head = names.head.ends_with(name) || kLoadedHead.ends_with(name);
+    if (!is_head && !names.embedding.ends_with(name))
+      config.reject(kKey, "zerotrain implements it for the embedding and the head");
+    std::set<int64_t> seen;
+    for (const Json& id : list) {
+      if (!id.is_number_integer() || id < 0 || id >= architecture.vocabulary || !seen.insert(id.get<int64_t>()).second)
+        config.reject(kKey, formatted("it must list different ids below {}", architecture.vocabulary));
+      rows[is_head ? names.head : names.embedding].push_back(id);
+    }
+  }
+  return rows;
+}
+
+bool unties(const LoraOptions& options, const Architecture& architecture) {
+  return architecture.tied_head &&
+         (options.saved_module_of(architecture.names.embedding + '.') != nullptr ||
+          options.saved_module_of(architecture.names.head + '.') != nullptr);
+}
+
+Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
+                     const Architecture& architecture) {
+  const ModelConfig config = adapter_config(config_file);
+  refuse_other_kinds(config);
+  std::set<std::string> modules;
+  for (StoredSlice& stored : tensors) {
+    std::string& name = stored.slice.tensor;
+    if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
+    name = renamed(name, kLoadedHead, architecture.names.head);
+    if (const std::optional<std::string> module = adapted_module(name)) modules.insert(*module);
+  }
+  Adapter adapter{{.rank = config.size("r", 8),
+                   .alpha = config.number("lora_alpha", 8),
+                   .targets = {modules.begin(), modules.end()},
+                   .rank_stabilized = config.flag("use_rslora", false),
+                   .dropout = config.dropout("lora_dropout"),
+                   .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
+                   .token_rows = read_token_rows(config_file, architecture)},
+                  TensorStore(tensors)};
+  if (unties(adapter.options, architecture)) config.require("ensure_weight_tying", false);
+  check_fits(adapter, tensors, architecture, config_file.parent_path());
+  return adapter;
 }
 
 void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& tensors,
                       const LoraOptions& options, const Architecture& architecture,
                       const std::string& base) {
+  for (ExportedTensor& tensor : model.tensors) tensor.frozen = true;
+  const std::string& head = architecture.names.head;
   std::set<std::string> modules;
+  TokenRowIds rows;
   for (const TensorSpec& tensor : tensors) {
-    const std::optional<std::string> module = adapted_module(tensor.name);
-    if (!module) continue;
-    modules.insert(*module);
-    model.tensors.push_back(
-        {tensor.name, tensor.shape, formatted("{}{}", kPeftPrefix, tensor.name)});
+    if (!tensor.trainable) continue;
+    if (const auto module = adapted_module(tensor.name)) modules.insert(*module);
+    if (const auto table = module_of_token_rows(tensor.name)) rows[*table] = options.token_rows.at(*table);
+    std::erase_if(model.tensors, [&](const ExportedTensor& old) { return old.name == tensor.name; });
+    model.tensors.push_back({tensor.name, tensor.shape,
+                             formatted("{}{}", kPeftPrefix, renamed(tensor.name, head, kLoadedHead))});
   }
   const auto whole_alpha = static_cast<int64_t>(options.alpha);  // some readers take no other
-  const Json config = {
+  Json config = {
       {"peft_type", "LORA"},
       {"task_type", "CAUSAL_LM"},
       {"base_model_name_or_path", base},
       {"r", options.rank},
       {"lora_alpha",
        static_cast<double>(whole_alpha) == options.alpha ? Json(whole_alpha) : Json(options.alpha)},
-      {"lora_dropout", 0.0},
+      {"lora_dropout", options.dropout},
       {"use_rslora", options.rank_stabilized},
       {"target_modules", target_names(modules, architecture)},
       {"fan_in_fan_out", architecture.weight_layout == WeightLayout::kInOut},
       {"bias", "none"},
       {"inference_mode", true}};
+  for (const std::string& name : options.saved_modules)
+    config["modules_to_save"].push_back(name == head ? kLoadedHead : name);
+  if (!rows.empty()) config["trainable_token_indices"] = token_indices(rows, architecture);
   model.files[kAdapterConfig] = config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
 // Beside a config.json, transformers would look for the base's weights in the same folder.
 ModelDescription adapter_alone(ModelDescription model) {
-  std::erase_if(model.tensors,
-                [](const ExportedTensor& tensor) { return !adapted_module(tensor.name); });
-  model.files.erase("config.json");
+  std::erase_if(model.tensors, [](const ExportedTensor& tensor) { return tensor.frozen; });
+  model.carried.clear();
+  model.files.erase(kModelConfig);
   model.single_file = kAdapterWeights;
   return model;
-}
-
-SliceSource merged_weights(const TensorStore& base, const Adapter& adapter, WeightLayout layout) {
-  return [&base, &adapter, layout](const Slice& slice, DType dtype, void* target) {
-    const std::string module = slice.tensor.substr(0, slice.tensor.rfind(".weight"));
-    const std::string down_name = formatted("{}{}", module, kLoraDown);
-    if (adapter.store.find(down_name) == nullptr) return base.read(slice, dtype, target);
-    const at::Tensor down = read_matrix(adapter.store, down_name) * adapter.options.scale();
-    const at::Tensor up = read_matrix(adapter.store, formatted("{}{}", module, kLoraUp));
-    const auto [left, right] =
-        layout == WeightLayout::kOutIn ? std::pair(up, down) : std::pair(down.t(), up.t());
-
-    const int64_t width = slice.shape[1];
-    const Range rows{slice.range.begin / width, ceil_div(slice.range.end, width)};
-    const at::Tensor weight = at::empty({rows.size(), width}, at::kFloat);
-    base.read(Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)), DType::kFp32,
-              weight.data_ptr());
-    add_product(weight, left.narrow(0, rows.begin, rows.size()), right);
-    convert(weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32, target, dtype,
-            slice.size());
-  };
 }
 
 }  // namespace zerotrain

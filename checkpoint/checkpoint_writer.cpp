@@ -74,15 +74,32 @@ Path shard_list_of(const Path& folder, int rank) {
   return folder / formatted("shards-{}.json", rank);
 }
 
+FileRecord write_carried(const Path& folder, const std::vector<CarriedTensor>& tensors, const Job& job) {
+  SafetensorsHeader header;
+  for (const CarriedTensor& tensor : tensors) header.tensors.push_back(tensor.entry());
+  const std::string opening = encode_safetensors_header(header).bytes;
+  RecordedFile file(folder, kCarriedFile);
+  file.append(opening.data(), std::ssize(opening));
+  for (const CarriedTensor& tensor : tensors) {
+    tensor.copy_to([&](const void* data, int64_t bytes) {
+      file.append(data, bytes);
+      job.advance();
+    });
+  }
+  return file.close();
+}
+
 // Adds the model's files and the manifest to the shards.
-void complete(const Path& folder, const Manifest& manifest, const ModelFiles& model_files) {
+void complete(const Path& folder, const Manifest& manifest, const ModelDescription& model, const Job& job) {
   Json files = Json::array();
   for (int rank = 0; rank < manifest.ranks; ++rank) {
     const Path list = shard_list_of(folder, rank);
     for (Json& record : Json::parse(read_text_file(list))) files.push_back(std::move(record));
     remove(list);
   }
-  for (const auto& [name, contents] : model_files) {
+  if (!model.carried.empty() && !manifest.needs_base())
+    files.push_back(file_record_to_json(write_carried(folder, model.carried, job)));
+  for (const auto& [name, contents] : model.files) {
     const Path parent = (folder / "model" / name).parent_path();
     create_directories(parent);
     RecordedFile file(folder, "model/" + name);
@@ -157,19 +174,19 @@ StateHoldings CheckpointWriter::take_snapshot(StateHoldings state) {
   return state;
 }
 
-void CheckpointWriter::save(Manifest manifest, const ModelFiles& model_files, StateHoldings state) {
+void CheckpointWriter::save(Manifest manifest, const ModelDescription& model, StateHoldings state) {
   finish();
   if (!reserve_snapshot(state)) {
-    return write(std::move(manifest), model_files, state,
+    return write(std::move(manifest), model, state,
                  [&](const auto& holdings, const SliceSink& sink) {
                    drain_holdings(holdings, sink, ledger_);
                  });
   }
   pending_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest),
-                        model_files, take_snapshot(std::move(state)), drain_from_host);
+                        model, take_snapshot(std::move(state)), drain_from_host);
 }
 
-void CheckpointWriter::write(Manifest manifest, const ModelFiles& model_files,
+void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
                              const StateHoldings& state, const Drain& drain) {
   const bool leads = job_.rank() == 0;
   const Path finished = checkpoint_path(options_.folder, manifest.engine.step);
@@ -196,7 +213,7 @@ void CheckpointWriter::write(Manifest manifest, const ModelFiles& model_files,
     write_file(shard_list_of(partial, job_.rank()), shards.dump());
     exchange("");
     if (leads) {
-      complete(partial, manifest, model_files);
+      complete(partial, manifest, model, job_);
       publish(partial, finished);
       if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last);
     }

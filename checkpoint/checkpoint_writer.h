@@ -30,7 +30,7 @@ class CheckpointWriter {
 
   // Collective. Waits for the save before, but not for this one, unless there is no room for a
   // snapshot. `state` must hold each element once over all ranks, and be alike in every call.
-  void save(Manifest manifest, const ModelFiles& model_files, StateHoldings state);
+  void save(Manifest manifest, const ModelDescription& model, StateHoldings state);
 
   // A save that fails stops the whole job at once. This throws its error, without waiting.
   void check();
@@ -40,7 +40,7 @@ class CheckpointWriter {
  private:
   bool reserve_snapshot(const StateHoldings& state);
   StateHoldings take_snapshot(StateHoldings state);
-  void write(Manifest manifest, const ModelFiles& model_files, const StateHoldings& state,
+  void write(Manifest manifest, const ModelDescription& model, const StateHoldings& state,
              const Drain& drain);
   std::vector<std::string> exchange(const std::string& value) {
     return job_.exchange(channel_, rounds_++, value);

@@ -1,32 +1,29 @@
 #include "checkpoint/export.h"
 
-#include "checkpoint/safetensors.h"
 #include "core/json.h"
-#include "data/template_files.h"
 
 namespace zerotrain {
 namespace {
 
-int64_t bytes_of(const ExportedTensor& tensor) {
-  return element_count(tensor.shape) * size_of(tensor.dtype);
-}
-
 // In the model's order, but within a shard the widest types first, so that all stay aligned.
-std::vector<std::vector<ExportedTensor>> divide(const std::vector<ExportedTensor>& tensors,
-                                                int64_t shard_bytes) {
-  std::vector<std::vector<ExportedTensor>> shards;
+std::vector<std::vector<TensorEntry>> divide(const ModelDescription& model, int64_t shard_bytes) {
+  std::vector<std::vector<TensorEntry>> shards;
   int64_t filled = 0;
-  for (const ExportedTensor& tensor : tensors) {
-    if (shards.empty() || filled + bytes_of(tensor) > shard_bytes) {
+  const auto add = [&](const TensorEntry& tensor) {
+    if (shards.empty() || filled + tensor.bytes() > shard_bytes) {
       shards.emplace_back();
       filled = 0;
     }
     shards.back().push_back(tensor);
-    filled += bytes_of(tensor);
-  }
-  for (std::vector<ExportedTensor>& shard : shards) {
-    std::ranges::stable_sort(shard, std::greater(),
-                             [](const auto& tensor) { return size_of(tensor.dtype); });
+    filled += tensor.bytes();
+  };
+  for (const ExportedTensor& tensor : model.tensors)
+    add({tensor.stored_name, tensor.dtype, tensor.shape});
+  for (const CarriedTensor& tensor : model.carried) add(tensor.entry());
+  for (std::vector<TensorEntry>& shard : shards) {
+    std::ranges::stable_sort(shard, std::greater(), [](const TensorEntry& tensor) {
+      return tensor.bytes() / std::max<int64_t>(element_count(tensor.shape), 1);
+    });
   }
   return shards;
 }
@@ -35,59 +32,24 @@ Path with_suffix(const Path& folder, std::string_view suffix) { return Path(fold
 
 }  // namespace
 
-void ModelDescription::set_dtype(DType dtype) {
-  for (ExportedTensor& tensor : tensors) tensor.dtype = dtype;
-  const auto config_file = files.find("config.json");
-  if (config_file == files.end()) return;
-  Json config = parse_json(config_file->second, {"config.json"});
-  // transformers 5 renamed the key.
-  if (config.contains("dtype")) config["dtype"] = torch_name_of(dtype);
-  if (config.contains("torch_dtype") || !config.contains("dtype"))
-    config["torch_dtype"] = torch_name_of(dtype);
-  config_file->second = config.dump(2) + "\n";
-}
-
-const std::vector<std::string>& companion_file_names() {
-  static const std::vector<std::string> kNames = {
-      "config.json",       "generation_config.json",  "tokenizer.json",  "tokenizer_config.json",
-      "added_tokens.json", "special_tokens_map.json", "vocab.json",      "merges.txt",
-      "tokenizer.model",   kChatTemplateFile,         kToolsTemplateFile};
-  return kNames;
-}
-
-ModelFiles read_companion_files(const Path& folder) {
-  ModelFiles files;
-  for (const std::string& name : companion_file_names()) {
-    if (!exists(folder / name)) continue;
-    files[name] = name.ends_with(".json") ? read_text_file(folder / name)
-                                          : File::open_for_reading(folder / name).read_rest();
-  }
-  return files;
-}
-
 ModelWriter::ModelWriter(const ModelDescription& model, Path folder, int64_t shard_bytes)
     : model_(model), folder_(std::move(folder)), partial_(with_suffix(folder_, ".partial")) {
-  const auto divided = divide(model.tensors, model.single_file.empty() ? shard_bytes : INT64_MAX);
+  const auto divided = divide(model, model.single_file.empty() ? shard_bytes : INT64_MAX);
   Json weight_map;
   int64_t total_bytes = 0;
-  for (const std::vector<ExportedTensor>& tensors : divided) {
+  for (const std::vector<TensorEntry>& tensors : divided) {
     const std::string file_name =
         !model.single_file.empty() ? model.single_file
         : divided.size() == 1
             ? "model.safetensors"
             : formatted("model-{:05}-of-{:05}.safetensors", shards_.size() + 1, divided.size());
-    SafetensorsHeader header{.metadata = {{"format", "pt"}}};
-    for (const ExportedTensor& tensor : tensors) {
-      header.tensors.push_back({tensor.stored_name, tensor.dtype, tensor.shape});
-      weight_map[tensor.stored_name] = file_name;
-      total_bytes += bytes_of(tensor);
+    for (const TensorEntry& tensor : tensors) {
+      weight_map[tensor.name] = file_name;
+      total_bytes += tensor.bytes();
     }
+    SafetensorsHeader header{tensors, {{"format", "pt"}}};
     auto [bytes, file_size] = encode_safetensors_header(header);
-    shards_.push_back({file_name, std::move(bytes), file_size});
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      shards_.back().tensors.push_back({Slice::whole(tensors[i].name, tensors[i].shape),
-                                        tensors[i].dtype, nullptr, header.tensors[i].offset});
-    }
+    shards_.push_back({file_name, std::move(bytes), file_size, std::move(header.tensors)});
   }
   if (shards_.size() > 1) {
     index_ = Json{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}}.dump(2) +
@@ -113,16 +75,28 @@ void ModelWriter::create() const {
 }
 
 TensorStore ModelWriter::open() {
-  std::vector<StoredSlice> slices;
   for (const Shard& shard : shards_) {
     open_files_.push_back(
         std::make_shared<File>(File::open_for_writing(partial_ / shard.file_name)));
-    for (StoredSlice tensor : shard.tensors) {
-      tensor.file = open_files_.back();
-      slices.push_back(std::move(tensor));
-    }
+    for (const TensorEntry& tensor : shard.tensors)
+      places_[tensor.name] = {open_files_.back(), tensor.offset};
+  }
+  std::vector<StoredSlice> slices;
+  for (const ExportedTensor& tensor : model_.tensors) {
+    const auto& [file, offset] = places_.at(tensor.stored_name);
+    slices.push_back({Slice::whole(tensor.name, tensor.shape), tensor.dtype, file, offset});
   }
   return TensorStore(std::move(slices));
+}
+
+void ModelWriter::write_carried(int part, int parts, const std::function<void()>& progress) const {
+  for (size_t i = part; i < model_.carried.size(); i += parts) {
+    auto place = places_.at(model_.carried[i].entry().name);
+    model_.carried[i].copy_to([&](const void* data, int64_t bytes) {
+      place.first->write_at(std::exchange(place.second, place.second + bytes), data, bytes);
+      progress();
+    });
+  }
 }
 
 void ModelWriter::sync() const {
@@ -165,6 +139,7 @@ void write_model(const ModelDescription& model, const SliceSource& source, const
   writer.create();
   const TensorStore target = writer.open();
   for (const ExportedTensor& tensor : model.tensors) copy_tensor(tensor, source, target);
+  writer.write_carried();
   writer.sync();
   writer.publish();
 }

@@ -2,35 +2,9 @@
 // files, so nobody gathers the model.
 #pragma once
 
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/model_description.h"
 
 namespace zerotrain {
-
-// A tensor of the model, and how it appears in a Hugging Face folder.
-struct ExportedTensor {
-  std::string name;
-  Shape shape;
-  std::string stored_name;
-  DType dtype = DType::kFp32;
-  bool frozen = false;  // then a checkpoint has none of its elements
-};
-
-// The contents of config.json, the tokenizer's files and so on, by name.
-using ModelFiles = std::map<std::string, std::string>;
-
-// All of a Hugging Face folder but the values of its weights.
-struct ModelDescription {
-  std::vector<ExportedTensor> tensors;
-  ModelFiles files;
-  std::string single_file;  // the one file for all weights, if it is not the usual shards
-
-  // Converts every tensor, and says so in config.json.
-  void set_dtype(DType dtype);
-};
-
-// Reads those files from a model's folder.
-ModelFiles read_companion_files(const Path& folder);
-const std::vector<std::string>& companion_file_names();
 
 constexpr int64_t kDefaultShardBytes = 5'000'000'000;
 
@@ -43,6 +17,8 @@ class ModelWriter {
   void create() const;
   // The tensors, under the model's own names for them.
   TensorStore open();
+  // Copies part `part` of `parts` of the carried tensors.
+  void write_carried(int part = 0, int parts = 1, const std::function<void()>& progress = [] {}) const;
   void sync() const;
   // Replaces what the folder held.
   void publish() const;
@@ -54,7 +30,7 @@ class ModelWriter {
     std::string file_name;
     std::string header;
     int64_t file_size = 0;
-    std::vector<StoredSlice> tensors;
+    std::vector<TensorEntry> tensors;
   };
 
   const ModelDescription& model_;
@@ -63,6 +39,8 @@ class ModelWriter {
   std::vector<Shard> shards_;
   std::string index_;  // empty for a single shard
   std::vector<std::shared_ptr<const File>> open_files_;
+  // Each tensor's file and offset, by its name there.
+  std::map<std::string, std::pair<std::shared_ptr<const File>, int64_t>> places_;
 };
 
 // Copies the whole model from `source` in one process, a few megabytes at a time.

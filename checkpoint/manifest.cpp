@@ -78,6 +78,7 @@ Manifest manifest_from(const Json& json) {
                {data.at("epoch"), data.at("sample")}},
       .base_fingerprint = json.at("base_fingerprint"),
       .base_model = json.value("base_model", "")};
+  manifest.engine.dtype = parse_dtype(json.value("dtype", ""));
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   manifest.data.rules = data.value("rules", 0);
   if (data.contains("fitted_length"))
@@ -151,6 +152,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                {"base_model", manifest.base_model},
                {"tensors", tensors},
                {"files", files}};
+  if (manifest.engine.dtype) json["dtype"] = name_of(*manifest.engine.dtype);
   if (data.clock) json["data"]["clock"] = *data.clock;
   json["data"]["rules"] = data.rules;
   if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;

@@ -11,6 +11,7 @@ namespace zerotrain {
 
 constexpr int kCheckpointVersion = 1;
 constexpr const char* kManifestFile = "manifest.json";
+constexpr const char* kCarriedFile = "carried.safetensors";
 
 // A checkpoint's files are not as they were written.
 class DamagedCheckpoint : public InputError {

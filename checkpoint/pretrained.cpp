@@ -23,9 +23,9 @@ std::vector<std::string> stored_names_of(const std::string& name,
   const ModuleNames& modules = architecture.names;
   std::vector<std::string> names = {name};
   if (name.starts_with(modules.base)) names.push_back(name.substr(modules.base.size()));
-  if (architecture.tied_head && name == modules.embedding + ".weight")
-    names.push_back(modules.head + ".weight");
-  if (name == modules.head + ".weight") names.emplace_back("lm_head.weight");
+  const std::string head = modules.head + ".weight";
+  if (name == head || (architecture.tied_head && name == modules.embedding + ".weight"))
+    names.insert(names.end(), {head, "lm_head.weight"});
   return names;
 }
 
@@ -33,7 +33,8 @@ std::vector<StoredSlice> list_pickled_tensors(const Path& path) {
   const TorchFile file(path);
   std::vector<StoredSlice> tensors;
   for (const auto& [name, tensor] : file.root().entries) {
-    if (TorchFile::is_floating_point(*tensor)) tensors.push_back(file.locate(*tensor, name->text));
+    if (is_derived_buffer(name->text)) continue;
+    if (TorchFile::is_floating_point(*tensor) || TorchFile::is_integral(*tensor)) tensors.push_back(file.locate(*tensor, name->text));
   }
   return tensors;
 }
@@ -70,9 +71,9 @@ std::vector<StoredSlice> list_tensors_in(const Path& file) {
   const auto opened = std::make_shared<File>(File::open_for_reading(file));
   std::vector<StoredSlice> tensors;
   for (const TensorEntry& entry : read_safetensors_header(*opened).tensors) {
-    if (entry.dtype)
-      tensors.push_back(
-          {Slice::whole(entry.name, entry.shape), *entry.dtype, opened, entry.offset});
+    tensors.push_back({Slice::whole(entry.name, entry.shape), entry.dtype.value_or(DType::kFp32),
+                       opened, entry.offset});
+    if (!entry.dtype) tensors.back().foreign = entry.foreign;
   }
   return tensors;
 }
@@ -100,6 +101,35 @@ std::vector<StoredSlice> list_stored_tensors(const Path& folder) {
   return tensors;
 }
 
+bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architecture& architecture) {
+  Architecture untied = architecture;
+  untied.tied_head = false;
+  const auto find = [&](const std::string& module) {
+    const std::vector<std::string> names = stored_names_of(module + ".weight", untied);
+    return std::ranges::find_if(stored, [&](const StoredSlice& tensor) {
+      return !tensor.foreign && std::ranges::count(names, tensor.slice.tensor) > 0;
+    });
+  };
+  const auto embedding = find(architecture.names.embedding);
+  const auto head = find(architecture.names.head);
+  if (embedding == stored.end() || head == stored.end()) return false;
+  if (embedding->slice.shape != head->slice.shape) return true;
+  if (embedding->file == head->file && embedding->offset == head->offset) return false;
+
+  constexpr int64_t kPiece = int64_t{1} << 18;
+  const TensorStore both({*embedding, *head});
+  const auto piece_of = [&](const Slice& whole, int64_t first) {
+    const Slice piece = whole.subslice({first, std::min(first + kPiece, whole.size())});
+    std::vector<float> values(piece.size());
+    both.read(piece, DType::kFp32, values.data());
+    return values;
+  };
+  for (int64_t first = 0; first < head->slice.size(); first += kPiece) {
+    if (piece_of(embedding->slice, first) != piece_of(head->slice, first)) return true;
+  }
+  return false;
+}
+
 PretrainedWeights match_weights(std::vector<StoredSlice> stored,
                                 const std::vector<TensorSpec>& needed,
                                 const Architecture& architecture, const Path& origin, Log& log) {
@@ -112,7 +142,7 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
     const std::vector<std::string> names = stored_names_of(tensor.name, architecture);
     const auto name = std::ranges::find_if(
         names, [&](const auto& candidate) { return unused.contains(candidate); });
-    if (name == names.end()) {
+    if (name == names.end() || unused[*name][0].foreign) {
       throw InputError(
           "{}: the tensor {} is missing, or is not floating-point. Check that config.json "
           "belongs to these weights",
@@ -127,26 +157,25 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
           describe(tensor.shape));
     }
     tensors.push_back({tensor.name, tensor.shape, *name, slices[0].dtype});
+    // A copy under another name, such as that of a tied head, would not follow the training.
+    for (const std::string& other : names) unused.erase(other);
     for (StoredSlice& slice : slices) {
       slice.slice.tensor = tensor.name;
       matched.push_back(std::move(slice));
     }
   }
 
-  std::erase_if(unused, [&](const auto& entry) {
-    // torch.save lists a tied weight under both of its names.
-    const bool tied = architecture.tied_head &&
-                      entry.first == architecture.names.head + ".weight" &&
-                      entry.second[0].file->path().extension() == ".bin";
-    return tied || is_derived_buffer(entry.first);
-  });
-  if (!unused.empty()) {
-    log.warning(
-        formatted("{} has {} that config.json gives no place, such as {}; they are neither trained "
-                  "nor exported",
-                  origin.string(), counted(std::ssize(unused), "tensor"), unused.begin()->first));
+  std::vector<CarriedTensor> carried;
+  for (auto& [name, slices] : unused) {
+    if (!is_derived_buffer(name)) carried.push_back({std::move(slices)});
   }
-  return {TensorStore(std::move(matched)), std::move(tensors)};
+  if (!carried.empty()) {
+    log.note(formatted(
+        "{} has {} that config.json gives no place, such as {}; a whole model that is written "
+        "keeps them unchanged",
+        origin.string(), counted(std::ssize(carried), "tensor"), carried[0].entry().name));
+  }
+  return {TensorStore(std::move(matched)), std::move(tensors), std::move(carried)};
 }
 
 std::string fingerprint_of(const PretrainedWeights& weights) {

@@ -26,7 +26,7 @@ std::vector<std::string> files_in_index(const Path& index_file);
 
 bool has_stored_tensors(const Path& folder);
 
-// Every floating-point tensor in a safetensors or .bin file, or in a folder's. They read only
+// Every tensor in a safetensors or .bin file, or in a folder's. They read only
 // headers.
 std::vector<StoredSlice> list_tensors_in(const Path& file);
 std::vector<StoredSlice> list_stored_tensors(const Path& folder);
@@ -34,10 +34,15 @@ std::vector<StoredSlice> list_stored_tensors(const Path& folder);
 struct PretrainedWeights {
   TensorStore store;                    // under the model's own names
   std::vector<ExportedTensor> tensors;  // as the files have them
+  std::vector<CarriedTensor> carried;
 };
 
+// Whether the files hold the embedding and a head that differs from it. As in transformers, they are
+// then not tied, whatever the config says.
+bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architecture& architecture);
+
 // Finds each tensor that the model needs among those stored at `origin`. Throws InputError for one
-// that is missing or has another shape, and warns of those left over.
+// that is missing or has another shape, and notes those left over.
 PretrainedWeights match_weights(std::vector<StoredSlice> stored,
                                 const std::vector<TensorSpec>& needed,
                                 const Architecture& architecture, const Path& origin, Log& log);

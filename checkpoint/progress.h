@@ -13,6 +13,9 @@ struct EngineProgress {
   int64_t updates = 0;  // the steps that were not skipped; the schedule and Adam count these
   LossScaler::State loss_scaler;
   std::string optimizer = "Adam";
+  // That it computed in. Release 0.1 did not record it, applied no dropout and had other default
+  // rates.
+  std::optional<DType> dtype;
 };
 
 struct DataProgress {

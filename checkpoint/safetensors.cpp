@@ -66,6 +66,7 @@ TensorEntry read_entry(const File& file, const std::string& name, const Json& de
                            name, describe(entry.shape), needed, bytes.size()));
   }
   entry.offset = data_start + bytes.begin;
+  if (!entry.dtype) entry.foreign = {description.at("dtype"), bytes.size()};
   return entry;
 }
 
@@ -100,9 +101,10 @@ EncodedHeader encode_safetensors_header(SafetensorsHeader& header) {
   Json json = {{"__metadata__", header.metadata}};
   int64_t end = 0;
   for (TensorEntry& tensor : header.tensors) {
-    const DType dtype = tensor.dtype.value_or(DType::kFp32);
-    tensor.offset = std::exchange(end, end + element_count(tensor.shape) * size_of(dtype));
-    json[tensor.name] = {{"dtype", kDTypeNames.at(static_cast<size_t>(dtype))},
+    tensor.offset = std::exchange(end, end + tensor.bytes());
+    const std::string_view type =
+        tensor.dtype ? kDTypeNames.at(static_cast<size_t>(*tensor.dtype)) : tensor.foreign.name;
+    json[tensor.name] = {{"dtype", type},
                          {"shape", tensor.shape},
                          {"data_offsets", {tensor.offset, end}}};
   }

@@ -11,11 +11,20 @@
 
 namespace zerotrain {
 
+// A type that is only ever copied.
+struct ForeignType {
+  std::string name;   // the format's, such as "I64"
+  int64_t bytes = 0;  // of the whole tensor
+};
+
 struct TensorEntry {
   std::string name;
   std::optional<DType> dtype;  // none for integers and other types that we do not train
   Shape shape;
   int64_t offset = 0;  // from the start of the file
+  ForeignType foreign;  // of those
+
+  int64_t bytes() const { return dtype ? element_count(shape) * size_of(*dtype) : foreign.bytes; }
 };
 
 struct SafetensorsHeader {

@@ -1,7 +1,7 @@
 #include "checkpoint/stored_model.h"
 
 #include "checkpoint/checkpoint.h"
-#include "data/template_files.h"
+#include "data/tokenizer/tokenizer.h"
 
 namespace zerotrain {
 namespace {
@@ -20,21 +20,32 @@ class Opener {
         is_directory(Path(name), ignored) ? canonical(folder).string() : name;
     if (Checkpoint::is_at(folder)) return open_checkpoint(Checkpoint(folder), lasting);
     if (!exists(folder / kAdapterConfig)) return open_weights(folder, lasting);
-    Adapter adapter =
-        read_adapter(folder / kAdapterConfig, list_tensors_in(folder / kAdapterWeights));
     // As in transformers, weights beside an adapter are its base.
     StoredModel base = has_stored_tensors(folder) && !lookup_.base
                            ? open_weights(folder, lasting)
-                           : open_base(adapter.base, folder);
-    return with_adapter(std::move(base), std::move(adapter), folder);
+                           : open_base(base_of_adapter(folder / kAdapterConfig), folder);
+    return with_adapter(std::move(base), folder, list_tensors_in(folder / kAdapterWeights));
   }
 
  private:
+  static StoredModel without_weights(const Path& folder, const std::string& name) {
+    return {name, folder, CompanionFiles(folder), read_architecture(folder / kModelConfig)};
+  }
+
   StoredModel open_weights(const Path& folder, const std::string& name) const {
-    StoredModel model{name, folder, read_architecture(folder / "config.json")};
-    model.weights = match_weights(list_stored_tensors(folder),
+    StoredModel model = without_weights(folder, name);
+    if (!lookup_.weights) return model;
+    std::vector<StoredSlice> stored = list_stored_tensors(folder);
+    if (model.architecture.tied_head && !lookup_.keep_tied &&
+        has_distinct_head(stored, model.architecture)) {
+      log_.note(formatted("{} has a head that differs from its embedding, so they are not tied",
+                          folder.string()));
+      model.untie();
+    }
+    model.weights = match_weights(std::move(stored),
                                   tensors_of(build_language_model(model.architecture)),
                                   model.architecture, folder, log_);
+    model.base_fingerprint = fingerprint_of(*model.weights);
     return model;
   }
 
@@ -57,29 +68,35 @@ class Opener {
     return base;
   }
 
-  static StoredModel with_adapter(StoredModel model, Adapter adapter, const Path& origin) {
-    check_adapter_fits(adapter, model.architecture, origin);
-    model.adapter = std::move(adapter);
+  static StoredModel with_adapter(StoredModel model, const Path& folder,
+                                  std::vector<StoredSlice> tensors) {
+    model.adapter = read_adapter(folder / kAdapterConfig, std::move(tensors), model.architecture);
+    if (unties(model.adapter->options, model.architecture)) model.untie();
+    model.files.overlay(folder);
     return model;
   }
 
   StoredModel open_checkpoint(const Checkpoint& checkpoint, const std::string& name) {
+    const Path folder = checkpoint.model_folder();
+    if (!lookup_.weights) return without_weights(folder, name);
     checkpoint.verify(StateKind::kWeights, lookup_.part, lookup_.parts, lookup_.progress);
     const Manifest& manifest = checkpoint.manifest();
-    const Path folder = checkpoint.model_folder();
-    StoredModel model{name, folder, read_architecture(folder / "config.json"),
-                      PretrainedWeights{checkpoint.open(StateKind::kWeights), manifest.tensors}};
-    if (!manifest.needs_base()) return model;
-
-    StoredModel base = open_base(manifest.base_model, checkpoint.folder());
-    checkpoint.check_base(fingerprint_of(*base.weights), base.base_name);
-    if (exists(folder / kAdapterConfig)) {
-      return with_adapter(
-          std::move(base),
-          read_adapter(folder / kAdapterConfig, checkpoint.slices(StateKind::kWeights)),
-          checkpoint.folder());
+    StoredModel model = without_weights(folder, name);
+    PretrainedWeights weights{checkpoint.open(StateKind::kWeights), manifest.tensors};
+    if (manifest.needs_base()) {
+      lookup_.keep_tied = model.architecture.tied_head;
+      StoredModel base = open_base(manifest.base_model, checkpoint.folder());
+      checkpoint.check_base(base.base_fingerprint, base.base_name);
+      if (exists(folder / kAdapterConfig))
+        return with_adapter(std::move(base), folder, checkpoint.slices(StateKind::kWeights));
+      weights.store.fill_in_from(base.weights.value().store);
+      weights.carried = base.weights.value().carried;
+    } else if (std::ranges::count(manifest.files, kCarriedFile, &FileRecord::name) > 0) {
+      for (StoredSlice& tensor : list_tensors_in(checkpoint.folder() / kCarriedFile))
+        weights.carried.push_back({{std::move(tensor)}});
     }
-    model.weights->store.fill_in_from(base.weights->store);
+    model.base_fingerprint = fingerprint_of(weights);
+    model.weights = std::move(weights);
     return model;
   }
 
@@ -88,7 +105,62 @@ class Opener {
   int bases_ = 0;
 };
 
+// Other trainers change an adapter's end token in its tokenizer alone.
+std::optional<int32_t> end_token_of_adapter(const StoredModel& model) {
+  const CompanionFiles base(model.base_folder);
+  const auto end_in = [](const CompanionFiles& files) {
+    const Json token = files.tokenizer_settings().value("eos_token", Json());
+    return token.contains("content") ? token["content"] : token;
+  };
+  if (!model.adapter || !model.files.find("tokenizer.json") || end_in(model.files) == end_in(base))
+    return std::nullopt;
+  return Tokenizer::from_files(model.files).eos_id();
+}
+
 }  // namespace
+
+void StoredModel::untie() {
+  architecture.tied_head = false;
+  untied = true;
+  if (!weights) return;
+  const std::string head = architecture.names.head + ".weight";
+  const auto embedding = std::ranges::find(weights->tensors, architecture.names.embedding + ".weight",
+                                           &ExportedTensor::name);
+  weights->store.alias(embedding->name, head);
+  if (embedding->stored_name == head) embedding->stored_name = embedding->name;
+  weights->tensors.push_back({head, embedding->shape, head, embedding->dtype});
+}
+
+ModelDescription StoredModel::describe() const {
+  ModelDescription model{.files = read_companion_files(files)};
+  if (weights) std::tie(model.tensors, model.carried) = std::tie(weights->tensors, weights->carried);
+  if (untied) model.set_config("tie_word_embeddings", false);
+  if (const std::optional<int32_t> end = end_token_of_adapter(*this)) model.add_stop_token(*end);
+  return model;
+}
+
+bool StoredModel::read(const Slice& slice, const TokenRowIds& token_rows, DType dtype,
+                       void* target) const {
+  if (!weights) return false;
+  for (const TensorStore* store : {adapter ? &adapter->store : nullptr, &weights->store}) {
+    if (store == nullptr || store->find(slice.tensor) == nullptr) continue;
+    store->read(slice, dtype, target);
+    return true;
+  }
+  const std::optional<std::string> table = module_of_token_rows(slice.tensor);
+  if (!table) return false;
+  const std::vector<int64_t>& ids = token_rows.at(*table);
+  const int64_t width = architecture.width;
+  const Slice whole = Slice::whole(*table + ".weight", {architecture.vocabulary, width});
+  for (int64_t row = 0; row < std::ssize(ids); ++row) {
+    const Range wanted = slice.range.intersect({row * width, (row + 1) * width});
+    if (wanted.empty()) continue;
+    weights->store.read(
+        whole.subslice(wanted.shifted((ids[row] - row) * width)), dtype,
+        static_cast<std::byte*>(target) + (wanted.begin - slice.range.begin) * size_of(dtype));
+  }
+  return true;
+}
 
 Path checked_model_folder(const Path& folder, bool overwrite) {
   Path output = weakly_canonical(absolute(folder));

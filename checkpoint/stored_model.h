@@ -9,10 +9,21 @@ namespace zerotrain {
 
 struct StoredModel {
   std::string base_name;  // by which `weights` can be found again, from any working folder
-  Path folder;            // holds config.json and the tokenizer
+  Path base_folder;
+  CompanionFiles files;  // the adapter's, and for the rest the base's
   Architecture architecture;
   std::optional<PretrainedWeights> weights;  // none from scratch
+  std::string base_fingerprint;              // of those, or empty
   std::optional<Adapter> adapter;
+  bool untied = false;  // although the base's config.json says that the head is tied
+
+  // Gives the head weights of its own, which start as the embedding's.
+  void untie();
+  // Without the adapter's own tensors.
+  ModelDescription describe() const;
+  // What the files hold of a slice: the adapter's, or else the base's. Trainable token rows start as
+  // the base's. Returns false if they hold none of it.
+  bool read(const Slice& slice, const TokenRowIds& token_rows, DType dtype, void* target) const;
 };
 
 struct ModelLookup {
@@ -22,6 +33,9 @@ struct ModelLookup {
   int part = 0;
   int parts = 1;
   std::function<void()> progress = [] {};
+  bool weights = true;  // otherwise those of the base are not opened
+  // The run that is to be resumed tied the head, and a different one in the files does not count.
+  bool keep_tied = false;
 };
 
 // A model's folder is replaced as a whole, so this throws InputError if it holds anything but a

@@ -58,6 +58,11 @@ const StoredSlice* TensorStore::find(const std::string& tensor) const {
   return found == tensors_.end() ? nullptr : &found->second.front().stored;
 }
 
+void TensorStore::alias(const std::string& tensor, const std::string& other_name) {
+  for (Entry& entry : tensors_[other_name] = tensors_.at(tensor))
+    entry.stored.slice.tensor = other_name;
+}
+
 template <class Visit>
 void TensorStore::for_each_overlap(const Slice& slice, const Visit& visit) const {
   if (slice.size() == 0) return;

@@ -5,9 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/dtype.h"
-#include "core/file.h"
-#include "core/slice.h"
+#include "checkpoint/safetensors.h"
 
 namespace zerotrain {
 
@@ -20,6 +18,7 @@ struct StoredSlice {
   DType dtype = DType::kFp32;
   std::shared_ptr<const File> file;
   int64_t offset = 0;
+  std::optional<ForeignType> foreign;  // then `dtype` means nothing, and no store can read it
 };
 
 // Tensors that lie in files, in slices. A Hugging Face folder is a store with one slice for each
@@ -37,6 +36,8 @@ class TensorStore {
   void fill_in_from(const TensorStore& other) {
     tensors_.insert(other.tensors_.begin(), other.tensors_.end());
   }
+  // Makes `tensor` available under another name too.
+  void alias(const std::string& tensor, const std::string& other_name);
   // It reads from this store, which must outlive it.
   SliceSource source() const { return std::bind_front(&TensorStore::read, this); }
 

@@ -93,6 +93,14 @@ const PickleNode& tensor_arguments(const PickleNode& tensor) {
   return inner.text == "torch._tensor._rebuild_from_type_v2" ? inner.item(2) : inner;
 }
 
+template <class Type>
+std::optional<Type> by_storage(const PickleNode& tensor, const std::map<std::string, Type>& types) {
+  const PickleNode& storage = tensor_arguments(tensor).item(0);
+  const auto type = types.find(storage.item(1).text);
+  if (storage.kind != PickleNode::Kind::kPersistentId || type == types.end()) return std::nullopt;
+  return type->second;
+}
+
 }  // namespace
 
 TorchFile::TorchFile(const Path& path)
@@ -135,15 +143,22 @@ std::optional<DType> TorchFile::dtype_of(const PickleNode& tensor) {
                                                {"torch.BFloat16Storage", DType::kBf16},
                                                {"torch.HalfStorage", DType::kFp16},
                                                {"torch.DoubleStorage", DType::kFp64}};
-  const PickleNode& storage = tensor_arguments(tensor).item(0);
-  const auto dtype = dtypes.find(storage.item(1).text);
-  if (storage.kind != PickleNode::Kind::kPersistentId || dtype == dtypes.end()) return std::nullopt;
-  return dtype->second;
+  return by_storage(tensor, dtypes);
+}
+
+std::optional<ForeignType> TorchFile::integer_type_of(const PickleNode& tensor) {
+  return by_storage<ForeignType>(tensor, {{"torch.LongStorage", {"I64", 8}},
+                                          {"torch.IntStorage", {"I32", 4}},
+                                          {"torch.ShortStorage", {"I16", 2}},
+                                          {"torch.CharStorage", {"I8", 1}},
+                                          {"torch.ByteStorage", {"U8", 1}},
+                                          {"torch.BoolStorage", {"BOOL", 1}}});
 }
 
 StoredSlice TorchFile::locate(const PickleNode& tensor, const std::string& name) const {
   const std::optional<DType> dtype = dtype_of(tensor);
-  if (!dtype) reject(*file_, formatted("{} is not a floating-point tensor", name));
+  std::optional<ForeignType> foreign = integer_type_of(tensor);
+  if (!dtype && !foreign) reject(*file_, formatted("{} is not a tensor", name));
   const PickleNode& arguments = tensor_arguments(tensor);
   const PickleNode& storage = arguments.item(0);
   const Shape shape = shape_from(arguments.item(2));
@@ -153,11 +168,12 @@ StoredSlice TorchFile::locate(const PickleNode& tensor, const std::string& name)
       reject(*file_, formatted("{} is not contiguous", name));
   }
   const Range bytes = bytes_of("data/" + storage.item(2).text);
-  const int64_t element = size_of(*dtype);
+  const int64_t element = foreign ? foreign->bytes : size_of(dtype.value());
   const int64_t first = arguments.item(1).integer;
   if (first < 0 || first > bytes.size() / element - count)
     reject(*file_, formatted("{} lies outside its storage", name));
-  return {Slice::whole(name, shape), *dtype, file_, bytes.begin + first * element};
+  if (foreign) foreign->bytes *= count;
+  return {Slice::whole(name, shape), dtype.value_or(DType::kFp32), file_, bytes.begin + first * element, foreign};
 }
 
 }  // namespace zerotrain

@@ -15,8 +15,9 @@ class TorchFile {
   const PickleNode& root() const { return pickle_.root(); }
 
   static bool is_floating_point(const PickleNode& tensor) { return dtype_of(tensor).has_value(); }
+  static bool is_integral(const PickleNode& tensor) { return integer_type_of(tensor).has_value(); }
 
-  // Where a contiguous floating-point tensor of the pickle lies, as a whole slice called `name`.
+  // Where a contiguous tensor of either kind lies, as a whole slice called `name`.
   StoredSlice locate(const PickleNode& tensor, const std::string& name) const;
 
   // From a tuple, a list or a torch.Size.
@@ -24,6 +25,8 @@ class TorchFile {
 
  private:
   static std::optional<DType> dtype_of(const PickleNode& tensor);
+  // With the bytes of one element.
+  static std::optional<ForeignType> integer_type_of(const PickleNode& tensor);
   std::string read_pickle() const;
   Range bytes_of(const std::string& entry) const;
 

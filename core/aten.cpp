@@ -38,6 +38,13 @@ void set_random_state(at::Device device, const at::Tensor& state) {
   generator.set_state(state);
 }
 
+BorrowedGenerator::BorrowedGenerator(at::Device device, uint64_t seed)
+    : device_(device), before_(random_state(device)) {
+  at::Generator generator = at::globalContext().defaultGenerator(device);
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_current_seed(seed);
+}
+
 at::Tensor host_view(void* data, int64_t count, DType dtype) {
   return at::from_blob(data, {count}, scalar_type(dtype));
 }

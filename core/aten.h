@@ -18,6 +18,19 @@ DType dtype_of(const at::Tensor& tensor);
 at::Tensor random_state(at::Device device);
 void set_random_state(at::Device device, const at::Tensor& state);
 
+// Seeds that generator. Afterwards the program's own numbers go on as if none had been drawn.
+class BorrowedGenerator {
+ public:
+  BorrowedGenerator(at::Device device, uint64_t seed);
+  BorrowedGenerator(const BorrowedGenerator&) = delete;
+  BorrowedGenerator& operator=(const BorrowedGenerator&) = delete;
+  ~BorrowedGenerator() { set_random_state(device_, before_); }
+
+ private:
+  at::Device device_;
+  at::Tensor before_;
+};
+
 // A one-dimensional view of host memory that the caller keeps alive.
 at::Tensor host_view(void* data, int64_t count, DType dtype);
 

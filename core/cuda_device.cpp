@@ -77,6 +77,9 @@ class CudaDevice final : public Device {
     load_cuda_operators();
     c10::cuda::set_device(index_);
     at::globalContext().lazyInitDevice(at::kCUDA);
+    // A weight's gradient sums over all tokens, and cuBLAS may split that sum and round the parts.
+    at::globalContext().setAllowBF16ReductionCuBLAS(false);
+    at::globalContext().setAllowFP16ReductionCuBLAS(false);
     check_cuda(cudaGetDeviceProperties(&properties_, index), "cudaGetDeviceProperties");
 
     // Compute is the thread's current stream, so plain LibTorch calls are ordered with it. The

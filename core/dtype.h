@@ -20,6 +20,11 @@ constexpr int64_t size_of(DType dtype) {
   }
 }
 
+// Whether `dtype` has fewer significant bits than `other`.
+constexpr bool is_coarser(DType dtype, DType other) {
+  return size_of(dtype) < size_of(other) || (dtype == DType::kBf16 && other == DType::kFp16);
+}
+
 // "fp32", "bf16", "fp16" or "fp64".
 std::string_view name_of(DType dtype);
 

@@ -37,8 +37,12 @@ StepData BatchPlan::take(DataPosition& position, int data_rank) const {
     const int64_t sample = sample_at(position);
     step += dataset_.size_of_sample(sample);
     const int64_t micro_batch = i / shape_.micro_batch;
-    if (micro_batch % shape_.data_ranks == data_rank)
-      std::ranges::copy(dataset_[sample], std::back_inserter(own[micro_batch / shape_.data_ranks]));
+    if (micro_batch % shape_.data_ranks != data_rank) continue;
+    int64_t number = sample;
+    for (Sequence sequence : dataset_[sample]) {
+      sequence.number = std::exchange(number, number + dataset_.size());
+      own[micro_batch / shape_.data_ranks].push_back(sequence);
+    }
   }
   for (const std::vector<Sequence>& sequences : own)
     step.micro_batches.push_back(training_batch(sequences));

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "core/file.h"
+#include "data/companion_files.h"
 
 namespace zerotrain {
 
@@ -13,7 +13,7 @@ enum class TooLong : uint8_t { kRefuse, kCut, kDrop };
 
 // All that decides which samples some files give.
 struct DataOptions {
-  Path model_folder;  // its tokenizer is read only if there is text
+  CompanionFiles model_files;  // the tokenizer is read only if there is text
   int64_t vocabulary = 0;
   int64_t window = 0;          // the length to which texts are split and packs are filled
   int64_t max_length = 0;      // of all other samples

@@ -75,7 +75,7 @@ void Dataset::release_pages() const {
 void DatasetWriter::add(std::span<const Sequence> sample) {
   Dataset::Entry entry{.offset = written_ + std::ssize(pending_)};
   for (const Sequence& sequence : sample) {
-    const auto& [tokens, labels] = sequence;
+    const auto& [tokens, labels, number] = sequence;
     const int64_t length = std::ssize(tokens);
     const bool own_labels = !std::ranges::equal(tokens, labels);
     append_bytes(pending_, std::array{static_cast<int32_t>(length), own_labels ? 1 : 0});

@@ -123,7 +123,7 @@ TokenIds RecordEncoder::encode_text(std::string_view text, bool first, bool last
 
 const Tokenizer& RecordEncoder::tokenizer() {
   const std::scoped_lock lock(mutex_);
-  if (!tokenizer_) tokenizer_ = Tokenizer::from_folder(options_.model_folder);
+  if (!tokenizer_) tokenizer_ = Tokenizer::from_files(options_.model_files);
   return *tokenizer_;
 }
 

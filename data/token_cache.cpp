@@ -9,7 +9,7 @@
 
 #include "comm/progress_log.h"
 #include "data/readers/input_file.h"
-#include "data/template_files.h"
+#include "data/companion_files.h"
 #include "data/tokenize.h"
 
 namespace zerotrain {
@@ -36,10 +36,7 @@ std::optional<Path> cache_folder(const Preparation& preparation) {
 
 // Changes with any of the files, without reading them. Nothing if one is a pipe.
 std::optional<std::string> cache_key(std::vector<Path> files, const DataOptions& options) {
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json",
-                           kChatTemplateFile, kToolsTemplateFile}) {
-    if (exists(options.model_folder / name)) files.push_back(options.model_folder / name);
-  }
+  for (const auto& [name, path] : options.model_files.all()) files.push_back(path);
   Checksum key;
   key.add(formatted("{} {} {} {} {} {} {} {} {} {} {}\n", kFormat, kSampleRules, options.vocabulary,
                     options.window, options.max_length, static_cast<int>(options.too_long),

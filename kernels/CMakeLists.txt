@@ -1,7 +1,7 @@
 zerotrain_layer(kernels
-  SOURCES activation.cpp array.cpp attention.cpp attention_choice.cpp autograd.cpp blockwise_attention.cpp
-          embedding.cpp head_loss.cpp kernels.cpp linear.cpp nf4.cpp norm.cpp ragged_attention.cpp rotary.cpp
-          self_check.cpp twins.cpp
+  SOURCES activation.cpp array.cpp attention/attention.cpp attention/blockwise.cpp attention/choice.cpp
+          attention/ragged.cpp autograd.cpp dropout.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp nf4.cpp
+          norm.cpp rotary.cpp self_check.cpp twins.cpp
   USES core)
 zerotrain_hot_sources(nf4.cpp)
 

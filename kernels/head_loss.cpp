@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/tanh_backward.h>
 #include <ATen/ops/zeros.h>
 
@@ -12,6 +13,80 @@
 #include "kernels/linear.h"
 
 namespace zerotrain {
+namespace {
+
+// A sum in 16 bits takes this many terms with little harm.
+constexpr int64_t kChunksInSixteenBits = 16;
+
+// Sums the gradients of a head's weights over the chunks.
+class HeadGradients {
+ public:
+  HeadGradients(const Kernels& kernels, const Head& head, int64_t tokens, int64_t chunk_rows)
+      : kernels_(kernels),
+        head_(head),
+        weight_sink_(gradient_sink(head.weight)),
+        bias_sink_(gradient_sink(head.bias)),
+        carried_(weight_sink_.defined() &&
+                 head_gradient_is_carried(tokens, chunk_rows, weight_sink_.element_size())),
+        d_weight_(carried_ ? weight_sink_.new_zeros(weight_sink_.sizes()) : weight_sink_),
+        d_bias_(fp32_zeros_if_wanted(head.bias)),
+        d_replacements_(fp32_zeros_if_wanted(head.replacements)) {}
+
+  bool wanted() const {
+    return d_weight_.defined() || d_bias_.defined() || d_replacements_.defined();
+  }
+
+  // It may overwrite `d_logits`. `d_hidden` may be undefined.
+  void add(const at::Tensor& hidden, const at::Tensor& d_logits, const at::Tensor& d_hidden) {
+    if (d_bias_.defined()) d_bias_.add_(d_logits.sum(0, /*keepdim=*/false, at::kFloat));
+    at::Tensor d_replaced;
+    if (head_.replacements.defined()) {
+      d_replaced = d_logits.index_select(1, head_.replaced_ids);
+      d_logits.index_fill_(1, head_.replaced_ids, 0);
+    }
+    if (d_hidden.defined()) {
+      d_hidden.copy_(product(d_logits, head_.weight));
+      if (d_replaced.defined()) add_product(d_hidden, d_replaced, head_.replacements);
+    }
+    if (d_replacements_.defined()) d_replacements_.add_(product(d_replaced.t(), hidden));
+    if (d_weight_.defined()) add_product(d_weight_, d_logits.t(), hidden);
+    if (++chunks_ % kChunksInSixteenBits == 0) carry_over();
+  }
+
+  // Completes the sinks, and returns the replacements' gradient.
+  at::Tensor finish() const {
+    if (chunks_ % kChunksInSixteenBits != 0) carry_over();
+    if (d_bias_.defined()) bias_sink_.add_(d_bias_);
+    return d_replacements_.defined() ? d_replacements_.to(head_.weight.scalar_type())
+                                     : at::Tensor();
+  }
+
+ private:
+  static at::Tensor fp32_zeros_if_wanted(const at::Tensor& weight) {
+    return wants_gradient(weight) ? weight.new_zeros(weight.sizes(), at::kFloat) : at::Tensor();
+  }
+
+  // The latest chunks' sum stays small, and keeps what the sink's rounding leaves out.
+  void carry_over() const {
+    if (!carried_) return;
+    kernels_.accumulate({.count = d_weight_.numel(),
+                         .sum = array_of(weight_sink_),
+                         .term = array_of(d_weight_),
+                         .carries = true});
+  }
+
+  const Kernels& kernels_;
+  const Head& head_;
+  at::Tensor weight_sink_;
+  at::Tensor bias_sink_;
+  bool carried_;
+  at::Tensor d_weight_;
+  at::Tensor d_bias_;
+  at::Tensor d_replacements_;
+  int64_t chunks_ = 0;
+};
+
+}  // namespace
 
 ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts) {
   return [=](const at::Tensor& logits, const at::Tensor& targets,
@@ -55,27 +130,37 @@ int64_t head_chunk_rows(int64_t vocabulary) {
   return std::max<int64_t>(512, (int64_t{1} << 24) / vocabulary);
 }
 
-at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& bias,
+bool head_gradient_is_carried(int64_t tokens, int64_t chunk_rows, int64_t element_bytes) {
+  return element_bytes == 2 && tokens > kChunksInSixteenBits * chunk_rows;
+}
+
+at::Tensor head_logits(const at::Tensor& hidden, const Head& head) {
+  at::Tensor logits = project({hidden}, head.weight, head.bias);
+  if (!head.replacements.defined()) return logits;
+  const at::Tensor& ids = head.replaced_ids;
+  const at::Tensor bias = head.bias.defined() ? head.bias.index_select(0, ids) : head.bias;
+  return logits.index_copy_(1, ids, at::linear(hidden, head.replacements, bias));
+}
+
+at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,
                      const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
                      int64_t chunk_rows) {
-  const at::Tensor weight_sink = gradient_sink(weight);
-  const at::Tensor bias_sink = gradient_sink(bias);
+  HeadGradients gradients(kernels, head, hidden.size(0), chunk_rows);
   const at::Tensor d_hidden = wants_gradient(hidden) ? at::empty_like(hidden) : at::Tensor();
-  const bool training = weight_sink.defined() || bias_sink.defined() || d_hidden.defined();
-  return record({hidden, weight, bias}, [&]() -> Recorded {
+  const bool training = gradients.wanted() || d_hidden.defined();
+  return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
     const at::Tensor total = at::zeros({}, hidden.options().dtype(at::kFloat));
     for (int64_t first = 0; first < hidden.size(0); first += chunk_rows) {
       const auto chunk = [&](const at::Tensor& all) {
-        return all.slice(0, first, first + chunk_rows);
+        return all.defined() ? all.slice(0, first, first + chunk_rows) : all;
       };
-      const at::Tensor logits = product(chunk(hidden), weight.t(), bias);
+      const at::Tensor logits = head_logits(chunk(hidden), head);
       total.add_(
           loss(logits, chunk(targets), training ? std::optional(gradient_scale) : std::nullopt));
-      if (d_hidden.defined()) chunk(d_hidden).copy_(product(logits, weight));
-      if (weight_sink.defined()) add_product(weight_sink, logits.t(), chunk(hidden));
-      if (bias_sink.defined()) bias_sink.add_(logits.sum(0, /*keepdim=*/false, at::kFloat));
+      if (training) gradients.add(chunk(hidden), logits, chunk(d_hidden));
     }
-    return {{total}, [d_hidden](const Tensors& /*seed*/) -> Tensors { return {d_hidden}; }};
+    return {{total},
+            [all = Tensors{d_hidden, gradients.finish()}](const Tensors& /*seed*/) { return all; }};
   })[0];
 }
 

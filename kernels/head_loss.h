@@ -25,12 +25,23 @@ ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap);
 // Enough rows for an efficient GEMM, and otherwise about 16M logits.
 int64_t head_chunk_rows(int64_t vocabulary);
 
-// The summed loss of `hidden` [tokens, width] times `weight` [vocabulary, width], plus `bias`
-// if that is defined.
-//
-// Each chunk's gradients are computed while its logits are at hand, so backward must be seeded with
-// exactly `gradient_scale`, and the sinks must be open during this call.
-at::Tensor head_loss(const at::Tensor& hidden, const at::Tensor& weight, const at::Tensor& bias,
+// Whether the weight's gradient needs a second tensor of its size, to lose nothing over the chunks.
+bool head_gradient_is_carried(int64_t tokens, int64_t chunk_rows, int64_t element_bytes);
+
+struct Head {
+  at::Tensor weight;  // [vocabulary, width]
+  at::Tensor bias;    // may be undefined, and so may the next two
+  // Some rows of a frozen weight, and what stands in for them.
+  at::Tensor replaced_ids;
+  at::Tensor replacements;
+};
+
+// The logits of `hidden` [tokens, width], all at once.
+at::Tensor head_logits(const at::Tensor& hidden, const Head& head);
+
+// Their summed loss. Each chunk's gradients are computed while its logits are at hand, so backward
+// must be seeded with exactly `gradient_scale`, and the sinks must be open during this call.
+at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,
                      const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
                      int64_t chunk_rows);
 

@@ -1,6 +1,7 @@
 #include "kernels/linear.h"
 
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/cat.h>
 
 #include "kernels/array.h"
 #include "kernels/autograd.h"
@@ -54,6 +55,12 @@ at::Tensor columns_of(const at::Tensor& matrix, Range columns) {
   return matrix.narrow(1, columns.begin, columns.size());
 }
 
+// What backward calls for the input; null if the weight has no gradient.
+std::function<at::Tensor()> input_for(const at::Tensor& weight_sink, const Features& x) {
+  if (!weight_sink.defined()) return nullptr;
+  return x.rebuild ? x.rebuild : [kept = x.values] { return kept; };
+}
+
 }  // namespace
 
 at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
@@ -78,8 +85,7 @@ at::Tensor project(const Features& x, const at::Tensor& weight, const at::Tensor
   const bool wants_dx = wants_gradient(x.values);
   const at::Tensor weight_sink = gradient_sink(weight);
   const at::Tensor bias_sink = gradient_sink(bias);
-  std::function<at::Tensor()> input;
-  if (weight_sink.defined()) input = x.rebuild ? x.rebuild : [kept = x.values] { return kept; };
+  const auto input = input_for(weight_sink, x);
   return record({x.values, weight, bias}, [&]() -> Recorded {
     const at::Tensor in_out = layout == WeightLayout::kInOut ? weight : weight.t();
     return {{product(x.values, in_out, bias)}, [=](const Tensors& gradients) -> Tensors {
@@ -92,6 +98,31 @@ at::Tensor project(const Features& x, const at::Tensor& weight, const at::Tensor
               if (bias_sink.defined()) bias_sink.add_(dy.sum(0));
               return {wants_dx ? product(dy, in_out.t()) : at::Tensor()};
             }};
+  })[0];
+}
+
+at::Tensor project_dropped(const Kernels& kernels, const Features& x, const at::Tensor& weight,
+                           const std::vector<Dropout>& parts) {
+  const bool wants_dx = wants_gradient(x.values);
+  const at::Tensor sink = gradient_sink(weight);
+  const auto input = input_for(sink, x);
+  const int64_t count = std::ssize(parts);
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    const Tensors dy = gradients[0].chunk(count, 1);
+    at::Tensor dx;
+    for (int64_t i = 0; i < count; ++i) {
+      if (input) add_product(sink.chunk(count)[i], dy[i].t(), drop(kernels, input(), parts[i]));
+      if (!wants_dx) continue;
+      const at::Tensor term = drop(kernels, product(dy[i], weight.chunk(count)[i]), parts[i]);
+      dx = dx.defined() ? dx.add_(term) : term;
+    }
+    return {dx};
+  };
+  return record({x.values, weight}, [&]() -> Recorded {
+    Tensors outputs = weight.chunk(count);
+    for (int64_t i = 0; i < count; ++i)
+      outputs[i] = product(drop(kernels, x.values, parts[i]), outputs[i].t());
+    return {{at::cat(outputs, 1)}, backward};
   })[0];
 }
 

@@ -5,7 +5,7 @@
 
 #include "core/aten.h"
 #include "core/slice.h"
-#include "kernels/kinds.h"
+#include "kernels/dropout.h"
 
 namespace zerotrain {
 
@@ -24,6 +24,11 @@ struct Features {
 // straight to their sinks.
 at::Tensor project(const Features& x, const at::Tensor& weight, const at::Tensor& bias = {},
                    WeightLayout layout = WeightLayout::kOutIn);
+
+// As `project` with no bias, but each equal part of the weight's rows sees `x` through a dropout of
+// its own. Backward drops `x` again, so it keeps no more than `project` does.
+at::Tensor project_dropped(const Kernels& kernels, const Features& x, const at::Tensor& weight,
+                           const std::vector<Dropout>& parts);
 
 // Some columns of a result, and the matrix [columns, rank] that adds to them.
 struct LowRankTerm {

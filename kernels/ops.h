@@ -66,6 +66,43 @@ struct OptimizerUpdate {
   RoundingNoise noise;
 };
 
+// sum += term. A sum in 16 bits loses nothing on average: it is rounded up or down at random, by the
+// noise of each index, or else what rounding leaves out replaces the term.
+struct Accumulate {
+  int64_t count = 0;
+  Array sum;
+  Array term;
+  uint32_t key = 0;
+  bool carries = false;  // only if the sum is in 16 bits
+};
+
+// The bits of a float that a 16-bit type has no room for, and fp16's least normal number.
+constexpr uint32_t kBelowBf16 = 0xFFFF;
+constexpr uint32_t kBelowFp16 = 0x1FFF;
+constexpr float kLeastNormalFp16 = 0x1p-14F;
+
+// An element is zeroed if scramble(scramble(key ^ its row's key) ^ its column) is below `threshold`,
+// and otherwise multiplied by `scale`. Only the low 32 bits of a row's key count.
+struct DropoutMask {
+  const int64_t* row_keys = nullptr;  // null if nothing is dropped
+  uint32_t key = 0;
+  uint32_t threshold = 0;
+  float scale = 1;
+  int64_t first = 0;  // the number of the first column; in attention, of the first head
+};
+
+// A row of attention's weights has its query's key plus this times its head. Its columns are the
+// keys' positions.
+constexpr uint32_t kKeyStepOfAHead = 0x9E3779B9;
+
+struct DropElements {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  DropoutMask mask;
+  Array x;
+  Array out;  // may be `x`
+};
+
 // *total += the sum of the squares. Not finite if any element is not.
 struct SumSquares {
   int64_t count = 0;
@@ -187,6 +224,7 @@ struct AttentionForward {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   AttentionScores scores;
+  DropoutMask dropout;
   Array qkv;                  // [tokens, heads + 2 * kv_heads, head_size]
   Array out;                  // [tokens, heads, head_size]
   float* log_sums = nullptr;  // [tokens, heads]; for backward
@@ -204,6 +242,8 @@ enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
 // One implementation of every operation. A call runs on the stream whose work makes it.
 struct Kernels {
   void (*optimizer_update)(const OptimizerUpdate&) = nullptr;
+  void (*accumulate)(const Accumulate&) = nullptr;
+  void (*drop_elements)(const DropElements&) = nullptr;
   void (*sum_squares)(const SumSquares&) = nullptr;
   void (*log_sum_exp)(const LogSumExp&) = nullptr;
   void (*softmax_gradient)(const SoftmaxGradient&) = nullptr;

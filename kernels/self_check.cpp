@@ -42,6 +42,13 @@ class Operands {
 
   Tensors all() const { return all_; }
 
+  // For results that are exact, to be held to fp32's tolerance.
+  Tensors all_in_fp32(double scale = 1) const {
+    Tensors widened = all_;
+    for (at::Tensor& tensor : widened) tensor = tensor.to(at::kFloat) * scale;
+    return widened;
+  }
+
  private:
   Trial trial_;
   at::Generator generator_ = at::detail::createCPUGenerator(1);
@@ -69,8 +76,7 @@ Tensors run_optimizer_update(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-// The factors make every sum exact, so the noise alone decides the rounding. The results come back
-// as fp32, to be held to its tolerance.
+// The factors make every sum exact, so the noise alone decides the rounding.
 Tensors run_noisy_optimizer_update(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const int64_t count = trial.rows * trial.columns;
@@ -84,9 +90,31 @@ Tensors run_noisy_optimizer_update(const Kernels& kernels, const Trial& trial) {
        {},
        {.keep = 1 + 0x1p-8F, .beta1 = 0x1p-8F, .beta2 = 0x1p-8F},
        {.key = 0x9E3779B9, .first = 5, .offset = 7, .run = 37, .stride = 100}});
-  Tensors results = operands.all();
-  for (at::Tensor& result : results) result = result.to(at::kFloat);
-  return results;
+  return operands.all_in_fp32();
+}
+
+// Small enough that many are subnormal in fp16.
+Tensors run_accumulate(const Kernels& kernels, const Trial& trial) {
+  constexpr double kSize = 0x1p-12;
+  Operands operands(trial);
+  const int64_t count = trial.rows * trial.columns;
+  const auto matrix = [&] { return array_of(operands.matrix(kSize)); };
+  kernels.accumulate({count, array_of(operands.random(count, DType::kFp32, kSize)), matrix()});
+  kernels.accumulate({count, matrix(), matrix(), /*key=*/0x9E3779B9});
+  if (trial.dtype != DType::kFp32)
+    kernels.accumulate({.count = count, .sum = matrix(), .term = matrix(), .carries = true});
+  return operands.all_in_fp32(1 / kSize);
+}
+
+Tensors run_drop_elements(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const at::Tensor keys = operands.integers(0, int64_t{1} << 40, trial.rows);
+  kernels.drop_elements({trial.rows,
+                         trial.columns,
+                         {keys.data_ptr<int64_t>(), 0x9E3779B9, 0x90000000, 1.5F, /*first=*/11},
+                         array_of(operands.matrix()),
+                         array_of(operands.matrix())});
+  return operands.all();
 }
 
 Tensors run_sum_squares(const Kernels& kernels, const Trial& trial) {
@@ -231,6 +259,8 @@ void use_twin(Kernels& kernels) {
 constexpr auto kChecks = std::to_array<KernelCheck>({
     {"optimizer_update", run_optimizer_update, use_twin<&Kernels::optimizer_update>},
     {"optimizer_update in bf16", run_noisy_optimizer_update, use_twin<&Kernels::optimizer_update>},
+    {"accumulate", run_accumulate, use_twin<&Kernels::accumulate>},
+    {"drop_elements", run_drop_elements, use_twin<&Kernels::drop_elements>},
     {"sum_squares", run_sum_squares, use_twin<&Kernels::sum_squares>},
     {"log_sum_exp", run_log_sum_exp, use_twin<&Kernels::log_sum_exp>},
     {"softmax_gradient", run_softmax_gradient, use_twin<&Kernels::softmax_gradient>},

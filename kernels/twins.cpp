@@ -36,19 +36,57 @@ at::Tensor scramble(at::Tensor bits) {
   return bits ^ bits.bitwise_right_shift(16);
 }
 
-at::Tensor noise_for(const OptimizerUpdate& op) {
-  const RoundingNoise& box = op.noise;
-  const at::Tensor index =
-      at::arange(op.count, view_of(op.master, 0).options().dtype(at::kLong)) + box.first;
-  const at::Tensor place =
-      box.offset + index.floor_divide(box.run) * box.stride + index.fmod(box.run);
-  return scramble((place ^ int64_t{box.key}) & int64_t{0xFFFFFFFF});
+at::Tensor scramble(const at::Tensor& numbers, uint32_t key) {
+  return scramble((numbers ^ int64_t{key}) & int64_t{0xFFFFFFFF});
 }
 
+at::Tensor indices(int64_t count, Array beside) {
+  return at::arange(count, view_of(beside, 0).options().dtype(at::kLong));
+}
+
+at::Tensor noise_for(const OptimizerUpdate& op) {
+  const RoundingNoise& box = op.noise;
+  const at::Tensor index = indices(op.count, op.master) + box.first;
+  return scramble(box.offset + index.floor_divide(box.run) * box.stride + index.fmod(box.run),
+                  box.key);
+}
+
+// Rounds `values` in place, up or down at random, if the target is in 16 bits.
 void store_state(Array target, const at::Tensor& values, const std::function<at::Tensor()>& noise) {
-  if (target.dtype == DType::kBf16)
-    values.view(at::kInt).add_((noise() & 0xFFFF).to(at::kInt)).bitwise_and_(~0xFFFF);
+  const auto cut = [&](const at::Tensor& exact, int below) {
+    const at::Tensor bits = (exact.view(at::kInt) + (noise() & below).to(at::kInt)) & ~below;
+    return at::where(exact.isnan(), exact, bits.view(at::kFloat));
+  };
+  if (target.dtype == DType::kBf16) values.copy_(cut(values, kBelowBf16));
+  if (target.dtype == DType::kFp16) {
+    const at::Tensor lift = values.sign() * values.abs().lt(kLeastNormalFp16) * kLeastNormalFp16;
+    values.copy_(cut(values + lift, kBelowFp16) - lift);
+  }
   view_of(target, values.sizes()).copy_(values);
+}
+
+// A span at a time, since it is given whole layers and takes many times their size.
+void accumulate(const Accumulate& op) {
+  constexpr int64_t kSpan = int64_t{1} << 20;
+  for (int64_t first = 0; first < op.count; first += kSpan) {
+    const at::Tensor sum = view_of(op.sum, op.count).slice(0, first, first + kSpan);
+    const at::Tensor term = view_of(op.term, op.count).slice(0, first, first + kSpan);
+    const at::Tensor exact = sum.to(at::kFloat) + term.to(at::kFloat);
+    if (op.carries) {
+      term.copy_(exact - sum.copy_(exact));
+    } else {
+      store_state(array_of(sum), exact,
+                  [&] { return scramble(indices(sum.numel(), op.sum) + first, op.key); });
+    }
+  }
+}
+
+void drop_elements(const DropElements& op) {
+  const DropoutMask& mask = op.mask;
+  const at::Tensor rows = scramble(view_of(mask.row_keys, at::kLong, {op.rows, 1}, op.x), mask.key);
+  const at::Tensor kept =
+      scramble(rows ^ (indices(op.columns, op.x) + mask.first)).ge(int64_t{mask.threshold});
+  view_of(op.out, kept.sizes()).copy_(as_fp32(op.x, kept.sizes()) * kept * mask.scale);
 }
 
 void optimizer_update(const OptimizerUpdate& op) {
@@ -201,6 +239,8 @@ void expand_nf4(const ExpandNf4& op) {
 
 Kernels twin_kernels() {
   return {.optimizer_update = optimizer_update,
+          .accumulate = accumulate,
+          .drop_elements = drop_elements,
           .sum_squares = sum_squares,
           .log_sum_exp = log_sum_exp,
           .softmax_gradient = softmax_gradient,

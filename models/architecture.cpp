@@ -69,6 +69,7 @@ Architecture read_architecture(const Path& config_file) {
   config.require("quantization_config", nullptr);
   config.require("per_layer_config", nullptr);
   config.require("use_bidirectional_attention", false);
+  config.require("is_causal", true);
   Architecture model = family.read(config);
   model.model_type = family.model_type;
   model.stop_ids = config.token_ids("eos_token_id");

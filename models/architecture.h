@@ -36,6 +36,14 @@ struct Rotary {
   double amplitude = 1;
 };
 
+struct DropoutRates {
+  double embedding = 0;
+  double attention = 0;  // of its weights
+  double residual = 0;   // of what the attention and the MLP add
+
+  bool any() const { return embedding > 0 || attention > 0 || residual > 0; }
+};
+
 struct Architecture {
   std::string model_type;
   ModuleNames names;
@@ -77,7 +85,7 @@ struct Architecture {
   double initial_deviation = 0;
   double initial_output_deviation = 0;  // of the projections that add to the residual stream
 
-  std::vector<std::string> dropout_settings;  // such as "attn_pdrop 0.1"; none is applied
+  DropoutRates dropout;
   std::vector<int32_t> stop_ids;
 
   bool slides(int64_t layer) const { return !sliding_layers.empty() && sliding_layers[layer]; }

@@ -1,5 +1,8 @@
 #include "models/layers.h"
 
+#include "core/random.h"
+#include "models/token_batch.h"
+
 namespace zerotrain {
 
 ParameterList::Handle ParameterList::add(Parameter parameter) {
@@ -10,6 +13,15 @@ ParameterList::Handle ParameterList::add(Parameter parameter) {
   handle.index_ = parameters_.size();
   parameters_.push_back(std::move(parameter));
   return handle;
+}
+
+DropoutSite::DropoutSite(double rate, std::string_view name, int64_t first)
+    : rate_(rate), key_(KeyedRandom(0).with(name).bits(0)), first_(first) {}
+
+Dropout DropoutSite::in(const BlockContext& context) const {
+  if (rate_ == 0 || !context.training) return {};
+  return {rate_, KeyedRandom(context.dropout_key).bits(key_), context.batch.inputs.at(kTokenKeys),
+          first_, context.batch.key};
 }
 
 Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module)

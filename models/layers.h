@@ -38,6 +38,26 @@ class ParameterList {
   std::vector<Parameter> parameters_;
 };
 
+// A place in the model where dropout is applied.
+class DropoutSite {
+ public:
+  DropoutSite() = default;
+  // `first` is the number of this rank's first column or head.
+  DropoutSite(double rate, std::string_view name, int64_t first = 0);
+
+  explicit operator bool() const { return rate_ > 0; }
+  // Its rate is 0 outside training.
+  Dropout in(const BlockContext& context) const;
+  at::Tensor operator()(const at::Tensor& x, const BlockContext& context) const {
+    return drop(context.kernels, x, in(context));
+  }
+
+ private:
+  double rate_ = 0;
+  uint64_t key_ = 0;
+  int64_t first_ = 0;
+};
+
 class Norm {
  public:
   Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module);

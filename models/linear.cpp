@@ -129,6 +129,7 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
         downs.empty() || downs.back().tensor != down) {
       downs.push_back(input_columns(spec, down, lora->rank));
       adapter_features_ += lora->rank;
+      if (lora->dropout > 0) adapter_dropouts_.emplace_back(lora->dropout, down, spec.inputs.begin);
     }
     adapters_.push_back({columns,
                          {adapter_features_ - lora->rank, adapter_features_},
@@ -144,13 +145,20 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
   keeps_input_ = true;
 }
 
-at::Tensor Linear::adapted(const at::Tensor& y, const Tensors& weights, const Features& x) const {
+at::Tensor Linear::adapted(const at::Tensor& y, const Tensors& weights, const Features& x, const BlockContext& context) const {
   if (adapters_.empty()) return y;
   std::vector<LowRankTerm> terms;
   terms.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_)
     terms.push_back({adapter.columns, adapter.reduced_columns, adapter.up.in(weights)});
-  return add_low_rank(y, project(x, down_.in(weights)) * adapter_scale_, terms);
+  std::vector<Dropout> dropouts;
+  for (const DropoutSite& site : adapter_dropouts_) {
+    if (Dropout dropout = site.in(context)) dropouts.push_back(std::move(dropout));
+  }
+  const at::Tensor reduced = dropouts.empty()
+                                 ? project(x, down_.in(weights))
+                                 : project_dropped(context.kernels, x, down_.in(weights), dropouts);
+  return add_low_rank(y, reduced * adapter_scale_, terms);
 }
 
 at::Tensor Linear::operator()(const Tensors& weights, const Features& x,
@@ -159,7 +167,7 @@ at::Tensor Linear::operator()(const Tensors& weights, const Features& x,
   for (const auto& [weight, bias] : products_)
     parts.push_back(
         project(x, weight.in(weights), row_split_ ? at::Tensor() : bias.in(weights), layout_));
-  at::Tensor y = adapted(parts.size() == 1 ? parts[0] : at::cat(parts, 1), weights, x);
+  at::Tensor y = adapted(parts.size() == 1 ? parts[0] : at::cat(parts, 1), weights, x, context);
   if (!row_split_) return y;
   y = leave_split_region(y, context.tensor_group);
   return products_[0].bias ? y + products_[0].bias.in(weights) : y;

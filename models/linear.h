@@ -35,6 +35,7 @@ class Linear {
 
   // Whether backward needs the input.
   bool keeps_input() const { return keeps_input_; }
+  bool drops() const { return !adapter_dropouts_.empty(); }
   // The features a token that the adapters keep besides.
   int64_t adapter_features() const { return adapter_features_; }
 
@@ -51,7 +52,7 @@ class Linear {
 
   void add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
-  at::Tensor adapted(const at::Tensor& y, const Tensors& weights, const Features& x) const;
+  at::Tensor adapted(const at::Tensor& y, const Tensors& weights, const Features& x, const BlockContext& context) const;
 
   WeightLayout layout_ = WeightLayout::kOutIn;
   bool row_split_ = false;
@@ -59,6 +60,7 @@ class Linear {
   std::vector<Product> products_;
   std::vector<Adapter> adapters_;
   ParameterList::Handle down_;  // of all the adapters, one below the other
+  std::vector<DropoutSite> adapter_dropouts_;  // one for each of those, or none
   double adapter_scale_ = 1;
   int64_t adapter_features_ = 0;
 };

@@ -51,6 +51,12 @@ double ModelConfig::positive(const std::string& key, std::optional<double> fallb
   return given;
 }
 
+double ModelConfig::dropout(const std::string& key, double fallback) const {
+  const double rate = number(key, fallback);
+  if (rate >= 1) reject(key, "it must be below 1");
+  return rate;
+}
+
 bool ModelConfig::flag(const std::string& key, bool fallback) const {
   if (!has(key)) return fallback;
   if (!value(key).is_boolean()) reject(key, "it must be true or false");
@@ -92,12 +98,6 @@ void ModelConfig::require(const std::string& key, const Json& supported) const {
     reject(key, supported.is_null() ? "zerotrain does not implement this setting"
                                     : formatted("zerotrain implements only {}", supported.dump()));
   }
-}
-
-void ModelConfig::collect_dropout(const std::string& key, double fallback,
-                                  std::vector<std::string>& settings) const {
-  const double rate = number(key, fallback);
-  if (rate > 0) settings.push_back(formatted("{} {}", key, rate));
 }
 
 }  // namespace zerotrain

@@ -21,6 +21,7 @@ class ModelConfig {
   int64_t size(const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
   double number(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   double positive(const std::string& key, std::optional<double> fallback = std::nullopt) const;
+  double dropout(const std::string& key, double fallback = 0) const;
   bool flag(const std::string& key, bool fallback) const;
   std::string word(const std::string& key,
                    const std::optional<std::string>& fallback = std::nullopt) const;
@@ -30,9 +31,6 @@ class ModelConfig {
 
   // Refuses any value but the one that we implement.
   void require(const std::string& key, const Json& supported) const;
-  // Adds the key to `settings` if its rate is above zero.
-  void collect_dropout(const std::string& key, double fallback,
-                       std::vector<std::string>& settings) const;
 
   [[noreturn]] void reject(const std::string& key, std::string_view reason) const;
 

@@ -1,7 +1,5 @@
 #include "zerotrain/module_block.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/nn/module.h>
 
 #include "core/aten.h"
@@ -91,13 +89,8 @@ class ModuleBlock final : public Block {
     return changes;
   }
 
-  // The program's own random numbers go on as if this had not happened.
   ModulePtr build(uint64_t seed) const {
-    const auto restore = c10::make_scope_exit(
-        [state = random_state(at::kCPU)] { set_random_state(at::kCPU, state); });
-    set_random_state(
-        at::kCPU,
-        at::detail::createCPUGenerator(KeyedRandom(seed).with(name_).bits(0)).get_state());
+    const BorrowedGenerator generator(at::kCPU, KeyedRandom(seed).with(name_).bits(0));
     return make_();
   }
 

@@ -3,7 +3,7 @@
 #include <ATen/ops/cat.h>
 
 #include "kernels/activation.h"
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "kernels/rotary.h"
 #include "models/tensor_parallel.h"
 
@@ -113,6 +113,8 @@ Attention::Attention(const Blueprint& blueprint, ParameterList& parameters,
   output_ = {blueprint, parameters,
              to_residual(model, prefix + names.attention_output, query, model.attention_output_bias,
                          split_)};
+  weights_dropout_ = {model.dropout.attention, prefix + "attention weights", share.query.begin};
+  output_dropout_ = {model.dropout.residual, prefix + "attention"};
 }
 
 // [tokens, query heads, then key heads, then value heads, head_size], ready to be rotated.
@@ -140,8 +142,8 @@ at::Tensor Attention::operator()(const Tensors& weights, Features x, const at::T
   const at::Tensor mixed =
       cache != nullptr
           ? cached_attention(context.kernels, qkv, heads_, *cache, scores_)
-          : causal_attention(context.kernels, qkv, heads_, context.batch.sequence_lengths, scores_);
-  return output_(weights, {mixed}, context);
+          : causal_attention(context.kernels, qkv, heads_, context.batch.sequence_lengths, scores_, weights_dropout_.in(context));
+  return output_dropout_(output_(weights, {mixed}, context), context);
 }
 
 // The gradients of the mixing's result and input. A GPU's kernels give those of the keys and values
@@ -178,6 +180,7 @@ Mlp::Mlp(const Blueprint& blueprint, ParameterList& parameters, const std::strin
       from_residual(model, projections_of(prefix, names.mlp_input, parts), model.mlp_bias, split_)};
   output_ = {blueprint, parameters,
              to_residual(model, prefix + names.mlp_output, inner, model.mlp_bias, split_)};
+  output_dropout_ = {model.dropout.residual, prefix + "mlp"};
 }
 
 at::Tensor Mlp::operator()(const Tensors& weights, Features x, const BlockContext& context) const {
@@ -187,7 +190,7 @@ at::Tensor Mlp::operator()(const Tensors& weights, Features x, const BlockContex
   };
   Features hidden{activated()};
   if (context.recompute_elementwise) hidden.rebuild = activated;
-  return output_(weights, hidden, context);
+  return output_dropout_(output_(weights, hidden, context), context);
 }
 
 int64_t Mlp::kept_features(int64_t width, const PlannedBatch& batch) const {
@@ -196,7 +199,8 @@ int64_t Mlp::kept_features(int64_t width, const PlannedBatch& batch) const {
 
 // The gradients of the activation's result and input. The result has been let go by then.
 int64_t Mlp::backward_features(const PlannedBatch& batch) const {
-  return inner_features() + (output_.keeps_input() && !batch.recompute_elementwise ? 0 : width_);
+  return inner_features() + (output_.keeps_input() && !batch.recompute_elementwise ? 0 : width_) +
+         (output_.drops() ? width_ : 0);
 }
 
 }  // namespace zerotrain

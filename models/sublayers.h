@@ -33,6 +33,8 @@ class Attention {
   Linear input_;
   std::vector<Norm> head_norms_;  // of the queries and the keys, or none
   Linear output_;
+  DropoutSite weights_dropout_;
+  DropoutSite output_dropout_;
 };
 
 class Mlp {
@@ -53,6 +55,7 @@ class Mlp {
   int64_t width_;  // on this rank
   Linear input_;
   Linear output_;
+  DropoutSite output_dropout_;
 };
 
 }  // namespace zerotrain

@@ -3,8 +3,16 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/tensor.h>
 
+#include "core/random.h"
+
 namespace zerotrain {
 namespace {
+
+KeyedRandom random_of(const Sequence& sequence) {
+  KeyedRandom random(sequence.number);
+  for (const int32_t token : sequence.tokens) random = random.with(token);
+  return random;
+}
 
 at::Tensor tensor_of(const std::vector<int64_t>& values) {
   return at::tensor(at::ArrayRef<int64_t>(values));
@@ -22,11 +30,14 @@ Batch training_batch(std::span<const Sequence> sequences) {
   Batch batch;
   std::vector<int64_t> ids;
   std::vector<int64_t> positions;
+  std::vector<int64_t> keys;
   std::vector<int64_t> target_rows;
   std::vector<int64_t> target_ids;
   for (const Sequence& sequence : sequences) {
     if (sequence.tokens.empty()) continue;
     batch.sequence_lengths.push_back(std::ssize(sequence.tokens));
+    const KeyedRandom random = random_of(sequence);
+    batch.key = random.bits(batch.key);
     for (size_t i = 0; i < sequence.tokens.size(); ++i) {
       if (i + 1 < sequence.labels.size() && sequence.labels[i + 1] != kIgnoredLabel) {
         target_rows.push_back(std::ssize(ids));
@@ -34,9 +45,10 @@ Batch training_batch(std::span<const Sequence> sequences) {
       }
       ids.push_back(sequence.tokens[i]);
       positions.push_back(static_cast<int64_t>(i));
+      keys.push_back(static_cast<uint32_t>(random.bits(i)));
     }
   }
-  batch.inputs = {tensor_of(ids), tensor_of(positions)};
+  batch.inputs = {tensor_of(ids), tensor_of(positions), tensor_of(keys)};
   batch.targets = {tensor_of(target_rows), tensor_of(target_ids)};
   return batch;
 }

@@ -10,6 +10,7 @@ namespace zerotrain {
 // the target rows in place of a loss.
 constexpr size_t kTokenIds = 0;
 constexpr size_t kPositions = 1;
+constexpr size_t kTokenKeys = 2;  // for dropout
 constexpr size_t kTargetRows = 0;
 constexpr size_t kTargetIds = 1;
 

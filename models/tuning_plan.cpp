@@ -10,6 +10,19 @@ double LoraOptions::scale() const {
   return alpha / (rank_stabilized ? std::sqrt(rank) : static_cast<double>(rank));
 }
 
+// As in PEFT, a name may end anywhere in a word, so "norm" names every layer's norms too.
+const std::string* LoraOptions::saved_module_of(std::string_view tensor) const {
+  const auto found = std::ranges::find_if(saved_modules, [&](const std::string& name) {
+    return tensor.find(name + '.') != std::string_view::npos;
+  });
+  return found == saved_modules.end() ? nullptr : &*found;
+}
+
+std::optional<std::string> module_of_token_rows(std::string_view tensor) {
+  if (!tensor.ends_with(kTokenRows)) return std::nullopt;
+  return std::string(tensor.substr(0, tensor.size() - kTokenRows.size()));
+}
+
 std::optional<std::string> adapted_module(std::string_view tensor) {
   for (const std::string_view suffix : {kLoraDown, kLoraUp}) {
     if (tensor.ends_with(suffix))
@@ -33,13 +46,19 @@ bool TuningPlan::is_frozen_by_pattern(const std::string& tensor) {
 }
 
 bool TuningPlan::trains(const std::string& tensor) {
-  const bool trained = !is_frozen_by_pattern(tensor) && !options_.lora;
+  const std::string* saved = options_.lora ? options_.lora->saved_module_of(tensor) : nullptr;
+  const bool frozen = is_frozen_by_pattern(tensor);
+  if (saved != nullptr && frozen) {
+    throw InputError("--modules-to-save {} and --freeze both name {}; keep one", *saved, tensor);
+  }
+  if (saved != nullptr) matched_saved_modules_.insert(*saved);
+  const bool trained = saved != nullptr || (!frozen && !options_.lora);
   trains_any_ |= trained;
   return trained;
 }
 
 bool TuningPlan::quantizes(const std::string& weight) {
-  const bool quantized = options_.quantize && (options_.inference || !trains(weight));
+  const bool quantized = options_.quantize && ((options_.inference && !options_.lora) || !trains(weight));
   quantizes_any_ |= quantized;
   return quantized;
 }
@@ -54,9 +73,16 @@ const LoraOptions* TuningPlan::adapter_for(const std::string& module) {
     matched_targets_.insert(target);
     targeted = true;
   }
-  if (!targeted || is_frozen_by_pattern(module + ".weight")) return nullptr;
+  if (!targeted || is_frozen_by_pattern(module + ".weight") || trains(module + ".weight")) return nullptr;
   trains_any_ = true;
   return &*options_.lora;
+}
+
+std::vector<int64_t> TuningPlan::token_rows_of(const std::string& module) {
+  if (!options_.lora || !options_.lora->token_rows.contains(module)) return {};
+  const std::string weight = module + ".weight";
+  if (is_frozen_by_pattern(weight) || trains(weight)) return {};
+  return options_.lora->token_rows.at(module);
 }
 
 void TuningPlan::check_everything_matched() const {
@@ -70,6 +96,14 @@ void TuningPlan::check_everything_matched() const {
     if (!matched_targets_.contains(target)) {
       throw InputError("the LoRA target {} is no linear module of this model's layers; use {}",
                        target, alternatives({module_kinds_.begin(), module_kinds_.end()}));
+    }
+  }
+  for (const std::string& name : options_.lora.value_or(LoraOptions()).saved_modules) {
+    if (!matched_saved_modules_.contains(name)) {
+      throw InputError(
+          "--modules-to-save {} is no module of this model, or lies in another that is named. Give "
+          "the end of a module's name, as in lm_head",
+          name);
     }
   }
   if (!trains_any_) throw InputError("--freeze leaves nothing to train; use a narrower pattern");

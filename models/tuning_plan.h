@@ -1,6 +1,7 @@
 // Which weights a run trains, which get an adapter, and which are kept in 4 bits.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,14 +11,23 @@
 
 namespace zerotrain {
 
+// The tokens whose rows train, by the name of the embedding or of a head that is not tied.
+using TokenRowIds = std::map<std::string, std::vector<int64_t>>;
+
 struct LoraOptions {
   int64_t rank = 8;
   double alpha = 16;
   // Module names, or their ends after a dot, as in PEFT. None means all of the layers' linear ones.
   std::vector<std::string> targets;
   bool rank_stabilized = false;  // divide alpha by the rank's square root, not by the rank
+  double dropout = 0;
+  // PEFT's modules_to_save, which train whole: the ends of their names.
+  std::vector<std::string> saved_modules;
+  TokenRowIds token_rows;
 
   double scale() const;
+  // The one of `saved_modules` that holds the tensor; null if none does.
+  const std::string* saved_module_of(std::string_view tensor) const;
 };
 
 struct Tuning {
@@ -33,9 +43,13 @@ struct Tuning {
 // An adapter's two tensors are named after its module: <module>.lora_A.weight and so on.
 constexpr std::string_view kLoraDown = ".lora_A.weight";
 constexpr std::string_view kLoraUp = ".lora_B.weight";
+// Despite PEFT's name for them, these stand in for the rows, and are not added to them.
+constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
 
-// The module that a tensor adapts, if it is an adapter's.
+// The linear module that a tensor adapts, if it is one of those two.
 std::optional<std::string> adapted_module(std::string_view tensor);
+// The embedding or the head that a tensor has rows of, if it is such.
+std::optional<std::string> module_of_token_rows(std::string_view tensor);
 
 // It belongs to one model, and keeps track of what its patterns have matched.
 class TuningPlan {
@@ -47,6 +61,8 @@ class TuningPlan {
   bool quantizes(const std::string& weight);
   // Null if the linear module gets no adapter.
   const LoraOptions* adapter_for(const std::string& module);
+  // Of the embedding or the head, unless it trains whole.
+  std::vector<int64_t> token_rows_of(const std::string& module);
 
   // Call once the model is built. Throws InputError for a setting that had no effect.
   void check_everything_matched() const;
@@ -58,6 +74,7 @@ class TuningPlan {
   std::vector<Regex> freeze_;
   std::set<std::string> matched_patterns_;
   std::set<std::string> matched_targets_;
+  std::set<std::string> matched_saved_modules_;
   std::set<std::string> module_kinds_;  // for messages
   std::string example_tensor_;
   bool trains_any_ = false;

@@ -1,7 +1,9 @@
 // The two ends of a language model. Tensor parallelism gives each rank some of the vocabulary.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/tensor.h>
 
+#include "core/text.h"
 #include "kernels/embedding.h"
 #include "kernels/head_loss.h"
 #include "kernels/linear.h"
@@ -13,6 +15,56 @@
 namespace zerotrain {
 namespace {
 
+// Rows that train, and stand in for those of a frozen table. Every rank has them all, and uses those
+// of its part of the vocabulary.
+class TokenRows {
+ public:
+  TokenRows() = default;
+  TokenRows(const Blueprint& blueprint, ParameterList& parameters, const std::string& module,
+            Range own, bool split) {
+    const std::vector<int64_t> ids = blueprint.tuning.token_rows_of(module);
+    if (ids.empty()) return;
+    Parameter rows = Parameter::whole(formatted("{}{}", module, kTokenRows),
+                                      {std::ssize(ids), blueprint.architecture.width});
+    rows.replication = blueprint.plan.replicated();
+    rows.replication.partial_gradient = split;
+    rows_ = parameters.add(std::move(rows));
+    for (int64_t place = 0; place < std::ssize(ids); ++place) {
+      if (ids[place] == blueprint.architecture.padding_id) padding_place_ = place;
+      if (ids[place] < own.begin || ids[place] >= own.end) continue;
+      ids_.push_back(ids[place]);
+      places_.push_back(place);
+    }
+  }
+
+  // `looked_up` has a row for each of `ids`.
+  at::Tensor replace_in(const at::Tensor& looked_up, const at::Tensor& ids, const Tensors& weights,
+                        const Kernels& kernels, int64_t vocabulary) const {
+    if (ids_.empty()) return looked_up;
+    const at::Tensor places = ids.new_full({vocabulary}, -1)
+                                  .index_copy_(0, beside(ids, ids_), beside(ids, places_))
+                                  .index_select(0, ids);
+    return looked_up.masked_fill(places.ge(0).unsqueeze(1), 0) +
+           look_up_rows(kernels, rows_.in(weights), places, {padding_place_, /*may_miss=*/true});
+  }
+
+  void replace_in(Head& head, int64_t first_id, const Tensors& weights, const Kernels& kernels) const {
+    if (ids_.empty()) return;
+    head.replaced_ids = beside(head.weight, ids_) - first_id;
+    head.replacements = look_up_rows(kernels, rows_.in(weights), beside(head.weight, places_));
+  }
+
+ private:
+  static at::Tensor beside(const at::Tensor& other, const std::vector<int64_t>& numbers) {
+    return at::tensor(at::ArrayRef(numbers)).to(other.device(), at::kLong, /*non_blocking=*/true);
+  }
+
+  ParameterList::Handle rows_;
+  std::vector<int64_t> ids_;
+  std::vector<int64_t> places_;  // of those among the rows
+  int64_t padding_place_ = -1;
+};
+
 // This rank's rows of the embedding or of the head.
 struct VocabularyTable {
   VocabularyTable(const Blueprint& blueprint, ParameterList& parameters, const std::string& module)
@@ -23,20 +75,24 @@ struct VocabularyTable {
     split = blueprint.plan.splits({{names, Split::kColumn}});
     rows = split ? blueprint.plan.share(vocabulary, "vocabulary") : Range{0, vocabulary};
     const Shape shape = {vocabulary, model.width};
+    trains = blueprint.tuning.trains(names.front());
     weight =
         parameters.add({.name = names.front(),
                         .shape = {rows.size(), model.width},
                         .pieces = {Slice::of_box(names.front(), shape, Box::along(shape, 0, rows))},
                         .initializer = {.deviation = model.initial_deviation},
                         .replication = split ? Replication{} : blueprint.plan.replicated(),
-                        .trainable = blueprint.tuning.trains(names.front())});
+                        .trainable = trains});
+    token_rows = {blueprint, parameters, model.tied_head ? model.names.embedding : module, rows, split};
   }
 
   int64_t vocabulary;
   int64_t width;
   bool split;
+  bool trains;
   Range rows;
   ParameterList::Handle weight;
+  TokenRows token_rows;
 };
 
 class EmbeddingBlock final : public Block {
@@ -45,7 +101,8 @@ class EmbeddingBlock final : public Block {
       : table_(blueprint, parameters_, blueprint.architecture.names.embedding),
         padding_id_(blueprint.architecture.padding_id),
         scale_(blueprint.architecture.embedding_scale),
-        rotary_(blueprint.architecture.rotary) {
+        rotary_(blueprint.architecture.rotary),
+dropout_(blueprint.architecture.dropout.embedding, "embedding") {
     const Architecture& model = blueprint.architecture;
     if (model.names.positions.empty()) return;
     Parameter positions =
@@ -62,12 +119,12 @@ class EmbeddingBlock final : public Block {
   Tensors forward(const Tensors& weights, const Tensors& inputs,
                   const BlockContext& context) const override {
     const at::Tensor& positions = inputs[kPositions];
-    at::Tensor hidden = look_up(table_.weight.in(weights), inputs[kTokenIds], context);
+    at::Tensor hidden = look_up(weights, inputs[kTokenIds], context);
     // As in transformers, the scale is rounded to the model's precision.
     if (scale_ != 1) hidden = hidden * hidden.new_full({}, scale_);
-    if (positions_)
-      return {hidden + look_up_rows(context.kernels, positions_.in(weights), positions), {}};
-    Tensors outputs = {hidden};
+    if (positions_) hidden = hidden + look_up_rows(context.kernels, positions_.in(weights), positions);
+    Tensors outputs = {dropout_(hidden, context)};
+    if (positions_) outputs.emplace_back();
     for (const auto& [frequencies, amplitude] : rotary_)
       outputs.push_back(rotary_table(frequencies, amplitude, positions));
     return outputs;
@@ -79,13 +136,14 @@ class EmbeddingBlock final : public Block {
   }
 
  private:
-  at::Tensor look_up(const at::Tensor& table, const at::Tensor& ids,
+  at::Tensor look_up(const Tensors& weights, const at::Tensor& ids,
                      const BlockContext& context) const {
-    if (!table_.split) return look_up_rows(context.kernels, table, ids, {padding_id_});
     const int64_t first = table_.rows.begin;
-    return leave_split_region(
-        look_up_rows(context.kernels, table, ids - first, {padding_id_ - first, /*may_miss=*/true}),
-        context.tensor_group);
+    const at::Tensor own = table_.token_rows.replace_in(
+        look_up_rows(context.kernels, table_.weight.in(weights), first > 0 ? ids - first : ids,
+                     {padding_id_ - first, /*may_miss=*/table_.split}),
+        ids, weights, context.kernels, table_.vocabulary);
+    return table_.split ? leave_split_region(own, context.tensor_group) : own;
   }
 
   ParameterList parameters_;
@@ -94,6 +152,7 @@ class EmbeddingBlock final : public Block {
   int64_t padding_id_;
   double scale_;
   std::vector<Rotary> rotary_;
+  DropoutSite dropout_;
 };
 
 class HeadBlock final : public Block {
@@ -124,13 +183,15 @@ class HeadBlock final : public Block {
     at::Tensor hidden =
         norm_(weights, inputs[0].index_select(0, targets[kTargetRows]), {}, context).out;
     if (table_.split) hidden = enter_split_region(hidden, group);
-    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, weights, group)};
+    Head head{table_.weight.in(weights), bias_.in(weights)};
+    table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
+    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, head, group)};
 
     GatherParts gather_parts;
     if (table_.split)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
     const ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
-    return {head_loss(hidden, table_.weight.in(weights), bias_.in(weights),
+    return {head_loss(context.kernels, hidden, head,
                       targets[kTargetIds] - table_.rows.begin,
                       cap_ > 0 ? with_capped_logits(loss, cap_) : loss, context.loss_weight,
                       head_chunk_rows(table_.vocabulary))};
@@ -139,16 +200,20 @@ class HeadBlock final : public Block {
   // The target rows, normalised or not, and their gradient; a chunk's logits and its gradient.
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
     const int64_t chunk = std::min(batch.tokens, head_chunk_rows(table_.vocabulary));
+    const bool carried = batch.long_sums && table_.trains &&
+                         head_gradient_is_carried(batch.tokens, chunk, batch.element_bytes);
+    const int64_t rows = table_.rows.size();
     return {.kept = 3 * batch.tokens * table_.width * batch.element_bytes,
-            .scratch = chunk * ((cap_ > 0 ? 2 : 1) * table_.rows.size() + table_.width) *
+            .scratch = (chunk * ((cap_ > 0 ? 2 : 1) * rows + table_.width) +
+                        (carried ? rows * table_.width : 0)) *
                        batch.element_bytes};
   }
 
  private:
-  at::Tensor whole_logits(const at::Tensor& hidden, const Tensors& weights,
+  at::Tensor whole_logits(const at::Tensor& hidden, const Head& head,
                           Communicator& group) const {
     at::Tensor logits =
-        project({hidden}, table_.weight.in(weights), bias_.in(weights)).to(at::kFloat);
+        head_logits(hidden, head).to(at::kFloat);
     if (cap_ > 0) logits = (logits / cap_).tanh() * cap_;
     if (!table_.split) return logits;
     return leave_split_region(

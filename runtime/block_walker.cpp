@@ -38,6 +38,7 @@ Tensors gradients_of(const Tensors& leaves) {
 BlockWalker::BlockWalker(const Model& model, const Layout& layout, Ledger& ledger, Weights& weights,
                          Gradients& gradients, Recompute recompute)
     : model_(model),
+      layout_(layout),
       device_(ledger.device().aten()),
       compute_(ledger.device().compute()),
       weights_(weights),
@@ -49,12 +50,22 @@ BlockWalker::BlockWalker(const Model& model, const Layout& layout, Ledger& ledge
   for (const BlockLayout& block : layout.blocks) {
     Tensors& tensors = block_weights_.emplace_back();
     for (const ParameterPlace& place : block.parameters) {
-      const at::Tensor& weight =
-          tensors.emplace_back(view_of_parameter(weights.whole(place.group), place));
-      if (!layout.groups[place.group].trainable) continue;
-      // Autograd adds to a gradient that exists, in place.
-      weight.requires_grad_().mutable_grad() =
-          view_of_parameter(gradients.sink(place.group), place);
+      tensors.push_back(view_of_parameter(weights.whole(place.group), place)
+                            .requires_grad_(layout.groups[place.group].trainable));
+    }
+  }
+  attach_gradients(true);
+}
+
+// Autograd adds to a gradient that exists, in place.
+void BlockWalker::attach_gradients(bool attached) {
+  for (size_t block = 0; block < block_weights_.size(); ++block) {
+    for (size_t i = 0; i < block_weights_[block].size(); ++i) {
+      const ParameterPlace& place = layout_.blocks[block].parameters[i];
+      block_weights_[block][i].mutable_grad() =
+          attached && layout_.groups[place.group].trainable
+              ? view_of_parameter(gradients_.sink(place.group), place)
+              : at::Tensor();
     }
   }
 }

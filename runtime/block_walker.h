@@ -24,6 +24,9 @@ class BlockWalker {
   BlockWalker(const Model& model, const Layout& layout, Ledger& ledger, Weights& weights,
               Gradients& gradients, Recompute recompute);
 
+  // Points the weights' gradients at the sinks; or at nothing, so that those can be let go.
+  void attach_gradients(bool attached);
+
   // The last block's outputs, with no gradients.
   Tensors infer(const BlockContext& context);
 
@@ -54,6 +57,7 @@ class BlockWalker {
   Tensors forward(int block, const Tensors& inputs, const BlockContext& context) const;
 
   const Model& model_;
+  const Layout& layout_;
   at::Device device_;
   Stream& compute_;
   Weights& weights_;

@@ -3,6 +3,7 @@
 #include <array>
 #include <sstream>
 
+#include "runtime/engine_config.h"
 #include "runtime/flags.h"
 #include "runtime/schedules.h"
 #include "zerotrain/commands.h"
@@ -56,7 +57,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
      "fp16.auto_cast fp16.opt_level bf16.check_grad_overflow bf16.immediate_grad_update "
      "optimizer.legacy_fusion"},
-    {Support::kNoEffect, "optimizer.params.", "fused foreach set_grad_none fp32_optimizer_states"},
+    {Support::kNoEffect, "optimizer.params.", "capturable differentiable fused foreach set_grad_none fp32_optimizer_states"},
     {Support::kNoEffect, "zero_optimization.",
      "allgather_partitions contiguous_gradients elastic_checkpoint enable_sanity_checks "
      "ignore_unused_parameters leaf_module load_from_fp32_weights log_trace_cache_warnings "
@@ -131,7 +132,7 @@ class KeyChecker {
           known != keys_.end() && name.find('.') == std::string::npos) {
         check_known(key, known->second, value);
       } else if (names_under(key + ".").empty()) {
-        warn_unknown(prefix, name);
+        report_unknown(prefix, name);
       } else if (value.is_object()) {
         check_section(key + ".", value);
       } else if (value != "auto") {
@@ -172,13 +173,32 @@ class KeyChecker {
     return names;
   }
 
-  void warn_unknown(const std::string& prefix, const std::string& name) const {
+  // Another type's parameters are not the cause of anything: that type is refused.
+  bool is_parameter_of_known_type(const std::string& prefix) const {
+    const auto is_of = [&](const std::string& section, const std::vector<std::string>& types) {
+      const std::string key = section + ".type";
+      return prefix == section + ".params." &&
+             (!config_.is_decided(key) ||
+              std::ranges::count(types, lowercase(as_typed(config_.value(key))), lowercase) > 0);
+    };
+    return is_of("optimizer", optimizer_names()) || is_of("scheduler", schedule_names());
+  }
+
+  void report_unknown(const std::string& prefix, const std::string& name) const {
     std::string advice;
     if (const auto nearest = nearest_word(name, names_under(prefix))) advice = prefix + *nearest;
     for (const auto& [key, support] : keys_) {  // perhaps the right name, in the wrong section
       if (advice.empty() && (key == name || key.ends_with("." + name))) advice = key;
     }
     if (name.find('.') != std::string::npos) advice = "nested sections in place of the dots";
+    if (is_parameter_of_known_type(prefix)) {
+      std::vector<std::string> names = names_under(prefix);
+      std::erase_if(names, [&](const auto& own) { return keys_.at(prefix + own) != Support::kHonoured; });
+      config_.reject(prefix + name,
+                     formatted("there is no such parameter. {}Remove it, or use {}",
+                               advice.empty() ? "" : formatted("Did you mean {}? ", advice),
+                               alternatives(names)));
+    }
     log_.warning(formatted("{}: the key {}{} is unknown and is ignored{}", config_.origin(), prefix,
                            name, advice.empty() ? "" : formatted("; did you mean {}?", advice)));
   }
@@ -263,7 +283,7 @@ std::string key_reference() {
   std::string page =
       "# Config keys\n\n`zerotrain keys` prints this page from the table that the parser uses. A "
       "name may stand for a whole\nsection. [Config](config.md) has the defaults, and any other "
-      "key draws a warning.\n";
+      "key draws a warning,\nor under `params` an error.\n";
   std::map<std::string, Support> keys = known_keys();
   for (const std::string& name : schedule_parameter_names(nullptr))
     keys["scheduler.params." + name] = Support::kHonoured;

@@ -54,9 +54,9 @@ int64_t read_max_length(Config& config, const Architecture& architecture) {
   return length;
 }
 
-DataSource::DataSource(Config& config, const Path& model_folder, const Architecture& architecture,
+DataSource::DataSource(Config& config, const CompanionFiles& model_files, const Architecture& architecture,
                        std::vector<int> cores, Job& job)
-    : options{.model_folder = model_folder,
+    : options{.model_files = model_files,
               .vocabulary = architecture.vocabulary,
               .window = read_max_length(config, architecture),
               .may_be_longer = architecture.extrapolates,

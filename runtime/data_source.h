@@ -12,7 +12,7 @@ int64_t read_max_length(Config& config, const Architecture& architecture);
 // The flags that say how data is prepared for a model.
 struct DataSource {
   // `cores` are those of the whole host. Collective.
-  DataSource(Config& config, const Path& model_folder, const Architecture& architecture,
+  DataSource(Config& config, const CompanionFiles& model_files, const Architecture& architecture,
              std::vector<int> cores, Job& job);
 
   // The files of a flag, tokenised. Collective.

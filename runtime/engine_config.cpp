@@ -63,12 +63,17 @@ DType read_precision(Config& config, const DeviceKind& device, Log& log) {
   return dtype;
 }
 
-ZeroOptions read_zero(Config& config, DType dtype, int64_t width) {
-  const auto dtype_or_model = [&](const std::string& key) {
-    const DType chosen = read_dtype(config, key).value_or(dtype);
-    config.set(key, name_of(chosen));
-    return chosen;
-  };
+// A ring rounds its sum at each rank that it passes.
+DType read_communication_dtype(Config& config, DType dtype, int data_ranks) {
+  constexpr int kMostRanksInBf16 = 32;
+  const bool too_many = dtype == DType::kBf16 && data_ranks > kMostRanksInBf16;
+  const DType chosen =
+      read_dtype(config, "communication_data_type").value_or(too_many ? DType::kFp32 : dtype);
+  config.set("communication_data_type", name_of(chosen));
+  return chosen;
+}
+
+ZeroOptions read_zero(Config& config, DType dtype, int data_ranks, int64_t width) {
   const auto bucket = [&](const std::string& name, int64_t if_auto) {
     const std::string key = "zero_optimization." + name;
     return config.integer(key, config.is_auto(key) ? if_auto : ZeroOptions().bucket_size,
@@ -78,8 +83,8 @@ ZeroOptions read_zero(Config& config, DType dtype, int64_t width) {
       .stage = static_cast<int>(config.integer("zero_optimization.stage", 0, {.most = 3})),
       .bucket_size = bucket("reduce_bucket_size", width * width),
       .dtype = dtype,
-      .communication_dtype = dtype_or_model("communication_data_type"),
-      .accumulation_dtype = dtype_or_model("data_types.grad_accum_dtype"),
+      .communication_dtype = read_communication_dtype(config, dtype, data_ranks),
+      .accumulation_dtype = read_dtype(config, kSumDtype),
       .training = false};
   zero.bucket_size =
       std::min(zero.bucket_size, bucket("allgather_bucket_size", ZeroOptions().bucket_size));
@@ -145,10 +150,10 @@ BatchShape read_batch_shape(Config& config, const GridPosition& grid, Log& log) 
   return shape;
 }
 
-EngineOptions read_engine_options(Config& config, const DeviceKind& device, int tensor_size,
+EngineOptions read_engine_options(Config& config, const DeviceKind& device, const GridPosition& grid,
                                   int64_t width, Log& log) {
-  EngineOptions options{.zero = read_zero(config, read_precision(config, device, log), width),
-                        .tensor_size = tensor_size,
+  EngineOptions options{.zero = read_zero(config, read_precision(config, device, log), grid.data_size, width),
+                        .tensor_size = grid.tensor_size,
                         .backend = read_backend(config),
                         .fused_kernels = !config.boolean(flag_key("no-fused-kernels"), false)};
   read_weight_placement(config, options.zero, log);
@@ -162,6 +167,18 @@ void read_training_options(Config& config, std::optional<int64_t> total_steps,
   options.schedule = read_schedule(config, total_steps, log);
   options.max_gradient_norm = config.number("gradient_clipping", 1);
   if (options.zero.dtype == DType::kFp16) options.loss_scale = read_loss_scale(config);
+  options.dropout = !config.boolean(flag_key("no-dropout"), false);
+}
+
+// A step of one micro-batch has no sum, so its record does not bind a run that has one.
+void record_gradient_sums(Config& config, const ZeroOptions& zero, Log& log) {
+  if (!zero.accumulates) return;
+  config.set(kSumDtype, name_of(zero.sum_dtype()));
+  if (zero.sum_dtype() == DType::kFp32) return;
+  log.note(formatted(
+      "the micro-batches' gradients are summed in {}, rounded up or down at random so that there "
+      "is no bias",
+      name_of(zero.sum_dtype())));
 }
 
 }  // namespace zerotrain

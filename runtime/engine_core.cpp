@@ -8,7 +8,7 @@
 
 #include "checkpoint/quantized_load.h"
 #include "core/regex.h"
-#include "kernels/attention_choice.h"
+#include "kernels/attention/choice.h"
 #include "kernels/autograd.h"
 #include "kernels/kernels.h"
 #include "runtime/tensor_probes.h"
@@ -28,7 +28,7 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
   if (!device.kind().gpu) return kernels;
   if (options.head_size > 0) {
     const DType dtype = options.zero.dtype;
-    const RaggedAttention attention = choose_attention(device, dtype, options.head_size, own);
+    const RaggedAttention attention = choose_attention(device, dtype, options.head_size, options.attention_drops && options.dropout && options.zero.training, own);
     kernels.ragged_attention[static_cast<size_t>(dtype)] = attention;
     log.note("attention uses " + describe_attention(attention, options.attention_scores));
   }
@@ -117,8 +117,28 @@ Batch EngineCore::on_device(const Batch& batch) const {
 
 BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> loss_weight) {
   job_.advance();
-  return {batch,          loss_weight.has_value(), kernels_,
-          mesh_.tensor(), loss_weight.value_or(1), options_.recompute == Recompute::kElementwise};
+  return {.batch = batch,
+          .training = loss_weight && options_.dropout,
+          .kernels = kernels_,
+          .tensor_group = mesh_.tensor(),
+          .loss_weight = loss_weight.value_or(1),
+          .recompute_elementwise = options_.recompute == Recompute::kElementwise,
+          .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_)};
+}
+
+MicroStep EngineCore::micro_step(int64_t index, int64_t count) const {
+  return {index == 0, index + 1 == count,
+          KeyedRandom(options_.seed).with("sums").with(step_).with(job_.rank()).with(index)};
+}
+
+// A caller may pass more micro-batches than the config announced.
+void EngineCore::begin_accumulating() {
+  walker_.attach_gradients(false);
+  gradients_.release();
+  options_.zero.accumulates = true;
+  layout_ = Layout(model_, options_.zero, layout_.data_rank, layout_.data_size);
+  gradients_.allocate(ledger_);
+  walker_.attach_gradients(true);
 }
 
 Buffer EngineCore::report_field(size_t byte_offset) const {
@@ -173,11 +193,12 @@ StepResult EngineCore::step(std::span<const Batch> micro_batches, int64_t target
                             bool request_stop) {
   ZEROTRAIN_ASSERT(options_.zero.training && !micro_batches.empty());
   const double loss_weight = scaler_.scale() / static_cast<double>(std::max<int64_t>(targets, 1));
+  const int64_t count = std::ssize(micro_batches);
+  if (count > 1 && !options_.zero.accumulates) begin_accumulating();
   explaining_memory([&] {
-    for (size_t i = 0; i < micro_batches.size(); ++i) {
+    for (int64_t i = 0; i < count; ++i) {
       const Batch batch = on_device(micro_batches[i]);
-      add_loss(walker_.train(context_for(batch, loss_weight),
-                             {.first = i == 0, .last = i + 1 == micro_batches.size()}));
+      add_loss(walker_.train(context_for(batch, loss_weight), micro_step(i, count)));
     }
     finish_gradients();
   });
@@ -198,7 +219,7 @@ Tensors EngineCore::forward(const Batch& batch) {
   return pending_->outputs;
 }
 
-void EngineCore::backward(const at::Tensor& loss, int64_t terms, MicroStep micro_step) {
+void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch, int64_t micro_batches) {
   const std::unique_ptr<Pending> pending = std::move(pending_);
   ZEROTRAIN_ASSERT(pending);
   explaining_memory([&] {
@@ -210,9 +231,9 @@ void EngineCore::backward(const at::Tensor& loss, int64_t terms, MicroStep micro
     // A head that returns its loss works out its gradients in forward, so it must know this factor.
     if (gradients.size() == 1 && pending->outputs[0].defined() && pending->outputs[0].dim() == 0)
       pending->context.loss_weight = gradients[0].defined() ? gradients[0].item<double>() : 0;
-    walker_.finish(pending->context, gradients, micro_step);
+    walker_.finish(pending->context, gradients, micro_step(micro_batch, micro_batches));
     add_loss(loss.detach().to(device_.aten()));
-    if (micro_step.last) finish_gradients();
+    if (micro_batch + 1 == micro_batches) finish_gradients();
   });
 }
 

@@ -17,6 +17,8 @@ struct EngineOptions {
   bool fused_kernels = true;
   int64_t head_size = 0;  // of a language model's attention, and so are the scores
   AttentionScores attention_scores;
+  bool attention_drops = false;
+  bool dropout = true;
   Recompute recompute = Recompute::kNone;
   CopyHandicap copy_handicap;
 
@@ -24,7 +26,7 @@ struct EngineOptions {
   Schedule schedule;             // none keeps the rate constant
   double max_gradient_norm = 1;  // 0 turns clipping off
   LossScaleOptions loss_scale;
-  uint64_t seed = 0;  // for the rounding of 16-bit state
+  uint64_t seed = 0;  // for dropout, and the rounding of 16-bit state
 };
 
 // "the loss was nan and the gradient of ... was not finite".
@@ -49,7 +51,7 @@ class EngineCore {
   }
 
   EngineProgress progress() const {
-    return {step_, updates_, scaler_.state(), options_.optimizer.name()};
+    return {step_, updates_, scaler_.state(), options_.optimizer.name(), options_.zero.dtype};
   }
   void restore(const EngineProgress& progress);
 
@@ -60,7 +62,7 @@ class EngineCore {
   // A step in parts, for a loss that the caller computes from the last block's outputs. The step's
   // loss is the sum of all ranks' and micro-batches' over `terms`.
   Tensors forward(const Batch& batch);
-  void backward(const at::Tensor& loss, int64_t terms, MicroStep micro_step);
+  void backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch, int64_t micro_batches);
   StepResult update(int64_t terms, bool request_stop = false);
 
   // One of the model's tensors, whole, in fp32 on the host. A gradient is there between the last
@@ -100,6 +102,8 @@ class EngineCore {
   Batch on_device(const Batch& batch) const;
   // Without a loss weight, for inference.
   BlockContext context_for(const Batch& batch, std::optional<double> loss_weight);
+  MicroStep micro_step(int64_t index, int64_t count) const;
+  void begin_accumulating();
   void finish_gradients();
   void handle_non_finite(StepResult& result);
   Buffer report_field(size_t byte_offset) const;

@@ -13,7 +13,7 @@ Json evaluate(Config config, Job& job, Observer& observer) {
   config.erase("train_batch_size");  // no step is taken, so it need not fit these ranks
   const int64_t micro_batch = read_batch_shape(config, setup.grid, observer).micro_batch;
   const Dataset dataset =
-      DataSource(config, setup.folder, setup.architecture, setup.host_cores, job)
+      DataSource(config, setup.files, setup.architecture, setup.host_cores, job)
           .open(config, "data", job, observer);
   observer.note("evaluating " + setup.summary());
 

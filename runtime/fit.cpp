@@ -28,6 +28,17 @@ double relative_time(const MemorySettings& settings) {
          0.1 / static_cast<double>(settings.batch.micro_batch);
 }
 
+// Where the config is silent, gradients are summed in fp32 if there is room for that.
+Footprint with_sums_that_fit(FootprintEstimator& estimator, MemorySettings& settings,
+                             const Capacity& capacity) {
+  const Footprint footprint = estimator.estimate(settings);
+  ZeroOptions& zero = settings.zero;
+  if (capacity.holds(footprint) || zero.accumulation_dtype || settings.batch.accumulation == 1)
+    return footprint;
+  zero.accumulation_dtype = zero.dtype;
+  return estimator.estimate(settings);
+}
+
 template <class Value>
 std::vector<Value> from_to(Value first, Value last) {
   std::vector<Value> values;
@@ -120,9 +131,9 @@ std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
                                          const MemorySettings& current, const Capacity& capacity) {
   std::multimap<double, Suggestion> found;
   const auto add_fastest = [&](const MemorySettings& start, std::optional<Memory> farthest) {
-    for (const MemorySettings& settings : leaner_than(start)) {
+    for (MemorySettings& settings : leaner_than(start)) {
       if (farthest && farthest_memory(settings) != farthest) continue;
-      const Footprint footprint = estimator.estimate(settings);
+      const Footprint footprint = with_sums_that_fit(estimator, settings, capacity);
       if (!capacity.holds(footprint)) continue;
       found.emplace(relative_time(settings), suggestion_for(current, settings, footprint));
       return;
@@ -218,19 +229,31 @@ std::string Suggestion::describe() const {
                        : "");
 }
 
+const Suggestion* Verdict::fastest_equivalent() const {
+  const auto found = std::ranges::find(suggestions, true, &Suggestion::same_mathematics);
+  return found == suggestions.end() ? nullptr : &*found;
+}
+
 Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capacity& capacity) {
   const int64_t wanted_live = std::exchange(settings.zero.live_parameters, 0);
-  const Footprint lean = estimator.estimate(settings);
+  MemorySettings given = settings;
+  const Footprint lean = with_sums_that_fit(estimator, settings, capacity);
   if (!capacity.holds(lean)) {
-    return {.fits = false,
-            .footprint = lean,
-            .reason = reason_for(settings, lean, capacity),
-            .suggestions = find_suggestions(estimator, settings, capacity)};
+    Verdict verdict{.fits = false,
+                    .accumulation_dtype = settings.zero.accumulation_dtype,
+                    .footprint = lean,
+                    .reason = reason_for(settings, lean, capacity),
+                    .suggestions = find_suggestions(estimator, given, capacity)};
+    given.long_sums = false;
+    verdict.short_for_sums =
+        verdict.fastest_equivalent() != nullptr && capacity.holds(estimator.estimate(given));
+    return verdict;
   }
   settings.zero.live_parameters = std::min(
       wanted_live,
       affordable_live_parameters(estimator.workload(), lean, capacity, settings.zero.dtype));
   return {.live_parameters = settings.zero.live_parameters,
+          .accumulation_dtype = settings.zero.accumulation_dtype,
           .footprint = estimator.estimate(settings)};
 }
 
@@ -241,6 +264,8 @@ std::string explain(const Verdict& verdict) {
               : "\nThese fit, fastest first:";
   for (const Suggestion& suggestion : verdict.suggestions)
     text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());
+  if (verdict.short_for_sums)
+    text += "\nIt lacks only the room to sum gradients without bias, so train takes the first of these that trains the same.";
   return text;
 }
 

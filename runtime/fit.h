@@ -33,9 +33,16 @@ struct Verdict {
   bool fits = true;
   // The config's limit on the weights that stay gathered, lowered to what there is room for.
   int64_t live_parameters = 0;
+  // The config's; or the model's, if the config is silent and sums in fp32 do not fit.
+  std::optional<DType> accumulation_dtype;
   Footprint footprint;
   std::string reason;                   // if it does not fit
   std::vector<Suggestion> suggestions;  // then, fastest first
+  // Then, whether only what keeps long sums exact is too much. A run takes a suggestion for that.
+  bool short_for_sums = false;
+
+  // The first that trains the same model; null if there is none.
+  const Suggestion* fastest_equivalent() const;
 };
 
 Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capacity& capacity);

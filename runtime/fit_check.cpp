@@ -65,6 +65,7 @@ std::optional<int64_t> length_that_fits(Workload workload, MemorySettings settin
   };
   FootprintEstimator estimator(std::move(workload));
   settings.zero.live_parameters = 0;
+  if (!settings.zero.accumulation_dtype) settings.zero.accumulation_dtype = settings.zero.dtype;
   int64_t fits = 1;
   int64_t too_long = provenance.longest.empty() ? 0 : provenance.longest.front().tokens;
   while (too_long - fits > 1) {
@@ -97,14 +98,24 @@ void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& d
   const auto judge_settings = [&] { return judge(estimator, settings(), capacity); };
 
   Verdict verdict = judge_settings();
-  const auto same = std::ranges::find(verdict.suggestions, true, &Suggestion::same_mathematics);
-  const bool can_fit = same != verdict.suggestions.end();
-  if (auto_fit && can_fit) {
-    log.note(formatted("--auto-fit takes {} ({})", same->describe(), same->flags()));
+  const Suggestion* same = verdict.fastest_equivalent();
+  const bool can_fit = same != nullptr;
+  if (can_fit && (auto_fit || (verdict.short_for_sums && !insists))) {
+    log.note(formatted("{} takes {} ({})",
+                       auto_fit ? "--auto-fit" : "to make room for the gradients' sums, this run",
+                       same->describe(), same->flags()));
     apply(*same, config, setup, batch);
     verdict = judge_settings();
   }
-  setup.engine_options.zero.live_parameters = verdict.live_parameters;
+  if (verdict.fits || insists) {
+    ZeroOptions& zero = setup.engine_options.zero;
+    zero.live_parameters = verdict.live_parameters;
+    zero.accumulates = batch.accumulation > 1;
+    if (!zero.accumulation_dtype && verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
+      log.note("there is no room to sum the gradients in fp32");
+    zero.accumulation_dtype = verdict.accumulation_dtype;
+    record_gradient_sums(config, zero, log);
+  }
   if (verdict.fits) return;
   if (insists) return log.warning("this run is not expected to fit: " + verdict.reason);
   const std::optional<int64_t> length = length_that_fits(

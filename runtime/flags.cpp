@@ -15,7 +15,7 @@ constexpr unsigned kAll = kTrain | kEval | kGenerate;
 constexpr auto kFlags = std::to_array<Flag>({
     {"model", "DIR|org/name", kAll | kData,
      "A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint"},
-    {"adapter", "DIR", kAll, "A PEFT adapter or a LoRA checkpoint, to put on --model"},
+    {"adapter", "DIR", kAll | kData, "A PEFT adapter or a LoRA checkpoint, to put on --model"},
     {"data", "FILE...", kTrain | kEval,
      "JSON Lines, a JSON array, .txt, .bin or .npy; also globs, and gzip"},
     {"data-cache", "DIR", kTrain | kEval | kData,
@@ -59,13 +59,14 @@ constexpr auto kFlags = std::to_array<Flag>({
 
     {"micro-batch", "N", kTrain | kEval, "Samples that a rank takes at once"},
     {"grad-accum", "N", kTrain, "Micro-batches in a step"},
-    {"lr", "RATE", kTrain, "The peak learning rate"},
+    {"lr", "RATE", kTrain, "The peak learning rate (default 5e-5)"},
+    {"no-dropout", "", kTrain, "Turn off the model's dropout, and an adapter's"},
     {"weight-decay", "RATE", kTrain, "The optimizer's weight decay"},
     {"spare-biases-and-norms", "", kTrain,
      "Do not decay them (the default with no optimizer section)"},
     {"warmup-steps", "N", kTrain, "Steps of learning-rate warm-up; below 1, a fraction of all"},
     {"dtype", "bf16|fp16|fp32", kAll, "The precision to compute in"},
-    {"export-dtype", "bf16|fp16|fp32", kTrain, "The result's precision (default: the input's)"},
+    {"export-dtype", "bf16|fp16|fp32", kTrain, "The result's precision (default: the input's, or that of training if it is finer)"},
 
     {"max-steps", "N", kTrain, "Optimizer steps, over as many epochs as that takes"},
     {"epochs", "N", kTrain, "Passes over the data (default 1)"},
@@ -86,6 +87,10 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"lora-alpha", "ALPHA", kTrain, "They count alpha / rank times (default: twice the rank)"},
     {"lora-targets", "MODULE...", kTrain,
      "Such as q_proj,v_proj (default: all of the layers' linear modules)"},
+    {"lora-dropout", "RATE", kTrain, "Of the adapters' inputs (default 0, or a given adapter's)"},
+    {"modules-to-save", "MODULE...", kTrain, "Train these whole beside the adapters, as in lm_head"},
+    {"trainable-tokens", "none|ID...", kTrain,
+     "And these tokens' rows (default: those of a chat template that is new to the model)"},
     {"freeze", "REGEX...", kTrain, "Do not train the tensors whose names contain a match"},
     {"quantize-base", "nf4", kAll, "Keep the layers' frozen linear weights in 4 bits"},
 

@@ -60,13 +60,14 @@ const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
 
 const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for(
     const MemorySettings& settings) {
-  const ZeroOptions& zero = settings.zero;
+  ZeroOptions zero = settings.zero;
+  zero.accumulates = settings.batch.accumulation > 1 && settings.long_sums;
   std::vector<RankState>& states =
       states_[{{settings.tuning.lora.has_value(), settings.tuning.quantize},
                zero.stage,
                zero.optimizer_place.memory,
                zero.weights_place.memory,
-               zero.live_parameters}];
+               zero.live_parameters, zero.accumulates, zero.sum_dtype()}];
   if (!states.empty()) return states;
   for (const Model& model : models_for(settings.tuning)) {
     const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));
@@ -89,7 +90,7 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const PlannedBatch batch{workload_.most_tokens_in(settings.batch.micro_batch),
                            size_of(settings.zero.dtype), workload_.device.gpu,
-                           settings.recompute == Recompute::kElementwise};
+                           settings.recompute == Recompute::kElementwise, settings.long_sums};
   const std::vector<Model>& models = models_for(settings.tuning);
   const std::vector<RankState>& states = states_for(settings);
   const int64_t parts = std::ssize(models);

@@ -25,6 +25,7 @@ struct MemorySettings {
   Recompute recompute = Recompute::kNone;
   BatchShape batch;
   Tuning tuning;
+  bool long_sums = true;  // false leaves out all that keeps long sums exact
 };
 
 struct Footprint {
@@ -52,11 +53,12 @@ class FootprintEstimator {
   const Workload& workload() const { return workload_; }
 
   // The settings of all calls may differ only in the stage, the places, the weights that stay
-  // gathered, recomputation, the micro-batch, and whether there is an adapter or a 4-bit base.
+  // gathered, recomputation, the micro-batch, the sums, and whether there is an adapter or a 4-bit base.
   Footprint estimate(const MemorySettings& settings);
 
  private:
   using TuningKey = std::pair<bool, bool>;
+  using StateKey = std::tuple<TuningKey, int, Memory, Memory, int64_t, bool, DType>;
   struct RankState {
     Balance balance;
     int first_trained_block = 0;
@@ -69,7 +71,7 @@ class FootprintEstimator {
   Workload workload_;
   // A model and a state for each tensor-parallel rank.
   std::map<TuningKey, std::vector<Model>> models_;
-  std::map<std::tuple<TuningKey, int, Memory, Memory, int64_t>, std::vector<RankState>> states_;
+  std::map<StateKey, std::vector<RankState>> states_;
 };
 
 }  // namespace zerotrain

@@ -64,13 +64,6 @@ int64_t new_token_limit(Config& config, const Architecture& model, int64_t promp
   return room;
 }
 
-TokenIds stop_ids(const Setup& setup) {
-  const Path file = setup.folder / "generation_config.json";
-  if (!exists(file)) return setup.architecture.stop_ids;
-  const Json ids = read_json_object(file).value("eos_token_id", Json(setup.architecture.stop_ids));
-  return reading_json(file, [&] { return TokenIds(ids.begin(), ids.end()); });
-}
-
 }  // namespace
 
 // The first tensor-parallel group computes. The other ranks only lend their shards of the weights.
@@ -78,10 +71,10 @@ Json generate(Config config, Job& job, Observer& observer) {
   require_flag(config, "prompt");
   const Sampler sampler(config);
   const Setup setup(config, job, Purpose::kInference, observer);
-  const Tokenizer tokenizer = Tokenizer::from_folder(setup.folder);
+  const Tokenizer tokenizer = Tokenizer::from_files(setup.files);
   const TokenIds prompt = encode_prompt(config, tokenizer, setup.architecture);
   const int64_t limit = new_token_limit(config, setup.architecture, std::ssize(prompt), observer);
-  const TokenIds stops = stop_ids(setup);
+  const TokenIds stops = setup.describe().stop_ids();
   const std::unique_ptr<EngineCore> engine = setup.inference_engine(job, observer);
 
   const auto cache = std::make_shared<BlockCache>();

@@ -61,6 +61,8 @@ void read_training_placement(Config& config, EngineOptions& options, Log& log) {
   zero.training = true;
   zero.optimizer_place = read_place(config, kOffloadOptimizer);
   zero.master_dtype = read_state_dtype(config, "bf16.bf16_master_weights_and_grads", zero.dtype);
+  if (zero.master_dtype != DType::kFp32 && !zero.accumulation_dtype)
+    zero.accumulation_dtype = zero.master_dtype;
   zero.moment_dtype = read_state_dtype(config, "bf16.bf16_optimizer_states", zero.dtype);
   // Stage 3 is chosen to save memory, so nothing stays gathered unless the config says so.
   if (const std::string key = "zero_optimization.stage3_max_live_parameters";

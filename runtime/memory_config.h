@@ -8,6 +8,7 @@ namespace zerotrain {
 
 constexpr const char* kOffloadOptimizer = "zero_optimization.offload_optimizer";
 constexpr const char* kOffloadParam = "zero_optimization.offload_param";
+constexpr const char* kSumDtype = "data_types.grad_accum_dtype";
 constexpr const char* kCpuCheckpointing = "activation_checkpointing.cpu_checkpointing";
 
 // "none", "cpu" or "nvme".

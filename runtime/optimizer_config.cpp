@@ -1,5 +1,5 @@
-// The "optimizer" section. An absent value is DeepSpeed's default, and "auto" is the Hugging Face
-// Trainer's.
+// The "optimizer" section. But for the rate, an absent value is DeepSpeed's default, and "auto" is
+// the Hugging Face Trainer's.
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
 
@@ -48,10 +48,12 @@ void refuse_foreign_parameters(const Config& config, const std::string& type,
 
 }  // namespace
 
+std::vector<std::string> optimizer_names() { return {"Adam", "AdamW", "Lion", "SGD"}; }
+
 OptimizerOptions read_optimizer(Config& config, Log& log) {
   const bool has_section = config.is_decided("optimizer") && !config.value("optimizer").empty();
   const std::string type =
-      config.choice("optimizer.type", "AdamW", {"Adam", "AdamW", "Lion", "SGD"});
+      config.choice("optimizer.type", "AdamW", optimizer_names());
   move_flag(config, "lr", key("lr"), log);
   move_flag(config, "weight-decay", key("weight_decay"), log);
 
@@ -70,7 +72,7 @@ OptimizerOptions read_optimizer(Config& config, Log& log) {
     default_decay = read_adam(config, type == "AdamW", options);
   }
   options.learning_rate =
-      config.number(key("lr"), has_section && !config.is_auto(key("lr")) ? 1e-3 : 5e-5);
+      config.number(key("lr"), options.learning_rate);
   options.weight_decay = config.number(key("weight_decay"), default_decay);
   options.decay_biases_and_norms =
       !config.boolean(flag_key("spare-biases-and-norms"), !has_section);

@@ -1,5 +1,3 @@
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/hub.h"
 #include "core/host_memory.h"
 #include "runtime/commands.h"
 #include "runtime/engine_config.h"
@@ -82,29 +80,32 @@ Json to_json(const Verdict& verdict, const Capacity& capacity) {
 }  // namespace
 
 Json plan(Config config, Log& log) {
-  require_flag(config, "model");
-  if (config.is_decided(flag_key("adapter")))
-    config.reject(flag_key("adapter"), "a plan reads no adapter. Give its --lora-rank instead");
-  Path folder = locate_model(config.text(flag_key("model"), std::nullopt), {.weights = false}, log);
-  if (Checkpoint::is_at(folder)) folder = Checkpoint(folder).model_folder();
-  const Architecture architecture = read_architecture(folder / "config.json");
+  Job alone;
+  StoredModel model = open_model(config, alone, Purpose::kPlanning, log);
+  const Tuning tuning = read_tuning(config, model, /*training=*/true);
+  const Architecture& architecture = model.architecture;
   const Machine machine = read_machine(config);
   const TensorParallelism parallelism =
       read_tensor_parallelism(config, architecture.model_type, 0, machine.ranks);
   const GridPosition grid = GridPosition::of(0, machine.ranks, parallelism.size);
   const int64_t length = read_max_length(config, architecture);
   EngineOptions options =
-      read_engine_options(config, machine.device, parallelism.size, architecture.width, log);
+      read_engine_options(config, machine.device, grid, architecture.width, log);
   read_training_placement(config, options, log);
   read_training_options(config, /*total_steps=*/1'000'000, options, log);
   const MemorySettings settings{options.zero, options.recompute,
                                 read_batch_shape(config, grid, log),
-                                read_tuning(config, std::nullopt, /*training=*/true)};
+                                tuning};
 
   FootprintEstimator estimator({architecture, parallelism, machine.device, machine.ranks,
                                 [length](int64_t samples) { return samples * length; },
                                 !config.boolean(flag_key("from-scratch"), false)});
-  Json result = to_json(judge(estimator, settings, machine.capacity), machine.capacity);
+  const Verdict verdict = judge(estimator, settings, machine.capacity);
+  Json result = to_json(verdict, machine.capacity);
+  options.zero.accumulates = settings.batch.accumulation > 1;
+  options.zero.accumulation_dtype = verdict.accumulation_dtype;
+  record_gradient_sums(config, options.zero, log);
+  result["grad_accum_dtype"] = name_of(options.zero.sum_dtype());
   result["gpu"] = machine.device.gpu;
   result["context_bytes"] = machine.device.gpu ? kContextBytes : 0;
   result["run"] = formatted(

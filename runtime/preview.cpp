@@ -36,12 +36,12 @@ Json describe_sequence(const Sequence& sequence, const std::optional<Tokenizer>&
 
 Json preview_data(Config config, int64_t shown, Log& log) {
   Job alone;
-  const StoredModel model = open_model(config, alone, Purpose::kTrainingFromScratch, log);
-  const DataSource source(config, model.folder, model.architecture, usable_cores(), alone);
+  const StoredModel model = open_model(config, alone, Purpose::kPlanning, log);
+  const DataSource source(config, model.files, model.architecture, usable_cores(), alone);
   const Dataset dataset = source.open(config, "data", alone, log);
   std::optional<Tokenizer> tokenizer;
   try {
-    tokenizer = Tokenizer::from_folder(model.folder);
+    tokenizer = Tokenizer::from_files(model.files);
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): the data is ids, and is shown so
   }
 

@@ -7,6 +7,8 @@
 #include "checkpoint/adapter.h"
 #include "checkpoint/checkpoint_folder.h"
 #include "core/json.h"
+#include "runtime/engine_config.h"
+#include "runtime/flags.h"
 
 namespace zerotrain {
 namespace {
@@ -29,7 +31,7 @@ std::string find_damage(const Path& folder, Job& job) {
 std::optional<std::string> first_difference(const Json& saved, const Json& current) {
   const std::set<std::string> bookkeeping = {"_name_or_path", "dtype",
                                              "torch_dtype",   "transformers_version",
-                                             "use_cache",     "base_model_name_or_path"};
+                                             "use_cache",     "base_model_name_or_path", "lora_dropout"};
   for (const auto& [key, value] : saved.items()) {
     if (!bookkeeping.contains(key) && current.contains(key) && current[key] != value) {
       return formatted("{} is {} there and {} here", key, excerpt(value), excerpt(current[key]));
@@ -121,6 +123,42 @@ void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& 
       "{0} has the state of {1}, and this run uses {2}. Go back to {1}, or start a new run with "
       "--model {0}",
       checkpoint.folder().string(), saved, optimizer.name());
+}
+
+bool ties_head(const Checkpoint& checkpoint) {
+  const Path config = checkpoint.model_folder() / kModelConfig;
+  return exists(config) && read_architecture(config).tied_head;
+}
+
+void compare_defaults(const Checkpoint& checkpoint, const Config& config, bool has_dropout,
+                      int64_t total_steps, Log& log) {
+  if (checkpoint.manifest().engine.dtype) return;
+  const std::string saved = formatted("{} was saved by a zerotrain", checkpoint.folder().string());
+  if (has_dropout && !Config(config).boolean(flag_key("no-dropout"), false))
+    log.warning(formatted("{} that applied no dropout, and this one does. Add --no-dropout to go on without", saved));
+
+  if (config.is_decided(flag_key("lr"))) return;
+  constexpr double kRateThen = 1e-3;
+  Config then = config;
+  const auto default_to_it = [&](const char* key) {
+    if (then.value(key).is_null()) then.set(key, kRateThen);
+  };
+  if (config.is_decided("optimizer") && !config.value("optimizer").empty())
+    default_to_it("optimizer.params.lr");
+  const std::string scheduler = lowercase(as_typed(config.value("scheduler.type")));
+  if (scheduler == "warmupdecaylr") default_to_it("scheduler.params.warmup_max_lr");
+  if (scheduler == "lrrangetest") default_to_it("scheduler.params.lr_range_test_min_lr");
+  const auto rate_under = [&](Config settings) {
+    Log unheard;
+    OptimizerOptions optimizer = read_optimizer(settings, unheard);
+    const int64_t updates = checkpoint.manifest().engine.updates;
+    read_schedule(settings, total_steps, unheard)(std::max<int64_t>(updates, 2), optimizer);
+    return optimizer.learning_rate;
+  };
+  if (rate_under(then) == rate_under(config)) return;
+  log.warning(formatted(
+      "{0} whose default learning rate was {1}, and this one has another. Add --lr {1} to keep it",
+      saved, kRateThen));
 }
 
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,

@@ -24,6 +24,14 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& mode
 
 void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer);
 
+// Whether its run tied the head to the embedding.
+bool ties_head(const Checkpoint& checkpoint);
+
+// Warns if this run's rate or dropout is a default that the checkpoint's release did not have.
+// Call it before the optimizer's settings are read.
+void compare_defaults(const Checkpoint& checkpoint, const Config& config, bool has_dropout,
+                      int64_t total_steps, Log& log);
+
 // Where in the data to go on. Throws InputError if the data or its order has changed, unless
 // `changed_data` says where.
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,

@@ -24,10 +24,7 @@ class Parameters {
   }
 
   double optimizer_rate() { return config_.number("optimizer.params.lr", std::nullopt); }
-  // "auto" is the optimizer's rate, whatever the default for an absent key is.
-  double peak_rate(std::string_view name, std::optional<double> if_absent) {
-    return number(name, config_.is_auto(key(name)) ? optimizer_rate() : if_absent);
-  }
+  double peak_rate(std::string_view name) { return number(name, optimizer_rate()); }
 
   double total_steps() {
     const std::string name = key("total_num_steps");
@@ -82,7 +79,7 @@ struct Warmup {
 Schedule warmup_lr(Parameters& parameters) {
   const Warmup warmup(parameters);
   const double low = parameters.number("warmup_min_lr", 0);
-  const double high = parameters.peak_rate("warmup_max_lr", parameters.optimizer_rate());
+  const double high = parameters.peak_rate("warmup_max_lr");
   return [=](int64_t updates, OptimizerOptions& optimizer) {
     const double k = Warmup::iteration(updates);
     optimizer.learning_rate = std::lerp(low, high, k < warmup.steps ? warmup.fraction(k) : 1);
@@ -92,7 +89,7 @@ Schedule warmup_lr(Parameters& parameters) {
 Schedule warmup_decay_lr(Parameters& parameters) {
   const Warmup warmup(parameters);
   const double low = parameters.number("warmup_min_lr", 0);
-  const double high = parameters.peak_rate("warmup_max_lr", 1e-3);
+  const double high = parameters.peak_rate("warmup_max_lr");
   const double total = parameters.total_steps();
   return [=](int64_t updates, OptimizerOptions& optimizer) {
     const double k = Warmup::iteration(updates);
@@ -120,7 +117,7 @@ Schedule warmup_cosine_lr(Parameters& parameters) {
 }
 
 Schedule lr_range_test(Parameters& parameters) {
-  const double low = parameters.peak_rate("lr_range_test_min_lr", 1e-3);
+  const double low = parameters.peak_rate("lr_range_test_min_lr");
   const double size = parameters.number("lr_range_test_step_size", 2000, Bounds::positive());
   const double rate = parameters.number("lr_range_test_step_rate", 1);
   const bool staircase = parameters.boolean("lr_range_test_staircase", false);
@@ -132,7 +129,7 @@ Schedule lr_range_test(Parameters& parameters) {
 
 Schedule one_cycle(Parameters& parameters) {
   const double low = parameters.number("cycle_min_lr", std::nullopt);
-  const double high = parameters.peak_rate("cycle_max_lr", std::nullopt);
+  const double high = parameters.peak_rate("cycle_max_lr");
   const double rise = parameters.number("cycle_first_step_size", 2000, Bounds::positive());
   const double fall = parameters.number("cycle_second_step_size", rise);
   const double rise_stairs = parameters.number("cycle_first_stair_count", 0);
@@ -209,11 +206,14 @@ std::vector<std::string> schedule_names() {
 }
 
 std::vector<std::string> schedule_parameter_names(const Json& type) {
+  const auto is_named = [&](const Scheduler& each) {
+    return lowercase(as_typed(type)) == lowercase(each.name);
+  };
   const bool known =
-      std::ranges::any_of(registry(), [&](const Scheduler& each) { return type == each.name; });
+      std::ranges::any_of(registry(), is_named);
   std::vector<std::string> names = {"last_batch_iteration"};
   for (const Scheduler& scheduler : registry()) {
-    if (known && type != scheduler.name) continue;
+    if (known && !is_named(scheduler)) continue;
     names.insert(names.end(), scheduler.parameters.begin(), scheduler.parameters.end());
   }
   return names;

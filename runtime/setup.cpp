@@ -1,9 +1,9 @@
 #include "runtime/setup.h"
 
-#include "checkpoint/checkpoint.h"
 #include "checkpoint/hub.h"
 #include "comm/cores.h"
 #include "comm/progress_log.h"
+#include "core/checksum.h"
 #include "models/initial_weights.h"
 #include "runtime/agreement.h"
 #include "runtime/engine_config.h"
@@ -30,18 +30,22 @@ std::string human_count(int64_t count) {
 
 }  // namespace
 
-StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log) {
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied) {
   require_flag(config, "model");
   const std::string name = config.text(flag_key("model"), std::nullopt);
+  const bool weights = purpose == Purpose::kInference || purpose == Purpose::kTraining;
+  ModelLookup lookup{
+      .locate = [&](const std::string& wanted) { return locate_once_per_host(wanted, weights, job, log); },
+      .part = job.rank(),
+      .parts = job.size(),
+      .progress = [&] { job.advance(); },
+      .weights = weights,
+      .keep_tied = keep_tied};
   if (purpose == Purpose::kTrainingFromScratch) {
-    Path folder = locate_once_per_host(name, /*weights=*/false, job, log);
-    if (Checkpoint::is_at(folder)) folder = Checkpoint(folder).model_folder();
-    return {.folder = folder, .architecture = read_architecture(folder / "config.json")};
+    StoredModel model = open_stored_model(name, lookup, log);
+    model.adapter.reset();
+    return model;
   }
-  ModelLookup lookup{[&](const std::string& wanted) {
-                       return locate_once_per_host(wanted, /*weights=*/true, job, log);
-                     },
-                     std::nullopt, job.rank(), job.size(), [&] { job.advance(); }};
   const std::optional<std::string> adapter = config.optional_text(flag_key("adapter"));
   if (!adapter) return open_stored_model(name, lookup, log);
   if (!exists(Path(*adapter) / kAdapterConfig) &&
@@ -53,22 +57,22 @@ StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log) {
   return open_stored_model(*adapter, lookup, log);
 }
 
-Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log)
+Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied)
     : host_cores(usable_cores()), device(open_device(config, job)) {
-  static_cast<StoredModel&>(*this) = open_model(config, job, purpose, log);
+  static_cast<StoredModel&>(*this) = open_model(config, job, purpose, log, keep_tied);
   parallelism = read_tensor_parallelism(config, architecture.model_type, job.rank(), job.size());
   grid = GridPosition::of(job.rank(), job.size(), parallelism.size);
   const bool training = purpose != Purpose::kInference;
-  tuning = read_tuning(config, adapter ? std::optional(adapter->options) : std::nullopt, training);
+  tuning = read_tuning(config, *this, training);
   model = build_language_model(architecture, parallelism, tuning);
   engine_options =
-      read_engine_options(config, device->kind(), parallelism.size, architecture.width, log);
+      read_engine_options(config, device->kind(), grid, architecture.width, log);
   engine_options.head_size = architecture.head_size;
   engine_options.attention_scores = architecture.attention;
+  engine_options.attention_drops = architecture.dropout.attention > 0;
   if (training) read_training_placement(config, engine_options, log);
-  if (weights) base_fingerprint = fingerprint_of(*weights);
   Checksum settings;
-  for (const auto& [name, contents] : read_companion_files(folder)) settings.add(contents);
+  for (const auto& [name, contents] : read_companion_files(files)) settings.add(contents);
   check_same({{"the model's weights", base_fingerprint},
               {"the model's config and tokenizer", settings.hex()}},
              job);
@@ -84,7 +88,7 @@ Setup::Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log)
   }
   if (read_tensor_parallelism(config, "", job.rank(), job.size()).size > 1)
     config.reject("tensor_parallel.autotp_size", "only language models can be split. Remove it");
-  engine_options = read_engine_options(config, device->kind(), 1, /*width=*/4096, log);
+  engine_options = read_engine_options(config, device->kind(), grid, /*width=*/4096, log);
   if (purpose != Purpose::kInference) read_training_placement(config, engine_options, log);
   for (std::shared_ptr<const Block>& block : model) {
     if (std::shared_ptr<const Block> own = block->copy_for_engine()) block = std::move(own);
@@ -95,13 +99,15 @@ Setup::Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log)
 }
 
 SliceSource Setup::starting_weights(uint64_t seed) const {
-  TensorStore stored = weights ? weights->store : TensorStore();
-  if (adapter) stored.fill_in_from(adapter->store);
-  return [stored = std::move(stored), fresh = std::make_shared<InitialWeights>(model, seed)](
-             const Slice& slice, DType dtype, void* target) {
-    stored.find(slice.tensor) != nullptr ? stored.read(slice, dtype, target)
-                                         : fresh->read(slice, dtype, target);
+  return [this, rows = tuning.lora.value_or(LoraOptions()).token_rows,
+          fresh = std::make_shared<InitialWeights>(model, seed)](const Slice& slice, DType dtype, void* target) {
+    if (!read(slice, rows, dtype, target)) fresh->read(slice, dtype, target);
   };
+}
+
+void Setup::train_token_rows(TokenRowIds rows) {
+  tuning.lora.value().token_rows = std::move(rows);
+  model = build_language_model(architecture, parallelism, tuning);
 }
 
 std::unique_ptr<EngineCore> Setup::inference_engine(Job& job, Log& log) const {

@@ -7,25 +7,26 @@
 
 namespace zerotrain {
 
-enum class Purpose : uint8_t { kInference, kTraining, kTrainingFromScratch };
+enum class Purpose : uint8_t { kInference, kTraining, kTrainingFromScratch, kPlanning };
 
 // What every command starts with: this rank's device, the model's description, and the headers of
 // its weights, all checked. Construction is collective and loads no weight.
 struct Setup : StoredModel {
-  Setup(Config& config, Job& job, Purpose purpose, Log& log);
+  Setup(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied = false);
   // For a user's own blocks, which have no folder and no architecture.
   Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log);
 
   // The stored weights and adapter; for what they lack, the blocks' own values or fresh ones from
-  // `seed`.
+  // `seed`. It reads from this.
   SliceSource starting_weights(uint64_t seed) const;
+
+  void train_token_rows(TokenRowIds rows);
 
   // An engine with the weights loaded and no gradients or optimizer.
   std::unique_ptr<EngineCore> inference_engine(Job& job, Log& log) const;
 
   std::string summary() const;
 
-  std::string base_fingerprint;  // of the stored weights; empty without them
   std::vector<int> host_cores;   // before this rank was bound to its share of them
   std::unique_ptr<Device> device;
   TensorParallelism parallelism;
@@ -35,8 +36,8 @@ struct Setup : StoredModel {
   EngineOptions engine_options;
 };
 
-// --model and --adapter. From scratch, only the folder and the architecture. Collective.
-StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log);
+// --model and --adapter. From scratch and for planning, without the weights. Collective.
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied = false);
 
 // "llama with 134.5M parameters on 2 ranks (CPU), ZeRO stage 3, bf16".
 std::string summary_of(const Architecture& architecture, const Model& model,

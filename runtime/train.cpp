@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "checkpoint/checkpoint_folder.h"
-#include "data/template_files.h"
+#include "data/companion_files.h"
 #include "runtime/agreement.h"
 #include "runtime/commands.h"
 #include "runtime/config_keys.h"
@@ -33,11 +33,18 @@ class Training {
         observer_(observer),
         profiling_(config),
         monitoring_(config, run.output),
+        checkpoint_(run.resume ? choose_checkpoint(*run.resume, run.checkpoints(), job, observer)
+                               : std::nullopt),
         setup_(config, job, run.from_scratch ? Purpose::kTrainingFromScratch : Purpose::kTraining,
-               observer),
-        description_(describe_trained_model(setup_, config)),
-        shape_(read_batch_shape(config, setup_.grid, observer)) {
-    if (run.resume) checkpoint_ = choose_checkpoint(*run.resume, run.checkpoints(), job, observer);
+               observer, checkpoint_ && ties_head(*checkpoint_)),
+        shape_(read_batch_shape(config, setup_.grid, observer)),
+        chooses_token_rows_(setup_.tuning.lora && setup_.tuning.lora->token_rows.empty() &&
+                            !config.is_decided(flag_key("trainable-tokens"))) {
+    if (checkpoint_ && chooses_token_rows_) {
+      if (const Path adapter = checkpoint_->model_folder() / kAdapterConfig; exists(adapter))
+        setup_.train_token_rows(read_token_rows(adapter, setup_.architecture));
+    }
+    description_ = describe_trained_model(setup_, config);
     if (checkpoint_)
       check_same_model(*checkpoint_, description_, setup_.base_fingerprint, setup_.base_name,
                        observer);
@@ -180,6 +187,7 @@ class Training {
       steps_done_ = checkpoint_->manifest().engine.step;
     }
     total_steps_ = read_total_steps();
+    if (checkpoint_) compare_defaults(*checkpoint_, config_, has_dropout(), total_steps_, observer_);
     read_training_options(config_, total_steps_, setup_.engine_options, observer_);
     if (checkpoint_) check_same_optimizer(*checkpoint_, setup_.engine_options.optimizer);
     check_fit(config_, setup_, shape_, dataset_, job_, observer_);
@@ -187,20 +195,25 @@ class Training {
 
   void read_data() {
     job_.enter("while the data was read");
-    DataSource source(config_, setup_.folder, setup_.architecture, setup_.host_cores, job_);
+    DataSource source(config_, setup_.files, setup_.architecture, setup_.host_cores, job_);
     // A template that prints the date must give the same samples on the day of a resume.
     if (checkpoint_)
       source.options.clock = checkpoint_->manifest().data.clock.value_or(source.options.clock);
     dataset_ = source.open(config_, "data", job_, observer_);
     left_out_ = describe_left_out(dataset_, source.options);
     if (run_.has_eval_data) held_out_ = source.open(config_, "eval-data", job_, observer_);
+    if (chooses_token_rows_ && !checkpoint_) {
+      setup_.train_token_rows(rows_for(unlearnt_tokens(setup_, dataset_), setup_.tuning.lora.value(),
+                                       setup_.architecture));
+      description_ = describe_trained_model(setup_, config_);
+    }
     if (source.options.chat_template) {
       description_.files[kChatTemplateFile] = *source.options.chat_template;
       description_.files.erase(kToolsTemplateFile);
     }
     for (const std::optional<int32_t> id :
          {dataset_.provenance().end_of_call, dataset_.provenance().end_of_turn}) {
-      if (id) add_stop_token(description_, *id, setup_.architecture);
+      if (id) description_.add_stop_token(*id);
     }
   }
 
@@ -221,12 +234,21 @@ class Training {
     return steps_done_ + std::max<int64_t>(all - behind, 0);
   }
 
+  bool has_dropout() const {
+    return setup_.architecture.dropout.any() ||
+           (setup_.tuning.lora && setup_.tuning.lora->dropout > 0);
+  }
+
   void announce() const {
-    if (!setup_.architecture.dropout_settings.empty()) {
-      observer_.note(formatted("the model's dropout is not applied ({})",
-                               join(setup_.architecture.dropout_settings)));
-    }
     observer_.note("training " + setup_.summary());
+    if (has_dropout() && setup_.engine_options.dropout)
+      observer_.note("dropout is applied; --no-dropout turns it off");
+    if (chooses_token_rows_ && !setup_.tuning.lora.value().token_rows.empty()) {
+      observer_.note(formatted(
+          "the base has not learnt the chat template's tokens, so their rows train too: {}. "
+          "--trainable-tokens none turns that off",
+          join(setup_.tuning.lora.value().token_rows.begin()->second)));
+    }
     observer_.note(formatted("{} with {}; {} of {}", counted(dataset_.size(), "sample"),
                              counted(dataset_.total().tokens, "token"),
                              counted(total_steps_, "step"),
@@ -302,13 +324,14 @@ class Training {
   Observer& observer_;
   ProfilerOptions profiling_;
   MonitorOptions monitoring_;
+  std::optional<Checkpoint> checkpoint_;
   Setup setup_;
   ModelDescription description_;
   BatchShape shape_;
+  bool chooses_token_rows_;  // by the data, or as the checkpoint did
   Dataset dataset_;
   std::optional<std::string> left_out_;
   std::optional<Dataset> held_out_;
-  std::optional<Checkpoint> checkpoint_;
   DataProgress data_;
   int64_t steps_done_ = 0;
   int64_t total_steps_ = 0;

@@ -1,5 +1,6 @@
 #include "runtime/trained_model.h"
 
+#include "data/tokenizer/tokenizer.h"
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
 #include "runtime/tensor_probes.h"
@@ -33,6 +34,7 @@ void write_shards(ModelWriter& writer, const ModelDescription& exported, const S
   for (const ExportedTensor& tensor : exported.tensors) {
     if (tensor.frozen) copy_tensor(tensor, base, target, job.rank(), job.size());
   }
+  writer.write_carried(job.rank(), job.size(), [&] { job.advance(); });
   writer.sync();
   job.barrier();
 }
@@ -41,37 +43,48 @@ void write_shards(ModelWriter& writer, const ModelDescription& exported, const S
 
 ModelDescription describe_trained_model(const Setup& setup, Config& config) {
   const std::vector<TensorSpec> tensors = tensors_of(setup.model);
-  ModelDescription model;
-  if (!setup.folder.empty()) model.files = read_companion_files(setup.folder);
-  if (setup.weights) {
-    model.tensors = setup.weights->tensors;
-  } else {
+  const DType computed_in = setup.engine_options.zero.dtype;
+  ModelDescription model = setup.describe();
+  if (!setup.weights) {
     for (const TensorSpec& tensor : tensors)
       model.tensors.push_back({tensor.name, tensor.shape, tensor.name});
-    if (!setup.folder.empty()) model.set_dtype(setup.engine_options.zero.dtype);
+    if (model.files.contains(kModelConfig)) model.set_dtype(computed_in);
   }
   for (ExportedTensor& tensor : model.tensors)
     tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
-  if (setup.tuning.lora)
+  if (setup.tuning.lora) {
     describe_adapter(model, tensors, *setup.tuning.lora, setup.architecture, setup.base_name);
+  } else {
+    model.keep_precision(computed_in);
+  }
   if (const std::optional<DType> dtype = read_dtype(config, flag_key("export-dtype")))
     model.set_dtype(*dtype);
   return model;
 }
 
-void add_stop_token(ModelDescription& model, int32_t id, const Architecture& architecture) {
-  constexpr const char* kFile = "generation_config.json";
-  Json settings =
-      model.files.contains(kFile) ? parse_json(model.files[kFile], {kFile}) : Json::object();
-  reading_json(kFile, [&] {
-    const Json given = settings.value("eos_token_id", Json(architecture.stop_ids));
-    std::vector<int32_t> ids(given.begin(), given.end());
-    if (std::ranges::count(ids, id) > 0) return;
-    ids.insert(ids.begin(), id);
-    settings["eos_token_id"] = ids;
-    settings.erase("_from_model_config");  // or transformers may take config.json's instead
-    model.files[kFile] = settings.dump(2) + "\n";
-  });
+std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& dataset) {
+  const std::optional<int32_t> end_of_turn = dataset.provenance().end_of_turn;
+  if (!end_of_turn) return {};
+  const ModelDescription base{.files = read_companion_files(CompanionFiles(model.base_folder))};
+  TokenIds known = base.stop_ids();
+  std::ranges::copy(model.architecture.stop_ids, std::back_inserter(known));
+  if (std::ranges::count(known, *end_of_turn) > 0) return {};
+
+  const Tokenizer tokenizer = Tokenizer::from_files(model.files);
+  std::ranges::copy(tokenizer.encode(""), std::back_inserter(known));
+  std::vector<bool> occurs(model.architecture.vocabulary);
+  for (int64_t sample = 0; sample < dataset.size(); ++sample) {
+    for (const Sequence& sequence : dataset[sample]) {
+      for (const int32_t id : sequence.tokens) occurs[id] = true;
+    }
+    if (sample % 4096 == 0) dataset.release_pages();
+  }
+  std::vector<int64_t> unlearnt;
+  for (const auto& [id, text] : tokenizer.added_tokens()) {
+    if (id < std::ssize(occurs) && occurs[id] && std::ranges::count(known, id) == 0)
+      unlearnt.push_back(id);
+  }
+  return unlearnt;
 }
 
 void export_trained_model(const ModelDescription& description, const Setup& setup,
@@ -99,7 +112,7 @@ void save_checkpoint(CheckpointWriter& writer, const ModelDescription& descripti
                .base_fingerprint = setup.base_fingerprint,
                .base_model = setup.base_name,
                .tensors = description.tensors},
-              description.files, std::move(state));
+              description, std::move(state));
 }
 
 void load_checkpoint(const Checkpoint& checkpoint, const Setup& setup, EngineCore& engine) {

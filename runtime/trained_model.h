@@ -10,8 +10,10 @@ namespace zerotrain {
 // The base, with what is frozen marked, and any adapter. Reads --export-dtype.
 ModelDescription describe_trained_model(const Setup& setup, Config& config);
 
-// Makes generation from the model stop at this token too.
-void add_stop_token(ModelDescription& model, int32_t id, const Architecture& architecture);
+// A base model has not learnt the tokens of a chat template, and LoRA alone cannot teach it to say
+// them. If the chats end their turns with a token that the base does not stop at, these are the
+// data's added tokens, but for the base's own start and end.
+std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& dataset);
 
 // These are collective.
 

@@ -5,13 +5,6 @@
 #include "kernels/array.h"
 
 namespace zerotrain {
-namespace {
-
-void deposit(Stream& stream, const Buffer& target, const Buffer& gradient, bool overwrite) {
-  overwrite ? stream.copy(target, gradient) : stream.add(target, gradient);
-}
-
-}  // namespace
 
 Gradients::Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mesh& mesh,
                      const Kernels& kernels, const Kernels& host_kernels)
@@ -20,14 +13,33 @@ Gradients::Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mes
       courier_(courier),
       mesh_(mesh),
       kernels_(kernels),
-      host_kernels_(host_kernels),
-      groups_(layout.groups.size()),
-      staging_(ledger.allocate(layout.staging)) {
-  const Buffers slots = allocate_slots(ledger, layout.gradient_slots);
-  const Buffers sum_slots = allocate_slots(ledger, layout.sum_slots);
+      host_kernels_(host_kernels) {
+  allocate(ledger);
+}
+
+void Gradients::release() {
   for (size_t g = 0; g < groups_.size(); ++g) {
-    const ParameterGroup& group = layout.groups[g];
-    const GroupStorage& storage = layout.storage[g];
+    if (!layout_.groups[g].trainable) continue;
+    groups_[g].sink.wait();
+    for (size_t s = 0; s < layout_.groups[g].stripes.size(); ++s) {
+      groups_[g].on_device.own(s).wait();
+      total(static_cast<int>(g)).own(s).wait();
+    }
+  }
+  for (Buffer* buffer : {&staging_, &host_squares_, &uploaded_squares_}) {
+    if (buffer->defined()) std::exchange(*buffer, {}).wait();
+  }
+  groups_.clear();
+}
+
+void Gradients::allocate(Ledger& ledger) {
+  groups_.resize(layout_.groups.size());
+  staging_ = ledger.allocate(layout_.staging);
+  const Buffers slots = allocate_slots(ledger, layout_.gradient_slots);
+  const Buffers sum_slots = allocate_slots(ledger, layout_.sum_slots);
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    const ParameterGroup& group = layout_.groups[g];
+    const GroupStorage& storage = layout_.storage[g];
     if (!group.trainable) continue;
     Group& state = groups_[g];
     if (storage.gradient) {
@@ -39,9 +51,9 @@ Gradients::Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mes
     if (storage.offloaded_gradient) state.offloaded = {ledger, group, *storage.offloaded_gradient};
     state.sink = slots[g].defined() ? slots[g] : state.on_device.buffer();
   }
-  if (layout.options.offloads_optimizer()) {
+  if (layout_.options.offloads_optimizer()) {
     host_squares_ =
-        ledger.allocate({Category::kStaging, 1, DType::kFp64, layout.host_windows.each.place});
+        ledger.allocate({Category::kStaging, 1, DType::kFp64, layout_.host_windows.each.place});
     uploaded_squares_ = ledger.allocate({Category::kStaging, 1, DType::kFp64});
   }
 }
@@ -67,11 +79,11 @@ void Gradients::close(int block, MicroStep micro_step) {
     if (!layout_.groups[group].trainable || block != layout_.groups[group].blocks.front()) continue;
     const bool accumulates_on_device = layout_.storage[group].gradient.has_value();
     if (layout_.cuts_gradients) {
-      reduce(group, sink(group), micro_step.first || !accumulates_on_device);
+      reduce(group, sink(group), accumulates_on_device ? micro_step : MicroStep());
     } else {
       const Buffer& whole = groups_[group].on_device.buffer();
-      if (has_slot(group)) deposit(device_.reduce(), whole, sink(group), micro_step.first);
-      if (micro_step.last) reduce(group, whole, /*overwrite=*/true);
+      if (has_slot(group)) deposit(device_.reduce(), whole, sink(group), micro_step, group, 0);
+      if (micro_step.last) reduce(group, whole, {});
     }
     if (!accumulates_on_device) {
       offload(group, micro_step);
@@ -82,9 +94,19 @@ void Gradients::close(int block, MicroStep micro_step) {
   }
 }
 
+void Gradients::deposit(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
+                        int group, size_t stripe) const {
+  if (micro_step.first) return stream.copy(sum, term);
+  const auto key = static_cast<uint32_t>(micro_step.rounding.with(group).bits(stripe));
+  stream.submit({"add"}, {.reads = {term}, .writes = {sum}},
+                [accumulate = kernels_in(sum.memory()).accumulate, sum, term, key] {
+                  accumulate({sum.size(), array_of(sum.tensor()), array_of(term.tensor()), key});
+                });
+}
+
 // The communication type is the only thing that decides a stripe's path: a parameter larger than a
 // bucket is just several stripes.
-void Gradients::reduce(int group, const Buffer& whole, bool overwrite) {
+void Gradients::reduce(int group, const Buffer& whole, MicroStep micro_step) {
   const std::vector<Stripe>& stripes = layout_.groups[group].stripes;
   for (size_t s = 0; s < stripes.size(); ++s) {
     Buffer wire = whole.slice(stripes[s].whole);
@@ -96,12 +118,12 @@ void Gradients::reduce(int group, const Buffer& whole, bool overwrite) {
     const Buffer& target = groups_[group].on_device.own(s);
     Buffer sum = wire.slice(stripes[s].own.shifted(-stripes[s].whole.begin));
     if (layout_.cuts_optimizer) {
-      if (overwrite && target.dtype() == wire.dtype()) sum = target;
+      if (micro_step.first && target.dtype() == wire.dtype()) sum = target;
       mesh_.reduce().reduce_scatter(sum, wire);
     } else {
       mesh_.reduce().all_reduce(wire);
     }
-    deposit(device_.reduce(), target, sum, overwrite);
+    deposit(device_.reduce(), target, sum, micro_step, group, s);
   }
 }
 
@@ -117,7 +139,7 @@ void Gradients::offload(int group, MicroStep micro_step) {
       courier_.copy(sum, term);
     } else {
       deposit(device_.computing_in(Memory::kHost), sum, courier_.bring(term, Memory::kHost),
-              micro_step.first);
+              micro_step, group, s);
     }
     if (micro_step.last && counts_in_norm(group)) add_squares(host_squares_, sum);
     courier_.copy(stored, sum);
@@ -130,10 +152,9 @@ bool Gradients::counts_in_norm(int group) const {
 }
 
 void Gradients::add_squares(const Buffer& sum, const Buffer& values) const {
-  const Kernels& kernels = values.memory() == Memory::kDevice ? kernels_ : host_kernels_;
   device_.computing_in(values.memory())
       .submit({"norm", Activity::kOptimizer}, {.reads = {values}, .writes = {sum}},
-              [sum_squares = kernels.sum_squares, sum, values] {
+              [sum_squares = kernels_in(values.memory()).sum_squares, sum, values] {
                 sum_squares(
                     {values.size(), array_of(values.tensor()), sum.tensor().data_ptr<double>()});
               });

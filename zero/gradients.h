@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/mesh.h"
+#include "core/random.h"
 #include "zero/courier.h"
 #include "zero/flat_buffer.h"
 
@@ -10,6 +11,7 @@ namespace zerotrain {
 struct MicroStep {
   bool first = true;
   bool last = true;
+  KeyedRandom rounding{0};  // of a sum in 16 bits
 };
 
 // Takes gradients from backward to their sum over micro-batches and ranks, beside the optimizer.
@@ -21,7 +23,12 @@ class Gradients {
   Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mesh& mesh,
             const Kernels& kernels, const Kernels& host_kernels);
 
-  // The buffer that backward adds a trainable group's gradient to. It never changes.
+  // Waits for all work on the buffers, and lets them go.
+  void release();
+  // Takes the buffers that the layout lists now.
+  void allocate(Ledger& ledger);
+
+  // The buffer that backward adds a trainable group's gradient to.
   const Buffer& sink(int group) const { return groups_[group].sink; }
   // After `finish`, this rank's part of it is the step's sum.
   const FlatBuffer& total(int group) const;
@@ -44,7 +51,13 @@ class Gradients {
 
   bool has_slot(int group) const { return layout_.gradient_slots.slot_of_tenant[group] >= 0; }
   bool counts_in_norm(int group) const;
-  void reduce(int group, const Buffer& whole, bool overwrite);
+  const Kernels& kernels_in(Memory memory) const {
+    return memory == Memory::kDevice ? kernels_ : host_kernels_;
+  }
+  // Makes `term` the sum if it is the first, and otherwise adds it.
+  void deposit(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
+               int group, size_t stripe) const;
+  void reduce(int group, const Buffer& whole, MicroStep micro_step);
   void offload(int group, MicroStep micro_step);
   void reconcile_replicas(int group);
   void add_squares(const Buffer& sum, const Buffer& values) const;

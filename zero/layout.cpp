@@ -59,10 +59,10 @@ GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
   // Replicas agree on their gradient before it leaves the device.
   if (!zero.offloads_optimizer() || !layout.cuts_gradients || group.replication.sets > 0)
     storage.gradient =
-        stored(Category::kGradients, layout.cuts_gradients, zero.accumulation_dtype, {});
+        stored(Category::kGradients, layout.cuts_gradients, zero.sum_dtype(), {});
   if (zero.offloads_optimizer())
     storage.offloaded_gradient =
-        stored(Category::kGradients, true, zero.accumulation_dtype, zero.optimizer_place);
+        stored(Category::kGradients, true, zero.sum_dtype(), zero.optimizer_place);
   // Only the host touches these, so pinning them would gain nothing.
   Place unpinned = zero.optimizer_place;
   unpinned.pinned = false;
@@ -99,9 +99,10 @@ void plan_weight_slots(Layout& layout) {
 
 void plan_gradient_slots(Layout& layout) {
   const ZeroOptions& zero = layout.options;
-  // Whole gradients of the model's own type are accumulated right where backward writes them.
-  const bool need_slots = layout.cuts_gradients || zero.accumulation_dtype != zero.dtype;
-  const DType reduced_from = layout.cuts_gradients ? zero.dtype : zero.accumulation_dtype;
+  // Backward writes whole gradients in place, unless that would round a long sum to the nearest.
+  const bool need_slots = layout.cuts_gradients || zero.sum_dtype() != zero.dtype ||
+                          (zero.accumulates && zero.dtype != DType::kFp32);
+  const DType reduced_from = layout.cuts_gradients ? zero.dtype : zero.sum_dtype();
   const bool casts = layout.data_size > 1 && reduced_from != zero.communication_dtype;
   layout.staging.dtype = zero.communication_dtype;
 
@@ -128,9 +129,11 @@ void plan_windows(Layout& layout) {
       zero.offloads_weights() && zero.weights_place.memory == Memory::kDisk;
   const bool optimizer_on_disk =
       zero.offloads_optimizer() && zero.optimizer_place.memory == Memory::kDisk;
+  // An engine keeps its windows when it first meets a step of several micro-batches.
+  const DType widest_sum = zero.accumulation_dtype.value_or(DType::kFp32);
   const int64_t element = optimizer_on_disk
                               ? 4
-                              : std::max({size_of(zero.dtype), size_of(zero.accumulation_dtype),
+                              : std::max({size_of(zero.dtype), size_of(widest_sum),
                                           size_of(zero.communication_dtype)});
   int64_t trained_words = 0;
   int64_t words = 0;

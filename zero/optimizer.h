@@ -10,7 +10,7 @@ namespace zerotrain {
 
 struct OptimizerOptions {
   OptimizerKind kind = OptimizerKind::kAdam;
-  double learning_rate = 1e-3;
+  double learning_rate = 5e-5;
   double weight_decay = 0;
   bool decoupled_decay = true;  // as in AdamW; otherwise the decay is added to the gradient
   bool decay_biases_and_norms = true;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "core/ledger.h"
 
 namespace zerotrain {
@@ -9,7 +11,9 @@ struct ZeroOptions {
   int64_t bucket_size = 500'000'000;  // the most elements in one collective
   DType dtype = DType::kFp32;
   DType communication_dtype = DType::kFp32;
-  DType accumulation_dtype = DType::kFp32;
+  // Of the gradients' sum over micro-batches. In 16 bits it is rounded up or down at random.
+  std::optional<DType> accumulation_dtype;
+  bool accumulates = true;  // a step may have several micro-batches
   bool training = true;  // otherwise there are no gradients and no optimizer
 
   DType master_dtype = DType::kFp32;
@@ -24,6 +28,7 @@ struct ZeroOptions {
   // At stage 3, up to this many elements stay whole once they are gathered, until they change.
   int64_t live_parameters = 0;
 
+  DType sum_dtype() const { return accumulation_dtype.value_or(accumulates ? DType::kFp32 : dtype); }
   bool offloads_optimizer() const { return training && optimizer_place.memory != Memory::kDevice; }
   bool offloads_weights() const { return stage == 3 && weights_place.memory != Memory::kDevice; }
 };

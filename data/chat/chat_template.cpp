@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/json.h"
-#include "data/template_files.h"
+#include "data/companion_files.h"
 #include "data/unicode.h"
 
 namespace zerotrain {
@@ -45,16 +45,16 @@ constexpr const char* kChatMl = R"({%- macro text_of(content) %}
 )";
 
 // By name. As in transformers, files take the place of all that tokenizer_config.json has.
-std::map<std::string, std::string> templates_in(const Path& folder, const Json& config) {
+std::map<std::string, std::string> templates_in(const CompanionFiles& files, const Json& config) {
   std::map<std::string, std::string> templates;
   for (const auto& [name, file] :
        {std::pair("default", kChatTemplateFile), {"tool_use", kToolsTemplateFile}}) {
-    if (exists(folder / file)) templates[name] = read_text_file(folder / file);
+    if (const std::optional<Path> path = files.find(file)) templates[name] = read_text_file(*path);
   }
   if (!templates.empty()) return templates;
 
   const Json given = config.value("chat_template", Json());
-  reading_json(folder / "tokenizer_config.json", [&] {
+  reading_json(files.folder() / kTokenizerConfig, [&] {
     for (const Json& entry : given)
       templates[entry.is_string() ? Json("default") : entry.at("name")] =
           entry.is_string() ? entry : entry.at("template");
@@ -76,14 +76,10 @@ std::string read_chat_template(const std::string& name_or_file) {
 ChatTemplate::ChatTemplate(const DataOptions& options)
     : origin_(options.chat_template
                   ? "--chat-template"
-                  : formatted("the chat template of {}", options.model_folder.string())),
+                  : formatted("the chat template of {}", options.model_files.folder().string())),
       now_(options.clock),
       variables_{{"tools", nullptr}, {"documents", nullptr}} {
-  const Path& folder = options.model_folder;
-  Json config = Json::object();
-  for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) {
-    if (exists(folder / name)) config.update(read_json_object(folder / name));
-  }
+  const Json config = options.model_files.tokenizer_settings();
   for (const auto& [key, token] : config.items()) {
     const Json& text = token.contains("content") ? token["content"] : token;
     if (key.ends_with("_token") && text.is_string())
@@ -94,12 +90,12 @@ ChatTemplate::ChatTemplate(const DataOptions& options)
 
   const auto templates = options.chat_template
                              ? std::map<std::string, std::string>{{"default", *options.chat_template}}
-                             : templates_in(folder, config);
+                             : templates_in(options.model_files, config);
   if (!templates.contains("default")) {
     throw InputError(
         "chats need a chat template, and {} has none. Add --chat-template chatml, or name a file "
         "that holds one",
-        folder.string());
+        options.model_files.folder().string());
   }
   for (const auto& [name, text] : templates) source_ += text;
   try {

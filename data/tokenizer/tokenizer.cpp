@@ -10,18 +10,6 @@ namespace {
 
 constexpr std::string_view kSpaceMark = "\u2581";  // SentencePiece's
 
-Json settings_in(const Path& folder) {
-  Json settings = Json::object();
-  for (const char* name : {"special_tokens_map.json", "tokenizer_config.json"}) {
-    if (!exists(folder / name)) continue;
-    const Json file = read_json_object(folder / name);
-    for (const auto& [key, value] : file.items()) {
-      if (!value.is_null()) settings[key] = value;
-    }
-  }
-  return settings;
-}
-
 std::optional<std::string> content_of(const Json& token) {
   const Json& content = token.contains("content") ? token["content"] : token;
   return content.is_string() ? std::optional(content.get<std::string>()) : std::nullopt;
@@ -92,18 +80,19 @@ Tokenizer Tokenizer::from_json(const Json& description, const Path& origin) {
   });
 }
 
-Tokenizer Tokenizer::from_folder(const Path& folder) {
-  const Path file = folder / "tokenizer.json";
-  if (!exists(file)) {
+Tokenizer Tokenizer::from_files(const CompanionFiles& files) {
+  const Path& folder = files.folder();
+  const std::optional<Path> file = files.find("tokenizer.json");
+  if (!file) {
     throw InputError(
         "text needs a tokenizer, and {} has no tokenizer.json. Add one (transformers' "
         "save_pretrained writes it), or give records with \"input_ids\"",
         folder.string());
   }
-  const Json settings = settings_in(folder);
-  Json description = read_json_object(file);
+  const Json settings = files.tokenizer_settings();
+  Json description = read_json_object(*file);
   reading_json(folder, [&] { add_listed_tokens(description, settings); });
-  Tokenizer tokenizer = from_json(description, file);
+  Tokenizer tokenizer = from_json(description, *file);
   if (const std::optional<std::string> eos = content_of(settings.value("eos_token", Json()))) {
     if (const TokenIds ids = tokenizer.encode(*eos, false); ids.size() == 1)
       tokenizer.eos_id_ = ids[0];

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "data/companion_files.h"
 #include "data/tokenizer/added_tokens.h"
 #include "data/tokenizer/normalizer.h"
 #include "data/tokenizer/pre_tokenizer.h"
@@ -20,7 +21,7 @@ namespace zerotrain {
 class Tokenizer {
  public:
   // A part that we do not implement is an InputError that names it.
-  static Tokenizer from_folder(const Path& folder);
+  static Tokenizer from_files(const CompanionFiles& files);
   static Tokenizer from_json(const Json& description, const Path& origin);
 
   // `text` must be valid UTF-8. With `add_special_tokens`, the post-processor's tokens surround it.
@@ -40,6 +41,7 @@ class Tokenizer {
   };
   // The tokens in `text` that are matched whole, as special tokens are, and are not white space.
   std::vector<Added> added_in(std::string_view text) const;
+  const std::map<int32_t, std::string>& added_tokens() const { return added_texts_; }
 
   // The token that tokenizer_config.json names as the end of a text.
   std::optional<int32_t> eos_id() const { return eos_id_; }

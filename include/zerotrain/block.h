@@ -26,11 +26,12 @@ struct Batch {
   Tensors targets;  // for the last
   std::vector<int64_t> sequence_lengths;
   std::shared_ptr<BlockCache> cache;
+  uint64_t key = 0;  // stands for its sequences, where zerotrain's own blocks draw at random
 };
 
 struct BlockContext {
   const Batch& batch;
-  bool training = false;  // as a module's train() and eval()
+  bool training = false;  // as a module's train() and eval(); false under --no-dropout
   // The rest is for zerotrain's own blocks.
   const Kernels& kernels;
   Communicator& tensor_group;
@@ -38,6 +39,7 @@ struct BlockContext {
   double loss_weight = 1;
   // Whether backward should compute cheap elementwise results again, instead of keeping them.
   bool recompute_elementwise = false;
+  uint64_t dropout_key = 0;  // of the seed and the step
 };
 
 // A micro-batch that has not been run, for planning.
@@ -46,6 +48,7 @@ struct PlannedBatch {
   int64_t element_bytes = 4;
   bool gpu = false;
   bool recompute_elementwise = false;
+  bool long_sums = true;  // whether to count what keeps a long sum in 16 bits exact
 };
 
 // What a block's forward and backward take.

@@ -31,7 +31,8 @@ enum class Mode : uint8_t {
 // world.
 //
 // An engine belongs to the thread that made it, whose CPU threads and cores it sets as --threads
-// says. On a GPU it makes that card current, and computes on the stream that is current then.
+// says. On a GPU it makes that card current, computes on the stream that is current then, and has
+// LibTorch's 16-bit products sum in fp32.
 // Construction and every non-const method are collective; a rank with nothing to do passes an empty
 // batch. Batches are moved to the device, and their floating-point inputs cast to its precision.
 // Misuse and bad settings throw InputError, too little memory CapacityError, and a long run of

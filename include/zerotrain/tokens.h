@@ -11,6 +11,8 @@ constexpr int32_t kIgnoredLabel = -100;
 struct Sequence {
   std::span<const int32_t> tokens;
   std::span<const int32_t> labels;
+  // In one step, dropout treats sequences alike that have the same tokens and the same number.
+  int64_t number = 0;
 
   int64_t target_count() const;
 };

@@ -27,7 +27,7 @@ class AttentionTask {
 
     for_each_query_block([&](int64_t head, int64_t first) {
       RunningSoftmax softmax;
-      for_each_key_block(first, [&](int64_t key, ScoreBlock block) {
+      for_each_key_block(head, first, [&](int64_t key, ScoreBlock block) {
         softmax.weigh<Depth>(block, result_, features_);
         add_to_result(values_down.from(key / Depth), block.scores, block.keys);
       });
@@ -60,7 +60,7 @@ class AttentionTask {
       pack_rows_down<Depth>(d_mixed_down, d_rows, kBlock);
       const SoftmaxSummary summary = summarize(head, first, d_rows);
 
-      for_each_key_block(first, [&](int64_t key, ScoreBlock block) {
+      for_each_key_block(head, first, [&](int64_t key, ScoreBlock block) {
         multiply<Depth>(gradients, Left::rows_of(values.from(key)), d_mixed,
                         {block.keys, kBlock, features_ / Depth});
         through_softmax<Depth>(block, summary, gradients, gradients_down);
@@ -122,12 +122,26 @@ class AttentionTask {
     }
   }
 
+  QueryDropout dropout_of(int64_t head, int64_t first) const {
+    const DropoutMask& mask = op_.dropout;
+    QueryDropout dropout{mask, {}};
+    if (mask.row_keys == nullptr) return dropout;
+    for (int64_t query = 0; query < smaller(kBlock, length_ - first); ++query) {
+      dropout.rows[query / kLanes][query % kLanes] = static_cast<uint32_t>(
+          mask.row_keys[start_ + first + query] + (mask.first + head) * kKeyStepOfAHead);
+    }
+    for (Words& rows : dropout.rows) rows = scramble(rows ^ mask.key);
+    return dropout;
+  }
+
   // Calls body(first key, scores) for the blocks of keys that the queries from `first` see.
   template <class Body>
-  void for_each_key_block(int64_t first, Body body) const {
+  void for_each_key_block(int64_t head, int64_t first, Body body) const {
+    const QueryDropout dropout = dropout_of(head, first);
     const int64_t earliest = larger<int64_t>(first + 1 - op_.scores.window, 0);
     for (int64_t key = earliest / kBlock * kBlock; key <= first; key += kBlock) {
-      const ScoreBlock block{scores_, smaller(kBlock, tokens_ - key), op_.scores};
+      const ScoreBlock block{scores_, smaller(kBlock, tokens_ - key), op_.scores, key,
+ op_.dropout.row_keys != nullptr ? &dropout : nullptr};
       multiply<Depth>(scores_, Left::rows_of(keys_.from(key)), queries_,
                       {block.keys, kBlock, features_ / Depth});
       cap_scores(block);

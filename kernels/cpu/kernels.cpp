@@ -17,6 +17,8 @@ namespace zerotrain::ZEROTRAIN_ISA {
 CpuKernels kernels() {
   return {.instruction_set = ZEROTRAIN_NAME_OF(ZEROTRAIN_ISA),
           .fused = {.optimizer_update = optimizer_update,
+                    .accumulate = accumulate,
+                    .drop_elements = drop_elements,
                     .sum_squares = sum_squares,
                     .log_sum_exp = log_sum_exp,
                     .softmax_gradient = softmax_gradient,

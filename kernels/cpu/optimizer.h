@@ -1,15 +1,9 @@
 // CPU kernels for the way from a reduced gradient to the new weights.
 #pragma once
 
-#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/noise.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
-
-inline Words scramble(Words bits) {
-  bits = (bits ^ bits >> 16) * kScrambleFirst;
-  bits = (bits ^ bits >> 15) * kScrambleSecond;
-  return bits ^ bits >> 16;
-}
 
 inline Words noise_at(const RoundingNoise& noise, int64_t index) {
   const auto place = [&](int64_t i) {
@@ -24,10 +18,15 @@ inline Words noise_at(const RoundingNoise& noise, int64_t index) {
   return scramble(places ^ noise.key);
 }
 
-// Uses the low half of `noise`.
-inline Floats rounded_for(Array target, Floats values, Words noise) {
-  if (target.dtype != DType::kBf16) return values;
-  return bits_as<Floats>((bits_as<Words>(values) + (noise & 0xFFFF)) & 0xFFFF0000);
+inline void accumulate(const Accumulate& op) {
+  parallel_spans(op.count, [&](int64_t begin, int64_t end) {
+    for_each_vector(begin, end, [op](int64_t i, int64_t n) {
+      const Floats exact = load(op.sum, i, n) + load(op.term, i, n);
+      const Words noise = scramble((static_cast<uint32_t>(i) + lane_numbers()) ^ op.key);
+      store(op.sum, i, op.carries ? exact : rounded_for(op.sum, exact, noise), n);
+      if (op.carries) store(op.term, i, exact - load(op.sum, i, n), n);
+    });
+  });
 }
 
 inline void optimizer_update(const OptimizerUpdate& op) {

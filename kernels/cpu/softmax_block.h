@@ -2,6 +2,7 @@
 // query, so every query keeps to its lane and nothing is summed across a register.
 #pragma once
 
+#include "kernels/cpu/noise.h"
 #include "kernels/cpu/tile.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
@@ -26,11 +27,23 @@ Floats softmax_weight(Floats exponent) {
   return exp(exponent);
 }
 
+// The dropout of one head's weights, for a block of queries.
+struct QueryDropout {
+  DropoutMask mask;
+  Words rows[kBlockVectors];
+
+  Floats factors(int64_t key, int vector) const {
+    return dropout_factors(mask, rows[vector], Words{} + static_cast<uint32_t>(key));
+  }
+};
+
 // Products of keys and queries. They stay unscaled.
 struct ScoreBlock {
   Matrix scores;
   int64_t keys;
   AttentionScores rule;
+  int64_t first_key;
+  const QueryDropout* dropout;  // may be null
 };
 
 inline void cap_scores(ScoreBlock block) {
@@ -94,6 +107,8 @@ class RunningSoftmax {
           const Floats scores = block.scores.vector(key + d, v * kLanes);
           weights[d] = softmax_weight<Depth>(scores * block.rule.scale - shift);
           sum += weights[d];
+          if (block.dropout != nullptr)
+            weights[d] *= block.dropout->factors(block.first_key + key + d, v);
         }
         block.scores.vector(key / Depth, v * kLanes) = pack_down<Depth>(weights);
       }
@@ -136,10 +151,15 @@ void through_softmax(ScoreBlock block, const SoftmaxSummary summary, Matrix grad
       Floats d_scores[Depth];
       for (int d = 0; d < Depth; ++d) {
         const Floats scores = block.scores.vector(key + d, query);
-        const Floats weights =
-            softmax_weight<Depth>(scores * block.rule.scale - summary.log_sums[v]);
-        d_scores[d] = weights * (gradients.vector(key + d, query) - summary.mean_gradients[v]) *
-                      slopes_at(scores, block.rule);
+        Floats weights = softmax_weight<Depth>(scores * block.rule.scale - summary.log_sums[v]);
+        const Floats slopes = weights * slopes_at(scores, block.rule);
+        Floats d_weights = gradients.vector(key + d, query);
+        if (block.dropout != nullptr) {
+          const Floats factors = block.dropout->factors(block.first_key + key + d, v);
+          weights *= factors;
+          d_weights *= factors;
+        }
+        d_scores[d] = (d_weights - summary.mean_gradients[v]) * slopes;
         pack_across<Depth>(block.scores, key + d, query, weights);
         pack_across<Depth>(gradients, key + d, query, d_scores[d]);
       }

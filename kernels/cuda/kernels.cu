@@ -10,6 +10,8 @@ namespace zerotrain {
 Kernels cuda_kernels() {
   Kernels kernels;
   kernels.optimizer_update = cuda::optimizer_update;
+  kernels.accumulate = cuda::accumulate;
+  kernels.drop_elements = cuda::drop_elements;
   kernels.sum_squares = cuda::sum_squares;
   kernels.log_sum_exp = cuda::log_sum_exp;
   kernels.softmax_gradient = cuda::softmax_gradient;

@@ -1,20 +1,30 @@
-// CUDA kernels for the gradient norm and the update.
+// CUDA kernels for the gradients' sum, its norm and the update.
 #pragma once
 
-#include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/noise.cuh"
 
 namespace zerotrain::cuda {
 
-__device__ inline unsigned scramble(unsigned bits) {
-  bits = (bits ^ bits >> 16) * kScrambleFirst;
-  bits = (bits ^ bits >> 15) * kScrambleSecond;
-  return bits ^ bits >> 16;
+__global__ void __launch_bounds__(kThreads, 1) accumulate_kernel(const Accumulate op) {
+  for_each_chunk_of_grid(op.count, [&](int64_t i) {
+    Chunk sum = load(op.sum, i, op.count) + load(op.term, i, op.count);
+    Chunk rest;
+    for (int k = 0; k < kChunk; ++k) {
+      const float exact = sum[k];
+      if (op.carries) {
+        sum[k] = widen(narrow(exact, op.sum.dtype), op.sum.dtype);
+      } else {
+        sum[k] = rounded_for(op.sum, exact, scramble(static_cast<unsigned>(i + k) ^ op.key));
+      }
+      rest[k] = exact - sum[k];
+    }
+    store(op.sum, i, op.count, sum);
+    if (op.carries) store(op.term, i, op.count, rest);
+  });
 }
 
-// Uses the low half of `noise`.
-__device__ inline float rounded_for(Array target, float value, unsigned noise) {
-  if (target.dtype != DType::kBf16) return value;
-  return __uint_as_float((__float_as_uint(value) + (noise & 0xFFFFU)) & 0xFFFF0000U);
+inline void accumulate(const Accumulate& op) {
+  launch(accumulate_kernel, blocks_for(op.count), kThreads, op);
 }
 
 __device__ inline void round_state(const OptimizerUpdate& op, int64_t index, Chunk& p, Chunk& m,

@@ -28,8 +28,8 @@ Architecture gpt2_like(const ModelConfig& config) {
 
   model.initial_deviation = model.initial_output_deviation =
       config.number("initializer_range", 0.02);
-  for (const char* key : {"attn_pdrop", "embd_pdrop", "resid_pdrop"})
-    config.collect_dropout(key, 0.1, model.dropout_settings);
+  model.dropout = {config.dropout("embd_pdrop", 0.1), config.dropout("attn_pdrop", 0.1),
+ config.dropout("resid_pdrop", 0.1)};
   return model;
 }
 

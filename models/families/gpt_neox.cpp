@@ -38,8 +38,8 @@ Architecture gpt_neox(const ModelConfig& config) {
 
   model.initial_deviation = model.initial_output_deviation =
       config.number("initializer_range", 0.02);
-  for (const char* key : {"attention_dropout", "hidden_dropout"})
-    config.collect_dropout(key, 0, model.dropout_settings);
+  model.dropout.embedding = model.dropout.residual = config.dropout("hidden_dropout");
+  model.dropout.attention = config.dropout("attention_dropout");
   return model;
 }
 

@@ -38,7 +38,7 @@ Architecture llama_like(const ModelConfig& config) {
 
   model.initial_deviation = config.number("initializer_range", 0.02);
   model.initial_output_deviation = model.initial_deviation;
-  config.collect_dropout("attention_dropout", 0, model.dropout_settings);
+  model.dropout.attention = config.dropout("attention_dropout");
   return model;
 }
 

@@ -17,8 +17,7 @@ Architecture phi3(const ModelConfig& given) {
   add_rotary(model, rope);
   read_sliding_layers(config, model,
                       [&](int64_t /*layer*/) { return config.has("sliding_window"); });
-  for (const char* key : {"embd_pdrop", "resid_pdrop"})
-    config.collect_dropout(key, 0, model.dropout_settings);
+  model.dropout.residual = config.dropout("resid_pdrop");  // transformers ignores embd_pdrop
   return model;
 }
 

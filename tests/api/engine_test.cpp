@@ -118,6 +118,18 @@ TEST_P(StageTest, ACheckpointGoesOnOnAnotherLayout) {
   EXPECT_TRUE(at::allclose(engine.parameter("tied"), expected, 1e-4, 1e-5));
 }
 
+// The config announces one micro-batch, so the engine starts with no room for a sum.
+TEST_P(StageTest, TrainSumsManyMicroBatchesExactly) {
+  on_ranks(2, [&](World& world) {
+    const auto norm_with = [&](int copies) {
+      Engine engine(world, test::toy_model(), settings().flag("dtype", "bf16").flag("lr", 0));
+      engine.train(std::vector{points(world.rank())}, 4);
+      return engine.train(std::vector(copies, points(world.rank())), 4 * int64_t{copies}).gradient_norm;
+    };
+    EXPECT_NEAR(norm_with(1024) / norm_with(1), 1, 1e-5);
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(Api, StageTest,
                          testing::Combine(testing::Range(0, 4), testing::Values("none", "cpu")));
 

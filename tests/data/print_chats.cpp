@@ -11,7 +11,7 @@ namespace {
 
 Json outcome(const std::string& line, const Path& folder, const Tokenizer& tokenizer) {
   const Json record = Json::parse(line);
-  DataOptions options{.model_folder = folder, .clock = std::time(nullptr)};
+  DataOptions options{.model_files = CompanionFiles(folder), .clock = std::time(nullptr)};
   if (record.contains("template")) options.chat_template = record["template"];
   if (options.chat_template == "chatml") options.chat_template = read_chat_template("chatml");
   const ChatTemplate format(options);
@@ -32,7 +32,7 @@ Json outcome(const std::string& line, const Path& folder, const Tokenizer& token
 
 int main(int argc, char** argv) try {
   const zerotrain::Path folder = argc > 1 ? argv[1] : ".";
-  const auto tokenizer = zerotrain::Tokenizer::from_folder(folder);
+  const auto tokenizer = zerotrain::Tokenizer::from_files(zerotrain::CompanionFiles(folder));
   for (std::string line; std::getline(std::cin, line);) {
     try {
       std::cout << zerotrain::outcome(line, folder, tokenizer) << '\n';

@@ -42,7 +42,7 @@ class Trajectory:
 
 
 def load(folder, dtype=torch.float32):
-    """Dropout is off, as in zerotrain. Only transformers' plain attention caps its scores."""
+    """Dropout is off. Only transformers' plain attention caps its scores."""
     capped = getattr(transformers.AutoConfig.from_pretrained(folder), "attn_logit_softcapping", 0)
     options = {"dtype": dtype, "attn_implementation": "eager" if capped else None}
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()

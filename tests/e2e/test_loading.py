@@ -1,6 +1,7 @@
 """Weights go from safetensors into partitions and back, exactly and without gathering."""
 
 import json
+import shutil
 
 import oracle
 import product
@@ -29,7 +30,7 @@ def assert_same_bits(actual, expected):
         ("bf16", "fp32", 3, "1GB"),
     ],
 )
-def test_a_zero_step_export_is_the_input(
+def test_a_zero_step_export_is_the_input_in_no_coarser_a_type(
     workshop, tmp_path, out, stored, trained, stage, shard_size
 ):
     model = tiny.make_model("qwen2").to(oracle.DTYPES[stored])
@@ -37,7 +38,10 @@ def test_a_zero_step_export_is_the_input(
     model.save_pretrained(tmp_path / "model", max_shard_size=shard_size)
     flags = {"model": tmp_path / "model", "data": workshop.data, "dtype": trained, "nproc": 3}
     run = product.train(out, {"zero_optimization": {"stage": stage}}, max_steps=0, **flags)
-    assert_same_bits(run.weights, product.read_weights(tmp_path / "model"))
+    finer = min(oracle.DTYPES[stored], oracle.DTYPES[trained], key=lambda t: torch.finfo(t).eps)
+    expected = product.read_weights(tmp_path / "model")
+    expected = {n: t if t.dtype == torch.float32 else t.to(finer) for n, t in expected.items()}
+    assert_same_bits(run.weights, expected)
 
 
 def test_transformers_loads_the_export(workshop, out):
@@ -59,9 +63,67 @@ def test_old_files_without_the_base_prefix_keep_their_names(workshop, tmp_path, 
     extras = {"h.0.attn.bias": torch.ones(1, 1, 4, 4), "score.weight": torch.ones(2, 35)}
     save_file(weights | extras, tmp_path / "old" / "model.safetensors")
     run = product.train(out, model=tmp_path / "old", data=workshop.data, max_steps=0)
-    assert_same_bits(run.weights, weights)
+    assert_same_bits(run.weights, weights | {"score.weight": extras["score.weight"]})
     assert "1 tensor that config.json gives no place, such as score.weight" in run.log
-    assert run.log.count("dropout is not applied") == 1
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_tensors_without_a_place_reach_every_whole_model(workshop, tmp_path, out, file):
+    base = tmp_path / "base"
+    tiny.make_model("llama").config.save_pretrained(base)
+    extras = {"mtp.weight": torch.randn(1100, 1000).bfloat16(), "counts": torch.arange(7)}
+    extras |= {"flags": torch.tensor([True, False, True]), "scale": torch.tensor([2.5])}
+    save = save_file if file.endswith("safetensors") else torch.save
+    save(product.read_weights(workshop.model()) | extras, base / file)
+
+    def assert_carried(folder):
+        assert_same_bits({n: t for n, t in product.read_weights(folder).items() if n in extras}, extras)
+
+    workshop.train(tmp_path / "lora", model=base, max_steps=1, lora_rank=2)
+    product.run("consolidate", tmp_path / "lora" / "adapter", tmp_path / "merged", dtype="fp16")
+    assert_carried(tmp_path / "merged")
+    workshop.train(out, model=base, max_steps=1, save_steps=1, nproc=3)
+    assert_carried(out / "model")
+    (base / file).unlink()
+    product.run("consolidate", out, tmp_path / "whole", max_shard_size="100KB")
+    assert_carried(tmp_path / "whole")
+
+
+def with_head(workshop, folder, change):
+    """A copy of a model whose config says that it is tied."""
+    shutil.copytree(workshop.model(), folder, dirs_exist_ok=True)
+    weights = product.read_weights(folder)
+    weights["lm_head.weight"] = weights["model.embed_tokens.weight"].clone()
+    weights["lm_head.weight"][-1] += change
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize("change", [0, 0.5])
+def test_a_head_in_a_tied_models_files_counts_as_in_transformers(workshop, tmp_path, out, change):
+    base = with_head(workshop, tmp_path / "base", change)
+    expected = oracle.train(oracle.load(base), workshop.samples, oracle.Recipe())
+    assert ("lm_head.weight" in expected.weights) == (change != 0)
+    workshop.train(out, model=base, nproc=2, max_steps=5, save_steps=5)
+    run = workshop.train(out, model=base, nproc=2, resume="auto")
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+    assert oracle.load(out / "model").config.tie_word_embeddings == (change == 0)
+
+
+def test_a_checkpoint_that_tied_such_a_head_goes_on_tied(workshop, tmp_path, out):
+    base = shutil.copytree(workshop.model(), tmp_path / "base")
+    unbroken = workshop.train(tmp_path / "unbroken", lora_rank=2)
+    workshop.train(out, model=base, lora_rank=2, max_steps=5, save_steps=5)
+    with_head(workshop, base, 0.5)
+    product.run("consolidate", out, tmp_path / "merged")
+    assert "lm_head.weight" not in product.read_weights(tmp_path / "merged")
+    resumed = workshop.train(out, model=base, lora_rank=2, resume="auto")
+    assert_same_bits(resumed.weights, unbroken.weights)
+
+
+def test_a_model_that_is_not_causal_is_refused(workshop, tmp_path):
+    tiny.make_model("llama", is_causal=False).save_pretrained(tmp_path)
+    assert "is_causal" in product.refusal("eval", model=tmp_path, data=workshop.data)
 
 
 def test_rope_settings_as_transformers_4_wrote_them(workshop, tmp_path, out):

@@ -28,9 +28,10 @@ void fuzz_config(std::string_view bytes) {
   Config config = load_config({.config_file = file_with(bytes)}, log);
   const TensorParallelism parallelism = read_tensor_parallelism(config, "llama", 0, 4);
   EngineOptions options =
-      read_engine_options(config, {.has_bf16 = true}, parallelism.size, 64, log);
+      read_engine_options(config, {.has_bf16 = true}, {.tensor_size = parallelism.size}, 64, log);
   read_batch_shape(config, GridPosition::of(0, 4, parallelism.size), log);
-  read_tuning(config, std::nullopt, /*training=*/true);
+  StoredModel model{.architecture = {.vocabulary = 100}};
+  read_tuning(config, model, /*training=*/true);
   read_training_placement(config, options, log);
   read_training_options(config, 100, options, log);
   options.schedule(7, options.optimizer);
@@ -39,7 +40,9 @@ void fuzz_config(std::string_view bytes) {
 void fuzz_model_config(std::string_view bytes) { read_architecture(file_with(bytes)); }
 
 void fuzz_safetensors(std::string_view bytes) {
-  const TensorStore store(list_tensors_in(file_with(bytes)));
+  std::vector<StoredSlice> tensors = list_tensors_in(file_with(bytes));
+  std::erase_if(tensors, [](const StoredSlice& tensor) { return tensor.foreign.has_value(); });
+  const TensorStore store(tensors);
 }
 
 // With a right checksum, or nothing behind it would be reached.

@@ -13,8 +13,8 @@
 
 #include "core/file.h"
 #include "kernels/array.h"
-#include "kernels/attention.h"
-#include "kernels/attention_choice.h"
+#include "kernels/attention/attention.h"
+#include "kernels/attention/choice.h"
 #include "kernels/autograd.h"
 #include "kernels/head_loss.h"
 #include "kernels/self_check.h"
@@ -40,7 +40,7 @@ std::vector<Implementation> implementations() {
     Kernels kernels = cuda_kernels();
     Log unheard;  // Gpu.AttentionGetsTheCardsBestKernel hears it
     for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16})
-      kernels.ragged_attention[static_cast<size_t>(dtype)] = choose_attention(*gpu, dtype, 64, unheard);
+      kernels.ragged_attention[static_cast<size_t>(dtype)] = choose_attention(*gpu, dtype, 64, /*drops=*/true, unheard);
     return {{"cuda", kernels, gpu->aten()}};
   }
   std::vector<Implementation> all = {{"cuda_on_host", shim::cuda_kernels_on_host()}};
@@ -112,7 +112,7 @@ TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
   const at::Tensor hidden_gradient = std::exchange(hidden.mutable_grad(), at::Tensor());
   const at::Tensor weight_gradient = weight.grad().clone();
 
-  const at::Tensor loss = head_loss(hidden, weight, {}, targets, cross_entropy(GetParam().kernels),
+  const at::Tensor loss = head_loss(GetParam().kernels, hidden, {weight}, targets, cross_entropy(GetParam().kernels),
                                     0.25, /*chunk_rows=*/5);
   run_backward({loss}, {seed});
   EXPECT_TRUE(at::allclose(loss, expected, 1e-5));
@@ -219,9 +219,9 @@ TEST_F(Gpu, StartUpFindsNoFaultyKernel) {
 TEST_F(Gpu, AttentionGetsTheCardsBestKernel) {
   using enum RaggedAttention;
   for (const int64_t head_size : {6, 64, 128, 256}) {
-    EXPECT_EQ(choose_attention(*gpu_, DType::kFp16, head_size, log_),
+    EXPECT_EQ(choose_attention(*gpu_, DType::kFp16, head_size, /*drops=*/true, log_),
               gpu_->kind().has_bf16 ? kFlash : kMemoryEfficient);
-    EXPECT_EQ(choose_attention(*gpu_, DType::kFp32, head_size, log_), kMemoryEfficient);
+    EXPECT_EQ(choose_attention(*gpu_, DType::kFp32, head_size, /*drops=*/true, log_), kMemoryEfficient);
   }
   EXPECT_THAT(log_.warnings, testing::IsEmpty());
 }

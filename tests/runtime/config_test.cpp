@@ -37,7 +37,7 @@ class ConfigTest : public testing::Test {
                         const std::vector<std::string>& assignments = {}) {
     Config config = load(text, flags, assignments);
     EngineOptions result =
-        read_engine_options(config, make_cpu_device()->kind(), 1, /*width=*/100, log_);
+        read_engine_options(config, make_cpu_device()->kind(), GridPosition(), /*width=*/100, log_);
     read_training_placement(config, result, log_);
     read_training_options(config, /*total_steps=*/50, result, log_);
     resolved_ = resolved_document(config);
@@ -122,7 +122,7 @@ TEST_F(ConfigTest, OldNamesAndLooseTypesMeanWhatTheyDoInDeepSpeed) {
   EXPECT_EQ(read.zero.bucket_size, 2000);
   EXPECT_EQ(read.zero.dtype, DType::kBf16);
   EXPECT_EQ(read.zero.communication_dtype, DType::kFp32);
-  EXPECT_EQ(read.zero.accumulation_dtype, DType::kFp16);
+  EXPECT_EQ(read.zero.sum_dtype(), DType::kFp32);
   EXPECT_THAT(log_.warnings, IsEmpty());
 }
 

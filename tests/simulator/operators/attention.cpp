@@ -1,6 +1,8 @@
 // The flash and the memory-efficient kernel, forward and backward, in fp32. As on a card, backward
 // trusts the output and the logsumexp that it is given.
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/rand.h>
 
 #include <cmath>
 
@@ -19,6 +21,7 @@ struct Problem {
   Tensor query_starts, key_starts;
   int64_t most_queries = 0;
   double scale = 1;
+  double dropout = 0;
   // Counted from a query's own key, which is on the diagonal that ends at the last key, unless
   // `from_top_left`.
   std::optional<int64_t> keys_before, keys_after;
@@ -62,6 +65,12 @@ struct Sequence {
     scores.masked_fill_(seen.logical_not(), -INFINITY);
   }
 
+  // What dropout multiplies the weights by.
+  Tensor kept(double dropout, int64_t seed) const {
+    if (dropout == 0) return scores.new_ones({});
+    return at::rand(scores.sizes(), at::detail::createCPUGenerator(seed)).ge(dropout) / (1 - dropout);
+  }
+
   Tensor summed_over_sharing(const Tensor& gradient) const {
     return gradient.unflatten(0, {-1, sharing}).sum(1);
   }
@@ -71,7 +80,6 @@ struct Sequence {
 };
 
 Problem common_problem(const Call& call) {
-  if (call["dropout_p"].toDouble() > 0) fault("dropout inside attention is not simulated");
   for (const char* name : {"seqused_k", "seqlen_k", "alibi_slopes", "block_table"}) {
     if (call.tensor(name).defined()) fault("attention's ", name, " is not simulated");
   }
@@ -79,7 +87,8 @@ Problem common_problem(const Call& call) {
   return {.query = query,
           .key = call.tensor("key"),
           .value = call.tensor("value"),
-          .scale = call["scale"].toOptional<double>().value_or(1 / std::sqrt(query.size(-1)))};
+          .scale = call["scale"].toOptional<double>().value_or(1 / std::sqrt(query.size(-1))),
+.dropout = call["dropout_p"].toDouble()};
 }
 
 std::optional<int64_t> unless_negative(const c10::IValue& value) {
@@ -109,15 +118,23 @@ Problem efficient_problem(const Call& call) {
   return problem;
 }
 
+// As on a card, forward leaves its dropout's seed for backward.
+int64_t& seed_in(const Tensor& random_state) {
+  return *static_cast<int64_t*>(random_state.data_ptr());
+}
+
 template <Problem (*Read)(const Call&)>
 void forward(const Call& call) {
   const Problem problem = Read(call);
+  const auto seed = static_cast<int64_t>(call.random_key.value_or(0));
+  if (problem.dropout > 0) seed_in(call.results[2].toTensor()) = seed;
   const Tensor all_log_sums = call.results[1].toTensor().fill_(INFINITY);  // in the padding
   for (int64_t i = 0; i < problem.sequences(); ++i) {
     const Sequence sequence(problem, i);
     const Tensor log_sums = sequence.scores.logsumexp(2, /*keepdim=*/true);
+    const Tensor weights = sequence.scores.sub_(log_sums).exp_();
     problem.of_queries(call.results[0].toTensor(), i)
-        .copy_(sequence.scores.sub_(log_sums).exp_().bmm(sequence.value));
+        .copy_(weights.mul_(sequence.kept(problem.dropout, seed + i)).bmm(sequence.value));
     if (all_log_sums.numel() > 0) problem.log_sums(all_log_sums, i).copy_(log_sums);
   }
 }
@@ -125,19 +142,22 @@ void forward(const Call& call) {
 template <Problem (*Read)(const Call&)>
 void backward(const Call& call) {
   const Problem problem = Read(call);
+  const char* state = call["rng_state"].isNone() ? "philox_seed" : "rng_state";
+  const int64_t seed = problem.dropout > 0 ? seed_in(call.tensor(state)) : 0;
   for (int64_t i = 0; i < problem.sequences(); ++i) {
     const Sequence sequence(problem, i);
     const Tensor d_out = problem.of_queries(call.arguments[0].toTensor(), i).to(at::kFloat);
     const Tensor along_out = (d_out * problem.of_queries(call.tensor("out"), i)).sum(2, true);
     const Tensor weights =
         sequence.scores.sub_(problem.log_sums(call.tensor("logsumexp"), i)).exp_();
+    const Tensor kept = sequence.kept(problem.dropout, seed + i);
     const Tensor d_scores =
-        d_out.bmm(sequence.value.mT()).sub_(along_out).mul_(weights).mul_(problem.scale);
+        d_out.bmm(sequence.value.mT()).mul_(kept).sub_(along_out).mul_(weights).mul_(problem.scale);
     problem.of_queries(call.results[0].toTensor(), i).copy_(d_scores.bmm(sequence.key));
     problem.of_keys(call.results[1].toTensor(), i)
         .copy_(sequence.summed_over_sharing(d_scores.mT().bmm(sequence.query)));
     problem.of_keys(call.results[2].toTensor(), i)
-        .copy_(sequence.summed_over_sharing(weights.mT().bmm(d_out)));
+        .copy_(sequence.summed_over_sharing(weights.mul_(kept).mT().bmm(d_out)));
   }
 }
 

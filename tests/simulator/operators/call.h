@@ -11,6 +11,7 @@ struct Call {
   const c10::FunctionSchema& schema;
   std::vector<c10::IValue> arguments;
   std::vector<c10::IValue> results;
+  std::optional<uint64_t> random_key;  // from the card's generator, if the operator draws
 
   // None if the operator has no such argument.
   c10::IValue operator[](std::string_view name) const {

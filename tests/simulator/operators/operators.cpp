@@ -188,7 +188,7 @@ class Wrapper final : public c10::OperatorKernel {
       run.work->count(Count::kOtherBytes, accesses.moved_bytes);
     if (!run.work->touch(accesses.regions)) return;
     const at::AutoDispatchBelowADInplaceOrView without_autograd;
-    const Call call{op.schema(), on_host(arguments), on_host(results)};
+    const Call call{op.schema(), on_host(arguments), on_host(results), key};
     try {
       if (attention_ != nullptr) return attention_(call);
       with_cpu_seed(key, [&] { compute_on_cpu(op, call, run.multiplies); });

@@ -47,6 +47,17 @@ void list(Operands& all, OptimizerUpdate& op) {
   all.add(kWrites, op.weights, op.count);
 }
 
+void list(Operands& all, Accumulate& op) {
+  all.add(kUpdates, op.sum, op.count);
+  all.add(op.carries ? kUpdates : kReads, op.term, op.count);
+}
+
+void list(Operands& all, DropElements& op) {
+  all.add(kReads, op.mask.row_keys, op.rows);
+  all.add(kReads, op.x, op.rows * op.columns);
+  all.add(kWrites, op.out, op.rows * op.columns);
+}
+
 void list(Operands& all, SumSquares& op) {
   all.add(kReads, op.values, op.count);
   all.add(kUpdates, op.total, 1);
@@ -128,6 +139,8 @@ Launch launch_of(void (*kernel)(Op)) {
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
       : map{KERNEL(optimizer_update),
+            KERNEL(accumulate),
+            KERNEL(drop_elements),
             KERNEL(sum_squares),
             KERNEL(log_sum_exp),
             KERNEL(softmax_gradient),

@@ -3,16 +3,15 @@
 
 #include <span>
 
-#include "core/aten.h"
-#include "kernels/ops.h"
+#include "kernels/dropout.h"
 
 namespace zerotrain {
 
 bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores);
 
-// As `causal_attention`.
+// As `causal_attention`. What it drops depends on the batch, and on this rank's heads.
 at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores);
+                            std::span<const int64_t> lengths, const AttentionScores& scores, const Dropout& dropout);
 
 // One token's query, and all the keys and values that it sees, each [tokens, heads, head_size].
 // Returns [1, heads * head_size]. Not differentiable.

@@ -1,4 +1,4 @@
-#include "kernels/ragged_attention.h"
+#include "kernels/attention/ragged.h"
 
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
@@ -10,8 +10,9 @@
 
 #include <numeric>
 
+#include "core/random.h"
 #include "core/slice.h"
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
@@ -71,12 +72,12 @@ std::vector<Run> runs_of(std::span<const int64_t> lengths, RaggedAttention kerne
 // LibTorch's own derivative would keep the padded and repeated operands too.
 class Call {
  public:
-  Call(RaggedAttention kernel, const Run& run, at::Device device, const AttentionScores& scores)
+  Call(RaggedAttention kernel, const Run& run, at::Device device, const AttentionScores& scores, double dropout)
       : flash_(kernel == RaggedAttention::kFlash),
         tokens_(run.tokens),
         longest_(run.longest),
         starts_(at::tensor(at::ArrayRef(run.starts)).to(device, at::kInt, /*non_blocking=*/true)),
-        scale_(scores.scale) {
+        scale_(scores.scale), dropout_(dropout) {
     if (longest_ > scores.window) std::tie(keys_before_, keys_after_) = std::pair(scores.window - 1, 0);
   }
 
@@ -85,12 +86,12 @@ class Call {
     at::Tensor out;
     if (flash_) {
       std::tie(out, log_sums_, seed_, offset_, std::ignore) = at::_flash_attention_forward(
-          in[0], in[1], in[2], starts_, starts_, longest_, longest_, /*dropout_p=*/0,
+          in[0], in[1], in[2], starts_, starts_, longest_, longest_, dropout_,
           /*is_causal=*/true, /*return_debug_mask=*/false, scale_, keys_before_, keys_after_);
     } else {
       std::tie(out, log_sums_, seed_, offset_, std::ignore, std::ignore) =
           at::_efficient_attention_forward(in[0], in[1], in[2], /*bias=*/{}, starts_, starts_,
-                                           longest_, longest_, /*dropout_p=*/0, kCausalFromTopLeft,
+                                           longest_, longest_, dropout_, kCausalFromTopLeft,
                                            /*compute_log_sumexp=*/true, scale_);
     }
     return out.view({tokens_.size(), heads, -1}).narrow(2, 0, qkv.size(2));
@@ -104,12 +105,12 @@ class Call {
     if (flash_) {
       std::tie(d_in[0], d_in[1], d_in[2]) = at::_flash_attention_backward(
           operand(d_out), in[0], in[1], in[2], operand(out), log_sums_, starts_, starts_, longest_,
-          longest_, /*dropout_p=*/0, /*is_causal=*/true, seed_, offset_, scale_, keys_before_,
+          longest_, dropout_, /*is_causal=*/true, seed_, offset_, scale_, keys_before_,
           keys_after_);
     } else {
       std::tie(d_in[0], d_in[1], d_in[2], std::ignore) = at::_efficient_attention_backward(
           operand(d_out), in[0], in[1], in[2], /*bias=*/{}, operand(out), starts_, starts_,
-          longest_, longest_, log_sums_, /*dropout_p=*/0, seed_, offset_, kCausalFromTopLeft,
+          longest_, longest_, log_sums_, dropout_, seed_, offset_, kCausalFromTopLeft,
           /*bias_requires_grad=*/false, scale_);
     }
     const Tensors targets = split_heads(own_rows(d_qkv), out.size(1));
@@ -145,6 +146,7 @@ class Call {
   int64_t longest_;
   at::Tensor starts_;
   double scale_;
+  double dropout_;
   std::optional<int64_t> keys_before_;
   std::optional<int64_t> keys_after_;
   at::Tensor log_sums_;
@@ -160,12 +162,17 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
 }
 
 at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores) {
+                            std::span<const int64_t> lengths, const AttentionScores& scores, const Dropout& dropout) {
   return record({qkv}, [&]() -> Recorded {
+    std::optional<BorrowedGenerator> generator;
+    if (dropout) {
+      generator.emplace(qkv.device(),
+                        KeyedRandom(dropout.key).with(dropout.batch_key).bits(dropout.first));
+    }
     std::vector<Call> calls;
     Tensors outputs;
     for (const Run& run : runs_of(lengths, kernel))
-      outputs.push_back(calls.emplace_back(kernel, run, qkv.device(), scores).forward(qkv, heads));
+      outputs.push_back(calls.emplace_back(kernel, run, qkv.device(), scores, dropout.rate).forward(qkv, heads));
     const at::Tensor out = outputs.size() == 1 ? outputs[0].contiguous() : at::cat(outputs);
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].reshape_as(kept_out);

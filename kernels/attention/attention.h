@@ -2,18 +2,16 @@
 
 #include <span>
 
-#include "core/aten.h"
-#include "kernels/kinds.h"
+#include "kernels/dropout.h"
 
 namespace zerotrain {
-
-struct Kernels;
 
 // Causal attention within each of several sequences that lie end to end, with no padding. `qkv` is
 // [tokens, heads + 2 * kv_heads, head_size], and consecutive query heads share a key-value head.
 // Returns [tokens, heads * head_size].
 at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores);
+                            std::span<const int64_t> lengths, const AttentionScores& scores,
+const Dropout& dropout = {});
 
 // The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
 // `cache` starts empty and keeps the keys and values. Not differentiable.

@@ -1,11 +1,13 @@
-#include "kernels/blockwise_attention.h"
+#include "kernels/attention/blockwise.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 
 #include <cmath>
 
 #include "core/device.h"
+#include "core/slice.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
@@ -17,7 +19,7 @@ int64_t queries_in_a_block(int64_t tokens, int64_t heads) {
 }
 
 // Each of the three is [count, tokens, heads, head_size].
-at::Tensor attend_block(Tensors qkv, const AttentionScores& rule) {
+at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const AttentionScores& rule, const Dropout& dropout) {
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t queries = qkv[0].size(1);
   const int64_t keys = qkv[1].size(1);
@@ -35,13 +37,25 @@ at::Tensor attend_block(Tensors qkv, const AttentionScores& rule) {
                               .tril(own_key)
                               .triu(own_key + 1 - std::min(rule.window, keys));
   const at::Tensor weights = scores.masked_fill(seen.logical_not(), -INFINITY).softmax(-1);
-  const at::Tensor mixed = weights.to(qkv[2].scalar_type()).flatten(2, 3).matmul(qkv[2]);
+  const at::Tensor kept = drop(kernels, weights.to(qkv[2].scalar_type()).flatten(0, -2), dropout);
+  const at::Tensor mixed = kept.view(weights.sizes()).flatten(2, 3).matmul(qkv[2]);
   return mixed.unflatten(2, {-1, queries}).flatten(1, 2).transpose(1, 2).flatten(2).to(dtype);
+}
+
+// For a block's weights, which have a row for each sequence, head and query.
+Dropout of_block(Dropout dropout, int64_t count, int64_t heads, Range queries, int64_t first_key) {
+  if (!dropout) return dropout;
+  const at::Tensor of_heads =
+      at::arange(dropout.first, dropout.first + heads, dropout.row_keys.options());
+  const at::Tensor of_queries = dropout.row_keys.view({count, 1, -1}).slice(2, queries.begin, queries.end);
+  dropout.row_keys = (of_queries + of_heads.unsqueeze(1) * int64_t{kKeyStepOfAHead}).flatten();
+  dropout.first = first_key;
+  return dropout;
 }
 
 }  // namespace
 
-at::Tensor blockwise_attention(const Tensors& qkv, int64_t count, const AttentionScores& scores) {
+at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64_t count, const AttentionScores& scores, const Dropout& dropout) {
   const at::Tensor keys = qkv[1].unflatten(0, {count, -1});
   const at::Tensor values = qkv[2].unflatten(0, {count, -1});
   int64_t position = keys.size(1) - qkv[0].size(0) / count;
@@ -49,10 +63,12 @@ at::Tensor blockwise_attention(const Tensors& qkv, int64_t count, const Attentio
   Tensors outputs;
   for (const at::Tensor& queries : qkv[0].unflatten(0, {count, -1}).split(block, 1)) {
     const int64_t first = std::max<int64_t>(position + 1 - scores.window, 0);
+    const Dropout dropped =
+        of_block(dropout, count, queries.size(2), {position, position + queries.size(1)}, first);
     position += queries.size(1);
     outputs.push_back(
         recomputed({queries, keys.slice(1, first, position), values.slice(1, first, position)},
-                   [scores](const Tensors& parts) { return attend_block(parts, scores); }));
+                   [=](const Tensors& parts) { return attend_block(kernels, parts, scores, dropped); }));
   }
   return at::cat(outputs, 1).flatten(0, 1);
 }

@@ -1,4 +1,4 @@
-#include "kernels/attention_choice.h"
+#include "kernels/attention/choice.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/allclose.h>
@@ -9,7 +9,8 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
+#include "kernels/attention/ragged.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
@@ -23,19 +24,25 @@ std::vector<RaggedAttention> kernels_of(const DeviceKind& gpu, DType dtype, int6
   return {RaggedAttention::kFlash, RaggedAttention::kMemoryEfficient};
 }
 
+constexpr int64_t kHeads = 4;
+constexpr std::array<int64_t, 3> kLengths = {70, 1, 33};
+
+at::Tensor trial_input(at::Device device, DType dtype, int64_t head_size) {
+  return at::randn({104, kHeads + 2 + 2, head_size}, at::detail::createCPUGenerator(1))
+      .to(device, scalar_type(dtype));
+}
+
+AttentionScores trial_scores(int64_t head_size, int64_t window = AttentionScores().window) {
+  return {.scale = 0.8F / std::sqrt(static_cast<float>(head_size)), .window = window};
+}
+
 // All that a kernel gives for one fixed input, on the host.
 at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t head_size) {
-  constexpr int64_t kHeads = 4;
-  constexpr std::array<int64_t, 3> kLengths = {70, 1, 33};
   Kernels kernels;
   std::ranges::fill(kernels.ragged_attention, kernel);
-  const at::Tensor input =
-      at::randn({104, kHeads + 2 + 2, head_size}, at::detail::createCPUGenerator(1))
-          .to(device, scalar_type(dtype));
+  const at::Tensor input = trial_input(device, dtype, head_size);
   Tensors results;
-  for (const int64_t window : {AttentionScores().window, int64_t{5}}) {
-    const AttentionScores scores{.scale = 0.8F / std::sqrt(static_cast<float>(head_size)),
-                                 .window = window};
+  for (const AttentionScores& scores : {trial_scores(head_size), trial_scores(head_size, 5)}) {
     Tensors cache;
     cached_attention(kernels, input.slice(0, 0, 70), kHeads, cache, scores);
     results.push_back(cached_attention(kernels, input.slice(0, 70, 71), kHeads, cache, scores));
@@ -50,12 +57,31 @@ at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t
   return at::cat(results);
 }
 
+// The result is linear in the values, so if backward drops what forward did, the values' gradient
+// gives the result's square back.
+bool drops_alike_in_backward(RaggedAttention kernel, at::Device device, DType dtype,
+                             int64_t head_size) {
+  const c10::AutoGradMode with_gradients(true);
+  const at::Tensor qkv = trial_input(device, dtype, head_size).requires_grad_();
+  const at::Tensor out =
+      ragged_attention(kernel, qkv, kHeads, kLengths, trial_scores(head_size), {.rate = 0.5});
+  run_backward({out}, {out.detach()});
+  const auto values_in = [](const at::Tensor& all) {
+    return split_heads(all.detach(), kHeads)[2].to(at::kCPU, at::kFloat);
+  };
+  return at::allclose(values_in(qkv).mul(values_in(qkv.grad())).sum(),
+                      out.detach().to(at::kCPU, at::kFloat).square().sum(), 0.02);
+}
+
 std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, DType dtype,
-                                    int64_t head_size) {
+                                    int64_t head_size, bool drops) {
   const at::Tensor expected = trial(RaggedAttention::kNone, at::kCPU, DType::kFp32, head_size);
   try {
-    if (at::allclose(trial(kernel, device, dtype, head_size), expected, 0.05, 0.1)) return {};
-    return "it gives wrong answers";
+    if (!at::allclose(trial(kernel, device, dtype, head_size), expected, 0.05, 0.1))
+      return "it gives wrong answers";
+    if (drops && !drops_alike_in_backward(kernel, device, dtype, head_size))
+      return "it gives wrong answers with dropout";
+    return {};
   } catch (const c10::OutOfMemoryError&) {
     throw;  // which says nothing of the kernel
   } catch (const c10::Error& error) {
@@ -66,9 +92,9 @@ std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, D
 
 }  // namespace
 
-RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_size, Log& log) {
+RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_size, bool drops, Log& log) {
   for (const RaggedAttention kernel : kernels_of(gpu.kind(), dtype, head_size)) {
-    const std::optional<std::string> fault = fault_of(kernel, gpu.aten(), dtype, head_size);
+    const std::optional<std::string> fault = fault_of(kernel, gpu.aten(), dtype, head_size, drops);
     if (!fault) return kernel;
     log.warning(formatted(
         "attention cannot use {} in {} on this {}, so a slower equivalent runs instead: {}",

@@ -1,4 +1,4 @@
-#include "kernels/attention.h"
+#include "kernels/attention/attention.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
@@ -6,16 +6,17 @@
 #include "core/device.h"
 #include "kernels/array.h"
 #include "kernels/autograd.h"
-#include "kernels/blockwise_attention.h"
-#include "kernels/ragged_attention.h"
+#include "kernels/attention/blockwise.h"
+#include "kernels/attention/ragged.h"
 
 namespace zerotrain {
 namespace {
 
 // `count` sequences of one length. On a GPU, LibTorch would choose a kernel that nobody has checked.
-at::Tensor attend(Tensors qkv, int64_t count, const AttentionScores& scores) {
-  if (!qkv[0].is_cpu() || scores.cap > 0 || qkv[1].size(0) / count > scores.window)
-    return blockwise_attention(qkv, count, scores);
+at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const AttentionScores& scores,
+                  const Dropout& dropout = {}) {
+  if (!qkv[0].is_cpu() || dropout || scores.cap > 0 || qkv[1].size(0) / count > scores.window)
+    return blockwise_attention(kernels, qkv, count, scores, dropout);
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t heads = qkv[0].size(1);
   for (at::Tensor& part : qkv) {
@@ -33,8 +34,9 @@ RaggedAttention ragged_kernel(const Kernels& kernels, const at::Tensor& qkv) {
   return kernels.ragged_attention[static_cast<size_t>(dtype_of(qkv))];
 }
 
-at::Tensor libtorch_attention(const at::Tensor& qkv, int64_t heads,
-                              std::span<const int64_t> lengths, const AttentionScores& scores) {
+at::Tensor libtorch_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+                              std::span<const int64_t> lengths, const AttentionScores& scores,
+const Dropout& dropout) {
   std::vector<int64_t> counts;  // of neighbouring sequences of equal length
   std::vector<int64_t> tokens;
   for (size_t i = 0; i < lengths.size(); ++i) {
@@ -45,16 +47,20 @@ at::Tensor libtorch_attention(const at::Tensor& qkv, int64_t heads,
     ++counts.back();
     tokens.back() += lengths[i];
   }
-  if (counts.size() == 1) return attend(split_heads(qkv, heads), counts[0], scores);
+  if (counts.size() == 1) return attend(kernels, split_heads(qkv, heads), counts[0], scores, dropout);
 
   Tensors outputs = qkv.split_with_sizes(tokens);
-  for (size_t i = 0; i < counts.size(); ++i)
-    outputs[i] = attend(split_heads(outputs[i], heads), counts[i], scores);
+  Dropout of_run = dropout;
+  for (int64_t i = 0, first = 0; i < std::ssize(counts); first += tokens[i++]) {
+    if (dropout) of_run.row_keys = dropout.row_keys.narrow(0, first, tokens[i]);
+    outputs[i] = attend(kernels, split_heads(outputs[i], heads), counts[i], scores, of_run);
+  }
   return at::cat(outputs);
 }
 
 at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                           std::span<const int64_t> lengths, const AttentionScores& scores) {
+                           std::span<const int64_t> lengths, const AttentionScores& scores,
+const Dropout& dropout) {
   std::vector<int64_t> starts = {0};
   for (const int64_t length : lengths) starts.push_back(starts.back() + length);
   ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
@@ -68,6 +74,7 @@ at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_
                               .kv_heads = (qkv.size(1) - heads) / 2,
                               .head_size = qkv.size(2),
                               .scores = scores,
+.dropout = dropout.mask(),
                               .qkv = array_of(qkv),
                               .out = array_of(kept_out),
                               .log_sums = log_sums.data_ptr<float>()};
@@ -85,14 +92,15 @@ at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_
 }  // namespace
 
 at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores) {
+                            std::span<const int64_t> lengths, const AttentionScores& scores,
+const Dropout& dropout) {
   if (lengths.empty()) return split_heads(qkv, heads)[0].flatten(1);
   if (kernels.attention_forward != nullptr)
-    return fused_attention(kernels, qkv, heads, lengths, scores);
+    return fused_attention(kernels, qkv, heads, lengths, scores, dropout);
   const RaggedAttention ragged = ragged_kernel(kernels, qkv);
   if (can_compute(ragged, std::ranges::max(lengths), scores))
-    return ragged_attention(ragged, qkv, heads, lengths, scores);
-  return libtorch_attention(qkv, heads, lengths, scores);
+    return ragged_attention(ragged, qkv, heads, lengths, scores, dropout);
+  return libtorch_attention(kernels, qkv, heads, lengths, scores, dropout);
 }
 
 at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
@@ -110,7 +118,7 @@ at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64
   const RaggedAttention ragged = ragged_kernel(kernels, qkv);
   return can_compute(ragged, parts[1].size(0), scores)
              ? attention_of_one_token(ragged, parts, scores.scale)
-             : attend(parts, 1, scores);
+               : attend(kernels, parts, 1, scores);
 }
 
 Tensors split_heads(const at::Tensor& qkv, int64_t heads) {

@@ -1,0 +1,101 @@
+#include "checkpoint/model_description.h"
+
+namespace zerotrain {
+namespace {
+
+Json parsed(const ModelFiles& files, const char* name) {
+  return files.contains(name) ? parse_json(files.at(name), {name}) : Json::object();
+}
+
+}  // namespace
+
+TensorEntry CarriedTensor::entry() const {
+  const StoredSlice& any = slices.front();
+  return {any.slice.tensor, any.foreign ? std::nullopt : std::optional(any.dtype), any.slice.shape,
+          0, any.foreign.value_or(ForeignType())};
+}
+
+void CarriedTensor::copy_to(const std::function<void(const void*, int64_t)>& sink) const {
+  constexpr int64_t kPieceBytes = int64_t{1} << 21;
+  const TensorEntry whole = entry();
+  const TensorStore store(slices);
+  std::vector<std::byte> piece;
+  for (int64_t done = 0; done < whole.bytes(); done += kPieceBytes) {
+    piece.resize(std::min(whole.bytes() - done, kPieceBytes));
+    if (whole.dtype) {
+      const int64_t element = size_of(*whole.dtype);
+      const Range elements{done / element, (done + std::ssize(piece)) / element};
+      store.read(Slice::whole(whole.name, whole.shape).subslice(elements), *whole.dtype, piece.data());
+    } else {
+      slices[0].file->read_at(slices[0].offset + done, piece.data(), std::ssize(piece));
+    }
+    sink(piece.data(), std::ssize(piece));
+  }
+}
+
+ModelFiles read_companion_files(const CompanionFiles& files) {
+  ModelFiles contents;
+  for (const auto& [name, path] : files.all()) {
+    contents[name] =
+        name.ends_with(".json") ? read_text_file(path) : File::open_for_reading(path).read_rest();
+  }
+  return contents;
+}
+
+void ModelDescription::set_config(const std::string& key, const Json& value) {
+  if (!files.contains(kModelConfig)) return;
+  Json config = parsed(files, kModelConfig);
+  if (config[key] == value) return;
+  config[key] = value;
+  files[kModelConfig] = config.dump(2) + "\n";
+}
+
+std::optional<DType> ModelDescription::stated_dtype() const {
+  const Json config = parsed(files, kModelConfig);
+  const auto stated = [&](const char* key) { return parse_dtype(as_typed(config.value(key, Json()))); };
+  return stated("dtype") ? stated("dtype") : stated("torch_dtype");
+}
+
+// transformers 5 renamed the key.
+void ModelDescription::state_dtype(DType dtype) {
+  const Json config = parsed(files, kModelConfig);
+  if (config.contains("dtype")) set_config("dtype", torch_name_of(dtype));
+  if (config.contains("torch_dtype") || !config.contains("dtype"))
+    set_config("torch_dtype", torch_name_of(dtype));
+}
+
+void ModelDescription::set_dtype(DType dtype) {
+  for (ExportedTensor& tensor : tensors) tensor.dtype = dtype;
+  state_dtype(dtype);
+}
+
+// Where no type is stated, transformers takes that of some tensor.
+void ModelDescription::keep_precision(DType dtype) {
+  const auto is_coarse = [&](const ExportedTensor& tensor) { return is_coarser(tensor.dtype, dtype); };
+  const std::optional<DType> stated = stated_dtype();
+  if (stated ? is_coarser(*stated, dtype) : std::ranges::any_of(tensors, is_coarse))
+    state_dtype(dtype);
+  for (ExportedTensor& tensor : tensors) {
+    if (!tensor.frozen && is_coarse(tensor)) tensor.dtype = dtype;
+  }
+}
+
+std::vector<int32_t> ModelDescription::stop_ids() const {
+  return reading_json(kGenerationConfig, [&] {
+    const Json of_model = parsed(files, kModelConfig).value("eos_token_id", Json());
+    const Json ids = parsed(files, kGenerationConfig).value("eos_token_id", of_model);
+    return std::vector<int32_t>(ids.begin(), ids.end());
+  });
+}
+
+void ModelDescription::add_stop_token(int32_t id) {
+  std::vector<int32_t> ids = stop_ids();
+  if (std::ranges::count(ids, id) > 0) return;
+  ids.insert(ids.begin(), id);
+  Json settings = parsed(files, kGenerationConfig);
+  settings["eos_token_id"] = ids;
+  settings.erase("_from_model_config");  // or transformers may take config.json's instead
+  files[kGenerationConfig] = settings.dump(2) + "\n";
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,54 @@
+// All of a Hugging Face folder but the values of its weights.
+#pragma once
+
+#include "checkpoint/tensor_store.h"
+#include "data/companion_files.h"
+
+namespace zerotrain {
+
+// A tensor of the model, and how it appears in the folder.
+struct ExportedTensor {
+  std::string name;
+  Shape shape;
+  std::string stored_name;
+  DType dtype = DType::kFp32;
+  bool frozen = false;  // then a checkpoint has none of its elements
+};
+
+// A tensor of the input that the model has no place for. It goes on unchanged.
+struct CarriedTensor {
+  std::vector<StoredSlice> slices;
+
+  TensorEntry entry() const;
+  // Passes all its bytes to `sink`, a few megabytes at a time.
+  void copy_to(const std::function<void(const void* data, int64_t bytes)>& sink) const;
+};
+
+// The contents of config.json, the tokenizer's files and so on, by name.
+using ModelFiles = std::map<std::string, std::string>;
+
+ModelFiles read_companion_files(const CompanionFiles& files);
+
+struct ModelDescription {
+  std::vector<ExportedTensor> tensors;
+  ModelFiles files;
+  std::vector<CarriedTensor> carried;
+  std::string single_file;  // the one file for all weights, if it is not the usual shards
+
+  // These three do nothing without a config.json.
+  void set_config(const std::string& key, const Json& value);
+  // The type that transformers loads the model in.
+  std::optional<DType> stated_dtype() const;
+  void state_dtype(DType dtype);
+
+  // Converts every tensor, and states that.
+  void set_dtype(DType dtype);
+  // No tensor but a frozen one is stored more coarsely than this, and none is loaded so.
+  void keep_precision(DType dtype);
+
+  // The tokens at which generation stops.
+  std::vector<int32_t> stop_ids() const;
+  void add_stop_token(int32_t id);
+};
+
+}  // namespace zerotrain

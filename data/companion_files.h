@@ -1,0 +1,40 @@
+// The files beside a model's weights: its config, its tokenizer and its chat templates.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/json.h"
+
+namespace zerotrain {
+
+constexpr const char* kModelConfig = "config.json";
+constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kTokenizerConfig = "tokenizer_config.json";
+constexpr const char* kChatTemplateFile = "chat_template.jinja";
+constexpr const char* kToolsTemplateFile = "additional_chat_templates/tool_use.jinja";
+
+const std::vector<std::string>& companion_file_names();
+
+class CompanionFiles {
+ public:
+  CompanionFiles() = default;
+  explicit CompanionFiles(const Path& folder);
+
+  // An adapter's files take the place of its base's, but for the model's config.
+  void overlay(const Path& adapter);
+
+  const Path& folder() const { return folder_; }  // for messages
+  const std::map<std::string, Path>& all() const { return files_; }
+  std::optional<Path> find(const std::string& name) const;
+  // The tokenizer's config, over its map of special tokens.
+  Json tokenizer_settings() const;
+
+ private:
+  Path folder_;
+  std::map<std::string, Path> files_;
+};
+
+}  // namespace zerotrain
