@@ -203,7 +203,7 @@ Path Engine::save(const Path& folder) {
   state.job.enter(formatted("during the save of step {}", steps_done()));
   // The caller waits for it, so a snapshot would gain nothing.
   CheckpointWriter writer(state.job, state.core.ledger(), {.folder = folder, .snapshot_limit = 0},
-                          nobody());
+ state.observer);
   save_checkpoint(writer, state.description, state.setup, state.core,
                   {.seed = static_cast<int64_t>(state.setup.engine_options.seed)});
   return checkpoint;
@@ -214,8 +214,11 @@ void Engine::load(const Path& checkpoint) {
   state.require_between_steps("load");
   state.job.enter("during the load");
   const Checkpoint saved = verified_checkpoint(checkpoint, state.job);
-  check_same_model(saved, state.description, state.setup.base_fingerprint, state.setup.base_name,
-                   state.observer);
+  check_same_model(saved, state.description, state.setup);
+  if (saved.manifest().base_fingerprint != state.setup.base_fingerprint) {
+    state.observer.warning(formatted(
+        "{} was trained from another model of the same shape; its own weights are used", checkpoint.string()));
+  }
   if (state.setup.engine_options.zero.training)
     check_same_optimizer(saved, state.setup.engine_options.optimizer);
   // What is frozen and was never stored comes from the seed again.
@@ -227,9 +230,14 @@ void Engine::export_model(const Path& folder) {
   State& state = *state_;
   state.require_training("export_model");
   state.require_between_steps("export_model");
-  const Path whole = checked_model_folder(folder, /*overwrite=*/true);
+  const ModelFolder target(folder);
+  if (!target.is_empty() && !target.holds_own_model()) {
+    throw InputError("{} holds files that are not part of a model that zerotrain wrote; choose another folder", folder.string());
+  }
+  const ModelDescription exported = exported_part(state.description, state.setup);
+  target.check_replacement(exported, inputs_of(state.config, state.setup));
   state.job.barrier();
-  export_trained_model(state.description, state.setup, state.core, state.job, whole);
+  export_trained_model(exported, state.setup, state.core, state.job, folder, state.observer);
 }
 
 }  // namespace zerotrain

@@ -102,8 +102,9 @@ Json token_indices(const TokenRowIds& rows, const Architecture& architecture) {
 
 }  // namespace
 
-std::string base_of_adapter(const Path& config_file) {
-  return adapter_config(config_file).word("base_model_name_or_path", "");
+BaseName base_of_adapter(const Path& config_file) {
+  const ModelConfig config = adapter_config(config_file);
+  return {config.word("base_model_name_or_path", ""), config.word("revision", "")};
 }
 
 TokenRowIds read_token_rows(const Path& config_file, const Architecture& architecture) {
@@ -159,7 +160,7 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
 
 void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& tensors,
                       const LoraOptions& options, const Architecture& architecture,
-                      const std::string& base) {
+                      const BaseName& base) {
   for (ExportedTensor& tensor : model.tensors) tensor.frozen = true;
   const std::string& head = architecture.names.head;
   std::set<std::string> modules;
@@ -176,7 +177,7 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
   Json config = {
       {"peft_type", "LORA"},
       {"task_type", "CAUSAL_LM"},
-      {"base_model_name_or_path", base},
+      {"base_model_name_or_path", base.name},
       {"r", options.rank},
       {"lora_alpha",
        static_cast<double>(whole_alpha) == options.alpha ? Json(whole_alpha) : Json(options.alpha)},
@@ -188,6 +189,7 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
       {"inference_mode", true}};
   for (const std::string& name : options.saved_modules)
     config["modules_to_save"].push_back(name == head ? kLoadedHead : name);
+  if (!base.revision.empty()) config["revision"] = base.revision;
   if (!rows.empty()) config["trainable_token_indices"] = token_indices(rows, architecture);
   model.files[kAdapterConfig] = config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }

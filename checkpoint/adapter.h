@@ -9,13 +9,18 @@ namespace zerotrain {
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 
+// By which a model can be found again, from any working folder.
+struct BaseName {
+  std::string name;      // a folder or a hub name; may be empty
+  std::string revision;  // of the latter; may be empty
+};
+
 struct Adapter {
   LoraOptions options;  // with every adapted module as a target
   TensorStore store;    // under the model's own names
 };
 
-// A folder or a hub name; may be empty.
-std::string base_of_adapter(const Path& config_file);
+BaseName base_of_adapter(const Path& config_file);
 
 // `tensors` are under PEFT's names or the model's own. Throws InputError for a kind of adapter that
 // we do not implement, or one that is not for this model.
@@ -31,7 +36,7 @@ bool unties(const LoraOptions& options, const Architecture& architecture);
 // Adds the adapter's tensors among `tensors`, and its config, to the description of its base.
 void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& tensors,
                       const LoraOptions& options, const Architecture& architecture,
-                      const std::string& base);
+                      const BaseName& base);
 
 // From such a description of both, the PEFT folder.
 ModelDescription adapter_alone(ModelDescription model);

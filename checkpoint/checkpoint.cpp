@@ -14,14 +14,11 @@ Manifest read_manifest(const Path& file) {
 }
 
 std::string checksum_of(const File& file, const std::function<void()>& progress) {
-  std::vector<std::byte> piece(size_t{1} << 19);
   Checksum checksum;
-  for (int64_t done = 0, size = file.size(); done < size; done += std::ssize(piece)) {
-    const int64_t count = std::min(size - done, std::ssize(piece));
-    file.read_at(done, piece.data(), count);
-    checksum.add(piece.data(), count);
+  file.for_each_piece({0, file.size()}, [&](std::string_view piece) {
+    checksum.add(piece);
     progress();
-  }
+  });
   return checksum.hex();
 }
 

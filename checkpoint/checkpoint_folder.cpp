@@ -1,6 +1,7 @@
 #include "checkpoint/checkpoint_folder.h"
 
 #include <charconv>
+#include <set>
 
 #include "checkpoint/checkpoint.h"
 
@@ -20,6 +21,23 @@ Path unused_name(const Path& wanted) {
   Path name = wanted;
   for (int number = 2; exists(name); ++number) name = formatted("{}-{}", wanted.string(), number);
   return name;
+}
+
+bool holds_only_own_files(const Path& checkpoint) {
+  if (is_symlink(checkpoint) || !is_directory(checkpoint)) return false;
+  std::set<Path> own = {kManifestFile};
+  try {
+    const Checkpoint opened(checkpoint);
+    for (const FileRecord& file : opened.manifest().files) {
+      for (Path name = file.name; !name.empty(); name = name.parent_path()) own.insert(name);
+    }
+  } catch (const InputError&) {
+    return false;
+  }
+  own.insert("model");
+  return std::ranges::all_of(std::filesystem::recursive_directory_iterator(checkpoint), [&](const auto& entry) {
+    return !entry.is_symlink() && own.contains(entry.path().lexically_relative(checkpoint));
+  });
 }
 
 }  // namespace
@@ -67,6 +85,7 @@ void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, L
 
 void keep_newest_checkpoints(const Path& checkpoints, int64_t count) {
   for (auto all = list_checkpoints(checkpoints); std::ssize(all) > count; all.erase(all.begin())) {
+    if (!holds_only_own_files(all.begin()->second)) continue;
     const Path doomed = partial_path(all.begin()->second);
     publish(all.begin()->second, doomed);
     remove_all(doomed);

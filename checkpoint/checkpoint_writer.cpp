@@ -3,6 +3,7 @@
 #include <random>
 
 #include "checkpoint/checkpoint_folder.h"
+#include "checkpoint/full_disk.h"
 #include "checkpoint/safetensors.h"
 #include "core/checksum.h"
 #include "core/host_memory.h"
@@ -95,7 +96,6 @@ void complete(const Path& folder, const Manifest& manifest, const ModelDescripti
   for (int rank = 0; rank < manifest.ranks; ++rank) {
     const Path list = shard_list_of(folder, rank);
     for (Json& record : Json::parse(read_text_file(list))) files.push_back(std::move(record));
-    remove(list);
   }
   if (!model.carried.empty() && !manifest.needs_base())
     files.push_back(file_record_to_json(write_carried(folder, model.carried, job)));
@@ -109,6 +109,7 @@ void complete(const Path& folder, const Manifest& manifest, const ModelDescripti
   }
   File::open_folder(folder / "model").sync();
   write_file(folder / kManifestFile, encode_manifest(manifest, files));
+  for (int rank = 0; rank < manifest.ranks; ++rank) remove(shard_list_of(folder, rank));
 }
 
 }  // namespace
@@ -126,13 +127,22 @@ CheckpointWriter::~CheckpointWriter() {
   if (pending_.valid()) pending_.wait();
 }
 
+void CheckpointWriter::pass_on_notice() {
+  const std::scoped_lock lock(notice_mutex_);
+  if (!notice_.empty()) log_.warning(std::exchange(notice_, ""));
+}
+
 void CheckpointWriter::check() {
+  pass_on_notice();
   if (pending_.valid() && pending_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
     finish();
 }
 
 void CheckpointWriter::finish() {
-  if (pending_.valid()) pending_.get();
+  if (!pending_.valid()) return;
+  for (bool done = false; !done; pass_on_notice())
+    done = pending_.wait_for(std::chrono::milliseconds(100)) == std::future_status::ready;
+  pending_.get();
 }
 
 bool CheckpointWriter::reserve_snapshot(const StateHoldings& state) {
@@ -149,7 +159,7 @@ bool CheckpointWriter::reserve_snapshot(const StateHoldings& state) {
       snapshot_ = ledger_.allocate({.count = words, .place = {Memory::kHost}});
   } catch (const CapacityError&) {  // NOLINT(bugprone-empty-catch): noted below
   }
-  if (!snapshot_->defined()) {
+  if (!snapshot_->defined() && options_.snapshot_limit != 0) {
     log_.note(
         formatted("there is no room in RAM for a snapshot of {} a rank, so training waits while a "
                   "checkpoint is written",
@@ -180,44 +190,56 @@ void CheckpointWriter::save(Manifest manifest, const ModelDescription& model, St
     return write(std::move(manifest), model, state,
                  [&](const auto& holdings, const SliceSink& sink) {
                    drain_holdings(holdings, sink, ledger_);
-                 });
+                 }, [&] { pass_on_notice(); });
   }
   pending_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest),
-                        model, take_snapshot(std::move(state)), drain_from_host);
+                        model, take_snapshot(std::move(state)), drain_from_host, [] {});
 }
 
 void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
-                             const StateHoldings& state, const Drain& drain) {
+                             const StateHoldings& state, const Drain& drain, const std::function<void()>& after_notice) {
   const bool leads = job_.rank() == 0;
   const Path finished = checkpoint_path(options_.folder, manifest.engine.step);
   const Path partial = partial_path(finished);
   const Drain advancing = [&](const std::vector<Holding>& holdings, const SliceSink& sink) {
     drain(holdings, with_progress(sink, job_));
   };
+  int64_t bytes = 0;
+  for (const auto& [kind, holdings] : state) {
+    for (const Holding& holding : holdings) bytes += holding.data.bytes() * job_.size();
+  }
+  PatientWrite patiently(job_, std::bind_front(&CheckpointWriter::exchange, this),
+                         formatted("a checkpoint (about {})", human_bytes(bytes)),
+                         [&](const std::string& message) {
+                           options_.make_room();
+                           std::unique_lock lock(notice_mutex_);
+                           notice_ = message;
+                           lock.unlock();
+                           after_notice();
+                         });
   try {
     job_.set_background(formatted("during the save of step {}", manifest.engine.step));
-    if (leads) {
-      if (exists(finished)) throw Error("cannot save {}: it exists already", finished.string());
-      create_directories(partial / "model");
-    }
     manifest.save_id = exchange(leads ? new_save_id() : "").front();
     manifest.ranks = job_.size();
-
-    Json shards = Json::array();
-    for (const auto& [kind, holdings] : state) {
-      if (holdings.empty()) continue;
-      RecordedFile file(partial, formatted("{}-{:05}.safetensors", name_of(kind), job_.rank()));
-      shards.push_back(
-          file_record_to_json(write_shard(file, kind, holdings, manifest.save_id, advancing)));
-    }
-    write_file(shard_list_of(partial, job_.rank()), shards.dump());
-    exchange("");
-    if (leads) {
-      complete(partial, manifest, model, job_);
-      publish(partial, finished);
+    patiently.on_first_rank([&] {
+      if (exists(finished)) throw Error("cannot save {}: it exists already", finished.string());
+      create_directories(partial / "model");
+    });
+    patiently.on_every_rank([&] {
+      Json shards = Json::array();
+      for (const auto& [kind, holdings] : state) {
+        if (holdings.empty()) continue;
+        RecordedFile file(partial, formatted("{}-{:05}.safetensors", name_of(kind), job_.rank()));
+        shards.push_back(
+            file_record_to_json(write_shard(file, kind, holdings, manifest.save_id, advancing)));
+      }
+      write_file(shard_list_of(partial, job_.rank()), shards.dump());
+    });
+    patiently.on_first_rank([&] { complete(partial, manifest, model, job_); });
+    patiently.on_first_rank([&] {
+      if (!exists(finished)) publish(partial, finished);
       if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last);
-    }
-    exchange("");
+    });
     job_.set_background("");
   } catch (const std::exception& error) {
     // What was written may be what fills the disk. Removing it fails the other ranks' writes too,

@@ -16,6 +16,8 @@ struct SaveOptions {
   // The host memory that this rank may take for a snapshot; by default, its share of half of what
   // is available.
   std::optional<int64_t> snapshot_limit;
+  // Called from any thread when a save finds the disk full, before it tries again.
+  std::function<void()> make_room = [] {};
 };
 
 // Saves checkpoints behind training. Every rank copies its state to host memory and writes its own
@@ -38,10 +40,11 @@ class CheckpointWriter {
   void finish();
 
  private:
+  void pass_on_notice();
   bool reserve_snapshot(const StateHoldings& state);
   StateHoldings take_snapshot(StateHoldings state);
   void write(Manifest manifest, const ModelDescription& model, const StateHoldings& state,
-             const Drain& drain);
+             const Drain& drain, const std::function<void()>& after_notice);
   std::vector<std::string> exchange(const std::string& value) {
     return job_.exchange(channel_, rounds_++, value);
   }
@@ -54,6 +57,8 @@ class CheckpointWriter {
   std::string channel_;
   int64_t rounds_ = 0;
   std::optional<Buffer> snapshot_;  // undefined once it is known that there is no room
+  std::mutex notice_mutex_;
+  std::string notice_;  // from the writing thread, which must not call the log
   std::future<void> pending_;
 };
 

@@ -104,6 +104,7 @@ class RankFiles {
                     [stage3_ ? "fp32_flat_groups" : "single_partition_of_fp32_groups"]
                         .items) {
       groups.push_back(file.locate(*group, "a group of master weights"));
+      file.verify(*group);
     }
     return groups;
   }
@@ -165,7 +166,9 @@ class RankFiles {
         LocalTensor& tensor = found[name->text];
         tensor.shape = file.shape_from(*sizes);
         FlatRun run;
-        run.append(file.locate(file.root()["frozen_param_fragments"][name->text], name->text));
+        const PickleNode& fragment = file.root()["frozen_param_fragments"][name->text];
+        run.append(file.locate(fragment, name->text));
+        file.verify(fragment);
         assign_piece(run, 0, tensor, rank);
       }
     }

@@ -28,12 +28,12 @@ std::vector<std::vector<TensorEntry>> divide(const ModelDescription& model, int6
   return shards;
 }
 
-Path with_suffix(const Path& folder, std::string_view suffix) { return Path(folder) += suffix; }
-
 }  // namespace
 
-ModelWriter::ModelWriter(const ModelDescription& model, Path folder, int64_t shard_bytes)
-    : model_(model), folder_(std::move(folder)), partial_(with_suffix(folder_, ".partial")) {
+ModelWriter::ModelWriter(const ModelDescription& model, const Path& folder, int64_t shard_bytes)
+    : model_(model), folder_(folder), partial_(folder_.staging()) {
+  std::vector<std::string> beside;
+  for (const auto& [name, contents] : model.files) beside.push_back(name);
   const auto divided = divide(model, model.single_file.empty() ? shard_bytes : INT64_MAX);
   Json weight_map;
   int64_t total_bytes = 0;
@@ -47,7 +47,7 @@ ModelWriter::ModelWriter(const ModelDescription& model, Path folder, int64_t sha
       weight_map[tensor.name] = file_name;
       total_bytes += tensor.bytes();
     }
-    SafetensorsHeader header{tensors, {{"format", "pt"}}};
+    SafetensorsHeader header{tensors, {{"format", "pt"}, {kWrittenBesideKey, join(beside, ",")}}};
     auto [bytes, file_size] = encode_safetensors_header(header);
     shards_.push_back({file_name, std::move(bytes), file_size, std::move(header.tensors)});
   }
@@ -57,9 +57,16 @@ ModelWriter::ModelWriter(const ModelDescription& model, Path folder, int64_t sha
   }
 }
 
-void ModelWriter::create() const {
-  remove_all(partial_);
+void ModelWriter::create() {
   create_directories(partial_);
+  if (!lock_) {
+    File folder = File::open_folder(partial_);
+    if (!folder.try_lock())
+      throw InputError("another job is writing {}; choose another folder", partial_.string());
+    lock_ = std::move(folder);
+  }
+  for (const auto& stale : std::vector(std::filesystem::directory_iterator(partial_), {}))
+    remove_all(stale.path());
   for (const auto& [name, contents] : model_.files) {
     const Path parent = (partial_ / name).parent_path();
     create_directories(parent);
@@ -75,6 +82,7 @@ void ModelWriter::create() const {
 }
 
 TensorStore ModelWriter::open() {
+  open_files_.clear();
   for (const Shard& shard : shards_) {
     open_files_.push_back(
         std::make_shared<File>(File::open_for_writing(partial_ / shard.file_name)));
@@ -105,20 +113,10 @@ void ModelWriter::sync() const {
 
 void ModelWriter::discard() const noexcept {
   std::error_code ignored;
-  remove_all(partial_, ignored);
+  if (lock_) remove_all(partial_, ignored);
 }
 
-// The old folder is moved aside, not deleted, until the new one has its name.
-void ModelWriter::publish() const {
-  const Path replaced = with_suffix(folder_, ".replaced");
-  if (exists(folder_)) {
-    remove_all(replaced);
-    rename(folder_, replaced);
-  }
-  zerotrain::publish(partial_, folder_);
-  std::error_code ignored;  // an NFS server keeps files that are still open
-  remove_all(replaced, ignored);
-}
+void ModelWriter::publish() const { folder_.install(partial_); }
 
 void copy_tensor(const ExportedTensor& tensor, const SliceSource& source, const TensorStore& target,
                  int part, int parts) {
@@ -136,12 +134,17 @@ void copy_tensor(const ExportedTensor& tensor, const SliceSource& source, const 
 void write_model(const ModelDescription& model, const SliceSource& source, const Path& folder,
                  int64_t shard_bytes) {
   ModelWriter writer(model, folder, shard_bytes);
-  writer.create();
-  const TensorStore target = writer.open();
-  for (const ExportedTensor& tensor : model.tensors) copy_tensor(tensor, source, target);
-  writer.write_carried();
-  writer.sync();
-  writer.publish();
+  try {
+    writer.create();
+    const TensorStore target = writer.open();
+    for (const ExportedTensor& tensor : model.tensors) copy_tensor(tensor, source, target);
+    writer.write_carried();
+    writer.sync();
+    writer.publish();
+  } catch (const std::exception&) {
+    writer.discard();
+    throw;
+  }
 }
 
 }  // namespace zerotrain

@@ -2,7 +2,7 @@
 // files, so nobody gathers the model.
 #pragma once
 
-#include "checkpoint/model_description.h"
+#include "checkpoint/model_folder.h"
 
 namespace zerotrain {
 
@@ -12,17 +12,17 @@ constexpr int64_t kDefaultShardBytes = 5'000'000'000;
 // `create`, then all write their parts and `sync`, then the first calls `publish`.
 class ModelWriter {
  public:
-  ModelWriter(const ModelDescription& model, Path folder, int64_t shard_bytes = kDefaultShardBytes);
+  ModelWriter(const ModelDescription& model, const Path& folder, int64_t shard_bytes = kDefaultShardBytes);
 
-  void create() const;
+  void create();
   // The tensors, under the model's own names for them.
   TensorStore open();
   // Copies part `part` of `parts` of the carried tensors.
   void write_carried(int part = 0, int parts = 1, const std::function<void()>& progress = [] {}) const;
   void sync() const;
-  // Replaces what the folder held.
+  // Replaces the model that the folder held.
   void publish() const;
-  // Removes what was not published.
+  // In the process that created it, removes what was not published.
   void discard() const noexcept;
 
  private:
@@ -34,8 +34,9 @@ class ModelWriter {
   };
 
   const ModelDescription& model_;
-  Path folder_;
+  ModelFolder folder_;
   Path partial_;
+  std::optional<File> lock_;
   std::vector<Shard> shards_;
   std::string index_;  // empty for a single shard
   std::vector<std::shared_ptr<const File>> open_files_;

@@ -1,6 +1,7 @@
 #include "checkpoint/http.h"
 
 #include <curl/curl.h>
+#include <openssl/evp.h>
 
 #include <array>
 #include <memory>
@@ -9,6 +10,31 @@ namespace zerotrain {
 namespace {
 
 using Sink = std::function<void(std::string_view)>;
+
+// An exception must not pass through libcurl's C frames.
+struct Receiver {
+  static size_t receive(char* data, size_t /*one*/, size_t size, void* self) {
+    auto& receiver = *static_cast<Receiver*>(self);
+    try {
+      receiver.sink({data, size});
+      return size;
+    } catch (...) {
+      receiver.failure = std::current_exception();
+      return 0;
+    }
+  }
+
+  Sink sink;
+  std::exception_ptr failure;
+};
+
+void add_header(std::string_view line, HttpResponse& response) {
+  const size_t colon = line.find(':');
+  const size_t first = line.find_first_not_of(" \r\n", colon + 1);
+  if (colon == std::string_view::npos || first == std::string_view::npos) return;
+  response.headers[lowercase(line.substr(0, colon))] =
+      line.substr(first, line.find_last_not_of(" \r\n") + 1 - first);
+}
 
 class Transfer {
  public:
@@ -38,40 +64,37 @@ class Transfer {
     curl_easy_setopt(curl_.get(), option, value);
   }
 
-  // Returns the status. `sink` gets what the callback `function` would.
-  int64_t perform(CURLoption function, CURLoption data, const Sink& sink) {
-    sink_ = &sink;
-    set(function, &Transfer::receive);
-    set(data, this);
-    const CURLcode result = curl_easy_perform(curl_.get());
-    if (sink_failure_) std::rethrow_exception(sink_failure_);
-    if (result != CURLE_OK) {
-      throw NetworkError("{}: {}", url_,
-                         error_[0] != '\0' ? error_.data() : curl_easy_strerror(result));
-    }
+  int64_t status() const {
     long status = 0;
     curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
     return status;
   }
 
- private:
-  // An exception must not pass through libcurl's C frames.
-  static size_t receive(char* data, size_t /*one*/, size_t size, void* self) {
-    auto& transfer = *static_cast<Transfer*>(self);
-    try {
-      (*transfer.sink_)({data, size});
-      return size;
-    } catch (...) {
-      transfer.sink_failure_ = std::current_exception();
-      return 0;
+  HttpResponse perform(const Sink& body) {
+    HttpResponse response;
+    Receiver of_body{body};
+    Receiver of_headers{[&](std::string_view line) { add_header(line, response); }};
+    set(CURLOPT_WRITEFUNCTION, &Receiver::receive);
+    set(CURLOPT_WRITEDATA, &of_body);
+    set(CURLOPT_HEADERFUNCTION, &Receiver::receive);
+    set(CURLOPT_HEADERDATA, &of_headers);
+    const CURLcode result = curl_easy_perform(curl_.get());
+    if (of_body.failure) std::rethrow_exception(of_body.failure);
+    if (result != CURLE_OK) {
+      throw NetworkError("{}: {}", url_,
+                         error_[0] != '\0' ? error_.data() : curl_easy_strerror(result));
     }
+    curl_off_t retry_after = 0;
+    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &retry_after);
+    response.status = status();
+    response.retry_after = retry_after;
+    return response;
   }
 
+ private:
   std::string url_;
   std::array<char, CURL_ERROR_SIZE> error_{};
   std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl_{curl_easy_init(), curl_easy_cleanup};
-  const Sink* sink_ = nullptr;
-  std::exception_ptr sink_failure_;
 };
 
 }  // namespace
@@ -79,23 +102,36 @@ class Transfer {
 HttpResponse http_head(const HttpRequest& request) {
   Transfer transfer(request);
   transfer.set(CURLOPT_NOBODY, 1L);
-  HttpResponse response;
-  response.status =
-      transfer.perform(CURLOPT_HEADERFUNCTION, CURLOPT_HEADERDATA, [&](std::string_view line) {
-        const size_t colon = line.find(':');
-        const size_t first = line.find_first_not_of(" \r\n", colon + 1);
-        if (colon == std::string_view::npos || first == std::string_view::npos) return;
-        response.headers[lowercase(line.substr(0, colon))] =
-            line.substr(first, line.find_last_not_of(" \r\n") + 1 - first);
-      });
-  return response;
+  return transfer.perform([](std::string_view /*none*/) {});
 }
 
-void http_get(const HttpRequest& request, int64_t from, const Sink& sink) {
+HttpResponse http_get(const HttpRequest& request, int64_t from, const BodySink& sink) {
   Transfer transfer(request);
-  transfer.set(CURLOPT_FAILONERROR, 1L);
-  transfer.set(CURLOPT_RESUME_FROM_LARGE, static_cast<curl_off_t>(from));
-  transfer.perform(CURLOPT_WRITEFUNCTION, CURLOPT_WRITEDATA, sink);
+  if (from > 0) transfer.set(CURLOPT_RANGE, formatted("{}-", from).c_str());
+  int64_t received = 0;
+  return transfer.perform([&](std::string_view bytes) {
+    const int64_t status = transfer.status();
+    if (status == 200 || status == 206) sink((status == 206 ? from : 0) + received, bytes);
+    received += std::ssize(bytes);
+  });
+}
+
+std::string digest_of(const char* algorithm, std::string_view prefix, const File& file,
+                      const std::function<void()>& progress) {
+  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  if (EVP_DigestInit(state.get(), EVP_get_digestbyname(algorithm)) != 1)
+    throw Error("OpenSSL has no {}", algorithm);
+  EVP_DigestUpdate(state.get(), prefix.data(), prefix.size());
+  file.for_each_piece({0, file.size()}, [&](std::string_view piece) {
+    EVP_DigestUpdate(state.get(), piece.data(), piece.size());
+    progress();
+  });
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned size = 0;
+  EVP_DigestFinal(state.get(), digest.data(), &size);
+  std::string hex;
+  for (unsigned i = 0; i < size; ++i) hex += formatted("{:02x}", digest.at(i));
+  return hex;
 }
 
 }  // namespace zerotrain

@@ -1,4 +1,4 @@
-// The two HTTP requests that downloading a model takes.
+// What downloading a model takes of libcurl and OpenSSL.
 #pragma once
 
 #include <functional>
@@ -6,11 +6,18 @@
 #include <optional>
 
 #include "core/error.h"
+#include "core/file.h"
 
 namespace zerotrain {
 
 // The server could not be reached, or the transfer broke off.
 class NetworkError : public Error {
+ public:
+  using Error::Error;
+};
+
+// Asking again would not help.
+class HubRefusal : public Error {
  public:
   using Error::Error;
 };
@@ -23,12 +30,23 @@ struct HttpRequest {
 struct HttpResponse {
   int64_t status = 0;
   std::map<std::string, std::string> headers;  // by lower-case name; the last, over all redirects
+  int64_t retry_after = 0;                     // in seconds
+
+  // Empty if there is none.
+  std::string header(const std::string& name) const {
+    return headers.contains(name) ? headers.at(name) : "";
+  }
 };
 
 HttpResponse http_head(const HttpRequest& request);
 
-// Passes the body, from byte `from` on, to `sink`. An error status is a NetworkError too.
-void http_get(const HttpRequest& request, int64_t from,
-              const std::function<void(std::string_view)>& sink);
+// Asks for the body from byte `from` on, and passes it to `sink` with its place in the whole: a server
+// may start again at 0. The body of an error is dropped.
+using BodySink = std::function<void(int64_t offset, std::string_view bytes)>;
+HttpResponse http_get(const HttpRequest& request, int64_t from, const BodySink& sink);
+
+// In hexadecimal, of `prefix` and then the file. `algorithm` is "SHA1" or "SHA256".
+std::string digest_of(const char* algorithm, std::string_view prefix, const File& file,
+                      const std::function<void()>& progress);
 
 }  // namespace zerotrain

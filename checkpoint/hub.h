@@ -10,9 +10,11 @@ namespace zerotrain {
 struct HubOptions {
   bool weights = true;
   bool cache_only = false;  // also true under HF_HUB_OFFLINE
+  std::string revision;  // a branch, a tag or a commit; by default main
 };
 
-// The folder that holds the model's files. Reads HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_TOKEN.
+// The folder that holds the model's files; for a hub name, it is named after the commit.
+// Reads HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_TOKEN.
 Path locate_model(const std::string& folder_or_name, const HubOptions& options, Log& log);
 
 }  // namespace zerotrain

@@ -77,7 +77,8 @@ Manifest manifest_from(const Json& json) {
                data.at("shuffled"),
                {data.at("epoch"), data.at("sample")}},
       .base_fingerprint = json.at("base_fingerprint"),
-      .base_model = json.value("base_model", "")};
+      .base_model = json.value("base_model", ""),
+.base_revision = json.value("base_revision", "")};
   manifest.engine.dtype = parse_dtype(json.value("dtype", ""));
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   manifest.data.rules = data.value("rules", 0);
@@ -153,6 +154,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                {"tensors", tensors},
                {"files", files}};
   if (manifest.engine.dtype) json["dtype"] = name_of(*manifest.engine.dtype);
+  if (!manifest.base_revision.empty()) json["base_revision"] = manifest.base_revision;
   if (data.clock) json["data"]["clock"] = *data.clock;
   json["data"]["rules"] = data.rules;
   if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;

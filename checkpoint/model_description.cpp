@@ -42,6 +42,19 @@ ModelFiles read_companion_files(const CompanionFiles& files) {
   return contents;
 }
 
+int64_t ModelDescription::stored_bytes(std::optional<int64_t> bytes_each) const {
+  constexpr int64_t kAllowance = 4096;  // for a file's last block, or a tensor's entries in headers
+  int64_t bytes = 8 * kAllowance;
+  for (const auto& [name, contents] : files) bytes += std::ssize(contents) + kAllowance;
+  for (const ExportedTensor& tensor : tensors) {
+    if (bytes_each && tensor.frozen) continue;
+    bytes += element_count(tensor.shape) * bytes_each.value_or(size_of(tensor.dtype)) + kAllowance;
+  }
+  if (bytes_each && std::ranges::any_of(tensors, &ExportedTensor::frozen)) return bytes;
+  for (const CarriedTensor& tensor : carried) bytes += tensor.entry().bytes();
+  return bytes;
+}
+
 void ModelDescription::set_config(const std::string& key, const Json& value) {
   if (!files.contains(kModelConfig)) return;
   Json config = parsed(files, kModelConfig);

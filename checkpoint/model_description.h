@@ -35,6 +35,10 @@ struct ModelDescription {
   std::vector<CarriedTensor> carried;
   std::string single_file;  // the one file for all weights, if it is not the usual shards
 
+  // About what it takes on a disk. With `bytes_each`, as a checkpoint that holds that much for each
+  // element that is not frozen.
+  int64_t stored_bytes(std::optional<int64_t> bytes_each = std::nullopt) const;
+
   // These three do nothing without a config.json.
   void set_config(const std::string& key, const Json& value);
   // The type that transformers loads the model in.

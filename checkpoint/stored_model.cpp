@@ -1,6 +1,7 @@
 #include "checkpoint/stored_model.h"
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/torch_file.h"
 #include "data/tokenizer/tokenizer.h"
 
 namespace zerotrain {
@@ -13,11 +14,19 @@ class Opener {
  public:
   Opener(ModelLookup lookup, Log& log) : lookup_(std::move(lookup)), log_(log) {}
 
-  StoredModel open(const std::string& name) {
-    const Path folder = lookup_.locate(name);
+  StoredModel open(BaseName wanted) {
+    if (!lookup_.revision.empty()) wanted.revision = lookup_.revision;
+    const Path folder = lookup_.locate(wanted);
     std::error_code ignored;
-    const std::string lasting =
-        is_directory(Path(name), ignored) ? canonical(folder).string() : name;
+    StoredModel model = open_folder(folder, is_directory(Path(wanted.name), ignored)
+                                                ? BaseName{canonical(folder)}
+                                                : BaseName{wanted.name, folder.filename()});
+    model.folders.push_back(folder);
+    return model;
+  }
+
+ private:
+  StoredModel open_folder(const Path& folder, const BaseName& lasting) {
     if (Checkpoint::is_at(folder)) return open_checkpoint(Checkpoint(folder), lasting);
     if (!exists(folder / kAdapterConfig)) return open_weights(folder, lasting);
     // As in transformers, weights beside an adapter are its base.
@@ -27,15 +36,23 @@ class Opener {
     return with_adapter(std::move(base), folder, list_tensors_in(folder / kAdapterWeights));
   }
 
- private:
-  static StoredModel without_weights(const Path& folder, const std::string& name) {
+  static StoredModel without_weights(const Path& folder, const BaseName& name) {
     return {name, folder, CompanionFiles(folder), read_architecture(folder / kModelConfig)};
   }
 
-  StoredModel open_weights(const Path& folder, const std::string& name) const {
+  void verify_pickles(const std::vector<StoredSlice>& stored) const {
+    std::set<Path> files;
+    for (const StoredSlice& tensor : stored) files.insert(tensor.file->path());
+    for (const Path& file : files) {
+      if (file.extension() == ".bin") TorchFile(file).verify_all(lookup_.part, lookup_.parts, lookup_.progress);
+    }
+  }
+
+  StoredModel open_weights(const Path& folder, const BaseName& name) const {
     StoredModel model = without_weights(folder, name);
     if (!lookup_.weights) return model;
     std::vector<StoredSlice> stored = list_stored_tensors(folder);
+    verify_pickles(stored);
     if (model.architecture.tied_head && !lookup_.keep_tied &&
         has_distinct_head(stored, model.architecture)) {
       log_.note(formatted("{} has a head that differs from its embedding, so they are not tied",
@@ -49,8 +66,8 @@ class Opener {
     return model;
   }
 
-  StoredModel open_base(const std::string& named, const Path& origin) {
-    const std::string name = std::exchange(lookup_.base, std::nullopt).value_or(named);
+  StoredModel open_base(const BaseName& named, const Path& origin) {
+    const std::string name = std::exchange(lookup_.base, std::nullopt).value_or(named.name);
     std::error_code ignored;
     if (name.empty() || (Path(name).is_absolute() && !exists(Path(name), ignored))) {
       throw InputError(
@@ -61,7 +78,7 @@ class Opener {
     if (++bases_ > kMostBases)
       throw InputError("{} is its own base model; name the right one with --model",
                        origin.string());
-    StoredModel base = open(name);
+    StoredModel base = open({name, name == named.name ? named.revision : ""});
     if (base.adapter)
       throw InputError("the base of {} is itself an adapter, {}; consolidate that first",
                        origin.string(), name);
@@ -76,7 +93,7 @@ class Opener {
     return model;
   }
 
-  StoredModel open_checkpoint(const Checkpoint& checkpoint, const std::string& name) {
+  StoredModel open_checkpoint(const Checkpoint& checkpoint, const BaseName& name) {
     const Path folder = checkpoint.model_folder();
     if (!lookup_.weights) return without_weights(folder, name);
     checkpoint.verify(StateKind::kWeights, lookup_.part, lookup_.parts, lookup_.progress);
@@ -85,16 +102,18 @@ class Opener {
     PretrainedWeights weights{checkpoint.open(StateKind::kWeights), manifest.tensors};
     if (manifest.needs_base()) {
       lookup_.keep_tied = model.architecture.tied_head;
-      StoredModel base = open_base(manifest.base_model, checkpoint.folder());
-      checkpoint.check_base(base.base_fingerprint, base.base_name);
+      StoredModel base = open_base({manifest.base_model, manifest.base_revision}, checkpoint.folder());
+      checkpoint.check_base(base.base_fingerprint, base.base.name);
       if (exists(folder / kAdapterConfig))
         return with_adapter(std::move(base), folder, checkpoint.slices(StateKind::kWeights));
       weights.store.fill_in_from(base.weights.value().store);
       weights.carried = base.weights.value().carried;
+      model.folders = base.folders;
     } else if (std::ranges::count(manifest.files, kCarriedFile, &FileRecord::name) > 0) {
       for (StoredSlice& tensor : list_tensors_in(checkpoint.folder() / kCarriedFile))
         weights.carried.push_back({{std::move(tensor)}});
     }
+    model.trained_from = manifest.base_fingerprint;
     model.base_fingerprint = fingerprint_of(weights);
     model.weights = std::move(weights);
     return model;
@@ -162,32 +181,9 @@ bool StoredModel::read(const Slice& slice, const TokenRowIds& token_rows, DType 
   return true;
 }
 
-Path checked_model_folder(const Path& folder, bool overwrite) {
-  Path output = weakly_canonical(absolute(folder));
-  if (!output.has_filename()) output = output.parent_path();
-  if (!exists(output)) return output;
-  if (!is_directory(output)) throw InputError("{} is a file; name a folder", folder.string());
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(output)) {
-    const std::string name = entry.path().lexically_relative(output);
-    if (entry.is_directory() && name == Path(kToolsTemplateFile).parent_path()) continue;
-    if (std::ranges::count(companion_file_names(), name) == 0 && name != kSafetensorsIndex &&
-        name != kAdapterConfig && name != kAdapterWeights &&
-        !(name.starts_with("model") && name.ends_with(".safetensors"))) {
-      throw InputError("{} holds {}, which is not part of a model; choose another folder",
-                       folder.string(), name);
-    }
-  }
-  if (!is_empty(output) && !overwrite) {
-    throw InputError(
-        "{} holds a model already. Choose another folder, or replace it with --overwrite",
-        folder.string());
-  }
-  return output;
-}
-
 StoredModel open_stored_model(const std::string& folder_or_name, const ModelLookup& lookup,
                               Log& log) {
-  return Opener(lookup, log).open(folder_or_name);
+  return Opener(lookup, log).open({folder_or_name});
 }
 
 }  // namespace zerotrain

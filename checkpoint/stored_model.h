@@ -8,7 +8,7 @@
 namespace zerotrain {
 
 struct StoredModel {
-  std::string base_name;  // by which `weights` can be found again, from any working folder
+  BaseName base;  // of `weights`
   Path base_folder;
   CompanionFiles files;  // the adapter's, and for the rest the base's
   Architecture architecture;
@@ -16,6 +16,8 @@ struct StoredModel {
   std::string base_fingerprint;              // of those, or empty
   std::optional<Adapter> adapter;
   bool untied = false;  // although the base's config.json says that the head is tied
+  std::optional<std::string> trained_from;  // of a checkpoint: the fingerprint of its own base
+  std::vector<Path> folders;                // all that it was read from
 
   // Gives the head weights of its own, which start as the embedding's.
   void untie();
@@ -27,8 +29,9 @@ struct StoredModel {
 };
 
 struct ModelLookup {
-  std::function<Path(const std::string& folder_or_name)> locate;
+  std::function<Path(const BaseName&)> locate;
   std::optional<std::string> base;  // in place of the one that is named
+  std::string revision;  // and of its revision
   // Of the work of checking a checkpoint, which the ranks of a job divide.
   int part = 0;
   int parts = 1;
@@ -37,10 +40,6 @@ struct ModelLookup {
   // The run that is to be resumed tied the head, and a different one in the files does not count.
   bool keep_tied = false;
 };
-
-// A model's folder is replaced as a whole, so this throws InputError if it holds anything but a
-// model's own files, or any without `overwrite`. Returns its absolute name.
-Path checked_model_folder(const Path& folder, bool overwrite);
 
 // Reads headers, and checks that all fits together. Throws InputError.
 StoredModel open_stored_model(const std::string& folder_or_name, const ModelLookup& lookup,

@@ -1,5 +1,7 @@
 #include "checkpoint/torch_file.h"
 
+#include <zlib.h>
+
 #include <cstring>
 
 #include "core/error.h"
@@ -61,9 +63,9 @@ Record read_central_directory(const File& file) {
   return {file, zip64_end.number(48, 8), zip64_end.number(40, 8)};
 }
 
-std::map<std::string, std::pair<int64_t, int64_t>> list_entries(const File& file) {
+std::map<std::string, TorchFile::Entry> list_entries(const File& file) {
   const Record directory = read_central_directory(file);
-  std::map<std::string, std::pair<int64_t, int64_t>> entries;
+  std::map<std::string, TorchFile::Entry> entries;
   for (int64_t at = 0; at < std::ssize(directory.bytes());) {
     const std::string_view name = directory.text(at + 46, directory.number(at + 28, 2));
     if (directory.number(at + 10, 2) != 0) reject(file, formatted("{} is compressed", name));
@@ -80,7 +82,7 @@ std::map<std::string, std::pair<int64_t, int64_t>> list_entries(const File& file
         if (*field == kInZip64Field) *field = directory.number(std::exchange(next, next + 8), 8);
       }
     }
-    entries[std::string(name.substr(name.find('/') + 1))] = {header, size};
+    entries[std::string(name.substr(name.find('/') + 1))] = {header, size, static_cast<uint32_t>(directory.number(at + 16, 4))};
     at = extras_end + directory.number(at + 32, 2);
   }
   return entries;
@@ -111,7 +113,7 @@ TorchFile::TorchFile(const Path& path)
 Range TorchFile::bytes_of(const std::string& entry) const {
   const auto found = entries_.find(entry);
   if (found == entries_.end()) reject(*file_, formatted("it has no {}", entry));
-  const auto [header_offset, size] = found->second;
+  const auto [header_offset, size, crc] = found->second;
   const Record header(*file_, header_offset, 30);
   const int64_t begin = header_offset + 30 + header.number(26, 2) + header.number(28, 2);
   if (size < 0 || size > file_->size() - begin)
@@ -119,7 +121,32 @@ Range TorchFile::bytes_of(const std::string& entry) const {
   return {begin, begin + size};
 }
 
+// torch.save writes 0 if it was told to compute none.
+void TorchFile::verify_entry(const std::string& name, const std::function<void()>& progress) const {
+  const Range bytes = bytes_of(name);
+  if (entries_.at(name).crc == 0 || !verified_.insert(name).second) return;
+  uLong crc = 0;
+  file_->for_each_piece(bytes, [&](std::string_view piece) {
+    crc = crc32_z(crc, reinterpret_cast<const Bytef*>(piece.data()), piece.size());
+    progress();
+  });
+  if (crc != entries_.at(name).crc)
+    reject(*file_, formatted("{} does not match its CRC. Copy or download the file again", name));
+}
+
+void TorchFile::verify(const PickleNode& tensor) const {
+  verify_entry("data/" + tensor_arguments(tensor).item(0).item(2).text);
+}
+
+void TorchFile::verify_all(int part, int parts, const std::function<void()>& progress) const {
+  int index = 0;
+  for (const auto& [name, entry] : entries_) {
+    if (index++ % parts == part) verify_entry(name, progress);
+  }
+}
+
 std::string TorchFile::read_pickle() const {
+  verify_entry("data.pkl");
   const Range bytes = bytes_of("data.pkl");
   return Record(*file_, bytes.begin, bytes.size()).bytes();
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "checkpoint/pickle.h"
 #include "checkpoint/tensor_store.h"
 
@@ -20,10 +22,22 @@ class TorchFile {
   // Where a contiguous tensor of either kind lies, as a whole slice called `name`.
   StoredSlice locate(const PickleNode& tensor, const std::string& name) const;
 
+  // These read the bytes, and compare them with the archive's CRCs: those of a tensor's storage, or
+  // part `part` of `parts` of all.
+  void verify(const PickleNode& tensor) const;
+  void verify_all(int part, int parts, const std::function<void()>& progress) const;
+
   // From a tuple, a list or a torch.Size.
   Shape shape_from(const PickleNode& sizes) const;
 
+  struct Entry {
+    int64_t header = 0;  // where it starts
+    int64_t size = 0;
+    uint32_t crc = 0;
+  };
+
  private:
+  void verify_entry(const std::string& name, const std::function<void()>& progress = [] {}) const;
   static std::optional<DType> dtype_of(const PickleNode& tensor);
   // With the bytes of one element.
   static std::optional<ForeignType> integer_type_of(const PickleNode& tensor);
@@ -31,8 +45,8 @@ class TorchFile {
   Range bytes_of(const std::string& entry) const;
 
   std::shared_ptr<const File> file_;
-  // By name within the archive's top folder: where the entry's header starts, and its size.
-  std::map<std::string, std::pair<int64_t, int64_t>> entries_;
+  std::map<std::string, Entry> entries_;  // by name within the archive's top folder
+  mutable std::set<std::string> verified_;
   Pickle pickle_;
 };
 

@@ -6,7 +6,8 @@
 #include <atomic>
 #include <cmath>
 #include <csignal>
-#include <iostream>
+#include <cstdio>
+#include <system_error>
 #include <utility>
 
 #include "zerotrain/world.h"
@@ -17,14 +18,53 @@ namespace {
 using namespace std::chrono_literals;
 
 std::atomic<int> stop_signals = 0;
+std::atomic<int> hung_up = 0;
 
-extern "C" void count_stop_signal(int /*signal*/) { ++stop_signals; }
+// A terminal that closes may send several hang-ups, and none of them says not to save.
+extern "C" void count_stop_signal(int signal) { signal == SIGHUP ? hung_up = 1 : ++stop_signals; }
 
-void install_counter(int signal, int flags) {
-  struct sigaction action{};
-  action.sa_handler = count_stop_signal;
-  action.sa_flags = SA_RESTART | flags;
-  ::sigaction(signal, &action, nullptr);
+int counted_stop_signals() { return std::max(stop_signals.load(), hung_up.load()); }
+
+void count_stop_signals(int flags_of_interrupt) {
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {
+    struct sigaction action{};
+    ::sigaction(signal, nullptr, &action);
+    if (signal == SIGHUP && action.sa_handler == SIG_IGN) continue;  // as under nohup
+    action.sa_handler = count_stop_signal;
+    action.sa_flags = SA_RESTART | (signal == SIGINT ? flags_of_interrupt : 0);
+    ::sigaction(signal, &action, nullptr);
+  }
+}
+
+// Users' text must not steer the terminal. JSON stays JSON: it has escaped the first 32 controls
+// itself, and the others are escaped its way.
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    const bool second_of_control = i > 0 && text[i - 1] == '\xC2' && byte >= 0x80 && byte < 0xA0;
+    if (second_of_control) shown.pop_back();
+    if (second_of_control || byte == 0x7F) {
+      shown += formatted("\\u{:04x}", byte);
+    } else if (byte < 0x20 && byte != '\n' && byte != '\t') {
+      shown += formatted("\\x{:02x}", byte);
+    } else {
+      shown += text[i];
+    }
+  }
+  return shown;
+}
+
+// Sets errno if it fails. A stream that has failed once may work again.
+bool write_to(std::FILE* stream, const std::string& text) {
+  std::clearerr(stream);
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+}
+
+// A reader that has closed its pipe has all that it wants.
+void write_result(const std::string& text) {
+  if (!write_to(stdout, text) && errno != EPIPE)
+    throw Error("cannot write to standard output: {}", std::generic_category().message(errno));
 }
 
 std::string duration_text(double seconds) {
@@ -42,22 +82,19 @@ size_t terminal_columns() {
 }  // namespace
 
 int LaunchConsole::stop_requests() {
-  if (!std::exchange(counting_, true)) {
-    install_counter(SIGTERM, 0);
-    install_counter(SIGINT, 0);
-  }
-  return stop_signals;
+  if (!std::exchange(counting_, true)) count_stop_signals(0);
+  return counted_stop_signals();
 }
 
 Console::Console(bool speaks) : speaks_(speaks), terminal_(::isatty(STDERR_FILENO) != 0) {}
 
 void Console::end_status_line() {
-  if (std::exchange(status_line_open_, false)) std::cerr << '\n';
+  if (std::exchange(status_line_open_, false)) write_to(stderr, "\n");
 }
 
 void Console::line(const std::string& text) {
   end_status_line();
-  std::cerr << text + '\n';  // in one write, so that ranks' lines do not mix
+  write_to(stderr, printable(text) + '\n');  // in one write, so that ranks' lines do not mix
 }
 
 void Console::status(const std::string& text, bool important) {
@@ -66,13 +103,27 @@ void Console::status(const std::string& text, bool important) {
   last_status_ = Clock::now();
   if (!terminal_) return line(text);
   // A line that wrapped could not be replaced.
-  std::cerr << formatted("\r{}\x1b[K", text.substr(0, terminal_columns() - 1));
+  write_to(stderr, formatted("\r{}\x1b[K", printable(text).substr(0, terminal_columns() - 1)));
   status_line_open_ = true;
 }
 
 void Console::result(const std::string& line) {
   end_status_line();
-  if (speaks_) std::cout << line << '\n' << std::flush;
+  if (speaks_) write_result(printable(line) + '\n');
+}
+
+void Console::result(const std::vector<Stretch>& line) {
+  const bool colour = ::isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr;
+  std::string shown;
+  for (const auto& [text, marked] : line)
+    shown += marked && colour ? formatted("\x1b[32m{}\x1b[0m", printable(text)) : printable(text);
+  end_status_line();
+  if (speaks_) write_result(shown + '\n');
+}
+
+void Console::aside(const std::string& line) {
+  end_status_line();
+  if (speaks_) write_to(stdout, printable(line) + '\n');
 }
 
 int Console::conclude(const Outcome& outcome) {
@@ -101,8 +152,7 @@ void Console::training_started(int64_t first_step, int64_t total_steps, int64_t 
   steps_per_print_ = steps_per_print;
   // Until now there was nothing to save. A second Ctrl-C ends the job at once: through the launcher
   // if there is one, and otherwise by the signal's default action.
-  install_counter(SIGTERM, 0);
-  install_counter(SIGINT, is_launched_rank() ? 0 : static_cast<int>(SA_RESETHAND));
+  count_stop_signals(is_launched_rank() ? 0 : static_cast<int>(SA_RESETHAND));
 }
 
 void Console::step_done(const Metrics& metrics) {
@@ -139,9 +189,17 @@ void Console::show_breakdown(const Metrics& metrics) {
 }
 
 void Console::text_generated(std::string_view text) {
-  if (speaks_ && streams_text_) std::cout << text << std::flush;
+  if (!speaks_ || !streams_text_) return;
+  if (::isatty(STDOUT_FILENO) == 0) return write_result(std::string(text));
+  // A control character may arrive in two pieces.
+  std::string whole = std::exchange(held_back_, "").append(text);
+  if (whole.ends_with('\xC2')) {
+    held_back_ = whole.back();
+    whole.pop_back();
+  }
+  write_result(printable(whole));
 }
 
-int Console::stop_requests() { return stop_signals; }
+int Console::stop_requests() { return counted_stop_signals(); }
 
 }  // namespace zerotrain::cli

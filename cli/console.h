@@ -1,7 +1,9 @@
-// The terminal: results go to standard output, and everything else to standard error.
+// The terminal: results go to standard output, and everything else to standard error. Nothing else
+// prints, and all control characters are escaped here.
 #pragma once
 
 #include <chrono>
+#include <vector>
 
 #include "zerotrain/observer.h"
 
@@ -13,7 +15,16 @@ class Console : public Observer {
   explicit Console(bool speaks = true);
   ~Console() override { end_status_line(); }
 
+  struct Stretch {
+    std::string text;
+    bool marked = false;
+  };
+
+  // These two throw Error if it cannot be written.
   void result(const std::string& line);
+  void result(const std::vector<Stretch>& line);
+  // Of a command whose real result is in files, and which has not failed if this is lost.
+  void aside(const std::string& line);
   // Shows its error, and returns its exit status.
   int conclude(const Outcome& outcome);
   // Whether generated text is shown as it comes.
@@ -41,6 +52,7 @@ class Console : public Observer {
   bool speaks_;
   bool terminal_;
   bool streams_text_ = false;
+  std::string held_back_;
   bool status_line_open_ = false;
   Clock::time_point last_status_;
   Clock::time_point last_breakdown_;
@@ -50,7 +62,7 @@ class Console : public Observer {
   int64_t steps_per_print_ = 0;
 };
 
-// For a launcher. From when it first asks about them, SIGTERM and Ctrl-C are counted instead of
+// For a launcher. From when it first asks about them, SIGTERM, SIGHUP and Ctrl-C are counted instead of
 // ending the process.
 class LaunchConsole final : public Console {
  public:

@@ -12,8 +12,9 @@ int run(const Invocation& invocation) {
   if (invocation.has("model")) request.model = invocation.text("model");
   if (invocation.has("max-shard-size")) request.max_shard_size = invocation.text("max-shard-size");
   if (invocation.has("dtype")) request.dtype = invocation.text("dtype");
+  if (invocation.has("revision")) request.revision = invocation.text("revision");
   consolidate(request, console);
-  console.result(formatted("the model is in {}", request.output.string()));
+  console.aside(formatted("the model is in {}", request.output.string()));
   return 0;
 }
 
@@ -26,12 +27,13 @@ Command consolidate_command() {
       {{"checkpoint", "DIR", "A checkpoint, a run's folder for its newest, or a PEFT adapter"},
        {"out", "DIR", "The folder to write"},
        {"--dtype", "bf16|fp16|fp32",
-        "The result's precision (default: the input model's; fp32 from DeepSpeed)"},
+        "The result's precision (default: the smallest that keeps what was trained)"},
        {"--model", "DIR|org/name",
         "The base, if it has moved; or where config.json and the tokenizer come from"},
+       {"--revision", "NAME", "The base's branch, tag or commit on the hub (default: the one that is recorded)"},
        {"--adapter-only", "", "Write a LoRA checkpoint as a PEFT adapter, instead of merging it"},
        {"--max-shard-size", "SIZE", "The largest file, unless one tensor is larger (default 5GB)"},
-       {"--overwrite", "", "Replace a model that the folder holds"}},
+       {"--overwrite", "", "Replace a model that zerotrain wrote in the folder"}},
       run};
 }
 

@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <bit>
 #include <cstdint>
 #include <map>
@@ -10,29 +8,15 @@
 namespace zerotrain::cli {
 namespace {
 
-// Data must not steer the terminal.
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto byte = static_cast<unsigned char>(text[i]);
-    const bool second_of_control = i > 0 && text[i - 1] == '\xC2' && byte < 0xA0;
-    if (second_of_control) shown.pop_back();
-    const bool control =
-        second_of_control || byte == 0x7F || (byte < 0x20 && byte != '\n' && byte != '\t');
-    shown += control ? formatted("\\x{:02x}", byte) : std::string(1, text[i]);
-  }
-  return shown;
-}
-
-std::string marked(const Json& example, bool colour) {
-  std::string text;
+std::vector<Console::Stretch> marked(const Json& example) {
+  std::vector<Console::Stretch> stretches;
   for (const Json& stretch : example["stretches"]) {
-    const std::string plain = printable(stretch["text"].get<std::string>());
-    text += stretch["trained"] == true
-                ? formatted("{}⟦{}⟧{}", colour ? "\x1b[32m" : "", plain, colour ? "\x1b[0m" : "")
-                : plain;
+    const std::string text = stretch["text"];
+    const bool trained = stretch["trained"];
+    stretches.push_back({trained ? formatted("⟦{}⟧", text) : text, trained});
   }
-  return text;
+  stretches.push_back({"\n"});
+  return stretches;
 }
 
 std::string length_table(const Json& preview) {
@@ -74,10 +58,9 @@ int run(const Invocation& invocation) {
   }
   int number = 0;
   for (const Json& example : preview["examples"]) {
-    console.result(formatted(
-        "--- sample {}, {}; ⟦these⟧ are trained\n{}\n", ++number,
-        counted(std::ssize(example["input_ids"]), "token"),
-        marked(example, ::isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr)));
+    console.result(formatted("--- sample {}, {}; ⟦these⟧ are trained", ++number,
+                             counted(std::ssize(example["input_ids"]), "token")));
+    console.result(marked(example));
   }
   console.result(formatted(
       "{} in {} with {}, {} of them trained. The longest has {}.\n{}\n\n{}",

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstdio>
 #include <set>
+#include <sstream>
 
 #include "command.h"
 #include "zerotrain/process.h"
@@ -22,6 +23,8 @@ void configure_process() {
   if (std::getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
   // Past a file-size limit, a write should fail with a message, not end the process.
   std::signal(SIGXFSZ, SIG_IGN);
+  // Ctrl-C ends the reader of a pipe too, and the run must still save.
+  std::signal(SIGPIPE, SIG_IGN);
 }
 
 // Other launchers' names for our flags.
@@ -111,8 +114,12 @@ int run(int argc, char** argv) {
     const std::vector<std::string> words = respelt(invocation.argv, commands);
     parser.parse(std::vector(words.rbegin(), words.rend()));
   } catch (const CLI::ParseError& error) {
-    if (error.get_exit_code() == 0) return parser.exit(error);  // --help or --version
-    throw InputError("{}; see zerotrain --help", error.what());
+    if (error.get_exit_code() != 0) throw InputError("{}; see zerotrain --help", error.what());
+    std::ostringstream help_or_version;
+    parser.exit(error, help_or_version);
+    const std::string text = help_or_version.str();
+    Console().result(text.substr(0, text.size() - 1));
+    return 0;
   }
   const CLI::App& chosen = *parser.get_subcommands().front();
   const Command& command = *std::ranges::find(commands, chosen.get_name(), &Command::name);

@@ -36,6 +36,11 @@ int run(const Invocation& invocation) {
         result["run"].get<std::string>(), table_of(result), human_bytes(result["host_bytes"]),
         result["pinned_bytes"] > 0 ? human_bytes(result["pinned_bytes"]) : "none",
         result["host_limit_bytes"].is_null() ? " Give --host-memory to have that checked." : ""));
+    if (const Json disk = result.value("output", Json()); !disk.is_null()) {
+      console.result(formatted("On disk it needs {}: the export takes {}, and a checkpoint {}.\n",
+                               human_bytes(disk["total_bytes"]), human_bytes(disk["export_bytes"]),
+                               human_bytes(disk["checkpoint_bytes"])));
+    }
     console.result("Verdict: " + (result["fits"] == true
                                       ? "it fits."
                                       : result["explanation"].get<std::string>()));

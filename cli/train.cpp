@@ -9,7 +9,7 @@ Command train_command() {
         const TrainingOutcome outcome = train(world, invocation.settings(), console);
         if (outcome.finished && outcome.result.empty()) return;
         if (outcome.finished)
-          return console.result(formatted("the {} is in {}", outcome.result.filename().string(),
+          return console.aside(formatted("the {} is in {}", outcome.result.filename().string(),
                                           outcome.result.string()));
         throw Interrupted("stopped on request after saving {}. Add --resume auto to go on",
                           outcome.result.string());

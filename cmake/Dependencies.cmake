@@ -80,8 +80,9 @@ if(ZEROTRAIN_TESTS)
   endif()
 endif()
 
-# Optional. Without libcurl, hub names resolve from the cache only.
+# Optional. Without libcurl, or OpenSSL for the downloads' hashes, hub names resolve from the cache only.
 find_package(CURL QUIET)
+find_package(OpenSSL QUIET COMPONENTS Crypto)
 # Optional. Gloo's code is inside libtorch_cpu, so only the headers are wanted: linking a second
 # copy crashes.
 find_path(GLOO_INCLUDE_DIR gloo/algorithm.h HINTS ${torch_dir}/include)

@@ -1,5 +1,7 @@
 #include "comm/network.h"
 
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -42,7 +44,42 @@ bool is_own(const Address& address) {
   return ::bind(probe.get(), found->ai_addr, found->ai_addrlen) == 0;
 }
 
+std::string numeric_host(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> host{};
+  ::getnameinfo(address, size, host.data(), host.size(), nullptr, 0, NI_NUMERICHOST);
+  return host.data();
+}
+
+// Many systems resolve their own name to loopback, and the other hosts to something else. Then it
+// stands for one of this host's addresses on a network.
+std::vector<std::string> meanings_of(const Address& address) {
+  const Resolved found = resolve(address);
+  for (const addrinfo* each = found.get(); each != nullptr; each = each->ai_next) {
+    const Address numeric{numeric_host(each->ai_addr, each->ai_addrlen)};
+    if (address.is_loopback() || !numeric.is_loopback()) return {address.host};
+  }
+  ifaddrs* interfaces = nullptr;
+  ::getifaddrs(&interfaces);
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(interfaces, freeifaddrs);
+  std::vector<std::string> hosts;
+  for (const ifaddrs* each = interfaces; each != nullptr; each = each->ifa_next) {
+    if (each->ifa_addr != nullptr && each->ifa_addr->sa_family == AF_INET &&
+        (each->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING)
+      hosts.push_back(numeric_host(each->ifa_addr, sizeof(sockaddr_in)));
+  }
+  return hosts.empty() ? std::vector{address.host} : hosts;
+}
+
 }  // namespace
+
+Address as_others_see(const Address& address) {
+  try {
+    const std::vector<std::string> hosts = meanings_of(address);
+    return hosts.size() == 1 ? Address{hosts[0], address.port} : address;
+  } catch (const InputError&) {  // its name may still be on its way to the name server
+    return address;
+  }
+}
 
 std::string host_name() {
   std::array<char, 256> name{};
@@ -56,8 +93,15 @@ Descriptor listen_on(Address& address) {
         "the master address {} is not one of {}, which has rank 0. Give an address of that host",
         address.host, host_name());
   }
-  const char* everywhere = resolve(address)->ai_family == AF_INET6 ? "::" : "0.0.0.0";
-  const Resolved found = resolve({address.is_loopback() ? address.host : everywhere, address.port});
+  const std::vector<std::string> hosts = meanings_of(address);
+  if (hosts.size() > 1) {
+    throw InputError(
+        "the master address {} means loopback on this host, which has several networks. Give all "
+        "hosts the --master-addr that they reach it by: {}",
+        address.host, alternatives(hosts));
+  }
+  address.host = hosts[0];
+  const Resolved found = resolve(address);
   Descriptor socket(::socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int enable = 1;
   if (!socket.valid() ||

@@ -19,8 +19,11 @@ struct Address {
 
 std::string host_name();
 
-// On loopback alone if the address says so, and otherwise on every interface. Port 0 becomes the
-// one that it got. Throws Error for one that is taken.
+// The same, unless it is this host's own name, means loopback here, and there is one network.
+Address as_others_see(const Address& address);
+
+// On that address alone, which it becomes. Port 0 becomes the one that it got. Throws Error for one
+// that is taken.
 Descriptor listen_on(Address& address);
 
 // This host's address on its route to `peer`, unless that is loopback.

@@ -101,8 +101,9 @@ class Store::Connection {
 };
 
 // In short tries, since LibTorch's own pauses grow to a minute.
-Store Store::connect(const Address& address, const TimeLimits& limits,
+Store Store::connect(const Address& given, const TimeLimits& limits,
                      const std::function<void()>& poll) {
+  const Address address = as_others_see(given);
   const c10d::TCPStoreOptions options{
       .port = static_cast<uint16_t>(address.port), .waitWorkers = false, .timeout = 300ms};
   std::shared_ptr<Connection> connection;

@@ -31,7 +31,7 @@ class Store {
  public:
   // Waits for the server to come up, and calls `poll` meanwhile. Throws Error if it does not.
   static Store connect(
-      const Address& address, const TimeLimits& limits = {},
+      const Address& given, const TimeLimits& limits = {},
       const std::function<void()>& poll = [] {});
   // Starts a server, and connects to it. Port 0 takes a free one.
   static Store serve(const Address& address, const TimeLimits& limits = {});

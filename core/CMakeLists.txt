@@ -1,7 +1,7 @@
 zerotrain_layer(core
-  SOURCES aten.cpp buffer.cpp cards.cpp checksum.cpp cpu_device.cpp device.cpp dtype.cpp file.cpp host_memory.cpp
-          host_streams.cpp json.cpp ledger.cpp regex.cpp slice.cpp stream.cpp swap_file.cpp tensor_arena.cpp
-          text.cpp timeline.cpp
+  SOURCES aten.cpp buffer.cpp cards.cpp checksum.cpp cpu_device.cpp device.cpp disk.cpp dtype.cpp file.cpp host_memory.cpp
+          host_streams.cpp inputs.cpp json.cpp ledger.cpp regex.cpp slice.cpp stream.cpp swap_file.cpp tensor_arena.cpp
+          text.cpp text_decoder.cpp timeline.cpp
   LIBRARIES OpenMP::OpenMP_CXX pcre2-8-static ${CMAKE_DL_LIBS})
 target_link_libraries(zerotrain_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
 target_include_directories(zerotrain_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -11,38 +11,19 @@
 #include <system_error>
 
 #include "core/error.h"
+#include "core/text_decoder.h"
 
 namespace zerotrain {
 namespace {
 
-void append_utf8(std::string& text, char32_t code) {
-  constexpr std::array<unsigned, 4> kLeadBits = {0x00, 0xC0, 0xE0, 0xF0};
-  const int trailing = (code >= 0x80 ? 1 : 0) + (code >= 0x800 ? 1 : 0) + (code >= 0x10000 ? 1 : 0);
-  text += static_cast<char>(kLeadBits[trailing] | code >> (6 * trailing));
-  for (int i = trailing - 1; i >= 0; --i)
-    text += static_cast<char>(0x80 | (code >> (6 * i) & 0x3F));
+[[noreturn]] void fail_to(const std::string& action) {
+  const bool full = errno == ENOSPC || errno == EDQUOT;
+  const std::string message = formatted("cannot {}: {}", action, system_error_text());
+  if (full) throw DiskFull("{}", message);
+  throw Error("{}", message);
 }
 
 }  // namespace
-
-std::string utf16_to_utf8(std::string_view bytes, bool big_endian) {
-  const auto unit = [&](size_t at) -> char32_t {
-    if (at + 1 >= bytes.size()) return 0xD800;
-    const auto first = static_cast<unsigned char>(bytes[at]);
-    const auto second = static_cast<unsigned char>(bytes[at + 1]);
-    return big_endian ? first << 8 | second : second << 8 | first;
-  };
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if ((code & 0xFC00) == 0xD800 && (unit(at + 2) & 0xFC00) == 0xDC00) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10 | (unit(at) & 0x3FF));
-    }
-    append_utf8(text, code);
-  }
-  return text;
-}
 
 std::string system_error_text() { return std::generic_category().message(errno); }
 
@@ -50,8 +31,8 @@ Descriptor::~Descriptor() {
   if (valid()) ::close(number_);
 }
 
-File::File(Path path, int flags)
-    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+File::File(Path path, int flags, unsigned mode)
+    : path_(std::move(path)), descriptor_(::open(path_.c_str(), flags | O_CLOEXEC, mode)) {
   if (descriptor_.valid()) return;
   if (flags == O_RDONLY)
     throw InputError("cannot read {}: {}", path_.string(), system_error_text());
@@ -68,6 +49,8 @@ File File::open_for_writing(const Path& path) { return {path, O_RDWR | O_CREAT};
 
 File File::create(const Path& path) { return {path, O_RDWR | O_CREAT | O_TRUNC}; }
 
+File File::create_private(const Path& path) { return {path, O_RDWR | O_CREAT | O_EXCL, 0600}; }
+
 File File::create_unnamed(const Path& folder) {
   std::string name = folder / "zerotrain-XXXXXX";
   Descriptor descriptor(::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
@@ -83,7 +66,7 @@ File File::create_unnamed(const Path& folder) {
 File File::open_folder(const Path& path) { return {path, O_RDONLY | O_DIRECTORY}; }
 
 void File::fail(std::string_view action) const {
-  throw Error("cannot {} {}: {}", action, path_.string(), system_error_text());
+  fail_to(formatted("{} {}", action, path_.string()));
 }
 
 int64_t File::size() const {
@@ -99,6 +82,16 @@ void File::read_at(int64_t offset, void* data, int64_t bytes) const {
     if (count == 0) throw InputError("{} ends early, at byte {}", path_.string(), offset + done);
     if (count < 0 && errno != EINTR) fail("read");
     done += std::max<ssize_t>(count, 0);
+  }
+}
+
+void File::for_each_piece(Range bytes, const std::function<void(std::string_view)>& visit) const {
+  constexpr int64_t kPiece = int64_t{1} << 20;
+  std::string piece;
+  for (int64_t at = bytes.begin; at < bytes.end; at += kPiece) {
+    piece.resize(std::min(kPiece, bytes.end - at));
+    read_at(at, piece.data(), std::ssize(piece));
+    visit(piece);
   }
 }
 
@@ -174,11 +167,9 @@ bool File::try_lock() const {
 }
 
 std::string read_text_file(const Path& path, int64_t limit) {
-  std::string text = File::open_for_reading(path).read_rest(limit);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return utf16_to_utf8(std::string_view(text).substr(2), text[0] == '\xFE');
-  }
+  std::string bytes = File::open_for_reading(path).read_rest(limit);
+  std::string text;
+  TextDecoder(bytes, path).decode(bytes, text, /*more=*/false);
   return text;
 }
 
@@ -192,12 +183,21 @@ void write_file(const Path& path, std::string_view contents) {
   file.sync();
 }
 
+std::string read_start_of(const Path& path, int64_t bytes) {
+  const File file = File::open_for_reading(path);
+  std::string start(std::min(bytes, file.size()), '\0');
+  file.read_at(0, start.data(), std::ssize(start));
+  return start;
+}
+
+Path staging_name(const Path& final_name) {
+  return final_name.parent_path() / formatted(".{}.zerotrain-partial", final_name.filename().string());
+}
+
 void publish(const Path& finished, const Path& final_name) {
   if (is_directory(finished)) File::open_folder(finished).sync();
-  if (::rename(finished.c_str(), final_name.c_str()) != 0) {
-    throw Error("cannot rename {} to {}: {}", finished.string(), final_name.string(),
-                system_error_text());
-  }
+  if (::rename(finished.c_str(), final_name.c_str()) != 0)
+    fail_to(formatted("rename {} to {}", finished.string(), final_name.string()));
   File::open_folder(absolute(final_name).parent_path()).sync();
 }
 

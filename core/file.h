@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
+
+#include "zerotrain/slice.h"
 
 namespace zerotrain {
 
@@ -43,6 +46,8 @@ class File {
   static File open_for_writing(const Path& path);
   // Creates the file or empties it.
   static File create(const Path& path);
+  // A new file that only this user can read.
+  static File create_private(const Path& path);
   // A file in `folder` that only this user can read, and that goes when it is closed.
   static File create_unnamed(const Path& folder);
   // For `sync` and locking.
@@ -52,6 +57,8 @@ class File {
   int64_t size() const;
 
   void read_at(int64_t offset, void* data, int64_t bytes) const;
+  // Reads these bytes, a megabyte at a time.
+  void for_each_piece(Range bytes, const std::function<void(std::string_view)>& visit) const;
   // Reads on to the end, which need not be known: the file may be a pipe. Throws InputError if that
   // is more than `limit` bytes away.
   std::string read_rest(int64_t limit = INT64_MAX) const;
@@ -75,7 +82,7 @@ class File {
   bool try_lock() const;
 
  private:
-  File(Path path, int flags);
+  File(Path path, int flags, unsigned mode = 0666);
   File(Path path, Descriptor descriptor)
       : path_(std::move(path)), descriptor_(std::move(descriptor)) {}
   [[noreturn]] void fail(std::string_view action) const;
@@ -89,14 +96,17 @@ constexpr int64_t kLargestTextFile = int64_t{256} << 20;
 // The whole file, as UTF-8 without a byte-order mark. UTF-16 with a mark is converted.
 std::string read_text_file(const Path& path, int64_t limit = kLargestTextFile);
 
-// An unpaired surrogate comes out as invalid UTF-8, which readers report with its line.
-std::string utf16_to_utf8(std::string_view bytes, bool big_endian);
+// As it is stored. It may be shorter.
+std::string read_start_of(const Path& path, int64_t bytes);
 
 // $XDG_CACHE_HOME, or ~/.cache.
 Path user_cache_folder();
 
 // Writes and syncs a new file.
 void write_file(const Path& path, std::string_view contents);
+
+// Beside it, and no name that a user would choose.
+Path staging_name(const Path& final_name);
 
 // Gives a finished file or folder its final name, in one step that survives a crash.
 void publish(const Path& finished, const Path& final_name);

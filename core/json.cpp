@@ -125,6 +125,19 @@ std::string as_typed(const Json& value) {
   return value.is_string() ? value.get<std::string>() : excerpt(value);
 }
 
+Json leaves_of(const Json& object) {
+  Json leaves = Json::object();
+  for (const auto& [name, value] : object.items()) {
+    if (!value.is_object()) {
+      leaves[name] = value;
+      continue;
+    }
+    const Json inner = leaves_of(value);
+    for (const auto& [path, leaf] : inner.items()) leaves[formatted("{}.{}", name, path)] = leaf;
+  }
+  return leaves;
+}
+
 std::string indented(const Json& value) {
   return value.dump(2, ' ', false, Json::error_handler_t::replace);
 }

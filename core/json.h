@@ -47,4 +47,7 @@ auto reading_json(const Path& file, const Read& read) {
   }
 }
 
+// What is no object in it, by dotted path.
+Json leaves_of(const Json& object);
+
 }  // namespace zerotrain

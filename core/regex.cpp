@@ -55,4 +55,9 @@ bool Regex::matches_start_of(std::string_view text) const {
   return find(text, 0, PCRE2_ANCHORED).has_value();
 }
 
+bool is_ascii_match(std::string_view text, std::string_view pattern) {
+  return std::ranges::all_of(text, [](char byte) { return (byte & 0x80) == 0; }) &&
+         Regex(formatted(R"((?:{})\z)", pattern), "").matches_start_of(text);
+}
+
 }  // namespace zerotrain

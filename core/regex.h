@@ -27,4 +27,7 @@ class Regex {
   std::shared_ptr<void> code_;
 };
 
+// Whether all of `text`, which may be any bytes, is ASCII and matches.
+bool is_ascii_match(std::string_view text, std::string_view pattern);
+
 }  // namespace zerotrain

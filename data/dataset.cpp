@@ -11,6 +11,7 @@ namespace zerotrain {
 namespace {
 
 constexpr int64_t kStretch = int64_t{1} << 20;
+constexpr int64_t kChecksumDigits = 16;
 
 template <class Items>
 void append_bytes(std::string& bytes, const Items& items) {
@@ -29,7 +30,7 @@ SampleSize& SampleSize::operator+=(const SampleSize& other) {
 
 Dataset::Dataset(const File& file) : byte_count_(file.size()) {
   std::array<int64_t, 2> offsets{};
-  const int64_t end = byte_count_ - int64_t{sizeof offsets};
+  const int64_t end = byte_count_ - int64_t{sizeof offsets} - kChecksumDigits;
   if (end > 0) file.read_at(end, offsets.data(), sizeof offsets);
   const auto [index, summary_start] = offsets;
   if (end <= 0 || index < 0 || index > summary_start || summary_start > end)
@@ -45,6 +46,20 @@ Dataset::Dataset(const File& file) : byte_count_(file.size()) {
     fingerprint_ = summary.at("fingerprint");
     provenance_ = summary.at("provenance");
   });
+}
+
+bool Dataset::is_intact(const File& file, Log& log) {
+  const int64_t covered = file.size() - kChecksumDigits;
+  if (covered < 0) return false;
+  Checksum checksum;
+  int64_t done = 0;
+  file.for_each_piece({0, covered}, [&](std::string_view piece) {
+    checksum.add(piece);
+    log.progress("checking the cached tokens", done += std::ssize(piece), covered);
+  });
+  std::string stored(kChecksumDigits, '\0');
+  file.read_at(covered, stored.data(), kChecksumDigits);
+  return stored == checksum.hex();
 }
 
 int64_t Dataset::most_tokens_if_cut(int64_t samples, int64_t length) const {
@@ -93,9 +108,14 @@ void DatasetWriter::add(std::span<const Sequence> sample) {
   if (std::ssize(pending_) > kStretch) flush();
 }
 
+void DatasetWriter::append(std::string_view bytes) {
+  file_.append(bytes);
+  checksum_.add(bytes);
+  written_ += std::ssize(bytes);
+}
+
 void DatasetWriter::flush() {
-  file_.append(pending_);
-  written_ += std::ssize(pending_);
+  append(pending_);
   pending_.clear();
   index_file_.append(std::exchange(pending_index_, {}));
 }
@@ -103,12 +123,8 @@ void DatasetWriter::flush() {
 void DatasetWriter::finish(const Provenance& provenance) {
   flush();
   const int64_t index = round_up(written_, alignof(Dataset::Entry));
-  file_.resize(index);
-  for (int64_t done = 0; done < index_file_.size(); done += kStretch) {
-    pending_.resize(std::min(kStretch, index_file_.size() - done));
-    index_file_.read_at(done, pending_.data(), std::ssize(pending_));
-    file_.append(pending_);
-  }
+  append(std::string(index - written_, '\0'));
+  index_file_.for_each_piece({0, index_file_.size()}, [&](std::string_view piece) { append(piece); });
   std::string end = Json{{"sequences", total_.sequences},
                          {"tokens", total_.tokens},
                          {"targets", total_.targets},
@@ -116,8 +132,9 @@ void DatasetWriter::finish(const Provenance& provenance) {
                          {"fingerprint", fingerprint_.hex()},
                          {"provenance", provenance}}
                         .dump(-1, ' ', false, Json::error_handler_t::replace);
-  append_bytes(end, std::array{index, file_.size()});
-  file_.append(end);
+  append_bytes(end, std::array{index, written_});
+  append(end);
+  file_.append(checksum_.hex());
 }
 
 }  // namespace zerotrain

@@ -3,6 +3,7 @@
 //   samples   for each sequence: its length, whether labels follow, its tokens, perhaps its labels
 //   index     for each sample: where it starts, and its SampleSize
 //   summary   JSON, and then the offsets of the index and of the summary
+//   checksum  of all that
 #pragma once
 
 #include <cstdint>
@@ -14,6 +15,7 @@
 #include "core/checksum.h"
 #include "data/provenance.h"
 #include "models/token_batch.h"
+#include "zerotrain/observer.h"
 
 namespace zerotrain {
 
@@ -32,6 +34,8 @@ class Dataset {
   Dataset() = default;
   // Throws Error unless a DatasetWriter has finished the file.
   explicit Dataset(const File& file);
+  // Reads all of it.
+  static bool is_intact(const File& file, Log& log);
 
   int64_t size() const { return std::ssize(index_); }
   const SampleSize& total() const { return total_; }
@@ -76,6 +80,7 @@ class DatasetWriter {
   void finish(const Provenance& provenance);
 
  private:
+  void append(std::string_view bytes);
   void flush();
 
   const File& file_;
@@ -86,6 +91,7 @@ class DatasetWriter {
   SampleSize total_;
   Histogram lengths_;
   Checksum fingerprint_;
+  Checksum checksum_;
 };
 
 }  // namespace zerotrain

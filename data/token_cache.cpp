@@ -19,14 +19,14 @@ using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
 // Raise it when the file's layout changes.
-constexpr int kFormat = 3;
+constexpr int kFormat = 4;
 // Less is tokenised in a few seconds, and leaves nothing behind.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;
 
 // Nothing if it cannot be written to.
 std::optional<Path> cache_folder(const Preparation& preparation) {
-  const Path folder = preparation.cache.value_or(user_cache_folder() / "zerotrain" / "tokens");
+  const Path folder = preparation.cache_folder();
   std::error_code ignored;
   create_directories(folder, ignored);
   if (::access(folder.c_str(), W_OK | X_OK) == 0 && is_directory(folder)) return folder;
@@ -51,27 +51,35 @@ std::optional<std::string> cache_key(std::vector<Path> files, const DataOptions&
   return key.hex();
 }
 
-// What nobody has used for long, and what a job that was killed left unfinished.
-void remove_stale_entries(const Path& folder) {
+// Removes what nobody has used for long, and what a job that was killed left unfinished. The rest
+// may be of private data, so only its owner may read it.
+void tidy(const Path& folder) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
     const std::string name = entry.path().filename();
     const auto age = fs::file_time_type::clock::now() - entry.last_write_time(ignored);
-    if ((name.ends_with(".zerotrain-tokens") && age > kUnusedLifetime) ||
-        (name.ends_with(".zerotrain-partial") && age > 1h))
+    const bool is_entry = name.ends_with(".zerotrain-tokens");
+    if ((is_entry && age > kUnusedLifetime) || (name.ends_with(".zerotrain-partial") && name[0] != '.' && age > 1h)) {
       remove(entry.path(), ignored);
+    } else if (is_entry && !entry.is_symlink(ignored)) {
+      permissions(entry, fs::perms::owner_read | fs::perms::owner_write, ignored);
+    }
   }
 }
 
-std::optional<File> usable_entry(const Path& entry, const DataOptions& options) {
+std::optional<File> usable_entry(const Path& entry, const DataOptions& options, Log& log) {
   try {
     File file = File::open_for_reading(entry);
+    if (!Dataset::is_intact(file, log)) {
+      log.note(formatted("{} is damaged, so the data is tokenised again", entry.string()));
+      return std::nullopt;
+    }
     const std::optional<int64_t> clock = Dataset(file).provenance().clock;
     if (clock && *clock != options.clock) return std::nullopt;
     std::error_code ignored;
     last_write_time(entry, fs::file_time_type::clock::now(), ignored);
     return file;
-  } catch (const Error&) {  // there is none, or it is damaged
+  } catch (const Error&) {  // there is none, or it is another user's
     return std::nullopt;
   }
 }
@@ -80,9 +88,17 @@ File prepare(const std::vector<Path>& files, const DataOptions& options,
              const Preparation& preparation, Log& log) {
   const std::optional<Path> cache = cache_folder(preparation);
   const Path folder = cache ? *cache : fs::temp_directory_path();
+  if (cache) tidy(*cache);
   const auto write = [&](const File& file) {
     DatasetWriter writer(file, folder);
-    tokenize_files(files, options, preparation.cores, writer, log);
+    try {
+      tokenize_files(files, options, preparation.cores, writer, log);
+    } catch (const DiskFull&) {
+      throw CapacityError(
+          "the disk of {} has no room for the tokens, which take up to 8 bytes each. Make room, or "
+          "name another folder with --data-cache",
+          folder.string());
+    }
   };
   const std::optional<std::string> key =
       cache && stored_bytes(files) >= kLeastBytesToKeep ? cache_key(files, options) : std::nullopt;
@@ -93,14 +109,13 @@ File prepare(const std::vector<Path>& files, const DataOptions& options,
   }
 
   const Path entry = folder / (*key + ".zerotrain-tokens");
-  if (std::optional<File> earlier = usable_entry(entry, options)) {
+  if (std::optional<File> earlier = usable_entry(entry, options, log)) {
     log.note(formatted("using the tokens in {}", entry.string()));
     return std::move(*earlier);
   }
-  remove_stale_entries(folder);
   // Two jobs, or two hosts with one home folder, may both write it. The last to finish stands.
   File partial =
-      File::create(folder / formatted("{}-{:x}.zerotrain-partial", *key, std::random_device()()));
+      File::create_private(folder / formatted("{}-{:x}.zerotrain-partial", *key, std::random_device()()));
   try {
     write(partial);
     partial.sync();

@@ -11,6 +11,8 @@ namespace zerotrain {
 struct Preparation {
   std::optional<Path> cache;  // by default in the user's cache folder
   std::vector<int> cores;     // to tokenise on
+
+  Path cache_folder() const { return cache.value_or(user_cache_folder() / "zerotrain" / "tokens"); }
 };
 
 // One rank of each host tokenises, and the others wait for as long as it gets on. Large data is

@@ -32,9 +32,13 @@ void ModelConfig::reject(const std::string& key, std::string_view reason) const 
 }
 
 int64_t ModelConfig::size(const std::string& key, std::optional<int64_t> fallback) const {
+  return size_up_to(kLargestSize, key, fallback);
+}
+
+int64_t ModelConfig::size_up_to(int64_t most, const std::string& key, std::optional<int64_t> fallback) const {
   if (!has(key) && fallback) return *fallback;
-  if (!value(key).is_number_integer() || value(key) < 1 || value(key) > kLargestSize) {
-    reject(key, formatted("it must be a whole number from 1 to {}", kLargestSize));
+  if (!value(key).is_number_integer() || value(key) < 1 || value(key) > most) {
+    reject(key, formatted("it must be a whole number from 1 to {}", most));
   }
   return value(key);
 }

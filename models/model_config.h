@@ -5,6 +5,11 @@
 
 namespace zerotrain {
 
+constexpr int64_t kMostLayers = 1024;
+constexpr int64_t kMostHeads = 1024;
+constexpr int64_t kLargestHead = 4096;
+constexpr int64_t kLargestWidth = 65536;
+
 // An object in a config.json, read with errors that name the file, the key and the value. A null is
 // an absent key; a getter with no fallback requires its key.
 class ModelConfig {
@@ -19,6 +24,8 @@ class ModelConfig {
   ModelConfig with_defaults(Json defaults) const;
 
   int64_t size(const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
+  // A size of which no real model comes near `most`.
+  int64_t size_up_to(int64_t most, const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
   double number(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   double positive(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   double dropout(const std::string& key, double fallback = 0) const;

@@ -10,26 +10,10 @@ namespace {
 
 constexpr double kSecondsForAFileToShow = 3;  // a network file system may lag
 
-void add_leaves(const std::string& key, const Json& value, Json& leaves) {
-  if (!value.is_object()) {
-    leaves[key] = value;
-    return;
-  }
-  for (const auto& [name, inner] : value.items())
-    add_leaves(key.empty() ? name : formatted("{}.{}", key, name), inner, leaves);
-}
-
-Path topmost_missing(Path folder) {
-  Path missing;
-  for (; !exists(folder); folder = folder.parent_path()) missing = folder;
-  return missing;
-}
-
 }  // namespace
 
 void check_same_config(const Config& config, Job& job) {
-  Json leaves = Json::object();
-  add_leaves("", config.document(), leaves);
+  Json leaves = leaves_of(config.document());
   // What the paths lead to is compared once it is read.
   for (const char* flag :
        {"model", "adapter", "data", "eval-data", "chat-template", "output", "resume"}) {
@@ -65,14 +49,8 @@ void check_shared_folder(const Path& folder, Job& job) {
   const std::string name =
       job.exchange(formatted(".zerotrain-probe-{:x}", std::random_device()())).front();
   const Path whole = absolute(folder / ".").lexically_normal().parent_path();
-  const Path created = job.rank() == 0 ? topmost_missing(whole) : Path();
   std::error_code error;
-  if (job.rank() == 0) {
-    create_directories(whole, error);
-    if (error)
-      throw InputError("cannot create the output folder {}: {}", folder.string(), error.message());
-    File::create(whole / name);
-  }
+  if (job.rank() == 0) File::create(whole / name);
   job.barrier();
   // Listing the parent makes NFS forget that the folder was missing.
   const auto shows = [&] {
@@ -81,12 +59,7 @@ void check_shared_folder(const Path& folder, Job& job) {
   };
   const std::vector<std::string> seen =
       job.exchange(poll_until(shows, kSecondsForAFileToShow) ? "yes" : "");
-  if (job.rank() == 0) {
-    remove(whole / name, error);
-    for (Path empty = whole;
-         !created.empty() && empty != created.parent_path() && remove(empty, error);)
-      empty = empty.parent_path();
-  }
+  if (job.rank() == 0) remove(whole / name, error);
   job.barrier();
   if (const auto blind = std::ranges::find(seen, ""); blind != seen.end()) {
     const auto rank = static_cast<int>(blind - seen.begin());

@@ -61,7 +61,7 @@ Config read_document(const Settings& settings) {
     throw InputError("the settings have both a config file and its text; give one");
   if (settings.config_file)
     return {read_json_object(*settings.config_file, /*hand_written=*/true),
-            settings.config_file->string()};
+            settings.config_file->string(), settings.config_file};
   const std::string origin = "the config";
   if (settings.config_json.empty())
     return {{{"zero_optimization", {{"stage", 3}}}, {"bf16", {{"enabled", "auto"}}}}, origin};

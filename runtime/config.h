@@ -29,8 +29,8 @@ struct Bounds {
 // requires its key.
 class Config {
  public:
-  Config(Json document, std::string origin)
-      : document_(std::move(document)), origin_(std::move(origin)) {}
+  Config(Json document, std::string origin, std::optional<Path> file = std::nullopt)
+      : document_(std::move(document)), origin_(std::move(origin)), file_(std::move(file)) {}
 
   const Json& document() const { return document_; }
   // Null if absent.
@@ -61,6 +61,7 @@ class Config {
   // "ds.json: <key> is <value>; <reason>".
   [[noreturn]] void reject(const std::string& key, std::string_view reason) const;
   const std::string& origin() const { return origin_; }
+  const std::optional<Path>& file() const { return file_; }
 
  private:
   double checked_number(const std::string& key, std::optional<double> fallback, Bounds bounds,
@@ -68,6 +69,7 @@ class Config {
 
   Json document_;
   std::string origin_;
+  std::optional<Path> file_;
   std::map<std::string, std::string> flags_;  // by the key that each one set
 };
 

@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "comm/network.h"
+#include "core/regex.h"
 #include "core/text.h"
 
 namespace zerotrain {
@@ -52,6 +53,13 @@ EventFile::EventFile(const Path& folder, int64_t first_step)
   write_event(0, field(3, Wire::kBytes, "brain.Event:2"));
   write_event(first_step,
               field(7, Wire::kBytes, field(1, Wire::kVarint, varint(1))));  // a session's start
+}
+
+void EventFile::remove_all_in(const Path& folder) {
+  constexpr const char* kOurs = R"(events\.out\.tfevents\.\d+\.\d{6}\..*\.\d+)";
+  for (const auto& entry : std::vector(std::filesystem::directory_iterator(folder), {})) {
+    if (!entry.is_symlink() && is_ascii_match(entry.path().filename().string(), kOurs)) remove(entry.path());
+  }
 }
 
 void EventFile::add(int64_t step,

@@ -12,6 +12,9 @@ class EventFile {
   // A new one in `folder`. TensorBoard forgets what earlier files have from `first_step` on.
   EventFile(const Path& folder, int64_t first_step);
 
+  // Only ours. Other writers name theirs by whole seconds.
+  static void remove_all_in(const Path& folder);
+
   void add(int64_t step, const std::vector<std::pair<std::string, double>>& scalars) const;
 
  private:

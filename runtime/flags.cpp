@@ -15,6 +15,8 @@ constexpr unsigned kAll = kTrain | kEval | kGenerate;
 constexpr auto kFlags = std::to_array<Flag>({
     {"model", "DIR|org/name", kAll | kData,
      "A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint"},
+    {"revision", "NAME", kAll | kData,
+     "Its branch, tag or commit on the hub (default: the one that is recorded, else main)"},
     {"adapter", "DIR", kAll | kData, "A PEFT adapter or a LoRA checkpoint, to put on --model"},
     {"data", "FILE...", kTrain | kEval,
      "JSON Lines, a JSON array, .txt, .bin or .npy; also globs, and gzip"},
@@ -24,7 +26,7 @@ constexpr auto kFlags = std::to_array<Flag>({
      "A Jinja template for chats, in place of the model's own"},
     {"chat-template-kwargs", "JSON", kTrain | kEval | kData,
      "Variables for the template, as in '{\"enable_thinking\": false}'"},
-    {"token-dtype", "uint16|uint32|...", kTrain | kEval | kData,
+    {"token-dtype", "uint16|uint32", kTrain | kEval | kData,
      "The ids of .bin files (default: as the header or the vocabulary says)"},
     {"output", "DIR", kTrain, "Where the model, checkpoints and metrics go"},
     {"overwrite", "", kTrain, "Replace an earlier run in the output folder"},

@@ -24,14 +24,6 @@ std::optional<Path> read_folder(Config& config, const std::string& section, cons
          config.optional_text(section + ".job_name").value_or("DeepSpeedJobName");
 }
 
-void create_folder(const Path& folder) {
-  std::error_code error;
-  create_directories(folder, error);
-  if (error)
-    throw InputError("cannot create {} for a monitor: {}. Change its output_path", folder.string(),
-                     error.message());
-}
-
 Path table_of(const Path& folder, std::string_view name) {
   return folder / formatted("Train_Samples_{}.csv", name);
 }
@@ -55,22 +47,38 @@ void cut_rows_after(const Path& table, int64_t samples) {
 MonitorOptions::MonitorOptions(Config& config, const Path& output)
     : tensorboard(read_folder(config, "tensorboard", output)),
       csv(read_folder(config, "csv_monitor", output)),
+      tensorboard_is_shared(tensorboard && !tensorboard->native().starts_with((output / "").native())),
       steps_per_print(config.value("steps_per_print") == "inf"
                           ? INT64_MAX
                           : config.optional_integer("steps_per_print").value_or(0)) {}
 
-Monitors::Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step)
-    : csv_folder_(options.csv), samples_a_step_(samples_a_step) {
-  if (options.tensorboard) {
-    create_folder(*options.tensorboard);
+template <class Monitor>
+void Monitors::unless_it_fails(std::optional<Monitor>& monitor, const std::function<void()>& write) {
+  try {
+    write();
+  } catch (const std::runtime_error& error) {
+    monitor.reset();
+    log_.warning(formatted("a monitor has failed, and training goes on without it: {}", error.what()));
+  }
+}
+
+Monitors::Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step,
+                   bool replaces_run, Log& log)
+    : log_(log), csv_folder_(options.csv), samples_a_step_(samples_a_step) {
+  unless_it_fails(events_, [&] {
+    if (!options.tensorboard) return;
+    create_directories(*options.tensorboard);
+    if (replaces_run && !options.tensorboard_is_shared) EventFile::remove_all_in(*options.tensorboard);
     events_.emplace(*options.tensorboard, last_step * samples_a_step + 1);
-  }
-  if (!csv_folder_) return;
-  create_folder(*csv_folder_);
-  for (const auto& [metric, name] : kScalars) {
-    if (last_step > 0 && exists(table_of(*csv_folder_, name)))
-      cut_rows_after(table_of(*csv_folder_, name), last_step * samples_a_step);
-  }
+  });
+  unless_it_fails(csv_folder_, [&] {
+    if (!csv_folder_) return;
+    create_directories(*csv_folder_);
+    for (const auto& [metric, name] : kScalars) {
+      if ((last_step > 0 || replaces_run) && exists(table_of(*csv_folder_, name)))
+        cut_rows_after(table_of(*csv_folder_, name), replaces_run ? 0 : last_step * samples_a_step);
+    }
+  });
 }
 
 void Monitors::add(const Json& metrics) {
@@ -78,10 +86,13 @@ void Monitors::add(const Json& metrics) {
   std::vector<std::pair<std::string, double>> scalars;
   for (const auto& [metric, name] : kScalars) {
     if (!metrics.contains(metric)) continue;
-    scalars.emplace_back(formatted("{}{}", kTagPrefix, name), metrics[metric]);
-    add_row(name, samples, metrics[metric]);
+    const double value = metrics[metric];
+    scalars.emplace_back(formatted("{}{}", kTagPrefix, name), value);
+    unless_it_fails(csv_folder_, std::bind_front(&Monitors::add_row, this, name, samples, value));
   }
-  if (events_) events_->add(samples, scalars);
+  unless_it_fails(events_, [&] {
+    if (events_) events_->add(samples, scalars);
+  });
 }
 
 void Monitors::add_row(const std::string& name, int64_t samples, double value) {

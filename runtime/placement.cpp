@@ -14,6 +14,7 @@ namespace {
 // Tells the ranks not to fall back to the CPU.
 constexpr const char* kCardsChosenVariable = "ZEROTRAIN_CARDS_CHOSEN";
 constexpr Bounds kCount{.least = 1, .most = 4096};
+constexpr int kRanksOnAnyHost = 64;
 
 std::string wanted_device(Config& config) {
   return config.choice(flag_key("device"), "auto", {"auto", "cuda", "cpu"});
@@ -124,6 +125,11 @@ Placement place_ranks(Config& config, Observer& observer) {
   const int gpus = by_survey ? static_cast<int>(cards.size()) : gpus_to_use(config);
   if (gpus == 0) placement.gpus = {};
   launch.ranks = wanted.value_or(std::max(gpus, 1));
+  if (const int most = std::max({kRanksOnAnyHost, gpus, static_cast<int>(usable_cores().size())});
+      launch.ranks > most && (gpus == 0 || config.boolean(flag_key("share-gpus"), false))) {
+    config.reject(flag_key("nproc"),
+                  formatted("a host takes {} ranks, or one for each of its cores. Use at most {}", kRanksOnAnyHost, most));
+  }
   if (gpus > 0 && launch.ranks > gpus && !config.boolean(flag_key("share-gpus"), false)) {
     throw InputError("{0} ranks need as many GPUs, and there {1} {2}. Use --nproc {2}",
                      launch.ranks, gpus == 1 ? "is" : "are", gpus);

@@ -1,9 +1,13 @@
 #include "core/host_memory.h"
+#include "data/readers/input_file.h"
+#include "data/tokenize.h"
 #include "runtime/commands.h"
+#include "runtime/disk_room.h"
 #include "runtime/engine_config.h"
 #include "runtime/fit.h"
 #include "runtime/flags.h"
 #include "runtime/memory_config.h"
+#include "runtime/run_files.h"
 #include "runtime/setup.h"
 
 namespace zerotrain {
@@ -37,6 +41,33 @@ Machine read_machine(Config& config) {
   if (gpus > 0) machine.capacity.device = device->free_bytes() + idle_device_bytes(machine.device);
   if (!machine.capacity.host) machine.capacity.host = available_host_memory();
   return machine;
+}
+
+// The data is not read, so its tokens are an estimate, and so is the run's length.
+DiskNeeds disk_needs(Config& config, const Path& output, const StoredModel& stored,
+                     const MemorySettings& settings) {
+  ModelDescription model = stored.describe();
+  const DType given = model.stated_dtype().value_or(DType::kFp32);
+  const Model blocks = build_language_model(stored.architecture, {}, settings.tuning);
+  for (const TensorSpec& tensor : tensors_of(blocks)) {
+    model.tensors.push_back({tensor.name, tensor.shape, tensor.name,
+                             settings.tuning.lora ? DType::kFp32 : given, !tensor.trainable});
+  }
+  model.keep_precision(settings.zero.dtype);
+  if (const auto dtype = read_dtype(config, flag_key("export-dtype"))) model.set_dtype(*dtype);
+  const auto count = [&](const char* flag) { return config.optional_integer(flag_key(flag), Bounds::at_least(1)); };
+  const std::optional<int64_t> every = count("save-steps");
+  const int64_t steps = config.optional_integer(flag_key("max-steps"))
+                            .value_or(every.value_or(0) * (count("keep-last").value_or(0) + 1));
+  const bool exports = !config.boolean(flag_key("no-export"), false);
+  return {.export_folder = ExportPlaces(output, settings.tuning.lora.has_value()).own,
+          .export_bytes = exports ? (settings.tuning.lora ? adapter_alone(model) : model).stored_bytes() : 0,
+          .checkpoints = OutputFolder::checkpoints_in(output),
+          .checkpoint_bytes = checkpoint_bytes_of(model, settings.zero),
+          .saves = saves_due(every, 0, steps),
+          .keep_last = count("keep-last"),
+          .cache = Preparation{config.optional_text(flag_key("data-cache"))}.cache_folder(),
+          .cache_bytes = 2 * stored_bytes(expand_globs(config.texts(flag_key("data"))))};
 }
 
 Json bytes_by_category(const Balance& balance, Memory memory) {
@@ -106,6 +137,17 @@ Json plan(Config config, Log& log) {
   options.zero.accumulation_dtype = verdict.accumulation_dtype;
   record_gradient_sums(config, options.zero, log);
   result["grad_accum_dtype"] = name_of(options.zero.sum_dtype());
+  if (const std::optional<std::string> output = config.optional_text(flag_key("output"))) {
+    const DiskNeeds needs = disk_needs(config, *output, model, settings);
+    result["output"] = {{"export_bytes", needs.export_bytes},
+                        {"checkpoint_bytes", needs.checkpoint_bytes},
+                        {"cache_bytes", needs.cache_bytes},
+                        {"total_bytes", needs.total_bytes()}};
+    if (const std::optional<std::string> shortage = needs.shortage()) {
+      result["explanation"] = verdict.fits ? *shortage : formatted("{}\nAlso, {}", explain(verdict), *shortage);
+      result["fits"] = false;
+    }
+  }
   result["gpu"] = machine.device.gpu;
   result["context_bytes"] = machine.device.gpu ? kContextBytes : 0;
   result["run"] = formatted(

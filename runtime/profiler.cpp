@@ -84,9 +84,15 @@ ProfilerOptions::ProfilerOptions(Config& config)
   config.erase(flag_key("trace"));  // a reused config must not overwrite this run's
 }
 
+bool is_trace(const Path& file) {
+  const std::string start = read_start_of(file, 64);
+  return start.empty() || start == "[\n" || start.starts_with("[\n{\"ph\":\"X\",\"name\":\"") ||
+         start.starts_with("[\n{\"args\":{\"name\":\"");
+}
+
 // The trace is Chrome's JSON array of events. Perfetto also opens one that a crash left unclosed.
-Profiler::Profiler(ProfilerOptions options, const Setup& setup, Job& job)
-    : options_(std::move(options)), device_(*setup.device), job_(job) {
+Profiler::Profiler(ProfilerOptions options, const Setup& setup, Job& job, Log& log)
+    : options_(std::move(options)), device_(*setup.device), job_(job), log_(log) {
   const Architecture& model = setup.architecture;
   flops_per_token_ = flops_per_token(setup);
   flops_per_squared_length_ = static_cast<double>(6 * model.layers * model.heads * model.head_size);
@@ -103,10 +109,16 @@ Profiler::Profiler(ProfilerOptions options, const Setup& setup, Job& job)
 
 Profiler::~Profiler() { device_.record_in(nullptr); }
 
-void Profiler::append_to_trace(const std::string& text) const {
-  const File file = File::open_for_writing(*options_.trace);
-  file.lock();
-  file.append(text);
+void Profiler::append_to_trace(const std::string& text) {
+  if (trace_failed_) return;
+  try {
+    const File file = File::open_for_writing(options_.trace.value());
+    file.lock();
+    file.append(text);
+  } catch (const Error& error) {
+    trace_failed_ = true;
+    log_.warning(formatted("{}. Training goes on without the trace", error.what()));
+  }
 }
 
 std::vector<Span> Profiler::take_spans() {

@@ -14,6 +14,9 @@ struct ProfilerOptions {
   std::optional<double> peak_flops;  // of one rank
 };
 
+// Whether a run wrote this file, or it is empty.
+bool is_trace(const Path& file);
+
 // In seconds.
 struct Breakdown {
   double compute = 0;
@@ -27,7 +30,7 @@ struct Breakdown {
 // few. Construction and `finish` are collective.
 class Profiler {
  public:
-  Profiler(ProfilerOptions options, const Setup& setup, Job& job);
+  Profiler(ProfilerOptions options, const Setup& setup, Job& job, Log& log);
   ~Profiler();
 
   // Adds the breakdown of the work that has ended since the last call to a step's metrics.
@@ -42,11 +45,13 @@ class Profiler {
  private:
   bool records_all() const { return options_.breakdown || options_.trace; }
   std::vector<Span> take_spans();
-  void append_to_trace(const std::string& text) const;
+  void append_to_trace(const std::string& text);
 
   ProfilerOptions options_;
   const Device& device_;
   Job& job_;
+  Log& log_;
+  bool trace_failed_ = false;
   Timeline timeline_;
   int64_t steps_ = 0;
   int64_t recorded_steps_ = 0;

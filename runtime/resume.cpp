@@ -31,7 +31,7 @@ std::string find_damage(const Path& folder, Job& job) {
 std::optional<std::string> first_difference(const Json& saved, const Json& current) {
   const std::set<std::string> bookkeeping = {"_name_or_path", "dtype",
                                              "torch_dtype",   "transformers_version",
-                                             "use_cache",     "base_model_name_or_path", "lora_dropout"};
+                                             "use_cache",     "base_model_name_or_path", "lora_dropout", "revision"};
   for (const auto& [key, value] : saved.items()) {
     if (!bookkeeping.contains(key) && current.contains(key) && current[key] != value) {
       return formatted("{} is {} there and {} here", key, excerpt(value), excerpt(current[key]));
@@ -86,20 +86,20 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
   return std::nullopt;
 }
 
-void check_same_model(const Checkpoint& checkpoint, const ModelDescription& model,
-                      const std::string& base_fingerprint, const std::string& base_name, Log& log) {
+void check_same_model(const Checkpoint& checkpoint, const ModelDescription& description,
+                      const StoredModel& model) {
   const auto difference_in = [&](const char* name) -> std::optional<std::string> {
-    if (!model.files.contains(name) || !exists(checkpoint.model_folder() / name))
+    if (!description.files.contains(name) || !exists(checkpoint.model_folder() / name))
       return std::nullopt;
     return first_difference(read_json_object(checkpoint.model_folder() / name),
-                            parse_json(model.files.at(name), {name}));
+                            parse_json(description.files.at(name), {name}));
   };
   std::optional<std::string> difference = difference_in("config.json");
   if (difference) {
     throw InputError("{} is of another model: {}. Give the --model that it was trained from",
                      checkpoint.folder().string(), *difference);
   }
-  difference = first_difference(checkpoint.manifest().tensors, model.tensors);
+  difference = first_difference(checkpoint.manifest().tensors, description.tensors);
   if (!difference) difference = difference_in(kAdapterConfig);
   if (difference) {
     throw InputError(
@@ -107,12 +107,48 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& mode
         "LoRA flags that it was trained with",
         checkpoint.folder().string(), *difference);
   }
-  if (checkpoint.manifest().needs_base()) checkpoint.check_base(base_fingerprint, base_name);
-  if (checkpoint.manifest().base_fingerprint != base_fingerprint) {
-    log.warning(
-        formatted("{} was trained from another model of the same shape; its own weights are used, "
-                  "not those of --model",
-                  checkpoint.folder().string()));
+  if (checkpoint.manifest().needs_base()) checkpoint.check_base(model.base_fingerprint, model.base.name);
+}
+
+void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model) {
+  const Manifest& saved = checkpoint.manifest();
+  if (model.base_fingerprint == saved.base_fingerprint) return;
+  const auto is_untouched = [&](const ExportedTensor& tensor) {
+    return std::ranges::any_of(model.weights.value().tensors, [&](const ExportedTensor& own) {
+      return own.name == tensor.name && own.frozen;
+    });
+  };
+  if (model.trained_from != saved.base_fingerprint ||
+      !std::ranges::all_of(saved.tensors, [&](const auto& tensor) { return !tensor.frozen || is_untouched(tensor); })) {
+    throw InputError(
+        "{0} was trained from another model than {1}: {2}. Give that, or the checkpoint itself, as "
+        "--model; or start a new run in another --output",
+        checkpoint.folder().string(), model.base.name,
+        saved.base_fingerprint.empty() ? "random weights, with --from-scratch" : saved.base_model);
+  }
+  model.base_fingerprint = saved.base_fingerprint;
+  model.base = {saved.base_model, saved.base_revision};
+}
+
+void check_nothing_changes(const Json& record, const Config& config, bool is_exported) {
+  const Json then = leaves_of(record);
+  const Json now = leaves_of(config.document());
+  const auto same = [&](const std::string& key) { return then.value(key, Json()) == now.value(key, Json()); };
+  // Another machine may fetch a missing export, with its own ranks and precision.
+  const bool same_machine = same(flag_key("nproc")) && same(flag_key("device"));
+  const auto shapes_training = [&](const std::string& key) {
+    return key.starts_with("optimizer.") || key.starts_with("scheduler.") || key == "gradient_clipping" ||
+           key == flag_key("no-dropout") || key == flag_key("lora-dropout") ||
+           key == flag_key("spare-biases-and-norms") || key == flag_key("quantize-base") ||
+           (same_machine && (key == "train_batch_size" || key.ends_with("16.enabled"))) ||
+           (is_exported && key == flag_key("export-dtype"));
+  };
+  for (const auto& [key, value] : now.items()) {
+    const bool is_new_default = !then.contains(key) && (value == false || value == 0);
+    if (!shapes_training(key) || same(key) || is_new_default || value == "auto") continue;
+    config.reject(key, formatted("the run is finished, with {}, so this would have no effect. Raise "
+                                 "--epochs or --max-steps to go on, or choose another --output",
+                                 then.contains(key) ? as_typed(then[key]) : "none"));
   }
 }
 
@@ -123,11 +159,6 @@ void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& 
       "{0} has the state of {1}, and this run uses {2}. Go back to {1}, or start a new run with "
       "--model {0}",
       checkpoint.folder().string(), saved, optimizer.name());
-}
-
-bool ties_head(const Checkpoint& checkpoint) {
-  const Path config = checkpoint.model_folder() / kModelConfig;
-  return exists(config) && read_architecture(config).tied_head;
 }
 
 void compare_defaults(const Checkpoint& checkpoint, const Config& config, bool has_dropout,
@@ -161,9 +192,16 @@ void compare_defaults(const Checkpoint& checkpoint, const Config& config, bool h
       saved, kRateThen));
 }
 
+bool has_other_samples(const Checkpoint& checkpoint, const DataProgress& current) {
+  const DataProgress& saved = checkpoint.manifest().data;
+  return saved.fingerprint != current.fingerprint || saved.shuffled != current.shuffled ||
+         (saved.shuffled && saved.seed != current.seed);
+}
+
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,
                               ChangedData changed_data, Log& log) {
   const DataProgress& saved = checkpoint.manifest().data;
+  if (!has_other_samples(checkpoint, current)) return saved.position;
   std::string change;
   const bool other_samples = saved.fingerprint != current.fingerprint;
   const bool other_rules = other_samples && saved.rules != current.rules;
@@ -175,11 +213,9 @@ DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& 
                        counted(saved.samples, "sample"), current.samples);
   } else if (saved.shuffled != current.shuffled) {
     change = "the data's order has changed with --no-shuffle";
-  } else if (saved.shuffled && saved.seed != current.seed) {
+  } else {
     change = formatted("the data's order has changed with the seed, from {} to {}", saved.seed,
                        current.seed);
-  } else {
-    return saved.position;
   }
   const double fraction = static_cast<double>(saved.position.sample) /
                           static_cast<double>(std::max<int64_t>(saved.samples, 1));

@@ -4,6 +4,7 @@
 #include "comm/cores.h"
 #include "comm/progress_log.h"
 #include "core/checksum.h"
+#include "data/readers/input_file.h"
 #include "models/initial_weights.h"
 #include "runtime/agreement.h"
 #include "runtime/engine_config.h"
@@ -15,11 +16,23 @@ namespace zerotrain {
 namespace {
 
 // One rank of each host downloads; the others then find the model in the cache.
-Path locate_once_per_host(const std::string& name, bool weights, Job& job, Log& log) {
+Path locate_once_per_host(const BaseName& base, bool weights, Job& job, Log& log) {
+  HubOptions options{.weights = weights, .revision = base.revision};
   ProgressLog advancing(log, job);
-  if (job.local_rank() == 0) locate_model(name, {.weights = weights}, advancing);
+  if (job.local_rank() == 0) locate_model(base.name, options, advancing);
   job.barrier();
-  return locate_model(name, {.weights = weights, .cache_only = true}, log);
+  options.cache_only = true;
+  return locate_model(base.name, options, log);
+}
+
+bool ties_head(const Checkpoint& checkpoint) {
+  const Path config = checkpoint.model_folder() / kModelConfig;
+  return exists(config) && read_architecture(config).tied_head;
+}
+
+std::string read_revision(Config& config, const std::string& model, const Checkpoint* resumed) {
+  if (const auto given = config.optional_text(flag_key("revision"))) return *given;
+  return resumed != nullptr && resumed->manifest().base_model == model ? resumed->manifest().base_revision : "";
 }
 
 std::string human_count(int64_t count) {
@@ -30,17 +43,18 @@ std::string human_count(int64_t count) {
 
 }  // namespace
 
-StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied) {
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, const Checkpoint* resumed) {
   require_flag(config, "model");
   const std::string name = config.text(flag_key("model"), std::nullopt);
   const bool weights = purpose == Purpose::kInference || purpose == Purpose::kTraining;
   ModelLookup lookup{
-      .locate = [&](const std::string& wanted) { return locate_once_per_host(wanted, weights, job, log); },
+      .locate = [&](const BaseName& wanted) { return locate_once_per_host(wanted, weights, job, log); },
+      .revision = read_revision(config, name, resumed),
       .part = job.rank(),
       .parts = job.size(),
       .progress = [&] { job.advance(); },
       .weights = weights,
-      .keep_tied = keep_tied};
+      .keep_tied = resumed != nullptr && ties_head(*resumed)};
   if (purpose == Purpose::kTrainingFromScratch) {
     StoredModel model = open_stored_model(name, lookup, log);
     model.adapter.reset();
@@ -57,9 +71,23 @@ StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, bool
   return open_stored_model(*adapter, lookup, log);
 }
 
-Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied)
+Inputs inputs_of(Config& config, const StoredModel& model) {
+  Inputs inputs;
+  for (const Path& folder : model.folders) inputs.add(folder, "its model");
+  for (const char* flag : {"data", "eval-data"}) {
+    for (const Path& file : expand_globs(config.texts(flag_key(flag))))
+      inputs.add(file, formatted("--{}", flag));
+  }
+  if (const auto file = config.optional_text(flag_key("chat-template")))
+    inputs.add(*file, "--chat-template");
+  if (config.file()) inputs.add(*config.file(), "--config");
+  return inputs;
+}
+
+Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log, const Checkpoint* resumed)
     : host_cores(usable_cores()), device(open_device(config, job)) {
-  static_cast<StoredModel&>(*this) = open_model(config, job, purpose, log, keep_tied);
+  static_cast<StoredModel&>(*this) = open_model(config, job, purpose, log, resumed);
+  if (!base.revision.empty()) config.set(flag_key("revision"), base.revision);
   parallelism = read_tensor_parallelism(config, architecture.model_type, job.rank(), job.size());
   grid = GridPosition::of(job.rank(), job.size(), parallelism.size);
   const bool training = purpose != Purpose::kInference;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/stored_model.h"
 #include "data/batch_plan.h"
 #include "runtime/data_source.h"
@@ -12,7 +13,7 @@ enum class Purpose : uint8_t { kInference, kTraining, kTrainingFromScratch, kPla
 // What every command starts with: this rank's device, the model's description, and the headers of
 // its weights, all checked. Construction is collective and loads no weight.
 struct Setup : StoredModel {
-  Setup(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied = false);
+  Setup(Config& config, Job& job, Purpose purpose, Log& log, const Checkpoint* resumed = nullptr);
   // For a user's own blocks, which have no folder and no architecture.
   Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log);
 
@@ -36,8 +37,12 @@ struct Setup : StoredModel {
   EngineOptions engine_options;
 };
 
-// --model and --adapter. From scratch and for planning, without the weights. Collective.
-StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, bool keep_tied = false);
+// --model and --adapter. From scratch and for planning, without the weights. The base is taken as
+// the run of `resumed` took it. Collective.
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, const Checkpoint* resumed = nullptr);
+
+// The files and folders that the flags name for reading, and those of the model.
+Inputs inputs_of(Config& config, const StoredModel& model);
 
 // "llama with 134.5M parameters on 2 ranks (CPU), ZeRO stage 3, bf16".
 std::string summary_of(const Architecture& architecture, const Model& model,

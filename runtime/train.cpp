@@ -5,6 +5,7 @@
 #include "runtime/agreement.h"
 #include "runtime/commands.h"
 #include "runtime/config_keys.h"
+#include "runtime/disk_room.h"
 #include "runtime/engine_config.h"
 #include "runtime/fit_check.h"
 #include "runtime/flags.h"
@@ -14,7 +15,7 @@
 #include "runtime/profiler.h"
 #include "runtime/report.h"
 #include "runtime/resume.h"
-#include "runtime/run_options.h"
+#include "runtime/run_files.h"
 #include "runtime/step_metrics.h"
 #include "runtime/trained_model.h"
 
@@ -23,12 +24,13 @@ namespace {
 
 bool is_due(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
 
-// The constructor checks all input and changes nothing but the lock on the output folder.
+// The constructor checks all input and changes nothing. Only rank 0 has an `output`.
 class Training {
  public:
-  Training(Config& config, const RunOptions& run, Job& job, Observer& observer)
+  Training(Config& config, const RunOptions& run, OutputFolder* output, Job& job, Observer& observer)
       : config_(config),
         run_(run),
+ output_(output),
         job_(job),
         observer_(observer),
         profiling_(config),
@@ -36,7 +38,8 @@ class Training {
         checkpoint_(run.resume ? choose_checkpoint(*run.resume, run.checkpoints(), job, observer)
                                : std::nullopt),
         setup_(config, job, run.from_scratch ? Purpose::kTrainingFromScratch : Purpose::kTraining,
-               observer, checkpoint_ && ties_head(*checkpoint_)),
+               observer, checkpoint_ ? &*checkpoint_ : nullptr),
+ places_(run.output, setup_.tuning.lora.has_value()),
         shape_(read_batch_shape(config, setup_.grid, observer)),
         chooses_token_rows_(setup_.tuning.lora && setup_.tuning.lora->token_rows.empty() &&
                             !config.is_decided(flag_key("trainable-tokens"))) {
@@ -45,47 +48,97 @@ class Training {
         setup_.train_token_rows(read_token_rows(adapter, setup_.architecture));
     }
     description_ = describe_trained_model(setup_, config);
-    if (checkpoint_)
-      check_same_model(*checkpoint_, description_, setup_.base_fingerprint, setup_.base_name,
-                       observer);
+    if (checkpoint_) {
+      if (setup_.trained_from) adopt_base_of(*checkpoint_, setup_);
+      check_same_model(*checkpoint_, description_, setup_);
+      adopt_base_of(*checkpoint_, setup_);
+    }
     plan_within_memory();
     setup_.engine_options.seed = data_.seed;
     check_same_config(config, job);  // with every "auto" resolved
-    if (job.rank() == 0) output_.emplace(run.output);
+    // The batch sizes hold only for this many ranks. Several hosts need their own flags anyway.
+    if (job_.local_size() == job_.size()) config_.set(flag_key("nproc"), job_.size());
+    exported_ = exported_part(description_, setup_);
+    inputs_ = inputs_of(config_, setup_);
     job.enter("during the load");
-    job.barrier();  // no rank has found fault with the input
+    // With this, no rank has found fault with the input.
+    stage_ = static_cast<Stage>(job.exchange({output_ != nullptr ? static_cast<char>(check_output()) : ' '})[0][0]);
   }
 
   TrainingOutcome run() {
+    if (stage_ != Stage::kUnfinished) return complete_finished_run();
     announce();
     EngineCore engine(job_, *setup_.device, setup_.model, setup_.engine_options, observer_);
     checkpoint_ ? load_checkpoint(*checkpoint_, setup_, engine)
                 : engine.load(StateKind::kWeights, setup_.starting_weights(data_.seed));
-    CheckpointWriter writer(job_, engine.ledger(), {run_.checkpoints(), run_.keep_last}, observer_);
-    if (output_) begin_output();
+    reserve_.emplace(disk_needs(), insists(), job_, observer_);
+    CheckpointWriter writer(job_, engine.ledger(),
+                            {.folder = run_.checkpoints(), .keep_last = run_.keep_last,
+                             .make_room = [&] { reserve_->release(); }},
+                            observer_);
+    if (output_ != nullptr) begin_output();
     job_.barrier();
     if (held_out_) observer_.note(formatted("held-out loss at the start: {:.4f}", score(engine)));
 
-    Profiler profiler(profiling_, setup_, job_);
+    Profiler profiler(profiling_, setup_, job_, observer_);
     observer_.training_started(steps_done_ + 1, total_steps_, monitoring_.steps_per_print);
     try {
       TrainingOutcome outcome = train_and_export(engine, writer, profiler);
       write_report(outcome.finished ? "finished" : "stopped on request", profiler);
       return outcome;
     } catch (const std::exception& error) {
+      reserve_->release();
       write_report("failed: " + job_.fail(error).message, profiler);
       throw;
     }
   }
 
  private:
+  enum class Stage : char { kUnfinished = 'u', kFinished = 'f', kExported = 'e' };
+
+  int64_t own_steps() const { return run_.resumes_in_place() ? steps_done_ : 0; }
+  bool insists() const { return config_.boolean(flag_key("no-fit-check"), false); }
+
+  Stage check_output() const {
+    const bool finished = checkpoint_ && run_.resumes_in_place() && steps_done_ >= total_steps_ &&
+                          list_checkpoints(run_.checkpoints()).rbegin()->first == steps_done_;
+    const bool exported = finished && ModelFolder(places_.own).is_as_new_as(OutputFolder::metrics_in(run_.output));
+    if (const Json record = output_->earlier_config(); finished && !record.is_null())
+      check_nothing_changes(record, config_, exported);
+    if (exported) return Stage::kExported;
+    check_export(run_, places_, exported_, inputs_);
+    check_other_outputs(run_, *output_, own_steps(), profiling_.trace, inputs_);
+    if (const auto shortage = disk_needs().shortage(); shortage && !insists())
+      throw CapacityError("{}. --no-fit-check tries anyway", *shortage);
+    return finished ? Stage::kFinished : Stage::kUnfinished;
+  }
+
+  DiskNeeds disk_needs() const {
+    const auto saved = list_checkpoints(run_.checkpoints());
+    return {.export_folder = places_.own,
+            .export_bytes = run_.exports ? exported_.stored_bytes() : 0,
+            .checkpoints = run_.checkpoints(),
+            .checkpoint_bytes = steps_done_ < total_steps_ ? checkpoint_bytes_of(description_, setup_.engine_options.zero) : 0,
+            .saves = saves_due(run_.save_steps, steps_done_, total_steps_),
+            .keep_last = run_.keep_last,
+            .existing = std::distance(saved.begin(), saved.upper_bound(own_steps()))};
+  }
+
+  TrainingOutcome complete_finished_run() {
+    observer_.note(formatted("this run is finished, after {}. More --epochs or --max-steps go on with it",
+                             counted(steps_done_, "step")));
+    if (stage_ == Stage::kExported) return {.result = places_.own};
+    if (!run_.exports) return {};
+    EngineCore engine(job_, *setup_.device, setup_.model, setup_.engine_options, observer_);
+    load_checkpoint(checkpoint_.value(), setup_, engine);
+    return hand_back(engine);
+  }
+
   void begin_output() {
-    const int64_t own_steps = run_.resumes_in_place() ? steps_done_ : 0;
-    monitors_.emplace(monitoring_, shape_.global_batch(), steps_done_);
-    prepare_checkpoint_folder(run_.checkpoints(), own_steps, observer_);
-    // The batch sizes hold only for this many ranks. Several hosts need their own flags anyway.
-    if (job_.local_size() == job_.size()) config_.set(flag_key("nproc"), job_.size());
-    output_.value().begin(resolved_document(config_), own_steps);
+    monitors_.emplace(monitoring_, shape_.global_batch(), steps_done_,
+                      output_->holds_earlier_run() && own_steps() == 0, observer_);
+    prepare_checkpoint_folder(run_.checkpoints(), own_steps(), observer_);
+    output_->begin(resolved_document(config_), own_steps(), inputs_);
     mark_output_as_own(job_);
   }
 
@@ -94,18 +147,50 @@ class Training {
     const BatchPlan plan(dataset_, shape_,
                          run_.shuffle ? std::optional<uint64_t>(data_.seed) : std::nullopt);
     bool stopped = false;
-    while (steps_done_ < total_steps_ && !stopped)
-      stopped = !take_step(engine, plan, writer, profiler);
+    try {
+      while (steps_done_ < total_steps_ && !stopped)
+        stopped = !take_step(engine, plan, writer, profiler);
+    } catch (const CapacityError&) {
+      // The weights are as the last step left them. Other ranks would be waiting in a collective.
+      if (job_.size() == 1) save_the_work(engine, writer);
+      throw;
+    }
     profiler.finish();
     finish_saving(writer);
+    reserve_->release();
+    if (output_ != nullptr) output_->flush_metrics(observer_);
     if (stopped)
       return {.finished = false, .result = checkpoint_path(run_.checkpoints(), steps_done_)};
     check_ended_well(engine, writer);
-    if (!run_.exports) return {};
-    const Path folder = setup_.tuning.lora ? OutputFolder::adapter_in(run_.output)
-                                           : OutputFolder::model_in(run_.output);
-    export_trained_model(description_, setup_, engine, job_, folder);
-    return {.result = folder};
+    check_export_again(engine, writer);
+    return hand_back(engine);
+  }
+
+  TrainingOutcome hand_back(EngineCore& engine) {
+    if (run_.exports) export_trained_model(exported_, setup_, engine, job_, places_.own, observer_);
+    if (output_ != nullptr) remove_earlier_exports(run_, places_);
+    return {.result = run_.exports ? places_.own : Path()};
+  }
+
+  // A file may have been put in its way while the run trained.
+  void check_export_again(const EngineCore& engine, CheckpointWriter& writer) {
+    std::string obstacle;
+    try {
+      if (output_ != nullptr) check_export(run_, places_, exported_, inputs_);
+    } catch (const InputError& error) {
+      obstacle = error.what();
+    }
+    obstacle = job_.exchange(obstacle).front();
+    if (obstacle.empty()) return;
+    save_the_work(engine, writer);
+    throw InputError("{}. --resume auto then writes the export", obstacle);
+  }
+
+  void save_the_work(const EngineCore& engine, CheckpointWriter& writer) {
+    if (!last_result_) return;
+    if (saved_step_ != steps_done_) save(engine, writer);
+    finish_saving(writer);
+    observer_.note(formatted("the work is saved in {}", checkpoint_path(run_.checkpoints(), steps_done_).string()));
   }
 
   void check_ended_well(const EngineCore& engine, CheckpointWriter& writer) {
@@ -136,7 +221,7 @@ class Training {
 
   // The run has its result already, or its own error.
   void write_report(const std::string& status, const Profiler& profiler) const {
-    if (!output_) return;
+    if (output_ == nullptr) return;
     try {
       output_->write_report(
           {formatted("zerotrain: {}", run_.output.string()),
@@ -187,6 +272,12 @@ class Training {
       steps_done_ = checkpoint_->manifest().engine.step;
     }
     total_steps_ = read_total_steps();
+    if (checkpoint_ && steps_done_ >= total_steps_ && has_other_samples(*checkpoint_, data_)) {
+      throw InputError(
+          "{} has taken {}, so none is left for the new data. --max-steps counts them all: raise "
+          "it, or give --epochs",
+          checkpoint_->folder().string(), counted(steps_done_, "step"));
+    }
     if (checkpoint_) compare_defaults(*checkpoint_, config_, has_dropout(), total_steps_, observer_);
     read_training_options(config_, total_steps_, setup_.engine_options, observer_);
     if (checkpoint_) check_same_optimizer(*checkpoint_, setup_.engine_options.optimizer);
@@ -270,11 +361,13 @@ class Training {
     job_.enter(formatted("in step {}", steps_done_ + 1));
     const double start = seconds_now();
     const int64_t epoch = data_.position.epoch;
-    const StepData batch = plan.take(data_.position, setup_.grid.data_rank);
+    DataPosition position = data_.position;
+    const StepData batch = plan.take(position, setup_.grid.data_rank);
     const double data_seconds = seconds_now() - start;
     const StepResult result =
         engine.step(batch.micro_batches, batch.targets, observer_.stop_requests() > 0);
     const double seconds = seconds_now() - start;
+    data_.position = position;
     steps_done_ = result.step;
     last_result_ = result;
     const bool last = steps_done_ == total_steps_;
@@ -292,25 +385,35 @@ class Training {
       profiler.skip_ahead();
     }
     // Before the save, so that no checkpoint is ever ahead of the metrics.
-    if (output_) output_->add_metrics(metrics);
+    if (output_ != nullptr) output_->add_metrics(metrics, observer_);
     if (monitors_) monitors_->add(metrics);
     show_step(result, metrics, setup_.engine_options.loss_scale.dynamic, observer_);
 
     const bool stopping = result.stop_requested && !last;
     const bool due = is_due(run_.save_steps, steps_done_) || (last && run_.save_steps);
     // Weights that may be broken must not push out the checkpoints from before.
-    if (stopping || (due && std::isfinite(result.loss))) save(engine, writer);
+    if (stopping || (due && std::isfinite(result.loss))) {
+      // No step is taken that could not be saved.
+      if (save(engine, writer) && !stopping && !last) {
+        finish_saving(writer);
+        reserve_->restore();
+      }
+    }
     writer.check();
     return !stopping;
   }
 
-  void save(const EngineCore& engine, CheckpointWriter& writer) {
+  // Returns whether it took the reserve.
+  bool save(const EngineCore& engine, CheckpointWriter& writer) {
     const double start = seconds_now();
     finish_saving(writer);
     job_.enter(formatted("during the save of step {}", steps_done_));
+    const bool took_reserve = reserve_->release_for_checkpoint();
+    if (output_ != nullptr) output_->flush_metrics(observer_);
     saved_step_ = steps_done_;
     save_checkpoint(writer, description_, setup_, engine, data_);
     save_stall_ = seconds_now() - start;
+    return took_reserve;
   }
 
   void finish_saving(CheckpointWriter& writer) const {
@@ -320,13 +423,18 @@ class Training {
 
   Config& config_;
   const RunOptions& run_;
+  OutputFolder* output_;
   Job& job_;
   Observer& observer_;
   ProfilerOptions profiling_;
   MonitorOptions monitoring_;
   std::optional<Checkpoint> checkpoint_;
   Setup setup_;
+  ExportPlaces places_;
   ModelDescription description_;
+  ModelDescription exported_;
+  Inputs inputs_;
+  Stage stage_ = Stage::kUnfinished;
   BatchShape shape_;
   bool chooses_token_rows_;  // by the data, or as the checkpoint did
   Dataset dataset_;
@@ -338,8 +446,8 @@ class Training {
   std::optional<int64_t> saved_step_;
   std::optional<double> save_stall_;  // for the next line of metrics
   std::optional<StepResult> last_result_;
-  std::optional<OutputFolder> output_;  // this and the next on rank 0 only
-  std::optional<Monitors> monitors_;
+  std::optional<DiskReserve> reserve_;
+  std::optional<Monitors> monitors_;  // on rank 0 only
 };
 
 }  // namespace
@@ -347,10 +455,11 @@ class Training {
 TrainingOutcome train(Config config, Job& job, Observer& observer) {
   const RunOptions run(config);
   // Before a download, which may take long.
+  std::optional<OutputFolder> output;
   if (job.rank() == 0)
-    OutputFolder::check(run.output, {.overwrite = run.overwrite, .resume = run.resumes_in_place()});
+    output.emplace(run.output, OutputFolder::Permission{run.overwrite, run.resumes_in_place()});
   check_shared_folder(run.output, job);
-  return Training(config, run, job, observer).run();
+  return Training(config, run, output ? &*output : nullptr, job, observer).run();
 }
 
 }  // namespace zerotrain

@@ -1,5 +1,6 @@
 #include "runtime/trained_model.h"
 
+#include "checkpoint/full_disk.h"
 #include "data/tokenizer/tokenizer.h"
 #include "runtime/engine_config.h"
 #include "runtime/flags.h"
@@ -21,8 +22,6 @@ void check_finite(const Slice& slice, DType dtype, const void* values, DType sto
 
 void write_shards(ModelWriter& writer, const ModelDescription& exported, const Setup& setup,
                   EngineCore& engine, Job& job) {
-  if (job.rank() == 0) writer.create();
-  job.barrier();
   const TensorStore target = writer.open();
   const SliceSink write = [&](const Slice& slice, DType dtype, const void* values) {
     check_finite(slice, dtype, values, target.find(slice.tensor)->dtype);
@@ -36,7 +35,6 @@ void write_shards(ModelWriter& writer, const ModelDescription& exported, const S
   }
   writer.write_carried(job.rank(), job.size(), [&] { job.advance(); });
   writer.sync();
-  job.barrier();
 }
 
 }  // namespace
@@ -53,7 +51,7 @@ ModelDescription describe_trained_model(const Setup& setup, Config& config) {
   for (ExportedTensor& tensor : model.tensors)
     tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
   if (setup.tuning.lora) {
-    describe_adapter(model, tensors, *setup.tuning.lora, setup.architecture, setup.base_name);
+    describe_adapter(model, tensors, *setup.tuning.lora, setup.architecture, setup.base);
   } else {
     model.keep_precision(computed_in);
   }
@@ -87,20 +85,28 @@ std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& da
   return unlearnt;
 }
 
-void export_trained_model(const ModelDescription& description, const Setup& setup,
-                          EngineCore& engine, Job& job, const Path& folder) {
+ModelDescription exported_part(const ModelDescription& description, const Setup& setup) {
+  return setup.tuning.lora ? adapter_alone(description) : description;
+}
+
+void export_trained_model(const ModelDescription& exported, const Setup& setup, EngineCore& engine,
+                          Job& job, const Path& folder, Log& log) {
   job.enter("during the export");
-  const ModelDescription exported = setup.tuning.lora ? adapter_alone(description) : description;
+  PatientWrite patiently(
+      job, [&](const std::string& value) { return job.exchange(value); },
+      formatted("the model ({})", human_bytes(exported.stored_bytes())),
+      [&](const std::string& message) { log.warning(message); });
   ModelWriter writer(exported, folder);
+  job.barrier();  // all have seen whether the folder is there
   try {
-    write_shards(writer, exported, setup, engine, job);
+    patiently.on_first_rank([&] { writer.create(); });
+    patiently.on_every_rank([&] { write_shards(writer, exported, setup, engine, job); });
   } catch (const std::exception& error) {
     job.fail(error);  // first, since removing the files fails the other ranks' writes too
     writer.discard();
     throw;
   }
-  if (job.rank() == 0) writer.publish();
-  job.barrier();
+  patiently.on_first_rank([&] { writer.publish(); });
 }
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
@@ -110,7 +116,8 @@ void save_checkpoint(CheckpointWriter& writer, const ModelDescription& descripti
   writer.save({.engine = engine.progress(),
                .data = data,
                .base_fingerprint = setup.base_fingerprint,
-               .base_model = setup.base_name,
+               .base_model = setup.base.name,
+.base_revision = setup.base.revision,
                .tensors = description.tensors},
               description, std::move(state));
 }

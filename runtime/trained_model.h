@@ -15,12 +15,15 @@ ModelDescription describe_trained_model(const Setup& setup, Config& config);
 // data's added tokens, but for the base's own start and end.
 std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& dataset);
 
+// The adapter, if there is one, and otherwise all of it.
+ModelDescription exported_part(const ModelDescription& description, const Setup& setup);
+
 // These are collective.
 
 // Frozen tensors are copied from the base's files, so they stay exact. Throws DivergenceError, and
 // writes nothing, if a trained one is not finite.
-void export_trained_model(const ModelDescription& description, const Setup& setup,
-                          EngineCore& engine, Job& job, const Path& folder);
+void export_trained_model(const ModelDescription& exported, const Setup& setup,
+                          EngineCore& engine, Job& job, const Path& folder, Log& log);
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
                      const Setup& setup, const EngineCore& engine, const DataProgress& data);

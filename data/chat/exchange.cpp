@@ -63,7 +63,7 @@ Exchange ChatWriter::exchange(Places places) const {
   Rendering prompt = prompt_of(history, with_turn);
   check_prompt(prompt, history);
   Answer answer = answer_after(prompt, with_turn, places);
-  check_answer(answer, prompt, places.back());
+  check_answer(answer, prompt, places);
   return {std::move(prompt.text), std::move(answer), std::move(with_turn)};
 }
 
@@ -120,13 +120,21 @@ Answer ChatWriter::answer_after(const Rendering& prompt, const Rendering& with_t
   return ending(text.substr(*begin), text.size());
 }
 
-void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, size_t place) const {
+// Earlier turns have thoughts too, and only the generation prompt counts.
+Thinking ChatWriter::thinking_in(const Rendering& prompt, Places history) const {
+  if (history.empty() || !prompt.spans.back().empty())
+    return thinking_after(after_turns(prompt), format_);
+  const std::string without = render(history, /*add_generation_prompt=*/false).text;
+  return thinking_after(std::string_view(prompt.text).substr(common_prefix(prompt.text, without)), format_);
+}
+
+void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, Places places) const {
+  const size_t place = places.back();
   Turn turn = chat_.turns[place];
   if (!turn.trained) turn.thoughts.clear();
   std::optional<TurnPart> missing = part_missing_from(answer.text, turn);
-  const Thinking thinking = missing == TurnPart::kThoughts
-                                ? thinking_after(after_turns(prompt), format_)
-                                : Thinking::kNotBegun;
+  const Thinking thinking =
+      turn.thoughts.empty() ? Thinking::kNotBegun : thinking_in(prompt, places.first(places.size() - 1));
   if (missing == TurnPart::kThoughts && spelling_.inserts_thoughts) {
     answer.text = with_thoughts(answer.text, turn, thinking, format_).value_or(answer.text);
     missing = part_missing_from(answer.text, turn);
@@ -135,10 +143,7 @@ void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, size_t pl
     throw LostInTemplate("{} does not write {} of turn {}. Use {}{}", format_.origin(), part,
                          place + 1, kOtherTemplate, remedy);
   };
-  const bool prompt_skips_thoughts =
-      turn.trained && turn.text_begin == 0 && !turn.thoughts.empty() &&
-      thinking_after(after_turns(prompt), format_) == Thinking::kClosed;
-  if ((missing == TurnPart::kThoughts && thinking == Thinking::kClosed) || prompt_skips_thoughts) {
+  if (thinking == Thinking::kClosed && (missing == TurnPart::kThoughts || turn.text_begin == 0)) {
     throw LostInTemplate(
         "turn {} has thoughts, but {} gives it a prompt that turns thinking off. Turn it on, as "
         "with --chat-template-kwargs '{{\"enable_thinking\": true}}', or remove the thoughts",
@@ -157,6 +162,8 @@ void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, size_t pl
 // whether the prompt depends on it.
 void ChatWriter::check_prompt(const Rendering& prompt, Places history) const {
   constexpr size_t kUnmistakable = 16;
+  if (spelling_.content_as_parts && contains(prompt.text, "[{'type': 'text', 'text': "))
+    throw InputError("{} takes no parts", format_.origin());
   for (size_t i = history.size(); i-- > 0 && !chat_.turns[history[i]].is_assistant();) {
     const Turn& turn = chat_.turns[history[i]];
     const std::string_view words = trimmed(turn.text());

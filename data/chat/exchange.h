@@ -48,7 +48,8 @@ class ChatWriter {
                          const jinja::Rendering& with_turn) const;
   Answer answer_after(const jinja::Rendering& prompt, const jinja::Rendering& with_turn,
                       Places places) const;
-  void check_answer(Answer& answer, const jinja::Rendering& prompt, size_t place) const;
+  Thinking thinking_in(const jinja::Rendering& prompt, Places history) const;
+  void check_answer(Answer& answer, const jinja::Rendering& prompt, Places places) const;
   void check_prompt(const jinja::Rendering& prompt, Places history) const;
 
   const Conversation& chat_;

@@ -79,32 +79,14 @@ bool InputFile::read_bytes(std::string& bytes) {
   return count > 0;
 }
 
-void InputFile::find_encoding() {
-  refuse_other_formats(undecoded_, path_);
-  if (undecoded_.starts_with(std::string_view("\xFF\xFE\0\0", 4)))
-    throw InputError("{} is a UTF-32 file. Save it as UTF-8", path_.string());
-  encoding_ = Encoding::kUtf8;
-  if (undecoded_.starts_with("\xFF\xFE")) encoding_ = Encoding::kUtf16;
-  if (undecoded_.starts_with("\xFE\xFF")) encoding_ = Encoding::kUtf16BigEndian;
-  if (encoding_ != Encoding::kUtf8) undecoded_.erase(0, 2);
-  if (encoding_ == Encoding::kUtf8 && undecoded_.starts_with("\xEF\xBB\xBF"))
-    undecoded_.erase(0, 3);
-}
-
 bool InputFile::read_text(std::string& text) {
   const bool more = read_bytes(undecoded_);
-  if (encoding_ == Encoding::kUnknown) find_encoding();
-  if (undecoded_.empty()) return more;
-  size_t whole = undecoded_.size();
-  if (encoding_ == Encoding::kUtf8) {
-    text += undecoded_;
-  } else {
-    const bool big_endian = encoding_ == Encoding::kUtf16BigEndian;
-    // The first of a pair of surrogates waits for the second.
-    if (more && whole >= 2 && (undecoded_[whole - (big_endian ? 2 : 1)] & 0xFC) == 0xD8) whole -= 2;
-    text += utf16_to_utf8(std::string_view(undecoded_).substr(0, whole), big_endian);
+  if (!decoder_) {
+    refuse_other_formats(undecoded_, path_);
+    decoder_.emplace(undecoded_, path_);
   }
-  undecoded_.erase(0, whole);
+  if (undecoded_.empty()) return more;
+  decoder_->decode(undecoded_, text, more);
   return true;
 }
 

@@ -1,9 +1,10 @@
 // Data files: finding them, and reading them as streams.
 #pragma once
 
+#include <optional>
 #include <vector>
 
-#include "core/file.h"
+#include "core/text_decoder.h"
 
 struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
@@ -31,13 +32,9 @@ class InputFile {
   bool read_text(std::string& text);
 
  private:
-  enum class Encoding : uint8_t { kUnknown, kUtf8, kUtf16, kUtf16BigEndian };
-
-  void find_encoding();
-
   Path path_;
   std::shared_ptr<gzFile_s> file_;
-  Encoding encoding_ = Encoding::kUnknown;
+  std::optional<TextDecoder> decoder_;
   std::string undecoded_;
 };
 

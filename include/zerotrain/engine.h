@@ -84,7 +84,8 @@ class Engine {
   // From a checkpoint, or from the newest in a folder.
   void load(const std::filesystem::path& checkpoint);
   // A Hugging Face folder, a PEFT adapter, or for one's own blocks their model.safetensors. It
-  // replaces a model that is there, and refuses a folder that holds anything else.
+  // replaces a model of zerotrain's that is there, unless the engine was made from it, and leaves
+  // other files beside that alone. It refuses a folder that holds only something else.
   void export_model(const std::filesystem::path& folder);
 
  private:

@@ -21,8 +21,14 @@ class InputError : public Error {
   using Error::Error;
 };
 
-// The job does not fit in memory.
+// The job does not fit in memory, or on the disk.
 class CapacityError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A write failed for want of space, or of quota.
+class DiskFull : public Error {
  public:
   using Error::Error;
 };

@@ -12,9 +12,9 @@ Architecture gpt2_like(const ModelConfig& config) {
                  .attention_norm = "ln_1",
                  .final_norm = "transformer.ln_f"};
   model.vocabulary = config.size("vocab_size", 50257);
-  model.width = config.size("n_embd", 768);
-  model.layers = config.size("n_layer", 12);
-  model.heads = model.kv_heads = config.size("n_head", 12);
+  model.width = config.size_up_to(kLargestWidth, "n_embd", 768);
+  model.layers = config.size_up_to(kMostLayers, "n_layer", 12);
+  model.heads = model.kv_heads = config.size_up_to(kMostHeads, "n_head", 12);
   model.head_size = head_size_from(config, "n_head", model);
   model.mlp_width = config.size("n_inner", 4 * model.width);
   model.max_positions = config.size("n_positions", 1024);

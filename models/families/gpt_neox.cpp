@@ -16,9 +16,9 @@ Architecture gpt_neox(const ModelConfig& config) {
                  .final_norm = "gpt_neox.final_layer_norm",
                  .head = "embed_out"};
   model.vocabulary = config.size("vocab_size");
-  model.width = config.size("hidden_size");
-  model.layers = config.size("num_hidden_layers");
-  model.heads = model.kv_heads = config.size("num_attention_heads");
+  model.width = config.size_up_to(kLargestWidth, "hidden_size");
+  model.layers = config.size_up_to(kMostLayers, "num_hidden_layers");
+  model.heads = model.kv_heads = config.size_up_to(kMostHeads, "num_attention_heads");
   model.head_size = head_size_from(config, "num_attention_heads", model);
   model.mlp_width = config.size("intermediate_size");
   model.max_positions = config.size("max_position_embeddings", 2048);

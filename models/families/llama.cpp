@@ -15,14 +15,14 @@ Architecture llama_like(const ModelConfig& config) {
                  .mlp_output = "mlp.down_proj",
                  .final_norm = "model.norm"};
   model.vocabulary = config.size("vocab_size");
-  model.width = config.size("hidden_size");
-  model.layers = config.size("num_hidden_layers");
-  model.heads = config.size("num_attention_heads");
+  model.width = config.size_up_to(kLargestWidth, "hidden_size");
+  model.layers = config.size_up_to(kMostLayers, "num_hidden_layers");
+  model.heads = config.size_up_to(kMostHeads, "num_attention_heads");
   model.kv_heads = config.size("num_key_value_heads", model.heads);
   if (model.heads % model.kv_heads != 0) {
     config.reject("num_key_value_heads", formatted("it must divide the {} heads", model.heads));
   }
-  model.head_size = config.has("head_dim") ? config.size("head_dim")
+  model.head_size = config.has("head_dim") ? config.size_up_to(kLargestHead, "head_dim")
                                            : head_size_from(config, "num_attention_heads", model);
   model.mlp_width = config.size("intermediate_size");
   model.max_positions = config.size("max_position_embeddings", 2048);

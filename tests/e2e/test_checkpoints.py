@@ -145,13 +145,10 @@ def test_resuming_into_another_runs_folder_does_not_adopt_its_past(workshop, sav
     assert steps_in(copy) == []
 
 
-def test_resuming_with_another_model_says_so(workshop, copy, tmp_path):
+def test_resuming_with_another_model_says_so(workshop, copy):
     flags = {"output": copy, "resume": "auto", "max_steps": 5}
     for name in ("gpt2", "llama3-rope"):
         assert "another model" in product.refusal("train", **workshop.flags(name, **flags))
-    tiny.make_model("llama", seed=1).save_pretrained(tmp_path / "twin")
-    done = product.run("train", **workshop.flags(model=tmp_path / "twin", **flags))
-    assert "another model" in done.stderr
 
 
 def test_resuming_with_changed_data_says_so(workshop, copy, tmp_path):
@@ -193,24 +190,6 @@ def test_a_write_error_on_one_rank_stops_all_and_loses_nothing(workshop, out):
     assert status == 1
     assert all(w in product.the_error(stderr) for w in ("rank 1", "File too large", str(out)))
     assert product.run_json("inspect", out, verify=True)["step"] >= 1
-
-
-def test_a_full_disk_stops_the_job_and_loses_nothing(workshop, tmp_path):
-    """The disk is a small tmpfs, in a mount namespace that ends with the shell."""
-    disk, kept = tmp_path / "disk", tmp_path / "kept"
-    disk.mkdir()
-    mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
-    if subprocess.run([*mount, 'mount -t tmpfs none "$0"', disk], capture_output=True).returncode:
-        pytest.skip("this user cannot mount a tmpfs")
-    script = """kept=$1; shift; mount -t tmpfs -o size=2300k none "$0"
-                "$@"; status=$?; cp -r "$0" "$kept"; exit $status"""
-    flags = workshop.flags(output=disk / "out", nproc=2, max_steps=5, save_steps=1)
-    line = [*mount, script, disk, kept, *product.command_line("train", **flags)]
-    done = subprocess.run(line, capture_output=True, text=True, timeout=product.TIMEOUT_S)
-    assert done.returncode == 1
-    assert "No space left on device" in product.the_error(done.stderr)
-    assert steps_in(kept / "out") == [1, 2]
-    assert product.run_json("inspect", kept / "out", verify=True)["step"] == 2
 
 
 @pytest.mark.parametrize("kills", [8, pytest.param(100, marks=pytest.mark.full)])

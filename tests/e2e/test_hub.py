@@ -4,15 +4,18 @@ import collections
 import hashlib
 import http.server
 import threading
+import time
 from pathlib import Path
 
 import huggingface_hub
 import product
 import pytest
 import tiny
+import torch
 
 NAME = "some-org/tiny"
 COMMIT = "0123456789abcdef0123456789abcdef01234567"
+SHARD = "model-00002-of-00002.safetensors"
 
 
 class Hub(http.server.ThreadingHTTPServer):
@@ -26,7 +29,11 @@ class Hub(http.server.ThreadingHTTPServer):
         self.token = None
         self.tokens_seen = set()
         self.bytes_sent = collections.Counter()
-        self.breaks_left = 0
+        self.main = COMMIT
+        self.folders = {COMMIT: folder}
+        # For each method and file, how to misbehave on the next requests.
+        self.mishaps = collections.defaultdict(list)
+        self.times = collections.defaultdict(list)
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -41,28 +48,44 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_GET(self):
-        hub, file = self.server, self.server.folder / self.path.split("/", 5)[-1]
+        hub = self.server
+        revision, name = self.path.split("/", 5)[-2:]
+        commit = {"main": hub.main, "refs%2Fpr%2F1": COMMIT}.get(revision, revision)
         hub.tokens_seen.add(self.headers["Authorization"])
+        hub.times[self.command, name].append(time.monotonic())
+        mishap = (hub.mishaps[self.command, name] or [None]).pop(0)
+        if isinstance(mishap, tuple):
+            return self.answer(mishap[0], {"Content-Length": 0, **mishap[1]})
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.answer(401)
-        if not self.path.startswith(f"/{NAME}/resolve/") or not file.exists():
-            return self.answer(404)
-        data = file.read_bytes()
-        etag = f'"{hashlib.sha256(data).hexdigest()}"'
-        if hub.storage and file.suffix == ".safetensors":
-            linked = {"X-Linked-Etag": etag, "X-Linked-Size": len(data), "Content-Length": 0}
+            return self.refuse(401, "GatedRepo")
+        if not self.path.startswith(f"/{NAME}/resolve/"):
+            return self.refuse(401, "RepoNotFound")
+        if commit not in hub.folders:
+            return self.refuse(404, "RevisionNotFound")
+        if not (hub.folders[commit] / name).exists():
+            return self.refuse(404, "EntryNotFound")
+        data = (hub.folders[commit] / name).read_bytes()
+        etag = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+        if name.endswith(".safetensors"):
+            etag = hashlib.sha256(data).hexdigest()
+        if hub.storage and name.endswith(".safetensors"):
+            linked = {"X-Linked-Etag": f'"{etag}"', "X-Linked-Size": len(data), "Content-Length": 0}
             return self.answer(302, {"Location": hub.storage.url + self.path, **linked})
 
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-        headers = {"X-Repo-Commit": COMMIT, "ETag": etag, "Content-Length": len(data) - start}
+        start = 0 if mishap == "no range" else int(self.headers.get("Range", "bytes=0-")[6:-1])
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"', "Content-Length": len(data) - start}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         self.answer(206 if start else 200, headers)
         if self.command == "GET":
-            end = start + 1000 if hub.breaks_left else len(data)
-            hub.breaks_left = max(hub.breaks_left - 1, 0)
-            hub.bytes_sent[str(file.relative_to(hub.folder))] += self.wfile.write(data[start:end])
+            if mishap == "flip":
+                data = data[:-9] + bytes([data[-9] ^ 1]) + data[-8:]
+            end = start + 1000 if mishap == "cut" else len(data)
+            hub.bytes_sent[name] += self.wfile.write(data[start:end])
         return None
+
+    def refuse(self, status, code):
+        self.answer(status, {"Content-Length": 0, "X-Error-Code": code})
 
     do_HEAD = do_GET
 
@@ -71,6 +94,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path):
     tiny.make_model("llama").save_pretrained(tmp_path / "served", max_shard_size="150KB")
     with Hub(tmp_path / "served") as server, Hub(tmp_path / "served") as server.storage:
+        server.storage.folders = server.folders
         server.env = {
             "HF_ENDPOINT": server.url,
             "HF_HOME": str(tmp_path / "home"),
@@ -92,7 +116,7 @@ def train(workshop, out, env, name=NAME, **flags):
 def test_one_download_serves_all_ranks_later_runs_and_transformers(workshop, hub, tmp_path, out):
     (hub.folder / "additional_chat_templates").mkdir()
     (hub.folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
-    hub.storage.breaks_left = 2
+    hub.storage.mishaps["GET", SHARD] = ["cut"]
     train(workshop, out, hub.env, nproc=3)
     train(workshop, out, hub.env)
     train(workshop, out, hub.env | {"HF_HUB_OFFLINE": "1"})
@@ -132,3 +156,96 @@ def test_the_token_goes_to_the_hub_and_nowhere_else(workshop, hub, out):
 def test_from_scratch_downloads_no_weights(workshop, hub, out):
     train(workshop, out, hub.env, from_scratch=True)
     assert not hub.storage.bytes_sent
+
+
+def assert_cached_whole(hub, tmp_path):
+    for file in hub.folder.iterdir():
+        cached = huggingface_hub.try_to_load_from_cache(NAME, file.name, tmp_path / "home" / "hub")
+        assert Path(cached).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("mishaps", "bytes_lost"),
+    [
+        (["cut", (503, {}), (502, {})], 0),
+        (["cut"] * 7, 0),
+        (["cut", "no range"], 1000),
+        (["cut", (416, {})], 1000),
+        (["flip"], None),
+    ],
+    ids=str,
+)
+def test_a_download_keeps_what_is_right(workshop, hub, tmp_path, out, mishaps, bytes_lost):
+    hub.storage.mishaps["GET", SHARD] = list(mishaps)
+    hub.mishaps["GET", "config.json"] = ["flip"]
+    train(workshop, out, hub.env)
+    assert_cached_whole(hub, tmp_path)
+    size = (hub.folder / SHARD).stat().st_size
+    assert hub.storage.bytes_sent[SHARD] == size + (size if bytes_lost is None else bytes_lost)
+
+
+def test_a_file_that_is_always_damaged_is_never_stored(workshop, hub, tmp_path, out):
+    hub.storage.mishaps["GET", SHARD] = ["flip"] * 3
+    assert "hash" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
+    assert not list(tmp_path.glob(f"home/hub/*/snapshots/*/{SHARD}"))
+    train(workshop, out, hub.env)
+    assert_cached_whole(hub, tmp_path)
+
+
+def test_what_has_arrived_outlasts_a_failed_run(workshop, hub, out):
+    hub.storage.mishaps["GET", SHARD] = ["cut", (503, {"Retry-After": 10**6})]
+    assert "503" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
+    train(workshop, out, hub.env)
+    assert hub.storage.bytes_sent[SHARD] == (hub.folder / SHARD).stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("request_", "headers"),
+    [
+        (("HEAD", "config.json"), {"Retry-After": 2}),
+        (("GET", "generation_config.json"), {"RateLimit": '"resolvers";r=0;t=2'}),
+    ],
+)
+def test_a_rate_limit_is_waited_out(workshop, hub, out, request_, headers):
+    hub.mishaps[request_] = [(429, headers)]
+    train(workshop, out, hub.env, nproc=2, timeout="2s")
+    first, second = hub.times[request_][:2]
+    assert second - first >= 2
+
+
+def test_only_the_hubs_own_word_that_a_file_is_absent_is_remembered(workshop, hub, tmp_path, out):
+    hub.mishaps["HEAD", "generation_config.json"] = [(404, {})]
+    for _ in range(2):
+        train(workshop, out, hub.env)
+    assert_cached_whole(hub, tmp_path)
+    assert len(hub.times["HEAD", "tokenizer.json"]) == 1
+
+
+def test_a_refusal_is_named_and_the_cache_serves_a_gated_model(workshop, hub, out):
+    hub.mishaps["HEAD", "model.safetensors"] = [(403, {"X-Error-Message": "Too young"})]
+    assert "403: Too young" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
+    train(workshop, out, hub.env)
+    hub.token = "made-up"
+    assert "using the cached" in train(workshop, out, hub.env).stderr
+
+
+def test_a_run_keeps_its_base_after_main_has_moved(workshop, hub, tmp_path, out):
+    def run(output, **flags):
+        flags = {"model": NAME, "data": workshop.data, "lora_rank": 2, "max_steps": 4} | flags
+        return product.train(output, env=hub.env, lr=0.01, **flags)
+
+    unbroken = run(tmp_path / "unbroken")
+    run(out, max_steps=2, save_steps=2)
+    product.run("consolidate", out, tmp_path / "before", env=hub.env)
+    hub.main = hub.storage.main = "f" * 40
+    hub.folders[hub.main] = tmp_path / "newer"
+    tiny.make_model("llama", seed=1).save_pretrained(tmp_path / "newer")
+    assert run(tmp_path / "on main").column("loss") != unbroken.column("loss")
+
+    for source in (out, out / "adapter"):
+        product.run("consolidate", source, tmp_path / "after", overwrite=True, env=hub.env)
+        torch.testing.assert_close(*(product.read_weights(tmp_path / n) for n in ("before", "after")))
+    assert run(out, resume="auto").column("loss") == unbroken.column("loss")
+    assert run(tmp_path / "named", revision="refs/pr/1").column("loss") == unbroken.column("loss")
+    done = train(workshop, tmp_path / "x", hub.env, revision="v9", status=2)
+    assert "--revision" in product.the_error(done.stderr)

@@ -80,7 +80,7 @@ def test_what_is_too_long_for_the_memory_is_refused_with_the_length_that_fits(
 ):
     flags = {"model": model, "from_scratch": True, "dtype": "fp32", "no_shuffle": True}
     plan = product.run_json("plan", seq_len=1000, **flags | product.DEVICE_FLAGS)
-    flags |= {"gpu_memory": plan["rank"]["device"]["total"]}
+    flags |= {"gpu_memory": plan["device_bytes"]}
     flags |= {"data": write(completion(10), completion(4000), completion(20))}
     error = product.refusal("train", status=3, output=out, **flags)
     assert "line 2 (4000)" in error

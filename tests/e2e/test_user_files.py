@@ -1,0 +1,243 @@
+"""A command replaces only what a run of ours wrote, and nothing that it reads."""
+
+import json
+import os
+import random
+import shutil
+import stat
+import subprocess
+
+import oracle
+import product
+import pytest
+import tiny
+import torch
+from jobs import Background, wait_until
+from safetensors import safe_open
+
+MONITORS = ["tensorboard.enabled=true", "csv_monitor.enabled=true"]
+
+
+def contents(folder):
+    """Of every file and link under it."""
+    return {
+        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_symlink() or path.is_file()
+    }
+
+
+def put(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def train(workshop, out, **flags):
+    return product.train(out, **workshop.flags(max_steps=2) | flags)
+
+
+def refusal(workshop, out, **flags):
+    """Nothing beside the output may change either."""
+    before = contents(out.parent)
+    error = product.refusal("train", output=out, **workshop.flags(max_steps=2) | flags)
+    assert contents(out.parent) == before
+    return error
+
+
+THEIRS = {"README.md": b"mine", ".git/HEAD": b"ref", "q4.gguf": b"GGUF", "tokenizer.model": b"spm"}
+
+
+def test_an_export_keeps_the_folder_and_all_else_in_it(workshop, tmp_path, out):
+    elsewhere = tmp_path / "elsewhere"
+    put(elsewhere, THEIRS)
+    elsewhere.chmod(0o750)
+    put(out, {"model.partial/notes": b"a", "model.replaced/notes": b"b", "config.json.partial": b"c"})
+    (out / "model").symlink_to(elsewhere)
+    before = contents(tmp_path)
+    first = train(workshop, out, save_steps=2).weights
+    for flags in ({"resume": "auto", "max_steps": 3}, {"overwrite": True, "lr": 0.1, "nproc": 2}):
+        weights = train(workshop, out, **flags).weights
+        assert not torch.equal(weights["model.norm.weight"], first["model.norm.weight"])
+        assert before.items() <= contents(tmp_path).items()
+    assert stat.S_IMODE(elsewhere.stat().st_mode) == 0o750
+    train(workshop, out, overwrite=True, lora_rank=2)
+    assert contents(elsewhere) == THEIRS and (out / "model").is_symlink()
+
+
+@pytest.mark.parametrize(
+    "name", ["report.html", "config.json", "metrics.jsonl", "model/config.json", "model/model.safetensors", "checkpoints"]
+)
+def test_a_file_in_the_way_is_named_before_step_1(workshop, out, name):
+    put(out, {name: b'{"step": 1}\n'})
+    assert name.split("/")[-1] in refusal(workshop, out, overwrite=True)
+
+
+def test_a_model_that_another_program_wrote_is_not_replaced(workshop, tmp_path, out):
+    shutil.copytree(workshop.model(), out / "model")
+    assert "not part of a model that zerotrain wrote" in refusal(workshop, out, overwrite=True)
+    train(workshop, tmp_path / "run", save_steps=2)
+    assert "model.safetensors" in product.refusal("consolidate", tmp_path / "run", out / "model", overwrite=True)
+    assert contents(out / "model") == contents(workshop.model())
+
+
+def test_an_export_without_a_list_of_its_files_is_ours_too(workshop, out):
+    """As the first release wrote them."""
+    train(workshop, out)
+    file = out / "model" / "model.safetensors"
+    with safe_open(file, "pt") as opened:
+        listed = f',"zerotrain":"{opened.metadata()["zerotrain"]}"'.encode()
+    file.write_bytes(file.read_bytes().replace(listed, b" " * len(listed)))
+    train(workshop, out, overwrite=True, lora_rank=2)
+    assert not (out / "model").exists()
+
+
+def test_a_file_that_comes_in_the_way_later_costs_no_work(workshop, out):
+    held_out = out.with_name("held-out.jsonl")
+    os.mkfifo(held_out)
+    with Background(out, **workshop.flags(max_steps=300, eval_data=held_out)) as job:
+        held_out.write_bytes(workshop.data.read_bytes())
+        job.wait_for_step(1)
+        job.process.send_signal(19)
+        put(out, {"model/config.json": b"mine"})
+        job.process.send_signal(18)
+        status, log = job.finish()
+    assert status == 2 and "config.json" in product.the_error(log)
+    (out / "model" / "config.json").unlink()
+    assert "is finished" in train(workshop, out, max_steps=300, resume="auto").log
+    oracle.load(out / "model")
+
+
+@pytest.mark.parametrize("spelling", ["out", "link", "out/../out"])
+@pytest.mark.parametrize(
+    ("part", "flags"), [("model", {}), ("model", {"lora_rank": 2}), ("checkpoints/step-2", {"freeze": "norm"})]
+)
+def test_a_run_does_not_replace_its_model(workshop, tmp_path, out, spelling, part, flags):
+    train(workshop, out, save_steps=2)
+    (tmp_path / "link").symlink_to(out)
+    assert "reads" in refusal(workshop, out, model=tmp_path / spelling / part, overwrite=True, **flags)
+
+
+def test_consolidate_does_not_replace_its_inputs(workshop, tmp_path, out):
+    base = train(workshop, tmp_path / "first", save_steps=2).output / "model"
+    adapter = train(workshop, out, model=base, lora_rank=2).output / "adapter"
+    checkpoint = tmp_path / "first" / "checkpoints" / "step-2"
+    (tmp_path / "link").symlink_to(base)
+    before = contents(tmp_path)
+    for pair in [(adapter, adapter), (adapter, tmp_path / "link"), (checkpoint, checkpoint / "model"), (checkpoint, checkpoint)]:
+        product.refusal("consolidate", *pair, overwrite=True)
+    assert contents(tmp_path) == before
+
+
+def test_a_trace_replaces_only_a_trace(workshop, tmp_path, out):
+    data = shutil.copy(workshop.data, tmp_path / "data.jsonl")
+    os.link(data, tmp_path / "same.jsonl")
+    (tmp_path / "notes.json").write_text("[\n1]")
+    for trace in (tmp_path / "same.jsonl", tmp_path / "notes.json", out / "config.json"):
+        assert "--trace" in refusal(workshop, out, data=data, trace=trace)
+    for _ in range(2):
+        train(workshop, out, trace=out / "trace.json", overwrite=True)
+
+
+def test_a_config_that_the_run_reads_stays(workshop, out):
+    train(workshop, out, save_steps=2)
+    before = (out / "config.json").read_bytes()
+    product.train(out, out / "config.json", resume="auto", max_steps=4)
+    assert (out / "config.json").read_bytes() == before
+    assert json.loads((out / "config.resolved.json").read_text())["zerotrain"]["max_steps"] == 4
+
+
+def test_the_output_is_locked_while_the_data_is_read(workshop, tmp_path, out):
+    os.mkfifo(tmp_path / "slow.jsonl")
+    with Background(out, **workshop.flags(data=tmp_path / "slow.jsonl", max_steps=1)) as slow:
+        with (tmp_path / "slow.jsonl").open("wb") as pipe:
+            assert "another job" in product.refusal("train", **workshop.flags(output=out))
+            pipe.write(workshop.data.read_bytes())
+        wait_until(lambda: slow.process.poll() is not None)
+        assert slow.finish()[0] == 0
+
+
+def test_overwriting_starts_the_monitors_afresh(workshop, out):
+    train(workshop, out, max_steps=3, set=MONITORS)
+    train(workshop, out, overwrite=True, set=MONITORS)
+    (table,) = out.glob("csv_monitor/*/*train_loss.csv")
+    assert [line.split(",")[0] for line in table.read_text().splitlines()] == ["step", "1", "2"]
+    assert len(list(out.glob("tensorboard/*/events*"))) == 1
+
+
+def test_a_checkpoint_that_holds_a_users_file_is_not_deleted(workshop, out):
+    train(workshop, out, save_steps=1)
+    put(out, {"checkpoints/step-1/notes.txt": b"the good one"})
+    train(workshop, out, save_steps=1, keep_last=1, resume="auto", max_steps=4)
+    assert sorted(path.name for path in out.glob("checkpoints/*")) == ["step-1", "step-4"]
+
+
+def test_other_weights_do_not_resume(workshop, tmp_path, out):
+    train(workshop, out, save_steps=2)
+    tiny.make_model("llama", seed=1).save_pretrained(tmp_path / "twin")
+    assert str(workshop.model()) in refusal(workshop, out, model=tmp_path / "twin", resume="auto", max_steps=3)
+    train(workshop, out, model=out / "checkpoints" / "step-2", resume="auto", max_steps=3, save_steps=3)
+    assert product.run_json("inspect", out)["base_model"] == str(workshop.model())
+
+
+def test_a_finished_run_stays_as_it_is(workshop, tmp_path, out):
+    flags = {"save_steps": 2, "lr": 1e-3, "resume": "auto"}
+    train(workshop, out, **flags)
+    before, written = contents(out), (out / "model" / "model.safetensors").stat().st_mtime_ns
+    assert "is finished" in train(workshop, out, nproc=2, **flags).log
+    assert (out / "model" / "model.safetensors").stat().st_mtime_ns == written
+    for change in ({"lr": 1e-2}, {"warmup_steps": 1}, {"micro_batch": 2}, {"export_dtype": "bf16"}):
+        assert "no effect" in refusal(workshop, out, **flags | change)
+    other = product.write_jsonl(tmp_path / "other.jsonl", workshop.samples[:9])
+    assert "--max-steps" in refusal(workshop, out, data=other, restart_data=True, **flags)
+    shutil.rmtree(out / "model")
+    train(workshop, out, **flags)
+    assert contents(out) == before
+    assert train(workshop, out, max_steps=3, **flags | {"lr": 1e-2}).column("lr")[-1] == 1e-2
+
+
+def test_an_export_from_before_the_last_step_is_written_again(workshop, out):
+    stale = train(workshop, out, save_steps=2).weights
+    train(workshop, out, max_steps=4, save_steps=2, resume="auto", no_export=True)
+    weights = train(workshop, out, max_steps=4, resume="auto").weights
+    assert not torch.equal(weights["model.norm.weight"], stale["model.norm.weight"])
+
+
+def random_command(rng, workshop, root):
+    """Returns its line, and the folders that it reads."""
+    run = root / rng.choice(["a", "b", "link-to-a"])
+    places = [root / "merged", *root.glob("[ab]/model"), *root.glob("[ab]/adapter")]
+    places += sorted(root.glob("[ab]/checkpoints/step-?"))
+    overwrite = rng.random() < 0.7
+    if rng.random() < 0.3:
+        source, target = rng.choice(places), rng.choice([*places, root / "merged"])
+        return product.command_line("consolidate", source, target, overwrite=overwrite), [source]
+    model = rng.choice(places) if rng.random() < 0.25 else workshop.model()
+    flags = {"model": model, "output": run, "max_steps": rng.randint(1, 3), "overwrite": overwrite}
+    flags |= {"resume": rng.choice([None, "auto"]), "save_steps": rng.choice([None, 1, 1])}
+    flags |= {"keep_last": rng.choice([None, 1])} | rng.choice([{}, {"lora_rank": 2}, {"freeze": "norm"}])
+    own = flags["resume"] and model.parents[1] == run.resolve()
+    return product.command_line("train", **workshop.flags(**flags)), [] if own else [model]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.full) for s in range(1, 6))])
+def test_random_commands_harm_no_foreign_file_and_no_input(workshop, tmp_path, seed):
+    rng = random.Random(seed)
+    foreign = {f"{folder}/{name}": name.encode() for folder in ("a", "a/model", "b/adapter", "merged") for name in ("README.md", ".git/HEAD")}
+    put(tmp_path, foreign)
+    (tmp_path / "link-to-a").symlink_to("a")
+    (tmp_path / "a" / "model" / "data").symlink_to(workshop.data)
+    foreign = contents(tmp_path)
+    statuses = []
+    for _ in range(25):
+        line, inputs = random_command(rng, workshop, tmp_path)
+        before = [contents(folder) for folder in (*inputs, workshop.model())]
+        done = subprocess.run(line, capture_output=True, text=True)
+        statuses.append(done.returncode)
+        assert done.returncode in (0, 2), done.stderr
+        assert [contents(folder) for folder in (*inputs, workshop.model())] == before, line
+        assert foreign.items() <= contents(tmp_path).items(), line
+    assert statuses.count(0) > 8
+    left = [*tmp_path.glob("[ab]/checkpoints/*"), *(f.parent for f in tmp_path.glob("[ab]/adapter/*_config.json"))]
+    for folder in set(left):
+        product.run("eval", model=folder, data=workshop.data, micro_batch=100)
