@@ -27,7 +27,8 @@ struct Source {
 
 // The Hugging Face Trainer saves config.json beside DeepSpeed's "latest".
 Path model_folder_for(const Path& shards, const Consolidation& request, Log& log) {
-  if (request.model) return locate_model(*request.model, {.weights = false, .revision = request.revision}, log);
+  if (request.model)
+    return locate_model(*request.model, {.weights = false, .revision = request.revision}, log);
   Path beside = canonical(shards).parent_path();
   if (exists(beside / "config.json")) return beside;
   throw InputError(
@@ -41,8 +42,9 @@ Source open_deepspeed(const Path& shards, const Consolidation& request, Log& log
   StoredModel stored{.files = CompanionFiles(folder),
                      .architecture = read_architecture(folder / kModelConfig)};
   const Architecture& architecture = stored.architecture;
-  stored.weights = match_weights(list_deepspeed_weights(shards, architecture),
-                                 tensors_of(build_language_model(architecture)), architecture, shards, log);
+  stored.weights =
+      match_weights(list_deepspeed_weights(shards, architecture),
+                    tensors_of(build_language_model(architecture)), architecture, shards, log);
   stored.folders = {shards, folder};
   ModelDescription model = stored.describe();
   model.set_dtype(DType::kFp32);
@@ -53,7 +55,8 @@ void describe_as_trained(Source& source, const Manifest& manifest, const Consoli
                          Log& log) {
   ModelDescription& model = source.model;
   if (request.model && !manifest.needs_base()) {
-    const Path other = locate_model(*request.model, {.weights = false, .revision = request.revision}, log);
+    const Path other =
+        locate_model(*request.model, {.weights = false, .revision = request.revision}, log);
     check_fits(model.tensors, other);
     source.stored.folders.push_back(other);
     const std::optional<DType> dtype = model.stated_dtype();
@@ -70,10 +73,14 @@ void describe_as_trained(Source& source, const Manifest& manifest, const Consoli
 Source open_own(const Consolidation& request, Log& log) {
   const bool is_adapter = exists(request.checkpoint / kAdapterConfig);
   const Path folder = is_adapter ? request.checkpoint : find_checkpoint(request.checkpoint);
-  const auto locate = [&](const BaseName& base) { return locate_model(base.name, {.revision = base.revision}, log); };
-  Source source{.stored = open_stored_model(folder, {locate, request.model, request.revision}, log)};
+  const auto locate = [&](const BaseName& base) {
+    return locate_model(base.name, {.revision = base.revision}, log);
+  };
+  Source source{.stored =
+                    open_stored_model(folder, {locate, request.model, request.revision}, log)};
   source.model = source.stored.describe();
-  if (!source.stored.adapter) describe_as_trained(source, Checkpoint(folder).manifest(), request, log);
+  if (!source.stored.adapter)
+    describe_as_trained(source, Checkpoint(folder).manifest(), request, log);
   return source;
 }
 
@@ -89,8 +96,9 @@ SliceSource weights_of(Source& source, const Consolidation& request, Log& log) {
     return merged_weights(stored);
   }
   const LoraOptions& lora = stored.adapter->options;
-  describe_adapter(source.model, tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})),
-                   lora, stored.architecture, stored.base);
+  describe_adapter(source.model,
+                   tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})), lora,
+                   stored.architecture, stored.base);
   source.model = adapter_alone(std::move(source.model));
   return stored.adapter->store.source();
 }
@@ -106,14 +114,16 @@ void consolidate(const Consolidation& request, Log& log) {
   const std::optional<Path> shards = find_deepspeed_checkpoint(request.checkpoint);
   Source source = shards ? open_deepspeed(*shards, request, log) : open_own(request, log);
   Inputs inputs;
-  for (const Path& folder : source.stored.folders) inputs.add(folder, "its source or the base of that");
+  for (const Path& folder : source.stored.folders)
+    inputs.add(folder, "its source or the base of that");
   const SliceSource weights = weights_of(source, request, log);
   output.check_replacement(source.model, inputs);
   if (!output.is_empty() && !request.overwrite) {
-    throw InputError("{} holds {} with --overwrite", request.output.string(),
-                     output.holds_own_model()
-                         ? "a model already. Choose another folder, or replace it"
-                         : "files that are not part of a model. Choose another folder, or write beside them");
+    throw InputError(
+        "{} holds {} with --overwrite", request.output.string(),
+        output.holds_own_model()
+            ? "a model already. Choose another folder, or replace it"
+            : "files that are not part of a model. Choose another folder, or write beside them");
   }
   if (dtype) source.model.set_dtype(*dtype);
   write_model(source.model, weights, request.output, shard_bytes);

@@ -99,7 +99,8 @@ std::string check_attention() {
   std::vector<std::string> choices;
   for (const DType dtype : {DType::kBf16, DType::kFp16, DType::kFp32}) {
     if (dtype == DType::kBf16 && !gpu->kind().has_bf16) continue;
-    const RaggedAttention kernel = choose_attention(*gpu, dtype, /*head_size=*/128, /*drops=*/false, strict);
+    const RaggedAttention kernel =
+        choose_attention(*gpu, dtype, /*head_size=*/128, /*drops=*/false, strict);
     choices.push_back(formatted("{} in {}", describe_attention(kernel, {}), name_of(dtype)));
   }
   return join(choices);
@@ -129,7 +130,7 @@ std::string round_trip(int ranks, Backend backend) {
       const Buffer values(at::full({1 << 18}, rank + 1.0, device->aten()));
       mesh.world().all_reduce(values);
       values.wait();
-      if (!values.tensor().eq(ranks * (ranks + 1) / 2).all().item<bool>())
+      if (!values.tensor().cpu().eq(ranks * (ranks + 1) / 2).all().item<bool>())
         throw Error("an all-reduce gave a wrong sum");
     } catch (const std::exception& error) {
       failures[rank] = job ? job->fail(error) : Failure::from(error);

@@ -23,7 +23,8 @@ Setup set_up(Config& config, Job& job, Model blocks, Mode mode, Log& log) {
                         : Setup(config, job, std::move(blocks), purpose, log);
 }
 
-const EngineOptions& complete_options(Config& config, Setup& setup, int64_t accumulation, Log& log) {
+const EngineOptions& complete_options(Config& config, Setup& setup, int64_t accumulation,
+                                      Log& log) {
   EngineOptions& options = setup.engine_options;
   options.seed = config.integer(flag_key("seed"), kDefaultSeed);
   if (!options.zero.training) return options;
@@ -46,7 +47,8 @@ struct Engine::State {
         accumulation(mode == Mode::kTraining
                          ? read_batch_shape(config, setup.grid, observer).accumulation
                          : 1),
-        core(job, *setup.device, setup.model, complete_options(config, setup, accumulation, observer), observer) {
+        core(job, *setup.device, setup.model,
+             complete_options(config, setup, accumulation, observer), observer) {
     core.load(StateKind::kWeights, setup.starting_weights(setup.engine_options.seed));
   }
 
@@ -203,7 +205,7 @@ Path Engine::save(const Path& folder) {
   state.job.enter(formatted("during the save of step {}", steps_done()));
   // The caller waits for it, so a snapshot would gain nothing.
   CheckpointWriter writer(state.job, state.core.ledger(), {.folder = folder, .snapshot_limit = 0},
- state.observer);
+                          state.observer);
   save_checkpoint(writer, state.description, state.setup, state.core,
                   {.seed = static_cast<int64_t>(state.setup.engine_options.seed)});
   return checkpoint;
@@ -216,8 +218,9 @@ void Engine::load(const Path& checkpoint) {
   const Checkpoint saved = verified_checkpoint(checkpoint, state.job);
   check_same_model(saved, state.description, state.setup);
   if (saved.manifest().base_fingerprint != state.setup.base_fingerprint) {
-    state.observer.warning(formatted(
-        "{} was trained from another model of the same shape; its own weights are used", checkpoint.string()));
+    state.observer.warning(
+        formatted("{} was trained from another model of the same shape; its own weights are used",
+                  checkpoint.string()));
   }
   if (state.setup.engine_options.zero.training)
     check_same_optimizer(saved, state.setup.engine_options.optimizer);
@@ -232,7 +235,9 @@ void Engine::export_model(const Path& folder) {
   state.require_between_steps("export_model");
   const ModelFolder target(folder);
   if (!target.is_empty() && !target.holds_own_model()) {
-    throw InputError("{} holds files that are not part of a model that zerotrain wrote; choose another folder", folder.string());
+    throw InputError(
+        "{} holds files that are not part of a model that zerotrain wrote; choose another folder",
+        folder.string());
   }
   const ModelDescription exported = exported_part(state.description, state.setup);
   target.check_replacement(exported, inputs_of(state.config, state.setup));

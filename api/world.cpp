@@ -106,7 +106,8 @@ Outcome launch(const Settings& settings, const std::vector<std::string>& argumen
     Config config = load_config(settings, unheard);
     Placement placement = place_ranks(config, observer);
     if (placement.dry_run) return {};
-    if (!placement.needs_launcher) return run_rank({.limits = placement.launch.limits}, settings, body, observer);
+    if (!placement.needs_launcher)
+      return run_rank({.limits = placement.launch.limits}, settings, body, observer);
     placement.launch.program = std::filesystem::read_symlink("/proc/self/exe");
     placement.launch.arguments = arguments;
     const std::optional<Failure> failure = launch_ranks(placement.launch, observer);

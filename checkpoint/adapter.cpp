@@ -36,7 +36,9 @@ std::string renamed(const std::string& tensor, std::string_view module, std::str
              : tensor;
 }
 
-ModelConfig adapter_config(const Path& file) { return {read_json_object(file), file.string() + ": "}; }
+ModelConfig adapter_config(const Path& file) {
+  return {read_json_object(file), file.string() + ": "};
+}
 
 void refuse_other_kinds(const ModelConfig& config) {
   config.require("peft_type", "LORA");
@@ -120,8 +122,10 @@ TokenRowIds read_token_rows(const Path& config_file, const Architecture& archite
       config.reject(kKey, "zerotrain implements it for the embedding and the head");
     std::set<int64_t> seen;
     for (const Json& id : list) {
-      if (!id.is_number_integer() || id < 0 || id >= architecture.vocabulary || !seen.insert(id.get<int64_t>()).second)
-        config.reject(kKey, formatted("it must list different ids below {}", architecture.vocabulary));
+      if (!id.is_number_integer() || id < 0 || id >= architecture.vocabulary ||
+          !seen.insert(id.get<int64_t>()).second)
+        config.reject(kKey,
+                      formatted("it must list different ids below {}", architecture.vocabulary));
       rows[is_head ? names.head : names.embedding].push_back(id);
     }
   }
@@ -168,10 +172,13 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
   for (const TensorSpec& tensor : tensors) {
     if (!tensor.trainable) continue;
     if (const auto module = adapted_module(tensor.name)) modules.insert(*module);
-    if (const auto table = module_of_token_rows(tensor.name)) rows[*table] = options.token_rows.at(*table);
-    std::erase_if(model.tensors, [&](const ExportedTensor& old) { return old.name == tensor.name; });
-    model.tensors.push_back({tensor.name, tensor.shape,
-                             formatted("{}{}", kPeftPrefix, renamed(tensor.name, head, kLoadedHead))});
+    if (const auto table = module_of_token_rows(tensor.name))
+      rows[*table] = options.token_rows.at(*table);
+    std::erase_if(model.tensors,
+                  [&](const ExportedTensor& old) { return old.name == tensor.name; });
+    model.tensors.push_back(
+        {tensor.name, tensor.shape,
+         formatted("{}{}", kPeftPrefix, renamed(tensor.name, head, kLoadedHead))});
   }
   const auto whole_alpha = static_cast<int64_t>(options.alpha);  // some readers take no other
   Json config = {

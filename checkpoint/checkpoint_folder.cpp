@@ -35,9 +35,10 @@ bool holds_only_own_files(const Path& checkpoint) {
     return false;
   }
   own.insert("model");
-  return std::ranges::all_of(std::filesystem::recursive_directory_iterator(checkpoint), [&](const auto& entry) {
-    return !entry.is_symlink() && own.contains(entry.path().lexically_relative(checkpoint));
-  });
+  return std::ranges::all_of(
+      std::filesystem::recursive_directory_iterator(checkpoint), [&](const auto& entry) {
+        return !entry.is_symlink() && own.contains(entry.path().lexically_relative(checkpoint));
+      });
 }
 
 }  // namespace

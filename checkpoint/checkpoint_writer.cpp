@@ -75,7 +75,8 @@ Path shard_list_of(const Path& folder, int rank) {
   return folder / formatted("shards-{}.json", rank);
 }
 
-FileRecord write_carried(const Path& folder, const std::vector<CarriedTensor>& tensors, const Job& job) {
+FileRecord write_carried(const Path& folder, const std::vector<CarriedTensor>& tensors,
+                         const Job& job) {
   SafetensorsHeader header;
   for (const CarriedTensor& tensor : tensors) header.tensors.push_back(tensor.entry());
   const std::string opening = encode_safetensors_header(header).bytes;
@@ -91,7 +92,8 @@ FileRecord write_carried(const Path& folder, const std::vector<CarriedTensor>& t
 }
 
 // Adds the model's files and the manifest to the shards.
-void complete(const Path& folder, const Manifest& manifest, const ModelDescription& model, const Job& job) {
+void complete(const Path& folder, const Manifest& manifest, const ModelDescription& model,
+              const Job& job) {
   Json files = Json::array();
   for (int rank = 0; rank < manifest.ranks; ++rank) {
     const Path list = shard_list_of(folder, rank);
@@ -187,17 +189,20 @@ StateHoldings CheckpointWriter::take_snapshot(StateHoldings state) {
 void CheckpointWriter::save(Manifest manifest, const ModelDescription& model, StateHoldings state) {
   finish();
   if (!reserve_snapshot(state)) {
-    return write(std::move(manifest), model, state,
-                 [&](const auto& holdings, const SliceSink& sink) {
-                   drain_holdings(holdings, sink, ledger_);
-                 }, [&] { pass_on_notice(); });
+    return write(
+        std::move(manifest), model, state,
+        [&](const auto& holdings, const SliceSink& sink) {
+          drain_holdings(holdings, sink, ledger_);
+        },
+        [&] { pass_on_notice(); });
   }
   pending_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest),
                         model, take_snapshot(std::move(state)), drain_from_host, [] {});
 }
 
 void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
-                             const StateHoldings& state, const Drain& drain, const std::function<void()>& after_notice) {
+                             const StateHoldings& state, const Drain& drain,
+                             const std::function<void()>& after_notice) {
   const bool leads = job_.rank() == 0;
   const Path finished = checkpoint_path(options_.folder, manifest.engine.step);
   const Path partial = partial_path(finished);

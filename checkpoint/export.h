@@ -12,13 +12,15 @@ constexpr int64_t kDefaultShardBytes = 5'000'000'000;
 // `create`, then all write their parts and `sync`, then the first calls `publish`.
 class ModelWriter {
  public:
-  ModelWriter(const ModelDescription& model, const Path& folder, int64_t shard_bytes = kDefaultShardBytes);
+  ModelWriter(const ModelDescription& model, const Path& folder,
+              int64_t shard_bytes = kDefaultShardBytes);
 
   void create();
   // The tensors, under the model's own names for them.
   TensorStore open();
   // Copies part `part` of `parts` of the carried tensors.
-  void write_carried(int part = 0, int parts = 1, const std::function<void()>& progress = [] {}) const;
+  void write_carried(
+      int part = 0, int parts = 1, const std::function<void()>& progress = [] {}) const;
   void sync() const;
   // Replaces the model that the folder held.
   void publish() const;

@@ -30,8 +30,9 @@ void PatientWrite::on_every_rank(const std::function<void()>& write) {
     if (trouble.empty()) return;
     if (!full_since_) {
       full_since_ = seconds_now();
-      notice_(formatted("{}. Make room for {}; the run keeps its state, and tries again for {} (--timeout)",
-                        trouble, what_, human_seconds(limit)));
+      notice_(formatted(
+          "{}. Make room for {}; the run keeps its state, and tries again for {} (--timeout)",
+          trouble, what_, human_seconds(limit)));
     }
     for (int tenth = 0; tenth < tenths; ++tenth) {
       job_.advance();
@@ -39,7 +40,8 @@ void PatientWrite::on_every_rank(const std::function<void()>& write) {
     }
     if (!own.empty()) own = lack_of_room_in(write);
     if (!own.empty() && seconds_now() - *full_since_ > limit)
-      throw DiskFull("{}. No room was made for {} within {} (--timeout)", own, what_, human_seconds(limit));
+      throw DiskFull("{}. No room was made for {} within {} (--timeout)", own, what_,
+                     human_seconds(limit));
   }
 }
 

@@ -14,7 +14,10 @@ class PatientWrite {
 
   // `what` is for messages, as in "the model (1.2 GiB)". Every rank gets one notice of a full disk.
   PatientWrite(const Job& job, Exchange exchange, std::string what, Notice notice)
-      : job_(job), exchange_(std::move(exchange)), what_(std::move(what)), notice_(std::move(notice)) {}
+      : job_(job),
+        exchange_(std::move(exchange)),
+        what_(std::move(what)),
+        notice_(std::move(notice)) {}
 
   // Collective. They return once all ranks are done, and throw DiskFull when the time is up.
   void on_every_rank(const std::function<void()>& write);

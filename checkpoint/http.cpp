@@ -118,7 +118,8 @@ HttpResponse http_get(const HttpRequest& request, int64_t from, const BodySink& 
 
 std::string digest_of(const char* algorithm, std::string_view prefix, const File& file,
                       const std::function<void()>& progress) {
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> state(EVP_MD_CTX_new(),
+                                                                      EVP_MD_CTX_free);
   if (EVP_DigestInit(state.get(), EVP_get_digestbyname(algorithm)) != 1)
     throw Error("OpenSSL has no {}", algorithm);
   EVP_DigestUpdate(state.get(), prefix.data(), prefix.size());

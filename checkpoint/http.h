@@ -40,8 +40,8 @@ struct HttpResponse {
 
 HttpResponse http_head(const HttpRequest& request);
 
-// Asks for the body from byte `from` on, and passes it to `sink` with its place in the whole: a server
-// may start again at 0. The body of an error is dropped.
+// Asks for the body from byte `from` on, and passes it to `sink` with its place in the whole: a
+// server may start again at 0. The body of an error is dropped.
 using BodySink = std::function<void(int64_t offset, std::string_view bytes)>;
 HttpResponse http_get(const HttpRequest& request, int64_t from, const BodySink& sink);
 

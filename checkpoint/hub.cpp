@@ -138,8 +138,10 @@ Path locate_model(const std::string& folder_or_name, const HubOptions& options, 
         "name such as HuggingFaceTB/SmolLM2-135M",
         folder_or_name);
   }
-  if (!options.revision.empty() && !is_ascii_match(options.revision, R"(\w[\w.+-]*(/\w[\w.+-]*)*)")) {
-    throw InputError("the revision is {}; give a branch, a tag or a commit", excerpt(options.revision));
+  if (!options.revision.empty() &&
+      !is_ascii_match(options.revision, R"(\w[\w.+-]*(/\w[\w.+-]*)*)")) {
+    throw InputError("the revision is {}; give a branch, a tag or a commit",
+                     excerpt(options.revision));
   }
 
   CachedRepository repository(folder_or_name, options, log);
@@ -152,10 +154,12 @@ Path locate_model(const std::string& folder_or_name, const HubOptions& options, 
     obstacle = error.what();
   }
   if (const std::optional<Path> snapshot = repository.cached()) {
-    if (!obstacle.empty()) log.note(formatted("using the cached {}, since {}", folder_or_name, obstacle));
+    if (!obstacle.empty())
+      log.note(formatted("using the cached {}, since {}", folder_or_name, obstacle));
     return *snapshot;
   }
-  throw InputError("{} is not a folder and is not in the Hugging Face cache, and {}", folder_or_name,
+  throw InputError("{} is not a folder and is not in the Hugging Face cache, and {}",
+                   folder_or_name,
                    obstacle.empty() ? "HF_HUB_OFFLINE forbids a download" : obstacle);
 }
 

@@ -10,7 +10,7 @@ namespace zerotrain {
 struct HubOptions {
   bool weights = true;
   bool cache_only = false;  // also true under HF_HUB_OFFLINE
-  std::string revision;  // a branch, a tag or a commit; by default main
+  std::string revision;     // a branch, a tag or a commit; by default main
 };
 
 // The folder that holds the model's files; for a hub name, it is named after the commit.

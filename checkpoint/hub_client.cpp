@@ -50,8 +50,9 @@ HubClient::HubClient(std::string model, Log& log)
       endpoint_(trimmed(environment("HF_ENDPOINT").value_or("https://huggingface.co"), "/ ")) {}
 
 HttpRequest HubClient::request(const std::string& revision, const std::string& file) const {
-  return {formatted("{}/{}/resolve/{}/{}", endpoint_, model_, join(split(revision, '/'), "%2F"), file),
-          hub_token()};
+  return {
+      formatted("{}/{}/resolve/{}/{}", endpoint_, model_, join(split(revision, '/'), "%2F"), file),
+      hub_token()};
 }
 
 // What passes is a success, a file that is not there, or a range that is not.
@@ -70,8 +71,9 @@ HttpResponse HubClient::checked(HttpResponse response, const std::string& revisi
                      endpoint_, model_);
   }
   if (code == "RepoNotFound" || status == 401) {
-    throw HubRefusal("{} has no such model (HTTP {}). Check the name; a private model also needs HF_TOKEN",
-                     endpoint_, status);
+    throw HubRefusal(
+        "{} has no such model (HTTP {}). Check the name; a private model also needs HF_TOKEN",
+        endpoint_, status);
   }
   if (status == 200 || status == 206 || status == 404 || status == 416) return response;
   const std::string reason = response.header("x-error-message");
@@ -89,7 +91,8 @@ void HubClient::retrying(int retries, const std::function<void()>& attempt,
       if (headway() > farthest) std::tie(farthest, failures) = std::pair(headway(), 0);
       const int64_t asked = std::exchange(seconds_asked_for_, 0);
       if (failures >= retries || asked > kLongestWait) throw;
-      const int64_t seconds = asked > 0 ? asked + 1 : std::min(int64_t{1} << failures, kLongestBackOff);
+      const int64_t seconds =
+          asked > 0 ? asked + 1 : std::min(int64_t{1} << failures, kLongestBackOff);
       log_.note(formatted("{}; trying again in {} s", error.what(), seconds));
       for (int64_t second = 0; second < seconds; ++second) {
         log_.progress("waiting for the hub", 0, 0);
@@ -105,8 +108,10 @@ std::string HubClient::commit_of(const std::string& revision, bool patient) {
     response = checked(http_head(request(revision, "config.json")), revision, "config.json");
   });
   if (response.status != 200) {
-    throw HubRefusal("{} has no such model, or none with a config.json (HTTP {}). Check the name; a private or gated model also needs HF_TOKEN",
-                     endpoint_, response.status);
+    throw HubRefusal(
+        "{} has no such model, or none with a config.json (HTTP {}). Check the name; a private or "
+        "gated model also needs HF_TOKEN",
+        endpoint_, response.status);
   }
   if (!is_plain_name(response.header("x-repo-commit")))
     throw HubRefusal("{} does not answer as a Hugging Face hub", endpoint_);
@@ -133,7 +138,8 @@ bool HubClient::has_hash_of(const RemoteFile& file, const File& contents) {
   const auto progress = [&] { log_.progress("checking " + file.name, 0, 0); };
   if (file.etag.size() == 64) return digest_of("SHA256", "", contents, progress) == file.etag;
   if (file.etag.size() != 40) return file.size == 0 || contents.size() == file.size;
-  return digest_of("SHA1", formatted("blob {}", contents.size()) + '\0', contents, progress) == file.etag;
+  return digest_of("SHA1", formatted("blob {}", contents.size()) + '\0', contents, progress) ==
+         file.etag;
 }
 
 void HubClient::download(const RemoteFile& file, const File& partial) {
@@ -150,9 +156,12 @@ void HubClient::download(const RemoteFile& file, const File& partial) {
   const auto fetch_the_rest = [&] {
     if (file.size > 0 && partial.size() >= file.size) return;
     const int64_t status =
-        checked(http_get(request(file.commit, file.name), partial.size(), receive), file.commit, file.name).status;
+        checked(http_get(request(file.commit, file.name), partial.size(), receive), file.commit,
+                file.name)
+            .status;
     if (status == 416) partial.resize(0);
-    if (status >= 400) throw NetworkError("{} answered HTTP {} for {}", endpoint_, status, file.name);
+    if (status >= 400)
+      throw NetworkError("{} answered HTTP {} for {}", endpoint_, status, file.name);
     if (partial.size() < file.size)
       throw NetworkError("{} broke off at byte {} of {}", file.name, partial.size(), file.size);
   };

@@ -38,9 +38,11 @@ class HubClient {
  private:
   HttpRequest request(const std::string& revision, const std::string& file) const;
   HttpResponse checked(HttpResponse response, const std::string& revision, const std::string& file);
-  // Repeats `attempt` while it throws NetworkError. The count starts again whenever `headway` grows.
-  void retrying(int retries, const std::function<void()>& attempt,
-                const std::function<int64_t()>& headway = [] { return 0; });
+  // Repeats `attempt` while it throws NetworkError. The count starts again whenever `headway`
+  // grows.
+  void retrying(
+      int retries, const std::function<void()>& attempt,
+      const std::function<int64_t()>& headway = [] { return 0; });
   bool has_hash_of(const RemoteFile& file, const File& contents);
 
   std::string model_;

@@ -78,7 +78,7 @@ Manifest manifest_from(const Json& json) {
                {data.at("epoch"), data.at("sample")}},
       .base_fingerprint = json.at("base_fingerprint"),
       .base_model = json.value("base_model", ""),
-.base_revision = json.value("base_revision", "")};
+      .base_revision = json.value("base_revision", "")};
   manifest.engine.dtype = parse_dtype(json.value("dtype", ""));
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   manifest.data.rules = data.value("rules", 0);

@@ -38,7 +38,7 @@ struct Manifest {
   DataProgress data;
   std::string base_fingerprint;  // of the weights that the run started from; empty from scratch
   std::string base_model;        // where those were
-  std::string base_revision;  // the commit, if that is a hub name
+  std::string base_revision;     // the commit, if that is a hub name
   std::vector<ExportedTensor> tensors;
   std::vector<FileRecord> files;
 

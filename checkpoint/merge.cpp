@@ -43,7 +43,8 @@ void change_rows(const at::Tensor& weight, Range rows, const Changes& changes,
                  const Adapter& adapter, WeightLayout layout) {
   const auto matrix = [&](const StoredSlice* any) {
     const Slice& part = any->slice;
-    return read_fp32(adapter.store.source(), Slice::whole(part.tensor, part.shape)).view(part.shape);
+    return read_fp32(adapter.store.source(), Slice::whole(part.tensor, part.shape))
+        .view(part.shape);
   };
   if (changes.rows != nullptr) {
     const at::Tensor trained = matrix(changes.rows);
@@ -82,20 +83,22 @@ std::array<double, 2> relative_rounding(const ExportedTensor& tensor, const Slic
 }  // namespace
 
 SliceSource merged_weights(const StoredModel& model) {
-  return [&base = model.weights.value().store, &adapter = model.adapter.value(),
-          layout = model.architecture.weight_layout](const Slice& slice, DType dtype, void* target) {
-    const Changes changes(adapter, slice.tensor);
-    if (!changes.any()) return base.read(slice, dtype, target);
-    if (changes.whole != nullptr) return adapter.store.read(slice, dtype, target);
-    const int64_t width = slice.shape[1];
-    const Range rows{slice.range.begin / width, ceil_div(slice.range.end, width)};
-    const at::Tensor weight =
-        read_fp32(base.source(), Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)))
-            .view({rows.size(), width});
-    change_rows(weight, rows, changes, adapter, layout);
-    convert(weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32, target, dtype,
-            slice.size());
-  };
+  return
+      [&base = model.weights.value().store, &adapter = model.adapter.value(),
+       layout = model.architecture.weight_layout](const Slice& slice, DType dtype, void* target) {
+        const Changes changes(adapter, slice.tensor);
+        if (!changes.any()) return base.read(slice, dtype, target);
+        if (changes.whole != nullptr) return adapter.store.read(slice, dtype, target);
+        const int64_t width = slice.shape[1];
+        const Range rows{slice.range.begin / width, ceil_div(slice.range.end, width)};
+        const at::Tensor weight =
+            read_fp32(base.source(),
+                      Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)))
+                .view({rows.size(), width});
+        change_rows(weight, rows, changes, adapter, layout);
+        convert(weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32, target, dtype,
+                slice.size());
+      };
 }
 
 void choose_merged_precision(ModelDescription& merged, const StoredModel& model, Log& log) {
@@ -110,7 +113,8 @@ void choose_merged_precision(ModelDescription& merged, const StoredModel& model,
   if (worst[0] <= kMostRounding) return;
   const DType needed = worst[1] <= kMostRounding ? DType::kFp16 : DType::kFp32;
   const std::optional<DType> loaded = merged.stated_dtype();
-  const bool has_bf16 = std::ranges::count(merged.tensors, DType::kBf16, &ExportedTensor::dtype) > 0;
+  const bool has_bf16 =
+      std::ranges::count(merged.tensors, DType::kBf16, &ExportedTensor::dtype) > 0;
   merged.keep_precision(needed);
   // A model that was made in bf16 may overflow if it computes in fp16.
   if (has_bf16 || loaded == DType::kBf16) merged.state_dtype(DType::kFp32);

@@ -25,7 +25,8 @@ void CarriedTensor::copy_to(const std::function<void(const void*, int64_t)>& sin
     if (whole.dtype) {
       const int64_t element = size_of(*whole.dtype);
       const Range elements{done / element, (done + std::ssize(piece)) / element};
-      store.read(Slice::whole(whole.name, whole.shape).subslice(elements), *whole.dtype, piece.data());
+      store.read(Slice::whole(whole.name, whole.shape).subslice(elements), *whole.dtype,
+                 piece.data());
     } else {
       slices[0].file->read_at(slices[0].offset + done, piece.data(), std::ssize(piece));
     }
@@ -65,7 +66,9 @@ void ModelDescription::set_config(const std::string& key, const Json& value) {
 
 std::optional<DType> ModelDescription::stated_dtype() const {
   const Json config = parsed(files, kModelConfig);
-  const auto stated = [&](const char* key) { return parse_dtype(as_typed(config.value(key, Json()))); };
+  const auto stated = [&](const char* key) {
+    return parse_dtype(as_typed(config.value(key, Json())));
+  };
   return stated("dtype") ? stated("dtype") : stated("torch_dtype");
 }
 
@@ -84,7 +87,9 @@ void ModelDescription::set_dtype(DType dtype) {
 
 // Where no type is stated, transformers takes that of some tensor.
 void ModelDescription::keep_precision(DType dtype) {
-  const auto is_coarse = [&](const ExportedTensor& tensor) { return is_coarser(tensor.dtype, dtype); };
+  const auto is_coarse = [&](const ExportedTensor& tensor) {
+    return is_coarser(tensor.dtype, dtype);
+  };
   const std::optional<DType> stated = stated_dtype();
   if (stated ? is_coarser(*stated, dtype) : std::ranges::any_of(tensors, is_coarse))
     state_dtype(dtype);

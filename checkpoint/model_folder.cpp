@@ -66,7 +66,8 @@ std::optional<std::vector<std::string>> written_beside(const Path& weights) {
 
 ModelFolder::ModelFolder(const Path& name) : name_(name), path_(resolved(name)) {
   if (exists(path_) && !is_directory(path_))
-    throw InputError("{} is a file, and a model needs a folder; move it, or {}", name.string(), kRemedy);
+    throw InputError("{} is a file, and a model needs a folder; move it, or {}", name.string(),
+                     kRemedy);
 }
 
 std::vector<std::string> ModelFolder::own_files_in(const Path& folder) {
@@ -114,8 +115,9 @@ void ModelFolder::refuse_foreign(const std::vector<std::string>& names) const {
   const std::vector<std::string> own = own_files();
   for (const std::string& name : in_the_way) {
     if (!exists(symlink_status(path_ / name)) || std::ranges::count(own, name) > 0) continue;
-    throw InputError("{} holds {}, which is not part of a model that zerotrain wrote; move it, or {}",
-                     name_.string(), name, kRemedy);
+    throw InputError(
+        "{} holds {}, which is not part of a model that zerotrain wrote; move it, or {}",
+        name_.string(), name, kRemedy);
   }
 }
 

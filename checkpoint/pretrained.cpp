@@ -34,7 +34,8 @@ std::vector<StoredSlice> list_pickled_tensors(const Path& path) {
   std::vector<StoredSlice> tensors;
   for (const auto& [name, tensor] : file.root().entries) {
     if (is_derived_buffer(name->text)) continue;
-    if (TorchFile::is_floating_point(*tensor) || TorchFile::is_integral(*tensor)) tensors.push_back(file.locate(*tensor, name->text));
+    if (TorchFile::is_floating_point(*tensor) || TorchFile::is_integral(*tensor))
+      tensors.push_back(file.locate(*tensor, name->text));
   }
   return tensors;
 }

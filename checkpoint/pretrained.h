@@ -37,8 +37,8 @@ struct PretrainedWeights {
   std::vector<CarriedTensor> carried;
 };
 
-// Whether the files hold the embedding and a head that differs from it. As in transformers, they are
-// then not tied, whatever the config says.
+// Whether the files hold the embedding and a head that differs from it. As in transformers, they
+// are then not tied, whatever the config says.
 bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architecture& architecture);
 
 // Finds each tensor that the model needs among those stored at `origin`. Throws InputError for one

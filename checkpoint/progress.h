@@ -1,8 +1,10 @@
 // All that a run must remember besides its tensors.
 #pragma once
 
+#include <optional>
 #include <string>
 
+#include "core/dtype.h"
 #include "data/batch_plan.h"
 #include "zero/loss_scaler.h"
 

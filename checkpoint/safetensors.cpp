@@ -104,9 +104,8 @@ EncodedHeader encode_safetensors_header(SafetensorsHeader& header) {
     tensor.offset = std::exchange(end, end + tensor.bytes());
     const std::string_view type =
         tensor.dtype ? kDTypeNames.at(static_cast<size_t>(*tensor.dtype)) : tensor.foreign.name;
-    json[tensor.name] = {{"dtype", type},
-                         {"shape", tensor.shape},
-                         {"data_offsets", {tensor.offset, end}}};
+    json[tensor.name] = {
+        {"dtype", type}, {"shape", tensor.shape}, {"data_offsets", {tensor.offset, end}}};
   }
   std::string text = json.dump();
   text.resize(round_up(std::ssize(text), 8), ' ');

@@ -21,7 +21,7 @@ struct TensorEntry {
   std::string name;
   std::optional<DType> dtype;  // none for integers and other types that we do not train
   Shape shape;
-  int64_t offset = 0;  // from the start of the file
+  int64_t offset = 0;   // from the start of the file
   ForeignType foreign;  // of those
 
   int64_t bytes() const { return dtype ? element_count(shape) * size_of(*dtype) : foreign.bytes; }

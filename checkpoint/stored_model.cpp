@@ -44,7 +44,8 @@ class Opener {
     std::set<Path> files;
     for (const StoredSlice& tensor : stored) files.insert(tensor.file->path());
     for (const Path& file : files) {
-      if (file.extension() == ".bin") TorchFile(file).verify_all(lookup_.part, lookup_.parts, lookup_.progress);
+      if (file.extension() == ".bin")
+        TorchFile(file).verify_all(lookup_.part, lookup_.parts, lookup_.progress);
     }
   }
 
@@ -59,9 +60,9 @@ class Opener {
                           folder.string()));
       model.untie();
     }
-    model.weights = match_weights(std::move(stored),
-                                  tensors_of(build_language_model(model.architecture)),
-                                  model.architecture, folder, log_);
+    model.weights =
+        match_weights(std::move(stored), tensors_of(build_language_model(model.architecture)),
+                      model.architecture, folder, log_);
     model.base_fingerprint = fingerprint_of(*model.weights);
     return model;
   }
@@ -102,7 +103,8 @@ class Opener {
     PretrainedWeights weights{checkpoint.open(StateKind::kWeights), manifest.tensors};
     if (manifest.needs_base()) {
       lookup_.keep_tied = model.architecture.tied_head;
-      StoredModel base = open_base({manifest.base_model, manifest.base_revision}, checkpoint.folder());
+      StoredModel base =
+          open_base({manifest.base_model, manifest.base_revision}, checkpoint.folder());
       checkpoint.check_base(base.base_fingerprint, base.base.name);
       if (exists(folder / kAdapterConfig))
         return with_adapter(std::move(base), folder, checkpoint.slices(StateKind::kWeights));
@@ -143,8 +145,8 @@ void StoredModel::untie() {
   untied = true;
   if (!weights) return;
   const std::string head = architecture.names.head + ".weight";
-  const auto embedding = std::ranges::find(weights->tensors, architecture.names.embedding + ".weight",
-                                           &ExportedTensor::name);
+  const auto embedding = std::ranges::find(
+      weights->tensors, architecture.names.embedding + ".weight", &ExportedTensor::name);
   weights->store.alias(embedding->name, head);
   if (embedding->stored_name == head) embedding->stored_name = embedding->name;
   weights->tensors.push_back({head, embedding->shape, head, embedding->dtype});
@@ -152,7 +154,8 @@ void StoredModel::untie() {
 
 ModelDescription StoredModel::describe() const {
   ModelDescription model{.files = read_companion_files(files)};
-  if (weights) std::tie(model.tensors, model.carried) = std::tie(weights->tensors, weights->carried);
+  if (weights)
+    std::tie(model.tensors, model.carried) = std::tie(weights->tensors, weights->carried);
   if (untied) model.set_config("tie_word_embeddings", false);
   if (const std::optional<int32_t> end = end_token_of_adapter(*this)) model.add_stop_token(*end);
   return model;

@@ -23,15 +23,15 @@ struct StoredModel {
   void untie();
   // Without the adapter's own tensors.
   ModelDescription describe() const;
-  // What the files hold of a slice: the adapter's, or else the base's. Trainable token rows start as
-  // the base's. Returns false if they hold none of it.
+  // What the files hold of a slice: the adapter's, or else the base's. Trainable token rows start
+  // as the base's. Returns false if they hold none of it.
   bool read(const Slice& slice, const TokenRowIds& token_rows, DType dtype, void* target) const;
 };
 
 struct ModelLookup {
   std::function<Path(const BaseName&)> locate;
   std::optional<std::string> base;  // in place of the one that is named
-  std::string revision;  // and of its revision
+  std::string revision;             // and of its revision
   // Of the work of checking a checkpoint, which the ranks of a job divide.
   int part = 0;
   int parts = 1;

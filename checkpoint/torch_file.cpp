@@ -82,7 +82,8 @@ std::map<std::string, TorchFile::Entry> list_entries(const File& file) {
         if (*field == kInZip64Field) *field = directory.number(std::exchange(next, next + 8), 8);
       }
     }
-    entries[std::string(name.substr(name.find('/') + 1))] = {header, size, static_cast<uint32_t>(directory.number(at + 16, 4))};
+    entries[std::string(name.substr(name.find('/') + 1))] = {
+        header, size, static_cast<uint32_t>(directory.number(at + 16, 4))};
     at = extras_end + directory.number(at + 32, 2);
   }
   return entries;
@@ -200,7 +201,8 @@ StoredSlice TorchFile::locate(const PickleNode& tensor, const std::string& name)
   if (first < 0 || first > bytes.size() / element - count)
     reject(*file_, formatted("{} lies outside its storage", name));
   if (foreign) foreign->bytes *= count;
-  return {Slice::whole(name, shape), dtype.value_or(DType::kFp32), file_, bytes.begin + first * element, foreign};
+  return {Slice::whole(name, shape), dtype.value_or(DType::kFp32), file_,
+          bytes.begin + first * element, foreign};
 }
 
 }  // namespace zerotrain

@@ -58,7 +58,8 @@ std::string printable(std::string_view text) {
 // Sets errno if it fails. A stream that has failed once may work again.
 bool write_to(std::FILE* stream, const std::string& text) {
   std::clearerr(stream);
-  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
+         std::fflush(stream) == 0;
 }
 
 // A reader that has closed its pipe has all that it wants.

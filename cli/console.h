@@ -62,8 +62,8 @@ class Console : public Observer {
   int64_t steps_per_print_ = 0;
 };
 
-// For a launcher. From when it first asks about them, SIGTERM, SIGHUP and Ctrl-C are counted instead of
-// ending the process.
+// For a launcher. From when it first asks about them, SIGTERM, SIGHUP and Ctrl-C are counted
+// instead of ending the process.
 class LaunchConsole final : public Console {
  public:
   int stop_requests() override;

@@ -28,10 +28,9 @@ std::string length_table(const Json& preview) {
   for (const auto& [limit, count] : by_limit) all += count;
   std::vector<std::vector<std::string>> rows = {{"tokens", "records", ""}};
   for (const auto& [limit, count] : by_limit) {
-    rows.push_back(
-        {formatted("up to {}", limit), std::to_string(count),
-         formatted("{:<{}}", std::string((count * kLongestBar + all - 1) / all, '#'),
-                   kLongestBar)});
+    rows.push_back({formatted("up to {}", limit), std::to_string(count),
+                    formatted("{:<{}}", std::string((count * kLongestBar + all - 1) / all, '#'),
+                              kLongestBar)});
   }
   return format_table(rows);
 }
@@ -62,11 +61,11 @@ int run(const Invocation& invocation) {
                              counted(std::ssize(example["input_ids"]), "token")));
     console.result(marked(example));
   }
-  console.result(formatted(
-      "{} in {} with {}, {} of them trained. The longest has {}.\n{}\n\n{}",
-      counted(preview["records"], "record"), counted(preview["samples"], "sample"),
-      counted(preview["tokens"], "token"), preview["target_tokens"].dump(),
-      preview["lengths"].back()[0].dump(), what_is_cut(preview), length_table(preview)));
+  console.result(
+      formatted("{} in {} with {}, {} of them trained. The longest has {}.\n{}\n\n{}",
+                counted(preview["records"], "record"), counted(preview["samples"], "sample"),
+                counted(preview["tokens"], "token"), preview["target_tokens"].dump(),
+                preview["lengths"].back()[0].dump(), what_is_cut(preview), length_table(preview)));
   return 0;
 }
 

@@ -10,7 +10,7 @@ Command train_command() {
         if (outcome.finished && outcome.result.empty()) return;
         if (outcome.finished)
           return console.aside(formatted("the {} is in {}", outcome.result.filename().string(),
-                                          outcome.result.string()));
+                                         outcome.result.string()));
         throw Interrupted("stopped on request after saving {}. Add --resume auto to go on",
                           outcome.result.string());
       });

@@ -24,7 +24,8 @@ namespace {
 void load_nvrtc_builtins() {
   Dl_info nvrtc{};
   if (::dladdr(::dlsym(RTLD_DEFAULT, "nvrtcVersion"), &nvrtc) == 0) return;
-  for (const auto& file : std::filesystem::directory_iterator(std::filesystem::path(nvrtc.dli_fname).parent_path())) {
+  for (const auto& file :
+       std::filesystem::directory_iterator(std::filesystem::path(nvrtc.dli_fname).parent_path())) {
     if (file.path().filename().string().starts_with("libnvrtc-builtins.so."))
       ::dlopen(file.path().c_str(), RTLD_LAZY);
   }

@@ -15,7 +15,9 @@ Disk::Disk(const Path& folder) : folder_(absolute(folder)) {
 int64_t Disk::free_bytes() const {
   std::error_code unknown;
   const std::filesystem::space_info room = space(folder_, unknown);
-  return unknown || room.capacity == 0 ? INT64_MAX : static_cast<int64_t>(std::min<uintmax_t>(room.available, INT64_MAX));
+  return unknown || room.capacity == 0
+             ? INT64_MAX
+             : static_cast<int64_t>(std::min<uintmax_t>(room.available, INT64_MAX));
 }
 
 }  // namespace zerotrain

@@ -191,7 +191,8 @@ std::string read_start_of(const Path& path, int64_t bytes) {
 }
 
 Path staging_name(const Path& final_name) {
-  return final_name.parent_path() / formatted(".{}.zerotrain-partial", final_name.filename().string());
+  return final_name.parent_path() /
+         formatted(".{}.zerotrain-partial", final_name.filename().string());
 }
 
 void publish(const Path& finished, const Path& final_name) {

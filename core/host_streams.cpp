@@ -33,7 +33,8 @@ class WorkerEvent final : public Event {
   void wait() const override {
     std::unique_lock lock(mutex_);
     finished_.wait(lock, [&] { return outcome_.has_value(); });
-    if (const std::exception_ptr failure = outcome_.value_or(nullptr)) std::rethrow_exception(failure);
+    if (const std::exception_ptr failure = outcome_.value_or(nullptr))
+      std::rethrow_exception(failure);
   }
 
   bool done() const override {

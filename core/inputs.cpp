@@ -34,7 +34,8 @@ void Inputs::add(const Path& path, const std::string& role) {
 }
 
 const Inputs::Input* Inputs::find(const Path& path) const {
-  const auto found = std::ranges::find_if(inputs_, [&](const Input& input) { return is_same(input.path, path); });
+  const auto found =
+      std::ranges::find_if(inputs_, [&](const Input& input) { return is_same(input.path, path); });
   return found == inputs_.end() ? nullptr : &*found;
 }
 
@@ -43,13 +44,15 @@ bool Inputs::has(const Path& path) const { return find(path) != nullptr; }
 void Inputs::refuse_to_replace(const Path& path, std::string_view remedy) const {
   for (const auto& [input, role] : inputs_) {
     if (lies_in(input, path))
-      throw InputError("this would replace {}, which it reads as {}; {}", path.string(), role, remedy);
+      throw InputError("this would replace {}, which it reads as {}; {}", path.string(), role,
+                       remedy);
   }
 }
 
 void Inputs::refuse_to_write_in(const Path& folder, std::string_view remedy) const {
   if (const Input* input = find(folder))
-    throw InputError("this would replace {}, which it reads as {}; {}", folder.string(), input->role, remedy);
+    throw InputError("this would replace {}, which it reads as {}; {}", folder.string(),
+                     input->role, remedy);
 }
 
 }  // namespace zerotrain

@@ -15,7 +15,8 @@ TextDecoder::TextDecoder(std::string& start, const Path& file) {
   if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
     iconv_t converter = iconv_open("UTF-8", "UTF-16");
     if (reinterpret_cast<intptr_t>(converter) == -1)
-      throw InputError("{} is UTF-16, which this system cannot read. Save it as UTF-8", file.string());
+      throw InputError("{} is UTF-16, which this system cannot read. Save it as UTF-8",
+                       file.string());
     from_utf16_ = {converter, iconv_close};
   } else if (start.starts_with("\xEF\xBB\xBF")) {
     start.erase(0, 3);

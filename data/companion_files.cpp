@@ -10,9 +10,9 @@ constexpr const char* kAddedTokens = "added_tokens.json";
 
 const std::vector<std::string>& companion_file_names() {
   static const std::vector<std::string> kNames = {
-      kModelConfig, kGenerationConfig, "tokenizer.json",  kTokenizerConfig,  kAddedTokens,
-      kSpecialTokens, "vocab.json", "merges.txt", "tokenizer.model", kChatTemplateFile,
-      kToolsTemplateFile};
+      kModelConfig,      kGenerationConfig, "tokenizer.json",  kTokenizerConfig,
+      kAddedTokens,      kSpecialTokens,    "vocab.json",      "merges.txt",
+      "tokenizer.model", kChatTemplateFile, kToolsTemplateFile};
   return kNames;
 }
 

@@ -124,13 +124,11 @@ void DatasetWriter::finish(const Provenance& provenance) {
   flush();
   const int64_t index = round_up(written_, alignof(Dataset::Entry));
   append(std::string(index - written_, '\0'));
-  index_file_.for_each_piece({0, index_file_.size()}, [&](std::string_view piece) { append(piece); });
-  std::string end = Json{{"sequences", total_.sequences},
-                         {"tokens", total_.tokens},
-                         {"targets", total_.targets},
-                         {"lengths", lengths_},
-                         {"fingerprint", fingerprint_.hex()},
-                         {"provenance", provenance}}
+  index_file_.for_each_piece({0, index_file_.size()},
+                             [&](std::string_view piece) { append(piece); });
+  std::string end = Json{{"sequences", total_.sequences},     {"tokens", total_.tokens},
+                         {"targets", total_.targets},         {"lengths", lengths_},
+                         {"fingerprint", fingerprint_.hex()}, {"provenance", provenance}}
                         .dump(-1, ' ', false, Json::error_handler_t::replace);
   append_bytes(end, std::array{index, written_});
   append(end);

@@ -30,8 +30,8 @@ void check_is_text(const Record& record, const std::string& file) {
 EncodedRecord as_text(TokenIds ids) { return {EncodedRecord::Shape::kText, {{std::move(ids)}}}; }
 
 void refuse_preferences(const Json& record) {
-  for (const char* name : {"chosen", "rejected", "rejected_response", "rejected_messages",
-                           "non_preferred_output"}) {
+  for (const char* name :
+       {"chosen", "rejected", "rejected_response", "rejected_messages", "non_preferred_output"}) {
     if (field(record, name) == nullptr) continue;
     throw InputError(
         "this is preference data (it has \"{}\"), and zerotrain trains only on answers that are "

@@ -8,8 +8,8 @@
 #include <random>
 
 #include "comm/progress_log.h"
-#include "data/readers/input_file.h"
 #include "data/companion_files.h"
+#include "data/readers/input_file.h"
 #include "data/tokenize.h"
 
 namespace zerotrain {
@@ -59,7 +59,8 @@ void tidy(const Path& folder) {
     const std::string name = entry.path().filename();
     const auto age = fs::file_time_type::clock::now() - entry.last_write_time(ignored);
     const bool is_entry = name.ends_with(".zerotrain-tokens");
-    if ((is_entry && age > kUnusedLifetime) || (name.ends_with(".zerotrain-partial") && name[0] != '.' && age > 1h)) {
+    if ((is_entry && age > kUnusedLifetime) ||
+        (name.ends_with(".zerotrain-partial") && name[0] != '.' && age > 1h)) {
       remove(entry.path(), ignored);
     } else if (is_entry && !entry.is_symlink(ignored)) {
       permissions(entry, fs::perms::owner_read | fs::perms::owner_write, ignored);
@@ -114,8 +115,8 @@ File prepare(const std::vector<Path>& files, const DataOptions& options,
     return std::move(*earlier);
   }
   // Two jobs, or two hosts with one home folder, may both write it. The last to finish stands.
-  File partial =
-      File::create_private(folder / formatted("{}-{:x}.zerotrain-partial", *key, std::random_device()()));
+  File partial = File::create_private(
+      folder / formatted("{}-{:x}.zerotrain-partial", *key, std::random_device()()));
   try {
     write(partial);
     partial.sync();
@@ -161,10 +162,10 @@ void report(const Dataset& dataset, const DataOptions& options, Log& log) {
   }
   if (options.packing) {
     // A record that is longer than the others' samples fills one by itself.
-    log.note(formatted("packed {} into {}, {:.0f}% full", all, dataset.size(),
-                       100.0 * static_cast<double>(
-                                   dataset.most_tokens_if_cut(dataset.size(), options.window)) /
-                           static_cast<double>(dataset.size() * options.window)));
+    log.note(formatted(
+        "packed {} into {}, {:.0f}% full", all, dataset.size(),
+        100.0 * static_cast<double>(dataset.most_tokens_if_cut(dataset.size(), options.window)) /
+            static_cast<double>(dataset.size() * options.window)));
   }
 }
 

@@ -96,8 +96,8 @@ EncodedRecord encode_token_lists(const Json& record, int64_t vocabulary) {
   double attended = 0;
   for (size_t i = 0; i < tokens.size(); ++i) {
     if (attention[i] == 0) continue;
-    const bool starts_sequence =
-        std::exchange(attended, attention[i]) != attention[i] || (positions && (*positions)[i] == 0);
+    const bool starts_sequence = std::exchange(attended, attention[i]) != attention[i] ||
+                                 (positions && (*positions)[i] == 0);
     if (starts_sequence && !encoded.sequences.back().tokens.empty())
       encoded.sequences.emplace_back();
     LabelledTokens& sequence = encoded.sequences.back();

@@ -16,7 +16,7 @@ namespace zerotrain {
 namespace {
 
 // A sum in 16 bits takes this many terms with little harm.
-constexpr int64_t kChunksInSixteenBits = 16;
+constexpr int64_t kChunksInSixteenBits = 8;
 
 // Sums the gradients of a head's weights over the chunks.
 class HeadGradients {

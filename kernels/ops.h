@@ -66,8 +66,8 @@ struct OptimizerUpdate {
   RoundingNoise noise;
 };
 
-// sum += term. A sum in 16 bits loses nothing on average: it is rounded up or down at random, by the
-// noise of each index, or else what rounding leaves out replaces the term.
+// sum += term. A sum in 16 bits loses nothing on average: it is rounded up or down at random, by
+// the noise of each index, or else what rounding leaves out replaces the term.
 struct Accumulate {
   int64_t count = 0;
   Array sum;
@@ -81,8 +81,8 @@ constexpr uint32_t kBelowBf16 = 0xFFFF;
 constexpr uint32_t kBelowFp16 = 0x1FFF;
 constexpr float kLeastNormalFp16 = 0x1p-14F;
 
-// An element is zeroed if scramble(scramble(key ^ its row's key) ^ its column) is below `threshold`,
-// and otherwise multiplied by `scale`. Only the low 32 bits of a row's key count.
+// An element is zeroed if scramble(scramble(key ^ its row's key) ^ its column) is below
+// `threshold`, and otherwise multiplied by `scale`. Only the low 32 bits of a row's key count.
 struct DropoutMask {
   const int64_t* row_keys = nullptr;  // null if nothing is dropped
   uint32_t key = 0;

@@ -72,13 +72,16 @@ Architecture read_architecture(const Path& config_file) {
   config.require("is_causal", true);
   Architecture model = family.read(config);
   constexpr double kMostParameters = 2e12;
-  const int64_t rows_a_layer = 2 * (model.heads + model.kv_heads) * model.head_size + 3 * model.mlp_width;
+  const int64_t rows_a_layer =
+      2 * (model.heads + model.kv_heads) * model.head_size + 3 * model.mlp_width;
   const int64_t positions = model.names.positions.empty() ? 0 : model.max_positions;
-  const double parameters = static_cast<double>(model.layers * rows_a_layer + 2 * model.vocabulary + positions) *
-                            static_cast<double>(model.width);
+  const double parameters =
+      static_cast<double>(model.layers * rows_a_layer + 2 * model.vocabulary + positions) *
+      static_cast<double>(model.width);
   if (parameters > kMostParameters) {
-    throw InputError("{} describes about {:.1g} parameters, and the limit is {:.1g}. Check its sizes",
-                     config_file.string(), parameters, kMostParameters);
+    throw InputError(
+        "{} describes about {:.1g} parameters, and the limit is {:.1g}. Check its sizes",
+        config_file.string(), parameters, kMostParameters);
   }
   model.model_type = family.model_type;
   model.stop_ids = config.token_ids("eos_token_id");

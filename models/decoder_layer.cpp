@@ -58,9 +58,9 @@ class DecoderLayer final : public Block {
     const int64_t kept = attention_.kept_features(width_, batch) + norm_inputs * width_ +
                          mlp_.kept_features(width_, batch);
     // The MLP has let go of what it kept before the attention's backward starts.
-    const int64_t scratch =
-        std::max(mlp_.backward_features(batch) * per_feature,
-                 attention_.backward_bytes(batch) - mlp_.kept_features(width_, batch) * per_feature);
+    const int64_t scratch = std::max(
+        mlp_.backward_features(batch) * per_feature,
+        attention_.backward_bytes(batch) - mlp_.kept_features(width_, batch) * per_feature);
     return {width_ * per_feature, kept * per_feature, 3 * width_ * per_feature + scratch};
   }
 

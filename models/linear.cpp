@@ -145,7 +145,8 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
   keeps_input_ = true;
 }
 
-at::Tensor Linear::adapted(const at::Tensor& y, const Tensors& weights, const Features& x, const BlockContext& context) const {
+at::Tensor Linear::adapted(const at::Tensor& y, const Tensors& weights, const Features& x,
+                           const BlockContext& context) const {
   if (adapters_.empty()) return y;
   std::vector<LowRankTerm> terms;
   terms.reserve(adapters_.size());

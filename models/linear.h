@@ -52,14 +52,15 @@ class Linear {
 
   void add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
-  at::Tensor adapted(const at::Tensor& y, const Tensors& weights, const Features& x, const BlockContext& context) const;
+  at::Tensor adapted(const at::Tensor& y, const Tensors& weights, const Features& x,
+                     const BlockContext& context) const;
 
   WeightLayout layout_ = WeightLayout::kOutIn;
   bool row_split_ = false;
   bool keeps_input_ = false;
   std::vector<Product> products_;
   std::vector<Adapter> adapters_;
-  ParameterList::Handle down_;  // of all the adapters, one below the other
+  ParameterList::Handle down_;                 // of all the adapters, one below the other
   std::vector<DropoutSite> adapter_dropouts_;  // one for each of those, or none
   double adapter_scale_ = 1;
   int64_t adapter_features_ = 0;

@@ -35,7 +35,8 @@ int64_t ModelConfig::size(const std::string& key, std::optional<int64_t> fallbac
   return size_up_to(kLargestSize, key, fallback);
 }
 
-int64_t ModelConfig::size_up_to(int64_t most, const std::string& key, std::optional<int64_t> fallback) const {
+int64_t ModelConfig::size_up_to(int64_t most, const std::string& key,
+                                std::optional<int64_t> fallback) const {
   if (!has(key) && fallback) return *fallback;
   if (!value(key).is_number_integer() || value(key) < 1 || value(key) > most) {
     reject(key, formatted("it must be a whole number from 1 to {}", most));

@@ -25,7 +25,8 @@ class ModelConfig {
 
   int64_t size(const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
   // A size of which no real model comes near `most`.
-  int64_t size_up_to(int64_t most, const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
+  int64_t size_up_to(int64_t most, const std::string& key,
+                     std::optional<int64_t> fallback = std::nullopt) const;
   double number(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   double positive(const std::string& key, std::optional<double> fallback = std::nullopt) const;
   double dropout(const std::string& key, double fallback = 0) const;

@@ -142,7 +142,8 @@ at::Tensor Attention::operator()(const Tensors& weights, Features x, const at::T
   const at::Tensor mixed =
       cache != nullptr
           ? cached_attention(context.kernels, qkv, heads_, *cache, scores_)
-          : causal_attention(context.kernels, qkv, heads_, context.batch.sequence_lengths, scores_, weights_dropout_.in(context));
+          : causal_attention(context.kernels, qkv, heads_, context.batch.sequence_lengths, scores_,
+                             weights_dropout_.in(context));
   return output_dropout_(output_(weights, {mixed}, context), context);
 }
 

@@ -10,10 +10,11 @@ double LoraOptions::scale() const {
   return alpha / (rank_stabilized ? std::sqrt(rank) : static_cast<double>(rank));
 }
 
-// As in PEFT, a name may end anywhere in a word, so "norm" names every layer's norms too.
+// As in PEFT, a name is whole words of the path: "norm" does not name "input_layernorm".
 const std::string* LoraOptions::saved_module_of(std::string_view tensor) const {
   const auto found = std::ranges::find_if(saved_modules, [&](const std::string& name) {
-    return tensor.find(name + '.') != std::string_view::npos;
+    return tensor.starts_with(name + '.') ||
+           tensor.find('.' + name + '.') != std::string_view::npos;
   });
   return found == saved_modules.end() ? nullptr : &*found;
 }
@@ -58,7 +59,8 @@ bool TuningPlan::trains(const std::string& tensor) {
 }
 
 bool TuningPlan::quantizes(const std::string& weight) {
-  const bool quantized = options_.quantize && ((options_.inference && !options_.lora) || !trains(weight));
+  const bool quantized =
+      options_.quantize && ((options_.inference && !options_.lora) || !trains(weight));
   quantizes_any_ |= quantized;
   return quantized;
 }
@@ -73,7 +75,8 @@ const LoraOptions* TuningPlan::adapter_for(const std::string& module) {
     matched_targets_.insert(target);
     targeted = true;
   }
-  if (!targeted || is_frozen_by_pattern(module + ".weight") || trains(module + ".weight")) return nullptr;
+  if (!targeted || is_frozen_by_pattern(module + ".weight") || trains(module + ".weight"))
+    return nullptr;
   trains_any_ = true;
   return &*options_.lora;
 }

@@ -15,8 +15,8 @@
 namespace zerotrain {
 namespace {
 
-// Rows that train, and stand in for those of a frozen table. Every rank has them all, and uses those
-// of its part of the vocabulary.
+// Rows that train, and stand in for those of a frozen table. Every rank has them all, and uses
+// those of its part of the vocabulary.
 class TokenRows {
  public:
   TokenRows() = default;
@@ -48,7 +48,8 @@ class TokenRows {
            look_up_rows(kernels, rows_.in(weights), places, {padding_place_, /*may_miss=*/true});
   }
 
-  void replace_in(Head& head, int64_t first_id, const Tensors& weights, const Kernels& kernels) const {
+  void replace_in(Head& head, int64_t first_id, const Tensors& weights,
+                  const Kernels& kernels) const {
     if (ids_.empty()) return;
     head.replaced_ids = beside(head.weight, ids_) - first_id;
     head.replacements = look_up_rows(kernels, rows_.in(weights), beside(head.weight, places_));
@@ -83,7 +84,8 @@ struct VocabularyTable {
                         .initializer = {.deviation = model.initial_deviation},
                         .replication = split ? Replication{} : blueprint.plan.replicated(),
                         .trainable = trains});
-    token_rows = {blueprint, parameters, model.tied_head ? model.names.embedding : module, rows, split};
+    token_rows = {blueprint, parameters, model.tied_head ? model.names.embedding : module, rows,
+                  split};
   }
 
   int64_t vocabulary;
@@ -102,7 +104,7 @@ class EmbeddingBlock final : public Block {
         padding_id_(blueprint.architecture.padding_id),
         scale_(blueprint.architecture.embedding_scale),
         rotary_(blueprint.architecture.rotary),
-dropout_(blueprint.architecture.dropout.embedding, "embedding") {
+        dropout_(blueprint.architecture.dropout.embedding, "embedding") {
     const Architecture& model = blueprint.architecture;
     if (model.names.positions.empty()) return;
     Parameter positions =
@@ -122,7 +124,8 @@ dropout_(blueprint.architecture.dropout.embedding, "embedding") {
     at::Tensor hidden = look_up(weights, inputs[kTokenIds], context);
     // As in transformers, the scale is rounded to the model's precision.
     if (scale_ != 1) hidden = hidden * hidden.new_full({}, scale_);
-    if (positions_) hidden = hidden + look_up_rows(context.kernels, positions_.in(weights), positions);
+    if (positions_)
+      hidden = hidden + look_up_rows(context.kernels, positions_.in(weights), positions);
     Tensors outputs = {dropout_(hidden, context)};
     if (positions_) outputs.emplace_back();
     for (const auto& [frequencies, amplitude] : rotary_)
@@ -191,8 +194,7 @@ class HeadBlock final : public Block {
     if (table_.split)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
     const ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
-    return {head_loss(context.kernels, hidden, head,
-                      targets[kTargetIds] - table_.rows.begin,
+    return {head_loss(context.kernels, hidden, head, targets[kTargetIds] - table_.rows.begin,
                       cap_ > 0 ? with_capped_logits(loss, cap_) : loss, context.loss_weight,
                       head_chunk_rows(table_.vocabulary))};
   }
@@ -210,10 +212,8 @@ class HeadBlock final : public Block {
   }
 
  private:
-  at::Tensor whole_logits(const at::Tensor& hidden, const Head& head,
-                          Communicator& group) const {
-    at::Tensor logits =
-        head_logits(hidden, head).to(at::kFloat);
+  at::Tensor whole_logits(const at::Tensor& hidden, const Head& head, Communicator& group) const {
+    at::Tensor logits = head_logits(hidden, head).to(at::kFloat);
     if (cap_ > 0) logits = (logits / cap_).tanh() * cap_;
     if (!table_.split) return logits;
     return leave_split_region(

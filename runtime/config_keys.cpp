@@ -57,7 +57,8 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
      "fp16.auto_cast fp16.opt_level bf16.check_grad_overflow bf16.immediate_grad_update "
      "optimizer.legacy_fusion"},
-    {Support::kNoEffect, "optimizer.params.", "capturable differentiable fused foreach set_grad_none fp32_optimizer_states"},
+    {Support::kNoEffect, "optimizer.params.",
+     "capturable differentiable fused foreach set_grad_none fp32_optimizer_states"},
     {Support::kNoEffect, "zero_optimization.",
      "allgather_partitions contiguous_gradients elastic_checkpoint enable_sanity_checks "
      "ignore_unused_parameters leaf_module load_from_fp32_weights log_trace_cache_warnings "
@@ -193,7 +194,8 @@ class KeyChecker {
     if (name.find('.') != std::string::npos) advice = "nested sections in place of the dots";
     if (is_parameter_of_known_type(prefix)) {
       std::vector<std::string> names = names_under(prefix);
-      std::erase_if(names, [&](const auto& own) { return keys_.at(prefix + own) != Support::kHonoured; });
+      std::erase_if(names,
+                    [&](const auto& own) { return keys_.at(prefix + own) != Support::kHonoured; });
       config_.reject(prefix + name,
                      formatted("there is no such parameter. {}Remove it, or use {}",
                                advice.empty() ? "" : formatted("Did you mean {}? ", advice),

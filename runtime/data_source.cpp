@@ -54,8 +54,8 @@ int64_t read_max_length(Config& config, const Architecture& architecture) {
   return length;
 }
 
-DataSource::DataSource(Config& config, const CompanionFiles& model_files, const Architecture& architecture,
-                       std::vector<int> cores, Job& job)
+DataSource::DataSource(Config& config, const CompanionFiles& model_files,
+                       const Architecture& architecture, std::vector<int> cores, Job& job)
     : options{.model_files = model_files,
               .vocabulary = architecture.vocabulary,
               .window = read_max_length(config, architecture),

@@ -23,9 +23,11 @@ int64_t DiskNeeds::bytes_on(const std::optional<Disk>& disk) const {
   };
   const double each = on_it(checkpoints, checkpoint_bytes);
   const auto most = static_cast<double>(most_new_checkpoints());
-  const double in_the_end = keep_last && existing + saves > *keep_last ? std::max(most - 1, 0.0) : most;
-  const double bytes = on_it(cache, cache_bytes) +
-                       std::max(most * each, in_the_end * each + on_it(export_folder, export_bytes));
+  const double in_the_end =
+      keep_last && existing + saves > *keep_last ? std::max(most - 1, 0.0) : most;
+  const double bytes =
+      on_it(cache, cache_bytes) +
+      std::max(most * each, in_the_end * each + on_it(export_folder, export_bytes));
   return static_cast<int64_t>(std::min(bytes, 0x1p62));
 }
 
@@ -35,16 +37,19 @@ std::optional<std::string> DiskNeeds::shortage() const {
     const Disk disk(folder);
     if (bytes_on(disk) <= disk.free_bytes()) continue;
     std::vector<std::string> parts;
-    if (export_bytes > 0) parts.push_back(formatted("the export takes {}", human_bytes(export_bytes)));
+    if (export_bytes > 0)
+      parts.push_back(formatted("the export takes {}", human_bytes(export_bytes)));
     if (saves > 0) {
       parts.push_back(formatted("{} at once {} each", counted(most_new_checkpoints(), "checkpoint"),
                                 human_bytes(checkpoint_bytes)));
     }
-    if (cache_bytes > 0) parts.push_back(formatted("the tokens about {}", human_bytes(cache_bytes)));
+    if (cache_bytes > 0)
+      parts.push_back(formatted("the tokens about {}", human_bytes(cache_bytes)));
     return formatted(
-        "the disk of {} has {} free, and this run needs {} of it: {}. Make room{}, or choose another {}",
-        disk.folder().string(), human_bytes(disk.free_bytes()), human_bytes(bytes_on(disk)), join(parts),
-        most_new_checkpoints() > 2 ? ", keep fewer with --keep-last" : "",
+        "the disk of {} has {} free, and this run needs {} of it: {}. Make room{}, or choose "
+        "another {}",
+        disk.folder().string(), human_bytes(disk.free_bytes()), human_bytes(bytes_on(disk)),
+        join(parts), most_new_checkpoints() > 2 ? ", keep fewer with --keep-last" : "",
         folder == cache ? "--data-cache" : "--output");
   }
   return std::nullopt;
@@ -58,8 +63,10 @@ DiskReserve::DiskReserve(const DiskNeeds& needs, bool insists, Job& job, Log& lo
     if (try_to_take(needs.checkpoint_bytes)) {
       held_for_checkpoint_ = needs.checkpoint_bytes;
     } else {
-      log.warning(formatted("the disk has no room for a checkpoint of {}, so a run that is stopped early cannot be saved",
-                            human_bytes(needs.checkpoint_bytes)));
+      log.warning(
+          formatted("the disk has no room for a checkpoint of {}, so a run that is stopped early "
+                    "cannot be saved",
+                    human_bytes(needs.checkpoint_bytes)));
       if (!try_to_take(0)) needs_.export_bytes = 0;
     }
   }
@@ -93,6 +100,10 @@ void DiskReserve::release() {
   released_ = true;
 }
 
+void DiskReserve::release_unless_the_export_fits_beside() {
+  if (Disk(needs_.export_folder).free_bytes() <= needs_.export_bytes) release();
+}
+
 bool DiskReserve::release_for_checkpoint() {
   bool tight = job_.rank() == 0 && Disk(needs_.checkpoints).free_bytes() < needs_.checkpoint_bytes;
   if (tight) release();
@@ -111,7 +122,8 @@ void DiskReserve::restore() {
       [&](const std::string& message) { log_.warning(message); })
       .on_first_rank([&] {
         if (try_to_take(held_for_checkpoint_)) return;
-        throw DiskFull("the last step is saved in {}, and now its disk is full", needs_.checkpoints.string());
+        throw DiskFull("the last step is saved in {}, and now its disk is full",
+                       needs_.checkpoints.string());
       });
 }
 

@@ -43,6 +43,8 @@ class DiskReserve {
 
   // Safe from any thread.
   void release();
+  // Room that is released early could go to whoever is filling the disk.
+  void release_unless_the_export_fits_beside();
   // Collective. Releases it if the next checkpoint needs the room, and returns whether it did.
   bool release_for_checkpoint();
   // Collective. Waits for the room, and throws DiskFull if there is none in time.

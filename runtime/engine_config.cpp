@@ -150,12 +150,13 @@ BatchShape read_batch_shape(Config& config, const GridPosition& grid, Log& log) 
   return shape;
 }
 
-EngineOptions read_engine_options(Config& config, const DeviceKind& device, const GridPosition& grid,
-                                  int64_t width, Log& log) {
-  EngineOptions options{.zero = read_zero(config, read_precision(config, device, log), grid.data_size, width),
-                        .tensor_size = grid.tensor_size,
-                        .backend = read_backend(config),
-                        .fused_kernels = !config.boolean(flag_key("no-fused-kernels"), false)};
+EngineOptions read_engine_options(Config& config, const DeviceKind& device,
+                                  const GridPosition& grid, int64_t width, Log& log) {
+  EngineOptions options{
+      .zero = read_zero(config, read_precision(config, device, log), grid.data_size, width),
+      .tensor_size = grid.tensor_size,
+      .backend = read_backend(config),
+      .fused_kernels = !config.boolean(flag_key("no-fused-kernels"), false)};
   read_weight_placement(config, options.zero, log);
   return options;
 }

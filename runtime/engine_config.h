@@ -14,8 +14,8 @@ namespace zerotrain {
 TensorParallelism read_tensor_parallelism(Config& config, const std::string& model_type, int rank,
                                           int ranks);
 
-// --freeze, the LoRA flags and --quantize-base, on top of any adapter that the model came with. They
-// may untie its head.
+// --freeze, the LoRA flags and --quantize-base, on top of any adapter that the model came with.
+// They may untie its head.
 Tuning read_tuning(Config& config, StoredModel& model, bool training);
 
 // The tables that train these tokens' rows. A head that trains whole needs no help from either.
@@ -26,8 +26,8 @@ TokenRowIds rows_for(const std::vector<int64_t>& tokens, const LoraOptions& lora
 BatchShape read_batch_shape(Config& config, const GridPosition& grid, Log& log);
 
 // All that inference needs. `width` is the model's hidden size.
-EngineOptions read_engine_options(Config& config, const DeviceKind& device, const GridPosition& grid,
-                                  int64_t width, Log& log);
+EngineOptions read_engine_options(Config& config, const DeviceKind& device,
+                                  const GridPosition& grid, int64_t width, Log& log);
 
 // The "optimizer" section, with --lr and --weight-decay.
 OptimizerOptions read_optimizer(Config& config, Log& log);

@@ -28,7 +28,9 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
   if (!device.kind().gpu) return kernels;
   if (options.head_size > 0) {
     const DType dtype = options.zero.dtype;
-    const RaggedAttention attention = choose_attention(device, dtype, options.head_size, options.attention_drops && options.dropout && options.zero.training, own);
+    const RaggedAttention attention =
+        choose_attention(device, dtype, options.head_size,
+                         options.attention_drops && options.dropout && options.zero.training, own);
     kernels.ragged_attention[static_cast<size_t>(dtype)] = attention;
     log.note("attention uses " + describe_attention(attention, options.attention_scores));
   }
@@ -219,7 +221,8 @@ Tensors EngineCore::forward(const Batch& batch) {
   return pending_->outputs;
 }
 
-void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch, int64_t micro_batches) {
+void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch,
+                          int64_t micro_batches) {
   const std::unique_ptr<Pending> pending = std::move(pending_);
   ZEROTRAIN_ASSERT(pending);
   explaining_memory([&] {

@@ -12,9 +12,8 @@ Json evaluate(Config config, Job& job, Observer& observer) {
   const Setup setup(config, job, Purpose::kInference, observer);
   config.erase("train_batch_size");  // no step is taken, so it need not fit these ranks
   const int64_t micro_batch = read_batch_shape(config, setup.grid, observer).micro_batch;
-  const Dataset dataset =
-      DataSource(config, setup.files, setup.architecture, setup.host_cores, job)
-          .open(config, "data", job, observer);
+  const Dataset dataset = DataSource(config, setup.files, setup.architecture, setup.host_cores, job)
+                              .open(config, "data", job, observer);
   observer.note("evaluating " + setup.summary());
 
   const std::unique_ptr<EngineCore> engine = setup.inference_engine(job, observer);

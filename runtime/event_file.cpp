@@ -58,7 +58,8 @@ EventFile::EventFile(const Path& folder, int64_t first_step)
 void EventFile::remove_all_in(const Path& folder) {
   constexpr const char* kOurs = R"(events\.out\.tfevents\.\d+\.\d{6}\..*\.\d+)";
   for (const auto& entry : std::vector(std::filesystem::directory_iterator(folder), {})) {
-    if (!entry.is_symlink() && is_ascii_match(entry.path().filename().string(), kOurs)) remove(entry.path());
+    if (!entry.is_symlink() && is_ascii_match(entry.path().filename().string(), kOurs))
+      remove(entry.path());
   }
 }
 

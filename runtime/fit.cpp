@@ -265,7 +265,9 @@ std::string explain(const Verdict& verdict) {
   for (const Suggestion& suggestion : verdict.suggestions)
     text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());
   if (verdict.short_for_sums)
-    text += "\nIt lacks only the room to sum gradients without bias, so train takes the first of these that trains the same.";
+    text +=
+        "\nIt lacks only the room to sum gradients without bias, so train takes the first of these "
+        "that trains the same.";
   return text;
 }
 

@@ -111,15 +111,17 @@ void check_fit(Config& config, Setup& setup, BatchShape& batch, const Dataset& d
     ZeroOptions& zero = setup.engine_options.zero;
     zero.live_parameters = verdict.live_parameters;
     zero.accumulates = batch.accumulation > 1;
-    if (!zero.accumulation_dtype && verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
+    if (!zero.accumulation_dtype &&
+        verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
       log.note("there is no room to sum the gradients in fp32");
     zero.accumulation_dtype = verdict.accumulation_dtype;
     record_gradient_sums(config, zero, log);
   }
   if (verdict.fits) return;
   if (insists) return log.warning("this run is not expected to fit: " + verdict.reason);
-  const std::optional<int64_t> length = length_that_fits(
-      estimator.workload(), settings(), capacity, dataset, config.boolean(flag_key("packing"), false));
+  const std::optional<int64_t> length =
+      length_that_fits(estimator.workload(), settings(), capacity, dataset,
+                       config.boolean(flag_key("packing"), false));
   if (length) {
     verdict.reason += formatted(
         " It would fit with --seq-len {}, which cuts longer records, or with --too-long drop as "

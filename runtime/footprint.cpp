@@ -67,7 +67,9 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
                zero.stage,
                zero.optimizer_place.memory,
                zero.weights_place.memory,
-               zero.live_parameters, zero.accumulates, zero.sum_dtype()}];
+               zero.live_parameters,
+               zero.accumulates,
+               zero.sum_dtype()}];
   if (!states.empty()) return states;
   for (const Model& model : models_for(settings.tuning)) {
     const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));

@@ -53,7 +53,8 @@ class FootprintEstimator {
   const Workload& workload() const { return workload_; }
 
   // The settings of all calls may differ only in the stage, the places, the weights that stay
-  // gathered, recomputation, the micro-batch, the sums, and whether there is an adapter or a 4-bit base.
+  // gathered, recomputation, the micro-batch, the sums, and whether there is an adapter or a 4-bit
+  // base.
   Footprint estimate(const MemorySettings& settings);
 
  private:

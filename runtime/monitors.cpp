@@ -47,18 +47,21 @@ void cut_rows_after(const Path& table, int64_t samples) {
 MonitorOptions::MonitorOptions(Config& config, const Path& output)
     : tensorboard(read_folder(config, "tensorboard", output)),
       csv(read_folder(config, "csv_monitor", output)),
-      tensorboard_is_shared(tensorboard && !tensorboard->native().starts_with((output / "").native())),
+      tensorboard_is_shared(tensorboard &&
+                            !tensorboard->native().starts_with((output / "").native())),
       steps_per_print(config.value("steps_per_print") == "inf"
                           ? INT64_MAX
                           : config.optional_integer("steps_per_print").value_or(0)) {}
 
 template <class Monitor>
-void Monitors::unless_it_fails(std::optional<Monitor>& monitor, const std::function<void()>& write) {
+void Monitors::unless_it_fails(std::optional<Monitor>& monitor,
+                               const std::function<void()>& write) {
   try {
     write();
   } catch (const std::runtime_error& error) {
     monitor.reset();
-    log_.warning(formatted("a monitor has failed, and training goes on without it: {}", error.what()));
+    log_.warning(
+        formatted("a monitor has failed, and training goes on without it: {}", error.what()));
   }
 }
 
@@ -68,7 +71,8 @@ Monitors::Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_
   unless_it_fails(events_, [&] {
     if (!options.tensorboard) return;
     create_directories(*options.tensorboard);
-    if (replaces_run && !options.tensorboard_is_shared) EventFile::remove_all_in(*options.tensorboard);
+    if (replaces_run && !options.tensorboard_is_shared)
+      EventFile::remove_all_in(*options.tensorboard);
     events_.emplace(*options.tensorboard, last_step * samples_a_step + 1);
   });
   unless_it_fails(csv_folder_, [&] {

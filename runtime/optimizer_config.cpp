@@ -52,8 +52,7 @@ std::vector<std::string> optimizer_names() { return {"Adam", "AdamW", "Lion", "S
 
 OptimizerOptions read_optimizer(Config& config, Log& log) {
   const bool has_section = config.is_decided("optimizer") && !config.value("optimizer").empty();
-  const std::string type =
-      config.choice("optimizer.type", "AdamW", optimizer_names());
+  const std::string type = config.choice("optimizer.type", "AdamW", optimizer_names());
   move_flag(config, "lr", key("lr"), log);
   move_flag(config, "weight-decay", key("weight_decay"), log);
 
@@ -71,8 +70,7 @@ OptimizerOptions read_optimizer(Config& config, Log& log) {
                               {"betas", "eps", "bias_correction", "adam_w_mode", "torch_adam"});
     default_decay = read_adam(config, type == "AdamW", options);
   }
-  options.learning_rate =
-      config.number(key("lr"), options.learning_rate);
+  options.learning_rate = config.number(key("lr"), options.learning_rate);
   options.weight_decay = config.number(key("weight_decay"), default_decay);
   options.decay_biases_and_norms =
       !config.boolean(flag_key("spare-biases-and-norms"), !has_section);

@@ -18,7 +18,8 @@ void replace_file(const Path& path, std::string_view contents) {
 
 Path topmost_missing(const Path& folder) {
   Path missing;
-  for (Path at = weakly_canonical(absolute(folder / "")).parent_path(); !exists(at); at = at.parent_path())
+  for (Path at = weakly_canonical(absolute(folder / "")).parent_path(); !exists(at);
+       at = at.parent_path())
     missing = at;
   return missing;
 }
@@ -41,19 +42,23 @@ bool is_metrics(const std::string& start) {
 
 // Every run records these two flags, whether or not they are given.
 bool is_record(const std::string& text) {
-  const Json flags = json_or_null(text).contains("zerotrain") ? json_or_null(text)["zerotrain"] : Json();
+  const Json flags =
+      json_or_null(text).contains("zerotrain") ? json_or_null(text)["zerotrain"] : Json();
   return flags.contains("from_scratch") && flags.contains("no_export");
 }
 
 bool is_report(const std::string& start) {
-  return start.starts_with("<!doctype html>\n") && start.find("\n<title>zerotrain: ") != std::string::npos;
+  return start.starts_with("<!doctype html>\n") &&
+         start.find("\n<title>zerotrain: ") != std::string::npos;
 }
 
 void refuse_unless(bool (*is_ours)(const std::string&), const Path& file) {
   if (!exists(symlink_status(file))) return;
   if (is_regular_file(symlink_status(file)) && is_ours(read_start_of(file, 1 << 22))) return;
-  throw InputError("{} holds a {} that no run wrote, and a run would replace it; move it, or choose another --output",
-                   file.parent_path().string(), file.filename().string());
+  throw InputError(
+      "{} holds a {} that no run wrote, and a run would replace it; move it, or choose another "
+      "--output",
+      file.parent_path().string(), file.filename().string());
 }
 
 File create_and_lock(const Path& root) {
@@ -157,7 +162,8 @@ void OutputFolder::flush_metrics(Log& log) {
     metrics_bytes_ += std::ssize(std::exchange(unwritten_, ""));
   } catch (const Error& error) {
     if (!std::exchange(warned_, true))
-      log.warning(formatted("{}. Training goes on, and its metrics are written when they can be", error.what()));
+      log.warning(formatted("{}. Training goes on, and its metrics are written when they can be",
+                            error.what()));
   }
 }
 

@@ -128,7 +128,8 @@ Placement place_ranks(Config& config, Observer& observer) {
   if (const int most = std::max({kRanksOnAnyHost, gpus, static_cast<int>(usable_cores().size())});
       launch.ranks > most && (gpus == 0 || config.boolean(flag_key("share-gpus"), false))) {
     config.reject(flag_key("nproc"),
-                  formatted("a host takes {} ranks, or one for each of its cores. Use at most {}", kRanksOnAnyHost, most));
+                  formatted("a host takes {} ranks, or one for each of its cores. Use at most {}",
+                            kRanksOnAnyHost, most));
   }
   if (gpus > 0 && launch.ranks > gpus && !config.boolean(flag_key("share-gpus"), false)) {
     throw InputError("{0} ranks need as many GPUs, and there {1} {2}. Use --nproc {2}",

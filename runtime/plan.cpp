@@ -55,13 +55,16 @@ DiskNeeds disk_needs(Config& config, const Path& output, const StoredModel& stor
   }
   model.keep_precision(settings.zero.dtype);
   if (const auto dtype = read_dtype(config, flag_key("export-dtype"))) model.set_dtype(*dtype);
-  const auto count = [&](const char* flag) { return config.optional_integer(flag_key(flag), Bounds::at_least(1)); };
+  const auto count = [&](const char* flag) {
+    return config.optional_integer(flag_key(flag), Bounds::at_least(1));
+  };
   const std::optional<int64_t> every = count("save-steps");
   const int64_t steps = config.optional_integer(flag_key("max-steps"))
                             .value_or(every.value_or(0) * (count("keep-last").value_or(0) + 1));
   const bool exports = !config.boolean(flag_key("no-export"), false);
   return {.export_folder = ExportPlaces(output, settings.tuning.lora.has_value()).own,
-          .export_bytes = exports ? (settings.tuning.lora ? adapter_alone(model) : model).stored_bytes() : 0,
+          .export_bytes =
+              exports ? (settings.tuning.lora ? adapter_alone(model) : model).stored_bytes() : 0,
           .checkpoints = OutputFolder::checkpoints_in(output),
           .checkpoint_bytes = checkpoint_bytes_of(model, settings.zero),
           .saves = saves_due(every, 0, steps),
@@ -125,8 +128,7 @@ Json plan(Config config, Log& log) {
   read_training_placement(config, options, log);
   read_training_options(config, /*total_steps=*/1'000'000, options, log);
   const MemorySettings settings{options.zero, options.recompute,
-                                read_batch_shape(config, grid, log),
-                                tuning};
+                                read_batch_shape(config, grid, log), tuning};
 
   FootprintEstimator estimator({architecture, parallelism, machine.device, machine.ranks,
                                 [length](int64_t samples) { return samples * length; },
@@ -144,7 +146,8 @@ Json plan(Config config, Log& log) {
                         {"cache_bytes", needs.cache_bytes},
                         {"total_bytes", needs.total_bytes()}};
     if (const std::optional<std::string> shortage = needs.shortage()) {
-      result["explanation"] = verdict.fits ? *shortage : formatted("{}\nAlso, {}", explain(verdict), *shortage);
+      result["explanation"] =
+          verdict.fits ? *shortage : formatted("{}\nAlso, {}", explain(verdict), *shortage);
       result["fits"] = false;
     }
   }

@@ -24,8 +24,8 @@ Json describe_sequence(const Sequence& sequence, const std::optional<Tokenizer>&
   }
   Json stretches = Json::array();
   for (const auto& [trained, ids] : runs) {
-    stretches.push_back(
-        {{"trained", trained}, {"text", tokenizer ? tokenizer->decode(ids) : join(ids, " ") + " "}});
+    stretches.push_back({{"trained", trained},
+                         {"text", tokenizer ? tokenizer->decode(ids) : join(ids, " ") + " "}});
   }
   return {{"input_ids", TokenIds(sequence.tokens.begin(), sequence.tokens.end())},
           {"labels", TokenIds(sequence.labels.begin(), sequence.labels.end())},

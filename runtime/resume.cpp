@@ -29,9 +29,9 @@ std::string find_damage(const Path& folder, Job& job) {
 
 // The first setting in which two config.json files describe different models.
 std::optional<std::string> first_difference(const Json& saved, const Json& current) {
-  const std::set<std::string> bookkeeping = {"_name_or_path", "dtype",
-                                             "torch_dtype",   "transformers_version",
-                                             "use_cache",     "base_model_name_or_path", "lora_dropout", "revision"};
+  const std::set<std::string> bookkeeping = {
+      "_name_or_path",           "dtype",        "torch_dtype", "transformers_version", "use_cache",
+      "base_model_name_or_path", "lora_dropout", "revision"};
   for (const auto& [key, value] : saved.items()) {
     if (!bookkeeping.contains(key) && current.contains(key) && current[key] != value) {
       return formatted("{} is {} there and {} here", key, excerpt(value), excerpt(current[key]));
@@ -107,7 +107,8 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
         "LoRA flags that it was trained with",
         checkpoint.folder().string(), *difference);
   }
-  if (checkpoint.manifest().needs_base()) checkpoint.check_base(model.base_fingerprint, model.base.name);
+  if (checkpoint.manifest().needs_base())
+    checkpoint.check_base(model.base_fingerprint, model.base.name);
 }
 
 void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model) {
@@ -119,7 +120,9 @@ void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model) {
     });
   };
   if (model.trained_from != saved.base_fingerprint ||
-      !std::ranges::all_of(saved.tensors, [&](const auto& tensor) { return !tensor.frozen || is_untouched(tensor); })) {
+      !std::ranges::all_of(saved.tensors, [&](const auto& tensor) {
+        return !tensor.frozen || is_untouched(tensor);
+      })) {
     throw InputError(
         "{0} was trained from another model than {1}: {2}. Give that, or the checkpoint itself, as "
         "--model; or start a new run in another --output",
@@ -133,22 +136,26 @@ void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model) {
 void check_nothing_changes(const Json& record, const Config& config, bool is_exported) {
   const Json then = leaves_of(record);
   const Json now = leaves_of(config.document());
-  const auto same = [&](const std::string& key) { return then.value(key, Json()) == now.value(key, Json()); };
+  const auto same = [&](const std::string& key) {
+    return then.value(key, Json()) == now.value(key, Json());
+  };
   // Another machine may fetch a missing export, with its own ranks and precision.
   const bool same_machine = same(flag_key("nproc")) && same(flag_key("device"));
   const auto shapes_training = [&](const std::string& key) {
-    return key.starts_with("optimizer.") || key.starts_with("scheduler.") || key == "gradient_clipping" ||
-           key == flag_key("no-dropout") || key == flag_key("lora-dropout") ||
-           key == flag_key("spare-biases-and-norms") || key == flag_key("quantize-base") ||
+    return key.starts_with("optimizer.") || key.starts_with("scheduler.") ||
+           key == "gradient_clipping" || key == flag_key("no-dropout") ||
+           key == flag_key("lora-dropout") || key == flag_key("spare-biases-and-norms") ||
+           key == flag_key("quantize-base") ||
            (same_machine && (key == "train_batch_size" || key.ends_with("16.enabled"))) ||
            (is_exported && key == flag_key("export-dtype"));
   };
   for (const auto& [key, value] : now.items()) {
     const bool is_new_default = !then.contains(key) && (value == false || value == 0);
     if (!shapes_training(key) || same(key) || is_new_default || value == "auto") continue;
-    config.reject(key, formatted("the run is finished, with {}, so this would have no effect. Raise "
-                                 "--epochs or --max-steps to go on, or choose another --output",
-                                 then.contains(key) ? as_typed(then[key]) : "none"));
+    config.reject(key,
+                  formatted("the run is finished, with {}, so this would have no effect. Raise "
+                            "--epochs or --max-steps to go on, or choose another --output",
+                            then.contains(key) ? as_typed(then[key]) : "none"));
   }
 }
 
@@ -166,7 +173,8 @@ void compare_defaults(const Checkpoint& checkpoint, const Config& config, bool h
   if (checkpoint.manifest().engine.dtype) return;
   const std::string saved = formatted("{} was saved by a zerotrain", checkpoint.folder().string());
   if (has_dropout && !Config(config).boolean(flag_key("no-dropout"), false))
-    log.warning(formatted("{} that applied no dropout, and this one does. Add --no-dropout to go on without", saved));
+    log.warning(formatted(
+        "{} that applied no dropout, and this one does. Add --no-dropout to go on without", saved));
 
   if (config.is_decided(flag_key("lr"))) return;
   constexpr double kRateThen = 1e-3;

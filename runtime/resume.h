@@ -23,8 +23,8 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
 void check_same_model(const Checkpoint& checkpoint, const ModelDescription& description,
                       const StoredModel& model);
 
-// Throws InputError unless the model is the base of the checkpoint's run, or another checkpoint from
-// that base. It then goes by the base's name.
+// Throws InputError unless the model is the base of the checkpoint's run, or another checkpoint
+// from that base. It then goes by the base's name.
 void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model);
 
 // For a run with no step left. Throws InputError for a setting that differs from those of its

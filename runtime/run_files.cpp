@@ -18,9 +18,11 @@ std::vector<Path> earlier_exports(const RunOptions& run, const ExportPlaces& pla
 void check_trace(const Path& trace, const OutputFolder& output, const Inputs& inputs) {
   inputs.refuse_to_replace(trace, "name another --trace");
   if (output.is_own_place(trace))
-    throw InputError("--trace {} is in a place of the run's own; name another file", trace.string());
+    throw InputError("--trace {} is in a place of the run's own; name another file",
+                     trace.string());
   if (is_regular_file(trace) && !is_trace(trace))
-    throw InputError("--trace {} would replace a file that no run wrote; name another", trace.string());
+    throw InputError("--trace {} would replace a file that no run wrote; name another",
+                     trace.string());
 }
 
 }  // namespace
@@ -30,8 +32,8 @@ ExportPlaces::ExportPlaces(const Path& output, bool adapter)
   if (adapter) std::swap(own, other);
 }
 
-void check_export(const RunOptions& run, const ExportPlaces& places, const ModelDescription& exported,
-                  const Inputs& inputs) {
+void check_export(const RunOptions& run, const ExportPlaces& places,
+                  const ModelDescription& exported, const Inputs& inputs) {
   if (run.exports) ModelFolder(places.own).check_replacement(exported, inputs);
   for (const Path& folder : earlier_exports(run, places)) ModelFolder(folder).check_removal(inputs);
 }

@@ -16,8 +16,8 @@ struct ExportPlaces {
 };
 
 // These throw InputError if the run would replace something that it reads, or that no run wrote.
-void check_export(const RunOptions& run, const ExportPlaces& places, const ModelDescription& exported,
-                  const Inputs& inputs);
+void check_export(const RunOptions& run, const ExportPlaces& places,
+                  const ModelDescription& exported, const Inputs& inputs);
 // The checkpoints after `last_own_step` are moved aside.
 void check_other_outputs(const RunOptions& run, const OutputFolder& output, int64_t last_own_step,
                          const std::optional<Path>& trace, const Inputs& inputs);

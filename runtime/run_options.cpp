@@ -34,7 +34,8 @@ RunOptions::RunOptions(Config& config) {
     overwrite = true;
   }
   // Permissions are for this launch, and must not come along when the resolved config is reused.
-  for (const char* flag : {"overwrite", "resume", "restart-data", "continue-data"}) config.erase(flag_key(flag));
+  for (const char* flag : {"overwrite", "resume", "restart-data", "continue-data"})
+    config.erase(flag_key(flag));
 }
 
 Path RunOptions::checkpoints() const { return OutputFolder::checkpoints_in(output); }

@@ -209,8 +209,7 @@ std::vector<std::string> schedule_parameter_names(const Json& type) {
   const auto is_named = [&](const Scheduler& each) {
     return lowercase(as_typed(type)) == lowercase(each.name);
   };
-  const bool known =
-      std::ranges::any_of(registry(), is_named);
+  const bool known = std::ranges::any_of(registry(), is_named);
   std::vector<std::string> names = {"last_batch_iteration"};
   for (const Scheduler& scheduler : registry()) {
     if (known && !is_named(scheduler)) continue;

@@ -32,7 +32,9 @@ bool ties_head(const Checkpoint& checkpoint) {
 
 std::string read_revision(Config& config, const std::string& model, const Checkpoint* resumed) {
   if (const auto given = config.optional_text(flag_key("revision"))) return *given;
-  return resumed != nullptr && resumed->manifest().base_model == model ? resumed->manifest().base_revision : "";
+  return resumed != nullptr && resumed->manifest().base_model == model
+             ? resumed->manifest().base_revision
+             : "";
 }
 
 std::string human_count(int64_t count) {
@@ -43,12 +45,14 @@ std::string human_count(int64_t count) {
 
 }  // namespace
 
-StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, const Checkpoint* resumed) {
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log,
+                       const Checkpoint* resumed) {
   require_flag(config, "model");
   const std::string name = config.text(flag_key("model"), std::nullopt);
   const bool weights = purpose == Purpose::kInference || purpose == Purpose::kTraining;
   ModelLookup lookup{
-      .locate = [&](const BaseName& wanted) { return locate_once_per_host(wanted, weights, job, log); },
+      .locate =
+          [&](const BaseName& wanted) { return locate_once_per_host(wanted, weights, job, log); },
       .revision = read_revision(config, name, resumed),
       .part = job.rank(),
       .parts = job.size(),
@@ -93,8 +97,7 @@ Setup::Setup(Config& config, Job& job, Purpose purpose, Log& log, const Checkpoi
   const bool training = purpose != Purpose::kInference;
   tuning = read_tuning(config, *this, training);
   model = build_language_model(architecture, parallelism, tuning);
-  engine_options =
-      read_engine_options(config, device->kind(), grid, architecture.width, log);
+  engine_options = read_engine_options(config, device->kind(), grid, architecture.width, log);
   engine_options.head_size = architecture.head_size;
   engine_options.attention_scores = architecture.attention;
   engine_options.attention_drops = architecture.dropout.attention > 0;
@@ -128,7 +131,8 @@ Setup::Setup(Config& config, Job& job, Model blocks, Purpose purpose, Log& log)
 
 SliceSource Setup::starting_weights(uint64_t seed) const {
   return [this, rows = tuning.lora.value_or(LoraOptions()).token_rows,
-          fresh = std::make_shared<InitialWeights>(model, seed)](const Slice& slice, DType dtype, void* target) {
+          fresh = std::make_shared<InitialWeights>(model, seed)](const Slice& slice, DType dtype,
+                                                                 void* target) {
     if (!read(slice, rows, dtype, target)) fresh->read(slice, dtype, target);
   };
 }

@@ -28,7 +28,7 @@ struct Setup : StoredModel {
 
   std::string summary() const;
 
-  std::vector<int> host_cores;   // before this rank was bound to its share of them
+  std::vector<int> host_cores;  // before this rank was bound to its share of them
   std::unique_ptr<Device> device;
   TensorParallelism parallelism;
   GridPosition grid;
@@ -39,7 +39,8 @@ struct Setup : StoredModel {
 
 // --model and --adapter. From scratch and for planning, without the weights. The base is taken as
 // the run of `resumed` took it. Collective.
-StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log, const Checkpoint* resumed = nullptr);
+StoredModel open_model(Config& config, Job& job, Purpose purpose, Log& log,
+                       const Checkpoint* resumed = nullptr);
 
 // The files and folders that the flags name for reading, and those of the model.
 Inputs inputs_of(Config& config, const StoredModel& model);

@@ -27,10 +27,11 @@ bool is_due(std::optional<int64_t> every, int64_t step) { return every && step %
 // The constructor checks all input and changes nothing. Only rank 0 has an `output`.
 class Training {
  public:
-  Training(Config& config, const RunOptions& run, OutputFolder* output, Job& job, Observer& observer)
+  Training(Config& config, const RunOptions& run, OutputFolder* output, Job& job,
+           Observer& observer)
       : config_(config),
         run_(run),
- output_(output),
+        output_(output),
         job_(job),
         observer_(observer),
         profiling_(config),
@@ -39,7 +40,7 @@ class Training {
                                : std::nullopt),
         setup_(config, job, run.from_scratch ? Purpose::kTrainingFromScratch : Purpose::kTraining,
                observer, checkpoint_ ? &*checkpoint_ : nullptr),
- places_(run.output, setup_.tuning.lora.has_value()),
+        places_(run.output, setup_.tuning.lora.has_value()),
         shape_(read_batch_shape(config, setup_.grid, observer)),
         chooses_token_rows_(setup_.tuning.lora && setup_.tuning.lora->token_rows.empty() &&
                             !config.is_decided(flag_key("trainable-tokens"))) {
@@ -62,7 +63,8 @@ class Training {
     inputs_ = inputs_of(config_, setup_);
     job.enter("during the load");
     // With this, no rank has found fault with the input.
-    stage_ = static_cast<Stage>(job.exchange({output_ != nullptr ? static_cast<char>(check_output()) : ' '})[0][0]);
+    stage_ = static_cast<Stage>(
+        job.exchange({output_ != nullptr ? static_cast<char>(check_output()) : ' '})[0][0]);
   }
 
   TrainingOutcome run() {
@@ -73,8 +75,9 @@ class Training {
                 : engine.load(StateKind::kWeights, setup_.starting_weights(data_.seed));
     reserve_.emplace(disk_needs(), insists(), job_, observer_);
     CheckpointWriter writer(job_, engine.ledger(),
-                            {.folder = run_.checkpoints(), .keep_last = run_.keep_last,
-                             .make_room = [&] { reserve_->release(); }},
+                            {.folder = run_.checkpoints(),
+                             .keep_last = run_.keep_last,
+                             .make_room = [&] { make_room(); }},
                             observer_);
     if (output_ != nullptr) begin_output();
     job_.barrier();
@@ -84,10 +87,11 @@ class Training {
     observer_.training_started(steps_done_ + 1, total_steps_, monitoring_.steps_per_print);
     try {
       TrainingOutcome outcome = train_and_export(engine, writer, profiler);
+      make_room();
       write_report(outcome.finished ? "finished" : "stopped on request", profiler);
       return outcome;
     } catch (const std::exception& error) {
-      reserve_->release();
+      make_room();
       write_report("failed: " + job_.fail(error).message, profiler);
       throw;
     }
@@ -99,10 +103,15 @@ class Training {
   int64_t own_steps() const { return run_.resumes_in_place() ? steps_done_ : 0; }
   bool insists() const { return config_.boolean(flag_key("no-fit-check"), false); }
 
+  void make_room() {
+    if (reserve_) reserve_->release();
+  }
+
   Stage check_output() const {
     const bool finished = checkpoint_ && run_.resumes_in_place() && steps_done_ >= total_steps_ &&
                           list_checkpoints(run_.checkpoints()).rbegin()->first == steps_done_;
-    const bool exported = finished && ModelFolder(places_.own).is_as_new_as(OutputFolder::metrics_in(run_.output));
+    const bool exported =
+        finished && ModelFolder(places_.own).is_as_new_as(OutputFolder::metrics_in(run_.output));
     if (const Json record = output_->earlier_config(); finished && !record.is_null())
       check_nothing_changes(record, config_, exported);
     if (exported) return Stage::kExported;
@@ -118,15 +127,18 @@ class Training {
     return {.export_folder = places_.own,
             .export_bytes = run_.exports ? exported_.stored_bytes() : 0,
             .checkpoints = run_.checkpoints(),
-            .checkpoint_bytes = steps_done_ < total_steps_ ? checkpoint_bytes_of(description_, setup_.engine_options.zero) : 0,
+            .checkpoint_bytes = steps_done_ < total_steps_
+                                    ? checkpoint_bytes_of(description_, setup_.engine_options.zero)
+                                    : 0,
             .saves = saves_due(run_.save_steps, steps_done_, total_steps_),
             .keep_last = run_.keep_last,
             .existing = std::distance(saved.begin(), saved.upper_bound(own_steps()))};
   }
 
   TrainingOutcome complete_finished_run() {
-    observer_.note(formatted("this run is finished, after {}. More --epochs or --max-steps go on with it",
-                             counted(steps_done_, "step")));
+    observer_.note(
+        formatted("this run is finished, after {}. More --epochs or --max-steps go on with it",
+                  counted(steps_done_, "step")));
     if (stage_ == Stage::kExported) return {.result = places_.own};
     if (!run_.exports) return {};
     EngineCore engine(job_, *setup_.device, setup_.model, setup_.engine_options, observer_);
@@ -157,7 +169,7 @@ class Training {
     }
     profiler.finish();
     finish_saving(writer);
-    reserve_->release();
+    reserve_->release_unless_the_export_fits_beside();
     if (output_ != nullptr) output_->flush_metrics(observer_);
     if (stopped)
       return {.finished = false, .result = checkpoint_path(run_.checkpoints(), steps_done_)};
@@ -167,7 +179,10 @@ class Training {
   }
 
   TrainingOutcome hand_back(EngineCore& engine) {
-    if (run_.exports) export_trained_model(exported_, setup_, engine, job_, places_.own, observer_);
+    if (run_.exports) {
+      export_trained_model(exported_, setup_, engine, job_, places_.own, observer_,
+                           [&] { make_room(); });
+    }
     if (output_ != nullptr) remove_earlier_exports(run_, places_);
     return {.result = run_.exports ? places_.own : Path()};
   }
@@ -190,7 +205,8 @@ class Training {
     if (!last_result_) return;
     if (saved_step_ != steps_done_) save(engine, writer);
     finish_saving(writer);
-    observer_.note(formatted("the work is saved in {}", checkpoint_path(run_.checkpoints(), steps_done_).string()));
+    observer_.note(formatted("the work is saved in {}",
+                             checkpoint_path(run_.checkpoints(), steps_done_).string()));
   }
 
   void check_ended_well(const EngineCore& engine, CheckpointWriter& writer) {
@@ -262,8 +278,8 @@ class Training {
     read_data();
     data_ = {.fingerprint = dataset_.fingerprint(),
              .samples = dataset_.size(),
-             .seed = config_.integer(flag_key("seed"),
-                                    checkpoint_ ? checkpoint_->manifest().data.seed : kDefaultSeed),
+             .seed = config_.integer(
+                 flag_key("seed"), checkpoint_ ? checkpoint_->manifest().data.seed : kDefaultSeed),
              .shuffled = run_.shuffle,
              .clock = dataset_.provenance().clock,
              .fitted_length = fitted_length};
@@ -278,7 +294,8 @@ class Training {
           "it, or give --epochs",
           checkpoint_->folder().string(), counted(steps_done_, "step"));
     }
-    if (checkpoint_) compare_defaults(*checkpoint_, config_, has_dropout(), total_steps_, observer_);
+    if (checkpoint_)
+      compare_defaults(*checkpoint_, config_, has_dropout(), total_steps_, observer_);
     read_training_options(config_, total_steps_, setup_.engine_options, observer_);
     if (checkpoint_) check_same_optimizer(*checkpoint_, setup_.engine_options.optimizer);
     check_fit(config_, setup_, shape_, dataset_, job_, observer_);
@@ -294,8 +311,8 @@ class Training {
     left_out_ = describe_left_out(dataset_, source.options);
     if (run_.has_eval_data) held_out_ = source.open(config_, "eval-data", job_, observer_);
     if (chooses_token_rows_ && !checkpoint_) {
-      setup_.train_token_rows(rows_for(unlearnt_tokens(setup_, dataset_), setup_.tuning.lora.value(),
-                                       setup_.architecture));
+      setup_.train_token_rows(rows_for(unlearnt_tokens(setup_, dataset_),
+                                       setup_.tuning.lora.value(), setup_.architecture));
       description_ = describe_trained_model(setup_, config_);
     }
     if (source.options.chat_template) {

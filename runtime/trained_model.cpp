@@ -90,12 +90,16 @@ ModelDescription exported_part(const ModelDescription& description, const Setup&
 }
 
 void export_trained_model(const ModelDescription& exported, const Setup& setup, EngineCore& engine,
-                          Job& job, const Path& folder, Log& log) {
+                          Job& job, const Path& folder, Log& log,
+                          const std::function<void()>& make_room) {
   job.enter("during the export");
   PatientWrite patiently(
       job, [&](const std::string& value) { return job.exchange(value); },
       formatted("the model ({})", human_bytes(exported.stored_bytes())),
-      [&](const std::string& message) { log.warning(message); });
+      [&](const std::string& message) {
+        make_room();
+        log.warning(message);
+      });
   ModelWriter writer(exported, folder);
   job.barrier();  // all have seen whether the folder is there
   try {
@@ -117,7 +121,7 @@ void save_checkpoint(CheckpointWriter& writer, const ModelDescription& descripti
                .data = data,
                .base_fingerprint = setup.base_fingerprint,
                .base_model = setup.base.name,
-.base_revision = setup.base.revision,
+               .base_revision = setup.base.revision,
                .tensors = description.tensors},
               description, std::move(state));
 }

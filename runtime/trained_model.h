@@ -22,8 +22,9 @@ ModelDescription exported_part(const ModelDescription& description, const Setup&
 
 // Frozen tensors are copied from the base's files, so they stay exact. Throws DivergenceError, and
 // writes nothing, if a trained one is not finite.
-void export_trained_model(const ModelDescription& exported, const Setup& setup,
-                          EngineCore& engine, Job& job, const Path& folder, Log& log);
+void export_trained_model(
+    const ModelDescription& exported, const Setup& setup, EngineCore& engine, Job& job,
+    const Path& folder, Log& log, const std::function<void()>& make_room = [] {});
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
                      const Setup& setup, const EngineCore& engine, const DataProgress& data);

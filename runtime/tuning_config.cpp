@@ -54,14 +54,16 @@ std::vector<int64_t> read_tokens(Config& config, int64_t vocabulary) {
 std::optional<LoraOptions> read_new_adapter(Config& config, const Architecture& architecture) {
   const auto rank = config.optional_integer(flag_key("lora-rank"), {.least = 1, .most = 1 << 16});
   if (!rank) {
-    refuse(config, {"lora-alpha", "lora-targets", "lora-dropout", "modules-to-save", "trainable-tokens"},
+    refuse(config,
+           {"lora-alpha", "lora-targets", "lora-dropout", "modules-to-save", "trainable-tokens"},
            "it needs --lora-rank");
     return std::nullopt;
   }
-  LoraOptions lora{.rank = *rank,
-                   .alpha = config.number(flag_key("lora-alpha"), 2 * *rank, Bounds::positive()),
-                   .targets = read_targets(config),
-                   .saved_modules = read_words(config, "modules-to-save", "a module, such as lm_head")};
+  LoraOptions lora{
+      .rank = *rank,
+      .alpha = config.number(flag_key("lora-alpha"), 2 * *rank, Bounds::positive()),
+      .targets = read_targets(config),
+      .saved_modules = read_words(config, "modules-to-save", "a module, such as lm_head")};
   std::ranges::replace(lora.saved_modules, std::string("lm_head"), architecture.names.head);
   std::ranges::sort(lora.saved_modules);
   return lora;
@@ -91,7 +93,8 @@ Tuning read_tuning(Config& config, StoredModel& model, bool training) {
     constexpr std::string_view kDecided =
         "the adapter that is given decides what trains. Leave the flag out, or consolidate the "
         "adapter first";
-    refuse(config, {"lora-rank", "lora-alpha", "lora-targets", "modules-to-save", "freeze"}, kDecided);
+    refuse(config, {"lora-rank", "lora-alpha", "lora-targets", "modules-to-save", "freeze"},
+           kDecided);
     if (!tuning.lora->token_rows.empty()) refuse(config, {"trainable-tokens"}, kDecided);
   } else {
     tuning.freeze = config.texts(flag_key("freeze"));

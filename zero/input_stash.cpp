@@ -11,11 +11,16 @@ Buffer InputStash::as_computed(const at::Tensor& tensor) const {
   return buffer;
 }
 
-void InputStash::put(int block, Tensors& inputs) {
-  // Each input stays on the device until its copy is done, so few may be on their way.
-  if (block > 0) {
-    for (const auto& [place, earlier] : blocks_[block - 1]) earlier.room.wait();
+// Each input stays on the device until its copy is done, so few may be on their way. This thread
+// lets it go, so that the allocator's choices do not depend on timing.
+void InputStash::finish_leaving(int block) {
+  for (auto& [place, stashed] : blocks_[block]) {
+    if (stashed.leaving.defined()) std::exchange(stashed.leaving, {}).wait();
   }
+}
+
+void InputStash::put(int block, Tensors& inputs) {
+  if (block > 0) finish_leaving(block - 1);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i].defined() || !inputs[i].requires_grad()) continue;
     const at::Tensor input = std::move(inputs[i]);
@@ -28,11 +33,13 @@ void InputStash::put(int block, Tensors& inputs) {
     }
     stashed.elements = stashed.room.slice({0, input.numel()});
     stashed.shape = input.sizes().vec();
-    ledger_.device().copy(stashed.elements, as_computed(input.contiguous()));
+    stashed.leaving = as_computed(input.contiguous());
+    ledger_.device().copy(stashed.elements, stashed.leaving);
   }
 }
 
 Buffers InputStash::take(int block, Tensors& inputs) {
+  finish_leaving(block);
   Buffers buffers;
   for (auto& [place, stashed] : blocks_[block]) {
     if (!stashed.elements.defined()) continue;

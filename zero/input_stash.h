@@ -20,9 +20,11 @@ class InputStash {
   struct Stashed {
     Buffer room;  // grows to the largest input so far
     Buffer elements;
+    Buffer leaving;  // on the device
     Shape shape;
   };
 
+  void finish_leaving(int block);
   Buffer as_computed(const at::Tensor& tensor) const;
 
   Ledger& ledger_;

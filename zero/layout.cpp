@@ -58,8 +58,7 @@ GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
 
   // Replicas agree on their gradient before it leaves the device.
   if (!zero.offloads_optimizer() || !layout.cuts_gradients || group.replication.sets > 0)
-    storage.gradient =
-        stored(Category::kGradients, layout.cuts_gradients, zero.sum_dtype(), {});
+    storage.gradient = stored(Category::kGradients, layout.cuts_gradients, zero.sum_dtype(), {});
   if (zero.offloads_optimizer())
     storage.offloaded_gradient =
         stored(Category::kGradients, true, zero.sum_dtype(), zero.optimizer_place);
@@ -131,10 +130,10 @@ void plan_windows(Layout& layout) {
       zero.offloads_optimizer() && zero.optimizer_place.memory == Memory::kDisk;
   // An engine keeps its windows when it first meets a step of several micro-batches.
   const DType widest_sum = zero.accumulation_dtype.value_or(DType::kFp32);
-  const int64_t element = optimizer_on_disk
-                              ? 4
-                              : std::max({size_of(zero.dtype), size_of(widest_sum),
-                                          size_of(zero.communication_dtype)});
+  const int64_t element =
+      optimizer_on_disk
+          ? 4
+          : std::max({size_of(zero.dtype), size_of(widest_sum), size_of(zero.communication_dtype)});
   int64_t trained_words = 0;
   int64_t words = 0;
   for (const ParameterGroup& group : layout.groups) {

@@ -14,7 +14,7 @@ struct ZeroOptions {
   // Of the gradients' sum over micro-batches. In 16 bits it is rounded up or down at random.
   std::optional<DType> accumulation_dtype;
   bool accumulates = true;  // a step may have several micro-batches
-  bool training = true;  // otherwise there are no gradients and no optimizer
+  bool training = true;     // otherwise there are no gradients and no optimizer
 
   DType master_dtype = DType::kFp32;
   DType moment_dtype = DType::kFp32;
@@ -28,7 +28,9 @@ struct ZeroOptions {
   // At stage 3, up to this many elements stay whole once they are gathered, until they change.
   int64_t live_parameters = 0;
 
-  DType sum_dtype() const { return accumulation_dtype.value_or(accumulates ? DType::kFp32 : dtype); }
+  DType sum_dtype() const {
+    return accumulation_dtype.value_or(accumulates ? DType::kFp32 : dtype);
+  }
   bool offloads_optimizer() const { return training && optimizer_place.memory != Memory::kDevice; }
   bool offloads_weights() const { return stage == 3 && weights_place.memory != Memory::kDevice; }
 };

@@ -88,9 +88,10 @@ ChatTemplate::ChatTemplate(const DataOptions& options)
   const jinja::Value given = jinja::Value::from_json(options.template_variables);
   for (const auto& [key, value] : *given.entries()) jinja::put(variables_, key, value);
 
-  const auto templates = options.chat_template
-                             ? std::map<std::string, std::string>{{"default", *options.chat_template}}
-                             : templates_in(options.model_files, config);
+  const auto templates =
+      options.chat_template
+          ? std::map<std::string, std::string>{{"default", *options.chat_template}}
+          : templates_in(options.model_files, config);
   if (!templates.contains("default")) {
     throw InputError(
         "chats need a chat template, and {} has none. Add --chat-template chatml, or name a file "

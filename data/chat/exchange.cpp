@@ -20,8 +20,9 @@ std::string_view after_turns(const Rendering& rendering) {
   return std::string_view(rendering.text).substr(end);
 }
 
-// For a template that has changed the earlier turns, and writes none from its loop. The turn follows
-// the longest end of the prompt that is still there, which must have the last turn's end in it.
+// For a template that has changed the earlier turns, and writes none from its loop. The turn
+// follows the longest end of the prompt that is still there, which must have the last turn's end in
+// it.
 std::optional<size_t> place_after(std::string_view prompt, std::string_view text,
                                   std::string_view last_words) {
   size_t found = 0;
@@ -125,7 +126,8 @@ Thinking ChatWriter::thinking_in(const Rendering& prompt, Places history) const 
   if (history.empty() || !prompt.spans.back().empty())
     return thinking_after(after_turns(prompt), format_);
   const std::string without = render(history, /*add_generation_prompt=*/false).text;
-  return thinking_after(std::string_view(prompt.text).substr(common_prefix(prompt.text, without)), format_);
+  return thinking_after(std::string_view(prompt.text).substr(common_prefix(prompt.text, without)),
+                        format_);
 }
 
 void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, Places places) const {
@@ -133,8 +135,9 @@ void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, Places pl
   Turn turn = chat_.turns[place];
   if (!turn.trained) turn.thoughts.clear();
   std::optional<TurnPart> missing = part_missing_from(answer.text, turn);
-  const Thinking thinking =
-      turn.thoughts.empty() ? Thinking::kNotBegun : thinking_in(prompt, places.first(places.size() - 1));
+  const Thinking thinking = turn.thoughts.empty()
+                                ? Thinking::kNotBegun
+                                : thinking_in(prompt, places.first(places.size() - 1));
   if (missing == TurnPart::kThoughts && spelling_.inserts_thoughts) {
     answer.text = with_thoughts(answer.text, turn, thinking, format_).value_or(answer.text);
     missing = part_missing_from(answer.text, turn);
@@ -151,7 +154,8 @@ void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, Places pl
   }
   if (missing == TurnPart::kThoughts) refuse("the thoughts", ", or remove them");
   if (missing == TurnPart::kText)
-    turn.calls.empty() ? refuse("the text", "") : refuse("the text beside the calls", ", or remove it");
+    turn.calls.empty() ? refuse("the text", "")
+                       : refuse("the text beside the calls", ", or remove it");
   if (missing == TurnPart::kCalls || is_misread(turn, spelling_, answer.text)) {
     turn.calls.size() == 1 ? refuse("the call of a tool", "")
                            : refuse(formatted("all {} calls of tools", turn.calls.size()), "");

@@ -1,5 +1,6 @@
 // An assistant's turn as inference sees it. Its prompt is the template applied to the turns before
-// it, with the generation prompt. Its answer is what the template writes for it when it is the last.
+// it, with the generation prompt. Its answer is what the template writes for it when it is the
+// last.
 #pragma once
 
 #include <cstddef>

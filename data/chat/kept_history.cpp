@@ -66,7 +66,8 @@ bool KeptHistory::stays_when_continued(std::vector<size_t> places, const Exchang
   const std::vector<Turn>& turns = writer_.turns();
   for (size_t i = places.back() + 1; i < turns.size() && !turns[i].is_assistant(); ++i)
     places.push_back(i);
-  return starts_with_exchange(writer_.render(places, /*add_generation_prompt=*/true).text, exchange);
+  return starts_with_exchange(writer_.render(places, /*add_generation_prompt=*/true).text,
+                              exchange);
 }
 
 std::optional<KeptHistory::Place> KeptHistory::find(size_t turn) const {

@@ -9,8 +9,8 @@
 namespace zerotrain {
 
 // Rendering each turn's whole history takes time in the square of the turns. So where the template
-// keeps its history, a turn is rendered with only its neighbours, and then found in one rendering of
-// the whole chat.
+// keeps its history, a turn is rendered with only its neighbours, and then found in one rendering
+// of the whole chat.
 class KeptHistory {
  public:
   struct Place {

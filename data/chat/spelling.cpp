@@ -82,7 +82,8 @@ class Speller {
 
   Value content(const Turn& turn, bool thoughts_apart) const {
     const std::string text(thoughts_apart ? turn.text() : turn.content);
-    if (!spelling_.content_as_parts) return has_null_content(turn, spelling_) ? Value(nullptr) : text;
+    if (!spelling_.content_as_parts)
+      return has_null_content(turn, spelling_) ? Value(nullptr) : text;
     if (turn.role == "tool" && format_.mentions("tool_calls")) return text;
     List parts;
     if (thoughts_apart)
@@ -97,7 +98,8 @@ class Speller {
     if (spelling_.calls == Calls::kFlat) return function;
     if (spelling_.calls == Calls::kAsGiven) {
       const Value inner = call.given.find("function");
-      return with(call.given, inner.truthy() ? Entries{{"function", with(inner, function)}} : function);
+      return with(call.given,
+                  inner.truthy() ? Entries{{"function", with(inner, function)}} : function);
     }
     const Value given_id = call.given.find("id");
     const bool fits = given_id.string() != nullptr && given_id.string()->size() == 9;
@@ -132,7 +134,8 @@ void vary(std::vector<Spelling>& spellings, Option Spelling::* option,
           const std::vector<Option>& values) {
   const size_t count = spellings.size();
   for (const Option& value : values) {
-    for (size_t i = 0; i < count; ++i) spellings.emplace_back(Spelling(spellings[i])).*option = value;
+    for (size_t i = 0; i < count; ++i)
+      spellings.emplace_back(Spelling(spellings[i])).*option = value;
   }
 }
 

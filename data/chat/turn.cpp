@@ -18,7 +18,8 @@ using jinja::Entries;
 using jinja::Value;
 
 constexpr std::array kThoughtKeys = {"reasoning_content", "thinking", "reasoning"};
-constexpr std::array kReadKeys = {"role", "from", "content", "value", "tool_calls", "function_call"};
+constexpr std::array kReadKeys = {"role",  "from",       "content",
+                                  "value", "tool_calls", "function_call"};
 
 bool is_among(const auto& words, std::string_view word) {
   return std::ranges::find(words, word) != std::end(words);
@@ -70,7 +71,8 @@ void add_bare_calls(Turn& turn, const Value& given, std::string_view key) {
 
 void add_part(Turn& turn, const Value& given) {
   const Value part = given.string() != nullptr ? Entries{{"text", given}} : tidied(given);
-  const std::string type = part.find("type").defined() ? text_in(part.find("type"), "type") : "text";
+  const std::string type =
+      part.find("type").defined() ? text_in(part.find("type"), "type") : "text";
   const Value body = first_of(part, {"text", "value", "content", type.c_str()});
   if (type == "text" || type == "input_text" || type == "output_text") {
     turn.content += text_in(body, "text");

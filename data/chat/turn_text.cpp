@@ -66,7 +66,8 @@ std::optional<Range> find_words(std::string_view text, std::string_view words, i
   if (const std::optional<Range> found = find_exactly(text, words, from)) return found;
   for (const bool ensure_ascii : {false, true}) {
     const std::string json = jinja::to_json(std::string(words), {.ensure_ascii = ensure_ascii});
-    if (const std::optional<Range> found = find_exactly(text, json.substr(1, json.size() - 2), from))
+    if (const std::optional<Range> found =
+            find_exactly(text, json.substr(1, json.size() - 2), from))
       return found;
   }
   return find_ignoring_spaces(text, std::string(words), from);

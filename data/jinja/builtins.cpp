@@ -283,7 +283,7 @@ const Table kFilters = {
     {"rejectattr", selected<false, true>},
     {"map", mapped},
     {"string", [](Subject value, Given) -> Value { return to_text(value); }},
-    {"safe", [](Subject value, Given) -> Value { return to_text(value); }},
+    {"safe", [](Subject value, Given) { return Value::markup(to_text(value)); }},
     {"list", [](Subject value, Given) -> Value { return value.items(); }},
     {"first", [](Subject value, Given) { return item_of(value.items(), int64_t{0}); }},
     {"last", [](Subject value, Given) { return item_of(value.items(), int64_t{-1}); }},

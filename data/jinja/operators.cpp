@@ -14,6 +14,33 @@ namespace {
                    right.description());
 }
 
+std::string as_markup(const Value& text) {
+  if (text.is_markup()) return *text.string();
+  std::string escaped;
+  for (const char c : *text.string()) {
+    switch (c) {
+      case '&':
+        escaped += "&amp;";
+        break;
+      case '<':
+        escaped += "&lt;";
+        break;
+      case '>':
+        escaped += "&gt;";
+        break;
+      case '\'':
+        escaped += "&#39;";
+        break;
+      case '"':
+        escaped += "&#34;";
+        break;
+      default:
+        escaped += c;
+    }
+  }
+  return escaped;
+}
+
 Value on_numbers(std::string_view symbol, const Value& left, const Value& right) {
   const double a = *left.number();
   const double b = *right.number();
@@ -86,8 +113,11 @@ const std::string& as_string(const Value& value) {
 Value calculate(std::string_view symbol, const Value& left, const Value& right) {
   if (symbol == "~") return to_text(left) + to_text(right);
   if (left.number() && right.number()) return on_numbers(symbol, left, right);
-  if (symbol == "+" && left.string() != nullptr && right.string() != nullptr)
+  if (symbol == "+" && left.string() != nullptr && right.string() != nullptr) {
+    if (left.is_markup() || right.is_markup())
+      return Value::markup(as_markup(left) + as_markup(right));
     return *left.string() + *right.string();
+  }
   if (symbol == "+" && left.list() != nullptr && right.list() != nullptr) {
     List items = *left.list();
     items.insert(items.end(), right.list()->begin(), right.list()->end());

@@ -124,6 +124,12 @@ Value Value::tuple(List items) {
   return value;
 }
 
+Value Value::markup(std::string text) {
+  Value value(std::move(text));
+  value.variant_ = Variant::kMarkup;
+  return value;
+}
+
 Value Value::new_namespace(const Entries& entries) {
   Value value{Entries()};
   value.variant_ = Variant::kNamespace;
@@ -204,8 +210,8 @@ List Value::items() const {
 bool Value::operator==(const Value& other) const {
   if (integer() && other.integer()) return integer() == other.integer();
   if (number() && other.number()) return number() == other.number();
+  if (string() != nullptr && other.string() != nullptr) return *string() == *other.string();
   if (data_.index() != other.data_.index() || variant_ != other.variant_) return false;
-  if (string() != nullptr) return *string() == *other.string();
   if (list() != nullptr) return *list() == *other.list();
   if (is_namespace()) return entries() == other.entries();
   if (entries() == nullptr) return macro() == other.macro();
@@ -220,7 +226,7 @@ std::string Value::description() const {
     return formatted("the undefined \"{}\"", undefined->name);
   if (is_namespace()) return "a namespace";
   constexpr std::array kNames = {"",         "none",   "a boolean",    "an integer", "a float",
-                                 "a string", "a list", "a dictionary", "a macro", "an integer"};
+                                 "a string", "a list", "a dictionary", "a macro",    "an integer"};
   return kNames.at(data_.index());
 }
 

@@ -45,6 +45,8 @@ class Value {
   Value(Entries entries);
   // NOLINTEND(google-explicit-constructor)
   static Value tuple(List items);
+  // What `safe` gives: a string that escapes for HTML any other that is added to it.
+  static Value markup(std::string text);
   static Value new_namespace(const Entries& entries);
   static Value macro(const Node& definition);
   // `text` must be valid JSON. Keys keep their order.
@@ -54,6 +56,7 @@ class Value {
   bool is_none() const { return std::holds_alternative<std::nullptr_t>(data_); }
   bool is_boolean() const { return std::holds_alternative<bool>(data_); }
   bool is_namespace() const { return variant_ == Variant::kNamespace; }
+  bool is_markup() const { return variant_ == Variant::kMarkup; }
   bool is_tuple() const { return variant_ == Variant::kTuple; }
 
   // Each gives nothing for a value of another type. As in Python, a boolean is an integer.
@@ -81,7 +84,7 @@ class Value {
   std::string description() const;
 
  private:
-  enum class Variant : uint8_t { kPlain, kTuple, kNamespace };
+  enum class Variant : uint8_t { kPlain, kTuple, kNamespace, kMarkup };
 
   template <class Type>
   Type* shared() const {

@@ -18,9 +18,9 @@ constexpr unsigned kStretch = 1 << 16;
 void refuse_other_formats(std::string_view start, const Path& path) {
   using namespace std::string_view_literals;
   constexpr std::array kFormats = {
-      std::pair("PAR1"sv, "Parquet"),       std::pair("ARROW1"sv, "Arrow"),
-      std::pair("PK\3\4"sv, "zip"),         std::pair("\x28\xB5\x2F\xFD"sv, "zstd"),
-      std::pair("\xFD\x37zXZ"sv, "xz"),     std::pair("BZh91AY"sv, "bzip2")};
+      std::pair("PAR1"sv, "Parquet"),   std::pair("ARROW1"sv, "Arrow"),
+      std::pair("PK\3\4"sv, "zip"),     std::pair("\x28\xB5\x2F\xFD"sv, "zstd"),
+      std::pair("\xFD\x37zXZ"sv, "xz"), std::pair("BZh91AY"sv, "bzip2")};
   for (const auto& [magic, name] : kFormats) {
     if (start.starts_with(magic))
       throw InputError("{} is a {} file. Save it as JSON Lines in UTF-8, plain or with gzip",

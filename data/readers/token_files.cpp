@@ -63,7 +63,8 @@ std::vector<int64_t> numpy_shape(std::string_view header) {
   const std::string_view field = numpy_field(header, "shape");
   std::vector<int64_t> shape;
   for (const std::string& word : split(field.substr(0, field.find(')')), ',')) {
-    if (!word.empty()) std::from_chars(word.data(), word.data() + word.size(), shape.emplace_back());
+    if (!word.empty())
+      std::from_chars(word.data(), word.data() + word.size(), shape.emplace_back());
   }
   return shape;
 }
@@ -121,9 +122,8 @@ bool is_text(std::string_view bytes) {
 }
 
 IdLayout take_layout(std::string& start, bool numpy, const DataOptions& options) {
-  const std::optional<IdLayout> stated = numpy || start.starts_with(kNumpyMagic)
-                                             ? take_numpy_header(start)
-                                             : take_llmc_header(start);
+  const std::optional<IdLayout> stated =
+      numpy || start.starts_with(kNumpyMagic) ? take_numpy_header(start) : take_llmc_header(start);
   const std::optional<std::string>& asked = options.token_dtype;
   if (stated && asked && id_type_named(*asked).width != stated->type.width)
     throw InputError("its header says {}, and --token-dtype says {}. Leave the flag out",
@@ -146,7 +146,8 @@ std::vector<int64_t> ids_in(std::string_view bytes, const IdLayout& layout) {
       bits = bits << 8 |
              static_cast<uint8_t>(bytes[i * width + (layout.big_endian ? byte : width - 1 - byte)]);
     }
-    ids[i] = is_signed ? static_cast<int64_t>(bits << unused) >> unused : static_cast<int64_t>(bits);
+    ids[i] =
+        is_signed ? static_cast<int64_t>(bits << unused) >> unused : static_cast<int64_t>(bits);
   }
   return ids;
 }

@@ -189,8 +189,8 @@ std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   std::string text;
   for (const int32_t id : ids) {
     if (const auto added = added_texts_.find(id); added != added_texts_.end()) {
-      text += pre_tokenizer_.byte_level() ? added->second
-                                          : replace_all(added->second, kSpaceMark, " ");
+      text +=
+          pre_tokenizer_.byte_level() ? added->second : replace_all(added->second, kSpaceMark, " ");
     } else {
       text += pre_tokenizer_.byte_level() ? std::string(bpe_->bytes_of(id))
                                           : text_of_piece(bpe_->bytes_of(id));

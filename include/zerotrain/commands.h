@@ -34,7 +34,7 @@ struct Consolidation {
   std::string max_shard_size = "5GB";
   bool overwrite = false;
   bool adapter_only = false;  // of a LoRA checkpoint; otherwise the adapter is merged
-  std::string revision;  // of a base on the hub, in place of the one that is recorded
+  std::string revision;       // of a base on the hub, in place of the one that is recorded
 };
 
 // Streams the weights into a Hugging Face folder. Never opens the optimizer's moments.

@@ -5,14 +5,15 @@
 
 #include "core/device.h"
 #include "kernels/array.h"
-#include "kernels/autograd.h"
 #include "kernels/attention/blockwise.h"
 #include "kernels/attention/ragged.h"
+#include "kernels/autograd.h"
 
 namespace zerotrain {
 namespace {
 
-// `count` sequences of one length. On a GPU, LibTorch would choose a kernel that nobody has checked.
+// `count` sequences of one length. On a GPU, LibTorch would choose a kernel that nobody has
+// checked.
 at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const AttentionScores& scores,
                   const Dropout& dropout = {}) {
   if (!qkv[0].is_cpu() || dropout || scores.cap > 0 || qkv[1].size(0) / count > scores.window)
@@ -36,7 +37,7 @@ RaggedAttention ragged_kernel(const Kernels& kernels, const at::Tensor& qkv) {
 
 at::Tensor libtorch_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
                               std::span<const int64_t> lengths, const AttentionScores& scores,
-const Dropout& dropout) {
+                              const Dropout& dropout) {
   std::vector<int64_t> counts;  // of neighbouring sequences of equal length
   std::vector<int64_t> tokens;
   for (size_t i = 0; i < lengths.size(); ++i) {
@@ -47,7 +48,8 @@ const Dropout& dropout) {
     ++counts.back();
     tokens.back() += lengths[i];
   }
-  if (counts.size() == 1) return attend(kernels, split_heads(qkv, heads), counts[0], scores, dropout);
+  if (counts.size() == 1)
+    return attend(kernels, split_heads(qkv, heads), counts[0], scores, dropout);
 
   Tensors outputs = qkv.split_with_sizes(tokens);
   Dropout of_run = dropout;
@@ -60,7 +62,7 @@ const Dropout& dropout) {
 
 at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
                            std::span<const int64_t> lengths, const AttentionScores& scores,
-const Dropout& dropout) {
+                           const Dropout& dropout) {
   std::vector<int64_t> starts = {0};
   for (const int64_t length : lengths) starts.push_back(starts.back() + length);
   ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
@@ -74,7 +76,7 @@ const Dropout& dropout) {
                               .kv_heads = (qkv.size(1) - heads) / 2,
                               .head_size = qkv.size(2),
                               .scores = scores,
-.dropout = dropout.mask(),
+                              .dropout = dropout.mask(),
                               .qkv = array_of(qkv),
                               .out = array_of(kept_out),
                               .log_sums = log_sums.data_ptr<float>()};
@@ -93,7 +95,7 @@ const Dropout& dropout) {
 
 at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
                             std::span<const int64_t> lengths, const AttentionScores& scores,
-const Dropout& dropout) {
+                            const Dropout& dropout) {
   if (lengths.empty()) return split_heads(qkv, heads)[0].flatten(1);
   if (kernels.attention_forward != nullptr)
     return fused_attention(kernels, qkv, heads, lengths, scores, dropout);
@@ -118,7 +120,7 @@ at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64
   const RaggedAttention ragged = ragged_kernel(kernels, qkv);
   return can_compute(ragged, parts[1].size(0), scores)
              ? attention_of_one_token(ragged, parts, scores.scale)
-               : attend(kernels, parts, 1, scores);
+             : attend(kernels, parts, 1, scores);
 }
 
 Tensors split_heads(const at::Tensor& qkv, int64_t heads) {

@@ -11,7 +11,7 @@ namespace zerotrain {
 // Returns [tokens, heads * head_size].
 at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
                             std::span<const int64_t> lengths, const AttentionScores& scores,
-const Dropout& dropout = {});
+                            const Dropout& dropout = {});
 
 // The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
 // `cache` starts empty and keeps the keys and values. Not differentiable.

@@ -19,7 +19,8 @@ int64_t queries_in_a_block(int64_t tokens, int64_t heads) {
 }
 
 // Each of the three is [count, tokens, heads, head_size].
-at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const AttentionScores& rule, const Dropout& dropout) {
+at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const AttentionScores& rule,
+                        const Dropout& dropout) {
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t queries = qkv[0].size(1);
   const int64_t keys = qkv[1].size(1);
@@ -47,7 +48,8 @@ Dropout of_block(Dropout dropout, int64_t count, int64_t heads, Range queries, i
   if (!dropout) return dropout;
   const at::Tensor of_heads =
       at::arange(dropout.first, dropout.first + heads, dropout.row_keys.options());
-  const at::Tensor of_queries = dropout.row_keys.view({count, 1, -1}).slice(2, queries.begin, queries.end);
+  const at::Tensor of_queries =
+      dropout.row_keys.view({count, 1, -1}).slice(2, queries.begin, queries.end);
   dropout.row_keys = (of_queries + of_heads.unsqueeze(1) * int64_t{kKeyStepOfAHead}).flatten();
   dropout.first = first_key;
   return dropout;
@@ -55,7 +57,8 @@ Dropout of_block(Dropout dropout, int64_t count, int64_t heads, Range queries, i
 
 }  // namespace
 
-at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64_t count, const AttentionScores& scores, const Dropout& dropout) {
+at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64_t count,
+                               const AttentionScores& scores, const Dropout& dropout) {
   const at::Tensor keys = qkv[1].unflatten(0, {count, -1});
   const at::Tensor values = qkv[2].unflatten(0, {count, -1});
   int64_t position = keys.size(1) - qkv[0].size(0) / count;
@@ -66,9 +69,9 @@ at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64
     const Dropout dropped =
         of_block(dropout, count, queries.size(2), {position, position + queries.size(1)}, first);
     position += queries.size(1);
-    outputs.push_back(
-        recomputed({queries, keys.slice(1, first, position), values.slice(1, first, position)},
-                   [=](const Tensors& parts) { return attend_block(kernels, parts, scores, dropped); }));
+    outputs.push_back(recomputed(
+        {queries, keys.slice(1, first, position), values.slice(1, first, position)},
+        [=](const Tensors& parts) { return attend_block(kernels, parts, scores, dropped); }));
   }
   return at::cat(outputs, 1).flatten(0, 1);
 }

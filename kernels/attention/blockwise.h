@@ -8,7 +8,8 @@ namespace zerotrain {
 // Causal, on `count` sequences of one length. `qkv` are three tensors [tokens, heads, head_size]; a
 // sequence's queries belong to the last of its keys. Returns [tokens, heads * head_size]. Scores
 // exist for one block of queries at a time, and backward computes them again.
-at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64_t count, const AttentionScores& scores, const Dropout& dropout);
+at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64_t count,
+                               const AttentionScores& scores, const Dropout& dropout);
 
 // The most that a block's scores take, in backward.
 int64_t blockwise_attention_workspace(int64_t tokens, int64_t heads);

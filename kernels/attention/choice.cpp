@@ -92,7 +92,8 @@ std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, D
 
 }  // namespace
 
-RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_size, bool drops, Log& log) {
+RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_size, bool drops,
+                                 Log& log) {
   for (const RaggedAttention kernel : kernels_of(gpu.kind(), dtype, head_size)) {
     const std::optional<std::string> fault = fault_of(kernel, gpu.aten(), dtype, head_size, drops);
     if (!fault) return kernel;

@@ -72,13 +72,16 @@ std::vector<Run> runs_of(std::span<const int64_t> lengths, RaggedAttention kerne
 // LibTorch's own derivative would keep the padded and repeated operands too.
 class Call {
  public:
-  Call(RaggedAttention kernel, const Run& run, at::Device device, const AttentionScores& scores, double dropout)
+  Call(RaggedAttention kernel, const Run& run, at::Device device, const AttentionScores& scores,
+       double dropout)
       : flash_(kernel == RaggedAttention::kFlash),
         tokens_(run.tokens),
         longest_(run.longest),
         starts_(at::tensor(at::ArrayRef(run.starts)).to(device, at::kInt, /*non_blocking=*/true)),
-        scale_(scores.scale), dropout_(dropout) {
-    if (longest_ > scores.window) std::tie(keys_before_, keys_after_) = std::pair(scores.window - 1, 0);
+        scale_(scores.scale),
+        dropout_(dropout) {
+    if (longest_ > scores.window)
+      std::tie(keys_before_, keys_after_) = std::pair(scores.window - 1, 0);
   }
 
   at::Tensor forward(const at::Tensor& qkv, int64_t heads) {
@@ -162,7 +165,8 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
 }
 
 at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores, const Dropout& dropout) {
+                            std::span<const int64_t> lengths, const AttentionScores& scores,
+                            const Dropout& dropout) {
   return record({qkv}, [&]() -> Recorded {
     std::optional<BorrowedGenerator> generator;
     if (dropout) {
@@ -172,7 +176,8 @@ at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64
     std::vector<Call> calls;
     Tensors outputs;
     for (const Run& run : runs_of(lengths, kernel))
-      outputs.push_back(calls.emplace_back(kernel, run, qkv.device(), scores, dropout.rate).forward(qkv, heads));
+      outputs.push_back(
+          calls.emplace_back(kernel, run, qkv.device(), scores, dropout.rate).forward(qkv, heads));
     const at::Tensor out = outputs.size() == 1 ? outputs[0].contiguous() : at::cat(outputs);
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].reshape_as(kept_out);

@@ -11,7 +11,8 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
 
 // As `causal_attention`. What it drops depends on the batch, and on this rank's heads.
 at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores, const Dropout& dropout);
+                            std::span<const int64_t> lengths, const AttentionScores& scores,
+                            const Dropout& dropout);
 
 // One token's query, and all the keys and values that it sees, each [tokens, heads, head_size].
 // Returns [1, heads * head_size]. Not differentiable.

@@ -141,7 +141,7 @@ class AttentionTask {
     const int64_t earliest = larger<int64_t>(first + 1 - op_.scores.window, 0);
     for (int64_t key = earliest / kBlock * kBlock; key <= first; key += kBlock) {
       const ScoreBlock block{scores_, smaller(kBlock, tokens_ - key), op_.scores, key,
- op_.dropout.row_keys != nullptr ? &dropout : nullptr};
+                             op_.dropout.row_keys != nullptr ? &dropout : nullptr};
       multiply<Depth>(scores_, Left::rows_of(keys_.from(key)), queries_,
                       {block.keys, kBlock, features_ / Depth});
       cap_scores(block);

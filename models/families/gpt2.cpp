@@ -29,7 +29,7 @@ Architecture gpt2_like(const ModelConfig& config) {
   model.initial_deviation = model.initial_output_deviation =
       config.number("initializer_range", 0.02);
   model.dropout = {config.dropout("embd_pdrop", 0.1), config.dropout("attn_pdrop", 0.1),
- config.dropout("resid_pdrop", 0.1)};
+                   config.dropout("resid_pdrop", 0.1)};
   return model;
 }
 

@@ -15,7 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = [ROOT / name for name in ("", "include", "tests/kernels/shim", "tests/simulator/own_kernels")]
+FOLDERS = [
+    ROOT / name for name in ("", "include", "tests/kernels/shim", "tests/simulator/own_kernels")
+]
 
 
 def with_includes(file: Path, found: set[Path]) -> set[Path]:

@@ -124,7 +124,8 @@ TEST_P(StageTest, TrainSumsManyMicroBatchesExactly) {
     const auto norm_with = [&](int copies) {
       Engine engine(world, test::toy_model(), settings().flag("dtype", "bf16").flag("lr", 0));
       engine.train(std::vector{points(world.rank())}, 4);
-      return engine.train(std::vector(copies, points(world.rank())), 4 * int64_t{copies}).gradient_norm;
+      return engine.train(std::vector(copies, points(world.rank())), 4 * int64_t{copies})
+          .gradient_norm;
     };
     EXPECT_NEAR(norm_with(1024) / norm_with(1), 1, 1e-5);
   });

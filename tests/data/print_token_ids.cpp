@@ -5,7 +5,8 @@
 
 int main(int argc, char** argv) try {
   using zerotrain::Json;
-  const auto tokenizer = zerotrain::Tokenizer::from_files(zerotrain::CompanionFiles(argc > 1 ? argv[1] : "."));
+  const auto tokenizer =
+      zerotrain::Tokenizer::from_files(zerotrain::CompanionFiles(argc > 1 ? argv[1] : "."));
   for (std::string line; std::getline(std::cin, line);) {
     std::cout << Json(tokenizer.encode(Json::parse(line).get<std::string>())) << '\n';
   }

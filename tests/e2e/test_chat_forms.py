@@ -140,7 +140,9 @@ def test_an_answer_goes_on_from_the_thoughts_that_its_prompt_begins(
 
 @pytest.mark.parametrize("role", ["system", "developer"])
 def test_a_developer_is_the_system_where_the_template_has_no_such_role(model, tokenizer, role):
-    source = template().replace("messages", f"messages if m.role in ['user', 'assistant', '{role}']")
+    source = template().replace(
+        "messages", f"messages if m.role in ['user', 'assistant', '{role}']"
+    )
     given, clean = (
         chat({"role": name, "content": "Be brief."}, user(), assistant())
         for name in ("developer", role)
@@ -159,7 +161,9 @@ def test_each_way_to_leave_a_turn_untrained(model, tokenizer):
 
 def test_a_chat_that_the_assistant_opens(model, tokenizer):
     source = "{{ messages[0].role[0] }}" + template()
-    [[first, second]] = trained(model, tokenizer, [chat(assistant("Hi."), user(), assistant())], source)
+    [[first, second]] = trained(
+        model, tokenizer, [chat(assistant("Hi."), user(), assistant())], source
+    )
     assert first == ("a", "<go>assistant:Hi.<end>")
     assert second == ("a<go>assistant:Hi.<end><go>user:When?<end><go>assistant:", "Noon.<end>")
 
@@ -170,7 +174,9 @@ def test_variables_come_from_the_record_and_then_from_the_flag(model, tmp_path):
     records = [chat(user(), assistant(), chat_template_kwargs=column) for column in columns]
     data = product.write_jsonl(tmp_path / "d.jsonl", records)
     flags = {"chat_template": tmp_path / "t.jinja"}
-    shown = letters.preview(model, data, chat_template_kwargs='{"mode": "all", "level": 1}', **flags)
+    shown = letters.preview(
+        model, data, chat_template_kwargs='{"mode": "all", "level": 1}', **flags
+    )
     assert [text.split("<go>")[0] for text in letters.marked(shown)] == ["all,1", "own,1", "all,2"]
     error = product.refusal("data", data, model=model, chat_template_kwargs="mode=all", **flags)
     assert "JSON object" in error
@@ -219,14 +225,22 @@ REFUSED = {
     "call": (template(), CALLS[1], "the call of a tool of turn 2", "--chat-template chatml"),
     "call, named in the text": (template(), WITH_TEXT, "the call of a tool of turn 2"),
     "second call": (template(ONLY_FIRST), TWO_CALLS, "all 2 calls"),
-    "text": (template(CALL_BODIES["null"].replace("content is none", "tool_calls")), WITH_TEXT, "text"),
+    "text": (
+        template(CALL_BODIES["null"].replace("content is none", "tool_calls")),
+        WITH_TEXT,
+        "text",
+    ),
     "result": (NO_TOOLS, calling(CALLS[0]["messages"][1], RESULT | {"content": "e"}), "turn 3"),
     "thoughts": (template(), THINKING[1], "the thoughts of turn 2", "--chat-template chatml"),
     "thinking off": (CLOSES, THINKING[0], "enable_thinking"),
     "image": (template(), chat(user([{"type": "image_url"}]), assistant()), "image_url"),
     "images": (template(), chat(user("<image>"), assistant(), images=["a.png"]), '"images"'),
     "weight": (template(), chat(user(), assistant(weight=0.5)), "0.5"),
-    "arguments": (template(), chat(user(), assistant(function_call={"name": "f", "arguments": "{"})), "JSON"),
+    "arguments": (
+        template(),
+        chat(user(), assistant(function_call={"name": "f", "arguments": "{"})),
+        "JSON",
+    ),
 }
 
 

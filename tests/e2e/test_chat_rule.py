@@ -1,4 +1,4 @@
-"""Random chats on random templates: each answer is trained once, whole, after inference's prompt."""
+"""Random chats on random templates: each answer is trained once, after inference's prompt."""
 
 import itertools
 import json
@@ -43,8 +43,8 @@ class Style:
         said = {
             "kept": "{{ m.content }}",
             "since the question": f"{{{{ m.content if i > s.asked else {inline}[-1] | trim }}}}",
-            "field": "{% if m.thinking %}{{ '<think>\n' + m.thinking + '\n</think>\n\n' }}{% endif %}"
-            "{{ m.content }}",
+            "field": "{% if m.thinking %}{{ '<think>\n' + m.thinking + '\n</think>\n\n' }}"
+            "{% endif %}{{ m.content }}",
             "stripped": f"{{{{ {inline}[-1] | trim }}}}",
         }[self.thoughts]
         call = {

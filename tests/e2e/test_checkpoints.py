@@ -6,13 +6,11 @@ import random
 import resource
 import shutil
 import signal
-import subprocess
 import time
 
 import oracle
 import product
 import pytest
-import tiny
 import torch
 from jobs import Background, is_alive, wait_until
 from product import TP

@@ -78,6 +78,19 @@ def test_a_missing_or_truncated_shard_is_named(workshop, saves, tmp_path, out, l
     assert not out.exists()
 
 
+def test_a_flipped_bit_is_caught_by_the_archives_crc(workshop, saves, tmp_path, out):
+    copy = shutil.copytree(saves / "stage3", tmp_path / "copy")
+    shard = sorted(copy.glob("*/*optim_states.pt"))[-1]
+    weights = torch.load(shard, weights_only=False)["optimizer_state_dict"]["fp32_flat_groups"][0]
+    data = bytearray(shard.read_bytes())
+    data[data.index(weights[:64].detach().numpy().tobytes())] ^= 1
+    shard.write_bytes(data)
+    error = product.refusal(
+        "consolidate", copy, out, model=workshop.model(CASES["stage3"]["model"])
+    )
+    assert shard.name in error and "CRC" in error
+
+
 def test_the_model_must_be_named_and_must_fit(workshop, saves, out):
     assert "--model" in product.refusal("consolidate", saves / "stage3", out)
     error = product.refusal("consolidate", saves / "stage3", out, model=workshop.model("qwen2"))

@@ -25,7 +25,10 @@ def test_there_is_one_default_rate(workshop, out, config):
     [
         ({"optimizer": {"params": {"learning_rate": 1e-4}}}, ["params.learning_rate", "lr"]),
         ({"scheduler": {"type": "warmuplr", "params": {"warmup_steps": 9}}}, ["warmup_num_steps"]),
-        ({"scheduler": {"type": "WarmupLR", "params": {"total_num_steps": 9}}}, ["total_num_steps"]),
+        (
+            {"scheduler": {"type": "WarmupLR", "params": {"total_num_steps": 9}}},
+            ["total_num_steps"],
+        ),
         ({"optimizer": {"type": "OneBitAdam", "params": {"freeze_step": 9}}}, ["OneBitAdam"]),
     ],
 )
@@ -49,7 +52,12 @@ def as_released(checkpoint, export_dtype=None):
 
 @pytest.mark.parametrize(
     ("config", "warns"),
-    [({}, False), (NAMED, True), (DECAYING, True), ({"optimizer": {"params": {"lr": "auto"}}}, False)],
+    [
+        ({}, False),
+        (NAMED, True),
+        (DECAYING, True),
+        ({"optimizer": {"params": {"lr": "auto"}}}, False),
+    ],
 )
 def test_a_resume_names_the_flag_that_keeps_the_old_rate(tmp_path, config, warns):
     fixtures = product.ROOT / "tests" / "fixtures"
@@ -73,5 +81,9 @@ def test_a_resume_names_the_flag_that_keeps_dropout_off(workshop, tmp_path, out)
 
 def test_an_old_checkpoint_is_consolidated_without_loss(workshop, tmp_path, out):
     run = workshop.train(out, max_steps=1, save_steps=1)
-    product.run("consolidate", as_released(out / "checkpoints" / "step-1", "bf16"), tmp_path / "whole")
-    torch.testing.assert_close(product.read_weights(tmp_path / "whole"), run.weights, rtol=0, atol=0)
+    product.run(
+        "consolidate", as_released(out / "checkpoints" / "step-1", "bf16"), tmp_path / "whole"
+    )
+    torch.testing.assert_close(
+        product.read_weights(tmp_path / "whole"), run.weights, rtol=0, atol=0
+    )

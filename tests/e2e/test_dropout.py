@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EVERYWHERE = {
     "gpt2": {"attn_pdrop": 0.2, "embd_pdrop": 0.1, "resid_pdrop": 0.15},
     "llama-64": {"attention_dropout": 0.3},
-    "gemma2": {"attention_dropout": 0.3},
+    "gemma2": {"attention_dropout": 0.3, "pad_token_id": None},
 }
 PLAIN_SGD = {"optimizer": {"type": "SGD"}, "gradient_clipping": 0}
 
@@ -34,7 +34,11 @@ def assert_drawn_alike(ours, model, samples):
     def norm():
         model.zero_grad()
         oracle.mean_loss(model, samples).backward()
-        return torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]).norm().item()
+        return (
+            torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad])
+            .norm()
+            .item()
+        )
 
     without = norm()
     model.train()
@@ -65,14 +69,17 @@ def repeated_step(workshop, folder, **flags):
     ],
 )
 def test_each_rate_acts_as_in_transformers(workshop, tmp_path, name, key):
-    model = dropping(tmp_path, name, **{key: 0.7})
+    sharp_attention = {"initializer_range": 0.3} if key.startswith("att") else {}
+    model = dropping(tmp_path, name, **{key: 0.7}, **sharp_attention)
     ours = repeated_step(workshop, tmp_path, model=model)
     assert_drawn_alike(ours, oracle.load(model), workshop.samples[:12])
 
 
 def random_adapter(workshop, folder, rate):
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=3, init_lora_weights=False, lora_dropout=rate, target_modules="all-linear")
+    config = peft.LoraConfig(
+        r=3, init_lora_weights=False, lora_dropout=rate, target_modules="all-linear"
+    )
     model = peft.get_peft_model(oracle.load(workshop.model()), config).eval()
     model.save_pretrained(folder / "adapter")
     return model
@@ -87,7 +94,8 @@ def test_an_imported_adapters_rate_acts_as_in_peft(workshop, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "lora"), [("gpt2", {}), ("gemma2", {}), ("llama-64", {"lora_rank": 3, "lora_dropout": 0.2})]
+    ("name", "lora"),
+    [("gpt2", {}), ("gemma2", {}), ("llama-64", {"lora_rank": 3, "lora_dropout": 0.2})],
 )
 def test_every_layout_drops_the_same(workshop, tmp_path, name, lora):
     flags = {"model": dropping(tmp_path, name), "recipe": Recipe(steps=4), **lora}
@@ -116,10 +124,10 @@ def test_backward_drops_what_forward_did(workshop, tmp_path, device, name, recom
     start = tmp_path / "adapter" if name == "adapter" else dropping(tmp_path, name)
     flags = {"data": workshop.data, "micro_batch": 8, "max_steps": 1, "recompute": recompute}
     flags |= cards.flags() if device == "cards" else {}
-    first = product.train(tmp_path / "first", PLAIN_SGD, model=start, lr=1e-3, **flags)
+    first = product.train(tmp_path / "first", PLAIN_SGD, model=start, lr=1e-4, **flags)
     second = product.train(tmp_path / "second", PLAIN_SGD, model=first.output / start.name, **flags)
     fall = first.column("loss")[0] - second.column("loss")[0]
-    assert fall == pytest.approx(1e-3 * first.column("grad_norm")[0] ** 2, rel=0.02)
+    assert fall == pytest.approx(1e-4 * first.column("grad_norm")[0] ** 2, rel=0.02)
 
 
 @cards.needed

@@ -30,7 +30,9 @@ def model(tmp_path_factory):
 
 
 def steps_logged(out):
-    return (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
+    return (
+        (out / "metrics.jsonl").read_text().count("\n") if (out / "metrics.jsonl").exists() else 0
+    )
 
 
 def wait_for(phase, out, process):
@@ -84,7 +86,9 @@ def test_under_nohup_a_hang_up_is_ignored(workshop, out, ranks):
 
 def test_ctrl_c_saves_though_it_ends_the_reader_too(workshop, out):
     pipeline = ["bash", "-c", 'trap : INT; "$@" 2>&1 | cat >/dev/null', "-"]
-    with Background(out, pipeline, **workshop.flags(max_steps=10**6, set="steps_per_print=1")) as job:
+    with Background(
+        out, pipeline, **workshop.flags(max_steps=10**6, set="steps_per_print=1")
+    ) as job:
         job.wait_for_step(2)
         os.killpg(job.process.pid, signal.SIGINT)
         job.finish()
@@ -103,7 +107,13 @@ class Disk:
             pytest.skip("this user cannot mount a tmpfs")
         self.inside = folder
         self.path = Path(f"/proc/{self.holder.pid}/root{folder}")
-        self.prefix = ["nsenter", "--user", "--mount", "--preserve-credentials", f"--target={self.holder.pid}"]
+        self.prefix = [
+            "nsenter",
+            "--user",
+            "--mount",
+            "--preserve-credentials",
+            f"--target={self.holder.pid}",
+        ]
 
     def fill(self):
         with contextlib.suppress(OSError), (self.path / "filler").open("ab", buffering=0) as file:
@@ -137,16 +147,27 @@ def disk_of(tmp_path):
         ("45m", {"save_steps": 10, "keep_last": 1}, "2 checkpoints"),
     ],
 )
-def test_a_disk_that_is_too_small_is_refused_before_step_1(workshop, model, disk_of, size, flags, words):
+def test_a_disk_that_is_too_small_is_refused_before_step_1(
+    workshop, model, disk_of, size, flags, words
+):
     disk = disk_of(size)
-    flags = workshop.flags(model=model, output=disk.inside / "out", max_steps=STEPS, dtype="fp32", prefix=disk.prefix, **flags)
+    flags = workshop.flags(
+        model=model,
+        output=disk.inside / "out",
+        max_steps=STEPS,
+        dtype="fp32",
+        prefix=disk.prefix,
+        **flags,
+    )
     assert words in product.refusal("train", status=3, **flags)
     assert not any(disk.path.iterdir())
     assert words in product.run_json("plan", status=3, device="cpu", **flags)["explanation"]
 
 
 def test_the_disk_that_a_plan_asks_for_is_enough(workshop, model, tmp_path, disk_of):
-    flags = workshop.flags(model=model, max_steps=4, save_steps=1, keep_last=2, nproc=2, dtype="fp32")
+    flags = workshop.flags(
+        model=model, max_steps=4, save_steps=1, keep_last=2, nproc=2, dtype="fp32"
+    )
     disk = disk_of(product.run_json("plan", output=tmp_path, **flags)["output"]["total_bytes"])
     with disk.start(**flags) as job:
         status, log = job.finish()
@@ -163,14 +184,16 @@ def test_a_disk_that_fills_for_good(workshop, model, tmp_path, disk_of, phase, r
         status, log = job.finish()
     if status != 0:
         assert "room" in product.the_error(log)
-    if phase != "export" or save_steps:  # otherwise the filler takes what the export has just released
-        assert_nothing_is_lost(shutil.copytree(job.output, tmp_path / "kept") if job.output.exists() else tmp_path, log)
+    kept = shutil.copytree(job.output, tmp_path / "kept") if job.output.exists() else tmp_path
+    assert_nothing_is_lost(kept, log)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_waits_for_room(workshop, model, disk_of, ranks):
     disk = disk_of("150m")
-    with disk.start(**workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)) as job:
+    with disk.start(
+        **workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)
+    ) as job:
         job.wait_for_step(1)
         disk.fill()
         wait_until(lambda: "Make room for" in job.process.stderr.readline())
@@ -182,11 +205,15 @@ def test_a_run_waits_for_room(workshop, model, disk_of, ranks):
 def test_a_monitor_that_fails_only_warns(workshop, tmp_path, out):
     (tmp_path / "file").touch()
     settings = ["tensorboard.enabled=true", f"tensorboard.output_path={tmp_path}/file"]
-    assert "warning: a monitor" in product.train(out, **workshop.flags(max_steps=2, set=settings)).log
+    assert (
+        "warning: a monitor" in product.train(out, **workshop.flags(max_steps=2, set=settings)).log
+    )
 
 
 @pytest.mark.parametrize("command", ["plan", "eval"])
 def test_a_result_that_cannot_be_written_is_a_failure(workshop, command):
     to_full_disk = ["sh", "-c", '"$@" >/dev/full', "-"]
-    error = product.refusal(command, status=1, prefix=to_full_disk, json=True, **workshop.flags(nproc=2))
+    error = product.refusal(
+        command, status=1, prefix=to_full_disk, json=True, **workshop.flags(nproc=2)
+    )
     assert "standard output" in error

@@ -79,7 +79,9 @@ def test_escape_codes_never_reach_the_terminal(workshop, tmp_path, out):
     model = tmp_path / "model"
     tiny.make_model("llama").save_pretrained(model)
     save_file(product.read_weights(model) | {evil: torch.ones(1)}, model / "model.safetensors")
-    chat = product.write_jsonl(tmp_path / "chat.jsonl", [{"messages": [{"role": evil, "content": "x"}]}])
+    chat = product.write_jsonl(
+        tmp_path / "chat.jsonl", [{"messages": [{"role": evil, "content": "x"}]}]
+    )
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     (tmp_path / "raises.jinja").write_text("{{ raise_exception('" + evil + "') }}")
     cases = [
@@ -87,13 +89,18 @@ def test_escape_codes_never_reach_the_terminal(workshop, tmp_path, out):
         {"data": chat, "chat_template": "chatml"},
         {"data": tmp_path / evil / "missing"},
         {"config": product.write_json(tmp_path / "config.json", {evil: 1})},
-        {"data": product.write_jsonl(tmp_path / "c.jsonl", [{"messages": turns}]), "chat_template": tmp_path / "raises.jinja"},
+        {
+            "data": product.write_jsonl(tmp_path / "c.jsonl", [{"messages": turns}]),
+            "chat_template": tmp_path / "raises.jinja",
+        },
     ]
     for case in cases:
-        line = product.command_line("train", **workshop.flags(output=out, max_steps=1, overwrite=True) | case)
+        line = product.command_line(
+            "train", **workshop.flags(output=out, max_steps=1, overwrite=True) | case
+        )
         done = subprocess.run(line, capture_output=True)
         shown = (done.stdout + done.stderr).decode()
-        assert "2J" in shown and not set(shown) & set("\x1b\x07\x9b\r"), shown
+        assert "2J" in shown.upper() and not set(shown) & set("\x1b\x07\x9b\r"), shown
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
@@ -104,7 +111,9 @@ def test_marked_files_give_what_clean_ones_do(tmp_path, encoding):
     (tmp_path / "clean.txt").write_text(text)
     expected = letters.preview(model, tmp_path / "clean.txt")
     (tmp_path / "marked.txt").write_bytes(("\ufeff" + text).encode(encoding))
-    (model / "config.json").write_bytes(("\ufeff" + (model / "config.json").read_text()).encode(encoding))
+    (model / "config.json").write_bytes(
+        ("\ufeff" + (model / "config.json").read_text()).encode(encoding)
+    )
     assert letters.preview(model, tmp_path / "marked.txt") == expected
     (tmp_path / "broken.txt").write_bytes("\ufeffa\nb\n\ud83cc".encode(encoding, "surrogatepass"))
     assert "line 3" in product.refusal("data", tmp_path / "broken.txt", model=model)

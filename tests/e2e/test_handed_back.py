@@ -36,7 +36,9 @@ def score(folder, samples):
         ("bf16", 1e-2, {"lora_rank": 8}, torch.bfloat16),
     ],
 )
-def test_the_fall_in_loss_is_kept_in_the_smallest_type(workshop, tmp_path, out, dtype, rate, flags, stored):
+def test_the_fall_in_loss_is_kept_in_the_smallest_type(
+    workshop, tmp_path, out, dtype, rate, flags, stored
+):
     tiny.make_model("llama").bfloat16().save_pretrained(tmp_path / "base")
     options = {"model": tmp_path / "base", "data": workshop.data, "eval_data": workshop.data}
     options |= {"dtype": dtype, "lr": rate, "micro_batch": 74, "max_steps": 6, "save_steps": 6}
@@ -86,33 +88,49 @@ EXTRAS = {
 
 @pytest.mark.gpu
 @each_value(kind=list(EXTRAS), grid=["1x1", "1x3", "2x2"], offload=["none", "cpu"])
-def test_saved_modules_and_token_rows_train_and_merge_as_in_peft(workshop, tmp_path, out, kind, grid, offload):
+def test_saved_modules_and_token_rows_train_and_merge_as_in_peft(
+    workshop, tmp_path, out, kind, grid, offload
+):
     name, extras = EXTRAS[kind]
     adapter = extras_adapter(workshop, tmp_path / "adapter", name, **extras)
     expected = as_saved(peft_trajectory(workshop, workshop.model(name), adapter))
     tp, dp = map(int, grid.split("x"))
-    flags = {"adapter": adapter, "nproc": tp * dp, "settings": {TP: tp} | offloaded(offload, offload)}
+    flags = {
+        "adapter": adapter,
+        "nproc": tp * dp,
+        "settings": {TP: tp} | offloaded(offload, offload),
+    }
     workshop.train(out, name, max_steps=4, save_steps=4, **flags)
     run = workshop.train(out, name, resume="auto", save_steps=10, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
     ids = torch.arange(2, tiny.VOCABULARY).view(3, -1)
-    logits = peft.PeftModel.from_pretrained(oracle.load(workshop.model(name)), out / "adapter")(ids).logits
+    logits = peft.PeftModel.from_pretrained(oracle.load(workshop.model(name)), out / "adapter")(
+        ids
+    ).logits
     for source in (out / "adapter", out / "checkpoints" / "step-10"):
         product.run("consolidate", source, tmp_path / "merged", overwrite=True)
-        torch.testing.assert_close(oracle.load(tmp_path / "merged")(ids).logits, logits, rtol=0, atol=1e-4)
+        torch.testing.assert_close(
+            oracle.load(tmp_path / "merged")(ids).logits, logits, rtol=0, atol=1e-4
+        )
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cards", marks=cards.needed)])
 @pytest.mark.parametrize(
-    "flags", [{"modules_to_save": "lm_head,norm"}, {"trainable_tokens": [70, 3], "modules_to_save": "up_proj"}]
+    "flags",
+    [
+        {"modules_to_save": "lm_head,norm"},
+        {"trainable_tokens": [70, 3], "modules_to_save": "up_proj"},
+    ],
 )
 def test_fresh_ones_start_as_the_base(workshop, tmp_path, out, device, flags):
     flags = flags | {"lora_rank": 2, "settings": {TP: 2}, "nproc": 2}
     flags |= cards.flags(2) if device == "cards" else {}
     start = workshop.train(tmp_path / "start", max_steps=0, **flags)
     expected = as_saved(peft_trajectory(workshop, workshop.model(), start.output / "adapter"))
-    assert expected.losses[0] == pytest.approx(workshop.reference("llama", oracle.Recipe()).losses[0])
+    assert expected.losses[0] == pytest.approx(
+        workshop.reference("llama", oracle.Recipe()).losses[0]
+    )
     oracle.assert_matches(oracle.trajectory_of(workshop.train(out, **flags)), expected)
 
 
@@ -121,7 +139,9 @@ def base(tmp_path):
     """It has never seen <go> or <end>, whose rows are alike."""
     folder = letters.save(tmp_path / "base")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.from_pretrained(folder)
+    )
     with torch.no_grad():
         model.model.embed_tokens.weight[258:] = 0.01
     model.save_pretrained(folder)
@@ -156,7 +176,9 @@ def test_rows_do_not_train_where_the_model_or_the_run_has_no_use_for_them(base, 
     def has_rows(run):
         return any("token_adapter" in name for name in run.weights)
 
-    assert not has_rows(train_on_chats(base, out, trainable_tokens="none", max_steps=1, save_steps=1))
+    assert not has_rows(
+        train_on_chats(base, out, trainable_tokens="none", max_steps=1, save_steps=1)
+    )
     assert not has_rows(train_on_chats(base, out, resume="auto", max_steps=2))
     product.write_json(base / "generation_config.json", {"eos_token_id": [257, 259]})
     assert not has_rows(train_on_chats(base, tmp_path / "tuned", max_steps=1))
@@ -166,13 +188,16 @@ def test_rows_do_not_train_where_the_model_or_the_run_has_no_use_for_them(base, 
 def test_an_adapter_keeps_its_template_and_its_stop_token(base, tmp_path, out, source):
     template = letters.template("[{{ m.content }}]")
     (tmp_path / "own.jinja").write_text(template)
-    train_on_chats(base, out, chat_template=tmp_path / "own.jinja", save_steps=60)
+    chats = tmp_path / "chats.jsonl"
+    flags = {"chat_template": tmp_path / "own.jinja", "eval_data": chats, "save_steps": 60}
+    reported = train_on_chats(base, out, **flags).metrics[-1]["eval_loss"]
     product.run("consolidate", out / source, tmp_path / "merged")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").chat_template == template
     assert 259 in transformers.GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id
-    shown = letters.marked(letters.preview(out / source, tmp_path / "chats.jsonl"))
+    shown = letters.marked(letters.preview(out / source, chats))
     assert shown == ["<go>user:[Tide?]<end><go>assistant:⟦[Low.]<end>⟧"]
-    assert product.run_json("eval", model=out / source, data=tmp_path / "chats.jsonl")["loss"] < 0.2
+    scored = product.run_json("eval", model=out / source, data=chats, dtype="fp32")
+    assert scored["loss"] == pytest.approx(reported, rel=1e-5)
 
 
 def test_an_adapters_tokenizer_hides_the_files_that_would_override_it(base, tmp_path, out):

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import oracle
 import product
@@ -64,6 +66,19 @@ def test_they_train_as_one_host_does(workshop, hosts, tmp_path, out):
     together = oracle.trajectory_of(product.Run(out, ""))
     oracle.assert_matches(together, workshop.reference("llama", oracle.Recipe()))
     assert together.losses == pytest.approx(alone.column("loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize("master", ["10.99.0.1", "first.test"])
+def test_the_store_listens_only_towards_the_other_hosts(workshop, hosts, out, master):
+    """As on Debian, the first host's name means loopback there."""
+    for name, address in zip(hosts.names, ("127.0.1.1", "10.99.0.1"), strict=True):
+        folder = Path("/etc/netns") / name  # which `ip netns exec` mounts over /etc
+        folder.mkdir(parents=True)
+        hosts.stack.callback(shutil.rmtree, folder)
+        (folder / "hosts").write_text(f"127.0.0.1 localhost\n{address} first.test\n")
+    hosts.running(out, master_addr=master, **workshop.flags(max_steps=10**6))
+    line = ["ip", "netns", "exec", hosts.names[0], "ss", "-Hltn", "sport = :29500"]
+    assert subprocess.check_output(line, text=True).split()[3::5] == ["10.99.0.1:29500"]
 
 
 def test_an_output_that_they_do_not_share(workshop, hosts, tmp_path):

@@ -73,7 +73,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.answer(302, {"Location": hub.storage.url + self.path, **linked})
 
         start = 0 if mishap == "no range" else int(self.headers.get("Range", "bytes=0-")[6:-1])
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"', "Content-Length": len(data) - start}
+        headers = {
+            "X-Repo-Commit": commit,
+            "ETag": f'"{etag}"',
+            "Content-Length": len(data) - start,
+        }
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
         self.answer(206 if start else 200, headers)
@@ -244,7 +248,9 @@ def test_a_run_keeps_its_base_after_main_has_moved(workshop, hub, tmp_path, out)
 
     for source in (out, out / "adapter"):
         product.run("consolidate", source, tmp_path / "after", overwrite=True, env=hub.env)
-        torch.testing.assert_close(*(product.read_weights(tmp_path / n) for n in ("before", "after")))
+        torch.testing.assert_close(
+            *(product.read_weights(tmp_path / n) for n in ("before", "after"))
+        )
     assert run(out, resume="auto").column("loss") == unbroken.column("loss")
     assert run(tmp_path / "named", revision="refs/pr/1").column("loss") == unbroken.column("loss")
     done = train(workshop, tmp_path / "x", hub.env, revision="v9", status=2)

@@ -77,7 +77,9 @@ def test_tensors_without_a_place_reach_every_whole_model(workshop, tmp_path, out
     save(product.read_weights(workshop.model()) | extras, base / file)
 
     def assert_carried(folder):
-        assert_same_bits({n: t for n, t in product.read_weights(folder).items() if n in extras}, extras)
+        assert_same_bits(
+            {n: t for n, t in product.read_weights(folder).items() if n in extras}, extras
+        )
 
     workshop.train(tmp_path / "lora", model=base, max_steps=1, lora_rank=2)
     product.run("consolidate", tmp_path / "lora" / "adapter", tmp_path / "merged", dtype="fp16")

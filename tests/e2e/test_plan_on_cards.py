@@ -1,4 +1,4 @@
-"""At real sizes, a run fits the card that its plan asks for, and not one that is a fifth smaller."""
+"""At real sizes, a run fits the card that its plan asks for, and not one a fifth smaller."""
 
 import json
 import random

@@ -103,7 +103,11 @@ def test_masks_beside_ids_choose_the_targets(model, write):
     records = [
         {"completion_mask": [0, 0, 0, 1, 1]},
         {"assistant_masks": [False, False, False, True, True]},
-        {"labels": [5, 6, -100, 8, 9], "completion_mask": [0, 1, 1, 1, 1], "loss_mask": [1, 0, 1, 1, 1]},
+        {
+            "labels": [5, 6, -100, 8, 9],
+            "completion_mask": [0, 1, 1, 1, 1],
+            "loss_mask": [1, 0, 1, 1, 1],
+        },
     ]
     shown = preview(model, write(*({"input_ids": ids} | record for record in records)))
     assert [example["labels"] for example in shown["examples"]] == [[-100] * 3 + [8, 9]] * 3

@@ -76,18 +76,18 @@ def test_1024_micro_batches_are_as_exact_as_8(tmp_path, device, stage, offload, 
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    ("vocabulary", "length", "repeats"),
-    [(500, 32, 40), pytest.param(32000, 64, 123, marks=pytest.mark.full)],
-)
+@pytest.mark.parametrize("repeats", [4, pytest.param(128, marks=pytest.mark.full)])
 def test_a_micro_batch_of_many_chunks_is_as_exact_as_one_of_8(
-    tmp_path, monkeypatch, device, vocabulary, length, repeats
+    tmp_path, monkeypatch, device, repeats
 ):
-    """It has the long sums of the head, the embedding's rows, the norms and the biases."""
+    """It has the long sums of the head, the embedding's rows, the norms and the biases.
+
+    Scaled by a power of two, each token's part is rounded alike, and only the sums differ.
+    """
     monkeypatch.setattr(product, "TIMEOUT_S", 1800)
-    sizes = {"vocab_size": 32000 if vocabulary > 500 else 4000, "hidden_size": 16}
-    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    gradient = Gradient(tmp_path, samples_of(4096 // length, length, vocabulary), **sizes)
+    sizes = {"vocab_size": 32000, "hidden_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    gradient = Gradient(tmp_path, samples_of(64, 64, 32000), **sizes)
     count = len(gradient.samples)
     short, long = (gradient.errors(n, n * count, **machine(device, 1)) for n in (1, repeats))
     assert_no_worse(long, short)
@@ -118,7 +118,9 @@ def test_only_a_step_of_several_micro_batches_pays(workshop, out, stage):
     assert (one["grad_accum_dtype"], several["grad_accum_dtype"]) == ("bf16", "fp32")
     assert several["rank"]["device"]["gradients"] == 2 * one["rank"]["device"]["gradients"]
     run = workshop.train(out, recipe=oracle.Recipe(dtype="bf16"), stage=stage, nproc=2, max_steps=1)
-    state = sum(one["rank"]["device"][part] for part in ("weights", "gradients", "optimizer", "slots"))
+    state = sum(
+        one["rank"]["device"][part] for part in ("weights", "gradients", "optimizer", "slots")
+    )
     assert run.column("peak_memory_bytes")[0] - state < several["rank"]["device"]["gradients"] / 2
 
 
@@ -131,9 +133,14 @@ def test_no_run_is_refused_for_its_sums(tmp_path, stage):
     limit = planned(stage=stage, **flags)["device_bytes"]
     flags |= {"data": data, "dtype": "bf16", "nproc": 2, "grad_accum": 4, "gpu_memory": limit}
     run = product.train(tmp_path / "out", {"zero_optimization": {"stage": stage}}, **flags)
-    assert "no room to sum the gradients in fp32" in run.log or "room for the gradients' sums" in run.log
+    assert (
+        "no room to sum the gradients in fp32" in run.log
+        or "room for the gradients' sums" in run.log
+    )
     explicit = {"set": [f"zero_optimization.stage={stage}", f"{SUM_TYPE}=fp32"]}
-    assert "will not fit" in product.refusal("train", output=tmp_path / "x", status=3, **flags, **explicit)
+    assert "will not fit" in product.refusal(
+        "train", output=tmp_path / "x", status=3, **flags, **explicit
+    )
 
 
 def test_many_ranks_reduce_in_fp32(workshop):

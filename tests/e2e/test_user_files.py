@@ -21,7 +21,7 @@ MONITORS = ["tensorboard.enabled=true", "csv_monitor.enabled=true"]
 def contents(folder):
     """Of every file and link under it."""
     return {
-        str(path.relative_to(folder)): os.readlink(path) if path.is_symlink() else path.read_bytes()
+        str(path.relative_to(folder)): path.readlink() if path.is_symlink() else path.read_bytes()
         for path in folder.rglob("*")
         if path.is_symlink() or path.is_file()
     }
@@ -34,13 +34,15 @@ def put(folder, files):
 
 
 def train(workshop, out, **flags):
-    return product.train(out, **workshop.flags(max_steps=2) | flags)
+    return product.train(out, **workshop.flags(max_steps=2, micro_batch=4) | flags)
 
 
 def refusal(workshop, out, **flags):
     """Nothing beside the output may change either."""
     before = contents(out.parent)
-    error = product.refusal("train", output=out, **workshop.flags(max_steps=2) | flags)
+    error = product.refusal(
+        "train", output=out, **workshop.flags(max_steps=2, micro_batch=4) | flags
+    )
     assert contents(out.parent) == before
     return error
 
@@ -52,7 +54,10 @@ def test_an_export_keeps_the_folder_and_all_else_in_it(workshop, tmp_path, out):
     elsewhere = tmp_path / "elsewhere"
     put(elsewhere, THEIRS)
     elsewhere.chmod(0o750)
-    put(out, {"model.partial/notes": b"a", "model.replaced/notes": b"b", "config.json.partial": b"c"})
+    put(
+        out,
+        {"model.partial/notes": b"a", "model.replaced/notes": b"b", "config.json.partial": b"c"},
+    )
     (out / "model").symlink_to(elsewhere)
     before = contents(tmp_path)
     first = train(workshop, out, save_steps=2).weights
@@ -66,7 +71,15 @@ def test_an_export_keeps_the_folder_and_all_else_in_it(workshop, tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    "name", ["report.html", "config.json", "metrics.jsonl", "model/config.json", "model/model.safetensors", "checkpoints"]
+    "name",
+    [
+        "report.html",
+        "config.json",
+        "metrics.jsonl",
+        "model/config.json",
+        "model/model.safetensors",
+        "checkpoints",
+    ],
 )
 def test_a_file_in_the_way_is_named_before_step_1(workshop, out, name):
     put(out, {name: b'{"step": 1}\n'})
@@ -77,7 +90,9 @@ def test_a_model_that_another_program_wrote_is_not_replaced(workshop, tmp_path, 
     shutil.copytree(workshop.model(), out / "model")
     assert "not part of a model that zerotrain wrote" in refusal(workshop, out, overwrite=True)
     train(workshop, tmp_path / "run", save_steps=2)
-    assert "model.safetensors" in product.refusal("consolidate", tmp_path / "run", out / "model", overwrite=True)
+    assert "model.safetensors" in product.refusal(
+        "consolidate", tmp_path / "run", out / "model", overwrite=True
+    )
     assert contents(out / "model") == contents(workshop.model())
 
 
@@ -110,12 +125,15 @@ def test_a_file_that_comes_in_the_way_later_costs_no_work(workshop, out):
 
 @pytest.mark.parametrize("spelling", ["out", "link", "out/../out"])
 @pytest.mark.parametrize(
-    ("part", "flags"), [("model", {}), ("model", {"lora_rank": 2}), ("checkpoints/step-2", {"freeze": "norm"})]
+    ("part", "flags"),
+    [("model", {}), ("model", {"lora_rank": 2}), ("checkpoints/step-2", {"freeze": "norm"})],
 )
 def test_a_run_does_not_replace_its_model(workshop, tmp_path, out, spelling, part, flags):
     train(workshop, out, save_steps=2)
     (tmp_path / "link").symlink_to(out)
-    assert "reads" in refusal(workshop, out, model=tmp_path / spelling / part, overwrite=True, **flags)
+    assert "reads" in refusal(
+        workshop, out, model=tmp_path / spelling / part, overwrite=True, **flags
+    )
 
 
 def test_consolidate_does_not_replace_its_inputs(workshop, tmp_path, out):
@@ -124,7 +142,12 @@ def test_consolidate_does_not_replace_its_inputs(workshop, tmp_path, out):
     checkpoint = tmp_path / "first" / "checkpoints" / "step-2"
     (tmp_path / "link").symlink_to(base)
     before = contents(tmp_path)
-    for pair in [(adapter, adapter), (adapter, tmp_path / "link"), (checkpoint, checkpoint / "model"), (checkpoint, checkpoint)]:
+    for pair in [
+        (adapter, adapter),
+        (adapter, tmp_path / "link"),
+        (checkpoint, checkpoint / "model"),
+        (checkpoint, checkpoint),
+    ]:
         product.refusal("consolidate", *pair, overwrite=True)
     assert contents(tmp_path) == before
 
@@ -175,8 +198,17 @@ def test_a_checkpoint_that_holds_a_users_file_is_not_deleted(workshop, out):
 def test_other_weights_do_not_resume(workshop, tmp_path, out):
     train(workshop, out, save_steps=2)
     tiny.make_model("llama", seed=1).save_pretrained(tmp_path / "twin")
-    assert str(workshop.model()) in refusal(workshop, out, model=tmp_path / "twin", resume="auto", max_steps=3)
-    train(workshop, out, model=out / "checkpoints" / "step-2", resume="auto", max_steps=3, save_steps=3)
+    assert str(workshop.model()) in refusal(
+        workshop, out, model=tmp_path / "twin", resume="auto", max_steps=3
+    )
+    train(
+        workshop,
+        out,
+        model=out / "checkpoints" / "step-2",
+        resume="auto",
+        max_steps=3,
+        save_steps=3,
+    )
     assert product.run_json("inspect", out)["base_model"] == str(workshop.model())
 
 
@@ -215,15 +247,23 @@ def random_command(rng, workshop, root):
     model = rng.choice(places) if rng.random() < 0.25 else workshop.model()
     flags = {"model": model, "output": run, "max_steps": rng.randint(1, 3), "overwrite": overwrite}
     flags |= {"resume": rng.choice([None, "auto"]), "save_steps": rng.choice([None, 1, 1])}
-    flags |= {"keep_last": rng.choice([None, 1])} | rng.choice([{}, {"lora_rank": 2}, {"freeze": "norm"}])
+    flags |= {"keep_last": rng.choice([None, 1])} | rng.choice(
+        [{}, {"lora_rank": 2}, {"freeze": "norm"}]
+    )
     own = flags["resume"] and model.parents[1] == run.resolve()
     return product.command_line("train", **workshop.flags(**flags)), [] if own else [model]
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(s, marks=pytest.mark.full) for s in range(1, 6))])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.full) for s in range(1, 6))]
+)
 def test_random_commands_harm_no_foreign_file_and_no_input(workshop, tmp_path, seed):
     rng = random.Random(seed)
-    foreign = {f"{folder}/{name}": name.encode() for folder in ("a", "a/model", "b/adapter", "merged") for name in ("README.md", ".git/HEAD")}
+    foreign = {
+        f"{folder}/{name}": name.encode()
+        for folder in ("a", "a/model", "b/adapter", "merged")
+        for name in ("README.md", ".git/HEAD")
+    }
     put(tmp_path, foreign)
     (tmp_path / "link-to-a").symlink_to("a")
     (tmp_path / "a" / "model" / "data").symlink_to(workshop.data)
@@ -238,6 +278,9 @@ def test_random_commands_harm_no_foreign_file_and_no_input(workshop, tmp_path, s
         assert [contents(folder) for folder in (*inputs, workshop.model())] == before, line
         assert foreign.items() <= contents(tmp_path).items(), line
     assert statuses.count(0) > 8
-    left = [*tmp_path.glob("[ab]/checkpoints/*"), *(f.parent for f in tmp_path.glob("[ab]/adapter/*_config.json"))]
+    left = [
+        *tmp_path.glob("[ab]/checkpoints/*"),
+        *(f.parent for f in tmp_path.glob("[ab]/adapter/*_config.json")),
+    ]
     for folder in set(left):
         product.run("eval", model=folder, data=workshop.data, micro_batch=100)

@@ -40,7 +40,8 @@ std::vector<Implementation> implementations() {
     Kernels kernels = cuda_kernels();
     Log unheard;  // Gpu.AttentionGetsTheCardsBestKernel hears it
     for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16})
-      kernels.ragged_attention[static_cast<size_t>(dtype)] = choose_attention(*gpu, dtype, 64, /*drops=*/true, unheard);
+      kernels.ragged_attention[static_cast<size_t>(dtype)] =
+          choose_attention(*gpu, dtype, 64, /*drops=*/true, unheard);
     return {{"cuda", kernels, gpu->aten()}};
   }
   std::vector<Implementation> all = {{"cuda_on_host", shim::cuda_kernels_on_host()}};
@@ -112,8 +113,8 @@ TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
   const at::Tensor hidden_gradient = std::exchange(hidden.mutable_grad(), at::Tensor());
   const at::Tensor weight_gradient = weight.grad().clone();
 
-  const at::Tensor loss = head_loss(GetParam().kernels, hidden, {weight}, targets, cross_entropy(GetParam().kernels),
-                                    0.25, /*chunk_rows=*/5);
+  const at::Tensor loss = head_loss(GetParam().kernels, hidden, {weight}, targets,
+                                    cross_entropy(GetParam().kernels), 0.25, /*chunk_rows=*/5);
   run_backward({loss}, {seed});
   EXPECT_TRUE(at::allclose(loss, expected, 1e-5));
   EXPECT_TRUE(at::allclose(hidden.grad(), hidden_gradient, 1e-4, 1e-6));
@@ -221,7 +222,8 @@ TEST_F(Gpu, AttentionGetsTheCardsBestKernel) {
   for (const int64_t head_size : {6, 64, 128, 256}) {
     EXPECT_EQ(choose_attention(*gpu_, DType::kFp16, head_size, /*drops=*/true, log_),
               gpu_->kind().has_bf16 ? kFlash : kMemoryEfficient);
-    EXPECT_EQ(choose_attention(*gpu_, DType::kFp32, head_size, /*drops=*/true, log_), kMemoryEfficient);
+    EXPECT_EQ(choose_attention(*gpu_, DType::kFp32, head_size, /*drops=*/true, log_),
+              kMemoryEfficient);
   }
   EXPECT_THAT(log_.warnings, testing::IsEmpty());
 }

@@ -98,7 +98,7 @@ TEST_F(ConfigTest, AbsentValuesAreDeepSpeedsAndAutoIsTheTrainers) {
 
   const OptimizerOptions absent =
       options(R"({"optimizer": {"type": "Adam", "params": {"torch_adam": true}}})").optimizer;
-  EXPECT_EQ(absent.learning_rate, 1e-3);
+  EXPECT_EQ(absent.learning_rate, 5e-5);
   EXPECT_EQ(absent.weight_decay, 0.01);
   EXPECT_TRUE(absent.decoupled_decay && absent.decay_biases_and_norms);
 
@@ -122,7 +122,7 @@ TEST_F(ConfigTest, OldNamesAndLooseTypesMeanWhatTheyDoInDeepSpeed) {
   EXPECT_EQ(read.zero.bucket_size, 2000);
   EXPECT_EQ(read.zero.dtype, DType::kBf16);
   EXPECT_EQ(read.zero.communication_dtype, DType::kFp32);
-  EXPECT_EQ(read.zero.sum_dtype(), DType::kFp32);
+  EXPECT_EQ(read.zero.sum_dtype(), DType::kFp16);
   EXPECT_THAT(log_.warnings, IsEmpty());
 }
 

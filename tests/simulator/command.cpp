@@ -107,7 +107,8 @@ int simulate(const Specification& specification, const std::vector<std::string>&
   if (report.is_open()) write_report(report, machine);
   check_report();
   if (machine.faults() == 0) return status;
-  std::cerr << "simulated-gpu: the command fails, for the faults above\n";
+  std::cerr << "simulated-gpu: the command fails. Its first fault: "
+            << std::ifstream(folder.path() / kFirstFaultFile).rdbuf() << '\n';
   return kFaultStatus;
 }
 

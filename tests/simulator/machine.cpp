@@ -120,7 +120,9 @@ const std::vector<int>& visible_cards() {
 }
 
 void report_fault(std::string_view what) {
-  ++Machine::current().faults();
+  // The command may swallow its children's output.
+  if (Machine::current().faults()++ == 0)
+    std::ofstream(std::filesystem::path(std::getenv(kFolderVariable)) / kFirstFaultFile) << what;
   std::fprintf(stderr, "simulated-gpu: %.*s\n", static_cast<int>(what.size()), what.data());
   std::array<void*, 32> frames{};
   ::backtrace_symbols_fd(frames.data(), ::backtrace(frames.data(), frames.size()), STDERR_FILENO);

@@ -16,6 +16,7 @@ namespace simulator {
 constexpr int kMostCards = 16;
 constexpr int kFaultStatus = 70;
 constexpr const char* kFolderVariable = "SIMULATED_GPU_FOLDER";
+constexpr const char* kFirstFaultFile = "first-fault";
 constexpr const char* kDriverVersion = "580.0";
 
 struct Specification {

@@ -39,6 +39,12 @@ CUresult cuCtxGetCurrent(CUcontext* context) {
   return CUDA_SUCCESS;
 }
 
+// NVRTC asks for the driver's private functions, and does without them.
+CUresult cuGetExportTable(const void** table, const CUuuid* /*id*/) {
+  *table = nullptr;
+  return CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) {
   *module = &the<CUmod_st>();
   return CUDA_SUCCESS;

@@ -78,7 +78,9 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t* me
 
 // LibTorch lists them when it runs out of memory. As in a container, none is shown.
 #undef nvmlDeviceGetComputeRunningProcesses
-extern "C" nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t /*device*/, unsigned* count, nvmlProcessInfo_v1_t* /*processes*/) {
+extern "C" nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t /*device*/,
+                                                             unsigned* count,
+                                                             nvmlProcessInfo_v1_t* /*processes*/) {
   *count = 0;
   return NVML_SUCCESS;
 }

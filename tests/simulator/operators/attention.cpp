@@ -68,7 +68,8 @@ struct Sequence {
   // What dropout multiplies the weights by.
   Tensor kept(double dropout, int64_t seed) const {
     if (dropout == 0) return scores.new_ones({});
-    return at::rand(scores.sizes(), at::detail::createCPUGenerator(seed)).ge(dropout) / (1 - dropout);
+    return at::rand(scores.sizes(), at::detail::createCPUGenerator(seed)).ge(dropout) /
+           (1 - dropout);
   }
 
   Tensor summed_over_sharing(const Tensor& gradient) const {
@@ -88,7 +89,7 @@ Problem common_problem(const Call& call) {
           .key = call.tensor("key"),
           .value = call.tensor("value"),
           .scale = call["scale"].toOptional<double>().value_or(1 / std::sqrt(query.size(-1))),
-.dropout = call["dropout_p"].toDouble()};
+          .dropout = call["dropout_p"].toDouble()};
 }
 
 std::optional<int64_t> unless_negative(const c10::IValue& value) {

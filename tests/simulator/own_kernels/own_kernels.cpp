@@ -18,6 +18,8 @@ enum Mode : uint8_t { kReads = 1, kWrites = 2, kUpdates = kReads | kWrites };
 
 // Notes each array's region, and points the array at its bytes.
 struct Operands {
+  Operands() { regions.reserve(8); }
+
   // `reached` is for a kernel that leaves most of the elements alone.
   void add(Mode mode, Array& array, int64_t count, std::optional<int64_t> reached = {}) {
     note(mode, array.data, size_of(array.dtype), count, reached.value_or(count));
@@ -138,18 +140,10 @@ Launch launch_of(void (*kernel)(Op)) {
 
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
-      : map{KERNEL(optimizer_update),
-            KERNEL(accumulate),
-            KERNEL(drop_elements),
-            KERNEL(sum_squares),
-            KERNEL(log_sum_exp),
-            KERNEL(softmax_gradient),
-            KERNEL(norm_forward),
-            KERNEL(norm_backward),
-            KERNEL(rotate),
-            KERNEL(activation_forward),
-            KERNEL(activation_backward),
-            KERNEL(embedding_backward),
+      : map{KERNEL(optimizer_update),   KERNEL(accumulate),          KERNEL(drop_elements),
+            KERNEL(sum_squares),        KERNEL(log_sum_exp),         KERNEL(softmax_gradient),
+            KERNEL(norm_forward),       KERNEL(norm_backward),       KERNEL(rotate),
+            KERNEL(activation_forward), KERNEL(activation_backward), KERNEL(embedding_backward),
             KERNEL(expand_nf4)} {}
 };
 

@@ -25,8 +25,8 @@ namespace at::_ops {
     return {query, key, value};
   }
   return redispatch(DispatchKeySet(DispatchKey::CUDA), grad_out, query, key, value, out, logsumexp,
-                    cum_seq_q, cum_seq_k, ::std::move(max_q), ::std::move(max_k), dropout_p, is_causal,
-                    rng_state, unused, scale, ::std::move(window_size_left),
+                    cum_seq_q, cum_seq_k, ::std::move(max_q), ::std::move(max_k), dropout_p,
+                    is_causal, rng_state, unused, scale, ::std::move(window_size_left),
                     ::std::move(window_size_right));
 }
 
