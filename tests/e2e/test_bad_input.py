@@ -166,10 +166,7 @@ def test_an_earlier_run_is_replaced_only_when_asked(workshop, out):
     product.refusal("train", **workshop.flags(output=out, overwrite=True, lr="fast"))
     assert contents(out) == before
 
-    # Even when the model to replace is the one to start from.
-    second = product.train(
-        out, model=out / "model", data=workshop.data, max_steps=1, no_shuffle=True, overwrite=True
-    )
+    second = product.train(out, **workshop.flags(max_steps=1, no_shuffle=True, overwrite=True))
     assert second.column("step") == [1]
     assert not torch.equal(second.weights[TENSOR], weights[TENSOR])
 

@@ -36,7 +36,7 @@ def wait_for_phase(job, rank, phase):
         job.wait_for_step(1)
     else:
         # The folder alone could be the work of a rank that is ahead of this one.
-        folder = "/model.partial/" if phase == "export" else "/checkpoints/"
+        folder = "/.model.zerotrain-partial/" if phase == "export" else "/checkpoints/"
         wait_until(lambda: any(folder in file.path for file in rank.open_files()))
 
 
