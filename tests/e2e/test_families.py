@@ -90,5 +90,8 @@ def test_a_folder_with_only_pickled_weights(workshop, tmp_path, out, shards):
         torch.save({name: state[name] for name in state if files[name] == file}, folder / file)
     if shards > 1:
         product.write_json(folder / "pytorch_model.bin.index.json", {"weight_map": files})
-    run = workshop.check(out, model=folder, nproc=2)
+    run = workshop.train(out, model=folder, nproc=2)
+    trained = oracle.trajectory_of(run)
+    assert trained.weights.pop("step") == 3
+    oracle.assert_matches(trained, workshop.reference("llama", oracle.Recipe()))
     assert "warning" not in run.log
