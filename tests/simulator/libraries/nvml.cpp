@@ -84,3 +84,7 @@ extern "C" nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t /*devi
   *count = 0;
   return NVML_SUCCESS;
 }
+
+// PyTorch counts the cards through this one.
+#undef nvmlInit
+extern "C" nvmlReturn_t nvmlInit() { return NVML_SUCCESS; }
