@@ -110,7 +110,7 @@ def test_an_export_without_a_list_of_its_files_is_ours_too(workshop, out):
 def test_a_file_that_comes_in_the_way_later_costs_no_work(workshop, out):
     held_out = out.with_name("held-out.jsonl")
     os.mkfifo(held_out)
-    with Background(out, **workshop.flags(max_steps=300, eval_data=held_out)) as job:
+    with Background(out, **workshop.flags(max_steps=300, micro_batch=4, eval_data=held_out)) as job:
         held_out.write_bytes(workshop.data.read_bytes())
         job.wait_for_step(1)
         job.process.send_signal(19)
@@ -184,7 +184,7 @@ def test_overwriting_starts_the_monitors_afresh(workshop, out):
     train(workshop, out, max_steps=3, set=MONITORS)
     train(workshop, out, overwrite=True, set=MONITORS)
     (table,) = out.glob("csv_monitor/*/*train_loss.csv")
-    assert [line.split(",")[0] for line in table.read_text().splitlines()] == ["step", "1", "2"]
+    assert [line.split(",")[0] for line in table.read_text().splitlines()] == ["step", "4", "8"]
     assert len(list(out.glob("tensorboard/*/events*"))) == 1
 
 
