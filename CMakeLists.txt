@@ -27,7 +27,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 # Lowest first: a layer may use only those before it.
-set(zerotrain_layers core kernels comm models data zero checkpoint runtime api)
+set(zerotrain_layers core device kernels comm models data zero hub checkpoint runtime api)
 foreach(folder IN LISTS zerotrain_layers ITEMS cli)
   add_subdirectory(${folder})
 endforeach()

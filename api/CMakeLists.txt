@@ -1,6 +1,6 @@
 zerotrain_layer(api
-  SOURCES bench.cpp checkpoint_tools.cpp commands.cpp doctor.cpp engine.cpp process.cpp world.cpp
-  LIBRARIES zerotrain_runtime ${CMAKE_DL_LIBS})
+  SOURCES commands.cpp engine.cpp world.cpp
+  LIBRARIES zerotrain_runtime)
 
 # The library for other programs, with all the layers inside it.
 add_library(zerotrain_library SHARED)
@@ -18,4 +18,3 @@ if(zerotrain_has_cuda)
   target_link_libraries(zerotrain_library PRIVATE
     "-Wl,--push-state,--no-as-needed" ${torch_dir}/lib/libtorch_cuda.so "-Wl,--pop-state")
 endif()
-set_source_files_properties(process.cpp PROPERTIES COMPILE_DEFINITIONS ZEROTRAIN_VERSION="${PROJECT_VERSION}")

@@ -1,4 +1,4 @@
-#include "runtime/commands.h"
+#include "runtime/commands/commands.h"
 
 #include "api/world_access.h"
 

@@ -1,10 +1,10 @@
 #include "api/world_access.h"
 #include "checkpoint/checkpoint_folder.h"
-#include "runtime/engine_config.h"
-#include "runtime/flags.h"
-#include "runtime/resume.h"
-#include "runtime/step_metrics.h"
-#include "runtime/trained_model.h"
+#include "runtime/config/engine_config.h"
+#include "runtime/config/flags.h"
+#include "runtime/monitor/step_metrics.h"
+#include "runtime/run/resume.h"
+#include "runtime/run/trained_model.h"
 
 namespace zerotrain {
 namespace {

@@ -1,7 +1,7 @@
 #include "api/world_access.h"
-#include "runtime/agreement.h"
-#include "runtime/flags.h"
-#include "runtime/placement.h"
+#include "runtime/config/flags.h"
+#include "runtime/launch/agreement.h"
+#include "runtime/launch/rank_placement.h"
 #include "zerotrain/process.h"
 
 namespace zerotrain {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "comm/job.h"
-#include "runtime/config.h"
+#include "comm/job/job.h"
+#include "runtime/config/config.h"
 #include "zerotrain/world.h"
 
 namespace zerotrain {

@@ -3,10 +3,10 @@
 
 #include <iostream>
 
-#include "comm/cores.h"
+#include "comm/job/cores.h"
 #include "comm/mesh.h"
-#include "core/ledger.h"
-#include "runtime/launcher.h"
+#include "device/ledger.h"
+#include "runtime/launch/launcher.h"
 
 namespace zerotrain {
 namespace {

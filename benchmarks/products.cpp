@@ -7,7 +7,7 @@
 #include <iostream>
 
 #include "core/text.h"
-#include "core/timeline.h"
+#include "device/timeline.h"
 #include "kernels/linear.h"
 #include "zerotrain/process.h"
 

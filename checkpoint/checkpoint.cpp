@@ -1,6 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/formats/safetensors.h"
 #include "core/checksum.h"
 
 namespace zerotrain {

@@ -3,10 +3,10 @@
 #include <random>
 
 #include "checkpoint/checkpoint_folder.h"
+#include "checkpoint/formats/safetensors.h"
 #include "checkpoint/full_disk.h"
-#include "checkpoint/safetensors.h"
 #include "core/checksum.h"
-#include "core/host_memory.h"
+#include "device/host_memory.h"
 
 namespace zerotrain {
 namespace {

@@ -1,6 +1,6 @@
 #include "checkpoint/full_disk.h"
 
-#include "core/timeline.h"
+#include "device/timeline.h"
 
 namespace zerotrain {
 namespace {

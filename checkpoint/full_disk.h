@@ -1,7 +1,7 @@
 // A disk that fills must not cost a run its state.
 #pragma once
 
-#include "comm/job.h"
+#include "comm/job/job.h"
 
 namespace zerotrain {
 

@@ -1,7 +1,7 @@
 // All of a Hugging Face folder but the values of its weights.
 #pragma once
 
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/formats/tensor_store.h"
 #include "data/companion_files.h"
 
 namespace zerotrain {

@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "checkpoint/safetensors.h"
-#include "checkpoint/torch_file.h"
+#include "checkpoint/formats/safetensors.h"
+#include "checkpoint/formats/torch_file.h"
 #include "core/checksum.h"
 #include "core/json.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/formats/tensor_store.h"
 #include "zero/flat_buffer.h"
 
 namespace zerotrain {

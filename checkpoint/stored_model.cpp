@@ -1,7 +1,7 @@
 #include "checkpoint/stored_model.h"
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/torch_file.h"
+#include "checkpoint/formats/torch_file.h"
 #include "data/tokenizer/tokenizer.h"
 
 namespace zerotrain {

@@ -2,7 +2,7 @@
 // copied while the other is read or written.
 #pragma once
 
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/formats/tensor_store.h"
 #include "zero/optimizer.h"
 
 namespace zerotrain {

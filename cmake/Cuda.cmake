@@ -46,7 +46,7 @@ find_library(CUDART_LIBRARY NAMES libcudart.so.${cuda_major} REQUIRED
 
 add_library(zerotrain_cuda INTERFACE)
 target_include_directories(zerotrain_cuda SYSTEM INTERFACE ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-# libtorch_cuda is not linked: core/cuda_device.cpp loads it, from beside this one.
+# libtorch_cuda is not linked: device/cuda_device.cpp loads it, from beside this one.
 target_link_libraries(zerotrain_cuda INTERFACE
   ${torch_dir}/lib/libc10_cuda.so ${CUDART_LIBRARY} ${NCCL_LIBRARY} ${CMAKE_DL_LIBS})
 set(zerotrain_has_cuda ON)

@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "comm/transport.h"
-#include "core/device.h"
+#include "comm/backends/transport.h"
+#include "device/device.h"
 
 namespace zerotrain {
 

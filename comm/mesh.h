@@ -3,8 +3,8 @@
 #include <deque>
 
 #include "comm/communicator.h"
-#include "comm/job.h"
-#include "core/device.h"
+#include "comm/job/job.h"
+#include "device/device.h"
 
 namespace zerotrain {
 

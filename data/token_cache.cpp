@@ -7,7 +7,7 @@
 #include <chrono>
 #include <random>
 
-#include "comm/progress_log.h"
+#include "comm/job/progress_log.h"
 #include "data/companion_files.h"
 #include "data/readers/input_file.h"
 #include "data/tokenize.h"

@@ -1,7 +1,7 @@
 // From users' data files to a Dataset, once for each host.
 #pragma once
 
-#include "comm/job.h"
+#include "comm/job/job.h"
 #include "data/data_options.h"
 #include "data/dataset.h"
 #include "zerotrain/observer.h"

@@ -5,10 +5,10 @@
 #include <future>
 #include <utility>
 
-#include "comm/cores.h"
-#include "core/timeline.h"
+#include "comm/job/cores.h"
 #include "data/record_encoder.h"
 #include "data/sample_cutter.h"
+#include "device/timeline.h"
 
 namespace zerotrain {
 namespace {

@@ -2,7 +2,7 @@ zerotrain_layer(kernels
   SOURCES activation.cpp array.cpp attention/attention.cpp attention/blockwise.cpp attention/choice.cpp
           attention/ragged.cpp autograd.cpp dropout.cpp embedding.cpp head_loss.cpp kernels.cpp linear.cpp nf4.cpp
           norm.cpp rotary.cpp self_check.cpp twins.cpp
-  USES core)
+  USES device)
 zerotrain_hot_sources(nf4.cpp)
 
 # cpu/kernels.cpp is compiled once for each instruction set, into a namespace of that name.

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/device.h"
+#include "device/device.h"
 #include "kernels/ops.h"
 #include "zerotrain/observer.h"
 

@@ -17,12 +17,13 @@ target_link_libraries(cuda_kernels_on_host PRIVATE zerotrain_options zerotrain_p
 target_compile_options(cuda_kernels_on_host PRIVATE
   -fno-strict-aliasing -Wno-unknown-pragmas -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 
-zerotrain_test(core core/json_test.cpp core/slice_test.cpp core/stream_test.cpp)
+zerotrain_test(core core/json_test.cpp core/slice_test.cpp)
+zerotrain_test(device device/stream_test.cpp)
 zerotrain_test(kernels kernels/kernels_test.cpp $<TARGET_OBJECTS:cuda_kernels_on_host>)
 zerotrain_test(comm comm/communicator_test.cpp)
 zerotrain_test(zero zero/loss_scaler_test.cpp)
 zerotrain_test(checkpoint checkpoint/resharding_test.cpp)
-zerotrain_test(runtime runtime/config_test.cpp runtime/engine_test.cpp runtime/schedules_test.cpp)
+zerotrain_test(runtime runtime/config/config_test.cpp runtime/config/schedules_test.cpp runtime/engine/engine_test.cpp)
 zerotrain_test(api api/engine_test.cpp)
 
 add_executable(plain_spiral api/plain_spiral.cpp)
@@ -33,7 +34,7 @@ set(nvml_hints ${torch_dir} ${cached_torch})
 list(TRANSFORM nvml_hints APPEND /../nvidia/cu13/include)
 find_path(NVML_INCLUDE_DIR nvml.h HINTS ${nvml_hints} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 if(NVML_INCLUDE_DIR)
-  add_library(stand_in_driver MODULE core/stand_in_driver.cpp)
+  add_library(stand_in_driver MODULE device/stand_in_driver.cpp)
   target_include_directories(stand_in_driver SYSTEM PRIVATE ${NVML_INCLUDE_DIR})
   target_link_libraries(stand_in_driver PRIVATE zerotrain_options)
   set_target_properties(stand_in_driver PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
@@ -41,7 +42,7 @@ endif()
 
 if(zerotrain_has_cuda AND NVML_INCLUDE_DIR AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_subdirectory(simulator)
-  foreach(layer core kernels)
+  foreach(layer device kernels)
     add_test(NAME ${layer}_on_a_simulated_card COMMAND simulated_gpu --gpus 1 -- $<TARGET_FILE:${layer}_test>
              --gtest_brief=1 --gtest_filter=Stream*:All/*:Gpu*)
     set_tests_properties(${layer}_on_a_simulated_card PROPERTIES TIMEOUT 900 ENVIRONMENT ZEROTRAIN_TEST_DEVICE=cuda)

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/ledger.h"
+#include "device/ledger.h"
 
 namespace zerotrain {
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "core/ledger.h"
+#include "device/ledger.h"
 
 namespace zerotrain {
 

@@ -3,7 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 
-#include "core/device.h"
+#include "device/device.h"
 #include "kernels/array.h"
 #include "kernels/attention/blockwise.h"
 #include "kernels/attention/ragged.h"

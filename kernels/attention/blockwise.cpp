@@ -6,8 +6,8 @@
 
 #include <cmath>
 
-#include "core/device.h"
 #include "core/slice.h"
+#include "device/device.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {

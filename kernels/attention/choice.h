@@ -1,7 +1,7 @@
 // Which of LibTorch's attention kernels a GPU runs.
 #pragma once
 
-#include "core/device.h"
+#include "device/device.h"
 #include "kernels/ops.h"
 #include "zerotrain/observer.h"
 

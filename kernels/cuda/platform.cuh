@@ -6,7 +6,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include "core/cuda.h"
+#include "device/cuda.h"
 
 namespace zerotrain::cuda {
 

@@ -58,11 +58,11 @@ bench=("$build_dir/bin/zerotrain" bench --shape 1.5b --nproc 1 --dtype bf16 --se
 step_doctor() { "$build_dir/bin/zerotrain" doctor; }
 
 step_kernels() {
-  "$build_dir/bin/core_test" --gtest_brief=1 --gtest_filter='Stream*'
+  "$build_dir/bin/device_test" --gtest_brief=1 --gtest_filter='Stream*'
   "$build_dir/bin/kernels_test" --gtest_brief=1 --gtest_filter='All/*:Gpu*'
 }
 
-step_parity() { gpu_tests test_parity.py -k 'real_head_sizes and 128 and bf16'; }
+step_parity() { gpu_tests zero/test_parity.py -k 'real_head_sizes and 128 and bf16'; }
 
 step_speed() {
   if is_simulated; then bench=("$build_dir/bin/simulated_gpu" --gpus 1 --no-values -- "${bench[@]}"); fi
@@ -74,11 +74,11 @@ step_profile() {
   "$python" benchmarks/kernel_times.py -- "${bench[@]}" --steps 1 --peak-tflops 1000
 }
 
-step_lora() { gpu_tests test_lora.py --full -k 'matches_peft and llama and stage=3 and grid=1x1 and plain'; }
+step_lora() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and stage=3 and grid=1x1 and plain'; }
 
-step_nf4() { gpu_tests test_lora.py --full -k 'matches_peft and llama and stage=3 and grid=1x1 and nf4'; }
+step_nf4() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and stage=3 and grid=1x1 and nf4'; }
 
-step_generate() { gpu_tests test_families.py -k generation; }
+step_generate() { gpu_tests models/test_families.py -k generation; }
 
 # On one card, NCCL must take the two ranks for different hosts.
 step_ranks() {
@@ -96,7 +96,7 @@ step_ranks() {
   gpu_tests "" -k 'test_fp32_accumulation or (test_a_run_moves_between_grids and llama)'
 }
 
-step_killed_peer() { gpu_tests test_failures.py; }
+step_killed_peer() { gpu_tests runtime/test_failures.py; }
 
 step_sanitizer() {
   need_real compute-sanitizer

@@ -1,4 +1,4 @@
-// For tests/e2e/test_examples.py: trains the example's network with LibTorch alone. Prints each
+// For tests/e2e/api/test_examples.py: trains the example's network with LibTorch alone. Prints each
 // step's loss, and then the output layer's weights.
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/utils/clip_grad.h>

@@ -1,4 +1,5 @@
-// For tests/e2e/test_tokenizer.py: reads a JSON string from each line, and prints its token ids.
+// For tests/e2e/data/test_tokenizer.py: reads a JSON string from each line, and prints its token
+// ids.
 #include <iostream>
 
 #include "data/tokenizer/tokenizer.h"

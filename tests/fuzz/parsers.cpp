@@ -2,14 +2,14 @@
 // an InputError. Anything else that goes wrong is a finding.
 #include <sys/mman.h>
 
+#include "checkpoint/formats/torch_file.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/pretrained.h"
-#include "checkpoint/torch_file.h"
 #include "data/chat/chat_encoder.h"
 #include "data/record_encoder.h"
 #include "data/unicode.h"
-#include "runtime/engine_config.h"
-#include "runtime/memory_config.h"
+#include "runtime/config/engine_config.h"
+#include "runtime/config/memory_config.h"
 
 namespace zerotrain {
 namespace {

@@ -7,8 +7,8 @@
 
 #include <functional>
 
-#include "comm/job.h"
-#include "core/device.h"
+#include "comm/job/job.h"
+#include "device/device.h"
 
 namespace zerotrain::test {
 

@@ -1,0 +1,124 @@
+#include "checkpoint/formats/tensor_store.h"
+
+#include <span>
+
+#include "core/aten.h"
+#include "core/error.h"
+
+namespace zerotrain {
+namespace {
+
+// Conversions go through this many elements at a time, which stay in cache.
+constexpr int64_t kBounceElements = int64_t{1} << 18;
+
+Range span_of(const Slice& slice) {
+  return {slice.box.position(slice.range.begin), slice.box.position(slice.range.end - 1) + 1};
+}
+
+// Calls visit(runs, length) for stretches of runs that are consecutive in the file and fit the
+// bounce buffer together. The stored slice is the second of each run.
+template <class Visit>
+void for_each_stretch(const std::vector<SharedRun>& runs, const Visit& visit) {
+  std::vector<SharedRun> stretch;
+  int64_t length = 0;
+  for (SharedRun rest : runs) {
+    while (rest.length > 0) {
+      if (length == kBounceElements ||
+          (length > 0 && stretch.front().in_second + length != rest.in_second)) {
+        visit(stretch, std::exchange(length, 0));
+        stretch.clear();
+      }
+      const int64_t taken = std::min(rest.length, kBounceElements - length);
+      stretch.push_back({rest.in_first, rest.in_second, taken});
+      length += taken;
+      rest = {rest.in_first + taken, rest.in_second + taken, rest.length - taken};
+    }
+  }
+  if (length > 0) visit(stretch, length);
+}
+
+}  // namespace
+
+TensorStore::TensorStore(std::vector<StoredSlice> slices) {
+  for (StoredSlice& stored : slices) {
+    if (stored.slice.size() == 0) continue;
+    const Range span = span_of(stored.slice);
+    std::vector<Entry>& entries = tensors_[stored.slice.tensor];
+    entries.push_back({std::move(stored), span, 0});
+  }
+  for (auto& [name, entries] : tensors_) {
+    std::ranges::sort(entries, {}, [](const Entry& entry) { return entry.span.begin; });
+    int64_t reach = 0;
+    for (Entry& entry : entries) entry.reach = reach = std::max(reach, entry.span.end);
+  }
+}
+
+const StoredSlice* TensorStore::find(const std::string& tensor) const {
+  const auto found = tensors_.find(tensor);
+  return found == tensors_.end() ? nullptr : &found->second.front().stored;
+}
+
+void TensorStore::alias(const std::string& tensor, const std::string& other_name) {
+  for (Entry& entry : tensors_[other_name] = tensors_.at(tensor))
+    entry.stored.slice.tensor = other_name;
+}
+
+template <class Visit>
+void TensorStore::for_each_overlap(const Slice& slice, const Visit& visit) const {
+  if (slice.size() == 0) return;
+  int64_t covered = 0;
+  if (const StoredSlice* any = find(slice.tensor);
+      any != nullptr && any->slice.shape == slice.shape) {
+    const std::vector<Entry>& entries = tensors_.at(slice.tensor);
+    const Range span = span_of(slice);
+    for (auto entry = std::ranges::upper_bound(entries, span.begin, {}, &Entry::reach);
+         entry != entries.end() && entry->span.begin < span.end; ++entry) {
+      for_each_stretch(overlap(slice, entry->stored.slice),
+                       [&](std::span<const SharedRun> runs, int64_t length) {
+                         visit(entry->stored, runs, length);
+                         covered += length;
+                       });
+    }
+  }
+  if (covered != slice.size()) {
+    throw InputError("the files hold {} of the {} elements wanted of the tensor {} {}", covered,
+                     slice.size(), slice.tensor, describe(slice.shape));
+  }
+}
+
+void TensorStore::read(const Slice& slice, DType dtype, void* target) const {
+  const auto place = [&](const SharedRun& run) {
+    return static_cast<std::byte*>(target) + run.in_first * size_of(dtype);
+  };
+  std::vector<std::byte> bounce;
+  for_each_overlap(slice,
+                   [&](const StoredSlice& stored, std::span<const SharedRun> runs, int64_t length) {
+                     const int64_t element = size_of(stored.dtype);
+                     const int64_t offset = stored.offset + runs[0].in_second * element;
+                     if (runs.size() == 1 && stored.dtype == dtype)
+                       return stored.file->read_at(offset, place(runs[0]), length * element);
+                     bounce.resize(length * element);
+                     stored.file->read_at(offset, bounce.data(), length * element);
+                     for (const SharedRun& run : runs) {
+                       convert(&bounce[(run.in_second - runs[0].in_second) * element], stored.dtype,
+                               place(run), dtype, run.length);
+                     }
+                   });
+}
+
+void TensorStore::write(const Slice& slice, DType dtype, const void* source) const {
+  std::vector<std::byte> bounce;
+  for_each_overlap(
+      slice, [&](const StoredSlice& stored, std::span<const SharedRun> runs, int64_t length) {
+        const int64_t element = size_of(stored.dtype);
+        bounce.resize(length * element);
+        for (const SharedRun& run : runs) {
+          convert(static_cast<const std::byte*>(source) + run.in_first * size_of(dtype), dtype,
+                  &bounce[(run.in_second - runs[0].in_second) * element], stored.dtype, run.length);
+        }
+        stored.file->write_at(stored.offset + runs[0].in_second * element, bounce.data(),
+                              length * element);
+      });
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "checkpoint/formats/safetensors.h"
+
+namespace zerotrain {
+
+using SliceSource = std::function<void(const Slice& slice, DType dtype, void* target)>;
+using SliceSink = std::function<void(const Slice& slice, DType dtype, const void* source)>;
+
+// A slice whose elements lie one after another in a file.
+struct StoredSlice {
+  Slice slice;
+  DType dtype = DType::kFp32;
+  std::shared_ptr<const File> file;
+  int64_t offset = 0;
+  std::optional<ForeignType> foreign;  // then `dtype` means nothing, and no store can read it
+};
+
+// Tensors that lie in files, in slices. A Hugging Face folder is a store with one slice for each
+// tensor, and a checkpoint is one with many, so loading, resuming on another layout, exporting and
+// consolidating are all `read` and `write`. Safe from several threads.
+class TensorStore {
+ public:
+  TensorStore() = default;
+  // The slices of a tensor must not overlap.
+  explicit TensorStore(std::vector<StoredSlice> slices);
+
+  // Any one slice of a tensor, for its shape and type; null if there is none.
+  const StoredSlice* find(const std::string& tensor) const;
+  // Adds the tensors of `other` that this store has no part of.
+  void fill_in_from(const TensorStore& other) {
+    tensors_.insert(other.tensors_.begin(), other.tensors_.end());
+  }
+  // Makes `tensor` available under another name too.
+  void alias(const std::string& tensor, const std::string& other_name);
+  // It reads from this store, which must outlive it.
+  SliceSource source() const { return std::bind_front(&TensorStore::read, this); }
+
+  // These touch only the bytes that `slice` needs, and convert between types. They throw if the
+  // store lacks part of it.
+  void read(const Slice& slice, DType dtype, void* target) const;
+  void write(const Slice& slice, DType dtype, const void* source) const;
+
+ private:
+  struct Entry {
+    StoredSlice stored;
+    Range span;     // from its first element's position in the tensor to just past its last
+    int64_t reach;  // the greatest end of this span and those before it
+  };
+
+  template <class Visit>
+  void for_each_overlap(const Slice& slice, const Visit& visit) const;
+
+  std::map<std::string, std::vector<Entry>> tensors_;  // each sorted by the start of the span
+};
+
+}  // namespace zerotrain

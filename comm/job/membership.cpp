@@ -1,0 +1,109 @@
+#include "comm/job/membership.h"
+
+#include <array>
+
+#include "core/error.h"
+#include "core/random.h"
+
+namespace zerotrain {
+namespace {
+
+// The variables that a launcher sets.
+struct Convention {
+  const char* name;
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+  const char* local_size;
+  const char* job;  // equal in all ranks of a job, and in no others
+};
+
+// The innermost first: torchrun may run under srun. A batch script has SLURM_PROCID too, but no
+// step.
+constexpr auto kConventions = std::to_array<Convention>({
+    {"another launcher", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", ""},
+    {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
+     "OMPI_COMM_WORLD_LOCAL_SIZE", "PMIX_NAMESPACE"},
+    {"mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "SLURM_JOB_ID"},
+    {"srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "", "SLURM_JOB_ID"},
+});
+
+std::optional<int> environment_number(const char* name) {
+  const std::optional<std::string> text = environment(name);
+  if (text && !parse_count(*text))
+    throw InputError("the environment variable {} is \"{}\"; it must be a whole number", name,
+                     *text);
+  return text ? parse_count(*text) : std::nullopt;
+}
+
+// "gpu07" of "gpu[07-09,12],login".
+std::string first_host_of(std::string_view list) {
+  std::string host;
+  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
+    if (list[at] != '[') {
+      host += list[at];
+      continue;
+    }
+    host += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
+    at = std::min(list.find(']', at), list.size());
+  }
+  return host;
+}
+
+Address master_of(const Membership& member, const Convention& convention, Address master) {
+  if (master.host.empty())
+    master.host = environment("MASTER_ADDR")
+                      .value_or(first_host_of(environment("SLURM_STEP_NODELIST").value_or("")));
+  if (master.port == 0) master.port = environment_number("MASTER_PORT").value_or(0);
+  if (master.port == 0) {
+    // Below the ports that the system hands out by itself.
+    const std::optional<std::string> job = environment(convention.job);
+    master.port =
+        job ? static_cast<int>(
+                  20000 +
+                  KeyedRandom(0).with(*job + environment("SLURM_STEP_ID").value_or("")).bits(0) %
+                      9000)
+            : kDefaultMasterPort;
+  }
+  // A job on one host must not listen to the network.
+  if (member.local_size == member.size && !member.launcher_serves_store) master.host = "127.0.0.1";
+  if (master.host.empty() && member.local_size)
+    throw InputError(
+        "{} started ranks on several hosts, and does not say where rank 0 is. Add --master-addr",
+        member.launcher);
+  if (master.host.empty()) master.host = "127.0.0.1";
+  return master;
+}
+
+}  // namespace
+
+std::optional<Membership> Membership::from_environment(const Address& master) {
+  for (const Convention& convention : kConventions) {
+    const std::optional<int> rank = environment_number(convention.rank);
+    const std::optional<int> size = environment_number(convention.size);
+    // In a shell that srun started, its one task may start ranks of its own.
+    if (!rank || !size || (*size == 1 && convention.name == std::string_view("srun"))) continue;
+    if (*rank >= *size)
+      throw InputError("{} is {}, but {} is only {}", convention.rank, *rank, convention.size,
+                       *size);
+    Membership member{
+        .rank = *rank,
+        .size = *size,
+        .local_rank = environment_number(convention.local_rank),
+        .local_size = environment_number(convention.local_size),
+        .launcher_serves_store = environment("TORCHELASTIC_USE_AGENT_STORE") == "True",
+        .attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0"),
+        .launcher = convention.name,
+        .own_launcher = environment_number(kLauncherVariable)};
+    if (!member.local_size) member.local_size = environment_number("LOCAL_SIZE");  // deepspeed's
+    if (!member.local_size && environment("SLURM_STEP_NUM_NODES") == "1" &&
+        environment_number("SLURM_STEP_NUM_TASKS") == size)
+      member.local_size = size;
+    member.master =
+        master_of(member, convention, member.launcher_serves_store ? Address() : master);
+    return member;
+  }
+  return std::nullopt;
+}
+
+}  // namespace zerotrain

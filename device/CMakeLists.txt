@@ -1,0 +1,12 @@
+zerotrain_layer(device
+  SOURCES buffer.cpp cards.cpp cpu_device.cpp device.cpp host_memory.cpp host_streams.cpp ledger.cpp stream.cpp
+          swap_file.cpp tensor_arena.cpp timeline.cpp
+  USES core
+  LIBRARIES OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+if(zerotrain_has_cuda)
+  target_sources(zerotrain_device PRIVATE cuda_device.cpp cuda_streams.cpp)
+  target_link_libraries(zerotrain_device PRIVATE zerotrain_cuda)
+else()
+  target_sources(zerotrain_device PRIVATE no_cuda_device.cpp)
+endif()

@@ -1,0 +1,179 @@
+#include "hub/hub_client.h"
+
+#include <algorithm>
+#include <thread>
+
+namespace zerotrain {
+namespace {
+
+constexpr int kRetries = 5;
+constexpr int64_t kLongestBackOff = 8;  // in seconds, and so is the next
+constexpr int64_t kLongestWait = 3600;
+
+std::string trimmed(const std::string& text, const char* unwanted) {
+  const size_t first = text.find_first_not_of(unwanted);
+  return first == std::string::npos
+             ? ""
+             : text.substr(first, text.find_last_not_of(unwanted) + 1 - first);
+}
+
+std::optional<std::string> hub_token() {
+  if (auto token = environment("HF_TOKEN")) return token;
+  const Path saved = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");
+  return exists(saved) ? std::optional(trimmed(read_text_file(saved), " \r\n")) : std::nullopt;
+}
+
+// The hub's own limit reads `"resolvers";r=0;t=55`: no request remains for 55 seconds.
+int64_t seconds_to_wait(const HttpResponse& response) {
+  const std::vector<std::string> limit = split(response.header("ratelimit"), ';');
+  if (limit.size() == 3 && limit[1] == "r=0" && limit[2].starts_with("t="))
+    return parse_count(limit[2].substr(2)).value_or(0);
+  return response.retry_after;
+}
+
+}  // namespace
+
+Path hub_home() {
+  if (const auto home = environment("HF_HOME")) return *home;
+  return user_cache_folder() / "huggingface";
+}
+
+bool is_plain_name(const std::string& name) {
+  return !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '-';
+  });
+}
+
+HubClient::HubClient(std::string model, Log& log)
+    : model_(std::move(model)),
+      log_(log),
+      endpoint_(trimmed(environment("HF_ENDPOINT").value_or("https://huggingface.co"), "/ ")) {}
+
+HttpRequest HubClient::request(const std::string& revision, const std::string& file) const {
+  return {
+      formatted("{}/{}/resolve/{}/{}", endpoint_, model_, join(split(revision, '/'), "%2F"), file),
+      hub_token()};
+}
+
+// What passes is a success, a file that is not there, or a range that is not.
+HttpResponse HubClient::checked(HttpResponse response, const std::string& revision,
+                                const std::string& file) {
+  const int64_t status = response.status;
+  const std::string code = response.header("x-error-code");
+  if (status == 408 || status == 429 || status >= 500) {
+    seconds_asked_for_ = seconds_to_wait(response);
+    throw NetworkError("{} answered HTTP {}", endpoint_, status);
+  }
+  if (code == "RevisionNotFound")
+    throw HubRefusal("{} has no revision {} of it. Check --revision", endpoint_, revision);
+  if (code == "GatedRepo") {
+    throw HubRefusal("it is gated (HTTP {}). Ask for access at {}/{}, and set HF_TOKEN", status,
+                     endpoint_, model_);
+  }
+  if (code == "RepoNotFound" || status == 401) {
+    throw HubRefusal(
+        "{} has no such model (HTTP {}). Check the name; a private model also needs HF_TOKEN",
+        endpoint_, status);
+  }
+  if (status == 200 || status == 206 || status == 404 || status == 416) return response;
+  const std::string reason = response.header("x-error-message");
+  throw HubRefusal("{} refuses its {} (HTTP {}{}{}). Check the name, and that HF_TOKEN may read it",
+                   endpoint_, file, status, reason.empty() ? "" : ": ", reason);
+}
+
+void HubClient::retrying(int retries, const std::function<void()>& attempt,
+                         const std::function<int64_t()>& headway) {
+  int64_t farthest = headway();
+  for (int failures = 0;; ++failures) {
+    try {
+      return attempt();
+    } catch (const NetworkError& error) {
+      if (headway() > farthest) std::tie(farthest, failures) = std::pair(headway(), 0);
+      const int64_t asked = std::exchange(seconds_asked_for_, 0);
+      if (failures >= retries || asked > kLongestWait) throw;
+      const int64_t seconds =
+          asked > 0 ? asked + 1 : std::min(int64_t{1} << failures, kLongestBackOff);
+      log_.note(formatted("{}; trying again in {} s", error.what(), seconds));
+      for (int64_t second = 0; second < seconds; ++second) {
+        log_.progress("waiting for the hub", 0, 0);
+        std::this_thread::sleep_for(std::chrono::seconds(1));
+      }
+    }
+  }
+}
+
+std::string HubClient::commit_of(const std::string& revision, bool patient) {
+  HttpResponse response;
+  retrying(patient ? kRetries : 0, [&] {
+    response = checked(http_head(request(revision, "config.json")), revision, "config.json");
+  });
+  if (response.status != 200) {
+    throw HubRefusal(
+        "{} has no such model, or none with a config.json (HTTP {}). Check the name; a private or "
+        "gated model also needs HF_TOKEN",
+        endpoint_, response.status);
+  }
+  if (!is_plain_name(response.header("x-repo-commit")))
+    throw HubRefusal("{} does not answer as a Hugging Face hub", endpoint_);
+  return response.header("x-repo-commit");
+}
+
+HubClient::Answer HubClient::look_up(const std::string& commit, const std::string& name) {
+  HttpResponse head;
+  retrying(kRetries, [&] { head = checked(http_head(request(commit, name)), commit, name); });
+  if (head.status != 200) return {.surely_absent = head.header("x-error-code") == "EntryNotFound"};
+  // A large file is redirected to storage, and the hub's own answer describes it.
+  const auto header = [&](const std::string& linked, const std::string& plain) {
+    return head.header(head.headers.contains(linked) ? linked : plain);
+  };
+  std::string etag = header("x-linked-etag", "etag");
+  etag = trimmed(etag.starts_with("W/") ? etag.substr(2) : etag, "\"");
+  if (!is_plain_name(etag)) throw HubRefusal("{} sent no usable ETag for {}", endpoint_, name);
+  return {RemoteFile{name, commit, etag,
+                     std::strtoll(header("x-linked-size", "content-length").c_str(), nullptr, 10)}};
+}
+
+// A large file goes by its SHA-256, and a small one by its name in git. A mirror may use neither.
+bool HubClient::has_hash_of(const RemoteFile& file, const File& contents) {
+  const auto progress = [&] { log_.progress("checking " + file.name, 0, 0); };
+  if (file.etag.size() == 64) return digest_of("SHA256", "", contents, progress) == file.etag;
+  if (file.etag.size() != 40) return file.size == 0 || contents.size() == file.size;
+  return digest_of("SHA1", formatted("blob {}", contents.size()) + '\0', contents, progress) ==
+         file.etag;
+}
+
+void HubClient::download(const RemoteFile& file, const File& partial) {
+  const auto receive = [&](int64_t offset, std::string_view bytes) {
+    const int64_t end = offset + std::ssize(bytes);
+    if (file.size > 0 && end > file.size) {
+      partial.resize(0);
+      throw NetworkError("{} sent more of {} than its {} bytes", endpoint_, file.name, file.size);
+    }
+    if (offset == 0) partial.resize(0);
+    partial.write_at(offset, bytes.data(), std::ssize(bytes));
+    log_.progress("downloading " + file.name, end, file.size);
+  };
+  const auto fetch_the_rest = [&] {
+    if (file.size > 0 && partial.size() >= file.size) return;
+    const int64_t status =
+        checked(http_get(request(file.commit, file.name), partial.size(), receive), file.commit,
+                file.name)
+            .status;
+    if (status == 416) partial.resize(0);
+    if (status >= 400)
+      throw NetworkError("{} answered HTTP {} for {}", endpoint_, status, file.name);
+    if (partial.size() < file.size)
+      throw NetworkError("{} broke off at byte {} of {}", file.name, partial.size(), file.size);
+  };
+  constexpr int kWholeDownloads = 3;
+  for (int download = 0; download < kWholeDownloads; ++download) {
+    retrying(kRetries, fetch_the_rest, [&] { return partial.size(); });
+    if (has_hash_of(file, partial)) return;
+    partial.resize(0);
+    log_.note(formatted("{} arrived damaged", file.name));
+  }
+  throw NetworkError("{} did not match its hash in {} downloads. Check HF_ENDPOINT and any proxy",
+                     file.name, kWholeDownloads);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,315 @@
+#include "runtime/config/config_keys.h"
+
+#include <array>
+#include <sstream>
+
+#include "runtime/config/engine_config.h"
+#include "runtime/config/flags.h"
+#include "runtime/engine/schedules.h"
+#include "zerotrain/commands.h"
+
+namespace zerotrain {
+namespace {
+
+enum class Support : uint8_t {
+  kHonoured,
+  kNoEffect,  // tunes something that our design does another way, or not at all
+  kWithout,   // trades precision for traffic; the run goes on without it, and says so
+  kRefused,   // would change results; refused when it is switched on
+};
+
+// A name may stand for a whole section.
+struct KeyGroup {
+  Support support;
+  const char* section;
+  const char* names;
+};
+
+constexpr auto kKeyGroups = std::to_array<KeyGroup>({
+    {Support::kHonoured, "",
+     "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps "
+     "gradient_clipping communication_data_type data_types.grad_accum_dtype bf16.enabled "
+     "optimizer.type scheduler.type wall_clock_breakdown steps_per_print"},
+    {Support::kHonoured, "tensorboard.", "enabled output_path job_name"},
+    {Support::kHonoured, "csv_monitor.", "enabled output_path job_name"},
+    {Support::kHonoured, "fp16.",
+     "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
+     "min_loss_scale"},
+    {Support::kHonoured, "optimizer.params.",
+     "lr betas eps weight_decay adam_w_mode torch_adam bias_correction momentum dampening "
+     "nesterov"},
+    {Support::kHonoured, "zero_optimization.",
+     "stage reduce_bucket_size allgather_bucket_size stage3_max_live_parameters"},
+    {Support::kHonoured, "zero_optimization.offload_optimizer.", "device nvme_path pin_memory"},
+    {Support::kHonoured, "zero_optimization.offload_param.", "device nvme_path pin_memory"},
+    {Support::kHonoured, "activation_checkpointing.", "cpu_checkpointing"},
+    {Support::kHonoured, "bf16.", "bf16_master_weights_and_grads bf16_optimizer_states"},
+    {Support::kHonoured, "tensor_parallel.",
+     "autotp_size tp_grain_size tp.tp_grain_size partition_config.use_default_specs "
+     "partition_config.layer_specs"},
+
+    {Support::kNoEffect, "",
+     "aio autotuning checkpoint comet comms_logger compile "
+     "datastates_ckpt disable_allgather dump_state flops_profiler gradient_predivide_factor "
+     "graph_harvesting hybrid_engine log_level memory_breakdown nebula prescale_gradients "
+     "sparse_gradients timers use_data_before_expert_parallelism "
+     "vocabulary_size wandb weight_quantization zero_allow_untested_optimizer "
+     "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
+     "fp16.auto_cast fp16.opt_level bf16.check_grad_overflow bf16.immediate_grad_update "
+     "optimizer.legacy_fusion"},
+    {Support::kNoEffect, "optimizer.params.",
+     "capturable differentiable fused foreach set_grad_none fp32_optimizer_states"},
+    {Support::kNoEffect, "zero_optimization.",
+     "allgather_partitions contiguous_gradients elastic_checkpoint enable_sanity_checks "
+     "ignore_unused_parameters leaf_module load_from_fp32_weights log_trace_cache_warnings "
+     "memory_efficient_linear mics_hierarchical_params_gather mics_shard_size overlap_comm "
+     "override_module_apply pipeline_loading_checkpoint reduce_scatter round_robin_gradients "
+     "save_muon_momentum_buffer_in_memory sub_group_size use_multi_rank_bucket_allreduce "
+     "stage3_allgather_sequential stage3_gather_16bit_weights_on_model_save "
+     "stage3_max_reuse_distance stage3_model_persistence_threshold "
+     "stage3_module_granularity_threshold stage3_param_persistence_threshold "
+     "stage3_prefetch_bucket_size stage3_use_all_reduce_for_fetch_params "
+     "cpu_offload_use_pin_memory"},
+    {Support::kNoEffect, "zero_optimization.offload_optimizer.",
+     "buffer_count ratio cpuadam_cores_perc pipeline_read pipeline_write "
+     "fast_init super_offload"},
+    {Support::kNoEffect, "zero_optimization.offload_param.", "buffer_count buffer_size max_in_cpu"},
+    {Support::kNoEffect, "activation_checkpointing.",
+     "partition_activations contiguous_memory_optimization number_checkpoints "
+     "synchronize_checkpoint_boundary profile"},
+    {Support::kNoEffect, "tensor_parallel.",
+     "dtype tp_overlap_comm keep_module_on_host preset_model tp.tp_size partition_config.tp_size "
+     "partition_config.strict_mode partition_config.lm_head_patterns "
+     "partition_config.embedding_partition_dim"},
+
+    {Support::kRefused, "",
+     "amp torch_autocast compression_training quantize_training progressive_layer_drop "
+     "curriculum_learning data_efficiency dataloader_drop_last elasticity sparse_attention "
+     "pipeline expert_parallel sequence_parallel_size gradient_allreduce_op "
+     "fp16.fp16_master_weights_and_grads optimizer.params.amsgrad optimizer.params.maximize "
+     "optimizer.params.max_grad_norm"},
+    {Support::kRefused, "zero_optimization.", "zenflow legacy_stage1"},
+
+    {Support::kWithout, "zero_optimization.",
+     "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients "
+     "zeropp_loco_param zero_hpz_partition_size"},
+});
+
+const std::map<std::string, Support>& known_keys() {
+  static const std::map<std::string, Support> kKeys = [] {
+    std::map<std::string, Support> keys;
+    for (const KeyGroup& group : kKeyGroups) {
+      std::istringstream names(group.names);
+      for (std::string name; names >> name;) keys[group.section + name] = group.support;
+    }
+    for (const Flag& flag : all_flags()) keys[flag_key(flag.name)] = Support::kHonoured;
+    return keys;
+  }();
+  return kKeys;
+}
+
+bool is_switched_on(const std::string& key, const Json& value) {
+  if (value.is_object() && value.contains("enabled")) return is_switched_on(key, value["enabled"]);
+  if (key == "sequence_parallel_size" || key.ends_with("hpz_partition_size"))
+    return value.is_number() && value > 1;
+  const std::string word = lowercase(as_typed(value));
+  constexpr std::array kOff = {"false", "0", "0.0", "none", "auto", "mean", "avg"};
+  return !value.empty() && std::ranges::find(kOff, word) == kOff.end();
+}
+
+class KeyChecker {
+ public:
+  KeyChecker(const Config& config, Log& log) : config_(config), log_(log), keys_(known_keys()) {
+    for (const std::string& name : schedule_parameter_names(config.value("scheduler.type"))) {
+      keys_["scheduler.params." + name] = Support::kHonoured;
+    }
+  }
+
+  void check_section(const std::string& prefix, const Json& section) {
+    for (const auto& [name, value] : section.items()) {
+      const std::string key = prefix + name;
+      if (value.is_null() || name.starts_with('_')) continue;  // "_comment" and the like
+      if (const auto known = keys_.find(key);
+          known != keys_.end() && name.find('.') == std::string::npos) {
+        check_known(key, known->second, value);
+      } else if (names_under(key + ".").empty()) {
+        report_unknown(prefix, name);
+      } else if (value.is_object()) {
+        check_section(key + ".", value);
+      } else if (value != "auto") {
+        config_.reject(key, "it must be a section, in braces");
+      }
+    }
+  }
+
+  void list_hints() const {
+    if (!hints_.empty()) log_.note("these settings have no effect in zerotrain: " + join(hints_));
+    if (!left_out_.empty())
+      log_.note(
+          formatted("running without ZeRO++ ({}): weights and gradients travel in full precision, "
+                    "among all ranks",
+                    join(left_out_)));
+  }
+
+ private:
+  void check_known(const std::string& key, Support support, const Json& value) {
+    if (support == Support::kNoEffect) hints_.push_back(key.substr(key.rfind('.') + 1));
+    if (support == Support::kWithout && is_switched_on(key, value))
+      left_out_.push_back(key.substr(key.rfind('.') + 1));
+    if (support == Support::kRefused && is_switched_on(key, value)) {
+      config_.reject(
+          key,
+          formatted("zerotrain does not implement this setting. Remove it, or add --set {}=null",
+                    key));
+    }
+  }
+
+  std::vector<std::string> names_under(const std::string& prefix) const {
+    std::vector<std::string> names;
+    for (auto entry = keys_.lower_bound(prefix);
+         entry != keys_.end() && entry->first.starts_with(prefix); ++entry) {
+      names.push_back(entry->first.substr(prefix.size(),
+                                          entry->first.find('.', prefix.size()) - prefix.size()));
+    }
+    return names;
+  }
+
+  // Another type's parameters are not the cause of anything: that type is refused.
+  bool is_parameter_of_known_type(const std::string& prefix) const {
+    const auto is_of = [&](const std::string& section, const std::vector<std::string>& types) {
+      const std::string key = section + ".type";
+      return prefix == section + ".params." &&
+             (!config_.is_decided(key) ||
+              std::ranges::count(types, lowercase(as_typed(config_.value(key))), lowercase) > 0);
+    };
+    return is_of("optimizer", optimizer_names()) || is_of("scheduler", schedule_names());
+  }
+
+  void report_unknown(const std::string& prefix, const std::string& name) const {
+    std::string advice;
+    if (const auto nearest = nearest_word(name, names_under(prefix))) advice = prefix + *nearest;
+    for (const auto& [key, support] : keys_) {  // perhaps the right name, in the wrong section
+      if (advice.empty() && (key == name || key.ends_with("." + name))) advice = key;
+    }
+    if (name.find('.') != std::string::npos) advice = "nested sections in place of the dots";
+    if (is_parameter_of_known_type(prefix)) {
+      std::vector<std::string> names = names_under(prefix);
+      std::erase_if(names,
+                    [&](const auto& own) { return keys_.at(prefix + own) != Support::kHonoured; });
+      config_.reject(prefix + name,
+                     formatted("there is no such parameter. {}Remove it, or use {}",
+                               advice.empty() ? "" : formatted("Did you mean {}? ", advice),
+                               alternatives(names)));
+    }
+    log_.warning(formatted("{}: the key {}{} is unknown and is ignored{}", config_.origin(), prefix,
+                           name, advice.empty() ? "" : formatted("; did you mean {}?", advice)));
+  }
+
+  const Config& config_;
+  Log& log_;
+  std::map<std::string, Support> keys_;
+  std::vector<std::string> hints_;
+  std::vector<std::string> left_out_;
+};
+
+void rename(Config& config, const std::string& old_key, const std::string& key, const Json& value) {
+  if (!config.value(key).is_null())
+    config.reject(old_key, formatted("it is an old name of {}; keep only one", key));
+  config.set(key, value);
+  config.erase(old_key);
+}
+
+void erase_autos(Json& section) {
+  for (auto entry = section.begin(); entry != section.end();) {
+    if (entry->is_object()) erase_autos(*entry);
+    entry = *entry == "auto" ? section.erase(entry) : std::next(entry);
+  }
+}
+
+}  // namespace
+
+std::string current_key_name(const std::string& key) {
+  const std::string zero = "zero_optimization.";
+  if (key == "bfloat16") return "bf16";
+  if (key == zero + "stage3_gather_fp16_weights_on_model_save")
+    return zero + "stage3_gather_16bit_weights_on_model_save";
+  if (key.starts_with("zerotrain.")) return flag_key(key.substr(key.find('.') + 1));
+  if (key.starts_with(zero)) {
+    std::string prefixed = zero + "stage3_" + key.substr(zero.size());
+    if (known_keys().contains(prefixed)) return prefixed;
+  }
+  return key;
+}
+
+void rename_old_keys(Config& config) {
+  if (const Json zero = config.value("zero_optimization"); zero.is_boolean()) {
+    config.set("zero_optimization", {{"stage", zero == true ? 1 : 0}});
+    if (config.is_decided("allgather_size")) {
+      rename(config, "allgather_size", "zero_optimization.allgather_bucket_size",
+             config.value("allgather_size"));
+    }
+  }
+  for (const auto& [old_name, section] :
+       {std::pair("cpu_offload", "offload_optimizer"), {"cpu_offload_param", "offload_param"}}) {
+    const std::string old_key = formatted("zero_optimization.{}", old_name);
+    if (config.is_decided(old_key) && config.boolean(old_key, false)) {
+      rename(config, old_key, formatted("zero_optimization.{}.device", section), "cpu");
+    }
+    config.erase(old_key);
+  }
+  for (const std::string section : {"", "zero_optimization", "zerotrain"}) {
+    const Json entries = config.value(section);
+    if (!entries.is_object()) continue;
+    for (const auto& [name, value] : entries.items()) {
+      const std::string key = section.empty() ? name : formatted("{}.{}", section, name);
+      if (const std::string current = current_key_name(key); current != key)
+        rename(config, key, current, value);
+    }
+  }
+}
+
+void check_keys(const Config& config, Log& log) {
+  KeyChecker checker(config, log);
+  checker.check_section("", config.document());
+  checker.list_hints();
+}
+
+std::string key_reference() {
+  constexpr std::array kHeadings = {
+      "Honoured",
+      "Without effect\n\nThey tune what this design does another way, or not at all. A run lists "
+      "them in one line.",
+      "Left out\n\nThey only trade precision or memory for traffic. The run goes on without them, "
+      "and says so.",
+      "Refused\n\nThey would change results. One that is switched on is an error."};
+  std::string page =
+      "# Config keys\n\n`zerotrain keys` prints this page from the table that the parser uses. A "
+      "name may stand for a whole\nsection. [Config](config.md) has the defaults, and any other "
+      "key draws a warning,\nor under `params` an error.\n";
+  std::map<std::string, Support> keys = known_keys();
+  for (const std::string& name : schedule_parameter_names(nullptr))
+    keys["scheduler.params." + name] = Support::kHonoured;
+  for (size_t support = 0; support < kHeadings.size(); ++support) {
+    std::map<std::string, std::vector<std::string>> by_section;
+    for (const auto& [key, given] : keys) {
+      const size_t name = key.rfind('.') + 1;
+      if (given == static_cast<Support>(support))
+        by_section[key.substr(0, name)].push_back(formatted("`{}`", key.substr(name)));
+    }
+    page += formatted("\n## {}\n\n| Section | Keys |\n|---|---|\n", kHeadings.at(support));
+    for (const auto& [section, names] : by_section)
+      page += formatted(
+          "| {} | {} |\n",
+          section.empty() ? "The top" : formatted("`{}`", section.substr(0, section.size() - 1)),
+          join(names));
+  }
+  return page;
+}
+
+Json resolved_document(const Config& config) {
+  Json document = config.document();
+  erase_autos(document);
+  return document;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,181 @@
+#include "runtime/engine/block_walker.h"
+
+#include <ATen/ops/full_like.h>
+#include <c10/core/GradMode.h>
+
+#include "kernels/autograd.h"
+
+namespace zerotrain {
+namespace {
+
+// With a version counter of its own, so that refilling the slot does not look to autograd like a
+// change to what it saved.
+at::Tensor view_of_parameter(const Buffer& flat, const ParameterPlace& place) {
+  return flat.tensor()
+      .narrow(0, place.offset, element_count(place.shape))
+      .view(place.shape)
+      .variable_data();
+}
+
+// The start of the next block's graph.
+Tensors as_leaves(const Tensors& outputs) {
+  Tensors leaves;
+  for (const at::Tensor& output : outputs) {
+    leaves.push_back(output.defined() ? output.detach().requires_grad_(output.requires_grad())
+                                      : output);
+  }
+  return leaves;
+}
+
+Tensors gradients_of(const Tensors& leaves) {
+  Tensors gradients;
+  for (const at::Tensor& leaf : leaves) gradients.push_back(leaf.defined() ? leaf.grad() : leaf);
+  return gradients;
+}
+
+}  // namespace
+
+BlockWalker::BlockWalker(const Model& model, const Layout& layout, Ledger& ledger, Weights& weights,
+                         Gradients& gradients, Recompute recompute)
+    : model_(model),
+      layout_(layout),
+      device_(ledger.device().aten()),
+      compute_(ledger.device().compute()),
+      weights_(weights),
+      gradients_(gradients),
+      recompute_(recompute),
+      first_trained_(std::min(layout.first_trained_block, static_cast<int>(model.size()) - 1)),
+      last_(static_cast<int>(model.size()) - 1),
+      stash_(ledger, model.size()) {
+  for (const BlockLayout& block : layout.blocks) {
+    Tensors& tensors = block_weights_.emplace_back();
+    for (const ParameterPlace& place : block.parameters) {
+      tensors.push_back(view_of_parameter(weights.whole(place.group), place)
+                            .requires_grad_(layout.groups[place.group].trainable));
+    }
+  }
+  attach_gradients(true);
+}
+
+// Autograd adds to a gradient that exists, in place.
+void BlockWalker::attach_gradients(bool attached) {
+  for (size_t block = 0; block < block_weights_.size(); ++block) {
+    for (size_t i = 0; i < block_weights_[block].size(); ++i) {
+      const ParameterPlace& place = layout_.blocks[block].parameters[i];
+      block_weights_[block][i].mutable_grad() =
+          attached && layout_.groups[place.group].trainable
+              ? view_of_parameter(gradients_.sink(place.group), place)
+              : at::Tensor();
+    }
+  }
+}
+
+void BlockWalker::with_weights(const Label& label, std::optional<int> next, Access access,
+                               Stream::Work work) {
+  std::ranges::move(weights_.fetch(label.block), std::back_inserter(access.reads));
+  if (next) weights_.prefetch(*next);
+  compute_.submit(label, access, std::move(work));
+  weights_.release(label.block);
+}
+
+Tensors BlockWalker::forward(int block, const Tensors& inputs, const BlockContext& context) const {
+  return model_[block]->forward(block_weights_[block], inputs, context);
+}
+
+Tensors BlockWalker::infer(const BlockContext& context) {
+  const c10::NoGradGuard no_gradients;
+  Tensors values = context.batch.inputs;
+  for (int block = 0; block <= last_; ++block) {
+    with_weights({.name = "forward", .block = block},
+                 block < last_ ? std::optional(block + 1) : std::nullopt, {},
+                 [&] { values = forward(block, values, context); });
+  }
+  return values;
+}
+
+// Dropout must draw what it drew the first time.
+Tensors BlockWalker::forward_again(int block, const Activations& kept,
+                                   const BlockContext& context) const {
+  if (!kept.random_state.defined()) return forward(block, kept.inputs, context);
+  const at::Tensor present = random_state(device_);
+  set_random_state(device_, kept.random_state);
+  Tensors outputs = forward(block, kept.inputs, context);
+  set_random_state(device_, present);
+  return outputs;
+}
+
+// The last block's forward runs with its backward, once its gradient is open: a head computes both
+// at once.
+void BlockWalker::run_forward(const BlockContext& context) {
+  const c10::AutoGradMode with_gradients(true);
+  tape_ = {{context.batch.inputs}};
+  for (int block = 0; block < last_; ++block) {
+    with_weights({.name = "forward", .block = block}, block + 1, {}, [&] {
+      if (recompute_ >= Recompute::kBlock) tape_[block].random_state = random_state(device_);
+      Tensors outputs = forward(block, tape_[block].inputs, context);
+      tape_.push_back({as_leaves(outputs)});
+      if (recompute_ < Recompute::kBlock) tape_[block].outputs = std::move(outputs);
+    });
+    if (block < first_trained_) {
+      tape_[block] = {};
+    } else if (recompute_ == Recompute::kBlockFromHost && block + 1 < last_) {
+      stash_.put(block, tape_[block].inputs);
+    }
+  }
+}
+
+void BlockWalker::run_blocks_backward(const BlockContext& context, MicroStep micro_step,
+                                      const std::function<Tensors(const Tensors&)>& seeds) {
+  const c10::AutoGradMode with_gradients(true);
+  Tensors upstream;
+  for (int block = last_; block >= first_trained_; --block) {
+    std::optional<int> next;
+    if (block > first_trained_) {
+      next = block - 1;
+      tape_[*next].arriving = stash_.take(*next, tape_[*next].inputs);
+    }
+    Activations kept = std::move(tape_[block]);
+    with_weights({.name = "backward", .block = block}, next,
+                 {kept.arriving, gradients_.open(block, micro_step)}, [&] {
+                   if (!kept.outputs) kept.outputs = forward_again(block, kept, context);
+                   run_backward(*kept.outputs, block == last_ ? seeds(*kept.outputs) : upstream);
+                   upstream = gradients_of(kept.inputs);
+                 });
+    gradients_.close(block, micro_step);
+  }
+}
+
+at::Tensor BlockWalker::train(const BlockContext& context, MicroStep micro_step) {
+  run_forward(context);
+  at::Tensor loss;
+  run_blocks_backward(context, micro_step, [&](const Tensors& outputs) -> Tensors {
+    loss = summed_loss_in(outputs).detach();
+    return {at::full_like(loss, context.loss_weight)};
+  });
+  return loss;
+}
+
+Tensors BlockWalker::begin(const BlockContext& context) {
+  run_forward(context);
+  const c10::NoGradGuard no_gradients;
+  Tensors outputs;
+  with_weights({.name = "forward", .block = last_}, std::nullopt, {}, [&] {
+    tape_[last_].random_state = random_state(device_);
+    outputs = forward(last_, tape_[last_].inputs, context);
+  });
+  return outputs;
+}
+
+void BlockWalker::finish(const BlockContext& context, const Tensors& output_gradients,
+                         MicroStep micro_step) {
+  run_blocks_backward(context, micro_step,
+                      [&](const Tensors& /*outputs*/) { return output_gradients; });
+}
+
+const at::Tensor& summed_loss_in(const Tensors& outputs) {
+  if (outputs.size() != 1 || outputs[0].numel() != 1)
+    throw InputError("the last block must return one scalar, the summed loss");
+  return outputs[0];
+}
+
+}  // namespace zerotrain

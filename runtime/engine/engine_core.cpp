@@ -1,0 +1,320 @@
+#include "runtime/engine/engine_core.h"
+
+#include <ATen/ops/full_like.h>
+#include <c10/core/GradMode.h>
+
+#include <cmath>
+#include <set>
+
+#include "checkpoint/quantized_load.h"
+#include "core/regex.h"
+#include "kernels/attention/choice.h"
+#include "kernels/autograd.h"
+#include "kernels/kernels.h"
+#include "runtime/engine/tensor_probes.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr int64_t kDoubleBytes = sizeof(double);
+
+// Ranks may have different cards, and only one of them speaks. So all get each one's warnings.
+Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
+  struct : Log {
+    void warning(const std::string& message) override { lines += message + '\n'; }
+    std::string lines;
+  } own;
+  Kernels kernels = options.fused_kernels ? kernels_for(device, own) : twin_kernels();
+  if (!device.kind().gpu) return kernels;
+  if (options.head_size > 0) {
+    const DType dtype = options.zero.dtype;
+    const RaggedAttention attention =
+        choose_attention(device, dtype, options.head_size,
+                         options.attention_drops && options.dropout && options.zero.training, own);
+    kernels.ragged_attention[static_cast<size_t>(dtype)] = attention;
+    log.note("attention uses " + describe_attention(attention, options.attention_scores));
+  }
+  std::set<std::string> told = {""};
+  for (const std::string& lines : job.exchange(own.lines)) {
+    for (const std::string& line : split(lines, '\n')) {
+      if (told.insert(line).second) log.warning(line);
+    }
+  }
+  return kernels;
+}
+
+}  // namespace
+
+EngineCore::EngineCore(Job& job, Device& device, Model model, EngineOptions options, Log& log)
+    : job_(job),
+      device_(device),
+      model_(std::move(model)),
+      options_(std::move(options)),
+      kernels_(choose_kernels(options_, device, job, log)),
+      host_kernels_(options_.fused_kernels ? best_cpu_kernels().fused : twin_kernels()),
+      mesh_(job, device, options_.tensor_size, options_.backend),
+      layout_(model_, options_.zero, mesh_.position().data_rank, mesh_.position().data_size),
+      ledger_(device, log),
+      courier_(layout_, ledger_, options_.copy_handicap),
+      weights_(layout_, ledger_, courier_, mesh_.gather(), kernels_),
+      gradients_(layout_, ledger_, courier_, mesh_, kernels_, host_kernels_),
+      optimizer_(layout_, ledger_, courier_,
+                 options_.zero.offloads_optimizer() ? host_kernels_ : kernels_, weights_,
+                 gradients_, options_.seed),
+      walker_(model_, layout_, ledger_, weights_, gradients_, options_.recompute),
+      scaler_(options_.loss_scale),
+      reports_(ledger_.allocate(
+          {.count = job.size() * int64_t{sizeof(Report)} / kDoubleBytes, .dtype = DType::kFp64})),
+      reports_on_host_(ledger_.allocate(
+          {.count = reports_.size(), .dtype = DType::kFp64, .place = {Memory::kHost}})) {}
+
+EngineCore::~EngineCore() {
+  // After an error, collectives in flight may never be answered, and freeing memory waits for them.
+  if (std::uncaught_exceptions() > exceptions_in_flight_) job_.cancel();
+}
+
+void EngineCore::load(StateKind kind, const SliceSource& source) {
+  fill_holdings(optimizer_.holdings(kind), with_progress(source, job_), ledger_);
+  if (kind != StateKind::kWeights) return;
+  for (int g = 0; g < std::ssize(layout_.groups); ++g) {
+    if (layout_.groups[g].packing)
+      fill_quantized(layout_.groups[g], weights_.stored(g), with_progress(source, job_), ledger_);
+  }
+  optimizer_.publish_weights();
+}
+
+void EngineCore::explaining_memory(const std::function<void()>& run) const {
+  try {
+    run();
+  } catch (const c10::OutOfMemoryError& error) {
+    // Of LibTorch's long message, only the size is of use here.
+    const std::string text = error.what_without_backtrace();
+    const std::optional<Range> size = Regex(R"((?<=allocate )[\d.]+ \w+)", "").find_nonempty(text);
+    throw ledger_.out_of_memory(formatted(
+        "{} of activations", size ? text.substr(size->begin, size->size()) + " more" : "all"));
+  } catch (const std::bad_alloc&) {
+    throw ledger_.out_of_memory("working space on the host");
+  }
+}
+
+void EngineCore::restore(const EngineProgress& progress) {
+  step_ = progress.step;
+  updates_ = progress.updates;
+  scaler_.restore(progress.loss_scaler);
+}
+
+Batch EngineCore::on_device(const Batch& batch) const {
+  Batch moved = batch;
+  for (Tensors* tensors : {&moved.inputs, &moved.targets}) {
+    for (at::Tensor& tensor : *tensors) {
+      if (tensor.defined()) tensor = device_.receive(tensor);
+    }
+  }
+  for (at::Tensor& input : moved.inputs) {
+    if (input.defined() && input.is_floating_point())
+      input = input.to(scalar_type(options_.zero.dtype));
+  }
+  return moved;
+}
+
+BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> loss_weight) {
+  job_.advance();
+  return {.batch = batch,
+          .training = loss_weight && options_.dropout,
+          .kernels = kernels_,
+          .tensor_group = mesh_.tensor(),
+          .loss_weight = loss_weight.value_or(1),
+          .recompute_elementwise = options_.recompute == Recompute::kElementwise,
+          .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_)};
+}
+
+MicroStep EngineCore::micro_step(int64_t index, int64_t count) const {
+  return {index == 0, index + 1 == count,
+          KeyedRandom(options_.seed).with("sums").with(step_).with(job_.rank()).with(index)};
+}
+
+// A caller may pass more micro-batches than the config announced.
+void EngineCore::begin_accumulating() {
+  walker_.attach_gradients(false);
+  gradients_.release();
+  options_.zero.accumulates = true;
+  layout_ = Layout(model_, options_.zero, layout_.data_rank, layout_.data_size);
+  gradients_.allocate(ledger_);
+  walker_.attach_gradients(true);
+}
+
+Buffer EngineCore::report_field(size_t byte_offset) const {
+  const auto index =
+      static_cast<int64_t>(job_.rank() * sizeof(Report) + byte_offset) / kDoubleBytes;
+  return reports_.slice({index, index + 1});
+}
+
+// The ranks of a tensor-parallel group all compute the same loss.
+void EngineCore::add_loss(const at::Tensor& loss) {
+  if (mesh_.position().tensor_rank == 0)
+    device_.compute().add(report_field(offsetof(Report, loss)), Buffer(loss));
+}
+
+// The one place in a step where the host waits for the device.
+EngineCore::Report EngineCore::exchange_reports(bool request_stop) {
+  Stream& compute = device_.compute();
+  compute.fill(report_field(offsetof(Report, peak_memory_bytes)),
+               static_cast<double>(ledger_.peak_device_bytes()));
+  compute.fill(report_field(offsetof(Report, peak_reserved_bytes)),
+               static_cast<double>(device_.peak_bytes()));
+  compute.fill(report_field(offsetof(Report, stop_requested)), request_stop ? 1 : 0);
+  compute.fill(report_field(offsetof(Report, issue_order)), mesh_.issue_order().fingerprint());
+  mesh_.world().all_gather(reports_,
+                           reports_.slice(even_share(reports_.size(), job_.size(), job_.rank())));
+  device_.copy(reports_on_host_, reports_);
+  compute.fill(reports_, 0);
+  reports_on_host_.wait();
+
+  const std::span reports(static_cast<const Report*>(reports_on_host_.tensor().data_ptr()),
+                          job_.size());
+  Report total;
+  for (const Report& report : reports) {
+    total.squared_norm += report.squared_norm;
+    total.loss += report.loss;
+    total.peak_memory_bytes = std::max(total.peak_memory_bytes, report.peak_memory_bytes);
+    total.peak_reserved_bytes = std::max(total.peak_reserved_bytes, report.peak_reserved_bytes);
+    total.stop_requested += report.stop_requested;
+  }
+  // Tensor-parallel ranks may have different numbers of stripes, so compare across replicas.
+  if (reports[job_.rank()].issue_order != reports[mesh_.position().tensor_rank].issue_order) {
+    throw Error("the ranks issued their collectives in different orders, which can deadlock NCCL");
+  }
+  return total;
+}
+
+void EngineCore::finish_gradients() {
+  gradients_.finish(report_field(offsetof(Report, squared_norm)));
+}
+
+StepResult EngineCore::step(std::span<const Batch> micro_batches, int64_t targets,
+                            bool request_stop) {
+  ZEROTRAIN_ASSERT(options_.zero.training && !micro_batches.empty());
+  const double loss_weight = scaler_.scale() / static_cast<double>(std::max<int64_t>(targets, 1));
+  const int64_t count = std::ssize(micro_batches);
+  if (count > 1 && !options_.zero.accumulates) begin_accumulating();
+  explaining_memory([&] {
+    for (int64_t i = 0; i < count; ++i) {
+      const Batch batch = on_device(micro_batches[i]);
+      add_loss(walker_.train(context_for(batch, loss_weight), micro_step(i, count)));
+    }
+    finish_gradients();
+  });
+  return update(targets, request_stop);
+}
+
+Tensors EngineCore::forward(const Batch& batch) {
+  ZEROTRAIN_ASSERT(options_.zero.training && !pending_);
+  explaining_memory([&] {
+    auto moved = std::make_unique<const Batch>(on_device(batch));
+    const BlockContext context = context_for(*moved, 1);
+    pending_ = std::make_unique<Pending>(Pending{std::move(moved), context});
+    for (const at::Tensor& output : walker_.begin(pending_->context))
+      pending_->outputs.push_back(output.defined() && output.is_floating_point()
+                                      ? output.detach().requires_grad_()
+                                      : output);
+  });
+  return pending_->outputs;
+}
+
+void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch,
+                          int64_t micro_batches) {
+  const std::unique_ptr<Pending> pending = std::move(pending_);
+  ZEROTRAIN_ASSERT(pending);
+  explaining_memory([&] {
+    const c10::AutoGradMode with_gradients(true);
+    run_backward({loss}, {at::full_like(loss, scaler_.scale() / static_cast<double>(terms))});
+    Tensors gradients;
+    for (const at::Tensor& output : pending->outputs)
+      gradients.push_back(output.defined() ? output.grad() : output);
+    // A head that returns its loss works out its gradients in forward, so it must know this factor.
+    if (gradients.size() == 1 && pending->outputs[0].defined() && pending->outputs[0].dim() == 0)
+      pending->context.loss_weight = gradients[0].defined() ? gradients[0].item<double>() : 0;
+    walker_.finish(pending->context, gradients, micro_step(micro_batch, micro_batches));
+    add_loss(loss.detach().to(device_.aten()));
+    if (micro_batch + 1 == micro_batches) finish_gradients();
+  });
+}
+
+StepResult EngineCore::update(int64_t terms, bool request_stop) {
+  const Report total = exchange_reports(request_stop);
+  OptimizerOptions optimizer = options_.optimizer;
+  if (options_.schedule) options_.schedule(updates_, optimizer);
+  const double norm = std::sqrt(total.squared_norm) / scaler_.scale();
+  StepResult result{.step = ++step_,
+                    .loss = total.loss / static_cast<double>(std::max<int64_t>(terms, 1)),
+                    .gradient_norm = norm,
+                    .learning_rate = optimizer.learning_rate,
+                    .loss_scale = scaler_.scale(),
+                    .skipped = !std::isfinite(norm) || terms == 0,
+                    .peak_memory_bytes = static_cast<int64_t>(total.peak_memory_bytes),
+                    .peak_reserved_bytes = static_cast<int64_t>(total.peak_reserved_bytes),
+                    .stop_requested = total.stop_requested > 0};
+  if (!std::isfinite(norm)) handle_non_finite(result);
+  if (result.skipped) return result;
+
+  const double limit = options_.max_gradient_norm;
+  const double clip = limit > 0 ? std::max(1.0, (norm + 1e-6) / limit) : 1;
+  optimizer_.update(optimizer, ++updates_, 1 / (result.loss_scale * clip));
+  scaler_.update(/*overflowed=*/false);
+  non_finite_steps_ = 0;
+  return result;
+}
+
+void EngineCore::handle_non_finite(StepResult& result) {
+  result.non_finite_tensor = last_non_finite_gradient(layout_, optimizer_, ledger_, job_);
+  const std::string last = formatted("In step {}, {}", result.step, describe_non_finite(result));
+  try {
+    scaler_.update(/*overflowed=*/true);
+  } catch (const DivergenceError& error) {
+    throw DivergenceError("{}. {}", error.what(), last);
+  }
+  // A dynamic scale may have far to fall.
+  if (++non_finite_steps_ < (options_.loss_scale.dynamic ? 100 : 10)) return;
+  throw DivergenceError(
+      "{} steps in a row were skipped. {}. Check the weights and the data; or lower the learning "
+      "rate{}, and go on from an earlier checkpoint",
+      non_finite_steps_, last, options_.zero.dtype == DType::kFp16 ? " or train in bf16" : "");
+}
+
+at::Tensor EngineCore::whole_weights(const TensorSpec& tensor) {
+  const std::vector<int> groups = groups_holding(layout_, tensor.name);
+  if (layout_.groups[groups.front()].packing)
+    throw InputError("{} is kept in 4 bits, and cannot be read back", tensor.name);
+  std::vector<Holding> holdings;
+  for (const int group : groups)
+    std::ranges::move(optimizer_.unique_weights(group), std::back_inserter(holdings));
+  return gather_tensor(tensor, std::move(holdings), ledger_, mesh_.world());
+}
+
+at::Tensor EngineCore::whole_gradient(const TensorSpec& tensor) {
+  if (!tensor.trainable) throw InputError("{} is frozen, and has no gradient", tensor.name);
+  std::vector<Holding> holdings;
+  for (const int group : groups_holding(layout_, tensor.name))
+    std::ranges::move(optimizer_.unique_gradients(group), std::back_inserter(holdings));
+  return gather_tensor(tensor, std::move(holdings), ledger_, mesh_.world()).div_(scaler_.scale());
+}
+
+double EngineCore::evaluate(std::span<const Batch> micro_batches) {
+  for (const Batch& batch : micro_batches) add_loss(summed_loss_in(infer(batch)));
+  return exchange_reports(/*request_stop=*/false).loss;
+}
+
+Tensors EngineCore::infer(const Batch& batch) {
+  Tensors outputs;
+  explaining_memory([&] { outputs = walker_.infer(context_for(on_device(batch), std::nullopt)); });
+  return outputs;
+}
+
+std::string describe_non_finite(const StepResult& result) {
+  return formatted("the loss was {:.4g} and {}", result.loss,
+                   result.non_finite_tensor.empty()
+                       ? "the gradient's norm overflowed"
+                       : formatted("the gradient of {} was not finite", result.non_finite_tensor));
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,73 @@
+#include "runtime/launch/agreement.h"
+
+#include <random>
+
+#include "runtime/config/flags.h"
+#include "runtime/config/memory_config.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr double kSecondsForAFileToShow = 3;  // a network file system may lag
+
+}  // namespace
+
+void check_same_config(const Config& config, Job& job) {
+  Json leaves = leaves_of(config.document());
+  // What the paths lead to is compared once it is read.
+  for (const char* flag :
+       {"model", "adapter", "data", "eval-data", "chat-template", "output", "resume"}) {
+    if (leaves.contains(flag_key(flag))) leaves[flag_key(flag)] = "given";
+  }
+  for (const char* flag : {"threads", "data-cache", "gpu-memory", "host-memory", "peak-tflops"})
+    leaves.erase(flag_key(flag));
+  for (const char* section : {kOffloadOptimizer, kOffloadParam})
+    leaves.erase(formatted("{}.nvme_path", section));
+  check_same(leaves, job);
+}
+
+void check_same(const Json& facts, Job& job) {
+  const std::vector<std::string> all = job.exchange(indented(facts));
+  const Json first = Json::parse(all.front());
+  for (int rank = 1; rank < job.size(); ++rank) {
+    const Json theirs = Json::parse(all[rank]);
+    for (const Json* side : {&first, &theirs}) {
+      for (const auto& [key, value] : side->items()) {
+        const auto in = [&](const Json& of) { return of.value(key, Json()); };
+        if (in(first) == in(theirs)) continue;
+        throw InputError(
+            "the ranks disagree on {}: rank 0 on {} has {}, and rank {} on {} has {}. Give all "
+            "hosts the same config, flags, model and data",
+            key, job.host_of(0), excerpt(in(first)), rank, job.host_of(rank), excerpt(in(theirs)));
+      }
+    }
+  }
+}
+
+void check_shared_folder(const Path& folder, Job& job) {
+  if (job.size() == 1) return;
+  const std::string name =
+      job.exchange(formatted(".zerotrain-probe-{:x}", std::random_device()())).front();
+  const Path whole = absolute(folder / ".").lexically_normal().parent_path();
+  std::error_code error;
+  if (job.rank() == 0) File::create(whole / name);
+  job.barrier();
+  // Listing the parent makes NFS forget that the folder was missing.
+  const auto shows = [&] {
+    const std::filesystem::directory_iterator listing(whole.parent_path(), error);
+    return exists(whole / name, error);
+  };
+  const std::vector<std::string> seen =
+      job.exchange(poll_until(shows, kSecondsForAFileToShow) ? "yes" : "");
+  if (job.rank() == 0) remove(whole / name, error);
+  job.barrier();
+  if (const auto blind = std::ranges::find(seen, ""); blind != seen.end()) {
+    const auto rank = static_cast<int>(blind - seen.begin());
+    throw InputError(
+        "--output {} is not shared: rank {} on {} does not see what rank 0 on {} writes there. "
+        "Name a folder on a file system that all hosts mount",
+        folder.string(), rank, job.host_of(rank), job.host_of(0));
+  }
+}
+
+}  // namespace zerotrain

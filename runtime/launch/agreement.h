@@ -1,0 +1,18 @@
+// Checks at start that the ranks were given the same job.
+#pragma once
+
+#include "comm/job/job.h"
+#include "runtime/config/config.h"
+
+namespace zerotrain {
+
+// These are collective, and throw InputError that names the ranks and what differs.
+
+// Of the config, all but the paths and limits that may differ between hosts.
+void check_same_config(const Config& config, Job& job);
+// Other facts, by name.
+void check_same(const Json& facts, Job& job);
+// That all hosts see one folder there. It leaves nothing behind.
+void check_shared_folder(const Path& folder, Job& job);
+
+}  // namespace zerotrain

@@ -1,0 +1,122 @@
+#include "runtime/launch/gpu_choice.h"
+
+#include "comm/job/store.h"
+#include "device/timeline.h"
+#include "runtime/config/flags.h"
+
+namespace zerotrain {
+namespace {
+
+// "0,2", DeepSpeed's "localhost:0,2", or a list in the config.
+std::vector<int> read_include(const Config& config) {
+  const std::string key = flag_key("include");
+  std::vector<int> indices;
+  for (const Json& item : config.value(key)) {
+    const std::string text = as_typed(item);
+    for (const std::string& word :
+         split(text.substr(text.starts_with("localhost:") ? text.find(':') + 1 : 0), ',')) {
+      const std::optional<int> index = parse_count(word);
+      if (!index || std::ranges::count(indices, *index) > 0)
+        config.reject(key, "list each of this host's cards once, as in 0,2");
+      indices.push_back(*index);
+    }
+  }
+  return indices;
+}
+
+void default_from_environment(Config& config, const char* flag, const char* variable) {
+  Log unheard;
+  if (const auto value = environment(variable); value && !config.is_decided(flag_key(flag)))
+    config.impose(flag_key(flag), *value, variable, unheard);
+}
+
+std::vector<Card> candidates_for(const GpuRequest& request) {
+  const CardSurvey survey = survey_cards();
+  if (request.narrows() && survey.visible.empty()) {
+    throw InputError("{} needs a GPU, and {}", request.only_free ? "--auto-free-gpus" : "--include",
+                     survey.obstacle);
+  }
+  if (request.include.empty()) return survey.visible;
+  std::vector<Card> cards;
+  std::vector<int> visible(survey.visible.size());
+  std::ranges::transform(survey.visible, visible.begin(), &Card::index);
+  for (const int index : request.include) {
+    const auto card = std::ranges::find(survey.visible, index, &Card::index);
+    if (card == survey.visible.end()) {
+      throw InputError(
+          "--include names card {}, but this host and CUDA_VISIBLE_DEVICES allow only {}, as "
+          "nvidia-smi numbers them",
+          index, join(visible));
+    }
+    cards.push_back(*card);
+  }
+  return cards;
+}
+
+// One try. `usage` gets a line for each card that it looked at.
+GpuChoice take_cards(const GpuRequest& request, std::optional<int> wanted, int unit,
+                     std::string& usage) {
+  const std::vector<Card> candidates = candidates_for(request);
+  // Jobs take turns, or two that start together might each get half of what it needs.
+  Descriptor turn;
+  poll_until([&] { return (turn = claim_name("zerotrain-gpu-choice")).valid(); }, 2);
+  GpuChoice choice;
+  for (const Card& card : candidates) {
+    if (wanted == std::ssize(choice.cards)) break;
+    Descriptor claim = claim_name("zerotrain-" + card.uuid);
+    const bool idle = card.used_bytes && *card.used_bytes < request.free_below_bytes;
+    usage += formatted("\n  {}: {}", card.describe(),
+                       !idle           ? "busy"
+                       : claim.valid() ? "free"
+                                       : "taken by another zerotrain job");
+    if (request.only_free && !(idle && claim.valid())) continue;
+    choice.cards.push_back(card);
+    choice.claims.push_back(std::move(claim));
+  }
+  if (request.only_free) {
+    const bool enough = std::ssize(choice.cards) >= wanted.value_or(unit);
+    choice.cards.resize(enough ? wanted.value_or(std::ssize(choice.cards) / unit * unit) : 0);
+    choice.claims.resize(choice.cards.size());
+  }
+  return choice;
+}
+
+}  // namespace
+
+GpuRequest::GpuRequest(Config& config) : include(read_include(config)) {
+  if (config.value(flag_key("device")) != "cpu")
+    default_from_environment(config, "auto-free-gpus", "AUTO_FREE_GPUS");
+  wait_seconds = read_time_flag(config, "wait-for-gpus").value_or(0);
+  only_free = config.boolean(flag_key("auto-free-gpus"), false) || wait_seconds > 0;
+  const std::string limit = flag_key("free-gpu-mem-mb");
+  if (!only_free && config.is_decided(limit)) config.reject(limit, "it needs --auto-free-gpus");
+  default_from_environment(config, "free-gpu-mem-mb", "FREE_GPU_MEM_MB");
+  free_below_bytes =
+      only_free ? config.integer(limit, 500, {.least = 1, .most = 1 << 30}) << 20 : 0;
+}
+
+GpuChoice choose_gpus(const GpuRequest& request, std::optional<int> wanted, int unit,
+                      Observer& observer) {
+  const double start = seconds_now();
+  for (bool first = true;; first = false) {
+    std::string usage;
+    GpuChoice choice = take_cards(request, wanted, unit, usage);
+    if (!request.only_free || !choice.cards.empty()) return choice;
+    const std::string need =
+        formatted("{} with under {} MiB in use", counted(wanted.value_or(unit), "card"),
+                  request.free_below_bytes >> 20);
+    if (seconds_now() - start >= request.wait_seconds) {
+      throw Error("too few GPUs are free{}; this job needs {}:{}\n{}, or raise --free-gpu-mem-mb",
+                  first ? "" : " after " + human_seconds(request.wait_seconds), need, usage,
+                  first ? "Wait for them with --wait-for-gpus 2h" : "Wait longer");
+    }
+    if (first)
+      observer.note(formatted("waiting up to {} for {}:{}", human_seconds(request.wait_seconds),
+                              need, usage));
+    if (poll_until([&] { return observer.stop_requests() > 0; },
+                   std::min(1.0, request.wait_seconds)))
+      throw Interrupted("stopped on request while waiting for GPUs");
+  }
+}
+
+}  // namespace zerotrain

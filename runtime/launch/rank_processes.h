@@ -1,0 +1,37 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "core/file.h"
+#include "device/host_memory.h"
+
+namespace zerotrain {
+
+using Variables = std::map<std::string, std::string>;
+
+// Child processes, by rank. None outlives this object, or the thread that made it.
+class RankProcesses {
+ public:
+  RankProcesses() = default;
+  RankProcesses(const RankProcesses&) = delete;
+  ~RankProcesses();
+
+  // `variables` go on top of this process's own.
+  void start(int rank, const Path& program, std::vector<std::string> arguments,
+             Variables variables);
+  bool any_running() const { return !running_.empty(); }
+  void signal(int number) const;
+
+  // Calls failed(rank, how, likely cause) for each that has ended badly since the last call: "was
+  // killed by signal 9 (Killed)", and a sentence or nothing.
+  void reap(const std::function<void(int, const std::string&, const std::string&)>& failed);
+
+ private:
+  std::string likely_cause(int signal) const;
+
+  std::map<int, int> running_;  // ranks, by process id
+  int64_t earlier_oom_kills_ = oom_kill_count();
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,111 @@
+#include "runtime/monitor/monitors.h"
+
+#include <array>
+
+namespace zerotrain {
+namespace {
+
+constexpr std::string_view kTagPrefix = "Train/Samples/";
+// A metric, and what it is called there.
+constexpr auto kScalars = std::to_array<std::pair<const char*, const char*>>(
+    {{"loss", "train_loss"},
+     {"lr", "lr"},
+     {"loss_scale", "loss_scale"},
+     {"grad_norm", "grad_norm"},
+     {"eval_loss", "eval_loss"},
+     {"tokens_per_s", "tokens_per_s"},
+     {"peak_reserved_bytes", "peak_reserved_bytes"}});
+
+std::optional<Path> read_folder(Config& config, const std::string& section, const Path& output) {
+  if (!config.is_decided(section) || !config.boolean(section + ".enabled", false))
+    return std::nullopt;
+  const std::string given = config.optional_text(section + ".output_path").value_or("");
+  return (given.empty() ? output / section : Path(given)) /
+         config.optional_text(section + ".job_name").value_or("DeepSpeedJobName");
+}
+
+Path table_of(const Path& folder, std::string_view name) {
+  return folder / formatted("Train_Samples_{}.csv", name);
+}
+
+// Only the rows at the end go, so that an earlier run's in the same file stay.
+void cut_rows_after(const Path& table, int64_t samples) {
+  const File file = File::open_for_writing(table);
+  const std::string text = file.read_rest();
+  size_t end = text.rfind('\n') + 1;
+  for (int64_t later = INT64_MAX; end > 1;) {
+    const size_t begin = text.rfind('\n', end - 2) + 1;
+    const int64_t at = std::strtoll(&text[begin], nullptr, 10);
+    if (at <= samples || at >= std::exchange(later, at)) break;
+    end = begin;
+  }
+  file.resize(static_cast<int64_t>(end));
+}
+
+}  // namespace
+
+MonitorOptions::MonitorOptions(Config& config, const Path& output)
+    : tensorboard(read_folder(config, "tensorboard", output)),
+      csv(read_folder(config, "csv_monitor", output)),
+      tensorboard_is_shared(tensorboard &&
+                            !tensorboard->native().starts_with((output / "").native())),
+      steps_per_print(config.value("steps_per_print") == "inf"
+                          ? INT64_MAX
+                          : config.optional_integer("steps_per_print").value_or(0)) {}
+
+template <class Monitor>
+void Monitors::unless_it_fails(std::optional<Monitor>& monitor,
+                               const std::function<void()>& write) {
+  try {
+    write();
+  } catch (const std::runtime_error& error) {
+    monitor.reset();
+    log_.warning(
+        formatted("a monitor has failed, and training goes on without it: {}", error.what()));
+  }
+}
+
+Monitors::Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step,
+                   bool replaces_run, Log& log)
+    : log_(log), csv_folder_(options.csv), samples_a_step_(samples_a_step) {
+  unless_it_fails(events_, [&] {
+    if (!options.tensorboard) return;
+    create_directories(*options.tensorboard);
+    if (replaces_run && !options.tensorboard_is_shared)
+      EventFile::remove_all_in(*options.tensorboard);
+    events_.emplace(*options.tensorboard, last_step * samples_a_step + 1);
+  });
+  unless_it_fails(csv_folder_, [&] {
+    if (!csv_folder_) return;
+    create_directories(*csv_folder_);
+    for (const auto& [metric, name] : kScalars) {
+      if ((last_step > 0 || replaces_run) && exists(table_of(*csv_folder_, name)))
+        cut_rows_after(table_of(*csv_folder_, name), replaces_run ? 0 : last_step * samples_a_step);
+    }
+  });
+}
+
+void Monitors::add(const Json& metrics) {
+  const int64_t samples = metrics["step"].get<int64_t>() * samples_a_step_;
+  std::vector<std::pair<std::string, double>> scalars;
+  for (const auto& [metric, name] : kScalars) {
+    if (!metrics.contains(metric)) continue;
+    const double value = metrics[metric];
+    scalars.emplace_back(formatted("{}{}", kTagPrefix, name), value);
+    unless_it_fails(csv_folder_, std::bind_front(&Monitors::add_row, this, name, samples, value));
+  }
+  unless_it_fails(events_, [&] {
+    if (events_) events_->add(samples, scalars);
+  });
+}
+
+void Monitors::add_row(const std::string& name, int64_t samples, double value) {
+  if (!csv_folder_) return;
+  if (!tables_.contains(name))
+    tables_.emplace(name, File::open_for_writing(table_of(*csv_folder_, name)));
+  const File& table = tables_.at(name);
+  table.append(formatted("{}{},{}\n", table.size() == 0 ? formatted("step,{}\n", name) : "",
+                         samples, value));
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,40 @@
+// DeepSpeed's `tensorboard` and `csv_monitor`, with its names, and samples for the x axis.
+#pragma once
+
+#include "runtime/config/config.h"
+#include "runtime/monitor/event_file.h"
+
+namespace zerotrain {
+
+struct MonitorOptions {
+  // A section without an `output_path` writes under `output`.
+  MonitorOptions(Config& config, const Path& output);
+
+  std::optional<Path> tensorboard;
+  std::optional<Path> csv;
+  bool tensorboard_is_shared;  // other runs may write there too
+  int64_t steps_per_print;
+};
+
+// Only rank 0 makes one. A monitor that fails draws a warning, and stops.
+class Monitors {
+ public:
+  // What they hold of the steps after `last_step` goes: with `replaces_run`, even if that is 0.
+  Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step,
+           bool replaces_run, Log& log);
+
+  void add(const Json& metrics);
+
+ private:
+  void add_row(const std::string& name, int64_t samples, double value);
+  template <class Monitor>
+  void unless_it_fails(std::optional<Monitor>& monitor, const std::function<void()>& write);
+
+  Log& log_;
+  std::optional<Path> csv_folder_;
+  int64_t samples_a_step_;
+  std::optional<EventFile> events_;
+  std::map<std::string, File> tables_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,65 @@
+// Where a step's time goes: `wall_clock_breakdown` and --trace.
+#pragma once
+
+#include "data/batch_plan.h"
+#include "runtime/run/setup.h"
+
+namespace zerotrain {
+
+struct ProfilerOptions {
+  explicit ProfilerOptions(Config& config);
+
+  bool breakdown;
+  std::optional<Path> trace;
+  std::optional<double> peak_flops;  // of one rank
+};
+
+// Whether a run wrote this file, or it is empty.
+bool is_trace(const Path& file);
+
+// In seconds.
+struct Breakdown {
+  double compute = 0;
+  double communication = 0;  // as far as it is exposed
+  double optimizer = 0;
+  double data = 0;
+  double step = 0;
+};
+
+// Records the device's streams: in every step if the options ask for anything, and otherwise in a
+// few. Construction and `finish` are collective.
+class Profiler {
+ public:
+  Profiler(ProfilerOptions options, const Setup& setup, Job& job, Log& log);
+  ~Profiler();
+
+  // Adds the breakdown of the work that has ended since the last call to a step's metrics.
+  void step_done(const StepData& step, double data_seconds, double step_seconds, Json& metrics);
+  // Leaves work that belongs to no step, such as evaluation, out of the next breakdown.
+  void skip_ahead() { take_spans(); }
+  void finish();
+
+  // Over the steps that were recorded. The first counts only if it is the only one.
+  std::optional<Breakdown> mean_breakdown() const;
+
+ private:
+  bool records_all() const { return options_.breakdown || options_.trace; }
+  std::vector<Span> take_spans();
+  void append_to_trace(const std::string& text);
+
+  ProfilerOptions options_;
+  const Device& device_;
+  Job& job_;
+  Log& log_;
+  bool trace_failed_ = false;
+  Timeline timeline_;
+  int64_t steps_ = 0;
+  int64_t recorded_steps_ = 0;
+  bool recording_ = true;
+  Breakdown sum_;
+  double origin_ = 0;
+  double flops_per_token_ = 0;
+  double flops_per_squared_length_ = 0;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,274 @@
+#include "runtime/planner/fit.h"
+
+#include <array>
+
+#include "runtime/config/flags.h"
+#include "runtime/config/memory_config.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr int64_t kSuggestedLoraRank = 16;
+
+// The time of a step, against 1 for a full fine-tune with nothing cut. It only has to put settings
+// in order: recomputing a block repeats a third of its work, and each memory is slower than the
+// last.
+double relative_time(const MemorySettings& settings) {
+  constexpr std::array kOfStage = {0.0, 0.001, 0.02, 0.1};
+  constexpr std::array kOfRecompute = {0.0, 0.04, 0.33, 0.45};
+  constexpr std::array kOfMemory = {0.0, 0.6, 5.0};
+  const auto of = [](const auto& table, auto index) {
+    return table.at(static_cast<size_t>(index));
+  };
+  const ZeroOptions& zero = settings.zero;
+  return (settings.tuning.lora ? 0.6 : 1) + (settings.tuning.quantize ? 0.1 : 0) +
+         of(kOfStage, zero.stage) + of(kOfRecompute, settings.recompute) +
+         of(kOfMemory, zero.optimizer_place.memory) +
+         (zero.offloads_weights() ? of(kOfMemory, zero.weights_place.memory) : 0) +
+         0.1 / static_cast<double>(settings.batch.micro_batch);
+}
+
+// Where the config is silent, gradients are summed in fp32 if there is room for that.
+Footprint with_sums_that_fit(FootprintEstimator& estimator, MemorySettings& settings,
+                             const Capacity& capacity) {
+  const Footprint footprint = estimator.estimate(settings);
+  ZeroOptions& zero = settings.zero;
+  if (capacity.holds(footprint) || zero.accumulation_dtype || settings.batch.accumulation == 1)
+    return footprint;
+  zero.accumulation_dtype = zero.dtype;
+  return estimator.estimate(settings);
+}
+
+template <class Value>
+std::vector<Value> from_to(Value first, Value last) {
+  std::vector<Value> values;
+  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value)
+    values.push_back(static_cast<Value>(value));
+  return values;
+}
+
+// Every way to save memory with the same mathematics, fastest first.
+std::vector<MemorySettings> leaner_than(const MemorySettings& current) {
+  std::vector<MemorySettings> all = {current};
+  const auto vary = [&](const auto& values, const auto& field) {
+    for (const MemorySettings& before : std::exchange(all, {})) {
+      for (const auto& value : values) field(all.emplace_back(before)) = value;
+    }
+  };
+  std::vector<BatchShape> batches;
+  for (int64_t size = current.batch.micro_batch; size > 0; --size) {
+    const auto& [micro, accumulation, ranks] = current.batch;
+    if (micro % size == 0) batches.push_back({size, accumulation * micro / size, ranks});
+  }
+  const ZeroOptions& zero = current.zero;
+  vary(from_to(zero.stage, 3), [](auto& s) -> auto& { return s.zero.stage; });
+  vary(from_to(zero.optimizer_place.memory, Memory::kDisk),
+       [](auto& s) -> auto& { return s.zero.optimizer_place.memory; });
+  vary(from_to(zero.weights_place.memory, Memory::kDisk),
+       [](auto& s) -> auto& { return s.zero.weights_place.memory; });
+  std::erase_if(all, [&](const MemorySettings& s) {
+    return s.zero.stage < 3 && s.zero.weights_place.memory != zero.weights_place.memory;
+  });
+  vary(from_to(current.recompute, Recompute::kBlockFromHost),
+       [](auto& s) -> auto& { return s.recompute; });
+  vary(batches, [](auto& s) -> auto& { return s.batch; });
+  std::ranges::stable_sort(all, {}, relative_time);
+  return all;
+}
+
+Memory farthest_memory(const MemorySettings& settings) {
+  const ZeroOptions& zero = settings.zero;
+  return std::max(zero.optimizer_place.memory,
+                  zero.offloads_weights() ? zero.weights_place.memory : Memory::kDevice);
+}
+
+Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& better,
+                          const Footprint& footprint) {
+  Suggestion suggestion{.footprint = footprint};
+  std::vector<std::string> words;
+  const auto change = [&](bool differs, std::string key, Json value, std::string word) {
+    if (!differs) return;
+    suggestion.changes.emplace_back(std::move(key), std::move(value));
+    if (!word.empty()) words.push_back(std::move(word));
+  };
+  change(better.tuning.lora && !now.tuning.lora, flag_key("lora-rank"), kSuggestedLoraRank, "");
+  change(better.tuning.quantize != now.tuning.quantize, flag_key("quantize-base"), "nf4",
+         "a 4-bit base");
+  suggestion.same_mathematics = suggestion.changes.empty();
+  change(better.zero.stage != now.zero.stage, "zero_optimization.stage", better.zero.stage,
+         formatted("stage {}", better.zero.stage));
+  for (const auto& [place, section, what] :
+       {std::tuple(&ZeroOptions::optimizer_place, kOffloadOptimizer, "optimizer"),
+        {&ZeroOptions::weights_place, kOffloadParam, "weights"}}) {
+    const Memory memory = (better.zero.*place).memory;
+    change(memory != (now.zero.*place).memory, formatted("{}.device", section),
+           offload_device_name(memory),
+           formatted("the {} offloaded to {}", what, memory == Memory::kHost ? "RAM" : "disk"));
+  }
+  if (better.recompute == Recompute::kElementwise) {
+    change(now.recompute != better.recompute, flag_key("recompute-level"), "elementwise",
+           "elementwise recomputation");
+  } else if (better.recompute >= Recompute::kBlock && now.recompute < Recompute::kBlock) {
+    change(true, flag_key("recompute-level"), "block", "recomputation");
+  }
+  change(better.recompute == Recompute::kBlockFromHost && now.recompute != better.recompute,
+         kCpuCheckpointing, true, "block inputs in RAM");
+  const bool smaller = better.batch.micro_batch != now.batch.micro_batch;
+  change(smaller, flag_key("micro-batch"), better.batch.micro_batch,
+         formatted("micro-batches of {}", better.batch.micro_batch));
+  change(smaller, flag_key("grad-accum"), better.batch.accumulation, "");
+
+  const char* kind = better.tuning.lora             ? "LoRA"
+                     : better.tuning.freeze.empty() ? "a full fine-tune"
+                                                    : "the same fine-tune";
+  suggestion.summary = words.empty() ? kind : formatted("{} with {}", kind, join(words));
+  return suggestion;
+}
+
+// The fastest of each kind: on the device alone and with RAM, or else with a disk; then LoRA, and
+// LoRA on a 4-bit base.
+std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
+                                         const MemorySettings& current, const Capacity& capacity) {
+  std::multimap<double, Suggestion> found;
+  const auto add_fastest = [&](const MemorySettings& start, std::optional<Memory> farthest) {
+    for (MemorySettings& settings : leaner_than(start)) {
+      if (farthest && farthest_memory(settings) != farthest) continue;
+      const Footprint footprint = with_sums_that_fit(estimator, settings, capacity);
+      if (!capacity.holds(footprint)) continue;
+      found.emplace(relative_time(settings), suggestion_for(current, settings, footprint));
+      return;
+    }
+  };
+  add_fastest(current, Memory::kDevice);
+  add_fastest(current, Memory::kHost);
+  if (found.empty()) add_fastest(current, Memory::kDisk);
+  MemorySettings adapted = current;
+  if (estimator.workload().pretrained && !current.tuning.freezes_some()) {
+    adapted.tuning.lora = {kSuggestedLoraRank};
+    add_fastest(adapted, std::nullopt);
+  }
+  if (adapted.tuning.lora && !std::exchange(adapted.tuning.quantize, true))
+    add_fastest(adapted, std::nullopt);
+
+  std::vector<Suggestion> suggestions;
+  suggestions.reserve(found.size());
+  for (auto& [time, suggestion] : found) suggestions.push_back(std::move(suggestion));
+  return suggestions;
+}
+
+// What the stage leaves whole, where that is a large part of the problem.
+std::string what_stays_whole(const MemorySettings& settings, const Footprint& footprint) {
+  const int stage = settings.zero.stage;
+  if (settings.batch.data_ranks == 1 || stage == 3) return "";
+  std::vector<std::string> parts;
+  int64_t bytes = 0;
+  for (const auto& [category, cut_from] :
+       {std::pair(Category::kWeights, 3), {Category::kGradients, 2}, {Category::kOptimizer, 1}}) {
+    const int64_t held = footprint.rank.of(Memory::kDevice, category);
+    if (stage >= cut_from || held == 0) continue;
+    parts.push_back(
+        formatted("{} of {}", human_bytes(held),
+                  category == Category::kOptimizer ? "optimizer state" : name_of(category)));
+    bytes += held;
+  }
+  if (bytes < footprint.device_bytes / 8) return "";
+  return formatted(
+      " Stage {} keeps all {} on every rank, however many there are; only stage 3 partitions "
+      "everything.",
+      stage, join(parts, " and "));
+}
+
+std::string reason_for(const MemorySettings& settings, const Footprint& footprint,
+                       const Capacity& capacity) {
+  const std::string shortage =
+      footprint.device_bytes > capacity.device.value_or(INT64_MAX)
+          ? formatted("each rank needs {} of its device and has {}",
+                      human_bytes(footprint.device_bytes), human_bytes(*capacity.device))
+          : formatted("the ranks of a host need {} of RAM and have {}",
+                      human_bytes(footprint.host_bytes), human_bytes(*capacity.host));
+  const std::string offloaded =
+      footprint.rank.of(Memory::kHost) > 0
+          ? formatted("; and in RAM {}", footprint.rank.summary(Memory::kHost))
+          : "";
+  return formatted("{}. A rank holds {}{}.{}", shortage, footprint.rank.summary(Memory::kDevice),
+                   offloaded, what_stays_whole(settings, footprint));
+}
+
+// Half of what is spare may go to weights that stay gathered.
+int64_t affordable_live_parameters(const Workload& workload, const Footprint& lean,
+                                   const Capacity& capacity, DType dtype) {
+  int64_t spare = capacity.device.value_or(INT64_MAX) - lean.device_bytes;
+  if (!workload.device.gpu)
+    spare = std::min(spare,
+                     (capacity.host.value_or(INT64_MAX) - lean.host_bytes) / workload.local_ranks);
+  return spare / 2 / size_of(dtype);
+}
+
+}  // namespace
+
+std::string Suggestion::flags() const {
+  std::vector<std::string> words;
+  for (const auto& [key, value] : changes) {
+    const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+    if (!key.starts_with(flag_key(""))) {
+      words.push_back(formatted("--set {}={}", key, text));
+      continue;
+    }
+    std::string name = key.substr(flag_key("").size());
+    std::ranges::replace(name, '_', '-');
+    words.push_back(formatted("--{} {}", name, text));
+  }
+  return join(words, " ");
+}
+
+std::string Suggestion::describe() const {
+  return formatted("{}: {} a rank, and {} of RAM{}", summary, human_bytes(footprint.device_bytes),
+                   human_bytes(footprint.host_bytes),
+                   footprint.disk_bytes > 0
+                       ? formatted(" and {} of disk", human_bytes(footprint.disk_bytes))
+                       : "");
+}
+
+const Suggestion* Verdict::fastest_equivalent() const {
+  const auto found = std::ranges::find(suggestions, true, &Suggestion::same_mathematics);
+  return found == suggestions.end() ? nullptr : &*found;
+}
+
+Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capacity& capacity) {
+  const int64_t wanted_live = std::exchange(settings.zero.live_parameters, 0);
+  MemorySettings given = settings;
+  const Footprint lean = with_sums_that_fit(estimator, settings, capacity);
+  if (!capacity.holds(lean)) {
+    Verdict verdict{.fits = false,
+                    .accumulation_dtype = settings.zero.accumulation_dtype,
+                    .footprint = lean,
+                    .reason = reason_for(settings, lean, capacity),
+                    .suggestions = find_suggestions(estimator, given, capacity)};
+    given.long_sums = false;
+    verdict.short_for_sums =
+        verdict.fastest_equivalent() != nullptr && capacity.holds(estimator.estimate(given));
+    return verdict;
+  }
+  settings.zero.live_parameters = std::min(
+      wanted_live,
+      affordable_live_parameters(estimator.workload(), lean, capacity, settings.zero.dtype));
+  return {.live_parameters = settings.zero.live_parameters,
+          .accumulation_dtype = settings.zero.accumulation_dtype,
+          .footprint = estimator.estimate(settings)};
+}
+
+std::string explain(const Verdict& verdict) {
+  std::string text = "this run will not fit: " + verdict.reason;
+  text += verdict.suggestions.empty()
+              ? "\nNo placement fits. Use more ranks, tensor parallelism or a shorter --seq-len."
+              : "\nThese fit, fastest first:";
+  for (const Suggestion& suggestion : verdict.suggestions)
+    text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());
+  if (verdict.short_for_sums)
+    text +=
+        "\nIt lacks only the room to sum gradients without bias, so train takes the first of these "
+        "that trains the same.";
+  return text;
+}
+
+}  // namespace zerotrain

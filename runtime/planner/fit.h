@@ -1,0 +1,53 @@
+// Whether a run fits, and which settings would.
+#pragma once
+
+#include "runtime/config/config.h"
+#include "runtime/planner/footprint.h"
+
+namespace zerotrain {
+
+// What is not known sets no limit.
+struct Capacity {
+  std::optional<int64_t> device;  // for each rank
+  std::optional<int64_t> host;
+
+  bool holds(const Footprint& footprint) const {
+    return footprint.device_bytes <= device.value_or(INT64_MAX) &&
+           footprint.host_bytes <= host.value_or(INT64_MAX);
+  }
+};
+
+struct Suggestion {
+  std::string summary;
+  std::vector<std::pair<std::string, Json>> changes;  // by config key
+  Footprint footprint;
+  bool same_mathematics = true;
+
+  // The changes, to paste into a shell.
+  std::string flags() const;
+  // "a full fine-tune with ...: 9.1 GiB a rank and 83 GiB of RAM".
+  std::string describe() const;
+};
+
+struct Verdict {
+  bool fits = true;
+  // The config's limit on the weights that stay gathered, lowered to what there is room for.
+  int64_t live_parameters = 0;
+  // The config's; or the model's, if the config is silent and sums in fp32 do not fit.
+  std::optional<DType> accumulation_dtype;
+  Footprint footprint;
+  std::string reason;                   // if it does not fit
+  std::vector<Suggestion> suggestions;  // then, fastest first
+  // Then, whether only what keeps long sums exact is too much. A run takes a suggestion for that.
+  bool short_for_sums = false;
+
+  // The first that trains the same model; null if there is none.
+  const Suggestion* fastest_equivalent() const;
+};
+
+Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capacity& capacity);
+
+// The reason and the suggestions, on several lines.
+std::string explain(const Verdict& verdict);
+
+}  // namespace zerotrain

@@ -1,0 +1,120 @@
+#include "runtime/planner/footprint.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr int64_t kMiB = int64_t{1} << 20;
+
+Allocation activations(int64_t bytes, Memory memory) {
+  return {Category::kActivations, ceil_div(bytes, 2), DType::kBf16, {memory}};
+}
+
+// Follows the block walker through one micro-batch. Returns what gaps add to the peak on a CPU: a
+// recomputed block frees its work around the inputs that stay, and the logits fit in no such gap.
+int64_t add_activations(Balance& balance, const Model& model, int first_trained,
+                        Recompute recompute, const PlannedBatch& batch) {
+  int64_t peak = 0;
+  int64_t peak_with_gaps = 0;
+  int64_t gaps = 0;
+  int64_t held = 0;  // for the blocks before this one
+  int64_t on_host = 0;
+  int64_t input = 0;
+  for (int block = 0; block < std::ssize(model); ++block) {
+    const ActivationBytes bytes = model[block]->activation_bytes(batch);
+    // The input of the block before is on its way to the host, or back.
+    const int64_t in_transit = on_host > 0 ? input : 0;
+    const int64_t in_use = held + in_transit + input + bytes.kept + bytes.output + bytes.scratch;
+    peak = std::max(peak, in_use);
+    peak_with_gaps = std::max(peak, in_use + gaps);  // the head's, in the end
+    if (block >= first_trained) {
+      const bool stashed = recompute == Recompute::kBlockFromHost && block > first_trained &&
+                           block + 2 < std::ssize(model);
+      (stashed ? on_host : held) += input;
+      if (recompute < Recompute::kBlock) {
+        held += bytes.kept;
+      } else {
+        gaps = std::max(gaps, bytes.kept);
+      }
+    }
+    input = bytes.output;
+  }
+  balance.add(activations(peak, Memory::kDevice));
+  balance.add(activations(on_host, Memory::kHost));
+  return peak_with_gaps - peak;
+}
+
+}  // namespace
+
+int64_t idle_device_bytes(const DeviceKind& device) { return device.gpu ? 512 * kMiB : 0; }
+
+int64_t idle_host_bytes(const DeviceKind& device) { return device.gpu ? 1024 * kMiB : 128 * kMiB; }
+
+const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
+  std::vector<Model>& models = models_[{tuning.lora.has_value(), tuning.quantize}];
+  for (TensorParallelism part = workload_.parallelism; std::ssize(models) < part.size;) {
+    part.rank = static_cast<int>(models.size());
+    models.push_back(build_language_model(workload_.architecture, part, tuning));
+  }
+  return models;
+}
+
+const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for(
+    const MemorySettings& settings) {
+  ZeroOptions zero = settings.zero;
+  zero.accumulates = settings.batch.accumulation > 1 && settings.long_sums;
+  std::vector<RankState>& states =
+      states_[{{settings.tuning.lora.has_value(), settings.tuning.quantize},
+               zero.stage,
+               zero.optimizer_place.memory,
+               zero.weights_place.memory,
+               zero.live_parameters,
+               zero.accumulates,
+               zero.sum_dtype()}];
+  if (!states.empty()) return states;
+  for (const Model& model : models_for(settings.tuning)) {
+    const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));
+    states.push_back({layout.balance(), layout.first_trained_block});
+  }
+  return states;
+}
+
+int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
+                                         int64_t activations) const {
+  // cuBLAS's workspaces, and the gaps in LibTorch's allocator.
+  if (workload_.device.gpu) return kContextBytes + 128 * kMiB + activations / 8;
+  // Matrix products' packed operands, two mailboxes for each rank of a communicator, and gaps.
+  const int64_t data = settings.batch.data_ranks;
+  const int64_t tensor = workload_.parallelism.size;
+  const int64_t mailboxes = (data > 1 ? 2 * data : 0) + (tensor > 1 ? tensor : 0);
+  return (12 + 2 * mailboxes) * kMiB + activations / 32;
+}
+
+Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
+  const PlannedBatch batch{workload_.most_tokens_in(settings.batch.micro_batch),
+                           size_of(settings.zero.dtype), workload_.device.gpu,
+                           settings.recompute == Recompute::kElementwise, settings.long_sums};
+  const std::vector<Model>& models = models_for(settings.tuning);
+  const std::vector<RankState>& states = states_for(settings);
+  const int64_t parts = std::ssize(models);
+  Footprint worst;
+  for (int64_t part = 0; part < parts; ++part) {
+    Balance rank = states[part].balance;
+    const int64_t gaps = add_activations(rank, models[part], states[part].first_trained_block,
+                                         settings.recompute, batch);
+    const int64_t overhead =
+        overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) +
+        (workload_.device.gpu ? 0 : gaps);
+    const int64_t device = rank.of(Memory::kDevice) + overhead;
+    if (device > worst.device_bytes)
+      std::tie(worst.rank, worst.overhead, worst.device_bytes) = std::tie(rank, overhead, device);
+
+    const int64_t ranks = even_share(workload_.local_ranks, parts, part).size();
+    worst.host_bytes += ranks * (idle_host_bytes(workload_.device) + rank.of(Memory::kHost) +
+                                 (workload_.device.gpu ? 0 : device));
+    worst.pinned_bytes += workload_.device.gpu ? ranks * rank.pinned() : 0;
+    worst.disk_bytes += ranks * rank.of(Memory::kDisk);
+  }
+  return worst;
+}
+
+}  // namespace zerotrain

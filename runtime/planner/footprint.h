@@ -1,0 +1,78 @@
+// How much memory a run takes, worked out without allocating any.
+#pragma once
+
+#include <map>
+
+#include "data/batch_plan.h"
+#include "models/language_model.h"
+#include "runtime/engine/engine_core.h"
+
+namespace zerotrain {
+
+// What a run is, whatever its placement.
+struct Workload {
+  Architecture architecture;
+  TensorParallelism parallelism;
+  DeviceKind device;
+  int local_ranks = 1;
+  std::function<int64_t(int64_t samples)> most_tokens_in;
+  bool pretrained = true;
+};
+
+// The settings that decide how much memory it takes.
+struct MemorySettings {
+  ZeroOptions zero;
+  Recompute recompute = Recompute::kNone;
+  BatchShape batch;
+  Tuning tuning;
+  bool long_sums = true;  // false leaves out all that keeps long sums exact
+};
+
+struct Footprint {
+  Balance rank;          // the worst rank's, with its activations
+  int64_t overhead = 0;  // on its device: the CUDA context and libraries, or a CPU's working space
+  int64_t device_bytes = 0;
+  // Of all the ranks of one host. A CPU rank's device is part of the host.
+  int64_t host_bytes = 0;
+  int64_t pinned_bytes = 0;
+  int64_t disk_bytes = 0;
+};
+
+// A GPU's allowance for the CUDA context, the libraries' code and NCCL's buffers.
+constexpr int64_t kContextBytes = int64_t{1} << 30;
+
+// What a rank takes before it has a model. It is an allowance, and part of a footprint.
+int64_t idle_device_bytes(const DeviceKind& device);
+int64_t idle_host_bytes(const DeviceKind& device);
+
+// Remembers its models and layouts, since a search asks about many settings.
+class FootprintEstimator {
+ public:
+  explicit FootprintEstimator(Workload workload) : workload_(std::move(workload)) {}
+
+  const Workload& workload() const { return workload_; }
+
+  // The settings of all calls may differ only in the stage, the places, the weights that stay
+  // gathered, recomputation, the micro-batch, the sums, and whether there is an adapter or a 4-bit
+  // base.
+  Footprint estimate(const MemorySettings& settings);
+
+ private:
+  using TuningKey = std::pair<bool, bool>;
+  using StateKey = std::tuple<TuningKey, int, Memory, Memory, int64_t, bool, DType>;
+  struct RankState {
+    Balance balance;
+    int first_trained_block = 0;
+  };
+
+  const std::vector<Model>& models_for(const Tuning& tuning);
+  const std::vector<RankState>& states_for(const MemorySettings& settings);
+  int64_t overhead_for(const MemorySettings& settings, int64_t activations) const;
+
+  Workload workload_;
+  // A model and a state for each tensor-parallel rank.
+  std::map<TuningKey, std::vector<Model>> models_;
+  std::map<StateKey, std::vector<RankState>> states_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,142 @@
+#include "runtime/run/trained_model.h"
+
+#include "checkpoint/full_disk.h"
+#include "data/tokenizer/tokenizer.h"
+#include "runtime/config/engine_config.h"
+#include "runtime/config/flags.h"
+#include "runtime/engine/tensor_probes.h"
+
+namespace zerotrain {
+namespace {
+
+// As it will be stored: a finite value may overflow fp16.
+void check_finite(const Slice& slice, DType dtype, const void* values, DType stored) {
+  const at::Tensor exported =
+      host_view(const_cast<void*>(values), slice.size(), dtype).to(scalar_type(stored));
+  if (all_finite(exported.data_ptr(), slice.size(), stored)) return;
+  throw DivergenceError(
+      "the weights of {} are not finite in {}, so no model was written. Lower the learning rate, "
+      "or check the model that training started from",
+      slice.tensor, name_of(stored));
+}
+
+void write_shards(ModelWriter& writer, const ModelDescription& exported, const Setup& setup,
+                  EngineCore& engine, Job& job) {
+  const TensorStore target = writer.open();
+  const SliceSink write = [&](const Slice& slice, DType dtype, const void* values) {
+    check_finite(slice, dtype, values, target.find(slice.tensor)->dtype);
+    target.write(slice, dtype, values);
+  };
+  drain_holdings(engine.unique_holdings(StateKind::kWeights), with_progress(write, job),
+                 engine.ledger());
+  const SliceSource base = with_progress(setup.starting_weights(setup.engine_options.seed), job);
+  for (const ExportedTensor& tensor : exported.tensors) {
+    if (tensor.frozen) copy_tensor(tensor, base, target, job.rank(), job.size());
+  }
+  writer.write_carried(job.rank(), job.size(), [&] { job.advance(); });
+  writer.sync();
+}
+
+}  // namespace
+
+ModelDescription describe_trained_model(const Setup& setup, Config& config) {
+  const std::vector<TensorSpec> tensors = tensors_of(setup.model);
+  const DType computed_in = setup.engine_options.zero.dtype;
+  ModelDescription model = setup.describe();
+  if (!setup.weights) {
+    for (const TensorSpec& tensor : tensors)
+      model.tensors.push_back({tensor.name, tensor.shape, tensor.name});
+    if (model.files.contains(kModelConfig)) model.set_dtype(computed_in);
+  }
+  for (ExportedTensor& tensor : model.tensors)
+    tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
+  if (setup.tuning.lora) {
+    describe_adapter(model, tensors, *setup.tuning.lora, setup.architecture, setup.base);
+  } else {
+    model.keep_precision(computed_in);
+  }
+  if (const std::optional<DType> dtype = read_dtype(config, flag_key("export-dtype")))
+    model.set_dtype(*dtype);
+  return model;
+}
+
+std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& dataset) {
+  const std::optional<int32_t> end_of_turn = dataset.provenance().end_of_turn;
+  if (!end_of_turn) return {};
+  const ModelDescription base{.files = read_companion_files(CompanionFiles(model.base_folder))};
+  TokenIds known = base.stop_ids();
+  std::ranges::copy(model.architecture.stop_ids, std::back_inserter(known));
+  if (std::ranges::count(known, *end_of_turn) > 0) return {};
+
+  const Tokenizer tokenizer = Tokenizer::from_files(model.files);
+  std::ranges::copy(tokenizer.encode(""), std::back_inserter(known));
+  std::vector<bool> occurs(model.architecture.vocabulary);
+  for (int64_t sample = 0; sample < dataset.size(); ++sample) {
+    for (const Sequence& sequence : dataset[sample]) {
+      for (const int32_t id : sequence.tokens) occurs[id] = true;
+    }
+    if (sample % 4096 == 0) dataset.release_pages();
+  }
+  std::vector<int64_t> unlearnt;
+  for (const auto& [id, text] : tokenizer.added_tokens()) {
+    if (id < std::ssize(occurs) && occurs[id] && std::ranges::count(known, id) == 0)
+      unlearnt.push_back(id);
+  }
+  return unlearnt;
+}
+
+ModelDescription exported_part(const ModelDescription& description, const Setup& setup) {
+  return setup.tuning.lora ? adapter_alone(description) : description;
+}
+
+void export_trained_model(const ModelDescription& exported, const Setup& setup, EngineCore& engine,
+                          Job& job, const Path& folder, Log& log,
+                          const std::function<void()>& make_room) {
+  job.enter("during the export");
+  PatientWrite patiently(
+      job, [&](const std::string& value) { return job.exchange(value); },
+      formatted("the model ({})", human_bytes(exported.stored_bytes())),
+      [&](const std::string& message) {
+        make_room();
+        log.warning(message);
+      });
+  ModelWriter writer(exported, folder);
+  job.barrier();  // all have seen whether the folder is there
+  try {
+    patiently.on_first_rank([&] { writer.create(); });
+    patiently.on_every_rank([&] { write_shards(writer, exported, setup, engine, job); });
+  } catch (const std::exception& error) {
+    job.fail(error);  // first, since removing the files fails the other ranks' writes too
+    writer.discard();
+    throw;
+  }
+  patiently.on_first_rank([&] { writer.publish(); });
+}
+
+void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
+                     const Setup& setup, const EngineCore& engine, const DataProgress& data) {
+  StateHoldings state;
+  for (const StateKind kind : kStateKinds) state[kind] = engine.unique_holdings(kind);
+  writer.save({.engine = engine.progress(),
+               .data = data,
+               .base_fingerprint = setup.base_fingerprint,
+               .base_model = setup.base.name,
+               .base_revision = setup.base.revision,
+               .tensors = description.tensors},
+              description, std::move(state));
+}
+
+void load_checkpoint(const Checkpoint& checkpoint, const Setup& setup, EngineCore& engine) {
+  const SliceSource base = setup.starting_weights(setup.engine_options.seed);
+  for (const StateKind kind : kStateKinds) {
+    const TensorStore saved = checkpoint.open(kind);
+    const bool partial = kind == StateKind::kWeights && checkpoint.manifest().needs_base();
+    engine.load(kind, [&](const Slice& slice, DType dtype, void* target) {
+      if (partial && saved.find(slice.tensor) == nullptr) return base(slice, dtype, target);
+      saved.read(slice, dtype, target);
+    });
+  }
+  engine.restore(checkpoint.manifest().engine);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,117 @@
+"""The manual's commands run, its configs are read, its code is the examples', its links hold."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import product
+import pytest
+from checkpoint.test_deepspeed_import import saves  # noqa: F401
+from runtime.test_gpu_choice import Machine
+
+PAGES = [product.ROOT / "README.md", *sorted(product.ROOT.glob("docs/*.md"))]
+PROGRAMS = ("zerotrain ", "build/bin/zerotrain ", "torchrun ", "deepspeed ", "mpirun ", "sbatch ")
+SLOW_PAGES = {"checkpoints.md", "hosts.md"}  # they start DeepSpeed
+# By their manuals: sbatch runs a script with its arguments, and srun a command.
+SLURM = {"sbatch": 'exec bash "$@"', "srun": 'exec "$@"'}
+
+
+def commands_in(page):
+    lines = page.read_text().replace("\\\n", " ").splitlines()
+    return [
+        line.strip()
+        for line in lines
+        if line.startswith("    ") and line.strip().startswith(PROGRAMS)
+    ]
+
+
+def fenced(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def shrunk(command):
+    """For a machine with two cores, no GPU and no second host."""
+    if " bench " in command:
+        return f"{command} --device cpu --shape org/base --seq-len 8 --steps 1".replace(
+            "1,2,4", "2"
+        )
+    return command + " --dry-run" * ("--nnodes" in command)
+
+
+@pytest.mark.skipif(product.ON_GPU, reason="it stands in for the GPUs")
+@pytest.mark.xdist_group("deepspeed")
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.full] * (page.name in SLOW_PAGES))
+        for page in filter(commands_in, PAGES)
+    ],
+)
+def test_commands(workshop, request, tmp_path, page):
+    links = dict.fromkeys(["org/base", "org/6b", "HuggingFaceTB/SmolLM2-135M"], workshop.model())
+    links |= {name: product.ROOT / name for name in ("configs", "examples")}
+    links |= {"train.jsonl": workshop.data, "build/bin": product.BIN}
+    if "ds-output" in page.read_text():
+        links["ds-output"] = request.getfixturevalue("saves") / "stage3"
+    for name, target in links.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).symlink_to(target)
+    for name, body in SLURM.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    path = f"{tmp_path}:{product.BIN}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    env = os.environ | Machine(tmp_path).env | {"PATH": path, "DS_ACCELERATOR": "cpu"}
+    env |= dict.fromkeys(
+        [
+            "OMPI_ALLOW_RUN_AS_ROOT",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM",
+            "OMPI_MCA_rmaps_base_oversubscribe",
+        ],
+        "1",
+    )
+    for command in map(shrunk, commands_in(page)):
+        done = subprocess.run(
+            command,
+            shell=True,
+            cwd=tmp_path,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=product.TIMEOUT_S,
+        )
+        assert done.returncode == 0, (command, done.stderr)
+
+
+def test_configs(workshop, tmp_path):
+    for text in (text for page in PAGES for text in fenced(page, "json")):
+        config = json.loads(
+            text if text.startswith("{") else f'{{"tensor_parallel": {{"autotp_size": 2, {text}}}}}'
+        )
+        file = product.write_json(tmp_path / "ds.json", config)
+        assert (
+            "warning"
+            not in product.run("plan", model=workshop.model(), config=file, nproc=2).stderr
+        )
+
+
+def test_code_is_that_of_the_examples():
+    examples = [file.read_text() for file in product.ROOT.glob("examples/*.cpp")]
+    snippets = [text for page in PAGES for text in fenced(page, "cpp")]
+    assert snippets
+    for snippet in snippets:
+        assert any(textwrap.indent(snippet, " " * n) in text for text in examples for n in (2, 4))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_scripts_exist(page):
+    for script in re.findall(r"scripts/[\w-]+", page.read_text()):
+        assert os.access(product.ROOT / script, os.X_OK), script
+    for name in re.findall(r"scripts/benchmark ([a-z_]+)", page.read_text()):
+        assert list(product.ROOT.glob(f"benchmarks/{name}.*")), name
+    for file, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        text = (page.parent / file if file else page).read_text().lower()
+        assert not heading or f"# {heading.replace('-', ' ')}\n" in text, (file, heading)

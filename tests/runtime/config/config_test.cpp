@@ -1,0 +1,169 @@
+#include <fstream>
+
+#include "runtime/config/config_keys.h"
+#include "runtime/config/engine_config.h"
+#include "runtime/config/memory_config.h"
+#include "tests/support/errors.h"
+
+namespace zerotrain {
+namespace {
+
+using test::is_refused_with;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::FieldsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
+
+using Flags = decltype(Settings::flags);
+
+class ConfigTest : public testing::Test {
+ protected:
+  Config load(const std::string& text, const Flags& flags = {},
+              const std::vector<std::string>& assignments = {}) {
+    const Path file = Path(testing::TempDir()) / formatted("zerotrain-config-{}.json", getpid());
+    std::ofstream(file) << text;
+    const auto tidy = [](const Path* path) { remove(*path); };
+    const std::unique_ptr<const Path, decltype(tidy)> remover(&file, tidy);
+    return load_config({file, "", flags, assignments}, log_);
+  }
+
+  BatchShape batch(const std::string& text, int ranks, const Flags& flags = {}) {
+    Config config = load(text, flags);
+    return read_batch_shape(config, {.data_size = ranks}, log_);
+  }
+
+  EngineOptions options(const std::string& text, const Flags& flags = {},
+                        const std::vector<std::string>& assignments = {}) {
+    Config config = load(text, flags, assignments);
+    EngineOptions result =
+        read_engine_options(config, make_cpu_device()->kind(), GridPosition(), /*width=*/100, log_);
+    read_training_placement(config, result, log_);
+    read_training_options(config, /*total_steps=*/50, result, log_);
+    resolved_ = resolved_document(config);
+    return result;
+  }
+
+  test::RecordingLog log_;
+  Json resolved_;
+};
+
+TEST_F(ConfigTest, TheMissingBatchNumbersAreDerived) {
+  EXPECT_THAT(batch("{}", 2), FieldsAre(1, 1, 2));
+  EXPECT_THAT(batch(R"({"train_batch_size": 24})", 2), FieldsAre(12, 1, 2));
+  EXPECT_THAT(batch(R"({"train_batch_size": 24, "gradient_accumulation_steps": 3})", 2),
+              FieldsAre(4, 3, 2));
+  EXPECT_THAT(
+      batch(
+          R"({"train_batch_size": "24", "train_micro_batch_size_per_gpu": 2.0, "gradient_accumulation_steps": "auto"})",
+          2),
+      FieldsAre(2, 6, 2));
+  EXPECT_THAT([&] { batch(R"({"train_batch_size": 7})", 2); },
+              is_refused_with("train_batch_size", "6 or 8"));
+  EXPECT_THAT([&] { batch(R"({"gradient_accumulation_steps": 1.5})", 2); },
+              is_refused_with("1.5", "whole"));
+}
+
+TEST_F(ConfigTest, AFlagFillsAutoSilentlyAndBeatsAValueWithANote) {
+  EXPECT_THAT(batch(R"({"train_micro_batch_size_per_gpu": "auto"})", 1, {{"micro-batch", {"4"}}}),
+              FieldsAre(4, 1, 1));
+  EXPECT_THAT(batch(R"({"zerotrain": {"grad-accum": 5}})", 1), FieldsAre(1, 5, 1));
+  EXPECT_THAT(log_.notes, IsEmpty());
+  EXPECT_THAT(
+      batch(
+          R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 2})",
+          2, {{"micro-batch", {"3"}}}),
+      FieldsAre(3, 2, 2));
+  EXPECT_THAT(log_.notes, ElementsAre(HasSubstr("train_micro_batch_size_per_gpu"),
+                                      HasSubstr("train_batch_size to 12")));
+}
+
+TEST_F(ConfigTest, TheRateFlagReachesTheScheduler) {
+  const EngineOptions read = options(
+      R"({"optimizer": {"type": "adam", "params": {"lr": 0.1}},
+          "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.2, "warmup_num_steps": "auto"}}})",
+      {{"lr", {"3e-4"}}, {"warmup-steps", {"0.1"}}});
+  OptimizerOptions optimizer = read.optimizer;
+  read.schedule(20, optimizer);
+  EXPECT_DOUBLE_EQ(optimizer.learning_rate, 3e-4);
+  EXPECT_EQ(resolved_["scheduler"]["params"]["warmup_num_steps"], 5);
+}
+
+TEST_F(ConfigTest, AbsentValuesAreDeepSpeedsAndAutoIsTheTrainers) {
+  const EngineOptions none = options("{}");
+  EXPECT_EQ(none.optimizer.learning_rate, 5e-5);
+  EXPECT_EQ(none.max_gradient_norm, 1);
+  EXPECT_FALSE(none.optimizer.decay_biases_and_norms);
+  EXPECT_THAT(none.zero, testing::Field(&ZeroOptions::dtype, DType::kFp32));
+
+  const OptimizerOptions absent =
+      options(R"({"optimizer": {"type": "Adam", "params": {"torch_adam": true}}})").optimizer;
+  EXPECT_EQ(absent.learning_rate, 5e-5);
+  EXPECT_EQ(absent.weight_decay, 0.01);
+  EXPECT_TRUE(absent.decoupled_decay && absent.decay_biases_and_norms);
+
+  const EngineOptions automatic = options(R"({
+      "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "weight_decay": "auto", "torch_adam": true}},
+      "zero_optimization": {"reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
+      "fp16": {"enabled": "auto"}, "gradient_clipping": "auto"})");
+  EXPECT_EQ(automatic.optimizer.learning_rate, 5e-5);
+  EXPECT_EQ(automatic.optimizer.weight_decay, 0);
+  EXPECT_EQ(automatic.zero.bucket_size, 100 * 100);
+  EXPECT_EQ(automatic.zero.dtype, cpu_computes_in(DType::kBf16) ? DType::kBf16 : DType::kFp32);
+  resolved_.erase("zerotrain");
+  EXPECT_THAT(resolved_.dump(), testing::Not(HasSubstr("auto")));
+}
+
+TEST_F(ConfigTest, OldNamesAndLooseTypesMeanWhatTheyDoInDeepSpeed) {
+  const EngineOptions read =
+      options(R"({"bfloat16": {"enabled": "true"}, "zero_optimization": true, "allgather_size": 2e3,
+                                         "communication_data_type": "FP32", "data_types": {"grad_accum_dtype": "torch.float16"}})");
+  EXPECT_THAT(read.zero, testing::Field(&ZeroOptions::stage, 1));
+  EXPECT_EQ(read.zero.bucket_size, 2000);
+  EXPECT_EQ(read.zero.dtype, DType::kBf16);
+  EXPECT_EQ(read.zero.communication_dtype, DType::kFp32);
+  EXPECT_EQ(read.zero.sum_dtype(), DType::kFp16);
+  EXPECT_THAT(log_.warnings, IsEmpty());
+}
+
+TEST_F(ConfigTest, SetOverridesAnyKey) {
+  const EngineOptions read =
+      options(R"({"zero_optimization": {"stage": 1}, "amp": {"enabled": true}})", {},
+              {"zero_optimization.stage=3", "optimizer.params.betas=[0.5, 0.6]", "amp=null"});
+  EXPECT_EQ(read.zero.stage, 3);
+  EXPECT_EQ(read.optimizer.beta2, 0.6);
+}
+
+TEST_F(ConfigTest, ZeroPlusPlusIsLeftOutWithANote) {
+  load(R"({"zero_optimization": {"zero_quantized_weights": false, "zero_hpz_partition_size": 1}})");
+  EXPECT_THAT(log_.notes, IsEmpty());
+  load(
+      R"({"zero_optimization": {"zero_quantized_gradients": true, "zero_hpz_partition_size": 8}})");
+  EXPECT_THAT(log_.notes, ElementsAre(AllOf(HasSubstr("ZeRO++"), HasSubstr("quantized_gradients"),
+                                            HasSubstr("hpz"))));
+}
+
+TEST_F(ConfigTest, NothingIsIgnoredSilently) {
+  load(R"({"bf16": {"enable": true}, "stage": 2, "_comment": "x", "amp": {"enabled": false},
+           "zero_optimization": {"overlap_comm": true, "round_robin_gradients": true}})");
+  EXPECT_THAT(log_.warnings,
+              ElementsAre(HasSubstr("bf16.enabled?"), HasSubstr("zero_optimization.stage?")));
+  EXPECT_THAT(log_.notes,
+              ElementsAre(AllOf(HasSubstr("overlap_comm"), HasSubstr("round_robin_gradients"))));
+
+  const auto reading = [&](const char* text) { return [this, text] { options(text); }; };
+  EXPECT_THAT(reading(R"({"progressive_layer_drop": {"enabled": true}})"),
+              is_refused_with("progressive_layer_drop"));
+  EXPECT_THAT(reading(R"({"optimizer": {"type": "Adam", "params": {"amsgrad": true}}})"),
+              is_refused_with("amsgrad"));
+  EXPECT_THAT(reading(R"({"optimizer": {"type": "OneBitLamb"}})"),
+              is_refused_with("OneBitLamb", "AdamW"));
+  EXPECT_THAT(reading(R"({"scheduler": {"type": "StepLR"}})"),
+              is_refused_with("StepLR", "WarmupLR"));
+  EXPECT_THAT(reading(R"({"fp16": {"enabled": true}, "bf16": {"enabled": true}})"),
+              is_refused_with("fp16", "bf16"));
+  EXPECT_THAT(reading(R"({"bf16": true})"), is_refused_with("bf16", "section"));
+}
+
+}  // namespace
+}  // namespace zerotrain

@@ -1,0 +1,57 @@
+// The expected rates and betas are those of DeepSpeed's schedulers (tests/fixtures/README.md).
+#include "runtime/engine/schedules.h"
+
+#include "runtime/config/config_keys.h"
+#include "tests/support/errors.h"
+
+namespace zerotrain {
+namespace {
+
+Config config_with(const Json& type, const Json& parameters, double rate) {
+  return {{{"optimizer", {{"params", {{"lr", rate}}}}},
+           {"scheduler", {{"type", type}, {"params", parameters}}}},
+          "ds.json"};
+}
+
+class ScheduleTest : public testing::TestWithParam<std::string> {};
+
+TEST_P(ScheduleTest, FollowsDeepSpeed) {
+  const Json fixture = read_json_object("fixtures/deepspeed.json");
+  int rows = 0;
+  for (const Json& row : fixture["schedules"]) {
+    if (row["type"] != GetParam()) continue;
+    ++rows;
+    test::RecordingLog log;
+    Config config = config_with(row["type"], row["params"], row["lr"]);
+    const Schedule schedule = read_schedule(config, 1000, log);
+    for (int64_t updates = 0; const Json& expected : row["steps"]) {
+      OptimizerOptions optimizer{.learning_rate = row["lr"]};
+      schedule(updates++, optimizer);
+      EXPECT_THAT(
+          (std::vector{optimizer.learning_rate, optimizer.beta1, optimizer.beta2}),
+          testing::Pointwise(testing::DoubleNear(1e-11), expected.get<std::vector<double>>()))
+          << row["params"] << ", step " << updates;
+    }
+    // Reading wrote back every parameter, and the key check must know them all.
+    check_keys(config, log);
+    EXPECT_THAT(log.warnings, testing::IsEmpty());
+  }
+  EXPECT_GT(rows, 0) << "add rows for this scheduler to fixtures/record_deepspeed.py";
+}
+
+INSTANTIATE_TEST_SUITE_P(Registered, ScheduleTest, testing::ValuesIn(schedule_names()),
+                         [](const auto& test) { return test.param; });
+
+TEST(Schedule, WithNoWarmUpTheFirstStepHasTheFullRate) {
+  for (const std::string type : {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}) {
+    Log log;
+    Config config =
+        config_with(type, {{"warmup_num_steps", "auto"}, {"warmup_max_lr", "auto"}}, 0.5);
+    OptimizerOptions optimizer{.learning_rate = 0.5};
+    read_schedule(config, 10, log)(0, optimizer);
+    EXPECT_DOUBLE_EQ(optimizer.learning_rate, 0.5) << type;
+  }
+}
+
+}  // namespace
+}  // namespace zerotrain
