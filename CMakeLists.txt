@@ -4,6 +4,7 @@ project(zerotrain VERSION 0.1.0 LANGUAGES CXX)
 set(ZEROTRAIN_CUDA AUTO CACHE STRING "Build the CUDA path: ON, OFF, or AUTO (if nvcc and LibTorch allow)")
 option(ZEROTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(ZEROTRAIN_WERROR "Treat warnings in our sources as errors" ${PROJECT_IS_TOP_LEVEL})
+option(ZEROTRAIN_UNITY "Compile sources in groups until they are edited" ON)
 set(ZEROTRAIN_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -27,8 +28,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 # Lowest first: a layer may use only those before it.
-set(zerotrain_layers core device kernels comm models data zero hub checkpoint runtime api)
-foreach(folder IN LISTS zerotrain_layers ITEMS cli)
+foreach(folder core device kernels comm models data zero hub checkpoint runtime api cli)
   add_subdirectory(${folder})
 endforeach()
 include(cmake/Install.cmake)

@@ -8,8 +8,9 @@ add_library(zerotrain::zerotrain ALIAS zerotrain_library)
 set_target_properties(zerotrain_library PROPERTIES
   OUTPUT_NAME zerotrain EXPORT_NAME zerotrain VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
   LINKER_LANGUAGE CXX LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
-foreach(layer IN LISTS zerotrain_layers)
-  target_sources(zerotrain_library PRIVATE $<TARGET_OBJECTS:zerotrain_${layer}>)
+get_property(layers GLOBAL PROPERTY zerotrain_layers)
+foreach(layer IN LISTS layers)
+  target_sources(zerotrain_library PRIVATE $<TARGET_OBJECTS:${layer}>)
 endforeach()
 target_link_libraries(zerotrain_library PUBLIC zerotrain_public PRIVATE $<BUILD_INTERFACE:zerotrain_api>)
 if(zerotrain_has_cuda)

@@ -1,5 +1,4 @@
-// Finding a model by folder or by hub name. Downloads go into the standard Hugging Face cache, in
-// its own layout, so transformers and zerotrain share them.
+// Finding a model by folder or by hub name.
 #pragma once
 
 #include "core/file.h"
@@ -14,7 +13,6 @@ struct HubOptions {
 };
 
 // The folder that holds the model's files; for a hub name, it is named after the commit.
-// Reads HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_TOKEN.
 Path locate_model(const std::string& folder_or_name, const HubOptions& options, Log& log);
 
 }  // namespace zerotrain

@@ -1,5 +1,7 @@
 # Of zerotrain, it can include only the public headers.
-add_executable(zerotrain
-  bench.cpp command.cpp console.cpp consolidate.cpp data.cpp doctor.cpp eval.cpp generate.cpp inspect.cpp
-  keys.cpp main.cpp plan.cpp table.cpp train.cpp)
-target_link_libraries(zerotrain PRIVATE zerotrain_api zerotrain_warnings CLI11::CLI11 nlohmann_json::nlohmann_json)
+set(sources bench.cpp command.cpp console.cpp consolidate.cpp data.cpp doctor.cpp eval.cpp generate.cpp inspect.cpp
+            keys.cpp plan.cpp table.cpp train.cpp)
+add_executable(zerotrain main.cpp ${sources})
+zerotrain_compile_together(zerotrain ${sources})
+target_link_libraries(zerotrain PRIVATE
+  $<LINK_ONLY:zerotrain_api> zerotrain_public zerotrain_warnings CLI11::CLI11 nlohmann_json::nlohmann_json)

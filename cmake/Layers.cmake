@@ -8,6 +8,7 @@ target_include_directories(zerotrain_public INTERFACE
 target_compile_features(zerotrain_public INTERFACE cxx_std_20)
 target_link_libraries(zerotrain_public INTERFACE zerotrain::libtorch)
 
+# For the tests and benchmarks, which may include anything.
 add_library(zerotrain_options INTERFACE)
 target_include_directories(zerotrain_options INTERFACE ${PROJECT_SOURCE_DIR})
 target_link_libraries(zerotrain_options INTERFACE zerotrain_warnings)
@@ -43,10 +44,45 @@ function(zerotrain_hot_sources)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
 endfunction()
 
+# Most of a compile goes to instantiating the same templates, which a precompiled header does not
+# save. So a folder's sources are compiled together, a few at a time. One that is edited later leaves
+# its group for good, and from then on is compiled alone.
+function(zerotrain_compile_together target)
+  if(NOT ZEROTRAIN_UNITY)
+    return()
+  endif()
+  set(birth ${PROJECT_BINARY_DIR}/first-configured)
+  if(NOT EXISTS ${birth})
+    file(TOUCH ${birth})
+  endif()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set(place 0)
+  foreach(source IN LISTS ARGN)
+    math(EXPR group "${place} / 8")
+    math(EXPR place "${place} + 1")
+    if(${birth} IS_NEWER_THAN ${CMAKE_CURRENT_SOURCE_DIR}/${source})
+      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+      set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+    endif()
+  endforeach()
+endfunction()
+
 # zerotrain_layer(<name> SOURCES <file>... USES <layer>... LIBRARIES <private dependency>...)
+#
+# A layer's include path has a link to its own folder, and those of the layers that it uses. So an
+# include that points upwards is not found.
+set(zerotrain_views ${PROJECT_BINARY_DIR}/layers)
 function(zerotrain_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES;LIBRARIES")
   list(TRANSFORM layer_USES PREPEND zerotrain_)
+  file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
+  get_filename_component(parent ${zerotrain_views}/${name}/${folder} DIRECTORY)
+  file(MAKE_DIRECTORY ${parent})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${zerotrain_views}/${name}/${folder} SYMBOLIC)
+
   add_library(zerotrain_${name} STATIC ${layer_SOURCES})
-  target_link_libraries(zerotrain_${name} PUBLIC zerotrain_public ${layer_USES} PRIVATE zerotrain_options ${layer_LIBRARIES})
+  target_include_directories(zerotrain_${name} PUBLIC ${zerotrain_views}/${name})
+  target_link_libraries(zerotrain_${name} PUBLIC zerotrain_public ${layer_USES} PRIVATE zerotrain_warnings ${layer_LIBRARIES})
+  zerotrain_compile_together(zerotrain_${name} ${layer_SOURCES})
+  set_property(GLOBAL APPEND PROPERTY zerotrain_layers zerotrain_${name})
 endfunction()

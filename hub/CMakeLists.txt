@@ -1,4 +1,4 @@
-zerotrain_layer(hub SOURCES hub_client.cpp USES core)
+zerotrain_layer(hub SOURCES hub_client.cpp repository.cpp USES core)
 
 if(CURL_FOUND AND OpenSSL_FOUND)
   target_sources(zerotrain_hub PRIVATE http.cpp)

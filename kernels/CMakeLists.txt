@@ -8,7 +8,8 @@ zerotrain_hot_sources(nf4.cpp)
 # cpu/kernels.cpp is compiled once for each instruction set, into a namespace of that name.
 function(zerotrain_cpu_kernels isa)
   add_library(zerotrain_kernels_${isa} OBJECT cpu/kernels.cpp)
-  target_link_libraries(zerotrain_kernels_${isa} PRIVATE zerotrain_options OpenMP::OpenMP_CXX)
+  target_link_libraries(zerotrain_kernels_${isa} PRIVATE zerotrain_warnings OpenMP::OpenMP_CXX)
+  target_include_directories(zerotrain_kernels_${isa} PRIVATE ${zerotrain_views}/core ${zerotrain_views}/kernels)
   target_compile_definitions(zerotrain_kernels_${isa} PRIVATE ZEROTRAIN_ISA=${isa})
   target_compile_options(zerotrain_kernels_${isa} PRIVATE -O3 -fno-math-errno -fno-strict-aliasing -ffp-contract=fast ${ARGN})
   if(ZEROTRAIN_SANITIZE)  # instrumenting their unrolled loops takes many minutes, and kernels_test guards them

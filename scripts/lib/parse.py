@@ -12,12 +12,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from includes import names_in, with_includes
+
+
+def is_quick(file: Path) -> bool:
+    names = (name for part in with_includes(file, set()) for name in names_in(part))
+    return not any(name.startswith(("ATen/", "c10/", "torch/")) for name in names)
+
 
 def main(compiler: str, build: str) -> int:
-    listing = subprocess.check_output(["ninja", "-C", build, "-t", "deps"], text=True)
-    blocks = listing.split("\n\n")
-    quick = {block.split(":")[0] for block in blocks if "/include/c10/" not in block}
-
     def parses(entry: dict[str, str]) -> bool:
         words = shlex.split(entry["command"])
         flags = words[1 : words.index("-o")]
@@ -29,7 +32,7 @@ def main(compiler: str, build: str) -> int:
         for entry in json.loads(Path(build, "compile_commands.json").read_text())
         if entry["file"].endswith(".cpp")
         and not Path(entry["file"]).is_relative_to(Path(build).resolve())
-        and entry["command"].split(" -o ")[1].split()[0] in quick
+        and is_quick(Path(entry["file"]))
     }
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = list(pool.map(parses, entries.values()))

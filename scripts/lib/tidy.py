@@ -8,26 +8,12 @@ Headers are checked through the files that include them, and CUDA code through t
 import hashlib
 import json
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-FOLDERS = [
-    ROOT / name for name in ("", "include", "tests/kernels/shim", "tests/simulator/own_kernels")
-]
-
-
-def with_includes(file: Path, found: set[Path]) -> set[Path]:
-    """The file, and all the files of ours that it includes."""
-    found.add(file)
-    for name in re.findall(r'^#include ["<](.+)[">]', file.read_text(), re.MULTILINE):
-        for included in (folder / name for folder in (file.parent, *FOLDERS)):
-            if included.is_file() and included not in found:
-                with_includes(included, found)
-    return found
+from includes import ROOT, with_includes
 
 
 def fingerprint(file: Path, context: str) -> str:

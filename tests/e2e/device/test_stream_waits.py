@@ -54,12 +54,14 @@ LAYOUTS = [
 
 
 def build_mutant(folder, file, wait, rest):
-    """Links the program with a changed copy of one file, which takes the place of the library's."""
+    """Links the program with a changed copy of device/, which takes the place of the library's."""
     text = (product.ROOT / file).read_text()
     assert text.count(wait) == 1
-    (folder / "mutant.cpp").write_text(text.replace(wait, rest))
+    others = {*product.ROOT.glob("device/*.cpp")} - {*product.ROOT.glob("device/no_*")}
+    includes = [f'#include "{other}"\n' for other in sorted(others - {product.ROOT / file})]
+    (folder / "mutant.cpp").write_text(text.replace(wait, rest) + "".join(includes))
     entries = json.loads((BUILD / "compile_commands.json").read_text())
-    (command,) = (entry["command"] for entry in entries if entry["file"].endswith("/" + file))
+    command = next(e["command"] for e in entries if "zerotrain_device.dir" in e["command"])
     compiler = shlex.split(command.split(" -o ")[0])
     subprocess.run([*compiler, "-w", "-O0", "-c", "mutant.cpp"], cwd=folder, check=True)
     commands = subprocess.check_output(

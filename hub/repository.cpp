@@ -1,0 +1,82 @@
+#include "hub/repository.h"
+
+#include <random>
+
+#include "core/json.h"
+#include "core/regex.h"
+
+namespace zerotrain {
+
+bool hub_is_offline() {
+  const std::string value = lowercase(environment("HF_HUB_OFFLINE").value_or(""));
+  return value == "1" || value == "true" || value == "yes" || value == "on";
+}
+
+CachedRepository::CachedRepository(const std::string& name, const std::string& revision, Log& log)
+    : revision_(revision.empty() ? "main" : revision),
+      client_(name, log),
+      cache_(environment("HF_HUB_CACHE").value_or(hub_home() / "hub")),
+      folder_name_("models--" + join(split(name, '/'), "--")) {
+  if (!is_ascii_match(revision_, R"(\w[\w.+-]*(/\w[\w.+-]*)*)"))
+    throw InputError("the revision is {}; give a branch, a tag or a commit", excerpt(revision_));
+}
+
+std::optional<std::string> CachedRepository::known_commit() const {
+  if (is_ascii_match(revision_, "[0-9a-f]{40}")) return revision_;
+  const Path reference = root() / "refs" / revision_;
+  if (!is_regular_file(reference)) return std::nullopt;
+  const std::string text = read_text_file(reference);
+  return text.substr(0, text.find_first_of(" \r\n"));
+}
+
+std::optional<Path> CachedRepository::known_snapshot() const {
+  const std::optional<std::string> commit = known_commit();
+  return commit ? std::optional(root() / "snapshots" / *commit) : std::nullopt;
+}
+
+Path CachedRepository::begin_download(bool patient) {
+  commit_ = client_.commit_of(revision_, patient);
+  return snapshot();
+}
+
+bool CachedRepository::fetch(const std::string& name) {
+  const Path link = snapshot() / name;
+  const Path known_absent = root() / ".no_exist" / commit_ / name;
+  if (exists(link) || exists(known_absent)) return exists(link);
+
+  const auto [file, surely_absent] = client_.look_up(commit_, name);
+  if (surely_absent) {
+    create_directories(known_absent.parent_path());
+    File::create(known_absent);
+  }
+  if (!file) return false;
+
+  const Path blob = root() / "blobs" / file->etag;
+  const Path locks = cache_ / ".locks" / folder_name_;
+  for (const Path& folder : {blob.parent_path(), link.parent_path(), locks})
+    create_directories(folder);
+  const File lock = File::open_for_writing(locks / (file->etag + ".lock"));
+  lock.lock();
+  if (!exists(blob)) {
+    const File partial = File::open_for_writing(Path(blob) += ".incomplete");
+    client_.download(*file, partial);
+    partial.sync();
+    publish(partial.path(), blob);
+  }
+  if (!exists(link)) {
+    remove(link);  // it may dangle
+    create_symlink(blob.lexically_relative(link.parent_path()), link);
+  }
+  return true;
+}
+
+void CachedRepository::finish_download() const {
+  if (known_commit() == commit_) return;
+  const Path reference = root() / "refs" / revision_;
+  const Path partial = root() / formatted("{:x}.zerotrain-partial", std::random_device()());
+  create_directories(reference.parent_path());
+  write_file(partial, commit_);
+  publish(partial, reference);
+}
+
+}  // namespace zerotrain

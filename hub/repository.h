@@ -1,0 +1,40 @@
+// One repository of a hub, in the standard Hugging Face cache and in its layout, so that
+// transformers and zerotrain share their downloads.
+#pragma once
+
+#include "hub/hub_client.h"
+
+namespace zerotrain {
+
+bool hub_is_offline();
+
+// models--org--name/ holds blobs/<etag>, snapshots/<commit>/<file> (links to blobs) and
+// refs/<revision>. Reads HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_TOKEN.
+class CachedRepository {
+ public:
+  // `revision` is a branch, a tag or a commit; main, if it is empty.
+  CachedRepository(const std::string& name, const std::string& revision, Log& log);
+
+  // The folder of the revision as it was fetched last. It may lack files.
+  std::optional<Path> known_snapshot() const;
+
+  // Asks the hub what the revision is now, and returns the folder that `fetch` fills.
+  Path begin_download(bool patient);
+  // Returns whether the repository has the file.
+  bool fetch(const std::string& name);
+  // Only now does the revision lead to the new folder.
+  void finish_download() const;
+
+ private:
+  Path root() const { return cache_ / folder_name_; }
+  Path snapshot() const { return root() / "snapshots" / commit_; }
+  std::optional<std::string> known_commit() const;
+
+  std::string revision_;
+  HubClient client_;
+  Path cache_;
+  std::string folder_name_;
+  std::string commit_;
+};
+
+}  // namespace zerotrain
