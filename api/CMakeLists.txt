@@ -1,6 +1,6 @@
 zerotrain_layer(api
   SOURCES commands.cpp engine.cpp world.cpp
-  LIBRARIES zerotrain_runtime)
+  LIBRARIES zerotrain_commands)
 
 # The library for other programs, with all the layers inside it.
 add_library(zerotrain_library SHARED)

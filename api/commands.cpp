@@ -20,11 +20,11 @@ std::string generate(World& world, const Settings& settings, Observer& observer)
 }
 
 std::string plan(const Settings& settings, Log& log) {
-  return indented(plan(load_config(settings, log), log));
+  return indented(plan(RunConfig(settings, log), log));
 }
 
 std::string preview_data(const Settings& settings, int64_t shown, Log& log) {
-  return indented(preview_data(load_config(settings, log), shown, log));
+  return indented(preview_data(RunConfig(settings, log), shown, log));
 }
 
 }  // namespace zerotrain

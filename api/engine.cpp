@@ -1,8 +1,7 @@
 #include "api/world_access.h"
 #include "checkpoint/checkpoint_folder.h"
-#include "runtime/config/engine_config.h"
-#include "runtime/config/flags.h"
 #include "runtime/monitor/step_metrics.h"
+#include "runtime/run/assembly.h"
 #include "runtime/run/resume.h"
 #include "runtime/run/trained_model.h"
 
@@ -14,24 +13,12 @@ Observer& nobody() {
   return silent;
 }
 
-Setup set_up(Config& config, Job& job, Model blocks, Mode mode, Log& log) {
-  const Purpose purpose = mode == Mode::kFrozen ? Purpose::kInference
-                          : config.boolean(flag_key("from-scratch"), false)
-                              ? Purpose::kTrainingFromScratch
-                              : Purpose::kTraining;
-  return blocks.empty() ? Setup(config, job, purpose, log)
-                        : Setup(config, job, std::move(blocks), purpose, log);
-}
-
-const EngineOptions& complete_options(Config& config, Setup& setup, int64_t accumulation,
-                                      Log& log) {
-  EngineOptions& options = setup.engine_options;
-  options.seed = config.integer(flag_key("seed"), kDefaultSeed);
-  if (!options.zero.training) return options;
-  read_training_options(config, config.optional_integer(flag_key("max-steps")), options, log);
-  options.zero.accumulates = accumulation > 1;
-  record_gradient_sums(config, options.zero, log);
-  return options;
+// The batches are the caller's, so nothing is known of their tokens.
+RunPlan plan_engine(const Assembly& assembly, Model blocks, Mode mode) {
+  const Purpose purpose = mode == Mode::kFrozen ? Purpose::kInference : Purpose::kTraining;
+  const Placement placement =
+      blocks.empty() ? assembly.place(purpose) : assembly.place(purpose, std::move(blocks));
+  return assembly.plan(placement, {.total_steps = placement.config.max_steps.if_given()});
 }
 
 }  // namespace
@@ -40,20 +27,15 @@ struct Engine::State {
   State(Job& ranks, Model blocks, const Settings& settings, Mode mode, Observer& listener)
       : job(ranks),
         observer(listener),
-        config(agreed_config(settings, job, observer)),
-        setup(set_up(config, job, std::move(blocks), mode, observer)),
-        description(describe_trained_model(setup, config)),
-        tensors(tensors_of(setup.model)),
-        accumulation(mode == Mode::kTraining
-                         ? read_batch_shape(config, setup.grid, observer).accumulation
-                         : 1),
-        core(job, *setup.device, setup.model,
-             complete_options(config, setup, accumulation, observer), observer) {
-    core.load(StateKind::kWeights, setup.starting_weights(setup.engine_options.seed));
-  }
+        assembly(agreed_config(settings, job, observer), job, observer),
+        plan(plan_engine(assembly, std::move(blocks), mode)),
+        description(describe_trained_model(placement)),
+        tensors(tensors_of(placement.model)),
+        accumulation(placement.trains() ? placement.memory.batch.accumulation : 1),
+        core(assembly.start(plan)) {}
 
   void require_training(const char* call) const {
-    if (!setup.engine_options.zero.training)
+    if (!placement.trains())
       throw InputError("{} needs an engine in Mode::kTraining; a frozen one has infer and evaluate",
                        call);
   }
@@ -64,20 +46,20 @@ struct Engine::State {
   }
 
   void begin_step() {
-    job.enter(formatted("in step {}", core.progress().step + 1));
+    job.enter(formatted("in step {}", core->progress().step + 1));
     step_start = seconds_now();
   }
 
   StepResult shown(StepResult result) const {
     show_step(result, metrics_of(result, seconds_now() - step_start),
-              setup.engine_options.loss_scale.dynamic, observer);
+              plan.engine.loss_scale.dynamic, observer);
     return result;
   }
 
   int64_t sum_over_replicas(int64_t count) const {
     int64_t sum = 0;
     for (const std::string& term :
-         job.exchange(std::to_string(setup.grid.tensor_rank == 0 ? count : 0)))
+         job.exchange(std::to_string(placement.grid.tensor_rank == 0 ? count : 0)))
       sum += std::stoll(term);
     return sum;
   }
@@ -93,16 +75,17 @@ struct Engine::State {
                      nearest ? formatted("did you mean {}?", *nearest) : "shapes() lists them");
   }
 
-  int64_t terms() const { return accumulation * setup.grid.data_size; }
+  int64_t terms() const { return accumulation * placement.grid.data_size; }
 
   Job& job;
   Observer& observer;
-  Config config;
-  Setup setup;
+  Assembly assembly;
+  RunPlan plan;
+  const Placement& placement = plan.placement;
   ModelDescription description;
   std::vector<TensorSpec> tensors;
   int64_t accumulation;
-  EngineCore core;
+  std::unique_ptr<EngineCore> core;
   bool awaits_backward = false;
   int64_t micro_batches = 0;  // of this step, that have had their backward
   double step_start = 0;
@@ -121,10 +104,10 @@ Engine::Engine(World& world, Model blocks, const Settings& settings, Mode mode, 
 Engine::Engine(Engine&& other) noexcept = default;
 Engine::~Engine() = default;
 
-at::Device Engine::device() const { return state_->setup.device->aten(); }
-int Engine::replica() const { return state_->setup.grid.data_rank; }
-int Engine::replicas() const { return state_->setup.grid.data_size; }
-int64_t Engine::steps_done() const { return state_->core.progress().step; }
+at::Device Engine::device() const { return state_->assembly.device().aten(); }
+int Engine::replica() const { return state_->placement.grid.data_rank; }
+int Engine::replicas() const { return state_->placement.grid.data_size; }
+int64_t Engine::steps_done() const { return state_->core->progress().step; }
 
 Tensors Engine::forward(const Batch& batch) {
   State& state = *state_;
@@ -138,7 +121,7 @@ Tensors Engine::forward(const Batch& batch) {
                      state.accumulation);
   if (state.micro_batches == 0) state.begin_step();
   state.awaits_backward = true;
-  return state.core.forward(batch);
+  return state.core->forward(batch);
 }
 
 void Engine::backward(const at::Tensor& loss) {
@@ -147,7 +130,7 @@ void Engine::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1)
     throw InputError("backward takes a loss of one element");
   state.awaits_backward = false;
-  state.core.backward(loss.reshape({}), state.terms(), state.micro_batches++, state.accumulation);
+  state.core->backward(loss.reshape({}), state.terms(), state.micro_batches++, state.accumulation);
 }
 
 std::optional<StepResult> Engine::step() {
@@ -156,7 +139,7 @@ std::optional<StepResult> Engine::step() {
     throw InputError("step needs a backward before it");
   if (state.micro_batches < state.accumulation) return std::nullopt;
   state.micro_batches = 0;
-  return state.shown(state.core.update(state.terms(), state.observer.stop_requests() > 0));
+  return state.shown(state.core->update(state.terms(), state.observer.stop_requests() > 0));
 }
 
 StepResult Engine::train(std::span<const Batch> micro_batches, int64_t targets) {
@@ -167,17 +150,17 @@ StepResult Engine::train(std::span<const Batch> micro_batches, int64_t targets) 
     throw InputError(
         "train needs a micro-batch, which may be empty, and a count of targets from 0");
   state.begin_step();
-  return state.shown(state.core.step(micro_batches, state.sum_over_replicas(targets),
-                                     state.observer.stop_requests() > 0));
+  return state.shown(state.core->step(micro_batches, state.sum_over_replicas(targets),
+                                      state.observer.stop_requests() > 0));
 }
 
 double Engine::evaluate(std::span<const Batch> micro_batches, int64_t targets) {
   state_->require_between_steps("evaluate");
   const int64_t all = state_->sum_over_replicas(targets);
-  return state_->core.evaluate(micro_batches) / static_cast<double>(all);
+  return state_->core->evaluate(micro_batches) / static_cast<double>(all);
 }
 
-Tensors Engine::infer(const Batch& batch) { return state_->core.infer(batch); }
+Tensors Engine::infer(const Batch& batch) { return state_->core->infer(batch); }
 
 std::map<std::string, Shape> Engine::shapes() const {
   std::map<std::string, Shape> all;
@@ -186,13 +169,13 @@ std::map<std::string, Shape> Engine::shapes() const {
 }
 
 at::Tensor Engine::parameter(const std::string& name) {
-  return state_->core.whole_weights(state_->find(name));
+  return state_->core->whole_weights(state_->find(name));
 }
 
 at::Tensor Engine::gradient(const std::string& name) {
   if (state_->micro_batches < state_->accumulation)
     throw InputError("a gradient can be read only between a step's last backward and its step");
-  return state_->core.whole_gradient(state_->find(name));
+  return state_->core->whole_gradient(state_->find(name));
 }
 
 Path Engine::save(const Path& folder) {
@@ -204,10 +187,10 @@ Path Engine::save(const Path& folder) {
     throw InputError("{} exists already; choose another folder", checkpoint.string());
   state.job.enter(formatted("during the save of step {}", steps_done()));
   // The caller waits for it, so a snapshot would gain nothing.
-  CheckpointWriter writer(state.job, state.core.ledger(), {.folder = folder, .snapshot_limit = 0},
+  CheckpointWriter writer(state.job, state.core->ledger(), {.folder = folder, .snapshot_limit = 0},
                           state.observer);
-  save_checkpoint(writer, state.description, state.setup, state.core,
-                  {.seed = static_cast<int64_t>(state.setup.engine_options.seed)});
+  save_checkpoint(writer, state.description, state.plan, *state.core,
+                  {.seed = static_cast<int64_t>(state.plan.engine.seed)});
   return checkpoint;
 }
 
@@ -216,17 +199,16 @@ void Engine::load(const Path& checkpoint) {
   state.require_between_steps("load");
   state.job.enter("during the load");
   const Checkpoint saved = verified_checkpoint(checkpoint, state.job);
-  check_same_model(saved, state.description, state.setup);
-  if (saved.manifest().base_fingerprint != state.setup.base_fingerprint) {
+  check_same_model(saved, state.description, state.placement.stored);
+  if (saved.manifest().base_fingerprint != state.placement.stored.base_fingerprint) {
     state.observer.warning(
         formatted("{} was trained from another model of the same shape; its own weights are used",
                   checkpoint.string()));
   }
-  if (state.setup.engine_options.zero.training)
-    check_same_optimizer(saved, state.setup.engine_options.optimizer);
+  if (state.placement.trains()) check_same_optimizer(saved, state.plan.engine.optimizer);
   // What is frozen and was never stored comes from the seed again.
-  if (!state.setup.weights) state.setup.engine_options.seed = saved.manifest().data.seed;
-  load_checkpoint(saved, state.setup, state.core);
+  if (!state.placement.stored.weights) state.plan.engine.seed = saved.manifest().data.seed;
+  load_checkpoint(saved, state.plan, *state.core);
 }
 
 void Engine::export_model(const Path& folder) {
@@ -239,10 +221,10 @@ void Engine::export_model(const Path& folder) {
         "{} holds files that are not part of a model that zerotrain wrote; choose another folder",
         folder.string());
   }
-  const ModelDescription exported = exported_part(state.description, state.setup);
-  target.check_replacement(exported, inputs_of(state.config, state.setup));
+  const ModelDescription exported = exported_part(state.description, state.placement);
+  target.check_replacement(exported, state.placement.inputs());
   state.job.barrier();
-  export_trained_model(exported, state.setup, state.core, state.job, folder, state.observer);
+  export_trained_model(exported, state.plan, *state.core, state.job, folder, state.observer);
 }
 
 }  // namespace zerotrain

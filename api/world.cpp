@@ -1,7 +1,6 @@
 #include "api/world_access.h"
-#include "runtime/config/flags.h"
 #include "runtime/launch/agreement.h"
-#include "runtime/launch/rank_placement.h"
+#include "runtime/launch/rank_choice.h"
 #include "zerotrain/process.h"
 
 namespace zerotrain {
@@ -13,9 +12,9 @@ std::optional<Membership> membership_for(const Settings& settings) {
   TimeLimits limits;
   try {
     Log unheard;
-    Config config = load_config(settings, unheard);
-    master = read_master(config);
-    limits = read_time_limits(config);
+    const RunConfig config(settings, unheard);
+    master = master_of(config);
+    limits = time_limits_of(config);
   } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
   }
   std::optional<Membership> member = Membership::from_environment(master);
@@ -41,9 +40,8 @@ Outcome run_rank(const Membership& member, const Settings& settings,
   try {
     if (!member.launcher.empty()) {
       Log unheard;
-      Config config = load_config(settings, unheard);
-      read_master(config);
-      read_time_limits(config);
+      const RunConfig config(settings, unheard);
+      config.check_flags(command::kLaunch);
       check_flags_under(job.membership(), config);
     }
     body(*world);
@@ -71,7 +69,7 @@ World World::from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, 
     throw InputError("a world needs a rank from 0 to below its size, not {} of {}", rank, size);
   Log unheard;
   Membership member{
-      .rank = rank, .size = size, .limits = read_time_limits(load_config(settings, unheard))};
+      .rank = rank, .size = size, .limits = time_limits_of(RunConfig(settings, unheard))};
   const Store adopted = Store::adopt(store, member.limits);
   // So that one world's failure is not the next one's.
   member.attempt = formatted("world{}", adopted.add(formatted("worlds/{}", rank), 1));
@@ -82,10 +80,9 @@ int World::rank() const { return job_->rank(); }
 int World::size() const { return job_->size(); }
 void World::barrier() { job_->barrier(); }
 
-Config agreed_config(const Settings& settings, Job& job, Log& log) {
-  Config config = load_config(settings, log);
-  erase_launch_flags(config);
-  check_same_config(config, job);
+RunConfig agreed_config(const Settings& settings, Job& job, Log& log) {
+  RunConfig config = RunConfig(settings, log).without_launch_flags();
+  check_same(config.facts_to_agree_on(), job);
   return config;
 }
 
@@ -103,14 +100,14 @@ Outcome launch(const Settings& settings, const std::vector<std::string>& argumen
     if (const std::optional<Membership> member = membership_for(settings))
       return run_rank(*member, settings, body, observer);
     Log unheard;  // rank 0 will say it all again
-    Config config = load_config(settings, unheard);
-    Placement placement = place_ranks(config, observer);
-    if (placement.dry_run) return {};
-    if (!placement.needs_launcher)
-      return run_rank({.limits = placement.launch.limits}, settings, body, observer);
-    placement.launch.program = std::filesystem::read_symlink("/proc/self/exe");
-    placement.launch.arguments = arguments;
-    const std::optional<Failure> failure = launch_ranks(placement.launch, observer);
+    const RunConfig config(settings, unheard);
+    RankChoice choice = choose_ranks(config, observer);
+    if (*config.dry_run) return {};
+    if (!choice.needs_launcher)
+      return run_rank({.limits = choice.launch.limits}, settings, body, observer);
+    choice.launch.program = std::filesystem::read_symlink("/proc/self/exe");
+    choice.launch.arguments = arguments;
+    const std::optional<Failure> failure = launch_ranks(choice.launch, observer);
     return failure ? Outcome{failure->exit_status, failure->message} : Outcome();
   } catch (const std::exception& error) {
     return outcome_of(error);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "comm/job/job.h"
-#include "runtime/config/config.h"
+#include "runtime/config/run_config.h"
 #include "zerotrain/world.h"
 
 namespace zerotrain {
@@ -13,6 +13,6 @@ class WorldAccess {
 };
 
 // The config of a run on these ranks, once they have agreed on it. Collective.
-Config agreed_config(const Settings& settings, Job& job, Log& log);
+RunConfig agreed_config(const Settings& settings, Job& job, Log& log);
 
 }  // namespace zerotrain

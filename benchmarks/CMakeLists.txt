@@ -1,4 +1,4 @@
 foreach(name collectives products)
   add_executable(benchmark_${name} ${name}.cpp)
-  target_link_libraries(benchmark_${name} PRIVATE zerotrain_runtime zerotrain_options)
+  target_link_libraries(benchmark_${name} PRIVATE zerotrain_commands zerotrain_options)
 endforeach()

@@ -48,7 +48,7 @@ std::string table_of(const Json& results) {
   return format_table(rows);
 }
 
-int run(const Invocation& invocation) {
+int run_bench(const Invocation& invocation) {
   LaunchConsole console;
   const BenchRequest request = request_of(invocation);
   const Json results =
@@ -87,7 +87,7 @@ Command bench_command() {
        {"--steps", "N", "Steps to take the median of, after two to warm up (default 5)"},
        {"--set", "KEY=VALUE...", "Any other config key"},
        {"--json", "", "Print the results as JSON"}},
-      run};
+      run_bench};
   for (const Flag& flag : all_flags()) {
     if (std::ranges::count(kTrainFlags, std::string_view(flag.name)) > 0)
       command.options.push_back(option_for(flag));

@@ -1,9 +1,27 @@
 #include "command.h"
 
+#include <array>
 #include <charconv>
 #include <sstream>
 
 namespace zerotrain::cli {
+namespace {
+
+// By the first flag under each.
+constexpr auto kHeadings =
+    std::to_array<std::pair<std::string_view, const char*>>({{"model", "Model"},
+                                                             {"data", "Data"},
+                                                             {"output", "Output and checkpoints"},
+                                                             {"prompt", "Generation"},
+                                                             {"dtype", "Computation"},
+                                                             {"lora-rank", "Training a part"},
+                                                             {"quantize-base", "Memory"},
+                                                             {"nproc", "Ranks and cards"},
+                                                             {"nnodes", "Hosts and failures"},
+                                                             {"trace", "Profiling"},
+                                                             {"share-gpus", "Debugging"}});
+
+}  // namespace
 
 std::vector<std::string> Invocation::words(const std::string& name) const {
   std::vector<std::string> all;
@@ -53,10 +71,15 @@ Command with_config_flags(Command command, unsigned flags) {
   std::vector<Option> options = {
       {"--config", "FILE", "A DeepSpeed JSON config"},
       {"--set", "KEY=VALUE...", "Override any config key, such as zero_optimization.stage=3"}};
+  options.insert(options.end(), command.options.begin(), command.options.end());
+  const char* heading = "";
   for (const Flag& flag : all_flags()) {
-    if ((flag.commands & flags) != 0) options.push_back(option_for(flag));
+    for (const auto& [first, title] : kHeadings) {
+      if (first == flag.name) heading = title;
+    }
+    if ((flag.commands & flags) != 0) options.emplace_back(option_for(flag)).heading = heading;
   }
-  command.options.insert(command.options.begin(), options.begin(), options.end());
+  command.options = std::move(options);
   return command;
 }
 

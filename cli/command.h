@@ -16,6 +16,7 @@ struct Option {
   std::string name;   // "--flag", or a bare name for a required positional argument
   std::string value;  // how help shows it: empty for a switch, and ending in "..." for a list
   std::string help;
+  std::string heading = "Options";
 };
 
 struct Invocation {

@@ -3,7 +3,7 @@
 namespace zerotrain::cli {
 namespace {
 
-int run(const Invocation& invocation) {
+int run_consolidate(const Invocation& invocation) {
   Console console;
   Consolidation request{.checkpoint = invocation.text("checkpoint"),
                         .output = invocation.text("out"),
@@ -35,7 +35,7 @@ Command consolidate_command() {
        {"--adapter-only", "", "Write a LoRA checkpoint as a PEFT adapter, instead of merging it"},
        {"--max-shard-size", "SIZE", "The largest file, unless one tensor is larger (default 5GB)"},
        {"--overwrite", "", "Replace a model that zerotrain wrote in the folder"}},
-      run};
+      run_consolidate};
 }
 
 }  // namespace zerotrain::cli

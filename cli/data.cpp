@@ -45,7 +45,7 @@ std::string what_is_cut(const Json& preview) {
                    counted(left_out["tokens"], "token"), left_out["target_tokens"].dump());
 }
 
-int run(const Invocation& invocation) {
+int run_data(const Invocation& invocation) {
   Console console;
   Settings settings = invocation.settings();
   settings.flags["data"] = invocation.options.at("files");
@@ -77,7 +77,7 @@ Command data_command() {
                             {{"files", "FILE...", "As for train's --data"},
                              {"--samples", "N", "How many to show (default 3)"},
                              {"--json", "", "Print it all as JSON"}},
-                            run},
+                            run_data},
                            command::kData);
 }
 

@@ -3,7 +3,7 @@
 namespace zerotrain::cli {
 namespace {
 
-int run(const Invocation& invocation) {
+int run_doctor(const Invocation& invocation) {
   Console console;
   const Json rows = Json::parse(doctor());
   std::vector<std::string> lines;
@@ -24,7 +24,7 @@ Command doctor_command() {
   return {"doctor",
           "Check this machine, and say what to do about what is wrong",
           {{"--json", "", "Print the checks as JSON"}},
-          run};
+          run_doctor};
 }
 
 }  // namespace zerotrain::cli

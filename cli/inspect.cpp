@@ -3,7 +3,7 @@
 namespace zerotrain::cli {
 namespace {
 
-int run(const Invocation& invocation) {
+int run_inspect(const Invocation& invocation) {
   Console console;
   const Json facts = Json::parse(inspect(invocation.text("checkpoint"), invocation.has("verify")));
   if (invocation.has("json")) {
@@ -40,7 +40,7 @@ Command inspect_command() {
           {{"checkpoint", "DIR", "A checkpoint, or a run's folder for its newest"},
            {"--verify", "", "Check every byte against the checksums"},
            {"--json", "", "Print the description as JSON"}},
-          run};
+          run_inspect};
 }
 
 }  // namespace zerotrain::cli

@@ -55,7 +55,7 @@ void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
             ->type_name(option.value)
             ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   }
-  declared->required(name == option.name);
+  declared->required(name == option.name)->group(option.heading);
 }
 
 // With each flag under its own name, and without the --local_rank that the deepspeed launcher adds:

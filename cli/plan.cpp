@@ -25,7 +25,7 @@ std::string table_of(const Json& result) {
   return format_table(rows);
 }
 
-int run(const Invocation& invocation) {
+int run_plan(const Invocation& invocation) {
   Console console;
   const Json result = Json::parse(plan(invocation.settings(), console));
   if (invocation.has("json")) {
@@ -55,7 +55,7 @@ Command plan_command() {
       {"plan",
        "Say whether a training run would fit, from the model's config.json alone",
        {{"--json", "", "Print the plan as JSON"}},
-       run},
+       run_plan},
       command::kTrain);
 }
 

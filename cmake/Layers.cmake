@@ -21,8 +21,9 @@ if(ZEROTRAIN_WERROR)
     $<$<COMPILE_LANGUAGE:CXX>:-Werror> $<$<COMPILE_LANGUAGE:CUDA>:--Werror=all-warnings>)
 endif()
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
-  # GCC 12 reports overlapping copies inside std::string's operator+ (GCC bug 105651).
-  target_compile_options(zerotrain_warnings INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict>)
+  # GCC 12 reports overlapping copies inside std::string's operator+ (GCC bug 105651), and unset
+  # members inside std::variant.
+  target_compile_options(zerotrain_warnings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:-Wno-restrict;-Wno-maybe-uninitialized>")
 endif()
 
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
@@ -56,6 +57,8 @@ function(zerotrain_compile_together target)
     file(TOUCH ${birth})
   endif()
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # GCC takes a source that is included for a header.
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
   set(place 0)
   foreach(source IN LISTS ARGN)
     math(EXPR group "${place} / 8")

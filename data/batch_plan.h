@@ -29,8 +29,6 @@ class BatchPlan {
   // Without a seed, samples come in the order of the files.
   BatchPlan(const Dataset& dataset, BatchShape shape, std::optional<uint64_t> shuffle_seed);
 
-  int64_t steps_per_epoch() const { return ceil_div(dataset_.size(), shape_.global_batch()); }
-
   // Deals out the step at `position`, and moves that on. An epoch's last step may be short.
   StepData take(DataPosition& position, int data_rank) const;
 

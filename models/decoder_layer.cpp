@@ -12,9 +12,9 @@ class DecoderLayer final : public Block {
   DecoderLayer(const Blueprint& blueprint, const std::string& prefix, int64_t depth)
       : width_(blueprint.architecture.width),
         parallel_(blueprint.architecture.parallel_residual),
-        rotary_input_(
-            blueprint.architecture.slides(depth) && blueprint.architecture.rotary.size() > 1 ? 2
-                                                                                             : 1),
+        rotary_(blueprint.architecture.slides(depth) && blueprint.architecture.rotary.size() > 1
+                    ? &Residual::sliding_rotary
+                    : &Residual::rotary),
         attention_norm_(blueprint, parameters_,
                         prefix + blueprint.architecture.names.attention_norm),
         mlp_norm_(optional_norm(blueprint, prefix, &ModuleNames::mlp_norm)),
@@ -32,23 +32,23 @@ class DecoderLayer final : public Block {
       return norm ? (*norm)(weights, term, {}, context).out : term;
     };
     Tensors* cache = context.batch.cache ? &(*context.batch.cache)[this] : nullptr;
-    const Normalized first = attention_norm_(weights, inputs[0], {}, context);
+    Residual residual = Residual::from(inputs);
+    const Normalized first = attention_norm_(weights, residual.hidden, {}, context);
     at::Tensor attended =
         normalized(attention_output_norm_,
                    attention_(weights, attention_norm_.features_of(first, weights, context),
-                              inputs[rotary_input_], cache, context));
+                              residual.*rotary_, cache, context));
 
     const Norm& norm = mlp_norm_ ? *mlp_norm_ : attention_norm_;
     const Normalized second =
         mlp_norm_ ? norm(weights, first.sum, parallel_ ? at::Tensor() : std::exchange(attended, {}),
                          context)
                   : first;
-    Tensors outputs = inputs;
-    outputs[0] =
+    residual.hidden =
         second.sum + normalized(mlp_output_norm_,
                                 mlp_(weights, norm.features_of(second, weights, context), context));
-    if (parallel_) outputs[0] = outputs[0] + attended;
-    return outputs;
+    if (parallel_) residual.hidden = residual.hidden + attended;
+    return residual.as_outputs();
   }
 
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
@@ -74,7 +74,7 @@ class DecoderLayer final : public Block {
 
   int64_t width_;
   bool parallel_;
-  size_t rotary_input_;
+  at::Tensor Residual::* rotary_;
   ParameterList parameters_;
   Norm attention_norm_;
   std::optional<Norm> mlp_norm_;

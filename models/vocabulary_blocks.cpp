@@ -126,11 +126,12 @@ class EmbeddingBlock final : public Block {
     if (scale_ != 1) hidden = hidden * hidden.new_full({}, scale_);
     if (positions_)
       hidden = hidden + look_up_rows(context.kernels, positions_.in(weights), positions);
-    Tensors outputs = {dropout_(hidden, context)};
-    if (positions_) outputs.emplace_back();
-    for (const auto& [frequencies, amplitude] : rotary_)
-      outputs.push_back(rotary_table(frequencies, amplitude, positions));
-    return outputs;
+    const auto table = [&](size_t kind) {
+      if (kind >= rotary_.size()) return at::Tensor();
+      const auto& [frequencies, amplitude] = rotary_[kind];
+      return rotary_table(frequencies, amplitude, positions);
+    };
+    return Residual{dropout_(hidden, context), table(0), table(1)}.as_outputs();
   }
 
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
@@ -184,7 +185,9 @@ class HeadBlock final : public Block {
     Communicator& group = context.tensor_group;
     // Tokens that predict nothing need no logits.
     at::Tensor hidden =
-        norm_(weights, inputs[0].index_select(0, targets[kTargetRows]), {}, context).out;
+        norm_(weights, Residual::from(inputs).hidden.index_select(0, targets[kTargetRows]), {},
+              context)
+            .out;
     if (table_.split) hidden = enter_split_region(hidden, group);
     Head head{table_.weight.in(weights), bias_.in(weights)};
     table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);

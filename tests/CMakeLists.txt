@@ -23,7 +23,8 @@ zerotrain_test(kernels kernels/kernels_test.cpp $<TARGET_OBJECTS:cuda_kernels_on
 zerotrain_test(comm comm/communicator_test.cpp)
 zerotrain_test(zero zero/loss_scaler_test.cpp)
 zerotrain_test(checkpoint checkpoint/resharding_test.cpp)
-zerotrain_test(runtime runtime/config/config_test.cpp runtime/config/schedules_test.cpp runtime/engine/engine_test.cpp)
+zerotrain_test(engine runtime/engine/engine_test.cpp)
+zerotrain_test(config runtime/config/config_test.cpp runtime/config/schedules_test.cpp)
 zerotrain_test(api api/engine_test.cpp)
 
 add_executable(plain_spiral api/plain_spiral.cpp)
@@ -58,5 +59,5 @@ endforeach()
 
 if(zerotrain_fuzzes)
   add_executable(fuzz_parsers fuzz/parsers.cpp)
-  target_link_libraries(fuzz_parsers PRIVATE zerotrain_runtime zerotrain_options -fsanitize=fuzzer)
+  target_link_libraries(fuzz_parsers PRIVATE zerotrain_commands zerotrain_options -fsanitize=fuzzer)
 endif()

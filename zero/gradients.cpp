@@ -74,21 +74,35 @@ Buffers Gradients::open(int block, MicroStep micro_step) {
   return buffers;
 }
 
+Gradients::Summing Gradients::summing_of(int group) const {
+  if (!layout_.cuts_gradients) return Summing::kWholeOnDevice;
+  return layout_.storage[group].gradient ? Summing::kShardOnDevice : Summing::kShardOffloaded;
+}
+
+// Replicas must agree first, so theirs goes in `finish`.
+void Gradients::hand_over(int group, MicroStep micro_step) {
+  if (micro_step.last && layout_.groups[group].replication.sets == 0) offload(group, {});
+}
+
 void Gradients::close(int block, MicroStep micro_step) {
   for (const int group : layout_.blocks[block].groups) {
     if (!layout_.groups[group].trainable || block != layout_.groups[group].blocks.front()) continue;
-    const bool accumulates_on_device = layout_.storage[group].gradient.has_value();
-    if (layout_.cuts_gradients) {
-      reduce(group, sink(group), accumulates_on_device ? micro_step : MicroStep());
-    } else {
-      const Buffer& whole = groups_[group].on_device.buffer();
-      if (has_slot(group)) deposit(device_.reduce(), whole, sink(group), micro_step, group, 0);
-      if (micro_step.last) reduce(group, whole, {});
-    }
-    if (!accumulates_on_device) {
-      offload(group, micro_step);
-    } else if (micro_step.last && layout_.groups[group].replication.sets == 0) {
-      offload(group, {});
+    switch (summing_of(group)) {
+      case Summing::kWholeOnDevice:
+        if (has_slot(group))
+          deposit(device_.reduce(), groups_[group].on_device.buffer(), sink(group), micro_step,
+                  group, 0);
+        if (micro_step.last) reduce(group, groups_[group].on_device.buffer(), {});
+        hand_over(group, micro_step);
+        break;
+      case Summing::kShardOnDevice:
+        reduce(group, sink(group), micro_step);
+        hand_over(group, micro_step);
+        break;
+      case Summing::kShardOffloaded:
+        reduce(group, sink(group), {});
+        offload(group, micro_step);
+        break;
     }
     if (has_slot(group) && device_.poisons()) device_.reduce().fill(sink(group), NAN);
   }

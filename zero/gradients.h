@@ -49,6 +49,16 @@ class Gradients {
     FlatBuffer offloaded;
   };
 
+  // Where the micro-batches add up.
+  enum class Summing : uint8_t {
+    kWholeOnDevice,   // and the ranks' sums are reduced once, after the last
+    kShardOnDevice,   // each is reduced
+    kShardOffloaded,  // each is reduced, and sent to the optimizer's memory
+  };
+
+  Summing summing_of(int group) const;
+  // Sends a finished sum on the device to an optimizer that is offloaded.
+  void hand_over(int group, MicroStep micro_step);
   bool has_slot(int group) const { return layout_.gradient_slots.slot_of_tenant[group] >= 0; }
   bool counts_in_norm(int group) const;
   const Kernels& kernels_in(Memory memory) const {

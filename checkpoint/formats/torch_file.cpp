@@ -13,7 +13,7 @@ constexpr int64_t kLargestPickle = int64_t{1} << 29;
 constexpr int64_t kLargestTensor = int64_t{1} << 48;
 constexpr int64_t kInZip64Field = 0xFFFFFFFF;
 
-[[noreturn]] void reject(const File& file, std::string_view problem) {
+[[noreturn]] void reject_zip(const File& file, std::string_view problem) {
   throw InputError("{} is truncated, damaged or not from torch.save: {}", file.path().string(),
                    problem);
 }
@@ -23,7 +23,7 @@ class Record {
  public:
   Record(const File& file, int64_t offset, int64_t size) : file_(file) {
     if (offset < 0 || size < 0 || size > kLargestPickle || offset > file.size() - size)
-      reject(file, "a record lies outside it");
+      reject_zip(file, "a record lies outside it");
     bytes_.resize(size);
     file.read_at(offset, bytes_.data(), size);
   }
@@ -31,7 +31,7 @@ class Record {
   const std::string& bytes() const { return bytes_; }
 
   std::string_view text(int64_t at, int64_t size) const {
-    if (at > std::ssize(bytes_) - size) reject(file_, "a record ends early");
+    if (at > std::ssize(bytes_) - size) reject_zip(file_, "a record ends early");
     return std::string_view(bytes_).substr(at, size);
   }
 
@@ -56,7 +56,7 @@ Record read_central_directory(const File& file) {
         "{} is in the format of PyTorch before 1.6. Load and save it again with a newer one",
         file.path().string());
   }
-  if (end < 0) reject(file, "it is not a whole zip archive");
+  if (end < 0) reject_zip(file, "it is not a whole zip archive");
   if (end < 20 || tail.text(end - 20, 4) != "PK\6\7")
     return {file, tail.number(end + 16, 4), tail.number(end + 12, 4)};
   const Record zip64_end(file, tail.number(end - 12, 8), 56);
@@ -68,7 +68,7 @@ std::map<std::string, TorchFile::Entry> list_entries(const File& file) {
   std::map<std::string, TorchFile::Entry> entries;
   for (int64_t at = 0; at < std::ssize(directory.bytes());) {
     const std::string_view name = directory.text(at + 46, directory.number(at + 28, 2));
-    if (directory.number(at + 10, 2) != 0) reject(file, formatted("{} is compressed", name));
+    if (directory.number(at + 10, 2) != 0) reject_zip(file, formatted("{} is compressed", name));
     int64_t size = directory.number(at + 24, 4);
     int64_t stored_size = directory.number(at + 20, 4);
     int64_t header = directory.number(at + 42, 4);
@@ -113,12 +113,12 @@ TorchFile::TorchFile(const Path& path)
 
 Range TorchFile::bytes_of(const std::string& entry) const {
   const auto found = entries_.find(entry);
-  if (found == entries_.end()) reject(*file_, formatted("it has no {}", entry));
+  if (found == entries_.end()) reject_zip(*file_, formatted("it has no {}", entry));
   const auto [header_offset, size, crc] = found->second;
   const Record header(*file_, header_offset, 30);
   const int64_t begin = header_offset + 30 + header.number(26, 2) + header.number(28, 2);
   if (size < 0 || size > file_->size() - begin)
-    reject(*file_, formatted("{} lies outside it", entry));
+    reject_zip(*file_, formatted("{} lies outside it", entry));
   return {begin, begin + size};
 }
 
@@ -132,7 +132,8 @@ void TorchFile::verify_entry(const std::string& name, const std::function<void()
     progress();
   });
   if (crc != entries_.at(name).crc)
-    reject(*file_, formatted("{} does not match its CRC. Copy or download the file again", name));
+    reject_zip(*file_,
+               formatted("{} does not match its CRC. Copy or download the file again", name));
 }
 
 void TorchFile::verify(const PickleNode& tensor) const {
@@ -158,7 +159,7 @@ Shape TorchFile::shape_from(const PickleNode& sizes) const {
   for (const PickleNode* size : (sizes.text == "torch.Size" ? sizes.item(0) : sizes).items) {
     if (size->kind != PickleNode::Kind::kInteger || size->integer < 0 ||
         size->integer > kLargestTensor / count) {
-      reject(*file_, "a tensor has an impossible shape");
+      reject_zip(*file_, "a tensor has an impossible shape");
     }
     count *= std::max<int64_t>(size->integer, 1);
     shape.push_back(size->integer);
@@ -186,20 +187,20 @@ std::optional<ForeignType> TorchFile::integer_type_of(const PickleNode& tensor) 
 StoredSlice TorchFile::locate(const PickleNode& tensor, const std::string& name) const {
   const std::optional<DType> dtype = dtype_of(tensor);
   std::optional<ForeignType> foreign = integer_type_of(tensor);
-  if (!dtype && !foreign) reject(*file_, formatted("{} is not a tensor", name));
+  if (!dtype && !foreign) reject_zip(*file_, formatted("{} is not a tensor", name));
   const PickleNode& arguments = tensor_arguments(tensor);
   const PickleNode& storage = arguments.item(0);
   const Shape shape = shape_from(arguments.item(2));
   int64_t count = 1;
   for (size_t dim = shape.size(); dim-- > 0; count *= shape[dim]) {
     if (shape[dim] > 1 && count > 0 && arguments.item(3).item(dim).integer != count)
-      reject(*file_, formatted("{} is not contiguous", name));
+      reject_zip(*file_, formatted("{} is not contiguous", name));
   }
   const Range bytes = bytes_of("data/" + storage.item(2).text);
   const int64_t element = foreign ? foreign->bytes : size_of(dtype.value());
   const int64_t first = arguments.item(1).integer;
   if (first < 0 || first > bytes.size() / element - count)
-    reject(*file_, formatted("{} lies outside its storage", name));
+    reject_zip(*file_, formatted("{} lies outside its storage", name));
   if (foreign) foreign->bytes *= count;
   return {Slice::whole(name, shape), dtype.value_or(DType::kFp32), file_,
           bytes.begin + first * element, foreign};

@@ -11,7 +11,7 @@ namespace {
 
 std::string key_of(int rank) { return formatted("beat/{}", rank); }
 
-Beat decode(const std::string& text) {
+Beat parse_beat(const std::string& text) {
   Beat beat;
   std::istringstream fields(text);
   std::getline(fields >> beat.count >> beat.progress >> beat.polls >> std::ws, beat.phase);
@@ -26,14 +26,14 @@ void Beat::publish(const Store& store, int rank) const {
 
 std::optional<Beat> Beat::find(const Store& store, int rank) {
   const std::optional<std::string> text = store.find(key_of(rank));
-  return text ? std::optional(decode(*text)) : std::nullopt;
+  return text ? std::optional(parse_beat(*text)) : std::nullopt;
 }
 
 std::vector<Beat> Beat::of_all(const Store& store, int ranks) {
   std::vector<std::string> keys(ranks);
   for (int rank = 0; rank < ranks; ++rank) keys[rank] = key_of(rank);
   std::vector<Beat> beats(ranks);
-  std::ranges::transform(store.get_all(keys), beats.begin(), decode);
+  std::ranges::transform(store.get_all(keys), beats.begin(), parse_beat);
   return beats;
 }
 

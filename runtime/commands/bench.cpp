@@ -8,7 +8,7 @@
 #include "checkpoint/locate_model.h"
 #include "core/random.h"
 #include "models/architecture.h"
-#include "runtime/config/memory_config.h"
+#include "runtime/config/run_config.h"
 #include "runtime/launch/launcher.h"
 #include "zerotrain/commands.h"
 
@@ -144,34 +144,24 @@ Json run_case(const BenchRequest& request, const Case& layout, const Path& progr
               const Path& model, const Path& scratch, Observer& observer) {
   const Path output = scratch / "run";
   const Path data = scratch / "data.jsonl";
-  write_samples(data,
-                request.micro_batch * request.accumulation * layout.ranks / layout.tensor_size,
-                request.length, read_architecture(model / "config.json").vocabulary);
+  const int64_t samples =
+      request.micro_batch * request.accumulation * layout.ranks / layout.tensor_size;
+  write_samples(data, samples, request.length, read_architecture(model / "config.json").vocabulary);
   Launch launch{.program = program, .ranks = static_cast<int>(layout.ranks)};
-  launch.arguments = {
-      launch.program,
-      "train",
-      "--from-scratch",
-      "--overwrite",
-      "--no-export",
-      "--model",
-      model,
-      "--data",
-      data,
-      "--output",
-      output,
-      formatted("--micro-batch={}", request.micro_batch),
-      formatted("--grad-accum={}", request.accumulation),
-      formatted("--seq-len={}", request.length),
-      formatted("--max-steps={}", request.warm_up_steps + request.steps),
-      "--set",
-      "wall_clock_breakdown=true",
-      "train_batch_size=auto",
-      formatted("zero_optimization.stage={}", layout.stage),
-      formatted("tensor_parallel.autotp_size={}", layout.tensor_size),
-      formatted("{}.device={}", kOffloadOptimizer, offload_device_name(layout.offload.optimizer)),
-      formatted("{}.device={}", kOffloadParam, offload_device_name(layout.offload.weights))};
-  std::ranges::copy(request.settings.assignments, std::back_inserter(launch.arguments));
+  const RunConfig& table = declared_settings();
+  launch.arguments = {launch.program, "train", "--from-scratch", "--overwrite", "--no-export"};
+  for (const AnySetting& setting : std::initializer_list<AnySetting>{
+           table.model.with(model), table.data.with({data}), table.output.with(output),
+           table.micro_batch.with(request.micro_batch), table.grad_accum.with(request.accumulation),
+           table.global_batch.with(samples), table.seq_len.with(request.length),
+           table.max_steps.with(request.warm_up_steps + request.steps),
+           table.wall_clock_breakdown.with(true), table.stage.with(layout.stage),
+           table.tensor_size.with(layout.tensor_size),
+           table.optimizer_device.with(layout.offload.optimizer),
+           table.weights_device.with(layout.offload.weights)})
+    std::ranges::copy(setting.as_arguments(), std::back_inserter(launch.arguments));
+  for (const std::string& assignment : request.settings.assignments)
+    launch.arguments.insert(launch.arguments.end(), {"--set", assignment});
   for (const auto& [name, values] : request.settings.flags) {
     launch.arguments.push_back("--" + name);
     std::ranges::copy(values, std::back_inserter(launch.arguments));

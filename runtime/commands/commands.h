@@ -2,15 +2,15 @@
 #pragma once
 
 #include "comm/job/job.h"
-#include "runtime/config/config.h"
+#include "runtime/config/run_config.h"
 #include "zerotrain/commands.h"
 
 namespace zerotrain {
 
-TrainingOutcome train(Config config, Job& job, Observer& observer);
-Json evaluate(Config config, Job& job, Observer& observer);
-Json generate(Config config, Job& job, Observer& observer);
-Json plan(Config config, Log& log);
-Json preview_data(Config config, int64_t shown, Log& log);
+TrainingOutcome train(const RunConfig& config, Job& job, Observer& observer);
+Json evaluate(const RunConfig& config, Job& job, Observer& observer);
+Json generate(const RunConfig& config, Job& job, Observer& observer);
+Json plan(const RunConfig& config, Log& log);
+Json preview_data(const RunConfig& config, int64_t shown, Log& log);
 
 }  // namespace zerotrain

@@ -1,23 +1,23 @@
 #include <cmath>
 
 #include "runtime/commands/commands.h"
-#include "runtime/config/engine_config.h"
-#include "runtime/config/flags.h"
-#include "runtime/run/setup.h"
+#include "runtime/run/assembly.h"
+#include "runtime/run/data_source.h"
 
 namespace zerotrain {
 
-Json evaluate(Config config, Job& job, Observer& observer) {
-  require_flag(config, "data");
-  const Setup setup(config, job, Purpose::kInference, observer);
-  config.erase("train_batch_size");  // no step is taken, so it need not fit these ranks
-  const int64_t micro_batch = read_batch_shape(config, setup.grid, observer).micro_batch;
-  const Dataset dataset = DataSource(config, setup.files, setup.architecture, setup.host_cores, job)
-                              .open(config, "data", job, observer);
-  observer.note("evaluating " + setup.summary());
+Json evaluate(const RunConfig& config, Job& job, Observer& observer) {
+  config.data.require();
+  const Assembly assembly(config, job, observer);
+  const Placement placement = assembly.place(Purpose::kInference);
+  const Dataset dataset = DataSource(config, placement.stored, assembly.host_cores(), job)
+                              .open(config.data, job, observer);
+  const RunPlan plan = assembly.plan(placement, Work::on(dataset));
+  observer.note("evaluating " + plan.placement.summary());
 
-  const std::unique_ptr<EngineCore> engine = setup.inference_engine(job, observer);
-  const double loss = mean_loss(*engine, dataset, micro_batch);
+  const std::unique_ptr<EngineCore> engine = assembly.start(plan);
+  job.enter("during inference");
+  const double loss = mean_loss(*engine, dataset, plan.placement.memory.batch.micro_batch);
   return {{"loss", loss},
           {"perplexity", std::exp(loss)},
           {"samples", dataset.total().sequences},

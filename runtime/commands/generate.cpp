@@ -5,19 +5,18 @@
 #include "data/tokenizer/tokenizer.h"
 #include "data/unicode.h"
 #include "runtime/commands/commands.h"
-#include "runtime/config/flags.h"
-#include "runtime/run/setup.h"
+#include "runtime/run/assembly.h"
 
 namespace zerotrain {
 namespace {
 
 class Sampler {
  public:
-  explicit Sampler(Config& config)
-      : top_k_(config.optional_integer(flag_key("top-k"), Bounds::at_least(1))),
-        top_p_(config.number(flag_key("top-p"), 1, {.most = 1, .open_below = true})),
-        temperature_(config.number(flag_key("temperature"), top_k_ || top_p_ < 1 ? 1 : 0)),
-        random_(KeyedRandom(config.integer(flag_key("seed"), kDefaultSeed)).with("sampling")) {}
+  explicit Sampler(const RunConfig& config)
+      : top_k_(config.top_k.if_given()),
+        top_p_(*config.top_p),
+        temperature_(config.temperature.value_or(top_k_ || top_p_ < 1 ? 1 : 0)),
+        random_(KeyedRandom(*config.seed).with("sampling")) {}
 
   // Applies temperature, top-k and top-p in that order, as transformers does.
   int32_t choose(const at::Tensor& logits, int64_t position) const {
@@ -39,21 +38,21 @@ class Sampler {
   KeyedRandom random_;
 };
 
-TokenIds encode_prompt(Config& config, const Tokenizer& tokenizer, const Architecture& model) {
-  const std::string key = flag_key("prompt");
-  const std::string prompt = config.optional_text(key).value_or("");
+TokenIds encode_prompt(const RunConfig& config, const Tokenizer& tokenizer,
+                       const Architecture& model) {
+  const std::string prompt = *config.prompt;
   if (first_invalid_utf8(prompt)) throw InputError("--prompt is not UTF-8 text");
   TokenIds ids = tokenizer.encode_part(prompt, /*first=*/true, /*last=*/true);
   if (ids.empty() || std::ranges::max(ids) >= model.vocabulary) {
-    config.reject(key,
-                  "it must give at least one token, and only tokens of the model's vocabulary");
+    config.prompt.reject(
+        "it must give at least one token, and only tokens of the model's vocabulary");
   }
   return ids;
 }
 
-int64_t new_token_limit(Config& config, const Architecture& model, int64_t prompt_length,
+int64_t new_token_limit(const RunConfig& config, const Architecture& model, int64_t prompt_length,
                         Log& log) {
-  const int64_t wanted = config.integer(flag_key("max-new-tokens"), 128, Bounds::at_least(1));
+  const int64_t wanted = *config.max_new_tokens;
   const int64_t room = model.max_positions - prompt_length + 1;
   if (model.extrapolates || wanted <= room) return wanted;
   if (room < 1)
@@ -67,15 +66,22 @@ int64_t new_token_limit(Config& config, const Architecture& model, int64_t promp
 }  // namespace
 
 // The first tensor-parallel group computes. The other ranks only lend their shards of the weights.
-Json generate(Config config, Job& job, Observer& observer) {
-  require_flag(config, "prompt");
+Json generate(const RunConfig& config, Job& job, Observer& observer) {
+  config.prompt.require();
   const Sampler sampler(config);
-  const Setup setup(config, job, Purpose::kInference, observer);
-  const Tokenizer tokenizer = Tokenizer::from_files(setup.files);
-  const TokenIds prompt = encode_prompt(config, tokenizer, setup.architecture);
-  const int64_t limit = new_token_limit(config, setup.architecture, std::ssize(prompt), observer);
-  const TokenIds stops = setup.describe().stop_ids();
-  const std::unique_ptr<EngineCore> engine = setup.inference_engine(job, observer);
+  const Assembly assembly(config, job, observer);
+  const Placement placement = assembly.place(Purpose::kInference);
+  const StoredModel& model = placement.stored;
+  const Tokenizer tokenizer = Tokenizer::from_files(model.files);
+  const TokenIds prompt = encode_prompt(config, tokenizer, model.architecture);
+  const int64_t limit = new_token_limit(config, model.architecture, std::ssize(prompt), observer);
+  const TokenIds stops = model.describe().stop_ids();
+  // The answer may end at once, so only the prompt counts.
+  const RunPlan plan = assembly.plan(
+      placement,
+      {.most_tokens_in = [&](int64_t) { return std::ssize(prompt); }, .generates = true});
+  const std::unique_ptr<EngineCore> engine = assembly.start(plan);
+  job.enter("during inference");
 
   const auto cache = std::make_shared<BlockCache>();
   TokenIds generated;
@@ -83,11 +89,11 @@ Json generate(Config config, Job& job, Observer& observer) {
   TokenIds unseen = prompt;
   for (int64_t position = 0; std::ssize(generated) < limit;) {
     const Tensors logits = engine->infer(
-        generation_batch(setup.grid.data_rank == 0 ? unseen : TokenIds(), position, cache));
+        generation_batch(placement.grid.data_rank == 0 ? unseen : TokenIds(), position, cache));
     position += std::ssize(unseen);
     const int32_t chosen = job.rank() == 0 ? sampler.choose(logits[0][0].cpu(), position) : 0;
     const Buffer shared(
-        at::full({1}, chosen, at::TensorOptions(at::kDouble).device(setup.device->aten())));
+        at::full({1}, chosen, at::TensorOptions(at::kDouble).device(assembly.device().aten())));
     engine->mesh().world().broadcast(shared, 0);
     shared.wait();
 

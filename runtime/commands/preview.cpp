@@ -4,7 +4,8 @@
 #include "comm/job/cores.h"
 #include "data/tokenizer/tokenizer.h"
 #include "runtime/commands/commands.h"
-#include "runtime/run/setup.h"
+#include "runtime/run/assembly.h"
+#include "runtime/run/data_source.h"
 
 namespace zerotrain {
 namespace {
@@ -34,11 +35,11 @@ Json describe_sequence(const Sequence& sequence, const std::optional<Tokenizer>&
 
 }  // namespace
 
-Json preview_data(Config config, int64_t shown, Log& log) {
+Json preview_data(const RunConfig& config, int64_t shown, Log& log) {
   Job alone;
-  const StoredModel model = open_model(config, alone, Purpose::kPlanning, log);
-  const DataSource source(config, model.files, model.architecture, usable_cores(), alone);
-  const Dataset dataset = source.open(config, "data", alone, log);
+  const StoredModel model = open_model(config, StoredParts::kNoWeights, alone, log);
+  const DataSource source(config, model, usable_cores(), alone);
+  const Dataset dataset = source.open(config.data, alone, log);
   std::optional<Tokenizer> tokenizer;
   try {
     tokenizer = Tokenizer::from_files(model.files);

@@ -3,7 +3,6 @@
 
 #include <functional>
 
-#include "runtime/config/config.h"
 #include "zero/optimizer.h"
 
 namespace zerotrain {
@@ -12,13 +11,59 @@ namespace zerotrain {
 // ones. It has no state, so a resumed run needs only the count.
 using Schedule = std::function<void(int64_t updates, OptimizerOptions& optimizer)>;
 
-// Reads the "scheduler" section; without one the rate is constant. Call it after the optimizer's
-// section has been read. `total_steps` is what "auto" means.
-Schedule read_schedule(Config& config, std::optional<int64_t> total_steps, Log& log);
+struct Warmup {
+  double steps;
+  bool linear;  // otherwise logarithmic
+};
 
-std::vector<std::string> schedule_names();
+struct WarmupLr {
+  void operator()(int64_t updates, OptimizerOptions& optimizer) const;
 
-// The keys under scheduler.params that this type reads; those of all types, for an unknown one.
-std::vector<std::string> schedule_parameter_names(const Json& type);
+  Warmup warmup;
+  double low;
+  double high;
+};
+
+struct WarmupDecayLr {
+  void operator()(int64_t updates, OptimizerOptions& optimizer) const;
+
+  WarmupLr rise;
+  double total_steps;
+};
+
+struct WarmupCosineLr {
+  void operator()(int64_t updates, OptimizerOptions& optimizer) const;
+
+  Warmup warmup;
+  double first_ratio;
+  double last_ratio;
+  double total_steps;
+};
+
+struct LrRangeTest {
+  void operator()(int64_t updates, OptimizerOptions& optimizer) const;
+
+  double low;
+  double interval;
+  double growth;
+  bool staircase;
+};
+
+struct OneCycle {
+  void operator()(int64_t updates, OptimizerOptions& optimizer) const;
+
+  double low;
+  double high;
+  double rise;  // in steps
+  double fall;
+  double rise_stairs;
+  double fall_stairs;
+  double decay_size;
+  double rate_decay;
+  bool cycles_momentum;
+  double low_momentum;
+  double high_momentum;
+  double momentum_decay;
+};
 
 }  // namespace zerotrain

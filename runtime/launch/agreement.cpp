@@ -2,29 +2,12 @@
 
 #include <random>
 
-#include "runtime/config/flags.h"
-#include "runtime/config/memory_config.h"
-
 namespace zerotrain {
 namespace {
 
 constexpr double kSecondsForAFileToShow = 3;  // a network file system may lag
 
 }  // namespace
-
-void check_same_config(const Config& config, Job& job) {
-  Json leaves = leaves_of(config.document());
-  // What the paths lead to is compared once it is read.
-  for (const char* flag :
-       {"model", "adapter", "data", "eval-data", "chat-template", "output", "resume"}) {
-    if (leaves.contains(flag_key(flag))) leaves[flag_key(flag)] = "given";
-  }
-  for (const char* flag : {"threads", "data-cache", "gpu-memory", "host-memory", "peak-tflops"})
-    leaves.erase(flag_key(flag));
-  for (const char* section : {kOffloadOptimizer, kOffloadParam})
-    leaves.erase(formatted("{}.nvme_path", section));
-  check_same(leaves, job);
-}
 
 void check_same(const Json& facts, Job& job) {
   const std::vector<std::string> all = job.exchange(indented(facts));

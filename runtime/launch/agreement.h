@@ -2,15 +2,13 @@
 #pragma once
 
 #include "comm/job/job.h"
-#include "runtime/config/config.h"
+#include "core/json.h"
 
 namespace zerotrain {
 
 // These are collective, and throw InputError that names the ranks and what differs.
 
-// Of the config, all but the paths and limits that may differ between hosts.
-void check_same_config(const Config& config, Job& job);
-// Other facts, by name.
+// The facts go by name.
 void check_same(const Json& facts, Job& job);
 // That all hosts see one folder there. It leaves nothing behind.
 void check_shared_folder(const Path& folder, Job& job);

@@ -2,32 +2,23 @@
 
 #include "comm/job/store.h"
 #include "device/timeline.h"
-#include "runtime/config/flags.h"
 
 namespace zerotrain {
 namespace {
 
 // "0,2", DeepSpeed's "localhost:0,2", or a list in the config.
-std::vector<int> read_include(const Config& config) {
-  const std::string key = flag_key("include");
+std::vector<int> included_cards(const RunConfig& config) {
   std::vector<int> indices;
-  for (const Json& item : config.value(key)) {
-    const std::string text = as_typed(item);
+  for (const std::string& text : *config.include) {
     for (const std::string& word :
          split(text.substr(text.starts_with("localhost:") ? text.find(':') + 1 : 0), ',')) {
       const std::optional<int> index = parse_count(word);
       if (!index || std::ranges::count(indices, *index) > 0)
-        config.reject(key, "list each of this host's cards once, as in 0,2");
+        config.include.reject("list each of this host's cards once, as in 0,2");
       indices.push_back(*index);
     }
   }
   return indices;
-}
-
-void default_from_environment(Config& config, const char* flag, const char* variable) {
-  Log unheard;
-  if (const auto value = environment(variable); value && !config.is_decided(flag_key(flag)))
-    config.impose(flag_key(flag), *value, variable, unheard);
 }
 
 std::vector<Card> candidates_for(const GpuRequest& request) {
@@ -83,16 +74,17 @@ GpuChoice take_cards(const GpuRequest& request, std::optional<int> wanted, int u
 
 }  // namespace
 
-GpuRequest::GpuRequest(Config& config) : include(read_include(config)) {
-  if (config.value(flag_key("device")) != "cpu")
-    default_from_environment(config, "auto-free-gpus", "AUTO_FREE_GPUS");
-  wait_seconds = read_time_flag(config, "wait-for-gpus").value_or(0);
-  only_free = config.boolean(flag_key("auto-free-gpus"), false) || wait_seconds > 0;
-  const std::string limit = flag_key("free-gpu-mem-mb");
-  if (!only_free && config.is_decided(limit)) config.reject(limit, "it needs --auto-free-gpus");
-  default_from_environment(config, "free-gpu-mem-mb", "FREE_GPU_MEM_MB");
-  free_below_bytes =
-      only_free ? config.integer(limit, 500, {.least = 1, .most = 1 << 30}) << 20 : 0;
+GpuRequest::GpuRequest(const RunConfig& config)
+    : include(included_cards(config)), wait_seconds(config.wait_for_gpus.value_or(0)) {
+  only_free =
+      wait_seconds > 0 || *(*config.device == DeviceChoice::kCpu
+                                ? config.auto_free_gpus
+                                : config.auto_free_gpus.or_from_environment("AUTO_FREE_GPUS"));
+  if (only_free) {
+    free_below_bytes = *config.free_gpu_mem_mb.or_from_environment("FREE_GPU_MEM_MB") << 20;
+  } else {
+    config.free_gpu_mem_mb.refuse("it needs --auto-free-gpus");
+  }
 }
 
 GpuChoice choose_gpus(const GpuRequest& request, std::optional<int> wanted, int unit,

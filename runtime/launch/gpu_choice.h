@@ -2,13 +2,13 @@
 #pragma once
 
 #include "device/cards.h"
-#include "runtime/config/config.h"
+#include "runtime/config/run_config.h"
 
 namespace zerotrain {
 
 struct GpuRequest {
   // From the flags, and from AUTO_FREE_GPUS and FREE_GPU_MEM_MB.
-  explicit GpuRequest(Config& config);
+  explicit GpuRequest(const RunConfig& config);
 
   bool narrows() const { return only_free || !include.empty(); }
 

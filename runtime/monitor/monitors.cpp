@@ -16,12 +16,8 @@ constexpr auto kScalars = std::to_array<std::pair<const char*, const char*>>(
      {"tokens_per_s", "tokens_per_s"},
      {"peak_reserved_bytes", "peak_reserved_bytes"}});
 
-std::optional<Path> read_folder(Config& config, const std::string& section, const Path& output) {
-  if (!config.is_decided(section) || !config.boolean(section + ".enabled", false))
-    return std::nullopt;
-  const std::string given = config.optional_text(section + ".output_path").value_or("");
-  return (given.empty() ? output / section : Path(given)) /
-         config.optional_text(section + ".job_name").value_or("DeepSpeedJobName");
+Path monitor_folder(const RunConfig::Text& folder, const Path& usual, const RunConfig::Text& job) {
+  return (folder.value_or("").empty() ? usual : Path(*folder)) / *job;
 }
 
 Path table_of(const Path& folder, std::string_view name) {
@@ -44,14 +40,14 @@ void cut_rows_after(const Path& table, int64_t samples) {
 
 }  // namespace
 
-MonitorOptions::MonitorOptions(Config& config, const Path& output)
-    : tensorboard(read_folder(config, "tensorboard", output)),
-      csv(read_folder(config, "csv_monitor", output)),
-      tensorboard_is_shared(tensorboard &&
-                            !tensorboard->native().starts_with((output / "").native())),
-      steps_per_print(config.value("steps_per_print") == "inf"
-                          ? INT64_MAX
-                          : config.optional_integer("steps_per_print").value_or(0)) {}
+MonitorOptions::MonitorOptions(const RunConfig& config, const Path& output) {
+  if (*config.tensorboard)
+    tensorboard =
+        monitor_folder(config.tensorboard_folder, output / "tensorboard", config.tensorboard_job);
+  if (*config.csv_monitor)
+    csv = monitor_folder(config.csv_folder, output / "csv_monitor", config.csv_job);
+  tensorboard_is_shared = tensorboard && !tensorboard->native().starts_with((output / "").native());
+}
 
 template <class Monitor>
 void Monitors::unless_it_fails(std::optional<Monitor>& monitor,

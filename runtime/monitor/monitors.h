@@ -1,19 +1,18 @@
 // DeepSpeed's `tensorboard` and `csv_monitor`, with its names, and samples for the x axis.
 #pragma once
 
-#include "runtime/config/config.h"
+#include "runtime/config/run_config.h"
 #include "runtime/monitor/event_file.h"
 
 namespace zerotrain {
 
 struct MonitorOptions {
   // A section without an `output_path` writes under `output`.
-  MonitorOptions(Config& config, const Path& output);
+  MonitorOptions(const RunConfig& config, const Path& output);
 
   std::optional<Path> tensorboard;
   std::optional<Path> csv;
   bool tensorboard_is_shared;  // other runs may write there too
-  int64_t steps_per_print;
 };
 
 // Only rank 0 makes one. A monitor that fails draws a warning, and stops.

@@ -3,7 +3,6 @@
 #include <ATen/ops/rand.h>
 
 #include "kernels/linear.h"
-#include "runtime/config/flags.h"
 
 namespace zerotrain {
 namespace {
@@ -28,13 +27,13 @@ double measure_peak_flops(const Device& device, DType dtype) {
 
 // Two operations for each element of a matrix in forward, two for its input's gradient, and two for
 // its own. Recomputation does not count.
-double flops_per_token(const Setup& setup) {
-  const ModuleNames& names = setup.architecture.names;
+double flops_per_token(const Architecture& architecture, const Model& model) {
+  const ModuleNames& names = architecture.names;
   double flops = 0;
-  for (const TensorSpec& tensor : tensors_of(setup.model)) {
+  for (const TensorSpec& tensor : tensors_of(model)) {
     const bool only_looked_up =
         tensor.name == names.positions + ".weight" ||
-        (tensor.name == names.embedding + ".weight" && !setup.architecture.tied_head);
+        (tensor.name == names.embedding + ".weight" && !architecture.tied_head);
     if (tensor.shape.size() == 2 && !only_looked_up)
       flops += static_cast<double>((tensor.trainable ? 6 : 4) * element_count(tensor.shape));
   }
@@ -72,16 +71,10 @@ std::string name_event(const char* what, int rank, int lane, const std::string& 
 
 }  // namespace
 
-ProfilerOptions::ProfilerOptions(Config& config)
-    : breakdown(config.is_decided("wall_clock_breakdown") &&
-                config.boolean("wall_clock_breakdown", false)),
-      trace(config.optional_text(flag_key("trace"))) {
-  const std::string key = flag_key("peak-tflops");
-  if (config.is_decided(key))
-    peak_flops = 1e12 * config.number(key, std::nullopt, Bounds::positive());
-  if (trace && (is_directory(*trace) || trace->empty()))
-    config.reject(flag_key("trace"), "it must name a file");
-  config.erase(flag_key("trace"));  // a reused config must not overwrite this run's
+ProfilerOptions::ProfilerOptions(const RunConfig& config)
+    : breakdown(*config.wall_clock_breakdown), trace(config.trace.if_given()) {
+  if (config.peak_tflops.given()) peak_flops = 1e12 * *config.peak_tflops;
+  if (trace && (is_directory(*trace) || trace->empty())) config.trace.reject("it must name a file");
 }
 
 bool is_trace(const Path& file) {
@@ -91,13 +84,17 @@ bool is_trace(const Path& file) {
 }
 
 // The trace is Chrome's JSON array of events. Perfetto also opens one that a crash left unclosed.
-Profiler::Profiler(ProfilerOptions options, const Setup& setup, Job& job, Log& log)
-    : options_(std::move(options)), device_(*setup.device), job_(job), log_(log) {
-  const Architecture& model = setup.architecture;
-  flops_per_token_ = flops_per_token(setup);
-  flops_per_squared_length_ = static_cast<double>(6 * model.layers * model.heads * model.head_size);
+Profiler::Profiler(ProfilerOptions options, const Architecture& architecture, const Model& model,
+                   DType dtype, const Device& device, Job& job, Log& log)
+    : options_(std::move(options)),
+      device_(device),
+      job_(job),
+      log_(log),
+      flops_per_token_(flops_per_token(architecture, model)),
+      flops_per_squared_length_(static_cast<double>(6 * architecture.layers * architecture.heads *
+                                                    architecture.head_size)) {
   if (options_.breakdown && !options_.peak_flops)
-    options_.peak_flops = measure_peak_flops(device_, setup.engine_options.zero.dtype);
+    options_.peak_flops = measure_peak_flops(device_, dtype);
   if (options_.trace && job.rank() == 0) {
     create_directories(absolute(*options_.trace).parent_path());
     write_file(*options_.trace, "[\n");

@@ -2,12 +2,13 @@
 #pragma once
 
 #include "data/batch_plan.h"
-#include "runtime/run/setup.h"
+#include "models/language_model.h"
+#include "runtime/config/run_config.h"
 
 namespace zerotrain {
 
 struct ProfilerOptions {
-  explicit ProfilerOptions(Config& config);
+  explicit ProfilerOptions(const RunConfig& config);
 
   bool breakdown;
   std::optional<Path> trace;
@@ -30,7 +31,8 @@ struct Breakdown {
 // few. Construction and `finish` are collective.
 class Profiler {
  public:
-  Profiler(ProfilerOptions options, const Setup& setup, Job& job, Log& log);
+  Profiler(ProfilerOptions options, const Architecture& architecture, const Model& model,
+           DType dtype, const Device& device, Job& job, Log& log);
   ~Profiler();
 
   // Adds the breakdown of the work that has ended since the last call to a step's metrics.

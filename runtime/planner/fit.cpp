@@ -2,8 +2,7 @@
 
 #include <array>
 
-#include "runtime/config/flags.h"
-#include "runtime/config/memory_config.h"
+#include "runtime/config/run_config.h"
 
 namespace zerotrain {
 namespace {
@@ -33,7 +32,8 @@ Footprint with_sums_that_fit(FootprintEstimator& estimator, MemorySettings& sett
                              const Capacity& capacity) {
   const Footprint footprint = estimator.estimate(settings);
   ZeroOptions& zero = settings.zero;
-  if (capacity.holds(footprint) || zero.accumulation_dtype || settings.batch.accumulation == 1)
+  if (capacity.holds(footprint) || !zero.training || zero.accumulation_dtype ||
+      settings.batch.accumulation == 1)
     return footprint;
   zero.accumulation_dtype = zero.dtype;
   return estimator.estimate(settings);
@@ -62,14 +62,14 @@ std::vector<MemorySettings> leaner_than(const MemorySettings& current) {
   }
   const ZeroOptions& zero = current.zero;
   vary(from_to(zero.stage, 3), [](auto& s) -> auto& { return s.zero.stage; });
-  vary(from_to(zero.optimizer_place.memory, Memory::kDisk),
+  vary(from_to(zero.optimizer_place.memory, zero.training ? Memory::kDisk : Memory::kDevice),
        [](auto& s) -> auto& { return s.zero.optimizer_place.memory; });
   vary(from_to(zero.weights_place.memory, Memory::kDisk),
        [](auto& s) -> auto& { return s.zero.weights_place.memory; });
   std::erase_if(all, [&](const MemorySettings& s) {
     return s.zero.stage < 3 && s.zero.weights_place.memory != zero.weights_place.memory;
   });
-  vary(from_to(current.recompute, Recompute::kBlockFromHost),
+  vary(from_to(current.recompute, zero.training ? Recompute::kBlockFromHost : Recompute::kNone),
        [](auto& s) -> auto& { return s.recompute; });
   vary(batches, [](auto& s) -> auto& { return s.batch; });
   std::ranges::stable_sort(all, {}, relative_time);
@@ -86,39 +86,37 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
                           const Footprint& footprint) {
   Suggestion suggestion{.footprint = footprint};
   std::vector<std::string> words;
-  const auto change = [&](bool differs, std::string key, Json value, std::string word) {
+  const RunConfig& table = declared_settings();
+  const auto change = [&](bool differs, const AnySetting& setting, std::string word) {
     if (!differs) return;
-    suggestion.changes.emplace_back(std::move(key), std::move(value));
+    suggestion.changes.push_back(setting);
     if (!word.empty()) words.push_back(std::move(word));
   };
-  change(better.tuning.lora && !now.tuning.lora, flag_key("lora-rank"), kSuggestedLoraRank, "");
-  change(better.tuning.quantize != now.tuning.quantize, flag_key("quantize-base"), "nf4",
+  change(better.tuning.lora && !now.tuning.lora, table.lora_rank.with(kSuggestedLoraRank), "");
+  change(better.tuning.quantize != now.tuning.quantize, table.quantize_base.with("nf4"),
          "a 4-bit base");
   suggestion.same_mathematics = suggestion.changes.empty();
-  change(better.zero.stage != now.zero.stage, "zero_optimization.stage", better.zero.stage,
+  change(better.zero.stage != now.zero.stage, table.stage.with(better.zero.stage),
          formatted("stage {}", better.zero.stage));
-  for (const auto& [place, section, what] :
-       {std::tuple(&ZeroOptions::optimizer_place, kOffloadOptimizer, "optimizer"),
-        {&ZeroOptions::weights_place, kOffloadParam, "weights"}}) {
+  for (const auto& [place, setting, what] :
+       {std::tuple(&ZeroOptions::optimizer_place, &table.optimizer_device, "optimizer"),
+        {&ZeroOptions::weights_place, &table.weights_device, "weights"}}) {
     const Memory memory = (better.zero.*place).memory;
-    change(memory != (now.zero.*place).memory, formatted("{}.device", section),
-           offload_device_name(memory),
+    change(memory != (now.zero.*place).memory, setting->with(memory),
            formatted("the {} offloaded to {}", what, memory == Memory::kHost ? "RAM" : "disk"));
   }
-  if (better.recompute == Recompute::kElementwise) {
-    change(now.recompute != better.recompute, flag_key("recompute-level"), "elementwise",
-           "elementwise recomputation");
-  } else if (better.recompute >= Recompute::kBlock && now.recompute < Recompute::kBlock) {
-    change(true, flag_key("recompute-level"), "block", "recomputation");
-  }
+  const Recompute level = std::min(better.recompute, Recompute::kBlock);
+  change(level > now.recompute, table.recompute_level.with(level),
+         level == Recompute::kBlock ? "recomputation" : "elementwise recomputation");
   change(better.recompute == Recompute::kBlockFromHost && now.recompute != better.recompute,
-         kCpuCheckpointing, true, "block inputs in RAM");
+         table.cpu_checkpointing.with(true), "block inputs in RAM");
   const bool smaller = better.batch.micro_batch != now.batch.micro_batch;
-  change(smaller, flag_key("micro-batch"), better.batch.micro_batch,
+  change(smaller, table.micro_batch.with(better.batch.micro_batch),
          formatted("micro-batches of {}", better.batch.micro_batch));
-  change(smaller, flag_key("grad-accum"), better.batch.accumulation, "");
+  change(smaller && now.zero.training, table.grad_accum.with(better.batch.accumulation), "");
 
-  const char* kind = better.tuning.lora             ? "LoRA"
+  const char* kind = !now.zero.training             ? "inference"
+                     : better.tuning.lora           ? "LoRA"
                      : better.tuning.freeze.empty() ? "a full fine-tune"
                                                     : "the same fine-tune";
   suggestion.summary = words.empty() ? kind : formatted("{} with {}", kind, join(words));
@@ -143,11 +141,13 @@ std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
   add_fastest(current, Memory::kHost);
   if (found.empty()) add_fastest(current, Memory::kDisk);
   MemorySettings adapted = current;
-  if (estimator.workload().pretrained && !current.tuning.freezes_some()) {
+  const bool pretrained = estimator.workload().pretrained;
+  if (pretrained && current.zero.training && !current.tuning.freezes_some()) {
     adapted.tuning.lora = {kSuggestedLoraRank};
     add_fastest(adapted, std::nullopt);
   }
-  if (adapted.tuning.lora && !std::exchange(adapted.tuning.quantize, true))
+  if ((adapted.tuning.lora || (pretrained && !current.zero.training)) &&
+      !std::exchange(adapted.tuning.quantize, true))
     add_fastest(adapted, std::nullopt);
 
   std::vector<Suggestion> suggestions;
@@ -208,16 +208,8 @@ int64_t affordable_live_parameters(const Workload& workload, const Footprint& le
 
 std::string Suggestion::flags() const {
   std::vector<std::string> words;
-  for (const auto& [key, value] : changes) {
-    const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
-    if (!key.starts_with(flag_key(""))) {
-      words.push_back(formatted("--set {}={}", key, text));
-      continue;
-    }
-    std::string name = key.substr(flag_key("").size());
-    std::ranges::replace(name, '_', '-');
-    words.push_back(formatted("--{} {}", name, text));
-  }
+  for (const AnySetting& change : changes)
+    std::ranges::copy(change.as_arguments(), std::back_inserter(words));
   return join(words, " ");
 }
 

@@ -1,7 +1,7 @@
 // Whether a run fits, and which settings would.
 #pragma once
 
-#include "runtime/config/config.h"
+#include "runtime/config/setting.h"
 #include "runtime/planner/footprint.h"
 
 namespace zerotrain {
@@ -19,7 +19,7 @@ struct Capacity {
 
 struct Suggestion {
   std::string summary;
-  std::vector<std::pair<std::string, Json>> changes;  // by config key
+  std::vector<AnySetting> changes;
   Footprint footprint;
   bool same_mathematics = true;
 

@@ -43,6 +43,20 @@ int64_t add_activations(Balance& balance, const Model& model, int first_trained,
   return peak_with_gaps - peak;
 }
 
+// With no backward, a block keeps nothing for later, and lets go of its work as it gets on.
+void add_inference(Balance& balance, const Model& model, const PlannedBatch& batch) {
+  int64_t peak = 0;
+  for (const auto& block : model) {
+    const ActivationBytes bytes = block->activation_bytes(batch);
+    peak = std::max(peak, bytes.output + std::max(bytes.kept, bytes.scratch));
+  }
+  balance.add(activations(peak, Memory::kDevice));
+}
+
+int64_t key_and_value_bytes(const Architecture& model, const PlannedBatch& batch) {
+  return 2 * model.layers * model.kv_heads * model.head_size * batch.tokens * batch.element_bytes;
+}
+
 }  // namespace
 
 int64_t idle_device_bytes(const DeviceKind& device) { return device.gpu ? 512 * kMiB : 0; }
@@ -51,6 +65,7 @@ int64_t idle_host_bytes(const DeviceKind& device) { return device.gpu ? 1024 * k
 
 const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
   std::vector<Model>& models = models_[{tuning.lora.has_value(), tuning.quantize}];
+  if (!workload_.own_blocks.empty()) models = {workload_.own_blocks};
   for (TensorParallelism part = workload_.parallelism; std::ssize(models) < part.size;) {
     part.rank = static_cast<int>(models.size());
     models.push_back(build_language_model(workload_.architecture, part, tuning));
@@ -99,8 +114,16 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   Footprint worst;
   for (int64_t part = 0; part < parts; ++part) {
     Balance rank = states[part].balance;
-    const int64_t gaps = add_activations(rank, models[part], states[part].first_trained_block,
-                                         settings.recompute, batch);
+    int64_t gaps = 0;
+    if (settings.zero.training) {
+      gaps = add_activations(rank, models[part], states[part].first_trained_block,
+                             settings.recompute, batch);
+    } else {
+      add_inference(rank, models[part], batch);
+    }
+    if (workload_.generates)
+      rank.add(
+          activations(key_and_value_bytes(workload_.architecture, batch) / parts, Memory::kDevice));
     const int64_t overhead =
         overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) +
         (workload_.device.gpu ? 0 : gaps);

@@ -12,11 +12,13 @@ namespace zerotrain {
 // What a run is, whatever its placement.
 struct Workload {
   Architecture architecture;
+  Model own_blocks;  // a user's, in place of a language model
   TensorParallelism parallelism;
   DeviceKind device;
   int local_ranks = 1;
   std::function<int64_t(int64_t samples)> most_tokens_in;
   bool pretrained = true;
+  bool generates = false;  // and so keeps keys and values
 };
 
 // The settings that decide how much memory it takes.

@@ -6,8 +6,6 @@
 
 #include "data/chat/chat_template.h"
 #include "data/readers/input_file.h"
-#include "data/readers/token_files.h"
-#include "runtime/config/flags.h"
 #include "runtime/launch/agreement.h"
 
 namespace zerotrain {
@@ -25,69 +23,62 @@ int64_t noon_today() {
   return ::timegm(&local);
 }
 
-TooLong read_too_long(Config& config) {
-  const std::string key = flag_key("too-long");
-  if (!config.is_decided(key))
-    return config.is_decided(flag_key("seq-len")) ? TooLong::kCut : TooLong::kRefuse;
-  return config.choice(key, std::nullopt, {"cut", "drop"}) == "cut" ? TooLong::kCut
-                                                                    : TooLong::kDrop;
+TooLong what_to_do_if_too_long(const RunConfig& config) {
+  if (!config.too_long.given()) return config.seq_len.given() ? TooLong::kCut : TooLong::kRefuse;
+  return *config.too_long == "cut" ? TooLong::kCut : TooLong::kDrop;
 }
 
-std::string read_template_variables(const Config& config) {
-  const std::string key = flag_key("chat-template-kwargs");
-  if (!config.is_decided(key)) return "{}";
-  std::string text = as_typed(config.value(key));
+std::string template_variables_of(const RunConfig& config) {
+  std::string text = config.chat_template_kwargs.value_or("{}");
   if (!Json::accept(text) || !parse_json(text, {"--chat-template-kwargs"}).is_object())
-    config.reject(key, R"(it must be a JSON object, such as '{"enable_thinking": false}')");
+    config.chat_template_kwargs.reject(
+        R"(it must be a JSON object, such as '{"enable_thinking": false}')");
   return text;
 }
 
 }  // namespace
 
-// The default is not written back, since in the run's record it would ask for cuts.
-int64_t read_max_length(Config& config, const Architecture& architecture) {
-  const std::string key = flag_key("seq-len");
-  const int64_t length = config.optional_integer(key, {.least = 2, .most = 1 << 24})
-                             .value_or(std::min(architecture.max_positions, kDefaultMaxLength));
+int64_t window_of(const RunConfig& config, const Architecture& architecture) {
+  const int64_t length =
+      config.seq_len.value_or(std::min(architecture.max_positions, kDefaultMaxLength));
   if (length > architecture.max_positions && !architecture.extrapolates)
-    config.reject(key, formatted("this model has only {} positions", architecture.max_positions));
+    config.seq_len.reject(
+        formatted("this model has only {} positions", architecture.max_positions));
   return length;
 }
 
-DataSource::DataSource(Config& config, const CompanionFiles& model_files,
-                       const Architecture& architecture, std::vector<int> cores, Job& job)
-    : options{.model_files = model_files,
-              .vocabulary = architecture.vocabulary,
-              .window = read_max_length(config, architecture),
-              .may_be_longer = architecture.extrapolates,
-              .too_long = read_too_long(config),
-              .template_variables = read_template_variables(config),
-              .packing = config.boolean(flag_key("packing"), false),
-              .clock = std::stoll(job.exchange(std::to_string(noon_today())).front())},
-      preparation{config.optional_text(flag_key("data-cache")), std::move(cores)} {
-  options.max_length =
-      config.is_decided(flag_key("seq-len")) ? options.window : architecture.max_positions;
-  if (const std::string key = flag_key("token-dtype"); config.is_decided(key))
-    options.token_dtype = config.choice(key, std::nullopt, token_dtype_names());
-  if (!architecture.stop_ids.empty()) options.eos_id = architecture.stop_ids[0];
-  if (const std::optional<std::string> name = config.optional_text(flag_key("chat-template")))
-    options.chat_template = read_chat_template(*name);
-}
-
 // The data must then be read again, which a pipe cannot be.
-bool DataSource::may_fit_length(Config& config) {
-  const auto can_be_read_again = [&](const char* flag) {
-    return std::ranges::all_of(expand_globs(config.texts(flag_key(flag))),
+bool may_fit_length(const RunConfig& config) {
+  const auto can_be_read_again = [](const RunConfig::Texts& files) {
+    return std::ranges::all_of(expand_globs(*files),
                                [](const Path& file) { return is_regular_file(file); });
   };
-  return config.is_decided(flag_key("too-long")) && !config.is_decided(flag_key("seq-len")) &&
-         can_be_read_again("data") && can_be_read_again("eval-data");
+  return config.too_long.given() && !config.seq_len.given() && can_be_read_again(config.data) &&
+         can_be_read_again(config.eval_data);
 }
 
-Dataset DataSource::open(Config& config, std::string_view flag, Job& job, Log& log) const {
-  require_flag(config, flag);
-  Dataset dataset = open_dataset(config.texts(flag_key(flag)), options, preparation, job, log);
-  check_same({{formatted("the samples of --{}", flag),
+DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::vector<int> cores,
+                       Job& job)
+    : options{.model_files = model.files,
+              .vocabulary = model.architecture.vocabulary,
+              .window = window_of(config, model.architecture),
+              .max_length = config.seq_len.value_or(model.architecture.max_positions),
+              .may_be_longer = model.architecture.extrapolates,
+              .too_long = what_to_do_if_too_long(config),
+              .template_variables = template_variables_of(config),
+              .token_dtype = config.token_dtype.if_given(),
+              .packing = *config.packing,
+              .clock = std::stoll(job.exchange(std::to_string(noon_today())).front())},
+      preparation{config.data_cache.if_given(), std::move(cores)} {
+  if (!model.architecture.stop_ids.empty()) options.eos_id = model.architecture.stop_ids[0];
+  if (config.chat_template.given())
+    options.chat_template = read_chat_template(*config.chat_template);
+}
+
+Dataset DataSource::open(const RunConfig::Texts& files, Job& job, Log& log) const {
+  files.require();
+  Dataset dataset = open_dataset(*files, options, preparation, job, log);
+  check_same({{formatted("the samples of --{}", files.flag().name),
                formatted("{}, with the checksum {}", dataset.size(), dataset.fingerprint())}},
              job);
   return dataset;

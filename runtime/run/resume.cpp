@@ -7,8 +7,7 @@
 #include "checkpoint/adapter.h"
 #include "checkpoint/checkpoint_folder.h"
 #include "core/json.h"
-#include "runtime/config/engine_config.h"
-#include "runtime/config/flags.h"
+#include "runtime/config/decide.h"
 
 namespace zerotrain {
 namespace {
@@ -133,32 +132,6 @@ void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model) {
   model.base = {saved.base_model, saved.base_revision};
 }
 
-void check_nothing_changes(const Json& record, const Config& config, bool is_exported) {
-  const Json then = leaves_of(record);
-  const Json now = leaves_of(config.document());
-  const auto same = [&](const std::string& key) {
-    return then.value(key, Json()) == now.value(key, Json());
-  };
-  // Another machine may fetch a missing export, with its own ranks and precision.
-  const bool same_machine = same(flag_key("nproc")) && same(flag_key("device"));
-  const auto shapes_training = [&](const std::string& key) {
-    return key.starts_with("optimizer.") || key.starts_with("scheduler.") ||
-           key == "gradient_clipping" || key == flag_key("no-dropout") ||
-           key == flag_key("lora-dropout") || key == flag_key("spare-biases-and-norms") ||
-           key == flag_key("quantize-base") ||
-           (same_machine && (key == "train_batch_size" || key.ends_with("16.enabled"))) ||
-           (is_exported && key == flag_key("export-dtype"));
-  };
-  for (const auto& [key, value] : now.items()) {
-    const bool is_new_default = !then.contains(key) && (value == false || value == 0);
-    if (!shapes_training(key) || same(key) || is_new_default || value == "auto") continue;
-    config.reject(key,
-                  formatted("the run is finished, with {}, so this would have no effect. Raise "
-                            "--epochs or --max-steps to go on, or choose another --output",
-                            then.contains(key) ? as_typed(then[key]) : "none"));
-  }
-}
-
 void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer) {
   const std::string& saved = checkpoint.manifest().engine.optimizer;
   if (saved == optimizer.name()) return;
@@ -168,30 +141,26 @@ void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& 
       checkpoint.folder().string(), saved, optimizer.name());
 }
 
-void compare_defaults(const Checkpoint& checkpoint, const Config& config, bool has_dropout,
+void compare_defaults(const Checkpoint& checkpoint, const RunConfig& config, bool has_dropout,
                       int64_t total_steps, Log& log) {
   if (checkpoint.manifest().engine.dtype) return;
   const std::string saved = formatted("{} was saved by a zerotrain", checkpoint.folder().string());
-  if (has_dropout && !Config(config).boolean(flag_key("no-dropout"), false))
+  if (has_dropout && !*config.no_dropout)
     log.warning(formatted(
         "{} that applied no dropout, and this one does. Add --no-dropout to go on without", saved));
 
-  if (config.is_decided(flag_key("lr"))) return;
+  if (config.lr.is_by_flag()) return;
   constexpr double kRateThen = 1e-3;
-  Config then = config;
-  const auto default_to_it = [&](const char* key) {
-    if (then.value(key).is_null()) then.set(key, kRateThen);
-  };
-  if (config.is_decided("optimizer") && !config.value("optimizer").empty())
-    default_to_it("optimizer.params.lr");
-  const std::string scheduler = lowercase(as_typed(config.value("scheduler.type")));
-  if (scheduler == "warmupdecaylr") default_to_it("scheduler.params.warmup_max_lr");
-  if (scheduler == "lrrangetest") default_to_it("scheduler.params.lr_range_test_min_lr");
-  const auto rate_under = [&](Config settings) {
+  RunConfig then = config;
+  if (*config.optimizer && then.lr.is_absent()) then.lr.set(kRateThen);
+  if (then.range_min_lr.is_absent()) then.range_min_lr.set(kRateThen);
+  if (then.scheduler_type.value_or("") == "WarmupDecayLR" && then.warmup_max_lr.is_absent())
+    then.warmup_max_lr.set(kRateThen);
+  const auto rate_under = [&](RunConfig settings) {
     Log unheard;
-    OptimizerOptions optimizer = read_optimizer(settings, unheard);
-    const int64_t updates = checkpoint.manifest().engine.updates;
-    read_schedule(settings, total_steps, unheard)(std::max<int64_t>(updates, 2), optimizer);
+    OptimizerOptions optimizer = decide_optimizer(settings);
+    if (const Schedule schedule = decide_schedule(settings, total_steps, unheard))
+      schedule(std::max<int64_t>(checkpoint.manifest().engine.updates, 2), optimizer);
     return optimizer.learning_rate;
   };
   if (rate_under(then) == rate_under(config)) return;

@@ -27,15 +27,11 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
 // from that base. It then goes by the base's name.
 void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model);
 
-// For a run with no step left. Throws InputError for a setting that differs from those of its
-// `record`, and so asks for other training than took place.
-void check_nothing_changes(const Json& record, const Config& config, bool is_exported);
-
 void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer);
 
 // Warns if this run's rate or dropout is a default that the checkpoint's release did not have.
-// Call it before the optimizer's settings are read.
-void compare_defaults(const Checkpoint& checkpoint, const Config& config, bool has_dropout,
+// It takes the config as it was given.
+void compare_defaults(const Checkpoint& checkpoint, const RunConfig& config, bool has_dropout,
                       int64_t total_steps, Log& log);
 
 // Or the same in another order.

@@ -1,17 +1,15 @@
+// Where a training run writes, and what it may do with what is there.
 #pragma once
 
-#include <cstdint>
-
-#include "runtime/config/config.h"
+#include "runtime/config/run_config.h"
 
 namespace zerotrain {
 
 // Where a resumed run goes on if its samples, or their order, are no longer the checkpoint's.
 enum class ChangedData : uint8_t { kRefuse, kRestart, kContinue };
 
-// The flags that shape a training run itself.
 struct RunOptions {
-  explicit RunOptions(Config& config);
+  explicit RunOptions(const RunConfig& config);
 
   Path checkpoints() const;
   // Whether what the output folder holds is this run's own past.
@@ -20,14 +18,8 @@ struct RunOptions {
   Path output;
   std::optional<std::string> resume;
   bool overwrite;
-  ChangedData changed_data;
-  bool from_scratch;
-  bool shuffle;
   bool exports;
-  bool has_eval_data;
-  std::optional<int64_t> save_steps;
-  std::optional<int64_t> keep_last;
-  std::optional<int64_t> eval_steps;
+  ChangedData changed_data;
 };
 
 }  // namespace zerotrain

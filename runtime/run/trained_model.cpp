@@ -2,8 +2,6 @@
 
 #include "checkpoint/full_disk.h"
 #include "data/tokenizer/tokenizer.h"
-#include "runtime/config/engine_config.h"
-#include "runtime/config/flags.h"
 #include "runtime/engine/tensor_probes.h"
 
 namespace zerotrain {
@@ -20,7 +18,7 @@ void check_finite(const Slice& slice, DType dtype, const void* values, DType sto
       slice.tensor, name_of(stored));
 }
 
-void write_shards(ModelWriter& writer, const ModelDescription& exported, const Setup& setup,
+void write_shards(ModelWriter& writer, const ModelDescription& exported, const RunPlan& plan,
                   EngineCore& engine, Job& job) {
   const TensorStore target = writer.open();
   const SliceSink write = [&](const Slice& slice, DType dtype, const void* values) {
@@ -29,7 +27,7 @@ void write_shards(ModelWriter& writer, const ModelDescription& exported, const S
   };
   drain_holdings(engine.unique_holdings(StateKind::kWeights), with_progress(write, job),
                  engine.ledger());
-  const SliceSource base = with_progress(setup.starting_weights(setup.engine_options.seed), job);
+  const SliceSource base = with_progress(plan.placement.starting_weights(plan.engine.seed), job);
   for (const ExportedTensor& tensor : exported.tensors) {
     if (tensor.frozen) copy_tensor(tensor, base, target, job.rank(), job.size());
   }
@@ -39,23 +37,24 @@ void write_shards(ModelWriter& writer, const ModelDescription& exported, const S
 
 }  // namespace
 
-ModelDescription describe_trained_model(const Setup& setup, Config& config) {
-  const std::vector<TensorSpec> tensors = tensors_of(setup.model);
-  const DType computed_in = setup.engine_options.zero.dtype;
-  ModelDescription model = setup.describe();
-  if (!setup.weights) {
+ModelDescription describe_trained_model(const Placement& placement) {
+  const std::vector<TensorSpec> tensors = tensors_of(placement.model);
+  const DType computed_in = placement.memory.zero.dtype;
+  ModelDescription model = placement.stored.describe();
+  if (!placement.stored.weights) {
     for (const TensorSpec& tensor : tensors)
       model.tensors.push_back({tensor.name, tensor.shape, tensor.name});
     if (model.files.contains(kModelConfig)) model.set_dtype(computed_in);
   }
   for (ExportedTensor& tensor : model.tensors)
     tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
-  if (setup.tuning.lora) {
-    describe_adapter(model, tensors, *setup.tuning.lora, setup.architecture, setup.base);
+  if (placement.lora()) {
+    describe_adapter(model, tensors, *placement.lora(), placement.stored.architecture,
+                     placement.stored.base);
   } else {
     model.keep_precision(computed_in);
   }
-  if (const std::optional<DType> dtype = read_dtype(config, flag_key("export-dtype")))
+  if (const std::optional<DType> dtype = placement.config.export_dtype.if_given())
     model.set_dtype(*dtype);
   return model;
 }
@@ -85,11 +84,11 @@ std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& da
   return unlearnt;
 }
 
-ModelDescription exported_part(const ModelDescription& description, const Setup& setup) {
-  return setup.tuning.lora ? adapter_alone(description) : description;
+ModelDescription exported_part(const ModelDescription& description, const Placement& placement) {
+  return placement.lora() ? adapter_alone(description) : description;
 }
 
-void export_trained_model(const ModelDescription& exported, const Setup& setup, EngineCore& engine,
+void export_trained_model(const ModelDescription& exported, const RunPlan& plan, EngineCore& engine,
                           Job& job, const Path& folder, Log& log,
                           const std::function<void()>& make_room) {
   job.enter("during the export");
@@ -104,7 +103,7 @@ void export_trained_model(const ModelDescription& exported, const Setup& setup, 
   job.barrier();  // all have seen whether the folder is there
   try {
     patiently.on_first_rank([&] { writer.create(); });
-    patiently.on_every_rank([&] { write_shards(writer, exported, setup, engine, job); });
+    patiently.on_every_rank([&] { write_shards(writer, exported, plan, engine, job); });
   } catch (const std::exception& error) {
     job.fail(error);  // first, since removing the files fails the other ranks' writes too
     writer.discard();
@@ -114,20 +113,20 @@ void export_trained_model(const ModelDescription& exported, const Setup& setup, 
 }
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
-                     const Setup& setup, const EngineCore& engine, const DataProgress& data) {
+                     const RunPlan& plan, const EngineCore& engine, const DataProgress& data) {
   StateHoldings state;
   for (const StateKind kind : kStateKinds) state[kind] = engine.unique_holdings(kind);
   writer.save({.engine = engine.progress(),
                .data = data,
-               .base_fingerprint = setup.base_fingerprint,
-               .base_model = setup.base.name,
-               .base_revision = setup.base.revision,
+               .base_fingerprint = plan.placement.stored.base_fingerprint,
+               .base_model = plan.placement.stored.base.name,
+               .base_revision = plan.placement.stored.base.revision,
                .tensors = description.tensors},
               description, std::move(state));
 }
 
-void load_checkpoint(const Checkpoint& checkpoint, const Setup& setup, EngineCore& engine) {
-  const SliceSource base = setup.starting_weights(setup.engine_options.seed);
+void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine) {
+  const SliceSource base = plan.placement.starting_weights(plan.engine.seed);
   for (const StateKind kind : kStateKinds) {
     const TensorStore saved = checkpoint.open(kind);
     const bool partial = kind == StateKind::kWeights && checkpoint.manifest().needs_base();

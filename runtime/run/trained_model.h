@@ -3,12 +3,12 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/checkpoint_writer.h"
-#include "runtime/run/setup.h"
+#include "runtime/run/run_plan.h"
 
 namespace zerotrain {
 
-// The base, with what is frozen marked, and any adapter. Reads --export-dtype.
-ModelDescription describe_trained_model(const Setup& setup, Config& config);
+// The base, with what is frozen marked, and any adapter.
+ModelDescription describe_trained_model(const Placement& placement);
 
 // A base model has not learnt the tokens of a chat template, and LoRA alone cannot teach it to say
 // them. If the chats end their turns with a token that the base does not stop at, these are the
@@ -16,19 +16,19 @@ ModelDescription describe_trained_model(const Setup& setup, Config& config);
 std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& dataset);
 
 // The adapter, if there is one, and otherwise all of it.
-ModelDescription exported_part(const ModelDescription& description, const Setup& setup);
+ModelDescription exported_part(const ModelDescription& description, const Placement& placement);
 
 // These are collective.
 
 // Frozen tensors are copied from the base's files, so they stay exact. Throws DivergenceError, and
 // writes nothing, if a trained one is not finite.
 void export_trained_model(
-    const ModelDescription& exported, const Setup& setup, EngineCore& engine, Job& job,
+    const ModelDescription& exported, const RunPlan& plan, EngineCore& engine, Job& job,
     const Path& folder, Log& log, const std::function<void()>& make_room = [] {});
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
-                     const Setup& setup, const EngineCore& engine, const DataProgress& data);
+                     const RunPlan& plan, const EngineCore& engine, const DataProgress& data);
 // What the checkpoint left frozen comes from the base.
-void load_checkpoint(const Checkpoint& checkpoint, const Setup& setup, EngineCore& engine);
+void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine);
 
 }  // namespace zerotrain

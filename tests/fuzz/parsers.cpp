@@ -8,8 +8,7 @@
 #include "data/chat/chat_encoder.h"
 #include "data/record_encoder.h"
 #include "data/unicode.h"
-#include "runtime/config/engine_config.h"
-#include "runtime/config/memory_config.h"
+#include "runtime/config/decide.h"
 
 namespace zerotrain {
 namespace {
@@ -25,16 +24,19 @@ Path file_with(std::string_view bytes) {
 
 void fuzz_config(std::string_view bytes) {
   Log log;
-  Config config = load_config({.config_file = file_with(bytes)}, log);
-  const TensorParallelism parallelism = read_tensor_parallelism(config, "llama", 0, 4);
-  EngineOptions options =
-      read_engine_options(config, {.has_bf16 = true}, {.tensor_size = parallelism.size}, 64, log);
-  read_batch_shape(config, GridPosition::of(0, 4, parallelism.size), log);
+  RunConfig config({.config_file = file_with(bytes)}, log);
+  const GridPosition grid = GridPosition::of(0, 4, decide_parallelism(config, "llama", 0, 4).size);
+  const DType dtype = decide_precision(config, {.has_bf16 = true}, log);
+  OptimizerOptions optimizer = decide_optimizer(config);
+  decide_zero(config, dtype, grid, 64, optimizer, log);
+  decide_recompute(config, log);
+  decide_batch(config, grid, log);
+  decide_loss_scale(config, dtype);
   StoredModel model{.architecture = {.vocabulary = 100}};
-  read_tuning(config, model, /*training=*/true);
-  read_training_placement(config, options, log);
-  read_training_options(config, 100, options, log);
-  options.schedule(7, options.optimizer);
+  decide_tuning(config, model, /*training=*/true);
+  if (const Schedule schedule = decide_schedule(config, 100, log)) schedule(7, optimizer);
+  config.check_flags(command::kTrain);
+  config.check_nothing_changes(config.record(), /*is_exported=*/true);
 }
 
 void fuzz_model_config(std::string_view bytes) { read_architecture(file_with(bytes)); }

@@ -1,8 +1,6 @@
 #include <fstream>
 
-#include "runtime/config/config_keys.h"
-#include "runtime/config/engine_config.h"
-#include "runtime/config/memory_config.h"
+#include "runtime/config/decide.h"
 #include "tests/support/errors.h"
 
 namespace zerotrain {
@@ -19,28 +17,29 @@ using Flags = decltype(Settings::flags);
 
 class ConfigTest : public testing::Test {
  protected:
-  Config load(const std::string& text, const Flags& flags = {},
-              const std::vector<std::string>& assignments = {}) {
+  RunConfig load(const std::string& text, const Flags& flags = {},
+                 const std::vector<std::string>& assignments = {}) {
     const Path file = Path(testing::TempDir()) / formatted("zerotrain-config-{}.json", getpid());
     std::ofstream(file) << text;
     const auto tidy = [](const Path* path) { remove(*path); };
     const std::unique_ptr<const Path, decltype(tidy)> remover(&file, tidy);
-    return load_config({file, "", flags, assignments}, log_);
+    return {{file, "", flags, assignments}, log_};
   }
 
   BatchShape batch(const std::string& text, int ranks, const Flags& flags = {}) {
-    Config config = load(text, flags);
-    return read_batch_shape(config, {.data_size = ranks}, log_);
+    RunConfig config = load(text, flags);
+    return decide_batch(config, {.data_size = ranks}, log_);
   }
 
   EngineOptions options(const std::string& text, const Flags& flags = {},
                         const std::vector<std::string>& assignments = {}) {
-    Config config = load(text, flags, assignments);
-    EngineOptions result =
-        read_engine_options(config, make_cpu_device()->kind(), GridPosition(), /*width=*/100, log_);
-    read_training_placement(config, result, log_);
-    read_training_options(config, /*total_steps=*/50, result, log_);
-    resolved_ = resolved_document(config);
+    RunConfig config = load(text, flags, assignments);
+    const DType dtype = decide_precision(config, make_cpu_device()->kind(), log_);
+    EngineOptions result{.optimizer = decide_optimizer(config),
+                         .schedule = decide_schedule(config, /*total_steps=*/50, log_),
+                         .max_gradient_norm = *config.gradient_clipping};
+    result.zero = decide_zero(config, dtype, GridPosition(), /*width=*/100, result.optimizer, log_);
+    resolved_ = config.record();
     return result;
   }
 
@@ -132,6 +131,33 @@ TEST_F(ConfigTest, SetOverridesAnyKey) {
               {"zero_optimization.stage=3", "optimizer.params.betas=[0.5, 0.6]", "amp=null"});
   EXPECT_EQ(read.zero.stage, 3);
   EXPECT_EQ(read.optimizer.beta2, 0.6);
+}
+
+TEST_F(ConfigTest, DecidingOnACopyLeavesTheConfigAsItWas) {
+  const RunConfig given = load(R"({"train_batch_size": "auto"})");
+  RunConfig copy = given;
+  decide_batch(copy, {.data_size = 3}, log_);
+  EXPECT_EQ(copy.record()["train_batch_size"], 3);
+  EXPECT_TRUE(given.global_batch.is_auto());
+  EXPECT_FALSE(given.record().contains("train_batch_size"));
+}
+
+TEST_F(ConfigTest, ABadValueIsAnErrorOnlyForWhatReadsIt) {
+  const RunConfig config = load(R"({"optimizer": {"type": "Lamb"}, "fp16": {"hysteresis": -1}})");
+  EXPECT_EQ(config.record()["fp16"]["hysteresis"], -1);
+  EXPECT_THAT([&] { *config.hysteresis; }, is_refused_with("fp16.hysteresis is -1", "at least 0"));
+}
+
+TEST(Table, EachKeyIsThereOnceAndEachDefaultIsValid) {
+  std::set<std::string> keys;
+  for (const AnySetting* setting : declared_settings().all()) {
+    EXPECT_TRUE(keys.insert(setting->key()).second) << setting->key();
+    const Json& fallback = setting->rules().fallback;
+    if (fallback.is_null()) continue;
+    Log log;
+    const RunConfig config(Settings().set(setting->key(), fallback.dump()), log);
+    for (const AnySetting* read : config.all()) EXPECT_NO_THROW(read->check()) << setting->key();
+  }
 }
 
 TEST_F(ConfigTest, ZeroPlusPlusIsLeftOutWithANote) {

@@ -1,16 +1,14 @@
 // The expected rates and betas are those of DeepSpeed's schedulers (tests/fixtures/README.md).
-#include "runtime/engine/schedules.h"
-
-#include "runtime/config/config_keys.h"
+#include "runtime/config/decide.h"
 #include "tests/support/errors.h"
 
 namespace zerotrain {
 namespace {
 
-Config config_with(const Json& type, const Json& parameters, double rate) {
-  return {{{"optimizer", {{"params", {{"lr", rate}}}}},
-           {"scheduler", {{"type", type}, {"params", parameters}}}},
-          "ds.json"};
+RunConfig config_with(const Json& type, const Json& parameters, double rate, Log& log) {
+  const Json config = {{"optimizer", {{"params", {{"lr", rate}}}}},
+                       {"scheduler", {{"type", type}, {"params", parameters}}}};
+  return {{.config_json = config.dump()}, log};
 }
 
 class ScheduleTest : public testing::TestWithParam<std::string> {};
@@ -22,8 +20,8 @@ TEST_P(ScheduleTest, FollowsDeepSpeed) {
     if (row["type"] != GetParam()) continue;
     ++rows;
     test::RecordingLog log;
-    Config config = config_with(row["type"], row["params"], row["lr"]);
-    const Schedule schedule = read_schedule(config, 1000, log);
+    RunConfig config = config_with(row["type"], row["params"], row["lr"], log);
+    const Schedule schedule = decide_schedule(config, 1000, log);
     for (int64_t updates = 0; const Json& expected : row["steps"]) {
       OptimizerOptions optimizer{.learning_rate = row["lr"]};
       schedule(updates++, optimizer);
@@ -32,23 +30,24 @@ TEST_P(ScheduleTest, FollowsDeepSpeed) {
           testing::Pointwise(testing::DoubleNear(1e-11), expected.get<std::vector<double>>()))
           << row["params"] << ", step " << updates;
     }
-    // Reading wrote back every parameter, and the key check must know them all.
-    check_keys(config, log);
+    // The record has every parameter, and the key check must know them all.
+    const RunConfig reused({.config_json = config.record().dump()}, log);
     EXPECT_THAT(log.warnings, testing::IsEmpty());
   }
   EXPECT_GT(rows, 0) << "add rows for this scheduler to fixtures/record_deepspeed.py";
 }
 
-INSTANTIATE_TEST_SUITE_P(Registered, ScheduleTest, testing::ValuesIn(schedule_names()),
+INSTANTIATE_TEST_SUITE_P(Registered, ScheduleTest,
+                         testing::ValuesIn(declared_settings().scheduler_type.rules().choices),
                          [](const auto& test) { return test.param; });
 
 TEST(Schedule, WithNoWarmUpTheFirstStepHasTheFullRate) {
   for (const std::string type : {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}) {
     Log log;
-    Config config =
-        config_with(type, {{"warmup_num_steps", "auto"}, {"warmup_max_lr", "auto"}}, 0.5);
+    RunConfig config =
+        config_with(type, {{"warmup_num_steps", "auto"}, {"warmup_max_lr", "auto"}}, 0.5, log);
     OptimizerOptions optimizer{.learning_rate = 0.5};
-    read_schedule(config, 10, log)(0, optimizer);
+    decide_schedule(config, 10, log)(0, optimizer);
     EXPECT_DOUBLE_EQ(optimizer.learning_rate, 0.5) << type;
   }
 }

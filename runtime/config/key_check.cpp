@@ -1,24 +1,14 @@
-#include "runtime/config/config_keys.h"
+#include "runtime/config/key_check.h"
 
 #include <array>
 #include <sstream>
 
-#include "runtime/config/engine_config.h"
-#include "runtime/config/flags.h"
-#include "runtime/engine/schedules.h"
-#include "zerotrain/commands.h"
+#include "runtime/config/run_config.h"
 
 namespace zerotrain {
 namespace {
 
-enum class Support : uint8_t {
-  kHonoured,
-  kNoEffect,  // tunes something that our design does another way, or not at all
-  kWithout,   // trades precision for traffic; the run goes on without it, and says so
-  kRefused,   // would change results; refused when it is switched on
-};
-
-// A name may stand for a whole section.
+// The keys that are not in the table of settings. A name may stand for a whole section.
 struct KeyGroup {
   Support support;
   const char* section;
@@ -26,28 +16,6 @@ struct KeyGroup {
 };
 
 constexpr auto kKeyGroups = std::to_array<KeyGroup>({
-    {Support::kHonoured, "",
-     "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps "
-     "gradient_clipping communication_data_type data_types.grad_accum_dtype bf16.enabled "
-     "optimizer.type scheduler.type wall_clock_breakdown steps_per_print"},
-    {Support::kHonoured, "tensorboard.", "enabled output_path job_name"},
-    {Support::kHonoured, "csv_monitor.", "enabled output_path job_name"},
-    {Support::kHonoured, "fp16.",
-     "enabled loss_scale initial_scale_power loss_scale_window hysteresis consecutive_hysteresis "
-     "min_loss_scale"},
-    {Support::kHonoured, "optimizer.params.",
-     "lr betas eps weight_decay adam_w_mode torch_adam bias_correction momentum dampening "
-     "nesterov"},
-    {Support::kHonoured, "zero_optimization.",
-     "stage reduce_bucket_size allgather_bucket_size stage3_max_live_parameters"},
-    {Support::kHonoured, "zero_optimization.offload_optimizer.", "device nvme_path pin_memory"},
-    {Support::kHonoured, "zero_optimization.offload_param.", "device nvme_path pin_memory"},
-    {Support::kHonoured, "activation_checkpointing.", "cpu_checkpointing"},
-    {Support::kHonoured, "bf16.", "bf16_master_weights_and_grads bf16_optimizer_states"},
-    {Support::kHonoured, "tensor_parallel.",
-     "autotp_size tp_grain_size tp.tp_grain_size partition_config.use_default_specs "
-     "partition_config.layer_specs"},
-
     {Support::kNoEffect, "",
      "aio autotuning checkpoint comet comms_logger compile "
      "datastates_ckpt disable_allgather dump_state flops_profiler gradient_predivide_factor "
@@ -95,19 +63,6 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "zeropp_loco_param zero_hpz_partition_size"},
 });
 
-const std::map<std::string, Support>& known_keys() {
-  static const std::map<std::string, Support> kKeys = [] {
-    std::map<std::string, Support> keys;
-    for (const KeyGroup& group : kKeyGroups) {
-      std::istringstream names(group.names);
-      for (std::string name; names >> name;) keys[group.section + name] = group.support;
-    }
-    for (const Flag& flag : all_flags()) keys[flag_key(flag.name)] = Support::kHonoured;
-    return keys;
-  }();
-  return kKeys;
-}
-
 bool is_switched_on(const std::string& key, const Json& value) {
   if (value.is_object() && value.contains("enabled")) return is_switched_on(key, value["enabled"]);
   if (key == "sequence_parallel_size" || key.ends_with("hpz_partition_size"))
@@ -119,9 +74,13 @@ bool is_switched_on(const std::string& key, const Json& value) {
 
 class KeyChecker {
  public:
-  KeyChecker(const Config& config, Log& log) : config_(config), log_(log), keys_(known_keys()) {
-    for (const std::string& name : schedule_parameter_names(config.value("scheduler.type"))) {
-      keys_["scheduler.params." + name] = Support::kHonoured;
+  KeyChecker(const Document& config, Log& log) : config_(config), log_(log), keys_(known_keys()) {
+    if (!has_known_type(table_.scheduler_type)) return;
+    const Json& type = config.value(table_.scheduler_type.key());
+    for (const AnySetting* setting : table_.all()) {
+      if (setting->key().starts_with(table_.scheduler.key()) && is_decided(type) &&
+          !setting->is_parameter_of(as_typed(type)))
+        keys_.erase(setting->key());
     }
   }
 
@@ -174,15 +133,16 @@ class KeyChecker {
     return names;
   }
 
+  bool has_known_type(const AnySetting& type) const {
+    const Json& given = config_.value(type.key());
+    return !is_decided(given) ||
+           std::ranges::count(type.rules().choices, lowercase(as_typed(given)), lowercase) > 0;
+  }
+
   // Another type's parameters are not the cause of anything: that type is refused.
   bool is_parameter_of_known_type(const std::string& prefix) const {
-    const auto is_of = [&](const std::string& section, const std::vector<std::string>& types) {
-      const std::string key = section + ".type";
-      return prefix == section + ".params." &&
-             (!config_.is_decided(key) ||
-              std::ranges::count(types, lowercase(as_typed(config_.value(key))), lowercase) > 0);
-    };
-    return is_of("optimizer", optimizer_names()) || is_of("scheduler", schedule_names());
+    return (prefix == "optimizer.params." && has_known_type(table_.optimizer_type)) ||
+           (prefix == "scheduler.params." && has_known_type(table_.scheduler_type));
   }
 
   void report_unknown(const std::string& prefix, const std::string& name) const {
@@ -201,32 +161,44 @@ class KeyChecker {
                                advice.empty() ? "" : formatted("Did you mean {}? ", advice),
                                alternatives(names)));
     }
-    log_.warning(formatted("{}: the key {}{} is unknown and is ignored{}", config_.origin(), prefix,
-                           name, advice.empty() ? "" : formatted("; did you mean {}?", advice)));
+    log_.warning(formatted("{}: the key {}{} is unknown and is ignored{}",
+                           config_.origin_of(prefix).file, prefix, name,
+                           advice.empty() ? "" : formatted("; did you mean {}?", advice)));
   }
 
-  const Config& config_;
+  const RunConfig& table_ = declared_settings();
+  const Document& config_;
   Log& log_;
   std::map<std::string, Support> keys_;
   std::vector<std::string> hints_;
   std::vector<std::string> left_out_;
 };
 
-void rename(Config& config, const std::string& old_key, const std::string& key, const Json& value) {
+void rename(Document& config, const std::string& old_key, const std::string& key,
+            const Json& value) {
   if (!config.value(key).is_null())
     config.reject(old_key, formatted("it is an old name of {}; keep only one", key));
   config.set(key, value);
   config.erase(old_key);
 }
 
-void erase_autos(Json& section) {
-  for (auto entry = section.begin(); entry != section.end();) {
-    if (entry->is_object()) erase_autos(*entry);
-    entry = *entry == "auto" ? section.erase(entry) : std::next(entry);
-  }
-}
-
 }  // namespace
+
+const std::map<std::string, Support>& known_keys() {
+  static const std::map<std::string, Support> kKeys = [] {
+    std::map<std::string, Support> keys;
+    for (const KeyGroup& group : kKeyGroups) {
+      std::istringstream names(group.names);
+      for (std::string name; names >> name;) keys[group.section + name] = group.support;
+    }
+    for (const AnySetting* setting : declared_settings().all()) {
+      if (setting->type() != Type::kSection) keys[setting->key()] = Support::kHonoured;
+      if (const char* flag = setting->flag().name) keys[flag_key(flag)] = Support::kHonoured;
+    }
+    return keys;
+  }();
+  return kKeys;
+}
 
 std::string current_key_name(const std::string& key) {
   const std::string zero = "zero_optimization.";
@@ -241,10 +213,10 @@ std::string current_key_name(const std::string& key) {
   return key;
 }
 
-void rename_old_keys(Config& config) {
+void rename_old_keys(Document& config) {
   if (const Json zero = config.value("zero_optimization"); zero.is_boolean()) {
     config.set("zero_optimization", {{"stage", zero == true ? 1 : 0}});
-    if (config.is_decided("allgather_size")) {
+    if (is_decided(config.value("allgather_size"))) {
       rename(config, "allgather_size", "zero_optimization.allgather_bucket_size",
              config.value("allgather_size"));
     }
@@ -252,7 +224,7 @@ void rename_old_keys(Config& config) {
   for (const auto& [old_name, section] :
        {std::pair("cpu_offload", "offload_optimizer"), {"cpu_offload_param", "offload_param"}}) {
     const std::string old_key = formatted("zero_optimization.{}", old_name);
-    if (config.is_decided(old_key) && config.boolean(old_key, false)) {
+    if (is_switched_on(old_key, config.value(old_key))) {
       rename(config, old_key, formatted("zero_optimization.{}.device", section), "cpu");
     }
     config.erase(old_key);
@@ -268,48 +240,10 @@ void rename_old_keys(Config& config) {
   }
 }
 
-void check_keys(const Config& config, Log& log) {
+void check_keys(const Document& config, Log& log) {
   KeyChecker checker(config, log);
-  checker.check_section("", config.document());
+  checker.check_section("", config.whole());
   checker.list_hints();
-}
-
-std::string key_reference() {
-  constexpr std::array kHeadings = {
-      "Honoured",
-      "Without effect\n\nThey tune what this design does another way, or not at all. A run lists "
-      "them in one line.",
-      "Left out\n\nThey only trade precision or memory for traffic. The run goes on without them, "
-      "and says so.",
-      "Refused\n\nThey would change results. One that is switched on is an error."};
-  std::string page =
-      "# Config keys\n\n`zerotrain keys` prints this page from the table that the parser uses. A "
-      "name may stand for a whole\nsection. [Config](config.md) has the defaults, and any other "
-      "key draws a warning,\nor under `params` an error.\n";
-  std::map<std::string, Support> keys = known_keys();
-  for (const std::string& name : schedule_parameter_names(nullptr))
-    keys["scheduler.params." + name] = Support::kHonoured;
-  for (size_t support = 0; support < kHeadings.size(); ++support) {
-    std::map<std::string, std::vector<std::string>> by_section;
-    for (const auto& [key, given] : keys) {
-      const size_t name = key.rfind('.') + 1;
-      if (given == static_cast<Support>(support))
-        by_section[key.substr(0, name)].push_back(formatted("`{}`", key.substr(name)));
-    }
-    page += formatted("\n## {}\n\n| Section | Keys |\n|---|---|\n", kHeadings.at(support));
-    for (const auto& [section, names] : by_section)
-      page += formatted(
-          "| {} | {} |\n",
-          section.empty() ? "The top" : formatted("`{}`", section.substr(0, section.size() - 1)),
-          join(names));
-  }
-  return page;
-}
-
-Json resolved_document(const Config& config) {
-  Json document = config.document();
-  erase_autos(document);
-  return document;
 }
 
 }  // namespace zerotrain

@@ -8,24 +8,29 @@
 namespace zerotrain {
 
 // --master-addr and --master-port, as far as they are given; and the time limits.
-Address read_master(Config& config);
-TimeLimits read_time_limits(const Config& config);
+Address master_of(const RunConfig& config);
+TimeLimits time_limits_of(const RunConfig& config);
 
-struct Placement {
+struct RankChoice {
   Launch launch;  // without its program and arguments
   GpuChoice gpus;
   bool needs_launcher = false;  // otherwise its one rank can be this process
-  bool dry_run = false;
 };
 
 // From the launch flags and the cards; it shows which rank gets which. Opens no GPU.
-Placement place_ranks(Config& config, Observer& observer);
+RankChoice choose_ranks(const RunConfig& config, Observer& observer);
 
 // Throws InputError for a flag that only our own launcher could honour.
-void check_flags_under(const Membership& member, Config& config);
+void check_flags_under(const Membership& member, const RunConfig& config);
+
+struct RankResources {
+  std::vector<int> host_cores;  // before this rank was bound to its share of them
+  int64_t threads = 1;
+  std::unique_ptr<Device> device;
+};
 
 // This rank's one device, chosen from its local rank. Also sets the calling thread's CPU threads,
 // and binds a CPU rank to its share of the cores. Collective.
-std::unique_ptr<Device> open_device(Config& config, Job& job);
+RankResources take_rank_resources(const RunConfig& config, Job& job);
 
 }  // namespace zerotrain

@@ -1,0 +1,46 @@
+// From settings to the plain options of the layers below. Each of these fills in the "auto"s and
+// defaults that it goes by, so that the config that it leaves behind is the record of the run.
+#pragma once
+
+#include "checkpoint/stored_model.h"
+#include "data/batch_plan.h"
+#include "models/split_plan.h"
+#include "runtime/config/run_config.h"
+#include "runtime/engine/engine_core.h"
+
+namespace zerotrain {
+
+// For the job's rank `rank` of `ranks`.
+TensorParallelism decide_parallelism(RunConfig& config, const std::string& model_type, int rank,
+                                     int ranks);
+
+// --freeze, the LoRA flags and --quantize-base, on top of any adapter that the model came with.
+// They may untie its head.
+Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training);
+
+// The tables that train these tokens' rows. A head that trains whole needs no help from either.
+TokenRowIds rows_for(const std::vector<int64_t>& tokens, const LoraOptions& lora,
+                     const Architecture& architecture);
+
+// Derives whichever of micro-batch, accumulation and global batch are not given.
+BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log);
+
+DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log);
+
+// Without an optimizer, for inference. `width` is the model's hidden size.
+ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid, int64_t width,
+                        const std::optional<OptimizerOptions>& optimizer, Log& log);
+
+Recompute decide_recompute(const RunConfig& config, Log& log);
+
+// Once it is known whether a step has several micro-batches, and what there is room for.
+void record_gradient_sums(RunConfig& config, const ZeroOptions& zero, Log& log);
+
+OptimizerOptions decide_optimizer(RunConfig& config);
+
+// After the optimizer. `total_steps` is what "auto" means.
+Schedule decide_schedule(RunConfig& config, std::optional<int64_t> total_steps, Log& log);
+
+LossScaleOptions decide_loss_scale(RunConfig& config, DType dtype);
+
+}  // namespace zerotrain

@@ -1,0 +1,61 @@
+// The three sizes of a batch, as DeepSpeed relates them.
+#include "runtime/config/decide.h"
+
+namespace zerotrain {
+namespace {
+
+[[noreturn]] void reject_global_batch(const RunConfig& config, int64_t ranks) {
+  const int64_t total = *config.global_batch;
+  const std::optional<int64_t> micro = config.micro_batch.if_given();
+  const std::optional<int64_t> accumulation = config.grad_accum.if_given();
+  const int64_t unit = micro.value_or(1) * accumulation.value_or(1) * ranks;
+  const std::string product =
+      formatted("{}{}{}", micro ? formatted("micro-batch {} x ", *micro) : "",
+                accumulation ? formatted("accumulation {} x ", *accumulation) : "",
+                counted(ranks, "data-parallel rank"));
+  if (micro && accumulation) {
+    const int64_t per_pass = *micro * ranks;
+    const std::string other =
+        total % per_pass == 0
+            ? formatted(", or {} to {}", config.grad_accum.key(), total / per_pass)
+            : "";
+    config.global_batch.reject(
+        formatted("{} make {}. Set it to {} or \"auto\"{}", product, unit, unit, other));
+  }
+  std::vector<std::string> nearest = {std::to_string(round_up(total, unit))};
+  if (total > unit) nearest.insert(nearest.begin(), std::to_string(total / unit * unit));
+  config.global_batch.reject(formatted("it must be a multiple of {} ({}). The nearest is {}", unit,
+                                       product, alternatives(nearest)));
+}
+
+}  // namespace
+
+BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log) {
+  BatchShape shape{config.micro_batch.value_or(1), config.grad_accum.value_or(1), grid.data_size};
+  const int64_t total = config.global_batch.value_or(shape.global_batch());
+  if (total != shape.global_batch()) {
+    const bool has_both = config.micro_batch.given() && config.grad_accum.given();
+    const bool by_flag = config.micro_batch.is_by_flag() || config.grad_accum.is_by_flag();
+    if (!has_both && total % shape.global_batch() == 0) {
+      (config.micro_batch.given() ? shape.accumulation : shape.micro_batch) =
+          total / shape.global_batch();
+    } else if (has_both && total == shape.global_batch() * grid.tensor_size) {
+      log.note(formatted(
+          "{} {} counts every rank, as DeepSpeed does; a tensor-parallel group shares its "
+          "samples, so a step takes {}",
+          config.global_batch.key(), total, shape.global_batch()));
+    } else if (has_both && by_flag && !config.global_batch.is_imposed()) {
+      config.global_batch.impose(shape.global_batch(),
+                                 config.micro_batch.is_by_flag() ? "--micro-batch" : "--grad-accum",
+                                 log);
+    } else {
+      reject_global_batch(config, grid.data_size);
+    }
+  }
+  config.micro_batch.set(shape.micro_batch);
+  config.grad_accum.set(shape.accumulation);
+  config.global_batch.set(shape.global_batch());
+  return shape;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,74 @@
+// Where state lives, and what is recomputed.
+#include "runtime/config/decide.h"
+
+namespace zerotrain {
+namespace {
+
+Place decide_place(Memory memory, RunConfig::Switch& pinned, const RunConfig::Text& folder,
+                   const RunConfig& config) {
+  if (memory == Memory::kDevice) return {};
+  Place place{memory, pinned.decide()};
+  if (memory == Memory::kHost) return place;
+  place.folder = folder.given() && !folder.is_auto() ? *folder : config.output.value_or(".");
+  if (place.folder.empty()) folder.reject("it must name a folder");
+  return place;
+}
+
+DType state_dtype(const RunConfig::Switch& in_bf16, DType training) {
+  if (!*in_bf16) return DType::kFp32;
+  if (training != DType::kBf16)
+    in_bf16.reject("it needs training in bf16. Add --dtype bf16, or remove it");
+  return DType::kBf16;
+}
+
+// A ring rounds its sum at each rank that it passes.
+DType decide_communication_dtype(RunConfig& config, DType dtype, int data_ranks) {
+  constexpr int kMostRanksInBf16 = 32;
+  const bool too_many = dtype == DType::kBf16 && data_ranks > kMostRanksInBf16;
+  const DType chosen = config.communication_dtype.value_or(too_many ? DType::kFp32 : dtype);
+  config.communication_dtype.set(chosen);
+  return chosen;
+}
+
+}  // namespace
+
+ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid, int64_t width,
+                        const std::optional<OptimizerOptions>& optimizer, Log& log) {
+  if (config.reduce_bucket.is_auto()) config.reduce_bucket.set(width * width);
+  ZeroOptions zero{
+      .stage = static_cast<int>(config.stage.decide()),
+      .bucket_size = std::min(config.reduce_bucket.decide(), config.gather_bucket.decide()),
+      .dtype = dtype,
+      .communication_dtype = decide_communication_dtype(config, dtype, grid.data_size),
+      .accumulation_dtype = config.sum_dtype.if_given(),
+      .training = optimizer.has_value(),
+      .weights_place = decide_place(*config.weights_device, config.weights_pinned,
+                                    config.weights_folder, config)};
+  if (zero.weights_place.memory != Memory::kDevice && zero.stage != 3)
+    log.note(formatted("offload_param has no effect at stage {}; it needs stage 3", zero.stage));
+  if (!optimizer) return zero;
+
+  zero.moments = optimizer->moments();
+  zero.optimizer_place = decide_place(*config.optimizer_device, config.optimizer_pinned,
+                                      config.optimizer_folder, config);
+  zero.master_dtype = state_dtype(config.bf16_masters, dtype);
+  zero.moment_dtype = state_dtype(config.bf16_moments, dtype);
+  if (zero.master_dtype != DType::kFp32 && !zero.accumulation_dtype)
+    zero.accumulation_dtype = zero.master_dtype;
+  // Stage 3 is chosen to save memory, so nothing stays gathered unless the config says so.
+  if (!config.live_parameters.is_absent())
+    zero.live_parameters = config.live_parameters.decide(1'000'000'000);
+  return zero;
+}
+
+Recompute decide_recompute(const RunConfig& config, Log& log) {
+  const Recompute level =
+      config.recompute_level.value_or(*config.recompute ? Recompute::kBlock : Recompute::kNone);
+  if (*config.recompute && level != Recompute::kBlock)
+    config.recompute_level.reject("--recompute asks for block. Give only one of them");
+  if (!*config.cpu_checkpointing) return level;
+  if (level != Recompute::kBlock) log.note("cpu_checkpointing turns on --recompute");
+  return Recompute::kBlockFromHost;
+}
+
+}  // namespace zerotrain

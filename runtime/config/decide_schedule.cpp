@@ -1,0 +1,95 @@
+// The "scheduler" section.
+#include <cmath>
+
+#include "runtime/config/decide.h"
+
+namespace zerotrain {
+namespace {
+
+class SchedulerSection {
+ public:
+  SchedulerSection(RunConfig& config, std::optional<int64_t> total_steps, Log& log)
+      : config_(config), total_steps_(total_steps), log_(log) {}
+
+  Schedule decide(const std::string& type) {
+    if (type == "WarmupLR") return warmup_lr();
+    if (type == "WarmupDecayLR") return WarmupDecayLr{warmup_lr(), decay_end()};
+    if (type == "WarmupCosineLR") {
+      return WarmupCosineLr{warmup(), config_.warmup_min_ratio.decide(),
+                            config_.cos_min_ratio.decide(), decay_end()};
+    }
+    if (type == "LRRangeTest") {
+      return LrRangeTest{rate(config_.range_min_lr), config_.range_step_size.decide(),
+                         config_.range_step_rate.decide(), config_.range_staircase.decide()};
+    }
+    return OneCycle{.low = config_.cycle_min_lr.decide(),
+                    .high = rate(config_.cycle_max_lr),
+                    .rise = config_.cycle_rise.decide(),
+                    .fall = config_.cycle_fall.decide(*config_.cycle_rise),
+                    .rise_stairs = config_.cycle_rise_stairs.decide(),
+                    .fall_stairs = config_.cycle_fall_stairs.decide(*config_.cycle_rise_stairs),
+                    .decay_size = config_.decay_step_size.decide(),
+                    .rate_decay = config_.decay_lr_rate.decide(),
+                    .cycles_momentum = config_.cycle_momentum.decide(),
+                    .low_momentum = config_.cycle_min_mom.decide(),
+                    .high_momentum = config_.cycle_max_mom.decide(),
+                    .momentum_decay = config_.decay_mom_rate.decide()};
+  }
+
+ private:
+  WarmupLr warmup_lr() {
+    return {warmup(), config_.warmup_min_lr.decide(), rate(config_.warmup_max_lr)};
+  }
+
+  // The one that --lr sets, beside the optimizer's.
+  double rate(RunConfig::Number& setting) {
+    if (config_.lr.is_imposed()) setting.impose(*config_.lr, "--lr", log_);
+    return setting.decide(*config_.lr);
+  }
+
+  Warmup warmup() {
+    RunConfig::Number& setting = config_.warmup_steps;
+    double steps = setting.value_or(setting.is_auto() ? 0 : 1000);
+    if (steps > 0 && steps < 1) steps = std::ceil(steps * static_cast<double>(run_length(setting)));
+    if (steps != std::floor(steps)) setting.reject("it must be a whole number, or below 1");
+    setting.set_count(steps);
+    // As DeepSpeed does, since ln 1 is 0.
+    return {steps == 1 ? 2 : steps, config_.warmup_type.decide() == "linear"};
+  }
+
+  double decay_end() {
+    RunConfig::Integer& setting = config_.total_num_steps;
+    if (!setting.given()) setting.set(run_length(setting));
+    return static_cast<double>(setting.decide());
+  }
+
+  int64_t run_length(const AnySetting& needed_by) const {
+    if (!total_steps_)
+      needed_by.reject("so it needs the run's length. Give a number, or the flag max-steps");
+    return *total_steps_;
+  }
+
+  RunConfig& config_;
+  std::optional<int64_t> total_steps_;
+  Log& log_;
+};
+
+}  // namespace
+
+Schedule decide_schedule(RunConfig& config, std::optional<int64_t> total_steps, Log& log) {
+  if (!*config.scheduler) {
+    if (!config.warmup_steps.given()) return nullptr;
+    config.scheduler_type.set("WarmupLR");
+    config.warmup_type.set("linear");
+  }
+  const std::string type = config.scheduler_type.decide();
+  if (!config.warmup_steps.is_parameter_of(type))
+    config.warmup_steps.refuse(formatted("the scheduler {} has no warm-up, so leave it out", type));
+  return [schedule = SchedulerSection(config, total_steps, log).decide(type),
+          head_start = config.last_batch_iteration.decide() + 1](int64_t updates,
+                                                                 OptimizerOptions& optimizer) {
+    schedule(updates + head_start, optimizer);
+  };
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,62 @@
+// A config as it was written, with the command line on top. Only this folder sees it.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "core/json.h"
+#include "zerotrain/observer.h"
+#include "zerotrain/settings.h"
+
+namespace zerotrain {
+
+// Where a value came from, for messages.
+struct Origin {
+  std::string file;
+  std::string flag;  // or the environment variable; empty if the file has it
+
+  // "ds.json: <key> is <value>; <reason>", or "<flag> is <value>; <reason>".
+  [[noreturn]] void reject(std::string_view key, const Json& value, std::string_view reason) const;
+};
+
+// A value is undecided if it is absent, null or "auto".
+inline bool is_decided(const Json& value) { return !value.is_null() && value != "auto"; }
+
+// A number may be written as a string.
+std::optional<double> as_number(const Json& value);
+
+// Says so if a flag replaces another value that was decided.
+void note_replacement(std::string_view flag, std::string_view key, const Json& old_value,
+                      const Json& new_value, Log& log);
+
+// "zerotrain.max_steps" for "max-steps".
+std::string flag_key(std::string_view name);
+
+// Keys are dotted paths.
+class Document {
+ public:
+  Document() = default;
+  // Reads the file or the text, but not yet the flags.
+  explicit Document(const Settings& settings);
+
+  const Json& whole() const { return json_; }
+  // Null if absent.
+  const Json& value(std::string_view key) const;
+  Origin origin_of(const std::string& key) const;
+
+  void set(std::string_view key, Json new_value);
+  void erase(std::string_view key);
+  // Sets the key on behalf of `flag`, which errors will then name.
+  void impose(const std::string& key, Json new_value, const std::string& flag);
+
+  [[noreturn]] void reject(const std::string& key, std::string_view reason) const {
+    origin_of(key).reject(key, value(key), reason);
+  }
+
+ private:
+  Json json_ = Json::object();
+  std::string name_ = "the config";
+  std::map<std::string, std::string> flags_;  // by the key that each one set
+};
+
+}  // namespace zerotrain

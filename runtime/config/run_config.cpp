@@ -1,0 +1,129 @@
+#include "runtime/config/run_config.h"
+
+#include "runtime/config/key_check.h"
+
+namespace zerotrain {
+namespace {
+
+// As a config holds it: true, a string or a list.
+Json value_of_flag(const std::string& name, const std::vector<std::string>& values) {
+  const std::span<const Flag> flags = all_flags();
+  const auto flag = std::ranges::find(flags, name, &Flag::name);
+  if (flag == flags.end()) {
+    std::vector<std::string> names(flags.size());
+    std::ranges::transform(flags, names.begin(), &Flag::name);
+    const std::optional<std::string> nearest = nearest_word(name, names);
+    throw InputError("there is no flag {}{}", name,
+                     nearest ? formatted("; did you mean {}?", *nearest) : "");
+  }
+  if (std::string_view(flag->value).ends_with("...")) return values;
+  if (values.size() == 1) return values[0];
+  if (values.empty() && *flag->value == '\0') return true;
+  throw InputError("--{} takes one value", name);
+}
+
+void apply_assignment(Document& document, const std::string& assignment) {
+  const size_t equals = assignment.find('=');
+  if (equals == 0 || equals == std::string::npos) {
+    throw InputError("--set {} must have the form key=value, such as zero_optimization.stage=3",
+                     assignment);
+  }
+  const std::string key = current_key_name(assignment.substr(0, equals));
+  const std::string text = assignment.substr(equals + 1);
+  const bool is_json =
+      text.starts_with('{') || text.starts_with('[') || (!text.empty() && Json::accept(text));
+  document.impose(key, is_json ? parse_json(text, {"--set " + key}) : Json(text), "--set " + key);
+}
+
+void erase_autos(Json& section) {
+  for (auto entry = section.begin(); entry != section.end();) {
+    if (entry->is_object()) erase_autos(*entry);
+    entry = *entry == "auto" ? section.erase(entry) : std::next(entry);
+  }
+}
+
+}  // namespace
+
+Rules RunConfig::of(std::vector<std::string> types, Json fallback, Bounds bounds) {
+  return {.fallback = std::move(fallback),
+          .bounds = bounds,
+          .types = std::move(types),
+          .resume = kUntilFinished};
+}
+
+RunConfig::RunConfig() = default;
+
+RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
+  file = settings.config_file;
+  Document document(settings);
+  rename_old_keys(document);
+  for (const std::string& assignment : settings.assignments) apply_assignment(document, assignment);
+  for (const auto& [name, values] : settings.flags) {
+    const Json value = value_of_flag(name, values);
+    note_replacement("--" + name, flag_key(name), document.value(flag_key(name)), value, log);
+    document.impose(flag_key(name), value, "--" + name);
+  }
+  check_keys(document, log);
+  fill_from(std::move(document), log);
+}
+
+void RunConfig::check_flags(unsigned command) const {
+  for (const AnySetting* setting : all()) {
+    if ((setting->flag().commands & command) != 0) setting->check();
+  }
+}
+
+RunConfig RunConfig::without_launch_flags() const {
+  RunConfig copy = *this;
+  for (AnySetting* setting : copy.members()) {
+    if ((setting->flag().commands & command::kLaunch) != 0) setting->reset();
+  }
+  return copy;
+}
+
+Json RunConfig::record() const {
+  Json json = written_out(/*as_record=*/true).whole();
+  erase_autos(json);
+  return json;
+}
+
+Json RunConfig::facts_to_agree_on() const {
+  Json facts = leaves_of(written_out(/*as_record=*/false).whole());
+  for (const AnySetting* setting : all()) {
+    const Hosts hosts = setting->rules().hosts;
+    if (hosts == kOwn) facts.erase(setting->key());
+    if (hosts == kOwnPath && facts.contains(setting->key())) facts[setting->key()] = "given";
+  }
+  return facts;
+}
+
+void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_exported) const {
+  const Json then = leaves_of(earlier_record);
+  const Json now = leaves_of(record());
+  const auto in = [](const Json& leaves, const AnySetting& setting) {
+    return leaves.value(setting.key(), Json());
+  };
+  const auto same = [&](const AnySetting& setting) {
+    return in(then, setting) == in(now, setting);
+  };
+  for (const AnySetting* setting : all()) {
+    const Resume rule = setting->rules().resume;
+    const bool is_bound = rule == kUntilFinished || (rule == kUntilExported && is_exported) ||
+                          (rule == kUntilFinishedHere && same(nproc) && same(device));
+    const Json earlier = in(then, *setting);
+    const Json value = in(now, *setting);
+    const bool is_new_default = earlier.is_null() && (value == false || value == 0);
+    if (!is_bound || value.is_null() || value == earlier || is_new_default) continue;
+    setting->reject(
+        formatted("the run is finished, with {}, so this would have no effect. Raise "
+                  "--epochs or --max-steps to go on, or choose another --output",
+                  earlier.is_null() ? "none" : as_typed(earlier)));
+  }
+}
+
+const RunConfig& declared_settings() {
+  static const RunConfig kTable;
+  return kTable;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,3 @@
+zerotrain_layer(planner
+  SOURCES fit.cpp footprint.cpp
+  USES config)

@@ -1,0 +1,146 @@
+#include "runtime/run/assembly.h"
+
+#include "checkpoint/locate_model.h"
+#include "comm/job/progress_log.h"
+#include "core/checksum.h"
+#include "device/host_memory.h"
+#include "runtime/launch/agreement.h"
+#include "runtime/run/trained_model.h"
+
+namespace zerotrain {
+namespace {
+
+// One rank of each host downloads; the others then find the model in the cache.
+Path locate_once_per_host(const BaseName& base, bool weights, Job& job, Log& log) {
+  HubOptions options{.weights = weights, .revision = base.revision};
+  ProgressLog advancing(log, job);
+  if (job.local_rank() == 0) locate_model(base.name, options, advancing);
+  job.barrier();
+  options.cache_only = true;
+  return locate_model(base.name, options, log);
+}
+
+bool ties_head(const Checkpoint& checkpoint) {
+  const Path config = checkpoint.model_folder() / kModelConfig;
+  return exists(config) && read_architecture(config).tied_head;
+}
+
+std::string revision_for(const RunConfig& config, const Checkpoint* resumed) {
+  const bool is_recorded = resumed != nullptr && resumed->manifest().base_model == *config.model;
+  return config.revision.value_or(is_recorded ? resumed->manifest().base_revision : "");
+}
+
+// NCCL may put buffers there for GPUs that cannot reach each other directly. How much depends on
+// its version, so this only warns.
+void check_shared_memory(const DeviceKind& device, int local_ranks, Log& log) {
+  const int64_t available = free_shared_memory().value_or(INT64_MAX);
+  if (!device.gpu || local_ranks == 1 || available >= local_ranks * kNcclSharedBytesARank) return;
+  log.warning(
+      formatted("/dev/shm has only {} free, which may be too little for NCCL on {}. If it fails, "
+                "start the container with --shm-size 1g or more",
+                human_bytes(available), counted(local_ranks, "rank")));
+}
+
+}  // namespace
+
+StoredModel open_model(const RunConfig& config, StoredParts parts, Job& job, Log& log,
+                       const Checkpoint* resumed) {
+  config.model.require();
+  const bool weights = parts == StoredParts::kAll;
+  ModelLookup lookup{
+      .locate =
+          [&](const BaseName& wanted) { return locate_once_per_host(wanted, weights, job, log); },
+      .revision = revision_for(config, resumed),
+      .part = job.rank(),
+      .parts = job.size(),
+      .progress = [&] { job.advance(); },
+      .weights = weights,
+      .keep_tied = resumed != nullptr && ties_head(*resumed)};
+  if (!config.adapter.given()) return open_stored_model(*config.model, lookup, log);
+  const Path adapter = *config.adapter;
+  if (!exists(adapter / kAdapterConfig) && !exists(adapter / "model" / kAdapterConfig))
+    config.adapter.reject(
+        formatted("it has no {}. Name a PEFT folder or a LoRA checkpoint", kAdapterConfig));
+  lookup.base = *config.model;
+  return open_stored_model(adapter, lookup, log);
+}
+
+Assembly::Assembly(const RunConfig& config, Job& job, Log& log)
+    : job_(job), log_(log), rank_(take_rank_resources(config, job)), config_(config) {
+  config_.device.set(device().kind().gpu ? DeviceChoice::kCuda : DeviceChoice::kCpu);
+  config_.threads.set(rank_.threads);
+}
+
+Placement Assembly::place(Purpose purpose, const Checkpoint* resumed) const {
+  const bool from_scratch = purpose == Purpose::kTraining && *config_.from_scratch;
+  if (from_scratch) config_.adapter.refuse("it needs pretrained weights. Leave out --from-scratch");
+  StoredModel stored = open_model(
+      config_, from_scratch ? StoredParts::kNoWeights : StoredParts::kAll, job_, log_, resumed);
+  if (from_scratch) stored.adapter.reset();
+  Placement placement = zerotrain::place(config_, std::move(stored), seat(), purpose, log_);
+  Checksum settings;
+  for (const auto& [name, contents] : read_companion_files(placement.stored.files))
+    settings.add(contents);
+  check_same({{"the model's weights", placement.stored.base_fingerprint},
+              {"the model's config and tokenizer", settings.hex()}},
+             job_);
+  return placement;
+}
+
+Placement Assembly::place(Purpose purpose, Model own_blocks) const {
+  Placement placement = zerotrain::place(config_, std::move(own_blocks), seat(), purpose, log_);
+  Json shapes = Json::object();
+  for (const TensorSpec& tensor : tensors_of(placement.model)) shapes[tensor.name] = tensor.shape;
+  check_same(shapes, job_);
+  return placement;
+}
+
+// All ranks must come to the same verdict, so all reckon with the least memory and the fullest
+// host. What the ranks hold already is part of a footprint, so it counts as free.
+Room Assembly::measure_room() const {
+  const DeviceKind kind = device().kind();
+  const int64_t held = job_.local_size() * std::min(peak_resident_memory(), idle_host_bytes(kind));
+  const Json own = {
+      config_.gpu_memory.value_or(kind.gpu ? device().free_bytes() + idle_device_bytes(kind)
+                                           : INT64_MAX),
+      config_.host_memory.value_or(available_host_memory() + held), job_.local_size()};
+  Room room{.capacity = {INT64_MAX, INT64_MAX}};
+  for (const std::string& text : job_.exchange(own.dump())) {
+    const Json theirs = Json::parse(text);
+    room = {{std::min<int64_t>(*room.capacity.device, theirs[0]),
+             std::min<int64_t>(*room.capacity.host, theirs[1])},
+            std::max<int>(room.local_ranks, theirs[2])};
+  }
+  return room;
+}
+
+RunPlan Assembly::plan(Placement placement, const Work& work) const {
+  check_shared_memory(device().kind(), job_.local_size(), log_);
+  return plan_within(measure_room(), std::move(placement), work, log_);
+}
+
+std::unique_ptr<EngineCore> Assembly::start(const RunPlan& plan, const Checkpoint* resumed) const {
+  job_.enter("during the load");
+  auto engine =
+      std::make_unique<EngineCore>(job_, device(), plan.placement.model, plan.engine, log_);
+  if (resumed != nullptr) {
+    load_checkpoint(*resumed, plan, *engine);
+  } else {
+    engine->load(StateKind::kWeights, plan.placement.starting_weights(plan.engine.seed));
+  }
+  return engine;
+}
+
+double mean_loss(EngineCore& engine, const Dataset& dataset, int64_t micro_batch) {
+  constexpr int64_t kMicroBatchesBetweenWaits = 16;
+  const GridPosition& grid = engine.mesh().position();
+  const BatchPlan plan(dataset, {micro_batch, kMicroBatchesBetweenWaits, grid.data_size},
+                       std::nullopt);
+  double total = 0;
+  for (DataPosition position; position.epoch == 0;) {
+    total += engine.evaluate(plan.take(position, grid.data_rank).micro_batches);
+  }
+  return total / static_cast<double>(dataset.total().targets);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,51 @@
+// The one way from settings to a running engine, for every command and the API:
+//
+//   RunConfig --place--> Placement --plan--> RunPlan --start--> EngineCore
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "runtime/launch/rank_choice.h"
+#include "runtime/run/run_plan.h"
+
+namespace zerotrain {
+
+enum class StoredParts : uint8_t { kAll, kNoWeights };
+
+// --model and --adapter. The base is taken as the run of `resumed` took it. Collective.
+StoredModel open_model(const RunConfig& config, StoredParts parts, Job& job, Log& log,
+                       const Checkpoint* resumed = nullptr);
+
+// It holds this rank's device, and so must outlive its engines. All of its calls are collective.
+class Assembly {
+ public:
+  Assembly(const RunConfig& config, Job& job, Log& log);
+
+  Job& job() const { return job_; }
+  Log& log() const { return log_; }
+  Device& device() const { return *rank_.device; }
+  const std::vector<int>& host_cores() const { return rank_.host_cores; }
+
+  // They check that the ranks have the same model, and read only the headers of its weights.
+  Placement place(Purpose purpose, const Checkpoint* resumed = nullptr) const;
+  Placement place(Purpose purpose, Model own_blocks) const;
+
+  // Within what the ranks have free.
+  RunPlan plan(Placement placement, const Work& work) const;
+
+  // With the starting weights, or all of the checkpoint's state.
+  std::unique_ptr<EngineCore> start(const RunPlan& plan, const Checkpoint* resumed = nullptr) const;
+
+ private:
+  Seat seat() const { return {device().kind(), job_.rank(), job_.size()}; }
+  Room measure_room() const;
+
+  Job& job_;
+  Log& log_;
+  RankResources rank_;
+  RunConfig config_;
+};
+
+// The mean loss over a dataset. Collective.
+double mean_loss(EngineCore& engine, const Dataset& dataset, int64_t micro_batch);
+
+}  // namespace zerotrain

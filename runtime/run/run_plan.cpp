@@ -1,0 +1,126 @@
+#include "runtime/run/run_plan.h"
+
+#include <numeric>
+
+#include "runtime/config/decide.h"
+
+namespace zerotrain {
+namespace {
+
+Workload workload_of(const Placement& placement, const Work& work, const Room& room) {
+  const bool is_language_model = placement.is_language_model();
+  return {.architecture = placement.stored.architecture,
+          .own_blocks = is_language_model ? Model() : placement.model,
+          .parallelism = placement.parallelism,
+          .device = placement.device,
+          .local_ranks = room.local_ranks,
+          .most_tokens_in = work.most_tokens_in,
+          .pretrained = is_language_model && !*placement.config.from_scratch,
+          .generates = work.generates};
+}
+
+// The greatest --seq-len that fits, below the longest record's; nothing if there is none.
+std::optional<int64_t> length_that_fits(const Placement& placement, Work work, const Room& room) {
+  const Dataset& dataset = *work.dataset;
+  const Provenance& provenance = dataset.provenance();
+  int64_t length = 0;
+  work.most_tokens_in = [&, fills =
+                                *placement.config.packing || provenance.has_text](int64_t samples) {
+    return fills ? samples * length : dataset.most_tokens_if_cut(samples, length);
+  };
+  FootprintEstimator estimator(workload_of(placement, work, room));
+  MemorySettings settings = placement.memory;
+  settings.zero.live_parameters = 0;
+  if (!settings.zero.accumulation_dtype) settings.zero.accumulation_dtype = settings.zero.dtype;
+  int64_t fits = 1;
+  int64_t too_long = provenance.longest.empty() ? 0 : provenance.longest.front().tokens;
+  while (too_long - fits > 1) {
+    length = std::midpoint(fits, too_long);
+    (room.capacity.holds(estimator.estimate(settings)) ? fits : too_long) = length;
+  }
+  return fits > 1 ? std::optional(fits) : std::nullopt;
+}
+
+[[noreturn]] void refuse_to_run(Verdict verdict, const Placement& placement, const Work& work,
+                                const Room& room) {
+  const std::optional<int64_t> length =
+      work.dataset != nullptr ? length_that_fits(placement, work, room) : std::nullopt;
+  if (length) {
+    verdict.reason += formatted(
+        " It would fit with --seq-len {}, which cuts longer records, or with --too-long drop as "
+        "well leaves them out. {}.",
+        *length, work.dataset->provenance().describe_longer_than(*length).value());
+  }
+  const bool offers_auto_fit = placement.trains() && verdict.fastest_equivalent() != nullptr;
+  const std::string explanation =
+      formatted("{}\n{}--no-fit-check tries anyway.", explain(verdict),
+                offers_auto_fit ? "--auto-fit takes the first that trains the same; " : "");
+  if (length) throw RecordsTooLong(explanation, *length);
+  throw CapacityError("{}", explanation);
+}
+
+EngineOptions decide_engine(Placement& placement, std::optional<int64_t> total_steps, Log& log) {
+  RunConfig& config = placement.config;
+  const Architecture& architecture = placement.stored.architecture;
+  const ZeroOptions& zero = placement.memory.zero;
+  return {.zero = zero,
+          .tensor_size = placement.grid.tensor_size,
+          .backend = *config.backend,
+          .fused_kernels = !*config.no_fused_kernels,
+          .head_size = architecture.head_size,
+          .attention_scores = architecture.attention,
+          .attention_drops = architecture.dropout.attention > 0,
+          .dropout = !*config.no_dropout,
+          .recompute = placement.memory.recompute,
+          .copy_handicap = {static_cast<double>(config.throttle_copies.value_or(0)),
+                            *config.blocking_copies},
+          .optimizer = placement.optimizer,
+          .schedule = zero.training ? decide_schedule(config, total_steps, log) : nullptr,
+          .max_gradient_norm = zero.training ? *config.gradient_clipping : 0,
+          .loss_scale = zero.training ? decide_loss_scale(config, zero.dtype) : LossScaleOptions(),
+          .seed = static_cast<uint64_t>(config.seed.decide())};
+}
+
+}  // namespace
+
+Work Work::on(const Dataset& dataset, std::optional<int64_t> total_steps) {
+  return {.most_tokens_in = std::bind_front(&Dataset::most_tokens_in, &dataset),
+          .total_steps = total_steps,
+          .dataset = &dataset};
+}
+
+Verdict judge(const Placement& placement, const Work& work, const Room& room) {
+  FootprintEstimator estimator(workload_of(placement, work, room));
+  return judge(estimator, placement.memory, room.capacity);
+}
+
+RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log) {
+  ZeroOptions& zero = placement.memory.zero;
+  zero.live_parameters = verdict.live_parameters;
+  zero.accumulates = placement.memory.batch.accumulation > 1;
+  if (!zero.accumulation_dtype && verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
+    log.note("there is no room to sum the gradients in fp32");
+  zero.accumulation_dtype = verdict.accumulation_dtype;
+  record_gradient_sums(placement.config, zero, log);
+  EngineOptions engine = decide_engine(placement, work.total_steps, log);
+  return {std::move(placement), std::move(engine)};
+}
+
+RunPlan plan_within(const Room& room, Placement placement, const Work& work, Log& log) {
+  const bool auto_fit = *placement.config.auto_fit;
+  const bool insists = *placement.config.no_fit_check;
+  Verdict verdict = judge(placement, work, room);
+  const Suggestion* same = verdict.fastest_equivalent();
+  if (same != nullptr && (auto_fit || (verdict.short_for_sums && !insists))) {
+    log.note(formatted("{} takes {} ({})",
+                       auto_fit ? "--auto-fit" : "to make room for the gradients' sums, this run",
+                       same->describe(), same->flags()));
+    placement = with_changes(std::move(placement), same->changes);
+    verdict = judge(placement, work, room);
+  }
+  if (!verdict.fits && !insists) refuse_to_run(verdict, placement, work, room);
+  if (!verdict.fits) log.warning("this run is not expected to fit: " + verdict.reason);
+  return plan_as_judged(std::move(placement), work, verdict, log);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,46 @@
+// All that a run is, with nothing open yet.
+#pragma once
+
+#include "runtime/planner/fit.h"
+#include "runtime/run/placement.h"
+
+namespace zerotrain {
+
+// What is known of the work ahead. With no tokens, only the state and the slots count.
+struct Work {
+  static Work on(const Dataset& dataset, std::optional<int64_t> total_steps = std::nullopt);
+
+  std::function<int64_t(int64_t samples)> most_tokens_in = [](int64_t) { return 0; };
+  std::optional<int64_t> total_steps;
+  bool generates = false;            // and so keeps keys and values
+  const Dataset* dataset = nullptr;  // for a --seq-len to suggest
+};
+
+// What the ranks have.
+struct Room {
+  Capacity capacity;
+  int local_ranks = 1;
+};
+
+struct RunPlan {
+  Placement placement;  // whose config is now the run's record
+  EngineOptions engine;
+};
+
+// The run would fit if no sample were longer than `length`.
+struct RecordsTooLong : CapacityError {
+  RecordsTooLong(const std::string& explanation, int64_t fitting_length)
+      : CapacityError("{}", explanation), length(fitting_length) {}
+
+  int64_t length;
+};
+
+Verdict judge(const Placement& placement, const Work& work, const Room& room);
+
+// With the sums and the gathered weights that the verdict has room for, whether or not it fits.
+RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log);
+
+// Under --auto-fit it may take another placement. Throws CapacityError with the explanation.
+RunPlan plan_within(const Room& room, Placement placement, const Work& work, Log& log);
+
+}  // namespace zerotrain

@@ -1,0 +1,184 @@
+#include "runtime/run/training_plan.h"
+
+#include <cmath>
+
+#include "runtime/config/decide.h"
+#include "runtime/launch/agreement.h"
+#include "runtime/run/data_source.h"
+#include "runtime/run/resume.h"
+#include "runtime/run/trained_model.h"
+
+namespace zerotrain {
+namespace {
+
+bool has_dropout(const Placement& placement) {
+  return placement.stored.architecture.dropout.any() ||
+         (placement.lora() && placement.lora()->dropout > 0);
+}
+
+// By the data, or as the checkpoint did.
+bool chooses_token_rows(const Placement& placement) {
+  const std::optional<Adapter>& given = placement.stored.adapter;
+  return placement.lora() && !placement.config.trainable_tokens.given() &&
+         (!given || given->options.token_rows.empty());
+}
+
+// Throws InputError unless it is the model that the checkpoint's run trained.
+Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
+  if (const Path adapter = checkpoint.model_folder() / kAdapterConfig;
+      chooses_token_rows(placement) && exists(adapter)) {
+    TokenRowIds rows = read_token_rows(adapter, placement.stored.architecture);
+    placement = with_token_rows(std::move(placement), std::move(rows));
+  }
+  const ModelDescription description = describe_trained_model(placement);
+  if (placement.stored.trained_from) adopt_base_of(checkpoint, placement.stored);
+  check_same_model(checkpoint, description, placement.stored);
+  adopt_base_of(checkpoint, placement.stored);
+  check_same_optimizer(checkpoint, placement.optimizer);
+  return placement;
+}
+
+TrainingData read_data(const Placement& placement, const std::optional<Checkpoint>& checkpoint,
+                       const Assembly& assembly) {
+  Job& job = assembly.job();
+  const RunConfig& config = placement.config;
+  job.enter("while the data was read");
+  DataSource source(config, placement.stored, assembly.host_cores(), job);
+  // A template that prints the date must give the same samples on the day of a resume.
+  if (checkpoint)
+    source.options.clock = checkpoint->manifest().data.clock.value_or(source.options.clock);
+  TrainingData data{.training = source.open(config.data, job, assembly.log()),
+                    .chat_template = source.options.chat_template};
+  data.left_out = describe_left_out(data.training, source.options);
+  if (config.eval_data.given()) data.held_out = source.open(config.eval_data, job, assembly.log());
+  return data;
+}
+
+// With the template and the stop tokens that it is trained on.
+ModelDescription describe_with(const TrainingData& data, const Placement& placement) {
+  ModelDescription description = describe_trained_model(placement);
+  if (data.chat_template) {
+    description.files[kChatTemplateFile] = *data.chat_template;
+    description.files.erase(kToolsTemplateFile);
+  }
+  const Provenance& provenance = data.training.provenance();
+  for (const std::optional<int32_t> id : {provenance.end_of_call, provenance.end_of_turn}) {
+    if (id) description.add_stop_token(*id);
+  }
+  return description;
+}
+
+// Counted from the position, since a resumed run may have another batch size.
+int64_t decide_total_steps(RunConfig& config, const TrainingPlan& plan, Log& log) {
+  if (config.max_steps.given()) {
+    if (config.epochs.given())
+      log.note("--max-steps decides the run's length, and --epochs does not");
+    return *config.max_steps;
+  }
+  const auto& [epoch, sample] = plan.start.position;
+  const int64_t per_epoch = ceil_div(plan.start.samples, *config.global_batch);
+  const int64_t behind =
+      (epoch + 1) * per_epoch - ceil_div(plan.start.samples - sample, *config.global_batch);
+  const auto all =
+      static_cast<int64_t>(std::ceil(config.epochs.decide() * static_cast<double>(per_epoch)));
+  return plan.steps_done + std::max<int64_t>(all - behind, 0);
+}
+
+TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement placement,
+                            const std::optional<Checkpoint>& checkpoint, const RunOptions& options,
+                            const Assembly& assembly) {
+  Log& log = assembly.log();
+  if (fitted_length) placement.config.seq_len.set(*fitted_length);
+  TrainingPlan plan{.checkpoint = checkpoint, .data = read_data(placement, checkpoint, assembly)};
+  const Dataset& dataset = plan.data.training;
+  if (chooses_token_rows(placement) && !checkpoint) {
+    TokenRowIds rows = rows_for(unlearnt_tokens(placement.stored, dataset), *placement.lora(),
+                                placement.stored.architecture);
+    placement = with_token_rows(std::move(placement), std::move(rows));
+  }
+  plan.description = describe_with(plan.data, placement);
+
+  RunConfig& config = placement.config;
+  plan.start = {
+      .fingerprint = dataset.fingerprint(),
+      .samples = dataset.size(),
+      .seed = checkpoint ? config.seed.decide(checkpoint->manifest().data.seed) : *config.seed,
+      .shuffled = !*config.no_shuffle,
+      .clock = dataset.provenance().clock,
+      .fitted_length = fitted_length};
+  if (checkpoint) {
+    plan.start.position = resumed_position(*checkpoint, plan.start, options.changed_data, log);
+    plan.steps_done = checkpoint->manifest().engine.step;
+  }
+  plan.total_steps = decide_total_steps(config, plan, log);
+  if (checkpoint && plan.steps_done >= plan.total_steps &&
+      has_other_samples(*checkpoint, plan.start)) {
+    throw InputError(
+        "{} has taken {}, so none is left for the new data. --max-steps counts them all: raise "
+        "it, or give --epochs",
+        checkpoint->folder().string(), counted(plan.steps_done, "step"));
+  }
+  plan.run = assembly.plan(std::move(placement), Work::on(dataset, plan.total_steps));
+  return plan;
+}
+
+// Under --too-long without --seq-len, a run whose records do not fit takes the length that does. It
+// keeps that when it is resumed, whatever memory it has then.
+TrainingPlan plan_at_a_length_that_fits(const Placement& placement,
+                                        const std::optional<Checkpoint>& checkpoint,
+                                        const RunOptions& options, const Assembly& assembly) {
+  const bool may_fit = may_fit_length(placement.config);
+  try {
+    return plan_at_length(
+        checkpoint && may_fit ? checkpoint->manifest().data.fitted_length : std::nullopt, placement,
+        checkpoint, options, assembly);
+  } catch (const RecordsTooLong& refusal) {
+    if (!may_fit) throw;
+    assembly.log().note(formatted("the memory holds samples of {} tokens", refusal.length));
+    return plan_at_length(refusal.length, placement, checkpoint, options, assembly);
+  }
+}
+
+}  // namespace
+
+TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
+                           const Assembly& assembly) {
+  Job& job = assembly.job();
+  const std::optional<Checkpoint> checkpoint =
+      options.resume
+          ? choose_checkpoint(*options.resume, options.checkpoints(), job, assembly.log())
+          : std::nullopt;
+  Placement placement = assembly.place(Purpose::kTraining, checkpoint ? &*checkpoint : nullptr);
+  if (checkpoint) placement = as_resumed(std::move(placement), *checkpoint);
+  TrainingPlan plan = plan_at_a_length_that_fits(placement, checkpoint, options, assembly);
+  if (checkpoint)
+    compare_defaults(*checkpoint, config, has_dropout(placement), plan.total_steps, assembly.log());
+  check_same(plan.config().facts_to_agree_on(), job);  // with every "auto" decided
+  // The batch sizes hold only for this many ranks. Several hosts need their own flags anyway.
+  if (job.local_size() == job.size()) plan.run.placement.config.nproc.set(job.size());
+  return plan;
+}
+
+void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
+  const Placement& placement = plan.placement();
+  log.note("training " + placement.summary());
+  if (has_dropout(placement) && plan.run.engine.dropout)
+    log.note("dropout is applied; --no-dropout turns it off");
+  if (chooses_token_rows(placement) && !placement.lora()->token_rows.empty()) {
+    log.note(formatted(
+        "the base has not learnt the chat template's tokens, so their rows train too: {}. "
+        "--trainable-tokens none turns that off",
+        join(placement.lora()->token_rows.begin()->second)));
+  }
+  const Dataset& dataset = plan.data.training;
+  log.note(formatted("{} with {}; {} of {}", counted(dataset.size(), "sample"),
+                     counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),
+                     counted(placement.memory.batch.global_batch(), "sample")));
+  if (plan.checkpoint) {
+    log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));
+  } else if (options.resume) {
+    log.note("there is no checkpoint to resume from; starting afresh");
+  }
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,36 @@
+// What a training run will do: its model, its data, and where in them it starts.
+#pragma once
+
+#include "runtime/run/assembly.h"
+#include "runtime/run/run_options.h"
+
+namespace zerotrain {
+
+struct TrainingData {
+  Dataset training;
+  std::optional<Dataset> held_out;
+  std::optional<std::string> left_out;       // for its length
+  std::optional<std::string> chat_template;  // in place of the model's own
+};
+
+struct TrainingPlan {
+  std::optional<Checkpoint> checkpoint;
+  RunPlan run;
+  ModelDescription description;
+  TrainingData data;
+  DataProgress start;
+  int64_t steps_done = 0;
+  int64_t total_steps = 0;
+
+  const Placement& placement() const { return run.placement; }
+  const RunConfig& config() const { return run.placement.config; }
+};
+
+// Checks all input, and changes nothing. Collective.
+TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
+                           const Assembly& assembly);
+
+// The run's first lines.
+void announce(const TrainingPlan& plan, const RunOptions& options, Log& log);
+
+}  // namespace zerotrain
