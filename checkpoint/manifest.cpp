@@ -70,14 +70,14 @@ Manifest manifest_from(const Json& json) {
       .engine = {json.at("step"),
                  json.at("updates"),
                  {scaler.at("scale"), scaler.at("overflow_budget"), scaler.at("clean_steps")},
-                 json.at("optimizer")},
+                 json.value("optimizer", "Adam")},
       .data = {data.at("fingerprint"),
                data.at("samples"),
                data.at("seed"),
                data.at("shuffled"),
                {data.at("epoch"), data.at("sample")}},
       .base_fingerprint = json.at("base_fingerprint"),
-      .base_model = json.at("base_model"),
+      .base_model = json.value("base_model", ""),
       .base_revision = json.value("base_revision", "")};
   manifest.engine.dtype = parse_dtype(json.value("dtype", ""));
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();

@@ -243,5 +243,19 @@ TEST(Engine, FiftyOfThemLeaveNoMemoryThreadOrDescriptor) {
   });
 }
 
+TEST(Engine, IsRefusedIfItsStateWillNotFit) {
+  on_ranks(2, [](World& world) {
+    for (const Mode mode : {Mode::kTraining, Mode::kFrozen}) {
+      for (const Model& blocks : {test::toy_model(), Model()}) {
+        Settings settings = on_cpu().flag("gpu-memory", "1MiB");
+        if (blocks.empty()) settings.flag("model", kModel);
+        EXPECT_THAT([&] { Engine(world, blocks, settings, mode); },
+                    ThrowsMessage<CapacityError>(HasSubstr("will not fit")));
+        EXPECT_EQ(Engine(world, blocks, settings.flag("no-fit-check"), mode).steps_done(), 0);
+      }
+    }
+  });
+}
+
 }  // namespace
 }  // namespace zerotrain

@@ -115,3 +115,11 @@ def test_links_and_scripts_exist(page):
     for file, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text().lower()
         assert not heading or f"# {heading.replace('-', ' ')}\n" in text, (file, heading)
+
+
+@pytest.mark.parametrize("command", ["train", "eval", "generate"])
+def test_help_has_headings_with_debugging_last(command):
+    shown = subprocess.check_output([product.BIN / "zerotrain", command, "--help"], text=True)
+    headings = re.findall(r"^([A-Z][\w ]+):$", shown, re.MULTILINE)
+    assert headings[:2] == ["Options", "Model"] and headings[-1] == "Debugging"
+    assert "--no-fused-kernels" in shown.split("Debugging:")[1]

@@ -4,10 +4,12 @@ import functools
 import json
 import resource
 import shlex
+import shutil
 import subprocess
 
 import product
 import pytest
+import tiny
 import torch
 import transformers
 from product import MIB, SIXTEEN_BITS, STAGE_3_LIVE, TP, offloaded
@@ -183,3 +185,25 @@ def test_the_plan_is_what_the_system_measures(
     )
     assert measured >= 500 * MIB
     assert 0.97 <= planned / measured <= 1.1
+
+
+@pytest.mark.parametrize("command", ["eval", "generate"])
+def test_inference_is_checked_and_what_it_suggests_fits(workshop, tmp_path, command):
+    model = shutil.copytree(workshop.model(), tmp_path / "model")
+    tiny.make_model("llama", hidden_size=180, num_hidden_layers=12).save_pretrained(model)
+    flags = {"model": model, "nproc": 2, "dtype": "fp32", "device": "cpu", "json": True}
+    flags |= (
+        {"data": workshop.data} if command == "eval" else {"prompt": "Low", "max_new_tokens": 2}
+    )
+    flags |= {"config": product.write_json(tmp_path / "stage-0.json", {})}
+    expected = json.loads(product.run(command, **flags).stdout)
+    overhead = 20 * MIB  # of two CPU ranks
+    flags["gpu_memory"] = overhead + expected.pop("peak_memory_bytes")
+
+    refusal = product.run(command, status=3, **flags).stderr
+    assert "will not fit" in refusal and "--no-fit-check" in refusal
+    assert "optimizer" not in refusal and "LoRA" not in refusal and "--auto-fit" not in refusal
+    suggested = next(line for line in refusal.splitlines() if line.strip().startswith("--set"))
+    for remedy in (shlex.split(suggested), ["--no-fit-check"]):
+        result = json.loads(product.run(command, *remedy, **flags).stdout)
+        assert {key: result[key] for key in expected} == pytest.approx(expected)
