@@ -48,7 +48,7 @@ Value loop_variable(const List& items, int64_t index) {
                  {"nextitem", index + 1 < size ? items[index + 1] : Undefined{"nextitem"}}};
 }
 
-void bind(Scope& scope, const std::vector<std::string>& names, const Value& value) {
+void bind_names(Scope& scope, const std::vector<std::string>& names, const Value& value) {
   const List parts = names.size() == 1 ? List{value} : value.items();
   if (parts.size() != names.size())
     throw InputError("{} cannot take {}", counted(std::ssize(names), "name"),
@@ -132,12 +132,12 @@ class Interpreter {
     List items = evaluate(node.children[0], scope).items();
     std::erase_if(items, [&](const Value& item) {
       Scope turn{&scope};
-      bind(turn, node.names, item);
+      bind_names(turn, node.names, item);
       return !evaluate(node.children[1], turn).truthy();
     });
     for (int64_t i = 0; i < std::ssize(items); ++i) {
       Scope turn{&scope, {{"loop", loop_variable(items, i)}}};
-      bind(turn, node.names, items[i]);
+      bind_names(turn, node.names, items[i]);
       const Flow flow = &text == &result_.text && !in_loop_
                             ? execute_outermost(node.children[2], turn, items[i])
                             : execute(node.children[2], turn, text);
@@ -176,7 +176,7 @@ class Interpreter {
     const Node& source = node.children[0];
     const Value value =
         source.kind == Kind::kSequence ? text_of(source, {&scope}) : evaluate(source, scope);
-    node.name.empty() ? bind(scope, node.names, value)
+    node.name.empty() ? bind_names(scope, node.names, value)
                       : scope.find(node.name).assign(node.names[0], value);
   }
 
