@@ -133,9 +133,12 @@ TokenRowIds read_token_rows(const Path& config_file, const Architecture& archite
 }
 
 bool unties(const LoraOptions& options, const Architecture& architecture) {
+  const ModuleNames& names = architecture.names;
+  const bool has_only_the_heads_rows =
+      options.token_rows.contains(names.head) && !options.token_rows.contains(names.embedding);
   return architecture.tied_head &&
-         (options.saved_module_of(architecture.names.embedding + '.') != nullptr ||
-          options.saved_module_of(architecture.names.head + '.') != nullptr);
+         (has_only_the_heads_rows || options.saved_module_of(names.embedding + '.') != nullptr ||
+          options.saved_module_of(names.head + '.') != nullptr);
 }
 
 Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,

@@ -43,7 +43,7 @@ void refuse_preferences(const Json& record) {
 
 // As KTO's data has them. Beside a "text", a label is its class.
 void refuse_bad_answer(const Json& record) {
-  for (const char* name : {"label", "kto_tag"}) {
+  for (const char* name : {"label", "kto_tag", "weight"}) {
     const Json* label = field(record, name);
     if (label == nullptr || (*label != 0 && lowercase(as_typed(*label)) != "false")) continue;
     throw InputError(
@@ -70,7 +70,12 @@ EncodedRecord RecordEncoder::encode(const Record& record, const std::string& fil
 
 EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view text) {
   refuse_preferences(record);
-  if (field(record, "input_ids") != nullptr) return encode_token_lists(record, options_.vocabulary);
+  if (field(record, "input_ids") != nullptr) {
+    // A label that is a number is the ids' class.
+    if (const Json* label = field(record, "label"); label != nullptr && label->is_boolean())
+      refuse_bad_answer(record);
+    return encode_token_lists(record, options_.vocabulary);
+  }
   const Json* prompt = field(record, "prompt");
   if (field(record, "messages") != nullptr || field(record, "conversations") != nullptr ||
       field(record, "instruction") != nullptr || (prompt != nullptr && prompt->is_array())) {
@@ -81,6 +86,11 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
   if (const std::optional<std::string> completion = text_field(record, "completion");
       question && completion) {
     refuse_bad_answer(record);
+    if (!text_field(record, "system").value_or("").empty()) {
+      throw InputError(
+          "a \"prompt\" that is a string goes through no template, so its \"system\" has no "
+          "place. Write the record as \"messages\", or put that text in the prompt");
+    }
     return encode_completion(*question, *completion);
   }
   if (const std::optional<std::string> whole = text_field(record, "text"))

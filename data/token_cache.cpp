@@ -150,9 +150,10 @@ void report(const Dataset& dataset, const DataOptions& options, Log& log) {
         counted(provenance.chats_with_unseen_tools, "chat")));
   }
   if (provenance.untrained > 0) {
-    log.note(formatted(
-        "{} of {} have no token to train on: no assistant's turn, or no target within --seq-len",
-        provenance.untrained, all));
+    log.note(
+        formatted("{} of {} have no token to train on: a single token, no assistant's turn, or no "
+                  "target within --seq-len",
+                  provenance.untrained, all));
   }
   if (provenance.closed_chats > 0) {
     log.note(

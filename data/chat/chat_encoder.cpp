@@ -138,8 +138,9 @@ class Refusal {
 
   [[noreturn]] void raise() const {
     if (progress_.second) throw InputError("{}", cause_);
-    throw InputError("{} (at turn {}). Change the record, or use --chat-template chatml", cause_,
-                     progress_.first + 1);
+    throw InputError(
+        "{} (at turn {}). Change the record, or use another --chat-template, such as chatml",
+        cause_, progress_.first + 1);
   }
 
  private:

@@ -3,6 +3,8 @@
 #include <string>
 #include <utility>
 
+#include "data/chat/turn_text.h"
+
 namespace zerotrain {
 namespace {
 
@@ -55,6 +57,25 @@ void refuse_media(const Value& record) {
   }
 }
 
+void refuse_masks(const Value& record) {
+  for (const char* key : {"loss_mask", "loss_masks", "loss_weights", "train_mask"}) {
+    if (record.find(key).list() == nullptr) continue;
+    throw InputError(
+        "this chat has a list \"{}\", which does not say which turn each entry is for. Give each "
+        "answer that is not to be trained a \"weight\" of 0, and remove the list",
+        key);
+  }
+}
+
+void add_system_turn(Conversation& chat, const std::string& text) {
+  const Turn& first = chat.turns.front();
+  if (!first.is_instruction()) {
+    chat.turns.insert(chat.turns.begin(), {.role = "system", .content = text});
+  } else if (trimmed(first.content) != trimmed(text)) {
+    throw InputError("this chat has a \"system\" field, and a system turn that differs. Keep one");
+  }
+}
+
 jinja::List tools_in(const Value& record) {
   const Value tools = first_of(record, {"tools", "functions"});
   return tools.truthy() ? list_in(unquoted(tools, "tools"), "tools") : jinja::List();
@@ -79,6 +100,9 @@ std::optional<Conversation> conversation_in(const Value& record) {
   Conversation chat;
   if (const Value messages = first_of(fields, {"messages", "conversations"}); messages.defined()) {
     add_turns(chat, messages, fields.find("messages").defined() ? "messages" : "conversations");
+    const Value completion = fields.find("completion");
+    if (completion.string() != nullptr && !chat.turns.empty() && !chat.turns.back().is_assistant())
+      add_turn(chat, "assistant", *completion.string());
   } else if (fields.find("prompt").list() != nullptr) {
     add_prompt_and_completion(chat, fields);
   } else if (fields.find("instruction").defined()) {
@@ -88,9 +112,9 @@ std::optional<Conversation> conversation_in(const Value& record) {
   }
   refuse_media(fields);
   if (chat.turns.empty()) throw InputError("this chat has no messages");
-  if (fields.find("system").truthy() && !chat.turns.front().is_instruction())
-    chat.turns.insert(chat.turns.begin(),
-                      {.role = "system", .content = text_in(fields.find("system"), "system")});
+  refuse_masks(fields);
+  if (fields.find("system").truthy())
+    add_system_turn(chat, text_in(fields.find("system"), "system"));
   chat.tools = tools_in(fields);
   chat.variables = variables_in(fields);
   return chat;

@@ -156,9 +156,38 @@ void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, Places pl
   if (missing == TurnPart::kText)
     turn.calls.empty() ? refuse("the text", "")
                        : refuse("the text beside the calls", ", or remove it");
-  if (missing == TurnPart::kCalls || is_misread(turn, spelling_, answer.text)) {
+  if (missing == TurnPart::kCalls || is_misread(turn, spelling_, answer.text) ||
+      (!turn.calls.empty() && !writes_each_call(places))) {
     turn.calls.size() == 1 ? refuse("the call of a tool", "")
                            : refuse(formatted("all {} calls of tools", turn.calls.size()), "");
+  }
+}
+
+// A name such as "think" may be in the answer only as part of the template's own marks. So the
+// calls are written once more, under names that are nowhere else.
+bool ChatWriter::writes_each_call(Places places) const {
+  const auto with = [](const jinja::Value& object, const char* key, jinja::Value value) {
+    jinja::Entries entries = *object.entries();
+    jinja::put(entries, key, std::move(value));
+    return jinja::Value(std::move(entries));
+  };
+  jinja::List messages = messages_at(places);
+  jinja::List calls = messages.back().find("tool_calls").items();
+  std::vector<std::string> names;
+  for (jinja::Value& call : calls) {
+    const std::string& name = names.emplace_back(formatted("zq{}qz", names.size()));
+    const jinja::Value function = call.find("function");
+    call = function.truthy() ? with(call, "function", with(function, "name", name))
+                             : with(call, "name", name);
+  }
+  messages.back() = with(messages.back(), "tool_calls", std::move(calls));
+  try {
+    const std::string text =
+        format_.render(messages, spelled_.variables, /*add_generation_prompt=*/false).text;
+    return std::ranges::all_of(names,
+                               [&](const std::string& name) { return contains(text, name); });
+  } catch (const InputError&) {
+    return true;  // it looks the names up, and so reads them
   }
 }
 

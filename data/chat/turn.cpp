@@ -45,7 +45,7 @@ std::string role_named(const std::string& given) {
 Call read_call(const Value& given) {
   const Value function = given.find("function").truthy() ? given.find("function") : given;
   Call call{.name = text_in(function.find("name"), "name"), .given = given};
-  const Value arguments = first_of(function, {"arguments", "parameters"});
+  const Value arguments = first_of(function, {"arguments", "parameters", "args", "input"});
   const bool has_none = !arguments.defined() || arguments.is_none() || arguments == Value("");
   call.arguments = has_none ? Entries() : unquoted(arguments, "arguments");
   if (!has_none && arguments.string() != nullptr) call.arguments_text = *arguments.string();
@@ -69,17 +69,53 @@ void add_bare_calls(Turn& turn, const Value& given, std::string_view key) {
   }
 }
 
+bool is_on(const Value& flag, std::string_view key) {
+  const std::string word = lowercase(jinja::to_text(flag));
+  if (word == "true" || word == "1" || word == "1.0") return true;
+  if (word == "false" || word == "0" || word == "0.0") return false;
+  throw InputError(
+      "a turn's \"{}\" is {}, and a turn is either trained or not. Make it 0 or 1, or remove it",
+      key, excerpt(word));
+}
+
+bool is_to_be_trained(const Value& message) {
+  for (const char* key : {"train_detail", "training_detail"}) {
+    if (message.find(key).truthy())
+      throw InputError("\"{}\" is not implemented, since a turn is trained whole. Remove it", key);
+  }
+  const auto says = [&](bool wanted) {
+    return [&message, wanted](const char* key) {
+      return message.find(key).defined() && is_on(message.find(key), key) == wanted;
+    };
+  };
+  constexpr std::array kTrains = {"weight", "loss",     "loss_weight", "loss_mask",     "learn",
+                                  "train",  "training", "trainable",   "step_loss_mask"};
+  return lowercase(jinja::to_text(message.find("label"))) != "false" &&
+         std::ranges::none_of(kTrains, says(false)) &&
+         std::ranges::none_of(std::array{"masked", "mask"}, says(true));
+}
+
 void add_part(Turn& turn, const Value& given) {
   const Value part = given.string() != nullptr ? Entries{{"text", given}} : tidied(given);
   const std::string type =
       part.find("type").defined() ? text_in(part.find("type"), "type") : "text";
   const Value body = first_of(part, {"text", "value", "content", type.c_str()});
+  if (turn.is_assistant() && !is_to_be_trained(part)) {
+    throw InputError(
+        "a part of a turn is marked as not to be trained, and a turn is trained whole. Move the "
+        "mark to the turn, or remove it");
+  }
   if (type == "text" || type == "input_text" || type == "output_text") {
     turn.content += text_in(body, "text");
   } else if (turn.is_assistant() && is_among(kThoughtKeys, type)) {
     turn.thoughts += text_in(body, type);
   } else if (turn.is_assistant() && type == "tool_call") {
     add_bare_calls(turn, body, type);
+  } else if (type == "tool_use" || type == "tool_result") {
+    throw InputError(
+        "a turn has a part of the type {}. Write calls as the assistant's \"tool_calls\", and "
+        "each result as a turn whose role is tool",
+        type);
   } else {
     throw InputError(
         "a turn of the {} has a part of the type {}, and zerotrain trains on text alone. Remove "
@@ -124,38 +160,13 @@ void take_calls_from_content(Turn& turn, const std::string& key) {
   turn.null_content = turn.content.empty();
 }
 
-bool is_on(const Value& flag, std::string_view key) {
-  const std::string word = lowercase(jinja::to_text(flag));
-  if (word == "true" || word == "1" || word == "1.0") return true;
-  if (word == "false" || word == "0" || word == "0.0") return false;
-  throw InputError(
-      "a turn's \"{}\" is {}, and a turn is either trained or not. Make it 0 or 1, or remove it",
-      key, excerpt(word));
-}
-
-bool is_to_be_trained(const Value& message) {
-  for (const char* key : {"train_detail", "training_detail"}) {
-    if (message.find(key).truthy())
-      throw InputError("\"{}\" is not implemented, since a turn is trained whole. Remove it", key);
-  }
-  const auto says = [&](bool wanted) {
-    return [&message, wanted](const char* key) {
-      return message.find(key).defined() && is_on(message.find(key), key) == wanted;
-    };
-  };
-  constexpr std::array kTrains = {"weight", "loss",     "loss_weight", "loss_mask",     "learn",
-                                  "train",  "training", "trainable",   "step_loss_mask"};
-  return std::ranges::none_of(kTrains, says(false)) &&
-         std::ranges::none_of(std::array{"masked", "mask"}, says(true));
-}
-
 }  // namespace
 
 Turn read_turn(const Value& given) {
   const Value message = tidied(given);
   const std::string role = lowercase(text_in(first_of(message, {"role", "from"}), "role"));
   Turn turn{.role = role_named(role)};
-  const Value content = first_of(message, {"content", "value"});
+  const Value content = first_of(message, {"content", "value", "refusal"});
   turn.null_content = !content.defined();
   if (content.defined()) read_content(turn, content);
 

@@ -20,7 +20,7 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training);
 
 // The tables that train these tokens' rows. A head that trains whole needs no help from either.
 TokenRowIds rows_for(const std::vector<int64_t>& tokens, const LoraOptions& lora,
-                     const Architecture& architecture);
+                     const StoredModel& model);
 
 // Derives whichever of micro-batch, accumulation and global batch are not given.
 BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log);

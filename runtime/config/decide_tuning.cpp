@@ -59,10 +59,12 @@ std::optional<LoraOptions> decide_new_adapter(RunConfig& config, const Architect
 }  // namespace
 
 TokenRowIds rows_for(const std::vector<int64_t>& tokens, const LoraOptions& lora,
-                     const Architecture& architecture) {
-  const ModuleNames& names = architecture.names;
+                     const StoredModel& model) {
+  const ModuleNames& names = model.architecture.names;
   if (tokens.empty() || lora.saved_module_of(names.head + '.') != nullptr) return {};
-  if (architecture.tied_head) return {{names.embedding, tokens}};
+  if (model.architecture.tied_head) return {{names.embedding, tokens}};
+  // PEFT goes by the base's config, and would tie the head's rows to the embedding's.
+  if (model.untied) return {{names.head, tokens}};
   return {{names.embedding, tokens}, {names.head, tokens}};
 }
 
@@ -92,7 +94,7 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
   if (unties(lora, model.architecture)) model.untie();
   if (lora.token_rows.empty()) {
     lora.token_rows =
-        rows_for(trainable_tokens(config, model.architecture.vocabulary), lora, model.architecture);
+        rows_for(trainable_tokens(config, model.architecture.vocabulary), lora, model);
   }
   return tuning;
 }

@@ -92,8 +92,8 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
   TrainingPlan plan{.checkpoint = checkpoint, .data = read_data(placement, checkpoint, assembly)};
   const Dataset& dataset = plan.data.training;
   if (chooses_token_rows(placement) && !checkpoint) {
-    TokenRowIds rows = rows_for(unlearnt_tokens(placement.stored, dataset), *placement.lora(),
-                                placement.stored.architecture);
+    TokenRowIds rows =
+        rows_for(unlearnt_tokens(placement.stored, dataset), *placement.lora(), placement.stored);
     placement = with_token_rows(std::move(placement), std::move(rows));
   }
   plan.description = describe_with(plan.data, placement);

@@ -14,6 +14,7 @@ import transformers
 from matrix import each_value
 from models.test_lora import peft, peft_trajectory
 from product import TP, offloaded
+from safetensors.torch import save_file
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -80,6 +81,7 @@ EXTRAS = {
         {"trainable_token_indices": {"embed_tokens": [5, 9], "lm_head": [100, 9, 3]}},
     ),
     "rows of a biased head": ("gptj", {"trainable_token_indices": {"lm_head": [7]}}),
+    "rows of a tied head alone": ("llama", {"trainable_token_indices": {"lm_head": [7, 2]}}),
     "a tied head": ("llama", {"modules_to_save": ["lm_head", "classifier"]}),
     "both ends and norms": ("gpt2", {"modules_to_save": ["wte", "lm_head", "ln_1"]}),
     "a renamed head and a projection": ("gpt-neox", {"modules_to_save": ["lm_head", "dense"]}),
@@ -170,6 +172,22 @@ def test_lora_on_a_base_model_learns_to_end_its_turn(base, tmp_path, out):
     assert chance_to_end(peft.PeftModel.from_pretrained(oracle.load(base), adapter), adapter) > 0.9
     product.run("consolidate", adapter, tmp_path / "merged")
     assert chance_to_end(oracle.load(tmp_path / "merged"), tmp_path / "merged") > 0.9
+
+
+def test_rows_on_a_base_that_only_says_it_is_tied_score_the_same_in_peft(base, tmp_path, out):
+    model = oracle.load(base)
+    model.lm_head.weight = torch.nn.Parameter(torch.randn_like(model.lm_head.weight) / 10)
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    save_file(weights, base / "model.safetensors", {"format": "pt"})
+    config = json.loads((base / "config.json").read_text())
+    product.write_json(base / "config.json", config | {"tie_word_embeddings": True})
+    run = train_on_chats(base, out, max_steps=6, eval_data=tmp_path / "chats.jsonl")
+    assert any("token_adapter" in name for name in run.weights)
+    samples = product.run_json("data", tmp_path / "chats.jsonl", model=out / "adapter")["examples"]
+    adapted = peft.PeftModel.from_pretrained(oracle.load(base), out / "adapter")
+    assert oracle.mean_loss(adapted, samples).item() == pytest.approx(
+        run.metrics[-1]["eval_loss"], rel=1e-4
+    )
 
 
 def test_rows_do_not_train_where_the_model_or_the_run_has_no_use_for_them(base, tmp_path, out):

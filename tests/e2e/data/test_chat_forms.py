@@ -224,6 +224,28 @@ NO_TOOLS = template(CALL_BODIES["objects"]).replace("messages", "messages if m.r
 REFUSED = {
     "call": (template(), CALLS[1], "the call of a tool of turn 2", "--chat-template chatml"),
     "call, named in the text": (template(), WITH_TEXT, "the call of a tool of turn 2"),
+    "call, named in the marks": (
+        template(),
+        calling(assistant("", tool_calls=[{"function": FUNCTION | {"name": "end"}}])),
+        "the call of a tool of turn 2",
+    ),
+    "second call, named in the marks": (
+        template(ONLY_FIRST),
+        calling(assistant("", tool_calls=[{"function": FUNCTION | {"name": "end"}}] * 2)),
+        "all 2 calls",
+    ),
+    "weight of a part": (
+        template(),
+        chat(user(), assistant([{"text": "No.", "weight": 0}])),
+        "part",
+    ),
+    "mask of turns": (template(), chat(user(), assistant(), loss_mask=[0, 0]), "loss_mask"),
+    "two systems": (
+        template(),
+        chat({"role": "system", "content": "Terse."}, user(), assistant(), system="Kind."),
+        "system turn",
+    ),
+    "tool_use": (template(), chat(user(), assistant([{"type": "tool_use"}])), "tool_calls"),
     "second call": (template(ONLY_FIRST), TWO_CALLS, "all 2 calls"),
     "text": (
         template(CALL_BODIES["null"].replace("content is none", "tool_calls")),
@@ -251,3 +273,26 @@ def test_what_cannot_be_written_is_refused(model, tmp_path, name):
     data = product.write_jsonl(tmp_path / "d.jsonl", [chat(user(), assistant()), record])
     error = product.refusal("data", data, model=model, chat_template=tmp_path / "t.jinja")
     assert all(word in error for word in ["d.jsonl, line 2", *words]), error
+
+
+def call_with(key):
+    return chat(user(), assistant("", tool_calls=[{"name": "tide", key: {"port": "Brest"}}]))
+
+
+@pytest.mark.parametrize(
+    ("record", "usual"),
+    [
+        (call_with("args"), call_with("arguments")),
+        (call_with("input"), call_with("arguments")),
+        (chat(user(), assistant(None, refusal="No.")), chat(user(), assistant("No."))),
+        (chat(user(), completion="No."), chat(user(), assistant("No."))),
+        (
+            chat(user(), assistant(label=False), user(), assistant("No.")),
+            chat(user(), assistant(weight=0), user(), assistant("No.")),
+        ),
+    ],
+)
+def test_other_spellings_give_the_usual_ones_samples(model, tmp_path, record, usual):
+    data = product.write_jsonl(tmp_path / "d.jsonl", [record, usual])
+    first, second = product.run_json("data", data, model=model, chat_template="chatml")["examples"]
+    assert first == second

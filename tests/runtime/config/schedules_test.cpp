@@ -44,8 +44,7 @@ INSTANTIATE_TEST_SUITE_P(Registered, ScheduleTest,
 TEST(Schedule, WithNoWarmUpTheFirstStepHasTheFullRate) {
   for (const std::string type : {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}) {
     Log log;
-    RunConfig config =
-        config_with(type, {{"warmup_num_steps", "auto"}, {"warmup_max_lr", "auto"}}, 0.5, log);
+    RunConfig config = config_with(type, {{"warmup_num_steps", "auto"}}, 0.5, log);
     OptimizerOptions optimizer{.learning_rate = 0.5};
     decide_schedule(config, 10, log)(0, optimizer);
     EXPECT_DOUBLE_EQ(optimizer.learning_rate, 0.5) << type;
