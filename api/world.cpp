@@ -68,8 +68,8 @@ World World::from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, 
   if (rank < 0 || rank >= size)
     throw InputError("a world needs a rank from 0 to below its size, not {} of {}", rank, size);
   Log unheard;
-  Membership member{
-      .rank = rank, .size = size, .limits = time_limits_of(RunConfig(settings, unheard))};
+  const TimeLimits limits = time_limits_of(RunConfig(settings, unheard));
+  Membership member{.rank = rank, .size = size, .limits = limits};
   const Store adopted = Store::adopt(store, member.limits);
   // So that one world's failure is not the next one's.
   member.attempt = formatted("world{}", adopted.add(formatted("worlds/{}", rank), 1));

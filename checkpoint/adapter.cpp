@@ -152,14 +152,15 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
     name = renamed(name, kLoadedHead, architecture.names.head);
     if (const std::optional<std::string> module = adapted_module(name)) modules.insert(*module);
   }
-  Adapter adapter{{.rank = config.size("r", 8),
-                   .alpha = config.number("lora_alpha", 8),
-                   .targets = {modules.begin(), modules.end()},
-                   .rank_stabilized = config.flag("use_rslora", false),
-                   .dropout = config.dropout("lora_dropout"),
-                   .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
-                   .token_rows = read_token_rows(config_file, architecture)},
-                  TensorStore(tensors)};
+  const LoraOptions options{
+      .rank = config.size("r", 8),
+      .alpha = config.number("lora_alpha", 8),
+      .targets = {modules.begin(), modules.end()},
+      .rank_stabilized = config.flag("use_rslora", false),
+      .dropout = config.dropout("lora_dropout"),
+      .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
+      .token_rows = read_token_rows(config_file, architecture)};
+  Adapter adapter{options, TensorStore(tensors)};
   if (unties(adapter.options, architecture)) config.require("ensure_weight_tying", false);
   check_fits(adapter, tensors, architecture, config_file.parent_path());
   return adapter;

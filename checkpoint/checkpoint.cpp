@@ -89,7 +89,9 @@ void Checkpoint::check_base(const std::string& fingerprint, const std::string& b
   throw InputError(
       "{} holds only what was trained, and {} is another model than the one that it was trained "
       "from, {}. Give that one as --model",
-      folder_.string(), base_name, manifest_.base_model);
+      folder_.string(), base_name,
+      manifest_.base_model +
+          (manifest_.base_revision.empty() ? "" : " at --revision " + manifest_.base_revision));
 }
 
 std::vector<StoredSlice> Checkpoint::slices(StateKind kind) const {

@@ -48,6 +48,7 @@ ModelWriter::ModelWriter(const ModelDescription& model, const Path& folder, int6
       total_bytes += tensor.bytes();
     }
     SafetensorsHeader header{tensors, {{"format", "pt"}, {kWrittenBesideKey, join(beside, ",")}}};
+    if (!model.history.empty()) header.metadata[kHistoryKey] = model.history;
     auto [bytes, file_size] = encode_safetensors_header(header);
     shards_.push_back({file_name, std::move(bytes), file_size, std::move(header.tensors)});
   }

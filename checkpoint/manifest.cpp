@@ -64,21 +64,21 @@ FileRecord file_record_from(const Json& json, const std::map<std::string, Shape>
 Manifest manifest_from(const Json& json) {
   const Json& scaler = json.at("loss_scaler");
   const Json& data = json.at("data");
-  Manifest manifest{
-      .save_id = json.at("save_id"),
-      .ranks = json.at("ranks"),
-      .engine = {json.at("step"),
-                 json.at("updates"),
-                 {scaler.at("scale"), scaler.at("overflow_budget"), scaler.at("clean_steps")},
-                 json.value("optimizer", "Adam")},
-      .data = {data.at("fingerprint"),
-               data.at("samples"),
-               data.at("seed"),
-               data.at("shuffled"),
-               {data.at("epoch"), data.at("sample")}},
-      .base_fingerprint = json.at("base_fingerprint"),
-      .base_model = json.value("base_model", ""),
-      .base_revision = json.value("base_revision", "")};
+  Manifest manifest{.save_id = json.at("save_id"),
+                    .ranks = json.at("ranks"),
+                    .engine = EngineProgress{json.at("step"),
+                                             json.at("updates"),
+                                             {scaler.at("scale"), scaler.at("overflow_budget"),
+                                              scaler.at("clean_steps")},
+                                             json.value("optimizer", "Adam")},
+                    .data = DataProgress{data.at("fingerprint"),
+                                         data.at("samples"),
+                                         data.at("seed"),
+                                         data.at("shuffled"),
+                                         {data.at("epoch"), data.at("sample")}},
+                    .base_fingerprint = json.at("base_fingerprint"),
+                    .base_model = json.value("base_model", ""),
+                    .base_revision = json.value("base_revision", "")};
   manifest.engine.dtype = parse_dtype(json.value("dtype", ""));
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   manifest.data.rules = data.value("rules", 0);

@@ -33,6 +33,7 @@ struct ModelDescription {
   std::vector<ExportedTensor> tensors;
   ModelFiles files;
   std::vector<CarriedTensor> carried;
+  std::string history;      // of the run that trained it, for the weights' metadata
   std::string single_file;  // the one file for all weights, if it is not the usual shards
 
   // About what it takes on a disk. With `bytes_each`, as a checkpoint that holds that much for each

@@ -92,22 +92,30 @@ bool ModelFolder::is_empty() const {
                              [&](const auto& entry) { return entry.path() == staging(); });
 }
 
-bool ModelFolder::is_as_new_as(const Path& file) const {
+std::optional<std::string> ModelFolder::history() const {
   const std::vector<std::string> own = own_files();
-  std::error_code missing;
-  return !own.empty() && (own.back() == kModelConfig || own.back() == kAdapterConfig) &&
-         last_write_time(path_ / own.front()) >= last_write_time(file, missing);
+  if (own.empty() || (own.back() != kModelConfig && own.back() != kAdapterConfig))
+    return std::nullopt;
+  return read_safetensors_header(File::open_for_reading(path_ / own.front())).metadata[kHistoryKey];
+}
+
+fs::file_time_type ModelFolder::written_at() const {
+  return last_write_time(path_ / own_files().at(0));
 }
 
 void ModelFolder::check_removal(const Inputs& inputs) const {
   for (const std::string& name : own_files()) inputs.refuse_to_replace(name_ / name, kRemedy);
 }
 
-// Other weights or another adapter would be loaded in place of ours, or on top.
-void ModelFolder::refuse_foreign(const std::vector<std::string>& names) const {
+// Other weights or another adapter would be loaded in place of ours, or on top. Nothing is lost of
+// a file that is replaced by the same bytes.
+void ModelFolder::refuse_foreign(const std::map<std::string, std::string>& files) const {
   std::vector<std::string> in_the_way = weights_in(path_);
   in_the_way.insert(in_the_way.end(), {kSafetensorsIndex, kAdapterConfig});
-  for (const std::string& name : names) {
+  for (const auto& [name, contents] : files) {
+    if (is_plain_file(path_, name) &&
+        read_start_of(path_ / name, std::ssize(contents) + 1) == contents)
+      continue;
     const Path folder = Path(name).parent_path();
     const bool usable = folder.empty() || is_directory(symlink_status(path_ / folder));
     in_the_way.push_back(usable ? name : folder.string());
@@ -124,9 +132,7 @@ void ModelFolder::refuse_foreign(const std::vector<std::string>& names) const {
 void ModelFolder::check_replacement(const ModelDescription& next, const Inputs& inputs) const {
   inputs.refuse_to_write_in(name_, kRemedy);
   check_removal(inputs);
-  std::vector<std::string> names;
-  for (const auto& [name, contents] : next.files) names.push_back(name);
-  refuse_foreign(names);
+  refuse_foreign(next.files);
 }
 
 Path ModelFolder::staging() const { return staging_name(exists(path_) ? path_ / "model" : path_); }
@@ -143,7 +149,12 @@ void ModelFolder::remove_own_files() const {
 void ModelFolder::install(const Path& staged) const {
   if (!exists(path_)) return publish(staged, path_);
   const std::vector<std::string> names = own_files_in(staged);
-  refuse_foreign(names);
+  std::map<std::string, std::string> small_files;
+  for (const std::string& name : names) {
+    if (!name.ends_with(".safetensors"))
+      small_files[name] = File::open_for_reading(staged / name).read_rest();
+  }
+  refuse_foreign(small_files);
   remove_own_files();
   for (const std::string& name : names) {
     create_directories((path_ / name).parent_path());

@@ -9,6 +9,7 @@ namespace zerotrain {
 
 // Under this key a weights file's metadata lists the files that were written beside it.
 constexpr const char* kWrittenBesideKey = "zerotrain";
+constexpr const char* kHistoryKey = "zerotrain_history";
 
 class ModelFolder {
  public:
@@ -17,8 +18,10 @@ class ModelFolder {
 
   bool holds_own_model() const { return !own_files().empty(); }
   bool is_empty() const;
-  // Whether it holds a whole model of ours, written no earlier than `file` was changed.
-  bool is_as_new_as(const Path& file) const;
+  // Of a whole model of ours: the history that it was written with, which may be empty.
+  std::optional<std::string> history() const;
+  // Of such a model.
+  std::filesystem::file_time_type written_at() const;
 
   // Throws InputError if removing the model would destroy an input.
   void check_removal(const Inputs& inputs) const;
@@ -35,7 +38,7 @@ class ModelFolder {
   // Each depends only on those before it, and the config is last.
   static std::vector<std::string> own_files_in(const Path& folder);
   std::vector<std::string> own_files() const { return own_files_in(path_); }
-  void refuse_foreign(const std::vector<std::string>& names) const;
+  void refuse_foreign(const std::map<std::string, std::string>& files) const;
   void remove_own_files() const;
 
   Path name_;

@@ -17,13 +17,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::atomic<int> stop_signals = 0;
-std::atomic<int> hung_up = 0;
+std::atomic<int> interrupts = 0;
+std::atomic<int> told_to_end = 0;
 
-// A terminal that closes may send several hang-ups, and none of them says not to save.
-extern "C" void count_stop_signal(int signal) { signal == SIGHUP ? hung_up = 1 : ++stop_signals; }
+// Terminals and wrappers repeat their signals. Only a second Ctrl-C says not to save.
+extern "C" void count_stop_signal(int signal) { signal == SIGINT ? ++interrupts : told_to_end = 1; }
 
-int counted_stop_signals() { return std::max(stop_signals.load(), hung_up.load()); }
+int counted_stop_signals() { return std::max(interrupts.load(), told_to_end.load()); }
 
 void count_stop_signals(int flags_of_interrupt) {
   for (const int signal : {SIGTERM, SIGINT, SIGHUP}) {

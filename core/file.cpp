@@ -190,6 +190,12 @@ std::string read_start_of(const Path& path, int64_t bytes) {
   return start;
 }
 
+void part_from_hard_links(const Path& file) {
+  if (!is_regular_file(symlink_status(file)) || hard_link_count(file) == 1) return;
+  copy_file(file, staging_name(file), std::filesystem::copy_options::overwrite_existing);
+  publish(staging_name(file), file);
+}
+
 Path staging_name(const Path& final_name) {
   return final_name.parent_path() /
          formatted(".{}.zerotrain-partial", final_name.filename().string());

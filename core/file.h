@@ -108,6 +108,9 @@ void write_file(const Path& path, std::string_view contents);
 // Beside it, and no name that a user would choose.
 Path staging_name(const Path& final_name);
 
+// Before a file is changed in place: a backup that shares its bytes keeps them.
+void part_from_hard_links(const Path& file);
+
 // Gives a finished file or folder its final name, in one step that survives a crash.
 void publish(const Path& finished, const Path& final_name);
 

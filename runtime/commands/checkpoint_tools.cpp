@@ -4,6 +4,7 @@
 #include "checkpoint/formats/deepspeed_import.h"
 #include "checkpoint/locate_model.h"
 #include "checkpoint/merge.h"
+#include "runtime/run/output_folder.h"
 #include "zerotrain/commands.h"
 
 namespace zerotrain {
@@ -39,9 +40,8 @@ Path model_folder_for(const Path& shards, const Consolidation& request, Log& log
 
 Source open_deepspeed(const Path& shards, const Consolidation& request, Log& log) {
   const Path folder = model_folder_for(shards, request, log);
-  StoredModel stored{.files = CompanionFiles(folder),
-                     .architecture = read_architecture(folder / kModelConfig)};
-  const Architecture& architecture = stored.architecture;
+  const Architecture architecture = read_architecture(folder / kModelConfig);
+  StoredModel stored{.files = CompanionFiles(folder), .architecture = architecture};
   stored.weights =
       match_weights(list_deepspeed_weights(shards, architecture),
                     tensors_of(build_language_model(architecture)), architecture, shards, log);
@@ -111,6 +111,7 @@ void consolidate(const Consolidation& request, Log& log) {
   if (request.dtype && !dtype)
     throw InputError("--dtype is {}; use bf16, fp16 or fp32", *request.dtype);
   const ModelFolder output(request.output);
+  const std::optional<File> lock = OutputFolder::claim_for_a_model(request.output);
   const std::optional<Path> shards = find_deepspeed_checkpoint(request.checkpoint);
   Source source = shards ? open_deepspeed(*shards, request, log) : open_own(request, log);
   Inputs inputs;

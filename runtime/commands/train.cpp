@@ -49,13 +49,21 @@ class Training {
                       plan_.run.engine.zero.dtype, assembly_.device(), job_, observer_);
     observer_.training_started(plan_.steps_done + 1, plan_.total_steps, steps_per_print_);
     try {
-      if (!loop.run(profiler)) {
+      const TrainingLoop::End end = loop.run(profiler);
+      if (end == TrainingLoop::End::kStopped) {
         write_report("stopped on request", loop, profiler);
         return {.finished = false,
                 .result = checkpoint_path(options_.checkpoints(), loop.steps_done())};
       }
       check_export_again(loop);
       TrainingOutcome outcome = hand_back(*engine);
+      if (end == TrainingLoop::End::kStoppedWithoutRoom) {
+        throw Interrupted(
+            "stopped on request. The disk has no room for a checkpoint, so only the weights of "
+            "step "
+            "{} are saved, in {}",
+            loop.steps_done(), places_.own.string());
+      }
       write_report("finished", loop, profiler);
       return outcome;
     } catch (const std::exception& error) {
@@ -67,6 +75,7 @@ class Training {
  private:
   enum class Stage : char { kUnfinished = 'u', kFinished = 'f', kExported = 'e' };
 
+  int64_t last_step() const { return std::max(plan_.steps_done, plan_.total_steps); }
   int64_t own_steps() const { return options_.resumes_in_place() ? plan_.steps_done : 0; }
 
   std::unique_ptr<EngineCore> start_engine() const {
@@ -77,15 +86,35 @@ class Training {
     if (reserve_) reserve_->release();
   }
 
+  // The step of a finished run's export, which may lie past its last checkpoint.
+  std::optional<int64_t> check_earlier_export() const {
+    if (!options_.resumes_in_place()) return std::nullopt;
+    const std::optional<int64_t> step = output_->step_of_export(places_.own);
+    if (options_.resume != "auto" || options_.overwrite)
+      return step == plan_.steps_done ? step : std::nullopt;
+    if (step > last_step()) {
+      throw InputError(
+          "{} is from step {}, and this run would end at step {} and replace it. Raise --epochs or "
+          "--max-steps, choose another --output, or add --overwrite",
+          places_.own.string(), *step, last_step());
+    }
+    if (!plan_.checkpoint && output_->holds_export() && step != last_step()) {
+      throw InputError(
+          "{} holds an earlier run, with no checkpoint to go on from. Give its export as the "
+          "--model of a run in another --output, or replace it with --overwrite",
+          options_.output.string());
+    }
+    return step;
+  }
+
   Stage check_output() const {
-    const bool finished =
-        plan_.checkpoint && options_.resumes_in_place() && plan_.steps_done >= plan_.total_steps &&
+    const bool at_the_end =
+        plan_.checkpoint && options_.resumes_in_place() && plan_.steps_done == last_step() &&
         list_checkpoints(options_.checkpoints()).rbegin()->first == plan_.steps_done;
-    const bool exported =
-        finished &&
-        ModelFolder(places_.own).is_as_new_as(OutputFolder::metrics_in(options_.output));
+    const bool exported = check_earlier_export() == last_step();
+    const bool finished = at_the_end || exported;
     if (const Json record = output_->earlier_config(); finished && !record.is_null())
-      plan_.config().check_nothing_changes(record, exported);
+      plan_.config().check_nothing_changes(record, exported, plan_.checkpoint.has_value());
     if (exported) return Stage::kExported;
     check_export(options_, places_, exported_, inputs_);
     check_other_outputs(options_, *output_, own_steps(), profiling_.trace, inputs_);
@@ -111,14 +140,17 @@ class Training {
   TrainingOutcome complete_finished_run() {
     observer_.note(
         formatted("this run is finished, after {}. More --epochs or --max-steps go on with it",
-                  counted(plan_.steps_done, "step")));
+                  counted(last_step(), "step")));
     if (stage_ == Stage::kExported) return {.result = places_.own};
-    return options_.exports ? hand_back(*start_engine()) : TrainingOutcome();
+    if (!options_.exports) return {};
+    observer_.note("its export is missing or is of an earlier step, and is written now");
+    return hand_back(*start_engine());
   }
 
   void begin_output() {
-    monitors_.emplace(monitoring_, *plan_.config().global_batch, plan_.steps_done,
-                      output_->holds_earlier_run() && own_steps() == 0, observer_);
+    const bool replaces_run = output_->holds_earlier_run() && own_steps() == 0;
+    monitors_.emplace(monitoring_, *plan_.config().global_batch, plan_.steps_done, replaces_run,
+                      observer_);
     prepare_checkpoint_folder(options_.checkpoints(), own_steps(), observer_);
     output_->begin(plan_.config().record(), own_steps(), inputs_);
     mark_output_as_own(job_);
@@ -149,6 +181,7 @@ class Training {
 
   TrainingOutcome hand_back(EngineCore& engine) {
     if (options_.exports) {
+      exported_.history = job_.exchange(output_ != nullptr ? output_->history() : "").front();
       export_trained_model(exported_, plan_.run, engine, job_, places_.own, observer_,
                            [&] { make_room(); });
     }
@@ -212,8 +245,8 @@ TrainingOutcome train(const RunConfig& config, Job& job, Observer& observer) {
   // Before a download, which may take long.
   std::optional<OutputFolder> output;
   if (job.rank() == 0)
-    output.emplace(options.output,
-                   OutputFolder::Permission{options.overwrite, options.resumes_in_place()});
+    output.emplace(options.output, OutputFolder::Permission{
+                                       options.overwrite, options.resumes_in_place(), config.file});
   check_shared_folder(options.output, job);
   return Training(config, options, output ? &*output : nullptr, job, observer).run();
 }

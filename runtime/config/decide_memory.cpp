@@ -41,9 +41,9 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid
       .dtype = dtype,
       .communication_dtype = decide_communication_dtype(config, dtype, grid.data_size),
       .accumulation_dtype = config.sum_dtype.if_given(),
-      .training = optimizer.has_value(),
-      .weights_place = decide_place(*config.weights_device, config.weights_pinned,
-                                    config.weights_folder, config)};
+      .training = optimizer.has_value()};
+  zero.weights_place =
+      decide_place(*config.weights_device, config.weights_pinned, config.weights_folder, config);
   if (zero.weights_place.memory != Memory::kDevice && zero.stage != 3)
     log.note(formatted("offload_param has no effect at stage {}; it needs stage 3", zero.stage));
   if (!optimizer) return zero;

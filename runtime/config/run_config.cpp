@@ -97,7 +97,8 @@ Json RunConfig::facts_to_agree_on() const {
   return facts;
 }
 
-void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_exported) const {
+void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_exported,
+                                      bool has_checkpoint) const {
   const Json then = leaves_of(earlier_record);
   const Json now = leaves_of(record());
   const auto in = [](const Json& leaves, const AnySetting& setting) {
@@ -109,7 +110,8 @@ void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_export
   for (const AnySetting* setting : all()) {
     const Resume rule = setting->rules().resume;
     const bool is_bound = rule == kUntilFinished || (rule == kUntilExported && is_exported) ||
-                          (rule == kUntilFinishedHere && same(nproc) && same(device));
+                          (rule == kUntilFinishedHere && same(nproc) && same(device)) ||
+                          ((rule == kNever || rule == kChangesSamples) && !has_checkpoint);
     const Json earlier = in(then, *setting);
     const Json value = in(now, *setting);
     const bool is_new_default = earlier.is_null() && (value == false || value == 0);

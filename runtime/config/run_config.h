@@ -53,8 +53,10 @@ class RunConfig : public SettingTable {
   Json record() const;
   // By key, all but the paths and limits that may differ between hosts.
   Json facts_to_agree_on() const;
-  // For a run with no step left. Throws InputError for a setting that differs from its record.
-  void check_nothing_changes(const Json& earlier_record, bool is_exported) const;
+  // For a run with no step left. Throws InputError for a setting that differs from its record. A
+  // checkpoint knows its model and its samples, however they are named.
+  void check_nothing_changes(const Json& earlier_record, bool is_exported,
+                             bool has_checkpoint) const;
 
   std::optional<Path> file;
 

@@ -104,7 +104,7 @@ class AnySetting {
   // These throw InputError.
   void check() const;
   void require() const;
-  [[noreturn]] void reject(std::string_view reason) const { origin_.reject(key_, value_, reason); }
+  [[noreturn]] void reject(std::string_view reason) const;
   void refuse(std::string_view reason) const {
     if (given()) reject(reason);
   }

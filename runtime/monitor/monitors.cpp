@@ -38,15 +38,34 @@ void cut_rows_after(const Path& table, int64_t samples) {
   file.resize(static_cast<int64_t>(end));
 }
 
+// The earlier run may have had other monitors, or other names for its job.
+void remove_earlier_files(const MonitorOptions& options) {
+  std::vector<Path> folders;
+  std::error_code missing;
+  for (const char* section : {"tensorboard", "csv_monitor"}) {
+    for (const auto& job : std::filesystem::directory_iterator(options.output / section, missing))
+      folders.push_back(job.path());
+  }
+  for (const std::optional<Path>& folder : {options.tensorboard, options.csv}) {
+    if (folder && folder->native().starts_with((options.output / "").native()))
+      folders.push_back(*folder);
+  }
+  for (const Path& folder : folders) {
+    if (!is_directory(folder)) continue;
+    EventFile::remove_all_in(folder);
+    for (const auto& [metric, name] : kScalars) remove(table_of(folder, name));
+  }
+}
+
 }  // namespace
 
-MonitorOptions::MonitorOptions(const RunConfig& config, const Path& output) {
+MonitorOptions::MonitorOptions(const RunConfig& config, Path run_folder)
+    : output(std::move(run_folder)) {
   if (*config.tensorboard)
     tensorboard =
         monitor_folder(config.tensorboard_folder, output / "tensorboard", config.tensorboard_job);
   if (*config.csv_monitor)
     csv = monitor_folder(config.csv_folder, output / "csv_monitor", config.csv_job);
-  tensorboard_is_shared = tensorboard && !tensorboard->native().starts_with((output / "").native());
 }
 
 template <class Monitor>
@@ -64,19 +83,21 @@ void Monitors::unless_it_fails(std::optional<Monitor>& monitor,
 Monitors::Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step,
                    bool replaces_run, Log& log)
     : log_(log), csv_folder_(options.csv), samples_a_step_(samples_a_step) {
+  unless_it_fails(csv_folder_, [&] {
+    if (replaces_run) remove_earlier_files(options);
+  });
   unless_it_fails(events_, [&] {
     if (!options.tensorboard) return;
     create_directories(*options.tensorboard);
-    if (replaces_run && !options.tensorboard_is_shared)
-      EventFile::remove_all_in(*options.tensorboard);
     events_.emplace(*options.tensorboard, last_step * samples_a_step + 1);
   });
   unless_it_fails(csv_folder_, [&] {
     if (!csv_folder_) return;
     create_directories(*csv_folder_);
     for (const auto& [metric, name] : kScalars) {
-      if ((last_step > 0 || replaces_run) && exists(table_of(*csv_folder_, name)))
-        cut_rows_after(table_of(*csv_folder_, name), replaces_run ? 0 : last_step * samples_a_step);
+      const Path table = table_of(*csv_folder_, name);
+      part_from_hard_links(table);
+      if (last_step > 0 && exists(table)) cut_rows_after(table, last_step * samples_a_step);
     }
   });
 }

@@ -7,18 +7,19 @@
 namespace zerotrain {
 
 struct MonitorOptions {
-  // A section without an `output_path` writes under `output`.
-  MonitorOptions(const RunConfig& config, const Path& output);
+  // A section without an `output_path` writes in the run's folder.
+  MonitorOptions(const RunConfig& config, Path run_folder);
 
+  Path output;
   std::optional<Path> tensorboard;
   std::optional<Path> csv;
-  bool tensorboard_is_shared;  // other runs may write there too
 };
 
 // Only rank 0 makes one. A monitor that fails draws a warning, and stops.
 class Monitors {
  public:
-  // What they hold of the steps after `last_step` goes: with `replaces_run`, even if that is 0.
+  // What they hold of the steps after `last_step` goes. With `replaces_run`, so do their files in
+  // the run's folder; elsewhere other runs may have written to them.
   Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step,
            bool replaces_run, Log& log);
 

@@ -97,6 +97,7 @@ Profiler::Profiler(ProfilerOptions options, const Architecture& architecture, co
     options_.peak_flops = measure_peak_flops(device_, dtype);
   if (options_.trace && job.rank() == 0) {
     create_directories(absolute(*options_.trace).parent_path());
+    part_from_hard_links(*options_.trace);
     write_file(*options_.trace, "[\n");
   }
   job.barrier();

@@ -46,10 +46,12 @@ std::optional<std::string> DiskNeeds::shortage() const {
     if (cache_bytes > 0)
       parts.push_back(formatted("the tokens about {}", human_bytes(cache_bytes)));
     return formatted(
-        "the disk of {} has {} free, and this run needs {} of it: {}. Make room{}, or choose "
+        "the disk of {} has {} free, and this run needs {} of it: {}. Make room for {} more{}, or "
+        "choose "
         "another {}",
         disk.folder().string(), human_bytes(disk.free_bytes()), human_bytes(bytes_on(disk)),
-        join(parts), most_new_checkpoints() > 2 ? ", keep fewer with --keep-last" : "",
+        join(parts), human_bytes(bytes_on(disk) - disk.free_bytes()),
+        most_new_checkpoints() > 2 ? ", keep fewer with --keep-last" : "",
         folder == cache ? "--data-cache" : "--output");
   }
   return std::nullopt;
@@ -65,7 +67,7 @@ DiskReserve::DiskReserve(const DiskNeeds& needs, bool insists, Job& job, Log& lo
     } else {
       log.warning(
           formatted("the disk has no room for a checkpoint of {}, so a run that is stopped early "
-                    "cannot be saved",
+                    "cannot be resumed",
                     human_bytes(needs.checkpoint_bytes)));
       if (!try_to_take(0)) needs_.export_bytes = 0;
     }
@@ -114,17 +116,27 @@ bool DiskReserve::release_for_checkpoint() {
   return job_.exchange(tight ? "tight" : "").front() == "tight";
 }
 
-void DiskReserve::restore() {
+bool DiskReserve::has_room_only_for_the_export() {
+  const bool only =
+      job_.rank() == 0 && held_for_checkpoint_ == 0 && needs_.export_bytes > 0 &&
+      Disk(needs_.checkpoints).free_bytes() + needs_.export_bytes < needs_.checkpoint_bytes;
+  return job_.exchange(only ? "only" : "").front() == "only";
+}
+
+bool DiskReserve::restore(const std::function<bool()>& is_asked_to_stop) {
+  bool restored = false;
   PatientWrite(
       job_, [&](const std::string& value) { return job_.exchange(value); },
       formatted("the next checkpoint or the export ({})",
                 human_bytes(std::max(needs_.checkpoint_bytes, needs_.export_bytes))),
       [&](const std::string& message) { log_.warning(message); })
       .on_first_rank([&] {
-        if (try_to_take(held_for_checkpoint_)) return;
+        restored = try_to_take(held_for_checkpoint_);
+        if (restored || is_asked_to_stop()) return;
         throw DiskFull("the last step is saved in {}, and now its disk is full",
                        needs_.checkpoints.string());
       });
+  return job_.exchange(restored ? "restored" : "").front() == "restored";
 }
 
 }  // namespace zerotrain

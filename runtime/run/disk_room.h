@@ -47,8 +47,11 @@ class DiskReserve {
   void release_unless_the_export_fits_beside();
   // Collective. Releases it if the next checkpoint needs the room, and returns whether it did.
   bool release_for_checkpoint();
-  // Collective. Waits for the room, and throws DiskFull if there is none in time.
-  void restore();
+  // Collective. Waits for the room, and throws DiskFull if there is none in time. Returns false if
+  // it is asked to stop first.
+  bool restore(const std::function<bool()>& is_asked_to_stop);
+  // Collective.
+  bool has_room_only_for_the_export();
 
  private:
   bool try_to_take(int64_t checkpoint_bytes);

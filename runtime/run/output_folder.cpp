@@ -1,7 +1,10 @@
 #include "runtime/run/output_folder.h"
 
+#include <fstream>
+
 #include "checkpoint/checkpoint_folder.h"
 #include "checkpoint/model_folder.h"
+#include "core/checksum.h"
 #include "runtime/monitor/report.h"
 
 namespace zerotrain {
@@ -89,16 +92,32 @@ int64_t bytes_up_to_step(std::string_view metrics, int64_t last_step) {
 
 }  // namespace
 
+std::optional<File> OutputFolder::claim_for_a_model(const Path& folder) {
+  const Path place = weakly_canonical(absolute(folder / "")).lexically_normal();
+  const Path target = place.has_filename() ? place : place.parent_path();
+  const Path root = target.parent_path();
+  if (root == checkpoints_in(root.parent_path()) && target.filename().string().starts_with("step-"))
+    throw InputError("{} would be taken for a checkpoint; choose another folder", folder.string());
+  if ((target != model_in(root) && target != adapter_in(root)) || !is_directory(root))
+    return std::nullopt;
+  File lock = File::open_folder(root);
+  if (!lock.try_lock())
+    throw InputError("another job is writing to {}; choose another folder", root.string());
+  return lock;
+}
+
 OutputFolder::OutputFolder(Path root, const Permission& permission)
-    : root_(std::move(root)), created_(topmost_missing(root_)), lock_(create_and_lock(root_)) {
+    : root_(std::move(root)),
+      created_(topmost_missing(root_)),
+      lock_(create_and_lock(root_)),
+      config_file_(permission.config_file) {
   refuse_foreign_files();
   const bool has_checkpoints = !list_checkpoints(checkpoints_in(root_)).empty();
-  const bool has_model = ModelFolder(model_in(root_)).holds_own_model() ||
-                         ModelFolder(adapter_in(root_)).holds_own_model();
+  holds_export_ = ModelFolder(model_in(root_)).holds_own_model() ||
+                  ModelFolder(adapter_in(root_)).holds_own_model();
   const bool has_steps = exists(metrics_in(root_)) && file_size(metrics_in(root_)) > 0;
-  holds_earlier_run_ = has_checkpoints || has_model || has_steps;
-  if (permission.overwrite) return;
-  if (permission.resume ? has_model && !has_checkpoints : holds_earlier_run_) {
+  holds_earlier_run_ = has_checkpoints || holds_export_ || has_steps;
+  if (holds_earlier_run_ && !permission.overwrite && !permission.resume) {
     throw InputError(
         "{} holds an earlier run. Choose another --output{}, or replace it with --overwrite",
         root_.string(), has_checkpoints ? ", continue it with --resume auto" : "");
@@ -113,14 +132,45 @@ OutputFolder::~OutputFolder() {
 }
 
 void OutputFolder::refuse_foreign_files() const {
-  for (const char* name : {kConfig, kLaterConfig}) refuse_unless(is_record, root_ / name);
+  std::error_code missing;
+  if (!config_file_ || !equivalent(*config_file_, root_ / kConfig, missing))
+    refuse_unless(is_record, root_ / kConfig);
+  refuse_unless(is_record, root_ / kLaterConfig);
   refuse_unless(is_metrics, metrics_in(root_));
   refuse_unless(is_report, root_ / kReport);
 }
 
+// Without the timings, so that equal runs write equal files.
+std::string OutputFolder::history() const {
+  Checksum course;
+  int64_t step = 0;
+  std::ifstream lines(metrics_in(root_));
+  for (std::string text; std::getline(lines, text);) {
+    Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    if (!line.contains("step") || !line["step"].is_number()) break;
+    step = line["step"];
+    course.add(Json{line["loss"], line["lr"]}.dump());
+  }
+  return formatted("{} {}", step, course.hex());
+}
+
+// An export that records no history is told by its age.
+std::optional<int64_t> OutputFolder::step_of_export(const Path& folder) const {
+  const ModelFolder model(folder);
+  const std::optional<std::string> recorded = model.history();
+  if (!recorded) return std::nullopt;
+  const bool has_metrics = exists(metrics_in(root_));
+  const std::string logged = has_metrics ? history() : *recorded;
+  const bool is_current =
+      recorded->empty() ? has_metrics && model.written_at() >= last_write_time(metrics_in(root_))
+                        : *recorded == logged;
+  return is_current ? parse_count(logged.substr(0, logged.find(' '))) : std::nullopt;
+}
+
 Json OutputFolder::earlier_config() const {
   for (const char* name : {kLaterConfig, kConfig}) {
-    if (exists(root_ / name)) return read_json_object(root_ / name);
+    if (exists(root_ / name) && is_record(read_text_file(root_ / name)))
+      return read_json_object(root_ / name);
   }
   return {};
 }
@@ -135,6 +185,7 @@ bool OutputFolder::is_own_place(const Path& path) const {
 
 void OutputFolder::begin(const Json& config, int64_t last_step, const Inputs& inputs) {
   refuse_foreign_files();
+  part_from_hard_links(metrics_in(root_));
   metrics_ = File::open_for_writing(metrics_in(root_));
   metrics_bytes_ = bytes_up_to_step(metrics_->read_rest(), last_step);
   if (metrics_bytes_ != metrics_->size()) metrics_->resize(metrics_bytes_);

@@ -18,9 +18,14 @@ class OutputFolder {
   static Path checkpoints_in(const Path& root) { return root / "checkpoints"; }
   static Path metrics_in(const Path& root) { return root / "metrics.jsonl"; }
 
+  // For another command that writes a model there. If that is a run's own place, it returns the
+  // run's lock. Throws InputError if a job holds that, or for the place of a checkpoint.
+  static std::optional<File> claim_for_a_model(const Path& folder);
+
   struct Permission {
     bool overwrite = false;
     bool resume = false;  // its checkpoints, or a run cut short before any, are this run's own
+    std::optional<Path> config_file;  // may be its config.json
   };
 
   // Creates and locks it, and only then looks in. Throws InputError if using it would destroy
@@ -30,6 +35,11 @@ class OutputFolder {
   ~OutputFolder();
 
   bool holds_earlier_run() const { return holds_earlier_run_; }
+  bool holds_export() const { return holds_export_; }
+  // The steps that its metrics tell of, as an export records them.
+  std::string history() const;
+  // The last step, if that folder has a whole export of it.
+  std::optional<int64_t> step_of_export(const Path& folder) const;
   // The config that the last run here resolved; null if there is none.
   Json earlier_config() const;
   // Whether that is a place of one of a run's own files.
@@ -50,6 +60,8 @@ class OutputFolder {
   Path root_;
   Path created_;  // the topmost
   File lock_;
+  std::optional<Path> config_file_;
+  bool holds_export_ = false;
   bool holds_earlier_run_ = false;
   std::optional<File> metrics_;
   int64_t metrics_bytes_ = 0;

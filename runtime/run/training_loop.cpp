@@ -38,12 +38,12 @@ double TrainingLoop::held_out_loss() {
                    plan_.placement().memory.batch.micro_batch);
 }
 
-bool TrainingLoop::run(Profiler& profiler) {
+TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
   const BatchPlan batches(plan_.data.training, plan_.placement().memory.batch,
                           data_.shuffled ? std::optional<uint64_t>(data_.seed) : std::nullopt);
-  bool stopped = false;
+  std::optional<End> early;
   try {
-    while (steps_done_ < plan_.total_steps && !stopped) stopped = !take_step(batches, profiler);
+    while (steps_done_ < plan_.total_steps && !early) early = take_step(batches, profiler);
   } catch (const CapacityError&) {
     // The weights are as the last step left them. Other ranks would be waiting in a collective.
     if (job_.size() == 1) save_the_work();
@@ -53,12 +53,13 @@ bool TrainingLoop::run(Profiler& profiler) {
   finish_saving();
   reserve_.release_unless_the_export_fits_beside();
   metrics_.flush();
-  if (!stopped) check_ended_well();
-  return !stopped;
+  if (early != End::kStopped) check_ended_well();
+  return early.value_or(End::kFinished);
 }
 
-// Returns false if the run was asked to stop early.
-bool TrainingLoop::take_step(const BatchPlan& batches, Profiler& profiler) {
+// Gives an end if the run was asked to stop early.
+std::optional<TrainingLoop::End> TrainingLoop::take_step(const BatchPlan& batches,
+                                                         Profiler& profiler) {
   job_.enter(formatted("in step {}", steps_done_ + 1));
   const double start = seconds_now();
   const int64_t epoch = data_.position.epoch;
@@ -90,17 +91,18 @@ bool TrainingLoop::take_step(const BatchPlan& batches, Profiler& profiler) {
   show_step(result, metrics, plan_.run.engine.loss_scale.dynamic, observer_);
 
   const bool stopping = result.stop_requested && !last;
+  if (stopping && reserve_.has_room_only_for_the_export()) return End::kStoppedWithoutRoom;
   const bool due = is_due(save_steps_, steps_done_) || (last && save_steps_);
   // Weights that may be broken must not push out the checkpoints from before.
   if (stopping || (due && std::isfinite(result.loss))) {
     // No step is taken that could not be saved.
     if (save() && !stopping && !last) {
       finish_saving();
-      reserve_.restore();
+      if (!reserve_.restore([&] { return observer_.stop_requests() > 0; })) return End::kStopped;
     }
   }
   writer_.check();
-  return !stopping;
+  return stopping ? std::optional(End::kStopped) : std::nullopt;
 }
 
 void TrainingLoop::check_ended_well() {

@@ -21,9 +21,13 @@ class TrainingLoop {
                DiskReserve& reserve, MetricsSink metrics, Job& job, Observer& observer);
 
   double held_out_loss();
-  // Returns false if it was asked to stop early, and has saved. Throws DivergenceError if the
-  // weights are not fit to hand back.
-  bool run(Profiler& profiler);
+  enum class End : uint8_t {
+    kFinished,
+    kStopped,             // on request, with a checkpoint
+    kStoppedWithoutRoom,  // for one; an export will fit
+  };
+  // Throws DivergenceError if the weights are not fit to hand back.
+  End run(Profiler& profiler);
   // Unless no step was taken, or the last is saved.
   void save_the_work();
 
@@ -31,7 +35,7 @@ class TrainingLoop {
   const std::optional<StepResult>& last_result() const { return last_result_; }
 
  private:
-  bool take_step(const BatchPlan& batches, Profiler& profiler);
+  std::optional<End> take_step(const BatchPlan& batches, Profiler& profiler);
   void check_ended_well();
   // Returns whether it took the reserve.
   bool save();

@@ -89,7 +89,8 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
                             const Assembly& assembly) {
   Log& log = assembly.log();
   if (fitted_length) placement.config.seq_len.set(*fitted_length);
-  TrainingPlan plan{.checkpoint = checkpoint, .data = read_data(placement, checkpoint, assembly)};
+  TrainingPlan plan{.checkpoint = checkpoint};
+  plan.data = read_data(placement, checkpoint, assembly);
   const Dataset& dataset = plan.data.training;
   if (chooses_token_rows(placement) && !checkpoint) {
     TokenRowIds rows =

@@ -36,7 +36,7 @@ void fuzz_config(std::string_view bytes) {
   decide_tuning(config, model, /*training=*/true);
   if (const Schedule schedule = decide_schedule(config, 100, log)) schedule(7, optimizer);
   config.check_flags(command::kTrain);
-  config.check_nothing_changes(config.record(), /*is_exported=*/true);
+  config.check_nothing_changes(config.record(), /*is_exported=*/true, /*has_checkpoint=*/false);
 }
 
 void fuzz_model_config(std::string_view bytes) { read_architecture(file_with(bytes)); }

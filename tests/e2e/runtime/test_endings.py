@@ -202,6 +202,40 @@ def test_a_run_waits_for_room(workshop, model, disk_of, ranks):
     assert steps_logged(job.output) == STEPS and (job.output / "model" / "config.json").exists()
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_stop_ends_the_wait_for_room(workshop, model, tmp_path, disk_of, ranks):
+    disk = disk_of("150m")
+    with disk.start(
+        **workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)
+    ) as job:
+        job.wait_for_step(1)
+        disk.fill()
+        wait_until(lambda: "Make room for" in job.process.stderr.readline())
+        job.process.terminate()
+        assert "stopped on request" in product.the_error(job.finish()[1])
+    assert_nothing_is_lost(shutil.copytree(job.output, tmp_path / "kept"))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_with_no_room_for_a_checkpoint_a_stop_saves_the_weights(workshop, model, disk_of, ranks):
+    with disk_of("20m").start(**workshop.flags(model=model, nproc=ranks, max_steps=10**6)) as job:
+        job.wait_for_step(2)
+        job.process.terminate()
+        status, log = job.finish()
+    assert status == 1 and f"weights of step {steps_logged(job.output)} are saved" in log
+    assert product.read_weights(job.output / "model").keys() == product.read_weights(model).keys()
+
+
+def test_a_repeated_sigterm_saves_all_the_same(workshop, model, out):
+    with Background(out, **workshop.flags(model=model, nproc=2, max_steps=10**6)) as job:
+        job.wait_for_step(2)
+        for _ in range(2):
+            os.killpg(job.process.pid, signal.SIGTERM)
+            time.sleep(0.004)
+        job.finish()
+    assert_nothing_is_lost(out)
+
+
 def test_a_monitor_that_fails_only_warns(workshop, tmp_path, out):
     (tmp_path / "file").touch()
     settings = ["tensorboard.enabled=true", f"tensorboard.output_path={tmp_path}/file"]

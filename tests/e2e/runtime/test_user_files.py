@@ -235,6 +235,77 @@ def test_an_export_from_before_the_last_step_is_written_again(workshop, out):
     assert not torch.equal(weights["model.norm.weight"], stale["model.norm.weight"])
 
 
+@pytest.mark.parametrize("has_checkpoint", [True, False])
+def test_a_run_is_finished_though_its_last_step_has_no_checkpoint(workshop, out, has_checkpoint):
+    if has_checkpoint:
+        train(workshop, out, save_steps=2)
+    train(workshop, out, max_steps=6, resume="auto")
+    (out / "model" / "generation_config.json").write_text('{"temperature": 0.5}')
+    (out / "metrics.jsonl").touch()
+    before = contents(out)
+    assert "after 6 steps" in train(workshop, out, max_steps=6, resume="auto").log
+    assert contents(out) == before
+    assert "no effect" in refusal(workshop, out, max_steps=6, resume="auto", lr=0.1)
+    assert "from step 6" in refusal(workshop, out, max_steps=4, resume="auto")
+    if not has_checkpoint:
+        assert "no effect" in refusal(workshop, out, max_steps=6, resume="auto", seed=1)
+        assert "no checkpoint" in refusal(workshop, out, max_steps=8, resume="auto")
+
+
+def test_the_export_of_a_run_that_was_replaced_is_not_taken_for_the_new_ones(workshop, out):
+    stale = train(workshop, out).weights
+    shutil.move(out / "model", out.with_name("kept"))
+    train(workshop, out, overwrite=True, lr=0.1, save_steps=2, no_export=True)
+    shutil.copytree(out.with_name("kept"), out / "model", copy_function=shutil.copy)
+    weights = train(workshop, out, lr=0.1, resume="auto").weights
+    assert not torch.equal(weights["model.norm.weight"], stale["model.norm.weight"])
+
+
+def test_weights_that_were_deleted_are_written_again(workshop, out):
+    train(workshop, out, save_steps=2)
+    before = contents(out)
+    (out / "model" / "model.safetensors").unlink()
+    train(workshop, out, save_steps=2, resume="auto")
+    assert contents(out) == before
+
+
+def test_a_backup_of_hard_links_stays_as_it_is(workshop, tmp_path, out):
+    flags = {"set": MONITORS, "trace": out / "trace.json", "save_steps": 2}
+    train(workshop, out, **flags)
+    backup = shutil.copytree(out, tmp_path / "backup", copy_function=os.link)
+    before = contents(backup)
+    train(workshop, out, resume="auto", max_steps=3, **flags)
+    train(workshop, out, overwrite=True, lr=0.1, **flags)
+    assert contents(backup) == before
+
+
+def test_overwriting_leaves_other_runs_rows_and_none_of_its_own(workshop, tmp_path, out):
+    shared = ["csv_monitor.enabled=true", f"csv_monitor.output_path={tmp_path}/logs"]
+    train(workshop, out, set=MONITORS)
+    train(workshop, tmp_path / "other", set=shared)
+    (table,) = tmp_path.glob("logs/*/*train_loss.csv")
+    theirs = table.read_text()
+    train(workshop, out, overwrite=True, set=shared)
+    assert table.read_text().startswith(theirs)
+    assert not [*out.glob("csv_monitor/*/*"), *out.glob("tensorboard/*/*")]
+
+
+def test_a_users_own_config_may_lie_in_the_output(workshop, out):
+    put(out, {"config.json": b"{} // mine"})
+    train(workshop, out, config=out / "config.json")
+    assert (out / "config.json").read_bytes() == b"{} // mine"
+    assert (out / "config.resolved.json").exists()
+
+
+def test_consolidate_keeps_out_of_a_runs_places(workshop, tmp_path, out):
+    train(workshop, tmp_path / "done", save_steps=2)
+    beside = tmp_path / "done" / "checkpoints" / "step-9"
+    assert "checkpoint" in product.refusal("consolidate", tmp_path / "done", beside)
+    with Background(out, **workshop.flags(max_steps=10**6)) as job:
+        job.wait_for_step(1)
+        assert "another job" in product.refusal("consolidate", tmp_path / "done", out / "model")
+
+
 def random_command(rng, workshop, root):
     """Returns its line, and the folders that it reads."""
     run = root / rng.choice(["a", "b", "link-to-a"])
