@@ -108,11 +108,14 @@ class Training {
   }
 
   Stage check_output() const {
-    const bool at_the_end =
-        plan_.checkpoint && options_.resumes_in_place() && plan_.steps_done == last_step() &&
-        list_checkpoints(options_.checkpoints()).rbegin()->first == plan_.steps_done;
-    const bool exported = check_earlier_export() == last_step();
-    const bool finished = at_the_end || exported;
+    // One that was passed over as damaged is made again.
+    const bool from_newest =
+        options_.resumes_in_place() &&
+        (!plan_.checkpoint ||
+         list_checkpoints(options_.checkpoints()).rbegin()->first == plan_.steps_done);
+    const bool exported = check_earlier_export() == last_step() && from_newest;
+    const bool finished =
+        exported || (from_newest && plan_.checkpoint && plan_.steps_done == last_step());
     if (const Json record = output_->earlier_config(); finished && !record.is_null())
       plan_.config().check_nothing_changes(record, exported, plan_.checkpoint.has_value());
     if (exported) return Stage::kExported;
@@ -139,8 +142,8 @@ class Training {
 
   TrainingOutcome complete_finished_run() {
     observer_.note(
-        formatted("this run is finished, after {}. More --epochs or --max-steps go on with it",
-                  counted(last_step(), "step")));
+        formatted("this run is finished, after {}{}", counted(last_step(), "step"),
+                  plan_.checkpoint ? ". More --epochs or --max-steps go on with it" : ""));
     if (stage_ == Stage::kExported) return {.result = places_.own};
     if (!options_.exports) return {};
     observer_.note("its export is missing or is of an earlier step, and is written now");

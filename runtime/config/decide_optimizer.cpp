@@ -40,6 +40,7 @@ void decide_sgd(RunConfig& config, OptimizerOptions& sgd) {
 }  // namespace
 
 OptimizerOptions decide_optimizer(RunConfig& config) {
+  config.check_parameter_names();
   const std::string type = config.optimizer_type.decide();
   for (const AnySetting* setting : config.all()) {
     if (setting->key().starts_with(config.optimizer.key()) && !setting->is_parameter_of(type))

@@ -14,9 +14,10 @@ std::pair<std::string_view, std::string_view> split_last(std::string_view key) {
 
 }  // namespace
 
-void Origin::reject(std::string_view key, const Json& value, std::string_view reason) const {
-  if (!flag.empty()) throw InputError("{} is {}; {}", flag, as_typed(value), reason);
-  throw InputError("{}: {} is {}; {}", file, key, value.is_null() ? "missing" : excerpt(value),
+std::string Origin::complaint(std::string_view key, const Json& value,
+                              std::string_view reason) const {
+  if (!flag.empty()) return formatted("{} is {}; {}", flag, as_typed(value), reason);
+  return formatted("{}: {} is {}; {}", file, key, value.is_null() ? "missing" : excerpt(value),
                    reason);
 }
 

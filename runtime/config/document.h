@@ -16,7 +16,7 @@ struct Origin {
   std::string flag;  // or the environment variable; empty if the file has it
 
   // "ds.json: <key> is <value>; <reason>", or "<flag> is <value>; <reason>".
-  [[noreturn]] void reject(std::string_view key, const Json& value, std::string_view reason) const;
+  std::string complaint(std::string_view key, const Json& value, std::string_view reason) const;
 };
 
 // A value is undecided if it is absent, null or "auto".
@@ -50,7 +50,7 @@ class Document {
   void impose(const std::string& key, Json new_value, const std::string& flag);
 
   [[noreturn]] void reject(const std::string& key, std::string_view reason) const {
-    origin_of(key).reject(key, value(key), reason);
+    throw InputError("{}", origin_of(key).complaint(key, value(key), reason));
   }
 
  private:

@@ -110,6 +110,8 @@ class KeyChecker {
                     join(left_out_)));
   }
 
+  const std::string& parameter_error() const { return parameter_error_; }
+
  private:
   void check_known(const std::string& key, Support support, const Json& value) {
     if (support == Support::kNoEffect) hints_.push_back(key.substr(key.rfind('.') + 1));
@@ -145,7 +147,7 @@ class KeyChecker {
            (prefix == "scheduler.params." && has_known_type(table_.scheduler_type));
   }
 
-  void report_unknown(const std::string& prefix, const std::string& name) const {
+  void report_unknown(const std::string& prefix, const std::string& name) {
     std::string advice;
     if (const auto nearest = nearest_word(name, names_under(prefix))) advice = prefix + *nearest;
     for (const auto& [key, support] : keys_) {  // perhaps the right name, in the wrong section
@@ -156,10 +158,13 @@ class KeyChecker {
       std::vector<std::string> names = names_under(prefix);
       std::erase_if(names,
                     [&](const auto& own) { return keys_.at(prefix + own) != Support::kHonoured; });
-      config_.reject(prefix + name,
-                     formatted("there is no such parameter. {}Remove it, or use {}",
-                               advice.empty() ? "" : formatted("Did you mean {}? ", advice),
-                               alternatives(names)));
+      const std::string key = prefix + name;
+      parameter_error_ = config_.origin_of(key).complaint(
+          key, config_.value(key),
+          formatted("there is no such parameter. {}Remove it, or use {}",
+                    advice.empty() ? "" : formatted("Did you mean {}? ", advice),
+                    alternatives(names)));
+      return;
     }
     log_.warning(formatted("{}: the key {}{} is unknown and is ignored{}",
                            config_.origin_of(prefix).file, prefix, name,
@@ -172,6 +177,7 @@ class KeyChecker {
   std::map<std::string, Support> keys_;
   std::vector<std::string> hints_;
   std::vector<std::string> left_out_;
+  std::string parameter_error_;
 };
 
 void rename(Document& config, const std::string& old_key, const std::string& key,
@@ -202,7 +208,8 @@ const std::map<std::string, Support>& known_keys() {
 
 std::string current_key_name(const std::string& key) {
   const std::string zero = "zero_optimization.";
-  if (key == "bfloat16") return "bf16";
+  if (key == "bfloat16" || key.starts_with("bfloat16."))
+    return "bf16" + key.substr(std::string_view("bfloat16").size());
   if (key == zero + "stage3_gather_fp16_weights_on_model_save")
     return zero + "stage3_gather_16bit_weights_on_model_save";
   if (key.starts_with("zerotrain.")) return flag_key(key.substr(key.find('.') + 1));
@@ -240,10 +247,11 @@ void rename_old_keys(Document& config) {
   }
 }
 
-void check_keys(const Document& config, Log& log) {
+std::string check_keys(const Document& config, Log& log) {
   KeyChecker checker(config, log);
   checker.check_section("", config.whole());
   checker.list_hints();
+  return checker.parameter_error();
 }
 
 }  // namespace zerotrain

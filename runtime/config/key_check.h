@@ -19,7 +19,8 @@ std::string current_key_name(const std::string& key);
 void rename_old_keys(Document& config);
 
 // Warns of unknown keys, refuses settings that we do not implement, and lists the tuning hints that
-// our design has no use for.
-void check_keys(const Document& config, Log& log);
+// our design has no use for. Returns the error for a parameter that the optimizer or the scheduler
+// lacks, if there is one, since that matters only to training.
+std::string check_keys(const Document& config, Log& log);
 
 }  // namespace zerotrain

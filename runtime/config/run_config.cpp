@@ -58,12 +58,13 @@ RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
   Document document(settings);
   rename_old_keys(document);
   for (const std::string& assignment : settings.assignments) apply_assignment(document, assignment);
+  rename_old_keys(document);
   for (const auto& [name, values] : settings.flags) {
     const Json value = value_of_flag(name, values);
     note_replacement("--" + name, flag_key(name), document.value(flag_key(name)), value, log);
     document.impose(flag_key(name), value, "--" + name);
   }
-  check_keys(document, log);
+  parameter_error_ = check_keys(document, log);
   fill_from(std::move(document), log);
 }
 
@@ -71,6 +72,10 @@ void RunConfig::check_flags(unsigned command) const {
   for (const AnySetting* setting : all()) {
     if ((setting->flag().commands & command) != 0) setting->check();
   }
+}
+
+void RunConfig::check_parameter_names() const {
+  if (!parameter_error_.empty()) throw InputError("{}", parameter_error_);
 }
 
 RunConfig RunConfig::without_launch_flags() const {
@@ -117,9 +122,11 @@ void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_export
     const bool is_new_default = earlier.is_null() && (value == false || value == 0);
     if (!is_bound || value.is_null() || value == earlier || is_new_default) continue;
     setting->reject(
-        formatted("the run is finished, with {}, so this would have no effect. Raise "
-                  "--epochs or --max-steps to go on, or choose another --output",
-                  earlier.is_null() ? "none" : as_typed(earlier)));
+        formatted("the run is finished, {}, so this would have no effect. {}",
+                  earlier.is_null() ? "without it" : "with " + as_typed(earlier),
+                  rule == kUntilExported
+                      ? "Leave it out; `zerotrain consolidate` writes another type"
+                      : "Raise --epochs or --max-steps to go on, or choose another --output"));
   }
 }
 

@@ -39,6 +39,8 @@ class RunConfig : public SettingTable {
   using enum Resume;
   using enum Hosts;
 
+  std::string parameter_error_;
+
  public:
   // With no setting given.
   RunConfig();
@@ -47,6 +49,8 @@ class RunConfig : public SettingTable {
 
   // Throws InputError for a bad value of any of that command's flags.
   void check_flags(unsigned command) const;
+  // Or for a parameter that the optimizer or the scheduler does not have.
+  void check_parameter_names() const;
   // Those that only `launch` reads differ from host to host, and are no part of the run.
   RunConfig without_launch_flags() const;
   // What OUT/config.json holds. An "auto" that is left has had no effect, and is left out.

@@ -160,7 +160,7 @@ Json AnySetting::normal_form() const {
 void AnySetting::reject(std::string_view reason) const {
   if (origin_.flag.starts_with("--") && !origin_.flag.starts_with("--set ") && !is_by_flag())
     throw InputError("{} sets {} to {}; {}", origin_.flag, key_, as_typed(value_), reason);
-  origin_.reject(key_, value_, reason);
+  throw InputError("{}", origin_.complaint(key_, value_, reason));
 }
 
 void AnySetting::check() const {

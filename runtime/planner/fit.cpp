@@ -251,9 +251,9 @@ Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capa
 
 std::string explain(const Verdict& verdict) {
   std::string text = "this run will not fit: " + verdict.reason;
-  text += verdict.suggestions.empty()
-              ? "\nNo placement fits. Use more ranks, tensor parallelism or a shorter --seq-len."
-              : "\nThese fit, fastest first:";
+  text += verdict.suggestions.empty() ? "\nNo placement fits. Use more cards or hosts, tensor "
+                                        "parallelism, or a shorter --seq-len or prompt."
+                                      : "\nThese fit, fastest first:";
   for (const Suggestion& suggestion : verdict.suggestions)
     text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());
   if (verdict.short_for_sums)

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/checkpoint_folder.h"
 #include "checkpoint/model_folder.h"
 #include "core/checksum.h"
@@ -98,6 +99,8 @@ std::optional<File> OutputFolder::claim_for_a_model(const Path& folder) {
   const Path root = target.parent_path();
   if (root == checkpoints_in(root.parent_path()) && target.filename().string().starts_with("step-"))
     throw InputError("{} would be taken for a checkpoint; choose another folder", folder.string());
+  if (Checkpoint::is_at(root))
+    throw InputError("{} is inside a checkpoint; choose another folder", folder.string());
   if ((target != model_in(root) && target != adapter_in(root)) || !is_directory(root))
     return std::nullopt;
   File lock = File::open_folder(root);

@@ -95,8 +95,10 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
   };
   std::optional<std::string> difference = difference_in("config.json");
   if (difference) {
-    throw InputError("{} is of another model: {}. Give the --model that it was trained from",
-                     checkpoint.folder().string(), *difference);
+    throw InputError(
+        "{} is of another model: {}. Give the --model, and any --modules-to-save, that it was "
+        "trained with",
+        checkpoint.folder().string(), *difference);
   }
   difference = first_difference(checkpoint.manifest().tensors, description.tensors);
   if (!difference) difference = difference_in(kAdapterConfig);

@@ -151,8 +151,11 @@ def test_peft_and_the_merged_model_give_our_results(workshop, tmp_path, out, nam
     assert generated["prompt_token_ids"] + generated["token_ids"] == greedy[0].tolist()
 
     product.run("consolidate", checkpoint, tmp_path / "alone", adapter_only=True)
-    for file in ("adapter_config.json", "adapter_model.safetensors"):
-        assert (tmp_path / "alone" / file).read_bytes() == (adapter / file).read_bytes()
+    config = "adapter_config.json"
+    assert (tmp_path / "alone" / config).read_bytes() == (adapter / config).read_bytes()
+    torch.testing.assert_close(
+        product.read_weights(tmp_path / "alone"), product.read_weights(adapter), rtol=0, atol=0
+    )
 
 
 def test_a_checkpoint_holds_only_the_adapter_and_knows_its_base(workshop, tmp_path, out):

@@ -206,4 +206,4 @@ def test_inference_is_checked_and_what_it_suggests_fits(workshop, tmp_path, comm
     suggested = next(line for line in refusal.splitlines() if line.strip().startswith("--set"))
     for remedy in (shlex.split(suggested), ["--no-fit-check"]):
         result = json.loads(product.run(command, *remedy, **flags).stdout)
-        assert {key: result[key] for key in expected} == pytest.approx(expected)
+        assert all(result[key] == pytest.approx(value) for key, value in expected.items())

@@ -133,6 +133,21 @@ TEST_F(ConfigTest, SetOverridesAnyKey) {
   EXPECT_EQ(read.optimizer.beta2, 0.6);
 }
 
+TEST_F(ConfigTest, SetTakesOldNamesToo) {
+  const EngineOptions read =
+      options("{}", {}, {"bfloat16.enabled=true", "zero_optimization.cpu_offload=true"});
+  EXPECT_EQ(read.zero.dtype, DType::kBf16);
+  EXPECT_TRUE(read.zero.offloads_optimizer());
+  EXPECT_THAT(log_.warnings, IsEmpty());
+  EXPECT_NO_THROW(options(resolved_.dump()));
+}
+
+TEST_F(ConfigTest, AnUnknownParameterStopsOnlyTraining) {
+  const char* text = R"({"optimizer": {"params": {"learning_rate": 1}}})";
+  EXPECT_EQ(batch(text, 1).micro_batch, 1);
+  EXPECT_THAT([&] { options(text); }, is_refused_with("learning_rate", "no such parameter"));
+}
+
 TEST_F(ConfigTest, DecidingOnACopyLeavesTheConfigAsItWas) {
   const RunConfig given = load(R"({"train_batch_size": "auto"})");
   RunConfig copy = given;

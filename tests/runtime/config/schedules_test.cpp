@@ -32,6 +32,7 @@ TEST_P(ScheduleTest, FollowsDeepSpeed) {
     }
     // The record has every parameter, and the key check must know them all.
     const RunConfig reused({.config_json = config.record().dump()}, log);
+    EXPECT_NO_THROW(reused.check_parameter_names());
     EXPECT_THAT(log.warnings, testing::IsEmpty());
   }
   EXPECT_GT(rows, 0) << "add rows for this scheduler to fixtures/record_deepspeed.py";
