@@ -64,6 +64,27 @@ struct Engine::State {
     return sum;
   }
 
+  // As many on every rank.
+  std::vector<Pass> passes_of(std::span<const Batch> batches) const {
+    if (!plan.passes.fills()) return one_pass_each(batches);
+    std::vector<Pass> passes = merged(batches, plan.passes);
+    for (const std::string& count : job.exchange(std::to_string(passes.size())))
+      passes.resize(std::max(passes.size(), std::stoul(count)), Pass{training_batch({})});
+    return passes;
+  }
+
+  // Other passes would round otherwise.
+  void adopt_passes(const Grouping& saved) {
+    if (chooses_passes && saved.shape == placement.memory.batch &&
+        saved.bounds.tokens <= planned_passes.tokens &&
+        saved.bounds.tile_tokens <= planned_passes.tile_tokens &&
+        (!saved.bounds.tiles() || placement.memory.recompute >= Recompute::kBlock)) {
+      plan.passes = saved.bounds;
+    } else if (saved.bounds != plan.passes && placement.trains()) {
+      observer.note("the checkpoint's run had other passes; this one has " + plan.describe_passes());
+    }
+  }
+
   const TensorSpec& find(const std::string& name) const {
     if (const auto found = std::ranges::find(tensors, name, &TensorSpec::name);
         found != tensors.end())
@@ -82,6 +103,8 @@ struct Engine::State {
   Assembly assembly;
   RunPlan plan;
   const Placement& placement = plan.placement;
+  bool chooses_passes = !placement.memory.wanted.tokens;
+  PassBounds planned_passes = plan.passes;
   ModelDescription description;
   std::vector<TensorSpec> tensors;
   int64_t accumulation;
@@ -150,14 +173,15 @@ StepResult Engine::train(std::span<const Batch> micro_batches, int64_t targets) 
     throw InputError(
         "train needs a micro-batch, which may be empty, and a count of targets from 0");
   state.begin_step();
-  return state.shown(state.core->step(micro_batches, state.sum_over_replicas(targets),
+  const std::vector<Pass> passes = state.passes_of(micro_batches);
+  return state.shown(state.core->step(passes, state.sum_over_replicas(targets),
                                       state.observer.stop_requests() > 0));
 }
 
 double Engine::evaluate(std::span<const Batch> micro_batches, int64_t targets) {
   state_->require_between_steps("evaluate");
   const int64_t all = state_->sum_over_replicas(targets);
-  return state_->core->evaluate(micro_batches) / static_cast<double>(all);
+  return state_->core->evaluate(state_->passes_of(micro_batches)) / static_cast<double>(all);
 }
 
 Tensors Engine::infer(const Batch& batch) { return state_->core->infer(batch); }
@@ -208,6 +232,7 @@ void Engine::load(const Path& checkpoint) {
   if (state.placement.trains()) check_same_optimizer(saved, state.plan.engine.optimizer);
   // What is frozen and was never stored comes from the seed again.
   if (!state.placement.stored.weights) state.plan.engine.seed = saved.manifest().data.seed;
+  if (const auto& grouping = saved.manifest().data.grouping) state.adopt_passes(*grouping);
   load_checkpoint(saved, state.plan, *state.core);
 }
 

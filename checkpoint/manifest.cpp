@@ -61,6 +61,22 @@ FileRecord file_record_from(const Json& json, const std::map<std::string, Shape>
   return record;
 }
 
+Grouping grouping_from(const Json& json) {
+  const BatchShape shape{json.at("micro_batch"), json.at("accumulation"), json.at("data_ranks")};
+  const PassBounds bounds{json.at("pass_tokens"), json.at("tile_tokens")};
+  expect(bounds.tile_tokens >= (bounds.fills() ? 1 : 0) && bounds.tile_tokens <= bounds.tokens,
+         "bound on passes");
+  return {shape, bounds};
+}
+
+Json grouping_to_json(const Grouping& grouping) {
+  return {{"micro_batch", grouping.shape.micro_batch},
+          {"accumulation", grouping.shape.accumulation},
+          {"data_ranks", grouping.shape.data_ranks},
+          {"pass_tokens", grouping.bounds.tokens},
+          {"tile_tokens", grouping.bounds.tile_tokens}};
+}
+
 Manifest manifest_from(const Json& json) {
   const Json& scaler = json.at("loss_scaler");
   const Json& data = json.at("data");
@@ -84,6 +100,7 @@ Manifest manifest_from(const Json& json) {
   manifest.data.rules = data.value("rules", 0);
   if (data.contains("fitted_length"))
     manifest.data.fitted_length = data["fitted_length"].get<int64_t>();
+  if (data.contains("grouping")) manifest.data.grouping = grouping_from(data["grouping"]);
   const DataPosition& position = manifest.data.position;
   expect(position.epoch >= 0 && position.sample >= 0 &&
              position.sample < std::max<int64_t>(manifest.data.samples, 1),
@@ -158,6 +175,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
   if (data.clock) json["data"]["clock"] = *data.clock;
   json["data"]["rules"] = data.rules;
   if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;
+  if (data.grouping) json["data"]["grouping"] = grouping_to_json(*data.grouping);
   const std::string covered =
       formatted("\",{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(1));
   return formatted("{}{}{}", kOpening, Checksum().add(covered).hex(), covered);

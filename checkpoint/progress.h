@@ -30,6 +30,7 @@ struct DataProgress {
       clock;  // the time that a chat template was given, if it may print the date
   int rules = kSampleRules;
   std::optional<int64_t> fitted_length;  // the --seq-len that the run found to fit its memory
+  std::optional<Grouping> grouping;
 };
 
 }  // namespace zerotrain

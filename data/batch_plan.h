@@ -3,6 +3,7 @@
 #pragma once
 
 #include "data/dataset.h"
+#include "data/passes.h"
 
 namespace zerotrain {
 
@@ -17,26 +18,39 @@ struct BatchShape {
   int64_t data_ranks = 1;
 
   int64_t global_batch() const { return micro_batch * accumulation * data_ranks; }
+  bool operator==(const BatchShape&) const = default;
+};
+
+// How a step's samples reach the ranks.
+struct Grouping {
+  BatchShape shape;
+  PassBounds bounds;
 };
 
 // One rank's part of a step, and the totals over all ranks.
 struct StepData : SampleSize {
-  std::vector<Batch> micro_batches;  // equally many on every rank; some may be empty
+  std::vector<Pass> passes;  // equally many on every rank
 };
 
 class BatchPlan {
  public:
-  // Without a seed, samples come in the order of the files.
-  BatchPlan(const Dataset& dataset, BatchShape shape, std::optional<uint64_t> shuffle_seed);
+  // Without a seed, samples come in the order of the files. The model's `width` tells how much more
+  // a long sample costs than its tokens would.
+  BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
+            std::optional<uint64_t> shuffle_seed);
 
   // Deals out the step at `position`, and moves that on. An epoch's last step may be short.
   StepData take(DataPosition& position, int data_rank) const;
 
  private:
   int64_t sample_at(DataPosition position) const;
+  Load load_of(const SampleSize& size) const;
+  std::vector<Share> micro_batches_of(int64_t samples) const;
 
   const Dataset& dataset_;
   BatchShape shape_;
+  PassBounds bounds_;
+  int64_t width_;
   std::optional<uint64_t> shuffle_seed_;
 };
 

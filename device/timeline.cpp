@@ -7,7 +7,7 @@ namespace zerotrain {
 
 const char* name_of(Lane lane) {
   constexpr std::array<const char*, kLaneCount> kNames = {
-      "compute", "gather", "reduce", "upload", "download", "host", "disk read", "disk write"};
+      "compute", "gather", "reduce", "upload", "download", "host", "disk read", "disk write", "stash"};
   return kNames.at(static_cast<size_t>(lane));
 }
 

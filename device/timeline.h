@@ -18,8 +18,9 @@ enum class Lane : uint8_t {
   kHost,
   kDiskRead,
   kDiskWrite,
+  kStash,  // to and from host memory that nothing else touches, so it never waits for the host
 };
-constexpr int kLaneCount = 8;
+constexpr int kLaneCount = 9;
 
 const char* name_of(Lane lane);
 

@@ -1,8 +1,10 @@
 #include "models/token_batch.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
+#include "core/error.h"
 #include "core/random.h"
 
 namespace zerotrain {
@@ -57,6 +59,34 @@ Batch logits_batch(std::span<const Sequence> sequences) {
   Batch batch = training_batch(sequences);
   batch.targets[kTargetIds].reset();
   return batch;
+}
+
+int64_t tokens_of_training_batch(const Batch& batch) {
+  if (batch.inputs.size() != kTokenKeys + 1 || batch.targets.size() != kTargetIds + 1 ||
+      !batch.targets[kTargetIds].defined())
+    throw InputError("a language model gives its loss only for the batches of training_batch");
+  return batch.inputs[kTokenIds].size(0);
+}
+
+Batch end_to_end(std::span<const Batch> parts) {
+  if (parts.size() == 1) return parts[0];
+  Batch whole = training_batch({});
+  std::vector<Tensors> inputs;
+  std::vector<Tensors> targets;
+  for (const at::Tensor& none : whole.inputs) inputs.push_back({none});
+  for (const at::Tensor& none : whole.targets) targets.push_back({none});
+  int64_t first_row = 0;
+  for (const Batch& part : parts) {
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i].push_back(part.inputs[i].cpu());
+    targets[kTargetRows].push_back(part.targets[kTargetRows].cpu().add(first_row));
+    targets[kTargetIds].push_back(part.targets[kTargetIds].cpu());
+    std::ranges::copy(part.sequence_lengths, std::back_inserter(whole.sequence_lengths));
+    whole.key = KeyedRandom(whole.key).bits(part.key);
+    first_row += tokens_of_training_batch(part);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) whole.inputs[i] = at::cat(inputs[i]);
+  for (size_t i = 0; i < targets.size(); ++i) whole.targets[i] = at::cat(targets[i]);
+  return whole;
 }
 
 Batch generation_batch(std::span<const int32_t> tokens, int64_t position,

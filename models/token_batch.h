@@ -14,6 +14,11 @@ constexpr size_t kTokenKeys = 2;  // for dropout
 constexpr size_t kTargetRows = 0;
 constexpr size_t kTargetIds = 1;
 
+// Throws InputError for a batch of another kind.
+int64_t tokens_of_training_batch(const Batch& batch);
+// Training batches, as one.
+Batch end_to_end(std::span<const Batch> parts);
+
 // Continues the sequence in `cache`, which is `position` tokens long, and asks for the logits of
 // the next token. `tokens` may be empty.
 Batch generation_batch(std::span<const int32_t> tokens, int64_t position,

@@ -3,6 +3,11 @@
 #include <ATen/ops/empty.h>
 
 namespace zerotrain {
+namespace {
+
+bool is_stashed(const at::Tensor& input) { return input.defined() && input.requires_grad(); }
+
+}  // namespace
 
 // Other streams will follow what the compute stream has done with this memory so far.
 Buffer InputStash::as_computed(const at::Tensor& tensor) const {
@@ -11,43 +16,54 @@ Buffer InputStash::as_computed(const at::Tensor& tensor) const {
   return buffer;
 }
 
-// Each input stays on the device until its copy is done, so few may be on their way. This thread
-// lets it go, so that the allocator's choices do not depend on timing.
+// The compute stream reuses an input's memory once it is let go, so it must follow the copy first.
 void InputStash::finish_leaving(int block) {
-  for (auto& [place, stashed] : blocks_[block]) {
-    if (stashed.leaving.defined()) std::exchange(stashed.leaving, {}).wait();
-  }
+  const Buffers leaving = std::exchange(blocks_[block].leaving, {});
+  if (!leaving.empty()) ledger_.device().compute().submit({"mark"}, {.writes = leaving}, [] {});
 }
 
-void InputStash::put(int block, Tensors& inputs) {
-  if (block > 0) finish_leaving(block - 1);
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!inputs[i].defined() || !inputs[i].requires_grad()) continue;
-    const at::Tensor input = std::move(inputs[i]);
-    Stashed& stashed = blocks_[block][i];
-    if (!stashed.room.defined() || stashed.room.size() < input.numel() ||
-        stashed.room.dtype() != dtype_of(input)) {
-      stashed = {};
-      stashed.room = ledger_.allocate(
-          {Category::kActivations, input.numel(), dtype_of(input), {Memory::kHost}});
+void InputStash::make_room(OfBlock& block, const std::vector<Tensors>& tiles) {
+  std::map<DType, int64_t> counts;
+  for (const Tensors& inputs : tiles) {
+    for (const at::Tensor& input : inputs) {
+      if (is_stashed(input)) counts[dtype_of(input)] += input.numel();
     }
-    stashed.elements = stashed.room.slice({0, input.numel()});
-    stashed.shape = input.sizes().vec();
-    stashed.leaving = as_computed(input.contiguous());
-    ledger_.device().copy(stashed.elements, stashed.leaving);
+  }
+  for (const auto& [dtype, count] : counts) {
+    Buffer& room = block.rooms[dtype];
+    if (room.defined() && room.size() >= count) continue;
+    if (room.defined()) std::exchange(room, {}).wait();
+    room = ledger_.allocate({Category::kActivations, count, dtype, {Memory::kHost}});
   }
 }
 
-Buffers InputStash::take(int block, Tensors& inputs) {
+void InputStash::put(int block, std::vector<Tensors>& tiles) {
+  if (block > 0) finish_leaving(block - 1);
+  OfBlock& own = blocks_[block];
+  own.stashed.clear();
+  make_room(own, tiles);
+  std::map<DType, int64_t> used;
+  for (size_t tile = 0; tile < tiles.size(); ++tile) {
+    for (size_t place = 0; place < tiles[tile].size(); ++place) {
+      if (!is_stashed(tiles[tile][place])) continue;
+      const at::Tensor input = std::move(tiles[tile][place]);
+      int64_t& end = used[dtype_of(input)];
+      end += input.numel();
+      const Buffer elements = own.rooms[dtype_of(input)].slice({end - input.numel(), end});
+      own.stashed.push_back({tile, place, elements, input.sizes().vec()});
+      stream_.copy(elements, own.leaving.emplace_back(as_computed(input.contiguous())));
+    }
+  }
+}
+
+Buffers InputStash::take(int block, std::vector<Tensors>& tiles) {
   finish_leaving(block);
   Buffers buffers;
-  for (auto& [place, stashed] : blocks_[block]) {
-    if (!stashed.elements.defined()) continue;
-    inputs[place] = at::empty(stashed.shape,
-                              stashed.elements.tensor().options().device(ledger_.device().aten()));
-    ledger_.device().copy(buffers.emplace_back(as_computed(inputs[place])),
-                          std::exchange(stashed.elements, {}));
-    inputs[place].requires_grad_();
+  for (const auto& [tile, place, elements, shape] : std::exchange(blocks_[block].stashed, {})) {
+    at::Tensor& input = tiles[tile][place];
+    input = at::empty(shape, elements.tensor().options().device(ledger_.device().aten()));
+    stream_.copy(buffers.emplace_back(as_computed(input)), elements);
+    input.requires_grad_();
   }
   return buffers;
 }

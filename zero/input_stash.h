@@ -8,27 +8,35 @@ namespace zerotrain {
 // take a gradient go there; the others are small or shared between blocks.
 class InputStash {
  public:
-  InputStash(Ledger& ledger, size_t blocks) : ledger_(ledger), blocks_(blocks) {}
+  InputStash(Ledger& ledger, size_t blocks)
+      : ledger_(ledger), stream_(ledger.device().stream(Lane::kStash)), blocks_(blocks) {}
 
-  // Starts the copy, and takes those tensors out of `inputs`.
-  void put(int block, Tensors& inputs);
+  // Starts the copy, and takes those tensors out of the inputs of each tile.
+  void put(int block, std::vector<Tensors>& tiles);
   // Starts the way back, and puts tensors in their places. Returns the buffers that work on them
   // must declare; none if nothing was put.
-  Buffers take(int block, Tensors& inputs);
+  Buffers take(int block, std::vector<Tensors>& tiles);
 
  private:
   struct Stashed {
-    Buffer room;  // grows to the largest input so far
+    size_t tile = 0;
+    size_t place = 0;
     Buffer elements;
-    Buffer leaving;  // on the device
     Shape shape;
   };
+  struct OfBlock {
+    std::map<DType, Buffer> rooms;  // each grows to the largest pass so far
+    std::vector<Stashed> stashed;
+    Buffers leaving;  // on the device
+  };
 
+  void make_room(OfBlock& block, const std::vector<Tensors>& tiles);
   void finish_leaving(int block);
   Buffer as_computed(const at::Tensor& tensor) const;
 
   Ledger& ledger_;
-  std::vector<std::map<size_t, Stashed>> blocks_;  // by the input's place
+  Stream& stream_;
+  std::vector<OfBlock> blocks_;
 };
 
 }  // namespace zerotrain

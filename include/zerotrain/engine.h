@@ -19,6 +19,7 @@ struct StepResult {
   bool stop_requested = false;
   std::string
       non_finite_tensor;  // if the gradient was not finite: the last tensor where it was not
+  int64_t passes = 0;  // over the blocks
 };
 
 enum class Mode : uint8_t {
@@ -65,7 +66,8 @@ class Engine {
 
   // A whole step, for a last block that sums the losses of its targets; it is the faster way. The
   // gradient is of the mean over all replicas' targets, of which these micro-batches have
-  // `targets`. Every rank passes equally many micro-batches, at least one.
+  // `targets`. Every rank passes equally many micro-batches, at least one. A language model's are
+  // merged into fewer passes, as --pass-tokens says.
   StepResult train(std::span<const Batch> micro_batches, int64_t targets);
   // That mean, with no gradients.
   double evaluate(std::span<const Batch> micro_batches, int64_t targets);

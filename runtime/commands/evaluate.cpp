@@ -13,11 +13,11 @@ Json evaluate(const RunConfig& config, Job& job, Observer& observer) {
   const Dataset dataset = DataSource(config, placement.stored, assembly.host_cores(), job)
                               .open(config.data, job, observer);
   const RunPlan plan = assembly.plan(placement, Work::on(dataset));
-  observer.note("evaluating " + plan.placement.summary());
+  observer.note(formatted("evaluating {}; {}", plan.placement.summary(), plan.describe_passes()));
 
   const std::unique_ptr<EngineCore> engine = assembly.start(plan);
   job.enter("during inference");
-  const double loss = mean_loss(*engine, dataset, plan.placement.memory.batch.micro_batch);
+  const double loss = mean_loss(*engine, plan, dataset);
   return {{"loss", loss},
           {"perplexity", std::exp(loss)},
           {"samples", dataset.total().sequences},

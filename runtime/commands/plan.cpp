@@ -109,8 +109,10 @@ Json plan(const RunConfig& config, Log& log) {
   const Verdict verdict = judge(placement, work, room);
 
   Json result = to_json(verdict, room.capacity);
-  result["grad_accum_dtype"] =
-      name_of(plan_as_judged(placement, work, verdict, log).engine.zero.sum_dtype());
+  const RunPlan planned = plan_as_judged(placement, work, verdict, log);
+  result["grad_accum_dtype"] = name_of(planned.engine.zero.sum_dtype());
+  result["pass_tokens"] = planned.passes.tokens;
+  result["tile_tokens"] = planned.passes.tile_tokens;
   if (config.output.given()) {
     const DiskNeeds needs = estimate_disk_needs(placement);
     result["output"] = {{"export_bytes", needs.export_bytes},
@@ -125,8 +127,8 @@ Json plan(const RunConfig& config, Log& log) {
   }
   result["gpu"] = device.gpu;
   result["context_bytes"] = device.gpu ? kContextBytes : 0;
-  result["run"] = formatted("{}; micro-batches of {} x {} tokens", placement.summary(),
-                            placement.memory.batch.micro_batch, length);
+  result["run"] = formatted("{}; micro-batches of {} x {} tokens; {}", placement.summary(),
+ placement.memory.batch.micro_batch, length, planned.describe_passes());
   return result;
 }
 

@@ -155,7 +155,7 @@ class RunConfig : public SettingTable {
       "For the data order, fresh weights and sampling"),
       {.fallback = 42, .resume = kChangesSamples}};
   Integer micro_batch{this, key("train_micro_batch_size_per_gpu", flag("micro-batch", "N", kBatched,
-      "Samples that a rank takes at once")),
+      "Samples that a rank has the memory for at once")),
       {.bounds = kBatchFactor}};
   Integer grad_accum{this, key("gradient_accumulation_steps", flag("grad-accum", "N", kTrain,
       "Micro-batches in a step")),
@@ -163,6 +163,11 @@ class RunConfig : public SettingTable {
   Integer global_batch{this, key("train_batch_size",
       "Samples in a step. Whichever of the three sizes is missing follows from the others, or is 1"),
       {.bounds = {.least = 1, .most = 1 << 30}, .resume = kUntilFinishedHere}};
+  Integer pass_tokens{this, flag("pass-tokens", "N", kBatched,
+      "The most tokens in a pass over the blocks (default: by the memory); 0 keeps the micro-batches")};
+  Integer tile_tokens{this, flag("tile-tokens", "N", kTrain,
+      "Under --recompute, the most of those that a block works on at once (default: by the memory)"),
+      {.bounds = kFromOne}};
   Integer max_steps{this, flag("max-steps", "N", kTrain,
       "Optimizer steps, over as many epochs as that takes")};
   Number epochs{this, flag("epochs", "N", kTrain, "Passes over the data"),

@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "kernels/autograd.h"
+#include "zero/tile_sums.h"
 
 namespace zerotrain {
 namespace {
@@ -82,52 +83,59 @@ Tensors BlockWalker::forward(int block, const Tensors& inputs, const BlockContex
   return model_[block]->forward(block_weights_[block], inputs, context);
 }
 
-Tensors BlockWalker::infer(const BlockContext& context) {
+std::vector<Tensors> BlockWalker::infer(Tiles tiles) {
   const c10::NoGradGuard no_gradients;
-  Tensors values = context.batch.inputs;
+  std::vector<Tensors> values;
+  for (const BlockContext& tile : tiles) values.push_back(tile.batch.inputs);
   for (int block = 0; block <= last_; ++block) {
     with_weights({.name = "forward", .block = block},
-                 block < last_ ? std::optional(block + 1) : std::nullopt, {},
-                 [&] { values = forward(block, values, context); });
+                 block < last_ ? std::optional(block + 1) : std::nullopt, {}, [&] {
+                   for (size_t tile = 0; tile < tiles.size(); ++tile)
+                     values[tile] = forward(block, values[tile], tiles[tile]);
+                 });
   }
   return values;
 }
 
-// Dropout must draw what it drew the first time.
-Tensors BlockWalker::forward_again(int block, const Activations& kept,
-                                   const BlockContext& context) const {
-  if (!kept.random_state.defined()) return forward(block, kept.inputs, context);
+// Run again, dropout must draw what it drew the first time.
+Tensors BlockWalker::outputs_for_backward(int block, Activations& kept, Tiles tiles,
+                                          size_t tile) const {
+  if (!kept.outputs.empty()) return std::move(kept.outputs[tile]);
+  if (kept.random_states.empty()) return forward(block, kept.inputs[tile], tiles[tile]);
   const at::Tensor present = random_state(device_);
-  set_random_state(device_, kept.random_state);
-  Tensors outputs = forward(block, kept.inputs, context);
+  set_random_state(device_, kept.random_states[tile]);
+  Tensors outputs = forward(block, kept.inputs[tile], tiles[tile]);
   set_random_state(device_, present);
   return outputs;
 }
 
 // The last block's forward runs with its backward, once its gradient is open: a head computes both
 // at once.
-void BlockWalker::run_forward(const BlockContext& context) {
+void BlockWalker::run_forward(Tiles tiles) {
   const c10::AutoGradMode with_gradients(true);
-  tape_ = {{context.batch.inputs}};
+  tape_.assign(model_.size(), {});
+  for (const BlockContext& tile : tiles) tape_[0].inputs.push_back(tile.batch.inputs);
   for (int block = 0; block < last_; ++block) {
+    Activations& kept = tape_[block];
     with_weights({.name = "forward", .block = block}, block + 1, {}, [&] {
-      if (recompute_ >= Recompute::kBlock) tape_[block].random_state = random_state(device_);
-      Tensors outputs = forward(block, tape_[block].inputs, context);
-      tape_.push_back({as_leaves(outputs)});
-      if (recompute_ < Recompute::kBlock) tape_[block].outputs = std::move(outputs);
+      for (size_t tile = 0; tile < tiles.size(); ++tile) {
+        if (recompute_ >= Recompute::kBlock) kept.random_states.push_back(random_state(device_));
+        Tensors outputs = forward(block, kept.inputs[tile], tiles[tile]);
+        tape_[block + 1].inputs.push_back(as_leaves(outputs));
+        if (recompute_ < Recompute::kBlock) kept.outputs.push_back(std::move(outputs));
+      }
     });
     if (block < first_trained_) {
-      tape_[block] = {};
+      kept = {};
     } else if (recompute_ == Recompute::kBlockFromHost && block + 1 < last_) {
-      stash_.put(block, tape_[block].inputs);
+      stash_.put(block, kept.inputs);
     }
   }
 }
 
-void BlockWalker::run_blocks_backward(const BlockContext& context, MicroStep micro_step,
-                                      const std::function<Tensors(const Tensors&)>& seeds) {
+void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds) {
   const c10::AutoGradMode with_gradients(true);
-  Tensors upstream;
+  std::vector<Tensors> upstream(tiles.size());
   for (int block = last_; block >= first_trained_; --block) {
     std::optional<int> next;
     if (block > first_trained_) {
@@ -135,40 +143,45 @@ void BlockWalker::run_blocks_backward(const BlockContext& context, MicroStep mic
       tape_[*next].arriving = stash_.take(*next, tape_[*next].inputs);
     }
     Activations kept = std::move(tape_[block]);
-    with_weights({.name = "backward", .block = block}, next,
-                 {kept.arriving, gradients_.open(block, micro_step)}, [&] {
-                   if (!kept.outputs) kept.outputs = forward_again(block, kept, context);
-                   run_backward(*kept.outputs, block == last_ ? seeds(*kept.outputs) : upstream);
-                   upstream = gradients_of(kept.inputs);
-                 });
+    const Buffers sinks = gradients_.open(block, micro_step);
+    with_weights({.name = "backward", .block = block}, next, {kept.arriving, sinks}, [&] {
+      const TileSums sums(tiles.front().kernels, sinks, tiles.size());
+      for (size_t tile = 0; tile < tiles.size(); ++tile) {
+        if (tile > 0) sums.between_tiles();
+        const Tensors outputs = outputs_for_backward(block, kept, tiles, tile);
+        run_backward(outputs, block == last_ ? seeds(outputs) : upstream[tile]);
+        upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
+      }
+      sums.finish();
+    });
     gradients_.close(block, micro_step);
   }
 }
 
-at::Tensor BlockWalker::train(const BlockContext& context, MicroStep micro_step) {
-  run_forward(context);
-  at::Tensor loss;
-  run_blocks_backward(context, micro_step, [&](const Tensors& outputs) -> Tensors {
-    loss = summed_loss_in(outputs).detach();
-    return {at::full_like(loss, context.loss_weight)};
+Tensors BlockWalker::train(Tiles tiles, MicroStep micro_step) {
+  run_forward(tiles);
+  Tensors losses;
+  run_blocks_backward(tiles, micro_step, [&](const Tensors& outputs) -> Tensors {
+    const at::Tensor& loss = losses.emplace_back(summed_loss_in(outputs).detach());
+    return {at::full_like(loss, tiles.front().loss_weight)};
   });
-  return loss;
+  return losses;
 }
 
 Tensors BlockWalker::begin(const BlockContext& context) {
-  run_forward(context);
+  run_forward({&context, 1});
   const c10::NoGradGuard no_gradients;
   Tensors outputs;
   with_weights({.name = "forward", .block = last_}, std::nullopt, {}, [&] {
-    tape_[last_].random_state = random_state(device_);
-    outputs = forward(last_, tape_[last_].inputs, context);
+    tape_[last_].random_states = {random_state(device_)};
+    outputs = forward(last_, tape_[last_].inputs.front(), context);
   });
   return outputs;
 }
 
 void BlockWalker::finish(const BlockContext& context, const Tensors& output_gradients,
                          MicroStep micro_step) {
-  run_blocks_backward(context, micro_step,
+  run_blocks_backward({&context, 1}, micro_step,
                       [&](const Tensors& /*outputs*/) { return output_gradients; });
 }
 

@@ -17,8 +17,11 @@ enum class Recompute : uint8_t {
 // Throws InputError unless they are one scalar.
 const at::Tensor& summed_loss_in(const Tensors& outputs);
 
-// Runs a micro-batch through the blocks. Autograd works inside a block; between blocks the schedule
-// is written out here, so every rank issues the same collectives whatever its data did.
+// What the blocks are told of each tile of a pass.
+using Tiles = std::span<const BlockContext>;
+
+// Runs a pass through the blocks, each over all the tiles in turn. Autograd works inside a block;
+// between blocks the schedule is written out here, so every rank issues the same collectives whatever its data did.
 class BlockWalker {
  public:
   BlockWalker(const Model& model, const Layout& layout, Ledger& ledger, Weights& weights,
@@ -27,11 +30,11 @@ class BlockWalker {
   // Points the weights' gradients at the sinks; or at nothing, so that those can be let go.
   void attach_gradients(bool attached);
 
-  // The last block's outputs, with no gradients.
-  Tensors infer(const BlockContext& context);
+  // The last block's outputs for each tile, with no gradients.
+  std::vector<Tensors> infer(Tiles tiles);
 
-  // Forward and backward. Returns the loss.
-  at::Tensor train(const BlockContext& context, MicroStep micro_step);
+  // Forward and backward. Returns each tile's loss.
+  Tensors train(Tiles tiles, MicroStep micro_step);
 
   // The same in two halves, for a loss that is computed between them. The first returns the last
   // block's outputs, and the second takes their gradients and runs that block again.
@@ -39,21 +42,21 @@ class BlockWalker {
   void finish(const BlockContext& context, const Tensors& output_gradients, MicroStep micro_step);
 
  private:
-  // What a block's backward needs.
+  // What a block's backward needs, by tile.
   struct Activations {
-    Tensors inputs;
-    std::optional<Tensors> outputs;  // absent if forward is still to be run, or run again
-    Buffers arriving;                // inputs on their way back from the host
-    at::Tensor random_state;         // that forward began with, if it is to be run again
+    std::vector<Tensors> inputs;
+    std::vector<Tensors> outputs;  // none if forward is still to be run, or run again
+    Tensors random_states;         // that forward began with, if it is to be run again
+    Buffers arriving;              // inputs on their way back from the host
   };
+  // Gives the gradients of the last block's outputs for a tile.
+  using Seeds = std::function<Tensors(const Tensors& outputs)>;
 
   // Runs `work` on the compute stream with the block's weights, while `next` block's are gathered.
   void with_weights(const Label& label, std::optional<int> next, Access access, Stream::Work work);
-  void run_forward(const BlockContext& context);
-  // `seeds` gives the gradients of the last block's outputs.
-  void run_blocks_backward(const BlockContext& context, MicroStep micro_step,
-                           const std::function<Tensors(const Tensors&)>& seeds);
-  Tensors forward_again(int block, const Activations& kept, const BlockContext& context) const;
+  void run_forward(Tiles tiles);
+  void run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds);
+  Tensors outputs_for_backward(int block, Activations& kept, Tiles tiles, size_t tile) const;
   Tensors forward(int block, const Tensors& inputs, const BlockContext& context) const;
 
   const Model& model_;

@@ -128,6 +128,19 @@ BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> l
           .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_)};
 }
 
+void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,
+                            const std::function<void(Tiles)>& walk) {
+  explaining_memory([&] {
+    Pass moved = pass;
+    std::vector<BlockContext> tiles;
+    for (Batch& batch : moved) {
+      batch = on_device(batch);
+      tiles.push_back(context_for(batch, loss_weight));
+    }
+    walk(tiles);
+  });
+}
+
 MicroStep EngineCore::micro_step(int64_t index, int64_t count) const {
   return {index == 0, index + 1 == count,
           KeyedRandom(options_.seed).with("sums").with(step_).with(job_.rank()).with(index)};
@@ -191,19 +204,17 @@ void EngineCore::finish_gradients() {
   gradients_.finish(report_field(offsetof(Report, squared_norm)));
 }
 
-StepResult EngineCore::step(std::span<const Batch> micro_batches, int64_t targets,
-                            bool request_stop) {
-  ZEROTRAIN_ASSERT(options_.zero.training && !micro_batches.empty());
+StepResult EngineCore::step(std::span<const Pass> passes, int64_t targets, bool request_stop) {
+  ZEROTRAIN_ASSERT(options_.zero.training && !passes.empty());
   const double loss_weight = scaler_.scale() / static_cast<double>(std::max<int64_t>(targets, 1));
-  const int64_t count = std::ssize(micro_batches);
-  if (count > 1 && !options_.zero.accumulates) begin_accumulating();
-  explaining_memory([&] {
-    for (int64_t i = 0; i < count; ++i) {
-      const Batch batch = on_device(micro_batches[i]);
-      add_loss(walker_.train(context_for(batch, loss_weight), micro_step(i, count)));
-    }
-    finish_gradients();
-  });
+  passes_ = std::ssize(passes);
+  if (passes_ > 1 && !options_.zero.accumulates) begin_accumulating();
+  for (int64_t i = 0; i < passes_; ++i) {
+    with_tiles(passes[i], loss_weight, [&](Tiles tiles) {
+      for (const at::Tensor& loss : walker_.train(tiles, micro_step(i, passes_))) add_loss(loss);
+    });
+  }
+  explaining_memory([&] { finish_gradients(); });
   return update(targets, request_stop);
 }
 
@@ -225,6 +236,7 @@ void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_b
                           int64_t micro_batches) {
   const std::unique_ptr<Pending> pending = std::move(pending_);
   ZEROTRAIN_ASSERT(pending);
+  passes_ = micro_batches;
   explaining_memory([&] {
     const c10::AutoGradMode with_gradients(true);
     run_backward({loss}, {at::full_like(loss, scaler_.scale() / static_cast<double>(terms))});
@@ -253,7 +265,8 @@ StepResult EngineCore::update(int64_t terms, bool request_stop) {
                     .skipped = !std::isfinite(norm) || terms == 0,
                     .peak_memory_bytes = static_cast<int64_t>(total.peak_memory_bytes),
                     .peak_reserved_bytes = static_cast<int64_t>(total.peak_reserved_bytes),
-                    .stop_requested = total.stop_requested > 0};
+                    .stop_requested = total.stop_requested > 0,
+ .passes = passes_};
   if (!std::isfinite(norm)) handle_non_finite(result);
   if (result.skipped) return result;
 
@@ -299,14 +312,18 @@ at::Tensor EngineCore::whole_gradient(const TensorSpec& tensor) {
   return gather_tensor(tensor, std::move(holdings), ledger_, mesh_.world()).div_(scaler_.scale());
 }
 
-double EngineCore::evaluate(std::span<const Batch> micro_batches) {
-  for (const Batch& batch : micro_batches) add_loss(summed_loss_in(infer(batch)));
+double EngineCore::evaluate(std::span<const Pass> passes) {
+  for (const Pass& pass : passes) {
+    with_tiles(pass, std::nullopt, [&](Tiles tiles) {
+      for (const Tensors& outputs : walker_.infer(tiles)) add_loss(summed_loss_in(outputs));
+    });
+  }
   return exchange_reports(/*request_stop=*/false).loss;
 }
 
 Tensors EngineCore::infer(const Batch& batch) {
   Tensors outputs;
-  explaining_memory([&] { outputs = walker_.infer(context_for(on_device(batch), std::nullopt)); });
+  with_tiles({batch}, std::nullopt, [&](Tiles tiles) { outputs = walker_.infer(tiles).front(); });
   return outputs;
 }
 

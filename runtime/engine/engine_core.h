@@ -55,9 +55,9 @@ class EngineCore {
   }
   void restore(const EngineProgress& progress);
 
-  // One optimizer step on the mean loss of `targets`, the count over all ranks and micro-batches.
-  // Every rank passes equally many micro-batches. If any rank asks to stop, all learn of it.
-  StepResult step(std::span<const Batch> micro_batches, int64_t targets, bool request_stop = false);
+  // One optimizer step on the mean loss of `targets`, the count over all ranks and passes. Every
+  // rank has equally many passes. If any rank asks to stop, all learn of it.
+  StepResult step(std::span<const Pass> passes, int64_t targets, bool request_stop = false);
 
   // A step in parts, for a loss that the caller computes from the last block's outputs. The step's
   // loss is the sum of all ranks' and micro-batches' over `terms`.
@@ -70,8 +70,8 @@ class EngineCore {
   at::Tensor whole_weights(const TensorSpec& tensor);
   at::Tensor whole_gradient(const TensorSpec& tensor);
 
-  // The loss, summed over all ranks and micro-batches.
-  double evaluate(std::span<const Batch> micro_batches);
+  // The loss, summed over all ranks and passes.
+  double evaluate(std::span<const Pass> passes);
 
   // The last block's outputs, on the device.
   Tensors infer(const Batch& batch);
@@ -102,6 +102,9 @@ class EngineCore {
   Batch on_device(const Batch& batch) const;
   // Without a loss weight, for inference.
   BlockContext context_for(const Batch& batch, std::optional<double> loss_weight);
+  // Calls `walk` with the pass on the device.
+  void with_tiles(const Pass& pass, std::optional<double> loss_weight,
+                  const std::function<void(Tiles)>& walk);
   MicroStep micro_step(int64_t index, int64_t count) const;
   void begin_accumulating();
   void finish_gradients();
@@ -130,6 +133,7 @@ class EngineCore {
   Buffer reports_on_host_;
   int64_t step_ = 0;
   int64_t updates_ = 0;
+  int64_t passes_ = 0;  // of this step
   int64_t non_finite_steps_ = 0;  // in a row
   std::unique_ptr<Pending> pending_;
 };

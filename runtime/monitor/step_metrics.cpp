@@ -13,7 +13,8 @@ Json metrics_of(const StepResult& result, double seconds) {
                   {"lr", result.learning_rate},
                   {"loss_scale", result.loss_scale},
                   {"skipped", result.skipped},
-                  {"step_time_s", seconds},
+                  {"passes", result.passes},
+{"step_time_s", seconds},
                   {"peak_memory_bytes", result.peak_memory_bytes},
                   {"peak_reserved_bytes", result.peak_reserved_bytes}};
   if (!result.non_finite_tensor.empty()) metrics["non_finite_tensor"] = result.non_finite_tensor;

@@ -1,3 +1,3 @@
 zerotrain_layer(planner
-  SOURCES fit.cpp footprint.cpp
+  SOURCES fit.cpp footprint.cpp spare.cpp
   USES config)

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "runtime/config/run_config.h"
+#include "runtime/planner/spare.h"
 
 namespace zerotrain {
 namespace {
@@ -33,7 +34,7 @@ Footprint with_sums_that_fit(FootprintEstimator& estimator, MemorySettings& sett
   const Footprint footprint = estimator.estimate(settings);
   ZeroOptions& zero = settings.zero;
   if (capacity.holds(footprint) || !zero.training || zero.accumulation_dtype ||
-      settings.batch.accumulation == 1)
+      !estimator.accumulates(settings))
     return footprint;
   zero.accumulation_dtype = zero.dtype;
   return estimator.estimate(settings);
@@ -194,16 +195,6 @@ std::string reason_for(const MemorySettings& settings, const Footprint& footprin
                    offloaded, what_stays_whole(settings, footprint));
 }
 
-// Half of what is spare may go to weights that stay gathered.
-int64_t affordable_live_parameters(const Workload& workload, const Footprint& lean,
-                                   const Capacity& capacity, DType dtype) {
-  int64_t spare = capacity.device.value_or(INT64_MAX) - lean.device_bytes;
-  if (!workload.device.gpu)
-    spare = std::min(spare,
-                     (capacity.host.value_or(INT64_MAX) - lean.host_bytes) / workload.local_ranks);
-  return spare / 2 / size_of(dtype);
-}
-
 }  // namespace
 
 std::string Suggestion::flags() const {
@@ -230,23 +221,22 @@ Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capa
   const int64_t wanted_live = std::exchange(settings.zero.live_parameters, 0);
   MemorySettings given = settings;
   const Footprint lean = with_sums_that_fit(estimator, settings, capacity);
-  if (!capacity.holds(lean)) {
-    Verdict verdict{.fits = false,
-                    .accumulation_dtype = settings.zero.accumulation_dtype,
-                    .footprint = lean,
-                    .reason = reason_for(settings, lean, capacity),
-                    .suggestions = find_suggestions(estimator, given, capacity)};
-    given.long_sums = false;
-    verdict.short_for_sums =
-        verdict.fastest_equivalent() != nullptr && capacity.holds(estimator.estimate(given));
-    return verdict;
-  }
-  settings.zero.live_parameters = std::min(
-      wanted_live,
-      affordable_live_parameters(estimator.workload(), lean, capacity, settings.zero.dtype));
-  return {.live_parameters = settings.zero.live_parameters,
-          .accumulation_dtype = settings.zero.accumulation_dtype,
-          .footprint = estimator.estimate(settings)};
+  const bool fits = capacity.holds(lean);
+  if (fits) settings = spend_spare_memory(estimator, settings, wanted_live, capacity);
+  Verdict verdict{.fits = fits,
+                  .live_parameters = settings.zero.live_parameters,
+                  .accumulation_dtype = settings.zero.accumulation_dtype,
+                  .passes = settings.passes.value_or(estimator.least_passes(settings)),
+                  .step_tokens = estimator.step_tokens(settings),
+                  .accumulates = estimator.accumulates(settings),
+                  .footprint = estimator.estimate(settings)};
+  if (fits) return verdict;
+  verdict.reason = reason_for(settings, lean, capacity);
+  verdict.suggestions = find_suggestions(estimator, given, capacity);
+  given.long_sums = false;
+  verdict.short_for_sums =
+      verdict.fastest_equivalent() != nullptr && capacity.holds(estimator.estimate(given));
+  return verdict;
 }
 
 std::string explain(const Verdict& verdict) {

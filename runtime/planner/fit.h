@@ -2,20 +2,9 @@
 #pragma once
 
 #include "runtime/config/setting.h"
-#include "runtime/planner/footprint.h"
+#include "runtime/planner/capacity.h"
 
 namespace zerotrain {
-
-// What is not known sets no limit.
-struct Capacity {
-  std::optional<int64_t> device;  // for each rank
-  std::optional<int64_t> host;
-
-  bool holds(const Footprint& footprint) const {
-    return footprint.device_bytes <= device.value_or(INT64_MAX) &&
-           footprint.host_bytes <= host.value_or(INT64_MAX);
-  }
-};
 
 struct Suggestion {
   std::string summary;
@@ -35,6 +24,9 @@ struct Verdict {
   int64_t live_parameters = 0;
   // The config's; or the model's, if the config is silent and sums in fp32 do not fit.
   std::optional<DType> accumulation_dtype;
+  PassBounds passes;
+  int64_t step_tokens = 0;  // the most that a rank can have
+  bool accumulates = false;  // a step may take several passes
   Footprint footprint;
   std::string reason;                   // if it does not fit
   std::vector<Suggestion> suggestions;  // then, fastest first

@@ -9,10 +9,21 @@ Allocation activations(int64_t bytes, Memory memory) {
   return {Category::kActivations, ceil_div(bytes, 2), DType::kBf16, {memory}};
 }
 
-// Follows the block walker through one micro-batch. Returns what gaps add to the peak on a CPU: a
+// What keeps the sum of a block's gradients over the tiles exact.
+int64_t tile_sum_bytes(const Block& block, const PlannedBatch& tile) {
+  int64_t bytes = 0;
+  for (const Parameter& parameter : block.parameters()) {
+    if (parameter.trainable && tile.element_bytes == 2) bytes += 2 * parameter.size();
+  }
+  return bytes;
+}
+
+// Follows the block walker through one pass. Returns what gaps add to the peak on a CPU: a
 // recomputed block frees its work around the inputs that stay, and the logits fit in no such gap.
 int64_t add_activations(Balance& balance, const Model& model, int first_trained,
-                        Recompute recompute, const PlannedBatch& batch) {
+                        Recompute recompute, const PlannedBatch& tile, int64_t pass_tokens) {
+  PlannedBatch pass = tile;
+  pass.tokens = pass_tokens;
   int64_t peak = 0;
   int64_t peak_with_gaps = 0;
   int64_t gaps = 0;
@@ -20,7 +31,11 @@ int64_t add_activations(Balance& balance, const Model& model, int first_trained,
   int64_t on_host = 0;
   int64_t input = 0;
   for (int block = 0; block < std::ssize(model); ++block) {
-    const ActivationBytes bytes = model[block]->activation_bytes(batch);
+    ActivationBytes bytes = model[block]->activation_bytes(tile);
+    if (pass.tokens > tile.tokens) {
+      bytes.output = model[block]->activation_bytes(pass).output;
+      bytes.scratch += tile_sum_bytes(*model[block], tile);
+    }
     // The input of the block before is on its way to the host, or back.
     const int64_t in_transit = on_host > 0 ? input : 0;
     const int64_t in_use = held + in_transit + input + bytes.kept + bytes.output + bytes.scratch;
@@ -63,6 +78,32 @@ int64_t idle_device_bytes(const DeviceKind& device) { return device.gpu ? 512 * 
 
 int64_t idle_host_bytes(const DeviceKind& device) { return device.gpu ? 1024 * kMiB : 128 * kMiB; }
 
+int64_t FootprintEstimator::most_tokens_in(int64_t samples) const {
+  return workload_.most_tokens_in ? workload_.most_tokens_in(samples) : 0;
+}
+
+int64_t FootprintEstimator::step_tokens(const MemorySettings& settings) const {
+  if (!workload_.most_tokens_in) return INT64_MAX;
+  return most_tokens_in(settings.batch.micro_batch *
+                        (settings.zero.training ? settings.batch.accumulation : kEvaluatedAtOnce));
+}
+
+PassBounds FootprintEstimator::least_passes(const MemorySettings& settings) const {
+  const auto& [tokens, tile_tokens] = settings.wanted;
+  if (tokens == 0 || workload_.generates || !workload_.own_blocks.empty()) return {};
+  const int64_t least =
+      std::clamp<int64_t>(most_tokens_in(settings.batch.micro_batch), 1, tokens.value_or(INT64_MAX));
+  const bool recomputes = settings.recompute >= Recompute::kBlock;
+  return {least, recomputes ? std::min(least, tile_tokens.value_or(least)) : least};
+}
+
+bool FootprintEstimator::accumulates(const MemorySettings& settings) const {
+  const BatchShape& batch = settings.batch;
+  const PassBounds passes = settings.passes.value_or(least_passes(settings));
+  if (!passes.fills() || !workload_.most_tokens_in) return batch.accumulation > 1;
+  return batch.micro_batch * batch.accumulation > 1 && passes.tokens < step_tokens(settings);
+}
+
 const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
   std::vector<Model>& models = models_[{tuning.lora.has_value(), tuning.quantize}];
   if (!workload_.own_blocks.empty()) models = {workload_.own_blocks};
@@ -76,7 +117,7 @@ const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
 const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for(
     const MemorySettings& settings) {
   ZeroOptions zero = settings.zero;
-  zero.accumulates = settings.batch.accumulation > 1 && settings.long_sums;
+  zero.accumulates = accumulates(settings) && settings.long_sums;
   std::vector<RankState>& states =
       states_[{{settings.tuning.lora.has_value(), settings.tuning.quantize},
                zero.stage,
@@ -105,7 +146,9 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
 }
 
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
-  const PlannedBatch batch{workload_.most_tokens_in(settings.batch.micro_batch),
+  const PassBounds passes = settings.passes.value_or(least_passes(settings));
+  const int64_t at_least = most_tokens_in(passes.fills() ? 1 : settings.batch.micro_batch);
+  const PlannedBatch batch{std::max(at_least, passes.tile_tokens),
                            size_of(settings.zero.dtype), workload_.device.gpu,
                            settings.recompute == Recompute::kElementwise, settings.long_sums};
   const std::vector<Model>& models = models_for(settings.tuning);
@@ -117,7 +160,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
     int64_t gaps = 0;
     if (settings.zero.training) {
       gaps = add_activations(rank, models[part], states[part].first_trained_block,
-                             settings.recompute, batch);
+                             settings.recompute, batch, passes.tokens);
     } else {
       add_inference(rank, models[part], batch);
     }

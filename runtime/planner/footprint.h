@@ -16,10 +16,19 @@ struct Workload {
   TensorParallelism parallelism;
   DeviceKind device;
   int local_ranks = 1;
-  std::function<int64_t(int64_t samples)> most_tokens_in;
+  std::function<int64_t(int64_t samples)> most_tokens_in;  // null if the batches are a caller's
   bool pretrained = true;
   bool generates = false;  // and so keeps keys and values
 };
+
+// The bounds that a run was given, or had before its resume.
+struct WantedPasses {
+  std::optional<int64_t> tokens;
+  std::optional<int64_t> tile_tokens;
+};
+
+// A rank's samples between two waits of an evaluation, in micro-batches.
+constexpr int64_t kEvaluatedAtOnce = 256;
 
 // The settings that decide how much memory it takes.
 struct MemorySettings {
@@ -27,6 +36,8 @@ struct MemorySettings {
   Recompute recompute = Recompute::kNone;
   BatchShape batch;
   Tuning tuning;
+  WantedPasses wanted;
+  std::optional<PassBounds> passes;  // until they are chosen, the least
   bool long_sums = true;  // false leaves out all that keeps long sums exact
 };
 
@@ -54,8 +65,15 @@ class FootprintEstimator {
 
   const Workload& workload() const { return workload_; }
 
+  // The most that a rank can have in a step.
+  int64_t step_tokens(const MemorySettings& settings) const;
+  // What the micro-batch takes with the longest samples, unless less is wanted.
+  PassBounds least_passes(const MemorySettings& settings) const;
+  // Whether a step may take several passes.
+  bool accumulates(const MemorySettings& settings) const;
+
   // The settings of all calls may differ only in the stage, the places, the weights that stay
-  // gathered, recomputation, the micro-batch, the sums, and whether there is an adapter or a 4-bit
+  // gathered, recomputation, the micro-batch, the passes, the sums, and whether there is an adapter or a 4-bit
   // base.
   Footprint estimate(const MemorySettings& settings);
 
@@ -67,6 +85,7 @@ class FootprintEstimator {
     int first_trained_block = 0;
   };
 
+  int64_t most_tokens_in(int64_t samples) const;
   const std::vector<Model>& models_for(const Tuning& tuning);
   const std::vector<RankState>& states_for(const MemorySettings& settings);
   int64_t overhead_for(const MemorySettings& settings, int64_t activations) const;

@@ -131,15 +131,13 @@ std::unique_ptr<EngineCore> Assembly::start(const RunPlan& plan, const Checkpoin
   return engine;
 }
 
-double mean_loss(EngineCore& engine, const Dataset& dataset, int64_t micro_batch) {
-  constexpr int64_t kMicroBatchesBetweenWaits = 16;
-  const GridPosition& grid = engine.mesh().position();
-  const BatchPlan plan(dataset, {micro_batch, kMicroBatchesBetweenWaits, grid.data_size},
-                       std::nullopt);
+double mean_loss(EngineCore& engine, const RunPlan& plan, const Dataset& dataset) {
+  Grouping grouping = plan.grouping();
+  grouping.shape.accumulation = kEvaluatedAtOnce;
+  const BatchPlan batches(dataset, grouping, plan.placement.stored.architecture.width, std::nullopt);
   double total = 0;
-  for (DataPosition position; position.epoch == 0;) {
-    total += engine.evaluate(plan.take(position, grid.data_rank).micro_batches);
-  }
+  for (DataPosition position; position.epoch == 0;)
+    total += engine.evaluate(batches.take(position, plan.placement.grid.data_rank).passes);
   return total / static_cast<double>(dataset.total().targets);
 }
 

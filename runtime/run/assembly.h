@@ -46,6 +46,6 @@ class Assembly {
 };
 
 // The mean loss over a dataset. Collective.
-double mean_loss(EngineCore& engine, const Dataset& dataset, int64_t micro_batch);
+double mean_loss(EngineCore& engine, const RunPlan& plan, const Dataset& dataset);
 
 }  // namespace zerotrain

@@ -41,6 +41,8 @@ struct Placement {
   Inputs inputs() const;
 };
 
+WantedPasses wanted_passes(const RunConfig& config);
+
 // These open nothing, and throw InputError.
 Placement place(RunConfig config, StoredModel stored, const Seat& seat, Purpose purpose, Log& log);
 // For a user's own blocks, which have no folder and no architecture.

@@ -81,7 +81,30 @@ EngineOptions decide_engine(Placement& placement, std::optional<int64_t> total_s
           .seed = static_cast<uint64_t>(config.seed.decide())};
 }
 
+void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
+  const PassBounds& chosen = verdict.passes;
+  const WantedPasses& wanted = placement.memory.wanted;
+  const bool recomputes = placement.memory.recompute >= Recompute::kBlock;
+  if (!chosen.fills()) return placement.config.pass_tokens.set(0);
+  if (chosen.tokens < std::min(wanted.tokens.value_or(0), verdict.step_tokens)) {
+    log.note(formatted("there is no room for passes of {} tokens, so the bound is lowered to {}",
+                       wanted.tokens.value(), chosen.tokens));
+  }
+  if (recomputes && chosen.tile_tokens < std::min(wanted.tile_tokens.value_or(0), chosen.tokens)) {
+    log.note(formatted("there is no room for tiles of {} tokens, so the bound is lowered to {}",
+                       wanted.tile_tokens.value(), chosen.tile_tokens));
+  }
+  placement.config.pass_tokens.set(chosen.tokens);
+  if (recomputes) placement.config.tile_tokens.set(chosen.tile_tokens);
+}
+
 }  // namespace
+
+std::string RunPlan::describe_passes() const {
+  if (!passes.fills()) return "a pass for each micro-batch";
+  return formatted("passes of up to {}{}", counted(passes.tokens, "token"),
+                   passes.tiles() ? formatted(", in tiles of {}", passes.tile_tokens) : "");
+}
 
 Work Work::on(const Dataset& dataset, std::optional<int64_t> total_steps) {
   return {.most_tokens_in = std::bind_front(&Dataset::most_tokens_in, &dataset),
@@ -97,13 +120,14 @@ Verdict judge(const Placement& placement, const Work& work, const Room& room) {
 RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log) {
   ZeroOptions& zero = placement.memory.zero;
   zero.live_parameters = verdict.live_parameters;
-  zero.accumulates = placement.memory.batch.accumulation > 1;
-  if (!zero.accumulation_dtype && verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
+  zero.accumulates = verdict.accumulates;
+  if (zero.accumulates && !zero.accumulation_dtype && verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
     log.note("there is no room to sum the gradients in fp32");
   zero.accumulation_dtype = verdict.accumulation_dtype;
   record_gradient_sums(placement.config, zero, log);
+  if (placement.is_language_model()) record_passes(placement, verdict, log);
   EngineOptions engine = decide_engine(placement, work.total_steps, log);
-  return {std::move(placement), std::move(engine)};
+  return {std::move(placement), std::move(engine), verdict.passes};
 }
 
 RunPlan plan_within(const Room& room, Placement placement, const Work& work, Log& log) {

@@ -6,11 +6,11 @@
 
 namespace zerotrain {
 
-// What is known of the work ahead. With no tokens, only the state and the slots count.
+// What is known of the work ahead. With no tokens, only the state and the slots must fit.
 struct Work {
   static Work on(const Dataset& dataset, std::optional<int64_t> total_steps = std::nullopt);
 
-  std::function<int64_t(int64_t samples)> most_tokens_in = [](int64_t) { return 0; };
+  std::function<int64_t(int64_t samples)> most_tokens_in;
   std::optional<int64_t> total_steps;
   bool generates = false;            // and so keeps keys and values
   const Dataset* dataset = nullptr;  // for a --seq-len to suggest
@@ -25,6 +25,11 @@ struct Room {
 struct RunPlan {
   Placement placement;  // whose config is now the run's record
   EngineOptions engine;
+  PassBounds passes;
+
+  Grouping grouping() const { return {placement.memory.batch, passes}; }
+  // "passes of up to 4096 tokens, in tiles of 1024".
+  std::string describe_passes() const;
 };
 
 // The run would fit if no sample were longer than `length`.
@@ -37,7 +42,7 @@ struct RecordsTooLong : CapacityError {
 
 Verdict judge(const Placement& placement, const Work& work, const Room& room);
 
-// With the sums and the gathered weights that the verdict has room for, whether or not it fits.
+// With the sums, the passes and the gathered weights that the verdict has room for, whether or not it fits.
 RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log);
 
 // Under --auto-fit it may take another placement. Throws CapacityError with the explanation.

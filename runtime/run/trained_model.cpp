@@ -113,11 +113,12 @@ void export_trained_model(const ModelDescription& exported, const RunPlan& plan,
 }
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
-                     const RunPlan& plan, const EngineCore& engine, const DataProgress& data) {
+                     const RunPlan& plan, const EngineCore& engine, DataProgress data) {
+  data.grouping = plan.grouping();
   StateHoldings state;
   for (const StateKind kind : kStateKinds) state[kind] = engine.unique_holdings(kind);
   writer.save({.engine = engine.progress(),
-               .data = data,
+               .data = std::move(data),
                .base_fingerprint = plan.placement.stored.base_fingerprint,
                .base_model = plan.placement.stored.base.name,
                .base_revision = plan.placement.stored.base.revision,

@@ -27,7 +27,7 @@ void export_trained_model(
     const Path& folder, Log& log, const std::function<void()>& make_room = [] {});
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
-                     const RunPlan& plan, const EngineCore& engine, const DataProgress& data);
+                     const RunPlan& plan, const EngineCore& engine, DataProgress data);
 // What the checkpoint left frozen comes from the base.
 void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine);
 

@@ -34,12 +34,11 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, const Path& checkpoints, En
 
 double TrainingLoop::held_out_loss() {
   job_.enter("during the evaluation");
-  return mean_loss(engine_, plan_.data.held_out.value(),
-                   plan_.placement().memory.batch.micro_batch);
+  return mean_loss(engine_, plan_.run, plan_.data.held_out.value());
 }
 
 TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
-  const BatchPlan batches(plan_.data.training, plan_.placement().memory.batch,
+  const BatchPlan batches(plan_.data.training, plan_.run.grouping(), plan_.placement().stored.architecture.width,
                           data_.shuffled ? std::optional<uint64_t>(data_.seed) : std::nullopt);
   std::optional<End> early;
   try {
@@ -67,7 +66,7 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(const BatchPlan& batche
   const StepData batch = batches.take(position, plan_.placement().grid.data_rank);
   const double data_seconds = seconds_now() - start;
   const StepResult result =
-      engine_.step(batch.micro_batches, batch.targets, observer_.stop_requests() > 0);
+      engine_.step(batch.passes, batch.targets, observer_.stop_requests() > 0);
   const double seconds = seconds_now() - start;
   data_.position = position;
   steps_done_ = result.step;

@@ -35,6 +35,13 @@ Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
   check_same_model(checkpoint, description, placement.stored);
   adopt_base_of(checkpoint, placement.stored);
   check_same_optimizer(checkpoint, placement.optimizer);
+  // Other passes would round otherwise. But who changes the batch may want less memory.
+  if (const auto& saved = checkpoint.manifest().data.grouping;
+      saved && saved->shape == placement.memory.batch && !placement.config.pass_tokens.given()) {
+    placement.config.pass_tokens.set(saved->bounds.tokens);
+    if (saved->bounds.fills()) placement.config.tile_tokens.decide(saved->bounds.tile_tokens);
+    placement.memory.wanted = wanted_passes(placement.config);
+  }
   return placement;
 }
 
@@ -172,9 +179,9 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
         join(placement.lora()->token_rows.begin()->second)));
   }
   const Dataset& dataset = plan.data.training;
-  log.note(formatted("{} with {}; {} of {}", counted(dataset.size(), "sample"),
+  log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), "sample"),
                      counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),
-                     counted(placement.memory.batch.global_batch(), "sample")));
+                     counted(placement.memory.batch.global_batch(), "sample"), plan.run.describe_passes()));
   if (plan.checkpoint) {
     log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));
   } else if (options.resume) {

@@ -118,7 +118,7 @@ TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
       std::vector<Batch> micro_batches(accumulation);
       for (int i = 0; i < accumulation; ++i)
         micro_batches[i] = toy_batch(step, i * ranks + job.rank(), accumulation * ranks);
-      const StepResult result = engine.step(micro_batches, toy_batch(step).inputs[0].size(0));
+      const StepResult result = engine.step(one_pass_each(micro_batches), toy_batch(step).inputs[0].size(0));
       if (job.rank() != 0) continue;
       ours.losses.push_back(result.loss);
       ours.norms.push_back(result.gradient_norm);
@@ -177,7 +177,7 @@ class LanguageModelRun {
     const std::array sequences = {Sequence{tokens, tokens}};
     const Batch batch = training_batch(
         std::span(sequences).first(engine_.mesh().position().data_rank == 0 ? 1 : 0));
-    return engine_.step({&batch, 1}, 5);
+    return engine_.step(one_pass_each({&batch, 1}), 5);
   }
 
   EngineCore& engine() { return engine_; }

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "runtime/planner/footprint.h"
+
+namespace zerotrain {
+
+// What is not known sets no limit.
+struct Capacity {
+  std::optional<int64_t> device;  // for each rank
+  std::optional<int64_t> host;
+
+  bool holds(const Footprint& footprint) const {
+    return footprint.device_bytes <= device.value_or(INT64_MAX) &&
+           footprint.host_bytes <= host.value_or(INT64_MAX);
+  }
+};
+
+}  // namespace zerotrain
