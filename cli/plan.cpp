@@ -25,6 +25,17 @@ std::string table_of(const Json& result) {
   return format_table(rows);
 }
 
+std::string describe_step(const Json& step) {
+  std::vector<std::string> parts;
+  for (const auto& [field, where] : {std::pair("within_hosts_bytes", "within hosts"),
+                                     {"between_hosts_bytes", "between hosts"},
+                                     {"pcie_bytes", "between each device and its host"}}) {
+    if (step[field] > 0) parts.push_back(formatted("{} {}", human_bytes(step[field]), where));
+  }
+  return formatted("A step takes {} {}, and sends {}.\n", step["passes"].get<int64_t>(),
+                   step["passes"] == 1 ? "pass" : "passes", parts.empty() ? "nothing" : join(parts));
+}
+
 int run_plan(const Invocation& invocation) {
   Console console;
   const Json result = Json::parse(plan(invocation.settings(), console));
@@ -32,10 +43,11 @@ int run_plan(const Invocation& invocation) {
     console.result(result.dump(2));
   } else {
     console.result(formatted(
-        "{}\n\n{}\n\nThe host needs {} of RAM, {} of it pinned.{}\n",
+        "{}\n\n{}\n\nEach host needs {} of RAM, {} of it pinned.{}\n",
         result["run"].get<std::string>(), table_of(result), human_bytes(result["host_bytes"]),
         result["pinned_bytes"] > 0 ? human_bytes(result["pinned_bytes"]) : "none",
         result["host_limit_bytes"].is_null() ? " Give --host-memory to have that checked." : ""));
+    console.result(describe_step(result["step"]));
     if (const Json disk = result.value("output", Json()); !disk.is_null()) {
       console.result(formatted("On disk it needs {}: the export takes {}, and a checkpoint {}.\n",
                                human_bytes(disk["total_bytes"]), human_bytes(disk["export_bytes"]),

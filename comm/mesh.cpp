@@ -35,16 +35,21 @@ GridPosition GridPosition::of(int rank, int size, int tensor_size) {
           .data_size = size / tensor_size};
 }
 
-Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend)
+Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend, std::optional<int> shard_size)
     : position_(GridPosition::of(job.rank(), job.size(), tensor_size)),
       backend_(choose_backend(job, device, backend)) {
   const GridPosition& at = position_;
-  const Group data = strided_group(at.tensor_rank, tensor_size, at.data_size, at.data_rank);
-  connect(job, data, device.gather(), order_);
-  connect(job, data, device.reduce(), order_);
+  const int shards = shard_size.value_or(at.data_size);
+  const int shard = at.data_rank % shards;
+  const Group sharing = strided_group(job.rank() - shard * tensor_size, tensor_size, shards, shard);
+  connect(job, sharing, device.gather(), order_);
+  connect(job, sharing, device.reduce(), order_);
   connect(job, strided_group(at.data_rank * tensor_size, 1, tensor_size, at.tensor_rank),
           device.compute(), tensor_order_);
   connect(job, strided_group(0, 1, job.size(), job.rank()), device.compute(), order_);
+  const int copy_ranks = shards * tensor_size;
+  connect(job, strided_group(job.rank() % copy_ranks, copy_ranks, at.data_size / shards, at.data_rank / shards),
+          device.reduce(), order_);
 
   // NCCL connects at a communicator's first use, and blocks while it does.
   for (Communicator& communicator : communicators_) communicator.barrier(device);

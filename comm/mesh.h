@@ -30,17 +30,21 @@ struct GridPosition {
 // collective at a time. Construction is collective, and returns with all of them connected.
 class Mesh {
  public:
-  Mesh(Job& job, Device& device, int tensor_size, Backend backend = Backend::kAuto);
+  // State is cut among each `shard_size` neighbouring data-parallel ranks; by default among all.
+  Mesh(Job& job, Device& device, int tensor_size, Backend backend = Backend::kAuto,
+       std::optional<int> shard_size = std::nullopt);
 
   const GridPosition& position() const { return position_; }
   Backend backend() const { return backend_; }
 
-  // Among the data-parallel ranks, on the streams of these names.
+  // Among the ranks that share one copy of the state, on the streams of these names.
   Communicator& gather() { return communicators_[0]; }
   Communicator& reduce() { return communicators_[1]; }
   // On the compute stream.
   Communicator& tensor() { return communicators_[2]; }
   Communicator& world() { return communicators_[3]; }
+  // Among those that hold the same shard of each copy, on the reduce stream.
+  Communicator& across_copies() { return communicators_[4]; }
 
   // Equal on all data-parallel replicas. It leaves out tensor-parallel collectives, whose number
   // depends on each group's own batch.

@@ -138,7 +138,16 @@ void Gradients::reduce(int group, const Buffer& whole, MicroStep micro_step) {
       mesh_.reduce().all_reduce(wire);
     }
     deposit(device_.reduce(), target, sum, micro_step, group, s);
+    if (micro_step.last && layout_.copies() > 1) sum_across_copies(target);
   }
+}
+
+void Gradients::sum_across_copies(const Buffer& part) {
+  const bool casts = part.dtype() != layout_.options.communication_dtype;
+  const Buffer wire = casts ? staging_.slice({0, part.size()}) : part;
+  device_.reduce().copy(wire, part);
+  mesh_.across_copies().all_reduce(wire);
+  device_.reduce().copy(part, wire);
 }
 
 // The norm is taken on the way, so the step's end has no pass over offloaded memory to wait for.
@@ -162,7 +171,7 @@ void Gradients::offload(int group, MicroStep micro_step) {
 
 bool Gradients::counts_in_norm(int group) const {
   return layout_.groups[group].replication.primary &&
-         (layout_.cuts_optimizer || layout_.data_rank == 0);
+         layout_.data_rank < layout_.groups[group].parts;
 }
 
 void Gradients::add_squares(const Buffer& sum, const Buffer& values) const {

@@ -68,6 +68,7 @@ class Gradients {
   void deposit(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
                int group, size_t stripe) const;
   void reduce(int group, const Buffer& whole, MicroStep micro_step);
+  void sum_across_copies(const Buffer& part);
   void offload(int group, MicroStep micro_step);
   void reconcile_replicas(int group);
   void add_squares(const Buffer& sum, const Buffer& values) const;

@@ -113,6 +113,8 @@ void plan_gradient_slots(Layout& layout) {
     // A tied gradient stays from its last block's backward to its first's.
     if (need_slots)
       whole[g] = throughout({group.blocks.front(), group.blocks.back() + 1}, group.whole_size);
+    if (layout.copies() > 1 && zero.sum_dtype() != zero.communication_dtype)
+      layout.staging.count = std::max(layout.staging.count, group.stripes.front().own.size());
     if (!casts) continue;
     layout.staging.count = std::max(layout.staging.count, group.stripes.front().whole.size());
     if (!layout.storage[g].gradient) sums[g] = while_in_use(group, group.shard_size());
@@ -159,20 +161,21 @@ Layout::Layout(const Model& model, const ZeroOptions& zero, int rank, int ranks)
     : options(zero),
       data_rank(rank),
       data_size(ranks),
-      cuts_optimizer(zero.stage >= 1 && ranks > 1),
-      cuts_gradients(zero.stage >= 2 && (ranks > 1 || zero.offloads_optimizer())),
-      cuts_weights(zero.stage >= 3 && (ranks > 1 || zero.offloads_weights())),
+      shard_size(zero.shard_size.value_or(ranks)),
+      cuts_optimizer(zero.stage >= 1 && shard_size > 1),
+      cuts_gradients(zero.stage >= 2 && (shard_size > 1 || zero.offloads_optimizer())),
+      cuts_weights(zero.stage >= 3 && (shard_size > 1 || zero.offloads_weights())),
       groups(group_parameters(model, zero.training)),
       blocks(place_blocks(model, groups)),
       first_trained_block(static_cast<int>(model.size())) {
   for (ParameterGroup& group : groups) {
     // What has no optimizer state is cut only if weights are.
     const bool cut = group.trainable ? cuts_optimizer : cuts_weights;
-    const int parts = cut ? ranks : 1;
+    const int parts = cut ? shard_size : 1;
     int64_t longest = std::min(zero.bucket_size, kLongestStripe);
     if (zero.offloads_weights() || (group.trainable && zero.offloads_optimizer()))
       longest = std::min(longest, kLongestOffloadedPart * parts);
-    group.cut(cut ? rank : 0, parts, longest);
+    group.cut(rank % parts, parts, longest);
     storage.push_back(storage_for(*this, group));
     if (group.trainable) first_trained_block = std::min(first_trained_block, group.blocks.front());
   }

@@ -50,12 +50,15 @@ struct Layout {
 
   // Everything below, added up.
   Balance balance() const;
+  // Of what is cut.
+  int copies() const { return data_size / shard_size; }
 
   ZeroOptions options;
   int data_rank;
   int data_size;
+  int shard_size;
 
-  // A stage says only what is cut. With one data-parallel rank nothing is, but what is offloaded
+  // A stage says only what is cut. With one rank to a copy nothing is, but what is offloaded
   // passes through slots all the same.
   bool cuts_optimizer;
   bool cuts_gradients;

@@ -160,14 +160,14 @@ std::vector<Holding> ShardedOptimizer::holdings(StateKind kind) const {
   return all;
 }
 
-// What every data-parallel rank has, they divide among themselves.
+// What several data-parallel ranks have, they divide among themselves.
 std::vector<Holding> ShardedOptimizer::own_share(int group,
                                                  const std::vector<Holding>& holdings) const {
   if (!layout_.groups[group].replication.primary) return {};
-  if (layout_.groups[group].is_cut()) return holdings;
+  const int parts = layout_.groups[group].parts;
   std::vector<Holding> share;
   for (const auto& [slice, data] : holdings) {
-    const Range part = even_share(slice.size(), layout_.data_size, layout_.data_rank);
+    const Range part = even_share(slice.size(), layout_.data_size / parts, layout_.data_rank / parts);
     if (!part.empty()) share.push_back({slice.subslice(part), data.slice(part)});
   }
   return share;

@@ -8,6 +8,8 @@ namespace zerotrain {
 
 struct ZeroOptions {
   int stage = 0;
+  // State is cut among this many data-parallel ranks, and copied to the others. By default, all.
+  std::optional<int> shard_size;
   int64_t bucket_size = 500'000'000;  // the most elements in one collective
   DType dtype = DType::kFp32;
   DType communication_dtype = DType::kFp32;

@@ -95,6 +95,29 @@ Json to_json(const Verdict& verdict, const Capacity& capacity) {
   return result;
 }
 
+int ranks_of(const RunConfig& config, const Room& room) {
+  const int64_t ranks = *config.nnodes * room.local_ranks;
+  if (ranks > kMostRanks)
+    config.nnodes.reject(formatted("a job has at most {} ranks", kMostRanks));
+  return static_cast<int>(ranks);
+}
+
+Json step_of(const RunPlan& plan, const Workload& workload, int64_t length) {
+  const MemorySettings& memory = plan.placement.memory;
+  const int64_t samples = memory.batch.micro_batch * memory.batch.accumulation;
+  const int64_t passes = plan.passes.fills()
+                             ? ceil_div(samples, std::max<int64_t>(plan.passes.tokens / length, 1))
+                             : memory.batch.accumulation;
+  const bool over_gloo = plan.engine.backend == Backend::kGloo ||
+                         (!workload.device.gpu && *plan.placement.config.nnodes > 1);
+  const Traffic traffic = traffic_of(plan.placement.model, workload, memory,
+                                     {passes, samples * length}, over_gloo ? Backend::kGloo : plan.engine.backend);
+  return {{"passes", passes},
+          {"within_hosts_bytes", traffic.within_hosts},
+          {"between_hosts_bytes", traffic.between_hosts},
+          {"pcie_bytes", traffic.to_and_from_host}};
+}
+
 }  // namespace
 
 Json plan(const RunConfig& config, Log& log) {
@@ -102,8 +125,9 @@ Json plan(const RunConfig& config, Log& log) {
   StoredModel model = open_model(config, StoredParts::kNoWeights, alone, log);
   const auto [device, room] = machine_of(config);
   const int64_t length = window_of(config, model.architecture);
+  const int ranks = ranks_of(config, room);
   const Placement placement =
-      place(config, std::move(model), {device, 0, room.local_ranks}, Purpose::kTraining, log);
+      place(config, std::move(model), {device, 0, ranks}, Purpose::kTraining, log);
   const Work work{.most_tokens_in = [length](int64_t samples) { return samples * length; },
                   .total_steps = 1'000'000};
   const Verdict verdict = judge(placement, work, room);
@@ -113,6 +137,7 @@ Json plan(const RunConfig& config, Log& log) {
   result["grad_accum_dtype"] = name_of(planned.engine.zero.sum_dtype());
   result["pass_tokens"] = planned.passes.tokens;
   result["tile_tokens"] = planned.passes.tile_tokens;
+  result["step"] = step_of(planned, workload_of(placement, work, room), length);
   if (config.output.given()) {
     const DiskNeeds needs = estimate_disk_needs(placement);
     result["output"] = {{"export_bytes", needs.export_bytes},

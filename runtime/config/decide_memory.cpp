@@ -1,4 +1,6 @@
 // Where state lives, and what is recomputed.
+#include <numeric>
+
 #include "runtime/config/decide.h"
 
 namespace zerotrain {
@@ -30,6 +32,18 @@ DType decide_communication_dtype(RunConfig& config, DType dtype, int data_ranks)
   return chosen;
 }
 
+// DeepSpeed's -1 stands for all.
+std::optional<int> decide_shard_size(const RunConfig& config, int data_ranks) {
+  const int64_t size = config.shard_size.value_or(0);
+  if (size < 1 || size >= data_ranks) return std::nullopt;
+  if (data_ranks % size != 0) {
+    config.shard_size.reject(formatted("it must divide the {}. Try {}",
+                                       counted(data_ranks, "data-parallel rank"),
+                                       std::gcd(size, int64_t{data_ranks})));
+  }
+  return size;
+}
+
 }  // namespace
 
 ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid, int64_t width,
@@ -37,6 +51,7 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid
   if (config.reduce_bucket.is_auto()) config.reduce_bucket.set(width * width);
   ZeroOptions zero{
       .stage = static_cast<int>(config.stage.decide()),
+      .shard_size = decide_shard_size(config, grid.data_size),
       .bucket_size = std::min(config.reduce_bucket.decide(), config.gather_bucket.decide()),
       .dtype = dtype,
       .communication_dtype = decide_communication_dtype(config, dtype, grid.data_size),

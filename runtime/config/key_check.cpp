@@ -30,7 +30,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
     {Support::kNoEffect, "zero_optimization.",
      "allgather_partitions contiguous_gradients elastic_checkpoint enable_sanity_checks "
      "ignore_unused_parameters leaf_module load_from_fp32_weights log_trace_cache_warnings "
-     "memory_efficient_linear mics_hierarchical_params_gather mics_shard_size overlap_comm "
+     "memory_efficient_linear mics_hierarchical_params_gather overlap_comm "
      "override_module_apply pipeline_loading_checkpoint reduce_scatter round_robin_gradients "
      "save_muon_momentum_buffer_in_memory sub_group_size use_multi_rank_bucket_allreduce "
      "stage3_allgather_sequential stage3_gather_16bit_weights_on_model_save "

@@ -11,6 +11,8 @@ namespace zerotrain {
 
 enum class DeviceChoice : uint8_t { kAuto, kCuda, kCpu };
 
+constexpr int kMostRanks = 4096;
+
 class RunConfig : public SettingTable {
   static constexpr unsigned kTrain = command::kTrain;
   static constexpr unsigned kGenerate = command::kGenerate;
@@ -20,7 +22,7 @@ class RunConfig : public SettingTable {
   static constexpr unsigned kOfData = kBatched | command::kData;
   static constexpr unsigned kOfLaunch = kAll | command::kLaunch;
 
-  static constexpr Bounds kRanks{.least = 1, .most = 4096};
+  static constexpr Bounds kRanks{.least = 1, .most = kMostRanks};
   static constexpr Bounds kBatchFactor{.least = 1, .most = 1 << 20};  // three still fit an integer
 
   static Name flag(const char* name, const char* value, unsigned commands, const char* help) {
@@ -230,6 +232,9 @@ class RunConfig : public SettingTable {
       "What the ranks may use of the host's RAM (default: what is free)"),
       {.hosts = kOwn}};
 
+  Integer shard_size{this, key("zero_optimization.mics_shard_size", flag("shard-size", "N", kAll,
+      "Partition among each N data-parallel ranks, such as a host's (default: among all)")),
+      {.bounds = {.least = -1, .most = kRanks.most}}};
   Integer nproc{this, flag("nproc", "N", kOfLaunch,
       "Ranks on this host (default: one for each visible GPU, else 1)"),
       {.bounds = kRanks}};

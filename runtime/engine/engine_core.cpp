@@ -52,7 +52,7 @@ EngineCore::EngineCore(Job& job, Device& device, Model model, EngineOptions opti
       options_(std::move(options)),
       kernels_(choose_kernels(options_, device, job, log)),
       host_kernels_(options_.fused_kernels ? best_cpu_kernels().fused : twin_kernels()),
-      mesh_(job, device, options_.tensor_size, options_.backend),
+      mesh_(job, device, options_.tensor_size, options_.backend, options_.zero.shard_size),
       layout_(model_, options_.zero, mesh_.position().data_rank, mesh_.position().data_size),
       ledger_(device, log),
       courier_(layout_, ledger_, options_.copy_handicap),

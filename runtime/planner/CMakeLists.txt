@@ -1,3 +1,3 @@
 zerotrain_layer(planner
-  SOURCES fit.cpp footprint.cpp spare.cpp
+  SOURCES fit.cpp footprint.cpp spare.cpp traffic.cpp
   USES config)

@@ -96,6 +96,10 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
   change(better.tuning.lora && !now.tuning.lora, table.lora_rank.with(kSuggestedLoraRank), "");
   change(better.tuning.quantize != now.tuning.quantize, table.quantize_base.with("nf4"),
          "a 4-bit base");
+  const bool coarser = better.zero.master_dtype != now.zero.master_dtype ||
+                       better.zero.moment_dtype != now.zero.moment_dtype;
+  change(coarser, table.bf16_masters.with(true), "16-bit optimizer state");
+  change(coarser, table.bf16_moments.with(true), "");
   suggestion.same_mathematics = suggestion.changes.empty();
   change(better.zero.stage != now.zero.stage, table.stage.with(better.zero.stage),
          formatted("stage {}", better.zero.stage));
@@ -124,37 +128,58 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
   return suggestion;
 }
 
-// The fastest of each kind: on the device alone and with RAM, or else with a disk; then LoRA, and
-// LoRA on a 4-bit base.
-std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
-                                         const MemorySettings& current, const Capacity& capacity) {
-  std::multimap<double, Suggestion> found;
+// The fastest of each kind. First those that train the same tensors: on the device alone, with
+// 16-bit state if it takes that; with RAM; or else with a disk. Then LoRA, and LoRA on a 4-bit base.
+std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
+                                           const MemorySettings& current, const Capacity& capacity) {
+  std::map<std::pair<bool, double>, Suggestion> found;
   const auto add_fastest = [&](const MemorySettings& start, std::optional<Memory> farthest) {
     for (MemorySettings& settings : leaner_than(start)) {
       if (farthest && farthest_memory(settings) != farthest) continue;
       const Footprint footprint = with_sums_that_fit(estimator, settings, capacity);
       if (!capacity.holds(footprint)) continue;
-      found.emplace(relative_time(settings), suggestion_for(current, settings, footprint));
-      return;
+      const bool trains_less = settings.tuning.lora && !current.tuning.lora;
+      found.emplace(std::pair(trains_less, relative_time(settings)),
+                    suggestion_for(current, settings, footprint));
+      return true;
     }
+    return false;
   };
-  add_fastest(current, Memory::kDevice);
-  add_fastest(current, Memory::kHost);
-  if (found.empty()) add_fastest(current, Memory::kDisk);
+  const bool on_device = add_fastest(current, Memory::kDevice);
+  if (!add_fastest(current, Memory::kHost) && !on_device) add_fastest(current, Memory::kDisk);
+  const ZeroOptions& zero = current.zero;
+  if (!on_device && zero.training && zero.dtype == DType::kBf16 && !current.tuning.lora) {
+    MemorySettings coarse = current;
+    coarse.zero.master_dtype = coarse.zero.moment_dtype = DType::kBf16;
+    coarse.zero.accumulation_dtype = zero.accumulation_dtype.value_or(DType::kBf16);
+    add_fastest(coarse, Memory::kDevice);
+  }
   MemorySettings adapted = current;
   const bool pretrained = estimator.workload().pretrained;
-  if (pretrained && current.zero.training && !current.tuning.freezes_some()) {
+  if (pretrained && zero.training && !current.tuning.freezes_some()) {
     adapted.tuning.lora = {kSuggestedLoraRank};
     add_fastest(adapted, std::nullopt);
   }
-  if ((adapted.tuning.lora || (pretrained && !current.zero.training)) &&
+  if ((adapted.tuning.lora || (pretrained && !zero.training)) &&
       !std::exchange(adapted.tuning.quantize, true))
     add_fastest(adapted, std::nullopt);
 
   std::vector<Suggestion> suggestions;
   suggestions.reserve(found.size());
-  for (auto& [time, suggestion] : found) suggestions.push_back(std::move(suggestion));
+  for (auto& [order, suggestion] : found) suggestions.push_back(std::move(suggestion));
   return suggestions;
+}
+
+// A plan is an estimate, so they leave a twentieth of the device free, unless then none would train
+// the same.
+std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
+                                         const MemorySettings& current, const Capacity& capacity) {
+  Capacity with_margin = capacity;
+  if (with_margin.device) *with_margin.device -= *with_margin.device / 20;
+  std::vector<Suggestion> found = suggestions_within(estimator, current, with_margin);
+  return std::ranges::any_of(found, &Suggestion::same_mathematics)
+             ? found
+             : suggestions_within(estimator, current, capacity);
 }
 
 // What the stage leaves whole, where that is a large part of the problem.
@@ -243,7 +268,7 @@ std::string explain(const Verdict& verdict) {
   std::string text = "this run will not fit: " + verdict.reason;
   text += verdict.suggestions.empty() ? "\nNo placement fits. Use more cards or hosts, tensor "
                                         "parallelism, or a shorter --seq-len or prompt."
-                                      : "\nThese fit, fastest first:";
+                                      : "\nThese fit:";
   for (const Suggestion& suggestion : verdict.suggestions)
     text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());
   if (verdict.short_for_sums)

@@ -29,7 +29,7 @@ struct Verdict {
   bool accumulates = false;  // a step may take several passes
   Footprint footprint;
   std::string reason;                   // if it does not fit
-  std::vector<Suggestion> suggestions;  // then, fastest first
+  std::vector<Suggestion> suggestions;  // then; those that train the same tensors first
   // Then, whether only what keeps long sums exact is too much. A run takes a suggestion for that.
   bool short_for_sums = false;
 

@@ -125,7 +125,7 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
                zero.weights_place.memory,
                zero.live_parameters,
                zero.accumulates,
-               zero.sum_dtype()}];
+               zero.sum_dtype(), zero.master_dtype, zero.moment_dtype}];
   if (!states.empty()) return states;
   for (const Model& model : models_for(settings.tuning)) {
     const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));
@@ -139,9 +139,11 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
   // cuBLAS's workspaces, and the gaps in LibTorch's allocator.
   if (workload_.device.gpu) return kContextBytes + 128 * kMiB + activations / 8;
   // Matrix products' packed operands, two mailboxes for each rank of a communicator, and gaps.
-  const int64_t data = settings.batch.data_ranks;
-  const int64_t tensor = workload_.parallelism.size;
-  const int64_t mailboxes = (data > 1 ? 2 * data : 0) + (tensor > 1 ? tensor : 0);
+  const int64_t shards = settings.zero.shard_size.value_or(settings.batch.data_ranks);
+  int64_t mailboxes = 0;
+  for (const int64_t ranks : {shards, shards, settings.batch.data_ranks / shards,
+                              int64_t{workload_.parallelism.size}})
+    mailboxes += ranks > 1 ? ranks : 0;
   return (12 + 2 * mailboxes) * kMiB + activations / 32;
 }
 

@@ -73,13 +73,13 @@ class FootprintEstimator {
   bool accumulates(const MemorySettings& settings) const;
 
   // The settings of all calls may differ only in the stage, the places, the weights that stay
-  // gathered, recomputation, the micro-batch, the passes, the sums, and whether there is an adapter or a 4-bit
+  // gathered, recomputation, the micro-batch, the passes, the state's types, and whether there is an adapter or a 4-bit
   // base.
   Footprint estimate(const MemorySettings& settings);
 
  private:
   using TuningKey = std::pair<bool, bool>;
-  using StateKey = std::tuple<TuningKey, int, Memory, Memory, int64_t, bool, DType>;
+  using StateKey = std::tuple<TuningKey, int, Memory, Memory, int64_t, bool, DType, DType, DType>;
   struct RankState {
     Balance balance;
     int first_trained_block = 0;

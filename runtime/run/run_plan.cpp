@@ -7,18 +7,6 @@
 namespace zerotrain {
 namespace {
 
-Workload workload_of(const Placement& placement, const Work& work, const Room& room) {
-  const bool is_language_model = placement.is_language_model();
-  return {.architecture = placement.stored.architecture,
-          .own_blocks = is_language_model ? Model() : placement.model,
-          .parallelism = placement.parallelism,
-          .device = placement.device,
-          .local_ranks = room.local_ranks,
-          .most_tokens_in = work.most_tokens_in,
-          .pretrained = is_language_model && !*placement.config.from_scratch,
-          .generates = work.generates};
-}
-
 // The greatest --seq-len that fits, below the longest record's; nothing if there is none.
 std::optional<int64_t> length_that_fits(const Placement& placement, Work work, const Room& room) {
   const Dataset& dataset = *work.dataset;
@@ -110,6 +98,18 @@ Work Work::on(const Dataset& dataset, std::optional<int64_t> total_steps) {
   return {.most_tokens_in = std::bind_front(&Dataset::most_tokens_in, &dataset),
           .total_steps = total_steps,
           .dataset = &dataset};
+}
+
+Workload workload_of(const Placement& placement, const Work& work, const Room& room) {
+  const bool is_language_model = placement.is_language_model();
+  return {.architecture = placement.stored.architecture,
+          .own_blocks = is_language_model ? Model() : placement.model,
+          .parallelism = placement.parallelism,
+          .device = placement.device,
+          .local_ranks = room.local_ranks,
+          .most_tokens_in = work.most_tokens_in,
+          .pretrained = is_language_model && !*placement.config.from_scratch,
+          .generates = work.generates};
 }
 
 Verdict judge(const Placement& placement, const Work& work, const Room& room) {

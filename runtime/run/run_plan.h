@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/planner/fit.h"
+#include "runtime/planner/traffic.h"
 #include "runtime/run/placement.h"
 
 namespace zerotrain {
@@ -39,6 +40,8 @@ struct RecordsTooLong : CapacityError {
 
   int64_t length;
 };
+
+Workload workload_of(const Placement& placement, const Work& work, const Room& room);
 
 Verdict judge(const Placement& placement, const Work& work, const Room& room);
 

@@ -153,6 +153,29 @@ TEST(Engine, ALanguageModelsOwnLossEqualsOneFromItsLogitsWhenSplit) {
   });
 }
 
+TEST(Engine, MergesMicroBatchesIntoAsManyPassesOnEveryRank) {
+  on_ranks(2, [](World& world) {
+    const std::vector<int32_t> ids = {3, 1, 4, 1, 5, 9, 2, 6};
+    const auto step_with = [&](const Settings& settings) {
+      Engine engine(world, Settings(settings).flag("model", kModel));
+      const auto tokens = std::span(ids).first(engine.replica() == 0 ? 8 : 2);
+      const std::vector batches(6, training_batch(std::array{Sequence{tokens, tokens}}));
+      return engine.train(batches, 6 * (std::ssize(tokens) - 1));
+    };
+    const StepResult given = step_with(on_cpu().flag("pass-tokens", 0));
+    EXPECT_EQ(given.passes, 6);
+    for (const auto& [settings, passes] :
+         {std::pair<Settings, int64_t>(on_cpu(), 1),
+          {on_cpu().flag("pass-tokens", 16), 3},
+          {on_cpu().flag("recompute").flag("pass-tokens", 24).flag("tile-tokens", 8), 2}}) {
+      const StepResult merged = step_with(settings);
+      EXPECT_EQ(merged.passes, passes);
+      EXPECT_NEAR(merged.loss, given.loss, 1e-5);
+      EXPECT_NEAR(merged.gradient_norm, given.gradient_norm, 1e-5 * given.gradient_norm);
+    }
+  });
+}
+
 TEST(Engine, DropoutDrawsTheSameWhenABlockRunsAgain) {
   World world = World::from_environment();
   const auto make = [] { return torch::nn::Linear(64, 64); };

@@ -71,6 +71,8 @@ class Workshop:
         for key, value in (settings or {}).items():
             *sections, last = key.split(".")
             functools.reduce(lambda at, s: at.setdefault(s, {}), sections, config)[last] = value
+        if flags.get("grad_accum", 1) > 1:  # or these few tokens would take one pass
+            flags.setdefault("pass_tokens", 0)
         flags = {"max_steps": recipe.steps, "no_shuffle": True, **flags}
         return product.train(output, config, **self.flags(name, **flags))
 

@@ -1,6 +1,7 @@
 """Two hosts, made of network namespaces that a virtual cable joins."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 import oracle
 import product
 import pytest
+import tiny
 from jobs import Background, is_alive, wait_until
 
 
@@ -35,6 +37,11 @@ class Hosts:
         flags = {"nnodes": 2, "node_rank": index, "master_addr": "10.99.0.1"} | flags
         prefix = ["ip", "netns", "exec", self.names[index]]
         return self.stack.enter_context(Background(output, prefix=prefix, **flags))
+
+    def bytes_on_the_cable(self):
+        shown = subprocess.check_output(["ip", "-n", self.names[0], "-j", "-s", "link", "show", "cable"])
+        counts = json.loads(shown)[0]["stats64"]
+        return counts["rx"]["bytes"] + counts["tx"]["bytes"]
 
     def running(self, output, **flags):
         jobs = [self.start(index, output, **flags) for index in range(2)]
@@ -66,6 +73,29 @@ def test_they_train_as_one_host_does(workshop, hosts, tmp_path, out):
     together = oracle.trajectory_of(product.Run(out, ""))
     oracle.assert_matches(together, workshop.reference("llama", oracle.Recipe()))
     assert together.losses == pytest.approx(alone.column("loss"), rel=1e-5)
+
+
+@pytest.mark.skipif(product.ON_GPU, reason="NCCL would not use the cable")
+def test_shards_within_a_host_send_less_as_planned(workshop, hosts, tmp_path):
+    sizes = {"hidden_size": 360, "intermediate_size": 1024, "num_hidden_layers": 4}
+    tiny.make_model("llama", **sizes).save_pretrained(tmp_path / "model")
+    flags = {"model": tmp_path / "model", "data": workshop.data, "nproc": 2, "no_export": True}
+    flags |= {"device": "cpu", "dtype": "fp32", "seq_len": 40, "grad_accum": 2}
+
+    def sent(shard_size, steps):
+        before = hosts.bytes_on_the_cable()
+        output = tmp_path / f"{shard_size}-{steps}"
+        options = {"shard_size": shard_size, "max_steps": steps, **flags}
+        jobs = [hosts.start(index, output, **options) for index in range(2)]
+        assert [job.finish()[0] for job in jobs] == [0, 0]
+        return hosts.bytes_on_the_cable() - before
+
+    counted = {size: (sent(size, 4) - sent(size, 1)) / 3 for size in (4, 2)}
+    assert counted[2] < counted[4] / 2
+    for size, count in counted.items():
+        planned = product.run_json("plan", nnodes=2, shard_size=size, **flags)["step"]
+        print(size, count, planned)
+        assert planned["between_hosts_bytes"] == pytest.approx(count, rel=0.1)
 
 
 @pytest.mark.parametrize("master", ["10.99.0.1", "first.test"])

@@ -51,6 +51,29 @@ def test_the_6b_model_on_four_small_cards(six_b):
         assert pasted["device_bytes"] == suggestion["device_bytes"] <= 12 * GIB
 
 
+def test_what_stays_a_full_fine_tune_comes_first_and_leaves_a_margin(six_b):
+    flags = six_b | {"dtype": "bf16", "nproc": 1, "gpu_memory": "80GiB"}
+    suggestions = product.run_json("plan", status=3, **flags)["suggestions"]
+    adapts = ["--lora-rank" in suggestion["flags"] for suggestion in suggestions]
+    assert adapts == sorted(adapts) and adapts[-1]
+    assert "16-bit optimizer state" in suggestions[0]["summary"]
+    for suggestion in suggestions:
+        pasted = product.run_json("plan", *shlex.split(suggestion["flags"]), **flags)
+        assert pasted["device_bytes"] == suggestion["device_bytes"] <= 76 * GIB
+
+
+def test_it_plans_for_several_hosts(six_b):
+    flags = six_b | {"gpu_memory": "80GiB", "set": ["zero_optimization.stage=3"]}
+    one = product.run_json("plan", **flags | {"nproc": 8})
+    two = product.run_json("plan", nnodes=2, **flags)
+    assert two["device_bytes"] == one["device_bytes"]
+    assert two["host_bytes"] == one["host_bytes"] / 2
+    assert one["step"]["between_hosts_bytes"] == 0
+    # Two gathers and a reduction, each of 7/8 of the weights on each of 8 links.
+    assert one["step"]["within_hosts_bytes"] == pytest.approx(3 * 7 * 2 * 6.06e9, rel=0.05)
+    assert two["step"]["between_hosts_bytes"] == one["step"]["within_hosts_bytes"] / 4
+
+
 def test_with_little_ram_it_offers_the_disk_and_with_nothing_it_says_so(six_b):
     plan = product.run_json("plan", status=3, host_memory="32GiB", **six_b)
     (full,) = (s for s in plan["suggestions"] if s["same_mathematics"])

@@ -45,7 +45,7 @@ MIXES = [
     ("1b", 90, 2, 4, 2048, {STAGE: 1, TP: 2}, {"recompute_level": "elementwise"}),
     ("1.5b", 90, 1, 2, 4096, {STAGE: 3}, LORA | {"quantize_base": "nf4", "packing": True}),
     ("2b-capped", 90, 1, 1, 8192, {STAGE: 3}, LORA),
-    ("3b", 90, 4, 2, 2048, {STAGE: 3}, {"grad_accum": 2, "packing": True}),
+    ("3b", 90, 4, 2, 2048, {STAGE: 3}, {"grad_accum": 2, "pass_tokens": 0, "packing": True}),
     ("7b-window", 75, 1, 1, 16384, {STAGE: 3} | offloaded("none", "cpu"), LORA),
     ("8b", 90, 2, 1, 8192, {STAGE: 3} | FROM_HOST, {"lora_rank": 16, "packing": True}),
     ("8b-short", 75, 2, 1, 4096, {STAGE: 2}, {"packing": True}),

@@ -37,7 +37,9 @@ class Gradient:
             model=self.folder / "model",
             data=product.write_jsonl(self.folder / "data.jsonl", samples),
             set=[f"{key}={json.dumps(value)}" for key, value in settings.items()],
-            **{"dtype": dtype, "lr": 1, "micro_batch": micro_batch, "no_shuffle": True} | flags,
+            **{"dtype": dtype, "lr": 1, "micro_batch": micro_batch, "no_shuffle": True}
+            | {"pass_tokens": 0}
+            | flags,
         )
         weights = self.run.weights
         self.gradients = {n: p.detach() - weights[n] for n, p in self.parameters.items()}
@@ -73,6 +75,16 @@ def test_1024_micro_batches_are_as_exact_as_8(tmp_path, device, stage, offload, 
     settings = {"zero_optimization.stage": stage, TP: tp} | offloaded(offload)
     short, long = (gradient.errors(n, 1, settings, **machine(device, 2)) for n in (1, 128))
     assert_no_worse(long, short)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["llama", "llama-untied-biased"])
+def test_1024_tiles_are_as_exact_as_8_micro_batches(tmp_path, device, name):
+    gradient = Gradient(tmp_path, samples_of(8, 12, tiny.VOCABULARY), name, num_hidden_layers=1)
+    short = gradient.errors(1, 1, **machine(device, 1))
+    tiles = {"recompute": True, "pass_tokens": 1024 * 12, "tile_tokens": 12}
+    assert_no_worse(gradient.errors(128, 1, **tiles, **machine(device, 1)), short)
+    assert gradient.run.column("passes") == [1]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -114,7 +126,11 @@ def planned(model, stage=2, settings=(), **flags):
 
 @pytest.mark.parametrize("stage", [1, 2])
 def test_only_a_step_of_several_micro_batches_pays(workshop, out, stage):
-    one, several = (planned(workshop.model(), stage, grad_accum=n, device="cpu") for n in (1, 3))
+    one, several, merged = (
+        planned(workshop.model(), stage, grad_accum=n, pass_tokens=bound, device="cpu")
+        for n, bound in ((1, 0), (3, 0), (3, None))
+    )
+    assert merged["rank"]["device"]["gradients"] == one["rank"]["device"]["gradients"]
     assert (one["grad_accum_dtype"], several["grad_accum_dtype"]) == ("bf16", "fp32")
     assert several["rank"]["device"]["gradients"] == 2 * one["rank"]["device"]["gradients"]
     run = workshop.train(out, recipe=oracle.Recipe(dtype="bf16"), stage=stage, nproc=2, max_steps=1)

@@ -1,0 +1,56 @@
+"""State may be cut within groups of ranks, each of which has a copy."""
+
+import cards
+import product
+import pytest
+from matrix import pairwise
+from oracle import Recipe
+from product import STRESS, TP, offloaded
+
+
+@pytest.mark.gpu
+@pairwise(
+    stage=[1, 2, 3],
+    grid=["1x2x2", "2x1x2", "1x1x3"],
+    dtype=["fp32", "bf16"],
+    offload=["none", "cpu"],
+    accumulation=[1, 3],
+)
+def test_parity(workshop, out, stage, grid, dtype, offload, accumulation):
+    tp, shards, copies = map(int, grid.split("x"))
+    run = workshop.check(
+        out,
+        recipe=Recipe(dtype=dtype),
+        stage=stage,
+        nproc=tp * shards * copies,
+        shard_size=shards,
+        grad_accum=accumulation,
+        settings={TP: tp} | offloaded(offload, offload),
+        stress_streams=STRESS,
+    )
+    assert f"stage {stage} in groups of {shards}" in run.log
+
+
+@cards.needed
+def test_parity_on_cards(workshop, out):
+    options = {"shard_size": 2, "grad_accum": 3, **cards.flags(4)}
+    workshop.check(out, "llama-64", Recipe(dtype="bf16"), **options)
+
+
+def test_checkpoints_move_to_it_and_from_it(workshop, out):
+    saving = {"save_steps": 100, "resume": "auto"}
+    workshop.train(out, max_steps=2, nproc=3, **saving)
+    workshop.train(out, max_steps=4, nproc=4, shard_size=2, **saving)
+    workshop.train(out, max_steps=6, nproc=4, shard_size=1, settings={TP: 2}, **saving)
+    workshop.check(out, stage=1, nproc=2, **saving)
+
+
+def test_deepspeeds_key(workshop, out):
+    def weights(size, ranks):
+        settings = [f"zero_optimization.mics_shard_size={size}"]
+        plan = product.run_json("plan", **workshop.flags(device="cpu", nproc=ranks, set=settings))
+        return plan["rank"]["device"]["weights"]
+
+    assert weights(2, 4) == weights(-1, 2) == weights(8, 2) > weights(-1, 4)
+    error = product.refusal("train", **workshop.flags(output=out, nproc=4, shard_size=3))
+    assert "--shard-size" in error and "divide the 4 data-parallel ranks" in error

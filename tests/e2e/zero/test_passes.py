@@ -1,0 +1,164 @@
+"""The engine groups a step's samples as it likes, and that changes nothing but rounding."""
+
+import collections
+import json
+
+import cards
+import oracle
+import product
+import pytest
+import tiny
+import torch
+from matrix import each_value, pairwise
+from oracle import Recipe
+from product import MIB, STRESS, TP, offloaded
+
+STAGE = "zero_optimization.stage"
+FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
+# The samples have up to 40 tokens, and a step about 800.
+GROUPINGS = {
+    "one": {},
+    "filled": {"pass_tokens": 90},
+    "shorter than a sample": {"pass_tokens": 20},
+    "tiled": {"recompute": True, "pass_tokens": 160, "tile_tokens": 40},
+    "tiled from the host": {"pass_tokens": 160, "tile_tokens": 40},
+}
+
+
+def check_grouping(workshop, out, grouping, settings, **options):
+    settings = settings | (FROM_HOST if "host" in grouping else {})
+    run = workshop.check(out, settings=settings, micro_batch=1, **GROUPINGS[grouping], **options)
+    assert (run.column("passes")[0] == 1) == (grouping == "one")
+    assert ("in tiles of 40" in run.log) == ("tiled" in grouping)
+
+
+@pytest.mark.gpu
+@pairwise(
+    grouping=list(GROUPINGS),
+    stage=[0, 2, 3],
+    grid=["1x1", "1x3", "2x2"],
+    dtype=["fp32", "bf16"],
+    offload=["none", "cpu"],
+)
+def test_parity(workshop, out, grouping, stage, grid, dtype, offload):
+    tp, dp = map(int, grid.split("x"))
+    options = {"recipe": Recipe(dtype=dtype), "stage": stage, "nproc": tp * dp}
+    settings = {TP: tp} | offloaded(offload, offload)
+    check_grouping(workshop, out, grouping, settings, stress_streams=STRESS, **options)
+
+
+@cards.needed
+@pytest.mark.parametrize("grouping", ["filled", "tiled from the host"])
+def test_parity_on_cards(workshop, out, grouping):
+    options = {"name": "llama-64", "recipe": Recipe(dtype="bf16"), **cards.flags(2)}
+    check_grouping(workshop, out, grouping, {}, **options)
+
+
+def test_the_bound_decides_the_passes(workshop, tmp_path):
+    data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [5] * 10}] * 36)
+
+    def passes(bound):
+        options = {"data": data, "nproc": 2, "micro_batch": 2, "pass_tokens": bound}
+        run = workshop.train(tmp_path / str(bound), max_steps=1, **options)
+        recorded = json.loads((run.output / "config.json").read_text())["zerotrain"]["pass_tokens"]
+        return run.column("passes")[0], recorded
+
+    expected = {0: (9, 0), 1: (18, 1), 59: (4, 59), 60: (3, 60), None: (1, 180), 999: (1, 180)}
+    assert {bound: passes(bound) for bound in expected} == expected
+
+
+def test_evaluation_gives_the_same_loss(workshop):
+    flags = workshop.flags(nproc=2, dtype="fp32")
+    expected = oracle.mean_loss(oracle.load(workshop.model()), workshop.samples).item()
+    for bound in (None, 0, 50):
+        loss = product.run_json("eval", pass_tokens=bound, **flags)["loss"]
+        assert loss == pytest.approx(expected, rel=1e-5)
+
+
+@cards.needed
+def test_no_rank_draws_all_the_long_samples(workshop, tmp_path, out):
+    samples = [{"input_ids": [5] * length} for length in (40, 4)] * 18
+    data = product.write_jsonl(tmp_path / "data.jsonl", samples)
+    machine = cards.flags(2, values=False, report=tmp_path / "report.json")
+    workshop.train(out, data=data, micro_batch=1, no_export=True, **machine)
+    first, second = (card["gemm_flops"] for card in cards.counts(tmp_path / "report.json"))
+    assert first == pytest.approx(second, rel=0.02)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A block's activations are many times its input."""
+    folder = tmp_path_factory.mktemp("wide")
+    sizes = {"intermediate_size": 4096, "max_position_embeddings": 512}
+    tiny.make_model("llama-64", **sizes).save_pretrained(folder / "model")
+    ids = torch.randint(tiny.VOCABULARY, (64, 256), generator=torch.Generator().manual_seed(0))
+    data = product.write_jsonl(folder / "data.jsonl", [{"input_ids": i} for i in ids.tolist()])
+    return {"model": folder / "model", "data": data, "seq_len": 256, "dtype": "fp32"}
+
+
+def memory_for(samples, **flags):
+    """For that many samples' activations at once, and not for one more."""
+    more = product.run_json("plan", micro_batch=samples + 1, pass_tokens=0, **flags)
+    return more["device_bytes"] - 1
+
+
+@each_value(kind=["gathers", "offload", "nf4"])
+def test_eight_recomputed_micro_batches_move_what_one_does(wide, tmp_path, kind):
+    settings = {STAGE: 3} | (offloaded("cpu", "cpu") if kind == "offload" else {})
+    flags = wide | {"recompute": True, "nproc": 2, "device": "cpu", "max_steps": 2}
+    flags |= {"set": [f"{key}={value}" for key, value in settings.items()]}
+    flags |= {"lora_rank": 4, "quantize_base": "nf4"} if kind == "nf4" else {}
+    memory = memory_for(1, **flags)
+
+    def transfers(accumulation):
+        trace = tmp_path / f"{accumulation}.json"
+        options = {"grad_accum": accumulation, "gpu_memory": memory, "trace": trace}
+        run = product.train(tmp_path / str(accumulation), **flags, **options)
+        assert run.column("passes") == [1, 1]
+        spans = (event for event in json.loads(trace.read_text()) if event["ph"] == "X")
+        return collections.Counter((s["tid"], s["name"]) for s in spans if s["tid"] > 1)
+
+    one = transfers(1)
+    assert {"offload": "copy", "nf4": "expand"}.get(kind, "all-gather") in {name for _, name in one}
+    assert transfers(8) == one
+
+
+def test_unasked_it_takes_at_most_half_of_the_spare_memory(wide):
+    flags = wide | {"device": "cpu", "grad_accum": 32}
+    lean = product.run_json("plan", pass_tokens=0, **flags)["device_bytes"]
+    plan = product.run_json("plan", gpu_memory=lean + 200 * MIB, **flags)
+    assert lean + 99 * MIB < plan["device_bytes"] <= lean + 100 * MIB
+    assert 256 < plan["pass_tokens"] < 32 * 256
+    assert product.run_json("plan", gpu_memory="1TiB", **flags | {"grad_accum": 64})["pass_tokens"] == 8192
+
+
+def test_a_resume_keeps_the_bound_while_it_fits(wide, tmp_path):
+    flags = wide | {"device": "cpu", "grad_accum": 8, "save_steps": 2, "resume": "auto"}
+    five = memory_for(5, **flags)
+    whole = product.train(tmp_path / "whole", max_steps=4, gpu_memory=five, **flags)
+    assert whole.column("passes") == [3] * 4
+
+    product.train(tmp_path / "parts", max_steps=2, gpu_memory=five, **flags)
+    parts = product.train(tmp_path / "parts", max_steps=4, **flags)
+    assert parts.column("passes") == [3] * 4
+    torch.testing.assert_close(parts.weights, whole.weights, rtol=0, atol=0)
+
+    two = memory_for(2, **flags)
+    tight = product.train(tmp_path / "parts", max_steps=5, gpu_memory=two, **flags)
+    assert "the bound is lowered" in tight.log
+    assert tight.column("passes")[-1] == 4
+
+
+@cards.needed
+def test_block_inputs_on_the_host_add_no_wait(workshop, tmp_path):
+    def waits(label, settings, steps):
+        report = tmp_path / "report.json"
+        options = {"settings": settings, "recompute": True, "max_steps": steps, "no_export": True}
+        workshop.train(tmp_path / f"{label}-{steps}", **options, **cards.flags(report=report))
+        return cards.counts(report)[0]["host_waits"]
+
+    plain, stashed = (
+        waits(label, settings, 6) - waits(label, settings, 3)
+        for label, settings in (("plain", {}), ("stashed", FROM_HOST))
+    )
+    assert stashed == plain
