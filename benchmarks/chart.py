@@ -3,7 +3,7 @@
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-LABELS, BARS, ROW = 190, 380, 26  # in pixels
+LABELS, BARS, ROW = 240, 380, 26  # in pixels
 
 
 def write_bar_chart(file: Path, title: str, values: dict[str, float]) -> None:

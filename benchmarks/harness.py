@@ -1,7 +1,9 @@
 """What the benchmarks share: model shapes, one workload, and a way to run each contestant on it."""
 
 import ctypes.util
+import itertools
 import json
+import math
 import os
 import random
 import subprocess
@@ -22,6 +24,7 @@ SHAPES = {
     "50m": ("llama", 32000, 512, 1408, 11, 8, 4, True),
     "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3, True),
     "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2, True),
+    "qwen2.5-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
     "untied-100m": ("llama", 4096, 576, 1536, 30, 9, 3, False),
     "untied-1b": ("llama", 8192, 2048, 5632, 22, 32, 4, False),
     "6b": ("llama", 64000, 4096, 11008, 32, 32, 4, False),
@@ -39,10 +42,20 @@ class Workload:
     length: int = 512
     steps: int = 7
     save_steps: int = 0
+    accumulation: int = 1
+    median: int = 0  # of log-normal lengths up to `length`; 0 makes all of them that long
+    backend: str = "auto"
 
-    @property
-    def tokens_per_step(self) -> int:
-        return self.ranks * self.micro_batch * self.length
+    def lengths(self) -> list[list[int]]:
+        """Of each step's samples."""
+        rng = random.Random(0)
+
+        def draw() -> int:
+            length = rng.lognormvariate(math.log(self.median), 0.8) if self.median else math.inf
+            return round(min(max(length, 2), self.length))
+
+        samples = self.ranks * self.micro_batch * self.accumulation
+        return [[draw() for _ in range(samples)] for _ in range(self.steps)]
 
     @property
     def parameters(self) -> int:
@@ -58,6 +71,7 @@ class Workload:
         """The one DeepSpeed config that both DeepSpeed and zerotrain are given."""
         return {
             "train_micro_batch_size_per_gpu": self.micro_batch,
+            "gradient_accumulation_steps": self.accumulation,
             "gradient_clipping": 1.0,
             "bf16": {"enabled": self.dtype == "bf16"},
             "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
@@ -65,7 +79,7 @@ class Workload:
         }
 
     def describe(self) -> None:
-        """Writes the model's config.json, and random samples of full length."""
+        """Writes the model's config.json, and random samples."""
         keys = ["model_type", "vocab_size", "hidden_size", "intermediate_size"]
         keys += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
         keys += ["tie_word_embeddings"]
@@ -75,8 +89,8 @@ class Workload:
         self.path("shape/config.json").write_text(json.dumps(config))
         rng = random.Random(0)
         with self.path("data.jsonl").open("w") as data:
-            for _ in range(self.steps * self.ranks * self.micro_batch):
-                ids = [rng.randrange(SHAPES[self.shape][1]) for _ in range(self.length)]
+            for length in itertools.chain(*self.lengths()):
+                ids = [rng.randrange(SHAPES[self.shape][1]) for _ in range(length)]
                 print(json.dumps({"input_ids": ids}), file=data)
 
     def prepare(self) -> None:
@@ -145,7 +159,7 @@ def threads(workload: Workload) -> int:
 
 
 def run(contestant: str, workload: Workload) -> Result:
-    """Trains as "zerotrain-N", or as one of the peers in peer.py. Its files go under its name."""
+    """Trains as "zerotrain-N[-offload]", or as one of the peers in peer.py. Its files go under its name."""
     output = workload.path(contestant)
     metrics = output / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
@@ -162,12 +176,15 @@ def run(contestant: str, workload: Workload) -> Result:
     watcher.start()
     if contestant.startswith("zerotrain"):
         config = workload.path("config.json")
-        config.write_text(json.dumps(workload.config(int(contestant[-1]))))
+        config.write_text(json.dumps(workload.config(int(contestant.split("-")[1]))))
         flags = ["--config", config, "--model", workload.path("start/model"), "--output", output]
         flags += ["--data", workload.path("data.jsonl"), "--no-shuffle", "--overwrite"]
         flags += ["--device", workload.device, "--nproc", workload.ranks]
         flags += ["--threads", threads(workload), "--seq-len", workload.length]
         flags += ["--set", "wall_clock_breakdown=true", "--peak-tflops", 1, "--no-export"]
+        flags += ["--backend", workload.backend]
+        if contestant.endswith("offload"):
+            flags += ["--set", "zero_optimization.offload_optimizer.device=cpu"]
         if workload.save_steps:
             flags += ["--save-steps", workload.save_steps]
         usage = measure([ZEROTRAIN, "train", *flags])

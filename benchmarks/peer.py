@@ -17,7 +17,8 @@ from harness import Workload
 
 @dataclass
 class Trainer:
-    backward: Callable[[Any], Any]  # with forward, from token ids to the loss
+    backward: Callable[[Any], Any]  # with forward, from a micro-batch to the loss
+    between_micro_batches: Callable[[], Any]
     update: Callable[[], Any]
     save: Callable[[Path], Any]
 
@@ -37,12 +38,12 @@ def deepspeed_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
     engine = deepspeed.initialize(model=load_model(workload, dtype), config=config)[0]
 
-    def backward(ids: Any) -> Any:
-        loss = engine(input_ids=ids, labels=ids, use_cache=False).loss
+    def backward(batch: Any) -> Any:
+        loss = engine(**batch, use_cache=False).loss
         engine.backward(loss)
         return loss
 
-    return Trainer(backward, engine.step, engine.save_checkpoint)
+    return Trainer(backward, engine.step, engine.step, engine.save_checkpoint)
 
 
 def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
@@ -63,9 +64,9 @@ def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
     settings = workload.config(3)["optimizer"]["params"]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **settings)
 
-    def backward(ids: Any) -> Any:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
+    def backward(batch: Any) -> Any:
+        loss = model(**batch, use_cache=False).loss
+        (loss / workload.accumulation).backward()
         return loss
 
     def update() -> None:
@@ -77,7 +78,23 @@ def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         checkpoint.save(state, checkpoint_id=folder)
 
-    return Trainer(backward, update, save)
+    return Trainer(backward, lambda: None, update, save)
+
+
+def batch_of(samples: list[list[int]], device: str) -> dict[str, Any]:
+    """Padded on the right, where causal attention needs no mask."""
+    rows = [torch.tensor(ids) for ids in samples]
+    labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100).to(device)
+    return {"input_ids": labels.clamp(min=0), "labels": labels}
+
+
+def own_steps(workload: Workload) -> list[tuple[dict[str, Any], ...]]:
+    lines = workload.path("data.jsonl").read_text().splitlines()
+    samples = [json.loads(line)["input_ids"] for line in lines]
+    size, count = workload.micro_batch, workload.accumulation
+    starts = range(dist.get_rank() * size, len(samples), workload.ranks * size)
+    batches = [batch_of(samples[start : start + size], workload.device) for start in starts]
+    return [tuple(batches[i : i + count]) for i in range(0, len(batches), count)]
 
 
 def main(name: str, workload: Workload) -> None:
@@ -88,18 +105,18 @@ def main(name: str, workload: Workload) -> None:
     make_trainer = deepspeed_trainer if name.startswith("deepspeed") else fsdp2_trainer
     trainer = make_trainer(name, workload, dtype)
 
-    lines = workload.path("data.jsonl").read_text().splitlines()
-    samples = torch.tensor([json.loads(line)["input_ids"] for line in lines])
-    batches = samples.view(workload.steps, workload.ranks, workload.micro_batch, -1)
     workload.path(name).mkdir(exist_ok=True)
     stall: dict[str, float] = {}
-    for step, ids in enumerate(batches[:, dist.get_rank()].to(workload.device), 1):
+    for step, (first, *rest) in enumerate(own_steps(workload), 1):
         start = time.perf_counter()
-        loss = trainer.backward(ids).detach().float()
+        loss = trainer.backward(first).detach().float()
+        for batch in rest:
+            trainer.between_micro_batches()
+            loss += trainer.backward(batch).detach()
         update_start = time.perf_counter()
         trainer.update()
         dist.all_reduce(loss)
-        metrics = {"loss": loss.item() / workload.ranks} | stall
+        metrics = {"loss": loss.item() / workload.ranks / workload.accumulation} | stall
         metrics["optimizer_s"] = time.perf_counter() - update_start
         metrics["step_time_s"] = time.perf_counter() - start
         if dist.get_rank() == 0:

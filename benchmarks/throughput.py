@@ -75,7 +75,8 @@ def main() -> None:
     def median(name: str, key: str) -> float:
         return statistics.median(s[key] for r in results[name] for s in r.steps[WARM_UP_STEPS:])
 
-    rates = {name: workload.tokens_per_step / median(name, "step_time_s") for name in names}
+    tokens = sum(workload.lengths()[0])
+    rates = {name: tokens / median(name, "step_time_s") for name in names}
     best_peer = max([rates[name] for name in names if not name.startswith("zerotrain")], default=0)
     print_table(
         [

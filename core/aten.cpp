@@ -26,6 +26,12 @@ DType dtype_of(const at::Tensor& tensor) {
   return static_cast<DType>(found - kScalarTypes.begin());
 }
 
+at::Tensor sent_to(at::Device device, const at::Tensor& tensor) {
+  const bool uploads = tensor.is_cpu() && !device.is_cpu() && tensor.numel() > 0;
+  return (uploads ? tensor.pin_memory() : tensor)
+      .to(device, tensor.scalar_type(), /*non_blocking=*/!device.is_cpu());
+}
+
 at::Tensor random_state(at::Device device) {
   at::Generator generator = at::globalContext().defaultGenerator(device);
   const std::scoped_lock lock(generator.mutex());

@@ -138,12 +138,6 @@ class CudaDevice final : public Device {
     return own(data, cudaFreeHost);
   }
 
-  // A long copy from pageable memory would wait for the stream.
-  at::Tensor receive(const at::Tensor& tensor) const override {
-    const at::Tensor source = tensor.is_cpu() && tensor.numel() > 0 ? tensor.pin_memory() : tensor;
-    return source.to(aten(), tensor.scalar_type(), /*non_blocking=*/true);
-  }
-
   int64_t free_bytes() const override {
     const c10::cuda::CUDAGuard guard(index_);
     size_t free = 0;

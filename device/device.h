@@ -32,9 +32,6 @@ class Device {
   // The same in host memory that the device copies to and from at full speed.
   virtual std::shared_ptr<void> allocate_pinned(int64_t bytes) = 0;
 
-  // A tensor for the compute stream, without making the host wait for it.
-  virtual at::Tensor receive(const at::Tensor& tensor) const { return tensor; }
-
   virtual int64_t free_bytes() const = 0;
   // The most that this rank has taken, activations included. For a CPU rank, its peak RSS.
   virtual int64_t peak_bytes() const = 0;

@@ -48,6 +48,10 @@ struct Operation : torch::autograd::Function<Operation> {
   }
 };
 
+at::Tensor rows_of(const at::Tensor& matrix, Range rows) {
+  return matrix.narrow(0, rows.begin, rows.size());
+}
+
 }  // namespace
 
 Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward) {
@@ -72,6 +76,44 @@ at::Tensor recomputed(const Tensors& inputs,
     return leaves;
   };
   return record(inputs, [&]() -> Recorded { return {{function(inputs)}, backward}; })[0];
+}
+
+at::Tensor in_pieces(const Tensors& inputs, const RowWise& work) {
+  const auto for_each_piece = [inputs, step = work.rows_at_once](const auto& visit) {
+    for (int64_t first = 0; first < inputs[0].size(0); first += step) {
+      const Range rows{first, std::min(first + step, inputs[0].size(0))};
+      Tensors leaves;
+      for (const at::Tensor& input : inputs) {
+        leaves.push_back(input.defined() ? rows_of(input.detach(), rows).requires_grad_(input.requires_grad()) : input);
+      }
+      visit(leaves, rows);
+    }
+  };
+  const auto backward = [=](const Tensors& gradients) {
+    const c10::AutoGradMode with_gradients(true);
+    Tensors d_inputs(inputs.size());
+    for_each_piece([&](const Tensors& leaves, Range rows) {
+      run_backward({work.function(leaves, rows)}, {rows_of(gradients[0], rows)});
+      for (size_t i = 0; i < leaves.size(); ++i) {
+        if (!leaves[i].defined() || !leaves[i].grad().defined()) continue;
+        if (!d_inputs[i].defined()) d_inputs[i] = inputs[i].new_empty(inputs[i].sizes());
+        rows_of(d_inputs[i], rows).copy_(leaves[i].grad());
+      }
+    });
+    return d_inputs;
+  };
+  Tensors all = inputs;
+  std::ranges::copy(work.weights, std::back_inserter(all));
+  return record(all, [&]() -> Recorded {
+    const at::Tensor out = inputs[0].new_empty(inputs[0].sizes());
+    if (!work.values_unread) {
+      const c10::NoGradGuard no_gradients;
+      for_each_piece([&](const Tensors& leaves, Range rows) {
+        rows_of(out, rows).copy_(work.function(leaves, rows));
+      });
+    }
+    return {{out}, backward};
+  })[0];
 }
 
 bool wants_gradient(const at::Tensor& tensor) {

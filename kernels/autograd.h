@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "core/aten.h"
+#include "core/slice.h"
 
 namespace zerotrain {
 
@@ -26,6 +27,17 @@ Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward);
 // `function(inputs)`, of which only the inputs are kept: backward calls it again.
 at::Tensor recomputed(const Tensors& inputs,
                       const std::function<at::Tensor(const Tensors&)>& function);
+
+// A function that works row by row, and gives a result like its first input.
+struct RowWise {
+  std::function<at::Tensor(const Tensors& own_rows, Range rows)> function;
+  Tensors weights;  // that it uses
+  int64_t rows_at_once = 0;
+  bool values_unread = false;  // only backward is wanted, so forward computes nothing
+};
+
+// As `recomputed`, some rows at a time in both directions. Inputs may be undefined.
+at::Tensor in_pieces(const Tensors& inputs, const RowWise& work);
 
 // Whether a backward pass will ask for this tensor's gradient.
 bool wants_gradient(const at::Tensor& tensor);

@@ -1,11 +1,19 @@
 #include <ATen/TensorOperators.h>
 
 #include "core/text.h"
+#include "kernels/autograd.h"
 #include "models/language_blocks.h"
 #include "models/sublayers.h"
+#include "models/token_batch.h"
 
 namespace zerotrain {
 namespace {
+
+// Under recomputation, the tokens that go through the MLP at once. With no more than 8 pieces, a
+// 16-bit gradient comes to little harm.
+int64_t tokens_in_a_piece(int64_t tokens) {
+  return std::min(tokens, std::max<int64_t>(8192, ceil_div(tokens, 8)));
+}
 
 class DecoderLayer final : public Block {
  public:
@@ -28,43 +36,73 @@ class DecoderLayer final : public Block {
 
   Tensors forward(const Tensors& weights, const Tensors& inputs,
                   const BlockContext& context) const override {
-    const auto normalized = [&](const std::optional<Norm>& norm, const at::Tensor& term) {
-      return norm ? (*norm)(weights, term, {}, context).out : term;
-    };
     Tensors* cache = context.batch.cache ? &(*context.batch.cache)[this] : nullptr;
     Residual residual = Residual::from(inputs);
     const Normalized first = attention_norm_(weights, residual.hidden, {}, context);
-    at::Tensor attended =
-        normalized(attention_output_norm_,
-                   attention_(weights, attention_norm_.features_of(first, weights, context),
-                              residual.*rotary_, cache, context));
-
-    const Norm& norm = mlp_norm_ ? *mlp_norm_ : attention_norm_;
-    const Normalized second =
-        mlp_norm_ ? norm(weights, first.sum, parallel_ ? at::Tensor() : std::exchange(attended, {}),
-                         context)
-                  : first;
-    residual.hidden =
-        second.sum + normalized(mlp_output_norm_,
-                                mlp_(weights, norm.features_of(second, weights, context), context));
-    if (parallel_) residual.hidden = residual.hidden + attended;
+    at::Tensor attended = attention_(weights, attention_norm_.features_of(first, weights, context),
+                                     residual.*rotary_, cache, context);
+    const int64_t tokens = attended.size(0);
+    residual.hidden = context.recompute_block && tokens_in_a_piece(tokens) < tokens
+                          ? finish_in_pieces(weights, first, attended, context)
+                          : finish(weights, first, std::move(attended), context);
     return residual.as_outputs();
   }
 
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
     const int64_t per_feature = batch.tokens * batch.element_bytes;
+    const int64_t hidden = width_ * per_feature;
     const int64_t norm_inputs =
         (parallel_ ? 0 : 1) + (attention_output_norm_ ? 1 : 0) + (mlp_output_norm_ ? 1 : 0);
-    const int64_t kept = attention_.kept_features(width_, batch) + norm_inputs * width_ +
-                         mlp_.kept_features(width_, batch);
+    const int64_t mlp_kept = mlp_.kept_features(width_, batch);
+    const int64_t attention_kept = attention_.kept_features(width_, batch) * per_feature;
+    if (const int64_t piece = tokens_in_a_piece(batch.tokens);
+        batch.recompute_block && piece < batch.tokens) {
+      const int64_t features = (norm_inputs + 1) * width_ + mlp_kept + mlp_.backward_features(batch);
+      return {hidden, attention_kept + hidden,
+              3 * hidden + std::max(features * piece * batch.element_bytes,
+                                    attention_.backward_bytes(batch) - hidden)};
+    }
     // The MLP has let go of what it kept before the attention's backward starts.
-    const int64_t scratch = std::max(
-        mlp_.backward_features(batch) * per_feature,
-        attention_.backward_bytes(batch) - mlp_.kept_features(width_, batch) * per_feature);
-    return {width_ * per_feature, kept * per_feature, 3 * width_ * per_feature + scratch};
+    const int64_t scratch = std::max(mlp_.backward_features(batch) * per_feature,
+                                     attention_.backward_bytes(batch) - mlp_kept * per_feature);
+    return {hidden, attention_kept + norm_inputs * hidden + mlp_kept * per_feature,
+            3 * hidden + scratch};
   }
 
  private:
+  // All that follows attention, which works token by token.
+  at::Tensor finish(const Tensors& weights, const Normalized& first, at::Tensor attended,
+                    const BlockContext& context) const {
+    const auto normalized = [&](const std::optional<Norm>& norm, const at::Tensor& term) {
+      return norm ? (*norm)(weights, term, {}, context).out : term;
+    };
+    attended = normalized(attention_output_norm_, attended);
+    const Norm& norm = mlp_norm_ ? *mlp_norm_ : attention_norm_;
+    const Normalized second =
+        mlp_norm_ ? norm(weights, first.sum, parallel_ ? at::Tensor() : std::exchange(attended, {}),
+                         context)
+                  : first;
+    const at::Tensor hidden =
+        second.sum + normalized(mlp_output_norm_,
+                                mlp_(weights, norm.features_of(second, weights, context), context));
+    return parallel_ ? hidden + attended : hidden;
+  }
+
+  at::Tensor finish_in_pieces(const Tensors& weights, const Normalized& first,
+                              const at::Tensor& attended, const BlockContext& context) const {
+    const auto finish_piece = [this, weights, &context](const Tensors& own, Range tokens) {
+      const Batch piece = tokens_of(context.batch, tokens);
+      const BlockContext of_piece{.batch = piece,
+                                  .training = context.training,
+                                  .kernels = context.kernels,
+                                  .tensor_group = context.tensor_group,
+                                  .dropout_key = context.dropout_key};
+      return finish(weights, {.out = own[2], .sum = own[0]}, own[1], of_piece);
+    };
+    return in_pieces({first.sum, attended, mlp_norm_ ? at::Tensor() : first.out},
+                     {finish_piece, weights, tokens_in_a_piece(attended.size(0)), context.running_again});
+  }
+
   std::optional<Norm> optional_norm(const Blueprint& blueprint, const std::string& prefix,
                                     std::string ModuleNames::* which) {
     const std::string& name = blueprint.architecture.names.*which;

@@ -147,14 +147,12 @@ at::Tensor Attention::operator()(const Tensors& weights, Features x, const at::T
   return output_dropout_(output_(weights, {mixed}, context), context);
 }
 
-// The gradients of the mixing's result and input. A GPU's kernels give those of the keys and values
-// once for each query head, and one of them wants the keys and values repeated too.
+// The gradients of the mixing's result and input.
 int64_t Attention::backward_bytes(const PlannedBatch& batch) const {
-  const int64_t per_feature = batch.tokens * batch.element_bytes;
-  if (!batch.gpu) return mixing_features() * per_feature;
-  const int64_t copies = (kv_heads_ < heads_ ? 5 : 3) * heads_ * head_size_;
-  return (mixing_features() + copies) * per_feature +
-         attention_workspace(batch.tokens, heads_, head_size_, scores_);
+  const int64_t gradients = mixing_features() * batch.tokens * batch.element_bytes;
+  if (!batch.gpu) return gradients;
+  return gradients + attention_workspace({batch.tokens, heads_, kv_heads_, head_size_},
+                                         batch.element_bytes, scores_);
 }
 
 int64_t Attention::kept_features(int64_t width, const PlannedBatch& batch) const {

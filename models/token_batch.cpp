@@ -89,6 +89,13 @@ Batch end_to_end(std::span<const Batch> parts) {
   return whole;
 }
 
+Batch tokens_of(const Batch& batch, Range tokens) {
+  Batch part{.key = batch.key};
+  for (const at::Tensor& input : batch.inputs)
+    part.inputs.push_back(input.narrow(0, tokens.begin, tokens.size()));
+  return part;
+}
+
 Batch generation_batch(std::span<const int32_t> tokens, int64_t position,
                        std::shared_ptr<BlockCache> cache) {
   const int64_t count = std::ssize(tokens);

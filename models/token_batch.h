@@ -19,6 +19,9 @@ int64_t tokens_of_training_batch(const Batch& batch);
 // Training batches, as one.
 Batch end_to_end(std::span<const Batch> parts);
 
+// The inputs of some of its tokens, for work that does not look beyond each.
+Batch tokens_of(const Batch& batch, Range tokens);
+
 // Continues the sequence in `cache`, which is `position` tokens long, and asks for the logits of
 // the next token. `tokens` may be empty.
 Batch generation_batch(std::span<const int32_t> tokens, int64_t position,

@@ -57,7 +57,7 @@ class TokenRows {
 
  private:
   static at::Tensor beside(const at::Tensor& other, const std::vector<int64_t>& numbers) {
-    return at::tensor(at::ArrayRef(numbers)).to(other.device(), at::kLong, /*non_blocking=*/true);
+    return sent_to(other.device(), at::tensor(at::ArrayRef(numbers)));
   }
 
   ParameterList::Handle rows_;

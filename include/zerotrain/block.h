@@ -40,6 +40,8 @@ struct BlockContext {
   // Whether backward should compute cheap elementwise results again, instead of keeping them.
   bool recompute_elementwise = false;
   uint64_t dropout_key = 0;  // of the seed and the step
+  bool recompute_block = false;  // forward runs again in backward
+  bool running_again = false;    // and this is that run, whose outputs' values are not read
 };
 
 // A micro-batch that has not been run, for planning.
@@ -49,6 +51,7 @@ struct PlannedBatch {
   bool gpu = false;
   bool recompute_elementwise = false;
   bool long_sums = true;  // whether to count what keeps a long sum in 16 bits exact
+  bool recompute_block = false;
 };
 
 // What a block's forward and backward take.

@@ -128,11 +128,17 @@ Tensors split_heads(const at::Tensor& qkv, int64_t heads) {
   return qkv.split_with_sizes({heads, kv_heads, kv_heads}, 1);
 }
 
-// Which kernel a card will choose is not known here, and only flash has a window.
-int64_t attention_workspace(int64_t tokens, int64_t heads, int64_t head_size,
+// Which kernel a card will choose is not known here, and only flash has a window. The kernels give
+// the keys' and values' gradients once for each query head, and one of them wants the keys and
+// values repeated too. A call on some of the heads copies its part of the output and its gradient.
+int64_t attention_workspace(const AttentionShape& shape, int64_t element_bytes,
                             const AttentionScores& scores) {
+  const auto& [tokens, heads, kv_heads, head_size] = shape;
   const bool may_be_blockwise = !can_compute(RaggedAttention::kMemoryEfficient, tokens, scores);
-  return std::max(ragged_attention_workspace(tokens, heads, head_size),
+  const int64_t at_once = may_be_blockwise ? tokens : ragged_tokens_at_once(tokens, kv_heads);
+  const int64_t copies = (kv_heads < heads ? 5 : 3) + (at_once < tokens ? 2 : 0);
+  return copies * at_once * heads * head_size * element_bytes +
+         std::max(ragged_attention_workspace(at_once, heads, head_size),
                   may_be_blockwise ? blockwise_attention_workspace(tokens, heads) : 0);
 }
 

@@ -21,8 +21,15 @@ at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64
 // Views of the queries, the keys and the values.
 Tensors split_heads(const at::Tensor& qkv, int64_t heads);
 
-// What a GPU's backward takes for a moment, beside tensors as large as its operands.
-int64_t attention_workspace(int64_t tokens, int64_t heads, int64_t head_size,
+struct AttentionShape {
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+};
+
+// What a GPU's backward takes for a moment, beside the gradients of its input and output.
+int64_t attention_workspace(const AttentionShape& shape, int64_t element_bytes,
                             const AttentionScores& scores);
 
 }  // namespace zerotrain

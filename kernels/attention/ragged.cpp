@@ -4,7 +4,6 @@
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/tensor.h>
 
@@ -25,6 +24,9 @@ constexpr int64_t kTileRows = 128;
 // Backward sums in fp32 rows. Flash takes a tile more for each sequence, and the other kernel makes
 // every sequence as long as the longest. Calls are cut so that they take no more than this.
 int64_t most_workspace_rows(int64_t tokens) { return 2 * tokens + 8 * kTileRows; }
+
+// Past this many tokens, a call takes only some of the heads, so that its workspace grows no more.
+constexpr int64_t kTokensWithAllHeads = 32768;
 
 // Both kernels load 8 features at a time, and some cards have no flash backward from 193 to 255.
 int64_t padded_size(int64_t head_size) {
@@ -68,16 +70,18 @@ std::vector<Run> runs_of(std::span<const int64_t> lengths, RaggedAttention kerne
   return runs;
 }
 
-// A kernel's forward on one run, and what its backward needs beside the input and the output.
+// A kernel's forward on one run and some of the key-value heads, and what its backward needs beside the input and the output.
 // LibTorch's own derivative would keep the padded and repeated operands too.
 class Call {
  public:
-  Call(RaggedAttention kernel, const Run& run, at::Device device, const AttentionScores& scores,
-       double dropout)
+  Call(RaggedAttention kernel, const Run& run, at::Tensor starts, Range kv_heads, int64_t all_kv_heads,
+ const AttentionScores& scores, double dropout)
       : flash_(kernel == RaggedAttention::kFlash),
         tokens_(run.tokens),
         longest_(run.longest),
-        starts_(at::tensor(at::ArrayRef(run.starts)).to(device, at::kInt, /*non_blocking=*/true)),
+        starts_(std::move(starts)),
+ kv_heads_(kv_heads),
+ all_kv_heads_(all_kv_heads),
         scale_(scores.scale),
         dropout_(dropout) {
     if (longest_ > scores.window)
@@ -97,41 +101,46 @@ class Call {
                                            longest_, longest_, dropout_, kCausalFromTopLeft,
                                            /*compute_log_sumexp=*/true, scale_);
     }
-    return out.view({tokens_.size(), heads, -1}).narrow(2, 0, qkv.size(2));
+    return out.view({tokens_.size(), -1, out.size(-1)}).narrow(2, 0, qkv.size(2));
   }
 
   // All four are [tokens, heads, head_size], and hold the other runs too.
   void backward(const at::Tensor& qkv, const at::Tensor& out, const at::Tensor& d_out,
                 const at::Tensor& d_qkv) const {
     const Tensors in = operands(qkv, out.size(1));
+    const at::Tensor own_out = operand(out).contiguous();
+    const at::Tensor own_d_out = operand(d_out).contiguous();
     Tensors d_in(3);
     if (flash_) {
       std::tie(d_in[0], d_in[1], d_in[2]) = at::_flash_attention_backward(
-          operand(d_out), in[0], in[1], in[2], operand(out), log_sums_, starts_, starts_, longest_,
+          own_d_out, in[0], in[1], in[2], own_out, log_sums_, starts_, starts_, longest_,
           longest_, dropout_, /*is_causal=*/true, seed_, offset_, scale_, keys_before_,
           keys_after_);
     } else {
       std::tie(d_in[0], d_in[1], d_in[2], std::ignore) = at::_efficient_attention_backward(
-          operand(d_out), in[0], in[1], in[2], /*bias=*/{}, operand(out), starts_, starts_,
+          own_d_out, in[0], in[1], in[2], /*bias=*/{}, own_out, starts_, starts_,
           longest_, longest_, log_sums_, dropout_, seed_, offset_, kCausalFromTopLeft,
           /*bias_requires_grad=*/false, scale_);
     }
-    const Tensors targets = split_heads(own_rows(d_qkv), out.size(1));
+    const Tensors targets = split_heads(d_qkv, out.size(1));
     for (size_t i = 0; i < targets.size(); ++i) {
+      const at::Tensor target = own_part(targets[i]);
       const at::Tensor by_copy = d_in[i]
                                      .narrow(-1, 0, qkv.size(2))
-                                     .view({tokens_.size(), targets[i].size(1), -1, qkv.size(2)});
-      targets[i].copy_(by_copy.size(2) == 1 ? by_copy.squeeze(2) : by_copy.sum(2));
+                                     .view({tokens_.size(), target.size(1), -1, qkv.size(2)});
+      target.copy_(by_copy.size(2) == 1 ? by_copy.squeeze(2) : by_copy.sum(2));
     }
   }
 
- private:
-  at::Tensor own_rows(const at::Tensor& all) const {
-    return all.narrow(0, tokens_.begin, tokens_.size());
+  // Of queries, keys or values.
+  at::Tensor own_part(const at::Tensor& all) const {
+    const Range heads = kv_heads_.scaled(all.size(1) / all_kv_heads_);
+    return all.narrow(0, tokens_.begin, tokens_.size()).narrow(1, heads.begin, heads.size());
   }
 
+ private:
   at::Tensor operand(const at::Tensor& all) const {
-    return flash_ ? padded(own_rows(all)) : padded(own_rows(all)).unsqueeze(0);
+    return flash_ ? padded(own_part(all)) : padded(own_part(all)).unsqueeze(0);
   }
 
   Tensors operands(const at::Tensor& qkv, int64_t heads) const {
@@ -139,7 +148,7 @@ class Call {
     for (at::Tensor& part : parts) {
       part = operand(part);
       // The memory-efficient kernel cannot share a key-value head.
-      if (!flash_ && part.size(2) != heads) part = part.repeat_interleave(heads / part.size(2), 2);
+      if (!flash_ && part.size(2) != parts[0].size(2)) part = part.repeat_interleave(heads / all_kv_heads_, 2);
     }
     return parts;
   }
@@ -148,6 +157,8 @@ class Call {
   Range tokens_;
   int64_t longest_;
   at::Tensor starts_;
+  Range kv_heads_;
+  int64_t all_kv_heads_;
   double scale_;
   double dropout_;
   std::optional<int64_t> keys_before_;
@@ -156,6 +167,22 @@ class Call {
   at::Tensor seed_;  // of dropout, and so is the offset
   at::Tensor offset_;
 };
+
+std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
+                            std::span<const int64_t> lengths, const AttentionScores& scores,
+                            double dropout) {
+  const int64_t kv_heads = (qkv.size(1) - heads) / 2;
+  const int64_t at_once = std::max<int64_t>(kv_heads * kTokensWithAllHeads / qkv.size(0), 1);
+  std::vector<Call> calls;
+  for (const Run& run : runs_of(lengths, kernel)) {
+    const at::Tensor starts = sent_to(qkv.device(), at::tensor(at::ArrayRef(run.starts)));
+    for (int64_t first = 0; first < kv_heads; first += at_once) {
+      calls.emplace_back(kernel, run, starts, Range{first, std::min(first + at_once, kv_heads)},
+                         kv_heads, scores, dropout);
+    }
+  }
+  return calls;
+}
 
 }  // namespace
 
@@ -173,12 +200,14 @@ at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64
       generator.emplace(qkv.device(),
                         KeyedRandom(dropout.key).with(dropout.batch_key).bits(dropout.first));
     }
-    std::vector<Call> calls;
-    Tensors outputs;
-    for (const Run& run : runs_of(lengths, kernel))
-      outputs.push_back(
-          calls.emplace_back(kernel, run, qkv.device(), scores, dropout.rate).forward(qkv, heads));
-    const at::Tensor out = outputs.size() == 1 ? outputs[0].contiguous() : at::cat(outputs);
+    std::vector<Call> calls = calls_for(kernel, qkv, heads, lengths, scores, dropout.rate);
+    at::Tensor out;
+    if (calls.size() == 1) {
+      out = calls[0].forward(qkv, heads).contiguous();
+    } else {
+      out = qkv.new_empty({qkv.size(0), heads, qkv.size(2)});
+      for (Call& call : calls) call.own_part(out).copy_(call.forward(qkv, heads));
+    }
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].reshape_as(kept_out);
               const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
@@ -203,6 +232,10 @@ at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, fl
                                                          {}, {}, /*dropout_p=*/0, kNoMask,
                                                          /*compute_log_sumexp=*/false, scale));
   return out.narrow(3, 0, qkv[0].size(2)).transpose(1, 2).flatten(1);
+}
+
+int64_t ragged_tokens_at_once(int64_t tokens, int64_t kv_heads) {
+  return std::min(tokens, std::max(kTokensWithAllHeads, ceil_div(tokens, kv_heads)));
 }
 
 int64_t ragged_attention_workspace(int64_t tokens, int64_t heads, int64_t head_size) {

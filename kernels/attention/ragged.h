@@ -21,4 +21,7 @@ at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, fl
 // The most that backward takes for its fp32 sums, however the tokens are cut into sequences.
 int64_t ragged_attention_workspace(int64_t tokens, int64_t heads, int64_t head_size);
 
+// What one call takes, as a count of tokens with all their heads.
+int64_t ragged_tokens_at_once(int64_t tokens, int64_t kv_heads);
+
 }  // namespace zerotrain

@@ -282,7 +282,7 @@ class RunConfig : public SettingTable {
       "Write a timeline of all streams and ranks, for Perfetto"),
       {.record = InRecord::kNever}};
   Number peak_tflops{this, flag("peak-tflops", "RATE", kTrain,
-      "A rank's peak, for MFU (default: the rate of a large matrix product)"),
+      "A rank's peak, for MFU (default: the card's published one, else a large product's rate)"),
       {.bounds = kPositive, .hosts = kOwn}};
 
   Switch share_gpus{this, flag("share-gpus", "", kAll, "Allow more ranks than GPUs, which is slow")};

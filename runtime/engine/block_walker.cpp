@@ -98,13 +98,12 @@ std::vector<Tensors> BlockWalker::infer(Tiles tiles) {
 }
 
 // Run again, dropout must draw what it drew the first time.
-Tensors BlockWalker::outputs_for_backward(int block, Activations& kept, Tiles tiles,
-                                          size_t tile) const {
+Tensors BlockWalker::outputs_for_backward(int block, Activations& kept, size_t tile, const BlockContext& context) const {
   if (!kept.outputs.empty()) return std::move(kept.outputs[tile]);
-  if (kept.random_states.empty()) return forward(block, kept.inputs[tile], tiles[tile]);
+  if (kept.random_states.empty()) return forward(block, kept.inputs[tile], context);
   const at::Tensor present = random_state(device_);
   set_random_state(device_, kept.random_states[tile]);
-  Tensors outputs = forward(block, kept.inputs[tile], tiles[tile]);
+  Tensors outputs = forward(block, kept.inputs[tile], context);
   set_random_state(device_, present);
   return outputs;
 }
@@ -148,7 +147,9 @@ void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const S
       const TileSums sums(tiles.front().kernels, sinks, tiles.size());
       for (size_t tile = 0; tile < tiles.size(); ++tile) {
         if (tile > 0) sums.between_tiles();
-        const Tensors outputs = outputs_for_backward(block, kept, tiles, tile);
+        BlockContext context = tiles[tile];
+        context.running_again = block < last_;
+        const Tensors outputs = outputs_for_backward(block, kept, tile, context);
         run_backward(outputs, block == last_ ? seeds(outputs) : upstream[tile]);
         upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
       }

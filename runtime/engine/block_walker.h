@@ -56,7 +56,7 @@ class BlockWalker {
   void with_weights(const Label& label, std::optional<int> next, Access access, Stream::Work work);
   void run_forward(Tiles tiles);
   void run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds);
-  Tensors outputs_for_backward(int block, Activations& kept, Tiles tiles, size_t tile) const;
+  Tensors outputs_for_backward(int block, Activations& kept, size_t tile, const BlockContext& context) const;
   Tensors forward(int block, const Tensors& inputs, const BlockContext& context) const;
 
   const Model& model_;

@@ -107,7 +107,7 @@ Batch EngineCore::on_device(const Batch& batch) const {
   Batch moved = batch;
   for (Tensors* tensors : {&moved.inputs, &moved.targets}) {
     for (at::Tensor& tensor : *tensors) {
-      if (tensor.defined()) tensor = device_.receive(tensor);
+      if (tensor.defined()) tensor = sent_to(device_.aten(), tensor);
     }
   }
   for (at::Tensor& input : moved.inputs) {
@@ -125,7 +125,8 @@ BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> l
           .tensor_group = mesh_.tensor(),
           .loss_weight = loss_weight.value_or(1),
           .recompute_elementwise = options_.recompute == Recompute::kElementwise,
-          .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_)};
+          .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_),
+ .recompute_block = options_.recompute >= Recompute::kBlock};
 }
 
 void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,

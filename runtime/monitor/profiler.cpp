@@ -1,29 +1,9 @@
 #include "runtime/monitor/profiler.h"
 
-#include <ATen/ops/rand.h>
-
-#include "kernels/linear.h"
+#include "runtime/monitor/peak_flops.h"
 
 namespace zerotrain {
 namespace {
-
-// The best of a few large products.
-double measure_peak_flops(const Device& device, DType dtype) {
-  const int64_t size = device.kind().gpu ? 4096 : 1152;
-  const int repeats = device.kind().gpu ? 20 : 1;
-  const Buffer square(at::rand({size, size}, at::dtype(scalar_type(dtype)).device(device.aten())));
-  double best = 0;
-  for (int trial = 0; trial < 8; ++trial) {
-    const double start = seconds_now();
-    device.compute().submit({"peak"}, {.reads = {square}}, [&] {
-      for (int i = 0; i < repeats; ++i) product(square.tensor(), square.tensor().t());
-    });
-    square.wait();
-    best = std::max(
-        best, static_cast<double>(2 * size * size * size * repeats) / (seconds_now() - start));
-  }
-  return best;
-}
 
 // Two operations for each element of a matrix in forward, two for its input's gradient, and two for
 // its own. Recomputation does not count.
@@ -94,7 +74,7 @@ Profiler::Profiler(ProfilerOptions options, const Architecture& architecture, co
       flops_per_squared_length_(static_cast<double>(6 * architecture.layers * architecture.heads *
                                                     architecture.head_size)) {
   if (options_.breakdown && !options_.peak_flops)
-    options_.peak_flops = measure_peak_flops(device_, dtype);
+    options_.peak_flops = peak_flops_of(device_, dtype, log);
   if (options_.trace && job.rank() == 0) {
     create_directories(absolute(*options_.trace).parent_path());
     part_from_hard_links(*options_.trace);

@@ -152,7 +152,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const int64_t at_least = most_tokens_in(passes.fills() ? 1 : settings.batch.micro_batch);
   const PlannedBatch batch{std::max(at_least, passes.tile_tokens),
                            size_of(settings.zero.dtype), workload_.device.gpu,
-                           settings.recompute == Recompute::kElementwise, settings.long_sums};
+                           settings.recompute == Recompute::kElementwise, settings.long_sums, settings.recompute >= Recompute::kBlock};
   const std::vector<Model>& models = models_for(settings.tuning);
   const std::vector<RankState>& states = states_for(settings);
   const int64_t parts = std::ssize(models);

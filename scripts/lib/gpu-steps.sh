@@ -17,6 +17,7 @@ steps=(
   all-tests long 2400 "Every GPU test"
   overlap long 300 "Copies hidden behind backward"
   peers long 900 "Speed beside DeepSpeed and FSDP2"
+  ragged long 580 "The same on ragged samples, one at a time"
 )
 skipped_status=77
 
@@ -121,4 +122,9 @@ step_overlap() {
 step_peers() {
   if is_simulated; then skip "it measures time"; fi
   "$python" benchmarks/throughput.py --device cuda --ranks "$(count_gpus)" --shape qwen2.5-0.5b --length 1024 --micro-batch 8
+}
+
+step_ragged() {
+  if is_simulated; then skip "it measures time"; fi
+  "$python" benchmarks/ragged.py --device cuda --ranks "$(count_gpus)" --shape qwen2.5-1.5b --median 550 --length 5120
 }

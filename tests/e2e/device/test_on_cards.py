@@ -74,6 +74,18 @@ def test_four_cards_with_block_inputs_on_the_host(workshop, tmp_path, out):
         assert card["collective_bytes"] > 0 and card["gemms"] > 0 and card["races"] == 0
 
 
+def test_a_step_has_one_wait_and_no_pageable_copy(workshop, tmp_path):
+    def counts(steps):
+        machine = cards.flags(2, report=tmp_path / "report.json")
+        options = {"max_steps": steps, "grad_accum": 2, "no_export": True, **machine}
+        workshop.train(tmp_path / str(steps), "llama-64", Recipe(dtype="bf16"), **options)
+        return cards.counts(tmp_path / "report.json")[0]
+
+    few, more = counts(3), counts(6)
+    assert more["pageable_copies"] == few["pageable_copies"]
+    assert more["host_waits"] == few["host_waits"] + 3
+
+
 @pytest.mark.parametrize(
     ("name", "capability", "attention"),
     [

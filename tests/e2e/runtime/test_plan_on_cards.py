@@ -17,7 +17,7 @@ pytestmark = [cards.needed, pytest.mark.xdist_group("large")]
 def shape(family, vocabulary, width, mlp, layers, heads, kv_heads, **more):
     sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": mlp}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    return family, sizes | {"num_hidden_layers": layers, "max_position_embeddings": 32768} | more
+    return family, sizes | {"num_hidden_layers": layers, "max_position_embeddings": 1 << 19} | more
 
 
 # Qwen2.5's, Llama 3's, Mistral's and Gemma 2's, some with fewer layers.
@@ -30,6 +30,7 @@ SHAPES = {
     "7b-window": shape("mistral", 32000, 4096, 14336, 4, 32, 8, sliding_window=4096),
     "8b": shape("llama", 128256, 4096, 14336, 32, 32, 8),
     "8b-short": shape("llama", 128256, 4096, 14336, 4, 32, 8),
+    "8b-two-layers": shape("llama", 1024, 4096, 14336, 2, 32, 8),
 }
 STAGE = "zero_optimization.stage"
 FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}

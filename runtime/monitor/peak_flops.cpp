@@ -1,0 +1,69 @@
+#include "runtime/monitor/peak_flops.h"
+
+#include <ATen/ops/rand.h>
+
+#include "core/text.h"
+#include "kernels/linear.h"
+
+namespace zerotrain {
+namespace {
+
+// NVIDIA's figures in TFLOP/s, for dense 16-bit products that sum in fp32, by CUDA's name of the card.
+constexpr auto kPublished = std::to_array<std::pair<std::string_view, double>>({
+    {"NVIDIA B200", 2250},
+    {"NVIDIA H200", 989},
+    {"NVIDIA H100 80GB HBM3", 989},
+    {"NVIDIA H200 NVL", 835},
+    {"NVIDIA H100 NVL", 835},
+    {"NVIDIA H100 PCIe", 756},
+    {"NVIDIA L40S", 362},
+    {"NVIDIA A100-SXM4-80GB", 312},
+    {"NVIDIA A100-SXM4-40GB", 312},
+    {"NVIDIA A100 80GB PCIe", 312},
+    {"NVIDIA A100-PCIE-40GB", 312},
+    {"NVIDIA GeForce RTX 5090", 209.5},
+    {"NVIDIA L40", 181},
+    {"NVIDIA GeForce RTX 4090", 165.2},
+    {"NVIDIA RTX A6000", 154.8},
+    {"NVIDIA A40", 149.7},
+    {"NVIDIA A10", 125},
+    {"NVIDIA L4", 121},
+    {"NVIDIA GeForce RTX 3090", 71},
+    {"Tesla T4", 65},
+});
+
+// The best of a few large products.
+double measure_peak_flops(const Device& device, DType dtype) {
+  const int64_t size = device.kind().gpu ? 4096 : 1152;
+  const int repeats = device.kind().gpu ? 20 : 1;
+  const Buffer square(at::rand({size, size}, at::dtype(scalar_type(dtype)).device(device.aten())));
+  double best = 0;
+  for (int trial = 0; trial < 8; ++trial) {
+    const double start = seconds_now();
+    device.compute().submit({"peak"}, {.reads = {square}}, [&] {
+      for (int i = 0; i < repeats; ++i) product(square.tensor(), square.tensor().t());
+    });
+    square.wait();
+    best = std::max(
+        best, static_cast<double>(2 * size * size * size * repeats) / (seconds_now() - start));
+  }
+  return best;
+}
+
+}  // namespace
+
+double peak_flops_of(const Device& device, DType dtype, Log& log) {
+  const DeviceKind kind = device.kind();
+  for (const auto& [name, teraflops] : kPublished) {
+    if (name == kind.name && dtype != DType::kFp32) return 1e12 * teraflops;
+  }
+  if (kind.gpu) {
+    log.note(formatted(
+        "the published peak of the {} in {} is not known here, so MFU is against a large matrix "
+        "product, and reads higher. --peak-tflops gives the peak",
+        kind.name, name_of(dtype)));
+  }
+  return measure_peak_flops(device, dtype);
+}
+
+}  // namespace zerotrain
