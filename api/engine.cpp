@@ -81,7 +81,8 @@ struct Engine::State {
         (!saved.bounds.tiles() || placement.memory.recompute >= Recompute::kBlock)) {
       plan.passes = saved.bounds;
     } else if (saved.bounds != plan.passes && placement.trains()) {
-      observer.note("the checkpoint's run had other passes; this one has " + plan.describe_passes());
+      observer.note("the checkpoint's run had other passes; this one has " +
+                    plan.describe_passes());
     }
   }
 

@@ -159,7 +159,7 @@ def threads(workload: Workload) -> int:
 
 
 def run(contestant: str, workload: Workload) -> Result:
-    """Trains as "zerotrain-N[-offload]", or as one of the peers in peer.py. Its files go under its name."""
+    """Trains as "zerotrain-N[-offload]", or as a peer in peer.py. Its files go under its name."""
     output = workload.path(contestant)
     metrics = output / "metrics.jsonl"
     metrics.unlink(missing_ok=True)

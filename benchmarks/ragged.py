@@ -1,4 +1,4 @@
-"""Tokens a second on what people's configs ask for: one ragged sample at a time, many times over."""
+"""Tokens a second on what many configs ask for: one ragged sample at a time, many times over."""
 
 import argparse
 import importlib.util
@@ -66,7 +66,12 @@ def main() -> None:
     print_table(
         ["", "tokens/s", "against the best peer", "peak RSS of a rank"],
         [
-            [name, f"{rate:.0f}", f"{rate / best_peer:.2f}x" if peers else "", f"{rss / GIB:.2f} GiB"]
+            [
+                name,
+                f"{rate:.0f}",
+                f"{rate / best_peer:.2f}x" if peers else "",
+                f"{rss / GIB:.2f} GiB",
+            ]
             for name, (rate, rss) in results.items()
         ],
     )

@@ -33,7 +33,8 @@ std::string describe_step(const Json& step) {
     if (step[field] > 0) parts.push_back(formatted("{} {}", human_bytes(step[field]), where));
   }
   return formatted("A step takes {} {}, and sends {}.\n", step["passes"].get<int64_t>(),
-                   step["passes"] == 1 ? "pass" : "passes", parts.empty() ? "nothing" : join(parts));
+                   step["passes"] == 1 ? "pass" : "passes",
+                   parts.empty() ? "nothing" : join(parts));
 }
 
 int run_plan(const Invocation& invocation) {

@@ -35,7 +35,8 @@ GridPosition GridPosition::of(int rank, int size, int tensor_size) {
           .data_size = size / tensor_size};
 }
 
-Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend, std::optional<int> shard_size)
+Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend,
+           std::optional<int> shard_size)
     : position_(GridPosition::of(job.rank(), job.size(), tensor_size)),
       backend_(choose_backend(job, device, backend)) {
   const GridPosition& at = position_;
@@ -48,7 +49,9 @@ Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend, std::opti
           device.compute(), tensor_order_);
   connect(job, strided_group(0, 1, job.size(), job.rank()), device.compute(), order_);
   const int copy_ranks = shards * tensor_size;
-  connect(job, strided_group(job.rank() % copy_ranks, copy_ranks, at.data_size / shards, at.data_rank / shards),
+  connect(job,
+          strided_group(job.rank() % copy_ranks, copy_ranks, at.data_size / shards,
+                        at.data_rank / shards),
           device.reduce(), order_);
 
   // NCCL connects at a communicator's first use, and blocks while it does.

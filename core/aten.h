@@ -14,8 +14,8 @@ using Tensors = std::vector<at::Tensor>;
 at::ScalarType scalar_type(DType dtype);
 DType dtype_of(const at::Tensor& tensor);
 
-// For the current stream. It goes through pinned memory, since a copy from other memory may make the
-// host wait.
+// For the current stream. It goes through pinned memory, since a copy from other memory may make
+// the host wait.
 at::Tensor sent_to(at::Device device, const at::Tensor& tensor);
 
 // The state of a device's default random generator, which dropout draws from.

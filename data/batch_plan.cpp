@@ -8,7 +8,11 @@ namespace zerotrain {
 
 BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
                      std::optional<uint64_t> shuffle_seed)
-    : dataset_(dataset), shape_(grouping.shape), bounds_(grouping.bounds), width_(width), shuffle_seed_(shuffle_seed) {}
+    : dataset_(dataset),
+      shape_(grouping.shape),
+      bounds_(grouping.bounds),
+      width_(width),
+      shuffle_seed_(shuffle_seed) {}
 
 // A Feistel network permutes the numbers of twice `half` bits, and is applied again while its
 // result is no sample. So an order of any length takes no memory. Checkpoints rely on these very
@@ -64,9 +68,8 @@ StepData BatchPlan::take(DataPosition& position, int data_rank) const {
     }
     return training_batch(sequences);
   };
-  const std::vector<Share> shares = bounds_.fills()
-                                        ? deal(loads, bounds_.tokens, shape_.data_ranks)
-                                        : micro_batches_of(std::ssize(samples));
+  const std::vector<Share> shares = bounds_.fills() ? deal(loads, bounds_.tokens, shape_.data_ranks)
+                                                    : micro_batches_of(std::ssize(samples));
   for (int64_t i = data_rank; i < std::ssize(shares); i += shape_.data_ranks) {
     step.passes.push_back(bounds_.tiles() ? tiled(shares[i], loads, bounds_.tile_tokens, batch_of)
                                           : Pass{batch_of(shares[i])});

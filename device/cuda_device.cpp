@@ -93,7 +93,7 @@ class CudaDevice final : public Device {
     };
     set_stream(Lane::kCompute,
                make_cuda_stream(Lane::kCompute, c10::cuda::getCurrentCUDAStream(), cancellation));
-    for (const Lane lane : {Lane::kGather, Lane::kReduce, Lane::kStash})
+    for (const Lane lane : {Lane::kGather, Lane::kReduce, Lane::kDirectCopy})
       set_stream(lane, make_cuda_stream(lane, side(), cancellation));
     for (const Lane lane : {Lane::kUpload, Lane::kDownload})
       set_stream(lane, make_cuda_copy_stream(lane, side(), cancellation));

@@ -18,7 +18,7 @@ bool Stream::reaches(Memory memory) const {
   switch (lane_) {
     case Lane::kUpload:
     case Lane::kDownload:
-    case Lane::kStash:
+    case Lane::kDirectCopy:
       return memory != Memory::kDisk;
     case Lane::kHost:
       return memory == Memory::kHost;

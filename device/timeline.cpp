@@ -6,8 +6,9 @@
 namespace zerotrain {
 
 const char* name_of(Lane lane) {
-  constexpr std::array<const char*, kLaneCount> kNames = {
-      "compute", "gather", "reduce", "upload", "download", "host", "disk read", "disk write", "stash"};
+  constexpr std::array<const char*, kLaneCount> kNames = {"compute",   "gather",     "reduce",
+                                                          "upload",    "download",   "host",
+                                                          "disk read", "disk write", "direct copy"};
   return kNames.at(static_cast<size_t>(lane));
 }
 

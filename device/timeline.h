@@ -18,7 +18,8 @@ enum class Lane : uint8_t {
   kHost,
   kDiskRead,
   kDiskWrite,
-  kStash,  // to and from host memory that nothing else touches, so it never waits for the host
+  // To and from host memory that no host stream touches, so a GPU needs no worker thread for it.
+  kDirectCopy,
 };
 constexpr int kLaneCount = 9;
 

@@ -84,7 +84,9 @@ at::Tensor in_pieces(const Tensors& inputs, const RowWise& work) {
       const Range rows{first, std::min(first + step, inputs[0].size(0))};
       Tensors leaves;
       for (const at::Tensor& input : inputs) {
-        leaves.push_back(input.defined() ? rows_of(input.detach(), rows).requires_grad_(input.requires_grad()) : input);
+        leaves.push_back(input.defined()
+                             ? rows_of(input.detach(), rows).requires_grad_(input.requires_grad())
+                             : input);
       }
       visit(leaves, rows);
     }

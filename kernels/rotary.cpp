@@ -10,7 +10,8 @@ namespace zerotrain {
 
 at::Tensor rotary_table(const std::vector<float>& frequencies, double amplitude,
                         const at::Tensor& positions) {
-  const at::Tensor rates = sent_to(positions.device(), at::tensor(at::ArrayRef<float>(frequencies)));
+  const at::Tensor rates =
+      sent_to(positions.device(), at::tensor(at::ArrayRef<float>(frequencies)));
   const at::Tensor angles = positions.to(at::kFloat).outer(rates);
   return at::stack({angles.cos(), angles.sin()}).mul_(amplitude);
 }

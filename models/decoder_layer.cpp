@@ -57,7 +57,8 @@ class DecoderLayer final : public Block {
     const int64_t attention_kept = attention_.kept_features(width_, batch) * per_feature;
     if (const int64_t piece = tokens_in_a_piece(batch.tokens);
         batch.recompute_block && piece < batch.tokens) {
-      const int64_t features = (norm_inputs + 1) * width_ + mlp_kept + mlp_.backward_features(batch);
+      const int64_t features =
+          (norm_inputs + 1) * width_ + mlp_kept + mlp_.backward_features(batch);
       return {hidden, attention_kept + hidden,
               3 * hidden + std::max(features * piece * batch.element_bytes,
                                     attention_.backward_bytes(batch) - hidden)};
@@ -99,8 +100,9 @@ class DecoderLayer final : public Block {
                                   .dropout_key = context.dropout_key};
       return finish(weights, {.out = own[2], .sum = own[0]}, own[1], of_piece);
     };
-    return in_pieces({first.sum, attended, mlp_norm_ ? at::Tensor() : first.out},
-                     {finish_piece, weights, tokens_in_a_piece(attended.size(0)), context.running_again});
+    return in_pieces(
+        {first.sum, attended, mlp_norm_ ? at::Tensor() : first.out},
+        {finish_piece, weights, tokens_in_a_piece(attended.size(0)), context.running_again});
   }
 
   std::optional<Norm> optional_norm(const Blueprint& blueprint, const std::string& prefix,

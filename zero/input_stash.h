@@ -9,7 +9,7 @@ namespace zerotrain {
 class InputStash {
  public:
   InputStash(Ledger& ledger, size_t blocks)
-      : ledger_(ledger), stream_(ledger.device().stream(Lane::kStash)), blocks_(blocks) {}
+      : ledger_(ledger), stream_(ledger.device().stream(Lane::kDirectCopy)), blocks_(blocks) {}
 
   // Starts the copy, and takes those tensors out of the inputs of each tile.
   void put(int block, std::vector<Tensors>& tiles);

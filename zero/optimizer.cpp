@@ -167,7 +167,8 @@ std::vector<Holding> ShardedOptimizer::own_share(int group,
   const int parts = layout_.groups[group].parts;
   std::vector<Holding> share;
   for (const auto& [slice, data] : holdings) {
-    const Range part = even_share(slice.size(), layout_.data_size / parts, layout_.data_rank / parts);
+    const Range part =
+        even_share(slice.size(), layout_.data_size / parts, layout_.data_rank / parts);
     if (!part.empty()) share.push_back({slice.subslice(part), data.slice(part)});
   }
   return share;

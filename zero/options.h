@@ -8,8 +8,6 @@ namespace zerotrain {
 
 struct ZeroOptions {
   int stage = 0;
-  // State is cut among this many data-parallel ranks, and copied to the others. By default, all.
-  std::optional<int> shard_size;
   int64_t bucket_size = 500'000'000;  // the most elements in one collective
   DType dtype = DType::kFp32;
   DType communication_dtype = DType::kFp32;
@@ -29,6 +27,8 @@ struct ZeroOptions {
 
   // At stage 3, up to this many elements stay whole once they are gathered, until they change.
   int64_t live_parameters = 0;
+  // State is cut among this many data-parallel ranks, and copied to the others. By default, all.
+  std::optional<int> shard_size;
 
   DType sum_dtype() const {
     return accumulation_dtype.value_or(accumulates ? DType::kFp32 : dtype);

@@ -5,9 +5,9 @@
 
 namespace zerotrain {
 
-// Tiles add their gradients to the same sinks, and in 16 bits each would round the sum again. So the
-// sum so far moves aside between them, and a sink keeps only what that left out.
-// It is for work on the compute stream that has declared the sinks.
+// Tiles add their gradients to the same sinks, and in 16 bits each would round the sum again. So
+// the sum so far moves aside between them, and a sink keeps only what that left out. It is for work
+// on the compute stream that has declared the sinks.
 class TileSums {
  public:
   TileSums(const Kernels& kernels, const Buffers& sinks, size_t tiles);

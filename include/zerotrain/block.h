@@ -39,7 +39,7 @@ struct BlockContext {
   double loss_weight = 1;
   // Whether backward should compute cheap elementwise results again, instead of keeping them.
   bool recompute_elementwise = false;
-  uint64_t dropout_key = 0;  // of the seed and the step
+  uint64_t dropout_key = 0;      // of the seed and the step
   bool recompute_block = false;  // forward runs again in backward
   bool running_again = false;    // and this is that run, whose outputs' values are not read
 };

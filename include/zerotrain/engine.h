@@ -19,7 +19,7 @@ struct StepResult {
   bool stop_requested = false;
   std::string
       non_finite_tensor;  // if the gradient was not finite: the last tensor where it was not
-  int64_t passes = 0;  // over the blocks
+  int64_t passes = 0;     // over the blocks
 };
 
 enum class Mode : uint8_t {

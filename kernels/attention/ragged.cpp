@@ -70,18 +70,19 @@ std::vector<Run> runs_of(std::span<const int64_t> lengths, RaggedAttention kerne
   return runs;
 }
 
-// A kernel's forward on one run and some of the key-value heads, and what its backward needs beside the input and the output.
-// LibTorch's own derivative would keep the padded and repeated operands too.
+// A kernel's forward on one run and some of the key-value heads, and what its backward needs beside
+// the input and the output. LibTorch's own derivative would keep the padded and repeated operands
+// too.
 class Call {
  public:
-  Call(RaggedAttention kernel, const Run& run, at::Tensor starts, Range kv_heads, int64_t all_kv_heads,
- const AttentionScores& scores, double dropout)
+  Call(RaggedAttention kernel, const Run& run, at::Tensor starts, Range kv_heads,
+       int64_t all_kv_heads, const AttentionScores& scores, double dropout)
       : flash_(kernel == RaggedAttention::kFlash),
         tokens_(run.tokens),
         longest_(run.longest),
         starts_(std::move(starts)),
- kv_heads_(kv_heads),
- all_kv_heads_(all_kv_heads),
+        kv_heads_(kv_heads),
+        all_kv_heads_(all_kv_heads),
         scale_(scores.scale),
         dropout_(dropout) {
     if (longest_ > scores.window)
@@ -113,13 +114,12 @@ class Call {
     Tensors d_in(3);
     if (flash_) {
       std::tie(d_in[0], d_in[1], d_in[2]) = at::_flash_attention_backward(
-          own_d_out, in[0], in[1], in[2], own_out, log_sums_, starts_, starts_, longest_,
-          longest_, dropout_, /*is_causal=*/true, seed_, offset_, scale_, keys_before_,
-          keys_after_);
+          own_d_out, in[0], in[1], in[2], own_out, log_sums_, starts_, starts_, longest_, longest_,
+          dropout_, /*is_causal=*/true, seed_, offset_, scale_, keys_before_, keys_after_);
     } else {
       std::tie(d_in[0], d_in[1], d_in[2], std::ignore) = at::_efficient_attention_backward(
-          own_d_out, in[0], in[1], in[2], /*bias=*/{}, own_out, starts_, starts_,
-          longest_, longest_, log_sums_, dropout_, seed_, offset_, kCausalFromTopLeft,
+          own_d_out, in[0], in[1], in[2], /*bias=*/{}, own_out, starts_, starts_, longest_,
+          longest_, log_sums_, dropout_, seed_, offset_, kCausalFromTopLeft,
           /*bias_requires_grad=*/false, scale_);
     }
     const Tensors targets = split_heads(d_qkv, out.size(1));
@@ -148,7 +148,8 @@ class Call {
     for (at::Tensor& part : parts) {
       part = operand(part);
       // The memory-efficient kernel cannot share a key-value head.
-      if (!flash_ && part.size(2) != parts[0].size(2)) part = part.repeat_interleave(heads / all_kv_heads_, 2);
+      if (!flash_ && part.size(2) != parts[0].size(2))
+        part = part.repeat_interleave(heads / all_kv_heads_, 2);
     }
     return parts;
   }

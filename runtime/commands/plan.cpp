@@ -97,8 +97,7 @@ Json to_json(const Verdict& verdict, const Capacity& capacity) {
 
 int ranks_of(const RunConfig& config, const Room& room) {
   const int64_t ranks = *config.nnodes * room.local_ranks;
-  if (ranks > kMostRanks)
-    config.nnodes.reject(formatted("a job has at most {} ranks", kMostRanks));
+  if (ranks > kMostRanks) config.nnodes.reject(formatted("a job has at most {} ranks", kMostRanks));
   return static_cast<int>(ranks);
 }
 
@@ -110,8 +109,9 @@ Json step_of(const RunPlan& plan, const Workload& workload, int64_t length) {
                              : memory.batch.accumulation;
   const bool over_gloo = plan.engine.backend == Backend::kGloo ||
                          (!workload.device.gpu && *plan.placement.config.nnodes > 1);
-  const Traffic traffic = traffic_of(plan.placement.model, workload, memory,
-                                     {passes, samples * length}, over_gloo ? Backend::kGloo : plan.engine.backend);
+  const Traffic traffic =
+      traffic_of(plan.placement.model, workload, memory, {passes, samples * length},
+                 over_gloo ? Backend::kGloo : plan.engine.backend);
   return {{"passes", passes},
           {"within_hosts_bytes", traffic.within_hosts},
           {"between_hosts_bytes", traffic.between_hosts},
@@ -153,7 +153,7 @@ Json plan(const RunConfig& config, Log& log) {
   result["gpu"] = device.gpu;
   result["context_bytes"] = device.gpu ? kContextBytes : 0;
   result["run"] = formatted("{}; micro-batches of {} x {} tokens; {}", placement.summary(),
- placement.memory.batch.micro_batch, length, planned.describe_passes());
+                            placement.memory.batch.micro_batch, length, planned.describe_passes());
   return result;
 }
 

@@ -51,12 +51,12 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid
   if (config.reduce_bucket.is_auto()) config.reduce_bucket.set(width * width);
   ZeroOptions zero{
       .stage = static_cast<int>(config.stage.decide()),
-      .shard_size = decide_shard_size(config, grid.data_size),
       .bucket_size = std::min(config.reduce_bucket.decide(), config.gather_bucket.decide()),
       .dtype = dtype,
       .communication_dtype = decide_communication_dtype(config, dtype, grid.data_size),
       .accumulation_dtype = config.sum_dtype.if_given(),
-      .training = optimizer.has_value()};
+      .training = optimizer.has_value(),
+      .shard_size = decide_shard_size(config, grid.data_size)};
   zero.weights_place =
       decide_place(*config.weights_device, config.weights_pinned, config.weights_folder, config);
   if (zero.weights_place.memory != Memory::kDevice && zero.stage != 3)

@@ -98,7 +98,8 @@ std::vector<Tensors> BlockWalker::infer(Tiles tiles) {
 }
 
 // Run again, dropout must draw what it drew the first time.
-Tensors BlockWalker::outputs_for_backward(int block, Activations& kept, size_t tile, const BlockContext& context) const {
+Tensors BlockWalker::outputs_for_backward(int block, Activations& kept, size_t tile,
+                                          const BlockContext& context) const {
   if (!kept.outputs.empty()) return std::move(kept.outputs[tile]);
   if (kept.random_states.empty()) return forward(block, kept.inputs[tile], context);
   const at::Tensor present = random_state(device_);

@@ -21,7 +21,8 @@ const at::Tensor& summed_loss_in(const Tensors& outputs);
 using Tiles = std::span<const BlockContext>;
 
 // Runs a pass through the blocks, each over all the tiles in turn. Autograd works inside a block;
-// between blocks the schedule is written out here, so every rank issues the same collectives whatever its data did.
+// between blocks the schedule is written out here, so every rank issues the same collectives
+// whatever its data did.
 class BlockWalker {
  public:
   BlockWalker(const Model& model, const Layout& layout, Ledger& ledger, Weights& weights,
@@ -56,7 +57,8 @@ class BlockWalker {
   void with_weights(const Label& label, std::optional<int> next, Access access, Stream::Work work);
   void run_forward(Tiles tiles);
   void run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds);
-  Tensors outputs_for_backward(int block, Activations& kept, size_t tile, const BlockContext& context) const;
+  Tensors outputs_for_backward(int block, Activations& kept, size_t tile,
+                               const BlockContext& context) const;
   Tensors forward(int block, const Tensors& inputs, const BlockContext& context) const;
 
   const Model& model_;

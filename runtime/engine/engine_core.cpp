@@ -126,7 +126,7 @@ BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> l
           .loss_weight = loss_weight.value_or(1),
           .recompute_elementwise = options_.recompute == Recompute::kElementwise,
           .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_),
- .recompute_block = options_.recompute >= Recompute::kBlock};
+          .recompute_block = options_.recompute >= Recompute::kBlock};
 }
 
 void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,
@@ -180,7 +180,7 @@ EngineCore::Report EngineCore::exchange_reports(bool request_stop) {
   compute.fill(report_field(offsetof(Report, issue_order)), mesh_.issue_order().fingerprint());
   mesh_.world().all_gather(reports_,
                            reports_.slice(even_share(reports_.size(), job_.size(), job_.rank())));
-  device_.copy(reports_on_host_, reports_);
+  device_.stream(Lane::kDirectCopy).copy(reports_on_host_, reports_);
   compute.fill(reports_, 0);
   reports_on_host_.wait();
 
@@ -267,7 +267,7 @@ StepResult EngineCore::update(int64_t terms, bool request_stop) {
                     .peak_memory_bytes = static_cast<int64_t>(total.peak_memory_bytes),
                     .peak_reserved_bytes = static_cast<int64_t>(total.peak_reserved_bytes),
                     .stop_requested = total.stop_requested > 0,
- .passes = passes_};
+                    .passes = passes_};
   if (!std::isfinite(norm)) handle_non_finite(result);
   if (result.skipped) return result;
 

@@ -133,7 +133,7 @@ class EngineCore {
   Buffer reports_on_host_;
   int64_t step_ = 0;
   int64_t updates_ = 0;
-  int64_t passes_ = 0;  // of this step
+  int64_t passes_ = 0;            // of this step
   int64_t non_finite_steps_ = 0;  // in a row
   std::unique_ptr<Pending> pending_;
 };

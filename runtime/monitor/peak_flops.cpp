@@ -8,7 +8,8 @@
 namespace zerotrain {
 namespace {
 
-// NVIDIA's figures in TFLOP/s, for dense 16-bit products that sum in fp32, by CUDA's name of the card.
+// NVIDIA's figures in TFLOP/s, for dense 16-bit products that sum in fp32, by CUDA's name of the
+// card.
 constexpr auto kPublished = std::to_array<std::pair<std::string_view, double>>({
     {"NVIDIA B200", 2250},
     {"NVIDIA H200", 989},

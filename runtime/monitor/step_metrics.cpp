@@ -14,7 +14,7 @@ Json metrics_of(const StepResult& result, double seconds) {
                   {"loss_scale", result.loss_scale},
                   {"skipped", result.skipped},
                   {"passes", result.passes},
-{"step_time_s", seconds},
+                  {"step_time_s", seconds},
                   {"peak_memory_bytes", result.peak_memory_bytes},
                   {"peak_reserved_bytes", result.peak_reserved_bytes}};
   if (!result.non_finite_tensor.empty()) metrics["non_finite_tensor"] = result.non_finite_tensor;

@@ -129,9 +129,11 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
 }
 
 // The fastest of each kind. First those that train the same tensors: on the device alone, with
-// 16-bit state if it takes that; with RAM; or else with a disk. Then LoRA, and LoRA on a 4-bit base.
+// 16-bit state if it takes that; with RAM; or else with a disk. Then LoRA, and LoRA on a 4-bit
+// base.
 std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
-                                           const MemorySettings& current, const Capacity& capacity) {
+                                           const MemorySettings& current,
+                                           const Capacity& capacity) {
   std::map<std::pair<bool, double>, Suggestion> found;
   const auto add_fastest = [&](const MemorySettings& start, std::optional<Memory> farthest) {
     for (MemorySettings& settings : leaner_than(start)) {

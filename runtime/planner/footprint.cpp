@@ -91,8 +91,8 @@ int64_t FootprintEstimator::step_tokens(const MemorySettings& settings) const {
 PassBounds FootprintEstimator::least_passes(const MemorySettings& settings) const {
   const auto& [tokens, tile_tokens] = settings.wanted;
   if (tokens == 0 || workload_.generates || !workload_.own_blocks.empty()) return {};
-  const int64_t least =
-      std::clamp<int64_t>(most_tokens_in(settings.batch.micro_batch), 1, tokens.value_or(INT64_MAX));
+  const int64_t least = std::clamp<int64_t>(most_tokens_in(settings.batch.micro_batch), 1,
+                                            tokens.value_or(INT64_MAX));
   const bool recomputes = settings.recompute >= Recompute::kBlock;
   return {least, recomputes ? std::min(least, tile_tokens.value_or(least)) : least};
 }
@@ -125,7 +125,9 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
                zero.weights_place.memory,
                zero.live_parameters,
                zero.accumulates,
-               zero.sum_dtype(), zero.master_dtype, zero.moment_dtype}];
+               zero.sum_dtype(),
+               zero.master_dtype,
+               zero.moment_dtype}];
   if (!states.empty()) return states;
   for (const Model& model : models_for(settings.tuning)) {
     const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));
@@ -141,8 +143,8 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
   // Matrix products' packed operands, two mailboxes for each rank of a communicator, and gaps.
   const int64_t shards = settings.zero.shard_size.value_or(settings.batch.data_ranks);
   int64_t mailboxes = 0;
-  for (const int64_t ranks : {shards, shards, settings.batch.data_ranks / shards,
-                              int64_t{workload_.parallelism.size}})
+  for (const int64_t ranks :
+       {shards, shards, settings.batch.data_ranks / shards, int64_t{workload_.parallelism.size}})
     mailboxes += ranks > 1 ? ranks : 0;
   return (12 + 2 * mailboxes) * kMiB + activations / 32;
 }
@@ -151,8 +153,11 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const PassBounds passes = settings.passes.value_or(least_passes(settings));
   const int64_t at_least = most_tokens_in(passes.fills() ? 1 : settings.batch.micro_batch);
   const PlannedBatch batch{std::max(at_least, passes.tile_tokens),
-                           size_of(settings.zero.dtype), workload_.device.gpu,
-                           settings.recompute == Recompute::kElementwise, settings.long_sums, settings.recompute >= Recompute::kBlock};
+                           size_of(settings.zero.dtype),
+                           workload_.device.gpu,
+                           settings.recompute == Recompute::kElementwise,
+                           settings.long_sums,
+                           settings.recompute >= Recompute::kBlock};
   const std::vector<Model>& models = models_for(settings.tuning);
   const std::vector<RankState>& states = states_for(settings);
   const int64_t parts = std::ssize(models);

@@ -38,7 +38,7 @@ struct MemorySettings {
   Tuning tuning;
   WantedPasses wanted;
   std::optional<PassBounds> passes;  // until they are chosen, the least
-  bool long_sums = true;  // false leaves out all that keeps long sums exact
+  bool long_sums = true;             // false leaves out all that keeps long sums exact
 };
 
 struct Footprint {
@@ -73,8 +73,8 @@ class FootprintEstimator {
   bool accumulates(const MemorySettings& settings) const;
 
   // The settings of all calls may differ only in the stage, the places, the weights that stay
-  // gathered, recomputation, the micro-batch, the passes, the state's types, and whether there is an adapter or a 4-bit
-  // base.
+  // gathered, recomputation, the micro-batch, the passes, the state's types, and whether there is
+  // an adapter or a 4-bit base.
   Footprint estimate(const MemorySettings& settings);
 
  private:

@@ -134,7 +134,8 @@ std::unique_ptr<EngineCore> Assembly::start(const RunPlan& plan, const Checkpoin
 double mean_loss(EngineCore& engine, const RunPlan& plan, const Dataset& dataset) {
   Grouping grouping = plan.grouping();
   grouping.shape.accumulation = kEvaluatedAtOnce;
-  const BatchPlan batches(dataset, grouping, plan.placement.stored.architecture.width, std::nullopt);
+  const BatchPlan batches(dataset, grouping, plan.placement.stored.architecture.width,
+                          std::nullopt);
   double total = 0;
   for (DataPosition position; position.epoch == 0;)
     total += engine.evaluate(batches.take(position, plan.placement.grid.data_rank).passes);

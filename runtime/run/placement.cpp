@@ -32,7 +32,7 @@ Placement with_memory_decided(Placement placement, bool training, Log& log) {
                       .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
                       .batch = decide_batch(config, placement.grid, log),
                       .tuning = placement.memory.tuning,
- .wanted = wanted_passes(config)};
+                      .wanted = wanted_passes(config)};
   return placement;
 }
 
@@ -61,7 +61,8 @@ Placement place(RunConfig config, StoredModel stored, const Seat& seat, Purpose 
 
 Placement place(RunConfig config, Model blocks, const Seat& seat, Purpose purpose, Log& log) {
   refuse_all("it is for language models, and these are your own blocks", config.model,
-             config.adapter, config.lora_rank, config.freeze, config.quantize_base, config.pass_tokens, config.tile_tokens);
+             config.adapter, config.lora_rank, config.freeze, config.quantize_base,
+             config.pass_tokens, config.tile_tokens);
   if (decide_parallelism(config, "", seat.rank, seat.ranks).size > 1)
     config.tensor_size.reject("only language models can be split. Remove it");
   for (std::shared_ptr<const Block>& block : blocks) {

@@ -121,7 +121,8 @@ RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& ver
   ZeroOptions& zero = placement.memory.zero;
   zero.live_parameters = verdict.live_parameters;
   zero.accumulates = verdict.accumulates;
-  if (zero.accumulates && !zero.accumulation_dtype && verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
+  if (zero.accumulates && !zero.accumulation_dtype &&
+      verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
     log.note("there is no room to sum the gradients in fp32");
   zero.accumulation_dtype = verdict.accumulation_dtype;
   record_gradient_sums(placement.config, zero, log);

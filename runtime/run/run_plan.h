@@ -45,7 +45,8 @@ Workload workload_of(const Placement& placement, const Work& work, const Room& r
 
 Verdict judge(const Placement& placement, const Work& work, const Room& room);
 
-// With the sums, the passes and the gathered weights that the verdict has room for, whether or not it fits.
+// With the sums, the passes and the gathered weights that the verdict has room for, whether or not
+// it fits.
 RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log);
 
 // Under --auto-fit it may take another placement. Throws CapacityError with the explanation.

@@ -38,7 +38,8 @@ double TrainingLoop::held_out_loss() {
 }
 
 TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
-  const BatchPlan batches(plan_.data.training, plan_.run.grouping(), plan_.placement().stored.architecture.width,
+  const BatchPlan batches(plan_.data.training, plan_.run.grouping(),
+                          plan_.placement().stored.architecture.width,
                           data_.shuffled ? std::optional<uint64_t>(data_.seed) : std::nullopt);
   std::optional<End> early;
   try {

@@ -181,7 +181,8 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
   const Dataset& dataset = plan.data.training;
   log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), "sample"),
                      counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),
-                     counted(placement.memory.batch.global_batch(), "sample"), plan.run.describe_passes()));
+                     counted(placement.memory.batch.global_batch(), "sample"),
+                     plan.run.describe_passes()));
   if (plan.checkpoint) {
     log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));
   } else if (options.resume) {

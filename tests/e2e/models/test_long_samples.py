@@ -9,7 +9,6 @@ import torch
 from matrix import each_value
 from oracle import Recipe
 from product import TP, offloaded
-
 from runtime.test_plan_on_cards import write_hollow_model
 
 FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
@@ -71,6 +70,8 @@ def test_two_layers_of_it_run_on_a_card_of_their_plan(tmp_path, out):
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [7] * 500_000}])
     memory = plan["device_bytes"] - plan["context_bytes"]
     machine = cards.flags(capability=90, memory=memory, values=False, report=tmp_path / "report")
-    product.train(out, data=data, max_steps=2, no_export=True, no_fit_check=True, **flags, **machine)
+    product.train(
+        out, data=data, max_steps=2, no_export=True, no_fit_check=True, **flags, **machine
+    )
     print(memory, cards.counts(tmp_path / "report"))
     assert product.read_metrics(out)[-1]["tokens"] == 500_000

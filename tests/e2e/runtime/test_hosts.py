@@ -39,7 +39,9 @@ class Hosts:
         return self.stack.enter_context(Background(output, prefix=prefix, **flags))
 
     def bytes_on_the_cable(self):
-        shown = subprocess.check_output(["ip", "-n", self.names[0], "-j", "-s", "link", "show", "cable"])
+        shown = subprocess.check_output(
+            ["ip", "-n", self.names[0], "-j", "-s", "link", "show", "cable"]
+        )
         counts = json.loads(shown)[0]["stats64"]
         return counts["rx"]["bytes"] + counts["tx"]["bytes"]
 

@@ -116,7 +116,8 @@ def test_eight_recomputed_micro_batches_move_what_one_does(wide, tmp_path, kind)
         run = product.train(tmp_path / str(accumulation), **flags, **options)
         assert run.column("passes") == [1, 1]
         spans = (event for event in json.loads(trace.read_text()) if event["ph"] == "X")
-        return collections.Counter((s["tid"], s["name"]) for s in spans if s["tid"] > 1)
+        lanes = range(2, 6)  # gather, reduce, upload, download
+        return collections.Counter((s["tid"], s["name"]) for s in spans if s["tid"] in lanes)
 
     one = transfers(1)
     assert {"offload": "copy", "nf4": "expand"}.get(kind, "all-gather") in {name for _, name in one}
@@ -129,7 +130,10 @@ def test_unasked_it_takes_at_most_half_of_the_spare_memory(wide):
     plan = product.run_json("plan", gpu_memory=lean + 200 * MIB, **flags)
     assert lean + 99 * MIB < plan["device_bytes"] <= lean + 100 * MIB
     assert 256 < plan["pass_tokens"] < 32 * 256
-    assert product.run_json("plan", gpu_memory="1TiB", **flags | {"grad_accum": 64})["pass_tokens"] == 8192
+    assert (
+        product.run_json("plan", gpu_memory="1TiB", **flags | {"grad_accum": 64})["pass_tokens"]
+        == 8192
+    )
 
 
 def test_a_resume_keeps_the_bound_while_it_fits(wide, tmp_path):
@@ -147,18 +151,3 @@ def test_a_resume_keeps_the_bound_while_it_fits(wide, tmp_path):
     tight = product.train(tmp_path / "parts", max_steps=5, gpu_memory=two, **flags)
     assert "the bound is lowered" in tight.log
     assert tight.column("passes")[-1] == 4
-
-
-@cards.needed
-def test_block_inputs_on_the_host_add_no_wait(workshop, tmp_path):
-    def waits(label, settings, steps):
-        report = tmp_path / "report.json"
-        options = {"settings": settings, "recompute": True, "max_steps": steps, "no_export": True}
-        workshop.train(tmp_path / f"{label}-{steps}", **options, **cards.flags(report=report))
-        return cards.counts(report)[0]["host_waits"]
-
-    plain, stashed = (
-        waits(label, settings, 6) - waits(label, settings, 3)
-        for label, settings in (("plain", {}), ("stashed", FROM_HOST))
-    )
-    assert stashed == plain

@@ -118,7 +118,8 @@ TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
       std::vector<Batch> micro_batches(accumulation);
       for (int i = 0; i < accumulation; ++i)
         micro_batches[i] = toy_batch(step, i * ranks + job.rank(), accumulation * ranks);
-      const StepResult result = engine.step(one_pass_each(micro_batches), toy_batch(step).inputs[0].size(0));
+      const StepResult result =
+          engine.step(one_pass_each(micro_batches), toy_batch(step).inputs[0].size(0));
       if (job.rank() != 0) continue;
       ours.losses.push_back(result.loss);
       ours.norms.push_back(result.gradient_norm);
