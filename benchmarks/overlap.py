@@ -34,7 +34,6 @@ def steps_of(trace: list[dict[str, Any]]) -> list[Step]:
     steps = []
     for step in list(by_step.values())[WARM_UP_STEPS:]:
         backward = [span for span in step if span["name"].startswith("backward")]
-        # The step's last copy is its report, which waits for the norm.
         copies = [span for span in step if streams[span["tid"]] == "download"]
         computing = sum(span["dur"] for span in backward)
         elapsed = copies[-1]["ts"] + copies[-1]["dur"] - backward[0]["ts"]
