@@ -1,5 +1,7 @@
 // Our matrix product beside LibTorch's, in turn, on one thread. The shapes are those of a step of
 // SmolLM2-135M on 1,024 tokens, and the weights come from memory, not from a cache.
+#include "kernels/products.h"
+
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randn.h>
@@ -8,7 +10,6 @@
 
 #include "core/text.h"
 #include "device/timeline.h"
-#include "kernels/linear.h"
 #include "zerotrain/process.h"
 
 namespace zerotrain {

@@ -96,6 +96,9 @@ Manifest manifest_from(const Json& json) {
                     .base_model = json.value("base_model", ""),
                     .base_revision = json.value("base_revision", "")};
   manifest.engine.dtype = parse_dtype(json.value("dtype", ""));
+  if (json.contains("head_rows")) manifest.engine.head_rows = json["head_rows"].get<int64_t>();
+  expect(manifest.engine.head_rows.value_or(0) >= 0, "count of the head's rows");
+  if (json.value("cudnn_attention", false)) manifest.engine.attention = AttentionChoice::kCudnn;
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   manifest.data.rules = data.value("rules", 0);
   if (data.contains("fitted_length"))
@@ -170,6 +173,8 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                {"base_model", manifest.base_model},
                {"tensors", tensors},
                {"files", files}};
+  if (manifest.engine.head_rows) json["head_rows"] = *manifest.engine.head_rows;
+  if (manifest.engine.attention == AttentionChoice::kCudnn) json["cudnn_attention"] = true;
   if (manifest.engine.dtype) json["dtype"] = name_of(*manifest.engine.dtype);
   if (!manifest.base_revision.empty()) json["base_revision"] = manifest.base_revision;
   if (data.clock) json["data"]["clock"] = *data.clock;

@@ -6,7 +6,7 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/linear.h"
+#include "kernels/products.h"
 
 namespace zerotrain {
 namespace {

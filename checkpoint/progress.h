@@ -6,6 +6,7 @@
 
 #include "core/dtype.h"
 #include "data/batch_plan.h"
+#include "kernels/kinds.h"
 #include "zero/loss_scaler.h"
 
 namespace zerotrain {
@@ -18,6 +19,9 @@ struct EngineProgress {
   // That it computed in. Release 0.1 did not record it, applied no dropout and had other default
   // rates.
   std::optional<DType> dtype;
+  // What it chose on a GPU, for a resume to round alike.
+  std::optional<int64_t> head_rows;
+  AttentionChoice attention = AttentionChoice::kFlash;
 };
 
 struct DataProgress {

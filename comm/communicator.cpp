@@ -11,6 +11,17 @@ void check_parts(const Buffer& whole, const Buffer& part, int ranks) {
   ZEROTRAIN_ASSERT(whole.size() == part.size() * ranks && whole.dtype() == part.dtype());
 }
 
+Stream::Work each_pair(const std::shared_ptr<Transport>& transport,
+                       void (Transport::*collective)(const at::Tensor&, const at::Tensor&),
+                       const Buffers& targets, const Buffers& sources) {
+  return [=] {
+    transport->in_one_launch([&] {
+      for (size_t i = 0; i < targets.size(); ++i)
+        std::invoke(collective, transport, targets[i].tensor(), sources[i].tensor());
+    });
+  };
+}
+
 }  // namespace
 
 Communicator::Communicator(Group group, Stream& stream, std::shared_ptr<Transport> transport,
@@ -25,7 +36,7 @@ void Communicator::issue(Collective collective, const Access& access, Stream::Wo
   for (const Buffers* buffers : {&access.reads, &access.writes}) {
     for (const Buffer& buffer : *buffers) ZEROTRAIN_ASSERT(buffer.tensor().is_contiguous());
   }
-  if (size() == 1 || access.writes.front().size() == 0) return;
+  if (size() == 1 || access.writes.empty() || access.writes.front().size() == 0) return;
   order_.add(static_cast<uint64_t>(id_) << 8 | (static_cast<uint64_t>(collective) + 1));
   constexpr std::array kNames = {"all-gather", "reduce-scatter", "all-reduce", "broadcast"};
   stream_.submit({kNames.at(static_cast<size_t>(collective)), Activity::kCommunication}, access,
@@ -33,21 +44,30 @@ void Communicator::issue(Collective collective, const Access& access, Stream::Wo
 }
 
 void Communicator::all_gather(const Buffer& whole, const Buffer& part) {
-  check_parts(whole, part, size());
-  if (size() == 1) stream_.copy(whole, part);
-  issue(Collective::kAllGather, {.reads = {part}, .writes = {whole}},
-        [transport = transport_, to = whole.tensor(), from = part.tensor()] {
-          transport->all_gather(to, from);
-        });
+  all_gather(Buffers{whole}, Buffers{part});
 }
 
 void Communicator::reduce_scatter(const Buffer& part, const Buffer& whole) {
-  check_parts(whole, part, size());
-  if (size() == 1) stream_.copy(part, whole);
-  issue(Collective::kReduceScatter, {.writes = {part, whole}},
-        [transport = transport_, to = part.tensor(), from = whole.tensor()] {
-          transport->reduce_scatter(to, from);
-        });
+  reduce_scatter(Buffers{part}, Buffers{whole});
+}
+
+void Communicator::all_gather(const Buffers& wholes, const Buffers& parts) {
+  for (size_t i = 0; i < wholes.size(); ++i) {
+    check_parts(wholes[i], parts[i], size());
+    if (size() == 1) stream_.copy(wholes[i], parts[i]);
+  }
+  issue(Collective::kAllGather, {.reads = parts, .writes = wholes},
+        each_pair(transport_, &Transport::all_gather, wholes, parts));
+}
+
+void Communicator::reduce_scatter(const Buffers& parts, const Buffers& wholes) {
+  Buffers both = parts;
+  for (size_t i = 0; i < wholes.size(); ++i) {
+    check_parts(both.emplace_back(wholes[i]), parts[i], size());
+    if (size() == 1) stream_.copy(parts[i], wholes[i]);
+  }
+  issue(Collective::kReduceScatter, {.writes = both},
+        each_pair(transport_, &Transport::reduce_scatter, parts, wholes));
 }
 
 void Communicator::all_reduce(const Buffer& values) {

@@ -35,6 +35,9 @@ class Communicator {
   void all_gather(const Buffer& whole, const Buffer& part);
   // Sums. What `whole` holds afterwards is undefined, but for `part` if that lies in it.
   void reduce_scatter(const Buffer& part, const Buffer& whole);
+  // The same for several of each, in one launch.
+  void all_gather(const Buffers& wholes, const Buffers& parts);
+  void reduce_scatter(const Buffers& parts, const Buffers& wholes);
   void all_reduce(const Buffer& values);
   void broadcast(const Buffer& values, int root);
 

@@ -18,7 +18,8 @@ class Regex {
   // The bytes of the first match at or after `from` that has any.
   std::optional<Range> find_nonempty(std::string_view text, int64_t from = 0) const;
 
-  // As Python's re.match.
+  // As Python's re.search and re.match.
+  bool is_found_in(std::string_view text) const { return find(text, 0, 0).has_value(); }
   bool matches_start_of(std::string_view text) const;
 
  private:

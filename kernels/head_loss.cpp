@@ -11,6 +11,7 @@
 #include "kernels/array.h"
 #include "kernels/autograd.h"
 #include "kernels/linear.h"
+#include "kernels/products.h"
 
 namespace zerotrain {
 namespace {
@@ -45,7 +46,7 @@ class HeadGradients {
       d_logits.index_fill_(1, head_.replaced_ids, 0);
     }
     if (d_hidden.defined()) {
-      d_hidden.copy_(product(d_logits, head_.weight));
+      write_product(d_hidden, d_logits, head_.weight);
       if (d_replaced.defined()) add_product(d_hidden, d_replaced, head_.replacements);
     }
     if (d_replacements_.defined()) d_replacements_.add_(product(d_replaced.t(), hidden));
@@ -126,8 +127,8 @@ ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap) {
   };
 }
 
-int64_t head_chunk_rows(int64_t vocabulary) {
-  return std::max<int64_t>(512, (int64_t{1} << 24) / vocabulary);
+int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen) {
+  return chosen > 0 ? chosen : std::max<int64_t>(512, (int64_t{1} << 24) / vocabulary);
 }
 
 bool head_gradient_is_carried(int64_t tokens, int64_t chunk_rows, int64_t element_bytes) {

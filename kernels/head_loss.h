@@ -22,8 +22,8 @@ ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts 
 // `loss` of cap * tanh(logits / cap).
 ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap);
 
-// Enough rows for an efficient GEMM, and otherwise about 16M logits.
-int64_t head_chunk_rows(int64_t vocabulary);
+// Unless some are chosen: enough rows for an efficient GEMM, and otherwise about 16M logits.
+int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen = 0);
 
 // Whether the weight's gradient needs a second tensor of its size, to lose nothing over the chunks.
 bool head_gradient_is_carried(int64_t tokens, int64_t chunk_rows, int64_t element_bytes);

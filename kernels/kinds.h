@@ -11,6 +11,9 @@ enum class NormKind : uint8_t { kRms, kLayer };
 
 enum class OptimizerKind : uint8_t { kAdam, kLion, kSgd };
 
+// For sequences of one length, on a GPU.
+enum class AttentionChoice : uint8_t { kFaster, kFlash, kCudnn };
+
 // How a query's product with a key becomes its score.
 struct AttentionScores {
   float scale = 1;

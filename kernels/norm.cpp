@@ -1,5 +1,6 @@
 #include "kernels/norm.h"
 
+#include "core/error.h"
 #include "core/slice.h"
 #include "kernels/array.h"
 #include "kernels/autograd.h"
@@ -20,45 +21,56 @@ at::Tensor backward(const Kernels& kernels, const Normalization& norm, const at:
   at::Tensor d_x = sum.new_empty(sum.sizes());
   // Enough slices to fill a GPU, but few enough that summing them is cheap.
   const int64_t slice_rows = std::max<int64_t>(8, ceil_div(norm.rows, 512));
-  Tensors slices(sinks.size());
-  for (size_t i = 0; i < sinks.size(); ++i) {
-    if (sinks[i].defined())
-      slices[i] = sum.new_zeros({ceil_div(norm.rows, slice_rows), norm.columns}, at::kFloat);
-  }
+  const SlicedSum d_weight(sinks[0], ceil_div(norm.rows, slice_rows));
+  const SlicedSum d_bias(sinks[1], ceil_div(norm.rows, slice_rows));
   kernels.norm_backward({norm, array_of(sum), array_of(d_out), array_of(d_sum), array_of(d_x),
-                         slice_rows, array_of(slices[0]), array_of(slices[1])});
-  for (size_t i = 0; i < sinks.size(); ++i) {
-    if (sinks[i].defined()) sinks[i].add_(slices[i].sum(0));
-  }
+                         slice_rows, array_of(d_weight.slices()), array_of(d_bias.slices())});
+  d_weight.add_to_sink(kernels);
+  d_bias.add_to_sink(kernels);
   return d_x;
 }
 
 }  // namespace
 
-Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const at::Tensor& addend,
+Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const Addend& addend,
                              const at::Tensor& weight, const at::Tensor& bias,
                              const NormSettings& settings) {
-  if (x.numel() == 0) return {x, x};
+  if (x.numel() == 0) return {x, x, x.detach()};
+  ZEROTRAIN_ASSERT(addend.term.defined() || !addend.own_sum);
   const Tensors sinks = {gradient_sink(weight), gradient_sink(bias)};
-  const Tensors outputs = record({x, addend, weight, bias}, [&]() -> Recorded {
-    const at::Tensor scale =
-        settings.weight_offset == 0 ? weight : weight.to(at::kFloat).add(settings.weight_offset);
-    const auto norm = [=, rows = x.size(0)] {
+  at::Tensor sum;
+  const Tensors outputs = record({x, addend.term, weight, bias}, [&]() -> Recorded {
+    const auto norm = [=, rows = x.size(0), scale = with_offset(weight, settings)] {
       return Normalization{rows, scale.numel(), settings.kind == NormKind::kLayer,
                            static_cast<float>(settings.epsilon), array_of(scale)};
     };
     const at::Tensor input = x.contiguous();
-    const at::Tensor term = contiguous_if_defined(addend);
+    const at::Tensor term = contiguous_if_defined(addend.term);
     const at::Tensor out = x.new_empty(x.sizes());
-    const at::Tensor sum = term.defined() ? x.new_empty(x.sizes()) : input;
+    sum = term.defined() ? x.new_empty(x.sizes()) : input.detach();
+    const at::Tensor again = addend.own_sum ? x.new_empty(x.sizes()) : at::Tensor();
     kernels.norm_forward({norm(), array_of(input), array_of(term), array_of(bias),
-                          term.defined() ? array_of(sum) : Array{}, array_of(out)});
-    return {{out, sum.detach()}, [=](const Tensors& gradients) -> Tensors {
+                          term.defined() ? array_of(sum) : Array{}, array_of(out),
+                          array_of(again)});
+    return {{out, addend.own_sum ? again : sum.detach()}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_x = backward(kernels, norm(), sum, gradients, sinks);
               return {d_x, d_x};
             }};
   });
-  return {outputs[0], outputs[1]};
+  return {outputs[0], outputs[1], sum};
+}
+
+at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings) {
+  return settings.weight_offset == 0 ? weight : weight.to(at::kFloat).add(settings.weight_offset);
+}
+
+SlicedSum::SlicedSum(at::Tensor sink, int64_t slices)
+    : sink_(std::move(sink)),
+      slices_(sink_.defined() ? sink_.new_empty({slices, sink_.numel()}, at::kFloat) : sink_) {}
+
+void SlicedSum::add_to_sink(const Kernels& kernels) const {
+  if (sink_.defined())
+    kernels.add_rows({slices_.size(0), slices_.size(1), array_of(slices_), array_of(sink_)});
 }
 
 }  // namespace zerotrain

@@ -148,6 +148,7 @@ struct NormForward {
   Array bias;    // may be absent
   Array sum;
   Array out;
+  Array sum_again;  // a second copy, which may be absent
 };
 
 struct NormBackward {
@@ -156,24 +157,58 @@ struct NormBackward {
   Array d_out;
   Array d_sum;  // may be absent
   Array d_x;
-  // Each slice of this many rows adds its terms to its own fp32 row of these, so no two threads
-  // share one. Either may be absent.
+  // Each slice of this many rows writes the sum of its terms to its own fp32 row of these, so no
+  // two threads share one. Either may be absent.
   int64_t slice_rows = 1;
   Array d_weight_slices;
   Array d_bias_slices;
 };
 
-// In place, turns feature i of each of a token's first `heads` heads with feature i + frequencies.
-struct Rotate {
+// sum += the rows of `terms`.
+struct AddRows {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Array terms;
+  Array sum;
+};
+
+// What comes between a projection and attention. Each query and key head goes through RMSNorm, if
+// there are weights, and then its feature i is turned with feature i + frequencies.
+struct HeadPreparation {
   int64_t tokens = 0;
-  int64_t columns = 0;  // of a token's whole row
   int64_t heads = 0;
+  int64_t kv_heads = 0;
   int64_t head_size = 0;
-  int64_t frequencies = 0;
-  Array x;
-  Array cosines;  // [tokens, frequencies]
+  int64_t frequencies = 0;  // may be 0
+  Array cosines;            // [tokens, frequencies]
   Array sines;
-  float direction = 1;  // -1 turns back, which is the derivative
+  Array query_weight;  // may be absent, and then so is the keys'
+  Array key_weight;
+  float epsilon = 0;
+  Array x;  // [tokens, heads + 2 * kv_heads, head_size]; backward needs it only with weights
+};
+
+struct HeadsForward {
+  HeadPreparation heads;
+  Array out;  // `x` itself, unless there are weights
+};
+
+// [tokens, heads, head_size], whose tokens may lie apart.
+struct SpacedHeads {
+  Array array;
+  int64_t token_stride = 0;
+};
+
+struct HeadsBackward {
+  HeadPreparation heads;
+  SpacedHeads d_queries;
+  SpacedHeads d_keys;
+  SpacedHeads d_values;
+  Array d_x;
+  // As in NormBackward, with a row for each slice of tokens and each head.
+  int64_t slice_tokens = 1;
+  Array d_query_weight_slices;
+  Array d_key_weight_slices;
 };
 
 // out = f(x); or, if gated, a row of x is [gate, up] and out = f(gate) * up.
@@ -249,7 +284,9 @@ struct Kernels {
   void (*softmax_gradient)(const SoftmaxGradient&) = nullptr;
   void (*norm_forward)(const NormForward&) = nullptr;
   void (*norm_backward)(const NormBackward&) = nullptr;
-  void (*rotate)(const Rotate&) = nullptr;
+  void (*add_rows)(const AddRows&) = nullptr;
+  void (*heads_forward)(const HeadsForward&) = nullptr;
+  void (*heads_backward)(const HeadsBackward&) = nullptr;
   void (*activation_forward)(const ActivationForward&) = nullptr;
   void (*activation_backward)(const ActivationBackward&) = nullptr;
   void (*embedding_backward)(const EmbeddingBackward&) = nullptr;
@@ -257,6 +294,7 @@ struct Kernels {
   void (*attention_forward)(const AttentionForward&) = nullptr;
   void (*attention_backward)(const AttentionBackward&) = nullptr;
   RaggedAttention ragged_attention[3] = {};  // by DType
+  int64_t cudnn_length = 0;  // sequences that all have this length take cuDNN's attention
 };
 
 Kernels twin_kernels();

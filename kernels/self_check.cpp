@@ -155,12 +155,14 @@ Tensors run_norm_forward(const Kernels& kernels, const Trial& trial) {
   const auto vector = [&] { return array_of(operands.random(trial.columns, trial.dtype)); };
   for (const bool layer_norm : {false, true}) {
     for (const bool adds : {false, true}) {
-      kernels.norm_forward({.norm = {trial.rows, trial.columns, layer_norm, 0.1F, vector()},
-                            .x = array_of(operands.matrix().add_(1)),
-                            .addend = adds ? array_of(operands.matrix()) : Array{},
-                            .bias = layer_norm ? vector() : Array{},
-                            .sum = adds ? array_of(operands.matrix()) : Array{},
-                            .out = array_of(operands.matrix())});
+      kernels.norm_forward(
+          {.norm = {trial.rows, trial.columns, layer_norm, 0.1F, vector()},
+           .x = array_of(operands.matrix().add_(1)),
+           .addend = adds ? array_of(operands.matrix()) : Array{},
+           .bias = layer_norm ? vector() : Array{},
+           .sum = adds ? array_of(operands.matrix()) : Array{},
+           .out = array_of(operands.matrix()),
+           .sum_again = adds && layer_norm ? array_of(operands.matrix()) : Array{}});
     }
   }
   return operands.all();
@@ -187,22 +189,69 @@ Tensors run_norm_backward(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-// Three of four heads turn, and all but the last eight features of each.
-Tensors run_rotate(const Kernels& kernels, const Trial& trial) {
+Tensors run_add_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  const int64_t head_size = 2 * trial.columns + 8;
+  // Also as a tall matrix, with terms small enough for the order of the sums not to matter.
+  for (const auto& [rows, columns] :
+       {std::pair(trial.rows, std::min<int64_t>(trial.columns, 99)), {trial.columns, trial.rows}}) {
+    kernels.add_rows({rows, columns, array_of(operands.random(rows * columns, DType::kFp32, 0.01)),
+                      array_of(operands.random(columns, trial.dtype))});
+  }
+  return operands.all();
+}
+
+// Three query heads and two of each other kind. The last few features of each do not turn.
+HeadPreparation head_preparation(Operands& operands, const Trial& trial, int64_t frequencies,
+                                 bool normalizes) {
+  const int64_t head_size = 2 * frequencies + 8;
   const auto table = [&] {
-    return array_of(operands.random(trial.rows * trial.columns, DType::kFp32));
+    return array_of(operands.random(trial.rows * frequencies, DType::kFp32, 0.5));
   };
-  kernels.rotate({.tokens = trial.rows,
-                  .columns = 4 * head_size,
-                  .heads = 3,
-                  .head_size = head_size,
-                  .frequencies = trial.columns,
-                  .x = array_of(operands.random(trial.rows * 4 * head_size, trial.dtype)),
-                  .cosines = table(),
-                  .sines = table(),
-                  .direction = -1});
+  const auto weight = [&] {
+    return normalizes ? array_of(operands.random(head_size, trial.dtype)) : Array{};
+  };
+  return {.tokens = trial.rows,
+          .heads = 3,
+          .kv_heads = 2,
+          .head_size = head_size,
+          .frequencies = frequencies,
+          .cosines = table(),
+          .sines = table(),
+          .query_weight = weight(),
+          .key_weight = weight(),
+          .epsilon = 0.1F,
+          .x = array_of(operands.random(trial.rows * 7 * head_size, trial.dtype))};
+}
+
+Tensors run_heads_forward(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  for (const bool normalizes : {false, true}) {
+    const HeadPreparation op = head_preparation(operands, trial, trial.columns % 199, normalizes);
+    kernels.heads_forward(
+        {op,
+         normalizes ? array_of(operands.random(op.tokens * 7 * op.head_size, trial.dtype)) : op.x});
+  }
+  return operands.all();
+}
+
+Tensors run_heads_backward(const Kernels& kernels, const Trial& trial) {
+  constexpr int64_t kSliceTokens = 2;
+  Operands operands(trial);
+  for (const auto& [frequencies, normalizes] :
+       {std::pair(trial.columns % 199, false), {trial.columns % 199, true}, {0, false}}) {
+    const HeadPreparation op = head_preparation(operands, trial, frequencies, normalizes);
+    const auto with_room_for = [&](int64_t heads) {
+      return SpacedHeads{array_of(operands.random(op.tokens * heads * op.head_size, trial.dtype)),
+                         heads * op.head_size};
+    };
+    const auto slices = [&](int64_t heads) {
+      const int64_t count = ceil_div(op.tokens, kSliceTokens) * heads * op.head_size;
+      return op.query_weight.data != nullptr ? array_of(operands.random(count, DType::kFp32))
+                                             : Array{};
+    };
+    kernels.heads_backward({op, with_room_for(3), with_room_for(7), with_room_for(4),
+                            with_room_for(7).array, kSliceTokens, slices(3), slices(2)});
+  }
   return operands.all();
 }
 
@@ -266,7 +315,9 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"softmax_gradient", run_softmax_gradient, use_twin<&Kernels::softmax_gradient>},
     {"norm_forward", run_norm_forward, use_twin<&Kernels::norm_forward>},
     {"norm_backward", run_norm_backward, use_twin<&Kernels::norm_backward>},
-    {"rotate", run_rotate, use_twin<&Kernels::rotate>},
+    {"add_rows", run_add_rows, use_twin<&Kernels::add_rows>},
+    {"heads_forward", run_heads_forward, use_twin<&Kernels::heads_forward>},
+    {"heads_backward", run_heads_backward, use_twin<&Kernels::heads_backward>},
     {"activation_forward", run_activation<false>, use_twin<&Kernels::activation_forward>},
     {"activation_backward", run_activation<true>, use_twin<&Kernels::activation_backward>},
     {"embedding_backward", run_embedding_backward, use_twin<&Kernels::embedding_backward>},

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_unique.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
@@ -130,57 +131,111 @@ void softmax_gradient(const SoftmaxGradient& op) {
   logits.copy_(op.scale * ((logits.to(at::kFloat) - log_sums).exp() - one_hot));
 }
 
-// The rows as they are before the weight is applied, and what each was multiplied by.
-std::pair<at::Tensor, at::Tensor> standardize(const Normalization& norm, Array rows) {
-  at::Tensor x = as_fp32(rows, {norm.rows, norm.columns});
-  if (norm.centered) x = x - x.mean(1, /*keepdim=*/true);
-  const at::Tensor factor = (x.square().mean(1, /*keepdim=*/true) + norm.epsilon).rsqrt();
-  return {x * factor, factor};
+// Rows along the last dimension, as they are before a norm's weight is applied.
+struct StandardRows {
+  StandardRows(at::Tensor x, bool centers, float epsilon) : centered(centers) {
+    if (centered) x = x - x.mean(-1, /*keepdim=*/true);
+    factor = (x.square().mean(-1, /*keepdim=*/true) + epsilon).rsqrt();
+    unit = x * factor;
+  }
+
+  StandardRows(const Normalization& norm, Array rows)
+      : StandardRows(as_fp32(rows, {norm.rows, norm.columns}), norm.centered, norm.epsilon) {}
+
+  at::Tensor backward(const at::Tensor& d_unit) const {
+    const at::Tensor d_x = d_unit - unit * (d_unit * unit).mean(-1, /*keepdim=*/true);
+    return (centered ? d_x - d_unit.mean(-1, /*keepdim=*/true) : d_x) * factor;
+  }
+
+  bool centered;
+  at::Tensor factor;
+  at::Tensor unit;
+};
+
+// Sums along the first dimension.
+void store_slices(Array slices, const at::Tensor& terms, int64_t slice_rows) {
+  if (!is_present(slices)) return;
+  const at::Tensor slice_of_row = indices(terms.size(0), slices).floor_divide(slice_rows);
+  view_of(slices, {ceil_div(terms.size(0), slice_rows), terms.flatten(1).size(1)})
+      .zero_()
+      .index_add_(0, slice_of_row, terms.flatten(1));
 }
 
 void norm_forward(const NormForward& op) {
   const Normalization& norm = op.norm;
   const int64_t count = norm.rows * norm.columns;
-  if (is_present(op.addend))
-    view_of(op.sum, count).copy_(as_fp32(op.x, count) + as_fp32(op.addend, count));
-  at::Tensor out = standardize(norm, is_present(op.addend) ? op.sum : op.x).first *
+  for (const Array& sum : {op.sum, op.sum_again}) {
+    if (is_present(sum))
+      view_of(sum, count).copy_(as_fp32(op.x, count) + as_fp32(op.addend, count));
+  }
+  at::Tensor out = StandardRows(norm, is_present(op.addend) ? op.sum : op.x).unit *
                    as_fp32(norm.weight, norm.columns);
   if (is_present(op.bias)) out += as_fp32(op.bias, norm.columns);
   view_of(op.out, out.sizes()).copy_(out);
 }
 
 void norm_backward(const NormBackward& op) {
-  const Normalization& norm = op.norm;
-  const auto [unit, factor] = standardize(norm, op.sum);
-  const at::Tensor d_out = as_fp32(op.d_out, unit.sizes());
-  const at::Tensor d_unit = d_out * as_fp32(norm.weight, norm.columns);
-  at::Tensor d_x = d_unit - unit * (d_unit * unit).mean(1, /*keepdim=*/true);
-  if (norm.centered) d_x -= d_unit.mean(1, /*keepdim=*/true);
-  d_x *= factor;
-  if (is_present(op.d_sum)) d_x += as_fp32(op.d_sum, unit.sizes());
-  view_of(op.d_x, unit.sizes()).copy_(d_x);
-
-  const at::Tensor slice_of_row =
-      at::arange(norm.rows, unit.options().dtype(at::kLong)).floor_divide(op.slice_rows);
-  for (const auto& [slices, terms] :
-       {std::pair(op.d_weight_slices, d_out * unit), {op.d_bias_slices, d_out}}) {
-    if (is_present(slices))
-      view_of(slices, {ceil_div(norm.rows, op.slice_rows), norm.columns})
-          .index_add_(0, slice_of_row, terms);
-  }
+  const StandardRows rows(op.norm, op.sum);
+  const at::Tensor d_out = as_fp32(op.d_out, rows.unit.sizes());
+  at::Tensor d_x = rows.backward(d_out * as_fp32(op.norm.weight, op.norm.columns));
+  if (is_present(op.d_sum)) d_x += as_fp32(op.d_sum, d_x.sizes());
+  view_of(op.d_x, d_x.sizes()).copy_(d_x);
+  store_slices(op.d_weight_slices, d_out * rows.unit, op.slice_rows);
+  store_slices(op.d_bias_slices, d_out, op.slice_rows);
 }
 
-void rotate(const Rotate& op) {
-  const at::Tensor heads = view_of(op.x, {op.tokens, op.columns})
-                               .narrow(1, 0, op.heads * op.head_size)
-                               .unflatten(1, {op.heads, op.head_size});
-  const at::Tensor first = heads.narrow(2, 0, op.frequencies);
-  const at::Tensor second = heads.narrow(2, op.frequencies, op.frequencies);
+void add_rows(const AddRows& op) {
+  view_of(op.sum, op.columns).add_(as_fp32(op.terms, {op.rows, op.columns}).sum(0));
+}
+
+// The queries, the keys and the values.
+Tensors parts_of(const HeadPreparation& op, Array all) {
+  return view_of(all, {op.tokens, op.heads + 2 * op.kv_heads, op.head_size})
+      .split_with_sizes({op.heads, op.kv_heads, op.kv_heads}, 1);
+}
+
+at::Tensor turned(const HeadPreparation& op, const at::Tensor& heads, float direction) {
+  if (op.frequencies == 0) return heads;
   const at::Tensor cos = as_fp32(op.cosines, {op.tokens, 1, op.frequencies});
-  const at::Tensor sin = as_fp32(op.sines, {op.tokens, 1, op.frequencies}) * op.direction;
-  const at::Tensor turned_first = first * cos - second * sin;
-  second.copy_(second * cos + first * sin);
-  first.copy_(turned_first);
+  const at::Tensor sin = as_fp32(op.sines, {op.tokens, 1, op.frequencies}) * direction;
+  const Tensors parts = heads.split_with_sizes(
+      {op.frequencies, op.frequencies, op.head_size - 2 * op.frequencies}, 2);
+  return at::cat({parts[0] * cos - parts[1] * sin, parts[1] * cos + parts[0] * sin, parts[2]}, 2);
+}
+
+void heads_forward(const HeadsForward& forward) {
+  const HeadPreparation& op = forward.heads;
+  const Tensors x = parts_of(op, op.x);
+  const Tensors out = parts_of(op, forward.out);
+  for (const auto& [i, weight] : {std::pair(0, op.query_weight), {1, op.key_weight}}) {
+    at::Tensor heads = x[i].to(at::kFloat);
+    if (is_present(weight))
+      heads =
+          StandardRows(heads, /*centers=*/false, op.epsilon).unit * as_fp32(weight, op.head_size);
+    out[i].copy_(turned(op, heads, 1));
+  }
+  if (is_present(op.query_weight)) out[2].copy_(x[2]);
+}
+
+void heads_backward(const HeadsBackward& backward) {
+  const HeadPreparation& op = backward.heads;
+  const Tensors d_x = parts_of(op, backward.d_x);
+  const auto incoming = [&](const SpacedHeads& heads, const at::Tensor& like) {
+    const int64_t reach = (op.tokens - 1) * heads.token_stride + like.size(1) * op.head_size;
+    return view_of(heads.array, reach)
+        .as_strided(like.sizes(), {heads.token_stride, op.head_size, 1})
+        .to(at::kFloat);
+  };
+  const auto through = [&](int i, const SpacedHeads& heads, Array weight, Array slices) {
+    const at::Tensor d_out = turned(op, incoming(heads, d_x[i]), -1);
+    if (!is_present(weight)) return d_x[i].copy_(d_out);
+    const StandardRows rows(parts_of(op, op.x)[i].to(at::kFloat), /*centers=*/false, op.epsilon);
+    store_slices(slices, d_out * rows.unit, backward.slice_tokens);
+    return d_x[i].copy_(rows.backward(d_out * as_fp32(weight, op.head_size)));
+  };
+  through(0, backward.d_queries, op.query_weight, backward.d_query_weight_slices);
+  through(1, backward.d_keys, op.key_weight, backward.d_key_weight_slices);
+  d_x[2].copy_(incoming(backward.d_values, d_x[2]));
 }
 
 at::Tensor activated(const at::Tensor& x, Activation function) {
@@ -246,7 +301,9 @@ Kernels twin_kernels() {
           .softmax_gradient = softmax_gradient,
           .norm_forward = norm_forward,
           .norm_backward = norm_backward,
-          .rotate = rotate,
+          .add_rows = add_rows,
+          .heads_forward = heads_forward,
+          .heads_backward = heads_backward,
           .activation_forward = activation_forward,
           .activation_backward = activation_backward,
           .embedding_backward = embedding_backward,

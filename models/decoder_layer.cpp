@@ -1,4 +1,5 @@
 #include <ATen/TensorOperators.h>
+#include <c10/core/GradMode.h>
 
 #include "core/text.h"
 #include "kernels/autograd.h"
@@ -79,13 +80,16 @@ class DecoderLayer final : public Block {
     };
     attended = normalized(attention_output_norm_, attended);
     const Norm& norm = mlp_norm_ ? *mlp_norm_ : attention_norm_;
+    const bool in_place = mlp_norm_ && !parallel_ && !mlp_output_norm_ && mlp_.can_add_in_place();
     const Normalized second =
-        mlp_norm_ ? norm(weights, first.sum, parallel_ ? at::Tensor() : std::exchange(attended, {}),
-                         context)
-                  : first;
+        mlp_norm_
+            ? norm(weights, first.sum,
+                   {parallel_ ? at::Tensor() : std::exchange(attended, {}), in_place}, context)
+            : first;
+    const Features features = norm.features_of(second, weights, context);
+    if (in_place) return mlp_(weights, features, context, {second.sum, context.running_again});
     const at::Tensor hidden =
-        second.sum + normalized(mlp_output_norm_,
-                                mlp_(weights, norm.features_of(second, weights, context), context));
+        second.sum + normalized(mlp_output_norm_, mlp_(weights, features, context));
     return parallel_ ? hidden + attended : hidden;
   }
 
@@ -97,8 +101,9 @@ class DecoderLayer final : public Block {
                                   .training = context.training,
                                   .kernels = context.kernels,
                                   .tensor_group = context.tensor_group,
-                                  .dropout_key = context.dropout_key};
-      return finish(weights, {.out = own[2], .sum = own[0]}, own[1], of_piece);
+                                  .dropout_key = context.dropout_key,
+                                  .running_again = c10::GradMode::is_enabled()};
+      return finish(weights, {own[2], own[0], own[0].detach()}, own[1], of_piece);
     };
     return in_pieces(
         {first.sum, attended, mlp_norm_ ? at::Tensor() : first.out},

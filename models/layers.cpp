@@ -44,7 +44,7 @@ Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::str
   if (settings_.kind == NormKind::kLayer) bias_ = add(".bias", 0);
 }
 
-Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const at::Tensor& addend,
+Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const Addend& addend,
                             const BlockContext& context) const {
   return add_and_normalize(context.kernels, x, addend, weight_.in(weights), bias_.in(weights),
                            settings_);
@@ -53,7 +53,7 @@ Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const a
 Features Norm::features_of(const Normalized& normalized, const Tensors& weights,
                            const BlockContext& context) const {
   if (!context.recompute_elementwise) return {normalized.out};
-  return {normalized.out, [this, weights, sum = normalized.sum.detach(), &context] {
+  return {normalized.out, [this, weights, sum = normalized.kept_sum, &context] {
             return (*this)(weights, sum, {}, context).out;
           }};
 }

@@ -2,6 +2,7 @@
 // where to find them among the block's weights.
 #pragma once
 
+#include "kernels/dropout.h"
 #include "kernels/linear.h"
 #include "kernels/norm.h"
 #include "models/architecture.h"
@@ -65,8 +66,11 @@ class Norm {
   Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module,
        int64_t width, const Replication& replication);
 
-  // Of x + addend; `addend` may be undefined.
-  Normalized operator()(const Tensors& weights, const at::Tensor& x, const at::Tensor& addend,
+  const NormSettings& settings() const { return settings_; }
+  at::Tensor weight_in(const Tensors& weights) const { return weight_.in(weights); }
+
+  // Of x + addend.
+  Normalized operator()(const Tensors& weights, const at::Tensor& x, const Addend& addend,
                         const BlockContext& context) const;
   // Its result as the input of a projection.
   Features features_of(const Normalized& normalized, const Tensors& weights,

@@ -116,6 +116,7 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
     return std::pair(projection.module, projection.replication);
   };
   std::vector<Slice> downs;
+  std::vector<Parameter> ups;
   Range columns;
   for (const Spec& part : runs_of(spec, module_part)) {
     const Projection& first = part.projections.front();
@@ -131,12 +132,23 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
       adapter_features_ += lora->rank;
       if (lora->dropout > 0) adapter_dropouts_.emplace_back(lora->dropout, down, spec.inputs.begin);
     }
-    adapters_.push_back({columns,
-                         {adapter_features_ - lora->rank, adapter_features_},
-                         parameters.add(std::move(up))});
+    const Range reduced{adapter_features_ - lora->rank, adapter_features_};
+    // A fused module is alone among the projections, so these are whole ones.
+    if (!ups.empty() && adapters_.back().columns.end == columns.begin &&
+        adapters_.back().reduced_columns.end == reduced.begin &&
+        ups.back().replication == up.replication && ups.back().pieces.back().size() == up.size()) {
+      adapters_.back().columns.end = columns.end;
+      adapters_.back().reduced_columns.end = reduced.end;
+      ups.back().shape[0] += up.shape[0];
+      ups.back().pieces.push_back(up.pieces.front());
+    } else {
+      adapters_.push_back({columns, reduced});
+      ups.push_back(std::move(up));
+    }
     adapter_scale_ = lora->scale();
   }
   if (adapters_.empty()) return;
+  for (size_t i = 0; i < ups.size(); ++i) adapters_[i].up = parameters.add(std::move(ups[i]));
   Parameter down = from_pieces(std::move(downs), {adapter_features_, spec.inputs.size()});
   // As in PEFT: uniform within one over the root of the inputs.
   down.initializer = {.deviation = 1 / std::sqrt(3 * spec.module_inputs), .uniform = true};
@@ -145,30 +157,35 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
   keeps_input_ = true;
 }
 
-at::Tensor Linear::adapted(const at::Tensor& y, const Tensors& weights, const Features& x,
-                           const BlockContext& context) const {
+Reduced Linear::reduce(const Tensors& weights, const Features& x,
+                       const BlockContext& context) const {
+  if (adapters_.empty()) return {.input = x};
+  std::vector<Dropout> dropouts;
+  for (const DropoutSite& site : adapter_dropouts_) {
+    if (Dropout dropout = site.in(context)) dropouts.push_back(std::move(dropout));
+  }
+  return project_down(context.kernels, x, down_.in(weights), dropouts);
+}
+
+at::Tensor Linear::adapted(const at::Tensor& y, const at::Tensor& reduced,
+                           const Tensors& weights) const {
   if (adapters_.empty()) return y;
   std::vector<LowRankTerm> terms;
   terms.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_)
     terms.push_back({adapter.columns, adapter.reduced_columns, adapter.up.in(weights)});
-  std::vector<Dropout> dropouts;
-  for (const DropoutSite& site : adapter_dropouts_) {
-    if (Dropout dropout = site.in(context)) dropouts.push_back(std::move(dropout));
-  }
-  const at::Tensor reduced = dropouts.empty()
-                                 ? project(x, down_.in(weights))
-                                 : project_dropped(context.kernels, x, down_.in(weights), dropouts);
-  return add_low_rank(y, reduced * adapter_scale_, terms);
+  return add_low_rank(y, reduced, terms, adapter_scale_);
 }
 
 at::Tensor Linear::operator()(const Tensors& weights, const Features& x,
-                              const BlockContext& context) const {
+                              const BlockContext& context, const Onto& onto) const {
+  const auto [reduced, input] = reduce(weights, x, context);
   Tensors parts;
-  for (const auto& [weight, bias] : products_)
-    parts.push_back(
-        project(x, weight.in(weights), row_split_ ? at::Tensor() : bias.in(weights), layout_));
-  at::Tensor y = adapted(parts.size() == 1 ? parts[0] : at::cat(parts, 1), weights, x, context);
+  for (const auto& [weight, bias] : products_) {
+    parts.push_back(project(input, weight.in(weights), row_split_ ? at::Tensor() : bias.in(weights),
+                            layout_, onto));
+  }
+  at::Tensor y = adapted(parts.size() == 1 ? parts[0] : at::cat(parts, 1), reduced, weights);
   if (!row_split_) return y;
   y = leave_split_region(y, context.tensor_group);
   return products_[0].bias ? y + products_[0].bias.in(weights) : y;

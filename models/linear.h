@@ -1,6 +1,7 @@
 // The linear modules of a layer, with their adapters.
 #pragma once
 
+#include "kernels/low_rank.h"
 #include "models/layers.h"
 
 namespace zerotrain {
@@ -30,8 +31,11 @@ class Linear {
   Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
 
   // A row split returns the sum over the ranks.
-  at::Tensor operator()(const Tensors& weights, const Features& x,
-                        const BlockContext& context) const;
+  at::Tensor operator()(const Tensors& weights, const Features& x, const BlockContext& context,
+                        const Onto& onto = {}) const;
+  bool can_add_in_place() const {
+    return !row_split_ && products_.size() == 1 && !products_[0].bias;
+  }
 
   // Whether backward needs the input.
   bool keeps_input() const { return keeps_input_; }
@@ -44,6 +48,7 @@ class Linear {
     ParameterList::Handle weight;
     ParameterList::Handle bias;
   };
+  // Or neighbouring ones of the same size, which are one launch.
   struct Adapter {
     Range columns;
     Range reduced_columns;
@@ -52,8 +57,8 @@ class Linear {
 
   void add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
-  at::Tensor adapted(const at::Tensor& y, const Tensors& weights, const Features& x,
-                     const BlockContext& context) const;
+  Reduced reduce(const Tensors& weights, const Features& x, const BlockContext& context) const;
+  at::Tensor adapted(const at::Tensor& y, const at::Tensor& reduced, const Tensors& weights) const;
 
   WeightLayout layout_ = WeightLayout::kOutIn;
   bool row_split_ = false;

@@ -2,9 +2,9 @@
 
 #include <ATen/ops/cat.h>
 
+#include "core/error.h"
 #include "kernels/activation.h"
 #include "kernels/attention/attention.h"
-#include "kernels/rotary.h"
 #include "models/tensor_parallel.h"
 
 namespace zerotrain {
@@ -105,6 +105,7 @@ Attention::Attention(const Blueprint& blueprint, ParameterList& parameters,
             from_residual(model, projections_of(prefix, names.query_key_value, parts),
                           model.query_key_value_bias, split_)};
   if (!names.query_norm.empty()) {
+    ZEROTRAIN_ASSERT(neighbouring_pairs_ == 0);  // the weights are not reordered
     Replication of_all_heads = blueprint.plan.replicated();
     of_all_heads.partial_gradient = split_;
     for (const std::string& name : {names.query_norm, names.key_norm})
@@ -118,32 +119,32 @@ Attention::Attention(const Blueprint& blueprint, ParameterList& parameters,
 }
 
 // [tokens, query heads, then key heads, then value heads, head_size], ready to be rotated.
-at::Tensor Attention::heads_of(const at::Tensor& projected, const Tensors& weights,
-                               const BlockContext& context) const {
+at::Tensor Attention::heads_of(const at::Tensor& projected) const {
   if (by_head_)
     return projected.unflatten(1, {heads_, 3, head_size_}).transpose(1, 2).flatten(1, 2);
   at::Tensor all = projected.unflatten(1, {heads_ + 2 * kv_heads_, head_size_});
-  if (head_norms_.empty() && neighbouring_pairs_ == 0) return all;
-  Tensors parts = all.split_with_sizes({heads_, kv_heads_, kv_heads_}, 1);
-  for (size_t i = 0; i < 2; ++i) {
-    if (!head_norms_.empty())
-      parts[i] =
-          head_norms_[i](weights, parts[i].flatten(0, 1), {}, context).out.view(parts[i].sizes());
-    if (neighbouring_pairs_ > 0) parts[i] = with_pairs_apart(parts[i], neighbouring_pairs_);
-  }
+  if (neighbouring_pairs_ == 0) return all;
+  Tensors parts = all.split_with_sizes({heads_ + kv_heads_, kv_heads_}, 1);
+  parts[0] = with_pairs_apart(parts[0], neighbouring_pairs_);
   return at::cat(parts, 1);
 }
 
 at::Tensor Attention::operator()(const Tensors& weights, Features x, const at::Tensor& rotary,
                                  Tensors* cache, const BlockContext& context) const {
   if (split_) x.values = enter_split_region(x.values, context.tensor_group);
-  at::Tensor qkv = heads_of(input_(weights, x, context), weights, context);
-  if (rotary.defined()) qkv = rotate_in_place(context.kernels, qkv, heads_ + kv_heads_, rotary);
+  HeadNorms norms;
+  for (const Norm& norm : head_norms_) {
+    norms.weights.push_back(norm.weight_in(weights));
+    norms.settings = norm.settings();
+  }
+  const Heads heads =
+      prepare_heads(context.kernels, heads_of(input_(weights, x, context)), heads_, norms, rotary);
   const at::Tensor mixed =
       cache != nullptr
-          ? cached_attention(context.kernels, qkv, heads_, *cache, scores_)
-          : causal_attention(context.kernels, qkv, heads_, context.batch.sequence_lengths, scores_,
-                             weights_dropout_.in(context));
+          ? cached_attention(context.kernels, heads, *cache, scores_)
+          : causal_attention(context.kernels, heads,
+                             {context.batch.sequence_lengths, context.sequence_starts.get()},
+                             scores_, weights_dropout_.in(context));
   return output_dropout_(output_(weights, {mixed}, context), context);
 }
 
@@ -157,7 +158,7 @@ int64_t Attention::backward_bytes(const PlannedBatch& batch) const {
 
 int64_t Attention::kept_features(int64_t width, const PlannedBatch& batch) const {
   const int64_t log_sums = heads_ * 4 / batch.element_bytes;
-  const int64_t before_norms = head_norms_.empty() ? 0 : (heads_ + kv_heads_) * head_size_;
+  const int64_t before_norms = head_norms_.empty() ? 0 : (heads_ + 2 * kv_heads_) * head_size_;
   return kept_by(input_, width, batch) + before_norms + mixing_features() + log_sums +
          output_.adapter_features();
 }
@@ -182,14 +183,15 @@ Mlp::Mlp(const Blueprint& blueprint, ParameterList& parameters, const std::strin
   output_dropout_ = {model.dropout.residual, prefix + "mlp"};
 }
 
-at::Tensor Mlp::operator()(const Tensors& weights, Features x, const BlockContext& context) const {
+at::Tensor Mlp::operator()(const Tensors& weights, Features x, const BlockContext& context,
+                           const Onto& onto) const {
   if (split_) x.values = enter_split_region(x.values, context.tensor_group);
   const auto activated = [this, inner = input_(weights, x, context), &context] {
     return activate(context.kernels, inner, activation_, gated_);
   };
   Features hidden{activated()};
   if (context.recompute_elementwise) hidden.rebuild = activated;
-  return output_dropout_(output_(weights, hidden, context), context);
+  return output_dropout_(output_(weights, hidden, context, onto), context);
 }
 
 int64_t Mlp::kept_features(int64_t width, const PlannedBatch& batch) const {

@@ -20,8 +20,7 @@ class Attention {
 
  private:
   int64_t mixing_features() const { return (2 * heads_ + 2 * kv_heads_) * head_size_; }
-  at::Tensor heads_of(const at::Tensor& projected, const Tensors& weights,
-                      const BlockContext& context) const;
+  at::Tensor heads_of(const at::Tensor& projected) const;
 
   int64_t head_size_;
   AttentionScores scores_;
@@ -41,7 +40,9 @@ class Mlp {
  public:
   Mlp(const Blueprint& blueprint, ParameterList& parameters, const std::string& prefix);
 
-  at::Tensor operator()(const Tensors& weights, Features x, const BlockContext& context) const;
+  bool can_add_in_place() const { return output_.can_add_in_place() && !output_dropout_; }
+  at::Tensor operator()(const Tensors& weights, Features x, const BlockContext& context,
+                        const Onto& onto = {}) const;
 
   int64_t kept_features(int64_t width, const PlannedBatch& batch) const;
   int64_t backward_features(const PlannedBatch& batch) const;

@@ -39,7 +39,7 @@ TuningPlan::TuningPlan(Tuning options) : options_(std::move(options)) {
 bool TuningPlan::is_frozen_by_pattern(const std::string& tensor) {
   bool frozen = false;
   for (size_t i = 0; i < freeze_.size(); ++i) {
-    if (!freeze_[i].find_nonempty(tensor)) continue;
+    if (!freeze_[i].is_found_in(tensor)) continue;
     matched_patterns_.insert(options_.freeze[i]);
     frozen = true;
   }

@@ -4,10 +4,10 @@
 #include <ATen/ops/tensor.h>
 
 #include "core/text.h"
+#include "kernels/attention/heads.h"
 #include "kernels/embedding.h"
 #include "kernels/head_loss.h"
 #include "kernels/linear.h"
-#include "kernels/rotary.h"
 #include "models/language_blocks.h"
 #include "models/tensor_parallel.h"
 #include "models/token_batch.h"
@@ -199,12 +199,13 @@ class HeadBlock final : public Block {
     const ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
     return {head_loss(context.kernels, hidden, head, targets[kTargetIds] - table_.rows.begin,
                       cap_ > 0 ? with_capped_logits(loss, cap_) : loss, context.loss_weight,
-                      head_chunk_rows(table_.vocabulary))};
+                      head_chunk_rows(table_.vocabulary, context.head_rows))};
   }
 
   // The target rows, normalised or not, and their gradient; a chunk's logits and its gradient.
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
-    const int64_t chunk = std::min(batch.tokens, head_chunk_rows(table_.vocabulary));
+    const int64_t chunk =
+        std::min(batch.tokens, head_chunk_rows(table_.vocabulary, batch.head_rows));
     const bool carried = batch.long_sums && table_.trains &&
                          head_gradient_is_carried(batch.tokens, chunk, batch.element_bytes);
     const int64_t rows = table_.rows.size();

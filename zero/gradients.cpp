@@ -118,27 +118,31 @@ void Gradients::deposit(Stream& stream, const Buffer& sum, const Buffer& term, M
                 });
 }
 
-// The communication type is the only thing that decides a stripe's path: a parameter larger than a
-// bucket is just several stripes.
+// A parameter larger than a bucket is just several stripes. They go together, unless each must wait
+// for its turn in the staging buffer.
 void Gradients::reduce(int group, const Buffer& whole, MicroStep micro_step) {
   const std::vector<Stripe>& stripes = layout_.groups[group].stripes;
-  for (size_t s = 0; s < stripes.size(); ++s) {
-    Buffer wire = whole.slice(stripes[s].whole);
-    if (layout_.data_size > 1 && wire.dtype() != layout_.options.communication_dtype) {
-      const Buffer cast = staging_.slice({0, wire.size()});
-      device_.reduce().copy(cast, wire);
-      wire = cast;
+  const bool casts = layout_.data_size > 1 && whole.dtype() != layout_.options.communication_dtype;
+  const size_t at_once = casts ? 1 : stripes.size();
+  for (size_t first = 0; first < stripes.size(); first += at_once) {
+    Buffers wires;
+    Buffers sums;
+    for (size_t s = first; s < first + at_once; ++s) {
+      const Buffer terms = whole.slice(stripes[s].whole);
+      const Buffer& wire = wires.emplace_back(casts ? staging_.slice({0, terms.size()}) : terms);
+      if (casts) device_.reduce().copy(wire, terms);
+      const Buffer& target = groups_[group].on_device.own(s);
+      const bool direct =
+          layout_.cuts_optimizer && micro_step.first && target.dtype() == wire.dtype();
+      sums.push_back(direct ? target : wire.slice(stripes[s].own.shifted(-stripes[s].whole.begin)));
+      if (!layout_.cuts_optimizer) mesh_.reduce().all_reduce(wire);
     }
-    const Buffer& target = groups_[group].on_device.own(s);
-    Buffer sum = wire.slice(stripes[s].own.shifted(-stripes[s].whole.begin));
-    if (layout_.cuts_optimizer) {
-      if (micro_step.first && target.dtype() == wire.dtype()) sum = target;
-      mesh_.reduce().reduce_scatter(sum, wire);
-    } else {
-      mesh_.reduce().all_reduce(wire);
+    if (layout_.cuts_optimizer) mesh_.reduce().reduce_scatter(sums, wires);
+    for (size_t s = first; s < first + at_once; ++s) {
+      const Buffer& target = groups_[group].on_device.own(s);
+      deposit(device_.reduce(), target, sums[s - first], micro_step, group, s);
+      if (micro_step.last && layout_.copies() > 1) sum_across_copies(target);
     }
-    deposit(device_.reduce(), target, sum, micro_step, group, s);
-    if (micro_step.last && layout_.copies() > 1) sum_across_copies(target);
   }
 }
 

@@ -49,6 +49,10 @@ UpdateFactors factors_for(const OptimizerOptions& options, int64_t count, double
   return factors;
 }
 
+bool decay_alike(const UpdateFactors& a, const UpdateFactors& b) {
+  return a.keep == b.keep && a.coupled_decay == b.coupled_decay;
+}
+
 }  // namespace
 
 int OptimizerOptions::moments() const {
@@ -98,8 +102,19 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
     at_hand.push_back(
         courier_.room_for(stored.emplace_back(weights_.stored(group).own(stripe)), site_));
 
+  // Only the noise of 16-bit state asks which tensor an element is of.
+  const bool noisy =
+      std::ranges::any_of(std::span(at_hand).first(moments + 1),
+                          [](const Buffer& state) { return state.dtype() == DType::kBf16; });
   std::vector<OptimizerUpdate> updates;
+  int64_t end = -1;
   for (const auto& [in_part, slice, bias_or_norm] : layout_.groups[group].stripes[stripe].slices) {
+    const UpdateFactors& factors = bias_or_norm ? step.factors_for_biases_and_norms : step.factors;
+    if (std::exchange(end, in_part.end) == in_part.begin && !noisy &&
+        decay_alike(factors, updates.back().factors)) {
+      updates.back().count += in_part.size();
+      continue;
+    }
     const auto elements = [first = in_part.begin](const Buffer& buffer) {
       Array array = array_of(buffer.tensor());
       array.data = static_cast<std::byte*>(array.data) + first * size_of(array.dtype);
@@ -112,7 +127,7 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
          .first_moment = moments > 0 ? elements(at_hand[1]) : Array{},
          .second_moment = moments > 1 ? elements(at_hand[2]) : Array{},
          .weights = layout_.storage[group].master ? elements(at_hand.back()) : Array{},
-         .factors = bias_or_norm ? step.factors_for_biases_and_norms : step.factors,
+         .factors = factors,
          .noise = {static_cast<uint32_t>(step.random.with(slice.tensor).bits(0)), slice.range.begin,
                    slice.box.offset, slice.box.run, slice.box.stride}});
   }

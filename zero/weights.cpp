@@ -49,10 +49,15 @@ void Weights::gather(int group) {
   if (std::exchange(state.progress, Progress::kWhole) == Progress::kWhole) return;
   const ParameterGroup& layout = layout_.groups[group];
   const FlatBuffer& parts = layout_.options.offloads_weights() ? state.gathered : state.stored;
+  Buffers wholes;
+  Buffers own;
   for (size_t s = 0; s < layout.stripes.size(); ++s) {
-    const Buffer gathered = state.gathered.buffer().slice(layout.stored(layout.stripes[s].whole));
-    if (layout.is_cut()) gather_.all_gather(gathered, parts.own(s));
-    if (!layout.packing) continue;
+    wholes.push_back(state.gathered.buffer().slice(layout.stored(layout.stripes[s].whole)));
+    own.push_back(parts.own(s));
+  }
+  if (layout.is_cut()) gather_.all_gather(wholes, own);
+  for (size_t s = 0; layout.packing && s < layout.stripes.size(); ++s) {
+    const Buffer& gathered = wholes[s];
     const Buffer out = state.whole.slice(layout.stripes[s].whole);
     device_.gather().submit(
         {"expand"}, {.reads = {gathered}, .writes = {out}},

@@ -1,4 +1,5 @@
 // Collectives for GPUs, through NCCL's C API on our own streams.
+#include <c10/util/ScopeExit.h>
 #include <nccl.h>
 
 #include <chrono>
@@ -100,6 +101,16 @@ class NcclTransport final : public Transport {
     });
   }
 
+  void in_one_launch(const std::function<void()>& calls) override {
+    enqueue("ncclGroupEnd", [&](ncclComm_t /*communicator*/) {
+      check(ncclGroupStart(), "ncclGroupStart");
+      auto on_error = c10::make_scope_exit([] { (void)ncclGroupEnd(); });
+      calls();
+      on_error.release();
+      return ncclGroupEnd();
+    });
+  }
+
   void check_health() override {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock || communicator_ == nullptr) return;
@@ -124,7 +135,8 @@ class NcclTransport final : public Transport {
   }
 
   std::shared_ptr<Cancellation> cancellation_;
-  std::timed_mutex mutex_;  // held while NCCL is called, so that an abort does not free it in use
+  // Held while NCCL is called, so that an abort does not free it in use.
+  std::recursive_timed_mutex mutex_;
   std::atomic<ncclComm_t> communicator_ = nullptr;
 };
 

@@ -1,6 +1,7 @@
 // The part of a communicator that differs between backends.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -29,6 +30,10 @@ class Transport {
   virtual void reduce_scatter(const at::Tensor& part, const at::Tensor& whole) = 0;
   virtual void all_reduce(const at::Tensor& values) = 0;
   virtual void broadcast(const at::Tensor& values, int root) = 0;
+
+  // Has the collectives of `calls` start together, where the backend can. None may need another's
+  // result.
+  virtual void in_one_launch(const std::function<void()>& calls) { calls(); }
 
   // Called by the job's watchdog thread. Throws an error that the backend met in the background.
   virtual void check_health() {}

@@ -42,6 +42,8 @@ struct BlockContext {
   uint64_t dropout_key = 0;      // of the seed and the step
   bool recompute_block = false;  // forward runs again in backward
   bool running_again = false;    // and this is that run, whose outputs' values are not read
+  int64_t head_rows = 0;         // that have logits at once; 0 leaves it to the head
+  std::shared_ptr<Tensors> sequence_starts;  // on the device, once a layer has sent them
 };
 
 // A micro-batch that has not been run, for planning.
@@ -52,6 +54,7 @@ struct PlannedBatch {
   bool recompute_elementwise = false;
   bool long_sums = true;  // whether to count what keeps a long sum in 16 bits exact
   bool recompute_block = false;
+  int64_t head_rows = 0;
 };
 
 // What a block's forward and backward take.

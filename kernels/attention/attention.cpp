@@ -6,6 +6,7 @@
 #include "device/device.h"
 #include "kernels/array.h"
 #include "kernels/attention/blockwise.h"
+#include "kernels/attention/cudnn.h"
 #include "kernels/attention/ragged.h"
 #include "kernels/autograd.h"
 
@@ -35,7 +36,7 @@ RaggedAttention ragged_kernel(const Kernels& kernels, const at::Tensor& qkv) {
   return kernels.ragged_attention[static_cast<size_t>(dtype_of(qkv))];
 }
 
-at::Tensor libtorch_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+at::Tensor libtorch_attention(const Kernels& kernels, const Tensors& qkv,
                               std::span<const int64_t> lengths, const AttentionScores& scores,
                               const Dropout& dropout) {
   std::vector<int64_t> counts;  // of neighbouring sequences of equal length
@@ -48,25 +49,28 @@ at::Tensor libtorch_attention(const Kernels& kernels, const at::Tensor& qkv, int
     ++counts.back();
     tokens.back() += lengths[i];
   }
-  if (counts.size() == 1)
-    return attend(kernels, split_heads(qkv, heads), counts[0], scores, dropout);
+  if (counts.size() == 1) return attend(kernels, qkv, counts[0], scores, dropout);
 
-  Tensors outputs = qkv.split_with_sizes(tokens);
+  Tensors outputs = qkv[0].split_with_sizes(tokens);
+  const Tensors keys = qkv[1].split_with_sizes(tokens);
+  const Tensors values = qkv[2].split_with_sizes(tokens);
   Dropout of_run = dropout;
   for (int64_t i = 0, first = 0; i < std::ssize(counts); first += tokens[i++]) {
     if (dropout) of_run.row_keys = dropout.row_keys.narrow(0, first, tokens[i]);
-    outputs[i] = attend(kernels, split_heads(outputs[i], heads), counts[i], scores, of_run);
+    outputs[i] = attend(kernels, {outputs[i], keys[i], values[i]}, counts[i], scores, of_run);
   }
   return at::cat(outputs);
 }
 
-at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
                            std::span<const int64_t> lengths, const AttentionScores& scores,
                            const Dropout& dropout) {
+  const at::Tensor qkv = all.packed;
+  const int64_t heads = all.count();
   std::vector<int64_t> starts = {0};
   for (const int64_t length : lengths) starts.push_back(starts.back() + length);
   ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
-  return record({qkv}, [&]() -> Recorded {
+  return record(all.parts, [&]() -> Recorded {
     const at::Tensor out = qkv.new_empty({qkv.size(0), heads * qkv.size(2)});
     const at::Tensor log_sums = qkv.new_empty({qkv.size(0), heads}, at::kFloat);
     const auto operation = [=, kept_out = out.detach()] {
@@ -86,46 +90,44 @@ at::Tensor fused_attention(const Kernels& kernels, const at::Tensor& qkv, int64_
               const at::Tensor d_out = gradients[0].contiguous();
               const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
               kernels.attention_backward({operation(), array_of(d_out), array_of(d_qkv)});
-              return {d_qkv};
+              return Heads::of(d_qkv, heads).parts;
             }};
   })[0];
 }
 
 }  // namespace
 
-at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores,
-                            const Dropout& dropout) {
-  if (lengths.empty()) return split_heads(qkv, heads)[0].flatten(1);
+at::Tensor causal_attention(const Kernels& kernels, const Heads& heads, const Sequences& sequences,
+                            const AttentionScores& scores, const Dropout& dropout) {
+  const std::span<const int64_t> lengths = sequences.lengths;
+  if (lengths.empty()) return heads.parts[0].flatten(1);
   if (kernels.attention_forward != nullptr)
-    return fused_attention(kernels, qkv, heads, lengths, scores, dropout);
-  const RaggedAttention ragged = ragged_kernel(kernels, qkv);
+    return fused_attention(kernels, heads, lengths, scores, dropout);
+  if (std::ranges::count(lengths, kernels.cudnn_length) == std::ssize(lengths) &&
+      heads.packed.size(0) <= kMostTokensForCudnn)
+    return cudnn_attention(heads, std::ssize(lengths), scores.scale);
+  const RaggedAttention ragged = ragged_kernel(kernels, heads.packed);
   if (can_compute(ragged, std::ranges::max(lengths), scores))
-    return ragged_attention(ragged, qkv, heads, lengths, scores, dropout);
-  return libtorch_attention(kernels, qkv, heads, lengths, scores, dropout);
+    return ragged_attention(ragged, heads, sequences, scores, dropout);
+  return libtorch_attention(kernels, heads.parts, lengths, scores, dropout);
 }
 
-at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            Tensors& cache, const AttentionScores& scores) {
-  Tensors parts = split_heads(qkv, heads);
+at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors& cache,
+                            const AttentionScores& scores) {
+  Tensors parts = heads.parts;
   if (cache.empty()) {
     cache = parts;
-    return causal_attention(kernels, qkv, heads, std::array{qkv.size(0)}, scores);
+    return causal_attention(kernels, heads, {std::array{parts[0].size(0)}}, scores);
   }
-  ZEROTRAIN_ASSERT(qkv.size(0) == 1);
+  ZEROTRAIN_ASSERT(parts[0].size(0) == 1);
   const int64_t out_of_reach = std::max<int64_t>(cache[1].size(0) + 1 - scores.window, 0);
   for (size_t i = 1; i < cache.size(); ++i)
     parts[i] = at::cat({cache[i].slice(0, out_of_reach), parts[i]});
   cache = parts;
-  const RaggedAttention ragged = ragged_kernel(kernels, qkv);
+  const RaggedAttention ragged = ragged_kernel(kernels, heads.packed);
   return can_compute(ragged, parts[1].size(0), scores)
              ? attention_of_one_token(ragged, parts, scores.scale)
              : attend(kernels, parts, 1, scores);
-}
-
-Tensors split_heads(const at::Tensor& qkv, int64_t heads) {
-  const int64_t kv_heads = (qkv.size(1) - heads) / 2;
-  return qkv.split_with_sizes({heads, kv_heads, kv_heads}, 1);
 }
 
 // Which kernel a card will choose is not known here, and only flash has a window. The kernels give

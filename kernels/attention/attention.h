@@ -2,24 +2,27 @@
 
 #include <span>
 
+#include "kernels/attention/heads.h"
 #include "kernels/dropout.h"
 
 namespace zerotrain {
 
-// Causal attention within each of several sequences that lie end to end, with no padding. `qkv` is
-// [tokens, heads + 2 * kv_heads, head_size], and consecutive query heads share a key-value head.
-// Returns [tokens, heads * head_size].
-at::Tensor causal_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores,
-                            const Dropout& dropout = {});
+// They lie end to end, with no padding.
+struct Sequences {
+  std::span<const int64_t> lengths;
+  // If given, it keeps what a GPU has been told of them, for the next layer.
+  Tensors* starts = nullptr;
+};
+
+// Causal attention within each sequence. Consecutive query heads share a key-value head. Returns
+// [tokens, heads * head_size].
+at::Tensor causal_attention(const Kernels& kernels, const Heads& heads, const Sequences& sequences,
+                            const AttentionScores& scores, const Dropout& dropout = {});
 
 // The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
 // `cache` starts empty and keeps the keys and values. Not differentiable.
-at::Tensor cached_attention(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                            Tensors& cache, const AttentionScores& scores);
-
-// Views of the queries, the keys and the values.
-Tensors split_heads(const at::Tensor& qkv, int64_t heads);
+at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors& cache,
+                            const AttentionScores& scores);
 
 struct AttentionShape {
   int64_t tokens = 0;

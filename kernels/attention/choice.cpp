@@ -9,7 +9,9 @@
 #include <array>
 #include <cmath>
 
+#include "device/timeline.h"
 #include "kernels/attention/attention.h"
+#include "kernels/attention/cudnn.h"
 #include "kernels/attention/ragged.h"
 #include "kernels/autograd.h"
 
@@ -44,12 +46,13 @@ at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t
   Tensors results;
   for (const AttentionScores& scores : {trial_scores(head_size), trial_scores(head_size, 5)}) {
     Tensors cache;
-    cached_attention(kernels, input.slice(0, 0, 70), kHeads, cache, scores);
-    results.push_back(cached_attention(kernels, input.slice(0, 70, 71), kHeads, cache, scores));
+    cached_attention(kernels, Heads::of(input.slice(0, 0, 70), kHeads), cache, scores);
+    results.push_back(
+        cached_attention(kernels, Heads::of(input.slice(0, 70, 71), kHeads), cache, scores));
 
     const c10::AutoGradMode with_gradients(true);
     const at::Tensor qkv = input.detach().requires_grad_();
-    const at::Tensor out = causal_attention(kernels, qkv, kHeads, kLengths, scores);
+    const at::Tensor out = causal_attention(kernels, Heads::of(qkv, kHeads), {kLengths}, scores);
     run_backward({out}, {out.detach()});
     results.insert(results.end(), {out.detach(), qkv.grad()});
   }
@@ -63,25 +66,20 @@ bool drops_alike_in_backward(RaggedAttention kernel, at::Device device, DType dt
                              int64_t head_size) {
   const c10::AutoGradMode with_gradients(true);
   const at::Tensor qkv = trial_input(device, dtype, head_size).requires_grad_();
-  const at::Tensor out =
-      ragged_attention(kernel, qkv, kHeads, kLengths, trial_scores(head_size), {.rate = 0.5});
+  const at::Tensor out = ragged_attention(kernel, Heads::of(qkv, kHeads), {kLengths},
+                                          trial_scores(head_size), {.rate = 0.5});
   run_backward({out}, {out.detach()});
   const auto values_in = [](const at::Tensor& all) {
-    return split_heads(all.detach(), kHeads)[2].to(at::kCPU, at::kFloat);
+    return Heads::of(all.detach(), kHeads).parts[2].to(at::kCPU, at::kFloat);
   };
   return at::allclose(values_in(qkv).mul(values_in(qkv.grad())).sum(),
                       out.detach().to(at::kCPU, at::kFloat).square().sum(), 0.02);
 }
 
-std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, DType dtype,
-                                    int64_t head_size, bool drops) {
-  const at::Tensor expected = trial(RaggedAttention::kNone, at::kCPU, DType::kFp32, head_size);
+// What `attempt` finds, or throws.
+std::optional<std::string> fault_in(const std::function<std::optional<std::string>()>& attempt) {
   try {
-    if (!at::allclose(trial(kernel, device, dtype, head_size), expected, 0.05, 0.1))
-      return "it gives wrong answers";
-    if (drops && !drops_alike_in_backward(kernel, device, dtype, head_size))
-      return "it gives wrong answers with dropout";
-    return {};
+    return attempt();
   } catch (const c10::OutOfMemoryError&) {
     throw;  // which says nothing of the kernel
   } catch (const c10::Error& error) {
@@ -89,6 +87,58 @@ std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, D
     return message.substr(0, message.find('\n'));
   }
 }
+
+std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, DType dtype,
+                                    int64_t head_size, bool drops) {
+  const at::Tensor expected = trial(RaggedAttention::kNone, at::kCPU, DType::kFp32, head_size);
+  return fault_in([&]() -> std::optional<std::string> {
+    if (!at::allclose(trial(kernel, device, dtype, head_size), expected, 0.05, 0.1))
+      return "it gives wrong answers";
+    if (drops && !drops_alike_in_backward(kernel, device, dtype, head_size))
+      return "it gives wrong answers with dropout";
+    return {};
+  });
+}
+
+// Forward and back, on sequences of one length.
+class DenseTrial {
+ public:
+  DenseTrial(const AttentionOptions& attention, const Device& gpu, DType dtype)
+      : attention_(attention),
+        gpu_(gpu),
+        lengths_(attention.equal.value().count, attention.equal.value().length) {
+    const BorrowedGenerator generator(gpu.aten(), 1);
+    qkv_ = at::randn({std::ssize(lengths_) * lengths_[0], attention.heads + 2 * attention.kv_heads,
+                      attention.head_size},
+                     at::dtype(scalar_type(dtype)).device(gpu.aten()));
+  }
+
+  // The output, and the gradients.
+  Tensors run(bool cudnn) const {
+    Kernels kernels{.cudnn_length = cudnn ? lengths_[0] : 0};
+    std::ranges::fill(kernels.ragged_attention, RaggedAttention::kFlash);
+    const c10::AutoGradMode with_gradients(true);
+    const at::Tensor leaf = qkv_.detach().requires_grad_();
+    const at::Tensor out = causal_attention(kernels, Heads::of(leaf, attention_.heads), {lengths_},
+                                            trial_scores(attention_.head_size));
+    run_backward({out}, {out.detach()});
+    return {out.detach(), leaf.grad()};
+  }
+
+  double seconds(bool cudnn) const {
+    const Buffer input(qkv_.flatten());
+    const double start = seconds_now();
+    gpu_.compute().submit({"trial"}, {.reads = {input}}, [&] { run(cudnn); });
+    input.wait();
+    return seconds_now() - start;
+  }
+
+ private:
+  const AttentionOptions& attention_;
+  const Device& gpu_;
+  std::vector<int64_t> lengths_;
+  at::Tensor qkv_;
+};
 
 }  // namespace
 
@@ -102,6 +152,41 @@ RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_si
         describe_attention(kernel, {}), name_of(dtype), gpu.kind().name, *fault));
   }
   return RaggedAttention::kNone;
+}
+
+std::optional<std::string> outside_cudnns_range(const AttentionOptions& attention,
+                                                RaggedAttention ragged) {
+  if (ragged != RaggedAttention::kFlash) return "it needs 16 bits, and Ampere or later";
+  if (attention.head_size > 128 || attention.head_size % 8 != 0 ||
+      attention.heads % attention.kv_heads != 0)
+    return "it does not take this model's heads";
+  if (!attention.equal) return "the samples differ in length";
+  const auto [count, length] = *attention.equal;
+  if (attention.drops || attention.scores.cap > 0 || length > attention.scores.window)
+    return "the model's attention has dropout, a cap or a window";
+  if (length < 2 || count * length > kMostTokensForCudnn)
+    return formatted("it takes from 2 to {} tokens at once", kMostTokensForCudnn);
+  return std::nullopt;
+}
+
+CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType dtype) {
+  const DenseTrial trial(attention, gpu, dtype);
+  const std::optional<std::string> fault = fault_in([&]() -> std::optional<std::string> {
+    const auto close = [](const at::Tensor& a, const at::Tensor& b) {
+      return at::allclose(a, b, 0.05, 0.1);
+    };
+    if (std::ranges::equal(trial.run(/*cudnn=*/true), trial.run(/*cudnn=*/false), close)) return {};
+    return "it gives wrong answers";
+  });
+  if (fault) return {fault};
+  // In turns, and by the best of each, since cards are shared.
+  double flash = INFINITY;
+  double cudnn = INFINITY;
+  for (int turn = 0; turn < 5; ++turn) {
+    flash = std::min(flash, trial.seconds(/*cudnn=*/false));
+    cudnn = std::min(cudnn, trial.seconds(/*cudnn=*/true));
+  }
+  return {.gain = flash / cudnn};
 }
 
 std::string describe_attention(RaggedAttention kernel, const AttentionScores& scores) {

@@ -11,7 +11,6 @@
 
 #include "core/random.h"
 #include "core/slice.h"
-#include "kernels/attention/attention.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
@@ -105,9 +104,9 @@ class Call {
     return out.view({tokens_.size(), -1, out.size(-1)}).narrow(2, 0, qkv.size(2));
   }
 
-  // All four are [tokens, heads, head_size], and hold the other runs too.
-  void backward(const at::Tensor& qkv, const at::Tensor& out, const at::Tensor& d_out,
-                const at::Tensor& d_qkv) const {
+  // All three are [tokens, heads, head_size], and hold the other runs too. Returns the gradients of
+  // its own queries, keys and values.
+  Tensors backward(const at::Tensor& qkv, const at::Tensor& out, const at::Tensor& d_out) const {
     const Tensors in = operands(qkv, out.size(1));
     const at::Tensor own_out = operand(out).contiguous();
     const at::Tensor own_d_out = operand(d_out).contiguous();
@@ -122,14 +121,13 @@ class Call {
           longest_, log_sums_, dropout_, seed_, offset_, kCausalFromTopLeft,
           /*bias_requires_grad=*/false, scale_);
     }
-    const Tensors targets = split_heads(d_qkv, out.size(1));
-    for (size_t i = 0; i < targets.size(); ++i) {
-      const at::Tensor target = own_part(targets[i]);
-      const at::Tensor by_copy = d_in[i]
-                                     .narrow(-1, 0, qkv.size(2))
-                                     .view({tokens_.size(), target.size(1), -1, qkv.size(2)});
-      target.copy_(by_copy.size(2) == 1 ? by_copy.squeeze(2) : by_copy.sum(2));
+    for (size_t i = 0; i < d_in.size(); ++i) {
+      const int64_t heads = i == 0 ? own_out.size(-2) : kv_heads_.size();
+      const at::Tensor by_copy =
+          d_in[i].narrow(-1, 0, qkv.size(2)).view({tokens_.size(), heads, -1, qkv.size(2)});
+      d_in[i] = by_copy.size(2) == 1 ? by_copy.squeeze(2) : by_copy.sum(2);
     }
+    return d_in;
   }
 
   // Of queries, keys or values.
@@ -144,7 +142,7 @@ class Call {
   }
 
   Tensors operands(const at::Tensor& qkv, int64_t heads) const {
-    Tensors parts = split_heads(qkv, heads);
+    Tensors parts = Heads::of(qkv, heads).parts;
     for (at::Tensor& part : parts) {
       part = operand(part);
       // The memory-efficient kernel cannot share a key-value head.
@@ -170,19 +168,35 @@ class Call {
 };
 
 std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores,
+                            const Sequences& sequences, const AttentionScores& scores,
                             double dropout) {
   const int64_t kv_heads = (qkv.size(1) - heads) / 2;
   const int64_t at_once = std::max<int64_t>(kv_heads * kTokensWithAllHeads / qkv.size(0), 1);
   std::vector<Call> calls;
-  for (const Run& run : runs_of(lengths, kernel)) {
-    const at::Tensor starts = sent_to(qkv.device(), at::tensor(at::ArrayRef(run.starts)));
+  Tensors own_starts;
+  Tensors& starts = sequences.starts != nullptr ? *sequences.starts : own_starts;
+  const std::vector<Run> runs = runs_of(sequences.lengths, kernel);
+  for (size_t i = 0; i < runs.size(); ++i) {
+    if (i == starts.size())
+      starts.push_back(sent_to(qkv.device(), at::tensor(at::ArrayRef(runs[i].starts))));
     for (int64_t first = 0; first < kv_heads; first += at_once) {
-      calls.emplace_back(kernel, run, starts, Range{first, std::min(first + at_once, kv_heads)},
-                         kv_heads, scores, dropout);
+      calls.emplace_back(kernel, runs[i], starts[i],
+                         Range{first, std::min(first + at_once, kv_heads)}, kv_heads, scores,
+                         dropout);
     }
   }
   return calls;
+}
+
+Tensors backward_of(const std::vector<Call>& calls, const at::Tensor& qkv, const at::Tensor& out,
+                    const at::Tensor& d_out) {
+  if (calls.size() == 1) return calls[0].backward(qkv, out, d_out);
+  Tensors d_in = Heads::of(qkv.new_empty(qkv.sizes()), out.size(1)).parts;
+  for (const Call& call : calls) {
+    const Tensors own = call.backward(qkv, out, d_out);
+    for (size_t i = 0; i < d_in.size(); ++i) call.own_part(d_in[i]).copy_(own[i]);
+  }
+  return d_in;
 }
 
 }  // namespace
@@ -192,16 +206,17 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
   return kernel == RaggedAttention::kFlash || longest <= scores.window;
 }
 
-at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores,
-                            const Dropout& dropout) {
-  return record({qkv}, [&]() -> Recorded {
+at::Tensor ragged_attention(RaggedAttention kernel, const Heads& all, const Sequences& sequences,
+                            const AttentionScores& scores, const Dropout& dropout) {
+  const at::Tensor qkv = all.packed;
+  const int64_t heads = all.count();
+  return record(all.parts, [&]() -> Recorded {
     std::optional<BorrowedGenerator> generator;
     if (dropout) {
       generator.emplace(qkv.device(),
                         KeyedRandom(dropout.key).with(dropout.batch_key).bits(dropout.first));
     }
-    std::vector<Call> calls = calls_for(kernel, qkv, heads, lengths, scores, dropout.rate);
+    std::vector<Call> calls = calls_for(kernel, qkv, heads, sequences, scores, dropout.rate);
     at::Tensor out;
     if (calls.size() == 1) {
       out = calls[0].forward(qkv, heads).contiguous();
@@ -210,10 +225,7 @@ at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64
       for (Call& call : calls) call.own_part(out).copy_(call.forward(qkv, heads));
     }
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
-              const at::Tensor d_out = gradients[0].reshape_as(kept_out);
-              const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
-              for (const Call& call : calls) call.backward(qkv, kept_out, d_out, d_qkv);
-              return {d_qkv};
+              return backward_of(calls, qkv, kept_out, gradients[0].reshape_as(kept_out));
             }};
   })[0];
 }

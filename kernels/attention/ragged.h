@@ -1,18 +1,15 @@
 // LibTorch's fused CUDA attention on sequences that lie end to end, with no padding and no mask.
 #pragma once
 
-#include <span>
-
-#include "kernels/dropout.h"
+#include "kernels/attention/attention.h"
 
 namespace zerotrain {
 
 bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores);
 
 // As `causal_attention`. What it drops depends on the batch, and on this rank's heads.
-at::Tensor ragged_attention(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            std::span<const int64_t> lengths, const AttentionScores& scores,
-                            const Dropout& dropout);
+at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Sequences& sequences,
+                            const AttentionScores& scores, const Dropout& dropout);
 
 // One token's query, and all the keys and values that it sees, each [tokens, heads, head_size].
 // Returns [1, heads * head_size]. Not differentiable.

@@ -1,25 +1,9 @@
-// CPU kernels for rotary positions and activations.
+// CPU kernels for activations.
 #pragma once
 
 #include "kernels/cpu/parallel.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
-
-inline void rotate(const Rotate& op) {
-  parallel_rows(op.tokens, op.columns, [&](int64_t token) {
-    for_each_vector(0, op.frequencies, [op, token](int64_t i, int64_t n) {
-      const Floats cos = load(op.cosines, token * op.frequencies + i, n);
-      const Floats sin = load(op.sines, token * op.frequencies + i, n) * op.direction;
-      for (int64_t head = 0; head < op.heads; ++head) {
-        const int64_t at = token * op.columns + head * op.head_size + i;
-        const Floats first = load(op.x, at, n);
-        const Floats second = load(op.x, at + op.frequencies, n);
-        store(op.x, at, first * cos - second * sin, n);
-        store(op.x, at + op.frequencies, second * cos + first * sin, n);
-      }
-    });
-  });
-}
 
 inline Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 

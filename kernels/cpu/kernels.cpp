@@ -2,6 +2,7 @@
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/gemm.h"
+#include "kernels/cpu/heads.h"
 #include "kernels/cpu/loss.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
@@ -24,7 +25,9 @@ CpuKernels kernels() {
                     .softmax_gradient = softmax_gradient,
                     .norm_forward = norm_forward,
                     .norm_backward = norm_backward,
-                    .rotate = rotate,
+                    .add_rows = add_rows,
+                    .heads_forward = heads_forward,
+                    .heads_backward = heads_backward,
                     .activation_forward = activation_forward,
                     .activation_backward = activation_backward,
                     .embedding_backward = embedding_backward,

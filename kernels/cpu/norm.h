@@ -36,7 +36,9 @@ inline void norm_forward(const NormForward& op) {
     const int64_t first = row * columns;
     if (op.addend.data != nullptr) {
       for_each_vector(first, first + columns, [op](int64_t i, int64_t n) {
-        store(op.sum, i, load(op.x, i, n) + load(op.addend, i, n), n);
+        const Floats sum = load(op.x, i, n) + load(op.addend, i, n);
+        store(op.sum, i, sum, n);
+        if (op.sum_again.data != nullptr) store(op.sum_again, i, sum, n);
       });
     }
     const StandardRow unit(op.norm, advance(op.addend.data != nullptr ? op.sum : op.x, first));
@@ -47,10 +49,17 @@ inline void norm_forward(const NormForward& op) {
   });
 }
 
+// The first term of a slice replaces what is there.
+inline void add_to_slice(Array slices, int64_t index, Floats term, int64_t count, bool first) {
+  if (slices.data != nullptr)
+    store(slices, index, first ? term : load(slices, index, count) + term, count);
+}
+
 inline void norm_backward_row(const NormBackward& op, int64_t row) {
   const int64_t columns = op.norm.columns;
   const int64_t first = row * columns;
   const int64_t in_slices = row / op.slice_rows * columns;
+  const bool starts_slice = row % op.slice_rows == 0;
   const StandardRow unit(op.norm, advance(op.sum, first));
   const auto d_unit = [=](int64_t i, int64_t n) {
     return load(op.d_out, first + i, n) * load(op.norm.weight, i, n);
@@ -59,16 +68,12 @@ inline void norm_backward_row(const NormBackward& op, int64_t row) {
       row_mean(columns, [&](int64_t i, int64_t n) { return d_unit(i, n) * unit(i, n); });
   const float along_ones = op.norm.centered ? row_mean(columns, d_unit) : 0;
   for_each_vector(0, columns, [=](int64_t i, int64_t n) {
-    const auto add_to = [&](Array slices, Floats term) {
-      if (slices.data != nullptr)
-        store(slices, in_slices + i, load(slices, in_slices + i, n) + term, n);
-    };
     const Floats d_out = load(op.d_out, first + i, n);
     const Floats u = unit(i, n);
     const Floats d_sum = op.d_sum.data != nullptr ? load(op.d_sum, first + i, n) : Floats{};
     store(op.d_x, first + i, (d_unit(i, n) - along_ones - u * along_unit) * unit.factor + d_sum, n);
-    add_to(op.d_weight_slices, d_out * u);
-    add_to(op.d_bias_slices, d_out);
+    add_to_slice(op.d_weight_slices, in_slices + i, d_out * u, n, starts_slice);
+    add_to_slice(op.d_bias_slices, in_slices + i, d_out, n, starts_slice);
   });
 }
 
@@ -77,6 +82,14 @@ inline void norm_backward(const NormBackward& op) {
   parallel_rows(slices, op.slice_rows * op.norm.columns, [&](int64_t slice) {
     const int64_t end = smaller((slice + 1) * op.slice_rows, op.norm.rows);
     for (int64_t row = slice * op.slice_rows; row < end; ++row) norm_backward_row(op, row);
+  });
+}
+
+inline void add_rows(const AddRows& op) {
+  for_each_vector(0, op.columns, [op](int64_t i, int64_t n) {
+    Floats sum{};
+    for (int64_t row = 0; row < op.rows; ++row) sum += load(op.terms, row * op.columns + i, n);
+    store(op.sum, i, load(op.sum, i, n) + sum, n);
   });
 }
 

@@ -23,6 +23,11 @@ __device__ inline Chunk operator*(Chunk a, const Chunk& b) {
   return a;
 }
 
+__device__ inline Chunk operator*(Chunk a, float factor) {
+  for (int k = 0; k < kChunk; ++k) a[k] *= factor;
+  return a;
+}
+
 __device__ inline Chunk operator+(Chunk a, const Chunk& b) {
   for (int k = 0; k < kChunk; ++k) a[k] += b[k];
   return a;

@@ -1,33 +1,9 @@
-// CUDA kernels for rotary positions and activations.
+// CUDA kernels for activations.
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
 
 namespace zerotrain::cuda {
-
-__global__ void __launch_bounds__(kThreads) rotate_kernel(const Rotate op) {
-  const int64_t end = op.frequencies;
-  for_each_chunk_of_rows(op.tokens * op.heads, end, [&](int64_t row, int64_t i) {
-    const int64_t token = row / op.heads;
-    const Array low = advance(op.x, token * op.columns + row % op.heads * op.head_size);
-    const Array high = advance(low, end);
-    const Chunk cos = load(advance(op.cosines, token * end), i, end);
-    const Chunk sin = load(advance(op.sines, token * end), i, end);
-    Chunk first = load(low, i, end);
-    Chunk second = load(high, i, end);
-    for (int k = 0; k < kChunk; ++k) {
-      const float turned = first[k] * cos[k] - second[k] * sin[k] * op.direction;
-      second[k] = second[k] * cos[k] + first[k] * sin[k] * op.direction;
-      first[k] = turned;
-    }
-    store(low, i, end, first);
-    store(high, i, end, second);
-  });
-}
-
-inline void rotate(const Rotate& op) {
-  launch(rotate_kernel, blocks_for(op.tokens * op.heads * op.frequencies), kThreads, op);
-}
 
 // Every activation is x times a gate between 0 and 1.
 struct Gate {

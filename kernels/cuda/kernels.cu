@@ -1,5 +1,6 @@
 // The one translation unit that nvcc compiles.
 #include "kernels/cuda/elementwise.cuh"
+#include "kernels/cuda/heads.cuh"
 #include "kernels/cuda/loss.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/optimizer.cuh"
@@ -17,7 +18,9 @@ Kernels cuda_kernels() {
   kernels.softmax_gradient = cuda::softmax_gradient;
   kernels.norm_forward = cuda::norm_forward;
   kernels.norm_backward = cuda::norm_backward;
-  kernels.rotate = cuda::rotate;
+  kernels.add_rows = cuda::add_rows;
+  kernels.heads_forward = cuda::heads_forward;
+  kernels.heads_backward = cuda::heads_backward;
   kernels.activation_forward = cuda::activation_forward;
   kernels.activation_backward = cuda::activation_backward;
   kernels.embedding_backward = cuda::embedding_backward;

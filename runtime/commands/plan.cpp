@@ -1,6 +1,7 @@
 #include "data/readers/input_file.h"
 #include "data/tokenize.h"
 #include "device/host_memory.h"
+#include "kernels/head_loss.h"
 #include "runtime/commands/commands.h"
 #include "runtime/run/assembly.h"
 #include "runtime/run/data_source.h"
@@ -137,6 +138,8 @@ Json plan(const RunConfig& config, Log& log) {
   result["grad_accum_dtype"] = name_of(planned.engine.zero.sum_dtype());
   result["pass_tokens"] = planned.passes.tokens;
   result["tile_tokens"] = planned.passes.tile_tokens;
+  result["head_rows"] =
+      head_chunk_rows(placement.stored.architecture.vocabulary, verdict.head_rows);
   result["step"] = step_of(planned, workload_of(placement, work, room), length);
   if (config.output.given()) {
     const DiskNeeds needs = estimate_disk_needs(placement);

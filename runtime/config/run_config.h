@@ -4,6 +4,7 @@
 
 #include "comm/mesh.h"
 #include "data/readers/token_files.h"
+#include "kernels/kinds.h"
 #include "runtime/config/setting.h"
 #include "runtime/engine/block_walker.h"
 
@@ -170,6 +171,9 @@ class RunConfig : public SettingTable {
   Integer tile_tokens{this, flag("tile-tokens", "N", kTrain,
       "Under --recompute, the most of those that a block works on at once (default: by the memory)"),
       {.bounds = kFromOne}};
+  Integer head_rows{this, flag("head-rows", "N", kTrain,
+      "The tokens whose logits exist at once (default: 512 or more, and on a GPU by the memory)"),
+      {.bounds = {.least = 1, .most = 1 << 20}}};
   Integer max_steps{this, flag("max-steps", "N", kTrain,
       "Optimizer steps, over as many epochs as that takes")};
   Number epochs{this, flag("epochs", "N", kTrain, "Passes over the data"),
@@ -286,6 +290,9 @@ class RunConfig : public SettingTable {
       {.bounds = kPositive, .hosts = kOwn}};
 
   Switch share_gpus{this, flag("share-gpus", "", kAll, "Allow more ranks than GPUs, which is slow")};
+  Choice<AttentionChoice> attention{this, flag("attention", "auto|flash|cudnn", kTrain,
+      "A GPU's kernel for samples of one length (default: the faster in a trial at start-up)"),
+      {.fallback = "auto", .choices = {"auto", "flash", "cudnn"}}};
   Switch no_fused_kernels{this, flag("no-fused-kernels", "", kAll,
       "Run the plain ATen twin of every fused kernel"),
       {.record = InRecord::kAlways}};

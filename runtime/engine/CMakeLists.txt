@@ -1,3 +1,3 @@
 zerotrain_layer(engine
-  SOURCES block_walker.cpp engine_core.cpp schedules.cpp tensor_probes.cpp
+  SOURCES block_walker.cpp engine_core.cpp kernel_choice.cpp schedules.cpp tensor_probes.cpp
   USES checkpoint)

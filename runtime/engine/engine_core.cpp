@@ -4,44 +4,18 @@
 #include <c10/core/GradMode.h>
 
 #include <cmath>
-#include <set>
 
 #include "checkpoint/quantized_load.h"
 #include "core/regex.h"
-#include "kernels/attention/choice.h"
 #include "kernels/autograd.h"
 #include "kernels/kernels.h"
+#include "runtime/engine/kernel_choice.h"
 #include "runtime/engine/tensor_probes.h"
 
 namespace zerotrain {
 namespace {
 
 constexpr int64_t kDoubleBytes = sizeof(double);
-
-// Ranks may have different cards, and only one of them speaks. So all get each one's warnings.
-Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
-  struct : Log {
-    void warning(const std::string& message) override { lines += message + '\n'; }
-    std::string lines;
-  } own;
-  Kernels kernels = options.fused_kernels ? kernels_for(device, own) : twin_kernels();
-  if (!device.kind().gpu) return kernels;
-  if (options.head_size > 0) {
-    const DType dtype = options.zero.dtype;
-    const RaggedAttention attention =
-        choose_attention(device, dtype, options.head_size,
-                         options.attention_drops && options.dropout && options.zero.training, own);
-    kernels.ragged_attention[static_cast<size_t>(dtype)] = attention;
-    log.note("attention uses " + describe_attention(attention, options.attention_scores));
-  }
-  std::set<std::string> told = {""};
-  for (const std::string& lines : job.exchange(own.lines)) {
-    for (const std::string& line : split(lines, '\n')) {
-      if (told.insert(line).second) log.warning(line);
-    }
-  }
-  return kernels;
-}
 
 }  // namespace
 
@@ -97,6 +71,17 @@ void EngineCore::explaining_memory(const std::function<void()>& run) const {
   }
 }
 
+EngineProgress EngineCore::progress() const {
+  return {
+      .step = step_,
+      .updates = updates_,
+      .loss_scaler = scaler_.state(),
+      .optimizer = options_.optimizer.name(),
+      .dtype = options_.zero.dtype,
+      .head_rows = device_.kind().gpu ? std::optional(options_.head_rows) : std::nullopt,
+      .attention = kernels_.cudnn_length > 0 ? AttentionChoice::kCudnn : AttentionChoice::kFlash};
+}
+
 void EngineCore::restore(const EngineProgress& progress) {
   step_ = progress.step;
   updates_ = progress.updates;
@@ -126,7 +111,9 @@ BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> l
           .loss_weight = loss_weight.value_or(1),
           .recompute_elementwise = options_.recompute == Recompute::kElementwise,
           .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_),
-          .recompute_block = options_.recompute >= Recompute::kBlock};
+          .recompute_block = options_.recompute >= Recompute::kBlock,
+          .head_rows = options_.head_rows,
+          .sequence_starts = std::make_shared<Tensors>()};
 }
 
 void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,

@@ -2,7 +2,7 @@
 
 #include "checkpoint/progress.h"
 #include "checkpoint/transfer.h"
-#include "kernels/ops.h"
+#include "kernels/attention/choice.h"
 #include "models/language_model.h"
 #include "runtime/engine/block_walker.h"
 #include "runtime/engine/schedules.h"
@@ -15,11 +15,10 @@ struct EngineOptions {
   int tensor_size = 1;
   Backend backend = Backend::kAuto;
   bool fused_kernels = true;
-  int64_t head_size = 0;  // of a language model's attention, and so are the scores
-  AttentionScores attention_scores;
-  bool attention_drops = false;
+  AttentionOptions attention;
   bool dropout = true;
   Recompute recompute = Recompute::kNone;
+  int64_t head_rows = 0;
   CopyHandicap copy_handicap;
 
   OptimizerOptions optimizer;
@@ -50,9 +49,7 @@ class EngineCore {
     return optimizer_.unique_holdings(kind);
   }
 
-  EngineProgress progress() const {
-    return {step_, updates_, scaler_.state(), options_.optimizer.name(), options_.zero.dtype};
-  }
+  EngineProgress progress() const;
   void restore(const EngineProgress& progress);
 
   // One optimizer step on the mean loss of `targets`, the count over all ranks and passes. Every

@@ -3,7 +3,7 @@
 #include <ATen/ops/rand.h>
 
 #include "core/text.h"
-#include "kernels/linear.h"
+#include "kernels/products.h"
 
 namespace zerotrain {
 namespace {

@@ -254,6 +254,7 @@ Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capa
                   .live_parameters = settings.zero.live_parameters,
                   .accumulation_dtype = settings.zero.accumulation_dtype,
                   .passes = settings.passes.value_or(estimator.least_passes(settings)),
+                  .head_rows = settings.head_rows,
                   .step_tokens = estimator.step_tokens(settings),
                   .accumulates = estimator.accumulates(settings),
                   .footprint = estimator.estimate(settings)};

@@ -25,6 +25,7 @@ struct Verdict {
   // The config's; or the model's, if the config is silent and sums in fp32 do not fit.
   std::optional<DType> accumulation_dtype;
   PassBounds passes;
+  int64_t head_rows = 0;
   int64_t step_tokens = 0;   // the most that a rank can have
   bool accumulates = false;  // a step may take several passes
   Footprint footprint;

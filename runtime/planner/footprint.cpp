@@ -89,7 +89,7 @@ int64_t FootprintEstimator::step_tokens(const MemorySettings& settings) const {
 }
 
 PassBounds FootprintEstimator::least_passes(const MemorySettings& settings) const {
-  const auto& [tokens, tile_tokens] = settings.wanted;
+  const auto& [tokens, tile_tokens, head_rows] = settings.wanted;
   if (tokens == 0 || workload_.generates || !workload_.own_blocks.empty()) return {};
   const int64_t least = std::clamp<int64_t>(most_tokens_in(settings.batch.micro_batch), 1,
                                             tokens.value_or(INT64_MAX));
@@ -157,7 +157,8 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
                            workload_.device.gpu,
                            settings.recompute == Recompute::kElementwise,
                            settings.long_sums,
-                           settings.recompute >= Recompute::kBlock};
+                           settings.recompute >= Recompute::kBlock,
+                           settings.head_rows};
   const std::vector<Model>& models = models_for(settings.tuning);
   const std::vector<RankState>& states = states_for(settings);
   const int64_t parts = std::ssize(models);

@@ -25,6 +25,7 @@ struct Workload {
 struct WantedPasses {
   std::optional<int64_t> tokens;
   std::optional<int64_t> tile_tokens;
+  std::optional<int64_t> head_rows;  // only from before its resume
 };
 
 // A rank's samples between two waits of an evaluation, in micro-batches.
@@ -38,6 +39,7 @@ struct MemorySettings {
   Tuning tuning;
   WantedPasses wanted;
   std::optional<PassBounds> passes;  // until they are chosen, the least
+  int64_t head_rows = 0;             // 0 leaves it to the head
   bool long_sums = true;             // false leaves out all that keeps long sums exact
 };
 

@@ -2,12 +2,16 @@
 
 #include <numeric>
 
+#include "kernels/head_loss.h"
+
 namespace zerotrain {
 namespace {
 
 // Past these, products get no faster and a pass's traffic is a small part of its time.
 constexpr int64_t kAmpleTileTokens = 8192;
 constexpr int64_t kAmplePassTokens = 65536;
+// A GPU reads the head's weights and its gradient for each chunk.
+constexpr int64_t kAmpleHeadRows = 4096;
 // A sample's limit; sizes in bytes stay far from overflow below it.
 constexpr int64_t kMostPassTokens = int64_t{1} << 24;
 
@@ -47,7 +51,8 @@ class PassSearch {
 
   PassBounds run() const {
     if (!least_.fills()) return least_;
-    const auto& [wanted, wanted_tile] = lean_.wanted;
+    const std::optional<int64_t>& wanted = lean_.wanted.tokens;
+    const std::optional<int64_t>& wanted_tile = lean_.wanted.tile_tokens;
     const Capacity& room = wanted ? all_ : unasked_;
     const int64_t untiled = pass_within(room, wanted.value_or(kAmpleTileTokens), std::nullopt);
     if (lean_.recompute < Recompute::kBlock) return {untiled, untiled};
@@ -85,12 +90,28 @@ class PassSearch {
   int64_t most_;
 };
 
+// Halved until they fit; 0 if that comes down to the head's own.
+int64_t head_rows_within(FootprintEstimator& estimator, MemorySettings settings,
+                         const Capacity& capacity) {
+  const int64_t own = head_chunk_rows(estimator.workload().architecture.vocabulary);
+  const std::optional<int64_t> wanted = settings.wanted.head_rows;
+  if (wanted && *wanted <= own) return *wanted;
+  for (settings.head_rows = wanted.value_or(kAmpleHeadRows); settings.head_rows > own;
+       settings.head_rows /= 2) {
+    if (capacity.holds(estimator.estimate(settings))) return settings.head_rows;
+  }
+  return 0;
+}
+
 }  // namespace
 
 MemorySettings spend_spare_memory(FootprintEstimator& estimator, MemorySettings lean,
                                   int64_t wanted_live, const Capacity& capacity) {
   const Capacity unasked = halfway(estimator.estimate(lean), capacity);
   lean.passes = PassSearch(estimator, lean, capacity, unasked).run();
+  if (const Workload& workload = estimator.workload();
+      lean.head_rows == 0 && workload.most_tokens_in && workload.device.gpu && lean.zero.training)
+    lean.head_rows = head_rows_within(estimator, lean, lean.wanted.head_rows ? capacity : unasked);
   const Footprint taken = estimator.estimate(lean);
   int64_t spare = unasked.device.value() - taken.device_bytes;
   if (const Workload& workload = estimator.workload(); !workload.device.gpu)

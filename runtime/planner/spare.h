@@ -6,8 +6,8 @@
 
 namespace zerotrain {
 
-// With larger passes, and then with as many of the `wanted_live` weights gathered as there is room
-// for.
+// With larger passes, then larger chunks of the head, and then with as many of the `wanted_live`
+// weights gathered as there is room for.
 MemorySettings spend_spare_memory(FootprintEstimator& estimator, MemorySettings lean,
                                   int64_t wanted_live, const Capacity& capacity);
 

@@ -28,11 +28,14 @@ Placement with_memory_decided(Placement placement, bool training, Log& log) {
   }
   const int64_t width =
       placement.is_language_model() ? placement.stored.architecture.width : kUsualWidth;
+  WantedPasses wanted = wanted_passes(config);
+  wanted.head_rows = placement.memory.wanted.head_rows;
   placement.memory = {.zero = decide_zero(config, dtype, placement.grid, width, optimizer, log),
                       .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
                       .batch = decide_batch(config, placement.grid, log),
                       .tuning = placement.memory.tuning,
-                      .wanted = wanted_passes(config)};
+                      .wanted = wanted,
+                      .head_rows = training ? config.head_rows.value_or(0) : 0};
   return placement;
 }
 

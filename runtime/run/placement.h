@@ -25,6 +25,7 @@ struct Placement {
   Model model;
   MemorySettings memory;
   OptimizerOptions optimizer;
+  std::optional<AttentionChoice> attention_before;  // of the run that this one resumes
 
   bool trains() const { return memory.zero.training; }
   bool is_language_model() const { return !stored.architecture.model_type.empty(); }

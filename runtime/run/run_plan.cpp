@@ -47,23 +47,58 @@ std::optional<int64_t> length_that_fits(const Placement& placement, Work work, c
   throw CapacityError("{}", explanation);
 }
 
-EngineOptions decide_engine(Placement& placement, std::optional<int64_t> total_steps, Log& log) {
+// What most tiles hold, if nearly all samples are one sequence of the same length.
+std::optional<EqualSequences> equal_sequences(const Placement& placement, const Dataset& dataset,
+                                              PassBounds passes) {
+  constexpr int64_t kLookedAt = 64;
+  const int64_t looked_at = std::min(dataset.size(), kLookedAt);
+  std::map<int64_t, int64_t> samples_of_length;
+  for (int64_t i = 0; i < looked_at; ++i) {
+    const SampleSize& sample = dataset.size_of_sample(i * dataset.size() / looked_at);
+    const int64_t length = sample.tokens;
+    if (sample.sequences == 1 && 10 * ++samples_of_length[length] > 9 * looked_at) {
+      return EqualSequences{passes.fills() ? std::max<int64_t>(passes.tile_tokens / length, 1)
+                                           : placement.memory.batch.micro_batch,
+                            length};
+    }
+  }
+  return std::nullopt;
+}
+
+AttentionOptions decide_attention(const Placement& placement, const Work& work, PassBounds passes) {
+  const RunConfig& config = placement.config;
+  const Architecture& model = placement.stored.architecture;
+  const int parts = placement.grid.tensor_size;
+  const bool trains_on_data = placement.trains() && work.dataset != nullptr;
+  const AttentionChoice forced = placement.trains() ? *config.attention : AttentionChoice::kFaster;
+  return {
+      .heads = ceil_div(model.heads, parts),
+      .kv_heads = ceil_div(model.kv_heads, parts),
+      .head_size = model.head_size,
+      .scores = model.attention,
+      .drops = model.dropout.attention > 0 && !*config.no_dropout && placement.trains(),
+      .equal = trains_on_data ? equal_sequences(placement, *work.dataset, passes) : std::nullopt,
+      .choice =
+          forced == AttentionChoice::kFaster ? placement.attention_before.value_or(forced) : forced,
+      .forced = forced != AttentionChoice::kFaster};
+}
+
+EngineOptions decide_engine(Placement& placement, const Work& work, const Verdict& verdict,
+                            Log& log) {
   RunConfig& config = placement.config;
-  const Architecture& architecture = placement.stored.architecture;
   const ZeroOptions& zero = placement.memory.zero;
   return {.zero = zero,
           .tensor_size = placement.grid.tensor_size,
           .backend = *config.backend,
           .fused_kernels = !*config.no_fused_kernels,
-          .head_size = architecture.head_size,
-          .attention_scores = architecture.attention,
-          .attention_drops = architecture.dropout.attention > 0,
+          .attention = decide_attention(placement, work, verdict.passes),
           .dropout = !*config.no_dropout,
           .recompute = placement.memory.recompute,
+          .head_rows = verdict.head_rows,
           .copy_handicap = {static_cast<double>(config.throttle_copies.value_or(0)),
                             *config.blocking_copies},
           .optimizer = placement.optimizer,
-          .schedule = zero.training ? decide_schedule(config, total_steps, log) : nullptr,
+          .schedule = zero.training ? decide_schedule(config, work.total_steps, log) : nullptr,
           .max_gradient_norm = zero.training ? *config.gradient_clipping : 0,
           .loss_scale = zero.training ? decide_loss_scale(config, zero.dtype) : LossScaleOptions(),
           .seed = static_cast<uint64_t>(config.seed.decide())};
@@ -84,6 +119,14 @@ void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
   }
   placement.config.pass_tokens.set(chosen.tokens);
   if (recomputes) placement.config.tile_tokens.set(chosen.tile_tokens);
+}
+
+void record_head_rows(Placement& placement, int64_t chosen, Log& log) {
+  if (const int64_t wanted = placement.memory.wanted.head_rows.value_or(0);
+      placement.device.gpu && !placement.config.head_rows.given() && chosen < wanted)
+    log.note(
+        formatted("there is no room for the logits of {} tokens, so the head takes fewer", wanted));
+  if (chosen > 0) placement.config.head_rows.set(chosen);
 }
 
 }  // namespace
@@ -126,8 +169,9 @@ RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& ver
     log.note("there is no room to sum the gradients in fp32");
   zero.accumulation_dtype = verdict.accumulation_dtype;
   record_gradient_sums(placement.config, zero, log);
+  record_head_rows(placement, verdict.head_rows, log);
   if (placement.is_language_model()) record_passes(placement, verdict, log);
-  EngineOptions engine = decide_engine(placement, work.total_steps, log);
+  EngineOptions engine = decide_engine(placement, work, verdict, log);
   return {std::move(placement), std::move(engine), verdict.passes};
 }
 

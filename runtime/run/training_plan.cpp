@@ -42,6 +42,10 @@ Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
     if (saved->bounds.fills()) placement.config.tile_tokens.decide(saved->bounds.tile_tokens);
     placement.memory.wanted = wanted_passes(placement.config);
   }
+  if (const EngineProgress& saved = checkpoint.manifest().engine; saved.head_rows) {
+    placement.memory.wanted.head_rows = saved.head_rows;
+    placement.attention_before = saved.attention;
+  }
   return placement;
 }
 

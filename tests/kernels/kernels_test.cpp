@@ -135,7 +135,7 @@ void expect_exact_attention(const Implementation& tested, const AttentionScores&
       const at::Tensor qkv = at::randn({allowed.size(0), 4 + 2 + 2, head_size}, type)
                                  .to(tested.device)
                                  .requires_grad_();
-      const at::Tensor out = causal_attention(tested.kernels, qkv, 4, lengths, rule);
+      const at::Tensor out = causal_attention(tested.kernels, Heads::of(qkv, 4), {lengths}, rule);
       const at::Tensor seed = at::randn(out.sizes(), type);
       run_backward({out}, {seed.to(out.device())});
 

@@ -106,7 +106,7 @@ def test_windows_caps_and_odd_heads(workshop, out, name, capability, attention):
 
 @each_value(name=["llama-128", "mistral"], capability=[90, 75])
 def test_generation_takes_the_checked_kernel(workshop, name, capability):
-    """On 90, LibTorch would take cuDNN, which is not simulated."""
+    """On 90, LibTorch would take cuDNN, which nothing has checked at these shapes."""
     flags = {"model": workshop.model(name), "prompt": "Low water", "max_new_tokens": 12}
     ours = product.run_json("generate", dtype="fp16", **flags, **cards.flags(capability=capability))
     ids = torch.tensor([ours["prompt_token_ids"] + ours["token_ids"]])
@@ -134,7 +134,7 @@ def test_doctor(capability, found):
 @pytest.mark.parametrize("fault", ["refuses", "is wrong"])
 def test_a_fallback_that_the_card_does_not_explain_is_a_warning(workshop, out, fault):
     """Only on rank 1, which does not speak."""
-    env = {"BROKEN_FLASH": fault, "LD_PRELOAD": str(product.BIN / "libbroken_flash.so")}
+    env = {"BROKEN_FLASH": fault, "LD_PRELOAD": str(product.BIN / "libbroken_attention.so")}
     run = workshop.check(out, recipe=Recipe(dtype="bf16"), env=env, **cards.flags(2))
     cause = "no kernel image" if fault == "refuses" else "wrong answers"
     (warning,) = (line for line in run.log.splitlines() if line.startswith("warning"))
@@ -142,7 +142,7 @@ def test_a_fallback_that_the_card_does_not_explain_is_a_warning(workshop, out, f
 
 
 def test_running_out_of_memory_in_the_trial_is_no_fallback(workshop, out):
-    env = {"BROKEN_FLASH": "runs out", "LD_PRELOAD": str(product.BIN / "libbroken_flash.so")}
+    env = {"BROKEN_FLASH": "runs out", "LD_PRELOAD": str(product.BIN / "libbroken_attention.so")}
     flags = workshop.flags(output=out, dtype="bf16", env=env, **cards.flags(2))
     assert "out of memory" in product.refusal("train", status=3, **flags)
 

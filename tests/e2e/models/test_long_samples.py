@@ -6,10 +6,10 @@ import product
 import pytest
 import tiny
 import torch
+from hollow import write_hollow_model
 from matrix import each_value
 from oracle import Recipe
 from product import TP, offloaded
-from runtime.test_plan_on_cards import write_hollow_model
 
 FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
 

@@ -2,36 +2,16 @@
 
 import json
 import random
-import struct
 
 import cards
 import product
 import pytest
-import torch
-import transformers
+from hollow import write_hollow_model
 from product import MIB, TP, offloaded
 
 pytestmark = [cards.needed, pytest.mark.xdist_group("large")]
 
 
-def shape(family, vocabulary, width, mlp, layers, heads, kv_heads, **more):
-    sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": mlp}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    return family, sizes | {"num_hidden_layers": layers, "max_position_embeddings": 1 << 19} | more
-
-
-# Qwen2.5's, Llama 3's, Mistral's and Gemma 2's, some with fewer layers.
-SHAPES = {
-    "0.5b": shape("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
-    "1b": shape("llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
-    "1.5b": shape("qwen2", 151936, 1536, 8960, 28, 12, 2, tie_word_embeddings=True),
-    "2b-capped": shape("gemma2", 256000, 2304, 9216, 6, 8, 4, head_dim=256),
-    "3b": shape("qwen2", 151936, 2048, 11008, 36, 16, 2, tie_word_embeddings=True),
-    "7b-window": shape("mistral", 32000, 4096, 14336, 4, 32, 8, sliding_window=4096),
-    "8b": shape("llama", 128256, 4096, 14336, 32, 32, 8),
-    "8b-short": shape("llama", 128256, 4096, 14336, 4, 32, 8),
-    "8b-two-layers": shape("llama", 1024, 4096, 14336, 2, 32, 8),
-}
 STAGE = "zero_optimization.stage"
 FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
 LORA = {"lora_rank": 16, "recompute": True}
@@ -51,24 +31,6 @@ MIXES = [
     ("8b", 90, 2, 1, 8192, {STAGE: 3} | FROM_HOST, {"lora_rank": 16, "packing": True}),
     ("8b-short", 75, 2, 1, 4096, {STAGE: 2}, {"packing": True}),
 ]
-
-
-def write_hollow_model(folder, name):
-    """Its weights are a hole in the file."""
-    family, settings = SHAPES[name]
-    config = transformers.AutoConfig.for_model(family, **settings)
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    header, end = {}, 0
-    for tensor, parameter in model.named_parameters():
-        offsets = [end, end := end + 2 * parameter.numel()]
-        header[tensor] = {"dtype": "BF16", "shape": parameter.shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(8 + len(text) + end)
-    return folder
 
 
 def lengths_of(samples, length, skewed):
@@ -107,6 +69,7 @@ def test_the_plan_is_enough_and_not_far_too_much(
         "no_export": True,
     }
     plan = product.run_json("plan", gpu_memory="80GiB", nproc=ranks, **flags)
+    flags["head_rows"] = plan["head_rows"]  # or a smaller card would take fewer
     planned = plan["device_bytes"] - plan["context_bytes"]
 
     def train(memory, status):

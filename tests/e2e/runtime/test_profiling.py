@@ -34,6 +34,7 @@ def test_the_trace_has_every_rank_and_stream(workshop, out):
         "reduce",
         "upload",
         "download",
+        "direct copy",
         "host",
         "disk read",
         "disk write",

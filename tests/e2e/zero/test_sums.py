@@ -79,9 +79,9 @@ def test_1024_micro_batches_are_as_exact_as_8(tmp_path, device, stage, offload, 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["llama", "llama-untied-biased"])
-def test_1024_tiles_are_as_exact_as_8_micro_batches(tmp_path, device, name):
+def test_1024_tiles_are_as_exact_as_one(tmp_path, device, name):
     gradient = Gradient(tmp_path, samples_of(8, 12, tiny.VOCABULARY), name, num_hidden_layers=1)
-    short = gradient.errors(1, 1, **machine(device, 1))
+    short = gradient.errors(1, 8, **machine(device, 1))
     tiles = {"recompute": True, "pass_tokens": 1024 * 12, "tile_tokens": 12}
     assert_no_worse(gradient.errors(128, 1, **tiles, **machine(device, 1)), short)
     assert gradient.run.column("passes") == [1]

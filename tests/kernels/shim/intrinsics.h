@@ -10,6 +10,7 @@
 
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming): these are CUDA's names
 #define __global__ inline
+#define __host__
 #define __device__
 #define __launch_bounds__(...)
 

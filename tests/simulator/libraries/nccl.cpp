@@ -26,7 +26,9 @@ namespace {
 struct Communicators : std::vector<ncclComm*> {};
 
 thread_local int group_depth = 0;
-thread_local int aborted_card = -1;  // in the present group
+// In the present group.
+thread_local int aborted_card = -1;
+thread_local const ncclComm* launched_for = nullptr;
 
 bool is_same_rank(const Ring::Member& a, const Ring::Member& b) {
   return a.seat == b.seat && a.card == b.card;
@@ -156,7 +158,8 @@ ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
   const bool computes =
       work.touch(std::array{Region{call.input, has_input ? call.input_parts * part : 0},
                             Region{call.output, call.output_parts * part, true}});
-  work.count(Count::kKernelLaunches);
+  if (group_depth == 0 || std::exchange(launched_for, ring) != ring)
+    work.count(Count::kKernelLaunches);
   work.count(Count::kCollectiveBytes, std::max(call.input_parts, call.output_parts) * part);
   // Behind a stuck kernel, it never starts.
   const bool was_stuck = ring->running.exchange(true);
@@ -230,7 +233,9 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   if (group_depth == 0) return ncclInvalidUsage;
-  if (--group_depth == 0) finish_aborts();
+  if (--group_depth > 0) return ncclSuccess;
+  launched_for = nullptr;
+  finish_aborts();
   return ncclSuccess;
 }
 

@@ -1,7 +1,8 @@
-// The flash and the memory-efficient kernel, forward and backward, in fp32. As on a card, backward
-// trusts the output and the logsumexp that it is given.
+// The flash, the memory-efficient and cuDNN's kernel, forward and backward, in fp32. As on a card,
+// backward trusts the output and the logsumexp that it is given.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/rand.h>
 
 #include <cmath>
@@ -13,6 +14,9 @@ namespace simulator {
 namespace {
 
 using at::Tensor;
+
+constexpr const char* kCudnnForward = "aten::_scaled_dot_product_cudnn_attention";
+constexpr const char* kCudnnBackward = "aten::_scaled_dot_product_cudnn_attention_backward";
 
 // Queries, keys and values are [batch, tokens, heads, size], or with `starts` [(1,) tokens, ...].
 struct Problem {
@@ -129,14 +133,16 @@ void forward(const Call& call) {
   const Problem problem = Read(call);
   const auto seed = static_cast<int64_t>(call.random_key.value_or(0));
   if (problem.dropout > 0) seed_in(call.results[2].toTensor()) = seed;
-  const Tensor all_log_sums = call.results[1].toTensor().fill_(INFINITY);  // in the padding
+  const Tensor all_log_sums = call.results[1].toTensor();
+  const bool keeps_log_sums = all_log_sums.defined() && all_log_sums.numel() > 0;
+  if (keeps_log_sums) all_log_sums.fill_(INFINITY);  // in the padding
   for (int64_t i = 0; i < problem.sequences(); ++i) {
     const Sequence sequence(problem, i);
     const Tensor log_sums = sequence.scores.logsumexp(2, /*keepdim=*/true);
     const Tensor weights = sequence.scores.sub_(log_sums).exp_();
     problem.of_queries(call.results[0].toTensor(), i)
         .copy_(weights.mul_(sequence.kept(problem.dropout, seed + i)).bmm(sequence.value));
-    if (all_log_sums.numel() > 0) problem.log_sums(all_log_sums, i).copy_(log_sums);
+    if (keeps_log_sums) problem.log_sums(all_log_sums, i).copy_(log_sums);
   }
 }
 
@@ -162,16 +168,60 @@ void backward(const Call& call) {
   }
 }
 
-// It has heads before tokens, and does not go through the dispatcher to the one above.
-void dense_flash_backward(const Call& call) {
+// For the operators that have heads before tokens. cuDNN's logsumexp ends in a dimension of 1.
+template <Computation Compute>
+void with_heads_first(const Call& call) {
   Call turned = call;
   for (auto* values : {&turned.arguments, &turned.results}) {
     for (c10::IValue& value : *values) {
-      if (value.isTensor() && value.toTensor().defined() && value.toTensor().dim() == 4)
-        value = value.toTensor().transpose(1, 2);
+      if (!value.isTensor() || !value.toTensor().defined() || value.toTensor().dim() != 4) continue;
+      const Tensor tensor = value.toTensor();
+      value = tensor.size(3) == 1 ? tensor.squeeze(3) : tensor.transpose(1, 2);
     }
   }
-  backward<flash_problem>(turned);
+  Compute(turned);
+}
+
+Problem cudnn_problem(const Call& call) {
+  Problem problem = common_problem(call);
+  if (call["is_causal"].toBool()) problem.keys_after = 0;
+  problem.from_top_left = true;
+  return problem;
+}
+
+// The limits are those of LibTorch's can_use_cudnn_attention.
+void check_for_cudnn(const Call& call) {
+  if (call.tensor("attn_bias").defined() || call["dropout_p"].toDouble() > 0)
+    fault("cuDNN's attention with a bias or dropout is not simulated");
+  TORCH_CHECK(Machine::current().specification().capability >= 80, "cuDNN needs Ampere");
+  for (const char* name : {"query", "key", "value"}) {
+    const Tensor part = call.tensor(name);
+    TORCH_CHECK(part.dim() == 4 && part.element_size() == 2 && part.size(2) > 1 &&
+                    part.size(3) <= 128 && part.size(3) % 8 == 0 && part.stride(3) == 1 &&
+                    call.tensor("query").size(1) % part.size(1) == 0,
+                "cuDNN has no plan for this ", name);
+  }
+}
+
+std::vector<c10::IValue> launch_cudnn_forward(const Call& call) {
+  check_for_cudnn(call);
+  const Tensor query = call.tensor("query");
+  const Tensor log_sums =
+      call["compute_log_sumexp"].toBool()
+          ? query.new_empty({query.size(0), query.size(1), query.size(2), 1}, at::kFloat)
+          : Tensor();
+  const Tensor seed = query.new_empty({}, at::kLong);
+  return {at::empty_like(query).fill_(1), log_sums, Tensor(), Tensor(), query.size(2),
+          call.tensor("key").size(2),     seed,     seed,     Tensor()};
+}
+
+// It sums the queries' gradient in fp32, and has the keys' and the values' for each query head.
+std::vector<c10::IValue> launch_cudnn_backward(const Call& call) {
+  check_for_cudnn(call);
+  const Tensor query = call.tensor("query");
+  const Tensor workspace = query.new_empty({2, query.numel()}, at::kFloat);
+  return {at::empty_like(query).fill_(1), at::empty_like(call.tensor("key")).fill_(1),
+          at::empty_like(call.tensor("value")).fill_(1)};
 }
 
 }  // namespace
@@ -179,10 +229,18 @@ void dense_flash_backward(const Call& call) {
 Computation attention_named(const std::string& name) {
   if (name == "aten::_flash_attention_forward") return forward<flash_problem>;
   if (name == "aten::_flash_attention_backward") return backward<flash_problem>;
-  if (name == "aten::_scaled_dot_product_flash_attention_backward") return dense_flash_backward;
+  if (name == "aten::_scaled_dot_product_flash_attention_backward")
+    return with_heads_first<backward<flash_problem>>;
+  if (name == kCudnnForward) return with_heads_first<forward<cudnn_problem>>;
+  if (name == kCudnnBackward) return with_heads_first<backward<cudnn_problem>>;
   if (name == "aten::_efficient_attention_forward") return forward<efficient_problem>;
   if (name == "aten::_efficient_attention_backward") return backward<efficient_problem>;
   return nullptr;
+}
+
+HostCode host_code_named(const std::string& name) {
+  if (name == kCudnnForward) return launch_cudnn_forward;
+  return name == kCudnnBackward ? launch_cudnn_backward : nullptr;
 }
 
 }  // namespace simulator

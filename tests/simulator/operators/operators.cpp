@@ -163,6 +163,7 @@ class Wrapper final : public c10::OperatorKernel {
       : real_(op.getComputedKernelForDispatchKey(DispatchKey::CUDA)),
         name_(op.schema().name()),
         attention_(attention_named(name_)),
+        host_code_(host_code_named(name_)),
         is_random_(op.hasTag(at::Tag::nondeterministic_seeded)),
         reads_values_(op.hasTag(at::Tag::dynamic_output_shape) ||
                       op.hasTag(at::Tag::data_dependent_output)) {}
@@ -178,7 +179,12 @@ class Wrapper final : public c10::OperatorKernel {
     {
       dry_run() = &run;
       const auto end = c10::make_scope_exit([] { dry_run() = nullptr; });
-      real_.callBoxed(op, keys, stack);
+      if (host_code_ == nullptr) {
+        real_.callBoxed(op, keys, stack);
+      } else {
+        torch::jit::drop(*stack, count);
+        std::ranges::move(host_code_({op.schema(), arguments}), std::back_inserter(*stack));
+      }
     }
     if (!run.work) return;
 
@@ -221,6 +227,7 @@ class Wrapper final : public c10::OperatorKernel {
   c10::SafeKernelFunction real_;
   std::string name_;
   Computation attention_;
+  HostCode host_code_;
   bool is_random_;
   bool reads_values_;
 };

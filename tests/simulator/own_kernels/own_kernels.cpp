@@ -82,7 +82,7 @@ void list(Operands& all, NormForward& op) {
   const int64_t count = op.norm.rows * op.norm.columns;
   for (Array* vector : {&op.norm.weight, &op.bias}) all.add(kReads, *vector, op.norm.columns);
   for (Array* input : {&op.x, &op.addend}) all.add(kReads, *input, count);
-  for (Array* output : {&op.sum, &op.out}) all.add(kWrites, *output, count);
+  for (Array* output : {&op.sum, &op.out, &op.sum_again}) all.add(kWrites, *output, count);
 }
 
 void list(Operands& all, NormBackward& op) {
@@ -92,12 +92,45 @@ void list(Operands& all, NormBackward& op) {
   for (Array* input : {&op.sum, &op.d_out, &op.d_sum}) all.add(kReads, *input, count);
   all.add(kWrites, op.d_x, count);
   for (Array* sums : {&op.d_weight_slices, &op.d_bias_slices})
-    all.add(kUpdates, *sums, slices * op.norm.columns);
+    all.add(kWrites, *sums, slices * op.norm.columns);
 }
 
-void list(Operands& all, Rotate& op) {
-  all.add(kUpdates, op.x, op.tokens * op.columns, op.tokens * op.heads * 2 * op.frequencies);
+void list(Operands& all, AddRows& op) {
+  all.add(kReads, op.terms, op.rows * op.columns);
+  all.add(kUpdates, op.sum, op.columns);
+}
+
+// Of queries and keys, and of `value_heads` more.
+int64_t elements_of(const HeadPreparation& op, int64_t value_heads) {
+  return op.tokens * (op.heads + op.kv_heads + value_heads) * op.head_size;
+}
+
+void list(Operands& all, HeadPreparation& op, int64_t value_heads) {
   for (Array* table : {&op.cosines, &op.sines}) all.add(kReads, *table, op.tokens * op.frequencies);
+  for (Array* weight : {&op.query_weight, &op.key_weight}) all.add(kReads, *weight, op.head_size);
+  all.add(kReads, op.x, elements_of(op, op.kv_heads), elements_of(op, value_heads));
+}
+
+void list(Operands& all, HeadsForward& op) {
+  const int64_t value_heads = op.out.data == op.heads.x.data ? 0 : op.heads.kv_heads;
+  list(all, op.heads, value_heads);
+  all.add(kWrites, op.out, elements_of(op.heads, op.heads.kv_heads),
+          elements_of(op.heads, value_heads));
+}
+
+void list(Operands& all, HeadsBackward& backward) {
+  const HeadPreparation& op = backward.heads;
+  list(all, backward.heads, 0);
+  for (const auto& [part, heads] : {std::pair(&backward.d_queries, op.heads),
+                                    {&backward.d_keys, op.kv_heads},
+                                    {&backward.d_values, op.kv_heads}}) {
+    all.add(kReads, part->array, (op.tokens - 1) * part->token_stride + heads * op.head_size,
+            op.tokens * heads * op.head_size);
+  }
+  all.add(kWrites, backward.d_x, elements_of(op, op.kv_heads));
+  const int64_t slices = (op.tokens + backward.slice_tokens - 1) / backward.slice_tokens;
+  all.add(kUpdates, backward.d_query_weight_slices, slices * op.heads * op.head_size);
+  all.add(kUpdates, backward.d_key_weight_slices, slices * op.kv_heads * op.head_size);
 }
 
 void list(Operands& all, ActivationForward& op, Mode of_out = kWrites) {
@@ -140,11 +173,11 @@ Launch launch_of(void (*kernel)(Op)) {
 
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
-      : map{KERNEL(optimizer_update),   KERNEL(accumulate),          KERNEL(drop_elements),
-            KERNEL(sum_squares),        KERNEL(log_sum_exp),         KERNEL(softmax_gradient),
-            KERNEL(norm_forward),       KERNEL(norm_backward),       KERNEL(rotate),
-            KERNEL(activation_forward), KERNEL(activation_backward), KERNEL(embedding_backward),
-            KERNEL(expand_nf4)} {}
+      : map{KERNEL(optimizer_update),    KERNEL(accumulate),         KERNEL(drop_elements),
+            KERNEL(sum_squares),         KERNEL(log_sum_exp),        KERNEL(softmax_gradient),
+            KERNEL(norm_forward),        KERNEL(norm_backward),      KERNEL(add_rows),
+            KERNEL(heads_forward),       KERNEL(heads_backward),     KERNEL(activation_forward),
+            KERNEL(activation_backward), KERNEL(embedding_backward), KERNEL(expand_nf4)} {}
 };
 
 }  // namespace

@@ -1,0 +1,33 @@
+// From a projection to the heads that attention takes: their norms, and rotary positions.
+#pragma once
+
+#include "kernels/norm.h"
+
+namespace zerotrain {
+
+// Attention reads `packed`, and gives its gradients to `parts`, so they need not be joined first.
+struct Heads {
+  // Of [tokens, heads + 2 * kv_heads, head_size], as it is.
+  static Heads of(const at::Tensor& qkv, int64_t heads);
+
+  int64_t count() const { return parts[0].size(1); }
+
+  at::Tensor packed;  // outside autograd
+  Tensors parts;      // views of it: the queries, the keys and the values
+};
+
+// The cosines and sines of each token's angles, times `amplitude`: fp32 [2, tokens, frequencies].
+at::Tensor rotary_table(const std::vector<float>& frequencies, double amplitude,
+                        const at::Tensor& positions);
+
+// RMSNorm of each query and key head. With no weights, there is none.
+struct HeadNorms {
+  Tensors weights;  // the queries', and the keys'
+  NormSettings settings;
+};
+
+// It may overwrite `qkv`, so nothing else may use that. `rotary` may be undefined.
+Heads prepare_heads(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
+                    const HeadNorms& norms, const at::Tensor& rotary);
+
+}  // namespace zerotrain

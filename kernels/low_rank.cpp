@@ -1,0 +1,87 @@
+#include "kernels/low_rank.h"
+
+#include "kernels/autograd.h"
+#include "kernels/products.h"
+
+namespace zerotrain {
+namespace {
+
+int64_t adapters_in(const LowRankTerm& term) {
+  return term.reduced_columns.size() / term.up.size(1);
+}
+
+// [adapters, tokens, each one's columns].
+at::Tensor columns_by_adapter(const at::Tensor& matrix, Range columns, int64_t adapters) {
+  return matrix.narrow(1, columns.begin, columns.size())
+      .unflatten(1, {adapters, columns.size() / adapters})
+      .transpose(0, 1);
+}
+
+}  // namespace
+
+Reduced project_down(const Kernels& kernels, const Features& x, const at::Tensor& weight,
+                     const std::vector<Dropout>& dropouts) {
+  const bool wants_dx = wants_gradient(x.values);
+  const at::Tensor sink = gradient_sink(weight);
+  const auto input = x.kept_for(sink);
+  const std::vector<Dropout> parts = dropouts.empty() ? std::vector<Dropout>(1) : dropouts;
+  const int64_t count = std::ssize(parts);
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    const Tensors dy = gradients[0].chunk(count, 1);
+    const at::Tensor& dx = gradients[1];
+    for (int64_t i = 0; i < count; ++i) {
+      if (input) add_product(sink.chunk(count)[i], dy[i].t(), drop(kernels, input(), parts[i]));
+      if (wants_dx && parts[i]) {
+        dx.add_(drop(kernels, product(dy[i], weight.chunk(count)[i]), parts[i]));
+      } else if (wants_dx) {
+        add_product(dx, dy[i], weight.chunk(count)[i]);
+      }
+    }
+    return {dx};
+  };
+  const Tensors outputs = record({x.values, weight}, [&]() -> Recorded {
+    const at::Tensor reduced = x.values.new_empty({x.values.size(0), weight.size(0)});
+    for (int64_t i = 0; i < count; ++i) {
+      write_product(reduced.chunk(count, 1)[i], drop(kernels, x.values, parts[i]),
+                    weight.chunk(count)[i].t());
+    }
+    return {{reduced, x.values.detach()}, backward};
+  });
+  return {outputs[0], {wants_dx ? outputs[1] : x.values, x.rebuild}};
+}
+
+at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
+                        const std::vector<LowRankTerm>& terms, double scale) {
+  Tensors inputs = {y, reduced};
+  Tensors sinks;
+  for (const LowRankTerm& term : terms)
+    sinks.push_back(gradient_sink(inputs.emplace_back(term.up)));
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    const at::Tensor d_reduced = reduced.new_empty(reduced.sizes());
+    for (size_t i = 0; i < terms.size(); ++i) {
+      const auto& [columns, reduced_columns, up] = terms[i];
+      const int64_t count = adapters_in(terms[i]);
+      const at::Tensor dy = columns_by_adapter(gradients[0], columns, count);
+      // The parts of a fused module have the same reduced values.
+      const bool shares = i > 0 && terms[i - 1].reduced_columns.end == reduced_columns.end;
+      (shares ? add_product : write_product)(columns_by_adapter(d_reduced, reduced_columns, count),
+                                             dy, up.unflatten(0, {count, -1}), scale);
+      if (!sinks[i].defined()) continue;
+      add_product(sinks[i].unflatten(0, {count, -1}), dy.mT(),
+                  columns_by_adapter(reduced, reduced_columns, count), scale);
+    }
+    return {gradients[0], d_reduced};
+  };
+  return record(inputs, [&]() -> Recorded {
+    const at::Tensor sum = y.detach();
+    for (const LowRankTerm& term : terms) {
+      const int64_t count = adapters_in(term);
+      add_product(columns_by_adapter(sum, term.columns, count),
+                  columns_by_adapter(reduced, term.reduced_columns, count),
+                  term.up.unflatten(0, {count, -1}).mT(), scale);
+    }
+    return {{sum}, backward};
+  })[0];
+}
+
+}  // namespace zerotrain

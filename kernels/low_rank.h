@@ -1,0 +1,34 @@
+// The two halves of LoRA's adapters, on either side of the product that they adapt.
+#pragma once
+
+#include "core/slice.h"
+#include "kernels/dropout.h"
+#include "kernels/linear.h"
+
+namespace zerotrain {
+
+struct Reduced {
+  at::Tensor values;  // [tokens, the adapters' ranks]
+  // Give this to the adapted product and to nothing else, and backward adds to its gradient in
+  // place.
+  Features input;
+};
+
+// With dropouts, each equal part of the weight's rows sees `x` through one of its own. Backward
+// drops `x` again, so it keeps no more than `project` does.
+Reduced project_down(const Kernels& kernels, const Features& x, const at::Tensor& weight,
+                     const std::vector<Dropout>& dropouts);
+
+// Neighbouring adapters of one size: their columns of a result and of the reduced values, and their
+// matrices [columns, rank], one below the other.
+struct LowRankTerm {
+  Range columns;
+  Range reduced_columns;
+  at::Tensor up;
+};
+
+// Adds `scale` times the terms to `y`. It overwrites `y`, so nothing else may use that.
+at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
+                        const std::vector<LowRankTerm>& terms, double scale);
+
+}  // namespace zerotrain

@@ -1,0 +1,76 @@
+"""What a step asks of a card, at real shapes. Run with -s for the counts in docs/performance.md."""
+
+import json
+
+import cards
+import product
+import pytest
+from hollow import write_hollow_model
+
+pytestmark = [cards.needed, pytest.mark.xdist_group("large")]
+
+LENGTH = 1024
+GB = 1e9
+STAGE_3 = {"zero_optimization.stage": 3}
+LORA = {"lora_rank": 16}
+# Backward goes through the same layers as with adapters, and computes no weight's gradient there.
+FROZEN = {"freeze": r"^(?!model\.layers\.0\.input_layernorm)"}
+
+
+def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, **flags):
+    """Rank 0's, of the second step."""
+    folder.mkdir(exist_ok=True)
+    model = write_hollow_model(folder / "model", name)
+    samples = 2 * ranks * flags["micro_batch"] * flags.get("grad_accum", 1)
+    records = [{"input_ids": [7] * (LENGTH - i % 2)} for i in range(samples)]
+    flags |= {"model": model, "data": product.write_jsonl(folder / "data.jsonl", records)}
+    flags |= {"set": [f"{key}={json.dumps(value)}" for key, value in settings.items()]}
+    flags |= cards.flags(ranks, capability=90, values=False, report=folder / "report.json")
+
+    def after(steps):
+        output = folder / str(steps)
+        product.run("train", output=output, dtype="bf16", max_steps=steps, no_export=True, **flags)
+        return cards.counts(folder / "report.json")[0]
+
+    first, both = after(1), after(2)
+    counts = {key: both[key] - first[key] for key in first}
+    print(name, counts["kernel_launches"], f"launches, {counts['other_bytes'] / GB:.1f} GB")
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "micro_batch", "grad_accum", "launches", "gigabytes"),
+    [
+        ("1.5b", 1, 8, 1, 1100, 107),
+        pytest.param("1.5b", 1, 2, 8, 2100, 200, marks=pytest.mark.full),
+        pytest.param("qwen3-8b", 4, 4, 1, 1850, 142, marks=pytest.mark.full),
+        pytest.param("qwen3-8b", 4, 2, 8, 6700, 460, marks=pytest.mark.full),
+    ],
+)
+def test_a_step_keeps_to_its_budget(
+    tmp_path, name, ranks, micro_batch, grad_accum, launches, gigabytes
+):
+    counts = counts_of_a_step(tmp_path, name, ranks, micro_batch=micro_batch, grad_accum=grad_accum)
+    assert counts["kernel_launches"] <= launches
+    assert counts["other_bytes"] <= gigabytes * GB
+    assert counts["pageable_copies"] == 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "launches"), [("1.5b", 870), ("qwen3-8b", 1120)])
+def test_adapters_add_few_launches(tmp_path, name, launches):
+    adapted = counts_of_a_step(tmp_path / "lora", name, micro_batch=4, **LORA)
+    frozen = counts_of_a_step(tmp_path / "frozen", name, micro_batch=4, **FROZEN)
+    assert adapted["kernel_launches"] - frozen["kernel_launches"] <= launches
+
+
+def test_small_buckets_add_no_gathers(tmp_path):
+    """With frozen layers, gathers are all that their buckets could multiply."""
+
+    def launches(bucket):
+        settings = STAGE_3 | {"zero_optimization.reduce_bucket_size": bucket}
+        settings |= {"zero_optimization.stage3_max_live_parameters": 0}
+        options = {"micro_batch": 1, **FROZEN}
+        return counts_of_a_step(tmp_path / str(bucket), "8b-two-layers", 2, settings, **options)
+
+    assert launches("auto")["kernel_launches"] == launches(10**9)["kernel_launches"]
