@@ -197,8 +197,9 @@ void ChatWriter::check_prompt(const Rendering& prompt, Places history) const {
   constexpr size_t kUnmistakable = 16;
   if (spelling_.content_as_parts && contains(prompt.text, "[{'type': 'text', 'text': "))
     throw InputError("{} takes no parts", format_.origin());
-  for (size_t i = history.size(); i-- > 0 && !chat_.turns[history[i]].is_assistant();) {
+  for (size_t i = history.size(); i-- > 0;) {
     const Turn& turn = chat_.turns[history[i]];
+    if (turn.is_assistant()) break;
     const std::string_view words = trimmed(turn.text());
     if (find_words(bytes_in(prompt.text, prompt.spans[i]), words) ||
         (words.size() >= kUnmistakable && find_words(prompt.text, words)))

@@ -18,7 +18,10 @@ std::optional<size_t> end_of_match(std::string_view text, size_t at, std::string
     if (after_number(pattern, i) > i && after_number(text, at) > at) {
       i = after_number(pattern, i);
       at = after_number(text, at);
-    } else if (at >= text.size() || text[at++] != pattern[i++]) {
+    } else if (at < text.size() && text[at] == pattern[i]) {
+      ++at;
+      ++i;
+    } else {
       return std::nullopt;
     }
   }

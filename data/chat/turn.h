@@ -35,7 +35,7 @@ struct Turn {
 
 // These throw InputError.
 
-Turn read_turn(const jinja::Value& message);
+Turn read_turn(const jinja::Value& given);
 
 // With its keys in lower case, and without its null fields.
 jinja::Value tidied(const jinja::Value& object);

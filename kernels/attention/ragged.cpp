@@ -206,23 +206,23 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
   return kernel == RaggedAttention::kFlash || longest <= scores.window;
 }
 
-at::Tensor ragged_attention(RaggedAttention kernel, const Heads& all, const Sequences& sequences,
+at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Sequences& sequences,
                             const AttentionScores& scores, const Dropout& dropout) {
-  const at::Tensor qkv = all.packed;
-  const int64_t heads = all.count();
-  return record(all.parts, [&]() -> Recorded {
+  const at::Tensor qkv = heads.packed;
+  return record(heads.parts, [&]() -> Recorded {
     std::optional<BorrowedGenerator> generator;
     if (dropout) {
       generator.emplace(qkv.device(),
                         KeyedRandom(dropout.key).with(dropout.batch_key).bits(dropout.first));
     }
-    std::vector<Call> calls = calls_for(kernel, qkv, heads, sequences, scores, dropout.rate);
+    std::vector<Call> calls =
+        calls_for(kernel, qkv, heads.count(), sequences, scores, dropout.rate);
     at::Tensor out;
     if (calls.size() == 1) {
-      out = calls[0].forward(qkv, heads).contiguous();
+      out = calls[0].forward(qkv, heads.count()).contiguous();
     } else {
-      out = qkv.new_empty({qkv.size(0), heads, qkv.size(2)});
-      for (Call& call : calls) call.own_part(out).copy_(call.forward(qkv, heads));
+      out = qkv.new_empty({qkv.size(0), heads.count(), qkv.size(2)});
+      for (Call& call : calls) call.own_part(out).copy_(call.forward(qkv, heads.count()));
     }
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
               return backward_of(calls, qkv, kept_out, gradients[0].reshape_as(kept_out));

@@ -36,6 +36,7 @@ def main(tidy: str, build: str, cache: str, *names: str) -> int:
         passed = Path(cache, fingerprint(file, version + commands.get(file, "")))
         if not passed.exists():
             line = [tidy, "--quiet", "-p", build, "--extra-arg=-Wno-error", str(file)]
+            line += [] if file in commands else [f"--extra-arg=-I{ROOT / 'include'}"]
             done = subprocess.run(line, capture_output=True, text=True)
             if done.returncode != 0:
                 print(done.stdout or done.stderr, flush=True)

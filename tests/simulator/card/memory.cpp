@@ -79,8 +79,11 @@ void release(const Allocation& allocation) {
   const Lock lock;
   const auto [begin, end, card, hollow] = allocation;
   if (card != kPinned) Machine::current().return_bytes(card, taken_by(end - begin));
-  for (const uintptr_t start : {begin, begin + kNames})
-    ::mmap(reinterpret_cast<void*>(start), end - begin, PROT_NONE, kPrivate | MAP_FIXED, -1, 0);
+  for (const uintptr_t start : {begin, begin + kNames}) {
+    void* address = reinterpret_cast<void*>(start);
+    if (::mmap(address, end - begin, PROT_NONE, kPrivate | MAP_FIXED, -1, 0) == MAP_FAILED)
+      fault("freed memory cannot be unmapped");
+  }
   the<Allocations>().by_end.erase(end);
 }
 
