@@ -97,7 +97,7 @@ Manifest manifest_from(const Json& json) {
                     .base_revision = json.value("base_revision", "")};
   manifest.engine.dtype = parse_dtype(json.value("dtype", ""));
   if (json.contains("head_rows")) manifest.engine.head_rows = json["head_rows"].get<int64_t>();
-  expect(manifest.engine.head_rows.value_or(0) >= 0, "count of the head's rows");
+  expect(manifest.engine.head_rows.value_or(1) > 0, "count of the head's rows");
   if (json.value("cudnn_attention", false)) manifest.engine.attention = AttentionChoice::kCudnn;
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   manifest.data.rules = data.value("rules", 0);

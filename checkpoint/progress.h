@@ -19,7 +19,7 @@ struct EngineProgress {
   // That it computed in. Release 0.1 did not record it, applied no dropout and had other default
   // rates.
   std::optional<DType> dtype;
-  // What it chose on a GPU, for a resume to round alike.
+  // What it chose, for a resume to round alike.
   std::optional<int64_t> head_rows;
   AttentionChoice attention = AttentionChoice::kFlash;
 };

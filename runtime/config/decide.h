@@ -31,7 +31,7 @@ DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log);
 ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid, int64_t width,
                         const std::optional<OptimizerOptions>& optimizer, Log& log);
 
-Recompute decide_recompute(const RunConfig& config, Log& log);
+Recompute decide_recompute(RunConfig& config, Log& log);
 
 // Once it is known whether a step has several micro-batches, and what there is room for.
 void record_gradient_sums(RunConfig& config, const ZeroOptions& zero, Log& log);

@@ -1,5 +1,4 @@
 // Where state lives, and what is recomputed.
-#include <numeric>
 
 #include "runtime/config/decide.h"
 
@@ -37,9 +36,10 @@ std::optional<int> decide_shard_size(const RunConfig& config, int data_ranks) {
   const int64_t size = config.shard_size.value_or(0);
   if (size < 1 || size >= data_ranks) return std::nullopt;
   if (data_ranks % size != 0) {
+    int64_t larger = size;
+    while (data_ranks % larger != 0) ++larger;
     config.shard_size.reject(formatted("it must divide the {}. Try {}",
-                                       counted(data_ranks, "data-parallel rank"),
-                                       std::gcd(size, int64_t{data_ranks})));
+                                       counted(data_ranks, "data-parallel rank"), larger));
   }
   return size;
 }
@@ -76,7 +76,14 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid
   return zero;
 }
 
-Recompute decide_recompute(const RunConfig& config, Log& log) {
+Recompute decide_recompute(RunConfig& config, Log& log) {
+  // A flag beats the file's other way of saying it.
+  if (config.recompute.given() && config.recompute_level.given()) {
+    if (!config.recompute.is_imposed() && config.recompute_level.is_imposed())
+      config.recompute.reset();
+    if (config.recompute.is_imposed() && !config.recompute_level.is_imposed())
+      config.recompute_level.reset();
+  }
   const Recompute level =
       config.recompute_level.value_or(*config.recompute ? Recompute::kBlock : Recompute::kNone);
   if (*config.recompute && level != Recompute::kBlock)

@@ -172,7 +172,7 @@ class RunConfig : public SettingTable {
       "Under --recompute, the most of those that a block works on at once (default: by the memory)"),
       {.bounds = kFromOne}};
   Integer head_rows{this, flag("head-rows", "N", kTrain,
-      "The tokens whose logits exist at once (default: 512 or more, and on a GPU by the memory)"),
+      "The most tokens whose logits exist at once (default: 512 or more, and on a GPU by the memory)"),
       {.bounds = {.least = 1, .most = 1 << 20}}};
   Integer max_steps{this, flag("max-steps", "N", kTrain,
       "Optimizer steps, over as many epochs as that takes")};

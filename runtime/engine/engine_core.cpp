@@ -78,7 +78,7 @@ EngineProgress EngineCore::progress() const {
       .loss_scaler = scaler_.state(),
       .optimizer = options_.optimizer.name(),
       .dtype = options_.zero.dtype,
-      .head_rows = device_.kind().gpu ? std::optional(options_.head_rows) : std::nullopt,
+      .head_rows = options_.head_rows > 0 ? std::optional(options_.head_rows) : std::nullopt,
       .attention = kernels_.cudnn_length > 0 ? AttentionChoice::kCudnn : AttentionChoice::kFlash};
 }
 

@@ -64,9 +64,9 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
                               counted(kernels.cudnn_length, "token"), described));
   }
   if (attention.forced && attention.choice == AttentionChoice::kCudnn)
-    throw InputError("--attention cudnn cannot be had, since {}; leave the flag out", objection);
+    throw InputError("--attention cudnn cannot be had, since {}; give --attention auto", objection);
   if (attention.forced && ragged != RaggedAttention::kFlash)
-    throw InputError("--attention flash cannot be had on this {} in {}; leave the flag out",
+    throw InputError("--attention flash cannot be had on this {} in {}; give --attention auto",
                      gpu.kind().name, name_of(dtype));
   log.note("attention uses " + described);
 }
@@ -77,7 +77,8 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
   SharedWarnings warnings;
   Kernels kernels = options.fused_kernels ? kernels_for(device, warnings) : twin_kernels();
   if (!device.kind().gpu) {
-    if (options.attention.forced) throw InputError("--attention is for GPUs; leave the flag out");
+    if (options.attention.forced)
+      throw InputError("--attention is for GPUs; give --attention auto");
     return kernels;
   }
   warnings.tell(job, log);

@@ -1,6 +1,7 @@
 #include "runtime/planner/fit.h"
 
 #include <array>
+#include <cmath>
 
 #include "runtime/config/run_config.h"
 #include "runtime/planner/spare.h"
@@ -25,6 +26,7 @@ double relative_time(const MemorySettings& settings) {
          of(kOfStage, zero.stage) + of(kOfRecompute, settings.recompute) +
          of(kOfMemory, zero.optimizer_place.memory) +
          (zero.offloads_weights() ? of(kOfMemory, zero.weights_place.memory) : 0) +
+         0.002 * std::log2(zero.shard_size.value_or(1)) +
          0.1 / static_cast<double>(settings.batch.micro_batch);
 }
 
@@ -62,6 +64,12 @@ std::vector<MemorySettings> leaner_than(const MemorySettings& current) {
     if (micro % size == 0) batches.push_back({size, accumulation * micro / size, ranks});
   }
   const ZeroOptions& zero = current.zero;
+  std::vector<std::optional<int>> shard_sizes = {zero.shard_size};
+  for (int size = zero.shard_size.value_or(0) + 1;
+       zero.shard_size && size <= current.batch.data_ranks; ++size) {
+    if (current.batch.data_ranks % size == 0) shard_sizes.emplace_back(size);
+  }
+  vary(shard_sizes, [](auto& s) -> auto& { return s.zero.shard_size; });
   vary(from_to(zero.stage, 3), [](auto& s) -> auto& { return s.zero.stage; });
   vary(from_to(zero.optimizer_place.memory, zero.training ? Memory::kDisk : Memory::kDevice),
        [](auto& s) -> auto& { return s.zero.optimizer_place.memory; });
@@ -103,6 +111,9 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
   suggestion.same_mathematics = suggestion.changes.empty();
   change(better.zero.stage != now.zero.stage, table.stage.with(better.zero.stage),
          formatted("stage {}", better.zero.stage));
+  const int shards = better.zero.shard_size.value_or(0);
+  change(better.zero.shard_size != now.zero.shard_size, table.shard_size.with(shards),
+         formatted("groups of {} ranks", shards));
   for (const auto& [place, setting, what] :
        {std::tuple(&ZeroOptions::optimizer_place, &table.optimizer_device, "optimizer"),
         {&ZeroOptions::weights_place, &table.weights_device, "weights"}}) {
@@ -132,14 +143,14 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
 // 16-bit state if it takes that; with RAM; or else with a disk. Then LoRA, and LoRA on a 4-bit
 // base.
 std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
-                                           const MemorySettings& current,
-                                           const Capacity& capacity) {
+                                           const MemorySettings& current, const Capacity& capacity,
+                                           const Capacity& limit) {
   std::map<std::pair<bool, double>, Suggestion> found;
   const auto add_fastest = [&](const MemorySettings& start, std::optional<Memory> farthest) {
     for (MemorySettings& settings : leaner_than(start)) {
       if (farthest && farthest_memory(settings) != farthest) continue;
       const Footprint footprint = with_sums_that_fit(estimator, settings, capacity);
-      if (!capacity.holds(footprint)) continue;
+      if (!limit.holds(footprint)) continue;
       const bool trains_less = settings.tuning.lora && !current.tuning.lora;
       found.emplace(std::pair(trains_less, relative_time(settings)),
                     suggestion_for(current, settings, footprint));
@@ -178,10 +189,10 @@ std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
                                          const MemorySettings& current, const Capacity& capacity) {
   Capacity with_margin = capacity;
   if (with_margin.device) *with_margin.device -= *with_margin.device / 20;
-  std::vector<Suggestion> found = suggestions_within(estimator, current, with_margin);
+  std::vector<Suggestion> found = suggestions_within(estimator, current, capacity, with_margin);
   return std::ranges::any_of(found, &Suggestion::same_mathematics)
              ? found
-             : suggestions_within(estimator, current, capacity);
+             : suggestions_within(estimator, current, capacity, capacity);
 }
 
 // What the stage leaves whole, where that is a large part of the problem.
@@ -254,7 +265,7 @@ Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capa
                   .live_parameters = settings.zero.live_parameters,
                   .accumulation_dtype = settings.zero.accumulation_dtype,
                   .passes = settings.passes.value_or(estimator.least_passes(settings)),
-                  .head_rows = settings.head_rows,
+                  .head_rows = estimator.head_rows_of(settings),
                   .step_tokens = estimator.step_tokens(settings),
                   .accumulates = estimator.accumulates(settings),
                   .footprint = estimator.estimate(settings)};

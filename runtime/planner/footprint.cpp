@@ -1,5 +1,7 @@
 #include "runtime/planner/footprint.h"
 
+#include "kernels/head_loss.h"
+
 namespace zerotrain {
 namespace {
 
@@ -18,8 +20,9 @@ int64_t tile_sum_bytes(const Block& block, const PlannedBatch& tile) {
   return bytes;
 }
 
-// Follows the block walker through one pass. Returns what gaps add to the peak on a CPU: a
-// recomputed block frees its work around the inputs that stay, and the logits fit in no such gap.
+// Follows the block walker through one pass. Returns what gaps add to the peak: a recomputed block
+// frees its work around the inputs that stay. On a CPU the logits fit in no such gap. On a GPU an
+// input may come to lie in the place of the largest tensor, which then needs a new one.
 int64_t add_activations(Balance& balance, const Model& model, int first_trained,
                         Recompute recompute, const PlannedBatch& tile, int64_t pass_tokens) {
   PlannedBatch pass = tile;
@@ -27,11 +30,13 @@ int64_t add_activations(Balance& balance, const Model& model, int first_trained,
   int64_t peak = 0;
   int64_t peak_with_gaps = 0;
   int64_t gaps = 0;
-  int64_t held = 0;  // for the blocks before this one
+  int64_t largest = 0;  // about: the logits, or half of a layer's scratch
+  int64_t held = 0;     // for the blocks before this one
   int64_t on_host = 0;
   int64_t input = 0;
   for (int block = 0; block < std::ssize(model); ++block) {
     ActivationBytes bytes = model[block]->activation_bytes(tile);
+    largest = std::max(largest, bytes.scratch / (block + 1 < std::ssize(model) ? 2 : 1));
     if (pass.tokens > tile.tokens) {
       bytes.output = model[block]->activation_bytes(pass).output;
       bytes.scratch += tile_sum_bytes(*model[block], tile);
@@ -55,6 +60,7 @@ int64_t add_activations(Balance& balance, const Model& model, int first_trained,
   }
   balance.add(activations(peak, Memory::kDevice));
   balance.add(activations(on_host, Memory::kHost));
+  if (tile.gpu) return recompute >= Recompute::kBlock ? largest : 0;
   return peak_with_gaps - peak;
 }
 
@@ -104,6 +110,12 @@ bool FootprintEstimator::accumulates(const MemorySettings& settings) const {
   return batch.micro_batch * batch.accumulation > 1 && passes.tokens < step_tokens(settings);
 }
 
+int64_t FootprintEstimator::head_rows_of(const MemorySettings& settings) const {
+  const std::optional<int64_t>& wanted = settings.wanted.head_rows;
+  if (settings.head_rows > 0 || !wanted || !workload_.own_blocks.empty()) return settings.head_rows;
+  return std::min(*wanted, head_chunk_rows(workload_.architecture.vocabulary));
+}
+
 const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
   std::vector<Model>& models = models_[{tuning.lora.has_value(), tuning.quantize}];
   if (!workload_.own_blocks.empty()) models = {workload_.own_blocks};
@@ -121,6 +133,7 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
   std::vector<RankState>& states =
       states_[{{settings.tuning.lora.has_value(), settings.tuning.quantize},
                zero.stage,
+               zero.shard_size,
                zero.optimizer_place.memory,
                zero.weights_place.memory,
                zero.live_parameters,
@@ -158,7 +171,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
                            settings.recompute == Recompute::kElementwise,
                            settings.long_sums,
                            settings.recompute >= Recompute::kBlock,
-                           settings.head_rows};
+                           head_rows_of(settings)};
   const std::vector<Model>& models = models_for(settings.tuning);
   const std::vector<RankState>& states = states_for(settings);
   const int64_t parts = std::ssize(models);
@@ -176,8 +189,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
       rank.add(
           activations(key_and_value_bytes(workload_.architecture, batch) / parts, Memory::kDevice));
     const int64_t overhead =
-        overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) +
-        (workload_.device.gpu ? 0 : gaps);
+        overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps;
     const int64_t device = rank.of(Memory::kDevice) + overhead;
     if (device > worst.device_bytes)
       std::tie(worst.rank, worst.overhead, worst.device_bytes) = std::tie(rank, overhead, device);

@@ -25,7 +25,7 @@ struct Workload {
 struct WantedPasses {
   std::optional<int64_t> tokens;
   std::optional<int64_t> tile_tokens;
-  std::optional<int64_t> head_rows;  // only from before its resume
+  std::optional<int64_t> head_rows;
 };
 
 // A rank's samples between two waits of an evaluation, in micro-batches.
@@ -39,7 +39,7 @@ struct MemorySettings {
   Tuning tuning;
   WantedPasses wanted;
   std::optional<PassBounds> passes;  // until they are chosen, the least
-  int64_t head_rows = 0;             // 0 leaves it to the head
+  int64_t head_rows = 0;             // until they are chosen
   bool long_sums = true;             // false leaves out all that keeps long sums exact
 };
 
@@ -71,17 +71,20 @@ class FootprintEstimator {
   int64_t step_tokens(const MemorySettings& settings) const;
   // What the micro-batch takes with the longest samples, unless less is wanted.
   PassBounds least_passes(const MemorySettings& settings) const;
+  // As chosen; until then, fewer than the head's own if that is wanted.
+  int64_t head_rows_of(const MemorySettings& settings) const;
   // Whether a step may take several passes.
   bool accumulates(const MemorySettings& settings) const;
 
-  // The settings of all calls may differ only in the stage, the places, the weights that stay
-  // gathered, recomputation, the micro-batch, the passes, the state's types, and whether there is
-  // an adapter or a 4-bit base.
+  // The settings of all calls may differ only in the stage, the shard size, the places, the weights
+  // that stay gathered, recomputation, the micro-batch, the passes, the state's types, and whether
+  // there is an adapter or a 4-bit base.
   Footprint estimate(const MemorySettings& settings);
 
  private:
   using TuningKey = std::pair<bool, bool>;
-  using StateKey = std::tuple<TuningKey, int, Memory, Memory, int64_t, bool, DType, DType, DType>;
+  using StateKey = std::tuple<TuningKey, int, std::optional<int>, Memory, Memory, int64_t, bool,
+                              DType, DType, DType>;
   struct RankState {
     Balance balance;
     int first_trained_block = 0;

@@ -90,17 +90,16 @@ class PassSearch {
   int64_t most_;
 };
 
-// Halved until they fit; 0 if that comes down to the head's own.
+// Halved until they fit, but not below what the head takes by itself.
 int64_t head_rows_within(FootprintEstimator& estimator, MemorySettings settings,
                          const Capacity& capacity) {
   const int64_t own = head_chunk_rows(estimator.workload().architecture.vocabulary);
   const std::optional<int64_t> wanted = settings.wanted.head_rows;
-  if (wanted && *wanted <= own) return *wanted;
   for (settings.head_rows = wanted.value_or(kAmpleHeadRows); settings.head_rows > own;
        settings.head_rows /= 2) {
     if (capacity.holds(estimator.estimate(settings))) return settings.head_rows;
   }
-  return 0;
+  return std::min(own, wanted.value_or(own));
 }
 
 }  // namespace
@@ -110,7 +109,8 @@ MemorySettings spend_spare_memory(FootprintEstimator& estimator, MemorySettings 
   const Capacity unasked = halfway(estimator.estimate(lean), capacity);
   lean.passes = PassSearch(estimator, lean, capacity, unasked).run();
   if (const Workload& workload = estimator.workload();
-      lean.head_rows == 0 && workload.most_tokens_in && workload.device.gpu && lean.zero.training)
+      lean.zero.training && workload.own_blocks.empty() &&
+      (lean.wanted.head_rows || (workload.most_tokens_in && workload.device.gpu)))
     lean.head_rows = head_rows_within(estimator, lean, lean.wanted.head_rows ? capacity : unasked);
   const Footprint taken = estimator.estimate(lean);
   int64_t spare = unasked.device.value() - taken.device_bytes;

@@ -28,21 +28,21 @@ Placement with_memory_decided(Placement placement, bool training, Log& log) {
   }
   const int64_t width =
       placement.is_language_model() ? placement.stored.architecture.width : kUsualWidth;
-  WantedPasses wanted = wanted_passes(config);
-  wanted.head_rows = placement.memory.wanted.head_rows;
   placement.memory = {.zero = decide_zero(config, dtype, placement.grid, width, optimizer, log),
                       .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
                       .batch = decide_batch(config, placement.grid, log),
                       .tuning = placement.memory.tuning,
-                      .wanted = wanted,
-                      .head_rows = training ? config.head_rows.value_or(0) : 0};
+                      .wanted = wanted_passes(config)};
+  if (training && config.tile_tokens.is_imposed() && placement.memory.recompute < Recompute::kBlock)
+    log.note("--tile-tokens has no effect without --recompute");
   return placement;
 }
 
 }  // namespace
 
 WantedPasses wanted_passes(const RunConfig& config) {
-  return {config.pass_tokens.if_given(), config.tile_tokens.if_given()};
+  return {config.pass_tokens.if_given(), config.tile_tokens.if_given(),
+          config.head_rows.if_given()};
 }
 
 Placement place(RunConfig config, StoredModel stored, const Seat& seat, Purpose purpose, Log& log) {

@@ -122,10 +122,12 @@ void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
 }
 
 void record_head_rows(Placement& placement, int64_t chosen, Log& log) {
-  if (const int64_t wanted = placement.memory.wanted.head_rows.value_or(0);
-      placement.device.gpu && !placement.config.head_rows.given() && chosen < wanted)
+  if (const auto& wanted = placement.memory.wanted.head_rows;
+      wanted && chosen > 0 && chosen < *wanted) {
     log.note(
-        formatted("there is no room for the logits of {} tokens, so the head takes fewer", wanted));
+        formatted("there is no room for the logits of {} tokens, so the bound is lowered to {}",
+                  *wanted, chosen));
+  }
   if (chosen > 0) placement.config.head_rows.set(chosen);
 }
 

@@ -40,12 +40,12 @@ Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
       saved && saved->shape == placement.memory.batch && !placement.config.pass_tokens.given()) {
     placement.config.pass_tokens.set(saved->bounds.tokens);
     if (saved->bounds.fills()) placement.config.tile_tokens.decide(saved->bounds.tile_tokens);
-    placement.memory.wanted = wanted_passes(placement.config);
   }
   if (const EngineProgress& saved = checkpoint.manifest().engine; saved.head_rows) {
-    placement.memory.wanted.head_rows = saved.head_rows;
+    placement.config.head_rows.decide(*saved.head_rows);
     placement.attention_before = saved.attention;
   }
+  placement.memory.wanted = wanted_passes(placement.config);
   return placement;
 }
 

@@ -1,4 +1,4 @@
-"""Each kind of wait is taken out of the product in turn, and the simulated cards must notice."""
+"""Each kind of wait is taken out of the product in turn, and a run on simulated cards must fail."""
 
 import json
 import shlex
@@ -73,6 +73,12 @@ def build_mutant(folder, file, wait, rest):
     subprocess.run(link, shell=True, cwd=BUILD, check=True)
 
 
+def train_on_each_layout(workshop, folder):
+    for i, (stage, settings) in enumerate(LAYOUTS):
+        options = {"stage": stage, "settings": settings, "grad_accum": 3, "save_steps": 1}
+        workshop.check(folder / str(i), **options, **cards.flags(2))
+
+
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.full] * (i != 2)) for i, name in enumerate(WAITS)],
@@ -80,7 +86,14 @@ def build_mutant(folder, file, wait, rest):
 def test_without_the_wait(workshop, tmp_path, monkeypatch, name):
     build_mutant(tmp_path, *WAITS[name])
     monkeypatch.setattr(product, "BIN", tmp_path)
-    with pytest.raises(AssertionError, match=r"simulated-gpu: a (race|host access to pinned)"):
-        for i, (stage, settings) in enumerate(LAYOUTS):
-            options = {"stage": stage, "settings": settings, "grad_accum": 3, "save_steps": 1}
-            workshop.train(tmp_path / str(i), max_steps=3, **options, **cards.flags(2))
+    # Only loading reuses memory that a worker reads. That race is the host's own, and spoils weights.
+    fault = (
+        None if name == "the host for reads" else "simulated-gpu: a (race|host access to pinned)"
+    )
+    with pytest.raises(AssertionError, match=fault):
+        train_on_each_layout(workshop, tmp_path)
+
+
+@pytest.mark.full
+def test_with_every_wait(workshop, tmp_path):
+    train_on_each_layout(workshop, tmp_path)

@@ -67,9 +67,9 @@ def test_the_plan_is_enough_and_not_far_too_much(
         "micro_batch": samples,
         "max_steps": 2,
         "no_export": True,
+        "head_rows": 512,  # more are taken from spare memory, and a smaller card has none
     }
     plan = product.run_json("plan", gpu_memory="80GiB", nproc=ranks, **flags)
-    flags["head_rows"] = plan["head_rows"]  # or a smaller card would take fewer
     planned = plan["device_bytes"] - plan["context_bytes"]
 
     def train(memory, status):
@@ -87,3 +87,13 @@ def test_the_plan_is_enough_and_not_far_too_much(
     print(f"planned {planned / MIB:.0f} MiB, took {peak / MIB:.0f}: {planned / peak:.3f}")
     log, _ = train(planned * 4 // 5, status=3)
     assert "out of" in product.the_error(log)
+
+
+def test_the_plan_is_enough_for_the_heads_largest_chunks(tmp_path, out):
+    flags = {"model": write_hollow_model(tmp_path / "model", "1.5b"), "seq_len": 4096, **LORA}
+    flags |= {"data": product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [7] * 4096}] * 6)}
+    flags |= {"dtype": "bf16", "micro_batch": 2, "head_rows": 4096, "attention": "flash"}
+    plan = product.run_json("plan", gpu_memory="80GiB", **flags)
+    machine = cards.flags(memory=plan["device_bytes"] - plan["context_bytes"], values=False)
+    log = product.train(out, gpu_memory="80GiB", no_export=True, **flags, **machine).log
+    assert plan["head_rows"] == 4096 and "no room" not in log

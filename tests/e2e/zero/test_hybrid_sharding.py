@@ -3,6 +3,7 @@
 import cards
 import product
 import pytest
+from hollow import write_hollow_model
 from matrix import pairwise
 from oracle import Recipe
 from product import STRESS, TP, offloaded
@@ -54,3 +55,10 @@ def test_deepspeeds_key(workshop, out):
     assert weights(2, 4) == weights(-1, 2) == weights(8, 2) > weights(-1, 4)
     error = product.refusal("train", **workshop.flags(output=out, nproc=4, shard_size=3))
     assert "--shard-size" in error and "divide the 4 data-parallel ranks" in error
+
+
+def test_a_plan_suggests_larger_groups_before_any_offload(tmp_path):
+    flags = {"model": write_hollow_model(tmp_path, "8b"), "seq_len": 2048, "dtype": "bf16"}
+    flags |= {"nnodes": 4, "nproc": 8, "gpu_memory": "40GiB", "shard_size": 2}
+    plan = product.run_json("plan", status=3, **flags)
+    assert plan["suggestions"][0]["flags"] == "--shard-size 8"

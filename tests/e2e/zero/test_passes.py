@@ -9,6 +9,7 @@ import product
 import pytest
 import tiny
 import torch
+from hollow import write_hollow_model
 from matrix import each_value, pairwise
 from oracle import Recipe
 from product import MIB, STRESS, TP, offloaded
@@ -151,3 +152,22 @@ def test_a_resume_keeps_the_bound_while_it_fits(wide, tmp_path):
     tight = product.train(tmp_path / "parts", max_steps=5, gpu_memory=two, **flags)
     assert "the bound is lowered" in tight.log
     assert tight.column("passes")[-1] == 4
+
+
+def test_the_heads_rows_are_a_bound_that_a_resume_keeps(workshop, out):
+    workshop.train(out, head_rows=50, max_steps=1, save_steps=1)
+    workshop.check(out, resume="auto")
+    assert json.loads((out / "config.json").read_text())["zerotrain"]["head_rows"] == 50
+
+
+def test_the_heads_rows_shrink_with_the_memory(tmp_path):
+    flags = {"model": write_hollow_model(tmp_path, "0.5b"), "seq_len": 4096, "dtype": "bf16"}
+    lean = product.run_json("plan", gpu_memory="80GiB", head_rows=512, **flags)["device_bytes"]
+    assert product.run_json("plan", gpu_memory="80GiB", **flags)["head_rows"] == 4096
+    tight = product.run_json("plan", gpu_memory=lean, head_rows=4096, **flags)
+    assert tight["fits"] and tight["head_rows"] == 512
+
+
+def test_a_flag_beats_the_configs_recomputation(workshop, out):
+    workshop.check(out, settings={"zerotrain.recompute": True}, recompute_level="elementwise")
+    assert "recompute" not in json.loads((out / "config.json").read_text())["zerotrain"]
