@@ -86,7 +86,7 @@ def train_on_each_layout(workshop, folder):
 def test_without_the_wait(workshop, tmp_path, monkeypatch, name):
     build_mutant(tmp_path, *WAITS[name])
     monkeypatch.setattr(product, "BIN", tmp_path)
-    # Only loading reuses memory that a worker reads. That race is the host's own, and spoils weights.
+    # Only loading reuses what a worker reads. That race is the host's own, and spoils the weights.
     fault = (
         None if name == "the host for reads" else "simulated-gpu: a (race|host access to pinned)"
     )

@@ -170,4 +170,4 @@ def test_the_heads_rows_shrink_with_the_memory(tmp_path):
 
 def test_a_flag_beats_the_configs_recomputation(workshop, out):
     workshop.check(out, settings={"zerotrain.recompute": True}, recompute_level="elementwise")
-    assert "recompute" not in json.loads((out / "config.json").read_text())["zerotrain"]
+    assert not json.loads((out / "config.json").read_text())["zerotrain"]["recompute"]
