@@ -231,6 +231,7 @@ TEST_F(Gpu, AttentionGetsTheCardsBestKernel) {
 // LibTorch compiles this operator as it runs. The builtins that are installed with the toolkit, if
 // any, may be of another release than the NVRTC that it has loaded.
 TEST_F(Gpu, NvrtcHasItsOwnBuiltins) {
+  ::setenv("USE_PYTORCH_KERNEL_CACHE", "0", /*replace=*/1);  // or it may compile nothing
   EXPECT_NEAR(at::full({1}, 5.0, gpu_->aten()).lgamma().item<double>(), std::log(24), 1e-5);
   const std::string mapped = read_text_file("/proc/self/maps");
   const auto folder_of = [&](const char* library) {

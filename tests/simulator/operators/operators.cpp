@@ -165,7 +165,8 @@ class Wrapper final : public c10::OperatorKernel {
         attention_(attention_named(name_)),
         host_code_(host_code_named(name_)),
         is_random_(op.hasTag(at::Tag::nondeterministic_seeded)),
-        reads_values_(op.hasTag(at::Tag::dynamic_output_shape) ||
+        reads_values_(name_ == "aten::_unique" ||  // which LibTorch 2.11 does not tag
+                      op.hasTag(at::Tag::dynamic_output_shape) ||
                       op.hasTag(at::Tag::data_dependent_output)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
