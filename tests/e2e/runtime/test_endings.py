@@ -188,15 +188,21 @@ def test_a_disk_that_fills_for_good(workshop, model, tmp_path, disk_of, phase, r
     assert_nothing_is_lost(kept, log)
 
 
+def fill_until_it_waits(disk, job):
+    job.wait_for_step(1)
+    os.killpg(job.process.pid, signal.SIGSTOP)  # or on a busy machine it may end first
+    disk.fill()
+    os.killpg(job.process.pid, signal.SIGCONT)
+    wait_until(lambda: "Make room for" in job.process.stderr.readline())
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_waits_for_room(workshop, model, disk_of, ranks):
     disk = disk_of("150m")
     with disk.start(
         **workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)
     ) as job:
-        job.wait_for_step(1)
-        disk.fill()
-        wait_until(lambda: "Make room for" in job.process.stderr.readline())
+        fill_until_it_waits(disk, job)
         (disk.path / "filler").unlink()
         assert job.finish()[0] == 0
     assert steps_logged(job.output) == STEPS and (job.output / "model" / "config.json").exists()
@@ -208,9 +214,7 @@ def test_a_stop_ends_the_wait_for_room(workshop, model, tmp_path, disk_of, ranks
     with disk.start(
         **workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)
     ) as job:
-        job.wait_for_step(1)
-        disk.fill()
-        wait_until(lambda: "Make room for" in job.process.stderr.readline())
+        fill_until_it_waits(disk, job)
         job.process.terminate()
         assert "stopped on request" in product.the_error(job.finish()[1])
     assert_nothing_is_lost(shutil.copytree(job.output, tmp_path / "kept"))
