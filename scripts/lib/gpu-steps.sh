@@ -75,9 +75,9 @@ step_profile() {
   "$python" benchmarks/kernel_times.py -- "${bench[@]}" --steps 1 --peak-tflops 1000
 }
 
-step_lora() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and stage=3 and grid=1x1 and plain'; }
+step_lora() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and 3-grid and 1x1 and plain'; }
 
-step_nf4() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and stage=3 and grid=1x1 and nf4'; }
+step_nf4() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and 3-grid and 1x1 and nf4'; }
 
 step_generate() { gpu_tests models/test_families.py -k generation; }
 
