@@ -23,6 +23,8 @@ STAGE_2 = {
     "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
     "train_batch_size": "auto",
 }
+# A suggestion gives the least that a run needs.
+NO_SPARE_ROWS = {"head_rows": 512}
 
 
 @pytest.fixture
@@ -33,6 +35,7 @@ def six_b(tmp_path):
 
 
 def test_the_6b_model_on_four_small_cards(six_b):
+    six_b |= NO_SPARE_ROWS
     shown = product.run("plan", status=3, **six_b).stdout
     assert "Stage 2 keeps all 11.3 GiB of weights on every rank" in shown
     assert all(word in shown for word in ("gradients", "slots", "CUDA overhead", "pinned"))
@@ -52,7 +55,7 @@ def test_the_6b_model_on_four_small_cards(six_b):
 
 
 def test_what_stays_a_full_fine_tune_comes_first_and_leaves_a_margin(six_b):
-    flags = six_b | {"dtype": "bf16", "nproc": 1, "gpu_memory": "80GiB"}
+    flags = six_b | NO_SPARE_ROWS | {"dtype": "bf16", "nproc": 1, "gpu_memory": "80GiB"}
     suggestions = product.run_json("plan", status=3, **flags)["suggestions"]
     adapts = ["--lora-rank" in suggestion["flags"] for suggestion in suggestions]
     assert adapts == sorted(adapts) and adapts[-1]
