@@ -13,6 +13,7 @@ import product
 import pytest
 import tiny
 from jobs import Background, is_alive, wait_until
+from matrix import each_value
 
 
 def ip(*words):
@@ -75,6 +76,31 @@ def test_they_train_as_one_host_does(workshop, hosts, tmp_path, out):
     together = oracle.trajectory_of(product.Run(out, ""))
     oracle.assert_matches(together, workshop.reference("llama", oracle.Recipe()))
     assert together.losses == pytest.approx(alone.column("loss"), rel=1e-5)
+
+
+@pytest.mark.skipif(product.ON_GPU, reason="NCCL would not use the cable")
+@each_value(kind=["gathers", "offload", "nf4"])
+def test_eight_recomputed_micro_batches_send_what_one_does(hosts, tmp_path, kind):
+    sizes = {"intermediate_size": 4096, "max_position_embeddings": 256}
+    tiny.make_model("llama-64", **sizes).save_pretrained(tmp_path / "model")
+    data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [5] * 256}] * 48)
+    settings = {"zero_optimization.stage": 3}
+    settings |= product.offloaded("cpu", "cpu") if kind == "offload" else {}
+    flags = {"model": tmp_path / "model", "data": data, "seq_len": 256, "recompute": True}
+    flags |= {"device": "cpu", "dtype": "fp32", "nproc": 1, "no_export": True}
+    flags |= {"set": [f"{key}={value}" for key, value in settings.items()]}
+    flags |= {"lora_rank": 4, "quantize_base": "nf4"} if kind == "nf4" else {}
+    for_two = product.run_json("plan", nnodes=2, micro_batch=2, pass_tokens=0, **flags)
+
+    def sent(grad_accum, steps):
+        before = hosts.bytes_on_the_cable()
+        options = {"grad_accum": grad_accum, "max_steps": steps, **flags}
+        options["gpu_memory"] = for_two["device_bytes"] - 1
+        jobs = [hosts.start(i, tmp_path / f"{grad_accum}-{steps}", **options) for i in range(2)]
+        assert [job.finish()[0] for job in jobs] == [0, 0]
+        return hosts.bytes_on_the_cable() - before
+
+    assert sent(8, 3) - sent(8, 1) <= 1.1 * (sent(1, 3) - sent(1, 1))
 
 
 @pytest.mark.skipif(product.ON_GPU, reason="NCCL would not use the cable")
