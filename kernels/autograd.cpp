@@ -48,6 +48,8 @@ struct Operation : torch::autograd::Function<Operation> {
   }
 };
 
+thread_local Tensors* blank_sinks = nullptr;
+
 at::Tensor rows_of(const at::Tensor& matrix, Range rows) {
   return matrix.narrow(0, rows.begin, rows.size());
 }
@@ -127,6 +129,19 @@ at::Tensor gradient_sink(const at::Tensor& weight) {
   ZEROTRAIN_ASSERT(weight.is_leaf());
   if (!weight.grad().defined()) weight.mutable_grad() = at::zeros_like(weight);
   return weight.grad();
+}
+
+BlankSinks::BlankSinks(Tensors sinks) : sinks_(std::move(sinks)) { blank_sinks = &sinks_; }
+
+BlankSinks::~BlankSinks() { blank_sinks = nullptr; }
+
+void BlankSinks::zero_the_unclaimed() {
+  for (const at::Tensor& sink : std::exchange(sinks_, {})) sink.zero_();
+}
+
+bool claim_if_blank(const at::Tensor& sink) {
+  return blank_sinks != nullptr &&
+         std::erase_if(*blank_sinks, [&](const at::Tensor& one) { return one.is_same(sink); }) > 0;
 }
 
 void run_backward(const Tensors& outputs, const Tensors& output_gradients) {

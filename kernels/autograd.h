@@ -47,6 +47,24 @@ bool wants_gradient(const at::Tensor& tensor);
 // copy.
 at::Tensor gradient_sink(const at::Tensor& weight);
 
+// Sinks that were not zeroed, for as long as this lives on the thread. Whatever adds to one must
+// `claim_if_blank` first.
+class BlankSinks {
+ public:
+  explicit BlankSinks(Tensors sinks);
+  BlankSinks(const BlankSinks&) = delete;
+  BlankSinks& operator=(const BlankSinks&) = delete;
+  ~BlankSinks();
+
+  void zero_the_unclaimed();
+
+ private:
+  Tensors sinks_;
+};
+
+// Whether the caller is the first to come to a blank sink, and so must overwrite all of it.
+bool claim_if_blank(const at::Tensor& sink);
+
 // Backward from `outputs`, on the calling thread. Skips those that have no gradient.
 void run_backward(const Tensors& outputs, const Tensors& output_gradients);
 

@@ -100,13 +100,15 @@ ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts)
                          .logits = array_of(logits),
                          .targets = targets.data_ptr<int64_t>(),
                          .log_sums = log_sums.data_ptr<float>(),
-                         .target_logits = target_logits.data_ptr<float>()});
+                         .target_logits = target_logits.data_ptr<float>(),
+                         .goes_on = gradient_scale && !gather_parts,
+                         .scale = static_cast<float>(gradient_scale.value_or(1))});
     if (gather_parts) {
       const at::Tensor parts = gather_parts(both);
       log_sums = parts.select(1, 0).logsumexp(0);
       target_logits = parts.select(1, 1).sum(0);
     }
-    if (gradient_scale) {
+    if (gradient_scale && gather_parts) {
       kernels.softmax_gradient({.rows = logits.size(0),
                                 .columns = logits.size(1),
                                 .logits = array_of(logits),

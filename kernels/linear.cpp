@@ -24,10 +24,10 @@ at::Tensor project(const Features& x, const at::Tensor& weight, const at::Tensor
     if (onto.sum.defined() && !onto.unread) add_product(y, x.values, in_out);
     return {{y}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor& dy = gradients[0];
-              if (weight_sink.defined() && layout == WeightLayout::kInOut) {
-                add_product(weight_sink, input().t(), dy);
-              } else if (weight_sink.defined()) {
-                add_product(weight_sink, dy.t(), input());
+              if (weight_sink.defined()) {
+                const auto [a, b] = layout == WeightLayout::kInOut ? std::pair(input().t(), dy)
+                                                                   : std::pair(dy.t(), input());
+                (claim_if_blank(weight_sink) ? write_product : add_product)(weight_sink, a, b, 1);
               }
               if (bias_sink.defined()) bias_sink.add_(dy.sum(0));
               return {wants_dx ? product(dy, in_out.t()) : at::Tensor(), dy};

@@ -119,6 +119,9 @@ struct LogSumExp {
   const int64_t* targets = nullptr;
   float* log_sums = nullptr;
   float* target_logits = nullptr;
+  // Where no other rank has a part, the second half can follow while the row is still in cache.
+  bool goes_on = false;
+  float scale = 1;
 };
 
 // The second half, in place: logits = scale * (exp(logits - log_sum) - one_hot(target)).

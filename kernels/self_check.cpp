@@ -128,13 +128,17 @@ Tensors run_sum_squares(const Kernels& kernels, const Trial& trial) {
 Tensors run_log_sum_exp(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const at::Tensor targets = operands.targets();
-  kernels.log_sum_exp(
-      {.rows = trial.rows,
-       .columns = trial.columns,
-       .logits = array_of(operands.matrix(40)),  // exp alone would overflow
-       .targets = targets.data_ptr<int64_t>(),
-       .log_sums = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
-       .target_logits = operands.random(trial.rows, DType::kFp32).data_ptr<float>()});
+  for (const bool goes_on : {false, true}) {
+    kernels.log_sum_exp(
+        {.rows = trial.rows,
+         .columns = trial.columns,
+         .logits = array_of(operands.matrix(goes_on ? 1 : 40)),  // exp alone would overflow
+         .targets = targets.data_ptr<int64_t>(),
+         .log_sums = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
+         .target_logits = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
+         .goes_on = goes_on,
+         .scale = 0.75F});
+  }
   return operands.all();
 }
 

@@ -116,19 +116,21 @@ void sum_squares(const SumSquares& op) {
       .add_(as_fp32(op.values, op.count).square().sum(at::kDouble));
 }
 
+void softmax_gradient(const SoftmaxGradient& op) {
+  const at::Tensor logits = view_of(op.logits, {op.rows, op.columns});
+  const at::Tensor log_sums = view_of(op.log_sums, at::kFloat, {op.rows, 1}, op.logits);
+  const at::Tensor one_hot = target_mask(op.targets, op.rows, op.columns, op.logits).to(at::kFloat);
+  logits.copy_(op.scale * ((logits.to(at::kFloat) - log_sums).exp() - one_hot));
+}
+
 void log_sum_exp(const LogSumExp& op) {
   const at::Tensor logits = as_fp32(op.logits, {op.rows, op.columns});
   const at::Tensor is_target = target_mask(op.targets, op.rows, op.columns, op.logits);
   view_of(op.log_sums, at::kFloat, op.rows, op.logits).copy_(logits.logsumexp(1));
   view_of(op.target_logits, at::kFloat, op.rows, op.logits)
       .copy_(at::where(is_target, logits, 0).sum(1));
-}
-
-void softmax_gradient(const SoftmaxGradient& op) {
-  const at::Tensor logits = view_of(op.logits, {op.rows, op.columns});
-  const at::Tensor log_sums = view_of(op.log_sums, at::kFloat, {op.rows, 1}, op.logits);
-  const at::Tensor one_hot = target_mask(op.targets, op.rows, op.columns, op.logits).to(at::kFloat);
-  logits.copy_(op.scale * ((logits.to(at::kFloat) - log_sums).exp() - one_hot));
+  if (op.goes_on)
+    softmax_gradient({op.rows, op.columns, op.logits, op.targets, op.log_sums, op.scale});
 }
 
 // Rows along the last dimension, as they are before a norm's weight is applied.

@@ -97,6 +97,7 @@ void Linear::add_product(const Blueprint& blueprint, ParameterList& parameters, 
   weight.replication = replication;
   weight.trainable = blueprint.tuning.trains(weight.name);
   weight.quantized = blueprint.tuning.quantizes(weight.name);
+  weight.claims_sink = true;
   keeps_input_ |= weight.trainable;
   Product& product = products_.emplace_back(Product{parameters.add(std::move(weight))});
   if (!spec.bias) return;

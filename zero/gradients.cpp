@@ -62,13 +62,18 @@ const FlatBuffer& Gradients::total(int group) const {
   return layout_.options.offloads_optimizer() ? groups_[group].offloaded : groups_[group].on_device;
 }
 
+bool Gradients::begins_sum(int group, int block, MicroStep micro_step) const {
+  return layout_.groups[group].trainable && block == layout_.groups[group].blocks.back() &&
+         (has_slot(group) || micro_step.first);
+}
+
 Buffers Gradients::open(int block, MicroStep micro_step) {
   Buffers buffers;
   for (const int group : layout_.blocks[block].groups) {
     if (!layout_.groups[group].trainable) continue;
-    const bool first_to_add = block == layout_.groups[group].blocks.back();
-    if (first_to_add && (has_slot(group) || micro_step.first))
-      device_.compute().fill(sink(group), 0);
+    const Range zeroed{layout_.groups[group].blank_size, sink(group).size()};
+    if (begins_sum(group, block, micro_step) && !zeroed.empty())
+      device_.compute().fill(sink(group).slice(zeroed), 0);
     buffers.push_back(sink(group));
   }
   return buffers;

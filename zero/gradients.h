@@ -36,6 +36,8 @@ class Gradients {
   // Around a block's backward. `open` returns the buffers for that work to declare; `close` starts
   // the reduction and the way to the host, which overlap the next block.
   Buffers open(int block, MicroStep micro_step);
+  // Whether that begins a group's sum. It zeroes the sink, but for the group's blank part.
+  bool begins_sum(int group, int block, MicroStep micro_step) const;
   void close(int block, MicroStep micro_step);
 
   // Call after a step's last micro-batch. Adds this rank's term of the squared norm to an fp64

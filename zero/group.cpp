@@ -45,6 +45,25 @@ int64_t common_block(const Parameter& parameter, int64_t block) {
   return block;
 }
 
+Decay decay_of(const Parameter& parameter) {
+  if (parameter.constant) return Decay::kNever;
+  return parameter.bias_or_norm ? Decay::kUnlessSpared : Decay::kAlways;
+}
+
+// Padding after a parameter would have to be zeroed.
+bool stays_blank(const Parameter& parameter) {
+  return parameter.claims_sink && parameter.size() % kAlignment == 0;
+}
+
+void place_parameters(ParameterGroup& group) {
+  std::ranges::stable_partition(group.parameters, stays_blank);
+  for (const Parameter& parameter : group.parameters) {
+    group.offsets.push_back(group.whole_size);
+    group.whole_size += round_up(parameter.size(), kAlignment);
+    if (stays_blank(parameter)) group.blank_size = group.whole_size;
+  }
+}
+
 void find_slices(ParameterGroup& group) {
   const int64_t stripe_size = group.stripes.front().whole.size();
   for (size_t i = 0; i < group.parameters.size(); ++i) {
@@ -57,7 +76,7 @@ void find_slices(ParameterGroup& group) {
         if (held.empty()) continue;
         stripe.slices.push_back({held.shifted(-stripe.own.begin),
                                  piece.subslice(held.shifted(-place.begin)),
-                                 group.parameters[i].bias_or_norm});
+                                 decay_of(group.parameters[i])});
       }
     }
     ZEROTRAIN_ASSERT(place.end == group.offsets[i] + group.parameters[i].size());
@@ -95,9 +114,8 @@ std::vector<ParameterGroup> group_parameters(const Model& model, bool training) 
     if (parameter->quantized)
       group->packing = {common_block(*parameter, group->packing.value_or(Nf4Packing()).block)};
     group->parameters.push_back(*parameter);
-    group->offsets.push_back(group->whole_size);
-    group->whole_size += round_up(parameter->size(), kAlignment);
   }
+  std::ranges::for_each(groups, place_parameters);
   return groups;
 }
 

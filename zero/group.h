@@ -15,12 +15,14 @@
 
 namespace zerotrain {
 
+enum class Decay : uint8_t { kAlways, kUnlessSpared, kNever };
+
 // A stretch of a rank's part of a stripe that is a slice of one of the model's named tensors. What
 // lies between them is padding.
 struct HeldSlice {
   Range in_part;
   Slice slice;
-  bool bias_or_norm = false;
+  Decay decay = Decay::kAlways;
 };
 
 struct Stripe {
@@ -39,6 +41,7 @@ struct ParameterGroup {
   std::vector<Parameter> parameters;
   std::vector<int64_t> offsets;  // of the parameters in the whole buffer
   int64_t whole_size = 0;
+  int64_t blank_size = 0;  // the first parameters, whose gradients need not be zeroed
   int parts = 1;
   std::vector<Stripe> stripes;
 

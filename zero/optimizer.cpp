@@ -35,8 +35,8 @@ void set_sgd_factors(UpdateFactors& f, const OptimizerOptions& sgd, int64_t coun
 }
 
 UpdateFactors factors_for(const OptimizerOptions& options, int64_t count, double gradient_scale,
-                          bool bias_or_norm) {
-  const double decay = bias_or_norm && !options.decay_biases_and_norms ? 0 : options.weight_decay;
+                          bool decays) {
+  const double decay = decays ? options.weight_decay : 0;
   UpdateFactors factors{
       .gradient_scale = single(gradient_scale),
       .coupled_decay = single(options.decoupled_decay ? 0 : decay),
@@ -66,8 +66,7 @@ std::string OptimizerOptions::name() const {
 }
 
 struct ShardedOptimizer::Step {
-  UpdateFactors factors;
-  UpdateFactors factors_for_biases_and_norms;
+  std::array<UpdateFactors, 3> factors;  // by Decay
   KeyedRandom random;
 };
 
@@ -108,8 +107,8 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
                           [](const Buffer& state) { return state.dtype() == DType::kBf16; });
   std::vector<OptimizerUpdate> updates;
   int64_t end = -1;
-  for (const auto& [in_part, slice, bias_or_norm] : layout_.groups[group].stripes[stripe].slices) {
-    const UpdateFactors& factors = bias_or_norm ? step.factors_for_biases_and_norms : step.factors;
+  for (const auto& [in_part, slice, decay] : layout_.groups[group].stripes[stripe].slices) {
+    const UpdateFactors& factors = step.factors.at(static_cast<size_t>(decay));
     if (std::exchange(end, in_part.end) == in_part.begin && !noisy &&
         decay_alike(factors, updates.back().factors)) {
       updates.back().count += in_part.size();
@@ -142,8 +141,8 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
 void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
                               double gradient_scale) {
   ZEROTRAIN_ASSERT(options.moments() == layout_.options.moments);
-  const Step step{factors_for(options, count, gradient_scale, /*bias_or_norm=*/false),
-                  factors_for(options, count, gradient_scale, /*bias_or_norm=*/true),
+  const auto factors = std::bind_front(factors_for, options, count, gradient_scale);
+  const Step step{{factors(true), factors(options.decay_biases_and_norms), factors(false)},
                   random_.with(count)};
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
     if (!layout_.groups[g].trainable) continue;

@@ -5,6 +5,18 @@
 
 namespace zerotrain::ZEROTRAIN_ISA {
 
+inline void softmax_gradient_of_row(const SoftmaxGradient& op, int64_t row) {
+  const Array logits = advance(op.logits, row * op.columns);
+  const float log_sum = op.log_sums[row];
+  const int64_t target = op.targets[row];
+  const bool has_target = target >= 0 && target < op.columns;
+  const Floats target_logit = has_target ? load(logits, target, 1) : Floats{};
+  for_each_vector(0, op.columns, [=, scale = op.scale](int64_t i, int64_t n) {
+    store(logits, i, scale * exp(load(logits, i, n) - log_sum), n);
+  });
+  if (has_target) store(logits, target, op.scale * (exp(target_logit - log_sum) - 1.0F), 1);
+}
+
 inline void log_sum_exp(const LogSumExp& op) {
   parallel_rows(op.rows, op.columns, [&](int64_t row) {
     const Array logits = advance(op.logits, row * op.columns);
@@ -21,21 +33,14 @@ inline void log_sum_exp(const LogSumExp& op) {
 
     const int64_t target = op.targets[row];
     op.target_logits[row] = target >= 0 && target < op.columns ? load(logits, target, 1)[0] : 0;
+    if (op.goes_on)
+      softmax_gradient_of_row({op.rows, op.columns, op.logits, op.targets, op.log_sums, op.scale},
+                              row);
   });
 }
 
 inline void softmax_gradient(const SoftmaxGradient& op) {
-  parallel_rows(op.rows, op.columns, [&](int64_t row) {
-    const Array logits = advance(op.logits, row * op.columns);
-    const float log_sum = op.log_sums[row];
-    const int64_t target = op.targets[row];
-    const bool has_target = target >= 0 && target < op.columns;
-    const Floats target_logit = has_target ? load(logits, target, 1) : Floats{};
-    for_each_vector(0, op.columns, [=, scale = op.scale](int64_t i, int64_t n) {
-      store(logits, i, scale * exp(load(logits, i, n) - log_sum), n);
-    });
-    if (has_target) store(logits, target, op.scale * (exp(target_logit - log_sum) - 1.0F), 1);
-  });
+  parallel_rows(op.rows, op.columns, [&](int64_t row) { softmax_gradient_of_row(op, row); });
 }
 
 }  // namespace zerotrain::ZEROTRAIN_ISA

@@ -7,6 +7,16 @@
 
 namespace zerotrain::cuda {
 
+__device__ inline void to_softmax_gradient(Array logits, int64_t columns, float log_sum,
+                                           int64_t target, float scale) {
+  for_each_chunk_of_block(columns, [&](int64_t i) {
+    Chunk x = load(logits, i, columns);
+    for (int k = 0; k < kChunk; ++k)
+      x[k] = scale * (expf(x[k] - log_sum) - (i + k == target ? 1.0F : 0.0F));
+    store(logits, i, columns, x);
+  });
+}
+
 __global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp op) {
   const int64_t row = blockIdx.x;
   const Array logits = advance(op.logits, row * op.columns);
@@ -23,13 +33,16 @@ __global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp o
     for (int k = 0; k < kChunk; ++k) sum += expf(x[k] - most);
   });
   const float shift = block_max(most);
-  sum = block_sum(sum * expf(most - shift));
+  const float log_sum = shift + logf(block_sum(sum * expf(most - shift)));
 
+  const int64_t target = op.targets[row];
   if (threadIdx.x == 0) {
-    const int64_t target = op.targets[row];
-    op.log_sums[row] = shift + logf(sum);
+    op.log_sums[row] = log_sum;
     op.target_logits[row] = target >= 0 && target < op.columns ? load_one(logits, target) : 0;
   }
+  if (!op.goes_on) return;
+  __syncthreads();  // the target's logit has been read
+  to_softmax_gradient(logits, op.columns, log_sum, target, op.scale);
 }
 
 inline void log_sum_exp(const LogSumExp& op) {
@@ -38,16 +51,8 @@ inline void log_sum_exp(const LogSumExp& op) {
 
 __global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const SoftmaxGradient op) {
   const int64_t row = blockIdx.x;
-  const Array logits = advance(op.logits, row * op.columns);
-  const float log_sum = op.log_sums[row];
-  const int64_t target = op.targets[row];
-  for_each_chunk_of_block(op.columns, [&](int64_t i) {
-    Chunk x = load(logits, i, op.columns);
-    for (int k = 0; k < kChunk; ++k) {
-      x[k] = op.scale * (expf(x[k] - log_sum) - (i + k == target ? 1.0F : 0.0F));
-    }
-    store(logits, i, op.columns, x);
-  });
+  to_softmax_gradient(advance(op.logits, row * op.columns), op.columns, op.log_sums[row],
+                      op.targets[row], op.scale);
 }
 
 inline void softmax_gradient(const SoftmaxGradient& op) {

@@ -133,6 +133,17 @@ void BlockWalker::run_forward(Tiles tiles) {
   }
 }
 
+Tensors BlockWalker::blank_sinks(int block, MicroStep micro_step) const {
+  Tensors sinks;
+  for (size_t i = 0; i < block_weights_[block].size(); ++i) {
+    const ParameterPlace& place = layout_.blocks[block].parameters[i];
+    if (gradients_.begins_sum(place.group, block, micro_step) &&
+        place.offset < layout_.groups[place.group].blank_size)
+      sinks.push_back(block_weights_[block][i].grad());
+  }
+  return sinks;
+}
+
 void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds) {
   const c10::AutoGradMode with_gradients(true);
   std::vector<Tensors> upstream(tiles.size());
@@ -146,12 +157,14 @@ void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const S
     const Buffers sinks = gradients_.open(block, micro_step);
     with_weights({.name = "backward", .block = block}, next, {kept.arriving, sinks}, [&] {
       const TileSums sums(tiles.front().kernels, sinks, tiles.size());
+      BlankSinks blank(blank_sinks(block, micro_step));
       for (size_t tile = 0; tile < tiles.size(); ++tile) {
         if (tile > 0) sums.between_tiles();
         BlockContext context = tiles[tile];
         context.running_again = block < last_;
         const Tensors outputs = outputs_for_backward(block, kept, tile, context);
         run_backward(outputs, block == last_ ? seeds(outputs) : upstream[tile]);
+        blank.zero_the_unclaimed();
         upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
       }
       sums.finish();

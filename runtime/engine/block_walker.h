@@ -56,6 +56,7 @@ class BlockWalker {
   // Runs `work` on the compute stream with the block's weights, while `next` block's are gathered.
   void with_weights(const Label& label, std::optional<int> next, Access access, Stream::Work work);
   void run_forward(Tiles tiles);
+  Tensors blank_sinks(int block, MicroStep micro_step) const;
   void run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds);
   Tensors outputs_for_backward(int block, Activations& kept, size_t tile,
                                const BlockContext& context) const;

@@ -66,7 +66,7 @@ void list(Operands& all, SumSquares& op) {
 }
 
 void list(Operands& all, LogSumExp& op) {
-  all.add(kReads, op.logits, op.rows * op.columns);
+  all.add(op.goes_on ? kUpdates : kReads, op.logits, op.rows * op.columns);
   all.add(kReads, op.targets, op.rows);
   all.add(kWrites, op.log_sums, op.rows);
   all.add(kWrites, op.target_logits, op.rows);
