@@ -28,6 +28,14 @@ SHAPES = {
     "untied-100m": ("llama", 4096, 576, 1536, 30, 9, 3, False),
     "untied-1b": ("llama", 8192, 2048, 5632, 22, 32, 4, False),
     "6b": ("llama", 64000, 4096, 11008, 32, 32, 4, False),
+    "mixture": ("qwen3_moe", 37984, 512, 1536, 8, 8, 1, False),
+    "hybrid": ("qwen3_5_text", 24832, 512, 1792, 16, 2, 1, False),
+}
+# Qwen3-30B-A3B at a quarter of its widths, and Qwen3.5-27B at a tenth, with their own head sizes.
+MORE_SETTINGS: dict[str, dict[str, Any]] = {
+    "mixture": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
+    | {"head_dim": 128, "norm_topk_prob": True},
+    "hybrid": {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 6},
 }
 
 
@@ -45,6 +53,7 @@ class Workload:
     accumulation: int = 1
     median: int = 0  # of log-normal lengths up to `length`; 0 makes all of them that long
     backend: str = "auto"
+    experts: str | None = None  # transformers' implementation of them
 
     def lengths(self) -> list[list[int]]:
         """Of each step's samples."""
@@ -84,7 +93,7 @@ class Workload:
         keys += ["num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
         keys += ["tie_word_embeddings"]
         config = dict(zip(keys, SHAPES[self.shape], strict=True))
-        config |= {"max_position_embeddings": 8192}
+        config |= {"max_position_embeddings": 8192} | MORE_SETTINGS.get(self.shape, {})
         self.path("shape").mkdir(parents=True)
         self.path("shape/config.json").write_text(json.dumps(config))
         rng = random.Random(0)

@@ -25,7 +25,8 @@ class Trainer:
 
 def load_model(workload: Workload, dtype: Any) -> Any:
     folder = workload.path("start/model")
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).train()
+    options = {"dtype": dtype, "experts_implementation": workload.experts}
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).train()
 
 
 def deepspeed_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
@@ -36,6 +37,8 @@ def deepspeed_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
     config["zero_optimization"] |= {"reduce_bucket_size": 5e7, "allgather_bucket_size": 5e7}
     if name.endswith("cpu-adam"):
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+    if workload.experts:  # gathered as one, whichever experts a rank's tokens choose
+        config["zero_optimization"]["leaf_module"] = {"name_suffixes": ["mlp"]}
     engine = deepspeed.initialize(model=load_model(workload, dtype), config=config)[0]
 
     def backward(batch: Any) -> Any:

@@ -12,22 +12,53 @@ constexpr std::string_view kPeftPrefix = "base_model.model.";
 // transformers gives every head this name as it loads it.
 constexpr std::string_view kLoadedHead = "lm_head";
 
-std::string kind_of(const std::string& module) { return module.substr(module.rfind('.') + 1); }
-
-// A kind of module goes by its short name if all of that kind are adapted.
+// A kind of module goes by its short name if all of that kind are adapted. PEFT would take that for
+// a vision tower's modules too, and for the experts'.
 std::set<std::string> target_names(const std::set<std::string>& modules,
+                                   const std::vector<TensorSpec>& tensors,
                                    const Architecture& architecture) {
-  std::map<std::string, int64_t> unadapted;
-  const ModuleNames& names = architecture.names;
-  for (const auto& some :
-       {names.query_key_value, names.mlp_input, {names.attention_output, names.mlp_output}}) {
-    for (const std::string& module : some) unadapted[kind_of(module)] += architecture.layers;
+  std::set<std::string> unadapted;
+  if (architecture.experts() != nullptr)
+    unadapted.insert(architecture.names.of_an_expert.begin(),
+                     architecture.names.of_an_expert.end());
+  for (const TensorSpec& tensor : tensors) {
+    const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
+    if (!modules.contains(module)) unadapted.insert(kind_of(module));
   }
-  for (const std::string& module : modules) --unadapted[kind_of(module)];
   std::set<std::string> targets;
-  for (const std::string& module : modules)
-    targets.insert(unadapted[kind_of(module)] == 0 ? kind_of(module) : module);
+  for (const std::string& module : modules) {
+    if (is_of_experts(module)) continue;
+    targets.insert(architecture.names.wrapped || unadapted.contains(kind_of(module))
+                       ? module
+                       : kind_of(module));
+  }
   return targets;
+}
+
+// PEFT wraps the experts' module once for each of its tensors that has an adapter, the first of
+// them innermost. So it tells them apart by a prefix, and only if there are two.
+constexpr std::string_view kInnerWrapping = "base_layer";
+
+std::string sibling_of(const std::string& name, std::string_view kind) {
+  return formatted("{}.{}", name.substr(0, name.rfind('.')), kind);
+}
+
+std::string peft_module_of(const std::string& projection, const std::set<std::string>& adapted) {
+  return projection.ends_with(kExpertsInput) &&
+                 adapted.contains(sibling_of(projection, kExpertsOutput))
+             ? sibling_of(projection, kInnerWrapping)
+             : projection.substr(0, projection.rfind('.'));
+}
+
+std::string own_module_of(const std::string& module, const ModelConfig& config) {
+  if (is_of_experts(module) && kind_of(module) == kInnerWrapping)
+    return sibling_of(module, kExpertsInput);
+  if (kind_of(module) != "experts") return module;
+  const std::string output = formatted("{}.{}", module, kExpertsOutput);
+  const bool is_output = std::ranges::any_of(
+      config.value("target_parameters"),
+      [&](const Json& target) { return ('.' + output).ends_with('.' + as_typed(target)); });
+  return is_output ? output : sibling_of(output, kExpertsInput);
 }
 
 std::string renamed(const std::string& tensor, std::string_view module, std::string_view other) {
@@ -44,8 +75,8 @@ void refuse_other_kinds(const ModelConfig& config) {
   config.require("peft_type", "LORA");
   config.require("bias", "none");
   for (const char* key : {"use_dora", "lora_bias", "use_qalora"}) config.require(key, false);
-  for (const char* key : {"rank_pattern", "alpha_pattern", "layer_replication",
-                          "alora_invocation_tokens", "target_parameters"}) {
+  for (const char* key :
+       {"rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens"}) {
     if (!config.value(key).empty()) config.require(key, nullptr);
   }
   const Json& start = config.value("init_lora_weights");
@@ -87,7 +118,8 @@ void check_fits(const Adapter& adapter, const std::vector<StoredSlice>& stored,
   for (const StoredSlice& tensor : stored) {
     if (needed.contains(tensor.slice.tensor)) continue;
     throw InputError(
-        "{} holds {}, and zerotrain implements only adapters of the layers' linear modules, "
+        "{} holds {}, and zerotrain implements only adapters of the layers' linear modules and "
+        "experts, "
         "modules_to_save and trainable_token_indices",
         tensor.file->path().string(), tensor.slice.tensor);
   }
@@ -150,7 +182,8 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
     std::string& name = stored.slice.tensor;
     if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
     name = renamed(name, kLoadedHead, architecture.names.head);
-    if (const std::optional<std::string> module = adapted_module(name)) modules.insert(*module);
+    if (const std::optional<std::string> module = adapted_module(name))
+      name = renamed(name, *module, *modules.insert(own_module_of(*module, config)).first);
   }
   const LoraOptions options{
       .rank = config.size("r", 8),
@@ -172,17 +205,20 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
   for (ExportedTensor& tensor : model.tensors) tensor.frozen = true;
   const std::string& head = architecture.names.head;
   std::set<std::string> modules;
+  for (const TensorSpec& tensor : tensors) {
+    if (const auto module = adapted_module(tensor.name)) modules.insert(*module);
+  }
   TokenRowIds rows;
   for (const TensorSpec& tensor : tensors) {
     if (!tensor.trainable) continue;
-    if (const auto module = adapted_module(tensor.name)) modules.insert(*module);
     if (const auto table = module_of_token_rows(tensor.name))
       rows[*table] = options.token_rows.at(*table);
     std::erase_if(model.tensors,
                   [&](const ExportedTensor& old) { return old.name == tensor.name; });
-    model.tensors.push_back(
-        {tensor.name, tensor.shape,
-         formatted("{}{}", kPeftPrefix, renamed(tensor.name, head, kLoadedHead))});
+    std::string name = renamed(tensor.name, head, kLoadedHead);
+    if (const auto module = adapted_module(name); module && is_of_experts(*module))
+      name = renamed(name, *module, peft_module_of(*module, modules));
+    model.tensors.push_back({tensor.name, tensor.shape, formatted("{}{}", kPeftPrefix, name)});
   }
   const auto whole_alpha = static_cast<int64_t>(options.alpha);  // some readers take no other
   Json config = {
@@ -194,10 +230,13 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
        static_cast<double>(whole_alpha) == options.alpha ? Json(whole_alpha) : Json(options.alpha)},
       {"lora_dropout", options.dropout},
       {"use_rslora", options.rank_stabilized},
-      {"target_modules", target_names(modules, architecture)},
+      {"target_modules", target_names(modules, tensors, architecture)},
       {"fan_in_fan_out", architecture.weight_layout == WeightLayout::kInOut},
       {"bias", "none"},
       {"inference_mode", true}};
+  for (const std::string& module : modules) {
+    if (is_of_experts(module)) config["target_parameters"].push_back(module);
+  }
   for (const std::string& name : options.saved_modules)
     config["modules_to_save"].push_back(name == head ? kLoadedHead : name);
   if (!base.revision.empty()) config["revision"] = base.revision;

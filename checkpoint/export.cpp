@@ -17,8 +17,7 @@ std::vector<std::vector<TensorEntry>> divide(const ModelDescription& model, int6
     shards.back().push_back(tensor);
     filled += tensor.bytes();
   };
-  for (const ExportedTensor& tensor : model.tensors)
-    add({tensor.stored_name, tensor.dtype, tensor.shape});
+  for (const ExportedTensor& tensor : model.tensors) std::ranges::for_each(tensor.entries(), add);
   for (const CarriedTensor& tensor : model.carried) add(tensor.entry());
   for (std::vector<TensorEntry>& shard : shards) {
     std::ranges::stable_sort(shard, std::greater(), [](const TensorEntry& tensor) {
@@ -92,8 +91,13 @@ TensorStore ModelWriter::open() {
   }
   std::vector<StoredSlice> slices;
   for (const ExportedTensor& tensor : model_.tensors) {
-    const auto& [file, offset] = places_.at(tensor.stored_name);
-    slices.push_back({Slice::whole(tensor.name, tensor.shape), tensor.dtype, file, offset});
+    Range part;
+    for (const TensorEntry& entry : tensor.entries()) {
+      const auto& [file, offset] = places_.at(entry.name);
+      part = {part.end, part.end + element_count(entry.shape)};
+      slices.push_back(
+          {Slice::whole(tensor.name, tensor.shape).subslice(part), tensor.dtype, file, offset});
+    }
   }
   return TensorStore(std::move(slices));
 }

@@ -27,6 +27,11 @@ ExportedTensor tensor_from(const Json& json) {
     expect(size > 0 && size <= kLargestTensor / count, "shape");
     count *= size;
   }
+  if (!json.contains("export_parts")) return tensor;
+  json["export_parts"].get_to(tensor.stored_parts);
+  expect(!tensor.stored_parts.empty() && tensor.shape.size() == 3 &&
+             count / tensor.shape.back() % std::ssize(tensor.stored_parts) == 0,
+         "list of parts");
   return tensor;
 }
 
@@ -148,6 +153,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                        {"export_name", tensor.stored_name},
                        {"export_dtype", name_of(tensor.dtype)}});
     if (tensor.frozen) tensors.back()["frozen"] = true;
+    if (!tensor.stored_parts.empty()) tensors.back()["export_parts"] = tensor.stored_parts;
   }
   const LossScaler::State& scaler = manifest.engine.loss_scaler;
   const DataProgress& data = manifest.data;

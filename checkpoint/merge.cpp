@@ -39,7 +39,7 @@ struct Changes {
   const StoredSlice* rows;
 };
 
-void change_rows(const at::Tensor& weight, Range rows, const Changes& changes,
+void change_rows(const at::Tensor& weight, Range rows, const Shape& shape, const Changes& changes,
                  const Adapter& adapter, WeightLayout layout) {
   const auto matrix = [&](const StoredSlice* any) {
     const Slice& part = any->slice;
@@ -54,11 +54,20 @@ void change_rows(const at::Tensor& weight, Range rows, const Changes& changes,
     }
     return;
   }
-  const at::Tensor down = matrix(changes.down) * adapter.options.scale();
-  const at::Tensor up = matrix(changes.up);
-  const auto [left, right] =
-      layout == WeightLayout::kOutIn ? std::pair(up, down) : std::pair(down.t(), up.t());
-  add_product(weight, left.narrow(0, rows.begin, rows.size()), right);
+  // A plain matrix is like one expert's.
+  const int64_t experts = shape.size() == 3 ? shape[0] : 1;
+  const int64_t height = shape[shape.size() - 2];
+  const at::Tensor downs = matrix(changes.down).unflatten(0, {experts, -1});
+  const at::Tensor ups = matrix(changes.up).unflatten(1, {-1, experts});
+  for (int64_t expert = rows.begin / height; expert * height < rows.end; ++expert) {
+    const at::Tensor down = downs[expert] * adapter.options.scale();
+    const at::Tensor up = ups.select(2, expert);
+    const auto [left, right] =
+        layout == WeightLayout::kOutIn ? std::pair(up, down) : std::pair(down.t(), up.t());
+    const Range own = rows.intersect({expert * height, (expert + 1) * height});
+    add_product(weight.narrow(0, own.begin - rows.begin, own.size()),
+                left.narrow(0, own.begin - expert * height, own.size()), right);
+  }
 }
 
 // For each of the 16-bit types, the norm of its rounding over that of the change.
@@ -83,22 +92,23 @@ std::array<double, 2> relative_rounding(const ExportedTensor& tensor, const Slic
 }  // namespace
 
 SliceSource merged_weights(const StoredModel& model) {
-  return
-      [&base = model.weights.value().store, &adapter = model.adapter.value(),
-       layout = model.architecture.weight_layout](const Slice& slice, DType dtype, void* target) {
-        const Changes changes(adapter, slice.tensor);
-        if (!changes.any()) return base.read(slice, dtype, target);
-        if (changes.whole != nullptr) return adapter.store.read(slice, dtype, target);
-        const int64_t width = slice.shape[1];
-        const Range rows{slice.range.begin / width, ceil_div(slice.range.end, width)};
-        const at::Tensor weight =
-            read_fp32(base.source(),
-                      Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)))
-                .view({rows.size(), width});
-        change_rows(weight, rows, changes, adapter, layout);
-        convert(weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32, target, dtype,
-                slice.size());
-      };
+  return [&base = model.weights.value().store, &adapter = model.adapter.value(),
+          &architecture = model.architecture](const Slice& slice, DType dtype, void* target) {
+    const Changes changes(adapter, slice.tensor);
+    if (!changes.any()) return base.read(slice, dtype, target);
+    if (changes.whole != nullptr) return adapter.store.read(slice, dtype, target);
+    const int64_t width = slice.shape.back();
+    const Range rows{slice.range.begin / width, ceil_div(slice.range.end, width)};
+    const at::Tensor weight =
+        read_fp32(base.source(),
+                  Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)))
+            .view({rows.size(), width});
+    change_rows(
+        weight, rows, slice.shape, changes, adapter,
+        is_of_experts(slice.tensor) ? architecture.experts()->layout : architecture.weight_layout);
+    convert(weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32, target, dtype,
+            slice.size());
+  };
 }
 
 void choose_merged_precision(ModelDescription& merged, const StoredModel& model, Log& log) {

@@ -1,5 +1,7 @@
 #include "checkpoint/model_description.h"
 
+#include "models/architecture.h"
+
 namespace zerotrain {
 namespace {
 
@@ -8,6 +10,15 @@ Json parsed(const ModelFiles& files, const char* name) {
 }
 
 }  // namespace
+
+std::vector<TensorEntry> ExportedTensor::entries() const {
+  if (stored_parts.empty()) return {{stored_name, dtype, shape}};
+  const int64_t rows = element_count(shape) / shape.back() / std::ssize(stored_parts);
+  std::vector<TensorEntry> parts;
+  parts.reserve(stored_parts.size());
+  for (const std::string& part : stored_parts) parts.push_back({part, dtype, {rows, shape.back()}});
+  return parts;
+}
 
 TensorEntry CarriedTensor::entry() const {
   const StoredSlice& any = slices.front();
@@ -45,11 +56,13 @@ ModelFiles read_companion_files(const CompanionFiles& files) {
 
 int64_t ModelDescription::stored_bytes(std::optional<int64_t> bytes_each) const {
   constexpr int64_t kAllowance = 4096;  // for a file's last block, or a tensor's entries in headers
+  constexpr int64_t kNameBytes = 256;
   int64_t bytes = 8 * kAllowance;
   for (const auto& [name, contents] : files) bytes += std::ssize(contents) + kAllowance;
   for (const ExportedTensor& tensor : tensors) {
     if (bytes_each && tensor.frozen) continue;
-    bytes += element_count(tensor.shape) * bytes_each.value_or(size_of(tensor.dtype)) + kAllowance;
+    bytes += element_count(tensor.shape) * bytes_each.value_or(size_of(tensor.dtype)) + kAllowance +
+             kNameBytes * std::ssize(tensor.stored_parts);
   }
   if (bytes_each && std::ranges::any_of(tensors, &ExportedTensor::frozen)) return bytes;
   for (const CarriedTensor& tensor : carried) bytes += tensor.entry().bytes();
@@ -64,20 +77,34 @@ void ModelDescription::set_config(const std::string& key, const Json& value) {
   files[kModelConfig] = config.dump(2) + "\n";
 }
 
-std::optional<DType> ModelDescription::stated_dtype() const {
-  const Json config = parsed(files, kModelConfig);
+void ModelDescription::remove_from_config(const std::string& key) {
+  Json config = parsed(files, kModelConfig);
+  if (config.erase(key) > 0) files[kModelConfig] = config.dump(2) + "\n";
+}
+
+std::optional<DType> dtype_stated_in(const Json& config) {
   const auto stated = [&](const char* key) {
     return parse_dtype(as_typed(config.value(key, Json())));
   };
-  return stated("dtype") ? stated("dtype") : stated("torch_dtype");
+  if (stated("dtype")) return stated("dtype");
+  const Json text = config.value(kTextConfig, Json());
+  return stated("torch_dtype") || !text.is_object() ? stated("torch_dtype") : dtype_stated_in(text);
+}
+
+std::optional<DType> ModelDescription::stated_dtype() const {
+  return dtype_stated_in(parsed(files, kModelConfig));
 }
 
 // transformers 5 renamed the key.
 void ModelDescription::state_dtype(DType dtype) {
   const Json config = parsed(files, kModelConfig);
-  if (config.contains("dtype")) set_config("dtype", torch_name_of(dtype));
-  if (config.contains("torch_dtype") || !config.contains("dtype"))
-    set_config("torch_dtype", torch_name_of(dtype));
+  Json text = config.value(kTextConfig, Json());
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (config.contains(key)) set_config(key, torch_name_of(dtype));
+    if (text.contains(key)) text[key] = torch_name_of(dtype);
+  }
+  if (!config.contains("dtype")) set_config("torch_dtype", torch_name_of(dtype));
+  if (text.is_object()) set_config(kTextConfig, text);
 }
 
 void ModelDescription::set_dtype(DType dtype) {
@@ -100,7 +127,10 @@ void ModelDescription::keep_precision(DType dtype) {
 
 std::vector<int32_t> ModelDescription::stop_ids() const {
   return reading_json(kGenerationConfig, [&] {
-    const Json of_model = parsed(files, kModelConfig).value("eos_token_id", Json());
+    const Json config = parsed(files, kModelConfig);
+    Json of_model = config.value("eos_token_id", Json());
+    if (of_model.is_null() && config.value(kTextConfig, Json()).is_object())
+      of_model = config[kTextConfig].value("eos_token_id", Json());
     const Json ids = parsed(files, kGenerationConfig).value("eos_token_id", of_model);
     return std::vector<int32_t>(ids.begin(), ids.end());
   });

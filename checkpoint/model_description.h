@@ -13,6 +13,11 @@ struct ExportedTensor {
   std::string stored_name;
   DType dtype = DType::kFp32;
   bool frozen = false;  // then a checkpoint has none of its elements
+  // If the folder has a matrix for each expert and projection: their names, in the elements' order.
+  std::vector<std::string> stored_parts;
+
+  // What the folder has of it, in that order.
+  std::vector<TensorEntry> entries() const;
 };
 
 // A tensor of the input that the model has no place for. It goes on unchanged.
@@ -29,6 +34,9 @@ using ModelFiles = std::map<std::string, std::string>;
 
 ModelFiles read_companion_files(const CompanionFiles& files);
 
+// The type that transformers loads a model in, by its config.json.
+std::optional<DType> dtype_stated_in(const Json& config);
+
 struct ModelDescription {
   std::vector<ExportedTensor> tensors;
   ModelFiles files;
@@ -40,9 +48,9 @@ struct ModelDescription {
   // element that is not frozen.
   int64_t stored_bytes(std::optional<int64_t> bytes_each = std::nullopt) const;
 
-  // These three do nothing without a config.json.
+  // These four do nothing without a config.json.
   void set_config(const std::string& key, const Json& value);
-  // The type that transformers loads the model in.
+  void remove_from_config(const std::string& key);
   std::optional<DType> stated_dtype() const;
   void state_dtype(DType dtype);
 

@@ -26,7 +26,65 @@ std::vector<std::string> stored_names_of(const std::string& name,
   const std::string head = modules.head + ".weight";
   if (name == head || (architecture.tied_head && name == modules.embedding + ".weight"))
     names.insert(names.end(), {head, "lm_head.weight"});
+  for (const std::string& own : std::vector(names)) {
+    for (const auto& [part, stored] : modules.stored_as) {
+      if (const size_t at = own.find(part); at != std::string::npos)
+        names.push_back(std::string(own).replace(at, part.size(), stored));
+    }
+  }
   return names;
+}
+
+// The names of the matrices that some files have in place of a tensor of all the experts; none for
+// any other tensor.
+std::vector<std::string> parts_of(const std::string& name, const Shape& shape,
+                                  const Architecture& architecture) {
+  if (!is_of_experts(name) || shape.size() != 3 ||
+      architecture.experts()->layout != WeightLayout::kOutIn)
+    return {};
+  const std::span projections(architecture.names.of_an_expert);
+  std::vector<std::string> parts;
+  for (int64_t expert = 0; expert < shape[0]; ++expert) {
+    for (const std::string& projection :
+         name.ends_with(kExpertsInput) ? projections.first(2) : projections.last(1))
+      parts.push_back(
+          formatted("{}.{}.{}.weight", name.substr(0, name.rfind('.')), expert, projection));
+  }
+  return parts;
+}
+
+using SlicesByName = std::map<std::string, std::vector<StoredSlice>>;
+
+// By the first of its names that the files have, whole or in parts.
+ExportedTensor stored_form_of(const TensorSpec& tensor, const SlicesByName& stored,
+                              const Architecture& architecture) {
+  for (const std::string& name : stored_names_of(tensor.name, architecture)) {
+    ExportedTensor form{tensor.name, tensor.shape, name};
+    if (stored.contains(name)) return form;
+    form.stored_parts = parts_of(name, tensor.shape, architecture);
+    if (std::ranges::any_of(form.stored_parts,
+                            [&](const std::string& part) { return stored.contains(part); }))
+      return form;
+  }
+  return {tensor.name, tensor.shape, tensor.name};
+}
+
+std::vector<StoredSlice> take_slices(SlicesByName& unused, const TensorEntry& entry,
+                                     const Path& origin) {
+  const auto found = unused.find(entry.name);
+  if (found == unused.end() || found->second[0].foreign) {
+    throw InputError(
+        "{}: the tensor {} is missing, or is not floating-point. Check that config.json "
+        "belongs to these weights",
+        origin.string(), entry.name);
+  }
+  if (const StoredSlice& any = found->second[0]; any.slice.shape != entry.shape) {
+    throw InputError(
+        "{}: the tensor {} has the shape {}, but config.json implies {}. Check that it belongs "
+        "to these weights",
+        any.file->path().string(), entry.name, describe(any.slice.shape), describe(entry.shape));
+  }
+  return std::move(unused.extract(found).mapped());
 }
 
 std::vector<StoredSlice> list_pickled_tensors(const Path& path) {
@@ -134,36 +192,25 @@ bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architectur
 PretrainedWeights match_weights(std::vector<StoredSlice> stored,
                                 const std::vector<TensorSpec>& needed,
                                 const Architecture& architecture, const Path& origin, Log& log) {
-  std::map<std::string, std::vector<StoredSlice>> unused;
+  SlicesByName unused;
   for (StoredSlice& slice : stored) unused[slice.slice.tensor].push_back(std::move(slice));
 
   std::vector<StoredSlice> matched;
   std::vector<ExportedTensor> tensors;
   for (const TensorSpec& tensor : needed) {
-    const std::vector<std::string> names = stored_names_of(tensor.name, architecture);
-    const auto name = std::ranges::find_if(
-        names, [&](const auto& candidate) { return unused.contains(candidate); });
-    if (name == names.end() || unused[*name][0].foreign) {
-      throw InputError(
-          "{}: the tensor {} is missing, or is not floating-point. Check that config.json "
-          "belongs to these weights",
-          origin.string(), tensor.name);
+    ExportedTensor& form = tensors.emplace_back(stored_form_of(tensor, unused, architecture));
+    int64_t first = 0;
+    for (const TensorEntry& entry : form.entries()) {
+      for (StoredSlice& part : take_slices(unused, entry, origin)) {
+        form.dtype = part.dtype;
+        std::tie(part.slice.tensor, part.slice.shape) = std::tie(tensor.name, tensor.shape);
+        part.slice.box.offset += first;
+        matched.push_back(std::move(part));
+      }
+      first += element_count(entry.shape);
     }
-    std::vector<StoredSlice> slices = std::move(unused.extract(*name).mapped());
-    if (slices[0].slice.shape != tensor.shape) {
-      throw InputError(
-          "{}: the tensor {} has the shape {}, but config.json implies {}. Check that it belongs "
-          "to these weights",
-          slices[0].file->path().string(), *name, describe(slices[0].slice.shape),
-          describe(tensor.shape));
-    }
-    tensors.push_back({tensor.name, tensor.shape, *name, slices[0].dtype});
     // A copy under another name, such as that of a tied head, would not follow the training.
-    for (const std::string& other : names) unused.erase(other);
-    for (StoredSlice& slice : slices) {
-      slice.slice.tensor = tensor.name;
-      matched.push_back(std::move(slice));
-    }
+    for (const std::string& other : stored_names_of(tensor.name, architecture)) unused.erase(other);
   }
 
   std::vector<CarriedTensor> carried;
@@ -171,10 +218,12 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
     if (!is_derived_buffer(name)) carried.push_back({std::move(slices)});
   }
   if (!carried.empty()) {
-    log.note(formatted(
-        "{} has {} that config.json gives no place, such as {}; a whole model that is written "
-        "keeps them unchanged",
-        origin.string(), counted(std::ssize(carried), "tensor"), carried[0].entry().name));
+    log.note(
+        formatted("{} has {} {}, such as {}; a whole model that is written keeps them unchanged",
+                  origin.string(), counted(std::ssize(carried), "tensor"),
+                  architecture.names.wrapped ? "outside its language model"
+                                             : "that config.json gives no place",
+                  carried[0].entry().name));
   }
   return {TensorStore(std::move(matched)), std::move(tensors), std::move(carried)};
 }

@@ -1,6 +1,7 @@
 #include "checkpoint/stored_model.h"
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/formats/coded_weights.h"
 #include "checkpoint/formats/torch_file.h"
 #include "data/tokenizer/tokenizer.h"
 
@@ -9,6 +10,15 @@ namespace {
 
 // Far more than any real chain of partly trained checkpoints; a loop ends here.
 constexpr int kMostBases = 16;
+
+// Coded weights take the type that transformers would expand them to.
+std::vector<StoredSlice> as_ordinary_weights(std::vector<StoredSlice> stored, const Path& folder) {
+  const Json config = read_json_object(folder / kModelConfig);
+  const Json settings = config.value(kQuantizationConfig, Json());
+  if (settings.is_null()) return stored;
+  return with_codes_expanded(std::move(stored), settings,
+                             dtype_stated_in(config).value_or(DType::kBf16));
+}
 
 class Opener {
  public:
@@ -54,6 +64,7 @@ class Opener {
     if (!lookup_.weights) return model;
     std::vector<StoredSlice> stored = list_stored_tensors(folder);
     verify_pickles(stored);
+    stored = as_ordinary_weights(std::move(stored), folder);
     if (model.architecture.tied_head && !lookup_.keep_tied &&
         has_distinct_head(stored, model.architecture)) {
       log_.note(formatted("{} has a head that differs from its embedding, so they are not tied",
@@ -156,6 +167,7 @@ ModelDescription StoredModel::describe() const {
   ModelDescription model{.files = read_companion_files(files)};
   if (weights)
     std::tie(model.tensors, model.carried) = std::tie(weights->tensors, weights->carried);
+  model.remove_from_config(kQuantizationConfig);
   if (untied) model.set_config("tie_word_embeddings", false);
   if (const std::optional<int32_t> end = end_token_of_adapter(*this)) model.add_stop_token(*end);
   return model;

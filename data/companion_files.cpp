@@ -9,10 +9,22 @@ constexpr const char* kAddedTokens = "added_tokens.json";
 }  // namespace
 
 const std::vector<std::string>& companion_file_names() {
-  static const std::vector<std::string> kNames = {
-      kModelConfig,      kGenerationConfig, "tokenizer.json",  kTokenizerConfig,
-      kAddedTokens,      kSpecialTokens,    "vocab.json",      "merges.txt",
-      "tokenizer.model", kChatTemplateFile, kToolsTemplateFile};
+  static const std::vector<std::string> kNames = {kModelConfig,
+                                                  kGenerationConfig,
+                                                  "tokenizer.json",
+                                                  kTokenizerConfig,
+                                                  kAddedTokens,
+                                                  kSpecialTokens,
+                                                  "vocab.json",
+                                                  "merges.txt",
+                                                  "tokenizer.model",
+                                                  kChatTemplateFile,
+                                                  kToolsTemplateFile,
+                                                  kProcessorTemplateFile,
+                                                  "tekken.json",
+                                                  "preprocessor_config.json",
+                                                  "processor_config.json",
+                                                  "video_preprocessor_config.json"};
   return kNames;
 }
 
@@ -30,7 +42,8 @@ void CompanionFiles::overlay(const Path& adapter) {
     for (const char* name : {kSpecialTokens, kAddedTokens}) files_.erase(name);
   }
   if (own.find(kChatTemplateFile) || own.tokenizer_settings().contains("chat_template")) {
-    for (const char* name : {kChatTemplateFile, kToolsTemplateFile}) files_.erase(name);
+    for (const char* name : {kChatTemplateFile, kToolsTemplateFile, kProcessorTemplateFile})
+      files_.erase(name);
   }
   if (!own.files_.empty()) folder_ = adapter;
   for (const auto& [name, path] : own.files_) files_[name] = path;

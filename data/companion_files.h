@@ -13,6 +13,7 @@ namespace zerotrain {
 constexpr const char* kModelConfig = "config.json";
 constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
+constexpr const char* kProcessorTemplateFile = "chat_template.json";
 constexpr const char* kChatTemplateFile = "chat_template.jinja";
 constexpr const char* kToolsTemplateFile = "additional_chat_templates/tool_use.jinja";
 

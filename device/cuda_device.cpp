@@ -108,7 +108,8 @@ class CudaDevice final : public Device {
     return {.name = properties_.name,
             .gpu = true,
             .has_bf16 = properties_.major >= 8,
-            .uuid = gpu_uuid_text(properties_.uuid.bytes)};
+            .uuid = gpu_uuid_text(properties_.uuid.bytes),
+            .major_capability = properties_.major};
   }
 
   // Not through LibTorch, which hands out memory that the compute stream may still be using.

@@ -16,7 +16,8 @@ struct DeviceKind {
   std::string name;
   bool gpu = false;
   bool has_bf16 = false;
-  std::string uuid;  // of a GPU that is there
+  std::string uuid;  // of a GPU that is there, and so is the next
+  int major_capability = 0;
 };
 
 class Device {

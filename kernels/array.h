@@ -16,4 +16,10 @@ inline at::Tensor view_of(Array array, at::IntArrayRef shape) {
   return view_of(array.data, scalar_type(array.dtype), shape, array);
 }
 
+inline bool is_present(Array array) { return array.data != nullptr; }
+
+inline at::Tensor as_fp32(Array array, at::IntArrayRef shape) {
+  return view_of(array, shape).to(at::kFloat);
+}
+
 }  // namespace zerotrain

@@ -67,17 +67,17 @@ Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward) 
   return Operation::apply(at::TensorList(defined_inputs), &forward, &saved);
 }
 
-at::Tensor recomputed(const Tensors& inputs,
-                      const std::function<at::Tensor(const Tensors&)>& function) {
+Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& function) {
   const auto backward = [=](const Tensors& gradients) {
     const c10::AutoGradMode with_gradients(true);
     Tensors leaves;
-    for (const at::Tensor& input : inputs) leaves.push_back(input.detach().requires_grad_());
-    run_backward({function(leaves)}, gradients);
-    for (at::Tensor& leaf : leaves) leaf = leaf.grad();
+    for (const at::Tensor& input : inputs)
+      leaves.push_back(input.defined() ? input.detach().requires_grad_() : input);
+    run_backward(function(leaves), gradients);
+    for (at::Tensor& leaf : leaves) leaf = leaf.defined() ? leaf.grad() : leaf;
     return leaves;
   };
-  return record(inputs, [&]() -> Recorded { return {{function(inputs)}, backward}; })[0];
+  return record(inputs, [&]() -> Recorded { return {function(inputs), backward}; });
 }
 
 at::Tensor in_pieces(const Tensors& inputs, const RowWise& work) {

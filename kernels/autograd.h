@@ -25,8 +25,7 @@ struct Recorded {
 Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward);
 
 // `function(inputs)`, of which only the inputs are kept: backward calls it again.
-at::Tensor recomputed(const Tensors& inputs,
-                      const std::function<at::Tensor(const Tensors&)>& function);
+Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& function);
 
 // A function that works row by row, and gives a result like its first input.
 struct RowWise {

@@ -5,7 +5,14 @@
 
 namespace zerotrain {
 
-enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu };
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu, kClamped };
+
+// The clamped one is always gated: g * sigmoid(kClampedSlope * g) * (u + 1), where the gate g is at
+// most kClampedLimit, and u within that of 0.
+constexpr float kClampedSlope = 1.702F;
+constexpr float kClampedLimit = 7;
+
+constexpr int64_t kMostExperts = 1024;
 
 enum class NormKind : uint8_t { kRms, kLayer };
 

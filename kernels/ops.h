@@ -276,6 +276,17 @@ struct AttentionBackward {
 
 // Which of LibTorch's CUDA attention kernels takes sequences of different lengths in one call.
 enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
+constexpr int64_t kWidestFlashHead = 256;
+
+// In experts/ops.h and delta/ops.h.
+struct Routing;
+struct RoutingBackward;
+struct SortChoices;
+struct SpreadRows;
+struct CombineRows;
+struct ShortConvolution;
+struct ShortConvolutionBackward;
+struct InvertTriangles;
 
 // One implementation of every operation. A call runs on the stream whose work makes it.
 struct Kernels {
@@ -294,10 +305,20 @@ struct Kernels {
   void (*activation_backward)(const ActivationBackward&) = nullptr;
   void (*embedding_backward)(const EmbeddingBackward&) = nullptr;
   void (*expand_nf4)(const ExpandNf4&) = nullptr;
+  void (*route)(const Routing&) = nullptr;
+  void (*route_backward)(const RoutingBackward&) = nullptr;
+  void (*sort_choices)(const SortChoices&) = nullptr;
+  void (*spread_rows)(const SpreadRows&) = nullptr;
+  void (*combine_rows)(const CombineRows&) = nullptr;
+  void (*convolve)(const ShortConvolution&) = nullptr;
+  void (*convolve_backward)(const ShortConvolutionBackward&) = nullptr;
+  void (*invert_triangles)(const InvertTriangles&) = nullptr;
   void (*attention_forward)(const AttentionForward&) = nullptr;
   void (*attention_backward)(const AttentionBackward&) = nullptr;
-  RaggedAttention ragged_attention[3] = {};  // by DType
-  int64_t cudnn_length = 0;  // sequences that all have this length take cuDNN's attention
+  RaggedAttention ragged_attention[3] = {};                 // by DType
+  RaggedAttention wide_attention = RaggedAttention::kNone;  // for heads past kWidestFlashHead
+  bool grouped_products = false;  // whether LibTorch multiplies all experts in one launch
+  int64_t cudnn_length = 0;       // sequences that all have this length take cuDNN's attention
 };
 
 Kernels twin_kernels();

@@ -1,59 +1,18 @@
 #include "kernels/self_check.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/isclose.h>
-#include <ATen/ops/randint.h>
-#include <ATen/ops/randn.h>
 
 #include <array>
 
 #include "core/error.h"
 #include "core/slice.h"
-#include "kernels/array.h"
+#include "kernels/delta/twins.h"
+#include "kernels/experts/twins.h"
 #include "kernels/nf4.h"
+#include "kernels/trial_operands.h"
 
 namespace zerotrain {
 namespace {
-
-// Makes a trial's arrays, each inside a larger tensor so that a stray write shows.
-class Operands {
- public:
-  explicit Operands(const Trial& trial) : trial_(trial) {}
-
-  at::Tensor random(int64_t count, DType dtype, double scale = 1) {
-    constexpr int64_t kMargin = 64;
-    const int64_t start = kMargin + trial_.misalignment;
-    all_.push_back((scale * at::randn({start + count + kMargin}, generator_))
-                       .to(trial_.device, scalar_type(dtype)));
-    return all_.back().narrow(0, start, count);
-  }
-
-  at::Tensor matrix(double scale = 1) {
-    return random(trial_.rows * trial_.columns, trial_.dtype, scale);
-  }
-
-  // A column for each row, some of them just outside the matrix.
-  at::Tensor targets() { return integers(-1, trial_.columns + 1, trial_.rows); }
-
-  at::Tensor integers(int64_t least, int64_t end, int64_t count) {
-    return at::randint(least, end, {count}, generator_, at::kLong).to(trial_.device);
-  }
-
-  Tensors all() const { return all_; }
-
-  // For results that are exact, to be held to fp32's tolerance.
-  Tensors all_in_fp32(double scale = 1) const {
-    Tensors widened = all_;
-    for (at::Tensor& tensor : widened) tensor = tensor.to(at::kFloat) * scale;
-    return widened;
-  }
-
- private:
-  Trial trial_;
-  at::Generator generator_ = at::detail::createCPUGenerator(1);
-  Tensors all_;
-};
 
 Tensors run_optimizer_update(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
@@ -262,12 +221,12 @@ Tensors run_heads_backward(const Kernels& kernels, const Trial& trial) {
 template <bool IsBackward>
 Tensors run_activation(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  for (const Activation function :
-       {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh, Activation::kRelu}) {
-    const bool gated = function == Activation::kSilu || function == Activation::kGeluTanh;
+  for (const Activation function : {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh,
+                                    Activation::kRelu, Activation::kClamped}) {
+    const bool gated = function != Activation::kGelu && function != Activation::kRelu;
     const auto input = [&] {
-      return array_of(
-          operands.random(trial.rows * trial.columns * (gated ? 2 : 1), trial.dtype, 2));
+      return array_of(operands.random(trial.rows * trial.columns * (gated ? 2 : 1), trial.dtype,
+                                      function == Activation::kClamped ? 3 : 2));
     };
     const ActivationForward op{trial.rows, trial.columns, function,
                                gated,      input(),       array_of(operands.matrix(0.5))};
@@ -326,6 +285,14 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"activation_backward", run_activation<true>, use_twin<&Kernels::activation_backward>},
     {"embedding_backward", run_embedding_backward, use_twin<&Kernels::embedding_backward>},
     {"expand_nf4", run_expand_nf4, use_twin<&Kernels::expand_nf4>},
+    {"route", run_route, use_twin<&Kernels::route>},
+    {"route_backward", run_route_backward, use_twin<&Kernels::route_backward>},
+    {"sort_choices", run_sort_choices, use_twin<&Kernels::sort_choices>},
+    {"spread_rows", run_spread_rows, use_twin<&Kernels::spread_rows>},
+    {"combine_rows", run_combine_rows, use_twin<&Kernels::combine_rows>},
+    {"convolve", run_convolve, use_twin<&Kernels::convolve>},
+    {"convolve_backward", run_convolve_backward, use_twin<&Kernels::convolve_backward>},
+    {"invert_triangles", run_invert_triangles, use_twin<&Kernels::invert_triangles>},
 });
 
 // One unit in the last place of a 16-bit result; the order of summation in a wider one.
@@ -355,6 +322,17 @@ std::optional<std::string> difference_from_twin(const KernelCheck& check, const 
     }
   }
   return std::nullopt;
+}
+
+std::optional<std::string> fault_in(const std::function<std::optional<std::string>()>& attempt) {
+  try {
+    return attempt();
+  } catch (const c10::OutOfMemoryError&) {
+    throw;  // which says nothing of the kernel
+  } catch (const c10::Error& error) {
+    const std::string message = error.what_without_backtrace();
+    return message.substr(0, message.find('\n'));
+  }
 }
 
 Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log) {

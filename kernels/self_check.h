@@ -33,6 +33,9 @@ std::span<const KernelCheck> kernel_checks();
 std::optional<std::string> difference_from_twin(const KernelCheck& check, const Kernels& kernels,
                                                 const Trial& trial);
 
+// What a trial of one of LibTorch's kernels finds, or throws.
+std::optional<std::string> fault_in(const std::function<std::optional<std::string>()>& attempt);
+
 // `kernels`, with the twin and a warning in place of each one that differs.
 Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log);
 

@@ -1,5 +1,7 @@
 // Each fused operation in plain ATen. These define what the kernels must compute, and replace one
 // that fails its start-up check.
+#include "kernels/delta/twins.h"
+
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_unique.h>
 #include <ATen/ops/arange.h>
@@ -14,15 +16,10 @@
 
 #include "core/slice.h"
 #include "kernels/array.h"
+#include "kernels/experts/twins.h"
 
 namespace zerotrain {
 namespace {
-
-bool is_present(Array array) { return array.data != nullptr; }
-
-at::Tensor as_fp32(Array array, at::IntArrayRef shape) {
-  return view_of(array, shape).to(at::kFloat);
-}
 
 // [rows, columns], true at each row's target.
 at::Tensor target_mask(const int64_t* targets, int64_t rows, int64_t columns, Array beside) {
@@ -243,6 +240,8 @@ void heads_backward(const HeadsBackward& backward) {
 at::Tensor activated(const at::Tensor& x, Activation function) {
   if (function == Activation::kSilu) return at::silu(x);
   if (function == Activation::kRelu) return x.relu();
+  if (function == Activation::kClamped)
+    return at::silu(x.clamp_max(kClampedLimit) * kClampedSlope) / kClampedSlope;
   return at::gelu(x, function == Activation::kGeluTanh ? "tanh" : "none");
 }
 
@@ -250,13 +249,19 @@ at::Tensor through_activation(const at::Tensor& gradient, const at::Tensor& x,
                               Activation function) {
   if (function == Activation::kSilu) return at::silu_backward(gradient, x);
   if (function == Activation::kRelu) return at::where(x > 0, gradient, 0);
+  if (function == Activation::kClamped)
+    return at::silu_backward(gradient, x * kClampedSlope) * x.le(kClampedLimit);
   return at::gelu_backward(gradient, x, function == Activation::kGeluTanh ? "tanh" : "none");
+}
+
+at::Tensor factor_of(const at::Tensor& up, Activation function) {
+  return function == Activation::kClamped ? up.clamp(-kClampedLimit, kClampedLimit) + 1 : up;
 }
 
 void activation_forward(const ActivationForward& op) {
   const Tensors x = as_fp32(op.x, {op.rows, op.gated ? 2 : 1, op.columns}).unbind(1);
   const at::Tensor out = activated(x[0], op.function);
-  view_of(op.out, out.sizes()).copy_(op.gated ? out * x[1] : out);
+  view_of(op.out, out.sizes()).copy_(op.gated ? out * factor_of(x[1], op.function) : out);
 }
 
 void activation_backward(const ActivationBackward& backward) {
@@ -264,8 +269,10 @@ void activation_backward(const ActivationBackward& backward) {
   const Tensors x = as_fp32(op.x, {op.rows, op.gated ? 2 : 1, op.columns}).unbind(1);
   const Tensors d_x = view_of(backward.d_x, {op.rows, op.gated ? 2 : 1, op.columns}).unbind(1);
   const at::Tensor d_out = as_fp32(op.out, {op.rows, op.columns});
-  d_x[0].copy_(through_activation(op.gated ? d_out * x[1] : d_out, x[0], op.function));
+  d_x[0].copy_(through_activation(op.gated ? d_out * factor_of(x[1], op.function) : d_out, x[0],
+                                  op.function));
   if (op.gated) d_x[1].copy_(d_out * activated(x[0], op.function));
+  if (op.function == Activation::kClamped) d_x[1].masked_fill_(x[1].abs() > kClampedLimit, 0);
 }
 
 void embedding_backward(const EmbeddingBackward& op) {
@@ -295,21 +302,24 @@ void expand_nf4(const ExpandNf4& op) {
 }  // namespace
 
 Kernels twin_kernels() {
-  return {.optimizer_update = optimizer_update,
-          .accumulate = accumulate,
-          .drop_elements = drop_elements,
-          .sum_squares = sum_squares,
-          .log_sum_exp = log_sum_exp,
-          .softmax_gradient = softmax_gradient,
-          .norm_forward = norm_forward,
-          .norm_backward = norm_backward,
-          .add_rows = add_rows,
-          .heads_forward = heads_forward,
-          .heads_backward = heads_backward,
-          .activation_forward = activation_forward,
-          .activation_backward = activation_backward,
-          .embedding_backward = embedding_backward,
-          .expand_nf4 = expand_nf4};
+  Kernels kernels{.optimizer_update = optimizer_update,
+                  .accumulate = accumulate,
+                  .drop_elements = drop_elements,
+                  .sum_squares = sum_squares,
+                  .log_sum_exp = log_sum_exp,
+                  .softmax_gradient = softmax_gradient,
+                  .norm_forward = norm_forward,
+                  .norm_backward = norm_backward,
+                  .add_rows = add_rows,
+                  .heads_forward = heads_forward,
+                  .heads_backward = heads_backward,
+                  .activation_forward = activation_forward,
+                  .activation_backward = activation_backward,
+                  .embedding_backward = embedding_backward,
+                  .expand_nf4 = expand_nf4};
+  add_twins_for_experts(kernels);
+  add_twins_for_delta_net(kernels);
+  return kernels;
 }
 
 }  // namespace zerotrain

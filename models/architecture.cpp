@@ -1,8 +1,5 @@
 #include "models/architecture.h"
 
-#include <array>
-#include <cmath>
-
 #include "models/families/families.h"
 
 namespace zerotrain {
@@ -15,15 +12,29 @@ struct Family {
 
 constexpr auto kFamilies = std::to_array<Family>({
     {"gemma2", gemma2},
+    {"gemma3", wrapped_gemma3},
     {"gemma3_text", gemma3},
+    {"gemma4", wrapped_gemma4},
+    {"gemma4_text", gemma4},
     {"gpt2", gpt2},
     {"gpt_neox", gpt_neox},
+    {"gpt_oss", gpt_oss},
     {"gptj", gptj},
     {"llama", llama},
+    {"ministral3", ministral3},
     {"mistral", mistral},
+    {"mistral3", mistral3},
+    {"mixtral", mixtral},
     {"phi3", phi3},
     {"qwen2", qwen2},
     {"qwen3", qwen3},
+    {"qwen3_5", wrapped_qwen3_5},
+    {"qwen3_5_moe", wrapped_qwen3_5_moe},
+    {"qwen3_5_moe_text", qwen3_5_moe},
+    {"qwen3_5_text", qwen3_5},
+    {"qwen3_moe", qwen3_moe},
+    {"qwen3_vl", qwen3_vl},
+    {"smollm3", smollm3},
 });
 
 const Family& family_of(const ModelConfig& config) {
@@ -36,55 +47,55 @@ const Family& family_of(const ModelConfig& config) {
                 formatted("zerotrain implements the architectures {}", alternatives(known)));
 }
 
+// About how many parameters each has for a feature of the residual.
+int64_t rows_of(const AttentionSpec& spec) {
+  return 2 * (spec.heads + spec.kv_heads) * spec.head_size;
+}
+int64_t rows_of(const DeltaNetSpec& spec) { return 2 * spec.heads.features(); }
+int64_t rows_of(const MlpSpec& spec) { return 3 * spec.width; }
+int64_t rows_of(const ExpertsSpec& spec) { return 3 * spec.count * spec.width; }
+int64_t rows_of(const SharedExpertSpec& spec) { return rows_of(spec.experts) + rows_of(spec.mlp); }
+
+void check_size(const Architecture& model, const Path& config_file) {
+  constexpr double kMostParameters = 2e12;
+  int64_t rows = 2 * model.vocabulary + (model.names.positions.empty() ? 0 : model.max_positions);
+  const auto add = [&](const auto& spec) { rows += rows_of(spec); };
+  for (const LayerSpec& layer : model.layers) {
+    std::visit(add, layer.mixer);
+    std::visit(add, layer.feed_forward);
+    if (layer.embedding) rows += layer.embedding->rows * layer.embedding->width / model.width;
+  }
+  const double parameters = static_cast<double>(rows) * static_cast<double>(model.width);
+  if (parameters <= kMostParameters) return;
+  throw InputError("{} describes about {:.1g} parameters, and the limit is {:.1g}. Check its sizes",
+                   config_file.string(), parameters, kMostParameters);
+}
+
+void check_quantization(const ModelConfig& config) {
+  if (!config.has("quantization_config")) return;
+  const ModelConfig section = config.section("quantization_config");
+  if (section.value("quant_method") == "fp8" || section.value("quant_method") == "mxfp4") return;
+  section.reject("quant_method",
+                 "zerotrain reads fp8 and mxfp4. Start from the model that this one was made of");
+}
+
 }  // namespace
 
-int64_t head_size_from(const ModelConfig& config, const std::string& heads_key,
-                       const Architecture& model) {
-  if (model.width % model.heads != 0) {
-    config.reject(heads_key, formatted("it must divide the hidden size {}", model.width));
-  }
-  return model.width / model.heads;
+const ExpertsSpec* Architecture::experts() const {
+  const auto found = std::ranges::find_if(layers, &LayerSpec::experts);
+  return found == layers.end() ? nullptr : found->experts();
 }
-
-void read_sliding_layers(const ModelConfig& config, Architecture& model,
-                         const std::function<bool(int64_t layer)>& slides_by_default) {
-  const Json& types = config.value("layer_types");
-  if (!types.is_null() && (!types.is_array() || std::ssize(types) != model.layers))
-    config.reject("layer_types", formatted("it must list the {} layers' types", model.layers));
-  for (int64_t layer = 0; layer < model.layers; ++layer) {
-    if (!types.is_null() && types[layer] != "sliding_attention" && types[layer] != "full_attention")
-      config.reject("layer_types", "zerotrain implements full_attention and sliding_attention");
-    model.sliding_layers.push_back(types.is_null() ? slides_by_default(layer)
-                                                   : types[layer] == "sliding_attention");
-  }
-  if (std::ranges::count(model.sliding_layers, true) > 0)
-    model.attention.window = config.size("sliding_window");
-}
-
-float inverse_root(double value) { return static_cast<float>(1 / std::sqrt(value)); }
 
 Architecture read_architecture(const Path& config_file) {
   const ModelConfig config(read_json_object(config_file), config_file.string() + ": ");
   const Family& family = family_of(config);
-  config.require("quantization_config", nullptr);
-  config.require("per_layer_config", nullptr);
-  config.require("use_bidirectional_attention", false);
-  config.require("is_causal", true);
+  check_quantization(config);
   Architecture model = family.read(config);
-  constexpr double kMostParameters = 2e12;
-  const int64_t rows_a_layer =
-      2 * (model.heads + model.kv_heads) * model.head_size + 3 * model.mlp_width;
-  const int64_t positions = model.names.positions.empty() ? 0 : model.max_positions;
-  const double parameters =
-      static_cast<double>(model.layers * rows_a_layer + 2 * model.vocabulary + positions) *
-      static_cast<double>(model.width);
-  if (parameters > kMostParameters) {
-    throw InputError(
-        "{} describes about {:.1g} parameters, and the limit is {:.1g}. Check its sizes",
-        config_file.string(), parameters, kMostParameters);
-  }
+  check_size(model, config_file);
   model.model_type = family.model_type;
   model.stop_ids = config.token_ids("eos_token_id");
+  if (model.stop_ids.empty() && model.names.wrapped)
+    model.stop_ids = config.section(kTextConfig).token_ids("eos_token_id");
   return model;
 }
 

@@ -24,4 +24,10 @@ struct TensorSpec {
 // Every tensor once, in the order of first use.
 std::vector<TensorSpec> tensors_of(const Model& model);
 
+// How many of its elements each token is multiplied by.
+int64_t elements_multiplied(const TensorSpec& tensor, const Architecture& architecture);
+
+// What generation keeps of a sequence, on all tensor-parallel ranks together.
+int64_t cache_bytes(const Architecture& architecture, const PlannedBatch& batch);
+
 }  // namespace zerotrain

@@ -25,22 +25,22 @@ Dropout DropoutSite::in(const BlockContext& context) const {
 }
 
 Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module)
-    : Norm(blueprint, parameters, module, blueprint.architecture.width,
-           blueprint.plan.replicated()) {}
+    : Norm(blueprint, parameters,
+           Spec{module, blueprint.architecture.width, blueprint.plan.replicated()}) {}
 
-Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module,
-           int64_t width, const Replication& replication)
+Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec)
     : settings_{blueprint.architecture.norm, blueprint.architecture.norm_epsilon,
-                blueprint.architecture.norm_weight_offset} {
-  blueprint.plan.splits({{{module + ".weight"}, Split::kNone}});
+                spec.weight_offset.value_or(blueprint.architecture.norm_weight_offset)} {
+  blueprint.plan.splits({{{spec.module + spec.suffix}, Split::kNone}});
   const auto add = [&](const char* suffix, double initial_value) {
-    Parameter parameter = Parameter::whole(module + suffix, {width}, {.mean = initial_value});
-    parameter.replication = replication;
+    Parameter parameter =
+        Parameter::whole(spec.module + suffix, {spec.width}, {.mean = initial_value});
+    parameter.replication = spec.replication;
     parameter.trainable = blueprint.tuning.trains(parameter.name);
     parameter.bias_or_norm = true;
     return parameters.add(std::move(parameter));
   };
-  weight_ = add(".weight", 1 - settings_.weight_offset);
+  weight_ = add(spec.suffix, 1 - settings_.weight_offset);
   if (settings_.kind == NormKind::kLayer) bias_ = add(".bias", 0);
 }
 
@@ -56,6 +56,12 @@ Features Norm::features_of(const Normalized& normalized, const Tensors& weights,
   return {normalized.out, [this, weights, sum = normalized.kept_sum, &context] {
             return (*this)(weights, sum, {}, context).out;
           }};
+}
+
+std::optional<Norm> norm_in_layer(const Blueprint& blueprint, ParameterList& parameters,
+                                  int64_t layer, const std::string& module) {
+  if (module.empty()) return std::nullopt;
+  return Norm(blueprint, parameters, blueprint.architecture.names.of_layer(layer) + module);
 }
 
 }  // namespace zerotrain

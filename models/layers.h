@@ -61,10 +61,17 @@ class DropoutSite {
 
 class Norm {
  public:
+  struct Spec {
+    std::string module;
+    int64_t width = 0;
+    Replication replication;
+    std::optional<double> weight_offset;  // in place of the model's
+    const char* suffix = ".weight";
+  };
+
+  Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
+  // Of the hidden states.
   Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module);
-  // Of other rows than the hidden states'.
-  Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module,
-       int64_t width, const Replication& replication);
 
   const NormSettings& settings() const { return settings_; }
   at::Tensor weight_in(const Tensors& weights) const { return weight_.in(weights); }
@@ -81,5 +88,14 @@ class Norm {
   ParameterList::Handle weight_;
   ParameterList::Handle bias_;
 };
+
+// None if `module` is empty.
+std::optional<Norm> norm_in_layer(const Blueprint& blueprint, ParameterList& parameters,
+                                  int64_t layer, const std::string& module);
+
+inline at::Tensor normalized_if(const std::optional<Norm>& norm, const Tensors& weights,
+                                const at::Tensor& x, const BlockContext& context) {
+  return norm ? (*norm)(weights, x, {}, context).out : x;
+}
 
 }  // namespace zerotrain

@@ -87,7 +87,7 @@ Linear::Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec
                       spec.bias && blueprint.tuning.trains(projection.module + ".bias"));
   };
   for (const Spec& run : runs_of(spec, treatment)) add_product(blueprint, parameters, run);
-  add_adapters(blueprint, parameters, spec);
+  if (spec.is_tunable) add_adapters(blueprint, parameters, spec);
 }
 
 void Linear::add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec) {
@@ -96,7 +96,7 @@ void Linear::add_product(const Blueprint& blueprint, ParameterList& parameters, 
   weight.initializer.deviation = spec.deviation;
   weight.replication = replication;
   weight.trainable = blueprint.tuning.trains(weight.name);
-  weight.quantized = blueprint.tuning.quantizes(weight.name);
+  weight.quantized = spec.is_tunable && blueprint.tuning.quantizes(weight.name);
   weight.claims_sink = true;
   keeps_input_ |= weight.trainable;
   Product& product = products_.emplace_back(Product{parameters.add(std::move(weight))});
@@ -134,14 +134,14 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
       if (lora->dropout > 0) adapter_dropouts_.emplace_back(lora->dropout, down, spec.inputs.begin);
     }
     const Range reduced{adapter_features_ - lora->rank, adapter_features_};
-    // A fused module is alone among the projections, so these are whole ones.
     if (!ups.empty() && adapters_.back().columns.end == columns.begin &&
         adapters_.back().reduced_columns.end == reduced.begin &&
-        ups.back().replication == up.replication && ups.back().pieces.back().size() == up.size()) {
+        ups.back().replication == up.replication &&
+        ups.back().shape[0] * lora->rank == up.shape[0] * adapters_.back().reduced_columns.size()) {
       adapters_.back().columns.end = columns.end;
       adapters_.back().reduced_columns.end = reduced.end;
       ups.back().shape[0] += up.shape[0];
-      ups.back().pieces.push_back(up.pieces.front());
+      std::ranges::move(up.pieces, std::back_inserter(ups.back().pieces));
     } else {
       adapters_.push_back({columns, reduced});
       ups.push_back(std::move(up));

@@ -24,7 +24,8 @@ class Linear {
     Range inputs;  // fewer than all of them in a row split
     bool bias = false;
     double deviation = 0;
-    bool split = false;  // by rows or by columns
+    bool split = false;      // by rows or by columns
+    bool is_tunable = true;  // otherwise it gets no adapter, and is never kept in 4 bits
   };
 
   Linear() = default;

@@ -26,6 +26,12 @@ ModelConfig ModelConfig::with_defaults(Json defaults) const {
   return {std::move(defaults), location_};
 }
 
+ModelConfig ModelConfig::with(const Json& values) const {
+  ModelConfig changed = *this;
+  changed.object_.update(values);
+  return changed;
+}
+
 void ModelConfig::reject(const std::string& key, std::string_view reason) const {
   throw InputError("{}{} is {}; {}", location_, key, has(key) ? excerpt(value(key)) : "missing",
                    reason);

@@ -22,6 +22,8 @@ class ModelConfig {
   ModelConfig section(const std::string& key) const;
   // With these values for the keys that it lacks. A null stays, since it may mean "none".
   ModelConfig with_defaults(Json defaults) const;
+  // With these values, whatever it has.
+  ModelConfig with(const Json& values) const;
 
   int64_t size(const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
   // A size of which no real model comes near `most`.

@@ -95,12 +95,21 @@ void apply_longrope(Rotary& rotary, const RopeSettings& rope, Architecture& mode
       static_cast<int64_t>(std::min(context, static_cast<double>(model.max_positions)));
 }
 
+// All pairs keep their places and their rates, but only a share of them turns.
+void apply_proportional(Rotary& rotary, const RopeSettings& rope) {
+  const double turning = std::floor(rope.scaling.number("partial_rotary_factor", 1) *
+                                    static_cast<double>(rotary.frequencies.size()));
+  const double factor = rope.scaling.positive("factor", 1);
+  for (double pair = 0; float& frequency : rotary.frequencies)
+    frequency = pair++ < turning ? static_cast<float>(frequency / factor) : 0;
+}
+
 int64_t rotated_features(const RopeSettings& rope, int64_t head_size) {
-  if (!rope.rotated_share) {
+  if (!rope.rotated_share && rope.type != "proportional") {
     rope.config.require("partial_rotary_factor", 1);
     rope.scaling.require("partial_rotary_factor", 1);
   }
-  const double share = rope.rotated_share.value_or(1);
+  const double share = rope.type == "proportional" ? 1 : rope.rotated_share.value_or(1);
   const auto features = static_cast<int64_t>(static_cast<double>(head_size) * std::min(share, 2.0));
   if (features % 2 != 0 || features < 2 || features > head_size) {
     rope.config.reject(
@@ -124,6 +133,12 @@ RopeSettings rope_settings(const ModelConfig& config, const std::string& theta_k
           config.positive(theta_key, 1e4)};
 }
 
+RopeSettings with_rotated_share(RopeSettings rope, const std::string& key, double fallback) {
+  rope.rotated_share =
+      rope.scaling.number("partial_rotary_factor", rope.config.number(key, fallback));
+  return rope;
+}
+
 Rotary plain_rotary(double theta, int64_t rotated_features) {
   Rotary rotary;
   for (int64_t i = 0; i < rotated_features; i += 2) {
@@ -134,7 +149,9 @@ Rotary plain_rotary(double theta, int64_t rotated_features) {
 }
 
 void add_rotary(Architecture& model, const RopeSettings& rope) {
-  Rotary rotary = plain_rotary(rope.theta, rotated_features(rope, model.head_size));
+  const int64_t head_size =
+      rope.head_size.value_or(model.all<AttentionSpec>().at(0).get().head_size);
+  Rotary rotary = plain_rotary(rope.theta, rotated_features(rope, head_size));
   if (rope.type == "linear") {
     slow_down(rotary, rope.scaling.positive("factor"), [](size_t /*pair*/) { return 0; });
   } else if (rope.type == "llama3") {
@@ -143,9 +160,12 @@ void add_rotary(Architecture& model, const RopeSettings& rope) {
     apply_yarn(rotary, rope, model);
   } else if (rope.type == "longrope") {
     apply_longrope(rotary, rope, model);
+  } else if (rope.type == "proportional") {
+    apply_proportional(rotary, rope);
   } else if (rope.type != "default") {
-    rope.scaling.reject(type_key(rope.scaling),
-                        "zerotrain implements default, linear, llama3, yarn and longrope");
+    rope.scaling.reject(
+        type_key(rope.scaling),
+        "zerotrain implements default, linear, llama3, yarn, longrope and proportional");
   }
   model.extrapolates = rope.type != "longrope";
   model.rotary.push_back(std::move(rotary));

@@ -55,14 +55,18 @@ bool SplitPlan::splits(const std::vector<Weight>& weights) {
   return split != nullptr && options_.size > 1;
 }
 
-Range SplitPlan::share(int64_t total, std::string_view what) const {
+Range SplitPlan::share_evenly(int64_t total, std::string_view what) const {
   if (total < options_.size) {
     throw InputError(
         "tensor_parallel.autotp_size is {}, but the model's {} is only {}; use at most that",
         options_.size, what, total);
   }
+  return even_share(total, options_.size, options_.rank);
+}
+
+Range SplitPlan::share(int64_t total, std::string_view what) const {
   const int64_t grain = total / options_.grain >= options_.size ? options_.grain : 1;
-  Range part = even_share(total / grain, options_.size, options_.rank).scaled(grain);
+  Range part = share_evenly(total / grain, what).scaled(grain);
   if (options_.rank == options_.size - 1) part.end = total;
   return part;
 }

@@ -48,6 +48,7 @@ class SplitPlan {
 
   // This rank's part of `total` features.
   Range share(int64_t total, std::string_view what) const;
+  Range share_evenly(int64_t total, std::string_view what) const;  // whatever the grain
   HeadShare share_heads(int64_t heads, int64_t kv_heads) const;
 
   // For a parameter that every rank holds whole.

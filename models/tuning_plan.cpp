@@ -19,6 +19,8 @@ const std::string* LoraOptions::saved_module_of(std::string_view tensor) const {
   return found == saved_modules.end() ? nullptr : &*found;
 }
 
+std::string kind_of(const std::string& module) { return module.substr(module.rfind('.') + 1); }
+
 std::optional<std::string> module_of_token_rows(std::string_view tensor) {
   if (!tensor.ends_with(kTokenRows)) return std::nullopt;
   return std::string(tensor.substr(0, tensor.size() - kTokenRows.size()));
@@ -65,20 +67,46 @@ bool TuningPlan::quantizes(const std::string& weight) {
   return quantized;
 }
 
-const LoraOptions* TuningPlan::adapter_for(const std::string& module) {
-  if (example_tensor_.empty()) example_tensor_ = module + ".weight";
-  module_kinds_.insert(module.substr(module.rfind('.') + 1));
-  if (!options_.lora) return nullptr;
+bool TuningPlan::is_target(const std::string& module) {
+  if (!options_.lora) return false;
   bool targeted = options_.lora->targets.empty();
   for (const std::string& target : options_.lora->targets) {
     if (module != target && !module.ends_with("." + target)) continue;
     matched_targets_.insert(target);
     targeted = true;
   }
-  if (!targeted || is_frozen_by_pattern(module + ".weight") || trains(module + ".weight"))
-    return nullptr;
+  return targeted;
+}
+
+const LoraOptions* TuningPlan::adapter_unless_trained(const std::string& weight) {
+  if (is_frozen_by_pattern(weight) || trains(weight)) return nullptr;
   trains_any_ = true;
-  return &*options_.lora;
+  return &options_.lora.value();
+}
+
+const LoraOptions* TuningPlan::adapter_for(const std::string& module) {
+  if (example_tensor_.empty()) example_tensor_ = module + ".weight";
+  module_kinds_.insert(kind_of(module));
+  return is_target(module) ? adapter_unless_trained(module + ".weight") : nullptr;
+}
+
+const LoraOptions* TuningPlan::adapter_for_experts(const std::string& tensor,
+                                                   const std::vector<std::string>& parts) {
+  module_kinds_.insert(kind_of(tensor));
+  const auto named = std::ranges::count_if(parts, std::bind_front(&TuningPlan::is_target, this));
+  if (!is_target(tensor) && named < std::ssize(parts)) {
+    if (named == 0) return nullptr;
+    throw InputError(
+        "the experts' {} and {} share one adapter, so --lora-targets must name both or neither",
+        kind_of(parts.front()), kind_of(parts.back()));
+  }
+  const LoraOptions* lora = adapter_unless_trained(tensor);
+  if (lora != nullptr && lora->dropout > 0) {
+    throw InputError(
+        "--lora-dropout cannot reach the experts, since PEFT loads no such adapter. Leave it out, "
+        "or give --lora-targets q_proj,k_proj,v_proj,o_proj");
+  }
+  return lora;
 }
 
 std::vector<int64_t> TuningPlan::token_rows_of(const std::string& module) {

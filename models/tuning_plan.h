@@ -46,6 +46,8 @@ constexpr std::string_view kLoraUp = ".lora_B.weight";
 // Despite PEFT's name for them, these stand in for the rows, and are not added to them.
 constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
 
+// The last part of its name.
+std::string kind_of(const std::string& module);
 // The linear module that a tensor adapts, if it is one of those two.
 std::optional<std::string> adapted_module(std::string_view tensor);
 // The embedding or the head that a tensor has rows of, if it is such.
@@ -56,11 +58,15 @@ class TuningPlan {
  public:
   explicit TuningPlan(Tuning options);
 
+  bool freezes_some() const { return options_.freezes_some(); }
   // For a tensor of the base model.
   bool trains(const std::string& tensor);
   bool quantizes(const std::string& weight);
   // Null if the linear module gets no adapter.
   const LoraOptions* adapter_for(const std::string& module);
+  // The same for a projection of all the experts. Together, its `parts` name it too.
+  const LoraOptions* adapter_for_experts(const std::string& tensor,
+                                         const std::vector<std::string>& parts);
   // Of the embedding or the head, unless it trains whole.
   std::vector<int64_t> token_rows_of(const std::string& module);
 
@@ -69,6 +75,8 @@ class TuningPlan {
 
  private:
   bool is_frozen_by_pattern(const std::string& tensor);
+  bool is_target(const std::string& module);
+  const LoraOptions* adapter_unless_trained(const std::string& weight);
 
   Tuning options_;
   std::vector<Regex> freeze_;

@@ -8,7 +8,9 @@
 #include "kernels/embedding.h"
 #include "kernels/head_loss.h"
 #include "kernels/linear.h"
+#include "models/feed_forward/balancing.h"
 #include "models/language_blocks.h"
+#include "models/tallies.h"
 #include "models/tensor_parallel.h"
 #include "models/token_batch.h"
 
@@ -104,6 +106,7 @@ class EmbeddingBlock final : public Block {
         padding_id_(blueprint.architecture.padding_id),
         scale_(blueprint.architecture.embedding_scale),
         rotary_(blueprint.architecture.rotary),
+        passes_on_(blueprint.architecture.layers.front().embedding.has_value()),
         dropout_(blueprint.architecture.dropout.embedding, "embedding") {
     const Architecture& model = blueprint.architecture;
     if (model.names.positions.empty()) return;
@@ -131,7 +134,11 @@ class EmbeddingBlock final : public Block {
       const auto& [frequencies, amplitude] = rotary_[kind];
       return rotary_table(frequencies, amplitude, positions);
     };
-    return Residual{dropout_(hidden, context), table(0), table(1)}.as_outputs();
+    hidden = dropout_(hidden, context);
+    return Residual{.hidden = hidden,
+                    .rotary = {table(0), table(1)},
+                    .embedded = passes_on_ ? hidden : at::Tensor()}
+        .as_outputs();
   }
 
   ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
@@ -156,6 +163,7 @@ class EmbeddingBlock final : public Block {
   int64_t padding_id_;
   double scale_;
   std::vector<Rotary> rotary_;
+  bool passes_on_;  // the embeddings, for every layer
   DropoutSite dropout_;
 };
 
@@ -164,7 +172,9 @@ class HeadBlock final : public Block {
   explicit HeadBlock(const Blueprint& blueprint)
       : norm_(blueprint, parameters_, blueprint.architecture.names.final_norm),
         table_(blueprint, parameters_, blueprint.architecture.names.head),
-        cap_(blueprint.architecture.logit_cap) {
+        cap_(blueprint.architecture.logit_cap),
+        balancing_weight_(blueprint.architecture.balancing_weight),
+        routed_layers_(std::ranges::count_if(blueprint.architecture.layers, &LayerSpec::experts)) {
     if (!blueprint.architecture.head_bias) return;
     const std::string name = blueprint.architecture.names.head + ".bias";
     const Shape shape = {table_.vocabulary};
@@ -184,10 +194,9 @@ class HeadBlock final : public Block {
     const Tensors& targets = context.batch.targets;
     Communicator& group = context.tensor_group;
     // Tokens that predict nothing need no logits.
+    const Residual residual = Residual::from(inputs);
     at::Tensor hidden =
-        norm_(weights, Residual::from(inputs).hidden.index_select(0, targets[kTargetRows]), {},
-              context)
-            .out;
+        norm_(weights, residual.hidden.index_select(0, targets[kTargetRows]), {}, context).out;
     if (table_.split) hidden = enter_split_region(hidden, group);
     Head head{table_.weight.in(weights), bias_.in(weights)};
     table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
@@ -197,9 +206,15 @@ class HeadBlock final : public Block {
     if (table_.split)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
     const ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
-    return {head_loss(context.kernels, hidden, head, targets[kTargetIds] - table_.rows.begin,
-                      cap_ > 0 ? with_capped_logits(loss, cap_) : loss, context.loss_weight,
-                      head_chunk_rows(table_.vocabulary, context.head_rows))};
+    const at::Tensor total =
+        head_loss(context.kernels, hidden, head, targets[kTargetIds] - table_.rows.begin,
+                  cap_ > 0 ? with_capped_logits(loss, cap_) : loss, context.loss_weight,
+                  head_chunk_rows(table_.vocabulary, context.head_rows));
+    if (!residual.routing.defined()) return {total};
+    const at::Tensor balancing =
+        summed_balancing_loss(residual.routing, routed_layers_, context.batch);
+    add_to_tallies(context, kBalancingTally, balancing);
+    return {total + balancing * balancing_weight_};
   }
 
   // The target rows, normalised or not, and their gradient; a chunk's logits and its gradient.
@@ -230,6 +245,8 @@ class HeadBlock final : public Block {
   VocabularyTable table_;
   ParameterList::Handle bias_;
   double cap_;
+  double balancing_weight_;
+  int64_t routed_layers_;
 };
 
 }  // namespace

@@ -212,6 +212,19 @@ void join_parts(const std::string& name, const Shape& shape,
   }
 }
 
+bool has_several_parts(const std::string& tensor, const Architecture& architecture) {
+  const auto is_of = [&](const std::string& module) {
+    return tensor.find(module) != std::string::npos;
+  };
+  for (const AttentionSpec& attention : architecture.all<AttentionSpec>()) {
+    if (attention.input_modules.size() == 1 && is_of(attention.input_modules[0])) return true;
+  }
+  for (const DeltaNetSpec& delta_net : architecture.all<DeltaNetSpec>()) {
+    if (is_of(delta_net.module)) return true;
+  }
+  return is_of_experts(tensor);
+}
+
 }  // namespace
 
 std::optional<Path> find_deepspeed_checkpoint(const Path& path) {
@@ -246,12 +259,10 @@ std::vector<StoredSlice> list_deepspeed_weights(const Path& folder,
   std::map<std::string, Shape> shapes;
   for (const TensorSpec& tensor : tensors_of(build_language_model(architecture)))
     shapes[tensor.name] = tensor.shape;
-  const std::vector<std::string>& qkv = architecture.names.query_key_value;
   std::vector<StoredSlice> joined;
   for (const auto& [name, own] : ranks.front()) {
     const Shape shape = shapes.contains(name) ? shapes[name] : own.shape;
-    if (ranks.size() > 1 && shape != own.shape && qkv.size() == 1 &&
-        name.find(qkv[0]) != std::string::npos) {
+    if (ranks.size() > 1 && shape != own.shape && has_several_parts(name, architecture)) {
       throw InputError(
           "{}: {} is a fused weight that AutoTP has split, which zerotrain cannot merge",
           folder.string(), name);

@@ -39,6 +39,11 @@ void for_each_stretch(const std::vector<SharedRun>& runs, const Visit& visit) {
 
 }  // namespace
 
+void StoredSlice::read(Range elements, void* target) const {
+  if (expand) return expand(elements, target);
+  file->read_at(offset + elements.begin * size_of(dtype), target, elements.size() * size_of(dtype));
+}
+
 TensorStore::TensorStore(std::vector<StoredSlice> slices) {
   for (StoredSlice& stored : slices) {
     if (stored.slice.size() == 0) continue;
@@ -94,11 +99,11 @@ void TensorStore::read(const Slice& slice, DType dtype, void* target) const {
   for_each_overlap(slice,
                    [&](const StoredSlice& stored, std::span<const SharedRun> runs, int64_t length) {
                      const int64_t element = size_of(stored.dtype);
-                     const int64_t offset = stored.offset + runs[0].in_second * element;
+                     const Range elements = Range{0, length}.shifted(runs[0].in_second);
                      if (runs.size() == 1 && stored.dtype == dtype)
-                       return stored.file->read_at(offset, place(runs[0]), length * element);
+                       return stored.read(elements, place(runs[0]));
                      bounce.resize(length * element);
-                     stored.file->read_at(offset, bounce.data(), length * element);
+                     stored.read(elements, bounce.data());
                      for (const SharedRun& run : runs) {
                        convert(&bounce[(run.in_second - runs[0].in_second) * element], stored.dtype,
                                place(run), dtype, run.length);

@@ -19,6 +19,10 @@ struct StoredSlice {
   std::shared_ptr<const File> file;
   int64_t offset = 0;
   std::optional<ForeignType> foreign;  // then `dtype` means nothing, and no store can read it
+  // If the file has them in a code: gives some of them, in `dtype`.
+  std::function<void(Range elements, void* target)> expand;
+
+  void read(Range elements, void* target) const;
 };
 
 // Tensors that lie in files, in slices. A Hugging Face folder is a store with one slice for each

@@ -53,7 +53,9 @@ std::map<std::string, std::string> templates_in(const CompanionFiles& files, con
   }
   if (!templates.empty()) return templates;
 
-  const Json given = config.value("chat_template", Json());
+  Json given = config.value("chat_template", Json());
+  if (const std::optional<Path> path = files.find(kProcessorTemplateFile); path && given.is_null())
+    given = read_json_object(*path).value("chat_template", Json());
   reading_json(files.folder() / kTokenizerConfig, [&] {
     for (const Json& entry : given)
       templates[entry.is_string() ? Json("default") : entry.at("name")] =

@@ -44,6 +44,8 @@ struct BlockContext {
   bool running_again = false;    // and this is that run, whose outputs' values are not read
   int64_t head_rows = 0;         // that have logits at once; 0 leaves it to the head
   std::shared_ptr<Tensors> sequence_starts;  // on the device, once a layer has sent them
+  bool learns = false;                       // backward follows, with or without dropout
+  at::Tensor tallies;  // fp64 counts for the step's metrics, if this rank keeps them
 };
 
 // A micro-batch that has not been run, for planning.
@@ -55,6 +57,8 @@ struct PlannedBatch {
   bool long_sums = true;  // whether to count what keeps a long sum in 16 bits exact
   bool recompute_block = false;
   int64_t head_rows = 0;
+
+  int64_t bytes_of(int64_t features) const { return features * tokens * element_bytes; }
 };
 
 // What a block's forward and backward take.

@@ -8,17 +8,20 @@
 #include "kernels/attention/blockwise.h"
 #include "kernels/attention/cudnn.h"
 #include "kernels/attention/ragged.h"
+#include "kernels/attention/sinks.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
 namespace {
 
-// `count` sequences of one length. On a GPU, LibTorch would choose a kernel that nobody has
-// checked.
+// `count` sequences of one length, with `qkv` as `Heads::operands`. On a GPU, LibTorch would choose
+// a kernel that nobody has checked.
 at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const AttentionScores& scores,
                   const Dropout& dropout = {}) {
-  if (!qkv[0].is_cpu() || dropout || scores.cap > 0 || qkv[1].size(0) / count > scores.window)
+  if (!qkv[0].is_cpu() || dropout || scores.cap > 0 || qkv[3].defined() ||
+      qkv[1].size(0) / count > scores.window)
     return blockwise_attention(kernels, qkv, count, scores, dropout);
+  qkv.pop_back();
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t heads = qkv[0].size(1);
   for (at::Tensor& part : qkv) {
@@ -32,8 +35,14 @@ at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const Atte
   return mixed.transpose(1, 2).flatten(0, 1).flatten(1).to(dtype);
 }
 
-RaggedAttention ragged_kernel(const Kernels& kernels, const at::Tensor& qkv) {
-  return kernels.ragged_attention[static_cast<size_t>(dtype_of(qkv))];
+// The memory-efficient kernel pads its log-sums, so they cannot take in sinks.
+RaggedAttention ragged_kernel(const Kernels& kernels, const Heads& heads) {
+  const RaggedAttention kernel =
+      heads.packed.size(2) > kWidestFlashHead
+          ? kernels.wide_attention
+          : kernels.ragged_attention[static_cast<size_t>(dtype_of(heads.packed))];
+  return heads.sinks.defined() && kernel != RaggedAttention::kFlash ? RaggedAttention::kNone
+                                                                    : kernel;
 }
 
 at::Tensor libtorch_attention(const Kernels& kernels, const Tensors& qkv,
@@ -57,7 +66,8 @@ at::Tensor libtorch_attention(const Kernels& kernels, const Tensors& qkv,
   Dropout of_run = dropout;
   for (int64_t i = 0, first = 0; i < std::ssize(counts); first += tokens[i++]) {
     if (dropout) of_run.row_keys = dropout.row_keys.narrow(0, first, tokens[i]);
-    outputs[i] = attend(kernels, {outputs[i], keys[i], values[i]}, counts[i], scores, of_run);
+    outputs[i] =
+        attend(kernels, {outputs[i], keys[i], values[i], qkv[3]}, counts[i], scores, of_run);
   }
   return at::cat(outputs);
 }
@@ -70,7 +80,7 @@ at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
   std::vector<int64_t> starts = {0};
   for (const int64_t length : lengths) starts.push_back(starts.back() + length);
   ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
-  return record(all.parts, [&]() -> Recorded {
+  return record(all.operands(), [&]() -> Recorded {
     const at::Tensor out = qkv.new_empty({qkv.size(0), heads * qkv.size(2)});
     const at::Tensor log_sums = qkv.new_empty({qkv.size(0), heads}, at::kFloat);
     const auto operation = [=, kept_out = out.detach()] {
@@ -86,11 +96,17 @@ at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
                               .log_sums = log_sums.data_ptr<float>()};
     };
     kernels.attention_forward(operation());
+    const at::Tensor by_head = out.detach().view({-1, heads, qkv.size(2)});
+    const at::Tensor sinks = all.sinks;
+    if (sinks.defined()) take_in_sinks(by_head, log_sums, sinks);
     return {{out}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].contiguous();
               const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
               kernels.attention_backward({operation(), array_of(d_out), array_of(d_qkv)});
-              return Heads::of(d_qkv, heads).parts;
+              Heads d_heads = Heads::of(d_qkv, heads);
+              if (sinks.defined())
+                d_heads.sinks = gradient_of_sinks(by_head, d_out.view_as(by_head), log_sums, sinks);
+              return d_heads.operands();
             }};
   })[0];
 }
@@ -106,26 +122,26 @@ at::Tensor causal_attention(const Kernels& kernels, const Heads& heads, const Se
   if (std::ranges::count(lengths, kernels.cudnn_length) == std::ssize(lengths) &&
       heads.packed.size(0) <= kMostTokensForCudnn)
     return cudnn_attention(heads, std::ssize(lengths), scores.scale);
-  const RaggedAttention ragged = ragged_kernel(kernels, heads.packed);
+  const RaggedAttention ragged = ragged_kernel(kernels, heads);
   if (can_compute(ragged, std::ranges::max(lengths), scores))
     return ragged_attention(ragged, heads, sequences, scores, dropout);
-  return libtorch_attention(kernels, heads.parts, lengths, scores, dropout);
+  return libtorch_attention(kernels, heads.operands(), lengths, scores, dropout);
 }
 
 at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors& cache,
                             const AttentionScores& scores) {
-  Tensors parts = heads.parts;
+  Tensors parts = heads.operands();
   if (cache.empty()) {
-    cache = parts;
+    cache = heads.parts;
     return causal_attention(kernels, heads, {std::array{parts[0].size(0)}}, scores);
   }
   ZEROTRAIN_ASSERT(parts[0].size(0) == 1);
   const int64_t out_of_reach = std::max<int64_t>(cache[1].size(0) + 1 - scores.window, 0);
   for (size_t i = 1; i < cache.size(); ++i)
     parts[i] = at::cat({cache[i].slice(0, out_of_reach), parts[i]});
-  cache = parts;
-  const RaggedAttention ragged = ragged_kernel(kernels, heads.packed);
-  return can_compute(ragged, parts[1].size(0), scores)
+  cache.assign(parts.begin(), parts.end() - 1);
+  const RaggedAttention ragged = ragged_kernel(kernels, heads);
+  return can_compute(ragged, parts[1].size(0), scores) && !heads.sinks.defined()
              ? attention_of_one_token(ragged, parts, scores.scale)
              : attend(kernels, parts, 1, scores);
 }
@@ -135,8 +151,9 @@ at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors&
 // values repeated too. A call on some of the heads copies its part of the output and its gradient.
 int64_t attention_workspace(const AttentionShape& shape, int64_t element_bytes,
                             const AttentionScores& scores) {
-  const auto& [tokens, heads, kv_heads, head_size] = shape;
-  const bool may_be_blockwise = !can_compute(RaggedAttention::kMemoryEfficient, tokens, scores);
+  const auto& [tokens, heads, kv_heads, head_size, has_sinks] = shape;
+  const bool may_be_blockwise =
+      has_sinks || !can_compute(RaggedAttention::kMemoryEfficient, tokens, scores);
   const int64_t at_once = may_be_blockwise ? tokens : ragged_tokens_at_once(tokens, kv_heads);
   const int64_t copies = (kv_heads < heads ? 5 : 3) + (at_once < tokens ? 2 : 0);
   return copies * at_once * heads * head_size * element_bytes +

@@ -29,6 +29,7 @@ struct AttentionShape {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
+  bool has_sinks = false;
 };
 
 // What a GPU's backward takes for a moment, beside the gradients of its input and output.

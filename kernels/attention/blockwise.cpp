@@ -19,8 +19,8 @@ int64_t queries_in_a_block(int64_t tokens, int64_t heads) {
 }
 
 // Each of the three is [count, tokens, heads, head_size].
-at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const AttentionScores& rule,
-                        const Dropout& dropout) {
+at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const at::Tensor& sinks,
+                        const AttentionScores& rule, const Dropout& dropout) {
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t queries = qkv[0].size(1);
   const int64_t keys = qkv[1].size(1);
@@ -37,9 +37,16 @@ at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const AttentionScor
   const at::Tensor seen = scores.new_ones({queries, keys}, at::kBool)
                               .tril(own_key)
                               .triu(own_key + 1 - std::min(rule.window, keys));
-  const at::Tensor weights = scores.masked_fill(seen.logical_not(), -INFINITY).softmax(-1);
+  scores = scores.masked_fill(seen.logical_not(), -INFINITY);
+  if (sinks.defined()) {
+    const at::Tensor column = sinks.to(at::kFloat).view({kv_heads, -1, 1, 1});
+    scores = at::cat({scores, column.expand_as(scores.narrow(-1, 0, 1))}, -1);
+  }
+  const at::Tensor weights =
+      sinks.defined() ? scores.softmax(-1).narrow(-1, 0, keys) : scores.softmax(-1);
+  scores.reset();
   const at::Tensor kept = drop(kernels, weights.to(qkv[2].scalar_type()).flatten(0, -2), dropout);
-  const at::Tensor mixed = kept.view(weights.sizes()).flatten(2, 3).matmul(qkv[2]);
+  const at::Tensor mixed = kept.reshape(weights.sizes()).flatten(2, 3).matmul(qkv[2]);
   return mixed.unflatten(2, {-1, queries}).flatten(1, 2).transpose(1, 2).flatten(2).to(dtype);
 }
 
@@ -70,8 +77,10 @@ at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64
         of_block(dropout, count, queries.size(2), {position, position + queries.size(1)}, first);
     position += queries.size(1);
     outputs.push_back(recomputed(
-        {queries, keys.slice(1, first, position), values.slice(1, first, position)},
-        [=](const Tensors& parts) { return attend_block(kernels, parts, scores, dropped); }));
+        {queries, keys.slice(1, first, position), values.slice(1, first, position), qkv[3]},
+        [=](const Tensors& parts) -> Tensors {
+          return {attend_block(kernels, {parts[0], parts[1], parts[2]}, parts[3], scores, dropped)};
+        })[0]);
   }
   return at::cat(outputs, 1).flatten(0, 1);
 }

@@ -5,7 +5,7 @@
 
 namespace zerotrain {
 
-// Causal, on `count` sequences of one length. `qkv` are three tensors [tokens, heads, head_size]; a
+// Causal, on `count` sequences of one length. `qkv` are as `Heads::operands`; a
 // sequence's queries belong to the last of its keys. Returns [tokens, heads * head_size]. Scores
 // exist for one block of queries at a time, and backward computes them again.
 at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64_t count,

@@ -14,6 +14,7 @@
 #include "kernels/attention/cudnn.h"
 #include "kernels/attention/ragged.h"
 #include "kernels/autograd.h"
+#include "kernels/self_check.h"
 
 namespace zerotrain {
 namespace {
@@ -21,7 +22,7 @@ namespace {
 // Fastest first. Flash needs 16 bits and Ampere, which is also the first to have bf16.
 std::vector<RaggedAttention> kernels_of(const DeviceKind& gpu, DType dtype, int64_t head_size) {
   if (dtype == DType::kBf16 && !gpu.has_bf16) return {};
-  if (dtype == DType::kFp32 || !gpu.has_bf16 || head_size > 256)
+  if (dtype == DType::kFp32 || !gpu.has_bf16 || head_size > kWidestFlashHead)
     return {RaggedAttention::kMemoryEfficient};
   return {RaggedAttention::kFlash, RaggedAttention::kMemoryEfficient};
 }
@@ -40,7 +41,7 @@ AttentionScores trial_scores(int64_t head_size, int64_t window = AttentionScores
 
 // All that a kernel gives for one fixed input, on the host.
 at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t head_size) {
-  Kernels kernels;
+  Kernels kernels{.wide_attention = kernel};
   std::ranges::fill(kernels.ragged_attention, kernel);
   const at::Tensor input = trial_input(device, dtype, head_size);
   Tensors results;
@@ -74,18 +75,6 @@ bool drops_alike_in_backward(RaggedAttention kernel, at::Device device, DType dt
   };
   return at::allclose(values_in(qkv).mul(values_in(qkv.grad())).sum(),
                       out.detach().to(at::kCPU, at::kFloat).square().sum(), 0.02);
-}
-
-// What `attempt` finds, or throws.
-std::optional<std::string> fault_in(const std::function<std::optional<std::string>()>& attempt) {
-  try {
-    return attempt();
-  } catch (const c10::OutOfMemoryError&) {
-    throw;  // which says nothing of the kernel
-  } catch (const c10::Error& error) {
-    const std::string message = error.what_without_backtrace();
-    return message.substr(0, message.find('\n'));
-  }
 }
 
 std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, DType dtype,
@@ -157,8 +146,8 @@ RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_si
 std::optional<std::string> outside_cudnns_range(const AttentionOptions& attention,
                                                 RaggedAttention ragged) {
   if (ragged != RaggedAttention::kFlash) return "it needs 16 bits, and Ampere or later";
-  if (attention.head_size > 128 || attention.head_size % 8 != 0 ||
-      attention.heads % attention.kv_heads != 0)
+  if (attention.head_size > 128 || attention.head_size % 8 != 0 || attention.has_sinks ||
+      attention.widest_head != attention.head_size || attention.heads % attention.kv_heads != 0)
     return "it does not take this model's heads";
   if (!attention.equal) return "the samples differ in length";
   const auto [count, length] = *attention.equal;
@@ -189,10 +178,12 @@ CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType
   return {.gain = flash / cudnn};
 }
 
-std::string describe_attention(RaggedAttention kernel, const AttentionScores& scores) {
+std::string describe_attention(RaggedAttention kernel, const AttentionOptions& attention) {
+  const AttentionScores& scores = attention.scores;
   if (scores.cap > 0) return "plain products, since no fused kernel caps its scores";
   if (kernel == RaggedAttention::kNone) return "plain products";
   if (kernel == RaggedAttention::kFlash) return "the flash kernel";
+  if (attention.has_sinks) return "plain products, since only the flash kernel takes its sinks";
   return scores.window == AttentionScores().window
              ? "the memory-efficient kernel"
              : "the memory-efficient kernel, and plain products past the sliding window";

@@ -12,9 +12,6 @@ namespace zerotrain {
 RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_size, bool drops,
                                  Log& log);
 
-// What then computes these scores, as in "the flash kernel".
-std::string describe_attention(RaggedAttention kernel, const AttentionScores& scores);
-
 struct EqualSequences {
   int64_t count = 0;
   int64_t length = 0;
@@ -25,12 +22,17 @@ struct AttentionOptions {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
-  AttentionScores scores;
+  int64_t widest_head = 0;  // of any layer
+  AttentionScores scores;   // with the narrowest window
+  bool has_sinks = false;
   bool drops = false;
   std::optional<EqualSequences> equal;  // if that is what most tiles hold
   AttentionChoice choice = AttentionChoice::kFaster;
   bool forced = false;  // by the user
 };
+
+// What then computes it, as in "the flash kernel".
+std::string describe_attention(RaggedAttention kernel, const AttentionOptions& attention);
 
 // Why cuDNN cannot stand in for `ragged`, if that is known without trying it.
 std::optional<std::string> outside_cudnns_range(const AttentionOptions& attention,

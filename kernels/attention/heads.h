@@ -11,9 +11,12 @@ struct Heads {
   static Heads of(const at::Tensor& qkv, int64_t heads);
 
   int64_t count() const { return parts[0].size(1); }
+  // All that has a gradient.
+  Tensors operands() const { return {parts[0], parts[1], parts[2], sinks}; }
 
   at::Tensor packed;  // outside autograd
   Tensors parts;      // views of it: the queries, the keys and the values
+  at::Tensor sinks;   // [heads], as in sinks.h; may be undefined
 };
 
 // The cosines and sines of each token's angles, times `amplitude`: fp32 [2, tokens, frequencies].

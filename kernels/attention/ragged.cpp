@@ -11,6 +11,7 @@
 
 #include "core/random.h"
 #include "core/slice.h"
+#include "kernels/attention/sinks.h"
 #include "kernels/autograd.h"
 
 namespace zerotrain {
@@ -130,6 +131,16 @@ class Call {
     return d_in;
   }
 
+  // Flash only. The tensors hold the other calls' parts too.
+  void take_in(const at::Tensor& sinks, const at::Tensor& out) const {
+    take_in_sinks(own_part(out), log_sums_.t(), own_heads(sinks));
+  }
+  void add_gradient(const at::Tensor& d_sinks, const at::Tensor& sinks, const at::Tensor& out,
+                    const at::Tensor& d_out) const {
+    own_heads(d_sinks).add_(
+        gradient_of_sinks(own_part(out), own_part(d_out), log_sums_.t(), own_heads(sinks)));
+  }
+
   // Of queries, keys or values.
   at::Tensor own_part(const at::Tensor& all) const {
     const Range heads = kv_heads_.scaled(all.size(1) / all_kv_heads_);
@@ -137,6 +148,11 @@ class Call {
   }
 
  private:
+  at::Tensor own_heads(const at::Tensor& all) const {
+    const Range heads = kv_heads_.scaled(all.size(0) / all_kv_heads_);
+    return all.narrow(0, heads.begin, heads.size());
+  }
+
   at::Tensor operand(const at::Tensor& all) const {
     return flash_ ? padded(own_part(all)) : padded(own_part(all)).unsqueeze(0);
   }
@@ -209,7 +225,7 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
 at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Sequences& sequences,
                             const AttentionScores& scores, const Dropout& dropout) {
   const at::Tensor qkv = heads.packed;
-  return record(heads.parts, [&]() -> Recorded {
+  return record(heads.operands(), [&]() -> Recorded {
     std::optional<BorrowedGenerator> generator;
     if (dropout) {
       generator.emplace(qkv.device(),
@@ -224,8 +240,17 @@ at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Se
       out = qkv.new_empty({qkv.size(0), heads.count(), qkv.size(2)});
       for (Call& call : calls) call.own_part(out).copy_(call.forward(qkv, heads.count()));
     }
+    const at::Tensor sinks = heads.sinks;
+    for (const Call& call : calls) {
+      if (sinks.defined()) call.take_in(sinks, out);
+    }
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
-              return backward_of(calls, qkv, kept_out, gradients[0].reshape_as(kept_out));
+              const at::Tensor d_out = gradients[0].reshape_as(kept_out);
+              Tensors d_in = backward_of(calls, qkv, kept_out, d_out);
+              if (!sinks.defined()) return d_in;
+              d_in.push_back(sinks.new_zeros(sinks.sizes(), at::kFloat));
+              for (const Call& call : calls) call.add_gradient(d_in.back(), sinks, kept_out, d_out);
+              return d_in;
             }};
   })[0];
 }

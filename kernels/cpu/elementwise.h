@@ -26,19 +26,37 @@ inline Gate gate_of(Floats x, Activation function) {
     return {x > 0 ? 1.0F - tail : tail, density};
   }
   // GELU's tanh form is a sigmoid too, of a cubic.
-  const float linear = function == Activation::kSilu ? 1 : 1.59576912F;
-  const float cubic = function == Activation::kSilu ? 0 : 1.59576912F * 0.044715F;
+  const bool is_gelu = function == Activation::kGeluTanh;
+  const float linear = is_gelu ? 1.59576912F : function == Activation::kClamped ? kClampedSlope : 1;
+  const float cubic = is_gelu ? 1.59576912F * 0.044715F : 0;
   const Floats value = sigmoid(x * (linear + cubic * x * x));
   return {value, value * (1.0F - value) * (linear + 3 * cubic * x * x)};
 }
 
+// What the function and the product take, and their derivatives by the row's elements.
+struct ActivationInputs {
+  [[gnu::always_inline]] ActivationInputs(const ActivationForward& op, int64_t index, int64_t n)
+      : x(load(op.x, index, n)), up(op.gated ? load(op.x, index + op.columns, n) : splat(1)) {
+    if (op.function != Activation::kClamped) return;
+    const Floats limit = splat(kClampedLimit);
+    x_slope = x > limit ? Floats{} : x_slope;
+    up_slope = larger(up, -up) > limit ? Floats{} : up_slope;
+    x = smaller(limit, x);
+    up = larger(-limit, smaller(limit, up)) + 1.0F;
+  }
+
+  Floats x;
+  Floats up;
+  Floats x_slope = splat(1);
+  Floats up_slope = splat(1);
+};
+
 inline void activation_forward(const ActivationForward& op) {
   parallel_rows(op.rows, op.columns, [&](int64_t row) {
-    const Array input = advance(op.x, row * op.columns * (op.gated ? 2 : 1));
-    for_each_vector(0, op.columns, [op, input, row](int64_t i, int64_t n) {
-      const Floats x = load(input, i, n);
-      const Floats up = op.gated ? load(input, op.columns + i, n) : splat(1);
-      store(op.out, row * op.columns + i, x * gate_of(x, op.function).value * up, n);
+    const int64_t first = row * op.columns * (op.gated ? 2 : 1);
+    for_each_vector(0, op.columns, [op, first, row](int64_t i, int64_t n) {
+      const ActivationInputs in(op, first + i, n);
+      store(op.out, row * op.columns + i, in.x * gate_of(in.x, op.function).value * in.up, n);
     });
   });
 }
@@ -48,12 +66,11 @@ inline void activation_backward(const ActivationBackward& backward) {
   parallel_rows(op.rows, op.columns, [&](int64_t row) {
     const int64_t first = row * op.columns * (op.gated ? 2 : 1);
     for_each_vector(0, op.columns, [op, d_x = backward.d_x, first, row](int64_t i, int64_t n) {
-      const Floats x = load(op.x, first + i, n);
-      const Floats up = op.gated ? load(op.x, first + op.columns + i, n) : splat(1);
+      const auto [x, up, x_slope, up_slope] = ActivationInputs(op, first + i, n);
       const Floats d_out = load(op.out, row * op.columns + i, n);
       const Gate gate = gate_of(x, op.function);
-      store(d_x, first + i, d_out * up * (gate.value + x * gate.slope), n);
-      if (op.gated) store(d_x, first + op.columns + i, d_out * x * gate.value, n);
+      store(d_x, first + i, d_out * up * (gate.value + x * gate.slope) * x_slope, n);
+      if (op.gated) store(d_x, first + op.columns + i, d_out * x * gate.value * up_slope, n);
     });
   });
 }

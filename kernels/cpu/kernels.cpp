@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/delta.h"
 #include "kernels/cpu/elementwise.h"
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/heads.h"
 #include "kernels/cpu/loss.h"
@@ -32,6 +34,14 @@ CpuKernels kernels() {
                     .activation_backward = activation_backward,
                     .embedding_backward = embedding_backward,
                     .expand_nf4 = expand_nf4,
+                    .route = route,
+                    .route_backward = route_backward,
+                    .sort_choices = sort_choices,
+                    .spread_rows = spread_rows,
+                    .combine_rows = combine_rows,
+                    .convolve = convolve,
+                    .convolve_backward = convolve_backward,
+                    .invert_triangles = invert_triangles,
                     .attention_forward = attention_forward,
                     .attention_backward = attention_backward},
           .ordered_sum = ordered_sum,

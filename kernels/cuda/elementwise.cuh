@@ -16,8 +16,9 @@ __device__ inline Gate gate_of(float x, Activation function) {
   if (function == Activation::kGelu)
     return {0.5F + 0.5F * erff(x * 0.70710678F), 0.39894228F * expf(-0.5F * x * x)};
   // GELU's tanh form is a sigmoid too, of a cubic.
-  const float linear = function == Activation::kSilu ? 1 : 1.59576912F;
-  const float cubic = function == Activation::kSilu ? 0 : 1.59576912F * 0.044715F;
+  const bool is_gelu = function == Activation::kGeluTanh;
+  const float linear = is_gelu ? 1.59576912F : function == Activation::kClamped ? kClampedSlope : 1;
+  const float cubic = is_gelu ? 1.59576912F * 0.044715F : 0;
   const float value = 1 / (1 + expf(-x * (linear + cubic * x * x)));
   return {value, value * (1 - value) * (linear + 3 * cubic * x * x)};
 }
@@ -27,12 +28,37 @@ __device__ inline Chunk load_up(const ActivationForward& op, Array row, int64_t 
   return op.gated ? load(advance(row, op.columns), i, op.columns) : Chunk{{1, 1, 1, 1, 1, 1, 1, 1}};
 }
 
+// What the function and the product take, and their derivatives by the row's elements.
+struct ActivationInputs {
+  __device__ ActivationInputs(float first, float second, Activation function)
+      : x(first), up(second) {
+    if (function != Activation::kClamped) return;
+    if (x > kClampedLimit) {
+      x = kClampedLimit;
+      x_slope = 0;
+    }
+    if (fabsf(up) > kClampedLimit) {
+      up = copysignf(kClampedLimit, up);
+      up_slope = 0;
+    }
+    up += 1;
+  }
+
+  float x;
+  float up;
+  float x_slope = 1;
+  float up_slope = 1;
+};
+
 __global__ void __launch_bounds__(kThreads) activation_forward_kernel(const ActivationForward op) {
   for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
     const Array input = advance(op.x, row * op.columns * (op.gated ? 2 : 1));
     const Chunk up = load_up(op, input, i);
     Chunk x = load(input, i, op.columns);
-    for (int k = 0; k < kChunk; ++k) x[k] *= gate_of(x[k], op.function).value * up[k];
+    for (int k = 0; k < kChunk; ++k) {
+      const ActivationInputs in(x[k], up[k], op.function);
+      x[k] = in.x * (gate_of(in.x, op.function).value * in.up);
+    }
     store(advance(op.out, row * op.columns), i, op.columns, x);
   });
 }
@@ -52,9 +78,10 @@ __global__ void __launch_bounds__(kThreads)
     Chunk d_x;
     Chunk d_up;
     for (int k = 0; k < kChunk; ++k) {
-      const Gate gate = gate_of(x[k], op.function);
-      d_x[k] = d_out[k] * up[k] * (gate.value + x[k] * gate.slope);
-      d_up[k] = d_out[k] * x[k] * gate.value;
+      const ActivationInputs in(x[k], up[k], op.function);
+      const Gate gate = gate_of(in.x, op.function);
+      d_x[k] = d_out[k] * in.up * (gate.value + in.x * gate.slope) * in.x_slope;
+      d_up[k] = d_out[k] * in.x * gate.value * in.up_slope;
     }
     store(advance(backward.d_x, first), i, op.columns, d_x);
     if (op.gated) store(advance(backward.d_x, first + op.columns), i, op.columns, d_up);

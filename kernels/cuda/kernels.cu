@@ -1,5 +1,7 @@
 // The one translation unit that nvcc compiles.
+#include "kernels/cuda/delta.cuh"
 #include "kernels/cuda/elementwise.cuh"
+#include "kernels/cuda/experts.cuh"
 #include "kernels/cuda/heads.cuh"
 #include "kernels/cuda/loss.cuh"
 #include "kernels/cuda/norm.cuh"
@@ -25,6 +27,14 @@ Kernels cuda_kernels() {
   kernels.activation_backward = cuda::activation_backward;
   kernels.embedding_backward = cuda::embedding_backward;
   kernels.expand_nf4 = cuda::expand_nf4;
+  kernels.route = cuda::route;
+  kernels.route_backward = cuda::route_backward;
+  kernels.sort_choices = cuda::sort_choices;
+  kernels.spread_rows = cuda::spread_rows;
+  kernels.combine_rows = cuda::combine_rows;
+  kernels.convolve = cuda::convolve;
+  kernels.convolve_backward = cuda::convolve_backward;
+  kernels.invert_triangles = cuda::invert_triangles;
   return kernels;
 }
 

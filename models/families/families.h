@@ -2,38 +2,42 @@
 // those of the family's config class in transformers.
 #pragma once
 
-#include <functional>
-
-#include "models/rope.h"
+#include "models/families/common.h"
 
 namespace zerotrain {
 
 Architecture gemma2(const ModelConfig& given);
 Architecture gemma3(const ModelConfig& given);
+Architecture gemma4(const ModelConfig& given);
 Architecture gpt2(const ModelConfig& config);
 Architecture gpt_neox(const ModelConfig& config);
+Architecture gpt_oss(const ModelConfig& given);
 Architecture gptj(const ModelConfig& config);
 Architecture llama(const ModelConfig& config);
+Architecture ministral3(const ModelConfig& given);
 Architecture mistral(const ModelConfig& given);
+Architecture mixtral(const ModelConfig& given);
 Architecture phi3(const ModelConfig& given);
 Architecture qwen2(const ModelConfig& given);
 Architecture qwen3(const ModelConfig& given);
+Architecture qwen3_5(const ModelConfig& given);
+Architecture qwen3_5_moe(const ModelConfig& given);
+Architecture qwen3_moe(const ModelConfig& given);
+Architecture smollm3(const ModelConfig& given);
+
+// Those that also take images.
+Architecture mistral3(const ModelConfig& config);
+Architecture qwen3_vl(const ModelConfig& config);
+Architecture wrapped_gemma3(const ModelConfig& config);
+Architecture wrapped_gemma4(const ModelConfig& config);
+Architecture wrapped_qwen3_5(const ModelConfig& config);
+Architecture wrapped_qwen3_5_moe(const ModelConfig& config);
 
 // What Llama's descendants share. It has no biases, and leaves the rotary positions to its caller.
 Architecture llama_like(const ModelConfig& config);
 // The sizes and settings under GPT-2's keys, which GPT-J has too.
 Architecture gpt2_like(const ModelConfig& config);
-// What Gemma 2 and 3 share.
+// What Gemma 2, 3 and 4 share.
 Architecture gemma_like(const ModelConfig& config);
-
-// From `layer_types` where the config has that, and `sliding_window`.
-void read_sliding_layers(const ModelConfig& config, Architecture& model,
-                         const std::function<bool(int64_t layer)>& slides_by_default);
-
-float inverse_root(double value);
-
-// The width of a head, where the config does not state it.
-int64_t head_size_from(const ModelConfig& config, const std::string& heads_key,
-                       const Architecture& model);
 
 }  // namespace zerotrain

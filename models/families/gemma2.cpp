@@ -5,19 +5,28 @@
 namespace zerotrain {
 
 Architecture gemma_like(const ModelConfig& config) {
-  // Gemma's `hidden_act` is a leftover that transformers does not read.
-  Architecture model = llama_like(config.with_defaults({{"head_dim", 256},
+  Architecture model = llama_like(config.with_defaults({{"vocab_size", 256000},
+                                                        {"hidden_size", 2304},
+                                                        {"intermediate_size", 9216},
+                                                        {"num_hidden_layers", 26},
+                                                        {"num_attention_heads", 8},
                                                         {"num_key_value_heads", 4},
+                                                        {"head_dim", 256},
                                                         {"tie_word_embeddings", true},
                                                         {"pad_token_id", 0}}));
-  model.activation = config.activation("hidden_activation", "gelu_pytorch_tanh");
-  model.names.attention_output_norm = "post_attention_layernorm";
-  model.names.mlp_norm = "pre_feedforward_layernorm";
-  model.names.mlp_output_norm = "post_feedforward_layernorm";
+  for (LayerSpec& layer : model.layers) {
+    layer.mixer_output_norm = "post_attention_layernorm";
+    layer.feed_forward_norm = "pre_feedforward_layernorm";
+    layer.feed_forward_output_norm = "post_feedforward_layernorm";
+  }
+  // Gemma's `hidden_act` is a leftover that transformers does not read.
+  for (MlpSpec& mlp : model.all<MlpSpec>())
+    mlp.activation = config.activation("hidden_activation", "gelu_pytorch_tanh");
+  for (AttentionSpec& attention : model.all<AttentionSpec>())
+    attention.scores.scale = inverse_root(config.positive("query_pre_attn_scalar", 256));
+  read_attention_bias(config, model);
   model.norm_weight_offset = 1;
   model.embedding_scale = std::sqrt(model.width);
-  model.query_key_value_bias = model.attention_output_bias = config.flag("attention_bias", false);
-  model.attention.scale = inverse_root(config.positive("query_pre_attn_scalar", 256));
   model.logit_cap = config.number("final_logit_softcapping", 0);
   return model;
 }
@@ -29,7 +38,8 @@ Architecture gemma2(const ModelConfig& given) {
                                                   {"final_logit_softcapping", 30}});
   Architecture model = gemma_like(config);
   add_rotary(model, rope_settings(config));
-  model.attention.cap = static_cast<float>(config.number("attn_logit_softcapping", 0));
+  for (AttentionSpec& attention : model.all<AttentionSpec>())
+    attention.scores.cap = static_cast<float>(config.number("attn_logit_softcapping", 0));
   read_sliding_layers(config, model, [](int64_t layer) { return layer % 2 == 0; });
   return model;
 }

@@ -3,12 +3,11 @@
 namespace zerotrain {
 
 Architecture gemma3(const ModelConfig& given) {
-  const ModelConfig config =
-      given.with_defaults({{"max_position_embeddings", 131072}, {"sliding_window", 4096}});
+  const ModelConfig config = given.with_defaults(
+      {{"vocab_size", 262208}, {"max_position_embeddings", 131072}, {"sliding_window", 4096}});
   config.require("attn_logit_softcapping", nullptr);
   Architecture model = gemma_like(config);
-  model.names.query_norm = "self_attn.q_norm";
-  model.names.key_norm = "self_attn.k_norm";
+  normalize_heads(model);
 
   const ModelConfig by_type = config.section("rope_parameters");
   add_rotary(model, {config,
@@ -19,6 +18,8 @@ Architecture gemma3(const ModelConfig& given) {
                      config.positive("rope_local_base_freq", 1e4)});
   const int64_t period = config.size("sliding_window_pattern", 6);
   read_sliding_layers(config, model, [=](int64_t layer) { return (layer + 1) % period != 0; });
+  for (AttentionSpec& attention : model.all<AttentionSpec>())
+    attention.rotary = attention.slides() ? 1 : 0;
   return model;
 }
 

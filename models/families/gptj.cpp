@@ -8,16 +8,21 @@ Architecture gptj(const ModelConfig& config) {
                                                        {"attn_pdrop", 0},
                                                        {"embd_pdrop", 0},
                                                        {"resid_pdrop", 0}}));
-  model.names.query_key_value = {"attn.q_proj", "attn.k_proj", "attn.v_proj"};
-  model.names.attention_output = "attn.out_proj";
-  model.names.mlp_input = {"mlp.fc_in"};
-  model.names.mlp_output = "mlp.fc_out";
-  model.parallel_residual = model.head_bias = model.rotates_neighbours = true;
-
+  model.head_bias = true;
+  for (LayerSpec& layer : model.layers) layer.parallel = true;
+  for (MlpSpec& mlp : model.all<MlpSpec>()) {
+    mlp.input_modules = {"mlp.fc_in"};
+    mlp.output_module = "mlp.fc_out";
+  }
   const int64_t rotated = config.size("rotary_dim", 64);
-  if (rotated % 2 != 0 || rotated > model.head_size)
-    config.reject("rotary_dim",
-                  formatted("it must be even, and at most the head size {}", model.head_size));
+  for (AttentionSpec& attention : model.all<AttentionSpec>()) {
+    attention.input_modules = {"attn.q_proj", "attn.k_proj", "attn.v_proj"};
+    attention.output_module = "attn.out_proj";
+    attention.rotates_neighbours = true;
+    if (rotated % 2 != 0 || rotated > attention.head_size)
+      config.reject("rotary_dim", formatted("it must be even, and at most the head size {}",
+                                            attention.head_size));
+  }
   model.rotary = {plain_rotary(1e4, rotated)};
   return model;
 }

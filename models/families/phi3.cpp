@@ -8,11 +8,10 @@ Architecture phi3(const ModelConfig& given) {
                                                   {"rms_norm_eps", 1e-5},
                                                   {"pad_token_id", 32000}});
   Architecture model = llama_like(config);
-  model.names.query_key_value = {"self_attn.qkv_proj"};
-  model.names.mlp_input = {"mlp.gate_up_proj"};
-  RopeSettings rope = rope_settings(config);
-  rope.rotated_share =
-      rope.scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1));
+  for (AttentionSpec& attention : model.all<AttentionSpec>())
+    attention.input_modules = {"self_attn.qkv_proj"};
+  for (MlpSpec& mlp : model.all<MlpSpec>()) mlp.input_modules = {"mlp.gate_up_proj"};
+  RopeSettings rope = with_rotated_share(rope_settings(config), "partial_rotary_factor", 1);
   if (rope.type == "su" || rope.type == "yarn") rope.type = "longrope";  // its first names
   add_rotary(model, rope);
   read_sliding_layers(config, model,

@@ -96,6 +96,17 @@ Json to_json(const Verdict& verdict, const Capacity& capacity) {
   return result;
 }
 
+void explain_slots(const Placement& placement, const Footprint& footprint, Log& log) {
+  const ExpertsSpec* experts = placement.stored.architecture.experts();
+  const int64_t bytes = footprint.rank.of(Memory::kDevice, Category::kSlots);
+  if (experts == nullptr || bytes == 0) return;
+  log.note(
+      formatted("a slot holds a whole layer, with all its {} experts, so the slots take {} on each "
+                "rank however many "
+                "there are. Only tensor parallelism makes them smaller",
+                experts->count, human_bytes(bytes)));
+}
+
 int ranks_of(const RunConfig& config, const Room& room) {
   const int64_t ranks = *config.nnodes * room.local_ranks;
   if (ranks > kMostRanks) config.nnodes.reject(formatted("a job has at most {} ranks", kMostRanks));
@@ -134,6 +145,7 @@ Json plan(const RunConfig& config, Log& log) {
   const Verdict verdict = judge(placement, work, room);
 
   Json result = to_json(verdict, room.capacity);
+  explain_slots(placement, verdict.footprint, log);
   const RunPlan planned = plan_as_judged(placement, work, verdict, log);
   result["grad_accum_dtype"] = name_of(planned.engine.zero.sum_dtype());
   result["pass_tokens"] = planned.passes.tokens;

@@ -73,6 +73,12 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
                 .quantize = config.quantize_base.value_or("none") == "nf4",
                 .inference = !training};
   if (!training) return tuning;
+  double& balancing = model.architecture.balancing_weight;
+  if (model.architecture.experts() != nullptr) {
+    balancing = config.router_aux_loss.decide(balancing);
+  } else {
+    config.router_aux_loss.refuse("this model has no experts. Leave it out");
+  }
   if (*config.from_scratch) {
     refuse_all("it needs pretrained weights. Leave out --from-scratch", config.lora_rank,
                config.freeze, config.adapter);

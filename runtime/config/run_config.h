@@ -192,6 +192,9 @@ class RunConfig : public SettingTable {
   Switch no_dropout{this, flag("no-dropout", "", kTrain,
       "Turn off the model's dropout, and an adapter's"),
       {.resume = kUntilFinished, .record = InRecord::kAlways}};
+  Number router_aux_loss{this, flag("router-aux-loss", "WEIGHT", kTrain,
+      "Add this multiple of the loss that balances the experts (default: as the model's config)"),
+      {.resume = kUntilFinished}};
 
   Integer lora_rank{this, flag("lora-rank", "N", kTrain,
       "Train LoRA adapters of this rank, and freeze the rest"),

@@ -40,7 +40,10 @@ EngineCore::EngineCore(Job& job, Device& device, Model model, EngineOptions opti
       reports_(ledger_.allocate(
           {.count = job.size() * int64_t{sizeof(Report)} / kDoubleBytes, .dtype = DType::kFp64})),
       reports_on_host_(ledger_.allocate(
-          {.count = reports_.size(), .dtype = DType::kFp64, .place = {Memory::kHost}})) {}
+          {.count = reports_.size(), .dtype = DType::kFp64, .place = {Memory::kHost}})),
+      tallies_(ledger_.allocate({.count = options_.tallies, .dtype = DType::kFp64})),
+      tallies_on_host_(ledger_.allocate(
+          {.count = options_.tallies, .dtype = DType::kFp64, .place = {Memory::kHost}})) {}
 
 EngineCore::~EngineCore() {
   // After an error, collectives in flight may never be answered, and freeing memory waits for them.
@@ -104,6 +107,7 @@ Batch EngineCore::on_device(const Batch& batch) const {
 
 BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> loss_weight) {
   job_.advance();
+  const bool counts = loss_weight && options_.tallies > 0 && mesh_.position().tensor_rank == 0;
   return {.batch = batch,
           .training = loss_weight && options_.dropout,
           .kernels = kernels_,
@@ -113,7 +117,9 @@ BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> l
           .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_),
           .recompute_block = options_.recompute >= Recompute::kBlock,
           .head_rows = options_.head_rows,
-          .sequence_starts = std::make_shared<Tensors>()};
+          .sequence_starts = std::make_shared<Tensors>(),
+          .learns = loss_weight.has_value(),
+          .tallies = counts ? tallies_.tensor() : at::Tensor()};
 }
 
 void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,
@@ -154,6 +160,21 @@ Buffer EngineCore::report_field(size_t byte_offset) const {
 void EngineCore::add_loss(const at::Tensor& loss) {
   if (mesh_.position().tensor_rank == 0)
     device_.compute().add(report_field(offsetof(Report, loss)), Buffer(loss));
+}
+
+// They reach the host before the reports do, and need no wait of their own.
+void EngineCore::send_tallies() {
+  if (options_.tallies == 0) return;
+  device_.compute().submit({"mark"}, {.writes = {tallies_}}, [] {});
+  mesh_.world().all_reduce(tallies_);
+  device_.stream(Lane::kDirectCopy).copy(tallies_on_host_, tallies_);
+  device_.compute().fill(tallies_, 0);
+}
+
+std::span<const double> EngineCore::tallies() const {
+  if (options_.tallies == 0) return {};
+  tallies_on_host_.wait();
+  return {tallies_on_host_.tensor().data_ptr<double>(), static_cast<size_t>(options_.tallies)};
 }
 
 // The one place in a step where the host waits for the device.
@@ -241,6 +262,7 @@ void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_b
 }
 
 StepResult EngineCore::update(int64_t terms, bool request_stop) {
+  send_tallies();
   const Report total = exchange_reports(request_stop);
   OptimizerOptions optimizer = options_.optimizer;
   if (options_.schedule) options_.schedule(updates_, optimizer);

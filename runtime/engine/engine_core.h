@@ -16,6 +16,8 @@ struct EngineOptions {
   Backend backend = Backend::kAuto;
   bool fused_kernels = true;
   AttentionOptions attention;
+  bool has_experts = false;
+  int64_t tallies = 0;  // as many as the blocks count in a step
   bool dropout = true;
   Recompute recompute = Recompute::kNone;
   int64_t head_rows = 0;
@@ -73,6 +75,9 @@ class EngineCore {
   // The last block's outputs, on the device.
   Tensors infer(const Batch& batch);
 
+  // Of the last step, summed over the replicas.
+  std::span<const double> tallies() const;
+
   Mesh& mesh() { return mesh_; }
   Ledger& ledger() { return ledger_; }
 
@@ -108,6 +113,7 @@ class EngineCore {
   void handle_non_finite(StepResult& result);
   Buffer report_field(size_t byte_offset) const;
   void add_loss(const at::Tensor& loss);
+  void send_tallies();
   Report exchange_reports(bool request_stop);
 
   int exceptions_in_flight_ = std::uncaught_exceptions();
@@ -128,6 +134,8 @@ class EngineCore {
   LossScaler scaler_;
   Buffer reports_;  // one for each rank
   Buffer reports_on_host_;
+  Buffer tallies_;
+  Buffer tallies_on_host_;
   int64_t step_ = 0;
   int64_t updates_ = 0;
   int64_t passes_ = 0;            // of this step

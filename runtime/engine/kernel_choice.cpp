@@ -2,7 +2,9 @@
 
 #include <set>
 
+#include "kernels/experts/grouped.h"
 #include "kernels/kernels.h"
+#include "kernels/self_check.h"
 
 namespace zerotrain {
 namespace {
@@ -54,10 +56,18 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
   const RaggedAttention ragged =
       choose_attention(gpu, dtype, attention.head_size, attention.drops, warnings);
   kernels.ragged_attention[static_cast<size_t>(dtype)] = ragged;
+  if (attention.widest_head > kWidestFlashHead) {
+    kernels.wide_attention =
+        choose_attention(gpu, dtype, attention.widest_head, attention.drops, warnings);
+  }
   const std::string objection = first_objection(
       objection_to_cudnn(attention, gpu, dtype, ragged, job.rank() == 0, warnings), job);
   warnings.tell(job, log);
-  const std::string described = describe_attention(ragged, attention.scores);
+  std::string described = describe_attention(ragged, attention);
+  if (attention.widest_head > std::max(attention.head_size, kWidestFlashHead)) {
+    described += formatted(", and for heads of {}, {}", attention.widest_head,
+                           describe_attention(kernels.wide_attention, {}));
+  }
   if (objection.empty()) {
     kernels.cudnn_length = attention.equal.value().length;
     return log.note(formatted("attention uses cuDNN where all samples have {}, and otherwise {}",
@@ -71,6 +81,18 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
   log.note("attention uses " + described);
 }
 
+// Elsewhere LibTorch's grouped product is itself a loop.
+bool chooses_grouped_products(const Device& gpu, DType dtype, Log& log) {
+  const int major = gpu.kind().major_capability;
+  if (dtype != DType::kBf16 || (major != 9 && major != 10)) return false;
+  const std::optional<std::string> fault = fault_in([&]() -> std::optional<std::string> {
+    if (grouped_products_are_right(gpu.aten())) return {};
+    return "it gives wrong answers";
+  });
+  if (fault) log.warning("the experts cannot use LibTorch's grouped product here: " + *fault);
+  return !fault;
+}
+
 }  // namespace
 
 Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
@@ -80,6 +102,12 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
     if (options.attention.forced)
       throw InputError("--attention is for GPUs; give --attention auto");
     return kernels;
+  }
+  if (options.has_experts) {
+    kernels.grouped_products = chooses_grouped_products(device, options.zero.dtype, warnings);
+    log.note(kernels.grouped_products ? "each layer's experts are multiplied in one launch"
+                                      : "the experts are multiplied one by one; one launch needs "
+                                        "bf16, and capability 9 or 10");
   }
   warnings.tell(job, log);
   if (options.attention.head_size > 0)

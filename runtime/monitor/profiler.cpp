@@ -8,16 +8,17 @@ namespace {
 // Two operations for each element of a matrix in forward, two for its input's gradient, and two for
 // its own. Recomputation does not count.
 double flops_per_token(const Architecture& architecture, const Model& model) {
-  const ModuleNames& names = architecture.names;
-  double flops = 0;
-  for (const TensorSpec& tensor : tensors_of(model)) {
-    const bool only_looked_up =
-        tensor.name == names.positions + ".weight" ||
-        (tensor.name == names.embedding + ".weight" && !architecture.tied_head);
-    if (tensor.shape.size() == 2 && !only_looked_up)
-      flops += static_cast<double>((tensor.trainable ? 6 : 4) * element_count(tensor.shape));
-  }
-  return flops;
+  int64_t flops = 0;
+  for (const TensorSpec& tensor : tensors_of(model))
+    flops += (tensor.trainable ? 6 : 4) * elements_multiplied(tensor, architecture);
+  return static_cast<double>(flops);
+}
+
+double flops_per_squared_length(const Architecture& architecture) {
+  int64_t flops = 0;
+  for (const AttentionSpec& attention : architecture.all<AttentionSpec>())
+    flops += 6 * attention.heads * attention.head_size;
+  return static_cast<double>(flops);
 }
 
 // Communication is exposed while the compute stream waits for another stream, or runs a collective
@@ -71,8 +72,7 @@ Profiler::Profiler(ProfilerOptions options, const Architecture& architecture, co
       job_(job),
       log_(log),
       flops_per_token_(flops_per_token(architecture, model)),
-      flops_per_squared_length_(static_cast<double>(6 * architecture.layers * architecture.heads *
-                                                    architecture.head_size)) {
+      flops_per_squared_length_(flops_per_squared_length(architecture)) {
   if (options_.breakdown && !options_.peak_flops)
     options_.peak_flops = peak_flops_of(device_, dtype, log);
   if (options_.trace && job.rank() == 0) {

@@ -74,10 +74,6 @@ void add_inference(Balance& balance, const Model& model, const PlannedBatch& bat
   balance.add(activations(peak, Memory::kDevice));
 }
 
-int64_t key_and_value_bytes(const Architecture& model, const PlannedBatch& batch) {
-  return 2 * model.layers * model.kv_heads * model.head_size * batch.tokens * batch.element_bytes;
-}
-
 }  // namespace
 
 int64_t idle_device_bytes(const DeviceKind& device) { return device.gpu ? 512 * kMiB : 0; }
@@ -186,8 +182,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
       add_inference(rank, models[part], batch);
     }
     if (workload_.generates)
-      rank.add(
-          activations(key_and_value_bytes(workload_.architecture, batch) / parts, Memory::kDevice));
+      rank.add(activations(cache_bytes(workload_.architecture, batch) / parts, Memory::kDevice));
     const int64_t overhead =
         overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps;
     const int64_t device = rank.of(Memory::kDevice) + overhead;

@@ -55,10 +55,11 @@ std::vector<int64_t> fetches_of(const Layout& layout, int64_t passes) {
   return fetches;
 }
 
-// What the ranks of a replica sum for each token: twice in a layer's forward, as often in its
+// What the ranks of a replica sum for each token: once in a sublayer's forward, once in its
 // backward, and once each for the embedding and the head.
 int64_t split_sums(const Architecture& model, Recompute recompute) {
-  return model.layers * (recompute >= Recompute::kBlock ? 6 : 4) + 2;
+  const int64_t sublayers = 2 * model.depth() + std::ssize(model.all<SharedExpertSpec>());
+  return sublayers * (recompute >= Recompute::kBlock ? 3 : 2) + 2;
 }
 
 // The bytes of one rank's part of a group that cross between its device and its host.
@@ -103,7 +104,7 @@ Traffic traffic_of(const Model& model, const Workload& workload, const MemorySet
   }
   const int64_t hidden = step.tokens * workload.architecture.width * size_of(zero.dtype);
   if (settings.recompute == Recompute::kBlockFromHost)
-    traffic.to_and_from_host += 2 * hidden * (workload.architecture.layers - 1);
+    traffic.to_and_from_host += 2 * hidden * (workload.architecture.depth() - 1);
 
   const Rings sharing{layout.shard_size, tensor};
   tally.add_laps(sharing, 1, gathered);

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "models/tallies.h"
 #include "runtime/config/decide.h"
 
 namespace zerotrain {
@@ -71,27 +72,37 @@ AttentionOptions decide_attention(const Placement& placement, const Work& work, 
   const int parts = placement.grid.tensor_size;
   const bool trains_on_data = placement.trains() && work.dataset != nullptr;
   const AttentionChoice forced = placement.trains() ? *config.attention : AttentionChoice::kFaster;
-  return {
-      .heads = ceil_div(model.heads, parts),
-      .kv_heads = ceil_div(model.kv_heads, parts),
-      .head_size = model.head_size,
-      .scores = model.attention,
+  AttentionOptions options{
       .drops = model.dropout.attention > 0 && !*config.no_dropout && placement.trains(),
       .equal = trains_on_data ? equal_sequences(placement, *work.dataset, passes) : std::nullopt,
       .choice =
           forced == AttentionChoice::kFaster ? placement.attention_before.value_or(forced) : forced,
       .forced = forced != AttentionChoice::kFaster};
+  for (const AttentionSpec& layer : model.all<AttentionSpec>()) {
+    if (options.head_size == 0 || layer.head_size < options.head_size) {
+      options.heads = ceil_div(layer.heads, parts);
+      options.kv_heads = ceil_div(layer.kv_heads, parts);
+      options.head_size = layer.head_size;
+    }
+    options.widest_head = std::max(options.widest_head, layer.head_size);
+    if (layer.scores.window <= options.scores.window) options.scores = layer.scores;
+    options.has_sinks |= !layer.sinks.empty();
+  }
+  return options;
 }
 
 EngineOptions decide_engine(Placement& placement, const Work& work, const Verdict& verdict,
                             Log& log) {
   RunConfig& config = placement.config;
   const ZeroOptions& zero = placement.memory.zero;
+  const Architecture& model = placement.stored.architecture;
   return {.zero = zero,
           .tensor_size = placement.grid.tensor_size,
           .backend = *config.backend,
           .fused_kernels = !*config.no_fused_kernels,
           .attention = decide_attention(placement, work, verdict.passes),
+          .has_experts = model.experts() != nullptr,
+          .tallies = zero.training ? tally_count(model) : 0,
           .dropout = !*config.no_dropout,
           .recompute = placement.memory.recompute,
           .head_rows = verdict.head_rows,

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "checkpoint/checkpoint_folder.h"
+#include "models/tallies.h"
 #include "runtime/monitor/step_metrics.h"
 #include "runtime/run/trained_model.h"
 
@@ -80,6 +81,8 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(const BatchPlan& batche
                   {"tokens", batch.tokens},
                   {"target_tokens", batch.targets},
                   {"tokens_per_s", static_cast<double>(batch.tokens) / seconds}});
+  metrics.update(
+      Json(read_tallies(plan_.placement().stored.architecture, engine_.tallies(), batch.targets)));
   profiler.step_done(batch, data_seconds, seconds, metrics);
   if (save_stall_) metrics["save_stall_s"] = *std::exchange(save_stall_, std::nullopt);
   if (plan_.data.held_out && (last || is_due(eval_steps_, steps_done_))) {

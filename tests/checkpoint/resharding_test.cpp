@@ -49,26 +49,39 @@ class ReshardingTest : public testing::TestWithParam<int> {
 
   Architecture random_architecture() {
     Architecture model = read_architecture("fixtures/checkpoint-v1/model/config.json");
-    model.kv_heads = between(1, 4);
-    model.heads = model.kv_heads * between(1, 3);
-    model.head_size = int64_t{2} * between(1, 5);
+    LayerSpec layer = model.layers[0];
+    auto& attention = std::get<AttentionSpec>(layer.mixer);
+    auto& mlp = std::get<MlpSpec>(layer.feed_forward);
+    attention.kv_heads = between(1, 4);
+    attention.heads = attention.kv_heads * between(1, 3);
+    attention.head_size = int64_t{2} * between(1, 5);
     model.width = between(3, 40);
-    model.mlp_width = between(4, 90);
+    mlp.width = between(4, 90);
     model.vocabulary = between(4, 150);
     model.tied_head = between(0, 1) == 1;
-    model.query_key_value_bias = model.mlp_bias = between(0, 1) == 1;
+    attention.input_bias = mlp.bias = between(0, 1) == 1;
     if (between(0, 2) == 0) {  // q, k and v in one transposed tensor, as in GPT-2
-      model.kv_heads = model.heads;
-      model.gated_mlp = false;
+      attention.kv_heads = attention.heads;
+      mlp.gated = false;
       model.weight_layout = WeightLayout::kInOut;
-      model.names.query_key_value.resize(1);
-      model.names.mlp_input.resize(1);
+      attention.input_modules.resize(1);
+      mlp.input_modules.resize(1);
+    }
+    std::ranges::fill(model.layers, layer);
+    if (between(0, 1) == 0) {
+      ExpertsSpec experts{"mlp.experts", "mlp.gate"};
+      std::tie(experts.count, experts.chosen, experts.width) =
+          std::tuple(between(1, 5), 1, mlp.width);
+      experts.bias = mlp.bias;
+      experts.layout = model.weight_layout;
+      model.layers.back().feed_forward = experts;
     }
     return model;
   }
 
   Grid random_grid(const Architecture& model) {
-    const int tensor_size = between(1, static_cast<int>(std::min<int64_t>(model.heads, 3)));
+    const int tensor_size = between(
+        1, static_cast<int>(std::min<int64_t>(model.all<AttentionSpec>()[0].get().heads, 3)));
     const DType dtype = between(0, 1) == 0 ? DType::kFp32 : DType::kBf16;
     ZeroOptions zero{between(0, 3), between(1, 3000), dtype, dtype, dtype};
     for (Place* place : {&zero.optimizer_place, &zero.weights_place})

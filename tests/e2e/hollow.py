@@ -13,7 +13,8 @@ def shape(family, vocabulary, width, mlp, layers, heads, kv_heads, **more):
     return family, sizes | {"num_hidden_layers": layers, "max_position_embeddings": 1 << 19} | more
 
 
-# Qwen2.5's, Qwen3's, Llama 3's, Mistral's and Gemma 2's, some with fewer layers.
+A3B = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
+# Qwen2.5's, Qwen3's, Qwen3.5's, Llama 3's, Mistral's and Gemma 2's, some with fewer layers.
 SHAPES = {
     "0.5b": shape("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
     "1b": shape("llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
@@ -25,6 +26,9 @@ SHAPES = {
     "qwen3-8b": shape("qwen3", 151936, 4096, 12288, 36, 32, 8, head_dim=128),
     "8b-short": shape("llama", 128256, 4096, 14336, 4, 32, 8),
     "8b-two-layers": shape("llama", 1024, 4096, 14336, 2, 32, 8),
+    "a3b-short": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=128, **A3B),
+    "a3b-few-experts": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=16, **A3B),
+    "hybrid-short": shape("qwen3_5_text", 32768, 4096, 12288, 4, 16, 4),
 }
 
 

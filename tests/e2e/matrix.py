@@ -40,3 +40,10 @@ def pairwise(quick_only=False, **axes):
 def each_value(**axes):
     """For slow tests, and for axes whose pairs another test covers."""
     return covering(1, axes)
+
+
+def quick_ones_of(values, quick):
+    """For `parametrize`: the others are marked `full`."""
+    return [
+        pytest.param(value, marks=[pytest.mark.full] * (value not in quick)) for value in values
+    ]

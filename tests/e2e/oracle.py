@@ -2,8 +2,10 @@
 
 import importlib
 import math
+import re
 from dataclasses import dataclass, field
 
+import tiny
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -33,6 +35,12 @@ class Recipe:
         return {"lr": self.lr, "weight_decay": self.weight_decay, **own}
 
 
+# With more steps, rounding would in the end send some token to another expert.
+BRIEF = Recipe(steps=4)
+# Every step takes all the samples. In one of two samples, the 16-bit error is mostly luck.
+WHOLE_BF16 = Recipe(batch=78, dtype="bf16")
+
+
 @dataclass
 class Trajectory:
     losses: list = field(default_factory=list)
@@ -42,10 +50,19 @@ class Trajectory:
 
 
 def load(folder, dtype=torch.float32):
-    """Dropout is off. Only transformers' plain attention caps its scores."""
-    capped = getattr(transformers.AutoConfig.from_pretrained(folder), "attn_logit_softcapping", 0)
-    options = {"dtype": dtype, "attn_implementation": "eager" if capped else None}
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+    """Dropout is off, and a vision tower frozen. Only transformers' plain attention caps its
+    scores, and only its plain experts take any size."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    capped = getattr(config, "attn_logit_softcapping", 0)
+    options = {
+        "attn_implementation": "eager" if capped else None,
+        "experts_implementation": "eager",
+    }
+    model = tiny.auto_class(config).from_pretrained(folder, dtype=dtype, **options).eval()
+    for name, parameter in model.named_parameters():
+        if hasattr(config, "text_config") and not re.search("language_model|lm_head", name):
+            parameter.requires_grad = False
+    return model
 
 
 def mean_loss(model, samples):
@@ -57,7 +74,7 @@ def mean_loss(model, samples):
     return model(input_ids=padded("input_ids", 0), labels=padded("labels", -100)).loss
 
 
-def train(model, samples, recipe):
+def train(model, samples, recipe, loss_of=mean_loss):
     """Takes an fp32 model. In 16 bits it keeps fp32 master weights."""
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     masters = {name: p.detach().float().clone() for name, p in parameters.items()}
@@ -75,7 +92,7 @@ def train(model, samples, recipe):
         if step + 1 in recipe.skipped:
             continue
         first = step % math.ceil(len(samples) / recipe.batch) * recipe.batch
-        loss = mean_loss(model, samples[first : first + recipe.batch])
+        loss = loss_of(model, samples[first : first + recipe.batch])
         model.zero_grad()
         (loss * recipe.loss_scale).backward()
         for name, master in masters.items():
@@ -95,8 +112,11 @@ def train(model, samples, recipe):
 def trajectory_of(run):
     applied = [line for line in run.metrics if not line["skipped"]]
     losses, norms = ([line[key] for line in applied] for key in ("loss", "grad_norm"))
-    # transformers renames GPT-NeoX's head as it loads it.
-    weights = {name.replace("embed_out", "lm_head"): w for name, w in run.weights.items()}
+    weights = run.weights
+    renamed = "embed_out|experts|language_model|layer_scalar"  # or no parameter, in transformers
+    if (run.output / "model").exists() and any(re.search(renamed, name) for name in weights):
+        loaded = load(run.output / "model").named_parameters()
+        weights = {name: p.detach() for name, p in loaded if p.requires_grad}
     return Trajectory(losses, norms, weights=weights)
 
 

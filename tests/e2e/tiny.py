@@ -68,6 +68,63 @@ NEOX = {k: v for k, v in LLAMA.items() if k != "num_key_value_heads"} | {
 }
 # Those of real models, for which a GPU's attention has kernels of their own.
 REAL_HEADS = LLAMA | {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+MIXTRAL = SLIDING | {"num_local_experts": 5, "intermediate_size": 29, "num_hidden_layers": 2}
+QWEN3_MOE = LLAMA | EXPERTS | {"head_dim": 8}
+# Sizes that a GPU's grouped product takes.
+ALIGNED = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
+# Norms of nearly nothing make training chaotic: transformers then leaves its own course if its
+# weights change in the last bit. See also `adjust`.
+STEADY = {"rms_norm_eps": 1e-2}
+HYBRID = (
+    LLAMA
+    | STEADY
+    | {
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 3,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 7,
+        "linear_value_head_dim": 5,
+    }
+)
+HYBRID_MOE = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 19}
+MINISTRAL = LLAMA | {
+    "head_dim": 8,
+    "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+GEMMA4 = (
+    SLIDING
+    | STEADY
+    | {
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "final_logit_softcapping": 2.0,
+        "vocab_size_per_layer_input": VOCABULARY,
+        "hidden_size_per_layer_input": 0,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    }
+)
+GEMMA4_SHARING = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["full_attention", "sliding_attention"] * 2 + ["full_attention"],
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 11,
+}
+GEMMA4_MOE = GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+
+TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+TOWER |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 2, "head_dim": 8}
+QWEN_TOWER = TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 54}
+QWEN_TOWER |= {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "position_embedding_size": 4}
+
+
+def wrapped(text, tower, **more):
+    return {"text_config": text, "vision_config": tower, **more}
+
 
 # name: (model_type, settings)
 MODELS = {
@@ -112,6 +169,36 @@ MODELS = {
     "gpt-neox": ("gpt_neox", NEOX),
     "gpt-neox-sequential": ("gpt_neox", NEOX | {"use_parallel_residual": False, "rotary_pct": 0.5}),
     "gptj": ("gptj", GPT2 | {"n_embd": 50, "rotary_dim": 6}),
+    "smollm3": ("smollm3", LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": 5}),
+    "ministral3": ("ministral3", MINISTRAL),
+    "mixtral": ("mixtral", MIXTRAL),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [1]}),
+    "qwen3-moe-aligned": (
+        "qwen3_moe",
+        QWEN3_MOE | ALIGNED | {"moe_intermediate_size": 32, "norm_topk_prob": True},
+    ),
+    "gpt-oss": ("gpt_oss", MIXTRAL | {"head_dim": 8, "num_experts_per_tok": 2}),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_MOE),
+    "gemma4": ("gemma4_text", GEMMA4_SHARING),
+    "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "wrapped-gemma3": (
+        "gemma3",
+        wrapped(GEMMA | {"final_logit_softcapping": None}, TOWER, mm_tokens_per_image=4),
+    ),
+    "wrapped-gemma4": ("gemma4", wrapped(GEMMA4_MOE, GEMMA4_TOWER)),
+    "wrapped-mistral3": (
+        "mistral3",
+        wrapped(
+            MINISTRAL | {"model_type": "ministral3"},
+            TOWER,
+            tie_word_embeddings=False,
+            image_token_index=VOCABULARY,
+        ),
+    ),
+    "wrapped-qwen3-vl": ("qwen3_vl", wrapped(LLAMA | {"head_dim": 8}, QWEN_TOWER)),
+    "wrapped-qwen3.5": ("qwen3_5", wrapped(HYBRID, QWEN_TOWER, tie_word_embeddings=True)),
+    "wrapped-qwen3.5-moe": ("qwen3_5_moe", wrapped(HYBRID_MOE, QWEN_TOWER)),
     "gpt2": ("gpt2", GPT2),
     "gpt2-variant": (
         "gpt2",
@@ -125,15 +212,36 @@ MODELS = {
 }
 
 
+def has_experts(name):
+    return "experts" in str(MODELS[name])
+
+
+def auto_class(config):
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def adjust(name, values, model_type):
+    if "inv_freq" in name or not values.is_floating_point():
+        return
+    if values.dim() == 1 or name.endswith("proj_bias"):  # at 0 or 1, a mixed-up one would not show
+        values += 0.1 * torch.randn_like(values)
+    if name.endswith("gate_up_proj_bias"):  # past the activation's limit
+        values *= 40
+    if name.endswith("A_log"):  # or the state would be forgotten within a token
+        values -= 4
+    if name.endswith("q_norm.weight") and "gemma4" in model_type:  # which does not scale its scores
+        values *= 0.2
+
+
 def make_model(name, seed=0, **changes):
     model_type, settings = MODELS[name]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # at 0 or 1, a mixed-up bias or norm would not show
-                parameter += 0.1 * torch.randn_like(parameter)
+    model = auto_class(config).from_config(config)
+    for tensor, values in [*model.named_parameters(), *model.named_buffers()]:
+        adjust(tensor, values.detach(), model_type)
     return model
 
 

@@ -41,7 +41,7 @@ set_source_files_properties(libraries/nccl.cpp own_kernels/own_kernels.cpp PROPE
 target_link_libraries(simulated_cards PRIVATE simulated_machine Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(simulated_cards PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/exports.map)
 
-add_library(simulated_operators MODULE operators/attention.cpp operators/operators.cpp)
+add_library(simulated_operators MODULE operators/attention.cpp operators/grouped.cpp operators/operators.cpp)
 target_link_libraries(simulated_operators PRIVATE simulated_cards zerotrain::libtorch zerotrain_cuda zerotrain_options)
 
 set_target_properties(simulated_cards simulated_operators PROPERTIES

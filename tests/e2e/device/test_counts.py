@@ -64,6 +64,35 @@ def test_adapters_add_few_launches(tmp_path, name, launches):
     assert adapted["kernel_launches"] - frozen["kernel_launches"] <= launches
 
 
+@pytest.mark.parametrize("flags", [{}, pytest.param({"lora_rank": 4}, marks=pytest.mark.full)])
+def test_more_experts_add_no_launch_and_no_wait(tmp_path, flags):
+    """The update takes a launch for each stripe, so the experts are frozen or get adapters."""
+    flags = {"micro_batch": 2, **(flags or {"freeze": "experts"})}
+    few, many = (
+        counts_of_a_step(tmp_path / name, name, **flags)
+        for name in ("a3b-few-experts", "a3b-short")
+    )
+    assert many["kernel_launches"] == few["kernel_launches"]
+    assert (
+        many["host_waits"] <= 3 and many["pageable_copies"] == 0
+    )  # start-up's waits vary a little
+
+
+def test_delta_nets_memory_is_linear_in_the_length(tmp_path):
+    model = write_hollow_model(tmp_path / "model", "hybrid-short")
+
+    def peak(length):
+        data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [7] * length}])
+        machine = cards.flags(capability=90, values=False, report=tmp_path / "report.json")
+        flags = {"seq_len": length, "head_rows": 512, "no_export": True, **LORA, **machine}
+        product.train(tmp_path / str(length), model=model, data=data, dtype="bf16", **flags)
+        return cards.counts(tmp_path / "report.json")[0]["peak_bytes"]
+
+    usual, twice, ten_times = map(peak, (2048, 4096, 20480))
+    print(f"{usual / GB:.2f}, {twice / GB:.2f} and {ten_times / GB:.2f} GB")
+    assert ten_times - usual <= 1.1 * 9 * (twice - usual)
+
+
 def test_small_buckets_add_no_gathers(tmp_path):
     """With frozen layers, gathers are all that their buckets could multiply."""
 

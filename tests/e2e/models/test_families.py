@@ -1,6 +1,7 @@
 """Each family trains, generates and exports as its transformers class does."""
 
 import json
+import re
 import shutil
 
 import oracle
@@ -8,17 +9,54 @@ import product
 import pytest
 import tiny
 import torch
+from matrix import each_value, quick_ones_of
 from product import TP
 
 pytestmark = pytest.mark.gpu
+
+FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)
 @pytest.mark.parametrize("tensor_size", [pytest.param(1, marks=pytest.mark.full), 2])
 def test_training_at_stage_3_and_split(workshop, out, name, tensor_size):
-    run = workshop.check(out, name, nproc=2, settings={TP: tensor_size})
-    exported = dict(oracle.load(out / "model").named_parameters())
-    torch.testing.assert_close(exported, oracle.trajectory_of(run).weights, rtol=0, atol=0)
+    recipe = oracle.BRIEF if tiny.has_experts(name) else oracle.Recipe()
+    run = workshop.check(out, name, recipe, nproc=2, settings={TP: tensor_size})
+    given = product.read_weights(workshop.model(name))
+    assert run.weights.keys() == given.keys()
+    for tensor in filter(re.compile("vision|visual|projector|layer_scalar").search, given):
+        assert torch.equal(run.weights[tensor], given[tensor])
+    exported = oracle.load(out / "model")
+    assert type(exported) is type(oracle.load(workshop.model(name)))
+    trained = {tensor: p for tensor, p in exported.named_parameters() if p.requires_grad}
+    torch.testing.assert_close(trained, oracle.trajectory_of(run).weights, rtol=0, atol=0)
+
+
+LAYOUTS = {
+    "three ranks": {"nproc": 3},
+    "elementwise": {"nproc": 2, "recompute_level": "elementwise", "stage": 2},
+    "tiled": {"nproc": 2, "pass_tokens": 160, "tile_tokens": 40, "settings": FROM_HOST},
+    "offloaded": {"nproc": 3, "settings": {TP: 3} | product.offloaded("cpu", "cpu")},
+    "twins": {"no_fused_kernels": True, "stage": 0, "grad_accum": 3},
+}
+
+
+@each_value(name=["mixtral", "gpt-oss", "qwen3.5-moe", "gemma4", "gemma4-moe"], layout=[*LAYOUTS])
+def test_the_newer_layers_on_other_layouts(workshop, out, name, layout):
+    workshop.check(out, name, oracle.BRIEF, stress_streams=product.STRESS, **LAYOUTS[layout])
+
+
+@each_value(name=["qwen3-moe", "gpt-oss", "wrapped-qwen3.5-moe", "gemma4", "wrapped-gemma3"])
+def test_a_checkpoint_moves_to_another_layout_without_its_base(workshop, tmp_path, out, name):
+    base = shutil.copytree(workshop.model(name), tmp_path / "base")
+    product.write_json(base / "preprocessor_config.json", {"size": 8})
+    workshop.train(out, name, model=base, max_steps=2, save_steps=2, nproc=2, settings={TP: 2})
+    moved = base.rename(tmp_path / "moved")
+    product.run("consolidate", out, tmp_path / "consolidated")
+    consolidated = product.read_weights(tmp_path / "consolidated")
+    torch.testing.assert_close(consolidated, product.read_weights(out / "model"), rtol=0, atol=0)
+    workshop.check(out, name, oracle.BRIEF, model=moved, resume="auto", nproc=3)
+    assert json.loads((out / "model" / "preprocessor_config.json").read_text()) == {"size": 8}
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3"])
@@ -26,11 +64,20 @@ def test_bf16_with_recomputation(workshop, out, name):
     workshop.check(out, name, oracle.Recipe(dtype="bf16"), recompute_level="elementwise")
 
 
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "gpt-oss"])
+def test_the_newer_layers_in_bf16(workshop, out, name):
+    workshop.check(out, name, oracle.WHOLE_BF16, recompute_level="elementwise")
+
+
 def test_the_path_of_a_device_without_fused_kernels(workshop, out):
     workshop.check(out, "gemma2", no_fused_kernels=True, micro_batch=36)
 
 
-@pytest.mark.parametrize("name", ["llama-128", "mistral", "gemma2", "gemma3", "gpt-neox", "gptj"])
+GENERATORS = ["llama-128", "mistral", "gemma2", "gemma3", "gpt-neox", "gptj", "gpt-oss", "gemma4"]
+GENERATORS += ["wrapped-mistral3", "wrapped-qwen3.5-moe"]
+
+
+@pytest.mark.parametrize("name", quick_ones_of(tiny.MODELS, GENERATORS))
 def test_generation_goes_past_the_window(workshop, name):
     folder = workshop.model(name)
     ours = product.run_json(
@@ -51,6 +98,9 @@ OLD_CONFIGS = {
     ),
     "gpt-neox-sequential": (["rope_parameters"], {"rotary_pct": 0.5, "rotary_emb_base": 10000}),
     "qwen3-yarn-sliding": (["rope_parameters", "layer_types"], {"rope_scaling": tiny.YARN}),
+    "gemma4-moe": (["per_layer_config"], {"global_head_dim": 16, "num_global_key_value_heads": 1}),
+    "qwen3-moe": (["num_local_experts", "rope_parameters"], {"num_experts": 7}),
+    "qwen3.5": (["layer_types"], {"full_attention_interval": 2}),
     "phi3-longrope": (
         ["rope_parameters"],
         {
@@ -72,6 +122,25 @@ def test_configs_as_transformers_4_wrote_them(workshop, tmp_path, name):
     loss = product.run_json("eval", **workshop.flags(name, model=folder, dtype="fp32"))["loss"]
     expected = oracle.mean_loss(oracle.load(workshop.model(name)), workshop.samples).item()
     assert loss == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("mixtral", {"router_jitter_noise": 0.01}),
+        ("mixtral", {"num_experts_per_tok": 6}),
+        ("gpt-oss", {"swiglu_limit": 5}),
+        ("gemma4", {"use_bidirectional_attention": "all"}),
+        ("gemma4", {"num_kv_shared_layers": 4}),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}),
+        ("qwen3.5", {"linear_num_key_heads": 4}),
+        ("qwen3.5", {"layer_types": ["sliding_attention"] * 3}),
+    ],
+)
+def test_a_setting_that_would_not_be_honoured_is_named(workshop, tmp_path, name, change):
+    config = json.loads((workshop.model(name) / "config.json").read_text())
+    product.write_json(tmp_path / "config.json", config | change)
+    assert next(iter(change)) in product.refusal("plan", model=tmp_path)
 
 
 def test_longrope_ends_at_its_original_context(workshop):

@@ -11,7 +11,7 @@ import product
 import pytest
 import tiny
 import torch
-from matrix import each_value, pairwise
+from matrix import each_value, pairwise, quick_ones_of
 from oracle import Recipe
 from product import STRESS, TP, offloaded
 from safetensors.torch import load_file
@@ -32,7 +32,7 @@ def in_4_bits(model):
     bitsandbytes = pytest.importorskip("bitsandbytes.functional")
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.dim() == 2 and re.search(r"\.\d+\.", name):
+            if weight.dim() > 1 and re.search(r"\.\d+\.(?!mlp\.gate\.)", name):
                 codes, state = bitsandbytes.quantize_4bit(weight, blocksize=64, quant_type="nf4")
                 weight.copy_(bitsandbytes.dequantize_4bit(codes, state).view(weight.shape))
     return model
@@ -44,8 +44,9 @@ def with_adapter(base, adapter, quantized=False):
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
 
 
-def peft_trajectory(workshop, base, adapter, quantized=False):
-    result = oracle.train(with_adapter(base, adapter, quantized), workshop.samples, Recipe())
+def peft_trajectory(workshop, base, adapter, quantized=False, recipe=None):
+    model = with_adapter(base, adapter, quantized)
+    result = oracle.train(model, workshop.samples, recipe or Recipe())
     for tensors in ("start", "weights"):
         named = getattr(result, tensors).items()
         setattr(result, tensors, {name.replace(".default", ""): tensor for name, tensor in named})
@@ -156,6 +157,59 @@ def test_peft_and_the_merged_model_give_our_results(workshop, tmp_path, out, nam
     torch.testing.assert_close(
         product.read_weights(tmp_path / "alone"), product.read_weights(adapter), rtol=0, atol=0
     )
+
+
+NEWER = [
+    name for name in tiny.MODELS if tiny.has_experts(name) or re.search("wr|3.5|a4|[lm]3$", name)
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name",
+    quick_ones_of(
+        NEWER, ["qwen3-moe", "gpt-oss", "gemma4", "wrapped-gemma3", "wrapped-qwen3.5-moe"]
+    ),
+)
+def test_the_newer_families_adapters_are_pefts(workshop, tmp_path, out, name, recwarn):
+    flags = {"lora_rank": 3, "recipe": oracle.BRIEF}
+    start = workshop.train(tmp_path / "start", name, max_steps=1, **flags).output / "adapter"
+    expected = peft_trajectory(workshop, workshop.model(name), start, recipe=oracle.BRIEF)
+    assert not [warning for warning in recwarn if "missing" in str(warning.message).lower()]
+    assert any("experts" in tensor for tensor in expected.weights) == tiny.has_experts(name)
+    run = workshop.train(out, name, oracle.BRIEF, adapter=start, nproc=2, settings={TP: 2})
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+    product.run("consolidate", out / "adapter", tmp_path / "merged")
+    ids = torch.tensor([workshop.samples[0]["input_ids"]])
+    logits = with_adapter(workshop.model(name), out / "adapter")(input_ids=ids).logits
+    merged = oracle.load(tmp_path / "merged")(input_ids=ids).logits
+    torch.testing.assert_close(merged, logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "tensors", [["gate_up_proj"], ["down_proj"], ["gate_up_proj", "down_proj"]]
+)
+def test_pefts_adapters_of_experts_on_a_4_bit_base(workshop, tmp_path, out, tensors):
+    torch.manual_seed(0)
+    base, targets = workshop.model("mixtral"), [f"mlp.experts.{tensor}" for tensor in tensors]
+    settings = {"r": 2, "lora_alpha": 1, "init_lora_weights": False, "target_modules": ["q_proj"]}
+    config = peft.LoraConfig(target_parameters=targets, **settings)
+    peft.get_peft_model(oracle.load(base), config).save_pretrained(tmp_path / "adapter")
+    expected = peft_trajectory(workshop, base, tmp_path / "adapter", True, oracle.BRIEF)
+    flags = {"adapter": tmp_path / "adapter", "quantize_base": "nf4", "nproc": 3}
+    run = workshop.train(out, "mixtral", oracle.BRIEF, **flags)
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+def test_the_experts_go_by_the_names_in_the_files_too(workshop, out):
+    flags = {"lora_rank": 2, "max_steps": 0}
+    run = workshop.train(out, "mixtral", lora_targets="w1,w3", **flags)
+    assert {tensor.shape for tensor in run.weights.values()} == {(10, 54), (58, 10)}
+    flags = workshop.flags("mixtral", output=out, overwrite=True, **flags)
+    assert "w1 and w3 share" in product.refusal("train", lora_targets="w1", **flags)
+    assert "--lora-dropout" in product.refusal("train", lora_dropout=0.1, **flags)
 
 
 def test_a_checkpoint_holds_only_the_adapter_and_knows_its_base(workshop, tmp_path, out):

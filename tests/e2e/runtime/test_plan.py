@@ -147,6 +147,26 @@ SHAPES = {
         tie_word_embeddings=True,
     ),
     "gpt2": transformers.GPT2Config(n_embd=512, n_head=8, n_layer=12),
+    "mixture": transformers.Qwen3MoeConfig(
+        vocab_size=16000,
+        hidden_size=512,
+        moe_intermediate_size=192,
+        num_hidden_layers=8,
+        num_attention_heads=8,
+        num_key_value_heads=1,
+        num_experts=32,
+        num_experts_per_tok=4,
+    ),
+    "hybrid": transformers.Qwen3_5TextConfig(
+        vocab_size=16000,
+        hidden_size=512,
+        intermediate_size=1792,
+        num_hidden_layers=12,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        linear_num_key_heads=2,
+        linear_num_value_heads=6,
+    ),
 }
 STAGE = "zero_optimization.stage"
 FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
@@ -167,6 +187,10 @@ MIXES = [
     ("qwen2", 2, 4, {STAGE: 1, TP: 2}, {}),
     ("gpt2", 2, 4, {STAGE: 3}, {}),
     ("gpt2", 2, 8, {STAGE: 0, TP: 2}, {"lora_rank": 8, "dtype": "fp32"}),
+    ("mixture", 2, 8, {STAGE: 3}, {}),
+    ("mixture", 1, 16, {STAGE: 3}, {"lora_rank": 4, "recompute_level": "elementwise"}),
+    ("hybrid", 2, 8, {STAGE: 3}, {}),
+    ("hybrid", 1, 16, {STAGE: 2}, {"recompute": True}),
 ]
 
 

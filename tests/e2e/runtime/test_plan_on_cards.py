@@ -30,6 +30,10 @@ MIXES = [
     ("7b-window", 75, 1, 1, 16384, {STAGE: 3} | offloaded("none", "cpu"), LORA),
     ("8b", 90, 2, 1, 8192, {STAGE: 3} | FROM_HOST, {"lora_rank": 16, "packing": True}),
     ("8b-short", 75, 2, 1, 4096, {STAGE: 2}, {"packing": True}),
+    ("a3b-short", 90, 2, 2, 4096, {STAGE: 3}, {"packing": True}),
+    ("a3b-short", 90, 1, 4, 4096, {STAGE: 3}, LORA | {"quantize_base": "nf4"}),
+    ("hybrid-short", 90, 2, 2, 4096, {STAGE: 3}, {"packing": True}),
+    ("hybrid-short", 90, 1, 1, 20480, {STAGE: 3}, LORA),
 ]
 
 

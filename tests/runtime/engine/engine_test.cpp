@@ -154,9 +154,10 @@ INSTANTIATE_TEST_SUITE_P(StagesRanksAccumulation, EngineTest,
 
 Architecture decoder(int64_t heads, int64_t kv_heads, int64_t layers = 2) {
   Architecture model = read_architecture("fixtures/checkpoint-v1/model/config.json");
-  model.heads = heads;
-  model.kv_heads = kv_heads;
-  model.layers = layers;
+  auto& attention = std::get<AttentionSpec>(model.layers[0].mixer);
+  attention.heads = heads;
+  attention.kv_heads = kv_heads;
+  model.layers.assign(layers, LayerSpec(model.layers[0]));
   return model;
 }
 
@@ -212,7 +213,8 @@ TEST(EngineCore, TwoModelsWithDifferentHeadsAndTensorSizesInterleave) {
 // The bytes a parameter are the ZeRO paper's, for 16-bit weights and gradients on 4 ranks.
 TEST(EngineCore, EachStageCutsWhatItShouldAndALargeBucketCostsNothing) {
   Architecture architecture = decoder(8, 8, 60);
-  architecture.width = architecture.mlp_width = 64;
+  architecture.width = 64;
+  for (MlpSpec& mlp : architecture.all<MlpSpec>()) mlp.width = 64;
   double parameters = 0;
   for (const TensorSpec& tensor : tensors_of(build_language_model(architecture))) {
     parameters += static_cast<double>(element_count(tensor.shape));

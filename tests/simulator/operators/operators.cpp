@@ -157,12 +157,17 @@ at::Device device_of(const Values& arguments) {
   return {at::kCUDA, static_cast<c10::DeviceIndex>(current_device())};
 }
 
+// For what has no CPU kernel that behaves as a card's.
+Computation computation_named(const std::string& name) {
+  return name == "aten::_grouped_mm" ? grouped_product : attention_named(name);
+}
+
 class Wrapper final : public c10::OperatorKernel {
  public:
   explicit Wrapper(const c10::OperatorHandle& op)
       : real_(op.getComputedKernelForDispatchKey(DispatchKey::CUDA)),
         name_(op.schema().name()),
-        attention_(attention_named(name_)),
+        own_computation_(computation_named(name_)),
         host_code_(host_code_named(name_)),
         is_random_(op.hasTag(at::Tag::nondeterministic_seeded)),
         reads_values_(name_ == "aten::_unique" ||  // which LibTorch 2.11 does not tag
@@ -191,13 +196,13 @@ class Wrapper final : public c10::OperatorKernel {
 
     const Values results(stack->end() - op.schema().returns().size(), stack->end());
     const Accesses accesses(op.schema(), arguments, results);
-    if (!run.multiplies && attention_ == nullptr)
+    if (!run.multiplies && own_computation_ == nullptr)
       run.work->count(Count::kOtherBytes, accesses.moved_bytes);
     if (!run.work->touch(accesses.regions)) return;
     const at::AutoDispatchBelowADInplaceOrView without_autograd;
     const Call call{op.schema(), on_host(arguments), on_host(results), key};
     try {
-      if (attention_ != nullptr) return attention_(call);
+      if (own_computation_ != nullptr) return own_computation_(call);
       with_cpu_seed(key, [&] { compute_on_cpu(op, call, run.multiplies); });
     } catch (const c10::Error& error) {
       fault(name_, " cannot be computed: ", error.what_without_backtrace());
@@ -227,7 +232,7 @@ class Wrapper final : public c10::OperatorKernel {
 
   c10::SafeKernelFunction real_;
   std::string name_;
-  Computation attention_;
+  Computation own_computation_;
   HostCode host_code_;
   bool is_random_;
   bool reads_values_;
@@ -246,7 +251,7 @@ bool needs_wrapper(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(DispatchKey::CUDA) && !is_view && !sizes_its_out &&
          !kRunAsTheyAre.contains(schema.name()) &&
          (op.hasKernelForDispatchKey(DispatchKey::CPU) ||
-          attention_named(schema.name()) != nullptr);
+          computation_named(schema.name()) != nullptr);
 }
 
 __attribute__((constructor)) void wrap_operators() {

@@ -155,6 +155,58 @@ void list(Operands& all, ExpandNf4& op) {
   all.add(kWrites, op.out, op.parts * op.part_size);
 }
 
+void list(Operands& all, Routing& op, Mode of_choices = kWrites) {
+  all.add(kReads, op.logits, op.tokens * op.experts);
+  all.add(of_choices, op.ids, op.tokens * op.chosen);
+  all.add(of_choices, op.weights, op.tokens * op.chosen);
+}
+
+void list(Operands& all, RoutingBackward& op) {
+  list(all, op.forward, kReads);
+  all.add(kReads, op.d_weights, op.forward.tokens * op.forward.chosen);
+  all.add(kWrites, op.d_logits, op.forward.tokens * op.forward.experts);
+}
+
+void list(Operands& all, SortChoices& op) {
+  all.add(kReads, op.ids, op.choices);
+  for (int64_t** rows : {&op.places, &op.sorted_ids}) all.add(kWrites, *rows, op.choices);
+  all.add(kWrites, op.ends, op.experts);
+  all.add(kWrites, op.counts, op.experts);
+}
+
+void list(Operands& all, ChoiceRows& op, Mode of_tokens, Mode of_choices) {
+  all.add(kReads, op.places, op.tokens * op.chosen);
+  all.add(kReads, op.weights, op.tokens * op.chosen);
+  all.add(of_tokens, op.of_tokens, op.tokens * op.width);
+  all.add(of_choices, op.of_choices, op.tokens * op.chosen * op.width);
+}
+
+void list(Operands& all, SpreadRows& op) {
+  list(all, op.rows, kReads, kWrites);
+  all.add(kReads, op.others, op.rows.tokens * op.rows.chosen * op.rows.width);
+  all.add(kWrites, op.dots, op.rows.tokens * op.rows.chosen);
+}
+
+void list(Operands& all, CombineRows& op) { list(all, op.rows, kWrites, kReads); }
+
+void list(Operands& all, ShortConvolution& op, Mode of_out = kWrites) {
+  all.add(kReads, op.positions, op.tokens);
+  all.add(kReads, op.weight, op.taps * op.channels);
+  all.add(kReads, op.x, op.tokens * op.channels);
+  all.add(of_out, op.out, op.tokens * op.channels);
+}
+
+void list(Operands& all, ShortConvolutionBackward& op) {
+  list(all, op.forward, kReads);
+  all.add(kWrites, op.d_x, op.forward.tokens * op.forward.channels);
+  all.add(kWrites, op.d_weight_slices, cuda::slices_of(op) * op.forward.taps * op.forward.channels);
+}
+
+void list(Operands& all, InvertTriangles& op) {
+  all.add(kReads, op.triangles, op.count * op.size * op.size);
+  all.add(kWrites, op.out, op.count * op.size * op.size);
+}
+
 using Launch = std::function<void(const Work&, unsigned blocks, const void* argument)>;
 
 template <class Op>
@@ -173,11 +225,29 @@ Launch launch_of(void (*kernel)(Op)) {
 
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
-      : map{KERNEL(optimizer_update),    KERNEL(accumulate),         KERNEL(drop_elements),
-            KERNEL(sum_squares),         KERNEL(log_sum_exp),        KERNEL(softmax_gradient),
-            KERNEL(norm_forward),        KERNEL(norm_backward),      KERNEL(add_rows),
-            KERNEL(heads_forward),       KERNEL(heads_backward),     KERNEL(activation_forward),
-            KERNEL(activation_backward), KERNEL(embedding_backward), KERNEL(expand_nf4)} {}
+      : map{KERNEL(optimizer_update),
+            KERNEL(accumulate),
+            KERNEL(drop_elements),
+            KERNEL(sum_squares),
+            KERNEL(log_sum_exp),
+            KERNEL(softmax_gradient),
+            KERNEL(norm_forward),
+            KERNEL(norm_backward),
+            KERNEL(add_rows),
+            KERNEL(heads_forward),
+            KERNEL(heads_backward),
+            KERNEL(activation_forward),
+            KERNEL(activation_backward),
+            KERNEL(embedding_backward),
+            KERNEL(expand_nf4),
+            KERNEL(route),
+            KERNEL(route_backward),
+            KERNEL(sort_choices),
+            KERNEL(spread_rows),
+            KERNEL(combine_rows),
+            KERNEL(convolve),
+            KERNEL(convolve_backward),
+            KERNEL(invert_triangles)} {}
 };
 
 }  // namespace

@@ -1,0 +1,62 @@
+"""Tokens a second of a mixture of experts or a hybrid, on the ragged and the dense workload."""
+
+import argparse
+import tempfile
+from dataclasses import replace
+
+from harness import GIB, MORE_SETTINGS, Workload, print_table
+from ragged import SAMPLES, rate_and_memory
+
+PEERS = ["deepspeed-3", "deepspeed-3-cpu-adam", "fsdp2"]
+
+
+def read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=MORE_SETTINGS, default="mixture")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=Workload.device)
+    parser.add_argument("--dtype", choices=["bf16", "fp32"], default=Workload.dtype)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument(
+        "--workloads", nargs="+", choices=["ragged", "dense"], default=["ragged", "dense"]
+    )
+    parser.add_argument(
+        "--experts",
+        nargs="+",
+        choices=["grouped_mm", "eager", "batched_mm"],
+        default=["grouped_mm", "eager"],
+        help="transformers' implementations that the peers try",
+    )
+    return parser.parse_args()
+
+
+def compare(workload: Workload, peers: list[str], experts: list[str | None]) -> list[list[str]]:
+    workload.prepare()
+    results = {"zerotrain-3": rate_and_memory("zerotrain-3", workload)}
+    for kind in experts:
+        for peer in peers:
+            results[f"{peer}, {kind}" if kind else peer] = rate_and_memory(
+                peer, replace(workload, experts=kind)
+            )
+    best = max((rate for rate, _ in list(results.values())[1:]), default=0)
+    return [
+        [name, f"{rate:.0f}", f"{rate / best:.2f}x" if best else "", f"{rss / GIB:.2f} GiB"]
+        for name, (rate, rss) in results.items()
+    ]
+
+
+def main() -> None:
+    options = vars(read_options())
+    peers, kinds, experts = (options.pop(key) for key in ("peers", "workloads", "experts"))
+    options["backend"] = "gloo" if options["device"] == "cpu" else "auto"
+    for kind in kinds:
+        with tempfile.TemporaryDirectory() as folder:
+            workload = Workload(folder, **options)
+            if kind == "ragged":
+                workload = replace(workload, micro_batch=1, accumulation=SAMPLES, median=55)
+            rows = compare(workload, peers, experts if workload.shape == "mixture" else [None])
+        print_table([kind, "tokens/s", "against the best peer", "peak RSS of a rank"], rows)
+
+
+if __name__ == "__main__":
+    main()

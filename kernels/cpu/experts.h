@@ -1,0 +1,133 @@
+// CPU kernels that take tokens to their experts and back.
+#pragma once
+
+#include "kernels/cpu/parallel.h"
+#include "kernels/experts/ops.h"
+
+namespace zerotrain::ZEROTRAIN_ISA {
+
+// One token's logits.
+class RouterLogits {
+ public:
+  RouterLogits(const Routing& op, int64_t token) : experts_(op.experts) {
+    const Array row = advance(op.logits, token * op.experts);
+    for_each_vector(0, experts_,
+                    [&](int64_t i, int64_t n) { store({values_}, i, load(row, i, n)); });
+  }
+
+  float operator[](int64_t expert) const { return values_[expert]; }
+
+  // The best of those that rank after `last`; of all, if that is -1. NaN ranks first.
+  int64_t best_after(int64_t last) const {
+    int64_t best = -1;
+    for (int64_t expert = 0; expert < experts_; ++expert) {
+      if ((last < 0 || ranks_before(last, expert)) && (best < 0 || rank(expert) > rank(best)))
+        best = expert;
+    }
+    return best;
+  }
+
+  float sum_of_exponentials(float shift) const {
+    Floats sum{};
+    for_each_vector(0, experts_, [&](int64_t i, int64_t n) {
+      sum += first_lanes(exponentials(i, shift), n, 0);
+    });
+    return sum_of_lanes(sum);
+  }
+
+  Floats exponentials(int64_t first, float shift) const {
+    return exp(load({const_cast<float*>(values_)}, first) - shift);
+  }
+
+ private:
+  float rank(int64_t expert) const { return smaller(values_[expert], kInfinity); }
+  bool ranks_before(int64_t a, int64_t b) const {
+    return rank(a) > rank(b) || (rank(a) == rank(b) && a < b);
+  }
+
+  int64_t experts_;
+  float values_[kMostExperts];
+};
+
+inline void route(const Routing& op) {
+  parallel_rows(op.tokens, op.experts * op.chosen, [&](int64_t token) {
+    const RouterLogits logits(op, token);
+    int64_t* ids = op.ids + token * op.chosen;
+    float* weights = op.weights + token * op.chosen;
+    float sum = 0;
+    for (int64_t j = 0; j < op.chosen; ++j) {
+      ids[j] = logits.best_after(j == 0 ? -1 : ids[j - 1]);
+      sum += weights[j] = __builtin_expf(logits[ids[j]] - logits[ids[0]]);
+    }
+    if (!op.renormalizes) sum = logits.sum_of_exponentials(logits[ids[0]]);
+    for (int64_t j = 0; j < op.chosen; ++j) weights[j] /= sum;
+  });
+}
+
+inline void route_backward(const RoutingBackward& backward) {
+  const Routing& op = backward.forward;
+  parallel_rows(op.tokens, op.experts, [&](int64_t token) {
+    const RouterLogits logits(op, token);
+    const int64_t first = token * op.chosen;
+    float mean = 0;
+    for (int64_t c = first; c < first + op.chosen; ++c)
+      mean += op.weights[c] * backward.d_weights[c];
+    const Array d_logits = advance(backward.d_logits, token * op.experts);
+    // The first weight is one over the softmax's sum.
+    const float factor = op.renormalizes ? 0 : -mean * op.weights[first];
+    for_each_vector(0, op.experts, [&](int64_t i, int64_t n) {
+      store(d_logits, i, logits.exponentials(i, logits[op.ids[first]]) * factor, n);
+    });
+    for (int64_t c = first; c < first + op.chosen; ++c)
+      store(d_logits, op.ids[c], splat(op.weights[c] * (backward.d_weights[c] - mean)), 1);
+  });
+}
+
+inline void sort_choices(const SortChoices& op) {
+  std::memset(op.ends, 0, op.experts * sizeof *op.ends);
+  for (int64_t choice = 0; choice < op.choices; ++choice) ++op.ends[op.ids[choice]];
+  int32_t start = 0;
+  for (int64_t expert = 0; expert < op.experts; ++expert) {
+    const int32_t count = op.ends[expert];
+    static_cast<float*>(op.counts.data)[expert] = static_cast<float>(count);
+    op.ends[expert] = start;
+    start += count;
+  }
+  for (int64_t choice = 0; choice < op.choices; ++choice) {
+    op.places[choice] = op.ends[op.ids[choice]]++;
+    op.sorted_ids[op.places[choice]] = op.ids[choice];
+  }
+}
+
+inline void spread_rows(const SpreadRows& spread) {
+  const ChoiceRows& op = spread.rows;
+  parallel_rows(op.tokens * op.chosen, op.width, [&](int64_t choice) {
+    const Array row = advance(op.of_tokens, choice / op.chosen * op.width);
+    const int64_t first = op.places[choice] * op.width;
+    const float weight = op.weights == nullptr ? 1 : op.weights[choice];
+    Floats dot{};
+    for_each_vector(0, op.width,
+                    [=, &dot, out = op.of_choices, others = spread.others](int64_t i, int64_t n) {
+                      const Floats x = load(row, i, n);
+                      store(out, first + i, x * weight, n);
+                      if (others.data != nullptr) dot += x * load(others, first + i, n);
+                    });
+    if (spread.others.data != nullptr) spread.dots[choice] = sum_of_lanes(dot);
+  });
+}
+
+inline void combine_rows(const CombineRows& combine) {
+  const ChoiceRows& op = combine.rows;
+  parallel_rows(op.tokens, op.width * op.chosen, [&](int64_t token) {
+    for_each_vector(0, op.width, [op, token](int64_t i, int64_t n) {
+      Floats sum{};
+      for (int64_t c = token * op.chosen; c < (token + 1) * op.chosen; ++c) {
+        sum += load(op.of_choices, op.places[c] * op.width + i, n) *
+               (op.weights == nullptr ? 1 : op.weights[c]);
+      }
+      store(op.of_tokens, token * op.width + i, sum, n);
+    });
+  });
+}
+
+}  // namespace zerotrain::ZEROTRAIN_ISA

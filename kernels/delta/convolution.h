@@ -1,0 +1,14 @@
+#pragma once
+
+#include "core/aten.h"
+
+namespace zerotrain {
+
+struct Kernels;
+
+// Mixes each channel of `x` [tokens, channels] with those of the few tokens before it, within its
+// sequence. `weight` is [channels, taps].
+at::Tensor convolve_within_sequences(const Kernels& kernels, const at::Tensor& x,
+                                     const at::Tensor& weight, const at::Tensor& positions);
+
+}  // namespace zerotrain

@@ -1,0 +1,186 @@
+// In fp32, a chunk of tokens at a time. All chunks first work out how they change S, in a few
+// batched products. Only handing S on is then left to do in turn, with one product for each chunk.
+#include "kernels/delta/delta_rule.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/eye.h>
+
+#include <cmath>
+
+#include "core/slice.h"
+#include "kernels/array.h"
+#include "kernels/autograd.h"
+#include "kernels/delta/ops.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr int64_t kChunkTokens = 64;
+
+// Backward runs a stretch of this many tokens again, so that only its S is kept. A CPU's stays in
+// cache, and a GPU's fills the card.
+int64_t stretch_tokens(bool gpu) { return gpu ? 2048 : 256; }
+
+// Of matrices that are taken to have ones on the diagonal, and zeros above it.
+at::Tensor inverse_of_triangles(const Kernels& kernels, const at::Tensor& triangles) {
+  return record({triangles}, [&]() -> Recorded {
+    const int64_t size = triangles.size(-1);
+    const at::Tensor out = triangles.new_empty(triangles.sizes());
+    kernels.invert_triangles(
+        {out.numel() / (size * size), size, array_of(triangles.contiguous()), array_of(out)});
+    return {{out}, [turned = out.detach().mT()](const Tensors& gradients) -> Tensors {
+              return {turned.matmul(gradients[0]).matmul(turned).tril_(-1).neg_()};
+            }};
+  })[0];
+}
+
+// S before each chunk and after the last, where a chunk makes it `factors` S + `terms`.
+at::Tensor handed_on(const at::Tensor& first, const at::Tensor& factors, const at::Tensor& terms) {
+  const int64_t chunks = factors.size(0);
+  return record({first, factors, terms}, [&]() -> Recorded {
+    const at::Tensor states = at::cat({first.unsqueeze(0), terms});
+    for (int64_t i = 0; i < chunks; ++i) states[i + 1].baddbmm_(factors[i], states[i]);
+    return {{states}, [=, kept = states.detach()](const Tensors& gradients) -> Tensors {
+              const at::Tensor sums = gradients[0].clone(at::MemoryFormat::Contiguous);
+              for (int64_t i = chunks; i-- > 0;) sums[i].baddbmm_(factors[i].mT(), sums[i + 1]);
+              const at::Tensor after = sums.slice(0, 1);
+              return {sums[0].clone(), after.matmul(kept.slice(0, 0, chunks).mT()), after};
+            }};
+  })[0];
+}
+
+at::Tensor of_unit_length(const at::Tensor& rows, double scale = 1) {
+  return rows * ((rows * rows).sum(-1, /*keepdim=*/true).add_(1e-6).rsqrt() * scale);
+}
+
+// Cuts the tokens into chunks. The last is filled up with tokens that change nothing.
+class Chunks {
+ public:
+  Chunks(int64_t tokens, int64_t key_heads)
+      : tokens_(tokens), size_(std::min(tokens, kChunkTokens)), key_heads_(key_heads) {}
+
+  int64_t size() const { return size_; }
+
+  // From [tokens, heads * features] to fp32 [chunks, key heads, the heads of each, size, features].
+  at::Tensor of(const at::Tensor& rows, int64_t features) const {
+    return filled_up(rows, 0)
+        .view({count(), size_, key_heads_, -1, features})
+        .permute({0, 2, 3, 1, 4})
+        .to(at::kFloat, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
+  }
+
+  at::Tensor of_positions(const at::Tensor& positions) const {
+    return filled_up(positions.unsqueeze(1), INT32_MAX).view({count(), 1, 1, size_, 1});
+  }
+
+  at::Tensor as_rows(const at::Tensor& chunks, at::ScalarType type) const {
+    return chunks.permute({0, 3, 1, 2, 4})
+        .to(type, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous)
+        .view({count() * size_, -1})
+        .slice(0, 0, tokens_);
+  }
+
+ private:
+  int64_t count() const { return ceil_div(tokens_, size_); }
+  at::Tensor filled_up(const at::Tensor& rows, int64_t filler) const {
+    const int64_t missing = count() * size_ - tokens_;
+    return missing == 0 ? rows : at::constant_pad_nd(rows, {0, 0, 0, missing}, filler);
+  }
+
+  int64_t tokens_;
+  int64_t size_;
+  int64_t key_heads_;
+};
+
+// What is left at each token of a chunk.
+struct Decays {
+  Decays(const Chunks& chunks, const DeltaInputs& inputs) {
+    const at::Tensor sums = chunks.of(inputs.log_decays, 1).squeeze(-1).cumsum(-1).unsqueeze(-1);
+    const at::Tensor positions = chunks.of_positions(inputs.positions);
+    const at::Tensor place = at::arange(chunks.size(), positions.options()).unsqueeze(1);
+    const at::Tensor distance = place - place.t();
+    of_tokens =
+        (sums - sums.mT()).masked_fill_(distance.lt(0) | distance.gt(positions), -INFINITY).exp();
+    of_state = sums.exp() * positions.gt(place);
+  }
+
+  at::Tensor of_tokens;  // [..., size, size]: of what each earlier one wrote
+  at::Tensor of_state;   // [..., size, 1]: of S before the chunk
+};
+
+// Gives the result and the last state.
+Tensors run_stretch(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
+                    const at::Tensor& state) {
+  const Chunks chunks(inputs.qkv.size(0), heads.key_heads);
+  const Tensors qkv = inputs.qkv.split_with_sizes(
+      {heads.key_features(), heads.key_features(), heads.value_features()}, 1);
+  const at::Tensor queries =
+      of_unit_length(chunks.of(qkv[0], heads.key_size), 1 / std::sqrt(heads.key_size));
+  const at::Tensor keys = of_unit_length(chunks.of(qkv[1], heads.key_size));
+  const at::Tensor strengths = chunks.of(inputs.strengths, 1);
+  const Decays decays(chunks, inputs);
+
+  // Each token writes `written - erased S`, where S is that before its chunk.
+  const at::Tensor solver =
+      inverse_of_triangles(kernels, keys.matmul(keys.mT()) * decays.of_tokens * strengths) *
+      strengths.mT();
+  const at::Tensor written = solver.matmul(chunks.of(qkv[2], heads.value_size));
+  const at::Tensor erased =
+      (solver * decays.of_state.mT())
+          .flatten(2, 3)
+          .matmul(keys.squeeze(2))
+          .view({keys.size(0), heads.key_heads, -1, chunks.size(), heads.key_size});
+
+  const at::Tensor keys_at_the_end = (keys * decays.of_tokens.slice(-2, -1).mT()).mT();
+  const at::Tensor factors =
+      decays.of_state.slice(-2, -1) * at::eye(heads.key_size, keys.options()) -
+      keys_at_the_end.matmul(erased);
+  const Tensors states =
+      handed_on(state, factors.flatten(1, 2), keys_at_the_end.matmul(written).flatten(1, 2))
+          .split_with_sizes({keys.size(0), 1});
+
+  const at::Tensor scores = queries.matmul(keys.mT()) * decays.of_tokens;
+  const at::Tensor out = (queries * decays.of_state - scores.matmul(erased))
+                             .matmul(states[0].unflatten(1, {heads.key_heads, -1})) +
+                         scores.matmul(written);
+  return {chunks.as_rows(out, inputs.qkv.scalar_type()), states[1].squeeze(0).clone()};
+}
+
+}  // namespace
+
+at::Tensor delta_rule(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
+                      at::Tensor& state) {
+  if (!state.defined())
+    state = inputs.strengths.new_zeros({heads.value_heads, heads.key_size, heads.value_size});
+  const int64_t tokens = stretch_tokens(!state.is_cpu());
+  const Tensors log_decays = inputs.log_decays.split(tokens);
+  const Tensors strengths = inputs.strengths.split(tokens);
+  const Tensors positions = inputs.positions.split(tokens);
+  Tensors stretches = inputs.qkv.split(tokens);
+  for (size_t i = 0; i < stretches.size(); ++i) {
+    const Tensors results = recomputed(
+        {stretches[i], log_decays[i], strengths[i], state},
+        [kernels, heads, own_positions = positions[i]](const Tensors& own) {
+          return run_stretch(kernels, heads, {own[0], own[1], own[2], own_positions}, own[3]);
+        });
+    std::tie(stretches[i], state) = std::tie(results[0], results[1]);
+  }
+  return stretches.size() == 1 ? stretches[0] : at::cat(stretches);
+}
+
+int64_t delta_rule_kept_bytes(const DeltaHeads& heads, int64_t tokens, bool gpu) {
+  return ceil_div(tokens, stretch_tokens(gpu)) * heads.state_bytes();
+}
+
+int64_t delta_rule_workspace(const DeltaHeads& heads, int64_t tokens, bool gpu) {
+  const auto& [key_heads, value_heads, key_size, value_size] = heads;
+  const int64_t of_a_head = 7 * kChunkTokens + 5 * key_size + 4 * value_size +
+                            2 * key_size * (key_size + value_size) / kChunkTokens;
+  return std::min(round_up(tokens, kChunkTokens), stretch_tokens(gpu)) *
+         (value_heads * of_a_head + key_heads * (4 * key_size + 2 * kChunkTokens)) * 4;
+}
+
+}  // namespace zerotrain

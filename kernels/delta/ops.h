@@ -1,0 +1,36 @@
+// The fused operations of Gated DeltaNet.
+#pragma once
+
+#include "kernels/ops.h"
+
+namespace zerotrain {
+
+// Each channel of a token becomes a weighted sum of itself and of the tokens before it in its
+// sequence. The last tap is the token's own.
+struct ShortConvolution {
+  int64_t tokens = 0;
+  int64_t channels = 0;
+  int64_t taps = 0;
+  const int64_t* positions = nullptr;
+  Array weight;  // [taps, channels]
+  Array x;
+  Array out;
+};
+
+struct ShortConvolutionBackward {
+  ShortConvolution forward;  // with the gradient of `out` in its place
+  Array d_x;
+  // As in NormBackward: fp32 [slices, taps, channels], which may be absent.
+  int64_t slice_tokens = 1;
+  Array d_weight_slices;
+};
+
+// Inverts fp32 matrices that are taken to have ones on the diagonal, and zeros above it.
+struct InvertTriangles {
+  int64_t count = 0;
+  int64_t size = 0;
+  Array triangles;
+  Array out;
+};
+
+}  // namespace zerotrain

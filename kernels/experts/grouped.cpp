@@ -1,0 +1,104 @@
+#include "kernels/experts/grouped.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/_grouped_mm.h>
+#include <ATen/ops/allclose.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/where.h>
+
+#include "kernels/autograd.h"
+#include "kernels/products.h"
+
+namespace zerotrain {
+namespace {
+
+at::Tensor rows_of_group(const at::Tensor& rows, Range group) {
+  return rows.narrow(0, group.begin, group.size());
+}
+
+}  // namespace
+
+bool Groups::takes_at_once(const at::Tensor& matrices) const {
+  return at_once_ && matrices.size(0) < kMostExperts && matrices.size(1) % kGroupedAlignment == 0 &&
+         matrices.size(2) % kGroupedAlignment == 0;
+}
+
+const std::vector<Range>& Groups::on_host() const {
+  if (!on_host_->empty()) return *on_host_;
+  const at::Tensor ends = ends_.cpu();
+  for (const int32_t end : std::span(ends.data_ptr<int32_t>(), ends.numel()))
+    on_host_->push_back({on_host_->empty() ? 0 : on_host_->back().end, end});
+  return *on_host_;
+}
+
+at::Tensor Groups::product(const at::Tensor& rows, const at::Tensor& matrices) const {
+  if (takes_at_once(matrices)) return at::_grouped_mm(rows.contiguous(), matrices, ends_);
+  at::Tensor out = rows.new_empty({rows.size(0), matrices.size(2)});
+  for (int64_t expert = 0; const Range group : on_host()) {
+    if (!group.empty())
+      write_product(rows_of_group(out, group), rows_of_group(rows, group), matrices[expert]);
+    ++expert;
+  }
+  return out;
+}
+
+void Groups::outer_products(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b,
+                            bool adds) const {
+  if (takes_at_once(sums)) {
+    // It leaves the matrix of an expert with no rows unwritten.
+    const at::Tensor terms = at::_grouped_mm(a.contiguous().t(), b.contiguous(), ends_);
+    const at::Tensor idle = counts_.eq(0).view({-1, 1, 1});
+    at::Tensor target = adds ? terms : sums;
+    at::where_out(target, idle, terms.new_zeros({}), terms);
+    if (adds) sums.add_(terms);
+    return;
+  }
+  for (int64_t expert = 0; const Range group : on_host()) {
+    (adds ? add_product : write_product)(sums[expert++], rows_of_group(a, group).t(),
+                                         rows_of_group(b, group), 1);
+  }
+}
+
+at::Tensor project_groups(const Features& x, const at::Tensor& weights, WeightLayout layout,
+                          const Groups& groups) {
+  const bool wants_dx = wants_gradient(x.values);
+  const at::Tensor sink = weights.is_leaf() ? gradient_sink(weights) : at::Tensor();
+  const auto input = x.kept_for(wants_gradient(weights) ? weights : at::Tensor());
+  const bool is_in_out = layout == WeightLayout::kInOut;
+  const at::Tensor in_out = is_in_out ? weights.detach() : weights.detach().mT();
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    const at::Tensor& dy = gradients[0];
+    at::Tensor d_weights;
+    if (input) {
+      if (!sink.defined()) d_weights = weights.new_empty(weights.sizes());
+      const auto [a, b] = is_in_out ? std::pair(input(), dy) : std::pair(dy, input());
+      groups.outer_products(sink.defined() ? sink : d_weights, a, b,
+                            /*adds=*/sink.defined() && !claim_if_blank(sink));
+    }
+    return {wants_dx ? groups.product(dy, in_out.mT()) : at::Tensor(), d_weights};
+  };
+  return record({x.values, weights},
+                [&]() -> Recorded { return {{groups.product(x.values, in_out)}, backward}; })[0];
+}
+
+bool grouped_products_are_right(at::Device device) {
+  const at::Generator generator = at::detail::createCPUGenerator(1);
+  const auto random = [&](at::IntArrayRef shape) {
+    return at::randn(shape, generator).to(device, at::kBFloat16);
+  };
+  const at::Tensor counts = at::tensor({3.F, 0.F, 1.F, 133.F, 0.F});
+  const at::Tensor rows = random({137, 40});
+  const at::Tensor matrices = random({5, 40, 24});
+  const auto results = [&](bool at_once) {
+    const Groups groups(counts.cumsum(0).to(device, at::kInt), counts.to(device), at_once);
+    const at::Tensor out = groups.product(rows, matrices);
+    const at::Tensor sums = matrices.clone();
+    groups.outer_products(sums, rows, out, /*adds=*/true);
+    return at::cat({out.flatten(), groups.product(out, matrices.mT()).flatten(), sums.flatten()});
+  };
+  return at::allclose(results(/*at_once=*/true), results(/*at_once=*/false), 0.02, 1);
+}
+
+}  // namespace zerotrain

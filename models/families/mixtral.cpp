@@ -1,0 +1,20 @@
+#include "models/families/families.h"
+
+namespace zerotrain {
+
+Architecture mixtral(const ModelConfig& given) {
+  const ModelConfig config = given.with_defaults({{"sliding_window", nullptr},
+                                                  {"rope_theta", 1e6},
+                                                  {"rms_norm_eps", 1e-5},
+                                                  {"num_experts", 8},
+                                                  {"num_experts_per_tok", 2}});
+  config.require("router_jitter_noise", 0);
+  Architecture model = mistral(config);
+  model.names.stored_as = {{".mlp.", ".block_sparse_moe."}};
+  model.names.of_an_expert = {"w1", "w3", "w2"};
+  const ExpertsSpec experts = read_experts(config, model, "intermediate_size");
+  for (LayerSpec& layer : model.layers) layer.feed_forward = experts;
+  return model;
+}
+
+}  // namespace zerotrain
