@@ -15,7 +15,6 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--shape", choices=MORE_SETTINGS, default="mixture")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=Workload.device)
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default=Workload.dtype)
-    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument(
         "--workloads", nargs="+", choices=["ragged", "dense"], default=["ragged", "dense"]
@@ -32,11 +31,12 @@ def read_options() -> argparse.Namespace:
 
 def compare(workload: Workload, peers: list[str], experts: list[str | None]) -> list[list[str]]:
     workload.prepare()
-    results = {"zerotrain-3": rate_and_memory("zerotrain-3", workload)}
+    warm_up = workload.steps // 2
+    results = {"zerotrain-3": rate_and_memory("zerotrain-3", workload, warm_up)}
     for kind in experts:
         for peer in peers:
             results[f"{peer}, {kind}" if kind else peer] = rate_and_memory(
-                peer, replace(workload, experts=kind)
+                peer, replace(workload, experts=kind), warm_up
             )
     best = max((rate for rate, _ in list(results.values())[1:]), default=0)
     return [
@@ -51,9 +51,11 @@ def main() -> None:
     options["backend"] = "gloo" if options["device"] == "cpu" else "auto"
     for kind in kinds:
         with tempfile.TemporaryDirectory() as folder:
-            workload = Workload(folder, **options)
+            workload = Workload(folder, steps=6, **options)
             if kind == "ragged":
-                workload = replace(workload, micro_batch=1, accumulation=SAMPLES, median=55)
+                workload = replace(
+                    workload, micro_batch=1, accumulation=SAMPLES, median=55, steps=3
+                )
             rows = compare(workload, peers, experts if workload.shape == "mixture" else [None])
         print_table([kind, "tokens/s", "against the best peer", "peak RSS of a rank"], rows)
 

@@ -38,12 +38,14 @@ def read_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def rate_and_memory(name: str, workload: Workload) -> tuple[float, int]:
+def rate_and_memory(
+    name: str, workload: Workload, warm_up: int = WARM_UP_STEPS
+) -> tuple[float, int]:
     result = run(name, workload)
     times = [step["step_time_s"] for step in result.steps]
     print(f"{name}: steps of {', '.join(f'{t:.2f}' for t in times)} s", file=sys.stderr, flush=True)
-    tokens = sum(map(sum, workload.lengths()[WARM_UP_STEPS:]))
-    return tokens / sum(times[WARM_UP_STEPS:]), result.usage.peak_rss
+    tokens = sum(map(sum, workload.lengths()[warm_up:]))
+    return tokens / sum(times[warm_up:]), result.usage.peak_rss
 
 
 def main() -> None:

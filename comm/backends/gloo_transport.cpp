@@ -60,10 +60,19 @@ class GlooTransport final : public Transport {
     finish(gloo_->_allgather_base(output, input));
   }
 
-  // Gloo's own reduce-scatter does just this, on a copy.
+  // Round a ring. Gloo's own is an all-reduce, which sends twice as much.
   void reduce_scatter(const at::Tensor& part, const at::Tensor& whole) override {
-    all_reduce(whole);
-    const at::Tensor own = whole.view({-1, part.numel()})[rank_];
+    constexpr int64_t kPiece = int64_t{1} << 20;
+    const int size = gloo_->getSize();
+    const at::Tensor parts = whole.view({size, -1});
+    for (const at::Tensor& pieces : parts.split(kPiece, 1)) {
+      const at::Tensor received = pieces.new_empty({pieces.size(1)});
+      for (int hop = 1; hop < size; ++hop) {
+        pass_on(pieces[(rank_ + size - hop) % size], received);
+        pieces[(rank_ + size - hop - 1) % size].add_(received);
+      }
+    }
+    const at::Tensor own = parts[rank_];
     if (own.data_ptr() != part.data_ptr()) part.view(-1).copy_(own);
   }
 
@@ -78,6 +87,15 @@ class GlooTransport final : public Transport {
   }
 
  private:
+  // To the next rank, and from the one before. Gloo's send and receive could not be cancelled.
+  void pass_on(at::Tensor sent, at::Tensor received) {
+    const int size = gloo_->getSize();
+    std::vector<int64_t> to(size);
+    std::vector<int64_t> from(size);
+    to[(rank_ + 1) % size] = from[(rank_ + size - 1) % size] = sent.numel();
+    finish(gloo_->alltoall_base(received, sent, from, to));
+  }
+
   void finish(const c10::intrusive_ptr<c10d::Work>& work) {
     for (auto pause = 20us; !work->isCompleted(); pause = std::min(pause * 2, 500us)) {
       if (cancellation_->cancelled()) abandoned_ = true;

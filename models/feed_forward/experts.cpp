@@ -86,7 +86,11 @@ class Experts final : public FeedForward {
                               ranks + 32 / batch.element_bytes;
     const int64_t inputs =
         (keeps && (input_.keeps_input() || router_.keeps_input()) ? 1 : 0) + (router_norm_ ? 1 : 0);
-    const int64_t backward = std::max((ranks > 0 || spec_.bias ? 2 : 1) * outer_width_, 2 * width);
+    const int64_t backward = std::max((ranks > 0    ? 3
+                                       : spec_.bias ? 2
+                                                    : 1) *
+                                          outer_width_,
+                                      2 * width);
     // A grouped product gives a weight's gradient a tensor of its own.
     const int64_t gradient = batch.gpu && batch.element_bytes == 2 ? 2 * input_.trained_size() : 0;
     return {batch.bytes_of(inputs * outer_width_ + spec_.count + spec_.chosen * of_choice),

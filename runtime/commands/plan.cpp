@@ -119,11 +119,8 @@ Json step_of(const RunPlan& plan, const Workload& workload, int64_t length) {
   const int64_t passes = plan.passes.fills()
                              ? ceil_div(samples, std::max<int64_t>(plan.passes.tokens / length, 1))
                              : memory.batch.accumulation;
-  const bool over_gloo = plan.engine.backend == Backend::kGloo ||
-                         (!workload.device.gpu && *plan.placement.config.nnodes > 1);
   const Traffic traffic =
-      traffic_of(plan.placement.model, workload, memory, {passes, samples * length},
-                 over_gloo ? Backend::kGloo : plan.engine.backend);
+      traffic_of(plan.placement.model, workload, memory, {passes, samples * length});
   return {{"passes", passes},
           {"within_hosts_bytes", traffic.within_hosts},
           {"between_hosts_bytes", traffic.between_hosts},

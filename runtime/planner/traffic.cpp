@@ -80,7 +80,7 @@ int64_t copied_bytes(const Layout& layout, int group, int64_t fetches, int64_t p
 }  // namespace
 
 Traffic traffic_of(const Model& model, const Workload& workload, const MemorySettings& settings,
-                   StepShape step, Backend backend) {
+                   StepShape step) {
   const ZeroOptions& zero = settings.zero;
   const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));
   const std::vector<int64_t> fetches = fetches_of(layout, step.passes);
@@ -108,8 +108,8 @@ Traffic traffic_of(const Model& model, const Workload& workload, const MemorySet
 
   const Rings sharing{layout.shard_size, tensor};
   tally.add_laps(sharing, 1, gathered);
-  // An all-reduce takes two laps, and Gloo has no other way to reduce.
-  tally.add_laps(sharing, layout.cuts_optimizer && backend != Backend::kGloo ? 1 : 2, reduced);
+  // An all-reduce takes two laps.
+  tally.add_laps(sharing, layout.cuts_optimizer ? 1 : 2, reduced);
   tally.add_laps({layout.copies(), tensor * layout.shard_size}, 2, summed_across);
   tally.add_laps({tensor, 1}, 2, hidden * split_sums(workload.architecture, settings.recompute));
   return traffic;

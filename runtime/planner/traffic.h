@@ -19,6 +19,6 @@ struct StepShape {
 
 // `model` is one tensor-parallel rank's part.
 Traffic traffic_of(const Model& model, const Workload& workload, const MemorySettings& settings,
-                   StepShape step, Backend backend);
+                   StepShape step);
 
 }  // namespace zerotrain

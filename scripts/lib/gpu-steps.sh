@@ -11,6 +11,7 @@ steps=(
   lora second 120 "LoRA"
   nf4 second 120 "A 4-bit base"
   generate second 120 "Generation"
+  families second 120 "Experts, DeltaNet and Gemma 4"
   ranks third 240 "Several ranks"
   killed-peer third 90 "A killed peer"
   sanitizer third 240 "Kernels under compute-sanitizer"
@@ -78,6 +79,10 @@ step_profile() {
 step_lora() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and 3-grid and 1x1 and plain'; }
 
 step_nf4() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and 3-grid and 1x1 and nf4'; }
+
+step_families() {
+  gpu_tests models/test_families.py -k 'newer_layers_in_bf16' && gpu_tests models/test_delta_net.py -k long
+}
 
 step_generate() { gpu_tests models/test_families.py -k generation; }
 

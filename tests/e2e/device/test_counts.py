@@ -42,9 +42,9 @@ def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, **flags):
     ("name", "ranks", "micro_batch", "grad_accum", "launches", "gigabytes"),
     [
         ("1.5b", 1, 8, 1, 1100, 102),
-        pytest.param("1.5b", 1, 2, 8, 2100, 200, marks=pytest.mark.full),
-        pytest.param("qwen3-8b", 4, 4, 1, 1850, 142, marks=pytest.mark.full),
-        pytest.param("qwen3-8b", 4, 2, 8, 6700, 460, marks=pytest.mark.full),
+        pytest.param("1.5b", 1, 2, 8, 2100, 190, marks=pytest.mark.full),
+        pytest.param("qwen3-8b", 4, 4, 1, 1850, 127, marks=pytest.mark.full),
+        pytest.param("qwen3-8b", 4, 2, 8, 6700, 400, marks=pytest.mark.full),
     ],
 )
 def test_a_step_keeps_to_its_budget(
