@@ -105,7 +105,7 @@ def test_eight_recomputed_micro_batches_send_what_one_does(hosts, tmp_path, kind
 
 @pytest.mark.skipif(product.ON_GPU, reason="NCCL would not use the cable")
 def test_shards_within_a_host_send_less_as_planned(workshop, hosts, tmp_path):
-    sizes = {"hidden_size": 360, "intermediate_size": 1024, "num_hidden_layers": 4}
+    sizes = {"hidden_size": 180, "intermediate_size": 512, "num_hidden_layers": 24}
     tiny.make_model("llama", **sizes).save_pretrained(tmp_path / "model")
     flags = {"model": tmp_path / "model", "data": workshop.data, "nproc": 2, "no_export": True}
     flags |= {"device": "cpu", "dtype": "fp32", "seq_len": 40, "grad_accum": 2}
