@@ -25,6 +25,7 @@ include(GNUInstallDirs)
 include(cmake/LibTorch.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
+include(cmake/Arrow.cmake)
 include(cmake/Layers.cmake)
 
 # Lowest first: a layer may use only those before it.

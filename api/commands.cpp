@@ -19,6 +19,11 @@ std::string generate(World& world, const Settings& settings, Observer& observer)
   return indented(generate(agreed_config(settings, job, observer), job, observer));
 }
 
+void chat(World& world, const Settings& settings, const Conversant& user, Observer& observer) {
+  Job& job = WorldAccess::job_of(world);
+  chat(agreed_config(settings, job, observer), user, job, observer);
+}
+
 std::string plan(const Settings& settings, Log& log) {
   return indented(plan(RunConfig(settings, log), log));
 }

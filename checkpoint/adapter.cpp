@@ -164,6 +164,25 @@ TokenRowIds read_token_rows(const Path& config_file, const Architecture& archite
   return rows;
 }
 
+int64_t vocabulary_of_adapter(const Path& config_file, const std::vector<StoredSlice>& tensors,
+                              const Architecture& architecture) {
+  int64_t vocabulary = 0;
+  const Json ids = adapter_config(config_file).value("trainable_token_indices").flatten();
+  for (const Json& id : ids) {
+    if (id.is_number_integer() && id < architecture.vocabulary + kMostNewTokens)
+      vocabulary = std::max(vocabulary, id.get<int64_t>() + 1);
+  }
+  for (const StoredSlice& stored : tensors) {
+    for (const std::string_view module :
+         {std::string_view(architecture.names.embedding), {architecture.names.head}, kLoadedHead}) {
+      if (stored.slice.shape.size() == 2 &&
+          stored.slice.tensor.ends_with(formatted("{}.weight", module)))
+        vocabulary = std::max(vocabulary, stored.slice.shape[0]);
+    }
+  }
+  return vocabulary;
+}
+
 bool unties(const LoraOptions& options, const Architecture& architecture) {
   const ModuleNames& names = architecture.names;
   const bool has_only_the_heads_rows =

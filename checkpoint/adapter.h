@@ -9,6 +9,8 @@ namespace zerotrain {
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 
+constexpr int64_t kMostNewTokens = int64_t{1} << 20;
+
 // By which a model can be found again, from any working folder.
 struct BaseName {
   std::string name;      // a folder or a hub name; may be empty
@@ -26,6 +28,10 @@ BaseName base_of_adapter(const Path& config_file);
 // we do not implement, or one that is not for this model.
 Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
                      const Architecture& architecture);
+
+// The least that a model must have for the adapter's rows and tables.
+int64_t vocabulary_of_adapter(const Path& config_file, const std::vector<StoredSlice>& tensors,
+                              const Architecture& architecture);
 
 // Its trainable_token_indices alone.
 TokenRowIds read_token_rows(const Path& config_file, const Architecture& architecture);

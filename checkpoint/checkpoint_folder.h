@@ -22,7 +22,8 @@ Path find_checkpoint(const Path& path);
 // checkpoints after `last_own_step`, which are not this run's past.
 void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, Log& log);
 
-// One that holds anything of the user's stays too.
-void keep_newest_checkpoints(const Path& checkpoints, int64_t count);
+// That of `spared_step` stays too, and so does one that holds anything of the user's.
+void keep_newest_checkpoints(const Path& checkpoints, int64_t count,
+                             std::optional<int64_t> spared_step);
 
 }  // namespace zerotrain

@@ -93,7 +93,7 @@ FileRecord write_carried(const Path& folder, const std::vector<CarriedTensor>& t
 
 // Adds the model's files and the manifest to the shards.
 void complete(const Path& folder, const Manifest& manifest, const ModelDescription& model,
-              const Job& job) {
+              ModelFiles others, const Job& job) {
   Json files = Json::array();
   for (int rank = 0; rank < manifest.ranks; ++rank) {
     const Path list = shard_list_of(folder, rank);
@@ -101,10 +101,11 @@ void complete(const Path& folder, const Manifest& manifest, const ModelDescripti
   }
   if (!model.carried.empty() && !manifest.needs_base())
     files.push_back(file_record_to_json(write_carried(folder, model.carried, job)));
-  for (const auto& [name, contents] : model.files) {
-    const Path parent = (folder / "model" / name).parent_path();
+  for (const auto& [name, contents] : model.files) others["model/" + name] = contents;
+  for (const auto& [name, contents] : others) {
+    const Path parent = (folder / name).parent_path();
     create_directories(parent);
-    RecordedFile file(folder, "model/" + name);
+    RecordedFile file(folder, name);
     file.append(contents.data(), std::ssize(contents));
     files.push_back(file_record_to_json(file.close()));
     File::open_folder(parent).sync();
@@ -240,10 +241,14 @@ void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
       }
       write_file(shard_list_of(partial, job_.rank()), shards.dump());
     });
-    patiently.on_first_rank([&] { complete(partial, manifest, model, job_); });
+    patiently.on_first_rank([&] { complete(partial, manifest, model, options_.own_files, job_); });
     patiently.on_first_rank([&] {
       if (!exists(finished)) publish(partial, finished);
-      if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last);
+      const std::optional<ValidationProgress>& validation = manifest.data.validation;
+      if (options_.keep_last)
+        keep_newest_checkpoints(
+            options_.folder, *options_.keep_last,
+            options_.keep_best && validation ? std::optional(validation->best_step) : std::nullopt);
     });
     job_.set_background("");
   } catch (const std::exception& error) {

@@ -1,5 +1,7 @@
 #include "checkpoint/manifest.h"
 
+#include <cmath>
+
 #include "checkpoint/formats/safetensors.h"
 #include "core/checksum.h"
 
@@ -82,6 +84,23 @@ Json grouping_to_json(const Grouping& grouping) {
           {"tile_tokens", grouping.bounds.tile_tokens}};
 }
 
+// JSON has null for a loss that is not finite.
+ValidationProgress validation_from(const Json& json) {
+  const auto loss = [&](const char* key) {
+    return json.at(key).is_null() ? NAN : json[key].get<double>();
+  };
+  return {json.at("fingerprint"), loss("initial_loss"), json.at("best_step"), loss("best_loss"),
+          json.at("since_best")};
+}
+
+Json validation_to_json(const ValidationProgress& validation) {
+  return {{"fingerprint", validation.fingerprint},
+          {"initial_loss", validation.initial_loss},
+          {"best_step", validation.best_step},
+          {"best_loss", validation.best_loss},
+          {"since_best", validation.since_best}};
+}
+
 Manifest manifest_from(const Json& json) {
   const Json& scaler = json.at("loss_scaler");
   const Json& data = json.at("data");
@@ -109,6 +128,8 @@ Manifest manifest_from(const Json& json) {
   if (data.contains("fitted_length"))
     manifest.data.fitted_length = data["fitted_length"].get<int64_t>();
   if (data.contains("grouping")) manifest.data.grouping = grouping_from(data["grouping"]);
+  if (data.contains("validation")) manifest.data.validation = validation_from(data["validation"]);
+  manifest.data.reference = data.value("reference", "");
   const DataPosition& position = manifest.data.position;
   expect(position.epoch >= 0 && position.sample >= 0 &&
              position.sample < std::max<int64_t>(manifest.data.samples, 1),
@@ -187,6 +208,8 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
   json["data"]["rules"] = data.rules;
   if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;
   if (data.grouping) json["data"]["grouping"] = grouping_to_json(*data.grouping);
+  if (data.validation) json["data"]["validation"] = validation_to_json(*data.validation);
+  if (!data.reference.empty()) json["data"]["reference"] = data.reference;
   const std::string covered =
       formatted("\",{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(1));
   return formatted("{}{}{}", kOpening, Checksum().add(covered).hex(), covered);

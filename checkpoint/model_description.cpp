@@ -1,5 +1,6 @@
 #include "checkpoint/model_description.h"
 
+#include "data/tokenizer/description.h"
 #include "models/architecture.h"
 
 namespace zerotrain {
@@ -46,8 +47,9 @@ void CarriedTensor::copy_to(const std::function<void(const void*, int64_t)>& sin
 }
 
 ModelFiles read_companion_files(const CompanionFiles& files) {
-  ModelFiles contents;
+  ModelFiles contents = files_with_new_tokens(files);
   for (const auto& [name, path] : files.all()) {
+    if (contents.contains(name)) continue;
     contents[name] =
         name.ends_with(".json") ? read_text_file(path) : File::open_for_reading(path).read_rest();
   }

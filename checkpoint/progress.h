@@ -24,6 +24,14 @@ struct EngineProgress {
   AttentionChoice attention = AttentionChoice::kFlash;
 };
 
+struct ValidationProgress {
+  std::string fingerprint;  // of the held-out data and of how it is scored
+  double initial_loss = 0;
+  int64_t best_step = 0;  // 0 before there is one
+  double best_loss = 0;
+  int64_t since_best = 0;  // scorings
+};
+
 struct DataProgress {
   std::string fingerprint;
   int64_t samples = 0;
@@ -35,6 +43,8 @@ struct DataProgress {
   int rules = kSampleRules;
   std::optional<int64_t> fitted_length;  // the --seq-len that the run found to fit its memory
   std::optional<Grouping> grouping;
+  std::optional<ValidationProgress> validation;
+  std::string reference;  // the fingerprint of the model that pairs are measured against, if any
 };
 
 }  // namespace zerotrain

@@ -3,6 +3,8 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/formats/coded_weights.h"
 #include "checkpoint/formats/torch_file.h"
+#include "checkpoint/vocabulary.h"
+#include "data/tokenizer/description.h"
 #include "data/tokenizer/tokenizer.h"
 
 namespace zerotrain {
@@ -18,6 +20,25 @@ std::vector<StoredSlice> as_ordinary_weights(std::vector<StoredSlice> stored, co
   if (settings.is_null()) return stored;
   return with_codes_expanded(std::move(stored), settings,
                              dtype_stated_in(config).value_or(DType::kBf16));
+}
+
+bool has_extended_tokenizer(const CompanionFiles& files, int64_t vocabulary) {
+  return files.find(kTokenizerFile) && size_of_tokenizer(describe_tokenizer(files)) > vocabulary;
+}
+
+// Where the language model's settings are: at the top, or under a key of their own.
+void state_vocabulary(ModelDescription& model, int64_t vocabulary) {
+  const Json config = parse_json(model.files.at(kModelConfig), {kModelConfig});
+  Json text = config.value(kTextConfig, Json());
+  for (const std::string key : {"vocab_size", "vocab_size_per_layer_input"}) {
+    const auto is_short = [&](const Json& settings, bool needed) {
+      return settings.contains(key) ? settings[key] < vocabulary : needed;
+    };
+    if (text.is_object() && is_short(text, key == "vocab_size")) text[key] = vocabulary;
+    if (is_short(config, key == "vocab_size" && !text.is_object()))
+      model.set_config(key, vocabulary);
+  }
+  if (text.is_object()) model.set_config(kTextConfig, text);
 }
 
 class Opener {
@@ -99,9 +120,14 @@ class Opener {
 
   static StoredModel with_adapter(StoredModel model, const Path& folder,
                                   std::vector<StoredSlice> tensors) {
+    model.files.overlay(folder);
+    const int64_t vocabulary = model.architecture.vocabulary;
+    if (const int64_t needed =
+            vocabulary_of_adapter(folder / kAdapterConfig, tensors, model.architecture);
+        needed > vocabulary && has_extended_tokenizer(model.files, vocabulary))
+      grow_vocabulary(model, {vocabulary, needed});
     model.adapter = read_adapter(folder / kAdapterConfig, std::move(tensors), model.architecture);
     if (unties(model.adapter->options, model.architecture)) model.untie();
-    model.files.overlay(folder);
     return model;
   }
 
@@ -119,6 +145,9 @@ class Opener {
       checkpoint.check_base(base.base_fingerprint, base.base.name);
       if (exists(folder / kAdapterConfig))
         return with_adapter(std::move(base), folder, checkpoint.slices(StateKind::kWeights));
+      if (const Range more{base.architecture.vocabulary, model.architecture.vocabulary};
+          !more.empty())
+        grow_vocabulary(base, more);
       weights.store.fill_in_from(base.weights.value().store);
       weights.carried = base.weights.value().carried;
       model.folders = base.folders;
@@ -144,7 +173,7 @@ std::optional<int32_t> end_token_of_adapter(const StoredModel& model) {
     const Json token = files.tokenizer_settings().value("eos_token", Json());
     return token.contains("content") ? token["content"] : token;
   };
-  if (!model.adapter || !model.files.find("tokenizer.json") || end_in(model.files) == end_in(base))
+  if (!model.adapter || !model.files.find(kTokenizerFile) || end_in(model.files) == end_in(base))
     return std::nullopt;
   return Tokenizer::from_files(model.files).eos_id();
 }
@@ -168,6 +197,7 @@ ModelDescription StoredModel::describe() const {
   if (weights)
     std::tie(model.tensors, model.carried) = std::tie(weights->tensors, weights->carried);
   model.remove_from_config(kQuantizationConfig);
+  if (grown) state_vocabulary(model, architecture.vocabulary);
   if (untied) model.set_config("tie_word_embeddings", false);
   if (const std::optional<int32_t> end = end_token_of_adapter(*this)) model.add_stop_token(*end);
   return model;

@@ -18,6 +18,8 @@ struct StoredModel {
   bool untied = false;  // although the base's config.json says that the head is tied
   std::optional<std::string> trained_from;  // of a checkpoint: the fingerprint of its own base
   std::vector<Path> folders;                // all that it was read from
+  bool grown = false;                       // to a vocabulary above that of the base's config.json
+  Range new_ids;                            // of the tokens that this run adds
 
   // Gives the head weights of its own, which start as the embedding's.
   void untie();

@@ -11,6 +11,8 @@ namespace {
 constexpr auto kHeadings =
     std::to_array<std::pair<std::string_view, const char*>>({{"model", "Model"},
                                                              {"data", "Data"},
+                                                             {"objective", "Objective"},
+                                                             {"eval-data", "Validation"},
                                                              {"output", "Output and checkpoints"},
                                                              {"prompt", "Generation"},
                                                              {"dtype", "Computation"},

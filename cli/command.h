@@ -46,6 +46,7 @@ Command train_command();
 Command plan_command();
 Command eval_command();
 Command generate_command();
+Command chat_command();
 Command data_command();
 Command consolidate_command();
 Command inspect_command();

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <csignal>
 #include <cstdio>
+#include <iostream>
 #include <system_error>
 #include <utility>
 
@@ -171,8 +172,13 @@ void Console::step_done(const Metrics& metrics) {
   if (important || terminal_ || steps_per_print_ == 0) status(text, important);
   if (due) end_status_line();
   if (metrics.contains("mfu")) show_breakdown(metrics);
-  if (metrics.contains("eval_loss"))
-    note(formatted("held-out loss after step {}: {:.4f}", step, metrics.at("eval_loss")));
+  if (!metrics.contains("eval_loss")) return;
+  const std::string rewards =
+      metrics.contains("eval_reward_margin")
+          ? formatted("; the rewards' margin is {:.4f}, and {:.1f}% of pairs are in order",
+                      metrics.at("eval_reward_margin"), 100 * metrics.at("eval_reward_accuracy"))
+          : "";
+  note(formatted("held-out loss after step {}: {:.4f}{}", step, metrics.at("eval_loss"), rewards));
 }
 
 // At most every ten seconds, so that it does not bury the rest.
@@ -199,6 +205,17 @@ void Console::text_generated(std::string_view text) {
     whole.pop_back();
   }
   write_result(printable(whole));
+}
+
+std::optional<std::string> Console::read_message() {
+  const bool is_typed = terminal_ && ::isatty(STDIN_FILENO) != 0;
+  end_status_line();
+  for (std::string text; (!is_typed || write_to(stderr, "> ")) && std::getline(std::cin, text);) {
+    if (text.ends_with('\r')) text.pop_back();
+    if (!text.empty()) return text;
+  }
+  if (is_typed) write_to(stderr, "\n");
+  return std::nullopt;
 }
 
 int Console::stop_requests() { return counted_stop_signals(); }

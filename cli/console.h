@@ -3,6 +3,7 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 #include <vector>
 
 #include "zerotrain/observer.h"
@@ -27,6 +28,8 @@ class Console : public Observer {
   void aside(const std::string& line);
   // Shows its error, and returns its exit status.
   int conclude(const Outcome& outcome);
+  // The next line of standard input that is not empty.
+  std::optional<std::string> read_message();
   // Whether generated text is shown as it comes.
   void stream_text() { streams_text_ = true; }
 

@@ -13,6 +13,12 @@ Command eval_command() {
         const auto number = [&](const char* key) {
           return result[key].is_null() ? NAN : result[key].get<double>();
         };
+        if (result.contains("reward_margin")) {
+          return console.result(
+              formatted("loss {:.4f}, reward margin {:.4f}, {:.1f}% in order, over {}",
+                        number("loss"), number("reward_margin"), 100 * number("reward_accuracy"),
+                        counted(result["samples"], "pair")));
+        }
         console.result(formatted("loss {:.4f}, perplexity {:.2f}, over {}", number("loss"),
                                  number("perplexity"), counted(result["target_tokens"], "token")));
       });

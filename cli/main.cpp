@@ -47,6 +47,8 @@ void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
   } else if (option.value.ends_with("...")) {
     declared = parser.add_option_function<Values>(option.name, store, option.help)
                    ->type_name(option.value.substr(0, option.value.size() - 3));
+    // Or CLI11 would take a value in brackets, such as [INST], for a list.
+    if (name != option.name) declared->expected(1, 1 << 20)->allow_extra_args(false);
   } else {
     declared =
         parser
@@ -96,10 +98,10 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
 }
 
 int run(int argc, char** argv) {
-  const std::vector<Command> commands = {train_command(),    plan_command(),  eval_command(),
-                                         generate_command(), data_command(),  consolidate_command(),
-                                         inspect_command(),  bench_command(), doctor_command(),
-                                         keys_command()};
+  const std::vector<Command> commands = {train_command(),       plan_command(),    eval_command(),
+                                         generate_command(),    chat_command(),    data_command(),
+                                         consolidate_command(), inspect_command(), bench_command(),
+                                         doctor_command(),      keys_command()};
   Invocation invocation{.argv = {argv, argv + argc}};
   CLI::App parser("ZeRO-sharded training of language models", "zerotrain");
   parser.set_version_flag("--version", version);

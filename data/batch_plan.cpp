@@ -5,6 +5,26 @@
 #include "core/random.h"
 
 namespace zerotrain {
+namespace {
+
+// A Feistel network permutes the numbers of twice `half` bits, and is applied again while its
+// result is not below `count`. So an order of any length takes no memory. Checkpoints rely on these
+// very results.
+int64_t permuted(int64_t place, uint64_t count, const KeyedRandom& random) {
+  constexpr int kRounds = 8;
+  const int half = std::max(4, static_cast<int>(std::bit_width(count) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  auto number = static_cast<uint64_t>(place);
+  do {
+    for (int round = 0; round < kRounds; ++round) {
+      const uint64_t low = number & mask;
+      number = low << half | ((number >> half ^ random.bits(low * kRounds + round)) & mask);
+    }
+  } while (number >= count);
+  return static_cast<int64_t>(number);
+}
+
+}  // namespace
 
 BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
                      std::optional<uint64_t> shuffle_seed)
@@ -14,24 +34,20 @@ BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
       width_(width),
       shuffle_seed_(shuffle_seed) {}
 
-// A Feistel network permutes the numbers of twice `half` bits, and is applied again while its
-// result is no sample. So an order of any length takes no memory. Checkpoints rely on these very
-// results.
+// In a mixture each source goes through its own samples, as often as its quota takes.
 int64_t BatchPlan::sample_at(DataPosition position) const {
-  constexpr int kRounds = 8;
-  if (!shuffle_seed_) return position.sample;
-  const KeyedRandom random = KeyedRandom(*shuffle_seed_).with("shuffle").with(position.epoch);
-  const auto count = static_cast<uint64_t>(dataset_.size());
-  const int half = std::max(4, static_cast<int>(std::bit_width(count) + 1) / 2);
-  const uint64_t mask = (uint64_t{1} << half) - 1;
-  auto number = static_cast<uint64_t>(position.sample);
-  do {
-    for (int round = 0; round < kRounds; ++round) {
-      const uint64_t low = number & mask;
-      number = low << half | ((number >> half ^ random.bits(low * kRounds + round)) & mask);
-    }
-  } while (number >= count);
-  return static_cast<int64_t>(number);
+  const auto shuffled = [&](int64_t place, int64_t count, std::string_view what, int64_t turn) {
+    return shuffle_seed_ ? permuted(place, count, KeyedRandom(*shuffle_seed_).with(what).with(turn))
+                         : place;
+  };
+  int64_t place = shuffled(position.sample, dataset_.size(), "shuffle", position.epoch);
+  const std::vector<int64_t>& quotas = dataset_.quotas();
+  if (quotas.empty()) return place;
+  size_t source = 0;
+  while (place >= quotas[source]) place -= quotas[source++];
+  const Range own = dataset_.samples_of_source(source);
+  const auto [turn, in_turn] = std::div(position.epoch * quotas[source] + place, own.size());
+  return own.begin + shuffled(in_turn, own.size(), formatted("source {}", source), turn);
 }
 
 // A token meets about 12 times the squared width in a layer's weights, and the width for each token
@@ -47,26 +63,35 @@ std::vector<Share> BatchPlan::micro_batches_of(int64_t samples) const {
   return shares;
 }
 
-StepData BatchPlan::take(DataPosition& position, int data_rank) const {
-  StepData step;
+std::vector<int64_t> BatchPlan::take(DataPosition& position) const {
   std::vector<int64_t> samples(std::min(shape_.global_batch(), dataset_.size() - position.sample));
-  std::vector<Load> loads;
   for (int64_t& sample : samples) {
     sample = sample_at(position);
     ++position.sample;
+  }
+  if (position.sample == dataset_.size()) position = {position.epoch + 1, 0};
+  return samples;
+}
+
+StepData BatchPlan::deal_out(std::span<const int64_t> samples, int data_rank,
+                             const BatchMaker& make) const {
+  StepData step;
+  std::vector<Load> loads;
+  for (const int64_t sample : samples) {
     step += dataset_.size_of_sample(sample);
     loads.push_back(load_of(dataset_.size_of_sample(sample)));
   }
   const auto batch_of = [&](const Share& share) {
     std::vector<Sequence> sequences;
+    std::vector<int64_t> own;
     for (const int64_t place : share) {
-      int64_t number = samples[place];
+      int64_t number = own.emplace_back(samples[place]);
       for (Sequence sequence : dataset_[samples[place]]) {
         sequence.number = std::exchange(number, number + dataset_.size());
         sequences.push_back(sequence);
       }
     }
-    return training_batch(sequences);
+    return make(own, sequences);
   };
   const std::vector<Share> shares = bounds_.fills() ? deal(loads, bounds_.tokens, shape_.data_ranks)
                                                     : micro_batches_of(std::ssize(samples));
@@ -75,8 +100,6 @@ StepData BatchPlan::take(DataPosition& position, int data_rank) const {
                                           : Pass{batch_of(shares[i])});
   }
   dataset_.release_pages();
-
-  if (position.sample == dataset_.size()) position = {position.epoch + 1, 0};
   return step;
 }
 

@@ -32,6 +32,10 @@ struct StepData : SampleSize {
   std::vector<Pass> passes;  // equally many on every rank
 };
 
+// From the numbers of some samples, and their sequences.
+using BatchMaker =
+    std::function<Batch(std::span<const int64_t> samples, std::span<const Sequence> sequences)>;
+
 class BatchPlan {
  public:
   // Without a seed, samples come in the order of the files. The model's `width` tells how much more
@@ -39,8 +43,9 @@ class BatchPlan {
   BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
             std::optional<uint64_t> shuffle_seed);
 
-  // Deals out the step at `position`, and moves that on. An epoch's last step may be short.
-  StepData take(DataPosition& position, int data_rank) const;
+  // The samples of the step at `position`, which it moves on. An epoch's last step may be short.
+  std::vector<int64_t> take(DataPosition& position) const;
+  StepData deal_out(std::span<const int64_t> samples, int data_rank, const BatchMaker& make) const;
 
  private:
   int64_t sample_at(DataPosition position) const;

@@ -11,7 +11,7 @@ constexpr const char* kAddedTokens = "added_tokens.json";
 const std::vector<std::string>& companion_file_names() {
   static const std::vector<std::string> kNames = {kModelConfig,
                                                   kGenerationConfig,
-                                                  "tokenizer.json",
+                                                  kTokenizerFile,
                                                   kTokenizerConfig,
                                                   kAddedTokens,
                                                   kSpecialTokens,

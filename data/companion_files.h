@@ -12,6 +12,7 @@ namespace zerotrain {
 
 constexpr const char* kModelConfig = "config.json";
 constexpr const char* kGenerationConfig = "generation_config.json";
+constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kProcessorTemplateFile = "chat_template.json";
 constexpr const char* kChatTemplateFile = "chat_template.jinja";
@@ -32,6 +33,8 @@ class CompanionFiles {
   std::optional<Path> find(const std::string& name) const;
   // The tokenizer's config, over its map of special tokens.
   Json tokenizer_settings() const;
+
+  std::vector<std::string> new_tokens;  // special ones, that the files are taken to end with
 
  private:
   Path folder_;

@@ -11,6 +11,21 @@ namespace zerotrain {
 // What becomes of a chat, a completion or a list of ids that is longer than a sample may be.
 enum class TooLong : uint8_t { kRefuse, kCut, kDrop };
 
+// For each field of a record, the user's name for it; empty if the field is to be left out.
+using Columns = std::map<std::string, std::string>;
+
+// The records whose hashes lie in a part of [0, 1).
+struct Selection {
+  double from = 0;
+  double to = 1;
+
+  bool has(uint64_t hash) const {
+    const double place = static_cast<double>(hash >> 11) * 0x1p-53;
+    return place >= from && place < to;
+  }
+  bool has_all() const { return from == 0 && to == 1; }
+};
+
 // All that decides which samples some files give.
 struct DataOptions {
   CompanionFiles model_files;  // the tokenizer is read only if there is text
@@ -25,6 +40,9 @@ struct DataOptions {
   std::optional<std::string> token_dtype;    // of .bin files, by NumPy's name
   bool packing = false;
   int64_t clock = 0;  // what a template takes for the time, in Unix seconds
+  Columns columns;
+  Selection selection;
+  bool pairs = false;  // each sample is a chosen sequence and a rejected one
 };
 
 }  // namespace zerotrain

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <numeric>
 #include <ranges>
 #include <utility>
 
@@ -62,6 +64,34 @@ bool Dataset::is_intact(const File& file, Log& log) {
   return stored == checksum.hex();
 }
 
+Range Dataset::samples_of_source(size_t source) const {
+  return {source == 0 ? 0 : provenance_.source_ends.at(source - 1),
+          provenance_.source_ends.at(source)};
+}
+
+void Dataset::mix(const std::vector<double>& weights) {
+  const double all = std::reduce(weights.begin(), weights.end());
+  double so_far = 0;
+  int64_t dealt = 0;
+  int64_t most_repeats = 1;
+  for (size_t source = 0; source < weights.size(); ++source) {
+    so_far += weights[source];
+    const int64_t end = std::llround(so_far / all * static_cast<double>(size()));
+    const int64_t quota = quotas_.emplace_back(end - std::exchange(dealt, end));
+    const int64_t own = samples_of_source(source).size();
+    if (own == 0 || quota == 0) {
+      throw InputError(
+          "under --data-weights, source {} of --data would give none of an epoch's {}. Raise its "
+          "weight, or leave it out",
+          source + 1, counted(size(), "sample"));
+    }
+    most_repeats = std::max(most_repeats, ceil_div(quota, own) + (quota % own == 0 ? 0 : 1));
+  }
+  // A step may now take a long sample several times.
+  for (auto& [length, count] : lengths_) count *= most_repeats;
+  fingerprint_ = Checksum().add(Json{fingerprint_, quotas_, provenance_.source_ends}.dump()).hex();
+}
+
 int64_t Dataset::most_tokens_if_cut(int64_t samples, int64_t length) const {
   int64_t tokens = 0;
   for (const auto& [uncut, count] : std::views::reverse(lengths_)) {
@@ -104,6 +134,7 @@ void DatasetWriter::add(std::span<const Sequence> sample) {
   if (sample.size() > 1) fingerprint_.add("packed");
   append_bytes(pending_index_, std::array{entry});
   total_ += entry.size;
+  ++samples_;
   ++lengths_[entry.size.tokens];
   if (std::ssize(pending_) > kStretch) flush();
 }

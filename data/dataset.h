@@ -38,6 +38,11 @@ class Dataset {
   static bool is_intact(const File& file, Log& log);
 
   int64_t size() const { return std::ssize(index_); }
+  // Gives each source this share of an epoch, which stays as long. Throws InputError.
+  void mix(const std::vector<double>& weights);
+  // Then how many of an epoch's samples each has; otherwise empty.
+  const std::vector<int64_t>& quotas() const { return quotas_; }
+  Range samples_of_source(size_t source) const;
   const SampleSize& total() const { return total_; }
   const Provenance& provenance() const { return provenance_; }
   // Equal for equal samples in the same order, whatever files they came from.
@@ -67,6 +72,7 @@ class Dataset {
   Histogram lengths_;
   Provenance provenance_;
   std::string fingerprint_;
+  std::vector<int64_t> quotas_;
 };
 
 // Its memory does not grow with the data.
@@ -77,6 +83,7 @@ class DatasetWriter {
       : file_(file), index_file_(File::create_unnamed(scratch)) {}
 
   void add(std::span<const Sequence> sample);
+  int64_t samples() const { return samples_; }
   void finish(const Provenance& provenance);
 
  private:
@@ -88,6 +95,7 @@ class DatasetWriter {
   std::string pending_;
   std::string pending_index_;
   int64_t written_ = 0;
+  int64_t samples_ = 0;
   SampleSize total_;
   Histogram lengths_;
   Checksum fingerprint_;

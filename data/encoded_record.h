@@ -19,6 +19,8 @@ struct EncodedRecord {
     kText,     // one sequence that is all trained, and may be split anywhere
     kSamples,  // each sequence is a sample
     kPack,     // the sequences are one sample together
+    kPair,     // the chosen sequence and the rejected one
+    kNone,     // it is not selected
   };
 
   Shape shape = Shape::kSamples;

@@ -63,7 +63,8 @@ void to_json(Json& json, const Provenance& provenance) {
           {"untrained", provenance.untrained},
           {"closed_chats", provenance.closed_chats},
           {"chats_with_unseen_tools", provenance.chats_with_unseen_tools},
-          {"clock", or_null(provenance.clock)}};
+          {"clock", or_null(provenance.clock)},
+          {"source_ends", provenance.source_ends}};
   for (const auto& [file, line, tokens] : provenance.longest)
     json["longest"].push_back({file, line, tokens});
 }
@@ -81,7 +82,8 @@ void from_json(const Json& json, Provenance& provenance) {
                 .untrained = json.at("untrained"),
                 .closed_chats = json.at("closed_chats"),
                 .chats_with_unseen_tools = json.at("chats_with_unseen_tools"),
-                .clock = unless_null<int64_t>(json.at("clock"))};
+                .clock = unless_null<int64_t>(json.at("clock")),
+                .source_ends = json.at("source_ends")};
   for (const Json& record : json.at("longest"))
     provenance.longest.push_back({record.at(0), record.at(1), record.at(2)});
 }

@@ -43,7 +43,8 @@ struct Provenance {
   int64_t untrained = 0;  // sequences without a target
   int64_t closed_chats = 0;
   int64_t chats_with_unseen_tools = 0;
-  std::optional<int64_t> clock;  // if a template may have printed the date
+  std::optional<int64_t> clock;      // if a template may have printed the date
+  std::vector<int64_t> source_ends;  // among the samples
 
   void add_whole(LongRecord record);
 

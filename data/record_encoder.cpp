@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "data/chat/chat_encoder.h"
+#include "data/chat/preference.h"
+#include "data/readers/columns.h"
 #include "data/token_lists.h"
 #include "data/unicode.h"
 #include "zerotrain/tokens.h"
@@ -30,13 +32,13 @@ void check_is_text(const Record& record, const std::string& file) {
 EncodedRecord as_text(TokenIds ids) { return {EncodedRecord::Shape::kText, {{std::move(ids)}}}; }
 
 void refuse_preferences(const Json& record) {
-  for (const char* name :
-       {"chosen", "rejected", "rejected_response", "rejected_messages", "non_preferred_output"}) {
+  for (const char* name : {"chosen", "rejected", "rejected_ids", "rejected_response",
+                           "rejected_messages", "non_preferred_output"}) {
     if (field(record, name) == nullptr) continue;
     throw InputError(
-        "this is preference data (it has \"{}\"), and zerotrain trains only on answers that are "
-        "to be imitated. Make the preferred answer the record's last turn or its \"completion\", "
-        "and remove the others",
+        "this is preference data (it has \"{}\"). Add --objective dpo; or, to imitate the "
+        "preferred answer, make "
+        "it the record's last turn or its \"completion\", and remove the others",
         name);
   }
 }
@@ -53,16 +55,78 @@ void refuse_bad_answer(const Json& record) {
   }
 }
 
+void refuse_system_without_template(const Json& record) {
+  if (!text_field(record, "system").value_or("").empty()) {
+    throw InputError(
+        "a \"prompt\" that is a string goes through no template, so its \"system\" has no "
+        "place. Write the record as \"messages\", or put that text in the prompt");
+  }
+}
+
+[[noreturn]] void refuse_form(const Json& record, std::string_view forms,
+                              std::string_view example) {
+  if (!record.is_object() || record.empty())
+    throw InputError("expected a record with {}, but found {}", forms, excerpt(record));
+  Json names = Json::array();
+  for (const auto& [name, value] : record.items()) names.push_back(name);
+  throw InputError(
+      "expected a record with {}, but found {}. Its columns are {}; say which is which, as in "
+      "--columns {}",
+      forms, excerpt(record), names.dump().substr(0, 400), example);
+}
+
+void leave_out_common_start(std::vector<LabelledTokens>& pair) {
+  const auto common = std::min<int64_t>(
+      std::ranges::mismatch(pair[0].tokens, pair[1].tokens).in1 - pair[0].tokens.begin(),
+      std::min(std::ssize(pair[0].tokens), std::ssize(pair[1].tokens)) - 1);
+  for (LabelledTokens& side : pair) std::fill_n(side.labels.begin(), common, kIgnoredLabel);
+}
+
+LabelledTokens ids_of_side(const Json& record, const std::string& side, int64_t vocabulary) {
+  const auto ids = [&](const std::string& name) {
+    const Json* list = field(record, name);
+    if (list == nullptr || !list->is_array() || list->empty() ||
+        !std::ranges::all_of(*list, &Json::is_number_integer))
+      throw InputError("\"{}\" must be a list of integers, with at least one", name);
+    for (const Json& id : *list) check_token_id(id, name, vocabulary);
+    return list->get<TokenIds>();
+  };
+  LabelledTokens joined{ids("prompt_ids")};
+  joined.labels.assign(joined.tokens.size(), kIgnoredLabel);
+  for (TokenIds* whole : {&joined.tokens, &joined.labels})
+    std::ranges::copy(ids(side + "_ids"), std::back_inserter(*whole));
+  return joined;
+}
+
 }  // namespace
 
-EncodedRecord RecordEncoder::encode(const Record& record, const std::string& file) {
+void RecordEncoder::check_columns_were_found() const {
+  for (const auto& [name, own] : options_.columns) {
+    if (!own.empty() && !found_columns_.contains(name))
+      throw InputError("--columns has {}={}, and no record has a column {}. Check its spelling",
+                       name, own, excerpt(own));
+  }
+}
+
+EncodedRecord RecordEncoder::encode(Record record, const std::string& file) {
+  const bool is_json = record.kind == Record::Kind::kJson;
+  if (options_.pairs && !is_json)
+    throw InputError("{} has no records, and --objective needs pairs of answers", file);
   if (record.kind == Record::Kind::kIds) return as_text(record.ids);
   check_is_text(record, file);
-  const bool is_json = record.kind == Record::Kind::kJson;
-  const Json json = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
+  Json json = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
   try {
-    return is_json ? encode_json(json, record.bytes)
-                   : as_text(encode_text(record.bytes, record.first, record.last));
+    if (!is_json) return as_text(encode_text(record.bytes, record.first, record.last));
+    if (record.all_text || !options_.columns.empty()) {
+      std::set<std::string> found;
+      apply_columns(record, options_.columns, found);
+      json = Json::parse(record.bytes);
+      const std::scoped_lock lock(mutex_);
+      found_columns_.merge(found);
+    }
+    if (!options_.selection.has_all() && !options_.selection.has(hash_of_content(json)))
+      return {EncodedRecord::Shape::kNone};
+    return options_.pairs ? encode_pair(json, record.bytes) : encode_json(json, record.bytes);
   } catch (const InputError& error) {
     throw InputError("{}, line {}: {}", file, record.line, error.what());
   }
@@ -80,29 +144,68 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
   if (field(record, "messages") != nullptr || field(record, "conversations") != nullptr ||
       field(record, "instruction") != nullptr || (prompt != nullptr && prompt->is_array())) {
     refuse_bad_answer(record);
-    return encode_messages(text);
+    // From the text again, since a template needs a record's keys in their order.
+    return encode_messages(conversation_in(jinja::Value::from_json(text)).value());
   }
   const std::optional<std::string> question = text_field(record, "prompt");
   if (const std::optional<std::string> completion = text_field(record, "completion");
       question && completion) {
     refuse_bad_answer(record);
-    if (!text_field(record, "system").value_or("").empty()) {
-      throw InputError(
-          "a \"prompt\" that is a string goes through no template, so its \"system\" has no "
-          "place. Write the record as \"messages\", or put that text in the prompt");
-    }
+    refuse_system_without_template(record);
     return encode_completion(*question, *completion);
   }
   if (const std::optional<std::string> whole = text_field(record, "text"))
     return as_text(encode_text(*whole));
-  throw InputError(
-      R"(expected a record with a "text" string, "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "input_ids", but found {})",
-      excerpt(record));
+  refuse_form(
+      record,
+      R"(a "text" string, "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "input_ids")",
+      "prompt=question,completion=answer");
 }
 
-// From the text again, since a template needs a record's keys in their order.
-EncodedRecord RecordEncoder::encode_messages(std::string_view text) {
-  const Conversation chat = conversation_in(jinja::Value::from_json(text)).value();
+EncodedRecord RecordEncoder::encode_pair(const Json& record, std::string_view text) {
+  EncodedRecord pair{EncodedRecord::Shape::kPair};
+  if (field(record, "chosen_ids") != nullptr) {
+    for (const char* side : {"chosen", "rejected"})
+      pair.sequences.push_back(ids_of_side(record, side, options_.vocabulary));
+    return pair;
+  }
+  if (field(record, "chosen") == nullptr || field(record, "rejected") == nullptr) {
+    refuse_form(
+        record,
+        R"("chosen" and "rejected" answers, or "prompt_ids", "chosen_ids" and "rejected_ids")",
+        "prompt=question,chosen=good,rejected=bad");
+  }
+  const std::optional<std::string> prompt = text_field(record, "prompt");
+  const auto lacks = [&](const char* name) { return field(record, name) == nullptr; };
+  if (const auto chosen = text_field(record, "chosen"), rejected = text_field(record, "rejected");
+      chosen && rejected &&
+      (prompt || std::ranges::all_of(
+                     std::array{"prompt", "instruction", "messages", "conversations"}, lacks))) {
+    refuse_system_without_template(record);
+    for (const std::string& answer : {*chosen, *rejected})
+      pair.sequences.push_back(encode_completion(prompt.value_or(""), answer).sequences.front());
+    if (prompt) return pair;
+    leave_out_common_start(pair.sequences);
+    if (std::ranges::count(pair.sequences[0].labels, kIgnoredLabel) <=
+        std::ssize(tokenizer().encode("")))
+      refuse_form(record, R"(a "prompt", or answers that both start with it)", "prompt=question");
+    return pair;
+  }
+  std::vector<LabelledTokens> sides;
+  for (const Conversation& chat : preference_in(jinja::Value::from_json(text))) {
+    pair = encode_messages(chat);
+    if (pair.sequences.size() != 1)
+      throw InputError(
+          "the chat template rewrites the turns of this answer, so it is no one sequence. Use "
+          "--chat-template chatml");
+    sides.push_back(pair.sequences.front());
+  }
+  pair.shape = EncodedRecord::Shape::kPair;
+  pair.sequences = std::move(sides);
+  return pair;
+}
+
+EncodedRecord RecordEncoder::encode_messages(const Conversation& chat) {
   const ChatTemplate& format = chat_template();
   EncodedRecord encoded = encode_chat(chat, format, tokenizer(), eos_id());
   for (const LabelledTokens& sample : encoded.sequences) {

@@ -2,9 +2,11 @@
 
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "data/chat/chat_template.h"
+#include "data/chat/conversation.h"
 #include "data/encoded_record.h"
 #include "data/readers/records.h"
 #include "data/tokenizer/tokenizer.h"
@@ -18,11 +20,15 @@ class RecordEncoder {
   explicit RecordEncoder(const DataOptions& options) : options_(options) {}
 
   // Throws InputError with the file and line.
-  EncodedRecord encode(const Record& record, const std::string& file);
+  EncodedRecord encode(Record record, const std::string& file);
+
+  // Throws InputError if no record so far had one of the options' columns.
+  void check_columns_were_found() const;
 
  private:
   EncodedRecord encode_json(const Json& record, std::string_view text);
-  EncodedRecord encode_messages(std::string_view text);
+  EncodedRecord encode_pair(const Json& record, std::string_view text);
+  EncodedRecord encode_messages(const Conversation& chat);
   EncodedRecord encode_completion(const std::string& prompt, const std::string& completion);
   TokenIds encode_text(std::string_view text, bool first = true, bool last = true);
 
@@ -34,6 +40,7 @@ class RecordEncoder {
   std::mutex mutex_;
   std::optional<Tokenizer> tokenizer_;  // this and the next are set once, under mutex_
   std::optional<ChatTemplate> chat_template_;
+  std::set<std::string> found_columns_;  // under mutex_
 };
 
 }  // namespace zerotrain

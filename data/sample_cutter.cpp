@@ -7,6 +7,7 @@ namespace zerotrain {
 
 void SampleCutter::add(const Record& record, const EncodedRecord& encoded,
                        const std::string& file) {
+  if (encoded.shape == EncodedRecord::Shape::kNone) return;
   if (encoded.shape == EncodedRecord::Shape::kText)
     return add_text(record, encoded.sequences.front().tokens);
 
@@ -30,6 +31,7 @@ void SampleCutter::add(const Record& record, const EncodedRecord& encoded,
                           together <= options_.max_length;
   provenance_.add_whole({file, record.line, one_sample ? together : longest});
   if (one_sample) return write(sequences);
+  if (encoded.shape == EncodedRecord::Shape::kPair) return add_pair(sequences);
   for (const Sequence& sequence : sequences) add_whole(sequence);
 }
 
@@ -47,9 +49,13 @@ void SampleCutter::add_text(const Record& record, const TokenIds& tokens) {
   std::span rest(text_);
   while (std::ssize(rest) >= (record.last ? 1 : options_.window)) {
     const std::span window = rest.first(std::min<size_t>(rest.size(), options_.window));
-    if (!is_record) count_record(std::ssize(window));
-    const Sequence sequence{window, window};
-    write({&sequence, 1});
+    if (is_record || options_.selection.has_all() ||
+        options_.selection.has(
+            std::stoull(Checksum().add(window.data(), window.size_bytes()).hex(), nullptr, 16))) {
+      if (!is_record) count_record(std::ssize(window));
+      const Sequence sequence{window, window};
+      write({&sequence, 1});
+    }
     rest = rest.subspan(window.size());
   }
   text_.erase(text_.begin(), text_.end() - std::ssize(rest));
@@ -65,6 +71,35 @@ void SampleCutter::add_whole(Sequence sequence) {
   left_out.tokens += std::ssize(sequence.tokens) - std::ssize(kept.tokens);
   left_out.target_tokens += sequence.target_count() - (cuts ? kept.target_count() : 0);
   if (cuts) write({&kept, 1});
+}
+
+// A pair stays whole or goes whole, and needs a target on both sides.
+void SampleCutter::add_pair(std::span<const Sequence> pair) {
+  std::vector<Sequence> kept;
+  LeftOut lost;
+  for (const Sequence& side : pair) {
+    const size_t length = std::min<size_t>(side.tokens.size(), options_.max_length);
+    kept.push_back({side.tokens.first(length), side.labels.first(length)});
+    lost.tokens += std::ssize(side.tokens) - std::ssize(kept.back().tokens);
+    lost.target_tokens += side.target_count() - kept.back().target_count();
+  }
+  const bool stays = (lost.tokens == 0 || options_.too_long == TooLong::kCut) &&
+                     kept[0].target_count() > 0 && kept[1].target_count() > 0;
+  if (stays) write(kept);
+  LeftOut& left_out = provenance_.left_out;
+  if (lost.tokens == 0) {
+    provenance_.untrained += stays ? 0 : 2;
+    return;
+  }
+  (stays ? left_out.cut_samples : left_out.dropped_samples) += 2;
+  left_out.tokens += stays ? lost.tokens : std::ssize(pair[0].tokens) + std::ssize(pair[1].tokens);
+  left_out.target_tokens +=
+      stays ? lost.target_tokens : pair[0].target_count() + pair[1].target_count();
+}
+
+void SampleCutter::end_source() {
+  packer_.flush();
+  provenance_.source_ends.push_back(writer_.samples());
 }
 
 void SampleCutter::write(std::span<const Sequence> sample) {
@@ -87,7 +122,6 @@ void SampleCutter::finish() {
                                            provenance_.longest.front().tokens)
                                : "");
   }
-  packer_.flush();
   writer_.finish(provenance_);
 }
 

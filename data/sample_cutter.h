@@ -18,12 +18,15 @@ class SampleCutter {
 
   void add(const Record& record, const EncodedRecord& encoded, const std::string& file);
 
+  // After each source's last record.
+  void end_source();
   // Throws InputError that names the records which are too long.
   void finish();
 
  private:
   void add_text(const Record& record, const TokenIds& tokens);
   void add_whole(Sequence sequence);
+  void add_pair(std::span<const Sequence> pair);
   void write(std::span<const Sequence> sample);
 
   const DataOptions& options_;

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
 // Raise it when the file's layout changes.
-constexpr int kFormat = 4;
+constexpr int kFormat = 5;
 // Less is tokenised in a few seconds, and leaves nothing behind.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;
@@ -35,13 +35,18 @@ std::optional<Path> cache_folder(const Preparation& preparation) {
 }
 
 // Changes with any of the files, without reading them. Nothing if one is a pipe.
-std::optional<std::string> cache_key(std::vector<Path> files, const DataOptions& options) {
+std::optional<std::string> cache_key(const Sources& sources, const DataOptions& options) {
+  std::vector<Path> files = files_of(sources);
   for (const auto& [name, path] : options.model_files.all()) files.push_back(path);
   Checksum key;
   key.add(formatted("{} {} {} {} {} {} {} {} {} {} {}\n", kFormat, kSampleRules, options.vocabulary,
                     options.window, options.max_length, static_cast<int>(options.too_long),
                     options.eos_id.value_or(-1), options.packing, options.token_dtype.value_or(""),
                     options.template_variables, options.chat_template.value_or("")));
+  key.add(Json{options.columns, options.selection.from, options.selection.to, options.pairs,
+               options.model_files.new_tokens}
+              .dump());
+  for (const std::vector<Path>& source : sources) key.add(formatted("{}\n", source.size()));
   for (const Path& file : files) {
     struct stat status{};
     if (::stat(file.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) return std::nullopt;
@@ -85,15 +90,15 @@ std::optional<File> usable_entry(const Path& entry, const DataOptions& options, 
   }
 }
 
-File prepare(const std::vector<Path>& files, const DataOptions& options,
-             const Preparation& preparation, Log& log) {
+File prepare(const Sources& sources, const DataOptions& options, const Preparation& preparation,
+             Log& log) {
   const std::optional<Path> cache = cache_folder(preparation);
   const Path folder = cache ? *cache : fs::temp_directory_path();
   if (cache) tidy(*cache);
   const auto write = [&](const File& file) {
     DatasetWriter writer(file, folder);
     try {
-      tokenize_files(files, options, preparation.cores, writer, log);
+      tokenize_files(sources, options, preparation.cores, writer, log);
     } catch (const DiskFull&) {
       throw CapacityError(
           "the disk of {} has no room for the tokens, which take up to 8 bytes each. Make room, or "
@@ -102,7 +107,8 @@ File prepare(const std::vector<Path>& files, const DataOptions& options,
     }
   };
   const std::optional<std::string> key =
-      cache && stored_bytes(files) >= kLeastBytesToKeep ? cache_key(files, options) : std::nullopt;
+      cache && stored_bytes(files_of(sources)) >= kLeastBytesToKeep ? cache_key(sources, options)
+                                                                    : std::nullopt;
   if (!key) {
     File unnamed = File::create_unnamed(folder);
     write(unnamed);
@@ -183,13 +189,13 @@ std::optional<std::string> describe_left_out(const Dataset& dataset, const DataO
                    dataset.provenance().describe_longer_than(options.max_length).value());
 }
 
-Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataOptions& options,
-                     const Preparation& preparation, Job& job, Log& log) {
+Dataset open_dataset(const std::function<Sources()>& find_files, const std::string& name,
+                     const DataOptions& options, const Preparation& preparation, Job& job,
+                     Log& log) {
   const int leader = job.neighbours().front();
   std::optional<File> file;
   ProgressLog advancing(log, job);
-  if (job.rank() == leader)
-    file = prepare(expand_globs(files_or_globs), options, preparation, advancing);
+  if (job.rank() == leader) file = prepare(find_files(), options, preparation, advancing);
   const std::string shared = job.exchange(file ? file->shared_path().string() : "")[leader];
   Dataset dataset = file ? Dataset(*file) : Dataset(open_leaders_file(shared));
   job.barrier();  // the leader must keep the file open until all have it
@@ -197,11 +203,15 @@ Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataO
     throw InputError("--too-long drop leaves nothing to train on: {}. Raise --seq-len",
                      dataset.provenance().describe_longer_than(options.max_length).value());
   }
+  if (dataset.provenance().records == 0 && !options.selection.has_all()) {
+    throw InputError("--eval-split leaves no record of {} {}. Give another share, or more records",
+                     name, options.selection.from == 0 ? "held out" : "to train on");
+  }
   if (dataset.total().targets == 0) {
     throw InputError(
         "{} has no token to predict: every sample is shorter than two tokens, or has only "
         "prompts or labels of -100 within its first {} (--seq-len)",
-        files_or_globs.front(), options.max_length);
+        name, options.max_length);
   }
   report(dataset, options, log);
   return dataset;

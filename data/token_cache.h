@@ -3,7 +3,7 @@
 
 #include "comm/job/job.h"
 #include "data/data_options.h"
-#include "data/dataset.h"
+#include "data/tokenize.h"
 #include "zerotrain/observer.h"
 
 namespace zerotrain {
@@ -15,11 +15,12 @@ struct Preparation {
   Path cache_folder() const { return cache.value_or(user_cache_folder() / "zerotrain" / "tokens"); }
 };
 
-// One rank of each host tokenises, and the others wait for as long as it gets on. Large data is
-// kept for later runs. Says what was cut, and throws InputError if no token is left to train on.
-// Collective.
-Dataset open_dataset(const std::vector<std::string>& files_or_globs, const DataOptions& options,
-                     const Preparation& preparation, Job& job, Log& log);
+// One rank of each host finds the files and tokenises, and the others wait for as long as it gets
+// on. Large data is kept for later runs. Says what was cut, and throws InputError if no token is
+// left to train on. Collective.
+Dataset open_dataset(const std::function<Sources()>& find_files, const std::string& name,
+                     const DataOptions& options, const Preparation& preparation, Job& job,
+                     Log& log);
 
 // What was cut or dropped for its length, and on which lines; nothing if all is trained.
 std::optional<std::string> describe_left_out(const Dataset& dataset, const DataOptions& options);

@@ -49,6 +49,8 @@ class Pipeline {
     running_ = std::move(running);
   }
 
+  const RecordEncoder& encoder() const { return encoder_; }
+
  private:
   struct Task {
     std::string file;
@@ -73,15 +75,22 @@ int64_t stored_bytes(const std::vector<Path>& files) {
   return bytes;
 }
 
-void tokenize_files(const std::vector<Path>& files, const DataOptions& options,
+std::vector<Path> files_of(const Sources& sources) {
+  std::vector<Path> files;
+  for (const std::vector<Path>& source : sources)
+    files.insert(files.end(), source.begin(), source.end());
+  return files;
+}
+
+void tokenize_files(const Sources& sources, const DataOptions& options,
                     const std::vector<int>& cores, DatasetWriter& writer, Log& log) {
   const std::string task = "tokenising";
-  const int64_t total = stored_bytes(files);
+  const int64_t total = stored_bytes(files_of(sources));
   int64_t done = 0;
   double reported = 0;
   SampleCutter cutter(options, writer);
   Pipeline pipeline(options, cores, cutter);
-  for (const Path& path : files) {
+  const auto add_file = [&](const Path& path) {
     try {
       InputFile file(path);
       read_records(file, options, [&](Record record) {
@@ -97,8 +106,13 @@ void tokenize_files(const std::vector<Path>& files, const DataOptions& options,
     }
     pipeline.start_task(path);
     done += stored_bytes({path});
+  };
+  for (const std::vector<Path>& files : sources) {
+    std::ranges::for_each(files, add_file);
+    pipeline.finish_all_but(0);
+    cutter.end_source();
   }
-  pipeline.finish_all_but(0);
+  pipeline.encoder().check_columns_were_found();
   cutter.finish();
   log.progress(task, total, total);
 }

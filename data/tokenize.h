@@ -6,9 +6,14 @@
 
 namespace zerotrain {
 
+// The files of each source. No sample has records of two.
+using Sources = std::vector<std::vector<Path>>;
+
+std::vector<Path> files_of(const Sources& sources);
+
 // Writes the files' samples in their order, tokenising on a thread for each of `cores`. Throws
 // InputError with the file and line of the first bad record.
-void tokenize_files(const std::vector<Path>& files, const DataOptions& options,
+void tokenize_files(const Sources& sources, const DataOptions& options,
                     const std::vector<int>& cores, DatasetWriter& writer, Log& log);
 
 // The bytes of those that have a size.

@@ -1,5 +1,5 @@
 # They use only the public API, as a program outside this tree would.
-foreach(name custom_model distill finetune)
+foreach(name custom_model distill finetune policy)
   add_executable(example_${name} ${name}.cpp)
   target_link_libraries(example_${name} PRIVATE zerotrain::zerotrain zerotrain_warnings)
 endforeach()

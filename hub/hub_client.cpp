@@ -1,6 +1,7 @@
 #include "hub/hub_client.h"
 
 #include <algorithm>
+#include <set>
 #include <thread>
 
 namespace zerotrain {
@@ -21,6 +22,24 @@ std::optional<std::string> hub_token() {
   if (auto token = environment("HF_TOKEN")) return token;
   const Path saved = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");
   return exists(saved) ? std::optional(trimmed(read_text_file(saved), " \r\n")) : std::nullopt;
+}
+
+std::string escaped_for_url(const std::string& path) {
+  std::string escaped;
+  for (const unsigned char letter : path) {
+    const bool is_plain = std::isalnum(letter) != 0 ||
+                          std::string_view("/._-").find(letter) != std::string_view::npos;
+    escaped += is_plain ? std::string(1, static_cast<char>(letter)) : formatted("%{:02X}", letter);
+  }
+  return escaped;
+}
+
+// From a header such as `<https://...>; rel="next"`.
+std::string next_page_in(const std::string& links) {
+  const size_t end = links.rfind('>', links.find(R"(rel="next")"));
+  if (end == std::string::npos || links.find(R"(rel="next")") == std::string::npos) return "";
+  const size_t begin = links.rfind('<', end) + 1;
+  return links.substr(begin, end - begin);
 }
 
 // The hub's own limit reads `"resolvers";r=0;t=55`: no request remains for 55 seconds.
@@ -44,15 +63,16 @@ bool is_plain_name(const std::string& name) {
   });
 }
 
-HubClient::HubClient(std::string model, Log& log)
-    : model_(std::move(model)),
+HubClient::HubClient(const std::string& name, RepositoryKind kind, Log& log)
+    : place_(kind == RepositoryKind::kDataset ? "datasets/" + name : name),
+      kind_(kind == RepositoryKind::kDataset ? "dataset" : "model"),
       log_(log),
       endpoint_(trimmed(environment("HF_ENDPOINT").value_or("https://huggingface.co"), "/ ")) {}
 
 HttpRequest HubClient::request(const std::string& revision, const std::string& file) const {
-  return {
-      formatted("{}/{}/resolve/{}/{}", endpoint_, model_, join(split(revision, '/'), "%2F"), file),
-      hub_token()};
+  return {formatted("{}/{}/resolve/{}/{}", endpoint_, place_, join(split(revision, '/'), "%2F"),
+                    escaped_for_url(file)),
+          hub_token()};
 }
 
 // What passes is a success, a file that is not there, or a range that is not.
@@ -68,12 +88,12 @@ HttpResponse HubClient::checked(HttpResponse response, const std::string& revisi
     throw HubRefusal("{} has no revision {} of it. Check --revision", endpoint_, revision);
   if (code == "GatedRepo") {
     throw HubRefusal("it is gated (HTTP {}). Ask for access at {}/{}, and set HF_TOKEN", status,
-                     endpoint_, model_);
+                     endpoint_, place_);
   }
   if (code == "RepoNotFound" || status == 401) {
     throw HubRefusal(
-        "{} has no such model (HTTP {}). Check the name; a private model also needs HF_TOKEN",
-        endpoint_, status);
+        "{0} has no such {1} (HTTP {2}). Check the name; a private {1} also needs HF_TOKEN",
+        endpoint_, kind_, status);
   }
   if (status == 200 || status == 206 || status == 404 || status == 416) return response;
   const std::string reason = response.header("x-error-message");
@@ -116,6 +136,50 @@ std::string HubClient::commit_of(const std::string& revision, bool patient) {
   if (!is_plain_name(response.header("x-repo-commit")))
     throw HubRefusal("{} does not answer as a Hugging Face hub", endpoint_);
   return response.header("x-repo-commit");
+}
+
+std::pair<Json, std::string> HubClient::ask_api(const std::string& url, bool patient) {
+  std::string body;
+  HttpResponse response;
+  retrying(patient ? kRetries : 0, [&] {
+    const auto receive = [&](int64_t offset, std::string_view bytes) {
+      if (offset > kLargestTextFile) throw HubRefusal("{} sends an answer without end", endpoint_);
+      body.resize(offset);
+      body += bytes;
+    };
+    response = checked(http_get({url, hub_token()}, 0, receive), "main", "listing");
+  });
+  if (response.status != 200 || !Json::accept(body))
+    throw HubRefusal("{} has no such {} (HTTP {}). Check the name", endpoint_, kind_,
+                     response.status);
+  return {parse_json(body, {url}), next_page_in(response.header("link"))};
+}
+
+Json HubClient::description_of(const std::string& revision, bool patient) {
+  Json description =
+      ask_api(formatted("{}/api/{}/revision/{}", endpoint_, place_, revision), patient).first;
+  if (!description.contains("sha") || !is_plain_name(as_typed(description["sha"])))
+    throw HubRefusal("{} does not answer as a Hugging Face hub", endpoint_);
+  return description;
+}
+
+// Of the next page's address only the query is taken, so the token goes to no other host.
+std::vector<std::string> HubClient::files_at(const std::string& commit) {
+  const std::string tree = formatted("{}/api/{}/tree/{}", endpoint_, place_, commit);
+  std::vector<std::string> files;
+  std::set<std::string> asked;
+  for (std::string query = "?recursive=true"; !query.empty();) {
+    if (!asked.insert(query).second)
+      throw HubRefusal("{} lists the same files again and again", endpoint_);
+    const auto [page, next] = ask_api(tree + query, /*patient=*/true);
+    for (const Json& entry : page) {
+      if (entry.is_object() && entry.value("type", Json()) == "file")
+        files.push_back(as_typed(entry.value("path", Json())));
+    }
+    log_.progress("listing " + place_, 0, 0);
+    query = next.substr(std::min(next.find('?'), next.size()));
+  }
+  return files;
 }
 
 HubClient::Answer HubClient::look_up(const std::string& commit, const std::string& name) {

@@ -1,6 +1,7 @@
-// Asking a Hugging Face hub for one model's files, as patiently as huggingface_hub does.
+// Asking a Hugging Face hub for one repository's files, as patiently as huggingface_hub does.
 #pragma once
 
+#include "core/json.h"
 #include "hub/http.h"
 #include "zerotrain/observer.h"
 
@@ -18,13 +19,19 @@ struct RemoteFile {
   int64_t size = 0;  // 0 if it is not known
 };
 
+enum class RepositoryKind : uint8_t { kModel, kDataset };
+
 // Its calls throw HubRefusal, or NetworkError once they have tried often enough.
 class HubClient {
  public:
-  HubClient(std::string model, Log& log);
+  HubClient(const std::string& name, RepositoryKind kind, Log& log);
 
   // Unless it is `patient`, it asks once.
   std::string commit_of(const std::string& revision, bool patient);
+
+  // Of a dataset: what the hub says of it, with its commit as "sha"; and all its files.
+  Json description_of(const std::string& revision, bool patient);
+  std::vector<std::string> files_at(const std::string& commit);
 
   struct Answer {
     std::optional<RemoteFile> file;
@@ -37,6 +44,8 @@ class HubClient {
 
  private:
   HttpRequest request(const std::string& revision, const std::string& file) const;
+  // Also gives the address of the next page, if there is one.
+  std::pair<Json, std::string> ask_api(const std::string& url, bool patient);
   HttpResponse checked(HttpResponse response, const std::string& revision, const std::string& file);
   // Repeats `attempt` while it throws NetworkError. The count starts again whenever `headway`
   // grows.
@@ -45,7 +54,8 @@ class HubClient {
       const std::function<int64_t()>& headway = [] { return 0; });
   bool has_hash_of(const RemoteFile& file, const File& contents);
 
-  std::string model_;
+  std::string place_;  // in the hub's addresses
+  const char* kind_;   // for messages
   Log& log_;
   std::string endpoint_;
   int64_t seconds_asked_for_ = 0;  // by the last answer

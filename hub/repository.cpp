@@ -12,11 +12,13 @@ bool hub_is_offline() {
   return value == "1" || value == "true" || value == "yes" || value == "on";
 }
 
-CachedRepository::CachedRepository(const std::string& name, const std::string& revision, Log& log)
+CachedRepository::CachedRepository(const std::string& name, const std::string& revision, Log& log,
+                                   RepositoryKind kind)
     : revision_(revision.empty() ? "main" : revision),
-      client_(name, log),
+      client_(name, kind, log),
       cache_(environment("HF_HUB_CACHE").value_or(hub_home() / "hub")),
-      folder_name_("models--" + join(split(name, '/'), "--")) {
+      folder_name_((kind == RepositoryKind::kDataset ? "datasets--" : "models--") +
+                   join(split(name, '/'), "--")) {
   if (!is_ascii_match(revision_, R"(\w[\w.+-]*(/\w[\w.+-]*)*)"))
     throw InputError("the revision is {}; give a branch, a tag or a commit", excerpt(revision_));
 }
@@ -37,6 +39,28 @@ std::optional<Path> CachedRepository::known_snapshot() const {
 Path CachedRepository::begin_download(bool patient) {
   commit_ = client_.commit_of(revision_, patient);
   return snapshot();
+}
+
+Path CachedRepository::listing_of(const Path& snapshot) {
+  return snapshot.parent_path().parent_path() / ".zerotrain" / (snapshot.filename() += ".json");
+}
+
+Path CachedRepository::begin_dataset_download(bool patient) {
+  const Json description = client_.description_of(revision_, patient);
+  commit_ = as_typed(description["sha"]);
+  if (!exists(listing_of(snapshot()))) {
+    const Json listing = {{"card", description.value("cardData", Json())},
+                          {"files", client_.files_at(commit_)}};
+    put_file(listing_of(snapshot()), listing.dump());
+  }
+  return snapshot();
+}
+
+void CachedRepository::put_file(const Path& path, const std::string& contents) const {
+  const Path partial = root() / formatted("{:x}.zerotrain-partial", std::random_device()());
+  create_directories(path.parent_path());
+  write_file(partial, contents);
+  publish(partial, path);
 }
 
 bool CachedRepository::fetch(const std::string& name) {
@@ -71,12 +95,7 @@ bool CachedRepository::fetch(const std::string& name) {
 }
 
 void CachedRepository::finish_download() const {
-  if (known_commit() == commit_) return;
-  const Path reference = root() / "refs" / revision_;
-  const Path partial = root() / formatted("{:x}.zerotrain-partial", std::random_device()());
-  create_directories(reference.parent_path());
-  write_file(partial, commit_);
-  publish(partial, reference);
+  if (known_commit() != commit_) put_file(root() / "refs" / revision_, commit_);
 }
 
 }  // namespace zerotrain

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/linear.h>
+#include <ATen/ops/stack.h>
 #include <ATen/ops/tanh_backward.h>
 #include <ATen/ops/zeros.h>
 
@@ -77,7 +78,7 @@ class HeadGradients {
   }
 
   const Kernels& kernels_;
-  const Head& head_;
+  Head head_;
   at::Tensor weight_sink_;
   at::Tensor bias_sink_;
   bool carried_;
@@ -87,46 +88,83 @@ class HeadGradients {
   int64_t chunks_ = 0;
 };
 
+struct RowSummary {
+  at::Tensor log_sums;
+  at::Tensor target_logits;
+};
+
+// With a `gradient_scale`, which needs the whole vocabulary, the logits become their gradient.
+RowSummary summarise(const Kernels& kernels, const at::Tensor& logits, const at::Tensor& targets,
+                     const GatherParts& gather_parts, std::optional<double> gradient_scale) {
+  const at::Tensor both = at::empty({2, logits.size(0)}, logits.options().dtype(at::kFloat));
+  kernels.log_sum_exp({.rows = logits.size(0),
+                       .columns = logits.size(1),
+                       .logits = array_of(logits),
+                       .targets = targets.data_ptr<int64_t>(),
+                       .log_sums = both[0].data_ptr<float>(),
+                       .target_logits = both[1].data_ptr<float>(),
+                       .goes_on = gradient_scale.has_value(),
+                       .scale = static_cast<float>(gradient_scale.value_or(1))});
+  if (!gather_parts) return {both[0], both[1]};
+  const at::Tensor parts = gather_parts(both);
+  return {parts.select(1, 0).logsumexp(0), parts.select(1, 1).sum(0)};
+}
+
+SoftmaxGradient gradient_of(const at::Tensor& logits, const at::Tensor& targets,
+                            const at::Tensor& log_sums, double scale) {
+  return {.rows = logits.size(0),
+          .columns = logits.size(1),
+          .logits = array_of(logits),
+          .targets = targets.data_ptr<int64_t>(),
+          .log_sums = log_sums.data_ptr<float>(),
+          .scale = static_cast<float>(scale)};
+}
+
+// Returns the tanh, which its gradient needs.
+at::Tensor cap_in_place(const at::Tensor& logits, double cap) {
+  at::Tensor tanh = logits.div(cap).tanh_();
+  logits.copy_(tanh).mul_(cap);
+  return tanh;
+}
+
+// `work` is given a function that takes the chunk's rows of any tensor, defined or not.
+template <class Work>
+void for_each_chunk(int64_t rows, int64_t chunk_rows, const Work& work) {
+  for (int64_t first = 0; first < rows; first += chunk_rows)
+    work([&](const at::Tensor& all) {
+      return all.defined() ? all.slice(0, first, first + chunk_rows) : all;
+    });
+}
+
 }  // namespace
 
 ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts) {
   return [=](const at::Tensor& logits, const at::Tensor& targets,
              std::optional<double> gradient_scale) {
-    const at::Tensor both = at::empty({2, logits.size(0)}, logits.options().dtype(at::kFloat));
-    at::Tensor log_sums = both[0];
-    at::Tensor target_logits = both[1];
-    kernels.log_sum_exp({.rows = logits.size(0),
-                         .columns = logits.size(1),
-                         .logits = array_of(logits),
-                         .targets = targets.data_ptr<int64_t>(),
-                         .log_sums = log_sums.data_ptr<float>(),
-                         .target_logits = target_logits.data_ptr<float>(),
-                         .goes_on = gradient_scale && !gather_parts,
-                         .scale = static_cast<float>(gradient_scale.value_or(1))});
-    if (gather_parts) {
-      const at::Tensor parts = gather_parts(both);
-      log_sums = parts.select(1, 0).logsumexp(0);
-      target_logits = parts.select(1, 1).sum(0);
-    }
-    if (gradient_scale && gather_parts) {
-      kernels.softmax_gradient({.rows = logits.size(0),
-                                .columns = logits.size(1),
-                                .logits = array_of(logits),
-                                .targets = targets.data_ptr<int64_t>(),
-                                .log_sums = log_sums.data_ptr<float>(),
-                                .scale = static_cast<float>(*gradient_scale)});
-    }
+    const auto [log_sums, target_logits] = summarise(kernels, logits, targets, gather_parts,
+                                                     gather_parts ? std::nullopt : gradient_scale);
+    if (gradient_scale && gather_parts)
+      kernels.softmax_gradient(gradient_of(logits, targets, log_sums, *gradient_scale));
     return (log_sums - target_logits).sum();
   };
 }
 
 ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap) {
   return [=](at::Tensor logits, const at::Tensor& targets, std::optional<double> gradient_scale) {
-    const at::Tensor tanh = logits.div(cap).tanh_();
-    at::Tensor total = loss(logits.copy_(tanh).mul_(cap), targets, gradient_scale);
+    const at::Tensor tanh = cap_in_place(logits, cap);
+    at::Tensor total = loss(logits, targets, gradient_scale);
     if (gradient_scale) at::tanh_backward_out(logits, logits, tanh);
     return total;
   };
+}
+
+at::Tensor count_likeliest(const at::Tensor& logits, const at::Tensor& targets,
+                           const GatherParts& gather_parts) {
+  const auto [greatest, ids] = logits.max(1);
+  const at::Tensor hits = ids.eq(targets).to(at::kFloat);
+  if (!gather_parts) return hits.sum();
+  const at::Tensor parts = gather_parts(at::stack({greatest.to(at::kFloat), hits}));
+  return parts.select(1, 1).gather(0, parts.select(1, 0).argmax(0, /*keepdim=*/true)).sum();
 }
 
 int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen) {
@@ -153,17 +191,51 @@ at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Hea
   const bool training = gradients.wanted() || d_hidden.defined();
   return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
     const at::Tensor total = at::zeros({}, hidden.options().dtype(at::kFloat));
-    for (int64_t first = 0; first < hidden.size(0); first += chunk_rows) {
-      const auto chunk = [&](const at::Tensor& all) {
-        return all.defined() ? all.slice(0, first, first + chunk_rows) : all;
-      };
+    for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
       const at::Tensor logits = head_logits(chunk(hidden), head);
       total.add_(
           loss(logits, chunk(targets), training ? std::optional(gradient_scale) : std::nullopt));
       if (training) gradients.add(chunk(hidden), logits, chunk(d_hidden));
-    }
+    });
     return {{total},
             [all = Tensors{d_hidden, gradients.finish()}](const Tensors& /*seed*/) { return all; }};
+  })[0];
+}
+
+at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hidden,
+                                    const Head& head, const at::Tensor& targets,
+                                    const Softmax& softmax) {
+  const auto gradients =
+      std::make_shared<HeadGradients>(kernels, head, hidden.size(0), softmax.chunk_rows);
+  const bool wants_d_hidden = wants_gradient(hidden);
+  return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
+    const at::Tensor log_sums = hidden.new_empty({hidden.size(0)}, at::kFloat);
+    const at::Tensor result = at::empty_like(log_sums);
+    for_each_chunk(hidden.size(0), softmax.chunk_rows, [&](const auto& chunk) {
+      const at::Tensor logits = head_logits(chunk(hidden), head);
+      if (softmax.cap > 0) cap_in_place(logits, softmax.cap);
+      const RowSummary rows =
+          summarise(kernels, logits, chunk(targets), softmax.gather_parts, std::nullopt);
+      chunk(log_sums).copy_(rows.log_sums);
+      chunk(result).copy_(rows.target_logits - rows.log_sums);
+    });
+    return {{result},
+            [=, &kernels, cap = softmax.cap,
+             chunk_rows = softmax.chunk_rows](const Tensors& d_result) -> Tensors {
+              if (!d_result[0].defined()) return {};
+              const at::Tensor row_scales = d_result[0].contiguous();
+              const at::Tensor d_hidden = wants_d_hidden ? at::empty_like(hidden) : at::Tensor();
+              for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
+                at::Tensor logits = head_logits(chunk(hidden), head);
+                const at::Tensor tanh = cap > 0 ? cap_in_place(logits, cap) : at::Tensor();
+                SoftmaxGradient gradient = gradient_of(logits, chunk(targets), chunk(log_sums), -1);
+                gradient.row_scales = chunk(row_scales).template data_ptr<float>();
+                kernels.softmax_gradient(gradient);
+                if (cap > 0) at::tanh_backward_out(logits, logits, tanh);
+                gradients->add(chunk(hidden), logits, chunk(d_hidden));
+              });
+              return {d_hidden, gradients->finish()};
+            }};
   })[0];
 }
 

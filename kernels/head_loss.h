@@ -22,6 +22,10 @@ ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts 
 // `loss` of cap * tanh(logits / cap).
 ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap);
 
+// In how many rows the target has the greatest logit, or the first of the greatest.
+at::Tensor count_likeliest(const at::Tensor& logits, const at::Tensor& targets,
+                           const GatherParts& gather_parts);
+
 // Unless some are chosen: enough rows for an efficient GEMM, and otherwise about 16M logits.
 int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen = 0);
 
@@ -44,5 +48,16 @@ at::Tensor head_logits(const at::Tensor& hidden, const Head& head);
 at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,
                      const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
                      int64_t chunk_rows);
+
+struct Softmax {
+  GatherParts gather_parts;
+  double cap = 0;  // of the logits, if any
+  int64_t chunk_rows = 0;
+};
+
+// In fp32, and differentiable like any operation: backward makes each chunk's logits again.
+at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hidden,
+                                    const Head& head, const at::Tensor& targets,
+                                    const Softmax& softmax);
 
 }  // namespace zerotrain

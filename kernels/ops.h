@@ -132,6 +132,7 @@ struct SoftmaxGradient {
   const int64_t* targets = nullptr;
   const float* log_sums = nullptr;
   float scale = 1;
+  const float* row_scales = nullptr;  // a further factor for each, if any
 };
 
 // RMSNorm or LayerNorm of each row, after an optional residual add:

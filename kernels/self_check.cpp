@@ -104,12 +104,16 @@ Tensors run_log_sum_exp(const Kernels& kernels, const Trial& trial) {
 Tensors run_softmax_gradient(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const at::Tensor targets = operands.targets();
-  kernels.softmax_gradient({.rows = trial.rows,
-                            .columns = trial.columns,
-                            .logits = array_of(operands.matrix()),
-                            .targets = targets.data_ptr<int64_t>(),
-                            .log_sums = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
-                            .scale = 0.75F});
+  const auto per_row = [&] { return operands.random(trial.rows, DType::kFp32).data_ptr<float>(); };
+  for (const bool by_row : {false, true}) {
+    kernels.softmax_gradient({.rows = trial.rows,
+                              .columns = trial.columns,
+                              .logits = array_of(operands.matrix()),
+                              .targets = targets.data_ptr<int64_t>(),
+                              .log_sums = per_row(),
+                              .scale = 0.75F,
+                              .row_scales = by_row ? per_row() : nullptr});
+  }
   return operands.all();
 }
 

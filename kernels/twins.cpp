@@ -117,7 +117,10 @@ void softmax_gradient(const SoftmaxGradient& op) {
   const at::Tensor logits = view_of(op.logits, {op.rows, op.columns});
   const at::Tensor log_sums = view_of(op.log_sums, at::kFloat, {op.rows, 1}, op.logits);
   const at::Tensor one_hot = target_mask(op.targets, op.rows, op.columns, op.logits).to(at::kFloat);
-  logits.copy_(op.scale * ((logits.to(at::kFloat) - log_sums).exp() - one_hot));
+  const at::Tensor gradient = op.scale * ((logits.to(at::kFloat) - log_sums).exp() - one_hot);
+  if (op.row_scales != nullptr)
+    gradient.mul_(view_of(op.row_scales, at::kFloat, {op.rows, 1}, op.logits));
+  logits.copy_(gradient);
 }
 
 void log_sum_exp(const LogSumExp& op) {

@@ -9,7 +9,8 @@ Range load_tallies(const ExpertsSpec& experts, int64_t layer) {
 }
 
 int64_t tally_count(const Architecture& model) {
-  return model.experts() == nullptr ? 0 : load_tallies(*model.experts(), model.depth()).begin;
+  return model.experts() == nullptr ? kBalancingTally.end
+                                    : load_tallies(*model.experts(), model.depth()).begin;
 }
 
 void add_to_tallies(const BlockContext& context, Range places, const at::Tensor& values) {
@@ -17,9 +18,10 @@ void add_to_tallies(const BlockContext& context, Range places, const at::Tensor&
     context.tallies.narrow(0, places.begin, places.size()).add_(values.detach());
 }
 
-std::map<std::string, double> read_tallies(const Architecture& model,
-                                           std::span<const double> tallies, int64_t targets) {
-  if (tallies.empty()) return {};
+std::map<std::string, double> read_experts_tallies(const Architecture& model,
+                                                   std::span<const double> tallies,
+                                                   int64_t targets) {
+  if (model.experts() == nullptr) return {};
   double busiest = 0;
   double idle = 0;
   for (int64_t layer = 0; layer < model.depth(); ++layer) {

@@ -61,9 +61,17 @@ Batch logits_batch(std::span<const Sequence> sequences) {
   return batch;
 }
 
+Batch log_probability_batch(std::span<const Sequence> sequences) {
+  Batch batch = training_batch(sequences);
+  batch.objective = [](const at::Tensor& log_probabilities, const BlockContext& /*context*/) {
+    return log_probabilities;
+  };
+  return batch;
+}
+
 int64_t tokens_of_training_batch(const Batch& batch) {
   if (batch.inputs.size() != kTokenKeys + 1 || batch.targets.size() != kTargetIds + 1 ||
-      !batch.targets[kTargetIds].defined())
+      !batch.targets[kTargetIds].defined() || batch.objective)
     throw InputError("a language model gives its loss only for the batches of training_batch");
   return batch.inputs[kTokenIds].size(0);
 }

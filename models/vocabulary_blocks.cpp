@@ -205,11 +205,17 @@ class HeadBlock final : public Block {
     GatherParts gather_parts;
     if (table_.split)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
-    const ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
+    const at::Tensor own_ids = targets[kTargetIds] - table_.rows.begin;
+    const int64_t chunk_rows = head_chunk_rows(table_.vocabulary, context.head_rows);
+    if (context.batch.objective) {
+      return {
+          context.batch.objective(target_log_probabilities(context.kernels, hidden, head, own_ids,
+                                                           {gather_parts, cap_, chunk_rows}),
+                                  context)};
+    }
     const at::Tensor total =
-        head_loss(context.kernels, hidden, head, targets[kTargetIds] - table_.rows.begin,
-                  cap_ > 0 ? with_capped_logits(loss, cap_) : loss, context.loss_weight,
-                  head_chunk_rows(table_.vocabulary, context.head_rows));
+        head_loss(context.kernels, hidden, head, own_ids, chunk_loss(gather_parts, context),
+                  context.loss_weight, chunk_rows);
     if (!residual.routing.defined()) return {total};
     const at::Tensor balancing =
         summed_balancing_loss(residual.routing, routed_layers_, context.batch);
@@ -231,6 +237,17 @@ class HeadBlock final : public Block {
   }
 
  private:
+  ChunkLoss chunk_loss(const GatherParts& gather_parts, const BlockContext& context) const {
+    ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
+    if (cap_ > 0) loss = with_capped_logits(loss, cap_);
+    if (context.learns) return loss;
+    return [=, &context](const at::Tensor& logits, const at::Tensor& ids,
+                         std::optional<double> gradient_scale) {
+      add_to_tallies(context, kLikeliestTally, count_likeliest(logits, ids, gather_parts));
+      return loss(logits, ids, gradient_scale);
+    };
+  }
+
   at::Tensor whole_logits(const at::Tensor& hidden, const Head& head, Communicator& group) const {
     at::Tensor logits = head_logits(hidden, head).to(at::kFloat);
     if (cap_ > 0) logits = (logits / cap_).tanh() * cap_;

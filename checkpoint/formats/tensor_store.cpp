@@ -63,6 +63,11 @@ const StoredSlice* TensorStore::find(const std::string& tensor) const {
   return found == tensors_.end() ? nullptr : &found->second.front().stored;
 }
 
+void TensorStore::replace(StoredSlice whole) {
+  tensors_.erase(whole.slice.tensor);
+  fill_in_from(TensorStore({std::move(whole)}));
+}
+
 void TensorStore::alias(const std::string& tensor, const std::string& other_name) {
   for (Entry& entry : tensors_[other_name] = tensors_.at(tensor))
     entry.stored.slice.tensor = other_name;

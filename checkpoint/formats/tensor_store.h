@@ -40,6 +40,8 @@ class TensorStore {
   void fill_in_from(const TensorStore& other) {
     tensors_.insert(other.tensors_.begin(), other.tensors_.end());
   }
+  // In place of all that it has of that tensor.
+  void replace(StoredSlice whole);
   // Makes `tensor` available under another name too.
   void alias(const std::string& tensor, const std::string& other_name);
   // It reads from this store, which must outlive it.

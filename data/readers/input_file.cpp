@@ -1,74 +1,70 @@
 #include "data/readers/input_file.h"
 
-#include <glob.h>
 #include <zlib.h>
 
 #include <algorithm>
 #include <array>
 
 #include "core/error.h"
+#include "data/readers/tables.h"
 
 namespace zerotrain {
 namespace {
 
 constexpr unsigned kStretch = 1 << 16;
 
+bool is_zstd(const Path& path) {
+  const std::string extension = lowercase(path.extension().string());
+  return extension == ".zst" || extension == ".zstd";
+}
+
 }  // namespace
 
-void refuse_other_formats(std::string_view start, const Path& path) {
-  using namespace std::string_view_literals;
-  constexpr std::array kFormats = {
-      std::pair("PAR1"sv, "Parquet"),   std::pair("ARROW1"sv, "Arrow"),
-      std::pair("PK\3\4"sv, "zip"),     std::pair("\x28\xB5\x2F\xFD"sv, "zstd"),
-      std::pair("\xFD\x37zXZ"sv, "xz"), std::pair("BZh91AY"sv, "bzip2")};
-  for (const auto& [magic, name] : kFormats) {
-    if (start.starts_with(magic))
-      throw InputError("{} is a {} file. Save it as JSON Lines in UTF-8, plain or with gzip",
-                       path.string(), name);
-  }
+std::string extension_of(const Path& path) {
+  const Path name = lowercase(path.filename().string());
+  return (name.extension() == ".gz" || is_zstd(name) ? name.stem() : name).extension();
+}
+
+void refuse_git_pointer(std::string_view start, const Path& path) {
   if (start.starts_with("version https://git-lfs"))
     throw InputError("{} is a Git LFS pointer, not the data; run \"git lfs pull\"", path.string());
 }
 
-std::vector<Path> expand_globs(const std::vector<std::string>& names) {
-  std::vector<Path> files;
-  for (const std::string& name : names) {
-    std::error_code ignored;
-    if (exists(Path(name), ignored) || name.find_first_of("*?[{") == std::string::npos) {
-      files.emplace_back(name);
-      continue;
-    }
-    if (name.find("**") != std::string::npos)
-      throw InputError("{} has **, which is not implemented. Give a * for each level of folders",
-                       name);
-    glob_t found{};
-    const std::unique_ptr<glob_t, decltype(&globfree)> owner(&found, globfree);
-    if (::glob(name.c_str(), GLOB_BRACE | GLOB_NOSORT, nullptr, &found) != 0)
-      throw InputError("no file matches {}", name);
-    const auto first = files.insert(files.end(), found.gl_pathv, found.gl_pathv + found.gl_pathc);
-    std::sort(first, files.end());
+void refuse_other_formats(std::string_view start, const Path& path) {
+  using namespace std::string_view_literals;
+  constexpr const char* kUnpack =
+      "Unpack it, or save it as JSON Lines or CSV, plain or with gzip or zstd";
+  constexpr std::array kFormats = {
+      std::tuple("PAR1"sv, "Parquet", "Name it *.parquet"),
+      std::tuple("ARROW1"sv, "Arrow", "Name it *.arrow"),
+      std::tuple("\x28\xB5\x2F\xFD"sv, "zstd", "Name it as in *.jsonl.zst"),
+      std::tuple("PK\3\4"sv, "zip", kUnpack),
+      std::tuple("\xFD\x37zXZ"sv, "xz", kUnpack),
+      std::tuple("BZh91AY"sv, "bzip2", kUnpack)};
+  for (const auto& [magic, name, remedy] : kFormats) {
+    if (start.starts_with(magic))
+      throw InputError("{} is a {} file. {}", path.string(), name, remedy);
   }
-  return files;
+  refuse_git_pointer(start, path);
 }
 
 InputFile::InputFile(Path path) : path_(std::move(path)) {
-  std::error_code ignored;
-  if (is_directory(path_, ignored))
-    throw InputError("{0} is a folder; name its files, as in '{0}/*.jsonl'", path_.string());
   gzFile opened = gzopen(path_.c_str(), "rbe");
   if (opened == nullptr)
     throw InputError("cannot read {}: {}", path_.string(), system_error_text());
   file_ = {opened, gzclose};
+  if (is_zstd(path_))
+    with_table_reader(path_, [&](const TableReader& reader) { zstd_ = reader.open_zstd(path_); });
 }
 
-std::string InputFile::extension() const {
-  const Path name = lowercase(path_.filename().string());
-  return (name.extension() == ".gz" ? name.stem() : name).extension();
-}
-
-int64_t InputFile::position() const { return std::max<int64_t>(gzoffset(file_.get()), 0); }
+int64_t InputFile::position() const { return std::max<int64_t>(gzoffset(file_.get()), position_); }
 
 bool InputFile::read_bytes(std::string& bytes) {
+  if (zstd_) {
+    bool more = false;
+    with_table_reader(path_, [&](const TableReader& /*reader*/) { more = zstd_(bytes); });
+    return more;
+  }
   const size_t before = bytes.size();
   bytes.resize(before + kStretch);
   const int count = gzread(file_.get(), &bytes[before], kStretch);

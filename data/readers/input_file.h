@@ -1,4 +1,4 @@
-// Data files: finding them, and reading them as streams.
+// Reading a data file as a stream.
 #pragma once
 
 #include <optional>
@@ -10,22 +10,24 @@ struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace zerotrain {
 
-// Each name that is no file is taken as a glob, whose matches come in the order of their names.
-std::vector<Path> expand_globs(const std::vector<std::string>& names);
+// In lower case, and without the ".gz" or ".zst" after it.
+std::string extension_of(const Path& path);
 
+void refuse_git_pointer(std::string_view start, const Path& path);
 // Throws InputError if a file starts as an archive or a table does.
 void refuse_other_formats(std::string_view start, const Path& path);
 
-// A file or a pipe, with any gzip undone. Throws InputError.
+// A file or a pipe, with any gzip or zstd undone. Throws InputError.
 class InputFile {
  public:
   explicit InputFile(Path path);
 
   const Path& path() const { return path_; }
-  // In lower case, and without a ".gz" after it.
-  std::string extension() const;
+  std::string extension() const { return extension_of(path_); }
   // How far it has come in the file as that is stored.
   int64_t position() const;
+  // For a reader that opens it by itself.
+  void set_position(int64_t position) { position_ = position; }
 
   // Appends the next stretch, as it is or as UTF-8 without a byte-order mark. False at the end.
   bool read_bytes(std::string& bytes);
@@ -34,6 +36,8 @@ class InputFile {
  private:
   Path path_;
   std::shared_ptr<gzFile_s> file_;
+  std::function<bool(std::string&)> zstd_;  // in its place
+  int64_t position_ = 0;
   std::optional<TextDecoder> decoder_;
   std::string undecoded_;
 };

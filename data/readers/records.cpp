@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/json.h"
+#include "data/readers/tables.h"
 #include "data/readers/token_files.h"
 #include "data/unicode.h"
 
@@ -13,7 +14,6 @@ namespace zerotrain {
 namespace {
 
 constexpr std::string_view kWhiteSpace = " \t\r\n";
-constexpr size_t kLargestRecord = size_t{64} << 20;
 constexpr size_t kPartOfText = size_t{1} << 18;
 constexpr size_t kNone = std::string::npos;
 
@@ -184,6 +184,9 @@ bool starts_with_records(Cursor& text) {
 void read_records(InputFile& file, const DataOptions& options, const RecordSink& sink) {
   const std::string extension = file.extension();
   if (extension == ".bin" || extension == ".npy") return read_token_ids(file, options, sink);
+  if (extension == ".parquet" || extension == ".arrow" || extension == ".feather")
+    return read_columnar_table(file, sink);
+  if (extension == ".csv" || extension == ".tsv") return read_separated_values(file, sink);
   Cursor text(file);
   const bool plain = extension == ".txt" || extension == ".md";
   if (!(plain ? text.reaches(0) : text.skip_white_space()))
@@ -197,8 +200,10 @@ void read_records(InputFile& file, const DataOptions& options, const RecordSink&
   if (plain) return read_plain_text(text, sink);
   if (text.rest()[0] == '[') return read_json_array(text, sink);
   if (text.rest()[0] == '{' || extension.starts_with(".json")) return read_json_lines(text, sink);
-  throw InputError("{} is neither JSON Lines nor a JSON array. If it is plain text, name it *.txt",
-                   file.path().string());
+  throw InputError(
+      "{} is neither JSON Lines nor a JSON array. If it is plain text, name it *.txt; if a table, "
+      "*.csv",
+      file.path().string());
 }
 
 }  // namespace zerotrain

@@ -11,6 +11,8 @@
 
 namespace zerotrain {
 
+constexpr size_t kLargestRecord = size_t{64} << 20;
+
 struct Record {
   // Text and ids come in parts, from the `first` to the `last` of one document.
   enum class Kind : uint8_t { kJson, kText, kIds };
@@ -21,11 +23,12 @@ struct Record {
   bool first = true;
   bool last = true;
   std::vector<int32_t> ids;  // in place of the bytes
+  bool all_text = false;     // its file has no other type, so a list is JSON in a string
 };
 
 using RecordSink = std::function<void(Record)>;
 
-// JSON Lines, a JSON array, plain text, or token ids. Throws InputError.
+// JSON Lines, a JSON array, a table, plain text, or token ids. Throws InputError.
 void read_records(InputFile& file, const DataOptions& options, const RecordSink& sink);
 
 }  // namespace zerotrain

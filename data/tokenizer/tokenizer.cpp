@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "data/tokenizer/description.h"
 #include "data/unicode.h"
 
 namespace zerotrain {
@@ -13,32 +14,6 @@ constexpr std::string_view kSpaceMark = "\u2581";  // SentencePiece's
 std::optional<std::string> content_of(const Json& token) {
   const Json& content = token.contains("content") ? token["content"] : token;
   return content.is_string() ? std::optional(content.get<std::string>()) : std::nullopt;
-}
-
-// transformers adds the settings' tokens in the order of their ids. One that tokenizer.json lacks
-// gets the next free id, and one that it has keeps its id and takes the settings' options.
-void add_listed_tokens(Json& description, const Json& settings) {
-  std::map<int, Json> listed;
-  const Json decoder = settings.value("added_tokens_decoder", Json());
-  for (const auto& [id, token] : decoder.items()) listed[parse_count(id).value_or(0)] = token;
-  if (listed.empty()) return;
-
-  const Json& vocabulary = description.at("model").at("vocab");
-  int64_t next_id = std::ssize(vocabulary);
-  std::map<std::string, Json> added;
-  for (const Json& token : description["added_tokens"]) {
-    added[token.at("content")] = token;
-    next_id = std::max(next_id, int64_t{token_id(token.at("id"))} + 1);
-  }
-  for (auto& [place, token] : listed) {
-    const std::string content = token.at("content");
-    token["id"] = added.contains(content)        ? added[content]["id"]
-                  : vocabulary.contains(content) ? vocabulary[content]
-                                                 : Json(next_id++);
-    added[content] = token;
-  }
-  description["added_tokens"] = Json::array();
-  for (const auto& [content, token] : added) description["added_tokens"].push_back(token);
 }
 
 std::string text_of_piece(std::string_view piece) {
@@ -81,18 +56,9 @@ Tokenizer Tokenizer::from_json(const Json& description, const Path& origin) {
 }
 
 Tokenizer Tokenizer::from_files(const CompanionFiles& files) {
-  const Path& folder = files.folder();
-  const std::optional<Path> file = files.find("tokenizer.json");
-  if (!file) {
-    throw InputError(
-        "text needs a tokenizer, and {} has no tokenizer.json. Add one (transformers' "
-        "save_pretrained writes it), or give records with \"input_ids\"",
-        folder.string());
-  }
+  const Json description = describe_tokenizer(files);
   const Json settings = files.tokenizer_settings();
-  Json description = read_json_object(*file);
-  reading_json(folder, [&] { add_listed_tokens(description, settings); });
-  Tokenizer tokenizer = from_json(description, *file);
+  Tokenizer tokenizer = from_json(description, files.find(kTokenizerFile).value());
   if (const std::optional<std::string> eos = content_of(settings.value("eos_token", Json()))) {
     if (const TokenIds ids = tokenizer.encode(*eos, false); ids.size() == 1)
       tokenizer.eos_id_ = ids[0];

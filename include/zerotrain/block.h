@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -15,6 +16,7 @@ using Tensors = std::vector<at::Tensor>;
 
 class Block;
 class Communicator;
+struct BlockContext;
 struct Kernels;
 
 // What blocks keep from one call to the next while generating, such as keys and values.
@@ -27,6 +29,8 @@ struct Batch {
   std::vector<int64_t> sequence_lengths;
   std::shared_ptr<BlockCache> cache;
   uint64_t key = 0;  // stands for its sequences, where zerotrain's own blocks draw at random
+  // What a language model returns for its targets' log-probabilities, in place of their loss.
+  std::function<at::Tensor(const at::Tensor& log_probabilities, const BlockContext&)> objective;
 };
 
 struct BlockContext {

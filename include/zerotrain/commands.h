@@ -13,10 +13,18 @@ struct TrainingOutcome {
   std::filesystem::path result;
 };
 
-// These three are collective. `train` also throws DivergenceError.
+// The other side of a chat. Only rank 0's is called.
+struct Conversant {
+  std::function<std::optional<std::string>()> next_message;  // nothing ends the chat
+  // The observer has been told of it piece by piece.
+  std::function<void(const std::string& answer)> answered;
+};
+
+// These four are collective. `train` also throws DivergenceError.
 TrainingOutcome train(World& world, const Settings& settings, Observer& observer);
 std::string evaluate(World& world, const Settings& settings, Observer& observer);
 std::string generate(World& world, const Settings& settings, Observer& observer);
+void chat(World& world, const Settings& settings, const Conversant& user, Observer& observer);
 
 // The rest run in one process.
 

@@ -39,6 +39,7 @@ constexpr unsigned kEval = 2;
 constexpr unsigned kGenerate = 4;
 constexpr unsigned kData = 8;
 constexpr unsigned kLaunch = 16;  // it is read by `launch` alone
+constexpr unsigned kChat = 32;
 }  // namespace command
 
 struct Flag {

@@ -25,4 +25,8 @@ Batch training_batch(std::span<const Sequence> sequences);
 // target.
 Batch logits_batch(std::span<const Sequence> sequences);
 
+// Or fp32 log-probabilities [targets], one for each target in their order. Neither they nor their
+// gradients need whole logits.
+Batch log_probability_batch(std::span<const Sequence> sequences);
+
 }  // namespace zerotrain

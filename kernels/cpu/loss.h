@@ -11,10 +11,11 @@ inline void softmax_gradient_of_row(const SoftmaxGradient& op, int64_t row) {
   const int64_t target = op.targets[row];
   const bool has_target = target >= 0 && target < op.columns;
   const Floats target_logit = has_target ? load(logits, target, 1) : Floats{};
-  for_each_vector(0, op.columns, [=, scale = op.scale](int64_t i, int64_t n) {
+  const float scale = op.row_scales != nullptr ? op.scale * op.row_scales[row] : op.scale;
+  for_each_vector(0, op.columns, [=](int64_t i, int64_t n) {
     store(logits, i, scale * exp(load(logits, i, n) - log_sum), n);
   });
-  if (has_target) store(logits, target, op.scale * (exp(target_logit - log_sum) - 1.0F), 1);
+  if (has_target) store(logits, target, scale * (exp(target_logit - log_sum) - 1.0F), 1);
 }
 
 inline void log_sum_exp(const LogSumExp& op) {

@@ -52,7 +52,8 @@ inline void log_sum_exp(const LogSumExp& op) {
 __global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const SoftmaxGradient op) {
   const int64_t row = blockIdx.x;
   to_softmax_gradient(advance(op.logits, row * op.columns), op.columns, op.log_sums[row],
-                      op.targets[row], op.scale);
+                      op.targets[row],
+                      op.row_scales != nullptr ? op.scale * op.row_scales[row] : op.scale);
 }
 
 inline void softmax_gradient(const SoftmaxGradient& op) {

@@ -10,6 +10,7 @@ namespace zerotrain {
 TrainingOutcome train(const RunConfig& config, Job& job, Observer& observer);
 Json evaluate(const RunConfig& config, Job& job, Observer& observer);
 Json generate(const RunConfig& config, Job& job, Observer& observer);
+void chat(const RunConfig& config, const Conversant& user, Job& job, Observer& observer);
 Json plan(const RunConfig& config, Log& log);
 Json preview_data(const RunConfig& config, int64_t shown, Log& log);
 

@@ -1,113 +1,83 @@
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/full.h>
+#include <condition_variable>
+#include <thread>
 
-#include "core/random.h"
-#include "data/tokenizer/tokenizer.h"
+#include "data/chat/dialogue.h"
 #include "data/unicode.h"
 #include "runtime/commands/commands.h"
-#include "runtime/run/assembly.h"
+#include "runtime/run/data_source.h"
+#include "runtime/run/generator.h"
 
 namespace zerotrain {
 namespace {
 
-class Sampler {
- public:
-  explicit Sampler(const RunConfig& config)
-      : top_k_(config.top_k.if_given()),
-        top_p_(*config.top_p),
-        temperature_(config.temperature.value_or(top_k_ || top_p_ < 1 ? 1 : 0)),
-        random_(KeyedRandom(*config.seed).with("sampling")) {}
+constexpr int64_t kUsualContinuation = 128;
+constexpr int64_t kUsualAnswer = 2048;
 
-  // Applies temperature, top-k and top-p in that order, as transformers does.
-  int32_t choose(const at::Tensor& logits, int64_t position) const {
-    if (logits.isnan().any().item<bool>())
-      throw Error("the model's logits are NaN. Try --dtype bf16 or fp32");
-    if (temperature_ == 0) return logits.argmax().item<int32_t>();
-    const auto [sorted, ids] = logits.to(at::kDouble).sort(/*stable=*/true, 0, /*descending=*/true);
-    const at::Tensor cumulative = (sorted.slice(0, 0, top_k_) / temperature_).softmax(0).cumsum(0);
-    const int64_t last =
-        std::min(cumulative.lt(top_p_).sum().item<int64_t>(), cumulative.size(0) - 1);
-    const double drawn = random_.uniform(position) * cumulative[last].item<double>();
-    return ids[std::min(cumulative.le(drawn).sum().item<int64_t>(), last)].item<int32_t>();
+Dialogue begin_dialogue(const RunConfig& config, Generator& generator, Job& job) {
+  Dialogue dialogue(DataSource(config, generator.model(), {}, job).options, generator.tokenizer(),
+                    config.system.if_given());
+  for (const std::optional<int32_t> id : {dialogue.end_of_turn(), generator.tokenizer().eos_id()}) {
+    if (id) generator.stop_also_at(*id);
   }
-
- private:
-  std::optional<int64_t> top_k_;
-  double top_p_;
-  double temperature_;
-  KeyedRandom random_;
-};
-
-TokenIds encode_prompt(const RunConfig& config, const Tokenizer& tokenizer,
-                       const Architecture& model) {
-  const std::string prompt = *config.prompt;
-  if (first_invalid_utf8(prompt)) throw InputError("--prompt is not UTF-8 text");
-  TokenIds ids = tokenizer.encode_part(prompt, /*first=*/true, /*last=*/true);
-  if (ids.empty() || std::ranges::max(ids) >= model.vocabulary) {
-    config.prompt.reject(
-        "it must give at least one token, and only tokens of the model's vocabulary");
-  }
-  return ids;
+  return dialogue;
 }
 
-int64_t new_token_limit(const RunConfig& config, const Architecture& model, int64_t prompt_length,
-                        Log& log) {
-  const int64_t wanted = *config.max_new_tokens;
-  const int64_t room = model.max_positions - prompt_length + 1;
-  if (model.extrapolates || wanted <= room) return wanted;
-  if (room < 1)
-    throw InputError("the prompt has {} tokens, and this model has only {} positions",
-                     prompt_length, model.max_positions);
-  log.note(formatted("this model's {} positions leave room for {}", model.max_positions,
-                     counted(room, "new token")));
-  return room;
+// The user may think for longer than the other ranks would wait.
+std::optional<std::string> listen_patiently(const Conversant& user, const Job& job) {
+  const std::jthread keeping_alive([&](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    try {
+      while (!std::condition_variable_any().wait_for(lock, stop, std::chrono::milliseconds(200),
+                                                     [&] { return stop.stop_requested(); }))
+        job.advance();
+    } catch (
+        const PeerError&) {  // NOLINT(bugprone-empty-catch): the next collective throws it again
+    }
+  });
+  return user.next_message();
+}
+
+std::optional<std::string> next_message(const Conversant& user, Job& job) {
+  const std::optional<std::string> own =
+      job.rank() == 0 ? listen_patiently(user, job) : std::nullopt;
+  const std::string marked = job.exchange(own ? '>' + *own : "").front();
+  return marked.empty() ? std::nullopt : std::optional(marked.substr(1));
 }
 
 }  // namespace
 
-// The first tensor-parallel group computes. The other ranks only lend their shards of the weights.
 Json generate(const RunConfig& config, Job& job, Observer& observer) {
   config.prompt.require();
-  const Sampler sampler(config);
-  const Assembly assembly(config, job, observer);
-  const Placement placement = assembly.place(Purpose::kInference);
-  const StoredModel& model = placement.stored;
-  const Tokenizer tokenizer = Tokenizer::from_files(model.files);
-  const TokenIds prompt = encode_prompt(config, tokenizer, model.architecture);
-  const int64_t limit = new_token_limit(config, model.architecture, std::ssize(prompt), observer);
-  const TokenIds stops = model.describe().stop_ids();
-  // The answer may end at once, so only the prompt counts.
-  const RunPlan plan = assembly.plan(
-      placement,
-      {.most_tokens_in = [&](int64_t) { return std::ssize(prompt); }, .generates = true});
-  const std::unique_ptr<EngineCore> engine = assembly.start(plan);
-  job.enter("during inference");
-
-  const auto cache = std::make_shared<BlockCache>();
-  TokenIds generated;
-  std::string text;
-  TokenIds unseen = prompt;
-  for (int64_t position = 0; std::ssize(generated) < limit;) {
-    const Tensors logits = engine->infer(
-        generation_batch(placement.grid.data_rank == 0 ? unseen : TokenIds(), position, cache));
-    position += std::ssize(unseen);
-    const int32_t chosen = job.rank() == 0 ? sampler.choose(logits[0][0].cpu(), position) : 0;
-    const Buffer shared(
-        at::full({1}, chosen, at::TensorOptions(at::kDouble).device(assembly.device().aten())));
-    engine->mesh().world().broadcast(shared, 0);
-    shared.wait();
-
-    unseen = {shared.tensor().item<int32_t>()};
-    generated.push_back(unseen[0]);
-    if (std::ranges::count(stops, unseen[0]) > 0) break;
-    const std::string piece = tokenizer.decode(unseen);
-    observer.text_generated(piece);
-    text += piece;
-  }
+  if (first_invalid_utf8(*config.prompt)) throw InputError("--prompt is not UTF-8 text");
+  const bool is_chat = *config.chat;
+  if (!is_chat) config.system.refuse("it needs --chat");
+  Generator generator(config, job, observer);
+  const TokenIds prompt =
+      is_chat ? begin_dialogue(config, generator, job).ask(*config.prompt)
+              : generator.tokenizer().encode_part(*config.prompt, /*first=*/true, /*last=*/true);
+  const auto [ids, text, ended] = generator.continue_from(
+      prompt, config.max_new_tokens.value_or(is_chat ? kUsualAnswer : kUsualContinuation));
   return {{"text", text},
-          {"token_ids", generated},
+          {"token_ids", ids},
           {"prompt_token_ids", prompt},
-          {"peak_memory_bytes", engine->ledger().peak_device_bytes()}};
+          {"ended", ended},
+          {"peak_memory_bytes", generator.peak_memory_bytes()}};
+}
+
+void chat(const RunConfig& config, const Conversant& user, Job& job, Observer& observer) {
+  Generator generator(config, job, observer);
+  Dialogue dialogue = begin_dialogue(config, generator, job);
+  generator.load(std::ssize(Dialogue(dialogue).ask("Ready?")));
+  while (const std::optional<std::string> message = next_message(user, job)) {
+    const auto [ids, text, ended] = generator.continue_from(
+        dialogue.ask(*message), config.max_new_tokens.value_or(kUsualAnswer));
+    dialogue.add_answer(text);
+    if (job.rank() == 0) user.answered(text);
+    if (!ended)
+      observer.note(formatted("the answer was cut off after {}; see --max-new-tokens",
+                              counted(std::ssize(ids), "token")));
+  }
 }
 
 }  // namespace zerotrain

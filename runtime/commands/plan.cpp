@@ -1,4 +1,3 @@
-#include "data/readers/input_file.h"
 #include "data/tokenize.h"
 #include "device/host_memory.h"
 #include "kernels/head_loss.h"
@@ -55,7 +54,7 @@ DiskNeeds estimate_disk_needs(const Placement& placement) {
       .saves = saves_due(config.save_steps.if_given(), 0, steps),
       .keep_last = config.keep_last.if_given(),
       .cache = Preparation{config.data_cache.if_given()}.cache_folder(),
-      .cache_bytes = 2 * stored_bytes(expand_globs(*config.data))};
+      .cache_bytes = 2 * stored_bytes(find_data_files(*config.data, Use::kTraining))};
 }
 
 Json bytes_by_category(const Balance& balance, Memory memory) {
@@ -131,12 +130,14 @@ Json step_of(const RunPlan& plan, const Workload& workload, int64_t length) {
 
 Json plan(const RunConfig& config, Log& log) {
   Job alone;
-  StoredModel model = open_model(config, StoredParts::kNoWeights, alone, log);
+  StoredModel model =
+      with_new_tokens(open_model(config, StoredParts::kNoWeights, alone, log), config, log);
   const auto [device, room] = machine_of(config);
-  const int64_t length = window_of(config, model.architecture);
+  const int64_t window = window_of(config, model.architecture);
   const int ranks = ranks_of(config, room);
   const Placement placement =
       place(config, std::move(model), {device, 0, ranks}, Purpose::kTraining, log);
+  const int64_t length = window * placement.sequences_a_record();
   const Work work{.most_tokens_in = [length](int64_t samples) { return samples * length; },
                   .total_steps = 1'000'000};
   const Verdict verdict = judge(placement, work, room);

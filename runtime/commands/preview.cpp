@@ -37,9 +37,10 @@ Json describe_sequence(const Sequence& sequence, const std::optional<Tokenizer>&
 
 Json preview_data(const RunConfig& config, int64_t shown, Log& log) {
   Job alone;
-  const StoredModel model = open_model(config, StoredParts::kNoWeights, alone, log);
+  const StoredModel model =
+      with_new_tokens(open_model(config, StoredParts::kNoWeights, alone, log), config, log);
   const DataSource source(config, model, usable_cores(), alone);
-  const Dataset dataset = source.open(config.data, alone, log);
+  const Dataset dataset = source.open(config.data, Use::kTraining, alone, log);
   std::optional<Tokenizer> tokenizer;
   try {
     tokenizer = Tokenizer::from_files(model.files);

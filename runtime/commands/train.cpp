@@ -3,6 +3,7 @@
 #include "runtime/launch/agreement.h"
 #include "runtime/monitor/monitors.h"
 #include "runtime/monitor/report.h"
+#include "runtime/run/resume.h"
 #include "runtime/run/run_files.h"
 #include "runtime/run/trained_model.h"
 #include "runtime/run/training_loop.h"
@@ -24,6 +25,7 @@ class Training {
         steps_per_print_(config.steps_per_print.value_or(0)),
         assembly_(config, job, observer),
         plan_(plan_training(config, options, assembly_)),
+        scores_(plan_, assembly_),
         places_(options.output, plan_.placement().lora().has_value()),
         exported_(exported_part(plan_.description, plan_.placement())),
         inputs_(plan_.placement().inputs()) {
@@ -36,14 +38,15 @@ class Training {
   TrainingOutcome run() {
     if (stage_ != Stage::kUnfinished) return complete_finished_run();
     announce(plan_, options_, observer_);
+    scores_.reference.score_with_its_own_engine();
     const std::unique_ptr<EngineCore> engine = start_engine();
+    scores_.reference.score_with(*engine);
     reserve_.emplace(disk_needs(), *plan_.config().no_fit_check, job_, observer_);
-    TrainingLoop loop(plan_, options_.checkpoints(), *engine, *reserve_, metrics_sink(), job_,
-                      observer_);
+    TrainingLoop loop(plan_, scores_, options_.checkpoints(), *engine, *reserve_, metrics_sink(),
+                      job_, observer_);
     if (output_ != nullptr) begin_output();
     job_.barrier();
-    if (plan_.data.held_out)
-      observer_.note(formatted("held-out loss at the start: {:.4f}", loop.held_out_loss()));
+    loop.score_the_start();
 
     Profiler profiler(profiling_, plan_.placement().stored.architecture, plan_.placement().model,
                       plan_.run.engine.zero.dtype, assembly_.device(), job_, observer_);
@@ -56,6 +59,7 @@ class Training {
                 .result = checkpoint_path(options_.checkpoints(), loop.steps_done())};
       }
       check_export_again(loop);
+      if (end == TrainingLoop::End::kFinished) go_back_to_the_best(loop.validation(), *engine);
       TrainingOutcome outcome = hand_back(*engine);
       if (end == TrainingLoop::End::kStoppedWithoutRoom) {
         throw Interrupted(
@@ -80,6 +84,27 @@ class Training {
 
   std::unique_ptr<EngineCore> start_engine() const {
     return assembly_.start(plan_.run, plan_.checkpoint ? &*plan_.checkpoint : nullptr);
+  }
+
+  // A checkpoint from before a resume lies beside the one that was resumed.
+  void go_back_to_the_best(const std::optional<ValidationProgress>& validation,
+                           EngineCore& engine) {
+    if (!plan_.validation.keeps_best || !options_.exports || !validation ||
+        validation->best_step == 0)
+      return;
+    const int64_t step = validation->best_step;
+    observer_.note(
+        formatted("step {} has the lowest held-out loss, {:.4f}, and is the one exported", step,
+                  validation->best_loss));
+    if (validation->best_loss >= validation->initial_loss)
+      observer_.warning(
+          formatted("the starting model was no worse, at {:.4f}. Try a lower learning rate",
+                    validation->initial_loss));
+    if (step == engine.progress().step) return;
+    const Path folder = step > plan_.steps_done
+                            ? options_.checkpoints()
+                            : canonical(plan_.checkpoint.value().folder()).parent_path();
+    load_checkpoint(verified_checkpoint(checkpoint_path(folder, step), job_), plan_.run, engine);
   }
 
   void make_room() {
@@ -128,26 +153,37 @@ class Training {
 
   DiskNeeds disk_needs() const {
     const auto saved = list_checkpoints(options_.checkpoints());
+    const auto due = [&](std::optional<int64_t> every) {
+      return saves_due(every, plan_.steps_done, plan_.total_steps);
+    };
+    const ValidationRules& rules = plan_.validation;
+    const std::optional<int64_t> kept = checkpoints_kept(plan_.config());
     return {.export_folder = places_.own,
             .export_bytes = options_.exports ? exported_.stored_bytes() : 0,
             .checkpoints = options_.checkpoints(),
             .checkpoint_bytes = plan_.steps_done < plan_.total_steps
                                     ? checkpoint_bytes_of(plan_.description, plan_.run.engine.zero)
                                     : 0,
-            .saves = saves_due(plan_.config().save_steps.if_given(), plan_.steps_done,
-                               plan_.total_steps),
-            .keep_last = plan_.config().keep_last.if_given(),
+            .saves = std::min(
+                std::max<int64_t>(plan_.total_steps - plan_.steps_done, 0),
+                due(plan_.config().save_steps.if_given()) + (rules.keeps_best ? due(rules.every)
+                                                             : rules.patience ? 1
+                                                                              : 0)),
+            .keep_last = kept && rules.keeps_best ? *kept + 1 : kept,
             .existing = std::distance(saved.begin(), saved.upper_bound(own_steps()))};
   }
 
   TrainingOutcome complete_finished_run() {
-    observer_.note(
-        formatted("this run is finished, after {}{}", counted(last_step(), "step"),
-                  plan_.checkpoint ? ". More --epochs or --max-steps go on with it" : ""));
+    observer_.note(formatted("this run is finished, after {}{}", counted(last_step(), "step"),
+                             plan_.has_given_up() ? ". A higher --patience goes on with it"
+                             : plan_.checkpoint   ? ". More --epochs or --max-steps go on with it"
+                                                  : ""));
     if (stage_ == Stage::kExported) return {.result = places_.own};
     if (!options_.exports) return {};
     observer_.note("its export is missing or is of an earlier step, and is written now");
-    return hand_back(*start_engine());
+    const std::unique_ptr<EngineCore> engine = start_engine();
+    go_back_to_the_best(plan_.start.validation, *engine);
+    return hand_back(*engine);
   }
 
   void begin_output() {
@@ -199,21 +235,27 @@ class Training {
     const RunConfig& config = plan_.config();
     const Dataset& dataset = plan_.data.training;
     const std::optional<StepResult>& last = loop.last_result();
+    RunFacts facts{
+        formatted("zerotrain: {}", options_.output.string()),
+        {{"Status", status},
+         {"Run", plan_.placement().summary()},
+         {"Model", *config.model},
+         {"Data", formatted("{}: {} with {}", join(*config.data), counted(dataset.size(), "sample"),
+                            counted(dataset.total().tokens, "token"))},
+         {"Too long", plan_.data.left_out.value_or("nothing was cut or left out")},
+         {"Steps", formatted("{} of {}, each of {}", loop.steps_done(), plan_.total_steps,
+                             counted(*config.global_batch, "sample"))},
+         {"Last loss", last ? formatted("{:.4f}", last->loss) : "none"}},
+        config.record(),
+        profiler.mean_breakdown()};
+    if (const auto& validation = loop.validation(); validation && validation->best_step > 0) {
+      facts.rows.emplace_back(
+          "Held-out loss",
+          formatted("{:.4f} at the start; lowest after step {}, {:.4f}", validation->initial_loss,
+                    validation->best_step, validation->best_loss));
+    }
     try {
-      output_->write_report(
-          {formatted("zerotrain: {}", options_.output.string()),
-           {{"Status", status},
-            {"Run", plan_.placement().summary()},
-            {"Model", *config.model},
-            {"Data",
-             formatted("{}: {} with {}", join(*config.data), counted(dataset.size(), "sample"),
-                       counted(dataset.total().tokens, "token"))},
-            {"Too long", plan_.data.left_out.value_or("nothing was cut or left out")},
-            {"Steps", formatted("{} of {}, each of {}", loop.steps_done(), plan_.total_steps,
-                                counted(*config.global_batch, "sample"))},
-            {"Last loss", last ? formatted("{:.4f}", last->loss) : "none"}},
-           config.record(),
-           profiler.mean_breakdown()});
+      output_->write_report(facts);
     } catch (const Error& error) {
       observer_.warning(formatted("there is no report: {}", error.what()));
     }
@@ -228,6 +270,7 @@ class Training {
   int64_t steps_per_print_;
   Assembly assembly_;
   TrainingPlan plan_;
+  TrainingScores scores_;
   ExportPlaces places_;
   ModelDescription exported_;
   Inputs inputs_;
@@ -243,7 +286,7 @@ TrainingOutcome train(const RunConfig& config, Job& job, Observer& observer) {
   config.data.require();
   config.output.require();
   config.check_flags(command::kTrain);
-  if (!config.eval_data.given()) config.eval_steps.refuse("it needs --eval-data");
+  check_validation_flags(config);
   const RunOptions options(config);
   // Before a download, which may take long.
   std::optional<OutputFolder> output;

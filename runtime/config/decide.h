@@ -18,8 +18,16 @@ TensorParallelism decide_parallelism(RunConfig& config, const std::string& model
 // They may untie its head.
 Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training);
 
-// The tables that train these tokens' rows. A head that trains whole needs no help from either.
-TokenRowIds rows_for(const std::vector<int64_t>& tokens, const LoraOptions& lora,
+// Throws InputError if the rows of tokens that were added would stay as they start.
+void check_new_rows_train(const RunConfig& config, const StoredModel& stored, const Model& model,
+                          const Tuning& tuning);
+
+// Nothing for SFT. Before the tuning, since it turns off dropout and the experts' balancing.
+std::optional<Preference> decide_objective(RunConfig& config, StoredModel& model);
+
+// The tables that train the rows of these tokens, and of those that were added to the model. A head
+// that trains whole needs no help from either.
+TokenRowIds rows_for(std::vector<int64_t> tokens, const LoraOptions& lora,
                      const StoredModel& model);
 
 // Derives whichever of micro-batch, accumulation and global batch are not given.

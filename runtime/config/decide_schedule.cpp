@@ -12,6 +12,9 @@ class SchedulerSection {
       : config_(config), total_steps_(total_steps), log_(log) {}
 
   Schedule decide(const std::string& type) {
+    if (type == "constant") return TrainerLr{warmup_steps(0)};
+    if (type == "linear") return TrainerLr{warmup_steps(0), TrainerLr::Fall::kLinear, decay_end()};
+    if (type == "cosine") return TrainerLr{warmup_steps(0), TrainerLr::Fall::kCosine, decay_end()};
     if (type == "WarmupLR") return warmup_lr();
     if (type == "WarmupDecayLR") return WarmupDecayLr{warmup_lr(), decay_end()};
     if (type == "WarmupCosineLR") {
@@ -47,12 +50,17 @@ class SchedulerSection {
     return setting.decide(*config_.lr);
   }
 
-  Warmup warmup() {
+  double warmup_steps(double if_absent) {
     RunConfig::Number& setting = config_.warmup_steps;
-    double steps = setting.value_or(setting.is_auto() ? 0 : 1000);
+    double steps = setting.value_or(setting.is_auto() ? 0 : if_absent);
     if (steps > 0 && steps < 1) steps = std::ceil(steps * static_cast<double>(run_length(setting)));
     if (steps != std::floor(steps)) setting.reject("it must be a whole number, or below 1");
     setting.set_count(steps);
+    return steps;
+  }
+
+  Warmup warmup() {
+    const double steps = warmup_steps(1000);
     // As DeepSpeed does, since ln 1 is 0.
     return {steps == 1 ? 2 : steps, config_.warmup_type.decide() == "linear"};
   }
@@ -77,7 +85,11 @@ class SchedulerSection {
 }  // namespace
 
 Schedule decide_schedule(RunConfig& config, std::optional<int64_t> total_steps, Log& log) {
-  if (!*config.scheduler) {
+  if (config.scheduler_type.is_by_flag()) {
+    const RunConfig::Number warmup = config.warmup_steps;
+    config.drop_other_schedulers_parameters();
+    if (warmup.is_by_flag()) config.warmup_steps = warmup;
+  } else if (!*config.scheduler) {
     if (!config.warmup_steps.given()) return nullptr;
     config.scheduler_type.set("WarmupLR");
     config.warmup_type.set("linear");

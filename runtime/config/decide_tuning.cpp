@@ -58,14 +58,35 @@ std::optional<LoraOptions> decide_new_adapter(RunConfig& config, const Architect
 
 }  // namespace
 
-TokenRowIds rows_for(const std::vector<int64_t>& tokens, const LoraOptions& lora,
+TokenRowIds rows_for(std::vector<int64_t> tokens, const LoraOptions& lora,
                      const StoredModel& model) {
   const ModuleNames& names = model.architecture.names;
+  std::erase_if(tokens,
+                [&](int64_t id) { return id >= model.new_ids.begin && id < model.new_ids.end; });
+  for (int64_t id = model.new_ids.begin; id < model.new_ids.end; ++id) tokens.push_back(id);
   if (tokens.empty() || lora.saved_module_of(names.head + '.') != nullptr) return {};
   if (model.architecture.tied_head) return {{names.embedding, tokens}};
   // PEFT goes by the base's config, and would tie the head's rows to the embedding's.
   if (model.untied) return {{names.head, tokens}};
   return {{names.embedding, tokens}, {names.head, tokens}};
+}
+
+void check_new_rows_train(const RunConfig& config, const StoredModel& stored, const Model& model,
+                          const Tuning& tuning) {
+  if (stored.new_ids.empty()) return;
+  const ModuleNames& names = stored.architecture.names;
+  const TokenRowIds rows = tuning.lora.value_or(LoraOptions()).token_rows;
+  for (const TensorSpec& tensor : tensors_of(model)) {
+    const std::string module = tensor.name.substr(0, tensor.name.rfind(".weight"));
+    if (tensor.trainable || (module != names.embedding && module != names.head) ||
+        (rows.contains(module) && std::ranges::count(rows.at(module), stored.new_ids.end - 1) > 0))
+      continue;
+    throw InputError("the new tokens' rows of {} would not train. {}", module,
+                     stored.adapter          ? "Consolidate the adapter first"
+                     : config.freeze.given() ? "Take it out of --freeze"
+                                             : formatted("Give --modules-to-save {},lm_head",
+                                                         kind_of(names.embedding)));
+  }
 }
 
 Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {

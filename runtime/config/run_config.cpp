@@ -78,6 +78,13 @@ void RunConfig::check_parameter_names() const {
   if (!parameter_error_.empty()) throw InputError("{}", parameter_error_);
 }
 
+void RunConfig::drop_other_schedulers_parameters() {
+  for (AnySetting* setting : members()) {
+    if (setting->key().starts_with(scheduler.key()) && !setting->is_parameter_of(*scheduler_type))
+      setting->reset();
+  }
+}
+
 RunConfig RunConfig::without_launch_flags() const {
   RunConfig copy = *this;
   for (AnySetting* setting : copy.members()) {

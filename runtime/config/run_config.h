@@ -5,6 +5,7 @@
 #include "comm/mesh.h"
 #include "data/readers/token_files.h"
 #include "kernels/kinds.h"
+#include "models/preference.h"
 #include "runtime/config/setting.h"
 #include "runtime/engine/block_walker.h"
 
@@ -16,7 +17,7 @@ constexpr int kMostRanks = 4096;
 
 class RunConfig : public SettingTable {
   static constexpr unsigned kTrain = command::kTrain;
-  static constexpr unsigned kGenerate = command::kGenerate;
+  static constexpr unsigned kGenerate = command::kGenerate | command::kChat;
   static constexpr unsigned kBatched = kTrain | command::kEval;
   static constexpr unsigned kAll = kBatched | kGenerate;
   static constexpr unsigned kOfModel = kAll | command::kData;
@@ -38,6 +39,10 @@ class RunConfig : public SettingTable {
   static std::vector<std::string> warmups() {
     return {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"};
   }
+  static std::vector<std::string> with_the_trainers(std::vector<std::string> schedulers) {
+    schedulers.insert(schedulers.end(), {"cosine", "linear", "constant"});
+    return schedulers;
+  }
 
   using enum Resume;
   using enum Hosts;
@@ -54,6 +59,8 @@ class RunConfig : public SettingTable {
   void check_flags(unsigned command) const;
   // Or for a parameter that the optimizer or the scheduler does not have.
   void check_parameter_names() const;
+  // Those of a scheduler that --scheduler has replaced.
+  void drop_other_schedulers_parameters();
   // Those that only `launch` reads differ from host to host, and are no part of the run.
   RunConfig without_launch_flags() const;
   // What OUT/config.json holds. An "auto" that is left has had no effect, and is left out.
@@ -81,17 +88,26 @@ class RunConfig : public SettingTable {
   Switch from_scratch{this, flag("from-scratch", "", kTrain,
       "Start from random weights; the model needs only config.json"),
       {.resume = kNever, .record = InRecord::kAlways}};
+  Texts add_tokens{this, flag("add-tokens", "TOKEN...", kTrain | command::kData,
+      "New special tokens, whose rows start at the mean of the others"),
+      {.resume = kNever}};
 
   Texts data{this, flag("data", "FILE...", kBatched,
-      "JSON Lines, a JSON array, .txt, .bin or .npy; also globs, and gzip"),
+      "JSON, Parquet, Arrow, CSV, text or tokens: files, globs, folders, or org/name[:config][:split]"),
       {.resume = kChangesSamples, .hosts = kOwnPath}};
+  Verbatims columns{this, flag("columns", "FIELD=COLUMN...", kOfData,
+      "Your names for a record's fields, as in prompt=question,completion=answer"),
+      {.resume = kChangesSamples}};
+  Verbatims data_weights{this, flag("data-weights", "WEIGHT...", kTrain,
+      "Each name of --data gives this share of the samples"),
+      {.resume = kChangesSamples}};
   Text data_cache{this, flag("data-cache", "DIR", kOfData,
       "Where tokenised data is kept (default ~/.cache/zerotrain/tokens)"),
       {.hosts = kOwn}};
-  Text chat_template{this, flag("chat-template", "chatml|FILE", kOfData,
+  Text chat_template{this, flag("chat-template", "chatml|FILE", kOfData | kGenerate,
       "A Jinja template for chats, in place of the model's own"),
       {.resume = kChangesSamples, .hosts = kOwnPath}};
-  Verbatim chat_template_kwargs{this, flag("chat-template-kwargs", "JSON", kOfData,
+  Verbatim chat_template_kwargs{this, flag("chat-template-kwargs", "JSON", kOfData | kGenerate,
       "Variables for the template, as in '{\"enable_thinking\": false}'"),
       {.resume = kChangesSamples}};
   Choice<> token_dtype{this, flag("token-dtype", "uint16|uint32", kOfData,
@@ -109,10 +125,34 @@ class RunConfig : public SettingTable {
   Switch no_shuffle{this, flag("no-shuffle", "", kTrain,
       "Take the samples in the order of the files"),
       {.resume = kChangesSamples, .record = InRecord::kAlways}};
+
+  Choice<Objective> objective{this, flag("objective", "sft|dpo|ipo|simpo", kOfData,
+      "Imitate the answers, or prefer the chosen one of each pair"),
+      {.fallback = "sft", .choices = {"sft", "dpo", "ipo", "simpo"}, .resume = kUntilFinished}};
+  Number beta{this, flag("beta", "B", kBatched,
+      "A reward is this multiple of a log-probability's gain (default 0.1, or 2 for simpo)"),
+      {.bounds = kPositive, .resume = kUntilFinished}};
+  Number simpo_gamma{this, flag("simpo-gamma", "MARGIN", kBatched,
+      "The margin between the rewards that simpo aims for"),
+      {.fallback = 0.5, .resume = kUntilFinished}};
+  Text reference{this, flag("reference", "DIR|org/name", kBatched,
+      "The model that dpo and ipo measure gains against (default: the starting one)"),
+      {.resume = kUntilFinished, .hosts = kOwnPath}};
+
   Texts eval_data{this, flag("eval-data", "FILE...", kTrain,
       "Held-out data, scored before and after training"),
       {.hosts = kOwnPath}};
-  Integer eval_steps{this, flag("eval-steps", "N", kTrain, "Also score it every N steps"),
+  Number eval_split{this, flag("eval-split", "FRACTION", kTrain,
+      "Or hold out this much of --data, chosen by the records' content"),
+      {.bounds = {.most = 1, .open_below = true, .open_above = true}, .resume = kChangesSamples}};
+  Integer eval_steps{this, flag("eval-steps", "N", kTrain,
+      "Also score it every N steps (default, for the next two: --save-steps, or a tenth of all)"),
+      {.bounds = kFromOne}};
+  Switch keep_best{this, flag("keep-best", "", kTrain,
+      "Keep the checkpoint with the lowest held-out loss, and export that one"),
+      {.resume = kUntilFinished, .record = InRecord::kAlways}};
+  Integer patience{this, flag("patience", "N", kTrain,
+      "Stop once N scorings in a row have not lowered that loss"),
       {.bounds = kFromOne}};
 
   Text output{this, flag("output", "DIR", kTrain, "Where the model, checkpoints and metrics go"),
@@ -140,10 +180,13 @@ class RunConfig : public SettingTable {
       "Or go on at the same fraction of the epoch"),
       {.record = InRecord::kNever}};
 
-  Text prompt{this, flag("prompt", "TEXT", kGenerate, "The text to continue")};
+  Text prompt{this, flag("prompt", "TEXT", command::kGenerate, "The text to continue")};
+  Switch chat{this, flag("chat", "", command::kGenerate,
+      "Take it as a user's message, and answer through the chat template")};
+  Text system{this, flag("system", "TEXT", kGenerate, "A system message to begin the chat with")};
   Integer max_new_tokens{this, flag("max-new-tokens", "N", kGenerate,
-      "The most tokens to generate"),
-      {.fallback = 128, .bounds = kFromOne}};
+      "The most tokens to generate (default 128, or 2048 for an answer in a chat)"),
+      {.bounds = kFromOne}};
   Number temperature{this, flag("temperature", "T", kGenerate,
       "Above 0, sample instead of taking the likeliest token")};
   Integer top_k{this, flag("top-k", "N", kGenerate, "Sample among the N likeliest tokens"),
@@ -178,11 +221,16 @@ class RunConfig : public SettingTable {
       "Optimizer steps, over as many epochs as that takes")};
   Number epochs{this, flag("epochs", "N", kTrain, "Passes over the data"),
       {.fallback = 1, .bounds = {.most = 1e9, .open_below = true}}};
-  Number lr{this, key("optimizer.params.lr", flag("lr", "RATE", kTrain, "The peak learning rate")),
+  Number lr{this, key("optimizer.params.lr", flag("lr", "RATE", kTrain,
+      "The peak learning rate; for pairs the default is 1e-6, or 1e-5 with LoRA")),
       of({}, 5e-5)};
+  Choice<> scheduler_type{this, key("scheduler.type", flag("scheduler", "cosine|linear|constant", kTrain,
+      "The Trainer's schedules, or one of DeepSpeed's (default: a constant rate)")),
+      {.choices = with_the_trainers({"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"}),
+       .resume = kUntilFinished}};
   Number warmup_steps{this, key("scheduler.params.warmup_num_steps", flag("warmup-steps", "N", kTrain,
       "Steps of learning-rate warm-up; below 1, a fraction of all")),
-      of(warmups(), nullptr)};
+      of(with_the_trainers(warmups()), nullptr)};
   Number weight_decay{this, key("optimizer.params.weight_decay", flag("weight-decay", "RATE", kTrain,
       "The optimizer's weight decay (default 0, or 0.01 with torch_adam)")),
       of({}, nullptr)};
@@ -353,9 +401,6 @@ class RunConfig : public SettingTable {
   Switch nesterov{this, key("optimizer.params.nesterov", "As in PyTorch"), of({"SGD"}, false)};
 
   Section scheduler{this, key("scheduler", "")};
-  Choice<> scheduler_type{this, key("scheduler.type", "Without one, the rate is constant"),
-      {.choices = {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"},
-       .resume = kUntilFinished}};
   Integer last_batch_iteration{this, key("scheduler.params.last_batch_iteration",
       "The schedule starts after this step"),
       of({}, -1, {.least = -1})};
@@ -368,7 +413,7 @@ class RunConfig : public SettingTable {
       of({"WarmupLR", "WarmupDecayLR"}, nullptr)};
   Integer total_num_steps{this, key("scheduler.params.total_num_steps",
       "Where the decay ends (default: the run's length)"),
-      of({"WarmupDecayLR", "WarmupCosineLR"}, nullptr)};
+      of({"WarmupDecayLR", "WarmupCosineLR", "cosine", "linear"}, nullptr)};
   Number warmup_min_ratio{this, key("scheduler.params.warmup_min_ratio",
       "The first rate, over the peak"),
       of({"WarmupCosineLR"}, 0)};

@@ -105,9 +105,10 @@ Batch EngineCore::on_device(const Batch& batch) const {
   return moved;
 }
 
-BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> loss_weight) {
+BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> loss_weight,
+                                     bool counts) {
   job_.advance();
-  const bool counts = loss_weight && options_.tallies > 0 && mesh_.position().tensor_rank == 0;
+  const bool keeps_tallies = counts && options_.tallies > 0 && mesh_.position().tensor_rank == 0;
   return {.batch = batch,
           .training = loss_weight && options_.dropout,
           .kernels = kernels_,
@@ -119,17 +120,17 @@ BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> l
           .head_rows = options_.head_rows,
           .sequence_starts = std::make_shared<Tensors>(),
           .learns = loss_weight.has_value(),
-          .tallies = counts ? tallies_.tensor() : at::Tensor()};
+          .tallies = keeps_tallies ? tallies_.tensor() : at::Tensor()};
 }
 
-void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,
+void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight, bool counts,
                             const std::function<void(Tiles)>& walk) {
   explaining_memory([&] {
     Pass moved = pass;
     std::vector<BlockContext> tiles;
     for (Batch& batch : moved) {
       batch = on_device(batch);
-      tiles.push_back(context_for(batch, loss_weight));
+      tiles.push_back(context_for(batch, loss_weight, counts));
     }
     walk(tiles);
   });
@@ -219,7 +220,7 @@ StepResult EngineCore::step(std::span<const Pass> passes, int64_t targets, bool 
   passes_ = std::ssize(passes);
   if (passes_ > 1 && !options_.zero.accumulates) begin_accumulating();
   for (int64_t i = 0; i < passes_; ++i) {
-    with_tiles(passes[i], loss_weight, [&](Tiles tiles) {
+    with_tiles(passes[i], loss_weight, options_.tallies_steps, [&](Tiles tiles) {
       for (const at::Tensor& loss : walker_.train(tiles, micro_step(i, passes_))) add_loss(loss);
     });
   }
@@ -231,7 +232,7 @@ Tensors EngineCore::forward(const Batch& batch) {
   ZEROTRAIN_ASSERT(options_.zero.training && !pending_);
   explaining_memory([&] {
     auto moved = std::make_unique<const Batch>(on_device(batch));
-    const BlockContext context = context_for(*moved, 1);
+    const BlockContext context = context_for(*moved, 1, options_.tallies_steps);
     pending_ = std::make_unique<Pending>(Pending{std::move(moved), context});
     for (const at::Tensor& output : walker_.begin(pending_->context))
       pending_->outputs.push_back(output.defined() && output.is_floating_point()
@@ -262,7 +263,7 @@ void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_b
 }
 
 StepResult EngineCore::update(int64_t terms, bool request_stop) {
-  send_tallies();
+  if (options_.tallies_steps) send_tallies();
   const Report total = exchange_reports(request_stop);
   OptimizerOptions optimizer = options_.optimizer;
   if (options_.schedule) options_.schedule(updates_, optimizer);
@@ -324,16 +325,18 @@ at::Tensor EngineCore::whole_gradient(const TensorSpec& tensor) {
 
 double EngineCore::evaluate(std::span<const Pass> passes) {
   for (const Pass& pass : passes) {
-    with_tiles(pass, std::nullopt, [&](Tiles tiles) {
+    with_tiles(pass, std::nullopt, /*counts=*/true, [&](Tiles tiles) {
       for (const Tensors& outputs : walker_.infer(tiles)) add_loss(summed_loss_in(outputs));
     });
   }
+  send_tallies();
   return exchange_reports(/*request_stop=*/false).loss;
 }
 
-Tensors EngineCore::infer(const Batch& batch) {
-  Tensors outputs;
-  with_tiles({batch}, std::nullopt, [&](Tiles tiles) { outputs = walker_.infer(tiles).front(); });
+std::vector<Tensors> EngineCore::infer(const Pass& pass) {
+  std::vector<Tensors> outputs;
+  with_tiles(pass, std::nullopt, /*counts=*/false,
+             [&](Tiles tiles) { outputs = walker_.infer(tiles); });
   return outputs;
 }
 

@@ -17,7 +17,8 @@ struct EngineOptions {
   bool fused_kernels = true;
   AttentionOptions attention;
   bool has_experts = false;
-  int64_t tallies = 0;  // as many as the blocks count in a step
+  int64_t tallies = 0;         // as many as the blocks count in an evaluation
+  bool tallies_steps = false;  // and whether they count in training too
   bool dropout = true;
   Recompute recompute = Recompute::kNone;
   int64_t head_rows = 0;
@@ -72,10 +73,11 @@ class EngineCore {
   // The loss, summed over all ranks and passes.
   double evaluate(std::span<const Pass> passes);
 
-  // The last block's outputs, on the device.
-  Tensors infer(const Batch& batch);
+  // The last block's outputs for each tile, on the device.
+  std::vector<Tensors> infer(const Pass& pass);
+  Tensors infer(const Batch& batch) { return infer(Pass{batch}).front(); }
 
-  // Of the last step, summed over the replicas.
+  // Of the last step or evaluation, summed over the replicas.
   std::span<const double> tallies() const;
 
   Mesh& mesh() { return mesh_; }
@@ -103,9 +105,9 @@ class EngineCore {
   void explaining_memory(const std::function<void()>& run) const;
   Batch on_device(const Batch& batch) const;
   // Without a loss weight, for inference.
-  BlockContext context_for(const Batch& batch, std::optional<double> loss_weight);
+  BlockContext context_for(const Batch& batch, std::optional<double> loss_weight, bool counts);
   // Calls `walk` with the pass on the device.
-  void with_tiles(const Pass& pass, std::optional<double> loss_weight,
+  void with_tiles(const Pass& pass, std::optional<double> loss_weight, bool counts,
                   const std::function<void(Tiles)>& walk);
   MicroStep micro_step(int64_t index, int64_t count) const;
   void begin_accumulating();

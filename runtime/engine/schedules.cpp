@@ -66,4 +66,15 @@ void OneCycle::operator()(int64_t updates, OptimizerOptions& optimizer) const {
   }
 }
 
+void TrainerLr::operator()(int64_t updates, OptimizerOptions& optimizer) const {
+  const auto n = static_cast<double>(updates);
+  const double done = std::min((n - warmup_steps) / std::max(1.0, total_steps - warmup_steps), 1.0);
+  if (n < warmup_steps) {
+    optimizer.learning_rate *= n / warmup_steps;
+  } else if (fall != Fall::kNone) {
+    optimizer.learning_rate *=
+        fall == Fall::kLinear ? 1 - done : (1 + std::cos(std::numbers::pi * done)) / 2;
+  }
+}
+
 }  // namespace zerotrain

@@ -1,4 +1,4 @@
-// DeepSpeed's learning-rate schedulers.
+// The learning-rate schedulers of DeepSpeed and of transformers' Trainer.
 #pragma once
 
 #include <functional>
@@ -64,6 +64,17 @@ struct OneCycle {
   double low_momentum;
   double high_momentum;
   double momentum_decay;
+};
+
+// A linear rise from 0, and then a fall to 0 or none.
+struct TrainerLr {
+  enum class Fall : uint8_t { kNone, kLinear, kCosine };
+
+  void operator()(int64_t updates, OptimizerOptions& optimizer) const;
+
+  double warmup_steps;
+  Fall fall = Fall::kNone;
+  double total_steps = 0;
 };
 
 }  // namespace zerotrain

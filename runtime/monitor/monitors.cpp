@@ -13,6 +13,11 @@ constexpr auto kScalars = std::to_array<std::pair<const char*, const char*>>(
      {"loss_scale", "loss_scale"},
      {"grad_norm", "grad_norm"},
      {"eval_loss", "eval_loss"},
+     {"eval_token_accuracy", "eval_token_accuracy"},
+     {"reward_margin", "reward_margin"},
+     {"reward_accuracy", "reward_accuracy"},
+     {"eval_reward_margin", "eval_reward_margin"},
+     {"eval_reward_accuracy", "eval_reward_accuracy"},
      {"tokens_per_s", "tokens_per_s"},
      {"peak_reserved_bytes", "peak_reserved_bytes"}});
 

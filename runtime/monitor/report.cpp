@@ -58,17 +58,30 @@ class Curve {
 };
 
 std::string charts_of(const Path& metrics) {
+  constexpr std::string_view kInitial = "initial_";
   std::map<std::string, Curve> curves;
   std::ifstream lines(metrics);
   for (std::string line; std::getline(lines, line);) {
     const Json step = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!step.contains("step") || !step["step"].is_number()) continue;
     for (const auto& [name, value] : step.items()) {
-      if (value.is_number() && step.contains("step")) curves[name].add(step["step"], value);
+      if (value.is_number() && name.starts_with(kInitial))
+        curves[name.substr(kInitial.size())].add(step["step"].get<double>() - 1, value);
+    }
+    for (const auto& [name, value] : step.items()) {
+      if (value.is_number()) curves[name].add(step["step"], value);
     }
   }
-  Series held_out = curves["eval_loss"].series("held out");
-  held_out.dots = true;
-  return line_chart("Loss", {curves["loss"].series("training"), held_out}, /*from_zero=*/false) +
+  const auto beside_held_out = [&](const char* title, const std::string& name) {
+    const Series training = curves[name].series("training");
+    Series held_out = curves["eval_" + name].series("held out");
+    held_out.dots = true;
+    if (name != "loss" && training.points.empty() && held_out.points.empty()) return std::string();
+    return line_chart(title, {training, held_out}, /*from_zero=*/false);
+  };
+  return beside_held_out("Loss", "loss") + beside_held_out("Token accuracy", "token_accuracy") +
+         beside_held_out("Reward margin", "reward_margin") +
+         beside_held_out("Reward accuracy", "reward_accuracy") +
          line_chart("Learning rate", {curves["lr"].series("")}, true) +
          line_chart("Gradient norm, before clipping", {curves["grad_norm"].series("")}, true) +
          line_chart("Throughput, in tokens a second", {curves["tokens_per_s"].series("")}, true) +

@@ -1,6 +1,7 @@
 #include "runtime/run/assembly.h"
 
 #include "checkpoint/locate_model.h"
+#include "checkpoint/vocabulary.h"
 #include "comm/job/progress_log.h"
 #include "core/checksum.h"
 #include "device/host_memory.h"
@@ -65,6 +66,25 @@ StoredModel open_model(const RunConfig& config, StoredParts parts, Job& job, Log
   return open_stored_model(adapter, lookup, log);
 }
 
+StoredModel with_new_tokens(StoredModel model, const RunConfig& config, Log& log,
+                            const Checkpoint* resumed) {
+  const int64_t before = model.architecture.vocabulary;
+  if (config.add_tokens.given()) add_tokens(model, *config.add_tokens, log);
+  const bool may_grow =
+      model.new_ids.empty() &&
+      (resumed == nullptr ||
+       (exists(resumed->model_folder() / kModelConfig) &&
+        read_architecture(resumed->model_folder() / kModelConfig).vocabulary > before));
+  if (const auto size =
+          may_grow ? vocabulary_of_extended_tokenizer(model.files, before) : std::nullopt)
+    grow_vocabulary(model, model.new_ids = {before, *size});
+  if (!model.new_ids.empty()) {
+    log.note(formatted("the model gets {}, from id {}; new rows start at the mean of the old",
+                       counted(model.new_ids.size(), "new token"), model.new_ids.begin));
+  }
+  return model;
+}
+
 Assembly::Assembly(const RunConfig& config, Job& job, Log& log)
     : job_(job), log_(log), rank_(take_rank_resources(config, job)), config_(config) {
   config_.device.set(device().kind().gpu ? DeviceChoice::kCuda : DeviceChoice::kCpu);
@@ -77,7 +97,27 @@ Placement Assembly::place(Purpose purpose, const Checkpoint* resumed) const {
   StoredModel stored = open_model(
       config_, from_scratch ? StoredParts::kNoWeights : StoredParts::kAll, job_, log_, resumed);
   if (from_scratch) stored.adapter.reset();
-  Placement placement = zerotrain::place(config_, std::move(stored), seat(), purpose, log_);
+  if (purpose == Purpose::kTraining)
+    stored = with_new_tokens(std::move(stored), config_, log_, resumed);
+  return place_alike(config_, std::move(stored), purpose);
+}
+
+Placement Assembly::place_reference() const {
+  RunConfig config = config_;
+  if (config.reference.given()) {
+    config.model.set(*config.reference);
+    config.adapter.reset();
+    config.revision.reset();
+  }
+  Log unheard;
+  return place_alike(
+      config, with_new_tokens(open_model(config, StoredParts::kAll, job_, log_), config, unheard),
+      Purpose::kInference);
+}
+
+Placement Assembly::place_alike(const RunConfig& config, StoredModel stored,
+                                Purpose purpose) const {
+  Placement placement = zerotrain::place(config, std::move(stored), seat(), purpose, log_);
   Checksum settings;
   for (const auto& [name, contents] : read_companion_files(placement.stored.files))
     settings.add(contents);
@@ -129,17 +169,6 @@ std::unique_ptr<EngineCore> Assembly::start(const RunPlan& plan, const Checkpoin
     engine->load(StateKind::kWeights, plan.placement.starting_weights(plan.engine.seed));
   }
   return engine;
-}
-
-double mean_loss(EngineCore& engine, const RunPlan& plan, const Dataset& dataset) {
-  Grouping grouping = plan.grouping();
-  grouping.shape.accumulation = kEvaluatedAtOnce;
-  const BatchPlan batches(dataset, grouping, plan.placement.stored.architecture.width,
-                          std::nullopt);
-  double total = 0;
-  for (DataPosition position; position.epoch == 0;)
-    total += engine.evaluate(batches.take(position, plan.placement.grid.data_rank).passes);
-  return total / static_cast<double>(dataset.total().targets);
 }
 
 }  // namespace zerotrain

@@ -15,6 +15,10 @@ enum class StoredParts : uint8_t { kAll, kNoWeights };
 StoredModel open_model(const RunConfig& config, StoredParts parts, Job& job, Log& log,
                        const Checkpoint* resumed = nullptr);
 
+// With --add-tokens, and with rows for a tokenizer that was extended beforehand.
+StoredModel with_new_tokens(StoredModel model, const RunConfig& config, Log& log,
+                            const Checkpoint* resumed = nullptr);
+
 // It holds this rank's device, and so must outlive its engines. All of its calls are collective.
 class Assembly {
  public:
@@ -28,6 +32,8 @@ class Assembly {
   // They check that the ranks have the same model, and read only the headers of its weights.
   Placement place(Purpose purpose, const Checkpoint* resumed = nullptr) const;
   Placement place(Purpose purpose, Model own_blocks) const;
+  // --reference, or else --model, for inference and with the tokens that training adds.
+  Placement place_reference() const;
 
   // Within what the ranks have free.
   RunPlan plan(Placement placement, const Work& work) const;
@@ -37,6 +43,7 @@ class Assembly {
 
  private:
   Seat seat() const { return {device().kind(), job_.rank(), job_.size()}; }
+  Placement place_alike(const RunConfig& config, StoredModel stored, Purpose purpose) const;
   Room measure_room() const;
 
   Job& job_;
@@ -44,8 +51,5 @@ class Assembly {
   RankResources rank_;
   RunConfig config_;
 };
-
-// The mean loss over a dataset. Collective.
-double mean_loss(EngineCore& engine, const RunPlan& plan, const Dataset& dataset);
 
 }  // namespace zerotrain

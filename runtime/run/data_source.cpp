@@ -4,9 +4,11 @@
 #include <ctime>
 #include <filesystem>
 
+#include "comm/job/progress_log.h"
 #include "data/chat/chat_template.h"
-#include "data/readers/input_file.h"
+#include "data/readers/columns.h"
 #include "runtime/launch/agreement.h"
+#include "runtime/run/hub_data.h"
 
 namespace zerotrain {
 namespace {
@@ -36,6 +38,29 @@ std::string template_variables_of(const RunConfig& config) {
   return text;
 }
 
+// A pipe cannot be.
+bool can_be_read_again(const RunConfig::Texts& names, Use use) {
+  return std::ranges::all_of(find_data_files(*names, use), [](const Path& file) {
+    return !exists(file) || is_regular_file(file);
+  });
+}
+
+std::vector<double> data_weights_of(const RunConfig& config) {
+  if (!config.data_weights.given()) return {};
+  std::vector<double> weights;
+  for (const std::string& word : split(join(*config.data_weights, ","), ',')) {
+    const Json weight =
+        Json::parse(word.starts_with('.') ? '0' + word : word, nullptr, /*allow_exceptions=*/false);
+    if (!word.empty())
+      weights.push_back(weight.is_number() && weight < 1e15 ? weight.get<double>() : 0);
+  }
+  if (weights.size() != (*config.data).size() || std::ranges::min(weights) <= 0)
+    config.data_weights.reject(formatted(
+        "it must have a number above 0 for each of the {} of --data. Put a glob in quotes",
+        counted(std::ssize(*config.data), "name")));
+  return weights;
+}
+
 }  // namespace
 
 int64_t window_of(const RunConfig& config, const Architecture& architecture) {
@@ -47,14 +72,11 @@ int64_t window_of(const RunConfig& config, const Architecture& architecture) {
   return length;
 }
 
-// The data must then be read again, which a pipe cannot be.
+// The data must then be read again.
 bool may_fit_length(const RunConfig& config) {
-  const auto can_be_read_again = [](const RunConfig::Texts& files) {
-    return std::ranges::all_of(expand_globs(*files),
-                               [](const Path& file) { return is_regular_file(file); });
-  };
-  return config.too_long.given() && !config.seq_len.given() && can_be_read_again(config.data) &&
-         can_be_read_again(config.eval_data);
+  return config.too_long.given() && !config.seq_len.given() &&
+         can_be_read_again(config.data, Use::kTraining) &&
+         can_be_read_again(config.eval_data, Use::kHeldOut);
 }
 
 DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::vector<int> cores,
@@ -68,16 +90,51 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
               .template_variables = template_variables_of(config),
               .token_dtype = config.token_dtype.if_given(),
               .packing = *config.packing,
-              .clock = std::stoll(job.exchange(std::to_string(noon_today())).front())},
-      preparation{config.data_cache.if_given(), std::move(cores)} {
+              .clock = std::stoll(job.exchange(std::to_string(noon_today())).front()),
+              .columns = parse_columns(*config.columns),
+              .pairs = *config.objective != Objective::kSft},
+      preparation{config.data_cache.if_given(), std::move(cores)},
+      config_(config) {
+  if (options.pairs && options.packing)
+    config.packing.reject("a pair is one sample, and passes are filled without it. Leave it out");
   if (!model.architecture.stop_ids.empty()) options.eos_id = model.architecture.stop_ids[0];
   if (config.chat_template.given())
     options.chat_template = read_chat_template(*config.chat_template);
 }
 
-Dataset DataSource::open(const RunConfig::Texts& files, Job& job, Log& log) const {
+Dataset DataSource::training(Job& job, Log& log) const {
+  const std::vector<double> weights = data_weights_of(config_);
+  if (config_.eval_split.given() && !can_be_read_again(config_.data, Use::kTraining))
+    config_.eval_split.reject("it reads --data twice, which a pipe cannot be. Save that to a file");
+  DataOptions own = options;
+  own.selection.from = config_.eval_split.value_or(0);
+  Dataset dataset = open(config_.data, Use::kTraining, own, job, log);
+  if (!weights.empty()) dataset.mix(weights);
+  return dataset;
+}
+
+std::optional<Dataset> DataSource::held_out(Job& job, Log& log) const {
+  if (config_.eval_data.given()) return open(config_.eval_data, Use::kHeldOut, job, log);
+  if (!config_.eval_split.given()) return std::nullopt;
+  DataOptions own = options;
+  own.selection.to = *config_.eval_split;
+  Dataset dataset = open(config_.data, Use::kTraining, own, job, log);
+  log.note(formatted("holding out {}", counted(dataset.provenance().records, "record")));
+  return dataset;
+}
+
+Dataset DataSource::open(const RunConfig::Texts& files, Use use, const DataOptions& own, Job& job,
+                         Log& log) const {
   files.require();
-  Dataset dataset = open_dataset(*files, options, preparation, job, log);
+  const auto find_files = [&] {
+    ProgressLog advancing(log, job);
+    Sources sources;
+    for (const std::string& name : *files)
+      sources.push_back(is_hub_dataset(name) ? fetch_dataset(name, use, advancing)
+                                             : find_data_files({name}, use));
+    return config_.data_weights.given() ? sources : Sources{files_of(sources)};
+  };
+  Dataset dataset = open_dataset(find_files, (*files).front(), own, preparation, job, log);
   check_same({{formatted("the samples of --{}", files.flag().name),
                formatted("{}, with the checksum {}", dataset.size(), dataset.fingerprint())}},
              job);

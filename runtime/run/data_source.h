@@ -2,6 +2,7 @@
 #pragma once
 
 #include "checkpoint/stored_model.h"
+#include "data/readers/finding.h"
 #include "data/token_cache.h"
 #include "runtime/config/run_config.h"
 
@@ -17,11 +18,22 @@ struct DataSource {
   // `cores` are those of the whole host. Collective.
   DataSource(const RunConfig& config, const StoredModel& model, std::vector<int> cores, Job& job);
 
-  // The files of a flag, tokenised. Collective.
-  Dataset open(const RunConfig::Texts& files, Job& job, Log& log) const;
+  // These are collective. The first is of --data, less what is held out.
+  Dataset training(Job& job, Log& log) const;
+  std::optional<Dataset> held_out(Job& job, Log& log) const;
+  // All that a flag names.
+  Dataset open(const RunConfig::Texts& names, Use use, Job& job, Log& log) const {
+    return open(names, use, options, job, log);
+  }
 
   DataOptions options;
   Preparation preparation;
+
+ private:
+  Dataset open(const RunConfig::Texts& names, Use use, const DataOptions& own, Job& job,
+               Log& log) const;
+
+  const RunConfig& config_;
 };
 
 }  // namespace zerotrain

@@ -1,6 +1,6 @@
 #include "runtime/run/placement.h"
 
-#include "data/readers/input_file.h"
+#include "data/readers/finding.h"
 #include "models/initial_weights.h"
 #include "runtime/config/decide.h"
 
@@ -50,22 +50,25 @@ Placement place(RunConfig config, StoredModel stored, const Seat& seat, Purpose 
   if (!stored.base.revision.empty()) config.revision.set(stored.base.revision);
   const TensorParallelism parallelism =
       decide_parallelism(config, stored.architecture.model_type, seat.rank, seat.ranks);
+  const std::optional<Preference> preference = decide_objective(config, stored);
   const Tuning tuning = decide_tuning(config, stored, training);
   Model model = build_language_model(stored.architecture, parallelism, tuning);
+  if (training) check_new_rows_train(config, stored, model, tuning);
   return with_memory_decided({.config = std::move(config),
                               .stored = std::move(stored),
                               .device = seat.device,
                               .parallelism = parallelism,
                               .grid = GridPosition::of(seat.rank, seat.ranks, parallelism.size),
                               .model = std::move(model),
-                              .memory = {.tuning = tuning}},
+                              .memory = {.tuning = tuning},
+                              .preference = preference},
                              training, log);
 }
 
 Placement place(RunConfig config, Model blocks, const Seat& seat, Purpose purpose, Log& log) {
   refuse_all("it is for language models, and these are your own blocks", config.model,
              config.adapter, config.lora_rank, config.freeze, config.quantize_base,
-             config.pass_tokens, config.tile_tokens);
+             config.pass_tokens, config.tile_tokens, config.add_tokens);
   if (decide_parallelism(config, "", seat.rank, seat.ranks).size > 1)
     config.tensor_size.reject("only language models can be split. Remove it");
   for (std::shared_ptr<const Block>& block : blocks) {
@@ -127,8 +130,10 @@ std::string Placement::summary() const {
 Inputs Placement::inputs() const {
   Inputs all;
   for (const Path& folder : stored.folders) all.add(folder, "its model");
-  for (const Path& file : expand_globs(*config.data)) all.add(file, "--data");
-  for (const Path& file : expand_globs(*config.eval_data)) all.add(file, "--eval-data");
+  for (const Path& file : find_data_files(*config.data, Use::kTraining)) all.add(file, "--data");
+  for (const Path& file : find_data_files(*config.eval_data, Use::kHeldOut))
+    all.add(file, "--eval-data");
+  if (config.reference.given()) all.add(*config.reference, "--reference");
   if (config.chat_template.given()) all.add(*config.chat_template, "--chat-template");
   if (config.file) all.add(*config.file, "--config");
   return all;

@@ -25,10 +25,12 @@ struct Placement {
   Model model;
   MemorySettings memory;
   OptimizerOptions optimizer;
+  std::optional<Preference> preference;
   std::optional<AttentionChoice> attention_before;  // of the run that this one resumes
 
   bool trains() const { return memory.zero.training; }
   bool is_language_model() const { return !stored.architecture.model_type.empty(); }
+  int64_t sequences_a_record() const { return preference ? 2 : 1; }
   const std::optional<LoraOptions>& lora() const { return memory.tuning.lora; }
 
   // The stored weights and adapter; for what they lack, the blocks' own values or fresh ones from

@@ -96,7 +96,8 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
   std::optional<std::string> difference = difference_in("config.json");
   if (difference) {
     throw InputError(
-        "{} is of another model: {}. Give the --model, and any --modules-to-save, that it was "
+        "{} is of another model: {}. Give the --model, and any --modules-to-save or --add-tokens, "
+        "that it was "
         "trained with",
         checkpoint.folder().string(), *difference);
   }

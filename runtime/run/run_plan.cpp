@@ -15,7 +15,8 @@ std::optional<int64_t> length_that_fits(const Placement& placement, Work work, c
   int64_t length = 0;
   work.most_tokens_in = [&, fills =
                                 *placement.config.packing || provenance.has_text](int64_t samples) {
-    return fills ? samples * length : dataset.most_tokens_if_cut(samples, length);
+    return fills ? samples * length
+                 : dataset.most_tokens_if_cut(samples, length * placement.sequences_a_record());
   };
   FootprintEstimator estimator(workload_of(placement, work, room));
   MemorySettings settings = placement.memory;
@@ -102,7 +103,8 @@ EngineOptions decide_engine(Placement& placement, const Work& work, const Verdic
           .fused_kernels = !*config.no_fused_kernels,
           .attention = decide_attention(placement, work, verdict.passes),
           .has_experts = model.experts() != nullptr,
-          .tallies = zero.training ? tally_count(model) : 0,
+          .tallies = placement.is_language_model() ? tally_count(model) : 0,
+          .tallies_steps = model.experts() != nullptr || placement.preference.has_value(),
           .dropout = !*config.no_dropout,
           .recompute = placement.memory.recompute,
           .head_rows = verdict.head_rows,

@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "checkpoint/checkpoint_folder.h"
-#include "models/tallies.h"
 #include "runtime/monitor/step_metrics.h"
 #include "runtime/run/trained_model.h"
 
@@ -12,11 +11,37 @@ namespace {
 
 bool is_due(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
 
+std::vector<Reference::Need> needs_of(TrainingScores& scores, const TrainingPlan& plan) {
+  if (plan.steps_done >= plan.total_steps) return {};
+  std::vector<Reference::Need> needs = {
+      {&scores.training,
+       {scores.batches, plan.start.position, plan.total_steps - plan.steps_done}}};
+  if (scores.held_out) needs.push_back(Reference::for_all_of(*scores.held_out));
+  return needs;
+}
+
 }  // namespace
 
-TrainingLoop::TrainingLoop(const TrainingPlan& plan, const Path& checkpoints, EngineCore& engine,
-                           DiskReserve& reserve, MetricsSink metrics, Job& job, Observer& observer)
+TrainingScores::TrainingScores(const TrainingPlan& plan, const Assembly& assembly)
+    : training(plan.run, plan.data.training),
+      held_out(plan.data.held_out ? std::make_optional<Scoring>(plan.run, *plan.data.held_out)
+                                  : std::nullopt),
+      batches(training.steps(plan.start.shuffled ? std::optional<uint64_t>(plan.start.seed)
+                                                 : std::nullopt)),
+      reference(plan.run, needs_of(*this, plan), plan.checkpoint ? &*plan.checkpoint : nullptr,
+                assembly) {}
+
+std::optional<int64_t> checkpoints_kept(const RunConfig& config) {
+  if (config.keep_last.given() || config.save_steps.given() || !*config.keep_best)
+    return config.keep_last.if_given();
+  return 1;
+}
+
+TrainingLoop::TrainingLoop(const TrainingPlan& plan, const TrainingScores& scores,
+                           const Path& checkpoints, EngineCore& engine, DiskReserve& reserve,
+                           MetricsSink metrics, Job& job, Observer& observer)
     : plan_(plan),
+      scores_(scores),
       checkpoints_(checkpoints),
       engine_(engine),
       reserve_(reserve),
@@ -24,27 +49,50 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, const Path& checkpoints, En
       job_(job),
       observer_(observer),
       save_steps_(plan.config().save_steps.if_given()),
-      eval_steps_(plan.config().eval_steps.if_given()),
       writer_(job, engine.ledger(),
               {.folder = checkpoints,
-               .keep_last = plan.config().keep_last.if_given(),
+               .keep_last = checkpoints_kept(plan.config()),
+               .keep_best = plan.validation.keeps_best,
+               .own_files = job.rank() == 0 ? scores.reference.files() : ModelFiles(),
                .make_room = [&reserve] { reserve.release(); }},
               observer),
       data_(plan.start),
-      steps_done_(plan.steps_done) {}
+      steps_done_(plan.steps_done),
+      last_step_(plan.total_steps) {
+  data_.reference = scores.reference.fingerprint();
+}
 
-double TrainingLoop::held_out_loss() {
+Json TrainingLoop::held_out_figures(std::string_view prefix) {
   job_.enter("during the evaluation");
-  return mean_loss(engine_, plan_.run, plan_.data.held_out.value());
+  Json figures;
+  for (const auto& [name, value] : scores_.held_out.value().evaluate(engine_))
+    figures[formatted("{}{}", prefix, name)] = value;
+  return figures;
+}
+
+void TrainingLoop::score_the_start() {
+  if (!scores_.held_out || data_.validation) return;
+  for_next_line_.update(held_out_figures("initial_eval_"));
+  data_.validation = {.fingerprint = validation_fingerprint(scores_.held_out->dataset(),
+                                                            plan_.placement().preference),
+                      .initial_loss = for_next_line_["initial_eval_loss"]};
+  observer_.note(formatted("held-out loss at the start: {:.4f}", data_.validation->initial_loss));
+}
+
+bool TrainingLoop::validate(Json& metrics) {
+  ValidationProgress& progress = data_.validation.value();
+  metrics.update(held_out_figures("eval_"));
+  const bool is_best = add_held_out_loss(progress, steps_done_, metrics["eval_loss"]);
+  if (progress.best_step > 0)
+    metrics.update({{"best_step", progress.best_step}, {"best_eval_loss", progress.best_loss}});
+  if (plan_.validation.gives_up(progress)) last_step_ = steps_done_;
+  return is_best;
 }
 
 TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
-  const BatchPlan batches(plan_.data.training, plan_.run.grouping(),
-                          plan_.placement().stored.architecture.width,
-                          data_.shuffled ? std::optional<uint64_t>(data_.seed) : std::nullopt);
   std::optional<End> early;
   try {
-    while (steps_done_ < plan_.total_steps && !early) early = take_step(batches, profiler);
+    while (steps_done_ < last_step_ && !early) early = take_step(profiler);
   } catch (const CapacityError&) {
     // The weights are as the last step left them. Other ranks would be waiting in a collective.
     if (job_.size() == 1) save_the_work();
@@ -54,50 +102,59 @@ TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
   finish_saving();
   reserve_.release_unless_the_export_fits_beside();
   metrics_.flush();
-  if (early != End::kStopped) check_ended_well();
+  const bool hands_back_the_best = !early && plan_.validation.keeps_best &&
+                                   data_.validation.value().best_step > 0 &&
+                                   engine_.progress().updates > 0;
+  if (early != End::kStopped && !hands_back_the_best) check_ended_well();
   return early.value_or(End::kFinished);
 }
 
 // Gives an end if the run was asked to stop early.
-std::optional<TrainingLoop::End> TrainingLoop::take_step(const BatchPlan& batches,
-                                                         Profiler& profiler) {
+std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
   job_.enter(formatted("in step {}", steps_done_ + 1));
   const double start = seconds_now();
   const int64_t epoch = data_.position.epoch;
   DataPosition position = data_.position;
-  const StepData batch = batches.take(position, plan_.placement().grid.data_rank);
+  const Scoring& scoring = scores_.training;
+  const StepData batch = scoring.deal_out(scores_.batches, scores_.batches.take(position));
   const double data_seconds = seconds_now() - start;
   const StepResult result =
-      engine_.step(batch.passes, batch.targets, observer_.stop_requests() > 0);
+      engine_.step(batch.passes, scoring.terms_in(batch), observer_.stop_requests() > 0);
   const double seconds = seconds_now() - start;
   data_.position = position;
   steps_done_ = result.step;
   last_result_ = result;
-  const bool last = steps_done_ == plan_.total_steps;
 
   Json metrics = metrics_of(result, seconds);
   metrics.update({{"epoch", epoch},
-                  {"samples", batch.sequences},
+                  {"samples", scoring.samples_in(batch)},
                   {"tokens", batch.tokens},
                   {"target_tokens", batch.targets},
                   {"tokens_per_s", static_cast<double>(batch.tokens) / seconds}});
-  metrics.update(
-      Json(read_tallies(plan_.placement().stored.architecture, engine_.tallies(), batch.targets)));
+  metrics.update(Json(scoring.figures_of(engine_, batch)));
   profiler.step_done(batch, data_seconds, seconds, metrics);
-  if (save_stall_) metrics["save_stall_s"] = *std::exchange(save_stall_, std::nullopt);
-  if (plan_.data.held_out && (last || is_due(eval_steps_, steps_done_))) {
-    metrics["eval_loss"] = held_out_loss();
+  metrics.update(std::exchange(for_next_line_, Json::object()));
+  bool is_best = false;
+  if (scores_.held_out &&
+      (steps_done_ == last_step_ || is_due(plan_.validation.every, steps_done_))) {
+    is_best = validate(metrics);
     profiler.skip_ahead();
   }
   // Before the save, so that no checkpoint is ever ahead of the metrics.
   metrics_.add(metrics);
   show_step(result, metrics, plan_.run.engine.loss_scale.dynamic, observer_);
 
+  const bool last = steps_done_ == last_step_;
+  const bool ends_early = last && last_step_ < plan_.total_steps;
+  if (ends_early)
+    observer_.note(formatted("stopping early: the held-out loss has not fallen in {}",
+                             counted(data_.validation.value().since_best, "scoring")));
   const bool stopping = result.stop_requested && !last;
   if (stopping && reserve_.has_room_only_for_the_export()) return End::kStoppedWithoutRoom;
-  const bool due = is_due(save_steps_, steps_done_) || (last && save_steps_);
+  const bool due = is_due(save_steps_, steps_done_) || (last && save_steps_) || ends_early ||
+                   (last && plan_.validation.keeps_best);
   // Weights that may be broken must not push out the checkpoints from before.
-  if (stopping || (due && std::isfinite(result.loss))) {
+  if (stopping || (is_best && plan_.validation.keeps_best) || (due && std::isfinite(result.loss))) {
     // No step is taken that could not be saved.
     if (save() && !stopping && !last) {
       finish_saving();
@@ -150,7 +207,7 @@ bool TrainingLoop::save() {
   metrics_.flush();
   saved_step_ = steps_done_;
   save_checkpoint(writer_, plan_.description, plan_.run, engine_, data_);
-  save_stall_ = seconds_now() - start;
+  for_next_line_["save_stall_s"] = seconds_now() - start;
   return took_reserve;
 }
 

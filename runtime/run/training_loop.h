@@ -4,6 +4,7 @@
 #include "checkpoint/checkpoint_writer.h"
 #include "runtime/monitor/profiler.h"
 #include "runtime/run/disk_room.h"
+#include "runtime/run/reference.h"
 #include "runtime/run/training_plan.h"
 
 namespace zerotrain {
@@ -14,13 +15,30 @@ struct MetricsSink {
   std::function<void()> flush;
 };
 
+// A run's data under its objective. The constructor is collective, and only checks.
+struct TrainingScores {
+  TrainingScores(const TrainingPlan& plan, const Assembly& assembly);
+  TrainingScores(const TrainingScores&) = delete;
+  TrainingScores& operator=(const TrainingScores&) = delete;
+
+  Scoring training;
+  std::optional<Scoring> held_out;
+  BatchPlan batches;
+  Reference reference;
+};
+
+// How many of the newest checkpoints stay, beside the best.
+std::optional<int64_t> checkpoints_kept(const RunConfig& config);
+
 // All of its calls that are not const are collective.
 class TrainingLoop {
  public:
-  TrainingLoop(const TrainingPlan& plan, const Path& checkpoints, EngineCore& engine,
-               DiskReserve& reserve, MetricsSink metrics, Job& job, Observer& observer);
+  TrainingLoop(const TrainingPlan& plan, const TrainingScores& scores, const Path& checkpoints,
+               EngineCore& engine, DiskReserve& reserve, MetricsSink metrics, Job& job,
+               Observer& observer);
 
-  double held_out_loss();
+  // Unless an earlier part of the run has done so.
+  void score_the_start();
   enum class End : uint8_t {
     kFinished,
     kStopped,             // on request, with a checkpoint
@@ -33,15 +51,20 @@ class TrainingLoop {
 
   int64_t steps_done() const { return steps_done_; }
   const std::optional<StepResult>& last_result() const { return last_result_; }
+  const std::optional<ValidationProgress>& validation() const { return data_.validation; }
 
  private:
-  std::optional<End> take_step(const BatchPlan& batches, Profiler& profiler);
+  std::optional<End> take_step(Profiler& profiler);
+  Json held_out_figures(std::string_view prefix);
+  // Returns whether this step is the best so far.
+  bool validate(Json& metrics);
   void check_ended_well();
   // Returns whether it took the reserve.
   bool save();
   void finish_saving();
 
   const TrainingPlan& plan_;
+  const TrainingScores& scores_;
   Path checkpoints_;
   EngineCore& engine_;
   DiskReserve& reserve_;
@@ -49,12 +72,12 @@ class TrainingLoop {
   Job& job_;
   Observer& observer_;
   std::optional<int64_t> save_steps_;
-  std::optional<int64_t> eval_steps_;
   CheckpointWriter writer_;
   DataProgress data_;
   int64_t steps_done_;
+  int64_t last_step_;
   std::optional<int64_t> saved_step_;
-  std::optional<double> save_stall_;  // for the next line of metrics
+  Json for_next_line_ = Json::object();  // of metrics
   std::optional<StepResult> last_result_;
 };
 

@@ -58,10 +58,10 @@ TrainingData read_data(const Placement& placement, const std::optional<Checkpoin
   // A template that prints the date must give the same samples on the day of a resume.
   if (checkpoint)
     source.options.clock = checkpoint->manifest().data.clock.value_or(source.options.clock);
-  TrainingData data{.training = source.open(config.data, job, assembly.log()),
+  TrainingData data{.training = source.training(job, assembly.log()),
                     .chat_template = source.options.chat_template};
   data.left_out = describe_left_out(data.training, source.options);
-  if (config.eval_data.given()) data.held_out = source.open(config.eval_data, job, assembly.log());
+  data.held_out = source.held_out(job, assembly.log());
   return data;
 }
 
@@ -130,7 +130,14 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
         "it, or give --epochs",
         checkpoint->folder().string(), counted(plan.steps_done, "step"));
   }
+  plan.validation = {config, plan.total_steps};
+  if (checkpoint && plan.data.held_out) {
+    plan.start.validation = resumed_validation(
+        *checkpoint, validation_fingerprint(*plan.data.held_out, placement.preference),
+        plan.validation.keeps_best, assembly.job(), log);
+  }
   plan.run = assembly.plan(std::move(placement), Work::on(dataset, plan.total_steps));
+  if (plan.has_given_up()) plan.total_steps = plan.steps_done;
   return plan;
 }
 
@@ -177,15 +184,17 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
   if (has_dropout(placement) && plan.run.engine.dropout)
     log.note("dropout is applied; --no-dropout turns it off");
   if (chooses_token_rows(placement) && !placement.lora()->token_rows.empty()) {
-    log.note(formatted(
-        "the base has not learnt the chat template's tokens, so their rows train too: {}. "
-        "--trainable-tokens none turns that off",
-        join(placement.lora()->token_rows.begin()->second)));
+    const bool adds_tokens = !placement.stored.new_ids.empty();
+    log.note(formatted("the base has not learnt {}, so their rows train too: {}{}",
+                       adds_tokens ? "some tokens" : "the chat template's tokens",
+                       join(placement.lora()->token_rows.begin()->second),
+                       adds_tokens ? "" : ". --trainable-tokens none turns that off"));
   }
   const Dataset& dataset = plan.data.training;
-  log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), "sample"),
+  const char* unit = placement.preference ? "pair" : "sample";
+  log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), unit),
                      counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),
-                     counted(placement.memory.batch.global_batch(), "sample"),
+                     counted(placement.memory.batch.global_batch(), unit),
                      plan.run.describe_passes()));
   if (plan.checkpoint) {
     log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));

@@ -3,6 +3,7 @@
 
 #include "runtime/run/assembly.h"
 #include "runtime/run/run_options.h"
+#include "runtime/run/validation.h"
 
 namespace zerotrain {
 
@@ -21,7 +22,9 @@ struct TrainingPlan {
   DataProgress start;
   int64_t steps_done = 0;
   int64_t total_steps = 0;
+  ValidationRules validation;
 
+  bool has_given_up() const { return start.validation && validation.gives_up(*start.validation); }
   const Placement& placement() const { return run.placement; }
   const RunConfig& config() const { return run.placement.config; }
 };

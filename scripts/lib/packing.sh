@@ -18,7 +18,7 @@ pack_libraries() {
 # They name no folder of this machine, and do not need libcurl.
 pack_binaries() {
   local build_dir=$root/build-packed
-  TORCH_ROOT=$(oldest_torch) build "${packed_targets[*]}" -DZEROTRAIN_CUDA=ON "-DCMAKE_PREFIX_PATH=$packed/deps" \
+  ARROW_ROOT="" TORCH_ROOT=$(oldest_torch) build "${packed_targets[*]}" -DZEROTRAIN_CUDA=ON "-DCMAKE_PREFIX_PATH=$packed/deps" \
     -DCMAKE_SKIP_RPATH=ON -DCMAKE_DISABLE_FIND_PACKAGE_CURL=ON
   cp -r "$build_dir/bin" "$packed"
   cp "$build_dir/lib/libzerotrain.so.0" "$packed/bin"

@@ -58,7 +58,7 @@ install_requirements() {
   local wanted=$root/scripts/requirements/$1.txt installed=$cache/env/installed-$1.txt
   cmp -s "$wanted" "$installed" && return
   say "installing $(grep -v '^#' "$wanted" | xargs) into $cache/env"
-  pip_install -r "$wanted"
+  pip_install -r "$wanted" || return
   cp "$wanted" "$installed"
 }
 
@@ -69,6 +69,17 @@ find_libtorch() {
     TORCH_ROOT=$(torch_of "$python") || die "$cache/env has no usable torch; delete it and try again"
   fi
   export TORCH_ROOT
+}
+
+# Sets ARROW_ROOT, unless it is set: to nothing, if Arrow cannot be had.
+find_arrow() {
+  [[ -v ARROW_ROOT ]] && return
+  ARROW_ROOT=""
+  if (install_requirements arrow); then
+    ARROW_ROOT=$(echo "$cache"/env/lib/python*/site-packages/pyarrow)
+  else
+    say "cannot install Apache Arrow; this build will not read tables"
+  fi
 }
 
 install_build_tools() {
@@ -87,7 +98,8 @@ install_build_tools() {
 
 # configure [CMAKE ARGUMENT...]
 configure() {
-  local options=(-G Ninja "-DTORCH_ROOT=$TORCH_ROOT" --log-level=WARNING)
+  find_arrow
+  local options=(-G Ninja "-DTORCH_ROOT=$TORCH_ROOT" "-DARROW_ROOT=$ARROW_ROOT" --log-level=WARNING)
   if command -v ccache >/dev/null; then
     export CCACHE_BASEDIR=$root # so that clones share their objects
     options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
@@ -108,6 +120,7 @@ build() {
 
 install_oracles() {
   install_requirements torch
+  install_requirements arrow
   install_requirements test
   install_requirements simulator
 }

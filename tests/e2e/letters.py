@@ -15,8 +15,8 @@ def template(body="{{ m.content }}"):
     return PLAIN.replace("BODY", body)
 
 
-def save(folder, positions=4096):
-    """It starts texts with <bos>, and has no weights."""
+def save(folder, positions=4096, weights=False):
+    """It starts texts with <bos>."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, [])
@@ -31,7 +31,8 @@ def save(folder, positions=4096):
         tokenizer_object=tokenizer, bos_token="<bos>", eos_token="<eos>", chat_template=template()
     ).save_pretrained(folder)
     sizes = {"vocab_size": 272, "max_position_embeddings": positions, "eos_token_id": 257}
-    tiny.make_model("llama", **sizes).config.save_pretrained(folder)
+    model = tiny.make_model("llama", **sizes)
+    (model if weights else model.config).save_pretrained(folder)
     return folder
 
 

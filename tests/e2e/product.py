@@ -34,7 +34,7 @@ def offloaded(optimizer="none", weights="none"):
 def command_line(command, *arguments, **flags):
     """`max_steps=3` becomes `--max-steps 3`; True is a switch, and None or False is left out."""
     line = [BIN / "zerotrain", command, *arguments]
-    if command in ("train", "eval", "generate"):
+    if command in ("train", "eval", "generate", "chat"):
         flags = DEVICE_FLAGS | flags
     for name, value in flags.items():
         if value is None or value is False:
@@ -45,12 +45,13 @@ def command_line(command, *arguments, **flags):
     return [str(word) for word in line]
 
 
-def run(command, *arguments, status=0, env=None, prefix=(), **flags):
+def run(command, *arguments, status=0, env=None, prefix=(), typed=None, **flags):
     done = subprocess.run(
         [*prefix, *command_line(command, *arguments, **flags)],
         capture_output=True,
         text=True,
         errors="replace",
+        input=typed,
         timeout=TIMEOUT_S,
         env={**os.environ, **(env or {})},
     )
@@ -69,7 +70,7 @@ class Usage:
     page_faults: int
 
 
-def usage(command, **flags):
+def usage(command, *arguments, **flags):
     """What the system counted for a command and its children."""
 
     def bytes_read():  # a process's count includes its children's, once it has waited for them
@@ -77,7 +78,7 @@ def usage(command, **flags):
 
     before = bytes_read()
     # Through GNU time, since a child's peak starts from that of the process that forked it.
-    line = ["/usr/bin/time", "-f", "%M %R", *command_line(command, **flags)]
+    line = ["/usr/bin/time", "-f", "%M %R", *command_line(command, *arguments, **flags)]
     done = subprocess.run(line, capture_output=True, text=True, timeout=TIMEOUT_S)
     assert done.returncode == 0, done.stderr
     kilobytes, faults = map(int, done.stderr.split()[-2:])

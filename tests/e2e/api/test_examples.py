@@ -49,6 +49,11 @@ def test_the_custom_model_trains_as_under_plain_libtorch(out, settings):
     assert weights == pytest.approx(expected[40:], abs=1e-4)
 
 
+def test_a_policy_learns_from_its_rewards(workshop):
+    rewards = numbers_of("example_policy", workshop.model())
+    assert sum(rewards[:3]) / 3 < 0.65 and sum(rewards[-3:]) / 3 > 0.9
+
+
 def test_distillation(workshop, tmp_path, out):
     ids = torch.tensor(random.Random(0).choices(range(tiny.VOCABULARY), k=8 * 32)).view(8, 1, 32)
     (tmp_path / "ids").write_text(" ".join(map(str, ids.flatten().tolist())))

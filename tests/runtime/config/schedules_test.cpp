@@ -38,8 +38,14 @@ TEST_P(ScheduleTest, FollowsDeepSpeed) {
   EXPECT_GT(rows, 0) << "add rows for this scheduler to fixtures/record_deepspeed.py";
 }
 
-INSTANTIATE_TEST_SUITE_P(Registered, ScheduleTest,
-                         testing::ValuesIn(declared_settings().scheduler_type.rules().choices),
+// The Trainer's, in lower case, are compared with transformers in e2e/runtime/test_validation.py.
+std::vector<std::string> deepspeeds_schedulers() {
+  std::vector<std::string> types = declared_settings().scheduler_type.rules().choices;
+  std::erase_if(types, [](const std::string& type) { return type == lowercase(type); });
+  return types;
+}
+
+INSTANTIATE_TEST_SUITE_P(Registered, ScheduleTest, testing::ValuesIn(deepspeeds_schedulers()),
                          [](const auto& test) { return test.param; });
 
 TEST(Schedule, WithNoWarmUpTheFirstStepHasTheFullRate) {

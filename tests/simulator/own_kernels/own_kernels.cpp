@@ -76,6 +76,7 @@ void list(Operands& all, SoftmaxGradient& op) {
   all.add(kUpdates, op.logits, op.rows * op.columns);
   all.add(kReads, op.targets, op.rows);
   all.add(kReads, op.log_sums, op.rows);
+  all.add(kReads, op.row_scales, op.rows);
 }
 
 void list(Operands& all, NormForward& op) {

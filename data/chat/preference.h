@@ -1,0 +1,14 @@
+// Preference records whose answers are turns of a chat.
+#pragma once
+
+#include <array>
+
+#include "data/chat/conversation.h"
+
+namespace zerotrain {
+
+// The chat with its "chosen" answer, and with its "rejected" one. The turns that both have are not
+// trained. Throws InputError.
+std::array<Conversation, 2> preference_in(const jinja::Value& record);
+
+}  // namespace zerotrain

@@ -1,0 +1,100 @@
+#include "runtime/run/generator.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/full.h>
+
+#include "core/random.h"
+
+namespace zerotrain {
+namespace {
+
+class Sampler {
+ public:
+  explicit Sampler(const RunConfig& config)
+      : top_k_(config.top_k.if_given()),
+        top_p_(*config.top_p),
+        temperature_(config.temperature.value_or(top_k_ || top_p_ < 1 ? 1 : 0)),
+        random_(KeyedRandom(*config.seed).with("sampling")) {}
+
+  // Applies temperature, top-k and top-p in that order, as transformers does.
+  int32_t choose(const at::Tensor& logits, int64_t position) const {
+    if (logits.isnan().any().item<bool>())
+      throw Error("the model's logits are NaN. Try --dtype bf16 or fp32");
+    if (temperature_ == 0) return logits.argmax().item<int32_t>();
+    const auto [sorted, ids] = logits.to(at::kDouble).sort(/*stable=*/true, 0, /*descending=*/true);
+    const at::Tensor cumulative = (sorted.slice(0, 0, top_k_) / temperature_).softmax(0).cumsum(0);
+    const int64_t last =
+        std::min(cumulative.lt(top_p_).sum().item<int64_t>(), cumulative.size(0) - 1);
+    const double drawn = random_.uniform(position) * cumulative[last].item<double>();
+    return ids[std::min(cumulative.le(drawn).sum().item<int64_t>(), last)].item<int32_t>();
+  }
+
+ private:
+  std::optional<int64_t> top_k_;
+  double top_p_;
+  double temperature_;
+  KeyedRandom random_;
+};
+
+int64_t new_token_limit(int64_t wanted, const Architecture& model, int64_t prompt_length,
+                        Log& log) {
+  const int64_t room = model.max_positions - prompt_length + 1;
+  if (model.extrapolates || wanted <= room) return wanted;
+  if (room < 1)
+    throw InputError("the prompt has {} tokens, and this model has only {} positions",
+                     prompt_length, model.max_positions);
+  log.note(formatted("this model's {} positions leave room for {}", model.max_positions,
+                     counted(room, "new token")));
+  return room;
+}
+
+}  // namespace
+
+Generator::Generator(const RunConfig& config, Job& job, Observer& observer)
+    : observer_(observer),
+      assembly_(config, job, observer),
+      placement_(assembly_.place(Purpose::kInference)),
+      tokenizer_(Tokenizer::from_files(model().files)),
+      stops_(model().describe().stop_ids()) {}
+
+// The answer may end at once, so only the prompt counts.
+void Generator::load(int64_t prompt_length) {
+  engine_ = assembly_.start(assembly_.plan(
+      placement_, {.most_tokens_in = [=](int64_t) { return prompt_length; }, .generates = true}));
+  assembly_.job().enter("during inference");
+}
+
+Generator::Continuation Generator::continue_from(const TokenIds& prompt, int64_t most_tokens) {
+  if (prompt.empty() || std::ranges::max(prompt) >= model().architecture.vocabulary)
+    throw InputError(
+        "a prompt must give at least one token, and only tokens of the model's vocabulary");
+  const int64_t limit =
+      new_token_limit(most_tokens, model().architecture, std::ssize(prompt), observer_);
+  const Sampler sampler(placement_.config);
+  if (!engine_) load(std::ssize(prompt));
+  const auto cache = std::make_shared<BlockCache>();
+  Continuation result;
+  TokenIds unseen = prompt;
+  for (int64_t position = 0; std::ssize(result.ids) < limit;) {
+    const Tensors logits = engine_->infer(
+        generation_batch(placement_.grid.data_rank == 0 ? unseen : TokenIds(), position, cache));
+    position += std::ssize(unseen);
+    const int32_t chosen =
+        assembly_.job().rank() == 0 ? sampler.choose(logits[0][0].cpu(), position) : 0;
+    const Buffer shared(
+        at::full({1}, chosen, at::TensorOptions(at::kDouble).device(assembly_.device().aten())));
+    engine_->mesh().world().broadcast(shared, 0);
+    shared.wait();
+
+    unseen = {shared.tensor().item<int32_t>()};
+    result.ids.push_back(unseen[0]);
+    result.ended = std::ranges::count(stops_, unseen[0]) > 0;
+    if (result.ended) break;
+    const std::string piece = tokenizer_.decode(unseen);
+    observer_.text_generated(piece);
+    result.text += piece;
+  }
+  return result;
+}
+
+}  // namespace zerotrain

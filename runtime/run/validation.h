@@ -1,0 +1,41 @@
+// Following the held-out loss through a run: its start, its best, and when to give up.
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "comm/job/job.h"
+#include "runtime/config/run_config.h"
+
+namespace zerotrain {
+
+// When held-out data is scored, and what follows from it.
+struct ValidationRules {
+  // Decides --eval-steps.
+  ValidationRules(RunConfig& config, int64_t total_steps);
+  ValidationRules() = default;
+
+  bool gives_up(const ValidationProgress& progress) const {
+    return patience && progress.since_best >= *patience;
+  }
+
+  std::optional<int64_t> every;
+  bool keeps_best = false;
+  std::optional<int64_t> patience;
+};
+
+// Throws InputError for flags that need held-out data, if there is none.
+void check_validation_flags(const RunConfig& config);
+
+// The checkpoint's, unless its losses were of something else, or its best is wanted and gone.
+// Collective.
+std::optional<ValidationProgress> resumed_validation(const Checkpoint& checkpoint,
+                                                     const std::string& fingerprint,
+                                                     bool keeps_best, Job& job, Log& log);
+
+// Of the held-out data and the objective.
+std::string validation_fingerprint(const Dataset& held_out,
+                                   const std::optional<Preference>& preference);
+
+// Returns whether it is the best so far.
+bool add_held_out_loss(ValidationProgress& progress, int64_t step, double loss);
+
+}  // namespace zerotrain

@@ -1,0 +1,327 @@
+"""DPO, IPO and SimPO, against plain PyTorch with a frozen copy, and against TRL."""
+
+import json
+import math
+import random
+import shutil
+from dataclasses import replace
+
+import cards
+import datasets
+import letters
+import matrix
+import oracle
+import peft
+import product
+import pytest
+import tiny
+import torch
+import transformers
+import trl
+from torch.nn.functional import logsigmoid
+
+RECIPE = oracle.Recipe(steps=4, batch=12, lr=1e-3)
+SIDES = ("chosen", "rejected")
+
+
+def make_pairs(count, seed=0):
+    draw = random.Random(seed)
+
+    def ids(most):
+        return draw.choices(range(3, tiny.VOCABULARY), k=draw.randint(1, most))
+
+    return [
+        {"prompt_ids": ids(9), "chosen_ids": ids(14), "rejected_ids": ids(14)} for _ in range(count)
+    ]
+
+
+PAIRS = make_pairs(25)  # an epoch's last step has one, so some rank has none
+
+
+@pytest.fixture
+def data(tmp_path):
+    return product.write_jsonl(tmp_path / "pairs.jsonl", PAIRS)
+
+
+def scores(model, pairs):
+    def score(prompt, answer):
+        logits = model(input_ids=torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        return logits.float().log_softmax(1)[range(len(answer)), answer].sum()
+
+    return torch.stack(
+        [torch.stack([score(p["prompt_ids"], p[f"{side}_ids"]) for side in SIDES]) for p in pairs]
+    )
+
+
+class Objective:
+    """With the papers' formulas, and TRL's defaults."""
+
+    def __init__(self, name, reference):
+        self.name, self.reference, self.margins = name, reference, []
+
+    def __call__(self, model, pairs):
+        lengths = torch.tensor([[len(pair[f"{side}_ids"]) for side in SIDES] for pair in pairs])
+        own = scores(model, pairs)
+        with torch.no_grad():
+            before = scores(self.reference, pairs)
+        rewards = 2 * own / lengths if self.name == "simpo" else 0.1 * (own - before)
+        margins = rewards[:, 0] - rewards[:, 1]
+        self.margins.append(margins.detach())
+        if self.name == "ipo":
+            gains = (own - before) / lengths
+            return ((gains[:, 0] - gains[:, 1] - 1 / (2 * 0.1)) ** 2).mean()
+        return -logsigmoid(margins - (0.5 if self.name == "simpo" else 0)).mean()
+
+
+def assert_follows(run, expected, objective):
+    assert run.column("loss") == pytest.approx(expected.losses, rel=1e-4)
+    assert run.column("grad_norm") == pytest.approx(expected.norms, rel=1e-4)
+    assert run.column("reward_margin") == pytest.approx(
+        [m.mean().item() for m in objective.margins], abs=1e-4
+    )
+    assert run.column("reward_accuracy") == pytest.approx(
+        [(m > 0).float().mean().item() for m in objective.margins]
+    )
+    assert run.column("samples") == [len(m) for m in objective.margins]
+
+
+def with_adapter(folder, base):
+    """One that has learnt something, so that the starting model is not its base."""
+    torch.manual_seed(0)
+    config = peft.LoraConfig(
+        r=4, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5
+    )
+    peft.get_peft_model(oracle.load(base), config).save_pretrained(folder)
+    return lambda: peft.PeftModel.from_pretrained(
+        oracle.load(base), folder, is_trainable=True
+    ).eval()
+
+
+LAYOUTS = {
+    "stage 0": {"stage": 0, "nproc": 2, "pass_tokens": 0, "micro_batch": 2},
+    "stage 1": {"stage": 1, "nproc": 1, "head_rows": 5},
+    "stage 2": {"stage": 2, "nproc": 3, "pass_tokens": 40},
+    "offload": {
+        "nproc": 2,
+        "recompute": True,
+        "tile_tokens": 30,
+        "settings": product.offloaded("cpu", "cpu"),
+    },
+    "tensor": {
+        "nproc": 3,
+        "head_rows": 16,
+        "settings": {product.TP: 3, "tensor_parallel.tp_grain_size": 1},
+    },
+}
+
+
+@pytest.mark.gpu
+@matrix.pairwise(objective=["dpo", "ipo", "simpo"], layout=list(LAYOUTS), lora=[False, True])
+def test_each_objective_on_each_layout_and_resumed_on_another(
+    workshop, data, tmp_path, out, objective, layout, lora
+):
+    load = (
+        with_adapter(tmp_path / "sft", workshop.model())
+        if lora
+        else lambda: oracle.load(workshop.model())
+    )
+    loss = Objective(objective, load())
+    expected = oracle.train(load(), PAIRS, RECIPE, loss)
+    flags = {
+        "data": data,
+        "objective": objective,
+        "adapter": lora and tmp_path / "sft",
+        "save_steps": 2,
+    }
+    # The second part takes a pair that the first had no need to score.
+    workshop.train(out, recipe=replace(RECIPE, steps=2), **flags, **LAYOUTS[layout])
+    assert_follows(
+        workshop.train(out, recipe=RECIPE, resume="auto", nproc=2, **flags), expected, loss
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "name", matrix.quick_ones_of(["gemma2", "gptj", "qwen3_moe", "gpt2"], quick=["gemma2", "gptj"])
+)
+def test_other_heads(workshop, data, out, name):
+    loss = Objective("dpo", oracle.load(workshop.model(name)))
+    expected = oracle.train(oracle.load(workshop.model(name)), PAIRS, RECIPE, loss)
+    assert_follows(
+        workshop.train(out, name, RECIPE, data=data, objective="dpo", nproc=2, head_rows=7),
+        expected,
+        loss,
+    )
+
+
+@cards.needed
+def test_on_simulated_cards_with_another_reference(workshop, data, out):
+    other = workshop.model("phi3")
+    loss = Objective("dpo", oracle.load(other))
+    expected = oracle.train(oracle.load(workshop.model()), PAIRS, RECIPE, loss)
+    run = workshop.train(
+        out,
+        recipe=RECIPE,
+        data=data,
+        objective="dpo",
+        reference=other,
+        eval_data=data,
+        **cards.flags(2),
+    )
+    assert_follows(run, expected, loss)
+    held_out = loss(oracle.load(out / "model"), PAIRS).item()
+    assert run.metrics[-1]["eval_loss"] == pytest.approx(held_out, rel=1e-4)
+    result = product.run_json(
+        "eval", model=out / "model", data=data, objective="dpo", reference=other
+    )
+    assert result["loss"] == pytest.approx(held_out, rel=1e-4)
+    assert result["reward_margin"] == pytest.approx(loss.margins[-1].mean().item(), abs=1e-4)
+
+
+@pytest.mark.gpu
+def test_in_16_bits_the_start_is_level_and_a_resume_is_identical(workshop, data, tmp_path):
+    flags = {"data": data, "objective": "dpo", "save_steps": 1, "nproc": 2, "no_shuffle": False}
+    recipe = replace(RECIPE, dtype="bf16")
+    whole = workshop.train(tmp_path / "whole", recipe=recipe, **flags)
+    assert whole.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    workshop.train(tmp_path / "parts", recipe=replace(recipe, steps=1), **flags)
+    assert workshop.train(tmp_path / "parts", recipe=recipe, resume="auto", **flags).column(
+        "loss"
+    ) == whole.column("loss")
+
+
+def test_a_checkpoint_never_stands_in_for_its_reference(workshop, data, tmp_path, out):
+    flags = {"data": data, "objective": "dpo", "save_steps": 1}
+    whole = workshop.train(out, recipe=RECIPE, **flags)
+    late = out / "checkpoints/step-1"
+    again = workshop.train(tmp_path / "again", recipe=RECIPE, model=late, resume=late, **flags)
+    assert again.column("loss") == whole.column("loss")[1:] and "scoring" not in again.log
+
+    other = product.write_jsonl(tmp_path / "other.jsonl", make_pairs(12, seed=1))
+    flags |= {"model": late, "resume": late, "data": other, "restart_data": True, "max_steps": 2}
+    assert "Name it with --reference" in product.refusal("train", output=tmp_path / "new", **flags)
+    run = product.train(tmp_path / "new", reference=workshop.model(), **flags)
+    assert run.metrics[0]["reward_margin"] != 0
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+ASK, GOOD, BAD = turn("user", "2+2?"), turn("assistant", "Four"), turn("assistant", "Five")
+EARLIER = [turn("user", "Hi"), turn("assistant", "Hello")]
+CHAT = "<go>user:2+2?<end><go>assistant:⟦{}<end>⟧"
+LONGER = "<go>user:Hi<end><go>assistant:Hello<end>" + CHAT
+
+
+@pytest.fixture(scope="module")
+def speller(tmp_path_factory):
+    return letters.save(tmp_path_factory.mktemp("letters"), weights=True)
+
+
+@pytest.mark.parametrize(
+    ("record", "form"),
+    [
+        ({"prompt": "2+2?", "chosen": "Four", "rejected": "Five"}, "<bos>2+2?⟦{}<eos>⟧"),
+        ({"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]}, CHAT),
+        ({"prompt": "2+2?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}, CHAT),
+        ({"chosen": [*EARLIER, ASK, GOOD], "rejected": [*EARLIER, ASK, BAD]}, LONGER),
+        ({"instruction": "2+2?", "input": "", "chosen": "Four", "rejected": "Five"}, CHAT),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "Hi"},
+                    {"from": "gpt", "value": "Hello"},
+                    {"from": "human", "value": "2+2?"},
+                ],
+                "chosen": {"from": "gpt", "value": "Four"},
+                "rejected": {"from": "gpt", "value": "Five"},
+            },
+            LONGER,
+        ),
+    ],
+)
+def test_the_forms_of_pairs(speller, tmp_path, record, form):
+    data = product.write_jsonl(tmp_path / "d.jsonl", [record])
+    assert letters.marked(letters.preview(speller, data, objective="dpo")) == [
+        form.format("Four"),
+        form.format("Five"),
+    ]
+    assert "--objective dpo" in product.refusal("data", data, model=speller)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "ipo"])
+def test_against_trl(speller, tmp_path, out, objective):
+    records = [
+        {
+            "prompt": [turn("user", f"Say {n}")],
+            "chosen": [turn("assistant", str(n) * n)],
+            "rejected": [turn("assistant", "No" * (5 - n))],
+        }
+        for n in range(1, 5)
+    ]
+    model = shutil.copytree(speller, tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<eos>")
+    arguments = trl.DPOConfig(
+        tmp_path / "trl",
+        loss_type="ipo" if objective == "ipo" else "sigmoid",
+        per_device_train_batch_size=4,
+        max_steps=4,
+        learning_rate=1e-3,
+        adam_epsilon=1e-8,
+        logging_steps=1,
+        bf16=False,
+        use_cpu=True,
+        gradient_checkpointing=False,
+        report_to=[],
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    trainer = trl.DPOTrainer(
+        oracle.load(model),
+        oracle.load(model),
+        arguments,
+        train_dataset=datasets.Dataset.from_list(records),
+        processing_class=tokenizer,
+    )
+    trainer.train()
+    data = product.write_jsonl(tmp_path / "d.jsonl", records)
+    run = product.train(
+        out,
+        model=model,
+        data=data,
+        objective=objective,
+        micro_batch=4,
+        max_steps=4,
+        lr=1e-3,
+        scheduler="linear",
+        dtype="fp32",
+    )
+    for ours, theirs in [
+        ("loss", "loss"),
+        ("grad_norm", "grad_norm"),
+        ("reward_margin", "rewards/margins"),
+        ("chosen_reward", "rewards/chosen"),
+    ]:
+        assert run.column(ours) == pytest.approx(
+            [line[theirs] for line in trainer.state.log_history[:4]], rel=1e-4, abs=1e-6
+        )
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"beta": 0.2}, "it needs --objective"),
+        ({"objective": "simpo", "reference": "x"}, "it needs --objective dpo or ipo"),
+        ({"objective": "dpo", "packing": True}, "a pair is one sample"),
+        ({"objective": "dpo"}, '"chosen" and "rejected"'),
+    ],
+)
+def test_flags_that_do_not_go_together(workshop, out, flags, cause):
+    assert cause in product.refusal("train", output=out, **workshop.flags(**flags))
+
+
+def test_the_default_rate_suits_pairs(workshop, data, out):
+    run = product.train(out, **workshop.flags(data=data, objective="dpo", max_steps=1))
+    assert run.column("lr") == [trl.DPOConfig.learning_rate]
+    assert json.loads((out / "config.json").read_text())["zerotrain"]["no_dropout"]
