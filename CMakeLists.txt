@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(zerotrain VERSION 0.1.0 LANGUAGES CXX)
+project(zerotrain VERSION 0.2.0 LANGUAGES CXX)
 
 set(ZEROTRAIN_CUDA AUTO CACHE STRING "Build the CUDA path: ON, OFF, or AUTO (if nvcc and LibTorch allow)")
 option(ZEROTRAIN_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
@@ -33,6 +33,7 @@ foreach(folder core device kernels comm models data zero hub checkpoint runtime 
   add_subdirectory(${folder})
 endforeach()
 include(cmake/Install.cmake)
+include(cmake/Python.cmake)
 
 if(ZEROTRAIN_TESTS)
   enable_testing()

@@ -20,7 +20,7 @@ constexpr auto kHeadings =
                                                              {"quantize-base", "Memory"},
                                                              {"nproc", "Ranks and cards"},
                                                              {"nnodes", "Hosts and failures"},
-                                                             {"trace", "Profiling"},
+                                                             {"report-to", "Watching a run"},
                                                              {"share-gpus", "Debugging"}});
 
 }  // namespace
@@ -65,8 +65,17 @@ Settings Invocation::settings() const {
   return all;
 }
 
+std::vector<Command> all_commands() {
+  return {train_command(), plan_command(),   eval_command(),        generate_command(),
+          chat_command(),  data_command(),   consolidate_command(), inspect_command(),
+          bench_command(), doctor_command(), keys_command()};
+}
+
 Option option_for(const Flag& flag) {
-  return {formatted("--{}", flag.name), flag.value, flag.help};
+  return {.name = formatted("--{}", flag.name),
+          .value = flag.value,
+          .help = flag.help,
+          .type = flag.type};
 }
 
 Command with_config_flags(Command command, unsigned flags) {

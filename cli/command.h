@@ -17,6 +17,7 @@ struct Option {
   std::string value;  // how help shows it: empty for a switch, and ending in "..." for a list
   std::string help;
   std::string heading = "Options";
+  std::string type = value.empty() ? "switch" : "text";  // as a Flag's
 };
 
 struct Invocation {
@@ -53,6 +54,7 @@ Command inspect_command();
 Command bench_command();
 Command doctor_command();
 Command keys_command();
+std::vector<Command> all_commands();
 
 Option option_for(const Flag& flag);
 // Adds --config, --set and the flags marked `flags`.

@@ -11,6 +11,7 @@
 #include <system_error>
 #include <utility>
 
+#include "events.h"
 #include "zerotrain/world.h"
 
 namespace zerotrain::cli {
@@ -111,7 +112,7 @@ void Console::status(const std::string& text, bool important) {
 
 void Console::result(const std::string& line) {
   end_status_line();
-  if (speaks_) write_result(printable(line) + '\n');
+  if (speaks_) has_listener() ? send_event("result", line) : write_result(printable(line) + '\n');
 }
 
 void Console::result(const std::vector<Stretch>& line) {
@@ -129,7 +130,9 @@ void Console::aside(const std::string& line) {
 }
 
 int Console::conclude(const Outcome& outcome) {
-  if (!outcome.error.empty()) line("error: " + outcome.error);
+  if (!outcome.error.empty())
+    has_listener() ? send_event("error", printable(outcome.error))
+                   : line("error: " + outcome.error);
   return outcome.exit_status;
 }
 
@@ -155,9 +158,11 @@ void Console::training_started(int64_t first_step, int64_t total_steps, int64_t 
   // Until now there was nothing to save. A second Ctrl-C ends the job at once: through the launcher
   // if there is one, and otherwise by the signal's default action.
   count_stop_signals(is_launched_rank() ? 0 : static_cast<int>(SA_RESETHAND));
+  if (speaks_) send_event("started", {first_step, total_steps});
 }
 
 void Console::step_done(const Metrics& metrics) {
+  if (speaks_) send_event("step", metrics);
   const auto step = static_cast<int64_t>(metrics.at("step"));
   const double elapsed = std::chrono::duration<double>(Clock::now() - training_start_).count();
   const double left = elapsed / static_cast<double>(step - first_step_ + 1) *
@@ -169,7 +174,7 @@ void Console::step_done(const Metrics& metrics) {
                 duration_text(left), metrics.at("skipped") != 0 ? "  (skipped)" : "");
   const bool due = steps_per_print_ > 0 && step % steps_per_print_ == 0;
   const bool important = due || step == first_step_ || step == total_steps_;
-  if (important || terminal_ || steps_per_print_ == 0) status(text, important);
+  if (!has_listener() && (important || terminal_ || steps_per_print_ == 0)) status(text, important);
   if (due) end_status_line();
   if (metrics.contains("mfu")) show_breakdown(metrics);
   if (!metrics.contains("eval_loss")) return;

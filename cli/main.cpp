@@ -8,6 +8,7 @@
 #include <sstream>
 
 #include "command.h"
+#include "events.h"
 #include "zerotrain/process.h"
 
 namespace zerotrain::cli {
@@ -25,6 +26,7 @@ void configure_process() {
   std::signal(SIGXFSZ, SIG_IGN);
   // Ctrl-C ends the reader of a pipe too, and the run must still save.
   std::signal(SIGPIPE, SIG_IGN);
+  end_with_listener();
 }
 
 // Other launchers' names for our flags.
@@ -98,10 +100,7 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
 }
 
 int run(int argc, char** argv) {
-  const std::vector<Command> commands = {train_command(),       plan_command(),    eval_command(),
-                                         generate_command(),    chat_command(),    data_command(),
-                                         consolidate_command(), inspect_command(), bench_command(),
-                                         doctor_command(),      keys_command()};
+  const std::vector<Command> commands = all_commands();
   Invocation invocation{.argv = {argv, argv + argc}};
   CLI::App parser("ZeRO-sharded training of language models", "zerotrain");
   parser.set_version_flag("--version", version);

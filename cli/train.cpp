@@ -1,4 +1,5 @@
 #include "command.h"
+#include "events.h"
 
 namespace zerotrain::cli {
 
@@ -7,6 +8,8 @@ Command train_command() {
       {"train", "Fine-tune a model, and write the result as a Hugging Face folder"},
       command::kTrain, [](const Invocation& invocation, World& world, Console& console) {
         const TrainingOutcome outcome = train(world, invocation.settings(), console);
+        if (world.rank() == 0)
+          send_event("written", Json::array({outcome.output.string(), outcome.result.string()}));
         if (outcome.finished && outcome.result.empty()) return;
         if (outcome.finished)
           return console.aside(formatted("the {} is in {}", outcome.result.filename().string(),

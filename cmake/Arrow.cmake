@@ -4,7 +4,7 @@ set(arrow_soversion 2700)
 set(ARROW_ROOT "$ENV{ARROW_ROOT}" CACHE PATH "The folder of pyarrow 27, which has include/ and libarrow.so.${arrow_soversion}")
 
 execute_process(
-  COMMAND python3 -c "import importlib.util as u; print(u.find_spec('pyarrow').submodule_search_locations[0])"
+  COMMAND ${zerotrain_python} -c "import importlib.util as u; print(u.find_spec('pyarrow').submodule_search_locations[0])"
   OUTPUT_VARIABLE python_arrow OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_path(arrow_dir libparquet.so.${arrow_soversion} HINTS ${ARROW_ROOT} ${torch_dir}/../pyarrow ${python_arrow}
           NO_DEFAULT_PATH NO_CACHE)

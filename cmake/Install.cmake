@@ -11,6 +11,10 @@ install(DIRECTORY docs TYPE DOC)
 install(FILES README.md TYPE DOC)
 
 install(EXPORT zerotrain NAMESPACE zerotrain:: FILE zerotrainTargets.cmake DESTINATION ${package_dir})
+set(torch_hint ${torch_dir})
+if(SKBUILD)
+  set(torch_hint [[${CMAKE_CURRENT_LIST_DIR}/../../../../torch]])
+endif()
 configure_file(cmake/zerotrainConfig.cmake.in zerotrainConfig.cmake @ONLY)
 write_basic_package_version_file(zerotrainConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/LibTorch.cmake ${PROJECT_BINARY_DIR}/zerotrainConfig.cmake

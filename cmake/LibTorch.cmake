@@ -1,5 +1,5 @@
 # Finds LibTorch and defines `zerotrain::libtorch`. Looks under TORCH_ROOT, then CMAKE_PREFIX_PATH,
-# then in `zerotrain_torch_hint`, the `torch` package of the python3 on PATH, and what scripts/build
+# then in `zerotrain_torch_hint`, the `torch` package of pip's or PATH's Python, and what scripts/build
 # installed. The installed CMake package includes this file too.
 #
 # LibTorch's own TorchConfig.cmake is not used: with a CUDA build of LibTorch it refuses to
@@ -12,8 +12,12 @@ foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
   # `torch.utils.cmake_prefix_path` names <root>/share/cmake.
   list(APPEND torch_hints ${prefix} ${prefix}/../..)
 endforeach()
+set(zerotrain_python python3)
+if(SKBUILD AND Python_EXECUTABLE)
+  set(zerotrain_python ${Python_EXECUTABLE})
+endif()
 execute_process(
-  COMMAND python3 -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  COMMAND ${zerotrain_python} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
   OUTPUT_VARIABLE python_torch OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 file(GLOB cached_torch $ENV{ZEROTRAIN_CACHE}/env/lib/python*/site-packages/torch
      $ENV{XDG_CACHE_HOME}/zerotrain/env/lib/python*/site-packages/torch

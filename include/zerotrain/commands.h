@@ -11,6 +11,7 @@ struct TrainingOutcome {
   bool finished = true;
   // The model or the adapter, if one was written; or else the checkpoint to go on from.
   std::filesystem::path result;
+  std::filesystem::path output;  // the run's folder
 };
 
 // The other side of a chat. Only rank 0's is called.

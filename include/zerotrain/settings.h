@@ -47,6 +47,7 @@ struct Flag {
   const char* value;  // how help shows it: empty for a switch, and ending in "..." for a list
   unsigned commands;
   const char* help;
+  const char* type = "";  // of each value: "switch", "integer", "number" or "text"
 };
 
 std::span<const Flag> all_flags();

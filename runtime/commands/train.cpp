@@ -3,6 +3,7 @@
 #include "runtime/launch/agreement.h"
 #include "runtime/monitor/monitors.h"
 #include "runtime/monitor/report.h"
+#include "runtime/monitor/trackers.h"
 #include "runtime/run/resume.h"
 #include "runtime/run/run_files.h"
 #include "runtime/run/trained_model.h"
@@ -22,6 +23,7 @@ class Training {
         observer_(observer),
         profiling_(config),
         monitoring_(config, options.output),
+        tracking_(config),
         steps_per_print_(config.steps_per_print.value_or(0)),
         assembly_(config, job, observer),
         plan_(plan_training(config, options, assembly_)),
@@ -55,6 +57,7 @@ class Training {
       const TrainingLoop::End end = loop.run(profiler);
       if (end == TrainingLoop::End::kStopped) {
         write_report("stopped on request", loop, profiler);
+        if (trackers_) trackers_->finish("stopped");
         return {.finished = false,
                 .result = checkpoint_path(options_.checkpoints(), loop.steps_done())};
       }
@@ -69,6 +72,7 @@ class Training {
             loop.steps_done(), places_.own.string());
       }
       write_report("finished", loop, profiler);
+      if (trackers_) trackers_->finish("finished");
       return outcome;
     } catch (const std::exception& error) {
       write_report("failed: " + job_.fail(error).message, loop, profiler);
@@ -193,6 +197,10 @@ class Training {
     prepare_checkpoint_folder(options_.checkpoints(), own_steps(), observer_);
     output_->begin(plan_.config().record(), own_steps(), inputs_);
     mark_output_as_own(job_);
+    TrackedRun tracked{options_.output, plan_.config().record(), plan_.steps_done};
+    if (plan_.checkpoint)
+      tracked.earlier_output = canonical(plan_.checkpoint->folder()).parent_path().parent_path();
+    trackers_.emplace(tracking_, tracked, observer_);
   }
 
   MetricsSink metrics_sink() {
@@ -267,6 +275,7 @@ class Training {
   Observer& observer_;
   ProfilerOptions profiling_;
   MonitorOptions monitoring_;
+  TrackerOptions tracking_;
   int64_t steps_per_print_;
   Assembly assembly_;
   TrainingPlan plan_;
@@ -276,7 +285,8 @@ class Training {
   Inputs inputs_;
   Stage stage_ = Stage::kUnfinished;
   std::optional<DiskReserve> reserve_;
-  std::optional<Monitors> monitors_;  // on rank 0 only
+  std::optional<Monitors> monitors_;  // these two on rank 0 only
+  std::optional<Trackers> trackers_;
 };
 
 }  // namespace
@@ -294,7 +304,10 @@ TrainingOutcome train(const RunConfig& config, Job& job, Observer& observer) {
     output.emplace(options.output, OutputFolder::Permission{
                                        options.overwrite, options.resumes_in_place(), config.file});
   check_shared_folder(options.output, job);
-  return Training(config, options, output ? &*output : nullptr, job, observer).run();
+  TrainingOutcome outcome =
+      Training(config, options, output ? &*output : nullptr, job, observer).run();
+  outcome.output = options.output;
+  return outcome;
 }
 
 }  // namespace zerotrain

@@ -21,7 +21,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "datastates_ckpt disable_allgather dump_state flops_profiler gradient_predivide_factor "
      "graph_harvesting hybrid_engine log_level memory_breakdown nebula prescale_gradients "
      "sparse_gradients timers use_data_before_expert_parallelism "
-     "vocabulary_size wandb weight_quantization zero_allow_untested_optimizer "
+     "vocabulary_size weight_quantization zero_allow_untested_optimizer "
      "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
      "fp16.auto_cast fp16.opt_level bf16.check_grad_overflow bf16.immediate_grad_update "
      "optimizer.legacy_fusion"},

@@ -15,6 +15,12 @@ std::string help_with_default(const AnySetting& setting) {
   return formatted("{} (default {})", setting.flag().help, as_typed(fallback));
 }
 
+const char* type_of_values(Type type) {
+  if (type == Type::kSwitch) return "switch";
+  if (type == Type::kInteger) return "integer";
+  return type == Type::kNumber ? "number" : "text";
+}
+
 std::string table_row(const AnySetting& setting) {
   constexpr std::array kOnResume = {"",
                                     "Until the run is finished",
@@ -68,8 +74,9 @@ std::span<const Flag> all_flags() {
     std::vector<Flag> flags;
     for (const AnySetting* setting : declared_settings().all()) {
       if (setting->flag().name == nullptr) continue;
-      flags.emplace_back(setting->flag()).help =
-          helps.emplace_back(help_with_default(*setting)).c_str();
+      Flag& flag = flags.emplace_back(setting->flag());
+      flag.help = helps.emplace_back(help_with_default(*setting)).c_str();
+      flag.type = type_of_values(setting->type());
     }
     return flags;
   }();

@@ -333,6 +333,9 @@ class RunConfig : public SettingTable {
       "After a rank fails, resume from the last checkpoint up to N times"),
       {.fallback = 0, .bounds = {.most = 1e6}}};
 
+  Choice<> report_to{this, flag("report-to", "wandb|mlflow", kTrain,
+      "Also log the metrics there, through that tracker's own Python client"),
+      {.choices = {"wandb", "mlflow", "none"}}};
   Text trace{this, flag("trace", "FILE", kTrain,
       "Write a timeline of all streams and ranks, for Perfetto"),
       {.record = InRecord::kNever}};
@@ -520,6 +523,10 @@ class RunConfig : public SettingTable {
   Text csv_folder{this, key("csv_monitor.output_path", "Where (default: OUT/csv_monitor)")};
   Text csv_job{this, key("csv_monitor.job_name", "The folder in that"),
       {.fallback = "DeepSpeedJobName"}};
+  Switch wandb{this, key("wandb.enabled", "Log to Weights & Biases, unless --report-to is none")};
+  Text wandb_project{this, key("wandb.project", "Its project (default: WANDB_PROJECT, or zerotrain)")};
+  Text wandb_group{this, key("wandb.group", "Its group of runs")};
+  Text wandb_team{this, key("wandb.team", "Its entity")};
 
   // clang-format on
 };

@@ -1,3 +1,3 @@
 zerotrain_layer(monitor
-  SOURCES chart.cpp event_file.cpp monitors.cpp peak_flops.cpp profiler.cpp report.cpp step_metrics.cpp
+  SOURCES chart.cpp event_file.cpp monitors.cpp peak_flops.cpp profiler.cpp report.cpp step_metrics.cpp trackers.cpp
   USES config)
