@@ -54,6 +54,7 @@ class Workload:
     median: int = 0  # of log-normal lengths up to `length`; 0 makes all of them that long
     backend: str = "auto"
     experts: str | None = None  # transformers' implementation of them
+    pairs: bool = False  # for DPO: a sample is a prompt of half its length, and two answers
 
     def lengths(self) -> list[list[int]]:
         """Of each step's samples."""
@@ -100,13 +101,26 @@ class Workload:
         with self.path("data.jsonl").open("w") as data:
             for length in itertools.chain(*self.lengths()):
                 ids = [rng.randrange(SHAPES[self.shape][1]) for _ in range(length)]
-                print(json.dumps({"input_ids": ids}), file=data)
+                record = {"input_ids": ids}
+                if self.pairs:
+                    prompt, answer = ids[: length // 2], ids[length // 2 :]
+                    other = [
+                        rng.randrange(SHAPES[self.shape][1])
+                        for _ in range(rng.randint(1, 2 * len(answer)))
+                    ]
+                    record = {
+                        "prompt_ids": prompt,
+                        "chosen_ids": answer,
+                        "rejected_ids": other[: self.length - len(prompt)],
+                    }
+                print(json.dumps(record), file=data)
 
     def prepare(self) -> None:
         """Also writes the model, with random weights."""
         self.describe()
         flags = ["--model", self.path("shape"), "--from-scratch", "--max-steps", 0]
         flags += ["--data", self.path("data.jsonl"), "--output", self.path("start")]
+        flags += ["--objective", "dpo"] * self.pairs
         measure([ZEROTRAIN, "train", *flags, "--device", "cpu", "--dtype", self.dtype])
 
 
@@ -191,7 +205,7 @@ def run(contestant: str, workload: Workload) -> Result:
         flags += ["--device", workload.device, "--nproc", workload.ranks]
         flags += ["--threads", threads(workload), "--seq-len", workload.length]
         flags += ["--set", "wall_clock_breakdown=true", "--peak-tflops", 1, "--no-export"]
-        flags += ["--backend", workload.backend]
+        flags += ["--backend", workload.backend, *["--objective", "dpo"] * workload.pairs]
         if contestant.endswith("offload"):
             flags += ["--set", "zero_optimization.offload_optimizer.device=cpu"]
         if workload.save_steps:
@@ -200,7 +214,11 @@ def run(contestant: str, workload: Workload) -> Result:
     else:
         launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={workload.ranks}"]
-        peer = [HERE / "peer.py", contestant, json.dumps(asdict(workload))]
+        peer = [
+            HERE / ("trl_peer.py" if workload.pairs else "peer.py"),
+            contestant,
+            json.dumps(asdict(workload)),
+        ]
         usage = measure([*launch, *peer], peer_environment(workload))
     watcher.join()
     return Result(usage, read_metrics(output), first_step[0])

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "core/file.h"
 #include "zerotrain/observer.h"

@@ -2,8 +2,8 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/log_sigmoid.h>
 #include <ATen/ops/segment_reduce.h>
+#include <ATen/ops/softplus.h>
 #include <ATen/ops/tensor.h>
 
 #include "models/tallies.h"
@@ -40,7 +40,7 @@ at::Tensor summed_loss(const Preference& preference, const at::Tensor& log_proba
   add_to_tallies(context, kRewardTallies, at::cat({rewards, margins.gt(0).unsqueeze(1)}, 1).sum(0));
   const at::Tensor losses = objective == Objective::kIpo
                                 ? (margins_of(gains_a_token) - 1 / (2 * beta)).square()
-                                : -at::log_sigmoid(margins - margin);
+                                : at::softplus(margin - margins);
   return losses.sum().to(at::kFloat);
 }
 

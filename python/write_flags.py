@@ -9,7 +9,7 @@ import subprocess
 import sys
 import textwrap
 
-OPENING = '''"""Each command's keywords. python/write_flags.py writes this from the table of settings."""
+OPENING = '''"""Each command's keywords, as python/write_flags.py writes them."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

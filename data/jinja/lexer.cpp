@@ -10,7 +10,6 @@
 namespace zerotrain::jinja {
 namespace {
 
-using Kind = Token::Kind;
 constexpr size_t kNowhere = std::string_view::npos;
 
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
@@ -30,7 +29,7 @@ class Lexer {
       if (!skip("-")) skip("+");
       opener == '#' ? skip_comment() : read_tag(opener == '%');
     }
-    add(Kind::kEnd, "");
+    add(Token::Kind::kEnd, "");
     return std::move(tokens_);
   }
 
@@ -38,7 +37,7 @@ class Lexer {
   [[noreturn]] void fail(std::string_view problem) const {
     throw InputError("line {}: {}", line_, problem);
   }
-  void add(Kind kind, std::string_view text) {
+  void add(Token::Kind kind, std::string_view text) {
     tokens_.push_back({kind, std::string(text), line_});
   }
 
@@ -73,7 +72,7 @@ class Lexer {
       if ((last_line > 0 || began_line) && strip_left(text.substr(last_line)).empty())
         text = text.substr(0, last_line);
     }
-    if (!text.empty()) add(Kind::kText, text);
+    if (!text.empty()) add(Token::Kind::kText, text);
   }
 
   void after_tag(char marker, bool is_block) {
@@ -91,14 +90,14 @@ class Lexer {
 
   void read_tag(bool is_block) {
     const std::string_view closer = is_block ? "%}" : "}}";
-    add(Kind::kSymbol, is_block ? "{%" : "{{");
+    add(Token::Kind::kSymbol, is_block ? "{%" : "{{");
     for (int braces = 0;;) {
       skip_white_space();
       if (rest_.empty()) fail(formatted("{} is missing", closer));
       const char first = rest_[0];
       const size_t marked = first == '-' || first == '+' ? 1 : 0;
       if (braces == 0 && rest_.substr(marked).starts_with(closer)) {
-        add(Kind::kSymbol, take(marked + 2).substr(marked));
+        add(Token::Kind::kSymbol, take(marked + 2).substr(marked));
         return after_tag(first, is_block);
       }
       braces += (first == '{' ? 1 : 0) - (first == '}' ? 1 : 0);
@@ -114,16 +113,16 @@ class Lexer {
       if (tokens_.back().text != "." && rest_.substr(end).starts_with('.') &&
           run_of(is_digit, end + 1) > end + 1)
         end = run_of(is_digit, end + 1);
-      return add(Kind::kNumber, take(end));
+      return add(Token::Kind::kNumber, take(end));
     }
-    if (is_in_name(first)) return add(Kind::kName, take(run_of(is_in_name, 0)));
+    if (is_in_name(first)) return add(Token::Kind::kName, take(run_of(is_in_name, 0)));
     for (const std::string_view symbol : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (skip(symbol)) return add(Kind::kSymbol, symbol);
+      if (skip(symbol)) return add(Token::Kind::kSymbol, symbol);
     }
     if (std::string_view("+-*/%~<>=()[]{}.,:|").find(first) == kNowhere)
       fail(formatted("the byte 0x{:02X} has no meaning in a tag",
                      static_cast<unsigned char>(first)));
-    add(Kind::kSymbol, take(1));
+    add(Token::Kind::kSymbol, take(1));
   }
 
   void read_string() {
@@ -133,7 +132,7 @@ class Lexer {
       if (rest_.empty()) fail("a string is not closed");
       text += skip("\\") ? read_escape() : std::string(take(1));
     }
-    add(Kind::kString, text);
+    add(Token::Kind::kString, text);
   }
 
   std::string read_escape() {

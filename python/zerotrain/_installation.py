@@ -32,8 +32,9 @@ def check_torch() -> None:
             return
         found = f"torch {facts['__version__']}"
     raise ZerotrainError(
-        f"this zerotrain was built for torch {release}{cuda and f' with CUDA {cuda}'}, and this environment has {found}. "
-        "Install that release, or build zerotrain for yours with `pip install --no-build-isolation`"
+        f"this zerotrain was built for torch {release}{cuda and f' with CUDA {cuda}'}, and this "
+        f"environment has {found}. Install that release, or build zerotrain for yours "
+        "with `pip install --no-build-isolation`"
     )
 
 

@@ -5,6 +5,7 @@ Standard input has a line of JSON that describes the run, and in the end a word 
 
 import json
 import os
+import signal
 import sys
 import time
 import uuid
@@ -16,6 +17,9 @@ from typing import Any
 from .results import Metrics
 
 Request = dict[str, Any]
+
+# A little more than the run waits. A client that hangs must not outlive it for long.
+SECONDS_TO_FINISH = 65
 
 
 def leaves(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -116,13 +120,21 @@ def follow(name: str, request: Request, ending: Future[str]) -> None:
     tracker.end(ending.result())
 
 
+def await_ending() -> str:
+    ending = sys.stdin.read()
+    signal.alarm(SECONDS_TO_FINISH)
+    return ending
+
+
 def main() -> None:
     name = sys.argv[1]
     try:
         request = json.loads(sys.stdin.readline())
-        follow(name, request, ThreadPoolExecutor().submit(sys.stdin.read))
+        follow(name, request, ThreadPoolExecutor().submit(await_ending))
     except Exception as error:
         is_missing = isinstance(error, ModuleNotFoundError) and error.name == name
-        cause = f"run `pip install {name}`" if is_missing else " ".join(str(error).split())
+        cause = (
+            f"install the extra zerotrain[{name}]" if is_missing else " ".join(str(error).split())
+        )
         print(f"warning: training goes on without {name}: {cause}", file=sys.stderr, flush=True)
         os._exit(1)  # a thread is still reading

@@ -90,7 +90,6 @@ class Training {
     return assembly_.start(plan_.run, plan_.checkpoint ? &*plan_.checkpoint : nullptr);
   }
 
-  // A checkpoint from before a resume lies beside the one that was resumed.
   void go_back_to_the_best(const std::optional<ValidationProgress>& validation,
                            EngineCore& engine) {
     if (!plan_.validation.keeps_best || !options_.exports || !validation ||
@@ -105,9 +104,8 @@ class Training {
           formatted("the starting model was no worse, at {:.4f}. Try a lower learning rate",
                     validation->initial_loss));
     if (step == engine.progress().step) return;
-    const Path folder = step > plan_.steps_done
-                            ? options_.checkpoints()
-                            : canonical(plan_.checkpoint.value().folder()).parent_path();
+    const Path folder =
+        step > plan_.steps_done ? options_.checkpoints() : plan_.earlier_checkpoints;
     load_checkpoint(verified_checkpoint(checkpoint_path(folder, step), job_), plan_.run, engine);
   }
 
@@ -198,8 +196,7 @@ class Training {
     output_->begin(plan_.config().record(), own_steps(), inputs_);
     mark_output_as_own(job_);
     TrackedRun tracked{options_.output, plan_.config().record(), plan_.steps_done};
-    if (plan_.checkpoint)
-      tracked.earlier_output = canonical(plan_.checkpoint->folder()).parent_path().parent_path();
+    if (plan_.checkpoint) tracked.earlier_output = plan_.earlier_checkpoints.parent_path();
     trackers_.emplace(tracking_, tracked, observer_);
   }
 

@@ -99,7 +99,7 @@ Metrics Scoring::evaluate(EngineCore& engine) const {
 
 std::vector<DataPosition> Scoring::steps_with_unscored_pairs(const Steps& steps) const {
   std::vector<bool> covered(reference_.size());
-  std::ranges::transform(reference_, covered.begin(), is_scored);
+  std::transform(reference_.begin(), reference_.end(), covered.begin(), is_scored);
   int64_t left = std::count(covered.begin(), covered.end(), false);
   std::vector<DataPosition> found;
   DataPosition next = steps.first;

@@ -120,6 +120,7 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
       .fitted_length = fitted_length};
   if (checkpoint) {
     plan.start.position = resumed_position(*checkpoint, plan.start, options.changed_data, log);
+    plan.earlier_checkpoints = canonical(checkpoint->folder()).parent_path();
     plan.steps_done = checkpoint->manifest().engine.step;
   }
   plan.total_steps = decide_total_steps(config, plan, log);

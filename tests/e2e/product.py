@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", ROOT / "build")) / "bin"
+# For a Python that is to import the package as the build has it.
+PACKAGE = {"PYTHONPATH": str(BIN.parent / "python")}
 ON_GPU = os.environ.get("ZEROTRAIN_TEST_DEVICE") == "cuda"
 # Left to itself a run takes every card, and the tests' sizes do not divide by every count.
 GPU_FLAGS = {"device": "cuda", "share_gpus": True, "nproc": 1}

@@ -8,6 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import letters
 import product
 import pytest
 from checkpoint.test_deepspeed_import import saves  # noqa: F401
@@ -55,6 +56,8 @@ def test_commands(workshop, request, tmp_path, page):
     links = dict.fromkeys(["org/base", "org/6b", "HuggingFaceTB/SmolLM2-135M"], workshop.model())
     links |= {name: product.ROOT / name for name in ("configs", "examples")}
     links |= {"train.jsonl": workshop.data, "build/bin": product.BIN}
+    if page.name == "recipe.md":
+        links["HuggingFaceTB/SmolLM2-135M"] = letters.save(tmp_path / "letters", weights=True)
     if "ds-output" in page.read_text():
         links["ds-output"] = request.getfixturevalue("saves") / "stage3"
     for name, target in links.items():
@@ -80,10 +83,29 @@ def test_commands(workshop, request, tmp_path, page):
             cwd=tmp_path,
             env=env,
             capture_output=True,
+            input="Hello\n",
             text=True,
             timeout=product.TIMEOUT_S,
         )
         assert done.returncode == 0, (command, done.stderr)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if fenced(p, "python")], ids=lambda page: page.name
+)
+def test_python(tmp_path, page):
+    (tmp_path / "examples").symlink_to(product.ROOT / "examples")
+    letters.save(tmp_path / "HuggingFaceTB/SmolLM2-135M", weights=True)
+    (tmp_path / "page.py").write_text("\n".join(fenced(page, "python")))
+    done = subprocess.run(
+        [sys.executable, "page.py"],
+        cwd=tmp_path,
+        env=os.environ | product.PACKAGE,
+        capture_output=True,
+        text=True,
+        timeout=product.TIMEOUT_S,
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_configs(workshop, tmp_path):
@@ -113,7 +135,7 @@ def test_links_and_scripts_exist(page):
     for name in re.findall(r"scripts/benchmark ([a-z_]+)", page.read_text()):
         assert list(product.ROOT.glob(f"benchmarks/{name}.*")), name
     for file, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / file if file else page).read_text().lower()
+        text = (page.parent / file if file else page).read_text(errors="replace").lower()
         assert not heading or f"# {heading.replace('-', ' ')}\n" in text, (file, heading)
 
 

@@ -56,9 +56,9 @@ def data(tmp_path):
 @pytest.mark.parametrize(
     ("name", "vocabulary", "beforehand"),
     [
-        ("llama", OLD, False),
+        ("llama", OLD + 1, False),
         ("llama", 272, False),
-        ("gptj", OLD + 1, False),
+        ("gptj", OLD, False),
         ("gemma2", OLD, True),
         ("gemma4", OLD, False),
     ],
@@ -89,7 +89,7 @@ def test_they_train_under_lora(workshop, data, tmp_path, out, name, vocabulary):
         "add_tokens": NEW,
         "lora_rank": 2,
         "save_steps": 2,
-        "nproc": 2,
+        "nproc": 3,
     }
     workshop.train(out, recipe=RECIPE, **flags | {"max_steps": 2})
     run = workshop.train(out, recipe=RECIPE, resume="auto", eval_data=data, **flags)

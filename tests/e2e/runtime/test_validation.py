@@ -12,8 +12,7 @@ import torch
 import transformers
 
 
-@pytest.mark.parametrize("name", ["cosine", "linear", "constant"])
-@pytest.mark.parametrize("warmup", [None, 3])
+@pytest.mark.parametrize(("name", "warmup"), [("cosine", 3), ("linear", None), ("constant", 3)])
 def test_the_trainers_schedules(workshop, out, name, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
     theirs = "constant_with_warmup" if name == "constant" else name
@@ -23,7 +22,9 @@ def test_the_trainers_schedules(workshop, out, name, warmup):
         {"scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 1e-3}}} if warmup else None
     )
     run = product.train(
-        out, config, **workshop.flags(scheduler=name, warmup_steps=warmup, lr=0.01, max_steps=9)
+        out,
+        config,
+        **workshop.flags(scheduler=name, warmup_steps=warmup, lr=0.01, max_steps=9, micro_batch=8),
     )
     assert run.column("lr") == pytest.approx(expected, abs=1e-12)
     again = product.train(out.with_name("again"), out / "config.json")

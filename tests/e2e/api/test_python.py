@@ -1,0 +1,159 @@
+"""The Python module, and the command that pip installs."""
+
+import importlib
+import inspect
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+
+import datasets
+import oracle
+import product
+import psutil
+import pytest
+import torch
+
+sys.path.insert(0, product.PACKAGE["PYTHONPATH"])
+zerotrain = importlib.import_module("zerotrain")
+
+FLAGS = product.DEVICE_FLAGS | {"dtype": "fp32"}
+
+
+def start_python(code, **options):
+    line = [sys.executable, "-c", "import zerotrain\n" + textwrap.dedent(code)]
+    return subprocess.Popen(
+        line, env=os.environ | product.PACKAGE, stdout=subprocess.PIPE, text=True, **options
+    )
+
+
+def test_the_keywords_are_the_tables():
+    line = [sys.executable, product.ROOT / "python/write_flags.py", product.BIN / "zerotrain"]
+    written = (product.ROOT / "python/zerotrain/flags.py").read_text()
+    assert written == subprocess.check_output(line, text=True), "run python/write_flags.py"
+    assert {"max_steps", "no_shuffle", "on_step"} < inspect.signature(
+        zerotrain.train
+    ).parameters.keys()
+    assert f"zerotrain {zerotrain.__version__} " in product.run("--version").stdout
+
+
+@pytest.mark.parametrize("form", ["path", "records", "dataset", "sources"])
+def test_a_run(workshop, out, form):
+    samples = [{"labels": s["input_ids"]} | s for s in workshop.samples]
+    data = {
+        "path": workshop.data,
+        "records": iter(samples),
+        "dataset": datasets.Dataset.from_list(samples[::-1]).select(range(len(samples))[::-1]),
+        "sources": [samples[:5], datasets.Dataset.from_list(samples[5:])],
+    }[form]
+    recipe, seen = oracle.BRIEF, []
+    config = {
+        "train_batch_size": recipe.batch,
+        "optimizer": {"type": "AdamW", "params": recipe.optimizer_parameters},
+    }
+    result = zerotrain.train(
+        model=workshop.model(),
+        data=data,
+        output=out,
+        config=config,
+        set={"gradient_clipping": recipe.clip},
+        max_steps=recipe.steps,
+        no_shuffle=True,
+        packing=False,
+        seed=None,
+        on_step=seen.append,
+        **FLAGS | {"nproc": 2},
+    )
+    oracle.assert_matches(
+        oracle.trajectory_of(product.Run(result.output, "")), workshop.reference("llama", recipe)
+    )
+    assert result.model == out / "model" and result.report.exists()
+    assert json.dumps(seen, sort_keys=True) == json.dumps(result.metrics, sort_keys=True)
+
+
+def test_the_other_commands(workshop, out, tmp_path):
+    model = oracle.load(workshop.model())
+    evaluation = zerotrain.evaluate(model=workshop.model(), data=workshop.samples, **FLAGS)
+    assert evaluation.loss == pytest.approx(
+        oracle.mean_loss(model, workshop.samples).item(), rel=1e-4
+    )
+
+    generation = zerotrain.generate(
+        model=workshop.model(), prompt="--help [a,b]\n", max_new_tokens=4, **FLAGS
+    )
+    prompt = torch.tensor([generation.details["prompt_token_ids"]])
+    assert prompt.shape == (1, 13)
+    assert generation.token_ids == model.generate(prompt, max_new_tokens=4)[0, 13:].tolist()
+
+    assert zerotrain.plan(model=workshop.model(), gpu_memory="24GiB").fits
+    refused = zerotrain.plan(model=workshop.model(), gpu_memory="1MiB")
+    assert not refused.fits and refused.explanation
+
+    run = zerotrain.train(
+        **workshop.flags(output=out, lora_rank=2, lora_targets=["q_proj", "v_proj"], max_steps=1),
+        **FLAGS,
+    )
+    oracle.load(zerotrain.consolidate(run.model, tmp_path / "merged", dtype="fp32").model)
+
+
+def test_failures_are_exceptions(workshop, out):
+    flags = workshop.flags(output=out, **FLAGS | {"nproc": 2})
+    with pytest.raises(zerotrain.InputError, match="did you mean --max-steps"):
+        zerotrain.train(max_step=1, **flags)
+    with pytest.raises(ValueError, match=r"data-1\.jsonl, line 2"):
+        zerotrain.train(**flags | {"data": [{"input_ids": [1, 2]}, {"question": "?"}]})
+    with pytest.raises(zerotrain.InputError, match="give one split"):
+        zerotrain.train(
+            **flags
+            | {"data": datasets.DatasetDict(train=datasets.Dataset.from_list([{"text": "a"}]))}
+        )
+    with pytest.raises(zerotrain.CapacityError, match="--no-fit-check"):
+        zerotrain.train(host_memory="1MiB", **flags)
+
+
+def test_an_exception_in_the_callback_saves_the_run(workshop, out):
+    with pytest.raises(ZeroDivisionError) as raised:
+        zerotrain.train(
+            **workshop.flags(output=out, max_steps=10**6, on_step=lambda metrics: 1 / 0), **FLAGS
+        )
+    assert "stopped on request after saving" in raised.value.__notes__[0]
+    assert all("zerotrain" not in p.name() for p in psutil.Process().children())
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_ranks_save_and_end_with_the_interpreter(workshop, out, ranks, ending):
+    flags = (
+        {key: str(value) for key, value in workshop.flags(output=out).items()}
+        | FLAGS
+        | {"nproc": ranks}
+    )
+    announce = "lambda m: m['step'] > 1 or print(flush=True)"
+    code = f"zerotrain.train(max_steps=10**6, on_step={announce}, **{flags})"
+    with start_python(code, start_new_session=True, stderr=subprocess.PIPE) as python:
+        python.stdout.readline()
+        processes = psutil.Process(python.pid).children(recursive=True)
+        os.killpg(python.pid, ending)  # as a terminal and Jupyter do
+        log = python.communicate(timeout=60)[1]
+    alive = psutil.wait_procs(processes, timeout=0 if ending == signal.SIGINT else 10)[1]
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+    assert (out / f"checkpoints/step-{product.read_metrics(out)[-1]['step']}").exists()
+    assert ending == signal.SIGKILL or "KeyboardInterrupt\nstopped on request after saving" in log
+
+
+def test_another_torch_is_one_clear_message(tmp_path):
+    shutil.copytree(product.BIN.parent / "python", tmp_path, symlinks=True, dirs_exist_ok=True)
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text("__version__ = '2.1.0+cu121'\ncuda = '12.1'")
+    done = subprocess.run(
+        [sys.executable, "-m", "zerotrain", "--version"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and done.stderr.count("\n") == 1
+    assert "this environment has torch 2.1.0+cu121" in product.the_error(done.stderr)

@@ -1,0 +1,117 @@
+"""The wheel and pip's own builds, in new environments outside the clone."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import zipfile
+
+import cards
+import datasets
+import product
+import pytest
+from api.test_package import build_and_train, call
+
+pytestmark = [pytest.mark.full, pytest.mark.xdist_group("wheel"), cards.needed]
+
+SYSTEMS = r"ld-linux|lib(c|m|dl|rt|util|pthread|resolv|z|gcc_s|stdc\+\+)\."
+NOT_CARRIED = SYSTEMS + r"|lib(torch\w*|c10\w*|gomp|arrow|parquet|cu(?!rl)\w+|nccl)\."
+
+
+def new_environment(folder):
+    call(sys.executable, "-m", "venv", folder)
+    return folder / "bin"
+
+
+def check_carries_the_rest(wheel):
+    shown = json.loads(call(sys.executable, "-m", "auditwheel", "show", "--json", wheel))
+    assert shown["external_libs"] and all(
+        re.match(NOT_CARRIED, name) for name in shown["external_libs"]
+    ), shown
+
+
+def check_trains(programs, workshop, folder):
+    """With nothing but that environment on PATH."""
+    options = {"env": {"PATH": str(programs), "HOME": str(folder)}, "cwd": folder}
+    datasets.Dataset.from_list(
+        [{"labels": s["input_ids"]} | s for s in workshop.samples]
+    ).to_parquet(folder / "d.parquet")
+    flags = {
+        "model": str(workshop.model()),
+        "data": "d.parquet",
+        "nproc": 2,
+        "max_steps": 3,
+        "dtype": "fp32",
+        "device": "cpu",
+    }
+    expected = product.train(folder / "built", **flags | {"data": workshop.data}).column("loss")
+    call("zerotrain", *product.command_line("train", output="command", **flags)[1:], **options)
+    call(
+        "python", "-c", f"import zerotrain; zerotrain.train(output='module', **{flags})", **options
+    )
+    on_cards = product.command_line("train", output="cards", **flags | {"device": "cuda"})[1:]
+    call(*cards.prefix(gpus=2, capability=120), "zerotrain", *on_cards, **options)
+    for name in ("command", "module", "cards"):
+        assert product.Run(folder / name, "").column("loss") == pytest.approx(expected, rel=1e-4)
+
+    package = next(programs.parent.glob("lib/python*/site-packages/zerotrain"))
+    loaded = call("ldd", package / "bin/zerotrain", *package.glob("lib/libzerotrain*.so"))
+    outside = [
+        name
+        for name, path in re.findall(r"(\S+) => (\S+)", loaded)
+        if not path.startswith(str(programs.parent))
+    ]
+    assert all(re.match(SYSTEMS, name) for name in outside), outside
+    return package
+
+
+def test_the_wheel(workshop, tmp_path):
+    call(product.ROOT / "scripts/release", tmp_path / "dist")
+    shutil.rmtree(product.ROOT / "build-wheel")
+    (wheel,) = (tmp_path / "dist").glob("zerotrain-*-py3-none-*.whl")
+    check_carries_the_rest(wheel)
+    programs = new_environment(tmp_path / "env")
+    call(programs / "pip", "install", "--no-compile", wheel)
+    package = check_trains(programs, workshop, tmp_path)
+    kernels = call("cuobjdump", "--list-elf", package / "bin/zerotrain")
+    assert set(re.findall(r"sm_(\d+)", kernels)) == {"75", "80", "90", "100", "120"}
+    assert "zerotrain/share/zerotrain/configs/zero3.json" in zipfile.ZipFile(wheel).namelist()
+
+    project = tmp_path / "project"
+    project.mkdir()
+    build_and_train(
+        workshop,
+        project,
+        "find_package(zerotrain REQUIRED)",
+        f"-DCMAKE_PREFIX_PATH={package}",
+        "-DTORCH_ROOT=",
+    )
+    shutil.rmtree(programs.parent)
+
+
+@pytest.mark.parametrize("own_torch", [None, "2.11"])
+def test_from_git(workshop, tmp_path, own_torch):
+    programs = new_environment(tmp_path / "env")
+    options = []
+    if own_torch:
+        call(
+            programs / "pip",
+            "install",
+            "--no-compile",
+            f"torch=={own_torch}.*",
+            "scikit-build-core",
+            "pyarrow==27.*",
+        )
+        options = ["--no-build-isolation"]
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("TORCH_ROOT", "ARROW_ROOT")
+    }
+    call(
+        programs / "pip", "install", "--no-compile", *options, f"git+file://{product.ROOT}", env=env
+    )
+    check_trains(programs, workshop, tmp_path)
+    assert f"LibTorch {own_torch or '2.13'}" in call(programs / "zerotrain", "--version")
+    shutil.rmtree(programs.parent)
