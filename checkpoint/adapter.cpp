@@ -35,6 +35,21 @@ std::set<std::string> target_names(const std::set<std::string>& modules,
   return targets;
 }
 
+// As for targets, PEFT would take a short name for a vision tower's modules too.
+std::set<std::string> saved_module_names(const LoraOptions& options,
+                                         const std::vector<TensorSpec>& tensors,
+                                         const Architecture& architecture) {
+  if (!architecture.names.wrapped)
+    return {options.saved_modules.begin(), options.saved_modules.end()};
+  std::set<std::string> names;
+  for (const TensorSpec& tensor : tensors) {
+    if (const std::string* name = options.saved_module_of(tensor.name))
+      names.insert(
+          tensor.name.substr(0, ('.' + tensor.name).find('.' + *name + '.') + name->size()));
+  }
+  return names;
+}
+
 // PEFT wraps the experts' module once for each of its tensors that has an adapter, the first of
 // them innermost. So it tells them apart by a prefix, and only if there are two.
 constexpr std::string_view kInnerWrapping = "base_layer";
@@ -67,16 +82,43 @@ std::string renamed(const std::string& tensor, std::string_view module, std::str
              : tensor;
 }
 
+// An adapter may have been made on the language model alone, or under transformers 4.
+std::string name_within_wrapper(const std::string& tensor, const ModuleNames& names,
+                                const Path& config_file) {
+  if (tensor.starts_with(names.base) || tensor.starts_with(names.head + '.')) return tensor;
+  for (const auto& [own, stored] : names.stored_as) {
+    if (tensor.starts_with(stored)) return own + tensor.substr(stored.size());
+  }
+  const std::string inner = names.base + tensor.substr(tensor.find('.') + 1);
+  if (inner.starts_with(names.layers) || inner.starts_with(names.embedding + '.') ||
+      inner.starts_with(names.final_norm + '.'))
+    return inner;
+  throw InputError(
+      "{} adapts {}, which is outside the language model, and zerotrain runs only that. Have PEFT "
+      "merge the adapter first",
+      config_file.parent_path().string(), tensor);
+}
+
 ModelConfig adapter_config(const Path& file) {
   return {read_json_object(file), file.string() + ": "};
+}
+
+// What PEFT makes of the targets gate_proj and up_proj, where the experts have them in one tensor.
+Json for_fused_experts(const Json& value) { return {{R"(.*\.gate_up_proj)", value}}; }
+
+bool doubles_fused_rank(const ModelConfig& config) {
+  return config.value("rank_pattern") == for_fused_experts(2 * config.size("r", 8)) &&
+         config.value("alpha_pattern") == for_fused_experts(2 * config.number("lora_alpha", 8)) &&
+         !config.flag("use_rslora", false);
 }
 
 void refuse_other_kinds(const ModelConfig& config) {
   config.require("peft_type", "LORA");
   config.require("bias", "none");
   for (const char* key : {"use_dora", "lora_bias", "use_qalora"}) config.require(key, false);
-  for (const char* key :
+  for (const std::string key :
        {"rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens"}) {
+    if (key.ends_with("_pattern") && doubles_fused_rank(config)) continue;
     if (!config.value(key).empty()) config.require(key, nullptr);
   }
   const Json& start = config.value("init_lora_weights");
@@ -201,6 +243,8 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
     std::string& name = stored.slice.tensor;
     if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
     name = renamed(name, kLoadedHead, architecture.names.head);
+    if (architecture.names.wrapped)
+      name = name_within_wrapper(name, architecture.names, config_file);
     if (const std::optional<std::string> module = adapted_module(name))
       name = renamed(name, *module, *modules.insert(own_module_of(*module, config)).first);
   }
@@ -211,7 +255,8 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
       .rank_stabilized = config.flag("use_rslora", false),
       .dropout = config.dropout("lora_dropout"),
       .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
-      .token_rows = read_token_rows(config_file, architecture)};
+      .token_rows = read_token_rows(config_file, architecture),
+      .doubles_fused_rank = doubles_fused_rank(config)};
   Adapter adapter{options, TensorStore(tensors)};
   if (unties(adapter.options, architecture)) config.require("ensure_weight_tying", false);
   check_fits(adapter, tensors, architecture, config_file.parent_path());
@@ -256,8 +301,12 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
   for (const std::string& module : modules) {
     if (is_of_experts(module)) config["target_parameters"].push_back(module);
   }
-  for (const std::string& name : options.saved_modules)
+  for (const std::string& name : saved_module_names(options, tensors, architecture))
     config["modules_to_save"].push_back(name == head ? kLoadedHead : name);
+  if (options.doubles_fused_rank) {
+    config["rank_pattern"] = for_fused_experts(2 * options.rank);
+    config["alpha_pattern"] = for_fused_experts(2 * options.alpha);
+  }
   if (!base.revision.empty()) config["revision"] = base.revision;
   if (!rows.empty()) config["trainable_token_indices"] = token_indices(rows, architecture);
   model.files[kAdapterConfig] = config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";

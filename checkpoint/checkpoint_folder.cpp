@@ -85,9 +85,11 @@ void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, L
 }
 
 void keep_newest_checkpoints(const Path& checkpoints, int64_t count,
-                             std::optional<int64_t> spared_step) {
+                             std::span<const int64_t> spared_steps) {
   for (auto all = list_checkpoints(checkpoints); std::ssize(all) > count; all.erase(all.begin())) {
-    if (all.begin()->first == spared_step || !holds_only_own_files(all.begin()->second)) continue;
+    if (std::ranges::count(spared_steps, all.begin()->first) > 0 ||
+        !holds_only_own_files(all.begin()->second))
+      continue;
     const Path doomed = partial_path(all.begin()->second);
     publish(all.begin()->second, doomed);
     remove_all(doomed);

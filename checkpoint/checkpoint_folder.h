@@ -3,7 +3,7 @@
 #pragma once
 
 #include <map>
-#include <optional>
+#include <span>
 
 #include "core/file.h"
 #include "zerotrain/observer.h"
@@ -23,8 +23,8 @@ Path find_checkpoint(const Path& path);
 // checkpoints after `last_own_step`, which are not this run's past.
 void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, Log& log);
 
-// That of `spared_step` stays too, and so does one that holds anything of the user's.
+// Those of `spared_steps` stay too, and so does one that holds anything of the user's.
 void keep_newest_checkpoints(const Path& checkpoints, int64_t count,
-                             std::optional<int64_t> spared_step);
+                             std::span<const int64_t> spared_steps);
 
 }  // namespace zerotrain

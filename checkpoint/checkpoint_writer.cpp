@@ -244,11 +244,10 @@ void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
     patiently.on_first_rank([&] { complete(partial, manifest, model, options_.own_files, job_); });
     patiently.on_first_rank([&] {
       if (!exists(finished)) publish(partial, finished);
-      const std::optional<ValidationProgress>& validation = manifest.data.validation;
-      if (options_.keep_last)
-        keep_newest_checkpoints(
-            options_.folder, *options_.keep_last,
-            options_.keep_best && validation ? std::optional(validation->best_step) : std::nullopt);
+      std::vector<int64_t> spared = manifest.data.former_bests;
+      if (const auto& validation = manifest.data.validation; validation && validation->keeps_best)
+        spared.push_back(validation->best_step);
+      if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last, spared);
     });
     job_.set_background("");
   } catch (const std::exception& error) {

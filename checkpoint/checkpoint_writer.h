@@ -12,9 +12,8 @@ using StateHoldings = std::map<StateKind, std::vector<Holding>>;
 
 struct SaveOptions {
   Path folder;
-  std::optional<int64_t> keep_last;
-  bool keep_best = false;  // as well, by the newest manifest
-  ModelFiles own_files;    // that rank 0 puts beside each manifest
+  std::optional<int64_t> keep_last;  // beside the best, by the newest manifest
+  ModelFiles own_files;              // that rank 0 puts beside each manifest
   // The host memory that this rank may take for a snapshot; by default, its share of half of what
   // is available.
   std::optional<int64_t> snapshot_limit;

@@ -89,16 +89,15 @@ ValidationProgress validation_from(const Json& json) {
   const auto loss = [&](const char* key) {
     return json.at(key).is_null() ? NAN : json[key].get<double>();
   };
-  return {json.at("fingerprint"), loss("initial_loss"), json.at("best_step"), loss("best_loss"),
-          json.at("since_best")};
+  return {json.at("fingerprint"), loss("initial_loss"),  json.at("best_step"),  loss("best_loss"),
+          json.at("since_best"),  json.at("keeps_best"), json.at("best_folder")};
 }
 
 Json validation_to_json(const ValidationProgress& validation) {
-  return {{"fingerprint", validation.fingerprint},
-          {"initial_loss", validation.initial_loss},
-          {"best_step", validation.best_step},
-          {"best_loss", validation.best_loss},
-          {"since_best", validation.since_best}};
+  return {{"fingerprint", validation.fingerprint}, {"initial_loss", validation.initial_loss},
+          {"best_step", validation.best_step},     {"best_loss", validation.best_loss},
+          {"since_best", validation.since_best},   {"keeps_best", validation.keeps_best},
+          {"best_folder", validation.best_folder}};
 }
 
 Manifest manifest_from(const Json& json) {
@@ -129,6 +128,7 @@ Manifest manifest_from(const Json& json) {
     manifest.data.fitted_length = data["fitted_length"].get<int64_t>();
   if (data.contains("grouping")) manifest.data.grouping = grouping_from(data["grouping"]);
   if (data.contains("validation")) manifest.data.validation = validation_from(data["validation"]);
+  manifest.data.former_bests = data.value("former_bests", std::vector<int64_t>());
   manifest.data.reference = data.value("reference", "");
   const DataPosition& position = manifest.data.position;
   expect(position.epoch >= 0 && position.sample >= 0 &&
@@ -209,6 +209,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
   if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;
   if (data.grouping) json["data"]["grouping"] = grouping_to_json(*data.grouping);
   if (data.validation) json["data"]["validation"] = validation_to_json(*data.validation);
+  if (!data.former_bests.empty()) json["data"]["former_bests"] = data.former_bests;
   if (!data.reference.empty()) json["data"]["reference"] = data.reference;
   const std::string covered =
       formatted("\",{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(1));

@@ -106,7 +106,10 @@ void ModelDescription::state_dtype(DType dtype) {
     if (text.contains(key)) text[key] = torch_name_of(dtype);
   }
   if (!config.contains("dtype")) set_config("torch_dtype", torch_name_of(dtype));
-  if (text.is_object()) set_config(kTextConfig, text);
+  if (!text.is_object()) return;
+  // The class of the language model alone goes by this.
+  if (!text.contains("torch_dtype")) text["dtype"] = torch_name_of(dtype);
+  set_config(kTextConfig, text);
 }
 
 void ModelDescription::set_dtype(DType dtype) {

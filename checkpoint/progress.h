@@ -30,6 +30,8 @@ struct ValidationProgress {
   int64_t best_step = 0;  // 0 before there is one
   double best_loss = 0;
   int64_t since_best = 0;  // scorings
+  bool keeps_best = false;
+  std::string best_folder;  // of the checkpoints that hold it, if those are another run's
 };
 
 struct DataProgress {
@@ -44,6 +46,7 @@ struct DataProgress {
   std::optional<int64_t> fitted_length;  // the --seq-len that the run found to fit its memory
   std::optional<Grouping> grouping;
   std::optional<ValidationProgress> validation;
+  std::vector<int64_t> former_bests;  // steps that were kept, by losses that no longer count
   std::string reference;  // the fingerprint of the model that pairs are measured against, if any
 };
 

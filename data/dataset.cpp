@@ -113,6 +113,17 @@ std::vector<Sequence> Dataset::operator[](int64_t index) const {
   return sequences;
 }
 
+std::vector<bool> Dataset::tokens_used(int64_t vocabulary) const {
+  std::vector<bool> used(vocabulary);
+  for (int64_t sample = 0; sample < size(); ++sample) {
+    for (const Sequence& sequence : (*this)[sample]) {
+      for (const int32_t id : sequence.tokens) used[id] = true;
+    }
+    if (sample % 4096 == 0) release_pages();
+  }
+  return used;
+}
+
 void Dataset::release_pages() const {
   ::madvise(const_cast<std::byte*>(bytes_.get()), byte_count_, MADV_DONTNEED);
 }

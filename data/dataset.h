@@ -55,6 +55,9 @@ class Dataset {
   const SampleSize& size_of_sample(int64_t index) const { return index_[index].size; }
   std::vector<Sequence> operator[](int64_t index) const;
 
+  // For each id, whether any sample has it. Reads all of them.
+  std::vector<bool> tokens_used(int64_t vocabulary) const;
+
   // Hands the pages that were read back to the page cache, so that the process stays small.
   void release_pages() const;
 

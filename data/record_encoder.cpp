@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/regex.h"
 #include "data/chat/chat_encoder.h"
 #include "data/chat/preference.h"
 #include "data/readers/columns.h"
@@ -47,7 +48,8 @@ void refuse_preferences(const Json& record) {
 void refuse_bad_answer(const Json& record) {
   for (const char* name : {"label", "kto_tag", "weight"}) {
     const Json* label = field(record, name);
-    if (label == nullptr || (*label != 0 && lowercase(as_typed(*label)) != "false")) continue;
+    if (label == nullptr || !is_ascii_match(lowercase(as_typed(*label)), R"(false|-?0(\.0*)?)"))
+      continue;
     throw InputError(
         "its \"{}\" is {}, which marks a bad answer, and training would teach it. Keep only the "
         "records where it is true, or remove the field if it means something else",
@@ -63,16 +65,20 @@ void refuse_system_without_template(const Json& record) {
   }
 }
 
+std::string columns_of(const Json& record) {
+  Json names = Json::array();
+  for (const auto& [name, value] : record.items()) names.push_back(name);
+  return names.dump().substr(0, 400);
+}
+
 [[noreturn]] void refuse_form(const Json& record, std::string_view forms,
                               std::string_view example) {
   if (!record.is_object() || record.empty())
     throw InputError("expected a record with {}, but found {}", forms, excerpt(record));
-  Json names = Json::array();
-  for (const auto& [name, value] : record.items()) names.push_back(name);
   throw InputError(
       "expected a record with {}, but found {}. Its columns are {}; say which is which, as in "
       "--columns {}",
-      forms, excerpt(record), names.dump().substr(0, 400), example);
+      forms, excerpt(record), columns_of(record), example);
 }
 
 void leave_out_common_start(std::vector<LabelledTokens>& pair) {
@@ -115,11 +121,17 @@ EncodedRecord RecordEncoder::encode(Record record, const std::string& file) {
   if (record.kind == Record::Kind::kIds) return as_text(record.ids);
   check_is_text(record, file);
   Json json = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
+  std::string missing_column;  // the likely cause of an error
   try {
     if (!is_json) return as_text(encode_text(record.bytes, record.first, record.last));
     if (record.all_text || !options_.columns.empty()) {
       std::set<std::string> found;
       apply_columns(record, options_.columns, found);
+      for (const auto& [name, own] : options_.columns) {
+        if (!own.empty() && !found.contains(name))
+          missing_column = formatted("--columns names {}, which is not among its columns, {}; and ",
+                                     excerpt(own), columns_of(json));
+      }
       json = Json::parse(record.bytes);
       const std::scoped_lock lock(mutex_);
       found_columns_.merge(found);
@@ -128,7 +140,7 @@ EncodedRecord RecordEncoder::encode(Record record, const std::string& file) {
       return {EncodedRecord::Shape::kNone};
     return options_.pairs ? encode_pair(json, record.bytes) : encode_json(json, record.bytes);
   } catch (const InputError& error) {
-    throw InputError("{}, line {}: {}", file, record.line, error.what());
+    throw InputError("{}, line {}: {}{}", file, record.line, missing_column, error.what());
   }
 }
 
@@ -186,8 +198,13 @@ EncodedRecord RecordEncoder::encode_pair(const Json& record, std::string_view te
       pair.sequences.push_back(encode_completion(prompt.value_or(""), answer).sequences.front());
     if (prompt) return pair;
     leave_out_common_start(pair.sequences);
-    if (std::ranges::count(pair.sequences[0].labels, kIgnoredLabel) <=
-        std::ssize(tokenizer().encode("")))
+    const auto is_left_out = [&](const char* name) {
+      return chosen->find(text_field(record, name).value_or("")) == std::string::npos;
+    };
+    if (std::ranges::any_of(std::array{"question", "query", "input", "context", "problem"},
+                            is_left_out) ||
+        std::ranges::count(pair.sequences[0].labels, kIgnoredLabel) <=
+            std::ssize(tokenizer().encode("")))
       refuse_form(record, R"(a "prompt", or answers that both start with it)", "prompt=question");
     return pair;
   }

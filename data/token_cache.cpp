@@ -200,7 +200,8 @@ Dataset open_dataset(const std::function<Sources()>& find_files, const std::stri
   Dataset dataset = file ? Dataset(*file) : Dataset(open_leaders_file(shared));
   job.barrier();  // the leader must keep the file open until all have it
   if (dataset.size() == 0 && dataset.provenance().left_out.dropped_samples > 0) {
-    throw InputError("--too-long drop leaves nothing to train on: {}. Raise --seq-len",
+    throw InputError("{} leaves nothing to train on: {}. Raise --seq-len",
+                     options.too_long == TooLong::kDrop ? "--too-long drop" : "cutting",
                      dataset.provenance().describe_longer_than(options.max_length).value());
   }
   if (dataset.provenance().records == 0 && !options.selection.has_all()) {

@@ -24,6 +24,7 @@ struct LoraOptions {
   // PEFT's modules_to_save, which train whole: the ends of their names.
   std::vector<std::string> saved_modules;
   TokenRowIds token_rows;
+  bool doubles_fused_rank = false;  // and alpha, for the experts' gate and up projections
 
   double scale() const;
   // The one of `saved_modules` that holds the tensor; null if none does.

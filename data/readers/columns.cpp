@@ -2,6 +2,7 @@
 
 #include "core/checksum.h"
 #include "core/json.h"
+#include "core/regex.h"
 
 namespace zerotrain {
 namespace {
@@ -59,6 +60,31 @@ nlohmann::ordered_json renamed(const nlohmann::ordered_json& record, const Colum
   return result;
 }
 
+// A cell is text, unless it is under the name of a list or holds messages. An empty answer is none.
+nlohmann::ordered_json value_of_cell(const std::string& name, const std::string& text) {
+  static const Fields kAnswers = {"completion", "output", "response", "chosen", "rejected"};
+  static const Regex kMessages(R"(\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:)", "");
+  const bool is_list = is_among(list_fields(), name);
+  const bool is_answer = is_among(kAnswers, name);
+  if (text.empty() && (is_list || is_answer)) return nullptr;
+  if (!is_list && !((is_answer || lowercase(name) == "prompt") && kMessages.matches_start_of(text)))
+    return text;
+  if (Json::accept(text)) {
+    const Json value = parse_json(text, {name});
+    const Json& first = value.is_array() && !value.empty() ? value.front() : value;
+    const bool is_turn =
+        (first.contains("role") || first.contains("from")) &&
+        (value.is_array() || lowercase(name) == "chosen" || lowercase(name) == "rejected");
+    if (is_list ? value.is_array() : is_turn) return nlohmann::ordered_json::parse(text);
+  } else if (text.starts_with("[{'")) {
+    throw InputError(
+        "its {} is a list as Python prints it, which is not JSON. Save the table as Parquet, or "
+        "put that column through json.dumps",
+        excerpt(name));
+  }
+  return text;
+}
+
 void add_content(Checksum& checksum, const Json& value) {
   if (!value.is_structured()) {
     checksum.add(as_typed(value)).add("\0", 1);
@@ -97,11 +123,7 @@ void apply_columns(Record& record, const Columns& columns, std::set<std::string>
   if (!fields.is_object()) return;
   if (!columns.empty()) fields = renamed(fields, columns, found);
   for (const auto& [key, value] : fields.items()) {
-    if (!record.all_text || !is_among(list_fields(), key)) continue;
-    const std::string text = value;
-    if (text.empty()) value = nullptr;
-    if (Json::accept(text) && parse_json(text, {key}).is_array())
-      value = nlohmann::ordered_json::parse(text);
+    if (record.all_text) value = value_of_cell(key, value);
   }
   record.bytes = fields.dump();
 }

@@ -116,6 +116,51 @@ class Sheet {
   bool has_sent_ = false;
 };
 
+// Arrow would drop the quotes of a cell that only starts with one, as in: "Yes," he said.
+class QuoteCheck {
+ public:
+  QuoteCheck(const Path& file, int64_t line, char separator)
+      : file_(file), line_(line), separator_(separator) {}
+
+  void add(std::string_view text) {
+    for (const char letter : text) {
+      if (state_ == State::kQuoted) {
+        if (letter == '"') state_ = State::kClosed;
+      } else if (letter == separator_ || letter == '\n' || letter == '\r') {
+        state_ = State::kStart;
+      } else if (letter == '"' && state_ != State::kPlain) {
+        if (state_ == State::kStart) opened_in_ = line_;
+        state_ = State::kQuoted;
+      } else if (state_ != State::kClosed) {
+        state_ = State::kPlain;
+      } else if (letter != ' ') {
+        reject();
+      }
+      if (letter == '\n') ++line_;
+    }
+  }
+
+  void finish() const {
+    if (state_ == State::kQuoted) reject();
+  }
+
+ private:
+  enum class State : uint8_t { kStart, kPlain, kQuoted, kClosed };
+
+  [[noreturn]] void reject() const {
+    throw InputError(
+        "{}, line {}: a cell starts with a double quote and does not end with it. Put the whole "
+        "cell in double quotes and double those inside it, as saving it as CSV does",
+        file_.string(), opened_in_);
+  }
+
+  const Path& file_;
+  int64_t line_;
+  char separator_;
+  State state_ = State::kStart;
+  int64_t opened_in_ = 0;
+};
+
 // The one that the header has most often outside quotes.
 char separator_in(std::string_view text, char usual) {
   std::map<char, int> counts = {{usual, 0}};
@@ -186,11 +231,15 @@ void read_separated_values(InputFile& file, const RecordSink& sink) {
                                                  file.extension() == ".tsv" ? '\t' : ',');
   start.erase(0, skipped.size());
 
-  Sheet sheet(file.path(), 1 + std::ranges::count(skipped, '\n'), sink);
+  const int64_t first_line = 1 + std::ranges::count(skipped, '\n');
+  Sheet sheet(file.path(), first_line, sink);
+  QuoteCheck quotes(file.path(), first_line, separator);
   const auto text = [&](std::string& bytes) {
     const size_t before = bytes.size();
     const bool more = !start.empty() || file.read_text(bytes);
     bytes += std::exchange(start, {});
+    quotes.add(std::string_view(bytes).substr(before));
+    if (!more) quotes.finish();
     sheet.unparsed_bytes += bytes.size() - before;
     if (sheet.unparsed_bytes > 2 * kLargestRecord)
       sheet.reject(formatted("this row is larger than {}. Look for a quote that is not closed",

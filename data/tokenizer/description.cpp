@@ -71,6 +71,19 @@ int64_t size_of_tokenizer(const Json& description) {
   });
 }
 
+std::map<int64_t, std::string> tokens_of(const Json& description) {
+  return reading_json(kTokenizerFile, [&] {
+    std::map<int64_t, std::string> tokens;
+    const Json& vocabulary = description.at("model").at("vocab");
+    for (const auto& [text, id] : vocabulary.items()) {
+      if (id.is_number()) tokens[id] = text;
+    }
+    for (const Json& token : description.value("added_tokens", Json()))
+      tokens[token.at("id")] = token.at("content");
+    return tokens;
+  });
+}
+
 std::map<std::string, std::string> files_with_new_tokens(const CompanionFiles& files) {
   if (files.new_tokens.empty()) return {};
   const Json description = describe_tokenizer(files);

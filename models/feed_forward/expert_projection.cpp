@@ -110,18 +110,19 @@ void ExpertProjection::add_bias(const Blueprint& blueprint, ParameterList& param
 // As in PEFT, down is [experts, rank, inputs] and up [outputs, rank, experts], each as a matrix.
 void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
                                    const LoraOptions& lora) {
-  adapter_rank_ = lora.rank;
+  adapter_rank_ =
+      lora.rank * (lora.doubles_fused_rank && part.tensor.ends_with(kExpertsInput) ? 2 : 1);
   adapter_scale_ = lora.scale();
-  const int64_t ranks = part.experts * lora.rank;
+  const int64_t ranks = part.experts * adapter_rank_;
   Parameter down{formatted("{}{}", part.tensor, kLoraDown),
-                 {part.experts, lora.rank, part.own_inputs.size()}};
+                 {part.experts, adapter_rank_, part.own_inputs.size()}};
   down.pieces = {Slice::of_box(down.name, {ranks, part.inputs}, part.inputs_in(ranks, 1))};
   down.initializer = {.deviation = 1 / std::sqrt(3 * part.inputs), .uniform = true};
   down.replication = part.replication(!part.has_all_inputs());
   down_ = parameters.add(std::move(down));
 
   Parameter up{formatted("{}{}", part.tensor, kLoraUp),
-               {part.own_outputs(), lora.rank, part.experts}};
+               {part.own_outputs(), adapter_rank_, part.experts}};
   up.pieces = {Slice::of_box(up.name, {part.outputs, ranks}, part.outputs_in(1, ranks))};
   up.replication = part.replication(!part.has_all_outputs());
   up_ = parameters.add(std::move(up));

@@ -104,9 +104,8 @@ class Training {
           formatted("the starting model was no worse, at {:.4f}. Try a lower learning rate",
                     validation->initial_loss));
     if (step == engine.progress().step) return;
-    const Path folder =
-        step > plan_.steps_done ? options_.checkpoints() : plan_.earlier_checkpoints;
-    load_checkpoint(verified_checkpoint(checkpoint_path(folder, step), job_), plan_.run, engine);
+    load_checkpoint(verified_checkpoint(best_checkpoint(*validation, options_), job_), plan_.run,
+                    engine);
   }
 
   void make_room() {
@@ -196,7 +195,8 @@ class Training {
     output_->begin(plan_.config().record(), own_steps(), inputs_);
     mark_output_as_own(job_);
     TrackedRun tracked{options_.output, plan_.config().record(), plan_.steps_done};
-    if (plan_.checkpoint) tracked.earlier_output = plan_.earlier_checkpoints.parent_path();
+    if (plan_.checkpoint)
+      tracked.earlier_output = canonical(plan_.checkpoint->folder()).parent_path().parent_path();
     trackers_.emplace(tracking_, tracked, observer_);
   }
 

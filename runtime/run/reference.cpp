@@ -1,6 +1,7 @@
 #include "runtime/run/reference.h"
 
 #include "core/checksum.h"
+#include "data/tokenizer/description.h"
 
 namespace zerotrain {
 namespace {
@@ -16,7 +17,8 @@ std::string fingerprint_of_weights(const Placement& placement) {
   return Checksum().add(model.base_fingerprint).add(fingerprint_of(adapter)).hex();
 }
 
-void check_same_tokens(const Placement& reference, const Placement& trained) {
+void check_same_tokens(const Placement& reference, const Placement& trained,
+                       const Dataset& dataset) {
   const int64_t theirs = reference.stored.architecture.vocabulary;
   const int64_t ours = trained.stored.architecture.vocabulary;
   if (theirs != ours) {
@@ -24,6 +26,17 @@ void check_same_tokens(const Placement& reference, const Placement& trained) {
         "the reference has a vocabulary of {} tokens, and the model one of {}. Give a --reference "
         "with the same tokenizer",
         theirs, ours);
+  }
+  if (!reference.stored.files.find(kTokenizerFile) || !trained.stored.files.find(kTokenizerFile))
+    return;
+  auto their_tokens = tokens_of(describe_tokenizer(reference.stored.files));
+  const std::vector<bool> used = dataset.tokens_used(ours);
+  for (const auto& [id, text] : tokens_of(describe_tokenizer(trained.stored.files))) {
+    if (id < ours && used[id] && their_tokens[id] != text)
+      throw InputError(
+          "the data has the token {}, whose id {} means something else to the reference. Give a "
+          "--reference with the same tokenizer",
+          excerpt(text), id);
   }
 }
 
@@ -54,7 +67,7 @@ Reference::Reference(const RunPlan& run, std::vector<Need> needs, const Checkpoi
         "Name it with --reference",
         *trained.config.model);
   }
-  check_same_tokens(*own, trained);
+  for (const Need& need : needs_) check_same_tokens(*own, trained, need.scoring->dataset());
   own_plan_ = assembly.plan(std::move(*own), Work::on(needs_.front().scoring->dataset()));
 }
 

@@ -69,13 +69,7 @@ std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& da
 
   const Tokenizer tokenizer = Tokenizer::from_files(model.files);
   std::ranges::copy(tokenizer.encode(""), std::back_inserter(known));
-  std::vector<bool> occurs(model.architecture.vocabulary);
-  for (int64_t sample = 0; sample < dataset.size(); ++sample) {
-    for (const Sequence& sequence : dataset[sample]) {
-      for (const int32_t id : sequence.tokens) occurs[id] = true;
-    }
-    if (sample % 4096 == 0) dataset.release_pages();
-  }
+  const std::vector<bool> occurs = dataset.tokens_used(model.architecture.vocabulary);
   std::vector<int64_t> unlearnt;
   for (const auto& [id, text] : tokenizer.added_tokens()) {
     if (id < std::ssize(occurs) && occurs[id] && std::ranges::count(known, id) == 0)

@@ -52,7 +52,6 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, const TrainingScores& score
       writer_(job, engine.ledger(),
               {.folder = checkpoints,
                .keep_last = checkpoints_kept(plan.config()),
-               .keep_best = plan.validation.keeps_best,
                .own_files = job.rank() == 0 ? scores.reference.files() : ModelFiles(),
                .make_room = [&reserve] { reserve.release(); }},
               observer),
@@ -75,7 +74,8 @@ void TrainingLoop::score_the_start() {
   for_next_line_.update(held_out_figures("initial_eval_"));
   data_.validation = {.fingerprint = validation_fingerprint(scores_.held_out->dataset(),
                                                             plan_.placement().preference),
-                      .initial_loss = for_next_line_["initial_eval_loss"]};
+                      .initial_loss = for_next_line_["initial_eval_loss"],
+                      .keeps_best = plan_.validation.keeps_best};
   observer_.note(formatted("held-out loss at the start: {:.4f}", data_.validation->initial_loss));
 }
 

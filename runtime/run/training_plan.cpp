@@ -120,7 +120,6 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
       .fitted_length = fitted_length};
   if (checkpoint) {
     plan.start.position = resumed_position(*checkpoint, plan.start, options.changed_data, log);
-    plan.earlier_checkpoints = canonical(checkpoint->folder()).parent_path();
     plan.steps_done = checkpoint->manifest().engine.step;
   }
   plan.total_steps = decide_total_steps(config, plan, log);
@@ -131,12 +130,15 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
         "it, or give --epochs",
         checkpoint->folder().string(), counted(plan.steps_done, "step"));
   }
-  plan.validation = {config, plan.total_steps};
-  if (checkpoint && plan.data.held_out) {
-    plan.start.validation = resumed_validation(
-        *checkpoint, validation_fingerprint(*plan.data.held_out, placement.preference),
-        plan.validation.keeps_best, assembly.job(), log);
+  if (checkpoint) {
+    const std::optional<Dataset>& held_out = plan.data.held_out;
+    resume_validation(plan.start, config, *checkpoint, options,
+                      held_out
+                          ? std::optional(validation_fingerprint(*held_out, placement.preference))
+                          : std::nullopt,
+                      assembly.job(), log);
   }
+  plan.validation = {config, plan.total_steps};
   plan.run = assembly.plan(std::move(placement), Work::on(dataset, plan.total_steps));
   if (plan.has_given_up()) plan.total_steps = plan.steps_done;
   return plan;

@@ -16,7 +16,6 @@ struct TrainingData {
 
 struct TrainingPlan {
   std::optional<Checkpoint> checkpoint;
-  Path earlier_checkpoints;  // the folder that holds it, and the best one before it
   RunPlan run;
   ModelDescription description;
   TrainingData data;

@@ -25,27 +25,49 @@ void check_validation_flags(const RunConfig& config) {
   if (*config.keep_best) config.keep_best.reject(kNeed);
 }
 
-std::optional<ValidationProgress> resumed_validation(const Checkpoint& checkpoint,
-                                                     const std::string& fingerprint,
-                                                     bool keeps_best, Job& job, Log& log) {
-  std::optional<ValidationProgress> progress = checkpoint.manifest().data.validation;
-  if (!progress) return progress;
-  if (progress->fingerprint != fingerprint) {
-    log.note(
-        "the held-out data or the objective has changed, so earlier held-out losses do not count");
-    return std::nullopt;
+Path best_checkpoint(const ValidationProgress& progress, const RunOptions& options) {
+  return checkpoint_path(
+      progress.best_folder.empty() ? options.checkpoints() : Path(progress.best_folder),
+      progress.best_step);
+}
+
+void resume_validation(DataProgress& start, RunConfig& config, const Checkpoint& checkpoint,
+                       const RunOptions& options, const std::optional<std::string>& fingerprint,
+                       Job& job, Log& log) {
+  const DataProgress& saved = checkpoint.manifest().data;
+  if (options.resumes_in_place()) start.former_bests = saved.former_bests;
+  if (!saved.validation) return;
+  ValidationProgress progress = *saved.validation;
+  if (progress.best_folder.empty() && !options.resumes_in_place())
+    progress.best_folder = canonical(checkpoint.folder()).parent_path();
+  const Path best = best_checkpoint(progress, options);
+  const bool was_kept = progress.keeps_best && progress.best_step > 0;
+  if (progress.keeps_best && fingerprint && !config.keep_best.given()) {
+    log.note("going on with --keep-best, as the checkpoint's run did");
+    config.keep_best.set(true);
   }
-  const Path best =
-      checkpoint_path(canonical(checkpoint.folder()).parent_path(), progress->best_step);
-  if (keeps_best && progress->best_step > 0 &&
+  progress.keeps_best = *config.keep_best;
+  if (was_kept && (progress.fingerprint != fingerprint || !progress.keeps_best)) {
+    log.warning(formatted(
+        "the best checkpoint so far stays in {}, but this run will export another", best.string()));
+    if (progress.best_folder.empty()) start.former_bests.push_back(progress.best_step);
+  }
+  if (progress.fingerprint != fingerprint) {
+    if (fingerprint)
+      log.note(
+          "the held-out data or the objective has changed, so earlier held-out losses do not "
+          "count");
+    return;
+  }
+  if (progress.keeps_best && progress.best_step > 0 &&
       job.exchange(Checkpoint::is_at(best) ? "there" : "").front().empty()) {
     log.warning(
         formatted("step {} had the lowest held-out loss, but {} is not there. --keep-best chooses "
                   "among the steps to come",
-                  progress->best_step, best.string()));
-    progress->best_step = progress->since_best = 0;
+                  progress.best_step, best.string()));
+    progress.best_step = progress.since_best = 0;
   }
-  return progress;
+  start.validation = progress;
 }
 
 std::string validation_fingerprint(const Dataset& held_out,
@@ -59,6 +81,7 @@ bool add_held_out_loss(ValidationProgress& progress, int64_t step, double loss) 
   ++progress.since_best;
   if (!std::isfinite(loss) || (progress.best_step > 0 && loss >= progress.best_loss)) return false;
   std::tie(progress.best_step, progress.best_loss, progress.since_best) = std::tuple(step, loss, 0);
+  progress.best_folder.clear();
   return true;
 }
 

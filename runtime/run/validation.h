@@ -3,7 +3,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "comm/job/job.h"
-#include "runtime/config/run_config.h"
+#include "runtime/run/run_options.h"
 
 namespace zerotrain {
 
@@ -25,11 +25,13 @@ struct ValidationRules {
 // Throws InputError for flags that need held-out data, if there is none.
 void check_validation_flags(const RunConfig& config);
 
-// The checkpoint's, unless its losses were of something else, or its best is wanted and gone.
-// Collective.
-std::optional<ValidationProgress> resumed_validation(const Checkpoint& checkpoint,
-                                                     const std::string& fingerprint,
-                                                     bool keeps_best, Job& job, Log& log);
+// Takes over the checkpoint's, unless its losses were of something else than `fingerprint`. A best
+// checkpoint that was kept stays so, unless the config says otherwise. Collective.
+void resume_validation(DataProgress& start, RunConfig& config, const Checkpoint& checkpoint,
+                       const RunOptions& options, const std::optional<std::string>& fingerprint,
+                       Job& job, Log& log);
+
+Path best_checkpoint(const ValidationProgress& progress, const RunOptions& options);
 
 // Of the held-out data and the objective.
 std::string validation_fingerprint(const Dataset& held_out,

@@ -121,6 +121,14 @@ def test_as_spreadsheets_save_it(model, tmp_path, name):
         ("My data,\r\n" + CLEAN, "If that is a title"),
         ("My data\r\n" + CLEAN, "If that is a title"),
         ("prompt,completion\na,b\nc,d,e\n", "line 3: this row has 3 cells"),
+        (
+            'prompt\tcompletion\na\tb\n"Yes," he said\tc\n',
+            "line 3: a cell starts with a double quote",
+        ),
+        ('prompt,completion\na,"b\nc,d\n', "line 2: a cell starts with a double quote"),
+        ("prompt,completion\na,b\nc,\n", "line 3: expected a record"),
+        ("prompt,completion,weight\na,b,1\nc,d,0.0\n", "marks a bad answer"),
+        (as_csv(CHATS), "as Python prints it"),
         ("prompt,Prompt\na,b\n", "two columns"),
         ("question,answer\na,b\n", '["answer","question"]; say which is which, as in --columns'),
     ],
@@ -128,6 +136,15 @@ def test_as_spreadsheets_save_it(model, tmp_path, name):
 def test_a_bad_sheet_is_explained(model, tmp_path, text, cause):
     (tmp_path / "d.csv").write_text(text)
     assert cause in product.refusal("data", tmp_path / "d.csv", model=model)
+
+
+def test_cells_may_hold_messages(model, tmp_path):
+    question, answer = CHATS[0]["messages"]
+    for record in ({"prompt": [question], "completion": [answer]}, CHATS[1]):
+        (tmp_path / "d.csv").write_text(as_csv([{k: json.dumps(v) for k, v in record.items()}]))
+        assert samples(model, tmp_path / "d.csv") == samples(
+            model, product.write_jsonl(tmp_path / "d.jsonl", [record])
+        )
 
 
 def test_a_sheet_of_many_blocks(model, tmp_path):
@@ -160,6 +177,8 @@ def test_columns(model, tmp_path):
     assert "no record has a column" in product.refusal(
         "data", data, model=model, columns="system=S"
     )
+    misspelt = product.refusal("data", data, model=model, columns="prompt=Q,completion=B")
+    assert '"B", which is not among its columns, ["A","Q","text"]' in misspelt
     assert "FIELD=YOUR_COLUMN" in product.refusal("data", data, model=model, columns="Q=prompt")
 
 

@@ -11,6 +11,7 @@ import product
 import pytest
 import tiny
 import torch
+import transformers
 from matrix import each_value, pairwise, quick_ones_of
 from oracle import Recipe
 from product import STRESS, TP, offloaded
@@ -201,6 +202,50 @@ def test_pefts_adapters_of_experts_on_a_4_bit_base(workshop, tmp_path, out, tens
     flags = {"adapter": tmp_path / "adapter", "quantize_base": "nf4", "nproc": 3}
     run = workshop.train(out, "mixtral", oracle.BRIEF, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
+def test_pefts_usual_adapter_of_a_mixture(workshop, tmp_path, out, name):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")
+    peft.get_peft_model(oracle.load(workshop.model(name)), config).save_pretrained(
+        tmp_path / "usual"
+    )
+    assert json.loads((tmp_path / "usual/adapter_config.json").read_text())["rank_pattern"]
+    expected = peft_trajectory(
+        workshop, workshop.model(name), tmp_path / "usual", recipe=oracle.BRIEF
+    )
+    run = workshop.train(
+        out, name, oracle.BRIEF, adapter=tmp_path / "usual", eval_data=workshop.data
+    )
+    oracle.assert_matches(oracle.trajectory_of(run), expected)
+    loss = oracle.mean_loss(with_adapter(workshop.model(name), out / "adapter"), workshop.samples)
+    assert loss.item() == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-4)
+
+
+def test_a_wrapped_model_and_its_language_model_alone(workshop, tmp_path, out):
+    base = workshop.model("wrapped-qwen3.5-moe")
+    flags = {"lora_rank": 2, "modules_to_save": "lm_head,norm", "eval_data": workshop.data}
+    run = workshop.train(out, "wrapped-qwen3.5-moe", oracle.BRIEF, **flags)
+    loss = oracle.mean_loss(with_adapter(base, out / "adapter"), workshop.samples)
+    assert loss.item() == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-4)
+
+    alone = transformers.AutoModelForCausalLM.from_pretrained
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"])
+    adapted = peft.get_peft_model(alone(base, experts_implementation="eager"), config).eval()
+    adapted.save_pretrained(tmp_path / "alone")
+    result = product.run_json(
+        "eval", model=base, adapter=tmp_path / "alone", data=workshop.data, dtype="fp32"
+    )
+    assert result["loss"] == pytest.approx(
+        oracle.mean_loss(adapted, workshop.samples).item(), rel=1e-4
+    )
+
+    product.run("consolidate", out / "adapter", tmp_path / "merged", dtype="fp16")
+    assert (
+        json.loads((tmp_path / "merged/config.json").read_text())["text_config"]["dtype"]
+        == "float16"
+    )
 
 
 def test_the_experts_go_by_the_names_in_the_files_too(workshop, out):

@@ -321,6 +321,23 @@ def test_flags_that_do_not_go_together(workshop, out, flags, cause):
     assert cause in product.refusal("train", output=out, **workshop.flags(**flags))
 
 
+def test_a_prompt_under_another_name_is_not_dropped(speller, tmp_path):
+    record = {"question": "Who?", "chosen": "The cat", "rejected": "The dog"}
+    data = product.write_jsonl(tmp_path / "d.jsonl", [record])
+    assert "--columns prompt=question" in product.refusal(
+        "data", data, model=speller, objective="dpo"
+    )
+
+
+def test_a_reference_must_know_the_datas_tokens(speller, tmp_path, out):
+    record = {"prompt": "Go", "chosen": "<tool>", "rejected": "No"}
+    flags = {"data": product.write_jsonl(tmp_path / "d.jsonl", [record]), "objective": "dpo"}
+    product.train(out, model=speller, add_tokens="<tool>", reference=speller, **flags)
+    assert '"<tool>", whose id 260' in product.refusal(
+        "eval", model=out / "model", reference=speller, **flags
+    )
+
+
 def test_the_default_rate_suits_pairs(workshop, data, out):
     run = product.train(out, **workshop.flags(data=data, objective="dpo", max_steps=1))
     assert run.column("lr") == [trl.DPOConfig.learning_rate]

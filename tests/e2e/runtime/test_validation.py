@@ -1,7 +1,6 @@
 """Held-out data, the best checkpoint, stopping early, mixtures and the Trainer's schedules."""
 
 import collections
-import json
 import shutil
 
 import oracle
@@ -168,17 +167,18 @@ def test_patience_counts_on_across_a_resume(overfitting, tmp_path):
     assert max(held_out_losses(more)) == best + 8
 
 
-def test_losses_on_other_held_out_data_do_not_count(overfitting, out):
-    flags = overfitting | {"keep_best": True}
-    product.train(out, **flags | {"max_steps": 20})
-    run = product.train(out, resume="auto", **flags | {"eval_data": flags["data"], "max_steps": 22})
-    assert run.metrics[-1]["best_step"] == 22 and "do not count" in run.log
+def test_no_resume_loses_the_best(overfitting, tmp_path, out):
+    first = product.train(tmp_path / "first", keep_best=True, **overfitting | {"max_steps": 20})
+    best, lowest = (first.metrics[-1][key] for key in ("best_step", "best_eval_loss"))
+    product.train(out, resume=first.output, **overfitting | {"max_steps": 22})
+    flags = overfitting | {"resume": "auto", "save_steps": 2, "keep_last": 1, "max_steps": 24}
+    assert loss_of_export(product.train(out, **flags), flags) == pytest.approx(lowest, rel=1e-5)
+
+    run = product.train(first.output, **flags | {"eval_data": flags["data"]})
     assert (
-        json.loads((out / "checkpoints/step-22/manifest.json").read_text())["data"]["validation"][
-            "best_step"
-        ]
-        == 22
+        run.metrics[-1]["best_step"] == 24 and f"step-{best}, but this run will export" in run.log
     )
+    assert saved_steps(first.output) == [best, 24]
 
 
 @pytest.mark.parametrize("flags", [{"keep_best": True}, {"patience": 2}, {"eval_steps": 2}])
