@@ -69,10 +69,16 @@ class Sheet {
     throw InputError("{}, line {}: {}", file_.string(), line_, problem);
   }
 
+  void finish() const {
+    if (!has_sent_) throw InputError("{} has a header and no rows", file_.string());
+  }
+
   size_t unparsed_bytes = 0;
 
  private:
   void name_columns(const std::vector<std::string>& cells) {
+    is_spaced_ = std::all_of(cells.begin() + 1, cells.end(),
+                             [](const std::string& cell) { return cell.starts_with(' '); });
     std::set<std::string> seen;
     for (const std::string& cell : cells) {
       const std::string& name =
@@ -95,9 +101,10 @@ class Sheet {
                   excerpt(names_[0])));
   }
 
-  void send(const std::vector<std::string>& cells) {
+  void send(std::vector<std::string>& cells) {
     std::vector<std::string> fields;
     for (size_t i = 0; i < cells.size(); ++i) {
+      if (i > 0 && is_spaced_ && cells[i].starts_with(' ')) cells[i].erase(0, 1);
       if (!names_[i].empty())
         fields.push_back(formatted("{}:{}", Json(names_[i]).dump(), Json(cells[i]).dump()));
       if (i > 0 && !is_blank(cells[i]) && is_title()) reject_title();
@@ -113,6 +120,7 @@ class Sheet {
   const RecordSink& sink_;
   int64_t line_;
   std::vector<std::string> names_;
+  bool is_spaced_ = false;  // a space follows each separator, to go by the header
   bool has_sent_ = false;
 };
 
@@ -251,6 +259,7 @@ void read_separated_values(InputFile& file, const RecordSink& sink) {
         text, separator,
         {std::bind_front(&Sheet::add, &sheet), std::bind_front(&Sheet::add_odd, &sheet)});
   });
+  sheet.finish();
 }
 
 }  // namespace zerotrain

@@ -1,10 +1,11 @@
 """From keywords to a command line."""
 
+import difflib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from .errors import InputError
 
@@ -24,21 +25,27 @@ def as_json(value: object) -> str:
             return part.tolist()
         if isinstance(part, Mapping):
             return dict(part)
-        raise InputError(f"a {type(part).__name__} cannot be written as JSON; convert it first")
+        return str(part)  # such as a date, in a column that training does not read
 
-    return json.dumps(value, default=plain)
+    # pandas has NaN for what is missing.
+    return json.dumps(json.loads(json.dumps(value, default=plain), parse_constant=lambda _: None))
 
 
 def saved(source: Any, stem: Path) -> Any:
     """A name for the program to read the source by."""
     if is_name(source):
-        return source
+        return Path(source).expanduser() if str(source).startswith("~") else source
     if isinstance(source, Mapping):
         raise InputError(
             f"the data is a dictionary of {list(source)}; give one split, or a list of records"
         )
     if hasattr(source, "to_parquet"):
-        source.to_parquet(stem.with_suffix(".parquet"))
+        try:
+            source.to_parquet(stem.with_suffix(".parquet"))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"a column of the data mixes types; drop or convert it: {error}"
+            ) from None
         return stem.with_suffix(".parquet")
     with stem.with_suffix(".jsonl").open("w") as file:
         file.writelines(as_json(record) + "\n" for record in source)
@@ -64,8 +71,27 @@ def words_of(name: str, value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not is_name(value) else [value]
 
 
-def arguments(keywords: Mapping[str, Any], scratch: Path) -> list[str]:
-    """What exists only in memory goes to files in `scratch`."""
+def checked(name: str, value: Any, table: type) -> Any:
+    """The program would take the last of several values, and the next flag for a missing one."""
+    if name not in table.__annotations__:
+        nearest = difflib.get_close_matches(name, table.__annotations__, n=1)
+        raise InputError(
+            f"there is no keyword {name}" + "".join(f"; did you mean {n}?" for n in nearest)
+        )
+    kinds = {get_origin(kind) or kind for kind in get_args(table.__annotations__[name])}
+    if value is True and bool not in kinds:
+        raise InputError(
+            f"{name} takes a value, not True" + ', as in resume="auto"' * (name == "resume")
+        )
+    if not kinds & {Sequence, Iterable} and len(words_of(name, value)) != 1:
+        raise InputError(f"{name} takes one value, not a list")
+    is_at_home = os.PathLike in kinds and is_name(value) and str(value).startswith("~")
+    return Path(value).expanduser() if is_at_home else value
+
+
+def arguments(given: Mapping[str, Any], table: type, scratch: Path) -> list[str]:
+    """`table` is one of flags.py. What exists only in memory goes to files in `scratch`."""
+    keywords = {name: checked(name, value, table) for name, value in given.items()}
     keywords = {
         name: value for name, value in keywords.items() if value is not None and value is not False
     }

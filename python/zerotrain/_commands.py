@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -39,14 +38,14 @@ def show_text(kind: str, value: Any) -> None:
 
 
 def run(
-    command: list[str], keywords: Mapping[str, Any], listener: Listener = show_text
+    command: list[str], table: type, keywords: Mapping[str, Any], listener: Listener = show_text
 ) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="zerotrain-") as scratch:
-        return Program([*command, *arguments(keywords, Path(scratch))], listener).wait()
+        return Program([*command, *arguments(keywords, table, Path(scratch))], listener).wait()
 
 
-def result_of(command: str, keywords: Mapping[str, Any], kind: type[Result]) -> Result:
-    details = json.loads(run([command, "--json"], keywords)["result"])
+def result_of(command: str, table: type, keywords: Mapping[str, Any], kind: type[Result]) -> Result:
+    details = json.loads(run([command, "--json"], table, keywords)["result"])
     found = details | {"details": details}
     return kind(**{field.name: found.get(field.name) for field in dataclasses.fields(kind)})
 
@@ -94,19 +93,17 @@ def train(
 
     An interrupt, or an exception in `on_step`, saves a checkpoint and is then raised.
     """
-    progress = Progress(on_step)
+    here, progress = Path.cwd(), Progress(on_step)
     try:
-        events = run(["train"], keywords, progress)
+        events = run(["train"], flags.Train, keywords, progress)
     finally:
         progress.close()
-    output, written = events.get("written", [keywords.get("output", ""), ""])  # none in a dry run
-    output = Path(output)
-    lines = (
-        (output / "metrics.jsonl").read_text().splitlines()
-        if (output / "metrics.jsonl").exists()
-        else []
-    )
-    return Training(output, Path(written) if written else None, [*map(json.loads, lines)])
+    if "written" not in events:  # a dry run
+        return Training(here / (keywords.get("output") or ""), None, [])
+    output, model = events["written"]
+    file = here / output / "metrics.jsonl"
+    lines = file.read_text().splitlines() if file.exists() else []
+    return Training(here / output, here / model if model else None, [*map(json.loads, lines)])
 
 
 @spelt_out
@@ -114,19 +111,19 @@ def plan(**keywords: Unpack[flags.Train]) -> Plan:
     """Says whether `train` would fit, from the model's config alone."""
     # It reads no data, so records need not be saved for it.
     given = {name: value for name, value in keywords.items() if name not in ("data", "eval_data")}
-    return result_of("plan", given, Plan)
+    return result_of("plan", flags.Train, given, Plan)
 
 
 @spelt_out
 def evaluate(**keywords: Unpack[flags.Eval]) -> Evaluation:
     """Measures a model's loss on some data."""
-    return result_of("eval", keywords, Evaluation)
+    return result_of("eval", flags.Eval, keywords, Evaluation)
 
 
 @spelt_out
 def generate(**keywords: Unpack[flags.Generate]) -> Generation:
     """Continues a prompt, or with `chat` answers it."""
-    return result_of("generate", keywords, Generation)
+    return result_of("generate", flags.Generate, keywords, Generation)
 
 
 @spelt_out
@@ -134,7 +131,6 @@ def consolidate(
     checkpoint: flags.Name, out: flags.Name, **keywords: Unpack[flags.Consolidate]
 ) -> Consolidation:
     """Merges a checkpoint or an adapter into a Hugging Face folder."""
-    run(
-        ["consolidate", *(os.fspath(Path(name).absolute()) for name in (checkpoint, out))], keywords
-    )
-    return Consolidation(Path(out))
+    folders = [Path(name).expanduser().absolute() for name in (checkpoint, out)]
+    run(["consolidate", *map(str, folders)], flags.Consolidate, keywords)
+    return Consolidation(folders[1])

@@ -13,6 +13,7 @@ from ._installation import PROGRAM, environment
 from .errors import CapacityError, InputError, ZerotrainError
 
 EVENT_MARK = "\x1e"
+LONGEST_ARGUMENT = 1 << 17
 
 Listener = Callable[[str, Any], None]
 
@@ -27,6 +28,10 @@ class Program:
     def __init__(self, arguments: list[str], listener: Listener) -> None:
         self.listener = listener
         self.last: dict[str, Any] = {}  # the last event of each kind
+        if max(len(word.encode(errors="replace")) for word in arguments) >= LONGEST_ARGUMENT:
+            raise InputError(
+                f"a keyword's value is longer than Linux passes on, {LONGEST_ARGUMENT} bytes"
+            )
         # In a session of its own it gets each interrupt once, from us.
         self.process = subprocess.Popen(
             [PROGRAM, *arguments],
@@ -75,6 +80,10 @@ class Program:
             self.stop()
             if "error" in self.last:
                 interruption.add_note(self.last["error"])
+            elif "written" in self.last:
+                interruption.add_note(
+                    f"the run in {self.last['written'][0]} has finished all the same"
+                )
             raise
         status = self.process.returncode
         if status == 0 or "result" in self.last:  # a plan that does not fit is a result too

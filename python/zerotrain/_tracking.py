@@ -65,6 +65,12 @@ class Mlflow:
     def __init__(self, request: Request, run_id: str | None) -> None:
         import mlflow
 
+        try:
+            run_id = run_id and mlflow.get_run(run_id).info.run_id
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            run_id = None  # it is another store, which gets the whole run
         if not run_id and not os.environ.keys() & {
             "MLFLOW_EXPERIMENT_NAME",
             "MLFLOW_EXPERIMENT_ID",
@@ -109,7 +115,7 @@ def follow(name: str, request: Request, ending: Future[str]) -> None:
     else:
         (output / note).unlink(missing_ok=True)  # of a run that this one replaces
     tracker = (Wandb if name == "wandb" else Mlflow)(request, known["id"])
-    sent = min(known["step"], request["steps_done"])
+    sent = min(known["step"], request["steps_done"]) if tracker.id == known["id"] else 0
     for lines in new_lines(output / "metrics.jsonl", ending):
         if unsent := [line for line in lines if line["step"] > sent]:
             tracker.add(unsent)

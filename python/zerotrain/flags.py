@@ -199,7 +199,7 @@ class Train(TypedDict, total=False):
     timeout: str | float | None
     heartbeat_timeout: str | float | None
     max_restarts: int | None
-    report_to: str | None
+    report_to: str | Sequence[str] | None
     trace: Name | None
     peak_tflops: float | None
     share_gpus: bool | None

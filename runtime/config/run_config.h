@@ -333,9 +333,8 @@ class RunConfig : public SettingTable {
       "After a rank fails, resume from the last checkpoint up to N times"),
       {.fallback = 0, .bounds = {.most = 1e6}}};
 
-  Choice<> report_to{this, flag("report-to", "wandb|mlflow", kTrain,
-      "Also log the metrics there, through that tracker's own Python client"),
-      {.choices = {"wandb", "mlflow", "none"}}};
+  Verbatims report_to{this, flag("report-to", "wandb|mlflow...", kTrain,
+      "Also log the metrics there, through that tracker's own Python client")};
   Text trace{this, flag("trace", "FILE", kTrain,
       "Write a timeline of all streams and ranks, for Perfetto"),
       {.record = InRecord::kNever}};

@@ -20,9 +20,18 @@ constexpr double kSecondsToFinish = 60;
 }  // namespace
 
 TrackerOptions::TrackerOptions(const RunConfig& config) {
-  const std::string named = config.report_to.value_or("");
-  if (named == "wandb" || (*config.wandb && named != "none")) names.emplace_back("wandb");
-  if (named == "mlflow") names.push_back(named);
+  if (*config.wandb) names.emplace("wandb");
+  for (const std::string& name : split(lowercase(join(*config.report_to, ",")), ',')) {
+    if (name == "wandb" || name == "mlflow") {
+      names.insert(name);
+    } else if (name == "none") {
+      names.clear();
+    } else if (!name.empty()) {
+      config.report_to.reject(
+          "it must be wandb, mlflow, both, or none. The config has sections for TensorBoard and "
+          "CSV files");
+    }
+  }
   for (const auto& [argument, setting] : {std::pair("project", &config.wandb_project),
                                           {"group", &config.wandb_group},
                                           {"entity", &config.wandb_team}}) {

@@ -4,6 +4,8 @@
 
 #include <sys/types.h>
 
+#include <set>
+
 #include "runtime/config/run_config.h"
 
 namespace zerotrain {
@@ -18,7 +20,7 @@ struct TrackedRun {
 struct TrackerOptions {
   explicit TrackerOptions(const RunConfig& config);
 
-  std::vector<std::string> names;
+  std::set<std::string> names;
   Json wandb = Json::object();  // arguments of wandb.init
 };
 

@@ -1,8 +1,10 @@
 """The Python module, and the command that pip installs."""
 
+import datetime
 import importlib
 import inspect
 import json
+import math
 import os
 import shutil
 import signal
@@ -101,7 +103,7 @@ def test_the_other_commands(workshop, out, tmp_path):
 
 def test_failures_are_exceptions(workshop, out):
     flags = workshop.flags(output=out, **FLAGS | {"nproc": 2})
-    with pytest.raises(zerotrain.InputError, match="did you mean --max-steps"):
+    with pytest.raises(zerotrain.InputError, match="did you mean max_steps"):
         zerotrain.train(max_step=1, **flags)
     with pytest.raises(ValueError, match=r"data-1\.jsonl, line 2"):
         zerotrain.train(**flags | {"data": [{"input_ids": [1, 2]}, {"question": "?"}]})
@@ -112,6 +114,24 @@ def test_failures_are_exceptions(workshop, out):
         )
     with pytest.raises(zerotrain.CapacityError, match="--no-fit-check"):
         zerotrain.train(host_memory="1MiB", **flags)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"shuffle": False}, "did you mean no_shuffle"),
+        ({"resume": True}, 'resume="auto"'),
+        ({"lr": [1, 2]}, "lr takes one value"),
+    ],
+)
+def test_no_keyword_is_misread(workshop, out, keywords, cause):
+    with pytest.raises(zerotrain.InputError, match=cause):
+        zerotrain.train(**workshop.flags(output=out, **keywords))
+
+
+def test_columns_that_are_not_read_may_hold_anything(workshop):
+    records = [{"input_ids": [4, 5, 6], "score": math.nan, "day": datetime.date(2020, 1, 1)}]
+    assert zerotrain.evaluate(model=workshop.model(), data=records, **FLAGS).target_tokens == 2
 
 
 def test_an_exception_in_the_callback_saves_the_run(workshop, out):

@@ -104,6 +104,7 @@ SHEETS = {
     "empty rows": (",\r\n" + CLEAN.replace("007\r\n", "007\r\n\r\n,\r\n") + ",\r\n").encode(),
     "empty columns": CLEAN.replace("\r\n", ",,\r\n").encode(),
     "capitals": CLEAN.replace("prompt,completion", "Prompt, Completion ").encode(),
+    "spaces": CLEAN.replace(",completion", ", completion").replace(",007", ", 007").encode(),
     "no last line end": CLEAN.rstrip().encode(),
 }
 
@@ -129,6 +130,7 @@ def test_as_spreadsheets_save_it(model, tmp_path, name):
         ("prompt,completion\na,b\nc,\n", "line 3: expected a record"),
         ("prompt,completion,weight\na,b,1\nc,d,0.0\n", "marks a bad answer"),
         (as_csv(CHATS), "as Python prints it"),
+        ("prompt,completion\n", "a header and no rows"),
         ("prompt,Prompt\na,b\n", "two columns"),
         ("question,answer\na,b\n", '["answer","question"]; say which is which, as in --columns'),
     ],

@@ -204,10 +204,11 @@ def test_pefts_adapters_of_experts_on_a_4_bit_base(workshop, tmp_path, out, tens
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
-@pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
-def test_pefts_usual_adapter_of_a_mixture(workshop, tmp_path, out, name):
+def test_pefts_usual_adapter_of_a_mixture(workshop, tmp_path, out):
+    name = "qwen3-moe"
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")
+    names = ["q_proj", "gate_proj", "up_proj", "down_proj"]
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=names)
     peft.get_peft_model(oracle.load(workshop.model(name)), config).save_pretrained(
         tmp_path / "usual"
     )

@@ -172,7 +172,7 @@ def test_on_simulated_cards_with_another_reference(workshop, data, out):
     held_out = loss(oracle.load(out / "model"), PAIRS).item()
     assert run.metrics[-1]["eval_loss"] == pytest.approx(held_out, rel=1e-4)
     result = product.run_json(
-        "eval", model=out / "model", data=data, objective="dpo", reference=other
+        "eval", model=out / "model", data=data, objective="dpo", reference=other, dtype="fp32"
     )
     assert result["loss"] == pytest.approx(held_out, rel=1e-4)
     assert result["reward_margin"] == pytest.approx(loss.margins[-1].mean().item(), abs=1e-4)

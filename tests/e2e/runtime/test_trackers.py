@@ -45,8 +45,11 @@ def test_mlflow(workshop, tmp_path, out):
     assert sorted((m.step, m.value) for m in history) == list(enumerate(run.column("loss"), 1))
     assert (tracked.info.status, tracked.data.params["zerotrain.save_steps"]) == ("FINISHED", "2")
 
-    train_as_installed(workshop, out, env, report_to="mlflow", max_steps=1, overwrite=True)
-    assert len(client.search_runs(experiments)) == 2
+    other = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/other.db"}
+    train_as_installed(workshop, out, other, report_to="mlflow", max_steps=6, resume="auto")
+    client = mlflow.MlflowClient(other["MLFLOW_TRACKING_URI"])
+    (moved,) = client.search_runs(experiments)
+    assert len(client.get_metric_history(moved.info.run_id, "loss")) == 6
 
 
 def read_by_wandb(*arguments):
