@@ -1,6 +1,7 @@
 #include "models/tuning_plan.h"
 
 #include <cmath>
+#include <functional>
 
 #include "core/error.h"
 
