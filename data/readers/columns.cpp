@@ -131,7 +131,7 @@ void apply_columns(Record& record, const Columns& columns, std::set<std::string>
 uint64_t hash_of_content(const Json& record) {
   Json content = Json::object();
   for (const auto& [key, value] : record.items()) {
-    if (is_among(content_fields(), key) && value != "") content[lowercase(key)] = value;
+    if (is_among(content_fields(), key) && value != Json("")) content[lowercase(key)] = value;
   }
   Checksum checksum;
   add_content(checksum, content);

@@ -8,6 +8,8 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/where.h>
 
+#include <span>
+
 #include "kernels/autograd.h"
 #include "kernels/products.h"
 

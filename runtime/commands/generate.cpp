@@ -31,8 +31,7 @@ std::optional<std::string> listen_patiently(const Conversant& user, const Job& j
       while (!std::condition_variable_any().wait_for(lock, stop, std::chrono::milliseconds(200),
                                                      [&] { return stop.stop_requested(); }))
         job.advance();
-    } catch (
-        const PeerError&) {  // NOLINT(bugprone-empty-catch): the next collective throws it again
+    } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): it will be thrown again
     }
   });
   return user.next_message();

@@ -22,15 +22,15 @@ struct DataSource {
   Dataset training(Job& job, Log& log) const;
   std::optional<Dataset> held_out(Job& job, Log& log) const;
   // All that a flag names.
-  Dataset open(const RunConfig::Texts& names, Use use, Job& job, Log& log) const {
-    return open(names, use, options, job, log);
+  Dataset open(const RunConfig::Texts& files, Use use, Job& job, Log& log) const {
+    return open(files, use, options, job, log);
   }
 
   DataOptions options;
   Preparation preparation;
 
  private:
-  Dataset open(const RunConfig::Texts& names, Use use, const DataOptions& own, Job& job,
+  Dataset open(const RunConfig::Texts& files, Use use, const DataOptions& own, Job& job,
                Log& log) const;
 
   const RunConfig& config_;

@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,6 +26,16 @@ MIB = 1 << 20
 TP = "tensor_parallel.autotp_size"
 STAGE_3_LIVE = "zero_optimization.stage3_max_live_parameters"
 SIXTEEN_BITS = {"bf16.bf16_optimizer_states": True, "bf16.bf16_master_weights_and_grads": True}
+
+
+def _package_has_our_torch():
+    facts = BIN.parent / "python/zerotrain/built-with.json"
+    return facts.exists() and version("torch").startswith(json.loads(facts.read_text())["torch"])
+
+
+needs_package = pytest.mark.skipif(
+    not _package_has_our_torch(), reason="the build has no package for this Python's torch"
+)
 
 
 def offloaded(optimizer="none", weights="none"):

@@ -90,6 +90,7 @@ def test_commands(workshop, request, tmp_path, page):
         assert done.returncode == 0, (command, done.stderr)
 
 
+@product.needs_package
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if fenced(p, "python")], ids=lambda page: page.name
 )

@@ -1,7 +1,6 @@
 """The Python module, and the command that pip installs."""
 
 import datetime
-import importlib
 import inspect
 import json
 import math
@@ -12,15 +11,18 @@ import subprocess
 import sys
 import textwrap
 
-import datasets
 import oracle
 import product
 import psutil
 import pytest
 import torch
 
+datasets = pytest.importorskip("datasets")
+
 sys.path.insert(0, product.PACKAGE["PYTHONPATH"])
-zerotrain = importlib.import_module("zerotrain")
+zerotrain = pytest.importorskip("zerotrain")
+
+pytestmark = product.needs_package
 
 FLAGS = product.DEVICE_FLAGS | {"dtype": "fp32"}
 

@@ -8,10 +8,11 @@ import sys
 import zipfile
 
 import cards
-import datasets
 import product
 import pytest
 from api.test_package import build_and_train, call
+
+datasets = pytest.importorskip("datasets")
 
 pytestmark = [pytest.mark.full, pytest.mark.xdist_group("wheel"), cards.needed]
 

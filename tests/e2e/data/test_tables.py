@@ -5,14 +5,15 @@ import io
 import json
 import random
 
-import datasets
 import letters
-import pandas
 import product
-import pyarrow
-import pyarrow.parquet
 import pytest
 from letters import marked, preview
+
+datasets = pytest.importorskip("datasets")
+pandas = pytest.importorskip("pandas")
+pyarrow = pytest.importorskip("pyarrow")
+parquet = pytest.importorskip("pyarrow.parquet")
 
 datasets.disable_progress_bars()
 
@@ -199,7 +200,7 @@ def test_memory_does_not_grow_with_a_parquet_file(model, tmp_path):
         draw = random.Random(rows)
         texts = [draw.randbytes(200).hex() for _ in range(rows)]
         table = pyarrow.table({"text": texts})
-        pyarrow.parquet.write_table(table, tmp_path / "d.parquet", row_group_size=rows)
+        parquet.write_table(table, tmp_path / "d.parquet", row_group_size=rows)
         return product.usage(
             "data", tmp_path / "d.parquet", model=model, data_cache=tmp_path
         ).peak_rss

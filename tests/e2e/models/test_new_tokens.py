@@ -6,12 +6,13 @@ import shutil
 import letters
 import matrix
 import oracle
-import peft
 import product
 import pytest
 import tiny
 import torch
 import transformers
+
+peft = pytest.importorskip("peft")
 
 NEW = ["<tool>", "[A,B]"]
 TEXTS = ["a<tool>bc[A,B]", "[A,B]<tool>d", "plain"]

@@ -7,18 +7,19 @@ import shutil
 from dataclasses import replace
 
 import cards
-import datasets
 import letters
 import matrix
 import oracle
-import peft
 import product
 import pytest
 import tiny
 import torch
 import transformers
-import trl
 from torch.nn.functional import logsigmoid
+
+datasets = pytest.importorskip("datasets")
+peft = pytest.importorskip("peft")
+trl = pytest.importorskip("trl")
 
 RECIPE = oracle.Recipe(steps=4, batch=12, lr=1e-3)
 SIDES = ("chosen", "rejected")

@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 
-import mlflow
 import product
 import pytest
+
+mlflow = pytest.importorskip("mlflow")
+
+pytestmark = product.needs_package
 
 OFFLINE = {
     "WANDB_MODE": "offline",
