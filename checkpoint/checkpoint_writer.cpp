@@ -249,6 +249,7 @@ void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
         spared.push_back(validation->best_step);
       if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last, spared);
     });
+    options_.when_written();
     job_.set_background("");
   } catch (const std::exception& error) {
     // What was written may be what fills the disk. Removing it fails the other ranks' writes too,

@@ -19,6 +19,7 @@ struct SaveOptions {
   std::optional<int64_t> snapshot_limit;
   // Called from any thread when a save finds the disk full, before it tries again.
   std::function<void()> make_room = [] {};
+  std::function<void()> when_written = [] {};  // also on the writing thread
 };
 
 // Saves checkpoints behind training. Every rank copies its state to host memory and writes its own

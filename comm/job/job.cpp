@@ -78,8 +78,16 @@ Job::~Job() {
   watchdog_ = {};
   try {
     leave();
-  } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): the server has left already
+  } catch (const PeerError&) {  // the server has left already
+    outlast_neighbours();
   }
+}
+
+// With no store, a host's first living rank reports. If it went at once, the next would report too.
+void Job::outlast_neighbours() {
+  if (const std::scoped_lock lock(mutex_); !first_failure_ || !first_alive_here_) return;
+  const auto is_gone = [&](int other) { return other == rank() || peers_[other].is_dead(); };
+  poll_until([&] { return std::ranges::all_of(neighbours_, is_gone); }, kTimeForRanksToLeave);
 }
 
 // The store dies with rank 0, and the others may still have to read from it.

@@ -76,6 +76,7 @@ class Job {
   bool launcher_is_gone() const;
   std::vector<std::shared_ptr<Transport>> live_transports();
   void leave();
+  void outlast_neighbours();
 
   Membership membership_;
   Abandoned abandoned_;

@@ -106,15 +106,35 @@ void DiskReserve::release_unless_the_export_fits_beside() {
   if (Disk(needs_.export_folder).free_bytes() <= needs_.export_bytes) release();
 }
 
-bool DiskReserve::release_for_checkpoint() {
-  bool tight = job_.rank() == 0 && Disk(needs_.checkpoints).free_bytes() < needs_.checkpoint_bytes;
-  if (tight) release();
-  {
-    const std::scoped_lock lock(mutex_);
-    tight = released_;
-  }
-  return job_.exchange(tight ? "tight" : "").front() == "tight";
+// It is held beside what is written, which must not fill the disk.
+bool DiskReserve::try_to_take_spare() {
+  const Disk disk(needs_.checkpoints);
+  if (disk.free_bytes() < 2 * needs_.checkpoint_bytes) return false;
+  File file = File::create_unnamed(disk.folder());
+  if (!file.try_reserve(0, needs_.checkpoint_bytes)) return false;
+  const std::scoped_lock lock(mutex_);
+  spare_ = std::move(file);
+  return true;
 }
+
+bool DiskReserve::release_spare() {
+  const std::scoped_lock lock(mutex_);
+  const std::optional<File> spare = std::exchange(spare_, std::nullopt);
+  if (spare) spare->resize(0);
+  return spare.has_value();
+}
+
+bool DiskReserve::prepare_for_checkpoint() {
+  const bool tight = job_.rank() == 0 && !try_to_take_spare();
+  if (tight && Disk(needs_.checkpoints).free_bytes() < needs_.checkpoint_bytes) release();
+  return job_.exchange(tight ? "tight" : "").front() != "tight";
+}
+
+void DiskReserve::make_room_for_checkpoint() {
+  if (!release_spare()) release();
+}
+
+void DiskReserve::checkpoint_is_written() { release_spare(); }
 
 bool DiskReserve::has_room_only_for_the_export() {
   const bool only =
@@ -131,7 +151,7 @@ bool DiskReserve::restore(const std::function<bool()>& is_asked_to_stop) {
                 human_bytes(std::max(needs_.checkpoint_bytes, needs_.export_bytes))),
       [&](const std::string& message) { log_.warning(message); })
       .on_first_rank([&] {
-        restored = try_to_take(held_for_checkpoint_);
+        restored = !released_ || try_to_take(held_for_checkpoint_);
         if (restored || is_asked_to_stop()) return;
         throw DiskFull("the last step is saved in {}, and now its disk is full",
                        needs_.checkpoints.string());

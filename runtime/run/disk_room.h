@@ -45,8 +45,13 @@ class DiskReserve {
   void release();
   // Room that is released early could go to whoever is filling the disk.
   void release_unless_the_export_fits_beside();
-  // Collective. Releases it if the next checkpoint needs the room, and returns whether it did.
-  bool release_for_checkpoint();
+  // Collective. A checkpoint that is written while training goes on must not fall back on the
+  // reserve, which is for those later steps, so it gets spare room of its own. Returns false if the
+  // disk has none: then training must wait for the write, and `restore` after it.
+  bool prepare_for_checkpoint();
+  // These two are safe from any thread.
+  void make_room_for_checkpoint();
+  void checkpoint_is_written();
   // Collective. Waits for the room, and throws DiskFull if there is none in time. Returns false if
   // it is asked to stop first.
   bool restore(const std::function<bool()>& is_asked_to_stop);
@@ -55,13 +60,17 @@ class DiskReserve {
 
  private:
   bool try_to_take(int64_t checkpoint_bytes);
+  bool try_to_take_spare();
+  // Returns whether there was any.
+  bool release_spare();
 
   DiskNeeds needs_;
   Job& job_;
   Log& log_;
   int64_t held_for_checkpoint_ = 0;
-  std::mutex mutex_;
+  std::mutex mutex_;  // guards these three
   std::vector<File> files_;
+  std::optional<File> spare_;
   bool released_ = false;
 };
 

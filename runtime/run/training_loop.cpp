@@ -53,7 +53,8 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, const TrainingScores& score
               {.folder = checkpoints,
                .keep_last = checkpoints_kept(plan.config()),
                .own_files = job.rank() == 0 ? scores.reference.files() : ModelFiles(),
-               .make_room = [&reserve] { reserve.release(); }},
+               .make_room = [&reserve] { reserve.make_room_for_checkpoint(); },
+               .when_written = [&reserve] { reserve.checkpoint_is_written(); }},
               observer),
       data_(plan.start),
       steps_done_(plan.steps_done),
@@ -156,10 +157,9 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
   // Weights that may be broken must not push out the checkpoints from before.
   if (stopping || (is_best && plan_.validation.keeps_best) || (due && std::isfinite(result.loss))) {
     // No step is taken that could not be saved.
-    if (save() && !stopping && !last) {
-      finish_saving();
-      if (!reserve_.restore([&] { return observer_.stop_requests() > 0; })) return End::kStopped;
-    }
+    if (save() && !stopping && !last &&
+        !reserve_.restore([&] { return observer_.stop_requests() > 0; }))
+      return End::kStopped;
   }
   writer_.check();
   return stopping ? std::optional(End::kStopped) : std::nullopt;
@@ -203,12 +203,13 @@ bool TrainingLoop::save() {
   const double start = seconds_now();
   finish_saving();
   job_.enter(formatted("during the save of step {}", steps_done_));
-  const bool took_reserve = reserve_.release_for_checkpoint();
+  const bool tight = !reserve_.prepare_for_checkpoint();
   metrics_.flush();
   saved_step_ = steps_done_;
   save_checkpoint(writer_, plan_.description, plan_.run, engine_, data_);
+  if (tight) finish_saving();
   for_next_line_["save_stall_s"] = seconds_now() - start;
-  return took_reserve;
+  return tight;
 }
 
 void TrainingLoop::finish_saving() {

@@ -59,7 +59,7 @@ class TrainingLoop {
   // Returns whether this step is the best so far.
   bool validate(Json& metrics);
   void check_ended_well();
-  // Returns whether it took the reserve.
+  // Returns whether it may have taken the reserve; then it has waited for the write.
   bool save();
   void finish_saving();
 

@@ -188,11 +188,28 @@ def test_a_disk_that_fills_for_good(workshop, model, tmp_path, disk_of, phase, r
     assert_nothing_is_lost(kept, log)
 
 
-def fill_until_it_waits(disk, job):
-    job.wait_for_step(1)
-    os.killpg(job.process.pid, signal.SIGSTOP)  # or on a busy machine it may end first
+def fill_at_once(disk, job):
+    os.killpg(job.process.pid, signal.SIGSTOP)
     disk.fill()
     os.killpg(job.process.pid, signal.SIGCONT)
+
+
+@pairwise(ranks=[1, 2], size=["150m", "90m"])
+def test_a_disk_that_fills_during_a_write_costs_no_later_step(
+    workshop, model, tmp_path, disk_of, ranks, size
+):
+    disk = disk_of(size)
+    flags = workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=15, keep_last=2)
+    with disk.start(timeout="2s", **flags) as job:
+        wait_for("save", job.output, job.process)
+        fill_at_once(disk, job)
+        _, log = job.finish()
+    assert_nothing_is_lost(shutil.copytree(job.output, tmp_path / "kept"), log)
+
+
+def fill_until_it_waits(disk, job):
+    job.wait_for_step(1)
+    fill_at_once(disk, job)  # or on a busy machine it may end first
     wait_until(lambda: "Make room for" in job.process.stderr.readline())
 
 

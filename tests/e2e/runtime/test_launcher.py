@@ -117,6 +117,16 @@ def test_a_rank_that_dies_with_no_launcher_to_see_it(workshop, out, victim):
     assert re.search(f"rank {victim} on .* died ", product.the_error(log))
 
 
+def test_a_slow_rank_does_not_report_the_servers_death_again(workshop, out):
+    jobs = start_by_environment(out, [workshop.flags(max_steps=10**6)] * 3)
+    jobs[0].wait_for_step(2)
+    jobs[2].process.send_signal(signal.SIGSTOP)
+    jobs[0].process.kill()
+    time.sleep(1)
+    jobs[2].process.send_signal(signal.SIGCONT)
+    assert "rank 0 on" in product.the_error(finish(jobs)[1])
+
+
 def mpirun():
     if shutil.which("mpirun") is None:
         pytest.skip("Open MPI is not installed")
