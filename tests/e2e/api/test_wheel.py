@@ -32,7 +32,15 @@ def check_carries_the_rest(wheel):
     ), shown
 
 
-def check_trains(programs, workshop, folder):
+def simulator_for(programs, folder):
+    """It is tied to one release of torch."""
+    torch = next(programs.parent.glob("lib/python*/site-packages/torch"))
+    env = os.environ | {"TORCH_ROOT": str(torch), "ZEROTRAIN_BUILD_DIR": str(folder)}
+    call(product.ROOT / "scripts/simulated-gpu", "--gpus", 1, "--", "true", env=env)
+    return folder / "bin" / cards.SIMULATOR.name
+
+
+def check_trains(programs, workshop, folder, simulator=cards.SIMULATOR):
     """With nothing but that environment on PATH."""
     options = {"env": {"PATH": str(programs), "HOME": str(folder)}, "cwd": folder}
     datasets.Dataset.from_list(
@@ -52,7 +60,7 @@ def check_trains(programs, workshop, folder):
         "python", "-c", f"import zerotrain; zerotrain.train(output='module', **{flags})", **options
     )
     on_cards = product.command_line("train", output="cards", **flags | {"device": "cuda"})[1:]
-    call(*cards.prefix(gpus=2, capability=120), "zerotrain", *on_cards, **options)
+    call(simulator, "--gpus", 2, "--capability", 120, "--", "zerotrain", *on_cards, **options)
     for name in ("command", "module", "cards"):
         assert product.Run(folder / name, "").column("loss") == pytest.approx(expected, rel=1e-4)
 
@@ -113,6 +121,7 @@ def test_from_git(workshop, tmp_path, own_torch):
     call(
         programs / "pip", "install", "--no-compile", *options, f"git+file://{product.ROOT}", env=env
     )
-    check_trains(programs, workshop, tmp_path)
+    simulator = simulator_for(programs, tmp_path / "simulator") if own_torch else cards.SIMULATOR
+    check_trains(programs, workshop, tmp_path, simulator)
     assert f"LibTorch {own_torch or '2.13'}" in call(programs / "zerotrain", "--version")
     shutil.rmtree(programs.parent)

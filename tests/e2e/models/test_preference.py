@@ -143,7 +143,7 @@ def test_each_objective_on_each_layout_and_resumed_on_another(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "name", matrix.quick_ones_of(["gemma2", "gptj", "qwen3_moe", "gpt2"], quick=["gemma2", "gptj"])
+    "name", matrix.quick_ones_of(["gemma2", "gptj", "qwen3-moe", "gpt2"], quick=["gemma2", "gptj"])
 )
 def test_other_heads(workshop, data, out, name):
     loss = Objective("dpo", oracle.load(workshop.model(name)))

@@ -228,9 +228,8 @@ def test_a_run_waits_for_room(workshop, model, disk_of, ranks):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stop_ends_the_wait_for_room(workshop, model, tmp_path, disk_of, ranks):
     disk = disk_of("150m")
-    with disk.start(
-        **workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)
-    ) as job:
+    flags = workshop.flags(model=model, nproc=ranks, max_steps=10**6, save_steps=20, keep_last=2)
+    with disk.start(**flags) as job:
         fill_until_it_waits(disk, job)
         job.process.terminate()
         assert "stopped on request" in product.the_error(job.finish()[1])
