@@ -2,6 +2,8 @@
 
 #include <ATen/ops/rand.h>
 
+#include <limits>
+
 #include "core/text.h"
 #include "kernels/products.h"
 
@@ -33,22 +35,37 @@ constexpr auto kPublished = std::to_array<std::pair<std::string_view, double>>({
     {"Tesla T4", 65},
 });
 
-// The best of a few large products.
-double measure_peak_flops(const Device& device, DType dtype) {
-  const int64_t size = device.kind().gpu ? 4096 : 1152;
-  const int repeats = device.kind().gpu ? 20 : 1;
-  const Buffer square(at::rand({size, size}, at::dtype(scalar_type(dtype)).device(device.aten())));
-  double best = 0;
-  for (int trial = 0; trial < 8; ++trial) {
+struct SquareProducts {
+  int64_t size;
+  int repeats;
+
+  double flops() const { return static_cast<double>(2 * size * size * size * repeats); }
+};
+
+double best_seconds(SquareProducts products, int trials, const Device& device, DType dtype) {
+  const Buffer square(at::rand({products.size, products.size},
+                               at::dtype(scalar_type(dtype)).device(device.aten())));
+  double best = std::numeric_limits<double>::infinity();
+  for (int trial = 0; trial < trials; ++trial) {
     const double start = seconds_now();
     device.compute().submit({"peak"}, {.reads = {square}}, [&] {
-      for (int i = 0; i < repeats; ++i) product(square.tensor(), square.tensor().t());
+      for (int i = 0; i < products.repeats; ++i) product(square.tensor(), square.tensor().t());
     });
     square.wait();
-    best = std::max(
-        best, static_cast<double>(2 * size * size * size * repeats) / (seconds_now() - start));
+    best = std::min(best, seconds_now() - start);
   }
   return best;
+}
+
+double measure_peak_flops(const Device& device, DType dtype) {
+  SquareProducts products{.size = 1152, .repeats = 1};
+  if (device.kind().gpu) {
+    // A slow or simulated card would take minutes over the largest.
+    products = {.size = 512, .repeats = 20};
+    while (products.size < 4096 && best_seconds(products, 2, device, dtype) < 0.03)
+      products.size *= 2;
+  }
+  return products.flops() / best_seconds(products, 8, device, dtype);
 }
 
 }  // namespace

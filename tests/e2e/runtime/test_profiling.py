@@ -82,9 +82,8 @@ def test_the_breakdown_fits_in_the_step_and_counts_flops_as_pytorch_does(worksho
 @pytest.mark.gpu
 def test_bench_runs_every_layout_that_can_run(workshop):
     flags = {"shape": workshop.model(), "seq_len": 32, "steps": 1, **product.DEVICE_FLAGS}
-    rows = product.run_json("bench", nproc="1,2", tp=[1, 2], offload="optimizer", **flags)[
-        "results"
-    ]
+    layouts = {"nproc": "1,2", "tp": [1, 2], "offload": "optimizer"}
+    rows = product.run_json("bench", **flags | layouts)["results"]
     assert [(row["ranks"], row["tensor_parallel"]) for row in rows] == [(1, 1), (2, 1), (2, 2)]
     for row, samples in zip(rows, (1, 2, 1), strict=True):
         assert row["tokens_per_s"] == pytest.approx(32 * samples / row["step_time_s"])
