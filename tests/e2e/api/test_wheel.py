@@ -83,8 +83,9 @@ def test_the_wheel(workshop, tmp_path):
     programs = new_environment(tmp_path / "env")
     call(programs / "pip", "install", "--no-compile", wheel)
     package = check_trains(programs, workshop, tmp_path)
-    kernels = call("cuobjdump", "--list-elf", package / "bin/zerotrain")
-    assert set(re.findall(r"sm_(\d+)", kernels)) == {"75", "80", "90", "100", "120"}
+    # ptxas notes its options in each cubin.
+    built_for = re.findall(rb"-arch sm_(\d+)", (package / "bin/zerotrain").read_bytes())
+    assert set(map(int, built_for)) == {75, 80, 90, 100, 120}
     assert "zerotrain/share/zerotrain/configs/zero3.json" in zipfile.ZipFile(wheel).namelist()
 
     project = tmp_path / "project"
