@@ -22,8 +22,8 @@ __device__ inline int64_t best_after(Array logits, int64_t experts, int64_t last
   return best;
 }
 
-// A thread for each token.
-__global__ void __launch_bounds__(kThreads) route_kernel(const Routing op) {
+// A thread for each token. Left to aim for more blocks at once, ptxas spills a register.
+__global__ void __launch_bounds__(kThreads, 1) route_kernel(const Routing op) {
   for_each_chunk_of_rows(op.tokens, 1, [&](int64_t token, int64_t /*column*/) {
     const Array logits = advance(op.logits, token * op.experts);
     int64_t* ids = op.ids + token * op.chosen;
