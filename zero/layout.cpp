@@ -161,7 +161,7 @@ Layout::Layout(const Model& model, const ZeroOptions& zero, int rank, int ranks)
     : options(zero),
       data_rank(rank),
       data_size(ranks),
-      shard_size(zero.shard_size.value_or(ranks)),
+      shard_size(zero.shard_size_in_effect().value_or(ranks)),
       cuts_optimizer(zero.stage >= 1 && shard_size > 1),
       cuts_gradients(zero.stage >= 2 && (shard_size > 1 || zero.offloads_optimizer())),
       cuts_weights(zero.stage >= 3 && (shard_size > 1 || zero.offloads_weights())),

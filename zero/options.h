@@ -33,6 +33,8 @@ struct ZeroOptions {
   DType sum_dtype() const {
     return accumulation_dtype.value_or(accumulates ? DType::kFp32 : dtype);
   }
+  // With nothing to cut, groups would only sum the whole gradient twice.
+  std::optional<int> shard_size_in_effect() const { return stage > 0 ? shard_size : std::nullopt; }
   bool offloads_optimizer() const { return training && optimizer_place.memory != Memory::kDevice; }
   bool offloads_weights() const { return stage == 3 && weights_place.memory != Memory::kDevice; }
 };

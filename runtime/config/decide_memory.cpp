@@ -57,6 +57,8 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid
       .accumulation_dtype = config.sum_dtype.if_given(),
       .training = optimizer.has_value(),
       .shard_size = decide_shard_size(config, grid.data_size)};
+  if (zero.shard_size != zero.shard_size_in_effect())
+    log.note("--shard-size has no effect at stage 0, which partitions nothing");
   zero.weights_place =
       decide_place(*config.weights_device, config.weights_pinned, config.weights_folder, config);
   if (zero.weights_place.memory != Memory::kDevice && zero.stage != 3)

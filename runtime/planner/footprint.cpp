@@ -150,7 +150,7 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
   // cuBLAS's workspaces, and the gaps in LibTorch's allocator.
   if (workload_.device.gpu) return kContextBytes + 128 * kMiB + activations / 8;
   // Matrix products' packed operands, two mailboxes for each rank of a communicator, and gaps.
-  const int64_t shards = settings.zero.shard_size.value_or(settings.batch.data_ranks);
+  const int64_t shards = settings.zero.shard_size_in_effect().value_or(settings.batch.data_ranks);
   int64_t mailboxes = 0;
   for (const int64_t ranks :
        {shards, shards, settings.batch.data_ranks / shards, int64_t{workload_.parallelism.size}})

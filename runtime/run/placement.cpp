@@ -118,7 +118,7 @@ std::string Placement::summary() const {
                                    : "",
                                counted(int64_t{grid.tensor_size} * grid.data_size, "rank"),
                                device.name, zero.stage);
-  if (zero.shard_size) text += formatted(" in groups of {}", *zero.shard_size);
+  if (const auto size = zero.shard_size_in_effect()) text += formatted(" in groups of {}", *size);
   if (grid.tensor_size > 1) text += formatted(", tensor-parallel {}", grid.tensor_size);
   if (zero.offloads_optimizer())
     text += ", optimizer on " + config.optimizer_device.name_of_choice(zero.optimizer_place.memory);

@@ -38,6 +38,14 @@ def test_parity_on_cards(workshop, out):
     workshop.check(out, "llama-64", Recipe(dtype="bf16"), **options)
 
 
+def test_stage_0_has_no_groups(workshop, out):
+    run = workshop.check(out, stage=0, nproc=4, shard_size=2)
+    assert "no effect at stage 0" in run.log and "groups of" not in run.log
+    flags = workshop.flags(device="cpu", nproc=2, nnodes=2, set="zero_optimization.stage=0")
+    grouped, plain = (product.run_json("plan", shard_size=size, **flags) for size in (2, None))
+    assert grouped["step"] == plain["step"]
+
+
 def test_checkpoints_move_to_it_and_from_it(workshop, out):
     saving = {"save_steps": 100, "resume": "auto"}
     workshop.train(out, max_steps=2, nproc=3, **saving)
