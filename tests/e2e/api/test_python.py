@@ -154,7 +154,9 @@ def test_the_ranks_save_and_end_with_the_interpreter(workshop, out, ranks, endin
         | {"nproc": ranks}
     )
     announce = "lambda m: m['step'] > 1 or print(flush=True)"
-    code = f"zerotrain.train(max_steps=10**6, on_step={announce}, **{flags})"
+    # Tests that run in a shell's background inherit SIGINT as ignored.
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += f"zerotrain.train(max_steps=10**6, on_step={announce}, **{flags})"
     with start_python(code, start_new_session=True, stderr=subprocess.PIPE) as python:
         python.stdout.readline()
         processes = psutil.Process(python.pid).children(recursive=True)
