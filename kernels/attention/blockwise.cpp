@@ -2,13 +2,14 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/cat.h>
 
 #include <cmath>
 
 #include "core/slice.h"
-#include "device/device.h"
 #include "kernels/autograd.h"
+#include "kernels/products.h"
 
 namespace zerotrain {
 namespace {
@@ -16,6 +17,25 @@ namespace {
 // As many queries of each sequence as keep a block near 2^24 scores.
 int64_t queries_in_a_block(int64_t tokens, int64_t heads) {
   return std::clamp<int64_t>((int64_t{1} << 24) / std::max<int64_t>(tokens * heads, 1), 8, 256);
+}
+
+// Of stacks of matrices, and in fp32 as in the fused kernels: bf16 would move a score of 40 by up to
+// an eighth.
+at::Tensor scores_of(const at::Tensor& queries, const at::Tensor& keys, double scale) {
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    const at::Tensor d_scores = gradients[0].to(keys.scalar_type());
+    const at::Tensor d_queries = queries.new_empty(queries.sizes());
+    const at::Tensor d_keys = keys.new_empty(keys.sizes());
+    write_product(d_queries, d_scores, keys, scale);
+    write_product(d_keys, d_scores.mT(), queries, scale);
+    return {d_queries, d_keys};
+  };
+  return record({queries, keys}, [&]() -> Recorded {
+    const at::Tensor products = keys.scalar_type() == at::kFloat
+                                    ? queries.bmm(keys.mT())
+                                    : at::bmm(queries, keys.mT(), at::kFloat);
+    return {{products.mul_(scale)}, backward};
+  })[0];
 }
 
 // Each of the three is [count, tokens, heads, head_size].
@@ -26,12 +46,12 @@ at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const at::Tensor& s
   const int64_t keys = qkv[1].size(1);
   const int64_t kv_heads = qkv[1].size(2);
   for (at::Tensor& part : qkv) {
-    if (part.is_cpu() && !cpu_computes_in(dtype_of(part))) part = part.to(at::kFloat);
+    if (part.is_cpu()) part = part.to(at::kFloat);  // only a GPU's product widens its result
     // The heads that share keys go in as more queries, so no key is repeated.
     part = part.transpose(1, 2).unflatten(1, {kv_heads, -1}).flatten(2, 3);
   }
-  at::Tensor scores =
-      (qkv[0] * rule.scale).matmul(qkv[1].mT()).to(at::kFloat).unflatten(2, {-1, queries});
+  at::Tensor scores = scores_of(qkv[0].flatten(0, 1), qkv[1].flatten(0, 1), rule.scale)
+                          .view({qkv[0].size(0), kv_heads, -1, queries, keys});
   if (rule.cap > 0) scores = (scores / rule.cap).tanh() * rule.cap;
   const int64_t own_key = keys - queries;  // of the first query
   const at::Tensor seen = scores.new_ones({queries, keys}, at::kBool)

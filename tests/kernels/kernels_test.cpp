@@ -173,6 +173,11 @@ TEST_P(KernelTest, AttentionKeepsToItsWindowAndCap) {
   expect_exact_attention(GetParam(), {.scale = 0.125F, .cap = 2, .window = 63});
 }
 
+// A trained model's scores reach Gemma 2's cap, and 16 bits cannot tell such scores apart.
+TEST_P(KernelTest, AttentionRoundsNoScoreToSixteenBits) {
+  expect_exact_attention(GetParam(), {.scale = 0.7F, .cap = 50});
+}
+
 // Catches a block of keys taken for wholly visible when one pair in it is just out of reach.
 TEST_P(KernelTest, AttentionKeepsToAWindowOfSeveralBlocks) {
   expect_exact_attention(GetParam(), {.scale = 0.125F, .window = 191});

@@ -157,9 +157,15 @@ at::Device device_of(const Values& arguments) {
   return {at::kCUDA, static_cast<c10::DeviceIndex>(current_device())};
 }
 
+void product_of_another_type(const Call& call) {
+  call.results[0].toTensor().copy_(widened(call.tensor("self")).bmm(widened(call.tensor("mat2"))));
+}
+
 // For what has no CPU kernel that behaves as a card's.
-Computation computation_named(const std::string& name) {
-  return name == "aten::_grouped_mm" ? grouped_product : attention_named(name);
+Computation computation_of(const c10::FunctionSchema& schema) {
+  if (schema.name() == "aten::bmm" && schema.overload_name() == "dtype")
+    return product_of_another_type;
+  return schema.name() == "aten::_grouped_mm" ? grouped_product : attention_named(schema.name());
 }
 
 class Wrapper final : public c10::OperatorKernel {
@@ -167,7 +173,7 @@ class Wrapper final : public c10::OperatorKernel {
   explicit Wrapper(const c10::OperatorHandle& op)
       : real_(op.getComputedKernelForDispatchKey(DispatchKey::CUDA)),
         name_(op.schema().name()),
-        own_computation_(computation_named(name_)),
+        own_computation_(computation_of(op.schema())),
         host_code_(host_code_named(name_)),
         is_random_(op.hasTag(at::Tag::nondeterministic_seeded)),
         reads_values_(name_ == "aten::_unique" ||  // which LibTorch 2.11 does not tag
@@ -251,7 +257,7 @@ bool needs_wrapper(const c10::OperatorHandle& op) {
   return op.hasKernelForDispatchKey(DispatchKey::CUDA) && !is_view && !sizes_its_out &&
          !kRunAsTheyAre.contains(schema.name()) &&
          (op.hasKernelForDispatchKey(DispatchKey::CPU) ||
-          computation_named(schema.name()) != nullptr);
+          computation_of(schema) != nullptr);
 }
 
 __attribute__((constructor)) void wrap_operators() {
