@@ -19,8 +19,8 @@ int64_t queries_in_a_block(int64_t tokens, int64_t heads) {
   return std::clamp<int64_t>((int64_t{1} << 24) / std::max<int64_t>(tokens * heads, 1), 8, 256);
 }
 
-// Of stacks of matrices, and in fp32 as in the fused kernels: bf16 would move a score of 40 by up to
-// an eighth.
+// Of stacks of matrices, and in fp32 as in the fused kernels: bf16 would move a score of 40 by up
+// to an eighth.
 at::Tensor scores_of(const at::Tensor& queries, const at::Tensor& keys, double scale) {
   const auto backward = [=](const Tensors& gradients) -> Tensors {
     const at::Tensor d_scores = gradients[0].to(keys.scalar_type());

@@ -120,6 +120,16 @@ def trajectory_of(run):
     return Trajectory(losses, norms, weights=weights)
 
 
+def joined(trajectories):
+    """Several runs as one, whose errors are those of them all."""
+    whole = Trajectory()
+    for index, part in enumerate(trajectories):
+        whole.losses += part.losses
+        whole.norms += part.norms
+        whole.weights |= {(index, name): tensor for name, tensor in part.weights.items()}
+    return whole
+
+
 def relative_errors(actual, expected):
     return [abs(a - e) / abs(e) for a, e in zip(actual, expected, strict=True)]
 

@@ -256,8 +256,7 @@ bool needs_wrapper(const c10::OperatorHandle& op) {
   const bool sizes_its_out = op.hasTag(at::Tag::dynamic_output_shape) && schema.is_mutable();
   return op.hasKernelForDispatchKey(DispatchKey::CUDA) && !is_view && !sizes_its_out &&
          !kRunAsTheyAre.contains(schema.name()) &&
-         (op.hasKernelForDispatchKey(DispatchKey::CPU) ||
-          computation_of(schema) != nullptr);
+         (op.hasKernelForDispatchKey(DispatchKey::CPU) || computation_of(schema) != nullptr);
 }
 
 __attribute__((constructor)) void wrap_operators() {
