@@ -39,10 +39,11 @@ class TokenRows {
     }
   }
 
-  // `looked_up` has a row for each of `ids`.
+  // `looked_up` has a row for each of `ids`. On a rank that uses no row the result must want a
+  // gradient too, or that rank would leave the first layer's backward sum to the others.
   at::Tensor replace_in(const at::Tensor& looked_up, const at::Tensor& ids, const Tensors& weights,
                         const Kernels& kernels, int64_t vocabulary) const {
-    if (ids_.empty()) return looked_up;
+    if (!rows_) return looked_up;
     const at::Tensor places = ids.new_full({vocabulary}, -1)
                                   .index_copy_(0, beside(ids, ids_), beside(ids, places_))
                                   .index_select(0, ids);

@@ -123,6 +123,7 @@ def test_saved_modules_and_token_rows_train_and_merge_as_in_peft(
     [
         {"modules_to_save": "lm_head,norm"},
         {"trainable_tokens": [70, 3], "modules_to_save": "up_proj"},
+        {"trainable_tokens": [129, 130]},  # as a chat's added tokens are: all on the last rank
     ],
 )
 def test_fresh_ones_start_as_the_base(workshop, tmp_path, out, device, flags):
