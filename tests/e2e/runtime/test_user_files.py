@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import stat
 import subprocess
@@ -309,8 +310,9 @@ def test_consolidate_keeps_out_of_a_runs_places(workshop, tmp_path, out):
 def random_command(rng, workshop, root):
     """Returns its line, and the folders that it reads."""
     run = root / rng.choice(["a", "b", "link-to-a"])
-    places = [root / "merged", *root.glob("[ab]/model"), *root.glob("[ab]/adapter")]
-    places += sorted(root.glob("[ab]/checkpoints/step-?"))
+    places = [root / "merged"]
+    for pattern in ("model", "adapter", "checkpoints/step-?"):
+        places += sorted(root.glob(f"[ab]/{pattern}"))
     overwrite = rng.random() < 0.7
     if rng.random() < 0.3:
         source, target = rng.choice(places), rng.choice([*places, root / "merged"])
@@ -354,4 +356,9 @@ def test_random_commands_harm_no_foreign_file_and_no_input(workshop, tmp_path, s
         *(f.parent for f in tmp_path.glob("[ab]/adapter/*_config.json")),
     ]
     for folder in set(left):
-        product.run("eval", model=folder, data=workshop.data, micro_batch=100)
+        line = product.command_line("eval", model=folder, data=workshop.data, micro_batch=100)
+        done = subprocess.run(line, capture_output=True, text=True)
+        # A run that is told to delete its checkpoints cannot know that another started from one.
+        other = tmp_path / ("b" if folder.is_relative_to(tmp_path / "a") else "a")
+        gone = f'base model "{re.escape(str(other))}/checkpoints/step-." is not there'
+        assert done.returncode == 0 or re.search(gone, done.stderr), done.stderr
