@@ -89,6 +89,21 @@ class Workshop:
             oracle.assert_as_accurate(oracle.trajectory_of(run), pytorch, exact)
         return run
 
+    def check_four_models(self, folder, name, recipe, **options):
+        """The 16-bit bound on their errors together. One model's is partly luck, and lies anywhere
+        from a third of PyTorch's to five times it, with any kernel."""
+        ours, pytorch, exact = [], [], []
+        in_fp32 = replace(recipe, dtype="fp32", loss_scale=1)
+        for seed in range(4):
+            model = folder / f"model-{seed}"
+            tiny.make_model(name, seed).save_pretrained(model)
+            run = self.train(folder / f"out-{seed}", name, recipe, model=model, **options)
+            ours.append(oracle.trajectory_of(run))
+            pytorch.append(oracle.train(oracle.load(model), self.samples, recipe))
+            exact.append(oracle.train(oracle.load(model), self.samples, in_fp32))
+        oracle.assert_as_accurate(*map(oracle.joined, (ours, pytorch, exact)))
+        return run
+
 
 @pytest.fixture(scope="session")
 def workshop(tmp_path_factory):

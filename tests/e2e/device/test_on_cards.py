@@ -8,7 +8,6 @@ import cards
 import oracle
 import product
 import pytest
-import tiny
 import torch
 from matrix import each_value, pairwise
 from models.test_lora import pefts, without_compilation  # noqa: F401
@@ -100,20 +99,9 @@ def test_a_step_has_one_wait_and_no_pageable_copy(workshop, tmp_path, from_host)
     ],
 )
 def test_windows_caps_and_odd_heads(workshop, tmp_path, name, capability, attention):
-    """Over four models, since one's error in the loss is luck: from a third of PyTorch's to five
-    times it, with any kernel."""
     recipe = recipe_on(capability, "fp16")
-    ours, pytorch, exact = [], [], []
-    for seed in range(4):
-        model = tmp_path / f"model-{seed}"
-        tiny.make_model(name, seed).save_pretrained(model)
-        machine = cards.flags(capability=capability)
-        run = workshop.train(tmp_path / f"out-{seed}", name, recipe, model=model, **machine)
-        assert f"attention uses {attention}\n" in run.log
-        ours.append(oracle.trajectory_of(run))
-        pytorch.append(oracle.train(oracle.load(model), workshop.samples, recipe))
-        exact.append(oracle.train(oracle.load(model), workshop.samples, Recipe()))
-    oracle.assert_as_accurate(*map(oracle.joined, (ours, pytorch, exact)))
+    run = workshop.check_four_models(tmp_path, name, recipe, **cards.flags(capability=capability))
+    assert f"attention uses {attention}\n" in run.log
 
 
 @each_value(name=["llama-128", "mistral"], capability=[90, 75])

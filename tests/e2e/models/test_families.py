@@ -65,8 +65,8 @@ def test_bf16_with_recomputation(workshop, out, name):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "gpt-oss"])
-def test_the_newer_layers_in_bf16(workshop, out, name):
-    workshop.check(out, name, oracle.WHOLE_BF16, recompute_level="elementwise")
+def test_the_newer_layers_in_bf16(workshop, tmp_path, name):
+    workshop.check_four_models(tmp_path, name, oracle.WHOLE_BF16, recompute_level="elementwise")
 
 
 def test_the_path_of_a_device_without_fused_kernels(workshop, out):
