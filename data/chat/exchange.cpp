@@ -4,8 +4,6 @@
 #include <numeric>
 #include <utility>
 
-#include "data/chat/turn_text.h"
-
 namespace zerotrain {
 namespace {
 
@@ -33,6 +31,25 @@ std::optional<size_t> place_after(std::string_view prompt, std::string_view text
   const std::string_view ending = prompt.substr(prompt.size() - found);
   if (!find_words(ending, last_words)) return std::nullopt;
   return text.rfind(ending) + found;
+}
+
+// Puts letters that are nowhere else into each piece of that part, and returns them.
+std::vector<std::string> mark(TurnPart part, Turn& turn) {
+  std::vector<std::string> marks;
+  const auto next = [&] { return marks.emplace_back(formatted("zq{}qz", marks.size())); };
+  if (part == TurnPart::kCalls) {
+    for (Call& call : turn.calls) call.name = next();
+  } else if (part == TurnPart::kText && !trimmed(turn.text()).empty()) {
+    turn.content += next();
+  } else if (part == TurnPart::kThoughts && !trimmed(turn.thoughts).empty()) {
+    const std::string letters = next();
+    turn.thoughts += letters;
+    if (turn.text_begin > 0) {
+      turn.content.insert(turn.content.rfind(kThinkClose, turn.text_begin - 1), letters);
+      turn.text_begin += letters.size();
+    }
+  }
+  return marks;
 }
 
 }  // namespace
@@ -135,12 +152,17 @@ void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, Places pl
   Turn turn = chat_.turns[place];
   if (!turn.trained) turn.thoughts.clear();
   std::optional<TurnPart> missing = part_missing_from(answer.text, turn);
+  if (!missing && !turn.calls.empty() && !writes(TurnPart::kText, turn, places))
+    missing = TurnPart::kText;
+  if (!missing && !writes(TurnPart::kThoughts, turn, places)) missing = TurnPart::kThoughts;
   const Thinking thinking = turn.thoughts.empty()
                                 ? Thinking::kNotBegun
                                 : thinking_in(prompt, places.first(places.size() - 1));
   if (missing == TurnPart::kThoughts && spelling_.inserts_thoughts) {
-    answer.text = with_thoughts(answer.text, turn, thinking, format_).value_or(answer.text);
-    missing = part_missing_from(answer.text, turn);
+    if (std::optional<std::string> whole = with_thoughts(answer.text, turn, thinking, format_)) {
+      answer.text = std::move(*whole);
+      missing = part_missing_from(answer.text, turn);
+    }
   }
   const auto refuse = [&](std::string_view part, std::string_view remedy) {
     throw LostInTemplate("{} does not write {} of turn {}. Use {}{}", format_.origin(), part,
@@ -157,35 +179,23 @@ void ChatWriter::check_answer(Answer& answer, const Rendering& prompt, Places pl
     turn.calls.empty() ? refuse("the text", "")
                        : refuse("the text beside the calls", ", or remove it");
   if (missing == TurnPart::kCalls || is_misread(turn, spelling_, answer.text) ||
-      (!turn.calls.empty() && !writes_each_call(places))) {
+      !writes(TurnPart::kCalls, turn, places)) {
     turn.calls.size() == 1 ? refuse("the call of a tool", "")
                            : refuse(formatted("all {} calls of tools", turn.calls.size()), "");
   }
 }
 
-// A name such as "think" may be in the answer only as part of the template's own marks. So the
-// calls are written once more, under names that are nowhere else.
-bool ChatWriter::writes_each_call(Places places) const {
-  const auto with = [](const jinja::Value& object, const char* key, jinja::Value value) {
-    jinja::Entries entries = *object.entries();
-    jinja::put(entries, key, std::move(value));
-    return jinja::Value(std::move(entries));
-  };
+// A word such as "think" or "end" may be in the answer only within the template's own marks, or in
+// another part of the turn. So the turn is written once more, with that part marked.
+bool ChatWriter::writes(TurnPart part, Turn turn, Places places) const {
+  const std::vector<std::string> marks = mark(part, turn);
+  if (marks.empty()) return true;
   jinja::List messages = messages_at(places);
-  jinja::List calls = messages.back().find("tool_calls").items();
-  std::vector<std::string> names;
-  for (jinja::Value& call : calls) {
-    const std::string& name = names.emplace_back(formatted("zq{}qz", names.size()));
-    const jinja::Value function = call.find("function");
-    call = function.truthy() ? with(call, "function", with(function, "name", name))
-                             : with(call, "name", name);
-  }
-  messages.back() = with(messages.back(), "tool_calls", std::move(calls));
+  messages.back() = spell(turn, spelling_, format_);
   try {
     const std::string text =
         format_.render(messages, spelled_.variables, /*add_generation_prompt=*/false).text;
-    return std::ranges::all_of(names,
-                               [&](const std::string& name) { return contains(text, name); });
+    return std::ranges::all_of(marks, [&](const std::string& one) { return contains(text, one); });
   } catch (const InputError&) {
     return true;  // it looks the names up, and so reads them
   }

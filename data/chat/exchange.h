@@ -10,6 +10,7 @@
 
 #include "data/chat/answer.h"
 #include "data/chat/spelling.h"
+#include "data/chat/turn_text.h"
 
 namespace zerotrain {
 
@@ -51,7 +52,7 @@ class ChatWriter {
                       Places places) const;
   Thinking thinking_in(const jinja::Rendering& prompt, Places history) const;
   void check_answer(Answer& answer, const jinja::Rendering& prompt, Places places) const;
-  bool writes_each_call(Places places) const;
+  bool writes(TurnPart part, Turn turn, Places places) const;
   void check_prompt(const jinja::Rendering& prompt, Places history) const;
 
   const Conversation& chat_;

@@ -171,6 +171,10 @@ SpelledChat spell(const Conversation& chat, const Spelling& spelling, const Chat
   return spelled;
 }
 
+Value spell(const Turn& turn, const Spelling& spelling, const ChatTemplate& format) {
+  return Speller(spelling, format).message(turn);
+}
+
 bool is_misread(const Turn& turn, const Spelling& spelling, std::string_view answer) {
   if (has_null_content(turn, spelling) && contains(answer, "None") &&
       !contains(turn.thoughts, "None") && std::ranges::none_of(turn.calls, [](const Call& call) {

@@ -36,6 +36,7 @@ struct SpelledChat {
 };
 
 SpelledChat spell(const Conversation& chat, const Spelling& spelling, const ChatTemplate& format);
+jinja::Value spell(const Turn& turn, const Spelling& spelling, const ChatTemplate& format);
 
 // Whether a template took the turn's form for another: it printed Python's None or dictionary, or
 // quoted JSON text.

@@ -128,6 +128,20 @@ def test_thoughts_are_trained(model, tokenizer, source):
     assert_all_train(model, tokenizer, THINKING, source, THINKING[0], [answer])
 
 
+@pytest.mark.parametrize("thoughts", ["end", "Brést"])
+def test_thoughts_are_trained_though_the_call_or_its_marks_say_the_same(model, tokenizer, thoughts):
+    source = template(
+        "{{ m.content.split('</think>')[-1] | trim }}{% for c in m.tool_calls or [] %}"
+        "{{ c.function.name }} {{ c.function.arguments.port }}{% endfor %}"
+    )
+    said = f"<think>\n{thoughts}\n</think>\n\n"
+    records = [
+        chat(user(), assistant(said, tool_calls=[{"function": FUNCTION}])),
+        chat(user(), assistant("", reasoning=thoughts, tool_calls=[{"function": FUNCTION}])),
+    ]
+    assert_all_train(model, tokenizer, records, source, records[0], [said + "tide Brést<end>"])
+
+
 @pytest.mark.parametrize(
     ("source", "answer"), [(OPENS, "\n</think>\n\nNoon.<end>"), (CLOSES, "Noon.<end>")]
 )
@@ -251,6 +265,16 @@ REFUSED = {
         template(CALL_BODIES["null"].replace("content is none", "tool_calls")),
         WITH_TEXT,
         "text",
+    ),
+    "text, said in the marks": (
+        template(CALL_BODIES["null"].replace("content is none", "tool_calls")),
+        calling(assistant("end", tool_calls=[{"function": FUNCTION}])),
+        "the text beside the calls",
+    ),
+    "thoughts, said in the call": (
+        template(CALL_BODIES["objects"]),
+        calling(assistant("", reasoning="Brést", tool_calls=[{"function": FUNCTION}])),
+        "the thoughts of turn 2",
     ),
     "result": (NO_TOOLS, calling(CALLS[0]["messages"][1], RESULT | {"content": "e"}), "turn 3"),
     "thoughts": (template(), THINKING[1], "the thoughts of turn 2", "--chat-template chatml"),
