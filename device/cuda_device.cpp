@@ -109,7 +109,8 @@ class CudaDevice final : public Device {
             .gpu = true,
             .has_bf16 = properties_.major >= 8,
             .uuid = gpu_uuid_text(properties_.uuid.bytes),
-            .major_capability = properties_.major};
+            .major_capability = properties_.major,
+            .shared_memory_bytes = static_cast<int64_t>(properties_.sharedMemPerBlockOptin)};
   }
 
   // Not through LibTorch, which hands out memory that the compute stream may still be using.

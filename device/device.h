@@ -16,8 +16,10 @@ struct DeviceKind {
   std::string name;
   bool gpu = false;
   bool has_bf16 = false;
-  std::string uuid;  // of a GPU that is there, and so is the next
+  // The rest is known only of a GPU that is there.
+  std::string uuid;
   int major_capability = 0;
+  int64_t shared_memory_bytes = 0;  // the most that a thread block can ask for
 };
 
 class Device {

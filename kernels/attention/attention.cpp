@@ -123,7 +123,8 @@ at::Tensor causal_attention(const Kernels& kernels, const Heads& heads, const Se
       heads.packed.size(0) <= kMostTokensForCudnn)
     return cudnn_attention(heads, std::ssize(lengths), scores.scale);
   const RaggedAttention ragged = ragged_kernel(kernels, heads);
-  if (can_compute(ragged, std::ranges::max(lengths), scores))
+  const int64_t longest = std::ranges::max(lengths);
+  if (can_compute(ragged, longest, scores) && (!dropout || can_drop(ragged, heads, longest)))
     return ragged_attention(ragged, heads, sequences, scores, dropout);
   return libtorch_attention(kernels, heads.operands(), lengths, scores, dropout);
 }

@@ -19,10 +19,17 @@
 namespace zerotrain {
 namespace {
 
+// With dropout, flash's backward needs 144 KiB of shared memory for heads past 192. Capabilities
+// 8.6, 8.9 and 12.x have 99.
+int64_t widest_flash_head(const DeviceKind& gpu, bool drops) {
+  return drops && gpu.shared_memory_bytes < int64_t{144} << 10 ? 192 : kWidestFlashHead;
+}
+
 // Fastest first. Flash needs 16 bits and Ampere, which is also the first to have bf16.
-std::vector<RaggedAttention> kernels_of(const DeviceKind& gpu, DType dtype, int64_t head_size) {
+std::vector<RaggedAttention> kernels_of(const DeviceKind& gpu, DType dtype, int64_t head_size,
+                                        bool drops) {
   if (dtype == DType::kBf16 && !gpu.has_bf16) return {};
-  if (dtype == DType::kFp32 || !gpu.has_bf16 || head_size > kWidestFlashHead)
+  if (dtype == DType::kFp32 || !gpu.has_bf16 || head_size > widest_flash_head(gpu, drops))
     return {RaggedAttention::kMemoryEfficient};
   return {RaggedAttention::kFlash, RaggedAttention::kMemoryEfficient};
 }
@@ -133,7 +140,7 @@ class DenseTrial {
 
 RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_size, bool drops,
                                  Log& log) {
-  for (const RaggedAttention kernel : kernels_of(gpu.kind(), dtype, head_size)) {
+  for (const RaggedAttention kernel : kernels_of(gpu.kind(), dtype, head_size, drops)) {
     const std::optional<std::string> fault = fault_of(kernel, gpu.aten(), dtype, head_size, drops);
     if (!fault) return kernel;
     log.warning(formatted(
@@ -155,6 +162,9 @@ std::optional<std::string> outside_cudnns_range(const AttentionOptions& attentio
     return "the model's attention has dropout, a cap or a window";
   if (length < 2 || count * length > kMostTokensForCudnn)
     return formatted("it takes from 2 to {} tokens at once", kMostTokensForCudnn);
+  // Only scores far below zero bring it out, so no trial would (pytorch#196678).
+  if (length % 128 == 64)
+    return formatted("its backward can give NaN on samples of {} tokens", length);
   return std::nullopt;
 }
 

@@ -25,6 +25,10 @@ constexpr int64_t kTileRows = 128;
 // every sequence as long as the longest. Calls are cut so that they take no more than this.
 int64_t most_workspace_rows(int64_t tokens) { return 2 * tokens + 8 * kTileRows; }
 
+// A padded batch copies its operands. This many rows of them take no more than is planned for a
+// call that has all the tokens.
+int64_t most_padded_rows(int64_t tokens) { return std::max(tokens / 4, 4 * kTileRows); }
+
 // Past this many tokens, a call takes only some of the heads, so that its workspace grows no more.
 constexpr int64_t kTokensWithAllHeads = 32768;
 
@@ -38,11 +42,28 @@ at::Tensor padded(const at::Tensor& heads) {
   return missing == 0 ? heads : at::constant_pad_nd(heads, {0, missing});
 }
 
+// How a call is told of its sequences.
+enum class Form : uint8_t {
+  kFlashOffsets,
+  kEfficientOffsets,
+  // A batch of one length. Given offsets, the memory-efficient kernel draws other dropout masks in
+  // backward than in forward (pytorch#115590).
+  kEfficientBatch,
+};
+constexpr size_t kForms = 3;
+
+Form form_of(RaggedAttention kernel, bool drops) {
+  if (kernel == RaggedAttention::kFlash) return Form::kFlashOffsets;
+  return drops ? Form::kEfficientBatch : Form::kEfficientOffsets;
+}
+
 // Neighbouring sequences that one call takes.
 struct Run {
   Range tokens;
   std::vector<int32_t> starts = {0};
   int64_t longest = 0;
+
+  int64_t count() const { return std::ssize(starts) - 1; }
 
   void add(int64_t length) {
     tokens.end += length;
@@ -50,24 +71,58 @@ struct Run {
     longest = std::max(longest, length);
   }
 
-  int64_t workspace_rows_with(int64_t length, RaggedAttention kernel) const {
-    const int64_t sequences = std::ssize(starts);
-    return kernel == RaggedAttention::kFlash
-               ? tokens.size() + length + sequences * kTileRows
-               : sequences * round_up(std::max(longest, length), kTileRows);
+  bool has_room_for(int64_t length, Form form, int64_t all_tokens) const {
+    const int64_t sequences = count() + 1;
+    const int64_t most = most_workspace_rows(all_tokens);
+    if (form == Form::kFlashOffsets) return tokens.size() + length + sequences * kTileRows <= most;
+    const int64_t rows = sequences * std::max(longest, length);
+    const bool pads = form == Form::kEfficientBatch && rows > tokens.size() + length;
+    return sequences * round_up(std::max(longest, length), kTileRows) <= most &&
+           (!pads || rows <= most_padded_rows(all_tokens));
+  }
+
+  // What the GPU must know: where each sequence starts, or in a batch where each token lies.
+  std::vector<int32_t> indices(Form form) const {
+    if (form != Form::kEfficientBatch) return starts;
+    std::vector<int32_t> places(tokens.size());
+    for (int64_t i = 0; i < count(); ++i)
+      std::iota(places.begin() + starts[i], places.begin() + starts[i + 1], i * longest);
+    return places;
   }
 };
 
-std::vector<Run> runs_of(std::span<const int64_t> lengths, RaggedAttention kernel) {
-  const int64_t most = most_workspace_rows(std::reduce(lengths.begin(), lengths.end()));
+std::vector<Run> runs_of(std::span<const int64_t> lengths, Form form) {
+  const int64_t all_tokens = std::reduce(lengths.begin(), lengths.end());
   std::vector<Run> runs(1);
   for (const int64_t length : lengths) {
     if (const int64_t end = runs.back().tokens.end;
-        runs.back().workspace_rows_with(length, kernel) > most)
+        !runs.back().has_room_for(length, form, all_tokens))
       runs.push_back({.tokens = {end, end}});
     runs.back().add(length);
   }
   return runs;
+}
+
+// Each run's indices. Layers may differ in their form, and each form cuts other runs, so
+// `sequences` keeps a copy for each.
+Tensors indices_on(at::Device device, const std::vector<Run>& runs, Form form,
+                   const Sequences& sequences) {
+  std::vector<int32_t> all;
+  std::vector<int64_t> sizes;
+  for (const Run& run : runs) {
+    const std::vector<int32_t> indices = run.indices(form);
+    all.insert(all.end(), indices.begin(), indices.end());
+    sizes.push_back(std::ssize(indices));
+  }
+  Tensors unkept;
+  Tensors& by_form = sequences.starts != nullptr ? *sequences.starts : unkept;
+  by_form.resize(kForms);
+  at::Tensor& sent = by_form[static_cast<size_t>(form)];
+  if (!sent.defined()) {
+    const at::ScalarType type = form == Form::kEfficientBatch ? at::kLong : at::kInt;
+    sent = sent_to(device, at::tensor(at::ArrayRef(all)).to(type));
+  }
+  return sent.split_with_sizes(sizes);
 }
 
 // A kernel's forward on one run and some of the key-value heads, and what its backward needs beside
@@ -75,16 +130,20 @@ std::vector<Run> runs_of(std::span<const int64_t> lengths, RaggedAttention kerne
 // too.
 class Call {
  public:
-  Call(RaggedAttention kernel, const Run& run, at::Tensor starts, Range kv_heads,
-       int64_t all_kv_heads, const AttentionScores& scores, double dropout)
-      : flash_(kernel == RaggedAttention::kFlash),
+  Call(Form form, const Run& run, const at::Tensor& indices, Range kv_heads, int64_t all_kv_heads,
+       const AttentionScores& scores, double dropout)
+      : flash_(form == Form::kFlashOffsets),
         tokens_(run.tokens),
         longest_(run.longest),
-        starts_(std::move(starts)),
         kv_heads_(kv_heads),
         all_kv_heads_(all_kv_heads),
         scale_(scores.scale),
         dropout_(dropout) {
+    if (form != Form::kEfficientBatch) {
+      starts_ = indices;
+    } else if (batch_ = run.count(); batch_ * longest_ > tokens_.size()) {
+      places_ = indices;
+    }
     if (longest_ > scores.window)
       std::tie(keys_before_, keys_after_) = std::pair(scores.window - 1, 0);
   }
@@ -102,7 +161,7 @@ class Call {
                                            longest_, longest_, dropout_, kCausalFromTopLeft,
                                            /*compute_log_sumexp=*/true, scale_);
     }
-    return out.view({tokens_.size(), -1, out.size(-1)}).narrow(2, 0, qkv.size(2));
+    return by_token(out, qkv.size(2));
   }
 
   // All three are [tokens, heads, head_size], and hold the other runs too. Returns the gradients of
@@ -114,8 +173,9 @@ class Call {
     Tensors d_in(3);
     if (flash_) {
       std::tie(d_in[0], d_in[1], d_in[2]) = at::_flash_attention_backward(
-          own_d_out, in[0], in[1], in[2], own_out, log_sums_, starts_, starts_, longest_, longest_,
-          dropout_, /*is_causal=*/true, seed_, offset_, scale_, keys_before_, keys_after_);
+          own_d_out, in[0], in[1], in[2], own_out, log_sums_, starts_.value(), starts_.value(),
+          longest_, longest_, dropout_, /*is_causal=*/true, seed_, offset_, scale_, keys_before_,
+          keys_after_);
     } else {
       std::tie(d_in[0], d_in[1], d_in[2], std::ignore) = at::_efficient_attention_backward(
           own_d_out, in[0], in[1], in[2], /*bias=*/{}, own_out, starts_, starts_, longest_,
@@ -124,8 +184,7 @@ class Call {
     }
     for (size_t i = 0; i < d_in.size(); ++i) {
       const int64_t heads = i == 0 ? own_out.size(-2) : kv_heads_.size();
-      const at::Tensor by_copy =
-          d_in[i].narrow(-1, 0, qkv.size(2)).view({tokens_.size(), heads, -1, qkv.size(2)});
+      const at::Tensor by_copy = by_token(d_in[i], qkv.size(2)).unflatten(1, {heads, -1});
       d_in[i] = by_copy.size(2) == 1 ? by_copy.squeeze(2) : by_copy.sum(2);
     }
     return d_in;
@@ -153,8 +212,19 @@ class Call {
     return all.narrow(0, heads.begin, heads.size());
   }
 
+  // A batch's padding follows each sequence, where no query looks, and its gradient is zero.
   at::Tensor operand(const at::Tensor& all) const {
-    return flash_ ? padded(own_part(all)) : padded(own_part(all)).unsqueeze(0);
+    at::Tensor own = padded(own_part(all));
+    if (places_.defined())
+      own =
+          own.new_zeros({batch_ * longest_, own.size(1), own.size(2)}).index_copy_(0, places_, own);
+    return flash_ ? own : own.unflatten(0, {batch_, -1});
+  }
+
+  // A kernel's result as [tokens, heads, head_size], without any padding.
+  at::Tensor by_token(const at::Tensor& result, int64_t head_size) const {
+    const at::Tensor rows = result.flatten(0, -3).narrow(2, 0, head_size);
+    return places_.defined() ? rows.index_select(0, places_) : rows;
   }
 
   Tensors operands(const at::Tensor& qkv, int64_t heads) const {
@@ -171,7 +241,9 @@ class Call {
   bool flash_;
   Range tokens_;
   int64_t longest_;
-  at::Tensor starts_;
+  std::optional<at::Tensor> starts_;  // of the sequences, unless they form a batch
+  int64_t batch_ = 1;
+  at::Tensor places_;  // of the tokens in a batch that has padding
   Range kv_heads_;
   int64_t all_kv_heads_;
   double scale_;
@@ -179,8 +251,8 @@ class Call {
   std::optional<int64_t> keys_before_;
   std::optional<int64_t> keys_after_;
   at::Tensor log_sums_;
-  at::Tensor seed_;  // of dropout, and so is the offset
-  at::Tensor offset_;
+  at::Tensor seed_;    // of dropout
+  at::Tensor offset_;  // in the random numbers of that seed
 };
 
 std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
@@ -189,14 +261,12 @@ std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64
   const int64_t kv_heads = (qkv.size(1) - heads) / 2;
   const int64_t at_once = std::max<int64_t>(kv_heads * kTokensWithAllHeads / qkv.size(0), 1);
   std::vector<Call> calls;
-  Tensors own_starts;
-  Tensors& starts = sequences.starts != nullptr ? *sequences.starts : own_starts;
-  const std::vector<Run> runs = runs_of(sequences.lengths, kernel);
+  const Form form = form_of(kernel, dropout > 0);
+  const std::vector<Run> runs = runs_of(sequences.lengths, form);
+  const Tensors indices = indices_on(qkv.device(), runs, form, sequences);
   for (size_t i = 0; i < runs.size(); ++i) {
-    if (i == starts.size())
-      starts.push_back(sent_to(qkv.device(), at::tensor(at::ArrayRef(runs[i].starts))));
     for (int64_t first = 0; first < kv_heads; first += at_once) {
-      calls.emplace_back(kernel, runs[i], starts[i],
+      calls.emplace_back(form, runs[i], indices[i],
                          Range{first, std::min(first + at_once, kv_heads)}, kv_heads, scores,
                          dropout);
     }
@@ -220,6 +290,12 @@ Tensors backward_of(const std::vector<Call>& calls, const at::Tensor& qkv, const
 bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores) {
   if (kernel == RaggedAttention::kNone || scores.cap > 0) return false;
   return kernel == RaggedAttention::kFlash || longest <= scores.window;
+}
+
+// The memory-efficient kernel numbers a call's scores in 32 bits (pytorch#188015).
+bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest) {
+  return kernel == RaggedAttention::kFlash ||
+         heads.packed.size(0) * heads.count() * longest <= INT32_MAX;
 }
 
 at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Sequences& sequences,

@@ -7,6 +7,9 @@ namespace zerotrain {
 
 bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores);
 
+// Whether backward would draw the dropout masks that forward did.
+bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest);
+
 // As `causal_attention`. What it drops depends on the batch, and on this rank's heads.
 at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Sequences& sequences,
                             const AttentionScores& scores, const Dropout& dropout);
