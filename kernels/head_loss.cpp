@@ -1,6 +1,7 @@
 #include "kernels/head_loss.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/linear.h>
@@ -8,10 +9,12 @@
 #include <ATen/ops/tanh_backward.h>
 #include <ATen/ops/zeros.h>
 
+#include <cmath>
+
 #include "core/slice.h"
 #include "kernels/array.h"
 #include "kernels/autograd.h"
-#include "kernels/linear.h"
+#include "kernels/head_weight.h"
 #include "kernels/products.h"
 
 namespace zerotrain {
@@ -20,12 +23,19 @@ namespace {
 // A sum in 16 bits takes this many terms with little harm.
 constexpr int64_t kChunksInSixteenBits = 8;
 
-// Sums the gradients of a head's weights over the chunks.
-class HeadGradients {
+// The logits of some rows, with the weight's padding, whose probability is zero.
+struct Logits {
+  at::Tensor values;
+  at::Tensor tanh;  // that soft-capped them, if any
+};
+
+// Runs a head on one chunk of rows after another, and sums the gradients of its weights.
+class HeadPass {
  public:
-  HeadGradients(const Kernels& kernels, const Head& head, int64_t tokens, int64_t chunk_rows)
+  HeadPass(const Kernels& kernels, const Head& head, int64_t tokens, int64_t chunk_rows)
       : kernels_(kernels),
         head_(head),
+        weight_(head.weight),
         weight_sink_(gradient_sink(head.weight)),
         bias_sink_(gradient_sink(head.bias)),
         carried_(weight_sink_.defined() &&
@@ -34,24 +44,50 @@ class HeadGradients {
         d_bias_(fp32_zeros_if_wanted(head.bias)),
         d_replacements_(fp32_zeros_if_wanted(head.replacements)) {}
 
-  bool wanted() const {
+  int64_t padding() const { return weight_.padding(); }
+
+  // Another rank's target must not be taken for a column of padding.
+  at::Tensor own(const at::Tensor& targets) const {
+    return padding() > 0 ? targets.masked_fill(targets.ge(weight_.vocabulary()), -1) : targets;
+  }
+
+  Logits forward(const at::Tensor& hidden) const {
+    Logits logits{weight_.logits(hidden, head_.bias)};
+    if (head_.replacements.defined()) {
+      const at::Tensor& ids = head_.replaced_ids;
+      const at::Tensor bias = head_.bias.defined() ? head_.bias.index_select(0, ids) : head_.bias;
+      logits.values.index_copy_(1, ids, at::linear(hidden, head_.replacements, bias));
+    }
+    if (head_.cap > 0) {
+      logits.tanh = logits.values.div(head_.cap).tanh_();
+      logits.values.copy_(logits.tanh).mul_(head_.cap);
+    }
+    if (padding() > 0) logits.values.slice(1, weight_.vocabulary()).fill_(-INFINITY);
+    return logits;
+  }
+
+  bool has_trained_weights() const {
     return d_weight_.defined() || d_bias_.defined() || d_replacements_.defined();
   }
 
-  // It may overwrite `d_logits`. `d_hidden` may be undefined.
-  void add(const at::Tensor& hidden, const at::Tensor& d_logits, const at::Tensor& d_hidden) {
-    if (d_bias_.defined()) d_bias_.add_(d_logits.sum(0, /*keepdim=*/false, at::kFloat));
+  // The values of `logits` have become their gradient, and may be overwritten. `d_hidden` may be
+  // undefined.
+  void backward(const at::Tensor& hidden, const Logits& logits, const at::Tensor& d_hidden) {
+    at::Tensor d_logits = logits.values;
+    if (logits.tanh.defined()) at::tanh_backward_out(d_logits, d_logits, logits.tanh);
+    if (d_bias_.defined())
+      d_bias_.add_(d_logits.sum(0, /*keepdim=*/false, at::kFloat).slice(0, 0, d_bias_.size(0)));
     at::Tensor d_replaced;
     if (head_.replacements.defined()) {
       d_replaced = d_logits.index_select(1, head_.replaced_ids);
       d_logits.index_fill_(1, head_.replaced_ids, 0);
     }
     if (d_hidden.defined()) {
-      write_product(d_hidden, d_logits, head_.weight);
+      weight_.write_input_gradient(d_hidden, d_logits);
       if (d_replaced.defined()) add_product(d_hidden, d_replaced, head_.replacements);
     }
     if (d_replacements_.defined()) d_replacements_.add_(product(d_replaced.t(), hidden));
-    if (d_weight_.defined()) add_product(d_weight_, d_logits.t(), hidden);
+    if (d_weight_.defined()) weight_.add_weight_gradient(d_weight_, d_logits, hidden);
     if (++chunks_ % kChunksInSixteenBits == 0) carry_over();
   }
 
@@ -79,6 +115,7 @@ class HeadGradients {
 
   const Kernels& kernels_;
   Head head_;
+  HeadWeight weight_;
   at::Tensor weight_sink_;
   at::Tensor bias_sink_;
   bool carried_;
@@ -120,13 +157,6 @@ SoftmaxGradient gradient_of(const at::Tensor& logits, const at::Tensor& targets,
           .scale = static_cast<float>(scale)};
 }
 
-// Returns the tanh, which its gradient needs.
-at::Tensor cap_in_place(const at::Tensor& logits, double cap) {
-  at::Tensor tanh = logits.div(cap).tanh_();
-  logits.copy_(tanh).mul_(cap);
-  return tanh;
-}
-
 // `work` is given a function that takes the chunk's rows of any tensor, defined or not.
 template <class Work>
 void for_each_chunk(int64_t rows, int64_t chunk_rows, const Work& work) {
@@ -149,15 +179,6 @@ ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts)
   };
 }
 
-ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap) {
-  return [=](at::Tensor logits, const at::Tensor& targets, std::optional<double> gradient_scale) {
-    const at::Tensor tanh = cap_in_place(logits, cap);
-    at::Tensor total = loss(logits, targets, gradient_scale);
-    if (gradient_scale) at::tanh_backward_out(logits, logits, tanh);
-    return total;
-  };
-}
-
 at::Tensor count_likeliest(const at::Tensor& logits, const at::Tensor& targets,
                            const GatherParts& gather_parts) {
   const auto [greatest, ids] = logits.max(1);
@@ -175,66 +196,75 @@ bool head_gradient_is_carried(int64_t tokens, int64_t chunk_rows, int64_t elemen
   return element_bytes == 2 && tokens > kChunksInSixteenBits * chunk_rows;
 }
 
-at::Tensor head_logits(const at::Tensor& hidden, const Head& head) {
-  at::Tensor logits = project({hidden}, head.weight, head.bias);
-  if (!head.replacements.defined()) return logits;
-  const at::Tensor& ids = head.replaced_ids;
-  const at::Tensor bias = head.bias.defined() ? head.bias.index_select(0, ids) : head.bias;
-  return logits.index_copy_(1, ids, at::linear(hidden, head.replacements, bias));
+// Soft-capping is left to autograd, in fp32.
+at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head head) {
+  const double cap = std::exchange(head.cap, 0);
+  const auto pass = std::make_shared<HeadPass>(kernels, head, hidden.size(0), hidden.size(0));
+  const bool wants_d_hidden = wants_gradient(hidden);
+  const auto backward = [=](const Tensors& d_logits) -> Tensors {
+    if (!d_logits[0].defined()) return {};
+    const at::Tensor d_hidden = wants_d_hidden ? at::empty_like(hidden) : at::Tensor();
+    const at::Tensor padded = at::constant_pad_nd(d_logits[0], {0, pass->padding()});
+    pass->backward(hidden, {padded.to(hidden.scalar_type())}, d_hidden);
+    return {d_hidden, pass->finish()};
+  };
+  const at::Tensor logits =
+      record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
+        const at::Tensor values = pass->forward(hidden).values;
+        return {{values.slice(1, 0, head.weight.size(0)).to(at::kFloat).contiguous()}, backward};
+      })[0];
+  return cap > 0 ? (logits / cap).tanh() * cap : logits;
 }
 
 at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,
                      const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
                      int64_t chunk_rows) {
-  HeadGradients gradients(kernels, head, hidden.size(0), chunk_rows);
+  HeadPass pass(kernels, head, hidden.size(0), chunk_rows);
+  const at::Tensor own_targets = pass.own(targets);
   const at::Tensor d_hidden = wants_gradient(hidden) ? at::empty_like(hidden) : at::Tensor();
-  const bool training = gradients.wanted() || d_hidden.defined();
+  const bool training = pass.has_trained_weights() || d_hidden.defined();
   return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
     const at::Tensor total = at::zeros({}, hidden.options().dtype(at::kFloat));
     for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
-      const at::Tensor logits = head_logits(chunk(hidden), head);
-      total.add_(
-          loss(logits, chunk(targets), training ? std::optional(gradient_scale) : std::nullopt));
-      if (training) gradients.add(chunk(hidden), logits, chunk(d_hidden));
+      const Logits logits = pass.forward(chunk(hidden));
+      total.add_(loss(logits.values, chunk(own_targets),
+                      training ? std::optional(gradient_scale) : std::nullopt));
+      if (training) pass.backward(chunk(hidden), logits, chunk(d_hidden));
     });
     return {{total},
-            [all = Tensors{d_hidden, gradients.finish()}](const Tensors& /*seed*/) { return all; }};
+            [all = Tensors{d_hidden, pass.finish()}](const Tensors& /*seed*/) { return all; }};
   })[0];
 }
 
 at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hidden,
                                     const Head& head, const at::Tensor& targets,
-                                    const Softmax& softmax) {
-  const auto gradients =
-      std::make_shared<HeadGradients>(kernels, head, hidden.size(0), softmax.chunk_rows);
+                                    const GatherParts& gather_parts, int64_t chunk_rows) {
+  const auto pass = std::make_shared<HeadPass>(kernels, head, hidden.size(0), chunk_rows);
+  const at::Tensor own_targets = pass->own(targets);
   const bool wants_d_hidden = wants_gradient(hidden);
   return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
     const at::Tensor log_sums = hidden.new_empty({hidden.size(0)}, at::kFloat);
     const at::Tensor result = at::empty_like(log_sums);
-    for_each_chunk(hidden.size(0), softmax.chunk_rows, [&](const auto& chunk) {
-      const at::Tensor logits = head_logits(chunk(hidden), head);
-      if (softmax.cap > 0) cap_in_place(logits, softmax.cap);
+    for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
+      const at::Tensor logits = pass->forward(chunk(hidden)).values;
       const RowSummary rows =
-          summarise(kernels, logits, chunk(targets), softmax.gather_parts, std::nullopt);
+          summarise(kernels, logits, chunk(own_targets), gather_parts, std::nullopt);
       chunk(log_sums).copy_(rows.log_sums);
       chunk(result).copy_(rows.target_logits - rows.log_sums);
     });
-    return {{result},
-            [=, &kernels, cap = softmax.cap,
-             chunk_rows = softmax.chunk_rows](const Tensors& d_result) -> Tensors {
+    return {{result}, [=, &kernels](const Tensors& d_result) -> Tensors {
               if (!d_result[0].defined()) return {};
               const at::Tensor row_scales = d_result[0].contiguous();
               const at::Tensor d_hidden = wants_d_hidden ? at::empty_like(hidden) : at::Tensor();
               for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
-                at::Tensor logits = head_logits(chunk(hidden), head);
-                const at::Tensor tanh = cap > 0 ? cap_in_place(logits, cap) : at::Tensor();
-                SoftmaxGradient gradient = gradient_of(logits, chunk(targets), chunk(log_sums), -1);
+                const Logits logits = pass->forward(chunk(hidden));
+                SoftmaxGradient gradient =
+                    gradient_of(logits.values, chunk(own_targets), chunk(log_sums), -1);
                 gradient.row_scales = chunk(row_scales).template data_ptr<float>();
                 kernels.softmax_gradient(gradient);
-                if (cap > 0) at::tanh_backward_out(logits, logits, tanh);
-                gradients->add(chunk(hidden), logits, chunk(d_hidden));
+                pass->backward(chunk(hidden), logits, chunk(d_hidden));
               });
-              return {d_hidden, gradients->finish()};
+              return {d_hidden, pass->finish()};
             }};
   })[0];
 }

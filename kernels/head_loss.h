@@ -10,7 +10,7 @@ namespace zerotrain {
 
 // Takes the logits [rows, vocabulary] of some target tokens, and returns the sum of their losses as
 // an fp32 scalar. Given a `gradient_scale`, it also overwrites the logits with that multiple of the
-// sum's gradient.
+// sum's gradient. The logits may end in columns of padding, at minus infinity.
 using ChunkLoss = std::function<at::Tensor(const at::Tensor& logits, const at::Tensor& targets,
                                            std::optional<double> gradient_scale)>;
 
@@ -18,9 +18,6 @@ using ChunkLoss = std::function<at::Tensor(const at::Tensor& logits, const at::T
 using GatherParts = std::function<at::Tensor(const at::Tensor&)>;
 
 ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts = nullptr);
-
-// `loss` of cap * tanh(logits / cap).
-ChunkLoss with_capped_logits(const ChunkLoss& loss, double cap);
 
 // In how many rows the target has the greatest logit, or the first of the greatest.
 at::Tensor count_likeliest(const at::Tensor& logits, const at::Tensor& targets,
@@ -38,10 +35,11 @@ struct Head {
   // Some rows of a frozen weight, and what stands in for them.
   at::Tensor replaced_ids;
   at::Tensor replacements;
+  double cap = 0;  // if positive, the logits become cap * tanh(logits / cap)
 };
 
-// The logits of `hidden` [tokens, width], all at once.
-at::Tensor head_logits(const at::Tensor& hidden, const Head& head);
+// The logits of `hidden` [tokens, width], all at once and in fp32.
+at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head head);
 
 // Their summed loss. Each chunk's gradients are computed while its logits are at hand, so backward
 // must be seeded with exactly `gradient_scale`, and the sinks must be open during this call.
@@ -49,15 +47,9 @@ at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Hea
                      const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
                      int64_t chunk_rows);
 
-struct Softmax {
-  GatherParts gather_parts;
-  double cap = 0;  // of the logits, if any
-  int64_t chunk_rows = 0;
-};
-
 // In fp32, and differentiable like any operation: backward makes each chunk's logits again.
 at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hidden,
                                     const Head& head, const at::Tensor& targets,
-                                    const Softmax& softmax);
+                                    const GatherParts& gather_parts, int64_t chunk_rows);
 
 }  // namespace zerotrain

@@ -199,9 +199,9 @@ class HeadBlock final : public Block {
     at::Tensor hidden =
         norm_(weights, residual.hidden.index_select(0, targets[kTargetRows]), {}, context).out;
     if (table_.split) hidden = enter_split_region(hidden, group);
-    Head head{table_.weight.in(weights), bias_.in(weights)};
+    Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .cap = cap_};
     table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
-    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, head, group)};
+    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, head, context)};
 
     GatherParts gather_parts;
     if (table_.split)
@@ -209,10 +209,9 @@ class HeadBlock final : public Block {
     const at::Tensor own_ids = targets[kTargetIds] - table_.rows.begin;
     const int64_t chunk_rows = head_chunk_rows(table_.vocabulary, context.head_rows);
     if (context.batch.objective) {
-      return {
-          context.batch.objective(target_log_probabilities(context.kernels, hidden, head, own_ids,
-                                                           {gather_parts, cap_, chunk_rows}),
-                                  context)};
+      return {context.batch.objective(target_log_probabilities(context.kernels, hidden, head,
+                                                               own_ids, gather_parts, chunk_rows),
+                                      context)};
     }
     const at::Tensor total =
         head_loss(context.kernels, hidden, head, own_ids, chunk_loss(gather_parts, context),
@@ -240,7 +239,6 @@ class HeadBlock final : public Block {
  private:
   ChunkLoss chunk_loss(const GatherParts& gather_parts, const BlockContext& context) const {
     ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
-    if (cap_ > 0) loss = with_capped_logits(loss, cap_);
     if (context.learns) return loss;
     return [=, &context](const at::Tensor& logits, const at::Tensor& ids,
                          std::optional<double> gradient_scale) {
@@ -249,13 +247,13 @@ class HeadBlock final : public Block {
     };
   }
 
-  at::Tensor whole_logits(const at::Tensor& hidden, const Head& head, Communicator& group) const {
-    at::Tensor logits = head_logits(hidden, head).to(at::kFloat);
-    if (cap_ > 0) logits = (logits / cap_).tanh() * cap_;
+  at::Tensor whole_logits(const at::Tensor& hidden, const Head& head,
+                          const BlockContext& context) const {
+    at::Tensor logits = head_logits(context.kernels, hidden, head);
     if (!table_.split) return logits;
     return leave_split_region(
         at::constant_pad_nd(logits, {table_.rows.begin, table_.vocabulary - table_.rows.end}),
-        group);
+        context.tensor_group);
   }
 
   ParameterList parameters_;

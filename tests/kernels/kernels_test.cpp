@@ -3,6 +3,8 @@
 #include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/allclose.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/randint.h>
@@ -28,6 +30,7 @@ struct Implementation {
   std::string name;
   Kernels kernels;
   at::Device device = at::kCPU;
+  std::vector<std::string> rejections;  // of attention kernels, by the start-up trial
 };
 
 bool on_gpu() { return environment("ZEROTRAIN_TEST_DEVICE") == "cuda"; }
@@ -38,11 +41,11 @@ std::vector<Implementation> implementations() {
   if (on_gpu()) {
     const std::unique_ptr<Device> gpu = open_gpu();
     Kernels kernels = cuda_kernels();
-    Log unheard;  // Gpu.AttentionGetsTheCardsBestKernel hears it
+    test::RecordingLog log;
     for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16})
       kernels.ragged_attention[static_cast<size_t>(dtype)] =
-          choose_attention(*gpu, dtype, 64, /*drops=*/true, unheard);
-    return {{"cuda", kernels, gpu->aten()}};
+          choose_attention(*gpu, dtype, 64, /*drops=*/true, log);
+    return {{"cuda", kernels, gpu->aten(), log.warnings}};
   }
   std::vector<Implementation> all = {{"cuda_on_host", shim::cuda_kernels_on_host()}};
   for (const CpuKernels& variant : supported_cpu_kernels())
@@ -50,7 +53,10 @@ std::vector<Implementation> implementations() {
   return all;
 }
 
-class KernelTest : public testing::TestWithParam<Implementation> {};
+class KernelTest : public testing::TestWithParam<Implementation> {
+  // Or the tests would pass on the unfused attention that takes a rejected kernel's place.
+  void SetUp() override { EXPECT_THAT(GetParam().rejections, testing::IsEmpty()); }
+};
 
 // The widths straddle a vector, a warp, a block and a CPU thread's span.
 TEST_P(KernelTest, EqualsItsTwinAtOddSizesAndUnalignedStarts) {
@@ -121,6 +127,39 @@ TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
   EXPECT_TRUE(at::allclose(weight.grad(), 2 * weight_gradient, 1e-4, 1e-5));  // it accumulates
 }
 
+// On a GPU the vocabulary of 37 is padded, and soft-capping must not give the padding a
+// probability.
+TEST_P(KernelTest, EveryFormOfTheHeadTakesABiasAndSoftCapping) {
+  at::manual_seed(0);
+  const Kernels& kernels = GetParam().kernels;
+  const auto leaf = [](at::IntArrayRef shape) {
+    return at::randn(shape, GetParam().device).requires_grad_();
+  };
+  const Tensors leaves = {leaf({23, 10}), leaf({37, 10}), leaf({37})};
+  const at::Tensor& hidden = leaves[0];
+  const Head head{.weight = leaves[1], .bias = leaves[2], .cap = 2};
+  const at::Tensor targets = at::arange(14, 37, hidden.options().dtype(at::kLong));
+  const auto summed_loss = [&](const at::Tensor& logits) {
+    return at::cross_entropy_loss(logits, targets, {}, at::Reduction::Sum);
+  };
+  const auto with_gradients = [&](const at::Tensor& loss) {
+    run_backward({loss}, {loss.new_ones({})});
+    Tensors all = {loss.detach().flatten()};
+    for (const at::Tensor& input : leaves)
+      all.push_back(std::exchange(input.mutable_grad(), input.new_zeros(input.sizes())).flatten());
+    return at::cat(all);
+  };
+  const at::Tensor expected =
+      with_gradients(summed_loss(((hidden.mm(head.weight.t()) + head.bias) / 2).tanh() * 2));
+  const auto is_right = [&](const at::Tensor& loss) {
+    return at::allclose(with_gradients(loss), expected, 1e-4, 1e-5);
+  };
+  EXPECT_TRUE(is_right(head_loss(kernels, hidden, head, targets, cross_entropy(kernels), 1, 5)));
+  EXPECT_TRUE(
+      is_right(-target_log_probabilities(kernels, hidden, head, targets, nullptr, 5).sum()));
+  EXPECT_TRUE(is_right(summed_loss(head_logits(kernels, hidden, head))));
+}
+
 // Against the definition, in fp64. The lengths straddle a block of queries.
 void expect_exact_attention(const Implementation& tested, const AttentionScores& rule,
                             const std::vector<int64_t>& lengths = {1, 63, 63, 64, 270, 2}) {
@@ -183,6 +222,23 @@ TEST_P(KernelTest, AttentionKeepsToAWindowOfSeveralBlocks) {
   expect_exact_attention(GetParam(), {.scale = 0.125F, .window = 191});
 }
 
+// A rate that keeps everything still takes dropout's way: on a GPU in fp32, padded batches.
+TEST_P(KernelTest, AttentionWithDropoutKeepsItsSequencesApart) {
+  const std::vector<int64_t> lengths = {40, 1, 17, 300, 300, 300, 9, 33};
+  at::manual_seed(0);
+  const at::Tensor input = at::randn({1000, 4 + 2 + 2, 20}, GetParam().device);
+  const auto results = [&](double rate) {
+    const at::Tensor qkv = input.detach().requires_grad_();
+    const Dropout dropout{.rate = rate,
+                          .row_keys = at::arange(1000, input.options().dtype(at::kLong))};
+    const at::Tensor out =
+        causal_attention(GetParam().kernels, Heads::of(qkv, 4), {lengths}, {0.2F}, dropout);
+    run_backward({out}, {out.detach()});
+    return at::cat({out.detach().flatten(), qkv.grad().flatten()});
+  };
+  EXPECT_TRUE(at::allclose(results(1e-12), results(0), 1e-4, 1e-4));
+}
+
 // Rounding to nearest would lose every one of these updates.
 TEST_P(KernelTest, SixteenBitStateIsRoundedWithoutBias) {
   constexpr int64_t kCount = 1 << 14;
@@ -224,11 +280,17 @@ TEST_F(Gpu, StartUpFindsNoFaultyKernel) {
 
 TEST_F(Gpu, AttentionGetsTheCardsBestKernel) {
   using enum RaggedAttention;
-  for (const int64_t head_size : {6, 64, 128, 256}) {
-    EXPECT_EQ(choose_attention(*gpu_, DType::kFp16, head_size, /*drops=*/true, log_),
-              gpu_->kind().has_bf16 ? kFlash : kMemoryEfficient);
-    EXPECT_EQ(choose_attention(*gpu_, DType::kFp32, head_size, /*drops=*/true, log_),
-              kMemoryEfficient);
+  for (const int64_t head_size : {6, 64, 128, 256, 512}) {
+    const bool has_flash = gpu_->kind().has_bf16 && head_size <= kWidestFlashHead;
+    for (const bool drops : {false, true}) {
+      const RaggedAttention kernel = choose_attention(*gpu_, DType::kFp16, head_size, drops, log_);
+      if (drops && head_size == 256) {
+        EXPECT_NE(kernel, kNone);  // which one depends on the GPU's shared memory
+      } else {
+        EXPECT_EQ(kernel, has_flash ? kFlash : kMemoryEfficient);
+      }
+      EXPECT_EQ(choose_attention(*gpu_, DType::kFp32, head_size, drops, log_), kMemoryEfficient);
+    }
   }
   EXPECT_THAT(log_.warnings, testing::IsEmpty());
 }
