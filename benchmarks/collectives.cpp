@@ -40,8 +40,8 @@ void run_rank(Job& job) {
   const std::unique_ptr<Device> device = make_cpu_device();
   Log log;
   Ledger ledger(*device, log);
-  std::array<Mesh, 2> meshes = {Mesh(job, *device, 1, Backend::kSharedMemory),
-                                Mesh(job, *device, 1, Backend::kGloo)};
+  std::array<Mesh, 2> meshes = {Mesh(job, *device, {.backend = Backend::kSharedMemory}),
+                                Mesh(job, *device, {.backend = Backend::kGloo})};
   std::string table = "| bf16 | | shared memory | Gloo | |\n|---|---|---|---|---|\n";
   // SmolLM2-135M's layer and its embedding.
   for (const int64_t count : {3'540'096, 28'311'552}) {

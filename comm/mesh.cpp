@@ -1,7 +1,12 @@
 #include "comm/mesh.h"
 
+#include <ATen/ops/from_blob.h>
+
 namespace zerotrain {
 namespace {
+
+// NCCL's choice of algorithm is taken to change no more past this size of a message.
+constexpr int64_t kLargestTrialBytes = int64_t{256} << 20;
 
 Group strided_group(int first, int stride, int size, int index) {
   Group group{.index = index};
@@ -35,12 +40,25 @@ GridPosition GridPosition::of(int rank, int size, int tensor_size) {
           .data_size = size / tensor_size};
 }
 
-Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend,
-           std::optional<int> shard_size)
-    : position_(GridPosition::of(job.rank(), job.size(), tensor_size)),
-      backend_(choose_backend(job, device, backend)) {
+// A communicator has up to 24 channels of 12 MiB. Where an NVSwitch joins more than two GPUs, NVLS
+// takes 256 MiB more.
+int64_t nccl_device_bytes(const MeshOptions& options, int ranks) {
+  const int data_size = ranks / options.tensor_size;
+  const int shards = options.shard_size.value_or(data_size);
+  int64_t mebibytes = 0;
+  for (const int size :
+       {options.shards ? shards : 1, shards, options.tensor_size, ranks, data_size / shards})
+    mebibytes += (size > 1 ? 24 * 12 : 0) + (size > 2 ? 256 : 0);
+  return mebibytes << 20;
+}
+
+Mesh::Mesh(Job& job, Device& device, const MeshOptions& options)
+    : options_(options),
+      position_(GridPosition::of(job.rank(), job.size(), options.tensor_size)),
+      backend_(choose_backend(job, device, options.backend)) {
   const GridPosition& at = position_;
-  const int shards = shard_size.value_or(at.data_size);
+  const int tensor_size = at.tensor_size;
+  const int shards = options.shard_size.value_or(at.data_size);
   const int shard = at.data_rank % shards;
   const Group sharing = strided_group(job.rank() - shard * tensor_size, tensor_size, shards, shard);
   connect(job, sharing, device.gather(), order_);
@@ -54,8 +72,45 @@ Mesh::Mesh(Job& job, Device& device, int tensor_size, Backend backend,
                         at.data_rank / shards),
           device.reduce(), order_);
 
-  // NCCL connects at a communicator's first use, and blocks while it does.
-  for (Communicator& communicator : communicators_) communicator.barrier(device);
+  if (backend_ != Backend::kNccl) {
+    for (Communicator& communicator : communicators_) communicator.barrier(device);
+  } else if (job.size() > 1) {
+    connect_nccls_algorithms(device);
+  }
+}
+
+// NCCL picks an algorithm by the collective and its size. At the first use of each it blocks, and
+// takes memory for buffers. So every communicator runs its own collectives now, at rising sizes.
+void Mesh::connect_nccls_algorithms(Device& device) {
+  const int64_t least = world().size();
+  const int64_t most = std::max<int64_t>(
+      std::min(options_.largest_message_bytes, kLargestTrialBytes) / sizeof(float), least);
+  const std::shared_ptr<void> memory = device.allocate(most * int64_t{sizeof(float)});
+  if (!memory) {
+    throw CapacityError(
+        "the GPU is out of memory before the run starts, with {} free. Use one that is idle",
+        human_bytes(device.free_bytes()));
+  }
+  const Buffer all(
+      at::from_blob(memory.get(), {most}, at::dtype(at::kFloat).device(device.aten())));
+  for (int64_t count = least; count < 4 * most; count *= 4) {
+    const Buffer message = all.slice({0, std::min(count, most) / least * least});
+    const auto part_in = [&](const Communicator& ranks) {
+      return message.slice(even_share(message.size(), ranks.size(), ranks.rank()));
+    };
+    if (options_.shards) {
+      gather().all_gather(message, part_in(gather()));
+      reduce().reduce_scatter(part_in(reduce()), message);
+    } else {
+      reduce().all_reduce(message);
+    }
+    across_copies().all_reduce(message);
+    for (Communicator* ranks : {&tensor(), &world()}) {
+      ranks->all_reduce(message);
+      ranks->all_gather(message, part_in(*ranks));
+    }
+  }
+  all.wait();
 }
 
 void Mesh::connect(Job& job, const Group& group, Stream& stream, IssueOrder& order) {

@@ -26,14 +26,27 @@ struct GridPosition {
   static GridPosition of(int rank, int size, int tensor_size);
 };
 
-// The communicators of one engine. Each stream has its own, since a communicator runs one
+struct MeshOptions {
+  int tensor_size = 1;
+  Backend backend = Backend::kAuto;
+  // State is sharded among this many neighbouring data-parallel ranks; by default among all.
+  std::optional<int> shard_size;
+  bool shards = true;  // false at stage 0, which gathers nothing and all-reduces its gradients
+  int64_t largest_message_bytes = 0;  // about
+
+  bool operator==(const MeshOptions&) const = default;
+};
+
+// An estimate of what NCCL takes on each GPU for such a mesh of `ranks`.
+int64_t nccl_device_bytes(const MeshOptions& options, int ranks);
+
+// The communicators that an engine uses. Each stream has its own, since a communicator runs one
 // collective at a time. Construction is collective, and returns with all of them connected.
 class Mesh {
  public:
-  // State is cut among each `shard_size` neighbouring data-parallel ranks; by default among all.
-  Mesh(Job& job, Device& device, int tensor_size, Backend backend = Backend::kAuto,
-       std::optional<int> shard_size = std::nullopt);
+  Mesh(Job& job, Device& device, const MeshOptions& options = {});
 
+  const MeshOptions& options() const { return options_; }
   const GridPosition& position() const { return position_; }
   Backend backend() const { return backend_; }
 
@@ -52,7 +65,9 @@ class Mesh {
 
  private:
   void connect(Job& job, const Group& group, Stream& stream, IssueOrder& order);
+  void connect_nccls_algorithms(Device& device);
 
+  MeshOptions options_;
   GridPosition position_;
   Backend backend_;
   IssueOrder order_;

@@ -19,6 +19,12 @@ void check(ncclResult_t result, const char* what) {
   if (result == ncclSuccess) return;
   const std::string message = formatted("{} failed: {}. {} (NCCL_DEBUG=WARN tells more)", what,
                                         ncclGetErrorString(result), ncclGetLastError(nullptr));
+  if (message.find("out of memory") != std::string::npos) {
+    throw CapacityError(
+        "the GPU is out of memory for NCCL's buffers. Use one that is idle, or set "
+        "NCCL_MAX_NCHANNELS=4 to make them smaller. {}",
+        message);
+  }
   // A peer's death also shows as a failed system call.
   if (result == ncclRemoteError || result == ncclSystemError) throw PeerError("{}", message);
   throw Error("{}", message);
@@ -68,8 +74,10 @@ class NcclTransport final : public Transport {
     communicator_ = created;
   }
 
+  // ncclCommDestroy may wait for the other ranks, and an error may be this rank's alone.
   ~NcclTransport() override {
-    if (cancellation_->cancelled()) abort_together({release()});
+    if (cancellation_->cancelled() || std::uncaught_exceptions() > exceptions_in_flight_)
+      abort_together({release()});
     if (communicator_ != nullptr) (void)ncclCommDestroy(communicator_);
   }
 
@@ -135,6 +143,7 @@ class NcclTransport final : public Transport {
   }
 
   std::shared_ptr<Cancellation> cancellation_;
+  int exceptions_in_flight_ = std::uncaught_exceptions();
   // Held while NCCL is called, so that an abort does not free it in use.
   std::recursive_timed_mutex mutex_;
   std::atomic<ncclComm_t> communicator_ = nullptr;

@@ -126,7 +126,7 @@ std::string round_trip(int ranks, Backend backend) {
                              .limits = {30, 60}});
       const auto device = backend == Backend::kNccl ? make_cuda_device(rank, job->cancellation())
                                                     : make_cpu_device();
-      Mesh mesh(*job, *device, 1, backend);
+      Mesh mesh(*job, *device, {.backend = backend});
       const Buffer values(at::full({1 << 18}, rank + 1.0, device->aten()));
       mesh.world().all_reduce(values);
       values.wait();

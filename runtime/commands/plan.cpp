@@ -165,6 +165,7 @@ Json plan(const RunConfig& config, Log& log) {
   }
   result["gpu"] = device.gpu;
   result["context_bytes"] = device.gpu ? kContextBytes : 0;
+  result["nccl_bytes"] = verdict.footprint.nccl_bytes;
   result["run"] = formatted("{}; micro-batches of {} x {} tokens; {}", placement.summary(),
                             placement.memory.batch.micro_batch, length, planned.describe_passes());
   return result;

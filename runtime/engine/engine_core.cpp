@@ -19,15 +19,15 @@ constexpr int64_t kDoubleBytes = sizeof(double);
 
 }  // namespace
 
-EngineCore::EngineCore(Job& job, Device& device, Model model, EngineOptions options, Log& log)
+EngineCore::EngineCore(Job& job, Device& device, std::shared_ptr<Mesh> mesh, Model model,
+                       EngineOptions options, Log& log)
     : job_(job),
       device_(device),
       model_(std::move(model)),
       options_(std::move(options)),
       kernels_(choose_kernels(options_, device, job, log)),
       host_kernels_(options_.fused_kernels ? best_cpu_kernels().fused : twin_kernels()),
-      mesh_(job, device, options_.tensor_size, options_.backend,
-            options_.zero.shard_size_in_effect()),
+      shared_mesh_(std::move(mesh)),
       layout_(model_, options_.zero, mesh_.position().data_rank, mesh_.position().data_size),
       ledger_(device, log),
       courier_(layout_, ledger_, options_.copy_handicap),

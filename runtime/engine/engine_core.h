@@ -12,8 +12,6 @@ namespace zerotrain {
 
 struct EngineOptions {
   ZeroOptions zero;
-  int tensor_size = 1;
-  Backend backend = Backend::kAuto;
   bool fused_kernels = true;
   AttentionOptions attention;
   bool has_experts = false;
@@ -34,14 +32,15 @@ struct EngineOptions {
 // "the loss was nan and the gradient of ... was not finite".
 std::string describe_non_finite(const StepResult& result);
 
-// One rank's part of a ZeRO-sharded model and its optimizer. It owns all that it uses but the job
-// and the device, so several engines can live in one process.
+// One rank's part of a ZeRO-sharded model and its optimizer. It owns all that it uses but the job,
+// the device and the mesh, so several engines can live in one process.
 //
 // Construction and every non-const method are collective, and must come from one thread.
 class EngineCore {
  public:
   // `model` holds the blocks of this rank's tensor-parallel part.
-  EngineCore(Job& job, Device& device, Model model, EngineOptions options, Log& log);
+  EngineCore(Job& job, Device& device, std::shared_ptr<Mesh> mesh, Model model,
+             EngineOptions options, Log& log);
   ~EngineCore();
 
   // Fills one kind of state. The source is asked for this rank's slices only.
@@ -125,7 +124,8 @@ class EngineCore {
   EngineOptions options_;
   Kernels kernels_;
   Kernels host_kernels_;
-  Mesh mesh_;
+  std::shared_ptr<Mesh> shared_mesh_;
+  Mesh& mesh_ = *shared_mesh_;
   Layout layout_;
   Ledger ledger_;
   Courier courier_;

@@ -80,6 +80,12 @@ int64_t idle_device_bytes(const DeviceKind& device) { return device.gpu ? 512 * 
 
 int64_t idle_host_bytes(const DeviceKind& device) { return device.gpu ? 1024 * kMiB : 128 * kMiB; }
 
+MeshOptions mesh_options_for(const ZeroOptions& zero, int tensor_size) {
+  return {.tensor_size = tensor_size,
+          .shard_size = zero.shard_size_in_effect(),
+          .shards = zero.stage > 0};
+}
+
 int64_t FootprintEstimator::most_tokens_in(int64_t samples) const {
   return workload_.most_tokens_in ? workload_.most_tokens_in(samples) : 0;
 }
@@ -172,6 +178,10 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const std::vector<RankState>& states = states_for(settings);
   const int64_t parts = std::ssize(models);
   Footprint worst;
+  if (const int tensor_size = workload_.parallelism.size; workload_.device.gpu) {
+    worst.nccl_bytes = nccl_device_bytes(mesh_options_for(settings.zero, tensor_size),
+                                         static_cast<int>(settings.batch.data_ranks) * tensor_size);
+  }
   for (int64_t part = 0; part < parts; ++part) {
     Balance rank = states[part].balance;
     int64_t gaps = 0;
@@ -184,7 +194,8 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
     if (workload_.generates)
       rank.add(activations(cache_bytes(workload_.architecture, batch) / parts, Memory::kDevice));
     const int64_t overhead =
-        overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps;
+        overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps +
+        worst.nccl_bytes;
     const int64_t device = rank.of(Memory::kDevice) + overhead;
     if (device > worst.device_bytes)
       std::tie(worst.rank, worst.overhead, worst.device_bytes) = std::tie(rank, overhead, device);

@@ -46,6 +46,7 @@ struct MemorySettings {
 struct Footprint {
   Balance rank;          // the worst rank's, with its activations
   int64_t overhead = 0;  // on its device: the CUDA context and libraries, or a CPU's working space
+  int64_t nccl_bytes = 0;  // of the overhead
   int64_t device_bytes = 0;
   // Of all the ranks of one host. A CPU rank's device is part of the host.
   int64_t host_bytes = 0;
@@ -53,12 +54,14 @@ struct Footprint {
   int64_t disk_bytes = 0;
 };
 
-// A GPU's allowance for the CUDA context, the libraries' code and NCCL's buffers.
+// A GPU's allowance for the CUDA context and the libraries' code.
 constexpr int64_t kContextBytes = int64_t{1} << 30;
 
 // What a rank takes before it has a model. It is an allowance, and part of a footprint.
 int64_t idle_device_bytes(const DeviceKind& device);
 int64_t idle_host_bytes(const DeviceKind& device);
+
+MeshOptions mesh_options_for(const ZeroOptions& zero, int tensor_size);
 
 // Remembers its models and layouts, since a search asks about many settings.
 class FootprintEstimator {

@@ -135,15 +135,32 @@ Placement Assembly::place(Purpose purpose, Model own_blocks) const {
   return placement;
 }
 
+const std::shared_ptr<Mesh>& Assembly::connect(const Placement& placement) const {
+  MeshOptions options = mesh_options_for(placement.memory.zero, placement.grid.tensor_size);
+  options.backend = *config_.backend;
+  for (const TensorSpec& tensor : tensors_of(placement.model))
+    options.largest_message_bytes += element_count(tensor.shape) * size_of(DType::kFp32);
+  if (!mesh_ || mesh_->options() != options) {
+    mesh_.reset();
+    mesh_ = std::make_shared<Mesh>(job_, device(), options);
+  }
+  return mesh_;
+}
+
 // All ranks must come to the same verdict, so all reckon with the least memory and the fullest
-// host. What the ranks hold already is part of a footprint, so it counts as free.
-Room Assembly::measure_room() const {
+// host. What the ranks hold already is part of a footprint, so it counts as free. NCCL takes
+// its buffers first: what they really take then replaces the footprint's estimate of them.
+Room Assembly::measure_room(const Placement& placement) const {
   const DeviceKind kind = device().kind();
+  int64_t device_bytes = INT64_MAX;
+  if (kind.gpu) {
+    device_bytes = nccl_device_bytes(connect(placement)->options(), job_.size());
+    device_bytes += device().free_bytes() + idle_device_bytes(kind);
+  }
   const int64_t held = job_.local_size() * std::min(peak_resident_memory(), idle_host_bytes(kind));
-  const Json own = {
-      config_.gpu_memory.value_or(kind.gpu ? device().free_bytes() + idle_device_bytes(kind)
-                                           : INT64_MAX),
-      config_.host_memory.value_or(available_host_memory() + held), job_.local_size()};
+  const Json own = {config_.gpu_memory.value_or(device_bytes),
+                    config_.host_memory.value_or(available_host_memory() + held),
+                    job_.local_size()};
   Room room{.capacity = {INT64_MAX, INT64_MAX}};
   for (const std::string& text : job_.exchange(own.dump())) {
     const Json theirs = Json::parse(text);
@@ -156,13 +173,14 @@ Room Assembly::measure_room() const {
 
 RunPlan Assembly::plan(Placement placement, const Work& work) const {
   check_shared_memory(device().kind(), job_.local_size(), log_);
-  return plan_within(measure_room(), std::move(placement), work, log_);
+  const Room room = measure_room(placement);
+  return plan_within(room, std::move(placement), work, log_);
 }
 
 std::unique_ptr<EngineCore> Assembly::start(const RunPlan& plan, const Checkpoint* resumed) const {
   job_.enter("during the load");
-  auto engine =
-      std::make_unique<EngineCore>(job_, device(), plan.placement.model, plan.engine, log_);
+  auto engine = std::make_unique<EngineCore>(job_, device(), connect(plan.placement),
+                                             plan.placement.model, plan.engine, log_);
   if (resumed != nullptr) {
     load_checkpoint(*resumed, plan, *engine);
   } else {

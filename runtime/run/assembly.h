@@ -44,12 +44,15 @@ class Assembly {
  private:
   Seat seat() const { return {device().kind(), job_.rank(), job_.size()}; }
   Placement place_alike(const RunConfig& config, StoredModel stored, Purpose purpose) const;
-  Room measure_room() const;
+  // Keeps the last mesh if it serves, so that an engine gets the one whose memory was measured.
+  const std::shared_ptr<Mesh>& connect(const Placement& placement) const;
+  Room measure_room(const Placement& placement) const;
 
   Job& job_;
   Log& log_;
   RankResources rank_;
   RunConfig config_;
+  mutable std::shared_ptr<Mesh> mesh_;
 };
 
 }  // namespace zerotrain

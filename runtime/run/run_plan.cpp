@@ -98,8 +98,6 @@ EngineOptions decide_engine(Placement& placement, const Work& work, const Verdic
   const ZeroOptions& zero = placement.memory.zero;
   const Architecture& model = placement.stored.architecture;
   return {.zero = zero,
-          .tensor_size = placement.grid.tensor_size,
-          .backend = *config.backend,
           .fused_kernels = !*config.no_fused_kernels,
           .attention = decide_attention(placement, work, verdict.passes),
           .has_experts = model.experts() != nullptr,

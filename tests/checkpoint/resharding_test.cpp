@@ -23,7 +23,7 @@ struct RankState {
   RankState(Job& job, const Architecture& architecture, const Grid& grid)
       : model(build_language_model(architecture,
                                    {job.rank() % grid.tensor_size, grid.tensor_size, grid.grain})),
-        mesh(job, *device, grid.tensor_size),
+        mesh(job, *device, {.tensor_size = grid.tensor_size}),
         layout(model, grid.zero, mesh.position().data_rank, grid.data_size) {}
 
   std::unique_ptr<Device> device = make_cpu_device(1);

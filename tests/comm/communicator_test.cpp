@@ -35,7 +35,7 @@ class CommunicatorTest : public testing::TestWithParam<std::pair<Backend, int>> 
       const std::unique_ptr<Device> device =
           test::on_gpu() ? make_cuda_device(job.rank() % cuda_device_count(), job.cancellation())
                          : make_cpu_device(job.rank());
-      Mesh mesh(job, *device, 1, GetParam().first);
+      Mesh mesh(job, *device, {.backend = GetParam().first});
       for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16, DType::kFp64}) {
         for (const int64_t count : {0, 1, 1001, dtype == DType::kFp32 ? 1'100'003 : 64})
           check(mesh.world(), device->aten(), count, dtype);
@@ -111,7 +111,7 @@ INSTANTIATE_TEST_SUITE_P(Contract, CommunicatorTest, testing::ValuesIn(backends(
 TEST(SharedMemory, SumsInFp32) {
   on_ranks(3, [](Job& job) {
     const std::unique_ptr<Device> device = make_cpu_device();
-    Mesh mesh(job, *device, 1, Backend::kSharedMemory);
+    Mesh mesh(job, *device, {.backend = Backend::kSharedMemory});
     // In bf16, 256 + 1 is 256.
     const Buffer value((at::arange(1) + (job.rank() == 0 ? 256 : 1)).to(at::kBFloat16));
     mesh.world().all_reduce(value);
@@ -122,7 +122,7 @@ TEST(SharedMemory, SumsInFp32) {
 TEST(Mesh, GroupsAreRowsAndColumnsOfTheGrid) {
   on_ranks(6, [](Job& job) {
     const std::unique_ptr<Device> device = make_cpu_device();
-    Mesh mesh(job, *device, 3);
+    Mesh mesh(job, *device, {.tensor_size = 3});
     const auto members = [&](Communicator& group) {
       const Buffer bits((at::arange(1) + (1 << job.rank())).to(at::kFloat));
       group.all_reduce(bits);
@@ -138,7 +138,7 @@ TEST(Job, AFailureEndsTheCollectiveThatOthersWaitInAndBecomesTheirs) {
   for (const Backend backend : {Backend::kSharedMemory, Backend::kGloo}) {
     const auto failures = try_on_ranks(3, [&](Job& job) {
       const std::unique_ptr<Device> device = make_cpu_device();
-      Mesh mesh(job, *device, 1, backend);
+      Mesh mesh(job, *device, {.backend = backend});
       if (job.rank() == 1) throw InputError("the cause");
       mesh.gather().barrier(*device);
     });
@@ -151,7 +151,7 @@ TEST(Job, RanksThatKeepMeetingAreNotStuckHoweverLongTheyWaitInAll) {
   for (const Backend backend : {Backend::kSharedMemory, Backend::kGloo}) {
     const auto take_turns = [&](Job& job) {
       const std::unique_ptr<Device> device = make_cpu_device();
-      Mesh mesh(job, *device, 1, backend);
+      Mesh mesh(job, *device, {.backend = backend});
       for (int turn = 0; turn < 40; ++turn) {
         if (turn % 2 == job.rank()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
         mesh.gather().barrier(*device);

@@ -62,7 +62,7 @@ Trajectory train_plainly(const Model& model) {
                                              .weight_decay(kOptimizer.weight_decay));
   Job job;
   const std::unique_ptr<Device> device = make_cpu_device();
-  Mesh mesh(job, *device, 1);
+  Mesh mesh(job, *device);
   for (int step = 0; step < kSteps; ++step) {
     const Batch batch = toy_batch(step);
     Tensors values = batch.inputs;
@@ -102,7 +102,7 @@ TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
   on_ranks(ranks, [&, stage = stage, ranks = ranks, accumulation = accumulation](Job& job) {
     Log log;
     const std::unique_ptr<Device> device = make_cpu_device(job.rank());
-    EngineCore engine(job, *device, model,
+    EngineCore engine(job, *device, std::make_shared<Mesh>(job, *device), model,
                       {.zero = {.stage = stage,
                                 .bucket_size = 500,
                                 .optimizer_place = place,
@@ -168,8 +168,8 @@ class LanguageModelRun {
                    const ZeroOptions& zero)
       : model_(build_language_model(architecture,
                                     {.rank = job.rank() % tensor_size, .size = tensor_size})),
-        engine_(job, *device_, model_,
-                {.zero = zero, .tensor_size = tensor_size, .optimizer = kOptimizer}, log_) {
+        engine_(job, *device_, std::make_shared<Mesh>(job, *device_, MeshOptions{tensor_size}),
+                model_, {.zero = zero, .optimizer = kOptimizer}, log_) {
     engine_.load(StateKind::kWeights, initial_source(model_));
   }
 
