@@ -8,6 +8,7 @@ import pytest
 
 SIMULATOR = product.BIN / "simulated_gpu"
 FAULT = 70  # the exit status
+CAPABILITIES = [75, 80, 86, 89, 90, 100, 120]
 
 needed = pytest.mark.skipif(not SIMULATOR.exists(), reason="this build has no CUDA")
 

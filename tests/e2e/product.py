@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -22,6 +23,7 @@ DEVICE_FLAGS = GPU_FLAGS if ON_GPU else {"device": "cpu"}
 STRESS = None if ON_GPU else 7
 TIMEOUT_S = 300
 MIB = 1 << 20
+REJECTED_KERNEL = re.compile("a slower equivalent runs instead|the experts cannot use")
 
 TP = "tensor_parallel.autotp_size"
 STAGE_3_LIVE = "zero_optimization.stage3_max_live_parameters"
@@ -70,6 +72,9 @@ def run(command, *arguments, status=0, env=None, prefix=(), typed=None, **flags)
         env={**os.environ, **(env or {})},
     )
     assert done.returncode == status, done.stderr
+    # A test must not pass on the fallback of a kernel that start-up rejected, unless it broke that.
+    broke_one = any(name.startswith("BROKEN_") for name in env or {})
+    assert broke_one or not REJECTED_KERNEL.search(done.stderr), done.stderr
     return done
 
 

@@ -124,7 +124,7 @@ int main(int argc, char** argv) {
       ->required()
       ->check(CLI::Range(1, simulator::kMostCards));
   parser.add_option("--capability", specification.capability, "Their compute capability (80)")
-      ->check(CLI::IsMember({75, 80, 86, 90, 120}));
+      ->check(CLI::IsMember({75, 80, 86, 89, 90, 100, 120}));
   parser.add_option("--memory", specification.memory, "Of each card, as in 24GiB (80GiB)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"))
       ->check(CLI::PositiveNumber.description(""));

@@ -30,6 +30,7 @@ enum class Count : uint8_t {
   kKernelLaunches,
   kGemms,
   kGemmFlops,
+  kUnalignedGemms,
   kOtherBytes,
   kHostWaits,
   kPageableCopies,
@@ -37,9 +38,9 @@ enum class Count : uint8_t {
   kPeakBytes,
   kRaces,
 };
-constexpr std::array kCountNames = {"kernel_launches",  "gemms",      "gemm_flops",
-                                    "other_bytes",      "host_waits", "pageable_copies",
-                                    "collective_bytes", "peak_bytes", "races"};
+constexpr std::array kCountNames = {
+    "kernel_launches", "gemms",           "gemm_flops",       "unaligned_gemms", "other_bytes",
+    "host_waits",      "pageable_copies", "collective_bytes", "peak_bytes",      "races"};
 
 class Machine {
  public:

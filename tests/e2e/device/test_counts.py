@@ -17,7 +17,7 @@ LORA = {"lora_rank": 16}
 FROZEN = {"freeze": r"^(?!model\.layers\.0\.input_layernorm)"}
 
 
-def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, **flags):
+def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, capability=90, **flags):
     """Rank 0's, of the second step."""
     folder.mkdir(exist_ok=True)
     model = write_hollow_model(folder / "model", name)
@@ -25,7 +25,7 @@ def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, **flags):
     records = [{"input_ids": [7] * (LENGTH - i % 2)} for i in range(samples)]
     flags |= {"model": model, "data": product.write_jsonl(folder / "data.jsonl", records)}
     flags |= {"set": [f"{key}={json.dumps(value)}" for key, value in settings.items()]}
-    flags |= cards.flags(ranks, capability=90, values=False, report=folder / "report.json")
+    flags |= cards.flags(ranks, capability=capability, values=False, report=folder / "report.json")
 
     def after(steps):
         output = folder / str(steps)
@@ -76,6 +76,17 @@ def test_more_experts_add_no_launch_and_no_wait(tmp_path, flags):
     assert (
         many["host_waits"] <= 3 and many["pageable_copies"] == 0
     )  # start-up's waits vary a little
+
+
+def test_without_values_every_expert_still_gets_tokens(tmp_path):
+    """Before Hopper an expert has its own matmuls in each of 4 layers: 2 forward and 4 backward."""
+    counts = counts_of_a_step(tmp_path, "a3b-few-experts", capability=89, micro_batch=1)
+    assert counts["gemms"] > 16 * 6 * 4
+
+
+def test_an_odd_vocabulary_gets_no_unaligned_matmul(tmp_path):
+    counts = counts_of_a_step(tmp_path, "odd-vocabulary", micro_batch=2)
+    assert counts["gemms"] > 0 and counts["unaligned_gemms"] == 0
 
 
 def test_delta_nets_memory_is_linear_in_the_length(tmp_path):

@@ -64,6 +64,11 @@ def test_the_flag_overrules_the_clock(train, out):
     assert FLASH in train(out, env=with_cudnn("slow flash"), max_steps=1, attention="flash").log
 
 
+def test_it_is_not_tried_at_a_length_where_its_backward_can_give_nan(train, tmp_path, out):
+    data = product.write_jsonl(tmp_path / "64.jsonl", [{"input_ids": list(range(64))}] * 36)
+    assert FLASH in train(out, data=data, env=with_cudnn("slow flash"), max_steps=1).log
+
+
 def test_no_rank_takes_it_if_it_is_wrong_on_one(train, out):
     log = train(out, ranks=2, env=with_cudnn("is wrong"), max_steps=1).log
     assert FLASH in log and "warning: attention cannot use cuDNN here: it gives wrong" in log

@@ -73,12 +73,23 @@ b = a + a
         "kernel_launches": 3,
         "gemms": 1,
         "gemm_flops": 2 * 1024 * 1024 * 2048,
+        "unaligned_gemms": 0,
         "other_bytes": 3 * matrix + matrix // 2 + 4,
         "host_waits": 2,
         "pageable_copies": 1,
         "collective_bytes": 0,
         "races": 0,
     }
+
+
+def test_unaligned_matmuls_are_counted(tmp_path):
+    script = """
+x, w = torch.ones(33, 64).cuda().half(), torch.ones(4099, 64).cuda().half()
+x @ w[:4096].T, x.T @ x, x.float() @ w.float().T
+x @ w.T, x[:, 1:57] @ w[:4096, :56].T, torch.addmm(w[:, 0].clone(), x, w.T)"""
+    run_torch(script, report=tmp_path / "report.json")
+    (counts,) = cards.counts(tmp_path / "report.json")
+    assert (counts["gemms"], counts["unaligned_gemms"]) == (6, 3)
 
 
 def test_libtorchs_generator_attention_and_races():

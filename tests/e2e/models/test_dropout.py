@@ -1,5 +1,6 @@
 """Dropout is where transformers and PEFT have it, and does not depend on the layout."""
 
+import math
 import statistics
 
 import cards
@@ -128,6 +129,27 @@ def test_backward_drops_what_forward_did(workshop, tmp_path, device, name, recom
     second = product.train(tmp_path / "second", PLAIN_SGD, model=first.output / start.name, **flags)
     fall = first.column("loss")[0] - second.column("loss")[0]
     assert fall == pytest.approx(1e-4 * first.column("grad_norm")[0] ** 2, rel=0.02)
+
+
+@cards.needed
+@pytest.mark.parametrize(
+    ("name", "head_size", "capability", "dtype", "kernel"),
+    [
+        ("gpt2", 64, 75, "fp16", "memory-efficient"),
+        ("gpt2", 64, 90, "fp32", "memory-efficient"),
+        ("gptj", 256, 89, "bf16", "memory-efficient"),
+        ("gptj", 256, 120, "bf16", "memory-efficient"),
+        ("gptj", 256, 80, "bf16", "flash"),
+    ],
+)
+def test_attention_stays_fused_with_dropout(
+    workshop, tmp_path, out, name, head_size, capability, dtype, kernel
+):
+    model = dropping(tmp_path, name, attn_pdrop=0.1, n_embd=2 * head_size, n_head=2)
+    flags = workshop.flags(name, model=model, dtype=dtype, max_steps=1, set="fp16.loss_scale=1")
+    run = product.train(out, **flags, **cards.flags(capability=capability))
+    assert f"attention uses the {kernel} kernel\n" in run.log
+    assert math.isfinite(run.column("grad_norm")[0])
 
 
 @cards.needed

@@ -2,6 +2,8 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 
+#include <algorithm>
+
 #include "tests/simulator/card/work.h"
 
 struct cublasContext {
@@ -15,23 +17,58 @@ namespace {
 
 constexpr cublasStatus_t kDone = CUBLAS_STATUS_SUCCESS;
 
-cublasStatus_t multiply(cudaStream_t stream, int64_t multiplications) {
+cublasStatus_t multiply(cudaStream_t stream, int64_t multiplications, bool aligned = true) {
   const Work& work = launch_foreign(stream, "a cuBLAS product");
   work.count(Count::kGemms);
   work.count(Count::kGemmFlops, 2 * multiplications);
+  if (!aligned) work.count(Count::kUnalignedGemms);
   dry_run()->multiplies = true;
   return kDone;
 }
 
-cublasStatus_t gemm(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b, int m,
-                    int n, int k, int lda, int ldb, int ldc, int batch = 1) {
-  if (lda < (of_a == CUBLAS_OP_N ? m : k) || ldb < (of_b == CUBLAS_OP_N ? k : n) || ldc < m)
+// A matrix that lies column after column.
+struct Matrix {
+  const void* start;
+  uint64_t type;
+  int64_t rows;
+  int64_t stride;
+
+  // The fast kernels for tensor cores load 16 bytes at a time.
+  bool is_aligned() const {
+    return type == CUDA_R_32F ||
+           (reinterpret_cast<uintptr_t>(start) % 16 == 0 && rows % 8 == 0 && stride % 8 == 0);
+  }
+};
+
+struct Operand {
+  const void* start;
+  cudaDataType type;
+  int stride;
+  cublasOperation_t operation = CUBLAS_OP_N;
+
+  // Of an operand that is `rows` by `columns` once its operation is applied.
+  Matrix as_stored(int rows, int columns) const {
+    return {start, type, operation == CUBLAS_OP_N ? rows : columns, stride};
+  }
+};
+
+cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, Operand a, Operand b, Operand c,
+                    int batch = 1) {
+  const std::array matrices = {a.as_stored(m, k), b.as_stored(k, n), c.as_stored(m, n)};
+  if (std::ranges::any_of(matrices, [](const Matrix& x) { return x.stride < x.rows; }))
     return CUBLAS_STATUS_INVALID_VALUE;
-  return multiply(handle->stream, int64_t{m} * n * k * batch);
+  return multiply(handle->stream, int64_t{m} * n * k * batch,
+                  std::ranges::all_of(matrices, &Matrix::is_aligned));
 }
 
 // In the opaque words of a cuBLASLt layout.
-enum LayoutWord : uint8_t { kRows, kColumns, kBatch };
+enum LayoutWord : uint8_t { kRows, kColumns, kBatch, kType, kStride };
+
+bool is_aligned(const void* start, cublasLtMatrixLayout_t layout) {
+  return Matrix{start, layout->data[kType], static_cast<int64_t>(layout->data[kRows]),
+                static_cast<int64_t>(layout->data[kStride])}
+      .is_aligned();
+}
 
 template <class Descriptor>
 cublasStatus_t create(Descriptor** descriptor, Descriptor value = {}) {
@@ -92,41 +129,46 @@ cublasStatus_t cublasSgemv(cublasHandle_t handle, cublasOperation_t, int m, int 
   return multiply(handle->stream, int64_t{m} * n);
 }
 
-cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
-                           int m, int n, int k, const float*, const float*, int lda, const float*,
-                           int ldb, const float*, float*, int ldc) {
-  return gemm(handle, of_a, of_b, m, n, k, lda, ldb, ldc);
-}
-
-cublasStatus_t cublasSgemmEx(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
-                             int m, int n, int k, const float*, const void*, cudaDataType, int lda,
-                             const void*, cudaDataType, int ldb, const float*, void*, cudaDataType,
-                             int ldc) {
-  return gemm(handle, of_a, of_b, m, n, k, lda, ldb, ldc);
-}
-
-cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
-                            int m, int n, int k, const void*, const void*, cudaDataType, int lda,
-                            const void*, cudaDataType, int ldb, const void*, void*, cudaDataType,
-                            int ldc, cublasComputeType_t, cublasGemmAlgo_t) {
-  return gemm(handle, of_a, of_b, m, n, k, lda, ldb, ldc);
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t of_a,
+                                          cublasOperation_t of_b, int m, int n, int k, const void*,
+                                          const void* a, cudaDataType a_type, int lda, long long,
+                                          const void* b, cudaDataType b_type, int ldb, long long,
+                                          const void*, void* c, cudaDataType c_type, int ldc,
+                                          long long, int batch, cublasComputeType_t,
+                                          cublasGemmAlgo_t) {
+  return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc},
+              batch);
 }
 
 cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t of_a,
                                          cublasOperation_t of_b, int m, int n, int k, const float*,
-                                         const float*, int lda, long long, const float*, int ldb,
-                                         long long, const float*, float*, int ldc, long long,
-                                         int batch) {
-  return gemm(handle, of_a, of_b, m, n, k, lda, ldb, ldc, batch);
+                                         const float* a, int lda, long long, const float* b,
+                                         int ldb, long long, const float*, float* c, int ldc,
+                                         long long, int batch) {
+  return gemm(handle, m, n, k, {a, CUDA_R_32F, lda, of_a}, {b, CUDA_R_32F, ldb, of_b},
+              {c, CUDA_R_32F, ldc}, batch);
 }
 
-cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t of_a,
-                                          cublasOperation_t of_b, int m, int n, int k, const void*,
-                                          const void*, cudaDataType, int lda, long long,
-                                          const void*, cudaDataType, int ldb, long long,
-                                          const void*, void*, cudaDataType, int ldc, long long,
-                                          int batch, cublasComputeType_t, cublasGemmAlgo_t) {
-  return gemm(handle, of_a, of_b, m, n, k, lda, ldb, ldc, batch);
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
+                            int m, int n, int k, const void*, const void* a, cudaDataType a_type,
+                            int lda, const void* b, cudaDataType b_type, int ldb, const void*,
+                            void* c, cudaDataType c_type, int ldc, cublasComputeType_t,
+                            cublasGemmAlgo_t) {
+  return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc});
+}
+
+cublasStatus_t cublasSgemmEx(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
+                             int m, int n, int k, const float*, const void* a, cudaDataType a_type,
+                             int lda, const void* b, cudaDataType b_type, int ldb, const float*,
+                             void* c, cudaDataType c_type, int ldc) {
+  return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc});
+}
+
+cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
+                           int m, int n, int k, const float*, const float* a, int lda,
+                           const float* b, int ldb, const float*, float* c, int ldc) {
+  return gemm(handle, m, n, k, {a, CUDA_R_32F, lda, of_a}, {b, CUDA_R_32F, ldb, of_b},
+              {c, CUDA_R_32F, ldc});
 }
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t,
@@ -155,9 +197,9 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t,
   return kDone;
 }
 
-cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType,
-                                          uint64_t rows, uint64_t columns, int64_t /*stride*/) {
-  return create(layout, {{rows, columns, 1}});
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
+                                          uint64_t rows, uint64_t columns, int64_t stride) {
+  return create(layout, {{rows, columns, 1, type, static_cast<uint64_t>(stride)}});
 }
 
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
@@ -180,11 +222,12 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   return assign(*found, 1);
 }
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void*, const void*,
-                              cublasLtMatrixLayout_t a, const void*, cublasLtMatrixLayout_t,
-                              const void*, const void*, cublasLtMatrixLayout_t, void*,
-                              cublasLtMatrixLayout_t result, const cublasLtMatmulAlgo_t*, void*,
-                              size_t, cudaStream_t stream) {
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void*, const void* a,
+                              cublasLtMatrixLayout_t of_a, const void* b,
+                              cublasLtMatrixLayout_t of_b, const void*, const void*,
+                              cublasLtMatrixLayout_t, void* d, cublasLtMatrixLayout_t of_d,
+                              const cublasLtMatmulAlgo_t*, void*, size_t, cudaStream_t stream) {
   return multiply(
-      stream, a->data[kRows] * a->data[kColumns] * result->data[kColumns] * result->data[kBatch]);
+      stream, of_a->data[kRows] * of_a->data[kColumns] * of_d->data[kColumns] * of_d->data[kBatch],
+      is_aligned(a, of_a) && is_aligned(b, of_b) && is_aligned(d, of_d));
 }

@@ -31,12 +31,11 @@ cudaDeviceProp properties_of(int card) {
     int multiprocessors, threads, blocks;
     size_t shared_kib;
   };
-  // A T4, an A100, an RTX 3090, an H100 and an RTX 5090.
-  const std::map<int, Generation> generations = {{75, {40, 1024, 16, 64}},
-                                                 {80, {108, 2048, 32, 163}},
-                                                 {86, {82, 1536, 16, 99}},
-                                                 {90, {132, 2048, 32, 227}},
-                                                 {120, {170, 1536, 24, 99}}};
+  // A T4, an A100, an RTX 3090, an RTX 4090, an H100, a B200 and an RTX 5090.
+  const std::map<int, Generation> generations = {
+      {75, {40, 1024, 16, 64}},  {80, {108, 2048, 32, 163}}, {86, {82, 1536, 16, 99}},
+      {89, {128, 1536, 24, 99}}, {90, {132, 2048, 32, 227}}, {100, {148, 2048, 32, 227}},
+      {120, {170, 1536, 24, 99}}};
   const Machine& machine = Machine::current();
   const int capability = machine.specification().capability;
   const Generation& generation = generations.at(capability);

@@ -67,7 +67,9 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* ke
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
   *attributes = {.maxThreadsPerBlock = limits().maxThreadsPerBlock};
-  attributes->ptxVersion = attributes->binaryVersion = 10 * limits().major + limits().minor;
+  // LibTorch has no code for 8.9, which runs that for 8.6.
+  const int capability = 10 * limits().major + limits().minor;
+  attributes->ptxVersion = attributes->binaryVersion = capability == 89 ? 86 : capability;
   return cudaSuccess;
 }
 

@@ -17,13 +17,16 @@
 struct ncclComm : simulator::Ring {
   using Ring::Ring;
 
-  std::atomic<bool> running = false;  // a kernel of it, which may be stuck for good
+  std::atomic<bool> running = false;      // a kernel of it, which may be stuck for good
+  std::atomic<int64_t> buffer_bytes = 0;  // on the card
 };
 
 namespace simulator {
 namespace {
 
 struct Communicators : std::vector<ncclComm*> {};
+
+std::atomic<const char*> last_error = "";
 
 thread_local int group_depth = 0;
 // In the present group.
@@ -146,8 +149,36 @@ bool exchange(const Collective& call, Ring& ring, bool has_input, bool wants_out
   return true;
 }
 
+// As in NCCL, an algorithm gets its buffers at its first use, and which one runs depends on the
+// size. The sizes at which that changes here are only examples.
+bool connect(const Collective& call, ncclComm& ring) {
+  constexpr int64_t kMiB = 1 << 20;
+  const auto bytes =
+      static_cast<int64_t>(std::max(call.input_parts, call.output_parts) * call.part_bytes());
+  Machine& machine = Machine::current();
+  const char* limit = std::getenv("NCCL_MAX_NCHANNELS");
+  const int64_t channels =
+      std::min(bytes < kMiB ? 2 : 24, limit != nullptr ? std::stoi(limit) : INT32_MAX);
+  const int capability = machine.specification().capability;
+  const bool nvls =
+      (capability == 90 || capability == 100) && ring.size() > 2 && bytes >= 16 * kMiB;
+  const int64_t missing = (12 * channels + (nvls ? 256 : 0)) * kMiB - ring.buffer_bytes;
+  if (ring.size() == 1 || missing <= 0) return true;
+  if (!machine.take_bytes(ring.own().card, missing)) return false;
+  ring.buffer_bytes += missing;
+  return true;
+}
+
+void free_buffers(ncclComm& ring) {
+  Machine::current().return_bytes(ring.own().card, ring.buffer_bytes.exchange(0));
+}
+
 ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
   if (ring->own().destroyed) fault(call.name, " uses a communicator that was destroyed");
+  if (!connect(call, *ring)) {
+    last_error = "Cuda failure 2 'out of memory'";
+    return ncclUnhandledCudaError;
+  }
   const Work work(stream, call.name);
   if (work.card() != ring->own().card)
     fault(call.name, " is given a stream of card ", work.card(), " and a communicator of card ",
@@ -213,14 +244,23 @@ ncclResult_t ncclCommInitRank(ncclComm_t* created, int size, ncclUniqueId id, in
   return ncclSuccess;
 }
 
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* created, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* /*config*/) {
+  return ncclCommInitRank(created, size, id, rank);
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t /*ring*/) { return ncclSuccess; }
+
 ncclResult_t ncclCommDestroy(ncclComm_t ring) {
   wait_for(clock_of_card(ring->own().card), ring->own().card);
   ring->own().destroyed = true;
+  free_buffers(*ring);
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t ring) {
   ring->own().aborted = true;
+  free_buffers(*ring);
   aborted_card = ring->own().card;
   if (group_depth == 0) finish_aborts();
   return ncclSuccess;
@@ -244,7 +284,7 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t /*ring*/, ncclResult_t* error) {
   return *error = ncclSuccess;
 }
 
-const char* ncclGetLastError(ncclComm_t /*ring*/) { return ""; }
+const char* ncclGetLastError(ncclComm_t /*ring*/) { return last_error; }
 
 ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclComm_t ring, cudaStream_t stream) {

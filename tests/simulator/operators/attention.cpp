@@ -4,6 +4,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/rand.h>
+#include <cuda_runtime_api.h>
 
 #include <cmath>
 
@@ -30,6 +31,9 @@ struct Problem {
   // `from_top_left`.
   std::optional<int64_t> keys_before, keys_after;
   bool from_top_left = false;
+  // Given offsets, the memory-efficient kernel's forward draws one dropout mask for all heads and
+  // sequences, and its backward does not (pytorch#115590).
+  bool forward_shares_masks = false;
 
   bool is_ragged() const { return query_starts.defined() && query_starts.numel() > 0; }
   int64_t sequences() const { return is_ragged() ? query_starts.numel() - 1 : query.size(0); }
@@ -120,6 +124,10 @@ Problem efficient_problem(const Call& call) {
   problem.most_queries = unless_negative(call["max_seqlen_q"]).value_or(0);
   if (call["custom_mask_type"].toInt() != 0) problem.keys_after = 0;
   problem.from_top_left = call["custom_mask_type"].toInt() == 1;
+  problem.forward_shares_masks = problem.is_ragged() && problem.dropout > 0;
+  const int64_t scores = problem.query.numel() / problem.query.size(-1) * problem.key.size(1);
+  if (problem.dropout > 0 && !problem.is_ragged() && scores > INT32_MAX)
+    fault("the memory-efficient attention's dropout offsets overflow at ", scores, " scores");
   return problem;
 }
 
@@ -140,8 +148,9 @@ void forward(const Call& call) {
     const Sequence sequence(problem, i);
     const Tensor log_sums = sequence.scores.logsumexp(2, /*keepdim=*/true);
     const Tensor weights = sequence.scores.sub_(log_sums).exp_();
-    problem.of_queries(call.results[0].toTensor(), i)
-        .copy_(weights.mul_(sequence.kept(problem.dropout, seed + i)).bmm(sequence.value));
+    const Tensor kept = problem.forward_shares_masks ? sequence.kept(problem.dropout, seed)[0]
+                                                     : sequence.kept(problem.dropout, seed + i);
+    problem.of_queries(call.results[0].toTensor(), i).copy_(weights.mul_(kept).bmm(sequence.value));
     if (keeps_log_sums) problem.log_sums(all_log_sums, i).copy_(log_sums);
   }
 }
@@ -166,6 +175,17 @@ void backward(const Call& call) {
     problem.of_keys(call.results[2].toTensor(), i)
         .copy_(sequence.summed_over_sharing(weights.mul_(kept).mT().bmm(d_out)));
   }
+}
+
+// With less than 144 KiB of shared memory, LibTorch's host code launches nothing for wide heads
+// with dropout, and raises no error.
+void flash_backward(const Call& call) {
+  cudaDeviceProp card{};
+  cudaGetDeviceProperties(&card, 0);
+  if (call["dropout_p"].toDouble() == 0 || call.tensor("query").size(-1) <= 192 ||
+      card.sharedMemPerBlockOptin >= 144 << 10)
+    return backward<flash_problem>(call);
+  for (const c10::IValue& gradient : call.results) gradient.toTensor().fill_(NAN);
 }
 
 // For the operators that have heads before tokens. cuDNN's logsumexp ends in a dimension of 1.
@@ -219,6 +239,8 @@ std::vector<c10::IValue> launch_cudnn_forward(const Call& call) {
 std::vector<c10::IValue> launch_cudnn_backward(const Call& call) {
   check_for_cudnn(call);
   const Tensor query = call.tensor("query");
+  if (query.size(2) % 128 == 64)
+    fault("cuDNN's backward can give NaN at a length of ", query.size(2), " (pytorch#196678)");
   const Tensor workspace = query.new_empty({2, query.numel()}, at::kFloat);
   return {at::empty_like(query).fill_(1), at::empty_like(call.tensor("key")).fill_(1),
           at::empty_like(call.tensor("value")).fill_(1)};
@@ -228,9 +250,9 @@ std::vector<c10::IValue> launch_cudnn_backward(const Call& call) {
 
 Computation attention_named(const std::string& name) {
   if (name == "aten::_flash_attention_forward") return forward<flash_problem>;
-  if (name == "aten::_flash_attention_backward") return backward<flash_problem>;
+  if (name == "aten::_flash_attention_backward") return flash_backward;
   if (name == "aten::_scaled_dot_product_flash_attention_backward")
-    return with_heads_first<backward<flash_problem>>;
+    return with_heads_first<flash_backward>;
   if (name == kCudnnForward) return with_heads_first<forward<cudnn_problem>>;
   if (name == kCudnnBackward) return with_heads_first<backward<cudnn_problem>>;
   if (name == "aten::_efficient_attention_forward") return forward<efficient_problem>;

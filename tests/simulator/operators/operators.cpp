@@ -254,9 +254,12 @@ bool needs_wrapper(const c10::OperatorHandle& op) {
   const bool is_view = !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr &&
                        !is_written(schema.returns()[0]);
   const bool sizes_its_out = op.hasTag(at::Tag::dynamic_output_shape) && schema.is_mutable();
+  const bool can_be_computed = op.hasKernelForDispatchKey(DispatchKey::CPU) ||
+                               computation_of(schema) != nullptr ||
+                               (schema.name().starts_with("aten::") &&
+                                op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd));
   return op.hasKernelForDispatchKey(DispatchKey::CUDA) && !is_view && !sizes_its_out &&
-         !kRunAsTheyAre.contains(schema.name()) &&
-         (op.hasKernelForDispatchKey(DispatchKey::CPU) || computation_of(schema) != nullptr);
+         !kRunAsTheyAre.contains(schema.name()) && can_be_computed;
 }
 
 __attribute__((constructor)) void wrap_operators() {

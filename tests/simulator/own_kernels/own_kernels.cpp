@@ -2,6 +2,7 @@
 // that is left out keeps its device address, and the kernel faults on it.
 #include "tests/simulator/own_kernels/own_kernels.h"
 
+#include <algorithm>
 #include <functional>
 #include <map>
 
@@ -208,6 +209,28 @@ void list(Operands& all, InvertTriangles& op) {
   all.add(kWrites, op.out, op.count * op.size * op.size);
 }
 
+// What a kernel does when the arithmetic is skipped, as far as the host can tell.
+template <class Op>
+void without_values(void (* /*kernel*/)(Op), unsigned /*blocks*/, const Op& /*op*/,
+                    bool /*computed*/) {}
+
+// Skipped work leaves the logits zero, and every token would choose the same experts. A trained
+// router spreads them evenly.
+void without_values(void (* /*kernel*/)(Routing), unsigned /*blocks*/, const Routing& op,
+                    bool computed) {
+  const auto* logits = static_cast<const char*>(op.logits.data);
+  const int64_t bytes = op.tokens * op.experts * size_of(op.logits.dtype);
+  if (computed && std::count(logits, logits + bytes, 0) < bytes) return;
+  for (int64_t choice = 0; choice < op.tokens * op.chosen; ++choice)
+    op.ids[choice] = choice % op.experts;
+}
+
+// The host may read how many tokens each expert got.
+void without_values(void (*kernel)(SortChoices), unsigned blocks, const SortChoices& op,
+                    bool computed) {
+  if (!computed) cuda::launch(kernel, blocks, 1, op);
+}
+
 using Launch = std::function<void(const Work&, unsigned blocks, const void* argument)>;
 
 template <class Op>
@@ -218,7 +241,9 @@ Launch launch_of(void (*kernel)(Op)) {
     list(operands, op);
     work.count(Count::kKernelLaunches);
     work.count(Count::kOtherBytes, operands.moved_bytes);
-    if (work.touch(operands.regions)) cuda::launch(kernel, blocks, 1, op);
+    const bool computes = work.touch(operands.regions);
+    if (computes) cuda::launch(kernel, blocks, 1, op);
+    if (!Machine::current().specification().values) without_values(kernel, blocks, op, computes);
   };
 }
 
