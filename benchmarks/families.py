@@ -4,15 +4,15 @@ import argparse
 import tempfile
 from dataclasses import replace
 
-from harness import GIB, MORE_SETTINGS, Workload, print_table
-from ragged import SAMPLES, rate_and_memory
+from harness import Workload
+from ragged import SAMPLES, print_rates, rate_and_memory
 
 PEERS = ["deepspeed-3", "deepspeed-3-cpu-adam", "fsdp2"]
 
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=MORE_SETTINGS, default="mixture")
+    parser.add_argument("--shape", choices=["mixture", "hybrid"], default="mixture")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=Workload.device)
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default=Workload.dtype)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
@@ -29,7 +29,7 @@ def read_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def compare(workload: Workload, peers: list[str], experts: list[str | None]) -> list[list[str]]:
+def compare(title: str, workload: Workload, peers: list[str], experts: list[str | None]) -> None:
     workload.prepare()
     warm_up = workload.steps // 2
     results = {"zerotrain-3": rate_and_memory("zerotrain-3", workload, warm_up)}
@@ -38,11 +38,7 @@ def compare(workload: Workload, peers: list[str], experts: list[str | None]) -> 
             results[f"{peer}, {kind}" if kind else peer] = rate_and_memory(
                 peer, replace(workload, experts=kind), warm_up
             )
-    best = max((rate for rate, _ in list(results.values())[1:]), default=0)
-    return [
-        [name, f"{rate:.0f}", f"{rate / best:.2f}x" if best else "", f"{rss / GIB:.2f} GiB"]
-        for name, (rate, rss) in results.items()
-    ]
+    print_rates(title, results, list(results)[1:])
 
 
 def main() -> None:
@@ -56,8 +52,7 @@ def main() -> None:
                 workload = replace(
                     workload, micro_batch=1, accumulation=SAMPLES, median=55, steps=3
                 )
-            rows = compare(workload, peers, experts if workload.shape == "mixture" else [None])
-        print_table([kind, "tokens/s", "against the best peer", "peak RSS of a rank"], rows)
+            compare(kind, workload, peers, experts if workload.shape == "mixture" else [None])
 
 
 if __name__ == "__main__":

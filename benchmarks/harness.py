@@ -10,7 +10,8 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,19 @@ SHAPES = {
     "6b": ("llama", 64000, 4096, 11008, 32, 32, 4, False),
     "mixture": ("qwen3_moe", 37984, 512, 1536, 8, 8, 1, False),
     "hybrid": ("qwen3_5_text", 24832, 512, 1792, 16, 2, 1, False),
+    "moe-layers": ("qwen3_moe", 32768, 2048, 6144, 2, 32, 4, False),
+    "hybrid-layers": ("qwen3_5_text", 32768, 5120, 17408, 2, 24, 4, False),
 }
 # Qwen3-30B-A3B at a quarter of its widths, and Qwen3.5-27B at a tenth, with their own head sizes.
+# Then two layers of each at full width, with a vocabulary that is small enough not to dominate.
 MORE_SETTINGS: dict[str, dict[str, Any]] = {
     "mixture": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
     | {"head_dim": 128, "norm_topk_prob": True},
     "hybrid": {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    "moe-layers": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+    | {"head_dim": 128, "norm_topk_prob": True},
+    "hybrid-layers": {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48}
+    | {"layer_types": ["linear_attention", "full_attention"]},
 }
 
 
@@ -55,6 +63,7 @@ class Workload:
     backend: str = "auto"
     experts: str | None = None  # transformers' implementation of them
     pairs: bool = False  # for DPO: a sample is a prompt of half its length, and two answers
+    state_bits: int = 32  # of the master weights and Adam's moments
 
     def lengths(self) -> list[list[int]]:
         """Of each step's samples."""
@@ -79,11 +88,14 @@ class Workload:
 
     def config(self, stage: int) -> dict[str, Any]:
         """The one DeepSpeed config that both DeepSpeed and zerotrain are given."""
+        narrow = ["bf16_master_weights_and_grads", "bf16_optimizer_states"] * (
+            self.state_bits == 16
+        )
         return {
             "train_micro_batch_size_per_gpu": self.micro_batch,
             "gradient_accumulation_steps": self.accumulation,
             "gradient_clipping": 1.0,
-            "bf16": {"enabled": self.dtype == "bf16"},
+            "bf16": {"enabled": self.dtype == "bf16"} | dict.fromkeys(narrow, True),
             "optimizer": {"type": "AdamW", "params": {"lr": 1e-4, "weight_decay": 0.01}},
             "zero_optimization": {"stage": stage},
         }
@@ -121,7 +133,8 @@ class Workload:
         flags = ["--model", self.path("shape"), "--from-scratch", "--max-steps", 0]
         flags += ["--data", self.path("data.jsonl"), "--output", self.path("start")]
         flags += ["--objective", "dpo"] * self.pairs
-        measure([ZEROTRAIN, "train", *flags, "--device", "cpu", "--dtype", self.dtype])
+        flags += ["--device", self.device, "--nproc", 1, "--dtype", self.dtype]
+        measure([ZEROTRAIN, "train", *flags])
 
 
 @dataclass(frozen=True)
@@ -137,15 +150,29 @@ class Result:
     # "save_stall_s".
     steps: list[dict[str, float]]
     seconds_to_first_step: float  # from the launch to its end
+    micro_batch: int
 
 
 def read_metrics(output: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
 
 
-def measure(command: list[Any], env: dict[str, str] | None = None) -> Usage:
+class CommandFailed(SystemExit):
+    """Ends the benchmark with the command's output, unless it is caught."""
+
+    def __init__(self, command: list[Any], output: str) -> None:
+        super().__init__(f"{' '.join(map(str, command))} failed:\n{output[-4000:]}")
+        self.out_of_memory = "out of memory" in output
+
+
+def measure(
+    command: list[Any], env: dict[str, str] | None = None, deadline: float = math.inf
+) -> Usage:
     """Runs a command. This process must stay small: a child's peak RSS starts from its parent's."""
     start = time.perf_counter()
+    if deadline < math.inf:
+        seconds = max(round(deadline - start), 1)
+        command = ["timeout", "--foreground", "--verbose", "--kill-after=5", seconds, *command]
     with subprocess.Popen(
         list(map(str, command)),
         env=os.environ | (env or {}),
@@ -158,7 +185,7 @@ def measure(command: list[Any], env: dict[str, str] | None = None) -> Usage:
         _, status, resources = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode != 0:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{output[-4000:]}")
+        raise CommandFailed(command, output)
     return Usage(time.perf_counter() - start, resources.ru_maxrss * 1024)
 
 
@@ -167,6 +194,8 @@ def peer_environment(workload: Workload) -> dict[str, str]:
     env = {"OMP_NUM_THREADS": str(threads(workload)), "GLOO_SOCKET_IFNAME": "lo"}
     env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for ninja
     env["PYTHONDONTWRITEBYTECODE"] = ""  # or every start may compile all of torch again
+    if workload.median:  # or an H100 prefers cuDNN's attention, which builds a plan for each length
+        env["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     if workload.device == "cpu":
         tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
         if tcmalloc is None:
@@ -181,7 +210,7 @@ def threads(workload: Workload) -> int:
     return max(len(os.sched_getaffinity(0)) // workload.ranks, 1)
 
 
-def run(contestant: str, workload: Workload) -> Result:
+def run(contestant: str, workload: Workload, deadline: float = math.inf) -> Result:
     """Trains as "zerotrain-N[-offload]", or as a peer in peer.py. Its files go under its name."""
     output = workload.path(contestant)
     metrics = output / "metrics.jsonl"
@@ -210,7 +239,7 @@ def run(contestant: str, workload: Workload) -> Result:
             flags += ["--set", "zero_optimization.offload_optimizer.device=cpu"]
         if workload.save_steps:
             flags += ["--save-steps", workload.save_steps]
-        usage = measure([ZEROTRAIN, "train", *flags])
+        usage = measure([ZEROTRAIN, "train", *flags], deadline=deadline)
     else:
         launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
         launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={workload.ranks}"]
@@ -219,11 +248,33 @@ def run(contestant: str, workload: Workload) -> Result:
             contestant,
             json.dumps(asdict(workload)),
         ]
-        usage = measure([*launch, *peer], peer_environment(workload))
+        usage = measure([*launch, *peer], peer_environment(workload), deadline)
     watcher.join()
-    return Result(usage, read_metrics(output), first_step[0])
+    return Result(usage, read_metrics(output), first_step[0], workload.micro_batch)
+
+
+def attempt(contestant: str, workload: Workload, deadline: float = math.inf) -> Result | None:
+    """As `run`, but a failure is only printed. Out of memory, it halves the micro-batch and takes
+    twice as many, as a user would."""
+    try:
+        return run(contestant, workload, deadline)
+    except CommandFailed as failure:
+        if failure.out_of_memory and workload.micro_batch % 2 == 0:
+            size, count = workload.micro_batch // 2, workload.accumulation * 2
+            return attempt(
+                contestant, replace(workload, micro_batch=size, accumulation=count), deadline
+            )
+        print(f"{contestant}: {failure}", file=sys.stderr, flush=True)
+        return None
+
+
+def deadlines(count: int, end: float) -> Iterator[float]:
+    """For contestants that take turns: each gets an equal share of the time that is left."""
+    for left in range(count, 0, -1):
+        now = time.perf_counter()
+        yield now + (end - now) / left
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
     for row in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(row) + " |", flush=True)
+        print("| " + " | ".join(row + [""] * (len(header) - len(row))) + " |", flush=True)

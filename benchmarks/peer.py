@@ -54,7 +54,7 @@ def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
     from torch.distributed.checkpoint.state_dict import get_state_dict
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    model = load_model(workload, torch.float32)
+    model = load_model(workload, dtype if workload.state_bits == 16 else torch.float32)
     options = {
         "mesh": dist.init_device_mesh(workload.device, (workload.ranks,)),
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype),

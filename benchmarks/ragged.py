@@ -2,13 +2,15 @@
 
 import argparse
 import importlib.util
+import math
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
 from chart import write_bar_chart
-from harness import GIB, SHAPES, Workload, print_table, run
+from harness import GIB, SHAPES, Workload, attempt, deadlines, print_table
 
 CONTESTANTS = ["zerotrain-3", "zerotrain-3-offload", "deepspeed-3", "deepspeed-3-cpu-adam", "fsdp2"]
 SAMPLES = 16  # of a rank, in a step
@@ -34,23 +36,40 @@ def read_options() -> argparse.Namespace:
         default=[4],
         help="larger micro-batches that the peers also try",
     )
+    parser.add_argument("--time-limit", type=float, default=math.inf, help="in seconds, for all")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     return parser.parse_args()
 
 
 def rate_and_memory(
-    name: str, workload: Workload, warm_up: int = WARM_UP_STEPS
-) -> tuple[float, int]:
-    result = run(name, workload)
+    name: str, workload: Workload, warm_up: int = WARM_UP_STEPS, deadline: float = math.inf
+) -> tuple[float, int] | None:
+    if (result := attempt(name, workload, deadline)) is None:
+        return None
     times = [step["step_time_s"] for step in result.steps]
     print(f"{name}: steps of {', '.join(f'{t:.2f}' for t in times)} s", file=sys.stderr, flush=True)
     tokens = sum(map(sum, workload.lengths()[warm_up:]))
     return tokens / sum(times[warm_up:]), result.usage.peak_rss
 
 
+def print_rates(title: str, results: dict[str, tuple[float, int] | None], peers: list[str]) -> None:
+    """Ends the benchmark afterwards if a contestant has failed."""
+    finished = {name: result for name, result in results.items() if result}
+    best = max((finished[name][0] for name in peers if name in finished), default=0)
+    rows = {
+        name: [f"{rate:.0f}", f"{rate / best:.2f}x" if best else "", f"{rss / GIB:.2f} GiB"]
+        for name, (rate, rss) in finished.items()
+    }
+    header = [title, "tokens/s", "against the best peer", "peak RSS of a rank"]
+    print_table(header, [[name, *rows.get(name, ["failed"])] for name in results])
+    if failed := results.keys() - finished.keys():
+        sys.exit(f"error: {', '.join(sorted(failed))} failed")
+
+
 def main() -> None:
     options = vars(read_options())
     names, retuned, chart = options.pop("only"), options.pop("retuned"), options.pop("chart")
+    end = time.perf_counter() + options.pop("time_limit")
     peers = [name for name in names if not name.startswith("zerotrain")]
     backend = "gloo" if options["device"] == "cpu" else "auto"
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as other:
@@ -58,27 +77,19 @@ def main() -> None:
         dense = replace(ragged, folder=other, micro_batch=2, accumulation=1, median=0)
         ragged.prepare()
         dense.prepare()
-        results = {"zerotrain-3, dense": rate_and_memory("zerotrain-3", dense)}
-        results |= {name: rate_and_memory(name, ragged) for name in names}
+        turns = {"zerotrain-3, dense": ("zerotrain-3", dense)}
+        turns |= {name: (name, ragged) for name in names}
         for size in retuned:
             larger = replace(ragged, micro_batch=size, accumulation=SAMPLES // size)
-            results |= {f"{name}, {size} at once": rate_and_memory(name, larger) for name in peers}
+            turns |= {f"{name}, {size} at once": (name, larger) for name in peers}
+        results = {
+            title: rate_and_memory(*turns[title], deadline=deadline)
+            for title, deadline in zip(turns, deadlines(len(turns), end), strict=True)
+        }
 
-    best_peer = max((results[name][0] for name in peers), default=0)
-    print_table(
-        ["", "tokens/s", "against the best peer", "peak RSS of a rank"],
-        [
-            [
-                name,
-                f"{rate:.0f}",
-                f"{rate / best_peer:.2f}x" if peers else "",
-                f"{rss / GIB:.2f} GiB",
-            ]
-            for name, (rate, rss) in results.items()
-        ],
-    )
+    print_rates("", results, peers)
     if chart:
-        rates = {name: rate for name, (rate, _) in results.items()}
+        rates = {name: result[0] for name, result in results.items() if result}
         write_bar_chart(chart, f"Tokens a second, ragged: {ragged.shape}, {ragged.dtype}", rates)
 
 

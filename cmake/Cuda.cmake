@@ -28,11 +28,12 @@ elseif(cuda_obstacle)
 endif()
 
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Newer cards compile the last entry's PTX when the program first runs.
-  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
+  set(capabilities 75 80 90)
   if(SKBUILD)
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 120)
+    list(APPEND capabilities 100 120)
   endif()
+  include(${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake)
+  zerotrain_cuda_architectures(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_COMPILER} ${capabilities})
 endif()
 set(CMAKE_CUDA_STANDARD 17)  # CMake 3.25.1 cannot ask nvcc for 20
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)

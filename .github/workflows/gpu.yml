@@ -29,7 +29,7 @@ jobs:
       - name: Test
         id: test
         timeout-minutes: 60
-        run: scripts/gpu-check first second third long
+        run: scripts/gpu-check first second third fourth profile peers ragged overlap all-tests
       - name: Tests failed
         if: failure() && steps.test.outcome == 'failure'
         run: echo "::error::The job had a GPU, and its tests failed or took more than an hour. See the report."
@@ -37,4 +37,4 @@ jobs:
         if: always()
         with:
           name: gpu-report
-          path: out/gpu-report.md
+          path: out/gpu-report*

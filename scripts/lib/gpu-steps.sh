@@ -1,24 +1,29 @@
 # shellcheck shell=bash disable=SC2034,SC2154
 # The steps of scripts/gpu-check, in the order of their worth. Source setup.sh first.
 
-# Name, group, limit in seconds, title. Each of the first three groups takes under ten minutes.
+# Name, group, limit in seconds, title. A group's limits add up to less than nine minutes.
 steps=(
   doctor first 30 "Doctor"
   kernels first 50 "Streams and kernels"
   parity first 70 "Parity with PyTorch in bf16"
-  speed first 90 "Speed of a 1.5B model"
-  profile second 180 "Time by kernel"
-  lora second 120 "LoRA"
-  nf4 second 120 "A 4-bit base"
-  generate second 120 "Generation"
-  families second 120 "Experts, DeltaNet and Gemma 4"
+  speed first 380 "Speed of a 1.5B model, beside FSDP2"
+  families second 130 "Grouped matmuls, DeltaNet and heads of 512"
+  moe second 200 "Speed of MoE layers, beside FSDP2"
+  hybrid second 200 "Speed of DeltaNet and gated attention, beside FSDP2"
   ranks third 240 "Several ranks"
   killed-peer third 90 "A killed peer"
-  sanitizer third 240 "Kernels under compute-sanitizer"
-  all-tests long 2400 "Every GPU test"
-  overlap long 300 "Copies hidden behind backward"
-  peers long 900 "Speed beside DeepSpeed and FSDP2"
-  ragged long 580 "The same on ragged samples, one at a time"
+  sanitizer third 200 "Kernels under compute-sanitizer"
+  lora fourth 120 "LoRA"
+  nf4 fourth 120 "A 4-bit base"
+  generate fourth 120 "Generation"
+  dropout fourth 170 "Dropout"
+  dense-kernels profile 170 "Time by kernel, of a 1.5B model"
+  moe-kernels profile 140 "Time by kernel, of MoE layers"
+  hybrid-kernels profile 220 "Time by kernel, of DeltaNet and gated attention"
+  peers - 530 "Speed beside DeepSpeed and FSDP2"
+  ragged - 530 "The same on ragged samples, one at a time"
+  overlap - 300 "Copies hidden behind backward"
+  all-tests - 2400 "Every GPU test"
 )
 skipped_status=77
 
@@ -55,7 +60,26 @@ gpu_tests() {
   return "$status"
 }
 
-bench=("$build_dir/bin/zerotrain" bench --shape 1.5b --nproc 1 --dtype bf16 --seq-len 2048 --micro-batch 4 --json)
+# race NAME [ARGUMENT...]: a benchmark of several contestants, which ends in time to print its table.
+race() { "$python" "benchmarks/$1.py" --device cuda --time-limit $((step_limit - 15)) "${@:2}"; }
+
+# beside_fsdp2 SHAPE [ARGUMENT...]. A rehearsal runs zerotrain alone at that size, with no arithmetic,
+# and then a race that is small enough to compute. Triton's kernels cannot be simulated.
+beside_fsdp2() {
+  local options=(--ranks 1 --state-bits 16 --shape "$@")
+  if is_simulated; then
+    "$build_dir/bin/simulated_gpu" --gpus 1 --capability 90 --no-values -- \
+      "$python" benchmarks/throughput.py --device cuda "${options[@]}" --steps 1 --only zerotrain-3
+    options+=(--shape 50m --length 32 --micro-batch 2 --accumulation 2 --steps 2 --only zerotrain-3 fsdp2)
+  fi
+  race throughput "${options[@]}"
+}
+
+# time_kernels SHAPE [ARGUMENT...]: writes the whole table beside the report.
+time_kernels() {
+  need_real ncu
+  "$python" benchmarks/kernel_times.py --table "${report%.*}-$1.tsv" --shape "$@"
+}
 
 step_doctor() { "$build_dir/bin/zerotrain" doctor; }
 
@@ -66,23 +90,29 @@ step_kernels() {
 
 step_parity() { gpu_tests zero/test_parity.py -k 'real_head_sizes and 128 and bf16'; }
 
+# llmq's published settings for this shape on an H100.
 step_speed() {
-  if is_simulated; then bench=("$build_dir/bin/simulated_gpu" --gpus 1 --no-values -- "${bench[@]}"); fi
-  "${bench[@]}" | tee /dev/stderr | grep -c '"fits": true' >/dev/null
+  beside_fsdp2 qwen2.5-1.5b --length 1024 --micro-batch 16 --accumulation 32 --steps 3 \
+    --only zerotrain-3 fsdp2 fsdp2-compiled
 }
 
-step_profile() {
-  need_real ncu
-  "$python" benchmarks/kernel_times.py -- "${bench[@]}" --steps 1 --peak-tflops 1000
-}
+step_moe() { beside_fsdp2 moe-layers --length 4096 --micro-batch 4 --only zerotrain-3 fsdp2; }
+
+step_hybrid() { beside_fsdp2 hybrid-layers --length 2048 --micro-batch 4 --only zerotrain-3 fsdp2; }
+
+step_dense_kernels() { time_kernels qwen2.5-1.5b --length 1024 --micro-batch 16; }
+
+step_moe_kernels() { time_kernels moe-layers --length 4096 --micro-batch 4; }
+
+step_hybrid_kernels() { time_kernels hybrid-layers --length 2048 --micro-batch 4; }
 
 step_lora() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and 3-grid and 1x1 and plain'; }
 
 step_nf4() { gpu_tests models/test_lora.py --full -k 'matches_peft and llama and 3-grid and 1x1 and nf4'; }
 
-step_families() {
-  gpu_tests models/test_families.py -k 'newer_layers_in_bf16' && gpu_tests models/test_delta_net.py -k long
-}
+step_families() { gpu_tests device/test_published_sizes.py --full -k 'this_gpu and (moe or oss)'; }
+
+step_dropout() { gpu_tests models/test_dropout.py; }
 
 step_generate() { gpu_tests models/test_families.py -k generation; }
 
@@ -126,10 +156,10 @@ step_overlap() {
 
 step_peers() {
   if is_simulated; then skip "it measures time"; fi
-  "$python" benchmarks/throughput.py --device cuda --ranks "$(count_gpus)" --shape qwen2.5-0.5b --length 1024 --micro-batch 8
+  race throughput --ranks "$(count_gpus)" --shape qwen2.5-0.5b --length 1024 --micro-batch 8
 }
 
 step_ragged() {
   if is_simulated; then skip "it measures time"; fi
-  "$python" benchmarks/ragged.py --device cuda --ranks "$(count_gpus)" --shape qwen2.5-1.5b --median 550 --length 5120
+  race ragged --ranks "$(count_gpus)" --shape qwen2.5-1.5b --median 550 --length 5120
 }

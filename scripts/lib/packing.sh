@@ -44,6 +44,25 @@ pack() {
   say "packed $(du -sh --apparent-size "$packed" | cut -f1) into $packed"
 }
 
+# As on a machine that has only the clone, the pack, and a Python with torch 2.11 and the oracles. It
+# fails if anything is installed or built there.
+rehearse_pack() {
+  local bare torch status=0
+  bare=$(mktemp -d)
+  torch=$(oldest_torch)
+  mkdir "$bare/clone"
+  (cd "$root" && git ls-files -z --cached --others --exclude-standard | tar -c --null -T - .packed) | tar -x -C "$bare/clone"
+  env -i HOME="$bare" PATH="$cache/env/bin:/usr/bin:/bin" PYTHONPATH="$(dirname "$torch")" PIP_NO_INDEX=1 \
+    "$bare/clone/scripts/simulated-gpu" --gpus 1 --capability 90 -- \
+    "$bare/clone/scripts/gpu-check" --report "$root/out/gpu-rehearsal.md" "$@" || status=$?
+  if [[ -e $bare/.cache/zerotrain/env || -e $bare/clone/build-gpu ]]; then
+    say "the pack was not enough"
+    status=1
+  fi
+  rm -rf "$bare"
+  return "$status"
+}
+
 use_packed_oracles() {
   if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("bitsandbytes"))'; then
     export PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}$packed/python
@@ -56,5 +75,5 @@ build_offline() {
     options+=("-DCMAKE_PREFIX_PATH=$packed/deps" -DCMAKE_DISABLE_FIND_PACKAGE_GTest=ON
       "-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$packed/deps/googletest")
   fi
-  configure "${options[@]}" && cmake --build "$build_dir" --parallel "$cores"
+  ARROW_ROOT=${ARROW_ROOT:-} configure "${options[@]}" && cmake --build "$build_dir" --parallel "$cores"
 }

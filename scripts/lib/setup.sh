@@ -44,13 +44,14 @@ print(importlib.util.find_spec("torch").submodule_search_locations[0])
 PYTHON
 }
 
+# Never through $python, which may have been set to the user's own.
 pip_install() {
   if [[ ! -x $cache/env/bin/pip ]]; then
     python3 -c 'import ensurepip' 2>/dev/null || install_packages python3 python3-venv ||
       die "python3 with its venv module is needed to fetch LibTorch; install it, or set TORCH_ROOT"
     python3 -m venv "$cache/env"
   fi
-  "$python" -m pip install --quiet --disable-pip-version-check "$@"
+  "$cache/env/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
 }
 
 # Installs scripts/requirements/NAME.txt, unless this version of it has been.
