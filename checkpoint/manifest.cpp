@@ -124,6 +124,7 @@ Manifest manifest_from(const Json& json) {
   if (json.value("cudnn_attention", false)) manifest.engine.attention = AttentionChoice::kCudnn;
   if (data.contains("clock")) manifest.data.clock = data["clock"].get<int64_t>();
   manifest.data.rules = data.value("rules", 0);
+  if (data.contains("commits")) data["commits"].get_to(manifest.data.commits);
   if (data.contains("fitted_length"))
     manifest.data.fitted_length = data["fitted_length"].get<int64_t>();
   if (data.contains("grouping")) manifest.data.grouping = grouping_from(data["grouping"]);
@@ -206,6 +207,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
   if (!manifest.base_revision.empty()) json["base_revision"] = manifest.base_revision;
   if (data.clock) json["data"]["clock"] = *data.clock;
   json["data"]["rules"] = data.rules;
+  if (!data.commits.empty()) json["data"]["commits"] = data.commits;
   if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;
   if (data.grouping) json["data"]["grouping"] = grouping_to_json(*data.grouping);
   if (data.validation) json["data"]["validation"] = validation_to_json(*data.validation);

@@ -1,6 +1,7 @@
 // All that a run must remember besides its tensors.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -43,7 +44,8 @@ struct DataProgress {
   std::optional<int64_t>
       clock;  // the time that a chat template was given, if it may print the date
   int rules = kSampleRules;
-  std::optional<int64_t> fitted_length;  // the --seq-len that the run found to fit its memory
+  std::map<std::string, std::string> commits;  // of the hub datasets, by name
+  std::optional<int64_t> fitted_length;        // the --seq-len that the run found to fit its memory
   std::optional<Grouping> grouping;
   std::optional<ValidationProgress> validation;
   std::vector<int64_t> former_bests;  // steps that were kept, by losses that no longer count

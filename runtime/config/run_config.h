@@ -98,6 +98,9 @@ class RunConfig : public SettingTable {
   Verbatims columns{this, flag("columns", "FIELD=COLUMN...", kOfData,
       "Your names for a record's fields, as in prompt=question,completion=answer"),
       {.resume = kChangesSamples}};
+  Switch skip_bad_records{this, flag("skip-bad-records", "", kOfData,
+      "Leave out and count the records that cannot be trained on, instead of refusing the data"),
+      {.resume = kChangesSamples}};
   Verbatims data_weights{this, flag("data-weights", "WEIGHT...", kTrain,
       "Each name of --data gives this share of the samples"),
       {.resume = kChangesSamples}};

@@ -50,7 +50,7 @@ Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
 }
 
 TrainingData read_data(const Placement& placement, const std::optional<Checkpoint>& checkpoint,
-                       const Assembly& assembly) {
+                       const RunOptions& options, const Assembly& assembly) {
   Job& job = assembly.job();
   const RunConfig& config = placement.config;
   job.enter("while the data was read");
@@ -58,10 +58,14 @@ TrainingData read_data(const Placement& placement, const std::optional<Checkpoin
   // A template that prints the date must give the same samples on the day of a resume.
   if (checkpoint)
     source.options.clock = checkpoint->manifest().data.clock.value_or(source.options.clock);
+  // So must a hub dataset that has changed since, unless the user asks for new data.
+  if (checkpoint && options.changed_data == ChangedData::kRefuse)
+    source.commits = checkpoint->manifest().data.commits;
   TrainingData data{.training = source.training(job, assembly.log()),
                     .chat_template = source.options.chat_template};
   data.left_out = describe_left_out(data.training, source.options);
   data.held_out = source.held_out(job, assembly.log());
+  data.commits = source.commits;
   return data;
 }
 
@@ -101,7 +105,7 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
   Log& log = assembly.log();
   if (fitted_length) placement.config.seq_len.set(*fitted_length);
   TrainingPlan plan{.checkpoint = checkpoint};
-  plan.data = read_data(placement, checkpoint, assembly);
+  plan.data = read_data(placement, checkpoint, options, assembly);
   const Dataset& dataset = plan.data.training;
   if (chooses_token_rows(placement) && !checkpoint) {
     TokenRowIds rows =
@@ -117,6 +121,7 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
       .seed = checkpoint ? config.seed.decide(checkpoint->manifest().data.seed) : *config.seed,
       .shuffled = !*config.no_shuffle,
       .clock = dataset.provenance().clock,
+      .commits = plan.data.commits,
       .fitted_length = fitted_length};
   if (checkpoint) {
     plan.start.position = resumed_position(*checkpoint, plan.start, options.changed_data, log);

@@ -10,8 +10,9 @@ namespace zerotrain {
 struct TrainingData {
   Dataset training;
   std::optional<Dataset> held_out;
-  std::optional<std::string> left_out;       // for its length
-  std::optional<std::string> chat_template;  // in place of the model's own
+  std::optional<std::string> left_out;         // for its length
+  std::optional<std::string> chat_template;    // in place of the model's own
+  std::map<std::string, std::string> commits;  // of the hub datasets, by name
 };
 
 struct TrainingPlan {

@@ -8,10 +8,11 @@ pack_libraries() {
   local lib deps=$packed/deps
   lib=/usr/lib/$(gcc -print-multiarch)
   mkdir -p "$deps"/{include,lib,share/cmake}
-  cp -r /usr/include/{nlohmann,CLI,gloo,pcre2.h,utf8proc.h,xxhash.h,zlib.h,zconf.h} "$deps/include"
+  cp -r /usr/include/{nlohmann,CLI,gloo,pcre2.h,utf8proc.h,xxhash.h,zlib.h,zconf.h,zstd.h,zstd_errors.h,yaml-cpp} "$deps/include"
   cp -r /usr/share/cmake/{nlohmann_json,CLI11} "$deps/share/cmake"
   cp "$lib"/lib{pcre2-8,utf8proc}.a "$deps/lib"
-  cp -L "$lib"/libz.so{,.1} "$deps/lib" # Debian's static one cannot go into a shared library
+  # Debian's static ones cannot go into a shared library.
+  cp -L "$lib"/lib{z,zstd}.so{,.1} "$lib"/libyaml-cpp.so* "$deps/lib"
   cp -r /usr/src/googletest "$deps/googletest"
 }
 
@@ -22,6 +23,7 @@ pack_binaries() {
     -DCMAKE_SKIP_RPATH=ON -DCMAKE_DISABLE_FIND_PACKAGE_CURL=ON
   cp -r "$build_dir/bin" "$packed"
   cp "$build_dir/lib/libzerotrain.so.0" "$packed/bin"
+  cp "$packed"/deps/lib/libyaml-cpp.so.* "$packed/bin"
   strip "$packed"/bin/*
 }
 

@@ -86,7 +86,8 @@ find_arrow() {
 install_build_tools() {
   # Without root, CMake fetches the libraries itself.
   install_packages g++ cmake ninja-build ccache lld nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev \
-    libxxhash-dev zlib1g-dev libcurl4-openssl-dev libssl-dev libgloo-dev libgtest-dev libgmock-dev ca-certificates ||
+    libxxhash-dev zlib1g-dev libzstd-dev libyaml-cpp-dev libcurl4-openssl-dev libssl-dev libgloo-dev libgtest-dev \
+    libgmock-dev ca-certificates ||
     say "cannot install system packages; going on with what is here"
   PATH=$PATH:$cache/env/bin
   command -v "${CXX:-c++}" >/dev/null || die "a C++20 compiler is needed, such as g++ 12 or newer"
