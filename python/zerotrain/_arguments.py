@@ -25,10 +25,44 @@ def as_json(value: object) -> str:
             return part.tolist()
         if isinstance(part, Mapping):
             return dict(part)
+        if type(part).__name__ in ("NAType", "NaTType"):  # pandas' missing values
+            return None
+        if hasattr(part, "as_py"):  # pyarrow's scalars
+            return part.as_py()
+        if isinstance(part, bytes):
+            return {"bytes": True}  # as from a table, so that it is refused where text is due
         return str(part)  # such as a date, in a column that training does not read
 
     # pandas has NaN for what is missing.
     return json.dumps(json.loads(json.dumps(value, default=plain), parse_constant=lambda _: None))
+
+
+def is_table(source: Any) -> bool:
+    """Of datasets, pandas, polars or pyarrow."""
+    kind = type(source)
+    return any(hasattr(kind, name) for name in ("to_parquet", "sink_parquet", "schema"))
+
+
+def has_own_rows(source: Any) -> bool:
+    """Whether it is a datasets.Dataset with a transform, which to_parquet would not apply."""
+    style = getattr(source, "format", None)
+    return isinstance(style, dict) and style.get("type") == "custom"
+
+
+def save_table(table: Any, file: Path) -> None:
+    if hasattr(table, "to_parquet"):
+        style = getattr(table, "format", None)
+        if isinstance(style, dict) and style.get("columns") and not style["output_all_columns"]:
+            table = table.select_columns(style["columns"])
+        table.to_parquet(str(file))
+    elif hasattr(table, "lazy"):  # polars
+        table.lazy().sink_parquet(file)
+    else:
+        import pyarrow.dataset
+        import pyarrow.parquet
+
+        is_dataset = isinstance(table, pyarrow.dataset.Dataset)
+        pyarrow.parquet.write_table(table.to_table() if is_dataset else pyarrow.table(table), file)
 
 
 def saved(source: Any, stem: Path) -> Any:
@@ -39,9 +73,9 @@ def saved(source: Any, stem: Path) -> Any:
         raise InputError(
             f"the data is a dictionary of {list(source)}; give one split, or a list of records"
         )
-    if hasattr(source, "to_parquet"):
+    if is_table(source) and not has_own_rows(source):
         try:
-            source.to_parquet(stem.with_suffix(".parquet"))
+            save_table(source, stem.with_suffix(".parquet"))
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"a column of the data mixes types; drop or convert it: {error}"
@@ -53,7 +87,7 @@ def saved(source: Any, stem: Path) -> Any:
 
 
 def sources_in(data: Any) -> list[Any]:
-    if isinstance(data, Mapping) or is_name(data) or hasattr(data, "to_parquet"):
+    if isinstance(data, Mapping) or is_name(data) or is_table(data):
         return [data]
     parts = list(data)
     if not parts:
