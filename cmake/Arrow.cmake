@@ -9,7 +9,7 @@ execute_process(
 find_path(arrow_dir libparquet.so.${arrow_soversion} HINTS ${ARROW_ROOT} ${torch_dir}/../pyarrow ${python_arrow}
           NO_DEFAULT_PATH NO_CACHE)
 if(NOT arrow_dir)
-  message(STATUS "Building without Apache Arrow: Parquet, Arrow, CSV and zstd files are refused")
+  message(STATUS "Building without Apache Arrow: Parquet, Arrow, CSV, bzip2 and LZ4 files are refused")
   return()
 endif()
 add_library(zerotrain::arrow INTERFACE IMPORTED)

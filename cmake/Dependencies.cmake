@@ -9,9 +9,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND EXISTS ${torch_dir}/lib/libgomp.so.1
 endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-# Builds `name` from its release archive.
+# Builds `name` from its release archive. Further arguments go to FetchContent_Declare.
 macro(zerotrain_fetch name url sha256)
-  FetchContent_Declare(${name} URL ${url} URL_HASH SHA256=${sha256} DOWNLOAD_EXTRACT_TIMESTAMP ON SYSTEM)
+  FetchContent_Declare(${name} URL ${url} URL_HASH SHA256=${sha256} DOWNLOAD_EXTRACT_TIMESTAMP ON SYSTEM ${ARGN})
   FetchContent_MakeAvailable(${name})
 endmacro()
 
@@ -61,6 +61,24 @@ if(NOT TARGET zlibstatic)
   set(SKIP_INSTALL_ALL ON)
   zerotrain_fetch(zlib https://github.com/madler/zlib/releases/download/v1.3.1/zlib-1.3.1.tar.gz
                   9a93b2b7dfdac77ceba5a558a580e74667dd6fede4585b91eefb60f03b72df23)
+endif()
+
+zerotrain_find_c_library(libzstd_static zstd.h zstd)
+if(NOT TARGET libzstd_static)
+  set(ZSTD_BUILD_PROGRAMS OFF CACHE BOOL "")
+  set(ZSTD_BUILD_SHARED OFF CACHE BOOL "")
+  set(ZSTD_BUILD_TESTS OFF CACHE BOOL "")
+  zerotrain_fetch(zstd https://github.com/facebook/zstd/releases/download/v1.5.7/zstd-1.5.7.tar.gz
+                  eb33e51f49a15e023950cd7825ca74a4a2b43db8354825ac24fc1b7ee09e6fa3 SOURCE_SUBDIR build/cmake)
+endif()
+
+zerotrain_find_c_library(yaml-cpp yaml-cpp/yaml.h yaml-cpp)
+if(NOT TARGET yaml-cpp)
+  set(YAML_CPP_BUILD_TOOLS OFF CACHE BOOL "")
+  set(YAML_CPP_INSTALL OFF CACHE BOOL "")
+  set(YAML_BUILD_SHARED_LIBS OFF CACHE BOOL "")
+  zerotrain_fetch(yaml_cpp https://github.com/jbeder/yaml-cpp/archive/refs/tags/yaml-cpp-0.9.0.tar.gz
+                  25cb043240f828a8c51beb830569634bc7ac603978e0f69d6b63558dadefd49a)
 endif()
 
 # Used as a single header.

@@ -41,6 +41,8 @@ struct DataOptions {
   bool packing = false;
   int64_t clock = 0;  // what a template takes for the time, in Unix seconds
   Columns columns;
+  bool columns_are_optional = false;  // a record may have the standard names in their place
+  bool skips_bad_records = false;
   Selection selection;
   bool pairs = false;  // each sample is a chosen sequence and a rejected one
 };

@@ -29,9 +29,10 @@ struct EncodedRecord {
   // The rest is about chats.
   std::optional<int32_t> end_of_turn;
   std::optional<int32_t> end_of_call;
-  bool closed_by_us = false;  // the end-of-text token was added
-  bool tools_unseen = false;  // the template has no place for the list of tools
-  bool dated = false;         // the template may print the date
+  bool closed_by_us = false;       // the end-of-text token was added
+  bool tools_unseen = false;       // the template has no place for the list of tools
+  bool dated = false;              // the template may print the date
+  bool has_null_argument = false;  // in a tool call
 };
 
 }  // namespace zerotrain

@@ -53,6 +53,8 @@ void to_json(Json& json, const LeftOut& left_out) {
 
 void to_json(Json& json, const Provenance& provenance) {
   json = {{"records", provenance.records},
+          {"skipped_records", provenance.skipped_records},
+          {"warnings", provenance.warnings},
           {"lengths", provenance.lengths},
           {"whole_lengths", provenance.whole_lengths},
           {"longest", Json::array()},
@@ -72,6 +74,8 @@ void to_json(Json& json, const Provenance& provenance) {
 void from_json(const Json& json, Provenance& provenance) {
   const Json& left_out = json.at("left_out");
   provenance = {.records = json.at("records"),
+                .skipped_records = json.at("skipped_records"),
+                .warnings = json.at("warnings"),
                 .lengths = json.at("lengths"),
                 .whole_lengths = json.at("whole_lengths"),
                 .has_text = json.at("has_text"),

@@ -12,7 +12,7 @@
 namespace zerotrain {
 
 // Raise it when the same files would give other samples. Caches and checkpoints record it.
-constexpr int kSampleRules = 3;
+constexpr int kSampleRules = 4;
 
 using Histogram = std::map<int64_t, int64_t>;  // how many have each length
 
@@ -32,10 +32,12 @@ struct LeftOut {
 
 struct Provenance {
   int64_t records = 0;
-  Histogram lengths;                // before any was cut or split
-  Histogram whole_lengths;          // the same, of the records that cannot be split
-  std::vector<LongRecord> longest;  // the first few of those, longest first
-  bool has_text = false;            // which is split, so its samples grow with --seq-len
+  int64_t skipped_records = 0;        // by --skip-bad-records
+  std::vector<std::string> warnings;  // about the files, for each run that uses the samples
+  Histogram lengths;                  // before any was cut or split
+  Histogram whole_lengths;            // the same, of the records that cannot be split
+  std::vector<LongRecord> longest;    // the first few of those, longest first
+  bool has_text = false;              // which is split, so its samples grow with --seq-len
   LeftOut left_out;
   // If there are chats: the tokens that end their answers, and their calls of tools.
   std::optional<int32_t> end_of_turn;

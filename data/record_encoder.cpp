@@ -6,7 +6,9 @@
 #include "core/regex.h"
 #include "data/chat/chat_encoder.h"
 #include "data/chat/preference.h"
-#include "data/readers/columns.h"
+#include "data/readers/fields.h"
+#include "data/readers/json_text.h"
+#include "data/record_hash.h"
 #include "data/token_lists.h"
 #include "data/unicode.h"
 #include "zerotrain/tokens.h"
@@ -65,20 +67,28 @@ void refuse_system_without_template(const Json& record) {
   }
 }
 
-std::string columns_of(const Json& record) {
-  Json names = Json::array();
-  for (const auto& [name, value] : record.items()) names.push_back(name);
-  return names.dump().substr(0, 400);
-}
+// Its message goes on with the record's columns, and with `example`.
+struct UnknownForm : InputError {
+  UnknownForm(std::string_view forms, std::string_view columns_example)
+      : InputError("expected a record with {}", forms), example(columns_example) {}
+
+  std::string_view example;  // a literal
+};
 
 [[noreturn]] void refuse_form(const Json& record, std::string_view forms,
                               std::string_view example) {
-  if (!record.is_object() || record.empty())
+  if (!record.is_object())
     throw InputError("expected a record with {}, but found {}", forms, excerpt(record));
-  throw InputError(
-      "expected a record with {}, but found {}. Its columns are {}; say which is which, as in "
-      "--columns {}",
-      forms, excerpt(record), columns_of(record), example);
+  throw UnknownForm(forms, example);
+}
+
+template <class Load>
+void load_for_all_records(const Load& load) {
+  try {
+    load();
+  } catch (const InputError& error) {
+    throw EncoderUnusable("{}", error.what());
+  }
 }
 
 void leave_out_common_start(std::vector<LabelledTokens>& pair) {
@@ -108,7 +118,7 @@ LabelledTokens ids_of_side(const Json& record, const std::string& side, int64_t 
 
 void RecordEncoder::check_columns_were_found() const {
   for (const auto& [name, own] : options_.columns) {
-    if (!own.empty() && !found_columns_.contains(name))
+    if (!own.empty() && !found_columns_.contains(name) && !options_.columns_are_optional)
       throw InputError("--columns has {}={}, and no record has a column {}. Check its spelling",
                        name, own, excerpt(own));
   }
@@ -120,27 +130,48 @@ EncodedRecord RecordEncoder::encode(Record record, const std::string& file) {
     throw InputError("{} has no records, and --objective needs pairs of answers", file);
   if (record.kind == Record::Kind::kIds) return as_text(record.ids);
   check_is_text(record, file);
-  Json json = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
-  std::string missing_column;  // the likely cause of an error
+  if (is_json) record.bytes = with_null_for_nan(std::move(record.bytes));
+  const Json parsed = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
   try {
-    if (!is_json) return as_text(encode_text(record.bytes, record.first, record.last));
-    if (record.all_text || !options_.columns.empty()) {
-      std::set<std::string> found;
-      apply_columns(record, options_.columns, found);
-      for (const auto& [name, own] : options_.columns) {
-        if (!own.empty() && !found.contains(name))
-          missing_column = formatted("--columns names {}, which is not among its columns, {}; and ",
-                                     excerpt(own), columns_of(json));
-      }
-      json = Json::parse(record.bytes);
-      const std::scoped_lock lock(mutex_);
-      found_columns_.merge(found);
-    }
-    if (!options_.selection.has_all() && !options_.selection.has(hash_of_content(json)))
-      return {EncodedRecord::Shape::kNone};
-    return options_.pairs ? encode_pair(json, record.bytes) : encode_json(json, record.bytes);
+    return is_json ? encode_fields(record, parsed)
+                   : as_text(encode_text(record.bytes, record.first, record.last));
+  } catch (const EncoderUnusable& error) {
+    throw EncoderUnusable("{}, line {}: {}", file, record.line, error.what());
   } catch (const InputError& error) {
-    throw InputError("{}, line {}: {}{}", file, record.line, missing_column, error.what());
+    throw InputError("{}, line {}: {}", file, record.line, error.what());
+  }
+}
+
+EncodedRecord RecordEncoder::encode_fields(const Record& record, const Json& parsed) {
+  std::set<std::string> found;
+  const RecordFields fields = fields_of(record, parsed, options_, found);
+  if (!found.empty()) {
+    const std::scoped_lock lock(mutex_);
+    found_columns_.insert(found.begin(), found.end());
+  }
+  if (!options_.selection.has_all() &&
+      !options_.selection.has((options_.pairs ? hash_of_prompt : hash_of_content)(fields.values)))
+    return {EncodedRecord::Shape::kNone};
+  const auto likely_cause = [&]() -> std::string {
+    for (const auto& [name, own] : options_.columns) {
+      if (!own.empty() && !found.contains(name) && !options_.columns_are_optional)
+        return formatted("--columns names {}, which is not among its columns, {}; and ",
+                         excerpt(own), describe_columns(record, parsed));
+    }
+    return "";
+  };
+  try {
+    EncodedRecord encoded = options_.pairs ? encode_pair(fields.values, fields.text)
+                                           : encode_json(fields.values, fields.text);
+    encoded.has_null_argument = fields.has_null_argument;
+    return encoded;
+  } catch (const EncoderUnusable&) {
+    throw;
+  } catch (const UnknownForm& error) {
+    throw InputError("{}{}. Its columns are {}; say which is which, as in --columns {}",
+                     likely_cause(), error.what(), describe_columns(record, parsed), error.example);
+  } catch (const InputError& error) {
+    throw InputError("{}{}", likely_cause(), error.what());
   }
 }
 
@@ -253,13 +284,14 @@ TokenIds RecordEncoder::encode_text(std::string_view text, bool first, bool last
 
 const Tokenizer& RecordEncoder::tokenizer() {
   const std::scoped_lock lock(mutex_);
-  if (!tokenizer_) tokenizer_ = Tokenizer::from_files(options_.model_files);
+  if (!tokenizer_)
+    load_for_all_records([&] { tokenizer_ = Tokenizer::from_files(options_.model_files); });
   return *tokenizer_;
 }
 
 const ChatTemplate& RecordEncoder::chat_template() {
   const std::scoped_lock lock(mutex_);
-  if (!chat_template_) chat_template_.emplace(options_);
+  if (!chat_template_) load_for_all_records([&] { chat_template_.emplace(options_); });
   return *chat_template_;
 }
 

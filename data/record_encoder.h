@@ -13,6 +13,13 @@
 
 namespace zerotrain {
 
+// The tokenizer or the chat template cannot be read, which is no fault of the record that needed
+// it.
+class EncoderUnusable : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 // From a record to its tokens and labels. The tokenizer and the chat template are read when the
 // first record needs them. Safe to share between threads.
 class RecordEncoder {
@@ -26,6 +33,7 @@ class RecordEncoder {
   void check_columns_were_found() const;
 
  private:
+  EncodedRecord encode_fields(const Record& record, const Json& parsed);
   EncodedRecord encode_json(const Json& record, std::string_view text);
   EncodedRecord encode_pair(const Json& record, std::string_view text);
   EncodedRecord encode_messages(const Conversation& chat);

@@ -18,6 +18,8 @@ class SampleCutter {
 
   void add(const Record& record, const EncodedRecord& encoded, const std::string& file);
 
+  Provenance& provenance() { return provenance_; }
+
   // After each source's last record.
   void end_source();
   // Throws InputError that names the records which are too long.

@@ -44,7 +44,8 @@ std::optional<std::string> cache_key(const Sources& sources, const DataOptions& 
                     options.eos_id.value_or(-1), options.packing, options.token_dtype.value_or(""),
                     options.template_variables, options.chat_template.value_or("")));
   key.add(Json{options.columns, options.selection.from, options.selection.to, options.pairs,
-               options.model_files.new_tokens}
+               options.model_files.new_tokens, options.columns_are_optional,
+               options.skips_bad_records}
               .dump());
   for (const std::vector<Path>& source : sources) key.add(formatted("{}\n", source.size()));
   for (const Path& file : files) {
@@ -147,6 +148,7 @@ File open_leaders_file(const Path& shared) {
 void report(const Dataset& dataset, const DataOptions& options, Log& log) {
   const Provenance& provenance = dataset.provenance();
   const std::string all = counted(dataset.total().sequences, "sample");
+  for (const std::string& warning : provenance.warnings) log.warning(warning);
   if (const std::optional<std::string> loss = describe_left_out(dataset, options))
     log.warning(*loss);
   if (provenance.chats_with_unseen_tools > 0) {

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "comm/job/cores.h"
+#include "data/bad_records.h"
+#include "data/readers/splits.h"
 #include "data/record_encoder.h"
 #include "data/sample_cutter.h"
 #include "device/timeline.h"
@@ -19,7 +21,7 @@ constexpr size_t kBytesOfATask = size_t{1} << 17;
 class Pipeline {
  public:
   Pipeline(const DataOptions& options, const std::vector<int>& cores, SampleCutter& cutter)
-      : cores_(cores), cutter_(cutter), encoder_(options) {}
+      : skips_(options.skips_bad_records), cores_(cores), cutter_(cutter), encoder_(options) {}
 
   void add(Record record, const Path& file) {
     waiting_bytes_ += sizeof record + record.bytes.size() + std::span(record.ids).size_bytes();
@@ -33,7 +35,7 @@ class Pipeline {
     running_.push_back(
         std::async(std::launch::async, [this, task = std::exchange(waiting_, {})]() mutable {
           bind_to(cores_);
-          for (auto& [record, encoded] : task.records) encoded = encoder_.encode(record, task.file);
+          for (auto& [record, encoded] : task.records) encoded = encode(record, task.file);
           return std::move(task);
         }));
     finish_all_but(cores_.size());
@@ -44,12 +46,36 @@ class Pipeline {
     std::deque<std::future<Task>> running = std::exchange(running_, {});
     for (; running.size() > count; running.pop_front()) {
       const Task task = running.front().get();
-      for (const auto& [record, encoded] : task.records) cutter_.add(record, encoded, task.file);
+      for (const auto& [record, encoded] : task.records) hand_on(record, encoded, task.file);
     }
     running_ = std::move(running);
   }
 
-  const RecordEncoder& encoder() const { return encoder_; }
+  // Throws InputError that lists them, unless there are none or they are to be skipped.
+  void refuse_bad_records() const {
+    if (bad_.count() == 0 || skips_) return;
+    throw InputError("{}{}", bad_.describe(),
+                     has_good_record_ ? "\n  --skip-bad-records leaves such records out" : "");
+  }
+
+  // After the last record.
+  void finish() {
+    refuse_bad_records();
+    if (bad_.count() > 0 && !has_good_record_) throw InputError("{}", bad_.describe());
+    encoder_.check_columns_were_found();
+    Provenance& provenance = cutter_.provenance();
+    provenance.skipped_records = bad_.count();
+    if (bad_.count() > 0) {
+      provenance.warnings.push_back(
+          formatted("left out {}:\n  {}", counted(bad_.count(), "bad record"), bad_.describe()));
+    }
+    if (with_null_argument_ > 0) {
+      provenance.warnings.push_back(formatted(
+          "{} a tool call with a null argument, which is trained as it is written. If the nulls "
+          "are a table's padding, as Dataset.to_json writes it, save the table as Parquet",
+          counted(with_null_argument_, "record") + (with_null_argument_ == 1 ? " has" : " have")));
+    }
+  }
 
  private:
   struct Task {
@@ -57,6 +83,34 @@ class Pipeline {
     std::vector<std::pair<Record, EncodedRecord>> records;
   };
 
+  // A part of a text or of a stream of ids cannot be left out, so its errors pass.
+  EncodedRecord encode(Record& record, const std::string& file) {
+    try {
+      if (record.kind != Record::Kind::kBad) return encoder_.encode(record, file);
+    } catch (const EncoderUnusable&) {
+      throw;
+    } catch (const InputError& error) {
+      if (record.kind != Record::Kind::kJson) throw;
+      record = {Record::Kind::kBad, error.what(), record.line};
+    }
+    return {};
+  }
+
+  void hand_on(const Record& record, const EncodedRecord& encoded, const std::string& file) {
+    if (record.kind == Record::Kind::kBad) {
+      bad_.add(file, record.line, record.bytes);
+      if (bad_.count() > BadRecords::kMostListed) refuse_bad_records();
+      return;
+    }
+    has_good_record_ = has_good_record_ || encoded.shape != EncodedRecord::Shape::kNone;
+    if (encoded.has_null_argument) ++with_null_argument_;
+    if (skips_ || bad_.count() == 0) cutter_.add(record, encoded, file);
+  }
+
+  bool skips_;
+  BadRecords bad_;
+  bool has_good_record_ = false;
+  int64_t with_null_argument_ = 0;
   const std::vector<int>& cores_;
   SampleCutter& cutter_;
   RecordEncoder encoder_;
@@ -90,6 +144,7 @@ void tokenize_files(const Sources& sources, const DataOptions& options,
   double reported = 0;
   SampleCutter cutter(options, writer);
   Pipeline pipeline(options, cores, cutter);
+  std::vector<std::string> empty_files;
   const auto add_file = [&](const Path& path) {
     try {
       InputFile file(path);
@@ -99,9 +154,14 @@ void tokenize_files(const Sources& sources, const DataOptions& options,
         reported = seconds_now();
         log.progress(task, std::min(done + file.position(), total - 1), total);
       });
+    } catch (const EmptyFile& empty) {
+      // Writers of shards leave empty ones. An empty pipe is a command that failed.
+      if (!is_regular_file(path)) throw;
+      empty_files.emplace_back(empty.what());
     } catch (const InputError&) {  // a record before the place may be what is wrong
       pipeline.start_task(path);
       pipeline.finish_all_but(0);
+      pipeline.refuse_bad_records();
       throw;
     }
     pipeline.start_task(path);
@@ -109,10 +169,13 @@ void tokenize_files(const Sources& sources, const DataOptions& options,
   };
   for (const std::vector<Path>& files : sources) {
     std::ranges::for_each(files, add_file);
+    if (empty_files.size() == files.size()) throw InputError("{}", first_few(empty_files));
+    if (!empty_files.empty())
+      cutter.provenance().warnings.push_back(first_few(std::exchange(empty_files, {})));
     pipeline.finish_all_but(0);
     cutter.end_source();
   }
-  pipeline.encoder().check_columns_were_found();
+  pipeline.finish();
   cutter.finish();
   log.progress(task, total, total);
 }

@@ -12,7 +12,7 @@ using Sources = std::vector<std::vector<Path>>;
 std::vector<Path> files_of(const Sources& sources);
 
 // Writes the files' samples in their order, tokenising on a thread for each of `cores`. Throws
-// InputError with the file and line of the first bad record.
+// InputError that lists the bad records, unless the options say to skip them.
 void tokenize_files(const Sources& sources, const DataOptions& options,
                     const std::vector<int>& cores, DatasetWriter& writer, Log& log);
 

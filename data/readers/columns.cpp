@@ -1,112 +1,74 @@
 #include "data/readers/columns.h"
 
-#include "core/checksum.h"
+#include <algorithm>
+#include <charconv>
+
 #include "core/json.h"
-#include "core/regex.h"
 
 namespace zerotrain {
 namespace {
 
-using Fields = std::vector<std::string>;
+enum FieldTrait : uint8_t {
+  kLeads = 1,     // it decides a record's form
+  kContent = 2,   // see holds_content
+  kList = 4,      // see holds_a_list
+  kNameable = 8,  // by --columns
+};
 
-// Each of these decides a record's form.
-const Fields& leading_fields() {
-  static const Fields kFields = {"text",          "prompt",    "instruction", "messages",
-                                 "conversations", "input_ids", "prompt_ids"};
-  return kFields;
+// Every field that the code for records looks at. No other column reaches it.
+const std::map<std::string, int>& traits_of_fields() {
+  static const std::map<std::string, int> kTraits = [] {
+    std::map<std::string, int> traits;
+    const auto add = [&](int bits, std::string_view fields) {
+      for (const std::string& field : split(fields, ' ')) traits[field] = bits;
+    };
+    add(kNameable | kContent | kLeads, "text prompt instruction");
+    add(kNameable | kContent | kLeads | kList, "messages conversations input_ids prompt_ids");
+    add(kNameable | kContent, "completion input context output response system chosen rejected");
+    add(kNameable | kContent | kList, "history chosen_ids rejected_ids");
+    add(kNameable | kList, "labels attention_mask position_ids seq_lengths");
+    add(kNameable | kList, "completion_mask assistant_masks loss_mask");
+    add(kNameable, "tools label weight chat_template_kwargs");
+    add(kList, "rejected_messages preferred_output non_preferred_output");
+    add(0, "rejected_response functions");
+    // These are looked at only to refuse the record.
+    add(kList, "loss_masks loss_weights train_mask images videos audios");
+    add(0, "image video audio kto_tag question query problem");
+    return traits;
+  }();
+  return kTraits;
 }
 
-const Fields& list_fields() {
-  static const Fields kFields = {
-      "messages",       "conversations",   "history",         "input_ids",   "labels",
-      "attention_mask", "completion_mask", "assistant_masks", "loss_mask",   "position_ids",
-      "seq_lengths",    "prompt_ids",      "chosen_ids",      "rejected_ids"};
-  return kFields;
+bool has_trait(const std::string& field, FieldTrait trait) {
+  const auto entry = traits_of_fields().find(field);
+  return entry != traits_of_fields().end() && (entry->second & trait) != 0;
 }
 
-const Fields& content_fields() {
-  static const Fields kFields = {
-      "text",   "prompt",   "completion", "instruction", "input",      "context",
-      "output", "response", "history",    "system",      "messages",   "conversations",
-      "chosen", "rejected", "input_ids",  "prompt_ids",  "chosen_ids", "rejected_ids"};
-  return kFields;
-}
-
-bool is_among(const Fields& fields, const std::string& name) {
-  return std::ranges::count(fields, lowercase(name)) > 0;
-}
-
-bool names_a_form(const Columns& columns) {
-  return std::ranges::any_of(columns, [](const auto& entry) {
-    return !entry.second.empty() && is_among(leading_fields(), entry.first);
-  });
-}
-
-// A field that is named takes the place of one that had its name, and a form that is named of
-// others.
-nlohmann::ordered_json renamed(const nlohmann::ordered_json& record, const Columns& columns,
-                               std::set<std::string>& found) {
-  auto result = nlohmann::ordered_json::object();
-  for (const auto& [key, value] : record.items()) {
-    const std::string name = lowercase(key);
-    const auto is_source = [&](const auto& entry) { return lowercase(entry.second) == name; };
-    for (const auto& entry : columns) {
-      if (is_source(entry)) result[*found.insert(entry.first).first] = value;
-    }
-    if (std::ranges::none_of(columns, is_source) && !columns.contains(name) &&
-        !(is_among(leading_fields(), name) && names_a_form(columns)))
-      result[key] = value;
+std::string without_percent_escapes(std::string_view text) {
+  std::string plain;
+  for (size_t at = 0; at < text.size(); ++at) {
+    uint8_t byte = 0;
+    const bool is_escape =
+        text[at] == '%' && at + 2 < text.size() &&
+        std::from_chars(&text[at + 1], &text[at + 2] + 1, byte, 16).ptr == &text[at + 2] + 1;
+    plain += is_escape ? static_cast<char>(byte) : text[at];
+    if (is_escape) at += 2;
   }
-  return result;
-}
-
-// A cell is text, unless it is under the name of a list or holds messages. An empty answer is none.
-nlohmann::ordered_json value_of_cell(const std::string& name, const std::string& text) {
-  static const Fields kAnswers = {"completion", "output", "response", "chosen", "rejected"};
-  static const Regex kMessages(R"(\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:)", "");
-  const bool is_list = is_among(list_fields(), name);
-  const bool is_answer = is_among(kAnswers, name);
-  if (text.empty() && (is_list || is_answer)) return nullptr;
-  if (!is_list && !((is_answer || lowercase(name) == "prompt") && kMessages.matches_start_of(text)))
-    return text;
-  if (Json::accept(text)) {
-    const Json value = parse_json(text, {name});
-    const Json& first = value.is_array() && !value.empty() ? value.front() : value;
-    const bool is_turn =
-        (first.contains("role") || first.contains("from")) &&
-        (value.is_array() || lowercase(name) == "chosen" || lowercase(name) == "rejected");
-    if (is_list ? value.is_array() : is_turn) return nlohmann::ordered_json::parse(text);
-  } else if (text.starts_with("[{'")) {
-    throw InputError(
-        "its {} is a list as Python prints it, which is not JSON. Save the table as Parquet, or "
-        "put that column through json.dumps",
-        excerpt(name));
-  }
-  return text;
-}
-
-void add_content(Checksum& checksum, const Json& value) {
-  if (!value.is_structured()) {
-    checksum.add(as_typed(value)).add("\0", 1);
-    return;
-  }
-  for (const auto& [key, part] : value.items()) {
-    if (!part.is_null()) add_content(checksum.add(key), part);
-  }
+  return plain;
 }
 
 }  // namespace
 
 Columns parse_columns(const std::vector<std::string>& lists) {
-  Fields known = content_fields();
-  std::ranges::copy_if(list_fields(), std::back_inserter(known),
-                       [&](const std::string& name) { return !is_among(known, name); });
-  known.insert(known.end(), {"tools", "label", "weight", "chat_template_kwargs"});
   Columns columns;
   for (const std::string& entry : split(join(lists, ","), ',')) {
     if (entry.empty()) continue;
     const std::vector<std::string> sides = split(entry, '=');
-    if (sides.size() != 2 || !is_among(known, sides[0])) {
+    if (sides.size() != 2 || !has_trait(lowercase(sides[0]), kNameable)) {
+      std::vector<std::string> known;
+      for (const auto& [field, traits] : traits_of_fields()) {
+        if (has_trait(field, kNameable)) known.push_back(field);
+      }
       throw InputError(
           "--columns has {}; give FIELD=YOUR_COLUMN, as in prompt=question, where FIELD is {}",
           excerpt(entry), alternatives(known));
@@ -117,25 +79,42 @@ Columns parse_columns(const std::vector<std::string>& lists) {
   return columns;
 }
 
-void apply_columns(Record& record, const Columns& columns, std::set<std::string>& found) {
-  if (record.kind != Record::Kind::kJson || (columns.empty() && !record.all_text)) return;
-  auto fields = nlohmann::ordered_json::parse(record.bytes);
-  if (!fields.is_object()) return;
-  if (!columns.empty()) fields = renamed(fields, columns, found);
-  for (const auto& [key, value] : fields.items()) {
-    if (record.all_text) value = value_of_cell(key, value);
+// A field that is named takes the place of one that had its name, and a form that is named of
+// others.
+std::vector<std::string> fields_from(const std::string& column, const Columns& columns) {
+  const std::string name = lowercase(column);
+  std::vector<std::string> fields;
+  bool names_a_form = false;
+  for (const auto& [field, own] : columns) {
+    if (own.empty()) continue;
+    if (lowercase(own) == name) fields.push_back(field);
+    names_a_form = names_a_form || has_trait(field, kLeads);
   }
-  record.bytes = fields.dump();
+  if (fields.empty() && traits_of_fields().contains(name) && !columns.contains(name) &&
+      !(names_a_form && has_trait(name, kLeads)))
+    fields.push_back(name);
+  return fields;
 }
 
-uint64_t hash_of_content(const Json& record) {
-  Json content = Json::object();
-  for (const auto& [key, value] : record.items()) {
-    if (is_among(content_fields(), key) && value != Json("")) content[lowercase(key)] = value;
+bool may_be_read(const std::string& column, const Columns& columns) {
+  return traits_of_fields().contains(lowercase(column)) || !fields_from(column, columns).empty();
+}
+
+bool holds_a_list(const std::string& field) { return has_trait(field, kList); }
+
+bool holds_content(const std::string& field) { return has_trait(field, kContent); }
+
+std::vector<std::pair<std::string, std::string>> partition_of(const Path& file) {
+  std::vector<std::pair<std::string, std::string>> columns;
+  for (Path folder = absolute(file).lexically_normal().parent_path();;
+       folder = folder.parent_path()) {
+    const std::string name = folder.filename();
+    const size_t equals = name.find('=');
+    if (equals == std::string::npos) return columns;
+    const std::string value = without_percent_escapes(name.substr(equals + 1));
+    columns.emplace_back(without_percent_escapes(name.substr(0, equals)),
+                         value == "__HIVE_DEFAULT_PARTITION__" ? "" : value);
   }
-  Checksum checksum;
-  add_content(checksum, content);
-  return std::stoull(checksum.hex(), nullptr, 16);
 }
 
 }  // namespace zerotrain

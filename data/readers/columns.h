@@ -1,23 +1,27 @@
-// The fields of a record, before its form is told: a user's own names for them, and what it is
-// known by.
+// The names of a record's fields: the standard ones, and a user's own for them.
 #pragma once
 
-#include <map>
-#include <set>
+#include <string>
+#include <vector>
 
-#include "core/json.h"
-#include "data/readers/records.h"
+#include "data/data_options.h"
 
 namespace zerotrain {
 
 // From "prompt=question,completion=answer". Throws InputError.
 Columns parse_columns(const std::vector<std::string>& lists);
 
-// Renames the fields of a JSON record, and gives a spreadsheet's lists their type. Adds the fields
-// that it now has of `columns` to `found`. It must be valid JSON.
-void apply_columns(Record& record, const Columns& columns, std::set<std::string>& found);
+// The fields that a column gives, in lower case. None if it is not read, and need not be decoded.
+std::vector<std::string> fields_from(const std::string& column, const Columns& columns);
+// Whether a field comes from it, with `columns` or without.
+bool may_be_read(const std::string& column, const Columns& columns);
 
-// Equal for records that say the same, whatever their format and their other fields, such as an id.
-uint64_t hash_of_content(const Json& record);
+// These take a field in lower case.
+bool holds_a_list(const std::string& field);
+bool holds_content(const std::string& field);  // from which a sample's tokens are made
+
+// The columns that a Hive-partitioned table keeps in the names of a file's folders, as in
+// label=False/part-0.parquet. Each has its text, which is empty for null.
+std::vector<std::pair<std::string, std::string>> partition_of(const Path& file);
 
 }  // namespace zerotrain

@@ -1,139 +1,96 @@
 #include "data/readers/finding.h"
 
-#include <fnmatch.h>
 #include <glob.h>
 
+#include <algorithm>
 #include <set>
 
 #include "core/regex.h"
-#include "data/readers/input_file.h"
+#include "data/readers/dataset_card.h"
 
 namespace zerotrain {
 namespace {
 
 using Names = std::vector<std::string>;
-using Splits = std::map<std::string, Names>;
 
-// "**" stands for any number of folders, and within a name for any text.
-bool matches_glob(const std::string& pattern, const std::string& name) {
-  const size_t stars = pattern.find("**");
-  if (stars == std::string::npos)
-    return ::fnmatch(pattern.c_str(), name.c_str(), FNM_PATHNAME) == 0;
-  const std::string before = pattern.substr(0, stars);
-  const std::string after =
-      pattern.substr(pattern.substr(stars).starts_with("**/") ? stars + 3 : stars + 1);
-  for (std::string folders; std::ssize(folders) <= 2 * std::ranges::count(name, '/');
-       folders += "*/") {
-    if (matches_glob(formatted("{}{}{}", before, folders, after), name)) return true;
+// Follows links, but for those that lead back up to a folder in `above`, or past it.
+void add_files_below(const Path& folder, const std::string& prefix, Names above, Names& names) {
+  std::error_code error;
+  const std::string real = canonical(folder, error) / "";
+  if (std::ranges::any_of(above, [&](const std::string& own) { return own.starts_with(real); }))
+    return;
+  above.push_back(real);
+  const std::filesystem::directory_iterator entries(folder, error);
+  if (error) throw InputError("cannot read {}: {}", folder.string(), error.message());
+  for (const auto& entry : entries) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.')) continue;
+    if (entry.is_directory(error)) {
+      add_files_below(entry.path(), prefix + name + '/', above, names);
+    } else {
+      names.push_back(prefix + name);
+    }
   }
-  return false;
-}
-
-// Any byte that is not ASCII counts as a letter.
-bool name_matches(std::string name, std::string_view pattern) {
-  std::ranges::replace_if(name, [](char byte) { return (byte & 0x80) != 0; }, 'q');
-  return is_ascii_match(name, pattern);
-}
-
-bool is_data(const std::string& name) {
-  return is_ascii_match(extension_of(name),
-                        R"(\.(jsonl?|ndjson|parquet|arrow|feather|[ct]sv|txt|bin|npy))") &&
-         !name_matches(lowercase(name),
-                       R"((.*/)?(\.|__|(readme|license|dataset_(infos?|dict)|state|config)\.).*)");
 }
 
 // Without what is hidden.
 Names files_below(const Path& folder) {
   Names names;
-  for (std::filesystem::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
-    if (entry->path().filename().string().starts_with('.')) {
-      entry.disable_recursion_pending();
-    } else if (!entry->is_directory()) {
-      names.push_back(entry->path().lexically_relative(folder));
-    }
-  }
+  add_files_below(folder, "", {}, names);
   std::ranges::sort(names);
   return names;
 }
 
-// By the words in their names. Without any, all are for training.
-Splits splits_by_name(const Names& files) {
-  Splits splits;
-  for (const std::string& file : files) {
-    if (name_matches(file, R"(data/\w+-\d{5}-of-\d{5}.*)"))
-      splits[file.substr(5, file.find('-') - 5)].push_back(file);
-  }
-  if (!splits.empty()) return splits;
-  // Folders count before files.
-  for (const char* rest : {R"(([-._ \d].*)?/.*)", R"([-._ \d][^/]*)"}) {
-    for (const auto& [split, words] : {std::pair("train", "train|training"),
-                                       {"validation", "validation|valid|dev|val"},
-                                       {"test", "test|testing|eval|evaluation"}}) {
-      const std::string pattern = formatted(R"((.*[-._ \d/])?({}){})", words, rest);
-      for (const std::string& file : files) {
-        if (name_matches(file, pattern)) splits[split].push_back(file);
-      }
-    }
-    if (!splits.empty()) return splits;
-  }
-  return {{"train", files}};
-}
-
-Names files_of_split(const std::string& dataset, const Splits& splits, const Names& wanted,
-                     std::string_view remedy) {
-  for (const std::string& split : wanted) {
-    if (splits.contains(split) && !splits.at(split).empty()) return splits.at(split);
-  }
-  Names known;
-  for (const auto& [split, files] : splits) {
-    if (!files.empty()) known.push_back(split);
-  }
-  if (known.empty())
-    throw InputError("{} has no JSON, Parquet, Arrow, CSV, text or token files", dataset);
-  throw InputError("{} has no split {}, but {}. {}", dataset, alternatives(wanted), join(known),
-                   remedy);
-}
-
-Names usual_splits(Use use) {
-  return use == Use::kTraining ? Names{"train"} : Names{"validation", "test"};
-}
-
-// `save_to_disk` lists its own files, beside which caches may lie.
-Names without_caches(const Path& folder, Names files) {
-  std::erase_if(files, [&](const std::string& file) {
-    const Path state = (folder / file).parent_path() / "state.json";
-    return exists(state) &&
-           read_json_object(state)
-                   .value("_data_files", Json())
-                   .dump()
-                   .find(Json(Path(file).filename().string()).dump()) == std::string::npos;
+// A link such as latest -> v2 shows a folder's files a second time.
+std::vector<Path> without_second_names(std::vector<Path> files) {
+  std::map<Path, Path> name_of_folder;
+  std::erase_if(files, [&](const Path& file) {
+    const Path folder = absolute(file).parent_path();
+    return name_of_folder.try_emplace(weakly_canonical(folder), folder).first->second != folder;
   });
   return files;
 }
 
-std::vector<Path> files_of_folder(const Path& folder, Use use) {
-  Names files = files_below(folder);
-  std::erase_if(files, std::not_fn(is_data));
-  files = without_caches(folder, std::move(files));
-  const Splits splits = splits_by_name(files);
-  size_t placed = 0;
-  for (const auto& [split, own] : splits) placed += own.size();
-  const std::string remedy =
-      formatted("Name the files, as in '{}'", (folder / "**" / "*.jsonl").string());
-  if (placed != files.size())
-    throw InputError(
-        "only some of the files in {} are named for one split, such as train or test. {}",
-        folder.string(), remedy);
-  if (splits.size() > 1 || files.empty())
-    files = files_of_split(folder, splits, usual_splits(use), remedy);
-  std::vector<Path> paths;
-  for (const std::string& file : files) {
-    if (extension_of(file) != extension_of(files[0]))
-      throw InputError("{} has files of several kinds, such as {} and {}. {}", folder.string(),
-                       files[0], file, remedy);
-    paths.push_back(folder / file);
+// `save_to_disk` lists its shards in state.json. Caches and older shards may lie beside them.
+Names without_unlisted_shards(const Path& folder, Names files, Log& log) {
+  std::set<Path> saved_folders;
+  std::set<Path> shards;
+  for (const Path file : files) {
+    if (file.filename() != "state.json" ||
+        !exists(folder / file.parent_path() / "dataset_info.json"))
+      continue;
+    saved_folders.insert(file.parent_path());
+    reading_json(folder / file, [&] {
+      const Json state = read_json_object(folder / file);
+      for (const Json& entry : state.at("_data_files")) {
+        const Path shard = file.parent_path() / entry.at("filename").get<std::string>();
+        if (!exists(folder / shard))
+          throw InputError("{} lists {}, which is missing. Copy or save the dataset again",
+                           (folder / file).string(), shard.filename().string());
+        shards.insert(shard);
+      }
+    });
   }
-  return paths;
+  const auto unlisted = std::ranges::stable_partition(files, [&](const Path& file) {
+    return !saved_folders.contains(file.parent_path()) || shards.contains(file) ||
+           !has_data_extension(file) || file.filename() == "state.json" ||
+           file.filename() == "dataset_info.json";
+  });
+  if (!unlisted.empty()) {
+    log.note(formatted("not reading {} in {}, which state.json does not list",
+                       first_few({unlisted.begin(), unlisted.end()}), folder.string()));
+  }
+  files.erase(unlisted.begin(), unlisted.end());
+  return files;
+}
+
+std::vector<Path> files_of_folder(const Path& folder, const Names& choices, Use use, Log& log) {
+  const DatasetListing listing{folder, without_unlisted_shards(folder, files_below(folder), log),
+                               read_dataset_card(folder), /*is_local=*/true};
+  std::vector<Path> paths;
+  for (const std::string& file : files_of_dataset(listing, choices, use, log))
+    paths.push_back(folder / file);
+  return without_second_names(std::move(paths));
 }
 
 std::vector<Path> matches_of(const std::string& pattern) {
@@ -153,100 +110,62 @@ std::vector<Path> matches_of(const std::string& pattern) {
   }
   if (matches.empty()) throw InputError("no file matches {}", pattern);
   std::ranges::sort(matches);
-  return matches;
+  return stars == std::string::npos ? matches : without_second_names(std::move(matches));
 }
 
-// The one that is chosen, which leaves `choices`; or else the default.
-Json config_in(const std::string& dataset, const Json& configs, Names& choices) {
-  Names known;
-  Json fallback = configs.size() == 1 ? configs[0] : Json();
-  for (const Json& config : configs) {
-    const std::string& name =
-        known.emplace_back(as_typed(config.value("config_name", Json("default"))));
-    if (!choices.empty() && choices.front() == name) {
-      choices.erase(choices.begin());
-      return config;
-    }
-    if (name == "default" || config.value("default", false)) fallback = config;
+// A glob is taken at its word, since it is how a user overrules the rules for folders.
+void warn_of_held_out_matches(const std::string& pattern, const std::vector<Path>& matches,
+                              Log& log) {
+  const size_t fixed = pattern.rfind('/', pattern.find_first_of("*?[{")) + 1;
+  if (is_plainly_held_out(pattern.substr(fixed))) return;
+  const Path start = absolute(Path(pattern.substr(0, fixed)) / ".").lexically_normal();
+  Names held_out;
+  for (const Path& match : matches) {
+    if (is_plainly_held_out(absolute(match).lexically_normal().lexically_relative(start)))
+      held_out.push_back(match);
   }
-  if (fallback.is_null() || choices.size() > 1)
-    throw InputError("name one of the configs of {0}, as in {0}:{1}. It has {2}", dataset, known[0],
-                     join(known));
-  return fallback;
-}
-
-// `data_files` is a pattern, a list of them, or a list of splits that each have such a `path`.
-Splits splits_of_config(const Json& config, Names listing) {
-  const Path folder = config.value("data_dir", "");
-  const auto matching = [&](const Json& patterns) {
-    Names files;
-    for (const Json& pattern : patterns) {
-      std::ranges::copy_if(
-          listing, std::back_inserter(files),
-          std::bind_front(matches_glob,
-                          (folder / pattern.get<std::string>()).lexically_normal().string()));
-    }
-    return files;
-  };
-  const Json given = config.value("data_files", Json());
-  if (given.is_null()) {
-    listing = matching("**");
-    std::map<std::string, int64_t> counts;
-    for (const std::string& file : listing) ++counts[extension_of(file)];
-    const auto usual = std::ranges::max_element(counts, {}, [](const auto& entry) {
-      return std::pair(entry.second, entry.first == ".parquet");
-    });
-    std::erase_if(listing,
-                  [&](const std::string& file) { return extension_of(file) != usual->first; });
-    return splits_by_name(listing);
-  }
-  Splits splits;
-  for (const auto& [key, entry] : given.items()) {
-    const std::string split = entry.is_object()   ? as_typed(entry.at("split"))
-                              : given.is_object() ? key
-                                                  : "train";
-    std::ranges::move(matching(entry.is_object() ? entry.at("path") : entry),
-                      std::back_inserter(splits[split]));
-  }
-  return splits;
+  if (!held_out.empty())
+    log.warning(formatted("{} also matches {}, which by its name is held out, and is trained on",
+                          pattern, first_few(held_out)));
 }
 
 }  // namespace
 
-std::vector<Path> find_data_files(const Names& names, Use use) {
-  std::vector<Path> files;
+std::vector<Path> find_data_files(const std::string& name, Use use, Log& log) {
   std::error_code ignored;
-  for (const std::string& name : names) {
-    const bool is_glob =
-        !exists(Path(name), ignored) && name.find_first_of("*?[{") != std::string::npos;
-    for (const Path& match : is_glob ? matches_of(name) : std::vector<Path>{name}) {
-      std::ranges::move(
-          is_directory(match, ignored) ? files_of_folder(match, use) : std::vector{match},
-          std::back_inserter(files));
-    }
+  std::string folder = name;
+  Names choices;
+  while (!exists(Path(folder), ignored) && choices.size() < 2 &&
+         folder.find(':') != std::string::npos) {
+    choices.insert(choices.begin(), folder.substr(folder.rfind(':') + 1));
+    folder.erase(folder.rfind(':'));
   }
+  if (is_directory(Path(folder), ignored)) return files_of_folder(folder, choices, use, log);
+  if (exists(Path(name), ignored) || name.find_first_of("*?[{") == std::string::npos) return {name};
+
+  const std::vector<Path> matches = matches_of(name);
+  if (use == Use::kTraining) warn_of_held_out_matches(name, matches, log);
+  std::vector<Path> files;
+  for (const Path& match : matches) {
+    std::ranges::move(
+        is_directory(match, ignored) ? files_of_folder(match, {}, use, log) : std::vector{match},
+        std::back_inserter(files));
+  }
+  return files;
+}
+
+std::vector<Path> find_data_files(const Names& names, Use use) {
+  Log unheard;
+  std::vector<Path> files;
+  for (const std::string& name : names)
+    std::ranges::move(find_data_files(name, use, unheard), std::back_inserter(files));
   return files;
 }
 
 bool is_hub_dataset(const std::string& name) {
   std::error_code ignored;
   return is_ascii_match(name, R"([A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*(:[^:]+){0,2})") &&
-         !is_data(name) && !exists(Path(name.substr(0, name.find('/'))), ignored);
-}
-
-Names files_of_dataset(const std::string& name, const Names& listing, const Json& card,
-                       Names choices, Use use) {
-  Names files;
-  std::ranges::copy_if(listing, std::back_inserter(files), is_data);
-  std::ranges::sort(files);
-  return reading_json("the card of " + name, [&] {
-    const Json listed = card.is_object() ? card.value("configs", Json()) : Json();
-    const Json config =
-        config_in(name, listed.empty() ? Json::array({Json::object()}) : listed, choices);
-    return files_of_split(name, splits_of_config(config, files),
-                          choices.empty() ? usual_splits(use) : choices,
-                          formatted("Name one, as in {}:SPLIT", name));
-  });
+         !has_data_extension(name) && !exists(Path(name.substr(0, name.find('/'))), ignored);
 }
 
 }  // namespace zerotrain

@@ -10,14 +10,14 @@ struct gzFile_s;  // NOLINT(readability-identifier-naming): zlib's
 
 namespace zerotrain {
 
-// In lower case, and without the ".gz" or ".zst" after it.
+// In lower case, and without a ".gz", ".zst" or the like after it.
 std::string extension_of(const Path& path);
 
 void refuse_git_pointer(std::string_view start, const Path& path);
 // Throws InputError if a file starts as an archive or a table does.
 void refuse_other_formats(std::string_view start, const Path& path);
 
-// A file or a pipe, with any gzip or zstd undone. Throws InputError.
+// A file or a pipe, with any gzip, zstd, bzip2 or LZ4 undone. Throws InputError.
 class InputFile {
  public:
   explicit InputFile(Path path);
@@ -36,7 +36,7 @@ class InputFile {
  private:
   Path path_;
   std::shared_ptr<gzFile_s> file_;
-  std::function<bool(std::string&)> zstd_;  // in its place
+  std::function<bool(std::string&)> decompress_;  // what zlib does not
   int64_t position_ = 0;
   std::optional<TextDecoder> decoder_;
   std::string undecoded_;

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "core/json.h"
+#include "data/readers/columns.h"
+#include "data/readers/json_text.h"
 #include "data/readers/tables.h"
 #include "data/readers/token_files.h"
 #include "data/unicode.h"
@@ -65,25 +67,6 @@ class Cursor {
 
 // Valid JSON has no carriage return inside a string, so one alone can end a line too.
 bool ends_line(char letter) { return letter == '\n' || letter == '\r'; }
-
-// Where the bytes of a JSON value stand, as they go by.
-struct Nesting {
-  int64_t depth = 0;
-  bool in_string = false;
-  bool escaped = false;
-
-  void pass(char letter) {
-    if (std::exchange(escaped, false)) return;
-    if (letter == '"') in_string = !in_string;
-    if (in_string) {
-      escaped = letter == '\\';
-    } else if (letter == '{' || letter == '[') {
-      ++depth;
-    } else if (letter == '}' || letter == ']') {
-      --depth;
-    }
-  }
-};
 
 // To the end of its line, or of its last line if it is indented over several. A record that is cut
 // short ends where the next one starts, and the parser reports it.
@@ -179,18 +162,12 @@ bool starts_with_records(Cursor& text) {
   return Json::accept(text.rest().substr(start, end - start));
 }
 
-}  // namespace
-
-void read_records(InputFile& file, const DataOptions& options, const RecordSink& sink) {
+void read_json_or_text(InputFile& file, const RecordSink& sink) {
   const std::string extension = file.extension();
-  if (extension == ".bin" || extension == ".npy") return read_token_ids(file, options, sink);
-  if (extension == ".parquet" || extension == ".arrow" || extension == ".feather")
-    return read_columnar_table(file, sink);
-  if (extension == ".csv" || extension == ".tsv") return read_separated_values(file, sink);
   Cursor text(file);
   const bool plain = extension == ".txt" || extension == ".md";
   if (!(plain ? text.reaches(0) : text.skip_white_space()))
-    throw InputError("{} is empty", file.path().string());
+    throw EmptyFile("{} is empty", file.path().string());
   if (plain && starts_with_records(text)) {
     throw InputError(
         "{} is named as plain text, but holds JSON Lines or a JSON array. If those are records, "
@@ -204,6 +181,37 @@ void read_records(InputFile& file, const DataOptions& options, const RecordSink&
       "{} is neither JSON Lines nor a JSON array. If it is plain text, name it *.txt; if a table, "
       "*.csv",
       file.path().string());
+}
+
+}  // namespace
+
+void read_records(InputFile& file, const DataOptions& options, const RecordSink& sink) {
+  // Readers choose their columns before the first record, so records share it only to read it.
+  const auto table = std::make_shared<TableColumns>();
+  table->partition = partition_of(file.path());
+  const auto keeps = [&](const std::string& column) {
+    const bool is_read = may_be_read(column, options.columns);
+    if (!is_read) table->unread.push_back(column);
+    return is_read;
+  };
+  bool is_empty = true;
+  const auto send = [&](Record record) {
+    is_empty = false;
+    record.table = table;
+    sink(std::move(record));
+  };
+  const std::string extension = file.extension();
+  if (extension == ".bin" || extension == ".npy") {
+    read_token_ids(file, options, send);
+  } else if (extension == ".parquet" || extension == ".arrow" || extension == ".feather" ||
+             extension == ".ipc") {
+    read_columnar_table(file, keeps, send);
+  } else if (extension == ".csv" || extension == ".tsv") {
+    read_separated_values(file, options.columns, keeps, send);
+  } else {
+    read_json_or_text(file, send);
+  }
+  if (is_empty) throw EmptyFile("{} has no rows", file.path().string());
 }
 
 }  // namespace zerotrain

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "core/error.h"
 #include "data/data_options.h"
 #include "data/readers/input_file.h"
 
@@ -13,9 +14,16 @@ namespace zerotrain {
 
 constexpr size_t kLargestRecord = size_t{64} << 20;
 
+// What all records of a file have in common.
+struct TableColumns {
+  std::vector<std::string> unread;  // which the reader has left out of them
+  std::vector<std::pair<std::string, std::string>> partition;
+};
+
 struct Record {
-  // Text and ids come in parts, from the `first` to the `last` of one document.
-  enum class Kind : uint8_t { kJson, kText, kIds };
+  // Text and ids come in parts, from the `first` to the `last` of one document. The bytes of a bad
+  // record are the message that says what is wrong with it.
+  enum class Kind : uint8_t { kJson, kText, kIds, kBad };
 
   Kind kind = Kind::kJson;
   std::string bytes;
@@ -23,7 +31,13 @@ struct Record {
   bool first = true;
   bool last = true;
   std::vector<int32_t> ids;  // in place of the bytes
-  bool all_text = false;     // its file has no other type, so a list is JSON in a string
+  std::shared_ptr<const TableColumns> table;
+};
+
+// A file that is whole, and has no records.
+class EmptyFile : public InputError {
+ public:
+  using InputError::InputError;
 };
 
 using RecordSink = std::function<void(Record)>;

@@ -10,7 +10,9 @@ namespace zerotrain {
 void with_table_reader(const Path& file, const std::function<void(const TableReader&)>& use);
 
 // These throw InputError. A record's line is its row's number, in the first.
-void read_columnar_table(InputFile& file, const RecordSink& sink);
-void read_separated_values(InputFile& file, const RecordSink& sink);
+void read_columnar_table(InputFile& file, const TableReader::ColumnFilter& keeps,
+                         const RecordSink& sink);
+void read_separated_values(InputFile& file, const Columns& columns,
+                           const TableReader::ColumnFilter& keeps, const RecordSink& sink);
 
 }  // namespace zerotrain

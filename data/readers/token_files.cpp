@@ -206,7 +206,7 @@ void read_token_ids(InputFile& file, const DataOptions& options, const RecordSin
     }
   };
   std::string bytes;
-  if (!file.read_bytes(bytes)) throw InputError("{} is empty", file.path().string());
+  if (!file.read_bytes(bytes)) throw EmptyFile("{} is empty", file.path().string());
   refuse_other_formats(bytes, file.path());
   const IdLayout layout =
       naming_file([&] { return take_layout(bytes, file.extension() == ".npy", options); });

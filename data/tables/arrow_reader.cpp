@@ -9,9 +9,13 @@
 #include <arrow/util/compression.h>
 #include <nlohmann/json.hpp>
 #include <parquet/arrow/reader.h>
+#include <parquet/file_reader.h>
+#include <parquet/metadata.h>
+#include <parquet/schema.h>
 
 #include <cmath>
 #include <map>
+#include <numeric>
 
 #include "table_reader.h"
 
@@ -34,12 +38,12 @@ Value checked(arrow::Result<Value> result) {
 
 Json value_at(const arrow::Array& array, int64_t index);
 
-// A table has null for the fields that only other rows have.
-Json object_at(const arrow::FieldVector& fields, const arrow::ArrayVector& columns, int64_t index) {
+// A struct has null for the fields that only other rows have.
+Json struct_at(const arrow::StructArray& structs, int64_t index) {
   Json object = Json::object();
-  for (size_t i = 0; i < fields.size(); ++i) {
-    if (Json value = value_at(*columns[i], index); !value.is_null())
-      object[fields[i]->name()] = std::move(value);
+  for (int i = 0; i < structs.num_fields(); ++i) {
+    if (Json value = value_at(*structs.field(i), index); !value.is_null())
+      object[structs.type()->field(i)->name()] = std::move(value);
   }
   return object;
 }
@@ -87,6 +91,8 @@ Json value_at(const arrow::Array& array, int64_t index) {
       return plain_at<arrow::StringArray>(array, index);
     case Type::LARGE_STRING:
       return plain_at<arrow::LargeStringArray>(array, index);
+    case Type::STRING_VIEW:
+      return plain_at<arrow::StringViewArray>(array, index);
     case Type::LIST:
       return list_at<arrow::ListArray>(array, index);
     case Type::LARGE_LIST:
@@ -100,8 +106,7 @@ Json value_at(const arrow::Array& array, int64_t index) {
     case Type::MAP:
       return map_at(array, index);
     case Type::STRUCT:
-      return object_at(array.type()->fields(),
-                       static_cast<const arrow::StructArray&>(array).fields(), index);
+      return struct_at(static_cast<const arrow::StructArray&>(array), index);
     case Type::EXTENSION:
       return extension_at(static_cast<const arrow::ExtensionArray&>(array), index);
     case Type::DICTIONARY: {
@@ -118,14 +123,20 @@ Json value_at(const arrow::Array& array, int64_t index) {
   }
   const std::string text = checked(array.GetScalar(index))->ToString();
   if (!arrow::is_numeric(array.type_id())) return text;
-  return Json::accept(text) ? Json::parse(text) : Json();  // pandas has NaN for what is missing
+  if (!Json::accept(text)) return nullptr;  // pandas has NaN for what is missing
+  // Arrow prints 1.0 as 1.
+  return arrow::is_floating(array.type_id()) ? Json(Json::parse(text).get<double>())
+                                             : Json::parse(text);
 }
 
 void send_rows(const arrow::RecordBatch& batch, double progress, const TableReader::RowSink& sink) {
   for (int64_t row = 0; row < batch.num_rows(); ++row) {
     std::string text;
     try {
-      text = object_at(batch.schema()->fields(), batch.columns(), row).dump();
+      Json object = Json::object();
+      for (int i = 0; i < batch.num_columns(); ++i)
+        object[batch.column_name(i)] = value_at(*batch.column(i), row);
+      text = object.dump();
     } catch (const Json::exception& error) {
       throw std::runtime_error(error.what());
     }
@@ -133,32 +144,59 @@ void send_rows(const arrow::RecordBatch& batch, double progress, const TableRead
   }
 }
 
+// To decode only the columns that are kept. To Arrow none means all, so one always stays.
+arrow::ipc::IpcReadOptions options_for(const arrow::Schema& schema,
+                                       const TableReader::ColumnFilter& keeps) {
+  auto options = arrow::ipc::IpcReadOptions::Defaults();
+  options.use_threads = false;
+  for (int i = 0; i < schema.num_fields(); ++i) {
+    if (keeps(schema.field(i)->name())) options.included_fields.push_back(i);
+  }
+  if (options.included_fields.empty() && schema.num_fields() > 0) options.included_fields = {0};
+  return options;
+}
+
+std::string in_quotes(std::string_view cell) {
+  std::string text = "\"";
+  for (const char letter : cell) text.append(letter == '"' ? 2 : 1, letter);
+  return text + '"';
+}
+
 // The parser's rows and those that it passed over, in their order.
-void send_cells(const arrow::csv::BlockParser& parser,
+void send_cells(const arrow::csv::BlockParser& parser, std::string_view text,
                 const std::map<int64_t, std::pair<std::string, int64_t>>& odd_rows,
                 const TableReader::CellSink& sink) {
   std::vector<std::vector<std::string>> rows(parser.num_rows());
+  std::vector<std::vector<int32_t>> quoted_columns(rows.size());
   for (int32_t column = 0; column < parser.num_cols() && !rows.empty(); ++column) {
-    auto row = rows.begin();
-    check(parser.VisitColumn(column, [&](const uint8_t* bytes, uint32_t size, bool /*quoted*/,
-                                         bool /*missing*/ = false) {
-      (row++)->emplace_back(reinterpret_cast<const char*>(bytes), size);
-      return arrow::Status::OK();
-    }));
+    size_t row = 0;
+    check(parser.VisitColumn(
+        column, [&](const uint8_t* bytes, uint32_t size, bool quoted, bool /*missing*/ = false) {
+          if (quoted) quoted_columns[row].push_back(column);
+          rows[row++].emplace_back(reinterpret_cast<const char*>(bytes), size);
+          return arrow::Status::OK();
+        }));
   }
-  auto row = rows.begin();
+  size_t row = 0;
+  size_t at = 0;
   for (int64_t number = 1; number <= parser.total_num_rows(); ++number) {
     if (const auto odd = odd_rows.find(number); odd != odd_rows.end()) {
       sink.odd_row(odd->second.first, odd->second.second);
-    } else {
-      sink.row(std::move(*row++));
+      continue;
     }
+    // Arrow drops the quotes of `"Yes," he said`. Spaces after the closing quote do no harm.
+    for (const int32_t column : quoted_columns[row]) {
+      if (!rows[row][column].ends_with(' ')) at = text.find(in_quotes(rows[row][column]), at);
+    }
+    at == std::string_view::npos ? sink.open_quote() : sink.row(std::move(rows[row]));
+    ++row;
   }
 }
 
 class ArrowReader final : public TableReader {
  public:
-  void read_parquet(const std::string& path, const RowSink& sink) const override {
+  void read_parquet(const std::string& path, const ColumnFilter& keeps,
+                    const RowSink& sink) const override {
     parquet::ReaderProperties file_options;
     file_options.enable_buffered_stream();  // or a row group's columns are read whole
     file_options.set_buffer_size(kStretch);
@@ -170,8 +208,20 @@ class ArrowReader final : public TableReader {
     parquet::arrow::FileReaderBuilder builder;
     check(builder.OpenFile(path, /*memory_map=*/false, file_options));
     const auto file = checked(builder.properties(options)->Build());
-    const auto all_rows = static_cast<double>(file->parquet_reader()->metadata()->num_rows());
-    const auto batches = checked(file->GetRecordBatchReader());
+    const auto metadata = file->parquet_reader()->metadata();
+    const auto all_rows = static_cast<double>(metadata->num_rows());
+    std::vector<int> row_groups(metadata->num_row_groups());
+    std::iota(row_groups.begin(), row_groups.end(), 0);
+    // A nested column is stored as several leaves.
+    std::vector<int> leaves;
+    const parquet::schema::Node* column = nullptr;
+    bool is_kept = false;
+    for (int leaf = 0; leaf < metadata->num_columns(); ++leaf) {
+      const parquet::schema::Node* root = metadata->schema()->GetColumnRoot(leaf);
+      if (std::exchange(column, root) != root) is_kept = keeps(root->name());
+      if (is_kept) leaves.push_back(leaf);
+    }
+    const auto batches = checked(file->GetRecordBatchReader(row_groups, leaves));
     double rows = 0;
     while (const auto batch = checked(batches->Next())) {
       rows += static_cast<double>(batch->num_rows());
@@ -179,18 +229,31 @@ class ArrowReader final : public TableReader {
     }
   }
 
-  void read_arrow(const std::string& path, const RowSink& sink) const override {
+  // A reader takes its columns when it is opened, so a first one is opened for the schema.
+  void read_arrow(const std::string& path, const ColumnFilter& keeps,
+                  const RowSink& sink) const override {
     const auto file = checked(arrow::io::ReadableFile::Open(path));
-    auto options = arrow::ipc::IpcReadOptions::Defaults();
-    options.use_threads = false;
-    // A file with a footer has a stream inside.
-    check(file->Seek(checked(file->ReadAt(0, 6))->ToString() == "ARROW1" ? 8 : 0));
-    const auto size = static_cast<double>(checked(file->GetSize()));
-    const auto batches = checked(arrow::ipc::RecordBatchStreamReader::Open(file, options));
-    while (const auto batch = checked(batches->Next())) {
-      check(batch->ValidateFull());
-      send_rows(*batch, static_cast<double>(checked(file->Tell())) / size, sink);
+    const auto send = [&](const arrow::RecordBatch& batch, double progress) {
+      check(batch.ValidateFull());
+      send_rows(batch, progress, sink);
+    };
+    if (checked(file->Read(6))->ToString() == "ARROW1") {
+      using Reader = arrow::ipc::RecordBatchFileReader;
+      const auto options = options_for(*checked(Reader::Open(file))->schema(), keeps);
+      const auto batches = checked(Reader::Open(file, options));
+      const int count = batches->num_record_batches();
+      for (int i = 0; i < count; ++i)
+        send(*checked(batches->ReadRecordBatch(i)), (i + 1.0) / count);
+      return;
     }
+    using Reader = arrow::ipc::RecordBatchStreamReader;
+    check(file->Seek(0));
+    const auto options = options_for(*checked(Reader::Open(file))->schema(), keeps);
+    check(file->Seek(0));
+    const auto batches = checked(Reader::Open(file, options));
+    const auto size = static_cast<double>(checked(file->GetSize()));
+    while (const auto batch = checked(batches->Next()))
+      send(*batch, static_cast<double>(checked(file->Tell())) / size);
   }
 
   void read_csv(const Source& text, char separator, const CellSink& sink) const override {
@@ -205,23 +268,26 @@ class ArrowReader final : public TableReader {
     };
     std::string rest;
     int32_t columns = -1;
-    for (bool more = true; more || !rest.empty();) {
+    for (bool more = true; more;) {
       // Twice as much each time, so a long row is not parsed over and over. A line's end stays
       // whole.
       const size_t wanted = std::max<size_t>(2 * rest.size(), kStretch);
       while (more && (rest.size() < wanted || rest.back() == '\r')) more = text(rest);
+      // With this, only a quote that is never closed leaves anything unparsed.
+      if (!more) rest += '\n';
       arrow::csv::BlockParser parser(options, columns, /*first_row=*/1, /*max_num_rows=*/INT32_MAX);
       uint32_t used = 0;
-      check(more ? parser.Parse(rest, &used) : parser.ParseFinal(rest, &used));
-      if (used == 0 && !more) throw std::runtime_error("its last row is not whole");
+      check(parser.Parse(rest, &used));
       if (parser.num_rows() > 0) columns = parser.num_cols();
-      send_cells(parser, std::exchange(odd_rows, {}), sink);
+      send_cells(parser, rest, std::exchange(odd_rows, {}), sink);
       rest.erase(0, used);
     }
+    if (!rest.empty()) sink.open_quote();
   }
 
-  Source open_zstd(const std::string& path) const override {
-    const std::shared_ptr codec = checked(arrow::util::Codec::Create(arrow::Compression::ZSTD));
+  Source decompress(const std::string& path, const std::string& name) const override {
+    using arrow::util::Codec;
+    const std::shared_ptr codec = checked(Codec::Create(checked(Codec::GetCompressionType(name))));
     const auto stream = checked(arrow::io::CompressedInputStream::Make(
         codec.get(), checked(arrow::io::ReadableFile::Open(path))));
     return [codec, stream](std::string& bytes) {

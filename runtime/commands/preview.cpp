@@ -39,7 +39,7 @@ Json preview_data(const RunConfig& config, int64_t shown, Log& log) {
   Job alone;
   const StoredModel model =
       with_new_tokens(open_model(config, StoredParts::kNoWeights, alone, log), config, log);
-  const DataSource source(config, model, usable_cores(), alone);
+  DataSource source(config, model, usable_cores(), alone);
   const Dataset dataset = source.open(config.data, Use::kTraining, alone, log);
   std::optional<Tokenizer> tokenizer;
   try {
@@ -55,6 +55,7 @@ Json preview_data(const RunConfig& config, int64_t shown, Log& log) {
   }
   const Provenance& provenance = dataset.provenance();
   return {{"records", provenance.records},
+          {"skipped_records", provenance.skipped_records},
           {"samples", dataset.size()},
           {"tokens", dataset.total().tokens},
           {"target_tokens", dataset.total().targets},

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <ctime>
 #include <filesystem>
+#include <set>
 
 #include "comm/job/progress_log.h"
 #include "data/chat/chat_template.h"
 #include "data/readers/columns.h"
 #include "runtime/launch/agreement.h"
-#include "runtime/run/hub_data.h"
 
 namespace zerotrain {
 namespace {
@@ -43,6 +43,44 @@ bool can_be_read_again(const RunConfig::Texts& names, Use use) {
   return std::ranges::all_of(find_data_files(*names, use), [](const Path& file) {
     return !exists(file) || is_regular_file(file);
   });
+}
+
+// Who gives both flags the same files means it. A folder or a glob may hide that they share one.
+void check_held_out_is_not_trained_on(const RunConfig& config, Log& log) {
+  std::error_code ignored;
+  const auto identities = [&](const RunConfig::Texts& names, Use use) {
+    std::set<Path> files;
+    for (const Path& file : find_data_files(*names, use)) {
+      if (is_regular_file(file, ignored)) files.insert(canonical(file));
+    }
+    return files;
+  };
+  const auto are_files = [&](const RunConfig::Texts& names) {
+    return std::ranges::all_of(*names,
+                               [&](const Path& name) { return is_regular_file(name, ignored); });
+  };
+  const std::set<Path> training = identities(config.data, Use::kTraining);
+  std::vector<std::string> shared;
+  std::ranges::set_intersection(training, identities(config.eval_data, Use::kHeldOut),
+                                std::back_inserter(shared));
+  if (shared.empty()) return;
+  const std::string problem =
+      formatted("--data also has {}, which is then not held out", first_few(shared));
+  if (!are_files(config.data) || !are_files(config.eval_data))
+    config.eval_data.reject(problem + ". Name other files, or use --eval-split");
+  if (shared.size() < training.size()) log.warning(problem);
+}
+
+// A folder's name becomes part of the samples, which a user may not expect.
+void note_partition_columns(const Sources& sources, const Columns& columns, Log& log) {
+  std::set<std::string> names;
+  for (const Path& file : files_of(sources)) {
+    for (const auto& [name, value] : partition_of(file)) {
+      if (!fields_from(name, columns).empty()) names.insert(name);
+    }
+  }
+  if (!names.empty())
+    log.note(formatted("the names of the data's folders give its records their {}", join(names)));
 }
 
 std::vector<double> data_weights_of(const RunConfig& config) {
@@ -92,6 +130,7 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
               .packing = *config.packing,
               .clock = std::stoll(job.exchange(std::to_string(noon_today())).front()),
               .columns = parse_columns(*config.columns),
+              .skips_bad_records = *config.skip_bad_records,
               .pairs = *config.objective != Objective::kSft},
       preparation{config.data_cache.if_given(), std::move(cores)},
       config_(config) {
@@ -102,7 +141,8 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
     options.chat_template = read_chat_template(*config.chat_template);
 }
 
-Dataset DataSource::training(Job& job, Log& log) const {
+Dataset DataSource::training(Job& job, Log& log) {
+  if (config_.eval_data.given()) check_held_out_is_not_trained_on(config_, log);
   const std::vector<double> weights = data_weights_of(config_);
   if (config_.eval_split.given() && !can_be_read_again(config_.data, Use::kTraining))
     config_.eval_split.reject("it reads --data twice, which a pipe cannot be. Save that to a file");
@@ -113,10 +153,13 @@ Dataset DataSource::training(Job& job, Log& log) const {
   return dataset;
 }
 
-std::optional<Dataset> DataSource::held_out(Job& job, Log& log) const {
-  if (config_.eval_data.given()) return open(config_.eval_data, Use::kHeldOut, job, log);
-  if (!config_.eval_split.given()) return std::nullopt;
+std::optional<Dataset> DataSource::held_out(Job& job, Log& log) {
   DataOptions own = options;
+  if (config_.eval_data.given()) {
+    own.columns_are_optional = true;
+    return open(config_.eval_data, Use::kHeldOut, own, job, log);
+  }
+  if (!config_.eval_split.given()) return std::nullopt;
   own.selection.to = *config_.eval_split;
   Dataset dataset = open(config_.data, Use::kTraining, own, job, log);
   log.note(formatted("holding out {}", counted(dataset.provenance().records, "record")));
@@ -124,17 +167,19 @@ std::optional<Dataset> DataSource::held_out(Job& job, Log& log) const {
 }
 
 Dataset DataSource::open(const RunConfig::Texts& files, Use use, const DataOptions& own, Job& job,
-                         Log& log) const {
+                         Log& log) {
   files.require();
   const auto find_files = [&] {
     ProgressLog advancing(log, job);
     Sources sources;
     for (const std::string& name : *files)
-      sources.push_back(is_hub_dataset(name) ? fetch_dataset(name, use, advancing)
-                                             : find_data_files({name}, use));
+      sources.push_back(is_hub_dataset(name) ? fetch_dataset(name, use, commits, advancing)
+                                             : find_data_files(name, use, log));
+    note_partition_columns(sources, own.columns, log);
     return config_.data_weights.given() ? sources : Sources{files_of(sources)};
   };
   Dataset dataset = open_dataset(find_files, (*files).front(), own, preparation, job, log);
+  commits = Json::parse(job.exchange(Json(commits).dump()).front());
   check_same({{formatted("the samples of --{}", files.flag().name),
                formatted("{}, with the checksum {}", dataset.size(), dataset.fingerprint())}},
              job);

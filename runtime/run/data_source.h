@@ -5,6 +5,7 @@
 #include "data/readers/finding.h"
 #include "data/token_cache.h"
 #include "runtime/config/run_config.h"
+#include "runtime/run/hub_data.h"
 
 namespace zerotrain {
 
@@ -19,19 +20,19 @@ struct DataSource {
   DataSource(const RunConfig& config, const StoredModel& model, std::vector<int> cores, Job& job);
 
   // These are collective. The first is of --data, less what is held out.
-  Dataset training(Job& job, Log& log) const;
-  std::optional<Dataset> held_out(Job& job, Log& log) const;
+  Dataset training(Job& job, Log& log);
+  std::optional<Dataset> held_out(Job& job, Log& log);
   // All that a flag names.
-  Dataset open(const RunConfig::Texts& files, Use use, Job& job, Log& log) const {
+  Dataset open(const RunConfig::Texts& files, Use use, Job& job, Log& log) {
     return open(files, use, options, job, log);
   }
 
   DataOptions options;
   Preparation preparation;
+  DatasetCommits commits;  // of the hub datasets that were opened, or that a resume has pinned
 
  private:
-  Dataset open(const RunConfig::Texts& files, Use use, const DataOptions& own, Job& job,
-               Log& log) const;
+  Dataset open(const RunConfig::Texts& files, Use use, const DataOptions& own, Job& job, Log& log);
 
   const RunConfig& config_;
 };

@@ -5,14 +5,15 @@
 
 namespace zerotrain {
 
-std::vector<Path> fetch_dataset(const std::string& given, Use use, Log& log) {
+std::vector<Path> fetch_dataset(const std::string& given, Use use, DatasetCommits& commits,
+                                Log& log) {
   const std::vector<std::string> parts = split(given, ':');
-  const auto files_in = [&](const Path& snapshot) {
+  const auto files_in = [&](const Path& snapshot, Log& told) {
     const Json listing = read_json_object(CachedRepository::listing_of(snapshot));
+    const DatasetListing dataset{parts[0], listing.at("files"), listing.at("card")};
     std::vector<Path> paths;
     for (const std::string& file :
-         files_of_dataset(parts[0], listing.at("files"), listing.at("card"),
-                          {parts.begin() + 1, parts.end()}, use)) {
+         files_of_dataset(dataset, {parts.begin() + 1, parts.end()}, use, told)) {
       if (!is_inside_folder(file))
         throw InputError("{} lists {}, which is outside its folder", parts[0], excerpt(file));
       paths.push_back(snapshot / file);
@@ -20,19 +21,21 @@ std::vector<Path> fetch_dataset(const std::string& given, Use use, Log& log) {
     return paths;
   };
 
-  CachedRepository repository(parts[0], "", log, RepositoryKind::kDataset);
+  const std::string pinned = commits.contains(parts[0]) ? commits.at(parts[0]) : "";
+  CachedRepository repository(parts[0], pinned, log, RepositoryKind::kDataset);
   const std::optional<Path> known = repository.known_snapshot();
   const bool is_listed = known && exists(CachedRepository::listing_of(*known));
   std::string obstacle = "HF_HUB_OFFLINE forbids a download";
   try {
     if (!hub_is_offline()) {
       const Path snapshot = repository.begin_dataset_download(/*patient=*/!is_listed);
-      std::vector<Path> files = files_in(snapshot);
+      std::vector<Path> files = files_in(snapshot, log);
       for (const Path& file : files) {
         if (!repository.fetch(file.lexically_relative(snapshot)))
           throw HubRefusal("it lacks {}, which it lists", file.filename().string());
       }
       repository.finish_download();
+      commits[parts[0]] = snapshot.filename();
       return files;
     }
   } catch (const NetworkError& error) {
@@ -40,10 +43,18 @@ std::vector<Path> fetch_dataset(const std::string& given, Use use, Log& log) {
   } catch (const HubRefusal& error) {
     obstacle = error.what();
   }
-  if (is_listed &&
-      std::ranges::all_of(files_in(*known), [](const Path& file) { return exists(file); })) {
+  Log unheard;
+  if (is_listed && std::ranges::all_of(files_in(*known, unheard),
+                                       [](const Path& file) { return exists(file); })) {
     log.note(formatted("using the cached {}, since {}", given, obstacle));
-    return files_in(*known);
+    commits[parts[0]] = known->filename();
+    return files_in(*known, log);
+  }
+  if (!pinned.empty()) {
+    throw InputError(
+        "this run reads {} at the commit {}, which is not in the Hugging Face cache, and {}. On a "
+        "resume, --restart-data or --continue-data takes the newest commit",
+        given, pinned, obstacle);
   }
   throw InputError("{} is no file or folder and is not in the Hugging Face cache, and {}", given,
                    obstacle);

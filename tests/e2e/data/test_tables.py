@@ -128,7 +128,7 @@ def test_as_spreadsheets_save_it(model, tmp_path, name):
             "line 3: a cell starts with a double quote",
         ),
         ('prompt,completion\na,"b\nc,d\n', "line 2: a cell starts with a double quote"),
-        ("prompt,completion\na,b\nc,\n", "line 3: expected a record"),
+        ("prompt,completion\na,b\nc,\n", 'line 3: its "completion" is blank'),
         ("prompt,completion,weight\na,b,1\nc,d,0.0\n", "marks a bad answer"),
         (as_csv(CHATS), "as Python prints it"),
         ("prompt,completion\n", "a header and no rows"),

@@ -46,9 +46,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub = self.server
         url = urllib.parse.urlsplit(self.path)
         api = f"/api/datasets/{NAME}"
-        if url.path in (api, f"{api}/revision/main"):
+        if url.path == api or url.path.startswith(f"{api}/revision/"):
+            commit = COMMIT if url.path.endswith(COMMIT) else hub.newest
             return self.answer(
-                json.dumps({"id": NAME, "sha": COMMIT, "cardData": hub.card}).encode()
+                json.dumps({"id": NAME, "sha": commit, "cardData": hub.card}).encode()
             )
         if url.path.startswith(f"{api}/tree/"):
             first = int(urllib.parse.parse_qs(url.query).get("cursor", [0])[0])
@@ -63,9 +64,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if not url.path.startswith(f"/datasets/{NAME}/resolve/") or name not in hub.files:
             return self.answer(b"", 401, X_Error_Code="RepoNotFound")
         hub.downloads += [name] * (self.command == "GET")
-        data = json.dumps({"text": name}).encode()
+        commit = COMMIT if COMMIT in url.path else hub.newest
+        data = json.dumps({"text": name if commit == COMMIT else f"{name}, revised"}).encode()
         etag = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-        return self.answer(data, X_Repo_Commit=COMMIT, ETag=f'"{etag}"')
+        return self.answer(data, X_Repo_Commit=commit, ETag=f'"{etag}"')
 
     do_HEAD = do_GET
 
@@ -75,6 +77,7 @@ def hub(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.card, server.files, server.downloads = CARD, FILES, []
+        server.newest = COMMIT
         server.env = {
             "HF_ENDPOINT": server.url,
             "HF_HUB_CACHE": str(tmp_path / "cache"),
@@ -127,6 +130,16 @@ def test_without_a_card_the_names_tell_the_splits(hub, model, out):
     )
     run = product.train(out, model=model, data=NAME, eval_data=NAME, nproc=2, env=hub.env)
     assert hub.downloads == hub.files[::-1] and "eval_loss" in run.metrics[0]
+
+
+def test_a_resume_reads_the_commit_that_the_run_began_with(hub, model, tmp_path, out):
+    flags = {"model": model, "data": NAME, "save_steps": 1, "resume": "auto", "env": hub.env}
+    product.train(out, max_steps=1, **flags)
+    hub.newest = COMMIT[::-1]
+    flags["env"] = hub.env | {"HF_HUB_CACHE": str(tmp_path / "other-cache")}
+    product.train(out, max_steps=2, **flags)
+    first, second, third = product.train(out, max_steps=3, restart_data=True, **flags).metrics
+    assert first["tokens"] == second["tokens"] == third["tokens"] - len(", revised")
 
 
 @pytest.mark.parametrize(
