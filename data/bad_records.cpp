@@ -26,6 +26,7 @@ void BadRecords::add(const std::string& file, int64_t line, const std::string& m
 
 std::string BadRecords::describe() const {
   std::vector<std::string> lines;
+  lines.reserve(groups_.size() + 1);
   for (const auto& [file, cause, first_message, other_lines] : groups_) {
     lines.push_back(other_lines.empty() ? first_message
                                         : formatted("{} (also {} {})", first_message,

@@ -58,6 +58,15 @@ class Pipeline {
                      has_good_record_ ? "\n  --skip-bad-records leaves such records out" : "");
   }
 
+  // A reader has failed. The records before that place are listed too, since one may be the cause.
+  [[noreturn]] void fail(const InputError& error, const Path& file) {
+    start_task(file);
+    finish_all_but(0);
+    refuse_too_many();
+    throw InputError("{}{}", bad_.count() > 0 && !skips_ ? bad_.describe() + "\n  " : "",
+                     error.what());
+  }
+
   // After the last record.
   void finish() {
     refuse_bad_records();
@@ -96,11 +105,14 @@ class Pipeline {
     return {};
   }
 
+  void refuse_too_many() const {
+    if (bad_.count() > BadRecords::kMostListed) refuse_bad_records();
+  }
+
   void hand_on(const Record& record, const EncodedRecord& encoded, const std::string& file) {
     if (record.kind == Record::Kind::kBad) {
       bad_.add(file, record.line, record.bytes);
-      if (bad_.count() > BadRecords::kMostListed) refuse_bad_records();
-      return;
+      return refuse_too_many();
     }
     has_good_record_ = has_good_record_ || encoded.shape != EncodedRecord::Shape::kNone;
     if (encoded.has_null_argument) ++with_null_argument_;
@@ -158,11 +170,8 @@ void tokenize_files(const Sources& sources, const DataOptions& options,
       // Writers of shards leave empty ones. An empty pipe is a command that failed.
       if (!is_regular_file(path)) throw;
       empty_files.emplace_back(empty.what());
-    } catch (const InputError&) {  // a record before the place may be what is wrong
-      pipeline.start_task(path);
-      pipeline.finish_all_but(0);
-      pipeline.refuse_bad_records();
-      throw;
+    } catch (const InputError& error) {
+      pipeline.fail(error, path);
     }
     pipeline.start_task(path);
     done += stored_bytes({path});

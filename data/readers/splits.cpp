@@ -30,10 +30,12 @@ class NamePattern {
   Regex regex_;
 };
 
-// A part of a path that has one of the words. Of a partition's folder, only the whole value counts.
+// A part of a path that has one of the words. A partition's value may be any text, such as a system
+// prompt, so it must be just the word unless its column is named for splits.
 NamePattern part_with(std::string_view words) {
-  return NamePattern(
-      formatted(R"((?i)([^=]*[^a-z=])?({0})(set|data|split)?([^a-z=][^=]*)?|.*=({0}))", words));
+  return NamePattern(formatted(
+      R"((?i)(\w*(split|set|fold)\w*=)?([^=]*[^a-z=])?({0})(set|data|split)?([^a-z=][^=]*)?|.*=({0}))",
+      words));
 }
 
 bool is_plainly_for_training(const std::string& file) {
@@ -163,10 +165,9 @@ class SplitChooser {
   }
 
  private:
-  std::string remedy() const {
-    if (!dataset_.is_local) return "Download the dataset, and name the files to read";
-    return formatted("Name the files or the folders to read, as in '{}'",
-                     (Path(dataset_.name) / "**" / "*.jsonl").string());
+  const char* remedy() const {
+    return dataset_.is_local ? "Name the files or the folders to read, or give a glob in quotes"
+                             : "Download the dataset, and name the files to read";
   }
 
   std::string wanted_split() const {

@@ -125,7 +125,7 @@ class Sheet {
       fields.push_back(formatted("{}:{}", key, Json(cells[i]).dump()));
     }
     has_sent_ = true;
-    title_.reset();
+    if (!keys_.empty()) title_.reset();
     sink_({Record::Kind::kJson, formatted("{{{}}}", join(fields, ",")), line_});
   }
 
@@ -141,7 +141,7 @@ class Sheet {
   int64_t line_;
   size_t width_ = 0;                                  // 0 before the header
   std::vector<std::pair<size_t, std::string>> keys_;  // the places and names of what is kept
-  std::optional<std::string> title_;  // the header's only name, until a row bears it out
+  std::optional<std::string> title_;  // the header's only name, while it may be a title
   bool is_spaced_ = false;            // a space follows each separator, to go by the header
   bool has_sent_ = false;
 };

@@ -277,7 +277,9 @@ class ArrowReader final : public TableReader {
       if (!more) rest += '\n';
       arrow::csv::BlockParser parser(options, columns, /*first_row=*/1, /*max_num_rows=*/INT32_MAX);
       uint32_t used = 0;
-      check(parser.Parse(rest, &used));
+      const arrow::Status status = parser.Parse(rest, &used);
+      if (!status.ok() && columns < 0) continue;  // the header is not whole yet
+      check(status);
       if (parser.num_rows() > 0) columns = parser.num_cols();
       send_cells(parser, rest, std::exchange(odd_rows, {}), sink);
       rest.erase(0, used);

@@ -132,6 +132,12 @@ def test_a_header_with_commas(model, tmp_path, separator):
     assert marked(preview(model, tmp_path / "d.csv")) == ["<bos>⟦Ebb, then flood<eos>⟧"]
 
 
+def test_a_very_wide_sheet(model, tmp_path):
+    names = [f"column{number}" for number in range(40_000)]
+    (tmp_path / "d.csv").write_text(",".join([*names, "text"]) + "\n" + "," * len(names) + "Ebb.")
+    assert marked(preview(model, tmp_path / "d.csv")) == ["<bos>⟦Ebb.<eos>⟧"]
+
+
 def test_a_column_that_is_not_used_is_not_decoded(model, tmp_path):
     not_text = pyarrow.array([b"\xff"]).view(pyarrow.string())
     table = pyarrow.table({"raw": not_text, "text": ["Ebb."]})

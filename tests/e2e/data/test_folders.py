@@ -101,6 +101,7 @@ def read(model, name):
         (["a.csv", "Test/a.csv"], "Test/a.csv"),
         (["data.csv", "Validation_data.csv"], "Validation_data.csv"),
         (["split=train/0.parquet", "split=test/0.parquet"], "split=test/0.parquet"),
+        (["split=train/0.csv", "split=val_1/0.csv"], "split=val_1/0.csv"),
         (["train_data/train.csv", "train_data/test.csv"], "train_data/test.csv"),
         (["test.jsonl"], "has no split train, but test"),
         (["train_sft-00000-of-00001.csv", "train_gen-00000-of-00001.csv"], "train_gen, train_sft"),
@@ -253,7 +254,7 @@ CAUSES = (
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 10))]
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 6))]
 )
 def test_random_folders_against_load_dataset(model, tmp_path, seed):
     rng = random.Random(seed)

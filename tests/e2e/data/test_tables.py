@@ -122,6 +122,7 @@ def test_as_spreadsheets_save_it(model, tmp_path, name):
     [
         ("My data,\r\n" + CLEAN, "If that is a title"),
         ("My data\r\n" + CLEAN, "If that is a title"),
+        ('"prompt,completion\na,b\n', "line 1: a cell starts with a double quote"),
         ("prompt,completion\na,b\nc,d,e\n", "line 3: this row has 3 cells"),
         (
             'prompt\tcompletion\na\tb\n"Yes," he said\tc\n',
