@@ -71,11 +71,29 @@ void BlockWalker::attach_gradients(bool attached) {
   }
 }
 
+std::exception_ptr BlockWalker::end_deferring() {
+  defers_ = false;
+  return std::exchange(out_of_memory_, nullptr);
+}
+
+void BlockWalker::unless_out_of_memory(const std::function<void()>& work) {
+  if (!defers_) return work();
+  try {
+    if (!out_of_memory_) work();
+  } catch (const c10::OutOfMemoryError&) {
+    out_of_memory_ = std::current_exception();
+  } catch (const std::bad_alloc&) {
+    out_of_memory_ = std::current_exception();
+  } catch (const CapacityError&) {
+    out_of_memory_ = std::current_exception();
+  }
+}
+
 void BlockWalker::with_weights(const Label& label, std::optional<int> next, Access access,
-                               Stream::Work work) {
+                               const Stream::Work& work) {
   std::ranges::move(weights_.fetch(label.block), std::back_inserter(access.reads));
   if (next) weights_.prefetch(*next);
-  compute_.submit(label, access, std::move(work));
+  compute_.submit(label, access, [&] { unless_out_of_memory(work); });
   weights_.release(label.block);
 }
 
@@ -94,6 +112,7 @@ std::vector<Tensors> BlockWalker::infer(Tiles tiles) {
                      values[tile] = forward(block, values[tile], tiles[tile]);
                  });
   }
+  if (out_of_memory_) values.clear();
   return values;
 }
 
@@ -128,7 +147,7 @@ void BlockWalker::run_forward(Tiles tiles) {
     if (block < first_trained_) {
       kept = {};
     } else if (recompute_ == Recompute::kBlockFromHost && block + 1 < last_) {
-      stash_.put(block, kept.inputs);
+      unless_out_of_memory([&] { stash_.put(block, kept.inputs); });
     }
   }
 }
@@ -151,7 +170,8 @@ void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const S
     std::optional<int> next;
     if (block > first_trained_) {
       next = block - 1;
-      tape_[*next].arriving = stash_.take(*next, tape_[*next].inputs);
+      unless_out_of_memory(
+          [&] { tape_[*next].arriving = stash_.take(*next, tape_[*next].inputs); });
     }
     Activations kept = std::move(tape_[block]);
     const Buffers sinks = gradients_.open(block, micro_step);

@@ -14,6 +14,13 @@ enum class Recompute : uint8_t {
   kBlockFromHost,  // and the blocks' inputs wait on the host
 };
 
+// A rank ran out of memory. All ranks throw this together, with their state as the last step left
+// it.
+class StepAbandoned : public CapacityError {
+ public:
+  using CapacityError::CapacityError;
+};
+
 // Throws InputError unless they are one scalar.
 const at::Tensor& summed_loss_in(const Tensors& outputs);
 
@@ -30,6 +37,12 @@ class BlockWalker {
 
   // Points the weights' gradients at the sinks; or at nothing, so that those can be let go.
   void attach_gradients(bool attached);
+
+  // Between these two, running out of memory only ends the arithmetic. Passes still issue their
+  // collectives, so that no rank waits for this one, and give no results. That does not work for
+  // blocks that issue collectives themselves. The second returns the error, if there was one.
+  void defer_out_of_memory() { defers_ = true; }
+  std::exception_ptr end_deferring();
 
   // The last block's outputs for each tile, with no gradients.
   std::vector<Tensors> infer(Tiles tiles);
@@ -54,7 +67,9 @@ class BlockWalker {
   using Seeds = std::function<Tensors(const Tensors& outputs)>;
 
   // Runs `work` on the compute stream with the block's weights, while `next` block's are gathered.
-  void with_weights(const Label& label, std::optional<int> next, Access access, Stream::Work work);
+  void with_weights(const Label& label, std::optional<int> next, Access access,
+                    const Stream::Work& work);
+  void unless_out_of_memory(const std::function<void()>& work);
   void run_forward(Tiles tiles);
   Tensors blank_sinks(int block, MicroStep micro_step) const;
   void run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds);
@@ -74,6 +89,8 @@ class BlockWalker {
   InputStash stash_;
   std::vector<Tensors> block_weights_;
   std::vector<Activations> tape_;  // by block, between forward and backward
+  bool defers_ = false;
+  std::exception_ptr out_of_memory_;
 };
 
 }  // namespace zerotrain
