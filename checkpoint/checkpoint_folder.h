@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <span>
 
 #include "core/file.h"
@@ -23,8 +24,24 @@ Path find_checkpoint(const Path& path);
 // checkpoints after `last_own_step`, which are not this run's past.
 void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, Log& log);
 
-// Those of `spared_steps` stay too, and so does one that holds anything of the user's.
+// Removes the files that a save writes, and the folders that are empty then.
+void remove_partial(const Path& partial);
+
+// Records beside `folder`, if it is a run's checkpoint, that the run in `output` needs it.
+void mark_as_needed(const Path& folder, const Path& output);
+
+// The rest leave a checkpoint that is marked as needed, or that holds anything of the user's.
+
+// The newest one before that step, if it is automatic.
+std::optional<Path> replaceable_checkpoint(const Path& checkpoints, int64_t before_step);
+// Removes that one for as long as there is one, and returns whether there was.
+bool remove_automatic_checkpoints(const Path& checkpoints, int64_t before_step);
+// Those of `spared_steps` stay too.
 void keep_newest_checkpoints(const Path& checkpoints, int64_t count,
                              std::span<const int64_t> spared_steps);
+
+// Once the export is whole: removes what only served to resume the run, and the folder if that was
+// all.
+void remove_recovery_files(const Path& checkpoints);
 
 }  // namespace zerotrain

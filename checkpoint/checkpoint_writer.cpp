@@ -130,20 +130,21 @@ CheckpointWriter::~CheckpointWriter() {
   if (pending_.valid()) pending_.wait();
 }
 
-void CheckpointWriter::pass_on_notice() {
+void CheckpointWriter::relay() {
+  asked_to_stop_ = options_.is_asked_to_stop();
   const std::scoped_lock lock(notice_mutex_);
   if (!notice_.empty()) log_.warning(std::exchange(notice_, ""));
 }
 
 void CheckpointWriter::check() {
-  pass_on_notice();
+  relay();
   if (pending_.valid() && pending_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
     finish();
 }
 
 void CheckpointWriter::finish() {
   if (!pending_.valid()) return;
-  for (bool done = false; !done; pass_on_notice())
+  for (bool done = false; !done; relay())
     done = pending_.wait_for(std::chrono::milliseconds(100)) == std::future_status::ready;
   pending_.get();
 }
@@ -189,21 +190,34 @@ StateHoldings CheckpointWriter::take_snapshot(StateHoldings state) {
 
 void CheckpointWriter::save(Manifest manifest, const ModelDescription& model, StateHoldings state) {
   finish();
+  gave_up_ = false;
+  manifest.settings = options_.settings;
+  manifest.automatic = kind_ == SaveKind::kAutomatic;
   if (!reserve_snapshot(state)) {
     return write(
         std::move(manifest), model, state,
         [&](const auto& holdings, const SliceSink& sink) {
           drain_holdings(holdings, sink, ledger_);
         },
-        [&] { pass_on_notice(); });
+        [&] { relay(); });
   }
   pending_ = std::async(std::launch::async, &CheckpointWriter::write, this, std::move(manifest),
                         model, take_snapshot(std::move(state)), drain_from_host, [] {});
 }
 
+void CheckpointWriter::remove_older(const Manifest& manifest) const {
+  if (kind_ == SaveKind::kSuspect) return;
+  remove_automatic_checkpoints(options_.folder, manifest.engine.step);
+  if (manifest.automatic || !options_.keep_last) return;
+  std::vector<int64_t> spared = manifest.data.former_bests;
+  if (const auto& validation = manifest.data.validation; validation && validation->keeps_best)
+    spared.push_back(validation->best_step);
+  keep_newest_checkpoints(options_.folder, *options_.keep_last, spared);
+}
+
 void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
                              const StateHoldings& state, const Drain& drain,
-                             const std::function<void()>& after_notice) {
+                             const std::function<void()>& while_waiting) {
   const bool leads = job_.rank() == 0;
   const Path finished = checkpoint_path(options_.folder, manifest.engine.step);
   const Path partial = partial_path(finished);
@@ -214,15 +228,20 @@ void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
   for (const auto& [kind, holdings] : state) {
     for (const Holding& holding : holdings) bytes += holding.data.bytes() * job_.size();
   }
-  PatientWrite patiently(job_, std::bind_front(&CheckpointWriter::exchange, this),
-                         formatted("a checkpoint (about {})", human_bytes(bytes)),
-                         [&](const std::string& message) {
-                           options_.make_room();
-                           std::unique_lock lock(notice_mutex_);
-                           notice_ = message;
-                           lock.unlock();
-                           after_notice();
-                         });
+  PatientWrite patiently(
+      job_, std::bind_front(&CheckpointWriter::exchange, this),
+      formatted("a checkpoint (about {})", human_bytes(bytes)),
+      [&](const std::string& message) {
+        options_.make_room();
+        std::unique_lock lock(notice_mutex_);
+        notice_ = message;
+        lock.unlock();
+        while_waiting();
+      },
+      [&] {
+        while_waiting();
+        return asked_to_stop_.load();
+      });
   try {
     job_.set_background(formatted("during the save of step {}", manifest.engine.step));
     manifest.save_id = exchange(leads ? new_save_id() : "").front();
@@ -244,21 +263,20 @@ void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
     patiently.on_first_rank([&] { complete(partial, manifest, model, options_.own_files, job_); });
     patiently.on_first_rank([&] {
       if (!exists(finished)) publish(partial, finished);
-      std::vector<int64_t> spared = manifest.data.former_bests;
-      if (const auto& validation = manifest.data.validation; validation && validation->keeps_best)
-        spared.push_back(validation->best_step);
-      if (options_.keep_last) keep_newest_checkpoints(options_.folder, *options_.keep_last, spared);
+      remove_older(manifest);
     });
-    options_.when_written();
-    job_.set_background("");
+  } catch (const Interrupted&) {
+    if (leads) remove_partial(partial);
+    gave_up_ = true;
   } catch (const std::exception& error) {
     // What was written may be what fills the disk. Removing it fails the other ranks' writes too,
     // so the cause is posted first.
     job_.fail(error);
-    std::error_code ignored;
-    remove_all(partial, ignored);
+    remove_partial(partial);
     throw;
   }
+  options_.when_written();
+  job_.set_background("");
 }
 
 }  // namespace zerotrain

@@ -10,6 +10,12 @@ namespace zerotrain {
 
 using StateHoldings = std::map<StateKind, std::vector<Holding>>;
 
+enum class SaveKind : uint8_t {
+  kLasting,
+  kAutomatic,  // the next save or the export replaces it
+  kSuspect,    // its weights may be broken, so it replaces no other
+};
+
 struct SaveOptions {
   Path folder;
   std::optional<int64_t> keep_last;  // beside the best, by the newest manifest
@@ -20,6 +26,9 @@ struct SaveOptions {
   // Called from any thread when a save finds the disk full, before it tries again.
   std::function<void()> make_room = [] {};
   std::function<void()> when_written = [] {};  // also on the writing thread
+  // Ends a wait for room on the disk. It is called from the caller's thread.
+  std::function<bool()> is_asked_to_stop = [] { return false; };
+  Json settings;  // for each manifest
 };
 
 // Saves checkpoints behind training. Every rank copies its state to host memory and writes its own
@@ -40,13 +49,20 @@ class CheckpointWriter {
   void check();
   // Returns once the last save is published.
   void finish();
+  // After `finish`: whether a stop ended the last save while it waited for room.
+  bool gave_up() const { return gave_up_; }
+
+  // Of the saves from now on.
+  void set_kind(SaveKind kind) { kind_ = kind; }
 
  private:
-  void pass_on_notice();
+  // On the caller's thread, for the writing one.
+  void relay();
+  void remove_older(const Manifest& manifest) const;
   bool reserve_snapshot(const StateHoldings& state);
   StateHoldings take_snapshot(StateHoldings state);
   void write(Manifest manifest, const ModelDescription& model, const StateHoldings& state,
-             const Drain& drain, const std::function<void()>& after_notice);
+             const Drain& drain, const std::function<void()>& while_waiting);
   std::vector<std::string> exchange(const std::string& value) {
     return job_.exchange(channel_, rounds_++, value);
   }
@@ -61,6 +77,9 @@ class CheckpointWriter {
   std::optional<Buffer> snapshot_;  // undefined once it is known that there is no room
   std::mutex notice_mutex_;
   std::string notice_;  // from the writing thread, which must not call the log
+  std::atomic<bool> asked_to_stop_ = false;
+  bool gave_up_ = false;
+  SaveKind kind_ = SaveKind::kLasting;
   std::future<void> pending_;
 };
 

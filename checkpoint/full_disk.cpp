@@ -7,6 +7,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// The room that a run gives up for the write may take a moment to show.
+constexpr double kSecondsBeforeAStop = 2;
+
 // Empty if it succeeds.
 std::string lack_of_room_in(const std::function<void()>& write) {
   try {
@@ -25,9 +28,12 @@ std::string lack_of_room_in(const std::function<void()>& write) {
 void PatientWrite::on_every_rank(const std::function<void()>& write) {
   const double limit = job_.membership().limits.progress;
   std::string own = lack_of_room_in(write);
+  bool stops = false;
   for (int tenths = 2;; tenths = std::min(2 * tenths, 50)) {
     const std::string trouble = std::ranges::max(exchange_(own));
     if (trouble.empty()) return;
+    if (!std::ranges::max(exchange_(stops ? "stop" : "")).empty())
+      throw Interrupted("stopped on request, with no room for {}: {}", what_, trouble);
     if (!full_since_) {
       full_since_ = seconds_now();
       notice_(formatted(
@@ -38,6 +44,7 @@ void PatientWrite::on_every_rank(const std::function<void()>& write) {
       job_.advance();
       std::this_thread::sleep_for(100ms);
     }
+    stops = seconds_now() - *full_since_ > kSecondsBeforeAStop && is_asked_to_stop_();
     if (!own.empty()) own = lack_of_room_in(write);
     if (!own.empty() && seconds_now() - *full_since_ > limit)
       throw DiskFull("{}. No room was made for {} within {} (--timeout)", own, what_,

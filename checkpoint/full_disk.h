@@ -13,13 +13,17 @@ class PatientWrite {
   using Notice = std::function<void(const std::string& message)>;
 
   // `what` is for messages, as in "the model (1.2 GiB)". Every rank gets one notice of a full disk.
-  PatientWrite(const Job& job, Exchange exchange, std::string what, Notice notice)
+  PatientWrite(
+      const Job& job, Exchange exchange, std::string what, Notice notice,
+      std::function<bool()> is_asked_to_stop = [] { return false; })
       : job_(job),
         exchange_(std::move(exchange)),
         what_(std::move(what)),
-        notice_(std::move(notice)) {}
+        notice_(std::move(notice)),
+        is_asked_to_stop_(std::move(is_asked_to_stop)) {}
 
-  // Collective. They return once all ranks are done, and throw DiskFull when the time is up.
+  // Collective. They return once all ranks are done, and throw DiskFull when the time is up. If
+  // any rank is asked to stop and the disk stays full, all throw Interrupted.
   void on_every_rank(const std::function<void()>& write);
   void on_first_rank(const std::function<void()>& write);
 
@@ -28,6 +32,7 @@ class PatientWrite {
   Exchange exchange_;
   std::string what_;
   Notice notice_;
+  std::function<bool()> is_asked_to_stop_;
   std::optional<double> full_since_;
 };
 

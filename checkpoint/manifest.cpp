@@ -73,15 +73,16 @@ Grouping grouping_from(const Json& json) {
   const PassBounds bounds{json.at("pass_tokens"), json.at("tile_tokens")};
   expect(bounds.tile_tokens >= (bounds.fills() ? 1 : 0) && bounds.tile_tokens <= bounds.tokens,
          "bound on passes");
-  return {shape, bounds};
+  const int64_t samples = json.value("samples", shape.global_batch());
+  expect(std::min({shape.micro_batch, shape.accumulation, shape.data_ranks, samples}) > 0, "batch");
+  return {shape, bounds, samples};
 }
 
 Json grouping_to_json(const Grouping& grouping) {
-  return {{"micro_batch", grouping.shape.micro_batch},
-          {"accumulation", grouping.shape.accumulation},
-          {"data_ranks", grouping.shape.data_ranks},
-          {"pass_tokens", grouping.bounds.tokens},
-          {"tile_tokens", grouping.bounds.tile_tokens}};
+  return {
+      {"micro_batch", grouping.shape.micro_batch}, {"accumulation", grouping.shape.accumulation},
+      {"data_ranks", grouping.shape.data_ranks},   {"samples", grouping.step_samples()},
+      {"pass_tokens", grouping.bounds.tokens},     {"tile_tokens", grouping.bounds.tile_tokens}};
 }
 
 // JSON has null for a loss that is not finite.
@@ -131,6 +132,11 @@ Manifest manifest_from(const Json& json) {
   if (data.contains("validation")) manifest.data.validation = validation_from(data["validation"]);
   manifest.data.former_bests = data.value("former_bests", std::vector<int64_t>());
   manifest.data.reference = data.value("reference", "");
+  if (data.contains("nominal_samples"))
+    manifest.data.nominal_samples = data["nominal_samples"].get<int64_t>();
+  manifest.data.unscored_metrics = data.value("unscored_metrics", "");
+  manifest.settings = json.value("settings", Json());
+  manifest.automatic = json.value("automatic", false);
   const DataPosition& position = manifest.data.position;
   expect(position.epoch >= 0 && position.sample >= 0 &&
              position.sample < std::max<int64_t>(manifest.data.samples, 1),
@@ -213,6 +219,10 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
   if (data.validation) json["data"]["validation"] = validation_to_json(*data.validation);
   if (!data.former_bests.empty()) json["data"]["former_bests"] = data.former_bests;
   if (!data.reference.empty()) json["data"]["reference"] = data.reference;
+  if (data.nominal_samples) json["data"]["nominal_samples"] = *data.nominal_samples;
+  if (!data.unscored_metrics.empty()) json["data"]["unscored_metrics"] = data.unscored_metrics;
+  if (!manifest.settings.is_null()) json["settings"] = manifest.settings;
+  if (manifest.automatic) json["automatic"] = true;
   const std::string covered =
       formatted("\",{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace).substr(1));
   return formatted("{}{}{}", kOpening, Checksum().add(covered).hex(), covered);

@@ -41,6 +41,8 @@ struct Manifest {
   std::string base_revision;     // the commit, if that is a hub name
   std::vector<ExportedTensor> tensors;
   std::vector<FileRecord> files;
+  Json settings;           // that a resume starts from; null if there are none
+  bool automatic = false;  // it is deleted once a later checkpoint or the export is whole
 
   bool needs_base() const { return std::ranges::any_of(tensors, &ExportedTensor::frozen); }
 };

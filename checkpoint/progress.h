@@ -17,9 +17,7 @@ struct EngineProgress {
   int64_t updates = 0;  // the steps that were not skipped; the schedule and Adam count these
   LossScaler::State loss_scaler;
   std::string optimizer = "Adam";
-  // That it computed in. Release 0.1 did not record it, applied no dropout and had other default
-  // rates.
-  std::optional<DType> dtype;
+  std::optional<DType> dtype;  // that it computed in; not every checkpoint records it
   // What it chose, for a resume to round alike.
   std::optional<int64_t> head_rows;
   AttentionChoice attention = AttentionChoice::kFlash;
@@ -50,6 +48,9 @@ struct DataProgress {
   std::optional<ValidationProgress> validation;
   std::vector<int64_t> former_bests;  // steps that were kept, by losses that no longer count
   std::string reference;  // the fingerprint of the model that pairs are measured against, if any
+  std::optional<int64_t>
+      nominal_samples;           // the sum of the steps' batch sizes: the monitors' x axis
+  std::string unscored_metrics;  // the last step's line, if its validation was cut short
 };
 
 }  // namespace zerotrain

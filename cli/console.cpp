@@ -155,9 +155,7 @@ void Console::training_started(int64_t first_step, int64_t total_steps, int64_t 
   first_step_ = first_step;
   total_steps_ = total_steps;
   steps_per_print_ = steps_per_print;
-  // Until now there was nothing to save. A second Ctrl-C ends the job at once: through the launcher
-  // if there is one, and otherwise by the signal's default action.
-  count_stop_signals(is_launched_rank() ? 0 : static_cast<int>(SA_RESETHAND));
+  catch_stop_signals();
   if (speaks_) send_event("started", {first_step, total_steps});
 }
 
@@ -223,6 +221,16 @@ std::optional<std::string> Console::read_message() {
   return std::nullopt;
 }
 
-int Console::stop_requests() { return counted_stop_signals(); }
+// Until a run has something to save, a signal simply ends it. A second Ctrl-C ends the job at once:
+// through the launcher if there is one, and otherwise by the signal's default action.
+void Console::catch_stop_signals() {
+  if (!std::exchange(catches_stop_signals_, true))
+    count_stop_signals(is_launched_rank() ? 0 : static_cast<int>(SA_RESETHAND));
+}
+
+int Console::stop_requests() {
+  catch_stop_signals();
+  return counted_stop_signals();
+}
 
 }  // namespace zerotrain::cli

@@ -50,6 +50,7 @@ class Console : public Observer {
   // `important`, it is dropped when it follows the last too closely.
   void status(const std::string& text, bool important);
   void end_status_line();
+  void catch_stop_signals();
   void show_breakdown(const Metrics& metrics);
 
   bool speaks_;
@@ -57,6 +58,7 @@ class Console : public Observer {
   bool streams_text_ = false;
   std::string held_back_;
   bool status_line_open_ = false;
+  bool catches_stop_signals_ = false;
   Clock::time_point last_status_;
   Clock::time_point last_breakdown_;
   Clock::time_point training_start_;

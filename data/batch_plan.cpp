@@ -30,6 +30,7 @@ BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
                      std::optional<uint64_t> shuffle_seed)
     : dataset_(dataset),
       shape_(grouping.shape),
+      step_samples_(grouping.step_samples()),
       bounds_(grouping.bounds),
       width_(width),
       shuffle_seed_(shuffle_seed) {}
@@ -64,7 +65,7 @@ std::vector<Share> BatchPlan::micro_batches_of(int64_t samples) const {
 }
 
 std::vector<int64_t> BatchPlan::take(DataPosition& position) const {
-  std::vector<int64_t> samples(std::min(shape_.global_batch(), dataset_.size() - position.sample));
+  std::vector<int64_t> samples(std::min(step_samples_, dataset_.size() - position.sample));
   for (int64_t& sample : samples) {
     sample = sample_at(position);
     ++position.sample;

@@ -25,6 +25,9 @@ struct BatchShape {
 struct Grouping {
   BatchShape shape;
   PassBounds bounds;
+  std::optional<int64_t> samples;  // in a step, which need not fill the shape
+
+  int64_t step_samples() const { return samples.value_or(shape.global_batch()); }
 };
 
 // One rank's part of a step, and the totals over all ranks.
@@ -54,6 +57,7 @@ class BatchPlan {
 
   const Dataset& dataset_;
   BatchShape shape_;
+  int64_t step_samples_;
   PassBounds bounds_;
   int64_t width_;
   std::optional<uint64_t> shuffle_seed_;

@@ -108,14 +108,14 @@ def new_lines(path: Path, ending: Future[str]) -> Iterator[list[Metrics]]:
 
 def follow(name: str, request: Request, ending: Future[str]) -> None:
     note = f".zerotrain-{name}.json"
-    output, earlier = Path(request["output"]), request["earlier_output"]
+    output, steps_done = Path(request["output"]), request["steps_done"]
     known: dict[str, Any] = {"id": None, "step": 0}
-    if earlier and Path(earlier, note).exists():
-        known = json.loads(Path(earlier, note).read_text())
+    if steps_done is not None and (output / note).exists():
+        known = json.loads((output / note).read_text())
     else:
         (output / note).unlink(missing_ok=True)  # of a run that this one replaces
     tracker = (Wandb if name == "wandb" else Mlflow)(request, known["id"])
-    sent = min(known["step"], request["steps_done"]) if tracker.id == known["id"] else 0
+    sent = min(known["step"], steps_done) if tracker.id == known["id"] else 0
     for lines in new_lines(output / "metrics.jsonl", ending):
         if unsent := [line for line in lines if line["step"] > sent]:
             tracker.add(unsent)

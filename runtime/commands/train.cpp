@@ -15,7 +15,8 @@ namespace {
 // The constructor checks all input and changes nothing. Only rank 0 has an `output`.
 class Training {
  public:
-  Training(const RunConfig& config, const RunOptions& options, OutputFolder* output, Job& job,
+  Training(const RunConfig& config, const RunOptions& options,
+           const std::optional<Checkpoint>& checkpoint, OutputFolder* output, Job& job,
            Observer& observer)
       : options_(options),
         output_(output),
@@ -26,8 +27,8 @@ class Training {
         tracking_(config),
         steps_per_print_(config.steps_per_print.value_or(0)),
         assembly_(config, job, observer),
-        plan_(plan_training(config, options, assembly_)),
-        scores_(plan_, assembly_),
+        plan_(plan_training(config, options, checkpoint, assembly_)),
+        scores_(plan_, options.checkpoints(), assembly_),
         places_(options.output, plan_.placement().lora().has_value()),
         exported_(exported_part(plan_.description, plan_.placement())),
         inputs_(plan_.placement().inputs()) {
@@ -40,15 +41,17 @@ class Training {
   TrainingOutcome run() {
     if (stage_ != Stage::kUnfinished) return complete_finished_run();
     announce(plan_, options_, observer_);
-    scores_.reference.score_with_its_own_engine();
+    if (output_ != nullptr) protect_checkpoints_in_use();
+    const StopCheck stops = stop_check(job_, observer_);
+    if (!scores_.reference.score_with_its_own_engine(stops)) stop_before_training();
     const std::unique_ptr<EngineCore> engine = start_engine();
-    scores_.reference.score_with(*engine);
+    if (!scores_.reference.score_with(*engine, stops)) stop_before_training();
     reserve_.emplace(disk_needs(), *plan_.config().no_fit_check, job_, observer_);
     TrainingLoop loop(plan_, scores_, options_.checkpoints(), *engine, *reserve_, metrics_sink(),
                       job_, observer_);
     if (output_ != nullptr) begin_output();
     job_.barrier();
-    loop.score_the_start();
+    if (!loop.score_the_start()) stop_before_training();
 
     Profiler profiler(profiling_, plan_.placement().stored.architecture, plan_.placement().model,
                       plan_.run.engine.zero.dtype, assembly_.device(), job_, observer_);
@@ -61,6 +64,8 @@ class Training {
         return {.finished = false,
                 .result = checkpoint_path(options_.checkpoints(), loop.steps_done())};
       }
+      if (end == TrainingLoop::End::kStoppedWithoutRoom && !options_.exports)
+        throw Interrupted("stopped on request. The disk has no room for a checkpoint");
       check_export_again(loop);
       if (end == TrainingLoop::End::kFinished) go_back_to_the_best(loop.validation(), *engine);
       TrainingOutcome outcome = hand_back(*engine);
@@ -71,6 +76,7 @@ class Training {
             "{} are saved, in {}",
             loop.steps_done(), places_.own.string());
       }
+      remove_what_the_export_replaces();
       write_report("finished", loop, profiler);
       if (trackers_) trackers_->finish("finished");
       return outcome;
@@ -90,6 +96,34 @@ class Training {
     return assembly_.start(plan_.run, plan_.checkpoint ? &*plan_.checkpoint : nullptr);
   }
 
+  // Another run's --keep-last must not take this one's base or reference.
+  void protect_checkpoints_in_use() const {
+    std::vector<std::string> folders = {plan_.config().reference.value_or("")};
+    if (std::ranges::any_of(plan_.description.tensors, &ExportedTensor::frozen))
+      folders.push_back(plan_.placement().stored.base.name);
+    for (const std::string& folder : folders) {
+      try {
+        mark_as_needed(folder, options_.output);
+      } catch (const Error& error) {
+        observer_.warning(formatted("{}. This run needs {}, so keep it", error.what(), folder));
+      }
+    }
+  }
+
+  [[noreturn]] void stop_before_training() {
+    make_room();
+    const bool has_scores = scores_.reference.save_scores();
+    if (trackers_) trackers_->finish("stopped");
+    job_.barrier();
+    throw Interrupted(
+        "stopped on request before step {}{}", plan_.steps_done + 1,
+        has_scores ? ". The same command goes on from the reference's scores so far" : "");
+  }
+
+  void remove_what_the_export_replaces() const {
+    if (output_ != nullptr && options_.exports) remove_recovery_files(options_.checkpoints());
+  }
+
   void go_back_to_the_best(const std::optional<ValidationProgress>& validation,
                            EngineCore& engine) {
     if (!plan_.validation.keeps_best || !options_.exports || !validation ||
@@ -104,8 +138,10 @@ class Training {
           formatted("the starting model was no worse, at {:.4f}. Try a lower learning rate",
                     validation->initial_loss));
     if (step == engine.progress().step) return;
-    load_checkpoint(verified_checkpoint(best_checkpoint(*validation, options_), job_), plan_.run,
-                    engine);
+    // People delete a checkpoint's moments to save room.
+    const Path best = best_checkpoint(*validation, options_);
+    load_checkpoint(verified_checkpoint(best, job_, StateKind::kWeights), plan_.run, engine,
+                    StateKind::kWeights);
   }
 
   void make_room() {
@@ -140,8 +176,8 @@ class Training {
         (!plan_.checkpoint ||
          list_checkpoints(options_.checkpoints()).rbegin()->first == plan_.steps_done);
     const bool exported = check_earlier_export() == last_step() && from_newest;
-    const bool finished =
-        exported || (from_newest && plan_.checkpoint && plan_.steps_done == last_step());
+    const bool finished = exported || (from_newest && plan_.checkpoint &&
+                                       plan_.steps_done == last_step() && !plan_.owes_validation());
     if (const Json record = output_->earlier_config(); finished && !record.is_null())
       plan_.config().check_nothing_changes(record, exported, plan_.checkpoint.has_value());
     if (exported) return Stage::kExported;
@@ -179,32 +215,44 @@ class Training {
                              plan_.has_given_up() ? ". A higher --patience goes on with it"
                              : plan_.checkpoint   ? ". More --epochs or --max-steps go on with it"
                                                   : ""));
-    if (stage_ == Stage::kExported) return {.result = places_.own};
+    if (stage_ == Stage::kExported) {
+      remove_what_the_export_replaces();
+      return {.result = places_.own};
+    }
     if (!options_.exports) return {};
     observer_.note("its export is missing or is of an earlier step, and is written now");
     const std::unique_ptr<EngineCore> engine = start_engine();
     go_back_to_the_best(plan_.start.validation, *engine);
-    return hand_back(*engine);
+    TrainingOutcome outcome = hand_back(*engine);
+    remove_what_the_export_replaces();
+    return outcome;
   }
 
   void begin_output() {
-    const bool replaces_run = output_->holds_earlier_run() && own_steps() == 0;
-    monitors_.emplace(monitoring_, *plan_.config().global_batch, plan_.steps_done, replaces_run,
+    // A step whose validation is owed is logged again, with that.
+    const int64_t owed = plan_.owes_validation() ? 1 : 0;
+    const bool continues = own_steps() > 0;
+    const int64_t steps_logged = continues ? own_steps() - owed : 0;
+    using enum Monitors::Earlier;
+    monitors_.emplace(monitoring_, plan_.start.nominal_samples.value() - owed,
+                      continues                      ? kContinued
+                      : output_->holds_earlier_run() ? kReplaced
+                                                     : kNone,
                       observer_);
     prepare_checkpoint_folder(options_.checkpoints(), own_steps(), observer_);
-    output_->begin(plan_.config().record(), own_steps(), inputs_);
+    output_->begin(plan_.config().record(), steps_logged, inputs_);
     mark_output_as_own(job_);
-    TrackedRun tracked{options_.output, plan_.config().record(), plan_.steps_done};
-    if (plan_.checkpoint)
-      tracked.earlier_output = canonical(plan_.checkpoint->folder()).parent_path().parent_path();
-    trackers_.emplace(tracking_, tracked, observer_);
+    trackers_.emplace(tracking_,
+                      TrackedRun{options_.output, plan_.config().record(),
+                                 continues ? std::optional(steps_logged) : std::nullopt},
+                      observer_);
   }
 
   MetricsSink metrics_sink() {
-    if (output_ == nullptr) return {[](const Json& /*metrics*/) {}, [] {}};
-    return {[this](const Json& metrics) {
+    if (output_ == nullptr) return {[](const Json& /*metrics*/, int64_t /*samples*/) {}, [] {}};
+    return {[this](const Json& metrics, int64_t samples) {
               output_->add_metrics(metrics, observer_);
-              monitors_->add(metrics);
+              monitors_->add(metrics, samples);
             },
             [this] { output_->flush_metrics(observer_); }};
   }
@@ -226,8 +274,9 @@ class Training {
   TrainingOutcome hand_back(EngineCore& engine) {
     if (options_.exports) {
       exported_.history = job_.exchange(output_ != nullptr ? output_->history() : "").front();
-      export_trained_model(exported_, plan_.run, engine, job_, places_.own, observer_,
-                           [&] { make_room(); });
+      export_trained_model(
+          exported_, plan_.run, engine, job_, places_.own, observer_, [&] { make_room(); },
+          [&] { return observer_.stop_requests() > 0; });
     }
     if (output_ != nullptr) remove_earlier_exports(options_, places_);
     return {.result = options_.exports ? places_.own : Path()};
@@ -286,23 +335,33 @@ class Training {
   std::optional<Trackers> trackers_;
 };
 
-}  // namespace
-
-TrainingOutcome train(const RunConfig& config, Job& job, Observer& observer) {
+void check_inputs_are_named(const RunConfig& config) {
   config.model.require();
   config.data.require();
-  config.output.require();
-  config.check_flags(command::kTrain);
   check_validation_flags(config);
-  const RunOptions options(config);
+}
+
+}  // namespace
+
+TrainingOutcome train(const RunConfig& given, Job& job, Observer& observer) {
+  if (!given.resume.given()) check_inputs_are_named(given);
+  given.output.require();
+  given.check_flags(command::kTrain);
+  const RunOptions options(given);
   // Before a download, which may take long.
   std::optional<OutputFolder> output;
   if (job.rank() == 0)
     output.emplace(options.output, OutputFolder::Permission{
-                                       options.overwrite, options.resumes_in_place(), config.file});
+                                       options.overwrite, options.resumes_in_place(), given.file});
   check_shared_folder(options.output, job);
+  const std::optional<Checkpoint> checkpoint =
+      options.resume ? choose_checkpoint(*options.resume, options.checkpoints(), job, observer)
+                     : std::nullopt;
+  const RunConfig config = checkpoint ? resumed_config(given, *checkpoint, observer) : given;
+  if (checkpoint) check_same(config.facts_to_agree_on(), job);  // a host may lack a recorded file
+  check_inputs_are_named(config);
   TrainingOutcome outcome =
-      Training(config, options, output ? &*output : nullptr, job, observer).run();
+      Training(config, options, checkpoint, output ? &*output : nullptr, job, observer).run();
   outcome.output = options.output;
   return outcome;
 }

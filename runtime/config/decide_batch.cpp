@@ -28,9 +28,26 @@ namespace {
                                        product, alternatives(nearest)));
 }
 
+// No micro-batch is larger than before. Where the ranks do not divide the step, some get less.
+BatchShape keep_batch(RunConfig& config, const Grouping& kept, int64_t ranks, Log& log) {
+  const int64_t share = ceil_div(kept.step_samples(), ranks);
+  int64_t micro = std::min(config.micro_batch.value_or(kept.shape.micro_batch), share);
+  while (share % micro != 0) --micro;
+  if (ranks != kept.shape.data_ranks && !config.global_batch.given()) {
+    log.note(formatted("a step still takes {}, now on {}. --set {}=N changes that",
+                       counted(kept.step_samples(), "sample"), counted(ranks, "data-parallel rank"),
+                       config.global_batch.key()));
+  }
+  config.micro_batch.set(micro);
+  config.grad_accum.set(share / micro);
+  config.global_batch.set(kept.step_samples());
+  return {micro, share / micro, ranks};
+}
+
 }  // namespace
 
 BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log) {
+  if (config.kept_batch) return keep_batch(config, *config.kept_batch, grid.data_size, log);
   BatchShape shape{config.micro_batch.value_or(1), config.grad_accum.value_or(1), grid.data_size};
   const int64_t total = config.global_batch.value_or(shape.global_batch());
   if (total != shape.global_batch()) {

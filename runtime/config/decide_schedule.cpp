@@ -1,4 +1,5 @@
-// The "scheduler" section.
+// The "scheduler" section. What follows from the run's length or from another setting is left
+// undecided in the config, so that it follows a longer run or another rate too.
 #include <cmath>
 
 #include "runtime/config/decide.h"
@@ -28,9 +29,9 @@ class SchedulerSection {
     return OneCycle{.low = config_.cycle_min_lr.decide(),
                     .high = rate(config_.cycle_max_lr),
                     .rise = config_.cycle_rise.decide(),
-                    .fall = config_.cycle_fall.decide(*config_.cycle_rise),
+                    .fall = config_.cycle_fall.value_or(*config_.cycle_rise),
                     .rise_stairs = config_.cycle_rise_stairs.decide(),
-                    .fall_stairs = config_.cycle_fall_stairs.decide(*config_.cycle_rise_stairs),
+                    .fall_stairs = config_.cycle_fall_stairs.value_or(*config_.cycle_rise_stairs),
                     .decay_size = config_.decay_step_size.decide(),
                     .rate_decay = config_.decay_lr_rate.decide(),
                     .cycles_momentum = config_.cycle_momentum.decide(),
@@ -46,14 +47,16 @@ class SchedulerSection {
 
   // The one that --lr sets, beside the optimizer's.
   double rate(RunConfig::Number& setting) {
-    if (config_.lr.is_imposed()) setting.impose(*config_.lr, "--lr", log_);
-    return setting.decide(*config_.lr);
+    if (!setting.given()) return *config_.lr;
+    if (config_.lr.is_imposed() && !config_.is_inherited(config_.lr))
+      setting.impose(*config_.lr, "--lr", log_);
+    return setting.decide();
   }
 
   double warmup_steps(double if_absent) {
     RunConfig::Number& setting = config_.warmup_steps;
-    double steps = setting.value_or(setting.is_auto() ? 0 : if_absent);
-    if (steps > 0 && steps < 1) steps = std::ceil(steps * static_cast<double>(run_length(setting)));
+    const double steps = setting.decide(setting.is_auto() ? 0 : if_absent);
+    if (steps > 0 && steps < 1) return std::ceil(steps * static_cast<double>(run_length(setting)));
     if (steps != std::floor(steps)) setting.reject("it must be a whole number, or below 1");
     setting.set_count(steps);
     return steps;
@@ -67,8 +70,7 @@ class SchedulerSection {
 
   double decay_end() {
     RunConfig::Integer& setting = config_.total_num_steps;
-    if (!setting.given()) setting.set(run_length(setting));
-    return static_cast<double>(setting.decide());
+    return static_cast<double>(setting.given() ? setting.decide() : run_length(setting));
   }
 
   int64_t run_length(const AnySetting& needed_by) const {
@@ -89,7 +91,7 @@ Schedule decide_schedule(RunConfig& config, std::optional<int64_t> total_steps, 
     const RunConfig::Number warmup = config.warmup_steps;
     config.drop_other_schedulers_parameters();
     if (warmup.is_by_flag()) config.warmup_steps = warmup;
-  } else if (!*config.scheduler) {
+  } else if (!*config.scheduler && !config.scheduler_type.given()) {
     if (!config.warmup_steps.given()) return nullptr;
     config.scheduler_type.set("WarmupLR");
     config.warmup_type.set("linear");

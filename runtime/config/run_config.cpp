@@ -35,6 +35,12 @@ void apply_assignment(Document& document, const std::string& assignment) {
   document.impose(key, is_json ? parse_json(text, {"--set " + key}) : Json(text), "--set " + key);
 }
 
+// Its flag's key comes last, and beats the other.
+std::vector<std::string> keys_of(const AnySetting& setting) {
+  if (setting.flag().name == nullptr) return {setting.key()};
+  return {setting.key(), flag_key(setting.flag().name)};
+}
+
 void erase_autos(Json& section) {
   for (auto entry = section.begin(); entry != section.end();) {
     if (entry->is_object()) erase_autos(*entry);
@@ -57,6 +63,7 @@ RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
   file = settings.config_file;
   Document document(settings);
   rename_old_keys(document);
+  const Document as_written = document;
   for (const std::string& assignment : settings.assignments) apply_assignment(document, assignment);
   rename_old_keys(document);
   for (const auto& [name, values] : settings.flags) {
@@ -65,7 +72,23 @@ RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
     document.impose(flag_key(name), value, "--" + name);
   }
   parameter_error_ = check_keys(document, log);
+  for (const AnySetting* setting : all()) {
+    for (const std::string& key : keys_of(*setting)) {
+      const Json& written = as_written.value(key);
+      const Json& value = document.value(key);
+      const bool is_imposed = !document.origin_of(key).flag.empty();
+      if (setting->type() == Type::kSection ? is_imposed && value.is_null()
+                                            : is_imposed || value != written)
+        on_command_line.insert(setting->key());
+      if (is_decided(written)) in_file[setting->key()] = written;
+    }
+  }
   fill_from(std::move(document), log);
+}
+
+void RunConfig::inherit(const AnySetting& recorded, const std::string& origin) {
+  impose(recorded, origin);
+  inherited_.insert(recorded.key());
 }
 
 void RunConfig::check_flags(unsigned command) const {
@@ -127,7 +150,11 @@ void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_export
     const Json earlier = in(then, *setting);
     const Json value = in(now, *setting);
     const bool is_new_default = earlier.is_null() && (value == false || value == 0);
-    if (!is_bound || value.is_null() || value == earlier || is_new_default) continue;
+    // Older records have the count of steps that a fraction came to.
+    const bool was_counted = setting == &warmup_steps && earlier >= 1 && value > 0 && value < 1;
+    if (!is_bound || value.is_null() || value == earlier || is_new_default || was_counted ||
+        is_inherited(*setting))
+      continue;
     setting->reject(
         formatted("the run is finished, {}, so this would have no effect. {}",
                   earlier.is_null() ? "without it" : "with " + as_typed(earlier),

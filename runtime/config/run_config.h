@@ -2,7 +2,10 @@
 // and the check of a resume all come from it.
 #pragma once
 
+#include <set>
+
 #include "comm/mesh.h"
+#include "data/batch_plan.h"
 #include "data/readers/token_files.h"
 #include "kernels/kinds.h"
 #include "models/preference.h"
@@ -48,6 +51,7 @@ class RunConfig : public SettingTable {
   using enum Hosts;
 
   std::string parameter_error_;
+  std::set<std::string> inherited_;
 
  public:
   // With no setting given.
@@ -72,7 +76,14 @@ class RunConfig : public SettingTable {
   void check_nothing_changes(const Json& earlier_record, bool is_exported,
                              bool has_checkpoint) const;
 
+  // Takes the value of another table's setting. Errors will name `origin`.
+  void inherit(const AnySetting& recorded, const std::string& origin);
+  bool is_inherited(const AnySetting& setting) const { return inherited_.contains(setting.key()); }
+
   std::optional<Path> file;
+  Json in_file = Json::object();          // what that says, by the settings' keys
+  std::set<std::string> on_command_line;  // the keys of settings, or of sections that were removed
+  std::optional<Grouping> kept_batch;     // a resumed run's steps stay this large on any ranks
 
   // clang-format off
 
@@ -169,12 +180,15 @@ class RunConfig : public SettingTable {
   Switch no_export{this, flag("no-export", "", kTrain, "Do not write the model at the end"),
       {.record = InRecord::kAlways}};
   Integer save_steps{this, flag("save-steps", "N", kTrain,
-      "Save a checkpoint every N steps, and after the last"),
+      "Save a checkpoint every N steps and after the last, in place of the automatic ones"),
       {.bounds = kFromOne}};
+  Time save_interval{this, flag("save-interval", "TIME", kTrain,
+      "Save an automatic checkpoint after this long, or after 500 steps if that is sooner"),
+      {.fallback = "30m"}};
   Integer keep_last{this, flag("keep-last", "N", kTrain, "Keep only the newest N checkpoints"),
       {.bounds = kFromOne}};
   Text resume{this, flag("resume", "auto|PATH", kTrain,
-      "Go on from a checkpoint; auto takes the newest whole one, if any"),
+      "Go on from a checkpoint, with its settings; auto takes the newest whole one, if any"),
       {.record = InRecord::kNever, .hosts = kOwnPath}};
   Switch restart_data{this, flag("restart-data", "", kTrain,
       "When resuming with other data or another seed, start at its beginning"),
@@ -290,6 +304,9 @@ class RunConfig : public SettingTable {
       "What the ranks may use of the host's RAM (default: what is free)"),
       {.hosts = kOwn}};
 
+  Integer stage{this, key("zero_optimization.stage", flag("stage", "0|1|2|3", kAll,
+      "The ZeRO stage, which says what is partitioned; 3 with no config at all")),
+      {.fallback = 0, .bounds = {.most = 3}}};
   Integer shard_size{this, key("zero_optimization.mics_shard_size", flag("shard-size", "N", kAll,
       "Partition among each N data-parallel ranks, such as a host's (default: among all)")),
       {.bounds = {.least = -1, .most = kRanks.most}}};
@@ -364,20 +381,25 @@ class RunConfig : public SettingTable {
   Switch bf16{this, key("bf16.enabled", "Compute in bf16; \"auto\" does if the device has it"),
       {.resume = kUntilFinishedHere}};
   Switch bf16_masters{this, key("bf16.bf16_master_weights_and_grads",
-      "Keep the master weights and the gradients' sums in bf16")};
-  Switch bf16_moments{this, key("bf16.bf16_optimizer_states", "Keep the moments in bf16")};
+      "Keep the master weights and the gradients' sums in bf16"),
+      {.resume = kUntilFinishedHere}};
+  Switch bf16_moments{this, key("bf16.bf16_optimizer_states", "Keep the moments in bf16"),
+      {.resume = kUntilFinishedHere}};
   Switch fp16{this, key("fp16.enabled", "Compute in fp16; \"auto\" does on a GPU without bf16"),
       {.resume = kUntilFinishedHere}};
-  Number loss_scale{this, key("fp16.loss_scale", "A fixed scale; 0 is dynamic"), {.fallback = 0}};
+  Number loss_scale{this, key("fp16.loss_scale", "A fixed scale; 0 is dynamic"),
+      {.fallback = 0, .resume = kUntilFinishedHere}};
   Integer initial_scale_power{this, key("fp16.initial_scale_power", "The first scale is 2 to this"),
-      {.fallback = 16, .bounds = {.most = 64}}};
-  Number min_loss_scale{this, key("fp16.min_loss_scale", "The least scale"), {.fallback = 1}};
+      {.fallback = 16, .bounds = {.most = 64}, .resume = kUntilFinishedHere}};
+  Number min_loss_scale{this, key("fp16.min_loss_scale", "The least scale"),
+      {.fallback = 1, .resume = kUntilFinishedHere}};
   Integer loss_scale_window{this, key("fp16.loss_scale_window", "Clean steps between doublings"),
-      {.fallback = 1000, .bounds = kFromOne}};
+      {.fallback = 1000, .bounds = kFromOne, .resume = kUntilFinishedHere}};
   Integer hysteresis{this, key("fp16.hysteresis", "Overflows before the first halving"),
-      {.fallback = 2}};
+      {.fallback = 2, .resume = kUntilFinishedHere}};
   Switch consecutive_hysteresis{this, key("fp16.consecutive_hysteresis",
-      "A clean step starts that count again")};
+      "A clean step starts that count again"),
+      {.resume = kUntilFinishedHere}};
   Precision communication_dtype{this, key("communication_data_type",
       "Of the gradients between ranks (default: that of training; in bf16, fp32 above 32 ranks)")};
   Precision sum_dtype{this, key("data_types.grad_accum_dtype",
@@ -468,8 +490,6 @@ class RunConfig : public SettingTable {
       "Its growth in an interval of decay"),
       of({"OneCycle"}, 0)};
 
-  Integer stage{this, key("zero_optimization.stage", "What is partitioned; 3 with no config at all"),
-      {.fallback = 0, .bounds = {.most = 3}}};
   Integer reduce_bucket{this, key("zero_optimization.reduce_bucket_size",
       "The most elements in a collective; \"auto\" is the hidden size squared"),
       {.fallback = 500'000'000, .bounds = kFromOne}};

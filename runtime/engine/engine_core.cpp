@@ -179,6 +179,21 @@ std::span<const double> EngineCore::tallies() const {
   return {tallies_on_host_.tensor().data_ptr<double>(), static_cast<size_t>(options_.tallies)};
 }
 
+// Until the reports are exchanged. Tensor-parallel blocks issue collectives of their own.
+void EngineCore::defer_out_of_memory() {
+  if (job_.size() > 1 && mesh_.position().tensor_size == 1) walker_.defer_out_of_memory();
+}
+
+void EngineCore::abandon_step(const std::exception_ptr& own_error) {
+  std::string message;
+  try {
+    if (own_error) explaining_memory([&] { std::rethrow_exception(own_error); });
+  } catch (const CapacityError& error) {
+    message = formatted("rank {}: {}", job_.rank(), error.what());
+  }
+  throw StepAbandoned("{}", std::ranges::max(job_.exchange(message)));
+}
+
 // The one place in a step where the host waits for the device.
 EngineCore::Report EngineCore::exchange_reports(bool request_stop) {
   Stream& compute = device_.compute();
@@ -188,6 +203,8 @@ EngineCore::Report EngineCore::exchange_reports(bool request_stop) {
                static_cast<double>(device_.peak_bytes()));
   compute.fill(report_field(offsetof(Report, stop_requested)), request_stop ? 1 : 0);
   compute.fill(report_field(offsetof(Report, issue_order)), mesh_.issue_order().fingerprint());
+  const std::exception_ptr out_of_memory = walker_.end_deferring();
+  if (out_of_memory) compute.fill(report_field(offsetof(Report, out_of_memory)), 1);
   mesh_.world().all_gather(reports_,
                            reports_.slice(even_share(reports_.size(), job_.size(), job_.rank())));
   device_.stream(Lane::kDirectCopy).copy(reports_on_host_, reports_);
@@ -203,7 +220,9 @@ EngineCore::Report EngineCore::exchange_reports(bool request_stop) {
     total.peak_memory_bytes = std::max(total.peak_memory_bytes, report.peak_memory_bytes);
     total.peak_reserved_bytes = std::max(total.peak_reserved_bytes, report.peak_reserved_bytes);
     total.stop_requested += report.stop_requested;
+    total.out_of_memory += report.out_of_memory;
   }
+  if (total.out_of_memory > 0) abandon_step(out_of_memory);
   // Tensor-parallel ranks may have different numbers of stripes, so compare across replicas.
   if (reports[job_.rank()].issue_order != reports[mesh_.position().tensor_rank].issue_order) {
     throw Error("the ranks issued their collectives in different orders, which can deadlock NCCL");
@@ -220,6 +239,7 @@ StepResult EngineCore::step(std::span<const Pass> passes, int64_t targets, bool 
   const double loss_weight = scaler_.scale() / static_cast<double>(std::max<int64_t>(targets, 1));
   passes_ = std::ssize(passes);
   if (passes_ > 1 && !options_.zero.accumulates) begin_accumulating();
+  defer_out_of_memory();
   for (int64_t i = 0; i < passes_; ++i) {
     with_tiles(passes[i], loss_weight, options_.tallies_steps, [&](Tiles tiles) {
       for (const at::Tensor& loss : walker_.train(tiles, micro_step(i, passes_))) add_loss(loss);
@@ -325,6 +345,7 @@ at::Tensor EngineCore::whole_gradient(const TensorSpec& tensor) {
 }
 
 double EngineCore::evaluate(std::span<const Pass> passes) {
+  defer_out_of_memory();
   for (const Pass& pass : passes) {
     with_tiles(pass, std::nullopt, /*counts=*/true, [&](Tiles tiles) {
       for (const Tensors& outputs : walker_.infer(tiles)) add_loss(summed_loss_in(outputs));

@@ -91,6 +91,7 @@ class EngineCore {
     double peak_reserved_bytes = 0;
     double stop_requested = 0;
     double issue_order = 0;
+    double out_of_memory = 0;
   };
 
   // Between `forward` and `backward`. Blocks' closures refer to the context, so it does not move.
@@ -115,6 +116,8 @@ class EngineCore {
   Buffer report_field(size_t byte_offset) const;
   void add_loss(const at::Tensor& loss);
   void send_tallies();
+  void defer_out_of_memory();
+  [[noreturn]] void abandon_step(const std::exception_ptr& own_error);
   Report exchange_reports(bool request_stop);
 
   int exceptions_in_flight_ = std::uncaught_exceptions();

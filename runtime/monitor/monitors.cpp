@@ -1,6 +1,7 @@
 #include "runtime/monitor/monitors.h"
 
 #include <array>
+#include <cmath>
 
 namespace zerotrain {
 namespace {
@@ -85,16 +86,15 @@ void Monitors::unless_it_fails(std::optional<Monitor>& monitor,
   }
 }
 
-Monitors::Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step,
-                   bool replaces_run, Log& log)
-    : log_(log), csv_folder_(options.csv), samples_a_step_(samples_a_step) {
+Monitors::Monitors(const MonitorOptions& options, int64_t samples_done, Earlier earlier, Log& log)
+    : log_(log), csv_folder_(options.csv) {
   unless_it_fails(csv_folder_, [&] {
-    if (replaces_run) remove_earlier_files(options);
+    if (earlier == Earlier::kReplaced) remove_earlier_files(options);
   });
   unless_it_fails(events_, [&] {
     if (!options.tensorboard) return;
     create_directories(*options.tensorboard);
-    events_.emplace(*options.tensorboard, last_step * samples_a_step + 1);
+    events_.emplace(*options.tensorboard, samples_done + 1);
   });
   unless_it_fails(csv_folder_, [&] {
     if (!csv_folder_) return;
@@ -102,17 +102,16 @@ Monitors::Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_
     for (const auto& [metric, name] : kScalars) {
       const Path table = table_of(*csv_folder_, name);
       part_from_hard_links(table);
-      if (last_step > 0 && exists(table)) cut_rows_after(table, last_step * samples_a_step);
+      if (earlier == Earlier::kContinued && exists(table)) cut_rows_after(table, samples_done);
     }
   });
 }
 
-void Monitors::add(const Json& metrics) {
-  const int64_t samples = metrics["step"].get<int64_t>() * samples_a_step_;
+void Monitors::add(const Json& metrics, int64_t samples) {
   std::vector<std::pair<std::string, double>> scalars;
   for (const auto& [metric, name] : kScalars) {
     if (!metrics.contains(metric)) continue;
-    const double value = metrics[metric];
+    const double value = metrics[metric].is_null() ? NAN : metrics[metric].get<double>();
     scalars.emplace_back(formatted("{}{}", kTagPrefix, name), value);
     unless_it_fails(csv_folder_, std::bind_front(&Monitors::add_row, this, name, samples, value));
   }

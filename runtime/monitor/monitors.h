@@ -18,12 +18,17 @@ struct MonitorOptions {
 // Only rank 0 makes one. A monitor that fails draws a warning, and stops.
 class Monitors {
  public:
-  // What they hold of the steps after `last_step` goes. With `replaces_run`, so do their files in
-  // the run's folder; elsewhere other runs may have written to them.
-  Monitors(const MonitorOptions& options, int64_t samples_a_step, int64_t last_step,
-           bool replaces_run, Log& log);
+  // How this run stands to what wrote in its folder before.
+  enum class Earlier : uint8_t {
+    kNone,
+    kContinued,  // its points after `samples_done` go
+    kReplaced,   // its files in the run's folder go; elsewhere other runs may have written to them
+  };
 
-  void add(const Json& metrics);
+  Monitors(const MonitorOptions& options, int64_t samples_done, Earlier earlier, Log& log);
+
+  // `samples` is the sum of the batch sizes up to this step.
+  void add(const Json& metrics, int64_t samples);
 
  private:
   void add_row(const std::string& name, int64_t samples, double value);
@@ -32,7 +37,6 @@ class Monitors {
 
   Log& log_;
   std::optional<Path> csv_folder_;
-  int64_t samples_a_step_;
   std::optional<EventFile> events_;
   std::map<std::string, File> tables_;
 };

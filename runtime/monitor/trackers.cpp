@@ -40,12 +40,10 @@ TrackerOptions::TrackerOptions(const RunConfig& config) {
 }
 
 Trackers::Trackers(const TrackerOptions& options, const TrackedRun& run, Log& log) : log_(log) {
-  const Json request = {
-      {"output", absolute(run.output).string()},
-      {"config", run.config},
-      {"steps_done", run.steps_done},
-      {"earlier_output", run.earlier_output ? Json(run.earlier_output->string()) : Json()},
-      {"wandb", options.wandb}};
+  const Json request = {{"output", absolute(run.output).string()},
+                        {"config", run.config},
+                        {"steps_done", run.steps_done ? Json(*run.steps_done) : Json()},
+                        {"wandb", options.wandb}};
   for (const std::string& name : options.names) {
     if (const std::optional<std::string> python = environment(kPythonVariable)) {
       start(*python, name, request.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n');

@@ -13,8 +13,7 @@ namespace zerotrain {
 struct TrackedRun {
   Path output;
   Json config;
-  int64_t steps_done = 0;
-  std::optional<Path> earlier_output;  // of the run that it resumes
+  std::optional<int64_t> steps_done;  // if it goes on with the run that its folder holds
 };
 
 struct TrackerOptions {

@@ -109,10 +109,14 @@ Placement Assembly::place_reference() const {
     config.adapter.reset();
     config.revision.reset();
   }
+  // A run from scratch gets its starting weights from the seed again.
+  const bool is_random = *config.from_scratch && !config.reference.given();
+  StoredModel stored =
+      open_model(config, is_random ? StoredParts::kNoWeights : StoredParts::kAll, job_, log_);
+  if (is_random) stored.adapter.reset();
   Log unheard;
-  return place_alike(
-      config, with_new_tokens(open_model(config, StoredParts::kAll, job_, log_), config, unheard),
-      Purpose::kInference);
+  return place_alike(config, with_new_tokens(std::move(stored), config, unheard),
+                     Purpose::kInference);
 }
 
 Placement Assembly::place_alike(const RunConfig& config, StoredModel stored,

@@ -1,5 +1,6 @@
 #include "runtime/run/disk_room.h"
 
+#include "checkpoint/checkpoint_folder.h"
 #include "checkpoint/full_disk.h"
 
 namespace zerotrain {
@@ -141,6 +142,15 @@ bool DiskReserve::has_room_only_for_the_export() {
       job_.rank() == 0 && held_for_checkpoint_ == 0 && needs_.export_bytes > 0 &&
       Disk(needs_.checkpoints).free_bytes() + needs_.export_bytes < needs_.checkpoint_bytes;
   return job_.exchange(only ? "only" : "").front() == "only";
+}
+
+// One that replaces another may borrow the reserve.
+bool DiskReserve::has_room_for_automatic_checkpoint() {
+  const bool fits =
+      job_.rank() == 0 &&
+      (Disk(needs_.checkpoints).free_bytes() >= needs_.checkpoint_bytes ||
+       (held_for_checkpoint_ > 0 && replaceable_checkpoint(needs_.checkpoints, INT64_MAX)));
+  return job_.exchange(fits ? "fits" : "").front() == "fits";
 }
 
 bool DiskReserve::restore(const std::function<bool()>& is_asked_to_stop) {

@@ -57,6 +57,8 @@ class DiskReserve {
   bool restore(const std::function<bool()>& is_asked_to_stop);
   // Collective.
   bool has_room_only_for_the_export();
+  // Collective. Whether a checkpoint that the run can do without would leave it its reserve.
+  bool has_room_for_automatic_checkpoint();
 
  private:
   bool try_to_take(int64_t checkpoint_bytes);

@@ -8,6 +8,7 @@ namespace {
 
 std::string fingerprint_of_weights(const Placement& placement) {
   const StoredModel& model = placement.stored;
+  if (!model.weights) return Checksum().add(formatted("seed {}", *placement.config.seed)).hex();
   if (!model.adapter) return Checksum().add(model.base_fingerprint).hex();
   PretrainedWeights adapter{model.adapter->store};
   for (const TensorSpec& tensor : tensors_of(placement.model)) {
@@ -43,20 +44,26 @@ void check_same_tokens(const Placement& reference, const Placement& trained,
 }  // namespace
 
 Reference::Reference(const RunPlan& run, std::vector<Need> needs, const Checkpoint* resumed,
-                     const Assembly& assembly)
-    : assembly_(assembly) {
+                     const Assembly& assembly, Path folder)
+    : assembly_(assembly), folder_(std::move(folder)) {
   const Placement& trained = run.placement;
   if (!trained.preference || !trained.preference->needs_reference()) return;
   needs_ = std::move(needs);
   std::optional<Placement> own;
-  if (trained.config.reference.given()) own = assembly.place_reference();
+  const RunConfig& config = trained.config;
+  if (config.reference.given() && !config.is_inherited(config.reference))
+    own = assembly.place_reference();
   if (resumed != nullptr) fingerprint_ = resumed->manifest().data.reference;
   if (own || fingerprint_.empty()) fingerprint_ = fingerprint_of_weights(own ? *own : trained);
+  precision_ =
+      formatted("{} {}", name_of(trained.memory.zero.dtype), trained.memory.tuning.quantize);
   for (const Need& need : needs_) {
     if (resumed != nullptr &&
         std::ranges::count(resumed->manifest().files, file_name(need), &FileRecord::name) > 0)
       need.scoring->restore_reference(
           File::open_for_reading(resumed->folder() / file_name(need)).read_rest(INT64_MAX));
+    if (!folder_.empty() && exists(loose_file(need)))
+      need.scoring->restore_reference(File::open_for_reading(loose_file(need)).read_rest());
   }
   if (!lacks_scores() || (!own && resumed == nullptr)) return;
 
@@ -65,7 +72,7 @@ Reference::Reference(const RunPlan& run, std::vector<Need> needs, const Checkpoi
     throw InputError(
         "this run takes pairs that its reference has not scored yet, and {} is not that reference. "
         "Name it with --reference",
-        *trained.config.model);
+        config.reference.value_or(*config.model));
   }
   for (const Need& need : needs_) check_same_tokens(*own, trained, need.scoring->dataset());
   own_plan_ = assembly.plan(std::move(*own), Work::on(needs_.front().scoring->dataset()));
@@ -76,20 +83,39 @@ std::string Reference::file_name(const Need& need) const {
                    Checksum().add(fingerprint_).add(need.scoring->dataset().fingerprint()).hex());
 }
 
+// No record of settings comes with it, so its name tells what else the scores depend on.
+Path Reference::loose_file(const Need& need) const {
+  return folder_ /
+         formatted("reference-{}.bin", Checksum().add(file_name(need)).add(precision_).hex());
+}
+
 bool Reference::lacks_scores() const {
   return std::ranges::any_of(
       needs_, [](const Need& need) { return need.scoring->lacks_reference_for(need.steps); });
 }
 
-void Reference::score_with_its_own_engine() {
-  if (own_plan_) score_with(*assembly_.start(*own_plan_));
+bool Reference::score_with_its_own_engine(const StopCheck& stops) {
+  return !own_plan_ || score_with(*assembly_.start(*own_plan_), stops);
 }
 
-void Reference::score_with(EngineCore& engine) {
-  if (!lacks_scores()) return;
+bool Reference::score_with(EngineCore& engine, const StopCheck& stops) {
+  if (!lacks_scores()) return true;
   assembly_.log().note("scoring the pairs with the reference");
   assembly_.job().enter("while the reference scored the pairs");
-  for (const Need& need : needs_) need.scoring->score_with_reference(engine, need.steps);
+  return std::ranges::all_of(needs_, [&](const Need& need) {
+    return need.scoring->score_with_reference(engine, need.steps, stops);
+  });
+}
+
+bool Reference::save_scores() const {
+  if (assembly_.job().rank() != 0) return !needs_.empty();
+  for (const Need& need : needs_) {
+    const Path file = loose_file(need);
+    create_directories(folder_);
+    write_file(staging_name(file), need.scoring->reference_bytes());
+    publish(staging_name(file), file);
+  }
+  return !needs_.empty();
 }
 
 ModelFiles Reference::files() const {

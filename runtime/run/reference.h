@@ -20,14 +20,17 @@ class Reference {
     return {&scoring, {scoring.in_order(), {}, scoring.steps_in_order()}};
   }
 
-  // Takes the scores that the checkpoint has, and checks that the rest can be had. Throws
-  // InputError.
+  // Takes the scores that the checkpoint has, and those that `save_scores` left in `folder`. Checks
+  // that the rest can be had, or throws InputError.
   Reference(const RunPlan& run, std::vector<Need> needs, const Checkpoint* resumed,
-            const Assembly& assembly);
+            const Assembly& assembly, Path folder = {});
 
-  // Before the run's engine starts, and after. One of the two does the work.
-  void score_with_its_own_engine();
-  void score_with(EngineCore& engine);
+  // Before the run's engine starts, and after. One of the two does the work. They return false if
+  // they are stopped.
+  bool score_with_its_own_engine(const StopCheck& stops = nullptr);
+  bool score_with(EngineCore& engine, const StopCheck& stops);
+  // For a run that stops before it has a checkpoint with them. Returns whether there are any.
+  bool save_scores() const;
 
   const std::string& fingerprint() const { return fingerprint_; }
   // For a checkpoint.
@@ -35,11 +38,14 @@ class Reference {
 
  private:
   std::string file_name(const Need& need) const;
+  Path loose_file(const Need& need) const;
   bool lacks_scores() const;
 
   const Assembly& assembly_;
   std::vector<Need> needs_;
+  Path folder_;
   std::string fingerprint_;
+  std::string precision_;
   std::optional<RunPlan> own_plan_;
 };
 

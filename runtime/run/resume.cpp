@@ -7,16 +7,17 @@
 #include "checkpoint/adapter.h"
 #include "checkpoint/checkpoint_folder.h"
 #include "core/json.h"
-#include "runtime/config/decide.h"
+#include "runtime/config/inheritance.h"
 
 namespace zerotrain {
 namespace {
 
 // What is wrong with the checkpoint, as the first rank to find something puts it; empty if nothing.
-std::string find_damage(const Path& folder, Job& job) {
+std::string find_damage(const Path& folder, Job& job,
+                        std::optional<StateKind> only = std::nullopt) {
   std::string found;
   try {
-    Checkpoint(folder).verify(std::nullopt, job.rank(), job.size(), [&] { job.advance(); });
+    Checkpoint(folder).verify(only, job.rank(), job.size(), [&] { job.advance(); });
   } catch (const DamagedCheckpoint& damage) {
     found = damage.what();
   }
@@ -57,9 +58,9 @@ std::optional<std::string> first_difference(const std::vector<ExportedTensor>& s
 
 }  // namespace
 
-Checkpoint verified_checkpoint(const Path& path, Job& job) {
+Checkpoint verified_checkpoint(const Path& path, Job& job, std::optional<StateKind> only) {
   const Path folder = find_checkpoint(path);
-  if (const std::string damage = find_damage(folder, job); !damage.empty()) {
+  if (const std::string damage = find_damage(folder, job, only); !damage.empty()) {
     throw InputError("{}. Resume from an earlier checkpoint, or use --resume auto", damage);
   }
   return Checkpoint(folder);
@@ -83,6 +84,20 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
     log.warning(formatted("{}; trying the checkpoint before it", damage));
   }
   return std::nullopt;
+}
+
+RunConfig resumed_config(RunConfig config, const Checkpoint& checkpoint, Log& log) {
+  const Manifest& saved = checkpoint.manifest();
+  if (!saved.settings.is_null() && saved.data.grouping)
+    inherit_settings(config, saved.settings, *saved.data.grouping, log);
+  const Objective objective = *config.objective;
+  if ((objective == Objective::kDpo || objective == Objective::kIpo) &&
+      saved.data.reference.empty() && !config.reference.given()) {
+    config.reference.set(canonical(checkpoint.folder()));
+    log.note(
+        formatted("the reference is the model that this run starts from, {}", *config.reference));
+  }
+  return config;
 }
 
 void check_same_model(const Checkpoint& checkpoint, const ModelDescription& description,
@@ -142,34 +157,6 @@ void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& 
       "{0} has the state of {1}, and this run uses {2}. Go back to {1}, or start a new run with "
       "--model {0}",
       checkpoint.folder().string(), saved, optimizer.name());
-}
-
-void compare_defaults(const Checkpoint& checkpoint, const RunConfig& config, bool has_dropout,
-                      int64_t total_steps, Log& log) {
-  if (checkpoint.manifest().engine.dtype) return;
-  const std::string saved = formatted("{} was saved by a zerotrain", checkpoint.folder().string());
-  if (has_dropout && !*config.no_dropout)
-    log.warning(formatted(
-        "{} that applied no dropout, and this one does. Add --no-dropout to go on without", saved));
-
-  if (config.lr.is_by_flag()) return;
-  constexpr double kRateThen = 1e-3;
-  RunConfig then = config;
-  if (*config.optimizer && then.lr.is_absent()) then.lr.set(kRateThen);
-  if (then.range_min_lr.is_absent()) then.range_min_lr.set(kRateThen);
-  if (then.scheduler_type.value_or("") == "WarmupDecayLR" && then.warmup_max_lr.is_absent())
-    then.warmup_max_lr.set(kRateThen);
-  const auto rate_under = [&](RunConfig settings) {
-    Log unheard;
-    OptimizerOptions optimizer = decide_optimizer(settings);
-    if (const Schedule schedule = decide_schedule(settings, total_steps, unheard))
-      schedule(std::max<int64_t>(checkpoint.manifest().engine.updates, 2), optimizer);
-    return optimizer.learning_rate;
-  };
-  if (rate_under(then) == rate_under(config)) return;
-  log.warning(formatted(
-      "{0} whose default learning rate was {1}, and this one has another. Add --lr {1} to keep it",
-      saved, kRateThen));
 }
 
 bool has_other_samples(const Checkpoint& checkpoint, const DataProgress& current) {

@@ -10,13 +10,17 @@
 namespace zerotrain {
 
 // The one at `path`, or the newest under it. Throws InputError if it is damaged. Collective.
-Checkpoint verified_checkpoint(const Path& path, Job& job);
+Checkpoint verified_checkpoint(const Path& path, Job& job,
+                               std::optional<StateKind> only = std::nullopt);
 
 // `wanted` is "auto" or a path. All ranks share the work of checking every byte, and agree on the
 // result. With "auto" a damaged checkpoint is passed over with a warning, and a folder with no
 // checkpoint gives none.
 std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Path& checkpoints,
                                             Job& job, Log& log);
+
+// With the checkpoint's settings, but for those that the user gives anew.
+RunConfig resumed_config(RunConfig config, const Checkpoint& checkpoint, Log& log);
 
 // Throws InputError unless the checkpoint was made from this model's config.json, trains the same
 // tensors, and, if it holds only those, was made from these weights.
@@ -28,11 +32,6 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
 void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model);
 
 void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer);
-
-// Warns if this run's rate or dropout is a default that the checkpoint's release did not have.
-// It takes the config as it was given.
-void compare_defaults(const Checkpoint& checkpoint, const RunConfig& config, bool has_dropout,
-                      int64_t total_steps, Log& log);
 
 // Or the same in another order.
 bool has_other_samples(const Checkpoint& checkpoint, const DataProgress& current);

@@ -28,7 +28,9 @@ struct RunPlan {
   EngineOptions engine;
   PassBounds passes;
 
-  Grouping grouping() const { return {placement.memory.batch, passes}; }
+  Grouping grouping() const {
+    return {placement.memory.batch, passes, *placement.config.global_batch};
+  }
   // "passes of up to 4096 tokens, in tiles of 1024".
   std::string describe_passes() const;
 };

@@ -10,10 +10,14 @@
 namespace zerotrain {
 namespace {
 
+// Each look for a stop costs a wait for the device and for the other ranks.
+constexpr size_t kPassesBetweenStopChecks = 8;
+
 bool is_scored(const PairScores& scores) { return !std::isnan(scores[0]); }
 
 Grouping for_evaluation(Grouping grouping) {
   grouping.shape.accumulation = kEvaluatedAtOnce;
+  grouping.samples.reset();
   return grouping;
 }
 
@@ -80,13 +84,20 @@ Metrics Scoring::figures_of(const EngineCore& engine, const SampleSize& step) co
   return figures;
 }
 
-Metrics Scoring::evaluate(EngineCore& engine) const {
+std::optional<Metrics> Scoring::evaluate(EngineCore& engine, const StopCheck& stops) const {
   const BatchPlan batches = in_order();
   double loss = 0;
   std::array<double, kRewardTallies.end> tallies{};
   for (DataPosition position; position.epoch == 0;) {
-    loss += engine.evaluate(deal_out(batches, batches.take(position)).passes);
-    std::ranges::transform(tallies, engine.tallies(), tallies.begin(), std::plus());
+    const StepData step = deal_out(batches, batches.take(position));
+    const size_t at_once = stops ? kPassesBetweenStopChecks : step.passes.size();
+    for (std::span passes(step.passes); !passes.empty();) {
+      if (stops && stops()) return std::nullopt;
+      const size_t count = std::min(at_once, passes.size());
+      loss += engine.evaluate(passes.first(count));
+      std::ranges::transform(tallies, engine.tallies(), tallies.begin(), std::plus());
+      passes = passes.subspan(count);
+    }
   }
   const int64_t terms = terms_in(dataset_.total());
   Metrics figures = {{"loss", loss / static_cast<double>(terms)}};
@@ -116,9 +127,10 @@ std::vector<DataPosition> Scoring::steps_with_unscored_pairs(const Steps& steps)
 }
 
 // In the very passes that training will make, so that both round alike.
-void Scoring::score_with_reference(EngineCore& engine, const Steps& steps) {
+bool Scoring::score_with_reference(EngineCore& engine, const Steps& steps, const StopCheck& stops) {
   const GridPosition& grid = plan_.placement.grid;
   for (DataPosition position : steps_with_unscored_pairs(steps)) {
+    if (stops && stops()) return false;
     std::vector<int64_t> own;
     const StepData step = steps.batches.deal_out(
         steps.batches.take(position), grid.data_rank,
@@ -141,6 +153,7 @@ void Scoring::score_with_reference(EngineCore& engine, const Steps& steps) {
       reference_[pair] = scored.scores;
     }
   }
+  return true;
 }
 
 std::string Scoring::reference_bytes() const {
@@ -148,8 +161,11 @@ std::string Scoring::reference_bytes() const {
 }
 
 void Scoring::restore_reference(std::string_view bytes) {
-  if (bytes.size() == std::span(reference_).size_bytes())
-    std::memcpy(reference_.data(), bytes.data(), bytes.size());
+  if (bytes.size() != std::span(reference_).size_bytes()) return;
+  for (size_t pair = 0; pair < reference_.size(); ++pair) {
+    if (!is_scored(reference_[pair]))
+      std::memcpy(&reference_[pair], &bytes[pair * sizeof(PairScores)], sizeof(PairScores));
+  }
 }
 
 }  // namespace zerotrain

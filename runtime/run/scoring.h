@@ -5,6 +5,9 @@
 
 namespace zerotrain {
 
+// Collective: whether any rank has been asked to stop.
+using StopCheck = std::function<bool()>;
+
 // It refers to the plan and the dataset. Its calls that take an engine are collective.
 class Scoring {
  public:
@@ -26,7 +29,9 @@ class Scoring {
   Metrics figures_of(const EngineCore& engine, const SampleSize& step) const;
 
   // "loss" over all of it, and "token_accuracy" or the rewards.
-  Metrics evaluate(EngineCore& engine) const;
+  // Nothing if it is stopped.
+  std::optional<Metrics> evaluate(EngineCore& engine, const StopCheck& stops) const;
+  Metrics evaluate(EngineCore& engine) const { return evaluate(engine, nullptr).value(); }
 
   // The reference's scores are taken once, of the pairs that some steps will need.
   struct Steps {
@@ -37,8 +42,9 @@ class Scoring {
   bool lacks_reference_for(const Steps& steps) const {
     return !steps_with_unscored_pairs(steps).empty();
   }
-  void score_with_reference(EngineCore& engine, const Steps& steps);
-  // As a checkpoint keeps them.
+  // Returns false if it is stopped.
+  bool score_with_reference(EngineCore& engine, const Steps& steps, const StopCheck& stops);
+  // As a checkpoint keeps them. Scores that are known already stay.
   std::string reference_bytes() const;
   void restore_reference(std::string_view bytes);
 

@@ -84,7 +84,8 @@ ModelDescription exported_part(const ModelDescription& description, const Placem
 
 void export_trained_model(const ModelDescription& exported, const RunPlan& plan, EngineCore& engine,
                           Job& job, const Path& folder, Log& log,
-                          const std::function<void()>& make_room) {
+                          const std::function<void()>& make_room,
+                          const std::function<bool()>& is_asked_to_stop) {
   job.enter("during the export");
   PatientWrite patiently(
       job, [&](const std::string& value) { return job.exchange(value); },
@@ -92,7 +93,8 @@ void export_trained_model(const ModelDescription& exported, const RunPlan& plan,
       [&](const std::string& message) {
         make_room();
         log.warning(message);
-      });
+      },
+      is_asked_to_stop);
   ModelWriter writer(exported, folder);
   job.barrier();  // all have seen whether the folder is there
   try {
@@ -120,9 +122,11 @@ void save_checkpoint(CheckpointWriter& writer, const ModelDescription& descripti
               description, std::move(state));
 }
 
-void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine) {
+void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine,
+                     std::optional<StateKind> only) {
   const SliceSource base = plan.placement.starting_weights(plan.engine.seed);
   for (const StateKind kind : kStateKinds) {
+    if (only && kind != only) continue;
     const TensorStore saved = checkpoint.open(kind);
     const bool partial = kind == StateKind::kWeights && checkpoint.manifest().needs_base();
     engine.load(kind, [&](const Slice& slice, DType dtype, void* target) {

@@ -24,11 +24,13 @@ ModelDescription exported_part(const ModelDescription& description, const Placem
 // writes nothing, if a trained one is not finite.
 void export_trained_model(
     const ModelDescription& exported, const RunPlan& plan, EngineCore& engine, Job& job,
-    const Path& folder, Log& log, const std::function<void()>& make_room = [] {});
+    const Path& folder, Log& log, const std::function<void()>& make_room = [] {},
+    const std::function<bool()>& is_asked_to_stop = [] { return false; });
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,
                      const RunPlan& plan, const EngineCore& engine, DataProgress data);
 // What the checkpoint left frozen comes from the base.
-void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine);
+void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine,
+                     std::optional<StateKind> only = std::nullopt);
 
 }  // namespace zerotrain

@@ -12,7 +12,7 @@ namespace {
 bool is_due(std::optional<int64_t> every, int64_t step) { return every && step % *every == 0; }
 
 std::vector<Reference::Need> needs_of(TrainingScores& scores, const TrainingPlan& plan) {
-  if (plan.steps_done >= plan.total_steps) return {};
+  if (plan.steps_done >= plan.total_steps && !plan.owes_validation()) return {};
   std::vector<Reference::Need> needs = {
       {&scores.training,
        {scores.batches, plan.start.position, plan.total_steps - plan.steps_done}}};
@@ -22,14 +22,21 @@ std::vector<Reference::Need> needs_of(TrainingScores& scores, const TrainingPlan
 
 }  // namespace
 
-TrainingScores::TrainingScores(const TrainingPlan& plan, const Assembly& assembly)
+TrainingScores::TrainingScores(const TrainingPlan& plan, const Path& checkpoints,
+                               const Assembly& assembly)
     : training(plan.run, plan.data.training),
       held_out(plan.data.held_out ? std::make_optional<Scoring>(plan.run, *plan.data.held_out)
                                   : std::nullopt),
       batches(training.steps(plan.start.shuffled ? std::optional<uint64_t>(plan.start.seed)
                                                  : std::nullopt)),
       reference(plan.run, needs_of(*this, plan), plan.checkpoint ? &*plan.checkpoint : nullptr,
-                assembly) {}
+                assembly, checkpoints) {}
+
+StopCheck stop_check(Job& job, Observer& observer) {
+  return [&] {
+    return !std::ranges::max(job.exchange(observer.stop_requests() > 0 ? "stop" : "")).empty();
+  };
+}
 
 std::optional<int64_t> checkpoints_kept(const RunConfig& config) {
   if (config.keep_last.given() || config.save_steps.given() || !*config.keep_best)
@@ -49,12 +56,15 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, const TrainingScores& score
       job_(job),
       observer_(observer),
       save_steps_(plan.config().save_steps.if_given()),
+      automatic_saves_(plan.config(), job),
       writer_(job, engine.ledger(),
               {.folder = checkpoints,
                .keep_last = checkpoints_kept(plan.config()),
                .own_files = job.rank() == 0 ? scores.reference.files() : ModelFiles(),
                .make_room = [&reserve] { reserve.make_room_for_checkpoint(); },
-               .when_written = [&reserve] { reserve.checkpoint_is_written(); }},
+               .when_written = [&reserve] { reserve.checkpoint_is_written(); },
+               .is_asked_to_stop = [&observer] { return observer.stop_requests() > 0; },
+               .settings = plan.settings},
               observer),
       data_(plan.start),
       steps_done_(plan.steps_done),
@@ -62,27 +72,45 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, const TrainingScores& score
   data_.reference = scores.reference.fingerprint();
 }
 
-Json TrainingLoop::held_out_figures(std::string_view prefix) {
+std::optional<Json> TrainingLoop::held_out_figures(std::string_view prefix) {
   job_.enter("during the evaluation");
+  const std::optional<Metrics> scores =
+      scores_.held_out.value().evaluate(engine_, stop_check(job_, observer_));
+  if (!scores) return std::nullopt;
   Json figures;
-  for (const auto& [name, value] : scores_.held_out.value().evaluate(engine_))
-    figures[formatted("{}{}", prefix, name)] = value;
+  for (const auto& [name, value] : *scores) figures[formatted("{}{}", prefix, name)] = value;
   return figures;
 }
 
-void TrainingLoop::score_the_start() {
-  if (!scores_.held_out || data_.validation) return;
-  for_next_line_.update(held_out_figures("initial_eval_"));
-  data_.validation = {.fingerprint = validation_fingerprint(scores_.held_out->dataset(),
-                                                            plan_.placement().preference),
-                      .initial_loss = for_next_line_["initial_eval_loss"],
-                      .keeps_best = plan_.validation.keeps_best};
-  observer_.note(formatted("held-out loss at the start: {:.4f}", data_.validation->initial_loss));
+bool TrainingLoop::score_the_start() {
+  if (scores_.held_out && !data_.validation) {
+    const std::optional<Json> figures = held_out_figures("initial_eval_");
+    if (!figures) return false;
+    for_next_line_.update(*figures);
+    data_.validation = {.fingerprint = validation_fingerprint(scores_.held_out->dataset(),
+                                                              plan_.placement().preference),
+                        .initial_loss = for_next_line_["initial_eval_loss"],
+                        .keeps_best = plan_.validation.keeps_best};
+    observer_.note(formatted("held-out loss at the start: {:.4f}", data_.validation->initial_loss));
+  }
+  if (!plan_.owes_validation()) return true;
+  Json metrics = parse_json(std::exchange(data_.unscored_metrics, ""), {kManifestFile});
+  if (scores_.held_out && validate(metrics)) {
+    const Path folder = canonical(plan_.checkpoint.value().folder()).parent_path();
+    if (std::error_code missing; !equivalent(folder, checkpoints_, missing))
+      data_.validation.value().best_folder = folder;
+  }
+  metrics_.add(metrics, data_.nominal_samples.value());
+  return data_.unscored_metrics.empty();
 }
 
 bool TrainingLoop::validate(Json& metrics) {
   ValidationProgress& progress = data_.validation.value();
-  metrics.update(held_out_figures("eval_"));
+  data_.unscored_metrics = metrics.dump();
+  const std::optional<Json> figures = held_out_figures("eval_");
+  if (!figures) return false;
+  data_.unscored_metrics.clear();
+  metrics.update(*figures);
   const bool is_best = add_held_out_loss(progress, steps_done_, metrics["eval_loss"]);
   if (progress.best_step > 0)
     metrics.update({{"best_step", progress.best_step}, {"best_eval_loss", progress.best_loss}});
@@ -92,8 +120,12 @@ bool TrainingLoop::validate(Json& metrics) {
 
 TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
   std::optional<End> early;
+  automatic_saves_.count_from(steps_done_);
   try {
     while (steps_done_ < last_step_ && !early) early = take_step(profiler);
+  } catch (const StepAbandoned&) {
+    save_the_work();
+    throw;
   } catch (const CapacityError&) {
     // The weights are as the last step left them. Other ranks would be waiting in a collective.
     if (job_.size() == 1) save_the_work();
@@ -123,6 +155,7 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
       engine_.step(batch.passes, scoring.terms_in(batch), observer_.stop_requests() > 0);
   const double seconds = seconds_now() - start;
   data_.position = position;
+  data_.nominal_samples.value() += *plan_.config().global_batch;
   steps_done_ = result.step;
   last_result_ = result;
 
@@ -142,27 +175,49 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
     profiler.skip_ahead();
   }
   // Before the save, so that no checkpoint is ever ahead of the metrics.
-  metrics_.add(metrics);
+  metrics_.add(metrics, data_.nominal_samples.value());
   show_step(result, metrics, plan_.run.engine.loss_scale.dynamic, observer_);
+  return save_if_due(result, is_best);
+}
 
+std::optional<TrainingLoop::End> TrainingLoop::save_if_due(const StepResult& result, bool is_best) {
   const bool last = steps_done_ == last_step_;
+  if (!data_.unscored_metrics.empty() || (result.stop_requested && !last)) return stop();
   const bool ends_early = last && last_step_ < plan_.total_steps;
   if (ends_early)
     observer_.note(formatted("stopping early: the held-out loss has not fallen in {}",
                              counted(data_.validation.value().since_best, "scoring")));
-  const bool stopping = result.stop_requested && !last;
-  if (stopping && reserve_.has_room_only_for_the_export()) return End::kStoppedWithoutRoom;
   const bool due = is_due(save_steps_, steps_done_) || (last && save_steps_) || ends_early ||
                    (last && plan_.validation.keeps_best);
   // Weights that may be broken must not push out the checkpoints from before.
-  if (stopping || (is_best && plan_.validation.keeps_best) || (due && std::isfinite(result.loss))) {
+  const bool is_sound = std::isfinite(result.loss);
+  const bool is_asked_for = (is_best && plan_.validation.keeps_best) || (due && is_sound);
+  if ((is_asked_for || (!last && is_sound && automatic_save_is_due())) &&
+      save(/*automatic=*/!is_asked_for) && !last) {
+    if (writer_.gave_up()) return End::kStoppedWithoutRoom;
     // No step is taken that could not be saved.
-    if (save() && !stopping && !last &&
-        !reserve_.restore([&] { return observer_.stop_requests() > 0; }))
-      return End::kStopped;
+    if (!reserve_.restore([&] { return observer_.stop_requests() > 0; })) return End::kStopped;
   }
   writer_.check();
-  return stopping ? std::optional(End::kStopped) : std::nullopt;
+  return std::nullopt;
+}
+
+TrainingLoop::End TrainingLoop::stop() {
+  if (reserve_.has_room_only_for_the_export()) return End::kStoppedWithoutRoom;
+  save();
+  finish_saving();
+  return writer_.gave_up() ? End::kStoppedWithoutRoom : End::kStopped;
+}
+
+bool TrainingLoop::automatic_save_is_due() {
+  if (!automatic_saves_.is_due(steps_done_)) return false;
+  finish_saving();
+  if (reserve_.has_room_for_automatic_checkpoint()) return true;
+  automatic_saves_.count_from(steps_done_);
+  if (!std::exchange(warned_of_no_room_, true))
+    observer_.warning(
+        "the disk has no room for an automatic checkpoint, so a kill would lose the run");
+  return false;
 }
 
 void TrainingLoop::check_ended_well() {
@@ -181,8 +236,10 @@ void TrainingLoop::check_ended_well() {
         last);
   }
   // It may have been one bad sample, and then the work must not be lost.
+  const size_t automatic = replaceable_checkpoint(checkpoints_, INT64_MAX) ? 1 : 0;
   const bool has_checkpoint =
-      job_.exchange(list_checkpoints(checkpoints_).empty() ? "" : "yes").front() == "yes";
+      job_.exchange(list_checkpoints(checkpoints_).size() > automatic ? "yes" : "").front() ==
+      "yes";
   if (!has_checkpoint && engine_.progress().updates > 0) save();
   finish_saving();
   throw DivergenceError(
@@ -195,17 +252,22 @@ void TrainingLoop::save_the_work() {
   if (!last_result_) return;
   if (saved_step_ != steps_done_) save();
   finish_saving();
+  if (writer_.gave_up()) return;
   observer_.note(
       formatted("the work is saved in {}", checkpoint_path(checkpoints_, steps_done_).string()));
 }
 
-bool TrainingLoop::save() {
+bool TrainingLoop::save(bool automatic) {
   const double start = seconds_now();
   finish_saving();
   job_.enter(formatted("during the save of step {}", steps_done_));
   const bool tight = !reserve_.prepare_for_checkpoint();
   metrics_.flush();
   saved_step_ = steps_done_;
+  automatic_saves_.count_from(steps_done_);
+  writer_.set_kind(!std::isfinite(last_result_.value().loss) ? SaveKind::kSuspect
+                   : automatic                               ? SaveKind::kAutomatic
+                                                             : SaveKind::kLasting);
   save_checkpoint(writer_, plan_.description, plan_.run, engine_, data_);
   if (tight) finish_saving();
   for_next_line_["save_stall_s"] = seconds_now() - start;

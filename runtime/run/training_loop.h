@@ -3,6 +3,7 @@
 
 #include "checkpoint/checkpoint_writer.h"
 #include "runtime/monitor/profiler.h"
+#include "runtime/run/automatic_saves.h"
 #include "runtime/run/disk_room.h"
 #include "runtime/run/reference.h"
 #include "runtime/run/training_plan.h"
@@ -11,13 +12,13 @@ namespace zerotrain {
 
 // Where each step's metrics go. Its calls do not throw for a full disk.
 struct MetricsSink {
-  std::function<void(const Json& metrics)> add;
+  std::function<void(const Json& metrics, int64_t nominal_samples)> add;
   std::function<void()> flush;
 };
 
 // A run's data under its objective. The constructor is collective, and only checks.
 struct TrainingScores {
-  TrainingScores(const TrainingPlan& plan, const Assembly& assembly);
+  TrainingScores(const TrainingPlan& plan, const Path& checkpoints, const Assembly& assembly);
   TrainingScores(const TrainingScores&) = delete;
   TrainingScores& operator=(const TrainingScores&) = delete;
 
@@ -30,6 +31,8 @@ struct TrainingScores {
 // How many of the newest checkpoints stay, beside the best.
 std::optional<int64_t> checkpoints_kept(const RunConfig& config);
 
+StopCheck stop_check(Job& job, Observer& observer);
+
 // All of its calls that are not const are collective.
 class TrainingLoop {
  public:
@@ -37,8 +40,9 @@ class TrainingLoop {
                EngineCore& engine, DiskReserve& reserve, MetricsSink metrics, Job& job,
                Observer& observer);
 
-  // Unless an earlier part of the run has done so.
-  void score_the_start();
+  // The validation that no earlier part of the run has done: of the starting model, and of the
+  // checkpoint's step. Returns false if it is stopped.
+  bool score_the_start();
   enum class End : uint8_t {
     kFinished,
     kStopped,             // on request, with a checkpoint
@@ -55,12 +59,17 @@ class TrainingLoop {
 
  private:
   std::optional<End> take_step(Profiler& profiler);
-  Json held_out_figures(std::string_view prefix);
-  // Returns whether this step is the best so far.
+  std::optional<End> save_if_due(const StepResult& result, bool is_best);
+  End stop();
+  bool automatic_save_is_due();
+  // Nothing if it is stopped.
+  std::optional<Json> held_out_figures(std::string_view prefix);
+  // Returns whether this step is the best so far. If it is cut short, the step's metrics stay in
+  // `data_` for a resume to complete.
   bool validate(Json& metrics);
   void check_ended_well();
   // Returns whether it may have taken the reserve; then it has waited for the write.
-  bool save();
+  bool save(bool automatic = false);
   void finish_saving();
 
   const TrainingPlan& plan_;
@@ -72,6 +81,8 @@ class TrainingLoop {
   Job& job_;
   Observer& observer_;
   std::optional<int64_t> save_steps_;
+  AutomaticSaves automatic_saves_;
+  bool warned_of_no_room_ = false;
   CheckpointWriter writer_;
   DataProgress data_;
   int64_t steps_done_;

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "runtime/config/decide.h"
+#include "runtime/config/inheritance.h"
 #include "runtime/launch/agreement.h"
 #include "runtime/run/data_source.h"
 #include "runtime/run/resume.h"
@@ -122,10 +123,15 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
       .shuffled = !*config.no_shuffle,
       .clock = dataset.provenance().clock,
       .commits = plan.data.commits,
-      .fitted_length = fitted_length};
+      .fitted_length = fitted_length,
+      .nominal_samples = 0};
   if (checkpoint) {
+    const DataProgress& saved = checkpoint->manifest().data;
     plan.start.position = resumed_position(*checkpoint, plan.start, options.changed_data, log);
+    plan.start.unscored_metrics = saved.unscored_metrics;
     plan.steps_done = checkpoint->manifest().engine.step;
+    plan.start.nominal_samples = saved.nominal_samples.value_or(
+        plan.steps_done * (saved.grouping ? saved.grouping->step_samples() : *config.global_batch));
   }
   plan.total_steps = decide_total_steps(config, plan, log);
   if (checkpoint && plan.steps_done >= plan.total_steps &&
@@ -166,20 +172,35 @@ TrainingPlan plan_at_a_length_that_fits(const Placement& placement,
   }
 }
 
+// A config's count of steps is often a little short, which does no harm.
+void check_schedule_lasts(const TrainingPlan& plan) {
+  constexpr int64_t kNegligibleShare = 10;
+  constexpr double kNegligibleRate = 1e-3;
+  const RunConfig::Integer& end = plan.config().total_num_steps;
+  const EngineOptions& engine = plan.run.engine;
+  if (!end.given() || !engine.schedule) return;
+  const int64_t past_the_end = plan.total_steps - std::max(*end + 1, plan.steps_done);
+  OptimizerOptions last = engine.optimizer;
+  engine.schedule(plan.total_steps, last);
+  if (past_the_end <= 0 || past_the_end * kNegligibleShare < plan.total_steps - plan.steps_done ||
+      last.learning_rate > kNegligibleRate * engine.optimizer.learning_rate)
+    return;
+  end.reject(formatted(
+      "this run has {} steps, and would learn nothing in the last {}. Raise it, or add --set "
+      "{}=auto",
+      plan.total_steps, past_the_end, end.key()));
+}
+
 }  // namespace
 
 TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
-                           const Assembly& assembly) {
+                           const std::optional<Checkpoint>& checkpoint, const Assembly& assembly) {
   Job& job = assembly.job();
-  const std::optional<Checkpoint> checkpoint =
-      options.resume
-          ? choose_checkpoint(*options.resume, options.checkpoints(), job, assembly.log())
-          : std::nullopt;
   Placement placement = assembly.place(Purpose::kTraining, checkpoint ? &*checkpoint : nullptr);
   if (checkpoint) placement = as_resumed(std::move(placement), *checkpoint);
   TrainingPlan plan = plan_at_a_length_that_fits(placement, checkpoint, options, assembly);
-  if (checkpoint)
-    compare_defaults(*checkpoint, config, has_dropout(placement), plan.total_steps, assembly.log());
+  check_schedule_lasts(plan);
+  plan.settings = settings_to_record(config, plan.config());
   check_same(plan.config().facts_to_agree_on(), job);  // with every "auto" decided
   // The batch sizes hold only for this many ranks. Several hosts need their own flags anyway.
   if (job.local_size() == job.size()) plan.run.placement.config.nproc.set(job.size());
@@ -202,8 +223,7 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
   const char* unit = placement.preference ? "pair" : "sample";
   log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), unit),
                      counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),
-                     counted(placement.memory.batch.global_batch(), unit),
-                     plan.run.describe_passes()));
+                     counted(*plan.config().global_batch, unit), plan.run.describe_passes()));
   if (plan.checkpoint) {
     log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));
   } else if (options.resume) {

@@ -24,7 +24,10 @@ struct TrainingPlan {
   int64_t steps_done = 0;
   int64_t total_steps = 0;
   ValidationRules validation;
+  Json settings;  // for its checkpoints
 
+  // Whether a stop or an error cut short the validation of the checkpoint's step.
+  bool owes_validation() const { return !start.unscored_metrics.empty(); }
   bool has_given_up() const { return start.validation && validation.gives_up(*start.validation); }
   const Placement& placement() const { return run.placement; }
   const RunConfig& config() const { return run.placement.config; }
@@ -32,7 +35,7 @@ struct TrainingPlan {
 
 // Checks all input, and changes nothing. Collective.
 TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
-                           const Assembly& assembly);
+                           const std::optional<Checkpoint>& checkpoint, const Assembly& assembly);
 
 // The run's first lines.
 void announce(const TrainingPlan& plan, const RunOptions& options, Log& log);

@@ -64,7 +64,7 @@ def test_a_run_moves_between_grids(workshop, out, name):
 
 def test_a_resumed_run_may_change_its_batch_size(workshop, out):
     product.train(out, **workshop.flags(micro_batch=10, max_steps=3, save_steps=3))
-    run = product.train(out, **workshop.flags(micro_batch=20, resume="auto"))
+    run = product.train(out, **workshop.flags(micro_batch=20, epochs=1, resume="auto"))
     assert run.column("samples") == [10, 10, 10, 20, 20, 4]
 
 
@@ -158,7 +158,7 @@ def test_resuming_with_changed_data_says_so(workshop, copy, tmp_path):
         assert "has changed" in error
         assert "--restart-data" in error and "--continue-data" in error
     run = product.train(copy, restart_data=True, **flags | {"data": data, "no_shuffle": True})
-    assert run.column("tokens")[-1] == 2
+    assert run.column("tokens")[-1] == sum(len(sample["input_ids"]) for sample in edited[:2])
 
 
 @pytest.mark.parametrize(

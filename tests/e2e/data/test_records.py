@@ -94,7 +94,7 @@ def test_what_is_too_long_for_the_memory_is_refused_with_the_length_that_fits(
     # The length is the run's from then on, whatever memory it has when it is resumed.
     flags |= {"too_long": "cut", "save_steps": 1, "resume": "auto"}
     product.train(tmp_path / "cut", max_steps=1, **flags)
-    resumed = product.train(tmp_path / "cut", **flags | {"gpu_memory": None})
+    resumed = product.train(tmp_path / "cut", **flags | {"gpu_memory": None, "epochs": 1})
     assert resumed.column("tokens") == [10, length, 20]
 
 

@@ -1,11 +1,9 @@
-"""The one default rate, and what a checkpoint from before the present defaults is told."""
+"""The one default rate, and checkpoints that record no precision."""
 
 import json
-import shutil
 
 import product
 import pytest
-import tiny
 import torch
 import xxhash
 
@@ -48,35 +46,6 @@ def as_released(checkpoint, export_dtype=None):
     checksum = xxhash.xxh3_64_hexdigest(covered.encode())
     (checkpoint / "manifest.json").write_text('{"checksum":"' + checksum + covered)
     return checkpoint
-
-
-@pytest.mark.parametrize(
-    ("config", "warns"),
-    [
-        ({}, False),
-        (NAMED, True),
-        (DECAYING, True),
-        ({"optimizer": {"params": {"lr": "auto"}}}, False),
-    ],
-)
-def test_a_resume_names_the_flag_that_keeps_the_old_rate(tmp_path, config, warns):
-    fixtures = product.ROOT / "tests" / "fixtures"
-    inputs = fixtures / "checkpoint-v1-inputs"
-    flags = {"model": inputs, "data": inputs / "data.jsonl", "resume": fixtures / "checkpoint-v1"}
-    flags |= {"no_shuffle": True, "max_steps": 4}
-    assert ("--lr 0.001" in product.train(tmp_path / "a", config, **flags).log) == warns
-    assert "warning" not in product.train(tmp_path / "b", config, lr=0.001, **flags).log
-
-
-def test_a_resume_names_the_flag_that_keeps_dropout_off(workshop, tmp_path, out):
-    tiny.make_model("gpt2", resid_pdrop=0.1).save_pretrained(tmp_path / "model")
-    flags = {"model": tmp_path / "model", "no_dropout": True}
-    unbroken = workshop.train(out, save_steps=5, **flags)
-    flags["resume"] = as_released(shutil.copytree(out / "checkpoints" / "step-5", tmp_path / "old"))
-    told = workshop.train(tmp_path / "a", **flags | {"no_dropout": False})
-    assert any("warning" in line and "--no-dropout" in line for line in told.log.splitlines())
-    kept = workshop.train(tmp_path / "b", **flags)
-    assert "warning" not in kept.log and kept.column("loss") == unbroken.column("loss")[5:]
 
 
 def test_an_old_checkpoint_is_consolidated_without_loss(workshop, tmp_path, out):

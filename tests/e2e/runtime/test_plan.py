@@ -44,7 +44,7 @@ def test_the_6b_model_on_four_small_cards(six_b):
     assert plan["fits"] is False
     assert plan["device_bytes"] == sum(plan["rank"]["device"].values()) > 12 * GIB
     (full,) = (s for s in plan["suggestions"] if s["same_mathematics"])
-    assert "stage=3" in full["flags"]
+    assert "--stage 3" in full["flags"]
     assert "offload_optimizer.device=cpu" in full["flags"]
     assert 14 * 6.06e9 < full["host_bytes"] < 16 * 6.06e9
     assert any("--lora-rank" in s["flags"] for s in plan["suggestions"])
@@ -253,7 +253,7 @@ def test_inference_is_checked_and_what_it_suggests_fits(workshop, tmp_path, comm
     refusal = product.run(command, status=3, **flags).stderr
     assert "will not fit" in refusal and "--no-fit-check" in refusal
     assert "optimizer" not in refusal and "LoRA" not in refusal and "--auto-fit" not in refusal
-    suggested = next(line for line in refusal.splitlines() if line.strip().startswith("--set"))
+    suggested = next(line for line in refusal.splitlines() if line.strip().startswith("--stage"))
     for remedy in (shlex.split(suggested), ["--no-fit-check"]):
         result = json.loads(product.run(command, *remedy, **flags).stdout)
         assert all(result[key] == pytest.approx(value) for key, value in expected.items())

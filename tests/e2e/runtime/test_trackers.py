@@ -55,6 +55,20 @@ def test_mlflow(workshop, tmp_path, out):
     assert len(client.get_metric_history(moved.info.run_id, "loss")) == 6
 
 
+def test_a_resume_into_another_output_is_another_run(workshop, tmp_path, out):
+    env = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/store.db"}
+    train_as_installed(workshop, out, env, report_to="mlflow", max_steps=2)
+    train_as_installed(
+        workshop, tmp_path / "fork", env, report_to="mlflow", max_steps=3, resume=out
+    )
+    client = mlflow.MlflowClient(env["MLFLOW_TRACKING_URI"])
+    steps = {
+        run.info.run_name: [m.step for m in client.get_metric_history(run.info.run_id, "loss")]
+        for run in client.search_runs([client.get_experiment_by_name("zerotrain").experiment_id])
+    }
+    assert steps == {"out": [1, 2], "fork": [3]}
+
+
 def read_by_wandb(*arguments):
     return json.loads(subprocess.check_output([sys.executable, "-m", "wandb", "leet", *arguments]))
 

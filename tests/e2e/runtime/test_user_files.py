@@ -352,7 +352,7 @@ def test_random_commands_harm_no_foreign_file_and_no_input(workshop, tmp_path, s
         assert foreign.items() <= contents(tmp_path).items(), line
     assert statuses.count(0) > 8
     left = [
-        *tmp_path.glob("[ab]/checkpoints/*"),
+        *tmp_path.glob("[ab]/checkpoints/*/"),
         *(f.parent for f in tmp_path.glob("[ab]/adapter/*_config.json")),
     ]
     for folder in set(left):

@@ -85,7 +85,9 @@ TEST_F(ConfigTest, TheRateFlagReachesTheScheduler) {
   OptimizerOptions optimizer = read.optimizer;
   read.schedule(20, optimizer);
   EXPECT_DOUBLE_EQ(optimizer.learning_rate, 3e-4);
-  EXPECT_EQ(resolved_["scheduler"]["params"]["warmup_num_steps"], 5);
+  read.schedule(4, optimizer);  // the last of a tenth of the 50 steps
+  EXPECT_LT(optimizer.learning_rate, 3e-4);
+  EXPECT_EQ(resolved_["scheduler"]["params"]["warmup_num_steps"], 0.1);
 }
 
 TEST_F(ConfigTest, AbsentValuesAreDeepSpeedsAndAutoIsTheTrainers) {
