@@ -117,7 +117,9 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
   }
   if (!tuning.lora) return tuning;
   LoraOptions& lora = *tuning.lora;
-  lora.dropout = config.lora_dropout.decide(lora.dropout);
+  // Training on pairs refuses a rate, so its recorded config must not gain the adapter's.
+  if (*config.objective == Objective::kSft || config.lora_dropout.given())
+    lora.dropout = config.lora_dropout.decide(lora.dropout);
   if (unties(lora, model.architecture)) model.untie();
   if (lora.token_rows.empty()) {
     lora.token_rows =

@@ -343,3 +343,12 @@ def test_the_default_rate_suits_pairs(workshop, data, out):
     run = product.train(out, **workshop.flags(data=data, objective="dpo", max_steps=1))
     assert run.column("lr") == [trl.DPOConfig.learning_rate]
     assert json.loads((out / "config.json").read_text())["zerotrain"]["no_dropout"]
+
+
+def test_the_recorded_config_of_a_run_on_an_adapter_with_dropout_runs_again(
+    workshop, data, tmp_path, out
+):
+    with_adapter(tmp_path / "sft", workshop.model())
+    first = product.train(out, model=tmp_path / "sft", data=data, objective="dpo", max_steps=2)
+    again = product.train(tmp_path / "again", out / "config.json")
+    assert again.column("loss") == first.column("loss")
