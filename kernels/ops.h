@@ -61,7 +61,7 @@ struct OptimizerUpdate {
   Array master;
   Array first_moment;   // may be absent, and is then zero
   Array second_moment;  // Adam's only
-  Array weights;        // receives the new master weights, rounded; may be absent
+  Array weights;        // receives the new master weights (weight_rounding.h); may be absent
   UpdateFactors factors;
   RoundingNoise noise;
 };

@@ -10,6 +10,7 @@
 #include "kernels/experts/twins.h"
 #include "kernels/nf4.h"
 #include "kernels/trial_operands.h"
+#include "kernels/weight_rounding.h"
 
 namespace zerotrain {
 namespace {
@@ -50,6 +51,17 @@ Tensors run_noisy_optimizer_update(const Kernels& kernels, const Trial& trial) {
        {.keep = 1 + 0x1p-8F, .beta1 = 0x1p-8F, .beta2 = 0x1p-8F},
        {.key = 0x9E3779B9, .first = 5, .offset = 7, .run = 37, .stride = 100}});
   return operands.all_in_fp32();
+}
+
+// Small enough that many are subnormal in fp16.
+Tensors run_weight_rounding(const Kernels& kernels, const Trial& trial) {
+  constexpr double kSize = 0x1p-12;
+  Operands operands(trial);
+  const int64_t count = trial.rows * trial.columns;
+  kernels.optimizer_update(rounding_of(count, array_of(operands.random(count, DType::kFp32, kSize)),
+                                       array_of(operands.matrix()),
+                                       {.first = 5, .offset = 7, .run = 37, .stride = 100}));
+  return operands.all_in_fp32(1 / kSize);
 }
 
 // Small enough that many are subnormal in fp16.
@@ -275,6 +287,7 @@ void use_twin(Kernels& kernels) {
 constexpr auto kChecks = std::to_array<KernelCheck>({
     {"optimizer_update", run_optimizer_update, use_twin<&Kernels::optimizer_update>},
     {"optimizer_update in bf16", run_noisy_optimizer_update, use_twin<&Kernels::optimizer_update>},
+    {"weight rounding", run_weight_rounding, use_twin<&Kernels::optimizer_update>},
     {"accumulate", run_accumulate, use_twin<&Kernels::accumulate>},
     {"drop_elements", run_drop_elements, use_twin<&Kernels::drop_elements>},
     {"sum_squares", run_sum_squares, use_twin<&Kernels::sum_squares>},

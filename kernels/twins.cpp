@@ -17,6 +17,7 @@
 #include "core/slice.h"
 #include "kernels/array.h"
 #include "kernels/experts/twins.h"
+#include "kernels/weight_rounding.h"
 
 namespace zerotrain {
 namespace {
@@ -42,11 +43,20 @@ at::Tensor indices(int64_t count, Array beside) {
   return at::arange(count, view_of(beside, 0).options().dtype(at::kLong));
 }
 
-at::Tensor noise_for(const OptimizerUpdate& op) {
+at::Tensor positions_of(const OptimizerUpdate& op) {
   const RoundingNoise& box = op.noise;
   const at::Tensor index = indices(op.count, op.master) + box.first;
-  return scramble(box.offset + index.floor_divide(box.run) * box.stride + index.fmod(box.run),
-                  box.key);
+  return box.offset + index.floor_divide(box.run) * box.stride + index.fmod(box.run);
+}
+
+at::Tensor noise_for(const OptimizerUpdate& op) { return scramble(positions_of(op), op.noise.key); }
+
+at::Tensor noise_for_weights(const OptimizerUpdate& op, const at::Tensor& exact) {
+  const at::Tensor upper = exact.view(at::kInt).to(at::kLong).bitwise_right_shift(16) & 0xFFFF;
+  const at::Tensor key =
+      upper * int64_t{kRoundingPeriod} + positions_of(op).fmod(int64_t{kRoundingPeriod});
+  return (key * int64_t{kFibonacciFactor})
+      .bitwise_right_shift(op.weights.dtype == DType::kBf16 ? kHashShiftBf16 : kHashShiftFp16);
 }
 
 // Rounds `values` in place, up or down at random, if the target is in 16 bits.
@@ -105,7 +115,8 @@ void optimizer_update(const OptimizerUpdate& op) {
   store_state(op.master, updated, [&] { return noise_for(op); });
   if (is_present(op.first_moment))
     store_state(op.first_moment, m, [&] { return noise_for(op).bitwise_right_shift(16); });
-  if (is_present(op.weights)) view_of(op.weights, op.count).copy_(updated);
+  if (is_present(op.weights))
+    store_state(op.weights, updated, [&] { return noise_for_weights(op, updated); });
 }
 
 void sum_squares(const SumSquares& op) {

@@ -3,6 +3,8 @@
 #include <cmath>
 
 #include "kernels/array.h"
+#include "kernels/weight_rounding.h"
+#include "zero/rounding.h"
 
 namespace zerotrain {
 namespace {
@@ -53,6 +55,39 @@ bool decay_alike(const UpdateFactors& a, const UpdateFactors& b) {
   return a.keep == b.keep && a.coupled_decay == b.coupled_decay;
 }
 
+Array elements_from(const Buffer& buffer, int64_t first) {
+  Array array = array_of(buffer.tensor());
+  array.data = static_cast<std::byte*>(array.data) + first * size_of(array.dtype);
+  return array;
+}
+
+// Whether `last` may take on the elements of `next`, which follow its own in memory.
+bool can_join(const OptimizerUpdate& last, const OptimizerUpdate& next) {
+  if (!decay_alike(last.factors, next.factors)) return false;
+  // The noise of 16-bit state asks which tensor an element is of.
+  if (next.master.dtype == DType::kBf16 || next.first_moment.dtype == DType::kBf16) return false;
+  if (next.weights.dtype == DType::kFp32) return true;
+  return last.noise.stride == 0 && next.noise.stride == 0 &&
+         (last.noise.first + last.count - next.noise.first) % kRoundingPeriod == 0;
+}
+
+// The updates of a stripe's slices, in as few launches as give the same result.
+std::vector<OptimizerUpdate> updates_of(
+    const Stripe& stripe, const std::function<OptimizerUpdate(const HeldSlice&)>& update_of) {
+  std::vector<OptimizerUpdate> updates;
+  int64_t end = -1;
+  for (const HeldSlice& held : stripe.slices) {
+    const OptimizerUpdate update = update_of(held);
+    if (std::exchange(end, held.in_part.end) == held.in_part.begin &&
+        can_join(updates.back(), update)) {
+      updates.back().count += update.count;
+    } else {
+      updates.push_back(update);
+    }
+  }
+  return updates;
+}
+
 }  // namespace
 
 int OptimizerOptions::moments() const {
@@ -90,6 +125,13 @@ ShardedOptimizer::ShardedOptimizer(const Layout& layout, Ledger& ledger, Courier
   }
 }
 
+void ShardedOptimizer::submit(int group, const Access& access,
+                              std::vector<OptimizerUpdate> updates) {
+  stream_.submit({"update", Activity::kOptimizer, layout_.groups[group].blocks.front()}, access,
+                 [kernel = kernels_.optimizer_update, updates = std::move(updates),
+                  kept_alive = access] { std::ranges::for_each(updates, kernel); });
+}
+
 void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step) {
   const Buffer gradient = courier_.bring(gradients_.total(group).own(stripe), site_);
   Buffers stored;
@@ -101,39 +143,20 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
     at_hand.push_back(
         courier_.room_for(stored.emplace_back(weights_.stored(group).own(stripe)), site_));
 
-  // Only the noise of 16-bit state asks which tensor an element is of.
-  const bool noisy =
-      std::ranges::any_of(std::span(at_hand).first(moments + 1),
-                          [](const Buffer& state) { return state.dtype() == DType::kBf16; });
-  std::vector<OptimizerUpdate> updates;
-  int64_t end = -1;
-  for (const auto& [in_part, slice, decay] : layout_.groups[group].stripes[stripe].slices) {
-    const UpdateFactors& factors = step.factors.at(static_cast<size_t>(decay));
-    if (std::exchange(end, in_part.end) == in_part.begin && !noisy &&
-        decay_alike(factors, updates.back().factors)) {
-      updates.back().count += in_part.size();
-      continue;
-    }
-    const auto elements = [first = in_part.begin](const Buffer& buffer) {
-      Array array = array_of(buffer.tensor());
-      array.data = static_cast<std::byte*>(array.data) + first * size_of(array.dtype);
-      return array;
-    };
-    updates.push_back(
-        {.count = in_part.size(),
-         .gradient = elements(gradient),
-         .master = elements(at_hand[0]),
-         .first_moment = moments > 0 ? elements(at_hand[1]) : Array{},
-         .second_moment = moments > 1 ? elements(at_hand[2]) : Array{},
-         .weights = layout_.storage[group].master ? elements(at_hand.back()) : Array{},
-         .factors = factors,
-         .noise = {static_cast<uint32_t>(step.random.with(slice.tensor).bits(0)), slice.range.begin,
-                   slice.box.offset, slice.box.run, slice.box.stride}});
-  }
-  const Access access{{gradient}, at_hand};
-  stream_.submit({"update", Activity::kOptimizer, layout_.groups[group].blocks.front()}, access,
-                 [kernel = kernels_.optimizer_update, updates = std::move(updates),
-                  kept_alive = access] { std::ranges::for_each(updates, kernel); });
+  const auto update_of = [&](const HeldSlice& held) -> OptimizerUpdate {
+    const auto elements = [&](const Buffer& all) { return elements_from(all, held.in_part.begin); };
+    const auto key = static_cast<uint32_t>(step.random.with(held.slice.tensor).bits(0));
+    return {.count = held.in_part.size(),
+            .gradient = elements(gradient),
+            .master = elements(at_hand[0]),
+            .first_moment = moments > 0 ? elements(at_hand[1]) : Array{},
+            .second_moment = moments > 1 ? elements(at_hand[2]) : Array{},
+            .weights = layout_.storage[group].master ? elements(at_hand.back()) : Array{},
+            .factors = step.factors.at(static_cast<size_t>(held.decay)),
+            .noise = rounding_noise_of(held.slice, key)};
+  };
+  submit(group, {{gradient}, at_hand},
+         updates_of(layout_.groups[group].stripes[stripe], update_of));
   // The weights first, since the next forward waits for them.
   for (size_t i = stored.size(); i-- > 0;) courier_.copy(stored[i], at_hand[i]);
 }
@@ -206,14 +229,23 @@ std::vector<Holding> ShardedOptimizer::unique_gradients(int group) const {
   return own_share(group, holdings_in(group, gradients_.total(group)));
 }
 
+void ShardedOptimizer::round_stripe(int group, size_t stripe) {
+  const Buffer& stored = weights_.stored(group).own(stripe);
+  const Buffer rounded = courier_.room_for(stored, site_);
+  const Buffer master = courier_.bring(state(group, StateKind::kWeights).own(stripe), site_);
+  const auto update_of = [&](const HeldSlice& held) {
+    return rounding_of(held.in_part.size(), elements_from(master, held.in_part.begin),
+                       elements_from(rounded, held.in_part.begin), rounding_noise_of(held.slice));
+  };
+  submit(group, {.writes = {master, rounded}},
+         updates_of(layout_.groups[group].stripes[stripe], update_of));
+  courier_.copy(stored, rounded);
+}
+
 void ShardedOptimizer::publish_weights() {
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
-    for (size_t s = 0; layout_.storage[g].master && s < layout_.groups[g].stripes.size(); ++s) {
-      const Buffer& stored = weights_.stored(g).own(s);
-      const Buffer rounded = courier_.room_for(stored, site_);
-      stream_.copy(rounded, courier_.bring(state(g, StateKind::kWeights).own(s), site_));
-      courier_.copy(stored, rounded);
-    }
+    for (size_t s = 0; layout_.storage[g].master && s < layout_.groups[g].stripes.size(); ++s)
+      round_stripe(g, s);
     weights_.publish(g);
   }
 }

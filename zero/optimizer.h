@@ -75,6 +75,8 @@ class ShardedOptimizer {
   std::vector<Holding> holdings_in(int group, const FlatBuffer& buffer) const;
   std::vector<Holding> own_share(int group, const std::vector<Holding>& holdings) const;
   void update_stripe(int group, size_t stripe, const Step& step);
+  void round_stripe(int group, size_t stripe);
+  void submit(int group, const Access& access, std::vector<OptimizerUpdate> updates);
 
   const Layout& layout_;
   Courier& courier_;

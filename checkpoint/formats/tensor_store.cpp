@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "core/aten.h"
 #include "core/error.h"
+#include "zero/rounding.h"
 
 namespace zerotrain {
 namespace {
@@ -13,6 +13,11 @@ constexpr int64_t kBounceElements = int64_t{1} << 18;
 
 Range span_of(const Slice& slice) {
   return {slice.box.position(slice.range.begin), slice.box.position(slice.range.end - 1) + 1};
+}
+
+// Of the slice that is the first of the run.
+Slice part_in(const Slice& slice, const SharedRun& run) {
+  return slice.subslice({run.in_first, run.in_first + run.length});
 }
 
 // Calls visit(runs, length) for stretches of runs that are consecutive in the file and fit the
@@ -101,34 +106,34 @@ void TensorStore::read(const Slice& slice, DType dtype, void* target) const {
     return static_cast<std::byte*>(target) + run.in_first * size_of(dtype);
   };
   std::vector<std::byte> bounce;
-  for_each_overlap(slice,
-                   [&](const StoredSlice& stored, std::span<const SharedRun> runs, int64_t length) {
-                     const int64_t element = size_of(stored.dtype);
-                     const Range elements = Range{0, length}.shifted(runs[0].in_second);
-                     if (runs.size() == 1 && stored.dtype == dtype)
-                       return stored.read(elements, place(runs[0]));
-                     bounce.resize(length * element);
-                     stored.read(elements, bounce.data());
-                     for (const SharedRun& run : runs) {
-                       convert(&bounce[(run.in_second - runs[0].in_second) * element], stored.dtype,
-                               place(run), dtype, run.length);
-                     }
-                   });
+  for_each_overlap(slice, [&](const StoredSlice& stored, std::span<const SharedRun> runs,
+                              int64_t length) {
+    const int64_t element = size_of(stored.dtype);
+    const Range elements = Range{0, length}.shifted(runs[0].in_second);
+    if (runs.size() == 1 && stored.dtype == dtype) return stored.read(elements, place(runs[0]));
+    bounce.resize(length * element);
+    stored.read(elements, bounce.data());
+    for (const SharedRun& run : runs) {
+      convert_weights(part_in(slice, run), &bounce[(run.in_second - runs[0].in_second) * element],
+                      stored.dtype, place(run), dtype);
+    }
+  });
 }
 
 void TensorStore::write(const Slice& slice, DType dtype, const void* source) const {
   std::vector<std::byte> bounce;
-  for_each_overlap(
-      slice, [&](const StoredSlice& stored, std::span<const SharedRun> runs, int64_t length) {
-        const int64_t element = size_of(stored.dtype);
-        bounce.resize(length * element);
-        for (const SharedRun& run : runs) {
-          convert(static_cast<const std::byte*>(source) + run.in_first * size_of(dtype), dtype,
-                  &bounce[(run.in_second - runs[0].in_second) * element], stored.dtype, run.length);
-        }
-        stored.file->write_at(stored.offset + runs[0].in_second * element, bounce.data(),
-                              length * element);
-      });
+  for_each_overlap(slice, [&](const StoredSlice& stored, std::span<const SharedRun> runs,
+                              int64_t length) {
+    const int64_t element = size_of(stored.dtype);
+    bounce.resize(length * element);
+    for (const SharedRun& run : runs) {
+      convert_weights(part_in(slice, run),
+                      static_cast<const std::byte*>(source) + run.in_first * size_of(dtype), dtype,
+                      &bounce[(run.in_second - runs[0].in_second) * element], stored.dtype);
+    }
+    stored.file->write_at(stored.offset + runs[0].in_second * element, bounce.data(),
+                          length * element);
+  });
 }
 
 }  // namespace zerotrain

@@ -47,8 +47,8 @@ class TensorStore {
   // It reads from this store, which must outlive it.
   SliceSource source() const { return std::bind_front(&TensorStore::read, this); }
 
-  // These touch only the bytes that `slice` needs, and convert between types. They throw if the
-  // store lacks part of it.
+  // These touch only the bytes that `slice` needs, and convert between types with stochastic
+  // rounding. They throw if the store lacks part of it.
   void read(const Slice& slice, DType dtype, void* target) const;
   void write(const Slice& slice, DType dtype, const void* source) const;
 

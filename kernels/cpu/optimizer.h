@@ -2,20 +2,45 @@
 #pragma once
 
 #include "kernels/cpu/noise.h"
+#include "kernels/weight_rounding.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
 
-inline Words noise_at(const RoundingNoise& noise, int64_t index) {
-  const auto place = [&](int64_t i) {
-    return static_cast<uint32_t>(
-        noise.offset + (i < noise.run ? i : i / noise.run * noise.stride + i % noise.run));
-  };
-  const int64_t first = noise.first + index;
-  Words places = place(first) + lane_numbers();
-  if (places[kLanes - 1] != place(first + kLanes - 1)) {
-    for (int lane = 1; lane < kLanes; ++lane) places[lane] = place(first + lane);
+// Where an update's elements lie in their whole tensor, a vector at a time from `index` on.
+class Positions {
+ public:
+  Positions(const RoundingNoise& box, int64_t index)
+      : run_(box.run),
+        stride_(box.stride),
+        run_start_(box.offset + (box.first + index) / box.run * box.stride),
+        in_run_((box.first + index) % box.run) {}
+
+  Words next() {
+    if (in_run_ + kLanes < run_) {
+      in_run_ += kLanes;
+      return static_cast<uint32_t>(run_start_ + in_run_ - kLanes) + lane_numbers();
+    }
+    Words positions{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      positions[lane] = static_cast<uint32_t>(run_start_ + in_run_);
+      if (++in_run_ < run_) continue;
+      in_run_ = 0;
+      run_start_ += stride_;
+    }
+    return positions;
   }
-  return scramble(places ^ noise.key);
+
+ private:
+  int64_t run_;
+  int64_t stride_;
+  int64_t run_start_;
+  int64_t in_run_;
+};
+
+inline Floats rounded_weights(Array target, Floats exact, Words positions) {
+  const Words key = (bits_as<Words>(exact) >> 16) * kRoundingPeriod + positions % kRoundingPeriod;
+  const int shift = target.dtype == DType::kBf16 ? kHashShiftBf16 : kHashShiftFp16;
+  return rounded_for(target, exact, key * kFibonacciFactor >> shift);
 }
 
 inline void accumulate(const Accumulate& op) {
@@ -32,7 +57,9 @@ inline void accumulate(const Accumulate& op) {
 inline void optimizer_update(const OptimizerUpdate& op) {
   const bool noisy = op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16;
   parallel_spans(op.count, [&](int64_t begin, int64_t end) {
-    for_each_vector(begin, end, [op, noisy, f = op.factors](int64_t i, int64_t n) {
+    Positions walk(op.noise, begin);
+    for_each_vector(begin, end, [op, noisy, f = op.factors, walk](int64_t i, int64_t n) mutable {
+      const Words positions = walk.next();
       const Floats old = load(op.master, i, n);
       const Floats g = f.gradient_scale * load(op.gradient, i, n) + f.coupled_decay * old;
       const Floats old_m = op.first_moment.data != nullptr ? load(op.first_moment, i, n) : Floats{};
@@ -47,7 +74,7 @@ inline void optimizer_update(const OptimizerUpdate& op) {
       }
       Floats updated = f.keep * old - f.step_size * direction;
       if (noisy) {
-        const Words noise = noise_at(op.noise, i);
+        const Words noise = scramble(positions ^ op.noise.key);
         updated = rounded_for(op.master, updated, noise);
         m = rounded_for(op.first_moment, m, noise >> 16);
         v = rounded_for(op.second_moment, v, scramble(noise));
@@ -55,7 +82,8 @@ inline void optimizer_update(const OptimizerUpdate& op) {
       if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
       if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);
       store(op.master, i, updated, n);
-      if (op.weights.data != nullptr) store(op.weights, i, updated, n);
+      if (op.weights.data != nullptr)
+        store(op.weights, i, rounded_weights(op.weights, updated, positions), n);
     });
   });
 }

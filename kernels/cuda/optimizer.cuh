@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/noise.cuh"
+#include "kernels/weight_rounding.h"
 
 namespace zerotrain::cuda {
 
@@ -27,9 +28,9 @@ inline void accumulate(const Accumulate& op) {
   launch(accumulate_kernel, blocks_for(op.count), kThreads, op);
 }
 
-__device__ inline void round_state(const OptimizerUpdate& op, int64_t index, Chunk& p, Chunk& m,
-                                   Chunk& v) {
-  const RoundingNoise& box = op.noise;
+// Calls body(k, position) with the position that each element of a chunk has in its whole tensor.
+template <class Body>
+__device__ inline void for_each_position(const RoundingNoise& box, int64_t index, Body body) {
   int64_t in_run = box.first + index;
   int64_t run_start = box.offset;
   if (in_run >= box.run) {
@@ -38,15 +39,19 @@ __device__ inline void round_state(const OptimizerUpdate& op, int64_t index, Chu
   }
 #pragma unroll
   for (int k = 0; k < kChunk; ++k) {
-    const unsigned noise = scramble(static_cast<unsigned>(run_start + in_run) ^ box.key);
-    p[k] = rounded_for(op.master, p[k], noise);
-    m[k] = rounded_for(op.first_moment, m[k], noise >> 16);
-    v[k] = rounded_for(op.second_moment, v[k], scramble(noise));
+    body(k, static_cast<unsigned>(run_start + in_run));
     if (++in_run == box.run) {
       in_run = 0;
       run_start += box.stride;
     }
   }
+}
+
+__device__ inline float rounded_weight(Array target, float exact, unsigned position) {
+  const unsigned key =
+      (__float_as_uint(exact) >> 16) * kRoundingPeriod + position % kRoundingPeriod;
+  const int shift = target.dtype == DType::kBf16 ? kHashShiftBf16 : kHashShiftFp16;
+  return rounded_for(target, exact, key * kFibonacciFactor >> shift);
 }
 
 __global__ void __launch_bounds__(kThreads, 1) optimizer_update_kernel(const OptimizerUpdate op) {
@@ -68,12 +73,22 @@ __global__ void __launch_bounds__(kThreads, 1) optimizer_update_kernel(const Opt
       }
       p[k] = f.keep * p[k] - f.step_size * direction;
     }
-    if (op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16)
-      round_state(op, i, p, m, v);
+    if (op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16) {
+      for_each_position(op.noise, i, [&](int k, unsigned position) {
+        const unsigned noise = scramble(position ^ op.noise.key);
+        p[k] = rounded_for(op.master, p[k], noise);
+        m[k] = rounded_for(op.first_moment, m[k], noise >> 16);
+        v[k] = rounded_for(op.second_moment, v[k], scramble(noise));
+      });
+    }
     if (op.first_moment.data != nullptr) store(op.first_moment, i, op.count, m);
     if (op.second_moment.data != nullptr) store(op.second_moment, i, op.count, v);
     store(op.master, i, op.count, p);
-    if (op.weights.data != nullptr) store(op.weights, i, op.count, p);
+    if (op.weights.data == nullptr) return;
+    for_each_position(op.noise, i, [&](int k, unsigned position) {
+      p[k] = rounded_weight(op.weights, p[k], position);
+    });
+    store(op.weights, i, op.count, p);
   });
 }
 

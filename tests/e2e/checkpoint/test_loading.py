@@ -33,7 +33,10 @@ def assert_same_bits(actual, expected):
 def test_a_zero_step_export_is_the_input_in_no_coarser_a_type(
     workshop, tmp_path, out, stored, trained, stage, shard_size
 ):
-    model = tiny.make_model("qwen2").to(oracle.DTYPES[stored])
+    model = tiny.make_model("qwen2")
+    if trained == "fp16":  # whose subnormal numbers would round the smallest weights
+        model.half()
+    model.to(oracle.DTYPES[stored])
     model.model.norm.float()  # real files mix types
     model.save_pretrained(tmp_path / "model", max_shard_size=shard_size)
     flags = {"model": tmp_path / "model", "data": workshop.data, "dtype": trained, "nproc": 3}

@@ -1,0 +1,16 @@
+// The stochastic rounding of kernels/weight_rounding.h, for slices of the model's tensors.
+#pragma once
+
+#include "core/slice.h"
+#include "kernels/ops.h"
+
+namespace zerotrain {
+
+// Its stride is 0 if the slice's elements are consecutive in their tensor.
+RoundingNoise rounding_noise_of(const Slice& slice, uint32_t key = 0);
+
+// Copies a slice between host arrays. Into a coarser type, it rounds as the optimizer does.
+void convert_weights(const Slice& slice, const void* source, DType source_dtype, void* target,
+                     DType target_dtype);
+
+}  // namespace zerotrain
