@@ -103,6 +103,14 @@ ModelConfig adapter_config(const Path& file) {
   return {read_json_object(file), file.string() + ": "};
 }
 
+TrainedOn read_trained_on(const Path& file) {
+  if (!exists(file)) return {};
+  const ModelConfig record = adapter_config(file);
+  const bool nf4 = record.word("quantization", "none") == "nf4";
+  if (!nf4) record.require("quantization", "none");
+  return {record.word("fingerprint", ""), nf4};
+}
+
 // What PEFT makes of the targets gate_proj and up_proj, where the experts have them in one tensor.
 Json for_fused_experts(const Json& value) { return {{R"(.*\.gate_up_proj)", value}}; }
 
@@ -257,7 +265,8 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
       .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
       .token_rows = read_token_rows(config_file, architecture),
       .doubles_fused_rank = doubles_fused_rank(config)};
-  Adapter adapter{options, TensorStore(tensors)};
+  Adapter adapter{options, TensorStore(tensors),
+                  read_trained_on(config_file.parent_path() / kAdapterBase)};
   if (unties(adapter.options, architecture)) config.require("ensure_weight_tying", false);
   check_fits(adapter, tensors, architecture, config_file.parent_path());
   return adapter;
@@ -265,7 +274,7 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
 
 void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& tensors,
                       const LoraOptions& options, const Architecture& architecture,
-                      const BaseName& base) {
+                      const BaseName& base, const TrainedOn& trained_on) {
   for (ExportedTensor& tensor : model.tensors) tensor.frozen = true;
   const std::string& head = architecture.names.head;
   std::set<std::string> modules;
@@ -310,6 +319,9 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
   if (!base.revision.empty()) config["revision"] = base.revision;
   if (!rows.empty()) config["trainable_token_indices"] = token_indices(rows, architecture);
   model.files[kAdapterConfig] = config.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  model.files[kAdapterBase] = indented({{"fingerprint", trained_on.fingerprint},
+                                        {"quantization", trained_on.nf4 ? "nf4" : "none"}}) +
+                              "\n";
 }
 
 // Beside a config.json, transformers would look for the base's weights in the same folder.

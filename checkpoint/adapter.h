@@ -8,6 +8,8 @@ namespace zerotrain {
 
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
+// Ours, and a file of its own since PEFT warns of any key of its config that it does not know.
+constexpr const char* kAdapterBase = "adapter_base.json";
 
 constexpr int64_t kMostNewTokens = int64_t{1} << 20;
 
@@ -17,9 +19,16 @@ struct BaseName {
   std::string revision;  // of the latter; may be empty
 };
 
+// The weights that an adapter was trained on. Other trainers' adapters do not say.
+struct TrainedOn {
+  std::string fingerprint;  // may be empty
+  bool nf4 = false;
+};
+
 struct Adapter {
   LoraOptions options;  // with every adapted module as a target
   TensorStore store;    // under the model's own names
+  TrainedOn trained_on;
 };
 
 BaseName base_of_adapter(const Path& config_file);
@@ -42,7 +51,7 @@ bool unties(const LoraOptions& options, const Architecture& architecture);
 // Adds the adapter's tensors among `tensors`, and its config, to the description of its base.
 void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& tensors,
                       const LoraOptions& options, const Architecture& architecture,
-                      const BaseName& base);
+                      const BaseName& base, const TrainedOn& trained_on);
 
 // From such a description of both, the PEFT folder.
 ModelDescription adapter_alone(ModelDescription model);

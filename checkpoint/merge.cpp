@@ -3,17 +3,19 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/empty.h>
 
-#include <array>
 #include <cmath>
 
+#include "kernels/nf4.h"
 #include "kernels/products.h"
+#include "zero/rounding.h"
 
 namespace zerotrain {
 namespace {
 
-// Of the rounding's norm over the change's, in any tensor.
-constexpr double kMostRounding = 0.1;
-constexpr std::array kSixteenBits = {DType::kBf16, DType::kFp16};
+// Rounding errors are independent, so their part along any one direction, such as the loss's
+// gradient, is their root mean square. The change's part along the gradient is taken to be at least
+// a twentieth of its norm, and a twentieth of that may be lost.
+constexpr double kMostErrorOverChange = 0.05 * 0.05;
 
 at::Tensor read_fp32(const SliceSource& source, const Slice& slice) {
   at::Tensor values = at::empty({slice.size()}, at::kFloat);
@@ -70,69 +72,90 @@ void change_rows(const at::Tensor& weight, Range rows, const Shape& shape, const
   }
 }
 
-// For each of the 16-bit types, the norm of its rounding over that of the change.
-std::array<double, 2> relative_rounding(const ExportedTensor& tensor, const SliceSource& base,
-                                        const SliceSource& merged) {
+std::set<std::string> tensors_in_nf4(const StoredModel& model) {
+  const Adapter& adapter = model.adapter.value();
+  if (!adapter.trained_on.nf4) return {};
+  std::set<std::string> names;
+  for (const auto& block :
+       build_language_model(model.architecture, {}, {.lora = adapter.options, .quantize = true})) {
+    for (const Parameter& parameter : block->parameters()) {
+      if (!parameter.quantized) continue;
+      for (const Slice& piece : parameter.pieces) names.insert(piece.tensor);
+    }
+  }
+  return names;
+}
+
+// The base as the adapter saw it in training.
+SliceSource base_of(const StoredModel& model) {
+  return [&base = model.weights.value().store, in_nf4 = tensors_in_nf4(model)](
+             const Slice& slice, DType dtype, void* target) {
+    if (!in_nf4.contains(slice.tensor)) return base.read(slice, dtype, target);
+    const Slice whole = Slice::whole(slice.tensor, slice.shape);
+    const Range blocks{slice.range.begin / kNf4Block * kNf4Block,
+                       std::min(round_up(slice.range.end, kNf4Block), whole.size())};
+    std::vector<float> values(blocks.size());
+    base.read(whole.subslice(blocks), DType::kFp32, values.data());
+    round_to_nf4(values);
+    convert_weights(slice, &values[slice.range.begin - blocks.begin], DType::kFp32, target, dtype);
+  };
+}
+
+// Whether the tensors that are not frozen keep the adapter's change in the types that they have.
+bool keeps_change(const ModelDescription& description, const StoredModel& model) {
   constexpr int64_t kPiece = int64_t{1} << 19;
   const auto squared = [](const at::Tensor& x) { return x.square().sum().item<double>(); };
-  const Slice whole = Slice::whole(tensor.name, tensor.shape);
-  std::array<double, 2> rounding{};
+  const SliceSource base = base_of(model);
+  const SliceSource merged = merged_weights(model);
   double change = 0;
-  for (int64_t first = 0; first < whole.size(); first += kPiece) {
-    const Slice piece = whole.subslice({first, std::min(first + kPiece, whole.size())});
-    const at::Tensor exact = read_fp32(merged, piece);
-    change += squared(exact - read_fp32(base, piece));
-    for (size_t i = 0; i < rounding.size(); ++i)
-      rounding.at(i) += squared(exact - exact.to(scalar_type(kSixteenBits.at(i))));
+  double error = 0;
+  int64_t count = 0;
+  for (const ExportedTensor& tensor : description.tensors) {
+    if (tensor.frozen) continue;
+    const Slice whole = Slice::whole(tensor.name, tensor.shape);
+    for (int64_t first = 0; first < whole.size(); first += kPiece) {
+      const Slice piece = whole.subslice({first, std::min(first + kPiece, whole.size())});
+      const at::Tensor exact = read_fp32(merged, piece);
+      const at::Tensor rounded = at::empty({piece.size()}, scalar_type(tensor.dtype));
+      convert_weights(piece, exact.data_ptr(), DType::kFp32, rounded.data_ptr(), tensor.dtype);
+      change += squared(exact - read_fp32(base, piece));
+      error += squared(exact - rounded);
+    }
+    count += whole.size();
   }
-  for (double& each : rounding) each = change > 0 ? std::sqrt(each / change) : 0;
-  return rounding;
+  return change == 0 ||
+         std::sqrt(error / static_cast<double>(count) / change) <= kMostErrorOverChange;
 }
 
 }  // namespace
 
 SliceSource merged_weights(const StoredModel& model) {
-  return [&base = model.weights.value().store, &adapter = model.adapter.value(),
+  return [base = base_of(model), &adapter = model.adapter.value(),
           &architecture = model.architecture](const Slice& slice, DType dtype, void* target) {
     const Changes changes(adapter, slice.tensor);
-    if (!changes.any()) return base.read(slice, dtype, target);
+    if (!changes.any()) return base(slice, dtype, target);
     if (changes.whole != nullptr) return adapter.store.read(slice, dtype, target);
     const int64_t width = slice.shape.back();
     const Range rows{slice.range.begin / width, ceil_div(slice.range.end, width)};
     const at::Tensor weight =
-        read_fp32(base.source(),
-                  Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)))
+        read_fp32(base, Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)))
             .view({rows.size(), width});
     change_rows(
         weight, rows, slice.shape, changes, adapter,
         is_of_experts(slice.tensor) ? architecture.experts()->layout : architecture.weight_layout);
-    convert(weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32, target, dtype,
-            slice.size());
+    convert_weights(slice, weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32,
+                    target, dtype);
   };
 }
 
 void choose_merged_precision(ModelDescription& merged, const StoredModel& model, Log& log) {
-  const SliceSource base = model.weights.value().store.source();
-  std::array<double, 2> worst{};
-  for (ExportedTensor& tensor : merged.tensors) {
+  for (ExportedTensor& tensor : merged.tensors)
     tensor.frozen = !Changes(model.adapter.value(), tensor.name).any();
-    if (tensor.frozen || worst[1] > kMostRounding) continue;
-    const std::array rounding = relative_rounding(tensor, base, merged_weights(model));
-    for (size_t i = 0; i < worst.size(); ++i) worst.at(i) = std::max(worst.at(i), rounding.at(i));
-  }
-  if (worst[0] <= kMostRounding) return;
-  const DType needed = worst[1] <= kMostRounding ? DType::kFp16 : DType::kFp32;
-  const std::optional<DType> loaded = merged.stated_dtype();
-  const bool has_bf16 =
-      std::ranges::count(merged.tensors, DType::kBf16, &ExportedTensor::dtype) > 0;
-  merged.keep_precision(needed);
-  // A model that was made in bf16 may overflow if it computes in fp16.
-  if (has_bf16 || loaded == DType::kBf16) merged.state_dtype(DType::kFp32);
-  if (merged.stated_dtype() == loaded) return;
-  log.note(formatted(
-      "{} would round away too much of what the adapter adds, so those weights are stored in {} "
-      "and the model loads in fp32. --dtype overrides that",
-      name_of(loaded.value_or(DType::kBf16)), name_of(needed)));
+  if (keeps_change(merged, model)) return;
+  merged.keep_precision(DType::kFp32);
+  log.note(
+      "the adapter adds too little for 16 bits to keep, so the weights that it changes are "
+      "stored in fp32, and the model loads in that. --dtype overrides this");
 }
 
 }  // namespace zerotrain

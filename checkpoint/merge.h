@@ -5,12 +5,12 @@
 
 namespace zerotrain {
 
-// The base's weights with the adapter in them, for slices of whole tensors. It reads from `model`,
-// which must have both.
+// The base's weights with the adapter in them, for slices of whole tensors. If it was trained on
+// an NF4 base, those have their NF4 values. It reads from `model`, which must have both.
 SliceSource merged_weights(const StoredModel& model);
 
-// What an adapter adds may be less than the base's type can tell. Gives the tensors that it changes
-// the smallest type that keeps the changes, by measuring what each type would round away.
+// Stochastic rounding keeps what an adapter adds on average, so the base's type nearly always
+// serves. Where too few weights would move for that, gives the changed tensors fp32.
 void choose_merged_precision(ModelDescription& merged, const StoredModel& model, Log& log);
 
 }  // namespace zerotrain

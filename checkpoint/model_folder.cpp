@@ -40,26 +40,19 @@ bool is_plain_file(const Path& folder, const Path& name) {
 std::vector<std::string> names_beside_weights() {
   std::vector<std::string> names = {kSafetensorsIndex};
   std::ranges::remove_copy(companion_file_names(), std::back_inserter(names), kModelConfig);
-  names.insert(names.end(), {kAdapterConfig, kModelConfig});
+  names.insert(names.end(), {kAdapterBase, kAdapterConfig, kModelConfig});
   return names;
 }
 
-// Nothing unless we wrote the weights. Those without a list are told by their keys, which other
-// writers do not sort, and any file of a model may have come with them.
+// Nothing unless we wrote the weights.
 std::optional<std::vector<std::string>> written_beside(const Path& weights) {
   try {
     SafetensorsHeader header = read_safetensors_header(File::open_for_reading(weights));
-    if (header.metadata.contains(kWrittenBesideKey))
-      return split(header.metadata[kWrittenBesideKey], ',');
-    if (header.metadata["format"] != "pt" ||
-        read_start_of(weights, 4096).find(R"(":{"data_offsets":[)") == std::string::npos)
-      return std::nullopt;
+    if (!header.metadata.contains(kWrittenBesideKey)) return std::nullopt;
+    return split(header.metadata[kWrittenBesideKey], ',');
   } catch (const InputError&) {
     return std::nullopt;
   }
-  std::vector<std::string> names = names_beside_weights();
-  std::erase(names, weights.filename() == kAdapterWeights ? kModelConfig : kAdapterConfig);
-  return names;
 }
 
 }  // namespace

@@ -22,6 +22,12 @@ std::vector<StoredSlice> as_ordinary_weights(std::vector<StoredSlice> stored, co
                              dtype_stated_in(config).value_or(DType::kBf16));
 }
 
+// Files may keep a few small tensors in a finer type.
+DType main_dtype(const PretrainedWeights& weights) {
+  const auto size = [](const ExportedTensor& tensor) { return element_count(tensor.shape); };
+  return std::ranges::max_element(weights.tensors, {}, size)->dtype;
+}
+
 bool has_extended_tokenizer(const CompanionFiles& files, int64_t vocabulary) {
   return files.find(kTokenizerFile) && size_of_tokenizer(describe_tokenizer(files)) > vocabulary;
 }
@@ -61,10 +67,25 @@ class Opener {
     if (Checkpoint::is_at(folder)) return open_checkpoint(Checkpoint(folder), lasting);
     if (!exists(folder / kAdapterConfig)) return open_weights(folder, lasting);
     // As in transformers, weights beside an adapter are its base.
-    StoredModel base = has_stored_tensors(folder) && !lookup_.base
-                           ? open_weights(folder, lasting)
-                           : open_base(base_of_adapter(folder / kAdapterConfig), folder);
-    return with_adapter(std::move(base), folder, list_tensors_in(folder / kAdapterWeights));
+    const bool is_chosen = lookup_.base && !lookup_.same_base;
+    const BaseName named = base_of_adapter(folder / kAdapterConfig);
+    StoredModel model = has_stored_tensors(folder) && !lookup_.base ? open_weights(folder, lasting)
+                                                                    : open_base(named, folder);
+    model = with_adapter(std::move(model), folder, list_tensors_in(folder / kAdapterWeights));
+    check_base_of_adapter(model, folder, is_chosen && model.base.name != named.name);
+    return model;
+  }
+
+  void check_base_of_adapter(const StoredModel& model, const Path& folder, bool is_moved) const {
+    const std::string& expected = model.adapter.value().trained_on.fingerprint;
+    if (!model.weights || expected.empty() || expected == model.base_fingerprint) return;
+    const std::string mismatch =
+        formatted("{} was trained on other weights than {} has", folder.string(), model.base.name);
+    if (is_moved) return log_.warning(mismatch);
+    throw InputError(
+        "{}. Name a copy of its own base with --model; or, to put it on these all the same, delete "
+        "the fingerprint in {}",
+        mismatch, (folder / kAdapterBase).string());
   }
 
   static StoredModel without_weights(const Path& folder, const BaseName& name) {
@@ -180,6 +201,15 @@ std::optional<int32_t> end_token_of_adapter(const StoredModel& model) {
 
 }  // namespace
 
+// A config that states no type is older than that key, and most models of that time are in fp32.
+DType StoredModel::dtype() const {
+  const std::optional<DType> stated =
+      dtype_stated_in(read_json_object(files.find(kModelConfig).value()));
+  DType own = weights ? main_dtype(*weights) : stated.value_or(DType::kFp32);
+  if (stated && is_coarser(own, *stated)) own = *stated;
+  return computed_in && is_coarser(*computed_in, own) ? *computed_in : own;
+}
+
 void StoredModel::untie() {
   architecture.tied_head = false;
   untied = true;
@@ -194,8 +224,13 @@ void StoredModel::untie() {
 
 ModelDescription StoredModel::describe() const {
   ModelDescription model{.files = read_companion_files(files)};
-  if (weights)
+  if (weights) {
     std::tie(model.tensors, model.carried) = std::tie(weights->tensors, weights->carried);
+    // Or transformers would round them to nearest as it loads them, and lose small changes.
+    if (const auto stated = model.stated_dtype();
+        stated && is_coarser(*stated, main_dtype(*weights)))
+      model.state_dtype(main_dtype(*weights));
+  }
   model.remove_from_config(kQuantizationConfig);
   if (grown) state_vocabulary(model, architecture.vocabulary);
   if (untied) model.set_config("tie_word_embeddings", false);

@@ -20,7 +20,11 @@ struct StoredModel {
   std::vector<Path> folders;                // all that it was read from
   bool grown = false;                       // to a vocabulary above that of the base's config.json
   Range new_ids;                            // of the tokens that this run adds
+  std::optional<DType> computed_in;         // by the run that is to be resumed
 
+  // The precision that the model is known to work in: the finer of its weights' and its config's,
+  // or a coarser one that it has been trained in since.
+  DType dtype() const;
   // Gives the head weights of its own, which start as the embedding's.
   void untie();
   // Without the adapter's own tensors.
@@ -41,6 +45,8 @@ struct ModelLookup {
   bool weights = true;  // otherwise those of the base are not opened
   // The run that is to be resumed tied the head, and a different one in the files does not count.
   bool keep_tied = false;
+  // An adapter must have been trained on `base`. Otherwise the user may mean to move it there.
+  bool same_base = false;
 };
 
 // Reads headers, and checks that all fits together. Throws InputError.

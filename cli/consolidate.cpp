@@ -24,7 +24,8 @@ Command consolidate_command() {
   return {
       "consolidate",
       "Merge a zerotrain or DeepSpeed checkpoint into a Hugging Face folder",
-      {{"checkpoint", "DIR", "A checkpoint, a run's folder for its newest, or a PEFT adapter"},
+      {{"checkpoint", "DIR",
+        "A checkpoint, a run's folder for its newest or best, or a PEFT adapter"},
        {"out", "DIR", "The folder to write"},
        {"--dtype", "bf16|fp16|fp32",
         "The result's precision (default: the smallest that keeps what was trained)"},

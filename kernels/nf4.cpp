@@ -49,6 +49,13 @@ void quantize_nf4(std::span<const float> values, uint8_t* codes, float* scales) 
   }
 }
 
+void round_to_nf4(std::span<float> values) {
+  std::vector<uint8_t> codes(values.size());
+  std::vector<float> scales(values.size() / kNf4Block + 1);
+  quantize_nf4(values, codes.data(), scales.data());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = kLevels[codes[i]] * scales[i / kNf4Block];
+}
+
 ExpandNf4 Nf4Packing::expansion(const at::Tensor& packed, const at::Tensor& out,
                                 int64_t parts) const {
   ExpandNf4 op{.parts = parts,

@@ -16,6 +16,9 @@ constexpr int64_t kNf4Block = 64;
 // value, and `scales` a float for each block.
 void quantize_nf4(std::span<const float> values, uint8_t* codes, float* scales);
 
+// Replaces such values by those that their codes stand for.
+void round_to_nf4(std::span<float> values);
+
 // How a rank keeps a multiple of 64 elements, in 32-bit words: two codes a byte, the first in the
 // high half, and then a scale for each `block` elements. A block is shorter than 64 only where a
 // rank's slices cut through a tensor's blocks; the pieces then repeat the scale.

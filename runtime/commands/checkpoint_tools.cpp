@@ -70,14 +70,36 @@ void describe_as_trained(Source& source, const Manifest& manifest, const Consoli
     model.keep_precision(source.stored.weights.value().store.find(trained->name)->dtype);
 }
 
+// Of a run's folder, the checkpoint that the run would export.
+Path checkpoint_to_export(const Path& named, Log& log) {
+  const Path newest = find_checkpoint(named);
+  if (newest == named) return newest;
+  const std::optional<ValidationProgress> held_out = Checkpoint(newest).manifest().data.validation;
+  if (!held_out || !held_out->keeps_best || held_out->best_step == 0) return newest;
+  const Path best = checkpoint_path(
+      held_out->best_folder.empty() ? newest.parent_path() : Path(held_out->best_folder),
+      held_out->best_step);
+  if (!Checkpoint::is_at(best)) {
+    throw InputError(
+        "step {} had the run's lowest held-out loss, but {} is not there. Name another checkpoint, "
+        "such as {}",
+        held_out->best_step, best.string(), newest.string());
+  }
+  log.note(formatted("step {} has the lowest held-out loss, {:.4f}, and is the one written",
+                     held_out->best_step, held_out->best_loss));
+  return best;
+}
+
 Source open_own(const Consolidation& request, Log& log) {
   const bool is_adapter = exists(request.checkpoint / kAdapterConfig);
-  const Path folder = is_adapter ? request.checkpoint : find_checkpoint(request.checkpoint);
+  const Path folder =
+      is_adapter ? request.checkpoint : checkpoint_to_export(request.checkpoint, log);
   const auto locate = [&](const BaseName& base) {
     return locate_model(base.name, {.revision = base.revision}, log);
   };
-  Source source{.stored =
-                    open_stored_model(folder, {locate, request.model, request.revision}, log)};
+  const ModelLookup lookup{
+      .locate = locate, .base = request.model, .revision = request.revision, .same_base = true};
+  Source source{.stored = open_stored_model(folder, lookup, log)};
   source.model = source.stored.describe();
   if (!source.stored.adapter)
     describe_as_trained(source, Checkpoint(folder).manifest(), request, log);
@@ -92,13 +114,15 @@ SliceSource weights_of(Source& source, const Consolidation& request, Log& log) {
     throw InputError("{} has no adapter; leave out --adapter-only", request.checkpoint.string());
   }
   if (!request.adapter_only) {
+    if (stored.adapter->trained_on.nf4)
+      log.note("the adapter is merged into the NF4 values of its base, which it was trained on");
     if (!request.dtype) choose_merged_precision(source.model, stored, log);
     return merged_weights(stored);
   }
   const LoraOptions& lora = stored.adapter->options;
-  describe_adapter(source.model,
-                   tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})), lora,
-                   stored.architecture, stored.base);
+  describe_adapter(
+      source.model, tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})), lora,
+      stored.architecture, stored.base, {stored.base_fingerprint, stored.adapter->trained_on.nf4});
   source.model = adapter_alone(std::move(source.model));
   return stored.adapter->store.source();
 }

@@ -33,7 +33,9 @@ TokenRowIds rows_for(std::vector<int64_t> tokens, const LoraOptions& lora,
 // Derives whichever of micro-batch, accumulation and global batch are not given.
 BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log);
 
-DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log);
+// "auto" is the device's fastest type that is no coarser than that of the model, if it has one.
+DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log,
+                       std::optional<DType> of_model = std::nullopt);
 
 // Without an optimizer, for inference. `width` is the model's hidden size.
 ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid, int64_t width,

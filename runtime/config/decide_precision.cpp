@@ -5,7 +5,34 @@
 
 namespace zerotrain {
 
-DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log) {
+namespace {
+
+// Activations that were never kept in bf16 may not bear it: Pythia's perplexity grows fivefold.
+DType automatic_precision(const RunConfig& config, const DeviceKind& device,
+                          std::optional<DType> of_model, Log& log) {
+  std::vector<DType> fastest_first;
+  if (!config.bf16.given() && device.has_bf16) fastest_first.push_back(DType::kBf16);
+  if (!config.fp16.given() && device.gpu) fastest_first.push_back(DType::kFp16);
+  fastest_first.push_back(DType::kFp32);
+  const DType fastest = fastest_first.front();
+  // 16-bit optimizer state needs bf16, and so asks for it.
+  if (!of_model || !is_coarser(fastest, *of_model) || *config.bf16_masters || *config.bf16_moments)
+    return fastest;
+  const DType chosen = *std::find_if(fastest_first.begin(), fastest_first.end() - 1,
+                                     [&](DType dtype) { return !is_coarser(dtype, *of_model); });
+  if (chosen != fastest && chosen == DType::kFp32) {
+    log.note(
+        formatted("the model is in {}, so this computes in fp32. --dtype {} is faster and takes "
+                  "less memory, if the model bears it",
+                  name_of(*of_model), name_of(fastest)));
+  }
+  return chosen;
+}
+
+}  // namespace
+
+DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log,
+                       std::optional<DType> of_model) {
   if (const std::optional<DType> wanted = config.dtype.if_given()) {
     config.bf16.impose(*wanted == DType::kBf16, "--dtype", log);
     config.fp16.impose(*wanted == DType::kFp16, "--dtype", log);
@@ -14,12 +41,10 @@ DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log) {
   if (*config.bf16 && *config.fp16)
     config.fp16.reject("so is bf16.enabled, and only one of them can be");
 
-  DType dtype = DType::kFp32;
-  if (*config.bf16 || (!*config.fp16 && automatic && !config.bf16.given() && device.has_bf16)) {
-    dtype = DType::kBf16;
-  } else if (*config.fp16 || (automatic && !config.fp16.given() && device.gpu)) {
-    dtype = DType::kFp16;
-  }
+  const DType dtype = *config.bf16   ? DType::kBf16
+                      : *config.fp16 ? DType::kFp16
+                      : automatic    ? automatic_precision(config, device, of_model, log)
+                                     : DType::kFp32;
   if (dtype == DType::kBf16 && device.gpu && !device.has_bf16)
     config.bf16.reject(formatted("the {} has no bf16. Use --dtype fp16", device.name));
   config.bf16.set(dtype == DType::kBf16);

@@ -19,7 +19,10 @@ std::string human_count(int64_t count) {
 // Takes one that has its model and its tuning.
 Placement with_memory_decided(Placement placement, bool training, Log& log) {
   RunConfig& config = placement.config;
-  const DType dtype = decide_precision(config, placement.device, log);
+  const bool is_pretrained = placement.is_language_model() && !(training && *config.from_scratch);
+  const DType dtype =
+      decide_precision(config, placement.device, log,
+                       is_pretrained ? std::optional(placement.stored.dtype()) : std::nullopt);
   std::optional<OptimizerOptions> optimizer;
   if (training) {
     optimizer = placement.optimizer = decide_optimizer(config);
@@ -51,6 +54,10 @@ Placement place(RunConfig config, StoredModel stored, const Seat& seat, Purpose 
   const TensorParallelism parallelism =
       decide_parallelism(config, stored.architecture.model_type, seat.rank, seat.ranks);
   const std::optional<Preference> preference = decide_objective(config, stored);
+  if (stored.adapter && stored.adapter->trained_on.nf4 && !config.quantize_base.given()) {
+    config.quantize_base.set("nf4");
+    log.note("the base is quantised to NF4, as it was when the adapter was trained");
+  }
   const Tuning tuning = decide_tuning(config, stored, training);
   Model model = build_language_model(stored.architecture, parallelism, tuning);
   if (training) check_new_rows_train(config, stored, model, tuning);

@@ -50,7 +50,8 @@ ModelDescription describe_trained_model(const Placement& placement) {
     tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
   if (placement.lora()) {
     describe_adapter(model, tensors, *placement.lora(), placement.stored.architecture,
-                     placement.stored.base);
+                     placement.stored.base,
+                     {placement.stored.base_fingerprint, placement.memory.tuning.quantize});
   } else {
     model.keep_precision(computed_in);
   }
@@ -80,6 +81,17 @@ std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& da
 
 ModelDescription exported_part(const ModelDescription& description, const Placement& placement) {
   return placement.lora() ? adapter_alone(description) : description;
+}
+
+void check_some_step_counted(const EngineProgress& progress) {
+  if (progress.step == 0 || progress.updates > 0) return;
+  throw DivergenceError(
+      "every step was skipped, so no model was written. {}`zerotrain data` shows whether the "
+      "samples "
+      "have targets",
+      progress.dtype == DType::kFp16 ? "If they overflowed, train for longer, lower "
+                                       "fp16.initial_scale_power, or use --dtype fp32. "
+                                     : "");
 }
 
 void export_trained_model(const ModelDescription& exported, const RunPlan& plan, EngineCore& engine,

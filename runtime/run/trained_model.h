@@ -18,6 +18,9 @@ std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& da
 // The adapter, if there is one, and otherwise all of it.
 ModelDescription exported_part(const ModelDescription& description, const Placement& placement);
 
+// Throws DivergenceError if steps were taken and none of them changed the weights.
+void check_some_step_counted(const EngineProgress& progress);
+
 // These are collective.
 
 // Frozen tensors are copied from the base's files, so they stay exact. Throws DivergenceError, and

@@ -33,7 +33,7 @@ def score(folder, samples):
         ("fp16", 1e-4, {}, torch.float16),
         ("bf16", 1e-3, {}, torch.bfloat16),
         ("fp32", 1e-5, {"lora_rank": 8}, torch.float32),
-        ("fp32", 3e-4, {"lora_rank": 8}, torch.float16),
+        ("fp32", 3e-4, {"lora_rank": 8}, torch.bfloat16),
         ("bf16", 1e-2, {"lora_rank": 8}, torch.bfloat16),
     ],
 )

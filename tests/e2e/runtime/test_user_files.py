@@ -97,15 +97,15 @@ def test_a_model_that_another_program_wrote_is_not_replaced(workshop, tmp_path, 
     assert contents(out / "model") == contents(workshop.model())
 
 
-def test_an_export_without_a_list_of_its_files_is_ours_too(workshop, out):
-    """As the first release wrote them."""
+def test_weights_that_do_not_list_their_files_are_not_ours(workshop, out):
     train(workshop, out)
     file = out / "model" / "model.safetensors"
     with safe_open(file, "pt") as opened:
         listed = f',"zerotrain":"{opened.metadata()["zerotrain"]}"'.encode()
     file.write_bytes(file.read_bytes().replace(listed, b" " * len(listed)))
-    train(workshop, out, overwrite=True, lora_rank=2)
-    assert not (out / "model").exists()
+    before = contents(out / "model")
+    assert "not part of a model" in refusal(workshop, out, overwrite=True)
+    assert contents(out / "model") == before
 
 
 def test_a_file_that_comes_in_the_way_later_costs_no_work(workshop, out):
