@@ -30,8 +30,8 @@ def test_parity(workshop, out, stage, accumulation, overflow, tp, resume, device
     settings = {TP: tp, "fp16.initial_scale_power": 23} | offloaded(device, device)
     options = {"stage": stage, "nproc": 2 * tp, "grad_accum": accumulation}
     options |= {"recipe": recipe, "settings": settings, "stress_streams": STRESS}
-    if resume:
-        workshop.train(out, max_steps=4, save_steps=4, **options)
+    if resume:  # with overflows all of these steps are skipped, which is saved but is no success
+        workshop.train(out, max_steps=4, save_steps=4, status=int(overflow), **options)
     if not overflow:
         workshop.check(out, resume="auto", **options)
         return
