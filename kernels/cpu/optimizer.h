@@ -37,10 +37,18 @@ class Positions {
   int64_t in_run_;
 };
 
-inline Floats rounded_weights(Array target, Floats exact, Words positions) {
-  const Words key = (bits_as<Words>(exact) >> 16) * kRoundingPeriod + positions % kRoundingPeriod;
-  const int shift = target.dtype == DType::kBf16 ? kHashShiftBf16 : kHashShiftFp16;
-  return rounded_for(target, exact, key * kFibonacciFactor >> shift);
+inline void store_weights(Array target, int64_t index, Floats exact, Words positions,
+                          int64_t count) {
+  const auto bits = bits_as<Words>(exact);
+  const Words hash =
+      ((bits >> 16) * kRoundingPeriod + positions % kRoundingPeriod) * kFibonacciFactor;
+  if (target.dtype != DType::kBf16)
+    return store(target, index, rounded_for(target, exact, hash >> kHashShiftFp16), count);
+  // The usual case does without `store`, which would round a second time.
+  // NOLINTNEXTLINE(misc-redundant-expression): a NaN stays one
+  const Words rounded = exact == exact ? bits + (hash >> kHashShiftBf16) : ~Words{};
+  const auto upper = __builtin_convertvector(rounded >> 16, Shorts);
+  std::memcpy(static_cast<uint16_t*>(target.data) + index, &upper, 2 * count);
 }
 
 inline void accumulate(const Accumulate& op) {
@@ -82,8 +90,7 @@ inline void optimizer_update(const OptimizerUpdate& op) {
       if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
       if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);
       store(op.master, i, updated, n);
-      if (op.weights.data != nullptr)
-        store(op.weights, i, rounded_weights(op.weights, updated, positions), n);
+      if (op.weights.data != nullptr) store_weights(op.weights, i, updated, positions, n);
     });
   });
 }
