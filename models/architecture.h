@@ -25,11 +25,16 @@ struct ModuleNames {
   std::vector<std::pair<std::string, std::string>> stored_as;
   // Of the gate, up and down projections, in files that have a module for each expert.
   std::array<std::string, 3> of_an_expert = {"gate_proj", "up_proj", "down_proj"};
+  // What save_pretrained calls the layers' "mlp", in a family where it writes such files.
+  std::string saved_mixture;
 };
 
 struct Rotary {
   std::vector<float> frequencies;  // one for each pair of a head's rotated features
   double amplitude = 1;
+  // LongRoPE turns the whole of a sequence by other frequencies, if it is longer than this.
+  std::optional<int64_t> short_context;
+  std::vector<float> long_frequencies;
 };
 
 struct DropoutRates {

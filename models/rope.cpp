@@ -76,23 +76,28 @@ void apply_yarn(Rotary& rotary, const RopeSettings& rope, const Architecture& mo
                      own > 0 && of_all > 0 ? sharpening(own) / sharpening(of_all) : sharpening(1));
 }
 
-// Past the original context, transformers turns a whole batch by other factors. That would make a
-// sample's loss depend on its neighbours, so the context ends there.
-void apply_longrope(Rotary& rotary, const RopeSettings& rope, Architecture& model) {
-  const Json& factors = rope.scaling.value("short_factor");
-  if (!factors.is_array() || factors.size() != rotary.frequencies.size() ||
-      !std::ranges::all_of(factors, [](const Json& one) { return one.is_number() && one > 0; })) {
-    rope.scaling.reject("short_factor",
-                        formatted("it must list {} numbers above 0", rotary.frequencies.size()));
-  }
+std::vector<float> divided_by(std::vector<float> frequencies, const ModelConfig& scaling,
+                              const char* key) {
+  const Json& factors = scaling.value(key);
+  if (!factors.is_array() || factors.size() != frequencies.size() ||
+      !std::ranges::all_of(factors, [](const Json& one) { return one.is_number() && one > 0; }))
+    scaling.reject(key, formatted("it must list {} numbers above 0", frequencies.size()));
   for (size_t pair = 0; pair < factors.size(); ++pair)
-    rotary.frequencies[pair] /= factors[pair].get<float>();
+    frequencies[pair] /= factors[pair].get<float>();
+  return frequencies;
+}
+
+// transformers chooses the factors by a batch's longest sequence. Here each goes by its own length,
+// so that a sample's loss does not depend on its neighbours.
+void apply_longrope(Rotary& rotary, const RopeSettings& rope, const Architecture& model) {
+  rotary.long_frequencies = divided_by(rotary.frequencies, rope.scaling, "long_factor");
+  rotary.frequencies = divided_by(rotary.frequencies, rope.scaling, "short_factor");
   const double context = original_context(rope, model);
   rotary.amplitude = rope.scaling.number(
       "attention_factor",
       std::sqrt(1 + std::log(std::max(stretch_of(rope, model), 1.0)) / std::log(context)));
-  model.max_positions =
-      static_cast<int64_t>(std::min(context, static_cast<double>(model.max_positions)));
+  if (context < static_cast<double>(model.max_positions))
+    rotary.short_context = static_cast<int64_t>(context);
 }
 
 // All pairs keep their places and their rates, but only a share of them turns.

@@ -1,6 +1,7 @@
 #include <condition_variable>
 #include <thread>
 
+#include "core/regex.h"
 #include "data/chat/dialogue.h"
 #include "data/unicode.h"
 #include "runtime/commands/commands.h"
@@ -13,12 +14,27 @@ namespace {
 constexpr int64_t kUsualContinuation = 128;
 constexpr int64_t kUsualAnswer = 2048;
 
+// The tag that the template puts after an answer, such as <|im_end|>, which a tokenizer that lacks
+// it spells out. Empty if there is none.
+std::string tag_after_answers(Dialogue dialogue, const Tokenizer& tokenizer) {
+  try {
+    dialogue.ask("Ready?");
+    dialogue.add_answer("Yes.");
+    const std::string chat = tokenizer.decode(dialogue.ask("Sure?"));
+    const auto tag = Regex(R"((?<=Yes\.)<[^<>\s]+>)", "").find_nonempty(chat);
+    return tag ? chat.substr(tag->begin, tag->size()) : "";
+  } catch (const InputError&) {
+    return "";  // a template need not take a second turn
+  }
+}
+
 Dialogue begin_dialogue(const RunConfig& config, Generator& generator, Job& job) {
   Dialogue dialogue(DataSource(config, generator.model(), {}, job).options, generator.tokenizer(),
                     config.system.if_given());
   for (const std::optional<int32_t> id : {dialogue.end_of_turn(), generator.tokenizer().eos_id()}) {
     if (id) generator.stop_also_at(*id);
   }
+  generator.stop_also_at(tag_after_answers(dialogue, generator.tokenizer()));
   return dialogue;
 }
 

@@ -48,6 +48,18 @@ int64_t new_token_limit(int64_t wanted, const Architecture& model, int64_t promp
   return room;
 }
 
+// Whether the cached keys were turned by frequencies that a sequence of this length no longer has.
+bool outgrows_cache(const Architecture& model, int64_t length) {
+  return std::ranges::count(model.rotary, length - 1, &Rotary::short_context) > 0;
+}
+
+// Where the marker begins in the text, whole or cut off by the text's end.
+size_t start_of_marker(std::string_view text, std::string_view marker, size_t from) {
+  if (marker.empty()) return text.size();
+  while (from < text.size() && !marker.starts_with(text.substr(from, marker.size()))) ++from;
+  return from;
+}
+
 }  // namespace
 
 Generator::Generator(const RunConfig& config, Job& job, Observer& observer)
@@ -72,10 +84,21 @@ Generator::Continuation Generator::continue_from(const TokenIds& prompt, int64_t
       new_token_limit(most_tokens, model().architecture, std::ssize(prompt), observer_);
   const Sampler sampler(placement_.config);
   if (!engine_) load(std::ssize(prompt));
-  const auto cache = std::make_shared<BlockCache>();
+  auto cache = std::make_shared<BlockCache>();
   Continuation result;
   TokenIds unseen = prompt;
-  for (int64_t position = 0; std::ssize(result.ids) < limit;) {
+  size_t shown = 0;
+  const auto show_up_to = [&](size_t end) {
+    if (end > shown) observer_.text_generated(result.text.substr(shown, end - shown));
+    shown = end;
+  };
+  for (int64_t position = 0; std::ssize(result.ids) < limit && !result.ended;) {
+    if (position > 0 && outgrows_cache(model().architecture, position + 1)) {
+      cache = std::make_shared<BlockCache>();
+      position = 0;
+      unseen = prompt;
+      unseen.insert(unseen.end(), result.ids.begin(), result.ids.end());
+    }
     const Tensors logits = engine_->infer(
         generation_batch(placement_.grid.data_rank == 0 ? unseen : TokenIds(), position, cache));
     position += std::ssize(unseen);
@@ -90,10 +113,12 @@ Generator::Continuation Generator::continue_from(const TokenIds& prompt, int64_t
     result.ids.push_back(unseen[0]);
     result.ended = std::ranges::count(stops_, unseen[0]) > 0;
     if (result.ended) break;
-    const std::string piece = tokenizer_.decode(unseen);
-    observer_.text_generated(piece);
-    result.text += piece;
+    result.text += tokenizer_.decode(unseen);
+    show_up_to(start_of_marker(result.text, stop_marker_, shown));
+    result.ended = !stop_marker_.empty() && result.text.size() - shown >= stop_marker_.size();
+    if (result.ended) result.text.resize(shown);
   }
+  show_up_to(result.text.size());
   return result;
 }
 

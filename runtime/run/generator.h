@@ -15,6 +15,8 @@ class Generator {
   const StoredModel& model() const { return placement_.stored; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
   void stop_also_at(int32_t id) { stops_.push_back(id); }
+  // For an end of turn that takes several tokens. It is left out of the text.
+  void stop_also_at(std::string marker) { stop_marker_ = std::move(marker); }
 
   // With room for a prompt of this length. The first prompt does this by itself.
   void load(int64_t prompt_length);
@@ -35,6 +37,7 @@ class Generator {
   Placement placement_;
   Tokenizer tokenizer_;
   TokenIds stops_;
+  std::string stop_marker_;
   std::unique_ptr<EngineCore> engine_;
 };
 

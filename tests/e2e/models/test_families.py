@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import cards
 import oracle
 import product
 import pytest
@@ -105,7 +106,8 @@ OLD_CONFIGS = {
         ["rope_parameters"],
         {
             "partial_rotary_factor": 0.5,
-            "rope_scaling": {"type": "su", "short_factor": [1.1, 1.7, 2.5]},
+            "rope_scaling": {"type": "su"}
+            | {k: v for k, v in tiny.LONGROPE.items() if isinstance(v, list)},
         },
     ),
 }
@@ -143,9 +145,28 @@ def test_a_setting_that_would_not_be_honoured_is_named(workshop, tmp_path, name,
     assert next(iter(change)) in product.refusal("plan", model=tmp_path)
 
 
-def test_longrope_ends_at_its_original_context(workshop):
-    error = product.refusal("eval", **workshop.flags("phi3-longrope", seq_len=65))
-    assert "--seq-len" in error and "64 positions" in error
+@pytest.mark.parametrize("machine", [{}, pytest.param(cards.flags(), marks=cards.needed)])
+def test_longrope_scores_each_sample_as_if_it_were_alone(workshop, tmp_path, machine):
+    samples = [{"input_ids": list(range(length))} for length in (64, 65, 9, 120)]
+    data = product.write_jsonl(tmp_path / "data.jsonl", samples)
+    flags = workshop.flags("phi3-longrope", data=data, micro_batch=4, **machine)
+    model = oracle.load(workshop.model("phi3-longrope"))
+    counts = [len(sample["input_ids"]) - 1 for sample in samples]
+    total = sum(
+        n * oracle.mean_loss(model, [s]).item() for n, s in zip(counts, samples, strict=True)
+    )
+    assert product.run_json("eval", **flags)["loss"] == pytest.approx(total / sum(counts), rel=1e-5)
+    assert "256 positions" in product.refusal("eval", seq_len=257, **flags)
+
+
+def test_longrope_generates_past_its_original_context(workshop):
+    folder = workshop.model("phi3-longrope")
+    ours = product.run_json("generate", model=folder, prompt="tide" * 15, max_new_tokens=10)
+    model, ids = oracle.load(folder), ours["prompt_token_ids"]
+    for token in ours["token_ids"]:
+        assert model(torch.tensor([ids]), use_cache=False).logits[0, -1].argmax() == token
+        ids = [*ids, token]
+    assert len(ids) == 70
 
 
 @pytest.mark.parametrize("shards", [1, 2])
