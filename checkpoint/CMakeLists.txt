@@ -1,5 +1,5 @@
 zerotrain_layer(checkpoint
-  SOURCES adapter.cpp checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp export.cpp full_disk.cpp
+  SOURCES adapter.cpp adapter_experts.cpp checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp export.cpp full_disk.cpp
           locate_model.cpp manifest.cpp merge.cpp model_description.cpp model_folder.cpp pretrained.cpp
           quantized_load.cpp stored_model.cpp transfer.cpp vocabulary.cpp
           formats/coded_weights.cpp formats/deepspeed_import.cpp formats/pickle.cpp formats/safetensors.cpp formats/tensor_store.cpp

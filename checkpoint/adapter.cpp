@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "checkpoint/adapter_experts.h"
 #include "core/json.h"
 #include "models/model_config.h"
 
@@ -11,6 +12,12 @@ namespace {
 constexpr std::string_view kPeftPrefix = "base_model.model.";
 // transformers gives every head this name as it loads it.
 constexpr std::string_view kLoadedHead = "lm_head";
+
+// PEFT adapts a router's weight, as it does the experts', since neither is a linear module.
+bool is_router(const std::string& module, const Architecture& architecture) {
+  return architecture.experts() != nullptr &&
+         module.ends_with('.' + architecture.experts()->router);
+}
 
 // A kind of module goes by its short name if all of that kind are adapted. PEFT would take that for
 // a vision tower's modules too, and for the experts'.
@@ -27,7 +34,7 @@ std::set<std::string> target_names(const std::set<std::string>& modules,
   }
   std::set<std::string> targets;
   for (const std::string& module : modules) {
-    if (is_of_experts(module)) continue;
+    if (is_of_experts(module) || is_router(module, architecture)) continue;
     targets.insert(architecture.names.wrapped || unadapted.contains(kind_of(module))
                        ? module
                        : kind_of(module));
@@ -83,8 +90,8 @@ std::string renamed(const std::string& tensor, std::string_view module, std::str
 }
 
 // An adapter may have been made on the language model alone, or under transformers 4.
-std::string name_within_wrapper(const std::string& tensor, const ModuleNames& names,
-                                const Path& config_file) {
+std::optional<std::string> name_within_wrapper(const std::string& tensor,
+                                               const ModuleNames& names) {
   if (tensor.starts_with(names.base) || tensor.starts_with(names.head + '.')) return tensor;
   for (const auto& [own, stored] : names.stored_as) {
     if (tensor.starts_with(stored)) return own + tensor.substr(stored.size());
@@ -93,10 +100,42 @@ std::string name_within_wrapper(const std::string& tensor, const ModuleNames& na
   if (inner.starts_with(names.layers) || inner.starts_with(names.embedding + '.') ||
       inner.starts_with(names.final_norm + '.'))
     return inner;
+  return std::nullopt;
+}
+
+// An adapter adds nothing while its B is zero, as a vision tower's stays in training on text.
+void check_adds_nothing(const StoredSlice& stored) {
+  const Slice& slice = stored.slice;
+  if (slice.tensor.ends_with(kLoraDown)) return;
+  if (slice.tensor.ends_with(kLoraUp) && !stored.foreign) {
+    std::vector<float> values(slice.size());
+    TensorStore({stored}).read(slice, DType::kFp32, values.data());
+    if (std::ranges::count(values, 0.0F) == slice.size()) return;
+  }
   throw InputError(
       "{} adapts {}, which is outside the language model, and zerotrain runs only that. Have PEFT "
       "merge the adapter first",
-      config_file.parent_path().string(), tensor);
+      stored.file->path().parent_path().string(), slice.tensor);
+}
+
+std::vector<StoredSlice> under_own_names(std::vector<StoredSlice> tensors,
+                                         const ModuleNames& names) {
+  const std::string mixture = formatted(".{}.", names.saved_mixture);
+  std::vector<StoredSlice> own;
+  for (StoredSlice& stored : tensors) {
+    std::string& name = stored.slice.tensor;
+    if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
+    name = renamed(name, kLoadedHead, names.head);
+    if (const size_t at = name.find(mixture); at != std::string::npos)
+      name.replace(at, mixture.size(), ".mlp.");
+    if (const auto inner = names.wrapped ? name_within_wrapper(name, names) : name) {
+      name = *inner;
+      own.push_back(std::move(stored));
+    } else {
+      check_adds_nothing(stored);
+    }
+  }
+  return own;
 }
 
 ModelConfig adapter_config(const Path& file) {
@@ -149,6 +188,39 @@ std::vector<std::string> read_saved_modules(const ModelConfig& config,
     if (const std::string* name = listed.saved_module_of(tensor.slice.tensor)) used.insert(*name);
   }
   return {used.begin(), used.end()};
+}
+
+// Before that release, PEFT took the experts' outputs for their inputs.
+void refuse_transposed_experts(const ModelConfig& config, const Architecture& architecture) {
+  const ExpertsSpec* experts = architecture.experts();
+  if (experts == nullptr || experts->layout != WeightLayout::kOutIn ||
+      config.value("target_parameters").empty() ||
+      !is_ascii_match(config.word("peft_version", ""), R"(0\.18\..*)"))
+    return;
+  config.reject("peft_version",
+                "before 0.19, PEFT laid out the experts' adapters the other way round. Merge the "
+                "adapter with the PEFT that wrote it");
+}
+
+// Takes the embedding and the head out of `tensors`, unless they are among the modules that train.
+std::vector<StoredSlice> take_tables(std::vector<StoredSlice>& tensors, const LoraOptions& options,
+                                     const ModuleNames& names) {
+  std::vector<StoredSlice> tables;
+  std::erase_if(tensors, [&](const StoredSlice& stored) {
+    for (const std::string& module : {names.embedding, names.head}) {
+      const std::string& name = stored.slice.tensor;
+      if (!name.starts_with(module) || stored.foreign || stored.slice.shape.empty() ||
+          options.saved_module_of(name) != nullptr ||
+          !is_ascii_match(name.substr(module.size()),
+                          R"((\.token_adapter\.base_layer)?\.(weight|bias))"))
+        continue;
+      tables.push_back(stored);
+      tables.back().slice.tensor = formatted("{}.{}", module, kind_of(name));
+      return true;
+    }
+    return false;
+  });
+  return tables;
 }
 
 void check_fits(const Adapter& adapter, const std::vector<StoredSlice>& stored,
@@ -243,30 +315,39 @@ bool unties(const LoraOptions& options, const Architecture& architecture) {
 }
 
 Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
-                     const Architecture& architecture) {
+                     Architecture architecture) {
   const ModelConfig config = adapter_config(config_file);
   refuse_other_kinds(config);
+  refuse_transposed_experts(config, architecture);
+  tensors = under_own_names(std::move(tensors), architecture.names);
+  const bool has_doubled = fuse_adapters_of_experts(tensors, config.size("r", 8), architecture);
+  if (has_doubled) config.require("use_rslora", false);
   std::set<std::string> modules;
   for (StoredSlice& stored : tensors) {
     std::string& name = stored.slice.tensor;
-    if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
-    name = renamed(name, kLoadedHead, architecture.names.head);
-    if (architecture.names.wrapped)
-      name = name_within_wrapper(name, architecture.names, config_file);
     if (const std::optional<std::string> module = adapted_module(name))
       name = renamed(name, *module, *modules.insert(own_module_of(*module, config)).first);
   }
-  const LoraOptions options{
-      .rank = config.size("r", 8),
-      .alpha = config.number("lora_alpha", 8),
-      .targets = {modules.begin(), modules.end()},
-      .rank_stabilized = config.flag("use_rslora", false),
-      .dropout = config.dropout("lora_dropout"),
-      .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
-      .token_rows = read_token_rows(config_file, architecture),
-      .doubles_fused_rank = doubles_fused_rank(config)};
+  LoraOptions options{.rank = config.size("r", 8),
+                      .alpha = config.number("lora_alpha", 8),
+                      .targets = {modules.begin(), modules.end()},
+                      .rank_stabilized = config.flag("use_rslora", false),
+                      .dropout = config.dropout("lora_dropout"),
+                      .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
+                      .doubles_fused_rank = has_doubled || doubles_fused_rank(config)};
+  // Adapters of experts have no dropout, and an adapter has one rate for all.
+  if (std::ranges::any_of(modules, is_of_experts)) options.dropout = 0;
+  const std::vector<StoredSlice> tables = take_tables(tensors, options, architecture.names);
+  if (!tables.empty()) architecture.vocabulary = tables[0].slice.shape[0];
+  options.token_rows = read_token_rows(config_file, architecture);
+  // With the tables, PEFT also saves a tied head's copy of the embedding's rows.
+  if (architecture.tied_head && !unties(options, architecture) && !options.token_rows.empty()) {
+    std::erase_if(tensors, [&](const StoredSlice& stored) {
+      return module_of_token_rows(stored.slice.tensor) == architecture.names.head;
+    });
+  }
   Adapter adapter{options, TensorStore(tensors),
-                  read_trained_on(config_file.parent_path() / kAdapterBase)};
+                  read_trained_on(config_file.parent_path() / kAdapterBase), tables};
   if (unties(adapter.options, architecture)) config.require("ensure_weight_tying", false);
   check_fits(adapter, tensors, architecture, config_file.parent_path());
   return adapter;
@@ -309,6 +390,7 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
       {"inference_mode", true}};
   for (const std::string& module : modules) {
     if (is_of_experts(module)) config["target_parameters"].push_back(module);
+    if (is_router(module, architecture)) config["target_parameters"].push_back(module + ".weight");
   }
   for (const std::string& name : saved_module_names(options, tensors, architecture))
     config["modules_to_save"].push_back(name == head ? kLoadedHead : name);
@@ -328,6 +410,16 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
 ModelDescription adapter_alone(ModelDescription model) {
   std::erase_if(model.tensors, [](const ExportedTensor& tensor) { return tensor.frozen; });
   model.carried.clear();
+  // For a causal task, PEFT's auto classes would load a wrapper's language model alone, under other
+  // names.
+  if (model.files.contains(kAdapterConfig) &&
+      parse_json(model.files.at(kModelConfig), {kModelConfig}).contains(kTextConfig)) {
+    Json config = Json::parse(model.files[kAdapterConfig]);
+    config["task_type"] = nullptr;
+    config["auto_mapping"] = {{"base_model_class", "AutoModelForImageTextToText"},
+                              {"parent_library", "transformers"}};
+    model.files[kAdapterConfig] = config.dump(2) + "\n";
+  }
   model.files.erase(kModelConfig);
   model.single_file = kAdapterWeights;
   return model;

@@ -29,6 +29,8 @@ struct Adapter {
   LoraOptions options;  // with every adapted module as a target
   TensorStore store;    // under the model's own names
   TrainedOn trained_on;
+  // The base's embedding and head, which PEFT saves whole if they were resized. They are frozen.
+  std::vector<StoredSlice> tables;
 };
 
 BaseName base_of_adapter(const Path& config_file);
@@ -36,7 +38,7 @@ BaseName base_of_adapter(const Path& config_file);
 // `tensors` are under PEFT's names or the model's own. Throws InputError for a kind of adapter that
 // we do not implement, or one that is not for this model.
 Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
-                     const Architecture& architecture);
+                     Architecture architecture);
 
 // The least that a model must have for the adapter's rows and tables.
 int64_t vocabulary_of_adapter(const Path& config_file, const std::vector<StoredSlice>& tensors,

@@ -10,6 +10,13 @@ Json parsed(const ModelFiles& files, const char* name) {
   return files.contains(name) ? parse_json(files.at(name), {name}) : Json::object();
 }
 
+// At the top, or else among a wrapped language model's settings.
+Json of_language_model(const Json& config, const char* key) {
+  const Json own = config.value(key, Json());
+  const Json text = config.value(kTextConfig, Json());
+  return own.is_null() && text.is_object() ? text.value(key, Json()) : own;
+}
+
 }  // namespace
 
 std::vector<TensorEntry> ExportedTensor::entries() const {
@@ -49,7 +56,9 @@ void CarriedTensor::copy_to(const std::function<void(const void*, int64_t)>& sin
 ModelFiles read_companion_files(const CompanionFiles& files) {
   ModelFiles contents = files_with_new_tokens(files);
   for (const auto& [name, path] : files.all()) {
-    if (contents.contains(name)) continue;
+    // tekken.json cannot take new tokens, and transformers would prefer it to the file that has
+    // them.
+    if (contents.contains(name) || (name == kTekkenFile && !files.new_tokens.empty())) continue;
     contents[name] =
         name.ends_with(".json") ? read_text_file(path) : File::open_for_reading(path).read_rest();
   }
@@ -130,12 +139,37 @@ void ModelDescription::keep_precision(DType dtype) {
   }
 }
 
+void ModelDescription::untie_language_model() {
+  constexpr const char* kTied = "tie_word_embeddings";
+  const Json config = parsed(files, kModelConfig);
+  Json text = config.value(kTextConfig, Json());
+  if (!text.is_object() || config.value(kTied, Json()) != false) return;
+  text[kTied] = false;
+  set_config(kTextConfig, text);
+}
+
+void ModelDescription::extend_context(int64_t length) {
+  constexpr const char* kContext = "max_position_embeddings";
+  const Json config = parsed(files, kModelConfig);
+  const bool is_wrapped = config.value(kTextConfig, Json()).is_object();
+  Json own = is_wrapped ? config[kTextConfig] : config;
+  if (!own.contains(kContext) || own[kContext] >= length) return;
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    // Where it leaves these out, RoPE scaling works them out from the context.
+    const Json rope = own.value(key, Json());
+    const Json type =
+        rope.is_object() ? rope.value("rope_type", rope.value("type", Json())) : Json();
+    if ((type == "yarn" || type == "llama3") &&
+        !(rope.contains("factor") && rope.contains("original_max_position_embeddings")))
+      return;
+  }
+  own[kContext] = length;
+  is_wrapped ? set_config(kTextConfig, own) : set_config(kContext, length);
+}
+
 std::vector<int32_t> ModelDescription::stop_ids() const {
   return reading_json(kGenerationConfig, [&] {
-    const Json config = parsed(files, kModelConfig);
-    Json of_model = config.value("eos_token_id", Json());
-    if (of_model.is_null() && config.value(kTextConfig, Json()).is_object())
-      of_model = config[kTextConfig].value("eos_token_id", Json());
+    const Json of_model = of_language_model(parsed(files, kModelConfig), "eos_token_id");
     const Json ids = parsed(files, kGenerationConfig).value("eos_token_id", of_model);
     return std::vector<int32_t>(ids.begin(), ids.end());
   });
@@ -146,6 +180,11 @@ void ModelDescription::add_stop_token(int32_t id) {
   if (std::ranges::count(ids, id) > 0) return;
   ids.insert(ids.begin(), id);
   Json settings = parsed(files, kGenerationConfig);
+  // Once there is such a file, transformers no longer looks for these in the model's config.
+  for (const char* key : {"bos_token_id", "pad_token_id"}) {
+    const Json own = of_language_model(parsed(files, kModelConfig), key);
+    if (!files.contains(kGenerationConfig) && !own.is_null()) settings[key] = own;
+  }
   settings["eos_token_id"] = ids;
   settings.erase("_from_model_config");  // or transformers may take config.json's instead
   files[kGenerationConfig] = settings.dump(2) + "\n";

@@ -59,6 +59,12 @@ struct ModelDescription {
   // No tensor but a frozen one is stored more coarsely than this, and none is loaded so.
   void keep_precision(DType dtype);
 
+  // If a wrapper's head is not tied, says so for its language model too, whose class can be loaded
+  // alone.
+  void untie_language_model();
+  // Raises the count of positions that the config states, unless that would change the model.
+  void extend_context(int64_t length);
+
   // The tokens at which generation stops.
   std::vector<int32_t> stop_ids() const;
   void add_stop_token(int32_t id);

@@ -1,6 +1,7 @@
 #include "checkpoint/model_folder.h"
 
 #include <ranges>
+#include <set>
 
 #include "checkpoint/adapter.h"
 #include "checkpoint/pretrained.h"
@@ -37,8 +38,13 @@ bool is_plain_file(const Path& folder, const Path& name) {
          (!name.has_parent_path() || !is_symlink(folder / name.parent_path()));
 }
 
-std::vector<std::string> names_beside_weights() {
-  std::vector<std::string> names = {kSafetensorsIndex};
+// All that we might write, with the Python files among those that are `listed`.
+std::vector<std::string> names_beside_weights(const std::vector<std::string>& listed) {
+  std::set<std::string> code;
+  std::ranges::copy_if(listed, std::inserter(code, code.end()),
+                       [](const std::string& name) { return is_ascii_match(name, R"(\w+\.py)"); });
+  std::vector<std::string> names(code.begin(), code.end());
+  names.emplace_back(kSafetensorsIndex);
   std::ranges::remove_copy(companion_file_names(), std::back_inserter(names), kModelConfig);
   names.insert(names.end(), {kAdapterBase, kAdapterConfig, kModelConfig});
   return names;
@@ -73,7 +79,7 @@ std::vector<std::string> ModelFolder::own_files_in(const Path& folder) {
     listed.insert(listed.end(), beside->begin(), beside->end());
     if (name.starts_with("model-")) listed.emplace_back(kSafetensorsIndex);
   }
-  for (const std::string& name : names_beside_weights()) {
+  for (const std::string& name : names_beside_weights(listed)) {
     if (std::ranges::count(listed, name) > 0 && is_plain_file(folder, name)) own.push_back(name);
   }
   return own;

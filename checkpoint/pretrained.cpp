@@ -228,6 +228,17 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
   return {TensorStore(std::move(matched)), std::move(tensors), std::move(carried)};
 }
 
+ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture) {
+  ExportedTensor form{tensor.name, tensor.shape, tensor.name};
+  const std::string& mixture = architecture.names.saved_mixture;
+  constexpr std::string_view kOwn = ".mlp.";
+  const size_t at = tensor.name.find(kOwn);
+  if (mixture.empty() || at == std::string::npos) return form;
+  form.stored_name.replace(at, kOwn.size(), formatted(".{}.", mixture));
+  form.stored_parts = parts_of(form.stored_name, tensor.shape, architecture);
+  return form;
+}
+
 std::string fingerprint_of(const PretrainedWeights& weights) {
   std::array<float, 256> sample{};
   Checksum checksum;

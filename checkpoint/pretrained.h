@@ -47,6 +47,9 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
                                 const std::vector<TensorSpec>& needed,
                                 const Architecture& architecture, const Path& origin, Log& log);
 
+// Under the names that transformers' save_pretrained gives it.
+ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture);
+
 // Tells one model's weights from another's of the same shape, by a sample of each tensor.
 std::string fingerprint_of(const PretrainedWeights& weights);
 

@@ -37,11 +37,12 @@ void state_vocabulary(ModelDescription& model, int64_t vocabulary) {
   const Json config = parse_json(model.files.at(kModelConfig), {kModelConfig});
   Json text = config.value(kTextConfig, Json());
   for (const std::string key : {"vocab_size", "vocab_size_per_layer_input"}) {
-    const auto is_short = [&](const Json& settings, bool needed) {
-      return settings.contains(key) ? settings[key] < vocabulary : needed;
+    const auto is_stale = [&](const Json& settings, bool needed) {
+      if (!settings.contains(key)) return needed;
+      return key == "vocab_size" || settings[key] < vocabulary;
     };
-    if (text.is_object() && is_short(text, key == "vocab_size")) text[key] = vocabulary;
-    if (is_short(config, key == "vocab_size" && !text.is_object()))
+    if (text.is_object() && is_stale(text, key == "vocab_size")) text[key] = vocabulary;
+    if (is_stale(config, key == "vocab_size" && !text.is_object()))
       model.set_config(key, vocabulary);
   }
   if (text.is_object()) model.set_config(kTextConfig, text);
@@ -149,6 +150,7 @@ class Opener {
       grow_vocabulary(model, {vocabulary, needed});
     model.adapter = read_adapter(folder / kAdapterConfig, std::move(tensors), model.architecture);
     if (unties(model.adapter->options, model.architecture)) model.untie();
+    take_tables_of_adapter(model);
     return model;
   }
 

@@ -18,9 +18,9 @@ struct StoredModel {
   bool untied = false;  // although the base's config.json says that the head is tied
   std::optional<std::string> trained_from;  // of a checkpoint: the fingerprint of its own base
   std::vector<Path> folders;                // all that it was read from
-  bool grown = false;                       // to a vocabulary above that of the base's config.json
-  Range new_ids;                            // of the tokens that this run adds
-  std::optional<DType> computed_in;         // by the run that is to be resumed
+  bool grown = false;                // to another vocabulary than that of the base's config.json
+  Range new_ids;                     // of the tokens that this run adds
+  std::optional<DType> computed_in;  // by the run that is to be resumed
 
   // The precision that the model is known to work in: the finer of its weights' and its config's,
   // or a coarser one that it has been trained in since.

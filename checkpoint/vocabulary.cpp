@@ -70,6 +70,33 @@ void grow_vocabulary(StoredModel& model, Range ids) {
   }
 }
 
+void take_tables_of_adapter(StoredModel& model) {
+  const std::vector<StoredSlice>& tables = model.adapter.value().tables;
+  if (tables.empty()) return;
+  const int64_t rows = tables[0].slice.shape[0];
+  const int64_t before = model.architecture.vocabulary;
+  if (rows > before + kMostNewTokens)
+    throw InputError("{} has an embedding of too many rows, {}", tables[0].file->path().string(),
+                     rows);
+  if (rows > before) grow_vocabulary(model, {before, rows});
+  model.grown |= rows != before;
+  model.architecture.vocabulary = rows;
+  if (!model.weights) return;
+  for (const TensorSpec& tensor : tensors_of(build_language_model(model.architecture))) {
+    ExportedTensor& stored =
+        *std::ranges::find(model.weights->tensors, tensor.name, &ExportedTensor::name);
+    for (const StoredSlice& table : tables) {
+      if (table.slice.tensor != tensor.name) continue;
+      model.weights->store.replace(table);
+      stored.shape = table.slice.shape;
+    }
+    if (stored.shape == tensor.shape) continue;
+    throw InputError(
+        "{} does not fit this model, which needs {} of shape {}. Have PEFT merge the adapter first",
+        tables[0].file->path().string(), tensor.name, describe(tensor.shape));
+  }
+}
+
 void add_tokens(StoredModel& model, const std::vector<std::string>& tokens, Log& log) {
   const Json before = describe_tokenizer(model.files);
   std::set<std::string> known;

@@ -16,4 +16,8 @@ void add_tokens(StoredModel& model, const std::vector<std::string>& tokens, Log&
 std::optional<int64_t> vocabulary_of_extended_tokenizer(const CompanionFiles& files,
                                                         int64_t vocabulary);
 
+// Gives the model the embedding and the head that its adapter has, in their size. Throws InputError
+// if that leaves a tensor of another size.
+void take_tables_of_adapter(StoredModel& model);
+
 }  // namespace zerotrain

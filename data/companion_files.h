@@ -1,6 +1,7 @@
 // The files beside a model's weights: its config, its tokenizer and its chat templates.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -17,8 +18,12 @@ constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kProcessorTemplateFile = "chat_template.json";
 constexpr const char* kChatTemplateFile = "chat_template.jinja";
 constexpr const char* kToolsTemplateFile = "additional_chat_templates/tool_use.jinja";
+constexpr const char* kTekkenFile = "tekken.json";
 
 const std::vector<std::string>& companion_file_names();
+
+// Names each Python file that the configs' auto_map leads to, before it is read for its imports.
+void for_each_code_file(const Path& folder, const std::function<void(const std::string&)>& visit);
 
 class CompanionFiles {
  public:

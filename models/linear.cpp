@@ -87,7 +87,8 @@ Linear::Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec
                       spec.bias && blueprint.tuning.trains(projection.module + ".bias"));
   };
   for (const Spec& run : runs_of(spec, treatment)) add_product(blueprint, parameters, run);
-  if (spec.is_tunable) add_adapters(blueprint, parameters, spec);
+  if (spec.is_tunable || blueprint.tuning.names_in_full(spec.projections.front().module))
+    add_adapters(blueprint, parameters, spec);
 }
 
 void Linear::add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec) {

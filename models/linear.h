@@ -25,7 +25,7 @@ class Linear {
     bool bias = false;
     double deviation = 0;
     bool split = false;      // by rows or by columns
-    bool is_tunable = true;  // otherwise it gets no adapter, and is never kept in 4 bits
+    bool is_tunable = true;  // otherwise it has an adapter only by name, and is never in 4 bits
   };
 
   Linear() = default;

@@ -68,6 +68,10 @@ bool TuningPlan::quantizes(const std::string& weight) {
   return quantized;
 }
 
+bool TuningPlan::names_in_full(const std::string& module) const {
+  return options_.lora && std::ranges::count(options_.lora->targets, module) > 0;
+}
+
 bool TuningPlan::is_target(const std::string& module) {
   if (!options_.lora) return false;
   bool targeted = options_.lora->targets.empty();

@@ -63,6 +63,8 @@ class TuningPlan {
   // For a tensor of the base model.
   bool trains(const std::string& tensor);
   bool quantizes(const std::string& weight);
+  // Whether a target is the module's whole name, as those of a stored adapter are.
+  bool names_in_full(const std::string& module) const;
   // Null if the linear module gets no adapter.
   const LoraOptions* adapter_for(const std::string& module);
   // The same for a projection of all the experts. Together, its `parts` name it too.

@@ -48,6 +48,7 @@ Architecture qwen3_5_moe(const ModelConfig& given) {
                                                   {"moe_intermediate_size", 512}});
   Architecture model = qwen3_5(
       config.with({{"intermediate_size", config.size("shared_expert_intermediate_size", 512)}}));
+  model.names.saved_mixture = "mlp";
   SharedExpertSpec both{.mlp = model.all<MlpSpec>().at(0), .mlp_gate = "mlp.shared_expert_gate"};
   both.experts = read_experts(config, model, "moe_intermediate_size");
   both.mlp.input_modules = {"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"};

@@ -10,6 +10,7 @@ Architecture qwen3_moe(const ModelConfig& given) {
                                                   {"moe_intermediate_size", 768}});
   // A window is for all of its layers.
   Architecture model = qwen3(config.with({{"max_window_layers", 0}, {"layer_types", nullptr}}));
+  model.names.saved_mixture = "mlp";
   ExpertsSpec experts = read_experts(config, model, "moe_intermediate_size");
   experts.renormalizes = config.flag("norm_topk_prob", false);
   const Json& dense = config.value("mlp_only_layers");

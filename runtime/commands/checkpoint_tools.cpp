@@ -119,6 +119,9 @@ SliceSource weights_of(Source& source, const Consolidation& request, Log& log) {
     if (!request.dtype) choose_merged_precision(source.model, stored, log);
     return merged_weights(stored);
   }
+  if (!stored.adapter->tables.empty())
+    throw InputError("{} is an adapter already; leave out --adapter-only",
+                     request.checkpoint.string());
   const LoraOptions& lora = stored.adapter->options;
   describe_adapter(
       source.model, tensors_of(build_language_model(stored.architecture, {}, {.lora = lora})), lora,
@@ -142,6 +145,7 @@ void consolidate(const Consolidation& request, Log& log) {
   for (const Path& folder : source.stored.folders)
     inputs.add(folder, "its source or the base of that");
   const SliceSource weights = weights_of(source, request, log);
+  source.model.untie_language_model();
   output.check_replacement(source.model, inputs);
   if (!output.is_empty() && !request.overwrite) {
     throw InputError(

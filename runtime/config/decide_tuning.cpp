@@ -104,6 +104,11 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
     refuse_all("it needs pretrained weights. Leave out --from-scratch", config.lora_rank,
                config.freeze, config.adapter);
   }
+  if (model.adapter && !model.adapter->tables.empty()) {
+    throw InputError(
+        "the adapter has a resized embedding of its own, which a new adapter would lack. Merge it "
+        "with `zerotrain consolidate`, and train that");
+  }
   if (tuning.lora) {
     constexpr std::string_view kDecided =
         "the adapter that is given decides what trains. Leave the flag out, or consolidate the "

@@ -18,6 +18,16 @@ void check_finite(const Slice& slice, DType dtype, const void* values, DType sto
       slice.tensor, name_of(stored));
 }
 
+std::optional<int32_t> end_token_of(const StoredModel& model) {
+  if (!model.files.find(kTokenizerFile)) return std::nullopt;
+  try {
+    const std::optional<int32_t> id = Tokenizer::from_files(model.files).eos_id();
+    return id < model.architecture.vocabulary ? id : std::nullopt;
+  } catch (const InputError&) {
+    return std::nullopt;  // data that needs the tokenizer will meet this error again
+  }
+}
+
 void write_shards(ModelWriter& writer, const ModelDescription& exported, const RunPlan& plan,
                   EngineCore& engine, Job& job) {
   const TensorStore target = writer.open();
@@ -43,11 +53,13 @@ ModelDescription describe_trained_model(const Placement& placement) {
   ModelDescription model = placement.stored.describe();
   if (!placement.stored.weights) {
     for (const TensorSpec& tensor : tensors)
-      model.tensors.push_back({tensor.name, tensor.shape, tensor.name});
+      model.tensors.push_back(as_transformers_saves(tensor, placement.stored.architecture));
     if (model.files.contains(kModelConfig)) model.set_dtype(computed_in);
   }
   for (ExportedTensor& tensor : model.tensors)
     tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
+  // Texts and completions end with this token, whichever the config names.
+  if (const std::optional<int32_t> end = end_token_of(placement.stored)) model.add_stop_token(*end);
   if (placement.lora()) {
     describe_adapter(model, tensors, *placement.lora(), placement.stored.architecture,
                      placement.stored.base,
@@ -80,7 +92,11 @@ std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& da
 }
 
 ModelDescription exported_part(const ModelDescription& description, const Placement& placement) {
-  return placement.lora() ? adapter_alone(description) : description;
+  if (placement.lora()) return adapter_alone(description);
+  ModelDescription model = description;
+  model.untie_language_model();
+  if (placement.config.seq_len.given()) model.extend_context(*placement.config.seq_len);
+  return model;
 }
 
 void check_some_step_counted(const EngineProgress& progress) {
