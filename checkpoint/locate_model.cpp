@@ -50,6 +50,7 @@ Path locate_model(const std::string& folder_or_name, const HubOptions& options, 
     if (!options.cache_only && !hub_is_offline()) {
       const Path snapshot = repository.begin_download(/*patient=*/!is_cached);
       for (const std::string& file : companion_file_names()) repository.fetch(file);
+      for_each_code_file(snapshot, [&](const std::string& file) { repository.fetch(file); });
       if (options.weights) fetch_weights(repository, snapshot, folder_or_name);
       repository.finish_download();
       return snapshot;

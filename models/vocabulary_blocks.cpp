@@ -4,12 +4,12 @@
 #include <ATen/ops/tensor.h>
 
 #include "core/text.h"
-#include "kernels/attention/heads.h"
 #include "kernels/embedding.h"
 #include "kernels/head_loss.h"
 #include "kernels/linear.h"
 #include "models/feed_forward/balancing.h"
 #include "models/language_blocks.h"
+#include "models/rotary_table.h"
 #include "models/tallies.h"
 #include "models/tensor_parallel.h"
 #include "models/token_batch.h"
@@ -132,8 +132,7 @@ class EmbeddingBlock final : public Block {
       hidden = hidden + look_up_rows(context.kernels, positions_.in(weights), positions);
     const auto table = [&](size_t kind) {
       if (kind >= rotary_.size()) return at::Tensor();
-      const auto& [frequencies, amplitude] = rotary_[kind];
-      return rotary_table(frequencies, amplitude, positions);
+      return rotary_table_of(rotary_[kind], positions, context.batch.sequence_lengths);
     };
     hidden = dropout_(hidden, context);
     return Residual{.hidden = hidden,

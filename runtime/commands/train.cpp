@@ -219,6 +219,7 @@ class Training {
       remove_what_the_export_replaces();
       return {.result = places_.own};
     }
+    check_some_step_counted(plan_.checkpoint.value().manifest().engine);
     if (!options_.exports) return {};
     observer_.note("its export is missing or is of an earlier step, and is written now");
     const std::unique_ptr<EngineCore> engine = start_engine();

@@ -29,6 +29,18 @@ DType automatic_precision(const RunConfig& config, const DeviceKind& device,
   return chosen;
 }
 
+// The master weights are in fp32 either way, so autocast comes to the same as the other switches.
+void apply_autocast(RunConfig& config, const DeviceKind& device, Log& log) {
+  const DType dtype = config.autocast_dtype.value_or(device.gpu ? DType::kFp16 : DType::kBf16);
+  for (const auto& [enabled, own] :
+       {std::pair(&config.bf16, DType::kBf16), {&config.fp16, DType::kFp16}}) {
+    if (**enabled && own != dtype)
+      enabled->reject(formatted("torch_autocast asks for {}. Enable only one", name_of(dtype)));
+    enabled->reset();
+    enabled->impose(own == dtype, "torch_autocast", log);
+  }
+}
+
 }  // namespace
 
 DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log,
@@ -36,6 +48,8 @@ DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log,
   if (const std::optional<DType> wanted = config.dtype.if_given()) {
     config.bf16.impose(*wanted == DType::kBf16, "--dtype", log);
     config.fp16.impose(*wanted == DType::kFp16, "--dtype", log);
+  } else if (*config.autocast) {
+    apply_autocast(config, device, log);
   }
   const bool automatic = config.bf16.is_auto() || config.fp16.is_auto();
   if (*config.bf16 && *config.fp16)

@@ -24,7 +24,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "vocabulary_size weight_quantization zero_allow_untested_optimizer "
      "zero_force_ds_cpu_optimizer data_parallel_size seq_parallel_communication_data_type "
      "fp16.auto_cast fp16.opt_level bf16.check_grad_overflow bf16.immediate_grad_update "
-     "optimizer.legacy_fusion"},
+     "optimizer.legacy_fusion torch_autocast.lower_precision_safe_modules"},
     {Support::kNoEffect, "optimizer.params.",
      "capturable differentiable fused foreach set_grad_none fp32_optimizer_states"},
     {Support::kNoEffect, "zero_optimization.",
@@ -51,7 +51,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "partition_config.embedding_partition_dim"},
 
     {Support::kRefused, "",
-     "amp torch_autocast compression_training quantize_training progressive_layer_drop "
+     "amp compression_training quantize_training progressive_layer_drop "
      "curriculum_learning data_efficiency dataloader_drop_last elasticity sparse_attention "
      "pipeline expert_parallel sequence_parallel_size gradient_allreduce_op "
      "fp16.fp16_master_weights_and_grads optimizer.params.amsgrad optimizer.params.maximize "

@@ -387,6 +387,12 @@ class RunConfig : public SettingTable {
       {.resume = kUntilFinishedHere}};
   Switch fp16{this, key("fp16.enabled", "Compute in fp16; \"auto\" does on a GPU without bf16"),
       {.resume = kUntilFinishedHere}};
+  Switch autocast{this, key("torch_autocast.enabled",
+      "Compute in the next key's precision, with fp32 master weights"),
+      {.record = InRecord::kNever}};
+  Precision autocast_dtype{this, key("torch_autocast.dtype",
+      "As in PyTorch, the default is fp16 on a GPU and bf16 on a CPU"),
+      {.record = InRecord::kNever}};
   Number loss_scale{this, key("fp16.loss_scale", "A fixed scale; 0 is dynamic"),
       {.fallback = 0, .resume = kUntilFinishedHere}};
   Integer initial_scale_power{this, key("fp16.initial_scale_power", "The first scale is 2 to this"),

@@ -97,6 +97,7 @@ Placement Assembly::place(Purpose purpose, const Checkpoint* resumed) const {
   StoredModel stored = open_model(
       config_, from_scratch ? StoredParts::kNoWeights : StoredParts::kAll, job_, log_, resumed);
   if (from_scratch) stored.adapter.reset();
+  if (resumed != nullptr) stored.computed_in = resumed->manifest().engine.dtype;
   if (purpose == Purpose::kTraining)
     stored = with_new_tokens(std::move(stored), config_, log_, resumed);
   return place_alike(config_, std::move(stored), purpose);

@@ -139,6 +139,7 @@ TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
                                    data_.validation.value().best_step > 0 &&
                                    engine_.progress().updates > 0;
   if (early != End::kStopped && !hands_back_the_best) check_ended_well();
+  if (early != End::kStopped) check_some_step_counted(engine_.progress());
   return early.value_or(End::kFinished);
 }
 
@@ -225,11 +226,7 @@ void TrainingLoop::check_ended_well() {
   const std::string last =
       formatted("in the last step, {}, {}", steps_done_, describe_non_finite(*last_result_));
   if (std::isfinite(last_result_->loss)) {
-    if (engine_.progress().updates > 0) return;
-    if (plan_.run.engine.loss_scale.dynamic)
-      return observer_.warning(
-          "every step overflowed, so the model is unchanged. Train for longer, or lower "
-          "fp16.initial_scale_power");
+    if (engine_.progress().updates > 0 || plan_.run.engine.loss_scale.dynamic) return;
     throw DivergenceError(
         "every step was skipped, so no model was written; {}. Check the weights and the loss "
         "scale",
