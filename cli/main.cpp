@@ -99,6 +99,25 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
                             : formatted("see zerotrain {} --help", command.name));
 }
 
+// Whoever gives two of these expects both to be used.
+constexpr auto kInputs =
+    std::to_array<std::string_view>({"--prompt", "--system", "--config", "--model", "--adapter",
+                                     "--reference", "--chat-template-kwargs"});
+
+// Of any other flag that takes one value the last counts, so that a script's can be replaced.
+void check_repeats(const Option& option, const std::vector<std::string>& given) {
+  const auto other =
+      std::ranges::find_if(given, [&](const std::string& value) { return value != given.back(); });
+  if (option.value.empty() || option.value.ends_with("...") || other == given.end()) return;
+  if (std::ranges::count(kInputs, option.name) > 0) {
+    throw InputError("{} is given more than once, and a run takes one. Keep one, or run each",
+                     option.name);
+  }
+  Console(/*speaks=*/!is_launched_rank())
+      .note(formatted("{} is given more than once; {} replaces {}", option.name, given.back(),
+                      *other));
+}
+
 int run(int argc, char** argv) {
   const std::vector<Command> commands = all_commands();
   Invocation invocation{.argv = {argv, argv + argc}};
@@ -125,6 +144,8 @@ int run(int argc, char** argv) {
   const CLI::App& chosen = *parser.get_subcommands().front();
   const Command& command = *std::ranges::find(commands, chosen.get_name(), &Command::name);
   if (!chosen.remaining().empty()) throw unexpected_argument(chosen.remaining().front(), command);
+  for (const Option& option : command.options)
+    check_repeats(option, chosen.get_option(option.name)->results());
   return command.run(invocation);
 }
 

@@ -11,6 +11,8 @@
 #include <cstdlib>
 #include <map>
 #include <numeric>
+#include <set>
+#include <tuple>
 
 #include "core/error.h"
 
@@ -26,18 +28,27 @@ double in_units(std::string_view text, const std::map<std::string, double>& unit
   return units.contains(name) ? amount * units.at(name) : NAN;
 }
 
+// Two letters that have changed places count as one edit.
 size_t edit_distance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
-    for (size_t j = 1; j < row.size(); ++j) {
-      const size_t replaced = diagonal + (letter == b[j - 1] ? 0 : 1);
-      diagonal = row[j];
-      row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
+  std::vector rows(a.size() + 1, std::vector<size_t>(b.size() + 1));
+  std::iota(rows[0].begin(), rows[0].end(), 0);
+  for (size_t i = 1; i <= a.size(); ++i) {
+    rows[i][0] = i;
+    for (size_t j = 1; j <= b.size(); ++j) {
+      rows[i][j] = std::min({rows[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1),
+                             rows[i - 1][j] + 1, rows[i][j - 1] + 1});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+        rows[i][j] = std::min(rows[i][j], rows[i - 2][j - 2] + 1);
     }
   }
-  return row.back();
+  return rows.back().back();
+}
+
+// Without what makes "--Max-Steps" differ from "max_steps".
+std::string plain_spelling(std::string_view name) {
+  std::string plain = lowercase(name.substr(std::min(name.find_first_not_of('-'), name.size())));
+  std::ranges::replace(plain, '-', '_');
+  return plain;
 }
 
 }  // namespace
@@ -131,18 +142,22 @@ std::string lowercase(std::string_view text) {
   return lower;
 }
 
+// Near is a slip of one letter, or of two in a long word; or the start of just one candidate.
 std::optional<std::string> nearest_word(std::string_view word,
                                         const std::vector<std::string>& candidates) {
+  const std::string typed = plain_spelling(word);
+  const size_t most_slips = typed.size() < 4 ? 0 : typed.size() < 8 ? 1 : 2;
+  size_t fewest = most_slips + 1;
   std::optional<std::string> nearest;
-  size_t shortest = 2 + word.size() / 3;
+  std::set<std::string> completions;
   for (const std::string& candidate : candidates) {
-    const size_t distance = edit_distance(lowercase(word), lowercase(candidate));
-    if (distance < shortest) {
-      shortest = distance;
-      nearest = candidate;
-    }
+    const std::string plain = plain_spelling(candidate);
+    if (most_slips > 0 && plain.starts_with(typed)) completions.insert(candidate);
+    if (typed.size() > plain.size() + most_slips) continue;
+    if (const size_t slips = edit_distance(typed, plain); slips < fewest)
+      std::tie(fewest, nearest) = std::pair(slips, candidate);
   }
-  return nearest;
+  return !nearest && completions.size() == 1 ? *completions.begin() : nearest;
 }
 
 std::optional<std::string> environment(const char* name) {

@@ -81,6 +81,14 @@ Origin Document::origin_of(const std::string& key) const {
   return {name_, flag == flags_.end() ? "" : flag->second};
 }
 
+bool Document::is_imposed(const std::string& key) const {
+  return std::ranges::any_of(flags_, [&](const auto& entry) {
+    const std::string& imposed = entry.first;
+    return ((key + '.').starts_with(imposed + '.') || imposed.starts_with(key + '.')) &&
+           !value(imposed).is_null();
+  });
+}
+
 void Document::set(std::string_view key, Json new_value) {
   if (!value(key).is_null()) {
     const_cast<Json&>(value(key)) = std::move(new_value);

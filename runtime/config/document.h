@@ -43,6 +43,8 @@ class Document {
   // Null if absent.
   const Json& value(std::string_view key) const;
   Origin origin_of(const std::string& key) const;
+  // Whether a flag gave a value to this key, to a section that holds it, or to a key within it.
+  bool is_imposed(const std::string& key) const;
 
   void set(std::string_view key, Json new_value);
   void erase(std::string_view key);

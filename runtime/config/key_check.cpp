@@ -1,6 +1,7 @@
 #include "runtime/config/key_check.h"
 
 #include <array>
+#include <set>
 #include <sstream>
 
 #include "runtime/config/run_config.h"
@@ -46,6 +47,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "partition_activations contiguous_memory_optimization number_checkpoints "
      "synchronize_checkpoint_boundary profile"},
     {Support::kNoEffect, "tensor_parallel.",
+     "injection_policy_tuple replace_with_kernel_inject "
      "dtype tp_overlap_comm keep_module_on_host preset_model tp.tp_size partition_config.tp_size "
      "partition_config.strict_mode partition_config.lm_head_patterns "
      "partition_config.embedding_partition_dim"},
@@ -62,6 +64,84 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients "
      "zeropp_loco_param zero_hpz_partition_size"},
 });
+
+// A key that is unknown here is an error: these sections are ours, or DeepSpeed checks them too.
+constexpr auto kCheckedSections =
+    std::to_array<std::string_view>({"zerotrain.", "zero_optimization.", "fp16.", "bf16.",
+                                     "tensor_parallel.", "tensorboard.", "csv_monitor.", "wandb."});
+
+// What transformers' Trainer, TRL, PEFT and the trainers built on them call our settings.
+constexpr auto kOtherNames = std::to_array<std::pair<const char*, const char*>>({
+    {"optimizer.params.lr", "learning_rate"},
+    {"optimizer.params.betas", "adam_beta1 adam_beta2"},
+    {"optimizer.params.eps", "adam_epsilon"},
+    {"optimizer.type", "optim"},
+    {"scheduler.type", "lr_scheduler lr_scheduler_type"},
+    {"gradient_clipping", "max_grad_norm clip_grad grad_clip"},
+    {"train_batch_size", "batch_size global_batch_size"},
+    {"train_micro_batch_size_per_gpu", "per_device_train_batch_size micro_batch_size"},
+    {"fp16.enabled", "float16"},
+    {"zero_optimization.stage", "stage zero_stage"},
+    {"zerotrain.warmup_steps", "warmup_ratio"},
+    {"zerotrain.epochs", "epoch num_epochs num_train_epochs"},
+    {"zerotrain.seq_len", "max_length max_seq_length sequence_len cutoff_len"},
+    {"zerotrain.dtype", "torch_dtype"},
+    {"zerotrain.model", "model_name_or_path base_model"},
+    {"zerotrain.revision", "model_revision"},
+    {"zerotrain.data", "dataset_name train_file"},
+    {"zerotrain.objective", "loss_type"},
+    {"zerotrain.lora_rank", "lora lora_r use_lora use_peft lora_config peft_config"},
+    {"zerotrain.lora_targets", "target_modules lora_target_modules"},
+    {"zerotrain.modules_to_save", "lora_modules_to_save"},
+    {"zerotrain.quantize_base", "load_in_4bit"},
+});
+
+std::string last_name_of(const std::string& key) { return key.substr(key.rfind('.') + 1); }
+
+// Of the settings that decide what is trained. The stage is among them, since a run that loses it
+// needs many times the memory.
+const std::set<std::string>& decisive_keys() {
+  static const std::set<std::string> kKeys = [] {
+    const RunConfig& table = declared_settings();
+    const std::set<const AnySetting*> free_on_resume = {
+        &table.micro_batch, &table.grad_accum, &table.max_steps, &table.epochs, &table.stage};
+    std::set<std::string> keys;
+    for (const AnySetting* setting : table.all()) {
+      if (setting->rules().resume == Resume::kFree && !free_on_resume.contains(setting)) continue;
+      keys.insert(setting->key());
+      if (const char* flag = setting->flag().name) keys.insert(flag_key(flag));
+    }
+    return keys;
+  }();
+  return kKeys;
+}
+
+// Or a section that holds such a setting.
+bool is_decisive(const std::string& key) {
+  const auto within = decisive_keys().lower_bound(key + '.');
+  return decisive_keys().contains(key) ||
+         (within != decisive_keys().end() && within->starts_with(key + '.'));
+}
+
+// The decisive key that a name stands for, in whatever section it was written. A short name must be
+// exact, since it is near too many others.
+std::optional<std::string> decisive_key_named(const std::string& name) {
+  static const std::map<std::string, std::string> kByName = [] {
+    std::map<std::string, std::string> by_name;
+    for (const std::string& key : decisive_keys()) by_name.emplace(last_name_of(key), key);
+    for (const char* of_any_section : {"enabled", "type"}) by_name.erase(of_any_section);
+    for (const auto& [key, names] : kOtherNames) {
+      for (const std::string& other : split(names, ' ')) by_name[other] = key;
+    }
+    return by_name;
+  }();
+  constexpr size_t kLongName = 8;
+  std::vector<std::string> names;
+  for (const auto& [known, key] : kByName) names.push_back(known);
+  const auto found = kByName.find(name.size() < kLongName ? lowercase(name)
+                                                          : nearest_word(name, names).value_or(""));
+  return found == kByName.end() ? std::nullopt : std::optional(found->second);
+}
 
 bool is_switched_on(const std::string& key, const Json& value) {
   if (value.is_object() && value.contains("enabled")) return is_switched_on(key, value["enabled"]);
@@ -92,13 +172,30 @@ class KeyChecker {
           known != keys_.end() && name.find('.') == std::string::npos) {
         check_known(key, known->second, value);
       } else if (names_under(key + ".").empty()) {
-        report_unknown(prefix, name);
+        report_unknown(prefix, name, value);
       } else if (value.is_object()) {
         check_section(key + ".", value);
       } else if (value != "auto") {
-        config_.reject(key, "it must be a section, in braces");
+        no_section_ = key;
       }
     }
+  }
+
+  // All at once, since a file of another trainer's arguments has many.
+  void refuse_unknown_keys() const {
+    constexpr size_t kMostListed = 20;
+    std::vector<std::string> parts;
+    for (auto [source, keys] : unknown_) {
+      const size_t count = keys.size();
+      keys.resize(std::min(count, kMostListed));
+      if (keys.size() < count) keys.emplace_back("and more");
+      parts.push_back(formatted("{} has {}: {}", source,
+                                counted(static_cast<int64_t>(count), "unknown key"), join(keys)));
+    }
+    if (!parts.empty())
+      throw InputError("{}. Correct or remove each; `zerotrain keys` lists all keys",
+                       join(parts, "; "));
+    if (no_section_) config_.reject(*no_section_, "it must be a section, in braces");
   }
 
   void list_hints() const {
@@ -114,9 +211,9 @@ class KeyChecker {
 
  private:
   void check_known(const std::string& key, Support support, const Json& value) {
-    if (support == Support::kNoEffect) hints_.push_back(key.substr(key.rfind('.') + 1));
+    if (support == Support::kNoEffect) hints_.push_back(last_name_of(key));
     if (support == Support::kWithout && is_switched_on(key, value))
-      left_out_.push_back(key.substr(key.rfind('.') + 1));
+      left_out_.push_back(last_name_of(key));
     if (support == Support::kRefused && is_switched_on(key, value)) {
       config_.reject(
           key,
@@ -141,34 +238,64 @@ class KeyChecker {
            std::ranges::count(type.rules().choices, lowercase(as_typed(given)), lowercase) > 0;
   }
 
-  // Another type's parameters are not the cause of anything: that type is refused.
-  bool is_parameter_of_known_type(const std::string& prefix) const {
-    return (prefix == "optimizer.params." && has_known_type(table_.optimizer_type)) ||
-           (prefix == "scheduler.params." && has_known_type(table_.scheduler_type));
+  // Empty if no key is near.
+  std::string key_meant_by(const std::string& prefix, const std::string& name) const {
+    if (keys_.contains(prefix + name)) return prefix + name;
+    if (const auto nearest = nearest_word(name, names_under(prefix))) return prefix + *nearest;
+    if (const auto decisive = decisive_key_named(last_name_of(name))) return *decisive;
+    std::vector<std::string> elsewhere;
+    for (const auto& [key, support] : keys_) {
+      if (last_name_of(key) == name) elsewhere.push_back(key);
+    }
+    return elsewhere.size() == 1 ? elsewhere.front() : "";
   }
 
-  void report_unknown(const std::string& prefix, const std::string& name) {
-    std::string advice;
-    if (const auto nearest = nearest_word(name, names_under(prefix))) advice = prefix + *nearest;
-    for (const auto& [key, support] : keys_) {  // perhaps the right name, in the wrong section
-      if (advice.empty() && (key == name || key.ends_with("." + name))) advice = key;
-    }
-    if (name.find('.') != std::string::npos) advice = "nested sections in place of the dots";
-    if (is_parameter_of_known_type(prefix)) {
-      std::vector<std::string> names = names_under(prefix);
-      std::erase_if(names,
-                    [&](const auto& own) { return keys_.at(prefix + own) != Support::kHonoured; });
-      const std::string key = prefix + name;
-      parameter_error_ = config_.origin_of(key).complaint(
-          key, config_.value(key),
-          formatted("there is no such parameter. {}Remove it, or use {}",
-                    advice.empty() ? "" : formatted("Did you mean {}? ", advice),
-                    alternatives(names)));
-      return;
-    }
-    log_.warning(formatted("{}: the key {}{} is unknown and is ignored{}",
-                           config_.origin_of(prefix).file, prefix, name,
+  void report_unknown(const std::string& prefix, const std::string& name, const Json& value) {
+    const std::string key = prefix + name;
+    const std::string meant = key_meant_by(prefix, name);
+    const std::string advice = meant == key ? "nested sections in place of the dots" : meant;
+    const bool is_parameter = prefix == "optimizer.params." || prefix == "scheduler.params.";
+    // Another type's parameters are not the cause of anything: that type is refused.
+    if (is_parameter && has_known_type(prefix.starts_with("optimizer") ? table_.optimizer_type
+                                                                       : table_.scheduler_type))
+      return note_unknown_parameter(prefix, name, advice);
+    const auto holds_it = [&](std::string_view section) { return key.starts_with(section); };
+    if (!is_parameter && (config_.is_imposed(key) || is_decisive(meant) ||
+                          std::ranges::any_of(kCheckedSections, holds_it)))
+      return refuse(key, advice);
+    look_for_settings_in(key, value);
+    log_.warning(formatted("{}: the key {} is unknown and is ignored{}",
+                           config_.origin_of(key).file, key,
                            advice.empty() ? "" : formatted("; did you mean {}?", advice)));
+  }
+
+  // As in {"training": {"learning_rate": 1e-5}}.
+  void look_for_settings_in(const std::string& unknown_key, const Json& section) {
+    if (!section.is_object()) return;
+    for (const auto& [name, value] : section.items()) {
+      const std::string key = formatted("{}.{}", unknown_key, name);
+      const std::optional<std::string> meant = decisive_key_named(name);
+      meant && !value.is_null() ? refuse(key, *meant) : look_for_settings_in(key, value);
+    }
+  }
+
+  // Its value is not shown, since it may be a secret.
+  void refuse(const std::string& key, const std::string& advice) {
+    unknown_[config_.is_imposed(key) ? "--set" : config_.origin_of(key).file].push_back(
+        advice.empty() ? key : formatted("{} (did you mean {}?)", key, advice));
+  }
+
+  void note_unknown_parameter(const std::string& prefix, const std::string& name,
+                              const std::string& advice) {
+    std::vector<std::string> names = names_under(prefix);
+    std::erase_if(names,
+                  [&](const auto& own) { return keys_.at(prefix + own) != Support::kHonoured; });
+    const std::string key = prefix + name;
+    parameter_error_ = config_.origin_of(key).complaint(
+        key, config_.value(key),
+        formatted("there is no such parameter. {}Remove it, or use {}",
+                  advice.empty() ? "" : formatted("Did you mean {}? ", advice),
+                  alternatives(names)));
   }
 
   const RunConfig& table_ = declared_settings();
@@ -177,6 +304,8 @@ class KeyChecker {
   std::map<std::string, Support> keys_;
   std::vector<std::string> hints_;
   std::vector<std::string> left_out_;
+  std::map<std::string, std::vector<std::string>> unknown_;  // by the file, or --set
+  std::optional<std::string> no_section_;
   std::string parameter_error_;
 };
 
@@ -250,6 +379,7 @@ void rename_old_keys(Document& config) {
 std::string check_keys(const Document& config, Log& log) {
   KeyChecker checker(config, log);
   checker.check_section("", config.whole());
+  checker.refuse_unknown_keys();
   checker.list_hints();
   return checker.parameter_error();
 }

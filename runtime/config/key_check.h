@@ -18,9 +18,10 @@ const std::map<std::string, Support>& known_keys();
 std::string current_key_name(const std::string& key);
 void rename_old_keys(Document& config);
 
-// Warns of unknown keys, refuses settings that we do not implement, and lists the tuning hints that
-// our design has no use for. Returns the error for a parameter that the optimizer or the scheduler
-// lacks, if there is one, since that matters only to training.
+// Refuses settings that we do not implement, and unknown keys that were likely meant to change the
+// run. Warns of other unknown keys, and lists the tuning hints that our design has no use for.
+// Returns the error for a parameter that the optimizer or the scheduler lacks, if there is one,
+// since that matters only to training.
 std::string check_keys(const Document& config, Log& log);
 
 }  // namespace zerotrain

@@ -86,8 +86,8 @@ std::span<const Flag> all_flags() {
 std::string key_reference() {
   return formatted(R"(# Config keys
 
-`zerotrain keys` prints this page from the tables that the parser uses. Any other key draws a warning, or under
-`params` an error. [Config](config.md) explains the rules. Where the last column is empty, a resume may change the setting.
+`zerotrain keys` prints this page from the tables that the parser uses. [Config](config.md#other-keys) says what becomes of
+any other key. Where the last column is empty, a resume may change the setting.
 
 ## Flags
 

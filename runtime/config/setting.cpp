@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/regex.h"
+
 namespace zerotrain {
 namespace {
 
@@ -57,6 +59,13 @@ Json parse_texts(const Json& value, bool any_type) {
   return texts;
 }
 
+// Memory is sold by the GB and comes in GiB: a "24 GB" GPU has 24 GiB.
+int64_t parse_memory(const std::string& text, const std::string& flag) {
+  const int64_t as_written = parse_bytes(text, flag);
+  const std::string without_b = text.substr(0, text.find_last_not_of(' '));
+  return is_ascii_match(lowercase(text), ".*[gt]b *") ? parse_bytes(without_b, flag) : as_written;
+}
+
 Json parse_value(const Json& value, const AnySetting& setting) {
   const Rules& rules = setting.rules();
   const auto flag = [&] { return formatted("--{}", setting.flag().name); };
@@ -74,7 +83,7 @@ Json parse_value(const Json& value, const AnySetting& setting) {
     case Type::kPrecision:
       return parse_precision(value);
     case Type::kSize:
-      return parse_bytes(as_typed(value), flag());
+      return parse_memory(as_typed(value), flag());
     case Type::kTime:
       return parse_seconds(as_typed(value), flag());
     case Type::kText:
@@ -205,7 +214,7 @@ void SettingTable::impose(const AnySetting& changed, const std::string& flag) {
   }
 }
 
-void SettingTable::fill_from(Document document, Log& log) {
+void SettingTable::fill_from(const Document& document, Log& log) {
   for (AnySetting* setting : members()) {
     setting->value_ = document.value(setting->key_);
     setting->origin_ = document.origin_of(setting->key_);
@@ -213,13 +222,11 @@ void SettingTable::fill_from(Document document, Log& log) {
     if (key == nullptr || flag.name == nullptr) continue;
     if (const Json& value = document.value(flag_key(flag.name)); is_decided(value))
       setting->impose_value(value, formatted("--{}", flag.name), log);
-    document.erase(flag_key(flag.name));
   }
-  document_ = std::move(document);
 }
 
 Document SettingTable::written_out(bool as_record) const {
-  Document document = document_;
+  Document document;
   for (const AnySetting* setting : all()) {
     if (setting->type_ == Type::kSection) continue;
     Json value = setting->value_;
@@ -231,11 +238,7 @@ Document SettingTable::written_out(bool as_record) const {
       if (record == InRecord::kAlways || tidy) value = setting->normal_form();
       if (record == InRecord::kNever) value = nullptr;
     }
-    if (!value.is_null()) {
-      document.set(setting->key_, std::move(value));
-    } else if (!document.value(setting->key_).is_null()) {
-      document.erase(setting->key_);
-    }
+    if (!value.is_null()) document.set(setting->key_, std::move(value));
   }
   return document;
 }

@@ -243,15 +243,15 @@ class SettingTable {
  protected:
   std::vector<AnySetting*> members();
   // A flag that stands for one of DeepSpeed's keys moves there.
-  void fill_from(Document document, Log& log);
-  // That document, with the values of now; for a run's record, as `InRecord` says.
+  void fill_from(const Document& document, Log& log);
+  // The settings' values of now; for a run's record, as `InRecord` says. It has none of the
+  // config's other keys, which may hold secrets.
   Document written_out(bool as_record) const;
 
  private:
   friend class AnySetting;
 
   std::vector<ptrdiff_t> offsets_;
-  Document document_;
 };
 
 }  // namespace zerotrain
