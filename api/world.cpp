@@ -7,18 +7,20 @@ namespace zerotrain {
 namespace {
 
 // A bad config is reported once the ranks have met, and then only once.
-std::optional<Membership> membership_for(const Settings& settings) {
-  Address master;
-  TimeLimits limits;
+RunConfig config_unless_bad(const Settings& settings) {
   try {
     Log unheard;
-    const RunConfig config(settings, unheard);
-    master = master_of(config);
-    limits = time_limits_of(config);
-  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch)
+    RunConfig config(settings, unheard);
+    config.check_flags(command::kLaunch);
+    return config;
+  } catch (const InputError&) {
+    return {};
   }
-  std::optional<Membership> member = Membership::from_environment(master);
-  if (member) member->limits = limits;
+}
+
+std::optional<Membership> membership_for(const RunConfig& config) {
+  std::optional<Membership> member = Membership::from_environment(master_of(config));
+  if (member) member->limits = time_limits_of(config);
   return member;
 }
 
@@ -59,7 +61,8 @@ World::~World() = default;
 
 World World::from_environment(const Settings& settings) {
   check_libtorch();
-  return World(std::make_unique<Job>(membership_for(settings).value_or(Membership())));
+  return World(
+      std::make_unique<Job>(membership_for(config_unless_bad(settings)).value_or(Membership())));
 }
 
 World World::from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
@@ -97,11 +100,13 @@ Outcome launch(const Settings& settings, const std::vector<std::string>& argumen
                const std::function<void(World&)>& body, Observer& observer) {
   try {
     check_libtorch();
-    if (const std::optional<Membership> member = membership_for(settings))
+    const RunConfig readable = config_unless_bad(settings);
+    const std::optional<Membership> member = membership_for(readable);
+    if (member && !stands_for_its_host(*member, readable))
       return run_rank(*member, settings, body, observer);
     Log unheard;  // rank 0 will say it all again
     const RunConfig config(settings, unheard);
-    RankChoice choice = choose_ranks(config, observer);
+    RankChoice choice = choose_ranks(config, member, observer);
     if (*config.dry_run) return {};
     if (!choice.needs_launcher)
       return run_rank({.limits = choice.launch.limits}, settings, body, observer);

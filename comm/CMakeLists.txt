@@ -1,7 +1,7 @@
 zerotrain_layer(comm
   SOURCES communicator.cpp mesh.cpp backends/shared_memory_transport.cpp
-          job/cores.cpp job/failure.cpp job/heartbeats.cpp job/job.cpp job/membership.cpp job/network.cpp
-          job/roster.cpp job/store.cpp
+          job/admission.cpp job/cores.cpp job/failure.cpp job/heartbeats.cpp job/job.cpp job/membership.cpp
+          job/network.cpp job/roster.cpp job/store.cpp
   USES kernels)
 
 if(GLOO_INCLUDE_DIR)
@@ -18,4 +18,4 @@ if(zerotrain_has_cuda)
 else()
   target_sources(zerotrain_comm PRIVATE backends/no_nccl_transport.cpp)
 endif()
-set_source_files_properties(job/roster.cpp PROPERTIES COMPILE_DEFINITIONS ZEROTRAIN_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(job/admission.cpp job/roster.cpp PROPERTIES COMPILE_DEFINITIONS ZEROTRAIN_VERSION="${PROJECT_VERSION}")

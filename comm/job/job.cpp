@@ -6,6 +6,8 @@
 #include <condition_variable>
 #include <csignal>
 
+#include "comm/job/admission.h"
+
 namespace zerotrain {
 namespace {
 
@@ -33,9 +35,16 @@ Job::Job(Membership membership, std::optional<Store> store, Abandoned abandoned)
     : membership_(std::move(membership)), abandoned_(std::move(abandoned)) {
   if (size() == 1 && !membership_.own_launcher) return;
   serves_ = !store && rank() == 0 && !membership_.launcher_serves_store;
-  if (!store)
+  const bool meets_at_address = !store;
+  if (meets_at_address)
     store = serves_ ? Store::serve(membership_.master, membership_.limits)
                     : Store::connect(membership_.master, membership_.limits);
+  // Our own launcher has a seat for all of its ranks.
+  if (meets_at_address && !membership_.own_launcher) {
+    if (membership_.launcher_serves_store) lasting_store_ = store->scoped(membership_.attempt);
+    const Seat seat{"rank", rank(), size(), membership_.job_name};
+    store = store->scoped(take_seat(lasting_store_.value_or(*store), seat, membership_.limits));
+  }
   shared_store_ = store->scoped(membership_.attempt);
   try {
     join();
@@ -94,6 +103,7 @@ void Job::outlast_neighbours() {
 void Job::leave() {
   beat(/*leaving=*/true);
   store().add("left", 1);
+  if (lasting_store_) give_up_seat(*lasting_store_, rank());
   if (!serves_) return;
   const auto all_gone = [&] { return store().add("left", 0) == size(); };
   poll_until(all_gone, cancellation_->cancelled() ? kTimeForRanksToLeave : kTimeForRanksToFinish);

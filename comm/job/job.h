@@ -17,7 +17,8 @@ class Job {
   using Abandoned = std::function<void(Job& job, const Failure& failure)>;
 
   // Returns once all ranks have arrived: through `store`, or else at the master address. If that
-  // fails, one rank of each host throws the cause, and the others PeerError.
+  // fails, one rank of each host throws the cause, and the others PeerError. A rank that finds
+  // another job at that address throws InputError.
   explicit Job(Membership membership = {}, std::optional<Store> store = std::nullopt,
                Abandoned abandoned = nullptr);
   ~Job();
@@ -82,8 +83,9 @@ class Job {
   Abandoned abandoned_;
   int exceptions_in_flight_ = std::uncaught_exceptions();
   std::shared_ptr<Cancellation> cancellation_ = std::make_shared<Cancellation>();
-  std::optional<Store> shared_store_;  // with the launcher
-  std::optional<Store> store_;         // of these Jobs alone
+  std::optional<Store> shared_store_;   // with the launcher
+  std::optional<Store> store_;          // of these Jobs alone
+  std::optional<Store> lasting_store_;  // has this rank's seat, if another launcher serves it
   bool serves_ = false;
   std::vector<Peer> peers_ = {Peer::self()};
   std::vector<int> neighbours_ = {0};

@@ -50,20 +50,31 @@ std::string first_host_of(std::string_view list) {
   return host;
 }
 
-Address master_of(const Membership& member, const Convention& convention, Address master) {
+std::string job_name_under(const Convention& convention) {
+  const std::optional<std::string> job = environment(convention.job);
+  const std::optional<std::string> step = environment("SLURM_STEP_ID");
+  return job && step ? formatted("{}.{}", *job, *step) : job.value_or("");
+}
+
+// Slurm says how many tasks a host has only in a list for all hosts, but every host has at least
+// one.
+std::optional<int> tasks_on_this_node(int tasks) {
+  const std::optional<int> nodes = environment_number("SLURM_STEP_NUM_NODES");
+  if (nodes == tasks) return 1;
+  return nodes == 1 ? std::optional(tasks) : std::nullopt;
+}
+
+Address master_of(const Membership& member, Address master) {
   if (master.host.empty())
     master.host = environment("MASTER_ADDR")
                       .value_or(first_host_of(environment("SLURM_STEP_NODELIST").value_or("")));
   if (master.port == 0) master.port = environment_number("MASTER_PORT").value_or(0);
   if (master.port == 0) {
     // Below the ports that the system hands out by itself.
-    const std::optional<std::string> job = environment(convention.job);
     master.port =
-        job ? static_cast<int>(
-                  20000 +
-                  KeyedRandom(0).with(*job + environment("SLURM_STEP_ID").value_or("")).bits(0) %
-                      9000)
-            : kDefaultMasterPort;
+        member.job_name.empty()
+            ? kDefaultMasterPort
+            : static_cast<int>(20000 + KeyedRandom(0).with(member.job_name).bits(0) % 9000);
   }
   // A job on one host must not listen to the network.
   if (member.local_size == member.size && !member.launcher_serves_store) master.host = "127.0.0.1";
@@ -94,13 +105,17 @@ std::optional<Membership> Membership::from_environment(const Address& master) {
         .launcher_serves_store = environment("TORCHELASTIC_USE_AGENT_STORE") == "True",
         .attempt = environment("TORCHELASTIC_RESTART_COUNT").value_or("0"),
         .launcher = convention.name,
-        .own_launcher = environment_number(kLauncherVariable)};
+        .own_launcher = environment_number(kLauncherVariable),
+        .job_name = job_name_under(convention)};
+    if (member.own_launcher)
+      member.attempt =
+          formatted("{}/{}", environment(kIdentityVariable).value_or(""), member.attempt);
     if (!member.local_size) member.local_size = environment_number("LOCAL_SIZE");  // deepspeed's
-    if (!member.local_size && environment("SLURM_STEP_NUM_NODES") == "1" &&
-        environment_number("SLURM_STEP_NUM_TASKS") == size)
-      member.local_size = size;
-    member.master =
-        master_of(member, convention, member.launcher_serves_store ? Address() : master);
+    // Another launcher that Slurm has started would have said how many ranks it has here.
+    member.is_slurm_task = !member.local_size && environment_number("SLURM_STEP_NUM_TASKS") == size;
+    if (member.is_slurm_task) member.local_size = tasks_on_this_node(*size);
+    if (*size == 1) member.local_size = 1;
+    member.master = master_of(member, member.launcher_serves_store ? Address() : master);
     return member;
   }
   return std::nullopt;

@@ -4,8 +4,9 @@
 
 namespace zerotrain {
 
-// Our own launcher's ranks have its process id in this variable.
+// Our own launcher's ranks have its process id and their job's identity in these variables.
 constexpr const char* kLauncherVariable = "ZEROTRAIN_LAUNCHER";
+constexpr const char* kIdentityVariable = "ZEROTRAIN_JOB";
 constexpr int kDefaultMasterPort = 29500;
 
 // Who this process is in the job.
@@ -20,6 +21,8 @@ struct Membership {
   std::string attempt = "0";           // tells a restarted job from the one before
   std::string launcher;                // its name, for messages
   std::optional<int> own_launcher;     // its process id
+  std::string job_name;                // a scheduler's, if it has given one
+  bool is_slurm_task = false;
   TimeLimits limits;
 
   // From the variables of torchrun, deepspeed and our own launcher, of mpirun, or of srun; nothing

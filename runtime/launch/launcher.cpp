@@ -6,6 +6,7 @@
 #include <csignal>
 #include <numeric>
 
+#include "comm/job/admission.h"
 #include "device/timeline.h"
 
 namespace zerotrain {
@@ -17,6 +18,10 @@ constexpr const char* kRestartedVariable = "ZEROTRAIN_RESTARTED";
 constexpr const char* kOwnsOutput = "owns-output";
 // In seconds. After a failure, ranks get this long to tidy up and leave by themselves.
 constexpr double kGracePeriod = 3;
+
+void check_not_stopped(Observer& observer) {
+  if (observer.stop_requests() > 0) throw Interrupted("stopped on request");
+}
 
 class Attempt {
  public:
@@ -46,29 +51,19 @@ class Attempt {
  private:
   // The hosts need not have equally many ranks.
   void meet_hosts() {
-    const std::string own =
-        formatted("{},{},{},{}", launch_.ranks, launch_.hosts, host_name(), ::getpid());
-    if (const std::string first = store_.set_if_absent(formatted("host/{}", launch_.host), own);
-        first != own) {
-      throw InputError("two launchers have --node-rank {}, on {} and on {}. Give each host its own",
-                       launch_.host, split(first, ',').at(2), host_name());
-    }
+    store_.set(formatted("host/{}", launch_.host), std::to_string(launch_.ranks));
     std::vector<int> missing(launch_.hosts);
     std::iota(missing.begin(), missing.end(), 0);
     const auto has_arrived = [&](int host) {
       const std::optional<std::string> text = store_.find(formatted("host/{}", host));
       if (!text) return false;
-      const std::vector<std::string> fields = split(*text, ',');
-      if (parse_count(fields.at(1)) != launch_.hosts)
-        throw InputError("--nnodes is {} on host {} and {} on host {}. Give all the same",
-                         launch_.hosts, launch_.host, fields[1], host);
-      const int ranks = parse_count(fields[0]).value_or(0);
+      const int ranks = parse_count(*text).value_or(0);
       all_ranks_ += ranks;
       if (host < launch_.host) first_rank_ += ranks;
       return true;
     };
     const auto all_there = [&] {
-      if (observer_.stop_requests() > 0) throw Interrupted("stopped on request");
+      check_not_stopped(observer_);
       std::erase_if(missing, has_arrived);
       return missing.empty() || Failure::posted(store_);
     };
@@ -150,12 +145,14 @@ class Attempt {
 }  // namespace
 
 std::optional<Failure> launch_ranks(const Launch& launch, Observer& observer) {
-  const Store store = launch.host == 0 ? Store::serve(launch.master, launch.limits)
-                                       : Store::connect(launch.master, launch.limits, [&] {
-                                           if (observer.stop_requests() > 0)
-                                             throw Interrupted("stopped on request");
-                                         });
+  const auto poll = [&] { check_not_stopped(observer); };
+  const Store server = launch.host == 0 ? Store::serve(launch.master, launch.limits)
+                                        : Store::connect(launch.master, launch.limits, poll);
+  const std::string identity =
+      take_seat(server, {"host", launch.host, launch.hosts, launch.job_name}, launch.limits, poll);
+  const Store store = server.scoped(identity);
   Variables variables = launch.variables;
+  variables[kIdentityVariable] = identity;
   for (int number = 0;; ++number) {
     Attempt attempt(launch, store, number, observer);
     std::optional<Failure> failure = attempt.run(variables);

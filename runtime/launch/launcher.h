@@ -14,6 +14,7 @@ struct Launch {
   int hosts = 1;
   int host = 0;
   Address master{"127.0.0.1", 0};
+  std::string job_name;  // a scheduler's, if it has given one
   TimeLimits limits;
   int max_restarts = 0;
 };

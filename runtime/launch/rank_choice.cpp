@@ -49,6 +49,21 @@ Launch hosts_of(const RunConfig& config) {
   return launch;
 }
 
+// Another launcher has started one process on each host, and so has numbered the hosts.
+Launch hosts_under(const Membership& member, const RunConfig& config) {
+  if (config.nnodes.value_or(member.size) != member.size)
+    config.nnodes.reject(
+        formatted("{} has started {} hosts. Leave it out", member.launcher, member.size));
+  RunConfig placed = config;
+  placed.nnodes.set(member.size);
+  placed.node_rank.decide(member.rank);
+  placed.master_addr.set(member.master.host);
+  placed.master_port.set(member.master.port);
+  Launch launch = hosts_of(placed);
+  launch.job_name = member.job_name;
+  return launch;
+}
+
 void show_ranks(const RankChoice& choice, bool dry_run, Log& log) {
   const Launch& launch = choice.launch;
   const std::vector<Card>& cards = choice.gpus.cards;
@@ -91,8 +106,16 @@ TimeLimits time_limits_of(const RunConfig& config) {
   return {*config.join_timeout, *config.timeout, std::max(*config.heartbeat_timeout, 1.5)};
 }
 
-RankChoice choose_ranks(const RunConfig& config, Observer& observer) {
-  RankChoice choice{.launch = hosts_of(config)};
+bool stands_for_its_host(const Membership& member, const RunConfig& config) {
+  const bool asks_for_ranks = config.nproc.given() || config.nnodes.given();
+  return member.local_size == 1 && !member.launcher_serves_store &&
+         (member.is_slurm_task || asks_for_ranks);
+}
+
+RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>& member,
+                        Observer& observer) {
+  RankChoice choice{.launch = member && member->size > 1 ? hosts_under(*member, config)
+                                                         : hosts_of(config)};
   Launch& launch = choice.launch;
   const bool on_cpu = *config.device == DeviceChoice::kCpu;
   const GpuRequest request(config);

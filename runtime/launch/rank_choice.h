@@ -17,8 +17,14 @@ struct RankChoice {
   bool needs_launcher = false;  // otherwise its one rank can be this process
 };
 
-// From the launch flags and the cards; it shows which rank gets which. Opens no GPU.
-RankChoice choose_ranks(const RunConfig& config, Observer& observer);
+// Whether a process that another launcher has started is to start its host's ranks, as the one task
+// that srun has put on a node does.
+bool stands_for_its_host(const Membership& member, const RunConfig& config);
+
+// From the launch flags and the cards; it shows which rank gets which. Opens no GPU. `member` is
+// such a process, if another launcher has started this one.
+RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>& member,
+                        Observer& observer);
 
 // Throws InputError for a flag that only our own launcher could honour.
 void check_flags_under(const Membership& member, const RunConfig& config);

@@ -191,3 +191,10 @@ def test_both_restart_when_a_rank_of_one_dies(workshop, hosts, out):
         status, log = job.finish()
         assert status == 0 and "rank 1 on" in log, log
     assert [line["step"] for line in product.read_metrics(out)] == list(range(1, 61))
+
+
+def test_a_second_job_at_the_default_port_leaves_the_first_running(workshop, hosts, tmp_path, out):
+    (first, _), _ = hosts.running(out, **workshop.flags(max_steps=10**6))
+    second = [hosts.start(index, tmp_path / "second", **workshop.flags()) for index in range(2)]
+    assert [job.finish()[0] for job in second] == [1, 2]
+    first.wait_for_step(first.steps_logged() + 200)

@@ -158,14 +158,66 @@ def test_other_launchers(workshop, out, launcher):
 
 
 def test_sruns_environment(workshop, out):
-    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
     step |= {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2,9],x"}
     flags = workshop.flags(max_steps=1)
     jobs = [
-        Background(out, env=step | {"SLURM_PROCID": r, "SLURM_LOCALID": r}, **flags) for r in "01"
+        Background(out, env=step | {"SLURM_PROCID": r, "SLURM_LOCALID": r}, **flags) for r in "012"
     ]
     statuses, log = finish(jobs)
-    assert statuses == [0, 0] and "2 ranks" in log
+    assert statuses == [0, 0, 0] and "3 ranks" in log
+
+
+@pytest.mark.parametrize(("nodes", "pmi2"), [(1, True), (2, False), (2, True)])
+def test_sruns_one_task_on_a_node_starts_that_nodes_ranks(workshop, out, nodes, pmi2):
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "1", "SLURM_LOCALID": "0"}
+    step |= {"SLURM_STEP_NUM_NODES": str(nodes), "SLURM_STEP_NUM_TASKS": str(nodes)}
+    step |= {"SLURM_STEP_NODELIST": "127.0.0.[1-2]"} | ({"PMI_SIZE": str(nodes)} if pmi2 else {})
+    names = ["SLURM_PROCID", "PMI_RANK"][: 1 + pmi2]
+    flags = workshop.flags(max_steps=1, nproc=2)
+    jobs = [
+        Background(out, env=step | dict.fromkeys(names, str(node)), **flags)
+        for node in range(nodes)
+    ]
+    statuses, log = finish(jobs)
+    assert statuses == [0] * nodes and f"{2 * nodes} ranks" in log
+
+
+def member(kind, number, count, port):
+    """The arguments of a host that has our launcher, or of a rank that has none."""
+    if kind == "host":
+        place = {"master_addr": "127.0.0.1", "master_port": port}
+        return {"nnodes": count, "node_rank": number, **place}
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    return {"env": {"RANK": str(number), "WORLD_SIZE": str(count), **place}}
+
+
+@pytest.mark.parametrize(("kind", "other_kind"), [("host", "rank"), ("rank", "host")])
+def test_whoever_has_not_joined_a_job_changes_nothing(workshop, tmp_path, out, kind, other_kind):
+    port = free_port()
+    flags = workshop.flags(max_steps=10**6, join_timeout="20s")
+
+    def turned_away(*seat):
+        other = flags | member(*seat, port)
+        return product.refusal("train", output=tmp_path / "other", **other)
+
+    with Background(out, **flags | member(kind, 0, 2, port)) as first:
+        assert f"has 2 {kind}s" in turned_away(kind, 1, 3)  # while its seat is still free
+        with Background(out, **flags | member(kind, 1, 2, port)) as second:
+            first.wait_for_step(2)
+            assert f"has its {kind} 1 already" in turned_away(kind, 1, 2)
+            assert "another --master-port" in turned_away(kind, 2, 3)
+            assert "another --master-port" in turned_away(other_kind, 1, 2)
+            first.wait_for_step(first.steps_logged() + 20)
+            for job in (first, second):
+                job.process.terminate()
+            assert "stopped on request after saving" in finish([first, second])[1]
+
+
+def test_a_script_under_torchrun_runs_one_job_after_another(workshop, out):
+    twice = [*torchrun(), "sh", "-c", '"$@" && "$@"', "sh"]
+    run = product.train(out, prefix=twice, **workshop.flags(max_steps=1, overwrite=True))
+    assert run.log.count("2 ranks") == 2
 
 
 def test_a_batch_script_is_no_rank(workshop, out):
