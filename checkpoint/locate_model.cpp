@@ -65,9 +65,9 @@ Path locate_model(const std::string& folder_or_name, const HubOptions& options, 
       log.note(formatted("using the cached {}, since {}", folder_or_name, obstacle));
     return *known;
   }
-  throw InputError("{} is not a folder and is not in the Hugging Face cache, and {}",
-                   folder_or_name,
-                   obstacle.empty() ? "HF_HUB_OFFLINE forbids a download" : obstacle);
+  throw InputError(
+      "{} is not a folder and is not in the Hugging Face cache, and {}", folder_or_name,
+      obstacle.empty() ? "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids a download" : obstacle);
 }
 
 }  // namespace zerotrain

@@ -1,6 +1,7 @@
 #include "hub/http.h"
 
 #include <curl/curl.h>
+#include <dlfcn.h>
 #include <openssl/evp.h>
 
 #include <array>
@@ -8,6 +9,56 @@
 
 namespace zerotrain {
 namespace {
+
+// libcurl brings some thirty other libraries with it, and the system keeps them and its
+// certificates up to date. So no package of ours carries or links it.
+class SystemLibrary {
+ public:
+  explicit SystemLibrary(const char* name) : handle_(::dlopen(name, RTLD_LAZY | RTLD_LOCAL)) {
+    if (handle_ != nullptr) return;
+    throw HubRefusal(
+        "a download needs the system's libcurl and OpenSSL 3 ({}). Install them, as with `apt "
+        "install libcurl4 ca-certificates`, or fill the cache with `hf download`",
+        ::dlerror());  // NOLINT(concurrency-mt-unsafe)
+  }
+
+ protected:
+  template <class Function>
+  Function* find(const char* name) const {
+    void* function = ::dlsym(handle_, name);
+    if (function == nullptr) throw HubRefusal("the system's libraries lack {}. Update them", name);
+    return reinterpret_cast<Function*>(function);
+  }
+
+ private:
+  void* handle_;
+};
+
+#define ZEROTRAIN_FUNCTION(name) decltype(::name)* name = find<decltype(::name)>(#name)
+
+struct Curl : SystemLibrary {
+  Curl() : SystemLibrary("libcurl.so.4") {}
+
+  ZEROTRAIN_FUNCTION(curl_easy_init);
+  ZEROTRAIN_FUNCTION(curl_easy_cleanup);
+  ZEROTRAIN_FUNCTION(curl_easy_setopt);
+  ZEROTRAIN_FUNCTION(curl_easy_perform);
+  ZEROTRAIN_FUNCTION(curl_easy_getinfo);
+  ZEROTRAIN_FUNCTION(curl_easy_strerror);
+};
+
+struct Crypto : SystemLibrary {
+  Crypto() : SystemLibrary("libcrypto.so.3") {}
+
+  ZEROTRAIN_FUNCTION(EVP_MD_CTX_new);
+  ZEROTRAIN_FUNCTION(EVP_MD_CTX_free);
+  ZEROTRAIN_FUNCTION(EVP_get_digestbyname);
+  ZEROTRAIN_FUNCTION(EVP_DigestInit);
+  ZEROTRAIN_FUNCTION(EVP_DigestUpdate);
+  ZEROTRAIN_FUNCTION(EVP_DigestFinal);
+};
+
+#undef ZEROTRAIN_FUNCTION
 
 using Sink = std::function<void(std::string_view)>;
 
@@ -42,8 +93,6 @@ class Transfer {
     if (!curl_) throw Error("cannot start libcurl");
     set(CURLOPT_URL, url_.c_str());
     set(CURLOPT_USERAGENT, "zerotrain");
-    set(CURLOPT_FOLLOWLOCATION, 1L);
-    set(CURLOPT_MAXREDIRS, 10L);
     set(CURLOPT_NOSIGNAL, 1L);
     set(CURLOPT_ERRORBUFFER, error_.data());
     set(CURLOPT_CONNECTTIMEOUT, 10L);
@@ -61,12 +110,12 @@ class Transfer {
 
   template <class Value>
   void set(CURLoption option, Value value) {
-    curl_easy_setopt(curl_.get(), option, value);
+    library_.curl_easy_setopt(curl_.get(), option, value);
   }
 
   int64_t status() const {
     long status = 0;
-    curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
+    library_.curl_easy_getinfo(curl_.get(), CURLINFO_RESPONSE_CODE, &status);
     return status;
   }
 
@@ -78,23 +127,28 @@ class Transfer {
     set(CURLOPT_WRITEDATA, &of_body);
     set(CURLOPT_HEADERFUNCTION, &Receiver::receive);
     set(CURLOPT_HEADERDATA, &of_headers);
-    const CURLcode result = curl_easy_perform(curl_.get());
+    const CURLcode result = library_.curl_easy_perform(curl_.get());
     if (of_body.failure) std::rethrow_exception(of_body.failure);
     if (result != CURLE_OK) {
       throw NetworkError("{}: {}", url_,
-                         error_[0] != '\0' ? error_.data() : curl_easy_strerror(result));
+                         error_[0] != '\0' ? error_.data() : library_.curl_easy_strerror(result));
     }
     curl_off_t retry_after = 0;
-    curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &retry_after);
+    library_.curl_easy_getinfo(curl_.get(), CURLINFO_RETRY_AFTER, &retry_after);
+    const char* redirect = nullptr;
+    library_.curl_easy_getinfo(curl_.get(), CURLINFO_REDIRECT_URL, &redirect);
+    if (redirect != nullptr) response.redirect = redirect;
     response.status = status();
     response.retry_after = retry_after;
     return response;
   }
 
  private:
+  Curl library_;
   std::string url_;
   std::array<char, CURL_ERROR_SIZE> error_{};
-  std::unique_ptr<CURL, decltype(&curl_easy_cleanup)> curl_{curl_easy_init(), curl_easy_cleanup};
+  std::unique_ptr<CURL, decltype(&::curl_easy_cleanup)> curl_{library_.curl_easy_init(),
+                                                              library_.curl_easy_cleanup};
 };
 
 }  // namespace
@@ -107,6 +161,8 @@ HttpResponse http_head(const HttpRequest& request) {
 
 HttpResponse http_get(const HttpRequest& request, int64_t from, const BodySink& sink) {
   Transfer transfer(request);
+  transfer.set(CURLOPT_FOLLOWLOCATION, 1L);
+  transfer.set(CURLOPT_MAXREDIRS, long{kMostRedirects});
   if (from > 0) transfer.set(CURLOPT_RANGE, formatted("{}-", from).c_str());
   int64_t received = 0;
   return transfer.perform([&](std::string_view bytes) {
@@ -118,18 +174,19 @@ HttpResponse http_get(const HttpRequest& request, int64_t from, const BodySink& 
 
 std::string digest_of(const char* algorithm, std::string_view prefix, const File& file,
                       const std::function<void()>& progress) {
-  const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> state(EVP_MD_CTX_new(),
-                                                                      EVP_MD_CTX_free);
-  if (EVP_DigestInit(state.get(), EVP_get_digestbyname(algorithm)) != 1)
+  const Crypto crypto;
+  const std::unique_ptr<EVP_MD_CTX, decltype(&::EVP_MD_CTX_free)> state(crypto.EVP_MD_CTX_new(),
+                                                                        crypto.EVP_MD_CTX_free);
+  if (crypto.EVP_DigestInit(state.get(), crypto.EVP_get_digestbyname(algorithm)) != 1)
     throw Error("OpenSSL has no {}", algorithm);
-  EVP_DigestUpdate(state.get(), prefix.data(), prefix.size());
+  crypto.EVP_DigestUpdate(state.get(), prefix.data(), prefix.size());
   file.for_each_piece({0, file.size()}, [&](std::string_view piece) {
-    EVP_DigestUpdate(state.get(), piece.data(), piece.size());
+    crypto.EVP_DigestUpdate(state.get(), piece.data(), piece.size());
     progress();
   });
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
   unsigned size = 0;
-  EVP_DigestFinal(state.get(), digest.data(), &size);
+  crypto.EVP_DigestFinal(state.get(), digest.data(), &size);
   std::string hex;
   for (unsigned i = 0; i < size; ++i) hex += formatted("{:02x}", digest.at(i));
   return hex;

@@ -1,4 +1,5 @@
-// What downloading a model takes of libcurl and OpenSSL.
+// What downloading a model takes of libcurl and OpenSSL. They are the system's, and are loaded on
+// first use; without them these functions throw HubRefusal.
 #pragma once
 
 #include <functional>
@@ -22,6 +23,8 @@ class HubRefusal : public Error {
   using Error::Error;
 };
 
+constexpr int kMostRedirects = 10;
+
 struct HttpRequest {
   std::string url;
   std::optional<std::string> bearer_token;  // never sent on to another host
@@ -31,6 +34,7 @@ struct HttpResponse {
   int64_t status = 0;
   std::map<std::string, std::string> headers;  // by lower-case name; the last, over all redirects
   int64_t retry_after = 0;                     // in seconds
+  std::string redirect;                        // the whole address, of one that was not followed
 
   // Empty if there is none.
   std::string header(const std::string& name) const {
@@ -38,6 +42,7 @@ struct HttpResponse {
   }
 };
 
+// It follows no redirect.
 HttpResponse http_head(const HttpRequest& request);
 
 // Asks for the body from byte `from` on, and passes it to `sink` with its place in the whole: a

@@ -4,6 +4,8 @@
 #include <set>
 #include <thread>
 
+#include "hub/settings.h"
+
 namespace zerotrain {
 namespace {
 
@@ -18,10 +20,34 @@ std::string trimmed(const std::string& text, const char* unwanted) {
              : text.substr(first, text.find_last_not_of(unwanted) + 1 - first);
 }
 
-std::optional<std::string> hub_token() {
-  if (auto token = environment("HF_TOKEN")) return token;
-  const Path saved = environment("HF_TOKEN_PATH").value_or(hub_home() / "token");
-  return exists(saved) ? std::optional(trimmed(read_text_file(saved), " \r\n")) : std::nullopt;
+// "https://host:port".
+std::string origin_of(const std::string& url) {
+  return lowercase(url.substr(0, url.find('/', url.find("://") + 3)));
+}
+
+// A large file is redirected to storage, whose address may be signed for GET alone. The hub's own
+// answer then describes the file. Other redirects, as of a renamed repository or by a mirror, are
+// followed.
+HttpResponse describe_file(HttpRequest request) {
+  std::map<std::string, std::string> earlier_headers;
+  for (int redirects = 0; redirects <= kMostRedirects; ++redirects) {
+    HttpResponse response = http_head(request);
+    response.headers.merge(earlier_headers);
+    if (!response.redirect.starts_with("http")) return response;
+    response.headers.erase("content-length");
+    if (origin_of(response.redirect) != origin_of(request.url)) {
+      if (response.headers.contains("x-linked-etag")) return {200, response.headers};
+      request.bearer_token.reset();
+    }
+    request.url = response.redirect;
+    earlier_headers = std::move(response.headers);
+  }
+  throw HubRefusal("{} redirects without end", origin_of(request.url));
+}
+
+// How a remedy ends that calls for a token.
+const char* the_token() {
+  return hub_token_is_withheld() ? "HF_TOKEN, without HF_HUB_DISABLE_IMPLICIT_TOKEN" : "HF_TOKEN";
 }
 
 std::string escaped_for_url(const std::string& path) {
@@ -52,11 +78,6 @@ int64_t seconds_to_wait(const HttpResponse& response) {
 
 }  // namespace
 
-Path hub_home() {
-  if (const auto home = environment("HF_HOME")) return *home;
-  return user_cache_folder() / "huggingface";
-}
-
 bool is_plain_name(const std::string& name) {
   return !name.empty() && std::ranges::all_of(name, [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '-';
@@ -67,7 +88,7 @@ HubClient::HubClient(const std::string& name, RepositoryKind kind, Log& log)
     : place_(kind == RepositoryKind::kDataset ? "datasets/" + name : name),
       kind_(kind == RepositoryKind::kDataset ? "dataset" : "model"),
       log_(log),
-      endpoint_(trimmed(environment("HF_ENDPOINT").value_or("https://huggingface.co"), "/ ")) {}
+      endpoint_(hub_endpoint()) {}
 
 HttpRequest HubClient::request(const std::string& revision, const std::string& file) const {
   return {formatted("{}/{}/resolve/{}/{}", endpoint_, place_, join(split(revision, '/'), "%2F"),
@@ -87,13 +108,12 @@ HttpResponse HubClient::checked(HttpResponse response, const std::string& revisi
   if (code == "RevisionNotFound")
     throw HubRefusal("{} has no revision {} of it. Check --revision", endpoint_, revision);
   if (code == "GatedRepo") {
-    throw HubRefusal("it is gated (HTTP {}). Ask for access at {}/{}, and set HF_TOKEN", status,
-                     endpoint_, place_);
+    throw HubRefusal("it is gated (HTTP {}). Ask for access at {}/{}, and set {}", status,
+                     endpoint_, place_, the_token());
   }
   if (code == "RepoNotFound" || status == 401) {
-    throw HubRefusal(
-        "{0} has no such {1} (HTTP {2}). Check the name; a private {1} also needs HF_TOKEN",
-        endpoint_, kind_, status);
+    throw HubRefusal("{0} has no such {1} (HTTP {2}). Check the name; a private {1} also needs {3}",
+                     endpoint_, kind_, status, the_token());
   }
   if (status == 200 || status == 206 || status == 404 || status == 416) return response;
   const std::string reason = response.header("x-error-message");
@@ -125,13 +145,13 @@ void HubClient::retrying(int retries, const std::function<void()>& attempt,
 std::string HubClient::commit_of(const std::string& revision, bool patient) {
   HttpResponse response;
   retrying(patient ? kRetries : 0, [&] {
-    response = checked(http_head(request(revision, "config.json")), revision, "config.json");
+    response = checked(describe_file(request(revision, "config.json")), revision, "config.json");
   });
   if (response.status != 200) {
     throw HubRefusal(
         "{} has no such model, or none with a config.json (HTTP {}). Check the name; a private or "
-        "gated model also needs HF_TOKEN",
-        endpoint_, response.status);
+        "gated model also needs {}",
+        endpoint_, response.status, the_token());
   }
   if (!is_plain_name(response.header("x-repo-commit")))
     throw HubRefusal("{} does not answer as a Hugging Face hub", endpoint_);
@@ -184,9 +204,8 @@ std::vector<std::string> HubClient::files_at(const std::string& commit) {
 
 HubClient::Answer HubClient::look_up(const std::string& commit, const std::string& name) {
   HttpResponse head;
-  retrying(kRetries, [&] { head = checked(http_head(request(commit, name)), commit, name); });
+  retrying(kRetries, [&] { head = checked(describe_file(request(commit, name)), commit, name); });
   if (head.status != 200) return {.surely_absent = head.header("x-error-code") == "EntryNotFound"};
-  // A large file is redirected to storage, and the hub's own answer describes it.
   const auto header = [&](const std::string& linked, const std::string& plain) {
     return head.header(head.headers.contains(linked) ? linked : plain);
   };

@@ -7,8 +7,6 @@
 
 namespace zerotrain {
 
-Path hub_home();
-
 // Commits and etags come from the server and become file names.
 bool is_plain_name(const std::string& name);
 

@@ -1,22 +1,29 @@
 #include "hub/repository.h"
 
+#include <unistd.h>
+
 #include <random>
 
 #include "core/json.h"
 #include "core/regex.h"
 
 namespace zerotrain {
+namespace {
 
-bool hub_is_offline() {
-  const std::string value = lowercase(environment("HF_HUB_OFFLINE").value_or(""));
-  return value == "1" || value == "true" || value == "yes" || value == "on";
+// Makes the folder, if need be.
+bool can_write_in(const Path& folder) {
+  std::error_code ignored;
+  create_directories(folder, ignored);
+  return ::access(folder.c_str(), W_OK | X_OK) == 0;
 }
+
+}  // namespace
 
 CachedRepository::CachedRepository(const std::string& name, const std::string& revision, Log& log,
                                    RepositoryKind kind)
     : revision_(revision.empty() ? "main" : revision),
       client_(name, kind, log),
-      cache_(environment("HF_HUB_CACHE").value_or(hub_home() / "hub")),
+      cache_(hub_cache()),
       folder_name_((kind == RepositoryKind::kDataset ? "datasets--" : "models--") +
                    join(split(name, '/'), "--")) {
   if (!is_ascii_match(revision_, R"(\w[\w.+-]*(/\w[\w.+-]*)*)"))
@@ -46,6 +53,7 @@ Path CachedRepository::listing_of(const Path& snapshot) {
 }
 
 Path CachedRepository::begin_dataset_download(bool patient) {
+  if (datasets_are_offline()) throw HubRefusal("HF_DATASETS_OFFLINE forbids a download");
   const Json description = client_.description_of(revision_, patient);
   commit_ = as_typed(description["sha"]);
   if (!exists(listing_of(snapshot()))) {
@@ -56,9 +64,15 @@ Path CachedRepository::begin_dataset_download(bool patient) {
   return snapshot();
 }
 
+void CachedRepository::check_can_write(const Path& folder) const {
+  if (can_write_in(folder)) return;
+  throw HubRefusal("the cache {} cannot be written to. Set HF_HUB_CACHE to a folder that can",
+                   cache_.string());
+}
+
 void CachedRepository::put_file(const Path& path, const std::string& contents) const {
   const Path partial = root() / formatted("{:x}.zerotrain-partial", std::random_device()());
-  create_directories(path.parent_path());
+  for (const Path& folder : {root(), path.parent_path()}) check_can_write(folder);
   write_file(partial, contents);
   publish(partial, path);
 }
@@ -69,16 +83,13 @@ bool CachedRepository::fetch(const std::string& name) {
   if (exists(link) || exists(known_absent)) return exists(link);
 
   const auto [file, surely_absent] = client_.look_up(commit_, name);
-  if (surely_absent) {
-    create_directories(known_absent.parent_path());
-    File::create(known_absent);
-  }
+  if (surely_absent && can_write_in(known_absent.parent_path())) File::create(known_absent);
   if (!file) return false;
 
   const Path blob = root() / "blobs" / file->etag;
   const Path locks = cache_ / ".locks" / folder_name_;
   for (const Path& folder : {blob.parent_path(), link.parent_path(), locks})
-    create_directories(folder);
+    check_can_write(folder);
   const File lock = File::open_for_writing(locks / (file->etag + ".lock"));
   lock.lock();
   if (!exists(blob)) {

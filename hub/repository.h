@@ -3,13 +3,13 @@
 #pragma once
 
 #include "hub/hub_client.h"
+#include "hub/settings.h"
 
 namespace zerotrain {
 
-bool hub_is_offline();
-
 // models--org--name/ or datasets--org--name/ holds blobs/<etag>, snapshots/<commit>/<file> (links
-// to blobs) and refs/<revision>. Reads HF_HOME, HF_HUB_CACHE, HF_ENDPOINT and HF_TOKEN.
+// to blobs) and refs/<revision>. A cache that cannot be written to is a HubRefusal, as soon as it
+// lacks something.
 class CachedRepository {
  public:
   // `revision` is a branch, a tag or a commit; main, if it is empty.
@@ -33,6 +33,7 @@ class CachedRepository {
   Path root() const { return cache_ / folder_name_; }
   Path snapshot() const { return root() / "snapshots" / commit_; }
   std::optional<std::string> known_commit() const;
+  void check_can_write(const Path& folder) const;
   void put_file(const Path& path, const std::string& contents) const;  // all at once
 
   std::string revision_;

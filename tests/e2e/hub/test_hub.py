@@ -3,6 +3,9 @@
 import collections
 import hashlib
 import http.server
+import os
+import shutil
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -27,6 +30,7 @@ class Hub(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.storage = None
         self.token = None
+        self.signed_for_get = False
         self.tokens_seen = set()
         self.bytes_sent = collections.Counter()
         self.main = COMMIT
@@ -56,6 +60,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
         mishap = (hub.mishaps[self.command, name] or [None]).pop(0)
         if isinstance(mishap, tuple):
             return self.answer(mishap[0], {"Content-Length": 0, **mishap[1]})
+        if self.command == "HEAD" and hub.signed_for_get:
+            return self.answer(403)
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.refuse(401, "GatedRepo")
         if not self.path.startswith(f"/{NAME}/resolve/"):
@@ -70,6 +76,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             etag = hashlib.sha256(data).hexdigest()
         if hub.storage and name.endswith(".safetensors"):
             linked = {"X-Linked-Etag": f'"{etag}"', "X-Linked-Size": len(data), "Content-Length": 0}
+            linked["X-Repo-Commit"] = commit
             return self.answer(302, {"Location": hub.storage.url + self.path, **linked})
 
         start = 0 if mishap == "no range" else int(self.headers.get("Range", "bytes=0-")[6:-1])
@@ -94,6 +101,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
 
+class Redirecting(Handler):
+    """First to the repository's new name, and then to another server."""
+
+    def do_GET(self):
+        self.server.tokens_seen.add(self.headers["Authorization"])
+        renamed = self.path.replace("some-org/former", NAME)
+        target = renamed if renamed != self.path else self.server.target + self.path
+        self.answer(307, {"Location": target, "Content-Length": 0})
+
+    do_HEAD = do_GET
+
+
 @pytest.fixture
 def hub(tmp_path):
     tiny.make_model("llama").save_pretrained(tmp_path / "served", max_shard_size="150KB")
@@ -105,6 +124,10 @@ def hub(tmp_path):
             "HF_HUB_CACHE": "",
             "HF_HUB_OFFLINE": "",
             "HF_TOKEN": "",
+            "HF_TOKEN_PATH": "",
+            "HUGGING_FACE_HUB_TOKEN": "",
+            "HUGGINGFACE_HUB_CACHE": "",
+            "TRANSFORMERS_OFFLINE": "",
             "no_proxy": "127.0.0.1",
         }
         yield server
@@ -139,9 +162,10 @@ def test_the_cache_serves_when_the_hub_cannot_be_reached(workshop, hub, out):
     assert "using the cached" in train(workshop, out, hub.env).stderr
 
 
-def test_offline_with_nothing_cached(workshop, hub, out):
-    done = train(workshop, out, hub.env | {"HF_HUB_OFFLINE": "1"}, status=2)
-    assert "HF_HUB_OFFLINE" in product.the_error(done.stderr)
+@pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
+def test_offline_with_nothing_cached(workshop, hub, out, variable):
+    done = train(workshop, out, hub.env | {variable: "1"}, status=2)
+    assert variable in product.the_error(done.stderr)
     assert not hub.tokens_seen
 
 
@@ -155,6 +179,60 @@ def test_the_token_goes_to_the_hub_and_nowhere_else(workshop, hub, out):
     assert "HF_TOKEN" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
     train(workshop, out, hub.env | {"HF_TOKEN": hub.token})
     assert hub.storage.tokens_seen == {None}
+
+
+@pytest.mark.parametrize("source", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"])
+def test_a_token_can_be_withheld(workshop, hub, tmp_path, out, source):
+    hub.token = "made-up"
+    (tmp_path / "token").write_text("made-up\n")
+    env = hub.env | {source: "~/token" if "PATH" in source else "made-up\n", "HOME": str(tmp_path)}
+    done = train(workshop, out, env | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "true"}, status=2)
+    assert "HF_HUB_DISABLE_IMPLICIT_TOKEN" in product.the_error(done.stderr)
+    assert hub.tokens_seen == {None}
+    train(workshop, out, env)
+
+
+def test_storage_that_is_signed_for_get_alone(workshop, hub, tmp_path, out):
+    hub.storage.signed_for_get = True
+    train(workshop, out, hub.env)
+    assert_cached_whole(hub, tmp_path)
+
+
+def test_a_renamed_repository_and_a_mirror_that_redirects(workshop, hub, tmp_path, out):
+    with Hub(hub.folder) as mirror:
+        mirror.RequestHandlerClass = Redirecting
+        mirror.target = hub.url
+        env = hub.env | {"HF_ENDPOINT": mirror.url, "HF_TOKEN": "for-the-mirror"}
+        train(workshop, out, env, name="some-org/former")
+        mirror.shutdown()
+    assert mirror.tokens_seen == {"Bearer for-the-mirror"}
+    assert hub.tokens_seen == hub.storage.tokens_seen == {None}
+
+
+def test_a_read_only_cache_serves_what_it_has(workshop, hub, tmp_path, out):
+    cache = tmp_path / "home" / "hub"
+    train(workshop, out, hub.env)
+    shutil.rmtree(next(cache.glob("*/.no_exist")))  # another client has not asked for the same files
+    script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
+    read_only = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, cache]
+    if subprocess.run([*read_only, "true"]).returncode != 0:
+        pytest.skip("this user cannot mount a folder")
+    assert "using the cached" not in train(workshop, out, hub.env, prefix=read_only).stderr
+
+    hub.main = hub.storage.main = "f" * 40
+    hub.folders[hub.main] = hub.folder
+    assert "using the cached" in train(workshop, out, hub.env, prefix=read_only, nproc=2).stderr
+    done = train(workshop, out, hub.env, prefix=read_only, revision=hub.main, status=2)
+    assert "Set HF_HUB_CACHE" in product.the_error(done.stderr)
+
+
+def test_without_libcurl_a_download_says_what_to_install(workshop, hub, tmp_path, out):
+    (tmp_path / "libcurl.so.4").write_text("no library")
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
+    without = hub.env | {"LD_LIBRARY_PATH": paths}
+    assert "install libcurl4" in product.the_error(train(workshop, out, without, status=2).stderr)
+    train(workshop, out, hub.env)
+    assert "using the cached" in train(workshop, out, without).stderr
 
 
 def test_from_scratch_downloads_no_weights(workshop, hub, out):
