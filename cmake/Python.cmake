@@ -33,14 +33,18 @@ foreach(target zerotrain zerotrain_library zerotrain_tables)
   target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
 endforeach()
 
-# It carries all that is neither theirs nor on every Linux system.
-install(CODE [[
-  file(GET_RUNTIME_DEPENDENCIES EXECUTABLES $<TARGET_FILE:zerotrain> RESOLVED_DEPENDENCIES_VAR carried
-       PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|m|dl|rt|pthread|resolv|z|gcc_s|stdc\\+\\+)\\.so"
-                           "^lib(torch|c10|gomp|cudart|nccl)")
-  foreach(library IN LISTS carried)
-    get_filename_component(name ${library} NAME)
-    file(REAL_PATH ${library} contents)
-    file(INSTALL ${contents} DESTINATION ${CMAKE_INSTALL_PREFIX}/lib RENAME ${name} TYPE FILE)
-  endforeach()
-]])
+# The code of these is in our own binaries, if they are only headers or were built from a download.
+set(compiled_in ${XXHASH_INCLUDE_DIR}/xxhash.h)
+foreach(header nlohmann/json.hpp CLI/CLI.hpp)
+  find_file(found ${header} NO_CACHE)
+  if(found)
+    list(APPEND compiled_in ${found})
+  endif()
+  unset(found)
+endforeach()
+file(GLOB downloads LIST_DIRECTORIES true ${FETCHCONTENT_BASE_DIR}/*-src)
+install(CODE "
+  set(program [[$<TARGET_FILE:zerotrain>]])
+  set(compiled_in [[${compiled_in}]])
+  set(downloads [[${downloads}]])")
+install(SCRIPT cmake/CarryLibraries.cmake)

@@ -51,8 +51,4 @@ def environment() -> dict[str, str]:
     if libraries:
         paths = [variables.get("LD_LIBRARY_PATH"), *map(str, libraries)]
         variables["LD_LIBRARY_PATH"] = ":".join(filter(None, paths))
-    # The libcurl that the wheel carries would look where the system that built it had them.
-    named = variables.keys() & {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"}
-    if (certifi := folder_of("certifi")) and not named:
-        variables["SSL_CERT_FILE"] = str(certifi / "cacert.pem")
     return variables

@@ -14,7 +14,7 @@ from api.test_package import build_and_train, call
 
 datasets = pytest.importorskip("datasets")
 
-pytestmark = [pytest.mark.full, pytest.mark.xdist_group("wheel"), cards.needed]
+pytestmark = pytest.mark.xdist_group("wheel")
 
 SYSTEMS = r"ld-linux|lib(c|m|dl|rt|util|pthread|resolv|z|gcc_s|stdc\+\+)\."
 NOT_CARRIED = SYSTEMS + r"|lib(torch\w*|c10\w*|gomp|arrow|parquet|cu(?!rl)\w+|nccl)\."
@@ -75,6 +75,34 @@ def check_trains(programs, workshop, folder, simulator=cards.SIMULATOR):
     return package
 
 
+def check_carries_little_and_its_licences(package):
+    """The project's own licence is for its owner to choose."""
+    carried = {file.name.split(".")[0] for file in package.glob("lib/*.so*")}
+    carried = {name for name in carried if not name.startswith("libzerotrain")}
+    assert carried <= {"libpcre2-8", "libutf8proc", "libzstd", "libyaml-cpp"}
+    texts = {
+        folder.name: "".join(file.read_text() for file in folder.iterdir())
+        for folder in (package / "third-party-licenses").iterdir()
+    }
+    for name in carried:
+        (text,) = (text for owner, text in texts.items() if name[3:].split("-")[0] in owner)
+        assert "copyright" in text.lower() and "warrant" in text.lower()
+    assert not list(package.glob("LICEN*"))
+    return texts
+
+
+def test_the_step_that_carries_libraries(tmp_path):
+    script = product.ROOT / "cmake/CarryLibraries.cmake"
+    settings = [f"-Dprogram={product.BIN / 'zerotrain'}", f"-DCMAKE_INSTALL_PREFIX={tmp_path}"]
+    downloaded = tmp_path / "some_library-src"
+    downloaded.mkdir()
+    (downloaded / "COPYING").write_text("Its terms")
+    call("cmake", *settings, f"-Ddownloads={downloaded}", "-P", script)
+    assert check_carries_little_and_its_licences(tmp_path)["some_library"] == "Its terms"
+
+
+@pytest.mark.full
+@cards.needed
 def test_the_wheel(workshop, tmp_path):
     call(product.ROOT / "scripts/release", tmp_path / "dist")
     shutil.rmtree(product.ROOT / "build-wheel")
@@ -83,6 +111,8 @@ def test_the_wheel(workshop, tmp_path):
     programs = new_environment(tmp_path / "env")
     call(programs / "pip", "install", "--no-compile", wheel)
     package = check_trains(programs, workshop, tmp_path)
+    owners = " ".join(check_carries_little_and_its_licences(package))
+    assert all(name in owners for name in ("nlohmann", "cli11", "xxhash"))
     # ptxas notes its options in each cubin.
     built_for = re.findall(rb"-arch sm_(\d+)", (package / "bin/zerotrain").read_bytes())
     assert set(map(int, built_for)) == {75, 80, 90, 100, 120}
@@ -100,6 +130,8 @@ def test_the_wheel(workshop, tmp_path):
     shutil.rmtree(programs.parent)
 
 
+@pytest.mark.full
+@cards.needed
 @pytest.mark.parametrize("own_torch", [None, "2.11"])
 def test_from_git(workshop, tmp_path, own_torch):
     programs = new_environment(tmp_path / "env")
