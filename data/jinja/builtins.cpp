@@ -37,7 +37,8 @@ Value pairs_of(Subject mapping, Given /*none*/) {
   if (!is_mapping(mapping))
     throw InputError("expected a dictionary, but found {}", mapping.description());
   List pairs;
-  for (const auto& [key, value] : *mapping.entries()) pairs.push_back(Value::tuple({key, value}));
+  for (const auto& [key, value] : *mapping.entries())
+    pairs.push_back(Value::tuple({key_value(key), value}));
   return pairs;
 }
 

@@ -141,6 +141,10 @@ Value item_of(const Value& container, const Value& key) {
   if (!container.defined())
     throw InputError("{} has no {}", container.description(), to_text(key).substr(0, 40));
   if (key.string() != nullptr) return container.find(*key.string());
+  if (key.integer() && container.entries() != nullptr) {
+    const Value found = container.find(stored_key(key));
+    return found.defined() ? found : Undefined{formatted("item {}", *key.integer())};
+  }
   if (!key.integer() || !is_sequence(container)) return Undefined{"item"};
   const auto pick = [&](const auto& items, const auto& as_value) {
     const int64_t index = *key.integer() + (*key.integer() < 0 ? std::ssize(items) : 0);

@@ -44,7 +44,7 @@ std::string representation(const Value& value) {
   if (value.entries() == nullptr || value.is_namespace())
     throw InputError("{} cannot be printed", value.description());
   for (const auto& [key, item] : *value.entries())
-    parts.push_back(formatted("{}: {}", quoted(key), representation(item)));
+    parts.push_back(formatted("{}: {}", representation(key_value(key)), representation(item)));
   return formatted("{{{}}}", join(parts));
 }
 
@@ -68,14 +68,18 @@ void append_json(std::string& text, const Value& value, const JsonStyle& style, 
   if (!is_list && (value.entries() == nullptr || value.is_namespace()))
     throw InputError("{} cannot be written as JSON", value.description());
   Entries entries = is_list ? Entries() : *value.entries();
-  if (style.sort_keys) std::ranges::sort(entries, {}, &Entries::value_type::first);
+  if (style.sort_keys) {
+    std::ranges::sort(entries, {}, [](const auto& entry) {
+      return std::pair(key_value(entry.first).integer(), entry.first);
+    });
+  }
   const size_t count = is_list ? value.list()->size() : entries.size();
   text += is_list ? '[' : '{';
   for (size_t i = 0; i < count; ++i) {
     if (i > 0) text += style.item_separator;
     new_line(depth + 1);
     if (!is_list) {
-      append_string(entries[i].first);
+      append_string(to_text(key_value(entries[i].first)));
       text += style.key_separator;
     }
     append_json(text, is_list ? (*value.list())[i] : entries[i].second, style, depth + 1);

@@ -221,7 +221,7 @@ class Interpreter {
         const List parts = operands(node, scope);
         Entries entries;
         for (size_t i = 0; i < parts.size(); i += 2)
-          put(entries, as_string(parts[i]), parts[i + 1]);
+          put(entries, stored_key(parts[i]), parts[i + 1]);
         return entries;
       }
       case Kind::kItem: {

@@ -16,6 +16,9 @@ namespace {
 constexpr int kNamespaceDepth = 100;
 constexpr int kDeepestValue = 2 * kNamespaceDepth;
 
+// Starts the digits of an integer that is a key. No UTF-8 text has this byte.
+constexpr char kIntegerKey = '\xFF';
+
 // Takes the parser's events, since its own tree would have rounded long integers.
 class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
  public:
@@ -80,6 +83,18 @@ class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
 void check_size(size_t bytes) {
   if (bytes > kLargestValue)
     throw InputError("a value has grown past {}", human_bytes(kLargestValue));
+}
+
+std::string stored_key(const Value& key) {
+  if (key.string() != nullptr) return *key.string();
+  if (const std::optional<int64_t> number = key.integer())
+    return kIntegerKey + std::to_string(*number);
+  throw InputError("a key must be a string or an integer, not {}", key.description());
+}
+
+Value key_value(const std::string& stored) {
+  if (!stored.starts_with(kIntegerKey)) return stored;
+  return int64_t{std::strtoll(stored.c_str() + 1, nullptr, 10)};
 }
 
 void put(Entries& entries, const std::string& key, Value value) {
@@ -200,7 +215,7 @@ List Value::items() const {
     for (const std::string_view character : characters_of(*string()))
       all.emplace_back(std::string(character));
   } else if (entries() != nullptr && !is_namespace()) {
-    for (const auto& [key, value] : *entries()) all.emplace_back(key);
+    for (const auto& [key, value] : *entries()) all.push_back(key_value(key));
   } else if (defined()) {
     throw InputError("{} has no items", description());
   }

@@ -102,6 +102,11 @@ class Value {
   Variant variant_ = Variant::kPlain;
 };
 
+// A dictionary's key is a string or an integer, and Entries have either as a string. `stored_key`
+// throws InputError for any other value.
+std::string stored_key(const Value& key);
+Value key_value(const std::string& stored);
+
 // Replaces the key's value, or adds it at the end.
 void put(Entries& entries, const std::string& key, Value value);
 
