@@ -27,6 +27,7 @@ SampleSize& SampleSize::operator+=(const SampleSize& other) {
   tokens += other.tokens;
   targets += other.targets;
   squared_lengths += other.squared_lengths;
+  pairs += other.pairs;
   return *this;
 }
 
@@ -44,6 +45,7 @@ Dataset::Dataset(const File& file) : byte_count_(file.size()) {
   reading_json(file.path(), [&] {
     const Json summary = Json::parse(bytes_.get() + summary_start, bytes_.get() + end);
     total_ = {summary.at("sequences"), summary.at("tokens"), summary.at("targets")};
+    total_.pairs = summary.at("pairs");
     lengths_ = summary.at("lengths");
     fingerprint_ = summary.at("fingerprint");
     provenance_ = summary.at("provenance");
@@ -102,8 +104,22 @@ int64_t Dataset::most_tokens_if_cut(int64_t samples, int64_t length) const {
   return tokens;
 }
 
+SampleSize Dataset::size_of_sample(int64_t index) const {
+  const Entry& entry = index_[index];
+  return {entry.sequences, entry.tokens, entry.targets, entry.squared_lengths,
+          entry.chosen_sequences > 0 ? 1 : 0};
+}
+
+std::array<int64_t, 2> Dataset::targets_of_answers(int64_t index) const {
+  const std::vector<Sequence> sequences = (*this)[index];
+  int64_t chosen = 0;
+  for (const Sequence& sequence : std::span(sequences).first(index_[index].chosen_sequences))
+    chosen += sequence.target_count();
+  return {chosen, index_[index].targets - chosen};
+}
+
 std::vector<Sequence> Dataset::operator[](int64_t index) const {
-  std::vector<Sequence> sequences(index_[index].size.sequences);
+  std::vector<Sequence> sequences(index_[index].sequences);
   const auto* next = reinterpret_cast<const int32_t*>(bytes_.get() + index_[index].offset);
   for (Sequence& sequence : sequences) {
     const auto length = static_cast<size_t>(next[0]);
@@ -128,8 +144,9 @@ void Dataset::release_pages() const {
   ::madvise(const_cast<std::byte*>(bytes_.get()), byte_count_, MADV_DONTNEED);
 }
 
-void DatasetWriter::add(std::span<const Sequence> sample) {
-  Dataset::Entry entry{.offset = written_ + std::ssize(pending_)};
+void DatasetWriter::add(std::span<const Sequence> sample, size_t chosen) {
+  const int64_t offset = written_ + std::ssize(pending_);
+  SampleSize size{.pairs = chosen > 0 ? 1 : 0};
   for (const Sequence& sequence : sample) {
     const auto& [tokens, labels, number] = sequence;
     const int64_t length = std::ssize(tokens);
@@ -137,16 +154,23 @@ void DatasetWriter::add(std::span<const Sequence> sample) {
     append_bytes(pending_, std::array{static_cast<int32_t>(length), own_labels ? 1 : 0});
     append_bytes(pending_, tokens);
     if (own_labels) append_bytes(pending_, labels);
-    entry.size += {1, length, sequence.target_count(), length * length};
+    size += {1, length, sequence.target_count(), length * length};
     fingerprint_.add(&length, sizeof length)
         .add(tokens.data(), tokens.size_bytes())
         .add(labels.data(), labels.size_bytes());
   }
   if (sample.size() > 1) fingerprint_.add("packed");
+  if (chosen > 0 && sample.size() > 2) fingerprint_.add(formatted("{} chosen", chosen));
+  const Dataset::Entry entry{offset,
+                             static_cast<int32_t>(size.sequences),
+                             static_cast<int32_t>(chosen),
+                             size.tokens,
+                             size.targets,
+                             size.squared_lengths};
   append_bytes(pending_index_, std::array{entry});
-  total_ += entry.size;
+  total_ += size;
   ++samples_;
-  ++lengths_[entry.size.tokens];
+  ++lengths_[size.tokens];
   if (std::ssize(pending_) > kStretch) flush();
 }
 
@@ -168,9 +192,10 @@ void DatasetWriter::finish(const Provenance& provenance) {
   append(std::string(index - written_, '\0'));
   index_file_.for_each_piece({0, index_file_.size()},
                              [&](std::string_view piece) { append(piece); });
-  std::string end = Json{{"sequences", total_.sequences},     {"tokens", total_.tokens},
-                         {"targets", total_.targets},         {"lengths", lengths_},
-                         {"fingerprint", fingerprint_.hex()}, {"provenance", provenance}}
+  std::string end = Json{{"sequences", total_.sequences}, {"tokens", total_.tokens},
+                         {"targets", total_.targets},     {"pairs", total_.pairs},
+                         {"lengths", lengths_},           {"fingerprint", fingerprint_.hex()},
+                         {"provenance", provenance}}
                         .dump(-1, ' ', false, Json::error_handler_t::replace);
   append_bytes(end, std::array{index, written_});
   append(end);

@@ -1,11 +1,13 @@
-// Tokenised samples, in a memory-mapped file. A sample is one sequence, or with packing several.
+// Tokenised samples, in a memory-mapped file. A sample is one sequence; a pack or a pair has
+// several.
 //
 //   samples   for each sequence: its length, whether labels follow, its tokens, perhaps its labels
-//   index     for each sample: where it starts, and its SampleSize
+//   index     for each sample: where it starts, and its sizes
 //   summary   JSON, and then the offsets of the index and of the summary
 //   checksum  of all that
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -24,6 +26,7 @@ struct SampleSize {
   int64_t tokens = 0;
   int64_t targets = 0;
   int64_t squared_lengths = 0;  // which attention's work goes by
+  int64_t pairs = 0;
 
   SampleSize& operator+=(const SampleSize& other);
 };
@@ -52,7 +55,9 @@ class Dataset {
   int64_t most_tokens_in(int64_t samples) const { return most_tokens_if_cut(samples, INT64_MAX); }
   int64_t most_tokens_if_cut(int64_t samples, int64_t length) const;
 
-  const SampleSize& size_of_sample(int64_t index) const { return index_[index].size; }
+  SampleSize size_of_sample(int64_t index) const;
+  // Of a pair: how many its chosen answer has, and its rejected one.
+  std::array<int64_t, 2> targets_of_answers(int64_t index) const;
   std::vector<Sequence> operator[](int64_t index) const;
 
   // For each id, whether any sample has it. Reads all of them.
@@ -65,7 +70,11 @@ class Dataset {
   friend class DatasetWriter;
   struct Entry {
     int64_t offset;
-    SampleSize size;
+    int32_t sequences;
+    int32_t chosen_sequences;  // 0 unless it is a pair
+    int64_t tokens;
+    int64_t targets;
+    int64_t squared_lengths;
   };
 
   std::shared_ptr<const std::byte> bytes_;
@@ -85,7 +94,8 @@ class DatasetWriter {
   DatasetWriter(const File& file, const Path& scratch)
       : file_(file), index_file_(File::create_unnamed(scratch)) {}
 
-  void add(std::span<const Sequence> sample);
+  // A pair has the sequences of its chosen answer first, and `chosen` says how many those are.
+  void add(std::span<const Sequence> sample, size_t chosen = 0);
   int64_t samples() const { return samples_; }
   void finish(const Provenance& provenance);
 

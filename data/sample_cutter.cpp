@@ -4,18 +4,31 @@
 #include <vector>
 
 namespace zerotrain {
+namespace {
+
+SampleSize size_of(std::span<const Sequence> sequences) {
+  SampleSize size;
+  for (const Sequence& sequence : sequences)
+    size += {1, std::ssize(sequence.tokens), sequence.target_count()};
+  return size;
+}
+
+bool have_equal_tokens(const Sequence& a, const Sequence& b) {
+  return std::ranges::equal(a.tokens, b.tokens);
+}
+
+}  // namespace
 
 void SampleCutter::add(const Record& record, const EncodedRecord& encoded,
                        const std::string& file) {
   if (encoded.shape == EncodedRecord::Shape::kNone) return;
   if (encoded.shape == EncodedRecord::Shape::kText)
-    return add_text(record, encoded.sequences.front().tokens);
+    return add_text(record, encoded.sequences.front().tokens, encoded.start_tokens);
 
   ++provenance_.records;
   if (!provenance_.end_of_turn) provenance_.end_of_turn = encoded.end_of_turn;
   if (!provenance_.end_of_call) provenance_.end_of_call = encoded.end_of_call;
   if (encoded.closed_by_us) ++provenance_.closed_chats;
-  if (encoded.tools_unseen) ++provenance_.chats_with_unseen_tools;
   if (encoded.dated) provenance_.clock = options_.clock;
 
   std::vector<Sequence> sequences;
@@ -31,11 +44,13 @@ void SampleCutter::add(const Record& record, const EncodedRecord& encoded,
                           together <= options_.max_length;
   provenance_.add_whole({file, record.line, one_sample ? together : longest});
   if (one_sample) return write(sequences);
-  if (encoded.shape == EncodedRecord::Shape::kPair) return add_pair(sequences);
+  if (encoded.shape == EncodedRecord::Shape::kPair)
+    return add_pair(sequences, encoded.chosen_sequences);
   for (const Sequence& sequence : sequences) add_whole(sequence);
 }
 
-void SampleCutter::add_text(const Record& record, const TokenIds& tokens) {
+// Every sample begins with the text's start tokens, as every prompt will at inference.
+void SampleCutter::add_text(const Record& record, const TokenIds& tokens, size_t start_tokens) {
   const auto count_record = [&](int64_t length) {
     ++provenance_.records;
     ++provenance_.lengths[length];
@@ -46,19 +61,25 @@ void SampleCutter::add_text(const Record& record, const TokenIds& tokens) {
   provenance_.has_text = true;
 
   text_.insert(text_.end(), tokens.begin(), tokens.end());
-  std::span rest(text_);
-  while (std::ssize(rest) >= (record.last ? 1 : options_.window)) {
-    const std::span window = rest.first(std::min<size_t>(rest.size(), options_.window));
+  const std::span start =
+      std::span(text_).first(std::min<size_t>(start_tokens, options_.window - 1));
+  const size_t room = options_.window - start.size();
+  std::span rest = std::span(text_).subspan(start.size());
+  for (TokenIds window; rest.size() >= (record.last ? 1 : room);) {
+    const std::span part = rest.first(std::min(rest.size(), room));
+    window.assign(start.begin(), start.end());
+    window.insert(window.end(), part.begin(), part.end());
     if (is_record || options_.selection.has_all() ||
-        options_.selection.has(
-            std::stoull(Checksum().add(window.data(), window.size_bytes()).hex(), nullptr, 16))) {
+        options_.selection.has(std::stoull(
+            Checksum().add(window.data(), std::span(window).size_bytes()).hex(), nullptr, 16))) {
       if (!is_record) count_record(std::ssize(window));
       const Sequence sequence{window, window};
       write({&sequence, 1});
     }
-    rest = rest.subspan(window.size());
+    rest = rest.subspan(part.size());
   }
-  text_.erase(text_.begin(), text_.end() - std::ssize(rest));
+  text_.erase(text_.begin() + (record.last ? 0 : std::ssize(start)),
+              text_.end() - std::ssize(rest));
 }
 
 void SampleCutter::add_whole(Sequence sequence) {
@@ -73,28 +94,32 @@ void SampleCutter::add_whole(Sequence sequence) {
   if (cuts) write({&kept, 1});
 }
 
-// A pair stays whole or goes whole, and needs a target on both sides.
-void SampleCutter::add_pair(std::span<const Sequence> pair) {
+// A pair stays whole or goes whole. It needs a target on both sides, and sides that differ.
+void SampleCutter::add_pair(std::span<const Sequence> pair, size_t chosen_sequences) {
   std::vector<Sequence> kept;
-  LeftOut lost;
-  for (const Sequence& side : pair) {
-    const size_t length = std::min<size_t>(side.tokens.size(), options_.max_length);
-    kept.push_back({side.tokens.first(length), side.labels.first(length)});
-    lost.tokens += std::ssize(side.tokens) - std::ssize(kept.back().tokens);
-    lost.target_tokens += side.target_count() - kept.back().target_count();
+  for (const Sequence& sequence : pair) {
+    const size_t length = std::min<size_t>(sequence.tokens.size(), options_.max_length);
+    kept.push_back({sequence.tokens.first(length), sequence.labels.first(length)});
   }
-  const bool stays = (lost.tokens == 0 || options_.too_long == TooLong::kCut) &&
-                     kept[0].target_count() > 0 && kept[1].target_count() > 0;
-  if (stays) write(kept);
-  LeftOut& left_out = provenance_.left_out;
-  if (lost.tokens == 0) {
-    provenance_.untrained += stays ? 0 : 2;
+  const std::span chosen = std::span(kept).first(chosen_sequences);
+  const std::span rejected = std::span(kept).subspan(chosen_sequences);
+  const SampleSize whole = size_of(pair);
+  const bool is_cut = size_of(kept).tokens < whole.tokens;
+  const bool has_targets = size_of(chosen).targets > 0 && size_of(rejected).targets > 0;
+  const bool is_usable = has_targets && (!is_cut || options_.too_long == TooLong::kCut);
+  const bool is_equal = is_usable && std::ranges::equal(chosen, rejected, have_equal_tokens);
+  const bool stays = is_usable && !is_equal;
+  if (stays) writer_.add(kept, chosen_sequences);
+  if (is_equal) ++provenance_.equal_pairs;
+  if (!is_cut) {
+    provenance_.untrained += has_targets ? 0 : whole.sequences;
     return;
   }
-  (stays ? left_out.cut_samples : left_out.dropped_samples) += 2;
-  left_out.tokens += stays ? lost.tokens : std::ssize(pair[0].tokens) + std::ssize(pair[1].tokens);
-  left_out.target_tokens +=
-      stays ? lost.target_tokens : pair[0].target_count() + pair[1].target_count();
+  const SampleSize written = stays ? size_of(kept) : SampleSize();
+  LeftOut& left_out = provenance_.left_out;
+  (stays ? left_out.cut_samples : left_out.dropped_samples) += whole.sequences;
+  left_out.tokens += whole.tokens - written.tokens;
+  left_out.target_tokens += whole.targets - written.targets;
 }
 
 void SampleCutter::end_source() {

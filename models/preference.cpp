@@ -46,20 +46,18 @@ at::Tensor summed_loss(const Preference& preference, const at::Tensor& log_proba
 
 }  // namespace
 
-Batch scoring_batch(std::span<const Sequence> sequences) {
-  std::vector<int64_t> counts(sequences.size());
-  std::ranges::transform(sequences, counts.begin(), &Sequence::target_count);
+Batch scoring_batch(std::span<const Sequence> sequences, std::span<const int64_t> targets) {
   Batch batch = training_batch(sequences);
-  batch.targets.push_back(at::tensor(at::ArrayRef(counts)));
+  batch.targets.push_back(at::tensor(at::ArrayRef(targets.data(), targets.size())));
   batch.objective = scores_of;
   return batch;
 }
 
-Batch preference_batch(std::span<const Sequence> sequences, std::span<const PairScores> reference,
-                       const Preference& preference) {
+Batch preference_batch(std::span<const Sequence> sequences, std::span<const int64_t> targets,
+                       std::span<const PairScores> reference, const Preference& preference) {
   std::vector<double> scores;
   for (const PairScores& pair : reference) scores.insert(scores.end(), pair.begin(), pair.end());
-  Batch batch = scoring_batch(sequences);
+  Batch batch = scoring_batch(sequences, targets);
   batch.targets.push_back(at::tensor(at::ArrayRef(scores)).view({std::ssize(reference), 2}));
   batch.objective = std::bind_front(summed_loss, preference);
   return batch;

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/json.h"
 #include "data/chat/kept_history.h"
 #include "data/chat/sample_text.h"
 #include "data/chat/turn_text.h"
@@ -148,11 +149,18 @@ class Refusal {
   std::string cause_;
 };
 
-bool lists_tools(std::string_view prompt, const jinja::List& tools) {
-  return std::ranges::all_of(tools, [&](const jinja::Value& tool) {
+// Or the model would learn to call tools that no prompt has offered it.
+void check_lists_tools(std::string_view prompt, const jinja::List& tools,
+                       const ChatTemplate& format) {
+  for (const jinja::Value& tool : tools) {
     const jinja::Value function = tool.find("function").defined() ? tool.find("function") : tool;
-    return find_words(prompt, jinja::to_text(function.find("name"))).has_value();
-  });
+    const std::string name = jinja::to_text(function.find("name"));
+    if (prompt.empty() || find_words(prompt, name)) continue;
+    throw LostInTemplate(
+        "{} does not list the tool {}. Use --chat-template chatml, or a template that does, or "
+        "leave the list out with --columns tools=",
+        format.origin(), excerpt(name));
+  }
 }
 
 }  // namespace
@@ -169,6 +177,7 @@ EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& format,
         writer.exchange(writer.first_turns(*turn + 1));
       if (!sampler.emplace(writer, eos).run(/*may_find_in_whole=*/true))
         sampler.emplace(writer, eos).run(/*may_find_in_whole=*/false);
+      check_lists_tools(sampler->first_prompt(), chat.tools, format);
     } catch (const InputError& error) {
       refusal.consider(error, sampler ? sampler->turn() : refusal.turn().value());
       continue;
@@ -176,8 +185,6 @@ EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& format,
     EncodedRecord encoded = sampler->findings();
     for (const SampleText& sample : sampler->samples())
       encoded.sequences.push_back(sample.tokenize(tokenizer, eos));
-    const std::string& prompt = sampler->first_prompt();
-    encoded.tools_unseen = !prompt.empty() && !lists_tools(prompt, chat.tools);
     encoded.dated = format.mentions("strftime_now");
     return encoded;
   }
