@@ -6,22 +6,32 @@
 namespace zerotrain {
 namespace {
 
+RunConfig launch_config(const Settings& settings) {
+  Log unheard;  // rank 0 will say it all again
+  RunConfig config(settings, unheard);
+  config.check_flags(command::kLaunch);
+  return config;
+}
+
 // A bad config is reported once the ranks have met, and then only once.
 RunConfig config_unless_bad(const Settings& settings) {
   try {
-    Log unheard;
-    RunConfig config(settings, unheard);
-    config.check_flags(command::kLaunch);
-    return config;
+    return launch_config(settings);
   } catch (const InputError&) {
     return {};
   }
 }
 
-std::optional<Membership> membership_for(const RunConfig& config) {
-  std::optional<Membership> member = Membership::from_environment(master_of(config));
-  if (member) member->limits = time_limits_of(config);
-  return member;
+std::optional<Membership> membership_for(const Settings& settings) {
+  const RunConfig config = config_unless_bad(settings);
+  try {
+    std::optional<Membership> member = Membership::from_environment(master_of(config));
+    if (member) member->limits = time_limits_of(config);
+    return member;
+  } catch (const InputError&) {
+    launch_config(settings);  // a bad config may be why the master address is missing
+    throw;
+  }
 }
 
 Outcome outcome_for(Job& job, const Failure& failure) {
@@ -40,12 +50,7 @@ Outcome run_rank(const Membership& member, const Settings& settings,
   }
   Job& job = WorldAccess::job_of(*world);
   try {
-    if (!member.launcher.empty()) {
-      Log unheard;
-      const RunConfig config(settings, unheard);
-      config.check_flags(command::kLaunch);
-      check_flags_under(job.membership(), config);
-    }
+    if (!member.launcher.empty()) check_flags_under(job.membership(), launch_config(settings));
     body(*world);
     return {};
   } catch (const std::exception& error) {
@@ -61,8 +66,7 @@ World::~World() = default;
 
 World World::from_environment(const Settings& settings) {
   check_libtorch();
-  return World(
-      std::make_unique<Job>(membership_for(config_unless_bad(settings)).value_or(Membership())));
+  return World(std::make_unique<Job>(membership_for(settings).value_or(Membership())));
 }
 
 World World::from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
@@ -100,12 +104,10 @@ Outcome launch(const Settings& settings, const std::vector<std::string>& argumen
                const std::function<void(World&)>& body, Observer& observer) {
   try {
     check_libtorch();
-    const RunConfig readable = config_unless_bad(settings);
-    const std::optional<Membership> member = membership_for(readable);
-    if (member && !stands_for_its_host(*member, readable))
+    const std::optional<Membership> member = membership_for(settings);
+    if (member && !stands_for_its_host(*member, config_unless_bad(settings)))
       return run_rank(*member, settings, body, observer);
-    Log unheard;  // rank 0 will say it all again
-    const RunConfig config(settings, unheard);
+    const RunConfig config = launch_config(settings);
     RankChoice choice = choose_ranks(config, member, observer);
     if (*config.dry_run) return {};
     if (!choice.needs_launcher)

@@ -34,6 +34,7 @@ class SystemLibrary {
   void* handle_;
 };
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member
 #define ZEROTRAIN_FUNCTION(name) decltype(::name)* name = find<decltype(::name)>(#name)
 
 struct Curl : SystemLibrary {

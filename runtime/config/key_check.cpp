@@ -137,6 +137,7 @@ std::optional<std::string> decisive_key_named(const std::string& name) {
   }();
   constexpr size_t kLongName = 8;
   std::vector<std::string> names;
+  names.reserve(kByName.size());
   for (const auto& [known, key] : kByName) names.push_back(known);
   const auto found = kByName.find(name.size() < kLongName ? lowercase(name)
                                                           : nearest_word(name, names).value_or(""));

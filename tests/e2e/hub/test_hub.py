@@ -212,7 +212,8 @@ def test_a_renamed_repository_and_a_mirror_that_redirects(workshop, hub, tmp_pat
 def test_a_read_only_cache_serves_what_it_has(workshop, hub, tmp_path, out):
     cache = tmp_path / "home" / "hub"
     train(workshop, out, hub.env)
-    shutil.rmtree(next(cache.glob("*/.no_exist")))  # another client has not asked for the same files
+    # Another client would not have asked for the same files.
+    shutil.rmtree(next(cache.glob("*/.no_exist")))
     script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
     read_only = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, cache]
     if subprocess.run([*read_only, "true"]).returncode != 0:

@@ -220,6 +220,12 @@ def test_a_script_under_torchrun_runs_one_job_after_another(workshop, out):
     assert run.log.count("2 ranks") == 2
 
 
+def test_a_bad_key_is_not_blamed_on_the_master_address(workshop, out):
+    rank = {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
+    flags = workshop.flags(output=out, master_addr="127.0.0.1", set="optimizer.lr=1")
+    assert "unknown key" in product.refusal("train", env=rank, **flags)
+
+
 def test_a_batch_script_is_no_rank(workshop, out):
     env = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
     assert "2 ranks" in product.train(out, env=env, **workshop.flags(max_steps=1, nproc=2)).log
