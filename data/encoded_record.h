@@ -19,18 +19,19 @@ struct EncodedRecord {
     kText,     // one sequence that is all trained, and may be split anywhere
     kSamples,  // each sequence is a sample
     kPack,     // the sequences are one sample together
-    kPair,     // the chosen sequence and the rejected one
+    kPair,     // the chosen answer's sequences, and then the rejected one's
     kNone,     // it is not selected
   };
 
   Shape shape = Shape::kSamples;
   std::vector<LabelledTokens> sequences;
+  size_t start_tokens = 0;      // of a text: how many the tokenizer puts before any
+  size_t chosen_sequences = 1;  // of a pair
 
   // The rest is about chats.
   std::optional<int32_t> end_of_turn;
   std::optional<int32_t> end_of_call;
   bool closed_by_us = false;       // the end-of-text token was added
-  bool tools_unseen = false;       // the template has no place for the list of tools
   bool dated = false;              // the template may print the date
   bool has_null_argument = false;  // in a tool call
 };

@@ -64,7 +64,7 @@ void to_json(Json& json, const Provenance& provenance) {
           {"end_of_call", or_null(provenance.end_of_call)},
           {"untrained", provenance.untrained},
           {"closed_chats", provenance.closed_chats},
-          {"chats_with_unseen_tools", provenance.chats_with_unseen_tools},
+          {"equal_pairs", provenance.equal_pairs},
           {"clock", or_null(provenance.clock)},
           {"source_ends", provenance.source_ends}};
   for (const auto& [file, line, tokens] : provenance.longest)
@@ -85,7 +85,7 @@ void from_json(const Json& json, Provenance& provenance) {
                 .end_of_call = unless_null<int32_t>(json.at("end_of_call")),
                 .untrained = json.at("untrained"),
                 .closed_chats = json.at("closed_chats"),
-                .chats_with_unseen_tools = json.at("chats_with_unseen_tools"),
+                .equal_pairs = json.at("equal_pairs"),
                 .clock = unless_null<int64_t>(json.at("clock")),
                 .source_ends = json.at("source_ends")};
   for (const Json& record : json.at("longest"))

@@ -44,7 +44,7 @@ struct Provenance {
   std::optional<int32_t> end_of_call;
   int64_t untrained = 0;  // sequences without a target
   int64_t closed_chats = 0;
-  int64_t chats_with_unseen_tools = 0;
+  int64_t equal_pairs = 0;           // which are left out
   std::optional<int64_t> clock;      // if a template may have printed the date
   std::vector<int64_t> source_ends;  // among the samples
 

@@ -6,6 +6,7 @@
 #include "core/regex.h"
 #include "data/chat/chat_encoder.h"
 #include "data/chat/preference.h"
+#include "data/jinja/strings.h"
 #include "data/readers/fields.h"
 #include "data/readers/json_text.h"
 #include "data/record_hash.h"
@@ -32,7 +33,9 @@ void check_is_text(const Record& record, const std::string& file) {
       record.line + std::ranges::count(std::string_view(record.bytes).substr(0, invalid), '\n'));
 }
 
-EncodedRecord as_text(TokenIds ids) { return {EncodedRecord::Shape::kText, {{std::move(ids)}}}; }
+EncodedRecord as_text(TokenIds ids, size_t start_tokens = 0) {
+  return {EncodedRecord::Shape::kText, {{std::move(ids)}}, start_tokens};
+}
 
 void refuse_preferences(const Json& record) {
   for (const char* name : {"chosen", "rejected", "rejected_ids", "rejected_response",
@@ -134,7 +137,8 @@ EncodedRecord RecordEncoder::encode(Record record, const std::string& file) {
   const Json parsed = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
   try {
     return is_json ? encode_fields(record, parsed)
-                   : as_text(encode_text(record.bytes, record.first, record.last));
+                   : as_text(encode_text(record.bytes, record.first, record.last),
+                             tokenizer().start_size());
   } catch (const EncoderUnusable& error) {
     throw EncoderUnusable("{}, line {}: {}", file, record.line, error.what());
   } catch (const InputError& error) {
@@ -198,7 +202,7 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
     return encode_completion(*question, *completion);
   }
   if (const std::optional<std::string> whole = text_field(record, "text"))
-    return as_text(encode_text(*whole));
+    return as_text(encode_text(*whole), tokenizer().start_size());
   refuse_form(
       record,
       R"(a "text" string, "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "input_ids")",
@@ -212,18 +216,17 @@ EncodedRecord RecordEncoder::encode_pair(const Json& record, std::string_view te
       pair.sequences.push_back(ids_of_side(record, side, options_.vocabulary));
     return pair;
   }
-  if (field(record, "chosen") == nullptr || field(record, "rejected") == nullptr) {
+  const auto lacks = [&](const char* name) { return field(record, name) == nullptr; };
+  if ((lacks("chosen") || lacks("rejected")) && std::ranges::all_of(kOtherRejectedFields, lacks)) {
     refuse_form(
         record,
         R"("chosen" and "rejected" answers, or "prompt_ids", "chosen_ids" and "rejected_ids")",
         "prompt=question,chosen=good,rejected=bad");
   }
   const std::optional<std::string> prompt = text_field(record, "prompt");
-  const auto lacks = [&](const char* name) { return field(record, name) == nullptr; };
   if (const auto chosen = text_field(record, "chosen"), rejected = text_field(record, "rejected");
-      chosen && rejected &&
-      (prompt || std::ranges::all_of(
-                     std::array{"prompt", "instruction", "messages", "conversations"}, lacks))) {
+      chosen && rejected && lacks("messages") && lacks("conversations") &&
+      (prompt || (lacks("prompt") && lacks("instruction")))) {
     refuse_system_without_template(record);
     for (const std::string& answer : {*chosen, *rejected})
       pair.sequences.push_back(encode_completion(prompt.value_or(""), answer).sequences.front());
@@ -239,17 +242,12 @@ EncodedRecord RecordEncoder::encode_pair(const Json& record, std::string_view te
       refuse_form(record, R"(a "prompt", or answers that both start with it)", "prompt=question");
     return pair;
   }
-  std::vector<LabelledTokens> sides;
-  for (const Conversation& chat : preference_in(jinja::Value::from_json(text))) {
-    pair = encode_messages(chat);
-    if (pair.sequences.size() != 1)
-      throw InputError(
-          "the chat template rewrites the turns of this answer, so it is no one sequence. Use "
-          "--chat-template chatml");
-    sides.push_back(pair.sequences.front());
-  }
+  // A template that rewrites earlier turns makes several sequences of an answer of several turns.
+  const auto [chosen, rejected] = preference_in(jinja::Value::from_json(text));
+  pair = encode_messages(chosen);
   pair.shape = EncodedRecord::Shape::kPair;
-  pair.sequences = std::move(sides);
+  pair.chosen_sequences = pair.sequences.size();
+  std::ranges::move(encode_messages(rejected).sequences, std::back_inserter(pair.sequences));
   return pair;
 }
 
@@ -275,8 +273,10 @@ EncodedRecord RecordEncoder::encode_completion(const std::string& prompt,
 
 // A text ends with the end-of-text token, or the model would unlearn how to stop.
 TokenIds RecordEncoder::encode_text(std::string_view text, bool first, bool last) {
-  TokenIds ids = tokenizer().encode_part(text, first, last);
   const std::optional<int32_t> eos = eos_id();
+  const std::string end = last && eos ? tokenizer().decode(std::array{*eos}) : "";
+  if (!end.empty() && jinja::strip_right(text).ends_with(end)) text = jinja::strip_right(text);
+  TokenIds ids = tokenizer().encode_part(text, first, last);
   if (last && eos && (ids.empty() || ids.back() != *eos)) ids.push_back(*eos);
   for (const int32_t id : ids) check_token_id(id, "the tokenised text", options_.vocabulary);
   return ids;

@@ -26,9 +26,9 @@ class SampleCutter {
   void finish();
 
  private:
-  void add_text(const Record& record, const TokenIds& tokens);
+  void add_text(const Record& record, const TokenIds& tokens, size_t start_tokens);
   void add_whole(Sequence sequence);
-  void add_pair(std::span<const Sequence> pair);
+  void add_pair(std::span<const Sequence> pair, size_t chosen_sequences);
   void write(std::span<const Sequence> sample);
 
   const DataOptions& options_;

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
 // Raise it when the file's layout changes.
-constexpr int kFormat = 5;
+constexpr int kFormat = 6;
 // Less is tokenised in a few seconds, and leaves nothing behind.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;
@@ -151,11 +151,10 @@ void report(const Dataset& dataset, const DataOptions& options, Log& log) {
   for (const std::string& warning : provenance.warnings) log.warning(warning);
   if (const std::optional<std::string> loss = describe_left_out(dataset, options))
     log.warning(*loss);
-  if (provenance.chats_with_unseen_tools > 0) {
-    log.warning(formatted(
-        "the chat template has no place for the \"tools\" of {}, so the model will not see them, "
-        "here or at inference. --chat-template chatml lists them",
-        counted(provenance.chats_with_unseen_tools, "chat")));
+  if (provenance.equal_pairs > 0) {
+    log.warning(formatted("left out {} whose two answers are the same{}",
+                          counted(provenance.equal_pairs, "pair"),
+                          provenance.left_out.tokens > 0 ? ", or are once cut to --seq-len" : ""));
   }
   if (provenance.untrained > 0) {
     log.note(
@@ -206,6 +205,8 @@ Dataset open_dataset(const std::function<Sources()>& find_files, const std::stri
                      options.too_long == TooLong::kDrop ? "--too-long drop" : "cutting",
                      dataset.provenance().describe_longer_than(options.max_length).value());
   }
+  if (dataset.size() == 0 && dataset.provenance().equal_pairs > 0)
+    throw InputError("the two answers of every pair in {} are the same. Check --columns", name);
   if (dataset.provenance().records == 0 && !options.selection.has_all()) {
     throw InputError("--eval-split leaves no record of {} {}. Give another share, or more records",
                      name, options.selection.from == 0 ? "held out" : "to train on");

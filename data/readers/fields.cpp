@@ -134,7 +134,7 @@ class FieldCells {
     for (auto& [field, cell] : cells_) {
       if (!cell.value.is_string()) continue;
       const auto& text = cell.value.get_ref<const std::string&>();
-      const bool is_side = field == "chosen" || field == "rejected";
+      const bool is_side = field == "chosen" || field == "rejected" || field == "rejected_response";
       if (holds_a_list(field)) {
         decode_cell(cell, &Json::is_array);
       } else if (field == "label" && (lowercase(text) == "true" || lowercase(text) == "false")) {

@@ -108,7 +108,7 @@ def words_of(name: str, value: Any) -> list[Any]:
 def checked(name: str, value: Any, table: type) -> Any:
     """The program would take the last of several values, and the next flag for a missing one."""
     if name not in table.__annotations__:
-        nearest = difflib.get_close_matches(name, table.__annotations__, n=1)
+        nearest = difflib.get_close_matches(name, table.__annotations__, n=1, cutoff=0.8)
         raise InputError(
             f"there is no keyword {name}" + "".join(f"; did you mean {n}?" for n in nearest)
         )

@@ -83,7 +83,7 @@ RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
       if (is_decided(written)) in_file[setting->key()] = written;
     }
   }
-  fill_from(std::move(document), log);
+  fill_from(document, log);
 }
 
 void RunConfig::inherit(const AnySetting& recorded, const std::string& origin) {

@@ -21,6 +21,14 @@ Grouping for_evaluation(Grouping grouping) {
   return grouping;
 }
 
+// Of each pair's chosen answer, and of its rejected one.
+std::vector<int64_t> targets_of(std::span<const int64_t> pairs, const Dataset& dataset) {
+  std::vector<int64_t> targets;
+  for (const int64_t pair : pairs)
+    std::ranges::copy(dataset.targets_of_answers(pair), std::back_inserter(targets));
+  return targets;
+}
+
 struct ScoredPair {
   double number = -1;
   PairScores scores{};
@@ -69,7 +77,8 @@ StepData Scoring::deal_out(const BatchPlan& batches, std::span<const int64_t> sa
                             if (!preference) return training_batch(sequences);
                             std::vector<PairScores> scores;
                             for (const int64_t pair : own) scores.push_back(reference_[pair]);
-                            return preference_batch(sequences, scores, *preference);
+                            return preference_batch(sequences, targets_of(own, dataset_), scores,
+                                                    *preference);
                           });
 }
 
@@ -136,13 +145,13 @@ bool Scoring::score_with_reference(EngineCore& engine, const Steps& steps, const
         steps.batches.take(position), grid.data_rank,
         [&](std::span<const int64_t> pairs, std::span<const Sequence> sequences) {
           own.insert(own.end(), pairs.begin(), pairs.end());
-          return scoring_batch(sequences);
+          return scoring_batch(sequences, targets_of(pairs, dataset_));
         });
     Tensors scores;
     for (const Pass& pass : step.passes) {
       for (const Tensors& outputs : engine.infer(pass)) scores.push_back(outputs[0]);
     }
-    const int64_t most = step.sequences / 2;
+    const int64_t most = step.pairs;
     for (const ScoredPair& scored : gather(at::cat(scores).cpu(), own, most, engine)) {
       const auto pair = static_cast<int64_t>(scored.number);
       if (pair < 0 || is_scored(reference_[pair])) continue;

@@ -23,7 +23,7 @@ class Scoring {
   // What the loss is a mean over: targets, or pairs.
   int64_t terms_in(const SampleSize& size) const;
   int64_t samples_in(const SampleSize& size) const {
-    return size.sequences / plan_.placement.sequences_a_record();
+    return plan_.placement.preference ? size.pairs : size.sequences;
   }
   // After a step.
   Metrics figures_of(const EngineCore& engine, const SampleSize& step) const;

@@ -42,7 +42,8 @@ def test_a_long_text_is_split(model, write, flags, length):
     text = "".join(random.Random(0).choices("abc ", k=9000))
     ids = transformers.AutoTokenizer.from_pretrained(model).encode(text + "<eos>")
     shown = preview(model, write({"text": text}, {"text": text}), **flags)
-    assert ids_in(shown) == [ids[at : at + length] for at in range(0, len(ids), length)] * 2
+    starts = range(1, len(ids), length - 1)
+    assert ids_in(shown) == [[ids[0], *ids[at : at + length - 1]] for at in starts] * 2
     assert (shown["records"], shown["left_out"]["tokens"]) == (2, 0)
 
 

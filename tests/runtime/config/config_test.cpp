@@ -187,10 +187,9 @@ TEST_F(ConfigTest, ZeroPlusPlusIsLeftOutWithANote) {
 }
 
 TEST_F(ConfigTest, NothingIsIgnoredSilently) {
-  load(R"({"bf16": {"enable": true}, "stage": 2, "_comment": "x", "amp": {"enabled": false},
+  load(R"({"steps_per_prints": 2, "_comment": "x", "amp": {"enabled": false},
            "zero_optimization": {"overlap_comm": true, "round_robin_gradients": true}})");
-  EXPECT_THAT(log_.warnings,
-              ElementsAre(HasSubstr("bf16.enabled?"), HasSubstr("zero_optimization.stage?")));
+  EXPECT_THAT(log_.warnings, ElementsAre(HasSubstr("steps_per_print?")));
   EXPECT_THAT(log_.notes,
               ElementsAre(AllOf(HasSubstr("overlap_comm"), HasSubstr("round_robin_gradients"))));
 
