@@ -15,14 +15,6 @@ bool is_batch_size(const AnySetting& setting) {
   return is_among(setting, table.micro_batch, table.grad_accum, table.global_batch);
 }
 
-// A finished run lets its length and its validation change, though they change results.
-bool changes_results(const AnySetting& setting) {
-  const RunConfig& table = declared_settings();
-  return setting.rules().resume != Resume::kFree || is_batch_size(setting) ||
-         is_among(setting, table.max_steps, table.epochs, table.eval_data, table.eval_steps,
-                  table.patience);
-}
-
 // The run derives these from its ranks, its memory or its model, and so must a resume.
 bool is_recorded_as_given(const AnySetting& setting) {
   const RunConfig& table = declared_settings();
@@ -197,6 +189,14 @@ class Inheritance {
 };
 
 }  // namespace
+
+// A finished run lets its length and its validation change, though they change results.
+bool changes_results(const AnySetting& setting) {
+  const RunConfig& table = declared_settings();
+  return setting.rules().resume != Resume::kFree || is_batch_size(setting) ||
+         is_among(setting, table.max_steps, table.epochs, table.eval_data, table.eval_steps,
+                  table.patience);
+}
 
 Json settings_to_record(const RunConfig& given, const RunConfig& decided) {
   const Json as_given = leaves_of(given.record());

@@ -5,6 +5,8 @@
 
 namespace zerotrain {
 
+bool changes_results(const AnySetting& setting);
+
 // What a checkpoint records. `given` is the config before the run decided its defaults.
 Json settings_to_record(const RunConfig& given, const RunConfig& decided);
 

@@ -4,7 +4,7 @@
 #include <set>
 #include <sstream>
 
-#include "runtime/config/run_config.h"
+#include "runtime/config/inheritance.h"
 
 namespace zerotrain {
 namespace {
@@ -103,11 +103,10 @@ std::string last_name_of(const std::string& key) { return key.substr(key.rfind('
 const std::set<std::string>& decisive_keys() {
   static const std::set<std::string> kKeys = [] {
     const RunConfig& table = declared_settings();
-    const std::set<const AnySetting*> free_on_resume = {
-        &table.micro_batch, &table.grad_accum, &table.max_steps, &table.epochs, &table.stage};
+    const std::set<const AnySetting*> others = {&table.stage, &table.autocast};
     std::set<std::string> keys;
     for (const AnySetting* setting : table.all()) {
-      if (setting->rules().resume == Resume::kFree && !free_on_resume.contains(setting)) continue;
+      if (!changes_results(*setting) && !others.contains(setting)) continue;
       keys.insert(setting->key());
       if (const char* flag = setting->flag().name) keys.insert(flag_key(flag));
     }
