@@ -22,6 +22,8 @@ class Train(TypedDict, total=False):
     data: JSON, Parquet, Arrow, CSV, text or tokens: files, globs, folders, or
         org/name[:config][:split]
     columns: Your names for a record's fields, as in prompt=question,completion=answer
+    skip_bad_records: Leave out and count the records that cannot be trained on, instead of refusing
+        the data
     data_weights: Each name of --data gives this share of the samples
     data_cache: Where tokenised data is kept (default ~/.cache/zerotrain/tokens)
     chat_template: A Jinja template for chats, in place of the model's own
@@ -45,9 +47,11 @@ class Train(TypedDict, total=False):
     overwrite: Replace an earlier run in the output folder
     export_dtype: The result's precision (default: the input's, or that of training if it is finer)
     no_export: Do not write the model at the end
-    save_steps: Save a checkpoint every N steps, and after the last
+    save_steps: Save a checkpoint every N steps and after the last, in place of the automatic ones
+    save_interval: Save an automatic checkpoint after this long, or after 500 steps if that is
+        sooner (default 30m)
     keep_last: Keep only the newest N checkpoints
-    resume: Go on from a checkpoint; auto takes the newest whole one, if any
+    resume: Go on from a checkpoint, with its settings; auto takes the newest whole one, if any
     restart_data: When resuming with other data or another seed, start at its beginning
     continue_data: Or go on at the same fraction of the epoch
     dtype: The precision to compute in
@@ -85,6 +89,7 @@ class Train(TypedDict, total=False):
     no_fit_check: Go on even if the run is not expected to fit
     gpu_memory: What each rank may use of its device (default: what is free)
     host_memory: What the ranks may use of the host's RAM (default: what is free)
+    stage: The ZeRO stage, which says what is partitioned; 3 with no config at all (default 0)
     shard_size: Partition among each N data-parallel ranks, such as a host's (default: among all)
     nproc: Ranks on this host (default: one for each visible GPU, else 1)
     device: What the ranks compute on
@@ -124,6 +129,7 @@ class Train(TypedDict, total=False):
     add_tokens: str | Sequence[str] | None
     data: Data | None
     columns: str | Sequence[str] | Mapping[str, str] | None
+    skip_bad_records: bool | None
     data_weights: str | float | Sequence[str | float] | None
     data_cache: Name | None
     chat_template: Name | None
@@ -147,6 +153,7 @@ class Train(TypedDict, total=False):
     export_dtype: str | None
     no_export: bool | None
     save_steps: int | None
+    save_interval: str | float | None
     keep_last: int | None
     resume: Name | None
     restart_data: bool | None
@@ -181,6 +188,7 @@ class Train(TypedDict, total=False):
     no_fit_check: bool | None
     gpu_memory: str | float | None
     host_memory: str | float | None
+    stage: int | None
     shard_size: int | None
     nproc: int | None
     device: str | None
@@ -221,6 +229,8 @@ class Eval(TypedDict, total=False):
     data: JSON, Parquet, Arrow, CSV, text or tokens: files, globs, folders, or
         org/name[:config][:split]
     columns: Your names for a record's fields, as in prompt=question,completion=answer
+    skip_bad_records: Leave out and count the records that cannot be trained on, instead of refusing
+        the data
     data_cache: Where tokenised data is kept (default ~/.cache/zerotrain/tokens)
     chat_template: A Jinja template for chats, in place of the model's own
     chat_template_kwargs: Variables for the template, as in '{"enable_thinking": false}'
@@ -240,6 +250,7 @@ class Eval(TypedDict, total=False):
     no_fit_check: Go on even if the run is not expected to fit
     gpu_memory: What each rank may use of its device (default: what is free)
     host_memory: What the ranks may use of the host's RAM (default: what is free)
+    stage: The ZeRO stage, which says what is partitioned; 3 with no config at all (default 0)
     shard_size: Partition among each N data-parallel ranks, such as a host's (default: among all)
     nproc: Ranks on this host (default: one for each visible GPU, else 1)
     device: What the ranks compute on
@@ -269,6 +280,7 @@ class Eval(TypedDict, total=False):
     adapter: Name | None
     data: Data | None
     columns: str | Sequence[str] | Mapping[str, str] | None
+    skip_bad_records: bool | None
     data_cache: Name | None
     chat_template: Name | None
     chat_template_kwargs: str | Mapping[str, Any] | None
@@ -287,6 +299,7 @@ class Eval(TypedDict, total=False):
     no_fit_check: bool | None
     gpu_memory: str | float | None
     host_memory: str | float | None
+    stage: int | None
     shard_size: int | None
     nproc: int | None
     device: str | None
@@ -332,6 +345,7 @@ class Generate(TypedDict, total=False):
     no_fit_check: Go on even if the run is not expected to fit
     gpu_memory: What each rank may use of its device (default: what is free)
     host_memory: What the ranks may use of the host's RAM (default: what is free)
+    stage: The ZeRO stage, which says what is partitioned; 3 with no config at all (default 0)
     shard_size: Partition among each N data-parallel ranks, such as a host's (default: among all)
     nproc: Ranks on this host (default: one for each visible GPU, else 1)
     device: What the ranks compute on
@@ -374,6 +388,7 @@ class Generate(TypedDict, total=False):
     no_fit_check: bool | None
     gpu_memory: str | float | None
     host_memory: str | float | None
+    stage: int | None
     shard_size: int | None
     nproc: int | None
     device: str | None
