@@ -336,7 +336,8 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
                       .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
                       .doubles_fused_rank = has_doubled || doubles_fused_rank(config)};
   // Adapters of experts have no dropout, and an adapter has one rate for all.
-  if (std::ranges::any_of(modules, is_of_experts)) options.dropout = 0;
+  const bool loses_dropout =
+      std::ranges::any_of(modules, is_of_experts) && std::exchange(options.dropout, 0) > 0;
   const std::vector<StoredSlice> tables = take_tables(tensors, options, architecture.names);
   if (!tables.empty()) architecture.vocabulary = tables[0].slice.shape[0];
   options.token_rows = read_token_rows(config_file, architecture);
@@ -347,7 +348,7 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
     });
   }
   Adapter adapter{options, TensorStore(tensors),
-                  read_trained_on(config_file.parent_path() / kAdapterBase), tables};
+                  read_trained_on(config_file.parent_path() / kAdapterBase), tables, loses_dropout};
   if (unties(adapter.options, architecture)) config.require("ensure_weight_tying", false);
   check_fits(adapter, tensors, architecture, config_file.parent_path());
   return adapter;

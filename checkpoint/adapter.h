@@ -31,6 +31,7 @@ struct Adapter {
   TrainedOn trained_on;
   // The base's embedding and head, which PEFT saves whole if they were resized. They are frozen.
   std::vector<StoredSlice> tables;
+  bool loses_dropout = false;  // which its config asks for, but adapters of experts cannot have
 };
 
 BaseName base_of_adapter(const Path& config_file);

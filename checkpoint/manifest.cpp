@@ -23,6 +23,7 @@ ExportedTensor tensor_from(const Json& json) {
   const std::optional<DType> dtype = parse_dtype(json.at("export_dtype").get<std::string>());
   ExportedTensor tensor{json.at("name"), json.at("shape"), json.at("export_name"),
                         dtype.value_or(DType::kFp64), json.value("frozen", false)};
+  tensor.nf4 = json.value("nf4", false);
   expect(json.at("export_dtype") == name_of(tensor.dtype), "type");
   int64_t count = 1;
   for (const int64_t size : tensor.shape) {
@@ -181,6 +182,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
                        {"export_name", tensor.stored_name},
                        {"export_dtype", name_of(tensor.dtype)}});
     if (tensor.frozen) tensors.back()["frozen"] = true;
+    if (tensor.nf4) tensors.back()["nf4"] = true;
     if (!tensor.stored_parts.empty()) tensors.back()["export_parts"] = tensor.stored_parts;
   }
   const LossScaler::State& scaler = manifest.engine.loss_scaler;

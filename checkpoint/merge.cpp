@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "kernels/nf4.h"
+#include "checkpoint/nf4_values.h"
 #include "kernels/products.h"
 #include "zero/rounding.h"
 
@@ -72,33 +72,14 @@ void change_rows(const at::Tensor& weight, Range rows, const Shape& shape, const
   }
 }
 
-std::set<std::string> tensors_in_nf4(const StoredModel& model) {
-  const Adapter& adapter = model.adapter.value();
-  if (!adapter.trained_on.nf4) return {};
-  std::set<std::string> names;
-  for (const auto& block :
-       build_language_model(model.architecture, {}, {.lora = adapter.options, .quantize = true})) {
-    for (const Parameter& parameter : block->parameters()) {
-      if (!parameter.quantized) continue;
-      for (const Slice& piece : parameter.pieces) names.insert(piece.tensor);
-    }
-  }
-  return names;
-}
-
 // The base as the adapter saw it in training.
 SliceSource base_of(const StoredModel& model) {
-  return [&base = model.weights.value().store, in_nf4 = tensors_in_nf4(model)](
-             const Slice& slice, DType dtype, void* target) {
-    if (!in_nf4.contains(slice.tensor)) return base.read(slice, dtype, target);
-    const Slice whole = Slice::whole(slice.tensor, slice.shape);
-    const Range blocks{slice.range.begin / kNf4Block * kNf4Block,
-                       std::min(round_up(slice.range.end, kNf4Block), whole.size())};
-    std::vector<float> values(blocks.size());
-    base.read(whole.subslice(blocks), DType::kFp32, values.data());
-    round_to_nf4(values);
-    convert_weights(slice, &values[slice.range.begin - blocks.begin], DType::kFp32, target, dtype);
-  };
+  const Adapter& adapter = model.adapter.value();
+  const TensorStore& plain = model.weights.value().store;
+  if (!adapter.trained_on.nf4) return plain.source();
+  const Model blocks =
+      build_language_model(model.architecture, {}, {.lora = adapter.options, .quantize = true});
+  return std::bind_front(&TensorStore::read, with_nf4_values(plain, tensors_in_nf4(blocks)));
 }
 
 // Whether the tensors that are not frozen keep the adapter's change in the types that they have.

@@ -15,6 +15,7 @@ struct ExportedTensor {
   bool frozen = false;  // then a checkpoint has none of its elements
   // If the folder has a matrix for each expert and projection: their names, in the elements' order.
   std::vector<std::string> stored_parts;
+  bool nf4 = false;  // it is frozen, and has the NF4 values of the base's
 
   // What the folder has of it, in that order.
   std::vector<TensorEntry> entries() const;

@@ -3,6 +3,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/formats/coded_weights.h"
 #include "checkpoint/formats/torch_file.h"
+#include "checkpoint/nf4_values.h"
 #include "checkpoint/vocabulary.h"
 #include "data/tokenizer/description.h"
 #include "data/tokenizer/tokenizer.h"
@@ -171,7 +172,8 @@ class Opener {
       if (const Range more{base.architecture.vocabulary, model.architecture.vocabulary};
           !more.empty())
         grow_vocabulary(base, more);
-      weights.store.fill_in_from(base.weights.value().store);
+      weights.store.fill_in_from(
+          with_nf4_values(base.weights.value().store, tensors_in_nf4(manifest.tensors)));
       weights.carried = base.weights.value().carried;
       model.folders = base.folders;
     } else if (std::ranges::count(manifest.files, kCarriedFile, &FileRecord::name) > 0) {

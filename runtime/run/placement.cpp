@@ -58,6 +58,8 @@ Placement place(RunConfig config, StoredModel stored, const Seat& seat, Purpose 
     config.quantize_base.set("nf4");
     log.note("the base is quantised to NF4, as it was when the adapter was trained");
   }
+  if (training && stored.adapter && stored.adapter->loses_dropout)
+    log.warning("the adapter's lora_dropout has no effect, since it adapts experts");
   const Tuning tuning = decide_tuning(config, stored, training);
   Model model = build_language_model(stored.architecture, parallelism, tuning);
   if (training) check_new_rows_train(config, stored, model, tuning);

@@ -1,6 +1,7 @@
 #include "runtime/run/trained_model.h"
 
 #include "checkpoint/full_disk.h"
+#include "checkpoint/nf4_values.h"
 #include "data/tokenizer/tokenizer.h"
 #include "runtime/engine/tensor_probes.h"
 
@@ -37,9 +38,15 @@ void write_shards(ModelWriter& writer, const ModelDescription& exported, const R
   };
   drain_holdings(engine.unique_holdings(StateKind::kWeights), with_progress(write, job),
                  engine.ledger());
-  const SliceSource base = with_progress(plan.placement.starting_weights(plan.engine.seed), job);
+  const SliceSource base = plan.placement.starting_weights(plan.engine.seed);
+  const std::set<std::string> names = tensors_in_nf4(exported.tensors);
+  const TensorStore in_nf4 =
+      names.empty() ? TensorStore()
+                    : with_nf4_values(plan.placement.stored.weights.value().store, names);
   for (const ExportedTensor& tensor : exported.tensors) {
-    if (tensor.frozen) copy_tensor(tensor, base, target, job.rank(), job.size());
+    if (!tensor.frozen) continue;
+    copy_tensor(tensor, with_progress(tensor.nf4 ? in_nf4.source() : base, job), target, job.rank(),
+                job.size());
   }
   writer.write_carried(job.rank(), job.size(), [&] { job.advance(); });
   writer.sync();
@@ -56,8 +63,12 @@ ModelDescription describe_trained_model(const Placement& placement) {
       model.tensors.push_back(as_transformers_saves(tensor, placement.stored.architecture));
     if (model.files.contains(kModelConfig)) model.set_dtype(computed_in);
   }
-  for (ExportedTensor& tensor : model.tensors)
+  const std::set<std::string> in_nf4 = tensors_in_nf4(placement.model);
+  for (ExportedTensor& tensor : model.tensors) {
     tensor.frozen = !std::ranges::find(tensors, tensor.name, &TensorSpec::name)->trainable;
+    tensor.nf4 =
+        !placement.lora() && in_nf4.contains(tensor.name);  // an adapter has its own record
+  }
   // Texts and completions end with this token, whichever the config names.
   if (const std::optional<int32_t> end = end_token_of(placement.stored)) model.add_stop_token(*end);
   if (placement.lora()) {
@@ -103,8 +114,7 @@ void check_some_step_counted(const EngineProgress& progress) {
   if (progress.step == 0 || progress.updates > 0) return;
   throw DivergenceError(
       "every step was skipped, so no model was written. {}`zerotrain data` shows whether the "
-      "samples "
-      "have targets",
+      "samples have targets",
       progress.dtype == DType::kFp16 ? "If they overflowed, train for longer, lower "
                                        "fp16.initial_scale_power, or use --dtype fp32. "
                                      : "");

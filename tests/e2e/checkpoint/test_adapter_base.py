@@ -33,6 +33,19 @@ def test_an_adapter_is_not_put_on_a_base_that_has_changed(workshop, tmp_path, ou
     product.run("consolidate", adapter, merged, overwrite=True)
 
 
+def test_layers_that_were_frozen_in_4_bits_are_exported_as_the_run_scored_them(
+    workshop, tmp_path, out
+):
+    flags = {"freeze": r"layers\.[01]\.", "quantize_base": "nf4", "eval_data": workshop.data}
+    scored = workshop.train(out, max_steps=2, save_steps=2, nproc=2, **flags).metrics[-1][
+        "eval_loss"
+    ]
+    product.run("consolidate", out, tmp_path / "consolidated")
+    for folder in (out / "model", tmp_path / "consolidated"):
+        loss = oracle.mean_loss(oracle.load(folder), workshop.samples).item()
+        assert loss == pytest.approx(scored, rel=1e-5)
+
+
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_an_adapter_of_a_4_bit_base_is_used_on_one(workshop, tmp_path, out, name):
     flags = {"lora_rank": 2, "quantize_base": "nf4", "max_steps": 2, "save_steps": 2}

@@ -65,6 +65,9 @@ def test_an_adapter_for_each_expert(workshop, tmp_path, name):
     save_file(matrices, adapter / "adapter_model.safetensors")
     assert_scores_and_merges_as(oracle.load(by_hand), workshop, base, adapter)
 
+    flags = workshop.flags(name, adapter=adapter, max_steps=0)
+    assert "lora_dropout has no effect" in product.train(tmp_path / "out", **flags).log
+
     missing = next(tensor for tensor in matrices if ".experts.1." in tensor)
     del matrices[missing]
     save_file(matrices, adapter / "adapter_model.safetensors")
