@@ -264,7 +264,12 @@ def attempt(contestant: str, workload: Workload, deadline: float = math.inf) -> 
             return attempt(
                 contestant, replace(workload, micro_batch=size, accumulation=count), deadline
             )
-        print(f"{contestant}: {failure}", file=sys.stderr, flush=True)
+        output = workload.path(contestant)
+        steps = read_metrics(output) if (output / "metrics.jsonl").exists() else []
+        times = [round(step["step_time_s"], 2) for step in steps]
+        print(
+            f"{failure}\n{contestant} failed after steps of {times} s", file=sys.stderr, flush=True
+        )
         return None
 
 

@@ -64,6 +64,8 @@ def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
             layer.compile()
         fully_shard(layer, **options)
     fully_shard(model, **options)
+    if name.endswith("compiled") and workload.device == "cuda":  # so that no fp32 logits are stored
+        model.loss_function = torch.compile(model.loss_function)
     settings = workload.config(3)["optimizer"]["params"]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **settings)
 
@@ -100,6 +102,22 @@ def own_steps(workload: Workload) -> list[tuple[dict[str, Any], ...]]:
     return [tuple(batches[i : i + count]) for i in range(0, len(batches), count)]
 
 
+def stopwatch(device: str) -> Callable[[], float]:
+    """Seconds from now on. On a GPU, that is from when it has done the work that it has queued."""
+    if device != "cuda":
+        began = time.perf_counter()
+        return lambda: time.perf_counter() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+
+    def read() -> float:
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3
+
+    return read
+
+
 def main(name: str, workload: Workload) -> None:
     if workload.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -116,11 +134,11 @@ def main(name: str, workload: Workload) -> None:
         for batch in rest:
             trainer.between_micro_batches()
             loss += trainer.backward(batch).detach()
-        update_start = time.perf_counter()
+        update_clock = stopwatch(workload.device)
         trainer.update()
         dist.all_reduce(loss)
         metrics = {"loss": loss.item() / workload.ranks / workload.accumulation} | stall
-        metrics["optimizer_s"] = time.perf_counter() - update_start
+        metrics["optimizer_s"] = update_clock()
         metrics["step_time_s"] = time.perf_counter() - start
         if dist.get_rank() == 0:
             with (workload.path(name) / "metrics.jsonl").open("a") as file:

@@ -179,8 +179,9 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const int64_t parts = std::ssize(models);
   Footprint worst;
   if (const int tensor_size = workload_.parallelism.size; workload_.device.gpu) {
-    worst.nccl_bytes = nccl_device_bytes(mesh_options_for(settings.zero, tensor_size),
-                                         static_cast<int>(settings.batch.data_ranks) * tensor_size);
+    const int ranks = static_cast<int>(settings.batch.data_ranks) * tensor_size;
+    const int64_t estimate = nccl_device_bytes(mesh_options_for(settings.zero, tensor_size), ranks);
+    worst.nccl_bytes = std::max<int64_t>(estimate + workload_.nccl_correction, 0);
   }
   for (int64_t part = 0; part < parts; ++part) {
     Balance rank = states[part].balance;

@@ -16,6 +16,7 @@ struct Workload {
   TensorParallelism parallelism;
   DeviceKind device;
   int local_ranks = 1;
+  int64_t nccl_correction = 0;  // is added to the estimate of NCCL's buffers
   std::function<int64_t(int64_t samples)> most_tokens_in;  // null if the batches are a caller's
   bool pretrained = true;
   bool generates = false;  // and so keeps keys and values

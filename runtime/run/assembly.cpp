@@ -147,31 +147,35 @@ const std::shared_ptr<Mesh>& Assembly::connect(const Placement& placement) const
     options.largest_message_bytes += element_count(tensor.shape) * size_of(DType::kFp32);
   if (!mesh_ || mesh_->options() != options) {
     mesh_.reset();
+    const int64_t before = device().free_bytes();
     mesh_ = std::make_shared<Mesh>(job_, device(), options);
+    mesh_bytes_ = std::max<int64_t>(before - device().free_bytes(), 0);
   }
   return mesh_;
 }
 
 // All ranks must come to the same verdict, so all reckon with the least memory and the fullest
-// host. What the ranks hold already is part of a footprint, so it counts as free. NCCL takes
-// its buffers first: what they really take then replaces the footprint's estimate of them.
+// host. What the ranks hold already is part of a footprint, so it counts as free. That includes
+// NCCL's buffers, which are measured here.
 Room Assembly::measure_room(const Placement& placement) const {
   const DeviceKind kind = device().kind();
-  int64_t device_bytes = INT64_MAX;
-  if (kind.gpu) {
-    device_bytes = nccl_device_bytes(connect(placement)->options(), job_.size());
-    device_bytes += device().free_bytes() + idle_device_bytes(kind);
-  }
+  const int64_t nccl_estimate =
+      kind.gpu ? nccl_device_bytes(connect(placement)->options(), job_.size()) : 0;
+  const int64_t nccl =
+      nccl_estimate == 0 || config_.gpu_memory.given() ? nccl_estimate : mesh_bytes_;
   const int64_t held = job_.local_size() * std::min(peak_resident_memory(), idle_host_bytes(kind));
-  const Json own = {config_.gpu_memory.value_or(device_bytes),
-                    config_.host_memory.value_or(available_host_memory() + held),
-                    job_.local_size()};
-  Room room{.capacity = {INT64_MAX, INT64_MAX}};
+  const Json own = {
+      config_.gpu_memory.value_or(kind.gpu ? device().free_bytes() + idle_device_bytes(kind) + nccl
+                                           : INT64_MAX),
+      config_.host_memory.value_or(available_host_memory() + held), job_.local_size(),
+      nccl - nccl_estimate};
+  Room room{.capacity = {INT64_MAX, INT64_MAX}, .nccl_correction = INT64_MIN};
   for (const std::string& text : job_.exchange(own.dump())) {
     const Json theirs = Json::parse(text);
     room = {{std::min<int64_t>(*room.capacity.device, theirs[0]),
              std::min<int64_t>(*room.capacity.host, theirs[1])},
-            std::max<int>(room.local_ranks, theirs[2])};
+            std::max<int>(room.local_ranks, theirs[2]),
+            std::max<int64_t>(room.nccl_correction, theirs[3])};
   }
   return room;
 }

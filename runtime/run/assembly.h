@@ -53,6 +53,7 @@ class Assembly {
   RankResources rank_;
   RunConfig config_;
   mutable std::shared_ptr<Mesh> mesh_;
+  mutable int64_t mesh_bytes_ = 0;  // of the device, which connecting it took
 };
 
 }  // namespace zerotrain

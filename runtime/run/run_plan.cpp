@@ -163,6 +163,7 @@ Workload workload_of(const Placement& placement, const Work& work, const Room& r
           .parallelism = placement.parallelism,
           .device = placement.device,
           .local_ranks = room.local_ranks,
+          .nccl_correction = room.nccl_correction,
           .most_tokens_in = work.most_tokens_in,
           .pretrained = is_language_model && !*placement.config.from_scratch,
           .generates = work.generates};

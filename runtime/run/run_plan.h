@@ -21,6 +21,7 @@ struct Work {
 struct Room {
   Capacity capacity;
   int local_ranks = 1;
+  int64_t nccl_correction = 0;  // what NCCL was measured to take, less the estimate of that
 };
 
 struct RunPlan {

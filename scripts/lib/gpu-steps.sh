@@ -84,8 +84,10 @@ time_kernels() {
 step_doctor() { "$build_dir/bin/zerotrain" doctor; }
 
 step_kernels() {
-  "$build_dir/bin/device_test" --gtest_brief=1 --gtest_filter='Stream*'
-  "$build_dir/bin/kernels_test" --gtest_brief=1 --gtest_filter='All/*:Gpu*'
+  local status=0
+  "$build_dir/bin/device_test" --gtest_brief=1 --gtest_filter='Stream*' || status=$?
+  "$build_dir/bin/kernels_test" --gtest_brief=1 --gtest_filter='All/*:Gpu*' || status=$?
+  return "$status"
 }
 
 step_parity() { gpu_tests zero/test_parity.py -k 'real_head_sizes and 128 and bf16'; }
@@ -98,7 +100,11 @@ step_speed() {
 
 step_moe() { beside_fsdp2 moe-layers --length 4096 --micro-batch 4 --only zerotrain-3 fsdp2; }
 
-step_hybrid() { beside_fsdp2 hybrid-layers --length 2048 --micro-batch 4 --only zerotrain-3 fsdp2; }
+step_hybrid() {
+  "$python" -c 'import fla' 2>/dev/null ||
+    echo "flash-linear-attention is not installed, so FSDP2 runs transformers' slow fallback for DeltaNet"
+  beside_fsdp2 hybrid-layers --length 2048 --micro-batch 4 --only zerotrain-3 fsdp2
+}
 
 step_dense_kernels() { time_kernels qwen2.5-1.5b --length 1024 --micro-batch 16; }
 

@@ -35,6 +35,13 @@ def test_a_run_is_judged_by_what_nccl_has_really_taken(flags, tmp_path):
     train("few-channels", 600 * MIB, status=0, env={"NCCL_MAX_NCHANNELS": "2"})
 
 
+def test_a_refusal_gives_the_gpus_real_size(flags, out):
+    machine = cards.flags(RANKS, capability=89, memory="1536MiB", values=False)
+    assert "and has 2.0 GiB" in product.refusal(
+        "train", output=out, status=3, **flags, **machine
+    )  # with the context
+
+
 def test_a_gpu_without_room_for_nccl_is_out_of_memory(flags, out):
     machine = cards.flags(2, memory="400MiB", values=False)
     assert "out of memory for NCCL" in product.refusal(
