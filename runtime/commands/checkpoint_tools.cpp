@@ -70,11 +70,24 @@ void describe_as_trained(Source& source, const Manifest& manifest, const Consoli
     model.keep_precision(source.stored.weights.value().store.find(trained->name)->dtype);
 }
 
+// A run without --save-steps ends with no checkpoint, but may have one from a stop.
+void warn_of_later_export(const Path& run, int64_t step, Log& log) {
+  for (const Path& place : {OutputFolder::model_in(run), OutputFolder::adapter_in(run)}) {
+    const std::string history = ModelFolder(place).history().value_or("");
+    if (const auto exported = parse_count(history.substr(0, history.find(' '))); exported > step) {
+      log.warning(formatted("the newest checkpoint is from step {}, and {} is from step {}", step,
+                            place.string(), *exported));
+    }
+  }
+}
+
 // Of a run's folder, the checkpoint that the run would export.
 Path checkpoint_to_export(const Path& named, Log& log) {
   const Path newest = find_checkpoint(named);
   if (newest == named) return newest;
-  const std::optional<ValidationProgress> held_out = Checkpoint(newest).manifest().data.validation;
+  const Checkpoint checkpoint(newest);
+  warn_of_later_export(named, checkpoint.manifest().engine.step, log);
+  const std::optional<ValidationProgress>& held_out = checkpoint.manifest().data.validation;
   if (!held_out || !held_out->keeps_best || held_out->best_step == 0) return newest;
   const Path best = checkpoint_path(
       held_out->best_folder.empty() ? newest.parent_path() : Path(held_out->best_folder),

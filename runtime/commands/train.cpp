@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint_folder.h"
 #include "runtime/commands/commands.h"
+#include "runtime/config/inheritance.h"
 #include "runtime/launch/agreement.h"
 #include "runtime/monitor/monitors.h"
 #include "runtime/monitor/report.h"
@@ -96,11 +97,14 @@ class Training {
     return assembly_.start(plan_.run, plan_.checkpoint ? &*plan_.checkpoint : nullptr);
   }
 
-  // Another run's --keep-last must not take this one's base or reference.
+  // Another run's --keep-last must not take this one's base, reference or best checkpoint.
   void protect_checkpoints_in_use() const {
     std::vector<std::string> folders = {plan_.config().reference.value_or("")};
     if (std::ranges::any_of(plan_.description.tensors, &ExportedTensor::frozen))
       folders.push_back(plan_.placement().stored.base.name);
+    if (const auto& held_out = plan_.start.validation;
+        held_out && plan_.validation.keeps_best && !held_out->best_folder.empty())
+      folders.push_back(best_checkpoint(*held_out, options_));
     for (const std::string& folder : folders) {
       try {
         mark_as_needed(folder, options_.output);
@@ -166,6 +170,13 @@ class Training {
           "--model of a run in another --output, or replace it with --overwrite",
           options_.output.string());
     }
+    if (plan_.checkpoint && step > plan_.steps_done && step != last_step()) {
+      throw InputError(
+          "{} is from step {}, and this run would go back to the checkpoint of step {} and replace "
+          "it. "
+          "Give the export as the --model of a run in another --output, or add --overwrite",
+          places_.own.string(), *step, plan_.steps_done);
+    }
     return step;
   }
 
@@ -215,8 +226,9 @@ class Training {
                              plan_.has_given_up() ? ". A higher --patience goes on with it"
                              : plan_.checkpoint   ? ". More --epochs or --max-steps go on with it"
                                                   : ""));
+    // A run that was cut short at its checkpoint keeps that, to go on from.
     if (stage_ == Stage::kExported) {
-      remove_what_the_export_replaces();
+      if (plan_.steps_done < plan_.total_steps) remove_what_the_export_replaces();
       return {.result = places_.own};
     }
     check_some_step_counted(plan_.checkpoint.value().manifest().engine);
@@ -224,9 +236,7 @@ class Training {
     observer_.note("its export is missing or is of an earlier step, and is written now");
     const std::unique_ptr<EngineCore> engine = start_engine();
     go_back_to_the_best(plan_.start.validation, *engine);
-    TrainingOutcome outcome = hand_back(*engine);
-    remove_what_the_export_replaces();
-    return outcome;
+    return hand_back(*engine);
   }
 
   void begin_output() {
@@ -342,6 +352,24 @@ void check_inputs_are_named(const RunConfig& config) {
   check_validation_flags(config);
 }
 
+// A finished run may have removed its checkpoint, and with it the settings that `--resume auto`
+// alone would take. Returns its export. Collective.
+std::optional<Path> export_of_finished_run(const RunConfig& given, const OutputFolder* output,
+                                           Job& job) {
+  const auto asks_for_more = [&](const AnySetting* setting) {
+    return given.on_command_line.contains(setting->key()) && changes_results(*setting);
+  };
+  if (given.model.given() || *given.overwrite || std::ranges::any_of(given.all(), asks_for_more))
+    return std::nullopt;
+  std::string found;
+  for (const Path& place :
+       {OutputFolder::model_in(*given.output), OutputFolder::adapter_in(*given.output)}) {
+    if (output != nullptr && output->step_of_export(place)) found = place;
+  }
+  found = job.exchange(found).front();
+  return found.empty() ? std::nullopt : std::optional<Path>(found);
+}
+
 }  // namespace
 
 TrainingOutcome train(const RunConfig& given, Job& job, Observer& observer) {
@@ -358,6 +386,12 @@ TrainingOutcome train(const RunConfig& given, Job& job, Observer& observer) {
   const std::optional<Checkpoint> checkpoint =
       options.resume ? choose_checkpoint(*options.resume, options.checkpoints(), job, observer)
                      : std::nullopt;
+  if (const auto result = checkpoint
+                              ? std::nullopt
+                              : export_of_finished_run(given, output ? &*output : nullptr, job)) {
+    observer.note("this run is finished");
+    return {.result = *result, .output = options.output};
+  }
   const RunConfig config = checkpoint ? resumed_config(given, *checkpoint, observer) : given;
   if (checkpoint) check_same(config.facts_to_agree_on(), job);  // a host may lack a recorded file
   check_inputs_are_named(config);

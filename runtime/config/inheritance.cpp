@@ -73,6 +73,13 @@ class Inheritance {
         taken.push_back(label_of(*setting) + (value == true ? "" : " " + as_typed(value)));
     }
     if (!taken.empty()) log_.note("as in the checkpoint's run: " + join(taken));
+    if (changes_kind_of_data() && config.scheduler_type.given() &&
+        config.total_num_steps.is_parameter_of(*config.scheduler_type)) {
+      config.scheduler_type.reject(
+          "its decay would count the steps of the earlier objective too. Start a new run in "
+          "another "
+          "--output, with the checkpoint as its --model");
+    }
     if (!changes_kind_of_data() && !changes_batch()) config.kept_batch = batch_;
     config.in_file = file_then_;
     config.in_file.update(now_.in_file);
@@ -153,8 +160,10 @@ class Inheritance {
     if (is_among(setting, table.eval_data, table.eval_split))
       return (changes(&Config::eval_data) && then_.eval_split.given()) ||
              changes(&Config::eval_split);
-    if (is_among(setting, table.dtype, table.bf16, table.fp16))
-      return is_new(table.dtype) || changes(&Config::bf16) || changes(&Config::fp16);
+    if (is_among(setting, table.dtype, table.bf16, table.fp16, table.autocast,
+                 table.autocast_dtype))
+      return is_new(table.dtype) || changes(&Config::bf16) || changes(&Config::fp16) ||
+             is_new(table.autocast) || is_new(table.autocast_dtype);
     if (setting.key().starts_with(table.optimizer.key()))
       return !setting.is_parameter_of(*in_effect(&Config::optimizer_type));
     return setting.given() &&

@@ -103,10 +103,9 @@ std::string last_name_of(const std::string& key) { return key.substr(key.rfind('
 const std::set<std::string>& decisive_keys() {
   static const std::set<std::string> kKeys = [] {
     const RunConfig& table = declared_settings();
-    const std::set<const AnySetting*> others = {&table.stage, &table.autocast};
     std::set<std::string> keys;
     for (const AnySetting* setting : table.all()) {
-      if (!changes_results(*setting) && !others.contains(setting)) continue;
+      if (!changes_results(*setting) && setting != &table.stage) continue;
       keys.insert(setting->key());
       if (const char* flag = setting->flag().name) keys.insert(flag_key(flag));
     }

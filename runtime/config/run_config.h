@@ -389,10 +389,10 @@ class RunConfig : public SettingTable {
       {.resume = kUntilFinishedHere}};
   Switch autocast{this, key("torch_autocast.enabled",
       "Compute in the next key's precision, with fp32 master weights"),
-      {.record = InRecord::kNever}};
+      {.resume = kUntilFinishedHere, .record = InRecord::kNever}};
   Precision autocast_dtype{this, key("torch_autocast.dtype",
       "As in PyTorch, the default is fp16 on a GPU and bf16 on a CPU"),
-      {.record = InRecord::kNever}};
+      {.resume = kUntilFinishedHere, .record = InRecord::kNever}};
   Number loss_scale{this, key("fp16.loss_scale", "A fixed scale; 0 is dynamic"),
       {.fallback = 0, .resume = kUntilFinishedHere}};
   Integer initial_scale_power{this, key("fp16.initial_scale_power", "The first scale is 2 to this"),

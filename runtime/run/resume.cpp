@@ -88,8 +88,11 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
 
 RunConfig resumed_config(RunConfig config, const Checkpoint& checkpoint, Log& log) {
   const Manifest& saved = checkpoint.manifest();
-  if (!saved.settings.is_null() && saved.data.grouping)
+  if (!saved.settings.is_null() && saved.data.grouping) {
     inherit_settings(config, saved.settings, *saved.data.grouping, log);
+  } else {
+    log.note("the checkpoint records no settings, so this command must give all that its run had");
+  }
   const Objective objective = *config.objective;
   if ((objective == Objective::kDpo || objective == Objective::kIpo) &&
       saved.data.reference.empty() && !config.reference.given()) {

@@ -1,6 +1,7 @@
 """A resume goes on with the checkpoint's settings, and takes only what the user gives anew."""
 
 import csv
+import itertools
 import json
 import random
 import shutil
@@ -10,6 +11,7 @@ import product
 import pytest
 import torch
 import transformers
+from checkpoint.test_precision import precision_in
 from models.test_preference import PAIRS, Objective, make_pairs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -183,6 +185,63 @@ def test_a_checkpoint_without_settings_takes_the_given_ones(tmp_path, out):
     assert "warning" not in run.log
     assert run.column("loss") == pytest.approx(unbroken.column("loss")[2:], rel=1e-5)
     torch.testing.assert_close(run.weights, unbroken.weights, rtol=0, atol=1e-4)
+
+
+def test_a_finished_run_without_a_checkpoint_says_so_to_a_bare_resume(workshop, out):
+    product.train(out, **workshop.flags(max_steps=2))
+    assert "this run is finished" in product.train(out, resume="auto", nproc=2).log
+    assert "--model" in product.refusal("train", output=out, resume="auto", max_steps=3)
+
+
+def test_an_export_is_not_replaced_from_an_older_checkpoint(workshop, tmp_path, out):
+    product.train(out, **workshop.flags(max_steps=1, save_steps=1))
+    product.train(out, resume="auto", max_steps=3)
+    assert "is from step 3" in product.run("consolidate", out, tmp_path / "older").stderr
+    assert "checkpoint of step 1" in product.refusal(
+        "train", output=out, resume="auto", max_steps=4
+    )
+    assert product.train(out, resume="auto", max_steps=4, overwrite=True).column("step") == [
+        1,
+        2,
+        3,
+        4,
+    ]
+
+
+def test_a_run_that_is_cut_short_at_an_automatic_checkpoint_keeps_it(workshop, out):
+    product.train(out, **workshop.flags(max_steps=3, save_interval="0.001s", no_export=True))
+    for _ in range(2):
+        product.train(out, resume="auto", max_steps=1)
+        assert (out / "checkpoints/step-2").exists()
+
+
+def test_pairs_do_not_start_at_the_end_of_the_sft_schedule(workshop, tmp_path, out):
+    product.train(out, **workshop.flags(max_steps=2, save_steps=2))
+    flags = {"data": product.write_jsonl(tmp_path / "pairs.jsonl", PAIRS), "objective": "dpo"}
+    flags |= {"output": out, "resume": "auto", "restart_data": True, "scheduler": "cosine"}
+    assert "earlier objective" in product.refusal("train", **flags)
+
+
+def test_a_best_checkpoint_in_the_parent_run_is_kept(workshop, tmp_path, out):
+    flags = workshop.flags(eval_data=workshop.data, keep_best=True, eval_steps=1, dtype="fp32")
+    best = product.train(out, max_steps=1, **flags).weights
+    product.train(tmp_path / "fork", resume=out, max_steps=2, lr=1)
+    product.train(out, resume="auto", max_steps=2, lr=1e-3)
+    fork = product.train(tmp_path / "fork", resume="auto", max_steps=3)
+    torch.testing.assert_close(fork.weights, best, rtol=0, atol=0)
+
+
+def test_autocast_is_inherited_and_replaced_like_any_precision(workshop, tmp_path, out):
+    config = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+    steps = itertools.count(1)
+
+    def precision(config, **flags):
+        flags |= {"max_steps": next(steps), "save_steps": 1, "resume": "auto"}
+        return precision_in(product.train(out, config, **workshop.flags(**flags)).log)
+
+    assert precision(config) == precision(None) == "bf16"
+    assert precision(config, set=["torch_autocast.dtype=float16", "fp16.loss_scale=1"]) == "fp16"
+    assert precision(config, set="torch_autocast.enabled=false") == precision(config) == "fp32"
 
 
 def test_the_stage_has_a_flag(workshop, out):
