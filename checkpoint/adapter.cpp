@@ -118,6 +118,11 @@ void check_adds_nothing(const StoredSlice& stored) {
       stored.file->path().parent_path().string(), slice.tensor);
 }
 
+// After a resize, PEFT saves an embedding or a head of modules_to_save twice more.
+bool is_spare_copy(const std::string& tensor) {
+  return is_ascii_match(tensor, R"(.*\.(original_module|modules_to_save)\.(weight|bias))");
+}
+
 std::vector<StoredSlice> under_own_names(std::vector<StoredSlice> tensors,
                                          const ModuleNames& names) {
   const std::string mixture = formatted(".{}.", names.saved_mixture);
@@ -125,6 +130,7 @@ std::vector<StoredSlice> under_own_names(std::vector<StoredSlice> tensors,
   for (StoredSlice& stored : tensors) {
     std::string& name = stored.slice.tensor;
     if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
+    if (is_spare_copy(name)) continue;
     name = renamed(name, kLoadedHead, names.head);
     if (const size_t at = name.find(mixture); at != std::string::npos)
       name.replace(at, mixture.size(), ".mlp.");
@@ -155,8 +161,7 @@ Json for_fused_experts(const Json& value) { return {{R"(.*\.gate_up_proj)", valu
 
 bool doubles_fused_rank(const ModelConfig& config) {
   return config.value("rank_pattern") == for_fused_experts(2 * config.size("r", 8)) &&
-         config.value("alpha_pattern") == for_fused_experts(2 * config.number("lora_alpha", 8)) &&
-         !config.flag("use_rslora", false);
+         config.value("alpha_pattern") == for_fused_experts(2 * config.number("lora_alpha", 8));
 }
 
 void refuse_other_kinds(const ModelConfig& config) {
@@ -241,8 +246,7 @@ void check_fits(const Adapter& adapter, const std::vector<StoredSlice>& stored,
     if (needed.contains(tensor.slice.tensor)) continue;
     throw InputError(
         "{} holds {}, and zerotrain implements only adapters of the layers' linear modules and "
-        "experts, "
-        "modules_to_save and trainable_token_indices",
+        "experts, modules_to_save and trainable_token_indices",
         tensor.file->path().string(), tensor.slice.tensor);
   }
 }
@@ -303,6 +307,11 @@ int64_t vocabulary_of_adapter(const Path& config_file, const std::vector<StoredS
     }
   }
   return vocabulary;
+}
+
+bool was_resized(const std::vector<StoredSlice>& tensors) {
+  return std::ranges::any_of(
+      tensors, [](const StoredSlice& stored) { return is_spare_copy(stored.slice.tensor); });
 }
 
 bool unties(const LoraOptions& options, const Architecture& architecture) {

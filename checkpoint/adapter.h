@@ -45,6 +45,9 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
 int64_t vocabulary_of_adapter(const Path& config_file, const std::vector<StoredSlice>& tensors,
                               const Architecture& architecture);
 
+// Whether its tensors show that PEFT saved modules_to_save after a resize of the vocabulary.
+bool was_resized(const std::vector<StoredSlice>& tensors);
+
 // Its trainable_token_indices alone.
 TokenRowIds read_token_rows(const Path& config_file, const Architecture& architecture);
 

@@ -62,7 +62,7 @@ void change_rows(const at::Tensor& weight, Range rows, const Shape& shape, const
   const at::Tensor downs = matrix(changes.down).unflatten(0, {experts, -1});
   const at::Tensor ups = matrix(changes.up).unflatten(1, {-1, experts});
   for (int64_t expert = rows.begin / height; expert * height < rows.end; ++expert) {
-    const at::Tensor down = downs[expert] * adapter.options.scale();
+    const at::Tensor down = downs[expert] * adapter.options.scale_of(changes.module);
     const at::Tensor up = ups.select(2, expert);
     const auto [left, right] =
         layout == WeightLayout::kOutIn ? std::pair(up, down) : std::pair(down.t(), up.t());

@@ -147,7 +147,8 @@ class Opener {
     const int64_t vocabulary = model.architecture.vocabulary;
     if (const int64_t needed =
             vocabulary_of_adapter(folder / kAdapterConfig, tensors, model.architecture);
-        needed > vocabulary && has_extended_tokenizer(model.files, vocabulary))
+        needed > vocabulary && needed <= vocabulary + kMostNewTokens &&
+        (was_resized(tensors) || has_extended_tokenizer(model.files, vocabulary)))
       grow_vocabulary(model, {vocabulary, needed});
     model.adapter = read_adapter(folder / kAdapterConfig, std::move(tensors), model.architecture);
     if (unties(model.adapter->options, model.architecture)) model.untie();

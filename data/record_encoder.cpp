@@ -6,6 +6,7 @@
 #include "core/regex.h"
 #include "data/chat/chat_encoder.h"
 #include "data/chat/preference.h"
+#include "data/chat/turn_text.h"
 #include "data/jinja/strings.h"
 #include "data/readers/fields.h"
 #include "data/readers/json_text.h"
@@ -16,6 +17,29 @@
 
 namespace zerotrain {
 namespace {
+
+// Two answers may start with the same short word by chance.
+bool share_a_prompt(std::string_view chosen, std::string_view rejected) {
+  constexpr size_t kLongWord = 8;
+  const std::string_view start =
+      trimmed({chosen.begin(), std::ranges::mismatch(chosen, rejected).in1});
+  return start.size() >= kLongWord || start.find_first_of(" \n:?=") != std::string_view::npos;
+}
+
+// One blank turn among others may be meant, as after a tool's result.
+void refuse_blank_turns(const Conversation& chat) {
+  const auto all_are_blank = [&](bool (*is_of_kind)(const Turn&)) {
+    return std::ranges::any_of(chat.turns, is_of_kind) &&
+           std::ranges::all_of(chat.turns, [&](const Turn& turn) {
+             return !is_of_kind(turn) ||
+                    (trimmed(turn.content).empty() && turn.thoughts.empty() && turn.calls.empty());
+           });
+  };
+  if (all_are_blank([](const Turn& turn) { return turn.trained; }))
+    throw InputError("its answer is blank. Fill it in, or remove the record");
+  if (all_are_blank([](const Turn& turn) { return !turn.is_assistant(); }))
+    throw InputError("its question is blank. Fill it in, or remove the record");
+}
 
 // A number is how a spreadsheet saves the answer "42".
 std::optional<std::string> text_field(const Json& record, std::string_view name) {
@@ -201,8 +225,10 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
     refuse_system_without_template(record);
     return encode_completion(*question, *completion);
   }
-  if (const std::optional<std::string> whole = text_field(record, "text"))
+  if (const std::optional<std::string> whole = text_field(record, "text")) {
+    if (trimmed(*whole).empty()) return {EncodedRecord::Shape::kNone};
     return as_text(encode_text(*whole), tokenizer().start_size());
+  }
   refuse_form(
       record,
       R"(a "text" string, "messages", "conversations", "prompt" and "completion", "instruction" and "output", or "input_ids")",
@@ -237,6 +263,7 @@ EncodedRecord RecordEncoder::encode_pair(const Json& record, std::string_view te
     };
     if (std::ranges::any_of(std::array{"question", "query", "input", "context", "problem"},
                             is_left_out) ||
+        !share_a_prompt(*chosen, *rejected) ||
         std::ranges::count(pair.sequences[0].labels, kIgnoredLabel) <=
             std::ssize(tokenizer().encode("")))
       refuse_form(record, R"(a "prompt", or answers that both start with it)", "prompt=question");
@@ -252,6 +279,7 @@ EncodedRecord RecordEncoder::encode_pair(const Json& record, std::string_view te
 }
 
 EncodedRecord RecordEncoder::encode_messages(const Conversation& chat) {
+  refuse_blank_turns(chat);
   const ChatTemplate& format = chat_template();
   EncodedRecord encoded = encode_chat(chat, format, tokenizer(), eos_id());
   for (const LabelledTokens& sample : encoded.sequences) {

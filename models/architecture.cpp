@@ -16,6 +16,8 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"gemma3_text", gemma3},
     {"gemma4", wrapped_gemma4},
     {"gemma4_text", gemma4},
+    {"gemma4_unified", wrapped_gemma4_unified},
+    {"gemma4_unified_text", gemma4_unified},
     {"gpt2", gpt2},
     {"gpt_neox", gpt_neox},
     {"gpt_oss", gpt_oss},

@@ -2,13 +2,20 @@
 
 #include <cmath>
 #include <functional>
+#include <numbers>
 
 #include "core/error.h"
+#include "models/layer_spec.h"
 
 namespace zerotrain {
 
 double LoraOptions::scale() const {
   return alpha / (rank_stabilized ? std::sqrt(rank) : static_cast<double>(rank));
+}
+
+double LoraOptions::scale_of(std::string_view tensor) const {
+  const bool is_doubled = doubles_fused_rank && tensor.ends_with(kExpertsInput);
+  return is_doubled && rank_stabilized ? std::numbers::sqrt2 * scale() : scale();
 }
 
 // As in PEFT, a name is whole words of the path: "norm" does not name "input_layernorm".

@@ -27,6 +27,8 @@ struct LoraOptions {
   bool doubles_fused_rank = false;  // and alpha, for the experts' gate and up projections
 
   double scale() const;
+  // Of the adapter of one of the experts' tensors.
+  double scale_of(std::string_view tensor) const;
   // The one of `saved_modules` that holds the tensor; null if none does.
   const std::string* saved_module_of(std::string_view tensor) const;
 };

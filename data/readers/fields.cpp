@@ -159,8 +159,10 @@ class FieldCells {
     if (has({"prompt"}) && has({"completion"})) return;
     if (has({"prompt", "completion"})) refuse_blank({"prompt", "completion"});
     if (has_output) refuse_blank({"instruction"});
-    if (!has({"text"}) || is_white_space(cells_["text"].value))
-      refuse_blank({"messages", "conversations", "input_ids", "instruction", "prompt", "text"});
+    if (has({"text"}) && !is_white_space(cells_["text"].value)) return;
+    refuse_blank({"messages", "conversations", "input_ids", "instruction", "prompt"});
+    // CSV cannot tell a null text from an empty one.
+    if (blank_columns_.contains("text")) cells_.try_emplace("text", Cell{"text", "", R"("")"});
   }
 
   void refuse_blank_part_of_pair() {

@@ -261,8 +261,10 @@ bool has_data_extension(const std::string& file) { return !kind_of_file(file).em
 bool is_plainly_held_out(const std::string& file) {
   static const NamePattern kHeldOut =
       part_with(formatted("{}|{}|h[eo]ld[-_ ]?out", kValidationWords, kTestWords));
+  static const NamePattern kTitleOfAText(R"(.+ .+ .+\.(txt|md))");
   bool is_held_out = false;
   for (const std::string& part : split(file, '/')) {
+    if (kTitleOfAText(part)) continue;
     const bool trains = is_plainly_for_training(part);
     if (kHeldOut(part) && !trains) return true;
     // In train_test_split/train.csv the later part decides.

@@ -9,6 +9,7 @@ namespace zerotrain {
 Architecture gemma2(const ModelConfig& given);
 Architecture gemma3(const ModelConfig& given);
 Architecture gemma4(const ModelConfig& given);
+Architecture gemma4_unified(const ModelConfig& given);
 Architecture gpt2(const ModelConfig& config);
 Architecture gpt_neox(const ModelConfig& config);
 Architecture gpt_oss(const ModelConfig& given);
@@ -30,6 +31,7 @@ Architecture mistral3(const ModelConfig& config);
 Architecture qwen3_vl(const ModelConfig& config);
 Architecture wrapped_gemma3(const ModelConfig& config);
 Architecture wrapped_gemma4(const ModelConfig& config);
+Architecture wrapped_gemma4_unified(const ModelConfig& config);
 Architecture wrapped_qwen3_5(const ModelConfig& config);
 Architecture wrapped_qwen3_5_moe(const ModelConfig& config);
 

@@ -127,4 +127,10 @@ Architecture gemma4(const ModelConfig& given) {
   return model;
 }
 
+// It has neither experts nor an embedding for each layer.
+Architecture gemma4_unified(const ModelConfig& given) {
+  return gemma4(given.with_defaults({{"sliding_window", 1024}, {"max_position_embeddings", 262144}})
+                    .with({{"hidden_size_per_layer_input", 0}, {"enable_moe_block", false}}));
+}
+
 }  // namespace zerotrain

@@ -45,6 +45,10 @@ Architecture wrapped_gemma4(const ModelConfig& config) {
   return wrapped(gemma4(config.section(kTextConfig)), config, true);
 }
 
+Architecture wrapped_gemma4_unified(const ModelConfig& config) {
+  return wrapped(gemma4_unified(config.section(kTextConfig)), config, true);
+}
+
 Architecture wrapped_qwen3_5(const ModelConfig& config) {
   return wrapped(qwen3_5(config.section(kTextConfig)), config, false);
 }

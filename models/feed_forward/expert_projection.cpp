@@ -112,7 +112,7 @@ void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
                                    const LoraOptions& lora) {
   adapter_rank_ =
       lora.rank * (lora.doubles_fused_rank && part.tensor.ends_with(kExpertsInput) ? 2 : 1);
-  adapter_scale_ = lora.scale();
+  adapter_scale_ = lora.scale_of(part.tensor);
   const int64_t ranks = part.experts * adapter_rank_;
   Parameter down{formatted("{}{}", part.tensor, kLoraDown),
                  {part.experts, adapter_rank_, part.own_inputs.size()}};

@@ -49,6 +49,14 @@ def has_own_rows(source: Any) -> bool:
     return isinstance(style, dict) and style.get("type") == "custom"
 
 
+def has_nested_objects(source: Any) -> bool:
+    """Whether it is pandas', with cells that Arrow would force into one type, as 1 into 1.0."""
+    if not hasattr(source, "select_dtypes"):
+        return False
+    columns = (cells for _, cells in source.items() if cells.dtype == object)
+    return any(isinstance(cell, list | dict) for cells in columns for cell in cells)
+
+
 def save_table(table: Any, file: Path) -> None:
     if hasattr(table, "to_parquet"):
         style = getattr(table, "format", None)
@@ -73,6 +81,8 @@ def saved(source: Any, stem: Path) -> Any:
         raise InputError(
             f"the data is a dictionary of {list(source)}; give one split, or a list of records"
         )
+    if has_nested_objects(source):
+        source = source.to_dict("records")
     if is_table(source) and not has_own_rows(source):
         try:
             save_table(source, stem.with_suffix(".parquet"))

@@ -31,7 +31,8 @@ class Training {
         plan_(plan_training(config, options, checkpoint, assembly_)),
         scores_(plan_, options.checkpoints(), assembly_),
         places_(options.output, plan_.placement().lora().has_value()),
-        exported_(exported_part(plan_.description, plan_.placement())),
+        exported_(exported_part(plan_.description, plan_.placement(),
+                                plan_.data.training.most_tokens_in(1))),
         inputs_(plan_.placement().inputs()) {
     job.enter("during the load");
     // With this, no rank has found fault with the input.
@@ -284,7 +285,8 @@ class Training {
 
   TrainingOutcome hand_back(EngineCore& engine) {
     if (options_.exports) {
-      exported_.history = job_.exchange(output_ != nullptr ? output_->history() : "").front();
+      exported_.history =
+          job_.exchange(output_ != nullptr ? output_->history(last_step()) : "").front();
       export_trained_model(
           exported_, plan_.run, engine, job_, places_.own, observer_, [&] { make_room(); },
           [&] { return observer_.stop_requests() > 0; });

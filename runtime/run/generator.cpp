@@ -4,6 +4,7 @@
 #include <ATen/ops/full.h>
 
 #include "core/random.h"
+#include "core/regex.h"
 
 namespace zerotrain {
 namespace {
@@ -60,6 +61,20 @@ size_t start_of_marker(std::string_view text, std::string_view marker, size_t fr
   return from;
 }
 
+void name_unread_settings(const CompanionFiles& files, Log& log) {
+  const std::optional<Path> file = files.find(kGenerationConfig);
+  if (!file) return;
+  const Json settings = read_json_object(*file);
+  std::vector<std::string> unread;
+  for (const auto& [key, value] : settings.items()) {
+    if (!value.is_null() && value != false &&
+        !is_ascii_match(key, "_.*|.*_token_id|transformers_version|use_cache|cache_.*|output_.*"))
+      unread.push_back(excerpt(key));
+  }
+  if (!unread.empty())
+    log.note(formatted("these settings of {} are not used: {}", kGenerationConfig, join(unread)));
+}
+
 }  // namespace
 
 Generator::Generator(const RunConfig& config, Job& job, Observer& observer)
@@ -67,7 +82,9 @@ Generator::Generator(const RunConfig& config, Job& job, Observer& observer)
       assembly_(config, job, observer),
       placement_(assembly_.place(Purpose::kInference)),
       tokenizer_(Tokenizer::from_files(model().files)),
-      stops_(model().describe().stop_ids()) {}
+      stops_(model().describe().stop_ids()) {
+  name_unread_settings(model().files, observer);
+}
 
 // The answer may end at once, so only the prompt counts.
 void Generator::load(int64_t prompt_length) {

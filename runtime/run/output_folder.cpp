@@ -144,13 +144,13 @@ void OutputFolder::refuse_foreign_files() const {
 }
 
 // Without the timings, so that equal runs write equal files.
-std::string OutputFolder::history() const {
+std::string OutputFolder::history(int64_t last_step) const {
   Checksum course;
   int64_t step = 0;
   std::ifstream lines(metrics_in(root_));
   for (std::string text; std::getline(lines, text);) {
     Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-    if (!line.contains("step") || !line["step"].is_number()) break;
+    if (!line.contains("step") || !line["step"].is_number() || line["step"] > last_step) break;
     step = line["step"];
     course.add(Json{line["loss"], line["lr"]}.dump());
   }

@@ -37,7 +37,7 @@ class OutputFolder {
   bool holds_earlier_run() const { return holds_earlier_run_; }
   bool holds_export() const { return holds_export_; }
   // The steps that its metrics tell of, as an export records them.
-  std::string history() const;
+  std::string history(int64_t last_step = INT64_MAX) const;
   // The last step, if that folder has a whole export of it.
   std::optional<int64_t> step_of_export(const Path& folder) const;
   // The config that the last run here resolved; null if there is none.

@@ -102,11 +102,13 @@ std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& da
   return unlearnt;
 }
 
-ModelDescription exported_part(const ModelDescription& description, const Placement& placement) {
+ModelDescription exported_part(const ModelDescription& description, const Placement& placement,
+                               int64_t longest_sample) {
   if (placement.lora()) return adapter_alone(description);
   ModelDescription model = description;
   model.untie_language_model();
-  if (placement.config.seq_len.given()) model.extend_context(*placement.config.seq_len);
+  if (placement.config.seq_len.given())
+    model.extend_context(std::min(*placement.config.seq_len, longest_sample));
   return model;
 }
 

@@ -16,7 +16,8 @@ ModelDescription describe_trained_model(const Placement& placement);
 std::vector<int64_t> unlearnt_tokens(const StoredModel& model, const Dataset& dataset);
 
 // The adapter, if there is one, and otherwise all of it.
-ModelDescription exported_part(const ModelDescription& description, const Placement& placement);
+ModelDescription exported_part(const ModelDescription& description, const Placement& placement,
+                               int64_t longest_sample = INT64_MAX);
 
 // Throws DivergenceError if steps were taken and none of them changed the weights.
 void check_some_step_counted(const EngineProgress& progress);

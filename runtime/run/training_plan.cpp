@@ -220,6 +220,14 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
                        adds_tokens ? "" : ". --trainable-tokens none turns that off"));
   }
   const Dataset& dataset = plan.data.training;
+  if (const int64_t context = placement.stored.architecture.max_positions;
+      placement.lora() &&
+      std::min(plan.config().seq_len.value_or(0), dataset.most_tokens_in(1)) > context) {
+    log.note(
+        formatted("an adapter cannot raise its base's max_position_embeddings of {}, so give "
+                  "--seq-len again wherever it is used",
+                  context));
+  }
   const char* unit = placement.preference ? "pair" : "sample";
   log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), unit),
                      counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),

@@ -114,6 +114,7 @@ GEMMA4_SHARING = GEMMA4 | {
 }
 GEMMA4_MOE = GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}
 GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_UNIFIED = {k: v for k, v in GEMMA4.items() if not k.endswith("per_layer_input")}
 
 TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 TOWER |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 2, "head_dim": 8}
@@ -187,6 +188,7 @@ MODELS = {
         wrapped(GEMMA | {"final_logit_softcapping": None}, TOWER, mm_tokens_per_image=4),
     ),
     "wrapped-gemma4": ("gemma4", wrapped(GEMMA4_MOE, GEMMA4_TOWER)),
+    "wrapped-gemma4-unified": ("gemma4_unified", wrapped(GEMMA4_UNIFIED, None)),
     "wrapped-mistral3": (
         "mistral3",
         wrapped(

@@ -23,7 +23,7 @@ RECORDS = [{"prompt": "When?", "completion": " Six."}, {"prompt": "Where?", "com
 def loss_of(tmp_path_factory):
     model = letters.save(tmp_path_factory.mktemp("letters"), weights=True)
     flags = product.DEVICE_FLAGS | {"dtype": "fp32"}
-    return lambda data: zerotrain.evaluate(model=model, data=data, **flags).loss
+    return lambda data, **more: zerotrain.evaluate(model=model, data=data, **flags, **more).loss
 
 
 def test_tables_of_each_library(loss_of):
@@ -40,6 +40,17 @@ def test_tables_of_each_library(loss_of):
         [polars.LazyFrame(RECORDS[:1]), pyarrow.Table.from_pylist(RECORDS[1:])],
     ):
         assert loss_of(data) == expected
+
+
+def test_nested_cells_of_pandas_keep_their_values(loss_of):
+    def chat(arguments):
+        call = {"type": "function", "function": {"name": "tide", "arguments": arguments}}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return {"messages": [{"role": "user", "content": "When?"}, answer], "notes": {}}
+
+    records = [chat({"x": 1}), chat({"x": 2.5}), chat({})]
+    flags = {"chat_template": "chatml"}
+    assert loss_of(pandas.DataFrame(records), **flags) == loss_of(records, **flags)
 
 
 def test_a_missing_value_of_pandas_is_no_text(loss_of):

@@ -84,8 +84,11 @@ def test_a_wrappers_language_model_is_untied_too(workshop, out):
     assert not config.tie_word_embeddings and not config.text_config.tie_word_embeddings
 
 
-def test_a_context_that_training_extended_is_stated(workshop, out):
-    train_on({"input_ids": list(range(100))}, workshop.model(), out, seq_len=100)
+def test_a_context_that_training_extended_is_stated(workshop, tmp_path, out):
+    data = product.write_jsonl(tmp_path / "long.jsonl", [{"input_ids": list(range(100))}])
+    flags = workshop.flags(data=data, seq_len=4096)
+    assert "max_position_embeddings" in product.train(tmp_path / "lora", lora_rank=2, **flags).log
+    product.train(out, **flags)
     assert transformers.AutoConfig.from_pretrained(out / "model").max_position_embeddings == 100
 
 

@@ -43,6 +43,29 @@ def as_text(**cells):
     return {name: json.dumps(value) for name, value in cells.items()}
 
 
+def test_blank_texts_give_no_samples(model, save):
+    data = save([{"text": text} for text in ("a", "", " \n", None, "b")])
+    assert preview(model, data)["samples"] == 2
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "cause"),
+    [
+        ({"messages": [QUESTION, ANSWER | {"content": " "}]}, {}, "answer is blank"),
+        ({"messages": [QUESTION | {"content": ""}, ANSWER]}, {}, "question is blank"),
+        (
+            {"prompt": [QUESTION], "chosen": [ANSWER], "rejected": [ANSWER | {"content": ""}]},
+            {"objective": "dpo"},
+            "answer is blank",
+        ),
+        ({"chosen": " The tide.", "rejected": " The moon."}, {"objective": "dpo"}, '"prompt"'),
+    ],
+)
+def test_a_chat_or_a_pair_that_lacks_a_side(model, tmp_path, record, flags, cause):
+    data = product.write_jsonl(tmp_path / "d.jsonl", [record])
+    assert cause in product.refusal("data", data, model=model, **flags)
+
+
 def test_turns_as_json_text(model, save):
     chats = [as_text(prompt=[QUESTION], completion=[ANSWER]), as_text(messages=[QUESTION, ANSWER])]
     assert marked(preview(model, save(chats))) == [CHAT.format("At six.")] * 2

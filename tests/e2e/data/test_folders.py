@@ -117,6 +117,7 @@ def test_a_folder_that_mixes_splits_or_would_lose_a_file(model, tmp_path, names,
     "names",
     [
         ["a.csv", "config.csv", "license.csv", "state.csv"],
+        ["The Test of Time.txt", "a.txt"],
         ["a.jsonl", "b.jsonl.bz2", "c.jsonl.lz4", "d.jsonl.zst"],
         ["a.txt", "b.md"],
         ["contest.csv", "latest.csv", "topic=test%20cricket/a.csv"],

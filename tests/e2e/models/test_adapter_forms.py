@@ -45,6 +45,26 @@ def test_all_linear_on_a_mixture_adapts_its_routers(workshop, tmp_path, out):
     assert loss.item() == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-4)
 
 
+def test_all_linear_on_a_mixture_with_rslora(workshop, tmp_path):
+    base = workshop.model("qwen3-moe")
+    model = adapt(oracle.load(base), target_modules="all-linear", use_rslora=True)
+    model.save_pretrained(tmp_path / "adapter")
+    assert_scores_and_merges_as(model, workshop, base, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-untied-biased"])
+def test_an_embedding_and_a_head_that_were_resized_and_trained(workshop, tmp_path, name):
+    base, adapter = workshop.model(name), tmp_path / "adapter"
+    model = oracle.load(base)
+    model.resize_token_embeddings(136, mean_resizing=False)
+    model = adapt(model, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    for tensor, values in model.named_parameters():
+        values.data += 0.1 * torch.randn_like(values) * ("modules_to_save" in tensor)
+    model.save_pretrained(adapter, save_embedding_layers=True)
+    samples = [{"input_ids": list(range(first, 136, 4))} for first in range(4)]
+    assert_scores_and_merges_as(model, workshop, base, adapter, samples)
+
+
 @pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
 def test_an_adapter_for_each_expert(workshop, tmp_path, name):
     """Such files name the modules as the base's files do, so the merge is one sum for each."""
