@@ -171,7 +171,9 @@ class Training {
           "--model of a run in another --output, or replace it with --overwrite",
           options_.output.string());
     }
-    if (plan_.checkpoint && step > plan_.steps_done && step != last_step()) {
+    // With --save-steps the run had a last checkpoint, and going back replaces one that was lost.
+    if (plan_.checkpoint && step > plan_.steps_done && step != last_step() &&
+        !leaves_of(output_->earlier_config()).contains(plan_.config().save_steps.key())) {
       throw InputError(
           "{} is from step {}, and this run would go back to the checkpoint of step {} and replace "
           "it. "

@@ -79,6 +79,8 @@ def main(tidy: str, build: str, cache: str, *names: str) -> int:
         text, origins = joined(files)
         words = shlex.split(commands[files[0]])
         flags = words[1 : words.index("-o")]
+        # A source may have definitions of its own.
+        flags += {w for file in files for w in shlex.split(commands[file]) if w.startswith("-D")}
         with NamedTemporaryFile("w", suffix=".cpp", dir=build) as whole:
             print(text, end="", file=whole, flush=True)
             found = findings_in(f"--config-file={ROOT / '.clang-tidy'}", whole.name, "--", *flags)
