@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "core/aten.h"
 #include "models/architecture.h"
 
