@@ -126,7 +126,8 @@ def held_out_losses(run):
 
 
 def saved_steps(output):
-    return sorted(int(folder.name[5:]) for folder in (output / "checkpoints").iterdir())
+    folders = (path for path in (output / "checkpoints").iterdir() if path.is_dir())
+    return sorted(int(folder.name[5:]) for folder in folders)
 
 
 def loss_of_export(run, flags):
