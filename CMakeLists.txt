@@ -29,7 +29,8 @@ include(cmake/Arrow.cmake)
 include(cmake/Layers.cmake)
 
 # Lowest first: a layer may use only those before it.
-foreach(folder core device kernels comm models data zero hub checkpoint runtime api cli)
+foreach(folder core device kernels comm text zero engine models hub data checkpoint generation objectives runtime
+               api cli)
   add_subdirectory(${folder})
 endforeach()
 include(cmake/Install.cmake)

@@ -1,9 +1,9 @@
 #include "api/world_access.h"
-#include "checkpoint/checkpoint_folder.h"
+#include "checkpoint/saving/checkpoint_folder.h"
 #include "runtime/monitor/step_metrics.h"
-#include "runtime/run/assembly.h"
-#include "runtime/run/resume.h"
-#include "runtime/run/trained_model.h"
+#include "runtime/output/trained_model.h"
+#include "runtime/setup/engine_builder.h"
+#include "runtime/training/resume.h"
 
 namespace zerotrain {
 namespace {
@@ -14,11 +14,11 @@ Observer& nobody() {
 }
 
 // The batches are the caller's, so nothing is known of their tokens.
-RunPlan plan_engine(const Assembly& assembly, Model blocks, Mode mode) {
+RunPlan plan_engine(const EngineBuilder& builder, Model blocks, Mode mode) {
   const Purpose purpose = mode == Mode::kFrozen ? Purpose::kInference : Purpose::kTraining;
   const Placement placement =
-      blocks.empty() ? assembly.place(purpose) : assembly.place(purpose, std::move(blocks));
-  return assembly.plan(placement, {.total_steps = placement.config.max_steps.if_given()});
+      blocks.empty() ? builder.place(purpose) : builder.place(purpose, std::move(blocks));
+  return builder.plan(placement, {.total_steps = placement.config.max_steps.if_given()});
 }
 
 }  // namespace
@@ -27,12 +27,12 @@ struct Engine::State {
   State(Job& ranks, Model blocks, const Settings& settings, Mode mode, Observer& listener)
       : job(ranks),
         observer(listener),
-        assembly(agreed_config(settings, job, observer), job, observer),
-        plan(plan_engine(assembly, std::move(blocks), mode)),
+        builder(agreed_config(settings, job, observer), job, observer),
+        plan(plan_engine(builder, std::move(blocks), mode)),
         description(describe_trained_model(placement)),
         tensors(tensors_of(placement.model)),
         accumulation(placement.trains() ? placement.memory.batch.accumulation : 1),
-        core(assembly.start(plan)) {}
+        core(builder.start(plan)) {}
 
   void require_training(const char* call) const {
     if (!placement.trains())
@@ -59,7 +59,7 @@ struct Engine::State {
   int64_t sum_over_replicas(int64_t count) const {
     int64_t sum = 0;
     for (const std::string& term :
-         job.exchange(std::to_string(placement.grid.tensor_rank == 0 ? count : 0)))
+         job.exchange(std::to_string(placement.position.tensor.rank == 0 ? count : 0)))
       sum += std::stoll(term);
     return sum;
   }
@@ -97,11 +97,11 @@ struct Engine::State {
                      nearest ? formatted("did you mean {}?", *nearest) : "shapes() lists them");
   }
 
-  int64_t terms() const { return accumulation * placement.grid.data_size; }
+  int64_t terms() const { return accumulation * placement.position.samples.size; }
 
   Job& job;
   Observer& observer;
-  Assembly assembly;
+  EngineBuilder builder;
   RunPlan plan;
   const Placement& placement = plan.placement;
   bool chooses_passes = !placement.memory.wanted.tokens;
@@ -128,9 +128,9 @@ Engine::Engine(World& world, Model blocks, const Settings& settings, Mode mode, 
 Engine::Engine(Engine&& other) noexcept = default;
 Engine::~Engine() = default;
 
-at::Device Engine::device() const { return state_->assembly.device().aten(); }
-int Engine::replica() const { return state_->placement.grid.data_rank; }
-int Engine::replicas() const { return state_->placement.grid.data_size; }
+at::Device Engine::device() const { return state_->builder.device().aten(); }
+int Engine::replica() const { return state_->placement.position.samples.rank; }
+int Engine::replicas() const { return state_->placement.position.samples.size; }
 int64_t Engine::steps_done() const { return state_->core->progress().step; }
 
 Tensors Engine::forward(const Batch& batch) {
@@ -194,13 +194,13 @@ std::map<std::string, Shape> Engine::shapes() const {
 }
 
 at::Tensor Engine::parameter(const std::string& name) {
-  return state_->core->whole_weights(state_->find(name));
+  return state_->core->unsharded_weights(state_->find(name));
 }
 
 at::Tensor Engine::gradient(const std::string& name) {
   if (state_->micro_batches < state_->accumulation)
     throw InputError("a gradient can be read only between a step's last backward and its step");
-  return state_->core->whole_gradient(state_->find(name));
+  return state_->core->unsharded_gradient(state_->find(name));
 }
 
 Path Engine::save(const Path& folder) {
@@ -212,8 +212,8 @@ Path Engine::save(const Path& folder) {
     throw InputError("{} exists already; choose another folder", checkpoint.string());
   state.job.enter(formatted("during the save of step {}", steps_done()));
   // The caller waits for it, so a snapshot would gain nothing.
-  CheckpointWriter writer(state.job, state.core->ledger(), {.folder = folder, .snapshot_limit = 0},
-                          state.observer);
+  CheckpointWriter writer(state.job, state.core->memory_tracker(),
+                          {.folder = folder, .snapshot_limit = 0}, state.observer);
   save_checkpoint(writer, state.description, state.plan, *state.core,
                   {.seed = static_cast<int64_t>(state.plan.engine.seed)});
   return checkpoint;

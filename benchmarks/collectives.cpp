@@ -5,7 +5,7 @@
 
 #include "comm/job/cores.h"
 #include "comm/mesh.h"
-#include "device/ledger.h"
+#include "device/memory_tracker.h"
 #include "runtime/launch/launcher.h"
 
 namespace zerotrain {
@@ -39,13 +39,13 @@ void run_rank(Job& job) {
   at::set_num_threads(1);
   const std::unique_ptr<Device> device = make_cpu_device();
   Log log;
-  Ledger ledger(*device, log);
+  MemoryTracker memory_tracker(*device, log);
   std::array<Mesh, 2> meshes = {Mesh(job, *device, {.backend = Backend::kSharedMemory}),
                                 Mesh(job, *device, {.backend = Backend::kGloo})};
   std::string table = "| bf16 | | shared memory | Gloo | |\n|---|---|---|---|---|\n";
   // SmolLM2-135M's layer and its embedding.
   for (const int64_t count : {3'540'096, 28'311'552}) {
-    const Buffer whole = ledger.allocate({.count = count, .dtype = DType::kBf16});
+    const Buffer whole = memory_tracker.allocate({.count = count, .dtype = DType::kBf16});
     for (const bool gathers : {true, false}) {
       const auto [shared, gloo] = rates(meshes, *device, whole, gathers);
       table += formatted("| {} | {} | {:.1f} GB/s | {:.2f} GB/s | {:.1f}x |\n",

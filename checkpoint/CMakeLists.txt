@@ -1,9 +1,11 @@
 zerotrain_layer(checkpoint
-  SOURCES adapter.cpp adapter_experts.cpp checkpoint.cpp checkpoint_folder.cpp checkpoint_writer.cpp export.cpp full_disk.cpp
-          locate_model.cpp manifest.cpp merge.cpp model_description.cpp model_folder.cpp nf4_values.cpp
-          pretrained.cpp quantized_load.cpp stored_model.cpp transfer.cpp vocabulary.cpp
-          formats/coded_weights.cpp formats/deepspeed_import.cpp formats/pickle.cpp formats/safetensors.cpp formats/tensor_store.cpp
-          formats/torch_file.cpp
-  USES hub zero data
+  SOURCES export/export.cpp export/merge.cpp export/model_folder.cpp
+          formats/deepspeed_import.cpp formats/pickle.cpp formats/quantized_weights.cpp formats/safetensors.cpp
+          formats/tensor_store.cpp formats/torch_file.cpp
+          pretrained/adapter.cpp pretrained/adapter_experts.cpp pretrained/locate_model.cpp
+          pretrained/model_description.cpp pretrained/nf4_values.cpp pretrained/stored_model.cpp
+          pretrained/vocabulary.cpp pretrained/weight_files.cpp
+          saving/checkpoint.cpp saving/checkpoint_folder.cpp saving/checkpoint_writer.cpp saving/full_disk.cpp
+          saving/manifest.cpp
+  USES hub data engine
   LIBRARIES zlibstatic)
-zerotrain_hot_sources(quantized_load.cpp)

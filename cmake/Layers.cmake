@@ -70,11 +70,19 @@ function(zerotrain_compile_together target)
   endforeach()
 endfunction()
 
+set(zerotrain_views ${PROJECT_BINARY_DIR}/layers)
+
+# The public headers without LibTorch, of which they then see only its copy of fmt.
+file(MAKE_DIRECTORY ${zerotrain_views}/fmt)
+file(CREATE_LINK ${torch_dir}/include/fmt ${zerotrain_views}/fmt/fmt SYMBOLIC)
+add_library(zerotrain_plain_headers INTERFACE)
+target_include_directories(zerotrain_plain_headers INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(zerotrain_plain_headers SYSTEM INTERFACE ${zerotrain_views}/fmt)
+
 # zerotrain_layer(<name> SOURCES <file>... USES <layer>... LIBRARIES <private dependency>...)
 #
 # A layer's include path has a link to its own folder, and those of the layers that it uses. So an
-# include that points upwards is not found.
-set(zerotrain_views ${PROJECT_BINARY_DIR}/layers)
+# include that points upwards is not found. LibTorch comes with the layer `device`.
 function(zerotrain_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 layer "" "" "SOURCES;USES;LIBRARIES")
   list(TRANSFORM layer_USES PREPEND zerotrain_)
@@ -85,7 +93,8 @@ function(zerotrain_layer name)
 
   add_library(zerotrain_${name} STATIC ${layer_SOURCES})
   target_include_directories(zerotrain_${name} PUBLIC ${zerotrain_views}/${name})
-  target_link_libraries(zerotrain_${name} PUBLIC zerotrain_public ${layer_USES} PRIVATE zerotrain_warnings ${layer_LIBRARIES})
+  target_link_libraries(zerotrain_${name} PUBLIC zerotrain_plain_headers ${layer_USES}
+                        PRIVATE zerotrain_warnings ${layer_LIBRARIES})
   zerotrain_compile_together(zerotrain_${name} ${layer_SOURCES})
   set_property(GLOBAL APPEND PROPERTY zerotrain_layers zerotrain_${name})
 endfunction()

@@ -8,12 +8,6 @@ namespace {
 // NCCL's choice of algorithm is taken to change no more past this size of a message.
 constexpr int64_t kLargestTrialBytes = int64_t{256} << 20;
 
-Group strided_group(int first, int stride, int size, int index) {
-  Group group{.index = index};
-  for (int i = 0; i < size; ++i) group.ranks.push_back(first + i * stride);
-  return group;
-}
-
 Backend choose_backend(Job& job, const Device& device, Backend wanted) {
   if (!device.aten().is_cpu()) {
     if (wanted == Backend::kAuto || wanted == Backend::kNccl) return Backend::kNccl;
@@ -32,12 +26,11 @@ Backend choose_backend(Job& job, const Device& device, Backend wanted) {
 
 }  // namespace
 
-GridPosition GridPosition::of(int rank, int size, int tensor_size) {
-  ZEROTRAIN_ASSERT(tensor_size > 0 && size % tensor_size == 0);
-  return {.tensor_rank = rank % tensor_size,
-          .tensor_size = tensor_size,
-          .data_rank = rank / tensor_size,
-          .data_size = size / tensor_size};
+MeshPosition MeshPosition::of(int rank, int ranks, int tensor_size) {
+  ZEROTRAIN_ASSERT(tensor_size > 0 && ranks % tensor_size == 0);
+  const MeshView world{rank, ranks};
+  const MeshView data_parallel = world.across(tensor_size);
+  return {.tensor = world.within(tensor_size), .samples = data_parallel, .state = data_parallel};
 }
 
 // A communicator has up to 24 channels of 12 MiB. Where an NVSwitch joins more than two GPUs, NVLS
@@ -54,23 +47,14 @@ int64_t nccl_device_bytes(const MeshOptions& options, int ranks) {
 
 Mesh::Mesh(Job& job, Device& device, const MeshOptions& options)
     : options_(options),
-      position_(GridPosition::of(job.rank(), job.size(), options.tensor_size)),
+      position_(MeshPosition::of(job.rank(), job.size(), options.tensor_size)),
       backend_(choose_backend(job, device, options.backend)) {
-  const GridPosition& at = position_;
-  const int tensor_size = at.tensor_size;
-  const int shards = options.shard_size.value_or(at.data_size);
-  const int shard = at.data_rank % shards;
-  const Group sharing = strided_group(job.rank() - shard * tensor_size, tensor_size, shards, shard);
-  connect(job, sharing, device.gather(), order_);
-  connect(job, sharing, device.reduce(), order_);
-  connect(job, strided_group(at.data_rank * tensor_size, 1, tensor_size, at.tensor_rank),
-          device.compute(), tensor_order_);
-  connect(job, strided_group(0, 1, job.size(), job.rank()), device.compute(), order_);
-  const int copy_ranks = shards * tensor_size;
-  connect(job,
-          strided_group(job.rank() % copy_ranks, copy_ranks, at.data_size / shards,
-                        at.data_rank / shards),
-          device.reduce(), order_);
+  const int shards = options.shard_size.value_or(position_.state.size);
+  connect(job, position_.state.within(shards), device.gather(), order_);
+  connect(job, position_.state.within(shards), device.reduce(), order_);
+  connect(job, position_.tensor, device.compute(), tensor_order_);
+  connect(job, {job.rank(), job.size()}, device.compute(), order_);
+  connect(job, position_.state.across(shards), device.reduce(), order_);
 
   if (backend_ != Backend::kNccl) {
     for (Communicator& communicator : communicators_) communicator.barrier(device);
@@ -104,7 +88,7 @@ void Mesh::connect_nccls_algorithms(Device& device) {
     } else {
       reduce().all_reduce(message);
     }
-    across_copies().all_reduce(message);
+    across_replicas().all_reduce(message);
     for (Communicator* ranks : {&tensor(), &world()}) {
       ranks->all_reduce(message);
       ranks->all_gather(message, part_in(*ranks));
@@ -113,7 +97,10 @@ void Mesh::connect_nccls_algorithms(Device& device) {
   all.wait();
 }
 
-void Mesh::connect(Job& job, const Group& group, Stream& stream, IssueOrder& order) {
+void Mesh::connect(Job& job, MeshView ranks, Stream& stream, IssueOrder& order) {
+  Group group{.index = ranks.rank};
+  for (int i = 0; i < ranks.size; ++i)
+    group.ranks.push_back(job.rank() + (i - ranks.rank) * ranks.stride);
   std::shared_ptr<Transport> transport;
   if (group.size() > 1) {
     transport = backend_ == Backend::kNccl   ? make_nccl_transport(job, group)

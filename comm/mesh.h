@@ -15,15 +15,33 @@ enum class Backend : uint8_t {
   kNccl,
 };
 
-// A rank's place in the grid of tensor-parallel by data-parallel ranks. The ranks of a
-// tensor-parallel group are neighbours, so they tend to share a host.
-struct GridPosition {
-  int tensor_rank = 0;
-  int tensor_size = 1;
-  int data_rank = 0;
-  int data_size = 1;
+// A set of the job's ranks that lie `stride` apart, and this rank's place in it.
+struct MeshView {
+  int rank = 0;
+  int size = 1;
+  int stride = 1;
 
-  static GridPosition of(int rank, int size, int tensor_size);
+  // Divides the set into groups of `group_size` neighbours, and returns this rank's group.
+  MeshView within(int group_size) const { return {rank % group_size, group_size, stride}; }
+  // The ranks that have this rank's place in each of those groups.
+  MeshView across(int group_size) const {
+    return {rank / group_size, size / group_size, stride * group_size};
+  }
+};
+
+// The job's ranks, by what they have in common with this one. Code asks for the view that it means,
+// even where two views hold the same ranks.
+struct MeshPosition {
+  static MeshPosition of(int rank, int ranks, int tensor_size);
+
+  // The ranks that divide each layer's weights among them and see the same samples. They are
+  // neighbours, so they tend to share a host.
+  MeshView tensor;
+  // The ranks that divide a step's samples among them.
+  MeshView samples;
+  // The ranks that hold the same tensor-parallel part, and so sum its gradients. ZeRO shards the
+  // part's state `within` groups of them, and replicates it `across` those groups.
+  MeshView state;
 };
 
 struct MeshOptions {
@@ -47,28 +65,28 @@ class Mesh {
   Mesh(Job& job, Device& device, const MeshOptions& options = {});
 
   const MeshOptions& options() const { return options_; }
-  const GridPosition& position() const { return position_; }
+  const MeshPosition& position() const { return position_; }
   Backend backend() const { return backend_; }
 
-  // Among the ranks that share one copy of the state, on the streams of these names.
+  // These two span the ranks that shard one replica of the state, on the streams of their names.
   Communicator& gather() { return communicators_[0]; }
   Communicator& reduce() { return communicators_[1]; }
-  // On the compute stream.
+  // These two run on the compute stream.
   Communicator& tensor() { return communicators_[2]; }
   Communicator& world() { return communicators_[3]; }
-  // Among those that hold the same shard of each copy, on the reduce stream.
-  Communicator& across_copies() { return communicators_[4]; }
+  // Spans the ranks that hold the same shard of each replica, on the reduce stream.
+  Communicator& across_replicas() { return communicators_[4]; }
 
   // Equal on all data-parallel replicas. It leaves out tensor-parallel collectives, whose number
   // depends on each group's own batch.
   const IssueOrder& issue_order() const { return order_; }
 
  private:
-  void connect(Job& job, const Group& group, Stream& stream, IssueOrder& order);
+  void connect(Job& job, MeshView ranks, Stream& stream, IssueOrder& order);
   void connect_nccls_algorithms(Device& device);
 
   MeshOptions options_;
-  GridPosition position_;
+  MeshPosition position_;
   Backend backend_;
   IssueOrder order_;
   IssueOrder tensor_order_;

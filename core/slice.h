@@ -1,9 +1,17 @@
 // Arithmetic on slices. Loading, saving and resharding all come down to `overlap`.
 #pragma once
 
+#include <functional>
+
+#include "core/dtype.h"
 #include "zerotrain/slice.h"
 
 namespace zerotrain {
+
+// Fills `target` with a slice's elements, converted to `dtype`.
+using SliceSource = std::function<void(const Slice& slice, DType dtype, void* target)>;
+// Takes a slice's elements, which `source` holds in `dtype`.
+using SliceSink = std::function<void(const Slice& slice, DType dtype, const void* source)>;
 
 // "[576, 1536]".
 std::string describe(const Shape& shape);

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "data/companion_files.h"
+#include "text/chat/chat_template.h"
 
 namespace zerotrain {
 
@@ -45,6 +45,10 @@ struct DataOptions {
   bool skips_bad_records = false;
   Selection selection;
   bool pairs = false;  // each sample is a chosen sequence and a rejected one
+
+  ChatTemplateOptions for_chat_template() const {
+    return {model_files, chat_template, template_variables, clock};
+  }
 };
 
 }  // namespace zerotrain

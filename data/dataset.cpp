@@ -94,7 +94,7 @@ void Dataset::mix(const std::vector<double>& weights) {
   fingerprint_ = Checksum().add(Json{fingerprint_, quotas_, provenance_.source_ends}.dump()).hex();
 }
 
-int64_t Dataset::most_tokens_if_cut(int64_t samples, int64_t length) const {
+int64_t Dataset::most_tokens_if_truncated(int64_t samples, int64_t length) const {
   int64_t tokens = 0;
   for (const auto& [uncut, count] : std::views::reverse(lengths_)) {
     const int64_t taken = std::min(count, samples);

@@ -52,8 +52,10 @@ class Dataset {
   const std::string& fingerprint() const { return fingerprint_; }
 
   // The most tokens that this many samples have together.
-  int64_t most_tokens_in(int64_t samples) const { return most_tokens_if_cut(samples, INT64_MAX); }
-  int64_t most_tokens_if_cut(int64_t samples, int64_t length) const;
+  int64_t most_tokens_in(int64_t samples) const {
+    return most_tokens_if_truncated(samples, INT64_MAX);
+  }
+  int64_t most_tokens_if_truncated(int64_t samples, int64_t length) const;
 
   SampleSize size_of_sample(int64_t index) const;
   // Of a pair: how many its chosen answer has, and its rejected one.

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "core/aten.h"
 #include "core/slice.h"
+#include "device/aten.h"
 
 namespace zerotrain {
 

@@ -10,10 +10,10 @@
 #include <filesystem>
 #include <thread>
 
-#include "device/cards.h"
 #include "device/cuda.h"
 #include "device/cuda_streams.h"
 #include "device/device.h"
+#include "device/gpus.h"
 #include "device/host_streams.h"
 
 namespace zerotrain {

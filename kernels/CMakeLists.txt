@@ -1,9 +1,10 @@
 zerotrain_layer(kernels
-  SOURCES activation.cpp array.cpp attention/attention.cpp attention/blockwise.cpp attention/choice.cpp
-          attention/cudnn.cpp attention/heads.cpp attention/ragged.cpp autograd.cpp dropout.cpp embedding.cpp head_loss.cpp
-          head_weight.cpp kernels.cpp linear.cpp low_rank.cpp nf4.cpp norm.cpp products.cpp self_check.cpp twins.cpp
-          delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/twins.cpp
-          experts/checks.cpp experts/choices.cpp experts/grouped.cpp experts/twins.cpp
+  SOURCES activation.cpp array.cpp autograd.cpp dropout.cpp embedding.cpp head_loss.cpp head_weight.cpp kernels.cpp
+          linear.cpp low_rank.cpp matmul.cpp nf4.cpp norm.cpp reference_ops.cpp self_check.cpp
+          attention/attention.cpp attention/blockwise.cpp attention/choice.cpp attention/cudnn.cpp attention/heads.cpp
+          attention/ragged.cpp
+          delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/reference_ops.cpp
+          experts/checks.cpp experts/grouped.cpp experts/reference_ops.cpp experts/routing.cpp
   USES device)
 zerotrain_hot_sources(nf4.cpp)
 

@@ -1,7 +1,7 @@
 // Between tensors and the plain arrays that kernels take.
 #pragma once
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/ops.h"
 
 namespace zerotrain {

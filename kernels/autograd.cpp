@@ -48,7 +48,7 @@ struct Operation : torch::autograd::Function<Operation> {
   }
 };
 
-thread_local Tensors* blank_sinks = nullptr;
+thread_local Tensors* unzeroed_gradients = nullptr;
 
 at::Tensor rows_of(const at::Tensor& matrix, Range rows) {
   return matrix.narrow(0, rows.begin, rows.size());
@@ -131,17 +131,20 @@ at::Tensor gradient_sink(const at::Tensor& weight) {
   return weight.grad();
 }
 
-BlankSinks::BlankSinks(Tensors sinks) : sinks_(std::move(sinks)) { blank_sinks = &sinks_; }
+UnzeroedGradients::UnzeroedGradients(Tensors sinks) : sinks_(std::move(sinks)) {
+  unzeroed_gradients = &sinks_;
+}
 
-BlankSinks::~BlankSinks() { blank_sinks = nullptr; }
+UnzeroedGradients::~UnzeroedGradients() { unzeroed_gradients = nullptr; }
 
-void BlankSinks::zero_the_unclaimed() {
+void UnzeroedGradients::zero_the_unclaimed() {
   for (const at::Tensor& sink : std::exchange(sinks_, {})) sink.zero_();
 }
 
 bool claim_if_blank(const at::Tensor& sink) {
-  return blank_sinks != nullptr &&
-         std::erase_if(*blank_sinks, [&](const at::Tensor& one) { return one.is_same(sink); }) > 0;
+  return unzeroed_gradients != nullptr &&
+         std::erase_if(*unzeroed_gradients,
+                       [&](const at::Tensor& one) { return one.is_same(sink); }) > 0;
 }
 
 void run_backward(const Tensors& outputs, const Tensors& output_gradients) {

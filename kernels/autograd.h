@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "core/aten.h"
 #include "core/slice.h"
+#include "device/aten.h"
 
 namespace zerotrain {
 
@@ -48,12 +48,12 @@ at::Tensor gradient_sink(const at::Tensor& weight);
 
 // Sinks that were not zeroed, for as long as this lives on the thread. Whatever adds to one must
 // `claim_if_blank` first.
-class BlankSinks {
+class UnzeroedGradients {
  public:
-  explicit BlankSinks(Tensors sinks);
-  BlankSinks(const BlankSinks&) = delete;
-  BlankSinks& operator=(const BlankSinks&) = delete;
-  ~BlankSinks();
+  explicit UnzeroedGradients(Tensors sinks);
+  UnzeroedGradients(const UnzeroedGradients&) = delete;
+  UnzeroedGradients& operator=(const UnzeroedGradients&) = delete;
+  ~UnzeroedGradients();
 
   void zero_the_unclaimed();
 

@@ -2,7 +2,7 @@
 // every layout, in backward, and when a block runs again.
 #pragma once
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/ops.h"
 
 namespace zerotrain {

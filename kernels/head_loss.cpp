@@ -15,7 +15,7 @@
 #include "kernels/array.h"
 #include "kernels/autograd.h"
 #include "kernels/head_weight.h"
-#include "kernels/products.h"
+#include "kernels/matmul.h"
 
 namespace zerotrain {
 namespace {
@@ -84,9 +84,9 @@ class HeadPass {
     }
     if (d_hidden.defined()) {
       weight_.write_input_gradient(d_hidden, d_logits);
-      if (d_replaced.defined()) add_product(d_hidden, d_replaced, head_.replacements);
+      if (d_replaced.defined()) add_matmul(d_hidden, d_replaced, head_.replacements);
     }
-    if (d_replacements_.defined()) d_replacements_.add_(product(d_replaced.t(), hidden));
+    if (d_replacements_.defined()) d_replacements_.add_(matmul_of(d_replaced.t(), hidden));
     if (d_weight_.defined()) weight_.add_weight_gradient(d_weight_, d_logits, hidden);
     if (++chunks_ % kChunksInSixteenBits == 0) carry_over();
   }
@@ -126,7 +126,7 @@ class HeadPass {
 };
 
 struct RowSummary {
-  at::Tensor log_sums;
+  at::Tensor log_sum_exps;
   at::Tensor target_logits;
 };
 
@@ -138,7 +138,7 @@ RowSummary summarise(const Kernels& kernels, const at::Tensor& logits, const at:
                        .columns = logits.size(1),
                        .logits = array_of(logits),
                        .targets = targets.data_ptr<int64_t>(),
-                       .log_sums = both[0].data_ptr<float>(),
+                       .log_sum_exps = both[0].data_ptr<float>(),
                        .target_logits = both[1].data_ptr<float>(),
                        .goes_on = gradient_scale.has_value(),
                        .scale = static_cast<float>(gradient_scale.value_or(1))});
@@ -148,12 +148,12 @@ RowSummary summarise(const Kernels& kernels, const at::Tensor& logits, const at:
 }
 
 SoftmaxGradient gradient_of(const at::Tensor& logits, const at::Tensor& targets,
-                            const at::Tensor& log_sums, double scale) {
+                            const at::Tensor& log_sum_exps, double scale) {
   return {.rows = logits.size(0),
           .columns = logits.size(1),
           .logits = array_of(logits),
           .targets = targets.data_ptr<int64_t>(),
-          .log_sums = log_sums.data_ptr<float>(),
+          .log_sum_exps = log_sum_exps.data_ptr<float>(),
           .scale = static_cast<float>(scale)};
 }
 
@@ -171,16 +171,16 @@ void for_each_chunk(int64_t rows, int64_t chunk_rows, const Work& work) {
 ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts) {
   return [=](const at::Tensor& logits, const at::Tensor& targets,
              std::optional<double> gradient_scale) {
-    const auto [log_sums, target_logits] = summarise(kernels, logits, targets, gather_parts,
-                                                     gather_parts ? std::nullopt : gradient_scale);
+    const auto [log_sum_exps, target_logits] = summarise(
+        kernels, logits, targets, gather_parts, gather_parts ? std::nullopt : gradient_scale);
     if (gradient_scale && gather_parts)
-      kernels.softmax_gradient(gradient_of(logits, targets, log_sums, *gradient_scale));
-    return (log_sums - target_logits).sum();
+      kernels.softmax_gradient(gradient_of(logits, targets, log_sum_exps, *gradient_scale));
+    return (log_sum_exps - target_logits).sum();
   };
 }
 
-at::Tensor count_likeliest(const at::Tensor& logits, const at::Tensor& targets,
-                           const GatherParts& gather_parts) {
+at::Tensor count_argmax(const at::Tensor& logits, const at::Tensor& targets,
+                        const GatherParts& gather_parts) {
   const auto [greatest, ids] = logits.max(1);
   const at::Tensor hits = ids.eq(targets).to(at::kFloat);
   if (!gather_parts) return hits.sum();
@@ -243,14 +243,14 @@ at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hi
   const at::Tensor own_targets = pass->own(targets);
   const bool wants_d_hidden = wants_gradient(hidden);
   return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
-    const at::Tensor log_sums = hidden.new_empty({hidden.size(0)}, at::kFloat);
-    const at::Tensor result = at::empty_like(log_sums);
+    const at::Tensor log_sum_exps = hidden.new_empty({hidden.size(0)}, at::kFloat);
+    const at::Tensor result = at::empty_like(log_sum_exps);
     for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
       const at::Tensor logits = pass->forward(chunk(hidden)).values;
       const RowSummary rows =
           summarise(kernels, logits, chunk(own_targets), gather_parts, std::nullopt);
-      chunk(log_sums).copy_(rows.log_sums);
-      chunk(result).copy_(rows.target_logits - rows.log_sums);
+      chunk(log_sum_exps).copy_(rows.log_sum_exps);
+      chunk(result).copy_(rows.target_logits - rows.log_sum_exps);
     });
     return {{result}, [=, &kernels](const Tensors& d_result) -> Tensors {
               if (!d_result[0].defined()) return {};
@@ -259,7 +259,7 @@ at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hi
               for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
                 const Logits logits = pass->forward(chunk(hidden));
                 SoftmaxGradient gradient =
-                    gradient_of(logits.values, chunk(own_targets), chunk(log_sums), -1);
+                    gradient_of(logits.values, chunk(own_targets), chunk(log_sum_exps), -1);
                 gradient.row_scales = chunk(row_scales).template data_ptr<float>();
                 kernels.softmax_gradient(gradient);
                 pass->backward(chunk(hidden), logits, chunk(d_hidden));

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/ops.h"
 
 namespace zerotrain {
@@ -20,8 +20,8 @@ using GatherParts = std::function<at::Tensor(const at::Tensor&)>;
 ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts = nullptr);
 
 // In how many rows the target has the greatest logit, or the first of the greatest.
-at::Tensor count_likeliest(const at::Tensor& logits, const at::Tensor& targets,
-                           const GatherParts& gather_parts);
+at::Tensor count_argmax(const at::Tensor& logits, const at::Tensor& targets,
+                        const GatherParts& gather_parts);
 
 // Unless some are chosen: enough rows for an efficient GEMM, and otherwise about 16M logits.
 int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen = 0);

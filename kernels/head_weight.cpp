@@ -2,7 +2,7 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
-#include "kernels/products.h"
+#include "kernels/matmul.h"
 
 namespace zerotrain {
 namespace {
@@ -21,10 +21,10 @@ HeadWeight::HeadWeight(const at::Tensor& weight)
 }
 
 at::Tensor HeadWeight::logits(const at::Tensor& hidden, const at::Tensor& bias) const {
-  if (padding_ == 0) return product(hidden, body_.t(), bias);
+  if (padding_ == 0) return matmul_of(hidden, body_.t(), bias);
   at::Tensor all = hidden.new_empty({hidden.size(0), vocabulary_ + padding_});
   if (bias.defined()) all.copy_(at::constant_pad_nd(bias, {0, padding_}));
-  const auto multiply = bias.defined() ? add_product : write_product;
+  const auto multiply = bias.defined() ? add_matmul : write_matmul;
   multiply(of_body(all), hidden, body_.t(), 1);
   multiply(of_tail(all), hidden, tail_.t(), 1);
   return all;
@@ -32,16 +32,16 @@ at::Tensor HeadWeight::logits(const at::Tensor& hidden, const at::Tensor& bias) 
 
 void HeadWeight::write_input_gradient(const at::Tensor& d_hidden,
                                       const at::Tensor& d_logits) const {
-  write_product(d_hidden, of_body(d_logits), body_);
-  if (padding_ > 0) add_product(d_hidden, of_tail(d_logits), tail_);
+  write_matmul(d_hidden, of_body(d_logits), body_);
+  if (padding_ > 0) add_matmul(d_hidden, of_tail(d_logits), tail_);
 }
 
 void HeadWeight::add_weight_gradient(const at::Tensor& d_weight, const at::Tensor& d_logits,
                                      const at::Tensor& hidden) const {
-  add_product(d_weight.slice(0, 0, body_.size(0)), of_body(d_logits).t(), hidden);
+  add_matmul(d_weight.slice(0, 0, body_.size(0)), of_body(d_logits).t(), hidden);
   if (padding_ == 0) return;
   d_weight.slice(0, body_.size(0))
-      .add_(product(of_tail(d_logits).t(), hidden).slice(0, 0, -padding_));
+      .add_(matmul_of(of_tail(d_logits).t(), hidden).slice(0, 0, -padding_));
 }
 
 }  // namespace zerotrain

@@ -3,7 +3,7 @@
 // its last few rows are copied, into a matrix of 8.
 #pragma once
 
-#include "core/aten.h"
+#include "device/aten.h"
 
 namespace zerotrain {
 

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/kinds.h"
 
 namespace zerotrain {

@@ -1,7 +1,7 @@
 #include "kernels/low_rank.h"
 
 #include "kernels/autograd.h"
-#include "kernels/products.h"
+#include "kernels/matmul.h"
 
 namespace zerotrain {
 namespace {
@@ -30,11 +30,11 @@ Reduced project_down(const Kernels& kernels, const Features& x, const at::Tensor
     const Tensors dy = gradients[0].chunk(count, 1);
     const at::Tensor& dx = gradients[1];
     for (int64_t i = 0; i < count; ++i) {
-      if (input) add_product(sink.chunk(count)[i], dy[i].t(), drop(kernels, input(), parts[i]));
+      if (input) add_matmul(sink.chunk(count)[i], dy[i].t(), drop(kernels, input(), parts[i]));
       if (wants_dx && parts[i]) {
-        dx.add_(drop(kernels, product(dy[i], weight.chunk(count)[i]), parts[i]));
+        dx.add_(drop(kernels, matmul_of(dy[i], weight.chunk(count)[i]), parts[i]));
       } else if (wants_dx) {
-        add_product(dx, dy[i], weight.chunk(count)[i]);
+        add_matmul(dx, dy[i], weight.chunk(count)[i]);
       }
     }
     return {dx};
@@ -42,8 +42,8 @@ Reduced project_down(const Kernels& kernels, const Features& x, const at::Tensor
   const Tensors outputs = record({x.values, weight}, [&]() -> Recorded {
     const at::Tensor reduced = x.values.new_empty({x.values.size(0), weight.size(0)});
     for (int64_t i = 0; i < count; ++i) {
-      write_product(reduced.chunk(count, 1)[i], drop(kernels, x.values, parts[i]),
-                    weight.chunk(count)[i].t());
+      write_matmul(reduced.chunk(count, 1)[i], drop(kernels, x.values, parts[i]),
+                   weight.chunk(count)[i].t());
     }
     return {{reduced, x.values.detach()}, backward};
   });
@@ -64,11 +64,11 @@ at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
       const at::Tensor dy = columns_by_adapter(gradients[0], columns, count);
       // The parts of a fused module have the same reduced values.
       const bool shares = i > 0 && terms[i - 1].reduced_columns.end == reduced_columns.end;
-      (shares ? add_product : write_product)(columns_by_adapter(d_reduced, reduced_columns, count),
-                                             dy, up.unflatten(0, {count, -1}), scale);
+      (shares ? add_matmul : write_matmul)(columns_by_adapter(d_reduced, reduced_columns, count),
+                                           dy, up.unflatten(0, {count, -1}), scale);
       if (!sinks[i].defined()) continue;
-      add_product(sinks[i].unflatten(0, {count, -1}), dy.mT(),
-                  columns_by_adapter(reduced, reduced_columns, count), scale);
+      add_matmul(sinks[i].unflatten(0, {count, -1}), dy.mT(),
+                 columns_by_adapter(reduced, reduced_columns, count), scale);
     }
     return {gradients[0], d_reduced};
   };
@@ -76,9 +76,9 @@ at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
     const at::Tensor sum = y.detach();
     for (const LowRankTerm& term : terms) {
       const int64_t count = adapters_in(term);
-      add_product(columns_by_adapter(sum, term.columns, count),
-                  columns_by_adapter(reduced, term.reduced_columns, count),
-                  term.up.unflatten(0, {count, -1}).mT(), scale);
+      add_matmul(columns_by_adapter(sum, term.columns, count),
+                 columns_by_adapter(reduced, term.reduced_columns, count),
+                 term.up.unflatten(0, {count, -1}).mT(), scale);
     }
     return {{sum}, backward};
   })[0];

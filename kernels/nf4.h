@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/ops.h"
 
 namespace zerotrain {

@@ -3,6 +3,6 @@
 
 namespace zerotrain {
 
-Kernels cuda_kernels() { return twin_kernels(); }
+Kernels cuda_kernels() { return reference_kernels(); }
 
 }  // namespace zerotrain

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/kinds.h"
 
 namespace zerotrain {

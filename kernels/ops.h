@@ -117,7 +117,7 @@ struct LogSumExp {
   int64_t columns = 0;
   Array logits;
   const int64_t* targets = nullptr;
-  float* log_sums = nullptr;
+  float* log_sum_exps = nullptr;
   float* target_logits = nullptr;
   // Where no other rank has a part, the second half can follow while the row is still in cache.
   bool goes_on = false;
@@ -130,7 +130,7 @@ struct SoftmaxGradient {
   int64_t columns = 0;
   Array logits;
   const int64_t* targets = nullptr;
-  const float* log_sums = nullptr;
+  const float* log_sum_exps = nullptr;
   float scale = 1;
   const float* row_scales = nullptr;  // a further factor for each, if any
 };
@@ -264,9 +264,9 @@ struct AttentionForward {
   int64_t head_size = 0;
   AttentionScores scores;
   DropoutMask dropout;
-  Array qkv;                  // [tokens, heads + 2 * kv_heads, head_size]
-  Array out;                  // [tokens, heads, head_size]
-  float* log_sums = nullptr;  // [tokens, heads]; for backward
+  Array qkv;                      // [tokens, heads + 2 * kv_heads, head_size]
+  Array out;                      // [tokens, heads, head_size]
+  float* log_sum_exps = nullptr;  // [tokens, heads]; for backward
 };
 
 struct AttentionBackward {
@@ -282,7 +282,7 @@ constexpr int64_t kWidestFlashHead = 256;
 // In experts/ops.h and delta/ops.h.
 struct Routing;
 struct RoutingBackward;
-struct SortChoices;
+struct SortRoutedTokens;
 struct SpreadRows;
 struct CombineRows;
 struct ShortConvolution;
@@ -308,7 +308,7 @@ struct Kernels {
   void (*expand_nf4)(const ExpandNf4&) = nullptr;
   void (*route)(const Routing&) = nullptr;
   void (*route_backward)(const RoutingBackward&) = nullptr;
-  void (*sort_choices)(const SortChoices&) = nullptr;
+  void (*sort_routed_tokens)(const SortRoutedTokens&) = nullptr;
   void (*spread_rows)(const SpreadRows&) = nullptr;
   void (*combine_rows)(const CombineRows&) = nullptr;
   void (*convolve)(const ShortConvolution&) = nullptr;
@@ -318,11 +318,11 @@ struct Kernels {
   void (*attention_backward)(const AttentionBackward&) = nullptr;
   RaggedAttention ragged_attention[3] = {};                 // by DType
   RaggedAttention wide_attention = RaggedAttention::kNone;  // for heads past kWidestFlashHead
-  bool grouped_products = false;  // whether LibTorch multiplies all experts in one launch
-  int64_t cudnn_length = 0;       // sequences that all have this length take cuDNN's attention
+  bool grouped_matmul = false;  // whether LibTorch multiplies all experts in one launch
+  int64_t cudnn_length = 0;     // sequences that all have this length take cuDNN's attention
 };
 
-Kernels twin_kernels();
+Kernels reference_kernels();
 Kernels cuda_kernels();
 
 // What only CPU ranks need: target = the sum of `sources` in their order, in fp32 (or fp64).
@@ -334,20 +334,20 @@ struct OrderedSum {
 };
 
 // A matrix of a product. "Depth" is the summed dimension. One of the strides is 1.
-struct ProductOperand {
+struct MatmulOperand {
   Array array;
   int64_t outer_stride = 0;
   int64_t depth_stride = 0;
 };
 
 // out = left right + bias, plus what `out` held if `accumulate`. No size is 0.
-struct MatrixProduct {
+struct Matmul {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
-  ProductOperand left;
-  ProductOperand right;  // of the same type
-  Array bias;            // may be absent
+  MatmulOperand left;
+  MatmulOperand right;  // of the same type
+  Array bias;           // may be absent
   Array out;
   int64_t out_stride = 0;
   bool accumulate = false;
@@ -357,7 +357,7 @@ struct CpuKernels {
   const char* instruction_set = nullptr;
   Kernels fused;
   void (*ordered_sum)(const OrderedSum&) = nullptr;
-  void (*matrix_product)(const MatrixProduct&) = nullptr;
+  void (*matmul)(const Matmul&) = nullptr;
 };
 
 }  // namespace zerotrain

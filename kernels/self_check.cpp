@@ -6,8 +6,8 @@
 
 #include "core/error.h"
 #include "core/slice.h"
-#include "kernels/delta/twins.h"
-#include "kernels/experts/twins.h"
+#include "kernels/delta/reference_ops.h"
+#include "kernels/experts/reference_ops.h"
 #include "kernels/nf4.h"
 #include "kernels/trial_operands.h"
 #include "kernels/weight_rounding.h"
@@ -105,7 +105,7 @@ Tensors run_log_sum_exp(const Kernels& kernels, const Trial& trial) {
          .columns = trial.columns,
          .logits = array_of(operands.matrix(goes_on ? 1 : 40)),  // exp alone would overflow
          .targets = targets.data_ptr<int64_t>(),
-         .log_sums = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
+         .log_sum_exps = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
          .target_logits = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
          .goes_on = goes_on,
          .scale = 0.75F});
@@ -122,7 +122,7 @@ Tensors run_softmax_gradient(const Kernels& kernels, const Trial& trial) {
                               .columns = trial.columns,
                               .logits = array_of(operands.matrix()),
                               .targets = targets.data_ptr<int64_t>(),
-                              .log_sums = per_row(),
+                              .log_sum_exps = per_row(),
                               .scale = 0.75F,
                               .row_scales = by_row ? per_row() : nullptr});
   }
@@ -280,36 +280,37 @@ Tensors run_expand_nf4(const Kernels& kernels, const Trial& trial) {
 }
 
 template <auto Member>
-void use_twin(Kernels& kernels) {
-  kernels.*Member = twin_kernels().*Member;
+void use_reference(Kernels& kernels) {
+  kernels.*Member = reference_kernels().*Member;
 }
 
 constexpr auto kChecks = std::to_array<KernelCheck>({
-    {"optimizer_update", run_optimizer_update, use_twin<&Kernels::optimizer_update>},
-    {"optimizer_update in bf16", run_noisy_optimizer_update, use_twin<&Kernels::optimizer_update>},
-    {"weight rounding", run_weight_rounding, use_twin<&Kernels::optimizer_update>},
-    {"accumulate", run_accumulate, use_twin<&Kernels::accumulate>},
-    {"drop_elements", run_drop_elements, use_twin<&Kernels::drop_elements>},
-    {"sum_squares", run_sum_squares, use_twin<&Kernels::sum_squares>},
-    {"log_sum_exp", run_log_sum_exp, use_twin<&Kernels::log_sum_exp>},
-    {"softmax_gradient", run_softmax_gradient, use_twin<&Kernels::softmax_gradient>},
-    {"norm_forward", run_norm_forward, use_twin<&Kernels::norm_forward>},
-    {"norm_backward", run_norm_backward, use_twin<&Kernels::norm_backward>},
-    {"add_rows", run_add_rows, use_twin<&Kernels::add_rows>},
-    {"heads_forward", run_heads_forward, use_twin<&Kernels::heads_forward>},
-    {"heads_backward", run_heads_backward, use_twin<&Kernels::heads_backward>},
-    {"activation_forward", run_activation<false>, use_twin<&Kernels::activation_forward>},
-    {"activation_backward", run_activation<true>, use_twin<&Kernels::activation_backward>},
-    {"embedding_backward", run_embedding_backward, use_twin<&Kernels::embedding_backward>},
-    {"expand_nf4", run_expand_nf4, use_twin<&Kernels::expand_nf4>},
-    {"route", run_route, use_twin<&Kernels::route>},
-    {"route_backward", run_route_backward, use_twin<&Kernels::route_backward>},
-    {"sort_choices", run_sort_choices, use_twin<&Kernels::sort_choices>},
-    {"spread_rows", run_spread_rows, use_twin<&Kernels::spread_rows>},
-    {"combine_rows", run_combine_rows, use_twin<&Kernels::combine_rows>},
-    {"convolve", run_convolve, use_twin<&Kernels::convolve>},
-    {"convolve_backward", run_convolve_backward, use_twin<&Kernels::convolve_backward>},
-    {"invert_triangles", run_invert_triangles, use_twin<&Kernels::invert_triangles>},
+    {"optimizer_update", run_optimizer_update, use_reference<&Kernels::optimizer_update>},
+    {"optimizer_update in bf16", run_noisy_optimizer_update,
+     use_reference<&Kernels::optimizer_update>},
+    {"weight rounding", run_weight_rounding, use_reference<&Kernels::optimizer_update>},
+    {"accumulate", run_accumulate, use_reference<&Kernels::accumulate>},
+    {"drop_elements", run_drop_elements, use_reference<&Kernels::drop_elements>},
+    {"sum_squares", run_sum_squares, use_reference<&Kernels::sum_squares>},
+    {"log_sum_exp", run_log_sum_exp, use_reference<&Kernels::log_sum_exp>},
+    {"softmax_gradient", run_softmax_gradient, use_reference<&Kernels::softmax_gradient>},
+    {"norm_forward", run_norm_forward, use_reference<&Kernels::norm_forward>},
+    {"norm_backward", run_norm_backward, use_reference<&Kernels::norm_backward>},
+    {"add_rows", run_add_rows, use_reference<&Kernels::add_rows>},
+    {"heads_forward", run_heads_forward, use_reference<&Kernels::heads_forward>},
+    {"heads_backward", run_heads_backward, use_reference<&Kernels::heads_backward>},
+    {"activation_forward", run_activation<false>, use_reference<&Kernels::activation_forward>},
+    {"activation_backward", run_activation<true>, use_reference<&Kernels::activation_backward>},
+    {"embedding_backward", run_embedding_backward, use_reference<&Kernels::embedding_backward>},
+    {"expand_nf4", run_expand_nf4, use_reference<&Kernels::expand_nf4>},
+    {"route", run_route, use_reference<&Kernels::route>},
+    {"route_backward", run_route_backward, use_reference<&Kernels::route_backward>},
+    {"sort_choices", run_sort_choices, use_reference<&Kernels::sort_routed_tokens>},
+    {"spread_rows", run_spread_rows, use_reference<&Kernels::spread_rows>},
+    {"combine_rows", run_combine_rows, use_reference<&Kernels::combine_rows>},
+    {"convolve", run_convolve, use_reference<&Kernels::convolve>},
+    {"convolve_backward", run_convolve_backward, use_reference<&Kernels::convolve_backward>},
+    {"invert_triangles", run_invert_triangles, use_reference<&Kernels::invert_triangles>},
 });
 
 // One unit in the last place of a 16-bit result; the order of summation in a wider one.
@@ -322,9 +323,9 @@ double tolerance(DType dtype) {
 
 std::span<const KernelCheck> kernel_checks() { return kChecks; }
 
-std::optional<std::string> difference_from_twin(const KernelCheck& check, const Kernels& kernels,
-                                                const Trial& trial) {
-  const Tensors expected = check.run(twin_kernels(), trial);
+std::optional<std::string> difference_from_reference(const KernelCheck& check,
+                                                     const Kernels& kernels, const Trial& trial) {
+  const Tensors expected = check.run(reference_kernels(), trial);
   const Tensors actual = check.run(kernels, trial);
   for (size_t i = 0; i < expected.size(); ++i) {
     const at::Tensor want = expected[i].cpu().to(at::kDouble);
@@ -359,7 +360,7 @@ Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log) {
       const Trial trial{.device = device, .dtype = dtype, .rows = 3, .columns = 2501};
       std::optional<std::string> fault;
       try {
-        fault = difference_from_twin(check, kernels, trial);
+        fault = difference_from_reference(check, kernels, trial);
       } catch (const Error& error) {
         fault = error.what();  // for example, no code was built for this GPU
       }
@@ -368,7 +369,7 @@ Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log) {
             formatted("the fused {} kernel is faulty on this device, so a slower "
                       "equivalent runs instead: {}",
                       check.name, *fault));
-        check.use_twin(kernels);
+        check.use_reference(kernels);
         break;
       }
     }

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/ops.h"
 #include "zerotrain/observer.h"
 
@@ -24,14 +24,14 @@ struct KernelCheck {
   // Runs the operation on inputs that depend only on the trial. Returns all memory that it may
   // write, with a margin around it.
   Tensors (*run)(const Kernels&, const Trial&);
-  void (*use_twin)(Kernels&);
+  void (*use_reference)(Kernels&);
 };
 
 std::span<const KernelCheck> kernel_checks();
 
 // How the kernel differs from its twin by more than rounding, if it does.
-std::optional<std::string> difference_from_twin(const KernelCheck& check, const Kernels& kernels,
-                                                const Trial& trial);
+std::optional<std::string> difference_from_reference(const KernelCheck& check,
+                                                     const Kernels& kernels, const Trial& trial);
 
 // What a trial of one of LibTorch's kernels finds, or throws.
 std::optional<std::string> fault_in(const std::function<std::optional<std::string>()>& attempt);

@@ -1,12 +1,17 @@
-set(families common gemma2 gemma3 gemma4 gpt2 gpt_neox gpt_oss gptj llama ministral3 mistral mixtral phi3 qwen2 qwen3
-             qwen3_5 qwen3_moe smollm3 wrappers)
-list(TRANSFORM families REPLACE ".+" "families/\\0.cpp")
 zerotrain_layer(models
-  SOURCES architecture.cpp decoder_layer.cpp language_model.cpp layers.cpp linear.cpp model_config.cpp module_block.cpp
-          initial_weights.cpp preference.cpp rope.cpp rotary_table.cpp split_plan.cpp sublayer.cpp tallies.cpp tensor_parallel.cpp token_batch.cpp
-          tuning_plan.cpp vocabulary_blocks.cpp mixers/attention.cpp mixers/delta_net.cpp feed_forward/balancing.cpp
-          feed_forward/expert_projection.cpp feed_forward/experts.cpp feed_forward/layer_embedding.cpp
-          feed_forward/mlp.cpp feed_forward/shared_expert.cpp ${families}
-  USES comm
+  SOURCES block_parts.cpp decoder_layer.cpp initial_weights.cpp language_model.cpp linear.cpp metric_accumulators.cpp
+          module_block.cpp rope_table.cpp token_batch.cpp vocabulary_blocks.cpp
+          families/common.cpp families/gemma2.cpp families/gemma3.cpp families/gemma4.cpp families/gpt2.cpp
+          families/gpt_neox.cpp families/gpt_oss.cpp families/gptj.cpp families/llama.cpp families/ministral3.cpp
+          families/mistral.cpp families/mixtral.cpp families/multimodal.cpp families/phi3.cpp families/qwen2.cpp
+          families/qwen3.cpp families/qwen3_5.cpp families/qwen3_moe.cpp families/registry.cpp families/rope.cpp
+          families/smollm3.cpp
+          lora/tuning_plan.cpp
+          parallel/collectives.cpp parallel/tensor_parallel_plan.cpp
+          spec/architecture.cpp spec/model_config.cpp
+          sublayers/attention.cpp sublayers/balancing.cpp sublayers/delta_net.cpp sublayers/expert_projection.cpp
+          sublayers/layer_embedding.cpp sublayers/mlp.cpp sublayers/moe.cpp sublayers/projections.cpp
+          sublayers/qkv_projection.cpp sublayers/shared_expert.cpp
+  USES blocks
   LIBRARIES OpenMP::OpenMP_CXX)
 zerotrain_hot_sources(initial_weights.cpp)

@@ -1,163 +1,197 @@
+// A decoder layer: a list of sublayers, each between its norms, that add to the residual stream.
 #include <ATen/TensorOperators.h>
 #include <c10/core/GradMode.h>
 
 #include "kernels/autograd.h"
-#include "models/feed_forward/feed_forward.h"
-#include "models/feed_forward/layer_embedding.h"
-#include "models/mixers/mixer.h"
-#include "models/token_batch.h"
+#include "models/sublayers/sublayer.h"
 
 namespace zerotrain {
 namespace {
 
-// The features of a token that the layers up to this one pass on, besides the hidden ones.
-int64_t features_passed_on(const Architecture& model, int64_t layer) {
-  int64_t features = model.layers[layer].embedding ? model.width : 0;
-  for (const LayerSpec& earlier : std::span(model.layers).first(layer + 1)) {
-    const auto* attention = std::get_if<AttentionSpec>(&earlier.mixer);
-    if (attention != nullptr && attention->lends)
-      features += 2 * attention->kv_heads * attention->head_size;
-  }
-  return features;
+// How many values of each token the layers up to this one pass on, besides the hidden states.
+int64_t values_passed_on(const Architecture& model, int64_t layer) {
+  const std::vector<SublayerTraits> so_far = model.traits(layer + 1);
+  int64_t values =
+      std::ranges::any_of(so_far, &SublayerTraits::reads_embeddings) ? model.hidden_size : 0;
+  for (const SublayerTraits& sublayer : so_far) values += sublayer.passed_on;
+  return values;
 }
 
-class DecoderLayer final : public Block {
+// Under recomputation, a long tile goes through a token-wise sublayer in chunks of this many
+// tokens. With no more than 8 chunks, a 16-bit gradient loses little to the repeated rounding.
+int64_t chunk_tokens(int64_t tokens) {
+  return std::min(tokens, std::max<int64_t>(8192, ceil_div(tokens, 8)));
+}
+
+class DecoderLayer final : public LanguageBlock {
  public:
   DecoderLayer(const Blueprint& blueprint, const LayerSpec& spec, int64_t layer)
-      : width_(blueprint.architecture.width),
-        passed_on_(features_passed_on(blueprint.architecture, layer)),
-        parallel_(spec.parallel),
-        balanced_experts_(spec.experts() != nullptr && blueprint.architecture.balancing_weight > 0
-                              ? spec.experts()->count
-                              : 0),
-        mixer_norm_(norm_in_layer(blueprint, parameters_, layer, spec.mixer_norm).value()),
-        feed_forward_norm_(norm_in_layer(blueprint, parameters_, layer, spec.feed_forward_norm)),
-        mixer_output_norm_(norm_in_layer(blueprint, parameters_, layer, spec.mixer_output_norm)),
-        feed_forward_output_norm_(
-            norm_in_layer(blueprint, parameters_, layer, spec.feed_forward_output_norm)) {
-    const std::string prefix = blueprint.architecture.names.of_layer(layer);
-    std::visit([&](const auto& kind) { mixer_ = make_mixer(kind, blueprint, parameters_, prefix); },
-               spec.mixer);
-    std::visit(
-        [&](const auto& kind) {
-          feed_forward_ = make_feed_forward(kind, blueprint, parameters_, layer);
-        },
-        spec.feed_forward);
-    if (spec.embedding) embedding_.emplace(*spec.embedding, blueprint, parameters_, layer);
+      : hidden_size_(blueprint.architecture.hidden_size),
+        passed_on_(values_passed_on(blueprint.architecture, layer)),
+        branches_(spec.sublayers.size()) {
+    const SublayerSite site{blueprint, parameters_, layer};
+    const auto norm = [&](const std::string& module) {
+      return norm_in_layer(blueprint, parameters_, layer, module);
+    };
+    for (size_t i = 0; i < branches_.size(); ++i)
+      branches_[i].input_norm = norm(spec.sublayers[i].input_norm);
+    for (size_t i = 0; i < branches_.size(); ++i)
+      branches_[i].output_norm = norm(spec.sublayers[i].output_norm);
+    for (size_t i = 0; i < branches_.size(); ++i) {
+      branches_[i].parallel = spec.sublayers[i].parallel;
+      branches_[i].sublayer = std::visit(
+          [&](const auto& kind) { return make_sublayer(kind, site); }, spec.sublayers[i].kind);
+    }
     if (spec.output_scale.empty()) return;
-    Parameter scale = Parameter::whole(prefix + spec.output_scale, {1}, {.mean = 1});
+    Parameter scale = Parameter::whole(site.prefix() + spec.output_scale, {1}, {.mean = 1});
     scale.replication = blueprint.plan.replicated();
     scale.trainable = !blueprint.tuning.freezes_some();
     scale.constant = true;
     output_scale_ = parameters_.add(std::move(scale));
   }
 
-  std::span<const Parameter> parameters() const override { return parameters_.all(); }
-
   Tensors forward(const Tensors& weights, const Tensors& inputs,
-                  const BlockContext& context) const override {
-    Tensors* cache = context.batch.cache ? &(*context.batch.cache)[this] : nullptr;
+                  const BlockContext& block_context) const override {
+    const ForwardContext context(block_context);
     Residual residual = Residual::from(inputs);
-    const Normalized first = mixer_norm_(weights, residual.hidden, {}, context);
-    at::Tensor mixed = (*mixer_)(weights, mixer_norm_.features_of(first, weights, context),
-                                 residual, cache, context);
-    at::Tensor* routing = balanced_experts_ > 0 && context.learns ? &residual.routing : nullptr;
-    const int64_t tokens = mixed.size(0);
-    at::Tensor& hidden = residual.hidden;
-    hidden = context.recompute_block && tokens_in_a_piece(tokens) < tokens
-                 ? finish_in_pieces(weights, first, mixed, context)
-                 : finish(weights, first, std::move(mixed), routing, context);
-    if (embedding_) hidden = hidden + (*embedding_)(weights, hidden, residual.embedded, context);
-    if (output_scale_) hidden = hidden * output_scale_.in(weights).detach();
+    // The sublayers share one cache, so at most one of a layer's may keep anything there.
+    Tensors* cache = context.batch.cache ? &(*context.batch.cache)[this] : nullptr;
+    ResidualStream stream{.input = {.sum = residual.hidden}};
+    for (const Branch& branch : branches_) {
+      if (runs_in_chunks(branch, context.recompute_block, residual.hidden.size(0))) {
+        run_in_chunks(branch, stream, weights, context);
+      } else {
+        run(branch, stream, weights, residual, cache, context);
+      }
+    }
+    residual.hidden = settled(stream, weights, context);
+    if (output_scale_) residual.hidden = residual.hidden * output_scale_.in(weights).detach();
     return residual.as_outputs();
   }
 
-  ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
-    const int64_t hidden = batch.bytes_of(width_);
+  Cost cost(const PlannedBatch& batch) const override {
+    const int64_t hidden = batch.bytes_of(hidden_size_);
     // What is passed on is counted as if it were copied, as it is on its way to the host.
-    const int64_t output = hidden + (batch.recompute_block ? batch.bytes_of(passed_on_) : 0) +
-                           2 * balanced_experts_ * batch.tokens * int64_t{sizeof(float)};
-    const int64_t norm_inputs =
-        (parallel_ ? 0 : 1) + (mixer_output_norm_ ? 1 : 0) + (feed_forward_output_norm_ ? 1 : 0);
-    const SublayerBytes mixer = mixer_->bytes(batch);
-    const int64_t kept =
-        mixer.kept + (embedding_ ? batch.bytes_of(embedding_->kept_features()) : 0);
-    PlannedBatch piece = batch;
-    if (batch.recompute_block) piece.tokens = tokens_in_a_piece(batch.tokens);
-    const SublayerBytes feed_forward = feed_forward_->bytes(piece);
-    if (piece.tokens < batch.tokens) {
-      const int64_t of_piece =
-          piece.bytes_of((norm_inputs + 1) * width_) + feed_forward.kept + feed_forward.backward;
-      return {output, kept + hidden, 3 * hidden + std::max(of_piece, mixer.backward - hidden)};
+    Cost total{.output_bytes = hidden + (batch.recompute_block ? batch.bytes_of(passed_on_) : 0)};
+    int64_t scratch = 0;
+    for (const Branch& branch : branches_) {
+      Cost own = branch.sublayer->cost(batch);
+      int64_t norm_inputs = branch.output_norm ? 1 : 0;
+      // The first norm reads the layer's own input, which the planner counts.
+      if (branch.input_norm && !branch.parallel && &branch != &branches_.front()) ++norm_inputs;
+      if (runs_in_chunks(branch, batch.recompute_block, batch.tokens)) {
+        PlannedBatch chunk = batch;
+        chunk.tokens = chunk_tokens(batch.tokens);
+        const Cost of_chunk = branch.sublayer->cost(chunk);
+        own.saved_bytes = hidden;
+        own.scratch_bytes = chunk.bytes_of((norm_inputs + 1) * hidden_size_) +
+                            of_chunk.saved_bytes + of_chunk.scratch_bytes;
+      } else {
+        total.saved_bytes += norm_inputs * hidden;
+      }
+      // A sublayer has released what it saved before the backward of an earlier one starts.
+      scratch = std::max(own.scratch_bytes, scratch - own.saved_bytes);
+      total.add(own);
     }
-    // The feed-forward has let go of what it kept before the mixer's backward starts.
-    return {output, kept + norm_inputs * hidden + feed_forward.kept,
-            3 * hidden + std::max(feed_forward.backward, mixer.backward - feed_forward.kept)};
+    total.scratch_bytes = 3 * hidden + scratch;
+    return total;
   }
 
  private:
-  // Under recomputation, the tokens that go through the feed-forward at once. With no more than 8
-  // pieces, a 16-bit gradient comes to little harm. A piece has no way to pass its routing on.
-  int64_t tokens_in_a_piece(int64_t tokens) const {
-    return balanced_experts_ > 0 ? tokens
-                                 : std::min(tokens, std::max<int64_t>(8192, ceil_div(tokens, 8)));
+  struct Branch {
+    std::optional<Norm> input_norm;
+    std::unique_ptr<Sublayer> sublayer;
+    std::optional<Norm> output_norm;
+    bool parallel = false;
+  };
+
+  // The residual stream between two sublayers. A sublayer's result waits beside it, so that the
+  // next input norm can add it in the same kernel.
+  struct ResidualStream {
+    Normalized input;              // of the last sublayer; `input.sum` is the stream itself
+    const Norm* norm = nullptr;    // that made `input`
+    Tensors results;               // that are still to be added; several after parallel sublayers
+    const Branch* last = nullptr;  // if its output norm is still to be applied to the last result
+  };
+
+  static bool runs_in_chunks(const Branch& branch, bool recomputes, int64_t tokens) {
+    return recomputes && chunk_tokens(tokens) < tokens && branch.sublayer->is_token_wise();
   }
 
-  bool is_result_unread(const BlockContext& context) const {
-    return context.running_again && !embedding_;
+  // Backward recomputes a block only for its graph, so the values of the last result are not read.
+  bool is_result_unread(const Branch& branch, const ForwardContext& context) const {
+    return context.is_recomputing && &branch == &branches_.back();
   }
 
-  // From the mixer's result to the feed-forward's, token by token.
-  at::Tensor finish(const Tensors& weights, const Normalized& first, at::Tensor mixed,
-                    at::Tensor* routing, const BlockContext& context) const {
-    mixed = normalized_if(mixer_output_norm_, weights, mixed, context);
-    const Norm& norm = feed_forward_norm_ ? *feed_forward_norm_ : mixer_norm_;
-    const bool in_place = feed_forward_norm_ && !parallel_ && !feed_forward_output_norm_ &&
-                          feed_forward_->can_add_in_place();
-    const Normalized second =
-        feed_forward_norm_
-            ? norm(weights, first.sum,
-                   {parallel_ ? at::Tensor() : std::exchange(mixed, {}), in_place}, context)
-            : first;
-    const Onto onto = in_place ? Onto{second.sum, is_result_unread(context)} : Onto{};
-    at::Tensor result = (*feed_forward_)(
-        weights, {norm.features_of(second, weights, context), second.sum, onto, routing}, context);
-    if (in_place) return result;
-    result = second.sum + normalized_if(feed_forward_output_norm_, weights, result, context);
-    return parallel_ ? result + mixed : result;
+  // Adds the waiting results to the stream, but for the first `left` of them.
+  static at::Tensor settled(ResidualStream& stream, const Tensors& weights,
+                            const ForwardContext& context, size_t left = 0) {
+    if (const Branch* last = std::exchange(stream.last, nullptr))
+      stream.results.back() =
+          normalized_if(last->output_norm, weights, stream.results.back(), context);
+    for (; stream.results.size() > left; stream.results.pop_back())
+      stream.input.sum = stream.input.sum + stream.results.back();
+    return stream.input.sum;
   }
 
-  at::Tensor finish_in_pieces(const Tensors& weights, const Normalized& first,
-                              const at::Tensor& mixed, const BlockContext& context) const {
-    const auto finish_piece = [this, weights, &context](const Tensors& own, Range tokens) {
-      const Batch piece = tokens_of(context.batch, tokens);
-      const BlockContext of_piece{
-          .batch = piece,
-          .training = context.training,
-          .kernels = context.kernels,
-          .tensor_group = context.tensor_group,
-          .dropout_key = context.dropout_key,
-          .running_again = c10::GradMode::is_enabled(),
-          .tallies = context.running_again ? at::Tensor() : context.tallies};
-      return finish(weights, {own[2], own[0], own[0].detach()}, own[1], nullptr, of_piece);
+  void run(const Branch& branch, ResidualStream& stream, const Tensors& weights, Residual& shared,
+           Tensors* cache, const ForwardContext& context) const {
+    const size_t left = branch.parallel ? stream.results.size() : branch.input_norm ? 1 : 0;
+    const at::Tensor hidden = settled(stream, weights, context, left);
+    const bool adds_in_norm = !branch.parallel && !stream.results.empty();
+    // Only a sum that the norm has just made may be changed in place.
+    const bool in_place =
+        adds_in_norm && !branch.output_norm && branch.sublayer->can_add_in_place();
+    if (branch.input_norm) {
+      const at::Tensor addend = adds_in_norm ? std::exchange(stream.results, {})[0] : at::Tensor();
+      stream.input = (*branch.input_norm)(weights, hidden, {addend, in_place}, context);
+      stream.norm = &*branch.input_norm;
+    } else if (!branch.parallel) {
+      stream.input = {.out = hidden, .sum = hidden};
+      stream.norm = nullptr;
+    }
+
+    const Features normalized = stream.norm != nullptr
+                                    ? stream.norm->features_of(stream.input, weights, context)
+                                    : Features{stream.input.out};
+    const Onto onto = in_place ? Onto{stream.input.sum, is_result_unread(branch, context)} : Onto{};
+    at::Tensor result =
+        (*branch.sublayer)(weights, {normalized, stream.input.sum, shared, cache, onto}, context);
+    if (in_place) {
+      stream.input.sum = std::move(result);
+    } else {
+      stream.results.push_back(std::move(result));
+      stream.last = &branch;
+    }
+  }
+
+  // Each chunk is recomputed once more in backward, so only one chunk's activations exist at a
+  // time.
+  void run_in_chunks(const Branch& branch, ResidualStream& stream, const Tensors& weights,
+                     const ForwardContext& context) const {
+    const bool shares_norm = branch.parallel && !branch.input_norm;
+    Tensors inputs = {stream.input.sum, shares_norm ? stream.input.out : at::Tensor()};
+    std::ranges::copy(stream.results, std::back_inserter(inputs));
+    const auto run_chunk = [this, &branch, weights, context, norm = stream.norm,
+                            last = stream.last](const Tensors& own, Range tokens) {
+      ForwardContext of_chunk = context;
+      of_chunk.batch = context.batch.slice(tokens);
+      of_chunk.is_recomputing = c10::GradMode::is_enabled();
+      if (context.is_recomputing) of_chunk.accumulators.reset();
+      ResidualStream chunk{
+          {own[1], own[0], own[0].detach()}, norm, {own.begin() + 2, own.end()}, last};
+      Residual unused;
+      run(branch, chunk, weights, unused, nullptr, of_chunk);
+      return settled(chunk, weights, of_chunk);
     };
-    return in_pieces(
-        {first.sum, mixed, feed_forward_norm_ ? at::Tensor() : first.out},
-        {finish_piece, weights, tokens_in_a_piece(mixed.size(0)), is_result_unread(context)});
+    const at::Tensor sum = in_pieces(inputs, {run_chunk, weights, chunk_tokens(inputs[0].size(0)),
+                                              is_result_unread(branch, context)});
+    stream = {.input = {.sum = sum}};
   }
 
-  int64_t width_;
+  int64_t hidden_size_;
   int64_t passed_on_;
-  bool parallel_;
-  int64_t balanced_experts_;  // 0 unless it adds to the routers' loss
-  ParameterList parameters_;
-  Norm mixer_norm_;
-  std::optional<Norm> feed_forward_norm_;
-  std::optional<Norm> mixer_output_norm_;
-  std::optional<Norm> feed_forward_output_norm_;
-  std::unique_ptr<Mixer> mixer_;
-  std::unique_ptr<FeedForward> feed_forward_;
-  std::optional<LayerEmbedding> embedding_;
+  std::vector<Branch> branches_;
   ParameterList::Handle output_scale_;
 };
 

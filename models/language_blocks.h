@@ -1,24 +1,39 @@
 // The blocks of a decoder-only language model.
 #pragma once
 
-#include "models/layers.h"
+#include "models/block_parts.h"
 
 namespace zerotrain {
 
-// What passes from one to the next. What the model has no use for is undefined.
+// What passes from one block to the next. A tensor that the model has no use for is undefined.
 struct Residual {
   static Residual from(const Tensors& in) {
     return {in[0], {in[1], in[2]}, {in[3], in[4]}, in[5], in[6]};
   }
   Tensors as_outputs() const {
-    return {hidden, rotary[0], rotary[1], lent[0], lent[1], embedded, routing};
+    return {hidden, rope[0], rope[1], shared_kv[0], shared_kv[1], embedded, routing};
   }
 
-  at::Tensor hidden;                 // [tokens, width]
-  std::array<at::Tensor, 2> rotary;  // a table for each of the architecture's
-  std::array<at::Tensor, 2> lent;    // keys and values, for layers with the same of those
-  at::Tensor embedded;               // the first `hidden`
-  at::Tensor routing;                // as in feed_forward/balancing.h
+  at::Tensor hidden;                    // [tokens, hidden_size]
+  std::array<at::Tensor, 2> rope;       // a table for each of Architecture::rope
+  std::array<at::Tensor, 2> shared_kv;  // keys and values, for later layers with that RoPE
+  at::Tensor embedded;                  // the first layer's input
+  at::Tensor routing;                   // see sublayers/balancing.h
+};
+
+// A block of a language model. It takes the batches of token_batch.h.
+class LanguageBlock : public Block {
+ public:
+  virtual Cost cost(const PlannedBatch& batch) const = 0;
+
+  std::span<const Parameter> parameters() const final { return parameters_.all(); }
+  ActivationBytes activation_bytes(const PlannedBatch& batch) const final {
+    const Cost own = cost(batch);
+    return {own.output_bytes, own.saved_bytes, own.scratch_bytes};
+  }
+
+ protected:
+  ParameterList parameters_;
 };
 
 std::shared_ptr<Block> make_embedding_block(const Blueprint& blueprint);

@@ -1,11 +1,12 @@
 #pragma once
 
-#include "core/aten.h"
 #include "core/slice.h"
-#include "models/architecture.h"
-#include "models/split_plan.h"
-#include "models/tuning_plan.h"
-#include "zerotrain/block.h"
+#include "device/aten.h"
+#include "engine/blocks/tensor_spec.h"
+#include "models/cost.h"
+#include "models/lora/tuning_plan.h"
+#include "models/parallel/tensor_parallel_plan.h"
+#include "models/spec/architecture.h"
 
 namespace zerotrain {
 
@@ -13,21 +14,7 @@ namespace zerotrain {
 Model build_language_model(const Architecture& architecture,
                            const TensorParallelism& parallelism = {}, const Tuning& tuning = {});
 
-// A named tensor of the model, whole.
-struct TensorSpec {
-  std::string name;
-  Shape shape;
-  Initializer initializer;
-  bool trainable = true;
-};
-
-// Every tensor once, in the order of first use.
-std::vector<TensorSpec> tensors_of(const Model& model);
-
-// How many of its elements each token is multiplied by.
-int64_t elements_multiplied(const TensorSpec& tensor, const Architecture& architecture);
-
-// What generation keeps of a sequence, on all tensor-parallel ranks together.
-int64_t cache_bytes(const Architecture& architecture, const PlannedBatch& batch);
+// The sum over the blocks of a model that `build_language_model` made, without their scratch.
+Cost cost_of(const Model& model, const PlannedBatch& batch);
 
 }  // namespace zerotrain

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "core/error.h"
-#include "models/tensor_parallel.h"
+#include "models/parallel/collectives.h"
 
 namespace zerotrain {
 namespace {
@@ -86,20 +86,21 @@ Linear::Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec
                       blueprint.tuning.trains(projection.module + ".weight"),
                       spec.bias && blueprint.tuning.trains(projection.module + ".bias"));
   };
-  for (const Spec& run : runs_of(spec, treatment)) add_product(blueprint, parameters, run);
+  for (const Spec& run : runs_of(spec, treatment)) add_matmul(blueprint, parameters, run);
   if (spec.is_tunable || blueprint.tuning.names_in_full(spec.projections.front().module))
     add_adapters(blueprint, parameters, spec);
 }
 
-void Linear::add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec) {
+void Linear::add_matmul(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec) {
   const Replication& replication = spec.projections.front().replication;
   Parameter weight = layout_ == WeightLayout::kOutIn ? out_in_weight(spec) : in_out_weight(spec);
   weight.initializer.deviation = spec.deviation;
   weight.replication = replication;
   weight.trainable = blueprint.tuning.trains(weight.name);
   weight.quantized = spec.is_tunable && blueprint.tuning.quantizes(weight.name);
-  weight.claims_sink = true;
+  weight.overwrites_gradient = true;
   keeps_input_ |= weight.trainable;
+  flops_per_token_ += matmul_flops(weight.size(), weight.trainable);
   Product& product = products_.emplace_back(Product{parameters.add(std::move(weight))});
   if (!spec.bias) return;
   Parameter bias = output_rows(spec, ".bias", {});
@@ -126,6 +127,7 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
     const LoraOptions* lora = blueprint.tuning.adapter_for(first.module);
     if (lora == nullptr) continue;
     Parameter up = output_rows(part, kLoraUp, {lora->rank});
+    flops_per_token_ += matmul_flops(up.size(), /*trains=*/true);
     up.replication = row_split_ ? on_every_rank : first.replication;
     // The parts of a fused module share its one matrix down.
     if (const std::string down = formatted("{}{}", first.module, kLoraDown);
@@ -155,12 +157,13 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
   // As in PEFT: uniform within one over the root of the inputs.
   down.initializer = {.deviation = 1 / std::sqrt(3 * spec.module_inputs), .uniform = true};
   down.replication = row_split_ ? Replication{} : on_every_rank;
+  flops_per_token_ += matmul_flops(down.size(), /*trains=*/true);
   down_ = parameters.add(std::move(down));
   keeps_input_ = true;
 }
 
 Reduced Linear::reduce(const Tensors& weights, const Features& x,
-                       const BlockContext& context) const {
+                       const ForwardContext& context) const {
   if (adapters_.empty()) return {.input = x};
   std::vector<Dropout> dropouts;
   for (const DropoutSite& site : adapter_dropouts_) {
@@ -180,7 +183,7 @@ at::Tensor Linear::adapted(const at::Tensor& y, const at::Tensor& reduced,
 }
 
 at::Tensor Linear::operator()(const Tensors& weights, const Features& x,
-                              const BlockContext& context, const Onto& onto) const {
+                              const ForwardContext& context, const Onto& onto) const {
   const auto [reduced, input] = reduce(weights, x, context);
   Tensors parts;
   for (const auto& [weight, bias] : products_) {
@@ -189,7 +192,7 @@ at::Tensor Linear::operator()(const Tensors& weights, const Features& x,
   }
   at::Tensor y = adapted(parts.size() == 1 ? parts[0] : at::cat(parts, 1), reduced, weights);
   if (!row_split_) return y;
-  y = leave_split_region(y, context.tensor_group);
+  y = leave_tensor_parallel_region(y, context.tensor_group);
   return products_[0].bias ? y + products_[0].bias.in(weights) : y;
 }
 

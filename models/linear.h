@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/low_rank.h"
-#include "models/layers.h"
+#include "models/block_parts.h"
 
 namespace zerotrain {
 
@@ -32,7 +32,7 @@ class Linear {
   Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
 
   // A row split returns the sum over the ranks.
-  at::Tensor operator()(const Tensors& weights, const Features& x, const BlockContext& context,
+  at::Tensor operator()(const Tensors& weights, const Features& x, const ForwardContext& context,
                         const Onto& onto = {}) const;
   bool can_add_in_place() const {
     return !row_split_ && products_.size() == 1 && !products_[0].bias;
@@ -43,6 +43,8 @@ class Linear {
   bool drops() const { return !adapter_dropouts_.empty(); }
   // The features a token that the adapters keep besides.
   int64_t adapter_features() const { return adapter_features_; }
+  // Of forward and backward, with the adapters.
+  int64_t flops_per_token() const { return flops_per_token_; }
 
  private:
   struct Product {
@@ -56,9 +58,9 @@ class Linear {
     ParameterList::Handle up;
   };
 
-  void add_product(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
+  void add_matmul(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
-  Reduced reduce(const Tensors& weights, const Features& x, const BlockContext& context) const;
+  Reduced reduce(const Tensors& weights, const Features& x, const ForwardContext& context) const;
   at::Tensor adapted(const at::Tensor& y, const at::Tensor& reduced, const Tensors& weights) const;
 
   WeightLayout layout_ = WeightLayout::kOutIn;
@@ -70,6 +72,7 @@ class Linear {
   std::vector<DropoutSite> adapter_dropouts_;  // one for each of those, or none
   double adapter_scale_ = 1;
   int64_t adapter_features_ = 0;
+  int64_t flops_per_token_ = 0;
 };
 
 }  // namespace zerotrain

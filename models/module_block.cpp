@@ -2,9 +2,9 @@
 
 #include <torch/nn/module.h>
 
-#include "core/aten.h"
 #include "core/error.h"
 #include "core/random.h"
+#include "device/aten.h"
 
 namespace zerotrain {
 namespace {

@@ -10,6 +10,9 @@
 namespace zerotrain {
 namespace {
 
+constexpr size_t kInputs = 3;
+constexpr size_t kTargets = 2;  // the objective's inputs follow
+
 KeyedRandom random_of(const Sequence& sequence) {
   KeyedRandom random(sequence.number);
   for (const int32_t token : sequence.tokens) random = random.with(token);
@@ -28,8 +31,8 @@ int64_t Sequence::target_count() const {
                                [](int32_t label) { return label != kIgnoredLabel; });
 }
 
-Batch training_batch(std::span<const Sequence> sequences) {
-  Batch batch;
+TokenBatch TokenBatch::of(std::span<const Sequence> sequences) {
+  TokenBatch batch;
   std::vector<int64_t> ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> keys;
@@ -37,9 +40,9 @@ Batch training_batch(std::span<const Sequence> sequences) {
   std::vector<int64_t> target_ids;
   for (const Sequence& sequence : sequences) {
     if (sequence.tokens.empty()) continue;
-    batch.sequence_lengths.push_back(std::ssize(sequence.tokens));
+    batch.sequences.add(std::ssize(sequence.tokens), std::ssize(sequence.tokens));
     const KeyedRandom random = random_of(sequence);
-    batch.key = random.bits(batch.key);
+    batch.dropout_key = random.bits(batch.dropout_key);
     for (size_t i = 0; i < sequence.tokens.size(); ++i) {
       if (i + 1 < sequence.labels.size() && sequence.labels[i + 1] != kIgnoredLabel) {
         target_rows.push_back(std::ssize(ids));
@@ -50,69 +53,107 @@ Batch training_batch(std::span<const Sequence> sequences) {
       keys.push_back(static_cast<uint32_t>(random.bits(i)));
     }
   }
-  batch.inputs = {tensor_of(ids), tensor_of(positions), tensor_of(keys)};
-  batch.targets = {tensor_of(target_rows), tensor_of(target_ids)};
+  batch.ids = tensor_of(ids);
+  batch.positions = tensor_of(positions);
+  batch.dropout_keys = tensor_of(keys);
+  batch.target_rows = tensor_of(target_rows);
+  batch.target_ids = tensor_of(target_ids);
   return batch;
+}
+
+TokenBatch TokenBatch::from(const Batch& batch) {
+  if (batch.inputs.size() != kInputs || batch.targets.size() < kTargets)
+    throw InputError("a language model takes only the batches of <zerotrain/tokens.h>");
+  TokenBatch typed{.ids = batch.inputs[0],
+                   .positions = batch.inputs[1],
+                   .dropout_keys = batch.inputs[2],
+                   .target_rows = batch.targets[0],
+                   .target_ids = batch.targets[1]};
+  for (const int64_t length : batch.sequence_lengths)
+    typed.sequences.add(length, batch.cached_tokens + length);
+  typed.dropout_key = batch.key;
+  typed.cache = batch.cache;
+  typed.objective = batch.objective;
+  typed.objective_inputs.assign(batch.targets.begin() + kTargets, batch.targets.end());
+  return typed;
+}
+
+Batch TokenBatch::as_batch() const {
+  Batch batch;
+  batch.inputs = {ids, positions, dropout_keys};
+  batch.targets = {target_rows, target_ids};
+  std::ranges::copy(objective_inputs, std::back_inserter(batch.targets));
+  batch.sequence_lengths = sequences.query_lengths();
+  batch.cache = cache;
+  batch.key = dropout_key;
+  batch.objective = objective;
+  batch.cached_tokens = sequences.key_offsets.back() - sequences.query_offsets.back();
+  return batch;
+}
+
+TokenBatch TokenBatch::slice(Range tokens) const {
+  TokenBatch part;
+  for (const auto field : {&TokenBatch::ids, &TokenBatch::positions, &TokenBatch::dropout_keys})
+    part.*field = (this->*field).narrow(0, tokens.begin, tokens.size());
+  part.dropout_key = dropout_key;
+  return part;
+}
+
+Batch training_batch(std::span<const Sequence> sequences) {
+  return TokenBatch::of(sequences).as_batch();
 }
 
 Batch logits_batch(std::span<const Sequence> sequences) {
-  Batch batch = training_batch(sequences);
-  batch.targets[kTargetIds].reset();
-  return batch;
+  TokenBatch batch = TokenBatch::of(sequences);
+  batch.target_ids.reset();
+  return batch.as_batch();
 }
 
 Batch log_probability_batch(std::span<const Sequence> sequences) {
-  Batch batch = training_batch(sequences);
+  TokenBatch batch = TokenBatch::of(sequences);
   batch.objective = [](const at::Tensor& log_probabilities, const BlockContext& /*context*/) {
     return log_probabilities;
   };
-  return batch;
+  return batch.as_batch();
 }
 
 int64_t tokens_of_training_batch(const Batch& batch) {
-  if (batch.inputs.size() != kTokenKeys + 1 || batch.targets.size() != kTargetIds + 1 ||
-      !batch.targets[kTargetIds].defined() || batch.objective)
+  if (batch.inputs.size() != kInputs || batch.targets.size() != kTargets ||
+      !TokenBatch::from(batch).target_ids.defined() || batch.objective)
     throw InputError("a language model gives its loss only for the batches of training_batch");
-  return batch.inputs[kTokenIds].size(0);
+  return TokenBatch::from(batch).ids.size(0);
 }
 
 Batch end_to_end(std::span<const Batch> parts) {
   if (parts.size() == 1) return parts[0];
-  Batch whole = training_batch({});
-  std::vector<Tensors> inputs;
-  std::vector<Tensors> targets;
-  for (const at::Tensor& none : whole.inputs) inputs.push_back({none});
-  for (const at::Tensor& none : whole.targets) targets.push_back({none});
-  int64_t first_row = 0;
-  for (const Batch& part : parts) {
-    for (size_t i = 0; i < inputs.size(); ++i) inputs[i].push_back(part.inputs[i].cpu());
-    targets[kTargetRows].push_back(part.targets[kTargetRows].cpu().add(first_row));
-    targets[kTargetIds].push_back(part.targets[kTargetIds].cpu());
-    std::ranges::copy(part.sequence_lengths, std::back_inserter(whole.sequence_lengths));
-    whole.key = KeyedRandom(whole.key).bits(part.key);
-    first_row += tokens_of_training_batch(part);
+  TokenBatch joined;
+  std::vector<TokenBatch> typed = {TokenBatch::of({})};  // so that there is something to join
+  for (const Batch& batch : parts) {
+    TokenBatch& part = typed.emplace_back(TokenBatch::from(batch));
+    part.target_rows = part.target_rows.add(joined.sequences.query_offsets.back());
+    for (const int64_t length : batch.sequence_lengths) joined.sequences.add(length, length);
+    joined.dropout_key = KeyedRandom(joined.dropout_key).bits(part.dropout_key);
   }
-  for (size_t i = 0; i < inputs.size(); ++i) whole.inputs[i] = at::cat(inputs[i]);
-  for (size_t i = 0; i < targets.size(); ++i) whole.targets[i] = at::cat(targets[i]);
-  return whole;
-}
-
-Batch tokens_of(const Batch& batch, Range tokens) {
-  Batch part{.key = batch.key};
-  for (const at::Tensor& input : batch.inputs)
-    part.inputs.push_back(input.narrow(0, tokens.begin, tokens.size()));
-  return part;
+  for (const auto field : {&TokenBatch::ids, &TokenBatch::positions, &TokenBatch::dropout_keys,
+                           &TokenBatch::target_rows, &TokenBatch::target_ids}) {
+    Tensors tensors;
+    for (const TokenBatch& part : typed) tensors.push_back((part.*field).cpu());
+    joined.*field = at::cat(tensors);
+  }
+  return joined.as_batch();
 }
 
 Batch generation_batch(std::span<const int32_t> tokens, int64_t position,
                        std::shared_ptr<BlockCache> cache) {
   const int64_t count = std::ssize(tokens);
   if (count == 0) return logits_batch({});
-  return {.inputs = {tensor_of({tokens.begin(), tokens.end()}),
-                     at::arange(position, position + count, at::kLong)},
-          .targets = {tensor_of({count - 1}), {}},
-          .sequence_lengths = {count},
-          .cache = std::move(cache)};
+  TokenBatch batch;
+  batch.ids = tensor_of({tokens.begin(), tokens.end()});
+  batch.positions = at::arange(position, position + count, at::kLong);
+  batch.target_rows = tensor_of({count - 1});
+  batch.sequences.add(count, position + count);
+  batch.cache = std::move(cache);
+  return batch.as_batch();
 }
 
 }  // namespace zerotrain

@@ -1,26 +1,44 @@
-// What the batches of language models hold.
 #pragma once
 
 #include "core/slice.h"
+#include "kernels/attention/sequence_layout.h"
 #include "zerotrain/tokens.h"
 
 namespace zerotrain {
 
-// Places in Batch::inputs and Batch::targets. Without target ids, the model returns the logits of
-// the target rows in place of a loss.
-constexpr size_t kTokenIds = 0;
-constexpr size_t kPositions = 1;
-constexpr size_t kTokenKeys = 2;  // for dropout
-constexpr size_t kTargetRows = 0;
-constexpr size_t kTargetIds = 1;
+// A language model's batch, with named fields. The engine carries it as a plain Batch, whose
+// tensors it moves to the device without knowing what they are.
+struct TokenBatch {
+  static TokenBatch of(std::span<const Sequence> sequences);
+  // `batch` must have come from `as_batch`.
+  static TokenBatch from(const Batch& batch);
+  Batch as_batch() const;
 
-// Throws InputError for a batch of another kind.
+  // The inputs of some of the tokens, for work that treats each token alone.
+  TokenBatch slice(Range tokens) const;
+
+  // These three are int64 [tokens]. Generation has no dropout keys.
+  at::Tensor ids;
+  at::Tensor positions;
+  at::Tensor dropout_keys;
+  // These two are int64 [targets]: the tokens that predict a target, and what each should predict.
+  // Without `target_ids`, the model returns those tokens' logits in place of a loss.
+  at::Tensor target_rows;
+  at::Tensor target_ids;
+
+  SequenceLayout sequences;
+  uint64_t dropout_key = 0;           // stands for all of the sequences together
+  std::shared_ptr<BlockCache> cache;  // in generation only
+
+  // Replaces the cross-entropy, and may read `objective_inputs`.
+  decltype(Batch::objective) objective;
+  Tensors objective_inputs;
+};
+
+// Throws InputError unless `training_batch` made the batch.
 int64_t tokens_of_training_batch(const Batch& batch);
-// Training batches, as one.
+// Joins batches that `training_batch` made into one.
 Batch end_to_end(std::span<const Batch> parts);
-
-// The inputs of some of its tokens, for work that does not look beyond each.
-Batch tokens_of(const Batch& batch, Range tokens);
 
 // Continues the sequence in `cache`, which is `position` tokens long, and asks for the logits of
 // the next token. `tokens` may be empty.

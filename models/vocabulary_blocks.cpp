@@ -7,12 +7,11 @@
 #include "kernels/embedding.h"
 #include "kernels/head_loss.h"
 #include "kernels/linear.h"
-#include "models/feed_forward/balancing.h"
 #include "models/language_blocks.h"
-#include "models/rotary_table.h"
-#include "models/tallies.h"
-#include "models/tensor_parallel.h"
-#include "models/token_batch.h"
+#include "models/metric_accumulators.h"
+#include "models/parallel/collectives.h"
+#include "models/rope_table.h"
+#include "models/sublayers/balancing.h"
 
 namespace zerotrain {
 namespace {
@@ -27,7 +26,7 @@ class TokenRows {
     const std::vector<int64_t> ids = blueprint.tuning.token_rows_of(module);
     if (ids.empty()) return;
     Parameter rows = Parameter::whole(formatted("{}{}", module, kTokenRows),
-                                      {std::ssize(ids), blueprint.architecture.width});
+                                      {std::ssize(ids), blueprint.architecture.hidden_size});
     rows.replication = blueprint.plan.replicated();
     rows.replication.partial_gradient = split;
     rows_ = parameters.add(std::move(rows));
@@ -72,17 +71,18 @@ class TokenRows {
 // This rank's rows of the embedding or of the head.
 struct VocabularyTable {
   VocabularyTable(const Blueprint& blueprint, ParameterList& parameters, const std::string& module)
-      : vocabulary(blueprint.architecture.vocabulary), width(blueprint.architecture.width) {
+      : vocabulary(blueprint.architecture.vocabulary),
+        hidden_size(blueprint.architecture.hidden_size) {
     const Architecture& model = blueprint.architecture;
     std::vector<std::string> names = {module + ".weight"};
     if (model.tied_head) names = {model.names.embedding + ".weight", model.names.head + ".weight"};
     split = blueprint.plan.splits({{names, Split::kColumn}});
     rows = split ? blueprint.plan.share(vocabulary, "vocabulary") : Range{0, vocabulary};
-    const Shape shape = {vocabulary, model.width};
+    const Shape shape = {vocabulary, model.hidden_size};
     trains = blueprint.tuning.trains(names.front());
     weight =
         parameters.add({.name = names.front(),
-                        .shape = {rows.size(), model.width},
+                        .shape = {rows.size(), model.hidden_size},
                         .pieces = {Slice::of_box(names.front(), shape, Box::along(shape, 0, rows))},
                         .initializer = {.deviation = model.initial_deviation},
                         .replication = split ? Replication{} : blueprint.plan.replicated(),
@@ -92,7 +92,7 @@ struct VocabularyTable {
   }
 
   int64_t vocabulary;
-  int64_t width;
+  int64_t hidden_size;
   bool split;
   bool trains;
   Range rows;
@@ -100,81 +100,84 @@ struct VocabularyTable {
   TokenRows token_rows;
 };
 
-class EmbeddingBlock final : public Block {
+class EmbeddingBlock final : public LanguageBlock {
  public:
   explicit EmbeddingBlock(const Blueprint& blueprint)
       : table_(blueprint, parameters_, blueprint.architecture.names.embedding),
         padding_id_(blueprint.architecture.padding_id),
         scale_(blueprint.architecture.embedding_scale),
-        rotary_(blueprint.architecture.rotary),
-        passes_on_(blueprint.architecture.layers.front().embedding.has_value()),
+        rope_(blueprint.architecture.rope),
+        passes_on_(std::ranges::any_of(blueprint.architecture.traits(),
+                                       &SublayerTraits::reads_embeddings)),
         dropout_(blueprint.architecture.dropout.embedding, "embedding") {
     const Architecture& model = blueprint.architecture;
     if (model.names.positions.empty()) return;
-    Parameter positions =
-        Parameter::whole(model.names.positions + ".weight", {model.max_positions, model.width},
-                         {.deviation = model.initial_deviation});
+    Parameter positions = Parameter::whole(model.names.positions + ".weight",
+                                           {model.max_positions, model.hidden_size},
+                                           {.deviation = model.initial_deviation});
     blueprint.plan.splits({{{positions.name}, Split::kNone}});
     positions.replication = blueprint.plan.replicated();
     positions.trainable = blueprint.tuning.trains(positions.name);
     positions_ = parameters_.add(std::move(positions));
   }
 
-  std::span<const Parameter> parameters() const override { return parameters_.all(); }
-
-  Tensors forward(const Tensors& weights, const Tensors& inputs,
-                  const BlockContext& context) const override {
-    const at::Tensor& positions = inputs[kPositions];
-    at::Tensor hidden = look_up(weights, inputs[kTokenIds], context);
+  Tensors forward(const Tensors& weights, const Tensors& /*inputs*/,
+                  const BlockContext& block_context) const override {
+    const ForwardContext context(block_context);
+    const at::Tensor& positions = context.batch.positions;
+    at::Tensor hidden = look_up(weights, context.batch.ids, context);
     // As in transformers, the scale is rounded to the model's precision.
     if (scale_ != 1) hidden = hidden * hidden.new_full({}, scale_);
     if (positions_)
       hidden = hidden + look_up_rows(context.kernels, positions_.in(weights), positions);
     const auto table = [&](size_t kind) {
-      if (kind >= rotary_.size()) return at::Tensor();
-      return rotary_table_of(rotary_[kind], positions, context.batch.sequence_lengths);
+      if (kind >= rope_.size()) return at::Tensor();
+      return rope_table_of(rope_[kind], positions, context.batch.sequences);
     };
     hidden = dropout_(hidden, context);
     return Residual{.hidden = hidden,
-                    .rotary = {table(0), table(1)},
+                    .rope = {table(0), table(1)},
                     .embedded = passes_on_ ? hidden : at::Tensor()}
         .as_outputs();
   }
 
-  ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
-    const int64_t hidden = batch.tokens * table_.width * batch.element_bytes;
-    return {.output = hidden, .scratch = 2 * hidden};
+  Cost cost(const PlannedBatch& batch) const override {
+    const int64_t hidden = batch.tokens * table_.hidden_size * batch.element_bytes;
+    return {.scratch_bytes = 2 * hidden,
+            .output_bytes = hidden,
+            .all_reduces = {.forward_bytes = table_.split ? hidden : 0}};
   }
 
  private:
   at::Tensor look_up(const Tensors& weights, const at::Tensor& ids,
-                     const BlockContext& context) const {
+                     const ForwardContext& context) const {
     const int64_t first = table_.rows.begin;
     const at::Tensor own = table_.token_rows.replace_in(
         look_up_rows(context.kernels, table_.weight.in(weights), first > 0 ? ids - first : ids,
                      {padding_id_ - first, /*may_miss=*/table_.split}),
         ids, weights, context.kernels, table_.vocabulary);
-    return table_.split ? leave_split_region(own, context.tensor_group) : own;
+    return table_.split ? leave_tensor_parallel_region(own, context.tensor_group) : own;
   }
 
-  ParameterList parameters_;
   VocabularyTable table_;
   ParameterList::Handle positions_;
   int64_t padding_id_;
   double scale_;
-  std::vector<Rotary> rotary_;
+  std::vector<Rope> rope_;
   bool passes_on_;  // the embeddings, for every layer
   DropoutSite dropout_;
 };
 
-class HeadBlock final : public Block {
+class HeadBlock final : public LanguageBlock {
  public:
   explicit HeadBlock(const Blueprint& blueprint)
       : norm_(blueprint, parameters_, blueprint.architecture.names.final_norm),
         table_(blueprint, parameters_, blueprint.architecture.names.head),
-        cap_(blueprint.architecture.logit_cap),
+        cap_(blueprint.architecture.logit_softcap),
         balancing_weight_(blueprint.architecture.balancing_weight),
-        routed_layers_(std::ranges::count_if(blueprint.architecture.layers, &LayerSpec::experts)) {
+        routed_layers_(std::ranges::count_if(
+            blueprint.architecture.traits(),
+            [](const SublayerTraits& sublayer) { return sublayer.experts.has_value(); })) {
     if (!blueprint.architecture.head_bias) return;
     const std::string name = blueprint.architecture.names.head + ".bias";
     const Shape shape = {table_.vocabulary};
@@ -187,30 +190,29 @@ class HeadBlock final : public Block {
                          .bias_or_norm = true});
   }
 
-  std::span<const Parameter> parameters() const override { return parameters_.all(); }
-
   Tensors forward(const Tensors& weights, const Tensors& inputs,
-                  const BlockContext& context) const override {
-    const Tensors& targets = context.batch.targets;
+                  const BlockContext& block_context) const override {
+    const ForwardContext context(block_context);
+    const TokenBatch& batch = context.batch;
     Communicator& group = context.tensor_group;
     // Tokens that predict nothing need no logits.
     const Residual residual = Residual::from(inputs);
     at::Tensor hidden =
-        norm_(weights, residual.hidden.index_select(0, targets[kTargetRows]), {}, context).out;
-    if (table_.split) hidden = enter_split_region(hidden, group);
+        norm_(weights, residual.hidden.index_select(0, batch.target_rows), {}, context).out;
+    if (table_.split) hidden = enter_tensor_parallel_region(hidden, group);
     Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .cap = cap_};
     table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
-    if (!targets[kTargetIds].defined()) return {whole_logits(hidden, head, context)};
+    if (!batch.target_ids.defined()) return {whole_logits(hidden, head, context)};
 
     GatherParts gather_parts;
     if (table_.split)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
-    const at::Tensor own_ids = targets[kTargetIds] - table_.rows.begin;
+    const at::Tensor own_ids = batch.target_ids - table_.rows.begin;
     const int64_t chunk_rows = head_chunk_rows(table_.vocabulary, context.head_rows);
-    if (context.batch.objective) {
-      return {context.batch.objective(target_log_probabilities(context.kernels, hidden, head,
-                                                               own_ids, gather_parts, chunk_rows),
-                                      context)};
+    if (batch.objective) {
+      return {batch.objective(target_log_probabilities(context.kernels, hidden, head, own_ids,
+                                                       gather_parts, chunk_rows),
+                              block_context)};
     }
     const at::Tensor total =
         head_loss(context.kernels, hidden, head, own_ids, chunk_loss(gather_parts, context),
@@ -218,44 +220,46 @@ class HeadBlock final : public Block {
     if (!residual.routing.defined()) return {total};
     const at::Tensor balancing =
         summed_balancing_loss(residual.routing, routed_layers_, context.batch);
-    add_to_tallies(context, kBalancingTally, balancing);
+    accumulate(context, kBalancingAccumulator, balancing);
     return {total + balancing * balancing_weight_};
   }
 
   // The target rows, normalised or not, and their gradient; a chunk's logits and its gradient.
-  ActivationBytes activation_bytes(const PlannedBatch& batch) const override {
+  Cost cost(const PlannedBatch& batch) const override {
     const int64_t chunk =
         std::min(batch.tokens, head_chunk_rows(table_.vocabulary, batch.head_rows));
     const bool carried = batch.long_sums && table_.trains &&
                          head_gradient_is_carried(batch.tokens, chunk, batch.element_bytes);
     const int64_t rows = table_.rows.size();
-    return {.kept = 3 * batch.tokens * table_.width * batch.element_bytes,
-            .scratch = (chunk * ((cap_ > 0 ? 2 : 1) * rows + table_.width) +
-                        (carried ? rows * table_.width : 0)) *
-                       batch.element_bytes};
+    const int64_t hidden = batch.bytes_of(table_.hidden_size);
+    return {.saved_bytes = 3 * hidden,
+            .scratch_bytes = (chunk * ((cap_ > 0 ? 2 : 1) * rows + table_.hidden_size) +
+                              (carried ? rows * table_.hidden_size : 0)) *
+                             batch.element_bytes,
+            .flops = batch.tokens * matmul_flops(rows * table_.hidden_size, table_.trains),
+            .all_reduces = {.backward_bytes = table_.split ? hidden : 0}};
   }
 
  private:
-  ChunkLoss chunk_loss(const GatherParts& gather_parts, const BlockContext& context) const {
+  ChunkLoss chunk_loss(const GatherParts& gather_parts, const ForwardContext& context) const {
     ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
-    if (context.learns) return loss;
+    if (context.has_backward) return loss;
     return [=, &context](const at::Tensor& logits, const at::Tensor& ids,
                          std::optional<double> gradient_scale) {
-      add_to_tallies(context, kLikeliestTally, count_likeliest(logits, ids, gather_parts));
+      accumulate(context, kArgmaxAccumulator, count_argmax(logits, ids, gather_parts));
       return loss(logits, ids, gradient_scale);
     };
   }
 
   at::Tensor whole_logits(const at::Tensor& hidden, const Head& head,
-                          const BlockContext& context) const {
+                          const ForwardContext& context) const {
     at::Tensor logits = head_logits(context.kernels, hidden, head);
     if (!table_.split) return logits;
-    return leave_split_region(
+    return leave_tensor_parallel_region(
         at::constant_pad_nd(logits, {table_.rows.begin, table_.vocabulary - table_.rows.end}),
         context.tensor_group);
   }
 
-  ParameterList parameters_;
   Norm norm_;
   VocabularyTable table_;
   ParameterList::Handle bias_;

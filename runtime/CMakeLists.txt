@@ -1,3 +1,3 @@
-foreach(room engine config planner launch monitor run commands)
-  add_subdirectory(${room})
+foreach(folder config monitor launch planner setup output training commands)
+  add_subdirectory(${folder})
 endforeach()

@@ -23,7 +23,8 @@ zerotrain_test(kernels kernels/kernels_test.cpp $<TARGET_OBJECTS:cuda_kernels_on
 zerotrain_test(comm comm/communicator_test.cpp)
 zerotrain_test(zero zero/loss_scaler_test.cpp)
 zerotrain_test(checkpoint checkpoint/resharding_test.cpp)
-zerotrain_test(engine runtime/engine/engine_test.cpp)
+zerotrain_test(engine engine/engine_test.cpp)
+target_link_libraries(engine_test PRIVATE zerotrain_models)  # for some blocks to run
 zerotrain_test(config runtime/config/config_test.cpp runtime/config/schedules_test.cpp)
 zerotrain_test(api api/engine_test.cpp)
 
@@ -44,18 +45,18 @@ endif()
 if(zerotrain_has_cuda AND NVML_INCLUDE_DIR AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_subdirectory(simulator)
   foreach(layer device kernels)
-    add_test(NAME ${layer}_on_a_simulated_card COMMAND simulated_gpu --gpus 1 -- $<TARGET_FILE:${layer}_test>
+    add_test(NAME ${layer}_on_a_simulated_gpu COMMAND simulated_gpu --gpus 1 -- $<TARGET_FILE:${layer}_test>
              --gtest_brief=1 --gtest_filter=Stream*:All/*:Gpu*)
-    set_tests_properties(${layer}_on_a_simulated_card PROPERTIES TIMEOUT 900 ENVIRONMENT ZEROTRAIN_TEST_DEVICE=cuda)
+    set_tests_properties(${layer}_on_a_simulated_gpu PROPERTIES TIMEOUT 900 ENVIRONMENT ZEROTRAIN_TEST_DEVICE=cuda)
   endforeach()
 endif()
 
 add_executable(print_nf4 kernels/print_nf4.cpp)
 target_link_libraries(print_nf4 PRIVATE zerotrain_kernels zerotrain_options)
-foreach(helper print_chats print_token_ids)
-  add_executable(${helper} data/${helper}.cpp)
-  target_link_libraries(${helper} PRIVATE zerotrain_data zerotrain_options)
-endforeach()
+add_executable(print_chats data/print_chats.cpp)
+target_link_libraries(print_chats PRIVATE zerotrain_data zerotrain_options)
+add_executable(print_token_ids text/print_token_ids.cpp)
+target_link_libraries(print_token_ids PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,zerotrain_text>" zerotrain_options)
 
 if(zerotrain_fuzzes)
   add_executable(fuzz_parsers fuzz/parsers.cpp)

@@ -4,36 +4,37 @@ namespace zerotrain {
 
 FlatBuffer::FlatBuffer(const Buffer& memory, const ParameterGroup& group, bool whole)
     : buffer_(memory) {
-  for (const Stripe& stripe : group.stripes)
-    parts_.push_back(memory.slice(group.stored(whole ? stripe.own : stripe.in_shard)));
+  for (const Bucket& bucket : group.buckets)
+    parts_.push_back(memory.slice(group.stored(whole ? bucket.own : bucket.in_shard)));
 }
 
-FlatBuffer::FlatBuffer(Ledger& ledger, const ParameterGroup& group, const Storage& storage) {
+FlatBuffer::FlatBuffer(MemoryTracker& memory_tracker, const ParameterGroup& group,
+                       const Storage& storage) {
   const Memory memory = storage.allocation.place.memory;
   if (memory == Memory::kDevice) {
-    *this = {ledger.allocate(storage.allocation), group, storage.whole};
+    *this = {memory_tracker.allocate(storage.allocation), group, storage.whole};
   } else if (memory == Memory::kHost) {
-    const Buffer shard = ledger.allocate(storage.allocation);
-    for (const Stripe& stripe : group.stripes)
-      parts_.push_back(shard.split_off(group.stored(stripe.in_shard)));
+    const Buffer shard = memory_tracker.allocate(storage.allocation);
+    for (const Bucket& bucket : group.buckets)
+      parts_.push_back(shard.split_off(group.stored(bucket.in_shard)));
   } else {
     // One by one, so that each starts on a block of the disk.
-    for (const Stripe& stripe : group.stripes) {
+    for (const Bucket& bucket : group.buckets) {
       Allocation part = storage.allocation;
-      part.count = group.stored(stripe.in_shard).size();
-      parts_.push_back(ledger.allocate(part));
+      part.count = group.stored(bucket.in_shard).size();
+      parts_.push_back(memory_tracker.allocate(part));
     }
   }
 }
 
-Buffers allocate_slots(Ledger& ledger, const Slots& slots) {
+Buffers allocate_pool(MemoryTracker& memory_tracker, const BufferPool& slots) {
   Buffers memory;
-  for (const int64_t size : slots.slot_sizes)
-    memory.push_back(ledger.allocate({Category::kSlots, size, slots.dtype}));
-  Buffers of_group(slots.slot_of_tenant.size());
+  for (const int64_t size : slots.buffer_sizes)
+    memory.push_back(memory_tracker.allocate({Category::kGatherBuffers, size, slots.dtype}));
+  Buffers of_group(slots.buffer_of_group.size());
   for (size_t g = 0; g < of_group.size(); ++g) {
-    const int slot = slots.slot_of_tenant[g];
-    if (slot >= 0) of_group[g] = memory[slot].slice({0, slots.tenant_sizes[g]});
+    const int slot = slots.buffer_of_group[g];
+    if (slot >= 0) of_group[g] = memory[slot].slice({0, slots.group_sizes[g]});
   }
   return of_group;
 }

@@ -8,7 +8,7 @@ namespace zerotrain {
 class FlatBuffer {
  public:
   FlatBuffer() = default;
-  FlatBuffer(Ledger& ledger, const ParameterGroup& group, const Storage& storage);
+  FlatBuffer(MemoryTracker& memory_tracker, const ParameterGroup& group, const Storage& storage);
   // In device memory that somebody else has allocated.
   FlatBuffer(const Buffer& memory, const ParameterGroup& group, bool whole);
 
@@ -17,7 +17,7 @@ class FlatBuffer {
   const Buffer& buffer() const { return buffer_; }
 
   // This rank's part of a stripe.
-  const Buffer& own(size_t stripe) const { return parts_[stripe]; }
+  const Buffer& own(size_t bucket) const { return parts_[bucket]; }
 
  private:
   Buffer buffer_;
@@ -25,6 +25,6 @@ class FlatBuffer {
 };
 
 // For each group, as much of its slot as it needs; an undefined buffer for a group that has none.
-Buffers allocate_slots(Ledger& ledger, const Slots& slots);
+Buffers allocate_pool(MemoryTracker& memory_tracker, const BufferPool& slots);
 
 }  // namespace zerotrain

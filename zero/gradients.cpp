@@ -6,22 +6,22 @@
 
 namespace zerotrain {
 
-Gradients::Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mesh& mesh,
-                     const Kernels& kernels, const Kernels& host_kernels)
+Gradients::Gradients(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
+                     Mesh& mesh, const Kernels& kernels, const Kernels& host_kernels)
     : layout_(layout),
-      device_(ledger.device()),
-      courier_(courier),
+      device_(memory_tracker.device()),
+      copier_(copier),
       mesh_(mesh),
       kernels_(kernels),
       host_kernels_(host_kernels) {
-  allocate(ledger);
+  allocate(memory_tracker);
 }
 
 void Gradients::release() {
   for (size_t g = 0; g < groups_.size(); ++g) {
     if (!layout_.groups[g].trainable) continue;
     groups_[g].sink.wait();
-    for (size_t s = 0; s < layout_.groups[g].stripes.size(); ++s) {
+    for (size_t s = 0; s < layout_.groups[g].buckets.size(); ++s) {
       groups_[g].on_device.own(s).wait();
       total(static_cast<int>(g)).own(s).wait();
     }
@@ -32,29 +32,30 @@ void Gradients::release() {
   groups_.clear();
 }
 
-void Gradients::allocate(Ledger& ledger) {
+void Gradients::allocate(MemoryTracker& memory_tracker) {
   groups_.resize(layout_.groups.size());
-  staging_ = ledger.allocate(layout_.staging);
-  const Buffers slots = allocate_slots(ledger, layout_.gradient_slots);
-  const Buffers sum_slots = allocate_slots(ledger, layout_.sum_slots);
+  staging_ = memory_tracker.allocate(layout_.staging);
+  const Buffers slots = allocate_pool(memory_tracker, layout_.gradient_buffers);
+  const Buffers cast_buffers = allocate_pool(memory_tracker, layout_.cast_buffers);
   for (size_t g = 0; g < groups_.size(); ++g) {
     const ParameterGroup& group = layout_.groups[g];
     const GroupStorage& storage = layout_.storage[g];
     if (!group.trainable) continue;
     Group& state = groups_[g];
     if (storage.gradient) {
-      state.on_device = {ledger, group, *storage.gradient};
+      state.on_device = {memory_tracker, group, *storage.gradient};
     } else {
-      const bool in_place = !sum_slots[g].defined();
-      state.on_device = {in_place ? slots[g] : sum_slots[g], group, /*whole=*/in_place};
+      const bool in_place = !cast_buffers[g].defined();
+      state.on_device = {in_place ? slots[g] : cast_buffers[g], group, /*whole=*/in_place};
     }
-    if (storage.offloaded_gradient) state.offloaded = {ledger, group, *storage.offloaded_gradient};
+    if (storage.offloaded_gradient)
+      state.offloaded = {memory_tracker, group, *storage.offloaded_gradient};
     state.sink = slots[g].defined() ? slots[g] : state.on_device.buffer();
   }
   if (layout_.options.offloads_optimizer()) {
-    host_squares_ =
-        ledger.allocate({Category::kStaging, 1, DType::kFp64, layout_.host_windows.each.place});
-    uploaded_squares_ = ledger.allocate({Category::kStaging, 1, DType::kFp64});
+    host_squares_ = memory_tracker.allocate(
+        {Category::kStaging, 1, DType::kFp64, layout_.host_windows.each.place});
+    uploaded_squares_ = memory_tracker.allocate({Category::kStaging, 1, DType::kFp64});
   }
 }
 
@@ -71,7 +72,7 @@ Buffers Gradients::open(int block, MicroStep micro_step) {
   Buffers buffers;
   for (const int group : layout_.blocks[block].groups) {
     if (!layout_.groups[group].trainable) continue;
-    const Range zeroed{layout_.groups[group].blank_size, sink(group).size()};
+    const Range zeroed{layout_.groups[group].unzeroed_size, sink(group).size()};
     if (begins_sum(group, block, micro_step) && !zeroed.empty())
       device_.compute().fill(sink(group).slice(zeroed), 0);
     buffers.push_back(sink(group));
@@ -80,7 +81,7 @@ Buffers Gradients::open(int block, MicroStep micro_step) {
 }
 
 Gradients::Summing Gradients::summing_of(int group) const {
-  if (!layout_.cuts_gradients) return Summing::kWholeOnDevice;
+  if (!layout_.shards_gradients) return Summing::kWholeOnDevice;
   return layout_.storage[group].gradient ? Summing::kShardOnDevice : Summing::kShardOffloaded;
 }
 
@@ -114,9 +115,9 @@ void Gradients::close(int block, MicroStep micro_step) {
 }
 
 void Gradients::deposit(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
-                        int group, size_t stripe) const {
+                        int group, size_t bucket) const {
   if (micro_step.first) return stream.copy(sum, term);
-  const auto key = static_cast<uint32_t>(micro_step.rounding.with(group).bits(stripe));
+  const auto key = static_cast<uint32_t>(micro_step.rounding.with(group).bits(bucket));
   stream.submit({"add"}, {.reads = {term}, .writes = {sum}},
                 [accumulate = kernels_in(sum.memory()).accumulate, sum, term, key] {
                   accumulate({sum.size(), array_of(sum.tensor()), array_of(term.tensor()), key});
@@ -126,61 +127,61 @@ void Gradients::deposit(Stream& stream, const Buffer& sum, const Buffer& term, M
 // A parameter larger than a bucket is just several stripes. They go together, unless each must wait
 // for its turn in the staging buffer.
 void Gradients::reduce(int group, const Buffer& whole, MicroStep micro_step) {
-  const std::vector<Stripe>& stripes = layout_.groups[group].stripes;
-  const bool casts = layout_.data_size > 1 && whole.dtype() != layout_.options.communication_dtype;
-  const size_t at_once = casts ? 1 : stripes.size();
-  for (size_t first = 0; first < stripes.size(); first += at_once) {
+  const std::vector<Bucket>& buckets = layout_.groups[group].buckets;
+  const bool casts = layout_.ranks.size > 1 && whole.dtype() != layout_.options.communication_dtype;
+  const size_t at_once = casts ? 1 : buckets.size();
+  for (size_t first = 0; first < buckets.size(); first += at_once) {
     Buffers wires;
     Buffers sums;
     for (size_t s = first; s < first + at_once; ++s) {
-      const Buffer terms = whole.slice(stripes[s].whole);
+      const Buffer terms = whole.slice(buckets[s].whole);
       const Buffer& wire = wires.emplace_back(casts ? staging_.slice({0, terms.size()}) : terms);
       if (casts) device_.reduce().copy(wire, terms);
       const Buffer& target = groups_[group].on_device.own(s);
       const bool direct =
-          layout_.cuts_optimizer && micro_step.first && target.dtype() == wire.dtype();
-      sums.push_back(direct ? target : wire.slice(stripes[s].own.shifted(-stripes[s].whole.begin)));
-      if (!layout_.cuts_optimizer) mesh_.reduce().all_reduce(wire);
+          layout_.shards_optimizer && micro_step.first && target.dtype() == wire.dtype();
+      sums.push_back(direct ? target : wire.slice(buckets[s].own.shifted(-buckets[s].whole.begin)));
+      if (!layout_.shards_optimizer) mesh_.reduce().all_reduce(wire);
     }
-    if (layout_.cuts_optimizer) mesh_.reduce().reduce_scatter(sums, wires);
+    if (layout_.shards_optimizer) mesh_.reduce().reduce_scatter(sums, wires);
     for (size_t s = first; s < first + at_once; ++s) {
       const Buffer& target = groups_[group].on_device.own(s);
       deposit(device_.reduce(), target, sums[s - first], micro_step, group, s);
-      if (micro_step.last && layout_.copies() > 1) sum_across_copies(target);
+      if (micro_step.last && layout_.replicas() > 1) sum_across_replicas(target);
     }
   }
 }
 
-void Gradients::sum_across_copies(const Buffer& part) {
+void Gradients::sum_across_replicas(const Buffer& part) {
   const bool casts = part.dtype() != layout_.options.communication_dtype;
   const Buffer wire = casts ? staging_.slice({0, part.size()}) : part;
   device_.reduce().copy(wire, part);
-  mesh_.across_copies().all_reduce(wire);
+  mesh_.across_replicas().all_reduce(wire);
   device_.reduce().copy(part, wire);
 }
 
 // The norm is taken on the way, so the step's end has no pass over offloaded memory to wait for.
 void Gradients::offload(int group, MicroStep micro_step) {
   if (!layout_.options.offloads_optimizer()) return;
-  for (size_t s = 0; s < layout_.groups[group].stripes.size(); ++s) {
+  for (size_t s = 0; s < layout_.groups[group].buckets.size(); ++s) {
     const Buffer& term = groups_[group].on_device.own(s);
     const Buffer& stored = groups_[group].offloaded.own(s);
-    const Buffer sum = micro_step.first ? courier_.room_for(stored, Memory::kHost)
-                                        : courier_.bring(stored, Memory::kHost);
+    const Buffer sum = micro_step.first ? copier_.room_for(stored, Memory::kHost)
+                                        : copier_.bring(stored, Memory::kHost);
     if (micro_step.first && term.dtype() == sum.dtype()) {
-      courier_.copy(sum, term);
+      copier_.copy(sum, term);
     } else {
-      deposit(device_.computing_in(Memory::kHost), sum, courier_.bring(term, Memory::kHost),
+      deposit(device_.computing_in(Memory::kHost), sum, copier_.bring(term, Memory::kHost),
               micro_step, group, s);
     }
     if (micro_step.last && counts_in_norm(group)) add_squares(host_squares_, sum);
-    courier_.copy(stored, sum);
+    copier_.copy(stored, sum);
   }
 }
 
 bool Gradients::counts_in_norm(int group) const {
   return layout_.groups[group].replication.primary &&
-         layout_.data_rank < layout_.groups[group].parts;
+         layout_.ranks.rank < layout_.groups[group].parts;
 }
 
 void Gradients::add_squares(const Buffer& sum, const Buffer& values) const {
@@ -218,7 +219,7 @@ void Gradients::finish(const Buffer& squared_norm) {
       offload(g, {});
     }
     if (offloaded || !counts_in_norm(g)) continue;
-    for (size_t s = 0; s < group.stripes.size(); ++s) add_squares(squared_norm, total(g).own(s));
+    for (size_t s = 0; s < group.buckets.size(); ++s) add_squares(squared_norm, total(g).own(s));
   }
   if (!offloaded) return;
   device_.copy(uploaded_squares_, host_squares_);

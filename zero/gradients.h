@@ -2,8 +2,8 @@
 
 #include "comm/mesh.h"
 #include "core/random.h"
-#include "zero/courier.h"
 #include "zero/flat_buffer.h"
+#include "zero/offload_copier.h"
 
 namespace zerotrain {
 
@@ -20,13 +20,13 @@ struct MicroStep {
 class Gradients {
  public:
   // `host_kernels` work on what is offloaded.
-  Gradients(const Layout& layout, Ledger& ledger, Courier& courier, Mesh& mesh,
+  Gradients(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier, Mesh& mesh,
             const Kernels& kernels, const Kernels& host_kernels);
 
   // Waits for all work on the buffers, and lets them go.
   void release();
   // Takes the buffers that the layout lists now.
-  void allocate(Ledger& ledger);
+  void allocate(MemoryTracker& memory_tracker);
 
   // The buffer that backward adds a trainable group's gradient to.
   const Buffer& sink(int group) const { return groups_[group].sink; }
@@ -61,23 +61,23 @@ class Gradients {
   Summing summing_of(int group) const;
   // Sends a finished sum on the device to an optimizer that is offloaded.
   void hand_over(int group, MicroStep micro_step);
-  bool has_slot(int group) const { return layout_.gradient_slots.slot_of_tenant[group] >= 0; }
+  bool has_slot(int group) const { return layout_.gradient_buffers.buffer_of_group[group] >= 0; }
   bool counts_in_norm(int group) const;
   const Kernels& kernels_in(Memory memory) const {
     return memory == Memory::kDevice ? kernels_ : host_kernels_;
   }
   // Makes `term` the sum if it is the first, and otherwise adds it.
   void deposit(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
-               int group, size_t stripe) const;
+               int group, size_t bucket) const;
   void reduce(int group, const Buffer& whole, MicroStep micro_step);
-  void sum_across_copies(const Buffer& part);
+  void sum_across_replicas(const Buffer& part);
   void offload(int group, MicroStep micro_step);
   void reconcile_replicas(int group);
   void add_squares(const Buffer& sum, const Buffer& values) const;
 
   const Layout& layout_;
   Device& device_;
-  Courier& courier_;
+  OffloadCopier& copier_;
   Mesh& mesh_;
   const Kernels& kernels_;
   const Kernels& host_kernels_;

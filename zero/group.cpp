@@ -52,29 +52,30 @@ Decay decay_of(const Parameter& parameter) {
 
 // Padding after a parameter would have to be zeroed.
 bool stays_blank(const Parameter& parameter) {
-  return parameter.claims_sink && parameter.size() % kAlignment == 0;
+  return parameter.overwrites_gradient && parameter.size() % kAlignment == 0;
 }
 
 void place_parameters(ParameterGroup& group) {
   std::ranges::stable_partition(group.parameters, stays_blank);
   for (const Parameter& parameter : group.parameters) {
-    group.offsets.push_back(group.whole_size);
-    group.whole_size += round_up(parameter.size(), kAlignment);
-    if (stays_blank(parameter)) group.blank_size = group.whole_size;
+    group.offsets.push_back(group.unsharded_size);
+    group.unsharded_size += round_up(parameter.size(), kAlignment);
+    if (stays_blank(parameter)) group.unzeroed_size = group.unsharded_size;
   }
 }
 
 void find_slices(ParameterGroup& group) {
-  const int64_t stripe_size = group.stripes.front().whole.size();
+  const int64_t elements_per_bucket = group.buckets.front().whole.size();
   for (size_t i = 0; i < group.parameters.size(); ++i) {
     Range place{0, group.offsets[i]};
     for (const Slice& piece : group.parameters[i].pieces) {
       place = {place.end, place.end + piece.size()};
-      for (int64_t s = place.begin / stripe_size; s * stripe_size < place.end; ++s) {
-        Stripe& stripe = group.stripes[s];
-        const Range held = place.intersect(stripe.own);
+      for (int64_t s = place.begin / elements_per_bucket; s * elements_per_bucket < place.end;
+           ++s) {
+        Bucket& bucket = group.buckets[s];
+        const Range held = place.intersect(bucket.own);
         if (held.empty()) continue;
-        stripe.slices.push_back({held.shifted(-stripe.own.begin),
+        bucket.slices.push_back({held.shifted(-bucket.own.begin),
                                  piece.subslice(held.shifted(-place.begin)),
                                  decay_of(group.parameters[i])});
       }
@@ -89,14 +90,14 @@ void ParameterGroup::cut(int part, int part_count, int64_t longest) {
   parts = part_count;
   const int64_t unit = kAlignment * parts;
   longest = std::max(unit, longest / unit * unit);
-  whole_size = round_up(whole_size, unit);
-  for (int64_t begin = 0; begin < whole_size; begin += longest) {
-    const Range whole{begin, std::min(begin + longest, whole_size)};
+  unsharded_size = round_up(unsharded_size, unit);
+  for (int64_t begin = 0; begin < unsharded_size; begin += longest) {
+    const Range whole{begin, std::min(begin + longest, unsharded_size)};
     const Range first{0, whole.size() / parts};
-    stripes.push_back(
+    buckets.push_back(
         {whole, first.shifted(begin + part * first.size()), first.shifted(begin / parts)});
   }
-  if (!stripes.empty()) find_slices(*this);
+  if (!buckets.empty()) find_slices(*this);
 }
 
 std::vector<ParameterGroup> group_parameters(const Model& model, bool training) {

@@ -8,8 +8,8 @@
 
 #include <vector>
 
-#include "core/aten.h"
 #include "core/slice.h"
+#include "device/aten.h"
 #include "kernels/nf4.h"
 #include "zerotrain/block.h"
 
@@ -19,17 +19,17 @@ enum class Decay : uint8_t { kAlways, kUnlessSpared, kNever };
 
 // A stretch of a rank's part of a stripe that is a slice of one of the model's named tensors. What
 // lies between them is padding.
-struct HeldSlice {
+struct LocalSlice {
   Range in_part;
   Slice slice;
   Decay decay = Decay::kAlways;
 };
 
-struct Stripe {
+struct Bucket {
   Range whole;
   Range own;       // this rank's part, in the whole buffer
   Range in_shard;  // and in the shard
-  std::vector<HeldSlice> slices;
+  std::vector<LocalSlice> slices;
 };
 
 struct ParameterGroup {
@@ -40,13 +40,13 @@ struct ParameterGroup {
 
   std::vector<Parameter> parameters;
   std::vector<int64_t> offsets;  // of the parameters in the whole buffer
-  int64_t whole_size = 0;
-  int64_t blank_size = 0;  // the first parameters, whose gradients need not be zeroed
+  int64_t unsharded_size = 0;
+  int64_t unzeroed_size = 0;  // the first parameters, whose gradients need not be zeroed
   int parts = 1;
-  std::vector<Stripe> stripes;
+  std::vector<Bucket> buckets;
 
-  bool is_cut() const { return parts > 1; }
-  int64_t shard_size() const { return whole_size / parts; }
+  bool is_sharded() const { return parts > 1; }
+  int64_t shard_size() const { return unsharded_size / parts; }
 
   // Where these elements lie as they are stored and gathered: in words, if they are packed.
   Range stored(Range elements) const {

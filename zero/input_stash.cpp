@@ -12,14 +12,15 @@ bool is_stashed(const at::Tensor& input) { return input.defined() && input.requi
 // Other streams will follow what the compute stream has done with this memory so far.
 Buffer InputStash::as_computed(const at::Tensor& tensor) const {
   Buffer buffer(tensor.detach().flatten());
-  ledger_.device().compute().submit({"mark"}, {.writes = {buffer}}, [] {});
+  memory_tracker_.device().compute().submit({"mark"}, {.writes = {buffer}}, [] {});
   return buffer;
 }
 
 // The compute stream reuses an input's memory once it is let go, so it must follow the copy first.
 void InputStash::finish_leaving(int block) {
   const Buffers leaving = std::exchange(blocks_[block].leaving, {});
-  if (!leaving.empty()) ledger_.device().compute().submit({"mark"}, {.writes = leaving}, [] {});
+  if (!leaving.empty())
+    memory_tracker_.device().compute().submit({"mark"}, {.writes = leaving}, [] {});
 }
 
 void InputStash::make_room(OfBlock& block, const std::vector<Tensors>& tiles) {
@@ -33,7 +34,7 @@ void InputStash::make_room(OfBlock& block, const std::vector<Tensors>& tiles) {
     Buffer& room = block.rooms[dtype];
     if (room.defined() && room.size() >= count) continue;
     if (room.defined()) std::exchange(room, {}).wait();
-    room = ledger_.allocate({Category::kActivations, count, dtype, {Memory::kHost}});
+    room = memory_tracker_.allocate({Category::kActivations, count, dtype, {Memory::kHost}});
   }
 }
 
@@ -61,7 +62,7 @@ Buffers InputStash::take(int block, std::vector<Tensors>& tiles) {
   Buffers buffers;
   for (const auto& [tile, place, elements, shape] : std::exchange(blocks_[block].stashed, {})) {
     at::Tensor& input = tiles[tile][place];
-    input = at::empty(shape, elements.tensor().options().device(ledger_.device().aten()));
+    input = at::empty(shape, elements.tensor().options().device(memory_tracker_.device().aten()));
     stream_.copy(buffers.emplace_back(as_computed(input)), elements);
     input.requires_grad_();
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "device/ledger.h"
+#include "device/memory_tracker.h"
 
 namespace zerotrain {
 
@@ -8,8 +8,10 @@ namespace zerotrain {
 // take a gradient go there; the others are small or shared between blocks.
 class InputStash {
  public:
-  InputStash(Ledger& ledger, size_t blocks)
-      : ledger_(ledger), stream_(ledger.device().stream(Lane::kDirectCopy)), blocks_(blocks) {}
+  InputStash(MemoryTracker& memory_tracker, size_t blocks)
+      : memory_tracker_(memory_tracker),
+        stream_(memory_tracker.device().stream(Lane::kDirectCopy)),
+        blocks_(blocks) {}
 
   // Starts the copy, and takes those tensors out of the inputs of each tile.
   void put(int block, std::vector<Tensors>& tiles);
@@ -34,7 +36,7 @@ class InputStash {
   void finish_leaving(int block);
   Buffer as_computed(const at::Tensor& tensor) const;
 
-  Ledger& ledger_;
+  MemoryTracker& memory_tracker_;
   Stream& stream_;
   std::vector<OfBlock> blocks_;
 };

@@ -6,7 +6,7 @@ namespace zerotrain {
 namespace {
 
 // Longer collectives are no faster, and would need a longer staging buffer.
-constexpr int64_t kLongestStripe = int64_t{1} << 25;
+constexpr int64_t kLargestBucket = int64_t{1} << 25;
 // A part that leaves the device is one copy: long enough for full speed, and short enough that the
 // windows are small and the first update starts soon.
 constexpr int64_t kLongestOffloadedPart = int64_t{1} << 21;
@@ -32,14 +32,14 @@ std::vector<BlockLayout> place_blocks(const Model& model,
 
 // Block b has moments b and b + 1, so neighbours never share a slot: one is being gathered, or
 // reduced, while the other computes.
-Tenant while_in_use(const ParameterGroup& group, int64_t size) {
-  Tenant tenant{size};
+GroupLifetime while_in_use(const ParameterGroup& group, int64_t size) {
+  GroupLifetime tenant{size};
   for (const int block : group.blocks) tenant.moments.insert({block, block + 1});
   return tenant;
 }
 
-Tenant throughout(Range blocks, int64_t size) {
-  Tenant tenant{size};
+GroupLifetime throughout(Range blocks, int64_t size) {
+  GroupLifetime tenant{size};
   for (int64_t moment = blocks.begin; moment <= blocks.end; ++moment)
     tenant.moments.insert(static_cast<int>(moment));
   return tenant;
@@ -48,17 +48,17 @@ Tenant throughout(Range blocks, int64_t size) {
 GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
   const ZeroOptions& zero = layout.options;
   const auto stored = [&](Category category, bool cut, DType dtype, const Place& place) {
-    const int64_t count = group.stored({0, cut ? group.shard_size() : group.whole_size}).size();
+    const int64_t count = group.stored({0, cut ? group.shard_size() : group.unsharded_size}).size();
     return Storage{{category, count, dtype, place}, !cut};
   };
   const Place weights_place = zero.offloads_weights() ? zero.weights_place : Place{};
-  GroupStorage storage{stored(Category::kWeights, layout.cuts_weights,
+  GroupStorage storage{stored(Category::kWeights, layout.shards_weights,
                               group.packing ? DType::kFp32 : zero.dtype, weights_place)};
   if (!group.trainable) return storage;
 
   // Replicas agree on their gradient before it leaves the device.
-  if (!zero.offloads_optimizer() || !layout.cuts_gradients || group.replication.sets > 0)
-    storage.gradient = stored(Category::kGradients, layout.cuts_gradients, zero.sum_dtype(), {});
+  if (!zero.offloads_optimizer() || !layout.shards_gradients || group.replication.sets > 0)
+    storage.gradient = stored(Category::kGradients, layout.shards_gradients, zero.sum_dtype(), {});
   if (zero.offloads_optimizer())
     storage.offloaded_gradient =
         stored(Category::kGradients, true, zero.sum_dtype(), zero.optimizer_place);
@@ -76,51 +76,52 @@ GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
 // no rank holds all of it.
 void plan_weight_slots(Layout& layout) {
   int64_t model_size = 0;
-  for (const ParameterGroup& group : layout.groups) model_size += group.whole_size;
+  for (const ParameterGroup& group : layout.groups) model_size += group.unsharded_size;
   int64_t room = std::min(layout.options.live_parameters, model_size / 2);
 
-  std::vector<Tenant> whole(layout.groups.size());
-  std::vector<Tenant> packed(layout.groups.size());
+  std::vector<GroupLifetime> whole(layout.groups.size());
+  std::vector<GroupLifetime> packed(layout.groups.size());
   for (size_t g = layout.groups.size(); g-- > 0;) {
     const ParameterGroup& group = layout.groups[g];
-    if (layout.cuts_weights || group.packing) whole[g] = while_in_use(group, group.whole_size);
-    if (!layout.cuts_weights) continue;
+    if (layout.shards_weights || group.packing)
+      whole[g] = while_in_use(group, group.unsharded_size);
+    if (!layout.shards_weights) continue;
     if (group.packing) {
-      packed[g] = while_in_use(group, group.packing->words(group.whole_size));
-    } else if (group.whole_size <= room) {
-      whole[g] = throughout({0, std::ssize(layout.blocks)}, group.whole_size);
-      room -= group.whole_size;
+      packed[g] = while_in_use(group, group.packing->words(group.unsharded_size));
+    } else if (group.unsharded_size <= room) {
+      whole[g] = throughout({0, std::ssize(layout.blocks)}, group.unsharded_size);
+      room -= group.unsharded_size;
     }
   }
-  layout.weight_slots = {assign_slots(whole), layout.options.dtype};
-  layout.packed_slots = {assign_slots(packed), DType::kFp32};
+  layout.gather_buffers = {assign_buffers(whole), layout.options.dtype};
+  layout.packed_buffers = {assign_buffers(packed), DType::kFp32};
 }
 
 void plan_gradient_slots(Layout& layout) {
   const ZeroOptions& zero = layout.options;
   // Backward writes whole gradients in place, unless that would round a long sum to the nearest.
-  const bool need_slots = layout.cuts_gradients || zero.sum_dtype() != zero.dtype ||
+  const bool need_slots = layout.shards_gradients || zero.sum_dtype() != zero.dtype ||
                           (zero.accumulates && zero.dtype != DType::kFp32);
-  const DType reduced_from = layout.cuts_gradients ? zero.dtype : zero.sum_dtype();
-  const bool casts = layout.data_size > 1 && reduced_from != zero.communication_dtype;
+  const DType reduced_from = layout.shards_gradients ? zero.dtype : zero.sum_dtype();
+  const bool casts = layout.ranks.size > 1 && reduced_from != zero.communication_dtype;
   layout.staging.dtype = zero.communication_dtype;
 
-  std::vector<Tenant> whole(layout.groups.size());
-  std::vector<Tenant> sums(layout.groups.size());
+  std::vector<GroupLifetime> whole(layout.groups.size());
+  std::vector<GroupLifetime> sums(layout.groups.size());
   for (size_t g = 0; g < layout.groups.size(); ++g) {
     const ParameterGroup& group = layout.groups[g];
-    if (!group.trainable || group.stripes.empty()) continue;
+    if (!group.trainable || group.buckets.empty()) continue;
     // A tied gradient stays from its last block's backward to its first's.
     if (need_slots)
-      whole[g] = throughout({group.blocks.front(), group.blocks.back() + 1}, group.whole_size);
-    if (layout.copies() > 1 && zero.sum_dtype() != zero.communication_dtype)
-      layout.staging.count = std::max(layout.staging.count, group.stripes.front().own.size());
+      whole[g] = throughout({group.blocks.front(), group.blocks.back() + 1}, group.unsharded_size);
+    if (layout.replicas() > 1 && zero.sum_dtype() != zero.communication_dtype)
+      layout.staging.count = std::max(layout.staging.count, group.buckets.front().own.size());
     if (!casts) continue;
-    layout.staging.count = std::max(layout.staging.count, group.stripes.front().whole.size());
+    layout.staging.count = std::max(layout.staging.count, group.buckets.front().whole.size());
     if (!layout.storage[g].gradient) sums[g] = while_in_use(group, group.shard_size());
   }
-  layout.gradient_slots = {assign_slots(whole), zero.dtype};
-  layout.sum_slots = {assign_slots(sums), zero.communication_dtype};
+  layout.gradient_buffers = {assign_buffers(whole), zero.dtype};
+  layout.cast_buffers = {assign_buffers(sums), zero.communication_dtype};
 }
 
 // An update holds up to five windows at once. More let the copies run ahead of it and behind it.
@@ -139,8 +140,8 @@ void plan_windows(Layout& layout) {
   int64_t trained_words = 0;
   int64_t words = 0;
   for (const ParameterGroup& group : layout.groups) {
-    if (group.stripes.empty()) continue;
-    const int64_t part = group.stored(group.stripes.front().in_shard).size();
+    if (group.buckets.empty()) continue;
+    const int64_t part = group.stored(group.buckets.front().in_shard).size();
     const int64_t needed = group.packing ? part : part * element / 4;
     if (group.trainable) trained_words = std::max(trained_words, needed);
     if (group.trainable || weights_on_disk) words = std::max(words, needed);
@@ -157,25 +158,24 @@ void plan_windows(Layout& layout) {
 
 }  // namespace
 
-Layout::Layout(const Model& model, const ZeroOptions& zero, int rank, int ranks)
+Layout::Layout(const Model& model, const ZeroOptions& zero, MeshView state_ranks)
     : options(zero),
-      data_rank(rank),
-      data_size(ranks),
-      shard_size(zero.shard_size_in_effect().value_or(ranks)),
-      cuts_optimizer(zero.stage >= 1 && shard_size > 1),
-      cuts_gradients(zero.stage >= 2 && (shard_size > 1 || zero.offloads_optimizer())),
-      cuts_weights(zero.stage >= 3 && (shard_size > 1 || zero.offloads_weights())),
+      ranks(state_ranks),
+      shard_size(zero.shard_size_in_effect().value_or(ranks.size)),
+      shards_optimizer(zero.stage >= 1 && shard_size > 1),
+      shards_gradients(zero.stage >= 2 && (shard_size > 1 || zero.offloads_optimizer())),
+      shards_weights(zero.stage >= 3 && (shard_size > 1 || zero.offloads_weights())),
       groups(group_parameters(model, zero.training)),
       blocks(place_blocks(model, groups)),
       first_trained_block(static_cast<int>(model.size())) {
   for (ParameterGroup& group : groups) {
     // What has no optimizer state is cut only if weights are.
-    const bool cut = group.trainable ? cuts_optimizer : cuts_weights;
+    const bool cut = group.trainable ? shards_optimizer : shards_weights;
     const int parts = cut ? shard_size : 1;
-    int64_t longest = std::min(zero.bucket_size, kLongestStripe);
+    int64_t longest = std::min(zero.bucket_size, kLargestBucket);
     if (zero.offloads_weights() || (group.trainable && zero.offloads_optimizer()))
       longest = std::min(longest, kLongestOffloadedPart * parts);
-    group.cut(rank % parts, parts, longest);
+    group.cut(ranks.within(parts).rank, parts, longest);
     storage.push_back(storage_for(*this, group));
     if (group.trainable) first_trained_block = std::min(first_trained_block, group.blocks.front());
   }
@@ -184,8 +184,8 @@ Layout::Layout(const Model& model, const ZeroOptions& zero, int rank, int ranks)
   plan_windows(*this);
 }
 
-Balance Layout::balance() const {
-  Balance total;
+MemoryUsage Layout::usage() const {
+  MemoryUsage total;
   for (const GroupStorage& group : storage) {
     total.add(group.weights.allocation);
     for (const auto* state : {&group.gradient, &group.offloaded_gradient, &group.master}) {
@@ -193,8 +193,10 @@ Balance Layout::balance() const {
     }
     for (const Storage& moment : group.moments) total.add(moment.allocation);
   }
-  for (const Slots* slots : {&weight_slots, &gradient_slots, &packed_slots, &sum_slots}) {
-    for (const int64_t size : slots->slot_sizes) total.add({Category::kSlots, size, slots->dtype});
+  for (const BufferPool* slots :
+       {&gather_buffers, &gradient_buffers, &packed_buffers, &cast_buffers}) {
+    for (const int64_t size : slots->buffer_sizes)
+      total.add({Category::kGatherBuffers, size, slots->dtype});
   }
   total.add(staging);
   for (const Windows* windows : {&device_windows, &host_windows})

@@ -2,9 +2,10 @@
 // plain arithmetic, so a plan and a run get the same sizes.
 #pragma once
 
+#include "comm/mesh.h"
+#include "zero/buffer_pool.h"
 #include "zero/group.h"
 #include "zero/options.h"
-#include "zero/slots.h"
 
 namespace zerotrain {
 
@@ -23,7 +24,7 @@ struct GroupStorage {
 };
 
 // Memory that groups take turns in. They are its tenants.
-struct Slots : SlotPlan {
+struct BufferPool : BufferAssignment {
   DType dtype = DType::kFp32;
 };
 
@@ -46,23 +47,22 @@ struct BlockLayout {
 };
 
 struct Layout {
-  Layout(const Model& model, const ZeroOptions& zero, int rank, int ranks);
+  Layout(const Model& model, const ZeroOptions& zero, MeshView state_ranks);
 
   // Everything below, added up.
-  Balance balance() const;
-  // Of what is cut.
-  int copies() const { return data_size / shard_size; }
+  MemoryUsage usage() const;
+  // How many replicas of the sharded state the ranks hold.
+  int replicas() const { return ranks.size / shard_size; }
 
   ZeroOptions options;
-  int data_rank;
-  int data_size;
+  MeshView ranks;  // MeshPosition::state
   int shard_size;
 
   // A stage says only what is cut. With one rank to a copy nothing is, but what is offloaded
   // passes through slots all the same.
-  bool cuts_optimizer;
-  bool cuts_gradients;
-  bool cuts_weights;
+  bool shards_optimizer;
+  bool shards_gradients;
+  bool shards_weights;
 
   std::vector<ParameterGroup> groups;
   std::vector<BlockLayout> blocks;
@@ -71,10 +71,10 @@ struct Layout {
 
   std::vector<GroupStorage> storage;  // by group
   // A group that is used where it is stored has no slot.
-  Slots weight_slots;
-  Slots gradient_slots;
-  Slots packed_slots;  // for 4-bit weights, between their gathering and their expansion
-  Slots sum_slots;     // for a summed shard that is cast, until it has left for the host
+  BufferPool gather_buffers;
+  BufferPool gradient_buffers;
+  BufferPool packed_buffers;  // for 4-bit weights, between their gathering and their expansion
+  BufferPool cast_buffers;    // for a summed shard that is cast, until it has left for the host
   // For casting one stripe to the communication type; empty if it needs no cast.
   Allocation staging;
   Windows device_windows;

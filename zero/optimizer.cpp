@@ -73,10 +73,10 @@ bool can_join(const OptimizerUpdate& last, const OptimizerUpdate& next) {
 
 // The updates of a stripe's slices, in as few launches as give the same result.
 std::vector<OptimizerUpdate> updates_of(
-    const Stripe& stripe, const std::function<OptimizerUpdate(const HeldSlice&)>& update_of) {
+    const Bucket& bucket, const std::function<OptimizerUpdate(const LocalSlice&)>& update_of) {
   std::vector<OptimizerUpdate> updates;
   int64_t end = -1;
-  for (const HeldSlice& held : stripe.slices) {
+  for (const LocalSlice& held : bucket.slices) {
     const OptimizerUpdate update = update_of(held);
     if (std::exchange(end, held.in_part.end) == held.in_part.begin &&
         can_join(updates.back(), update)) {
@@ -105,13 +105,13 @@ struct ShardedOptimizer::Step {
   KeyedRandom random;
 };
 
-ShardedOptimizer::ShardedOptimizer(const Layout& layout, Ledger& ledger, Courier& courier,
-                                   const Kernels& kernels, Weights& weights,
+ShardedOptimizer::ShardedOptimizer(const Layout& layout, MemoryTracker& memory_tracker,
+                                   OffloadCopier& copier, const Kernels& kernels, Weights& weights,
                                    const Gradients& gradients, uint64_t seed)
     : layout_(layout),
-      courier_(courier),
+      copier_(copier),
       site_(layout.options.offloads_optimizer() ? Memory::kHost : Memory::kDevice),
-      stream_(ledger.device().computing_in(site_)),
+      stream_(memory_tracker.device().computing_in(site_)),
       kernels_(kernels),
       weights_(weights),
       gradients_(gradients),
@@ -120,8 +120,8 @@ ShardedOptimizer::ShardedOptimizer(const Layout& layout, Ledger& ledger, Courier
     const GroupStorage& storage = layout.storage[g];
     const ParameterGroup& group = layout.groups[g];
     std::vector<FlatBuffer>& state = states_.emplace_back(
-        1, storage.master ? FlatBuffer(ledger, group, *storage.master) : weights.stored(g));
-    for (const Storage& moment : storage.moments) state.emplace_back(ledger, group, moment);
+        1, storage.master ? FlatBuffer(memory_tracker, group, *storage.master) : weights.stored(g));
+    for (const Storage& moment : storage.moments) state.emplace_back(memory_tracker, group, moment);
   }
 }
 
@@ -132,18 +132,18 @@ void ShardedOptimizer::submit(int group, const Access& access,
                   kept_alive = access] { std::ranges::for_each(updates, kernel); });
 }
 
-void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step) {
-  const Buffer gradient = courier_.bring(gradients_.total(group).own(stripe), site_);
+void ShardedOptimizer::update_bucket(int group, size_t bucket, const Step& step) {
+  const Buffer gradient = copier_.bring(gradients_.total(group).own(bucket), site_);
   Buffers stored;
   Buffers at_hand;
   for (const FlatBuffer& state : states_[group])
-    at_hand.push_back(courier_.bring(stored.emplace_back(state.own(stripe)), site_));
+    at_hand.push_back(copier_.bring(stored.emplace_back(state.own(bucket)), site_));
   const size_t moments = states_[group].size() - 1;
   if (layout_.storage[group].master)
     at_hand.push_back(
-        courier_.room_for(stored.emplace_back(weights_.stored(group).own(stripe)), site_));
+        copier_.room_for(stored.emplace_back(weights_.stored(group).own(bucket)), site_));
 
-  const auto update_of = [&](const HeldSlice& held) -> OptimizerUpdate {
+  const auto update_of = [&](const LocalSlice& held) -> OptimizerUpdate {
     const auto elements = [&](const Buffer& all) { return elements_from(all, held.in_part.begin); };
     const auto key = static_cast<uint32_t>(step.random.with(held.slice.tensor).bits(0));
     return {.count = held.in_part.size(),
@@ -156,9 +156,9 @@ void ShardedOptimizer::update_stripe(int group, size_t stripe, const Step& step)
             .noise = rounding_noise_of(held.slice, key)};
   };
   submit(group, {{gradient}, at_hand},
-         updates_of(layout_.groups[group].stripes[stripe], update_of));
+         updates_of(layout_.groups[group].buckets[bucket], update_of));
   // The weights first, since the next forward waits for them.
-  for (size_t i = stored.size(); i-- > 0;) courier_.copy(stored[i], at_hand[i]);
+  for (size_t i = stored.size(); i-- > 0;) copier_.copy(stored[i], at_hand[i]);
 }
 
 void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
@@ -169,83 +169,83 @@ void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
                   random_.with(count)};
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
     if (!layout_.groups[g].trainable) continue;
-    for (size_t s = 0; s < layout_.groups[g].stripes.size(); ++s) update_stripe(g, s, step);
+    for (size_t s = 0; s < layout_.groups[g].buckets.size(); ++s) update_bucket(g, s, step);
     weights_.publish(g);
   }
 }
 
-std::vector<Holding> ShardedOptimizer::holdings_in(int group, const FlatBuffer& buffer) const {
-  const std::vector<Stripe>& stripes = layout_.groups[group].stripes;
-  std::vector<Holding> all;
-  for (size_t s = 0; s < stripes.size(); ++s) {
-    for (const HeldSlice& held : stripes[s].slices)
+std::vector<LocalShard> ShardedOptimizer::shards_in(int group, const FlatBuffer& buffer) const {
+  const std::vector<Bucket>& buckets = layout_.groups[group].buckets;
+  std::vector<LocalShard> all;
+  for (size_t s = 0; s < buckets.size(); ++s) {
+    for (const LocalSlice& held : buckets[s].slices)
       all.push_back({held.slice, buffer.own(s).slice(held.in_part)});
   }
   return all;
 }
 
-std::vector<Holding> ShardedOptimizer::holdings_of(int group, StateKind kind) const {
+std::vector<LocalShard> ShardedOptimizer::shards_of(int group, StateKind kind) const {
   if (layout_.groups[group].packing || static_cast<size_t>(kind) >= states_[group].size())
     return {};
-  return holdings_in(group, state(group, kind));
+  return shards_in(group, state(group, kind));
 }
 
-std::vector<Holding> ShardedOptimizer::holdings(StateKind kind) const {
-  std::vector<Holding> all;
+std::vector<LocalShard> ShardedOptimizer::local_shards(StateKind kind) const {
+  std::vector<LocalShard> all;
   for (int g = 0; g < std::ssize(layout_.groups); ++g)
-    std::ranges::move(holdings_of(g, kind), std::back_inserter(all));
+    std::ranges::move(shards_of(g, kind), std::back_inserter(all));
   return all;
 }
 
 // What several data-parallel ranks have, they divide among themselves.
-std::vector<Holding> ShardedOptimizer::own_share(int group,
-                                                 const std::vector<Holding>& holdings) const {
+std::vector<LocalShard> ShardedOptimizer::own_share(
+    int group, const std::vector<LocalShard>& local_shards) const {
   if (!layout_.groups[group].replication.primary) return {};
   const int parts = layout_.groups[group].parts;
-  std::vector<Holding> share;
-  for (const auto& [slice, data] : holdings) {
-    const Range part =
-        even_share(slice.size(), layout_.data_size / parts, layout_.data_rank / parts);
+  std::vector<LocalShard> share;
+  for (const auto& [slice, data] : local_shards) {
+    const Range part = even_share(slice.size(), layout_.ranks.across(parts).size,
+                                  layout_.ranks.across(parts).rank);
     if (!part.empty()) share.push_back({slice.subslice(part), data.slice(part)});
   }
   return share;
 }
 
-std::vector<Holding> ShardedOptimizer::unique_holdings(StateKind kind) const {
-  std::vector<Holding> unique;
+std::vector<LocalShard> ShardedOptimizer::unique_shards(StateKind kind) const {
+  std::vector<LocalShard> unique;
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
     if (layout_.groups[g].trainable)
-      std::ranges::move(own_share(g, holdings_of(g, kind)), std::back_inserter(unique));
+      std::ranges::move(own_share(g, shards_of(g, kind)), std::back_inserter(unique));
   }
   return unique;
 }
 
-std::vector<Holding> ShardedOptimizer::unique_weights(int group) const {
-  return own_share(group, holdings_of(group, StateKind::kWeights));
+std::vector<LocalShard> ShardedOptimizer::unique_weights(int group) const {
+  return own_share(group, shards_of(group, StateKind::kWeights));
 }
 
-std::vector<Holding> ShardedOptimizer::unique_gradients(int group) const {
+std::vector<LocalShard> ShardedOptimizer::unique_gradients(int group) const {
   if (!layout_.groups[group].trainable) return {};
-  return own_share(group, holdings_in(group, gradients_.total(group)));
+  return own_share(group, shards_in(group, gradients_.total(group)));
 }
 
-void ShardedOptimizer::round_stripe(int group, size_t stripe) {
-  const Buffer& stored = weights_.stored(group).own(stripe);
-  const Buffer rounded = courier_.room_for(stored, site_);
-  const Buffer master = courier_.bring(state(group, StateKind::kWeights).own(stripe), site_);
-  const auto update_of = [&](const HeldSlice& held) {
+void ShardedOptimizer::round_bucket(int group, size_t bucket) {
+  const Buffer& stored = weights_.stored(group).own(bucket);
+  const Buffer rounded = copier_.room_for(stored, site_);
+  const Buffer master = copier_.bring(state(group, StateKind::kWeights).own(bucket), site_);
+  const auto update_of = [&](const LocalSlice& held) {
     return rounding_of(held.in_part.size(), elements_from(master, held.in_part.begin),
                        elements_from(rounded, held.in_part.begin), rounding_noise_of(held.slice));
   };
   submit(group, {.writes = {master, rounded}},
-         updates_of(layout_.groups[group].stripes[stripe], update_of));
-  courier_.copy(stored, rounded);
+         updates_of(layout_.groups[group].buckets[bucket], update_of));
+  copier_.copy(stored, rounded);
 }
 
 void ShardedOptimizer::publish_weights() {
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
-    for (size_t s = 0; layout_.storage[g].master && s < layout_.groups[g].stripes.size(); ++s)
-      round_stripe(g, s);
+    for (size_t s = 0; layout_.storage[g].master && s < layout_.groups[g].buckets.size(); ++s)
+      round_bucket(g, s);
     weights_.publish(g);
   }
 }

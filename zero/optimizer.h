@@ -36,7 +36,7 @@ inline constexpr std::array kStateKinds = {StateKind::kWeights, StateKind::kFirs
                                            StateKind::kSecondMoment};
 
 // A slice of one of the model's tensors, and the memory in which this rank keeps it.
-struct Holding {
+struct LocalShard {
   Slice slice;
   Buffer data;
 };
@@ -46,8 +46,9 @@ struct Holding {
 class ShardedOptimizer {
  public:
   // `seed` is for the rounding of 16-bit state.
-  ShardedOptimizer(const Layout& layout, Ledger& ledger, Courier& courier, const Kernels& kernels,
-                   Weights& weights, const Gradients& gradients, uint64_t seed = 0);
+  ShardedOptimizer(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
+                   const Kernels& kernels, Weights& weights, const Gradients& gradients,
+                   uint64_t seed = 0);
 
   // Submits update number `count` (from 1) with the gradients times `gradient_scale`, a stripe at a
   // time in the order of the blocks. The next forward waits for each block only when it gets there.
@@ -55,12 +56,12 @@ class ShardedOptimizer {
 
   // All that this rank keeps of one kind of state, but for 4-bit weights. For weights that is the
   // most precise copy.
-  std::vector<Holding> holdings(StateKind kind) const;
+  std::vector<LocalShard> local_shards(StateKind kind) const;
   // This rank's share of what trains, when each element is to be written once over all ranks.
-  std::vector<Holding> unique_holdings(StateKind kind) const;
+  std::vector<LocalShard> unique_shards(StateKind kind) const;
   // The same of one group's weights, trained or not, and of its summed gradient.
-  std::vector<Holding> unique_weights(int group) const;
-  std::vector<Holding> unique_gradients(int group) const;
+  std::vector<LocalShard> unique_weights(int group) const;
+  std::vector<LocalShard> unique_gradients(int group) const;
 
   // Call after writing to the holdings of the weights.
   void publish_weights();
@@ -71,15 +72,15 @@ class ShardedOptimizer {
   const FlatBuffer& state(int group, StateKind kind) const {
     return states_[group][static_cast<size_t>(kind)];
   }
-  std::vector<Holding> holdings_of(int group, StateKind kind) const;
-  std::vector<Holding> holdings_in(int group, const FlatBuffer& buffer) const;
-  std::vector<Holding> own_share(int group, const std::vector<Holding>& holdings) const;
-  void update_stripe(int group, size_t stripe, const Step& step);
-  void round_stripe(int group, size_t stripe);
+  std::vector<LocalShard> shards_of(int group, StateKind kind) const;
+  std::vector<LocalShard> shards_in(int group, const FlatBuffer& buffer) const;
+  std::vector<LocalShard> own_share(int group, const std::vector<LocalShard>& local_shards) const;
+  void update_bucket(int group, size_t bucket, const Step& step);
+  void round_bucket(int group, size_t bucket);
   void submit(int group, const Access& access, std::vector<OptimizerUpdate> updates);
 
   const Layout& layout_;
-  Courier& courier_;
+  OffloadCopier& copier_;
   Memory site_;  // where it computes
   Stream& stream_;
   const Kernels& kernels_;

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "device/ledger.h"
+#include "device/memory_tracker.h"
 
 namespace zerotrain {
 

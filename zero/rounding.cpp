@@ -1,6 +1,6 @@
 #include "zero/rounding.h"
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/kernels.h"
 #include "kernels/weight_rounding.h"
 

@@ -4,20 +4,20 @@
 
 namespace zerotrain {
 
-Weights::Weights(const Layout& layout, Ledger& ledger, Courier& courier, Communicator& gather,
-                 const Kernels& kernels)
+Weights::Weights(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
+                 Communicator& gather, const Kernels& kernels)
     : layout_(layout),
-      device_(ledger.device()),
-      courier_(courier),
+      device_(memory_tracker.device()),
+      copier_(copier),
       gather_(gather),
       kernels_(kernels),
-      occupants_(layout.weight_slots.slot_sizes.size(), -1) {
-  const Buffers slots = allocate_slots(ledger, layout.weight_slots);
-  const Buffers packed_slots = allocate_slots(ledger, layout.packed_slots);
+      occupants_(layout.gather_buffers.buffer_sizes.size(), -1) {
+  const Buffers slots = allocate_pool(memory_tracker, layout.gather_buffers);
+  const Buffers packed_buffers = allocate_pool(memory_tracker, layout.packed_buffers);
   for (size_t g = 0; g < layout.groups.size(); ++g) {
     const ParameterGroup& group = layout.groups[g];
-    const FlatBuffer stored(ledger, group, layout.storage[g].weights);
-    const Buffer& slot = group.packing ? packed_slots[g] : slots[g];
+    const FlatBuffer stored(memory_tracker, group, layout.storage[g].weights);
+    const Buffer& slot = group.packing ? packed_buffers[g] : slots[g];
     groups_.push_back({stored, slot.defined() ? FlatBuffer(slot, group, /*whole=*/true) : stored,
                        slots[g].defined() ? slots[g] : stored.buffer()});
   }
@@ -33,14 +33,14 @@ bool Weights::waits_for_host(int group) const {
 void Weights::upload(int group) {
   Group& state = groups_[group];
   if (state.progress != Progress::kNone) return;
-  if (const int slot = layout_.weight_slots.slot_of_tenant[group]; slot >= 0) {
+  if (const int slot = layout_.gather_buffers.buffer_of_group[group]; slot >= 0) {
     if (const int before = std::exchange(occupants_[slot], group); before >= 0)
       groups_[before].progress = Progress::kNone;
   }
   state.progress = Progress::kUploading;
   if (!layout_.options.offloads_weights()) return;
-  for (size_t s = 0; s < layout_.groups[group].stripes.size(); ++s)
-    courier_.copy(state.gathered.own(s), state.stored.own(s));
+  for (size_t s = 0; s < layout_.groups[group].buckets.size(); ++s)
+    copier_.copy(state.gathered.own(s), state.stored.own(s));
 }
 
 void Weights::gather(int group) {
@@ -51,14 +51,14 @@ void Weights::gather(int group) {
   const FlatBuffer& parts = layout_.options.offloads_weights() ? state.gathered : state.stored;
   Buffers wholes;
   Buffers own;
-  for (size_t s = 0; s < layout.stripes.size(); ++s) {
-    wholes.push_back(state.gathered.buffer().slice(layout.stored(layout.stripes[s].whole)));
+  for (size_t s = 0; s < layout.buckets.size(); ++s) {
+    wholes.push_back(state.gathered.buffer().slice(layout.stored(layout.buckets[s].whole)));
     own.push_back(parts.own(s));
   }
-  if (layout.is_cut()) gather_.all_gather(wholes, own);
-  for (size_t s = 0; layout.packing && s < layout.stripes.size(); ++s) {
+  if (layout.is_sharded()) gather_.all_gather(wholes, own);
+  for (size_t s = 0; layout.packing && s < layout.buckets.size(); ++s) {
     const Buffer& gathered = wholes[s];
-    const Buffer out = state.whole.slice(layout.stripes[s].whole);
+    const Buffer out = state.whole.slice(layout.buckets[s].whole);
     device_.gather().submit(
         {"expand"}, {.reads = {gathered}, .writes = {out}},
         [expand = kernels_.expand_nf4, packing = *layout.packing, count = layout.parts, gathered,
@@ -83,7 +83,7 @@ Buffers Weights::fetch(int block) {
 // The test mode. A slot that is not shared keeps its weights, as it does otherwise.
 void Weights::release(int block) {
   if (!device_.poisons()) return;
-  const std::vector<int>& slots = layout_.weight_slots.slot_of_tenant;
+  const std::vector<int>& slots = layout_.gather_buffers.buffer_of_group;
   for (const int group : layout_.blocks[block].groups) {
     if (slots[group] < 0 || std::ranges::count(slots, slots[group]) == 1) continue;
     device_.compute().fill(whole(group), NAN);
@@ -93,7 +93,7 @@ void Weights::release(int block) {
 
 void Weights::publish(int group) {
   groups_[group].progress = Progress::kNone;
-  if (layout_.weight_slots.slot_of_tenant[group] < 0 && !waits_for_host(group)) gather(group);
+  if (layout_.gather_buffers.buffer_of_group[group] < 0 && !waits_for_host(group)) gather(group);
 }
 
 }  // namespace zerotrain

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "comm/communicator.h"
-#include "zero/courier.h"
 #include "zero/flat_buffer.h"
+#include "zero/offload_copier.h"
 
 namespace zerotrain {
 
@@ -10,8 +10,8 @@ namespace zerotrain {
 // ranks, expanded from 4 bits. All ranks must make the same calls.
 class Weights {
  public:
-  Weights(const Layout& layout, Ledger& ledger, Courier& courier, Communicator& gather,
-          const Kernels& kernels);
+  Weights(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
+          Communicator& gather, const Kernels& kernels);
 
   // What this rank keeps of a group.
   const FlatBuffer& stored(int group) const { return groups_[group].stored; }
@@ -44,7 +44,7 @@ class Weights {
 
   const Layout& layout_;
   Device& device_;
-  Courier& courier_;
+  OffloadCopier& copier_;
   Communicator& gather_;
   const Kernels& kernels_;
   std::vector<Group> groups_;

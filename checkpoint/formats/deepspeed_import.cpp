@@ -213,16 +213,11 @@ void join_parts(const std::string& name, const Shape& shape,
 }
 
 bool has_several_parts(const std::string& tensor, const Architecture& architecture) {
-  const auto is_of = [&](const std::string& module) {
-    return tensor.find(module) != std::string::npos;
-  };
-  for (const AttentionSpec& attention : architecture.all<AttentionSpec>()) {
-    if (attention.input_modules.size() == 1 && is_of(attention.input_modules[0])) return true;
-  }
-  for (const DeltaNetSpec& delta_net : architecture.all<DeltaNetSpec>()) {
-    if (is_of(delta_net.module)) return true;
-  }
-  return is_of_experts(tensor);
+  return is_of_experts(tensor) ||
+         std::ranges::any_of(architecture.traits(), [&](const SublayerTraits& sublayer) {
+           return !sublayer.fused_module.empty() &&
+                  tensor.find(sublayer.fused_module) != std::string::npos;
+         });
 }
 
 }  // namespace

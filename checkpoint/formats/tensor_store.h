@@ -9,9 +9,6 @@
 
 namespace zerotrain {
 
-using SliceSource = std::function<void(const Slice& slice, DType dtype, void* target)>;
-using SliceSink = std::function<void(const Slice& slice, DType dtype, const void* source)>;
-
 // A slice whose elements lie one after another in a file.
 struct StoredSlice {
   Slice slice;

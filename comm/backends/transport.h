@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "core/aten.h"
+#include "device/aten.h"
 
 namespace zerotrain {
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <set>
 
-#include "data/unicode.h"
+#include "text/unicode.h"
 
 namespace zerotrain {
 namespace {

@@ -5,7 +5,7 @@
 #include "core/regex.h"
 #include "data/readers/columns.h"
 #include "data/readers/json_text.h"
-#include "data/unicode.h"
+#include "text/unicode.h"
 
 namespace zerotrain {
 namespace {

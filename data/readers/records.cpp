@@ -10,7 +10,7 @@
 #include "data/readers/json_text.h"
 #include "data/readers/tables.h"
 #include "data/readers/token_files.h"
-#include "data/unicode.h"
+#include "text/unicode.h"
 
 namespace zerotrain {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "core/json.h"
 #include "data/readers/columns.h"
-#include "data/unicode.h"
+#include "text/unicode.h"
 
 namespace zerotrain {
 namespace {

@@ -1,8 +1,8 @@
 // Parquet, Arrow, CSV and TSV files, whose rows become JSON records.
 #pragma once
 
+#include "data/readers/arrow/table_reader.h"
 #include "data/readers/records.h"
-#include "data/tables/table_reader.h"
 
 namespace zerotrain {
 

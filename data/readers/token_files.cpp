@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "data/unicode.h"
+#include "text/unicode.h"
 
 namespace zerotrain {
 namespace {

@@ -15,9 +15,8 @@ namespace zerotrain {
 using Tensors = std::vector<at::Tensor>;
 
 class Block;
-class Communicator;
 struct BlockContext;
-struct Kernels;
+struct EngineContext;
 
 // What blocks keep from one call to the next while generating, such as keys and values.
 using BlockCache = std::map<const Block*, Tensors>;
@@ -31,25 +30,14 @@ struct Batch {
   uint64_t key = 0;  // stands for its sequences, where zerotrain's own blocks draw at random
   // What a language model returns for its targets' log-probabilities, in place of their loss.
   std::function<at::Tensor(const at::Tensor& log_probabilities, const BlockContext&)> objective;
+  int64_t cached_tokens = 0;  // how many earlier tokens of the sequence `cache` holds
 };
 
+// What a block is told with each call.
 struct BlockContext {
   const Batch& batch;
   bool training = false;  // as a module's train() and eval(); false under --no-dropout
-  // The rest is for zerotrain's own blocks.
-  const Kernels& kernels;
-  Communicator& tensor_group;
-  // What backward will multiply the loss by: the loss scale over the step's count of targets.
-  double loss_weight = 1;
-  // Whether backward should compute cheap elementwise results again, instead of keeping them.
-  bool recompute_elementwise = false;
-  uint64_t dropout_key = 0;      // of the seed and the step
-  bool recompute_block = false;  // forward runs again in backward
-  bool running_again = false;    // and this is that run, whose outputs' values are not read
-  int64_t head_rows = 0;         // that have logits at once; 0 leaves it to the head
-  std::shared_ptr<Tensors> sequence_starts;  // on the device, once a layer has sent them
-  bool learns = false;                       // backward follows, with or without dropout
-  at::Tensor tallies;  // fp64 counts for the step's metrics, if this rank keeps them
+  std::shared_ptr<const EngineContext> engine;  // opaque; for zerotrain's own blocks
 };
 
 // A micro-batch that has not been run, for planning.

@@ -40,7 +40,8 @@ struct Parameter {
   bool quantized = false;     // a frozen weight that is kept in 4 bits between its uses
   bool bias_or_norm = false;  // which some optimizers spare from weight decay
   bool constant = false;      // it is saved with what trains, has no gradient and never decays
-  bool claims_sink = false;   // for zerotrain's own blocks: backward need not start from zeros
+  bool overwrites_gradient =
+      false;  // for zerotrain's own blocks: backward need not start from zeros
 
   // A whole tensor.
   static Parameter whole(const std::string& name, const Shape& shape,

@@ -1,4 +1,4 @@
-// All of the public API. docs/api.md is the guide to it.
+// All of the public API. docs/guides/api.md is the guide to it.
 #pragma once
 
 #include "zerotrain/commands.h"

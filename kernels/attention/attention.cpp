@@ -73,16 +73,14 @@ at::Tensor libtorch_attention(const Kernels& kernels, const Tensors& qkv,
 }
 
 at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
-                           std::span<const int64_t> lengths, const AttentionScores& scores,
+                           const std::vector<int64_t>& starts, const AttentionScores& scores,
                            const Dropout& dropout) {
   const at::Tensor qkv = all.packed;
   const int64_t heads = all.count();
-  std::vector<int64_t> starts = {0};
-  for (const int64_t length : lengths) starts.push_back(starts.back() + length);
   ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
   return record(all.operands(), [&]() -> Recorded {
     const at::Tensor out = qkv.new_empty({qkv.size(0), heads * qkv.size(2)});
-    const at::Tensor log_sums = qkv.new_empty({qkv.size(0), heads}, at::kFloat);
+    const at::Tensor log_sum_exps = qkv.new_empty({qkv.size(0), heads}, at::kFloat);
     const auto operation = [=, kept_out = out.detach()] {
       return AttentionForward{.starts = starts.data(),
                               .sequences = std::ssize(starts) - 1,
@@ -93,19 +91,20 @@ at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
                               .dropout = dropout.mask(),
                               .qkv = array_of(qkv),
                               .out = array_of(kept_out),
-                              .log_sums = log_sums.data_ptr<float>()};
+                              .log_sum_exps = log_sum_exps.data_ptr<float>()};
     };
     kernels.attention_forward(operation());
     const at::Tensor by_head = out.detach().view({-1, heads, qkv.size(2)});
     const at::Tensor sinks = all.sinks;
-    if (sinks.defined()) take_in_sinks(by_head, log_sums, sinks);
+    if (sinks.defined()) take_in_sinks(by_head, log_sum_exps, sinks);
     return {{out}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].contiguous();
               const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
               kernels.attention_backward({operation(), array_of(d_out), array_of(d_qkv)});
               Heads d_heads = Heads::of(d_qkv, heads);
               if (sinks.defined())
-                d_heads.sinks = gradient_of_sinks(by_head, d_out.view_as(by_head), log_sums, sinks);
+                d_heads.sinks =
+                    gradient_of_sinks(by_head, d_out.view_as(by_head), log_sum_exps, sinks);
               return d_heads.operands();
             }};
   })[0];
@@ -113,12 +112,14 @@ at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
 
 }  // namespace
 
-at::Tensor causal_attention(const Kernels& kernels, const Heads& heads, const Sequences& sequences,
-                            const AttentionScores& scores, const Dropout& dropout) {
-  const std::span<const int64_t> lengths = sequences.lengths;
+at::Tensor causal_attention(const Kernels& kernels, const Heads& heads,
+                            const SequenceLayout& sequences, const AttentionScores& scores,
+                            const Dropout& dropout) {
+  ZEROTRAIN_ASSERT(sequences.key_offsets == sequences.query_offsets);
+  const std::vector<int64_t> lengths = sequences.query_lengths();
   if (lengths.empty()) return heads.parts[0].flatten(1);
   if (kernels.attention_forward != nullptr)
-    return fused_attention(kernels, heads, lengths, scores, dropout);
+    return fused_attention(kernels, heads, sequences.query_offsets, scores, dropout);
   if (std::ranges::count(lengths, kernels.cudnn_length) == std::ssize(lengths) &&
       heads.packed.size(0) <= kMostTokensForCudnn)
     return cudnn_attention(heads, std::ssize(lengths), scores.scale);
@@ -133,8 +134,10 @@ at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors&
                             const AttentionScores& scores) {
   Tensors parts = heads.operands();
   if (cache.empty()) {
-    cache = heads.parts;
-    return causal_attention(kernels, heads, {std::array{parts[0].size(0)}}, scores);
+    // Views would keep the prompt's queries alive too.
+    cache = {at::Tensor(), parts[1].clone(), parts[2].clone()};
+    return causal_attention(kernels, heads, SequenceLayout::of(std::array{parts[0].size(0)}),
+                            scores);
   }
   ZEROTRAIN_ASSERT(parts[0].size(0) == 1);
   const int64_t out_of_reach = std::max<int64_t>(cache[1].size(0) + 1 - scores.window, 0);

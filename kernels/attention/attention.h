@@ -3,21 +3,16 @@
 #include <span>
 
 #include "kernels/attention/heads.h"
+#include "kernels/attention/sequence_layout.h"
 #include "kernels/dropout.h"
 
 namespace zerotrain {
 
-// They lie end to end, with no padding.
-struct Sequences {
-  std::span<const int64_t> lengths;
-  // If given, it keeps what a GPU has been told of them, for the next layer.
-  Tensors* starts = nullptr;
-};
-
 // Causal attention within each sequence. Consecutive query heads share a key-value head. Returns
 // [tokens, heads * head_size].
-at::Tensor causal_attention(const Kernels& kernels, const Heads& heads, const Sequences& sequences,
-                            const AttentionScores& scores, const Dropout& dropout = {});
+at::Tensor causal_attention(const Kernels& kernels, const Heads& heads,
+                            const SequenceLayout& sequences, const AttentionScores& scores,
+                            const Dropout& dropout = {});
 
 // The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
 // `cache` starts empty and keeps the keys and values. Not differentiable.

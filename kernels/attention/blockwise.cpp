@@ -9,7 +9,7 @@
 
 #include "core/slice.h"
 #include "kernels/autograd.h"
-#include "kernels/products.h"
+#include "kernels/matmul.h"
 
 namespace zerotrain {
 namespace {
@@ -26,8 +26,8 @@ at::Tensor scores_of(const at::Tensor& queries, const at::Tensor& keys, double s
     const at::Tensor d_scores = gradients[0].to(keys.scalar_type());
     const at::Tensor d_queries = queries.new_empty(queries.sizes());
     const at::Tensor d_keys = keys.new_empty(keys.sizes());
-    write_product(d_queries, d_scores, keys, scale);
-    write_product(d_keys, d_scores.mT(), queries, scale);
+    write_matmul(d_queries, d_scores, keys, scale);
+    write_matmul(d_keys, d_scores.mT(), queries, scale);
     return {d_queries, d_keys};
   };
   return record({queries, keys}, [&]() -> Recorded {

@@ -60,7 +60,8 @@ at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t
 
     const c10::AutoGradMode with_gradients(true);
     const at::Tensor qkv = input.detach().requires_grad_();
-    const at::Tensor out = causal_attention(kernels, Heads::of(qkv, kHeads), {kLengths}, scores);
+    const at::Tensor out =
+        causal_attention(kernels, Heads::of(qkv, kHeads), SequenceLayout::of(kLengths), scores);
     run_backward({out}, {out.detach()});
     results.insert(results.end(), {out.detach(), qkv.grad()});
   }
@@ -74,8 +75,9 @@ bool drops_alike_in_backward(RaggedAttention kernel, at::Device device, DType dt
                              int64_t head_size) {
   const c10::AutoGradMode with_gradients(true);
   const at::Tensor qkv = trial_input(device, dtype, head_size).requires_grad_();
-  const at::Tensor out = ragged_attention(kernel, Heads::of(qkv, kHeads), {kLengths},
-                                          trial_scores(head_size), {.rate = 0.5});
+  const at::Tensor out =
+      ragged_attention(kernel, Heads::of(qkv, kHeads), SequenceLayout::of(kLengths),
+                       trial_scores(head_size), {.rate = 0.5});
   run_backward({out}, {out.detach()});
   const auto values_in = [](const at::Tensor& all) {
     return Heads::of(all.detach(), kHeads).parts[2].to(at::kCPU, at::kFloat);
@@ -115,8 +117,9 @@ class DenseTrial {
     std::ranges::fill(kernels.ragged_attention, RaggedAttention::kFlash);
     const c10::AutoGradMode with_gradients(true);
     const at::Tensor leaf = qkv_.detach().requires_grad_();
-    const at::Tensor out = causal_attention(kernels, Heads::of(leaf, attention_.heads), {lengths_},
-                                            trial_scores(attention_.head_size));
+    const at::Tensor out =
+        causal_attention(kernels, Heads::of(leaf, attention_.heads), SequenceLayout::of(lengths_),
+                         trial_scores(attention_.head_size));
     run_backward({out}, {out.detach()});
     return {out.detach(), leaf.grad()};
   }

@@ -17,14 +17,14 @@ constexpr int64_t kAmpleHeadSlices = 8192;
 // What forward and backward share.
 struct Preparation {
   HeadPreparation operation() const {
-    const bool turns = rotary.defined();
+    const bool turns = rope.defined();
     return {.tokens = shape[0],
             .heads = heads,
             .kv_heads = (shape[1] - heads) / 2,
             .head_size = shape[2],
-            .frequencies = turns ? rotary.size(2) : 0,
-            .cosines = turns ? array_of(rotary[0]) : Array{},
-            .sines = turns ? array_of(rotary[1]) : Array{},
+            .frequencies = turns ? rope.size(2) : 0,
+            .cosines = turns ? array_of(rope[0]) : Array{},
+            .sines = turns ? array_of(rope[1]) : Array{},
             .query_weight = array_of(weights[0]),
             .key_weight = array_of(weights[1]),
             .epsilon = static_cast<float>(epsilon),
@@ -33,7 +33,7 @@ struct Preparation {
 
   Shape shape;
   int64_t heads;
-  at::Tensor rotary;
+  at::Tensor rope;
   double epsilon;
   at::Tensor x;
   Tensors weights = Tensors(2);
@@ -72,8 +72,8 @@ Heads Heads::of(const at::Tensor& qkv, int64_t heads) {
   return {qkv.detach(), qkv.split_with_sizes({heads, kv_heads, kv_heads}, 1)};
 }
 
-at::Tensor rotary_table(const std::vector<float>& frequencies, double amplitude,
-                        const at::Tensor& positions) {
+at::Tensor rope_table(const std::vector<float>& frequencies, double amplitude,
+                      const at::Tensor& positions) {
   const at::Tensor rates =
       sent_to(positions.device(), at::tensor(at::ArrayRef<float>(frequencies)));
   const at::Tensor angles = positions.to(at::kFloat).outer(rates);
@@ -81,11 +81,11 @@ at::Tensor rotary_table(const std::vector<float>& frequencies, double amplitude,
 }
 
 Heads prepare_heads(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                    const HeadNorms& norms, const at::Tensor& rotary) {
+                    const HeadNorms& norms, const at::Tensor& rope) {
   if (qkv.numel() == 0) return Heads::of(qkv, heads);
   const bool normalizes = !norms.weights.empty();
   ZEROTRAIN_ASSERT(!normalizes || norms.settings.kind == NormKind::kRms);
-  Preparation preparation{qkv.sizes().vec(), heads, rotary, norms.settings.epsilon,
+  Preparation preparation{qkv.sizes().vec(), heads, rope, norms.settings.epsilon,
                           qkv.detach().contiguous()};
   Tensors inputs = {qkv};
   for (size_t i = 0; i < norms.weights.size(); ++i) {
@@ -93,8 +93,7 @@ Heads prepare_heads(const Kernels& kernels, const at::Tensor& qkv, int64_t heads
     preparation.weights[i] = with_offset(norms.weights[i].detach(), norms.settings);
   }
   const at::Tensor out = normalizes ? qkv.new_empty(qkv.sizes()) : preparation.x;
-  if (normalizes || rotary.defined())
-    kernels.heads_forward({preparation.operation(), array_of(out)});
+  if (normalizes || rope.defined()) kernels.heads_forward({preparation.operation(), array_of(out)});
   if (!normalizes) preparation.x = at::Tensor();
   return {out, record(inputs, [&]() -> Recorded {
             Tensors parts = Heads::of(out, heads).parts;

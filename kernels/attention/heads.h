@@ -20,8 +20,8 @@ struct Heads {
 };
 
 // The cosines and sines of each token's angles, times `amplitude`: fp32 [2, tokens, frequencies].
-at::Tensor rotary_table(const std::vector<float>& frequencies, double amplitude,
-                        const at::Tensor& positions);
+at::Tensor rope_table(const std::vector<float>& frequencies, double amplitude,
+                      const at::Tensor& positions);
 
 // RMSNorm of each query and key head. With no weights, there is none.
 struct HeadNorms {
@@ -29,8 +29,8 @@ struct HeadNorms {
   NormSettings settings;
 };
 
-// It may overwrite `qkv`, so nothing else may use that. `rotary` may be undefined.
+// It may overwrite `qkv`, so nothing else may use that. `rope` may be undefined.
 Heads prepare_heads(const Kernels& kernels, const at::Tensor& qkv, int64_t heads,
-                    const HeadNorms& norms, const at::Tensor& rotary);
+                    const HeadNorms& norms, const at::Tensor& rope);
 
 }  // namespace zerotrain

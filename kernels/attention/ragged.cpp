@@ -106,7 +106,7 @@ std::vector<Run> runs_of(std::span<const int64_t> lengths, Form form) {
 // Each run's indices. Layers may differ in their form, and each form cuts other runs, so
 // `sequences` keeps a copy for each.
 Tensors indices_on(at::Device device, const std::vector<Run>& runs, Form form,
-                   const Sequences& sequences) {
+                   const SequenceLayout& sequences) {
   std::vector<int32_t> all;
   std::vector<int64_t> sizes;
   for (const Run& run : runs) {
@@ -115,7 +115,7 @@ Tensors indices_on(at::Device device, const std::vector<Run>& runs, Form form,
     sizes.push_back(std::ssize(indices));
   }
   Tensors unkept;
-  Tensors& by_form = sequences.starts != nullptr ? *sequences.starts : unkept;
+  Tensors& by_form = sequences.uploaded ? *sequences.uploaded : unkept;
   by_form.resize(kForms);
   at::Tensor& sent = by_form[static_cast<size_t>(form)];
   if (!sent.defined()) {
@@ -152,11 +152,11 @@ class Call {
     const Tensors in = operands(qkv, heads);
     at::Tensor out;
     if (flash_) {
-      std::tie(out, log_sums_, seed_, offset_, std::ignore) = at::_flash_attention_forward(
+      std::tie(out, log_sum_exps_, seed_, offset_, std::ignore) = at::_flash_attention_forward(
           in[0], in[1], in[2], starts_, starts_, longest_, longest_, dropout_,
           /*is_causal=*/true, /*return_debug_mask=*/false, scale_, keys_before_, keys_after_);
     } else {
-      std::tie(out, log_sums_, seed_, offset_, std::ignore, std::ignore) =
+      std::tie(out, log_sum_exps_, seed_, offset_, std::ignore, std::ignore) =
           at::_efficient_attention_forward(in[0], in[1], in[2], /*bias=*/{}, starts_, starts_,
                                            longest_, longest_, dropout_, kCausalFromTopLeft,
                                            /*compute_log_sumexp=*/true, scale_);
@@ -173,13 +173,13 @@ class Call {
     Tensors d_in(3);
     if (flash_) {
       std::tie(d_in[0], d_in[1], d_in[2]) = at::_flash_attention_backward(
-          own_d_out, in[0], in[1], in[2], own_out, log_sums_, starts_.value(), starts_.value(),
+          own_d_out, in[0], in[1], in[2], own_out, log_sum_exps_, starts_.value(), starts_.value(),
           longest_, longest_, dropout_, /*is_causal=*/true, seed_, offset_, scale_, keys_before_,
           keys_after_);
     } else {
       std::tie(d_in[0], d_in[1], d_in[2], std::ignore) = at::_efficient_attention_backward(
           own_d_out, in[0], in[1], in[2], /*bias=*/{}, own_out, starts_, starts_, longest_,
-          longest_, log_sums_, dropout_, seed_, offset_, kCausalFromTopLeft,
+          longest_, log_sum_exps_, dropout_, seed_, offset_, kCausalFromTopLeft,
           /*bias_requires_grad=*/false, scale_);
     }
     for (size_t i = 0; i < d_in.size(); ++i) {
@@ -192,12 +192,12 @@ class Call {
 
   // Flash only. The tensors hold the other calls' parts too.
   void take_in(const at::Tensor& sinks, const at::Tensor& out) const {
-    take_in_sinks(own_part(out), log_sums_.t(), own_heads(sinks));
+    take_in_sinks(own_part(out), log_sum_exps_.t(), own_heads(sinks));
   }
   void add_gradient(const at::Tensor& d_sinks, const at::Tensor& sinks, const at::Tensor& out,
                     const at::Tensor& d_out) const {
     own_heads(d_sinks).add_(
-        gradient_of_sinks(own_part(out), own_part(d_out), log_sums_.t(), own_heads(sinks)));
+        gradient_of_sinks(own_part(out), own_part(d_out), log_sum_exps_.t(), own_heads(sinks)));
   }
 
   // Of queries, keys or values.
@@ -250,19 +250,19 @@ class Call {
   double dropout_;
   std::optional<int64_t> keys_before_;
   std::optional<int64_t> keys_after_;
-  at::Tensor log_sums_;
+  at::Tensor log_sum_exps_;
   at::Tensor seed_;    // of dropout
   at::Tensor offset_;  // in the random numbers of that seed
 };
 
 std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
-                            const Sequences& sequences, const AttentionScores& scores,
+                            const SequenceLayout& sequences, const AttentionScores& scores,
                             double dropout) {
   const int64_t kv_heads = (qkv.size(1) - heads) / 2;
   const int64_t at_once = std::max<int64_t>(kv_heads * kTokensWithAllHeads / qkv.size(0), 1);
   std::vector<Call> calls;
   const Form form = form_of(kernel, dropout > 0);
-  const std::vector<Run> runs = runs_of(sequences.lengths, form);
+  const std::vector<Run> runs = runs_of(sequences.query_lengths(), form);
   const Tensors indices = indices_on(qkv.device(), runs, form, sequences);
   for (size_t i = 0; i < runs.size(); ++i) {
     for (int64_t first = 0; first < kv_heads; first += at_once) {
@@ -298,8 +298,9 @@ bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest) {
          heads.packed.size(0) * heads.count() * longest <= INT32_MAX;
 }
 
-at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Sequences& sequences,
-                            const AttentionScores& scores, const Dropout& dropout) {
+at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
+                            const SequenceLayout& sequences, const AttentionScores& scores,
+                            const Dropout& dropout) {
   const at::Tensor qkv = heads.packed;
   return record(heads.operands(), [&]() -> Recorded {
     std::optional<BorrowedGenerator> generator;

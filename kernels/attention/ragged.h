@@ -11,8 +11,9 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
 bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest);
 
 // As `causal_attention`. What it drops depends on the batch, and on this rank's heads.
-at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads, const Sequences& sequences,
-                            const AttentionScores& scores, const Dropout& dropout);
+at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
+                            const SequenceLayout& sequences, const AttentionScores& scores,
+                            const Dropout& dropout);
 
 // One token's query, and all the keys and values that it sees, each [tokens, heads, head_size].
 // Returns [1, heads * head_size]. Not differentiable.

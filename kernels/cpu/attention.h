@@ -64,7 +64,7 @@ class AttentionTask {
         multiply<Depth>(gradients, Left::rows_of(values.from(key)), d_mixed,
                         {block.keys, kBlock, features_ / Depth});
         through_softmax<Depth>(block, summary, gradients, gradients_down);
-        const ProductSize over_queries{block.keys, features_, kBlock / Depth};
+        const MatmulSize over_queries{block.keys, features_, kBlock / Depth};
         multiply<Depth>(d_values.from(key), Left::rows_of(block.scores), d_mixed_down, over_queries,
                         /*accumulate=*/true);
         multiply<Depth>(d_keys.from(key), Left::rows_of(gradients), queries_down, over_queries,
@@ -81,7 +81,7 @@ class AttentionTask {
   int64_t key_head() const { return op_.heads + kv_head_; }
   int64_t value_head() const { return key_head() + op_.kv_heads; }
   float& log_sum(int64_t token, int64_t head) const {
-    return op_.log_sums[(start_ + token) * op_.heads + head];
+    return op_.log_sum_exps[(start_ + token) * op_.heads + head];
   }
 
   HeadRows rows_of(Array array, int64_t heads, int64_t head) const {
@@ -154,7 +154,7 @@ class AttentionTask {
   SoftmaxSummary summarize(int64_t head, int64_t first, HeadRows d_mixed) const {
     SoftmaxSummary summary{};
     for (int64_t query = 0; query < kBlock; ++query) {
-      summary.log_sums[query / kLanes][query % kLanes] =
+      summary.log_sum_exps[query / kLanes][query % kLanes] =
           first + query < length_ ? log_sum(first + query, head) : kInfinity;
     }
     const HeadRows mixed = in_out(op_.out, head).from(first);

@@ -8,7 +8,7 @@ namespace zerotrain::ZEROTRAIN_ISA {
 
 // How many taps meet a token of its sequence.
 inline int64_t reach_of(const ShortConvolution& op, int64_t token) {
-  return smaller(op.taps, smaller(token, op.positions[token]) + 1);
+  return smaller(op.kernel_size, smaller(token, op.positions[token]) + 1);
 }
 
 inline void convolve(const ShortConvolution& op) {
@@ -17,7 +17,7 @@ inline void convolve(const ShortConvolution& op) {
       Floats sum{};
       for (int64_t back = 0; back < reach; ++back) {
         sum += load(op.x, (token - back) * op.channels + i, n) *
-               load(op.weight, (op.taps - 1 - back) * op.channels + i, n);
+               load(op.weight, (op.kernel_size - 1 - back) * op.channels + i, n);
       }
       store(op.out, token * op.channels + i, sum, n);
     });
@@ -26,7 +26,7 @@ inline void convolve(const ShortConvolution& op) {
 
 inline void add_to_tap_sums(const ShortConvolution& op, int64_t token, Array sums) {
   for (int64_t back = 0; back < reach_of(op, token); ++back) {
-    const Array sum = advance(sums, (op.taps - 1 - back) * op.channels);
+    const Array sum = advance(sums, (op.kernel_size - 1 - back) * op.channels);
     for_each_vector(0, op.channels, [=](int64_t i, int64_t n) {
       const Floats term = load(op.out, token * op.channels + i, n) *
                           load(op.x, (token - back) * op.channels + i, n);
@@ -40,10 +40,10 @@ inline void convolve_backward(const ShortConvolutionBackward& backward) {
   parallel_rows(op.tokens, op.channels, [&](int64_t token) {
     for_each_vector(0, op.channels, [op, token, d_x = backward.d_x](int64_t i, int64_t n) {
       Floats sum{};
-      for (int64_t ahead = 0; ahead < smaller(op.taps, op.tokens - token); ++ahead) {
+      for (int64_t ahead = 0; ahead < smaller(op.kernel_size, op.tokens - token); ++ahead) {
         if (op.positions[token + ahead] < ahead) continue;
         sum += load(op.out, (token + ahead) * op.channels + i, n) *
-               load(op.weight, (op.taps - 1 - ahead) * op.channels + i, n);
+               load(op.weight, (op.kernel_size - 1 - ahead) * op.channels + i, n);
       }
       store(d_x, token * op.channels + i, sum, n);
     });
@@ -51,8 +51,8 @@ inline void convolve_backward(const ShortConvolutionBackward& backward) {
   if (backward.d_weight_slices.data == nullptr) return;
   const int64_t step = backward.slice_tokens;
   parallel_rows((op.tokens + step - 1) / step, step * op.channels, [&](int64_t slice) {
-    const Array sums = advance(backward.d_weight_slices, slice * op.taps * op.channels);
-    std::memset(sums.data, 0, op.taps * op.channels * sizeof(float));
+    const Array sums = advance(backward.d_weight_slices, slice * op.kernel_size * op.channels);
+    std::memset(sums.data, 0, op.kernel_size * op.channels * sizeof(float));
     for (int64_t token = slice * step; token < smaller((slice + 1) * step, op.tokens); ++token)
       add_to_tap_sums(op, token, sums);
   });

@@ -83,7 +83,7 @@ inline void route_backward(const RoutingBackward& backward) {
   });
 }
 
-inline void sort_choices(const SortChoices& op) {
+inline void sort_routed_tokens(const SortRoutedTokens& op) {
   std::memset(op.ends, 0, op.experts * sizeof *op.ends);
   for (int64_t choice = 0; choice < op.choices; ++choice) ++op.ends[op.ids[choice]];
   int32_t start = 0;
@@ -100,7 +100,7 @@ inline void sort_choices(const SortChoices& op) {
 }
 
 inline void spread_rows(const SpreadRows& spread) {
-  const ChoiceRows& op = spread.rows;
+  const RoutedRows& op = spread.rows;
   parallel_rows(op.tokens * op.chosen, op.width, [&](int64_t choice) {
     const Array row = advance(op.of_tokens, choice / op.chosen * op.width);
     const int64_t first = op.places[choice] * op.width;
@@ -117,7 +117,7 @@ inline void spread_rows(const SpreadRows& spread) {
 }
 
 inline void combine_rows(const CombineRows& combine) {
-  const ChoiceRows& op = combine.rows;
+  const RoutedRows& op = combine.rows;
   parallel_rows(op.tokens, op.width * op.chosen, [&](int64_t token) {
     for_each_vector(0, op.width, [op, token](int64_t i, int64_t n) {
       Floats sum{};

@@ -11,8 +11,8 @@
 namespace zerotrain::ZEROTRAIN_ISA {
 
 // A register tile is half a panel of rows by three panels of columns.
-constexpr int kProductRows = kLanes == 16 ? 8 : 4;
-constexpr int kProductVectors = 3;
+constexpr int kMatmulRows = kLanes == 16 ? 8 : 4;
+constexpr int kMatmulVectors = 3;
 // A pass sums this many units, over a strip of columns that stays in the second-level cache.
 constexpr int64_t kPassUnits = 512;
 constexpr int64_t kStripColumns = 192;
@@ -23,18 +23,18 @@ constexpr int64_t kTaskColumns = 6 * kStripColumns;
 // The extra vectors keep neighbouring panels out of each other's cache sets.
 using Panel = Floats[kPassUnits + 5];
 
-struct alignas(1 << 21) ProductScratch {
+struct alignas(1 << 21) MatmulScratch {
   Panel right[kStripColumns / kLanes];
   Panel left[kTaskRows / kLanes + 1];              // the last is only prefetched
   Floats sums[kTaskRows * kTaskColumns / kLanes];  // between passes, tile after tile
 };
 
 // In huge pages, which the caches' sets divide evenly.
-inline ProductScratch& product_scratch() {
+inline MatmulScratch& matmul_scratch() {
   static thread_local struct Owner {
-    Owner() : scratch(new ProductScratch) { madvise(scratch, sizeof *scratch, MADV_HUGEPAGE); }
+    Owner() : scratch(new MatmulScratch) { madvise(scratch, sizeof *scratch, MADV_HUGEPAGE); }
     ~Owner() { delete scratch; }
-    ProductScratch* scratch;
+    MatmulScratch* scratch;
   } owner;
   return *owner.scratch;
 }
@@ -42,7 +42,7 @@ inline ProductScratch& product_scratch() {
 // Part of an operand: `outer` rows of the left one or columns of the right one, by `depth` summed
 // elements.
 struct OperandPart {
-  OperandPart(const ProductOperand& whole, int64_t first_outer, int64_t outer_count,
+  OperandPart(const MatmulOperand& whole, int64_t first_outer, int64_t outer_count,
               int64_t first_depth, int64_t depth_count)
       : array(advance(whole.array,
                       first_outer * whole.outer_stride + first_depth * whole.depth_stride)),
@@ -118,9 +118,9 @@ void pack_by_copying(Panel* panels, const OperandPart part) {
 }
 
 template <int Depth>
-class ProductTask {
+class MatmulTask {
  public:
-  ProductTask(const MatrixProduct& op, int64_t row, int64_t rows, int64_t column, int64_t columns)
+  MatmulTask(const Matmul& op, int64_t row, int64_t rows, int64_t column, int64_t columns)
       : op_(op), row_(row), rows_(rows), column_(column), columns_(columns) {}
 
   void run() {
@@ -148,8 +148,8 @@ class ProductTask {
   }
 
   void multiply_strip(int64_t strip, int64_t width) {
-    for (int64_t row = 0; row < rows_; row += kProductRows) {
-      for (int64_t column = 0; column < width; column += kProductVectors * kLanes) {
+    for (int64_t row = 0; row < rows_; row += kMatmulRows) {
+      for (int64_t column = 0; column < width; column += kMatmulVectors * kLanes) {
         const Panel* right = scratch_.right + column / kLanes;
         if (width - column > 2 * kLanes) {
           multiply_tile<3>(row, strip + column, right);
@@ -164,11 +164,11 @@ class ProductTask {
 
   template <int Vectors>
   [[gnu::noinline]] void multiply_tile(int64_t row, int64_t column, const Panel* right) {
-    constexpr int kSums = kProductRows * Vectors;
+    constexpr int kSums = kMatmulRows * Vectors;
     Floats* kept = sums_;
     if (!first_pass_ || !last_pass_) sums_ += kSums;
     for (int i = 0; i < kSums && !first_pass_; ++i) __builtin_prefetch(kept + i);
-    for (int r = 0; r < kProductRows && last_pass_; ++r) {
+    for (int r = 0; r < kMatmulRows && last_pass_; ++r) {
       for (int v = 0; v < Vectors; ++v)
         __builtin_prefetch(out_at(row + r, column + v * kLanes).data, 1);
     }
@@ -198,7 +198,7 @@ class ProductTask {
   void write_tile(const Floats* sums, int64_t row, int64_t column, int vectors) const {
     const int64_t width = smaller(columns_ - column, vectors * kLanes);
     const Array bias = op_.bias.data == nullptr ? Array{} : advance(op_.bias, column_ + column);
-    for (int64_t r = 0; r < smaller<int64_t>(kProductRows, rows_ - row); ++r) {
+    for (int64_t r = 0; r < smaller<int64_t>(kMatmulRows, rows_ - row); ++r) {
       for_each_vector(
           0, width,
           [=, out = out_at(row + r, column), adds = op_.accumulate](int64_t i, int64_t n) {
@@ -209,12 +209,12 @@ class ProductTask {
     }
   }
 
-  const MatrixProduct op_;
+  const Matmul op_;
   int64_t row_;
   int64_t rows_;
   int64_t column_;
   int64_t columns_;
-  ProductScratch& scratch_ = product_scratch();
+  MatmulScratch& scratch_ = matmul_scratch();
   Floats* sums_ = nullptr;  // of the next tile
   int64_t units_ = 0;
   bool first_pass_ = true;
@@ -222,7 +222,7 @@ class ProductTask {
 };
 
 // An element's sum does not depend on the tasks, and so not on the number of threads.
-inline void matrix_product(const MatrixProduct& op) {
+inline void matmul(const Matmul& op) {
   const auto parts_of = [](int64_t size, int64_t most) { return padded(size, most) / most; };
   int64_t down = parts_of(op.rows, kTaskRows);
   int64_t across = parts_of(op.columns, kTaskColumns);
@@ -230,7 +230,7 @@ inline void matrix_product(const MatrixProduct& op) {
   while (down * across % threads != 0 && down * across < 4 * threads)
     ++(op.rows / down > op.columns / across ? down : across);
   const int64_t rows = padded(parts_of(op.rows, down), kLanes);
-  const int64_t columns = padded(parts_of(op.columns, across), kProductVectors * kLanes);
+  const int64_t columns = padded(parts_of(op.columns, across), kMatmulVectors * kLanes);
 
 #pragma omp parallel for schedule(dynamic) collapse(2) if (threads > 1)
   for (int64_t row = 0; row < op.rows; row += rows) {
@@ -239,11 +239,11 @@ inline void matrix_product(const MatrixProduct& op) {
       const int64_t width = smaller(columns, op.columns - column);
 #ifdef __AVX512BF16__
       if (op.left.array.dtype == DType::kBf16) {
-        ProductTask<2>(op, row, height, column, width).run();
+        MatmulTask<2>(op, row, height, column, width).run();
         continue;
       }
 #endif
-      ProductTask<1>(op, row, height, column, width).run();
+      MatmulTask<1>(op, row, height, column, width).run();
     }
   }
 }

@@ -36,7 +36,7 @@ CpuKernels kernels() {
                     .expand_nf4 = expand_nf4,
                     .route = route,
                     .route_backward = route_backward,
-                    .sort_choices = sort_choices,
+                    .sort_routed_tokens = sort_routed_tokens,
                     .spread_rows = spread_rows,
                     .combine_rows = combine_rows,
                     .convolve = convolve,
@@ -45,7 +45,7 @@ CpuKernels kernels() {
                     .attention_forward = attention_forward,
                     .attention_backward = attention_backward},
           .ordered_sum = ordered_sum,
-          .matrix_product = matrix_product};
+          .matmul = matmul};
 }
 
 }  // namespace zerotrain::ZEROTRAIN_ISA

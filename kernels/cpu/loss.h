@@ -7,7 +7,7 @@ namespace zerotrain::ZEROTRAIN_ISA {
 
 inline void softmax_gradient_of_row(const SoftmaxGradient& op, int64_t row) {
   const Array logits = advance(op.logits, row * op.columns);
-  const float log_sum = op.log_sums[row];
+  const float log_sum = op.log_sum_exps[row];
   const int64_t target = op.targets[row];
   const bool has_target = target >= 0 && target < op.columns;
   const Floats target_logit = has_target ? load(logits, target, 1) : Floats{};
@@ -30,13 +30,13 @@ inline void log_sum_exp(const LogSumExp& op) {
     for_each_vector(0, op.columns, [&](int64_t i, int64_t n) {
       sum += first_lanes(exp(load(logits, i, n) - shift), n, 0);
     });
-    op.log_sums[row] = shift + __builtin_logf(sum_of_lanes(sum));
+    op.log_sum_exps[row] = shift + __builtin_logf(sum_of_lanes(sum));
 
     const int64_t target = op.targets[row];
     op.target_logits[row] = target >= 0 && target < op.columns ? load(logits, target, 1)[0] : 0;
     if (op.goes_on)
-      softmax_gradient_of_row({op.rows, op.columns, op.logits, op.targets, op.log_sums, op.scale},
-                              row);
+      softmax_gradient_of_row(
+          {op.rows, op.columns, op.logits, op.targets, op.log_sum_exps, op.scale}, row);
   });
 }
 

@@ -136,7 +136,7 @@ class RunningSoftmax {
 
 // What backward knows of a block's queries.
 struct SoftmaxSummary {
-  Floats log_sums[kBlockVectors];
+  Floats log_sum_exps[kBlockVectors];
   Floats mean_gradients[kBlockVectors];  // of their weights, under those weights
 };
 
@@ -151,7 +151,7 @@ void through_softmax(ScoreBlock block, const SoftmaxSummary summary, Matrix grad
       Floats d_scores[Depth];
       for (int d = 0; d < Depth; ++d) {
         const Floats scores = block.scores.vector(key + d, query);
-        Floats weights = softmax_weight<Depth>(scores * block.rule.scale - summary.log_sums[v]);
+        Floats weights = softmax_weight<Depth>(scores * block.rule.scale - summary.log_sum_exps[v]);
         const Floats slopes = weights * slopes_at(scores, block.rule);
         Floats d_weights = gradients.vector(key + d, query);
         if (block.dropout != nullptr) {

@@ -115,7 +115,7 @@ struct Left {
 };
 
 // Each is a multiple of the tile's, but for the units.
-struct ProductSize {
+struct MatmulSize {
   int64_t rows;
   int64_t columns;
   int64_t units;
@@ -142,7 +142,7 @@ void multiply_tile(Matrix out, Left a, Matrix b, int64_t units, bool accumulate)
 
 // out = a b, or out += a b.
 template <int Depth>
-[[gnu::flatten, gnu::noinline]] void multiply(Matrix out, Left a, Matrix b, ProductSize size,
+[[gnu::flatten, gnu::noinline]] void multiply(Matrix out, Left a, Matrix b, MatmulSize size,
                                               bool accumulate = false) {
   for (int64_t column = 0; column < size.columns; column += kTileColumns) {
     for (int64_t row = 0; row < size.rows; row += kTileRows) {

@@ -18,9 +18,9 @@ __device__ inline bool reaches(const ShortConvolution& op, int64_t token, int64_
 __global__ void __launch_bounds__(kThreads) convolve_kernel(const ShortConvolution op) {
   for_each_chunk_of_rows(op.tokens, op.channels, [&](int64_t token, int64_t i) {
     Chunk sum{};
-    for (int64_t back = 0; back < op.taps && reaches(op, token, back); ++back) {
+    for (int64_t back = 0; back < op.kernel_size && reaches(op, token, back); ++back) {
       sum = sum + channels_of(op, op.x, token - back, i) *
-                      channels_of(op, op.weight, op.taps - 1 - back, i);
+                      channels_of(op, op.weight, op.kernel_size - 1 - back, i);
     }
     store(advance(op.out, token * op.channels), i, op.channels, sum);
   });
@@ -39,24 +39,25 @@ __global__ void __launch_bounds__(kThreads, 1)
   const ShortConvolution op = backward.forward;
   for_each_chunk_of_rows(op.tokens, op.channels, [&](int64_t token, int64_t i) {
     Chunk sum{};
-    for (int64_t ahead = 0; ahead < op.taps; ++ahead) {
+    for (int64_t ahead = 0; ahead < op.kernel_size; ++ahead) {
       if (!reaches(op, token + ahead, ahead)) continue;
       sum = sum + channels_of(op, op.out, token + ahead, i) *
-                      channels_of(op, op.weight, op.taps - 1 - ahead, i);
+                      channels_of(op, op.weight, op.kernel_size - 1 - ahead, i);
     }
     store(advance(backward.d_x, token * op.channels), i, op.channels, sum);
   });
   if (backward.d_weight_slices.data == nullptr) return;
-  for_each_chunk_of_rows(slices_of(backward) * op.taps, op.channels, [&](int64_t row, int64_t i) {
-    const int64_t first = row / op.taps * backward.slice_tokens;
-    const int64_t back = op.taps - 1 - row % op.taps;
-    Chunk sum{};
-    for (int64_t token = first; token < first + backward.slice_tokens; ++token) {
-      if (reaches(op, token, back))
-        sum = sum + channels_of(op, op.out, token, i) * channels_of(op, op.x, token - back, i);
-    }
-    store(advance(backward.d_weight_slices, row * op.channels), i, op.channels, sum);
-  });
+  for_each_chunk_of_rows(
+      slices_of(backward) * op.kernel_size, op.channels, [&](int64_t row, int64_t i) {
+        const int64_t first = row / op.kernel_size * backward.slice_tokens;
+        const int64_t back = op.kernel_size - 1 - row % op.kernel_size;
+        Chunk sum{};
+        for (int64_t token = first; token < first + backward.slice_tokens; ++token) {
+          if (reaches(op, token, back))
+            sum = sum + channels_of(op, op.out, token, i) * channels_of(op, op.x, token - back, i);
+        }
+        store(advance(backward.d_weight_slices, row * op.channels), i, op.channels, sum);
+      });
 }
 
 inline void convolve_backward(const ShortConvolutionBackward& op) {

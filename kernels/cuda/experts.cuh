@@ -68,7 +68,7 @@ inline void route_backward(const RoutingBackward& op) {
 }
 
 // A block for each expert, and a stretch of the choices for each of its threads.
-__global__ void __launch_bounds__(kThreads) sort_choices_kernel(const SortChoices op) {
+__global__ void __launch_bounds__(kThreads) sort_choices_kernel(const SortRoutedTokens op) {
   __shared__ int earlier[kThreads];  // choices of the experts before this one
   __shared__ int own[kThreads];
   const int64_t expert = blockIdx.x;
@@ -98,13 +98,13 @@ __global__ void __launch_bounds__(kThreads) sort_choices_kernel(const SortChoice
   store_one(op.counts, expert, static_cast<float>(place - start));
 }
 
-inline void sort_choices(const SortChoices& op) {
+inline void sort_routed_tokens(const SortRoutedTokens& op) {
   launch(sort_choices_kernel, static_cast<unsigned>(op.experts), kThreads, op);
 }
 
 // A block for each choice.
 __global__ void __launch_bounds__(kThreads) spread_rows_kernel(const SpreadRows spread) {
-  const ChoiceRows op = spread.rows;
+  const RoutedRows op = spread.rows;
   const int64_t choice = blockIdx.x;
   const int64_t first = op.places[choice] * op.width;
   const float weight = op.weights == nullptr ? 1 : op.weights[choice];
@@ -126,7 +126,7 @@ inline void spread_rows(const SpreadRows& op) {
 }
 
 __global__ void __launch_bounds__(kThreads) combine_rows_kernel(const CombineRows combine) {
-  const ChoiceRows op = combine.rows;
+  const RoutedRows op = combine.rows;
   for_each_chunk_of_rows(op.tokens, op.width, [&](int64_t token, int64_t i) {
     Chunk sum{};
     for (int64_t c = token * op.chosen; c < (token + 1) * op.chosen; ++c) {

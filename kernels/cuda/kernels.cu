@@ -29,7 +29,7 @@ Kernels cuda_kernels() {
   kernels.expand_nf4 = cuda::expand_nf4;
   kernels.route = cuda::route;
   kernels.route_backward = cuda::route_backward;
-  kernels.sort_choices = cuda::sort_choices;
+  kernels.sort_routed_tokens = cuda::sort_routed_tokens;
   kernels.spread_rows = cuda::spread_rows;
   kernels.combine_rows = cuda::combine_rows;
   kernels.convolve = cuda::convolve;

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp o
 
   const int64_t target = op.targets[row];
   if (threadIdx.x == 0) {
-    op.log_sums[row] = log_sum;
+    op.log_sum_exps[row] = log_sum;
     op.target_logits[row] = target >= 0 && target < op.columns ? load_one(logits, target) : 0;
   }
   if (!op.goes_on) return;
@@ -51,7 +51,7 @@ inline void log_sum_exp(const LogSumExp& op) {
 
 __global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const SoftmaxGradient op) {
   const int64_t row = blockIdx.x;
-  to_softmax_gradient(advance(op.logits, row * op.columns), op.columns, op.log_sums[row],
+  to_softmax_gradient(advance(op.logits, row * op.columns), op.columns, op.log_sum_exps[row],
                       op.targets[row],
                       op.row_scales != nullptr ? op.scale * op.row_scales[row] : op.scale);
 }

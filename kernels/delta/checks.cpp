@@ -1,6 +1,6 @@
 #include "core/slice.h"
 #include "kernels/delta/ops.h"
-#include "kernels/delta/twins.h"
+#include "kernels/delta/reference_ops.h"
 #include "kernels/trial_operands.h"
 
 namespace zerotrain {
@@ -34,7 +34,7 @@ Tensors run_convolve_backward(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   at::Tensor positions;
   const ShortConvolution op = short_convolution(operands, trial, positions);
-  const int64_t sums = ceil_div(op.tokens, kSliceTokens) * op.taps * op.channels;
+  const int64_t sums = ceil_div(op.tokens, kSliceTokens) * op.kernel_size * op.channels;
   for (const Array slices : {Array{}, array_of(operands.random(sums, DType::kFp32))})
     kernels.convolve_backward({op, array_of(operands.matrix()), kSliceTokens, slices});
   return operands.all();

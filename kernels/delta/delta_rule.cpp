@@ -116,7 +116,7 @@ Tensors run_stretch(const Kernels& kernels, const DeltaHeads& heads, const Delta
                     const at::Tensor& state) {
   const Chunks chunks(inputs.qkv.size(0), heads.key_heads);
   const Tensors qkv = inputs.qkv.split_with_sizes(
-      {heads.key_features(), heads.key_features(), heads.value_features()}, 1);
+      {heads.key_channels(), heads.key_channels(), heads.value_channels()}, 1);
   const at::Tensor queries =
       of_unit_length(chunks.of(qkv[0], heads.key_size), 1 / std::sqrt(heads.key_size));
   const at::Tensor keys = of_unit_length(chunks.of(qkv[1], heads.key_size));

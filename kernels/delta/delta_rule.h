@@ -5,7 +5,7 @@
 // Sequences lie end to end, and the decay at the start of each is 0.
 #pragma once
 
-#include "core/aten.h"
+#include "device/aten.h"
 #include "kernels/delta/heads.h"
 
 namespace zerotrain {

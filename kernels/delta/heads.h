@@ -11,10 +11,10 @@ struct DeltaHeads {
   int64_t key_size = 0;
   int64_t value_size = 0;
 
-  int64_t key_features() const { return key_heads * key_size; }
-  int64_t value_features() const { return value_heads * value_size; }
-  int64_t features() const { return 2 * key_features() + value_features(); }
-  int64_t state_bytes() const { return 4 * value_features() * key_size; }
+  int64_t key_channels() const { return key_heads * key_size; }
+  int64_t value_channels() const { return value_heads * value_size; }
+  int64_t features() const { return 2 * key_channels() + value_channels(); }
+  int64_t state_bytes() const { return 4 * value_channels() * key_size; }
 };
 
 }  // namespace zerotrain

@@ -10,7 +10,7 @@ namespace zerotrain {
 struct ShortConvolution {
   int64_t tokens = 0;
   int64_t channels = 0;
-  int64_t taps = 0;
+  int64_t kernel_size = 0;
   const int64_t* positions = nullptr;
   Array weight;  // [taps, channels]
   Array x;

@@ -1,5 +1,5 @@
 #include "kernels/experts/ops.h"
-#include "kernels/experts/twins.h"
+#include "kernels/experts/reference_ops.h"
 #include "kernels/trial_operands.h"
 
 namespace zerotrain {
@@ -32,7 +32,7 @@ Tensors with_integers(const Operands& operands, const Tensors& integers) {
 
 constexpr int64_t kChosenInATrial = 3;
 
-ChoiceRows choice_rows(Operands& operands, const Trial& trial, const at::Tensor& places,
+RoutedRows routed_rows(Operands& operands, const Trial& trial, const at::Tensor& places,
                        bool weighs) {
   const int64_t choices = places.numel();
   return {trial.rows,
@@ -61,7 +61,7 @@ Tensors run_route_backward(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   Tensors ids;
   for (const bool renormalizes : {false, true}) {
-    const Routing op = routed(twin_kernels(), operands, trial, renormalizes, ids);
+    const Routing op = routed(reference_kernels(), operands, trial, renormalizes, ids);
     kernels.route_backward({op,
                             operands.random(op.tokens * op.chosen, DType::kFp32).data_ptr<float>(),
                             array_of(operands.random(op.tokens * op.experts, trial.dtype))});
@@ -76,18 +76,18 @@ Tensors run_sort_choices(const Kernels& kernels, const Trial& trial) {
   const int64_t experts = 3 + trial.columns % 7;
   const at::Tensor ids = operands.integers(1, experts - 1, choices);
   const Tensors out = {ids.clone(), ids.clone(), ids.new_zeros({experts}, at::kInt)};
-  kernels.sort_choices({choices, experts, ids.data_ptr<int64_t>(), out[0].data_ptr<int64_t>(),
-                        out[1].data_ptr<int64_t>(), out[2].data_ptr<int32_t>(),
-                        array_of(operands.random(experts, DType::kFp32))});
+  kernels.sort_routed_tokens({choices, experts, ids.data_ptr<int64_t>(), out[0].data_ptr<int64_t>(),
+                              out[1].data_ptr<int64_t>(), out[2].data_ptr<int32_t>(),
+                              array_of(operands.random(experts, DType::kFp32))});
   return with_integers(operands, out);
 }
 
 Tensors run_spread_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const at::Tensor places = shuffled_places(operands, trial);
-  kernels.spread_rows({choice_rows(operands, trial, places, /*weighs=*/false)});
+  kernels.spread_rows({routed_rows(operands, trial, places, /*weighs=*/false)});
   // Small enough for the order of the sums not to matter.
-  kernels.spread_rows({choice_rows(operands, trial, places, /*weighs=*/true),
+  kernels.spread_rows({routed_rows(operands, trial, places, /*weighs=*/true),
                        array_of(operands.random(places.numel() * trial.columns, trial.dtype, 0.01)),
                        operands.random(places.numel(), DType::kFp32).data_ptr<float>()});
   return operands.all();
@@ -97,7 +97,7 @@ Tensors run_combine_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const at::Tensor places = shuffled_places(operands, trial);
   for (const bool weighs : {false, true})
-    kernels.combine_rows({choice_rows(operands, trial, places, weighs)});
+    kernels.combine_rows({routed_rows(operands, trial, places, weighs)});
   return operands.all();
 }
 

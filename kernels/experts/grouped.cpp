@@ -11,7 +11,7 @@
 #include <span>
 
 #include "kernels/autograd.h"
-#include "kernels/products.h"
+#include "kernels/matmul.h"
 
 namespace zerotrain {
 namespace {
@@ -35,12 +35,12 @@ const std::vector<Range>& Groups::on_host() const {
   return *on_host_;
 }
 
-at::Tensor Groups::product(const at::Tensor& rows, const at::Tensor& matrices) const {
+at::Tensor Groups::matmul_of(const at::Tensor& rows, const at::Tensor& matrices) const {
   if (takes_at_once(matrices)) return at::_grouped_mm(rows.contiguous(), matrices, ends_);
   at::Tensor out = rows.new_empty({rows.size(0), matrices.size(2)});
   for (int64_t expert = 0; const Range group : on_host()) {
     if (!group.empty())
-      write_product(rows_of_group(out, group), rows_of_group(rows, group), matrices[expert]);
+      write_matmul(rows_of_group(out, group), rows_of_group(rows, group), matrices[expert]);
     ++expert;
   }
   return out;
@@ -58,8 +58,8 @@ void Groups::outer_products(const at::Tensor& sums, const at::Tensor& a, const a
     return;
   }
   for (int64_t expert = 0; const Range group : on_host()) {
-    (adds ? add_product : write_product)(sums[expert++], rows_of_group(a, group).t(),
-                                         rows_of_group(b, group), 1);
+    (adds ? add_matmul : write_matmul)(sums[expert++], rows_of_group(a, group).t(),
+                                       rows_of_group(b, group), 1);
   }
 }
 
@@ -79,13 +79,13 @@ at::Tensor project_groups(const Features& x, const at::Tensor& weights, WeightLa
       groups.outer_products(sink.defined() ? sink : d_weights, a, b,
                             /*adds=*/sink.defined() && !claim_if_blank(sink));
     }
-    return {wants_dx ? groups.product(dy, in_out.mT()) : at::Tensor(), d_weights};
+    return {wants_dx ? groups.matmul_of(dy, in_out.mT()) : at::Tensor(), d_weights};
   };
   return record({x.values, weights},
-                [&]() -> Recorded { return {{groups.product(x.values, in_out)}, backward}; })[0];
+                [&]() -> Recorded { return {{groups.matmul_of(x.values, in_out)}, backward}; })[0];
 }
 
-bool grouped_products_are_right(at::Device device) {
+bool grouped_matmul_is_right(at::Device device) {
   const at::Generator generator = at::detail::createCPUGenerator(1);
   const auto random = [&](at::IntArrayRef shape) {
     return at::randn(shape, generator).to(device, at::kBFloat16);
@@ -95,10 +95,10 @@ bool grouped_products_are_right(at::Device device) {
   const at::Tensor matrices = random({5, 40, 24});
   const auto results = [&](bool at_once) {
     const Groups groups(counts.cumsum(0).to(device, at::kInt), counts.to(device), at_once);
-    const at::Tensor out = groups.product(rows, matrices);
+    const at::Tensor out = groups.matmul_of(rows, matrices);
     const at::Tensor sums = matrices.clone();
     groups.outer_products(sums, rows, out, /*adds=*/true);
-    return at::cat({out.flatten(), groups.product(out, matrices.mT()).flatten(), sums.flatten()});
+    return at::cat({out.flatten(), groups.matmul_of(out, matrices.mT()).flatten(), sums.flatten()});
   };
   return at::allclose(results(/*at_once=*/true), results(/*at_once=*/false), 0.02, 1);
 }

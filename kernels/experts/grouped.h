@@ -20,7 +20,7 @@ class Groups {
   bool are_multiplied_at_once() const { return at_once_; }
 
   // `matrices` are [experts, in, out].
-  at::Tensor product(const at::Tensor& rows, const at::Tensor& matrices) const;
+  at::Tensor matmul_of(const at::Tensor& rows, const at::Tensor& matrices) const;
   // Each expert's a' b becomes its matrix of `sums`, or is added to that.
   void outer_products(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b,
                       bool adds) const;
@@ -41,6 +41,6 @@ at::Tensor project_groups(const Features& x, const at::Tensor& weights, WeightLa
                           const Groups& groups);
 
 // Whether LibTorch's grouped product in bf16 agrees with one product for each expert.
-bool grouped_products_are_right(at::Device device);
+bool grouped_matmul_is_right(at::Device device);
 
 }  // namespace zerotrain

@@ -24,7 +24,7 @@ struct RoutingBackward {
 };
 
 // Gives each choice a row: expert after expert, and otherwise in their order.
-struct SortChoices {
+struct SortRoutedTokens {
   int64_t choices = 0;
   int64_t experts = 0;
   const int64_t* ids = nullptr;
@@ -35,7 +35,7 @@ struct SortChoices {
 };
 
 // Between a row for each token and one for each choice.
-struct ChoiceRows {
+struct RoutedRows {
   int64_t tokens = 0;
   int64_t chosen = 0;
   int64_t width = 0;
@@ -47,7 +47,7 @@ struct ChoiceRows {
 
 // A choice's row becomes its weight times its token's.
 struct SpreadRows {
-  ChoiceRows rows;
+  RoutedRows rows;
   // If present, laid out as `of_choices`. Each choice gets the product of its row and its token's.
   Array others;
   float* dots = nullptr;
@@ -55,7 +55,7 @@ struct SpreadRows {
 
 // A token's row becomes the weighted sum of its choices', in their order.
 struct CombineRows {
-  ChoiceRows rows;
+  RoutedRows rows;
 };
 
 }  // namespace zerotrain

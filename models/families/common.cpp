@@ -28,25 +28,25 @@ void read_sliding_layers(const ModelConfig& config, Architecture& model,
                          const ByLayer& by_default) {
   const std::vector<bool> slides =
       layers_of_type(config, model.depth(), "sliding_attention", by_default);
-  for (size_t layer = 0; AttentionSpec& attention : model.all<AttentionSpec>()) {
+  for (size_t layer = 0; AttentionSpec& attention : all<AttentionSpec>(model)) {
     if (slides[layer++]) attention.scores.window = config.size("sliding_window");
   }
 }
 
 void read_attention_bias(const ModelConfig& config, Architecture& model, bool fallback) {
-  for (AttentionSpec& attention : model.all<AttentionSpec>())
+  for (AttentionSpec& attention : all<AttentionSpec>(model))
     attention.input_bias = attention.output_bias = config.flag("attention_bias", fallback);
 }
 
 void normalize_heads(Architecture& model) {
-  for (AttentionSpec& attention : model.all<AttentionSpec>()) {
+  for (AttentionSpec& attention : all<AttentionSpec>(model)) {
     attention.query_norm = "self_attn.q_norm";
     attention.key_norm = "self_attn.k_norm";
   }
 }
 
-ExpertsSpec read_experts(const ModelConfig& config, Architecture& model,
-                         const std::string& width_key, const std::string& chosen_key) {
+MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::string& width_key,
+                     const std::string& chosen_key) {
   if (config.flag("output_router_logits", false))
     model.balancing_weight = config.number("router_aux_loss_coef", 0.001);
   const int64_t count = config.size_up_to(
@@ -54,9 +54,9 @@ ExpertsSpec read_experts(const ModelConfig& config, Architecture& model,
   return {.module = "mlp.experts",
           .router = "mlp.gate",
           .count = count,
-          .chosen = config.size_up_to(count, chosen_key),
-          .width = config.size(width_key),
-          .activation = model.all<MlpSpec>().at(0).get().activation};
+          .top_k = config.size_up_to(count, chosen_key),
+          .intermediate_size = config.size(width_key),
+          .activation = all<MlpSpec>(model).at(0).get().activation};
 }
 
 float inverse_root(double value) { return static_cast<float>(1 / std::sqrt(value)); }

@@ -1,7 +1,7 @@
 // Settings that several families read alike.
 #pragma once
 
-#include "models/rope.h"
+#include "models/families/rope.h"
 
 namespace zerotrain {
 
@@ -24,9 +24,8 @@ void read_attention_bias(const ModelConfig& config, Architecture& model, bool fa
 void normalize_heads(Architecture& model);
 
 // As "mlp.experts", behind the router "mlp.gate". Also reads whether the routers' loss is on.
-ExpertsSpec read_experts(const ModelConfig& config, Architecture& model,
-                         const std::string& width_key,
-                         const std::string& chosen_key = "num_experts_per_tok");
+MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::string& width_key,
+                     const std::string& chosen_key = "num_experts_per_tok");
 
 float inverse_root(double value);
 

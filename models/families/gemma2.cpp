@@ -15,19 +15,19 @@ Architecture gemma_like(const ModelConfig& config) {
                                                         {"tie_word_embeddings", true},
                                                         {"pad_token_id", 0}}));
   for (LayerSpec& layer : model.layers) {
-    layer.mixer_output_norm = "post_attention_layernorm";
-    layer.feed_forward_norm = "pre_feedforward_layernorm";
-    layer.feed_forward_output_norm = "post_feedforward_layernorm";
+    mixer_of(layer).output_norm = "post_attention_layernorm";
+    feed_forward_of(layer).input_norm = "pre_feedforward_layernorm";
+    feed_forward_of(layer).output_norm = "post_feedforward_layernorm";
   }
   // Gemma's `hidden_act` is a leftover that transformers does not read.
-  for (MlpSpec& mlp : model.all<MlpSpec>())
+  for (MlpSpec& mlp : all<MlpSpec>(model))
     mlp.activation = config.activation("hidden_activation", "gelu_pytorch_tanh");
-  for (AttentionSpec& attention : model.all<AttentionSpec>())
+  for (AttentionSpec& attention : all<AttentionSpec>(model))
     attention.scores.scale = inverse_root(config.positive("query_pre_attn_scalar", 256));
   read_attention_bias(config, model);
   model.norm_weight_offset = 1;
-  model.embedding_scale = std::sqrt(model.width);
-  model.logit_cap = config.number("final_logit_softcapping", 0);
+  model.embedding_scale = std::sqrt(model.hidden_size);
+  model.logit_softcap = config.number("final_logit_softcapping", 0);
   return model;
 }
 
@@ -37,8 +37,8 @@ Architecture gemma2(const ModelConfig& given) {
                                                   {"attn_logit_softcapping", 50},
                                                   {"final_logit_softcapping", 30}});
   Architecture model = gemma_like(config);
-  add_rotary(model, rope_settings(config));
-  for (AttentionSpec& attention : model.all<AttentionSpec>())
+  add_rope(model, rope_settings(config));
+  for (AttentionSpec& attention : all<AttentionSpec>(model))
     attention.scores.cap = static_cast<float>(config.number("attn_logit_softcapping", 0));
   read_sliding_layers(config, model, [](int64_t layer) { return layer % 2 == 0; });
   return model;

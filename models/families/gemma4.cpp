@@ -25,7 +25,7 @@ ModelConfig heads_of_full_layers(const ModelConfig& config, const Architecture& 
   const Json& of_full = of_layers.back();
   bool is_known =
       of_full.size() == of_full.count("head_dim") + of_full.count("num_key_value_heads");
-  for (size_t layer = 0; const AttentionSpec& attention : model.all<AttentionSpec>())
+  for (size_t layer = 0; const AttentionSpec& attention : all<AttentionSpec>(model))
     is_known &= of_layers[layer++] == (attention.slides() ? Json::object() : of_full);
   if (!is_known)
     config.reject(kKey,
@@ -36,13 +36,13 @@ ModelConfig heads_of_full_layers(const ModelConfig& config, const Architecture& 
 
 void read_attention(const ModelConfig& config, Architecture& model) {
   read_sliding_layers(config, model, [](int64_t layer) { return (layer + 1) % 6 != 0; });
-  model.all<AttentionSpec>().back().get().scores.window = AttentionScores().window;
+  all<AttentionSpec>(model).back().get().scores.window = AttentionScores().window;
   normalize_heads(model);
   const ModelConfig of_full = heads_of_full_layers(config, model);
-  for (AttentionSpec& attention : model.all<AttentionSpec>()) {
+  for (AttentionSpec& attention : all<AttentionSpec>(model)) {
     attention.scores.scale = 1;
     attention.normalizes_values = true;
-    attention.rotary = attention.slides() ? 1 : 0;
+    attention.rope = attention.slides() ? 1 : 0;
     if (attention.slides()) continue;
     attention.head_size = of_full.size_up_to(kLargestHead, "head_dim");
     attention.kv_heads = of_full.size("num_key_value_heads", attention.kv_heads);
@@ -58,26 +58,28 @@ void read_attention(const ModelConfig& config, Architecture& model) {
        {std::pair("full_attention", of_full), {"sliding_attention", config}}) {
     RopeSettings rope(config, config.section("rope_parameters").section(type), 1e4);
     rope.head_size = sizes.size_up_to(kLargestHead, "head_dim");
-    add_rotary(model, rope);
+    add_rope(model, rope);
   }
 }
 
-// Each of the last layers borrows from the last of its type before them.
+// Each of the last layers shares the keys and values of the last layer of its type before them.
 void share_keys_and_values(const ModelConfig& config, Architecture& model) {
   constexpr const char* kKey = "num_kv_shared_layers";
   if (config.number(kKey, 0) == 0) return;
   const int64_t first = model.depth() - config.size_up_to(model.depth(), kKey);
-  const auto attention = model.all<AttentionSpec>();
+  const auto attention = all<AttentionSpec>(model);
   for (int64_t layer = first; layer < model.depth(); ++layer) {
     AttentionSpec& own = attention[layer];
-    own.lender = first - 1;
-    while (own.lender >= 0 && attention[own.lender].get().slides() != own.slides()) --own.lender;
-    if (own.lender < 0) config.reject(kKey, "a layer of each type must come before those");
-    attention[own.lender].get().lends = true;
+    own.kv_source_layer = first - 1;
+    while (own.kv_source_layer >= 0 &&
+           attention[own.kv_source_layer].get().slides() != own.slides())
+      --own.kv_source_layer;
+    if (own.kv_source_layer < 0) config.reject(kKey, "a layer of each type must come before those");
+    attention[own.kv_source_layer].get().is_kv_source = true;
     own.inputs = Inputs::kQueries;
     own.input_modules.resize(1);
     if (config.flag("use_double_wide_mlp", false))
-      std::get<MlpSpec>(model.layers[layer].feed_forward).width *= 2;
+      std::get<MlpSpec>(feed_forward_of(model.layers[layer]).kind).intermediate_size *= 2;
   }
 }
 
@@ -91,20 +93,20 @@ void add_experts(const ModelConfig& config, Architecture& model) {
   both.experts.router_norm = "router.scale";
   both.experts.expert_scales = "router.per_expert_scale";
   for (LayerSpec& layer : model.layers) {
-    both.mlp = std::get<MlpSpec>(layer.feed_forward);
-    layer.feed_forward = both;
+    both.mlp = std::get<MlpSpec>(feed_forward_of(layer).kind);
+    feed_forward_of(layer).kind = both;
   }
 }
 
 void add_layer_embeddings(const ModelConfig& config, Architecture& model) {
   const LayerEmbeddingSpec embedding{
       config.size("vocab_size_per_layer_input", 262144),
-      config.size_up_to(kLargestWidth, "hidden_size_per_layer_input"),
+      config.size_up_to(kLargestHiddenSize, "hidden_size_per_layer_input"),
       config.activation("hidden_activation", "gelu_pytorch_tanh")};
   if (embedding.rows < model.vocabulary)
     config.reject("vocab_size_per_layer_input",
                   formatted("it must be at least vocab_size, {}", model.vocabulary));
-  for (LayerSpec& layer : model.layers) layer.embedding = embedding;
+  for (LayerSpec& layer : model.layers) layer.sublayers.emplace_back().kind = embedding;
 }
 
 }  // namespace

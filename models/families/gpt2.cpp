@@ -12,7 +12,7 @@ Architecture gpt2_like(const ModelConfig& config) {
                  .layers = "transformer.h",
                  .final_norm = "transformer.ln_f"};
   model.vocabulary = config.size("vocab_size", 50257);
-  model.width = config.size_up_to(kLargestWidth, "n_embd", 768);
+  model.hidden_size = config.size_up_to(kLargestHiddenSize, "n_embd", 768);
   model.max_positions = config.size("n_positions", 1024);
   model.norm = NormKind::kLayer;
   model.norm_epsilon = config.number("layer_norm_epsilon", 1e-5);
@@ -20,12 +20,12 @@ Architecture gpt2_like(const ModelConfig& config) {
 
   AttentionSpec attention;
   attention.heads = attention.kv_heads = config.size_up_to(kMostHeads, "n_head", 12);
-  attention.head_size = head_size_from(config, "n_head", model.width, attention.heads);
+  attention.head_size = head_size_from(config, "n_head", model.hidden_size, attention.heads);
   attention.scores.scale = inverse_root(static_cast<double>(attention.head_size));
   MlpSpec mlp{.bias = true};
-  mlp.width = config.size("n_inner", 4 * model.width);
+  mlp.intermediate_size = config.size("n_inner", 4 * model.hidden_size);
   mlp.activation = config.activation("activation_function", "gelu_new");
-  const LayerSpec layer{.mixer_norm = "ln_1", .mixer = attention, .feed_forward = mlp};
+  const LayerSpec layer = usual_layer("ln_1", attention, "", mlp);
   model.layers.assign(config.size_up_to(kMostLayers, "n_layer", 12), layer);
 
   model.initial_deviation = model.initial_output_deviation =
@@ -40,15 +40,15 @@ Architecture gpt2(const ModelConfig& config) {
   Architecture model = gpt2_like(config);
   model.names.positions = "transformer.wpe";
   model.weight_layout = WeightLayout::kInOut;
-  for (LayerSpec& layer : model.layers) layer.feed_forward_norm = "ln_2";
-  for (float number = 1; AttentionSpec& attention : model.all<AttentionSpec>()) {
+  for (LayerSpec& layer : model.layers) feed_forward_of(layer).input_norm = "ln_2";
+  for (float number = 1; AttentionSpec& attention : all<AttentionSpec>(model)) {
     attention.input_modules = {"attn.c_attn"};
     attention.output_module = "attn.c_proj";
     attention.input_bias = attention.output_bias = true;
     if (!config.flag("scale_attn_weights", true)) attention.scores.scale = 1;
     if (config.flag("scale_attn_by_inverse_layer_idx", false)) attention.scores.scale /= number++;
   }
-  for (MlpSpec& mlp : model.all<MlpSpec>()) {
+  for (MlpSpec& mlp : all<MlpSpec>(model)) {
     mlp.input_modules = {"mlp.c_fc"};
     mlp.output_module = "mlp.c_proj";
   }

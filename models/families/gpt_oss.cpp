@@ -11,17 +11,17 @@ Architecture gpt_oss(const ModelConfig& given) {
     }})"));
   config.require("swiglu_limit", kClampedLimit);
   Architecture model = llama_like(config);
-  add_rotary(model, rope_settings(config));
+  add_rope(model, rope_settings(config));
   read_attention_bias(config, model, true);
   read_sliding_layers(config, model, [](int64_t layer) { return layer % 2 == 0; });
-  for (AttentionSpec& attention : model.all<AttentionSpec>()) attention.sinks = "self_attn.sinks";
+  for (AttentionSpec& attention : all<AttentionSpec>(model)) attention.sinks = "self_attn.sinks";
 
-  ExpertsSpec experts = read_experts(config, model, "intermediate_size");
+  MoeSpec experts = read_experts(config, model, "intermediate_size");
   experts.router = "mlp.router";
   experts.activation = Activation::kClamped;
   experts.bias = true;
   experts.layout = WeightLayout::kInOut;
-  for (LayerSpec& layer : model.layers) layer.feed_forward = experts;
+  for (LayerSpec& layer : model.layers) feed_forward_of(layer).kind = experts;
   return model;
 }
 

@@ -9,13 +9,13 @@ Architecture gptj(const ModelConfig& config) {
                                                        {"embd_pdrop", 0},
                                                        {"resid_pdrop", 0}}));
   model.head_bias = true;
-  for (LayerSpec& layer : model.layers) layer.parallel = true;
-  for (MlpSpec& mlp : model.all<MlpSpec>()) {
+  for (LayerSpec& layer : model.layers) feed_forward_of(layer).parallel = true;
+  for (MlpSpec& mlp : all<MlpSpec>(model)) {
     mlp.input_modules = {"mlp.fc_in"};
     mlp.output_module = "mlp.fc_out";
   }
   const int64_t rotated = config.size("rotary_dim", 64);
-  for (AttentionSpec& attention : model.all<AttentionSpec>()) {
+  for (AttentionSpec& attention : all<AttentionSpec>(model)) {
     attention.input_modules = {"attn.q_proj", "attn.k_proj", "attn.v_proj"};
     attention.output_module = "attn.out_proj";
     attention.rotates_neighbours = true;
@@ -23,7 +23,7 @@ Architecture gptj(const ModelConfig& config) {
       config.reject("rotary_dim", formatted("it must be even, and at most the head size {}",
                                             attention.head_size));
   }
-  model.rotary = {plain_rotary(1e4, rotated)};
+  model.rope = {plain_rope(1e4, rotated)};
   return model;
 }
 

@@ -22,7 +22,7 @@ MlpSpec llama_mlp(const ModelConfig& config) {
   MlpSpec mlp{.input_modules = {"mlp.gate_proj", "mlp.up_proj"},
               .output_module = "mlp.down_proj",
               .gated = true};
-  mlp.width = config.size("intermediate_size");
+  mlp.intermediate_size = config.size("intermediate_size");
   mlp.activation = config.activation("hidden_act", "silu");
   return mlp;
 }
@@ -37,12 +37,11 @@ Architecture llama_like(const ModelConfig& config) {
                  .layers = "model.layers",
                  .final_norm = "model.norm"};
   model.vocabulary = config.size("vocab_size");
-  model.width = config.size_up_to(kLargestWidth, "hidden_size");
+  model.hidden_size = config.size_up_to(kLargestHiddenSize, "hidden_size");
   const int64_t depth = config.size_up_to(kMostLayers, "num_hidden_layers");
-  LayerSpec layer{.mixer_norm = "input_layernorm", .feed_forward_norm = "post_attention_layernorm"};
-  layer.mixer = llama_attention(config, model.width);
-  layer.feed_forward = llama_mlp(config);
-  model.layers.assign(depth, layer);
+  const AttentionSpec attention = llama_attention(config, model.hidden_size);
+  model.layers.assign(depth, usual_layer("input_layernorm", attention, "post_attention_layernorm",
+                                         llama_mlp(config)));
   model.max_positions = config.size("max_position_embeddings", 2048);
 
   model.norm_epsilon = config.number("rms_norm_eps", 1e-6);
@@ -59,9 +58,9 @@ Architecture llama_like(const ModelConfig& config) {
 
 Architecture llama(const ModelConfig& config) {
   Architecture model = llama_like(config);
-  add_rotary(model, rope_settings(config));
+  add_rope(model, rope_settings(config));
   read_attention_bias(config, model);
-  for (MlpSpec& mlp : model.all<MlpSpec>()) mlp.bias = config.flag("mlp_bias", false);
+  for (MlpSpec& mlp : all<MlpSpec>(model)) mlp.bias = config.flag("mlp_bias", false);
   return model;
 }
 

@@ -10,7 +10,7 @@ Architecture ministral3(const ModelConfig& given) {
       "mscale": 1, "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1}})"));
   Architecture model = mistral(config);
   const ModelConfig rope = rope_settings(config).scaling;
-  for (AttentionSpec& attention : model.all<AttentionSpec>()) {
+  for (AttentionSpec& attention : all<AttentionSpec>(model)) {
     attention.query_growth = {rope.number("llama_4_scaling_beta"),
                               rope.size("original_max_position_embeddings")};
   }

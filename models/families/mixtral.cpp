@@ -12,9 +12,9 @@ Architecture mixtral(const ModelConfig& given) {
   Architecture model = mistral(config);
   model.names.stored_as = {{".mlp.", ".block_sparse_moe."}};
   model.names.of_an_expert = {"w1", "w3", "w2"};
-  model.names.saved_mixture = "block_sparse_moe";
-  const ExpertsSpec experts = read_experts(config, model, "intermediate_size");
-  for (LayerSpec& layer : model.layers) layer.feed_forward = experts;
+  model.names.saved_moe = "block_sparse_moe";
+  const MoeSpec experts = read_experts(config, model, "intermediate_size");
+  for (LayerSpec& layer : model.layers) feed_forward_of(layer).kind = experts;
   return model;
 }
 

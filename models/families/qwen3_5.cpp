@@ -4,7 +4,7 @@ namespace zerotrain {
 namespace {
 
 DeltaNetSpec read_delta_net(const ModelConfig& config) {
-  constexpr int64_t kMostTaps = 64;
+  constexpr int64_t kLargestKernelSize = 64;
   const DeltaHeads heads{config.size_up_to(kMostHeads, "linear_num_key_heads", 16),
                          config.size_up_to(kMostHeads, "linear_num_value_heads", 32),
                          config.size_up_to(kLargestHead, "linear_key_head_dim", 128),
@@ -12,7 +12,7 @@ DeltaNetSpec read_delta_net(const ModelConfig& config) {
   if (heads.value_heads % heads.key_heads != 0)
     config.reject("linear_num_key_heads",
                   formatted("it must divide the {} value heads", heads.value_heads));
-  return {"linear_attn", heads, config.size_up_to(kMostTaps, "linear_conv_kernel_dim", 4),
+  return {"linear_attn", heads, config.size_up_to(kLargestKernelSize, "linear_conv_kernel_dim", 4),
           config.activation("hidden_act", "silu")};
 }
 
@@ -25,10 +25,10 @@ Architecture qwen3_5(const ModelConfig& given) {
   Architecture model = llama_like(config);
   model.names.stored_as = {{"model.", "model.language_model."}};
   model.norm_weight_offset = 1;
-  add_rotary(model, with_rotated_share(rope_settings(config), "partial_rotary_factor", 0.25));
+  add_rope(model, with_rotated_share(rope_settings(config), "partial_rotary_factor", 0.25));
   normalize_heads(model);
   read_attention_bias(config, model);
-  for (AttentionSpec& attention : model.all<AttentionSpec>())
+  for (AttentionSpec& attention : all<AttentionSpec>(model))
     attention.inputs = AttentionSpec::Inputs::kGatedQueries;
 
   const int64_t period = config.size("full_attention_interval", 4);
@@ -36,7 +36,7 @@ Architecture qwen3_5(const ModelConfig& given) {
       layers_of_type(config, model.depth(), "linear_attention",
                      [=](int64_t layer) { return (layer + 1) % period != 0; });
   for (int64_t layer = 0; layer < model.depth(); ++layer) {
-    if (is_linear[layer]) model.layers[layer].mixer = read_delta_net(config);
+    if (is_linear[layer]) mixer_of(model.layers[layer]).kind = read_delta_net(config);
   }
   return model;
 }
@@ -48,12 +48,12 @@ Architecture qwen3_5_moe(const ModelConfig& given) {
                                                   {"moe_intermediate_size", 512}});
   Architecture model = qwen3_5(
       config.with({{"intermediate_size", config.size("shared_expert_intermediate_size", 512)}}));
-  model.names.saved_mixture = "mlp";
-  SharedExpertSpec both{.mlp = model.all<MlpSpec>().at(0), .mlp_gate = "mlp.shared_expert_gate"};
+  model.names.saved_moe = "mlp";
+  SharedExpertSpec both{.mlp = all<MlpSpec>(model).at(0), .mlp_gate = "mlp.shared_expert_gate"};
   both.experts = read_experts(config, model, "moe_intermediate_size");
   both.mlp.input_modules = {"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"};
   both.mlp.output_module = "mlp.shared_expert.down_proj";
-  for (LayerSpec& layer : model.layers) layer.feed_forward = both;
+  for (LayerSpec& layer : model.layers) feed_forward_of(layer).kind = both;
   return model;
 }
 

@@ -10,8 +10,8 @@ Architecture qwen3_moe(const ModelConfig& given) {
                                                   {"moe_intermediate_size", 768}});
   // A window is for all of its layers.
   Architecture model = qwen3(config.with({{"max_window_layers", 0}, {"layer_types", nullptr}}));
-  model.names.saved_mixture = "mlp";
-  ExpertsSpec experts = read_experts(config, model, "moe_intermediate_size");
+  model.names.saved_moe = "mlp";
+  MoeSpec experts = read_experts(config, model, "moe_intermediate_size");
   experts.renormalizes = config.flag("norm_topk_prob", false);
   const Json& dense = config.value("mlp_only_layers");
   if (!std::ranges::all_of(dense, &Json::is_number_integer))
@@ -19,7 +19,7 @@ Architecture qwen3_moe(const ModelConfig& given) {
   for (int64_t layer = 0; layer < model.depth(); ++layer) {
     if ((layer + 1) % config.size("decoder_sparse_step", 1) == 0 &&
         std::count(dense.begin(), dense.end(), layer) == 0)
-      model.layers[layer].feed_forward = experts;
+      feed_forward_of(model.layers[layer]).kind = experts;
   }
   return model;
 }

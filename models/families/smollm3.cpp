@@ -18,8 +18,8 @@ Architecture smollm3(const ModelConfig& given) {
     return listed.is_null() ? (layer + 1) % config.size("no_rope_layer_interval", 4) != 0
                             : listed[layer] != 0;
   };
-  for (int64_t layer = 0; AttentionSpec& attention : model.all<AttentionSpec>()) {
-    if (!turns(layer++)) attention.rotary.reset();
+  for (int64_t layer = 0; AttentionSpec& attention : all<AttentionSpec>(model)) {
+    if (!turns(layer++)) attention.rope.reset();
   }
   const bool has_window = config.flag("use_sliding_window", false) && config.has("sliding_window");
   read_sliding_layers(config, model, [&](int64_t layer) { return has_window && !turns(layer); });

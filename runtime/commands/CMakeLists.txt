@@ -1,3 +1,3 @@
 zerotrain_layer(commands
   SOURCES bench.cpp checkpoint_tools.cpp doctor.cpp evaluate.cpp generate.cpp plan.cpp preview.cpp train.cpp
-  USES run)
+  USES training generation)

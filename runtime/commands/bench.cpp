@@ -5,9 +5,9 @@
 #include <cstdlib>
 #include <sstream>
 
-#include "checkpoint/locate_model.h"
+#include "checkpoint/pretrained/locate_model.h"
 #include "core/random.h"
-#include "models/architecture.h"
+#include "models/spec/architecture.h"
 #include "runtime/config/run_config.h"
 #include "runtime/launch/launcher.h"
 #include "zerotrain/commands.h"

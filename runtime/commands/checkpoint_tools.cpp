@@ -1,10 +1,10 @@
 // The commands that read a checkpoint. They run in one process, with no GPU.
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/checkpoint_folder.h"
+#include "checkpoint/export/merge.h"
 #include "checkpoint/formats/deepspeed_import.h"
-#include "checkpoint/locate_model.h"
-#include "checkpoint/merge.h"
-#include "runtime/run/output_folder.h"
+#include "checkpoint/pretrained/locate_model.h"
+#include "checkpoint/saving/checkpoint.h"
+#include "checkpoint/saving/checkpoint_folder.h"
+#include "runtime/output/output_folder.h"
 #include "zerotrain/commands.h"
 
 namespace zerotrain {

@@ -4,7 +4,7 @@
 #include "comm/job/cores.h"
 #include "comm/mesh.h"
 #include "core/json.h"
-#include "device/cards.h"
+#include "device/gpus.h"
 #include "device/host_memory.h"
 #include "kernels/attention/choice.h"
 #include "kernels/kernels.h"
@@ -43,8 +43,8 @@ class Findings {
   Json rows_ = Json::array();
 };
 
-void check_cards(Findings& findings, int gpus) {
-  const CardSurvey survey = survey_cards();
+void check_gpus(Findings& findings, int gpus) {
+  const GpuSurvey survey = survey_gpus();
   if (survey.visible.empty() && gpus == 0) {
     return findings.add("GPUs", survey.obstacle,
                         "Ranks will run on the CPU. For a GPU, install the driver, and start a "
@@ -54,10 +54,10 @@ void check_cards(Findings& findings, int gpus) {
                                       : "Build zerotrain with nvcc on PATH";
   findings.add("driver", formatted("{}; CUDA can use {}", survey.driver, counted(gpus, "GPU")),
                gpus == 0 ? remedy : "");
-  for (const Card& card : survey.visible) {
+  for (const Gpu& gpu : survey.visible) {
     findings.add(
-        "GPU", card.describe(),
-        card.used_bytes > 500 << 20 ? "It is in use; --auto-free-gpus leaves it alone" : "");
+        "GPU", gpu.describe(),
+        gpu.used_bytes > 500 << 20 ? "It is in use; --auto-free-gpus leaves it alone" : "");
   }
 }
 
@@ -156,7 +156,7 @@ std::string doctor() {
     return version();
   });
   const int gpus = cuda_device_count();
-  check_cards(findings, gpus);
+  check_gpus(findings, gpus);
   check_host(findings, gpus);
   // Before any other use of LibTorch, which must not be asked about GPUs until one is open.
   if (gpus > 0) {

@@ -1,31 +1,33 @@
 #include <cmath>
 
 #include "runtime/commands/commands.h"
-#include "runtime/run/data_source.h"
-#include "runtime/run/reference.h"
+#include "runtime/setup/data_source.h"
+#include "runtime/setup/reference_model.h"
 
 namespace zerotrain {
 
 Json evaluate(const RunConfig& config, Job& job, Observer& observer) {
   config.data.require();
-  const Assembly assembly(config, job, observer);
-  const Placement placement = assembly.place(Purpose::kInference);
-  if (placement.preference && placement.preference->needs_reference() && !config.reference.given())
+  const EngineBuilder builder(config, job, observer);
+  const Placement placement = builder.place(Purpose::kInference);
+  const ObjectiveTraits& objective = placement.objective.traits();
+  if (objective.takes_reference && !config.reference.given())
     config.objective.reject("it measures gains over another model. Name that with --reference");
-  const Dataset dataset = DataSource(config, placement.stored, assembly.host_cores(), job)
+  const Dataset dataset = DataSource(config, placement.stored, builder.host_cores(), job)
                               .open(config.data, Use::kHeldOut, job, observer);
-  const RunPlan plan = assembly.plan(placement, Work::on(dataset));
+  const RunPlan plan = builder.plan(placement, Work::on(dataset));
   observer.note(formatted("evaluating {}; {}", plan.placement.summary(), plan.describe_passes()));
 
-  Scoring scoring(plan, dataset);
-  Reference(plan, {Reference::for_all_of(scoring)}, nullptr, assembly).score_with_its_own_engine();
-  const std::unique_ptr<EngineCore> engine = assembly.start(plan);
+  DatasetSource source = plan.evaluation_source(dataset);
+  ReferenceModel(plan, {ReferenceModel::Need::for_epoch_of(source)}, nullptr, builder)
+      .score_with_its_own_engine();
+  const std::unique_ptr<EngineCore> engine = builder.start(plan);
   job.enter("during inference");
-  Json result = scoring.evaluate(*engine);
-  if (!placement.preference) result["perplexity"] = std::exp(result["loss"].get<double>());
-  result.update({{"samples", scoring.samples_in(dataset.total())},
+  Json result = source.evaluate(*engine).value();
+  if (objective.has_perplexity) result["perplexity"] = std::exp(result["loss"].get<double>());
+  result.update({{"samples", source.objective().sample_count(dataset.total())},
                  {"target_tokens", dataset.total().targets},
-                 {"peak_memory_bytes", engine->ledger().peak_device_bytes()}});
+                 {"peak_memory_bytes", engine->memory_tracker().peak_device_bytes()}});
   return result;
 }
 

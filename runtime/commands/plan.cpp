@@ -1,18 +1,19 @@
-#include "data/tokenize.h"
+#include "data/encoding/tokenize.h"
 #include "device/host_memory.h"
 #include "kernels/head_loss.h"
 #include "runtime/commands/commands.h"
-#include "runtime/run/assembly.h"
-#include "runtime/run/data_source.h"
-#include "runtime/run/disk_room.h"
-#include "runtime/run/run_files.h"
+#include "runtime/output/disk_space.h"
+#include "runtime/output/output_folder.h"
+#include "runtime/output/trained_model.h"
+#include "runtime/setup/data_source.h"
+#include "runtime/setup/engine_builder.h"
 
 namespace zerotrain {
 namespace {
 
 struct Machine {
   DeviceKind device;
-  Room room;
+  FreeMemory free_memory;
 };
 
 // With --gpu-memory it is a machine somewhere else, of which only that is known.
@@ -47,7 +48,7 @@ DiskNeeds estimate_disk_needs(const Placement& placement) {
   const int64_t steps =
       config.max_steps.value_or(config.save_steps.value_or(0) * (config.keep_last.value_or(0) + 1));
   return {
-      .export_folder = ExportPlaces(*config.output, lora).own,
+      .export_folder = OutputFolder::export_in(*config.output, lora),
       .export_bytes = *config.no_export ? 0 : (lora ? adapter_alone(model) : model).stored_bytes(),
       .checkpoints = OutputFolder::checkpoints_in(*config.output),
       .checkpoint_bytes = checkpoint_bytes_of(model, placement.memory.zero),
@@ -57,10 +58,9 @@ DiskNeeds estimate_disk_needs(const Placement& placement) {
       .cache_bytes = 2 * stored_bytes(find_data_files(*config.data, Use::kTraining))};
 }
 
-Json bytes_by_category(const Balance& balance, Memory memory) {
+Json bytes_by_category(const MemoryUsage& usage, Memory memory) {
   Json bytes;
-  for (const Category category : kCategories)
-    bytes[name_of(category)] = balance.of(memory, category);
+  for (const Category category : kCategories) bytes[name_of(category)] = usage.of(memory, category);
   return bytes;
 }
 
@@ -95,10 +95,10 @@ Json to_json(const Verdict& verdict, const Capacity& capacity) {
   return result;
 }
 
-void explain_slots(const Placement& placement, const Footprint& footprint, Log& log) {
-  const ExpertsSpec* experts = placement.stored.architecture.experts();
-  const int64_t bytes = footprint.rank.of(Memory::kDevice, Category::kSlots);
-  if (experts == nullptr || bytes == 0) return;
+void explain_gather_buffers(const Placement& placement, const Footprint& footprint, Log& log) {
+  const std::optional<ExpertTensors> experts = placement.stored.architecture.expert_tensors();
+  const int64_t bytes = footprint.rank.of(Memory::kDevice, Category::kGatherBuffers);
+  if (!experts || bytes == 0) return;
   log.note(
       formatted("a slot holds a whole layer, with all its {} experts, so the slots take {} on each "
                 "rank however many "
@@ -106,8 +106,8 @@ void explain_slots(const Placement& placement, const Footprint& footprint, Log& 
                 experts->count, human_bytes(bytes)));
 }
 
-int ranks_of(const RunConfig& config, const Room& room) {
-  const int64_t ranks = *config.nnodes * room.local_ranks;
+int ranks_of(const RunConfig& config, const FreeMemory& free_memory) {
+  const int64_t ranks = *config.nnodes * free_memory.local_ranks;
   if (ranks > kMostRanks) config.nnodes.reject(formatted("a job has at most {} ranks", kMostRanks));
   return static_cast<int>(ranks);
 }
@@ -132,25 +132,25 @@ Json plan(const RunConfig& config, Log& log) {
   Job alone;
   StoredModel model =
       with_new_tokens(open_model(config, StoredParts::kNoWeights, alone, log), config, log);
-  const auto [device, room] = machine_of(config);
+  const auto [device, free_memory] = machine_of(config);
   const int64_t window = window_of(config, model.architecture);
-  const int ranks = ranks_of(config, room);
+  const int ranks = ranks_of(config, free_memory);
   const Placement placement =
       place(config, std::move(model), {device, 0, ranks}, Purpose::kTraining, log);
-  const int64_t length = window * placement.sequences_a_record();
+  const int64_t length = window * placement.objective.traits().sequences_per_record();
   const Work work{.most_tokens_in = [length](int64_t samples) { return samples * length; },
                   .total_steps = 1'000'000};
-  const Verdict verdict = judge(placement, work, room);
+  const Verdict verdict = judge(placement, work, free_memory);
 
-  Json result = to_json(verdict, room.capacity);
-  explain_slots(placement, verdict.footprint, log);
+  Json result = to_json(verdict, free_memory.capacity);
+  explain_gather_buffers(placement, verdict.footprint, log);
   const RunPlan planned = plan_as_judged(placement, work, verdict, log);
   result["grad_accum_dtype"] = name_of(planned.engine.zero.sum_dtype());
   result["pass_tokens"] = planned.passes.tokens;
   result["tile_tokens"] = planned.passes.tile_tokens;
   result["head_rows"] =
       head_chunk_rows(placement.stored.architecture.vocabulary, verdict.head_rows);
-  result["step"] = step_of(planned, workload_of(placement, work, room), length);
+  result["step"] = step_of(planned, workload_of(placement, work, free_memory), length);
   if (config.output.given()) {
     const DiskNeeds needs = estimate_disk_needs(placement);
     result["output"] = {{"export_bytes", needs.export_bytes},

@@ -2,10 +2,10 @@
 #include <vector>
 
 #include "comm/job/cores.h"
-#include "data/tokenizer/tokenizer.h"
 #include "runtime/commands/commands.h"
-#include "runtime/run/assembly.h"
-#include "runtime/run/data_source.h"
+#include "runtime/setup/data_source.h"
+#include "runtime/setup/engine_builder.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace zerotrain {
 namespace {

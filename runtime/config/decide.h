@@ -2,11 +2,11 @@
 // defaults that it goes by, so that the config that it leaves behind is the record of the run.
 #pragma once
 
-#include "checkpoint/stored_model.h"
-#include "data/batch_plan.h"
-#include "models/split_plan.h"
+#include "checkpoint/pretrained/stored_model.h"
+#include "data/batching/batch_plan.h"
+#include "engine/engine_core.h"
+#include "models/parallel/tensor_parallel_plan.h"
 #include "runtime/config/run_config.h"
-#include "runtime/engine/engine_core.h"
 
 namespace zerotrain {
 
@@ -22,8 +22,8 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training);
 void check_new_rows_train(const RunConfig& config, const StoredModel& stored, const Model& model,
                           const Tuning& tuning);
 
-// Nothing for SFT. Before the tuning, since it turns off dropout and the experts' balancing.
-std::optional<Preference> decide_objective(RunConfig& config, StoredModel& model);
+// Call it before `decide_tuning`, since it may turn off dropout and the MoE load-balancing loss.
+ObjectiveOptions decide_objective(RunConfig& config, StoredModel& model);
 
 // The tables that train the rows of these tokens, and of those that were added to the model. A head
 // that trains whole needs no help from either.
@@ -31,14 +31,14 @@ TokenRowIds rows_for(std::vector<int64_t> tokens, const LoraOptions& lora,
                      const StoredModel& model);
 
 // Derives whichever of micro-batch, accumulation and global batch are not given.
-BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log);
+BatchShape decide_batch(RunConfig& config, const MeshPosition& position, Log& log);
 
 // "auto" is the device's fastest type that is no coarser than that of the model, if it has one.
 DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log,
                        std::optional<DType> of_model = std::nullopt);
 
 // Without an optimizer, for inference. `width` is the model's hidden size.
-ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid, int64_t width,
+ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& position, int64_t width,
                         const std::optional<OptimizerOptions>& optimizer, Log& log);
 
 Recompute decide_recompute(RunConfig& config, Log& log);

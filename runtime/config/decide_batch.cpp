@@ -46,9 +46,10 @@ BatchShape keep_batch(RunConfig& config, const Grouping& kept, int64_t ranks, Lo
 
 }  // namespace
 
-BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log) {
-  if (config.kept_batch) return keep_batch(config, *config.kept_batch, grid.data_size, log);
-  BatchShape shape{config.micro_batch.value_or(1), config.grad_accum.value_or(1), grid.data_size};
+BatchShape decide_batch(RunConfig& config, const MeshPosition& position, Log& log) {
+  if (config.kept_batch) return keep_batch(config, *config.kept_batch, position.samples.size, log);
+  BatchShape shape{config.micro_batch.value_or(1), config.grad_accum.value_or(1),
+                   position.samples.size};
   const int64_t total = config.global_batch.value_or(shape.global_batch());
   if (total != shape.global_batch()) {
     const bool has_both = config.micro_batch.given() && config.grad_accum.given();
@@ -56,7 +57,7 @@ BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log) {
     if (!has_both && total % shape.global_batch() == 0) {
       (config.micro_batch.given() ? shape.accumulation : shape.micro_batch) =
           total / shape.global_batch();
-    } else if (has_both && total == shape.global_batch() * grid.tensor_size) {
+    } else if (has_both && total == shape.global_batch() * position.tensor.size) {
       log.note(formatted(
           "{} {} counts every rank, as DeepSpeed does; a tensor-parallel group shares its "
           "samples, so a step takes {}",
@@ -66,7 +67,7 @@ BatchShape decide_batch(RunConfig& config, const GridPosition& grid, Log& log) {
                                  config.micro_batch.is_by_flag() ? "--micro-batch" : "--grad-accum",
                                  log);
     } else {
-      reject_global_batch(config, grid.data_size);
+      reject_global_batch(config, position.samples.size);
     }
   }
   config.micro_batch.set(shape.micro_batch);

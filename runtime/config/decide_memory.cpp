@@ -46,17 +46,17 @@ std::optional<int> decide_shard_size(const RunConfig& config, int data_ranks) {
 
 }  // namespace
 
-ZeroOptions decide_zero(RunConfig& config, DType dtype, const GridPosition& grid, int64_t width,
+ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& position, int64_t width,
                         const std::optional<OptimizerOptions>& optimizer, Log& log) {
   if (config.reduce_bucket.is_auto()) config.reduce_bucket.set(width * width);
   ZeroOptions zero{
       .stage = static_cast<int>(config.stage.decide()),
       .bucket_size = std::min(config.reduce_bucket.decide(), config.gather_bucket.decide()),
       .dtype = dtype,
-      .communication_dtype = decide_communication_dtype(config, dtype, grid.data_size),
+      .communication_dtype = decide_communication_dtype(config, dtype, position.state.size),
       .accumulation_dtype = config.sum_dtype.if_given(),
       .training = optimizer.has_value(),
-      .shard_size = decide_shard_size(config, grid.data_size)};
+      .shard_size = decide_shard_size(config, position.state.size)};
   if (zero.shard_size != zero.shard_size_in_effect())
     log.note("--shard-size has no effect at stage 0, which partitions nothing");
   zero.weights_place =

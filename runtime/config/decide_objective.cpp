@@ -1,27 +1,40 @@
-// --objective and its flags, with TRL's defaults.
+// --objective and its flags.
 #include "runtime/config/decide.h"
 
 namespace zerotrain {
+namespace {
 
-std::optional<Preference> decide_objective(RunConfig& config, StoredModel& model) {
-  const Objective objective = *config.objective;
-  const bool is_simpo = objective == Objective::kSimpo;
-  if (!is_simpo) config.simpo_gamma.refuse("it needs --objective simpo");
-  if (is_simpo || objective == Objective::kSft)
-    config.reference.refuse("it needs --objective dpo or ipo");
-  if (objective == Objective::kSft) {
-    config.beta.refuse("it needs --objective dpo, ipo or simpo");
-    return std::nullopt;
+// Refuses a flag that the run's objective does not take, and names the objectives that do.
+void refuse_unless(const auto& takes, const ObjectiveTraits& chosen, const AnySetting& flag) {
+  if (std::invoke(takes, chosen)) return;
+  std::vector<std::string> names;
+  for (const ObjectiveTraits& objective : all_objectives()) {
+    if (std::invoke(takes, objective)) names.emplace_back(objective.name);
   }
-  for (const RunConfig::Number* setting : {&config.router_aux_loss, &config.lora_dropout}) {
-    if (setting->value_or(0) > 0)
-      setting->reject("training on pairs has no such thing. Leave it out");
+  flag.refuse("it needs --objective " + alternatives(names));
+}
+
+}  // namespace
+
+ObjectiveOptions decide_objective(RunConfig& config, StoredModel& model) {
+  ObjectiveOptions options{*config.objective};
+  const ObjectiveTraits& traits = options.traits();
+  refuse_unless(&ObjectiveTraits::takes_margin, traits, config.simpo_gamma);
+  refuse_unless(&ObjectiveTraits::takes_reference, traits, config.reference);
+  refuse_unless(&ObjectiveTraits::beta, traits, config.beta);
+  if (traits.needs_exact_log_probabilities) {
+    for (const RunConfig::Number* setting : {&config.router_aux_loss, &config.lora_dropout}) {
+      if (setting->value_or(0) > 0)
+        setting->reject(formatted("--objective {} trains without it. Leave it out", traits.name));
+    }
+    model.architecture.balancing_weight = 0;
+    config.no_dropout.set(true);
   }
-  model.architecture.balancing_weight = 0;
-  config.no_dropout.set(true);
-  config.lr.decide(config.lora_rank.given() || model.adapter ? 1e-5 : 1e-6);
-  return Preference{objective, config.beta.decide(is_simpo ? 2 : 0.1),
-                    is_simpo ? config.simpo_gamma.decide() : 0};
+  if (const auto& rates = traits.learning_rates)
+    config.lr.decide(config.lora_rank.given() || model.adapter ? rates->lora : rates->full);
+  if (traits.beta) options.beta = config.beta.decide(*traits.beta);
+  if (traits.takes_margin) options.margin = config.simpo_gamma.decide();
+  return options;
 }
 
 }  // namespace zerotrain

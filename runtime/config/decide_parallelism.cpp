@@ -57,7 +57,7 @@ TensorParallelism decide_parallelism(RunConfig& config, const std::string& model
         formatted("it must divide the number of ranks, which is {}. Try --nproc {}", ranks,
                   round_up(ranks, size)));
   }
-  return {.rank = GridPosition::of(rank, ranks, static_cast<int>(size)).tensor_rank,
+  return {.rank = MeshPosition::of(rank, ranks, static_cast<int>(size)).tensor.rank,
           .size = static_cast<int>(size),
           .grain = config.grain.decide(*config.inner_grain),
           .rules = decide_rules(config.layer_specs, model_type),

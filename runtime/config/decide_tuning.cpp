@@ -95,7 +95,7 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
                 .inference = !training};
   if (!training) return tuning;
   double& balancing = model.architecture.balancing_weight;
-  if (model.architecture.experts() != nullptr) {
+  if (model.architecture.expert_tensors()) {
     balancing = config.router_aux_loss.decide(balancing);
   } else {
     config.router_aux_loss.refuse("this model has no experts. Leave it out");
@@ -122,8 +122,8 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
   }
   if (!tuning.lora) return tuning;
   LoraOptions& lora = *tuning.lora;
-  // Training on pairs refuses a rate, so its recorded config must not gain the adapter's.
-  if (*config.objective == Objective::kSft || config.lora_dropout.given())
+  // An objective that refuses --lora-dropout must not find the adapter's in its recorded config.
+  if (!traits_of(*config.objective).needs_exact_log_probabilities || config.lora_dropout.given())
     lora.dropout = config.lora_dropout.decide(lora.dropout);
   if (unties(lora, model.architecture)) model.untie();
   if (lora.token_rows.empty()) {

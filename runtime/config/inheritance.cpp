@@ -114,8 +114,8 @@ class Inheritance {
 
   // From single answers to pairs, or back.
   bool changes_kind_of_data() const {
-    return (*in_effect(&RunConfig::objective) == Objective::kSft) !=
-           (*then_.objective == Objective::kSft);
+    return traits_of(*in_effect(&RunConfig::objective)).takes_pairs !=
+           traits_of(*then_.objective).takes_pairs;
   }
 
   // The same flags on other ranks ask for no other batch, and neither does OUT/config.json.
@@ -154,7 +154,7 @@ class Inheritance {
     if (is_batch_size(setting)) return changes_batch() && !completes_new_batch(setting);
     if (is_among(setting, table.beta, table.simpo_gamma)) return changes(&Config::objective);
     if (is_among(setting, table.reference))
-      return *in_effect(&Config::objective) == Objective::kSimpo;
+      return !traits_of(*in_effect(&Config::objective)).takes_reference;
     if (is_among(setting, table.max_steps, table.epochs))
       return changes(&Config::max_steps) || changes(&Config::epochs);
     if (is_among(setting, table.eval_data, table.eval_split))

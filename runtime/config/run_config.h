@@ -5,12 +5,12 @@
 #include <set>
 
 #include "comm/mesh.h"
-#include "data/batch_plan.h"
+#include "data/batching/batch_plan.h"
 #include "data/readers/token_files.h"
+#include "engine/block_walker.h"
 #include "kernels/kinds.h"
-#include "models/preference.h"
+#include "objectives/objective_options.h"
 #include "runtime/config/setting.h"
-#include "runtime/engine/block_walker.h"
 
 namespace zerotrain {
 
@@ -140,7 +140,7 @@ class RunConfig : public SettingTable {
       "Take the samples in the order of the files"),
       {.resume = kChangesSamples, .record = InRecord::kAlways}};
 
-  Choice<Objective> objective{this, flag("objective", "sft|dpo|ipo|simpo", kOfData,
+  Choice<ObjectiveKind> objective{this, flag("objective", "sft|dpo|ipo|simpo", kOfData,
       "Imitate the answers, or prefer the chosen one of each pair"),
       {.fallback = "sft", .choices = {"sft", "dpo", "ipo", "simpo"}, .resume = kUntilFinished}};
   Number beta{this, flag("beta", "B", kBatched,

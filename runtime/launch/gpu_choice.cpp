@@ -7,7 +7,7 @@ namespace zerotrain {
 namespace {
 
 // "0,2", DeepSpeed's "localhost:0,2", or a list in the config.
-std::vector<int> included_cards(const RunConfig& config) {
+std::vector<int> included_gpus(const RunConfig& config) {
   std::vector<int> indices;
   for (const std::string& text : *config.include) {
     for (const std::string& word :
@@ -21,53 +21,53 @@ std::vector<int> included_cards(const RunConfig& config) {
   return indices;
 }
 
-std::vector<Card> candidates_for(const GpuRequest& request) {
-  const CardSurvey survey = survey_cards();
+std::vector<Gpu> candidates_for(const GpuRequest& request) {
+  const GpuSurvey survey = survey_gpus();
   if (request.narrows() && survey.visible.empty()) {
     throw InputError("{} needs a GPU, and {}", request.only_free ? "--auto-free-gpus" : "--include",
                      survey.obstacle);
   }
   if (request.include.empty()) return survey.visible;
-  std::vector<Card> cards;
+  std::vector<Gpu> gpus;
   std::vector<int> visible(survey.visible.size());
-  std::ranges::transform(survey.visible, visible.begin(), &Card::index);
+  std::ranges::transform(survey.visible, visible.begin(), &Gpu::index);
   for (const int index : request.include) {
-    const auto card = std::ranges::find(survey.visible, index, &Card::index);
-    if (card == survey.visible.end()) {
+    const auto gpu = std::ranges::find(survey.visible, index, &Gpu::index);
+    if (gpu == survey.visible.end()) {
       throw InputError(
           "--include names card {}, but this host and CUDA_VISIBLE_DEVICES allow only {}, as "
           "nvidia-smi numbers them",
           index, join(visible));
     }
-    cards.push_back(*card);
+    gpus.push_back(*gpu);
   }
-  return cards;
+  return gpus;
 }
 
 // One try. `usage` gets a line for each card that it looked at.
-GpuChoice take_cards(const GpuRequest& request, std::optional<int> wanted, int unit,
-                     std::string& usage) {
-  const std::vector<Card> candidates = candidates_for(request);
+GpuChoice take_gpus(const GpuRequest& request, std::optional<int> wanted, int unit,
+                    std::string& usage) {
+  const std::vector<Gpu> candidates = candidates_for(request);
   // Jobs take turns, or two that start together might each get half of what it needs.
   Descriptor turn;
   poll_until([&] { return (turn = claim_name("zerotrain-gpu-choice")).valid(); }, 2);
   GpuChoice choice;
-  for (const Card& card : candidates) {
-    if (wanted == std::ssize(choice.cards)) break;
-    Descriptor claim = claim_name("zerotrain-" + card.uuid);
-    const bool idle = card.used_bytes && *card.used_bytes < request.free_below_bytes;
-    usage += formatted("\n  {}: {}", card.describe(),
+  for (const Gpu& gpu : candidates) {
+    if (wanted == std::ssize(choice.gpus)) break;
+    Descriptor claim = claim_name("zerotrain-" + gpu.uuid);
+    const bool idle = gpu.used_bytes && *gpu.used_bytes < request.free_below_bytes;
+    usage += formatted("\n  {}: {}", gpu.describe(),
                        !idle           ? "busy"
                        : claim.valid() ? "free"
                                        : "taken by another zerotrain job");
     if (request.only_free && !(idle && claim.valid())) continue;
-    choice.cards.push_back(card);
+    choice.gpus.push_back(gpu);
     choice.claims.push_back(std::move(claim));
   }
   if (request.only_free) {
-    const bool enough = std::ssize(choice.cards) >= wanted.value_or(unit);
-    choice.cards.resize(enough ? wanted.value_or(std::ssize(choice.cards) / unit * unit) : 0);
-    choice.claims.resize(choice.cards.size());
+    const bool enough = std::ssize(choice.gpus) >= wanted.value_or(unit);
+    choice.gpus.resize(enough ? wanted.value_or(std::ssize(choice.gpus) / unit * unit) : 0);
+    choice.claims.resize(choice.gpus.size());
   }
   return choice;
 }
@@ -75,7 +75,7 @@ GpuChoice take_cards(const GpuRequest& request, std::optional<int> wanted, int u
 }  // namespace
 
 GpuRequest::GpuRequest(const RunConfig& config)
-    : include(included_cards(config)), wait_seconds(config.wait_for_gpus.value_or(0)) {
+    : include(included_gpus(config)), wait_seconds(config.wait_for_gpus.value_or(0)) {
   only_free =
       wait_seconds > 0 || *(*config.device == DeviceChoice::kCpu
                                 ? config.auto_free_gpus
@@ -92,8 +92,8 @@ GpuChoice choose_gpus(const GpuRequest& request, std::optional<int> wanted, int 
   const double start = seconds_now();
   for (bool first = true;; first = false) {
     std::string usage;
-    GpuChoice choice = take_cards(request, wanted, unit, usage);
-    if (!request.only_free || !choice.cards.empty()) return choice;
+    GpuChoice choice = take_gpus(request, wanted, unit, usage);
+    if (!request.only_free || !choice.gpus.empty()) return choice;
     const std::string need =
         formatted("{} with under {} MiB in use", counted(wanted.value_or(unit), "card"),
                   request.free_below_bytes >> 20);

@@ -1,7 +1,7 @@
 // Which cards of a shared machine a job takes.
 #pragma once
 
-#include "device/cards.h"
+#include "device/gpus.h"
 #include "runtime/config/run_config.h"
 
 namespace zerotrain {
@@ -19,7 +19,7 @@ struct GpuRequest {
 };
 
 struct GpuChoice {
-  std::vector<Card> cards;
+  std::vector<Gpu> gpus;
   // While these are open, no other zerotrain on the host takes the cards for free.
   std::vector<Descriptor> claims;
 };

@@ -11,7 +11,7 @@ namespace zerotrain {
 namespace {
 
 // Tells the ranks not to fall back to the CPU.
-constexpr const char* kCardsChosenVariable = "ZEROTRAIN_CARDS_CHOSEN";
+constexpr const char* kGpusChosenVariable = "ZEROTRAIN_CARDS_CHOSEN";
 constexpr int kRanksOnAnyHost = 64;
 
 // 0 for CPU ranks.
@@ -66,29 +66,29 @@ Launch hosts_under(const Membership& member, const RunConfig& config) {
 
 void show_ranks(const RankChoice& choice, bool dry_run, Log& log) {
   const Launch& launch = choice.launch;
-  const std::vector<Card>& cards = choice.gpus.cards;
+  const std::vector<Gpu>& gpus = choice.gpus.gpus;
   if (launch.hosts > 1)
     log.note(formatted("host {} of {}, meeting at {} port {}", launch.host, launch.hosts,
                        launch.master.host, launch.master.port));
-  if (cards.empty() && !dry_run) return;
+  if (gpus.empty() && !dry_run) return;
   for (int rank = 0; rank < launch.ranks; ++rank) {
     log.note(formatted("{}rank {}: {}", launch.hosts > 1 ? "local " : "", rank,
-                       cards.empty() ? "CPU"
-                                     : formatted("{}, {}", cards[rank % cards.size()].describe(),
-                                                 cards[rank % cards.size()].uuid)));
+                       gpus.empty() ? "CPU"
+                                    : formatted("{}, {}", gpus[rank % gpus.size()].describe(),
+                                                gpus[rank % gpus.size()].uuid)));
   }
 }
 
 // By UUID, since a launcher may show each rank only its own card, or all of them.
-void check_cards_are_distinct(const RunConfig& config, const Device& device, Job& job) {
-  const std::vector<std::string> cards = job.exchange(device.kind().uuid);
-  for (size_t rank = 0; rank < cards.size(); ++rank) {
-    const size_t first = std::ranges::find(cards, cards[rank]) - cards.begin();
-    if (first == rank || cards[rank].empty()) continue;
+void check_gpus_are_distinct(const RunConfig& config, const Device& device, Job& job) {
+  const std::vector<std::string> gpus = job.exchange(device.kind().uuid);
+  for (size_t rank = 0; rank < gpus.size(); ++rank) {
+    const size_t first = std::ranges::find(gpus, gpus[rank]) - gpus.begin();
+    if (first == rank || gpus[rank].empty()) continue;
     if (!*config.share_gpus) {
       throw InputError(
           "ranks {} and {} would both use {}. Start no more ranks on a host than it has GPUs",
-          first, rank, cards[rank]);
+          first, rank, gpus[rank]);
     }
     // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
     ::setenv("NCCL_HOSTID", formatted("zerotrain-rank-{}", job.rank()).c_str(), /*replace=*/1);
@@ -128,9 +128,9 @@ RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>
         choose_gpus(request, wanted, launch.hosts == 1 ? std::max(tensor_size, 1) : 1, observer);
 
   // CUDA has the last word on cards that were not chosen: it may see MIG instances, or none at all.
-  std::vector<Card>& cards = choice.gpus.cards;
-  const bool by_survey = request.narrows() || (*config.dry_run && !cards.empty());
-  const int gpus = by_survey ? static_cast<int>(cards.size()) : gpus_to_use(config.device);
+  std::vector<Gpu>& chosen = choice.gpus.gpus;
+  const bool by_survey = request.narrows() || (*config.dry_run && !chosen.empty());
+  const int gpus = by_survey ? static_cast<int>(chosen.size()) : gpus_to_use(config.device);
   if (gpus == 0) choice.gpus = {};
   launch.ranks = wanted.value_or(std::max(gpus, 1));
   if (const int most = std::max({kRanksOnAnyHost, gpus, static_cast<int>(usable_cores().size())});
@@ -144,10 +144,10 @@ RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>
                      launch.ranks, gpus == 1 ? "is" : "are", gpus);
   }
   if (request.narrows()) {
-    std::vector<std::string> uuids(cards.size());
-    std::ranges::transform(cards, uuids.begin(), &Card::uuid);
+    std::vector<std::string> uuids(chosen.size());
+    std::ranges::transform(chosen, uuids.begin(), &Gpu::uuid);
     launch.variables["CUDA_VISIBLE_DEVICES"] = join(uuids, ",");
-    launch.variables[kCardsChosenVariable] = "1";
+    launch.variables[kGpusChosenVariable] = "1";
   }
   choice.needs_launcher =
       gpus > 0 || launch.ranks > 1 || launch.hosts > 1 || launch.max_restarts > 0;
@@ -176,7 +176,7 @@ void check_flags_under(const Membership& member, const RunConfig& config) {
 
 RankResources take_rank_resources(const RunConfig& config, Job& job) {
   const int gpus = gpus_to_use(
-      environment(kCardsChosenVariable) ? config.device.with(DeviceChoice::kCuda) : config.device);
+      environment(kGpusChosenVariable) ? config.device.with(DeviceChoice::kCuda) : config.device);
   RankResources own{.host_cores = usable_cores()};
   const CoreShare share = share_of_cores(job);
   own.threads = config.threads.value_or(std::ssize(share.cores));
@@ -192,7 +192,7 @@ RankResources take_rank_resources(const RunConfig& config, Job& job) {
   } else {
     own.device = make_cpu_device();
   }
-  check_cards_are_distinct(config, *own.device, job);
+  check_gpus_are_distinct(config, *own.device, job);
   return own;
 }
 

@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "core/text.h"
-#include "kernels/products.h"
+#include "kernels/matmul.h"
 
 namespace zerotrain {
 namespace {
@@ -35,21 +35,21 @@ constexpr auto kPublished = std::to_array<std::pair<std::string_view, double>>({
     {"Tesla T4", 65},
 });
 
-struct SquareProducts {
+struct SquareMatmuls {
   int64_t size;
   int repeats;
 
   double flops() const { return static_cast<double>(2 * size * size * size * repeats); }
 };
 
-double best_seconds(SquareProducts products, int trials, const Device& device, DType dtype) {
+double best_seconds(SquareMatmuls products, int trials, const Device& device, DType dtype) {
   const Buffer square(at::rand({products.size, products.size},
                                at::dtype(scalar_type(dtype)).device(device.aten())));
   double best = std::numeric_limits<double>::infinity();
   for (int trial = 0; trial < trials; ++trial) {
     const double start = seconds_now();
     device.compute().submit({"peak"}, {.reads = {square}}, [&] {
-      for (int i = 0; i < products.repeats; ++i) product(square.tensor(), square.tensor().t());
+      for (int i = 0; i < products.repeats; ++i) matmul_of(square.tensor(), square.tensor().t());
     });
     square.wait();
     best = std::min(best, seconds_now() - start);
@@ -58,7 +58,7 @@ double best_seconds(SquareProducts products, int trials, const Device& device, D
 }
 
 double measure_peak_flops(const Device& device, DType dtype) {
-  SquareProducts products{.size = 1152, .repeats = 1};
+  SquareMatmuls products{.size = 1152, .repeats = 1};
   if (device.kind().gpu) {
     // A slow or simulated card would take minutes over the largest.
     products = {.size = 512, .repeats = 20};

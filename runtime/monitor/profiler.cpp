@@ -5,22 +5,6 @@
 namespace zerotrain {
 namespace {
 
-// Two operations for each element of a matrix in forward, two for its input's gradient, and two for
-// its own. Recomputation does not count.
-double flops_per_token(const Architecture& architecture, const Model& model) {
-  int64_t flops = 0;
-  for (const TensorSpec& tensor : tensors_of(model))
-    flops += (tensor.trainable ? 6 : 4) * elements_multiplied(tensor, architecture);
-  return static_cast<double>(flops);
-}
-
-double flops_per_squared_length(const Architecture& architecture) {
-  int64_t flops = 0;
-  for (const AttentionSpec& attention : architecture.all<AttentionSpec>())
-    flops += 6 * attention.heads * attention.head_size;
-  return static_cast<double>(flops);
-}
-
 // Communication is exposed while the compute stream waits for another stream, or runs a collective
 // itself. Those collectives may lie inside a block's span, and come before it in the list.
 Breakdown break_down(std::vector<Span> spans) {
@@ -65,14 +49,14 @@ bool is_trace(const Path& file) {
 }
 
 // The trace is Chrome's JSON array of events. Perfetto also opens one that a crash left unclosed.
-Profiler::Profiler(ProfilerOptions options, const Architecture& architecture, const Model& model,
-                   DType dtype, const Device& device, Job& job, Log& log)
+Profiler::Profiler(ProfilerOptions options, const Cost& of_one_token, DType dtype,
+                   const Device& device, Job& job, Log& log)
     : options_(std::move(options)),
       device_(device),
       job_(job),
       log_(log),
-      flops_per_token_(flops_per_token(architecture, model)),
-      flops_per_squared_length_(flops_per_squared_length(architecture)) {
+      flops_per_token_(static_cast<double>(of_one_token.flops)),
+      flops_per_squared_length_(static_cast<double>(of_one_token.flops_per_squared_length)) {
   if (options_.breakdown && !options_.peak_flops)
     options_.peak_flops = peak_flops_of(device_, dtype, log);
   if (options_.trace && job.rank() == 0) {
@@ -114,7 +98,7 @@ std::vector<Span> Profiler::take_spans() {
   return spans;
 }
 
-void Profiler::step_done(const StepData& step, double data_seconds, double step_seconds,
+void Profiler::step_done(const SampleSize& step, double data_seconds, double step_seconds,
                          Json& metrics) {
   constexpr int64_t kStepsBetweenSamples = 20;
   const Breakdown time = break_down(take_spans());

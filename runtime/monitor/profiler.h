@@ -1,8 +1,8 @@
 // Where a step's time goes: `wall_clock_breakdown` and --trace.
 #pragma once
 
-#include "data/batch_plan.h"
-#include "models/language_model.h"
+#include "data/batching/batch_plan.h"
+#include "models/cost.h"
 #include "runtime/config/run_config.h"
 
 namespace zerotrain {
@@ -31,12 +31,13 @@ struct Breakdown {
 // few. Construction and `finish` are collective.
 class Profiler {
  public:
-  Profiler(ProfilerOptions options, const Architecture& architecture, const Model& model,
-           DType dtype, const Device& device, Job& job, Log& log);
+  // `of_one_token` is the cost of the whole model, as if it had no tensor parallelism.
+  Profiler(ProfilerOptions options, const Cost& of_one_token, DType dtype, const Device& device,
+           Job& job, Log& log);
   ~Profiler();
 
   // Adds the breakdown of the work that has ended since the last call to a step's metrics.
-  void step_done(const StepData& step, double data_seconds, double step_seconds, Json& metrics);
+  void step_done(const SampleSize& step, double data_seconds, double step_seconds, Json& metrics);
   // Leaves work that belongs to no step, such as evaluation, out of the next breakdown.
   void skip_ahead() { take_spans(); }
   void finish();

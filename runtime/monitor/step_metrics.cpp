@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "runtime/engine/engine_core.h"
+#include "engine/engine_core.h"
 
 namespace zerotrain {
 

@@ -1,3 +1,3 @@
 zerotrain_layer(planner
-  SOURCES fit.cpp footprint.cpp spare.cpp traffic.cpp
+  SOURCES fit.cpp footprint.cpp headroom.cpp traffic.cpp
   USES config)

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "runtime/config/run_config.h"
-#include "runtime/planner/spare.h"
+#include "runtime/planner/headroom.h"
 
 namespace zerotrain {
 namespace {
@@ -196,7 +196,7 @@ std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
 }
 
 // What the stage leaves whole, where that is a large part of the problem.
-std::string what_stays_whole(const MemorySettings& settings, const Footprint& footprint) {
+std::string what_stays_unsharded(const MemorySettings& settings, const Footprint& footprint) {
   const int stage = settings.zero.stage;
   if (settings.batch.data_ranks == 1 || stage == 3) return "";
   std::vector<std::string> parts;
@@ -230,7 +230,7 @@ std::string reason_for(const MemorySettings& settings, const Footprint& footprin
           ? formatted("; and in RAM {}", footprint.rank.summary(Memory::kHost))
           : "";
   return formatted("{}. A rank holds {}{}.{}", shortage, footprint.rank.summary(Memory::kDevice),
-                   offloaded, what_stays_whole(settings, footprint));
+                   offloaded, what_stays_unsharded(settings, footprint));
 }
 
 }  // namespace
@@ -260,7 +260,7 @@ Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capa
   MemorySettings given = settings;
   const Footprint lean = with_sums_that_fit(estimator, settings, capacity);
   const bool fits = capacity.holds(lean);
-  if (fits) settings = spend_spare_memory(estimator, settings, wanted_live, capacity);
+  if (fits) settings = spend_headroom(estimator, settings, wanted_live, capacity);
   Verdict verdict{.fits = fits,
                   .live_parameters = settings.zero.live_parameters,
                   .accumulation_dtype = settings.zero.accumulation_dtype,

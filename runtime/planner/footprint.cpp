@@ -23,7 +23,7 @@ int64_t tile_sum_bytes(const Block& block, const PlannedBatch& tile) {
 // Follows the block walker through one pass. Returns what gaps add to the peak: a recomputed block
 // frees its work around the inputs that stay. On a CPU the logits fit in no such gap. On a GPU an
 // input may come to lie in the place of the largest tensor, which then needs a new one.
-int64_t add_activations(Balance& balance, const Model& model, int first_trained,
+int64_t add_activations(MemoryUsage& usage, const Model& model, int first_trained,
                         Recompute recompute, const PlannedBatch& tile, int64_t pass_tokens) {
   PlannedBatch pass = tile;
   pass.tokens = pass_tokens;
@@ -58,20 +58,20 @@ int64_t add_activations(Balance& balance, const Model& model, int first_trained,
     }
     input = bytes.output;
   }
-  balance.add(activations(peak, Memory::kDevice));
-  balance.add(activations(on_host, Memory::kHost));
+  usage.add(activations(peak, Memory::kDevice));
+  usage.add(activations(on_host, Memory::kHost));
   if (tile.gpu) return recompute >= Recompute::kBlock ? largest : 0;
   return peak_with_gaps - peak;
 }
 
 // With no backward, a block keeps nothing for later, and lets go of its work as it gets on.
-void add_inference(Balance& balance, const Model& model, const PlannedBatch& batch) {
+void add_inference(MemoryUsage& usage, const Model& model, const PlannedBatch& batch) {
   int64_t peak = 0;
   for (const auto& block : model) {
     const ActivationBytes bytes = block->activation_bytes(batch);
     peak = std::max(peak, bytes.output + std::max(bytes.kept, bytes.scratch));
   }
-  balance.add(activations(peak, Memory::kDevice));
+  usage.add(activations(peak, Memory::kDevice));
 }
 
 }  // namespace
@@ -145,8 +145,8 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
                zero.moment_dtype}];
   if (!states.empty()) return states;
   for (const Model& model : models_for(settings.tuning)) {
-    const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));
-    states.push_back({layout.balance(), layout.first_trained_block});
+    const Layout layout(model, zero, {.size = static_cast<int>(settings.batch.data_ranks)});
+    states.push_back({layout.usage(), layout.first_trained_block});
   }
   return states;
 }
@@ -184,7 +184,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
     worst.nccl_bytes = std::max<int64_t>(estimate + workload_.nccl_correction, 0);
   }
   for (int64_t part = 0; part < parts; ++part) {
-    Balance rank = states[part].balance;
+    MemoryUsage rank = states[part].usage;
     int64_t gaps = 0;
     if (settings.zero.training) {
       gaps = add_activations(rank, models[part], states[part].first_trained_block,
@@ -193,7 +193,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
       add_inference(rank, models[part], batch);
     }
     if (workload_.generates)
-      rank.add(activations(cache_bytes(workload_.architecture, batch) / parts, Memory::kDevice));
+      rank.add(activations(cost_of(models[part], batch).cache_bytes, Memory::kDevice));
     const int64_t overhead =
         overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps +
         worst.nccl_bytes;

@@ -3,9 +3,9 @@
 
 #include <map>
 
-#include "data/batch_plan.h"
+#include "data/batching/batch_plan.h"
+#include "engine/engine_core.h"
 #include "models/language_model.h"
-#include "runtime/engine/engine_core.h"
 
 namespace zerotrain {
 
@@ -45,7 +45,7 @@ struct MemorySettings {
 };
 
 struct Footprint {
-  Balance rank;          // the worst rank's, with its activations
+  MemoryUsage rank;      // the worst rank's, with its activations
   int64_t overhead = 0;  // on its device: the CUDA context and libraries, or a CPU's working space
   int64_t nccl_bytes = 0;  // of the overhead
   int64_t device_bytes = 0;
@@ -90,7 +90,7 @@ class FootprintEstimator {
   using StateKey = std::tuple<TuningKey, int, std::optional<int>, Memory, Memory, int64_t, bool,
                               DType, DType, DType>;
   struct RankState {
-    Balance balance;
+    MemoryUsage usage;
     int first_trained_block = 0;
   };
 

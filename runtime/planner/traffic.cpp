@@ -34,12 +34,12 @@ class Tally {
 // How often a step brings each group, once the slots hold what the step before left in them.
 std::vector<int64_t> fetches_of(const Layout& layout, int64_t passes) {
   const int last = static_cast<int>(layout.blocks.size()) - 1;
-  std::vector<int> occupants(layout.weight_slots.slot_sizes.size(), -1);
+  std::vector<int> occupants(layout.gather_buffers.buffer_sizes.size(), -1);
   std::vector<int64_t> fetches(layout.groups.size());
   const auto walk = [&](int64_t times) {
     for (int turn = 0; turn <= 2 * last - std::min(layout.first_trained_block, last); ++turn) {
       for (const int group : layout.blocks[last - std::abs(last - turn)].groups) {
-        const int slot = layout.weight_slots.slot_of_tenant[group];
+        const int slot = layout.gather_buffers.buffer_of_group[group];
         if (slot >= 0 && std::exchange(occupants[slot], group) != group) fetches[group] += times;
       }
     }
@@ -48,18 +48,11 @@ std::vector<int64_t> fetches_of(const Layout& layout, int64_t passes) {
   for (int group = 0; group < std::ssize(layout.groups); ++group) {
     if (!layout.groups[group].trainable) continue;
     std::ranges::replace(occupants, group, -1);
-    if (layout.weight_slots.slot_of_tenant[group] < 0) fetches[group] = 1;
+    if (layout.gather_buffers.buffer_of_group[group] < 0) fetches[group] = 1;
   }
   walk(1);
   walk(passes - 1);
   return fetches;
-}
-
-// What the ranks of a replica sum for each token: once in a sublayer's forward, once in its
-// backward, and once each for the embedding and the head.
-int64_t split_sums(const Architecture& model, Recompute recompute) {
-  const int64_t sublayers = 2 * model.depth() + std::ssize(model.all<SharedExpertSpec>());
-  return sublayers * (recompute >= Recompute::kBlock ? 3 : 2) + 2;
 }
 
 // The bytes of one rank's part of a group that cross between its device and its host.
@@ -72,7 +65,7 @@ int64_t copied_bytes(const Layout& layout, int group, int64_t fetches, int64_t p
   if (!layout.groups[group].trainable) return bytes;
   if (zero.offloads_weights() != zero.offloads_optimizer()) bytes += weights;  // the update's
   if (!zero.offloads_optimizer()) return bytes;
-  const DType reduced = layout.data_size > 1 ? zero.communication_dtype : zero.dtype;
+  const DType reduced = layout.ranks.size > 1 ? zero.communication_dtype : zero.dtype;
   return bytes + layout.groups[group].shard_size() *
                      (storage.gradient ? size_of(zero.sum_dtype()) : passes * size_of(reduced));
 }
@@ -82,10 +75,10 @@ int64_t copied_bytes(const Layout& layout, int group, int64_t fetches, int64_t p
 Traffic traffic_of(const Model& model, const Workload& workload, const MemorySettings& settings,
                    StepShape step) {
   const ZeroOptions& zero = settings.zero;
-  const Layout layout(model, zero, 0, static_cast<int>(settings.batch.data_ranks));
+  const Layout layout(model, zero, {.size = static_cast<int>(settings.batch.data_ranks)});
   const std::vector<int64_t> fetches = fetches_of(layout, step.passes);
   const int64_t tensor = workload.parallelism.size;
-  Tally tally(tensor * layout.data_size, workload.local_ranks);
+  Tally tally(tensor * layout.ranks.size, workload.local_ranks);
   Traffic& traffic = tally.traffic;
   int64_t gathered = 0;
   int64_t reduced = 0;
@@ -93,25 +86,28 @@ Traffic traffic_of(const Model& model, const Workload& workload, const MemorySet
   for (int g = 0; g < std::ssize(layout.groups); ++g) {
     const ParameterGroup& group = layout.groups[g];
     traffic.to_and_from_host += copied_bytes(layout, g, fetches[g], step.passes);
-    if (group.is_cut()) {
-      gathered += fetches[g] * group.stored({0, group.whole_size}).size() *
+    if (group.is_sharded()) {
+      gathered += fetches[g] * group.stored({0, group.unsharded_size}).size() *
                   size_of(layout.storage[g].weights.allocation.dtype);
     }
     if (!group.trainable) continue;
-    const int64_t bytes = group.whole_size * size_of(zero.communication_dtype);
-    reduced += bytes * (layout.cuts_gradients ? step.passes : 1);
+    const int64_t bytes = group.unsharded_size * size_of(zero.communication_dtype);
+    reduced += bytes * (layout.shards_gradients ? step.passes : 1);
     summed_across += bytes / group.parts * (layout.storage[g].gradient ? 1 : step.passes);
   }
-  const int64_t hidden = step.tokens * workload.architecture.width * size_of(zero.dtype);
+  const int64_t hidden = step.tokens * workload.architecture.hidden_size * size_of(zero.dtype);
   if (settings.recompute == Recompute::kBlockFromHost)
     traffic.to_and_from_host += 2 * hidden * (workload.architecture.depth() - 1);
 
   const Rings sharing{layout.shard_size, tensor};
   tally.add_laps(sharing, 1, gathered);
   // An all-reduce takes two laps.
-  tally.add_laps(sharing, layout.cuts_optimizer ? 1 : 2, reduced);
-  tally.add_laps({layout.copies(), tensor * layout.shard_size}, 2, summed_across);
-  tally.add_laps({tensor, 1}, 2, hidden * split_sums(workload.architecture, settings.recompute));
+  tally.add_laps(sharing, layout.shards_optimizer ? 1 : 2, reduced);
+  tally.add_laps({layout.replicas(), tensor * layout.shard_size}, 2, summed_across);
+  const Cost::AllReduces in_layers =
+      cost_of(model, {.tokens = step.tokens, .element_bytes = size_of(zero.dtype)}).all_reduces;
+  const int64_t forwards = settings.recompute >= Recompute::kBlock ? 2 : 1;
+  tally.add_laps({tensor, 1}, 2, forwards * in_layers.forward_bytes + in_layers.backward_bytes);
   return traffic;
 }
 

@@ -1,10 +1,11 @@
 // Whatever one random grid saves, any other must read, element for element.
 #include <random>
 
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/checkpoint_folder.h"
-#include "checkpoint/checkpoint_writer.h"
+#include "checkpoint/saving/checkpoint.h"
+#include "checkpoint/saving/checkpoint_folder.h"
+#include "checkpoint/saving/checkpoint_writer.h"
 #include "kernels/ops.h"
+#include "models/families/layers.h"
 #include "models/initial_weights.h"
 #include "tests/support/ranks.h"
 
@@ -24,19 +25,19 @@ struct RankState {
       : model(build_language_model(architecture,
                                    {job.rank() % grid.tensor_size, grid.tensor_size, grid.grain})),
         mesh(job, *device, {.tensor_size = grid.tensor_size}),
-        layout(model, grid.zero, mesh.position().data_rank, grid.data_size) {}
+        layout(model, grid.zero, mesh.position().state) {}
 
   std::unique_ptr<Device> device = make_cpu_device(1);
   Model model;
   Mesh mesh;
   Layout layout;
   Log log;
-  Ledger ledger{*device, log};
-  Courier courier{layout, ledger};
-  Kernels kernels = twin_kernels();
-  Weights weights{layout, ledger, courier, mesh.gather(), kernels};
-  Gradients gradients{layout, ledger, courier, mesh, kernels, kernels};
-  ShardedOptimizer optimizer{layout, ledger, courier, kernels, weights, gradients};
+  MemoryTracker memory_tracker{*device, log};
+  OffloadCopier copier{layout, memory_tracker};
+  Kernels kernels = reference_kernels();
+  Weights weights{layout, memory_tracker, copier, mesh.gather(), kernels};
+  Gradients gradients{layout, memory_tracker, copier, mesh, kernels, kernels};
+  ShardedOptimizer optimizer{layout, memory_tracker, copier, kernels, weights, gradients};
 };
 
 class ReshardingTest : public testing::TestWithParam<int> {
@@ -50,13 +51,13 @@ class ReshardingTest : public testing::TestWithParam<int> {
   Architecture random_architecture() {
     Architecture model = read_architecture("fixtures/checkpoint-v1/model/config.json");
     LayerSpec layer = model.layers[0];
-    auto& attention = std::get<AttentionSpec>(layer.mixer);
-    auto& mlp = std::get<MlpSpec>(layer.feed_forward);
+    auto& attention = std::get<AttentionSpec>(mixer_of(layer).kind);
+    auto& mlp = std::get<MlpSpec>(feed_forward_of(layer).kind);
     attention.kv_heads = between(1, 4);
     attention.heads = attention.kv_heads * between(1, 3);
     attention.head_size = int64_t{2} * between(1, 5);
-    model.width = between(3, 40);
-    mlp.width = between(4, 90);
+    model.hidden_size = between(3, 40);
+    mlp.intermediate_size = between(4, 90);
     model.vocabulary = between(4, 150);
     model.tied_head = between(0, 1) == 1;
     attention.input_bias = mlp.bias = between(0, 1) == 1;
@@ -69,19 +70,19 @@ class ReshardingTest : public testing::TestWithParam<int> {
     }
     std::ranges::fill(model.layers, layer);
     if (between(0, 1) == 0) {
-      ExpertsSpec experts{"mlp.experts", "mlp.gate"};
-      std::tie(experts.count, experts.chosen, experts.width) =
-          std::tuple(between(1, 5), 1, mlp.width);
+      MoeSpec experts{"mlp.experts", "mlp.gate"};
+      std::tie(experts.count, experts.top_k, experts.intermediate_size) =
+          std::tuple(between(1, 5), 1, mlp.intermediate_size);
       experts.bias = mlp.bias;
       experts.layout = model.weight_layout;
-      model.layers.back().feed_forward = experts;
+      feed_forward_of(model.layers.back()).kind = experts;
     }
     return model;
   }
 
   Grid random_grid(const Architecture& model) {
     const int tensor_size = between(
-        1, static_cast<int>(std::min<int64_t>(model.all<AttentionSpec>()[0].get().heads, 3)));
+        1, static_cast<int>(std::min<int64_t>(all<AttentionSpec>(model)[0].get().heads, 3)));
     const DType dtype = between(0, 1) == 0 ? DType::kFp32 : DType::kBf16;
     ZeroOptions zero{between(0, 3), between(1, 3000), dtype, dtype, dtype};
     for (Place* place : {&zero.optimizer_place, &zero.weights_place})
@@ -119,18 +120,18 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
   const Grid saver = random_grid(architecture);
   test::on_ranks(saver.tensor_size * saver.data_size, [&](Job& job) {
     RankState state(job, architecture, saver);
-    StateHoldings unique;
+    StateShards unique;
     for (const StateKind kind : kStateKinds) {
-      fill_holdings(state.optimizer.holdings(kind), truth(kind), state.ledger);
-      unique[kind] = state.optimizer.unique_holdings(kind);
+      fill_shards(state.optimizer.local_shards(kind), truth(kind), state.memory_tracker);
+      unique[kind] = state.optimizer.unique_shards(kind);
     }
     // Some ranks have no room for a snapshot, and write in place.
     const int64_t room = (job.rank() + GetParam()) % 2 == 0 ? 0 : 1 << 30;
-    CheckpointWriter writer(job, state.ledger, {.folder = folder_, .snapshot_limit = room},
+    CheckpointWriter writer(job, state.memory_tracker, {.folder = folder_, .snapshot_limit = room},
                             state.log);
     writer.save(manifest, {}, unique);
     // Training goes on at once, and must not leak into the save.
-    fill_holdings(unique[StateKind::kWeights], truth(StateKind::kFirstMoment), state.ledger);
+    fill_shards(unique[StateKind::kWeights], truth(StateKind::kFirstMoment), state.memory_tracker);
     writer.finish();
   });
 
@@ -141,11 +142,11 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
     RankState state(job, architecture, reader);
     for (const Memory memory :
          {Memory::kDevice, Memory::kDisk})  // what a plan would say, but for a few scalars
-      EXPECT_NEAR(state.ledger.balance().of(memory), state.layout.balance().of(memory), 64);
+      EXPECT_NEAR(state.memory_tracker.usage().of(memory), state.layout.usage().of(memory), 64);
     for (const StateKind kind : kStateKinds) {
-      const std::vector<Holding> holdings = state.optimizer.holdings(kind);
-      fill_holdings(holdings, checkpoint.open(kind).source(), state.ledger);
-      drain_holdings(holdings, expect_true_values(kind), state.ledger);
+      const std::vector<LocalShard> local_shards = state.optimizer.local_shards(kind);
+      fill_shards(local_shards, checkpoint.open(kind).source(), state.memory_tracker);
+      drain_shards(local_shards, expect_true_values(kind), state.memory_tracker);
     }
   });
   for (const TensorSpec& tensor : tensors) {  // and as consolidation reads it

@@ -3,17 +3,17 @@
 #include <ctime>
 #include <iostream>
 
-#include "data/chat/chat_encoder.h"
-#include "data/chat/spelling.h"
+#include "data/encoding/chat_encoder.h"
+#include "text/chat/message_format.h"
 
 namespace zerotrain {
 namespace {
 
 Json outcome(const std::string& line, const Path& folder, const Tokenizer& tokenizer) {
   const Json record = Json::parse(line);
-  DataOptions options{.model_files = CompanionFiles(folder), .clock = std::time(nullptr)};
-  if (record.contains("template")) options.chat_template = record["template"];
-  if (options.chat_template == "chatml") options.chat_template = read_chat_template("chatml");
+  ChatTemplateOptions options{.model_files = CompanionFiles(folder), .clock = std::time(nullptr)};
+  if (record.contains("template")) options.source = record["template"];
+  if (options.source == "chatml") options.source = read_chat_template("chatml");
   const ChatTemplate format(options);
   const Conversation chat = conversation_in(jinja::Value::from_json(line)).value();
   if (record.contains("only_text")) {

@@ -21,7 +21,7 @@ namespace {
 constexpr unsigned long long kReserved = 600ULL << 20;
 constexpr unsigned long long kTotal = 80ULL << 30;
 
-std::vector<nvmlDevice_st> cards;
+std::vector<nvmlDevice_st> gpus;
 bool initialised = false;
 
 nvmlReturn_t copy(const std::string& text, char* buffer, unsigned length) {
@@ -43,8 +43,8 @@ nvmlReturn_t nvmlInit_v2() {
   const char* path = std::getenv("STAND_IN_CARDS");
   std::ifstream file(path != nullptr ? path : "");
   if (!file) return NVML_ERROR_DRIVER_NOT_LOADED;
-  cards.clear();
-  for (nvmlDevice_st card; file >> card.uuid >> card.used_mib;) cards.push_back(card);
+  gpus.clear();
+  for (nvmlDevice_st gpu; file >> gpu.uuid >> gpu.used_mib;) gpus.push_back(gpu);
   initialised = true;
   return NVML_SUCCESS;
 }
@@ -59,13 +59,13 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char* version, unsigned length) {
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = cards.size();
+  *count = gpus.size();
   return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* device) {
-  if (index >= cards.size()) return NVML_ERROR_INVALID_ARGUMENT;
-  *device = &cards[index];
+  if (index >= gpus.size()) return NVML_ERROR_INVALID_ARGUMENT;
+  *device = &gpus[index];
   return NVML_SUCCESS;
 }
 
@@ -109,7 +109,7 @@ int cuDeviceGet(int* device, int ordinal) {
 }
 
 int cuDeviceGetUuid_v2(char* bytes, int device) {
-  std::string digits = cards.at(device).uuid.substr(4);
+  std::string digits = gpus.at(device).uuid.substr(4);
   std::erase(digits, '-');
   for (size_t i = 0; i < 16; ++i)
     bytes[i] = static_cast<char>(std::stoi(digits.substr(2 * i, 2), nullptr, 16));

@@ -5,7 +5,7 @@
 
 #include "core/random.h"
 #include "device/host_memory.h"
-#include "device/ledger.h"
+#include "device/memory_tracker.h"
 #include "tests/support/errors.h"
 
 namespace zerotrain {
@@ -21,20 +21,20 @@ std::unique_ptr<Device> test_device(uint64_t seed) {
 Log unheard;
 
 Allocation elements(int64_t count, DType dtype = DType::kFp32, Place place = {}) {
-  return {Category::kSlots, count, dtype, std::move(place)};
+  return {Category::kGatherBuffers, count, dtype, std::move(place)};
 }
 
 // Catches any missing wait: a read before its write, or a write over an unfinished read or write.
 TEST(Stream, RandomWorkOnManyStreamsEqualsThatWorkInOrder) {
   for (unsigned seed = 0; seed < 3; ++seed) {
     const std::unique_ptr<Device> device = test_device(seed);
-    Ledger ledger(*device, unheard);
+    MemoryTracker memory_tracker(*device, unheard);
     const std::array streams = {&device->compute(), &device->gather(), &device->reduce(),
                                 &device->stream(Lane::kUpload)};
     std::array<double, 5> expected{};
     Buffers buffers;
     while (buffers.size() < expected.size())
-      buffers.push_back(ledger.allocate(elements(1 << 14, DType::kFp64)));
+      buffers.push_back(memory_tracker.allocate(elements(1 << 14, DType::kFp64)));
 
     std::mt19937 random(seed);
     for (int step = 0; step < 600; ++step) {
@@ -60,7 +60,7 @@ TEST(Stream, RandomWorkOnManyStreamsEqualsThatWorkInOrder) {
 
 TEST(Stream, ACpuSideStreamRunsBesideCompute) {
   const std::unique_ptr<Device> device = make_cpu_device();
-  const Buffer buffer = Ledger(*device, unheard).allocate(elements(1));
+  const Buffer buffer = MemoryTracker(*device, unheard).allocate(elements(1));
   std::promise<void> compute_ran;
   device->gather().submit({}, {.writes = {buffer}}, [&] {
     EXPECT_EQ(compute_ran.get_future().wait_for(std::chrono::seconds(60)),
@@ -72,9 +72,9 @@ TEST(Stream, ACpuSideStreamRunsBesideCompute) {
 
 TEST(Stream, AnErrorReachesWhoeverDependsOnTheWork) {
   const std::unique_ptr<Device> device = make_cpu_device();
-  Ledger ledger(*device, unheard);
-  const Buffer first = ledger.allocate(elements(1));
-  const Buffer second = ledger.allocate(elements(1));
+  MemoryTracker memory_tracker(*device, unheard);
+  const Buffer first = memory_tracker.allocate(elements(1));
+  const Buffer second = memory_tracker.allocate(elements(1));
   device->gather().submit({}, {.writes = {first}}, [] { throw Error("no route"); });
   device->reduce().copy(second, first);
   EXPECT_THAT([&] { device->compute().submit({}, {.reads = {second}}, [] { FAIL(); }); },
@@ -84,11 +84,11 @@ TEST(Stream, AnErrorReachesWhoeverDependsOnTheWork) {
 // What would fault on a GPU must fail on a CPU too.
 TEST(Stream, TheDeviceAndTheHostCannotComputeInEachOthersMemory) {
   const std::unique_ptr<Device> device = test_device(0);
-  Ledger ledger(*device, unheard);
-  EXPECT_THROW(
-      device->compute().fill(ledger.allocate(elements(1, DType::kFp32, {Memory::kHost})), 1),
-      Error);
-  EXPECT_THROW(device->stream(Lane::kHost).fill(ledger.allocate(elements(1)), 1), Error);
+  MemoryTracker memory_tracker(*device, unheard);
+  EXPECT_THROW(device->compute().fill(
+                   memory_tracker.allocate(elements(1, DType::kFp32, {Memory::kHost})), 1),
+               Error);
+  EXPECT_THROW(device->stream(Lane::kHost).fill(memory_tracker.allocate(elements(1)), 1), Error);
 }
 
 // Catches a write that spoils its neighbours in a block of the disk, and a read ahead of its write.
@@ -96,10 +96,10 @@ TEST(Stream, AnyStretchOfAFileKeepsWhatWasCopiedThere) {
   constexpr int64_t kCount = 700'001;
   const Path folder = Path(testing::TempDir()) / formatted("zerotrain-swap-{}", getpid());
   const std::unique_ptr<Device> device = test_device(0);
-  Ledger ledger(*device, unheard);
+  MemoryTracker memory_tracker(*device, unheard);
   const Buffer file =
-      ledger.allocate(elements(kCount, DType::kFp32, {Memory::kDisk, true, folder}));
-  const Buffer host = ledger.allocate(elements(kCount, DType::kFp32, {Memory::kHost}));
+      memory_tracker.allocate(elements(kCount, DType::kFp32, {Memory::kDisk, true, folder}));
+  const Buffer host = memory_tracker.allocate(elements(kCount, DType::kFp32, {Memory::kHost}));
   EXPECT_TRUE(remove(folder));  // so it holds no file that a crash would leave
   std::vector<float> expected(kCount);
   uint64_t draws = 0;
@@ -127,18 +127,18 @@ TEST(Stream, AnyStretchOfAFileKeepsWhatWasCopiedThere) {
   EXPECT_TRUE(std::equal(expected.begin(), expected.end(), host.tensor().data_ptr<float>()));
 }
 
-TEST(Ledger, CountsMemoryUntilItsLastHandleIsGone) {
+TEST(MemoryTracker, CountsMemoryUntilItsLastHandleIsGone) {
   const std::unique_ptr<Device> device = test_device(0);
-  Ledger ledger(*device, unheard);
-  const Buffer weights = ledger.allocate({Category::kWeights, 1000, DType::kBf16});
-  const Buffer pinned = ledger.allocate(elements(1000, DType::kFp32, {Memory::kHost}));
-  Buffer part = ledger.allocate({Category::kGradients, 500, DType::kFp32}).slice({0, 1});
-  EXPECT_EQ(ledger.balance().of(Memory::kDevice, Category::kGradients), 2000);
+  MemoryTracker memory_tracker(*device, unheard);
+  const Buffer weights = memory_tracker.allocate({Category::kWeights, 1000, DType::kBf16});
+  const Buffer pinned = memory_tracker.allocate(elements(1000, DType::kFp32, {Memory::kHost}));
+  Buffer part = memory_tracker.allocate({Category::kGradients, 500, DType::kFp32}).slice({0, 1});
+  EXPECT_EQ(memory_tracker.usage().of(Memory::kDevice, Category::kGradients), 2000);
   part = {};
-  EXPECT_EQ(ledger.balance().of(Memory::kDevice, Category::kGradients), 0);
-  EXPECT_EQ(ledger.peak_device_bytes(), 4000);
-  EXPECT_EQ(ledger.balance().pinned(), 4000);
-  EXPECT_THAT([&] { ledger.allocate(elements(int64_t{1} << 56)); },
+  EXPECT_EQ(memory_tracker.usage().of(Memory::kDevice, Category::kGradients), 0);
+  EXPECT_EQ(memory_tracker.peak_device_bytes(), 4000);
+  EXPECT_EQ(memory_tracker.usage().pinned(), 4000);
+  EXPECT_THAT([&] { memory_tracker.allocate(elements(int64_t{1} << 56)); },
               testing::ThrowsMessage<CapacityError>(testing::HasSubstr("weights 2.0 KiB")));
 }
 
@@ -157,17 +157,17 @@ struct DeviceThatCannotPin final : Device {
   int64_t peak_bytes() const override { return 0; }
 };
 
-TEST(Ledger, GoesOnUnpinnedWithOneWarning) {
+TEST(MemoryTracker, GoesOnUnpinnedWithOneWarning) {
   DeviceThatCannotPin device;
   test::RecordingLog log;
-  Ledger ledger(device, log);
+  MemoryTracker memory_tracker(device, log);
   const Buffer unasked =
-      ledger.allocate(elements(10, DType::kFp32, {Memory::kHost, /*pinned=*/false}));
+      memory_tracker.allocate(elements(10, DType::kFp32, {Memory::kHost, /*pinned=*/false}));
   EXPECT_THAT(log.warnings, testing::IsEmpty());
-  const Buffers buffers = {ledger.allocate(elements(10, DType::kFp32, {Memory::kHost})),
-                           ledger.allocate(elements(10, DType::kFp32, {Memory::kHost}))};
+  const Buffers buffers = {memory_tracker.allocate(elements(10, DType::kFp32, {Memory::kHost})),
+                           memory_tracker.allocate(elements(10, DType::kFp32, {Memory::kHost}))};
   EXPECT_EQ(buffers[1].tensor().add_(1).sum().item<float>(), 10);
-  EXPECT_EQ(ledger.balance().pinned(), 0);
+  EXPECT_EQ(memory_tracker.usage().pinned(), 0);
   EXPECT_THAT(log.warnings, testing::ElementsAre(testing::HasSubstr("ulimit -l")));
 }
 

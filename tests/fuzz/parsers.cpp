@@ -3,12 +3,12 @@
 #include <sys/mman.h>
 
 #include "checkpoint/formats/torch_file.h"
-#include "checkpoint/manifest.h"
-#include "checkpoint/pretrained.h"
-#include "data/chat/chat_encoder.h"
-#include "data/record_encoder.h"
-#include "data/unicode.h"
+#include "checkpoint/pretrained/weight_files.h"
+#include "checkpoint/saving/manifest.h"
+#include "data/encoding/chat_encoder.h"
+#include "data/encoding/record_encoder.h"
 #include "runtime/config/decide.h"
+#include "text/unicode.h"
 
 namespace zerotrain {
 namespace {
@@ -25,12 +25,13 @@ Path file_with(std::string_view bytes) {
 void fuzz_config(std::string_view bytes) {
   Log log;
   RunConfig config({.config_file = file_with(bytes)}, log);
-  const GridPosition grid = GridPosition::of(0, 4, decide_parallelism(config, "llama", 0, 4).size);
+  const MeshPosition position =
+      MeshPosition::of(0, 4, decide_parallelism(config, "llama", 0, 4).size);
   const DType dtype = decide_precision(config, {.has_bf16 = true}, log);
   OptimizerOptions optimizer = decide_optimizer(config);
-  decide_zero(config, dtype, grid, 64, optimizer, log);
+  decide_zero(config, dtype, position, 64, optimizer, log);
   decide_recompute(config, log);
-  decide_batch(config, grid, log);
+  decide_batch(config, position, log);
   decide_loss_scale(config, dtype);
   StoredModel model{.architecture = {.vocabulary = 100}};
   decide_tuning(config, model, /*training=*/true);
@@ -78,7 +79,7 @@ void fuzz_template(std::string_view bytes) {
       Json::parse(R"({"model": {"type": "BPE", "vocab": {"b": 0}, "merges": []},
                       "added_tokens": [{"id": 1, "content": "<|im_end|>"}]})"),
       "tokenizer");
-  encode_chat(kChat, ChatTemplate({.chat_template = std::string(bytes)}), kTokenizer, 1);
+  encode_chat(kChat, ChatTemplate({.source = std::string(bytes)}), kTokenizer, 1);
 }
 
 void fuzz_data(std::string_view bytes) {

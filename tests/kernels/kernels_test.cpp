@@ -59,7 +59,7 @@ class KernelTest : public testing::TestWithParam<Implementation> {
 };
 
 // The widths straddle a vector, a warp, a block and a CPU thread's span.
-TEST_P(KernelTest, EqualsItsTwinAtOddSizesAndUnalignedStarts) {
+TEST_P(KernelTest, EqualsItsReferenceAtOddSizesAndUnalignedStarts) {
   const std::vector<std::pair<int64_t, int64_t>> sizes = {
       {1, 1}, {2, 7}, {3, 8}, {5, 17}, {37, 64}, {2, 255}, {1, 2048}, {3, 2049}, {2, 9001}};
   for (const KernelCheck& check : kernel_checks()) {
@@ -67,7 +67,7 @@ TEST_P(KernelTest, EqualsItsTwinAtOddSizesAndUnalignedStarts) {
       for (const auto& [rows, columns] : sizes) {
         for (const int64_t misalignment : {0, 3}) {
           const Trial trial{GetParam().device, dtype, rows, columns, misalignment};
-          ASSERT_EQ(difference_from_twin(check, GetParam().kernels, trial), std::nullopt)
+          ASSERT_EQ(difference_from_reference(check, GetParam().kernels, trial), std::nullopt)
               << check.name;
         }
       }
@@ -174,7 +174,8 @@ void expect_exact_attention(const Implementation& tested, const AttentionScores&
       const at::Tensor qkv = at::randn({allowed.size(0), 4 + 2 + 2, head_size}, type)
                                  .to(tested.device)
                                  .requires_grad_();
-      const at::Tensor out = causal_attention(tested.kernels, Heads::of(qkv, 4), {lengths}, rule);
+      const at::Tensor out =
+          causal_attention(tested.kernels, Heads::of(qkv, 4), SequenceLayout::of(lengths), rule);
       const at::Tensor seed = at::randn(out.sizes(), type);
       run_backward({out}, {seed.to(out.device())});
 
@@ -231,8 +232,8 @@ TEST_P(KernelTest, AttentionWithDropoutKeepsItsSequencesApart) {
     const at::Tensor qkv = input.detach().requires_grad_();
     const Dropout dropout{.rate = rate,
                           .row_keys = at::arange(1000, input.options().dtype(at::kLong))};
-    const at::Tensor out =
-        causal_attention(GetParam().kernels, Heads::of(qkv, 4), {lengths}, {0.2F}, dropout);
+    const at::Tensor out = causal_attention(GetParam().kernels, Heads::of(qkv, 4),
+                                            SequenceLayout::of(lengths), {0.2F}, dropout);
     run_backward({out}, {out.detach()});
     return at::cat({out.detach().flatten(), qkv.grad().flatten()});
   };
@@ -278,7 +279,7 @@ TEST_F(Gpu, StartUpFindsNoFaultyKernel) {
   EXPECT_THAT(log_.warnings, testing::IsEmpty());
 }
 
-TEST_F(Gpu, AttentionGetsTheCardsBestKernel) {
+TEST_F(Gpu, AttentionGetsTheGpusBestKernel) {
   using enum RaggedAttention;
   for (const int64_t head_size : {6, 64, 128, 256, 512}) {
     const bool has_flash = gpu_->kind().has_bf16 && head_size <= kWidestFlashHead;
@@ -316,7 +317,7 @@ at::Tensor strided(int64_t rows, int64_t columns, at::ScalarType type, bool by_c
 }
 
 // The sizes straddle a tile, a strip, a pass and a task.
-TEST(MatrixProduct, EqualsTheExactProductForEveryLayout) {
+TEST(Matmul, EqualsTheExactMatmulForEveryLayout) {
   at::manual_seed(0);
   const auto start = [](const at::Tensor& matrix) {
     return Array{matrix.data_ptr(), dtype_of(matrix)};
@@ -336,15 +337,15 @@ TEST(MatrixProduct, EqualsTheExactProductForEveryLayout) {
           const at::Tensor inside = expected.narrow(0, 0, size[0]).narrow(1, 0, size[1]);
           inside.addmm_(a.to(at::kDouble), b.to(at::kDouble), form == 2 ? 1 : 0);
           if (bias.defined()) inside.add_(bias);
-          variant.matrix_product({size[0],
-                                  size[1],
-                                  size[2],
-                                  {start(a), a.stride(0), a.stride(1)},
-                                  {start(b), b.stride(1), b.stride(0)},
-                                  array_of(bias),
-                                  start(around),
-                                  around.stride(0),
-                                  form == 2});
+          variant.matmul({size[0],
+                          size[1],
+                          size[2],
+                          {start(a), a.stride(0), a.stride(1)},
+                          {start(b), b.stride(1), b.stride(0)},
+                          array_of(bias),
+                          start(around),
+                          around.stride(0),
+                          form == 2});
           ASSERT_TRUE(at::allclose(around.to(at::kDouble), expected, tolerance, 2e-4))
               << variant.instruction_set << " " << type << " " << describe(size) << " " << form;
         }
@@ -363,7 +364,7 @@ TEST(SelfCheck, ReplacesOnlyAFaultyKernelAndSaysSo) {
   };
   test::RecordingLog log;
   kernels = without_faulty_kernels(kernels, at::kCPU, log);
-  EXPECT_EQ(kernels.optimizer_update, twin_kernels().optimizer_update);
+  EXPECT_EQ(kernels.optimizer_update, reference_kernels().optimizer_update);
   EXPECT_EQ(kernels.sum_squares, sound);
   EXPECT_THAT(log.warnings, testing::ElementsAre(testing::HasSubstr("optimizer_update")));
 }

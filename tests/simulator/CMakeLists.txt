@@ -1,4 +1,4 @@
-# Simulated cards; see docs/simulated-gpus.md. Only the operators' wrappers link LibTorch, since the
+# Simulated cards; see docs/development/simulated-gpus.md. Only the operators' wrappers link LibTorch, since the
 # rest is preloaded into every process of a command.
 
 find_library(CUBLAS_LIBRARY NAMES libcublas.so.${cuda_major} HINTS ${torch_nvidia_dirs} PATH_SUFFIXES lib REQUIRED)
@@ -27,26 +27,26 @@ target_compile_options(simulated_gpu PRIVATE $<$<CONFIG:Release>:-O0>)
 add_executable(simulated_nvidia_smi nvidia_smi.cpp)
 target_link_libraries(simulated_nvidia_smi PRIVATE simulated_machine)
 
-add_library(simulated_cards SHARED
-  card/host_access.cpp card/host_threads.cpp card/memory.cpp card/uses.cpp card/work.cpp
+add_library(simulated_gpus SHARED
+  gpu/host_access.cpp gpu/host_threads.cpp gpu/memory.cpp gpu/uses.cpp gpu/work.cpp
   libraries/cublas.cpp libraries/cudart_devices.cpp libraries/cudart_launches.cpp libraries/cudart_memory.cpp
   libraries/cudart_streams.cpp libraries/libcuda.cpp libraries/nccl.cpp libraries/nvml.cpp libraries/ring.cpp
   libraries/unknown_calls.cpp own_kernels/own_kernels.cpp)
-target_include_directories(simulated_cards BEFORE PRIVATE own_kernels ${CMAKE_CURRENT_BINARY_DIR})
-target_include_directories(simulated_cards SYSTEM PRIVATE
+target_include_directories(simulated_gpus BEFORE PRIVATE own_kernels ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(simulated_gpus SYSTEM PRIVATE
   ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${NVML_INCLUDE_DIR} ${torch_dir}/include)
-target_compile_options(simulated_cards PRIVATE -U_FORTIFY_SOURCE -ftls-model=initial-exec)
+target_compile_options(simulated_gpus PRIVATE -U_FORTIFY_SOURCE -ftls-model=initial-exec)
 set_source_files_properties(libraries/nccl.cpp own_kernels/own_kernels.cpp PROPERTIES COMPILE_OPTIONS
   "-O3;-fno-math-errno;-fno-strict-aliasing;-fvisibility-inlines-hidden;-Wno-unknown-pragmas")
-target_link_libraries(simulated_cards PRIVATE simulated_machine Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(simulated_cards PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/exports.map)
+target_link_libraries(simulated_gpus PRIVATE simulated_machine Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(simulated_gpus PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/exports.map)
 
 add_library(simulated_operators MODULE operators/attention.cpp operators/grouped.cpp operators/operators.cpp)
-target_link_libraries(simulated_operators PRIVATE simulated_cards zerotrain::libtorch zerotrain_cuda zerotrain_options)
+target_link_libraries(simulated_operators PRIVATE simulated_gpus zerotrain::libtorch zerotrain_cuda zerotrain_options)
 
-set_target_properties(simulated_cards simulated_operators PROPERTIES
+set_target_properties(simulated_gpus simulated_operators PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-add_custom_target(simulator DEPENDS simulated_gpu simulated_nvidia_smi simulated_cards simulated_operators)
+add_custom_target(simulator DEPENDS simulated_gpu simulated_nvidia_smi simulated_gpus simulated_operators)
 
 add_executable(planted_faults tests/planted_faults.cpp)
 target_link_libraries(planted_faults PRIVATE zerotrain_cuda zerotrain_options Threads::Threads)

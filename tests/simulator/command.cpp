@@ -1,4 +1,5 @@
-// simulated_gpu: runs a command on simulated cards. docs/simulated-gpus.md is its manual.
+// simulated_gpu: runs a command on simulated cards. docs/development/simulated-gpus.md is its
+// manual.
 #include <CLI/CLI.hpp>
 #include <spawn.h>
 #include <sys/wait.h>
@@ -33,7 +34,7 @@ class Folder {
     path_ = name;
     const fs::path built = fs::read_symlink("/proc/self/exe").parent_path();
     for (const char* library : {"libcuda.so.1", "libnvidia-ml.so.1"})
-      fs::create_symlink(built / "libsimulated_cards.so", path_ / library);
+      fs::create_symlink(built / "libsimulated_gpus.so", path_ / library);
     fs::create_symlink(built / "libsimulated_operators.so", path_ / "libsimulated_operators.so");
     fs::create_symlink(built / "simulated_nvidia_smi", path_ / "nvidia-smi");
   }
@@ -80,11 +81,11 @@ int run(std::vector<std::string> command, const fs::path& folder) {
 }
 
 void write_report(std::ostream& out, const Machine& machine) {
-  for (int card = 0; card < machine.specification().cards; ++card) {
-    out << (card == 0 ? "[\n  " : ",\n  ");
+  for (int gpu = 0; gpu < machine.specification().gpus; ++gpu) {
+    out << (gpu == 0 ? "[\n  " : ",\n  ");
     for (size_t i = 0; i < kCountNames.size(); ++i) {
       out << (i == 0 ? "{\"" : ", \"") << kCountNames[i]
-          << "\": " << machine.count(card, static_cast<Count>(i));
+          << "\": " << machine.count(gpu, static_cast<Count>(i));
     }
     out << '}';
   }
@@ -120,9 +121,9 @@ int main(int argc, char** argv) {
   std::string report;
   std::vector<std::string> command;
   CLI::App parser("Runs a command on simulated NVIDIA cards", "simulated-gpu");
-  parser.add_option("--gpus", specification.cards, "How many cards")
+  parser.add_option("--gpus", specification.gpus, "How many cards")
       ->required()
-      ->check(CLI::Range(1, simulator::kMostCards));
+      ->check(CLI::Range(1, simulator::kMostGpus));
   parser.add_option("--capability", specification.capability, "Their compute capability (80)")
       ->check(CLI::IsMember({75, 80, 86, 89, 90, 100, 120}));
   parser.add_option("--memory", specification.memory, "Of each card, as in 24GiB (80GiB)")

@@ -47,14 +47,14 @@ Machine& Machine::current() {
   return *machine;
 }
 
-std::string Machine::card_name() const {
+std::string Machine::gpu_name() const {
   return "Simulated sm_" + std::to_string(specification().capability);
 }
 
-std::array<char, 16> Machine::uuid_bytes(int card) { return {static_cast<char>(0x50 + card)}; }
+std::array<char, 16> Machine::uuid_bytes(int gpu) { return {static_cast<char>(0x50 + gpu)}; }
 
-std::string Machine::uuid(int card) {
-  return std::string("GPU-5") + "0123456789abcdef"[card] + "000000-0000-0000-0000-000000000000";
+std::string Machine::uuid(int gpu) {
+  return std::string("GPU-5") + "0123456789abcdef"[gpu] + "000000-0000-0000-0000-000000000000";
 }
 
 int Machine::own_seat() {
@@ -73,46 +73,45 @@ bool Machine::is_taken(int seat) const {
   return seat == seat_ || (::fcntl(file_, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK);
 }
 
-int64_t Machine::used_bytes(int card) const {
+int64_t Machine::used_bytes(int gpu) const {
   int64_t total = 0;
   for (int seat = 0; seat < kSeats; ++seat) {
-    if (const int64_t bytes = shared_->used[seat][card]; bytes > 0 && is_taken(seat))
-      total += bytes;
+    if (const int64_t bytes = shared_->used[seat][gpu]; bytes > 0 && is_taken(seat)) total += bytes;
   }
   return total;
 }
 
-bool Machine::take_bytes(int card, int64_t bytes) {
+bool Machine::take_bytes(int gpu, int64_t bytes) {
   ::flock(file_, LOCK_EX);
-  std::atomic<int64_t>& own = shared_->used[own_seat()][card];
-  const int64_t total = used_bytes(card) + bytes;
+  std::atomic<int64_t>& own = shared_->used[own_seat()][gpu];
+  const int64_t total = used_bytes(gpu) + bytes;
   const bool fits = total <= specification().memory;
   if (fits) {
     own += bytes;
-    count(card, Count::kPeakBytes) = std::max<int64_t>(count(card, Count::kPeakBytes), total);
+    count(gpu, Count::kPeakBytes) = std::max<int64_t>(count(gpu, Count::kPeakBytes), total);
   }
   ::flock(file_, LOCK_UN);
   return fits;
 }
 
-void Machine::return_bytes(int card, int64_t bytes) { shared_->used[own_seat()][card] -= bytes; }
+void Machine::return_bytes(int gpu, int64_t bytes) { shared_->used[own_seat()][gpu] -= bytes; }
 
-const std::vector<int>& visible_cards() {
+const std::vector<int>& visible_gpus() {
   static const auto* const visible = [] {
-    std::vector<int> all(Machine::current().specification().cards);
+    std::vector<int> all(Machine::current().specification().gpus);
     std::iota(all.begin(), all.end(), 0);
     const char* wanted = std::getenv("CUDA_VISIBLE_DEVICES");
     if (wanted == nullptr) return new std::vector(all);
     auto* named = new std::vector<int>;
     std::istringstream entries(wanted);
     for (std::string entry; std::getline(entries >> std::ws, entry, ',');) {
-      const auto card = std::ranges::find_if(all, [&](int index) {
+      const auto gpu = std::ranges::find_if(all, [&](int index) {
         return entry == std::to_string(index) ||
                (entry.starts_with("GPU-") && Machine::uuid(index).starts_with(entry));
       });
-      if (card == all.end()) break;
-      named->push_back(*card);
-      all.erase(card);
+      if (gpu == all.end()) break;
+      named->push_back(*gpu);
+      all.erase(gpu);
     }
     return named;
   }();

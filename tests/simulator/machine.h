@@ -13,14 +13,14 @@
 
 namespace simulator {
 
-constexpr int kMostCards = 16;
+constexpr int kMostGpus = 16;
 constexpr int kFaultStatus = 70;
 constexpr const char* kFolderVariable = "SIMULATED_GPU_FOLDER";
 constexpr const char* kFirstFaultFile = "first-fault";
 constexpr const char* kDriverVersion = "580.0";
 
 struct Specification {
-  int cards = 1;
+  int gpus = 1;
   int capability = 80;
   int64_t memory = int64_t{80} << 30;
   bool values = true;
@@ -51,12 +51,12 @@ class Machine {
 
   const std::filesystem::path& folder() const { return folder_; }
   const Specification& specification() const { return shared_->specification; }
-  std::string card_name() const;
-  static std::array<char, 16> uuid_bytes(int card);
-  static std::string uuid(int card);
+  std::string gpu_name() const;
+  static std::array<char, 16> uuid_bytes(int gpu);
+  static std::string uuid(int gpu);
 
-  std::atomic<int64_t>& count(int card, Count which) const {
-    return shared_->counts.at(card).at(static_cast<size_t>(which));
+  std::atomic<int64_t>& count(int gpu, Count which) const {
+    return shared_->counts.at(gpu).at(static_cast<size_t>(which));
   }
   std::atomic<int>& faults() const { return shared_->faults; }
 
@@ -65,18 +65,18 @@ class Machine {
   bool is_taken(int seat) const;
 
   // Of all living processes.
-  int64_t used_bytes(int card) const;
+  int64_t used_bytes(int gpu) const;
   // False if the card has too little left.
-  bool take_bytes(int card, int64_t bytes);
-  void return_bytes(int card, int64_t bytes);
+  bool take_bytes(int gpu, int64_t bytes);
+  void return_bytes(int gpu, int64_t bytes);
 
  private:
   static constexpr int kSeats = 256;
 
   struct Shared {
     Specification specification;
-    std::array<std::array<std::atomic<int64_t>, kCountNames.size()>, kMostCards> counts;
-    std::array<std::array<std::atomic<int64_t>, kMostCards>, kSeats> used;
+    std::array<std::array<std::atomic<int64_t>, kCountNames.size()>, kMostGpus> counts;
+    std::array<std::array<std::atomic<int64_t>, kMostGpus>, kSeats> used;
     std::atomic<int> faults;
   };
 
@@ -87,7 +87,7 @@ class Machine {
 };
 
 // The cards that CUDA_VISIBLE_DEVICES leaves, in its order.
-const std::vector<int>& visible_cards();
+const std::vector<int>& visible_gpus();
 
 // Tells what a real card would have made of this, with a backtrace, and ends the process.
 [[noreturn]] void report_fault(std::string_view what);

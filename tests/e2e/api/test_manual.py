@@ -14,7 +14,7 @@ import pytest
 from checkpoint.test_deepspeed_import import saves  # noqa: F401
 from runtime.test_gpu_choice import Machine
 
-PAGES = [product.ROOT / "README.md", *sorted(product.ROOT.glob("docs/*.md"))]
+PAGES = [product.ROOT / "README.md", *sorted(product.ROOT.glob("docs/**/*.md"))]
 PROGRAMS = ("zerotrain ", "build/bin/zerotrain ", "torchrun ", "deepspeed ", "mpirun ", "sbatch ")
 SLOW_PAGES = {"checkpoints.md", "hosts.md"}  # they start DeepSpeed
 # By their manuals: sbatch runs a script with its arguments, and srun a command.

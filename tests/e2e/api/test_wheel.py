@@ -7,7 +7,7 @@ import shutil
 import sys
 import zipfile
 
-import cards
+import gpus
 import product
 import pytest
 from api.test_package import build_and_train, call
@@ -37,10 +37,10 @@ def simulator_for(programs, folder):
     torch = next(programs.parent.glob("lib/python*/site-packages/torch"))
     env = os.environ | {"TORCH_ROOT": str(torch), "ZEROTRAIN_BUILD_DIR": str(folder)}
     call(product.ROOT / "scripts/simulated-gpu", "--gpus", 1, "--", "true", env=env)
-    return folder / "bin" / cards.SIMULATOR.name
+    return folder / "bin" / gpus.SIMULATOR.name
 
 
-def check_trains(programs, workshop, folder, simulator=cards.SIMULATOR):
+def check_trains(programs, workshop, folder, simulator=gpus.SIMULATOR):
     """With nothing but that environment on PATH."""
     options = {"env": {"PATH": str(programs), "HOME": str(folder)}, "cwd": folder}
     datasets.Dataset.from_list(
@@ -102,7 +102,7 @@ def test_the_step_that_carries_libraries(tmp_path):
 
 
 @pytest.mark.full
-@cards.needed
+@gpus.needed
 def test_the_wheel(workshop, tmp_path):
     call(product.ROOT / "scripts/release", tmp_path / "dist")
     shutil.rmtree(product.ROOT / "build-wheel")
@@ -131,7 +131,7 @@ def test_the_wheel(workshop, tmp_path):
 
 
 @pytest.mark.full
-@cards.needed
+@gpus.needed
 @pytest.mark.parametrize("own_torch", [None, "2.11"])
 def test_from_git(workshop, tmp_path, own_torch):
     programs = new_environment(tmp_path / "env")
@@ -154,7 +154,7 @@ def test_from_git(workshop, tmp_path, own_torch):
     call(
         programs / "pip", "install", "--no-compile", *options, f"git+file://{product.ROOT}", env=env
     )
-    simulator = simulator_for(programs, tmp_path / "simulator") if own_torch else cards.SIMULATOR
+    simulator = simulator_for(programs, tmp_path / "simulator") if own_torch else gpus.SIMULATOR
     check_trains(programs, workshop, tmp_path, simulator)
     assert f"LibTorch {own_torch or '2.13'}" in call(programs / "zerotrain", "--version")
     shutil.rmtree(programs.parent)

@@ -2,7 +2,7 @@
 
 import shutil
 
-import cards
+import gpus
 import product
 import pytest
 import tiny
@@ -125,12 +125,12 @@ def with_a_long_sample(folder):
 
 @pytest.mark.parametrize(
     ("device", "stage"),
-    [("cpu", 3), ("cpu", 1), pytest.param("cards", 3, marks=[cards.needed, pytest.mark.full])],
+    [("cpu", 3), ("cpu", 1), pytest.param("cards", 3, marks=[gpus.needed, pytest.mark.full])],
 )
 def test_one_of_two_ranks_runs_out_of_memory(tmp_path, out, device, stage):
     flags = with_a_long_sample(tmp_path) | {"stage": stage, "dtype": "fp32", "no_fit_check": True}
     limit = {"prefix": ["prlimit", f"--data={900 * MIB}"], "nproc": 2, "device": "cpu"}
-    limit = cards.flags(2, memory="700MiB") if device == "cards" else limit
+    limit = gpus.flags(2, memory="700MiB") if device == "cards" else limit
     log = product.run("train", status=3, output=out, **flags, **limit).stderr
     assert "out of memory" in product.the_error(log) and saved(out) == ["step-2"]
     product.run("consolidate", out, tmp_path / "saved")

@@ -2,7 +2,7 @@
 
 import json
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
@@ -57,7 +57,7 @@ def test_the_export_is_the_model_that_the_run_scored(workshop, tmp_path, out, dt
     [
         ({TP: 2}, {"nproc": 4}),
         (offloaded("nvme", "cpu"), {"nproc": 3, "no_fused_kernels": True}),
-        pytest.param({TP: 2}, cards.flags(2), marks=cards.needed),
+        pytest.param({TP: 2}, gpus.flags(2), marks=gpus.needed),
     ],
 )
 def test_every_layout_rounds_as_the_export_does(workshop, tmp_path, out, settings, flags):
@@ -70,7 +70,7 @@ def test_every_layout_rounds_as_the_export_does(workshop, tmp_path, out, setting
     assert again.column("loss") == run.column("loss")
 
 
-@cards.needed
+@gpus.needed
 @pytest.mark.parametrize(
     ("stored", "capability", "expected"),
     [("bf16", 80, "bf16"), ("fp16", 80, "fp16"), ("fp32", 80, "fp32"), ("bf16", 75, "fp16")],
@@ -79,7 +79,7 @@ def test_the_default_on_a_gpu_is_no_coarser_than_the_model(
     workshop, tmp_path, out, stored, capability, expected
 ):
     flags = {"model": save_base(tmp_path / "base", stored), "data": workshop.data}
-    flags |= {"micro_batch": 74, **cards.flags(capability=capability)}
+    flags |= {"micro_batch": 74, **gpus.flags(capability=capability)}
     assert precision_in(product.run("eval", **flags).stderr) == expected
     assert precision_in(product.train(out, max_steps=0, **flags).log) == expected
 
@@ -100,12 +100,12 @@ def test_a_config_that_understates_the_weights_does_not_round_the_export(worksho
 
 
 @pytest.mark.full
-@cards.needed
+@gpus.needed
 def test_pythia_scores_as_in_transformers(tmp_path):
     name = "EleutherAI/pythia-70m"
     data = product.ROOT / "examples/demo/held-out.jsonl"
     samples = product.run_json("data", data, model=name, samples=100)["examples"]
-    ours = product.run_json("eval", model=name, data=data, **cards.flags())["loss"]
+    ours = product.run_json("eval", model=name, data=data, **gpus.flags())["loss"]
     assert ours == pytest.approx(oracle.mean_loss(oracle.load(name), samples).item(), rel=0.02)
 
 

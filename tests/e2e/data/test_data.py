@@ -178,4 +178,6 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(workshop, tmp_pa
 
 
 def test_the_key_reference_is_the_parsers_table():
-    assert product.run("keys").stdout == (product.ROOT / "docs" / "config-keys.md").read_text()
+    assert (
+        product.run("keys").stdout == (product.ROOT / "docs/reference/config-keys.md").read_text()
+    )

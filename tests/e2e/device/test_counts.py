@@ -1,13 +1,13 @@
-"""What a step asks of a card, at real shapes. Run with -s for the counts in docs/performance.md."""
+"""What a step asks of a card, at real shapes. Run with -s for the counts in docs/reference/performance.md."""
 
 import json
 
-import cards
+import gpus
 import product
 import pytest
-from hollow import write_hollow_model
+from dummy_weights import write_dummy_model
 
-pytestmark = [cards.needed, pytest.mark.xdist_group("large")]
+pytestmark = [gpus.needed, pytest.mark.xdist_group("large")]
 
 LENGTH = 1024
 GB = 1e9
@@ -20,17 +20,17 @@ FROZEN = {"freeze": r"^(?!model\.layers\.0\.input_layernorm)"}
 def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, capability=90, **flags):
     """Rank 0's, of the second step."""
     folder.mkdir(exist_ok=True)
-    model = write_hollow_model(folder / "model", name)
+    model = write_dummy_model(folder / "model", name)
     samples = 2 * ranks * flags["micro_batch"] * flags.get("grad_accum", 1)
     records = [{"input_ids": [7] * (LENGTH - i % 2)} for i in range(samples)]
     flags |= {"model": model, "data": product.write_jsonl(folder / "data.jsonl", records)}
     flags |= {"set": [f"{key}={json.dumps(value)}" for key, value in settings.items()]}
-    flags |= cards.flags(ranks, capability=capability, values=False, report=folder / "report.json")
+    flags |= gpus.flags(ranks, capability=capability, values=False, report=folder / "report.json")
 
     def after(steps):
         output = folder / str(steps)
         product.run("train", output=output, dtype="bf16", max_steps=steps, no_export=True, **flags)
-        return cards.counts(folder / "report.json")[0]
+        return gpus.counts(folder / "report.json")[0]
 
     first, both = after(1), after(2)
     counts = {key: both[key] - first[key] for key in first}
@@ -90,14 +90,14 @@ def test_an_odd_vocabulary_gets_no_unaligned_matmul(tmp_path):
 
 
 def test_delta_nets_memory_is_linear_in_the_length(tmp_path):
-    model = write_hollow_model(tmp_path / "model", "hybrid-short")
+    model = write_dummy_model(tmp_path / "model", "hybrid-short")
 
     def peak(length):
         data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [7] * length}])
-        machine = cards.flags(capability=90, values=False, report=tmp_path / "report.json")
+        machine = gpus.flags(capability=90, values=False, report=tmp_path / "report.json")
         flags = {"seq_len": length, "head_rows": 512, "no_export": True, **LORA, **machine}
         product.train(tmp_path / str(length), model=model, data=data, dtype="bf16", **flags)
-        return cards.counts(tmp_path / "report.json")[0]["peak_bytes"]
+        return gpus.counts(tmp_path / "report.json")[0]["peak_bytes"]
 
     usual, twice, ten_times = map(peak, (2048, 4096, 20480))
     print(f"{usual / GB:.2f}, {twice / GB:.2f} and {ten_times / GB:.2f} GB")

@@ -4,14 +4,14 @@ import json
 import random
 from dataclasses import replace
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
 import tiny
 from oracle import Recipe
 
-pytestmark = cards.needed
+pytestmark = gpus.needed
 
 LENGTH = 24
 RECIPE = Recipe(dtype="bf16")
@@ -31,7 +31,7 @@ def train(workshop, samples, tmp_path):
     data = product.write_jsonl(tmp_path / "data.jsonl", samples)
 
     def train(output, name="llama-64", ranks=1, **flags):
-        options = {"data": data, **cards.flags(ranks, capability=90), **flags}
+        options = {"data": data, **gpus.flags(ranks, capability=90), **flags}
         return workshop.train(output, name, RECIPE, **options)
 
     return train
@@ -77,8 +77,8 @@ def test_no_rank_takes_it_if_it_is_wrong_on_one(train, out):
 @pytest.mark.parametrize(
     ("attention", "machine", "cause"),
     [
-        ("cudnn", cards.flags(capability=90), "the samples differ in length"),
-        ("flash", cards.flags(capability=75), "cannot be had on this"),
+        ("cudnn", gpus.flags(capability=90), "the samples differ in length"),
+        ("flash", gpus.flags(capability=75), "cannot be had on this"),
         ("cudnn", {"device": "cpu"}, "is for GPUs"),
     ],
 )

@@ -5,7 +5,7 @@ import itertools
 import random
 from dataclasses import replace
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
@@ -97,21 +97,21 @@ def check(workshop, folder, name, capability, lengths=LENGTHS, **machine):
     assert ours["loss"] < 0.01
 
 
-@cards.needed
+@gpus.needed
 @pytest.mark.parametrize(
     ("name", "capability"),
     [
         # Without --full, the families take the capabilities in turn.
         pytest.param(name, capability, marks=[pytest.mark.full] * (capability != in_turn))
-        for name, in_turn in zip(PUBLISHED, itertools.cycle(cards.CAPABILITIES))
-        for capability in cards.CAPABILITIES
+        for name, in_turn in zip(PUBLISHED, itertools.cycle(gpus.CAPABILITIES))
+        for capability in gpus.CAPABILITIES
     ],
 )
 def test_on_each_capability(workshop, tmp_path, name, capability):
-    check(workshop, tmp_path, name, capability, **cards.flags(capability=capability))
+    check(workshop, tmp_path, name, capability, **gpus.flags(capability=capability))
 
 
-@cards.needed
+@gpus.needed
 def test_layers_that_cut_the_samples_into_different_calls(workshop, tmp_path):
     """Gemma 4 takes flash for heads of 256, and the memory-efficient kernel for those of 512."""
     check(
@@ -120,7 +120,7 @@ def test_layers_that_cut_the_samples_into_different_calls(workshop, tmp_path):
         "gemma4-moe",
         90,
         [1500, 200, 200, 200, 200],
-        **cards.flags(capability=90),
+        **gpus.flags(capability=90),
     )
 
 

@@ -2,11 +2,11 @@
 
 import sys
 
-import cards
+import gpus
 import product
 import pytest
 
-pytestmark = cards.needed
+pytestmark = gpus.needed
 
 RACE = "a race: "
 IN_FLIGHT = "a host access to pinned memory in flight"
@@ -37,26 +37,26 @@ PLANTED = {
 @pytest.mark.parametrize(("name", "message"), PLANTED.items(), ids=PLANTED)
 def test_a_planted_fault_is_caught_and_its_mended_twin_is_not(tmp_path, name, message):
     program, report = product.BIN / "planted_faults", tmp_path / "report.json"
-    assert cards.run(program, name, "sound", gpus=2).stderr == ""
-    caught = cards.run(program, name, "planted", gpus=2, report=report, status=cards.FAULT)
+    assert gpus.run(program, name, "sound", gpus=2).stderr == ""
+    caught = gpus.run(program, name, "planted", gpus=2, report=report, status=gpus.FAULT)
     assert message in caught.stderr
-    assert sum(card["races"] for card in cards.counts(report)) == (message in (RACE, IN_FLIGHT))
+    assert sum(card["races"] for card in gpus.counts(report)) == (message in (RACE, IN_FLIGHT))
 
 
 def test_a_fault_fails_the_command_even_if_that_hides_it():
     script = f"{product.BIN}/planted_faults freed planted || true"
-    cards.run("sh", "-c", script, status=cards.FAULT)
-    cards.run("sh", "-c", "exit 5", status=5)
+    gpus.run("sh", "-c", script, status=gpus.FAULT)
+    gpus.run("sh", "-c", "exit 5", status=5)
 
 
 def test_nvidia_smi():
     query = ["--query-gpu=index,memory.total,compute_cap", "--format=csv,noheader"]
-    shown = cards.run("nvidia-smi", *query, gpus=2, memory="24GiB", capability=120).stdout
+    shown = gpus.run("nvidia-smi", *query, gpus=2, memory="24GiB", capability=120).stdout
     assert shown == "0, 24576 MiB, 12.0\n1, 24576 MiB, 12.0\n"
 
 
 def run_torch(script, **machine):
-    return cards.run(sys.executable, "-c", "import torch\n" + script, **machine)
+    return gpus.run(sys.executable, "-c", "import torch\n" + script, **machine)
 
 
 def test_the_counts_of_a_known_program(tmp_path):
@@ -65,7 +65,7 @@ a = torch.ones(1024, 2048).cuda(1)
 b = a + a
 (a @ b.T).sum().item()"""
     run_torch(script, gpus=2, values=False, report=tmp_path / "report.json")
-    idle, busy = cards.counts(tmp_path / "report.json")
+    idle, busy = gpus.counts(tmp_path / "report.json")
     assert not any(idle.values())
     matrix = 1024 * 2048 * 4
     assert busy.pop("peak_bytes") >= 2.5 * matrix
@@ -88,7 +88,7 @@ x, w = torch.ones(33, 64).cuda().half(), torch.ones(4099, 64).cuda().half()
 x @ w[:4096].T, x.T @ x, x.float() @ w.float().T
 x @ w.T, x[:, 1:57] @ w[:4096, :56].T, torch.addmm(w[:, 0].clone(), x, w.T)"""
     run_torch(script, report=tmp_path / "report.json")
-    (counts,) = cards.counts(tmp_path / "report.json")
+    (counts,) = gpus.counts(tmp_path / "report.json")
     assert (counts["gemms"], counts["unaligned_gemms"]) == (6, 3)
 
 
@@ -121,6 +121,6 @@ print("sound so far", flush=True)
 written = torch.ones(8, device="cuda")
 with torch.cuda.stream(torch.cuda.Stream()):
     written.sum()"""
-    done = run_torch(script, status=cards.FAULT)
+    done = run_torch(script, status=gpus.FAULT)
     assert done.stdout == "sound so far\n", done.stderr
     assert "a race: aten::sum" in done.stderr

@@ -4,12 +4,12 @@ import json
 import shlex
 import subprocess
 
-import cards
+import gpus
 import product
 import pytest
 from product import offloaded
 
-pytestmark = cards.needed
+pytestmark = gpus.needed
 
 BUILD = product.BIN.parent
 # name: (file, the wait, what is left of it)
@@ -76,7 +76,7 @@ def build_mutant(folder, file, wait, rest):
 def train_on_each_layout(workshop, folder):
     for i, (stage, settings) in enumerate(LAYOUTS):
         options = {"stage": stage, "settings": settings, "grad_accum": 3, "save_steps": 1}
-        workshop.check(folder / str(i), **options, **cards.flags(2))
+        workshop.check(folder / str(i), **options, **gpus.flags(2))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import math
 import statistics
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
@@ -116,7 +116,7 @@ def test_every_layout_drops_the_same(workshop, tmp_path, name, lora):
     assert other.column("loss")[0] != alone.column("loss")[0]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cards", marks=cards.needed)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cards", marks=gpus.needed)])
 @each_value(name=["gpt2", "llama-64", "gemma2", "adapter"], recompute=[False, True])
 def test_backward_drops_what_forward_did(workshop, tmp_path, device, name, recompute):
     """A run's first step drops the same each time, so a small step shows the loss's slope."""
@@ -124,14 +124,14 @@ def test_backward_drops_what_forward_did(workshop, tmp_path, device, name, recom
         random_adapter(workshop, tmp_path, 0.5)
     start = tmp_path / "adapter" if name == "adapter" else dropping(tmp_path, name)
     flags = {"data": workshop.data, "micro_batch": 8, "max_steps": 1, "recompute": recompute}
-    flags |= cards.flags() if device == "cards" else {}
+    flags |= gpus.flags() if device == "cards" else {}
     first = product.train(tmp_path / "first", PLAIN_SGD, model=start, lr=1e-4, **flags)
     second = product.train(tmp_path / "second", PLAIN_SGD, model=first.output / start.name, **flags)
     fall = first.column("loss")[0] - second.column("loss")[0]
     assert fall == pytest.approx(1e-4 * first.column("grad_norm")[0] ** 2, rel=0.02)
 
 
-@cards.needed
+@gpus.needed
 @pytest.mark.parametrize(
     ("name", "head_size", "capability", "dtype", "kernel"),
     [
@@ -147,15 +147,15 @@ def test_attention_stays_fused_with_dropout(
 ):
     model = dropping(tmp_path, name, attn_pdrop=0.1, n_embd=2 * head_size, n_head=2)
     flags = workshop.flags(name, model=model, dtype=dtype, max_steps=1, set="fp16.loss_scale=1")
-    run = product.train(out, **flags, **cards.flags(capability=capability))
+    run = product.train(out, **flags, **gpus.flags(capability=capability))
     assert f"attention uses the {kernel} kernel\n" in run.log
     assert math.isfinite(run.column("grad_norm")[0])
 
 
-@cards.needed
+@gpus.needed
 def test_flash_drops_the_same_on_the_same_layout(workshop, tmp_path, out):
     flags = {"model": dropping(tmp_path, "llama-64"), "recipe": Recipe(steps=4, dtype="bf16")}
-    flags |= cards.flags(2)
+    flags |= gpus.flags(2)
     unbroken = workshop.train(tmp_path / "unbroken", **flags)
     assert "attention uses the flash kernel" in unbroken.log
     workshop.train(out, max_steps=2, save_steps=2, recompute=True, **flags)

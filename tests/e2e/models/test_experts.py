@@ -4,7 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
@@ -102,20 +102,20 @@ def test_the_models_config_may_turn_the_routers_loss_on(workshop, tmp_path, out)
     assert "no experts" in product.refusal("train", **dense)
 
 
-@cards.needed
+@gpus.needed
 @pytest.mark.parametrize("grad_accum", [1, 3])
 def test_the_grouped_product_of_a_card(workshop, out, grad_accum):
-    flags = {"grad_accum": grad_accum, **cards.flags(2, capability=90)}
+    flags = {"grad_accum": grad_accum, **gpus.flags(2, capability=90)}
     run = workshop.check(out, "qwen3-moe-aligned", oracle.WHOLE_BF16, **flags)
     assert "in one launch" in run.log and "warning" not in run.log
 
 
-@cards.needed
+@gpus.needed
 def test_sinks_in_the_flash_kernel(workshop, tmp_path, out):
     """With every expert chosen, 16 bits send no token elsewhere."""
     tiny.make_model("gpt-oss", num_experts_per_tok=5).save_pretrained(tmp_path / "model")
     recipe = oracle.WHOLE_BF16
-    run = workshop.train(out, recipe=recipe, model=tmp_path / "model", **cards.flags(2))
+    run = workshop.train(out, recipe=recipe, model=tmp_path / "model", **gpus.flags(2))
     assert "the flash kernel" in run.log
     pytorch, exact = (
         oracle.train(oracle.load(tmp_path / "model"), workshop.samples, r)

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
@@ -145,7 +145,7 @@ def test_a_setting_that_would_not_be_honoured_is_named(workshop, tmp_path, name,
     assert next(iter(change)) in product.refusal("plan", model=tmp_path)
 
 
-@pytest.mark.parametrize("machine", [{}, pytest.param(cards.flags(), marks=cards.needed)])
+@pytest.mark.parametrize("machine", [{}, pytest.param(gpus.flags(), marks=gpus.needed)])
 def test_longrope_scores_each_sample_as_if_it_were_alone(workshop, tmp_path, machine):
     samples = [{"input_ids": list(range(length))} for length in (64, 65, 9, 120)]
     data = product.write_jsonl(tmp_path / "data.jsonl", samples)

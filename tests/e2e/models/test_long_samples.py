@@ -1,12 +1,12 @@
 """Past 8,192 tokens at once, a recomputed layer works in pieces."""
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
 import tiny
 import torch
-from hollow import write_hollow_model
+from dummy_weights import write_dummy_model
 from matrix import each_value
 from oracle import Recipe
 from product import TP, offloaded
@@ -35,9 +35,9 @@ def test_parity(workshop, tmp_path, name, tp):
     one_step_in_pieces(workshop, tmp_path, name, 450, nproc=tp, settings={TP: tp})
 
 
-@cards.needed
+@gpus.needed
 def test_parity_where_attention_takes_some_heads_at_a_time(workshop, tmp_path):
-    one_step_in_pieces(workshop, tmp_path, "llama", 840, **cards.flags())
+    one_step_in_pieces(workshop, tmp_path, "llama", 840, **gpus.flags())
 
 
 def test_an_adapter_in_the_mlp_alone_drops_and_trains_the_same(workshop, tmp_path):
@@ -51,7 +51,7 @@ def test_an_adapter_in_the_mlp_alone_drops_and_trains_the_same(workshop, tmp_pat
 
 def half_a_million_tokens(tmp_path, name):
     settings = {"zero_optimization.stage": 3} | offloaded("cpu", "cpu") | FROM_HOST
-    flags = {"model": write_hollow_model(tmp_path / "model", name), "seq_len": 500_000}
+    flags = {"model": write_dummy_model(tmp_path / "model", name), "seq_len": 500_000}
     flags |= {"dtype": "bf16", "set": [f"{k}={str(v).lower()}" for k, v in settings.items()]}
     return flags, product.run_json("plan", gpu_memory="80GiB", **flags)
 
@@ -62,16 +62,16 @@ def test_8b_with_half_a_million_tokens_fits_one_card(tmp_path):
     assert plan["fits"]
 
 
-@cards.needed
+@gpus.needed
 @pytest.mark.full
 @pytest.mark.xdist_group("large")
 def test_two_layers_of_it_run_on_a_card_of_their_plan(tmp_path, out):
     flags, plan = half_a_million_tokens(tmp_path, "8b-two-layers")
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [7] * 500_000}])
     memory = plan["device_bytes"] - plan["context_bytes"]
-    machine = cards.flags(capability=90, memory=memory, values=False, report=tmp_path / "report")
+    machine = gpus.flags(capability=90, memory=memory, values=False, report=tmp_path / "report")
     product.train(
         out, data=data, max_steps=2, no_export=True, no_fit_check=True, **flags, **machine
     )
-    print(memory, cards.counts(tmp_path / "report"))
+    print(memory, gpus.counts(tmp_path / "report"))
     assert product.read_metrics(out)[-1]["tokens"] == 500_000

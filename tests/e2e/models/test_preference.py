@@ -6,7 +6,7 @@ import random
 import shutil
 from dataclasses import replace
 
-import cards
+import gpus
 import letters
 import matrix
 import oracle
@@ -155,8 +155,8 @@ def test_other_heads(workshop, data, out, name):
     )
 
 
-@cards.needed
-def test_on_simulated_cards_with_another_reference(workshop, data, out):
+@gpus.needed
+def test_on_simulated_gpus_with_another_reference(workshop, data, out):
     other = workshop.model("phi3")
     loss = Objective("dpo", oracle.load(other))
     expected = oracle.train(oracle.load(workshop.model()), PAIRS, RECIPE, loss)
@@ -167,7 +167,7 @@ def test_on_simulated_cards_with_another_reference(workshop, data, out):
         objective="dpo",
         reference=other,
         eval_data=data,
-        **cards.flags(2),
+        **gpus.flags(2),
     )
     assert_follows(run, expected, loss)
     held_out = loss(oracle.load(out / "model"), PAIRS).item()

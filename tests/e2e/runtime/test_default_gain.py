@@ -4,7 +4,7 @@ export has learnt as much as TRL's model does in fp32."""
 import csv
 import functools
 
-import cards
+import gpus
 import letters
 import product
 import pytest
@@ -135,7 +135,7 @@ def small_base(tmp_path_factory):
     ("method", "flags"),
     [
         *((method, {"dtype": dtype}) for method in METHODS for dtype in (None, "bf16")),
-        pytest.param("dpo", cards.flags(), marks=cards.needed),
+        pytest.param("dpo", gpus.flags(), marks=gpus.needed),
     ],
 )
 def test_a_small_model(comparison, small_base, out, method, flags):

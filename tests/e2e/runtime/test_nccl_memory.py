@@ -1,12 +1,12 @@
 """NCCL's buffers are measured where the run is, and estimated for another machine."""
 
-import cards
+import gpus
 import product
 import pytest
-from hollow import write_hollow_model
+from dummy_weights import write_dummy_model
 from product import MIB
 
-pytestmark = cards.needed
+pytestmark = gpus.needed
 
 RANKS = 4
 IDLE_CONTEXT = 512 * MIB  # of the plan's allowance, which a simulated GPU does not take
@@ -16,7 +16,7 @@ IDLE_CONTEXT = 512 * MIB  # of the plan's allowance, which a simulated GPU does 
 def flags(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nccl")
     data = product.write_jsonl(folder / "data.jsonl", [{"input_ids": [7] * 200}] * RANKS)
-    flags = {"model": write_hollow_model(folder / "model", "odd-vocabulary"), "data": data}
+    flags = {"model": write_dummy_model(folder / "model", "odd-vocabulary"), "data": data}
     return flags | {"seq_len": 200, "micro_batch": 1, "dtype": "bf16", "no_export": True}
 
 
@@ -25,7 +25,7 @@ def test_a_run_is_judged_by_what_nccl_has_really_taken(flags, tmp_path):
 
     def train(name, missing, status, **options):
         memory = plan["device_bytes"] - IDLE_CONTEXT - missing
-        machine = cards.flags(RANKS, capability=90, memory=memory, values=False)
+        machine = gpus.flags(RANKS, capability=90, memory=memory, values=False)
         return product.run(
             "train", output=tmp_path / name, status=status, **flags, **machine, **options
         )
@@ -36,14 +36,14 @@ def test_a_run_is_judged_by_what_nccl_has_really_taken(flags, tmp_path):
 
 
 def test_a_refusal_gives_the_gpus_real_size(flags, out):
-    machine = cards.flags(RANKS, capability=89, memory="1536MiB", values=False)
+    machine = gpus.flags(RANKS, capability=89, memory="1536MiB", values=False)
     assert "and has 2.0 GiB" in product.refusal(
         "train", output=out, status=3, **flags, **machine
     )  # with the context
 
 
 def test_a_gpu_without_room_for_nccl_is_out_of_memory(flags, out):
-    machine = cards.flags(2, memory="400MiB", values=False)
+    machine = gpus.flags(2, memory="400MiB", values=False)
     assert "out of memory for NCCL" in product.refusal(
         "train", output=out, status=3, **flags, **machine
     )

@@ -1,9 +1,9 @@
 """State may be cut within groups of ranks, each of which has a copy."""
 
-import cards
+import gpus
 import product
 import pytest
-from hollow import write_hollow_model
+from dummy_weights import write_dummy_model
 from matrix import pairwise
 from oracle import Recipe
 from product import STRESS, TP, offloaded
@@ -32,9 +32,9 @@ def test_parity(workshop, out, stage, grid, dtype, offload, accumulation):
     assert f"stage {stage} in groups of {shards}" in run.log
 
 
-@cards.needed
+@gpus.needed
 def test_parity_on_cards(workshop, out):
-    options = {"shard_size": 2, "grad_accum": 3, **cards.flags(4)}
+    options = {"shard_size": 2, "grad_accum": 3, **gpus.flags(4)}
     workshop.check(out, "llama-64", Recipe(dtype="bf16"), **options)
 
 
@@ -66,7 +66,7 @@ def test_deepspeeds_key(workshop, out):
 
 
 def test_a_plan_suggests_larger_groups_before_any_offload(tmp_path):
-    flags = {"model": write_hollow_model(tmp_path, "8b"), "seq_len": 2048, "dtype": "bf16"}
+    flags = {"model": write_dummy_model(tmp_path, "8b"), "seq_len": 2048, "dtype": "bf16"}
     flags |= {"nnodes": 4, "nproc": 8, "gpu_memory": "40GiB", "shard_size": 2}
     plan = product.run_json("plan", status=3, **flags)
     assert plan["suggestions"][0]["flags"] == "--shard-size 8"

@@ -3,13 +3,13 @@
 import collections
 import json
 
-import cards
+import gpus
 import oracle
 import product
 import pytest
 import tiny
 import torch
-from hollow import write_hollow_model
+from dummy_weights import write_dummy_model
 from matrix import each_value, pairwise
 from oracle import Recipe
 from product import MIB, STRESS, TP, offloaded
@@ -48,10 +48,10 @@ def test_parity(workshop, out, grouping, stage, grid, dtype, offload):
     check_grouping(workshop, out, grouping, settings, stress_streams=STRESS, **options)
 
 
-@cards.needed
+@gpus.needed
 @pytest.mark.parametrize("grouping", ["filled", "tiled from the host"])
 def test_parity_on_cards(workshop, out, grouping):
-    options = {"name": "llama-64", "recipe": Recipe(dtype="bf16"), **cards.flags(2)}
+    options = {"name": "llama-64", "recipe": Recipe(dtype="bf16"), **gpus.flags(2)}
     check_grouping(workshop, out, grouping, {}, **options)
 
 
@@ -76,13 +76,13 @@ def test_evaluation_gives_the_same_loss(workshop):
         assert loss == pytest.approx(expected, rel=1e-5)
 
 
-@cards.needed
+@gpus.needed
 def test_no_rank_draws_all_the_long_samples(workshop, tmp_path, out):
     samples = [{"input_ids": [5] * length} for length in (40, 4)] * 18
     data = product.write_jsonl(tmp_path / "data.jsonl", samples)
-    machine = cards.flags(2, values=False, report=tmp_path / "report.json")
+    machine = gpus.flags(2, values=False, report=tmp_path / "report.json")
     workshop.train(out, data=data, micro_batch=1, no_export=True, **machine)
-    first, second = (card["gemm_flops"] for card in cards.counts(tmp_path / "report.json"))
+    first, second = (card["gemm_flops"] for card in gpus.counts(tmp_path / "report.json"))
     assert first == pytest.approx(second, rel=0.02)
 
 
@@ -161,7 +161,7 @@ def test_the_heads_rows_are_a_bound_that_a_resume_keeps(workshop, out):
 
 
 def test_the_heads_rows_shrink_with_the_memory(tmp_path):
-    flags = {"model": write_hollow_model(tmp_path, "0.5b"), "seq_len": 4096, "dtype": "bf16"}
+    flags = {"model": write_dummy_model(tmp_path, "0.5b"), "seq_len": 4096, "dtype": "bf16"}
     lean = product.run_json("plan", gpu_memory="80GiB", head_rows=512, **flags)["device_bytes"]
     assert product.run_json("plan", gpu_memory="80GiB", **flags)["head_rows"] == 4096
     tight = product.run_json("plan", gpu_memory=lean, head_rows=4096, **flags)

@@ -28,7 +28,7 @@ class ConfigTest : public testing::Test {
 
   BatchShape batch(const std::string& text, int ranks, const Flags& flags = {}) {
     RunConfig config = load(text, flags);
-    return decide_batch(config, {.data_size = ranks}, log_);
+    return decide_batch(config, {.samples = {.size = ranks}}, log_);
   }
 
   EngineOptions options(const std::string& text, const Flags& flags = {},
@@ -38,7 +38,7 @@ class ConfigTest : public testing::Test {
     EngineOptions result{.optimizer = decide_optimizer(config),
                          .schedule = decide_schedule(config, /*total_steps=*/50, log_),
                          .max_gradient_norm = *config.gradient_clipping};
-    result.zero = decide_zero(config, dtype, GridPosition(), /*width=*/100, result.optimizer, log_);
+    result.zero = decide_zero(config, dtype, MeshPosition(), /*width=*/100, result.optimizer, log_);
     resolved_ = config.record();
     return result;
   }
@@ -153,7 +153,7 @@ TEST_F(ConfigTest, AnUnknownParameterStopsOnlyTraining) {
 TEST_F(ConfigTest, DecidingOnACopyLeavesTheConfigAsItWas) {
   const RunConfig given = load(R"({"train_batch_size": "auto"})");
   RunConfig copy = given;
-  decide_batch(copy, {.data_size = 3}, log_);
+  decide_batch(copy, {.samples = {.size = 3}}, log_);
   EXPECT_EQ(copy.record()["train_batch_size"], 3);
   EXPECT_TRUE(given.global_batch.is_auto());
   EXPECT_FALSE(given.record().contains("train_batch_size"));

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "tests/simulator/card/work.h"
+#include "tests/simulator/gpu/work.h"
 
 struct cublasContext {
   cudaStream_t stream = nullptr;

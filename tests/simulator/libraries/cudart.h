@@ -3,7 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
-#include "tests/simulator/card/work.h"
+#include "tests/simulator/gpu/work.h"
 
 namespace simulator {
 
@@ -11,7 +11,7 @@ namespace simulator {
 cudaError_t fail(cudaError_t error);
 
 // As NVIDIA's tables of compute capabilities give them.
-cudaDeviceProp properties_of(int card);
+cudaDeviceProp properties_of(int gpu);
 
 // Whether a launch keeps to the card's limits.
 bool is_valid_launch(dim3 grid, dim3 block, size_t shared_bytes);

@@ -11,7 +11,7 @@ namespace {
 
 thread_local cudaError_t last_error = cudaSuccess;
 
-bool exists(int device) { return device >= 0 && device < std::ssize(visible_cards()); }
+bool exists(int device) { return device >= 0 && device < std::ssize(visible_gpus()); }
 
 // LibTorch asks about a device before it launches anything.
 void wrap_libtorch_operators() {
@@ -26,7 +26,7 @@ void wrap_libtorch_operators() {
 
 cudaError_t fail(cudaError_t error) { return last_error = error; }
 
-cudaDeviceProp properties_of(int card) {
+cudaDeviceProp properties_of(int gpu) {
   struct Generation {
     int multiprocessors, threads, blocks;
     size_t shared_kib;
@@ -40,9 +40,9 @@ cudaDeviceProp properties_of(int card) {
   const int capability = machine.specification().capability;
   const Generation& generation = generations.at(capability);
   cudaDeviceProp properties{};
-  machine.card_name().copy(properties.name, sizeof properties.name - 1);
-  std::ranges::copy(Machine::uuid_bytes(card), properties.uuid.bytes);
-  properties.pciBusID = card;
+  machine.gpu_name().copy(properties.name, sizeof properties.name - 1);
+  std::ranges::copy(Machine::uuid_bytes(gpu), properties.uuid.bytes);
+  properties.pciBusID = gpu;
   properties.major = capability / 10;
   properties.minor = capability % 10;
   properties.totalGlobalMem = machine.specification().memory;
@@ -77,7 +77,7 @@ cudaError_t cudaDriverGetVersion(int* version) {
 cudaError_t cudaRuntimeGetVersion(int* version) { return cudaDriverGetVersion(version); }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = static_cast<int>(visible_cards().size());
+  *count = static_cast<int>(visible_gpus().size());
   return *count > 0 ? cudaSuccess : fail(cudaErrorNoDevice);
 }
 
@@ -90,31 +90,31 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaSetDevice(int device) {
   if (!exists(device)) return fail(cudaErrorInvalidDevice);
   current_device() = device;
-  current_card();
+  current_gpu();
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   if (!exists(device)) return fail(cudaErrorInvalidDevice);
   wrap_libtorch_operators();
-  *properties = properties_of(visible_cards()[device]);
+  *properties = properties_of(visible_gpus()[device]);
   return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (!exists(device)) return fail(cudaErrorInvalidDevice);
-  const cudaDeviceProp card = properties_of(visible_cards()[device]);
+  const cudaDeviceProp gpu = properties_of(visible_gpus()[device]);
   const std::map<cudaDeviceAttr, size_t> attributes = {
-      {cudaDevAttrComputeCapabilityMajor, card.major},
-      {cudaDevAttrComputeCapabilityMinor, card.minor},
-      {cudaDevAttrMaxGridDimX, card.maxGridSize[0]},
-      {cudaDevAttrMaxSharedMemoryPerBlock, card.sharedMemPerBlock},
-      {cudaDevAttrMaxSharedMemoryPerBlockOptin, card.sharedMemPerBlockOptin},
-      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, card.sharedMemPerMultiprocessor},
-      {cudaDevAttrMaxThreadsPerBlock, card.maxThreadsPerBlock},
-      {cudaDevAttrMaxThreadsPerMultiProcessor, card.maxThreadsPerMultiProcessor},
-      {cudaDevAttrMultiProcessorCount, card.multiProcessorCount},
-      {cudaDevAttrWarpSize, card.warpSize}};
+      {cudaDevAttrComputeCapabilityMajor, gpu.major},
+      {cudaDevAttrComputeCapabilityMinor, gpu.minor},
+      {cudaDevAttrMaxGridDimX, gpu.maxGridSize[0]},
+      {cudaDevAttrMaxSharedMemoryPerBlock, gpu.sharedMemPerBlock},
+      {cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu.sharedMemPerBlockOptin},
+      {cudaDevAttrMaxSharedMemoryPerMultiprocessor, gpu.sharedMemPerMultiprocessor},
+      {cudaDevAttrMaxThreadsPerBlock, gpu.maxThreadsPerBlock},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, gpu.maxThreadsPerMultiProcessor},
+      {cudaDevAttrMultiProcessorCount, gpu.multiProcessorCount},
+      {cudaDevAttrWarpSize, gpu.warpSize}};
   if (!attributes.contains(attribute)) fault("device attribute ", attribute, " is not simulated");
   *value = static_cast<int>(attributes.at(attribute));
   return cudaSuccess;

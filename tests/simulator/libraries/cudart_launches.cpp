@@ -16,8 +16,8 @@ struct KernelNames : std::unordered_map<const void*, const char*> {};
 thread_local std::tuple<dim3, dim3, size_t, cudaStream_t> configuration;
 
 const cudaDeviceProp& limits() {
-  static const cudaDeviceProp kOfEveryCard = properties_of(0);
-  return kOfEveryCard;
+  static const cudaDeviceProp kOfEveryGpu = properties_of(0);
+  return kOfEveryGpu;
 }
 
 std::string name_of(const void* kernel) {
@@ -49,7 +49,7 @@ using namespace simulator;
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream) {
   if (!is_valid_launch(grid, block, shared_bytes)) return fail(cudaErrorInvalidConfiguration);
-  if (stream_of(stream).card != current_card()) return fail(cudaErrorInvalidResourceHandle);
+  if (stream_of(stream).gpu != current_gpu()) return fail(cudaErrorInvalidResourceHandle);
   if (dry_run() != nullptr) {
     launch_foreign(stream, dry_run()->name);
   } else if (const std::string name = name_of(kernel);

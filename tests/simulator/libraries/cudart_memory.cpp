@@ -1,8 +1,8 @@
 // The CUDA runtime: allocating, copying and filling.
 #include <cstring>
 
-#include "tests/simulator/card/memory.h"
-#include "tests/simulator/card/uses.h"
+#include "tests/simulator/gpu/memory.h"
+#include "tests/simulator/gpu/uses.h"
 #include "tests/simulator/libraries/cudart.h"
 
 namespace simulator {
@@ -10,23 +10,23 @@ namespace {
 
 bool is_on_device(const void* address) {
   const Allocation* allocation = allocation_at(address);
-  return allocation != nullptr ? allocation->card != kPinned : is_name(address);
+  return allocation != nullptr ? allocation->gpu != kPinned : is_name(address);
 }
 
-cudaError_t allocate_into(void** address, int card, size_t bytes) {
-  *address = bytes > 0 ? allocate(card, bytes) : nullptr;
+cudaError_t allocate_into(void** address, int gpu, size_t bytes) {
+  *address = bytes > 0 ? allocate(gpu, bytes) : nullptr;
   return *address != nullptr || bytes == 0 ? cudaSuccess : fail(cudaErrorMemoryAllocation);
 }
 
 cudaError_t release_at(void* address, bool pinned) {
-  const int card = current_card();
+  const int gpu = current_gpu();
   if (address == nullptr) return cudaSuccess;
   const Allocation* allocation = allocation_at(address);
   if (allocation == nullptr || allocation->begin != reinterpret_cast<uintptr_t>(address) ||
-      (allocation->card == kPinned) != pinned)
+      (allocation->gpu == kPinned) != pinned)
     return fail(cudaErrorInvalidValue);
-  const int owner = pinned ? card : allocation->card;
-  wait_for(clock_of_card(owner), owner);
+  const int owner = pinned ? gpu : allocation->gpu;
+  wait_for(clock_of_gpu(owner), owner);
   const Lock lock;
   forget_uses({allocation->begin, allocation->end});
   release(*allocation);
@@ -40,16 +40,16 @@ using namespace simulator;
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   *total = Machine::current().specification().memory;
-  *free = *total - Machine::current().used_bytes(current_card());
+  *free = *total - Machine::current().used_bytes(current_gpu());
   return cudaSuccess;
 }
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
-  return allocate_into(address, current_card(), bytes);
+  return allocate_into(address, current_gpu(), bytes);
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
-  current_card();
+  current_gpu();
   return allocate_into(address, kPinned, bytes);
 }
 
@@ -61,10 +61,10 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   *attributes = {.type = cudaMemoryTypeUnregistered};
   const Allocation* allocation = allocation_at(address);
   if (allocation == nullptr) return cudaSuccess;
-  attributes->type = allocation->card == kPinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
-  if (allocation->card != kPinned)
+  attributes->type = allocation->gpu == kPinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+  if (allocation->gpu != kPinned)
     attributes->device =
-        std::ranges::find(visible_cards(), allocation->card) - visible_cards().begin();
+        std::ranges::find(visible_gpus(), allocation->gpu) - visible_gpus().begin();
   return cudaSuccess;
 }
 

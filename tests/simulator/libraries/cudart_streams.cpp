@@ -1,11 +1,11 @@
 // The CUDA runtime: streams and events.
 #include <chrono>
 
-#include "tests/simulator/card/host_threads.h"
+#include "tests/simulator/gpu/host_threads.h"
 #include "tests/simulator/libraries/cudart.h"
 
 struct CUevent_st {
-  int card = 0;
+  int gpu = 0;
   unsigned flags = 0;
   simulator::Clock clock;
   std::chrono::steady_clock::time_point time;
@@ -16,7 +16,7 @@ namespace {
 
 // Work ends as late as it may, or a glance at an event would hide a missing wait. It has passed
 // only for a thread that asks again and again, with no work of its own between.
-cudaError_t poll(const void* subject, const Clock& clock, int card) {
+cudaError_t poll(const void* subject, const Clock& clock, int gpu) {
   constexpr int kPollsOfAWait = 4;
   thread_local struct {
     const void* subject = nullptr;
@@ -30,7 +30,7 @@ cudaError_t poll(const void* subject, const Clock& clock, int card) {
     polls = {subject, host_thread().launches};
   if (++polls.count < kPollsOfAWait || is_held_up(clock)) return cudaErrorNotReady;
   polls = {};
-  wait_for(clock, card);
+  wait_for(clock, gpu);
   return cudaSuccess;
 }
 
@@ -40,7 +40,7 @@ cudaError_t synchronize(const Subject& subject) {
     const Lock lock;
     return subject.clock;
   }();
-  wait_for(clock, subject.card);
+  wait_for(clock, subject.gpu);
   return cudaSuccess;
 }
 
@@ -50,7 +50,7 @@ cudaError_t synchronize(const Subject& subject) {
 using namespace simulator;
 
 cudaError_t cudaDeviceSynchronize() {
-  wait_for(clock_of_card(current_card()), current_card());
+  wait_for(clock_of_gpu(current_gpu()), current_gpu());
   return cudaSuccess;
 }
 
@@ -75,7 +75,7 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return synchronize(stre
 
 cudaError_t cudaStreamQuery(cudaStream_t handle) {
   const Stream& stream = stream_of(handle);
-  return poll(&stream, stream.clock, stream.card);
+  return poll(&stream, stream.clock, stream.gpu);
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
@@ -98,7 +98,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
-  *event = new CUevent_st{current_card(), flags};
+  *event = new CUevent_st{current_gpu(), flags};
   return cudaSuccess;
 }
 
@@ -110,7 +110,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   const Lock lock;
   Stream& stream = stream_of(handle);
-  if (stream.card != event->card) return fail(cudaErrorInvalidResourceHandle);
+  if (stream.gpu != event->gpu) return fail(cudaErrorInvalidResourceHandle);
   stream.clock.learn(host_thread().clock);
   event->clock = stream.clock;
   event->time = std::chrono::steady_clock::now();
@@ -121,7 +121,7 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
   return cudaEventRecord(event, stream);
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event) { return poll(event, event->clock, event->card); }
+cudaError_t cudaEventQuery(cudaEvent_t event) { return poll(event, event->clock, event->gpu); }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return synchronize(*event); }
 

@@ -10,32 +10,32 @@ struct CUfunc_st {};
 using namespace simulator;
 
 CUresult cuInit(unsigned /*flags*/) {
-  return visible_cards().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+  return visible_gpus().empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetCount(int* count) {
-  *count = static_cast<int>(visible_cards().size());
+  *count = static_cast<int>(visible_gpus().size());
   return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   *device = ordinal;
-  return ordinal < std::ssize(visible_cards()) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return ordinal < std::ssize(visible_gpus()) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
-  std::ranges::copy(Machine::uuid_bytes(visible_cards().at(device)), uuid->bytes);
+  std::ranges::copy(Machine::uuid_bytes(visible_gpus().at(device)), uuid->bytes);
   return CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   *flags = 0;
-  *active = has_context(visible_cards().at(device)) ? 1 : 0;
+  *active = has_context(visible_gpus().at(device)) ? 1 : 0;
   return CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetCurrent(CUcontext* context) {
-  *context = has_context(visible_cards().at(current_device())) ? &the<CUctx_st>() : nullptr;
+  *context = has_context(visible_gpus().at(current_device())) ? &the<CUctx_st>() : nullptr;
   return CUDA_SUCCESS;
 }
 

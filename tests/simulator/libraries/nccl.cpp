@@ -9,8 +9,8 @@
 #include <set>
 #include <utility>
 
-#include "tests/simulator/card/memory.h"
-#include "tests/simulator/card/work.h"
+#include "tests/simulator/gpu/memory.h"
+#include "tests/simulator/gpu/work.h"
 #include "tests/simulator/libraries/ring.h"
 
 // Never freed, since another thread may be inside a collective when it is aborted.
@@ -30,11 +30,11 @@ std::atomic<const char*> last_error = "";
 
 thread_local int group_depth = 0;
 // In the present group.
-thread_local int aborted_card = -1;
+thread_local int aborted_gpu = -1;
 thread_local const ncclComm* launched_for = nullptr;
 
 bool is_same_rank(const Ring::Member& a, const Ring::Member& b) {
-  return a.seat == b.seat && a.card == b.card;
+  return a.seat == b.seat && a.gpu == b.gpu;
 }
 
 void check_it_may_come(const Ring& ring, int absent) {
@@ -164,13 +164,13 @@ bool connect(const Collective& call, ncclComm& ring) {
       (capability == 90 || capability == 100) && ring.size() > 2 && bytes >= 16 * kMiB;
   const int64_t missing = (12 * channels + (nvls ? 256 : 0)) * kMiB - ring.buffer_bytes;
   if (ring.size() == 1 || missing <= 0) return true;
-  if (!machine.take_bytes(ring.own().card, missing)) return false;
+  if (!machine.take_bytes(ring.own().gpu, missing)) return false;
   ring.buffer_bytes += missing;
   return true;
 }
 
 void free_buffers(ncclComm& ring) {
-  Machine::current().return_bytes(ring.own().card, ring.buffer_bytes.exchange(0));
+  Machine::current().return_bytes(ring.own().gpu, ring.buffer_bytes.exchange(0));
 }
 
 ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
@@ -180,9 +180,9 @@ ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
     return ncclUnhandledCudaError;
   }
   const Work work(stream, call.name);
-  if (work.card() != ring->own().card)
-    fault(call.name, " is given a stream of card ", work.card(), " and a communicator of card ",
-          ring->own().card);
+  if (work.gpu() != ring->own().gpu)
+    fault(call.name, " is given a stream of card ", work.gpu(), " and a communicator of card ",
+          ring->own().gpu);
   check_overlap(call, ring->rank());
   const bool has_input = call.root.value_or(ring->rank()) == ring->rank();
   const size_t part = call.part_bytes();
@@ -209,9 +209,9 @@ void check_sums(ncclRedOp_t operation) {
 // An abort frees memory, and that waits for every kernel on the card.
 void finish_aborts() {
   const Lock lock;
-  const int card = std::exchange(aborted_card, -1);
+  const int gpu = std::exchange(aborted_gpu, -1);
   for (const ncclComm* other : the<Communicators>()) {
-    if (other->own().card == card && other->running && !other->own().aborted)
+    if (other->own().gpu == gpu && other->running && !other->own().aborted)
       fault("ncclCommAbort would hang, since another communicator is stuck in ", other->own().call,
             ". Abort them in one group");
   }
@@ -234,11 +234,11 @@ ncclResult_t ncclCommInitRank(ncclComm_t* created, int size, ncclUniqueId id, in
   auto* ring = new ncclComm(id.internal, size, rank);
   const char* host = std::getenv("NCCL_HOSTID");
   ring->own().host = std::hash<std::string_view>()(host != nullptr ? host : "");
-  ring->own().card = current_card();
+  ring->own().gpu = current_gpu();
   if (!ring->meet([](int /*absent*/) {})) return ncclRemoteError;
-  std::set<std::pair<size_t, int>> cards;
-  for (int i = 0; i < size; ++i) cards.emplace(ring->member(i).host, ring->member(i).card);
-  if (std::ssize(cards) < size) return ncclInvalidUsage;  // two ranks on one card
+  std::set<std::pair<size_t, int>> gpus;
+  for (int i = 0; i < size; ++i) gpus.emplace(ring->member(i).host, ring->member(i).gpu);
+  if (std::ssize(gpus) < size) return ncclInvalidUsage;  // two ranks on one card
   const Lock lock;
   *created = the<Communicators>().emplace_back(ring);
   return ncclSuccess;
@@ -252,7 +252,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* created, int size, ncclUniqueId 
 ncclResult_t ncclCommFinalize(ncclComm_t /*ring*/) { return ncclSuccess; }
 
 ncclResult_t ncclCommDestroy(ncclComm_t ring) {
-  wait_for(clock_of_card(ring->own().card), ring->own().card);
+  wait_for(clock_of_gpu(ring->own().gpu), ring->own().gpu);
   ring->own().destroyed = true;
   free_buffers(*ring);
   return ncclSuccess;
@@ -261,7 +261,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t ring) {
 ncclResult_t ncclCommAbort(ncclComm_t ring) {
   ring->own().aborted = true;
   free_buffers(*ring);
-  aborted_card = ring->own().card;
+  aborted_gpu = ring->own().gpu;
   if (group_depth == 0) finish_aborts();
   return ncclSuccess;
 }

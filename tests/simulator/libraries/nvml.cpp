@@ -6,9 +6,9 @@
 namespace simulator {
 namespace {
 
-const std::array<char, kMostCards> kHandles{};
+const std::array<char, kMostGpus> kHandles{};
 
-int card_of(nvmlDevice_t device) {
+int gpu_of(nvmlDevice_t device) {
   return static_cast<int>(reinterpret_cast<const char*>(device) - kHandles.data());
 }
 
@@ -21,7 +21,7 @@ nvmlReturn_t copy_text(const std::string& text, char* buffer, unsigned length) {
 template <class Memory>
 nvmlReturn_t measure(nvmlDevice_t device, Memory* memory) {
   memory->total = Machine::current().specification().memory;
-  memory->used = Machine::current().used_bytes(card_of(device));
+  memory->used = Machine::current().used_bytes(gpu_of(device));
   memory->free = memory->total - memory->used;
   return NVML_SUCCESS;
 }
@@ -40,12 +40,12 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char* version, unsigned length) {
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = Machine::current().specification().cards;
+  *count = Machine::current().specification().gpus;
   return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* device) {
-  if (static_cast<int>(index) >= Machine::current().specification().cards)
+  if (static_cast<int>(index) >= Machine::current().specification().gpus)
     return NVML_ERROR_INVALID_ARGUMENT;
   *device = reinterpret_cast<nvmlDevice_t>(const_cast<char*>(&kHandles.at(index)));
   return NVML_SUCCESS;
@@ -59,11 +59,11 @@ nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char* id, nvmlDevice_t* devi
 }
 
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char* uuid, unsigned length) {
-  return copy_text(Machine::uuid(card_of(device)), uuid, length);
+  return copy_text(Machine::uuid(gpu_of(device)), uuid, length);
 }
 
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t /*device*/, char* name, unsigned length) {
-  return copy_text(Machine::current().card_name(), name, length);
+  return copy_text(Machine::current().gpu_name(), name, length);
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "tests/simulator/card/clock.h"
+#include "tests/simulator/gpu/clock.h"
 #include "tests/simulator/machine.h"
 
 namespace simulator {

@@ -19,7 +19,7 @@ class Ring {
     std::atomic<bool> aborted;
     std::atomic<bool> destroyed;
     int seat;  // of its process
-    int card;
+    int gpu;
     size_t host;
     char call[128];
   };

@@ -49,7 +49,7 @@ struct Problem {
   Tensor of_keys(const Tensor& all, int64_t at) const { return part(all, key_starts, at); }
 
   // [heads, queries, 1]. Flash packs those of ragged sequences, and the other kernel pads them.
-  Tensor log_sums(const Tensor& all, int64_t sequence) const {
+  Tensor log_sum_exps(const Tensor& all, int64_t sequence) const {
     if (all.dim() == 2) return of_queries(all.t().unsqueeze(2), sequence);
     return all[sequence].narrow(1, 0, of_queries(query, sequence).size(1)).unsqueeze(2);
   }
@@ -141,17 +141,17 @@ void forward(const Call& call) {
   const Problem problem = Read(call);
   const auto seed = static_cast<int64_t>(call.random_key.value_or(0));
   if (problem.dropout > 0) seed_in(call.results[2].toTensor()) = seed;
-  const Tensor all_log_sums = call.results[1].toTensor();
-  const bool keeps_log_sums = all_log_sums.defined() && all_log_sums.numel() > 0;
-  if (keeps_log_sums) all_log_sums.fill_(INFINITY);  // in the padding
+  const Tensor all_log_sum_exps = call.results[1].toTensor();
+  const bool keeps_log_sum_exps = all_log_sum_exps.defined() && all_log_sum_exps.numel() > 0;
+  if (keeps_log_sum_exps) all_log_sum_exps.fill_(INFINITY);  // in the padding
   for (int64_t i = 0; i < problem.sequences(); ++i) {
     const Sequence sequence(problem, i);
-    const Tensor log_sums = sequence.scores.logsumexp(2, /*keepdim=*/true);
-    const Tensor weights = sequence.scores.sub_(log_sums).exp_();
+    const Tensor log_sum_exps = sequence.scores.logsumexp(2, /*keepdim=*/true);
+    const Tensor weights = sequence.scores.sub_(log_sum_exps).exp_();
     const Tensor kept = problem.forward_shares_masks ? sequence.kept(problem.dropout, seed)[0]
                                                      : sequence.kept(problem.dropout, seed + i);
     problem.of_queries(call.results[0].toTensor(), i).copy_(weights.mul_(kept).bmm(sequence.value));
-    if (keeps_log_sums) problem.log_sums(all_log_sums, i).copy_(log_sums);
+    if (keeps_log_sum_exps) problem.log_sum_exps(all_log_sum_exps, i).copy_(log_sum_exps);
   }
 }
 
@@ -165,7 +165,7 @@ void backward(const Call& call) {
     const Tensor d_out = problem.of_queries(call.arguments[0].toTensor(), i).to(at::kFloat);
     const Tensor along_out = (d_out * problem.of_queries(call.tensor("out"), i)).sum(2, true);
     const Tensor weights =
-        sequence.scores.sub_(problem.log_sums(call.tensor("logsumexp"), i)).exp_();
+        sequence.scores.sub_(problem.log_sum_exps(call.tensor("logsumexp"), i)).exp_();
     const Tensor kept = sequence.kept(problem.dropout, seed + i);
     const Tensor d_scores =
         d_out.bmm(sequence.value.mT()).mul_(kept).sub_(along_out).mul_(weights).mul_(problem.scale);
@@ -180,10 +180,10 @@ void backward(const Call& call) {
 // With less than 144 KiB of shared memory, LibTorch's host code launches nothing for wide heads
 // with dropout, and raises no error.
 void flash_backward(const Call& call) {
-  cudaDeviceProp card{};
-  cudaGetDeviceProperties(&card, 0);
+  cudaDeviceProp gpu{};
+  cudaGetDeviceProperties(&gpu, 0);
   if (call["dropout_p"].toDouble() == 0 || call.tensor("query").size(-1) <= 192 ||
-      card.sharedMemPerBlockOptin >= 144 << 10)
+      gpu.sharedMemPerBlockOptin >= 144 << 10)
     return backward<flash_problem>(call);
   for (const c10::IValue& gradient : call.results) gradient.toTensor().fill_(NAN);
 }
@@ -226,13 +226,13 @@ void check_for_cudnn(const Call& call) {
 std::vector<c10::IValue> launch_cudnn_forward(const Call& call) {
   check_for_cudnn(call);
   const Tensor query = call.tensor("query");
-  const Tensor log_sums =
+  const Tensor log_sum_exps =
       call["compute_log_sumexp"].toBool()
           ? query.new_empty({query.size(0), query.size(1), query.size(2), 1}, at::kFloat)
           : Tensor();
   const Tensor seed = query.new_empty({}, at::kLong);
-  return {at::empty_like(query).fill_(1), log_sums, Tensor(), Tensor(), query.size(2),
-          call.tensor("key").size(2),     seed,     seed,     Tensor()};
+  return {at::empty_like(query).fill_(1), log_sum_exps, Tensor(), Tensor(), query.size(2),
+          call.tensor("key").size(2),     seed,         seed,     Tensor()};
 }
 
 // It sums the queries' gradient in fp32, and has the keys' and the values' for each query head.

@@ -30,7 +30,7 @@ using Computation = void (*)(const Call&);
 // For LibTorch's fused attention, which has no CPU kernel. Null for any other operator.
 Computation attention_named(const std::string& name);
 
-void grouped_product(const Call& call);
+void grouped_matmul(const Call& call);
 
 // cuDNN's own calls are not simulated. So this stands in for the host code of its attention: it
 // checks the arguments, and makes the results and a launch. Null for any other operator.

@@ -4,7 +4,7 @@
 
 namespace simulator {
 
-void grouped_product(const Call& call) {
+void grouped_matmul(const Call& call) {
   const at::Tensor a = call.tensor("self").to(at::kFloat);
   const at::Tensor b = call.tensor("mat2").to(at::kFloat);
   const at::Tensor ends = call.tensor("offs");

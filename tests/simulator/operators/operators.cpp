@@ -9,8 +9,8 @@
 
 #include <set>
 
-#include "tests/simulator/card/memory.h"
-#include "tests/simulator/card/work.h"
+#include "tests/simulator/gpu/memory.h"
+#include "tests/simulator/gpu/work.h"
 #include "tests/simulator/operators/call.h"
 
 namespace simulator {
@@ -157,15 +157,15 @@ at::Device device_of(const Values& arguments) {
   return {at::kCUDA, static_cast<c10::DeviceIndex>(current_device())};
 }
 
-void product_of_another_type(const Call& call) {
+void matmul_of_another_type(const Call& call) {
   call.results[0].toTensor().copy_(widened(call.tensor("self")).bmm(widened(call.tensor("mat2"))));
 }
 
 // For what has no CPU kernel that behaves as a card's.
 Computation computation_of(const c10::FunctionSchema& schema) {
   if (schema.name() == "aten::bmm" && schema.overload_name() == "dtype")
-    return product_of_another_type;
-  return schema.name() == "aten::_grouped_mm" ? grouped_product : attention_named(schema.name());
+    return matmul_of_another_type;
+  return schema.name() == "aten::_grouped_mm" ? grouped_matmul : attention_named(schema.name());
 }
 
 class Wrapper final : public c10::OperatorKernel {
@@ -227,7 +227,7 @@ class Wrapper final : public c10::OperatorKernel {
     work.count(Count::kKernelLaunches);
     work.count(Count::kOtherBytes, accesses.moved_bytes);
     work.touch(accesses.regions);
-    wait_for(work.clock(), work.card());
+    wait_for(work.clock(), work.gpu());
 
     const at::AutoDispatchBelowADInplaceOrView without_autograd;
     Values results = on_host(arguments);

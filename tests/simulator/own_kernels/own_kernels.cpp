@@ -7,8 +7,8 @@
 #include <map>
 
 #include "kernels/cuda/kernels.cu"  // NOLINT(bugprone-suspicious-include)
-#include "tests/simulator/card/memory.h"
-#include "tests/simulator/card/work.h"
+#include "tests/simulator/gpu/memory.h"
+#include "tests/simulator/gpu/work.h"
 
 namespace simulator {
 namespace {
@@ -69,14 +69,14 @@ void list(Operands& all, SumSquares& op) {
 void list(Operands& all, LogSumExp& op) {
   all.add(op.goes_on ? kUpdates : kReads, op.logits, op.rows * op.columns);
   all.add(kReads, op.targets, op.rows);
-  all.add(kWrites, op.log_sums, op.rows);
+  all.add(kWrites, op.log_sum_exps, op.rows);
   all.add(kWrites, op.target_logits, op.rows);
 }
 
 void list(Operands& all, SoftmaxGradient& op) {
   all.add(kUpdates, op.logits, op.rows * op.columns);
   all.add(kReads, op.targets, op.rows);
-  all.add(kReads, op.log_sums, op.rows);
+  all.add(kReads, op.log_sum_exps, op.rows);
   all.add(kReads, op.row_scales, op.rows);
 }
 
@@ -169,14 +169,14 @@ void list(Operands& all, RoutingBackward& op) {
   all.add(kWrites, op.d_logits, op.forward.tokens * op.forward.experts);
 }
 
-void list(Operands& all, SortChoices& op) {
+void list(Operands& all, SortRoutedTokens& op) {
   all.add(kReads, op.ids, op.choices);
   for (int64_t** rows : {&op.places, &op.sorted_ids}) all.add(kWrites, *rows, op.choices);
   all.add(kWrites, op.ends, op.experts);
   all.add(kWrites, op.counts, op.experts);
 }
 
-void list(Operands& all, ChoiceRows& op, Mode of_tokens, Mode of_choices) {
+void list(Operands& all, RoutedRows& op, Mode of_tokens, Mode of_choices) {
   all.add(kReads, op.places, op.tokens * op.chosen);
   all.add(kReads, op.weights, op.tokens * op.chosen);
   all.add(of_tokens, op.of_tokens, op.tokens * op.width);
@@ -193,7 +193,7 @@ void list(Operands& all, CombineRows& op) { list(all, op.rows, kWrites, kReads);
 
 void list(Operands& all, ShortConvolution& op, Mode of_out = kWrites) {
   all.add(kReads, op.positions, op.tokens);
-  all.add(kReads, op.weight, op.taps * op.channels);
+  all.add(kReads, op.weight, op.kernel_size * op.channels);
   all.add(kReads, op.x, op.tokens * op.channels);
   all.add(of_out, op.out, op.tokens * op.channels);
 }
@@ -201,7 +201,8 @@ void list(Operands& all, ShortConvolution& op, Mode of_out = kWrites) {
 void list(Operands& all, ShortConvolutionBackward& op) {
   list(all, op.forward, kReads);
   all.add(kWrites, op.d_x, op.forward.tokens * op.forward.channels);
-  all.add(kWrites, op.d_weight_slices, cuda::slices_of(op) * op.forward.taps * op.forward.channels);
+  all.add(kWrites, op.d_weight_slices,
+          cuda::slices_of(op) * op.forward.kernel_size * op.forward.channels);
 }
 
 void list(Operands& all, InvertTriangles& op) {
@@ -226,7 +227,7 @@ void without_values(void (* /*kernel*/)(Routing), unsigned /*blocks*/, const Rou
 }
 
 // The host may read how many tokens each expert got.
-void without_values(void (*kernel)(SortChoices), unsigned blocks, const SortChoices& op,
+void without_values(void (*kernel)(SortRoutedTokens), unsigned blocks, const SortRoutedTokens& op,
                     bool computed) {
   if (!computed) cuda::launch(kernel, blocks, 1, op);
 }
@@ -268,7 +269,7 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(expand_nf4),
             KERNEL(route),
             KERNEL(route_backward),
-            KERNEL(sort_choices),
+            KERNEL(sort_routed_tokens),
             KERNEL(spread_rows),
             KERNEL(combine_rows),
             KERNEL(convolve),

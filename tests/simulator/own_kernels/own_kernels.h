@@ -3,7 +3,7 @@
 
 #include <string_view>
 
-#include "tests/simulator/card/work.h"
+#include "tests/simulator/gpu/work.h"
 
 namespace simulator {
 

@@ -96,10 +96,10 @@ void rely_on_another_threads_wait() {
   look_at(memory);
 }
 
-void use_another_cards_memory() {
-  char* of_card_0 = on_device();
+void use_another_gpus_memory() {
+  char* of_gpu_0 = on_device();
   cudaSetDevice(sound ? 0 : 1);
-  cudaMemsetAsync(of_card_0, 0, kBytes, nullptr);
+  cudaMemsetAsync(of_gpu_0, 0, kBytes, nullptr);
 }
 
 void use_freed_memory() {
@@ -170,7 +170,7 @@ int main(int argc, char** argv) {
          });
        }},
       {"another-thread", rely_on_another_threads_wait},
-      {"another-card", use_another_cards_memory},
+      {"another-card", use_another_gpus_memory},
       {"freed", use_freed_memory},
       {"overrun", [] { cudaMemsetAsync(on_device(), 0, kBytes + (sound ? 0 : 1), nullptr); }},
       {"other-count",

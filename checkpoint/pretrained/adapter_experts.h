@@ -1,0 +1,15 @@
+// Under transformers 4 each expert was a module, with adapters of its own.
+#pragma once
+
+#include "checkpoint/formats/tensor_store.h"
+#include "models/spec/architecture.h"
+
+namespace zerotrain {
+
+// Replaces such adapters among `tensors` by one for each projection of all of a layer's experts.
+// Those of the gate and up projections become one of twice the rank; returns whether any did.
+// Throws InputError unless every expert has the same.
+bool fuse_adapters_of_experts(std::vector<StoredSlice>& tensors, int64_t rank,
+                              const Architecture& architecture);
+
+}  // namespace zerotrain

@@ -1,0 +1,255 @@
+#include "checkpoint/pretrained/weight_files.h"
+
+#include <set>
+
+#include "checkpoint/formats/safetensors.h"
+#include "checkpoint/formats/torch_file.h"
+#include "core/checksum.h"
+#include "core/json.h"
+
+namespace zerotrain {
+namespace {
+
+// Masks and tables that old versions of transformers saved beside the weights.
+bool is_derived_buffer(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
+         name.ends_with(".embed_positions") || name.ends_with(".masked_bias") ||
+         name.ends_with(".inv_freq");
+}
+
+// The names that a tensor may be stored under, most usual first.
+std::vector<std::string> stored_names_of(const std::string& name,
+                                         const Architecture& architecture) {
+  const ModuleNames& modules = architecture.names;
+  std::vector<std::string> names = {name};
+  if (name.starts_with(modules.base)) names.push_back(name.substr(modules.base.size()));
+  const std::string head = modules.head + ".weight";
+  if (name == head || (architecture.tied_head && name == modules.embedding + ".weight"))
+    names.insert(names.end(), {head, "lm_head.weight"});
+  for (const std::string& own : std::vector(names)) {
+    for (const auto& [part, stored] : modules.stored_as) {
+      if (const size_t at = own.find(part); at != std::string::npos)
+        names.push_back(std::string(own).replace(at, part.size(), stored));
+    }
+  }
+  return names;
+}
+
+// The names of the matrices that some files have in place of a tensor of all the experts; none for
+// any other tensor.
+std::vector<std::string> parts_of(const std::string& name, const Shape& shape,
+                                  const Architecture& architecture) {
+  if (!is_of_experts(name) || shape.size() != 3 ||
+      architecture.expert_tensors().value().layout != WeightLayout::kOutIn)
+    return {};
+  const std::span projections(architecture.names.of_an_expert);
+  std::vector<std::string> parts;
+  for (int64_t expert = 0; expert < shape[0]; ++expert) {
+    for (const std::string& projection :
+         name.ends_with(kExpertsInput) ? projections.first(2) : projections.last(1))
+      parts.push_back(
+          formatted("{}.{}.{}.weight", name.substr(0, name.rfind('.')), expert, projection));
+  }
+  return parts;
+}
+
+using SlicesByName = std::map<std::string, std::vector<StoredSlice>>;
+
+// By the first of its names that the files have, whole or in parts.
+ExportedTensor stored_form_of(const TensorSpec& tensor, const SlicesByName& stored,
+                              const Architecture& architecture) {
+  for (const std::string& name : stored_names_of(tensor.name, architecture)) {
+    ExportedTensor form{tensor.name, tensor.shape, name};
+    if (stored.contains(name)) return form;
+    form.stored_parts = parts_of(name, tensor.shape, architecture);
+    if (std::ranges::any_of(form.stored_parts,
+                            [&](const std::string& part) { return stored.contains(part); }))
+      return form;
+  }
+  return {tensor.name, tensor.shape, tensor.name};
+}
+
+std::vector<StoredSlice> take_slices(SlicesByName& unused, const TensorEntry& entry,
+                                     const Path& origin) {
+  const auto found = unused.find(entry.name);
+  if (found == unused.end() || found->second[0].foreign) {
+    throw InputError(
+        "{}: the tensor {} is missing, or is not floating-point. Check that config.json "
+        "belongs to these weights",
+        origin.string(), entry.name);
+  }
+  if (const StoredSlice& any = found->second[0]; any.slice.shape != entry.shape) {
+    throw InputError(
+        "{}: the tensor {} has the shape {}, but config.json implies {}. Check that it belongs "
+        "to these weights",
+        any.file->path().string(), entry.name, describe(any.slice.shape), describe(entry.shape));
+  }
+  return std::move(unused.extract(found).mapped());
+}
+
+std::vector<StoredSlice> list_pickled_tensors(const Path& path) {
+  const TorchFile file(path);
+  std::vector<StoredSlice> tensors;
+  for (const auto& [name, tensor] : file.root().entries) {
+    if (is_derived_buffer(name->text)) continue;
+    if (TorchFile::is_floating_point(*tensor) || TorchFile::is_integral(*tensor))
+      tensors.push_back(file.locate(*tensor, name->text));
+  }
+  return tensors;
+}
+
+const WeightsFormat* format_in(const Path& folder) {
+  const auto* format = std::ranges::find_if(kWeightsFormats, [&](const WeightsFormat& names) {
+    return exists(folder / names.file) || exists(folder / names.index);
+  });
+  return format == kWeightsFormats.end() ? nullptr : format;
+}
+
+}  // namespace
+
+std::vector<std::string> files_in_index(const Path& index_file) {
+  const Json index = read_json_object(index_file);
+  std::set<std::string> files;
+  reading_json(index_file, [&] {
+    for (const auto& [tensor, file] : index.at("weight_map").items()) {
+      if (!is_inside_folder(file.get<std::string>())) {
+        throw InputError(
+            "{} puts the tensor {} in {}, outside the model's folder; it must name a file inside",
+            index_file.string(), tensor, excerpt(file));
+      }
+      files.insert(file.get<std::string>());
+    }
+  });
+  return {files.begin(), files.end()};
+}
+
+bool has_stored_tensors(const Path& folder) { return format_in(folder) != nullptr; }
+
+std::vector<StoredSlice> list_tensors_in(const Path& file) {
+  if (file.extension() == ".bin") return list_pickled_tensors(file);
+  const auto opened = std::make_shared<File>(File::open_for_reading(file));
+  std::vector<StoredSlice> tensors;
+  for (const TensorEntry& entry : read_safetensors_header(*opened).tensors) {
+    tensors.push_back({Slice::whole(entry.name, entry.shape), entry.dtype.value_or(DType::kFp32),
+                       opened, entry.offset});
+    if (!entry.dtype) tensors.back().foreign = entry.foreign;
+  }
+  return tensors;
+}
+
+std::vector<StoredSlice> list_stored_tensors(const Path& folder) {
+  const WeightsFormat* format = format_in(folder);
+  if (format == nullptr) {
+    throw InputError(
+        "{} has no {} or {}, and no index of their shards. Save the model's weights there, or "
+        "start from random ones with --from-scratch",
+        folder.string(), kWeightsFormats[0].file, kWeightsFormats[1].file);
+  }
+  if (exists(folder / format->file)) return list_tensors_in(folder / format->file);
+  std::vector<StoredSlice> tensors;
+  std::map<std::string, std::string> file_of_tensor;
+  for (const std::string& name : files_in_index(folder / format->index)) {
+    for (StoredSlice& tensor : list_tensors_in(folder / name)) {
+      if (const auto [other, is_new] = file_of_tensor.emplace(tensor.slice.tensor, name); !is_new) {
+        throw InputError("{}: the tensor {} is in both {} and {}; keep one", folder.string(),
+                         other->first, other->second, name);
+      }
+      tensors.push_back(std::move(tensor));
+    }
+  }
+  return tensors;
+}
+
+bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architecture& architecture) {
+  Architecture untied = architecture;
+  untied.tied_head = false;
+  const auto find = [&](const std::string& module) {
+    const std::vector<std::string> names = stored_names_of(module + ".weight", untied);
+    return std::ranges::find_if(stored, [&](const StoredSlice& tensor) {
+      return !tensor.foreign && std::ranges::count(names, tensor.slice.tensor) > 0;
+    });
+  };
+  const auto embedding = find(architecture.names.embedding);
+  const auto head = find(architecture.names.head);
+  if (embedding == stored.end() || head == stored.end()) return false;
+  if (embedding->slice.shape != head->slice.shape) return true;
+  if (embedding->file == head->file && embedding->offset == head->offset) return false;
+
+  constexpr int64_t kPiece = int64_t{1} << 18;
+  const TensorStore both({*embedding, *head});
+  const auto piece_of = [&](const Slice& whole, int64_t first) {
+    const Slice piece = whole.subslice({first, std::min(first + kPiece, whole.size())});
+    std::vector<float> values(piece.size());
+    both.read(piece, DType::kFp32, values.data());
+    return values;
+  };
+  for (int64_t first = 0; first < head->slice.size(); first += kPiece) {
+    if (piece_of(embedding->slice, first) != piece_of(head->slice, first)) return true;
+  }
+  return false;
+}
+
+PretrainedWeights match_weights(std::vector<StoredSlice> stored,
+                                const std::vector<TensorSpec>& needed,
+                                const Architecture& architecture, const Path& origin, Log& log) {
+  SlicesByName unused;
+  for (StoredSlice& slice : stored) unused[slice.slice.tensor].push_back(std::move(slice));
+
+  std::vector<StoredSlice> matched;
+  std::vector<ExportedTensor> tensors;
+  for (const TensorSpec& tensor : needed) {
+    ExportedTensor& form = tensors.emplace_back(stored_form_of(tensor, unused, architecture));
+    int64_t first = 0;
+    for (const TensorEntry& entry : form.entries()) {
+      for (StoredSlice& part : take_slices(unused, entry, origin)) {
+        form.dtype = part.dtype;
+        std::tie(part.slice.tensor, part.slice.shape) = std::tie(tensor.name, tensor.shape);
+        part.slice.box.offset += first;
+        matched.push_back(std::move(part));
+      }
+      first += element_count(entry.shape);
+    }
+    // A copy under another name, such as that of a tied head, would not follow the training.
+    for (const std::string& other : stored_names_of(tensor.name, architecture)) unused.erase(other);
+  }
+
+  std::vector<PassThroughTensor> carried;
+  for (auto& [name, slices] : unused) {
+    if (!is_derived_buffer(name)) carried.push_back({std::move(slices)});
+  }
+  if (!carried.empty()) {
+    log.note(
+        formatted("{} has {} {}, such as {}; a whole model that is written keeps them unchanged",
+                  origin.string(), counted(std::ssize(carried), "tensor"),
+                  architecture.names.wrapped ? "outside its language model"
+                                             : "that config.json gives no place",
+                  carried[0].entry().name));
+  }
+  return {TensorStore(std::move(matched)), std::move(tensors), std::move(carried)};
+}
+
+ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture) {
+  ExportedTensor form{tensor.name, tensor.shape, tensor.name};
+  const std::string& mixture = architecture.names.saved_moe;
+  constexpr std::string_view kOwn = ".mlp.";
+  const size_t at = tensor.name.find(kOwn);
+  if (mixture.empty() || at == std::string::npos) return form;
+  form.stored_name.replace(at, kOwn.size(), formatted(".{}.", mixture));
+  form.stored_parts = parts_of(form.stored_name, tensor.shape, architecture);
+  return form;
+}
+
+std::string fingerprint_of(const PretrainedWeights& weights) {
+  std::array<float, 256> sample{};
+  Checksum checksum;
+  for (const ExportedTensor& tensor : weights.tensors) {
+    const Slice whole = Slice::whole(tensor.name, tensor.shape);
+    const int64_t count = std::min(whole.size(), std::ssize(sample));
+    weights.store.read(whole.subslice(Range{0, count}.shifted((whole.size() - count) / 2)),
+                       DType::kFp32, sample.data());
+    checksum.add(sample.data(), count * sizeof(float));
+  }
+  return checksum.hex();
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,56 @@
+// Reading the weights of a Hugging Face folder.
+#pragma once
+
+#include <array>
+
+#include "checkpoint/export/export.h"
+#include "models/language_model.h"
+#include "zerotrain/observer.h"
+
+namespace zerotrain {
+
+constexpr const char* kSafetensorsFile = "model.safetensors";
+constexpr const char* kSafetensorsIndex = "model.safetensors.index.json";
+
+struct WeightsFormat {
+  const char* file;
+  const char* index;  // of the shards, where there are several
+};
+
+// In the order of preference.
+inline constexpr auto kWeightsFormats = std::to_array<WeightsFormat>(
+    {{kSafetensorsFile, kSafetensorsIndex}, {"pytorch_model.bin", "pytorch_model.bin.index.json"}});
+
+// The files that an index lists. Throws InputError for one outside the index's folder.
+std::vector<std::string> files_in_index(const Path& index_file);
+
+bool has_stored_tensors(const Path& folder);
+
+// Every tensor in a safetensors or .bin file, or in a folder's. They read only
+// headers.
+std::vector<StoredSlice> list_tensors_in(const Path& file);
+std::vector<StoredSlice> list_stored_tensors(const Path& folder);
+
+struct PretrainedWeights {
+  TensorStore store;                    // under the model's own names
+  std::vector<ExportedTensor> tensors;  // as the files have them
+  std::vector<PassThroughTensor> carried;
+};
+
+// Whether the files hold the embedding and a head that differs from it. As in transformers, they
+// are then not tied, whatever the config says.
+bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architecture& architecture);
+
+// Finds each tensor that the model needs among those stored at `origin`. Throws InputError for one
+// that is missing or has another shape, and notes those left over.
+PretrainedWeights match_weights(std::vector<StoredSlice> stored,
+                                const std::vector<TensorSpec>& needed,
+                                const Architecture& architecture, const Path& origin, Log& log);
+
+// Under the names that transformers' save_pretrained gives it.
+ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture);
+
+// Tells one model's weights from another's of the same shape, by a sample of each tensor.
+std::string fingerprint_of(const PretrainedWeights& weights);
+
+}  // namespace zerotrain

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "checkpoint/saving/manifest.h"
+
+namespace zerotrain {
+
+// A checkpoint on disk, for reading on any layout. What is wrong with it is a DamagedCheckpoint
+// that names the file.
+class Checkpoint {
+ public:
+  static bool is_at(const Path& folder) { return exists(folder / kManifestFile); }
+
+  // Reads the manifest only.
+  explicit Checkpoint(Path folder);
+
+  const Path& folder() const { return folder_; }
+  const Manifest& manifest() const { return manifest_; }
+  // Holds the model's config.json and tokenizer.
+  Path model_folder() const { return folder_ / "model"; }
+
+  // Checks that every file is there, has its size, and is from this save. Reads only headers.
+  void check_files() const;
+
+  // Also checks every byte, of the model's files and of one kind of state or all. The ranks of a
+  // job can divide this among themselves.
+  void verify(
+      std::optional<StateKind> only = std::nullopt, int part = 0, int parts = 1,
+      const std::function<void()>& progress = [] {}) const;
+
+  // Throws InputError unless the weights that it was trained from had this fingerprint.
+  void check_base(const std::string& fingerprint, const std::string& base_name) const;
+
+  // These open only the files of that kind.
+  std::vector<StoredSlice> slices(StateKind kind) const;
+  TensorStore open(StateKind kind) const { return TensorStore(slices(kind)); }
+
+ private:
+  std::shared_ptr<const File> open_file(const FileRecord& record) const;
+  std::vector<StoredSlice> slices_in(const FileRecord& record) const;
+
+  Path folder_;
+  Manifest manifest_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,108 @@
+#include "data/batching/batch_plan.h"
+
+#include <bit>
+
+#include "core/random.h"
+
+namespace zerotrain {
+namespace {
+
+// A Feistel network permutes the numbers of twice `half` bits, and is applied again while its
+// result is not below `count`. So an order of any length takes no memory. Checkpoints rely on these
+// very results.
+int64_t permuted(int64_t place, uint64_t count, const KeyedRandom& random) {
+  constexpr int kRounds = 8;
+  const int half = std::max(4, static_cast<int>(std::bit_width(count) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half) - 1;
+  auto number = static_cast<uint64_t>(place);
+  do {
+    for (int round = 0; round < kRounds; ++round) {
+      const uint64_t low = number & mask;
+      number = low << half | ((number >> half ^ random.bits(low * kRounds + round)) & mask);
+    }
+  } while (number >= count);
+  return static_cast<int64_t>(number);
+}
+
+}  // namespace
+
+BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
+                     std::optional<uint64_t> shuffle_seed)
+    : dataset_(dataset),
+      shape_(grouping.shape),
+      step_samples_(grouping.step_samples()),
+      bounds_(grouping.bounds),
+      width_(width),
+      shuffle_seed_(shuffle_seed) {}
+
+// In a mixture each source goes through its own samples, as often as its quota takes.
+int64_t BatchPlan::sample_at(DataPosition position) const {
+  const auto shuffled = [&](int64_t place, int64_t count, std::string_view what, int64_t turn) {
+    return shuffle_seed_ ? permuted(place, count, KeyedRandom(*shuffle_seed_).with(what).with(turn))
+                         : place;
+  };
+  int64_t place = shuffled(position.sample, dataset_.size(), "shuffle", position.epoch);
+  const std::vector<int64_t>& quotas = dataset_.quotas();
+  if (quotas.empty()) return place;
+  size_t source = 0;
+  while (place >= quotas[source]) place -= quotas[source++];
+  const Range own = dataset_.samples_of_source(source);
+  const auto [turn, in_turn] = std::div(position.epoch * quotas[source] + place, own.size());
+  return own.begin + shuffled(in_turn, own.size(), formatted("source {}", source), turn);
+}
+
+// A token meets about 12 times the squared width in a layer's weights, and the width for each token
+// of its sequence in attention.
+Load BatchPlan::load_of(const SampleSize& size) const {
+  return {size.tokens, static_cast<double>(12 * width_) * static_cast<double>(size.tokens) +
+                           static_cast<double>(size.squared_lengths)};
+}
+
+std::vector<Share> BatchPlan::micro_batches_of(int64_t samples) const {
+  std::vector<Share> shares(round_up(ceil_div(samples, shape_.micro_batch), shape_.data_ranks));
+  for (int64_t i = 0; i < samples; ++i) shares[i / shape_.micro_batch].push_back(i);
+  return shares;
+}
+
+std::vector<int64_t> BatchPlan::take(DataPosition& position) const {
+  std::vector<int64_t> samples(std::min(step_samples_, dataset_.size() - position.sample));
+  for (int64_t& sample : samples) {
+    sample = sample_at(position);
+    ++position.sample;
+  }
+  if (position.sample == dataset_.size()) position = {position.epoch + 1, 0};
+  return samples;
+}
+
+StepData BatchPlan::distribute(std::span<const int64_t> samples, int data_rank,
+                               const BatchMaker& make) const {
+  StepData step;
+  std::vector<Load> loads;
+  for (const int64_t sample : samples) {
+    step += dataset_.size_of_sample(sample);
+    loads.push_back(load_of(dataset_.size_of_sample(sample)));
+  }
+  const auto batch_of = [&](const Share& share) {
+    std::vector<Sequence> sequences;
+    std::vector<int64_t> own;
+    for (const int64_t place : share) {
+      int64_t number = own.emplace_back(samples[place]);
+      for (Sequence sequence : dataset_[samples[place]]) {
+        sequence.number = std::exchange(number, number + dataset_.size());
+        sequences.push_back(sequence);
+      }
+    }
+    return make(own, sequences);
+  };
+  const std::vector<Share> shares = bounds_.fills()
+                                        ? balance(loads, bounds_.tokens, shape_.data_ranks)
+                                        : micro_batches_of(std::ssize(samples));
+  for (int64_t i = data_rank; i < std::ssize(shares); i += shape_.data_ranks) {
+    step.passes.push_back(bounds_.tiles() ? tiled(shares[i], loads, bounds_.tile_tokens, batch_of)
+                                          : Pass{batch_of(shares[i])});
+  }
+  dataset_.release_pages();
+  return step;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,70 @@
+// Which samples each step takes. It depends on the data and the seed alone, so every layout trains
+// on the same global batches.
+#pragma once
+
+#include "data/batching/passes.h"
+#include "data/dataset.h"
+
+namespace zerotrain {
+
+struct DataPosition {
+  int64_t epoch = 0;
+  int64_t sample = 0;  // how many of the epoch's samples have been taken
+};
+
+struct BatchShape {
+  int64_t micro_batch = 1;
+  int64_t accumulation = 1;
+  int64_t data_ranks = 1;
+
+  int64_t global_batch() const { return micro_batch * accumulation * data_ranks; }
+  bool operator==(const BatchShape&) const = default;
+};
+
+// How a step's samples reach the ranks.
+struct Grouping {
+  BatchShape shape;
+  PassBounds bounds;
+  std::optional<int64_t> samples;  // in a step, which need not fill the shape
+
+  int64_t step_samples() const { return samples.value_or(shape.global_batch()); }
+};
+
+// One rank's part of a step, and the totals over all ranks.
+struct StepData : SampleSize {
+  std::vector<Pass> passes;  // equally many on every rank
+};
+
+// From the numbers of some samples, and their sequences.
+using BatchMaker =
+    std::function<Batch(std::span<const int64_t> samples, std::span<const Sequence> sequences)>;
+
+class BatchPlan {
+ public:
+  // Without a seed, samples come in the order of the files. The model's `width` tells how much more
+  // a long sample costs than its tokens would.
+  BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
+            std::optional<uint64_t> shuffle_seed);
+
+  const Dataset& dataset() const { return dataset_; }
+  int64_t steps_per_epoch() const { return ceil_div(dataset_.size(), step_samples_); }
+
+  // The samples of the step at `position`, which it moves on. An epoch's last step may be short.
+  std::vector<int64_t> take(DataPosition& position) const;
+  StepData distribute(std::span<const int64_t> samples, int data_rank,
+                      const BatchMaker& make) const;
+
+ private:
+  int64_t sample_at(DataPosition position) const;
+  Load load_of(const SampleSize& size) const;
+  std::vector<Share> micro_batches_of(int64_t samples) const;
+
+  const Dataset& dataset_;
+  BatchShape shape_;
+  int64_t step_samples_;
+  PassBounds bounds_;
+  int64_t width_;
+  std::optional<uint64_t> shuffle_seed_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,31 @@
+// A chat that is being held with a model.
+#pragma once
+
+#include "text/chat/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace zerotrain {
+
+// It keeps the tokenizer by reference. Throws InputError.
+class Dialogue {
+ public:
+  Dialogue(const ChatTemplateOptions& options, const Tokenizer& tokenizer,
+           const std::optional<std::string>& system);
+
+  // The token with which the template ends an assistant's turn.
+  std::optional<int32_t> end_of_turn() const;
+
+  // Adds a user's message, and returns the prompt for its answer.
+  TokenIds ask(const std::string& message);
+  void add_answer(std::string_view text);
+
+ private:
+  void add(const char* role, std::string_view text);
+
+  ChatTemplate format_;
+  const Tokenizer& tokenizer_;
+  std::optional<std::string> system_;
+  jinja::List messages_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,153 @@
+#include "data/encoding/length_fitter.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace zerotrain {
+namespace {
+
+SampleSize size_of(std::span<const Sequence> sequences) {
+  SampleSize size;
+  for (const Sequence& sequence : sequences)
+    size += {1, std::ssize(sequence.tokens), sequence.target_count()};
+  return size;
+}
+
+bool have_equal_tokens(const Sequence& a, const Sequence& b) {
+  return std::ranges::equal(a.tokens, b.tokens);
+}
+
+}  // namespace
+
+void LengthFitter::add(const Record& record, const EncodedRecord& encoded,
+                       const std::string& file) {
+  if (encoded.shape == EncodedRecord::Shape::kNone) return;
+  if (encoded.shape == EncodedRecord::Shape::kText)
+    return add_text(record, encoded.sequences.front().tokens, encoded.start_tokens);
+
+  ++provenance_.records;
+  if (!provenance_.end_of_turn) provenance_.end_of_turn = encoded.end_of_turn;
+  if (!provenance_.end_of_call) provenance_.end_of_call = encoded.end_of_call;
+  if (encoded.closed_by_us) ++provenance_.closed_chats;
+  if (encoded.dated) provenance_.clock = options_.clock;
+
+  std::vector<Sequence> sequences;
+  int64_t longest = 0;
+  int64_t together = 0;
+  for (const auto& [tokens, labels] : encoded.sequences) {
+    sequences.push_back({tokens, labels});
+    ++provenance_.lengths[std::ssize(tokens)];
+    longest = std::max(longest, std::ssize(tokens));
+    together += std::ssize(tokens);
+  }
+  const bool one_sample = encoded.shape == EncodedRecord::Shape::kPack && !options_.packing &&
+                          together <= options_.max_length;
+  provenance_.add_whole({file, record.line, one_sample ? together : longest});
+  if (one_sample) return write(sequences);
+  if (encoded.shape == EncodedRecord::Shape::kPair)
+    return add_pair(sequences, encoded.chosen_sequences);
+  for (const Sequence& sequence : sequences) add_whole(sequence);
+}
+
+// Every sample begins with the text's start tokens, as every prompt will at inference.
+void LengthFitter::add_text(const Record& record, const TokenIds& tokens, size_t start_tokens) {
+  const auto count_record = [&](int64_t length) {
+    ++provenance_.records;
+    ++provenance_.lengths[length];
+  };
+  // A file that is all one text has no records, so each of its samples counts as one.
+  const bool is_record = record.kind == Record::Kind::kJson;
+  if (is_record) count_record(std::ssize(tokens));
+  provenance_.has_text = true;
+
+  text_.insert(text_.end(), tokens.begin(), tokens.end());
+  const std::span start =
+      std::span(text_).first(std::min<size_t>(start_tokens, options_.window - 1));
+  const size_t room = options_.window - start.size();
+  std::span rest = std::span(text_).subspan(start.size());
+  for (TokenIds window; rest.size() >= (record.last ? 1 : room);) {
+    const std::span part = rest.first(std::min(rest.size(), room));
+    window.assign(start.begin(), start.end());
+    window.insert(window.end(), part.begin(), part.end());
+    if (is_record || options_.selection.has_all() ||
+        options_.selection.has(std::stoull(
+            Checksum().add(window.data(), std::span(window).size_bytes()).hex(), nullptr, 16))) {
+      if (!is_record) count_record(std::ssize(window));
+      const Sequence sequence{window, window};
+      write({&sequence, 1});
+    }
+    rest = rest.subspan(part.size());
+  }
+  text_.erase(text_.begin() + (record.last ? 0 : std::ssize(start)),
+              text_.end() - std::ssize(rest));
+}
+
+void LengthFitter::add_whole(Sequence sequence) {
+  if (std::ssize(sequence.tokens) <= options_.max_length) return write({&sequence, 1});
+  const bool cuts = options_.too_long == TooLong::kCut;
+  const size_t length = cuts ? options_.max_length : 0;
+  const Sequence kept{sequence.tokens.first(length), sequence.labels.first(length)};
+  LeftOut& left_out = provenance_.left_out;
+  ++(cuts ? left_out.cut_samples : left_out.dropped_samples);
+  left_out.tokens += std::ssize(sequence.tokens) - std::ssize(kept.tokens);
+  left_out.target_tokens += sequence.target_count() - (cuts ? kept.target_count() : 0);
+  if (cuts) write({&kept, 1});
+}
+
+// A pair stays whole or goes whole. It needs a target on both sides, and sides that differ.
+void LengthFitter::add_pair(std::span<const Sequence> pair, size_t chosen_sequences) {
+  std::vector<Sequence> kept;
+  for (const Sequence& sequence : pair) {
+    const size_t length = std::min<size_t>(sequence.tokens.size(), options_.max_length);
+    kept.push_back({sequence.tokens.first(length), sequence.labels.first(length)});
+  }
+  const std::span chosen = std::span(kept).first(chosen_sequences);
+  const std::span rejected = std::span(kept).subspan(chosen_sequences);
+  const SampleSize whole = size_of(pair);
+  const bool is_cut = size_of(kept).tokens < whole.tokens;
+  const bool has_targets = size_of(chosen).targets > 0 && size_of(rejected).targets > 0;
+  const bool is_usable = has_targets && (!is_cut || options_.too_long == TooLong::kCut);
+  const bool is_equal = is_usable && std::ranges::equal(chosen, rejected, have_equal_tokens);
+  const bool stays = is_usable && !is_equal;
+  if (stays) writer_.add(kept, chosen_sequences);
+  if (is_equal) ++provenance_.equal_pairs;
+  if (!is_cut) {
+    provenance_.untrained += has_targets ? 0 : whole.sequences;
+    return;
+  }
+  const SampleSize written = stays ? size_of(kept) : SampleSize();
+  LeftOut& left_out = provenance_.left_out;
+  (stays ? left_out.cut_samples : left_out.dropped_samples) += whole.sequences;
+  left_out.tokens += whole.tokens - written.tokens;
+  left_out.target_tokens += whole.targets - written.targets;
+}
+
+void LengthFitter::end_source() {
+  packer_.flush();
+  provenance_.source_ends.push_back(writer_.samples());
+}
+
+void LengthFitter::write(std::span<const Sequence> sample) {
+  for (const Sequence& sequence : sample) {
+    if (sequence.target_count() == 0) ++provenance_.untrained;
+    if (options_.packing) packer_.add(sequence);
+  }
+  if (!options_.packing) writer_.add(sample);
+}
+
+void LengthFitter::finish() {
+  const int64_t limit = options_.max_length;
+  if (const std::optional<std::string> records = provenance_.describe_longer_than(limit);
+      records && options_.too_long == TooLong::kRefuse) {
+    throw InputError(
+        "{}. That is past the model's context. --seq-len {} or --too-long cut cuts such records, "
+        "and --too-long drop leaves them out{}",
+        *records, limit,
+        options_.may_be_longer ? formatted("; --seq-len {} trains them whole all the same",
+                                           provenance_.longest.front().tokens)
+                               : "");
+  }
+  writer_.finish(provenance_);
+}
+
+}  // namespace zerotrain

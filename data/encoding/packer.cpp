@@ -1,0 +1,35 @@
+#include "data/encoding/packer.h"
+
+namespace zerotrain {
+
+void Packer::add(Sequence sequence) {
+  constexpr int64_t kSamplesAtOnce = 256;
+  constexpr size_t kMostWaiting = 1 << 16;
+  waiting_.emplace_back(std::vector(sequence.tokens.begin(), sequence.tokens.end()),
+                        std::vector(sequence.labels.begin(), sequence.labels.end()));
+  waiting_tokens_ += std::ssize(sequence.tokens);
+  if (waiting_tokens_ >= kSamplesAtOnce * length_ || waiting_.size() == kMostWaiting) flush();
+}
+
+void Packer::flush() {
+  std::ranges::stable_sort(waiting_, std::greater(),
+                           [](const auto& one) { return one.first.size(); });
+  std::vector<std::vector<Sequence>> samples;
+  std::multimap<int64_t, size_t> by_room;
+  for (const auto& [tokens, labels] : waiting_) {
+    auto tightest = by_room.lower_bound(std::ssize(tokens));
+    if (tightest == by_room.end()) {
+      tightest = by_room.emplace(length_, samples.size());
+      samples.emplace_back();
+    }
+    const auto [room, sample] = *tightest;
+    by_room.erase(tightest);
+    by_room.emplace(room - std::ssize(tokens), sample);
+    samples[sample].push_back({tokens, labels});
+  }
+  for (const std::vector<Sequence>& sample : samples) writer_.add(sample);
+  waiting_.clear();
+  waiting_tokens_ = 0;
+}
+
+}  // namespace zerotrain

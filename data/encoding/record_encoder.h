@@ -1,0 +1,54 @@
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "data/encoding/encoded_record.h"
+#include "data/readers/records.h"
+#include "text/chat/chat_template.h"
+#include "text/chat/conversation.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace zerotrain {
+
+// The tokenizer or the chat template cannot be read, which is no fault of the record that needed
+// it.
+class EncoderUnusable : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+// From a record to its tokens and labels. The tokenizer and the chat template are read when the
+// first record needs them. Safe to share between threads.
+class RecordEncoder {
+ public:
+  explicit RecordEncoder(const DataOptions& options) : options_(options) {}
+
+  // Throws InputError with the file and line.
+  EncodedRecord encode(Record record, const std::string& file);
+
+  // Throws InputError if no record so far had one of the options' columns.
+  void check_columns_were_found() const;
+
+ private:
+  EncodedRecord encode_fields(const Record& record, const Json& parsed);
+  EncodedRecord encode_json(const Json& record, std::string_view text);
+  EncodedRecord encode_pair(const Json& record, std::string_view text);
+  EncodedRecord encode_messages(const Conversation& chat);
+  EncodedRecord encode_completion(const std::string& prompt, const std::string& completion);
+  TokenIds encode_text(std::string_view text, bool first = true, bool last = true);
+
+  const Tokenizer& tokenizer();
+  const ChatTemplate& chat_template();
+  std::optional<int32_t> eos_id();
+
+  const DataOptions& options_;
+  std::mutex mutex_;
+  std::optional<Tokenizer> tokenizer_;  // this and the next are set once, under mutex_
+  std::optional<ChatTemplate> chat_template_;
+  std::set<std::string> found_columns_;  // under mutex_
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,3 @@
+zerotrain_layer(blocks
+  SOURCES tensor_spec.cpp
+  USES comm)

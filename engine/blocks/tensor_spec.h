@@ -1,0 +1,18 @@
+#pragma once
+
+#include "zerotrain/block.h"
+
+namespace zerotrain {
+
+// One of the model's named tensors, with its full shape however it is sharded.
+struct TensorSpec {
+  std::string name;
+  Shape shape;
+  Initializer initializer;
+  bool trainable = true;
+};
+
+// Every tensor once, in the order of first use.
+std::vector<TensorSpec> tensors_of(const Model& model);
+
+}  // namespace zerotrain

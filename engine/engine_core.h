@@ -1,0 +1,153 @@
+#pragma once
+
+#include "engine/block_walker.h"
+#include "engine/blocks/tensor_spec.h"
+#include "engine/progress.h"
+#include "engine/schedules.h"
+#include "kernels/attention/choice.h"
+#include "zero/transfer.h"
+#include "zerotrain/engine.h"
+
+namespace zerotrain {
+
+struct EngineOptions {
+  ZeroOptions zero;
+  bool fused_kernels = true;
+  AttentionOptions attention;
+  bool has_experts = false;
+  int64_t accumulators = 0;              // as many as the blocks count in an evaluation
+  bool accumulates_in_training = false;  // and whether they count in training too
+  bool dropout = true;
+  Recompute recompute = Recompute::kNone;
+  int64_t head_rows = 0;
+  CopyHandicap copy_handicap;
+
+  OptimizerOptions optimizer;
+  Schedule schedule;             // none keeps the rate constant
+  double max_gradient_norm = 1;  // 0 turns clipping off
+  LossScaleOptions loss_scale;
+  uint64_t seed = 0;  // for dropout, and the rounding of 16-bit state
+};
+
+// "the loss was nan and the gradient of ... was not finite".
+std::string describe_non_finite(const StepResult& result);
+
+// One rank's part of a ZeRO-sharded model and its optimizer. It owns all that it uses but the job,
+// the device and the mesh, so several engines can live in one process.
+//
+// Construction and every non-const method are collective, and must come from one thread.
+class EngineCore {
+ public:
+  // `model` holds the blocks of this rank's tensor-parallel part.
+  EngineCore(Job& job, Device& device, std::shared_ptr<Mesh> mesh, Model model,
+             EngineOptions options, Log& log);
+  ~EngineCore();
+
+  // Fills one kind of state. The source is asked for this rank's slices only.
+  void load(StateKind kind, const SliceSource& source);
+  // This rank's share of one kind of state of what trains, when every element is to be written
+  // once.
+  std::vector<LocalShard> unique_shards(StateKind kind) const {
+    return optimizer_.unique_shards(kind);
+  }
+
+  EngineProgress progress() const;
+  void restore(const EngineProgress& progress);
+
+  // One optimizer step on the mean loss of `targets`, the count over all ranks and passes. Every
+  // rank has equally many passes. If any rank asks to stop, all learn of it.
+  StepResult step(std::span<const Pass> passes, int64_t targets, bool request_stop = false);
+
+  // A step in parts, for a loss that the caller computes from the last block's outputs. The step's
+  // loss is the sum of all ranks' and micro-batches' over `terms`.
+  Tensors forward(const Batch& batch);
+  void backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch, int64_t micro_batches);
+  StepResult update(int64_t terms, bool request_stop = false);
+
+  // One of the model's tensors, whole, in fp32 on the host. A gradient is there between the last
+  // `backward` and `update`.
+  at::Tensor unsharded_weights(const TensorSpec& tensor);
+  at::Tensor unsharded_gradient(const TensorSpec& tensor);
+
+  // The loss, summed over all ranks and passes.
+  double evaluate(std::span<const Pass> passes);
+
+  // The last block's outputs for each tile, on the device.
+  std::vector<Tensors> infer(const Pass& pass);
+  Tensors infer(const Batch& batch) { return infer(Pass{batch}).front(); }
+
+  // Of the last step or evaluation, summed over the replicas.
+  std::span<const double> accumulators() const;
+
+  at::Device device() const { return device_.aten(); }
+  Mesh& mesh() { return mesh_; }
+  MemoryTracker& memory_tracker() { return memory_tracker_; }
+
+ private:
+  // What the ranks tell each other, once a step.
+  struct Report {
+    double squared_norm = 0;
+    double loss = 0;
+    double peak_memory_bytes = 0;
+    double peak_reserved_bytes = 0;
+    double stop_requested = 0;
+    double issue_order = 0;
+    double out_of_memory = 0;
+  };
+
+  // The micro-batch between `forward` and `backward`. Blocks' closures may refer to the context, so
+  // it does not move.
+  struct Pending {
+    std::unique_ptr<const Batch> batch;
+    BlockContext context;
+    Tensors outputs;
+  };
+
+  // Calls `run`. If LibTorch runs out of memory in it, the error shows the ledger.
+  void explaining_memory(const std::function<void()>& run) const;
+  Batch on_device(const Batch& batch) const;
+  // Inference passes no loss weight.
+  BlockContext context_for(const Batch& batch, std::optional<double> loss_weight, bool counts);
+  // Calls `walk` with the pass on the device.
+  void with_tiles(const Pass& pass, std::optional<double> loss_weight, bool counts,
+                  const std::function<void(Tiles)>& walk);
+  MicroStep micro_step(int64_t index, int64_t count) const;
+  void begin_accumulating();
+  void finish_gradients();
+  void handle_non_finite(StepResult& result);
+  Buffer report_field(size_t byte_offset) const;
+  void add_loss(const at::Tensor& loss);
+  void reduce_accumulators();
+  void defer_out_of_memory();
+  [[noreturn]] void abandon_step(const std::exception_ptr& own_error);
+  Report exchange_reports(bool request_stop);
+
+  int exceptions_in_flight_ = std::uncaught_exceptions();
+  Job& job_;
+  Device& device_;
+  Model model_;
+  EngineOptions options_;
+  Kernels kernels_;
+  Kernels host_kernels_;
+  std::shared_ptr<Mesh> shared_mesh_;
+  Mesh& mesh_ = *shared_mesh_;
+  Layout layout_;
+  MemoryTracker memory_tracker_;
+  OffloadCopier copier_;
+  Weights weights_;
+  Gradients gradients_;
+  ShardedOptimizer optimizer_;
+  BlockWalker walker_;
+  LossScaler scaler_;
+  Buffer reports_;  // one for each rank
+  Buffer reports_on_host_;
+  Buffer accumulators_;
+  Buffer accumulators_on_host_;
+  int64_t step_ = 0;
+  int64_t updates_ = 0;
+  int64_t passes_ = 0;            // of this step
+  int64_t non_finite_steps_ = 0;  // in a row
+  std::unique_ptr<Pending> pending_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,118 @@
+#include "engine/kernel_choice.h"
+
+#include <set>
+
+#include "kernels/experts/grouped.h"
+#include "kernels/kernels.h"
+#include "kernels/self_check.h"
+
+namespace zerotrain {
+namespace {
+
+// A trial is short, and flash needs no plan for each new shape.
+constexpr double kWorthwhileGain = 1.03;
+
+// Ranks may have different cards, and only one of them speaks. So all get each one's warnings.
+struct SharedWarnings : Log {
+  void warning(const std::string& message) override { lines += message + '\n'; }
+
+  void tell(Job& job, Log& log) const {
+    std::set<std::string> told = {""};
+    for (const std::string& of_rank : job.exchange(lines)) {
+      for (const std::string& line : split(of_rank, '\n')) {
+        if (told.insert(line).second) log.warning(line);
+      }
+    }
+  }
+
+  std::string lines;
+};
+
+// Why not, by the first rank that has a reason; empty if none has.
+std::string first_objection(const std::string& own, Job& job) {
+  for (const std::string& reason : job.exchange(own)) {
+    if (!reason.empty()) return reason;
+  }
+  return {};
+}
+
+// It must be right on every rank, and rank 0's clock decides.
+std::string objection_to_cudnn(const AttentionOptions& attention, const Device& gpu, DType dtype,
+                               RaggedAttention ragged, bool decides, Log& log) {
+  if (attention.choice == AttentionChoice::kFlash) return "flash is chosen";
+  if (const auto reason = outside_cudnns_range(attention, ragged)) return *reason;
+  const CudnnTrial trial = try_cudnn(attention, gpu, dtype);
+  if (trial.fault) {
+    if (!attention.forced) log.warning("attention cannot use cuDNN here: " + *trial.fault);
+    return *trial.fault;
+  }
+  const bool is_timed = decides && attention.choice == AttentionChoice::kFaster;
+  return is_timed && trial.gain < kWorthwhileGain ? "it is no faster" : "";
+}
+
+void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attention,
+                              const Device& gpu, DType dtype, Job& job, Log& log) {
+  SharedWarnings warnings;
+  const RaggedAttention ragged =
+      choose_attention(gpu, dtype, attention.head_size, attention.drops, warnings);
+  kernels.ragged_attention[static_cast<size_t>(dtype)] = ragged;
+  if (attention.widest_head > kWidestFlashHead) {
+    kernels.wide_attention =
+        choose_attention(gpu, dtype, attention.widest_head, attention.drops, warnings);
+  }
+  const std::string objection = first_objection(
+      objection_to_cudnn(attention, gpu, dtype, ragged, job.rank() == 0, warnings), job);
+  warnings.tell(job, log);
+  std::string described = describe_attention(ragged, attention);
+  if (attention.widest_head > std::max(attention.head_size, kWidestFlashHead)) {
+    described += formatted(", and for heads of {}, {}", attention.widest_head,
+                           describe_attention(kernels.wide_attention, {}));
+  }
+  if (objection.empty()) {
+    kernels.cudnn_length = attention.equal.value().length;
+    return log.note(formatted("attention uses cuDNN where all samples have {}, and otherwise {}",
+                              counted(kernels.cudnn_length, "token"), described));
+  }
+  if (attention.forced && attention.choice == AttentionChoice::kCudnn)
+    throw InputError("--attention cudnn cannot be had, since {}; give --attention auto", objection);
+  if (attention.forced && ragged != RaggedAttention::kFlash)
+    throw InputError("--attention flash cannot be had on this {} in {}; give --attention auto",
+                     gpu.kind().name, name_of(dtype));
+  log.note("attention uses " + described);
+}
+
+// Elsewhere LibTorch's grouped product is itself a loop.
+bool chooses_grouped_matmul(const Device& gpu, DType dtype, Log& log) {
+  const int major = gpu.kind().major_capability;
+  if (dtype != DType::kBf16 || (major != 9 && major != 10)) return false;
+  const std::optional<std::string> fault = fault_in([&]() -> std::optional<std::string> {
+    if (grouped_matmul_is_right(gpu.aten())) return {};
+    return "it gives wrong answers";
+  });
+  if (fault) log.warning("the experts cannot use LibTorch's grouped product here: " + *fault);
+  return !fault;
+}
+
+}  // namespace
+
+Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
+  SharedWarnings warnings;
+  Kernels kernels = options.fused_kernels ? kernels_for(device, warnings) : reference_kernels();
+  if (!device.kind().gpu) {
+    if (options.attention.forced)
+      throw InputError("--attention is for GPUs; give --attention auto");
+    return kernels;
+  }
+  if (options.has_experts) {
+    kernels.grouped_matmul = chooses_grouped_matmul(device, options.zero.dtype, warnings);
+    log.note(kernels.grouped_matmul ? "each layer's experts are multiplied in one launch"
+                                    : "the experts are multiplied one by one; one launch needs "
+                                      "bf16, and capability 9 or 10");
+  }
+  warnings.tell(job, log);
+  if (options.attention.head_size > 0)
+    choose_attention_kernels(kernels, options.attention, device, options.zero.dtype, job, log);
+  return kernels;
+}
+
+}  // namespace zerotrain

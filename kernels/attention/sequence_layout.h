@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "device/aten.h"
+
+namespace zerotrain {
+
+// Where the sequences of a batch lie. They are packed end to end, with no padding. Sequence i has
+// the queries from query_offsets[i] up to query_offsets[i + 1], and its keys are counted the same
+// way. In training a sequence has as many keys as queries. In generation it has more, because the
+// keys of its earlier tokens come from the KV cache.
+struct SequenceLayout {
+  // Sequences with nothing cached.
+  static SequenceLayout of(std::span<const int64_t> lengths) {
+    SequenceLayout layout;
+    for (const int64_t length : lengths) layout.add(length, length);
+    return layout;
+  }
+
+  void add(int64_t queries, int64_t keys) {
+    query_offsets.push_back(query_offsets.back() + queries);
+    key_offsets.push_back(key_offsets.back() + keys);
+  }
+
+  int64_t count() const { return std::ssize(query_offsets) - 1; }
+  std::vector<int64_t> query_lengths() const { return lengths_between(query_offsets); }
+  std::vector<int64_t> key_lengths() const { return lengths_between(key_offsets); }
+
+  std::vector<int64_t> query_offsets = {0};
+  std::vector<int64_t> key_offsets = {0};
+  // If set, attention keeps here what it has uploaded to a GPU, for the next layer to reuse.
+  std::shared_ptr<Tensors> uploaded;
+
+ private:
+  static std::vector<int64_t> lengths_between(const std::vector<int64_t>& offsets) {
+    std::vector<int64_t> lengths(offsets.size() - 1);
+    for (size_t i = 0; i < lengths.size(); ++i) lengths[i] = offsets[i + 1] - offsets[i];
+    return lengths;
+  }
+};
+
+}  // namespace zerotrain

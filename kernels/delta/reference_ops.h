@@ -1,0 +1,14 @@
+// The twins of the operations of Gated DeltaNet, and what self_check.h runs of them.
+#pragma once
+
+#include "kernels/self_check.h"
+
+namespace zerotrain {
+
+void add_reference_ops_for_delta_net(Kernels& kernels);
+
+Tensors run_convolve(const Kernels& kernels, const Trial& trial);
+Tensors run_convolve_backward(const Kernels& kernels, const Trial& trial);
+Tensors run_invert_triangles(const Kernels& kernels, const Trial& trial);
+
+}  // namespace zerotrain

@@ -1,0 +1,94 @@
+#include "kernels/experts/reference_ops.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/ones_like.h>
+#include <ATen/ops/zeros_like.h>
+
+#include "kernels/array.h"
+#include "kernels/experts/ops.h"
+
+namespace zerotrain {
+namespace {
+
+at::Tensor by_choice(const Routing& op, const void* data, at::ScalarType type) {
+  return view_of(data, type, {op.tokens, op.chosen}, op.logits);
+}
+
+void twin_route(const Routing& op) {
+  const at::Tensor logits = as_fp32(op.logits, {op.tokens, op.experts});
+  const at::Tensor ids =
+      std::get<1>(logits.sort(/*stable=*/true, 1, /*descending=*/true)).narrow(1, 0, op.chosen);
+  by_choice(op, op.ids, at::kLong).copy_(ids);
+  by_choice(op, op.weights, at::kFloat)
+      .copy_(op.renormalizes ? logits.gather(1, ids).softmax(1) : logits.softmax(1).gather(1, ids));
+}
+
+void twin_route_backward(const RoutingBackward& backward) {
+  const Routing& op = backward.forward;
+  const at::Tensor logits = as_fp32(op.logits, {op.tokens, op.experts});
+  const auto by_expert = [&](const at::Tensor& values) {
+    return at::zeros_like(logits).scatter_(1, by_choice(op, op.ids, at::kLong), values);
+  };
+  const at::Tensor weights = by_choice(op, op.weights, at::kFloat);
+  const at::Tensor terms = weights * by_choice(op, backward.d_weights, at::kFloat);
+  const at::Tensor shares = op.renormalizes ? by_expert(weights) : logits.softmax(1);
+  view_of(backward.d_logits, logits.sizes())
+      .copy_(by_expert(terms) - shares * terms.sum(1, /*keepdim=*/true));
+}
+
+void twin_sort_choices(const SortRoutedTokens& op) {
+  const auto longs = [&](const int64_t* data) {
+    return view_of(data, at::kLong, op.choices, op.counts);
+  };
+  const auto [sorted, order] = longs(op.ids).sort(/*stable=*/true, 0, /*descending=*/false);
+  longs(op.sorted_ids).copy_(sorted);
+  longs(op.places).copy_(order.argsort());
+  const at::Tensor counts =
+      sorted.new_zeros({op.experts}).index_add_(0, sorted, at::ones_like(sorted));
+  view_of(op.counts, op.experts).copy_(counts);
+  view_of(op.ends, at::kInt, op.experts, op.counts).copy_(counts.cumsum(0));
+}
+
+at::Tensor places_of(const RoutedRows& op) {
+  return view_of(op.places, at::kLong, op.tokens * op.chosen, op.of_tokens);
+}
+
+// fp32 [tokens, chosen, width].
+at::Tensor by_token(const RoutedRows& op, Array of_choices) {
+  return as_fp32(of_choices, {op.tokens * op.chosen, op.width})
+      .index_select(0, places_of(op))
+      .view({op.tokens, op.chosen, op.width});
+}
+
+at::Tensor weighted(const RoutedRows& op, const at::Tensor& rows) {
+  if (op.weights == nullptr) return rows;
+  return rows * view_of(op.weights, at::kFloat, {op.tokens, op.chosen, 1}, op.of_tokens);
+}
+
+void twin_spread_rows(const SpreadRows& spread) {
+  const RoutedRows& op = spread.rows;
+  const at::Tensor x = as_fp32(op.of_tokens, {op.tokens, 1, op.width}).expand({-1, op.chosen, -1});
+  const at::Tensor out = view_of(op.of_choices, {op.tokens * op.chosen, op.width});
+  out.index_copy_(0, places_of(op), weighted(op, x).flatten(0, 1).to(out.scalar_type()));
+  if (!is_present(spread.others)) return;
+  view_of(spread.dots, at::kFloat, {op.tokens, op.chosen}, op.of_tokens)
+      .copy_((x * by_token(op, spread.others)).sum(2));
+}
+
+void twin_combine_rows(const CombineRows& combine) {
+  const RoutedRows& op = combine.rows;
+  view_of(op.of_tokens, {op.tokens, op.width})
+      .copy_(weighted(op, by_token(op, op.of_choices)).sum(1));
+}
+
+}  // namespace
+
+void add_reference_ops_for_experts(Kernels& kernels) {
+  kernels.route = twin_route;
+  kernels.route_backward = twin_route_backward;
+  kernels.sort_routed_tokens = twin_sort_choices;
+  kernels.spread_rows = twin_spread_rows;
+  kernels.combine_rows = twin_combine_rows;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,16 @@
+// The twins of the operations of experts, and what self_check.h runs of them.
+#pragma once
+
+#include "kernels/self_check.h"
+
+namespace zerotrain {
+
+void add_reference_ops_for_experts(Kernels& kernels);
+
+Tensors run_route(const Kernels& kernels, const Trial& trial);
+Tensors run_route_backward(const Kernels& kernels, const Trial& trial);
+Tensors run_sort_choices(const Kernels& kernels, const Trial& trial);
+Tensors run_spread_rows(const Kernels& kernels, const Trial& trial);
+Tensors run_combine_rows(const Kernels& kernels, const Trial& trial);
+
+}  // namespace zerotrain

@@ -1,0 +1,102 @@
+// The parts that blocks are made of. Each declares its parameters when it is built, and remembers
+// where to find them among the block's weights.
+#pragma once
+
+#include "kernels/dropout.h"
+#include "kernels/linear.h"
+#include "kernels/norm.h"
+#include "models/cost.h"
+#include "models/forward_context.h"
+#include "models/lora/tuning_plan.h"
+#include "models/parallel/tensor_parallel_plan.h"
+#include "models/spec/architecture.h"
+
+namespace zerotrain {
+
+// What all blocks of one model are built from.
+struct Blueprint {
+  const Architecture& architecture;
+  TensorParallelPlan& plan;
+  TuningPlan& tuning;
+};
+
+class ParameterList {
+ public:
+  // A parameter's place among the weights. The default is none.
+  class Handle {
+   public:
+    at::Tensor in(const Tensors& weights) const { return index_ ? weights[*index_] : at::Tensor(); }
+    explicit operator bool() const { return index_.has_value(); }
+
+   private:
+    friend class ParameterList;
+    std::optional<size_t> index_;
+  };
+
+  Handle add(Parameter parameter);
+  std::span<const Parameter> all() const { return parameters_; }
+
+ private:
+  std::vector<Parameter> parameters_;
+};
+
+// A place in the model where dropout is applied.
+class DropoutSite {
+ public:
+  DropoutSite() = default;
+  // `first` is the number of this rank's first column or head.
+  DropoutSite(double rate, std::string_view name, int64_t first = 0);
+
+  explicit operator bool() const { return rate_ > 0; }
+  // Its rate is 0 outside training.
+  Dropout in(const ForwardContext& context) const;
+  at::Tensor operator()(const at::Tensor& x, const ForwardContext& context) const {
+    return drop(context.kernels, x, in(context));
+  }
+
+ private:
+  double rate_ = 0;
+  uint64_t key_ = 0;
+  int64_t first_ = 0;
+};
+
+class Norm {
+ public:
+  struct Spec {
+    std::string module;
+    int64_t width = 0;
+    Replication replication;
+    std::optional<double> weight_offset;  // in place of the model's
+    const char* suffix = ".weight";
+  };
+
+  Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
+  // Of the hidden states.
+  Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module);
+
+  const NormSettings& settings() const { return settings_; }
+  at::Tensor weight_in(const Tensors& weights) const { return weight_.in(weights); }
+
+  // Of x + addend.
+  Normalized operator()(const Tensors& weights, const at::Tensor& x, const Addend& addend,
+                        const ForwardContext& context) const;
+  // Its result as the input of a projection.
+  Features features_of(const Normalized& normalized, const Tensors& weights,
+                       const ForwardContext& context) const;
+
+ private:
+  NormSettings settings_;
+  ParameterList::Handle weight_;
+  ParameterList::Handle bias_;
+};
+
+// None if `module` is empty.
+std::optional<Norm> norm_in_layer(const Blueprint& blueprint, ParameterList& parameters,
+                                  int64_t layer, const std::string& module);
+
+inline at::Tensor normalized_if(const std::optional<Norm>& norm, const Tensors& weights,
+                                const at::Tensor& x, const ForwardContext& context) {
+  return norm ? (*norm)(weights, x, {}, context).out : x;
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,111 @@
+#include "models/parallel/tensor_parallel_plan.h"
+
+#include <array>
+
+#include "core/error.h"
+
+namespace zerotrain {
+namespace {
+
+constexpr std::string_view kSection = "tensor_parallel.partition_config";
+
+std::string_view name_of(Split split) {
+  constexpr std::array kNames = {"skip", "column", "row"};
+  return kNames.at(static_cast<size_t>(split));
+}
+
+}  // namespace
+
+TensorParallelPlan::TensorParallelPlan(TensorParallelism options) : options_(std::move(options)) {
+  for (const PartitionRule& rule : options_.rules) {
+    rules_.push_back({rule, Regex(rule.pattern, kSection)});
+  }
+}
+
+Split TensorParallelPlan::decide(const Weight& weight) {
+  const Rule* first = nullptr;
+  for (Rule& rule : rules_) {
+    if (std::ranges::any_of(weight.names,
+                            [&](const auto& name) { return rule.regex.matches_start_of(name); })) {
+      rule.matched = true;
+      if (first == nullptr) first = &rule;
+    }
+  }
+  if (first == nullptr) return options_.split_unmatched ? weight.split : Split::kNone;
+  if (first->split != Split::kNone && first->split != weight.split) {
+    throw InputError(
+        "{}: the pattern \"{}\" asks for a {} split of {}, which its block cannot compute; use {}",
+        kSection, first->pattern, name_of(first->split), weight.names.front(),
+        weight.split == Split::kNone ? "skip" : formatted("{} or skip", name_of(weight.split)));
+  }
+  return first->split;
+}
+
+bool TensorParallelPlan::splits(const std::vector<Weight>& weights) {
+  if (example_name_.empty() && weights.size() > 1) example_name_ = weights.front().names.front();
+  const Weight* split = nullptr;
+  const Weight* whole = nullptr;
+  for (const Weight& weight : weights) (decide(weight) == Split::kNone ? whole : split) = &weight;
+  if (split != nullptr && whole != nullptr) {
+    throw InputError(
+        "{}: {} is split but {} is not, and their block needs both or neither; give the second a "
+        "{} split",
+        kSection, split->names.front(), whole->names.front(), name_of(whole->split));
+  }
+  return split != nullptr && options_.size > 1;
+}
+
+Range TensorParallelPlan::share_evenly(int64_t total, std::string_view what) const {
+  if (total < options_.size) {
+    throw InputError(
+        "tensor_parallel.autotp_size is {}, but the model's {} is only {}; use at most that",
+        options_.size, what, total);
+  }
+  return even_share(total, options_.size, options_.rank);
+}
+
+Range TensorParallelPlan::share(int64_t total, std::string_view what) const {
+  const int64_t grain = total / options_.grain >= options_.size ? options_.grain : 1;
+  Range part = share_evenly(total / grain, what).scaled(grain);
+  if (options_.rank == options_.size - 1) part.end = total;
+  return part;
+}
+
+HeadShare TensorParallelPlan::share_heads(int64_t heads, int64_t kv_heads) const {
+  if (heads < options_.size) {
+    throw InputError("tensor_parallel.autotp_size is {}, but the model has only {}; use at most {}",
+                     options_.size, counted(heads, "attention head"), heads);
+  }
+  const int64_t group = heads / kv_heads;
+  if (kv_heads >= options_.size) {
+    const Range key_value = even_share(kv_heads, options_.size, options_.rank);
+    return {key_value.scaled(group), key_value};
+  }
+  // The ranks are dealt out to the key-value heads, and divide each one's query heads.
+  int64_t head = 0;
+  while (even_share(options_.size, kv_heads, head).end <= options_.rank) ++head;
+  const Range ranks = even_share(options_.size, kv_heads, head);
+  return {even_share(group, ranks.size(), options_.rank - ranks.begin).shifted(head * group),
+          {head, head + 1},
+          {.sets = static_cast<int>(kv_heads),
+           .set = static_cast<int>(head),
+           .primary = options_.rank == ranks.begin,
+           .partial_gradient = true}};
+}
+
+Replication TensorParallelPlan::replicated() const {
+  return options_.size == 1 ? Replication{} : Replication{.sets = 1, .primary = options_.rank == 0};
+}
+
+void TensorParallelPlan::check_every_rule_matched() const {
+  for (const Rule& rule : rules_) {
+    if (!rule.matched) {
+      throw InputError(
+          "{}: the pattern \"{}\" matches no weight. Patterns are matched from the start of "
+          "a full name, such as {}",
+          kSection, rule.pattern, example_name_);
+    }
+  }
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,35 @@
+#include "models/spec/architecture.h"
+
+#include <span>
+
+namespace zerotrain {
+
+std::vector<SublayerTraits> Architecture::traits(int64_t layer_count) const {
+  std::vector<SublayerTraits> all;
+  for (const LayerSpec& layer : std::span(layers).first(layer_count)) {
+    for (const SublayerSpec& sublayer : layer.sublayers)
+      all.push_back(sublayer.traits(hidden_size));
+  }
+  return all;
+}
+
+std::optional<ExpertTensors> Architecture::expert_tensors() const {
+  for (const LayerSpec& layer : layers) {
+    for (const SublayerSpec& sublayer : layer.sublayers) {
+      if (const auto experts = sublayer.traits(hidden_size).experts) return experts;
+    }
+  }
+  return std::nullopt;
+}
+
+void Architecture::grow_vocabulary(int64_t size) {
+  vocabulary = std::max(vocabulary, size);
+  const auto grow = [=](auto& spec) {
+    if constexpr (requires { spec.grow_vocabulary(size); }) spec.grow_vocabulary(size);
+  };
+  for (LayerSpec& layer : layers) {
+    for (SublayerSpec& sublayer : layer.sublayers) std::visit(grow, sublayer.kind);
+  }
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,94 @@
+// What tells one decoder-only language model from another. A family (families/) fills this in from
+// a config.json, and the same blocks serve them all.
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "core/file.h"
+#include "models/spec/layer_spec.h"
+
+namespace zerotrain {
+
+// The modules' names in transformers. Those inside a layer follow "<layers>.<index>.".
+struct ModuleNames {
+  std::string of_layer(int64_t index) const { return layers + '.' + std::to_string(index) + '.'; }
+
+  std::string base;  // a prefix of all but the head, which some files leave out
+  std::string embedding;
+  std::string positions;  // empty with rotary positions
+  std::string layers;
+  std::string final_norm;
+  std::string head = "lm_head";
+  bool wrapped = false;  // they lie beside other modules, such as a vision tower's
+  // A part of a name, and what some files have in its place.
+  std::vector<std::pair<std::string, std::string>> stored_as;
+  // Of the gate, up and down projections, in files that have a module for each expert.
+  std::array<std::string, 3> of_an_expert = {"gate_proj", "up_proj", "down_proj"};
+  // What save_pretrained calls the layers' "mlp", in a family where it writes such files.
+  std::string saved_moe;
+};
+
+struct Rope {
+  std::vector<float> frequencies;  // one for each pair of a head's rotated features
+  double amplitude = 1;
+  // LongRoPE turns the whole of a sequence by other frequencies, if it is longer than this.
+  std::optional<int64_t> short_context;
+  std::vector<float> long_frequencies;
+};
+
+struct DropoutRates {
+  double embedding = 0;
+  double attention = 0;  // of its weights
+  double residual = 0;   // of what the attention and the MLP add
+
+  bool any() const { return embedding > 0 || attention > 0 || residual > 0; }
+};
+
+struct Architecture {
+  int64_t depth() const { return std::ssize(layers); }
+  // The traits of the sublayers of the first `layer_count` layers, in order.
+  std::vector<SublayerTraits> traits(int64_t layer_count) const;
+  std::vector<SublayerTraits> traits() const { return traits(depth()); }
+  // All MoE layers of a model name and lay out their experts alike. Nothing for a dense model.
+  std::optional<ExpertTensors> expert_tensors() const;
+  // Gives every table that token ids index at least this many rows.
+  void grow_vocabulary(int64_t size);
+
+  std::string model_type;
+  ModuleNames names;
+
+  int64_t vocabulary = 0;
+  int64_t hidden_size = 0;
+  int64_t max_positions = 0;
+  bool extrapolates = false;  // it can take more positions than that
+  std::vector<LayerSpec> layers;
+  std::vector<Rope> rope;  // at most two
+
+  NormKind norm = NormKind::kRms;
+  double norm_epsilon = 0;
+  double norm_weight_offset = 0;  // a norm multiplies by this plus its weight
+  WeightLayout weight_layout = WeightLayout::kOutIn;
+
+  double embedding_scale = 1;
+  int64_t padding_id = -1;  // an embedding row that lookups do not train
+  bool head_bias = false;
+  bool tied_head = false;
+  double logit_softcap = 0;     // above 0, a logit x becomes cap * tanh(x / cap)
+  double balancing_weight = 0;  // of the routers' loss
+
+  double initial_deviation = 0;
+  double initial_output_deviation = 0;  // of the projections that add to the residual stream
+
+  DropoutRates dropout;
+  std::vector<int32_t> stop_ids;
+};
+
+// The section of a config.json that describes a wrapped language model.
+constexpr const char* kTextConfig = "text_config";
+
+// Reads a Hugging Face config.json. An unknown family, or a setting that we would not honour, is an
+// InputError that names it.
+Architecture read_architecture(const Path& config_file);
+
+}  // namespace zerotrain

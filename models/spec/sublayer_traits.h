@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kernels/kinds.h"
+
+namespace zerotrain {
+
+// What the start-up choice of an attention kernel must know of a sublayer.
+struct AttentionNeeds {
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  AttentionScores scores;
+  bool has_sinks = false;
+};
+
+// How the tensors of a set of experts are named and laid out, for the file formats and PEFT.
+struct ExpertTensors {
+  std::string_view module;  // inside the layer, as is the router
+  std::string_view router;
+  int64_t count = 0;
+  WeightLayout layout = WeightLayout::kOutIn;
+};
+
+// Each of these tensors stacks one projection of all of a layer's experts.
+constexpr std::string_view kExpertsInput = "gate_up_proj";
+constexpr std::string_view kExpertsOutput = "down_proj";
+
+inline bool is_of_experts(std::string_view tensor) {
+  return tensor.find(".experts.") != std::string_view::npos;
+}
+
+// What the rest of zerotrain may know of a sublayer before it is built, whatever its kind. The
+// views point into the sublayer's spec.
+struct SublayerTraits {
+  double parameters = 0;  // roughly, for refusing an absurd config
+  // The values for each token that it hands to later layers, such as shared keys and values.
+  int64_t passed_on = 0;
+  bool reads_embeddings = false;  // it needs the first layer's input too
+  // A module whose tensors hold several projections side by side, so that their tensor-parallel
+  // parts cannot be joined by concatenation.
+  std::string_view fused_module;
+  std::optional<AttentionNeeds> attention;
+  std::optional<ExpertTensors> experts;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,133 @@
+#include "kernels/attention/attention.h"
+
+#include <ATen/TensorOperators.h>
+
+#include "core/error.h"
+#include "models/parallel/collectives.h"
+#include "models/sublayers/qkv_projection.h"
+
+namespace zerotrain {
+namespace {
+
+class Attention final : public Sublayer {
+ public:
+  Attention(const AttentionSpec& spec, const SublayerSite& site)
+      : spec_(spec),
+        hidden_size_(site.blueprint.architecture.hidden_size),
+        split_(
+            is_split(site.blueprint.plan, site.prefix(), spec.input_modules, spec.output_module)),
+        replication_(split_ ? Replication{} : site.blueprint.plan.replicated()),
+        own_(split_ ? site.blueprint.plan.share_heads(spec.heads, spec.kv_heads)
+                    : HeadShare{{0, spec.heads}, {0, spec.kv_heads}, replication_}),
+        input_(spec, site, part_of(spec.heads, own_.query, replication_),
+               part_of(spec.kv_heads, own_.key_value, own_.key_value_replication), split_) {
+    const auto& [blueprint, parameters, layer] = site;
+    const Architecture& model = blueprint.architecture;
+    const std::string prefix = site.prefix();
+    if (!spec.query_norm.empty()) add_head_norms(site);
+    if (!spec.sinks.empty()) {
+      sinks_ =
+          parameters.add(rows_of_tensor(blueprint, prefix + spec.sinks, {spec.heads}, {own_.query},
+                                        replication_, {.deviation = model.initial_deviation}));
+    }
+    output_ = {
+        blueprint, parameters,
+        to_residual(model, prefix + spec.output_module,
+                    part_of(spec.heads, own_.query, replication_), spec.output_bias, split_)};
+    weights_dropout_ = {model.dropout.attention, prefix + "attention weights", own_.query.begin};
+    output_dropout_ = {model.dropout.residual, prefix + "attention"};
+  }
+
+  at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
+                        const ForwardContext& context) const override {
+    Features x = input.normalized;
+    if (split_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    HeadNorms norms;
+    for (const Norm& norm : head_norms_) {
+      norms.weights.push_back(norm.weight_in(weights));
+      norms.settings = norm.settings();
+    }
+    auto [qkv, gates] = input_(weights, x, input.shared, context);
+    Heads heads = prepare_heads(context.kernels, std::exchange(qkv, {}), own_.query.size(), norms,
+                                spec_.rope ? input.shared.rope.at(*spec_.rope) : at::Tensor());
+    heads.sinks = sinks_.in(weights);
+    at::Tensor mixed = input.cache != nullptr
+                           ? cached_attention(context.kernels, heads, *input.cache, spec_.scores)
+                           : causal_attention(context.kernels, heads, context.batch.sequences,
+                                              spec_.scores, weights_dropout_.in(context));
+    if (gates.defined()) mixed = mixed * gates;
+    return output_dropout_(output_(weights, {mixed}, context), context);
+  }
+
+  // The kernel saves its queries, keys, values and result, and backward takes as much again for
+  // their gradients.
+  Cost cost(const PlannedBatch& batch) const override {
+    const int64_t heads = own_.query.size();
+    const int64_t kv_heads = own_.key_value.size();
+    const int64_t size = spec_.head_size;
+    const int64_t operands = (2 * heads + 2 * kv_heads) * size;
+    const int64_t log_sum_exps = heads * 4 / batch.element_bytes;
+    const int64_t before_norms =
+        (head_norms_.empty() ? 0 : heads + 2 * kv_heads) + (spec_.normalizes_values ? kv_heads : 0);
+    const bool is_gated = spec_.inputs == AttentionSpec::Inputs::kGatedQueries;
+    const int64_t for_gates = !is_gated ? 0 : output_.keeps_input() ? 2 : 1;
+    const int64_t saved = kept_by(input_.linear(), hidden_size_, batch) +
+                          (before_norms + for_gates * heads) * size + operands + log_sum_exps +
+                          output_.adapter_features();
+    const int64_t workspace =
+        batch.gpu ? attention_workspace({batch.tokens, heads, kv_heads, size, !spec_.sinks.empty()},
+                                        batch.element_bytes, spec_.scores)
+                  : 0;
+    return {.saved_bytes = batch.bytes_of(saved),
+            .scratch_bytes = batch.bytes_of(operands) + workspace,
+            .cache_bytes = batch.bytes_of(2 * kv_heads * size),
+            .flops = batch.tokens * (input_.linear().flops_per_token() + output_.flops_per_token()),
+            // Two matmuls, of which the causal mask leaves half.
+            .flops_per_squared_length = matmul_flops(heads * size, /*trains=*/true),
+            .all_reduces = Cost::of_region(split_, batch.bytes_of(hidden_size_))};
+  }
+
+ private:
+  Part part_of(int64_t heads, Range own, const Replication& replication) const {
+    return {heads * spec_.head_size, own.scaled(spec_.head_size), replication};
+  }
+
+  // Shared keys travel as they were projected, so a layer that takes them uses the source layer's
+  // key norm.
+  void add_head_norms(const SublayerSite& site) {
+    ZEROTRAIN_ASSERT(!spec_.rotates_neighbours);  // the norms' weights are not reordered
+    const Blueprint& blueprint = site.blueprint;
+    const std::string prefix = site.prefix();
+    const std::string of_keys = spec_.inputs == AttentionSpec::Inputs::kQueries
+                                    ? blueprint.architecture.names.of_layer(spec_.kv_source_layer)
+                                    : prefix;
+    const std::string queries = spec_.input_modules[0] + ".weight";
+    blueprint.plan.splits(
+        {{{of_keys + queries}, Split::kColumn}, {{prefix + queries}, Split::kColumn}});
+    Replication of_all_heads = blueprint.plan.replicated();
+    of_all_heads.partial_gradient = split_;
+    for (const std::string& module : {prefix + spec_.query_norm, of_keys + spec_.key_norm})
+      head_norms_.emplace_back(blueprint, site.parameters,
+                               Norm::Spec{module, spec_.head_size, of_all_heads});
+  }
+
+  AttentionSpec spec_;
+  int64_t hidden_size_;
+  bool split_;
+  Replication replication_;
+  HeadShare own_;  // this rank's heads
+  QkvProjection input_;
+  std::vector<Norm> head_norms_;  // for the queries and for the keys, or none
+  ParameterList::Handle sinks_;
+  Linear output_;
+  DropoutSite weights_dropout_;
+  DropoutSite output_dropout_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> make_sublayer(const AttentionSpec& spec, const SublayerSite& site) {
+  return std::make_unique<Attention>(spec, site);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,157 @@
+// Gated DeltaNet: a short convolution, the delta rule, and a gated norm of each head's result.
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/softplus.h>
+
+#include "kernels/activation.h"
+#include "kernels/delta/convolution.h"
+#include "kernels/delta/delta_rule.h"
+#include "models/parallel/collectives.h"
+#include "models/sublayers/sublayer.h"
+
+namespace zerotrain {
+namespace {
+
+// Places in the cache.
+constexpr size_t kLastInputs = 0;  // of the convolution
+constexpr size_t kState = 1;
+
+class DeltaNet final : public Sublayer {
+ public:
+  DeltaNet(const DeltaNetSpec& spec, const Blueprint& blueprint, ParameterList& parameters,
+           const std::string& prefix)
+      : hidden_size_(blueprint.architecture.hidden_size),
+        kernel_size_(spec.kernel_size),
+        activation_(spec.activation) {
+    const Architecture& model = blueprint.architecture;
+    const DeltaHeads& all = spec.heads;
+    const std::vector<std::string> by_head = {"in_proj_z", "in_proj_b", "in_proj_a"};
+    split_ = is_split(blueprint.plan, prefix, {"in_proj_qkv", by_head[0], by_head[1], by_head[2]},
+                      "out_proj");
+    const Replication replication = split_ ? Replication{} : blueprint.plan.replicated();
+    const Range key_heads = split_
+                                ? blueprint.plan.share_evenly(all.key_heads, "linear_num_key_heads")
+                                : Range{0, all.key_heads};
+    const Range value_heads = key_heads.scaled(all.value_heads / all.key_heads);
+    heads_ = {key_heads.size(), value_heads.size(), all.key_size, all.value_size};
+
+    const Part keys{all.key_channels(), key_heads.scaled(all.key_size), replication};
+    const Part values{all.value_channels(), value_heads.scaled(all.value_size), replication};
+    const Part scalars{all.value_heads, value_heads, replication};
+    std::vector<Projection> inputs = projections_of(prefix, {"in_proj_qkv"}, {keys, keys, values});
+    const std::vector<Range> channels = {inputs[0].outputs, inputs[1].outputs, inputs[2].outputs};
+    std::ranges::move(projections_of(prefix, by_head, {values, scalars, scalars}),
+                      std::back_inserter(inputs));
+    input_ = {blueprint, parameters, from_residual(model, inputs, /*bias=*/false, split_)};
+
+    trains_convolution_ = blueprint.tuning.trains(prefix + "conv1d.weight");
+    convolution_ = parameters.add(
+        rows_of_tensor(blueprint, prefix + "conv1d.weight", {all.features(), 1, kernel_size_},
+                       channels, replication, {.deviation = model.initial_deviation}));
+    const auto of_heads = [&](const char* name, Initializer initializer) {
+      return rows_of_tensor(blueprint, prefix + name, {all.value_heads}, {value_heads}, replication,
+                            initializer);
+    };
+    // Rates from about 1 to 16.
+    log_rates_ =
+        parameters.add(of_heads("A_log", {.mean = 1.4, .deviation = 0.8, .uniform = true}));
+    Parameter step_bias = of_heads("dt_bias", {.mean = 1});
+    step_bias.bias_or_norm = true;
+    step_bias_ = parameters.add(std::move(step_bias));
+
+    Replication of_all_heads = blueprint.plan.replicated();
+    of_all_heads.partial_gradient = split_;
+    norm_.emplace(blueprint, parameters,
+                  Norm::Spec{prefix + "norm", all.value_size, of_all_heads, /*weight_offset=*/0});
+    output_ = {blueprint, parameters,
+               to_residual(model, prefix + "out_proj", values, /*bias=*/false, split_)};
+  }
+
+  at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
+                        const ForwardContext& context) const override {
+    Features x = input.normalized;
+    Tensors* const cache = input.cache;
+    if (x.values.size(0) == 0) return x.values;
+    if (split_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    const Tensors parts = input_(weights, x, context)
+                              .split_with_sizes({heads_.features(), heads_.value_channels(),
+                                                 heads_.value_heads, heads_.value_heads},
+                                                1);
+    if (cache != nullptr) cache->resize(2);
+    const at::Tensor steps = at::softplus(parts[3].to(at::kFloat) + step_bias_.in(weights));
+    const DeltaInputs inputs{activate(context.kernels, convolved(parts[0], weights, cache, context),
+                                      activation_, /*gated=*/false),
+                             steps * log_rates_.in(weights).to(at::kFloat).exp().neg(),
+                             parts[2].to(at::kFloat).sigmoid(), context.batch.positions};
+    at::Tensor state;
+    const at::Tensor mixed =
+        delta_rule(context.kernels, heads_, inputs, cache != nullptr ? (*cache)[kState] : state);
+    const at::Tensor normalized =
+        norm_.value()(weights, mixed.view({-1, heads_.value_size}), {}, context).out;
+    const auto gated = [&kernels = context.kernels,
+                        both = at::cat({parts[1], normalized.view_as(mixed)}, 1)] {
+      return activate(kernels, both, Activation::kSilu, /*gated=*/true);
+    };
+    Features result{gated()};
+    if (context.recompute_elementwise) result.rebuild = gated;
+    return output_(weights, result, context);
+  }
+
+  // It keeps the inputs of the convolution, of its activation, of the rule, of the norm and of the
+  // gate.
+  Cost cost(const PlannedBatch& batch) const override {
+    const int64_t kept = kept_by(input_, hidden_size_, batch) + 3 * heads_.features() +
+                         3 * heads_.value_channels() +
+                         kept_by(output_, heads_.value_channels(), batch) +
+                         16 * heads_.value_heads / batch.element_bytes;
+    // A token meets each head's state three times: to read it, to update it, and to query it.
+    const int64_t state_flops = 3 * matmul_flops(heads_.value_channels() * heads_.key_size, true);
+    const int64_t flops = input_.flops_per_token() + output_.flops_per_token() + state_flops +
+                          matmul_flops(heads_.features() * kernel_size_, trains_convolution_);
+    return {.saved_bytes =
+                batch.bytes_of(kept) + delta_rule_kept_bytes(heads_, batch.tokens, batch.gpu),
+            .scratch_bytes = batch.bytes_of(heads_.features()) +
+                             delta_rule_workspace(heads_, batch.tokens, batch.gpu),
+            .cache_bytes =
+                heads_.state_bytes() + kernel_size_ * heads_.features() * batch.element_bytes,
+            .flops = batch.tokens * flops,
+            .all_reduces = Cost::of_region(split_, batch.bytes_of(hidden_size_))};
+  }
+
+ private:
+  at::Tensor convolved(const at::Tensor& x, const Tensors& weights, Tensors* cache,
+                       const ForwardContext& context) const {
+    const at::Tensor filters = convolution_.in(weights).squeeze(1);
+    const at::Tensor& positions = context.batch.positions;
+    if (cache == nullptr) return convolve_within_sequences(context.kernels, x, filters, positions);
+    at::Tensor& last = (*cache)[kLastInputs];
+    const at::Tensor all = last.defined() ? at::cat({last, x}) : x;
+    last = all.slice(0, -kernel_size_).clone();
+    return convolve_within_sequences(context.kernels, all, filters,
+                                     at::arange(all.size(0), positions.options()))
+        .slice(0, -x.size(0));
+  }
+
+  int64_t hidden_size_;
+  int64_t kernel_size_;
+  Activation activation_;
+  bool split_ = false;
+  DeltaHeads heads_;  // on this rank
+  Linear input_;
+  ParameterList::Handle convolution_;
+  bool trains_convolution_ = false;
+  ParameterList::Handle log_rates_;
+  ParameterList::Handle step_bias_;
+  std::optional<Norm> norm_;
+  Linear output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> make_sublayer(const DeltaNetSpec& spec, const SublayerSite& site) {
+  return std::make_unique<DeltaNet>(spec, site.blueprint, site.parameters,
+                                    site.prefix() + spec.module + '.');
+}
+
+}  // namespace zerotrain

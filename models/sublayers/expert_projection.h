@@ -1,0 +1,47 @@
+// One projection of all of a layer's experts, with its bias and its adapter.
+#pragma once
+
+#include "kernels/experts/routing.h"
+#include "models/block_parts.h"
+
+namespace zerotrain {
+
+class ExpertProjection {
+ public:
+  enum class Side : uint8_t { kInput, kOutput };
+
+  // `share` is this rank's of the experts' width. With less than all, the output's projection gives
+  // a term of its result.
+  ExpertProjection(const Blueprint& blueprint, ParameterList& parameters, const MoeSpec& spec,
+                   const std::string& prefix, Side side, Range share);
+
+  // From a row for each choice to another.
+  at::Tensor operator()(const Tensors& weights, const Features& x, const RoutedTokens& choices,
+                        const ForwardContext& context) const;
+
+  bool keeps_input() const { return trained_size_ > 0 || adapter_rank_ > 0; }
+  int64_t trained_size() const { return trained_size_; }
+  // For one token in one expert, forward and backward.
+  int64_t flops_per_row() const { return flops_per_row_; }
+  int64_t adapter_rank() const { return adapter_rank_; }
+
+ private:
+  struct Part;
+
+  void add_weight(const Blueprint& blueprint, ParameterList& parameters, const Part& part);
+  void add_bias(const Blueprint& blueprint, ParameterList& parameters, const Part& part);
+  void add_adapter(ParameterList& parameters, const Part& part, const LoraOptions& lora);
+  at::Tensor adapter_term(const Tensors& weights, const Features& x, const Groups& groups) const;
+
+  WeightLayout layout_;
+  ParameterList::Handle weight_;
+  int64_t trained_size_ = 0;
+  ParameterList::Handle bias_;  // none on a rank that leaves adding it to another
+  ParameterList::Handle down_;
+  ParameterList::Handle up_;
+  int64_t adapter_rank_ = 0;
+  double adapter_scale_ = 1;
+  int64_t flops_per_row_ = 0;
+};
+
+}  // namespace zerotrain

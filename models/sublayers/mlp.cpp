@@ -1,0 +1,76 @@
+#include "kernels/activation.h"
+#include "models/parallel/collectives.h"
+#include "models/sublayers/sublayer.h"
+
+namespace zerotrain {
+namespace {
+
+class Mlp final : public Sublayer {
+ public:
+  Mlp(const MlpSpec& spec, const Blueprint& blueprint, ParameterList& parameters,
+      const std::string& prefix)
+      : activation_(spec.activation),
+        gated_(spec.gated),
+        split_(is_split(blueprint.plan, prefix, spec.input_modules, spec.output_module)),
+        hidden_size_(blueprint.architecture.hidden_size) {
+    const Architecture& model = blueprint.architecture;
+    const Part inner{spec.intermediate_size,
+                     split_ ? blueprint.plan.share(spec.intermediate_size, "MLP width")
+                            : Range{0, spec.intermediate_size},
+                     split_ ? Replication{} : blueprint.plan.replicated()};
+    intermediate_size_ = inner.share.size();
+    const std::vector<Part> parts(gated_ ? 2 : 1, inner);
+    input_ = {
+        blueprint, parameters,
+        from_residual(model, projections_of(prefix, spec.input_modules, parts), spec.bias, split_)};
+    output_ = {blueprint, parameters,
+               to_residual(model, prefix + spec.output_module, inner, spec.bias, split_)};
+    output_dropout_ = {model.dropout.residual, prefix + "mlp"};
+  }
+
+  bool is_token_wise() const override { return true; }
+  bool can_add_in_place() const override { return output_.can_add_in_place() && !output_dropout_; }
+
+  at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
+                        const ForwardContext& context) const override {
+    Features x = input.normalized;
+    if (split_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    const auto activated = [this, inner = input_(weights, x, context), &kernels = context.kernels] {
+      return activate(kernels, inner, activation_, gated_);
+    };
+    Features hidden{activated()};
+    if (context.recompute_elementwise) hidden.rebuild = activated;
+    return output_dropout_(output_(weights, hidden, context, input.onto), context);
+  }
+
+  // Backward takes the gradients of the activation's result and input. The result has been let go
+  // by then.
+  Cost cost(const PlannedBatch& batch) const override {
+    const int64_t inner = (gated_ ? 2 : 1) * intermediate_size_;
+    const bool keeps_activated = output_.keeps_input() && !batch.recompute_elementwise;
+    return {.saved_bytes = batch.bytes_of(kept_by(input_, hidden_size_, batch) + inner +
+                                          kept_by(output_, intermediate_size_, batch)),
+            .scratch_bytes = batch.bytes_of(inner + (keeps_activated ? 0 : intermediate_size_) +
+                                            (output_.drops() ? intermediate_size_ : 0)),
+            .flops = batch.tokens * (input_.flops_per_token() + output_.flops_per_token()),
+            .all_reduces = Cost::of_region(split_, batch.bytes_of(hidden_size_))};
+  }
+
+ private:
+  Activation activation_;
+  bool gated_;
+  bool split_;
+  int64_t hidden_size_;
+  int64_t intermediate_size_ = 0;  // on this rank
+  Linear input_;
+  Linear output_;
+  DropoutSite output_dropout_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> make_sublayer(const MlpSpec& spec, const SublayerSite& site) {
+  return std::make_unique<Mlp>(spec, site.blueprint, site.parameters, site.prefix());
+}
+
+}  // namespace zerotrain

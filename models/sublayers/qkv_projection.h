@@ -1,0 +1,42 @@
+#pragma once
+
+#include "models/sublayers/sublayer.h"
+
+namespace zerotrain {
+
+// The first part of attention. Families store their queries, keys and values in several ways
+// (AttentionSpec::Inputs), and this gives them all one layout, ready for the head norms and RoPE.
+class QkvProjection {
+ public:
+  struct Result {
+    at::Tensor qkv;    // [tokens, query heads, then key heads, then value heads, head_size]
+    at::Tensor gates;  // multiplies attention's result; undefined in most families
+  };
+
+  // `query` and `key_value` are this rank's parts of the projections' outputs.
+  QkvProjection(const AttentionSpec& spec, const SublayerSite& site, const Part& query,
+                const Part& key_value, bool split);
+
+  // It reads shared keys and values from `shared`, or leaves its own there for later layers.
+  Result operator()(const Tensors& weights, const Features& x, Residual& shared,
+                    const ForwardContext& context) const;
+
+  const Linear& linear() const { return linear_; }
+
+ private:
+  Result arranged(const at::Tensor& projected, const Residual& shared,
+                  const ForwardContext& context) const;
+  // For the families that change some of the heads before the head norms.
+  Result adjusted(const at::Tensor& all, const ForwardContext& context) const;
+  bool grows_queries(const TokenBatch& batch) const;
+  at::Tensor query_growth_at(const at::Tensor& positions) const;
+
+  AttentionSpec spec_;
+  int64_t heads_;  // on this rank
+  int64_t kv_heads_;
+  int64_t neighbouring_pairs_;  // that RoPE rotates; 0 if a pair's elements lie apart
+  double norm_epsilon_;
+  Linear linear_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,71 @@
+// A mixture of experts, beside an MLP that every token takes.
+#include <ATen/TensorOperators.h>
+
+#include "models/sublayers/sublayer.h"
+
+namespace zerotrain {
+namespace {
+
+class SharedExpert final : public Sublayer {
+ public:
+  SharedExpert(const SharedExpertSpec& spec, const Blueprint& blueprint, ParameterList& parameters,
+               int64_t layer)
+      : hidden_size_(blueprint.architecture.hidden_size),
+        mlp_(make_sublayer(spec.mlp, {blueprint, parameters, layer})),
+        experts_(make_sublayer(spec.experts, {blueprint, parameters, layer})),
+        mlp_output_norm_(norm_in_layer(blueprint, parameters, layer, spec.mlp_output_norm)),
+        experts_norm_(norm_in_layer(blueprint, parameters, layer, spec.experts_norm)),
+        experts_output_norm_(
+            norm_in_layer(blueprint, parameters, layer, spec.experts_output_norm)) {
+    if (spec.mlp_gate.empty()) return;
+    const std::string module = blueprint.architecture.names.of_layer(layer) + spec.mlp_gate;
+    gate_.emplace(blueprint, parameters, unsplit(blueprint, module, hidden_size_, 1));
+  }
+
+  bool is_token_wise() const override { return experts_->is_token_wise(); }
+
+  at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
+                        const ForwardContext& context) const override {
+    at::Tensor shared =
+        normalized_if(mlp_output_norm_, weights, (*mlp_)(weights, input, context), context);
+    if (gate_) shared = shared * (*gate_)(weights, input.normalized, context).sigmoid();
+    SublayerInput own = input;
+    if (experts_norm_)
+      own.normalized = experts_norm_->features_of(
+          (*experts_norm_)(weights, input.hidden, {}, context), weights, context);
+    return shared + normalized_if(experts_output_norm_, weights, (*experts_)(weights, own, context),
+                                  context);
+  }
+
+  // The experts' backward comes first.
+  Cost cost(const PlannedBatch& batch) const override {
+    const Cost mlp = mlp_->cost(batch);
+    const Cost experts = experts_->cost(batch);
+    const int64_t results =
+        (gate_ ? 1 : 0) + (mlp_output_norm_ ? 1 : 0) + (experts_output_norm_ ? 1 : 0);
+    Cost total{
+        .saved_bytes = batch.bytes_of(results * hidden_size_),
+        .scratch_bytes = std::max(experts.scratch_bytes, mlp.scratch_bytes - experts.saved_bytes),
+        .flops = gate_ ? batch.tokens * gate_->flops_per_token() : 0};
+    total.add(mlp);
+    total.add(experts);
+    return total;
+  }
+
+ private:
+  int64_t hidden_size_;
+  std::unique_ptr<Sublayer> mlp_;
+  std::unique_ptr<Sublayer> experts_;
+  std::optional<Norm> mlp_output_norm_;
+  std::optional<Norm> experts_norm_;
+  std::optional<Norm> experts_output_norm_;
+  std::optional<Linear> gate_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> make_sublayer(const SharedExpertSpec& spec, const SublayerSite& site) {
+  return std::make_unique<SharedExpert>(spec, site.blueprint, site.parameters, site.layer);
+}
+
+}  // namespace zerotrain

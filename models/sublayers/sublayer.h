@@ -1,0 +1,52 @@
+// A sublayer is one residual branch of a decoder layer, without the norms around it.
+#pragma once
+
+#include "models/language_blocks.h"
+#include "models/sublayers/projections.h"
+
+namespace zerotrain {
+
+struct SublayerInput {
+  Features normalized;
+  at::Tensor hidden;  // the residual stream, before the input norm
+  Residual& shared;   // what travels between layers beside the hidden states
+  // In generation, what the sublayer has kept of the sequence so far. It starts empty.
+  Tensors* cache = nullptr;
+  Onto onto;  // set only for a sublayer that can add in place
+};
+
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
+
+  // Returns what it adds to the residual stream, or the sum if `input.onto` is set.
+  virtual at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
+                                const ForwardContext& context) const = 0;
+
+  virtual Cost cost(const PlannedBatch& batch) const = 0;
+
+  // Whether a token's result depends only on that token's hidden state, with no use of `shared` or
+  // `cache`. Such a sublayer can run on a chunk of the tokens at a time.
+  virtual bool is_token_wise() const { return false; }
+  // Whether its last matmul can add straight into the residual stream.
+  virtual bool can_add_in_place() const { return false; }
+};
+
+// Where a sublayer is built. It adds its parameters to those of its layer.
+struct SublayerSite {
+  std::string prefix() const { return blueprint.architecture.names.of_layer(layer); }
+
+  const Blueprint& blueprint;
+  ParameterList& parameters;
+  int64_t layer;
+};
+
+// There is one of these for each SublayerKind.
+std::unique_ptr<Sublayer> make_sublayer(const AttentionSpec& spec, const SublayerSite& site);
+std::unique_ptr<Sublayer> make_sublayer(const DeltaNetSpec& spec, const SublayerSite& site);
+std::unique_ptr<Sublayer> make_sublayer(const MlpSpec& spec, const SublayerSite& site);
+std::unique_ptr<Sublayer> make_sublayer(const MoeSpec& spec, const SublayerSite& site);
+std::unique_ptr<Sublayer> make_sublayer(const SharedExpertSpec& spec, const SublayerSite& site);
+std::unique_ptr<Sublayer> make_sublayer(const LayerEmbeddingSpec& spec, const SublayerSite& site);
+
+}  // namespace zerotrain

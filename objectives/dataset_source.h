@@ -1,0 +1,33 @@
+#pragma once
+
+#include "engine/engine_core.h"
+#include "objectives/batch_source.h"
+#include "objectives/objective.h"
+
+namespace zerotrain {
+
+// A fixed dataset under an objective. It refers to the dataset.
+class DatasetSource final : public BatchSource {
+ public:
+  // `rank` is this rank's place in MeshPosition::samples.
+  DatasetSource(const ObjectiveOptions& objective, BatchPlan batches, int rank);
+
+  StepBatch next(DataPosition& position) override;
+  Metrics metrics_of(const StepBatch& step, std::span<const double> accumulators) const override {
+    return objective_->step_metrics(accumulators, step);
+  }
+
+  // The "loss" over one epoch, with the objective's own metrics. Nothing if `stops` ends it early.
+  // Collective.
+  std::optional<Metrics> evaluate(EngineCore& engine, const StopCheck& stops = nullptr);
+
+  const BatchPlan& batches() const { return batches_; }
+  Objective& objective() { return *objective_; }
+
+ private:
+  BatchPlan batches_;
+  int rank_;
+  std::unique_ptr<Objective> objective_;
+};
+
+}  // namespace zerotrain

@@ -1,0 +1,29 @@
+#include "objectives/pair_batch.h"
+
+#include <ATen/ops/segment_reduce.h>
+#include <ATen/ops/tensor.h>
+
+namespace zerotrain {
+
+TokenBatch pair_batch(const Dataset& dataset, std::span<const int64_t> pairs,
+                      std::span<const Sequence> sequences) {
+  std::vector<int64_t> target_counts;
+  for (const int64_t pair : pairs)
+    std::ranges::copy(dataset.targets_of_answers(pair), std::back_inserter(target_counts));
+  TokenBatch batch = TokenBatch::of(sequences);
+  batch.objective_inputs = {at::tensor(at::ArrayRef(target_counts))};
+  batch.objective = [](const at::Tensor& log_probabilities, const BlockContext& context) {
+    return pair_scores(log_probabilities, TokenBatch::from(context.batch));
+  };
+  return batch;
+}
+
+// In fp64, since what counts is a small difference between two large sums.
+at::Tensor pair_scores(const at::Tensor& log_probabilities, const TokenBatch& batch) {
+  const at::Tensor wide = log_probabilities.to(at::kDouble);
+  if (wide.numel() == 0) return wide.view({0, 2});
+  return at::segment_reduce(wide, "sum", batch.objective_inputs.front(), {}, {}, 0, /*unsafe=*/true)
+      .view({-1, 2});
+}
+
+}  // namespace zerotrain

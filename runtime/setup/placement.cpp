@@ -1,0 +1,155 @@
+#include "runtime/setup/placement.h"
+
+#include "data/readers/finding.h"
+#include "models/initial_weights.h"
+#include "runtime/config/decide.h"
+
+namespace zerotrain {
+namespace {
+
+// What "auto" takes for the hidden size of a user's own blocks.
+constexpr int64_t kUsualWidth = 4096;
+
+std::string human_count(int64_t count) {
+  const auto amount = static_cast<double>(count);
+  if (amount >= 1e9) return formatted("{:.2f}B", amount / 1e9);
+  return amount >= 1e6 ? formatted("{:.1f}M", amount / 1e6) : std::to_string(count);
+}
+
+// Takes one that has its model and its tuning.
+Placement with_memory_decided(Placement placement, bool training, Log& log) {
+  RunConfig& config = placement.config;
+  const bool is_pretrained = placement.is_language_model() && !(training && *config.from_scratch);
+  const DType dtype =
+      decide_precision(config, placement.device, log,
+                       is_pretrained ? std::optional(placement.stored.dtype()) : std::nullopt);
+  std::optional<OptimizerOptions> optimizer;
+  if (training) {
+    optimizer = placement.optimizer = decide_optimizer(config);
+  } else {
+    config.global_batch.reset();  // no step is taken, so it need not fit these ranks
+  }
+  const int64_t width =
+      placement.is_language_model() ? placement.stored.architecture.hidden_size : kUsualWidth;
+  placement.memory = {.zero = decide_zero(config, dtype, placement.position, width, optimizer, log),
+                      .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
+                      .batch = decide_batch(config, placement.position, log),
+                      .tuning = placement.memory.tuning,
+                      .wanted = wanted_passes(config)};
+  if (training && config.tile_tokens.is_imposed() && placement.memory.recompute < Recompute::kBlock)
+    log.note("--tile-tokens has no effect without --recompute");
+  return placement;
+}
+
+}  // namespace
+
+WantedPasses wanted_passes(const RunConfig& config) {
+  return {config.pass_tokens.if_given(), config.tile_tokens.if_given(),
+          config.head_rows.if_given()};
+}
+
+Placement place(RunConfig config, StoredModel stored, const RankInfo& rank_info, Purpose purpose,
+                Log& log) {
+  const bool training = purpose == Purpose::kTraining;
+  if (!stored.base.revision.empty()) config.revision.set(stored.base.revision);
+  const TensorParallelism parallelism =
+      decide_parallelism(config, stored.architecture.model_type, rank_info.rank, rank_info.ranks);
+  const ObjectiveOptions objective = decide_objective(config, stored);
+  if (stored.adapter && stored.adapter->trained_on.nf4 && !config.quantize_base.given()) {
+    config.quantize_base.set("nf4");
+    log.note("the base is quantised to NF4, as it was when the adapter was trained");
+  }
+  if (training && stored.adapter && stored.adapter->loses_dropout)
+    log.warning("the adapter's lora_dropout has no effect, since it adapts experts");
+  const Tuning tuning = decide_tuning(config, stored, training);
+  Model model = build_language_model(stored.architecture, parallelism, tuning);
+  if (training) check_new_rows_train(config, stored, model, tuning);
+  return with_memory_decided(
+      {.config = std::move(config),
+       .stored = std::move(stored),
+       .device = rank_info.device,
+       .parallelism = parallelism,
+       .position = MeshPosition::of(rank_info.rank, rank_info.ranks, parallelism.size),
+       .model = std::move(model),
+       .memory = {.tuning = tuning},
+       .objective = objective},
+      training, log);
+}
+
+Placement place(RunConfig config, Model blocks, const RankInfo& rank_info, Purpose purpose,
+                Log& log) {
+  refuse_all("it is for language models, and these are your own blocks", config.model,
+             config.adapter, config.lora_rank, config.freeze, config.quantize_base,
+             config.pass_tokens, config.tile_tokens, config.add_tokens);
+  if (decide_parallelism(config, "", rank_info.rank, rank_info.ranks).size > 1)
+    config.tensor_size.reject("only language models can be split. Remove it");
+  for (std::shared_ptr<const Block>& block : blocks) {
+    if (std::shared_ptr<const Block> own = block->copy_for_engine()) block = std::move(own);
+  }
+  return with_memory_decided({.config = std::move(config),
+                              .device = rank_info.device,
+                              .position = MeshPosition::of(rank_info.rank, rank_info.ranks, 1),
+                              .model = std::move(blocks)},
+                             purpose == Purpose::kTraining, log);
+}
+
+Placement with_token_rows(Placement placement, TokenRowIds rows) {
+  placement.memory.tuning.lora.value().token_rows = std::move(rows);
+  placement.model = build_language_model(placement.stored.architecture, placement.parallelism,
+                                         placement.memory.tuning);
+  return placement;
+}
+
+Placement with_changes(Placement placement, const std::vector<AnySetting>& changes) {
+  for (const AnySetting& change : changes) placement.config.impose(change, "--auto-fit");
+  const bool training = placement.trains();
+  Log unheard;  // it has all been said
+  return with_memory_decided(std::move(placement), training, unheard);
+}
+
+SliceSource Placement::starting_weights(uint64_t seed) const {
+  return [this, rows = lora().value_or(LoraOptions()).token_rows,
+          fresh = std::make_shared<InitialWeights>(model, seed)](const Slice& slice, DType dtype,
+                                                                 void* target) {
+    if (!stored.read(slice, rows, dtype, target)) fresh->read(slice, dtype, target);
+  };
+}
+
+std::string Placement::summary() const {
+  const ZeroOptions& zero = memory.zero;
+  int64_t parameters = 0;
+  int64_t trained = 0;
+  for (const TensorSpec& tensor : tensors_of(model)) {
+    parameters += element_count(tensor.shape);
+    if (tensor.trainable) trained += element_count(tensor.shape);
+  }
+  std::string text =
+      formatted("{} with {} parameters{} on {} ({}), ZeRO stage {}", stored.architecture.model_type,
+                human_count(parameters),
+                zero.training && trained < parameters
+                    ? formatted(", {} of them trained,", human_count(trained))
+                    : "",
+                counted(int64_t{position.tensor.size} * position.samples.size, "rank"), device.name,
+                zero.stage);
+  if (const auto size = zero.shard_size_in_effect()) text += formatted(" in groups of {}", *size);
+  if (position.tensor.size > 1) text += formatted(", tensor-parallel {}", position.tensor.size);
+  if (zero.offloads_optimizer())
+    text += ", optimizer on " + config.optimizer_device.name_of_choice(zero.optimizer_place.memory);
+  if (zero.offloads_weights())
+    text += ", weights on " + config.weights_device.name_of_choice(zero.weights_place.memory);
+  return formatted("{}, {}", text, name_of(zero.dtype));
+}
+
+Inputs Placement::inputs() const {
+  Inputs all;
+  for (const Path& folder : stored.folders) all.add(folder, "its model");
+  for (const Path& file : find_data_files(*config.data, Use::kTraining)) all.add(file, "--data");
+  for (const Path& file : find_data_files(*config.eval_data, Use::kHeldOut))
+    all.add(file, "--eval-data");
+  if (config.reference.given()) all.add(*config.reference, "--reference");
+  if (config.chat_template.given()) all.add(*config.chat_template, "--chat-template");
+  if (config.file) all.add(*config.file, "--config");
+  return all;
+}
+
+}  // namespace zerotrain

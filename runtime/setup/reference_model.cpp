@@ -1,0 +1,126 @@
+#include "runtime/setup/reference_model.h"
+
+#include "core/checksum.h"
+#include "text/tokenizer/description.h"
+
+namespace zerotrain {
+namespace {
+
+std::string fingerprint_of_weights(const Placement& placement) {
+  const StoredModel& model = placement.stored;
+  if (!model.weights) return Checksum().add(formatted("seed {}", *placement.config.seed)).hex();
+  if (!model.adapter) return Checksum().add(model.base_fingerprint).hex();
+  PretrainedWeights adapter{model.adapter->store};
+  for (const TensorSpec& tensor : tensors_of(placement.model)) {
+    if (adapter.store.find(tensor.name) != nullptr)
+      adapter.tensors.push_back({tensor.name, tensor.shape});
+  }
+  return Checksum().add(model.base_fingerprint).add(fingerprint_of(adapter)).hex();
+}
+
+void check_same_tokens(const Placement& reference, const Placement& trained,
+                       const Dataset& dataset) {
+  const int64_t theirs = reference.stored.architecture.vocabulary;
+  const int64_t ours = trained.stored.architecture.vocabulary;
+  if (theirs != ours) {
+    throw InputError(
+        "the reference has a vocabulary of {} tokens, and the model one of {}. Give a --reference "
+        "with the same tokenizer",
+        theirs, ours);
+  }
+  if (!reference.stored.files.find(kTokenizerFile) || !trained.stored.files.find(kTokenizerFile))
+    return;
+  auto their_tokens = tokens_of(describe_tokenizer(reference.stored.files));
+  const std::vector<bool> used = dataset.tokens_used(ours);
+  for (const auto& [id, text] : tokens_of(describe_tokenizer(trained.stored.files))) {
+    if (id < ours && used[id] && their_tokens[id] != text)
+      throw InputError(
+          "the data has the token {}, whose id {} means something else to the reference. Give a "
+          "--reference with the same tokenizer",
+          excerpt(text), id);
+  }
+}
+
+}  // namespace
+
+ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
+                               const Checkpoint* resumed, const EngineBuilder& builder, Path folder)
+    : builder_(builder), folder_(std::move(folder)) {
+  const Placement& trained = run.placement;
+  if (!trained.objective.traits().takes_reference) return;
+  needs_ = std::move(needs);
+  std::optional<Placement> own;
+  const RunConfig& config = trained.config;
+  if (config.reference.given() && !config.is_inherited(config.reference))
+    own = builder.place_reference();
+  if (resumed != nullptr) fingerprint_ = resumed->manifest().data.reference;
+  if (own || fingerprint_.empty()) fingerprint_ = fingerprint_of_weights(own ? *own : trained);
+  precision_ =
+      formatted("{} {}", name_of(trained.memory.zero.dtype), trained.memory.tuning.quantize);
+  for (const Need& need : needs_) {
+    if (resumed != nullptr &&
+        std::ranges::count(resumed->manifest().files, file_name(need), &FileRecord::name) > 0)
+      need.scores->restore(
+          File::open_for_reading(resumed->folder() / file_name(need)).read_rest(INT64_MAX));
+    if (!folder_.empty() && exists(loose_file(need)))
+      need.scores->restore(File::open_for_reading(loose_file(need)).read_rest());
+  }
+  if (!lacks_scores() || (!own && resumed == nullptr)) return;
+
+  if (!own) own = builder.place_reference();
+  if (fingerprint_of_weights(*own) != fingerprint_) {
+    throw InputError(
+        "this run takes pairs that its reference has not scored yet, and {} is not that reference. "
+        "Name it with --reference",
+        config.reference.value_or(*config.model));
+  }
+  for (const Need& need : needs_) check_same_tokens(*own, trained, need.dataset());
+  own_plan_ = builder.plan(std::move(*own), Work::on(needs_.front().dataset()));
+}
+
+std::string ReferenceModel::file_name(const Need& need) const {
+  return formatted("reference-{}.bin",
+                   Checksum().add(fingerprint_).add(need.dataset().fingerprint()).hex());
+}
+
+// No record of settings comes with it, so its name tells what else the scores depend on.
+Path ReferenceModel::loose_file(const Need& need) const {
+  return folder_ /
+         formatted("reference-{}.bin", Checksum().add(file_name(need)).add(precision_).hex());
+}
+
+bool ReferenceModel::lacks_scores() const {
+  return std::ranges::any_of(
+      needs_, [](const Need& need) { return need.scores->lacks_some_for(need.steps); });
+}
+
+bool ReferenceModel::score_with_its_own_engine(const StopCheck& stops) {
+  return !own_plan_ || score_with(*builder_.start(*own_plan_), stops);
+}
+
+bool ReferenceModel::score_with(EngineCore& engine, const StopCheck& stops) {
+  if (!lacks_scores()) return true;
+  builder_.log().note("scoring the pairs with the reference");
+  builder_.job().enter("while the reference scored the pairs");
+  return std::ranges::all_of(
+      needs_, [&](const Need& need) { return need.scores->compute(engine, need.steps, stops); });
+}
+
+bool ReferenceModel::save_scores() const {
+  if (builder_.job().rank() != 0) return !needs_.empty();
+  for (const Need& need : needs_) {
+    const Path file = loose_file(need);
+    create_directories(folder_);
+    write_file(staging_name(file), need.scores->bytes());
+    publish(staging_name(file), file);
+  }
+  return !needs_.empty();
+}
+
+ModelFiles ReferenceModel::files() const {
+  ModelFiles all;
+  for (const Need& need : needs_) all[file_name(need)] = need.scores->bytes();
+  return all;
+}
+
+}  // namespace zerotrain

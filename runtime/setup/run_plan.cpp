@@ -1,0 +1,233 @@
+#include "runtime/setup/run_plan.h"
+
+#include <numeric>
+
+#include "models/metric_accumulators.h"
+#include "runtime/config/decide.h"
+
+namespace zerotrain {
+namespace {
+
+// The greatest --seq-len that fits, below the longest record's; nothing if there is none.
+std::optional<int64_t> length_that_fits(const Placement& placement, Work work,
+                                        const FreeMemory& free_memory) {
+  const Dataset& dataset = *work.dataset;
+  const Provenance& provenance = dataset.provenance();
+  int64_t length = 0;
+  work.most_tokens_in = [&, fills =
+                                *placement.config.packing || provenance.has_text](int64_t samples) {
+    return fills ? samples * length
+                 : dataset.most_tokens_if_truncated(
+                       samples, length * placement.objective.traits().sequences_per_record());
+  };
+  FootprintEstimator estimator(workload_of(placement, work, free_memory));
+  MemorySettings settings = placement.memory;
+  settings.zero.live_parameters = 0;
+  if (!settings.zero.accumulation_dtype) settings.zero.accumulation_dtype = settings.zero.dtype;
+  int64_t fits = 1;
+  int64_t too_long = provenance.longest.empty() ? 0 : provenance.longest.front().tokens;
+  while (too_long - fits > 1) {
+    length = std::midpoint(fits, too_long);
+    (free_memory.capacity.holds(estimator.estimate(settings)) ? fits : too_long) = length;
+  }
+  return fits > 1 ? std::optional(fits) : std::nullopt;
+}
+
+[[noreturn]] void refuse_to_run(Verdict verdict, const Placement& placement, const Work& work,
+                                const FreeMemory& free_memory) {
+  const std::optional<int64_t> length =
+      work.dataset != nullptr ? length_that_fits(placement, work, free_memory) : std::nullopt;
+  if (length) {
+    verdict.reason += formatted(
+        " It would fit with --seq-len {}, which cuts longer records, or with --too-long drop as "
+        "well leaves them out. {}.",
+        *length, work.dataset->provenance().describe_longer_than(*length).value());
+  }
+  const bool offers_auto_fit = placement.trains() && verdict.fastest_equivalent() != nullptr;
+  const std::string explanation =
+      formatted("{}\n{}--no-fit-check tries anyway.", explain(verdict),
+                offers_auto_fit ? "--auto-fit takes the first that trains the same; " : "");
+  if (length) throw RecordsTooLong(explanation, *length);
+  throw CapacityError("{}", explanation);
+}
+
+// What most tiles hold, if nearly all samples are one sequence of the same length.
+std::optional<EqualSequences> equal_sequences(const Placement& placement, const Dataset& dataset,
+                                              PassBounds passes) {
+  constexpr int64_t kLookedAt = 64;
+  const int64_t looked_at = std::min(dataset.size(), kLookedAt);
+  std::map<int64_t, int64_t> samples_of_length;
+  for (int64_t i = 0; i < looked_at; ++i) {
+    const SampleSize& sample = dataset.size_of_sample(i * dataset.size() / looked_at);
+    const int64_t length = sample.tokens;
+    if (sample.sequences == 1 && 10 * ++samples_of_length[length] > 9 * looked_at) {
+      return EqualSequences{passes.fills() ? std::max<int64_t>(passes.tile_tokens / length, 1)
+                                           : placement.memory.batch.micro_batch,
+                            length};
+    }
+  }
+  return std::nullopt;
+}
+
+AttentionOptions decide_attention(const Placement& placement, const Work& work, PassBounds passes) {
+  const RunConfig& config = placement.config;
+  const Architecture& model = placement.stored.architecture;
+  const int parts = placement.position.tensor.size;
+  const bool trains_on_data = placement.trains() && work.dataset != nullptr;
+  const AttentionChoice forced = placement.trains() ? *config.attention : AttentionChoice::kFaster;
+  AttentionOptions options{
+      .drops = model.dropout.attention > 0 && !*config.no_dropout && placement.trains(),
+      .equal = trains_on_data ? equal_sequences(placement, *work.dataset, passes) : std::nullopt,
+      .choice =
+          forced == AttentionChoice::kFaster ? placement.attention_before.value_or(forced) : forced,
+      .forced = forced != AttentionChoice::kFaster};
+  for (const SublayerTraits& sublayer : model.traits()) {
+    if (!sublayer.attention) continue;
+    const AttentionNeeds& layer = *sublayer.attention;
+    if (options.head_size == 0 || layer.head_size < options.head_size) {
+      options.heads = ceil_div(layer.heads, parts);
+      options.kv_heads = ceil_div(layer.kv_heads, parts);
+      options.head_size = layer.head_size;
+    }
+    options.widest_head = std::max(options.widest_head, layer.head_size);
+    if (layer.scores.window <= options.scores.window) options.scores = layer.scores;
+    options.has_sinks |= layer.has_sinks;
+  }
+  return options;
+}
+
+EngineOptions decide_engine(Placement& placement, const Work& work, const Verdict& verdict,
+                            Log& log) {
+  RunConfig& config = placement.config;
+  const ZeroOptions& zero = placement.memory.zero;
+  const Architecture& model = placement.stored.architecture;
+  const bool has_experts = model.expert_tensors().has_value();
+  return {.zero = zero,
+          .fused_kernels = !*config.no_fused_kernels,
+          .attention = decide_attention(placement, work, verdict.passes),
+          .has_experts = has_experts,
+          .accumulators = placement.is_language_model() ? accumulator_count(model) : 0,
+          .accumulates_in_training = has_experts || placement.objective.traits().has_step_metrics,
+          .dropout = !*config.no_dropout,
+          .recompute = placement.memory.recompute,
+          .head_rows = verdict.head_rows,
+          .copy_handicap = {static_cast<double>(config.throttle_copies.value_or(0)),
+                            *config.blocking_copies},
+          .optimizer = placement.optimizer,
+          .schedule = zero.training ? decide_schedule(config, work.total_steps, log) : nullptr,
+          .max_gradient_norm = zero.training ? *config.gradient_clipping : 0,
+          .loss_scale = zero.training ? decide_loss_scale(config, zero.dtype) : LossScaleOptions(),
+          .seed = static_cast<uint64_t>(config.seed.decide())};
+}
+
+DatasetSource source_of(const Placement& placement, const Dataset& dataset,
+                        const Grouping& grouping, std::optional<uint64_t> shuffle_seed) {
+  return {placement.objective,
+          {dataset, grouping, placement.stored.architecture.hidden_size, shuffle_seed},
+          placement.position.samples.rank};
+}
+
+void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
+  const PassBounds& chosen = verdict.passes;
+  const WantedPasses& wanted = placement.memory.wanted;
+  const bool recomputes = placement.memory.recompute >= Recompute::kBlock;
+  if (!chosen.fills()) return placement.config.pass_tokens.set(0);
+  if (chosen.tokens < std::min(wanted.tokens.value_or(0), verdict.step_tokens)) {
+    log.note(formatted("there is no room for passes of {} tokens, so the bound is lowered to {}",
+                       wanted.tokens.value(), chosen.tokens));
+  }
+  if (recomputes && chosen.tile_tokens < std::min(wanted.tile_tokens.value_or(0), chosen.tokens)) {
+    log.note(formatted("there is no room for tiles of {} tokens, so the bound is lowered to {}",
+                       wanted.tile_tokens.value(), chosen.tile_tokens));
+  }
+  placement.config.pass_tokens.set(chosen.tokens);
+  if (recomputes) placement.config.tile_tokens.set(chosen.tile_tokens);
+}
+
+void record_head_rows(Placement& placement, int64_t chosen, Log& log) {
+  if (const auto& wanted = placement.memory.wanted.head_rows;
+      wanted && chosen > 0 && chosen < *wanted) {
+    log.note(
+        formatted("there is no room for the logits of {} tokens, so the bound is lowered to {}",
+                  *wanted, chosen));
+  }
+  if (chosen > 0) placement.config.head_rows.set(chosen);
+}
+
+}  // namespace
+
+std::string RunPlan::describe_passes() const {
+  if (!passes.fills()) return "a pass for each micro-batch";
+  return formatted("passes of up to {}{}", counted(passes.tokens, "token"),
+                   passes.tiles() ? formatted(", in tiles of {}", passes.tile_tokens) : "");
+}
+
+DatasetSource RunPlan::training_source(const Dataset& dataset,
+                                       std::optional<uint64_t> shuffle_seed) const {
+  return source_of(placement, dataset, grouping(), shuffle_seed);
+}
+
+DatasetSource RunPlan::evaluation_source(const Dataset& dataset) const {
+  Grouping many = {placement.memory.batch, passes};
+  many.shape.accumulation = kEvaluatedAtOnce;
+  return source_of(placement, dataset, many, std::nullopt);
+}
+
+Work Work::on(const Dataset& dataset, std::optional<int64_t> total_steps) {
+  return {.most_tokens_in = std::bind_front(&Dataset::most_tokens_in, &dataset),
+          .total_steps = total_steps,
+          .dataset = &dataset};
+}
+
+Workload workload_of(const Placement& placement, const Work& work, const FreeMemory& free_memory) {
+  const bool is_language_model = placement.is_language_model();
+  return {.architecture = placement.stored.architecture,
+          .own_blocks = is_language_model ? Model() : placement.model,
+          .parallelism = placement.parallelism,
+          .device = placement.device,
+          .local_ranks = free_memory.local_ranks,
+          .nccl_correction = free_memory.nccl_correction,
+          .most_tokens_in = work.most_tokens_in,
+          .pretrained = is_language_model && !*placement.config.from_scratch,
+          .generates = work.generates};
+}
+
+Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory) {
+  FootprintEstimator estimator(workload_of(placement, work, free_memory));
+  return judge(estimator, placement.memory, free_memory.capacity);
+}
+
+RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log) {
+  ZeroOptions& zero = placement.memory.zero;
+  zero.live_parameters = verdict.live_parameters;
+  zero.accumulates = verdict.accumulates;
+  if (zero.accumulates && !zero.accumulation_dtype &&
+      verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
+    log.note("there is no room to sum the gradients in fp32");
+  zero.accumulation_dtype = verdict.accumulation_dtype;
+  record_gradient_sums(placement.config, zero, log);
+  record_head_rows(placement, verdict.head_rows, log);
+  if (placement.is_language_model()) record_passes(placement, verdict, log);
+  EngineOptions engine = decide_engine(placement, work, verdict, log);
+  return {std::move(placement), std::move(engine), verdict.passes};
+}
+
+RunPlan plan_within(const FreeMemory& free_memory, Placement placement, const Work& work,
+                    Log& log) {
+  const bool auto_fit = *placement.config.auto_fit;
+  const bool insists = *placement.config.no_fit_check;
+  Verdict verdict = judge(placement, work, free_memory);
+  const Suggestion* same = verdict.fastest_equivalent();
+  if (same != nullptr && (auto_fit || (verdict.short_for_sums && !insists))) {
+    log.note(formatted("{} takes {} ({})",
+                       auto_fit ? "--auto-fit" : "to make room for the gradients' sums, this run",
+                       same->describe(), same->flags()));
+    placement = with_changes(std::move(placement), same->changes);
+    verdict = judge(placement, work, free_memory);
+  }
+  if (!verdict.fits && !insists) refuse_to_run(verdict, placement, work, free_memory);
+  if (!verdict.fits) log.warning("this run is not expected to fit: " + verdict.reason);
+  return plan_as_judged(std::move(placement), work, verdict, log);
+}
+
+}  // namespace zerotrain

@@ -1,0 +1,64 @@
+// All that a run is, with nothing open yet.
+#pragma once
+
+#include "objectives/dataset_source.h"
+#include "runtime/planner/fit.h"
+#include "runtime/planner/traffic.h"
+#include "runtime/setup/placement.h"
+
+namespace zerotrain {
+
+// What is known of the work ahead. With no tokens, only the state and the slots must fit.
+struct Work {
+  static Work on(const Dataset& dataset, std::optional<int64_t> total_steps = std::nullopt);
+
+  std::function<int64_t(int64_t samples)> most_tokens_in;
+  std::optional<int64_t> total_steps;
+  bool generates = false;            // and so keeps keys and values
+  const Dataset* dataset = nullptr;  // for a --seq-len to suggest
+};
+
+// What the ranks have.
+struct FreeMemory {
+  Capacity capacity;
+  int local_ranks = 1;
+  int64_t nccl_correction = 0;  // what NCCL was measured to take, less the estimate of that
+};
+
+struct RunPlan {
+  Placement placement;  // whose config is now the run's record
+  EngineOptions engine;
+  PassBounds passes;
+
+  Grouping grouping() const {
+    return {placement.memory.batch, passes, *placement.config.global_batch};
+  }
+  // "passes of up to 4096 tokens, in tiles of 1024".
+  std::string describe_passes() const;
+
+  // Gives the run's steps. Without a seed, the samples come in the order of the files.
+  DatasetSource training_source(const Dataset& dataset, std::optional<uint64_t> shuffle_seed) const;
+  // Gives the samples in the order of the files, and many at a time.
+  DatasetSource evaluation_source(const Dataset& dataset) const;
+};
+
+// The run would fit if no sample were longer than `length`.
+struct RecordsTooLong : CapacityError {
+  RecordsTooLong(const std::string& explanation, int64_t fitting_length)
+      : CapacityError("{}", explanation), length(fitting_length) {}
+
+  int64_t length;
+};
+
+Workload workload_of(const Placement& placement, const Work& work, const FreeMemory& free_memory);
+
+Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory);
+
+// With the sums, the passes and the gathered weights that the verdict has room for, whether or not
+// it fits.
+RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log);
+
+// Under --auto-fit it may take another placement. Throws CapacityError with the explanation.
+RunPlan plan_within(const FreeMemory& free_memory, Placement placement, const Work& work, Log& log);
+
+}  // namespace zerotrain

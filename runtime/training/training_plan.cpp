@@ -1,0 +1,243 @@
+#include "runtime/training/training_plan.h"
+
+#include <cmath>
+
+#include "runtime/config/decide.h"
+#include "runtime/config/inheritance.h"
+#include "runtime/launch/agreement.h"
+#include "runtime/output/trained_model.h"
+#include "runtime/setup/data_source.h"
+#include "runtime/training/resume.h"
+
+namespace zerotrain {
+namespace {
+
+bool has_dropout(const Placement& placement) {
+  return placement.stored.architecture.dropout.any() ||
+         (placement.lora() && placement.lora()->dropout > 0);
+}
+
+// By the data, or as the checkpoint did.
+bool chooses_token_rows(const Placement& placement) {
+  const std::optional<Adapter>& given = placement.stored.adapter;
+  return placement.lora() && !placement.config.trainable_tokens.given() &&
+         (!given || given->options.token_rows.empty());
+}
+
+// Throws InputError unless it is the model that the checkpoint's run trained.
+Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
+  if (const Path adapter = checkpoint.model_folder() / kAdapterConfig;
+      chooses_token_rows(placement) && exists(adapter)) {
+    TokenRowIds rows = read_token_rows(adapter, placement.stored.architecture);
+    placement = with_token_rows(std::move(placement), std::move(rows));
+  }
+  const ModelDescription description = describe_trained_model(placement);
+  if (placement.stored.trained_from) adopt_base_of(checkpoint, placement.stored);
+  check_same_model(checkpoint, description, placement.stored);
+  adopt_base_of(checkpoint, placement.stored);
+  check_same_optimizer(checkpoint, placement.optimizer);
+  // Other passes would round otherwise. But who changes the batch may want less memory.
+  if (const auto& saved = checkpoint.manifest().data.grouping;
+      saved && saved->shape == placement.memory.batch && !placement.config.pass_tokens.given()) {
+    placement.config.pass_tokens.set(saved->bounds.tokens);
+    if (saved->bounds.fills()) placement.config.tile_tokens.decide(saved->bounds.tile_tokens);
+  }
+  if (const EngineProgress& saved = checkpoint.manifest().engine; saved.head_rows) {
+    placement.config.head_rows.decide(*saved.head_rows);
+    placement.attention_before = saved.attention;
+  }
+  placement.memory.wanted = wanted_passes(placement.config);
+  return placement;
+}
+
+TrainingData read_data(const Placement& placement, const std::optional<Checkpoint>& checkpoint,
+                       const RunOptions& options, const EngineBuilder& builder) {
+  Job& job = builder.job();
+  const RunConfig& config = placement.config;
+  job.enter("while the data was read");
+  DataSource source(config, placement.stored, builder.host_cores(), job);
+  // A template that prints the date must give the same samples on the day of a resume.
+  if (checkpoint)
+    source.options.clock = checkpoint->manifest().data.clock.value_or(source.options.clock);
+  // So must a hub dataset that has changed since, unless the user asks for new data.
+  if (checkpoint && options.changed_data == ChangedData::kRefuse)
+    source.commits = checkpoint->manifest().data.commits;
+  TrainingData data{.training = source.training(job, builder.log()),
+                    .chat_template = source.options.chat_template};
+  data.left_out = describe_left_out(data.training, source.options);
+  data.held_out = source.held_out(job, builder.log());
+  data.commits = source.commits;
+  return data;
+}
+
+// With the template and the stop tokens that it is trained on.
+ModelDescription describe_with(const TrainingData& data, const Placement& placement) {
+  ModelDescription description = describe_trained_model(placement);
+  if (data.chat_template) {
+    description.files[kChatTemplateFile] = *data.chat_template;
+    description.files.erase(kToolsTemplateFile);
+  }
+  const Provenance& provenance = data.training.provenance();
+  for (const std::optional<int32_t> id : {provenance.end_of_call, provenance.end_of_turn}) {
+    if (id) description.add_stop_token(*id);
+  }
+  return description;
+}
+
+// Counted from the position, since a resumed run may have another batch size.
+int64_t decide_total_steps(RunConfig& config, const TrainingPlan& plan, Log& log) {
+  if (config.max_steps.given()) {
+    if (config.epochs.given())
+      log.note("--max-steps decides the run's length, and --epochs does not");
+    return *config.max_steps;
+  }
+  const auto& [epoch, sample] = plan.start.position;
+  const int64_t per_epoch = ceil_div(plan.start.samples, *config.global_batch);
+  const int64_t behind =
+      (epoch + 1) * per_epoch - ceil_div(plan.start.samples - sample, *config.global_batch);
+  const auto all =
+      static_cast<int64_t>(std::ceil(config.epochs.decide() * static_cast<double>(per_epoch)));
+  return plan.steps_done + std::max<int64_t>(all - behind, 0);
+}
+
+TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement placement,
+                            const std::optional<Checkpoint>& checkpoint, const RunOptions& options,
+                            const EngineBuilder& builder) {
+  Log& log = builder.log();
+  if (fitted_length) placement.config.seq_len.set(*fitted_length);
+  TrainingPlan plan{.checkpoint = checkpoint};
+  plan.data = read_data(placement, checkpoint, options, builder);
+  const Dataset& dataset = plan.data.training;
+  if (chooses_token_rows(placement) && !checkpoint) {
+    TokenRowIds rows =
+        rows_for(unlearnt_tokens(placement.stored, dataset), *placement.lora(), placement.stored);
+    placement = with_token_rows(std::move(placement), std::move(rows));
+  }
+  plan.description = describe_with(plan.data, placement);
+
+  RunConfig& config = placement.config;
+  plan.start = {
+      .fingerprint = dataset.fingerprint(),
+      .samples = dataset.size(),
+      .seed = checkpoint ? config.seed.decide(checkpoint->manifest().data.seed) : *config.seed,
+      .shuffled = !*config.no_shuffle,
+      .clock = dataset.provenance().clock,
+      .commits = plan.data.commits,
+      .fitted_length = fitted_length,
+      .nominal_samples = 0};
+  if (checkpoint) {
+    const DataProgress& saved = checkpoint->manifest().data;
+    plan.start.position = resumed_position(*checkpoint, plan.start, options.changed_data, log);
+    plan.start.unscored_metrics = saved.unscored_metrics;
+    plan.steps_done = checkpoint->manifest().engine.step;
+    plan.start.nominal_samples = saved.nominal_samples.value_or(
+        plan.steps_done * (saved.grouping ? saved.grouping->step_samples() : *config.global_batch));
+  }
+  plan.total_steps = decide_total_steps(config, plan, log);
+  if (checkpoint && plan.steps_done >= plan.total_steps &&
+      has_other_samples(*checkpoint, plan.start)) {
+    throw InputError(
+        "{} has taken {}, so none is left for the new data. --max-steps counts them all: raise "
+        "it, or give --epochs",
+        checkpoint->folder().string(), counted(plan.steps_done, "step"));
+  }
+  if (checkpoint) {
+    const std::optional<Dataset>& held_out = plan.data.held_out;
+    resume_validation(plan.start, config, *checkpoint, options,
+                      held_out
+                          ? std::optional(validation_fingerprint(*held_out, placement.objective))
+                          : std::nullopt,
+                      builder.job(), log);
+  }
+  plan.validation = {config, plan.total_steps};
+  plan.run = builder.plan(std::move(placement), Work::on(dataset, plan.total_steps));
+  if (plan.has_given_up()) plan.total_steps = plan.steps_done;
+  return plan;
+}
+
+// Under --too-long without --seq-len, a run whose records do not fit takes the length that does. It
+// keeps that when it is resumed, whatever memory it has then.
+TrainingPlan plan_at_a_length_that_fits(const Placement& placement,
+                                        const std::optional<Checkpoint>& checkpoint,
+                                        const RunOptions& options, const EngineBuilder& builder) {
+  const bool may_fit = may_fit_length(placement.config);
+  try {
+    return plan_at_length(
+        checkpoint && may_fit ? checkpoint->manifest().data.fitted_length : std::nullopt, placement,
+        checkpoint, options, builder);
+  } catch (const RecordsTooLong& refusal) {
+    if (!may_fit) throw;
+    builder.log().note(formatted("the memory holds samples of {} tokens", refusal.length));
+    return plan_at_length(refusal.length, placement, checkpoint, options, builder);
+  }
+}
+
+// A config's count of steps is often a little short, which does no harm.
+void check_schedule_lasts(const TrainingPlan& plan) {
+  constexpr int64_t kNegligibleShare = 10;
+  constexpr double kNegligibleRate = 1e-3;
+  const RunConfig::Integer& end = plan.config().total_num_steps;
+  const EngineOptions& engine = plan.run.engine;
+  if (!end.given() || !engine.schedule) return;
+  const int64_t past_the_end = plan.total_steps - std::max(*end + 1, plan.steps_done);
+  OptimizerOptions last = engine.optimizer;
+  engine.schedule(plan.total_steps, last);
+  if (past_the_end <= 0 || past_the_end * kNegligibleShare < plan.total_steps - plan.steps_done ||
+      last.learning_rate > kNegligibleRate * engine.optimizer.learning_rate)
+    return;
+  end.reject(formatted(
+      "this run has {} steps, and would learn nothing in the last {}. Raise it, or add --set "
+      "{}=auto",
+      plan.total_steps, past_the_end, end.key()));
+}
+
+}  // namespace
+
+TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
+                           const std::optional<Checkpoint>& checkpoint,
+                           const EngineBuilder& builder) {
+  Job& job = builder.job();
+  Placement placement = builder.place(Purpose::kTraining, checkpoint ? &*checkpoint : nullptr);
+  if (checkpoint) placement = as_resumed(std::move(placement), *checkpoint);
+  TrainingPlan plan = plan_at_a_length_that_fits(placement, checkpoint, options, builder);
+  check_schedule_lasts(plan);
+  plan.settings = settings_to_record(config, plan.config());
+  check_same(plan.config().facts_to_agree_on(), job);  // with every "auto" decided
+  // The batch sizes hold only for this many ranks. Several hosts need their own flags anyway.
+  if (job.local_size() == job.size()) plan.run.placement.config.nproc.set(job.size());
+  return plan;
+}
+
+void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
+  const Placement& placement = plan.placement();
+  log.note("training " + placement.summary());
+  if (has_dropout(placement) && plan.run.engine.dropout)
+    log.note("dropout is applied; --no-dropout turns it off");
+  if (chooses_token_rows(placement) && !placement.lora()->token_rows.empty()) {
+    const bool adds_tokens = !placement.stored.new_ids.empty();
+    log.note(formatted("the base has not learnt {}, so their rows train too: {}{}",
+                       adds_tokens ? "some tokens" : "the chat template's tokens",
+                       join(placement.lora()->token_rows.begin()->second),
+                       adds_tokens ? "" : ". --trainable-tokens none turns that off"));
+  }
+  const Dataset& dataset = plan.data.training;
+  if (const int64_t context = placement.stored.architecture.max_positions;
+      placement.lora() &&
+      std::min(plan.config().seq_len.value_or(0), dataset.most_tokens_in(1)) > context) {
+    log.note(
+        formatted("an adapter cannot raise its base's max_position_embeddings of {}, so give "
+                  "--seq-len again wherever it is used",
+                  context));
+  }
+  const char* unit = placement.objective.traits().sample_name();
+  log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), unit),
+                     counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),
+                     counted(*plan.config().global_batch, unit), plan.run.describe_passes()));
+  if (plan.checkpoint) {
+    log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));
+  } else if (options.resume) {
+    log.note("there is no checkpoint to resume from; starting afresh");
+  }
+}
+
+}  // namespace zerotrain

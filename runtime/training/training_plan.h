@@ -1,0 +1,44 @@
+// What a training run will do: its model, its data, and where in them it starts.
+#pragma once
+
+#include "runtime/output/run_options.h"
+#include "runtime/setup/engine_builder.h"
+#include "runtime/training/validation.h"
+
+namespace zerotrain {
+
+struct TrainingData {
+  Dataset training;
+  std::optional<Dataset> held_out;
+  std::optional<std::string> left_out;         // for its length
+  std::optional<std::string> chat_template;    // in place of the model's own
+  std::map<std::string, std::string> commits;  // of the hub datasets, by name
+};
+
+struct TrainingPlan {
+  std::optional<Checkpoint> checkpoint;
+  RunPlan run;
+  ModelDescription description;
+  TrainingData data;
+  DataProgress start;
+  int64_t steps_done = 0;
+  int64_t total_steps = 0;
+  ValidationRules validation;
+  Json settings;  // for its checkpoints
+
+  // Whether a stop or an error cut short the validation of the checkpoint's step.
+  bool owes_validation() const { return !start.unscored_metrics.empty(); }
+  bool has_given_up() const { return start.validation && validation.gives_up(*start.validation); }
+  const Placement& placement() const { return run.placement; }
+  const RunConfig& config() const { return run.placement.config; }
+};
+
+// Checks all input, and changes nothing. Collective.
+TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
+                           const std::optional<Checkpoint>& checkpoint,
+                           const EngineBuilder& builder);
+
+// The run's first lines.
+void announce(const TrainingPlan& plan, const RunOptions& options, Log& log);
+
+}  // namespace zerotrain

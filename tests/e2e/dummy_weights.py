@@ -1,0 +1,51 @@
+"""Models of real sizes that take no disk, for simulated cards that skip the arithmetic."""
+
+import json
+import struct
+
+import torch
+import transformers
+
+
+def shape(family, vocabulary, width, mlp, layers, heads, kv_heads, **more):
+    sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": mlp}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return family, sizes | {"num_hidden_layers": layers, "max_position_embeddings": 1 << 19} | more
+
+
+A3B = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
+# Qwen2.5's, Qwen3's, Qwen3.5's, Llama 3's, Mistral's and Gemma 2's, some with fewer layers.
+SHAPES = {
+    "0.5b": shape("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
+    "1b": shape("llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
+    "1.5b": shape("qwen2", 151936, 1536, 8960, 28, 12, 2, tie_word_embeddings=True),
+    "2b-capped": shape("gemma2", 256000, 2304, 9216, 6, 8, 4, head_dim=256),
+    "3b": shape("qwen2", 151936, 2048, 11008, 36, 16, 2, tie_word_embeddings=True),
+    "7b-window": shape("mistral", 32000, 4096, 14336, 4, 32, 8, sliding_window=4096),
+    "8b": shape("llama", 128256, 4096, 14336, 32, 32, 8),
+    "qwen3-8b": shape("qwen3", 151936, 4096, 12288, 36, 32, 8, head_dim=128),
+    "8b-short": shape("llama", 128256, 4096, 14336, 4, 32, 8),
+    "8b-two-layers": shape("llama", 1024, 4096, 14336, 2, 32, 8),
+    "odd-vocabulary": shape("llama", 50257, 768, 3072, 2, 12, 12, tie_word_embeddings=True),
+    "a3b-short": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=128, **A3B),
+    "a3b-few-experts": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=16, **A3B),
+    "hybrid-short": shape("qwen3_5_text", 32768, 4096, 12288, 4, 16, 4),
+}
+
+
+def write_dummy_model(folder, name):
+    """Its weights are a hole in the file."""
+    family, settings = SHAPES[name]
+    config = transformers.AutoConfig.for_model(family, **settings)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    header, end = {}, 0
+    for tensor, parameter in model.named_parameters():
+        offsets = [end, end := end + 2 * parameter.numel()]
+        header[tensor] = {"dtype": "BF16", "shape": parameter.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+    return folder

@@ -1,0 +1,132 @@
+#include "tests/simulator/gpu/work.h"
+
+#include <driver_types.h>
+
+#include <cstring>
+#include <deque>
+#include <thread>
+
+#include "tests/simulator/gpu/host_access.h"
+#include "tests/simulator/gpu/host_threads.h"
+#include "tests/simulator/gpu/memory.h"
+
+namespace simulator {
+namespace {
+
+struct Contexts {
+  Contexts() {
+    watch_host_threads();
+    catch_host_accesses();
+  }
+
+  std::deque<Stream> streams;
+  std::vector<std::pair<Moment, const std::atomic<bool>*>> hold_ups;
+};
+
+std::array<std::atomic<Stream*>, kMostGpus> default_streams;
+
+}  // namespace
+
+int& current_device() {
+  thread_local int device = 0;
+  return device;
+}
+
+int current_gpu() {
+  if (visible_gpus().empty()) fault("a card is used, though CUDA_VISIBLE_DEVICES leaves none");
+  const int gpu = visible_gpus()[current_device()];
+  const Lock lock;
+  if (!has_context(gpu)) default_streams[gpu] = &the<Contexts>().streams.emplace_back(Stream{gpu});
+  return gpu;
+}
+
+bool has_context(int gpu) { return default_streams[gpu] != nullptr; }
+
+Stream* new_stream() {
+  const Lock lock;
+  return &the<Contexts>().streams.emplace_back(Stream{current_gpu()});
+}
+
+Stream& stream_of(Stream* handle) {
+  // NOLINTBEGIN(performance-no-int-to-ptr)
+  if (handle == cudaStreamPerThread) fault("cudaStreamPerThread is not simulated");
+  return handle == nullptr || handle == cudaStreamLegacy ? *default_streams[current_gpu()]
+                                                         : *handle;
+  // NOLINTEND(performance-no-int-to-ptr)
+}
+
+Work::Work(Stream* handle, const char* name) : name_(name) {
+  const Lock lock;
+  Stream& stream = stream_of(handle);
+  stream.clock.learn(host_thread().clock);
+  ++host_thread().launches;
+  gpu_ = stream.gpu;
+  moment_ = stream.clock.tick(stream.now);
+  clock_ = stream.clock;
+}
+
+bool Work::touch(std::span<const Region> regions) const {
+  const Lock lock;
+  bool computes = true;
+  for (const auto& [start, bytes, written] : regions) {
+    if (bytes == 0) continue;
+    const Allocation* allocation = allocation_at(start);
+    const auto begin = reinterpret_cast<uintptr_t>(start);
+    if (!is_name(start)) fault(name_, " on card ", gpu_, " is given the host's memory, ", start);
+    if (allocation == nullptr || begin + bytes > allocation->end)
+      fault(name_, " reaches outside any allocation: ", bytes, " bytes at ", start);
+    if (allocation->gpu != gpu_ && allocation->gpu != kPinned)
+      fault("another card's memory: ", name_, " on card ", gpu_, " touches card ", allocation->gpu);
+    add_use({begin, begin + bytes}, written, {moment_, name_, gpu_}, clock_);
+    if (allocation->gpu == kPinned) guard_from_host({begin, begin + bytes});
+    computes = computes && !allocation->hollow;
+  }
+  for (const auto& [start, bytes, written] : regions) {
+    if (!computes && written && bytes > 0 && !allocation_at(start)->hollow)
+      std::memset(bytes_at(start), 0, bytes);
+  }
+  return computes;
+}
+
+DryRun*& dry_run() {
+  thread_local DryRun* run = nullptr;
+  return run;
+}
+
+const Work& launch_foreign(Stream* handle, const char* name) {
+  if (dry_run() == nullptr) fault(name, " is not simulated outside LibTorch's operators");
+  const Work& work = dry_run()->launch_on(handle);
+  work.count(Count::kKernelLaunches);
+  return work;
+}
+
+void hold_up(const Work& work, const std::atomic<bool>& ended) {
+  const Lock lock;
+  the<Contexts>().hold_ups.emplace_back(work.moment(), &ended);
+}
+
+bool is_held_up(const Clock& clock) {
+  const Lock lock;
+  return std::ranges::any_of(the<Contexts>().hold_ups, [&](const auto& hold_up) {
+    return clock.knows(hold_up.first) && !*hold_up.second;
+  });
+}
+
+Clock clock_of_gpu(int gpu) {
+  const Lock lock;
+  Clock clock;
+  for (const Stream& stream : the<Contexts>().streams) {
+    if (stream.gpu == gpu) clock.learn(stream.clock);
+  }
+  return clock;
+}
+
+void wait_for(const Clock& clock, int gpu) {
+  while (is_held_up(clock)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  const Lock lock;
+  Clock& known = host_thread().clock;
+  if (!known.knows(clock)) ++Machine::current().count(gpu, Count::kHostWaits);
+  known.learn(clock);
+}
+
+}  // namespace simulator

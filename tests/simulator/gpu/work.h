@@ -1,0 +1,85 @@
+// Streams, and the pieces of work on them.
+#pragma once
+
+#include <atomic>
+#include <optional>
+#include <span>
+
+#include "tests/simulator/gpu/clock.h"
+#include "tests/simulator/machine.h"
+
+struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
+  int gpu = 0;
+  simulator::Clock clock;
+  simulator::Moment now;
+};
+
+namespace simulator {
+
+using Stream = CUstream_st;
+
+// The calling thread's device, as CUDA numbers them.
+int& current_device();
+// Its card, on which this process has a context from now on.
+int current_gpu();
+bool has_context(int gpu);
+
+Stream* new_stream();
+// Null is the current card's default stream.
+Stream& stream_of(Stream* handle);
+
+// Memory that a piece of work reads, or writes and perhaps reads.
+struct Region {
+  const void* start = nullptr;
+  size_t bytes = 0;
+  bool written = false;
+};
+
+// It follows all that its stream was given, and all that the launching thread knows of.
+class Work {
+ public:
+  Work(Stream* handle, const char* name);
+
+  int gpu() const { return gpu_; }
+  Moment moment() const { return moment_; }
+  const Clock& clock() const { return clock_; }
+  void count(Count which, int64_t amount = 1) const {
+    Machine::current().count(gpu_, which) += amount;
+  }
+
+  // Checks these accesses. Returns whether the caller is to compute the values.
+  bool touch(std::span<const Region> regions) const;
+
+ private:
+  const char* name_;
+  int gpu_;
+  Clock clock_;
+  Moment moment_;
+};
+
+// The host code of a LibTorch operator runs with launches that do nothing. If it made any, the
+// operator's CPU kernel then gives the values.
+struct DryRun {
+  const char* name;
+  std::optional<Work> work;  // from its first launch
+  bool multiplies = false;
+
+  const Work& launch_on(Stream* handle) { return work ? *work : work.emplace(handle, name); }
+};
+
+// The calling thread's, or null.
+DryRun*& dry_run();
+
+// Counts the launch of a kernel that is not ours, which only a dry run can stand in for.
+const Work& launch_foreign(Stream* handle, const char* name);
+
+// Work that waits for another rank holds up all that follows it, until `ended` is set.
+void hold_up(const Work& work, const std::atomic<bool>& ended);
+bool is_held_up(const Clock& clock);
+
+// All that a card's streams have been given.
+Clock clock_of_gpu(int gpu);
+// Blocks the calling thread until this has passed, which it knows from then on.
+void wait_for(const Clock& clock, int gpu);
+
+}  // namespace simulator

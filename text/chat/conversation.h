@@ -1,0 +1,21 @@
+// Chats, in the forms that datasets have them.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "text/chat/turn.h"
+
+namespace zerotrain {
+
+struct Conversation {
+  std::vector<Turn> turns;
+  jinja::List tools;
+  jinja::Entries variables;  // its "chat_template_kwargs"
+};
+
+// From "messages", ShareGPT's "conversations", lists under "prompt" and "completion", or Alpaca's
+// "instruction". Nothing if the record has none of them. Throws InputError.
+std::optional<Conversation> conversation_in(const jinja::Value& record);
+
+}  // namespace zerotrain

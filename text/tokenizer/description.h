@@ -1,0 +1,20 @@
+// What a tokenizer's files say together, in the form of tokenizer.json.
+#pragma once
+
+#include "text/companion_files.h"
+
+namespace zerotrain {
+
+// With the tokens that its settings list, and the new ones. Throws InputError.
+Json describe_tokenizer(const CompanionFiles& files);
+
+// One more than its greatest id.
+int64_t size_of_tokenizer(const Json& description);
+
+// Each token's text, by its id.
+std::map<int64_t, std::string> tokens_of(const Json& description);
+
+// The contents of the files that the new tokens change, by name.
+std::map<std::string, std::string> files_with_new_tokens(const CompanionFiles& files);
+
+}  // namespace zerotrain

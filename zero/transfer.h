@@ -1,0 +1,26 @@
+// Moves a rank's state between where it lies and the host, through two small pinned buffers: one is
+// copied while the other is read or written.
+#pragma once
+
+#include "core/slice.h"
+#include "zero/optimizer.h"
+
+namespace zerotrain {
+
+// A source or a sink, each call of which tells the job that this rank is not stuck.
+template <class Transfer>
+Transfer with_progress(Transfer transfer, const Job& job) {
+  return [transfer = std::move(transfer), &job](const Slice& slice, DType dtype, auto* data) {
+    job.advance();
+    transfer(slice, dtype, data);
+  };
+}
+
+void fill_shards(const std::vector<LocalShard>& local_shards, const SliceSource& source,
+                 MemoryTracker& memory_tracker);
+
+// The sink gets the holdings in order, in pieces.
+void drain_shards(const std::vector<LocalShard>& local_shards, const SliceSink& sink,
+                  MemoryTracker& memory_tracker);
+
+}  // namespace zerotrain
