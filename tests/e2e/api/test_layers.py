@@ -1,4 +1,4 @@
-"""The build lets a folder include only those that the architecture's table has below it."""
+"""The build lets a folder use only those below it, and some knowledge stays in one folder."""
 
 import json
 import re
@@ -9,34 +9,71 @@ import product
 import pytest
 
 BUILD = product.BIN.parent
+needs_build = pytest.mark.skipif(
+    not (BUILD / "compile_commands.json").exists(), reason="it needs the build"
+)
 
 
-def includes(folder, header):
+def table_of_folders():
+    page = (product.ROOT / "docs" / "architecture.md").read_text()
+    return re.findall(r"^\| `([a-z/]+)/`", page, re.MULTILINE)
+
+
+def found_among(folder, headers):
+    """Those of the headers that the folder's sources could include."""
     entries = json.loads((BUILD / "compile_commands.json").read_text())
     command = next(e["command"] for e in entries if f" -o {folder}/CMakeFiles/" in e["command"])
     line = [*shlex.split(command.split(" -o ")[0]), "-E", "-P", "-x", "c++", "-"]
-    source = f'#if __has_include("{header}")\nfound\n#endif\n'
-    return "found" in subprocess.check_output(line, input=source, cwd=BUILD, text=True)
+    source = "".join(f'#if __has_include("{name}")\n"{name}"\n#endif\n' for name in headers)
+    found = subprocess.check_output(line, input=source, cwd=BUILD, text=True)
+    return {name.strip('"') for name in found.split()}
 
 
 def header_in(folder):
-    return min((product.ROOT / folder).glob("*.h")).relative_to(product.ROOT)
+    return str(min((product.ROOT / folder).rglob("*.h")).relative_to(product.ROOT))
 
 
-@pytest.mark.skipif(not (BUILD / "compile_commands.json").exists(), reason="it needs the build")
+def files_that_mention(pattern):
+    return {
+        str(file.relative_to(product.ROOT))
+        for folder in table_of_folders()
+        for file in (product.ROOT / folder).rglob("*")
+        if file.suffix in (".h", ".cpp") and re.search(pattern, file.read_text())
+    }
+
+
+@needs_build
 def test_no_folder_can_include_one_above_it():
-    page = (product.ROOT / "docs" / "architecture.md").read_text()
-    folders = re.findall(r"^\| `([a-z/]+)/`", page, re.MULTILINE)
+    folders = table_of_folders()
     assert folders[0] == "cli" and folders[-1] == "core"
     for place, folder in enumerate(folders[1:], 1):
-        assert includes(folder, "core/text.h")
-        for above in folders[:place]:
-            assert not includes(folder, header_in(above)), (folder, above)
-    assert not includes("cli", "core/text.h")
+        above = map(header_in, folders[:place])
+        assert found_among(folder, ["core/text.h", *above]) == {"core/text.h"}, folder
+    assert not found_among("cli", ["core/text.h"])
+
+
+@needs_build
+def test_models_know_no_zero_and_text_no_libtorch():
+    assert not found_among("models", ["zero/layout.h", "engine/engine_core.h"])
+    assert not found_among("text", ["ATen/core/Tensor.h", "c10/util/Logging.h"])
+    needed = subprocess.check_output(["ldd", product.BIN / "print_token_ids"], text=True)
+    assert "libc.so" in needed and not re.search("libtorch|libc10", needed)
 
 
 def test_only_the_settings_folder_sees_the_document():
-    sources = [*product.ROOT.glob("runtime/*/*.*"), *product.ROOT.glob("api/*.*")]
-    assert {
-        file.parent.name for file in sources if re.search(r"\bDocument\b", file.read_text())
-    } == {"config"}
+    found = files_that_mention(r"\bDocument\b")
+    assert found and all(name.startswith("runtime/config/") for name in found)
+
+
+def test_only_the_objectives_ask_which_one_it_is():
+    found = files_that_mention(r"ObjectiveKind::|objectives/(sft|preference)\.h")
+    assert found and all(name.startswith("objectives/") for name in found)
+
+
+def test_only_families_and_its_own_files_name_a_kind_of_sublayer():
+    lists = {"models/spec/layer_spec.h", "models/sublayers/sublayer.h"}
+    text = (product.ROOT / "models/spec/layer_spec.h").read_text()
+    kinds = re.findall(r"\w+Spec", re.search(r"SublayerKind = ([^;]+);", text)[1])
+    assert "AttentionSpec" in kinds
+    for name in files_that_mention(rf"\b({'|'.join(kinds)})\b") - lists:
+        assert re.fullmatch(r"models/(families/.*|sublayers/.*|spec/\w+_spec\.h)", name)
