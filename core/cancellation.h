@@ -8,7 +8,7 @@
 namespace zerotrain {
 
 // Ends waits that would never return because another rank is gone. Every wait that depends on a
-// peer polls it. Safe from any thread.
+// peer polls this object. Any thread may use it.
 class Cancellation {
  public:
   void cancel(const std::string& reason = "lost contact with the other ranks") {
@@ -22,14 +22,14 @@ class Cancellation {
   void check() const {
     if (cancelled()) throw PeerError("{}", reason_);
   }
-  // From a wait. The count of these tells a rank that waits from one that is stuck.
+  // Called repeatedly during a wait. The number of polls tells a waiting rank from a stuck one.
   void poll() const {
     polls_.fetch_add(1, std::memory_order_relaxed);
     check();
   }
   uint64_t polls() const { return polls_; }
-  // When a wait has ended, or other work has got further. The count of these tells ranks that are
-  // slow from ranks that hang.
+  // Called when a wait has ended or other work has progressed. The number of calls tells slow ranks
+  // from ranks that hang.
   void advance() const { progress_.fetch_add(1, std::memory_order_relaxed); }
   uint64_t progress() const { return progress_; }
 

@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// 64-bit XXH3 over bytes that arrive in pieces. It detects damage, not tampering.
+// 64-bit XXH3 over bytes that arrive in chunks. It detects damage, not tampering.
 class Checksum {
  public:
   Checksum();
@@ -15,7 +15,7 @@ class Checksum {
   Checksum& add(const void* data, size_t bytes);
   Checksum& add(std::string_view text) { return add(text.data(), text.size()); }
 
-  // 16 hexadecimal digits.
+  // The checksum as 16 hexadecimal digits.
   std::string hex() const;
 
  private:

@@ -14,10 +14,10 @@ Disk::Disk(const Path& folder) : folder_(absolute(folder)) {
 // Some file systems, such as those over object stores, have no size.
 int64_t Disk::free_bytes() const {
   std::error_code unknown;
-  const std::filesystem::space_info room = space(folder_, unknown);
-  return unknown || room.capacity == 0
+  const std::filesystem::space_info sizes = space(folder_, unknown);
+  return unknown || sizes.capacity == 0
              ? INT64_MAX
-             : static_cast<int64_t>(std::min<uintmax_t>(room.available, INT64_MAX));
+             : static_cast<int64_t>(std::min<uintmax_t>(sizes.available, INT64_MAX));
 }
 
 }  // namespace zerotrain

@@ -1,4 +1,4 @@
-// The room on file systems.
+// The free space on file systems.
 #pragma once
 
 #include "core/file.h"
@@ -10,7 +10,7 @@ class Disk {
  public:
   explicit Disk(const Path& folder);
 
-  // The nearest that exists.
+  // The folder itself, or its nearest ancestor that exists.
   const Path& folder() const { return folder_; }
   int64_t free_bytes() const;
 

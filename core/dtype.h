@@ -1,4 +1,4 @@
-// Element types. Free of LibTorch, so that kernels and file formats can share it.
+// Element types. This header needs no LibTorch, so that kernels and file formats can share it.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +31,7 @@ std::string_view name_of(DType dtype);
 // "float32", "bfloat16", "float16" or "float64", as in a model's config.json.
 std::string_view torch_name_of(DType dtype);
 
-// A type that models train in, from its DeepSpeed or PyTorch spelling in any letter case.
+// Parses a type that models train in, from its DeepSpeed or PyTorch name in any letter case.
 std::optional<DType> parse_dtype(std::string_view name);
 
 }  // namespace zerotrain

@@ -3,7 +3,7 @@
 #include "core/text.h"
 #include "zerotrain/errors.h"
 
-// For conditions that only a fault in the calling code can break. Checked in every build.
+// Asserts a condition that only a bug in the calling code can break. Every build checks it.
 #define ZEROTRAIN_ASSERT(condition) \
   ((condition)                      \
        ? void()                     \

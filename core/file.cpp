@@ -54,7 +54,7 @@ File File::create_private(const Path& path) { return {path, O_RDWR | O_CREAT | O
 File File::create_unnamed(const Path& folder) {
   std::string name = folder / "zerotrain-XXXXXX";
   Descriptor descriptor(::open(folder.c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600));
-  if (!descriptor.valid()) {  // not every file system has such files
+  if (!descriptor.valid()) {  // not every file system has O_TMPFILE
     descriptor = Descriptor(::mkostemp(name.data(), O_CLOEXEC));
     if (!descriptor.valid())
       throw InputError("cannot create a file in {}: {}", folder.string(), system_error_text());
@@ -85,13 +85,13 @@ void File::read_at(int64_t offset, void* data, int64_t bytes) const {
   }
 }
 
-void File::for_each_piece(Range bytes, const std::function<void(std::string_view)>& visit) const {
-  constexpr int64_t kPiece = int64_t{1} << 20;
-  std::string piece;
-  for (int64_t at = bytes.begin; at < bytes.end; at += kPiece) {
-    piece.resize(std::min(kPiece, bytes.end - at));
-    read_at(at, piece.data(), std::ssize(piece));
-    visit(piece);
+void File::for_each_chunk(Range bytes, const std::function<void(std::string_view)>& visit) const {
+  constexpr int64_t kChunkBytes = int64_t{1} << 20;
+  std::string chunk;
+  for (int64_t at = bytes.begin; at < bytes.end; at += kChunkBytes) {
+    chunk.resize(std::min(kChunkBytes, bytes.end - at));
+    read_at(at, chunk.data(), std::ssize(chunk));
+    visit(chunk);
   }
 }
 
@@ -190,7 +190,7 @@ std::string read_start_of(const Path& path, int64_t bytes) {
   return start;
 }
 
-void part_from_hard_links(const Path& file) {
+void break_hard_links(const Path& file) {
   if (!is_regular_file(symlink_status(file)) || hard_link_count(file) == 1) return;
   copy_file(file, staging_name(file), std::filesystem::copy_options::overwrite_existing);
   publish(staging_name(file), file);

@@ -40,7 +40,8 @@ class Descriptor {
 // Positioned reads and writes are safe from several threads.
 class File {
  public:
-  // Throws InputError: what is opened for reading was named by the user.
+  // Throws InputError on failure, because the files that are opened for reading are named by the
+  // user.
   static File open_for_reading(const Path& path);
   // Creates the file if need be, and keeps what it holds.
   static File open_for_writing(const Path& path);
@@ -48,36 +49,37 @@ class File {
   static File create(const Path& path);
   // A new file that only this user can read.
   static File create_private(const Path& path);
-  // A file in `folder` that only this user can read, and that goes when it is closed.
+  // A file in `folder` that only this user can read, and that is deleted when it is closed.
   static File create_unnamed(const Path& folder);
-  // For `sync` and locking.
+  // Opens a folder, for `sync` and locking.
   static File open_folder(const Path& path);
 
   const Path& path() const { return path_; }
   int64_t size() const;
 
   void read_at(int64_t offset, void* data, int64_t bytes) const;
-  // Reads these bytes, a megabyte at a time.
-  void for_each_piece(Range bytes, const std::function<void(std::string_view)>& visit) const;
-  // Reads on to the end, which need not be known: the file may be a pipe. Throws InputError if that
-  // is more than `limit` bytes away.
+  // Reads a range of bytes, and passes it to `visit` a megabyte at a time.
+  void for_each_chunk(Range bytes, const std::function<void(std::string_view)>& visit) const;
+  // Reads to the end of the file, whose size need not be known: it may be a pipe. Throws InputError
+  // if more than `limit` bytes are left.
   std::string read_rest(int64_t limit = INT64_MAX) const;
-  // For reading, until the last handle is gone.
+  // Maps the file read-only. The mapping lasts until the last copy of the pointer is gone.
   std::shared_ptr<const std::byte> map() const;
-  // By which this user's other processes on the host can open it while it is open here.
+  // A path by which this user's other processes on the host can open the file while it is open
+  // here.
   Path shared_path() const;
   void write_at(int64_t offset, const void* data, int64_t bytes) const;
   void append(std::string_view text) const;
   void resize(int64_t bytes) const;
-  // Sets disk space aside, where the file system can. False if there is not enough.
+  // Reserves disk space, where the file system can. Returns false if there is not enough.
   bool try_reserve(int64_t offset, int64_t bytes) const;
   // Turns on direct I/O, where the file system allows it.
   void bypass_page_cache() const;
   // Returns once what was written would survive a power cut.
   void sync() const;
 
-  // An exclusive advisory lock, held until the file is closed. Where the file system has no
-  // locks, both succeed.
+  // These take an exclusive advisory lock, which is held until the file is closed. Where the file
+  // system has no locks, both succeed.
   void lock() const;
   bool try_lock() const;
 
@@ -96,7 +98,7 @@ constexpr int64_t kLargestTextFile = int64_t{256} << 20;
 // The whole file, as UTF-8 without a byte-order mark. UTF-16 with a mark is converted.
 std::string read_text_file(const Path& path, int64_t limit = kLargestTextFile);
 
-// As it is stored. It may be shorter.
+// The first `bytes` bytes of a file, undecoded. A shorter file gives fewer.
 std::string read_start_of(const Path& path, int64_t bytes);
 
 // $XDG_CACHE_HOME, or ~/.cache.
@@ -105,11 +107,13 @@ Path user_cache_folder();
 // Writes and syncs a new file.
 void write_file(const Path& path, std::string_view contents);
 
-// Beside it, and no name that a user would choose.
+// The temporary name to write a file under: in the same folder, and no name that a user would
+// choose.
 Path staging_name(const Path& final_name);
 
-// Before a file is changed in place: a backup that shares its bytes keeps them.
-void part_from_hard_links(const Path& file);
+// Gives a hard-linked file its own copy of the bytes. Call this before changing a file in place, so
+// that a backup made with hard links stays as it was.
+void break_hard_links(const Path& file);
 
 // Gives a finished file or folder its final name, in one step that survives a crash.
 void publish(const Path& finished, const Path& final_name);

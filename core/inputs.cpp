@@ -14,7 +14,8 @@ bool is_same(const Path& one, const Path& other) {
 
 bool lies_in(const Path& inner, const Path& outer) {
   std::error_code missing;
-  // A link in the folder goes with it, wherever it leads.
+  // Replacing a folder also removes the links in it, wherever they lead, so both the path as given
+  // and its target are tested.
   for (Path at : {absolute(inner).lexically_normal(), canonical(inner, missing)}) {
     for (; at.has_relative_path(); at = at.parent_path()) {
       if (is_same(at, outer)) return true;

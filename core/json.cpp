@@ -86,7 +86,7 @@ class Scanner {
 
   std::string text_;
   const JsonSource& source_;
-  std::vector<std::set<std::string>> keys_;  // of each bracket that is open
+  std::vector<std::set<std::string>> keys_;  // the keys seen within each open bracket
   size_t last_token_ = 0;
   size_t last_string_ = 0;
 };

@@ -1,4 +1,4 @@
-// JSON from users' files, with errors that say where.
+// JSON from users' files, with errors that give the file and the position.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -16,23 +16,25 @@ using Json = nlohmann::json;
 struct JsonSource {
   std::string name;
   int64_t first_line = 1;
-  // A file that people edit: comments and trailing commas pass, and a repeated key is an error.
+  // For a file that people edit: comments and trailing commas are accepted, and a repeated key is
+  // an error.
   bool hand_written = false;
 };
 
 // Throws InputError with the line and column.
 Json parse_json(std::string_view text, const JsonSource& source);
 
-// A file whose top level must be an object.
+// Reads a JSON file whose top level must be an object.
 Json read_json_object(const Path& path, bool hand_written = false);
 
 // A value as JSON text, cut short to fit in a message.
 std::string excerpt(const Json& value);
 
-// The same, but a string is itself.
+// A value for a message: a string as it is, without quotes, and anything else as `excerpt` gives
+// it.
 std::string as_typed(const Json& value);
 
-// All of it, with U+FFFD for what is not UTF-8.
+// A value as indented JSON text, with U+FFFD in place of invalid UTF-8.
 std::string indented(const Json& value);
 
 // Runs `read`, and turns a missing key or a wrong type inside it into an error that names `file`.
@@ -47,7 +49,7 @@ auto reading_json(const Path& file, const Read& read) {
   }
 }
 
-// What is no object in it, by dotted path.
+// Flattens nested objects into one object whose keys are dotted paths.
 Json leaves_of(const Json& object);
 
 }  // namespace zerotrain

@@ -23,10 +23,10 @@ class KeyedRandom {
 
   uint64_t bits(uint64_t index) const { return mix(key_ + (index + 1) * 0x9E3779B97F4A7C15ULL); }
 
-  // In [0, 1).
+  // A uniform number in [0, 1).
   double uniform(uint64_t index) const { return static_cast<double>(bits(index) >> 11) * 0x1p-53; }
 
-  // Standard normal, by the Box-Muller transform.
+  // A standard normal number, by the Box-Muller transform.
   float normal(uint64_t index) const {
     const uint64_t drawn = bits(index);
     const float radial = static_cast<float>((drawn >> 40) + 1) * 0x1p-24F;

@@ -15,10 +15,10 @@ class Regex {
   // Throws InputError, which starts with `origin`, if the pattern is malformed.
   Regex(const std::string& pattern, std::string_view origin);
 
-  // The bytes of the first match at or after `from` that has any.
+  // The byte range of the first non-empty match at or after `from`.
   std::optional<Range> find_nonempty(std::string_view text, int64_t from = 0) const;
 
-  // As Python's re.search and re.match.
+  // These behave like Python's re.search and re.match.
   bool is_found_in(std::string_view text) const { return find(text, 0, 0).has_value(); }
   bool matches_start_of(std::string_view text) const;
 

@@ -13,7 +13,7 @@ using SliceSource = std::function<void(const Slice& slice, DType dtype, void* ta
 // Takes a slice's elements, which `source` holds in `dtype`.
 using SliceSink = std::function<void(const Slice& slice, DType dtype, const void* source)>;
 
-// "[576, 1536]".
+// A shape as text, such as "[576, 1536]".
 std::string describe(const Shape& shape);
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
@@ -24,7 +24,7 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-// Part `index` of [0, total) cut into `parts` whose sizes differ by at most one, larger first.
+// Part `index` of [0, total) divided into `parts` whose sizes differ by at most one, larger first.
 constexpr Range even_share(int64_t total, int64_t parts, int64_t index) {
   const auto start = [&](int64_t i) { return total / parts * i + std::min(i, total % parts); };
   return {start(index), start(index + 1)};
@@ -37,7 +37,8 @@ struct SharedRun {
   int64_t length = 0;
 };
 
-// All that two slices of one tensor share, in increasing order, with neighbouring runs joined.
+// The elements that two slices of one tensor share, in increasing order, with neighbouring runs
+// joined.
 std::vector<SharedRun> overlap(const Slice& first, const Slice& second);
 
 }  // namespace zerotrain

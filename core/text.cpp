@@ -19,7 +19,7 @@
 namespace zerotrain {
 namespace {
 
-// NaN unless the text is a number and one of the units.
+// Parses a number followed by one of `units`. Returns NaN for any other text.
 double in_units(std::string_view text, const std::map<std::string, double>& units) {
   double amount = NAN;
   const char* end = std::from_chars(text.data(), text.data() + text.size(), amount).ptr;
@@ -44,7 +44,7 @@ size_t edit_distance(std::string_view a, std::string_view b) {
   return rows.back().back();
 }
 
-// Without what makes "--Max-Steps" differ from "max_steps".
+// Normalises a name, so that "--Max-Steps" equals "max_steps".
 std::string plain_spelling(std::string_view name) {
   std::string plain = lowercase(name.substr(std::min(name.find_first_not_of('-'), name.size())));
   std::ranges::replace(plain, '-', '_');
@@ -142,7 +142,8 @@ std::string lowercase(std::string_view text) {
   return lower;
 }
 
-// Near is a slip of one letter, or of two in a long word; or the start of just one candidate.
+// A candidate is near if it differs by one letter, or by two in a long word. Failing that, a word
+// is near the only candidate that starts with it.
 std::optional<std::string> nearest_word(std::string_view word,
                                         const std::vector<std::string>& candidates) {
   const std::string typed = plain_spelling(word);

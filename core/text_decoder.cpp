@@ -29,13 +29,13 @@ void TextDecoder::decode(std::string& bytes, std::string& text, bool more) const
     return bytes.clear();
   }
   size_t unread = bytes.size();
-  size_t room = 2 * unread;
-  text.resize(text.size() + room);
+  size_t output_left = 2 * unread;
+  text.resize(text.size() + output_left);
   char* from = bytes.data();
-  char* to = text.data() + text.size() - room;
-  iconv(from_utf16_.get(), &from, &unread, &to, &room);
+  char* to = text.data() + text.size() - output_left;
+  iconv(from_utf16_.get(), &from, &unread, &to, &output_left);
   const bool invalid = unread > 0 && (errno != EINVAL || !more);
-  text.resize(text.size() - room);
+  text.resize(text.size() - output_left);
   if (invalid) text += '\xFF';
   bytes.erase(0, invalid ? bytes.size() : bytes.size() - unread);
 }

@@ -7,14 +7,17 @@
 
 namespace zerotrain {
 
-// Turns a file's bytes into UTF-8 without a byte-order mark. They are UTF-16 if their mark says so.
+// Turns a file's bytes into UTF-8 without a byte-order mark. The bytes are read as UTF-16 if their
+// mark says so.
 class TextDecoder {
  public:
-  // `start` holds the first bytes, and loses a UTF-8 mark. Throws InputError for UTF-32.
+  // `start` holds the file's first bytes, and a UTF-8 mark is removed from it. Throws InputError
+  // for UTF-32.
   TextDecoder(std::string& start, const Path& file);
 
-  // Moves all of `bytes` to the end of `text`, but for part of a character if there are `more`.
-  // What is not UTF-16 comes out as invalid UTF-8, which readers report with its line.
+  // Decodes `bytes` onto the end of `text`. If `more` bytes will follow, an incomplete last
+  // character stays in `bytes`. Invalid UTF-16 comes out as invalid UTF-8, which readers report
+  // with its line.
   void decode(std::string& bytes, std::string& text, bool more) const;
 
  private:

@@ -24,7 +24,7 @@ class SliceTest : public testing::TestWithParam<int> {
     return {begin, begin + 1 + below(size - begin)};
   }
 
-  // Half of them view the tensor with its dimensions reversed, as a fused weight's boxes use
+  // Half of the samples view the tensor with its dimensions reversed, as a fused weight's boxes use
   // another shape than the stored one.
   Sample sample_of(const Shape& shape) {
     const Shape view = below(2) == 0 ? shape : Shape(shape.rbegin(), shape.rend());
