@@ -11,7 +11,7 @@
 namespace zerotrain {
 namespace {
 
-// In the order of DType.
+// LibTorch's types, in the order of DType.
 constexpr std::array kScalarTypes = {at::kFloat, at::kBFloat16, at::kHalf, at::kDouble};
 
 }  // namespace

@@ -14,15 +14,16 @@ using Tensors = std::vector<at::Tensor>;
 at::ScalarType scalar_type(DType dtype);
 DType dtype_of(const at::Tensor& tensor);
 
-// For the current stream. It goes through pinned memory, since a copy from other memory may make
-// the host wait.
+// Copies a tensor to `device` on the current stream. An upload goes through pinned memory, since a
+// copy from pageable memory may make the host wait.
 at::Tensor sent_to(at::Device device, const at::Tensor& tensor);
 
 // The state of a device's default random generator, which dropout draws from.
 at::Tensor random_state(at::Device device);
 void set_random_state(at::Device device, const at::Tensor& state);
 
-// Seeds that generator. Afterwards the program's own numbers go on as if none had been drawn.
+// Seeds a device's default generator for the length of a scope. Afterwards the program's own random
+// numbers go on as if none had been drawn.
 class BorrowedGenerator {
  public:
   BorrowedGenerator(at::Device device, uint64_t seed);

@@ -11,11 +11,11 @@ namespace zerotrain {
 class Stream;
 class SwapFile;
 
-// Where a buffer lies, from the nearest to the farthest. CPU ranks keep the first two apart as
-// well.
+// Where a buffer is stored, from the nearest to the farthest. CPU ranks also distinguish device
+// memory from host memory.
 enum class Memory : uint8_t { kDevice, kHost, kDisk };
 
-// The end of one piece of work on a stream.
+// Marks the end of one task on a stream.
 class Event {
  public:
   explicit Event(const Stream& stream) : stream_(&stream) {}
@@ -34,14 +34,15 @@ class Event {
 using EventPtr = std::shared_ptr<const Event>;
 
 // A handle to memory that remembers who last wrote and read it, so that streams can order their
-// work by themselves. Copies and slices share that record. It belongs to the one thread that
-// submits work.
+// work by themselves. Copies and slices share that record. Only the thread that submits work may
+// use a buffer.
 class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(at::Tensor tensor, Memory memory = Memory::kDevice)
       : tensor_(std::move(tensor)), memory_(memory), uses_(std::make_shared<Uses>()) {}
-  // A new stretch of the file. Its tensor has a size and a type, but no elements.
+  // A buffer in a newly reserved range of the file. Its tensor has a size and a type, but no
+  // elements.
   static Buffer on_disk(std::shared_ptr<SwapFile> file, int64_t count, DType dtype);
 
   // Touch the elements only inside work that declared this buffer, or after `wait`.
@@ -53,8 +54,8 @@ class Buffer {
   Memory memory() const { return memory_; }
 
   Buffer slice(Range range) const;
-  // A slice with a record of its own, so that work on it does not wait for work on the rest. The
-  // whole must not be used afterwards.
+  // A slice that tracks its own reads and writes, so that work on it does not wait for work on the
+  // rest. The original buffer must not be used afterwards.
   Buffer split_off(Range range) const;
   // The same bytes as elements of another type.
   Buffer reinterpret(DType dtype) const;
@@ -67,7 +68,7 @@ class Buffer {
 
   struct Uses {
     EventPtr write;
-    std::vector<EventPtr> reads;  // since the write; the latest of each stream
+    std::vector<EventPtr> reads;  // the latest read on each stream since the write
   };
 
   int64_t place_in_file() const;

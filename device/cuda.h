@@ -1,4 +1,5 @@
-// For the few files that call CUDA themselves. Free of LibTorch, so that nvcc stays quick.
+// Helpers for the few files that call CUDA themselves. This header needs no LibTorch, so that nvcc
+// stays quick.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -31,8 +31,9 @@ void load_nvrtc_builtins() {
   }
 }
 
-// Loading it registers ATen's CUDA operators. That takes longer than all else at start-up, so it
-// waits until a GPU is wanted. The shared library links it instead.
+// Loading libtorch_cuda.so registers ATen's CUDA operators. That takes longer than all else at
+// start-up, so it is put off until a GPU is wanted. zerotrain's shared library links
+// libtorch_cuda.so instead.
 void load_cuda_operators() {
   if (::dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_GLOBAL) == nullptr)
     throw Error("cannot load LibTorch's CUDA operators: {}", ::dlerror());
@@ -44,8 +45,9 @@ void load_cuda_operators() {
   load_nvrtc_builtins();
 }
 
-// Memory is freed once the streams have run dry, since a collective may still be using it. After a
-// failure they may never, if NCCL's abort hangs. Then the memory is left, so that the rank can end.
+// Waits for the streams to finish before memory is freed, since a collective may still be using it.
+// After a failure they may never finish, if NCCL's abort hangs. The memory is then leaked, so that
+// the rank can exit.
 class Drain {
  public:
   Drain(std::vector<cudaStream_t> streams, std::shared_ptr<Cancellation> cancellation)
@@ -113,7 +115,8 @@ class CudaDevice final : public Device {
             .shared_memory_bytes = static_cast<int64_t>(properties_.sharedMemPerBlockOptin)};
   }
 
-  // Not through LibTorch, which hands out memory that the compute stream may still be using.
+  // This bypasses LibTorch's allocator, which hands out memory that the compute stream may still be
+  // using.
   std::shared_ptr<void> allocate(int64_t bytes) override {
     const c10::cuda::CUDAGuard guard(index_);
     void* data = nullptr;
@@ -131,7 +134,7 @@ class CudaDevice final : public Device {
     return owner;
   }
 
-  // Not through LibTorch, which rounds the size up to a power of two.
+  // This bypasses LibTorch's pinned allocator, which rounds the size up to a power of two.
   std::shared_ptr<void> allocate_pinned(int64_t bytes) override {
     const c10::cuda::CUDAGuard guard(index_);
     void* data = nullptr;
@@ -155,7 +158,7 @@ class CudaDevice final : public Device {
   }
 
  private:
-  // Or the next launch check would report it.
+  // Clears CUDA's last error, which the next launch check would otherwise report.
   static std::nullptr_t forget_error() {
     (void)cudaGetLastError();
     return nullptr;

@@ -35,8 +35,8 @@ class Mark {
     return true;
   }
 
-  // Polls, because cudaEventSynchronize cannot be interrupted when a peer dies. A long wait sleeps,
-  // and leaves its core to the host's update.
+  // This polls, because cudaEventSynchronize cannot be interrupted when a peer dies. A long wait
+  // sleeps, and leaves its core to the CPU optimizer.
   void wait(const Cancellation& cancellation) const {
     for (const double start = seconds_now(); !passed();) {
       cancellation.poll();
@@ -66,8 +66,8 @@ class CudaEvent final : public Event {
   std::shared_ptr<Cancellation> cancellation_;
 };
 
-// Tells a GPU's time by the host's clock. CUDA gives only the distance between two events, as a
-// float, so the event to measure from is renewed every second.
+// Converts a GPU's timestamps to the host's clock. CUDA gives only the time between two events, as
+// a float, so the event to measure from is renewed every second.
 class GpuClock {
  public:
   Stamp stamp(c10::cuda::CUDAStream stream, const Cancellation& cancellation) {

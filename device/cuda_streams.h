@@ -8,13 +8,13 @@
 
 namespace zerotrain {
 
-// The calling thread launches the work. A GPU cannot wait for the host, so if the work follows a
-// host stream's, the calling thread waits for that.
+// A stream whose work the calling thread launches. A GPU cannot wait for the host, so if the work
+// depends on a host stream's work, the calling thread does that waiting.
 std::unique_ptr<Stream> make_cuda_stream(Lane lane, c10::cuda::CUDAStream stream,
                                          std::shared_ptr<Cancellation> cancellation);
 
-// A worker launches each copy and waits for it. So neither a copy that follows host work nor one of
-// pageable memory holds up the calling thread.
+// A stream with a worker thread that launches each copy and waits for it. So the calling thread is
+// not held up by a copy that depends on host work, nor by a copy of pageable memory.
 std::unique_ptr<Stream> make_cuda_copy_stream(Lane lane, c10::cuda::CUDAStream stream,
                                               std::shared_ptr<Cancellation> cancellation);
 

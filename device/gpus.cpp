@@ -20,7 +20,7 @@ class Library {
 
   explicit operator bool() const { return handle_ != nullptr; }
 
-  // -1 if it has no such function.
+  // Returns the function's status, or -1 if the library has no such function.
   template <class... Arguments>
   int call(const char* name, Arguments... arguments) const {
     void* function = ::dlsym(handle_, name);
@@ -30,7 +30,7 @@ class Library {
 
   template <class... Arguments>
   std::string text(const char* name, Arguments... arguments) const {
-    std::array<char, 96> buffer{};  // NVML's longest, for names and UUIDs
+    std::array<char, 96> buffer{};  // NVML's largest size for names and UUIDs
     return call(name, arguments..., buffer.data(), unsigned{buffer.size()}) == 0 ? buffer.data()
                                                                                  : "";
   }
@@ -39,7 +39,8 @@ class Library {
   void* handle_;
 };
 
-// The first version counts what the driver reserves as used, which can be more than 500 MiB.
+// The first version of nvmlDeviceGetMemoryInfo counts what the driver reserves as used, which can
+// be more than 500 MiB.
 void read_memory(const Library& nvml, void* device, Gpu& gpu) {
   struct {
     unsigned version;
@@ -71,8 +72,8 @@ std::vector<Gpu> all_gpus(const Library& nvml) {
   return gpus;
 }
 
-// CUDA numbers the fastest card first, and NVML by the bus, so only CUDA knows what the indices in
-// CUDA_VISIBLE_DEVICES mean. Nothing if it cannot be asked.
+// CUDA numbers the fastest GPU first, and NVML numbers GPUs by their PCI bus, so only CUDA knows
+// what the indices in CUDA_VISIBLE_DEVICES mean. Returns nothing if CUDA cannot be asked.
 std::optional<std::vector<std::string>> uuids_from_cuda() {
   constexpr int kNoDevice = 100;
   const Library cuda("libcuda.so.1");
@@ -92,7 +93,7 @@ std::optional<std::vector<std::string>> uuids_from_cuda() {
   return uuids;
 }
 
-// As in CUDA, an entry may be the start of a UUID, and one that names no card ends the list.
+// As in CUDA, an entry may be the start of a UUID, and one that names no GPU ends the list.
 std::vector<Gpu> gpus_named(const std::vector<Gpu>& gpus, const std::vector<std::string>& entries) {
   std::vector<Gpu> named;
   for (const std::string& entry : entries) {
@@ -109,7 +110,7 @@ std::vector<Gpu> gpus_named(const std::vector<Gpu>& gpus, const std::vector<std:
 }  // namespace
 
 std::string Gpu::describe() const {
-  return formatted("card {} ({}), {}", index, name,
+  return formatted("GPU {} ({}), {}", index, name,
                    used_bytes
                        ? formatted("{} MiB of {} used", *used_bytes >> 20, human_bytes(total_bytes))
                        : "use unknown");
@@ -122,13 +123,14 @@ GpuSurvey survey_gpus() {
     return {.obstacle = formatted(
                 "the NVIDIA driver does not answer (NVML error {}); see nvidia-smi", status)};
   GpuSurvey survey{all_gpus(nvml), nvml.text("nvmlSystemGetDriverVersion"),
-                   "the NVIDIA driver shows no card"};
+                   "the NVIDIA driver shows no GPU"};
   nvml.call("nvmlShutdown");
 
   const char* allowed = std::getenv("CUDA_VISIBLE_DEVICES");
   if (allowed != nullptr)
-    survey.obstacle =
-        formatted("CUDA_VISIBLE_DEVICES is \"{}\", which leaves no whole card", allowed);
+    survey.obstacle = formatted(
+        "CUDA_VISIBLE_DEVICES is \"{}\", which leaves no full GPU (a MIG instance is not one)",
+        allowed);
   if (const auto uuids = uuids_from_cuda()) {
     survey.visible = gpus_named(survey.visible, *uuids);
   } else if (allowed != nullptr) {

@@ -12,7 +12,7 @@
 namespace zerotrain {
 namespace {
 
-// The number after the word `label`; with no label, the one that the file starts with.
+// The number after the word `label` in a file. With no label, the number that the file starts with.
 std::optional<int64_t> number_in(const Path& file, std::string_view label = "") {
   std::ifstream words(file);
   for (std::string word; !label.empty() && words >> word && word != label;) {
@@ -21,9 +21,10 @@ std::optional<int64_t> number_in(const Path& file, std::string_view label = "") 
   return words >> number ? std::optional(number) : std::nullopt;
 }
 
-// The page cache counts as used, but the kernel gives it up before it kills.
-std::optional<int64_t> room_in_group(const Path& group, const char* limit_file,
-                                     const char* usage_file) {
+// The bytes left under a cgroup's limit. The page cache counts as used, but the kernel frees it
+// before it kills a process.
+std::optional<int64_t> available_in_cgroup(const Path& group, const char* limit_file,
+                                           const char* usage_file) {
   const std::optional<int64_t> limit = number_in(group / limit_file);
   if (!limit) return std::nullopt;
   const Path statistics = group / "memory.stat";
@@ -36,7 +37,8 @@ std::optional<int64_t> room_in_group(const Path& group, const char* limit_file,
 
 int64_t available_host_memory() {
   constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
-  int64_t room = number_in("/proc/meminfo", "MemAvailable:").value_or(kUnlimited / 1024) * 1024;
+  int64_t available =
+      number_in("/proc/meminfo", "MemAvailable:").value_or(kUnlimited / 1024) * 1024;
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
     const bool version2 = line.starts_with("0::");
@@ -45,14 +47,14 @@ int64_t available_host_memory() {
     for (Path name = Path(line.substr(line.rfind(':') + 1)).relative_path();;
          name = name.parent_path()) {
       const std::optional<int64_t> in_group =
-          version2 ? room_in_group("/sys/fs/cgroup" / name, "memory.max", "memory.current")
-                   : room_in_group("/sys/fs/cgroup/memory" / name, "memory.limit_in_bytes",
-                                   "memory.usage_in_bytes");
-      room = std::min(room, in_group.value_or(kUnlimited));
+          version2 ? available_in_cgroup("/sys/fs/cgroup" / name, "memory.max", "memory.current")
+                   : available_in_cgroup("/sys/fs/cgroup/memory" / name, "memory.limit_in_bytes",
+                                         "memory.usage_in_bytes");
+      available = std::min(available, in_group.value_or(kUnlimited));
       if (name.empty()) break;
     }
   }
-  return std::max<int64_t>(room, 0);
+  return std::max<int64_t>(available, 0);
 }
 
 int64_t peak_resident_memory() {

@@ -16,7 +16,7 @@ int64_t peak_resident_memory();
 // How many processes the kernel has killed for want of memory since it started.
 int64_t oom_kill_count();
 
-// The bytes that are free in /dev/shm, if it is there.
+// The bytes that are free in /dev/shm, if that exists.
 std::optional<int64_t> free_shared_memory();
 
 // Zeroed pages, which cost nothing until they are touched; null if the system refuses.

@@ -115,7 +115,7 @@ class WorkerStream final : public Stream {
     return event;
   }
 
-  // Empty once the stream is closing and has no work left.
+  // Waits for the next task. Returns nothing once the stream is closing and has no work left.
   std::optional<Queued> next(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     if (!wake_.wait(lock, stop, [&] { return !queue_.empty(); })) return std::nullopt;

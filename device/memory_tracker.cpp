@@ -10,6 +10,8 @@
 
 namespace zerotrain {
 
+// These names are also keys in the JSON of `zerotrain plan`, where "slots" means the all-gather
+// buffers.
 const char* name_of(Category category) {
   constexpr std::array kNames = {"weights", "gradients", "optimizer",
                                  "slots",   "staging",   "activations"};
@@ -42,7 +44,7 @@ std::string MemoryUsage::summary(Memory memory) const {
   return entries.empty() ? "nothing" : join(entries);
 }
 
-// Locked, because a stream's worker may drop the last handle to a buffer.
+// The totals are behind a mutex, because a stream's worker may drop the last handle to a buffer.
 struct MemoryTracker::Accounts {
   void add(const Allocation& allocation, int times) {
     const std::scoped_lock lock(mutex);
@@ -112,7 +114,7 @@ int64_t MemoryTracker::peak_device_bytes() const {
 CapacityError MemoryTracker::out_of_memory(std::string_view wanted) const {
   const MemoryUsage held = usage();
   return CapacityError(
-      "out of memory: there is no room for {}. This rank holds {} on the device ({}), and {} on "
+      "out of memory: cannot allocate {}. This rank holds {} on the device ({}), and {} on "
       "the host. \"zerotrain plan\" shows the settings that fit",
       wanted, held.summary(Memory::kDevice), device_.kind().name, held.summary(Memory::kHost));
 }

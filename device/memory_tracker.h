@@ -47,7 +47,7 @@ class MemoryUsage {
   int64_t of(Memory memory, Category category) const;
   int64_t of(Memory memory) const;
   int64_t pinned() const { return pinned_; }
-  // "weights 1.2 GiB, gradients ...".
+  // For example, "weights 1.2 GiB, gradients ...".
   std::string summary(Memory memory) const;
 
  private:
@@ -55,20 +55,20 @@ class MemoryUsage {
   int64_t pinned_ = 0;
 };
 
-// Allocates all long-lived memory of a rank, and counts it until the last handle is gone; room on a
-// disk, for as long as the ledger lives. Activations on the device come from LibTorch's allocator
-// and are not counted.
+// Allocates all long-lived memory of a rank, and counts it until the last handle is gone. Disk
+// space is counted for as long as the tracker lives. Activations on the device come from LibTorch's
+// allocator and are not counted.
 class MemoryTracker {
  public:
   MemoryTracker(Device& device, Log& log);
 
-  // Zeroed. If host memory cannot be pinned, it warns once and goes on unpinned. Throws
-  // CapacityError with the table of what is held.
+  // Returns a zeroed buffer. If host memory cannot be pinned, it warns once and goes on unpinned.
+  // When memory runs out, it throws a CapacityError that lists what is allocated.
   Buffer allocate(Allocation allocation);
 
   MemoryUsage usage() const;
   int64_t peak_device_bytes() const;
-  // For when there is no room for `wanted`: what is held, and what to do about it.
+  // The error for when `wanted` does not fit. It says what is allocated, and what to do about it.
   CapacityError out_of_memory(std::string_view wanted) const;
 
   Device& device() const { return device_; }

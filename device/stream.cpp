@@ -10,7 +10,7 @@ void Stream::Task::run(const std::function<void(const Event&)>& wait,
   if (span) span->reached = now();
   for (const EventPtr& event : after) wait(*event);
   if (span) span->began = now();
-  std::exchange(work, nullptr)();  // what it captured is let go before the work counts as done
+  std::exchange(work, nullptr)();  // its captures are released before the work counts as done
   if (span) span->ended = now();
 }
 

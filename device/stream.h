@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// What a piece of work touches. A buffer that it both reads and writes goes under `writes`.
+// The buffers that a task touches. A buffer that it both reads and writes goes under `writes`.
 struct Access {
   Buffers reads;
   Buffers writes;
@@ -26,12 +26,13 @@ class Stream {
   // a buffer lies where this stream could not reach it on a GPU.
   void submit(const Label& label, const Access& access, Work work);
 
-  // These convert between types within one memory. `copy` does nothing if both are the same.
+  // `copy` and `add` convert between types within one kind of memory. `copy` does nothing if the
+  // source and the target start at the same place.
   void copy(const Buffer& target, const Buffer& source);
   void add(const Buffer& target, const Buffer& source);
   void fill(const Buffer& target, double value);
 
-  // Null stops the recording.
+  // Records each task's timing in `timeline`. Null stops the recording.
   void record_in(Timeline* timeline) { timeline_ = timeline; }
 
  protected:

@@ -23,7 +23,7 @@ int64_t direct_bytes(int64_t offset, const void* data, int64_t bytes) {
   return aligned ? bytes / kBlock * kBlock : 0;
 }
 
-// Calls visit(blocks, wanted, bounce) for stretches of whole blocks that cover `bytes` of the file.
+// Calls visit(blocks, wanted, bounce) for chunks of whole blocks that cover `bytes` of the file.
 template <class Visit>
 void for_each_bounce(Range bytes, const Visit& visit) {
   if (bytes.empty()) return;

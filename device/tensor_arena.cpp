@@ -13,19 +13,20 @@
 namespace zerotrain {
 namespace {
 
-// malloc serves the smaller ones without going to the system.
+// malloc serves the smaller tensors without going to the system.
 constexpr int64_t kSmallestTensor = int64_t{1} << 15;
 constexpr int64_t kAlignment = 64;
 constexpr int64_t kHugePage = int64_t{1} << 21;
 
-// Best fit, with neighbouring gaps joined. The address space is reserved once and opened as needed.
+// A best-fit allocator that joins neighbouring gaps. The address space is reserved once and made
+// accessible as needed.
 class Arena {
  public:
   Arena(std::byte* base, int64_t capacity) : base_(base), capacity_(capacity) {}
 
   bool holds(const void* data) const { return data >= base_ && data < base_ + capacity_; }
 
-  // Null if the system has no more memory.
+  // Returns null if the system has no more memory.
   void* take(int64_t bytes) {
     bytes = round_up(bytes, kAlignment);
     const std::scoped_lock lock(mutex_);
@@ -76,13 +77,14 @@ class Arena {
   std::byte* base_;
   int64_t capacity_;
   std::mutex mutex_;
-  int64_t open_ = 0;  // this and the rest are guarded by mutex_
+  int64_t open_ = 0;  // this field and those below are guarded by mutex_
   int64_t top_ = 0;
   std::map<int64_t, int64_t> gaps_;  // sizes by offset, below the top
   std::map<int64_t, int64_t> taken_;
 };
 
-// LibTorch's deleters are plain functions. Tensors may outlive main, so it is never destroyed.
+// The arena is global because LibTorch's deleters are plain functions. Tensors may outlive main, so
+// it is never destroyed.
 Arena* arena = nullptr;
 
 void release(void* data) { arena->holds(data) ? arena->give_back(data) : c10::free_cpu(data); }

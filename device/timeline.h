@@ -1,4 +1,4 @@
-// When each piece of work ran, on every stream of a device.
+// Records when each task ran, on every stream of a device.
 #pragma once
 
 #include <functional>
@@ -8,7 +8,7 @@
 
 namespace zerotrain {
 
-// The streams of a device. The last three always run on the host.
+// The streams of a device. kHost, kDiskRead and kDiskWrite always run on the host.
 enum class Lane : uint8_t {
   kCompute,
   kGather,
@@ -18,7 +18,8 @@ enum class Lane : uint8_t {
   kHost,
   kDiskRead,
   kDiskWrite,
-  // To and from host memory that no host stream touches, so a GPU needs no worker thread for it.
+  // Copies to and from host memory that no host stream touches, so a GPU needs no worker thread for
+  // them.
   kDirectCopy,
 };
 constexpr int kLaneCount = 9;
@@ -27,9 +28,9 @@ const char* name_of(Lane lane);
 
 enum class Activity : uint8_t { kCompute, kCommunication, kOptimizer };
 
-// What a timeline or a profiler shows for a piece of work.
+// What a timeline or a profiler shows for a task.
 struct Label {
-  const char* name = "work";  // a literal
+  const char* name = "work";  // must be a string literal
   Activity activity = Activity::kCompute;
   int block = -1;
 };
@@ -37,7 +38,8 @@ struct Label {
 // Seconds on the host's steady clock.
 double seconds_now();
 
-// A moment on that clock. A GPU can tell it only once the work is done.
+// A time on the host's steady clock. It is a function because a GPU can give the time only once the
+// work is done.
 using Stamp = std::function<double()>;
 
 template <class Time>
@@ -52,7 +54,7 @@ struct BasicSpan {
 using PendingSpan = BasicSpan<Stamp>;
 using Span = BasicSpan<double>;
 
-// It belongs to the thread that submits work.
+// Collects the spans of submitted tasks. Only the thread that submits work may use it.
 class Timeline {
  public:
   void add(std::shared_ptr<const PendingSpan> span, EventPtr done);

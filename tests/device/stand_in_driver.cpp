@@ -1,6 +1,6 @@
 // Stands in for libnvidia-ml.so.1, against NVIDIA's own header, and for the few calls of
-// libcuda.so.1 that list devices. STAND_IN_CARDS names a file with a line for each card: its UUID,
-// and the MiB in use. STAND_IN_CUDA_ORDER has the cards that CUDA shows, in its order.
+// libcuda.so.1 that list devices. STAND_IN_CARDS names a file with a line for each GPU: its UUID,
+// and the MiB in use. STAND_IN_CUDA_ORDER has the GPUs that CUDA shows, in its order.
 #include <nvml.h>
 
 #include <cstdlib>

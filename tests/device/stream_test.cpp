@@ -11,14 +11,14 @@
 namespace zerotrain {
 namespace {
 
-// scripts/gpu-check runs these on a card too.
+// scripts/gpu-check runs these tests on a GPU too.
 std::unique_ptr<Device> test_device(uint64_t seed) {
   if (environment("ZEROTRAIN_TEST_DEVICE") == "cuda")
     return make_cuda_device(0, std::make_shared<Cancellation>());
   return make_cpu_device(seed);
 }
 
-Log unheard;
+Log silent_log;
 
 Allocation elements(int64_t count, DType dtype = DType::kFp32, Place place = {}) {
   return {Category::kGatherBuffers, count, dtype, std::move(place)};
@@ -28,7 +28,7 @@ Allocation elements(int64_t count, DType dtype = DType::kFp32, Place place = {})
 TEST(Stream, RandomWorkOnManyStreamsEqualsThatWorkInOrder) {
   for (unsigned seed = 0; seed < 3; ++seed) {
     const std::unique_ptr<Device> device = test_device(seed);
-    MemoryTracker memory_tracker(*device, unheard);
+    MemoryTracker memory_tracker(*device, silent_log);
     const std::array streams = {&device->compute(), &device->gather(), &device->reduce(),
                                 &device->stream(Lane::kUpload)};
     std::array<double, 5> expected{};
@@ -60,7 +60,7 @@ TEST(Stream, RandomWorkOnManyStreamsEqualsThatWorkInOrder) {
 
 TEST(Stream, ACpuSideStreamRunsBesideCompute) {
   const std::unique_ptr<Device> device = make_cpu_device();
-  const Buffer buffer = MemoryTracker(*device, unheard).allocate(elements(1));
+  const Buffer buffer = MemoryTracker(*device, silent_log).allocate(elements(1));
   std::promise<void> compute_ran;
   device->gather().submit({}, {.writes = {buffer}}, [&] {
     EXPECT_EQ(compute_ran.get_future().wait_for(std::chrono::seconds(60)),
@@ -72,7 +72,7 @@ TEST(Stream, ACpuSideStreamRunsBesideCompute) {
 
 TEST(Stream, AnErrorReachesWhoeverDependsOnTheWork) {
   const std::unique_ptr<Device> device = make_cpu_device();
-  MemoryTracker memory_tracker(*device, unheard);
+  MemoryTracker memory_tracker(*device, silent_log);
   const Buffer first = memory_tracker.allocate(elements(1));
   const Buffer second = memory_tracker.allocate(elements(1));
   device->gather().submit({}, {.writes = {first}}, [] { throw Error("no route"); });
@@ -84,7 +84,7 @@ TEST(Stream, AnErrorReachesWhoeverDependsOnTheWork) {
 // What would fault on a GPU must fail on a CPU too.
 TEST(Stream, TheDeviceAndTheHostCannotComputeInEachOthersMemory) {
   const std::unique_ptr<Device> device = test_device(0);
-  MemoryTracker memory_tracker(*device, unheard);
+  MemoryTracker memory_tracker(*device, silent_log);
   EXPECT_THROW(device->compute().fill(
                    memory_tracker.allocate(elements(1, DType::kFp32, {Memory::kHost})), 1),
                Error);
@@ -92,11 +92,11 @@ TEST(Stream, TheDeviceAndTheHostCannotComputeInEachOthersMemory) {
 }
 
 // Catches a write that spoils its neighbours in a block of the disk, and a read ahead of its write.
-TEST(Stream, AnyStretchOfAFileKeepsWhatWasCopiedThere) {
+TEST(Stream, AnyRangeOfAFileKeepsWhatWasCopiedThere) {
   constexpr int64_t kCount = 700'001;
   const Path folder = Path(testing::TempDir()) / formatted("zerotrain-swap-{}", getpid());
   const std::unique_ptr<Device> device = test_device(0);
-  MemoryTracker memory_tracker(*device, unheard);
+  MemoryTracker memory_tracker(*device, silent_log);
   const Buffer file =
       memory_tracker.allocate(elements(kCount, DType::kFp32, {Memory::kDisk, true, folder}));
   const Buffer host = memory_tracker.allocate(elements(kCount, DType::kFp32, {Memory::kHost}));
@@ -129,7 +129,7 @@ TEST(Stream, AnyStretchOfAFileKeepsWhatWasCopiedThere) {
 
 TEST(MemoryTracker, CountsMemoryUntilItsLastHandleIsGone) {
   const std::unique_ptr<Device> device = test_device(0);
-  MemoryTracker memory_tracker(*device, unheard);
+  MemoryTracker memory_tracker(*device, silent_log);
   const Buffer weights = memory_tracker.allocate({Category::kWeights, 1000, DType::kBf16});
   const Buffer pinned = memory_tracker.allocate(elements(1000, DType::kFp32, {Memory::kHost}));
   Buffer part = memory_tracker.allocate({Category::kGradients, 500, DType::kFp32}).slice({0, 1});
