@@ -7,7 +7,8 @@ namespace zerotrain {
 
 struct Kernels;
 
-// f(x) of a matrix; or, if `gated`, f(left half) * right half.
+// Applies an activation f to a matrix. The result is f(x) or, if `gated`, f(left half) * right
+// half.
 at::Tensor activate(const Kernels& kernels, const at::Tensor& x, Activation function, bool gated);
 
 }  // namespace zerotrain

@@ -1,4 +1,4 @@
-// Between tensors and the plain arrays that kernels take.
+// Converts between tensors and the plain arrays that kernels take.
 #pragma once
 
 #include "device/aten.h"
@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// The tensor must be contiguous, and outlive the array. An undefined one gives an absent array.
+// The tensor must be contiguous, and outlive the array. An undefined tensor gives an absent array.
 Array array_of(const at::Tensor& tensor);
 
 // A view of `data`, which lies on the same device as `beside`.

@@ -80,8 +80,8 @@ Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tens
   return record(inputs, [&]() -> Recorded { return {function(inputs), backward}; });
 }
 
-at::Tensor in_pieces(const Tensors& inputs, const RowWise& work) {
-  const auto for_each_piece = [inputs, step = work.rows_at_once](const auto& visit) {
+at::Tensor recomputed_in_chunks(const Tensors& inputs, const RowWise& work) {
+  const auto visit_chunks = [inputs, step = work.rows_at_once](const auto& visit) {
     for (int64_t first = 0; first < inputs[0].size(0); first += step) {
       const Range rows{first, std::min(first + step, inputs[0].size(0))};
       Tensors leaves;
@@ -96,7 +96,7 @@ at::Tensor in_pieces(const Tensors& inputs, const RowWise& work) {
   const auto backward = [=](const Tensors& gradients) {
     const c10::AutoGradMode with_gradients(true);
     Tensors d_inputs(inputs.size());
-    for_each_piece([&](const Tensors& leaves, Range rows) {
+    visit_chunks([&](const Tensors& leaves, Range rows) {
       run_backward({work.function(leaves, rows)}, {rows_of(gradients[0], rows)});
       for (size_t i = 0; i < leaves.size(); ++i) {
         if (!leaves[i].defined() || !leaves[i].grad().defined()) continue;
@@ -112,7 +112,7 @@ at::Tensor in_pieces(const Tensors& inputs, const RowWise& work) {
     const at::Tensor out = inputs[0].new_empty(inputs[0].sizes());
     if (!work.values_unread) {
       const c10::NoGradGuard no_gradients;
-      for_each_piece([&](const Tensors& leaves, Range rows) {
+      visit_chunks([&](const Tensors& leaves, Range rows) {
         rows_of(out, rows).copy_(work.function(leaves, rows));
       });
     }
@@ -124,27 +124,29 @@ bool wants_gradient(const at::Tensor& tensor) {
   return c10::GradMode::is_enabled() && tensor.defined() && tensor.requires_grad();
 }
 
-at::Tensor gradient_sink(const at::Tensor& weight) {
+at::Tensor gradient_buffer_of(const at::Tensor& weight) {
   if (!wants_gradient(weight)) return {};
   ZEROTRAIN_ASSERT(weight.is_leaf());
   if (!weight.grad().defined()) weight.mutable_grad() = at::zeros_like(weight);
   return weight.grad();
 }
 
-UnzeroedGradients::UnzeroedGradients(Tensors sinks) : sinks_(std::move(sinks)) {
-  unzeroed_gradients = &sinks_;
+UnzeroedGradients::UnzeroedGradients(Tensors gradient_buffers)
+    : gradient_buffers_(std::move(gradient_buffers)) {
+  unzeroed_gradients = &gradient_buffers_;
 }
 
 UnzeroedGradients::~UnzeroedGradients() { unzeroed_gradients = nullptr; }
 
 void UnzeroedGradients::zero_the_unclaimed() {
-  for (const at::Tensor& sink : std::exchange(sinks_, {})) sink.zero_();
+  for (const at::Tensor& gradient_buffer : std::exchange(gradient_buffers_, {}))
+    gradient_buffer.zero_();
 }
 
-bool claim_if_blank(const at::Tensor& sink) {
+bool claim_if_unzeroed(const at::Tensor& gradient_buffer) {
   return unzeroed_gradients != nullptr &&
          std::erase_if(*unzeroed_gradients,
-                       [&](const at::Tensor& one) { return one.is_same(sink); }) > 0;
+                       [&](const at::Tensor& one) { return one.is_same(gradient_buffer); }) > 0;
 }
 
 void run_backward(const Tensors& outputs, const Tensors& output_gradients) {

@@ -1,5 +1,5 @@
-// All that zerotrain needs of autograd, behind one small header: LibTorch's own take ten seconds a
-// file to compile.
+// All that zerotrain needs of autograd, behind one small header: LibTorch's own headers take ten
+// seconds per file to compile.
 #pragma once
 
 #include <functional>
@@ -9,14 +9,14 @@
 
 namespace zerotrain {
 
-// From the gradients of an operation's outputs to those of its inputs, in their order. An
-// undefined tensor stands for zero, on both sides.
+// Maps the gradients of an operation's outputs to those of its inputs, in their order. An undefined
+// tensor stands for zero, on both sides.
 using Backward = std::function<Tensors(const Tensors& output_gradients)>;
 
 struct Recorded {
   Tensors outputs;
-  // Keeps what it needs by capturing it. An output must be captured detached, or it would keep
-  // itself alive.
+  // The function keeps what it needs by capturing it. An output must be captured detached, or it
+  // would keep itself alive.
   Backward backward;
 };
 
@@ -24,33 +24,35 @@ struct Recorded {
 // undefined.
 Tensors record(const Tensors& inputs, const std::function<Recorded()>& forward);
 
-// `function(inputs)`, of which only the inputs are kept: backward calls it again.
+// Returns `function(inputs)` with activation checkpointing: only the inputs are kept, and backward
+// calls the function again.
 Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tensors&)>& function);
 
 // A function that works row by row, and gives a result like its first input.
 struct RowWise {
   std::function<at::Tensor(const Tensors& own_rows, Range rows)> function;
-  Tensors weights;  // that it uses
+  Tensors weights;  // the weights that `function` uses
   int64_t rows_at_once = 0;
   bool values_unread = false;  // only backward is wanted, so forward computes nothing
 };
 
-// As `recomputed`, some rows at a time in both directions. Inputs may be undefined.
-at::Tensor in_pieces(const Tensors& inputs, const RowWise& work);
+// Like `recomputed`, but forward and backward both work on one chunk of rows at a time. Inputs may
+// be undefined.
+at::Tensor recomputed_in_chunks(const Tensors& inputs, const RowWise& work);
 
 // Whether a backward pass will ask for this tensor's gradient.
 bool wants_gradient(const at::Tensor& tensor);
 
-// The gradient of a weight, for backward to add to in place; undefined for a frozen one. The engine
-// points it into the flat gradient buffer, so an operation that uses this saves a tensor and a
-// copy.
-at::Tensor gradient_sink(const at::Tensor& weight);
+// The gradient buffer of a weight, for backward to add to in place. It is undefined for a frozen
+// weight. The engine makes it a view of the flat gradient buffer, so an operation that uses it
+// saves a tensor and a copy.
+at::Tensor gradient_buffer_of(const at::Tensor& weight);
 
-// Sinks that were not zeroed, for as long as this lives on the thread. Whatever adds to one must
-// `claim_if_blank` first.
+// Marks gradient buffers as not yet zeroed, on this thread and for this object's lifetime. Code
+// that adds to such a buffer must call `claim_if_unzeroed` first.
 class UnzeroedGradients {
  public:
-  explicit UnzeroedGradients(Tensors sinks);
+  explicit UnzeroedGradients(Tensors gradient_buffers);
   UnzeroedGradients(const UnzeroedGradients&) = delete;
   UnzeroedGradients& operator=(const UnzeroedGradients&) = delete;
   ~UnzeroedGradients();
@@ -58,13 +60,14 @@ class UnzeroedGradients {
   void zero_the_unclaimed();
 
  private:
-  Tensors sinks_;
+  Tensors gradient_buffers_;
 };
 
-// Whether the caller is the first to come to a blank sink, and so must overwrite all of it.
-bool claim_if_blank(const at::Tensor& sink);
+// Whether the caller is the first to write to a gradient buffer that was not zeroed, and so must
+// overwrite all of it.
+bool claim_if_unzeroed(const at::Tensor& gradient_buffer);
 
-// Backward from `outputs`, on the calling thread. Skips those that have no gradient.
+// Runs backward from `outputs`, on the calling thread. It skips the outputs that have no gradient.
 void run_backward(const Tensors& outputs, const Tensors& output_gradients);
 
 }  // namespace zerotrain

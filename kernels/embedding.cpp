@@ -15,18 +15,18 @@ at::Tensor rows_or_zeros(const at::Tensor& table, const at::Tensor& ids) {
 
 at::Tensor look_up_rows(const Kernels& kernels, const at::Tensor& table, const at::Tensor& ids,
                         LookUp options) {
-  const at::Tensor sink = gradient_sink(table);
+  const at::Tensor gradient_buffer = gradient_buffer_of(table);
   const auto backward = [=](const Tensors& gradients) -> Tensors {
     const at::Tensor d_out = gradients[0].contiguous();
     const auto [sorted, order] = ids.sort(/*stable=*/true, 0, /*descending=*/false);
     kernels.embedding_backward({.tokens = ids.size(0),
-                                .width = sink.size(1),
-                                .rows = sink.size(0),
+                                .embedding_size = gradient_buffer.size(1),
+                                .rows = gradient_buffer.size(0),
                                 .padding_id = options.padding_id,
                                 .sorted_ids = sorted.data_ptr<int64_t>(),
                                 .order = order.data_ptr<int64_t>(),
                                 .d_out = array_of(d_out),
-                                .d_table = array_of(sink)});
+                                .d_table = array_of(gradient_buffer)});
     return {};
   };
   return record({table}, [&]() -> Recorded {

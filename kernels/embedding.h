@@ -11,7 +11,7 @@ struct LookUp {
   bool may_miss = false;    // ids outside the table give zeros
 };
 
-// The rows `ids` of `table`. Backward touches only those rows of the table's gradient sink, and
+// The rows `ids` of `table`. Backward touches only those rows of the table's gradient buffer, and
 // sums a repeated id's gradients in fp32.
 at::Tensor look_up_rows(const Kernels& kernels, const at::Tensor& table, const at::Tensor& ids,
                         LookUp options = {});

@@ -26,7 +26,7 @@ constexpr int64_t kChunksInSixteenBits = 8;
 // The logits of some rows, with the weight's padding, whose probability is zero.
 struct Logits {
   at::Tensor values;
-  at::Tensor tanh;  // that soft-capped them, if any
+  at::Tensor tanh;  // the tanh of soft-capping, if there is any
 };
 
 // Runs a head on one chunk of rows after another, and sums the gradients of its weights.
@@ -36,11 +36,13 @@ class HeadPass {
       : kernels_(kernels),
         head_(head),
         weight_(head.weight),
-        weight_sink_(gradient_sink(head.weight)),
-        bias_sink_(gradient_sink(head.bias)),
-        carried_(weight_sink_.defined() &&
-                 head_gradient_is_carried(tokens, chunk_rows, weight_sink_.element_size())),
-        d_weight_(carried_ ? weight_sink_.new_zeros(weight_sink_.sizes()) : weight_sink_),
+        weight_gradient_buffer_(gradient_buffer_of(head.weight)),
+        bias_gradient_buffer_(gradient_buffer_of(head.bias)),
+        compensated_(weight_gradient_buffer_.defined() &&
+                     head_gradient_is_compensated(tokens, chunk_rows,
+                                                  weight_gradient_buffer_.element_size())),
+        d_weight_(compensated_ ? weight_gradient_buffer_.new_zeros(weight_gradient_buffer_.sizes())
+                               : weight_gradient_buffer_),
         d_bias_(fp32_zeros_if_wanted(head.bias)),
         d_replacements_(fp32_zeros_if_wanted(head.replacements)) {}
 
@@ -58,9 +60,9 @@ class HeadPass {
       const at::Tensor bias = head_.bias.defined() ? head_.bias.index_select(0, ids) : head_.bias;
       logits.values.index_copy_(1, ids, at::linear(hidden, head_.replacements, bias));
     }
-    if (head_.cap > 0) {
-      logits.tanh = logits.values.div(head_.cap).tanh_();
-      logits.values.copy_(logits.tanh).mul_(head_.cap);
+    if (head_.softcap > 0) {
+      logits.tanh = logits.values.div(head_.softcap).tanh_();
+      logits.values.copy_(logits.tanh).mul_(head_.softcap);
     }
     if (padding() > 0) logits.values.slice(1, weight_.vocabulary()).fill_(-INFINITY);
     return logits;
@@ -88,13 +90,13 @@ class HeadPass {
     }
     if (d_replacements_.defined()) d_replacements_.add_(matmul_of(d_replaced.t(), hidden));
     if (d_weight_.defined()) weight_.add_weight_gradient(d_weight_, d_logits, hidden);
-    if (++chunks_ % kChunksInSixteenBits == 0) carry_over();
+    if (++chunks_ % kChunksInSixteenBits == 0) flush_partial_sum();
   }
 
-  // Completes the sinks, and returns the replacements' gradient.
+  // Completes the gradient buffers, and returns the replacements' gradient.
   at::Tensor finish() const {
-    if (chunks_ % kChunksInSixteenBits != 0) carry_over();
-    if (d_bias_.defined()) bias_sink_.add_(d_bias_);
+    if (chunks_ % kChunksInSixteenBits != 0) flush_partial_sum();
+    if (d_bias_.defined()) bias_gradient_buffer_.add_(d_bias_);
     return d_replacements_.defined() ? d_replacements_.to(head_.weight.scalar_type())
                                      : at::Tensor();
   }
@@ -104,21 +106,22 @@ class HeadPass {
     return wants_gradient(weight) ? weight.new_zeros(weight.sizes(), at::kFloat) : at::Tensor();
   }
 
-  // The latest chunks' sum stays small, and keeps what the sink's rounding leaves out.
-  void carry_over() const {
-    if (!carried_) return;
+  // Adds the latest chunks' sum to the gradient buffer. What the buffer's rounding leaves out stays
+  // in that sum, which so remains small.
+  void flush_partial_sum() const {
+    if (!compensated_) return;
     kernels_.accumulate({.count = d_weight_.numel(),
-                         .sum = array_of(weight_sink_),
+                         .sum = array_of(weight_gradient_buffer_),
                          .term = array_of(d_weight_),
-                         .carries = true});
+                         .compensated = true});
   }
 
   const Kernels& kernels_;
   Head head_;
   HeadWeight weight_;
-  at::Tensor weight_sink_;
-  at::Tensor bias_sink_;
-  bool carried_;
+  at::Tensor weight_gradient_buffer_;
+  at::Tensor bias_gradient_buffer_;
+  bool compensated_;
   at::Tensor d_weight_;
   at::Tensor d_bias_;
   at::Tensor d_replacements_;
@@ -140,7 +143,7 @@ RowSummary summarise(const Kernels& kernels, const at::Tensor& logits, const at:
                        .targets = targets.data_ptr<int64_t>(),
                        .log_sum_exps = both[0].data_ptr<float>(),
                        .target_logits = both[1].data_ptr<float>(),
-                       .goes_on = gradient_scale.has_value(),
+                       .writes_gradient = gradient_scale.has_value(),
                        .scale = static_cast<float>(gradient_scale.value_or(1))});
   if (!gather_parts) return {both[0], both[1]};
   const at::Tensor parts = gather_parts(both);
@@ -157,7 +160,7 @@ SoftmaxGradient gradient_of(const at::Tensor& logits, const at::Tensor& targets,
           .scale = static_cast<float>(scale)};
 }
 
-// `work` is given a function that takes the chunk's rows of any tensor, defined or not.
+// `work` is given a function that returns the chunk's rows of any tensor, defined or not.
 template <class Work>
 void for_each_chunk(int64_t rows, int64_t chunk_rows, const Work& work) {
   for (int64_t first = 0; first < rows; first += chunk_rows)
@@ -192,13 +195,13 @@ int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen) {
   return chosen > 0 ? chosen : std::max<int64_t>(512, (int64_t{1} << 24) / vocabulary);
 }
 
-bool head_gradient_is_carried(int64_t tokens, int64_t chunk_rows, int64_t element_bytes) {
+bool head_gradient_is_compensated(int64_t tokens, int64_t chunk_rows, int64_t element_bytes) {
   return element_bytes == 2 && tokens > kChunksInSixteenBits * chunk_rows;
 }
 
 // Soft-capping is left to autograd, in fp32.
 at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head head) {
-  const double cap = std::exchange(head.cap, 0);
+  const double softcap = std::exchange(head.softcap, 0);
   const auto pass = std::make_shared<HeadPass>(kernels, head, hidden.size(0), hidden.size(0));
   const bool wants_d_hidden = wants_gradient(hidden);
   const auto backward = [=](const Tensors& d_logits) -> Tensors {
@@ -213,7 +216,7 @@ at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head he
         const at::Tensor values = pass->forward(hidden).values;
         return {{values.slice(1, 0, head.weight.size(0)).to(at::kFloat).contiguous()}, backward};
       })[0];
-  return cap > 0 ? (logits / cap).tanh() * cap : logits;
+  return softcap > 0 ? (logits / softcap).tanh() * softcap : logits;
 }
 
 at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,

@@ -1,4 +1,5 @@
-// A language model's head and its loss as one operation, so that whole logits never exist.
+// A language model's head and its loss as one operation, so that the logits of all tokens never
+// exist at once.
 #pragma once
 
 #include <functional>
@@ -14,40 +15,45 @@ namespace zerotrain {
 using ChunkLoss = std::function<at::Tensor(const at::Tensor& logits, const at::Tensor& targets,
                                            std::optional<double> gradient_scale)>;
 
-// When ranks hold different parts of the vocabulary: takes a tensor from each and stacks them.
+// Gathers a tensor from each rank and stacks them. It is needed when the ranks hold different parts
+// of the vocabulary.
 using GatherParts = std::function<at::Tensor(const at::Tensor&)>;
 
 ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts = nullptr);
 
-// In how many rows the target has the greatest logit, or the first of the greatest.
+// Counts the rows whose argmax is the target. Among equal logits, the first is the argmax.
 at::Tensor count_argmax(const at::Tensor& logits, const at::Tensor& targets,
                         const GatherParts& gather_parts);
 
-// Unless some are chosen: enough rows for an efficient GEMM, and otherwise about 16M logits.
+// The rows in a chunk of logits: `chosen` if that is positive, and otherwise about 16M logits'
+// worth, but enough for an efficient GEMM.
 int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen = 0);
 
-// Whether the weight's gradient needs a second tensor of its size, to lose nothing over the chunks.
-bool head_gradient_is_carried(int64_t tokens, int64_t chunk_rows, int64_t element_bytes);
+// Whether the weight's gradient needs compensated summation, with a second tensor of its size, so
+// that 16-bit rounding loses nothing over the chunks.
+bool head_gradient_is_compensated(int64_t tokens, int64_t chunk_rows, int64_t element_bytes);
 
 struct Head {
-  at::Tensor weight;  // [vocabulary, width]
-  at::Tensor bias;    // may be undefined, and so may the next two
-  // Some rows of a frozen weight, and what stands in for them.
+  at::Tensor weight;  // [vocabulary, hidden_size]
+  at::Tensor bias;    // may be undefined
+  // The ids of some rows of a frozen weight, and the rows that replace them. Both may be undefined.
   at::Tensor replaced_ids;
   at::Tensor replacements;
-  double cap = 0;  // if positive, the logits become cap * tanh(logits / cap)
+  double softcap = 0;  // if positive, logits become softcap * tanh(logits / softcap)
 };
 
-// The logits of `hidden` [tokens, width], all at once and in fp32.
+// The logits of `hidden` [tokens, hidden_size], all at once and in fp32.
 at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head head);
 
-// Their summed loss. Each chunk's gradients are computed while its logits are at hand, so backward
-// must be seeded with exactly `gradient_scale`, and the sinks must be open during this call.
+// The summed loss of the tokens in `hidden`. Each chunk's gradients are computed while its logits
+// are at hand, so backward must be seeded with exactly `gradient_scale`, and the weights' gradient
+// buffers must be in place during this call.
 at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,
                      const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
                      int64_t chunk_rows);
 
-// In fp32, and differentiable like any operation: backward makes each chunk's logits again.
+// Each target's log-probability, in fp32. It is differentiable like any operation: backward
+// computes each chunk's logits again.
 at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hidden,
                                     const Head& head, const at::Tensor& targets,
                                     const GatherParts& gather_parts, int64_t chunk_rows);

@@ -9,14 +9,14 @@ namespace zerotrain {
 
 class HeadWeight {
  public:
-  // `weight` is [vocabulary, width].
+  // `weight` is [vocabulary, hidden_size].
   explicit HeadWeight(const at::Tensor& weight);
 
   int64_t vocabulary() const { return vocabulary_; }
   // How many columns of the logits, and of their gradient, follow the vocabulary's.
   int64_t padding() const { return padding_; }
 
-  // The padding is zero. `bias` may be undefined.
+  // The logits, with zeros in the padding. `bias` may be undefined.
   at::Tensor logits(const at::Tensor& hidden, const at::Tensor& bias) const;
   void write_input_gradient(const at::Tensor& d_hidden, const at::Tensor& d_logits) const;
   void add_weight_gradient(const at::Tensor& d_weight, const at::Tensor& d_logits,

@@ -15,7 +15,8 @@ std::vector<CpuKernels> supported_cpu_kernels();
 // The fastest variant that LibTorch's ATEN_CPU_CAPABILITY allows.
 CpuKernels best_cpu_kernels();
 
-// The fused kernels for a device. A GPU's are checked against their twins first.
+// The fused kernels for a device. A GPU's kernels are checked against their reference
+// implementations first.
 Kernels kernels_for(const Device& device, Log& log);
 
 }  // namespace zerotrain

@@ -7,8 +7,8 @@ namespace zerotrain {
 
 enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kRelu, kClamped };
 
-// The clamped one is always gated: g * sigmoid(kClampedSlope * g) * (u + 1), where the gate g is at
-// most kClampedLimit, and u within that of 0.
+// The clamped activation is always gated: g * sigmoid(kClampedSlope * g) * (u + 1), where the gate
+// g is at most kClampedLimit, and u is clamped to plus or minus kClampedLimit.
 constexpr float kClampedSlope = 1.702F;
 constexpr float kClampedLimit = 7;
 
@@ -18,13 +18,13 @@ enum class NormKind : uint8_t { kRms, kLayer };
 
 enum class OptimizerKind : uint8_t { kAdam, kLion, kSgd };
 
-// For sequences of one length, on a GPU.
+// Which kernel a GPU uses for attention over sequences of one length.
 enum class AttentionChoice : uint8_t { kFaster, kFlash, kCudnn };
 
-// How a query's product with a key becomes its score.
+// How a query's dot product with a key becomes its score.
 struct AttentionScores {
   float scale = 1;
-  float cap = 0;               // above 0, a score s becomes cap * tanh(s / cap)
+  float softcap = 0;           // above 0, a score s becomes softcap * tanh(s / softcap)
   int64_t window = INT64_MAX;  // a token sees this many keys, its own included
 };
 

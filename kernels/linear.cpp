@@ -6,30 +6,32 @@
 
 namespace zerotrain {
 
-std::function<at::Tensor()> Features::kept_for(const at::Tensor& weight_sink) const {
-  if (!weight_sink.defined()) return nullptr;
+std::function<at::Tensor()> ProjectionInput::kept_for(
+    const at::Tensor& weight_gradient_buffer) const {
+  if (!weight_gradient_buffer.defined()) return nullptr;
   return rebuild ? rebuild : [kept = values] { return kept; };
 }
 
-at::Tensor project(const Features& x, const at::Tensor& weight, const at::Tensor& bias,
+at::Tensor project(const ProjectionInput& x, const at::Tensor& weight, const at::Tensor& bias,
                    WeightLayout layout, const Onto& onto) {
   ZEROTRAIN_ASSERT(!bias.defined() || !onto.sum.defined());
   const bool wants_dx = wants_gradient(x.values);
-  const at::Tensor weight_sink = gradient_sink(weight);
-  const at::Tensor bias_sink = gradient_sink(bias);
-  const auto input = x.kept_for(weight_sink);
+  const at::Tensor weight_gradient_buffer = gradient_buffer_of(weight);
+  const at::Tensor bias_gradient_buffer = gradient_buffer_of(bias);
+  const auto input = x.kept_for(weight_gradient_buffer);
   return record({x.values, onto.sum, weight, bias}, [&]() -> Recorded {
     const at::Tensor in_out = layout == WeightLayout::kInOut ? weight : weight.t();
     const at::Tensor y = onto.sum.defined() ? onto.sum.detach() : matmul_of(x.values, in_out, bias);
     if (onto.sum.defined() && !onto.unread) add_matmul(y, x.values, in_out);
     return {{y}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor& dy = gradients[0];
-              if (weight_sink.defined()) {
+              if (weight_gradient_buffer.defined()) {
                 const auto [a, b] = layout == WeightLayout::kInOut ? std::pair(input().t(), dy)
                                                                    : std::pair(dy.t(), input());
-                (claim_if_blank(weight_sink) ? write_matmul : add_matmul)(weight_sink, a, b, 1);
+                (claim_if_unzeroed(weight_gradient_buffer) ? write_matmul : add_matmul)(
+                    weight_gradient_buffer, a, b, 1);
               }
-              if (bias_sink.defined()) bias_sink.add_(dy.sum(0));
+              if (bias_gradient_buffer.defined()) bias_gradient_buffer.add_(dy.sum(0));
               return {wants_dx ? matmul_of(dy, in_out.t()) : at::Tensor(), dy};
             }};
   })[0];

@@ -10,7 +10,7 @@ int64_t adapters_in(const LowRankTerm& term) {
   return term.reduced_columns.size() / term.up.size(1);
 }
 
-// [adapters, tokens, each one's columns].
+// Views some columns of a matrix as [adapters, tokens, columns per adapter].
 at::Tensor columns_by_adapter(const at::Tensor& matrix, Range columns, int64_t adapters) {
   return matrix.narrow(1, columns.begin, columns.size())
       .unflatten(1, {adapters, columns.size() / adapters})
@@ -19,18 +19,19 @@ at::Tensor columns_by_adapter(const at::Tensor& matrix, Range columns, int64_t a
 
 }  // namespace
 
-Reduced project_down(const Kernels& kernels, const Features& x, const at::Tensor& weight,
+Reduced project_down(const Kernels& kernels, const ProjectionInput& x, const at::Tensor& weight,
                      const std::vector<Dropout>& dropouts) {
   const bool wants_dx = wants_gradient(x.values);
-  const at::Tensor sink = gradient_sink(weight);
-  const auto input = x.kept_for(sink);
+  const at::Tensor gradient_buffer = gradient_buffer_of(weight);
+  const auto input = x.kept_for(gradient_buffer);
   const std::vector<Dropout> parts = dropouts.empty() ? std::vector<Dropout>(1) : dropouts;
   const int64_t count = std::ssize(parts);
   const auto backward = [=](const Tensors& gradients) -> Tensors {
     const Tensors dy = gradients[0].chunk(count, 1);
     const at::Tensor& dx = gradients[1];
     for (int64_t i = 0; i < count; ++i) {
-      if (input) add_matmul(sink.chunk(count)[i], dy[i].t(), drop(kernels, input(), parts[i]));
+      if (input)
+        add_matmul(gradient_buffer.chunk(count)[i], dy[i].t(), drop(kernels, input(), parts[i]));
       if (wants_dx && parts[i]) {
         dx.add_(drop(kernels, matmul_of(dy[i], weight.chunk(count)[i]), parts[i]));
       } else if (wants_dx) {
@@ -53,9 +54,9 @@ Reduced project_down(const Kernels& kernels, const Features& x, const at::Tensor
 at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
                         const std::vector<LowRankTerm>& terms, double scale) {
   Tensors inputs = {y, reduced};
-  Tensors sinks;
+  Tensors gradient_buffers;
   for (const LowRankTerm& term : terms)
-    sinks.push_back(gradient_sink(inputs.emplace_back(term.up)));
+    gradient_buffers.push_back(gradient_buffer_of(inputs.emplace_back(term.up)));
   const auto backward = [=](const Tensors& gradients) -> Tensors {
     const at::Tensor d_reduced = reduced.new_empty(reduced.sizes());
     for (size_t i = 0; i < terms.size(); ++i) {
@@ -66,8 +67,8 @@ at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
       const bool shares = i > 0 && terms[i - 1].reduced_columns.end == reduced_columns.end;
       (shares ? add_matmul : write_matmul)(columns_by_adapter(d_reduced, reduced_columns, count),
                                            dy, up.unflatten(0, {count, -1}), scale);
-      if (!sinks[i].defined()) continue;
-      add_matmul(sinks[i].unflatten(0, {count, -1}), dy.mT(),
+      if (!gradient_buffers[i].defined()) continue;
+      add_matmul(gradient_buffers[i].unflatten(0, {count, -1}), dy.mT(),
                  columns_by_adapter(reduced, reduced_columns, count), scale);
     }
     return {gradients[0], d_reduced};

@@ -1,4 +1,4 @@
-// The two halves of LoRA's adapters, on either side of the product that they adapt.
+// The two halves of LoRA's adapters, on either side of the matmul that they adapt.
 #pragma once
 
 #include "core/slice.h"
@@ -9,18 +9,19 @@ namespace zerotrain {
 
 struct Reduced {
   at::Tensor values;  // [tokens, the adapters' ranks]
-  // Give this to the adapted product and to nothing else, and backward adds to its gradient in
+  // The input, for the adapted matmul and for nothing else. Backward then adds to its gradient in
   // place.
-  Features input;
+  ProjectionInput input;
 };
 
-// With dropouts, each equal part of the weight's rows sees `x` through one of its own. Backward
-// drops `x` again, so it keeps no more than `project` does.
-Reduced project_down(const Kernels& kernels, const Features& x, const at::Tensor& weight,
+// Applies LoRA's A matrices. With `dropouts`, the weight's rows form that many equal parts, and
+// each part sees `x` through its own dropout. Backward applies the dropouts again, so it keeps no
+// more than `project` does.
+Reduced project_down(const Kernels& kernels, const ProjectionInput& x, const at::Tensor& weight,
                      const std::vector<Dropout>& dropouts);
 
 // Neighbouring adapters of one size: their columns of a result and of the reduced values, and their
-// matrices [columns, rank], one below the other.
+// B matrices [columns, rank], one below the other.
 struct LowRankTerm {
   Range columns;
   Range reduced_columns;

@@ -9,11 +9,11 @@
 namespace zerotrain {
 namespace {
 
-using Product = void (*)(const Matmul&);
+using MatmulKernel = void (*)(const Matmul&);
 
-// Null where LibTorch's is faster: on a GPU, with Intel's matrix units, and in fp32 on a CPU that
-// we have no vector code for.
-Product own_matmul_for(const at::Tensor& operand) {
+// Our own matmul kernel, or null where LibTorch's is faster: on a GPU, with Intel's AMX, and in
+// fp32 on a CPU that we have no vector code for.
+MatmulKernel own_matmul_for(const at::Tensor& operand) {
   static const CpuKernels kBest = best_cpu_kernels();
   if (!operand.is_cpu() || dtype_of(operand) == DType::kFp64) return nullptr;
 #ifdef __x86_64__
@@ -30,8 +30,8 @@ at::Tensor with_a_unit_stride(const at::Tensor& matrix) {
              : matrix.clone(at::MemoryFormat::Contiguous);
 }
 
-void multiply_into(Product kernel, const at::Tensor& out, const at::Tensor& a, const at::Tensor& b,
-                   const at::Tensor& bias, bool accumulate) {
+void multiply_into(MatmulKernel kernel, const at::Tensor& out, const at::Tensor& a,
+                   const at::Tensor& b, const at::Tensor& bias, bool accumulate) {
   ZEROTRAIN_ASSERT(a.size(1) == b.size(0) && a.dtype() == b.dtype());
   if (out.numel() == 0) return;
   const at::Tensor left = with_a_unit_stride(a);
@@ -52,7 +52,7 @@ void multiply_into(Product kernel, const at::Tensor& out, const at::Tensor& a, c
 
 void scaled_matmul(const at::Tensor& target, const at::Tensor& a, const at::Tensor& b, double scale,
                    bool accumulate) {
-  const Product kernel = a.size(-1) > 0 ? own_matmul_for(a) : nullptr;
+  const MatmulKernel kernel = a.size(-1) > 0 ? own_matmul_for(a) : nullptr;
   if (a.dim() == 3 && (a.is_cpu() || a.size(0) == 1)) {
     for (int64_t i = 0; i < a.size(0); ++i) scaled_matmul(target[i], a[i], b[i], scale, accumulate);
   } else if (a.dim() == 3) {
@@ -67,7 +67,7 @@ void scaled_matmul(const at::Tensor& target, const at::Tensor& a, const at::Tens
 }  // namespace
 
 at::Tensor matmul_of(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
-  const Product kernel = own_matmul_for(a);
+  const MatmulKernel kernel = own_matmul_for(a);
   if (kernel == nullptr || a.size(1) == 0) return bias.defined() ? at::addmm(bias, a, b) : a.mm(b);
   at::Tensor out = a.new_empty({a.size(0), b.size(1)});
   multiply_into(kernel, out, a, b, bias, /*accumulate=*/false);

@@ -16,18 +16,18 @@ constexpr int64_t kNf4Block = 64;
 // value, and `scales` a float for each block.
 void quantize_nf4(std::span<const float> values, uint8_t* codes, float* scales);
 
-// Replaces such values by those that their codes stand for.
+// Quantises and dequantises in place: each value becomes the one that its code stands for.
 void round_to_nf4(std::span<float> values);
 
 // How a rank keeps a multiple of 64 elements, in 32-bit words: two codes a byte, the first in the
 // high half, and then a scale for each `block` elements. A block is shorter than 64 only where a
-// rank's slices cut through a tensor's blocks; the pieces then repeat the scale.
+// rank's slices cut through a tensor's blocks; the shorter blocks then repeat the scale.
 struct Nf4Packing {
   int64_t block = kNf4Block;  // a power of two
 
   int64_t words(int64_t elements) const { return elements / 8 + elements / block; }
 
-  // For `parts` such stretches, end to end.
+  // The operation that dequantises `parts` packed arrays that lie end to end.
   ExpandNf4 expansion(const at::Tensor& packed, const at::Tensor& out, int64_t parts) const;
 };
 

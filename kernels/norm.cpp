@@ -12,21 +12,21 @@ at::Tensor contiguous_if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.contiguous() : tensor;
 }
 
-// Returns the gradient of the sum, and adds to the sinks.
+// Returns the gradient of the sum, and adds to the weight's and the bias's gradient buffers.
 at::Tensor backward(const Kernels& kernels, const Normalization& norm, const at::Tensor& sum,
-                    const Tensors& gradients, const Tensors& sinks) {
+                    const Tensors& gradients, const Tensors& gradient_buffers) {
   if (!gradients[0].defined()) return gradients[1];
   const at::Tensor d_out = gradients[0].contiguous();
   const at::Tensor d_sum = contiguous_if_defined(gradients[1]);
   at::Tensor d_x = sum.new_empty(sum.sizes());
   // Enough slices to fill a GPU, but few enough that summing them is cheap.
   const int64_t slice_rows = std::max<int64_t>(8, ceil_div(norm.rows, 512));
-  const SlicedSum d_weight(sinks[0], ceil_div(norm.rows, slice_rows));
-  const SlicedSum d_bias(sinks[1], ceil_div(norm.rows, slice_rows));
+  const SlicedSum d_weight(gradient_buffers[0], ceil_div(norm.rows, slice_rows));
+  const SlicedSum d_bias(gradient_buffers[1], ceil_div(norm.rows, slice_rows));
   kernels.norm_backward({norm, array_of(sum), array_of(d_out), array_of(d_sum), array_of(d_x),
                          slice_rows, array_of(d_weight.slices()), array_of(d_bias.slices())});
-  d_weight.add_to_sink(kernels);
-  d_bias.add_to_sink(kernels);
+  d_weight.add_to_gradient_buffer(kernels);
+  d_bias.add_to_gradient_buffer(kernels);
   return d_x;
 }
 
@@ -37,7 +37,7 @@ Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const 
                              const NormSettings& settings) {
   if (x.numel() == 0) return {x, x, x.detach()};
   ZEROTRAIN_ASSERT(addend.term.defined() || !addend.own_sum);
-  const Tensors sinks = {gradient_sink(weight), gradient_sink(bias)};
+  const Tensors gradient_buffers = {gradient_buffer_of(weight), gradient_buffer_of(bias)};
   at::Tensor sum;
   const Tensors outputs = record({x, addend.term, weight, bias}, [&]() -> Recorded {
     const auto norm = [=, rows = x.size(0), scale = with_offset(weight, settings)] {
@@ -53,7 +53,7 @@ Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const 
                           term.defined() ? array_of(sum) : Array{}, array_of(out),
                           array_of(again)});
     return {{out, addend.own_sum ? again : sum.detach()}, [=](const Tensors& gradients) -> Tensors {
-              const at::Tensor d_x = backward(kernels, norm(), sum, gradients, sinks);
+              const at::Tensor d_x = backward(kernels, norm(), sum, gradients, gradient_buffers);
               return {d_x, d_x};
             }};
   });
@@ -64,13 +64,16 @@ at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings) {
   return settings.weight_offset == 0 ? weight : weight.to(at::kFloat).add(settings.weight_offset);
 }
 
-SlicedSum::SlicedSum(at::Tensor sink, int64_t slices)
-    : sink_(std::move(sink)),
-      slices_(sink_.defined() ? sink_.new_empty({slices, sink_.numel()}, at::kFloat) : sink_) {}
+SlicedSum::SlicedSum(at::Tensor gradient_buffer, int64_t slices)
+    : gradient_buffer_(std::move(gradient_buffer)),
+      slices_(gradient_buffer_.defined()
+                  ? gradient_buffer_.new_empty({slices, gradient_buffer_.numel()}, at::kFloat)
+                  : gradient_buffer_) {}
 
-void SlicedSum::add_to_sink(const Kernels& kernels) const {
-  if (sink_.defined())
-    kernels.add_rows({slices_.size(0), slices_.size(1), array_of(slices_), array_of(sink_)});
+void SlicedSum::add_to_gradient_buffer(const Kernels& kernels) const {
+  if (gradient_buffer_.defined())
+    kernels.add_rows(
+        {slices_.size(0), slices_.size(1), array_of(slices_), array_of(gradient_buffer_)});
 }
 
 }  // namespace zerotrain

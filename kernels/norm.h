@@ -9,9 +9,10 @@ struct Kernels;
 
 struct Normalized {
   at::Tensor out;
-  // x + addend. Carry the residual stream on from this, and backward adds its gradient for free.
+  // x + addend. Continue the residual stream from this tensor, and backward adds its gradient for
+  // free.
   at::Tensor sum;
-  at::Tensor kept_sum;  // the same values, outside autograd, and there until backward
+  at::Tensor kept_sum;  // the values of `sum`, outside autograd and intact until backward
 };
 
 struct NormSettings {
@@ -25,25 +26,25 @@ struct Addend {
   bool own_sum = false;  // whether the caller may overwrite `Normalized::sum`
 };
 
-// Normalises each row of x + addend [rows, width]. `bias` may be undefined.
+// Normalises each row of x + addend [rows, hidden_size]. `bias` may be undefined.
 Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const Addend& addend,
                              const at::Tensor& weight, const at::Tensor& bias,
                              const NormSettings& settings);
 
-// What the kernels multiply by.
+// The norm's weight plus its offset, which is what the kernels multiply by.
 at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings);
 
 // The gradient of a norm's weight or bias, which a kernel sums in slices of the rows first.
 class SlicedSum {
  public:
-  // `sink` is undefined if the gradient is not wanted.
-  SlicedSum(at::Tensor sink, int64_t slices);
+  // `gradient_buffer` is undefined if the gradient is not wanted.
+  SlicedSum(at::Tensor gradient_buffer, int64_t slices);
 
   const at::Tensor& slices() const { return slices_; }
-  void add_to_sink(const Kernels& kernels) const;
+  void add_to_gradient_buffer(const Kernels& kernels) const;
 
  private:
-  at::Tensor sink_;
+  at::Tensor gradient_buffer_;
   at::Tensor slices_;
 };
 

@@ -1,6 +1,6 @@
-// The fused operations, as plain structs of pointers and sizes. Each has an ATen twin that defines
-// it (twins.cpp), a vectorised CPU kernel (cpu/) and a CUDA kernel (cuda/). All compute in fp32,
-// whatever their arrays hold. Free of LibTorch.
+// The fused operations, as plain structs of pointers and sizes. Each has a reference implementation
+// in ATen that defines it (reference_ops.cpp), a vectorised CPU kernel (cpu/) and a CUDA kernel
+// (cuda/). All compute in fp32, whatever their arrays hold. This header needs no LibTorch.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ namespace zerotrain {
 struct Array {
   void* data = nullptr;
   DType dtype = DType::kFp32;
-  int8_t gpu = -1;  // which GPU holds it; only the twins need to know
+  int8_t gpu = -1;  // which GPU holds it; only the reference implementations need to know
 };
 
 // One step of an optimizer, with every constant folded on the host:
@@ -38,9 +38,10 @@ struct UpdateFactors {
   OptimizerKind kind = OptimizerKind::kAdam;
 };
 
-// State in bf16 is rounded up or down at random, so that small updates count on average. The noise
-// depends on the key and on an element's place in its whole tensor, so it is the same on every
-// layout. Element i of the arrays is element `first + i` of a Box with these measures.
+// Optimizer state in bf16 uses stochastic rounding, so that small updates count on average. The
+// noise depends on the key and on an element's position in its unsharded tensor, so it is the same
+// on every parallel layout. Element i of the arrays is element `first + i` of a Box with this
+// offset, run and stride.
 struct RoundingNoise {
   uint32_t key = 0;
   int64_t first = 0;
@@ -49,8 +50,8 @@ struct RoundingNoise {
   int64_t stride = 0;
 };
 
-// The noise is scramble(key ^ place), and scramble of that: with these factors, Chris Wellons's
-// lowbias32.
+// The noise is scramble(key ^ position), and scramble of that where more bits are needed. With
+// these factors, scramble is Chris Wellons's lowbias32 hash.
 constexpr uint32_t kScrambleFirst = 0x7FEB352D;
 constexpr uint32_t kScrambleSecond = 0x846CA68B;
 
@@ -66,17 +67,17 @@ struct OptimizerUpdate {
   RoundingNoise noise;
 };
 
-// sum += term. A sum in 16 bits loses nothing on average: it is rounded up or down at random, by
-// the noise of each index, or else what rounding leaves out replaces the term.
+// sum += term. A sum in 16 bits loses nothing on average. Either it uses stochastic rounding, with
+// noise from each index, or it is `compensated`: the rounding error replaces the term.
 struct Accumulate {
   int64_t count = 0;
   Array sum;
   Array term;
   uint32_t key = 0;
-  bool carries = false;  // only if the sum is in 16 bits
+  bool compensated = false;  // only if the sum is in 16 bits
 };
 
-// The bits of a float that a 16-bit type has no room for, and fp16's least normal number.
+// The bits of a float that a 16-bit type drops, and fp16's least normal number.
 constexpr uint32_t kBelowBf16 = 0xFFFF;
 constexpr uint32_t kBelowFp16 = 0x1FFF;
 constexpr float kLeastNormalFp16 = 0x1p-14F;
@@ -91,8 +92,8 @@ struct DropoutMask {
   int64_t first = 0;  // the number of the first column; in attention, of the first head
 };
 
-// A row of attention's weights has its query's key plus this times its head. Its columns are the
-// keys' positions.
+// In attention's dropout, a row's key is its query's key plus this constant times its head. The
+// columns are the positions of the attended tokens.
 constexpr uint32_t kKeyStepOfAHead = 0x9E3779B9;
 
 struct DropElements {
@@ -119,12 +120,14 @@ struct LogSumExp {
   const int64_t* targets = nullptr;
   float* log_sum_exps = nullptr;
   float* target_logits = nullptr;
-  // Where no other rank has a part, the second half can follow while the row is still in cache.
-  bool goes_on = false;
+  // Whether to go on to SoftmaxGradient while the row is still in cache. That is possible only if
+  // no other rank holds a part of the vocabulary.
+  bool writes_gradient = false;
   float scale = 1;
 };
 
-// The second half, in place: logits = scale * (exp(logits - log_sum) - one_hot(target)).
+// The second half of cross-entropy, in place:
+//   logits = scale * (exp(logits - log_sum_exp) - one_hot(target)).
 struct SoftmaxGradient {
   int64_t rows = 0;
   int64_t columns = 0;
@@ -132,7 +135,7 @@ struct SoftmaxGradient {
   const int64_t* targets = nullptr;
   const float* log_sum_exps = nullptr;
   float scale = 1;
-  const float* row_scales = nullptr;  // a further factor for each, if any
+  const float* row_scales = nullptr;  // a further factor for each row; may be null
 };
 
 // RMSNorm or LayerNorm of each row, after an optional residual add:
@@ -152,7 +155,7 @@ struct NormForward {
   Array bias;    // may be absent
   Array sum;
   Array out;
-  Array sum_again;  // a second copy, which may be absent
+  Array sum_again;  // a second copy of `sum`, which may be absent
 };
 
 struct NormBackward {
@@ -161,8 +164,8 @@ struct NormBackward {
   Array d_out;
   Array d_sum;  // may be absent
   Array d_x;
-  // Each slice of this many rows writes the sum of its terms to its own fp32 row of these, so no
-  // two threads share one. Either may be absent.
+  // Each slice of `slice_rows` rows writes its partial sum to its own fp32 row of the two arrays
+  // below, so no two threads share a row. Either array may be absent.
   int64_t slice_rows = 1;
   Array d_weight_slices;
   Array d_bias_slices;
@@ -176,8 +179,8 @@ struct AddRows {
   Array sum;
 };
 
-// What comes between a projection and attention. Each query and key head goes through RMSNorm, if
-// there are weights, and then its feature i is turned with feature i + frequencies.
+// What comes between the QKV projection and attention. Each query and key head goes through
+// RMSNorm, if there are weights, and then RoPE rotates its element i with element i + frequencies.
 struct HeadPreparation {
   int64_t tokens = 0;
   int64_t heads = 0;
@@ -186,7 +189,7 @@ struct HeadPreparation {
   int64_t frequencies = 0;  // may be 0
   Array cosines;            // [tokens, frequencies]
   Array sines;
-  Array query_weight;  // may be absent, and then so is the keys'
+  Array query_weight;  // may be absent, and then so is `key_weight`
   Array key_weight;
   float epsilon = 0;
   Array x;  // [tokens, heads + 2 * kv_heads, head_size]; backward needs it only with weights
@@ -197,7 +200,7 @@ struct HeadsForward {
   Array out;  // `x` itself, unless there are weights
 };
 
-// [tokens, heads, head_size], whose tokens may lie apart.
+// Heads [tokens, heads, head_size], with a stride between tokens.
 struct SpacedHeads {
   Array array;
   int64_t token_stride = 0;
@@ -209,7 +212,8 @@ struct HeadsBackward {
   SpacedHeads d_keys;
   SpacedHeads d_values;
   Array d_x;
-  // As in NormBackward, with a row for each slice of tokens and each head.
+  // Partial sums of the weights' gradients, as in NormBackward, with a row for each slice of tokens
+  // and each head.
   int64_t slice_tokens = 1;
   Array d_query_weight_slices;
   Array d_key_weight_slices;
@@ -218,7 +222,7 @@ struct HeadsBackward {
 // out = f(x); or, if gated, a row of x is [gate, up] and out = f(gate) * up.
 struct ActivationForward {
   int64_t rows = 0;
-  int64_t columns = 0;  // of out
+  int64_t columns = 0;  // the columns of `out`
   Activation function = Activation::kSilu;
   bool gated = false;
   Array x;
@@ -226,7 +230,7 @@ struct ActivationForward {
 };
 
 struct ActivationBackward {
-  ActivationForward forward;  // with the gradient of `out` in its place
+  ActivationForward forward;  // its `out` holds the output's gradient
   Array d_x;
 };
 
@@ -234,11 +238,11 @@ struct ActivationBackward {
 // id and ids outside the table are left out.
 struct EmbeddingBackward {
   int64_t tokens = 0;
-  int64_t width = 0;
-  int64_t rows = 0;  // of the table
+  int64_t embedding_size = 0;
+  int64_t rows = 0;  // the table's rows
   int64_t padding_id = -1;
   const int64_t* sorted_ids = nullptr;
-  const int64_t* order = nullptr;  // the token that each of those belongs to
+  const int64_t* order = nullptr;  // the token that each sorted id belongs to
   Array d_out;
   Array d_table;
 };
@@ -254,10 +258,10 @@ struct ExpandNf4 {
   float levels[16] = {};
 };
 
-// Causal attention within sequences that lie end to end. Only CPUs have kernels of ours for it; its
-// twin is LibTorch's attention, which is what a GPU runs.
+// Causal attention within packed sequences. Only CPUs have kernels of ours for it. Its reference
+// implementation is LibTorch's attention, which is what a GPU runs.
 struct AttentionForward {
-  const int64_t* starts = nullptr;  // of each sequence, and then the end of the last
+  const int64_t* starts = nullptr;  // each sequence's offset, and then the end of the last
   int64_t sequences = 0;
   int64_t heads = 0;
   int64_t kv_heads = 0;
@@ -279,7 +283,7 @@ struct AttentionBackward {
 enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
 constexpr int64_t kWidestFlashHead = 256;
 
-// In experts/ops.h and delta/ops.h.
+// These operations are defined in experts/ops.h and delta/ops.h.
 struct Routing;
 struct RoutingBackward;
 struct SortRoutedTokens;
@@ -333,7 +337,7 @@ struct OrderedSum {
   Array target;  // may be one of the sources
 };
 
-// A matrix of a product. "Depth" is the summed dimension. One of the strides is 1.
+// An operand of a matmul. "Depth" is the summed dimension. One of the strides is 1.
 struct MatmulOperand {
   Array array;
   int64_t outer_stride = 0;
@@ -346,7 +350,7 @@ struct Matmul {
   int64_t columns = 0;
   int64_t depth = 0;
   MatmulOperand left;
-  MatmulOperand right;  // of the same type
+  MatmulOperand right;  // of the same type as `left`
   Array bias;           // may be absent
   Array out;
   int64_t out_stride = 0;

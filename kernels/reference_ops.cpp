@@ -1,5 +1,5 @@
-// Each fused operation in plain ATen. These define what the kernels must compute, and replace one
-// that fails its start-up check.
+// The reference implementation of each fused operation, in plain ATen. They define what the kernels
+// must compute, and replace a kernel that fails its start-up check.
 #include "kernels/delta/reference_ops.h"
 
 #include <ATen/TensorOperators.h>
@@ -22,13 +22,13 @@
 namespace zerotrain {
 namespace {
 
-// [rows, columns], true at each row's target.
+// A mask [rows, columns] that is true at each row's target.
 at::Tensor target_mask(const int64_t* targets, int64_t rows, int64_t columns, Array beside) {
   const at::Tensor column_of_row = view_of(targets, at::kLong, {rows, 1}, beside);
   return column_of_row == at::arange(columns, column_of_row.options());
 }
 
-// 32-bit values in 64-bit integers, whose products wrap harmlessly.
+// The 32-bit values are held in 64-bit integers, whose products wrap harmlessly.
 at::Tensor scramble(at::Tensor bits) {
   for (const auto& [shift, factor] : {std::pair(16, kScrambleFirst), {15, kScrambleSecond}})
     bits = (bits ^ bits.bitwise_right_shift(shift)) * int64_t{factor} & int64_t{0xFFFFFFFF};
@@ -59,28 +59,30 @@ at::Tensor noise_for_weights(const OptimizerUpdate& op, const at::Tensor& exact)
       .bitwise_right_shift(op.weights.dtype == DType::kBf16 ? kHashShiftBf16 : kHashShiftFp16);
 }
 
-// Rounds `values` in place, up or down at random, if the target is in 16 bits.
+// Stores `values` in the target. If the target is in 16 bits, they are first rounded in place by
+// stochastic rounding.
 void store_state(Array target, const at::Tensor& values, const std::function<at::Tensor()>& noise) {
-  const auto cut = [&](const at::Tensor& exact, int below) {
+  const auto add_noise_and_truncate = [&](const at::Tensor& exact, int below) {
     const at::Tensor bits = (exact.view(at::kInt) + (noise() & below).to(at::kInt)) & ~below;
     return at::where(exact.isnan(), exact, bits.view(at::kFloat));
   };
-  if (target.dtype == DType::kBf16) values.copy_(cut(values, kBelowBf16));
+  if (target.dtype == DType::kBf16) values.copy_(add_noise_and_truncate(values, kBelowBf16));
   if (target.dtype == DType::kFp16) {
     const at::Tensor lift = values.sign() * values.abs().lt(kLeastNormalFp16) * kLeastNormalFp16;
-    values.copy_(cut(values + lift, kBelowFp16) - lift);
+    values.copy_(add_noise_and_truncate(values + lift, kBelowFp16) - lift);
   }
   view_of(target, values.sizes()).copy_(values);
 }
 
-// A span at a time, since it is given whole layers and takes many times their size.
+// This works a span at a time, since it is given whole layers and its temporaries take many times
+// their size.
 void accumulate(const Accumulate& op) {
   constexpr int64_t kSpan = int64_t{1} << 20;
   for (int64_t first = 0; first < op.count; first += kSpan) {
     const at::Tensor sum = view_of(op.sum, op.count).slice(0, first, first + kSpan);
     const at::Tensor term = view_of(op.term, op.count).slice(0, first, first + kSpan);
     const at::Tensor exact = sum.to(at::kFloat) + term.to(at::kFloat);
-    if (op.carries) {
+    if (op.compensated) {
       term.copy_(exact - sum.copy_(exact));
     } else {
       store_state(array_of(sum), exact,
@@ -140,11 +142,11 @@ void log_sum_exp(const LogSumExp& op) {
   view_of(op.log_sum_exps, at::kFloat, op.rows, op.logits).copy_(logits.logsumexp(1));
   view_of(op.target_logits, at::kFloat, op.rows, op.logits)
       .copy_(at::where(is_target, logits, 0).sum(1));
-  if (op.goes_on)
+  if (op.writes_gradient)
     softmax_gradient({op.rows, op.columns, op.logits, op.targets, op.log_sum_exps, op.scale});
 }
 
-// Rows along the last dimension, as they are before a norm's weight is applied.
+// Rows normalised along the last dimension, before a norm's weight is applied.
 struct StandardRows {
   StandardRows(at::Tensor x, bool centers, float epsilon) : centered(centers) {
     if (centered) x = x - x.mean(-1, /*keepdim=*/true);
@@ -165,7 +167,7 @@ struct StandardRows {
   at::Tensor unit;
 };
 
-// Sums along the first dimension.
+// Sums each slice of `terms` along the first dimension.
 void store_slices(Array slices, const at::Tensor& terms, int64_t slice_rows) {
   if (!is_present(slices)) return;
   const at::Tensor slice_of_row = indices(terms.size(0), slices).floor_divide(slice_rows);
@@ -207,7 +209,7 @@ Tensors parts_of(const HeadPreparation& op, Array all) {
       .split_with_sizes({op.heads, op.kv_heads, op.kv_heads}, 1);
 }
 
-at::Tensor turned(const HeadPreparation& op, const at::Tensor& heads, float direction) {
+at::Tensor rotated(const HeadPreparation& op, const at::Tensor& heads, float direction) {
   if (op.frequencies == 0) return heads;
   const at::Tensor cos = as_fp32(op.cosines, {op.tokens, 1, op.frequencies});
   const at::Tensor sin = as_fp32(op.sines, {op.tokens, 1, op.frequencies}) * direction;
@@ -225,7 +227,7 @@ void heads_forward(const HeadsForward& forward) {
     if (is_present(weight))
       heads =
           StandardRows(heads, /*centers=*/false, op.epsilon).unit * as_fp32(weight, op.head_size);
-    out[i].copy_(turned(op, heads, 1));
+    out[i].copy_(rotated(op, heads, 1));
   }
   if (is_present(op.query_weight)) out[2].copy_(x[2]);
 }
@@ -240,7 +242,7 @@ void heads_backward(const HeadsBackward& backward) {
         .to(at::kFloat);
   };
   const auto through = [&](int i, const SpacedHeads& heads, Array weight, Array slices) {
-    const at::Tensor d_out = turned(op, incoming(heads, d_x[i]), -1);
+    const at::Tensor d_out = rotated(op, incoming(heads, d_x[i]), -1);
     if (!is_present(weight)) return d_x[i].copy_(d_out);
     const StandardRows rows(parts_of(op, op.x)[i].to(at::kFloat), /*centers=*/false, op.epsilon);
     store_slices(slices, d_out * rows.unit, backward.slice_tokens);
@@ -292,13 +294,13 @@ void activation_backward(const ActivationBackward& backward) {
 void embedding_backward(const EmbeddingBackward& op) {
   const at::Tensor ids = view_of(op.sorted_ids, at::kLong, op.tokens, op.d_out);
   const at::Tensor counts = ids.ge(0) & ids.lt(op.rows) & ids.ne(op.padding_id);
-  const at::Tensor terms = as_fp32(op.d_out, {op.tokens, op.width})
+  const at::Tensor terms = as_fp32(op.d_out, {op.tokens, op.embedding_size})
                                .index_select(0, view_of(op.order, at::kLong, op.tokens, op.d_out));
-  const at::Tensor table = view_of(op.d_table, {op.rows, op.width});
+  const at::Tensor table = view_of(op.d_table, {op.rows, op.embedding_size});
   const auto [rows, row_of_term] =
       at::_unique(ids.masked_select(counts), /*sorted=*/true, /*return_inverse=*/true);
   const at::Tensor sums =
-      terms.new_zeros({rows.size(0), op.width})
+      terms.new_zeros({rows.size(0), op.embedding_size})
           .index_add_(0, row_of_term, terms.index_select(0, counts.nonzero().flatten()));
   table.index_copy_(0, rows, (table.index_select(0, rows) + sums).to(table.scalar_type()));
 }

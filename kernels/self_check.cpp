@@ -30,7 +30,7 @@ Tensors run_optimizer_update(const Kernels& kernels, const Trial& trial) {
          .first_moment = moments > 0 ? array_of(state()) : Array{},
          .second_moment = moments > 1 ? array_of(state().abs_()) : Array{},
          .weights = trial.dtype == DType::kFp32 ? Array{} : array_of(operands.matrix()),
-         // Large and all different, so that a factor in the wrong place shows.
+         // The factors are large and all different, so that a factor in the wrong place shows.
          .factors = {0.5F, 0.05F, 0.95F, 0.8F, 0.2F, 0.7F, 0.3F, 0.25F, 1.5F, 0.1F, kind}});
   }
   return operands.all();
@@ -53,7 +53,7 @@ Tensors run_noisy_optimizer_update(const Kernels& kernels, const Trial& trial) {
   return operands.all_in_fp32();
 }
 
-// Small enough that many are subnormal in fp16.
+// The values are small enough that many are subnormal in fp16.
 Tensors run_weight_rounding(const Kernels& kernels, const Trial& trial) {
   constexpr double kSize = 0x1p-12;
   Operands operands(trial);
@@ -64,7 +64,7 @@ Tensors run_weight_rounding(const Kernels& kernels, const Trial& trial) {
   return operands.all_in_fp32(1 / kSize);
 }
 
-// Small enough that many are subnormal in fp16.
+// The values are small enough that many are subnormal in fp16.
 Tensors run_accumulate(const Kernels& kernels, const Trial& trial) {
   constexpr double kSize = 0x1p-12;
   Operands operands(trial);
@@ -73,7 +73,7 @@ Tensors run_accumulate(const Kernels& kernels, const Trial& trial) {
   kernels.accumulate({count, array_of(operands.random(count, DType::kFp32, kSize)), matrix()});
   kernels.accumulate({count, matrix(), matrix(), /*key=*/0x9E3779B9});
   if (trial.dtype != DType::kFp32)
-    kernels.accumulate({.count = count, .sum = matrix(), .term = matrix(), .carries = true});
+    kernels.accumulate({.count = count, .sum = matrix(), .term = matrix(), .compensated = true});
   return operands.all_in_fp32(1 / kSize);
 }
 
@@ -99,15 +99,15 @@ Tensors run_sum_squares(const Kernels& kernels, const Trial& trial) {
 Tensors run_log_sum_exp(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const at::Tensor targets = operands.targets();
-  for (const bool goes_on : {false, true}) {
+  for (const bool writes_gradient : {false, true}) {
     kernels.log_sum_exp(
         {.rows = trial.rows,
          .columns = trial.columns,
-         .logits = array_of(operands.matrix(goes_on ? 1 : 40)),  // exp alone would overflow
+         .logits = array_of(operands.matrix(writes_gradient ? 1 : 40)),  // exp alone would overflow
          .targets = targets.data_ptr<int64_t>(),
          .log_sum_exps = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
          .target_logits = operands.random(trial.rows, DType::kFp32).data_ptr<float>(),
-         .goes_on = goes_on,
+         .writes_gradient = writes_gradient,
          .scale = 0.75F});
   }
   return operands.all();
@@ -170,7 +170,7 @@ Tensors run_norm_backward(const Kernels& kernels, const Trial& trial) {
 
 Tensors run_add_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  // Also as a tall matrix, with terms small enough for the order of the sums not to matter.
+  // The second matrix is tall. The terms are small enough for the order of the sums not to matter.
   for (const auto& [rows, columns] :
        {std::pair(trial.rows, std::min<int64_t>(trial.columns, 99)), {trial.columns, trial.rows}}) {
     kernels.add_rows({rows, columns, array_of(operands.random(rows * columns, DType::kFp32, 0.01)),
@@ -179,7 +179,8 @@ Tensors run_add_rows(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-// Three query heads and two of each other kind. The last few features of each do not turn.
+// Three query heads, two key heads and two value heads. RoPE leaves the last few elements of each
+// head alone.
 HeadPreparation head_preparation(Operands& operands, const Trial& trial, int64_t frequencies,
                                  bool normalizes) {
   const int64_t head_size = 2 * frequencies + 8;
@@ -219,7 +220,7 @@ Tensors run_heads_backward(const Kernels& kernels, const Trial& trial) {
   for (const auto& [frequencies, normalizes] :
        {std::pair(trial.columns % 199, false), {trial.columns % 199, true}, {0, false}}) {
     const HeadPreparation op = head_preparation(operands, trial, frequencies, normalizes);
-    const auto with_room_for = [&](int64_t heads) {
+    const auto strided_heads = [&](int64_t heads) {
       return SpacedHeads{array_of(operands.random(op.tokens * heads * op.head_size, trial.dtype)),
                          heads * op.head_size};
     };
@@ -228,8 +229,8 @@ Tensors run_heads_backward(const Kernels& kernels, const Trial& trial) {
       return op.query_weight.data != nullptr ? array_of(operands.random(count, DType::kFp32))
                                              : Array{};
     };
-    kernels.heads_backward({op, with_room_for(3), with_room_for(7), with_room_for(4),
-                            with_room_for(7).array, kSliceTokens, slices(3), slices(2)});
+    kernels.heads_backward({op, strided_heads(3), strided_heads(7), strided_heads(4),
+                            strided_heads(7).array, kSliceTokens, slices(3), slices(2)});
   }
   return operands.all();
 }
@@ -258,7 +259,7 @@ Tensors run_embedding_backward(const Kernels& kernels, const Trial& trial) {
   const auto [sorted, order] = operands.integers(-1, trial.rows + 2, tokens).sort();
   kernels.embedding_backward(
       {.tokens = tokens,
-       .width = trial.columns,
+       .embedding_size = trial.columns,
        .rows = trial.rows + 1,
        .padding_id = 1,
        .sorted_ids = sorted.data_ptr<int64_t>(),
@@ -268,7 +269,7 @@ Tensors run_embedding_backward(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-// The bits of any float are codes too.
+// Random floats serve as packed codes, since any bits are valid codes.
 Tensors run_expand_nf4(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const int64_t count = trial.rows * round_up(trial.columns, kNf4Block);
@@ -305,7 +306,7 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"expand_nf4", run_expand_nf4, use_reference<&Kernels::expand_nf4>},
     {"route", run_route, use_reference<&Kernels::route>},
     {"route_backward", run_route_backward, use_reference<&Kernels::route_backward>},
-    {"sort_choices", run_sort_choices, use_reference<&Kernels::sort_routed_tokens>},
+    {"sort_routed_tokens", run_sort_routed_tokens, use_reference<&Kernels::sort_routed_tokens>},
     {"spread_rows", run_spread_rows, use_reference<&Kernels::spread_rows>},
     {"combine_rows", run_combine_rows, use_reference<&Kernels::combine_rows>},
     {"convolve", run_convolve, use_reference<&Kernels::convolve>},
@@ -313,7 +314,8 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"invert_triangles", run_invert_triangles, use_reference<&Kernels::invert_triangles>},
 });
 
-// One unit in the last place of a 16-bit result; the order of summation in a wider one.
+// The tolerance is one unit in the last place for a 16-bit result. For a wider result, it allows
+// for the order of summation.
 double tolerance(DType dtype) {
   if (dtype == DType::kBf16) return 0x1p-7;
   return dtype == DType::kFp16 ? 0x1p-10 : 1e-5;
@@ -346,7 +348,7 @@ std::optional<std::string> fault_in(const std::function<std::optional<std::strin
   try {
     return attempt();
   } catch (const c10::OutOfMemoryError&) {
-    throw;  // which says nothing of the kernel
+    throw;  // running out of memory says nothing about the kernel
   } catch (const c10::Error& error) {
     const std::string message = error.what_without_backtrace();
     return message.substr(0, message.find('\n'));
@@ -356,7 +358,7 @@ std::optional<std::string> fault_in(const std::function<std::optional<std::strin
 Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log) {
   for (const KernelCheck& check : kChecks) {
     for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
-      // An odd width leaves some rows aligned and some not, and a tail.
+      // An odd number of columns leaves some rows aligned and some not, and gives each a tail.
       const Trial trial{.device = device, .dtype = dtype, .rows = 3, .columns = 2501};
       std::optional<std::string> fault;
       try {

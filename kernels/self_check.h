@@ -1,4 +1,5 @@
-// Compares kernels with their twins on random inputs: at start-up on a GPU, and in the tests.
+// Compares kernels with their reference implementations on random inputs: at start-up on a GPU, and
+// in the tests.
 #pragma once
 
 #include <optional>
@@ -29,14 +30,16 @@ struct KernelCheck {
 
 std::span<const KernelCheck> kernel_checks();
 
-// How the kernel differs from its twin by more than rounding, if it does.
+// How the kernel differs from its reference implementation by more than rounding, if it does.
 std::optional<std::string> difference_from_reference(const KernelCheck& check,
                                                      const Kernels& kernels, const Trial& trial);
 
-// What a trial of one of LibTorch's kernels finds, or throws.
+// Runs a trial of one of LibTorch's kernels. Returns the fault that it finds, or the error that it
+// throws.
 std::optional<std::string> fault_in(const std::function<std::optional<std::string>()>& attempt);
 
-// `kernels`, with the twin and a warning in place of each one that differs.
+// Returns `kernels`, with the reference implementation in place of each kernel that differs from
+// it. Each replacement logs a warning.
 Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log);
 
 }  // namespace zerotrain

@@ -27,7 +27,7 @@ class Operands {
     return random(trial_.rows * trial_.columns, trial_.dtype, scale);
   }
 
-  // A column for each row, some of them just outside the matrix.
+  // A target column for each row. Some of them are just outside the matrix.
   at::Tensor targets() { return integers(-1, trial_.columns + 1, trial_.rows); }
 
   at::Tensor integers(int64_t least, int64_t end, int64_t count) {
@@ -36,7 +36,8 @@ class Operands {
 
   Tensors all() const { return all_; }
 
-  // For results that are exact, to be held to fp32's tolerance.
+  // All arrays converted to fp32, so that results that should be exact are held to fp32's
+  // tolerance.
   Tensors all_in_fp32(double scale = 1) const {
     Tensors widened = all_;
     for (at::Tensor& tensor : widened) tensor = tensor.to(at::kFloat) * scale;

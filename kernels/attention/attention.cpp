@@ -14,11 +14,12 @@
 namespace zerotrain {
 namespace {
 
-// `count` sequences of one length, with `qkv` as `Heads::operands`. On a GPU, LibTorch would choose
-// a kernel that nobody has checked.
+// Attention over `count` sequences of one length, with `qkv` laid out like `Heads::operands`.
+// PyTorch's SDPA runs only on a CPU, because on a GPU it would choose a kernel that has not been
+// checked.
 at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const AttentionScores& scores,
                   const Dropout& dropout = {}) {
-  if (!qkv[0].is_cpu() || dropout || scores.cap > 0 || qkv[3].defined() ||
+  if (!qkv[0].is_cpu() || dropout || scores.softcap > 0 || qkv[3].defined() ||
       qkv[1].size(0) / count > scores.window)
     return blockwise_attention(kernels, qkv, count, scores, dropout);
   qkv.pop_back();
@@ -35,7 +36,7 @@ at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const Atte
   return mixed.transpose(1, 2).flatten(0, 1).flatten(1).to(dtype);
 }
 
-// The memory-efficient kernel pads its log-sums, so they cannot take in sinks.
+// The memory-efficient kernel pads its log-sum-exps, so attention sinks cannot be applied to them.
 RaggedAttention ragged_kernel(const Kernels& kernels, const Heads& heads) {
   const RaggedAttention kernel =
       heads.packed.size(2) > kWidestFlashHead
@@ -48,7 +49,7 @@ RaggedAttention ragged_kernel(const Kernels& kernels, const Heads& heads) {
 at::Tensor libtorch_attention(const Kernels& kernels, const Tensors& qkv,
                               std::span<const int64_t> lengths, const AttentionScores& scores,
                               const Dropout& dropout) {
-  std::vector<int64_t> counts;  // of neighbouring sequences of equal length
+  std::vector<int64_t> counts;  // the size of each run of sequences of equal length
   std::vector<int64_t> tokens;
   for (size_t i = 0; i < lengths.size(); ++i) {
     if (i == 0 || lengths[i] != lengths[i - 1]) {
@@ -96,7 +97,7 @@ at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
     kernels.attention_forward(operation());
     const at::Tensor by_head = out.detach().view({-1, heads, qkv.size(2)});
     const at::Tensor sinks = all.sinks;
-    if (sinks.defined()) take_in_sinks(by_head, log_sum_exps, sinks);
+    if (sinks.defined()) apply_sinks(by_head, log_sum_exps, sinks);
     return {{out}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].contiguous();
               const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
@@ -150,9 +151,10 @@ at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors&
              : attend(kernels, parts, 1, scores);
 }
 
-// Which kernel a card will choose is not known here, and only flash has a window. The kernels give
-// the keys' and values' gradients once for each query head, and one of them wants the keys and
-// values repeated too. A call on some of the heads copies its part of the output and its gradient.
+// Which kernel a GPU will choose is not known here, and only flash supports a sliding window. The
+// kernels give the keys' and values' gradients once for each query head, and one of them wants the
+// keys and values repeated too. A call on some of the heads copies its part of the output and its
+// gradient.
 int64_t attention_workspace(const AttentionShape& shape, int64_t element_bytes,
                             const AttentionScores& scores) {
   const auto& [tokens, heads, kv_heads, head_size, has_sinks] = shape;

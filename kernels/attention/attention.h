@@ -14,8 +14,8 @@ at::Tensor causal_attention(const Kernels& kernels, const Heads& heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
                             const Dropout& dropout = {});
 
-// The same for the next tokens of one sequence: a whole prompt first, then one token at a time.
-// `cache` starts empty and keeps the keys and values. Not differentiable.
+// Causal attention for the next tokens of one sequence: a whole prompt first, then one token at a
+// time. `cache` starts empty and keeps the keys and values. It is not differentiable.
 at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors& cache,
                             const AttentionScores& scores);
 
@@ -27,7 +27,8 @@ struct AttentionShape {
   bool has_sinks = false;
 };
 
-// What a GPU's backward takes for a moment, beside the gradients of its input and output.
+// The temporary bytes that attention's backward needs on a GPU, besides the gradients of its input
+// and output.
 int64_t attention_workspace(const AttentionShape& shape, int64_t element_bytes,
                             const AttentionScores& scores);
 

@@ -14,13 +14,13 @@
 namespace zerotrain {
 namespace {
 
-// As many queries of each sequence as keep a block near 2^24 scores.
+// How many queries of each sequence go into a block, so that it has about 2^24 scores.
 int64_t queries_in_a_block(int64_t tokens, int64_t heads) {
   return std::clamp<int64_t>((int64_t{1} << 24) / std::max<int64_t>(tokens * heads, 1), 8, 256);
 }
 
-// Of stacks of matrices, and in fp32 as in the fused kernels: bf16 would move a score of 40 by up
-// to an eighth.
+// The scaled scores of batched queries and keys. They are in fp32, as in the fused kernels, because
+// bf16 would move a score of 40 by up to an eighth.
 at::Tensor scores_of(const at::Tensor& queries, const at::Tensor& keys, double scale) {
   const auto backward = [=](const Tensors& gradients) -> Tensors {
     const at::Tensor d_scores = gradients[0].to(keys.scalar_type());
@@ -31,14 +31,14 @@ at::Tensor scores_of(const at::Tensor& queries, const at::Tensor& keys, double s
     return {d_queries, d_keys};
   };
   return record({queries, keys}, [&]() -> Recorded {
-    const at::Tensor products = keys.scalar_type() == at::kFloat
+    const at::Tensor unscaled = keys.scalar_type() == at::kFloat
                                     ? queries.bmm(keys.mT())
                                     : at::bmm(queries, keys.mT(), at::kFloat);
-    return {{products.mul_(scale)}, backward};
+    return {{unscaled.mul_(scale)}, backward};
   })[0];
 }
 
-// Each of the three is [count, tokens, heads, head_size].
+// The queries, the keys and the values are each [count, tokens, heads, head_size].
 at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const at::Tensor& sinks,
                         const AttentionScores& rule, const Dropout& dropout) {
   const at::ScalarType dtype = qkv[0].scalar_type();
@@ -46,14 +46,14 @@ at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const at::Tensor& s
   const int64_t keys = qkv[1].size(1);
   const int64_t kv_heads = qkv[1].size(2);
   for (at::Tensor& part : qkv) {
-    if (part.is_cpu()) part = part.to(at::kFloat);  // only a GPU's product widens its result
+    if (part.is_cpu()) part = part.to(at::kFloat);  // only a GPU's matmul can output fp32
     // The heads that share keys go in as more queries, so no key is repeated.
     part = part.transpose(1, 2).unflatten(1, {kv_heads, -1}).flatten(2, 3);
   }
   at::Tensor scores = scores_of(qkv[0].flatten(0, 1), qkv[1].flatten(0, 1), rule.scale)
                           .view({qkv[0].size(0), kv_heads, -1, queries, keys});
-  if (rule.cap > 0) scores = (scores / rule.cap).tanh() * rule.cap;
-  const int64_t own_key = keys - queries;  // of the first query
+  if (rule.softcap > 0) scores = (scores / rule.softcap).tanh() * rule.softcap;
+  const int64_t own_key = keys - queries;  // the index of the first query's own key
   const at::Tensor seen = scores.new_ones({queries, keys}, at::kBool)
                               .tril(own_key)
                               .triu(own_key + 1 - std::min(rule.window, keys));
@@ -70,7 +70,7 @@ at::Tensor attend_block(const Kernels& kernels, Tensors qkv, const at::Tensor& s
   return mixed.unflatten(2, {-1, queries}).flatten(1, 2).transpose(1, 2).flatten(2).to(dtype);
 }
 
-// For a block's weights, which have a row for each sequence, head and query.
+// The dropout of a block's attention weights, which have a row for each sequence, head and query.
 Dropout of_block(Dropout dropout, int64_t count, int64_t heads, Range queries, int64_t first_key) {
   if (!dropout) return dropout;
   const at::Tensor of_heads =
@@ -106,7 +106,7 @@ at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64
 }
 
 int64_t blockwise_attention_workspace(int64_t tokens, int64_t heads) {
-  constexpr int64_t kBytesAScore = 5 * sizeof(float);  // as many copies are alive at once
+  constexpr int64_t kBytesAScore = 5 * sizeof(float);  // five fp32 copies are alive at once
   return std::min(queries_in_a_block(tokens, heads), tokens) * tokens * heads * kBytesAScore;
 }
 

@@ -25,7 +25,8 @@ int64_t widest_flash_head(const DeviceKind& gpu, bool drops) {
   return drops && gpu.shared_memory_bytes < int64_t{144} << 10 ? 192 : kWidestFlashHead;
 }
 
-// Fastest first. Flash needs 16 bits and Ampere, which is also the first to have bf16.
+// The candidate kernels, fastest first. Flash needs 16 bits and Ampere, which is also the first GPU
+// generation to have bf16.
 std::vector<RaggedAttention> kernels_of(const DeviceKind& gpu, DType dtype, int64_t head_size,
                                         bool drops) {
   if (dtype == DType::kBf16 && !gpu.has_bf16) return {};
@@ -46,7 +47,7 @@ AttentionScores trial_scores(int64_t head_size, int64_t window = AttentionScores
   return {.scale = 0.8F / std::sqrt(static_cast<float>(head_size)), .window = window};
 }
 
-// All that a kernel gives for one fixed input, on the host.
+// A kernel's outputs and gradients for one fixed input, copied to the host.
 at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t head_size) {
   Kernels kernels{.wide_attention = kernel};
   std::ranges::fill(kernels.ragged_attention, kernel);
@@ -69,8 +70,8 @@ at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t
   return at::cat(results);
 }
 
-// The result is linear in the values, so if backward drops what forward did, the values' gradient
-// gives the result's square back.
+// The output is linear in the values. So if backward drops what forward did, the dot product of the
+// values with their gradient equals the output's squared norm.
 bool drops_alike_in_backward(RaggedAttention kernel, at::Device device, DType dtype,
                              int64_t head_size) {
   const c10::AutoGradMode with_gradients(true);
@@ -98,7 +99,7 @@ std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, D
   });
 }
 
-// Forward and back, on sequences of one length.
+// Runs attention forward and backward, on sequences of one length.
 class DenseTrial {
  public:
   DenseTrial(const AttentionOptions& attention, const Device& gpu, DType dtype)
@@ -111,7 +112,7 @@ class DenseTrial {
                      at::dtype(scalar_type(dtype)).device(gpu.aten()));
   }
 
-  // The output, and the gradients.
+  // Returns the output and the input's gradient.
   Tensors run(bool cudnn) const {
     Kernels kernels{.cudnn_length = cudnn ? lengths_[0] : 0};
     std::ranges::fill(kernels.ragged_attention, RaggedAttention::kFlash);
@@ -161,11 +162,11 @@ std::optional<std::string> outside_cudnns_range(const AttentionOptions& attentio
     return "it does not take this model's heads";
   if (!attention.equal) return "the samples differ in length";
   const auto [count, length] = *attention.equal;
-  if (attention.drops || attention.scores.cap > 0 || length > attention.scores.window)
-    return "the model's attention has dropout, a cap or a window";
+  if (attention.drops || attention.scores.softcap > 0 || length > attention.scores.window)
+    return "the model's attention has dropout, soft-capping or a sliding window";
   if (length < 2 || count * length > kMostTokensForCudnn)
     return formatted("it takes from 2 to {} tokens at once", kMostTokensForCudnn);
-  // Only scores far below zero bring it out, so no trial would (pytorch#196678).
+  // Only scores far below zero trigger this bug, so no trial would find it (pytorch#196678).
   if (length % 128 == 64)
     return formatted("its backward can give NaN on samples of {} tokens", length);
   return std::nullopt;
@@ -181,7 +182,7 @@ CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType
     return "it gives wrong answers";
   });
   if (fault) return {fault};
-  // In turns, and by the best of each, since cards are shared.
+  // The kernels take turns and each one's best time counts, since other jobs may share the GPU.
   double flash = INFINITY;
   double cudnn = INFINITY;
   for (int turn = 0; turn < 5; ++turn) {
@@ -193,13 +194,14 @@ CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType
 
 std::string describe_attention(RaggedAttention kernel, const AttentionOptions& attention) {
   const AttentionScores& scores = attention.scores;
-  if (scores.cap > 0) return "plain products, since no fused kernel caps its scores";
-  if (kernel == RaggedAttention::kNone) return "plain products";
+  if (scores.softcap > 0) return "unfused attention, since no fused kernel supports soft-capping";
+  if (kernel == RaggedAttention::kNone) return "unfused attention";
   if (kernel == RaggedAttention::kFlash) return "the flash kernel";
-  if (attention.has_sinks) return "plain products, since only the flash kernel takes its sinks";
+  if (attention.has_sinks)
+    return "unfused attention, since only the flash kernel supports attention sinks";
   return scores.window == AttentionScores().window
              ? "the memory-efficient kernel"
-             : "the memory-efficient kernel, and plain products past the sliding window";
+             : "the memory-efficient kernel, and unfused attention past the sliding window";
 }
 
 }  // namespace zerotrain

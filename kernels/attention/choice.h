@@ -7,8 +7,8 @@
 
 namespace zerotrain {
 
-// The fastest kernel that this card should have for such heads, and that agrees with the CPU in
-// forward, backward and generation. Each that is passed over is a warning, with the cause.
+// The fastest kernel that this GPU should support for such heads, and that agrees with the CPU in
+// forward, backward and generation. Each kernel that is rejected logs a warning, with the cause.
 RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_size, bool drops,
                                  Log& log);
 
@@ -22,16 +22,16 @@ struct AttentionOptions {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
-  int64_t widest_head = 0;  // of any layer
-  AttentionScores scores;   // with the narrowest window
+  int64_t widest_head = 0;  // the largest head size of any layer
+  AttentionScores scores;   // with the smallest sliding window of any layer
   bool has_sinks = false;
   bool drops = false;
-  std::optional<EqualSequences> equal;  // if that is what most tiles hold
+  std::optional<EqualSequences> equal;  // set if most tiles hold sequences of one length
   AttentionChoice choice = AttentionChoice::kFaster;
-  bool forced = false;  // by the user
+  bool forced = false;  // whether the user forced the choice
 };
 
-// What then computes it, as in "the flash kernel".
+// Names what computes such attention once `kernel` is chosen, as in "the flash kernel".
 std::string describe_attention(RaggedAttention kernel, const AttentionOptions& attention);
 
 // Why cuDNN cannot stand in for `ragged`, if that is known without trying it.
@@ -40,10 +40,10 @@ std::optional<std::string> outside_cudnns_range(const AttentionOptions& attentio
 
 struct CudnnTrial {
   std::optional<std::string> fault;
-  double gain = 0;  // flash's time over its own, forward and back
+  double gain = 0;  // flash's time divided by cuDNN's, for forward and backward
 };
 
-// Against flash, at the run's own shape.
+// Checks and times cuDNN's attention against flash, at the run's own shape.
 CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType dtype);
 
 }  // namespace zerotrain

@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// The output and the gradients lie as the queries do, token by token, so nothing is copied.
+// The output and the gradients are laid out like the queries, token by token, so nothing is copied.
 at::Tensor cudnn_attention(const Heads& heads, int64_t count, float scale) {
   Tensors in = heads.parts;
   for (at::Tensor& part : in) part = part.unflatten(0, {count, -1}).transpose(1, 2);

@@ -5,10 +5,12 @@
 
 namespace zerotrain {
 
-// Its backward's workspace is not bounded, as the other kernels' is past this.
+// The most tokens that cuDNN is given. Past this many, the other kernels bound their backward's
+// workspace, and cuDNN does not.
 constexpr int64_t kMostTokensForCudnn = 32768;
 
-// As `causal_attention`, of `count` sequences, with no window, cap or dropout.
+// Computes `causal_attention` for `count` sequences, with no sliding window, soft-capping or
+// dropout.
 at::Tensor cudnn_attention(const Heads& heads, int64_t count, float scale);
 
 }  // namespace zerotrain

@@ -21,18 +21,20 @@ constexpr int64_t kNoMask = 0;
 constexpr int64_t kCausalFromTopLeft = 1;
 constexpr int64_t kTileRows = 128;
 
-// Backward sums in fp32 rows. Flash takes a tile more for each sequence, and the other kernel makes
-// every sequence as long as the longest. Calls are cut so that they take no more than this.
+// Backward accumulates in an fp32 workspace. Flash needs an extra tile of rows for each sequence,
+// and the memory-efficient kernel makes every sequence as long as the longest. The sequences are
+// divided among calls so that no call needs more rows than this.
 int64_t most_workspace_rows(int64_t tokens) { return 2 * tokens + 8 * kTileRows; }
 
-// A padded batch copies its operands. This many rows of them take no more than is planned for a
-// call that has all the tokens.
+// A padded batch copies its operands. With at most this many rows, the copies take no more memory
+// than is planned for a call that has all the tokens.
 int64_t most_padded_rows(int64_t tokens) { return std::max(tokens / 4, 4 * kTileRows); }
 
 // Past this many tokens, a call takes only some of the heads, so that its workspace grows no more.
 constexpr int64_t kTokensWithAllHeads = 32768;
 
-// Both kernels load 8 features at a time, and some cards have no flash backward from 193 to 255.
+// Both kernels load 8 elements of a head at a time, and some GPUs have no flash backward for head
+// sizes from 193 to 255.
 int64_t padded_size(int64_t head_size) {
   return head_size > 192 && head_size < 256 ? 256 : round_up(head_size, 8);
 }
@@ -42,7 +44,7 @@ at::Tensor padded(const at::Tensor& heads) {
   return missing == 0 ? heads : at::constant_pad_nd(heads, {0, missing});
 }
 
-// How a call is told of its sequences.
+// How the sequences are described to a kernel.
 enum class Form : uint8_t {
   kFlashOffsets,
   kEfficientOffsets,
@@ -71,7 +73,7 @@ struct Run {
     longest = std::max(longest, length);
   }
 
-  bool has_room_for(int64_t length, Form form, int64_t all_tokens) const {
+  bool can_add(int64_t length, Form form, int64_t all_tokens) const {
     const int64_t sequences = count() + 1;
     const int64_t most = most_workspace_rows(all_tokens);
     if (form == Form::kFlashOffsets) return tokens.size() + length + sequences * kTileRows <= most;
@@ -95,16 +97,15 @@ std::vector<Run> runs_of(std::span<const int64_t> lengths, Form form) {
   const int64_t all_tokens = std::reduce(lengths.begin(), lengths.end());
   std::vector<Run> runs(1);
   for (const int64_t length : lengths) {
-    if (const int64_t end = runs.back().tokens.end;
-        !runs.back().has_room_for(length, form, all_tokens))
+    if (const int64_t end = runs.back().tokens.end; !runs.back().can_add(length, form, all_tokens))
       runs.push_back({.tokens = {end, end}});
     runs.back().add(length);
   }
   return runs;
 }
 
-// Each run's indices. Layers may differ in their form, and each form cuts other runs, so
-// `sequences` keeps a copy for each.
+// Uploads each run's indices. Layers may differ in their form, and each form divides the sequences
+// into different runs, so `sequences` keeps a copy for each form.
 Tensors indices_on(at::Device device, const std::vector<Run>& runs, Form form,
                    const SequenceLayout& sequences) {
   std::vector<int32_t> all;
@@ -164,8 +165,8 @@ class Call {
     return by_token(out, qkv.size(2));
   }
 
-  // All three are [tokens, heads, head_size], and hold the other runs too. Returns the gradients of
-  // its own queries, keys and values.
+  // The arguments are [tokens, heads, head_size], and hold the other runs too. Returns the
+  // gradients of this call's queries, keys and values.
   Tensors backward(const at::Tensor& qkv, const at::Tensor& out, const at::Tensor& d_out) const {
     const Tensors in = operands(qkv, out.size(1));
     const at::Tensor own_out = operand(out).contiguous();
@@ -190,9 +191,9 @@ class Call {
     return d_in;
   }
 
-  // Flash only. The tensors hold the other calls' parts too.
-  void take_in(const at::Tensor& sinks, const at::Tensor& out) const {
-    take_in_sinks(own_part(out), log_sum_exps_.t(), own_heads(sinks));
+  // Attention sinks work with flash only. The tensors hold the other calls' parts too.
+  void apply_own_sinks(const at::Tensor& sinks, const at::Tensor& out) const {
+    apply_sinks(own_part(out), log_sum_exps_.t(), own_heads(sinks));
   }
   void add_gradient(const at::Tensor& d_sinks, const at::Tensor& sinks, const at::Tensor& out,
                     const at::Tensor& d_out) const {
@@ -200,7 +201,7 @@ class Call {
         gradient_of_sinks(own_part(out), own_part(d_out), log_sum_exps_.t(), own_heads(sinks)));
   }
 
-  // Of queries, keys or values.
+  // This call's tokens and heads of the queries, the keys or the values.
   at::Tensor own_part(const at::Tensor& all) const {
     const Range heads = kv_heads_.scaled(all.size(1) / all_kv_heads_);
     return all.narrow(0, tokens_.begin, tokens_.size()).narrow(1, heads.begin, heads.size());
@@ -241,9 +242,9 @@ class Call {
   bool flash_;
   Range tokens_;
   int64_t longest_;
-  std::optional<at::Tensor> starts_;  // of the sequences, unless they form a batch
+  std::optional<at::Tensor> starts_;  // sequence offsets, unless they form a batch
   int64_t batch_ = 1;
-  at::Tensor places_;  // of the tokens in a batch that has padding
+  at::Tensor places_;  // each token's row in a batch that has padding
   Range kv_heads_;
   int64_t all_kv_heads_;
   double scale_;
@@ -251,8 +252,8 @@ class Call {
   std::optional<int64_t> keys_before_;
   std::optional<int64_t> keys_after_;
   at::Tensor log_sum_exps_;
-  at::Tensor seed_;    // of dropout
-  at::Tensor offset_;  // in the random numbers of that seed
+  at::Tensor seed_;    // dropout's seed
+  at::Tensor offset_;  // dropout's offset in its random stream
 };
 
 std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
@@ -288,7 +289,7 @@ Tensors backward_of(const std::vector<Call>& calls, const at::Tensor& qkv, const
 }  // namespace
 
 bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores) {
-  if (kernel == RaggedAttention::kNone || scores.cap > 0) return false;
+  if (kernel == RaggedAttention::kNone || scores.softcap > 0) return false;
   return kernel == RaggedAttention::kFlash || longest <= scores.window;
 }
 
@@ -319,7 +320,7 @@ at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
     }
     const at::Tensor sinks = heads.sinks;
     for (const Call& call : calls) {
-      if (sinks.defined()) call.take_in(sinks, out);
+      if (sinks.defined()) call.apply_own_sinks(sinks, out);
     }
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].reshape_as(kept_out);

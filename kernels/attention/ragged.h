@@ -1,4 +1,4 @@
-// LibTorch's fused CUDA attention on sequences that lie end to end, with no padding and no mask.
+// LibTorch's fused CUDA attention on packed (varlen) sequences, with no padding and no mask.
 #pragma once
 
 #include "kernels/attention/attention.h"
@@ -10,19 +10,20 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
 // Whether backward would draw the dropout masks that forward did.
 bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest);
 
-// As `causal_attention`. What it drops depends on the batch, and on this rank's heads.
+// Computes `causal_attention` with `kernel`. Its dropout mask depends on the batch, and on this
+// rank's heads.
 at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
                             const Dropout& dropout);
 
-// One token's query, and all the keys and values that it sees, each [tokens, heads, head_size].
-// Returns [1, heads * head_size]. Not differentiable.
+// Attention for one token's query over all the keys and values that it sees. Each of `qkv` is
+// [tokens, heads, head_size]. Returns [1, heads * head_size]. It is not differentiable.
 at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, float scale);
 
-// The most that backward takes for its fp32 sums, however the tokens are cut into sequences.
+// The peak bytes of backward's fp32 workspace, however the tokens are divided into sequences.
 int64_t ragged_attention_workspace(int64_t tokens, int64_t heads, int64_t head_size);
 
-// What one call takes, as a count of tokens with all their heads.
+// The size of the largest kernel call, as an equivalent number of tokens with all their heads.
 int64_t ragged_tokens_at_once(int64_t tokens, int64_t kv_heads);
 
 }  // namespace zerotrain

@@ -17,38 +17,38 @@ class AttentionTask {
         start_(op.starts[sequence]),
         length_(op.starts[sequence + 1] - start_),
         tokens_(padded(length_, kTileRows)),
-        features_(padded(op.head_size, kTileColumns)) {
+        padded_head_size_(padded(op.head_size, kTileColumns)) {
     pack_rows_across<Depth>(keys_, in_qkv(op.qkv, key_head()), tokens_);
   }
 
   void forward() const {
-    const OwnedMatrix values_down(tokens_ / Depth, features_);
+    const OwnedMatrix values_down(tokens_ / Depth, padded_head_size_);
     pack_rows_down<Depth>(values_down, in_qkv(op_.qkv, value_head()), tokens_);
 
     for_each_query_block([&](int64_t head, int64_t first) {
       RunningSoftmax softmax;
       for_each_key_block(head, first, [&](int64_t key, ScoreBlock block) {
-        softmax.weigh<Depth>(block, result_, features_);
+        softmax.weigh<Depth>(block, result_, padded_head_size_);
         add_to_result(values_down.from(key / Depth), block.scores, block.keys);
       });
-      softmax.normalize(result_, features_);
+      softmax.normalize(result_, padded_head_size_);
       write_result(in_out(op_.out, head).from(first));
       for (int64_t query = 0; query < smaller(kBlock, length_ - first); ++query)
-        log_sum(first + query, head) = softmax.log_sum(query);
+        log_sum_exp_of(first + query, head) = softmax.log_sum_exp_of(query);
     });
   }
 
   void backward(Array d_out, Array d_qkv) const {
-    const OwnedMatrix keys_down(tokens_ / Depth, features_);
-    const OwnedMatrix values(tokens_, features_ / Depth);
+    const OwnedMatrix keys_down(tokens_ / Depth, padded_head_size_);
+    const OwnedMatrix values(tokens_, padded_head_size_ / Depth);
     pack_rows_down<Depth>(keys_down, in_qkv(op_.qkv, key_head()), tokens_);
     pack_rows_across<Depth>(values, in_qkv(op_.qkv, value_head()), tokens_);
-    const OwnedMatrix d_keys(tokens_, features_);
-    const OwnedMatrix d_values(tokens_, features_);
+    const OwnedMatrix d_keys(tokens_, padded_head_size_);
+    const OwnedMatrix d_values(tokens_, padded_head_size_);
 
-    const OwnedMatrix queries_down(kBlock / Depth, features_);
-    const OwnedMatrix d_mixed(features_ / Depth, kBlock);
-    const OwnedMatrix d_mixed_down(kBlock / Depth, features_);
+    const OwnedMatrix queries_down(kBlock / Depth, padded_head_size_);
+    const OwnedMatrix d_mixed(padded_head_size_ / Depth, kBlock);
+    const OwnedMatrix d_mixed_down(kBlock / Depth, padded_head_size_);
     const OwnedMatrix gradients(kBlock, kBlock);
     // Floats are packed the same way across as down.
     const Matrix gradients_down = Depth == 1 ? gradients : staging_;
@@ -62,9 +62,9 @@ class AttentionTask {
 
       for_each_key_block(head, first, [&](int64_t key, ScoreBlock block) {
         multiply<Depth>(gradients, Left::rows_of(values.from(key)), d_mixed,
-                        {block.keys, kBlock, features_ / Depth});
+                        {block.keys, kBlock, padded_head_size_ / Depth});
         through_softmax<Depth>(block, summary, gradients, gradients_down);
-        const MatmulSize over_queries{block.keys, features_, kBlock / Depth};
+        const MatmulSize over_queries{block.keys, padded_head_size_, kBlock / Depth};
         multiply<Depth>(d_values.from(key), Left::rows_of(block.scores), d_mixed_down, over_queries,
                         /*accumulate=*/true);
         multiply<Depth>(d_keys.from(key), Left::rows_of(gradients), queries_down, over_queries,
@@ -80,7 +80,7 @@ class AttentionTask {
  private:
   int64_t key_head() const { return op_.heads + kv_head_; }
   int64_t value_head() const { return key_head() + op_.kv_heads; }
-  float& log_sum(int64_t token, int64_t head) const {
+  float& log_sum_exp_of(int64_t token, int64_t head) const {
     return op_.log_sum_exps[(start_ + token) * op_.heads + head];
   }
 
@@ -95,17 +95,18 @@ class AttentionTask {
 
   void pack_transposed(Matrix target, HeadRows source) const {
     pack_rows_across<Depth>(staging_, source, kBlock);
-    transpose(target, staging_, kBlock, features_ / Depth);
+    transpose(target, staging_, kBlock, padded_head_size_ / Depth);
   }
 
-  // Adds `rows`, weighted for each query. Both are packed down.
+  // Adds `rows`, weighted for each query. The rows and the weights are both packed down.
   void add_to_result(Matrix rows, Matrix weights, int64_t keys) const {
-    multiply<Depth>(result_, Left::columns_of(rows), weights, {features_, kBlock, keys / Depth},
+    multiply<Depth>(result_, Left::columns_of(rows), weights,
+                    {padded_head_size_, kBlock, keys / Depth},
                     /*accumulate=*/true);
   }
 
   void write_result(HeadRows target) const {
-    transpose(staging_, result_, features_, kBlock);
+    transpose(staging_, result_, padded_head_size_, kBlock);
     write_rows(target, staging_, kBlock);
   }
 
@@ -116,7 +117,7 @@ class AttentionTask {
     for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
       for (int64_t first = 0; first < length_; first += kBlock) {
         pack_transposed(queries_, in_qkv(op_.qkv, head).from(first));
-        std::memset(result_.data, 0, features_ * result_.stride * sizeof(float));
+        std::memset(result_.data, 0, padded_head_size_ * result_.stride * sizeof(float));
         body(head, first);
       }
     }
@@ -143,8 +144,8 @@ class AttentionTask {
       const ScoreBlock block{scores_, smaller(kBlock, tokens_ - key), op_.scores, key,
                              op_.dropout.row_keys != nullptr ? &dropout : nullptr};
       multiply<Depth>(scores_, Left::rows_of(keys_.from(key)), queries_,
-                      {block.keys, kBlock, features_ / Depth});
-      cap_scores(block);
+                      {block.keys, kBlock, padded_head_size_ / Depth});
+      softcap_scores(block);
       hide_unseen(block, first - key);
       body(key, block);
     }
@@ -155,7 +156,7 @@ class AttentionTask {
     SoftmaxSummary summary{};
     for (int64_t query = 0; query < kBlock; ++query) {
       summary.log_sum_exps[query / kLanes][query % kLanes] =
-          first + query < length_ ? log_sum(first + query, head) : kInfinity;
+          first + query < length_ ? log_sum_exp_of(first + query, head) : kInfinity;
     }
     const HeadRows mixed = in_out(op_.out, head).from(first);
     for (int64_t v = 0; v < kBlockVectors; ++v)
@@ -167,13 +168,13 @@ class AttentionTask {
   int64_t kv_head_;
   int64_t start_;
   int64_t length_;
-  int64_t tokens_;    // the length, padded to whole tiles
-  int64_t features_;  // the head size, likewise
-  OwnedMatrix keys_{tokens_, features_ / Depth};
-  OwnedMatrix queries_{features_ / Depth, kBlock};
+  int64_t tokens_;            // the length, padded to whole tiles
+  int64_t padded_head_size_;  // the head size, padded to whole tiles
+  OwnedMatrix keys_{tokens_, padded_head_size_ / Depth};
+  OwnedMatrix queries_{padded_head_size_ / Depth, kBlock};
   OwnedMatrix scores_{kBlock, kBlock};
-  OwnedMatrix result_{features_, kBlock};
-  OwnedMatrix staging_{kBlock, larger(features_, kBlock)};
+  OwnedMatrix result_{padded_head_size_, kBlock};
+  OwnedMatrix staging_{kBlock, larger(padded_head_size_, kBlock)};
 };
 
 template <class Run>

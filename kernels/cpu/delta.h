@@ -6,7 +6,7 @@
 
 namespace zerotrain::ZEROTRAIN_ISA {
 
-// How many taps meet a token of its sequence.
+// How many elements of the convolution's kernel fall on tokens of this token's sequence.
 inline int64_t reach_of(const ShortConvolution& op, int64_t token) {
   return smaller(op.kernel_size, smaller(token, op.positions[token]) + 1);
 }
@@ -24,7 +24,7 @@ inline void convolve(const ShortConvolution& op) {
   });
 }
 
-inline void add_to_tap_sums(const ShortConvolution& op, int64_t token, Array sums) {
+inline void add_to_weight_gradient(const ShortConvolution& op, int64_t token, Array sums) {
   for (int64_t back = 0; back < reach_of(op, token); ++back) {
     const Array sum = advance(sums, (op.kernel_size - 1 - back) * op.channels);
     for_each_vector(0, op.channels, [=](int64_t i, int64_t n) {
@@ -54,11 +54,11 @@ inline void convolve_backward(const ShortConvolutionBackward& backward) {
     const Array sums = advance(backward.d_weight_slices, slice * op.kernel_size * op.channels);
     std::memset(sums.data, 0, op.kernel_size * op.channels * sizeof(float));
     for (int64_t token = slice * step; token < smaller((slice + 1) * step, op.tokens); ++token)
-      add_to_tap_sums(op, token, sums);
+      add_to_weight_gradient(op, token, sums);
   });
 }
 
-// Each row follows from those before it.
+// Forward substitution: each row of the inverse follows from the rows before it.
 inline void invert_triangles(const InvertTriangles& op) {
   parallel_rows(op.count, op.size * op.size, [&](int64_t matrix) {
     const float* factors =

@@ -33,7 +33,8 @@ inline Gate gate_of(Floats x, Activation function) {
   return {value, value * (1.0F - value) * (linear + 3 * cubic * x * x)};
 }
 
-// What the function and the product take, and their derivatives by the row's elements.
+// The activation's input and the factor that multiplies its result, after any clamping, and their
+// derivatives by the row's elements.
 struct ActivationInputs {
   [[gnu::always_inline]] ActivationInputs(const ActivationForward& op, int64_t index, int64_t n)
       : x(load(op.x, index, n)), up(op.gated ? load(op.x, index + op.columns, n) : splat(1)) {

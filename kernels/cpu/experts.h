@@ -1,4 +1,4 @@
-// CPU kernels that take tokens to their experts and back.
+// CPU kernels for MoE, which take tokens to their experts and back.
 #pragma once
 
 #include "kernels/cpu/parallel.h"
@@ -17,7 +17,8 @@ class RouterLogits {
 
   float operator[](int64_t expert) const { return values_[expert]; }
 
-  // The best of those that rank after `last`; of all, if that is -1. NaN ranks first.
+  // The best of the experts that rank after `last`, or of all experts if `last` is -1. NaN ranks
+  // first.
   int64_t best_after(int64_t last) const {
     int64_t best = -1;
     for (int64_t expert = 0; expert < experts_; ++expert) {
@@ -50,17 +51,17 @@ class RouterLogits {
 };
 
 inline void route(const Routing& op) {
-  parallel_rows(op.tokens, op.experts * op.chosen, [&](int64_t token) {
+  parallel_rows(op.tokens, op.experts * op.top_k, [&](int64_t token) {
     const RouterLogits logits(op, token);
-    int64_t* ids = op.ids + token * op.chosen;
-    float* weights = op.weights + token * op.chosen;
+    int64_t* ids = op.ids + token * op.top_k;
+    float* weights = op.weights + token * op.top_k;
     float sum = 0;
-    for (int64_t j = 0; j < op.chosen; ++j) {
+    for (int64_t j = 0; j < op.top_k; ++j) {
       ids[j] = logits.best_after(j == 0 ? -1 : ids[j - 1]);
       sum += weights[j] = __builtin_expf(logits[ids[j]] - logits[ids[0]]);
     }
     if (!op.renormalizes) sum = logits.sum_of_exponentials(logits[ids[0]]);
-    for (int64_t j = 0; j < op.chosen; ++j) weights[j] /= sum;
+    for (int64_t j = 0; j < op.top_k; ++j) weights[j] /= sum;
   });
 }
 
@@ -68,9 +69,9 @@ inline void route_backward(const RoutingBackward& backward) {
   const Routing& op = backward.forward;
   parallel_rows(op.tokens, op.experts, [&](int64_t token) {
     const RouterLogits logits(op, token);
-    const int64_t first = token * op.chosen;
+    const int64_t first = token * op.top_k;
     float mean = 0;
-    for (int64_t c = first; c < first + op.chosen; ++c)
+    for (int64_t c = first; c < first + op.top_k; ++c)
       mean += op.weights[c] * backward.d_weights[c];
     const Array d_logits = advance(backward.d_logits, token * op.experts);
     // The first weight is one over the softmax's sum.
@@ -78,14 +79,15 @@ inline void route_backward(const RoutingBackward& backward) {
     for_each_vector(0, op.experts, [&](int64_t i, int64_t n) {
       store(d_logits, i, logits.exponentials(i, logits[op.ids[first]]) * factor, n);
     });
-    for (int64_t c = first; c < first + op.chosen; ++c)
+    for (int64_t c = first; c < first + op.top_k; ++c)
       store(d_logits, op.ids[c], splat(op.weights[c] * (backward.d_weights[c] - mean)), 1);
   });
 }
 
 inline void sort_routed_tokens(const SortRoutedTokens& op) {
   std::memset(op.ends, 0, op.experts * sizeof *op.ends);
-  for (int64_t choice = 0; choice < op.choices; ++choice) ++op.ends[op.ids[choice]];
+  for (int64_t routed_token = 0; routed_token < op.routed_tokens; ++routed_token)
+    ++op.ends[op.ids[routed_token]];
   int32_t start = 0;
   for (int64_t expert = 0; expert < op.experts; ++expert) {
     const int32_t count = op.ends[expert];
@@ -93,39 +95,40 @@ inline void sort_routed_tokens(const SortRoutedTokens& op) {
     op.ends[expert] = start;
     start += count;
   }
-  for (int64_t choice = 0; choice < op.choices; ++choice) {
-    op.places[choice] = op.ends[op.ids[choice]]++;
-    op.sorted_ids[op.places[choice]] = op.ids[choice];
+  for (int64_t routed_token = 0; routed_token < op.routed_tokens; ++routed_token) {
+    op.places[routed_token] = op.ends[op.ids[routed_token]]++;
+    op.sorted_ids[op.places[routed_token]] = op.ids[routed_token];
   }
 }
 
 inline void spread_rows(const SpreadRows& spread) {
   const RoutedRows& op = spread.rows;
-  parallel_rows(op.tokens * op.chosen, op.width, [&](int64_t choice) {
-    const Array row = advance(op.of_tokens, choice / op.chosen * op.width);
-    const int64_t first = op.places[choice] * op.width;
-    const float weight = op.weights == nullptr ? 1 : op.weights[choice];
+  parallel_rows(op.tokens * op.top_k, op.hidden_size, [&](int64_t routed_token) {
+    const Array row = advance(op.of_tokens, routed_token / op.top_k * op.hidden_size);
+    const int64_t first = op.places[routed_token] * op.hidden_size;
+    const float weight = op.weights == nullptr ? 1 : op.weights[routed_token];
     Floats dot{};
-    for_each_vector(0, op.width,
-                    [=, &dot, out = op.of_choices, others = spread.others](int64_t i, int64_t n) {
-                      const Floats x = load(row, i, n);
-                      store(out, first + i, x * weight, n);
-                      if (others.data != nullptr) dot += x * load(others, first + i, n);
-                    });
-    if (spread.others.data != nullptr) spread.dots[choice] = sum_of_lanes(dot);
+    for_each_vector(
+        0, op.hidden_size,
+        [=, &dot, out = op.of_routed_tokens, others = spread.others](int64_t i, int64_t n) {
+          const Floats x = load(row, i, n);
+          store(out, first + i, x * weight, n);
+          if (others.data != nullptr) dot += x * load(others, first + i, n);
+        });
+    if (spread.others.data != nullptr) spread.dots[routed_token] = sum_of_lanes(dot);
   });
 }
 
 inline void combine_rows(const CombineRows& combine) {
   const RoutedRows& op = combine.rows;
-  parallel_rows(op.tokens, op.width * op.chosen, [&](int64_t token) {
-    for_each_vector(0, op.width, [op, token](int64_t i, int64_t n) {
+  parallel_rows(op.tokens, op.hidden_size * op.top_k, [&](int64_t token) {
+    for_each_vector(0, op.hidden_size, [op, token](int64_t i, int64_t n) {
       Floats sum{};
-      for (int64_t c = token * op.chosen; c < (token + 1) * op.chosen; ++c) {
-        sum += load(op.of_choices, op.places[c] * op.width + i, n) *
+      for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c) {
+        sum += load(op.of_routed_tokens, op.places[c] * op.hidden_size + i, n) *
                (op.weights == nullptr ? 1 : op.weights[c]);
       }
-      store(op.of_tokens, token * op.width + i, sum, n);
+      store(op.of_tokens, token * op.hidden_size + i, sum, n);
     });
   });
 }

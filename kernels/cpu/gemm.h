@@ -1,5 +1,5 @@
-// Matrix products on a CPU. Both operands are packed into panels of kLanes rows or columns, which
-// also converts and transposes them, and sums stay in fp32 until they are whole. Units are as in
+// Matmuls on a CPU. Both operands are packed into panels of kLanes rows or columns, which also
+// converts and transposes them, and sums stay in fp32 until they are complete. Units are as in
 // tile.h.
 #pragma once
 
@@ -16,7 +16,7 @@ constexpr int kMatmulVectors = 3;
 // A pass sums this many units, over a strip of columns that stays in the second-level cache.
 constexpr int64_t kPassUnits = 512;
 constexpr int64_t kStripColumns = 192;
-// A task is at most this much of the result.
+// A task computes at most this many rows and columns of the result.
 constexpr int64_t kTaskRows = 1024;
 constexpr int64_t kTaskColumns = 6 * kStripColumns;
 
@@ -26,10 +26,10 @@ using Panel = Floats[kPassUnits + 5];
 struct alignas(1 << 21) MatmulScratch {
   Panel right[kStripColumns / kLanes];
   Panel left[kTaskRows / kLanes + 1];              // the last is only prefetched
-  Floats sums[kTaskRows * kTaskColumns / kLanes];  // between passes, tile after tile
+  Floats sums[kTaskRows * kTaskColumns / kLanes];  // partial sums between passes, tile after tile
 };
 
-// In huge pages, which the caches' sets divide evenly.
+// The scratch memory is in huge pages, which spread evenly over the caches' sets.
 inline MatmulScratch& matmul_scratch() {
   static thread_local struct Owner {
     Owner() : scratch(new MatmulScratch) { madvise(scratch, sizeof *scratch, MADV_HUGEPAGE); }
@@ -75,7 +75,7 @@ struct OperandPart {
   int64_t depth;
 };
 
-// For an operand whose summed elements are consecutive.
+// Packs an operand whose summed elements are consecutive.
 template <int Depth>
 void pack_by_transposing(Panel* panels, const OperandPart part) {
   for (int64_t first = 0; first < part.outer; first += kLanes) {
@@ -96,7 +96,7 @@ void pack_by_transposing(Panel* panels, const OperandPart part) {
   }
 }
 
-// For an operand whose rows or columns are consecutive.
+// Packs an operand whose rows or columns are consecutive.
 template <int Depth>
 void pack_by_copying(Panel* panels, const OperandPart part) {
   constexpr int64_t kAhead = 16;
@@ -215,7 +215,7 @@ class MatmulTask {
   int64_t column_;
   int64_t columns_;
   MatmulScratch& scratch_ = matmul_scratch();
-  Floats* sums_ = nullptr;  // of the next tile
+  Floats* sums_ = nullptr;  // the next tile's partial sums
   int64_t units_ = 0;
   bool first_pass_ = true;
   bool last_pass_ = true;

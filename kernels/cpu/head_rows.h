@@ -21,13 +21,13 @@ struct HeadRows {
   [[gnu::always_inline]] Floats read(int64_t row, int64_t column) const {
     if (row >= rows || column >= columns) return Floats{};
     const int64_t at = row * stride + column;
-    // Rows lie too far apart for the processor to see a pattern.
+    // Rows lie too far apart for the processor to prefetch them by itself.
     __builtin_prefetch(advance(array, at + 8 * stride).data);
     return column + kLanes <= columns ? load(array, at) : load(array, at, columns - column);
   }
 };
 
-// For a sum over the features.
+// Packs rows for a matmul that sums over the head dimension.
 template <int Depth>
 void pack_rows_across(Matrix target, HeadRows source, int64_t rows) {
   for (int64_t row = 0; row < rows; ++row) {
@@ -36,7 +36,7 @@ void pack_rows_across(Matrix target, HeadRows source, int64_t rows) {
   }
 }
 
-// For a sum over the tokens.
+// Packs rows for a matmul that sums over the tokens.
 template <int Depth>
 void pack_rows_down(Matrix target, HeadRows source, int64_t rows) {
   for (int64_t row = 0; row < rows; row += Depth) {
@@ -57,7 +57,7 @@ inline void write_rows(HeadRows target, Matrix source, int64_t rows) {
   }
 }
 
-// A lane for each of the first kLanes rows.
+// The dot products of the first kLanes rows of `a` and `b`, one in each lane.
 inline Floats dot_products(HeadRows a, HeadRows b) {
   Floats partial[kLanes] = {};
   for (int64_t row = 0; row < kLanes; ++row) {

@@ -1,4 +1,4 @@
-// CPU kernels that normalise and turn attention's heads.
+// CPU kernels that apply QK-norm and RoPE to attention's heads.
 #pragma once
 
 #include "kernels/cpu/norm.h"
@@ -21,9 +21,9 @@ struct Head {
     return {{.columns = op.head_size, .epsilon = op.epsilon}, advance(op.x, first)};
   }
 
-  // Calls visit(index, count, values) for all that read(index, count) gives, turned.
+  // Calls visit(index, count, values) for all that read(index, count) gives, rotated by RoPE.
   template <class Read, class Visit>
-  void for_each_turned(float direction, Read read, Visit visit) const {
+  void for_each_rotated(float direction, Read read, Visit visit) const {
     const int64_t pairs = is_value ? 0 : op.frequencies;
     for_each_vector(0, pairs, [&](int64_t i, int64_t n) {
       const Floats cos = load(op.cosines, token * pairs + i, n);
@@ -39,7 +39,7 @@ struct Head {
 
   HeadPreparation op;
   int64_t token;
-  int64_t first;  // of its elements
+  int64_t first;  // the index of its first element
   bool is_query;
   bool is_value;
   int64_t in_part;  // its number among the queries, the keys or the values
@@ -56,9 +56,9 @@ inline auto writer_of(Array row) {
 
 inline void head_forward(const Head& head, Array out) {
   if (head.weight.data == nullptr)
-    return head.for_each_turned(1, reader_of(advance(head.op.x, head.first)), writer_of(out));
+    return head.for_each_rotated(1, reader_of(advance(head.op.x, head.first)), writer_of(out));
   const StandardRow unit = head.standardized();
-  head.for_each_turned(
+  head.for_each_rotated(
       1, [&](int64_t i, int64_t n) { return unit(i, n) * load(head.weight, i, n); },
       writer_of(out));
 }
@@ -78,14 +78,14 @@ inline void head_backward(const HeadsBackward& backward, const Head& head) {
   const HeadPreparation& op = head.op;
   SpacedHeads part = head.is_query ? backward.d_queries : backward.d_keys;
   if (head.is_value) part = backward.d_values;
-  const auto d_turned =
+  const auto d_rotated =
       reader_of(advance(part.array, head.token * part.token_stride + head.in_part * op.head_size));
   const Array d_x = advance(backward.d_x, head.first);
-  if (head.weight.data == nullptr) return head.for_each_turned(-1, d_turned, writer_of(d_x));
+  if (head.weight.data == nullptr) return head.for_each_rotated(-1, d_rotated, writer_of(d_x));
 
   const StandardRow unit = head.standardized();
   Floats sum{};
-  head.for_each_turned(-1, d_turned, [&](int64_t i, int64_t n, Floats d_out) {
+  head.for_each_rotated(-1, d_rotated, [&](int64_t i, int64_t n, Floats d_out) {
     sum += d_out * load(head.weight, i, n) * unit(i, n);
   });
   const float along_unit = sum_of_lanes(sum) / static_cast<float>(op.head_size);
@@ -94,7 +94,7 @@ inline void head_backward(const HeadsBackward& backward, const Head& head) {
   const int64_t row =
       head.token / backward.slice_tokens * (head.is_query ? op.heads : op.kv_heads) + head.in_part;
   const bool starts_slice = head.token % backward.slice_tokens == 0;
-  head.for_each_turned(-1, d_turned, [&](int64_t i, int64_t n, Floats d_out) {
+  head.for_each_rotated(-1, d_rotated, [&](int64_t i, int64_t n, Floats d_out) {
     const Floats u = unit(i, n);
     store(d_x, i, (d_out * load(head.weight, i, n) - u * along_unit) * unit.factor, n);
     add_to_slice(slices, row * op.head_size + i, d_out * u, n, starts_slice);

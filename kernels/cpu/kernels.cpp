@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
+// This file is compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/delta.h"
 #include "kernels/cpu/elementwise.h"

@@ -7,15 +7,15 @@ namespace zerotrain::ZEROTRAIN_ISA {
 
 inline void softmax_gradient_of_row(const SoftmaxGradient& op, int64_t row) {
   const Array logits = advance(op.logits, row * op.columns);
-  const float log_sum = op.log_sum_exps[row];
+  const float row_log_sum_exp = op.log_sum_exps[row];
   const int64_t target = op.targets[row];
   const bool has_target = target >= 0 && target < op.columns;
   const Floats target_logit = has_target ? load(logits, target, 1) : Floats{};
   const float scale = op.row_scales != nullptr ? op.scale * op.row_scales[row] : op.scale;
   for_each_vector(0, op.columns, [=](int64_t i, int64_t n) {
-    store(logits, i, scale * exp(load(logits, i, n) - log_sum), n);
+    store(logits, i, scale * exp(load(logits, i, n) - row_log_sum_exp), n);
   });
-  if (has_target) store(logits, target, scale * (exp(target_logit - log_sum) - 1.0F), 1);
+  if (has_target) store(logits, target, scale * (exp(target_logit - row_log_sum_exp) - 1.0F), 1);
 }
 
 inline void log_sum_exp(const LogSumExp& op) {
@@ -34,7 +34,7 @@ inline void log_sum_exp(const LogSumExp& op) {
 
     const int64_t target = op.targets[row];
     op.target_logits[row] = target >= 0 && target < op.columns ? load(logits, target, 1)[0] : 0;
-    if (op.goes_on)
+    if (op.writes_gradient)
       softmax_gradient_of_row(
           {op.rows, op.columns, op.logits, op.targets, op.log_sum_exps, op.scale}, row);
   });

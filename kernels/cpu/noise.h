@@ -1,4 +1,4 @@
-// What CPU kernels do at random: rounding and dropout.
+// Stochastic rounding and dropout for the CPU kernels.
 #pragma once
 
 #include "kernels/cpu/parallel.h"
@@ -11,21 +11,23 @@ inline Words scramble(Words bits) {
   return bits ^ bits >> 16;
 }
 
-// One of the two nearest values that `target` can hold, by the low half of `noise`.
-inline Floats rounded_for(Array target, Floats values, Words noise) {
-  const auto cut = [noise](Floats exact, uint32_t below) {
+// Rounds to one of the two nearest values that `target` can hold. The low half of `noise` chooses
+// which.
+inline Floats round_stochastically(Array target, Floats values, Words noise) {
+  const auto add_noise_and_truncate = [noise](Floats exact, uint32_t below) {
     const auto rounded = bits_as<Floats>((bits_as<Words>(exact) + (noise & below)) & ~below);
     return exact == exact ? rounded : exact;  // NOLINT(misc-redundant-expression): a NaN stays one
   };
-  if (target.dtype == DType::kBf16) return cut(values, kBelowBf16);
+  if (target.dtype == DType::kBf16) return add_noise_and_truncate(values, kBelowBf16);
   if (target.dtype != DType::kFp16) return values;
-  // Subnormal numbers lie as far apart as those that this lifts them to.
+  // Subnormal numbers have the same spacing as the least normal ones, so they are lifted into that
+  // range for rounding.
   const Floats least = values < 0 ? splat(-kLeastNormalFp16) : splat(kLeastNormalFp16);
   const Floats lift = larger(values, -values) < kLeastNormalFp16 ? least : Floats{};
-  return cut(values + lift, kBelowFp16) - lift;
+  return add_noise_and_truncate(values + lift, kBelowFp16) - lift;
 }
 
-// 0 or the scale. `rows` are scramble(key ^ the row's key).
+// Dropout's factor for each element: 0 or the scale. `rows` are scramble(key ^ the row's key).
 inline Floats dropout_factors(const DropoutMask& mask, Words rows, Words columns) {
   return scramble(rows ^ columns) < mask.threshold ? Floats{} : splat(mask.scale);
 }

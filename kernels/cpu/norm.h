@@ -14,7 +14,7 @@ float row_mean(int64_t columns, Term term) {
   return sum_of_lanes(sum) / static_cast<float>(columns);
 }
 
-// A row as it is before the weight is applied.
+// A normalised row, before the weight is applied.
 struct StandardRow {
   StandardRow(const Normalization& norm, Array row) : values(row) {
     if (norm.centered) mean = row_mean(norm.columns, *this);

@@ -1,4 +1,4 @@
-// CPU kernels for the way from a reduced gradient to the new weights.
+// CPU kernels for gradient accumulation, the gradient norm and the optimizer's update.
 #pragma once
 
 #include "kernels/cpu/noise.h"
@@ -6,7 +6,8 @@
 
 namespace zerotrain::ZEROTRAIN_ISA {
 
-// Where an update's elements lie in their whole tensor, a vector at a time from `index` on.
+// Gives the positions of an update's elements in their unsharded tensor, a vector at a time from
+// `index` on.
 class Positions {
  public:
   Positions(const RoundingNoise& box, int64_t index)
@@ -43,7 +44,7 @@ inline void store_weights(Array target, int64_t index, Floats exact, Words posit
   const Words hash =
       ((bits >> 16) * kRoundingPeriod + positions % kRoundingPeriod) * kFibonacciFactor;
   if (target.dtype != DType::kBf16)
-    return store(target, index, rounded_for(target, exact, hash >> kHashShiftFp16), count);
+    return store(target, index, round_stochastically(target, exact, hash >> kHashShiftFp16), count);
   // The usual case does without `store`, which would round a second time.
   // NOLINTNEXTLINE(misc-redundant-expression): a NaN stays one
   const Words rounded = exact == exact ? bits + (hash >> kHashShiftBf16) : ~Words{};
@@ -56,8 +57,8 @@ inline void accumulate(const Accumulate& op) {
     for_each_vector(begin, end, [op](int64_t i, int64_t n) {
       const Floats exact = load(op.sum, i, n) + load(op.term, i, n);
       const Words noise = scramble((static_cast<uint32_t>(i) + lane_numbers()) ^ op.key);
-      store(op.sum, i, op.carries ? exact : rounded_for(op.sum, exact, noise), n);
-      if (op.carries) store(op.term, i, exact - load(op.sum, i, n), n);
+      store(op.sum, i, op.compensated ? exact : round_stochastically(op.sum, exact, noise), n);
+      if (op.compensated) store(op.term, i, exact - load(op.sum, i, n), n);
     });
   });
 }
@@ -83,9 +84,9 @@ inline void optimizer_update(const OptimizerUpdate& op) {
       Floats updated = f.keep * old - f.step_size * direction;
       if (noisy) {
         const Words noise = scramble(positions ^ op.noise.key);
-        updated = rounded_for(op.master, updated, noise);
-        m = rounded_for(op.first_moment, m, noise >> 16);
-        v = rounded_for(op.second_moment, v, scramble(noise));
+        updated = round_stochastically(op.master, updated, noise);
+        m = round_stochastically(op.first_moment, m, noise >> 16);
+        v = round_stochastically(op.second_moment, v, scramble(noise));
       }
       if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
       if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);

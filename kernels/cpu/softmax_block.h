@@ -1,5 +1,5 @@
-// Attention's work between its products, on one block of scores. A row is a key and a column is a
-// query, so every query keeps to its lane and nothing is summed across a register.
+// Attention's work between its two matmuls, on one block of scores. A row is a key and a column is
+// a query, so every query keeps to its lane and nothing is summed across a register.
 #pragma once
 
 #include "kernels/cpu/noise.h"
@@ -7,7 +7,8 @@
 
 namespace zerotrain::ZEROTRAIN_ISA {
 
-// The queries of a block, and the most keys. Its scores stay in the first-level cache.
+// A block has this many queries, and at most this many keys. Its scores stay in the first-level
+// cache.
 constexpr int64_t kBlock = 64;
 constexpr int64_t kBlockVectors = kBlock / kLanes;
 static_assert(kBlock % kTileColumns == 0);
@@ -37,7 +38,7 @@ struct QueryDropout {
   }
 };
 
-// Products of keys and queries. They stay unscaled.
+// The dot products of a block's keys and queries. They stay unscaled.
 struct ScoreBlock {
   Matrix scores;
   int64_t keys;
@@ -46,26 +47,26 @@ struct ScoreBlock {
   const QueryDropout* dropout;  // may be null
 };
 
-inline void cap_scores(ScoreBlock block) {
-  if (block.rule.cap == 0) return;
-  const float cap = block.rule.cap / block.rule.scale;
+inline void softcap_scores(ScoreBlock block) {
+  if (block.rule.softcap == 0) return;
+  const float softcap = block.rule.softcap / block.rule.scale;
   for (int64_t key = 0; key < block.keys; ++key) {
     for (int64_t query = 0; query < kBlock; query += kLanes) {
       Floats& scores = block.scores.vector(key, query);
-      scores = cap - 2 * cap / (exp(scores * (2 / cap)) + 1.0F);
+      scores = softcap - 2 * softcap / (exp(scores * (2 / softcap)) + 1.0F);
     }
   }
 }
 
-// The derivative of a scaled score by its product. It is finite for a hidden one too.
+// The derivative of a scaled score by its dot product. It is finite for a masked score too.
 inline Floats slopes_at(Floats scores, AttentionScores rule) {
-  if (rule.cap == 0) return splat(rule.scale);
-  const Floats tanh = scores * (rule.scale / rule.cap);
+  if (rule.softcap == 0) return splat(rule.scale);
+  const Floats tanh = scores * (rule.scale / rule.softcap);
   return larger(1.0F - tanh * tanh, Floats{}) * rule.scale;
 }
 
-// Minus infinity for keys after the query or before its window. The first query is `lead` tokens
-// after the first key.
+// Writes minus infinity for keys after the query or before its sliding window. The first query is
+// `lead` tokens after the first key.
 inline void hide_unseen(ScoreBlock block, int64_t lead) {
   if (lead >= kBlock && lead + kBlock <= block.rule.window) return;
   const auto window = static_cast<uint32_t>(smaller<int64_t>(block.rule.window, INT32_MAX));
@@ -79,17 +80,18 @@ inline void hide_unseen(ScoreBlock block, int64_t lead) {
   }
 }
 
-// A softmax that sees its keys a block at a time. Weights are relative to the highest score so far.
+// An online softmax, which sees its keys a block at a time. Weights are relative to the highest
+// score so far.
 class RunningSoftmax {
  public:
-  // Finite, since a window may hide all of the first block from a query.
+  // The shifts start finite, since a sliding window may hide all of the first block from a query.
   RunningSoftmax() {
     for (Floats& shift : shifts_) shift = splat(-__FLT_MAX__);
   }
 
   // Turns the scores into weights, packed down, and rescales the rows of `mixed` to go with them.
   template <int Depth>
-  void weigh(ScoreBlock block, Matrix mixed, int64_t features) {
+  void weigh(ScoreBlock block, Matrix mixed, int64_t head_size) {
     Floats most[kBlockVectors];
     for (Floats& each : most) each = splat(-kInfinity);
     for (int64_t key = 0; key < block.keys; ++key) {
@@ -99,7 +101,7 @@ class RunningSoftmax {
     for (int v = 0; v < kBlockVectors; ++v) {
       const Floats shift = larger(most[v] * block.rule.scale, shifts_[v]);
       const Floats decay = exp(shifts_[v] - shift);
-      for (int64_t i = 0; i < features; ++i) mixed.vector(i, v * kLanes) *= decay;
+      for (int64_t i = 0; i < head_size; ++i) mixed.vector(i, v * kLanes) *= decay;
       Floats sum = sums_[v] * decay;
       for (int64_t key = 0; key < block.keys; key += Depth) {
         Floats weights[Depth];
@@ -117,14 +119,14 @@ class RunningSoftmax {
     }
   }
 
-  void normalize(Matrix mixed, int64_t features) const {
+  void normalize(Matrix mixed, int64_t head_size) const {
     for (int v = 0; v < kBlockVectors; ++v) {
       const Floats inverse = 1.0F / sums_[v];
-      for (int64_t i = 0; i < features; ++i) mixed.vector(i, v * kLanes) *= inverse;
+      for (int64_t i = 0; i < head_size; ++i) mixed.vector(i, v * kLanes) *= inverse;
     }
   }
 
-  float log_sum(int64_t query) const {
+  float log_sum_exp_of(int64_t query) const {
     return shifts_[query / kLanes][query % kLanes] +
            __builtin_logf(sums_[query / kLanes][query % kLanes]);
   }
@@ -137,11 +139,11 @@ class RunningSoftmax {
 // What backward knows of a block's queries.
 struct SoftmaxSummary {
   Floats log_sum_exps[kBlockVectors];
-  Floats mean_gradients[kBlockVectors];  // of their weights, under those weights
+  Floats mean_gradients[kBlockVectors];  // the weighted mean of their weights' gradients
 };
 
-// Turns the scores into weights, and the weights' `gradients` into the scores', both packed across.
-// `gradients_down` gets the latter as well.
+// Turns the scores into weights, and `gradients` from the weights' gradients into the scores'
+// gradients, both packed across. `gradients_down` gets the scores' gradients as well, packed down.
 template <int Depth>
 void through_softmax(ScoreBlock block, const SoftmaxSummary summary, Matrix gradients,
                      Matrix gradients_down) {

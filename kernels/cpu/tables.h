@@ -1,4 +1,4 @@
-// CPU kernels that go through tables: an embedding's, and that of 4-bit codes.
+// CPU kernels that use look-up tables: the embedding's backward, and NF4 dequantisation.
 #pragma once
 
 #include "kernels/cpu/parallel.h"
@@ -6,15 +6,16 @@
 namespace zerotrain::ZEROTRAIN_ISA {
 
 inline void embedding_backward(const EmbeddingBackward& op) {
-  parallel_rows(op.tokens, op.width, [&](int64_t first) {
+  parallel_rows(op.tokens, op.embedding_size, [&](int64_t first) {
     const int64_t id = op.sorted_ids[first];
     if (id < 0 || id >= op.rows || id == op.padding_id) return;
     if (first > 0 && op.sorted_ids[first - 1] == id) return;
-    for_each_vector(0, op.width, [op, first, id](int64_t i, int64_t n) {
+    for_each_vector(0, op.embedding_size, [op, first, id](int64_t i, int64_t n) {
       Floats sum{};
       for (int64_t at = first; at < op.tokens && op.sorted_ids[at] == id; ++at)
-        sum += load(op.d_out, op.order[at] * op.width + i, n);
-      store(op.d_table, id * op.width + i, load(op.d_table, id * op.width + i, n) + sum, n);
+        sum += load(op.d_out, op.order[at] * op.embedding_size + i, n);
+      store(op.d_table, id * op.embedding_size + i,
+            load(op.d_table, id * op.embedding_size + i, n) + sum, n);
     });
   });
 }

@@ -1,4 +1,4 @@
-// A register-tiled matrix product on small, packed matrices that stay in cache.
+// A register-tiled matmul on small, packed matrices that stay in cache.
 //
 // Operands are made of 32-bit units. With Depth 1 a unit is a float. With Depth 2 it is two bf16
 // values that are neighbours along the summed dimension, which one instruction multiplies and adds.
@@ -52,8 +52,8 @@ struct Matrix {
   Matrix from(int64_t row) const { return {(*this)[row], stride}; }
 };
 
-// Zeroed. Its rows are aligned, and padded so that a power-of-two width does not map them all to
-// the same cache sets.
+// A zeroed matrix. Its rows are aligned, and padded so that a power-of-two width does not map them
+// all to the same cache sets.
 struct OwnedMatrix : Matrix {
   OwnedMatrix(int64_t rows, int64_t columns) : Matrix{nullptr, padded(columns, 32) + 16} {
     data = new (std::align_val_t{64}) float[rows * stride]();
@@ -85,7 +85,7 @@ Floats pair_up(Shorts low, Shorts high, std::index_sequence<Half...> /*halves*/)
   return bits_as<Floats>(__builtin_shufflevector(low, high, (Half / 2 + Half % 2 * kLanes)...));
 }
 
-// Units from the same columns of Depth consecutive rows, for when rows are summed over.
+// Makes units from the same columns of Depth consecutive rows, for when rows are summed over.
 template <int Depth>
 Floats pack_down(const Floats (&rows)[Depth]) {
   if constexpr (Depth == 1) {
@@ -114,7 +114,7 @@ struct Left {
   static Left columns_of(Matrix matrix) { return {matrix.data, 1, matrix.stride}; }
 };
 
-// Each is a multiple of the tile's, but for the units.
+// `rows` and `columns` are multiples of the tile's sizes. `units` need not be.
 struct MatmulSize {
   int64_t rows;
   int64_t columns;

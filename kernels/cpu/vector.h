@@ -97,8 +97,8 @@ inline Array advance(Array array, int64_t elements) {
   return array;
 }
 
-// Elements [index, index + count), with zero in the lanes past them. The branch on the type always
-// goes one way, so it costs less than a copy of every kernel for every type would.
+// Loads elements [index, index + count), with zero in the lanes past them. The branch on the type
+// always goes one way, so it costs less than a copy of every kernel for every type would.
 [[gnu::always_inline]] inline Floats load(Array array, int64_t index, int64_t count = kLanes) {
   if (array.dtype == DType::kFp32) {
     Floats values{};
@@ -120,7 +120,7 @@ inline Array advance(Array array, int64_t elements) {
   std::memcpy(static_cast<uint16_t*>(array.data) + index, &bits, 2 * count);
 }
 
-// Calls body(index, count) along [begin, end). The count is a constant but for the tail.
+// Calls body(index, count) along [begin, end). The count is a constant, except in the last call.
 template <class Body>
 [[gnu::flatten]] void for_each_vector(int64_t begin, int64_t end, Body body) {
   int64_t index = begin;
@@ -166,7 +166,7 @@ inline Floats sqrt(Floats values) {
 #endif
 }
 
-// Within 2e-7 of the truth, relatively. Gives 0 below -87, saturates above 88, and keeps NaN.
+// The relative error is within 2e-7. The result is 0 below -87, saturates above 88, and keeps NaN.
 inline Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
   const Floats clamped = x > 88.0F ? splat(88.0F) : x;

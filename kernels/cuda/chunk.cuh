@@ -42,7 +42,7 @@ __device__ inline Array advance(Array array, int64_t elements) {
   return array;
 }
 
-// The low 16 bits of `bits`.
+// Converts the low 16 bits of `bits` to a float.
 __device__ inline float widen(unsigned bits, DType dtype) {
   return dtype == DType::kBf16 ? __uint_as_float(bits << 16)
                                : __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));

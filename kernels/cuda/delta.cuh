@@ -65,7 +65,7 @@ inline void convolve_backward(const ShortConvolutionBackward& op) {
          op);
 }
 
-// A thread for each column, whose elements follow from those above them.
+// Each thread takes a column, whose elements follow from those above them.
 __global__ void __launch_bounds__(kThreads) invert_triangles_kernel(const InvertTriangles op) {
   for_each_chunk_of_rows(op.count * op.size, 1, [&](int64_t index, int64_t /*column*/) {
     const int64_t first = index / op.size * op.size * op.size;

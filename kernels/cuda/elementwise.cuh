@@ -28,7 +28,8 @@ __device__ inline Chunk load_up(const ActivationForward& op, Array row, int64_t 
   return op.gated ? load(advance(row, op.columns), i, op.columns) : Chunk{{1, 1, 1, 1, 1, 1, 1, 1}};
 }
 
-// What the function and the product take, and their derivatives by the row's elements.
+// The activation's input and the factor that multiplies its result, after any clamping, and their
+// derivatives by the row's elements.
 struct ActivationInputs {
   __device__ ActivationInputs(float first, float second, Activation function)
       : x(first), up(second) {

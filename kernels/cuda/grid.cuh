@@ -7,7 +7,8 @@ namespace zerotrain::cuda {
 
 constexpr int64_t kBlockSpan = int64_t{kThreads} * kChunk;
 
-// A grid for `for_each_chunk_of_grid`. This many blocks fill any current GPU several times.
+// The grid size for `for_each_chunk_of_grid`. kMostBlocks blocks fill any current GPU several
+// times.
 inline unsigned blocks_for(int64_t count) {
   constexpr int64_t kMostBlocks = 4096;
   const int64_t blocks = (count + kBlockSpan - 1) / kBlockSpan;
@@ -21,21 +22,21 @@ __device__ void for_each_chunk_of_grid(int64_t count, Body body) {
   for (int64_t index = first; index < count; index += gridDim.x * kBlockSpan) body(index);
 }
 
-// The same, when one block shares it.
+// Calls body(index) for this thread's share of [0, count), when one block shares the range.
 template <class Body>
 __device__ void for_each_chunk_of_block(int64_t count, Body body) {
   for (int64_t index = int64_t{threadIdx.x} * kChunk; index < count; index += kBlockSpan)
     body(index);
 }
 
-// Calls body(row, column) for this thread's share of a matrix's chunks. None spans two rows.
+// Calls body(row, column) for this thread's share of a matrix's chunks. No chunk spans two rows.
 template <class Body>
 __device__ void for_each_chunk_of_rows(int64_t rows, int64_t columns, Body body) {
   const int64_t width = (columns + kChunk - 1) / kChunk * kChunk;
   for_each_chunk_of_grid(rows * width, [&](int64_t i) { body(i / width, i % width); });
 }
 
-// Every thread of the block must call it, and gets the result.
+// Reduces `value` over the block. Every thread of the block must call it, and gets the result.
 template <class Combine>
 __device__ float block_reduce(float value, Combine combine) {
   __shared__ float of_warp[kThreads / kWarp];

@@ -1,5 +1,5 @@
-// CUDA kernels that normalise and turn attention's heads. A team of neighbouring threads takes a
-// head: at a size of 128, each has one chunk of either half.
+// CUDA kernels that apply QK-norm and RoPE to attention's heads. A team of neighbouring threads
+// takes a head: at a head size of 128, each thread has one chunk of either half.
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
@@ -9,7 +9,8 @@ namespace zerotrain::cuda {
 constexpr int kTeam = kWarp < 8 ? kWarp : 8;
 constexpr int64_t kTeamSpan = int64_t{kTeam} * kChunk;
 
-// Calls body(index) for this team's share of [0, count), and past it to the end of its block's.
+// Calls body(index) for this team's share of [0, count). The index may pass `count`, so that all
+// teams of a block make equally many calls.
 template <class Body>
 __device__ void for_each_of_team(int64_t count, Body body) {
   constexpr int64_t kTeams = kThreads / kTeam;
@@ -49,9 +50,10 @@ struct Head {
 
   __device__ Chunk unit(int64_t i, int64_t end) const { return load(x, i, end) * factor; }
 
-  // Calls visit(index, end, chunk) for this thread's share of what read(index, end) gives, turned.
+  // Calls visit(index, end, chunk) for this thread's share of what read(index, end) gives, rotated
+  // by RoPE.
   template <class Read, class Visit>
-  __device__ void for_each_turned(float direction, Read read, Visit visit) const {
+  __device__ void for_each_rotated(float direction, Read read, Visit visit) const {
     for (int64_t i = own_offset(); i < pairs; i += kTeamSpan) {
       const Chunk cos = load(cosines, i, pairs);
       const Chunk sin = load(sines, i, pairs) * direction;
@@ -64,7 +66,7 @@ struct Head {
       visit(i, size, read(i, size));
   }
 
-  int64_t first;  // of its elements
+  int64_t first;  // the index of its first element
   int64_t size;
   bool is_query;
   bool is_value;
@@ -77,7 +79,7 @@ struct Head {
   float factor = 1;
 };
 
-// In place, the values need no team.
+// When the kernel works in place, the value heads stay as they are and need no team.
 __host__ __device__ inline int64_t heads_to_write(const HeadsForward& op) {
   return op.heads.heads + (op.out.data == op.heads.x.data ? 1 : 2) * op.heads.kv_heads;
 }
@@ -90,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, 1) heads_forward_kernel(const HeadsF
     const auto read = [&](int64_t i, int64_t end) {
       return head.normalized ? head.unit(i, end) * load(head.weight, i, end) : load(head.x, i, end);
     };
-    head.for_each_turned(
+    head.for_each_rotated(
         1, read, [&](int64_t i, int64_t end, const Chunk& chunk) { store(out, i, end, chunk); });
   });
 }
@@ -101,18 +103,18 @@ inline void heads_forward(const HeadsForward& op) {
 }
 
 // `sums` is the team's row of the weight's gradient, if that is wanted.
-__device__ inline void head_backward(const HeadPreparation& op, const Head& head, Array d_turned,
+__device__ inline void head_backward(const HeadPreparation& op, const Head& head, Array d_rotated,
                                      Array d_x, Array sums, bool starts_slice) {
-  const auto read = [&](int64_t i, int64_t end) { return load(d_turned, i, end); };
+  const auto read = [&](int64_t i, int64_t end) { return load(d_rotated, i, end); };
   float along_unit = 0;
   if (head.normalized) {
-    head.for_each_turned(-1, read, [&](int64_t i, int64_t end, const Chunk& d_out) {
+    head.for_each_rotated(-1, read, [&](int64_t i, int64_t end, const Chunk& d_out) {
       const Chunk terms = d_out * load(head.weight, i, end) * head.unit(i, end);
       for (int k = 0; k < kChunk; ++k) along_unit += terms[k];
     });
   }
   if (op.query_weight.data != nullptr) along_unit = Head::mean_of_team(along_unit, op.head_size);
-  head.for_each_turned(-1, read, [&](int64_t i, int64_t end, const Chunk& d_out) {
+  head.for_each_rotated(-1, read, [&](int64_t i, int64_t end, const Chunk& d_out) {
     if (!head.normalized) return store(d_x, i, end, d_out);
     const Chunk unit = head.unit(i, end);
     store(d_x, i, end, (d_out * load(head.weight, i, end) + unit * -along_unit) * head.factor);

@@ -7,12 +7,12 @@
 
 namespace zerotrain::cuda {
 
-__device__ inline void to_softmax_gradient(Array logits, int64_t columns, float log_sum,
+__device__ inline void to_softmax_gradient(Array logits, int64_t columns, float row_log_sum_exp,
                                            int64_t target, float scale) {
   for_each_chunk_of_block(columns, [&](int64_t i) {
     Chunk x = load(logits, i, columns);
     for (int k = 0; k < kChunk; ++k)
-      x[k] = scale * (expf(x[k] - log_sum) - (i + k == target ? 1.0F : 0.0F));
+      x[k] = scale * (expf(x[k] - row_log_sum_exp) - (i + k == target ? 1.0F : 0.0F));
     store(logits, i, columns, x);
   });
 }
@@ -33,16 +33,16 @@ __global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp o
     for (int k = 0; k < kChunk; ++k) sum += expf(x[k] - most);
   });
   const float shift = block_max(most);
-  const float log_sum = shift + logf(block_sum(sum * expf(most - shift)));
+  const float row_log_sum_exp = shift + logf(block_sum(sum * expf(most - shift)));
 
   const int64_t target = op.targets[row];
   if (threadIdx.x == 0) {
-    op.log_sum_exps[row] = log_sum;
+    op.log_sum_exps[row] = row_log_sum_exp;
     op.target_logits[row] = target >= 0 && target < op.columns ? load_one(logits, target) : 0;
   }
-  if (!op.goes_on) return;
+  if (!op.writes_gradient) return;
   __syncthreads();  // the target's logit has been read
-  to_softmax_gradient(logits, op.columns, log_sum, target, op.scale);
+  to_softmax_gradient(logits, op.columns, row_log_sum_exp, target, op.scale);
 }
 
 inline void log_sum_exp(const LogSumExp& op) {

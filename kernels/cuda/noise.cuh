@@ -1,4 +1,4 @@
-// What CUDA kernels do at random: rounding and dropout.
+// Stochastic rounding and dropout for the CUDA kernels.
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
@@ -11,19 +11,21 @@ __device__ inline unsigned scramble(unsigned bits) {
   return bits ^ bits >> 16;
 }
 
-__device__ inline float cut(float exact, unsigned noise, unsigned below) {
+__device__ inline float add_noise_and_truncate(float exact, unsigned noise, unsigned below) {
   const unsigned bits = __float_as_uint(exact);
   const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
   return is_nan ? exact : __uint_as_float((bits + (noise & below)) & ~below);
 }
 
-// One of the two nearest values that `target` can hold, by the low half of `noise`.
-__device__ inline float rounded_for(Array target, float value, unsigned noise) {
-  if (target.dtype == DType::kBf16) return cut(value, noise, kBelowBf16);
+// Rounds to one of the two nearest values that `target` can hold. The low half of `noise` chooses
+// which.
+__device__ inline float round_stochastically(Array target, float value, unsigned noise) {
+  if (target.dtype == DType::kBf16) return add_noise_and_truncate(value, noise, kBelowBf16);
   if (target.dtype != DType::kFp16) return value;
-  // Subnormal numbers lie as far apart as those that this lifts them to.
+  // Subnormal numbers have the same spacing as the least normal ones, so they are lifted into that
+  // range for rounding.
   const float lift = fabsf(value) < kLeastNormalFp16 ? copysignf(kLeastNormalFp16, value) : 0;
-  return cut(value + lift, noise, kBelowFp16) - lift;
+  return add_noise_and_truncate(value + lift, noise, kBelowFp16) - lift;
 }
 
 __global__ void __launch_bounds__(kThreads) drop_elements_kernel(const DropElements op) {

@@ -17,7 +17,7 @@ __device__ float row_mean(int64_t columns, Term term) {
   return block_sum(sum) / static_cast<float>(columns);
 }
 
-// A row as it is before the weight is applied.
+// A normalised row, before the weight is applied.
 struct StandardRow {
   __device__ StandardRow(const Normalization& norm, Array row)
       : values(row), columns(norm.columns) {
@@ -64,8 +64,8 @@ inline void norm_forward(const NormForward& op) {
   launch(norm_forward_kernel, static_cast<unsigned>(op.norm.rows), kThreads, op);
 }
 
-// A thread's columns of its block's row of sums. The first two chunks of them stay in registers,
-// which is all up to a width of 4,096.
+// A thread's columns of its block's row of sums. The first two chunks stay in registers, which
+// covers every column up to a hidden size of 4,096.
 class SliceSum {
  public:
   __device__ SliceSum(Array slices, int64_t columns)

@@ -1,4 +1,4 @@
-// CUDA kernels for the gradients' sum, its norm and the update.
+// CUDA kernels for gradient accumulation, the gradient norm and the optimizer's update.
 #pragma once
 
 #include "kernels/cuda/noise.cuh"
@@ -12,15 +12,16 @@ __global__ void __launch_bounds__(kThreads, 1) accumulate_kernel(const Accumulat
     Chunk rest;
     for (int k = 0; k < kChunk; ++k) {
       const float exact = sum[k];
-      if (op.carries) {
+      if (op.compensated) {
         sum[k] = widen(narrow(exact, op.sum.dtype), op.sum.dtype);
       } else {
-        sum[k] = rounded_for(op.sum, exact, scramble(static_cast<unsigned>(i + k) ^ op.key));
+        sum[k] =
+            round_stochastically(op.sum, exact, scramble(static_cast<unsigned>(i + k) ^ op.key));
       }
       rest[k] = exact - sum[k];
     }
     store(op.sum, i, op.count, sum);
-    if (op.carries) store(op.term, i, op.count, rest);
+    if (op.compensated) store(op.term, i, op.count, rest);
   });
 }
 
@@ -28,7 +29,8 @@ inline void accumulate(const Accumulate& op) {
   launch(accumulate_kernel, blocks_for(op.count), kThreads, op);
 }
 
-// Calls body(k, position) with the position that each element of a chunk has in its whole tensor.
+// Calls body(k, position) with the position that each element of a chunk has in its unsharded
+// tensor.
 template <class Body>
 __device__ inline void for_each_position(const RoundingNoise& box, int64_t index, Body body) {
   int64_t in_run = box.first + index;
@@ -51,7 +53,7 @@ __device__ inline float rounded_weight(Array target, float exact, unsigned posit
   const unsigned key =
       (__float_as_uint(exact) >> 16) * kRoundingPeriod + position % kRoundingPeriod;
   const int shift = target.dtype == DType::kBf16 ? kHashShiftBf16 : kHashShiftFp16;
-  return rounded_for(target, exact, key * kFibonacciFactor >> shift);
+  return round_stochastically(target, exact, key * kFibonacciFactor >> shift);
 }
 
 __global__ void __launch_bounds__(kThreads, 1) optimizer_update_kernel(const OptimizerUpdate op) {
@@ -76,9 +78,9 @@ __global__ void __launch_bounds__(kThreads, 1) optimizer_update_kernel(const Opt
     if (op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16) {
       for_each_position(op.noise, i, [&](int k, unsigned position) {
         const unsigned noise = scramble(position ^ op.noise.key);
-        p[k] = rounded_for(op.master, p[k], noise);
-        m[k] = rounded_for(op.first_moment, m[k], noise >> 16);
-        v[k] = rounded_for(op.second_moment, v[k], scramble(noise));
+        p[k] = round_stochastically(op.master, p[k], noise);
+        m[k] = round_stochastically(op.first_moment, m[k], noise >> 16);
+        v[k] = round_stochastically(op.second_moment, v[k], scramble(noise));
       });
     }
     if (op.first_moment.data != nullptr) store(op.first_moment, i, op.count, m);

@@ -1,5 +1,5 @@
-// All that the CUDA kernels take from the toolkit and the card. The tests put a host version of
-// this one header first on the include path, and so run the same kernels and launches with no GPU.
+// All that the CUDA kernels take from the toolkit and the GPU. The tests put a host version of this
+// one header first on the include path, and so run the same kernels and launches with no GPU.
 #pragma once
 
 #include <cuda_bf16.h>

@@ -1,31 +1,33 @@
-// CUDA kernels that go through tables: an embedding's, and that of 4-bit codes.
+// CUDA kernels that use look-up tables: the embedding's backward, and NF4 dequantisation.
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
 
 namespace zerotrain::cuda {
 
-// The first of an id's places sums them all, so no two threads share an element of the table.
+// The first occurrence of an id sums the gradients of all its occurrences, so no two threads share
+// an element of the table.
 __global__ void __launch_bounds__(kThreads) embedding_backward_kernel(const EmbeddingBackward op) {
-  for_each_chunk_of_rows(op.tokens, op.width, [&](int64_t first, int64_t i) {
+  for_each_chunk_of_rows(op.tokens, op.embedding_size, [&](int64_t first, int64_t i) {
     const int64_t id = op.sorted_ids[first];
     if (id < 0 || id >= op.rows || id == op.padding_id) return;
     if (first > 0 && op.sorted_ids[first - 1] == id) return;
     Chunk sum{};
     for (int64_t at = first; at < op.tokens && op.sorted_ids[at] == id; ++at)
-      sum = sum + load(advance(op.d_out, op.order[at] * op.width), i, op.width);
-    const Array row = advance(op.d_table, id * op.width);
-    store(row, i, op.width, load(row, i, op.width) + sum);
+      sum = sum + load(advance(op.d_out, op.order[at] * op.embedding_size), i, op.embedding_size);
+    const Array row = advance(op.d_table, id * op.embedding_size);
+    store(row, i, op.embedding_size, load(row, i, op.embedding_size) + sum);
   });
 }
 
 inline void embedding_backward(const EmbeddingBackward& op) {
-  launch(embedding_backward_kernel, blocks_for(op.tokens * op.width), kThreads, op);
+  launch(embedding_backward_kernel, blocks_for(op.tokens * op.embedding_size), kThreads, op);
 }
 
 // A word of codes is one chunk of the result.
 __global__ void __launch_bounds__(kThreads) expand_nf4_kernel(const ExpandNf4 op) {
-  __shared__ float levels[16];  // threads would take turns at different entries of a parameter
+  // Reads of different entries of a kernel parameter would be serialised.
+  __shared__ float levels[16];
   if (threadIdx.x == 0) {
 #pragma unroll
     for (int code = 0; code < 16; ++code) levels[code] = op.levels[code];

@@ -6,16 +6,16 @@
 namespace zerotrain {
 namespace {
 
-constexpr int64_t kTapsInATrial = 4;
+constexpr int64_t kKernelSizeInATrial = 4;
 
 // Some positions reach back past the first token.
 ShortConvolution short_convolution(Operands& operands, const Trial& trial, at::Tensor& positions) {
-  positions = operands.integers(0, kTapsInATrial + 1, trial.rows);
+  positions = operands.integers(0, kKernelSizeInATrial + 1, trial.rows);
   return {trial.rows,
           trial.columns,
-          kTapsInATrial,
+          kKernelSizeInATrial,
           positions.data_ptr<int64_t>(),
-          array_of(operands.random(kTapsInATrial * trial.columns, trial.dtype)),
+          array_of(operands.random(kKernelSizeInATrial * trial.columns, trial.dtype)),
           array_of(operands.matrix()),
           array_of(operands.matrix())};
 }

@@ -1,5 +1,6 @@
-// In fp32, a chunk of tokens at a time. All chunks first work out how they change S, in a few
-// batched products. Only handing S on is then left to do in turn, with one product for each chunk.
+// The rule is computed in fp32, a chunk of tokens at a time. All chunks first work out how they
+// change the state S, in a few batched matmuls. Only passing S from chunk to chunk is sequential,
+// with one matmul for each chunk.
 #include "kernels/delta/delta_rule.h"
 
 #include <ATen/TensorOperators.h>
@@ -20,25 +21,26 @@ namespace {
 
 constexpr int64_t kChunkTokens = 64;
 
-// Backward runs a stretch of this many tokens again, so that only its S is kept. A CPU's stays in
-// cache, and a GPU's fills the card.
-int64_t stretch_tokens(bool gpu) { return gpu ? 2048 : 256; }
+// Backward recomputes a segment of this many tokens at a time, so that only each segment's first S
+// is kept. On a CPU a segment stays in cache, and on a GPU it is large enough to keep the GPU busy.
+int64_t segment_tokens(bool gpu) { return gpu ? 2048 : 256; }
 
-// Of matrices that are taken to have ones on the diagonal, and zeros above it.
+// Inverts matrices that are taken to have ones on the diagonal, and zeros above it.
 at::Tensor inverse_of_triangles(const Kernels& kernels, const at::Tensor& triangles) {
   return record({triangles}, [&]() -> Recorded {
     const int64_t size = triangles.size(-1);
     const at::Tensor out = triangles.new_empty(triangles.sizes());
     kernels.invert_triangles(
         {out.numel() / (size * size), size, array_of(triangles.contiguous()), array_of(out)});
-    return {{out}, [turned = out.detach().mT()](const Tensors& gradients) -> Tensors {
-              return {turned.matmul(gradients[0]).matmul(turned).tril_(-1).neg_()};
+    return {{out}, [transposed = out.detach().mT()](const Tensors& gradients) -> Tensors {
+              return {transposed.matmul(gradients[0]).matmul(transposed).tril_(-1).neg_()};
             }};
   })[0];
 }
 
-// S before each chunk and after the last, where a chunk makes it `factors` S + `terms`.
-at::Tensor handed_on(const at::Tensor& first, const at::Tensor& factors, const at::Tensor& terms) {
+// Returns S before each chunk and after the last, where a chunk turns S into `factors` S + `terms`.
+at::Tensor scan_states(const at::Tensor& first, const at::Tensor& factors,
+                       const at::Tensor& terms) {
   const int64_t chunks = factors.size(0);
   return record({first, factors, terms}, [&]() -> Recorded {
     const at::Tensor states = at::cat({first.unsqueeze(0), terms});
@@ -56,7 +58,7 @@ at::Tensor of_unit_length(const at::Tensor& rows, double scale = 1) {
   return rows * ((rows * rows).sum(-1, /*keepdim=*/true).add_(1e-6).rsqrt() * scale);
 }
 
-// Cuts the tokens into chunks. The last is filled up with tokens that change nothing.
+// Divides the tokens into chunks. The last chunk is padded with tokens that change nothing.
 class Chunks {
  public:
   Chunks(int64_t tokens, int64_t key_heads)
@@ -64,10 +66,11 @@ class Chunks {
 
   int64_t size() const { return size_; }
 
-  // From [tokens, heads * features] to fp32 [chunks, key heads, the heads of each, size, features].
-  at::Tensor of(const at::Tensor& rows, int64_t features) const {
+  // Converts [tokens, heads * head_size] to fp32 [chunks, key heads, heads per key head, chunk
+  // size, head_size].
+  at::Tensor of(const at::Tensor& rows, int64_t head_size) const {
     return filled_up(rows, 0)
-        .view({count(), size_, key_heads_, -1, features})
+        .view({count(), size_, key_heads_, -1, head_size})
         .permute({0, 2, 3, 1, 4})
         .to(at::kFloat, /*non_blocking=*/false, /*copy=*/true, at::MemoryFormat::Contiguous);
   }
@@ -95,7 +98,7 @@ class Chunks {
   int64_t key_heads_;
 };
 
-// What is left at each token of a chunk.
+// The fraction of earlier contributions that has not decayed, at each token of a chunk.
 struct Decays {
   Decays(const Chunks& chunks, const DeltaInputs& inputs) {
     const at::Tensor sums = chunks.of(inputs.log_decays, 1).squeeze(-1).cumsum(-1).unsqueeze(-1);
@@ -107,12 +110,12 @@ struct Decays {
     of_state = sums.exp() * positions.gt(place);
   }
 
-  at::Tensor of_tokens;  // [..., size, size]: of what each earlier one wrote
-  at::Tensor of_state;   // [..., size, 1]: of S before the chunk
+  at::Tensor of_tokens;  // [..., size, size]: for what each earlier token wrote
+  at::Tensor of_state;   // [..., size, 1]: for S before the chunk
 };
 
-// Gives the result and the last state.
-Tensors run_stretch(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
+// Returns the segment's output and its last state.
+Tensors run_segment(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
                     const at::Tensor& state) {
   const Chunks chunks(inputs.qkv.size(0), heads.key_heads);
   const Tensors qkv = inputs.qkv.split_with_sizes(
@@ -123,7 +126,7 @@ Tensors run_stretch(const Kernels& kernels, const DeltaHeads& heads, const Delta
   const at::Tensor strengths = chunks.of(inputs.strengths, 1);
   const Decays decays(chunks, inputs);
 
-  // Each token writes `written - erased S`, where S is that before its chunk.
+  // Each token writes `written - erased S`, where S is the state before its chunk.
   const at::Tensor solver =
       inverse_of_triangles(kernels, keys.matmul(keys.mT()) * decays.of_tokens * strengths) *
       strengths.mT();
@@ -139,7 +142,7 @@ Tensors run_stretch(const Kernels& kernels, const DeltaHeads& heads, const Delta
       decays.of_state.slice(-2, -1) * at::eye(heads.key_size, keys.options()) -
       keys_at_the_end.matmul(erased);
   const Tensors states =
-      handed_on(state, factors.flatten(1, 2), keys_at_the_end.matmul(written).flatten(1, 2))
+      scan_states(state, factors.flatten(1, 2), keys_at_the_end.matmul(written).flatten(1, 2))
           .split_with_sizes({keys.size(0), 1});
 
   const at::Tensor scores = queries.matmul(keys.mT()) * decays.of_tokens;
@@ -155,31 +158,31 @@ at::Tensor delta_rule(const Kernels& kernels, const DeltaHeads& heads, const Del
                       at::Tensor& state) {
   if (!state.defined())
     state = inputs.strengths.new_zeros({heads.value_heads, heads.key_size, heads.value_size});
-  const int64_t tokens = stretch_tokens(!state.is_cpu());
+  const int64_t tokens = segment_tokens(!state.is_cpu());
   const Tensors log_decays = inputs.log_decays.split(tokens);
   const Tensors strengths = inputs.strengths.split(tokens);
   const Tensors positions = inputs.positions.split(tokens);
-  Tensors stretches = inputs.qkv.split(tokens);
-  for (size_t i = 0; i < stretches.size(); ++i) {
+  Tensors segments = inputs.qkv.split(tokens);
+  for (size_t i = 0; i < segments.size(); ++i) {
     const Tensors results = recomputed(
-        {stretches[i], log_decays[i], strengths[i], state},
+        {segments[i], log_decays[i], strengths[i], state},
         [kernels, heads, own_positions = positions[i]](const Tensors& own) {
-          return run_stretch(kernels, heads, {own[0], own[1], own[2], own_positions}, own[3]);
+          return run_segment(kernels, heads, {own[0], own[1], own[2], own_positions}, own[3]);
         });
-    std::tie(stretches[i], state) = std::tie(results[0], results[1]);
+    std::tie(segments[i], state) = std::tie(results[0], results[1]);
   }
-  return stretches.size() == 1 ? stretches[0] : at::cat(stretches);
+  return segments.size() == 1 ? segments[0] : at::cat(segments);
 }
 
 int64_t delta_rule_kept_bytes(const DeltaHeads& heads, int64_t tokens, bool gpu) {
-  return ceil_div(tokens, stretch_tokens(gpu)) * heads.state_bytes();
+  return ceil_div(tokens, segment_tokens(gpu)) * heads.state_bytes();
 }
 
 int64_t delta_rule_workspace(const DeltaHeads& heads, int64_t tokens, bool gpu) {
   const auto& [key_heads, value_heads, key_size, value_size] = heads;
   const int64_t of_a_head = 7 * kChunkTokens + 5 * key_size + 4 * value_size +
                             2 * key_size * (key_size + value_size) / kChunkTokens;
-  return std::min(round_up(tokens, kChunkTokens), stretch_tokens(gpu)) *
+  return std::min(round_up(tokens, kChunkTokens), segment_tokens(gpu)) *
          (value_heads * of_a_head + key_heads * (4 * key_size + 2 * kChunkTokens)) * 4;
 }
 

@@ -13,18 +13,19 @@ namespace zerotrain {
 struct Kernels;
 
 struct DeltaInputs {
-  at::Tensor qkv;         // [tokens, features]; queries and keys are normalised here
+  at::Tensor qkv;         // [tokens, qkv_channels]; the rule normalises queries and keys
   at::Tensor log_decays;  // fp32 [tokens, value heads]
-  at::Tensor strengths;   // likewise
+  at::Tensor strengths;   // beta: fp32 [tokens, value heads]
   at::Tensor positions;
 };
 
-// Returns [tokens, value features]. `state` is S before the first token, or undefined, and becomes
+// Returns [tokens, value_channels]. `state` is S before the first token, or undefined, and becomes
 // S after the last.
 at::Tensor delta_rule(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
                       at::Tensor& state);
 
-// Besides its inputs and its result: what it keeps for backward, and takes there for a moment.
+// The bytes that `delta_rule` keeps for backward, and the temporary bytes that its backward needs.
+// Neither counts the inputs or the output.
 int64_t delta_rule_kept_bytes(const DeltaHeads& heads, int64_t tokens, bool gpu);
 int64_t delta_rule_workspace(const DeltaHeads& heads, int64_t tokens, bool gpu);
 

@@ -13,7 +13,7 @@ struct DeltaHeads {
 
   int64_t key_channels() const { return key_heads * key_size; }
   int64_t value_channels() const { return value_heads * value_size; }
-  int64_t features() const { return 2 * key_channels() + value_channels(); }
+  int64_t qkv_channels() const { return 2 * key_channels() + value_channels(); }
   int64_t state_bytes() const { return 4 * value_channels() * key_size; }
 };
 

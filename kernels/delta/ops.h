@@ -6,21 +6,22 @@
 namespace zerotrain {
 
 // Each channel of a token becomes a weighted sum of itself and of the tokens before it in its
-// sequence. The last tap is the token's own.
+// sequence. The weight's last row multiplies the token itself.
 struct ShortConvolution {
   int64_t tokens = 0;
   int64_t channels = 0;
   int64_t kernel_size = 0;
   const int64_t* positions = nullptr;
-  Array weight;  // [taps, channels]
+  Array weight;  // [kernel_size, channels]
   Array x;
   Array out;
 };
 
 struct ShortConvolutionBackward {
-  ShortConvolution forward;  // with the gradient of `out` in its place
+  ShortConvolution forward;  // its `out` holds the output's gradient
   Array d_x;
-  // As in NormBackward: fp32 [slices, taps, channels], which may be absent.
+  // Partial sums of the weight's gradient, as in NormBackward: fp32 [slices, kernel_size,
+  // channels]. The array may be absent.
   int64_t slice_tokens = 1;
   Array d_weight_slices;
 };

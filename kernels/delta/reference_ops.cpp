@@ -11,7 +11,7 @@
 namespace zerotrain {
 namespace {
 
-// Each token gets the row `by` before it; zeros come in at the end that is left.
+// Each token gets the row that is `by` tokens before it, or zeros if there is none.
 at::Tensor shifted_rows(const at::Tensor& rows, int64_t by) {
   if (std::abs(by) >= rows.size(0)) return at::zeros_like(rows);
   return at::constant_pad_nd(rows, {0, 0, by, -by});
@@ -22,24 +22,24 @@ at::Tensor reaches(const ShortConvolution& op, int64_t back) {
   return view_of(op.positions, at::kLong, {op.tokens, 1}, op.x).ge(back);
 }
 
-void twin_convolve(const ShortConvolution& op) {
+void reference_convolve(const ShortConvolution& op) {
   const at::Tensor x = as_fp32(op.x, {op.tokens, op.channels});
-  const at::Tensor kernel_size = as_fp32(op.weight, {op.kernel_size, op.channels}).flip(0);
+  const at::Tensor filter = as_fp32(op.weight, {op.kernel_size, op.channels}).flip(0);
   at::Tensor sum = at::zeros_like(x);
   for (int64_t back = 0; back < op.kernel_size; ++back)
-    sum += shifted_rows(x, back) * reaches(op, back) * kernel_size[back];
+    sum += shifted_rows(x, back) * reaches(op, back) * filter[back];
   view_of(op.out, x.sizes()).copy_(sum);
 }
 
-void twin_convolve_backward(const ShortConvolutionBackward& backward) {
+void reference_convolve_backward(const ShortConvolutionBackward& backward) {
   const ShortConvolution& op = backward.forward;
   const at::Tensor x = as_fp32(op.x, {op.tokens, op.channels});
-  const at::Tensor kernel_size = as_fp32(op.weight, {op.kernel_size, op.channels}).flip(0);
+  const at::Tensor filter = as_fp32(op.weight, {op.kernel_size, op.channels}).flip(0);
   const int64_t slices = ceil_div(op.tokens, backward.slice_tokens);
   at::Tensor d_x = at::zeros_like(x);
   for (int64_t back = 0; back < op.kernel_size; ++back) {
     const at::Tensor d_out = as_fp32(op.out, x.sizes()) * reaches(op, back);
-    d_x += shifted_rows(d_out, -back) * kernel_size[back];
+    d_x += shifted_rows(d_out, -back) * filter[back];
     if (!is_present(backward.d_weight_slices)) continue;
     const at::Tensor terms = at::constant_pad_nd(
         d_out * shifted_rows(x, back), {0, 0, 0, slices * backward.slice_tokens - op.tokens});
@@ -50,7 +50,7 @@ void twin_convolve_backward(const ShortConvolutionBackward& backward) {
   view_of(backward.d_x, x.sizes()).copy_(d_x);
 }
 
-void twin_invert_triangles(const InvertTriangles& op) {
+void reference_invert_triangles(const InvertTriangles& op) {
   const at::Tensor triangles = view_of(op.triangles, {op.count, op.size, op.size});
   const at::Tensor out = view_of(op.out, triangles.sizes()).zero_();
   out.diagonal(0, 1, 2).fill_(1);
@@ -63,9 +63,9 @@ void twin_invert_triangles(const InvertTriangles& op) {
 }  // namespace
 
 void add_reference_ops_for_delta_net(Kernels& kernels) {
-  kernels.convolve = twin_convolve;
-  kernels.convolve_backward = twin_convolve_backward;
-  kernels.invert_triangles = twin_invert_triangles;
+  kernels.convolve = reference_convolve;
+  kernels.convolve_backward = reference_convolve_backward;
+  kernels.invert_triangles = reference_invert_triangles;
 }
 
 }  // namespace zerotrain

@@ -1,4 +1,5 @@
-// The twins of the operations of Gated DeltaNet, and what self_check.h runs of them.
+// The reference implementations of Gated DeltaNet's operations, and the checks that self_check.h
+// runs on those operations.
 #pragma once
 
 #include "kernels/self_check.h"

@@ -46,10 +46,10 @@ at::Tensor Groups::matmul_of(const at::Tensor& rows, const at::Tensor& matrices)
   return out;
 }
 
-void Groups::outer_products(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b,
-                            bool adds) const {
+void Groups::weight_gradient_matmul(const at::Tensor& sums, const at::Tensor& a,
+                                    const at::Tensor& b, bool adds) const {
   if (takes_at_once(sums)) {
-    // It leaves the matrix of an expert with no rows unwritten.
+    // The grouped matmul leaves the matrix of an expert with no rows unwritten.
     const at::Tensor terms = at::_grouped_mm(a.contiguous().t(), b.contiguous(), ends_);
     const at::Tensor idle = counts_.eq(0).view({-1, 1, 1});
     at::Tensor target = adds ? terms : sums;
@@ -63,10 +63,10 @@ void Groups::outer_products(const at::Tensor& sums, const at::Tensor& a, const a
   }
 }
 
-at::Tensor project_groups(const Features& x, const at::Tensor& weights, WeightLayout layout,
+at::Tensor project_groups(const ProjectionInput& x, const at::Tensor& weights, WeightLayout layout,
                           const Groups& groups) {
   const bool wants_dx = wants_gradient(x.values);
-  const at::Tensor sink = weights.is_leaf() ? gradient_sink(weights) : at::Tensor();
+  const at::Tensor gradient_buffer = weights.is_leaf() ? gradient_buffer_of(weights) : at::Tensor();
   const auto input = x.kept_for(wants_gradient(weights) ? weights : at::Tensor());
   const bool is_in_out = layout == WeightLayout::kInOut;
   const at::Tensor in_out = is_in_out ? weights.detach() : weights.detach().mT();
@@ -74,10 +74,11 @@ at::Tensor project_groups(const Features& x, const at::Tensor& weights, WeightLa
     const at::Tensor& dy = gradients[0];
     at::Tensor d_weights;
     if (input) {
-      if (!sink.defined()) d_weights = weights.new_empty(weights.sizes());
+      if (!gradient_buffer.defined()) d_weights = weights.new_empty(weights.sizes());
       const auto [a, b] = is_in_out ? std::pair(input(), dy) : std::pair(dy, input());
-      groups.outer_products(sink.defined() ? sink : d_weights, a, b,
-                            /*adds=*/sink.defined() && !claim_if_blank(sink));
+      groups.weight_gradient_matmul(
+          gradient_buffer.defined() ? gradient_buffer : d_weights, a, b,
+          /*adds=*/gradient_buffer.defined() && !claim_if_unzeroed(gradient_buffer));
     }
     return {wants_dx ? groups.matmul_of(dy, in_out.mT()) : at::Tensor(), d_weights};
   };
@@ -97,7 +98,7 @@ bool grouped_matmul_is_right(at::Device device) {
     const Groups groups(counts.cumsum(0).to(device, at::kInt), counts.to(device), at_once);
     const at::Tensor out = groups.matmul_of(rows, matrices);
     const at::Tensor sums = matrices.clone();
-    groups.outer_products(sums, rows, out, /*adds=*/true);
+    groups.weight_gradient_matmul(sums, rows, out, /*adds=*/true);
     return at::cat({out.flatten(), groups.matmul_of(out, matrices.mT()).flatten(), sums.flatten()});
   };
   return at::allclose(results(/*at_once=*/true), results(/*at_once=*/false), 0.02, 1);

@@ -1,4 +1,5 @@
-// Products of rows that are sorted by expert, each with its own expert's matrix.
+// Grouped matmuls for MoE: the rows are sorted by expert, and each is multiplied by its own
+// expert's matrix.
 #pragma once
 
 #include "core/slice.h"
@@ -7,7 +8,7 @@
 
 namespace zerotrain {
 
-// LibTorch's grouped product takes sizes that are multiples of this.
+// LibTorch's grouped matmul takes sizes that are multiples of this.
 constexpr int64_t kGroupedAlignment = 8;
 
 // Which rows each expert has.
@@ -21,13 +22,13 @@ class Groups {
 
   // `matrices` are [experts, in, out].
   at::Tensor matmul_of(const at::Tensor& rows, const at::Tensor& matrices) const;
-  // Each expert's a' b becomes its matrix of `sums`, or is added to that.
-  void outer_products(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b,
-                      bool adds) const;
+  // Writes each expert's a^T b to its matrix in `sums`, or adds it there if `adds` is set.
+  void weight_gradient_matmul(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b,
+                              bool adds) const;
 
  private:
   bool takes_at_once(const at::Tensor& matrices) const;
-  // The first call waits for the device.
+  // Each expert's range of rows. The first call waits for the device.
   const std::vector<Range>& on_host() const;
 
   at::Tensor ends_;
@@ -36,11 +37,11 @@ class Groups {
   std::shared_ptr<std::vector<Range>> on_host_ = std::make_shared<std::vector<Range>>();
 };
 
-// As `project`, with a matrix for each expert. One with no rows has a gradient of zero.
-at::Tensor project_groups(const Features& x, const at::Tensor& weights, WeightLayout layout,
+// Like `project`, with a matrix for each expert. An expert with no rows gets a gradient of zero.
+at::Tensor project_groups(const ProjectionInput& x, const at::Tensor& weights, WeightLayout layout,
                           const Groups& groups);
 
-// Whether LibTorch's grouped product in bf16 agrees with one product for each expert.
+// Whether LibTorch's grouped matmul in bf16 agrees with one matmul for each expert.
 bool grouped_matmul_is_right(at::Device device);
 
 }  // namespace zerotrain

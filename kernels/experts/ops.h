@@ -1,20 +1,21 @@
-// The fused operations of a mixture of experts. A choice is one token's use of one expert.
+// The fused operations of MoE. A routed token is one token's use of one expert.
 #pragma once
 
 #include "kernels/ops.h"
 
 namespace zerotrain {
 
-// Each token chooses the experts with the highest logits, the earlier of equals first. Their
-// weights are a softmax over those alone, or else over all.
+// Each token chooses the `top_k` experts with the highest logits, and ties go to the earlier
+// expert. The routing weights are a softmax over the chosen experts if `renormalizes` is set, and
+// otherwise over all experts.
 struct Routing {
   int64_t tokens = 0;
   int64_t experts = 0;
-  int64_t chosen = 0;
+  int64_t top_k = 0;
   bool renormalizes = false;
   Array logits;
-  int64_t* ids = nullptr;    // [tokens, chosen]
-  float* weights = nullptr;  // likewise
+  int64_t* ids = nullptr;    // [tokens, top_k]
+  float* weights = nullptr;  // [tokens, top_k]
 };
 
 struct RoutingBackward {
@@ -23,37 +24,38 @@ struct RoutingBackward {
   Array d_logits;
 };
 
-// Gives each choice a row: expert after expert, and otherwise in their order.
+// Gives each routed token a row, by a stable sort on its expert.
 struct SortRoutedTokens {
-  int64_t choices = 0;
+  int64_t routed_tokens = 0;
   int64_t experts = 0;
   const int64_t* ids = nullptr;
-  int64_t* places = nullptr;      // each choice's row
+  int64_t* places = nullptr;      // each routed token's row
   int64_t* sorted_ids = nullptr;  // each row's expert
-  int32_t* ends = nullptr;        // of each expert's rows
-  Array counts;                   // of those, in fp32
+  int32_t* ends = nullptr;        // where each expert's rows end
+  Array counts;                   // each expert's number of rows, in fp32
 };
 
-// Between a row for each token and one for each choice.
+// The operands for converting between a row for each token and a row for each routed token.
 struct RoutedRows {
   int64_t tokens = 0;
-  int64_t chosen = 0;
-  int64_t width = 0;
+  int64_t top_k = 0;
+  int64_t hidden_size = 0;
   const int64_t* places = nullptr;
-  const float* weights = nullptr;  // may be null, and are then 1
+  const float* weights = nullptr;  // null means that all weights are 1
   Array of_tokens;
-  Array of_choices;
+  Array of_routed_tokens;
 };
 
-// A choice's row becomes its weight times its token's.
+// Dispatch: a routed token's row becomes its weight times its token's row.
 struct SpreadRows {
   RoutedRows rows;
-  // If present, laid out as `of_choices`. Each choice gets the product of its row and its token's.
+  // If present, `others` is laid out like `of_routed_tokens`, and `dots` gets the dot product of
+  // each of its rows with the matching token's row.
   Array others;
   float* dots = nullptr;
 };
 
-// A token's row becomes the weighted sum of its choices', in their order.
+// A token's row becomes the weighted sum of its routed tokens' rows, added in top-k order.
 struct CombineRows {
   RoutedRows rows;
 };

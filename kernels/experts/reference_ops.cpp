@@ -10,35 +10,35 @@
 namespace zerotrain {
 namespace {
 
-at::Tensor by_choice(const Routing& op, const void* data, at::ScalarType type) {
-  return view_of(data, type, {op.tokens, op.chosen}, op.logits);
+at::Tensor by_routed_token(const Routing& op, const void* data, at::ScalarType type) {
+  return view_of(data, type, {op.tokens, op.top_k}, op.logits);
 }
 
-void twin_route(const Routing& op) {
+void reference_route(const Routing& op) {
   const at::Tensor logits = as_fp32(op.logits, {op.tokens, op.experts});
   const at::Tensor ids =
-      std::get<1>(logits.sort(/*stable=*/true, 1, /*descending=*/true)).narrow(1, 0, op.chosen);
-  by_choice(op, op.ids, at::kLong).copy_(ids);
-  by_choice(op, op.weights, at::kFloat)
+      std::get<1>(logits.sort(/*stable=*/true, 1, /*descending=*/true)).narrow(1, 0, op.top_k);
+  by_routed_token(op, op.ids, at::kLong).copy_(ids);
+  by_routed_token(op, op.weights, at::kFloat)
       .copy_(op.renormalizes ? logits.gather(1, ids).softmax(1) : logits.softmax(1).gather(1, ids));
 }
 
-void twin_route_backward(const RoutingBackward& backward) {
+void reference_route_backward(const RoutingBackward& backward) {
   const Routing& op = backward.forward;
   const at::Tensor logits = as_fp32(op.logits, {op.tokens, op.experts});
   const auto by_expert = [&](const at::Tensor& values) {
-    return at::zeros_like(logits).scatter_(1, by_choice(op, op.ids, at::kLong), values);
+    return at::zeros_like(logits).scatter_(1, by_routed_token(op, op.ids, at::kLong), values);
   };
-  const at::Tensor weights = by_choice(op, op.weights, at::kFloat);
-  const at::Tensor terms = weights * by_choice(op, backward.d_weights, at::kFloat);
-  const at::Tensor shares = op.renormalizes ? by_expert(weights) : logits.softmax(1);
+  const at::Tensor weights = by_routed_token(op, op.weights, at::kFloat);
+  const at::Tensor terms = weights * by_routed_token(op, backward.d_weights, at::kFloat);
+  const at::Tensor probabilities = op.renormalizes ? by_expert(weights) : logits.softmax(1);
   view_of(backward.d_logits, logits.sizes())
-      .copy_(by_expert(terms) - shares * terms.sum(1, /*keepdim=*/true));
+      .copy_(by_expert(terms) - probabilities * terms.sum(1, /*keepdim=*/true));
 }
 
-void twin_sort_choices(const SortRoutedTokens& op) {
+void reference_sort_routed_tokens(const SortRoutedTokens& op) {
   const auto longs = [&](const int64_t* data) {
-    return view_of(data, at::kLong, op.choices, op.counts);
+    return view_of(data, at::kLong, op.routed_tokens, op.counts);
   };
   const auto [sorted, order] = longs(op.ids).sort(/*stable=*/true, 0, /*descending=*/false);
   longs(op.sorted_ids).copy_(sorted);
@@ -50,45 +50,46 @@ void twin_sort_choices(const SortRoutedTokens& op) {
 }
 
 at::Tensor places_of(const RoutedRows& op) {
-  return view_of(op.places, at::kLong, op.tokens * op.chosen, op.of_tokens);
+  return view_of(op.places, at::kLong, op.tokens * op.top_k, op.of_tokens);
 }
 
-// fp32 [tokens, chosen, width].
-at::Tensor by_token(const RoutedRows& op, Array of_choices) {
-  return as_fp32(of_choices, {op.tokens * op.chosen, op.width})
+// The routed tokens' rows in token order: fp32 [tokens, top_k, hidden_size].
+at::Tensor by_token(const RoutedRows& op, Array of_routed_tokens) {
+  return as_fp32(of_routed_tokens, {op.tokens * op.top_k, op.hidden_size})
       .index_select(0, places_of(op))
-      .view({op.tokens, op.chosen, op.width});
+      .view({op.tokens, op.top_k, op.hidden_size});
 }
 
 at::Tensor weighted(const RoutedRows& op, const at::Tensor& rows) {
   if (op.weights == nullptr) return rows;
-  return rows * view_of(op.weights, at::kFloat, {op.tokens, op.chosen, 1}, op.of_tokens);
+  return rows * view_of(op.weights, at::kFloat, {op.tokens, op.top_k, 1}, op.of_tokens);
 }
 
-void twin_spread_rows(const SpreadRows& spread) {
+void reference_spread_rows(const SpreadRows& spread) {
   const RoutedRows& op = spread.rows;
-  const at::Tensor x = as_fp32(op.of_tokens, {op.tokens, 1, op.width}).expand({-1, op.chosen, -1});
-  const at::Tensor out = view_of(op.of_choices, {op.tokens * op.chosen, op.width});
+  const at::Tensor x =
+      as_fp32(op.of_tokens, {op.tokens, 1, op.hidden_size}).expand({-1, op.top_k, -1});
+  const at::Tensor out = view_of(op.of_routed_tokens, {op.tokens * op.top_k, op.hidden_size});
   out.index_copy_(0, places_of(op), weighted(op, x).flatten(0, 1).to(out.scalar_type()));
   if (!is_present(spread.others)) return;
-  view_of(spread.dots, at::kFloat, {op.tokens, op.chosen}, op.of_tokens)
+  view_of(spread.dots, at::kFloat, {op.tokens, op.top_k}, op.of_tokens)
       .copy_((x * by_token(op, spread.others)).sum(2));
 }
 
-void twin_combine_rows(const CombineRows& combine) {
+void reference_combine_rows(const CombineRows& combine) {
   const RoutedRows& op = combine.rows;
-  view_of(op.of_tokens, {op.tokens, op.width})
-      .copy_(weighted(op, by_token(op, op.of_choices)).sum(1));
+  view_of(op.of_tokens, {op.tokens, op.hidden_size})
+      .copy_(weighted(op, by_token(op, op.of_routed_tokens)).sum(1));
 }
 
 }  // namespace
 
 void add_reference_ops_for_experts(Kernels& kernels) {
-  kernels.route = twin_route;
-  kernels.route_backward = twin_route_backward;
-  kernels.sort_routed_tokens = twin_sort_choices;
-  kernels.spread_rows = twin_spread_rows;
-  kernels.combine_rows = twin_combine_rows;
+  kernels.route = reference_route;
+  kernels.route_backward = reference_route_backward;
+  kernels.sort_routed_tokens = reference_sort_routed_tokens;
+  kernels.spread_rows = reference_spread_rows;
+  kernels.combine_rows = reference_combine_rows;
 }
 
 }  // namespace zerotrain

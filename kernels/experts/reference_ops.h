@@ -1,4 +1,5 @@
-// The twins of the operations of experts, and what self_check.h runs of them.
+// The reference implementations of the MoE operations, and the checks that self_check.h runs on
+// those operations.
 #pragma once
 
 #include "kernels/self_check.h"
@@ -9,7 +10,7 @@ void add_reference_ops_for_experts(Kernels& kernels);
 
 Tensors run_route(const Kernels& kernels, const Trial& trial);
 Tensors run_route_backward(const Kernels& kernels, const Trial& trial);
-Tensors run_sort_choices(const Kernels& kernels, const Trial& trial);
+Tensors run_sort_routed_tokens(const Kernels& kernels, const Trial& trial);
 Tensors run_spread_rows(const Kernels& kernels, const Trial& trial);
 Tensors run_combine_rows(const Kernels& kernels, const Trial& trial);
 

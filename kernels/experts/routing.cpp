@@ -7,7 +7,7 @@
 namespace zerotrain {
 namespace {
 
-RoutedRows rows_between(const at::Tensor& of_tokens, const at::Tensor& of_choices,
+RoutedRows rows_between(const at::Tensor& of_tokens, const at::Tensor& of_routed_tokens,
                         const at::Tensor& places, const at::Tensor& weights = {}) {
   return {places.size(0),
           places.size(1),
@@ -15,7 +15,7 @@ RoutedRows rows_between(const at::Tensor& of_tokens, const at::Tensor& of_choice
           places.data_ptr<int64_t>(),
           weights.defined() ? weights.data_ptr<float>() : nullptr,
           array_of(of_tokens),
-          array_of(of_choices)};
+          array_of(of_routed_tokens)};
 }
 
 at::Tensor copies_for(const Kernels& kernels, const at::Tensor& x, const at::Tensor& places) {
@@ -33,14 +33,14 @@ at::Tensor sums_of(const Kernels& kernels, const at::Tensor& rows, const at::Ten
 
 }  // namespace
 
-RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int64_t chosen,
+RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int64_t top_k,
                           bool renormalizes) {
   const int64_t experts = logits.size(1);
-  const at::Tensor ids = logits.new_empty({logits.size(0), chosen}, at::kLong);
+  const at::Tensor ids = logits.new_empty({logits.size(0), top_k}, at::kLong);
   const Tensors routed = record({logits}, [&]() -> Recorded {
     const at::Tensor weights = ids.new_empty(ids.sizes(), at::kFloat);
     const auto routing = [=, input = logits.contiguous(), kept = weights.detach()] {
-      return Routing{ids.size(0),           experts,         chosen,
+      return Routing{ids.size(0),           experts,         top_k,
                      renormalizes,          array_of(input), ids.data_ptr<int64_t>(),
                      kept.data_ptr<float>()};
     };
@@ -63,8 +63,9 @@ RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int6
   return {ids, routed[0], places, sorted_ids, Groups(ends, counts, kernels.grouped_matmul)};
 }
 
-Features spread(const Kernels& kernels, const Features& x, const RoutedTokens& choices) {
-  const at::Tensor places = choices.places;
+ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
+                       const RoutedTokens& routed_tokens) {
+  const at::Tensor places = routed_tokens.places;
   const Tensors copies = record({x.values}, [&]() -> Recorded {
     return {{copies_for(kernels, x.values, places)}, [=](const Tensors& gradients) -> Tensors {
               return {sums_of(kernels, gradients[0], places)};
@@ -74,17 +75,18 @@ Features spread(const Kernels& kernels, const Features& x, const RoutedTokens& c
           [=, input = x.kept_for(places)] { return copies_for(kernels, input(), places); }};
 }
 
-at::Tensor combine(const Kernels& kernels, const at::Tensor& rows, const RoutedTokens& choices) {
-  const auto backward = [=, places = choices.places,
-                         weights = choices.weights](const Tensors& gradients) -> Tensors {
+at::Tensor combine(const Kernels& kernels, const at::Tensor& rows,
+                   const RoutedTokens& routed_tokens) {
+  const auto backward = [=, places = routed_tokens.places,
+                         weights = routed_tokens.weights](const Tensors& gradients) -> Tensors {
     const at::Tensor d_rows = rows.new_empty(rows.sizes());
     const at::Tensor d_weights = weights.new_empty(weights.sizes());
     kernels.spread_rows({rows_between(gradients[0].contiguous(), d_rows, places, weights),
                          array_of(rows), d_weights.data_ptr<float>()});
     return {d_rows, d_weights};
   };
-  return record({rows, choices.weights}, [&]() -> Recorded {
-    return {{sums_of(kernels, rows, choices.places, choices.weights)}, backward};
+  return record({rows, routed_tokens.weights}, [&]() -> Recorded {
+    return {{sums_of(kernels, rows, routed_tokens.places, routed_tokens.weights)}, backward};
   })[0];
 }
 

@@ -1,4 +1,5 @@
-// Takes tokens to the experts that they choose, and the results back. No token is dropped.
+// MoE routing: takes tokens to the experts that they choose, and the results back. No token is
+// dropped.
 #pragma once
 
 #include "kernels/experts/grouped.h"
@@ -6,21 +7,24 @@
 namespace zerotrain {
 
 struct RoutedTokens {
-  at::Tensor ids;         // [tokens, chosen]
-  at::Tensor weights;     // likewise, in fp32, and differentiable
-  at::Tensor places;      // likewise: each one's row, when they are sorted by expert
-  at::Tensor sorted_ids;  // the expert of each such row
+  at::Tensor ids;         // [tokens, top_k]: the chosen experts
+  at::Tensor weights;     // [tokens, top_k], in fp32 and differentiable
+  at::Tensor places;      // [tokens, top_k]: each routed token's row, once sorted by expert
+  at::Tensor sorted_ids;  // the expert of each sorted row
   Groups groups;
 };
 
-// From the router's logits [tokens, experts]. There must be a token.
-RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int64_t chosen,
+// Routes tokens by the router's logits [tokens, experts]. There must be at least one token.
+RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int64_t top_k,
                           bool renormalizes);
 
-// A copy of its token's row for each choice. Backward makes them again, so only `x` is kept.
-Features spread(const Kernels& kernels, const Features& x, const RoutedTokens& choices);
+// Copies each token's row to each of its experts. Backward makes the copies again, so only `x` is
+// kept.
+ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
+                       const RoutedTokens& routed_tokens);
 
-// For each token, the weighted sum of its choices' rows.
-at::Tensor combine(const Kernels& kernels, const at::Tensor& rows, const RoutedTokens& choices);
+// Returns, for each token, the weighted sum of its experts' rows.
+at::Tensor combine(const Kernels& kernels, const at::Tensor& rows,
+                   const RoutedTokens& routed_tokens);
 
 }  // namespace zerotrain

@@ -30,7 +30,7 @@ struct Implementation {
   std::string name;
   Kernels kernels;
   at::Device device = at::kCPU;
-  std::vector<std::string> rejections;  // of attention kernels, by the start-up trial
+  std::vector<std::string> rejections;  // the attention kernels that the start-up trial rejected
 };
 
 bool on_gpu() { return environment("ZEROTRAIN_TEST_DEVICE") == "cuda"; }
@@ -54,11 +54,12 @@ std::vector<Implementation> implementations() {
 }
 
 class KernelTest : public testing::TestWithParam<Implementation> {
-  // Or the tests would pass on the unfused attention that takes a rejected kernel's place.
+  // No kernel may be rejected, or the tests would pass on the unfused attention that takes its
+  // place.
   void SetUp() override { EXPECT_THAT(GetParam().rejections, testing::IsEmpty()); }
 };
 
-// The widths straddle a vector, a warp, a block and a CPU thread's span.
+// The row lengths straddle a vector, a warp, a block and a CPU thread's span.
 TEST_P(KernelTest, EqualsItsReferenceAtOddSizesAndUnalignedStarts) {
   const std::vector<std::pair<int64_t, int64_t>> sizes = {
       {1, 1}, {2, 7}, {3, 8}, {5, 17}, {37, 64}, {2, 255}, {1, 2048}, {3, 2049}, {2, 9001}};
@@ -75,7 +76,7 @@ TEST_P(KernelTest, EqualsItsReferenceAtOddSizesAndUnalignedStarts) {
   }
 }
 
-// Also longer than a grid or a table of partial sums covers at once.
+// The first array is longer than a grid or a table of partial sums covers at once.
 TEST_P(KernelTest, TheNormSeesEveryElementAndAnyThatIsNotFinite) {
   const auto sum_squares = [](const at::Tensor& values) {
     const at::Tensor total = at::zeros({1}, values.options().dtype(at::kDouble));
@@ -137,7 +138,7 @@ TEST_P(KernelTest, EveryFormOfTheHeadTakesABiasAndSoftCapping) {
   };
   const Tensors leaves = {leaf({23, 10}), leaf({37, 10}), leaf({37})};
   const at::Tensor& hidden = leaves[0];
-  const Head head{.weight = leaves[1], .bias = leaves[2], .cap = 2};
+  const Head head{.weight = leaves[1], .bias = leaves[2], .softcap = 2};
   const at::Tensor targets = at::arange(14, 37, hidden.options().dtype(at::kLong));
   const auto summed_loss = [&](const at::Tensor& logits) {
     return at::cross_entropy_loss(logits, targets, {}, at::Reduction::Sum);
@@ -160,7 +161,7 @@ TEST_P(KernelTest, EveryFormOfTheHeadTakesABiasAndSoftCapping) {
   EXPECT_TRUE(is_right(summed_loss(head_logits(kernels, hidden, head))));
 }
 
-// Against the definition, in fp64. The lengths straddle a block of queries.
+// Compares attention with its definition, in fp64. The lengths straddle a block of queries.
 void expect_exact_attention(const Implementation& tested, const AttentionScores& rule,
                             const std::vector<int64_t>& lengths = {1, 63, 63, 64, 270, 2}) {
   const at::Tensor sequence_of_token = at::repeat_interleave(at::tensor(at::ArrayRef(lengths)));
@@ -182,7 +183,7 @@ void expect_exact_attention(const Implementation& tested, const AttentionScores&
       const at::Tensor exact = qkv.detach().cpu().to(at::kDouble).requires_grad_();
       const Tensors parts = exact.transpose(0, 1).split_with_sizes({4, 2, 2});
       at::Tensor scores = parts[0].bmm(parts[1].repeat_interleave(2, 0).mT()) * rule.scale;
-      if (rule.cap > 0) scores = (scores / rule.cap).tanh() * rule.cap;
+      if (rule.softcap > 0) scores = (scores / rule.softcap).tanh() * rule.softcap;
       const at::Tensor expected = scores.masked_fill(~allowed, -INFINITY)
                                       .softmax(2)
                                       .bmm(parts[2].repeat_interleave(2, 0))
@@ -201,7 +202,7 @@ TEST_P(KernelTest, AttentionIsCausalWithinEachSequence) {
   expect_exact_attention(GetParam(), {0.2F});
 }
 
-// On a GPU these take several calls, so that the workspace stays small.
+// On a GPU these sequences take several calls, so that the workspace stays small.
 TEST_P(KernelTest, AttentionTakesOneLongSequenceAmongManyShort) {
   std::vector<int64_t> lengths(41, 3);
   lengths[17] = 150;
@@ -209,13 +210,14 @@ TEST_P(KernelTest, AttentionTakesOneLongSequenceAmongManyShort) {
 }
 
 // The window is longer than some sequences, and ends inside a block of the others.
-TEST_P(KernelTest, AttentionKeepsToItsWindowAndCap) {
-  expect_exact_attention(GetParam(), {.scale = 0.125F, .cap = 2, .window = 63});
+TEST_P(KernelTest, AttentionKeepsToItsWindowAndSoftCapping) {
+  expect_exact_attention(GetParam(), {.scale = 0.125F, .softcap = 2, .window = 63});
 }
 
-// A trained model's scores reach Gemma 2's cap, and 16 bits cannot tell such scores apart.
+// A trained model's scores reach Gemma 2's soft-capping limit, and 16 bits cannot tell such scores
+// apart.
 TEST_P(KernelTest, AttentionRoundsNoScoreToSixteenBits) {
-  expect_exact_attention(GetParam(), {.scale = 0.7F, .cap = 50});
+  expect_exact_attention(GetParam(), {.scale = 0.7F, .softcap = 50});
 }
 
 // Catches a block of keys taken for wholly visible when one pair in it is just out of reach.
@@ -223,7 +225,8 @@ TEST_P(KernelTest, AttentionKeepsToAWindowOfSeveralBlocks) {
   expect_exact_attention(GetParam(), {.scale = 0.125F, .window = 191});
 }
 
-// A rate that keeps everything still takes dropout's way: on a GPU in fp32, padded batches.
+// A dropout rate that keeps everything still takes dropout's code path, which on a GPU in fp32 uses
+// padded batches.
 TEST_P(KernelTest, AttentionWithDropoutKeepsItsSequencesApart) {
   const std::vector<int64_t> lengths = {40, 1, 17, 300, 300, 300, 9, 33};
   at::manual_seed(0);
@@ -266,7 +269,7 @@ INSTANTIATE_TEST_SUITE_P(All, KernelTest, testing::ValuesIn(implementations()),
 class Gpu : public testing::Test {
  protected:
   void SetUp() override {
-    if (!on_gpu()) GTEST_SKIP() << "it needs a card";
+    if (!on_gpu()) GTEST_SKIP() << "it needs a GPU";
     gpu_ = open_gpu();
   }
 
@@ -310,7 +313,7 @@ TEST_F(Gpu, NvrtcHasItsOwnBuiltins) {
   EXPECT_EQ(folder_of("libnvrtc-builtins.so"), folder_of("libnvrtc.so"));
 }
 
-// A matrix inside a larger one, lying by rows or by columns.
+// A matrix inside a larger one, in row-major or column-major order.
 at::Tensor strided(int64_t rows, int64_t columns, at::ScalarType type, bool by_columns) {
   if (by_columns) return strided(columns, rows, type, false).t();
   return at::randn({rows, columns + 3}, type).narrow(1, 1, columns);

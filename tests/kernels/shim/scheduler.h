@@ -25,7 +25,7 @@ void block_barrier();
 // The value of the lane whose number is this one's xor `distance`.
 float exchange_in_warp(float value, int distance);
 
-// The CUDA kernels, launched through the above.
+// The CUDA kernels, launched through `run_grid`.
 Kernels cuda_kernels_on_host();
 
 }  // namespace zerotrain::shim

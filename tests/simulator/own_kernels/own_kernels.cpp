@@ -52,7 +52,7 @@ void list(Operands& all, OptimizerUpdate& op) {
 
 void list(Operands& all, Accumulate& op) {
   all.add(kUpdates, op.sum, op.count);
-  all.add(op.carries ? kUpdates : kReads, op.term, op.count);
+  all.add(op.compensated ? kUpdates : kReads, op.term, op.count);
 }
 
 void list(Operands& all, DropElements& op) {
@@ -67,7 +67,7 @@ void list(Operands& all, SumSquares& op) {
 }
 
 void list(Operands& all, LogSumExp& op) {
-  all.add(op.goes_on ? kUpdates : kReads, op.logits, op.rows * op.columns);
+  all.add(op.writes_gradient ? kUpdates : kReads, op.logits, op.rows * op.columns);
   all.add(kReads, op.targets, op.rows);
   all.add(kWrites, op.log_sum_exps, op.rows);
   all.add(kWrites, op.target_logits, op.rows);
@@ -102,7 +102,7 @@ void list(Operands& all, AddRows& op) {
   all.add(kUpdates, op.sum, op.columns);
 }
 
-// Of queries and keys, and of `value_heads` more.
+// The elements of the queries and the keys, and of `value_heads` more heads.
 int64_t elements_of(const HeadPreparation& op, int64_t value_heads) {
   return op.tokens * (op.heads + op.kv_heads + value_heads) * op.head_size;
 }
@@ -148,8 +148,9 @@ void list(Operands& all, ActivationBackward& op) {
 void list(Operands& all, EmbeddingBackward& op) {
   all.add(kReads, op.sorted_ids, op.tokens);
   all.add(kReads, op.order, op.tokens);
-  all.add(kReads, op.d_out, op.tokens * op.width);
-  all.add(kUpdates, op.d_table, op.rows * op.width, std::min(op.rows, op.tokens) * op.width);
+  all.add(kReads, op.d_out, op.tokens * op.embedding_size);
+  all.add(kUpdates, op.d_table, op.rows * op.embedding_size,
+          std::min(op.rows, op.tokens) * op.embedding_size);
 }
 
 void list(Operands& all, ExpandNf4& op) {
@@ -157,36 +158,36 @@ void list(Operands& all, ExpandNf4& op) {
   all.add(kWrites, op.out, op.parts * op.part_size);
 }
 
-void list(Operands& all, Routing& op, Mode of_choices = kWrites) {
+void list(Operands& all, Routing& op, Mode of_routed_tokens = kWrites) {
   all.add(kReads, op.logits, op.tokens * op.experts);
-  all.add(of_choices, op.ids, op.tokens * op.chosen);
-  all.add(of_choices, op.weights, op.tokens * op.chosen);
+  all.add(of_routed_tokens, op.ids, op.tokens * op.top_k);
+  all.add(of_routed_tokens, op.weights, op.tokens * op.top_k);
 }
 
 void list(Operands& all, RoutingBackward& op) {
   list(all, op.forward, kReads);
-  all.add(kReads, op.d_weights, op.forward.tokens * op.forward.chosen);
+  all.add(kReads, op.d_weights, op.forward.tokens * op.forward.top_k);
   all.add(kWrites, op.d_logits, op.forward.tokens * op.forward.experts);
 }
 
 void list(Operands& all, SortRoutedTokens& op) {
-  all.add(kReads, op.ids, op.choices);
-  for (int64_t** rows : {&op.places, &op.sorted_ids}) all.add(kWrites, *rows, op.choices);
+  all.add(kReads, op.ids, op.routed_tokens);
+  for (int64_t** rows : {&op.places, &op.sorted_ids}) all.add(kWrites, *rows, op.routed_tokens);
   all.add(kWrites, op.ends, op.experts);
   all.add(kWrites, op.counts, op.experts);
 }
 
-void list(Operands& all, RoutedRows& op, Mode of_tokens, Mode of_choices) {
-  all.add(kReads, op.places, op.tokens * op.chosen);
-  all.add(kReads, op.weights, op.tokens * op.chosen);
-  all.add(of_tokens, op.of_tokens, op.tokens * op.width);
-  all.add(of_choices, op.of_choices, op.tokens * op.chosen * op.width);
+void list(Operands& all, RoutedRows& op, Mode of_tokens, Mode of_routed_tokens) {
+  all.add(kReads, op.places, op.tokens * op.top_k);
+  all.add(kReads, op.weights, op.tokens * op.top_k);
+  all.add(of_tokens, op.of_tokens, op.tokens * op.hidden_size);
+  all.add(of_routed_tokens, op.of_routed_tokens, op.tokens * op.top_k * op.hidden_size);
 }
 
 void list(Operands& all, SpreadRows& op) {
   list(all, op.rows, kReads, kWrites);
-  all.add(kReads, op.others, op.rows.tokens * op.rows.chosen * op.rows.width);
-  all.add(kWrites, op.dots, op.rows.tokens * op.rows.chosen);
+  all.add(kReads, op.others, op.rows.tokens * op.rows.top_k * op.rows.hidden_size);
+  all.add(kWrites, op.dots, op.rows.tokens * op.rows.top_k);
 }
 
 void list(Operands& all, CombineRows& op) { list(all, op.rows, kWrites, kReads); }
@@ -222,8 +223,8 @@ void without_values(void (* /*kernel*/)(Routing), unsigned /*blocks*/, const Rou
   const auto* logits = static_cast<const char*>(op.logits.data);
   const int64_t bytes = op.tokens * op.experts * size_of(op.logits.dtype);
   if (computed && std::count(logits, logits + bytes, 0) < bytes) return;
-  for (int64_t choice = 0; choice < op.tokens * op.chosen; ++choice)
-    op.ids[choice] = choice % op.experts;
+  for (int64_t routed_token = 0; routed_token < op.tokens * op.top_k; ++routed_token)
+    op.ids[routed_token] = routed_token % op.experts;
 }
 
 // The host may read how many tokens each expert got.

@@ -7,7 +7,7 @@
 
 namespace simulator {
 
-// False if the kernel of this demangled name is not one of them.
+// Launches the kernel with this demangled name. Returns false if it is not one of zerotrain's own.
 bool launch_own_kernel(std::string_view name, unsigned blocks, void** arguments, Stream* stream);
 
 }  // namespace simulator
