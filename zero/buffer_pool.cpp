@@ -5,33 +5,33 @@
 
 namespace zerotrain {
 
-BufferAssignment assign_buffers(const std::vector<GroupLifetime>& tenants) {
-  std::vector<size_t> largest_first(tenants.size());
+BufferAssignment assign_buffers(const std::vector<GroupLifetime>& lifetimes) {
+  std::vector<size_t> largest_first(lifetimes.size());
   std::iota(largest_first.begin(), largest_first.end(), 0);
   std::ranges::stable_sort(largest_first, std::greater(),
-                           [&](size_t i) { return tenants[i].size; });
+                           [&](size_t i) { return lifetimes[i].size; });
 
-  BufferAssignment plan{.buffer_of_group = std::vector<int>(tenants.size(), -1)};
-  for (const GroupLifetime& tenant : tenants) plan.group_sizes.push_back(tenant.size);
-  std::vector<std::set<int>> taken;  // the moments of each slot
+  BufferAssignment plan{.buffer_of_group = std::vector<int>(lifetimes.size(), -1)};
+  for (const GroupLifetime& lifetime : lifetimes) plan.group_sizes.push_back(lifetime.size);
+  std::vector<std::set<int>> taken;  // the time steps at which each buffer is in use
   for (const size_t index : largest_first) {
-    const GroupLifetime& tenant = tenants[index];
-    if (tenant.size == 0) break;
-    // Layers stay out of an embedding's far larger slot. That costs one layer's memory, and a tied
-    // embedding is then gathered once a step, not three times.
-    const auto suits = [&](size_t slot) {
-      return plan.buffer_sizes[slot] <= 2 * tenant.size &&
-             std::ranges::none_of(tenant.moments,
-                                  [&](int moment) { return taken[slot].contains(moment); });
+    const GroupLifetime& lifetime = lifetimes[index];
+    if (lifetime.size == 0) break;
+    // Layers stay out of an embedding's far larger buffer. That costs one layer's memory, and a
+    // tied embedding is then gathered once a step, not three times.
+    const auto suits = [&](size_t buffer) {
+      return plan.buffer_sizes[buffer] <= 2 * lifetime.size &&
+             std::ranges::none_of(lifetime.time_steps,
+                                  [&](int time_step) { return taken[buffer].contains(time_step); });
     };
-    size_t slot = 0;
-    while (slot < taken.size() && !suits(slot)) ++slot;
-    if (slot == taken.size()) {
-      plan.buffer_sizes.push_back(tenant.size);
+    size_t buffer = 0;
+    while (buffer < taken.size() && !suits(buffer)) ++buffer;
+    if (buffer == taken.size()) {
+      plan.buffer_sizes.push_back(lifetime.size);
       taken.emplace_back();
     }
-    taken[slot].insert(tenant.moments.begin(), tenant.moments.end());
-    plan.buffer_of_group[index] = static_cast<int>(slot);
+    taken[buffer].insert(lifetime.time_steps.begin(), lifetime.time_steps.end());
+    plan.buffer_of_group[index] = static_cast<int>(buffer);
   }
   return plan;
 }

@@ -6,19 +6,19 @@
 
 namespace zerotrain {
 
-// Something that needs `size` elements at certain moments, and none otherwise.
+// A parameter group needs a buffer of `size` elements at these time steps, and none at others.
 struct GroupLifetime {
   int64_t size = 0;
-  std::set<int> moments;
+  std::set<int> time_steps;
 };
 
 struct BufferAssignment {
   std::vector<int64_t> buffer_sizes;
   std::vector<int64_t> group_sizes;
-  std::vector<int> buffer_of_group;  // -1 for one of size 0
+  std::vector<int> buffer_of_group;  // -1 for a group of size 0
 };
 
-// Gives each tenant a fixed slot, shared only with tenants that are never there at the same moment.
-BufferAssignment assign_buffers(const std::vector<GroupLifetime>& tenants);
+// Gives each group a fixed buffer. Groups share a buffer only if they have no time step in common.
+BufferAssignment assign_buffers(const std::vector<GroupLifetime>& lifetimes);
 
 }  // namespace zerotrain

@@ -20,10 +20,10 @@ Gradients::Gradients(const Layout& layout, MemoryTracker& memory_tracker, Offloa
 void Gradients::release() {
   for (size_t g = 0; g < groups_.size(); ++g) {
     if (!layout_.groups[g].trainable) continue;
-    groups_[g].sink.wait();
-    for (size_t s = 0; s < layout_.groups[g].buckets.size(); ++s) {
-      groups_[g].on_device.own(s).wait();
-      total(static_cast<int>(g)).own(s).wait();
+    groups_[g].gradient_buffer.wait();
+    for (size_t b = 0; b < layout_.groups[g].buckets.size(); ++b) {
+      groups_[g].on_device.own(b).wait();
+      total(static_cast<int>(g)).own(b).wait();
     }
   }
   for (Buffer* buffer : {&staging_, &host_squares_, &uploaded_squares_}) {
@@ -35,7 +35,7 @@ void Gradients::release() {
 void Gradients::allocate(MemoryTracker& memory_tracker) {
   groups_.resize(layout_.groups.size());
   staging_ = memory_tracker.allocate(layout_.staging);
-  const Buffers slots = allocate_pool(memory_tracker, layout_.gradient_buffers);
+  const Buffers pooled = allocate_pool(memory_tracker, layout_.gradient_buffers);
   const Buffers cast_buffers = allocate_pool(memory_tracker, layout_.cast_buffers);
   for (size_t g = 0; g < groups_.size(); ++g) {
     const ParameterGroup& group = layout_.groups[g];
@@ -46,15 +46,15 @@ void Gradients::allocate(MemoryTracker& memory_tracker) {
       state.on_device = {memory_tracker, group, *storage.gradient};
     } else {
       const bool in_place = !cast_buffers[g].defined();
-      state.on_device = {in_place ? slots[g] : cast_buffers[g], group, /*whole=*/in_place};
+      state.on_device = {in_place ? pooled[g] : cast_buffers[g], group, /*unsharded=*/in_place};
     }
     if (storage.offloaded_gradient)
       state.offloaded = {memory_tracker, group, *storage.offloaded_gradient};
-    state.sink = slots[g].defined() ? slots[g] : state.on_device.buffer();
+    state.gradient_buffer = pooled[g].defined() ? pooled[g] : state.on_device.buffer();
   }
   if (layout_.options.offloads_optimizer()) {
     host_squares_ = memory_tracker.allocate(
-        {Category::kStaging, 1, DType::kFp64, layout_.host_windows.each.place});
+        {Category::kStaging, 1, DType::kFp64, layout_.host_ring.each.place});
     uploaded_squares_ = memory_tracker.allocate({Category::kStaging, 1, DType::kFp64});
   }
 }
@@ -65,28 +65,29 @@ const FlatBuffer& Gradients::total(int group) const {
 
 bool Gradients::begins_sum(int group, int block, MicroStep micro_step) const {
   return layout_.groups[group].trainable && block == layout_.groups[group].blocks.back() &&
-         (has_slot(group) || micro_step.first);
+         (uses_pool(group) || micro_step.first);
 }
 
 Buffers Gradients::open(int block, MicroStep micro_step) {
   Buffers buffers;
   for (const int group : layout_.blocks[block].groups) {
     if (!layout_.groups[group].trainable) continue;
-    const Range zeroed{layout_.groups[group].unzeroed_size, sink(group).size()};
+    const Range zeroed{layout_.groups[group].unzeroed_size, gradient_buffer(group).size()};
     if (begins_sum(group, block, micro_step) && !zeroed.empty())
-      device_.compute().fill(sink(group).slice(zeroed), 0);
-    buffers.push_back(sink(group));
+      device_.compute().fill(gradient_buffer(group).slice(zeroed), 0);
+    buffers.push_back(gradient_buffer(group));
   }
   return buffers;
 }
 
 Gradients::Summing Gradients::summing_of(int group) const {
-  if (!layout_.shards_gradients) return Summing::kWholeOnDevice;
+  if (!layout_.shards_gradients) return Summing::kUnshardedOnDevice;
   return layout_.storage[group].gradient ? Summing::kShardOnDevice : Summing::kShardOffloaded;
 }
 
-// Replicas must agree first, so theirs goes in `finish`.
-void Gradients::hand_over(int group, MicroStep micro_step) {
+// A parameter that tensor-parallel ranks replicate is offloaded in `finish`, once those ranks agree
+// on its gradient.
+void Gradients::offload_final_sum(int group, MicroStep micro_step) {
   if (micro_step.last && layout_.groups[group].replication.sets == 0) offload(group, {});
 }
 
@@ -94,28 +95,28 @@ void Gradients::close(int block, MicroStep micro_step) {
   for (const int group : layout_.blocks[block].groups) {
     if (!layout_.groups[group].trainable || block != layout_.groups[group].blocks.front()) continue;
     switch (summing_of(group)) {
-      case Summing::kWholeOnDevice:
-        if (has_slot(group))
-          deposit(device_.reduce(), groups_[group].on_device.buffer(), sink(group), micro_step,
-                  group, 0);
+      case Summing::kUnshardedOnDevice:
+        if (uses_pool(group))
+          add_to_sum(device_.reduce(), groups_[group].on_device.buffer(), gradient_buffer(group),
+                     micro_step, group, 0);
         if (micro_step.last) reduce(group, groups_[group].on_device.buffer(), {});
-        hand_over(group, micro_step);
+        offload_final_sum(group, micro_step);
         break;
       case Summing::kShardOnDevice:
-        reduce(group, sink(group), micro_step);
-        hand_over(group, micro_step);
+        reduce(group, gradient_buffer(group), micro_step);
+        offload_final_sum(group, micro_step);
         break;
       case Summing::kShardOffloaded:
-        reduce(group, sink(group), {});
+        reduce(group, gradient_buffer(group), {});
         offload(group, micro_step);
         break;
     }
-    if (has_slot(group) && device_.poisons()) device_.reduce().fill(sink(group), NAN);
+    if (uses_pool(group) && device_.poisons()) device_.reduce().fill(gradient_buffer(group), NAN);
   }
 }
 
-void Gradients::deposit(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
-                        int group, size_t bucket) const {
+void Gradients::add_to_sum(Stream& stream, const Buffer& sum, const Buffer& term,
+                           MicroStep micro_step, int group, size_t bucket) const {
   if (micro_step.first) return stream.copy(sum, term);
   const auto key = static_cast<uint32_t>(micro_step.rounding.with(group).bits(bucket));
   stream.submit({"add"}, {.reads = {term}, .writes = {sum}},
@@ -124,29 +125,32 @@ void Gradients::deposit(Stream& stream, const Buffer& sum, const Buffer& term, M
                 });
 }
 
-// A parameter larger than a bucket is just several stripes. They go together, unless each must wait
-// for its turn in the staging buffer.
-void Gradients::reduce(int group, const Buffer& whole, MicroStep micro_step) {
+// A large parameter simply spans several buckets. A group's buckets are reduce-scattered in one
+// launch, unless they need a cast and so must take turns in the staging buffer.
+void Gradients::reduce(int group, const Buffer& unsharded, MicroStep micro_step) {
   const std::vector<Bucket>& buckets = layout_.groups[group].buckets;
-  const bool casts = layout_.ranks.size > 1 && whole.dtype() != layout_.options.communication_dtype;
+  const bool casts =
+      layout_.ranks.size > 1 && unsharded.dtype() != layout_.options.communication_dtype;
   const size_t at_once = casts ? 1 : buckets.size();
   for (size_t first = 0; first < buckets.size(); first += at_once) {
     Buffers wires;
     Buffers sums;
-    for (size_t s = first; s < first + at_once; ++s) {
-      const Buffer terms = whole.slice(buckets[s].whole);
-      const Buffer& wire = wires.emplace_back(casts ? staging_.slice({0, terms.size()}) : terms);
-      if (casts) device_.reduce().copy(wire, terms);
-      const Buffer& target = groups_[group].on_device.own(s);
+    for (size_t b = first; b < first + at_once; ++b) {
+      const Buffer addends = unsharded.slice(buckets[b].unsharded);
+      const Buffer& wire =
+          wires.emplace_back(casts ? staging_.slice({0, addends.size()}) : addends);
+      if (casts) device_.reduce().copy(wire, addends);
+      const Buffer& target = groups_[group].on_device.own(b);
       const bool direct =
           layout_.shards_optimizer && micro_step.first && target.dtype() == wire.dtype();
-      sums.push_back(direct ? target : wire.slice(buckets[s].own.shifted(-buckets[s].whole.begin)));
+      sums.push_back(direct ? target
+                            : wire.slice(buckets[b].own.shifted(-buckets[b].unsharded.begin)));
       if (!layout_.shards_optimizer) mesh_.reduce().all_reduce(wire);
     }
     if (layout_.shards_optimizer) mesh_.reduce().reduce_scatter(sums, wires);
-    for (size_t s = first; s < first + at_once; ++s) {
-      const Buffer& target = groups_[group].on_device.own(s);
-      deposit(device_.reduce(), target, sums[s - first], micro_step, group, s);
+    for (size_t b = first; b < first + at_once; ++b) {
+      const Buffer& target = groups_[group].on_device.own(b);
+      add_to_sum(device_.reduce(), target, sums[b - first], micro_step, group, b);
       if (micro_step.last && layout_.replicas() > 1) sum_across_replicas(target);
     }
   }
@@ -160,19 +164,20 @@ void Gradients::sum_across_replicas(const Buffer& part) {
   device_.reduce().copy(part, wire);
 }
 
-// The norm is taken on the way, so the step's end has no pass over offloaded memory to wait for.
+// The norm is computed during the offload, so that the end of the step need not wait for another
+// read of the offloaded gradients.
 void Gradients::offload(int group, MicroStep micro_step) {
   if (!layout_.options.offloads_optimizer()) return;
-  for (size_t s = 0; s < layout_.groups[group].buckets.size(); ++s) {
-    const Buffer& term = groups_[group].on_device.own(s);
-    const Buffer& stored = groups_[group].offloaded.own(s);
-    const Buffer sum = micro_step.first ? copier_.room_for(stored, Memory::kHost)
+  for (size_t b = 0; b < layout_.groups[group].buckets.size(); ++b) {
+    const Buffer& term = groups_[group].on_device.own(b);
+    const Buffer& stored = groups_[group].offloaded.own(b);
+    const Buffer sum = micro_step.first ? copier_.staging_for(stored, Memory::kHost)
                                         : copier_.bring(stored, Memory::kHost);
     if (micro_step.first && term.dtype() == sum.dtype()) {
       copier_.copy(sum, term);
     } else {
-      deposit(device_.computing_in(Memory::kHost), sum, copier_.bring(term, Memory::kHost),
-              micro_step, group, s);
+      add_to_sum(device_.computing_in(Memory::kHost), sum, copier_.bring(term, Memory::kHost),
+                 micro_step, group, b);
     }
     if (micro_step.last && counts_in_norm(group)) add_squares(host_squares_, sum);
     copier_.copy(stored, sum);
@@ -194,8 +199,8 @@ void Gradients::add_squares(const Buffer& sum, const Buffer& values) const {
 }
 
 // Gives the tensor-parallel ranks that hold the same parameter the same gradient, to the bit. They
-// are laid out alike, so their shards match element for element. Equal gradients are taken from the
-// primary all the same, since GPU kernels do not round alike from run to run.
+// are laid out alike, so their shards match element for element. Even gradients that are equal in
+// theory are taken from the primary rank, since GPU kernels do not round alike from run to run.
 void Gradients::reconcile_replicas(int group) {
   const Replication& replication = layout_.groups[group].replication;
   const Buffer& stored = groups_[group].on_device.buffer();
@@ -219,7 +224,7 @@ void Gradients::finish(const Buffer& squared_norm) {
       offload(g, {});
     }
     if (offloaded || !counts_in_norm(g)) continue;
-    for (size_t s = 0; s < group.buckets.size(); ++s) add_squares(squared_norm, total(g).own(s));
+    for (size_t b = 0; b < group.buckets.size(); ++b) add_squares(squared_norm, total(g).own(b));
   }
   if (!offloaded) return;
   device_.copy(uploaded_squares_, host_squares_);

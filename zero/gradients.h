@@ -7,69 +7,71 @@
 
 namespace zerotrain {
 
-// Where a micro-batch stands among those of its step.
+// A micro-batch's position within its step.
 struct MicroStep {
   bool first = true;
   bool last = true;
-  KeyedRandom rounding{0};  // of a sum in 16 bits
+  KeyedRandom rounding{0};  // for the stochastic rounding of a 16-bit gradient sum
 };
 
-// Takes gradients from backward to their sum over micro-batches and ranks, beside the optimizer.
-// Cut gradients are reduced after every micro-batch, and whole ones after the last. All ranks must
-// make the same calls.
+// Sums the gradients over micro-batches and ranks, and delivers the sum to the optimizer's memory.
+// Sharded gradients are reduced after every micro-batch, and unsharded ones after the last. All
+// ranks must make the same calls.
 class Gradients {
  public:
-  // `host_kernels` work on what is offloaded.
+  // `host_kernels` work on offloaded gradients.
   Gradients(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier, Mesh& mesh,
             const Kernels& kernels, const Kernels& host_kernels);
 
-  // Waits for all work on the buffers, and lets them go.
+  // Waits for all work on the buffers, and frees them.
   void release();
-  // Takes the buffers that the layout lists now.
+  // Allocates the buffers that the layout currently lists.
   void allocate(MemoryTracker& memory_tracker);
 
   // The buffer that backward adds a trainable group's gradient to.
-  const Buffer& sink(int group) const { return groups_[group].sink; }
-  // After `finish`, this rank's part of it is the step's sum.
+  const Buffer& gradient_buffer(int group) const { return groups_[group].gradient_buffer; }
+  // After `finish`, this rank's part of the returned buffer holds the step's summed gradient.
   const FlatBuffer& total(int group) const;
 
-  // Around a block's backward. `open` returns the buffers for that work to declare; `close` starts
-  // the reduction and the way to the host, which overlap the next block.
+  // Call `open` before a block's backward, and `close` after it. `open` returns the buffers that
+  // the backward must declare. `close` starts the reduction and the copy to the host, which overlap
+  // the next block's backward.
   Buffers open(int block, MicroStep micro_step);
-  // Whether that begins a group's sum. It zeroes the sink, but for the group's blank part.
+  // Whether the block's backward is the first to write the group's gradient buffer. If so, `open`
+  // zeroes the buffer, except for its first `unzeroed_size` elements.
   bool begins_sum(int group, int block, MicroStep micro_step) const;
   void close(int block, MicroStep micro_step);
 
-  // Call after a step's last micro-batch. Adds this rank's term of the squared norm to an fp64
-  // element on the device; over all ranks, every element of the model counts once.
+  // Call after a step's last micro-batch. Adds this rank's part of the squared gradient norm to an
+  // fp64 element on the device. Over all ranks, every element of the model counts once.
   void finish(const Buffer& squared_norm);
 
  private:
   struct Group {
-    Buffer sink;
-    FlatBuffer on_device;  // where the sum over the ranks lands
+    Buffer gradient_buffer;
+    FlatBuffer on_device;  // receives the sum over the ranks
     FlatBuffer offloaded;
   };
 
-  // Where the micro-batches add up.
+  // Where the micro-batches' gradients are accumulated.
   enum class Summing : uint8_t {
-    kWholeOnDevice,   // and the ranks' sums are reduced once, after the last
-    kShardOnDevice,   // each is reduced
-    kShardOffloaded,  // each is reduced, and sent to the optimizer's memory
+    kUnshardedOnDevice,  // reduced once, after the last micro-batch
+    kShardOnDevice,      // reduced after each micro-batch
+    kShardOffloaded,     // reduced after each micro-batch, and sent to the optimizer's memory
   };
 
   Summing summing_of(int group) const;
-  // Sends a finished sum on the device to an optimizer that is offloaded.
-  void hand_over(int group, MicroStep micro_step);
-  bool has_slot(int group) const { return layout_.gradient_buffers.buffer_of_group[group] >= 0; }
+  // After the last micro-batch, sends the sum from the device to an offloaded optimizer.
+  void offload_final_sum(int group, MicroStep micro_step);
+  bool uses_pool(int group) const { return layout_.gradient_buffers.buffer_of_group[group] >= 0; }
   bool counts_in_norm(int group) const;
   const Kernels& kernels_in(Memory memory) const {
     return memory == Memory::kDevice ? kernels_ : host_kernels_;
   }
-  // Makes `term` the sum if it is the first, and otherwise adds it.
-  void deposit(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
-               int group, size_t bucket) const;
-  void reduce(int group, const Buffer& whole, MicroStep micro_step);
+  // Copies `term` to `sum` in a step's first micro-batch, and adds it in the others.
+  void add_to_sum(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
+                  int group, size_t bucket) const;
+  void reduce(int group, const Buffer& unsharded, MicroStep micro_step);
   void sum_across_replicas(const Buffer& part);
   void offload(int group, MicroStep micro_step);
   void reconcile_replicas(int group);
@@ -83,7 +85,7 @@ class Gradients {
   const Kernels& host_kernels_;
   std::vector<Group> groups_;
   Buffer staging_;
-  Buffer host_squares_;  // the offloaded groups' term of the norm
+  Buffer host_squares_;  // the offloaded groups' part of the squared norm
   Buffer uploaded_squares_;
 };
 

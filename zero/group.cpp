@@ -8,8 +8,8 @@
 namespace zerotrain {
 namespace {
 
-// Parameters and parts start on multiples of this, which suits every vector unit and GEMM, and
-// keeps blocks of 4-bit codes whole.
+// Parameters and the ranks' parts start on multiples of this, which suits every vector unit and
+// GEMM, and never divides a block of 4-bit codes.
 constexpr int64_t kAlignment = kNf4Block;
 
 struct Declaration {
@@ -36,7 +36,8 @@ std::vector<Declaration> declarations_of(const Model& model) {
   return declarations;
 }
 
-// The longest block that no piece of the parameter starts, ends or skips within.
+// The largest divisor of `block` such that no slice of the parameter starts, ends or skips inside a
+// quantization block of that size.
 int64_t common_block(const Parameter& parameter, int64_t block) {
   for (const Slice& piece : parameter.pieces) {
     for (const int64_t measure : {piece.box.offset, piece.box.run, piece.box.stride})
@@ -47,32 +48,32 @@ int64_t common_block(const Parameter& parameter, int64_t block) {
 
 Decay decay_of(const Parameter& parameter) {
   if (parameter.constant) return Decay::kNever;
-  return parameter.bias_or_norm ? Decay::kUnlessSpared : Decay::kAlways;
+  return parameter.bias_or_norm ? Decay::kUnlessExempt : Decay::kAlways;
 }
 
-// Padding after a parameter would have to be zeroed.
-bool stays_blank(const Parameter& parameter) {
+// A parameter with padding after it does not qualify, since the padding must be zeroed.
+bool skips_zeroing(const Parameter& parameter) {
   return parameter.overwrites_gradient && parameter.size() % kAlignment == 0;
 }
 
 void place_parameters(ParameterGroup& group) {
-  std::ranges::stable_partition(group.parameters, stays_blank);
+  std::ranges::stable_partition(group.parameters, skips_zeroing);
   for (const Parameter& parameter : group.parameters) {
     group.offsets.push_back(group.unsharded_size);
     group.unsharded_size += round_up(parameter.size(), kAlignment);
-    if (stays_blank(parameter)) group.unzeroed_size = group.unsharded_size;
+    if (skips_zeroing(parameter)) group.unzeroed_size = group.unsharded_size;
   }
 }
 
 void find_slices(ParameterGroup& group) {
-  const int64_t elements_per_bucket = group.buckets.front().whole.size();
+  const int64_t elements_per_bucket = group.buckets.front().unsharded.size();
   for (size_t i = 0; i < group.parameters.size(); ++i) {
     Range place{0, group.offsets[i]};
     for (const Slice& piece : group.parameters[i].pieces) {
       place = {place.end, place.end + piece.size()};
-      for (int64_t s = place.begin / elements_per_bucket; s * elements_per_bucket < place.end;
-           ++s) {
-        Bucket& bucket = group.buckets[s];
+      for (int64_t b = place.begin / elements_per_bucket; b * elements_per_bucket < place.end;
+           ++b) {
+        Bucket& bucket = group.buckets[b];
         const Range held = place.intersect(bucket.own);
         if (held.empty()) continue;
         bucket.slices.push_back({held.shifted(-bucket.own.begin),
@@ -86,16 +87,16 @@ void find_slices(ParameterGroup& group) {
 
 }  // namespace
 
-void ParameterGroup::cut(int part, int part_count, int64_t longest) {
+void ParameterGroup::shard(int part, int part_count, int64_t longest) {
   parts = part_count;
   const int64_t unit = kAlignment * parts;
   longest = std::max(unit, longest / unit * unit);
   unsharded_size = round_up(unsharded_size, unit);
   for (int64_t begin = 0; begin < unsharded_size; begin += longest) {
-    const Range whole{begin, std::min(begin + longest, unsharded_size)};
-    const Range first{0, whole.size() / parts};
+    const Range unsharded{begin, std::min(begin + longest, unsharded_size)};
+    const Range first{0, unsharded.size() / parts};
     buckets.push_back(
-        {whole, first.shifted(begin + part * first.size()), first.shifted(begin / parts)});
+        {unsharded, first.shifted(begin + part * first.size()), first.shifted(begin / parts)});
   }
   if (!buckets.empty()) find_slices(*this);
 }

@@ -1,9 +1,9 @@
 // Parameters that the same blocks use, and that are treated alike, form a group with one flat
-// buffer. The buffer is a sequence of stripes, and each stripe is cut into an equal part for each
-// data-parallel rank, so a stripe is one collective with no packing. A rank's parts, end to end,
-// are its shard:
+// buffer. The buffer is a sequence of buckets, and each bucket is sharded into an equal part for
+// each data-parallel rank, so a bucket is one collective with no packing. A rank's parts, end to
+// end, are its shard:
 //
-//   whole   | r0 r1 r2 | r0 r1 r2 | r0 r1 r2 |      shard of rank 1   | r1 | r1 | r1 |
+//   unsharded   | r0 r1 r2 | r0 r1 r2 | r0 r1 r2 |      shard of rank 1   | r1 | r1 | r1 |
 #pragma once
 
 #include <vector>
@@ -15,10 +15,10 @@
 
 namespace zerotrain {
 
-enum class Decay : uint8_t { kAlways, kUnlessSpared, kNever };
+enum class Decay : uint8_t { kAlways, kUnlessExempt, kNever };
 
-// A stretch of a rank's part of a stripe that is a slice of one of the model's named tensors. What
-// lies between them is padding.
+// A range of a rank's part of a bucket that holds a slice of one of the model's named tensors. Any
+// gap between such ranges is padding.
 struct LocalSlice {
   Range in_part;
   Slice slice;
@@ -26,38 +26,41 @@ struct LocalSlice {
 };
 
 struct Bucket {
-  Range whole;
-  Range own;       // this rank's part, in the whole buffer
-  Range in_shard;  // and in the shard
+  Range unsharded;
+  Range own;       // this rank's part, as a range of the unsharded buffer
+  Range in_shard;  // this rank's part, as a range of its shard
   std::vector<LocalSlice> slices;
 };
 
 struct ParameterGroup {
-  std::vector<int> blocks;  // that use it, in increasing order
+  std::vector<int> blocks;  // the blocks that use the group, in increasing order
   bool trainable = true;
   Replication replication;
-  std::optional<Nf4Packing> packing;  // if it is kept in 4 bits
+  std::optional<Nf4Packing> packing;  // set if the weights are stored in 4 bits
 
   std::vector<Parameter> parameters;
-  std::vector<int64_t> offsets;  // of the parameters in the whole buffer
+  std::vector<int64_t> offsets;  // where each parameter starts in the unsharded buffer
   int64_t unsharded_size = 0;
-  int64_t unzeroed_size = 0;  // the first parameters, whose gradients need not be zeroed
+  // The size of the leading parameters whose gradients backward overwrites, so that they need no
+  // zeroing.
+  int64_t unzeroed_size = 0;
   int parts = 1;
   std::vector<Bucket> buckets;
 
   bool is_sharded() const { return parts > 1; }
   int64_t shard_size() const { return unsharded_size / parts; }
 
-  // Where these elements lie as they are stored and gathered: in words, if they are packed.
+  // The range that `elements` take up when stored or gathered. For 4-bit weights it counts 32-bit
+  // words.
   Range stored(Range elements) const {
     return packing ? Range{packing->words(elements.begin), packing->words(elements.end)} : elements;
   }
 
-  // Cuts it for rank `part` of `part_count`, in stripes of at most `longest` elements.
-  void cut(int part, int part_count, int64_t longest);
+  // Shards the group for rank `part` of `part_count`, in buckets of at most `longest` elements.
+  void shard(int part, int part_count, int64_t longest);
 };
 
-// Not yet cut. Without `training`, none is trainable.
+// Returns the model's parameter groups, not yet sharded. Without `training`, no group is trainable.
 std::vector<ParameterGroup> group_parameters(const Model& model, bool training);
 
 }  // namespace zerotrain

@@ -4,8 +4,8 @@
 
 namespace zerotrain {
 
-// Keeps blocks' inputs on the host from forward until they are recomputed from. Only inputs that
-// take a gradient go there; the others are small or shared between blocks.
+// Offloads each block's inputs to the host, from forward until backward recomputes the block. Only
+// inputs that require a gradient are offloaded; the others are small or shared between blocks.
 class InputStash {
  public:
   InputStash(MemoryTracker& memory_tracker, size_t blocks)
@@ -13,10 +13,10 @@ class InputStash {
         stream_(memory_tracker.device().stream(Lane::kDirectCopy)),
         blocks_(blocks) {}
 
-  // Starts the copy, and takes those tensors out of the inputs of each tile.
+  // Starts the copy to the host, and takes the offloaded tensors out of each tile's inputs.
   void put(int block, std::vector<Tensors>& tiles);
-  // Starts the way back, and puts tensors in their places. Returns the buffers that work on them
-  // must declare; none if nothing was put.
+  // Starts the copy back to the device, and puts the tensors back among the tiles' inputs. Returns
+  // the buffers that work on those tensors must declare; none if nothing was offloaded.
   Buffers take(int block, std::vector<Tensors>& tiles);
 
  private:
@@ -27,12 +27,12 @@ class InputStash {
     Shape shape;
   };
   struct OfBlock {
-    std::map<DType, Buffer> rooms;  // each grows to the largest pass so far
+    std::map<DType, Buffer> host_buffers;  // each grows to fit the largest pass so far
     std::vector<Stashed> stashed;
-    Buffers leaving;  // on the device
+    Buffers leaving;  // device tensors whose copy to the host may still be running
   };
 
-  void make_room(OfBlock& block, const std::vector<Tensors>& tiles);
+  void reserve_host_buffers(OfBlock& block, const std::vector<Tensors>& tiles);
   void finish_leaving(int block);
   Buffer as_computed(const at::Tensor& tensor) const;
 

@@ -7,8 +7,8 @@ namespace {
 
 // Longer collectives are no faster, and would need a longer staging buffer.
 constexpr int64_t kLargestBucket = int64_t{1} << 25;
-// A part that leaves the device is one copy: long enough for full speed, and short enough that the
-// windows are small and the first update starts soon.
+// A rank's part of a bucket is offloaded in one copy. This length is enough for full speed, yet
+// keeps the staging buffers small and lets the first update start soon.
 constexpr int64_t kLongestOffloadedPart = int64_t{1} << 21;
 
 std::vector<BlockLayout> place_blocks(const Model& model,
@@ -30,39 +30,40 @@ std::vector<BlockLayout> place_blocks(const Model& model,
   return blocks;
 }
 
-// Block b has moments b and b + 1, so neighbours never share a slot: one is being gathered, or
-// reduced, while the other computes.
+// Block b takes time steps b and b + 1, so neighbouring blocks never share a buffer: one block is
+// being gathered, or reduced, while the other computes.
 GroupLifetime while_in_use(const ParameterGroup& group, int64_t size) {
-  GroupLifetime tenant{size};
-  for (const int block : group.blocks) tenant.moments.insert({block, block + 1});
-  return tenant;
+  GroupLifetime lifetime{size};
+  for (const int block : group.blocks) lifetime.time_steps.insert({block, block + 1});
+  return lifetime;
 }
 
 GroupLifetime throughout(Range blocks, int64_t size) {
-  GroupLifetime tenant{size};
-  for (int64_t moment = blocks.begin; moment <= blocks.end; ++moment)
-    tenant.moments.insert(static_cast<int>(moment));
-  return tenant;
+  GroupLifetime lifetime{size};
+  for (int64_t time_step = blocks.begin; time_step <= blocks.end; ++time_step)
+    lifetime.time_steps.insert(static_cast<int>(time_step));
+  return lifetime;
 }
 
 GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
   const ZeroOptions& zero = layout.options;
-  const auto stored = [&](Category category, bool cut, DType dtype, const Place& place) {
-    const int64_t count = group.stored({0, cut ? group.shard_size() : group.unsharded_size}).size();
-    return Storage{{category, count, dtype, place}, !cut};
+  const auto stored = [&](Category category, bool sharded, DType dtype, const Place& place) {
+    const int64_t count =
+        group.stored({0, sharded ? group.shard_size() : group.unsharded_size}).size();
+    return Storage{{category, count, dtype, place}, !sharded};
   };
   const Place weights_place = zero.offloads_weights() ? zero.weights_place : Place{};
   GroupStorage storage{stored(Category::kWeights, layout.shards_weights,
                               group.packing ? DType::kFp32 : zero.dtype, weights_place)};
   if (!group.trainable) return storage;
 
-  // Replicas agree on their gradient before it leaves the device.
+  // Tensor-parallel replicas must agree on their gradient before it leaves the device.
   if (!zero.offloads_optimizer() || !layout.shards_gradients || group.replication.sets > 0)
     storage.gradient = stored(Category::kGradients, layout.shards_gradients, zero.sum_dtype(), {});
   if (zero.offloads_optimizer())
     storage.offloaded_gradient =
         stored(Category::kGradients, true, zero.sum_dtype(), zero.optimizer_place);
-  // Only the host touches these, so pinning them would gain nothing.
+  // Only the host touches the master weights and the moments, so pinning them would gain nothing.
   Place unpinned = zero.optimizer_place;
   unpinned.pinned = false;
   if (zero.master_dtype != zero.dtype || weights_place.memory != unpinned.memory)
@@ -72,66 +73,69 @@ GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
   return storage;
 }
 
-// The last blocks are the first to be used again. Never more than half of the model stays, so that
-// no rank holds all of it.
-void plan_weight_slots(Layout& layout) {
+// The last blocks' weights stay gathered, up to `live_parameters`, since backward needs them first.
+// Never more than half of the model stays, so that no rank holds all of it.
+void plan_gather_buffers(Layout& layout) {
   int64_t model_size = 0;
   for (const ParameterGroup& group : layout.groups) model_size += group.unsharded_size;
-  int64_t room = std::min(layout.options.live_parameters, model_size / 2);
+  int64_t budget = std::min(layout.options.live_parameters, model_size / 2);
 
-  std::vector<GroupLifetime> whole(layout.groups.size());
+  std::vector<GroupLifetime> unsharded(layout.groups.size());
   std::vector<GroupLifetime> packed(layout.groups.size());
   for (size_t g = layout.groups.size(); g-- > 0;) {
     const ParameterGroup& group = layout.groups[g];
     if (layout.shards_weights || group.packing)
-      whole[g] = while_in_use(group, group.unsharded_size);
+      unsharded[g] = while_in_use(group, group.unsharded_size);
     if (!layout.shards_weights) continue;
     if (group.packing) {
       packed[g] = while_in_use(group, group.packing->words(group.unsharded_size));
-    } else if (group.unsharded_size <= room) {
-      whole[g] = throughout({0, std::ssize(layout.blocks)}, group.unsharded_size);
-      room -= group.unsharded_size;
+    } else if (group.unsharded_size <= budget) {
+      unsharded[g] = throughout({0, std::ssize(layout.blocks)}, group.unsharded_size);
+      budget -= group.unsharded_size;
     }
   }
-  layout.gather_buffers = {assign_buffers(whole), layout.options.dtype};
+  layout.gather_buffers = {assign_buffers(unsharded), layout.options.dtype};
   layout.packed_buffers = {assign_buffers(packed), DType::kFp32};
 }
 
-void plan_gradient_slots(Layout& layout) {
+void plan_gradient_buffers(Layout& layout) {
   const ZeroOptions& zero = layout.options;
-  // Backward writes whole gradients in place, unless that would round a long sum to the nearest.
-  const bool need_slots = layout.shards_gradients || zero.sum_dtype() != zero.dtype ||
-                          (zero.accumulates && zero.dtype != DType::kFp32);
+  // Backward accumulates unsharded gradients in place, unless their sum needs another type or
+  // stochastic rounding.
+  const bool need_pool = layout.shards_gradients || zero.sum_dtype() != zero.dtype ||
+                         (zero.accumulates && zero.dtype != DType::kFp32);
   const DType reduced_from = layout.shards_gradients ? zero.dtype : zero.sum_dtype();
   const bool casts = layout.ranks.size > 1 && reduced_from != zero.communication_dtype;
   layout.staging.dtype = zero.communication_dtype;
 
-  std::vector<GroupLifetime> whole(layout.groups.size());
+  std::vector<GroupLifetime> unsharded(layout.groups.size());
   std::vector<GroupLifetime> sums(layout.groups.size());
   for (size_t g = 0; g < layout.groups.size(); ++g) {
     const ParameterGroup& group = layout.groups[g];
     if (!group.trainable || group.buckets.empty()) continue;
-    // A tied gradient stays from its last block's backward to its first's.
-    if (need_slots)
-      whole[g] = throughout({group.blocks.front(), group.blocks.back() + 1}, group.unsharded_size);
+    // A tied parameter's gradient lives from its last block's backward to its first block's.
+    if (need_pool)
+      unsharded[g] =
+          throughout({group.blocks.front(), group.blocks.back() + 1}, group.unsharded_size);
     if (layout.replicas() > 1 && zero.sum_dtype() != zero.communication_dtype)
       layout.staging.count = std::max(layout.staging.count, group.buckets.front().own.size());
     if (!casts) continue;
-    layout.staging.count = std::max(layout.staging.count, group.buckets.front().whole.size());
+    layout.staging.count = std::max(layout.staging.count, group.buckets.front().unsharded.size());
     if (!layout.storage[g].gradient) sums[g] = while_in_use(group, group.shard_size());
   }
-  layout.gradient_buffers = {assign_buffers(whole), zero.dtype};
+  layout.gradient_buffers = {assign_buffers(unsharded), zero.dtype};
   layout.cast_buffers = {assign_buffers(sums), zero.communication_dtype};
 }
 
-// An update holds up to five windows at once. More let the copies run ahead of it and behind it.
-void plan_windows(Layout& layout) {
+// An update holds up to five staging buffers at once. Further buffers let the copies overlap it.
+void plan_staging_rings(Layout& layout) {
   const ZeroOptions& zero = layout.options;
   const bool weights_on_disk =
       zero.offloads_weights() && zero.weights_place.memory == Memory::kDisk;
   const bool optimizer_on_disk =
       zero.offloads_optimizer() && zero.optimizer_place.memory == Memory::kDisk;
-  // An engine keeps its windows when it first meets a step of several micro-batches.
+  // The staging buffers are sized for gradient accumulation even if none is planned, since an
+  // engine does not reallocate them when it first meets a step of several micro-batches.
   const DType widest_sum = zero.accumulation_dtype.value_or(DType::kFp32);
   const int64_t element =
       optimizer_on_disk
@@ -147,12 +151,12 @@ void plan_windows(Layout& layout) {
     if (group.trainable || weights_on_disk) words = std::max(words, needed);
   }
   if (zero.offloads_weights() && !zero.offloads_optimizer())
-    layout.device_windows = {{.count = trained_words}, 2};
+    layout.device_ring = {{.count = trained_words}, 2};
   if (zero.offloads_optimizer() || weights_on_disk) {
     const bool pinned =
         (zero.offloads_optimizer() ? zero.optimizer_place : zero.weights_place).pinned;
-    layout.host_windows = {{.count = words, .place = {Memory::kHost, pinned}},
-                           optimizer_on_disk ? 16 : 6};
+    layout.host_ring = {{.count = words, .place = {Memory::kHost, pinned}},
+                        optimizer_on_disk ? 16 : 6};
   }
 }
 
@@ -169,19 +173,19 @@ Layout::Layout(const Model& model, const ZeroOptions& zero, MeshView state_ranks
       blocks(place_blocks(model, groups)),
       first_trained_block(static_cast<int>(model.size())) {
   for (ParameterGroup& group : groups) {
-    // What has no optimizer state is cut only if weights are.
-    const bool cut = group.trainable ? shards_optimizer : shards_weights;
-    const int parts = cut ? shard_size : 1;
+    // A frozen group has no optimizer state, so it is sharded only if weights are.
+    const bool sharded = group.trainable ? shards_optimizer : shards_weights;
+    const int parts = sharded ? shard_size : 1;
     int64_t longest = std::min(zero.bucket_size, kLargestBucket);
     if (zero.offloads_weights() || (group.trainable && zero.offloads_optimizer()))
       longest = std::min(longest, kLongestOffloadedPart * parts);
-    group.cut(ranks.within(parts).rank, parts, longest);
+    group.shard(ranks.within(parts).rank, parts, longest);
     storage.push_back(storage_for(*this, group));
     if (group.trainable) first_trained_block = std::min(first_trained_block, group.blocks.front());
   }
-  plan_weight_slots(*this);
-  plan_gradient_slots(*this);
-  plan_windows(*this);
+  plan_gather_buffers(*this);
+  plan_gradient_buffers(*this);
+  plan_staging_rings(*this);
 }
 
 MemoryUsage Layout::usage() const {
@@ -193,14 +197,13 @@ MemoryUsage Layout::usage() const {
     }
     for (const Storage& moment : group.moments) total.add(moment.allocation);
   }
-  for (const BufferPool* slots :
+  for (const BufferPool* pool :
        {&gather_buffers, &gradient_buffers, &packed_buffers, &cast_buffers}) {
-    for (const int64_t size : slots->buffer_sizes)
-      total.add({Category::kGatherBuffers, size, slots->dtype});
+    for (const int64_t size : pool->buffer_sizes)
+      total.add({Category::kGatherBuffers, size, pool->dtype});
   }
   total.add(staging);
-  for (const Windows* windows : {&device_windows, &host_windows})
-    total.add(windows->each, windows->count);
+  for (const StagingRing* ring : {&device_ring, &host_ring}) total.add(ring->each, ring->count);
   return total;
 }
 

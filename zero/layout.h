@@ -1,5 +1,5 @@
-// Where every element of a model lies on a rank, and all that the rank allocates for that. It is
-// plain arithmetic, so a plan and a run get the same sizes.
+// Where every element of a model lies on a rank, and everything that the rank allocates for the
+// model's state. It is plain arithmetic, so a plan and a run get the same sizes.
 #pragma once
 
 #include "comm/mesh.h"
@@ -9,10 +9,10 @@
 
 namespace zerotrain {
 
-// One kind of state of one group.
+// The allocation for one kind of state of one parameter group.
 struct Storage {
   Allocation allocation;
-  bool whole = false;  // otherwise only this rank's shard
+  bool unsharded = false;  // otherwise only this rank's shard
 };
 
 struct GroupStorage {
@@ -23,13 +23,13 @@ struct GroupStorage {
   std::vector<Storage> moments;
 };
 
-// Memory that groups take turns in. They are its tenants.
+// Buffers that parameter groups take turns in, each group only while it is in use.
 struct BufferPool : BufferAssignment {
   DType dtype = DType::kFp32;
 };
 
-// A ring of equal buffers that state passes through on its way between memories.
-struct Windows {
+// A ring of equal staging buffers, through which state moves between device, host and disk.
+struct StagingRing {
   Allocation each;
   int count = 0;
 };
@@ -49,7 +49,7 @@ struct BlockLayout {
 struct Layout {
   Layout(const Model& model, const ZeroOptions& zero, MeshView state_ranks);
 
-  // Everything below, added up.
+  // The sum of all the allocations that this layout lists.
   MemoryUsage usage() const;
   // How many replicas of the sharded state the ranks hold.
   int replicas() const { return ranks.size / shard_size; }
@@ -58,27 +58,27 @@ struct Layout {
   MeshView ranks;  // MeshPosition::state
   int shard_size;
 
-  // A stage says only what is cut. With one rank to a copy nothing is, but what is offloaded
-  // passes through slots all the same.
+  // The ZeRO stage decides only what is sharded. With a shard size of 1 nothing is divided, but
+  // offloaded gradients and weights count as sharded, since they too pass through the buffer pools.
   bool shards_optimizer;
   bool shards_gradients;
   bool shards_weights;
 
   std::vector<ParameterGroup> groups;
   std::vector<BlockLayout> blocks;
-  // Backward ends there. The number of blocks, if nothing trains.
+  // The block at which backward ends. If nothing trains, it is the number of blocks.
   int first_trained_block;
 
   std::vector<GroupStorage> storage;  // by group
-  // A group that is used where it is stored has no slot.
+  // A group that is used where it is stored has no buffer in these pools.
   BufferPool gather_buffers;
   BufferPool gradient_buffers;
-  BufferPool packed_buffers;  // for 4-bit weights, between their gathering and their expansion
-  BufferPool cast_buffers;    // for a summed shard that is cast, until it has left for the host
-  // For casting one stripe to the communication type; empty if it needs no cast.
+  BufferPool packed_buffers;  // for 4-bit weights, between all-gather and dequantization
+  BufferPool cast_buffers;  // for a reduced shard in the communication type, until it is offloaded
+  // The buffer in which one bucket is cast to the communication type; empty if no cast is needed.
   Allocation staging;
-  Windows device_windows;
-  Windows host_windows;
+  StagingRing device_ring;
+  StagingRing host_ring;
 };
 
 }  // namespace zerotrain

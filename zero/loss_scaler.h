@@ -9,7 +9,7 @@ struct LossScaleOptions {
   bool dynamic = false;
   double initial_scale = 1;
   double minimum_scale = 1;
-  int64_t window = 1000;   // clean steps between doublings
+  int64_t window = 1000;   // steps without overflow between doublings
   int64_t hysteresis = 2;  // overflows before the first halving
   bool consecutive_hysteresis = false;
 };

@@ -9,9 +9,9 @@ namespace zerotrain {
 OffloadCopier::OffloadCopier(const Layout& layout, MemoryTracker& memory_tracker,
                              CopyHandicap handicap)
     : device_(memory_tracker.device()), handicap_(handicap) {
-  for (const Windows& windows : {layout.device_windows, layout.host_windows}) {
-    for (int i = 0; i < windows.count; ++i)
-      rings_[windows.each.place.memory].windows.push_back(memory_tracker.allocate(windows.each));
+  for (const StagingRing& planned : {layout.device_ring, layout.host_ring}) {
+    for (int i = 0; i < planned.count; ++i)
+      rings_[planned.each.place.memory].buffers.push_back(memory_tracker.allocate(planned.each));
   }
 }
 
@@ -38,17 +38,17 @@ void OffloadCopier::download(const Buffer& target, const Buffer& source) const {
   if (handicap_.blocking) target.wait();
 }
 
-Buffer OffloadCopier::room_for(const Buffer& buffer, Memory memory) {
+Buffer OffloadCopier::staging_for(const Buffer& buffer, Memory memory) {
   if (buffer.memory() == memory) return buffer;
   Ring& ring = rings_.at(memory);
-  const Buffer& window = ring.windows[ring.next++ % ring.windows.size()];
-  Buffer room = window.reinterpret(buffer.dtype()).slice({0, buffer.size()});
-  if (device_.poisons()) device_.computing_in(memory).fill(room, NAN);
-  return room;
+  const Buffer& staging = ring.buffers[ring.next++ % ring.buffers.size()];
+  Buffer view = staging.reinterpret(buffer.dtype()).slice({0, buffer.size()});
+  if (device_.poisons()) device_.computing_in(memory).fill(view, NAN);
+  return view;
 }
 
 Buffer OffloadCopier::bring(const Buffer& buffer, Memory memory) {
-  Buffer near = room_for(buffer, memory);
+  Buffer near = staging_for(buffer, memory);
   copy(near, buffer);
   return near;
 }

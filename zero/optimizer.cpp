@@ -22,13 +22,14 @@ void set_adam_factors(UpdateFactors& f, const OptimizerOptions& adam, int64_t co
   f.epsilon = single(adam.epsilon);
 }
 
-// Lion's first beta makes the direction, and its second moves the moment.
+// Lion's beta1 weights the update direction, and its beta2 updates the moment.
 void set_lion_factors(UpdateFactors& f, const OptimizerOptions& lion) {
   std::tie(f.beta1, f.gain1) = std::pair(single(lion.beta2), single(1 - lion.beta2));
   std::tie(f.beta2, f.gain2) = std::pair(single(lion.beta1), single(1 - lion.beta1));
 }
 
-// The direction is the new moment; or, after Nesterov, the gradient plus `momentum` times that.
+// SGD's update direction is the new moment. With Nesterov it is the gradient plus `momentum` times
+// the new moment.
 void set_sgd_factors(UpdateFactors& f, const OptimizerOptions& sgd, int64_t count) {
   const double gain = count == 1 || sgd.momentum == 0 ? 1 : 1 - sgd.dampening;
   std::tie(f.beta1, f.gain1) = std::pair(single(sgd.momentum), single(gain));
@@ -61,17 +62,17 @@ Array elements_from(const Buffer& buffer, int64_t first) {
   return array;
 }
 
-// Whether `last` may take on the elements of `next`, which follow its own in memory.
+// Whether `last` can be extended over the elements of `next`, which follow its own in memory.
 bool can_join(const OptimizerUpdate& last, const OptimizerUpdate& next) {
   if (!decay_alike(last.factors, next.factors)) return false;
-  // The noise of 16-bit state asks which tensor an element is of.
+  // The stochastic rounding of 16-bit state depends on which tensor an element belongs to.
   if (next.master.dtype == DType::kBf16 || next.first_moment.dtype == DType::kBf16) return false;
   if (next.weights.dtype == DType::kFp32) return true;
   return last.noise.stride == 0 && next.noise.stride == 0 &&
          (last.noise.first + last.count - next.noise.first) % kRoundingPeriod == 0;
 }
 
-// The updates of a stripe's slices, in as few launches as give the same result.
+// The updates of a bucket's slices, in as few launches as give the same result.
 std::vector<OptimizerUpdate> updates_of(
     const Bucket& bucket, const std::function<OptimizerUpdate(const LocalSlice&)>& update_of) {
   std::vector<OptimizerUpdate> updates;
@@ -141,7 +142,7 @@ void ShardedOptimizer::update_bucket(int group, size_t bucket, const Step& step)
   const size_t moments = states_[group].size() - 1;
   if (layout_.storage[group].master)
     at_hand.push_back(
-        copier_.room_for(stored.emplace_back(weights_.stored(group).own(bucket)), site_));
+        copier_.staging_for(stored.emplace_back(weights_.stored(group).own(bucket)), site_));
 
   const auto update_of = [&](const LocalSlice& held) -> OptimizerUpdate {
     const auto elements = [&](const Buffer& all) { return elements_from(all, held.in_part.begin); };
@@ -157,7 +158,7 @@ void ShardedOptimizer::update_bucket(int group, size_t bucket, const Step& step)
   };
   submit(group, {{gradient}, at_hand},
          updates_of(layout_.groups[group].buckets[bucket], update_of));
-  // The weights first, since the next forward waits for them.
+  // The weights are copied back first, since the next forward waits for them.
   for (size_t i = stored.size(); i-- > 0;) copier_.copy(stored[i], at_hand[i]);
 }
 
@@ -169,7 +170,7 @@ void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
                   random_.with(count)};
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
     if (!layout_.groups[g].trainable) continue;
-    for (size_t s = 0; s < layout_.groups[g].buckets.size(); ++s) update_bucket(g, s, step);
+    for (size_t b = 0; b < layout_.groups[g].buckets.size(); ++b) update_bucket(g, b, step);
     weights_.publish(g);
   }
 }
@@ -177,9 +178,9 @@ void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
 std::vector<LocalShard> ShardedOptimizer::shards_in(int group, const FlatBuffer& buffer) const {
   const std::vector<Bucket>& buckets = layout_.groups[group].buckets;
   std::vector<LocalShard> all;
-  for (size_t s = 0; s < buckets.size(); ++s) {
-    for (const LocalSlice& held : buckets[s].slices)
-      all.push_back({held.slice, buffer.own(s).slice(held.in_part)});
+  for (size_t b = 0; b < buckets.size(); ++b) {
+    for (const LocalSlice& held : buckets[b].slices)
+      all.push_back({held.slice, buffer.own(b).slice(held.in_part)});
   }
   return all;
 }
@@ -197,7 +198,7 @@ std::vector<LocalShard> ShardedOptimizer::local_shards(StateKind kind) const {
   return all;
 }
 
-// What several data-parallel ranks have, they divide among themselves.
+// Data-parallel ranks that hold the same elements divide them evenly.
 std::vector<LocalShard> ShardedOptimizer::own_share(
     int group, const std::vector<LocalShard>& local_shards) const {
   if (!layout_.groups[group].replication.primary) return {};
@@ -231,7 +232,7 @@ std::vector<LocalShard> ShardedOptimizer::unique_gradients(int group) const {
 
 void ShardedOptimizer::round_bucket(int group, size_t bucket) {
   const Buffer& stored = weights_.stored(group).own(bucket);
-  const Buffer rounded = copier_.room_for(stored, site_);
+  const Buffer rounded = copier_.staging_for(stored, site_);
   const Buffer master = copier_.bring(state(group, StateKind::kWeights).own(bucket), site_);
   const auto update_of = [&](const LocalSlice& held) {
     return rounding_of(held.in_part.size(), elements_from(master, held.in_part.begin),
@@ -244,8 +245,8 @@ void ShardedOptimizer::round_bucket(int group, size_t bucket) {
 
 void ShardedOptimizer::publish_weights() {
   for (int g = 0; g < std::ssize(layout_.groups); ++g) {
-    for (size_t s = 0; layout_.storage[g].master && s < layout_.groups[g].buckets.size(); ++s)
-      round_bucket(g, s);
+    for (size_t b = 0; layout_.storage[g].master && b < layout_.groups[g].buckets.size(); ++b)
+      round_bucket(g, b);
     weights_.publish(g);
   }
 }

@@ -15,19 +15,19 @@ struct OptimizerOptions {
   bool decoupled_decay = true;  // as in AdamW; otherwise the decay is added to the gradient
   bool decay_biases_and_norms = true;
 
-  // Adam's, and Lion's but for the last two.
+  // Adam uses all four of these settings, and Lion only the betas.
   double beta1 = 0.9;
   double beta2 = 0.999;
   double epsilon = 1e-8;
   bool bias_correction = true;
 
-  // SGD's, as in PyTorch.
+  // SGD's settings, as in PyTorch.
   double momentum = 0;
   double dampening = 0;
   bool nesterov = false;
 
   int moments() const;
-  // Optimizers of the same name can go on from each other's state.
+  // Optimizers of the same name can resume from each other's state.
   std::string name() const;
 };
 
@@ -41,29 +41,31 @@ struct LocalShard {
   Buffer data;
 };
 
-// The optimizer on this rank's part of every trainable group: on the device if its state is there,
-// and otherwise on the host.
+// Updates this rank's part of every trainable group. It runs on the device if the optimizer state
+// is there, and otherwise on the host.
 class ShardedOptimizer {
  public:
-  // `seed` is for the rounding of 16-bit state.
+  // `seed` is for the stochastic rounding of 16-bit state.
   ShardedOptimizer(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
                    const Kernels& kernels, Weights& weights, const Gradients& gradients,
                    uint64_t seed = 0);
 
-  // Submits update number `count` (from 1) with the gradients times `gradient_scale`, a stripe at a
-  // time in the order of the blocks. The next forward waits for each block only when it gets there.
+  // Submits update number `count` (from 1) with the gradients times `gradient_scale`, one bucket at
+  // a time in the order of the blocks. The next forward waits for each block's update only when it
+  // reaches that block.
   void update(const OptimizerOptions& options, int64_t count, double gradient_scale);
 
-  // All that this rank keeps of one kind of state, but for 4-bit weights. For weights that is the
-  // most precise copy.
+  // Everything that this rank keeps of one kind of state, except 4-bit weights. For weights, it
+  // returns the most precise copy.
   std::vector<LocalShard> local_shards(StateKind kind) const;
-  // This rank's share of what trains, when each element is to be written once over all ranks.
+  // This rank's part of the trainable state, such that each element is on exactly one rank.
   std::vector<LocalShard> unique_shards(StateKind kind) const;
-  // The same of one group's weights, trained or not, and of its summed gradient.
+  // This rank's part of one group's weights (frozen or not) or summed gradient, such that each
+  // element is on exactly one rank.
   std::vector<LocalShard> unique_weights(int group) const;
   std::vector<LocalShard> unique_gradients(int group) const;
 
-  // Call after writing to the holdings of the weights.
+  // Call after writing to the local shards of the weights.
   void publish_weights();
 
  private:
@@ -81,7 +83,7 @@ class ShardedOptimizer {
 
   const Layout& layout_;
   OffloadCopier& copier_;
-  Memory site_;  // where it computes
+  Memory site_;  // where the update runs
   Stream& stream_;
   const Kernels& kernels_;
   Weights& weights_;

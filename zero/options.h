@@ -11,29 +11,30 @@ struct ZeroOptions {
   int64_t bucket_size = 500'000'000;  // the most elements in one collective
   DType dtype = DType::kFp32;
   DType communication_dtype = DType::kFp32;
-  // Of the gradients' sum over micro-batches. In 16 bits it is rounded up or down at random.
+  // The gradient accumulation precision. A 16-bit sum uses stochastic rounding.
   std::optional<DType> accumulation_dtype;
   bool accumulates = true;  // a step may have several micro-batches
   bool training = true;     // otherwise there are no gradients and no optimizer
 
   DType master_dtype = DType::kFp32;
   DType moment_dtype = DType::kFp32;
-  int moments = 2;  // that the optimizer keeps for each element
+  int moments = 2;  // how many the optimizer keeps for each element
 
-  // Where a rank keeps its part. Summed gradients go with the optimizer, which runs on the host
+  // Where a rank keeps its shards. Summed gradients go with the optimizer, which runs on the host
   // unless its state is on the device. Weights leave the device at stage 3 only.
   Place optimizer_place;
   Place weights_place;
 
-  // At stage 3, up to this many elements stay whole once they are gathered, until they change.
+  // At stage 3, up to this many elements stay unsharded after their all-gather, until they change.
   int64_t live_parameters = 0;
-  // State is cut among this many data-parallel ranks, and copied to the others. By default, all.
+  // State is sharded among this many data-parallel ranks, and replicated across such groups of
+  // ranks. By default it is sharded among all.
   std::optional<int> shard_size;
 
   DType sum_dtype() const {
     return accumulation_dtype.value_or(accumulates ? DType::kFp32 : dtype);
   }
-  // With nothing to cut, groups would only sum the whole gradient twice.
+  // Stage 0 shards nothing, so groups of ranks would only all-reduce the full gradient twice.
   std::optional<int> shard_size_in_effect() const { return stage > 0 ? shard_size : std::nullopt; }
   bool offloads_optimizer() const { return training && optimizer_place.memory != Memory::kDevice; }
   bool offloads_weights() const { return stage == 3 && weights_place.memory != Memory::kDevice; }

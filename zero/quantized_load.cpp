@@ -5,9 +5,9 @@
 namespace zerotrain {
 namespace {
 
-constexpr int64_t kPieceElements = int64_t{1} << 16;
+constexpr int64_t kChunkElements = int64_t{1} << 16;
 
-// Packs one rank's part of a stripe, in host memory.
+// Quantizes and packs one rank's part of a bucket, in host memory.
 class PartPacker {
  public:
   PartPacker(const Nf4Packing& packing, const SliceSource& source)
@@ -20,9 +20,9 @@ class PartPacker {
     for (const LocalSlice& held : bucket.slices) {
       const Slice whole = Slice::whole(held.slice.tensor, held.slice.shape);
       for (const SharedRun& run : overlap(held.slice, whole)) {
-        for (int64_t done = 0; done < run.length; done += kPieceElements) {
-          const Range piece{done, std::min(done + kPieceElements, run.length)};
-          add(whole, piece.shifted(run.in_second), held.in_part.begin + run.in_first + done);
+        for (int64_t done = 0; done < run.length; done += kChunkElements) {
+          const Range chunk{done, std::min(done + kChunkElements, run.length)};
+          add(whole, chunk.shifted(run.in_second), held.in_part.begin + run.in_first + done);
         }
       }
     }
@@ -49,7 +49,7 @@ class PartPacker {
 
   int64_t block_;
   const SliceSource& source_;
-  std::vector<float> values_ = std::vector<float>(kPieceElements + 2 * kNf4Block);
+  std::vector<float> values_ = std::vector<float>(kChunkElements + 2 * kNf4Block);
   std::vector<uint8_t> codes_ = std::vector<uint8_t>(values_.size());
   std::vector<float> scales_ = std::vector<float>(values_.size() / kNf4Block);
   uint8_t* packed_codes_ = nullptr;
@@ -63,10 +63,10 @@ void fill_quantized(const ParameterGroup& group, const FlatBuffer& stored,
   PartPacker packer(*group.packing, source);
   const Buffer staging = memory_tracker.allocate(
       {.count = stored.own(0).size(), .place = {Memory::kHost, /*pinned=*/false}});
-  for (size_t s = 0; s < group.buckets.size(); ++s) {
-    const Buffer words = staging.slice({0, stored.own(s).size()});
-    packer.pack(group.buckets[s], words);
-    memory_tracker.device().copy(stored.own(s), words);
+  for (size_t b = 0; b < group.buckets.size(); ++b) {
+    const Buffer words = staging.slice({0, stored.own(b).size()});
+    packer.pack(group.buckets[b], words);
+    memory_tracker.device().copy(stored.own(b), words);
     staging.wait();
   }
 }

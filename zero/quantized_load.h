@@ -5,8 +5,9 @@
 
 namespace zerotrain {
 
-// Fills this rank's part of a 4-bit group, a stripe at a time. It reads the rank's own slices, and
-// what their blocks need beside them, so the codes are those of the whole tensors.
+// Fills this rank's part of a 4-bit group, one bucket at a time. It reads the rank's own slices and
+// the rest of the quantization blocks that they touch, so the codes equal those of the unsharded
+// tensors.
 void fill_quantized(const ParameterGroup& group, const FlatBuffer& stored,
                     const SliceSource& source, MemoryTracker& memory_tracker);
 

@@ -4,24 +4,27 @@
 
 namespace zerotrain {
 
-TileAccumulator::TileAccumulator(const Kernels& kernels, const Buffers& sinks, size_t tiles)
+TileAccumulator::TileAccumulator(const Kernels& kernels, const Buffers& gradient_buffers,
+                                 size_t tiles)
     : kernels_(kernels) {
-  if (tiles <= 2) return;  // their sum is rounded once in any case
-  for (const Buffer& sink : sinks) {
-    if (size_of(sink.dtype()) == 2)
-      sums_.push_back({sink.tensor(), sink.tensor().new_zeros({sink.size()})});
+  if (tiles <= 2) return;  // the sum of two tiles is rounded only once anyway
+  for (const Buffer& gradient : gradient_buffers) {
+    if (size_of(gradient.dtype()) == 2)
+      sums_.push_back({gradient.tensor(), gradient.tensor().new_zeros({gradient.size()})});
   }
 }
 
 void TileAccumulator::between_tiles() const {
-  for (const auto& [sink, aside] : sums_) {
-    kernels_.accumulate(
-        {.count = sink.numel(), .sum = array_of(aside), .term = array_of(sink), .carries = true});
+  for (const auto& [gradient, aside] : sums_) {
+    kernels_.accumulate({.count = gradient.numel(),
+                         .sum = array_of(aside),
+                         .term = array_of(gradient),
+                         .carries = true});
   }
 }
 
 void TileAccumulator::finish() const {
-  for (const auto& [sink, aside] : sums_) sink.add_(aside);
+  for (const auto& [gradient, aside] : sums_) gradient.add_(aside);
 }
 
 }  // namespace zerotrain

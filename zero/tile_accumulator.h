@@ -5,19 +5,20 @@
 
 namespace zerotrain {
 
-// Tiles add their gradients to the same sinks, and in 16 bits each would round the sum again. So
-// the sum so far moves aside between them, and a sink keeps only what that left out. It is for work
-// on the compute stream that has declared the sinks.
+// All tiles add their gradients to the same gradient buffers, and in 16 bits each tile would round
+// the sum again. So between tiles the running sum moves to a second tensor, and the gradient buffer
+// keeps only the rounding error. Use it in work on the compute stream that has declared the
+// buffers.
 class TileAccumulator {
  public:
-  TileAccumulator(const Kernels& kernels, const Buffers& sinks, size_t tiles);
+  TileAccumulator(const Kernels& kernels, const Buffers& gradient_buffers, size_t tiles);
 
   void between_tiles() const;
   void finish() const;
 
  private:
   struct Sum {
-    at::Tensor sink;
+    at::Tensor gradient;
     at::Tensor aside;
   };
 

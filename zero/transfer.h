@@ -1,5 +1,5 @@
-// Moves a rank's state between where it lies and the host, through two small pinned buffers: one is
-// copied while the other is read or written.
+// Moves a rank's state to or from the host, through two small pinned staging buffers: one is copied
+// while the other is read or written.
 #pragma once
 
 #include "core/slice.h"
@@ -7,7 +7,7 @@
 
 namespace zerotrain {
 
-// A source or a sink, each call of which tells the job that this rank is not stuck.
+// Wraps a SliceSource or a SliceSink, so that each call tells the job that this rank is not stuck.
 template <class Transfer>
 Transfer with_progress(Transfer transfer, const Job& job) {
   return [transfer = std::move(transfer), &job](const Slice& slice, DType dtype, auto* data) {
@@ -19,7 +19,7 @@ Transfer with_progress(Transfer transfer, const Job& job) {
 void fill_shards(const std::vector<LocalShard>& local_shards, const SliceSource& source,
                  MemoryTracker& memory_tracker);
 
-// The sink gets the holdings in order, in pieces.
+// Passes the local shards to `sink` in order, in chunks.
 void drain_shards(const std::vector<LocalShard>& local_shards, const SliceSink& sink,
                   MemoryTracker& memory_tracker);
 

@@ -6,8 +6,8 @@
 
 namespace zerotrain {
 
-// The weights that blocks compute with, and their way there: up from the host, gathered from the
-// ranks, expanded from 4 bits. All ranks must make the same calls.
+// The weights that blocks compute with. As needed, they are uploaded from the host, all-gathered,
+// and dequantized from 4 bits. All ranks must make the same calls.
 class Weights {
  public:
   Weights(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
@@ -15,13 +15,14 @@ class Weights {
 
   // What this rank keeps of a group.
   const FlatBuffer& stored(int group) const { return groups_[group].stored; }
-  // Where a group is whole while a block uses it. The place never changes, so what autograd saved
-  // in forward is valid again after the gather for backward.
-  const Buffer& whole(int group) const { return groups_[group].whole; }
+  // The group's unsharded weights, while a block uses them. Their address never changes, so what
+  // autograd saved in forward is valid again after the all-gather for backward.
+  const Buffer& unsharded(int group) const { return groups_[group].unsharded; }
 
-  // Starts bringing what the block needs, unless it is there already.
+  // Starts to upload or all-gather the block's weights, unless they are there already.
   void prefetch(int block);
-  // Submits the rest of that work, and returns the buffers for the block's own work to declare.
+  // Submits whatever `prefetch` has not, and returns the buffers that the block's work must
+  // declare.
   Buffers fetch(int block);
   void release(int block);
 
@@ -29,12 +30,12 @@ class Weights {
   void publish(int group);
 
  private:
-  enum class Progress : uint8_t { kNone, kUploading, kWhole };
+  enum class Progress : uint8_t { kNone, kUploading, kUnsharded };
 
   struct Group {
     FlatBuffer stored;
-    FlatBuffer gathered;  // whole, but still packed if it is stored so
-    Buffer whole;
+    FlatBuffer gathered;  // unsharded, but not yet dequantized
+    Buffer unsharded;
     Progress progress = Progress::kNone;
   };
 
@@ -48,7 +49,7 @@ class Weights {
   Communicator& gather_;
   const Kernels& kernels_;
   std::vector<Group> groups_;
-  std::vector<int> occupants_;  // the group that was last given each slot, or -1
+  std::vector<int> occupants_;  // the group that last took each all-gather buffer, or -1
 };
 
 }  // namespace zerotrain
