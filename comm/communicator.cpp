@@ -7,8 +7,8 @@
 namespace zerotrain {
 namespace {
 
-void check_parts(const Buffer& whole, const Buffer& part, int ranks) {
-  ZEROTRAIN_ASSERT(whole.size() == part.size() * ranks && whole.dtype() == part.dtype());
+void check_parts(const Buffer& unsharded, const Buffer& part, int ranks) {
+  ZEROTRAIN_ASSERT(unsharded.size() == part.size() * ranks && unsharded.dtype() == part.dtype());
 }
 
 Stream::Work each_pair(const std::shared_ptr<Transport>& transport,
@@ -43,31 +43,31 @@ void Communicator::issue(Collective collective, const Access& access, Stream::Wo
                  std::move(work));
 }
 
-void Communicator::all_gather(const Buffer& whole, const Buffer& part) {
-  all_gather(Buffers{whole}, Buffers{part});
+void Communicator::all_gather(const Buffer& unsharded, const Buffer& part) {
+  all_gather(Buffers{unsharded}, Buffers{part});
 }
 
-void Communicator::reduce_scatter(const Buffer& part, const Buffer& whole) {
-  reduce_scatter(Buffers{part}, Buffers{whole});
+void Communicator::reduce_scatter(const Buffer& part, const Buffer& unsharded) {
+  reduce_scatter(Buffers{part}, Buffers{unsharded});
 }
 
-void Communicator::all_gather(const Buffers& wholes, const Buffers& parts) {
-  for (size_t i = 0; i < wholes.size(); ++i) {
-    check_parts(wholes[i], parts[i], size());
-    if (size() == 1) stream_.copy(wholes[i], parts[i]);
+void Communicator::all_gather(const Buffers& unsharded, const Buffers& parts) {
+  for (size_t i = 0; i < unsharded.size(); ++i) {
+    check_parts(unsharded[i], parts[i], size());
+    if (size() == 1) stream_.copy(unsharded[i], parts[i]);
   }
-  issue(Collective::kAllGather, {.reads = parts, .writes = wholes},
-        each_pair(transport_, &Transport::all_gather, wholes, parts));
+  issue(Collective::kAllGather, {.reads = parts, .writes = unsharded},
+        each_pair(transport_, &Transport::all_gather, unsharded, parts));
 }
 
-void Communicator::reduce_scatter(const Buffers& parts, const Buffers& wholes) {
+void Communicator::reduce_scatter(const Buffers& parts, const Buffers& unsharded) {
   Buffers both = parts;
-  for (size_t i = 0; i < wholes.size(); ++i) {
-    check_parts(both.emplace_back(wholes[i]), parts[i], size());
-    if (size() == 1) stream_.copy(parts[i], wholes[i]);
+  for (size_t i = 0; i < unsharded.size(); ++i) {
+    check_parts(both.emplace_back(unsharded[i]), parts[i], size());
+    if (size() == 1) stream_.copy(parts[i], unsharded[i]);
   }
   issue(Collective::kReduceScatter, {.writes = both},
-        each_pair(transport_, &Transport::reduce_scatter, parts, wholes));
+        each_pair(transport_, &Transport::reduce_scatter, parts, unsharded));
 }
 
 void Communicator::all_reduce(const Buffer& values) {

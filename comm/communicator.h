@@ -8,11 +8,12 @@
 namespace zerotrain {
 
 // A running hash of the collectives that a rank has issued, in their order. NCCL deadlocks when
-// ranks use their communicators in different orders; CPU ranks do not, so they compare these.
+// ranks use their communicators in different orders. CPU ranks would not deadlock, so they compare
+// their hashes to catch that mistake.
 class IssueOrder {
  public:
   void add(uint64_t step) { hash_ = (hash_ ^ step) * 0x100000001B3ULL; }
-  // Exact as a double.
+  // 52 bits of the hash, which a double holds exactly.
   double fingerprint() const { return static_cast<double>(hash_ >> 12); }
 
  private:
@@ -31,13 +32,13 @@ class Communicator {
   int size() const { return group_.size(); }
   Stream& stream() const { return stream_; }
 
-  // `whole` has an equal part for each rank. `part` may be this rank's part of it.
-  void all_gather(const Buffer& whole, const Buffer& part);
-  // Sums. What `whole` holds afterwards is undefined, but for `part` if that lies in it.
-  void reduce_scatter(const Buffer& part, const Buffer& whole);
-  // The same for several of each, in one launch.
-  void all_gather(const Buffers& wholes, const Buffers& parts);
-  void reduce_scatter(const Buffers& parts, const Buffers& wholes);
+  // `unsharded` has an equal part for each rank. `part` may be this rank's part of it.
+  void all_gather(const Buffer& unsharded, const Buffer& part);
+  // Sums over the ranks. Afterwards `unsharded` is undefined, except for `part` if that lies in it.
+  void reduce_scatter(const Buffer& part, const Buffer& unsharded);
+  // These overloads run the collective on several pairs of buffers in one launch.
+  void all_gather(const Buffers& unsharded, const Buffers& parts);
+  void reduce_scatter(const Buffers& parts, const Buffers& unsharded);
   void all_reduce(const Buffer& values);
   void broadcast(const Buffer& values, int root);
 

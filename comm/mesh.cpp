@@ -5,7 +5,7 @@
 namespace zerotrain {
 namespace {
 
-// NCCL's choice of algorithm is taken to change no more past this size of a message.
+// NCCL is assumed to choose the same algorithm for all messages above this size.
 constexpr int64_t kLargestTrialBytes = int64_t{256} << 20;
 
 Backend choose_backend(Job& job, const Device& device, Backend wanted) {
@@ -63,8 +63,8 @@ Mesh::Mesh(Job& job, Device& device, const MeshOptions& options)
   }
 }
 
-// NCCL picks an algorithm by the collective and its size. At the first use of each it blocks, and
-// takes memory for buffers. So every communicator runs its own collectives now, at rising sizes.
+// NCCL picks an algorithm by the collective and its size. At an algorithm's first use, NCCL blocks
+// and allocates buffers. So every communicator runs its collectives up front, at rising sizes.
 void Mesh::connect_nccls_algorithms(Device& device) {
   const int64_t least = world().size();
   const int64_t most = std::max<int64_t>(

@@ -23,7 +23,8 @@ struct MeshView {
 
   // Divides the set into groups of `group_size` neighbours, and returns this rank's group.
   MeshView within(int group_size) const { return {rank % group_size, group_size, stride}; }
-  // The ranks that have this rank's place in each of those groups.
+  // Divides the set into groups of `group_size` neighbours, and returns the ranks that have the
+  // same place in their group as this rank.
   MeshView across(int group_size) const {
     return {rank / group_size, size / group_size, stride * group_size};
   }
@@ -40,7 +41,7 @@ struct MeshPosition {
   // The ranks that divide a step's samples among them.
   MeshView samples;
   // The ranks that hold the same tensor-parallel part, and so sum its gradients. ZeRO shards the
-  // part's state `within` groups of them, and replicates it `across` those groups.
+  // part's state `within` groups of these ranks, and replicates it `across` the groups.
   MeshView state;
 };
 
@@ -50,12 +51,12 @@ struct MeshOptions {
   // State is sharded among this many neighbouring data-parallel ranks; by default among all.
   std::optional<int> shard_size;
   bool shards = true;  // false at stage 0, which gathers nothing and all-reduces its gradients
-  int64_t largest_message_bytes = 0;  // about
+  int64_t largest_message_bytes = 0;  // an estimate
 
   bool operator==(const MeshOptions&) const = default;
 };
 
-// An estimate of what NCCL takes on each GPU for such a mesh of `ranks`.
+// An estimate of the memory that NCCL takes on each GPU, for a mesh of `ranks` ranks.
 int64_t nccl_device_bytes(const MeshOptions& options, int ranks);
 
 // The communicators that an engine uses. Each stream has its own, since a communicator runs one
@@ -68,17 +69,18 @@ class Mesh {
   const MeshPosition& position() const { return position_; }
   Backend backend() const { return backend_; }
 
-  // These two span the ranks that shard one replica of the state, on the streams of their names.
+  // `gather` and `reduce` span the ranks that shard one replica of the state. Each runs on the
+  // stream of its name.
   Communicator& gather() { return communicators_[0]; }
   Communicator& reduce() { return communicators_[1]; }
-  // These two run on the compute stream.
+  // `tensor` and `world` run on the compute stream.
   Communicator& tensor() { return communicators_[2]; }
   Communicator& world() { return communicators_[3]; }
   // Spans the ranks that hold the same shard of each replica, on the reduce stream.
   Communicator& across_replicas() { return communicators_[4]; }
 
-  // Equal on all data-parallel replicas. It leaves out tensor-parallel collectives, whose number
-  // depends on each group's own batch.
+  // The order is equal on all data-parallel ranks. It leaves out tensor-parallel collectives, whose
+  // number depends on each group's own batch.
   const IssueOrder& issue_order() const { return order_; }
 
  private:

@@ -10,8 +10,8 @@
 namespace zerotrain {
 namespace {
 
-// libcurl brings some thirty other libraries with it, and the system keeps them and its
-// certificates up to date. So no package of ours carries or links it.
+// libcurl depends on some thirty other libraries, and the system keeps them and its certificates up
+// to date. So no package of ours bundles or links it.
 class SystemLibrary {
  public:
   explicit SystemLibrary(const char* name) : handle_(::dlopen(name, RTLD_LAZY | RTLD_LOCAL)) {
@@ -181,8 +181,8 @@ std::string digest_of(const char* algorithm, std::string_view prefix, const File
   if (crypto.EVP_DigestInit(state.get(), crypto.EVP_get_digestbyname(algorithm)) != 1)
     throw Error("OpenSSL has no {}", algorithm);
   crypto.EVP_DigestUpdate(state.get(), prefix.data(), prefix.size());
-  file.for_each_piece({0, file.size()}, [&](std::string_view piece) {
-    crypto.EVP_DigestUpdate(state.get(), piece.data(), piece.size());
+  file.for_each_piece({0, file.size()}, [&](std::string_view chunk) {
+    crypto.EVP_DigestUpdate(state.get(), chunk.data(), chunk.size());
     progress();
   });
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};

@@ -1,4 +1,4 @@
-// What downloading a model takes of libcurl and OpenSSL. They are the system's, and are loaded on
+// The parts of libcurl and OpenSSL that a download needs. The system's libraries are loaded on
 // first use; without them these functions throw HubRefusal.
 #pragma once
 
@@ -17,7 +17,7 @@ class NetworkError : public Error {
   using Error::Error;
 };
 
-// Asking again would not help.
+// A failure that a retry would not mend.
 class HubRefusal : public Error {
  public:
   using Error::Error;
@@ -34,23 +34,23 @@ struct HttpResponse {
   int64_t status = 0;
   std::map<std::string, std::string> headers;  // by lower-case name; the last, over all redirects
   int64_t retry_after = 0;                     // in seconds
-  std::string redirect;                        // the whole address, of one that was not followed
+  std::string redirect;                        // the full URL of a redirect that was not followed
 
-  // Empty if there is none.
+  // Returns an empty string if the header is absent.
   std::string header(const std::string& name) const {
     return headers.contains(name) ? headers.at(name) : "";
   }
 };
 
-// It follows no redirect.
+// Sends a HEAD request, and follows no redirect.
 HttpResponse http_head(const HttpRequest& request);
 
-// Asks for the body from byte `from` on, and passes it to `sink` with its place in the whole: a
-// server may start again at 0. The body of an error is dropped.
+// Asks for the body from byte `from` on, and passes each chunk to `sink` with its offset in the
+// full body, since a server may start again at 0. The body of an error is dropped.
 using BodySink = std::function<void(int64_t offset, std::string_view bytes)>;
 HttpResponse http_get(const HttpRequest& request, int64_t from, const BodySink& sink);
 
-// In hexadecimal, of `prefix` and then the file. `algorithm` is "SHA1" or "SHA256".
+// The hexadecimal digest of `prefix` followed by the file. `algorithm` is "SHA1" or "SHA256".
 std::string digest_of(const char* algorithm, std::string_view prefix, const File& file,
                       const std::function<void()>& progress);
 

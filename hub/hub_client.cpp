@@ -10,8 +10,8 @@ namespace zerotrain {
 namespace {
 
 constexpr int kRetries = 5;
-constexpr int64_t kLongestBackOff = 8;  // in seconds, and so is the next
-constexpr int64_t kLongestWait = 3600;
+constexpr int64_t kLongestBackOff = 8;  // in seconds
+constexpr int64_t kLongestWait = 3600;  // in seconds
 
 std::string trimmed(const std::string& text, const char* unwanted) {
   const size_t first = text.find_first_not_of(unwanted);
@@ -20,14 +20,14 @@ std::string trimmed(const std::string& text, const char* unwanted) {
              : text.substr(first, text.find_last_not_of(unwanted) + 1 - first);
 }
 
-// "https://host:port".
+// Returns the "https://host:port" part of a URL.
 std::string origin_of(const std::string& url) {
   return lowercase(url.substr(0, url.find('/', url.find("://") + 3)));
 }
 
-// A large file is redirected to storage, whose address may be signed for GET alone. The hub's own
-// answer then describes the file. Other redirects, as of a renamed repository or by a mirror, are
-// followed.
+// A large file is redirected to storage, whose URL may be signed for GET alone. The hub's own
+// response then describes the file. Other redirects, such as a renamed repository's or a mirror's,
+// are followed.
 HttpResponse describe_file(HttpRequest request) {
   std::map<std::string, std::string> earlier_headers;
   for (int redirects = 0; redirects <= kMostRedirects; ++redirects) {
@@ -45,7 +45,7 @@ HttpResponse describe_file(HttpRequest request) {
   throw HubRefusal("{} redirects without end", origin_of(request.url));
 }
 
-// How a remedy ends that calls for a token.
+// The end of an error message that tells the user to set a token.
 const char* the_token() {
   return hub_token_is_withheld() ? "HF_TOKEN, without HF_HUB_DISABLE_IMPLICIT_TOKEN" : "HF_TOKEN";
 }
@@ -60,7 +60,7 @@ std::string escaped_for_url(const std::string& path) {
   return escaped;
 }
 
-// From a header such as `<https://...>; rel="next"`.
+// Returns the next page's URL from a header such as `<https://...>; rel="next"`.
 std::string next_page_in(const std::string& links) {
   const size_t end = links.rfind('>', links.find(R"(rel="next")"));
   if (end == std::string::npos || links.find(R"(rel="next")") == std::string::npos) return "";
@@ -68,7 +68,7 @@ std::string next_page_in(const std::string& links) {
   return links.substr(begin, end - begin);
 }
 
-// The hub's own limit reads `"resolvers";r=0;t=55`: no request remains for 55 seconds.
+// The hub's rate limit header reads `"resolvers";r=0;t=55`: no request remains for 55 seconds.
 int64_t seconds_to_wait(const HttpResponse& response) {
   const std::vector<std::string> limit = split(response.header("ratelimit"), ';');
   if (limit.size() == 3 && limit[1] == "r=0" && limit[2].starts_with("t="))
@@ -96,7 +96,8 @@ HttpRequest HubClient::request(const std::string& revision, const std::string& f
           hub_token()};
 }
 
-// What passes is a success, a file that is not there, or a range that is not.
+// Returns the response if it is a success, or says that the file or the range does not exist.
+// Throws for any other.
 HttpResponse HubClient::checked(HttpResponse response, const std::string& revision,
                                 const std::string& file) {
   const int64_t status = response.status;
@@ -183,7 +184,7 @@ Json HubClient::description_of(const std::string& revision, bool patient) {
   return description;
 }
 
-// Of the next page's address only the query is taken, so the token goes to no other host.
+// Only the query is taken from the next page's URL, so that the token goes to no other host.
 std::vector<std::string> HubClient::files_at(const std::string& commit) {
   const std::string tree = formatted("{}/api/{}/tree/{}", endpoint_, place_, commit);
   std::vector<std::string> files;
@@ -216,7 +217,8 @@ HubClient::Answer HubClient::look_up(const std::string& commit, const std::strin
                      std::strtoll(header("x-linked-size", "content-length").c_str(), nullptr, 10)}};
 }
 
-// A large file goes by its SHA-256, and a small one by its name in git. A mirror may use neither.
+// A large file's etag is its SHA-256, and a small file's is its git blob hash. A mirror may use
+// neither.
 bool HubClient::has_hash_of(const RemoteFile& file, const File& contents) {
   const auto progress = [&] { log_.progress("checking " + file.name, 0, 0); };
   if (file.etag.size() == 64) return digest_of("SHA256", "", contents, progress) == file.etag;

@@ -10,7 +10,7 @@
 namespace zerotrain {
 namespace {
 
-// Makes the folder, if need be.
+// Creates the folder if it is missing.
 bool can_write_in(const Path& folder) {
   std::error_code ignored;
   create_directories(folder, ignored);

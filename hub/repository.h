@@ -8,8 +8,8 @@
 namespace zerotrain {
 
 // models--org--name/ or datasets--org--name/ holds blobs/<etag>, snapshots/<commit>/<file> (links
-// to blobs) and refs/<revision>. A cache that cannot be written to is a HubRefusal, as soon as it
-// lacks something.
+// to blobs) and refs/<revision>. If the cache lacks a file and cannot be written to, calls throw
+// HubRefusal.
 class CachedRepository {
  public:
   // `revision` is a branch, a tag or a commit; main, if it is empty.
@@ -19,14 +19,15 @@ class CachedRepository {
   // The folder of the revision as it was fetched last. It may lack files.
   std::optional<Path> known_snapshot() const;
 
-  // Asks the hub what the revision is now, and returns the folder that `fetch` fills.
+  // Asks the hub for the revision's current commit, and returns the folder that `fetch` fills.
   Path begin_download(bool patient);
-  // The same for a dataset. It also notes the "card" and the "files" at `listing_of` that folder.
+  // Like `begin_download`, for a dataset. It also records the dataset's "card" and "files" in the
+  // file that `listing_of` names.
   Path begin_dataset_download(bool patient);
   static Path listing_of(const Path& snapshot);
-  // Returns whether the repository has the file.
+  // Downloads the file unless it is cached. Returns whether the repository has it.
   bool fetch(const std::string& name);
-  // Only now does the revision lead to the new folder.
+  // Points the revision at the new folder, which `known_snapshot` does not find before this call.
   void finish_download() const;
 
  private:
@@ -34,7 +35,7 @@ class CachedRepository {
   Path snapshot() const { return root() / "snapshots" / commit_; }
   std::optional<std::string> known_commit() const;
   void check_can_write(const Path& folder) const;
-  void put_file(const Path& path, const std::string& contents) const;  // all at once
+  void put_file(const Path& path, const std::string& contents) const;  // atomically
 
   std::string revision_;
   HubClient client_;

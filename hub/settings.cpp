@@ -5,7 +5,7 @@
 namespace zerotrain {
 namespace {
 
-// By its name of today, or else by its former one.
+// Reads a variable by its current name, or else by its deprecated one.
 std::optional<std::string> setting(const char* name, const char* former_name) {
   return environment(name) ? environment(name) : environment(former_name);
 }
@@ -15,7 +15,7 @@ bool is_on(const std::optional<std::string>& value) {
   return word == "1" || word == "true" || word == "yes" || word == "on";
 }
 
-// No shell has expanded the "~" of a Dockerfile's or a service's variable.
+// Expands a leading "~", since no shell does so for a Dockerfile's or a service's variable.
 Path path_in(const std::optional<std::string>& value, const Path& otherwise) {
   if (!value) return otherwise;
   const std::optional<std::string> home = environment("HOME");

@@ -11,11 +11,11 @@ std::string hub_endpoint();
 Path hub_cache();
 
 bool hub_is_offline();
-// Only `datasets` reads this one.
+// Reads HF_DATASETS_OFFLINE, which is a variable of the `datasets` library alone.
 bool datasets_are_offline();
 
 bool hub_token_is_withheld();
-// Nothing if there is none, or it is withheld.
+// Returns nothing if there is no token, or if it is withheld.
 std::optional<std::string> hub_token();
 
 }  // namespace zerotrain

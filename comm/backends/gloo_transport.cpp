@@ -39,7 +39,7 @@ class GlooTransport final : public Transport {
       : rank_(group.index), cancellation_(job.cancellation()) {
     const auto options = ProcessGroupGloo::Options::create();
     options->devices = {network_device(job)};
-    options->timeout = 24h * 20;  // the job has its own limits
+    options->timeout = 24h * 20;  // the job has its own time limits
     options->threads = 1;
     const std::string prefix = formatted("{}/{}", job.unique_prefix(), group.ranks.front());
     job.barrier();  // Gloo's own wait for the others could not be cancelled
@@ -54,22 +54,22 @@ class GlooTransport final : public Transport {
     if (abandoned_) (void)gloo_.release();
   }
 
-  void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
-    at::Tensor output = whole.view(-1);
+  void all_gather(const at::Tensor& unsharded, const at::Tensor& part) override {
+    at::Tensor output = unsharded.view(-1);
     at::Tensor input = part.view(-1);
     finish(gloo_->_allgather_base(output, input));
   }
 
-  // Round a ring. Gloo's own is an all-reduce, which sends twice as much.
-  void reduce_scatter(const at::Tensor& part, const at::Tensor& whole) override {
-    constexpr int64_t kPiece = int64_t{1} << 20;
+  // A ring reduce-scatter. Gloo implements its own as an all-reduce, which sends twice as much.
+  void reduce_scatter(const at::Tensor& part, const at::Tensor& unsharded) override {
+    constexpr int64_t kChunk = int64_t{1} << 20;
     const int size = gloo_->getSize();
-    const at::Tensor parts = whole.view({size, -1});
-    for (const at::Tensor& pieces : parts.split(kPiece, 1)) {
-      const at::Tensor received = pieces.new_empty({pieces.size(1)});
+    const at::Tensor parts = unsharded.view({size, -1});
+    for (const at::Tensor& chunks : parts.split(kChunk, 1)) {
+      const at::Tensor received = chunks.new_empty({chunks.size(1)});
       for (int hop = 1; hop < size; ++hop) {
-        pass_on(pieces[(rank_ + size - hop) % size], received);
-        pieces[(rank_ + size - hop - 1) % size].add_(received);
+        pass_on(chunks[(rank_ + size - hop) % size], received);
+        chunks[(rank_ + size - hop - 1) % size].add_(received);
       }
     }
     const at::Tensor own = parts[rank_];
@@ -87,7 +87,8 @@ class GlooTransport final : public Transport {
   }
 
  private:
-  // To the next rank, and from the one before. Gloo's send and receive could not be cancelled.
+  // Sends to the next rank, and receives from the previous one. It uses all-to-all, since Gloo's
+  // send and receive cannot be cancelled.
   void pass_on(at::Tensor sent, at::Tensor received) {
     const int size = gloo_->getSize();
     std::vector<int64_t> to(size);

@@ -44,8 +44,9 @@ ncclUniqueId agree_on_id(Job& job, const Group& group) {
   return id;
 }
 
-// An abort frees memory, which waits for every kernel on the card. Only in a group are all of them
-// told to stop first. A broken card may hang it all the same, so it has a thread to itself.
+// An abort frees memory, which waits for every kernel on the GPU. Only aborts within one NCCL group
+// tell all those kernels to stop first. A broken GPU may still hang the abort, so it runs on its
+// own thread.
 void abort_together(std::vector<ncclComm_t> communicators) {
   std::erase(communicators, nullptr);
   if (communicators.empty()) return;
@@ -63,8 +64,8 @@ class NcclTransport final : public Transport {
  public:
   // Binds to the calling thread's current GPU.
   NcclTransport(Job& job, const Group& group) : cancellation_(job.cancellation()) {
-    // Several communicators are in flight at once. With this, NCCL keeps the order in which the
-    // host launched their kernels, which is the same on all ranks.
+    // Several communicators are in flight at once. This setting makes NCCL keep the order in which
+    // the host launched their kernels, which is the same on all ranks.
     ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
     // A job on one host must not listen to the network.
     if (job.is_on_one_host()) ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
@@ -81,16 +82,16 @@ class NcclTransport final : public Transport {
     if (communicator_ != nullptr) (void)ncclCommDestroy(communicator_);
   }
 
-  void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
+  void all_gather(const at::Tensor& unsharded, const at::Tensor& part) override {
     enqueue("ncclAllGather", [&](ncclComm_t communicator) {
-      return ncclAllGather(part.data_ptr(), whole.data_ptr(), part.numel(), nccl_type(part),
+      return ncclAllGather(part.data_ptr(), unsharded.data_ptr(), part.numel(), nccl_type(part),
                            communicator, current_cuda_stream());
     });
   }
 
-  void reduce_scatter(const at::Tensor& part, const at::Tensor& whole) override {
+  void reduce_scatter(const at::Tensor& part, const at::Tensor& unsharded) override {
     enqueue("ncclReduceScatter", [&](ncclComm_t communicator) {
-      return ncclReduceScatter(whole.data_ptr(), part.data_ptr(), part.numel(), nccl_type(part),
+      return ncclReduceScatter(unsharded.data_ptr(), part.data_ptr(), part.numel(), nccl_type(part),
                                ncclSum, communicator, current_cuda_stream());
     });
   }
@@ -127,7 +128,7 @@ class NcclTransport final : public Transport {
     if (state != ncclInProgress) check(state, "a NCCL collective");
   }
 
-  // For an abort. Null from the second time on.
+  // Gives up the communicator, so that the caller can abort it. Later calls return null.
   ncclComm_t release() {
     // A call that holds the lock this long is stuck inside NCCL, and only the abort can end it.
     const std::unique_lock lock(mutex_, 1s);
@@ -138,13 +139,13 @@ class NcclTransport final : public Transport {
   template <class Call>
   void enqueue(const char* name, const Call& call) {
     const std::scoped_lock lock(mutex_);
-    cancellation_->check();  // always set before an abort
+    cancellation_->check();  // the job is always cancelled before an abort
     check(call(communicator_), name);
   }
 
   std::shared_ptr<Cancellation> cancellation_;
   int exceptions_in_flight_ = std::uncaught_exceptions();
-  // Held while NCCL is called, so that an abort does not free it in use.
+  // Held while NCCL is called, so that an abort does not free a communicator that is in use.
   std::recursive_timed_mutex mutex_;
   std::atomic<ncclComm_t> communicator_ = nullptr;
 };

@@ -1,6 +1,6 @@
-// Collectives for CPU ranks on one host. Data moves a round at a time: each rank writes its own
-// mailbox, all meet, and each reads what it needs. Every rank has two mailboxes and alternates, so
-// one meeting a round is enough.
+// Collectives for CPU ranks on one host. Data moves in rounds: each rank writes its own mailbox,
+// all ranks meet at a barrier, and each reads what it needs. Every rank alternates between two
+// mailboxes, so one barrier a round is enough.
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
@@ -18,12 +18,13 @@
 namespace zerotrain {
 namespace {
 
-// Small enough to stay in the last-level cache, large enough that meetings are rare.
+// A mailbox is small enough to stay in the last-level cache, and large enough that barriers are
+// rare.
 constexpr int64_t kMailboxBytes = int64_t{1} << 20;
 constexpr int64_t kHeaderBytes = 4096;
 
-// Faster than memcpy here: the lines of one side are in another core's cache, and asking for them
-// early hides the wait.
+// This is faster than memcpy here: the source's or the target's cache lines are in another core's
+// cache, and prefetching them hides the wait.
 void copy_bytes(std::byte* target, const std::byte* source, int64_t bytes) {
   constexpr int64_t kLine = 64;
   constexpr int64_t kAhead = 2048;
@@ -36,8 +37,9 @@ void copy_bytes(std::byte* target, const std::byte* source, int64_t bytes) {
   std::memcpy(target + done, source + done, bytes - done);
 }
 
-// An anonymous file, which the others open through its creator's /proc entry. It has no name that
-// could outlive the job, only this user can reach it, and /dev/shm's size does not limit it.
+// The area is an anonymous file, which the other ranks open through its creator's /proc entry. It
+// has no name that could outlive the job, only this user can reach it, and /dev/shm's size does not
+// limit it.
 std::shared_ptr<std::byte> map_shared_area(Job& job, const Group& group, int64_t bytes) {
   Descriptor file;
   if (group.index == 0) {
@@ -53,7 +55,7 @@ std::shared_ptr<std::byte> map_shared_area(Job& job, const Group& group, int64_t
                    ? ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0)
                    : MAP_FAILED;
   if (area == MAP_FAILED) {
-    // Its creator may have died.
+    // The rank that created the file may have died.
     throw PeerError("cannot map shared memory {}: {}. Try --backend gloo", path,
                     system_error_text());
   }
@@ -71,7 +73,7 @@ class SharedMemoryTransport final : public Transport {
         cancellation_(job.cancellation()),
         area_(map_shared_area(job, group, kHeaderBytes + int64_t{2} * size_ * sizeof(Mailbox))) {}
 
-  void all_gather(const at::Tensor& whole, const at::Tensor& part) override {
+  void all_gather(const at::Tensor& unsharded, const at::Tensor& part) override {
     const auto bytes = static_cast<int64_t>(part.nbytes());
     for (int64_t done = 0; done < bytes; done += kMailboxBytes) {
       const int64_t count = std::min(bytes - done, kMailboxBytes);
@@ -79,15 +81,15 @@ class SharedMemoryTransport final : public Transport {
       copy_bytes(outbox(), own, count);
       meet('g', bytes);
       for (int from = 0; from < size_; ++from) {
-        std::byte* target = bytes_of(whole) + from * bytes + done;
+        std::byte* target = bytes_of(unsharded) + from * bytes + done;
         if (target != own) copy_bytes(target, inbox(from), count);
       }
     }
   }
 
-  void reduce_scatter(const at::Tensor& part, const at::Tensor& whole) override {
+  void reduce_scatter(const at::Tensor& part, const at::Tensor& unsharded) override {
     const auto bytes = static_cast<int64_t>(part.nbytes());
-    reduce_parts(bytes_of(part), bytes_of(whole), bytes, dtype_of(whole));
+    reduce_parts(bytes_of(part), bytes_of(unsharded), bytes, dtype_of(unsharded));
   }
 
   // Every rank sums everything, in the same order, so all get the same bits.

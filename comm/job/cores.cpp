@@ -43,7 +43,7 @@ CoreShare share_of_cores(Job& job) {
   const int64_t index = std::count(all.begin(), all.begin() + job.rank(), own);
   const int64_t each = std::ssize(cores) / sharers;
   if (each == 0) return {{cores[index % cores.size()]}};
-  // Equal shares, since a step takes as long as its slowest rank.
+  // All ranks get equally many cores, since a step takes as long as its slowest rank.
   return {{cores.begin() + index * each, cores.begin() + (index + 1) * each}, /*exclusive=*/true};
 }
 

@@ -9,17 +9,17 @@ namespace zerotrain {
 
 struct CoreShare {
   std::vector<int> cores;  // at least one
-  bool exclusive = false;  // there are enough for each rank to have its own
+  bool exclusive = false;  // there are enough cores for each rank to have its own
 };
 
-// Those that the calling thread may run on, socket by socket and core by core.
+// The cores that the calling thread may run on, sorted by socket and then by physical core.
 std::vector<int> usable_cores();
 
 // Ranks that may run on the same cores divide them, and a core's hardware threads stay together. A
 // rank that its launcher has bound already keeps what it was given. Collective.
 CoreShare share_of_cores(Job& job);
 
-// Binds the calling thread, and the threads that it starts from now on.
+// Binds the calling thread to `cores`, along with any thread that it starts later.
 void bind_to(const std::vector<int>& cores);
 
 }  // namespace zerotrain

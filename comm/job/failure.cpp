@@ -12,7 +12,7 @@ bool is_one_of(const std::exception& error) {
   return ((dynamic_cast<const Kinds*>(&error) != nullptr) || ...);
 }
 
-// A digit for each of the other two, and then the message.
+// The text has a digit for the exit status, a digit for `lasting`, and then the message.
 Failure decode(const std::string& text) {
   return {text.at(0) - '0', text.substr(2), text.at(1) == '1'};
 }

@@ -12,8 +12,8 @@ struct Failure {
 
   static Failure from(const std::exception& error);
 
-  // Stores `failure` as the job's cause of death unless there is one, and returns the one that
-  // stands.
+  // Stores `failure` as the job's cause of failure, unless one is stored already. Returns the
+  // stored cause.
   static Failure post(const Store& store, const Failure& failure);
   static std::optional<Failure> posted(const Store& store);
 };

@@ -54,7 +54,8 @@ std::optional<Failure> Heartbeats::judge(const std::vector<Beat>& beats, double 
     progress |= watched.beat.progress != before.progress;
   }
   stall_ = progress || std::ranges::none_of(ranks_, &Watched::is_waiting) ? 0 : stall_ + seconds;
-  // A second lets its last beat arrive, and a launcher speak that knows the signal.
+  // Waiting a second lets a dead rank's last heartbeat arrive, and lets its launcher, which knows
+  // the signal, report first.
   if (std::optional<Failure> dead = find_dead(1)) return dead;
   if (std::optional<Failure> silent = find_silent_host()) return silent;
   return stall_ > limits_.progress ? std::optional(describe_stall()) : std::nullopt;
@@ -74,7 +75,8 @@ std::optional<Failure> Heartbeats::find_dead(double silent_for) const {
   return std::nullopt;
 }
 
-// While one rank of a host is heard, it vouches for the others' processes.
+// A host is silent only if all its ranks are, since a living rank watches its neighbours'
+// processes.
 std::optional<Failure> Heartbeats::find_silent_host() const {
   std::map<std::string, std::vector<int>> machines;
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
@@ -99,7 +101,8 @@ std::optional<Failure> Heartbeats::find_silent_host() const {
 
 Failure Heartbeats::describe_stall() const {
   const std::string waited = formatted("for {} (--timeout)", human_seconds(limits_.progress));
-  // One that is silent comes before one that is only busy, which may be so because of it.
+  // A silent rank is suspected before a busy one, since the silent rank may be what holds the busy
+  // one up.
   const auto suspicion = [](const Watched& one) {
     return one.silence > 1 ? 2 : one.is_waiting() ? 0 : 1;
   };

@@ -1,4 +1,4 @@
-// Tells a slow rank from a stuck one and a dead one, by what each says of itself twice a second.
+// Tells slow, stuck and dead ranks apart, by the heartbeat that each rank sends twice a second.
 #pragma once
 
 #include "comm/job/failure.h"
@@ -8,8 +8,8 @@ namespace zerotrain {
 
 struct Beat {
   uint64_t count = 0;     // 0 once the rank has left
-  uint64_t progress = 0;  // grows whenever it gets further
-  uint64_t polls = 0;     // grows while it waits for others
+  uint64_t progress = 0;  // grows whenever the rank makes progress
+  uint64_t polls = 0;     // grows while the rank waits for others
   std::string phase;      // such as "in step 12"
 
   void publish(const Store& store, int rank) const;
@@ -17,15 +17,16 @@ struct Beat {
   static std::vector<Beat> of_all(const Store& store, int ranks);
 };
 
-// One rank's view of all of them. Time passes only through `judge`, so a rank that was stopped
-// itself does not blame the others.
+// One rank's view of all ranks' heartbeats. Time passes only through `judge`, so a rank that was
+// itself stopped does not blame the others.
 class Heartbeats {
  public:
   Heartbeats(std::vector<Peer> peers, int rank, const TimeLimits& limits);
 
-  // With the beats as they are `seconds` after the last call.
+  // Takes the heartbeats as they are `seconds` after the last call, and returns any failure that
+  // they show.
   std::optional<Failure> judge(const std::vector<Beat>& beats, double seconds);
-  // A rank of this machine whose process has ended before it left the job.
+  // Looks for a rank on this machine whose process ended before it left the job.
   std::optional<Failure> find_dead(double silent_for = 0) const;
 
  private:

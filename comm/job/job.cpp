@@ -16,12 +16,12 @@ using namespace std::chrono_literals;
 constexpr auto kWatchdogPeriod = 100ms;
 constexpr int kPeriodsABeat = 5;
 constexpr auto kTimeToUnwind = 2500ms;
-// In seconds. How long a rank that only saw a symptom waits for the rank that knows the cause.
+// How many seconds a rank that only saw a symptom waits for the rank that knows the cause.
 constexpr double kTimeToLearnCause = 3;
 constexpr double kTimeForRanksToLeave = 2;  // after a failure
 constexpr double kTimeForRanksToFinish = 60;
 
-// False if it is stopped meanwhile.
+// Returns false if the thread is asked to stop meanwhile.
 bool sleep_unless_stopped(const std::stop_token& stop, std::chrono::milliseconds time) {
   std::mutex never_contended;
   std::unique_lock lock(never_contended);
@@ -39,11 +39,12 @@ Job::Job(Membership membership, std::optional<Store> store, Abandoned abandoned)
   if (meets_at_address)
     store = serves_ ? Store::serve(membership_.master, membership_.limits)
                     : Store::connect(membership_.master, membership_.limits);
-  // Our own launcher has a seat for all of its ranks.
+  // Our own launcher registers once for all of its ranks.
   if (meets_at_address && !membership_.own_launcher) {
     if (membership_.launcher_serves_store) lasting_store_ = store->scoped(membership_.attempt);
-    const Seat seat{"rank", rank(), size(), membership_.job_name};
-    store = store->scoped(take_seat(lasting_store_.value_or(*store), seat, membership_.limits));
+    const MemberInfo member{"rank", rank(), size(), membership_.job_name};
+    store =
+        store->scoped(register_member(lasting_store_.value_or(*store), member, membership_.limits));
   }
   shared_store_ = store->scoped(membership_.attempt);
   try {
@@ -51,14 +52,14 @@ Job::Job(Membership membership, std::optional<Store> store, Abandoned abandoned)
   } catch (const std::exception& error) {
     const Failure failure = settle(Failure::from(error));
     const bool reports = claim_report();
-    if (serves_) std::this_thread::sleep_for(3 * kWatchdogPeriod);  // for the others to read it
+    if (serves_) std::this_thread::sleep_for(3 * kWatchdogPeriod);  // other ranks must read it
     if (!reports) throw PeerError("{}", failure.message);
     if (failure.exit_status == 2) throw InputError("{}", failure.message);
     throw Error("{}", failure.message);
   }
   watchdog_ = std::jthread([this](const std::stop_token& stop) { watchdog(stop); });
-  // The other hosts should hear why these ranks end, so from now on the watchdog sees to that. This
-  // signal only wakes a rank that is stopped.
+  // If the launcher dies, the other hosts should hear why its ranks end, so from here on the
+  // watchdog ends them. The parent-death signal then only wakes a rank that is stopped.
   if (membership_.own_launcher && !is_on_one_host() && abandoned_)
     ::prctl(PR_SET_PDEATHSIG, SIGCONT);
 }
@@ -92,7 +93,8 @@ Job::~Job() {
   }
 }
 
-// With no store, a host's first living rank reports. If it went at once, the next would report too.
+// Once the store is gone, a host's first living rank reports the failure. If that rank exited at
+// once, the next one would report it too.
 void Job::outlast_neighbours() {
   if (const std::scoped_lock lock(mutex_); !first_failure_ || !first_alive_here_) return;
   const auto is_gone = [&](int other) { return other == rank() || peers_[other].is_dead(); };
@@ -103,7 +105,7 @@ void Job::outlast_neighbours() {
 void Job::leave() {
   beat(/*leaving=*/true);
   store().add("left", 1);
-  if (lasting_store_) give_up_seat(*lasting_store_, rank());
+  if (lasting_store_) unregister_member(*lasting_store_, rank());
   if (!serves_) return;
   const auto all_gone = [&] { return store().add("left", 0) == size(); };
   poll_until(all_gone, cancellation_->cancelled() ? kTimeForRanksToLeave : kTimeForRanksToFinish);
@@ -135,7 +137,7 @@ std::vector<std::string> Job::exchange(std::string_view channel, int64_t round,
       return found.has_value();
     });
   }
-  // Everyone has entered this round, so has finished reading the one before.
+  // Every rank has entered this round, and so has finished reading the previous one.
   if (round > 0) store().erase(key(round - 1, rank()));
   cancellation_->advance();
   return values;
@@ -189,7 +191,8 @@ std::vector<std::shared_ptr<Transport>> Job::live_transports() {
 
 void Job::cancel(const std::string& reason) {
   const std::scoped_lock lock(cancel_mutex_);
-  // Held first, or a thread that unwinds would destroy, and so abort, one of them alone.
+  // Hold the transports before cancelling. Otherwise a thread that unwinds could destroy one, and
+  // so abort it apart from the others.
   const std::vector<std::shared_ptr<Transport>> transports = live_transports();
   cancellation_->cancel(reason);
   abort_nccl(transports);
@@ -257,7 +260,8 @@ Failure Job::settle(Failure failure) {
 Failure Job::fail(const std::exception& error) {
   Failure failure = Failure::from(error);
   if (size() == 1) return settle(failure);
-  // Bad input and too little memory are matters of the whole job, unless hosts may differ.
+  // The message names the rank, unless the failure concerns the whole job. Bad input and too little
+  // memory do if rank 0's host has them; on another host they may be that host's alone.
   if (!failure.lasting || (failure.exit_status != 1 && neighbours_.front() != 0)) {
     failure.message = formatted("rank {}{}: {}", rank(),
                                 is_on_one_host() ? "" : " on " + host_of(rank()), failure.message);

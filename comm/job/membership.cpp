@@ -18,8 +18,8 @@ struct Convention {
   const char* job;  // equal in all ranks of a job, and in no others
 };
 
-// The innermost first: torchrun may run under srun. A batch script has SLURM_PROCID too, but no
-// step.
+// The innermost launcher comes first, since torchrun may run under srun. A batch script has
+// SLURM_PROCID too, but no step.
 constexpr auto kConventions = std::to_array<Convention>({
     {"another launcher", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", ""},
     {"mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -36,7 +36,7 @@ std::optional<int> environment_number(const char* name) {
   return text ? parse_count(*text) : std::nullopt;
 }
 
-// "gpu07" of "gpu[07-09,12],login".
+// Returns "gpu07" for the Slurm host list "gpu[07-09,12],login".
 std::string first_host_of(std::string_view list) {
   std::string host;
   for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
@@ -70,7 +70,7 @@ Address master_of(const Membership& member, Address master) {
                       .value_or(first_host_of(environment("SLURM_STEP_NODELIST").value_or("")));
   if (master.port == 0) master.port = environment_number("MASTER_PORT").value_or(0);
   if (master.port == 0) {
-    // Below the ports that the system hands out by itself.
+    // A port derived from the job's name stays below the system's ephemeral ports.
     master.port =
         member.job_name.empty()
             ? kDefaultMasterPort

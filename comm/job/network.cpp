@@ -50,8 +50,9 @@ std::string numeric_host(const sockaddr* address, socklen_t size) {
   return host.data();
 }
 
-// Many systems resolve their own name to loopback, and the other hosts to something else. Then it
-// stands for one of this host's addresses on a network.
+// The addresses that a name may stand for. Many hosts resolve their own name to loopback, while
+// other hosts resolve it to something else. Such a name stands for one of this host's network
+// addresses.
 std::vector<std::string> meanings_of(const Address& address) {
   const Resolved found = resolve(address);
   for (const addrinfo* each = found.get(); each != nullptr; each = each->ai_next) {
@@ -76,7 +77,7 @@ Address as_others_see(const Address& address) {
   try {
     const std::vector<std::string> hosts = meanings_of(address);
     return hosts.size() == 1 ? Address{hosts[0], address.port} : address;
-  } catch (const InputError&) {  // its name may still be on its way to the name server
+  } catch (const InputError&) {  // the name server may not know the name yet
     return address;
   }
 }
@@ -90,14 +91,15 @@ std::string host_name() {
 Descriptor listen_on(Address& address) {
   if (!is_own(address)) {
     throw InputError(
-        "the master address {} is not one of {}, which has rank 0. Give an address of that host",
+        "the master address {} does not belong to {}, which has rank 0. Give an address of that "
+        "host",
         address.host, host_name());
   }
   const std::vector<std::string> hosts = meanings_of(address);
   if (hosts.size() > 1) {
     throw InputError(
-        "the master address {} means loopback on this host, which has several networks. Give all "
-        "hosts the --master-addr that they reach it by: {}",
+        "the master address {} resolves to loopback on this host, which has several networks. Give "
+        "all hosts the --master-addr at which they reach this host: {}",
         address.host, alternatives(hosts));
   }
   address.host = hosts[0];
@@ -124,7 +126,7 @@ std::optional<std::string> own_address_towards(const Address& peer) {
   return own.is_loopback() ? std::nullopt : std::optional(own.host);
 }
 
-// A socket in the abstract namespace, which never listens.
+// The name is held by a socket in the abstract namespace, which never listens.
 Descriptor claim_name(const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX};
   name.copy(&address.sun_path[1], sizeof address.sun_path - 1);

@@ -5,8 +5,8 @@
 
 namespace zerotrain {
 
-// Passes everything on, and tells the job of a long task's progress, so that the ranks that wait
-// for it do not give up.
+// Forwards to another log, and tells the job of a long task's progress, so that the ranks that wait
+// for the task do not time out.
 class ProgressLog final : public Log {
  public:
   ProgressLog(Log& log, const Job& job) : log_(log), job_(job) {}

@@ -10,7 +10,7 @@
 namespace zerotrain {
 namespace {
 
-// The letter that ps shows, or 'X' if there is no such process.
+// The process state as the letter that ps shows, or 'X' if there is no such process.
 char state_of(int process) {
   std::string line;
   std::getline(std::ifstream(formatted("/proc/{}/stat", process)), line);

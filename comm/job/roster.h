@@ -1,4 +1,4 @@
-// Who has arrived in a job.
+// The rendezvous of a job's ranks.
 #pragma once
 
 #include "comm/job/membership.h"
@@ -12,7 +12,7 @@ struct Peer {
 
   static Peer self();
 
-  // These hold only for a process on this machine.
+  // `is_dead` and `is_stopped` are valid only for a process on this machine.
   bool is_dead() const;
   bool is_stopped() const;
 };

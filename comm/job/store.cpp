@@ -42,11 +42,11 @@ void serve_requests(const std::stop_token& stop, const std::shared_ptr<Requests>
 
 }  // namespace
 
-// LibTorch's calls block for as long as a cut link stays cut. So they run on a thread that can be
-// left behind, and must capture by value.
+// LibTorch's calls block for as long as the network is down. So requests run on a thread that can
+// be abandoned, and must capture by value.
 class Store::Connection {
  public:
-  // On loopback, a server that dies closes the connection, so one that is silent is only slow.
+  // On loopback, a server that dies closes the connection, so a silent server is only slow.
   Connection(Address address, const TimeLimits& limits)
       : address_(std::move(address)),
         patience_(address_.host.empty() || address_.is_loopback() ? limits.progress
@@ -69,7 +69,8 @@ class Store::Connection {
       requests_->queue.emplace_back([task](Native& store) { (*task)(store); });
     }
     requests_->wake.notify_one();
-    // Counted in turns, so that the time for which this process was stopped does not count.
+    // The timeout counts waits and not clock time, so time in which this process was stopped is
+    // left out.
     for (int turns = 0; !silent_ && result.wait_for(100ms) != std::future_status::ready;) {
       if (++turns > 10 * patience.value_or(patience_)) silent_ = true;
     }
@@ -100,7 +101,7 @@ class Store::Connection {
   std::jthread worker_{serve_requests, requests_};
 };
 
-// In short tries, since LibTorch's own pauses grow to a minute.
+// Connects in short attempts, since the pauses between LibTorch's own retries grow to a minute.
 Store Store::connect(const Address& given, const TimeLimits& limits,
                      const std::function<void()>& poll) {
   const Address address = as_others_see(given);
@@ -143,7 +144,7 @@ Store Store::serve(const Address& address, const TimeLimits& limits) {
   return {connection, kPrefix};
 }
 
-// A clone, since the program may block on its own.
+// Uses a clone of the store, since the calling program may block on the original.
 Store Store::adopt(const Native& store, const TimeLimits& limits) {
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
   const Native plain = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;

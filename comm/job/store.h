@@ -18,7 +18,7 @@ class Store;
 
 namespace zerotrain {
 
-// In seconds.
+// Time limits, in seconds.
 struct TimeLimits {
   double arrival = 600;   // for all ranks to meet
   double progress = 600;  // for ranks to wait while none of them gets any further
@@ -29,7 +29,7 @@ struct TimeLimits {
 // server is gone or silent. Safe from several threads.
 class Store {
  public:
-  // Waits for the server to come up, and calls `poll` meanwhile. Throws Error if it does not.
+  // Waits for the server to come up, and calls `poll` meanwhile. Throws Error on a timeout.
   static Store connect(
       const Address& given, const TimeLimits& limits = {},
       const std::function<void()>& poll = [] {});
@@ -39,20 +39,20 @@ class Store {
 
   // The same connection, with keys that no other scope sees.
   Store scoped(const std::string& scope) const { return {connection_, prefix_ + scope + "/"}; }
-  // With no host, for a store that is not reached over TCP.
+  // The server's address. Its host is empty for a store that is not reached over TCP.
   const Address& address() const;
 
   void set(const std::string& key, const std::string& value) const;
   // Returns the value that the key ends up with.
   std::string set_if_absent(const std::string& key, const std::string& value) const;
   std::optional<std::string> find(const std::string& key) const;
-  // In one request. All must be there.
+  // Gets the values in one request. All the keys must exist.
   std::vector<std::string> get_all(std::vector<std::string> keys) const;
   // Returns the counter's new value.
   int64_t add(const std::string& key, int64_t amount) const;
   void erase(const std::string& key) const;
 
-  // For LibTorch's own rendezvous, which blocks, and so gets a connection of its own.
+  // The store for LibTorch's own rendezvous, which blocks, and so gets a connection of its own.
   c10::intrusive_ptr<c10d::Store> native() const;
 
  private:
@@ -64,7 +64,7 @@ class Store {
   std::string prefix_;
 };
 
-// Polls quickly at first, since ranks mostly arrive together. False if the time runs out.
+// Polls quickly at first, since ranks mostly arrive together. Returns false if the time runs out.
 bool poll_until(const std::function<bool()>& condition, double seconds = 1e9);
 
 }  // namespace zerotrain

@@ -1,4 +1,4 @@
-// One contract for every backend.
+// Every communication backend must pass the same tests.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -28,7 +28,7 @@ at::Tensor sum_over_ranks(int ranks, int64_t count, DType dtype) {
 // With a GPU, each rank is a process that scripts/gpu-check starts, and the backend is NCCL.
 class CommunicatorTest : public testing::TestWithParam<std::pair<Backend, int>> {
  protected:
-  // The largest count takes shared memory several rounds.
+  // The largest count takes the shared-memory transport several rounds.
   static void for_each_case(
       const std::function<void(Communicator&, at::Device, int64_t, DType)>& check) {
     const auto body = [&](Job& job) {
@@ -60,13 +60,13 @@ TEST_P(CommunicatorTest, AllGather) {
     for (int rank = 0; rank < group.size(); ++rank)
       parts.push_back(values_of_rank(rank, count, dtype));
     for (const bool in_place : {false, true}) {
-      const Buffer whole((at::cat(parts) * 0 - 1).to(device));
-      const Buffer part = in_place
-                              ? whole.slice(even_share(whole.size(), group.size(), group.rank()))
-                              : Buffer(parts[0].to(device).clone());
+      const Buffer unsharded((at::cat(parts) * 0 - 1).to(device));
+      const Buffer part =
+          in_place ? unsharded.slice(even_share(unsharded.size(), group.size(), group.rank()))
+                   : Buffer(parts[0].to(device).clone());
       part.tensor().copy_(parts[group.rank()]);
-      group.all_gather(whole, part);
-      EXPECT_TRUE(holds(whole, at::cat(parts))) << count << name_of(dtype);
+      group.all_gather(unsharded, part);
+      EXPECT_TRUE(holds(unsharded, at::cat(parts))) << count << name_of(dtype);
     }
   });
 }
@@ -75,11 +75,12 @@ TEST_P(CommunicatorTest, ReduceScatter) {
   for_each_case([](Communicator& group, at::Device device, int64_t count, DType dtype) {
     const Range own = Range{0, count}.shifted(group.rank() * count);
     for (const bool in_place : {false, true}) {
-      const Buffer whole(values_of_rank(group.rank(), count * group.size(), dtype).to(device));
-      const Buffer part = in_place ? whole.slice(own) : Buffer(whole.tensor().new_ones({count}));
-      group.reduce_scatter(part, whole);
+      const Buffer unsharded(values_of_rank(group.rank(), count * group.size(), dtype).to(device));
+      const Buffer part =
+          in_place ? unsharded.slice(own) : Buffer(unsharded.tensor().new_ones({count}));
+      group.reduce_scatter(part, unsharded);
       EXPECT_TRUE(holds(
-          part, sum_over_ranks(group.size(), whole.size(), dtype).slice(0, own.begin, own.end)))
+          part, sum_over_ranks(group.size(), unsharded.size(), dtype).slice(0, own.begin, own.end)))
           << count << name_of(dtype);
     }
   });
@@ -134,7 +135,7 @@ TEST(Mesh, GroupsAreRowsAndColumnsOfTheGrid) {
   });
 }
 
-TEST(Job, AFailureEndsTheCollectiveThatOthersWaitInAndBecomesTheirs) {
+TEST(Job, OneRanksFailureEndsTheCollectiveAndIsReportedByAll) {
   for (const Backend backend : {Backend::kSharedMemory, Backend::kGloo}) {
     const auto failures = try_on_ranks(3, [&](Job& job) {
       const std::unique_ptr<Device> device = make_cpu_device();
@@ -147,7 +148,7 @@ TEST(Job, AFailureEndsTheCollectiveThatOthersWaitInAndBecomesTheirs) {
   }
 }
 
-TEST(Job, RanksThatKeepMeetingAreNotStuckHoweverLongTheyWaitInAll) {
+TEST(Job, RanksThatKeepCompletingCollectivesNeverTimeOut) {
   for (const Backend backend : {Backend::kSharedMemory, Backend::kGloo}) {
     const auto take_turns = [&](Job& job) {
       const std::unique_ptr<Device> device = make_cpu_device();

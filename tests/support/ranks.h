@@ -1,4 +1,4 @@
-// Several ranks as threads of the test's process, which also shows that an engine keeps no
+// Runs several ranks as threads of the test's process, which also shows that an engine keeps no
 // process-wide state.
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace zerotrain::test {
 
-// Set by scripts/gpu-check.
+// scripts/gpu-check sets this variable.
 inline bool on_gpu() { return environment("ZEROTRAIN_TEST_DEVICE") == "cuda"; }
 
 // Returns how each rank failed, if it did.

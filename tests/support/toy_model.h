@@ -1,4 +1,4 @@
-// A model of blocks that is no language model: a regression network with a tied, a frozen, an
+// A model of blocks that is not a language model: a regression network with a tied, a frozen, an
 // unused and a sometimes-used parameter, and a value that skips a block.
 #pragma once
 
