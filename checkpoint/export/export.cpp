@@ -5,7 +5,8 @@
 namespace zerotrain {
 namespace {
 
-// In the model's order, but within a shard the widest types first, so that all stay aligned.
+// Assigns the tensors to files in the model's order. Within a file the widest types come first, so
+// that all tensors stay aligned.
 std::vector<std::vector<TensorEntry>> divide(const ModelDescription& model, int64_t shard_bytes) {
   std::vector<std::vector<TensorEntry>> shards;
   int64_t filled = 0;
@@ -18,7 +19,7 @@ std::vector<std::vector<TensorEntry>> divide(const ModelDescription& model, int6
     filled += tensor.bytes();
   };
   for (const ExportedTensor& tensor : model.tensors) std::ranges::for_each(tensor.entries(), add);
-  for (const PassThroughTensor& tensor : model.carried) add(tensor.entry());
+  for (const PassThroughTensor& tensor : model.pass_through) add(tensor.entry());
   for (std::vector<TensorEntry>& shard : shards) {
     std::ranges::stable_sort(shard, std::greater(), [](const TensorEntry& tensor) {
       return tensor.bytes() / std::max<int64_t>(element_count(tensor.shape), 1);
@@ -104,9 +105,9 @@ TensorStore ModelWriter::open() {
 
 void ModelWriter::write_pass_through(int part, int parts,
                                      const std::function<void()>& progress) const {
-  for (size_t i = part; i < model_.carried.size(); i += parts) {
-    auto place = places_.at(model_.carried[i].entry().name);
-    model_.carried[i].copy_to([&](const void* data, int64_t bytes) {
+  for (size_t i = part; i < model_.pass_through.size(); i += parts) {
+    auto place = places_.at(model_.pass_through[i].entry().name);
+    model_.pass_through[i].copy_to([&](const void* data, int64_t bytes) {
       place.first->write_at(std::exchange(place.second, place.second + bytes), data, bytes);
       progress();
     });
@@ -126,14 +127,14 @@ void ModelWriter::publish() const { folder_.install(partial_); }
 
 void copy_tensor(const ExportedTensor& tensor, const SliceSource& source, const TensorStore& target,
                  int part, int parts) {
-  constexpr int64_t kPieceElements = int64_t{1} << 19;
+  constexpr int64_t kChunkElements = int64_t{1} << 19;
   const Slice whole = Slice::whole(tensor.name, tensor.shape);
   const Range own = even_share(whole.size(), parts, part);
-  std::vector<std::byte> bytes(std::min(own.size(), kPieceElements) * size_of(tensor.dtype));
-  for (int64_t begin = own.begin; begin < own.end; begin += kPieceElements) {
-    const Slice piece = whole.subslice({begin, std::min(begin + kPieceElements, own.end)});
-    source(piece, tensor.dtype, bytes.data());
-    target.write(piece, tensor.dtype, bytes.data());
+  std::vector<std::byte> bytes(std::min(own.size(), kChunkElements) * size_of(tensor.dtype));
+  for (int64_t begin = own.begin; begin < own.end; begin += kChunkElements) {
+    const Slice chunk = whole.subslice({begin, std::min(begin + kChunkElements, own.end)});
+    source(chunk, tensor.dtype, bytes.data());
+    target.write(chunk, tensor.dtype, bytes.data());
   }
 }
 

@@ -23,7 +23,7 @@ at::Tensor read_fp32(const SliceSource& source, const Slice& slice) {
   return values;
 }
 
-// What an adapter has for one tensor of the base. Those that it lacks are null.
+// An adapter's tensors for one tensor of the base. Those that the adapter lacks are null.
 struct Changes {
   Changes(const Adapter& adapter, const std::string& tensor)
       : module(tensor.substr(0, tensor.rfind(".weight"))),
@@ -56,7 +56,7 @@ void change_rows(const at::Tensor& weight, Range rows, const Shape& shape, const
     }
     return;
   }
-  // A plain matrix is like one expert's.
+  // An ordinary matrix is treated as the tensor of a single expert.
   const int64_t experts = shape.size() == 3 ? shape[0] : 1;
   const int64_t height = shape[shape.size() - 2];
   const at::Tensor downs = matrix(changes.down).unflatten(0, {experts, -1});
@@ -84,7 +84,7 @@ SliceSource base_of(const StoredModel& model) {
 
 // Whether the tensors that are not frozen keep the adapter's change in the types that they have.
 bool keeps_change(const ModelDescription& description, const StoredModel& model) {
-  constexpr int64_t kPiece = int64_t{1} << 19;
+  constexpr int64_t kChunk = int64_t{1} << 19;
   const auto squared = [](const at::Tensor& x) { return x.square().sum().item<double>(); };
   const SliceSource base = base_of(model);
   const SliceSource merged = merged_weights(model);
@@ -94,12 +94,12 @@ bool keeps_change(const ModelDescription& description, const StoredModel& model)
   for (const ExportedTensor& tensor : description.tensors) {
     if (tensor.frozen) continue;
     const Slice whole = Slice::whole(tensor.name, tensor.shape);
-    for (int64_t first = 0; first < whole.size(); first += kPiece) {
-      const Slice piece = whole.subslice({first, std::min(first + kPiece, whole.size())});
-      const at::Tensor exact = read_fp32(merged, piece);
-      const at::Tensor rounded = at::empty({piece.size()}, scalar_type(tensor.dtype));
-      convert_weights(piece, exact.data_ptr(), DType::kFp32, rounded.data_ptr(), tensor.dtype);
-      change += squared(exact - read_fp32(base, piece));
+    for (int64_t first = 0; first < whole.size(); first += kChunk) {
+      const Slice chunk = whole.subslice({first, std::min(first + kChunk, whole.size())});
+      const at::Tensor exact = read_fp32(merged, chunk);
+      const at::Tensor rounded = at::empty({chunk.size()}, scalar_type(tensor.dtype));
+      convert_weights(chunk, exact.data_ptr(), DType::kFp32, rounded.data_ptr(), tensor.dtype);
+      change += squared(exact - read_fp32(base, chunk));
       error += squared(exact - rounded);
     }
     count += whole.size();
@@ -116,15 +116,15 @@ SliceSource merged_weights(const StoredModel& model) {
     const Changes changes(adapter, slice.tensor);
     if (!changes.any()) return base(slice, dtype, target);
     if (changes.whole != nullptr) return adapter.store.read(slice, dtype, target);
-    const int64_t width = slice.shape.back();
-    const Range rows{slice.range.begin / width, ceil_div(slice.range.end, width)};
+    const int64_t columns = slice.shape.back();
+    const Range rows{slice.range.begin / columns, ceil_div(slice.range.end, columns)};
     const at::Tensor weight =
-        read_fp32(base, Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(width)))
-            .view({rows.size(), width});
+        read_fp32(base, Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(columns)))
+            .view({rows.size(), columns});
     change_rows(weight, rows, slice.shape, changes, adapter,
                 is_of_experts(slice.tensor) ? architecture.expert_tensors().value().layout
                                             : architecture.weight_layout);
-    convert_weights(slice, weight.data_ptr<float>() + slice.range.begin % width, DType::kFp32,
+    convert_weights(slice, weight.data_ptr<float>() + slice.range.begin % columns, DType::kFp32,
                     target, dtype);
   };
 }
@@ -135,8 +135,8 @@ void choose_merged_precision(ModelDescription& merged, const StoredModel& model,
   if (keeps_change(merged, model)) return;
   merged.keep_precision(DType::kFp32);
   log.note(
-      "the adapter adds too little for 16 bits to keep, so the weights that it changes are "
-      "stored in fp32, and the model loads in that. --dtype overrides this");
+      "the adapter's change is too small to survive rounding to 16 bits, so the weights that it "
+      "changes are stored in fp32, and the model loads in fp32. --dtype overrides this");
 }
 
 }  // namespace zerotrain

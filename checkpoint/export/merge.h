@@ -5,12 +5,14 @@
 
 namespace zerotrain {
 
-// The base's weights with the adapter in them, for slices of whole tensors. If it was trained on
-// an NF4 base, those have their NF4 values. It reads from `model`, which must have both.
+// Returns the base's weights with the adapter merged in, for slices of unsharded tensors. If the
+// adapter was trained on an NF4 base, the base's weights have their NF4 values. The source reads
+// from `model`, which must have both weights and an adapter.
 SliceSource merged_weights(const StoredModel& model);
 
-// Stochastic rounding keeps what an adapter adds on average, so the base's type nearly always
-// serves. Where too few weights would move for that, gives the changed tensors fp32.
+// Stochastic rounding keeps an adapter's change on average, so the base's type nearly always
+// serves. Where too few weights would move to keep the change, this sets the changed tensors to
+// fp32.
 void choose_merged_precision(ModelDescription& merged, const StoredModel& model, Log& log);
 
 }  // namespace zerotrain

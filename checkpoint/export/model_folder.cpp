@@ -32,13 +32,14 @@ std::vector<std::string> weights_in(const Path& folder) {
   return names;
 }
 
-// We write no links.
+// zerotrain writes no links, so a link is always the user's.
 bool is_plain_file(const Path& folder, const Path& name) {
   return is_regular_file(symlink_status(folder / name)) &&
          (!name.has_parent_path() || !is_symlink(folder / name.parent_path()));
 }
 
-// All that we might write, with the Python files among those that are `listed`.
+// The names of all files that zerotrain might write beside the weights, including the Python files
+// in `listed`.
 std::vector<std::string> names_beside_weights(const std::vector<std::string>& listed) {
   std::set<std::string> code;
   std::ranges::copy_if(listed, std::inserter(code, code.end()),
@@ -50,7 +51,7 @@ std::vector<std::string> names_beside_weights(const std::vector<std::string>& li
   return names;
 }
 
-// Nothing unless we wrote the weights.
+// The files that were written beside these weights, or nothing if zerotrain did not write them.
 std::optional<std::vector<std::string>> written_beside(const Path& weights) {
   try {
     SafetensorsHeader header = read_safetensors_header(File::open_for_reading(weights));
@@ -106,8 +107,8 @@ void ModelFolder::check_removal(const Inputs& inputs) const {
   for (const std::string& name : own_files()) inputs.refuse_to_replace(name_ / name, kRemedy);
 }
 
-// Other weights or another adapter would be loaded in place of ours, or on top. Nothing is lost of
-// a file that is replaced by the same bytes.
+// Other weights or another adapter would be loaded in place of ours, or on top of ours. A file that
+// would be replaced by the same bytes is not in the way.
 void ModelFolder::refuse_foreign(const std::map<std::string, std::string>& files) const {
   std::vector<std::string> in_the_way = weights_in(path_);
   in_the_way.insert(in_the_way.end(), {kSafetensorsIndex, kAdapterConfig});

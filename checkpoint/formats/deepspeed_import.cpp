@@ -84,8 +84,8 @@ class RankFiles {
   int read_data_size() const {
     const TorchFile first(optimizer_path(0));
     const PickleNode& count = first.root()["optimizer_state_dict"]["partition_count"];
-    const int64_t size =
-        count.items.empty() ? count.integer : count.item(0).integer;  // or one for each group
+    // DeepSpeed stores one count, or a count for each group.
+    const int64_t size = count.items.empty() ? count.integer : count.item(0).integer;
     expect(size >= 1 && size < (1 << 20), "it does not say how many ranks wrote it");
     return static_cast<int>(size);
   }
@@ -95,7 +95,7 @@ class RankFiles {
       throw InputError("{} is not a consistent ZeRO checkpoint: {}", folder_.string(), problem);
   }
 
-  // A rank's flat pieces of master weights.
+  // A rank's flat partitions of the master weights, one for each group.
   std::vector<StoredSlice> flat_groups(int data_rank) const {
     const TorchFile file(optimizer_path(data_rank));
     std::vector<StoredSlice> groups;
@@ -109,15 +109,16 @@ class RankFiles {
     return groups;
   }
 
-  // Each group's parameters lie end to end, and that is cut into one piece for each rank.
+  // At stages 1 and 2, a group's parameters lie end to end, and each rank has one partition of
+  // them.
   void add_stage2(LocalTensors& found) const {
     const auto& groups = model_.root()["param_shapes"].items;
     std::vector<FlatRun> runs(groups.size());
     for (int rank = 0; rank < data_size_; ++rank) {
-      const std::vector<StoredSlice> pieces = flat_groups(rank);
-      expect(pieces.size() == groups.size(),
+      const std::vector<StoredSlice> partitions = flat_groups(rank);
+      expect(partitions.size() == groups.size(),
              "its shards have different numbers of parameter groups");
-      for (size_t g = 0; g < groups.size(); ++g) runs[g].append(pieces[g]);
+      for (size_t g = 0; g < groups.size(); ++g) runs[g].append(partitions[g]);
     }
     for (size_t g = 0; g < groups.size(); ++g) {
       int64_t used = 0;
@@ -132,7 +133,8 @@ class RankFiles {
     }
   }
 
-  // Each parameter is cut into one equal piece for each rank, and a rank's pieces lie end to end.
+  // At stage 3, each parameter has an equal partition for each rank, and a rank's partitions lie
+  // end to end.
   void add_stage3(LocalTensors& found) const {
     for (int rank = 0; rank < data_size_; ++rank) {
       FlatRun run;
@@ -142,19 +144,20 @@ class RankFiles {
         for (const auto& [name, sizes] : group->entries) {
           LocalTensor& tensor = found[name->text];
           tensor.shape = model_.shape_from(*sizes);
-          used += assign_piece(run, used, tensor, rank);
+          used += assign_partition(run, used, tensor, rank);
         }
       }
       expect(used == run.size(), "its shards do not add up to its parameters");
     }
   }
 
-  // Returns the piece's size with its padding.
-  int64_t assign_piece(const FlatRun& run, int64_t start, LocalTensor& tensor, int rank) const {
+  // Returns the partition's size with its padding.
+  int64_t assign_partition(const FlatRun& run, int64_t start, LocalTensor& tensor, int rank) const {
     const int64_t count = element_count(tensor.shape);
-    const int64_t piece = stage3_ ? ceil_div(count, data_size_) : count;
-    run.assign({start, start + std::min(piece, count - rank * piece)}, tensor, rank * piece);
-    return piece;
+    const int64_t partition = stage3_ ? ceil_div(count, data_size_) : count;
+    run.assign({start, start + std::min(partition, count - rank * partition)}, tensor,
+               rank * partition);
+    return partition;
   }
 
   void add_frozen(LocalTensors& found) const {
@@ -169,7 +172,7 @@ class RankFiles {
         const PickleNode& fragment = file.root()["frozen_param_fragments"][name->text];
         run.append(file.locate(fragment, name->text));
         file.verify(fragment);
-        assign_piece(run, 0, tensor, rank);
+        assign_partition(run, 0, tensor, rank);
       }
     }
   }
@@ -192,7 +195,8 @@ void join_parts(const std::string& name, const Shape& shape,
     }
   };
   const Shape& first = parts.front()->shape;
-  // Replicated; or wrong, which the caller will report with both shapes.
+  // The tensor is replicated, or else its shape is wrong, which the caller reports with both
+  // shapes.
   if (first == shape || parts.size() == 1 || first.size() != shape.size())
     return add(*parts.front(), first, Box::whole(first));
 

@@ -6,11 +6,12 @@
 
 namespace zerotrain {
 
-// The folder with the shards, if `path` is one or its "latest" file names one.
+// The folder with the shards, if `path` is such a folder or its "latest" file names one.
 std::optional<Path> find_deepspeed_checkpoint(const Path& path);
 
-// Where the fp32 master weights, and any frozen weights, lie in those shards. The model says what
-// shape tensor-parallel parts make together. Throws InputError for a missing or damaged shard.
+// Where the fp32 master weights, and any frozen weights, lie in the folder's shards. `architecture`
+// gives the shape that a tensor's tensor-parallel parts make together. Throws InputError for a
+// missing or damaged shard.
 std::vector<StoredSlice> list_deepspeed_weights(const Path& folder,
                                                 const Architecture& architecture);
 

@@ -10,7 +10,7 @@ namespace {
 
 using Kind = PickleNode::Kind;
 
-// One byte of input can make a node, or copy a whole tuple, so both are bounded.
+// One byte of input can make a node or copy a whole tuple, so nodes and copied bytes are bounded.
 constexpr size_t kMostNodes = 8'000'000;
 constexpr size_t kMostCopiedBytes = size_t{1} << 30;
 
@@ -28,7 +28,7 @@ class Machine {
   const PickleNode* run() {
     for (auto opcode = read<uint8_t>(); opcode != '.'; opcode = read<uint8_t>()) {  // STOP
       if (!make_scalar(opcode) && !fill_container(opcode) && !record_object(opcode) &&
-          !keep_books(opcode)) {
+          !manage_stack(opcode)) {
         fail(formatted("the opcode {:#04x} is not one that torch.save writes", opcode));
       }
     }
@@ -128,7 +128,7 @@ class Machine {
     }
   }
 
-  bool keep_books(uint8_t opcode) {
+  bool manage_stack(uint8_t opcode) {
     if (opcode == 0x80 || opcode == 0x95) {  // PROTO, FRAME
       take(opcode == 0x80 ? 1 : 8);
     } else if (opcode == '(') {  // MARK

@@ -23,20 +23,20 @@ struct PickleNode {
 
   Kind kind = Kind::kNone;  // also for floats and huge integers, which we never need
   int64_t integer = 0;
-  std::string text;  // also "module.name" of a name, or of what was called
-  // Of a tuple, list or set; a call's arguments; the parts of a persistent id.
+  std::string text;  // a string, or the "module.name" of a name or of what was called
+  // The items of a tuple, list or set, the arguments of a call, or the parts of a persistent id.
   std::vector<const PickleNode*> items;
-  // Of a dict, or set on a call's result, as an OrderedDict's are.
+  // The entries of a dict, or those set on a call's result, as an OrderedDict's are.
   std::vector<std::pair<const PickleNode*, const PickleNode*>> entries;
 
-  // These give a None where there is nothing, so that paths can be chained.
+  // Looking up a missing key or index gives a None node, so that lookups can be chained.
   const PickleNode& operator[](std::string_view key) const;
   const PickleNode& item(size_t index) const;
 };
 
 class Pickle {
  public:
-  // Binary protocols, 2 to 5. Throws InputError that starts with `origin`.
+  // Reads the binary protocols, 2 to 5. Throws InputError with a message that starts with `origin`.
   Pickle(std::string_view bytes, const std::string& origin);
   Pickle(const Pickle&) = delete;
 

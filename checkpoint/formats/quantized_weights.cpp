@@ -14,7 +14,7 @@ namespace {
 
 using Decoder = std::function<void(Range elements, float* values)>;
 
-[[noreturn]] void reject_codes(const StoredSlice& tensor, std::string_view problem) {
+[[noreturn]] void reject_quantized(const StoredSlice& tensor, std::string_view problem) {
   throw InputError("{}: the tensor {} {} {}. Check that config.json belongs to these weights",
                    tensor.file->path().string(), tensor.slice.tensor, describe(tensor.slice.shape),
                    problem);
@@ -39,11 +39,11 @@ std::array<float, 256> values_of_codes() {
   return values;
 }
 
-// A scale is for one block of a matrix, for all of a matrix, or for the whole tensor.
+// An FP8 scale covers one block of a matrix, a whole matrix, or the whole tensor.
 Decoder fp8_decoder(const StoredSlice& codes, const StoredSlice& scales, const Json& block_size) {
   const Shape& shape = codes.slice.shape;
   if (shape.size() < 2 || codes.slice.size() == 0 || scales.foreign)
-    reject_codes(codes, "is no matrix with floating-point scales");
+    reject_quantized(codes, "is not a matrix with floating-point scales");
   const int64_t columns = shape.back();
   const int64_t all_rows = codes.slice.size() / columns;
   const int64_t rows = scales.slice.size() == 1 ? all_rows : shape[shape.size() - 2];
@@ -57,7 +57,7 @@ Decoder fp8_decoder(const StoredSlice& codes, const StoredSlice& scales, const J
   const int64_t down = ceil_div(rows, block[0]);
   const int64_t across = ceil_div(columns, block[1]);
   if (scales.slice.size() != all_rows / rows * down * across)
-    reject_codes(scales, "does not have a scale for each block of weight_block_size");
+    reject_quantized(scales, "does not have a scale for each block of weight_block_size");
 
   const std::array<float, 256> table = holds_bytes(codes, "F8_E4M3")
                                            ? values_of_codes<c10::Float8_e4m3fn>()
@@ -88,7 +88,7 @@ class Mxfp4Reader {
     const Shape& shape = codes.slice.shape;
     if (!holds_bytes(codes, "U8") || !holds_bytes(scales, "U8") || shape.size() != 4 ||
         shape[3] != kBlock / 2 || scales.slice.shape != Shape(shape.begin(), shape.end() - 1))
-      reject_codes(codes, "and its scales are not in MXFP4's form");
+      reject_quantized(codes, "and its scales are not in MXFP4's form");
     return {shape[0], shape[2] * kBlock, shape[1]};
   }
 
@@ -123,7 +123,7 @@ class Mxfp4Reader {
     held_ = {codes.slice.tensor, expert};
   }
 
-  std::mutex mutex_;  // of all below
+  std::mutex mutex_;  // guards the members below
   std::pair<std::string, int64_t> held_;
   std::vector<uint8_t> codes_;
   std::vector<float> factors_;
@@ -141,12 +141,12 @@ StoredSlice expanded(const StoredSlice& codes, Slice whole, DType dtype, const D
 
 }  // namespace
 
-std::vector<StoredSlice> with_codes_expanded(std::vector<StoredSlice> stored, const Json& settings,
-                                             DType dtype) {
+std::vector<StoredSlice> with_dequantized_weights(std::vector<StoredSlice> stored,
+                                                  const Json& settings, DType dtype) {
   std::map<std::string, const StoredSlice*> by_name;
   for (const StoredSlice& tensor : stored) by_name[tensor.slice.tensor] = &tensor;
   const auto take_scales = [&](const StoredSlice& codes, const std::string& name) {
-    if (!by_name.contains(name)) reject_codes(codes, "has no scales " + name);
+    if (!by_name.contains(name)) reject_quantized(codes, "has no scales " + name);
     return *by_name.extract(name).mapped();
   };
   const auto mxfp4 = std::make_shared<Mxfp4Reader>();

@@ -8,10 +8,10 @@ namespace zerotrain {
 
 constexpr const char* kQuantizationConfig = "quantization_config";
 
-// `stored`, with each such tensor and its scales replaced by one of `dtype`, which is expanded as
-// it is read. `settings` are that section of config.json. Throws InputError if they do not fit
-// together.
-std::vector<StoredSlice> with_codes_expanded(std::vector<StoredSlice> stored, const Json& settings,
-                                             DType dtype);
+// Returns `stored` with each quantized tensor and its scales replaced by one tensor of `dtype`,
+// which is dequantized as it is read. `settings` is the quantization_config of config.json. Throws
+// InputError if the tensors and the settings do not fit together.
+std::vector<StoredSlice> with_dequantized_weights(std::vector<StoredSlice> stored,
+                                                  const Json& settings, DType dtype);
 
 }  // namespace zerotrain

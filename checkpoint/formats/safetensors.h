@@ -11,10 +11,10 @@
 
 namespace zerotrain {
 
-// A type that is only ever copied.
+// A tensor type that zerotrain copies but never computes with.
 struct ForeignType {
-  std::string name;   // the format's, such as "I64"
-  int64_t bytes = 0;  // of the whole tensor
+  std::string name;   // the name in safetensors, such as "I64"
+  int64_t bytes = 0;  // the size of the whole tensor
 };
 
 struct TensorEntry {
@@ -22,7 +22,7 @@ struct TensorEntry {
   std::optional<DType> dtype;  // none for integers and other types that we do not train
   Shape shape;
   int64_t offset = 0;   // from the start of the file
-  ForeignType foreign;  // of those
+  ForeignType foreign;  // set where `dtype` is not
 
   int64_t bytes() const { return dtype ? element_count(shape) * size_of(*dtype) : foreign.bytes; }
 };

@@ -15,31 +15,31 @@ Range span_of(const Slice& slice) {
   return {slice.box.position(slice.range.begin), slice.box.position(slice.range.end - 1) + 1};
 }
 
-// Of the slice that is the first of the run.
+// The part of `slice` that the run covers. `slice` must be the run's first slice.
 Slice part_in(const Slice& slice, const SharedRun& run) {
   return slice.subslice({run.in_first, run.in_first + run.length});
 }
 
-// Calls visit(runs, length) for stretches of runs that are consecutive in the file and fit the
-// bounce buffer together. The stored slice is the second of each run.
+// Calls visit(runs, length) for each chunk of runs that are consecutive in the file and fit the
+// bounce buffer together. The stored slice must be each run's second slice.
 template <class Visit>
-void for_each_stretch(const std::vector<SharedRun>& runs, const Visit& visit) {
-  std::vector<SharedRun> stretch;
+void for_each_chunk_of_runs(const std::vector<SharedRun>& runs, const Visit& visit) {
+  std::vector<SharedRun> chunk;
   int64_t length = 0;
   for (SharedRun rest : runs) {
     while (rest.length > 0) {
       if (length == kBounceElements ||
-          (length > 0 && stretch.front().in_second + length != rest.in_second)) {
-        visit(stretch, std::exchange(length, 0));
-        stretch.clear();
+          (length > 0 && chunk.front().in_second + length != rest.in_second)) {
+        visit(chunk, std::exchange(length, 0));
+        chunk.clear();
       }
       const int64_t taken = std::min(rest.length, kBounceElements - length);
-      stretch.push_back({rest.in_first, rest.in_second, taken});
+      chunk.push_back({rest.in_first, rest.in_second, taken});
       length += taken;
       rest = {rest.in_first + taken, rest.in_second + taken, rest.length - taken};
     }
   }
-  if (length > 0) visit(stretch, length);
+  if (length > 0) visit(chunk, length);
 }
 
 }  // namespace
@@ -88,11 +88,11 @@ void TensorStore::for_each_overlap(const Slice& slice, const Visit& visit) const
     const Range span = span_of(slice);
     for (auto entry = std::ranges::upper_bound(entries, span.begin, {}, &Entry::reach);
          entry != entries.end() && entry->span.begin < span.end; ++entry) {
-      for_each_stretch(overlap(slice, entry->stored.slice),
-                       [&](std::span<const SharedRun> runs, int64_t length) {
-                         visit(entry->stored, runs, length);
-                         covered += length;
-                       });
+      for_each_chunk_of_runs(overlap(slice, entry->stored.slice),
+                             [&](std::span<const SharedRun> runs, int64_t length) {
+                               visit(entry->stored, runs, length);
+                               covered += length;
+                             });
     }
   }
   if (covered != slice.size()) {

@@ -15,16 +15,17 @@ struct StoredSlice {
   DType dtype = DType::kFp32;
   std::shared_ptr<const File> file;
   int64_t offset = 0;
-  std::optional<ForeignType> foreign;  // then `dtype` means nothing, and no store can read it
-  // If the file has them in a code: gives some of them, in `dtype`.
+  std::optional<ForeignType> foreign;  // if set, `dtype` is unused and no store can read the slice
+  // Set if the elements must be computed, as a quantized tensor's are. It writes a range of them to
+  // `target`, in `dtype`.
   std::function<void(Range elements, void* target)> expand;
 
   void read(Range elements, void* target) const;
 };
 
 // Tensors that lie in files, in slices. A Hugging Face folder is a store with one slice for each
-// tensor, and a checkpoint is one with many, so loading, resuming on another layout, exporting and
-// consolidating are all `read` and `write`. Safe from several threads.
+// tensor, and a checkpoint is a store with many, so loading, resuming on another layout, exporting
+// and consolidating are all `read` and `write`. Safe from several threads.
 class TensorStore {
  public:
   TensorStore() = default;
@@ -37,15 +38,15 @@ class TensorStore {
   void fill_in_from(const TensorStore& other) {
     tensors_.insert(other.tensors_.begin(), other.tensors_.end());
   }
-  // In place of all that it has of that tensor.
+  // Replaces all of a tensor's slices by this one.
   void replace(StoredSlice whole);
   // Makes `tensor` available under another name too.
   void alias(const std::string& tensor, const std::string& other_name);
-  // It reads from this store, which must outlive it.
+  // The returned source reads from this store, which must outlive it.
   SliceSource source() const { return std::bind_front(&TensorStore::read, this); }
 
-  // These touch only the bytes that `slice` needs, and convert between types with stochastic
-  // rounding. They throw if the store lacks part of it.
+  // `read` and `write` touch only the bytes that `slice` needs, and convert between types with
+  // stochastic rounding. They throw if the store lacks part of the slice.
   void read(const Slice& slice, DType dtype, void* target) const;
   void write(const Slice& slice, DType dtype, const void* source) const;
 

@@ -56,7 +56,7 @@ Record read_central_directory(const File& file) {
         "{} is in the format of PyTorch before 1.6. Load and save it again with a newer one",
         file.path().string());
   }
-  if (end < 0) reject_zip(file, "it is not a whole zip archive");
+  if (end < 0) reject_zip(file, "it is not a complete zip archive");
   if (end < 20 || tail.text(end - 20, 4) != "PK\6\7")
     return {file, tail.number(end + 16, 4), tail.number(end + 12, 4)};
   const Record zip64_end(file, tail.number(end - 12, 8), 56);
@@ -76,7 +76,7 @@ std::map<std::string, TorchFile::Entry> list_entries(const File& file) {
     const int64_t extras_end = extras + directory.number(at + 30, 2);
     for (int64_t extra = extras; extra < extras_end; extra += 4 + directory.number(extra + 2, 2)) {
       if (directory.number(extra, 2) != 1) continue;
-      // The zip64 extra has those of these three that did not fit, in this order.
+      // The zip64 extra field holds, in this order, whichever of these values did not fit 32 bits.
       int64_t next = extra + 4;
       for (int64_t* field : {&size, &stored_size, &header}) {
         if (*field == kInZip64Field) *field = directory.number(std::exchange(next, next + 8), 8);
@@ -122,13 +122,13 @@ Range TorchFile::bytes_of(const std::string& entry) const {
   return {begin, begin + size};
 }
 
-// torch.save writes 0 if it was told to compute none.
+// torch.save writes a CRC of 0 if it was told to compute none.
 void TorchFile::verify_entry(const std::string& name, const std::function<void()>& progress) const {
   const Range bytes = bytes_of(name);
   if (entries_.at(name).crc == 0 || !verified_.insert(name).second) return;
   uLong crc = 0;
-  file_->for_each_piece(bytes, [&](std::string_view piece) {
-    crc = crc32_z(crc, reinterpret_cast<const Bytef*>(piece.data()), piece.size());
+  file_->for_each_piece(bytes, [&](std::string_view chunk) {
+    crc = crc32_z(crc, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
     progress();
   });
   if (crc != entries_.at(name).crc)

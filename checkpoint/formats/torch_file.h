@@ -19,19 +19,19 @@ class TorchFile {
   static bool is_floating_point(const PickleNode& tensor) { return dtype_of(tensor).has_value(); }
   static bool is_integral(const PickleNode& tensor) { return integer_type_of(tensor).has_value(); }
 
-  // Where a contiguous tensor of either kind lies, as a whole slice called `name`.
+  // Where a contiguous floating-point or integer tensor lies, as a whole slice called `name`.
   StoredSlice locate(const PickleNode& tensor, const std::string& name) const;
 
-  // These read the bytes, and compare them with the archive's CRCs: those of a tensor's storage, or
-  // part `part` of `parts` of all.
+  // `verify` checks a tensor's storage against the archive's CRC. `verify_all` checks part `part`
+  // of `parts` of all the archive's entries.
   void verify(const PickleNode& tensor) const;
   void verify_all(int part, int parts, const std::function<void()>& progress) const;
 
-  // From a tuple, a list or a torch.Size.
+  // Reads a shape from a tuple, a list or a torch.Size.
   Shape shape_from(const PickleNode& sizes) const;
 
   struct Entry {
-    int64_t header = 0;  // where it starts
+    int64_t header = 0;  // the offset of the entry's header in the file
     int64_t size = 0;
     uint32_t crc = 0;
   };
@@ -39,7 +39,7 @@ class TorchFile {
  private:
   void verify_entry(const std::string& name, const std::function<void()>& progress = [] {}) const;
   static std::optional<DType> dtype_of(const PickleNode& tensor);
-  // With the bytes of one element.
+  // In the result, `bytes` is the size of one element.
   static std::optional<ForeignType> integer_type_of(const PickleNode& tensor);
   std::string read_pickle() const;
   Range bytes_of(const std::string& entry) const;

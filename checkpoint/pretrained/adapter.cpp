@@ -19,8 +19,8 @@ bool is_router(const std::string& module, const Architecture& architecture) {
   return experts && module.ends_with(formatted(".{}", experts->router));
 }
 
-// A kind of module goes by its short name if all of that kind are adapted. PEFT would take that for
-// a vision tower's modules too, and for the experts'.
+// A kind of module goes by its short name if all of that kind are adapted. Full names are used
+// where PEFT would also match the short name to a vision tower's or the experts' modules.
 std::set<std::string> target_names(const std::set<std::string>& modules,
                                    const std::vector<TensorSpec>& tensors,
                                    const Architecture& architecture) {
@@ -42,7 +42,8 @@ std::set<std::string> target_names(const std::set<std::string>& modules,
   return targets;
 }
 
-// As for targets, PEFT would take a short name for a vision tower's modules too.
+// A multimodal checkpoint gets full names, since PEFT would also match a short name to a vision
+// tower's modules.
 std::set<std::string> saved_module_names(const LoraOptions& options,
                                          const std::vector<TensorSpec>& tensors,
                                          const Architecture& architecture) {
@@ -58,7 +59,7 @@ std::set<std::string> saved_module_names(const LoraOptions& options,
 }
 
 // PEFT wraps the experts' module once for each of its tensors that has an adapter, the first of
-// them innermost. So it tells them apart by a prefix, and only if there are two.
+// them innermost. So the inner adapter's name has this prefix, but only if there are two adapters.
 constexpr std::string_view kInnerWrapping = "base_layer";
 
 std::string sibling_of(const std::string& name, std::string_view kind) {
@@ -89,9 +90,10 @@ std::string renamed(const std::string& tensor, std::string_view module, std::str
              : tensor;
 }
 
-// An adapter may have been made on the language model alone, or under transformers 4.
-std::optional<std::string> name_within_wrapper(const std::string& tensor,
-                                               const ModuleNames& names) {
+// A tensor's name within a multimodal checkpoint, or nothing if it is outside the language model.
+// The adapter may have been made on the language model alone, or under transformers 4.
+std::optional<std::string> name_within_multimodal(const std::string& tensor,
+                                                  const ModuleNames& names) {
   if (tensor.starts_with(names.base) || tensor.starts_with(names.head + '.')) return tensor;
   for (const auto& [own, stored] : names.stored_as) {
     if (tensor.starts_with(stored)) return own + tensor.substr(stored.size());
@@ -103,7 +105,8 @@ std::optional<std::string> name_within_wrapper(const std::string& tensor,
   return std::nullopt;
 }
 
-// An adapter adds nothing while its B is zero, as a vision tower's stays in training on text.
+// An adapter adds nothing while its B matrix is zero, as a vision tower's stays in training on
+// text.
 void check_adds_nothing(const StoredSlice& stored) {
   const Slice& slice = stored.slice;
   if (slice.tensor.ends_with(kLoraDown)) return;
@@ -119,22 +122,22 @@ void check_adds_nothing(const StoredSlice& stored) {
 }
 
 // After a resize, PEFT saves an embedding or a head of modules_to_save twice more.
-bool is_spare_copy(const std::string& tensor) {
+bool is_duplicate_table(const std::string& tensor) {
   return is_ascii_match(tensor, R"(.*\.(original_module|modules_to_save)\.(weight|bias))");
 }
 
 std::vector<StoredSlice> under_own_names(std::vector<StoredSlice> tensors,
                                          const ModuleNames& names) {
-  const std::string mixture = formatted(".{}.", names.saved_moe);
+  const std::string moe_name = formatted(".{}.", names.saved_moe);
   std::vector<StoredSlice> own;
   for (StoredSlice& stored : tensors) {
     std::string& name = stored.slice.tensor;
     if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
-    if (is_spare_copy(name)) continue;
+    if (is_duplicate_table(name)) continue;
     name = renamed(name, kLoadedHead, names.head);
-    if (const size_t at = name.find(mixture); at != std::string::npos)
-      name.replace(at, mixture.size(), ".mlp.");
-    if (const auto inner = names.wrapped ? name_within_wrapper(name, names) : name) {
+    if (const size_t at = name.find(moe_name); at != std::string::npos)
+      name.replace(at, moe_name.size(), ".mlp.");
+    if (const auto inner = names.wrapped ? name_within_multimodal(name, names) : name) {
       name = *inner;
       own.push_back(std::move(stored));
     } else {
@@ -156,7 +159,8 @@ TrainedOn read_trained_on(const Path& file) {
   return {record.word("fingerprint", ""), nf4};
 }
 
-// What PEFT makes of the targets gate_proj and up_proj, where the experts have them in one tensor.
+// The pattern that PEFT writes for the targets gate_proj and up_proj, where the experts have them
+// in one tensor.
 Json for_fused_experts(const Json& value) { return {{R"(.*\.gate_up_proj)", value}}; }
 
 bool doubles_fused_rank(const ModelConfig& config) {
@@ -195,7 +199,7 @@ std::vector<std::string> read_saved_modules(const ModelConfig& config,
   return {used.begin(), used.end()};
 }
 
-// Before that release, PEFT took the experts' outputs for their inputs.
+// Before release 0.19, PEFT mistook the experts' outputs for their inputs.
 void refuse_transposed_experts(const ModelConfig& config, const Architecture& architecture) {
   const std::optional<ExpertTensors> experts = architecture.expert_tensors();
   if (!experts || experts->layout != WeightLayout::kOutIn ||
@@ -311,7 +315,7 @@ int64_t vocabulary_of_adapter(const Path& config_file, const std::vector<StoredS
 
 bool was_resized(const std::vector<StoredSlice>& tensors) {
   return std::ranges::any_of(
-      tensors, [](const StoredSlice& stored) { return is_spare_copy(stored.slice.tensor); });
+      tensors, [](const StoredSlice& stored) { return is_duplicate_table(stored.slice.tensor); });
 }
 
 bool unties(const LoraOptions& options, const Architecture& architecture) {
@@ -344,13 +348,13 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
                       .dropout = config.dropout("lora_dropout"),
                       .saved_modules = read_saved_modules(config, tensors, architecture.names.head),
                       .doubles_fused_rank = has_doubled || doubles_fused_rank(config)};
-  // Adapters of experts have no dropout, and an adapter has one rate for all.
+  // Adapters of experts have no dropout, and all of an adapter's modules share one dropout rate.
   const bool loses_dropout =
       std::ranges::any_of(modules, is_of_experts) && std::exchange(options.dropout, 0) > 0;
   const std::vector<StoredSlice> tables = take_tables(tensors, options, architecture.names);
   if (!tables.empty()) architecture.vocabulary = tables[0].slice.shape[0];
   options.token_rows = read_token_rows(config_file, architecture);
-  // With the tables, PEFT also saves a tied head's copy of the embedding's rows.
+  // When PEFT saves the embedding and the head, it also saves a tied head's copy of the token rows.
   if (architecture.tied_head && !unties(options, architecture) && !options.token_rows.empty()) {
     std::erase_if(tensors, [&](const StoredSlice& stored) {
       return module_of_token_rows(stored.slice.tensor) == architecture.names.head;
@@ -384,14 +388,14 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
       name = renamed(name, *module, peft_module_of(*module, modules));
     model.tensors.push_back({tensor.name, tensor.shape, formatted("{}{}", kPeftPrefix, name)});
   }
-  const auto whole_alpha = static_cast<int64_t>(options.alpha);  // some readers take no other
+  const auto integer_alpha = static_cast<int64_t>(options.alpha);  // some readers need an integer
   Json config = {
       {"peft_type", "LORA"},
       {"task_type", "CAUSAL_LM"},
       {"base_model_name_or_path", base.name},
       {"r", options.rank},
-      {"lora_alpha",
-       static_cast<double>(whole_alpha) == options.alpha ? Json(whole_alpha) : Json(options.alpha)},
+      {"lora_alpha", static_cast<double>(integer_alpha) == options.alpha ? Json(integer_alpha)
+                                                                         : Json(options.alpha)},
       {"lora_dropout", options.dropout},
       {"use_rslora", options.rank_stabilized},
       {"target_modules", target_names(modules, tensors, architecture)},
@@ -416,12 +420,12 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
                               "\n";
 }
 
-// Beside a config.json, transformers would look for the base's weights in the same folder.
+// The folder gets no config.json, since transformers would then look for the base's weights in it.
 ModelDescription adapter_alone(ModelDescription model) {
   std::erase_if(model.tensors, [](const ExportedTensor& tensor) { return tensor.frozen; });
-  model.carried.clear();
-  // For a causal task, PEFT's auto classes would load a wrapper's language model alone, under other
-  // names.
+  model.pass_through.clear();
+  // For a causal task, PEFT's auto classes would load only the language model of a multimodal
+  // checkpoint, under other names.
   if (model.files.contains(kAdapterConfig) &&
       parse_json(model.files.at(kModelConfig), {kModelConfig}).contains(kTextConfig)) {
     Json config = Json::parse(model.files[kAdapterConfig]);

@@ -8,18 +8,19 @@ namespace zerotrain {
 
 constexpr const char* kAdapterConfig = "adapter_config.json";
 constexpr const char* kAdapterWeights = "adapter_model.safetensors";
-// Ours, and a file of its own since PEFT warns of any key of its config that it does not know.
+// zerotrain's own record of the base. It is a separate file, since PEFT warns of any key in its
+// config that it does not know.
 constexpr const char* kAdapterBase = "adapter_base.json";
 
 constexpr int64_t kMostNewTokens = int64_t{1} << 20;
 
-// By which a model can be found again, from any working folder.
+// The name by which a model can be found again, from any working folder.
 struct BaseName {
   std::string name;      // a folder or a hub name; may be empty
-  std::string revision;  // of the latter; may be empty
+  std::string revision;  // the revision of a hub name; may be empty
 };
 
-// The weights that an adapter was trained on. Other trainers' adapters do not say.
+// The weights that an adapter was trained on. Other trainers' adapters do not record them.
 struct TrainedOn {
   std::string fingerprint;  // may be empty
   bool nf4 = false;
@@ -31,7 +32,7 @@ struct Adapter {
   TrainedOn trained_on;
   // The base's embedding and head, which PEFT saves whole if they were resized. They are frozen.
   std::vector<StoredSlice> tables;
-  bool loses_dropout = false;  // which its config asks for, but adapters of experts cannot have
+  bool loses_dropout = false;  // the config asks for dropout, which adapters of experts cannot have
 };
 
 BaseName base_of_adapter(const Path& config_file);
@@ -41,17 +42,18 @@ BaseName base_of_adapter(const Path& config_file);
 Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
                      Architecture architecture);
 
-// The least that a model must have for the adapter's rows and tables.
+// The smallest vocabulary that holds the adapter's token rows, embedding and head.
 int64_t vocabulary_of_adapter(const Path& config_file, const std::vector<StoredSlice>& tensors,
                               const Architecture& architecture);
 
-// Whether its tensors show that PEFT saved modules_to_save after a resize of the vocabulary.
+// Whether an adapter's tensors show that PEFT saved modules_to_save after a resize of the
+// vocabulary.
 bool was_resized(const std::vector<StoredSlice>& tensors);
 
-// Its trainable_token_indices alone.
+// Reads only the trainable_token_indices of an adapter's config.
 TokenRowIds read_token_rows(const Path& config_file, const Architecture& architecture);
 
-// In PEFT, to save the embedding or the head of a tied model unties them.
+// Whether the adapter unties a tied model, as saving its embedding or its head does in PEFT.
 bool unties(const LoraOptions& options, const Architecture& architecture);
 
 // Adds the adapter's tensors among `tensors`, and its config, to the description of its base.
@@ -59,7 +61,8 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
                       const LoraOptions& options, const Architecture& architecture,
                       const BaseName& base, const TrainedOn& trained_on);
 
-// From such a description of both, the PEFT folder.
+// Turns the description that `describe_adapter` made into that of the PEFT folder, without the
+// base.
 ModelDescription adapter_alone(ModelDescription model);
 
 }  // namespace zerotrain

@@ -11,7 +11,8 @@
 namespace zerotrain {
 namespace {
 
-// The adapters that become one: of one projection, or of the gate and up ones, for each expert.
+// The adapters that are fused into one: every expert's adapter of one projection, or of the gate
+// and up projections.
 struct Parts {
   int64_t experts = 0;
   int64_t projections = 0;
@@ -20,7 +21,7 @@ struct Parts {
   std::vector<StoredSlice> ups;
 };
 
-// They only need to be stacked.
+// The A matrices only need to be stacked.
 void add_fused_down(std::vector<StoredSlice>& tensors, const std::string& name,
                     const Parts& parts) {
   const Shape shape{std::ssize(parts.downs) * parts.rank, parts.downs[0].slice.shape[1]};
@@ -31,12 +32,12 @@ void add_fused_down(std::vector<StoredSlice>& tensors, const std::string& name,
   }
 }
 
-// [outputs, rank, experts], block-diagonal in the first two.
+// The fused B matrix is [outputs, rank, experts], block-diagonal in its first two dimensions.
 StoredSlice fused_up(const std::string& name, const Parts& parts) {
   const int64_t height = parts.ups[0].slice.shape[0];
-  const int64_t width = parts.projections * parts.rank * parts.experts;
+  const int64_t columns = parts.projections * parts.rank * parts.experts;
   const auto expand = [=, store = TensorStore(parts.ups)](Range elements, void* target) {
-    const Range rows{elements.begin / width, ceil_div(elements.end, width)};
+    const Range rows{elements.begin / columns, ceil_div(elements.end, columns)};
     const at::Tensor fused =
         at::zeros({rows.size(), parts.projections, parts.rank, parts.experts}, at::kFloat);
     for (int64_t i = 0; i < std::ssize(parts.ups); ++i) {
@@ -51,10 +52,10 @@ StoredSlice fused_up(const std::string& name, const Parts& parts) {
           .select(2, i / parts.projections)
           .copy_(values);
     }
-    std::copy_n(fused.data_ptr<float>() + elements.begin % width, elements.size(),
+    std::copy_n(fused.data_ptr<float>() + elements.begin % columns, elements.size(),
                 static_cast<float*>(target));
   };
-  return {.slice = Slice::whole(name, {parts.projections * height, width}),
+  return {.slice = Slice::whole(name, {parts.projections * height, columns}),
           .file = parts.ups[0].file,
           .expand = expand};
 }

@@ -6,9 +6,9 @@
 
 namespace zerotrain {
 
-// Replaces such adapters among `tensors` by one for each projection of all of a layer's experts.
-// Those of the gate and up projections become one of twice the rank; returns whether any did.
-// Throws InputError unless every expert has the same.
+// Replaces the per-expert adapters among `tensors` by one adapter for each projection of all of a
+// layer's experts. Those of the gate and up projections become one of twice the rank; returns
+// whether any did. Throws InputError unless all of a layer's experts have the same adapters.
 bool fuse_adapters_of_experts(std::vector<StoredSlice>& tensors, int64_t rank,
                               const Architecture& architecture);
 

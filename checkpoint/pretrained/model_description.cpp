@@ -10,7 +10,7 @@ Json parsed(const ModelFiles& files, const char* name) {
   return files.contains(name) ? parse_json(files.at(name), {name}) : Json::object();
 }
 
-// At the top, or else among a wrapped language model's settings.
+// Looks `key` up at the top of the config, or else in a multimodal checkpoint's text config.
 Json of_language_model(const Json& config, const char* key) {
   const Json own = config.value(key, Json());
   const Json text = config.value(kTextConfig, Json());
@@ -35,21 +35,21 @@ TensorEntry PassThroughTensor::entry() const {
 }
 
 void PassThroughTensor::copy_to(const std::function<void(const void*, int64_t)>& sink) const {
-  constexpr int64_t kPieceBytes = int64_t{1} << 21;
+  constexpr int64_t kChunkBytes = int64_t{1} << 21;
   const TensorEntry whole = entry();
   const TensorStore store(slices);
-  std::vector<std::byte> piece;
-  for (int64_t done = 0; done < whole.bytes(); done += kPieceBytes) {
-    piece.resize(std::min(whole.bytes() - done, kPieceBytes));
+  std::vector<std::byte> chunk;
+  for (int64_t done = 0; done < whole.bytes(); done += kChunkBytes) {
+    chunk.resize(std::min(whole.bytes() - done, kChunkBytes));
     if (whole.dtype) {
       const int64_t element = size_of(*whole.dtype);
-      const Range elements{done / element, (done + std::ssize(piece)) / element};
+      const Range elements{done / element, (done + std::ssize(chunk)) / element};
       store.read(Slice::whole(whole.name, whole.shape).subslice(elements), *whole.dtype,
-                 piece.data());
+                 chunk.data());
     } else {
-      slices[0].file->read_at(slices[0].offset + done, piece.data(), std::ssize(piece));
+      slices[0].file->read_at(slices[0].offset + done, chunk.data(), std::ssize(chunk));
     }
-    sink(piece.data(), std::ssize(piece));
+    sink(chunk.data(), std::ssize(chunk));
   }
 }
 
@@ -76,7 +76,7 @@ int64_t ModelDescription::stored_bytes(std::optional<int64_t> bytes_each) const 
              kNameBytes * std::ssize(tensor.stored_parts);
   }
   if (bytes_each && std::ranges::any_of(tensors, &ExportedTensor::frozen)) return bytes;
-  for (const PassThroughTensor& tensor : carried) bytes += tensor.entry().bytes();
+  for (const PassThroughTensor& tensor : pass_through) bytes += tensor.entry().bytes();
   return bytes;
 }
 
@@ -106,7 +106,7 @@ std::optional<DType> ModelDescription::stated_dtype() const {
   return dtype_stated_in(parsed(files, kModelConfig));
 }
 
-// transformers 5 renamed the key.
+// transformers 5 renamed the key torch_dtype to dtype.
 void ModelDescription::state_dtype(DType dtype) {
   const Json config = parsed(files, kModelConfig);
   Json text = config.value(kTextConfig, Json());
@@ -116,7 +116,7 @@ void ModelDescription::state_dtype(DType dtype) {
   }
   if (!config.contains("dtype")) set_config("torch_dtype", torch_name_of(dtype));
   if (!text.is_object()) return;
-  // The class of the language model alone goes by this.
+  // When the language model is loaded alone, its type comes from the text config.
   if (!text.contains("torch_dtype")) text["dtype"] = torch_name_of(dtype);
   set_config(kTextConfig, text);
 }
@@ -126,7 +126,7 @@ void ModelDescription::set_dtype(DType dtype) {
   state_dtype(dtype);
 }
 
-// Where no type is stated, transformers takes that of some tensor.
+// Where the config states no type, transformers takes that of one of the tensors.
 void ModelDescription::keep_precision(DType dtype) {
   const auto is_coarse = [&](const ExportedTensor& tensor) {
     return is_coarser(tensor.dtype, dtype);
@@ -151,11 +151,12 @@ void ModelDescription::untie_language_model() {
 void ModelDescription::extend_context(int64_t length) {
   constexpr const char* kContext = "max_position_embeddings";
   const Json config = parsed(files, kModelConfig);
-  const bool is_wrapped = config.value(kTextConfig, Json()).is_object();
-  Json own = is_wrapped ? config[kTextConfig] : config;
+  const bool is_multimodal = config.value(kTextConfig, Json()).is_object();
+  Json own = is_multimodal ? config[kTextConfig] : config;
   if (!own.contains(kContext) || own[kContext] >= length) return;
   for (const char* key : {"rope_scaling", "rope_parameters"}) {
-    // Where it leaves these out, RoPE scaling works them out from the context.
+    // If the RoPE settings lack the factor or the original length, they are derived from the
+    // context length, which therefore must not change.
     const Json rope = own.value(key, Json());
     const Json type =
         rope.is_object() ? rope.value("rope_type", rope.value("type", Json())) : Json();
@@ -164,7 +165,7 @@ void ModelDescription::extend_context(int64_t length) {
       return;
   }
   own[kContext] = length;
-  is_wrapped ? set_config(kTextConfig, own) : set_config(kContext, length);
+  is_multimodal ? set_config(kTextConfig, own) : set_config(kContext, length);
 }
 
 std::vector<int32_t> ModelDescription::stop_ids() const {
@@ -180,7 +181,7 @@ void ModelDescription::add_stop_token(int32_t id) {
   if (std::ranges::count(ids, id) > 0) return;
   ids.insert(ids.begin(), id);
   Json settings = parsed(files, kGenerationConfig);
-  // Once there is such a file, transformers no longer looks for these in the model's config.
+  // Once a generation config exists, transformers does not look for these ids in config.json.
   for (const char* key : {"bos_token_id", "pad_token_id"}) {
     const Json own = of_language_model(parsed(files, kModelConfig), key);
     if (!files.contains(kGenerationConfig) && !own.is_null()) settings[key] = own;

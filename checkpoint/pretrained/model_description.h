@@ -1,4 +1,4 @@
-// All of a Hugging Face folder but the values of its weights.
+// Describes everything in a Hugging Face folder except the values of its weights.
 #pragma once
 
 #include "checkpoint/formats/tensor_store.h"
@@ -12,16 +12,17 @@ struct ExportedTensor {
   Shape shape;
   std::string stored_name;
   DType dtype = DType::kFp32;
-  bool frozen = false;  // then a checkpoint has none of its elements
-  // If the folder has a matrix for each expert and projection: their names, in the elements' order.
+  bool frozen = false;  // a checkpoint stores none of a frozen tensor's elements
+  // If the folder stores a matrix for each expert and projection, these are the matrices' names, in
+  // the order of the tensor's elements.
   std::vector<std::string> stored_parts;
-  bool nf4 = false;  // it is frozen, and has the NF4 values of the base's
+  bool nf4 = false;  // the tensor is frozen, and has the NF4 values of the base's tensor
 
-  // What the folder has of it, in that order.
+  // The entries that the folder has for this tensor, in the order of its elements.
   std::vector<TensorEntry> entries() const;
 };
 
-// A tensor of the input that the model has no place for. It goes on unchanged.
+// A tensor of the input that the model does not use. It is exported unchanged.
 struct PassThroughTensor {
   std::vector<StoredSlice> slices;
 
@@ -41,29 +42,30 @@ std::optional<DType> dtype_stated_in(const Json& config);
 struct ModelDescription {
   std::vector<ExportedTensor> tensors;
   ModelFiles files;
-  std::vector<PassThroughTensor> carried;
-  std::string history;      // of the run that trained it, for the weights' metadata
+  std::vector<PassThroughTensor> pass_through;
+  std::string history;      // the training run's history, for the weights' metadata
   std::string single_file;  // the one file for all weights, if it is not the usual shards
 
-  // About what it takes on a disk. With `bytes_each`, as a checkpoint that holds that much for each
-  // element that is not frozen.
+  // An estimate of the model's size on disk. With `bytes_each`, it is the size of a checkpoint that
+  // holds that many bytes for each element that is not frozen.
   int64_t stored_bytes(std::optional<int64_t> bytes_each = std::nullopt) const;
 
-  // These four do nothing without a config.json.
+  // The functions that read or edit config.json do nothing if the model has none.
   void set_config(const std::string& key, const Json& value);
   void remove_from_config(const std::string& key);
   std::optional<DType> stated_dtype() const;
   void state_dtype(DType dtype);
 
-  // Converts every tensor, and states that.
+  // Sets every tensor's type, and states that type in config.json.
   void set_dtype(DType dtype);
-  // No tensor but a frozen one is stored more coarsely than this, and none is loaded so.
+  // Makes sure that no tensor is loaded in a coarser type than `dtype`, and that only frozen
+  // tensors are stored in one.
   void keep_precision(DType dtype);
 
-  // If a wrapper's head is not tied, says so for its language model too, whose class can be loaded
-  // alone.
+  // If a multimodal checkpoint's head is not tied, says so in its language model's config too,
+  // since that model can be loaded alone.
   void untie_language_model();
-  // Raises the count of positions that the config states, unless that would change the model.
+  // Raises max_position_embeddings in the config, unless that would change the model.
   void extend_context(int64_t length);
 
   // The tokens at which generation stops.

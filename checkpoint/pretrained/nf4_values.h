@@ -1,4 +1,5 @@
-// What trains beside an NF4 base makes up for its rounding, so it belongs with the NF4 values.
+// Weights that train beside an NF4 base compensate for its rounding, so they must be used with the
+// base's NF4 values.
 #pragma once
 
 #include <set>

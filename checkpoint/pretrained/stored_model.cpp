@@ -11,16 +11,17 @@
 namespace zerotrain {
 namespace {
 
-// Far more than any real chain of partly trained checkpoints; a loop ends here.
+// Far more than any real chain of partly trained checkpoints, so only a cycle of bases reaches it.
 constexpr int kMostBases = 16;
 
-// Coded weights take the type that transformers would expand them to.
-std::vector<StoredSlice> as_ordinary_weights(std::vector<StoredSlice> stored, const Path& folder) {
+// Quantized weights take the type that transformers would dequantize them to.
+std::vector<StoredSlice> dequantized_if_needed(std::vector<StoredSlice> stored,
+                                               const Path& folder) {
   const Json config = read_json_object(folder / kModelConfig);
   const Json settings = config.value(kQuantizationConfig, Json());
   if (settings.is_null()) return stored;
-  return with_codes_expanded(std::move(stored), settings,
-                             dtype_stated_in(config).value_or(DType::kBf16));
+  return with_dequantized_weights(std::move(stored), settings,
+                                  dtype_stated_in(config).value_or(DType::kBf16));
 }
 
 // Files may keep a few small tensors in a finer type.
@@ -33,7 +34,8 @@ bool has_extended_tokenizer(const CompanionFiles& files, int64_t vocabulary) {
   return files.find(kTokenizerFile) && size_of_tokenizer(describe_tokenizer(files)) > vocabulary;
 }
 
-// Where the language model's settings are: at the top, or under a key of their own.
+// Writes the vocabulary where the language model's settings are: at the top of config.json, or in
+// its text config.
 void state_vocabulary(ModelDescription& model, int64_t vocabulary) {
   const Json config = parse_json(model.files.at(kModelConfig), {kModelConfig});
   Json text = config.value(kTextConfig, Json());
@@ -85,8 +87,8 @@ class Opener {
         formatted("{} was trained on other weights than {} has", folder.string(), model.base.name);
     if (is_moved) return log_.warning(mismatch);
     throw InputError(
-        "{}. Name a copy of its own base with --model; or, to put it on these all the same, delete "
-        "the fingerprint in {}",
+        "{}. Name a copy of the adapter's own base with --model; or, to use these weights anyway, "
+        "delete the fingerprint in {}",
         mismatch, (folder / kAdapterBase).string());
   }
 
@@ -108,7 +110,7 @@ class Opener {
     if (!lookup_.weights) return model;
     std::vector<StoredSlice> stored = list_stored_tensors(folder);
     verify_pickles(stored);
-    stored = as_ordinary_weights(std::move(stored), folder);
+    stored = dequantized_if_needed(std::move(stored), folder);
     if (model.architecture.tied_head && !lookup_.keep_tied &&
         has_distinct_head(stored, model.architecture)) {
       log_.note(formatted("{} has a head that differs from its embedding, so they are not tied",
@@ -175,11 +177,11 @@ class Opener {
         grow_vocabulary(base, more);
       weights.store.fill_in_from(
           with_nf4_values(base.weights.value().store, tensors_in_nf4(manifest.tensors)));
-      weights.carried = base.weights.value().carried;
+      weights.pass_through = base.weights.value().pass_through;
       model.folders = base.folders;
     } else if (std::ranges::count(manifest.files, kPassThroughFile, &FileRecord::name) > 0) {
       for (StoredSlice& tensor : list_tensors_in(checkpoint.folder() / kPassThroughFile))
-        weights.carried.push_back({{std::move(tensor)}});
+        weights.pass_through.push_back({{std::move(tensor)}});
     }
     model.trained_from = manifest.base_fingerprint;
     model.base_fingerprint = fingerprint_of(weights);
@@ -230,8 +232,9 @@ void StoredModel::untie() {
 ModelDescription StoredModel::describe() const {
   ModelDescription model{.files = read_companion_files(files)};
   if (weights) {
-    std::tie(model.tensors, model.carried) = std::tie(weights->tensors, weights->carried);
-    // Or transformers would round them to nearest as it loads them, and lose small changes.
+    std::tie(model.tensors, model.pass_through) = std::tie(weights->tensors, weights->pass_through);
+    // Otherwise transformers would round the weights to nearest as it loads them, and lose small
+    // changes.
     if (const auto stated = model.stated_dtype();
         stated && is_coarser(*stated, main_dtype(*weights)))
       model.state_dtype(main_dtype(*weights));
@@ -254,13 +257,13 @@ bool StoredModel::read(const Slice& slice, const TokenRowIds& token_rows, DType 
   const std::optional<std::string> table = module_of_token_rows(slice.tensor);
   if (!table) return false;
   const std::vector<int64_t>& ids = token_rows.at(*table);
-  const int64_t width = architecture.hidden_size;
-  const Slice whole = Slice::whole(*table + ".weight", {architecture.vocabulary, width});
+  const int64_t hidden_size = architecture.hidden_size;
+  const Slice whole = Slice::whole(*table + ".weight", {architecture.vocabulary, hidden_size});
   for (int64_t row = 0; row < std::ssize(ids); ++row) {
-    const Range wanted = slice.range.intersect({row * width, (row + 1) * width});
+    const Range wanted = slice.range.intersect({row * hidden_size, (row + 1) * hidden_size});
     if (wanted.empty()) continue;
     weights->store.read(
-        whole.subslice(wanted.shifted((ids[row] - row) * width)), dtype,
+        whole.subslice(wanted.shifted((ids[row] - row) * hidden_size)), dtype,
         static_cast<std::byte*>(target) + (wanted.begin - slice.range.begin) * size_of(dtype));
   }
   return true;

@@ -12,14 +12,14 @@ namespace {
 
 at::Tensor mean_row(const TensorStore& store, const Slice& table, DType dtype) {
   const int64_t rows = table.shape[0];
-  const int64_t width = table.size() / rows;
-  const int64_t rows_at_once = ceil_div(int64_t{1} << 19, width);
-  const at::Tensor piece = at::empty({rows_at_once, width}, at::kFloat);
-  const at::Tensor sum = piece.new_zeros({width}, at::kDouble);
+  const int64_t columns = table.size() / rows;
+  const int64_t rows_at_once = ceil_div(int64_t{1} << 19, columns);
+  const at::Tensor chunk = at::empty({rows_at_once, columns}, at::kFloat);
+  const at::Tensor sum = chunk.new_zeros({columns}, at::kDouble);
   for (int64_t first = 0; first < rows; first += rows_at_once) {
     const Range own{first, std::min(first + rows_at_once, rows)};
-    store.read(table.subslice(own.scaled(width)), DType::kFp32, piece.data_ptr());
-    sum.add_(piece.narrow(0, 0, own.size()).sum(0, /*keepdim=*/false, at::kDouble));
+    store.read(table.subslice(own.scaled(columns)), DType::kFp32, chunk.data_ptr());
+    sum.add_(chunk.narrow(0, 0, own.size()).sum(0, /*keepdim=*/false, at::kDouble));
   }
   return sum.div(rows).to(scalar_type(dtype));
 }
@@ -29,7 +29,7 @@ StoredSlice grown(const std::shared_ptr<const TensorStore>& store, const Exporte
                   const Shape& shape, Range renewed) {
   const Slice table = Slice::whole(old.name, old.shape);
   const DType dtype = store->find(old.name)->dtype;
-  const int64_t width = table.size() / old.shape[0];
+  const int64_t columns = table.size() / old.shape[0];
   const std::shared_future<at::Tensor> mean =
       std::async(std::launch::deferred, [=] { return mean_row(*store, table, dtype); });
   return {.slice = Slice::whole(old.name, shape),
@@ -39,11 +39,11 @@ StoredSlice grown(const std::shared_ptr<const TensorStore>& store, const Exporte
             if (const Range kept = elements.intersect(table.range); !kept.empty())
               store->read(table.subslice(kept), dtype, target);
             const at::Tensor values = host_view(target, elements.size(), dtype);
-            for (int64_t row = elements.begin / width; row * width < elements.end; ++row) {
+            for (int64_t row = elements.begin / columns; row * columns < elements.end; ++row) {
               if (row < table.shape[0] && (row < renewed.begin || row >= renewed.end)) continue;
-              const Range own = elements.intersect({row * width, (row + 1) * width});
+              const Range own = elements.intersect({row * columns, (row + 1) * columns});
               values.narrow(0, own.begin - elements.begin, own.size())
-                  .copy_(mean.get().narrow(0, own.begin - row * width, own.size()));
+                  .copy_(mean.get().narrow(0, own.begin - row * columns, own.size()));
             }
           }};
 }

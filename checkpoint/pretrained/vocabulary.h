@@ -5,19 +5,19 @@
 
 namespace zerotrain {
 
-// Each table with a row for every token gets at least `ids.end` of them. Those that it lacked are
-// the mean of the old, and so are the embedding's and the head's rows of `ids`.
+// Grows each table that has a row for every token to at least `ids.end` rows. New rows start as the
+// mean of the old rows, and so do the embedding's and the head's rows for `ids`.
 void grow_vocabulary(StoredModel& model, Range ids);
 
-// Adds special tokens to its tokenizer, and rows for them. Throws InputError.
+// Adds special tokens to the model's tokenizer, and rows for them. Throws InputError.
 void add_tokens(StoredModel& model, const std::vector<std::string>& tokens, Log& log);
 
-// The vocabulary that its tokenizer needs, if that was extended and the weights were not.
+// The vocabulary that the tokenizer needs, if it was extended and the weights were not.
 std::optional<int64_t> vocabulary_of_extended_tokenizer(const CompanionFiles& files,
                                                         int64_t vocabulary);
 
-// Gives the model the embedding and the head that its adapter has, in their size. Throws InputError
-// if that leaves a tensor of another size.
+// Gives the model the embedding and the head that its adapter saved, with their vocabulary. Throws
+// InputError if another tensor then has the wrong shape.
 void take_tables_of_adapter(StoredModel& model);
 
 }  // namespace zerotrain

@@ -55,7 +55,8 @@ std::vector<std::string> parts_of(const std::string& name, const Shape& shape,
 
 using SlicesByName = std::map<std::string, std::vector<StoredSlice>>;
 
-// By the first of its names that the files have, whole or in parts.
+// Describes the tensor under the first of its names that the files have, as one tensor or as a
+// matrix for each expert.
 ExportedTensor stored_form_of(const TensorSpec& tensor, const SlicesByName& stored,
                               const Architecture& architecture) {
   for (const std::string& name : stored_names_of(tensor.name, architecture)) {
@@ -175,16 +176,16 @@ bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architectur
   if (embedding->slice.shape != head->slice.shape) return true;
   if (embedding->file == head->file && embedding->offset == head->offset) return false;
 
-  constexpr int64_t kPiece = int64_t{1} << 18;
+  constexpr int64_t kChunk = int64_t{1} << 18;
   const TensorStore both({*embedding, *head});
-  const auto piece_of = [&](const Slice& whole, int64_t first) {
-    const Slice piece = whole.subslice({first, std::min(first + kPiece, whole.size())});
-    std::vector<float> values(piece.size());
-    both.read(piece, DType::kFp32, values.data());
+  const auto chunk_of = [&](const Slice& whole, int64_t first) {
+    const Slice chunk = whole.subslice({first, std::min(first + kChunk, whole.size())});
+    std::vector<float> values(chunk.size());
+    both.read(chunk, DType::kFp32, values.data());
     return values;
   };
-  for (int64_t first = 0; first < head->slice.size(); first += kPiece) {
-    if (piece_of(embedding->slice, first) != piece_of(head->slice, first)) return true;
+  for (int64_t first = 0; first < head->slice.size(); first += kChunk) {
+    if (chunk_of(embedding->slice, first) != chunk_of(head->slice, first)) return true;
   }
   return false;
 }
@@ -209,32 +210,32 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
       }
       first += element_count(entry.shape);
     }
-    // A copy under another name, such as that of a tied head, would not follow the training.
+    // A copy under another name, such as a tied head's, is dropped, since training would not update
+    // it.
     for (const std::string& other : stored_names_of(tensor.name, architecture)) unused.erase(other);
   }
 
-  std::vector<PassThroughTensor> carried;
+  std::vector<PassThroughTensor> pass_through;
   for (auto& [name, slices] : unused) {
-    if (!is_derived_buffer(name)) carried.push_back({std::move(slices)});
+    if (!is_derived_buffer(name)) pass_through.push_back({std::move(slices)});
   }
-  if (!carried.empty()) {
-    log.note(
-        formatted("{} has {} {}, such as {}; a whole model that is written keeps them unchanged",
-                  origin.string(), counted(std::ssize(carried), "tensor"),
-                  architecture.names.wrapped ? "outside its language model"
-                                             : "that config.json gives no place",
-                  carried[0].entry().name));
+  if (!pass_through.empty()) {
+    log.note(formatted("{} has {} {}, such as {}; an export of the full model keeps them unchanged",
+                       origin.string(), counted(std::ssize(pass_through), "tensor"),
+                       architecture.names.wrapped ? "outside its language model"
+                                                  : "that config.json gives no place",
+                       pass_through[0].entry().name));
   }
-  return {TensorStore(std::move(matched)), std::move(tensors), std::move(carried)};
+  return {TensorStore(std::move(matched)), std::move(tensors), std::move(pass_through)};
 }
 
 ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture) {
   ExportedTensor form{tensor.name, tensor.shape, tensor.name};
-  const std::string& mixture = architecture.names.saved_moe;
+  const std::string& moe_name = architecture.names.saved_moe;
   constexpr std::string_view kOwn = ".mlp.";
   const size_t at = tensor.name.find(kOwn);
-  if (mixture.empty() || at == std::string::npos) return form;
-  form.stored_name.replace(at, kOwn.size(), formatted(".{}.", mixture));
+  if (moe_name.empty() || at == std::string::npos) return form;
+  form.stored_name.replace(at, kOwn.size(), formatted(".{}.", moe_name));
   form.stored_parts = parts_of(form.stored_name, tensor.shape, architecture);
   return form;
 }

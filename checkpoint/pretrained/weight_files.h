@@ -14,7 +14,7 @@ constexpr const char* kSafetensorsIndex = "model.safetensors.index.json";
 
 struct WeightsFormat {
   const char* file;
-  const char* index;  // of the shards, where there are several
+  const char* index;  // the index of the shards, where there are several
 };
 
 // In the order of preference.
@@ -26,18 +26,18 @@ std::vector<std::string> files_in_index(const Path& index_file);
 
 bool has_stored_tensors(const Path& folder);
 
-// Every tensor in a safetensors or .bin file, or in a folder's. They read only
-// headers.
+// Lists every tensor in one safetensors or .bin file, or in all of a folder's weight files. Only
+// the headers are read.
 std::vector<StoredSlice> list_tensors_in(const Path& file);
 std::vector<StoredSlice> list_stored_tensors(const Path& folder);
 
 struct PretrainedWeights {
   TensorStore store;                    // under the model's own names
   std::vector<ExportedTensor> tensors;  // as the files have them
-  std::vector<PassThroughTensor> carried;
+  std::vector<PassThroughTensor> pass_through;
 };
 
-// Whether the files hold the embedding and a head that differs from it. As in transformers, they
+// Whether the files hold the embedding and a head that differs from it. As in transformers, the two
 // are then not tied, whatever the config says.
 bool has_distinct_head(const std::vector<StoredSlice>& stored, const Architecture& architecture);
 
@@ -47,7 +47,7 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
                                 const std::vector<TensorSpec>& needed,
                                 const Architecture& architecture, const Path& origin, Log& log);
 
-// Under the names that transformers' save_pretrained gives it.
+// Describes the tensor under the names that transformers' save_pretrained gives it.
 ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture);
 
 // Tells one model's weights from another's of the same shape, by a sample of each tensor.

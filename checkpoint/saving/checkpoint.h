@@ -4,8 +4,8 @@
 
 namespace zerotrain {
 
-// A checkpoint on disk, for reading on any layout. What is wrong with it is a DamagedCheckpoint
-// that names the file.
+// A checkpoint on disk, for reading on any layout. Any damage is thrown as a DamagedCheckpoint that
+// names the file.
 class Checkpoint {
  public:
   static bool is_at(const Path& folder) { return exists(folder / kManifestFile); }
@@ -15,22 +15,22 @@ class Checkpoint {
 
   const Path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
-  // Holds the model's config.json and tokenizer.
+  // The folder with the model's config.json and tokenizer.
   Path model_folder() const { return folder_ / "model"; }
 
   // Checks that every file is there, has its size, and is from this save. Reads only headers.
   void check_files() const;
 
-  // Also checks every byte, of the model's files and of one kind of state or all. The ranks of a
-  // job can divide this among themselves.
+  // Like `check_files`, but also checks every byte against the checksums. `only` restricts the
+  // shards to one kind of state. The ranks of a job can divide this work among themselves.
   void verify(
       std::optional<StateKind> only = std::nullopt, int part = 0, int parts = 1,
       const std::function<void()>& progress = [] {}) const;
 
-  // Throws InputError unless the weights that it was trained from had this fingerprint.
+  // Throws InputError unless the checkpoint was trained from weights with this fingerprint.
   void check_base(const std::string& fingerprint, const std::string& base_name) const;
 
-  // These open only the files of that kind.
+  // `slices` and `open` open only the files that hold that kind of state.
   std::vector<StoredSlice> slices(StateKind kind) const;
   TensorStore open(StateKind kind) const { return TensorStore(slices(kind)); }
 

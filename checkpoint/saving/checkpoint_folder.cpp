@@ -123,7 +123,7 @@ void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, L
     if (!exists(symlink_status(partial))) continue;
     const Path aside = unused_name(Path(partial) += ".kept");
     publish(partial, aside);
-    log.note(formatted("moved {} to {}, since it holds what no run wrote", partial.string(),
+    log.note(formatted("moved {} to {}, since it holds files that no run wrote", partial.string(),
                        aside.filename().string()));
   }
 
@@ -132,7 +132,7 @@ void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, L
     const Path aside = unused_name(Path(folder) += ".superseded");
     publish(folder, aside);
     if (exists(mark_of(folder))) publish(mark_of(folder), mark_of(aside));
-    log.note(formatted("moved {} to {}, since this run does not follow from it", folder.string(),
+    log.note(formatted("moved {} to {}, since this run does not continue from it", folder.string(),
                        aside.filename().string()));
   }
 }
@@ -182,10 +182,10 @@ void remove_recovery_files(const Path& checkpoints) {
 }
 
 void keep_newest_checkpoints(const Path& checkpoints, int64_t count,
-                             std::span<const int64_t> spared_steps) {
+                             std::span<const int64_t> kept_steps) {
   for (auto all = list_checkpoints(checkpoints); std::ssize(all) > count; all.erase(all.begin())) {
     const auto& [step, folder] = *all.begin();
-    if (std::ranges::count(spared_steps, step) == 0 && may_be_removed(folder))
+    if (std::ranges::count(kept_steps, step) == 0 && may_be_removed(folder))
       remove_checkpoint(folder);
   }
 }

@@ -11,7 +11,7 @@
 namespace zerotrain {
 namespace {
 
-// The snapshot is counted in fp32 words, and each holding starts on one.
+// The snapshot is counted in fp32 words, and each local shard starts on a word.
 int64_t words_of(const LocalShard& local_shard) {
   return ceil_div(local_shard.data.size() * size_of(local_shard.data.dtype()), 4);
 }
@@ -72,7 +72,7 @@ FileRecord write_shard(RecordedFile& file, StateKind kind,
   return record;
 }
 
-// A rank tells rank 0 what it wrote through a file, since that can be more than the store takes.
+// A rank tells rank 0 what it wrote through a file, since the list can be too large for the store.
 Path shard_list_of(const Path& folder, int rank) {
   return folder / formatted("shards-{}.json", rank);
 }
@@ -101,8 +101,8 @@ void complete(const Path& folder, const Manifest& manifest, const ModelDescripti
     const Path list = shard_list_of(folder, rank);
     for (Json& record : Json::parse(read_text_file(list))) files.push_back(std::move(record));
   }
-  if (!model.carried.empty() && !manifest.needs_base())
-    files.push_back(file_record_to_json(write_pass_through(folder, model.carried, job)));
+  if (!model.pass_through.empty() && !manifest.needs_base())
+    files.push_back(file_record_to_json(write_pass_through(folder, model.pass_through, job)));
   for (const auto& [name, contents] : model.files) others["model/" + name] = contents;
   for (const auto& [name, contents] : others) {
     const Path parent = (folder / name).parent_path();
@@ -168,14 +168,14 @@ bool CheckpointWriter::reserve_snapshot(const StateShards& state) {
   }
   if (!snapshot_->defined() && options_.snapshot_limit != 0) {
     log_.note(
-        formatted("there is no room in RAM for a snapshot of {} a rank, so training waits while a "
-                  "checkpoint is written",
+        formatted("too little RAM is free for a snapshot of {} for each rank, so training waits "
+                  "while a checkpoint is written",
                   human_bytes(4 * words)));
   }
   return snapshot_->defined();
 }
 
-// The copies run beside the next forward pass; the next update waits for them by itself.
+// The copies overlap the next forward pass, and the next update automatically waits for them.
 StateShards CheckpointWriter::take_snapshot(StateShards state) {
   ZEROTRAIN_ASSERT(snapshot_);
   int64_t word = 0;
@@ -212,10 +212,10 @@ void CheckpointWriter::remove_older(const Manifest& manifest) const {
   if (kind_ == SaveKind::kSuspect) return;
   remove_automatic_checkpoints(options_.folder, manifest.engine.step);
   if (manifest.automatic || !options_.keep_last) return;
-  std::vector<int64_t> spared = manifest.data.former_bests;
+  std::vector<int64_t> kept_steps = manifest.data.former_bests;
   if (const auto& validation = manifest.data.validation; validation && validation->keeps_best)
-    spared.push_back(validation->best_step);
-  keep_newest_checkpoints(options_.folder, *options_.keep_last, spared);
+    kept_steps.push_back(validation->best_step);
+  keep_newest_checkpoints(options_.folder, *options_.keep_last, kept_steps);
 }
 
 void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
@@ -236,7 +236,7 @@ void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
       job_, std::bind_front(&CheckpointWriter::exchange, this),
       formatted("a checkpoint (about {})", human_bytes(bytes)),
       [&](const std::string& message) {
-        options_.make_room();
+        options_.free_disk_space();
         std::unique_lock lock(notice_mutex_);
         notice_ = message;
         lock.unlock();

@@ -18,45 +18,48 @@ enum class SaveKind : uint8_t {
 
 struct SaveOptions {
   Path folder;
-  std::optional<int64_t> keep_last;  // beside the best, by the newest manifest
-  ModelFiles own_files;              // that rank 0 puts beside each manifest
+  std::optional<int64_t> keep_last;  // how many checkpoints to keep, besides the best ones
+  ModelFiles own_files;              // files that rank 0 puts beside each manifest
   // The host memory that this rank may take for a snapshot; by default, its share of half of what
   // is available.
   std::optional<int64_t> snapshot_limit;
   // Called from any thread when a save finds the disk full, before it tries again.
-  std::function<void()> make_room = [] {};
-  std::function<void()> when_written = [] {};  // also on the writing thread
-  // Ends a wait for room on the disk. It is called from the caller's thread.
+  std::function<void()> free_disk_space = [] {};
+  std::function<void()> when_written = [] {};  // called on the thread that wrote the save
+  // Returning true ends a wait for disk space. It is called on the thread that uses the writer.
   std::function<bool()> is_asked_to_stop = [] { return false; };
-  Json settings;  // for each manifest
+  Json settings;  // stored in each manifest
 };
 
-// Saves checkpoints behind training. Every rank copies its state to host memory and writes its own
-// files from there, on a thread; rank 0 then adds the manifest and publishes the folder.
+// Saves checkpoints in the background. Every rank copies its state to host memory and writes its
+// own files from there, on a thread; rank 0 then adds the manifest and publishes the folder.
 class CheckpointWriter {
  public:
-  // Passes all the holdings to a sink, in order.
+  // Passes all the local shards to a sink, in order.
   using Drain = std::function<void(const std::vector<LocalShard>&, const SliceSink&)>;
 
   CheckpointWriter(Job& job, MemoryTracker& memory_tracker, SaveOptions options, Log& log);
   ~CheckpointWriter();
 
-  // Collective. Waits for the save before, but not for this one, unless there is no room for a
-  // snapshot. `state` must hold each element once over all ranks, and be alike in every call.
+  // Collective. Waits for the previous save, but for this one only if the host has too little
+  // memory for a snapshot. `state` must hold each element once over all ranks, and be alike in
+  // every call.
   void save(Manifest manifest, const ModelDescription& model, StateShards state);
 
-  // A save that fails stops the whole job at once. This throws its error, without waiting.
+  // Throws the error of a failed save, without waiting. The failure itself stops the whole job at
+  // once.
   void check();
   // Returns once the last save is published.
   void finish();
-  // After `finish`: whether a stop ended the last save while it waited for room.
+  // After `finish`: whether a request to stop ended the last save while it waited for disk space.
   bool gave_up() const { return gave_up_; }
 
-  // Of the saves from now on.
+  // Sets the kind of all later saves.
   void set_kind(SaveKind kind) { kind_ = kind; }
 
  private:
-  // On the caller's thread, for the writing one.
+  // Runs on the caller's thread: passes a request to stop to the writing thread, and logs that
+  // thread's notice.
   void relay();
   void remove_older(const Manifest& manifest) const;
   bool reserve_snapshot(const StateShards& state);
@@ -74,7 +77,7 @@ class CheckpointWriter {
   Log& log_;
   std::string channel_;
   int64_t rounds_ = 0;
-  std::optional<Buffer> snapshot_;  // undefined once it is known that there is no room
+  std::optional<Buffer> snapshot_;  // an undefined buffer if the snapshot did not fit
   std::mutex notice_mutex_;
   std::string notice_;  // from the writing thread, which must not call the log
   std::atomic<bool> asked_to_stop_ = false;

@@ -7,11 +7,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// The room that a run gives up for the write may take a moment to show.
+// Disk space that a run frees for the write may take a moment to become available.
 constexpr double kSecondsBeforeAStop = 2;
 
-// Empty if it succeeds.
-std::string lack_of_room_in(const std::function<void()>& write) {
+// Runs `write`. Returns the error message if the disk is full, and an empty string if it succeeds.
+std::string disk_full_error_of(const std::function<void()>& write) {
   try {
     write();
     return "";
@@ -27,13 +27,13 @@ std::string lack_of_room_in(const std::function<void()>& write) {
 
 void PatientWrite::on_every_rank(const std::function<void()>& write) {
   const double limit = job_.membership().limits.progress;
-  std::string own = lack_of_room_in(write);
+  std::string own = disk_full_error_of(write);
   bool stops = false;
   for (int tenths = 2;; tenths = std::min(2 * tenths, 50)) {
     const std::string trouble = std::ranges::max(exchange_(own));
     if (trouble.empty()) return;
     if (!std::ranges::max(exchange_(stops ? "stop" : "")).empty())
-      throw Interrupted("stopped on request, with no room for {}: {}", what_, trouble);
+      throw Interrupted("stopped on request, with no disk space for {}: {}", what_, trouble);
     if (!full_since_) {
       full_since_ = seconds_now();
       notice_(formatted(
@@ -45,9 +45,9 @@ void PatientWrite::on_every_rank(const std::function<void()>& write) {
       std::this_thread::sleep_for(100ms);
     }
     stops = seconds_now() - *full_since_ > kSecondsBeforeAStop && is_asked_to_stop_();
-    if (!own.empty()) own = lack_of_room_in(write);
+    if (!own.empty()) own = disk_full_error_of(write);
     if (!own.empty() && seconds_now() - *full_since_ > limit)
-      throw DiskFull("{}. No room was made for {} within {} (--timeout)", own, what_,
+      throw DiskFull("{}. No disk space was freed for {} within {} (--timeout)", own, what_,
                      human_seconds(limit));
   }
 }

@@ -5,8 +5,8 @@
 
 namespace zerotrain {
 
-// Runs the parts of a write that all ranks share. A part that finds the disk full is tried again
-// until the job's time limit, so it must be one that can be repeated.
+// Runs the parts of a write that all ranks share. A part that finds the disk full is retried until
+// the job's time limit, so it must be safe to repeat.
 class PatientWrite {
  public:
   using Exchange = std::function<std::vector<std::string>(const std::string&)>;
@@ -22,8 +22,8 @@ class PatientWrite {
         notice_(std::move(notice)),
         is_asked_to_stop_(std::move(is_asked_to_stop)) {}
 
-  // Collective. They return once all ranks are done, and throw DiskFull when the time is up. If
-  // any rank is asked to stop and the disk stays full, all throw Interrupted.
+  // Both calls are collective. They return once all ranks are done, and throw DiskFull when the
+  // time is up. If any rank is asked to stop and the disk stays full, all ranks throw Interrupted.
   void on_every_rank(const std::function<void()>& write);
   void on_first_rank(const std::function<void()>& write);
 

@@ -33,16 +33,16 @@ struct FileRecord {
 
 struct Manifest {
   std::string save_id;  // also in each shard, so that shards of different saves cannot pass for one
-  int ranks = 1;        // that wrote it; any number can read it
+  int ranks = 1;        // how many ranks wrote it; any number can read it
   EngineProgress engine;
   DataProgress data;
-  std::string base_fingerprint;  // of the weights that the run started from; empty from scratch
-  std::string base_model;        // where those were
-  std::string base_revision;     // the commit, if that is a hub name
+  std::string base_fingerprint;  // the starting weights' fingerprint; empty from scratch
+  std::string base_model;        // the folder or hub name of the starting weights
+  std::string base_revision;     // the commit, if `base_model` is a hub name
   std::vector<ExportedTensor> tensors;
   std::vector<FileRecord> files;
-  Json settings;           // that a resume starts from; null if there are none
-  bool automatic = false;  // it is deleted once a later checkpoint or the export is whole
+  Json settings;           // the settings that a resume starts from; null if there are none
+  bool automatic = false;  // deleted once a later checkpoint or the export is complete
 
   bool needs_base() const { return std::ranges::any_of(tensors, &ExportedTensor::frozen); }
 };
@@ -52,7 +52,7 @@ Json file_record_to_json(const FileRecord& record);
 // `files` stands in for `manifest.files`, since the ranks send theirs as JSON.
 std::string encode_manifest(const Manifest& manifest, const Json& files);
 
-// Throws DamagedCheckpoint, or InputError for a version from the future.
+// Throws DamagedCheckpoint, or InputError for a newer format version.
 Manifest decode_manifest(std::string_view text, const Path& file);
 
 }  // namespace zerotrain

@@ -11,13 +11,13 @@
 namespace zerotrain {
 
 struct ValidationProgress {
-  std::string fingerprint;  // of the held-out data and of how it is scored
+  std::string fingerprint;  // identifies the held-out data and how it is evaluated
   double initial_loss = 0;
-  int64_t best_step = 0;  // 0 before there is one
+  int64_t best_step = 0;  // 0 until there is a best step
   double best_loss = 0;
-  int64_t since_best = 0;  // scorings
+  int64_t since_best = 0;  // evaluations since the best step
   bool keeps_best = false;
-  std::string best_folder;  // of the checkpoints that hold it, if those are another run's
+  std::string best_folder;  // the checkpoint folder with the best step, if it is another run's
 };
 
 struct DataProgress {
@@ -26,18 +26,18 @@ struct DataProgress {
   int64_t seed = 0;
   bool shuffled = true;
   DataPosition position;
-  std::optional<int64_t>
-      clock;  // the time that a chat template was given, if it may print the date
+  // The time that a chat template was given, if the template may print the date.
+  std::optional<int64_t> clock;
   int rules = kSampleRules;
-  std::map<std::string, std::string> commits;  // of the hub datasets, by name
+  std::map<std::string, std::string> commits;  // each hub dataset's commit, by its name
   std::optional<int64_t> fitted_length;        // the --seq-len that the run found to fit its memory
   std::optional<Grouping> grouping;
   std::optional<ValidationProgress> validation;
-  std::vector<int64_t> former_bests;  // steps that were kept, by losses that no longer count
+  std::vector<int64_t> former_bests;  // steps kept as best under losses that no longer count
   std::string reference;  // the fingerprint of the model that pairs are measured against, if any
-  std::optional<int64_t>
-      nominal_samples;           // the sum of the steps' batch sizes: the monitors' x axis
-  std::string unscored_metrics;  // the last step's line, if its validation was cut short
+  // The sum of the steps' batch sizes, which is the monitors' x axis.
+  std::optional<int64_t> nominal_samples;
+  std::string unscored_metrics;  // the last step's metrics line, if its validation was interrupted
 };
 
 }  // namespace zerotrain

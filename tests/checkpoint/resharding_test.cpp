@@ -1,4 +1,4 @@
-// Whatever one random grid saves, any other must read, element for element.
+// A checkpoint that one random grid of ranks saves must load on any other, element for element.
 #include <random>
 
 #include "checkpoint/saving/checkpoint.h"
@@ -125,10 +125,10 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
       fill_shards(state.optimizer.local_shards(kind), truth(kind), state.memory_tracker);
       unique[kind] = state.optimizer.unique_shards(kind);
     }
-    // Some ranks have no room for a snapshot, and write in place.
-    const int64_t room = (job.rank() + GetParam()) % 2 == 0 ? 0 : 1 << 30;
-    CheckpointWriter writer(job, state.memory_tracker, {.folder = folder_, .snapshot_limit = room},
-                            state.log);
+    // Some ranks have no memory for a snapshot, and write straight from their state.
+    const int64_t snapshot_limit = (job.rank() + GetParam()) % 2 == 0 ? 0 : 1 << 30;
+    CheckpointWriter writer(job, state.memory_tracker,
+                            {.folder = folder_, .snapshot_limit = snapshot_limit}, state.log);
     writer.save(manifest, {}, unique);
     // Training goes on at once, and must not leak into the save.
     fill_shards(unique[StateKind::kWeights], truth(StateKind::kFirstMoment), state.memory_tracker);
@@ -141,7 +141,7 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
   test::on_ranks(reader.tensor_size * reader.data_size, [&](Job& job) {
     RankState state(job, architecture, reader);
     for (const Memory memory :
-         {Memory::kDevice, Memory::kDisk})  // what a plan would say, but for a few scalars
+         {Memory::kDevice, Memory::kDisk})  // the planned usage, to within a few scalars
       EXPECT_NEAR(state.memory_tracker.usage().of(memory), state.layout.usage().of(memory), 64);
     for (const StateKind kind : kStateKinds) {
       const std::vector<LocalShard> local_shards = state.optimizer.local_shards(kind);
@@ -149,7 +149,7 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
       drain_shards(local_shards, expect_true_values(kind), state.memory_tracker);
     }
   });
-  for (const TensorSpec& tensor : tensors) {  // and as consolidation reads it
+  for (const TensorSpec& tensor : tensors) {  // unsharded, as consolidation reads them
     const Slice whole = Slice::whole(tensor.name, tensor.shape);
     std::vector<float> values(whole.size());
     checkpoint.open(StateKind::kWeights).read(whole, DType::kFp32, values.data());
