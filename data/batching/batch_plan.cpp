@@ -7,9 +7,9 @@
 namespace zerotrain {
 namespace {
 
-// A Feistel network permutes the numbers of twice `half` bits, and is applied again while its
-// result is not below `count`. So an order of any length takes no memory. Checkpoints rely on these
-// very results.
+// A Feistel network permutes the numbers of 2 * `half` bits, and is applied again until its result
+// is below `count`, so a shuffle of any length takes no memory. Resuming from a checkpoint relies
+// on these exact results.
 int64_t permuted(int64_t place, uint64_t count, const KeyedRandom& random) {
   constexpr int kRounds = 8;
   const int half = std::max(4, static_cast<int>(std::bit_width(count) + 1) / 2);
@@ -26,20 +26,21 @@ int64_t permuted(int64_t place, uint64_t count, const KeyedRandom& random) {
 
 }  // namespace
 
-BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
+BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t hidden_size,
                      std::optional<uint64_t> shuffle_seed)
     : dataset_(dataset),
       shape_(grouping.shape),
       step_samples_(grouping.step_samples()),
       bounds_(grouping.bounds),
-      width_(width),
+      hidden_size_(hidden_size),
       shuffle_seed_(shuffle_seed) {}
 
-// In a mixture each source goes through its own samples, as often as its quota takes.
+// In a mixture of sources, each source cycles through its own samples as often as its quota needs.
 int64_t BatchPlan::sample_at(DataPosition position) const {
-  const auto shuffled = [&](int64_t place, int64_t count, std::string_view what, int64_t turn) {
-    return shuffle_seed_ ? permuted(place, count, KeyedRandom(*shuffle_seed_).with(what).with(turn))
-                         : place;
+  const auto shuffled = [&](int64_t place, int64_t count, std::string_view what, int64_t cycle) {
+    return shuffle_seed_
+               ? permuted(place, count, KeyedRandom(*shuffle_seed_).with(what).with(cycle))
+               : place;
   };
   int64_t place = shuffled(position.sample, dataset_.size(), "shuffle", position.epoch);
   const std::vector<int64_t>& quotas = dataset_.quotas();
@@ -47,21 +48,22 @@ int64_t BatchPlan::sample_at(DataPosition position) const {
   size_t source = 0;
   while (place >= quotas[source]) place -= quotas[source++];
   const Range own = dataset_.samples_of_source(source);
-  const auto [turn, in_turn] = std::div(position.epoch * quotas[source] + place, own.size());
-  return own.begin + shuffled(in_turn, own.size(), formatted("source {}", source), turn);
+  const auto [cycle, in_cycle] = std::div(position.epoch * quotas[source] + place, own.size());
+  return own.begin + shuffled(in_cycle, own.size(), formatted("source {}", source), cycle);
 }
 
-// A token meets about 12 times the squared width in a layer's weights, and the width for each token
-// of its sequence in attention.
-Load BatchPlan::load_of(const SampleSize& size) const {
-  return {size.tokens, static_cast<double>(12 * width_) * static_cast<double>(size.tokens) +
+// In one layer, a token costs about 12 * hidden_size^2 in the matmuls with the weights, and
+// hidden_size for each token of its sequence in attention. The cost is their sum over hidden_size.
+SampleCost BatchPlan::cost_of(const SampleSize& size) const {
+  return {size.tokens, static_cast<double>(12 * hidden_size_) * static_cast<double>(size.tokens) +
                            static_cast<double>(size.squared_lengths)};
 }
 
-std::vector<Share> BatchPlan::micro_batches_of(int64_t samples) const {
-  std::vector<Share> shares(round_up(ceil_div(samples, shape_.micro_batch), shape_.data_ranks));
-  for (int64_t i = 0; i < samples; ++i) shares[i / shape_.micro_batch].push_back(i);
-  return shares;
+std::vector<SampleIndices> BatchPlan::micro_batches_of(int64_t samples) const {
+  std::vector<SampleIndices> rank_batches(
+      round_up(ceil_div(samples, shape_.micro_batch), shape_.data_ranks));
+  for (int64_t i = 0; i < samples; ++i) rank_batches[i / shape_.micro_batch].push_back(i);
+  return rank_batches;
 }
 
 std::vector<int64_t> BatchPlan::take(DataPosition& position) const {
@@ -77,15 +79,15 @@ std::vector<int64_t> BatchPlan::take(DataPosition& position) const {
 StepData BatchPlan::distribute(std::span<const int64_t> samples, int data_rank,
                                const BatchMaker& make) const {
   StepData step;
-  std::vector<Load> loads;
+  std::vector<SampleCost> costs;
   for (const int64_t sample : samples) {
     step += dataset_.size_of_sample(sample);
-    loads.push_back(load_of(dataset_.size_of_sample(sample)));
+    costs.push_back(cost_of(dataset_.size_of_sample(sample)));
   }
-  const auto batch_of = [&](const Share& share) {
+  const auto batch_of = [&](const SampleIndices& rank_batch) {
     std::vector<Sequence> sequences;
     std::vector<int64_t> own;
-    for (const int64_t place : share) {
+    for (const int64_t place : rank_batch) {
       int64_t number = own.emplace_back(samples[place]);
       for (Sequence sequence : dataset_[samples[place]]) {
         sequence.number = std::exchange(number, number + dataset_.size());
@@ -94,12 +96,13 @@ StepData BatchPlan::distribute(std::span<const int64_t> samples, int data_rank,
     }
     return make(own, sequences);
   };
-  const std::vector<Share> shares = bounds_.fills()
-                                        ? balance(loads, bounds_.tokens, shape_.data_ranks)
-                                        : micro_batches_of(std::ssize(samples));
-  for (int64_t i = data_rank; i < std::ssize(shares); i += shape_.data_ranks) {
-    step.passes.push_back(bounds_.tiles() ? tiled(shares[i], loads, bounds_.tile_tokens, batch_of)
-                                          : Pass{batch_of(shares[i])});
+  const std::vector<SampleIndices> rank_batches =
+      bounds_.fills() ? balance(costs, bounds_.tokens, shape_.data_ranks)
+                      : micro_batches_of(std::ssize(samples));
+  for (int64_t i = data_rank; i < std::ssize(rank_batches); i += shape_.data_ranks) {
+    step.passes.push_back(bounds_.tiles()
+                              ? tiled(rank_batches[i], costs, bounds_.tile_tokens, batch_of)
+                              : Pass{batch_of(rank_batches[i])});
   }
   dataset_.release_pages();
   return step;

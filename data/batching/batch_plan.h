@@ -1,5 +1,5 @@
-// Which samples each step takes. It depends on the data and the seed alone, so every layout trains
-// on the same global batches.
+// Decides which samples each step takes. That depends only on the data and the seed, so every
+// parallel layout trains on the same global batches.
 #pragma once
 
 #include "data/batching/passes.h"
@@ -21,49 +21,50 @@ struct BatchShape {
   bool operator==(const BatchShape&) const = default;
 };
 
-// How a step's samples reach the ranks.
+// How a step's samples are divided among the ranks, and into passes and tiles.
 struct Grouping {
   BatchShape shape;
   PassBounds bounds;
-  std::optional<int64_t> samples;  // in a step, which need not fill the shape
+  std::optional<int64_t> samples;  // the samples in a step, if they do not fill `shape`
 
   int64_t step_samples() const { return samples.value_or(shape.global_batch()); }
 };
 
 // One rank's part of a step, and the totals over all ranks.
 struct StepData : SampleSize {
-  std::vector<Pass> passes;  // equally many on every rank
+  std::vector<Pass> passes;  // every rank has the same number
 };
 
-// From the numbers of some samples, and their sequences.
+// Builds a batch from some samples' indices in the dataset, and from their sequences.
 using BatchMaker =
     std::function<Batch(std::span<const int64_t> samples, std::span<const Sequence> sequences)>;
 
 class BatchPlan {
  public:
-  // Without a seed, samples come in the order of the files. The model's `width` tells how much more
-  // a long sample costs than its tokens would.
-  BatchPlan(const Dataset& dataset, Grouping grouping, int64_t width,
+  // Without a seed, samples come in the order of the files. The model's `hidden_size` weighs the
+  // quadratic cost of attention when samples are balanced over the ranks.
+  BatchPlan(const Dataset& dataset, Grouping grouping, int64_t hidden_size,
             std::optional<uint64_t> shuffle_seed);
 
   const Dataset& dataset() const { return dataset_; }
   int64_t steps_per_epoch() const { return ceil_div(dataset_.size(), step_samples_); }
 
-  // The samples of the step at `position`, which it moves on. An epoch's last step may be short.
+  // Returns the samples of the step at `position`, and advances `position`. An epoch's last step
+  // may be short.
   std::vector<int64_t> take(DataPosition& position) const;
   StepData distribute(std::span<const int64_t> samples, int data_rank,
                       const BatchMaker& make) const;
 
  private:
   int64_t sample_at(DataPosition position) const;
-  Load load_of(const SampleSize& size) const;
-  std::vector<Share> micro_batches_of(int64_t samples) const;
+  SampleCost cost_of(const SampleSize& size) const;
+  std::vector<SampleIndices> micro_batches_of(int64_t samples) const;
 
   const Dataset& dataset_;
   BatchShape shape_;
   int64_t step_samples_;
   PassBounds bounds_;
-  int64_t width_;
+  int64_t hidden_size_;
   std::optional<uint64_t> shuffle_seed_;
 };
 

@@ -1,5 +1,5 @@
-// A pass is one walk over the blocks. The loss is a mean over a step's tokens, so how its samples
-// are grouped into passes changes nothing but rounding.
+// A pass is one forward and backward walk over the model's blocks. The loss is a mean over a step's
+// tokens, so the grouping of the step's samples into passes changes only the rounding.
 #pragma once
 
 #include <functional>
@@ -8,10 +8,10 @@
 
 namespace zerotrain {
 
-// A sample that is longer than a bound goes alone.
+// A sample that is longer than a bound gets a pass, or a tile, to itself.
 struct PassBounds {
-  int64_t tokens = 0;       // 0 keeps the micro-batches as they are given
-  int64_t tile_tokens = 0;  // that a block works on at once
+  int64_t tokens = 0;       // the most in a pass; 0 keeps the micro-batches as they are given
+  int64_t tile_tokens = 0;  // the most that a block works on at once
 
   bool fills() const { return tokens > 0; }
   bool tiles() const { return tile_tokens < tokens; }
@@ -20,24 +20,26 @@ struct PassBounds {
 
 std::vector<Pass> one_pass_each(std::span<const Batch> micro_batches);
 
-// Something that is not to be split.
-struct Load {
+// The size of a sample, or of a micro-batch that must stay together.
+struct SampleCost {
   int64_t tokens = 0;
   double cost = 0;
 };
 
-// Places in a list of loads, in increasing order.
-using Share = std::vector<int64_t>;
+// Indices into a list of samples, in increasing order.
+using SampleIndices = std::vector<int64_t>;
 
-// Into few rounds of a share for each rank, with costs as even as may be. It takes no more rounds
-// than dealing the loads in turn would need.
-std::vector<Share> balance(std::span<const Load> loads, int64_t most_tokens, int64_t ranks = 1);
+// Divides the samples into batches of at most `most_tokens`, with costs as even as possible. The
+// result is a few rounds of one batch for each rank, and never more rounds than assigning the
+// samples round-robin would need.
+std::vector<SampleIndices> balance(std::span<const SampleCost> samples, int64_t most_tokens,
+                                   int64_t ranks = 1);
 
-// One rank's pass, in tiles that `batch_of` makes.
-Pass tiled(const Share& share, std::span<const Load> loads, int64_t tile_tokens,
-           const std::function<Batch(const Share&)>& batch_of);
+// Divides one rank's batch into the tiles of a pass. `batch_of` builds each tile.
+Pass tiled(const SampleIndices& rank_batch, std::span<const SampleCost> samples,
+           int64_t tile_tokens, const std::function<Batch(const SampleIndices&)>& batch_of);
 
-// The same for batches of `training_batch` that one rank has been given.
+// Regroups one rank's micro-batches, which `training_batch` made, into passes and tiles.
 std::vector<Pass> merged(std::span<const Batch> micro_batches, PassBounds bounds);
 
 }  // namespace zerotrain
