@@ -8,13 +8,13 @@
 
 namespace zerotrain {
 
-// What becomes of a chat, a completion or a list of ids that is longer than a sample may be.
+// What happens to a chat, a completion or a list of ids that is longer than `max_length`.
 enum class TooLong : uint8_t { kRefuse, kCut, kDrop };
 
-// For each field of a record, the user's name for it; empty if the field is to be left out.
+// Maps a record's standard field to the user's column for it. An empty name leaves the field out.
 using Columns = std::map<std::string, std::string>;
 
-// The records whose hashes lie in a part of [0, 1).
+// Selects the records whose hashes, scaled to [0, 1), lie in [from, to).
 struct Selection {
   double from = 0;
   double to = 1;
@@ -26,22 +26,22 @@ struct Selection {
   bool has_all() const { return from == 0 && to == 1; }
 };
 
-// All that decides which samples some files give.
+// Every setting that decides which samples the data files give.
 struct DataOptions {
   CompanionFiles model_files;  // the tokenizer is read only if there is text
   int64_t vocabulary = 0;
-  int64_t window = 0;          // the length to which texts are split and packs are filled
-  int64_t max_length = 0;      // of all other samples
-  bool may_be_longer = false;  // the model would take more than that
+  int64_t seq_len = 0;         // the length to which texts are split and packs are filled
+  int64_t max_length = 0;      // the limit for samples that are not plain text
+  bool may_be_longer = false;  // the model accepts more than max_length tokens
   TooLong too_long = TooLong::kRefuse;
   std::optional<int32_t> eos_id;             // used if the tokenizer's own files name none
-  std::optional<std::string> chat_template;  // in place of the model's own
-  std::string template_variables = "{}";     // as JSON
-  std::optional<std::string> token_dtype;    // of .bin files, by NumPy's name
+  std::optional<std::string> chat_template;  // replaces the model's own template
+  std::string template_variables = "{}";     // a JSON object
+  std::optional<std::string> token_dtype;    // the NumPy dtype of .bin files
   bool packing = false;
-  int64_t clock = 0;  // what a template takes for the time, in Unix seconds
+  int64_t clock = 0;  // the current time for chat templates, in Unix seconds
   Columns columns;
-  bool columns_are_optional = false;  // a record may have the standard names in their place
+  bool columns_are_optional = false;  // a record may use the standard names instead of `columns`
   bool skips_bad_records = false;
   Selection selection;
   bool pairs = false;  // each sample is a chosen sequence and a rejected one

@@ -12,7 +12,7 @@
 namespace zerotrain {
 namespace {
 
-constexpr int64_t kStretch = int64_t{1} << 20;
+constexpr int64_t kFlushBytes = int64_t{1} << 20;
 constexpr int64_t kChecksumDigits = 16;
 
 template <class Items>
@@ -57,9 +57,9 @@ bool Dataset::is_intact(const File& file, Log& log) {
   if (covered < 0) return false;
   Checksum checksum;
   int64_t done = 0;
-  file.for_each_piece({0, covered}, [&](std::string_view piece) {
-    checksum.add(piece);
-    log.progress("checking the cached tokens", done += std::ssize(piece), covered);
+  file.for_each_piece({0, covered}, [&](std::string_view chunk) {
+    checksum.add(chunk);
+    log.progress("checking the cached tokens", done += std::ssize(chunk), covered);
   });
   std::string stored(kChecksumDigits, '\0');
   file.read_at(covered, stored.data(), kChecksumDigits);
@@ -74,12 +74,12 @@ Range Dataset::samples_of_source(size_t source) const {
 void Dataset::mix(const std::vector<double>& weights) {
   const double all = std::reduce(weights.begin(), weights.end());
   double so_far = 0;
-  int64_t dealt = 0;
+  int64_t assigned = 0;
   int64_t most_repeats = 1;
   for (size_t source = 0; source < weights.size(); ++source) {
     so_far += weights[source];
     const int64_t end = std::llround(so_far / all * static_cast<double>(size()));
-    const int64_t quota = quotas_.emplace_back(end - std::exchange(dealt, end));
+    const int64_t quota = quotas_.emplace_back(end - std::exchange(assigned, end));
     const int64_t own = samples_of_source(source).size();
     if (own == 0 || quota == 0) {
       throw InputError(
@@ -96,9 +96,9 @@ void Dataset::mix(const std::vector<double>& weights) {
 
 int64_t Dataset::most_tokens_if_truncated(int64_t samples, int64_t length) const {
   int64_t tokens = 0;
-  for (const auto& [uncut, count] : std::views::reverse(lengths_)) {
+  for (const auto& [full_length, count] : std::views::reverse(lengths_)) {
     const int64_t taken = std::min(count, samples);
-    tokens += taken * std::min(uncut, length);
+    tokens += taken * std::min(full_length, length);
     samples -= taken;
   }
   return tokens;
@@ -171,7 +171,7 @@ void DatasetWriter::add(std::span<const Sequence> sample, size_t chosen) {
   total_ += size;
   ++samples_;
   ++lengths_[size.tokens];
-  if (std::ssize(pending_) > kStretch) flush();
+  if (std::ssize(pending_) > kFlushBytes) flush();
 }
 
 void DatasetWriter::append(std::string_view bytes) {
@@ -191,7 +191,7 @@ void DatasetWriter::finish(const Provenance& provenance) {
   const int64_t index = round_up(written_, alignof(Dataset::Entry));
   append(std::string(index - written_, '\0'));
   index_file_.for_each_piece({0, index_file_.size()},
-                             [&](std::string_view piece) { append(piece); });
+                             [&](std::string_view chunk) { append(chunk); });
   std::string end = Json{{"sequences", total_.sequences}, {"tokens", total_.tokens},
                          {"targets", total_.targets},     {"pairs", total_.pairs},
                          {"lengths", lengths_},           {"fingerprint", fingerprint_.hex()},

@@ -45,7 +45,7 @@ std::optional<std::string> Provenance::describe_longer_than(int64_t length) cons
 }
 
 void to_json(Json& json, const LeftOut& left_out) {
-  json = {{"cut_samples", left_out.cut_samples},
+  json = {{"cut_samples", left_out.truncated_samples},
           {"dropped_samples", left_out.dropped_samples},
           {"tokens", left_out.tokens},
           {"target_tokens", left_out.target_tokens}};
@@ -61,7 +61,7 @@ void to_json(Json& json, const Provenance& provenance) {
           {"has_text", provenance.has_text},
           {"left_out", provenance.left_out},
           {"end_of_turn", or_null(provenance.end_of_turn)},
-          {"end_of_call", or_null(provenance.end_of_call)},
+          {"end_of_call", or_null(provenance.end_of_tool_call)},
           {"untrained", provenance.untrained},
           {"closed_chats", provenance.closed_chats},
           {"equal_pairs", provenance.equal_pairs},
@@ -82,7 +82,7 @@ void from_json(const Json& json, Provenance& provenance) {
                 .left_out = {left_out.at("cut_samples"), left_out.at("dropped_samples"),
                              left_out.at("tokens"), left_out.at("target_tokens")},
                 .end_of_turn = unless_null<int32_t>(json.at("end_of_turn")),
-                .end_of_call = unless_null<int32_t>(json.at("end_of_call")),
+                .end_of_tool_call = unless_null<int32_t>(json.at("end_of_call")),
                 .untrained = json.at("untrained"),
                 .closed_chats = json.at("closed_chats"),
                 .equal_pairs = json.at("equal_pairs"),

@@ -1,4 +1,4 @@
-// What was seen and done on the way from the files to the samples.
+// Records what was found and done while the data files were turned into samples.
 #pragma once
 
 #include <cstdint>
@@ -11,10 +11,10 @@
 
 namespace zerotrain {
 
-// Raise it when the same files would give other samples. Caches and checkpoints record it.
+// Raise this number when the same files would give other samples. Caches and checkpoints record it.
 constexpr int kSampleRules = 4;
 
-using Histogram = std::map<int64_t, int64_t>;  // how many have each length
+using Histogram = std::map<int64_t, int64_t>;  // from a length in tokens to its count
 
 struct LongRecord {
   std::string file;
@@ -22,9 +22,9 @@ struct LongRecord {
   int64_t tokens = 0;
 };
 
-// What was too long, and is not trained.
+// Counts what was too long, and so is not trained on.
 struct LeftOut {
-  int64_t cut_samples = 0;
+  int64_t truncated_samples = 0;
   int64_t dropped_samples = 0;
   int64_t tokens = 0;
   int64_t target_tokens = 0;
@@ -33,25 +33,25 @@ struct LeftOut {
 struct Provenance {
   int64_t records = 0;
   int64_t skipped_records = 0;        // by --skip-bad-records
-  std::vector<std::string> warnings;  // about the files, for each run that uses the samples
-  Histogram lengths;                  // before any was cut or split
-  Histogram whole_lengths;            // the same, of the records that cannot be split
-  std::vector<LongRecord> longest;    // the first few of those, longest first
-  bool has_text = false;              // which is split, so its samples grow with --seq-len
+  std::vector<std::string> warnings;  // about the files; each run that uses the samples logs them
+  Histogram lengths;                  // before truncation and splitting
+  Histogram whole_lengths;            // the lengths of the records that cannot be split
+  std::vector<LongRecord> longest;    // the longest few records that cannot be split, in order
+  bool has_text = false;              // plain text is split, so its samples grow with --seq-len
   LeftOut left_out;
-  // If there are chats: the tokens that end their answers, and their calls of tools.
+  // The tokens that end a chat's answers and its tool calls, if the data has any.
   std::optional<int32_t> end_of_turn;
-  std::optional<int32_t> end_of_call;
-  int64_t untrained = 0;  // sequences without a target
-  int64_t closed_chats = 0;
-  int64_t equal_pairs = 0;           // which are left out
-  std::optional<int64_t> clock;      // if a template may have printed the date
-  std::vector<int64_t> source_ends;  // among the samples
+  std::optional<int32_t> end_of_tool_call;
+  int64_t untrained = 0;             // sequences without a target
+  int64_t closed_chats = 0;          // chats to which the end-of-text token was added
+  int64_t equal_pairs = 0;           // pairs that were left out because their answers are equal
+  std::optional<int64_t> clock;      // set if a template may have printed the date
+  std::vector<int64_t> source_ends;  // for each source, the index after its last sample
 
   void add_whole(LongRecord record);
 
-  // "2 records have more than 512 tokens: a.jsonl, line 7 (900); a.jsonl, line 2 (600)". Nothing if
-  // none has.
+  // Returns, for example, "2 records have more than 512 tokens: a.jsonl, line 7 (900); a.jsonl,
+  // line 2 (600)". Returns nothing if no record is that long.
   std::optional<std::string> describe_longer_than(int64_t length) const;
 };
 

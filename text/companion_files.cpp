@@ -11,7 +11,7 @@ namespace {
 constexpr const char* kSpecialTokens = "special_tokens_map.json";
 constexpr const char* kAddedTokens = "added_tokens.json";
 
-// A class of another repository, "org/name--module.Class", is found there.
+// A class of another repository, "org/name--module.Class", has no local file and is skipped.
 std::vector<std::string> modules_in_auto_map(const Path& file) {
   const Json settings = Json::parse(read_text_file(file), nullptr, /*allow_exceptions=*/false);
   if (!settings.contains("auto_map")) return {};
@@ -23,7 +23,7 @@ std::vector<std::string> modules_in_auto_map(const Path& file) {
   return modules;
 }
 
-// As transformers finds them.
+// Finds a Python file's relative imports, as transformers does.
 std::vector<std::string> modules_imported_by(const Path& file) {
   const std::string code = File::open_for_reading(file).read_rest();
   if (first_invalid_utf8(code)) return {};
@@ -81,7 +81,7 @@ CompanionFiles::CompanionFiles(const Path& folder) : folder_(folder) {
   for_each_code_file(folder, add);
 }
 
-// The base's files that transformers would prefer to the adapter's must go too.
+// The base model's files that transformers would prefer to the adapter's must be dropped too.
 void CompanionFiles::overlay(const Path& adapter) {
   CompanionFiles own(adapter);
   own.files_.erase(kModelConfig);

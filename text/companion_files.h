@@ -22,7 +22,8 @@ constexpr const char* kTekkenFile = "tekken.json";
 
 const std::vector<std::string>& companion_file_names();
 
-// Names each Python file that the configs' auto_map leads to, before it is read for its imports.
+// Calls `visit` with each Python file that the configs' auto_map leads to, before that file is read
+// for its imports.
 void for_each_code_file(const Path& folder, const std::function<void(const std::string&)>& visit);
 
 class CompanionFiles {
@@ -30,16 +31,16 @@ class CompanionFiles {
   CompanionFiles() = default;
   explicit CompanionFiles(const Path& folder);
 
-  // An adapter's files take the place of its base's, but for the model's config.
+  // An adapter's files replace those of its base model, except for the model's config.
   void overlay(const Path& adapter);
 
   const Path& folder() const { return folder_; }  // for messages
   const std::map<std::string, Path>& all() const { return files_; }
   std::optional<Path> find(const std::string& name) const;
-  // The tokenizer's config, over its map of special tokens.
+  // Merges tokenizer_config.json over special_tokens_map.json.
   Json tokenizer_settings() const;
 
-  std::vector<std::string> new_tokens;  // special ones, that the files are taken to end with
+  std::vector<std::string> new_tokens;  // special tokens to append to the tokenizer's own
 
  private:
   Path folder_;

@@ -56,7 +56,7 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
 }
 
 std::string lowercase_unicode(std::string_view text) {
-  constexpr utf8proc_int32_t kDottedCapitalI = 0x130;  // the one that becomes two
+  constexpr utf8proc_int32_t kDottedCapitalI = 0x130;  // its lower case is two code points
   std::string lower;
   std::array<utf8proc_uint8_t, 4> bytes{};
   for (utf8proc_int32_t code = 0; !text.empty();) {

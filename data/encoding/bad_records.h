@@ -15,7 +15,7 @@ class BadRecords {
   void add(const std::string& file, int64_t line, const std::string& message);
 
   int64_t count() const { return count_; }
-  // A line for each file and cause.
+  // Returns one line for each file and cause.
   std::string describe() const;
 
  private:

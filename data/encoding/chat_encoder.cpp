@@ -15,16 +15,17 @@
 namespace zerotrain {
 namespace {
 
-// Up to here every answer is rendered with its whole history.
+// This many answers of a chat are always rendered with their whole history.
 constexpr size_t kFewAnswers = 8;
 
-// Sorts a chat's answers into samples.
-class Sampler {
+// Groups a chat's answers into samples.
+class ChatSampleBuilder {
  public:
-  Sampler(const ChatWriter& writer, std::optional<int32_t> eos) : writer_(writer), eos_(eos) {}
+  ChatSampleBuilder(const ChatWriter& writer, std::optional<int32_t> eos)
+      : writer_(writer), eos_(eos) {}
 
-  // Throws InputError, and `turn` then says where. False if the answers that were found in the
-  // whole chat are not to be trusted.
+  // Throws InputError, and `turn()` then gives the turn at fault. Returns false if a spot check
+  // shows that the answers which were looked up in the whole chat's rendering cannot be trusted.
   bool run(bool may_find_in_whole) {
     std::vector<size_t> answers;
     for (size_t i = 0; i < writer_.turns().size(); ++i) {
@@ -34,7 +35,7 @@ class Sampler {
     if (may_find_in_whole && answers.size() > kFewAnswers) render_whole();
     for (size_t i = 0; i < answers.size(); ++i) {
       turn_ = answers[i];
-      // These take no longer together than the last two of them.
+      // With doubling gaps, all spot checks together cost about as much as the last two.
       const bool is_spot_check = std::has_single_bit(i) || i + 1 == answers.size();
       if (!add_turn(i >= kFewAnswers && in_step_, is_spot_check)) return false;
     }
@@ -44,7 +45,7 @@ class Sampler {
 
   size_t turn() const { return turn_; }
   const std::vector<SampleText>& samples() const { return samples_; }
-  // All but the sequences.
+  // The encoded record, without its sequences.
   const EncodedRecord& findings() const { return findings_; }
   const std::string& first_prompt() const { return first_prompt_; }
 
@@ -75,7 +76,7 @@ class Sampler {
     return true;
   }
 
-  // A template need not take a chat that ends with a turn which is only context.
+  // A template may refuse a chat that ends with an untrained turn, which is not an error.
   std::optional<Exchange> written_exchange() const {
     try {
       return writer_.exchange(writer_.first_turns(turn_ + 1));
@@ -90,18 +91,18 @@ class Sampler {
   void add(std::string_view prompt, const Answer& answer, bool is_in_whole) {
     const bool both_in_whole = std::exchange(sample_is_in_whole_, is_in_whole) && is_in_whole;
     if (samples_.empty()) first_prompt_ = prompt;
-    if (samples_.empty() || !samples_.back().has_room_after(prompt.size()) ||
+    if (samples_.empty() || !samples_.back().can_add_after(prompt.size()) ||
         !(both_in_whole || prompt.starts_with(samples_.back().text())))
       samples_.emplace_back();
     samples_.back().add(prompt, answer);
 
-    const bool calls = !writer_.turns()[turn_].calls.empty();
-    (calls ? findings_.end_of_call : findings_.end_of_turn) =
+    const bool calls_a_tool = !writer_.turns()[turn_].tool_calls.empty();
+    (calls_a_tool ? findings_.end_of_tool_call : findings_.end_of_turn) =
         answer.end_token ? answer.end_token : eos_;
-    findings_.closed_by_us |= !answer.end_token && eos_;
+    findings_.eos_appended |= !answer.end_token && eos_;
   }
 
-  // Where it can, the last sample goes on to the end of the chat, as transformers renders it.
+  // Where possible, the last sample extends to the end of the chat, as transformers renders it.
   void add_rest_of_chat() {
     const size_t turns = writer_.turns().size();
     if (samples_.empty() || turn_ + 1 < turns)
@@ -115,7 +116,7 @@ class Sampler {
   std::optional<int32_t> eos_;
   std::optional<KeptHistory> kept_;
   size_t turn_ = 0;
-  bool in_step_ = false;  // the whole chat starts with the last exchange
+  bool in_step_ = false;  // the whole chat's rendering starts with the latest exchange
   bool sample_is_in_whole_ = false;
   std::vector<SampleText> samples_;
   EncodedRecord findings_;
@@ -123,7 +124,7 @@ class Sampler {
   std::string last_rendering_;
 };
 
-// Why no spelling would do: what went wrong with the one that came furthest.
+// The error to report when no message format works: that of the format which got furthest.
 class Refusal {
  public:
   std::optional<size_t> turn() const {
@@ -149,9 +150,9 @@ class Refusal {
   std::string cause_;
 };
 
-// Or the model would learn to call tools that no prompt has offered it.
+// The prompt must list every tool, or the model would learn to call tools that it was not offered.
 void check_lists_tools(std::string_view prompt, const jinja::List& tools,
-                       const ChatTemplate& format) {
+                       const ChatTemplate& chat_template) {
   for (const jinja::Value& tool : tools) {
     const jinja::Value function = tool.find("function").defined() ? tool.find("function") : tool;
     const std::string name = jinja::to_text(function.find("name"));
@@ -159,33 +160,33 @@ void check_lists_tools(std::string_view prompt, const jinja::List& tools,
     throw LostInTemplate(
         "{} does not list the tool {}. Use --chat-template chatml, or a template that does, or "
         "leave the list out with --columns tools=",
-        format.origin(), excerpt(name));
+        chat_template.origin(), excerpt(name));
   }
 }
 
 }  // namespace
 
-EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& format,
+EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_template,
                           const Tokenizer& tokenizer, std::optional<int32_t> eos) {
   Refusal refusal;
-  for (const MessageFormat& spelling : spellings_of(chat, format)) {
-    const ChatWriter writer(chat, spelling, format, tokenizer);
-    std::optional<Sampler> sampler;
+  for (const MessageFormat& message_format : message_formats_of(chat, chat_template)) {
+    const ChatWriter writer(chat, message_format, chat_template, tokenizer);
+    std::optional<ChatSampleBuilder> builder;
     try {
-      // Most spellings fail where the last one did, so that turn is tried first.
+      // Most message formats fail at the same turn as an earlier one, so that turn is tried first.
       if (const std::optional<size_t> turn = refusal.turn(); turn && chat.turns[*turn].trained)
         writer.exchange(writer.first_turns(*turn + 1));
-      if (!sampler.emplace(writer, eos).run(/*may_find_in_whole=*/true))
-        sampler.emplace(writer, eos).run(/*may_find_in_whole=*/false);
-      check_lists_tools(sampler->first_prompt(), chat.tools, format);
+      if (!builder.emplace(writer, eos).run(/*may_find_in_whole=*/true))
+        builder.emplace(writer, eos).run(/*may_find_in_whole=*/false);
+      check_lists_tools(builder->first_prompt(), chat.tools, chat_template);
     } catch (const InputError& error) {
-      refusal.consider(error, sampler ? sampler->turn() : refusal.turn().value());
+      refusal.consider(error, builder ? builder->turn() : refusal.turn().value());
       continue;
     }
-    EncodedRecord encoded = sampler->findings();
-    for (const SampleText& sample : sampler->samples())
+    EncodedRecord encoded = builder->findings();
+    for (const SampleText& sample : builder->samples())
       encoded.sequences.push_back(sample.tokenize(tokenizer, eos));
-    encoded.dated = format.mentions("strftime_now");
+    encoded.dated = chat_template.mentions("strftime_now");
     return encoded;
   }
   refusal.raise();

@@ -10,10 +10,11 @@
 
 namespace zerotrain {
 
-// Samples in which each trained turn is a target once, after the prompt that inference gives it.
-// Turns share a sample as long as each prompt continues the text so far. `eos` ends an answer that
-// the template does not. Throws InputError if the template has no way to write all of the chat.
-EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& format,
+// Encodes a chat as samples in which each trained turn is a target once, after the prompt that it
+// would have at inference. Turns share a sample as long as each prompt continues the text so far.
+// `eos` ends an answer that the template gives no end token. Throws InputError if the template
+// cannot render all of the chat in any message format.
+EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_template,
                           const Tokenizer& tokenizer, std::optional<int32_t> eos);
 
 }  // namespace zerotrain

@@ -14,8 +14,8 @@ using jinja::Value;
 using Messages = std::span<const Value>;
 
 bool say_the_same(const Turn& a, const Turn& b) {
-  return std::tie(a.role, a.content, a.thoughts) == std::tie(b.role, b.content, b.thoughts) &&
-         std::ranges::equal(a.calls, b.calls, {}, &Call::given, &Call::given);
+  return std::tie(a.role, a.content, a.reasoning) == std::tie(b.role, b.content, b.reasoning) &&
+         std::ranges::equal(a.tool_calls, b.tool_calls, {}, &ToolCall::given, &ToolCall::given);
 }
 
 bool is_same_message(const Value& a, const Value& b) {
@@ -53,15 +53,15 @@ Messages without_last_answer(Messages messages) {
   return messages;
 }
 
-// The record as if it had "chosen" and "rejected".
+// Converts OpenAI's and ms-swift's records to the form with "chosen" and "rejected".
 Value in_usual_form(const Value& fields) {
   Entries record = *fields.entries();
-  if (fields.find("non_preferred_output").defined()) {  // OpenAI's
+  if (fields.find("non_preferred_output").defined()) {  // OpenAI's form
     const Value input = tidied(unquoted(fields.find("input"), "input"));
     for (const auto& [key, value] : *input.entries()) jinja::put(record, key, value);
     jinja::put(record, "chosen", list_in(fields.find("preferred_output"), "preferred_output"));
     jinja::put(record, "rejected", fields.find("non_preferred_output"));
-  } else if (!fields.find("rejected").defined()) {  // ms-swift's, whose chat has the chosen answer
+  } else if (!fields.find("rejected").defined()) {  // ms-swift's: its chat has the chosen answer
     const List chat = list_in(first_of(fields, {"messages", "conversations"}), "messages");
     if (chat.empty() || !is_answer(chat.back()))
       throw InputError("\"messages\" must end with the answer that is preferred");
@@ -77,7 +77,8 @@ Value in_usual_form(const Value& fields) {
   return tidied(record);
 }
 
-// `turns` may repeat all of `before`, perhaps after a system turn of their own, or its last turns.
+// Puts `before` in front of `turns`, without duplicates. `turns` may already repeat all of
+// `before`, perhaps after a system turn of their own, or only the last turns of `before`.
 List preceded_by(Messages before, const List& turns) {
   if (before.empty() || starts_with(turns, before)) return turns;
   const Turn first = read_turn(turns.front());
@@ -107,8 +108,9 @@ List after_question(const Value& prompt, const List& turns) {
       "Make that a turn, or leave it out with --columns prompt=");
 }
 
-// What "messages" or "conversations" has before the answers. It may end with a copy of an answer,
-// as UltraFeedback's does, unless the answers go on from there with a question of their own.
+// Returns the turns of "messages" or "conversations" that precede the answers. That list may end
+// with a copy of an answer, as UltraFeedback's does. The copy is dropped, unless the answers
+// continue from it with a question of their own.
 List history_in(const Value& fields) {
   const Value given = first_of(fields, {"messages", "conversations"});
   if (!given.defined()) return {};
@@ -119,7 +121,7 @@ List history_in(const Value& fields) {
   return {question.begin(), question.end()};
 }
 
-// As a record that has only that answer.
+// Builds the chat that the record would be if it had only the answer named `side`.
 Conversation with_answer(const Value& fields, const char* side) {
   const Value answer = fields.find(side);
   Entries record = *fields.entries();

@@ -7,12 +7,12 @@
 
 namespace zerotrain {
 
-// Under which ms-swift and OpenAI have the rejected answer. Their records are always chats.
+// The fields in which ms-swift and OpenAI keep the rejected answer. Such records are always chats.
 inline constexpr std::array kOtherRejectedFields = {"rejected_response", "rejected_messages",
                                                     "non_preferred_output"};
 
-// The chat with its "chosen" answer, and with its "rejected" one. The turns that both have are not
-// trained. Throws InputError.
+// Returns the chat with its "chosen" answer, and the chat with its "rejected" answer. The turns
+// that both start with are not trained. Throws InputError.
 std::array<Conversation, 2> preference_in(const jinja::Value& record);
 
 }  // namespace zerotrain

@@ -8,7 +8,7 @@ namespace zerotrain {
 
 Dialogue::Dialogue(const ChatTemplateOptions& options, const Tokenizer& tokenizer,
                    const std::optional<std::string>& system)
-    : format_(options), tokenizer_(tokenizer), system_(system) {
+    : chat_template_(options), tokenizer_(tokenizer), system_(system) {
   if (!system) return;
   if (first_invalid_utf8(*system)) throw InputError("--system is not UTF-8 text");
   add("system", *system);
@@ -21,21 +21,23 @@ void Dialogue::add(const char* role, std::string_view text) {
 std::optional<int32_t> Dialogue::end_of_turn() const {
   const jinja::Value any = jinja::Value::from_json(
       R"({"messages": [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Yes."}]})");
-  return encode_chat(conversation_in(any).value(), format_, tokenizer_, tokenizer_.eos_id())
+  return encode_chat(conversation_in(any).value(), chat_template_, tokenizer_, tokenizer_.eos_id())
       .end_of_turn;
 }
 
 TokenIds Dialogue::ask(const std::string& message) {
   if (first_invalid_utf8(message)) throw InputError("the message is not UTF-8 text");
   add("user", message);
-  const std::string prompt = format_.render(messages_, {}, /*add_generation_prompt=*/true).text;
+  const std::string prompt =
+      chat_template_.render(messages_, {}, /*add_generation_prompt=*/true).text;
   if (system_ && !find_words(prompt, *system_))
-    throw InputError("{} has no place for a system message. Leave out --system", format_.origin());
+    throw InputError("{} has no place for a system message. Leave out --system",
+                     chat_template_.origin());
   return tokenizer_.encode(prompt, /*add_special_tokens=*/false);
 }
 
-// What comes before its last special token is thoughts, or a channel's name. An answer that was cut
-// short may end inside a character.
+// The text before the answer's last inner special token is reasoning or a channel's name, and is
+// dropped. A truncated answer may end inside a UTF-8 character.
 void Dialogue::add_answer(std::string_view text) {
   const std::string whole =
       Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));

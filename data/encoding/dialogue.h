@@ -1,4 +1,4 @@
-// A chat that is being held with a model.
+// An interactive chat with a model.
 #pragma once
 
 #include "text/chat/chat_template.h"
@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// It keeps the tokenizer by reference. Throws InputError.
+// Keeps a reference to the tokenizer. The constructor and the methods throw InputError.
 class Dialogue {
  public:
   Dialogue(const ChatTemplateOptions& options, const Tokenizer& tokenizer,
@@ -22,7 +22,7 @@ class Dialogue {
  private:
   void add(const char* role, std::string_view text);
 
-  ChatTemplate format_;
+  ChatTemplate chat_template_;
   const Tokenizer& tokenizer_;
   std::optional<std::string> system_;
   jinja::List messages_;

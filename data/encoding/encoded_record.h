@@ -20,20 +20,20 @@ struct EncodedRecord {
     kSamples,  // each sequence is a sample
     kPack,     // the sequences are one sample together
     kPair,     // the chosen answer's sequences, and then the rejected one's
-    kNone,     // it is not selected
+    kNone,     // the record is blank or not selected
   };
 
   Shape shape = Shape::kSamples;
   std::vector<LabelledTokens> sequences;
-  size_t start_tokens = 0;      // of a text: how many the tokenizer puts before any
-  size_t chosen_sequences = 1;  // of a pair
+  size_t start_tokens = 0;      // for kText: the tokens that the tokenizer puts before every text
+  size_t chosen_sequences = 1;  // for kPair: how many sequences the chosen answer has
 
-  // The rest is about chats.
+  // The remaining fields are set only for chats.
   std::optional<int32_t> end_of_turn;
-  std::optional<int32_t> end_of_call;
-  bool closed_by_us = false;       // the end-of-text token was added
+  std::optional<int32_t> end_of_tool_call;
+  bool eos_appended = false;       // the end-of-text token was added to an answer
   bool dated = false;              // the template may print the date
-  bool has_null_argument = false;  // in a tool call
+  bool has_null_argument = false;  // a tool call has a null argument
 };
 
 }  // namespace zerotrain

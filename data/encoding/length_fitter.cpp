@@ -27,8 +27,8 @@ void LengthFitter::add(const Record& record, const EncodedRecord& encoded,
 
   ++provenance_.records;
   if (!provenance_.end_of_turn) provenance_.end_of_turn = encoded.end_of_turn;
-  if (!provenance_.end_of_call) provenance_.end_of_call = encoded.end_of_call;
-  if (encoded.closed_by_us) ++provenance_.closed_chats;
+  if (!provenance_.end_of_tool_call) provenance_.end_of_tool_call = encoded.end_of_tool_call;
+  if (encoded.eos_appended) ++provenance_.closed_chats;
   if (encoded.dated) provenance_.clock = options_.clock;
 
   std::vector<Sequence> sequences;
@@ -62,18 +62,18 @@ void LengthFitter::add_text(const Record& record, const TokenIds& tokens, size_t
 
   text_.insert(text_.end(), tokens.begin(), tokens.end());
   const std::span start =
-      std::span(text_).first(std::min<size_t>(start_tokens, options_.window - 1));
-  const size_t room = options_.window - start.size();
+      std::span(text_).first(std::min<size_t>(start_tokens, options_.seq_len - 1));
+  const size_t capacity = options_.seq_len - start.size();
   std::span rest = std::span(text_).subspan(start.size());
-  for (TokenIds window; rest.size() >= (record.last ? 1 : room);) {
-    const std::span part = rest.first(std::min(rest.size(), room));
-    window.assign(start.begin(), start.end());
-    window.insert(window.end(), part.begin(), part.end());
+  for (TokenIds sample; rest.size() >= (record.last ? 1 : capacity);) {
+    const std::span part = rest.first(std::min(rest.size(), capacity));
+    sample.assign(start.begin(), start.end());
+    sample.insert(sample.end(), part.begin(), part.end());
     if (is_record || options_.selection.has_all() ||
         options_.selection.has(std::stoull(
-            Checksum().add(window.data(), std::span(window).size_bytes()).hex(), nullptr, 16))) {
-      if (!is_record) count_record(std::ssize(window));
-      const Sequence sequence{window, window};
+            Checksum().add(sample.data(), std::span(sample).size_bytes()).hex(), nullptr, 16))) {
+      if (!is_record) count_record(std::ssize(sample));
+      const Sequence sequence{sample, sample};
       write({&sequence, 1});
     }
     rest = rest.subspan(part.size());
@@ -84,17 +84,17 @@ void LengthFitter::add_text(const Record& record, const TokenIds& tokens, size_t
 
 void LengthFitter::add_whole(Sequence sequence) {
   if (std::ssize(sequence.tokens) <= options_.max_length) return write({&sequence, 1});
-  const bool cuts = options_.too_long == TooLong::kCut;
-  const size_t length = cuts ? options_.max_length : 0;
+  const bool truncates = options_.too_long == TooLong::kCut;
+  const size_t length = truncates ? options_.max_length : 0;
   const Sequence kept{sequence.tokens.first(length), sequence.labels.first(length)};
   LeftOut& left_out = provenance_.left_out;
-  ++(cuts ? left_out.cut_samples : left_out.dropped_samples);
+  ++(truncates ? left_out.truncated_samples : left_out.dropped_samples);
   left_out.tokens += std::ssize(sequence.tokens) - std::ssize(kept.tokens);
-  left_out.target_tokens += sequence.target_count() - (cuts ? kept.target_count() : 0);
-  if (cuts) write({&kept, 1});
+  left_out.target_tokens += sequence.target_count() - (truncates ? kept.target_count() : 0);
+  if (truncates) write({&kept, 1});
 }
 
-// A pair stays whole or goes whole. It needs a target on both sides, and sides that differ.
+// A pair is kept or dropped as a unit. It needs a target in both answers, and answers that differ.
 void LengthFitter::add_pair(std::span<const Sequence> pair, size_t chosen_sequences) {
   std::vector<Sequence> kept;
   for (const Sequence& sequence : pair) {
@@ -104,20 +104,20 @@ void LengthFitter::add_pair(std::span<const Sequence> pair, size_t chosen_sequen
   const std::span chosen = std::span(kept).first(chosen_sequences);
   const std::span rejected = std::span(kept).subspan(chosen_sequences);
   const SampleSize whole = size_of(pair);
-  const bool is_cut = size_of(kept).tokens < whole.tokens;
+  const bool is_truncated = size_of(kept).tokens < whole.tokens;
   const bool has_targets = size_of(chosen).targets > 0 && size_of(rejected).targets > 0;
-  const bool is_usable = has_targets && (!is_cut || options_.too_long == TooLong::kCut);
+  const bool is_usable = has_targets && (!is_truncated || options_.too_long == TooLong::kCut);
   const bool is_equal = is_usable && std::ranges::equal(chosen, rejected, have_equal_tokens);
   const bool stays = is_usable && !is_equal;
   if (stays) writer_.add(kept, chosen_sequences);
   if (is_equal) ++provenance_.equal_pairs;
-  if (!is_cut) {
+  if (!is_truncated) {
     provenance_.untrained += has_targets ? 0 : whole.sequences;
     return;
   }
   const SampleSize written = stays ? size_of(kept) : SampleSize();
   LeftOut& left_out = provenance_.left_out;
-  (stays ? left_out.cut_samples : left_out.dropped_samples) += whole.sequences;
+  (stays ? left_out.truncated_samples : left_out.dropped_samples) += whole.sequences;
   left_out.tokens += whole.tokens - written.tokens;
   left_out.target_tokens += whole.targets - written.targets;
 }
@@ -140,10 +140,10 @@ void LengthFitter::finish() {
   if (const std::optional<std::string> records = provenance_.describe_longer_than(limit);
       records && options_.too_long == TooLong::kRefuse) {
     throw InputError(
-        "{}. That is past the model's context. --seq-len {} or --too-long cut cuts such records, "
-        "and --too-long drop leaves them out{}",
+        "{}. That is past the model's context. --seq-len {} or --too-long cut truncates such "
+        "records, and --too-long drop leaves them out{}",
         *records, limit,
-        options_.may_be_longer ? formatted("; --seq-len {} trains them whole all the same",
+        options_.may_be_longer ? formatted("; --seq-len {} trains on them in full anyway",
                                            provenance_.longest.front().tokens)
                                : "");
   }

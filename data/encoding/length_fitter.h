@@ -9,20 +9,20 @@
 
 namespace zerotrain {
 
-// Fits encoded records to the length of a sample. Text is split. All else stays whole, unless the
-// options say what to do with what is too long.
+// Fits encoded records to the length of a sample. Plain text is split into several samples. Any
+// other record that is too long is refused, truncated or dropped, as the options say.
 class LengthFitter {
  public:
   LengthFitter(const DataOptions& options, DatasetWriter& writer)
-      : options_(options), writer_(writer), packer_(writer, options.window) {}
+      : options_(options), writer_(writer), packer_(writer, options.seq_len) {}
 
   void add(const Record& record, const EncodedRecord& encoded, const std::string& file);
 
   Provenance& provenance() { return provenance_; }
 
-  // After each source's last record.
+  // Call after each source's last record.
   void end_source();
-  // Throws InputError that names the records which are too long.
+  // Throws InputError that names the records which are too long, if the options refuse them.
   void finish();
 
  private:
@@ -35,7 +35,7 @@ class LengthFitter {
   DatasetWriter& writer_;
   Packer packer_;
   Provenance provenance_;
-  TokenIds text_;  // what is left of a text that comes in parts
+  TokenIds text_;  // the unwritten rest of a text that arrives in chunks
 };
 
 }  // namespace zerotrain

@@ -15,16 +15,16 @@ void Packer::flush() {
   std::ranges::stable_sort(waiting_, std::greater(),
                            [](const auto& one) { return one.first.size(); });
   std::vector<std::vector<Sequence>> samples;
-  std::multimap<int64_t, size_t> by_room;
+  std::multimap<int64_t, size_t> by_free_tokens;
   for (const auto& [tokens, labels] : waiting_) {
-    auto tightest = by_room.lower_bound(std::ssize(tokens));
-    if (tightest == by_room.end()) {
-      tightest = by_room.emplace(length_, samples.size());
+    auto tightest = by_free_tokens.lower_bound(std::ssize(tokens));
+    if (tightest == by_free_tokens.end()) {
+      tightest = by_free_tokens.emplace(length_, samples.size());
       samples.emplace_back();
     }
-    const auto [room, sample] = *tightest;
-    by_room.erase(tightest);
-    by_room.emplace(room - std::ssize(tokens), sample);
+    const auto [free_tokens, sample] = *tightest;
+    by_free_tokens.erase(tightest);
+    by_free_tokens.emplace(free_tokens - std::ssize(tokens), sample);
     samples[sample].push_back({tokens, labels});
   }
   for (const std::vector<Sequence>& sample : samples) writer_.add(sample);

@@ -4,14 +4,14 @@
 
 namespace zerotrain {
 
-// Fills samples of up to `length` tokens with whole sequences. Within a window on the data, the
-// longest goes first, into the sample that it leaves the least room in. One that is longer
-// than that is a sample by itself.
+// Packs whole sequences into samples of up to `length` tokens, by best-fit decreasing: of the
+// buffered sequences, the longest goes first, into the fullest sample in which it fits. A sequence
+// that is longer than `length` is a sample by itself.
 class Packer {
  public:
   Packer(DatasetWriter& writer, int64_t length) : writer_(writer), length_(length) {}
 
-  // It is copied.
+  // Copies the sequence's tokens and labels.
   void add(Sequence sequence);
   void flush();
 

@@ -31,8 +31,8 @@ void refuse_blank_turns(const Conversation& chat) {
   const auto all_are_blank = [&](bool (*is_of_kind)(const Turn&)) {
     return std::ranges::any_of(chat.turns, is_of_kind) &&
            std::ranges::all_of(chat.turns, [&](const Turn& turn) {
-             return !is_of_kind(turn) ||
-                    (trimmed(turn.content).empty() && turn.thoughts.empty() && turn.calls.empty());
+             return !is_of_kind(turn) || (trimmed(turn.content).empty() && turn.reasoning.empty() &&
+                                          turn.tool_calls.empty());
            });
   };
   if (all_are_blank([](const Turn& turn) { return turn.trained; }))
@@ -41,7 +41,7 @@ void refuse_blank_turns(const Conversation& chat) {
     throw InputError("its question is blank. Fill it in, or remove the record");
 }
 
-// A number is how a spreadsheet saves the answer "42".
+// Accepts a number too, because a spreadsheet saves the answer "42" as one.
 std::optional<std::string> text_field(const Json& record, std::string_view name) {
   const Json* value = field(record, name);
   if (value == nullptr || !(value->is_string() || value->is_number())) return std::nullopt;
@@ -67,13 +67,14 @@ void refuse_preferences(const Json& record) {
     if (field(record, name) == nullptr) continue;
     throw InputError(
         "this is preference data (it has \"{}\"). Add --objective dpo; or, to imitate the "
-        "preferred answer, make "
-        "it the record's last turn or its \"completion\", and remove the others",
+        "preferred answer, make it the record's last turn or its \"completion\", and remove the "
+        "others",
         name);
   }
 }
 
-// As KTO's data has them. Beside a "text", a label is its class.
+// Refuses a record that is labelled as a bad answer, as in KTO's data. This does not apply to a
+// "text" record, whose label is a class.
 void refuse_bad_answer(const Json& record) {
   for (const char* name : {"label", "kto_tag", "weight"}) {
     const Json* label = field(record, name);
@@ -94,12 +95,12 @@ void refuse_system_without_template(const Json& record) {
   }
 }
 
-// Its message goes on with the record's columns, and with `example`.
+// The handler adds the record's columns and `example` to this error's message.
 struct UnknownForm : InputError {
   UnknownForm(std::string_view forms, std::string_view columns_example)
       : InputError("expected a record with {}", forms), example(columns_example) {}
 
-  std::string_view example;  // a literal
+  std::string_view example;  // points to a string literal
 };
 
 [[noreturn]] void refuse_form(const Json& record, std::string_view forms,
@@ -206,7 +207,7 @@ EncodedRecord RecordEncoder::encode_fields(const Record& record, const Json& par
 EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view text) {
   refuse_preferences(record);
   if (field(record, "input_ids") != nullptr) {
-    // A label that is a number is the ids' class.
+    // A numeric label is a class, and does not mark a bad answer.
     if (const Json* label = field(record, "label"); label != nullptr && label->is_boolean())
       refuse_bad_answer(record);
     return encode_token_lists(record, options_.vocabulary);
@@ -215,7 +216,7 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
   if (field(record, "messages") != nullptr || field(record, "conversations") != nullptr ||
       field(record, "instruction") != nullptr || (prompt != nullptr && prompt->is_array())) {
     refuse_bad_answer(record);
-    // From the text again, since a template needs a record's keys in their order.
+    // The text is parsed again, since a template needs a record's keys in their original order.
     return encode_messages(conversation_in(jinja::Value::from_json(text)).value());
   }
   const std::optional<std::string> question = text_field(record, "prompt");
@@ -289,7 +290,7 @@ EncodedRecord RecordEncoder::encode_messages(const Conversation& chat) {
   return encoded;
 }
 
-// A token that reaches into the completion belongs to it.
+// A token that spans the end of the prompt counts as part of the completion.
 EncodedRecord RecordEncoder::encode_completion(const std::string& prompt,
                                                const std::string& completion) {
   const TokenIds tokens = encode_text(prompt + completion);

@@ -13,14 +13,13 @@
 
 namespace zerotrain {
 
-// The tokenizer or the chat template cannot be read, which is no fault of the record that needed
-// it.
+// The tokenizer or the chat template cannot be read. The record that needed it is not at fault.
 class EncoderUnusable : public InputError {
  public:
   using InputError::InputError;
 };
 
-// From a record to its tokens and labels. The tokenizer and the chat template are read when the
+// Turns a record into its tokens and labels. The tokenizer and the chat template are read when the
 // first record needs them. Safe to share between threads.
 class RecordEncoder {
  public:
@@ -29,7 +28,7 @@ class RecordEncoder {
   // Throws InputError with the file and line.
   EncodedRecord encode(Record record, const std::string& file);
 
-  // Throws InputError if no record so far had one of the options' columns.
+  // Throws InputError if the options name a column that no record so far has had.
   void check_columns_were_found() const;
 
  private:
@@ -46,9 +45,9 @@ class RecordEncoder {
 
   const DataOptions& options_;
   std::mutex mutex_;
-  std::optional<Tokenizer> tokenizer_;  // this and the next are set once, under mutex_
-  std::optional<ChatTemplate> chat_template_;
-  std::set<std::string> found_columns_;  // under mutex_
+  std::optional<Tokenizer> tokenizer_;         // set once, under mutex_
+  std::optional<ChatTemplate> chat_template_;  // set once, under mutex_
+  std::set<std::string> found_columns_;        // guarded by mutex_
 };
 
 }  // namespace zerotrain

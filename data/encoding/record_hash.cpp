@@ -25,7 +25,7 @@ uint64_t hash_of(const Json& content) {
   return std::stoull(checksum.hex(), nullptr, 16);
 }
 
-// Of a chat only the user's turns, since some forms end it with the chosen answer.
+// From a chat only the user's turns are taken, since some forms end it with the chosen answer.
 void add_questions(Json& questions, const Json& value) {
   if (const Json* messages = field(value, "messages")) return add_questions(questions, *messages);
   if (!value.is_array()) return questions.push_back(value);
@@ -36,8 +36,8 @@ void add_questions(Json& questions, const Json& value) {
   }
 }
 
-// Where a prompt is only the start that both answers have. The answers may open with the same
-// words too, so a text is cut back to where a prompt is likely to end.
+// Finds the prompt of a pair that has it only as the common start of both answers. The answers may
+// open with the same words too, so a text is shortened to where a prompt is likely to end.
 Json common_start(const Json& chosen, const Json& rejected) {
   if (chosen.is_array() && rejected.is_array())
     return Json(chosen.begin(), std::ranges::mismatch(chosen, rejected).in1);

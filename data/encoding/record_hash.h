@@ -1,14 +1,16 @@
-// What --eval-split knows a record by. Both take its fields, under their standard names.
+// The hashes by which --eval-split selects records. Both take a record's fields under their
+// standard names.
 #pragma once
 
 #include "core/json.h"
 
 namespace zerotrain {
 
-// Equal for records that say the same, whatever their format and their other fields, such as an id.
+// The hash is equal for records with the same content, whatever their file format and their other
+// fields, such as an id.
 uint64_t hash_of_content(const Json& fields);
 
-// Equal for the preference pairs of one prompt, whatever their answers.
+// The hash is equal for all preference pairs of one prompt, whatever their answers.
 uint64_t hash_of_prompt(const Json& fields);
 
 }  // namespace zerotrain

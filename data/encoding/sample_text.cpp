@@ -15,8 +15,8 @@ struct AnswerAndContext {
   int64_t targets;
 };
 
-// They are tokenised together, as the next prompt has them. A token may take white space from the
-// context into the answer, but no more.
+// An answer and the context after it are tokenised together, as they are in the next prompt. The
+// answer's last token may include white space from the context, but nothing else.
 AnswerAndContext tokenize_answer(std::string_view both, size_t answer_size, const TokenIds& before,
                                  const Tokenizer& tokenizer) {
   TokenIds together = tokenizer.encode_after(before, both);
@@ -36,7 +36,7 @@ AnswerAndContext tokenize_answer(std::string_view both, size_t answer_size, cons
 
 }  // namespace
 
-bool SampleText::has_room_after(size_t prompt_size) const {
+bool SampleText::can_add_after(size_t prompt_size) const {
   const bool needs_label = !targets_.empty() && !targets_.back().has_end_token;
   return prompt_size >= text_.size() + (needs_label ? 1 : 0);
 }

@@ -18,7 +18,7 @@ class SampleText {
   const std::string& text() const { return text_; }
 
   // Whether an answer can be added whose prompt starts with the text so far, and has this size.
-  bool has_room_after(size_t prompt_size) const;
+  bool can_add_after(size_t prompt_size) const;
 
   // `prompt` and `longer` must start with the text so far.
   void add(std::string_view prompt, const Answer& answer);

@@ -18,13 +18,13 @@ namespace {
 using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
-// Raise it when the file's layout changes.
+// Raise this number when the layout of the cached file changes.
 constexpr int kFormat = 6;
-// Less is tokenised in a few seconds, and leaves nothing behind.
+// Smaller data is tokenised in a few seconds, so it is not cached.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;
 
-// Nothing if it cannot be written to.
+// Returns nothing if the default folder is not writable, and throws if the user's own is not.
 std::optional<Path> cache_folder(const Preparation& preparation) {
   const Path folder = preparation.cache_folder();
   std::error_code ignored;
@@ -34,13 +34,14 @@ std::optional<Path> cache_folder(const Preparation& preparation) {
   throw InputError("cannot write to --data-cache {}; name another folder", folder.string());
 }
 
-// Changes with any of the files, without reading them. Nothing if one is a pipe.
+// The key changes when any of the files does, and is computed without reading them. There is no key
+// if one of the files is a pipe.
 std::optional<std::string> cache_key(const Sources& sources, const DataOptions& options) {
   std::vector<Path> files = files_of(sources);
   for (const auto& [name, path] : options.model_files.all()) files.push_back(path);
   Checksum key;
   key.add(formatted("{} {} {} {} {} {} {} {} {} {} {}\n", kFormat, kSampleRules, options.vocabulary,
-                    options.window, options.max_length, static_cast<int>(options.too_long),
+                    options.seq_len, options.max_length, static_cast<int>(options.too_long),
                     options.eos_id.value_or(-1), options.packing, options.token_dtype.value_or(""),
                     options.template_variables, options.chat_template.value_or("")));
   key.add(Json{options.columns, options.selection.from, options.selection.to, options.pairs,
@@ -57,8 +58,8 @@ std::optional<std::string> cache_key(const Sources& sources, const DataOptions& 
   return key.hex();
 }
 
-// Removes what nobody has used for long, and what a job that was killed left unfinished. The rest
-// may be of private data, so only its owner may read it.
+// Removes the entries that have long been unused, and the partial files of killed jobs. The other
+// entries may hold private data, so they are made readable only by their owner.
 void tidy(const Path& folder) {
   std::error_code ignored;
   for (const auto& entry : fs::directory_iterator(folder, ignored)) {
@@ -86,7 +87,7 @@ std::optional<File> usable_entry(const Path& entry, const DataOptions& options, 
     std::error_code ignored;
     last_write_time(entry, fs::file_time_type::clock::now(), ignored);
     return file;
-  } catch (const Error&) {  // there is none, or it is another user's
+  } catch (const Error&) {  // the entry does not exist, or belongs to another user
     return std::nullopt;
   }
 }
@@ -102,8 +103,8 @@ File prepare(const Sources& sources, const DataOptions& options, const Preparati
       tokenize_files(sources, options, preparation.cores, writer, log);
     } catch (const DiskFull&) {
       throw CapacityError(
-          "the disk of {} has no room for the tokens, which take up to 8 bytes each. Make room, or "
-          "name another folder with --data-cache",
+          "the disk of {} has too little free space for the tokens, which take up to 8 bytes each. "
+          "Free some, or name another folder with --data-cache",
           folder.string());
     }
   };
@@ -121,7 +122,7 @@ File prepare(const Sources& sources, const DataOptions& options, const Preparati
     log.note(formatted("using the tokens in {}", entry.string()));
     return std::move(*earlier);
   }
-  // Two jobs, or two hosts with one home folder, may both write it. The last to finish stands.
+  // Two jobs, or two hosts with one home folder, may both write the entry. The last to finish wins.
   File partial = File::create_private(
       folder / formatted("{}-{:x}.zerotrain-partial", *key, std::random_device()()));
   try {
@@ -136,7 +137,7 @@ File prepare(const Sources& sources, const DataOptions& options, const Preparati
   return partial;
 }
 
-// It is gone if the leader has died.
+// The file is gone if the host's leader rank has died.
 File open_leaders_file(const Path& shared) {
   try {
     return File::open_for_reading(shared);
@@ -152,9 +153,9 @@ void report(const Dataset& dataset, const DataOptions& options, Log& log) {
   if (const std::optional<std::string> loss = describe_left_out(dataset, options))
     log.warning(*loss);
   if (provenance.equal_pairs > 0) {
-    log.warning(formatted("left out {} whose two answers are the same{}",
-                          counted(provenance.equal_pairs, "pair"),
-                          provenance.left_out.tokens > 0 ? ", or are once cut to --seq-len" : ""));
+    log.warning(formatted(
+        "left out {} whose two answers are the same{}", counted(provenance.equal_pairs, "pair"),
+        provenance.left_out.tokens > 0 ? ", or become so when truncated to --seq-len" : ""));
   }
   if (provenance.untrained > 0) {
     log.note(
@@ -169,24 +170,25 @@ void report(const Dataset& dataset, const DataOptions& options, Log& log) {
                   counted(provenance.closed_chats, "chat")));
   }
   if (options.packing) {
-    // A record that is longer than the others' samples fills one by itself.
+    // A sequence that is longer than seq_len fills a sample by itself, and counts as 100% full.
     log.note(formatted(
         "packed {} into {}, {:.0f}% full", all, dataset.size(),
         100.0 *
-            static_cast<double>(dataset.most_tokens_if_truncated(dataset.size(), options.window)) /
-            static_cast<double>(dataset.size() * options.window)));
+            static_cast<double>(dataset.most_tokens_if_truncated(dataset.size(), options.seq_len)) /
+            static_cast<double>(dataset.size() * options.seq_len)));
   }
 }
 
 }  // namespace
 
 std::optional<std::string> describe_left_out(const Dataset& dataset, const DataOptions& options) {
-  const auto& [cut, dropped, tokens, targets] = dataset.provenance().left_out;
+  const auto& [truncated, dropped, tokens, targets] = dataset.provenance().left_out;
   if (tokens == 0) return std::nullopt;
   const std::string all = counted(dataset.total().sequences + dropped, "sample");
   return formatted("{}, which drops {}, {} of them targets. {}",
-                   cut > 0 ? formatted("cut {} of {} to {} tokens", cut, all, options.max_length)
-                           : formatted("left out {} of {}", dropped, all),
+                   truncated > 0 ? formatted("truncated {} of {} to {} tokens", truncated, all,
+                                             options.max_length)
+                                 : formatted("left out {} of {}", dropped, all),
                    counted(tokens, "token"), targets,
                    dataset.provenance().describe_longer_than(options.max_length).value());
 }
@@ -203,14 +205,15 @@ Dataset open_dataset(const std::function<Sources()>& find_files, const std::stri
   job.barrier();  // the leader must keep the file open until all have it
   if (dataset.size() == 0 && dataset.provenance().left_out.dropped_samples > 0) {
     throw InputError("{} leaves nothing to train on: {}. Raise --seq-len",
-                     options.too_long == TooLong::kDrop ? "--too-long drop" : "cutting",
+                     options.too_long == TooLong::kDrop ? "--too-long drop" : "truncation",
                      dataset.provenance().describe_longer_than(options.max_length).value());
   }
   if (dataset.size() == 0 && dataset.provenance().equal_pairs > 0)
     throw InputError("the two answers of every pair in {} are the same. Check --columns", name);
   if (dataset.provenance().records == 0 && !options.selection.has_all()) {
-    throw InputError("--eval-split leaves no record of {} {}. Give another share, or more records",
-                     name, options.selection.from == 0 ? "held out" : "to train on");
+    throw InputError(
+        "--eval-split leaves no record of {} {}. Give another fraction, or more records", name,
+        options.selection.from == 0 ? "held out" : "to train on");
   }
   if (dataset.total().targets == 0) {
     throw InputError(

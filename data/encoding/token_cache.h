@@ -1,4 +1,4 @@
-// From users' data files to a Dataset, once for each host.
+// Turns the user's data files into a Dataset, once on each host.
 #pragma once
 
 #include "comm/job/job.h"
@@ -9,20 +9,21 @@
 namespace zerotrain {
 
 struct Preparation {
-  std::optional<Path> cache;  // by default in the user's cache folder
-  std::vector<int> cores;     // to tokenise on
+  std::optional<Path> cache;  // by default under the user's cache folder
+  std::vector<int> cores;     // the CPU cores to tokenise on
 
   Path cache_folder() const { return cache.value_or(user_cache_folder() / "zerotrain" / "tokens"); }
 };
 
-// One rank of each host finds the files and tokenises, and the others wait for as long as it gets
-// on. Large data is kept for later runs. Says what was cut, and throws InputError if no token is
-// left to train on. Collective.
+// One rank of each host finds the files and tokenises them, and the others wait as long as it makes
+// progress. Large data is cached for later runs. Logs what was truncated, and throws InputError if
+// no token is left to train on. Collective.
 Dataset open_dataset(const std::function<Sources()>& find_files, const std::string& name,
                      const DataOptions& options, const Preparation& preparation, Job& job,
                      Log& log);
 
-// What was cut or dropped for its length, and on which lines; nothing if all is trained.
+// Describes the records that were truncated or dropped for their length, with their lines. Returns
+// nothing if there were none.
 std::optional<std::string> describe_left_out(const Dataset& dataset, const DataOptions& options);
 
 }  // namespace zerotrain

@@ -11,7 +11,7 @@
 namespace zerotrain {
 namespace {
 
-// As doubles, since a column with a gap in it is saved with floats.
+// Integers are read as doubles, since a column with a missing value is saved as floats.
 using Numbers = std::vector<double>;
 
 std::optional<Numbers> whole_numbers(const Json& record, std::string_view name) {
@@ -58,7 +58,7 @@ Numbers labels_of(const Json& record, const Numbers& tokens, int64_t vocabulary)
   return labels;
 }
 
-// From "position_ids", or from the "seq_lengths" that TRL's packing leaves.
+// Reads the positions from "position_ids", or from the "seq_lengths" that TRL's packing writes.
 std::optional<Numbers> positions_of(const Json& record, size_t tokens) {
   if (field(record, "position_ids") != nullptr)
     return one_for_each_token(record, "position_ids", tokens);
@@ -88,7 +88,7 @@ EncodedRecord encode_token_lists(const Json& record, int64_t vocabulary) {
   for (const double id : tokens) check_token_id(id, "input_ids", vocabulary);
   const Numbers labels = labels_of(record, tokens, vocabulary);
   const std::optional<Numbers> positions = positions_of(record, tokens.size());
-  // Padding has 0. Some packers give the sequences 1, 2, 3 and so on.
+  // The mask is 0 for padding. Some packers number the sequences in it: 1, 2, 3 and so on.
   const Numbers attention = one_for_each_token(record, "attention_mask", tokens.size())
                                 .value_or(Numbers(tokens.size(), 1));
 
@@ -103,7 +103,7 @@ EncodedRecord encode_token_lists(const Json& record, int64_t vocabulary) {
     LabelledTokens& sequence = encoded.sequences.back();
     if (positions && (*positions)[i] != static_cast<double>(sequence.tokens.size())) {
       throw InputError(
-          "\"position_ids\" has {} for token {}, where {} is due. Each sequence must count up "
+          "\"position_ids\" has {} for token {}, where {} is expected. Each sequence must count up "
           "from 0; other positions are not implemented",
           (*positions)[i], i + 1, sequence.tokens.size());
     }

@@ -8,10 +8,10 @@
 
 namespace zerotrain {
 
-// A field that is present, in any letter case, and not null.
+// Looks up a field in any letter case. Returns nullptr if the field is missing or null.
 const Json* field(const Json& record, std::string_view name);
 
-// These throw InputError.
+// The functions below throw InputError.
 
 EncodedRecord encode_token_lists(const Json& record, int64_t vocabulary);
 

@@ -17,11 +17,11 @@ namespace {
 
 constexpr size_t kBytesOfATask = size_t{1} << 17;
 
-// Encodes a few tasks' records at once, and hands them on in their order.
+// Encodes records in several parallel tasks, and passes them to the fitter in their original order.
 class Pipeline {
  public:
-  Pipeline(const DataOptions& options, const std::vector<int>& cores, LengthFitter& cutter)
-      : skips_(options.skips_bad_records), cores_(cores), cutter_(cutter), encoder_(options) {}
+  Pipeline(const DataOptions& options, const std::vector<int>& cores, LengthFitter& fitter)
+      : skips_(options.skips_bad_records), cores_(cores), fitter_(fitter), encoder_(options) {}
 
   void add(Record record, const Path& file) {
     waiting_bytes_ += sizeof record + record.bytes.size() + std::span(record.ids).size_bytes();
@@ -41,7 +41,7 @@ class Pipeline {
     finish_all_but(cores_.size());
   }
 
-  // After an error nothing runs any more, so the first stays the one to report.
+  // An error discards the other tasks, so the first error is the one that is reported.
   void finish_all_but(size_t count) {
     std::deque<std::future<Task>> running = std::exchange(running_, {});
     for (; running.size() > count; running.pop_front()) {
@@ -51,14 +51,14 @@ class Pipeline {
     running_ = std::move(running);
   }
 
-  // Throws InputError that lists them, unless there are none or they are to be skipped.
+  // Throws InputError that lists the bad records, unless there are none or they are to be skipped.
   void refuse_bad_records() const {
     if (bad_.count() == 0 || skips_) return;
     throw InputError("{}{}", bad_.describe(),
                      has_good_record_ ? "\n  --skip-bad-records leaves such records out" : "");
   }
 
-  // A reader has failed. The records before that place are listed too, since one may be the cause.
+  // Reports a reader's error. The bad records before it are listed too, since one may be the cause.
   [[noreturn]] void fail(const InputError& error, const Path& file) {
     start_task(file);
     finish_all_but(0);
@@ -67,12 +67,12 @@ class Pipeline {
                      error.what());
   }
 
-  // After the last record.
+  // Call after the last record.
   void finish() {
     refuse_bad_records();
     if (bad_.count() > 0 && !has_good_record_) throw InputError("{}", bad_.describe());
     encoder_.check_columns_were_found();
-    Provenance& provenance = cutter_.provenance();
+    Provenance& provenance = fitter_.provenance();
     provenance.skipped_records = bad_.count();
     if (bad_.count() > 0) {
       provenance.warnings.push_back(
@@ -92,7 +92,7 @@ class Pipeline {
     std::vector<std::pair<Record, EncodedRecord>> records;
   };
 
-  // A part of a text or of a stream of ids cannot be left out, so its errors pass.
+  // A chunk of a text or of a stream of ids cannot be skipped, so its errors propagate.
   EncodedRecord encode(Record& record, const std::string& file) {
     try {
       if (record.kind != Record::Kind::kBad) return encoder_.encode(record, file);
@@ -116,7 +116,7 @@ class Pipeline {
     }
     has_good_record_ = has_good_record_ || encoded.shape != EncodedRecord::Shape::kNone;
     if (encoded.has_null_argument) ++with_null_argument_;
-    if (skips_ || bad_.count() == 0) cutter_.add(record, encoded, file);
+    if (skips_ || bad_.count() == 0) fitter_.add(record, encoded, file);
   }
 
   bool skips_;
@@ -124,7 +124,7 @@ class Pipeline {
   bool has_good_record_ = false;
   int64_t with_null_argument_ = 0;
   const std::vector<int>& cores_;
-  LengthFitter& cutter_;
+  LengthFitter& fitter_;
   RecordEncoder encoder_;
   Task waiting_;
   size_t waiting_bytes_ = 0;
@@ -154,8 +154,8 @@ void tokenize_files(const Sources& sources, const DataOptions& options,
   const int64_t total = stored_bytes(files_of(sources));
   int64_t done = 0;
   double reported = 0;
-  LengthFitter cutter(options, writer);
-  Pipeline pipeline(options, cores, cutter);
+  LengthFitter fitter(options, writer);
+  Pipeline pipeline(options, cores, fitter);
   std::vector<std::string> empty_files;
   const auto add_file = [&](const Path& path) {
     try {
@@ -167,7 +167,7 @@ void tokenize_files(const Sources& sources, const DataOptions& options,
         log.progress(task, std::min(done + file.position(), total - 1), total);
       });
     } catch (const EmptyFile& empty) {
-      // Writers of shards leave empty ones. An empty pipe is a command that failed.
+      // Tools that write shards leave empty files. An empty pipe means that its command failed.
       if (!is_regular_file(path)) throw;
       empty_files.emplace_back(empty.what());
     } catch (const InputError& error) {
@@ -180,12 +180,12 @@ void tokenize_files(const Sources& sources, const DataOptions& options,
     std::ranges::for_each(files, add_file);
     if (empty_files.size() == files.size()) throw InputError("{}", first_few(empty_files));
     if (!empty_files.empty())
-      cutter.provenance().warnings.push_back(first_few(std::exchange(empty_files, {})));
+      fitter.provenance().warnings.push_back(first_few(std::exchange(empty_files, {})));
     pipeline.finish_all_but(0);
-    cutter.end_source();
+    fitter.end_source();
   }
   pipeline.finish();
-  cutter.finish();
+  fitter.finish();
   log.progress(task, total, total);
 }
 

@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// The files of each source. No sample has records of two.
+// The files of each data source. No sample mixes records from two sources.
 using Sources = std::vector<std::vector<Path>>;
 
 std::vector<Path> files_of(const Sources& sources);
@@ -16,7 +16,7 @@ std::vector<Path> files_of(const Sources& sources);
 void tokenize_files(const Sources& sources, const DataOptions& options,
                     const std::vector<int>& cores, DatasetWriter& writer, Log& log);
 
-// The bytes of those that have a size.
+// The total size of the regular files among `files`. A pipe counts as 0.
 int64_t stored_bytes(const std::vector<Path>& files);
 
 }  // namespace zerotrain

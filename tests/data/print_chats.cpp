@@ -1,5 +1,5 @@
-// For the tests of chats: reads a record from each line, and prints the samples that it gives. Its
-// "template" takes the place of the model's. With "only_text", it prints the rendering instead.
+// For the tests of chats: reads a record from each line, and prints the samples that it gives. A
+// record's "template" replaces the model's. A record with "only_text" prints its rendering instead.
 #include <ctime>
 #include <iostream>
 
@@ -14,15 +14,16 @@ Json outcome(const std::string& line, const Path& folder, const Tokenizer& token
   ChatTemplateOptions options{.model_files = CompanionFiles(folder), .clock = std::time(nullptr)};
   if (record.contains("template")) options.source = record["template"];
   if (options.source == "chatml") options.source = read_chat_template("chatml");
-  const ChatTemplate format(options);
+  const ChatTemplate chat_template(options);
   const Conversation chat = conversation_in(jinja::Value::from_json(line)).value();
   if (record.contains("only_text")) {
-    const auto [messages, variables] = spell(chat, {}, format);
-    return {{"text", format.render(messages, variables, /*add_generation_prompt=*/false).text}};
+    const auto [messages, variables] = format_chat(chat, {}, chat_template);
+    return {
+        {"text", chat_template.render(messages, variables, /*add_generation_prompt=*/false).text}};
   }
   Json samples = Json::array();
   for (const auto& [tokens, labels] :
-       encode_chat(chat, format, tokenizer, tokenizer.eos_id()).sequences)
+       encode_chat(chat, chat_template, tokenizer, tokenizer.eos_id()).sequences)
     samples.push_back({{"input_ids", tokens}, {"labels", labels}});
   return {{"samples", samples}};
 }

@@ -13,7 +13,7 @@
 namespace zerotrain {
 namespace {
 
-// The same file each time, in memory.
+// Writes the bytes to an in-memory file, which every call reuses.
 Path file_with(std::string_view bytes) {
   static const File kFile =
       File::open_for_writing(formatted("/proc/self/fd/{}", ::memfd_create("input", 0)));
@@ -48,7 +48,7 @@ void fuzz_safetensors(std::string_view bytes) {
   const TensorStore store(tensors);
 }
 
-// With a right checksum, or nothing behind it would be reached.
+// The input gets a correct checksum, or the fuzzer would never reach the code behind that check.
 void fuzz_manifest(std::string_view bytes) {
   decode_manifest(formatted(R"({{"checksum":"{}{})", Checksum().add(bytes).hex(), bytes),
                   "manifest.json");
@@ -60,7 +60,7 @@ void fuzz_pickle(std::string_view bytes) {
   for (const auto& [name, tensor] : file.root().entries) file.locate(*tensor, name->text);
 }
 
-// A tokenizer.json, a zero byte, and a text.
+// The input is a tokenizer.json, a zero byte, and a text.
 void fuzz_tokenizer(std::string_view bytes) {
   const size_t zero = std::min(bytes.find('\0'), bytes.size());
   const Tokenizer tokenizer =

@@ -13,35 +13,37 @@ namespace {
 
 constexpr size_t kNone = std::string_view::npos;
 
-struct ThoughtMarks {
+struct ReasoningTags {
   std::string_view open;
   std::string_view close;
   std::string_view after_close;
 };
 
-constexpr auto kThoughtMarks = std::to_array<ThoughtMarks>(
+constexpr auto kReasoningTags = std::to_array<ReasoningTags>(
     {{kThinkOpen, kThinkClose, "\n\n"}, {"<|channel>thought", "<channel|>", ""}});
 
-const ThoughtMarks* marks_of(const ChatTemplate& format) {
-  const auto* marks = std::ranges::find_if(
-      kThoughtMarks, [&](const ThoughtMarks& known) { return format.mentions(known.close); });
-  return marks != kThoughtMarks.end() ? marks : nullptr;
+const ReasoningTags* tags_of(const ChatTemplate& chat_template) {
+  const auto* tags = std::ranges::find_if(kReasoningTags, [&](const ReasoningTags& known) {
+    return chat_template.mentions(known.close);
+  });
+  return tags != kReasoningTags.end() ? tags : nullptr;
 }
 
-// What follows the opening mark, if the text starts with one.
-std::optional<std::string_view> inside_thoughts(std::string_view text, const ThoughtMarks& marks) {
+// Returns what follows the opening tag of the reasoning, if the text starts with that tag.
+std::optional<std::string_view> inside_reasoning(std::string_view text, const ReasoningTags& tags) {
   text = jinja::strip_left(text);
-  if (!text.starts_with(marks.open)) return std::nullopt;
-  return text.substr(marks.open.size());
+  if (!text.starts_with(tags.open)) return std::nullopt;
+  return text.substr(tags.open.size());
 }
 
-std::string_view without_empty_thoughts(std::string_view text, const ThoughtMarks& marks) {
-  const std::string_view inside = jinja::strip_left(inside_thoughts(text, marks).value_or(text));
-  if (!inside.starts_with(marks.close)) return text;
-  return jinja::strip_left(inside.substr(marks.close.size()));
+std::string_view without_empty_reasoning(std::string_view text, const ReasoningTags& tags) {
+  const std::string_view inside = jinja::strip_left(inside_reasoning(text, tags).value_or(text));
+  if (!inside.starts_with(tags.close)) return text;
+  return jinja::strip_left(inside.substr(tags.close.size()));
 }
 
-// As far as they agree, but not into a tag or into what the turn says.
+// A turn's header runs as far as `written` and `opening` agree, but ends neither inside a tag nor
+// inside the turn's text.
 size_t size_of_header(std::string_view written, std::string_view opening, const Turn& turn) {
   size_t size = character_start(written, common_prefix(written, opening));
   if (const size_t bracket = written.substr(0, size).find_last_of("<>[]");
@@ -51,11 +53,12 @@ size_t size_of_header(std::string_view written, std::string_view opening, const 
   return text.empty() ? size : std::min(size, written.rfind(text));
 }
 
-// Calls and thoughts have closing tags of their own, at which a model does not stop.
+// Tool calls and reasoning have closing tags of their own, at which a model does not stop.
 bool can_end(const Tokenizer::Added& token, std::string_view text, const Turn& turn,
              const Tokenizer& tokenizer) {
   if (token.id == tokenizer.eos_id()) return true;
-  return (token.special || turn.calls.empty()) && !bytes_in(text, token.bytes).starts_with("</");
+  return (token.special || turn.tool_calls.empty()) &&
+         !bytes_in(text, token.bytes).starts_with("</");
 }
 
 std::optional<Tokenizer::Added> end_token_in(std::string_view written, const Turn& turn,
@@ -64,13 +67,14 @@ std::optional<Tokenizer::Added> end_token_in(std::string_view written, const Tur
   if (tokens.empty() || !can_end(tokens.back(), written, turn, tokenizer)) return std::nullopt;
   const Tokenizer::Added& last = tokens.back();
   const std::string_view after = trimmed(written.substr(last.bytes.end));
-  const bool all_is_said = turn.calls.empty() && !trimmed(turn.text()).empty() &&
+  const bool all_is_said = turn.tool_calls.empty() && !trimmed(turn.text()).empty() &&
                            !contains(after, trimmed(turn.text())) &&
                            find_words(written.substr(0, last.bytes.begin), turn.text()) &&
                            !contains(turn.content, bytes_in(written, last.bytes));
   if (!after.empty() && !all_is_said) return std::nullopt;
-  // Some templates end the calls, and then an empty text as well. Inference stops at the first.
-  if (turn.calls.empty() || last.id != tokenizer.eos_id()) return last;
+  // Some templates write an end token after the tool calls, and another after an empty text.
+  // Inference stops at the first.
+  if (turn.tool_calls.empty() || last.id != tokenizer.eos_id()) return last;
   const auto is_the_end = [&](const Tokenizer::Added& token) {
     return token.id == last.id && !part_missing_from(written.substr(0, token.bytes.begin), turn);
   };
@@ -92,41 +96,41 @@ Answer through_end_token(std::string_view written, std::string_view trailer, con
 }
 
 std::string after_opening(std::string_view written, std::string_view opening, const Turn& turn,
-                          const ChatTemplate& format) {
-  const Thinking thinking = thinking_after(opening, format);
+                          const ChatTemplate& chat_template) {
+  const Thinking thinking = thinking_after(opening, chat_template);
   if (thinking == Thinking::kNotBegun)
     return std::string(written.substr(size_of_header(written, opening, turn)));
-  const ThoughtMarks& marks = *marks_of(format);
-  const size_t open = opening.rfind(marks.open);
+  const ReasoningTags& tags = *tags_of(chat_template);
+  const size_t open = opening.rfind(tags.open);
   const std::string_view rest =
       written.substr(size_of_header(written, opening.substr(0, open), turn));
-  if (thinking == Thinking::kClosed) return std::string(without_empty_thoughts(rest, marks));
-  if (const std::optional<std::string_view> inside = inside_thoughts(rest, marks)) {
-    const std::string_view prompted = opening.substr(open + marks.open.size());
+  if (thinking == Thinking::kClosed) return std::string(without_empty_reasoning(rest, tags));
+  if (const std::optional<std::string_view> inside = inside_reasoning(rest, tags)) {
+    const std::string_view prompted = opening.substr(open + tags.open.size());
     return std::string(inside->substr(common_prefix(*inside, prompted)));
   }
-  if (contains(rest, marks.close)) return std::string(rest);
-  return formatted("\n{}{}{}", marks.close, marks.after_close, jinja::strip_left(rest));
+  if (contains(rest, tags.close)) return std::string(rest);
+  return formatted("\n{}{}{}", tags.close, tags.after_close, jinja::strip_left(rest));
 }
 
-Thinking thinking_after(std::string_view opening, const ChatTemplate& format) {
-  const ThoughtMarks* marks = marks_of(format);
-  const size_t open = marks != nullptr ? opening.rfind(marks->open) : kNone;
+Thinking thinking_after(std::string_view opening, const ChatTemplate& chat_template) {
+  const ReasoningTags* tags = tags_of(chat_template);
+  const size_t open = tags != nullptr ? opening.rfind(tags->open) : kNone;
   if (open == kNone) return Thinking::kNotBegun;
-  return contains(opening.substr(open), marks->close) ? Thinking::kClosed : Thinking::kOpen;
+  return contains(opening.substr(open), tags->close) ? Thinking::kClosed : Thinking::kOpen;
 }
 
-std::optional<std::string> with_thoughts(std::string_view answer, const Turn& turn,
-                                         Thinking thinking, const ChatTemplate& format) {
-  const ThoughtMarks* marks = marks_of(format);
-  if (marks == nullptr || thinking == Thinking::kClosed) return std::nullopt;
-  const std::string_view rest = jinja::strip_left(without_empty_thoughts(answer, *marks));
-  if (contains(rest, marks->close)) return std::nullopt;
+std::optional<std::string> with_reasoning(std::string_view answer, const Turn& turn,
+                                          Thinking thinking, const ChatTemplate& chat_template) {
+  const ReasoningTags* tags = tags_of(chat_template);
+  if (tags == nullptr || thinking == Thinking::kClosed) return std::nullopt;
+  const std::string_view rest = jinja::strip_left(without_empty_reasoning(answer, *tags));
+  if (contains(rest, tags->close)) return std::nullopt;
   const bool opened = thinking == Thinking::kOpen;
-  if (!opened && marks->open == kThinkOpen && turn.content.starts_with(kThinkOpen))
+  if (!opened && tags->open == kThinkOpen && turn.content.starts_with(kThinkOpen))
     return formatted("{}{}", turn.content.substr(0, turn.text_begin), rest);
-  return formatted("{}{}\n{}{}{}", opened ? "" : formatted("{}\n", marks->open),
-                   trimmed(turn.thoughts), marks->close, marks->after_close, rest);
+  return formatted("{}{}\n{}{}{}", opened ? "" : formatted("{}\n", tags->open),
+                   trimmed(turn.reasoning), tags->close, tags->after_close, rest);
 }
 
 }  // namespace zerotrain

@@ -10,8 +10,8 @@
 namespace zerotrain {
 namespace {
 
-// The export carries it, so it also takes the forms that servers give a template. Calls are written
-// as those servers' "hermes" parsers read them.
+// An exported model includes this template, so it also accepts the message forms that inference
+// servers pass. Tool calls are written as those servers' "hermes" parsers read them.
 constexpr const char* kChatMl = R"({%- macro text_of(content) %}
     {%- if content is string %}{{ content }}
     {%- elif content %}{{ content | map(attribute='text') | join }}
@@ -44,7 +44,8 @@ constexpr const char* kChatMl = R"({%- macro text_of(content) %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
 )";
 
-// By name. As in transformers, files take the place of all that tokenizer_config.json has.
+// Returns the model's templates by name. As in transformers, template files replace all the
+// templates of tokenizer_config.json.
 std::map<std::string, std::string> templates_in(const CompanionFiles& files, const Json& config) {
   std::map<std::string, std::string> templates;
   for (const auto& [name, file] :

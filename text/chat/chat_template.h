@@ -9,7 +9,7 @@
 
 namespace zerotrain {
 
-// "chatml", or a file that holds a template.
+// Returns a template's source. The argument is "chatml", or a file that holds a template.
 std::string read_chat_template(const std::string& name_or_file);
 
 struct ChatTemplateOptions {
@@ -25,12 +25,12 @@ class ChatTemplate {
  public:
   explicit ChatTemplate(const ChatTemplateOptions& options);
 
-  // "the chat template of ...", for messages.
+  // Where the template came from, for error messages: "the chat template of ...", or the flag.
   const std::string& origin() const { return origin_; }
   bool mentions(std::string_view word) const { return source_.find(word) != std::string::npos; }
 
-  // As transformers' apply_chat_template, with a span for each message. `variables` are the chat's
-  // own, such as "tools".
+  // Renders as transformers' apply_chat_template does, and gives a span for each message.
+  // `variables` are the chat's own, such as "tools".
   jinja::Rendering render(const jinja::List& messages, const jinja::Entries& variables,
                           bool add_generation_prompt) const;
 

@@ -81,7 +81,7 @@ jinja::List tools_in(const Value& record) {
   return tools.truthy() ? list_in(unquoted(tools, "tools"), "tools") : jinja::List();
 }
 
-// A table has null for what only other rows set.
+// Null variables are dropped, because a table has null for those that only other rows set.
 Entries variables_in(const Value& record) {
   constexpr const char* kKey = "chat_template_kwargs";
   if (!record.find(kKey).truthy()) return {};

@@ -11,11 +11,11 @@ namespace zerotrain {
 struct Conversation {
   std::vector<Turn> turns;
   jinja::List tools;
-  jinja::Entries variables;  // its "chat_template_kwargs"
+  jinja::Entries variables;  // the record's "chat_template_kwargs"
 };
 
-// From "messages", ShareGPT's "conversations", lists under "prompt" and "completion", or Alpaca's
-// "instruction". Nothing if the record has none of them. Throws InputError.
+// Reads a chat from "messages", ShareGPT's "conversations", lists under "prompt" and "completion",
+// or Alpaca's "instruction". Returns nothing if the record has none of them. Throws InputError.
 std::optional<Conversation> conversation_in(const jinja::Value& record);
 
 }  // namespace zerotrain

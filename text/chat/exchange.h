@@ -1,6 +1,6 @@
-// An assistant's turn as inference sees it. Its prompt is the template applied to the turns before
-// it, with the generation prompt. Its answer is what the template writes for it when it is the
-// last.
+// An exchange is an assistant's turn as inference sees it. Its prompt is the template applied to
+// the earlier turns, with the generation prompt. Its answer is what the template writes for the
+// turn when that turn is the last.
 #pragma once
 
 #include <cstddef>
@@ -17,30 +17,30 @@ namespace zerotrain {
 struct Exchange {
   std::string prompt;
   Answer answer;
-  jinja::Rendering rendering;  // of the chat that ends with this turn
+  jinja::Rendering rendering;  // the chat up to and including this turn
 };
 
-// The template ran, but something of the chat is not in what it wrote.
+// The template ran, but part of the chat is missing from its output.
 struct LostInTemplate : InputError {
   using InputError::InputError;
 };
 
-// A chat in one spelling. Its methods throw InputError.
+// Renders a chat in one message format. The methods throw InputError.
 class ChatWriter {
  public:
-  using Places = std::span<const size_t>;  // of the turns to write, in their order
+  using Places = std::span<const size_t>;  // the indices of the turns to render, in order
 
-  // It keeps these by reference.
-  ChatWriter(const Conversation& chat, const MessageFormat& spelling, const ChatTemplate& format,
-             const Tokenizer& tokenizer);
+  // Keeps references to all four arguments.
+  ChatWriter(const Conversation& chat, const MessageFormat& message_format,
+             const ChatTemplate& chat_template, const Tokenizer& tokenizer);
 
   const std::vector<Turn>& turns() const { return chat_.turns; }
   Places first_turns(size_t count) const { return Places(all_).first(count); }
 
   jinja::Rendering render(Places places, bool add_generation_prompt) const;
 
-  // The last turn must be an assistant's. Checks that it is all in its answer, and that the turns
-  // since the assistant's last are in its prompt.
+  // The last turn must be an assistant's. Checks that the answer holds all of that turn, and that
+  // the prompt holds the turns since the assistant's previous one.
   Exchange exchange(Places places) const;
 
  private:
@@ -56,10 +56,10 @@ class ChatWriter {
   void check_prompt(const jinja::Rendering& prompt, Places history) const;
 
   const Conversation& chat_;
-  const MessageFormat& spelling_;
-  const ChatTemplate& format_;
+  const MessageFormat& message_format_;
+  const ChatTemplate& chat_template_;
   const Tokenizer& tokenizer_;
-  SpelledChat spelled_;
+  TemplateInput input_;
   std::vector<size_t> all_;
 };
 

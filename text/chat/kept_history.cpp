@@ -12,7 +12,7 @@ size_t after_number(std::string_view text, size_t at) {
   return at;
 }
 
-// Where `pattern` ends, if the text has it at `at` but for its numbers.
+// Returns the end of the match if `text` has `pattern` at `at`. Numbers in the two may differ.
 std::optional<size_t> end_of_match(std::string_view text, size_t at, std::string_view pattern) {
   for (size_t i = 0; i < pattern.size();) {
     if (after_number(pattern, i) > i && after_number(text, at) > at) {
@@ -48,8 +48,9 @@ bool KeptHistory::has(const Exchange& exchange) const {
   return starts_with_exchange(whole_.text, exchange);
 }
 
-// The instructions, the last question, and all since the assistant's last turn. If that came after
-// the question, it is there too, since results need their calls.
+// A turn's neighbours are the system turns, the last question, and all turns since the assistant's
+// previous turn. If that turn came after the question it is included, since tool results need their
+// tool calls.
 std::vector<size_t> KeptHistory::neighbours_before(size_t turn) const {
   const std::vector<Turn>& turns = writer_.turns();
   const size_t question = last_question_[turn];
@@ -80,7 +81,7 @@ std::optional<KeptHistory::Place> KeptHistory::find(size_t turn) const {
   try {
     near = writer_.exchange(places);
     if (!stays_when_continued(std::move(places), near)) return std::nullopt;
-  } catch (const InputError&) {  // which the turn's whole history will confirm, or not
+  } catch (const InputError&) {  // rendering the whole history will show whether the error is real
     return std::nullopt;
   }
   const Range near_span = near.rendering.spans.back();

@@ -8,9 +8,9 @@
 
 namespace zerotrain {
 
-// Rendering each turn's whole history takes time in the square of the turns. So where the template
-// keeps its history, a turn is rendered with only its neighbours, and then found in one rendering
-// of the whole chat.
+// Rendering each turn's whole history takes time quadratic in the number of turns. So if the
+// template leaves earlier turns unchanged, a turn is rendered with only its neighbours, and then
+// located in one rendering of the whole chat.
 class KeptHistory {
  public:
   struct Place {
@@ -23,11 +23,12 @@ class KeptHistory {
 
   std::string_view text() const { return whole_.text; }
 
-  // Whether the whole chat starts with it.
+  // Whether the whole chat's rendering starts with the exchange's prompt and answer.
   bool has(const Exchange& exchange) const;
 
-  // Nothing unless the turn is written the same among its neighbours as in the whole, and stays so
-  // when the chat goes on. Only numbers may differ, since templates count turns and calls.
+  // Returns nothing unless the turn is rendered the same among its neighbours as in the whole chat,
+  // and stays so when the chat goes on. Only numbers may differ, since templates count turns and
+  // tool calls.
   std::optional<Place> find(size_t turn) const;
 
  private:
@@ -36,7 +37,7 @@ class KeptHistory {
 
   const ChatWriter& writer_;
   jinja::Rendering whole_;
-  std::vector<size_t> last_question_;  // before each turn; 0 if there is none
+  std::vector<size_t> last_question_;  // for each turn, the user's turn before it, or 0
 };
 
 }  // namespace zerotrain

@@ -13,23 +13,24 @@ namespace {
 using jinja::Entries;
 using jinja::List;
 using jinja::Value;
-using Calls = MessageFormat::Calls;
+using ToolCalls = MessageFormat::ToolCalls;
 
-bool names(const ChatTemplate& format, std::string_view word) {
-  return format.mentions(formatted("'{}'", word)) || format.mentions(formatted("\"{}\"", word));
+bool names(const ChatTemplate& chat_template, std::string_view word) {
+  return chat_template.mentions(formatted("'{}'", word)) ||
+         chat_template.mentions(formatted("\"{}\"", word));
 }
 
-bool has_field(const ChatTemplate& format, std::string_view key) {
-  return names(format, key) || format.mentions(formatted(".{}", key));
+bool has_field(const ChatTemplate& chat_template, std::string_view key) {
+  return names(chat_template, key) || chat_template.mentions(formatted(".{}", key));
 }
 
-std::string arguments_text(const Call& call) {
+std::string arguments_text(const ToolCall& call) {
   return call.arguments_text.empty() ? jinja::to_json(call.arguments) : call.arguments_text;
 }
 
-bool has_null_content(const Turn& turn, const MessageFormat& spelling) {
-  return !turn.calls.empty() && turn.content.empty() &&
-         turn.null_content != spelling.swaps_null_and_empty;
+bool has_null_content(const Turn& turn, const MessageFormat& message_format) {
+  return !turn.tool_calls.empty() && turn.content.empty() &&
+         turn.null_content != message_format.swaps_null_and_empty;
 }
 
 Value with(const Value& object, const Entries& changes) {
@@ -38,20 +39,21 @@ Value with(const Value& object, const Entries& changes) {
   return entries;
 }
 
-class Speller {
+class MessageFormatter {
  public:
-  Speller(const MessageFormat& spelling, const ChatTemplate& format)
-      : spelling_(spelling), format_(format) {}
+  MessageFormatter(const MessageFormat& message_format, const ChatTemplate& chat_template)
+      : message_format_(message_format), chat_template_(chat_template) {}
 
   Value message(const Turn& turn) {
-    const std::string key = thoughts_key(turn);
+    const std::string key = reasoning_key(turn);
     Entries entries = {{"role", role(turn)}, {"content", content(turn, !key.empty())}};
-    if (!key.empty() && !spelling_.content_as_parts) entries.emplace_back(key, turn.thoughts);
+    if (!key.empty() && !message_format_.content_as_parts)
+      entries.emplace_back(key, turn.reasoning);
     if (turn.is_assistant()) unanswered_.clear();
-    if (!turn.calls.empty()) {
-      List calls;
-      for (const Call& one : turn.calls) calls.push_back(call(one));
-      entries.emplace_back("tool_calls", std::move(calls));
+    if (!turn.tool_calls.empty()) {
+      List tool_calls;
+      for (const ToolCall& one : turn.tool_calls) tool_calls.push_back(call(one));
+      entries.emplace_back("tool_calls", std::move(tool_calls));
     }
     entries.insert(entries.end(), turn.other_fields.begin(), turn.other_fields.end());
     const bool is_result = turn.role == "tool" || turn.role == "ipython";
@@ -62,53 +64,55 @@ class Speller {
  private:
   struct Unanswered {
     Value given_id;
-    Entries fields;  // of its result
+    Entries fields;  // the fields that the tool's result must have
   };
 
   std::string role(const Turn& turn) const {
-    if (turn.role == "developer" && !names(format_, turn.role)) return "system";
-    if (turn.role == "ipython" && !names(format_, turn.role) && names(format_, "tool"))
+    if (turn.role == "developer" && !names(chat_template_, turn.role)) return "system";
+    if (turn.role == "ipython" && !names(chat_template_, turn.role) &&
+        names(chat_template_, "tool"))
       return "tool";
     return turn.role;
   }
 
-  // Empty if they stay in the content.
-  std::string thoughts_key(const Turn& turn) const {
-    if (turn.thoughts.empty()) return "";
-    if (!spelling_.thoughts_key.empty()) return spelling_.thoughts_key;
+  // Returns the field that is to hold the reasoning, or "" if the reasoning stays in the content.
+  std::string reasoning_key(const Turn& turn) const {
+    if (turn.reasoning.empty()) return "";
+    if (!message_format_.reasoning_key.empty()) return message_format_.reasoning_key;
     if (turn.text_begin > 0) return "";
-    return turn.thoughts_key.empty() ? "reasoning_content" : turn.thoughts_key;
+    return turn.reasoning_key.empty() ? "reasoning_content" : turn.reasoning_key;
   }
 
-  Value content(const Turn& turn, bool thoughts_apart) const {
-    const std::string text(thoughts_apart ? turn.text() : turn.content);
-    if (!spelling_.content_as_parts)
-      return has_null_content(turn, spelling_) ? Value(nullptr) : text;
-    if (turn.role == "tool" && format_.mentions("tool_calls")) return text;
+  Value content(const Turn& turn, bool reasoning_apart) const {
+    const std::string text(reasoning_apart ? turn.text() : turn.content);
+    if (!message_format_.content_as_parts)
+      return has_null_content(turn, message_format_) ? Value(nullptr) : text;
+    if (turn.role == "tool" && chat_template_.mentions("tool_calls")) return text;
     List parts;
-    if (thoughts_apart)
-      parts.emplace_back(Entries{{"type", "thinking"}, {"thinking", turn.thoughts}});
+    if (reasoning_apart)
+      parts.emplace_back(Entries{{"type", "thinking"}, {"thinking", turn.reasoning}});
     parts.emplace_back(Entries{{"type", "text"}, {"text", text}});
     return parts;
   }
 
-  Value call(const Call& call) {
-    const Value arguments = spelling_.arguments_as_text ? arguments_text(call) : call.arguments;
+  Value call(const ToolCall& call) {
+    const Value arguments =
+        message_format_.arguments_as_text ? arguments_text(call) : call.arguments;
     const Entries function = {{"name", call.name}, {"arguments", arguments}};
-    if (spelling_.calls == Calls::kFlat) return function;
-    if (spelling_.calls == Calls::kAsGiven) {
+    if (message_format_.tool_calls == ToolCalls::kFlat) return function;
+    if (message_format_.tool_calls == ToolCalls::kAsGiven) {
       const Value inner = call.given.find("function");
       return with(call.given,
                   inner.truthy() ? Entries{{"function", with(inner, function)}} : function);
     }
     const Value given_id = call.given.find("id");
     const bool fits = given_id.string() != nullptr && given_id.string()->size() == 9;
-    const Value id = fits ? given_id : formatted("call{:05}", ++calls_ % 100'000);
+    const Value id = fits ? given_id : formatted("call{:05}", ++tool_call_count_ % 100'000);
     unanswered_.push_back({given_id, {{"tool_call_id", id}, {"name", call.name}}});
     return Entries{{"id", id}, {"type", "function"}, {"function", function}};
   }
 
-  // The call whose id it has, or else the next.
+  // Links a tool's result to the tool call with its id, or else to the next unanswered one.
   Value answering_a_call(const Value& result) {
     auto call = std::ranges::find(unanswered_, result.find("tool_call_id"), &Unanswered::given_id);
     if (call == unanswered_.end()) call = unanswered_.begin();
@@ -117,9 +121,9 @@ class Speller {
     return answering;
   }
 
-  const MessageFormat& spelling_;
-  const ChatTemplate& format_;
-  int64_t calls_ = 0;
+  const MessageFormat& message_format_;
+  const ChatTemplate& chat_template_;
+  int64_t tool_call_count_ = 0;
   std::deque<Unanswered> unanswered_;
 };
 
@@ -128,62 +132,68 @@ Value tool_in_full(const Value& tool) {
   return Entries{{"type", "function"}, {"function", tool}};
 }
 
-// Each spelling so far, with each of the values in turn.
+// Appends a copy of every message format so far for each of the option's `values`.
 template <class Option>
-void vary(std::vector<MessageFormat>& spellings, Option MessageFormat::* option,
+void vary(std::vector<MessageFormat>& message_formats, Option MessageFormat::* option,
           const std::vector<Option>& values) {
-  const size_t count = spellings.size();
+  const size_t count = message_formats.size();
   for (const Option& value : values) {
     for (size_t i = 0; i < count; ++i)
-      spellings.emplace_back(MessageFormat(spellings[i])).*option = value;
+      message_formats.emplace_back(MessageFormat(message_formats[i])).*option = value;
   }
 }
 
 }  // namespace
 
-std::vector<MessageFormat> spellings_of(const Conversation& chat, const ChatTemplate& format) {
+std::vector<MessageFormat> message_formats_of(const Conversation& chat,
+                                              const ChatTemplate& chat_template) {
   const auto any_turn = [&](const auto& has) { return std::ranges::any_of(chat.turns, has); };
-  const bool has_calls = any_turn([](const Turn& turn) { return !turn.calls.empty(); });
-  const bool has_thoughts = any_turn([](const Turn& turn) { return !turn.thoughts.empty(); });
-  std::vector<MessageFormat> spellings(1);
-  if (any_turn([](const Turn& turn) { return !turn.calls.empty() && turn.content.empty(); }))
-    vary(spellings, &MessageFormat::swaps_null_and_empty, {true});
-  if (has_calls) vary(spellings, &MessageFormat::arguments_as_text, {true});
-  if (has_calls || !chat.tools.empty())
-    vary(spellings, &MessageFormat::calls, {Calls::kInFull, Calls::kFlat});
+  const bool has_tool_calls = any_turn([](const Turn& turn) { return !turn.tool_calls.empty(); });
+  const bool has_reasoning = any_turn([](const Turn& turn) { return !turn.reasoning.empty(); });
+  std::vector<MessageFormat> message_formats(1);
+  if (any_turn([](const Turn& turn) { return !turn.tool_calls.empty() && turn.content.empty(); }))
+    vary(message_formats, &MessageFormat::swaps_null_and_empty, {true});
+  if (has_tool_calls) vary(message_formats, &MessageFormat::arguments_as_text, {true});
+  if (has_tool_calls || !chat.tools.empty())
+    vary(message_formats, &MessageFormat::tool_calls, {ToolCalls::kInFull, ToolCalls::kFlat});
   std::vector<std::string> keys;
   for (const char* key : {"reasoning_content", "thinking", "reasoning"}) {
-    if (has_thoughts && has_field(format, key)) keys.emplace_back(key);
+    if (has_reasoning && has_field(chat_template, key)) keys.emplace_back(key);
   }
-  vary(spellings, &MessageFormat::thoughts_key, keys);
-  if (has_field(format, "text")) vary(spellings, &MessageFormat::content_as_parts, {true});
-  if (has_thoughts) vary(spellings, &MessageFormat::inserts_thoughts, {true});
-  return spellings;
+  vary(message_formats, &MessageFormat::reasoning_key, keys);
+  if (has_field(chat_template, "text"))
+    vary(message_formats, &MessageFormat::content_as_parts, {true});
+  if (has_reasoning) vary(message_formats, &MessageFormat::inserts_reasoning, {true});
+  return message_formats;
 }
 
-SpelledChat spell(const Conversation& chat, const MessageFormat& spelling,
-                  const ChatTemplate& format) {
-  SpelledChat spelled{.variables = chat.variables};
-  Speller speller(spelling, format);
-  for (const Turn& turn : chat.turns) spelled.messages.push_back(speller.message(turn));
+TemplateInput format_chat(const Conversation& chat, const MessageFormat& message_format,
+                          const ChatTemplate& chat_template) {
+  TemplateInput input{.variables = chat.variables};
+  MessageFormatter formatter(message_format, chat_template);
+  for (const Turn& turn : chat.turns) input.messages.push_back(formatter.message(turn));
   List tools = chat.tools;
-  if (spelling.calls == Calls::kInFull) std::ranges::transform(tools, tools.begin(), tool_in_full);
-  if (!tools.empty()) jinja::put(spelled.variables, "tools", std::move(tools));
-  return spelled;
+  if (message_format.tool_calls == ToolCalls::kInFull)
+    std::ranges::transform(tools, tools.begin(), tool_in_full);
+  if (!tools.empty()) jinja::put(input.variables, "tools", std::move(tools));
+  return input;
 }
 
-Value spell(const Turn& turn, const MessageFormat& spelling, const ChatTemplate& format) {
-  return Speller(spelling, format).message(turn);
+Value format_turn(const Turn& turn, const MessageFormat& message_format,
+                  const ChatTemplate& chat_template) {
+  return MessageFormatter(message_format, chat_template).message(turn);
 }
 
-bool is_misread(const Turn& turn, const MessageFormat& spelling, std::string_view answer) {
-  if (has_null_content(turn, spelling) && contains(answer, "None") &&
-      !contains(turn.thoughts, "None") && std::ranges::none_of(turn.calls, [](const Call& call) {
+bool is_misread(const Turn& turn, const MessageFormat& message_format, std::string_view answer) {
+  if (has_null_content(turn, message_format) && contains(answer, "None") &&
+      !contains(turn.reasoning, "None") &&
+      std::ranges::none_of(turn.tool_calls, [](const ToolCall& call) {
         return contains(call.name + jinja::to_text(call.arguments), "None");
       }))
     return true;
-  return std::ranges::any_of(turn.calls, [&](const Call& call) {
-    if (spelling.arguments_as_text) return contains(answer, jinja::to_json(arguments_text(call)));
+  return std::ranges::any_of(turn.tool_calls, [&](const ToolCall& call) {
+    if (message_format.arguments_as_text)
+      return contains(answer, jinja::to_json(arguments_text(call)));
     return !call.arguments_text.empty() && call.arguments.entries() != nullptr &&
            call.arguments.truthy() && contains(answer, jinja::to_text(call.arguments));
   });

@@ -1,5 +1,5 @@
-// Templates disagree about the form of a message. A spelling is one such form, and a chat is
-// written in the first one of which its template loses nothing.
+// Chat templates disagree about the form of a message. A MessageFormat is one such form. A chat is
+// rendered in the first format in which its template loses nothing.
 #pragma once
 
 #include <cstdint>
@@ -12,35 +12,37 @@
 namespace zerotrain {
 
 struct MessageFormat {
-  enum class Calls : uint8_t {
+  enum class ToolCalls : uint8_t {
     kAsGiven,
     kInFull,  // under "function", with a type, and ids of the nine characters that Mistral wants
     kFlat,
   };
 
-  Calls calls = Calls::kAsGiven;
+  ToolCalls tool_calls = ToolCalls::kAsGiven;
   bool arguments_as_text = false;
-  bool swaps_null_and_empty = false;  // the content beside calls
+  bool swaps_null_and_empty = false;  // swaps null and "" as the content beside tool calls
   bool content_as_parts = false;
-  std::string thoughts_key;       // empty leaves them where they were given
-  bool inserts_thoughts = false;  // in an answer, where the template leaves them out
+  std::string reasoning_key;       // the field for reasoning; empty leaves it where it was given
+  bool inserts_reasoning = false;  // puts back the reasoning that the template strips
 };
 
-// Those that make a difference to this chat, starting with the form in which it was given.
-std::vector<MessageFormat> spellings_of(const Conversation& chat, const ChatTemplate& format);
+// Lists the formats that make a difference to this chat, starting with the one it was given in.
+std::vector<MessageFormat> message_formats_of(const Conversation& chat,
+                                              const ChatTemplate& chat_template);
 
-// What a template is given.
-struct SpelledChat {
+// The messages and variables that a chat template is given.
+struct TemplateInput {
   jinja::List messages;
   jinja::Entries variables;
 };
 
-SpelledChat spell(const Conversation& chat, const MessageFormat& spelling,
-                  const ChatTemplate& format);
-jinja::Value spell(const Turn& turn, const MessageFormat& spelling, const ChatTemplate& format);
+TemplateInput format_chat(const Conversation& chat, const MessageFormat& message_format,
+                          const ChatTemplate& chat_template);
+jinja::Value format_turn(const Turn& turn, const MessageFormat& message_format,
+                         const ChatTemplate& chat_template);
 
-// Whether a template took the turn's form for another: it printed Python's None or dictionary, or
-// quoted JSON text.
-bool is_misread(const Turn& turn, const MessageFormat& spelling, std::string_view answer);
+// Whether the template expected another message format. The signs are that it printed Python's None
+// or a Python dictionary, or that it quoted JSON text.
+bool is_misread(const Turn& turn, const MessageFormat& message_format, std::string_view answer);
 
 }  // namespace zerotrain

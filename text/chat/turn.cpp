@@ -17,7 +17,7 @@ namespace {
 using jinja::Entries;
 using jinja::Value;
 
-constexpr std::array kThoughtKeys = {"reasoning_content", "thinking", "reasoning"};
+constexpr std::array kReasoningKeys = {"reasoning_content", "thinking", "reasoning"};
 constexpr std::array kReadKeys = {"role",  "from",       "content",
                                   "value", "tool_calls", "function_call"};
 
@@ -36,15 +36,15 @@ std::string role_named(const std::string& given) {
       {"function", "tool"},       {"function_response", "tool"},
       {"tool_response", "tool"},  {"ipython", "ipython"}};
   const auto role = kRoles.find(given);
-  // A template would drop such a turn, or the loss would pass it over.
+  // An unknown role is refused, since a template would drop the turn or the loss would skip it.
   if (role == kRoles.end())
     throw InputError("the role {} is unknown; use system, user, assistant or tool", excerpt(given));
   return role->second;
 }
 
-Call read_call(const Value& given) {
+ToolCall read_tool_call(const Value& given) {
   const Value function = given.find("function").truthy() ? given.find("function") : given;
-  Call call{.name = text_in(function.find("name"), "name"), .given = given};
+  ToolCall call{.name = text_in(function.find("name"), "name"), .given = given};
   const Value arguments = first_of(function, {"arguments", "parameters", "args", "input"});
   const bool has_none = !arguments.defined() || arguments.is_none() || arguments == Value("");
   call.arguments = has_none ? Entries() : unquoted(arguments, "arguments");
@@ -52,18 +52,19 @@ Call read_call(const Value& given) {
   return call;
 }
 
-// One call or a list of them, perhaps as JSON in a string.
-void add_calls(Turn& turn, const Value& given, std::string_view key) {
-  const Value calls = unquoted(given, key);
-  for (const Value& call : calls.list() != nullptr ? *calls.list() : jinja::List{calls})
-    turn.calls.push_back(read_call(call));
+// `given` is one tool call or a list of them, perhaps as JSON in a string.
+void add_tool_calls(Turn& turn, const Value& given, std::string_view key) {
+  const Value tool_calls = unquoted(given, key);
+  for (const Value& call :
+       tool_calls.list() != nullptr ? *tool_calls.list() : jinja::List{tool_calls})
+    turn.tool_calls.push_back(read_tool_call(call));
 }
 
-// The forms that have no list of calls are given the usual one.
-void add_bare_calls(Turn& turn, const Value& given, std::string_view key) {
-  const size_t before = turn.calls.size();
-  add_calls(turn, given, key);
-  for (Call& call : std::span(turn.calls).subspan(before)) {
+// Adds tool calls from a form that has no "tool_calls", and wraps each as that list would have it.
+void add_bare_tool_calls(Turn& turn, const Value& given, std::string_view key) {
+  const size_t before = turn.tool_calls.size();
+  add_tool_calls(turn, given, key);
+  for (ToolCall& call : std::span(turn.tool_calls).subspan(before)) {
     if (!call.given.find("function").defined())
       call.given = Entries{{"type", "function"}, {"function", call.given}};
   }
@@ -107,13 +108,13 @@ void add_part(Turn& turn, const Value& given) {
   }
   if (type == "text" || type == "input_text" || type == "output_text") {
     turn.content += text_in(body, "text");
-  } else if (turn.is_assistant() && is_among(kThoughtKeys, type)) {
-    turn.thoughts += text_in(body, type);
+  } else if (turn.is_assistant() && is_among(kReasoningKeys, type)) {
+    turn.reasoning += text_in(body, type);
   } else if (turn.is_assistant() && type == "tool_call") {
-    add_bare_calls(turn, body, type);
+    add_bare_tool_calls(turn, body, type);
   } else if (type == "tool_use" || type == "tool_result") {
     throw InputError(
-        "a turn has a part of the type {}. Write calls as the assistant's \"tool_calls\", and "
+        "a turn has a part of the type {}. Write tool calls as the assistant's \"tool_calls\", and "
         "each result as a turn whose role is tool",
         type);
   } else {
@@ -143,19 +144,19 @@ void read_content(Turn& turn, const Value& content) {
   }
 }
 
-void find_thoughts_in_content(Turn& turn) {
+void find_reasoning_in_content(Turn& turn) {
   const size_t close = turn.content.find(kThinkClose);
-  if (close == std::string::npos || !turn.thoughts.empty()) return;
-  std::string_view thoughts = trimmed(std::string_view(turn.content).substr(0, close));
-  if (thoughts.starts_with(kThinkOpen)) thoughts.remove_prefix(kThinkOpen.size());
-  turn.thoughts = trimmed(thoughts);
+  if (close == std::string::npos || !turn.reasoning.empty()) return;
+  std::string_view reasoning = trimmed(std::string_view(turn.content).substr(0, close));
+  if (reasoning.starts_with(kThinkOpen)) reasoning.remove_prefix(kThinkOpen.size());
+  turn.reasoning = trimmed(reasoning);
   const std::string_view after = std::string_view(turn.content).substr(close + kThinkClose.size());
   turn.text_begin = turn.content.size() - jinja::strip_left(after).size();
 }
 
-// ShareGPT's: the call is the content, perhaps after thoughts.
-void take_calls_from_content(Turn& turn, const std::string& key) {
-  add_bare_calls(turn, std::string(turn.text()), key);
+// In ShareGPT's form the tool call is the content, perhaps after reasoning.
+void take_tool_calls_from_content(Turn& turn, const std::string& key) {
+  add_bare_tool_calls(turn, std::string(turn.text()), key);
   turn.content.resize(turn.text_begin);
   turn.null_content = turn.content.empty();
 }
@@ -171,25 +172,27 @@ Turn read_turn(const Value& given) {
   if (content.defined()) read_content(turn, content);
 
   for (const auto& [key, value] : *message.entries()) {
-    if (turn.is_assistant() && is_among(kThoughtKeys, key) && value.string() != nullptr) {
-      if (!turn.thoughts.empty() || trimmed(*value.string()).empty()) continue;
-      turn.thoughts = *value.string();
-      turn.thoughts_key = key;
+    if (turn.is_assistant() && is_among(kReasoningKeys, key) && value.string() != nullptr) {
+      if (!turn.reasoning.empty() || trimmed(*value.string()).empty()) continue;
+      turn.reasoning = *value.string();
+      turn.reasoning_key = key;
     } else if (!is_among(kReadKeys, key)) {
       turn.other_fields.emplace_back(key, value);
     }
   }
   if (turn.is_assistant()) {
-    find_thoughts_in_content(turn);
-    if (const Value calls = message.find("tool_calls"); calls.truthy())
-      add_calls(turn, calls, "tool_calls");
+    find_reasoning_in_content(turn);
+    if (const Value tool_calls = message.find("tool_calls"); tool_calls.truthy())
+      add_tool_calls(turn, tool_calls, "tool_calls");
     if (const Value call = message.find("function_call"); call.truthy())
-      add_bare_calls(turn, call, "function_call");
-    if (role.ends_with("_call") && turn.calls.empty()) take_calls_from_content(turn, role);
+      add_bare_tool_calls(turn, call, "function_call");
+    if (role.ends_with("_call") && turn.tool_calls.empty())
+      take_tool_calls_from_content(turn, role);
     turn.trained = is_to_be_trained(message);
   }
   const bool needs_content =
-      turn.role == "user" || (turn.is_assistant() && turn.calls.empty() && turn.thoughts.empty());
+      turn.role == "user" ||
+      (turn.is_assistant() && turn.tool_calls.empty() && turn.reasoning.empty());
   if (turn.null_content && needs_content) text_in(content, "content");
   return turn;
 }
@@ -216,7 +219,7 @@ const jinja::List& list_in(const Value& value, std::string_view key) {
   return *value.list();
 }
 
-// A number is how a spreadsheet saves the answer "42".
+// Accepts a number too, because a spreadsheet saves the answer "42" as one.
 std::string text_in(const Value& value, std::string_view key) {
   if (value.string() == nullptr && !value.number())
     throw InputError("\"{}\" must be a string, not {}", key,

@@ -9,22 +9,22 @@
 
 namespace zerotrain {
 
-struct Call {
+struct ToolCall {
   std::string name;
   jinja::Value arguments;
-  std::string arguments_text;  // if they were given as JSON in a string
-  jinja::Value given;          // the whole call, with its id
+  std::string arguments_text;  // set if the arguments were given as JSON in a string
+  jinja::Value given;          // the whole tool call as the record has it, with its id
 };
 
 struct Turn {
   std::string role;
   std::string content;
   bool null_content = false;
-  // The content may start with thoughts, through their "</think>". The text is what follows.
+  // The content may start with reasoning, up to a "</think>". The text is what follows.
   size_t text_begin = 0;
-  std::string thoughts;
-  std::string thoughts_key;  // the field that held them, if one did
-  std::vector<Call> calls;
+  std::string reasoning;
+  std::string reasoning_key;  // the field that held the reasoning, if one did
+  std::vector<ToolCall> tool_calls;
   jinja::Entries other_fields;
   bool trained = false;
 
@@ -33,17 +33,17 @@ struct Turn {
   std::string_view text() const { return std::string_view(content).substr(text_begin); }
 };
 
-// These throw InputError.
+// The functions below throw InputError.
 
 Turn read_turn(const jinja::Value& given);
 
-// With its keys in lower case, and without its null fields.
+// Returns the object with its keys in lower case, and without its null fields.
 jinja::Value tidied(const jinja::Value& object);
-// Undefined if it has none of them.
+// Returns the value of the first of `keys` that the object has, or an undefined value.
 jinja::Value first_of(const jinja::Value& object, std::initializer_list<const char*> keys);
 const jinja::List& list_in(const jinja::Value& value, std::string_view key);
 std::string text_in(const jinja::Value& value, std::string_view key);
-// Tables keep lists and objects as JSON in a string.
+// Parses a string as JSON, since tables keep lists and objects that way. Other values pass through.
 jinja::Value unquoted(const jinja::Value& value, std::string_view key);
 
 }  // namespace zerotrain

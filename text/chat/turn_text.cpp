@@ -34,11 +34,11 @@ std::optional<Range> find_ignoring_spaces(std::string_view text, std::string wor
   return Range{places[found->begin], places[found->end - 1] + 1};
 }
 
-// A name counts only outside the thoughts and the text, which may well mention it.
-bool has_calls(std::string answer, const Turn& turn, Range thoughts, Range text) {
-  answer.erase(text.begin, text.size()).erase(thoughts.begin, thoughts.size());
+// A tool's name counts only outside the reasoning and the text, which may well mention it.
+bool has_tool_calls(std::string answer, const Turn& turn, Range reasoning, Range text) {
+  answer.erase(text.begin, text.size()).erase(reasoning.begin, reasoning.size());
   int64_t from = 0;
-  return std::ranges::all_of(turn.calls, [&](const Call& call) {
+  return std::ranges::all_of(turn.tool_calls, [&](const ToolCall& call) {
     const std::optional<Range> name = find_words(answer, call.name, from);
     if (name) from = name->end;
     return name.has_value();
@@ -74,12 +74,12 @@ std::optional<Range> find_words(std::string_view text, std::string_view words, i
 }
 
 std::optional<TurnPart> part_missing_from(std::string_view answer, const Turn& turn) {
-  const std::optional<Range> thoughts = find_words(answer, turn.thoughts);
-  const std::optional<Range> text = find_words(answer, turn.text(), thoughts ? thoughts->end : 0);
+  const std::optional<Range> reasoning = find_words(answer, turn.reasoning);
+  const std::optional<Range> text = find_words(answer, turn.text(), reasoning ? reasoning->end : 0);
   if (!text && !find_words(answer, turn.text())) return TurnPart::kText;
-  if (!thoughts || !text) return TurnPart::kThoughts;
-  if (!turn.calls.empty() && !has_calls(std::string(answer), turn, *thoughts, *text))
-    return TurnPart::kCalls;
+  if (!reasoning || !text) return TurnPart::kReasoning;
+  if (!turn.tool_calls.empty() && !has_tool_calls(std::string(answer), turn, *reasoning, *text))
+    return TurnPart::kToolCalls;
   return std::nullopt;
 }
 

@@ -1,4 +1,4 @@
-// Looking for what a turn says in what a template wrote.
+// Searches a template's output for the contents of a turn.
 #pragma once
 
 #include <cstddef>
@@ -19,11 +19,11 @@ bool contains(std::string_view text, std::string_view part);
 std::string_view bytes_in(std::string_view text, Range bytes);
 size_t common_prefix(std::string_view a, std::string_view b);
 
-// The first place from `from` on. The template may have changed the white space, or written the
-// words as a JSON string.
+// Finds the first occurrence of `words` at or after `from`. The template may have changed the white
+// space, or written the words as a JSON string.
 std::optional<Range> find_words(std::string_view text, std::string_view words, int64_t from = 0);
 
-enum class TurnPart : uint8_t { kThoughts, kText, kCalls };
+enum class TurnPart : uint8_t { kReasoning, kText, kToolCalls };
 
 // The first part of an assistant's turn that is not in `answer`.
 std::optional<TurnPart> part_missing_from(std::string_view answer, const Turn& turn);

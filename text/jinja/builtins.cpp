@@ -129,7 +129,7 @@ std::optional<double> number_in(Subject value) {
   return !text.empty() && *end == '\0' ? std::optional(number) : std::nullopt;
 }
 
-// The rest of the arguments, for the test or the filter that the first ones name.
+// Returns the arguments after the first `count`, for the test or filter that those first ones name.
 Arguments after(Given given, size_t count) {
   return {List(given.positional.begin() +
                    static_cast<ptrdiff_t>(std::min(count, given.positional.size())),
@@ -218,7 +218,7 @@ Value time_text(Subject seconds, Given given) {
                                    gmtime_r(&now, &local)));
 }
 
-// Their subject is the time.
+// These functions are passed the current time as their subject.
 const Table kFunctions = {
     {"range", range_of},
     {"namespace", [](Subject, Given given) { return Value::new_namespace(given.named); }},

@@ -1,5 +1,5 @@
-// The functions, methods, filters and tests that chat templates use. Any other is an InputError
-// that names it.
+// The functions, methods, filters and tests that chat templates use. Calling any other throws an
+// InputError that names it.
 #pragma once
 
 #include <ctime>
@@ -12,7 +12,7 @@ struct Arguments {
   List positional;
   Entries named;
 
-  // By its place or by its name.
+  // Returns the argument at position `place`, or else the one called `name`, or else `fallback`.
   Value get(size_t place, std::string_view name = "", const Value& fallback = {}) const;
 };
 

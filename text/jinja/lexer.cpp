@@ -109,7 +109,7 @@ class Lexer {
     if (first == '"' || first == '\'') return read_string();
     if (is_digit(first)) {
       size_t end = run_of(is_digit, 0);
-      // In `pairs.0.1` both are indices.
+      // In `pairs.0.1`, 0 and 1 are indices and not one float.
       if (tokens_.back().text != "." && rest_.substr(end).starts_with('.') &&
           run_of(is_digit, end + 1) > end + 1)
         end = run_of(is_digit, end + 1);

@@ -15,8 +15,8 @@ struct Token {
   int line = 1;
 };
 
-// With trim_blocks and lstrip_blocks, as transformers sets them. The last token is kEnd. Throws
-// InputError that starts with the line.
+// Lexes with trim_blocks and lstrip_blocks on, as transformers sets them. The last token is kEnd.
+// Throws InputError, whose message starts with the line number.
 std::vector<Token> tokens_of(std::string_view source);
 
 }  // namespace zerotrain::jinja

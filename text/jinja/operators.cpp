@@ -55,7 +55,7 @@ Value on_numbers(std::string_view symbol, const Value& left, const Value& right)
                                          : std::pow(a, b);
   if (!left.integer() || !right.integer() || symbol == "/" || (symbol == "**" && b < 0))
     return result;
-  // Up to here a double holds every integer.
+  // A double holds every integer only up to 2^53.
   if (!(std::max({std::abs(a), std::abs(b), std::abs(result)}) < 0x1p53))
     throw InputError("an integer has grown past 2^53");
   return static_cast<int64_t>(result);

@@ -5,17 +5,17 @@
 
 namespace zerotrain::jinja {
 
-// + - * / // % ** ~
+// `symbol` is one of + - * / // % ** ~
 Value calculate(std::string_view symbol, const Value& left, const Value& right);
 
-// == != < <= > >= in, and "not in".
+// `symbol` is one of == != < <= > >= "in" and "not in".
 bool compare(std::string_view symbol, const Value& left, const Value& right);
 
-// Undefined if the container has no such item.
+// Returns an undefined value if the container has no such item.
 Value item_of(const Value& container, const Value& key);
 Value slice_of(const Value& container, const Value& start, const Value& stop, const Value& step);
 
-// The value as that type.
+// Both functions throw InputError if the value has another type.
 int64_t as_integer(const Value& value);
 const std::string& as_string(const Value& value);
 

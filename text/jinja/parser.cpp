@@ -13,7 +13,7 @@ namespace {
 using Kind = Node::Kind;
 using Words = std::initializer_list<std::string_view>;
 
-// Both the parser and the tree's users recurse.
+// Depth is limited because both the parser and the code that walks the tree recurse.
 constexpr int kDeepestNesting = 64;
 constexpr int kTallestTree = 256;
 
@@ -79,7 +79,8 @@ class Parser {
 
   Node literal(Value value) const { return {.line = peek().line, .literal = std::move(value)}; }
 
-  // Stops with the next token at the word that ends them.
+  // Parses statements up to a tag that starts with one of `enders`, which is left as the next
+  // token.
   Node statements_until(Words enders) {
     const Nested nested(*this);
     Node sequence = make(Kind::kSequence, "");
@@ -172,7 +173,7 @@ class Parser {
     return node;
   }
 
-  // Items with commas between them, and perhaps after them.
+  // Parses comma-separated items up to `closer`. A trailing comma is allowed.
   template <class Item>
   void each_until(std::string_view closer, const Item& item) {
     while (!skip(closer)) {
@@ -181,7 +182,7 @@ class Parser {
     }
   }
 
-  // One, or a tuple without brackets.
+  // Parses one expression, or a tuple without brackets.
   Node expressions() {
     Node first = expression();
     if (!sees({","})) return first;

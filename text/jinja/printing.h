@@ -1,4 +1,4 @@
-// Values as text, to the letter as Python writes them.
+// Prints values exactly as Python does.
 #pragma once
 
 #include "text/jinja/value.h"

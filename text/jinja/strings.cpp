@@ -23,7 +23,7 @@ std::string_view last_character(std::string_view text) {
   return text.substr(start);
 }
 
-// Negative if it is not UTF-8.
+// Returns the character's code point, or a negative number if it is not UTF-8.
 int32_t code_of(std::string_view character) {
   int32_t code = -1;
   utf8proc_iterate(reinterpret_cast<const uint8_t*>(character.data()), std::ssize(character),

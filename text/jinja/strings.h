@@ -13,13 +13,14 @@ std::vector<std::string_view> characters_of(std::string_view text);
 std::string character_for(uint32_t code);
 bool is_white_space(std::string_view character);
 
-// These take off the given characters, or else white space.
+// Both functions remove the given characters, or by default white space.
 std::string_view strip_left(std::string_view text,
                             std::optional<std::string_view> characters = std::nullopt);
 std::string_view strip_right(std::string_view text,
                              std::optional<std::string_view> characters = std::nullopt);
 
-// At most `limit` times, unless that is negative. With no separator, at runs of white space.
+// Splits at most `limit` times, unless `limit` is negative. With no separator, splits at runs of
+// white space.
 std::vector<std::string_view> split(std::string_view text,
                                     std::optional<std::string_view> separator, int64_t limit = -1);
 

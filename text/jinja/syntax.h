@@ -4,13 +4,13 @@
 
 namespace zerotrain::jinja {
 
-// A statement or an expression. The comments list its children.
+// A statement or an expression. The comment beside each kind lists the node's children.
 struct Node {
   enum class Kind : uint8_t {
     kSequence,  // statements
     kPrint,     // what to print
     kIf,        // a condition and a body, any number of times; then perhaps a last body
-    kFor,       // what to go through, which items count, the body, the body if none does
+    kFor,       // the iterable, the filter condition, the body, the "else" body
     kSet,       // the value, or a sequence whose text it is; `name` is the namespace, if any
     kMacro,     // a default for each of `names`, and the body
     kBreak,
@@ -26,8 +26,8 @@ struct Node {
     kOperator,     // one or two operands
     kComparison,   // operands, with one of `names` between each two
     kConditional,  // the value, the condition, the other value
-    // These have arguments, the last of which `names` names. But for a call, the first is the
-    // subject.
+    // The children of the kinds below are arguments, and `names` holds the keywords of the last
+    // ones. Except in kCall, the first child is the subject.
     kCall,
     kMethod,
     kFilter,
@@ -43,7 +43,7 @@ struct Node {
   int height = 1;
 };
 
-// Throws InputError that starts with the line.
+// Throws InputError, whose message starts with the line number.
 Node parse(std::string_view source);
 
 }  // namespace zerotrain::jinja

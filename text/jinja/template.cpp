@@ -127,33 +127,34 @@ class Interpreter {
     return Flow::kOn;
   }
 
-  // What a turn of a loop sets is gone after it.
+  // Variables that an iteration sets are gone after that iteration.
   Flow loop(const Node& node, Scope& scope, std::string& text) {
     List items = evaluate(node.children[0], scope).items();
     std::erase_if(items, [&](const Value& item) {
-      Scope turn{&scope};
-      bind_names(turn, node.names, item);
-      return !evaluate(node.children[1], turn).truthy();
+      Scope iteration{&scope};
+      bind_names(iteration, node.names, item);
+      return !evaluate(node.children[1], iteration).truthy();
     });
     for (int64_t i = 0; i < std::ssize(items); ++i) {
-      Scope turn{&scope, {{"loop", loop_variable(items, i)}}};
-      bind_names(turn, node.names, items[i]);
+      Scope iteration{&scope, {{"loop", loop_variable(items, i)}}};
+      bind_names(iteration, node.names, items[i]);
       const Flow flow = &text == &result_.text && !in_loop_
-                            ? execute_outermost(node.children[2], turn, items[i])
-                            : execute(node.children[2], turn, text);
+                            ? execute_outermost(node.children[2], iteration, items[i])
+                            : execute(node.children[2], iteration, text);
       if (flow == Flow::kBreak) break;
     }
     Scope otherwise{&scope};
     return items.empty() ? execute(node.children[3], otherwise, text) : Flow::kOn;
   }
 
-  // A turn of the loop is at its item or, if that is only an index, at the first that it looks up.
-  Flow execute_outermost(const Node& body, Scope& turn, const Value& item) {
+  // Records the span that an iteration writes for a watched dictionary: the iteration's item or, if
+  // that is only an index, the first watched dictionary that the body looks up.
+  Flow execute_outermost(const Node& body, Scope& iteration, const Value& item) {
     const int64_t begin = std::ssize(result_.text);
     in_loop_ = true;
     subject_.reset();
     notice(item);
-    const Flow flow = execute(body, turn, result_.text);
+    const Flow flow = execute(body, iteration, result_.text);
     in_loop_ = false;
     if (const Range span{begin, std::ssize(result_.text)}; subject_ && !span.empty())
       result_.spans[*subject_] = span;
@@ -187,7 +188,7 @@ class Interpreter {
     return value;
   }
 
-  // A value that is about to be read through.
+  // Evaluates a value that will be read in full, and counts steps for its size.
   Value operand(const Node& node, const Scope& scope) {
     Value value = evaluate(node, scope);
     spend(value.string() != nullptr ? value.weight()
@@ -265,7 +266,8 @@ class Interpreter {
   }
 
   Value call(const Node& node, const Scope& scope) {
-    // Templates ask for the number of messages at each of them, and that reads none.
+    // Templates ask for the number of messages at every message, so a list's length costs no steps
+    // for its size.
     if (node.kind == Kind::kFilter && node.name == "length") {
       const Value subject = evaluate(node.children[0], scope);
       if (subject.list() != nullptr) return std::ssize(*subject.list());
@@ -310,7 +312,7 @@ class Interpreter {
   Rendering result_;
   std::unordered_map<const Entries*, size_t> watched_;
   bool in_loop_ = false;
-  std::optional<size_t> subject_;  // of the outermost loop's present turn
+  std::optional<size_t> subject_;  // the watched dictionary of the outermost loop's iteration
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
-// Jinja, as far as chat templates use it, with transformers' settings. A template can touch nothing
-// but the variables that it is given and the time `now`, and docs/guides/data.md lists its limits.
+// The subset of Jinja that chat templates use, with transformers' settings. A template can reach
+// only the variables that it is given and the time `now`. docs/reference/limits.md lists the limits
+// on its size and its work.
 #pragma once
 
 #include <ctime>
@@ -14,12 +15,12 @@ namespace zerotrain::jinja {
 
 struct Rendering {
   std::string text;
-  // For each of the watched dictionaries, the bytes that were written while an outermost loop was
-  // at it. Empty if there were none.
+  // For each watched dictionary, the bytes that an outermost loop wrote in its iteration for that
+  // dictionary. The range is empty if there were none.
   std::vector<Range> spans;
 };
 
-// Safe to share between threads. Errors are InputErrors that start with the line.
+// Safe to share between threads. Errors are InputErrors that start with the line number.
 class Template {
  public:
   explicit Template(std::string_view source);

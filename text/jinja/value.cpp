@@ -16,10 +16,10 @@ namespace {
 constexpr int kNamespaceDepth = 100;
 constexpr int kDeepestValue = 2 * kNamespaceDepth;
 
-// Starts the digits of an integer that is a key. No UTF-8 text has this byte.
+// This byte precedes the digits of an integer key. No UTF-8 text contains it.
 constexpr char kIntegerKey = '\xFF';
 
-// Takes the parser's events, since its own tree would have rounded long integers.
+// Builds a Value from the JSON parser's events, since the parser's own tree rounds long integers.
 class ValueBuilder final : public nlohmann::json_sax<nlohmann::json> {
  public:
   Value result() const { return open_.front().items.at(0); }

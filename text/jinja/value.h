@@ -1,4 +1,4 @@
-// The values of a template. They behave as Python's do, and but for a namespace they never change.
+// The values of a template. They behave as Python's do, and all but namespaces are immutable.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ struct Undefined {
   std::string name;
 };
 
-// One of JSON's that 64 bits do not hold. It prints exactly, and counts as a float in arithmetic.
+// A JSON integer that does not fit in 64 bits. It prints exactly, and is a float in arithmetic.
 struct LongInteger {
   std::string digits;
 };
@@ -45,7 +45,7 @@ class Value {
   Value(Entries entries);
   // NOLINTEND(google-explicit-constructor)
   static Value tuple(List items);
-  // What `safe` gives: a string that escapes for HTML any other that is added to it.
+  // The result of the `safe` filter: a string that HTML-escapes any plain string added to it.
   static Value markup(std::string text);
   static Value new_namespace(const Entries& entries);
   static Value macro(const Node& definition);
@@ -59,7 +59,8 @@ class Value {
   bool is_markup() const { return variant_ == Variant::kMarkup; }
   bool is_tuple() const { return variant_ == Variant::kTuple; }
 
-  // Each gives nothing for a value of another type. As in Python, a boolean is an integer.
+  // Each accessor returns nothing for a value of another type. As in Python, a boolean is an
+  // integer.
   std::optional<int64_t> integer() const;
   std::optional<double> number() const;
   const std::string* string() const { return shared<const std::string>(); }
@@ -68,9 +69,9 @@ class Value {
   const LongInteger* long_integer() const { return shared<const LongInteger>(); }
   const Node* macro() const;
 
-  // Undefined if it has no such key.
+  // Returns an undefined value if this value has no such key.
   Value find(std::string_view key) const;
-  // For a namespace.
+  // Sets an attribute of a namespace. Throws InputError for any other value.
   void assign(const std::string& key, const Value& value) const;
 
   bool truthy() const;
@@ -78,9 +79,9 @@ class Value {
   List items() const;
   bool operator==(const Value& other) const;
 
-  // A rough count of the bytes that it holds.
+  // A rough count of the bytes that the value holds.
   int64_t weight() const { return weight_; }
-  // "a list", or "the undefined x".
+  // Names the value for an error message, as in "a list" or "the undefined x".
   std::string description() const;
 
  private:
@@ -102,7 +103,7 @@ class Value {
   Variant variant_ = Variant::kPlain;
 };
 
-// A dictionary's key is a string or an integer, and Entries have either as a string. `stored_key`
+// A dictionary's key is a string or an integer, and Entries store either as a string. `stored_key`
 // throws InputError for any other value.
 std::string stored_key(const Value& key);
 Value key_value(const std::string& stored);
@@ -110,7 +111,7 @@ Value key_value(const std::string& stored);
 // Replaces the key's value, or adds it at the end.
 void put(Entries& entries, const std::string& key, Value value);
 
-// Throws InputError past kLargestValue.
+// Throws InputError if `bytes` exceeds kLargestValue.
 void check_size(size_t bytes);
 
 }  // namespace zerotrain::jinja

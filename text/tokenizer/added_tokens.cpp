@@ -11,13 +11,13 @@ bool is_in(const Regex& characters, std::string_view text, size_t at) {
   return at < text.size() && characters.matches_start_of(text.substr(character_start(text, at)));
 }
 
-// Whether the character that has byte `at` is one.
+// Whether the character that contains byte `at` is white space.
 bool is_space(std::string_view text, size_t at) {
   static const Regex kSpace(R"(\p{White_Space})", "");
   return is_in(kSpace, text, at);
 }
 
-// Unicode's, which `tokenizers` uses. PCRE2's \w has other numbers, and no marks.
+// Uses Unicode's word characters, as `tokenizers` does. PCRE2's \w has other numbers, and no marks.
 bool is_word_character(std::string_view text, size_t at) {
   static const Regex kWord(R"([\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\p{Join_Control}])", "");
   return is_in(kWord, text, at);
@@ -34,7 +34,8 @@ void AddedTokens::add(const std::string& text, const Json& description) {
   first_bytes_[static_cast<unsigned char>(text[0])] = true;
 }
 
-// A token that the text starts with sorts before it, and starts what it shares with the last such.
+// A token that is a prefix of the text does not sort after the text. If the last such token in the
+// order is no prefix, the search repeats on the prefix that it shares with the text.
 AddedTokens::Tokens::const_iterator AddedTokens::longest_at_start(std::string_view text) const {
   for (auto after = tokens_.upper_bound(text); after != tokens_.begin();
        after = tokens_.upper_bound(text)) {

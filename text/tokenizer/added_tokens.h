@@ -8,12 +8,12 @@
 
 namespace zerotrain {
 
-// Tokens that are matched whole, before the text around them is cut into words.
+// Tokens that are matched whole, before the text around them is split into words.
 class AddedTokens {
  public:
   using Between = std::function<void(std::string_view text, TextPlace place)>;
 
-  // `text` is the content, as it would stand in the text that is split.
+  // `text` is the token's content, as it would appear in the text that `split` is given.
   void add(const std::string& text, const Json& description);
 
   // Appends the tokens' ids, and calls `between` for the text around them.

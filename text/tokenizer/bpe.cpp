@@ -11,7 +11,7 @@ uint64_t pair_key(int32_t left, int32_t right) {
   return static_cast<uint64_t>(left) << 32 | static_cast<uint32_t>(right);
 }
 
-// Written as "a b" or as ["a", "b"].
+// A merge is written as "a b" or as ["a", "b"].
 std::pair<std::string, std::string> parts_of(const Json& merge) {
   if (!merge.is_string()) return {merge.at(0), merge.at(1)};
   const std::string text = merge;
@@ -70,8 +70,8 @@ int32_t Bpe::id_of(std::string_view bytes) const {
   return found == id_of_bytes_.end() ? -1 : found->second;
 }
 
-// As in `tokenizers`, what has no token at all is left out, and an unknown token waits for the next
-// known one.
+// As in `tokenizers`, a symbol with no token at all is left out, and the unknown token is emitted
+// only at the next known symbol or at the word's end.
 TokenIds Bpe::first_symbols(std::string_view word) const {
   const auto of_byte = [&](char byte) { return id_of_byte_[static_cast<unsigned char>(byte)]; };
   TokenIds ids;

@@ -11,7 +11,7 @@ namespace zerotrain {
 
 using TokenIds = std::vector<int32_t>;
 
-// Throws InputError for a value that is none.
+// Throws InputError for a value that is not a valid token id.
 int32_t token_id(const Json& value);
 
 // The "model" of a tokenizer.json: byte-pair encoding, from bytes or, in SentencePiece's
@@ -23,7 +23,7 @@ class Bpe {
   // Appends the ids of one word.
   void encode(std::string_view word, TokenIds& ids) const;
 
-  // A token's text as a word has it; empty for an id that is not in the vocabulary.
+  // Returns a token's text as it appears in a word; empty for an id that is not in the vocabulary.
   std::string_view bytes_of(int32_t id) const;
 
  private:
@@ -42,8 +42,8 @@ class Bpe {
 
   std::unordered_map<std::string, int32_t, TextHash, std::equal_to<>> id_of_bytes_;
   std::unordered_map<int32_t, std::string_view> bytes_of_id_;
-  // With bytes, each one's token. With characters, the <0xNN> token that stands in for the bytes of
-  // one that has none. -1 where there is none.
+  // In byte-level BPE, each byte's token. Otherwise the <0xNN> fallback tokens, which encode the
+  // bytes of a character that has no token. An entry is -1 where there is no such token.
   std::array<int32_t, 256> id_of_byte_{};
   int32_t unknown_id_ = -1;
   bool fuses_unknown_;

@@ -34,7 +34,7 @@ Json with_usual_options(Json token) {
   return token;
 }
 
-// The settings' in the order of their ids, and then the new ones.
+// Returns the tokens that the settings list, in the order of their ids, and then the new tokens.
 std::vector<Json> further_tokens(const CompanionFiles& files) {
   std::map<int, Json> listed;
   const Json decoder = files.tokenizer_settings().value(kListedTokens, Json());

@@ -1,14 +1,15 @@
-// What a tokenizer's files say together, in the form of tokenizer.json.
+// Merges a tokenizer's files into one description, in the form of tokenizer.json.
 #pragma once
 
 #include "text/companion_files.h"
 
 namespace zerotrain {
 
-// With the tokens that its settings list, and the new ones. Throws InputError.
+// The description includes the tokens that the settings list, and `files.new_tokens`. Throws
+// InputError.
 Json describe_tokenizer(const CompanionFiles& files);
 
-// One more than its greatest id.
+// Returns one more than the tokenizer's greatest id.
 int64_t size_of_tokenizer(const Json& description);
 
 // Each token's text, by its id.

@@ -10,9 +10,9 @@ namespace {
 constexpr const char* kGpt2Words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-// Calls visit(stretch, whether it is a match) from the text's start to its end.
+// Calls visit(segment, whether it is a match) for the matches and the text between them, in order.
 template <class Visit>
-void for_each_stretch(const TextPattern& pattern, std::string_view text, const Visit& visit) {
+void for_each_segment(const TextPattern& pattern, std::string_view text, const Visit& visit) {
   int64_t done = 0;
   while (const std::optional<Range> match = pattern.find(text, done)) {
     if (match->begin > done) visit(Range{done, match->begin}, false);
@@ -94,16 +94,16 @@ void PreTokenizer::split_from(size_t index, std::string_view text, TextPlace pla
     split_from(index + 1, text.substr(piece.begin, piece.size()),
                piece.begin == 0 ? place : TextPlace::kAfterSplit, sink);
   };
-  for_each_stretch(*step.pattern, text, [&](Range stretch, bool found) {
+  for_each_segment(*step.pattern, text, [&](Range segment, bool found) {
     const bool match = found != step.invert;
     const bool joins = (step.behavior == Behavior::kMergedWithPrevious && match && !after_match) ||
                        (step.behavior == Behavior::kMergedWithNext && !match && after_match) ||
                        (step.behavior == Behavior::kContiguous && match == after_match);
     if (!joins) {
       end_piece();
-      piece.begin = match && step.behavior == Behavior::kRemoved ? stretch.end : stretch.begin;
+      piece.begin = match && step.behavior == Behavior::kRemoved ? segment.end : segment.begin;
     }
-    piece.end = stretch.end;
+    piece.end = segment.end;
     after_match = match;
   });
   end_piece();

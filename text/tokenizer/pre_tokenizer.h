@@ -6,14 +6,14 @@
 
 namespace zerotrain {
 
-// The "pre_tokenizer" of a tokenizer.json: cuts text into words, which merges never cross.
+// The "pre_tokenizer" of a tokenizer.json. It splits text into words, which merges never cross.
 class PreTokenizer {
  public:
   using WordSink = std::function<void(std::string_view)>;
 
   explicit PreTokenizer(const Json& description);
 
-  // Whether the vocabulary spells bytes, and not characters.
+  // Whether the vocabulary is made of bytes rather than characters.
   bool byte_level() const { return byte_level_; }
 
   void split(std::string_view text, TextPlace place, const WordSink& sink) const {
@@ -30,13 +30,13 @@ class PreTokenizer {
     kContiguous
   };
 
-  // First it replaces the spaces, then it adds the prefix, and then it cuts.
+  // A step first replaces the spaces, then adds the prefix, and then splits at the pattern.
   struct Step {
     std::optional<TextPattern> pattern;
     Behavior behavior = Behavior::kIsolated;
     bool invert = false;
-    std::string space;   // what stands for one; empty if they stay
-    std::string prefix;  // for a piece that does not start with it
+    std::string space;   // the replacement for a space; empty if spaces stay
+    std::string prefix;  // added to a piece that does not start with it
     bool prefix_start_only = false;
   };
 

@@ -10,7 +10,7 @@ std::string for_pcre2(std::string_view pattern) {
   std::string translated;
   for (size_t i = 0; i < pattern.size(); ++i) {
     const std::string_view atom = pattern.substr(i, pattern[i] == '\\' ? 2 : 1);
-    if (atom == "\\C") throw InputError("a pattern has \\C, which could cut a character in two");
+    if (atom == "\\C") throw InputError("a pattern has \\C, which could split a character in two");
     translated += atom == "\\s" ? "\\p{White_Space}" : atom == "\\S" ? "\\P{White_Space}" : atom;
     i += atom.size() - 1;
   }

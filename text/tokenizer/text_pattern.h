@@ -1,4 +1,4 @@
-// What the parts of a tokenizer.json share.
+// Types that the normalizer, the pre-tokenizer and the other parts of a tokenizer.json share.
 #pragma once
 
 #include "core/json.h"
@@ -6,11 +6,11 @@
 
 namespace zerotrain {
 
-// Where a stretch of text stands in its document, which decides whether it gets a leading space.
+// Where a segment of text stands in its document, which decides whether it gets a leading space.
 enum class TextPlace : uint8_t {
   kStart,
   kAfterSplit,
-  kContinued,  // the document is tokenised in parts, and this goes on from the last
+  kContinued,  // the document is tokenised in chunks, and this one continues the last
 };
 
 // A "pattern": {"String": ...} or {"Regex": ...}.
@@ -22,7 +22,7 @@ class TextPattern {
   }
   static TextPattern literal(std::string_view text) { return TextPattern(Json{{"String", text}}); }
 
-  // The first match at or after `from`. None is empty.
+  // Returns the first non-empty match at or after `from`.
   std::optional<Range> find(std::string_view text, int64_t from) const;
 
  private:
@@ -30,7 +30,8 @@ class TextPattern {
   std::optional<Regex> regex_;
 };
 
-// A part's steps in order: itself, or what a "Sequence" lists under `key`. Null has none.
+// Returns a part's steps in order: the part itself, or what a "Sequence" lists under `key`. A null
+// part has no steps.
 std::vector<Json> steps_of(const Json& part, const char* key);
 
 }  // namespace zerotrain

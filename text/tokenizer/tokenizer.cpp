@@ -9,7 +9,7 @@
 namespace zerotrain {
 namespace {
 
-constexpr std::string_view kSpaceMark = "\u2581";  // SentencePiece's
+constexpr std::string_view kSpaceMark = "\u2581";  // SentencePiece's symbol for a space
 
 std::optional<std::string> content_of(const Json& token) {
   const Json& content = token.contains("content") ? token["content"] : token;
@@ -87,7 +87,7 @@ void Tokenizer::read_post_processor(const Json& step) {
   } else if (type == "RobertaProcessing" || type == "BertProcessing") {
     prefix_.insert(prefix_.begin(), token_id(step.at("cls").at(1)));
     suffix_.push_back(token_id(step.at("sep").at(1)));
-  } else if (type != "ByteLevel") {  // which only adjusts offsets
+  } else if (type != "ByteLevel") {  // ByteLevel only adjusts offsets
     throw InputError("zerotrain does not implement the post_processor {}", excerpt(type));
   }
 }

@@ -16,22 +16,22 @@
 
 namespace zerotrain {
 
-// A tokenizer.json, giving the ids that Hugging Face's `tokenizers` gives. Safe to share between
-// threads.
+// Implements a tokenizer.json, and gives the same ids as Hugging Face's `tokenizers`. Safe to share
+// between threads.
 class Tokenizer {
  public:
-  // A part that we do not implement is an InputError that names it.
+  // Both functions throw an InputError that names any part which zerotrain does not implement.
   static Tokenizer from_files(const CompanionFiles& files);
   static Tokenizer from_json(const Json& description, const Path& origin);
 
   // `text` must be valid UTF-8. With `add_special_tokens`, the post-processor's tokens surround it.
   TokenIds encode(std::string_view text, bool add_special_tokens = true) const;
-  // One of the parts of a long text, which is cut where no token would cross. Where the text has
-  // the post-processor's tokens already, they are not added again.
+  // Encodes one chunk of a long text, which must be split where no token would cross. Where the
+  // text has the post-processor's tokens already, they are not added again.
   TokenIds encode_part(std::string_view text, bool first, bool last) const;
-  // The ids of a text that goes on from `before`, without the post-processor's.
+  // Encodes a text that continues `before`, without the post-processor's tokens.
   TokenIds encode_after(const TokenIds& before, std::string_view text) const;
-  // A leading space stays. It may end in the middle of a character.
+  // A leading space is kept. The result may end in the middle of a UTF-8 character.
   std::string decode(std::span<const int32_t> ids) const;
 
   struct Added {
@@ -39,7 +39,7 @@ class Tokenizer {
     bool special;
     Range bytes;
   };
-  // The tokens in `text` that are matched whole, as special tokens are, and are not white space.
+  // Finds the added tokens in `text`, special or not, except those that are only white space.
   std::vector<Added> added_in(std::string_view text) const;
   const std::map<int32_t, std::string>& added_tokens() const { return added_texts_; }
 
