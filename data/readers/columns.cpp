@@ -9,13 +9,13 @@ namespace zerotrain {
 namespace {
 
 enum FieldTrait : uint8_t {
-  kLeads = 1,     // it decides a record's form
+  kLeads = 1,     // the field decides a record's form
   kContent = 2,   // see holds_content
   kList = 4,      // see holds_a_list
-  kNameable = 8,  // by --columns
+  kNameable = 8,  // --columns may name the field
 };
 
-// Every field that the code for records looks at. No other column reaches it.
+// Lists every field that the encoding of records looks at. No other column reaches that code.
 const std::map<std::string, int>& traits_of_fields() {
   static const std::map<std::string, int> kTraits = [] {
     std::map<std::string, int> traits;
@@ -79,8 +79,8 @@ Columns parse_columns(const std::vector<std::string>& lists) {
   return columns;
 }
 
-// A field that is named takes the place of one that had its name, and a form that is named of
-// others.
+// A column that --columns names for a field replaces the column with that field's standard name. If
+// --columns names a field that decides the record's form, the other such fields are ignored.
 std::vector<std::string> fields_from(const std::string& column, const Columns& columns) {
   const std::string name = lowercase(column);
   std::vector<std::string> fields;

@@ -31,7 +31,7 @@ Json json_from_yaml(const YAML::Node& node, int depth, int64_t& nodes_left) {
   return value;
 }
 
-// Up to the line of dashes that closes it, so that lines keep their numbers.
+// Returns the README from its start to the dashes that close the YAML, so lines keep their numbers.
 std::string front_matter(const std::string& readme) {
   const std::string text = replace_all(readme, "\r\n", "\n");
   const size_t start = text.find_first_not_of(" \t\n");
@@ -59,14 +59,14 @@ Json chosen_config(const std::string& dataset, const Json& configs,
   return fallback;
 }
 
-// With these, `datasets` would read other records from the same files.
+// With any of these options, `datasets` would read other records from the same files.
 void refuse_loader_options(const std::string& dataset, const Json& config) {
   for (const char* option : {"filters", "columns", "field", "usecols", "names", "column_names",
                              "skiprows", "nrows", "comment", "quoting", "escapechar"}) {
     if (config.value(option, Json()).is_null()) continue;
     throw InputError(
-        "the card of {} sets \"{}\", which zerotrain does not apply. Load it with datasets, and "
-        "give what to_parquet saves",
+        "the dataset card of {} sets \"{}\", which zerotrain does not apply. Load it with "
+        "datasets, and give what to_parquet saves",
         dataset, option);
   }
 }
@@ -83,7 +83,7 @@ Json read_dataset_card(const Path& folder) {
       if (card.IsMap() && card["configs"])
         return {{"configs", json_from_yaml(card["configs"], 0, nodes_left)}};
     } catch (const YAML::Exception& error) {
-      throw InputError("{}, line {}: cannot read the YAML that tells the dataset's splits: {}",
+      throw InputError("{}, line {}: cannot read the YAML that lists the dataset's splits: {}",
                        file.string(), error.mark.line + 1, error.msg);
     }
   }
@@ -115,7 +115,7 @@ DatasetConfig::DatasetConfig(const std::string& dataset, const Json& card,
   if (const Json folder = config.value("data_dir", Json()); !folder.is_null())
     folder_ = (Path("/") / as_typed(folder) / "").lexically_normal().string().substr(1);
 
-  // A pattern, a list of them, or a list of splits that each have such a `path`.
+  // `data_files` is a pattern, a list of patterns, or a list of splits that each have a `path`.
   const Json given = config.value("data_files", Json());
   for (const auto& [key, entry] : given.items()) {
     const std::string split = entry.is_object()   ? as_typed(entry.at("split"))
@@ -134,7 +134,7 @@ SplitFiles DatasetConfig::splits_among(const std::vector<std::string>& sorted_fi
   SplitFiles splits;
   for (const auto& [split, patterns] : patterns_) {
     for (const std::string& pattern : patterns) {
-      // A card may list thousands of files, so each pattern meets only those that start as it does.
+      // A card may list thousands of files, so a pattern is tried only on files with its prefix.
       const std::string start = folder_ + pattern.substr(0, pattern.find_first_of(kWildcards));
       for (auto file = std::ranges::lower_bound(sorted_files, start);
            file != sorted_files.end() && file->starts_with(start); ++file) {
@@ -150,8 +150,9 @@ void DatasetConfig::check_files_exist(const std::string& split,
   const std::set<std::string> all(files.begin(), files.end());
   for (const std::string& pattern : patterns_of(split)) {
     if (pattern.find_first_of(kWildcards) == std::string::npos && !all.contains(folder_ + pattern))
-      throw InputError("the card of {} lists {}{}, which is missing. Copy or download it again",
-                       dataset_, folder_, pattern);
+      throw InputError(
+          "the dataset card of {} lists {}{}, which is missing. Copy or download it again",
+          dataset_, folder_, pattern);
   }
 }
 

@@ -13,7 +13,7 @@ namespace {
 struct Cell {
   std::string column;  // as the file names it
   Json value;
-  std::string text;  // of the value, as JSON
+  std::string text;  // the value as JSON text
 };
 
 using FieldList = std::initializer_list<const char*>;
@@ -37,7 +37,7 @@ std::vector<Cell> cells_of(const Record& record, const Json& parsed, const Colum
   return cells;
 }
 
-// Those of `columns` that the cells have. For the other fields the standard names hold.
+// Keeps the entries of `columns` that the cells have. The other fields go by their standard names.
 Columns columns_among(const std::vector<Cell>& cells, Columns columns) {
   std::erase_if(columns, [&](const auto& entry) {
     return !entry.second.empty() && std::ranges::none_of(cells, [&](const Cell& cell) {
@@ -62,7 +62,7 @@ bool is_turn_object(const Json& value) {
                                                   [&](auto key) { return value.contains(key); });
 }
 
-// Puts the list that a cell holds as JSON text in its place, if `accepts` it.
+// If a cell holds JSON text whose value `accepts` approves, replaces the text with that value.
 void decode_cell(Cell& cell, const std::function<bool(const Json&)>& accepts) {
   std::string text = with_null_for_nan(cell.value.get<std::string>());
   if (Json::accept(text)) {
@@ -76,7 +76,8 @@ void decode_cell(Cell& cell, const std::function<bool(const Json&)>& accepts) {
   }
 }
 
-// A table gives each turn every key that any has, and each tool every parameter.
+// Detects null padding: a table gives each turn every key that any turn has, and each tool every
+// parameter that any tool has.
 bool shows_padding(const Json& value) {
   if (!value.is_structured()) return false;
   if (value.is_object()) {
@@ -118,7 +119,7 @@ void drop_null_members(Cell& cell) {
 class FieldCells {
  public:
   void add(const std::string& field, Cell cell) {
-    // An empty text is a blank line of a document, and no gap in the table.
+    // An empty "text" is a blank line of a document, not a missing value.
     const bool is_blank = cell.value.is_null() || (field != "text" && is_white_space(cell.value));
     if (is_blank) {
       blank_columns_[field] = cell.column;
@@ -129,7 +130,8 @@ class FieldCells {
     }
   }
 
-  // A format without lists has them as JSON text, and so does a table whose rows differ in shape.
+  // Decodes lists that were saved as JSON text. A format without lists saves them so, and so does a
+  // table whose rows differ in shape.
   void decode_text() {
     for (auto& [field, cell] : cells_) {
       if (!cell.value.is_string()) continue;
@@ -223,7 +225,7 @@ class FieldCells {
   }
 
   std::map<std::string, Cell> cells_;
-  std::map<std::string, std::string> blank_columns_;  // by their fields
+  std::map<std::string, std::string> blank_columns_;  // from a field to its blank column's name
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// From a record's columns to its fields, which are the same whatever format the table was saved in.
+// Turns a record's columns into its fields, which are the same for every file format.
 #pragma once
 
 #include <set>
@@ -9,17 +9,17 @@
 namespace zerotrain {
 
 struct RecordFields {
-  Json values;       // by their standard names, without those that are blank or not read
-  std::string text;  // the same as JSON text, which keeps the order of keys and long integers
-  bool has_null_argument = false;  // in a tool call, where it may be meant or be a table's padding
+  Json values;       // under their standard names, without those that are blank or not read
+  std::string text;  // `values` as JSON text, which keeps the order of keys and long integers
+  bool has_null_argument = false;  // in a tool call; it may be intended, or a table's padding
 };
 
-// `parsed` is the record's JSON. Adds the fields that it has of the options' `columns` to `found`.
-// Throws InputError, as for a blank prompt or answer.
+// `parsed` is the record's JSON. Adds to `found` the fields of `options.columns` that the record
+// has. Throws InputError, for example for a blank prompt or answer.
 RecordFields fields_of(const Record& record, const Json& parsed, const DataOptions& options,
                        std::set<std::string>& found);
 
-// The names of all its columns, for a message.
+// Lists the names of the record's columns, for an error message.
 std::string describe_columns(const Record& record, const Json& parsed);
 
 }  // namespace zerotrain

@@ -13,7 +13,7 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-// Follows links, but for those that lead back up to a folder in `above`, or past it.
+// Follows symbolic links, except those that lead back to a folder in `above` or to its ancestors.
 void add_files_below(const Path& folder, const std::string& prefix, Names above, Names& names) {
   std::error_code error;
   const std::string real = canonical(folder, error) / "";
@@ -33,7 +33,7 @@ void add_files_below(const Path& folder, const std::string& prefix, Names above,
   }
 }
 
-// Without what is hidden.
+// Lists the files under a folder, sorted, without hidden files and folders.
 Names files_below(const Path& folder) {
   Names names;
   add_files_below(folder, "", {}, names);
@@ -113,7 +113,8 @@ std::vector<Path> matches_of(const std::string& pattern) {
   return stars == std::string::npos ? matches : without_second_names(std::move(matches));
 }
 
-// A glob is taken at its word, since it is how a user overrules the rules for folders.
+// The files that a glob matches are all read, since a glob is how a user overrules the rules for
+// folders. Held-out names get only a warning.
 void warn_of_held_out_matches(const std::string& pattern, const std::vector<Path>& matches,
                               Log& log) {
   const size_t fixed = pattern.rfind('/', pattern.find_first_of("*?[{")) + 1;
@@ -155,10 +156,10 @@ std::vector<Path> find_data_files(const std::string& name, Use use, Log& log) {
 }
 
 std::vector<Path> find_data_files(const Names& names, Use use) {
-  Log unheard;
+  Log silent;
   std::vector<Path> files;
   for (const std::string& name : names)
-    std::ranges::move(find_data_files(name, use, unheard), std::back_inserter(files));
+    std::ranges::move(find_data_files(name, use, silent), std::back_inserter(files));
   return files;
 }
 

@@ -1,18 +1,17 @@
-// Which files on the disk a name, a glob or a folder stands for.
+// Finds the files on the disk that a name, a glob or a folder stands for.
 #pragma once
 
 #include "data/readers/splits.h"
 
 namespace zerotrain {
 
-// A file is itself, and "folder[:config][:split]" is a split of its data. Another name is a glob,
-// whose matches come in the order of their names. The log is told of the files that are passed
-// over. Throws InputError.
+// `name` is a file, or "folder[:config][:split]" for a split of a folder's data, or else a glob,
+// whose matches are sorted by name. Logs the files that are skipped. Throws InputError.
 std::vector<Path> find_data_files(const std::string& name, Use use, Log& log);
-// The files of several names, in silence.
+// Finds the files of several names, and logs nothing.
 std::vector<Path> find_data_files(const std::vector<std::string>& names, Use use);
 
-// As "org/name[:config][:split]", where nothing of that name is on the disk.
+// Whether `name` has the form "org/name[:config][:split]" and is no path on the disk.
 bool is_hub_dataset(const std::string& name);
 
 }  // namespace zerotrain

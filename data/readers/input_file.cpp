@@ -14,8 +14,8 @@ namespace {
 
 constexpr unsigned kBytesOfARead = 1 << 16;
 
-// Through zlib, which passes on as it is what is not gzip.
-bool read_stretch(gzFile file, std::string& bytes) {
+// Reads through zlib, which passes a file that is not gzip through unchanged.
+bool read_chunk(gzFile file, std::string& bytes) {
   const size_t before = bytes.size();
   bytes.resize(before + kBytesOfARead);
   const int count = gzread(file, &bytes[before], kBytesOfARead);
@@ -40,7 +40,7 @@ class ZstdStream {
     bytes.resize(before + kBytesOfARead);
     ZSTD_outBuffer output{&bytes[before], kBytesOfARead, 0};
     while (output.pos == 0) {
-      const bool has_input = !compressed_.empty() || read_stretch(file_, compressed_);
+      const bool has_input = !compressed_.empty() || read_chunk(file_, compressed_);
       if (!has_input && !is_inside_frame_) break;
       ZSTD_inBuffer input{compressed_.data(), compressed_.size(), 0};
       const size_t status = ZSTD_decompressStream(context_.get(), &output, &input);
@@ -118,7 +118,7 @@ InputFile::InputFile(Path path) : path_(std::move(path)) {
 int64_t InputFile::position() const { return std::max<int64_t>(gzoffset(file_.get()), position_); }
 
 bool InputFile::read_bytes(std::string& bytes) {
-  return decompress_ ? decompress_(bytes) : read_stretch(file_.get(), bytes);
+  return decompress_ ? decompress_(bytes) : read_chunk(file_.get(), bytes);
 }
 
 bool InputFile::read_text(std::string& text) {

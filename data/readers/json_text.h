@@ -1,4 +1,5 @@
-// JSON as text, where parsing it would lose the order of keys and the digits of long integers.
+// Works on JSON as text, where parsing would lose the order of keys and the digits of long
+// integers.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +10,7 @@
 
 namespace zerotrain {
 
-// Where the bytes of a JSON value stand, as they go by.
+// Tracks the depth of brackets, and whether a string is open, as the bytes of a JSON value go by.
 struct Nesting {
   int64_t depth = 0;
   bool in_string = false;
@@ -28,10 +29,11 @@ struct Nesting {
   }
 };
 
-// The keys of a valid object, each with the text of its value.
+// Returns the keys of a valid JSON object, each with the text of its value.
 std::vector<std::pair<std::string, std::string_view>> members_of(std::string_view object);
 
-// Python writes NaN and Infinity, which JSON lacks, and pandas has NaN for what is missing.
+// Replaces NaN and Infinity with null. JSON lacks both, but Python writes them, and pandas writes
+// NaN for a missing value.
 std::string with_null_for_nan(std::string text);
 
 }  // namespace zerotrain

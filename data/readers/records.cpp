@@ -16,10 +16,10 @@ namespace zerotrain {
 namespace {
 
 constexpr std::string_view kWhiteSpace = " \t\r\n";
-constexpr size_t kPartOfText = size_t{1} << 18;
+constexpr size_t kTextChunkBytes = size_t{1} << 18;
 constexpr size_t kNone = std::string::npos;
 
-// A window on a file's text that only moves on.
+// A buffered position in a file's text, which only moves forward.
 class Cursor {
  public:
   explicit Cursor(InputFile& file) : file_(file) {}
@@ -27,7 +27,7 @@ class Cursor {
   int64_t line() const { return line_; }
   std::string_view rest() const { return std::string_view(text_).substr(at_); }
 
-  // Makes `rest` longer, unless the file ends.
+  // Reads more text into `rest()`. Returns false at the end of the file.
   bool extend() {
     if (rest().size() > kLargestRecord)
       reject(formatted("this record is larger than {}", human_bytes(kLargestRecord)));
@@ -47,7 +47,7 @@ class Cursor {
     return taken;
   }
 
-  // False at the end of the file.
+  // Returns false at the end of the file.
   bool skip_white_space() {
     while (reaches(0) && kWhiteSpace.find(rest()[0]) != kNone)
       take(rest().find_first_not_of(kWhiteSpace));
@@ -68,8 +68,8 @@ class Cursor {
 // Valid JSON has no carriage return inside a string, so one alone can end a line too.
 bool ends_line(char letter) { return letter == '\n' || letter == '\r'; }
 
-// To the end of its line, or of its last line if it is indented over several. A record that is cut
-// short ends where the next one starts, and the parser reports it.
+// A record runs to the end of its line, or of its last line if it is indented over several. An
+// incomplete record ends where the next one starts, and the parser reports it.
 size_t size_of_record(Cursor& text) {
   Nesting nesting;
   size_t size = 0;
@@ -92,12 +92,12 @@ void read_json_lines(Cursor& text, const RecordSink& sink) {
   }
 }
 
-// Up to the comma or bracket that follows the value.
+// An array's element runs up to the comma or bracket that follows it.
 size_t size_of_element(Cursor& text) {
   Nesting nesting;
   for (size_t at = 0; text.reaches(at); ++at) {
     const char letter = text.rest()[at];
-    if (nesting.in_string ? letter == '\n'  // which the parser will report
+    if (nesting.in_string ? letter == '\n'  // the parser will report the newline
                           : nesting.depth == 0 && (letter == ',' || letter == ']'))
       return at;
     nesting.pass(letter);
@@ -117,8 +117,9 @@ void read_json_array(Cursor& text, const RecordSink& sink) {
     text.reject("more follows the array. Keep one array, or one record on each line");
 }
 
-// Where no token crosses: at a line that starts with a letter, or else before a word's space.
-std::optional<size_t> place_to_cut(std::string_view text) {
+// Finds a place that no token crosses: the start of a line that begins with a letter, or else the
+// space before a word.
+std::optional<size_t> find_chunk_end(std::string_view text) {
   const auto is_letter = [&](size_t at) {
     return std::isalpha(text[at] & 0xFF) != 0 || (text[at] & 0xFF) > 0xE3;
   };
@@ -127,7 +128,7 @@ std::optional<size_t> place_to_cut(std::string_view text) {
         kWhiteSpace.find(text[at - (text[at - 2] == '\r' ? 3 : 2)]) == kNone)
       return at;
   }
-  if (text.size() < 4 * kPartOfText) return std::nullopt;
+  if (text.size() < 4 * kTextChunkBytes) return std::nullopt;
   for (size_t at = text.size() - 2; at > 1; --at) {
     if (text[at] == ' ' && is_letter(at + 1) && kWhiteSpace.find(text[at - 1]) == kNone) return at;
   }
@@ -136,20 +137,20 @@ std::optional<size_t> place_to_cut(std::string_view text) {
 
 void read_plain_text(Cursor& text, const RecordSink& sink) {
   for (bool first = true, last = false; !last; first = false) {
-    std::optional<size_t> cut;
-    for (size_t wanted = kPartOfText; !cut && text.reaches(wanted); wanted *= 2)
-      cut = place_to_cut(text.rest().substr(0, wanted));
-    last = !cut;
+    std::optional<size_t> chunk_end;
+    for (size_t wanted = kTextChunkBytes; !chunk_end && text.reaches(wanted); wanted *= 2)
+      chunk_end = find_chunk_end(text.rest().substr(0, wanted));
+    last = !chunk_end;
     const int64_t line = text.line();
     sink({Record::Kind::kText,
-          replace_all(text.take(std::max<size_t>(cut.value_or(kNone), 1)), "\r\n", "\n"), line,
-          first, last});
+          replace_all(text.take(std::max<size_t>(chunk_end.value_or(kNone), 1)), "\r\n", "\n"),
+          line, first, last});
   }
 }
 
-// Whether it starts with a JSON object that has its line to itself, or with an array of objects.
+// Whether the text starts with a JSON object on a line of its own, or with an array of objects.
 bool starts_with_records(Cursor& text) {
-  text.reaches(kPartOfText);
+  text.reaches(kTextChunkBytes);
   std::string opening;
   for (const char letter : text.rest()) {
     if (kWhiteSpace.find(letter) == kNone) opening += letter;
@@ -186,7 +187,7 @@ void read_json_or_text(InputFile& file, const RecordSink& sink) {
 }  // namespace
 
 void read_records(InputFile& file, const DataOptions& options, const RecordSink& sink) {
-  // Readers choose their columns before the first record, so records share it only to read it.
+  // Readers choose their columns before the first record, so `table` is constant once it is shared.
   const auto table = std::make_shared<TableColumns>();
   table->partition = partition_of(file.path());
   const auto keeps = [&](const std::string& column) {

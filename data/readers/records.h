@@ -1,4 +1,4 @@
-// Cutting a data file into pieces that can be tokenised apart, without ever holding all of it.
+// Splits a data file into records that can be tokenised separately, without holding the whole file.
 #pragma once
 
 #include <cstdint>
@@ -16,25 +16,25 @@ constexpr size_t kLargestRecord = size_t{64} << 20;
 
 // What all records of a file have in common.
 struct TableColumns {
-  std::vector<std::string> unread;  // which the reader has left out of them
+  std::vector<std::string> unread;  // the columns that the reader left out of the records
   std::vector<std::pair<std::string, std::string>> partition;
 };
 
 struct Record {
-  // Text and ids come in parts, from the `first` to the `last` of one document. The bytes of a bad
-  // record are the message that says what is wrong with it.
+  // Text and ids come in chunks, from the `first` to the `last` of one document. The `bytes` of a
+  // kBad record are the message that says what is wrong with it.
   enum class Kind : uint8_t { kJson, kText, kIds, kBad };
 
   Kind kind = Kind::kJson;
   std::string bytes;
-  int64_t line = 1;  // where it starts
+  int64_t line = 1;  // where the record starts
   bool first = true;
   bool last = true;
-  std::vector<int32_t> ids;  // in place of the bytes
+  std::vector<int32_t> ids;  // for kIds, instead of `bytes`
   std::shared_ptr<const TableColumns> table;
 };
 
-// A file that is whole, and has no records.
+// A file that is undamaged, but has no records.
 class EmptyFile : public InputError {
  public:
   using InputError::InputError;
@@ -42,7 +42,7 @@ class EmptyFile : public InputError {
 
 using RecordSink = std::function<void(Record)>;
 
-// JSON Lines, a JSON array, a table, plain text, or token ids. Throws InputError.
+// Reads JSON Lines, a JSON array, a table, plain text or token ids. Throws InputError.
 void read_records(InputFile& file, const DataOptions& options, const RecordSink& sink);
 
 }  // namespace zerotrain

@@ -30,8 +30,8 @@ class NamePattern {
   Regex regex_;
 };
 
-// A part of a path that has one of the words. A partition's value may be any text, such as a system
-// prompt, so it must be just the word unless its column is named for splits.
+// Matches a path component that contains one of the words. A partition's value may be any text,
+// such as a system prompt, so it must equal the word unless its column is named for splits.
 NamePattern part_with(std::string_view words) {
   return NamePattern(formatted(
       R"((?i)(\w*(split|set|fold)\w*=)?([^=]*[^a-z=])?({0})(set|data|split)?([^a-z=][^=]*)?|.*=({0}))",
@@ -43,7 +43,7 @@ bool is_plainly_for_training(const std::string& file) {
   return std::ranges::any_of(split(file, '/'), std::cref(kTraining));
 }
 
-// The formats that can make one split together.
+// Names the file's group of formats. Only formats of one group can make a split together.
 std::string kind_of_file(const std::string& file) {
   static const std::map<std::string, std::string> kKinds = {
       {".json", "JSON"},       {".jsonl", "JSON"},  {".ndjson", "JSON"},   {".csv", "CSV"},
@@ -54,7 +54,7 @@ std::string kind_of_file(const std::string& file) {
   return kind != kKinds.end() ? kind->second : "";
 }
 
-// Without what is hidden, and without what `datasets` and Spark write beside the data.
+// Drops hidden files, and the metadata that `datasets` and Spark write beside the data.
 Names visible_files(Names files) {
   static const NamePattern kUnseen(
       R"((.*/)?(\..*|README\.md|dataset_(infos?|dict)\.json|_SUCCESS|_(common_)?metadata))");
@@ -67,7 +67,7 @@ Names visible_files(Names files) {
   return files;
 }
 
-// Markdown is data only among texts. Beside records it describes them.
+// Markdown counts as data only among text files. Beside records it is taken for documentation.
 Names data_among(Names files) {
   static const NamePattern kNoData(
       R"((.*/)?(__[^/]*/.*|config\.json|(?i)(readme|licen[cs]e)\.(md|txt)))");
@@ -78,7 +78,7 @@ Names data_among(Names files) {
   return files;
 }
 
-// Nothing if no name tells a split. `listing` has all files, and `files` lie in `folder`.
+// Returns no splits if no name indicates one. `listing` has all files, and `files` lie in `folder`.
 SplitFiles splits_by_name(const Names& files, const std::string& folder, const Names& listing) {
   SplitFiles splits;
   const auto add_if = [&](const std::string& split, const NamePattern& matches) {
@@ -100,7 +100,7 @@ SplitFiles splits_by_name(const Names& files, const std::string& folder, const N
     if (const std::string name = file.substr(folder.size()); kShard(name))
       splits[name.substr(5, name.find('-') - 5)].push_back(file);
   }
-  // Folders count before files.
+  // The names of folders take precedence over the names of files.
   for (const char* rest : {R"(([-._ \d].*)?/.*)", R"([-._ \d][^/]*)"}) {
     if (!splits.empty()) break;
     for (const auto& [split, words] : {std::pair("train", kTrainingWords),
@@ -173,7 +173,7 @@ class SplitChooser {
   std::string wanted_split() const {
     if (splits_.empty()) {
       throw InputError("{} has no JSON, Parquet, Arrow, CSV, text or token files{}{}",
-                       dataset_.name, config_.lists_files() ? " that its card names" : "",
+                       dataset_.name, config_.lists_files() ? " that its dataset card names" : "",
                        visible_.empty() ? "" : ", but only " + first_few(visible_));
     }
     const Names wanted = named_split_             ? Names{*named_split_}
@@ -182,7 +182,7 @@ class SplitChooser {
     for (const std::string& split : wanted) {
       if (splits_.contains(split)) return split;
     }
-    // A folder's only split serves, unless it is named for the other use.
+    // A local folder's only split is used, unless it is named for the other use.
     const std::string& first = splits_.begin()->first;
     if (dataset_.is_local && !named_split_ && splits_.size() == 1 &&
         (is_unsplit_ ||
@@ -193,7 +193,7 @@ class SplitChooser {
     throw InputError(
         "{0} has no split {1}, but {2}. Name one, as in {0}{3}:SPLIT{4}", dataset_.name,
         alternatives(wanted), join(known), config_.has_others() ? ":CONFIG" : "",
-        use_ == Use::kHeldOut ? "; or hold out a share of --data with --eval-split" : "");
+        use_ == Use::kHeldOut ? "; or hold out a fraction of --data with --eval-split" : "");
   }
 
   void refuse_a_mix_of_splits(const std::string& split) const {
@@ -215,16 +215,16 @@ class SplitChooser {
       if (kShard(name)) shard_names.insert(name.substr(0, name.find('-')));
     }
     if (!misplaced.empty()) {
-      throw InputError("{} would {} {}, which by its name is {}. {}", dataset_.name,
-                       trains ? "be trained on with" : "count as held out with",
-                       first_few(misplaced), trains ? "held out" : "for training", remedy());
+      throw InputError("the {1} split of {0} would include {2}, which by its name is {3}. {4}",
+                       dataset_.name, trains ? "training" : "evaluation", first_few(misplaced),
+                       trains ? "held out" : "for training", remedy());
     }
     if (dataset_.is_local && !config_.lists_files() && shard_names.size() > 1)
       throw InputError("{} has the shards of several splits: {}. {}", dataset_.name,
                        join(shard_names), remedy());
   }
 
-  // The commonest, and of those Parquet first.
+  // Keeps the files of the commonest format. Parquet wins a tie.
   Names of_one_kind(Names files) const {
     std::map<std::string, int64_t> counts;
     for (const std::string& file : files) ++counts[kind_of_file(file)];
@@ -248,10 +248,10 @@ class SplitChooser {
   Names visible_;
   DatasetConfig config_;
   std::optional<std::string> named_split_;
-  Names data_;  // in the config's folder
+  Names data_;  // the data files in the config's folder
   SplitFiles splits_;
-  bool is_unsplit_ = false;  // nothing tells a split, so all is "train"
-  Names placed_;             // in any split
+  bool is_unsplit_ = false;  // no name indicates a split, so every file is in "train"
+  Names placed_;             // the files that belong to any split
 };
 
 }  // namespace
@@ -274,7 +274,7 @@ bool is_plainly_held_out(const std::string& file) {
 }
 
 Names files_of_dataset(const DatasetListing& dataset, Names choices, Use use, Log& log) {
-  return reading_json("the card of " + dataset.name,
+  return reading_json("the dataset card of " + dataset.name,
                       [&] { return SplitChooser(dataset, std::move(choices), use).choose(log); });
 }
 

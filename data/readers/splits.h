@@ -1,4 +1,4 @@
-// Which of a dataset's files make a split, by the rules of `datasets.load_dataset`.
+// Decides which of a dataset's files make a split, by the rules of `datasets.load_dataset`.
 #pragma once
 
 #include "core/json.h"
@@ -6,29 +6,30 @@
 
 namespace zerotrain {
 
-// What is taken of a dataset that has several splits, unless one is named.
+// The purpose of the data, which chooses among a dataset's splits unless the user names one.
 enum class Use : uint8_t { kTraining, kHeldOut };
 
 struct DatasetListing {
   std::string name;
-  std::vector<std::string> files;  // relative to its root
-  Json card;                       // the YAML at the top of its README
-  // A user's own folder: a data file that `datasets` would pass over is an error.
+  std::vector<std::string> files;  // relative to the dataset's root
+  Json card;                       // the YAML at the top of the dataset's README
+  // In a user's own folder, a data file that `datasets` would skip is an error.
   bool is_local = false;
 };
 
-// Whether its extension is that of a format which zerotrain reads.
+// Whether the file's extension is that of a format which zerotrain reads.
 bool has_data_extension(const std::string& file);
 
-// Whether its name or its folder's says so in any spelling, as Test.csv and split=val/0.parquet do.
+// Whether the name of the file or of a folder above it marks the file as held out, as Test.csv and
+// split=val/0.parquet do.
 bool is_plainly_held_out(const std::string& file);
 
-// `choices` are none, a config, a split, or both. The log is told of the files that are not taken.
+// `choices` is empty, or names a config, a split, or both. Logs the files that are not taken.
 // Throws InputError, also where `datasets` would train on a file that is plainly held out.
 std::vector<std::string> files_of_dataset(const DatasetListing& dataset,
                                           std::vector<std::string> choices, Use use, Log& log);
 
-// "a, b and 7 more".
+// Lists at most `most` names, as in "a, b and 7 more".
 std::string first_few(const std::vector<std::string>& names, size_t most = 10);
 
 }  // namespace zerotrain

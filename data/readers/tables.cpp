@@ -11,7 +11,7 @@
 namespace zerotrain {
 namespace {
 
-// In a build and in an installation alike, it lies in lib/, beside bin/.
+// The library lies in lib/, beside bin/, in a build and in an installation alike.
 const TableReader* load_table_reader(std::string& obstacle) {
   Dl_info own{};
   ::dladdr(reinterpret_cast<const void*>(&load_table_reader), &own);
@@ -34,7 +34,7 @@ bool is_blank(std::string_view text, std::string_view also = "") {
   return text.find_first_not_of(formatted(" \t\r\n{}", also)) == std::string_view::npos;
 }
 
-// The rows of a spreadsheet, as records.
+// Turns the rows of a spreadsheet into records.
 class Sheet {
  public:
   Sheet(const Path& file, int64_t first_line, const TableReader::ColumnFilter& keeps,
@@ -52,7 +52,7 @@ class Sheet {
     if (!is_text) {
       send_bad("this is not UTF-8 text. Save the file as \"CSV UTF-8\"");
     } else if (!std::ranges::all_of(cells, [](const auto& cell) { return is_blank(cell); })) {
-      width_ == 0 ? name_columns(cells) : send(cells);
+      column_count_ == 0 ? name_columns(cells) : send(cells);
     }
     line_ += lines;
     unparsed_bytes = 0;
@@ -64,13 +64,13 @@ class Sheet {
       send_bad(formatted(
           "this row has {}, and the header has {}. Put a cell that holds a separator, a quote or "
           "a line break in double quotes, and double the quotes inside it",
-          counted(cells, "cell"), width_));
+          counted(cells, "cell"), column_count_));
     }
     line_ += 1 + std::ranges::count(text, '\n');
     unparsed_bytes = 0;
   }
 
-  // No later row can be trusted after it.
+  // An unclosed quote ends the reading, since no later row can be trusted.
   [[noreturn]] void reject_quote() const {
     reject(
         "a cell starts with a double quote and does not end with it. Put the whole cell in double "
@@ -93,7 +93,7 @@ class Sheet {
   }
 
   void name_columns(const std::vector<std::string>& cells) {
-    width_ = cells.size();
+    column_count_ = cells.size();
     is_spaced_ = std::all_of(cells.begin() + 1, cells.end(),
                              [](const std::string& cell) { return cell.starts_with(' '); });
     std::set<std::string> seen;
@@ -130,7 +130,7 @@ class Sheet {
   }
 
   void send_bad(std::string_view problem) {
-    if (width_ == 0) reject(problem);
+    if (column_count_ == 0) reject(problem);
     has_sent_ = true;
     sink_({Record::Kind::kBad, located(problem), line_});
   }
@@ -139,14 +139,14 @@ class Sheet {
   const TableReader::ColumnFilter& keeps_;
   const RecordSink& sink_;
   int64_t line_;
-  size_t width_ = 0;                                  // 0 before the header
-  std::vector<std::pair<size_t, std::string>> keys_;  // the places and names of what is kept
+  size_t column_count_ = 0;                           // 0 before the header
+  std::vector<std::pair<size_t, std::string>> keys_;  // the kept columns' indices and names
   std::optional<std::string> title_;  // the header's only name, while it may be a title
-  bool is_spaced_ = false;            // a space follows each separator, to go by the header
+  bool is_spaced_ = false;            // in the header, a space follows each separator
   bool has_sent_ = false;
 };
 
-// The one under which the header has the most fields that are read, and then the most columns.
+// Picks the separator that gives the header the most known fields, and then the most columns.
 char separator_in(std::string_view text, char usual, const Columns& columns) {
   const auto merit = [&](char separator) {
     std::vector<std::string> names(1);
@@ -176,8 +176,7 @@ void with_table_reader(const Path& file, const std::function<void(const TableRea
   if (kReader == nullptr) {
     throw InputError(
         "reading {} needs Apache Arrow, and {}. Run `pip install pyarrow==27.0.0` and build again, "
-        "as "
-        "scripts/build does; or save the data as JSON Lines",
+        "as scripts/build does; or save the data as JSON Lines",
         file.string(), obstacle);
   }
   try {
@@ -215,7 +214,7 @@ void read_separated_values(InputFile& file, const Columns& columns,
   while (start.size() < kLongestHeader && file.read_text(start)) {
   }
   if (is_blank(start, ",;\"")) throw EmptyFile("{} is empty", file.path().string());
-  // Excel's way to name the separator.
+  // Excel names the separator in a first line such as "sep=;".
   const bool is_named =
       start.starts_with("sep=") && start.size() > 5 && is_blank(start.substr(5, 1));
   const size_t first = start.find_first_not_of(" \t\r\n,;", is_named ? 5 : 0);

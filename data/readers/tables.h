@@ -6,10 +6,11 @@
 
 namespace zerotrain {
 
-// Calls `use` with the reader. Its errors, and its absence, become an InputError that names `file`.
+// Calls `use` with the table reader. An error of the reader, or its absence, becomes an InputError
+// that names `file`.
 void with_table_reader(const Path& file, const std::function<void(const TableReader&)>& use);
 
-// These throw InputError. A record's line is its row's number, in the first.
+// Both functions throw InputError. In a columnar table, a record's line is its row's number.
 void read_columnar_table(InputFile& file, const TableReader::ColumnFilter& keeps,
                          const RecordSink& sink);
 void read_separated_values(InputFile& file, const Columns& columns,

@@ -35,10 +35,10 @@ IdType id_type_named(std::string_view name) {
 
 struct IdLayout {
   IdType type;
-  std::string_view stated_by;  // what says so
+  std::string_view stated_by;  // where the type came from, for messages
   bool big_endian = false;
   std::optional<int64_t> count;
-  int64_t row = INT64_MAX;  // ids in each text
+  int64_t row = INT64_MAX;  // the number of ids in each text
 };
 
 constexpr std::string_view kByHeader = "its header";
@@ -52,7 +52,7 @@ Number number_at(std::string_view bytes, size_t at) {
   return number;
 }
 
-// What follows the key in the Python dictionary that a .npy file starts with.
+// Returns what follows the key in the Python dictionary that a .npy file starts with.
 std::string_view numpy_field(std::string_view header, std::string_view key) {
   const size_t colon = header.find(':', header.find(formatted("'{}'", key)));
   if (colon == std::string_view::npos) throw InputError("its header has no {}", key);
@@ -112,7 +112,7 @@ std::optional<IdLayout> take_llmc_header(std::string& start) {
   return layout;
 }
 
-// Read two at a time, letters are ids that most vocabularies have.
+// Text must be detected, because pairs of letters, read as uint16, are ids in most vocabularies.
 bool is_text(std::string_view bytes) {
   const bool has_control = std::ranges::any_of(bytes, [](unsigned char byte) {
     return byte < 0x20 && byte != '\n' && byte != '\r' && byte != '\t';
@@ -152,7 +152,8 @@ std::vector<int64_t> ids_in(std::string_view bytes, const IdLayout& layout) {
   return ids;
 }
 
-// The upper halves of wider ids are nearly all 0, which no text's every second token is.
+// Detects ids that are wider than assumed: their upper halves are nearly all 0, and in real text
+// every second token is not.
 void check_not_wider(const std::vector<int64_t>& ids, const IdLayout& layout) {
   std::array<int64_t, 2> not_zero{};
   for (size_t i = 0; i < ids.size(); ++i) not_zero[i % 2] += ids[i] != 0 ? 1 : 0;
@@ -177,7 +178,7 @@ void check_in_vocabulary(const std::vector<int64_t>& ids, int64_t before, const 
           : formatted(", or if the ids are not {}, give their --token-dtype", layout.type.name));
 }
 
-// A record for each row that they reach into.
+// Sends a record for each row that the ids reach into.
 void hand_on(const std::vector<int64_t>& ids, int64_t before, int64_t row, const RecordSink& sink) {
   for (int64_t at = 0; at < std::ssize(ids);) {
     const int64_t left_in_row = row - (before + at) % row;
@@ -228,8 +229,8 @@ void read_token_ids(InputFile& file, const DataOptions& options, const RecordSin
       throw InputError("its header counts {}, and it holds {}. Copy it again",
                        counted(*layout.count, "token"), done);
     if (!bytes.empty())
-      throw InputError("it ends inside an id, which is {} by {}. Copy it again", layout.type.name,
-                       layout.stated_by);
+      throw InputError("it ends inside an id, which is {} according to {}. Copy it again",
+                       layout.type.name, layout.stated_by);
   });
   sink({.kind = Record::Kind::kIds, .last = true});
 }

@@ -8,7 +8,7 @@
 
 namespace zerotrain {
 
-// What --token-dtype takes.
+// The values that --token-dtype accepts.
 std::vector<std::string> token_dtype_names();
 
 // Every id is checked, and so is the file's length against its header. Throws InputError.

@@ -24,7 +24,7 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int64_t kStretch = 1 << 18;
+constexpr int64_t kChunkBytes = 1 << 18;
 
 void check(const arrow::Status& status) {
   if (!status.ok()) throw std::runtime_error(status.message());
@@ -110,20 +110,20 @@ Json value_at(const arrow::Array& array, int64_t index) {
     case Type::EXTENSION:
       return extension_at(static_cast<const arrow::ExtensionArray&>(array), index);
     case Type::DICTIONARY: {
-      const auto& coded = static_cast<const arrow::DictionaryArray&>(array);
-      return value_at(*coded.dictionary(), coded.GetValueIndex(index));
+      const auto& encoded = static_cast<const arrow::DictionaryArray&>(array);
+      return value_at(*encoded.dictionary(), encoded.GetValueIndex(index));
     }
     case Type::BINARY:
     case Type::LARGE_BINARY:
     case Type::BINARY_VIEW:
     case Type::FIXED_SIZE_BINARY:
-      return {{"bytes", true}};  // which no record form takes for text
+      return {{"bytes", true}};  // a placeholder that no record form accepts as text
     default:
       break;
   }
   const std::string text = checked(array.GetScalar(index))->ToString();
   if (!arrow::is_numeric(array.type_id())) return text;
-  if (!Json::accept(text)) return nullptr;  // pandas has NaN for what is missing
+  if (!Json::accept(text)) return nullptr;  // pandas writes NaN for a missing value
   // Arrow prints 1.0 as 1.
   return arrow::is_floating(array.type_id()) ? Json(Json::parse(text).get<double>())
                                              : Json::parse(text);
@@ -144,7 +144,8 @@ void send_rows(const arrow::RecordBatch& batch, double progress, const TableRead
   }
 }
 
-// To decode only the columns that are kept. To Arrow none means all, so one always stays.
+// Decodes only the columns that are kept. Arrow reads an empty list as "all columns", so one column
+// always stays.
 arrow::ipc::IpcReadOptions options_for(const arrow::Schema& schema,
                                        const TableReader::ColumnFilter& keeps) {
   auto options = arrow::ipc::IpcReadOptions::Defaults();
@@ -162,7 +163,7 @@ std::string in_quotes(std::string_view cell) {
   return text + '"';
 }
 
-// The parser's rows and those that it passed over, in their order.
+// Sends the parsed rows and the odd rows that the parser skipped, in the order of the file.
 void send_cells(const arrow::csv::BlockParser& parser, std::string_view text,
                 const std::map<int64_t, std::pair<std::string, int64_t>>& odd_rows,
                 const TableReader::CellSink& sink) {
@@ -198,8 +199,8 @@ class ArrowReader final : public TableReader {
   void read_parquet(const std::string& path, const ColumnFilter& keeps,
                     const RowSink& sink) const override {
     parquet::ReaderProperties file_options;
-    file_options.enable_buffered_stream();  // or a row group's columns are read whole
-    file_options.set_buffer_size(kStretch);
+    file_options.enable_buffered_stream();  // or else a row group's columns are read whole
+    file_options.set_buffer_size(kChunkBytes);
     file_options.set_page_checksum_verification(true);
     parquet::ArrowReaderProperties options(/*use_threads=*/false);
     options.set_pre_buffer(false);
@@ -229,7 +230,8 @@ class ArrowReader final : public TableReader {
     }
   }
 
-  // A reader takes its columns when it is opened, so a first one is opened for the schema.
+  // An Arrow reader is given its columns when it is opened, so another is opened first for the
+  // schema.
   void read_arrow(const std::string& path, const ColumnFilter& keeps,
                   const RowSink& sink) const override {
     const auto file = checked(arrow::io::ReadableFile::Open(path));
@@ -269,16 +271,16 @@ class ArrowReader final : public TableReader {
     std::string rest;
     int32_t columns = -1;
     for (bool more = true; more;) {
-      // Twice as much each time, so a long row is not parsed over and over. A line's end stays
-      // whole.
-      const size_t wanted = std::max<size_t>(2 * rest.size(), kStretch);
+      // The buffer doubles each time, so that a long row is not parsed over and over. A "\r\n" is
+      // never split.
+      const size_t wanted = std::max<size_t>(2 * rest.size(), kChunkBytes);
       while (more && (rest.size() < wanted || rest.back() == '\r')) more = text(rest);
-      // With this, only a quote that is never closed leaves anything unparsed.
+      // With a final newline, only a quote that is never closed leaves anything unparsed.
       if (!more) rest += '\n';
       arrow::csv::BlockParser parser(options, columns, /*first_row=*/1, /*max_num_rows=*/INT32_MAX);
       uint32_t used = 0;
       const arrow::Status status = parser.Parse(rest, &used);
-      if (!status.ok() && columns < 0) continue;  // the header is not whole yet
+      if (!status.ok() && columns < 0) continue;  // the header is not complete yet
       check(status);
       if (parser.num_rows() > 0) columns = parser.num_cols();
       send_cells(parser, rest, std::exchange(odd_rows, {}), sink);
@@ -293,9 +295,9 @@ class ArrowReader final : public TableReader {
     const auto stream = checked(arrow::io::CompressedInputStream::Make(
         codec.get(), checked(arrow::io::ReadableFile::Open(path))));
     return [codec, stream](std::string& bytes) {
-      const auto stretch = checked(stream->Read(kStretch));
-      bytes += std::string_view(*stretch);
-      return stretch->size() > 0;
+      const auto chunk = checked(stream->Read(kChunkBytes));
+      bytes += std::string_view(*chunk);
+      return chunk->size() > 0;
     };
   }
 };

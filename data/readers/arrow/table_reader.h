@@ -1,5 +1,5 @@
-// What zerotrain takes of Apache Arrow. It is a library of its own, which is loaded only when a
-// file needs it, since Arrow is large and optional.
+// The interface to Apache Arrow. Arrow is large and optional, so the implementation is a separate
+// shared library, which is loaded only when a file needs it.
 #pragma once
 
 #include <cstdint>
@@ -10,22 +10,23 @@
 
 namespace zerotrain {
 
-// All of it throws std::runtime_error with the cause.
+// Every method throws std::runtime_error with the cause.
 class TableReader {
  public:
-  // Is asked once for each column, before the first row. What it declines is not decoded.
+  // The filter is called once for each column, before the first row. A column that it declines is
+  // not decoded.
   using ColumnFilter = std::function<bool(const std::string& name)>;
-  // A row as a JSON object, and how far through the file it is, from 0 to 1. The structs inside it
-  // lack their null fields.
+  // The sink receives a row as a JSON object, and the progress through the file, from 0 to 1.
+  // Structs inside the row omit their null fields.
   using RowSink = std::function<void(std::string row, double progress)>;
-  // Appends the next stretch. False at the end.
+  // A source appends the next chunk of bytes, and returns false at the end.
   using Source = std::function<bool(std::string& bytes)>;
 
   struct CellSink {
     std::function<void(std::vector<std::string> cells)> row;
-    // In its turn, a row that has another number of cells than the first.
+    // Called, in file order, for a row whose number of cells differs from the first row's.
     std::function<void(std::string_view text, int64_t cells)> odd_row;
-    // In place of a row that has a cell which starts with a quote and does not end with it.
+    // Called instead of `row` if a cell starts with a quote and does not end with one.
     std::function<void()> open_quote;
   };
 
@@ -33,7 +34,7 @@ class TableReader {
 
   virtual void read_parquet(const std::string& path, const ColumnFilter& keeps,
                             const RowSink& sink) const = 0;
-  // A stream, as `datasets` saves them, or a file with a footer.
+  // Reads an Arrow IPC stream, as `datasets` saves, or an IPC file with a footer.
   virtual void read_arrow(const std::string& path, const ColumnFilter& keeps,
                           const RowSink& sink) const = 0;
   virtual void read_csv(const Source& text, char separator, const CellSink& sink) const = 0;
