@@ -6,7 +6,7 @@
 namespace zerotrain::cli {
 namespace {
 
-// These go to `train` as they are.
+// The flags that `bench` passes on to `train` unchanged.
 constexpr std::array kTrainFlags = {"device", "threads",   "backend",         "share-gpus",
                                     "dtype",  "recompute", "recompute-level", "peak-tflops"};
 
@@ -72,20 +72,23 @@ int run_bench(const Invocation& invocation) {
 Command bench_command() {
   Command command{
       "bench",
-      "Measure speed and memory on random weights, over several layouts",
+      "Measure training speed and memory with random weights, over several configurations",
       {{"--shape", "NAME|MODEL",
-        formatted("{} (default 135m), or a model's folder or hub name",
+        formatted("The model size: {} (default 135m), or a model's folder or hub name",
                   join(bench_preset_names()))},
-       {"--stages", "N...", "ZeRO stages (default 3)"},
-       {"--nproc", "N...", "Rank counts (default: one for each visible GPU, else 1)"},
-       {"--tp", "N...", "Tensor-parallel sizes (default 1)"},
+       {"--stages", "N...", "The ZeRO stages to measure (default 3)"},
+       {"--nproc", "N...",
+        "The numbers of ranks to measure (default: one for each visible GPU, else 1)"},
+       {"--tp", "N...", "The tensor-parallel sizes to measure (default 1)"},
        {"--offload", join(bench_offload_names(), "|") + "...",
-        "To RAM the optimizer or the weights too, or both to disk"},
-       {"--micro-batch", "N", "Samples that a rank takes at once (default 1)"},
-       {"--grad-accum", "N", "Micro-batches in a step (default 1)"},
-       {"--seq-len", "N", "Tokens in a sample (default 1024)"},
-       {"--steps", "N", "Steps to take the median of, after two to warm up (default 5)"},
-       {"--set", "KEY=VALUE...", "Any other config key"},
+        "The offload modes to measure: none (the default), the optimizer state to RAM (optimizer), "
+        "the weights to RAM too (all), or both to disk (nvme)"},
+       {"--micro-batch", "N", "The micro-batch size on each rank (default 1)"},
+       {"--grad-accum", "N", "The number of micro-batches in an optimizer step (default 1)"},
+       {"--seq-len", "N", "The number of tokens in a sample (default 1024)"},
+       {"--steps", "N",
+        "The number of timed steps, after two warm-up steps. Their median is reported (default 5)"},
+       {"--set", "KEY=VALUE...", "Set any other config key in every run"},
        {"--json", "", "Print the results as JSON"}},
       run_bench};
   for (const Flag& flag : all_flags()) {

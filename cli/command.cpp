@@ -7,21 +7,21 @@
 namespace zerotrain::cli {
 namespace {
 
-// By the first flag under each.
-constexpr auto kHeadings =
-    std::to_array<std::pair<std::string_view, const char*>>({{"model", "Model"},
-                                                             {"data", "Data"},
-                                                             {"objective", "Objective"},
-                                                             {"eval-data", "Validation"},
-                                                             {"output", "Output and checkpoints"},
-                                                             {"prompt", "Generation"},
-                                                             {"dtype", "Computation"},
-                                                             {"lora-rank", "Training a part"},
-                                                             {"quantize-base", "Memory"},
-                                                             {"nproc", "Ranks and cards"},
-                                                             {"nnodes", "Hosts and failures"},
-                                                             {"report-to", "Watching a run"},
-                                                             {"share-gpus", "Debugging"}});
+// The headings of --help, each with the first flag that goes under it.
+constexpr auto kHeadings = std::to_array<std::pair<std::string_view, const char*>>(
+    {{"model", "Model"},
+     {"data", "Data"},
+     {"objective", "Objective"},
+     {"eval-data", "Validation"},
+     {"output", "Output and checkpoints"},
+     {"prompt", "Generation"},
+     {"dtype", "Computation"},
+     {"lora-rank", "LoRA and freezing"},
+     {"quantize-base", "Memory"},
+     {"nproc", "Parallelism and GPUs"},
+     {"nnodes", "Multiple hosts and failures"},
+     {"report-to", "Logging and profiling"},
+     {"share-gpus", "Debugging"}});
 
 }  // namespace
 
@@ -100,7 +100,7 @@ Command ranked_command(Command command, unsigned flags, const RankBody& body) {
     const Outcome outcome = launch(
         invocation.settings(), invocation.argv,
         [&](World& world) {
-          Console console(/*speaks=*/world.rank() == 0);
+          Console console(/*verbose=*/world.rank() == 0);
           body(invocation, world, console);
         },
         launcher);

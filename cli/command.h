@@ -17,7 +17,7 @@ struct Option {
   std::string value;  // how help shows it: empty for a switch, and ending in "..." for a list
   std::string help;
   std::string heading = "Options";
-  std::string type = value.empty() ? "switch" : "text";  // as a Flag's
+  std::string type = value.empty() ? "switch" : "text";  // as in Flag::type
 };
 
 struct Invocation {
@@ -26,13 +26,13 @@ struct Invocation {
 
   bool has(const std::string& name) const { return options.contains(name); }
   const std::string& text(const std::string& name) const { return options.at(name).back(); }
-  // Given with spaces or with commas.
+  // An option's values, which may be separated by spaces or by commas.
   std::vector<std::string> words(const std::string& name) const;
   std::vector<int64_t> numbers(const std::string& name, int64_t least, int64_t most,
                                std::vector<int64_t> fallback) const;
   int64_t number(const std::string& name, int64_t least, int64_t fallback) const;
 
-  // Of --config, --set and the library's flags.
+  // The settings that --config, --set and the library's flags give.
   Settings settings() const;
 };
 
@@ -57,13 +57,13 @@ Command keys_command();
 std::vector<Command> all_commands();
 
 Option option_for(const Flag& flag);
-// Adds --config, --set and the flags marked `flags`.
+// Adds --config, --set and every flag whose `commands` has one of the bits in `flags`.
 Command with_config_flags(Command command, unsigned flags);
 
 // What one rank of a command does.
 using RankBody = std::function<void(const Invocation&, World&, Console&)>;
 
-// Such a command, which launches `body` on every rank.
+// A command with the options of `with_config_flags`, which runs `body` on every rank.
 Command ranked_command(Command command, unsigned flags, const RankBody& body);
 
 }  // namespace zerotrain::cli

@@ -22,7 +22,8 @@ using namespace std::chrono_literals;
 std::atomic<int> interrupts = 0;
 std::atomic<int> told_to_end = 0;
 
-// Terminals and wrappers repeat their signals. Only a second Ctrl-C says not to save.
+// Terminals and wrappers repeat SIGTERM and SIGHUP, so those count once. Only a second Ctrl-C stops
+// a run without saving.
 extern "C" void count_stop_signal(int signal) { signal == SIGINT ? ++interrupts : told_to_end = 1; }
 
 int counted_stop_signals() { return std::max(interrupts.load(), told_to_end.load()); }
@@ -38,8 +39,9 @@ void count_stop_signals(int flags_of_interrupt) {
   }
 }
 
-// Users' text must not steer the terminal. JSON stays JSON: it has escaped the first 32 controls
-// itself, and the others are escaped its way.
+// Escapes control characters, so that a user's text cannot control the terminal. JSON stays valid:
+// it has already escaped the first 32 control characters, and the others are escaped in JSON's
+// form.
 std::string printable(std::string_view text) {
   std::string shown;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -57,14 +59,15 @@ std::string printable(std::string_view text) {
   return shown;
 }
 
-// Sets errno if it fails. A stream that has failed once may work again.
+// Sets errno on failure. The error flag is cleared first, since a stream that failed may work
+// again.
 bool write_to(std::FILE* stream, const std::string& text) {
   std::clearerr(stream);
   return std::fwrite(text.data(), 1, text.size(), stream) == text.size() &&
          std::fflush(stream) == 0;
 }
 
-// A reader that has closed its pipe has all that it wants.
+// A closed pipe is not an error: its reader has all that it wants.
 void write_result(const std::string& text) {
   if (!write_to(stdout, text) && errno != EPIPE)
     throw Error("cannot write to standard output: {}", std::generic_category().message(errno));
@@ -89,7 +92,7 @@ int LaunchConsole::stop_requests() {
   return counted_stop_signals();
 }
 
-Console::Console(bool speaks) : speaks_(speaks), terminal_(::isatty(STDERR_FILENO) != 0) {}
+Console::Console(bool verbose) : verbose_(verbose), terminal_(::isatty(STDERR_FILENO) != 0) {}
 
 void Console::end_status_line() {
   if (std::exchange(status_line_open_, false)) write_to(stderr, "\n");
@@ -101,32 +104,32 @@ void Console::line(const std::string& text) {
 }
 
 void Console::status(const std::string& text, bool important) {
-  if (!speaks_ || (!important && Clock::now() - last_status_ < (terminal_ ? 100ms : 1000ms)))
+  if (!verbose_ || (!important && Clock::now() - last_status_ < (terminal_ ? 100ms : 1000ms)))
     return;
   last_status_ = Clock::now();
   if (!terminal_) return line(text);
-  // A line that wrapped could not be replaced.
+  // The text is truncated to the terminal's width, since a wrapped line cannot be overwritten.
   write_to(stderr, formatted("\r{}\x1b[K", printable(text).substr(0, terminal_columns() - 1)));
   status_line_open_ = true;
 }
 
 void Console::result(const std::string& line) {
   end_status_line();
-  if (speaks_) has_listener() ? send_event("result", line) : write_result(printable(line) + '\n');
+  if (verbose_) has_listener() ? send_event("result", line) : write_result(printable(line) + '\n');
 }
 
-void Console::result(const std::vector<Stretch>& line) {
+void Console::result(const std::vector<TextSpan>& line) {
   const bool colour = ::isatty(STDOUT_FILENO) != 0 && std::getenv("NO_COLOR") == nullptr;
   std::string shown;
   for (const auto& [text, marked] : line)
     shown += marked && colour ? formatted("\x1b[32m{}\x1b[0m", printable(text)) : printable(text);
   end_status_line();
-  if (speaks_) write_result(shown + '\n');
+  if (verbose_) write_result(shown + '\n');
 }
 
 void Console::aside(const std::string& line) {
   end_status_line();
-  if (speaks_) write_to(stdout, printable(line) + '\n');
+  if (verbose_) write_to(stdout, printable(line) + '\n');
 }
 
 int Console::conclude(const Outcome& outcome) {
@@ -139,7 +142,7 @@ int Console::conclude(const Outcome& outcome) {
 void Console::abandoned(const Outcome& outcome) { std::_Exit(Console().conclude(outcome)); }
 
 void Console::note(const std::string& message) {
-  if (speaks_) line(message);
+  if (verbose_) line(message);
 }
 
 void Console::warning(const std::string& message) { note("warning: " + message); }
@@ -156,11 +159,11 @@ void Console::training_started(int64_t first_step, int64_t total_steps, int64_t 
   total_steps_ = total_steps;
   steps_per_print_ = steps_per_print;
   catch_stop_signals();
-  if (speaks_) send_event("started", {first_step, total_steps});
+  if (verbose_) send_event("started", {first_step, total_steps});
 }
 
 void Console::step_done(const Metrics& metrics) {
-  if (speaks_) send_event("step", metrics);
+  if (verbose_) send_event("step", metrics);
   const auto step = static_cast<int64_t>(metrics.at("step"));
   const double elapsed = std::chrono::duration<double>(Clock::now() - training_start_).count();
   const double left = elapsed / static_cast<double>(step - first_step_ + 1) *
@@ -178,13 +181,13 @@ void Console::step_done(const Metrics& metrics) {
   if (!metrics.contains("eval_loss")) return;
   const std::string rewards =
       metrics.contains("eval_reward_margin")
-          ? formatted("; the rewards' margin is {:.4f}, and {:.1f}% of pairs are in order",
+          ? formatted("; reward margin {:.4f}, reward accuracy {:.1f}%",
                       metrics.at("eval_reward_margin"), 100 * metrics.at("eval_reward_accuracy"))
           : "";
   note(formatted("held-out loss after step {}: {:.4f}{}", step, metrics.at("eval_loss"), rewards));
 }
 
-// At most every ten seconds, so that it does not bury the rest.
+// Prints at most every ten seconds, so that the breakdown does not bury the other output.
 void Console::show_breakdown(const Metrics& metrics) {
   const auto step = static_cast<int64_t>(metrics.at("step"));
   if (step != total_steps_ && Clock::now() - last_breakdown_ < 10s) return;
@@ -199,9 +202,9 @@ void Console::show_breakdown(const Metrics& metrics) {
 }
 
 void Console::text_generated(std::string_view text) {
-  if (!speaks_ || !streams_text_) return;
+  if (!verbose_ || !streams_text_) return;
   if (::isatty(STDOUT_FILENO) == 0) return write_result(std::string(text));
-  // A control character may arrive in two pieces.
+  // A two-byte control character may be divided between two calls.
   std::string whole = std::exchange(held_back_, "").append(text);
   if (whole.ends_with('\xC2')) {
     held_back_ = whole.back();

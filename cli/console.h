@@ -12,25 +12,25 @@ namespace zerotrain::cli {
 
 class Console : public Observer {
  public:
-  // One that does not speak shows only errors.
-  explicit Console(bool speaks = true);
+  // A console that is not `verbose` shows only errors.
+  explicit Console(bool verbose = true);
   ~Console() override { end_status_line(); }
 
-  struct Stretch {
+  struct TextSpan {
     std::string text;
     bool marked = false;
   };
 
-  // These two throw Error if it cannot be written.
+  // Both overloads print a line of the command's result, and throw Error if it cannot be written.
   void result(const std::string& line);
-  void result(const std::vector<Stretch>& line);
-  // Of a command whose real result is in files, and which has not failed if this is lost.
+  void result(const std::vector<TextSpan>& line);
+  // Prints to standard output and ignores a failure, for a command whose real result is in files.
   void aside(const std::string& line);
-  // Shows its error, and returns its exit status.
+  // Shows the outcome's error, and returns its exit status.
   int conclude(const Outcome& outcome);
   // The next line of standard input that is not empty.
   std::optional<std::string> read_message();
-  // Whether generated text is shown as it comes.
+  // Makes the console show generated text as it arrives.
   void stream_text() { streams_text_ = true; }
 
   void note(const std::string& message) override;
@@ -46,14 +46,14 @@ class Console : public Observer {
   using Clock = std::chrono::steady_clock;
 
   void line(const std::string& text);
-  // On a terminal it replaces the one before; elsewhere it is a plain line. Unless it is
-  // `important`, it is dropped when it follows the last too closely.
+  // Shows a status line. On a terminal it replaces the previous one; elsewhere it is a plain line.
+  // Unless it is `important`, it is dropped when it follows the previous one too closely.
   void status(const std::string& text, bool important);
   void end_status_line();
   void catch_stop_signals();
   void show_breakdown(const Metrics& metrics);
 
-  bool speaks_;
+  bool verbose_;
   bool terminal_;
   bool streams_text_ = false;
   std::string held_back_;
@@ -67,8 +67,8 @@ class Console : public Observer {
   int64_t steps_per_print_ = 0;
 };
 
-// For a launcher. From when it first asks about them, SIGTERM, SIGHUP and Ctrl-C are counted
-// instead of ending the process.
+// The console of a launcher. From the first call of `stop_requests` on, SIGTERM, SIGHUP and Ctrl-C
+// are counted instead of ending the process.
 class LaunchConsole final : public Console {
  public:
   int stop_requests() override;

@@ -25,17 +25,20 @@ Command consolidate_command() {
       "consolidate",
       "Merge a zerotrain or DeepSpeed checkpoint into a Hugging Face folder",
       {{"checkpoint", "DIR",
-        "A checkpoint, a run's folder for its newest or best, or a PEFT adapter"},
-       {"out", "DIR", "The folder to write"},
+        "A checkpoint, a PEFT adapter, or a run's folder, which stands for its newest or best "
+        "checkpoint"},
+       {"out", "DIR", "The folder to write the model to"},
        {"--dtype", "bf16|fp16|fp32",
-        "The result's precision (default: the smallest that keeps what was trained)"},
+        "The dtype of the written model (default: the smallest that preserves what was trained)"},
        {"--model", "DIR|org/name",
-        "The base, if it has moved; or where config.json and the tokenizer come from"},
+        "The base model, if it has moved; or the model to take config.json and the tokenizer from"},
        {"--revision", "NAME",
-        "The base's branch, tag or commit on the hub (default: the one that is recorded)"},
+        "The base model's branch, tag or commit on the hub (default: the one that the checkpoint "
+        "or adapter records)"},
        {"--adapter-only", "", "Write a LoRA checkpoint as a PEFT adapter, instead of merging it"},
-       {"--max-shard-size", "SIZE", "The largest file, unless one tensor is larger (default 5GB)"},
-       {"--overwrite", "", "Replace a model that zerotrain wrote in the folder"}},
+       {"--max-shard-size", "SIZE",
+        "The maximum size of a weights file, unless one tensor is larger (default 5GB)"},
+       {"--overwrite", "", "Replace a model that zerotrain wrote earlier in the output folder"}},
       run_consolidate};
 }
 

@@ -8,15 +8,15 @@
 namespace zerotrain::cli {
 namespace {
 
-std::vector<Console::Stretch> marked(const Json& example) {
-  std::vector<Console::Stretch> stretches;
-  for (const Json& stretch : example["stretches"]) {
-    const std::string text = stretch["text"];
-    const bool trained = stretch["trained"];
-    stretches.push_back({trained ? formatted("⟦{}⟧", text) : text, trained});
+std::vector<Console::TextSpan> marked(const Json& example) {
+  std::vector<Console::TextSpan> spans;
+  for (const Json& span : example["stretches"]) {
+    const std::string text = span["text"];
+    const bool trained = span["trained"];
+    spans.push_back({trained ? formatted("⟦{}⟧", text) : text, trained});
   }
-  stretches.push_back({"\n"});
-  return stretches;
+  spans.push_back({"\n"});
+  return spans;
 }
 
 std::string length_table(const Json& preview) {
@@ -35,13 +35,13 @@ std::string length_table(const Json& preview) {
   return format_table(rows);
 }
 
-std::string what_is_cut(const Json& preview) {
+std::string describe_truncation(const Json& preview) {
   const Json& left_out = preview["left_out"];
-  if (left_out["tokens"] == 0) return "Nothing is cut.";
-  const bool cut = left_out["cut_samples"] > 0;
-  return formatted("{} of more than {} tokens: {}, which loses {}, {} of them trained.",
-                   cut ? "Cut for a length" : "Left out for a length", preview["max_length"].dump(),
-                   counted(left_out[cut ? "cut_samples" : "dropped_samples"], "sample"),
+  if (left_out["tokens"] == 0) return "Nothing is truncated.";
+  const bool truncated = left_out["cut_samples"] > 0;
+  return formatted("{} for being longer than {} tokens: {}, which loses {}, {} of them trained.",
+                   truncated ? "Truncated" : "Left out", preview["max_length"].dump(),
+                   counted(left_out[truncated ? "cut_samples" : "dropped_samples"], "sample"),
                    counted(left_out["tokens"], "token"), left_out["target_tokens"].dump());
 }
 
@@ -61,24 +61,25 @@ int run_data(const Invocation& invocation) {
                              counted(std::ssize(example["input_ids"]), "token")));
     console.result(marked(example));
   }
-  console.result(
-      formatted("{} in {} with {}, {} of them trained. The longest has {}.\n{}\n\n{}",
-                counted(preview["records"], "record"), counted(preview["samples"], "sample"),
-                counted(preview["tokens"], "token"), preview["target_tokens"].dump(),
-                preview["lengths"].back()[0].dump(), what_is_cut(preview), length_table(preview)));
+  console.result(formatted(
+      "{} in {} with {}, {} of them trained. The longest has {}.\n{}\n\n{}",
+      counted(preview["records"], "record"), counted(preview["samples"], "sample"),
+      counted(preview["tokens"], "token"), preview["target_tokens"].dump(),
+      preview["lengths"].back()[0].dump(), describe_truncation(preview), length_table(preview)));
   return 0;
 }
 
 }  // namespace
 
 Command data_command() {
-  return with_config_flags({"data",
-                            "Show what training would see of some data",
-                            {{"files", "FILE...", "As for train's --data"},
-                             {"--samples", "N", "How many to show (default 3)"},
-                             {"--json", "", "Print it all as JSON"}},
-                            run_data},
-                           command::kData);
+  return with_config_flags(
+      {"data",
+       "Preview a dataset as training would see it: samples, trained tokens and lengths",
+       {{"files", "FILE...", "The dataset, in any form that train's --data takes"},
+        {"--samples", "N", "The number of samples to show (default 3)"},
+        {"--json", "", "Print the preview as JSON"}},
+       run_data},
+      command::kData);
 }
 
 }  // namespace zerotrain::cli

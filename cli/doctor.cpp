@@ -22,7 +22,7 @@ int run_doctor(const Invocation& invocation) {
 
 Command doctor_command() {
   return {"doctor",
-          "Check this machine, and say what to do about what is wrong",
+          "Check this machine's setup, and say how to fix each problem",
           {{"--json", "", "Print the checks as JSON"}},
           run_doctor};
 }

@@ -5,7 +5,7 @@ namespace zerotrain::cli {
 Command eval_command() {
   return ranked_command(
       {"eval",
-       "Measure a model's loss and perplexity",
+       "Measure a model's loss and perplexity on a dataset",
        {{"--json", "", "Print the result as JSON"}}},
       command::kEval, [](const Invocation& invocation, World& world, Console& console) {
         const Json result = Json::parse(evaluate(world, invocation.settings(), console));
@@ -15,7 +15,7 @@ Command eval_command() {
         };
         if (result.contains("reward_margin")) {
           return console.result(
-              formatted("loss {:.4f}, reward margin {:.4f}, {:.1f}% in order, over {}",
+              formatted("loss {:.4f}, reward margin {:.4f}, reward accuracy {:.1f}%, over {}",
                         number("loss"), number("reward_margin"), 100 * number("reward_accuracy"),
                         counted(result["samples"], "pair")));
         }

@@ -25,7 +25,7 @@ void send_event(const char* kind, const nlohmann::json& value) {
 void end_with_listener() {
   if (!has_listener() || is_launched_rank()) return;
   ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-  // It may be dead already.
+  // The listener may have died before the prctl call.
   pollfd output{.fd = STDOUT_FILENO};
   if (::poll(&output, 1, 0) > 0) std::raise(SIGTERM);
 }

@@ -37,7 +37,8 @@ int run_inspect(const Invocation& invocation) {
 Command inspect_command() {
   return {"inspect",
           "Describe a checkpoint and check it for damage",
-          {{"checkpoint", "DIR", "A checkpoint, or a run's folder for its newest"},
+          {{"checkpoint", "DIR",
+            "A checkpoint, or a run's folder, which stands for its newest checkpoint"},
            {"--verify", "", "Check every byte against the checksums"},
            {"--json", "", "Print the description as JSON"}},
           run_inspect};

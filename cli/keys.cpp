@@ -20,7 +20,7 @@ Json options_by_command() {
 
 Command keys_command() {
   return {"keys",
-          "List the config keys that are honoured, without effect or refused",
+          "List every config key, and whether zerotrain supports, ignores or refuses it",
           {{"--json", "", "List each command's flags instead, as JSON"}},
           [](const Invocation& invocation) {
             const std::string page = key_reference();

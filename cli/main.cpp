@@ -17,7 +17,7 @@ namespace {
 // Settings that belong to the process, and so not to the library.
 void configure_process() {
   use_tensor_arena();
-  // Keeps the small blocks that a step frees, which saves the next one's page faults.
+  // Makes malloc keep the small blocks that a step frees, which saves the next step's page faults.
   mallopt(M_MMAP_THRESHOLD, 4 << 20);
   mallopt(M_TRIM_THRESHOLD, 32 << 20);
   // LibTorch's warnings about lost connections would bury the one error that explains them.
@@ -49,7 +49,7 @@ void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
   } else if (option.value.ends_with("...")) {
     declared = parser.add_option_function<Values>(option.name, store, option.help)
                    ->type_name(option.value.substr(0, option.value.size() - 3));
-    // Or CLI11 would take a value in brackets, such as [INST], for a list.
+    // Without this, CLI11 would take a value in brackets, such as [INST], for a list.
     if (name != option.name) declared->expected(1, 1 << 20)->allow_extra_args(false);
   } else {
     declared =
@@ -62,10 +62,10 @@ void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
   declared->required(name == option.name)->group(option.heading);
 }
 
-// With each flag under its own name, and without the --local_rank that the deepspeed launcher adds:
-// its environment says the same.
-std::vector<std::string> respelt(const std::vector<std::string>& argv,
-                                 const std::vector<Command>& commands) {
+// Replaces aliases and underscores with each flag's own name. Drops the --local_rank that the
+// deepspeed launcher adds, since the environment has the same value.
+std::vector<std::string> with_canonical_flags(const std::vector<std::string>& argv,
+                                              const std::vector<Command>& commands) {
   std::set<std::string> known;
   for (const Command& command : commands) {
     for (const Option& option : command.options) known.insert(option.name);
@@ -99,12 +99,13 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
                             : formatted("see zerotrain {} --help", command.name));
 }
 
-// Whoever gives two of these expects both to be used.
+// Repeating one of these flags is an error, since the user would expect both values to be used.
 constexpr auto kInputs =
     std::to_array<std::string_view>({"--prompt", "--system", "--config", "--model", "--adapter",
                                      "--reference", "--chat-template-kwargs"});
 
-// Of any other flag that takes one value the last counts, so that a script's can be replaced.
+// For a single-valued flag outside kInputs the last value wins, so that a user can override a
+// script's.
 void check_repeats(const Option& option, const std::vector<std::string>& given) {
   const auto other =
       std::ranges::find_if(given, [&](const std::string& value) { return value != given.back(); });
@@ -113,7 +114,7 @@ void check_repeats(const Option& option, const std::vector<std::string>& given) 
     throw InputError("{} is given more than once, and a run takes one. Keep one, or run each",
                      option.name);
   }
-  Console(/*speaks=*/!is_launched_rank())
+  Console(/*verbose=*/!is_launched_rank())
       .note(formatted("{} is given more than once; {} replaces {}", option.name, given.back(),
                       *other));
 }
@@ -131,7 +132,7 @@ int run(int argc, char** argv) {
   }
 
   try {
-    const std::vector<std::string> words = respelt(invocation.argv, commands);
+    const std::vector<std::string> words = with_canonical_flags(invocation.argv, commands);
     parser.parse(std::vector(words.rbegin(), words.rend()));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() != 0) throw InputError("{}; see zerotrain --help", error.what());

@@ -6,15 +6,22 @@ namespace {
 
 constexpr int kWillNotFit = 3;
 
+// The label of the row for a memory category's JSON key.
+std::string row_label(const std::string& key, bool gpu) {
+  if (key == "slots") return "all-gather buffers";
+  if (key == "staging") return "staging buffers";
+  return key == "overhead" && gpu ? "CUDA overhead" : key;
+}
+
 std::string table_of(const Json& result) {
-  std::vector<std::vector<std::string>> rows = {
-      {"a rank holds", result["gpu"] == true ? "GPU" : "CPU rank", "offloaded to RAM", "to disk"}};
+  std::vector<std::vector<std::string>> rows = {{"memory per rank",
+                                                 result["gpu"] == true ? "GPU" : "CPU rank",
+                                                 "offloaded to RAM", "to disk"}};
   std::array<int64_t, 3> totals{};
   const auto cell = [](int64_t bytes) { return bytes > 0 ? human_bytes(bytes) : "-"; };
   for (const std::string name :
        {"weights", "gradients", "optimizer", "slots", "staging", "activations", "overhead"}) {
-    auto& row =
-        rows.emplace_back(1, name == "overhead" && result["gpu"] == true ? "CUDA overhead" : name);
+    auto& row = rows.emplace_back(1, row_label(name, result["gpu"] == true));
     for (const char* memory : {"device", "host", "disk"}) {
       const int64_t bytes = result["rank"][memory].value(name, int64_t{0});
       totals[row.size() - 1] += bytes;
@@ -50,9 +57,10 @@ int run_plan(const Invocation& invocation) {
         result["host_limit_bytes"].is_null() ? " Give --host-memory to have that checked." : ""));
     console.result(describe_step(result["step"]));
     if (const Json disk = result.value("output", Json()); !disk.is_null()) {
-      console.result(formatted("On disk it needs {}: the export takes {}, and a checkpoint {}.\n",
-                               human_bytes(disk["total_bytes"]), human_bytes(disk["export_bytes"]),
-                               human_bytes(disk["checkpoint_bytes"])));
+      console.result(
+          formatted("On disk the run needs {}: the export takes {}, and a checkpoint {}.\n",
+                    human_bytes(disk["total_bytes"]), human_bytes(disk["export_bytes"]),
+                    human_bytes(disk["checkpoint_bytes"])));
     }
     console.result("Verdict: " + (result["fits"] == true
                                       ? "it fits."
@@ -64,12 +72,12 @@ int run_plan(const Invocation& invocation) {
 }  // namespace
 
 Command plan_command() {
-  return with_config_flags(
-      {"plan",
-       "Say whether a training run would fit, from the model's config.json alone",
-       {{"--json", "", "Print the plan as JSON"}},
-       run_plan},
-      command::kTrain);
+  return with_config_flags({"plan",
+                            "Estimate a training run's memory and say whether it fits, from the "
+                            "model's config.json alone",
+                            {{"--json", "", "Print the plan as JSON"}},
+                            run_plan},
+                           command::kTrain);
 }
 
 }  // namespace zerotrain::cli

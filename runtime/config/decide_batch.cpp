@@ -1,4 +1,4 @@
-// The three sizes of a batch, as DeepSpeed relates them.
+// The micro-batch size, accumulation steps and global batch size, related as in DeepSpeed.
 #include "runtime/config/decide.h"
 
 namespace zerotrain {
@@ -9,7 +9,7 @@ namespace {
   const std::optional<int64_t> micro = config.micro_batch.if_given();
   const std::optional<int64_t> accumulation = config.grad_accum.if_given();
   const int64_t unit = micro.value_or(1) * accumulation.value_or(1) * ranks;
-  const std::string product =
+  const std::string factors =
       formatted("{}{}{}", micro ? formatted("micro-batch {} x ", *micro) : "",
                 accumulation ? formatted("accumulation {} x ", *accumulation) : "",
                 counted(ranks, "data-parallel rank"));
@@ -20,28 +20,29 @@ namespace {
             ? formatted(", or {} to {}", config.grad_accum.key(), total / per_pass)
             : "";
     config.global_batch.reject(
-        formatted("{} make {}. Set it to {} or \"auto\"{}", product, unit, unit, other));
+        formatted("{} make {}. Set it to {} or \"auto\"{}", factors, unit, unit, other));
   }
   std::vector<std::string> nearest = {std::to_string(round_up(total, unit))};
   if (total > unit) nearest.insert(nearest.begin(), std::to_string(total / unit * unit));
   config.global_batch.reject(formatted("it must be a multiple of {} ({}). The nearest is {}", unit,
-                                       product, alternatives(nearest)));
+                                       factors, alternatives(nearest)));
 }
 
-// No micro-batch is larger than before. Where the ranks do not divide the step, some get less.
+// Keeps a resumed run's global batch on any number of ranks, without enlarging the micro-batch. If
+// the ranks do not divide the global batch evenly, some ranks get fewer samples.
 BatchShape keep_batch(RunConfig& config, const Grouping& kept, int64_t ranks, Log& log) {
-  const int64_t share = ceil_div(kept.step_samples(), ranks);
-  int64_t micro = std::min(config.micro_batch.value_or(kept.shape.micro_batch), share);
-  while (share % micro != 0) --micro;
+  const int64_t rank_batch = ceil_div(kept.step_samples(), ranks);
+  int64_t micro = std::min(config.micro_batch.value_or(kept.shape.micro_batch), rank_batch);
+  while (rank_batch % micro != 0) --micro;
   if (ranks != kept.shape.data_ranks && !config.global_batch.given()) {
     log.note(formatted("a step still takes {}, now on {}. --set {}=N changes that",
                        counted(kept.step_samples(), "sample"), counted(ranks, "data-parallel rank"),
                        config.global_batch.key()));
   }
   config.micro_batch.set(micro);
-  config.grad_accum.set(share / micro);
+  config.grad_accum.set(rank_batch / micro);
   config.global_batch.set(kept.step_samples());
-  return {micro, share / micro, ranks};
+  return {micro, rank_batch / micro, ranks};
 }
 
 }  // namespace

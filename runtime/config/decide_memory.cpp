@@ -1,4 +1,4 @@
-// Where state lives, and what is recomputed.
+// The ZeRO stage, offload and activation recomputation.
 
 #include "runtime/config/decide.h"
 
@@ -22,7 +22,7 @@ DType state_dtype(const RunConfig::Switch& in_bf16, DType training) {
   return DType::kBf16;
 }
 
-// A ring rounds its sum at each rank that it passes.
+// A ring reduction rounds its sum at every rank, so many ranks need more precision than bf16.
 DType decide_communication_dtype(RunConfig& config, DType dtype, int data_ranks) {
   constexpr int kMostRanksInBf16 = 32;
   const bool too_many = dtype == DType::kBf16 && data_ranks > kMostRanksInBf16;
@@ -31,7 +31,7 @@ DType decide_communication_dtype(RunConfig& config, DType dtype, int data_ranks)
   return chosen;
 }
 
-// DeepSpeed's -1 stands for all.
+// The result is empty for sharding across all ranks, which DeepSpeed writes as -1.
 std::optional<int> decide_shard_size(const RunConfig& config, int data_ranks) {
   const int64_t size = config.shard_size.value_or(0);
   if (size < 1 || size >= data_ranks) return std::nullopt;
@@ -46,19 +46,20 @@ std::optional<int> decide_shard_size(const RunConfig& config, int data_ranks) {
 
 }  // namespace
 
-ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& position, int64_t width,
-                        const std::optional<OptimizerOptions>& optimizer, Log& log) {
-  if (config.reduce_bucket.is_auto()) config.reduce_bucket.set(width * width);
+ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& position,
+                        int64_t hidden_size, const std::optional<OptimizerOptions>& optimizer,
+                        Log& log) {
+  if (config.reduce_bucket.is_auto()) config.reduce_bucket.set(hidden_size * hidden_size);
   ZeroOptions zero{
       .stage = static_cast<int>(config.stage.decide()),
       .bucket_size = std::min(config.reduce_bucket.decide(), config.gather_bucket.decide()),
       .dtype = dtype,
       .communication_dtype = decide_communication_dtype(config, dtype, position.state.size),
-      .accumulation_dtype = config.sum_dtype.if_given(),
+      .accumulation_dtype = config.grad_accum_dtype.if_given(),
       .training = optimizer.has_value(),
       .shard_size = decide_shard_size(config, position.state.size)};
   if (zero.shard_size != zero.shard_size_in_effect())
-    log.note("--shard-size has no effect at stage 0, which partitions nothing");
+    log.note("--shard-size has no effect at stage 0, which shards nothing");
   zero.weights_place =
       decide_place(*config.weights_device, config.weights_pinned, config.weights_folder, config);
   if (zero.weights_place.memory != Memory::kDevice && zero.stage != 3)
@@ -79,7 +80,7 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& posi
 }
 
 Recompute decide_recompute(RunConfig& config, Log& log) {
-  // A flag beats the file's other way of saying it.
+  // If one of the two settings is on the command line, it overrides the other in the config file.
   if (config.recompute.given() && config.recompute_level.given()) {
     if (!config.recompute.is_imposed() && config.recompute_level.is_imposed())
       config.recompute.reset();

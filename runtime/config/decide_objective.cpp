@@ -30,8 +30,9 @@ ObjectiveOptions decide_objective(RunConfig& config, StoredModel& model) {
     model.architecture.balancing_weight = 0;
     config.no_dropout.set(true);
   }
-  if (const auto& rates = traits.learning_rates)
-    config.lr.decide(config.lora_rank.given() || model.adapter ? rates->lora : rates->full);
+  if (const auto& default_lrs = traits.learning_rates)
+    config.lr.decide(config.lora_rank.given() || model.adapter ? default_lrs->lora
+                                                               : default_lrs->full);
   if (traits.beta) options.beta = config.beta.decide(*traits.beta);
   if (traits.takes_margin) options.margin = config.simpo_gamma.decide();
   return options;

@@ -1,5 +1,5 @@
-// The "optimizer" section. But for the rate, an absent value is DeepSpeed's default, and "auto" is
-// the Hugging Face Trainer's.
+// The "optimizer" section. Except for the learning rate, an absent value takes DeepSpeed's default,
+// and "auto" takes the Hugging Face Trainer's.
 #include "runtime/config/decide.h"
 
 namespace zerotrain {

@@ -11,8 +11,8 @@ bool applies_to(const Structure& spec, const std::string& model_type) {
   return types.empty() || std::ranges::count(types, model_type, lowercase) > 0;
 }
 
-// A block knows where its fused weights divide, and what to gather and sum. So a spec's `shape`,
-// `partition_dim`, `gather_output` and `grad_allreduce` have nothing to add.
+// A block knows how its fused weights divide, and what to all-gather and all-reduce. So a spec's
+// `shape`, `partition_dim`, `gather_output` and `grad_allreduce` are accepted and ignored.
 void check_spec_keys(const Structure& spec) {
   const std::vector<std::string> known = {"patterns",      "partition_type", "model_types",
                                           "shape",         "partition_dim",  "gather_output",
@@ -33,14 +33,14 @@ std::vector<PartitionRule> decide_rules(Structure& specs, const std::string& mod
   for (size_t i = 0; i < decided.size(); ++i) {
     const auto spec = specs.part<Structure>(std::to_string(i));
     check_spec_keys(spec);
-    const std::vector<std::string> splits = {"skip", "column", "row"};
-    const Split split = *spec.part<RunConfig::Choice<Split>>(
-        "partition_type", {.fallback = "column", .choices = splits});
-    decided[i]["partition_type"] = splits.at(static_cast<size_t>(split));
+    const std::vector<std::string> partition_types = {"skip", "column", "row"};
+    const Split partition = *spec.part<RunConfig::Choice<Split>>(
+        "partition_type", {.fallback = "column", .choices = partition_types});
+    decided[i]["partition_type"] = partition_types.at(static_cast<size_t>(partition));
     const auto patterns = spec.part<RunConfig::Texts>("patterns");
     if ((*patterns).empty()) patterns.reject("it must list at least one regular expression");
     if (!applies_to(spec, model_type)) continue;
-    for (const std::string& pattern : *patterns) rules.push_back({pattern, split});
+    for (const std::string& pattern : *patterns) rules.push_back({pattern, partition});
   }
   specs.set(decided);
   return rules;

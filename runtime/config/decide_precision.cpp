@@ -1,4 +1,4 @@
-// What a run computes in, and sums in.
+// The compute dtype, the loss scale and the gradient accumulation dtype.
 #include <cmath>
 
 #include "runtime/config/decide.h"
@@ -7,7 +7,7 @@ namespace zerotrain {
 
 namespace {
 
-// Activations that were never kept in bf16 may not bear it: Pythia's perplexity grows fivefold.
+// A model that was not trained in bf16 may not tolerate it: Pythia's perplexity grows fivefold.
 DType automatic_precision(const RunConfig& config, const DeviceKind& device,
                           std::optional<DType> of_model, Log& log) {
   std::vector<DType> fastest_first;
@@ -15,7 +15,7 @@ DType automatic_precision(const RunConfig& config, const DeviceKind& device,
   if (!config.fp16.given() && device.gpu) fastest_first.push_back(DType::kFp16);
   fastest_first.push_back(DType::kFp32);
   const DType fastest = fastest_first.front();
-  // 16-bit optimizer state needs bf16, and so asks for it.
+  // 16-bit optimizer state needs training in bf16, so it overrides the model's dtype.
   if (!of_model || !is_coarser(fastest, *of_model) || *config.bf16_masters || *config.bf16_moments)
     return fastest;
   const DType chosen = *std::find_if(fastest_first.begin(), fastest_first.end() - 1,
@@ -23,13 +23,13 @@ DType automatic_precision(const RunConfig& config, const DeviceKind& device,
   if (chosen != fastest && chosen == DType::kFp32) {
     log.note(
         formatted("the model is in {}, so this computes in fp32. --dtype {} is faster and takes "
-                  "less memory, if the model bears it",
+                  "less memory, if the model tolerates it",
                   name_of(*of_model), name_of(fastest)));
   }
   return chosen;
 }
 
-// The master weights are in fp32 either way, so autocast comes to the same as the other switches.
+// The master weights are in fp32 either way, so autocast equals bf16.enabled or fp16.enabled.
 void apply_autocast(RunConfig& config, const DeviceKind& device, Log& log) {
   const DType dtype = config.autocast_dtype.value_or(device.gpu ? DType::kFp16 : DType::kBf16);
   for (const auto& [enabled, own] :
@@ -52,8 +52,7 @@ DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log,
     apply_autocast(config, device, log);
   }
   const bool automatic = config.bf16.is_auto() || config.fp16.is_auto();
-  if (*config.bf16 && *config.fp16)
-    config.fp16.reject("so is bf16.enabled, and only one of them can be");
+  if (*config.bf16 && *config.fp16) config.fp16.reject("bf16.enabled is true too. Enable only one");
 
   const DType dtype = *config.bf16   ? DType::kBf16
                       : *config.fp16 ? DType::kFp16
@@ -77,14 +76,14 @@ LossScaleOptions decide_loss_scale(RunConfig& config, DType dtype) {
           .consecutive_hysteresis = config.consecutive_hysteresis.decide()};
 }
 
-// A step of one micro-batch has no sum, so its record does not bind a run that has one.
-void record_gradient_sums(RunConfig& config, const ZeroOptions& zero, Log& log) {
+// A run that does not accumulate records no dtype, so that it does not constrain a later run that
+// does.
+void record_accumulation_dtype(RunConfig& config, const ZeroOptions& zero, Log& log) {
   if (!zero.accumulates || !zero.training) return;
-  config.sum_dtype.set(zero.sum_dtype());
+  config.grad_accum_dtype.set(zero.sum_dtype());
   if (zero.sum_dtype() == DType::kFp32) return;
   log.note(formatted(
-      "the micro-batches' gradients are summed in {}, rounded up or down at random so that there "
-      "is no bias",
+      "the micro-batches' gradients are accumulated in {}, with stochastic rounding to avoid bias",
       name_of(zero.sum_dtype())));
 }
 

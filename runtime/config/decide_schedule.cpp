@@ -1,5 +1,5 @@
-// The "scheduler" section. What follows from the run's length or from another setting is left
-// undecided in the config, so that it follows a longer run or another rate too.
+// The "scheduler" section. A value that follows from the run's length or from another setting stays
+// undecided in the config, so that it also follows a longer run or another learning rate.
 #include <cmath>
 
 #include "runtime/config/decide.h"
@@ -23,11 +23,11 @@ class SchedulerSection {
                             config_.cos_min_ratio.decide(), decay_end()};
     }
     if (type == "LRRangeTest") {
-      return LrRangeTest{rate(config_.range_min_lr), config_.range_step_size.decide(),
+      return LrRangeTest{learning_rate_of(config_.range_min_lr), config_.range_step_size.decide(),
                          config_.range_step_rate.decide(), config_.range_staircase.decide()};
     }
     return OneCycle{.low = config_.cycle_min_lr.decide(),
-                    .high = rate(config_.cycle_max_lr),
+                    .high = learning_rate_of(config_.cycle_max_lr),
                     .rise = config_.cycle_rise.decide(),
                     .fall = config_.cycle_fall.value_or(*config_.cycle_rise),
                     .rise_stairs = config_.cycle_rise_stairs.decide(),
@@ -42,11 +42,12 @@ class SchedulerSection {
 
  private:
   WarmupLr warmup_lr() {
-    return {warmup(), config_.warmup_min_lr.decide(), rate(config_.warmup_max_lr)};
+    return {warmup(), config_.warmup_min_lr.decide(), learning_rate_of(config_.warmup_max_lr)};
   }
 
-  // The one that --lr sets, beside the optimizer's.
-  double rate(RunConfig::Number& setting) {
+  // The value of the scheduler's own learning-rate parameter. It defaults to the optimizer's
+  // learning rate, and --lr overrides it.
+  double learning_rate_of(RunConfig::Number& setting) {
     if (!setting.given()) return *config_.lr;
     if (config_.lr.is_imposed() && !config_.is_inherited(config_.lr))
       setting.impose(*config_.lr, "--lr", log_);
@@ -64,7 +65,7 @@ class SchedulerSection {
 
   Warmup warmup() {
     const double steps = warmup_steps(1000);
-    // As DeepSpeed does, since ln 1 is 0.
+    // One warm-up step becomes two, as in DeepSpeed, since the log curve would divide by ln 1 = 0.
     return {steps == 1 ? 2 : steps, config_.warmup_type.decide() == "linear"};
   }
 

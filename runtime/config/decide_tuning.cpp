@@ -6,7 +6,7 @@
 namespace zerotrain {
 namespace {
 
-// Separated by commas or spaces.
+// The distinct words of a setting, which may be separated by commas or spaces.
 std::vector<std::string> words_in(const RunConfig::Verbatims& setting, std::string_view wanted) {
   if (!setting.given()) return {};
   std::vector<std::string> all;
@@ -66,7 +66,7 @@ TokenRowIds rows_for(std::vector<int64_t> tokens, const LoraOptions& lora,
   for (int64_t id = model.new_ids.begin; id < model.new_ids.end; ++id) tokens.push_back(id);
   if (tokens.empty() || lora.saved_module_of(names.head + '.') != nullptr) return {};
   if (model.architecture.tied_head) return {{names.embedding, tokens}};
-  // PEFT goes by the base's config, and would tie the head's rows to the embedding's.
+  // PEFT follows the base model's config, and would tie the head's rows to the embedding's.
   if (model.untied) return {{names.head, tokens}};
   return {{names.embedding, tokens}, {names.head, tokens}};
 }
@@ -122,7 +122,8 @@ Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
   }
   if (!tuning.lora) return tuning;
   LoraOptions& lora = *tuning.lora;
-  // An objective that refuses --lora-dropout must not find the adapter's in its recorded config.
+  // An objective that refuses --lora-dropout must not find the adapter's dropout in its recorded
+  // config.
   if (!traits_of(*config.objective).needs_exact_log_probabilities || config.lora_dropout.given())
     lora.dropout = config.lora_dropout.decide(lora.dropout);
   if (unties(lora, model.architecture)) model.untie();

@@ -1,4 +1,4 @@
-// A config as it was written, with the command line on top. Only this folder sees it.
+// A config as it was written, with the command line applied on top. Only this folder uses it.
 #pragma once
 
 #include <map>
@@ -22,25 +22,25 @@ struct Origin {
 // A value is undecided if it is absent, null or "auto".
 inline bool is_decided(const Json& value) { return !value.is_null() && value != "auto"; }
 
-// A number may be written as a string.
+// The value as a number, which may be written as a string.
 std::optional<double> as_number(const Json& value);
 
-// Says so if a flag replaces another value that was decided.
+// Logs a note if a flag replaces a different value that was decided.
 void note_replacement(std::string_view flag, std::string_view key, const Json& old_value,
                       const Json& new_value, Log& log);
 
-// "zerotrain.max_steps" for "max-steps".
+// A flag's config key, such as "zerotrain.max_steps" for "max-steps".
 std::string flag_key(std::string_view name);
 
-// Keys are dotted paths.
+// A config's JSON, in which keys are dotted paths.
 class Document {
  public:
   Document() = default;
   // Reads the file or the text, but not yet the flags.
   explicit Document(const Settings& settings);
 
-  const Json& whole() const { return json_; }
-  // Null if absent.
+  const Json& root() const { return json_; }
+  // The value at `key`, or null if it is absent.
   const Json& value(std::string_view key) const;
   Origin origin_of(const std::string& key) const;
   // Whether a flag gave a value to this key, to a section that holds it, or to a key within it.

@@ -15,7 +15,8 @@ bool is_batch_size(const AnySetting& setting) {
   return is_among(setting, table.micro_batch, table.grad_accum, table.global_batch);
 }
 
-// The run derives these from its ranks, its memory or its model, and so must a resume.
+// Whether a setting is recorded as the user gave it. A run derives these settings from its ranks,
+// its memory or its model, and a resumed run must derive them again.
 bool is_recorded_as_given(const AnySetting& setting) {
   const RunConfig& table = declared_settings();
   return is_batch_size(setting) ||
@@ -24,7 +25,7 @@ bool is_recorded_as_given(const AnySetting& setting) {
 
 bool is_glob(const std::string& name) { return name.find_first_of("*?[") != std::string::npos; }
 
-// A resume may start in another folder. Hub names stay as they are.
+// A resumed run may start in another working directory. Hub names stay as they are.
 Json with_absolute_paths(Json names) {
   for (Json& entry : names) {
     const Path path = as_typed(entry);
@@ -34,7 +35,7 @@ Json with_absolute_paths(Json names) {
   return names;
 }
 
-// A file that is gone, or a pipe.
+// The first path that cannot be read again, because the file is gone or was a pipe.
 std::optional<std::string> first_unreadable(const Json& names) {
   for (const Json& entry : names) {
     const Path path = as_typed(entry);
@@ -86,7 +87,7 @@ class Inheritance {
   }
 
  private:
-  // `--set KEY=null` counts, for the key or for its section.
+  // Whether the user gives the setting anew. `--set KEY=null` counts, for the key or its section.
   bool is_new(const AnySetting& setting) const {
     const std::string& key = setting.key();
     const auto covers = [&](const std::string& name) {
@@ -112,13 +113,14 @@ class Inheritance {
                                            Path((then_.*setting).value_or("")), missing);
   }
 
-  // From single answers to pairs, or back.
+  // Whether the objective changes from single answers to preference pairs, or back.
   bool changes_kind_of_data() const {
     return traits_of(*in_effect(&RunConfig::objective)).takes_pairs !=
            traits_of(*then_.objective).takes_pairs;
   }
 
-  // The same flags on other ranks ask for no other batch, and neither does OUT/config.json.
+  // Whether the user asks for other batch sizes. Repeating the earlier flags on another number of
+  // ranks does not, and neither does passing OUT/config.json.
   bool changes_batch() const {
     const auto changes_from = [&](RunConfig::Integer RunConfig::* size, int64_t decided) {
       return changes(size) && (now_.*size).if_given() != decided;
@@ -128,7 +130,7 @@ class Inheritance {
            changes_from(&RunConfig::global_batch, batch_.step_samples());
   }
 
-  // Two sizes decide the third.
+  // Whether the checkpoint's `size` is needed to complete new batch sizes: two decide the third.
   bool completes_new_batch(const AnySetting& size) const {
     constexpr std::array kSizes = {&RunConfig::global_batch, &RunConfig::micro_batch,
                                    &RunConfig::grad_accum};
@@ -141,7 +143,8 @@ class Inheritance {
     return false;
   }
 
-  // Whether the user has changed something else that this setting only went with.
+  // Whether the setting's recorded value is obsolete, because the user changed one that it depends
+  // on.
   bool is_displaced(const AnySetting& setting) const {
     using Config = RunConfig;
     const Config& table = then_;
@@ -172,7 +175,7 @@ class Inheritance {
 
   bool is_taken(const AnySetting& setting) const {
     if (!changes_results(setting) || is_new(setting)) return false;
-    // A value of the file that the run did without is not taken up now.
+    // A value in the config file that the checkpoint's run did not use stays unused.
     return (setting.given() || now_.in_file.contains(setting.key())) && !is_displaced(setting);
   }
 
@@ -215,7 +218,8 @@ Json settings_to_record(const RunConfig& given, const RunConfig& decided) {
   for (const AnySetting* setting : decided.all()) {
     if (!changes_results(*setting)) continue;
     const std::string& key = setting->key();
-    // A path that the run took from the file stays the file's, in case the project has moved.
+    // A path that came from the config file is read from that file again, in case the project has
+    // moved.
     const bool is_path = setting->rules().hosts == Hosts::kOwnPath;
     const bool is_overridden = given.on_command_line.contains(key) || given.is_inherited(*setting);
     if (given.in_file.contains(key) && (!is_path || is_overridden))
@@ -224,7 +228,7 @@ Json settings_to_record(const RunConfig& given, const RunConfig& decided) {
     if (value.is_null()) continue;
     values.set(key, is_path ? with_absolute_paths(value) : value);
   }
-  return {{"values", values.whole()}, {"config_file", in_file}};
+  return {{"values", values.root()}, {"config_file", in_file}};
 }
 
 void inherit_settings(RunConfig& config, const Json& record, const Grouping& batch, Log& log) {

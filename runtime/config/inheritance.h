@@ -7,11 +7,12 @@ namespace zerotrain {
 
 bool changes_results(const AnySetting& setting);
 
-// What a checkpoint records. `given` is the config before the run decided its defaults.
+// The settings that a checkpoint records. `given` is the config before the run decided its
+// defaults.
 Json settings_to_record(const RunConfig& given, const RunConfig& decided);
 
-// Takes from `record` whatever the user does not give anew: on the command line, or in a config
-// file that says something else than it did then. `batch` is that of the checkpoint's steps.
+// Takes from `record` every setting that the user does not give anew, either on the command line or
+// by changing its value in the config file. `batch` has the checkpoint's batch sizes.
 void inherit_settings(RunConfig& config, const Json& record, const Grouping& batch, Log& log);
 
 }  // namespace zerotrain

@@ -65,12 +65,13 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "zeropp_loco_param zero_hpz_partition_size"},
 });
 
-// A key that is unknown here is an error: these sections are ours, or DeepSpeed checks them too.
+// An unknown key in one of these sections is an error: the section is zerotrain's own, or DeepSpeed
+// rejects unknown keys in it too.
 constexpr auto kCheckedSections =
     std::to_array<std::string_view>({"zerotrain.", "zero_optimization.", "fp16.", "bf16.",
                                      "tensor_parallel.", "tensorboard.", "csv_monitor.", "wandb."});
 
-// What transformers' Trainer, TRL, PEFT and the trainers built on them call our settings.
+// The names that transformers' Trainer, TRL, PEFT and the trainers built on them give our settings.
 constexpr auto kOtherNames = std::to_array<std::pair<const char*, const char*>>({
     {"optimizer.params.lr", "learning_rate"},
     {"optimizer.params.betas", "adam_beta1 adam_beta2"},
@@ -98,8 +99,8 @@ constexpr auto kOtherNames = std::to_array<std::pair<const char*, const char*>>(
 
 std::string last_name_of(const std::string& key) { return key.substr(key.rfind('.') + 1); }
 
-// Of the settings that decide what is trained. The stage is among them, since a run that loses it
-// needs many times the memory.
+// The "decisive" keys: those of the settings that change a run's results. The ZeRO stage counts
+// too, since a run whose stage is ignored needs many times the memory.
 const std::set<std::string>& decisive_keys() {
   static const std::set<std::string> kKeys = [] {
     const RunConfig& table = declared_settings();
@@ -114,15 +115,15 @@ const std::set<std::string>& decisive_keys() {
   return kKeys;
 }
 
-// Or a section that holds such a setting.
+// Whether `key` is a decisive key, or a section that holds one.
 bool is_decisive(const std::string& key) {
   const auto within = decisive_keys().lower_bound(key + '.');
   return decisive_keys().contains(key) ||
          (within != decisive_keys().end() && within->starts_with(key + '.'));
 }
 
-// The decisive key that a name stands for, in whatever section it was written. A short name must be
-// exact, since it is near too many others.
+// The decisive key that `name` probably means, whichever section it was written in. A short name
+// must match exactly, since it is close to too many others.
 std::optional<std::string> decisive_key_named(const std::string& name) {
   static const std::map<std::string, std::string> kByName = [] {
     std::map<std::string, std::string> by_name;
@@ -180,7 +181,7 @@ class KeyChecker {
     }
   }
 
-  // All at once, since a file of another trainer's arguments has many.
+  // Reports all unknown keys in one error, since a file of another trainer's arguments has many.
   void refuse_unknown_keys() const {
     constexpr size_t kMostListed = 20;
     std::vector<std::string> parts;
@@ -201,8 +202,8 @@ class KeyChecker {
     if (!hints_.empty()) log_.note("these settings have no effect in zerotrain: " + join(hints_));
     if (!left_out_.empty())
       log_.note(
-          formatted("running without ZeRO++ ({}): weights and gradients travel in full precision, "
-                    "among all ranks",
+          formatted("running without ZeRO++ ({}): weights and gradients are communicated "
+                    "unquantised, across all ranks",
                     join(left_out_)));
   }
 
@@ -237,7 +238,7 @@ class KeyChecker {
            std::ranges::count(type.rules().choices, lowercase(as_typed(given)), lowercase) > 0;
   }
 
-  // Empty if no key is near.
+  // The key that an unknown name probably means; empty if no key is close.
   std::string key_meant_by(const std::string& prefix, const std::string& name) const {
     if (keys_.contains(prefix + name)) return prefix + name;
     if (const auto nearest = nearest_word(name, names_under(prefix))) return prefix + *nearest;
@@ -254,7 +255,8 @@ class KeyChecker {
     const std::string meant = key_meant_by(prefix, name);
     const std::string advice = meant == key ? "nested sections in place of the dots" : meant;
     const bool is_parameter = prefix == "optimizer.params." || prefix == "scheduler.params.";
-    // Another type's parameters are not the cause of anything: that type is refused.
+    // If the optimizer or scheduler type is unknown, the type is refused and its parameters are
+    // not.
     if (is_parameter && has_known_type(prefix.starts_with("optimizer") ? table_.optimizer_type
                                                                        : table_.scheduler_type))
       return note_unknown_parameter(prefix, name, advice);
@@ -268,7 +270,8 @@ class KeyChecker {
                            advice.empty() ? "" : formatted("; did you mean {}?", advice)));
   }
 
-  // As in {"training": {"learning_rate": 1e-5}}.
+  // Refuses decisive settings inside an unknown section, as in {"training": {"learning_rate":
+  // 1e-5}}.
   void look_for_settings_in(const std::string& unknown_key, const Json& section) {
     if (!section.is_object()) return;
     for (const auto& [name, value] : section.items()) {
@@ -278,7 +281,7 @@ class KeyChecker {
     }
   }
 
-  // Its value is not shown, since it may be a secret.
+  // Records an unknown key for the error. Its value is not shown, since it may be a secret.
   void refuse(const std::string& key, const std::string& advice) {
     unknown_[config_.is_imposed(key) ? "--set" : config_.origin_of(key).file].push_back(
         advice.empty() ? key : formatted("{} (did you mean {}?)", key, advice));
@@ -303,7 +306,7 @@ class KeyChecker {
   std::map<std::string, Support> keys_;
   std::vector<std::string> hints_;
   std::vector<std::string> left_out_;
-  std::map<std::string, std::vector<std::string>> unknown_;  // by the file, or --set
+  std::map<std::string, std::vector<std::string>> unknown_;  // by source: the file, or --set
   std::optional<std::string> no_section_;
   std::string parameter_error_;
 };
@@ -377,7 +380,7 @@ void rename_old_keys(Document& config) {
 
 std::string check_keys(const Document& config, Log& log) {
   KeyChecker checker(config, log);
-  checker.check_section("", config.whole());
+  checker.check_section("", config.root());
   checker.refuse_unknown_keys();
   checker.list_hints();
   return checker.parameter_error();

@@ -24,8 +24,8 @@ const char* type_of_values(Type type) {
 std::string table_row(const AnySetting& setting) {
   constexpr std::array kOnResume = {"",
                                     "Until the run is finished",
-                                    "Until it is finished, or on other ranks",
-                                    "Until it is exported",
+                                    "Until the run is finished, or on other ranks or devices",
+                                    "Until the model is exported",
                                     "With `--restart-data` or `--continue-data`",
                                     "Never"};
   std::vector<std::string> names;
@@ -35,13 +35,13 @@ std::string table_row(const AnySetting& setting) {
     names.push_back(formatted("`{}`", setting.key()));
   const std::vector<std::string>& types = setting.rules().types;
   return formatted("| {} | {} | {}{} | {} |\n", join(names), setting.what_it_takes(),
-                   help_with_default(setting), types.empty() ? "" : ". For " + join(types),
+                   help_with_default(setting), types.empty() ? "" : ". Applies to " + join(types),
                    kOnResume.at(static_cast<size_t>(setting.rules().resume)));
 }
 
 std::string honoured_settings(bool flags) {
   std::string table =
-      "| Setting | It takes | Meaning | A resume may change it |\n|---|---|---|---|\n";
+      "| Setting | Values | Meaning | May a resumed run change it? |\n|---|---|---|---|\n";
   for (const AnySetting* setting : declared_settings().all()) {
     if (setting->type() != Type::kSection && (setting->flag().name != nullptr) == flags)
       table += table_row(*setting);
@@ -60,7 +60,7 @@ std::string other_keys(Support support) {
   for (const auto& [section, names] : by_section) {
     table += formatted(
         "| {} | {} |\n",
-        section.empty() ? "The top" : formatted("`{}`", section.substr(0, section.size() - 1)),
+        section.empty() ? "Top level" : formatted("`{}`", section.substr(0, section.size() - 1)),
         join(names));
   }
   return table;
@@ -86,12 +86,12 @@ std::span<const Flag> all_flags() {
 std::string key_reference() {
   return formatted(R"(# Config keys
 
-`zerotrain keys` prints this page from the tables that the parser uses. [Config](config.md#other-keys) says what becomes of
-any other key. Where the last column is empty, a resume may change the setting.
+`zerotrain keys` prints this page from the tables that the config parser uses. [Config](config.md#other-keys) says what
+happens to a key that is not listed here. Where the last column is empty, a resumed run may always change the setting.
 
 ## Flags
 
-Each is also a key of the `zerotrain` section, as in `zerotrain.max_steps`.
+Each flag is also a key in the config's `zerotrain` section: `--max-steps` is `zerotrain.max_steps`.
 
 {}
 ## DeepSpeed's keys that are honoured
@@ -99,18 +99,19 @@ Each is also a key of the `zerotrain` section, as in `zerotrain.max_steps`.
 {}
 ## Without effect
 
-They tune what this design does another way, or not at all. A run lists them in one line. A name may stand for a
-whole section.
+These keys tune parts of DeepSpeed that zerotrain implements differently or does not have. zerotrain accepts them, and
+a run lists the ones in its config in one line. A name may stand for a whole section.
 
 {}
 ## Left out
 
-They only trade precision or memory for traffic. The run goes on without them, and says so.
+These ZeRO++ keys only trade precision or memory for less communication. zerotrain does not implement them, so a run
+that turns one on continues without it and prints a note.
 
 {}
 ## Refused
 
-They would change results. One that is switched on is an error.
+These keys would change the results of training, and zerotrain does not implement them. Turning one on is an error.
 
 {})",
                    honoured_settings(/*flags=*/true), honoured_settings(/*flags=*/false),

@@ -5,7 +5,7 @@
 namespace zerotrain {
 namespace {
 
-// As a config holds it: true, a string or a list.
+// A flag's value as a config holds it: true, a string or a list.
 Json value_of_flag(const std::string& name, const std::vector<std::string>& values) {
   const std::span<const Flag> flags = all_flags();
   const auto flag = std::ranges::find(flags, name, &Flag::name);
@@ -35,7 +35,7 @@ void apply_assignment(Document& document, const std::string& assignment) {
   document.impose(key, is_json ? parse_json(text, {"--set " + key}) : Json(text), "--set " + key);
 }
 
-// Its flag's key comes last, and beats the other.
+// A setting's config keys. Its flag's key comes last, and overrides the DeepSpeed key.
 std::vector<std::string> keys_of(const AnySetting& setting) {
   if (setting.flag().name == nullptr) return {setting.key()};
   return {setting.key(), flag_key(setting.flag().name)};
@@ -117,13 +117,13 @@ RunConfig RunConfig::without_launch_flags() const {
 }
 
 Json RunConfig::record() const {
-  Json json = written_out(/*as_record=*/true).whole();
+  Json json = written_out(/*as_record=*/true).root();
   erase_autos(json);
   return json;
 }
 
 Json RunConfig::facts_to_agree_on() const {
-  Json facts = leaves_of(written_out(/*as_record=*/false).whole());
+  Json facts = leaves_of(written_out(/*as_record=*/false).root());
   for (const AnySetting* setting : all()) {
     const Hosts hosts = setting->rules().hosts;
     if (hosts == kOwn) facts.erase(setting->key());
@@ -150,7 +150,7 @@ void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_export
     const Json earlier = in(then, *setting);
     const Json value = in(now, *setting);
     const bool is_new_default = earlier.is_null() && (value == false || value == 0);
-    // Older records have the count of steps that a fraction came to.
+    // Older records hold the number of warm-up steps where the user gave a fraction.
     const bool was_counted = setting == &warmup_steps && earlier >= 1 && value > 0 && value < 1;
     if (!is_bound || value.is_null() || value == earlier || is_new_default || was_counted ||
         is_inherited(*setting))

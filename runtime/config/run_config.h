@@ -1,5 +1,5 @@
-// The table of settings. The parser, --help, `zerotrain keys`, a run's record, the hosts' agreement
-// and the check of a resume all come from it.
+// The table of settings. The parser, --help, `zerotrain keys`, the config that a run records, the
+// check that hosts agree, and the check of a resume all come from this table.
 #pragma once
 
 #include <set>
@@ -28,7 +28,8 @@ class RunConfig : public SettingTable {
   static constexpr unsigned kOfLaunch = kAll | command::kLaunch;
 
   static constexpr Bounds kRanks{.least = 1, .most = kMostRanks};
-  static constexpr Bounds kBatchFactor{.least = 1, .most = 1 << 20};  // three still fit an integer
+  // The product of three such factors still fits in an int64_t.
+  static constexpr Bounds kBatchFactor{.least = 1, .most = 1 << 20};
 
   static Name flag(const char* name, const char* value, unsigned commands, const char* help) {
     return {nullptr, {name, value, commands, help}};
@@ -36,7 +37,7 @@ class RunConfig : public SettingTable {
   static Name key(const char* path, const char* help) { return {path, {.help = help}}; }
   static Name key(const char* path, const Name& its_flag) { return {path, its_flag.flag}; }
 
-  // For the parameters of some optimizers or schedulers.
+  // The rules for a parameter that only the optimizers or schedulers in `types` have.
   static Rules of(std::vector<std::string> types, Json fallback, Bounds bounds = {});
   static std::vector<std::string> adams() { return {"Adam", "AdamW"}; }
   static std::vector<std::string> warmups() {
@@ -54,512 +55,615 @@ class RunConfig : public SettingTable {
   std::set<std::string> inherited_;
 
  public:
-  // With no setting given.
+  // Makes a config in which no setting is given.
   RunConfig();
   // Reads the file, applies the command line, and checks the keys.
   RunConfig(const Settings& settings, Log& log);
 
   // Throws InputError for a bad value of any of that command's flags.
   void check_flags(unsigned command) const;
-  // Or for a parameter that the optimizer or the scheduler does not have.
+  // Throws InputError for a parameter that the optimizer or the scheduler does not have.
   void check_parameter_names() const;
-  // Those of a scheduler that --scheduler has replaced.
+  // Clears the parameters of the config's scheduler once --scheduler has replaced it.
   void drop_other_schedulers_parameters();
-  // Those that only `launch` reads differ from host to host, and are no part of the run.
+  // A copy without the flags that only `launch` reads. They differ from host to host, and are not
+  // part of the run.
   RunConfig without_launch_flags() const;
-  // What OUT/config.json holds. An "auto" that is left has had no effect, and is left out.
+  // The contents of OUT/config.json. An "auto" that is still undecided had no effect, and is left
+  // out.
   Json record() const;
-  // By key, all but the paths and limits that may differ between hosts.
+  // The values that all hosts must agree on, by key. Paths and limits may differ between hosts.
   Json facts_to_agree_on() const;
-  // For a run with no step left. Throws InputError for a setting that differs from its record. A
-  // checkpoint knows its model and its samples, however they are named.
+  // For a run with no step left: throws InputError if a setting differs from `earlier_record`. With
+  // a checkpoint, the model and the data are checked against that checkpoint instead, so their
+  // names may differ.
   void check_nothing_changes(const Json& earlier_record, bool is_exported,
                              bool has_checkpoint) const;
 
-  // Takes the value of another table's setting. Errors will name `origin`.
+  // Copies the value of `recorded`, a setting of another RunConfig. Errors will name `origin`.
   void inherit(const AnySetting& recorded, const std::string& origin);
   bool is_inherited(const AnySetting& setting) const { return inherited_.contains(setting.key()); }
 
   std::optional<Path> file;
-  Json in_file = Json::object();          // what that says, by the settings' keys
-  std::set<std::string> on_command_line;  // the keys of settings, or of sections that were removed
-  std::optional<Grouping> kept_batch;     // a resumed run's steps stay this large on any ranks
+  Json in_file = Json::object();  // the config file's values, by key
+  // The keys of the settings that the command line gives, and of the sections that it removes.
+  std::set<std::string> on_command_line;
+  // The checkpoint's batch sizes. A resumed run keeps the global batch on any number of ranks.
+  std::optional<Grouping> kept_batch;
 
   // clang-format off
 
   Text model{this, flag("model", "DIR|org/name", kOfModel,
-      "A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint"),
+      "The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint"),
       {.resume = kNever, .hosts = kOwnPath}};
   Text revision{this, flag("revision", "NAME", kOfModel,
-      "Its branch, tag or commit on the hub (default: the one that is recorded, else main)"),
+      "The model's branch, tag or commit on the hub (default: the one that an adapter or a "
+      "checkpoint records, else main)"),
       {.resume = kNever}};
   Text adapter{this, flag("adapter", "DIR", kOfModel,
-      "A PEFT adapter or a LoRA checkpoint, to put on --model"),
+      "A PEFT adapter or a LoRA checkpoint to load on top of --model"),
       {.resume = kNever, .hosts = kOwnPath}};
   Switch from_scratch{this, flag("from-scratch", "", kTrain,
-      "Start from random weights; the model needs only config.json"),
+      "Start from random weights; --model then needs only a config.json"),
       {.resume = kNever, .record = InRecord::kAlways}};
   Texts add_tokens{this, flag("add-tokens", "TOKEN...", kTrain | command::kData,
-      "New special tokens, whose rows start at the mean of the others"),
+      "Special tokens to add to the tokenizer. Their embeddings start at the mean of the existing "
+      "ones"),
       {.resume = kNever}};
 
   Texts data{this, flag("data", "FILE...", kBatched,
-      "JSON, Parquet, Arrow, CSV, text or tokens: files, globs, folders, or org/name[:config][:split]"),
+      "The dataset: files, globs, folders, or a hub dataset as org/name[:config][:split]. Files "
+      "may be JSON, Parquet, Arrow, CSV, text or token ids"),
       {.resume = kChangesSamples, .hosts = kOwnPath}};
   Verbatims columns{this, flag("columns", "FIELD=COLUMN...", kOfData,
-      "Your names for a record's fields, as in prompt=question,completion=answer"),
+      "Map the fields that zerotrain reads to your dataset's columns, as in "
+      "prompt=question,completion=answer"),
       {.resume = kChangesSamples}};
   Switch skip_bad_records{this, flag("skip-bad-records", "", kOfData,
-      "Leave out and count the records that cannot be trained on, instead of refusing the data"),
+      "Skip and count the records that cannot be trained on, instead of stopping with an error"),
       {.resume = kChangesSamples}};
   Verbatims data_weights{this, flag("data-weights", "WEIGHT...", kTrain,
-      "Each name of --data gives this share of the samples"),
+      "Mixing weights, one for each entry of --data: 3 1 draws three quarters of the samples from "
+      "the first entry"),
       {.resume = kChangesSamples}};
   Text data_cache{this, flag("data-cache", "DIR", kOfData,
-      "Where tokenised data is kept (default ~/.cache/zerotrain/tokens)"),
+      "The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)"),
       {.hosts = kOwn}};
   Text chat_template{this, flag("chat-template", "chatml|FILE", kOfData | kGenerate,
-      "A Jinja template for chats, in place of the model's own"),
+      "The chat template to use in place of the model's own: chatml, or a Jinja file"),
       {.resume = kChangesSamples, .hosts = kOwnPath}};
   Verbatim chat_template_kwargs{this, flag("chat-template-kwargs", "JSON", kOfData | kGenerate,
-      "Variables for the template, as in '{\"enable_thinking\": false}'"),
+      "Variables to pass to the chat template, as in '{\"enable_thinking\": false}'"),
       {.resume = kChangesSamples}};
   Choice<> token_dtype{this, flag("token-dtype", "uint16|uint32", kOfData,
-      "The ids of .bin files (default: as the header or the vocabulary says)"),
+      "The integer type of the token ids in .bin files (default: from the file's header, else "
+      "from the vocabulary size)"),
       {.choices = token_dtype_names(), .resume = kChangesSamples}};
   Switch packing{this, flag("packing", "", kOfData,
-      "Fill each sample with whole records, which do not see each other"),
+      "Pack several whole records into each sample of up to --seq-len tokens. Attention does not "
+      "cross between records"),
       {.resume = kChangesSamples, .record = InRecord::kAlways}};
   Integer seq_len{this, flag("seq-len", "N", kOfData,
-      "The most tokens in a sample (default: 2048 for texts and packs; chats stay whole)"),
+      "The maximum number of tokens in a sample (default: 2048 for plain text and for --packing; "
+      "chats are not truncated)"),
       {.bounds = {.least = 2, .most = 1 << 24}, .resume = kChangesSamples}};
   Choice<> too_long{this, flag("too-long", "cut|drop", kOfData,
-      "For chats and completions that do not fit (default: cut to --seq-len, or refuse)"),
+      "Truncate (cut) or skip (drop) the chats and completions that are too long (default: cut if "
+      "--seq-len is given, else stop with an error)"),
       {.resume = kChangesSamples}};
   Switch no_shuffle{this, flag("no-shuffle", "", kTrain,
-      "Take the samples in the order of the files"),
+      "Train on the samples in file order, without shuffling"),
       {.resume = kChangesSamples, .record = InRecord::kAlways}};
 
   Choice<ObjectiveKind> objective{this, flag("objective", "sft|dpo|ipo|simpo", kOfData,
-      "Imitate the answers, or prefer the chosen one of each pair"),
+      "The training loss: supervised fine-tuning (sft), or preference training on pairs of chosen "
+      "and rejected answers (dpo, ipo, simpo)"),
       {.fallback = "sft", .choices = {"sft", "dpo", "ipo", "simpo"}, .resume = kUntilFinished}};
   Number beta{this, flag("beta", "B", kBatched,
-      "A reward is this multiple of a log-probability's gain (default 0.1, or 2 for simpo)"),
+      "The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or "
+      "2 for simpo)"),
       {.bounds = kPositive, .resume = kUntilFinished}};
   Number simpo_gamma{this, flag("simpo-gamma", "MARGIN", kBatched,
-      "The margin between the rewards that simpo aims for"),
+      "SimPO's target margin between the chosen and the rejected answer's rewards"),
       {.fallback = 0.5, .resume = kUntilFinished}};
   Text reference{this, flag("reference", "DIR|org/name", kBatched,
-      "The model that dpo and ipo measure gains against (default: the starting one)"),
+      "The reference model for DPO and IPO (default: the model that training starts from)"),
       {.resume = kUntilFinished, .hosts = kOwnPath}};
 
   Texts eval_data{this, flag("eval-data", "FILE...", kTrain,
-      "Held-out data, scored before and after training"),
+      "A validation set, evaluated before and after training. It takes the same forms as --data"),
       {.hosts = kOwnPath}};
   Number eval_split{this, flag("eval-split", "FRACTION", kTrain,
-      "Or hold out this much of --data, chosen by the records' content"),
+      "Hold out this fraction of --data as the validation set, in place of --eval-data. A "
+      "record's content decides whether it is held out"),
       {.bounds = {.most = 1, .open_below = true, .open_above = true}, .resume = kChangesSamples}};
   Integer eval_steps{this, flag("eval-steps", "N", kTrain,
-      "Also score it every N steps (default, for the next two: --save-steps, or a tenth of all)"),
+      "Also evaluate the validation set every N steps (default with --keep-best or --patience: "
+      "--save-steps, else a tenth of the run)"),
       {.bounds = kFromOne}};
   Switch keep_best{this, flag("keep-best", "", kTrain,
-      "Keep the checkpoint with the lowest held-out loss, and export that one"),
+      "Keep the checkpoint with the lowest validation loss, and export it as the final model"),
       {.resume = kUntilFinished, .record = InRecord::kAlways}};
   Integer patience{this, flag("patience", "N", kTrain,
-      "Stop once N scorings in a row have not lowered that loss"),
+      "Stop early once N evaluations in a row have not lowered the validation loss"),
       {.bounds = kFromOne}};
 
-  Text output{this, flag("output", "DIR", kTrain, "Where the model, checkpoints and metrics go"),
+  Text output{this, flag("output", "DIR", kTrain,
+      "The folder for the trained model, the checkpoints and the metrics"),
       {.hosts = kOwnPath}};
   Switch overwrite{this, flag("overwrite", "", kTrain,
-      "Replace an earlier run in the output folder"),
+      "Replace an earlier run in the --output folder"),
       {.record = InRecord::kNever}};
   Precision export_dtype{this, flag("export-dtype", "bf16|fp16|fp32", kTrain,
-      "The result's precision (default: the input's, or that of training if it is finer)"),
+      "The dtype of the exported model (default: that of --model, or the training dtype if that "
+      "is more precise)"),
       {.resume = kUntilExported}};
-  Switch no_export{this, flag("no-export", "", kTrain, "Do not write the model at the end"),
+  Switch no_export{this, flag("no-export", "", kTrain,
+      "Do not export the trained model at the end of the run"),
       {.record = InRecord::kAlways}};
   Integer save_steps{this, flag("save-steps", "N", kTrain,
-      "Save a checkpoint every N steps and after the last, in place of the automatic ones"),
+      "Save a checkpoint every N steps and after the last step, in place of the automatic "
+      "checkpoints"),
       {.bounds = kFromOne}};
   Time save_interval{this, flag("save-interval", "TIME", kTrain,
-      "Save an automatic checkpoint after this long, or after 500 steps if that is sooner"),
+      "Save an automatic checkpoint after this much time or after 500 steps, whichever comes "
+      "first"),
       {.fallback = "30m"}};
   Integer keep_last{this, flag("keep-last", "N", kTrain, "Keep only the newest N checkpoints"),
       {.bounds = kFromOne}};
   Text resume{this, flag("resume", "auto|PATH", kTrain,
-      "Go on from a checkpoint, with its settings; auto takes the newest whole one, if any"),
+      "Resume from a checkpoint, with the settings that it records. auto takes the newest "
+      "complete checkpoint in --output, if there is one"),
       {.record = InRecord::kNever, .hosts = kOwnPath}};
   Switch restart_data{this, flag("restart-data", "", kTrain,
-      "When resuming with other data or another seed, start at its beginning"),
+      "When resuming with different data or another seed, start from the beginning of the data"),
       {.record = InRecord::kNever}};
   Switch continue_data{this, flag("continue-data", "", kTrain,
-      "Or go on at the same fraction of the epoch"),
+      "When resuming with different data or another seed, continue at the same fraction of the "
+      "epoch"),
       {.record = InRecord::kNever}};
 
   Text prompt{this, flag("prompt", "TEXT", command::kGenerate, "The text to continue")};
   Switch chat{this, flag("chat", "", command::kGenerate,
-      "Take it as a user's message, and answer through the chat template")};
+      "Treat --prompt as a user's message, and answer it through the chat template")};
   Text system{this, flag("system", "TEXT", kGenerate, "A system message to begin the chat with")};
   Integer max_new_tokens{this, flag("max-new-tokens", "N", kGenerate,
-      "The most tokens to generate (default 128, or 2048 for an answer in a chat)"),
+      "The maximum number of tokens to generate (default 128, or 2048 for an answer in a chat)"),
       {.bounds = kFromOne}};
   Number temperature{this, flag("temperature", "T", kGenerate,
-      "Above 0, sample instead of taking the likeliest token")};
-  Integer top_k{this, flag("top-k", "N", kGenerate, "Sample among the N likeliest tokens"),
+      "The sampling temperature. Without it, or at 0, decoding is greedy")};
+  Integer top_k{this, flag("top-k", "N", kGenerate,
+      "Sample only from the N most probable tokens"),
       {.bounds = kFromOne}};
   Number top_p{this, flag("top-p", "P", kGenerate,
-      "Sample among the likeliest tokens that add up to this probability"),
+      "Nucleus sampling: sample only from the most probable tokens whose probabilities add up to "
+      "P"),
       {.fallback = 1, .bounds = {.most = 1, .open_below = true}}};
 
-  Precision dtype{this, flag("dtype", "bf16|fp16|fp32", kAll, "The precision to compute in"),
+  Precision dtype{this, flag("dtype", "bf16|fp16|fp32", kAll,
+      "The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast"),
       {.resume = kUntilFinishedHere, .record = InRecord::kNever}};
   Integer seed{this, flag("seed", "N", kTrain | kGenerate,
-      "For the data order, fresh weights and sampling"),
+      "The random seed for shuffling, weight initialisation and sampling"),
       {.fallback = 42, .resume = kChangesSamples}};
   Integer micro_batch{this, key("train_micro_batch_size_per_gpu", flag("micro-batch", "N", kBatched,
-      "Samples that a rank has the memory for at once")),
+      "The micro-batch size on each rank. It is a bound on memory: with memory left over, several "
+      "micro-batches run as one pass (see --pass-tokens)")),
       {.bounds = kBatchFactor}};
   Integer grad_accum{this, key("gradient_accumulation_steps", flag("grad-accum", "N", kTrain,
-      "Micro-batches in a step")),
+      "Gradient accumulation: the number of micro-batches on each rank in an optimizer step")),
       {.bounds = kBatchFactor}};
   Integer global_batch{this, key("train_batch_size",
-      "Samples in a step. Whichever of the three sizes is missing follows from the others, or is 1"),
+      "The global batch size: micro-batch size x accumulation steps x data-parallel ranks. A size "
+      "that is missing is derived from the others, or is 1"),
       {.bounds = {.least = 1, .most = 1 << 30}, .resume = kUntilFinishedHere}};
   Integer pass_tokens{this, flag("pass-tokens", "N", kBatched,
-      "The most tokens in a pass over the blocks (default: by the memory); 0 keeps the micro-batches")};
+      "The maximum number of tokens that a rank puts through the model in one pass (a forward and "
+      "its backward). 0 runs each micro-batch as its own pass (default: chosen from the free "
+      "memory)")};
   Integer tile_tokens{this, flag("tile-tokens", "N", kTrain,
-      "Under --recompute, the most of those that a block works on at once (default: by the memory)"),
+      "With --recompute, the maximum number of tokens in a tile, which is the part of a pass that "
+      "a layer computes at once (default: chosen from the free memory)"),
       {.bounds = kFromOne}};
   Integer head_rows{this, flag("head-rows", "N", kTrain,
-      "The most tokens whose logits exist at once (default: 512 or more, and on a GPU by the memory)"),
+      "The maximum number of tokens whose logits the LM head computes at once (default: 512 or "
+      "more; on a GPU, chosen from the free memory)"),
       {.bounds = {.least = 1, .most = 1 << 20}}};
   Integer max_steps{this, flag("max-steps", "N", kTrain,
-      "Optimizer steps, over as many epochs as that takes")};
-  Number epochs{this, flag("epochs", "N", kTrain, "Passes over the data"),
+      "The number of optimizer steps, over as many epochs as they take. It overrides --epochs")};
+  Number epochs{this, flag("epochs", "N", kTrain,
+      "The number of epochs to train for, which may be fractional"),
       {.fallback = 1, .bounds = {.most = 1e9, .open_below = true}}};
   Number lr{this, key("optimizer.params.lr", flag("lr", "RATE", kTrain,
-      "The peak learning rate; for pairs the default is 1e-6, or 1e-5 with LoRA")),
+      "The peak learning rate. For preference training it defaults to 1e-6, or to 1e-5 with LoRA, "
+      "instead of the usual value")),
       of({}, 5e-5)};
   Choice<> scheduler_type{this, key("scheduler.type", flag("scheduler", "cosine|linear|constant", kTrain,
-      "The Trainer's schedules, or one of DeepSpeed's (default: a constant rate)")),
+      "The learning-rate schedule: one of these three of the Trainer's, or a DeepSpeed scheduler "
+      "such as WarmupDecayLR (default: a constant learning rate)")),
       {.choices = with_the_trainers({"WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest", "OneCycle"}),
        .resume = kUntilFinished}};
   Number warmup_steps{this, key("scheduler.params.warmup_num_steps", flag("warmup-steps", "N", kTrain,
-      "Steps of learning-rate warm-up; below 1, a fraction of all")),
+      "The number of learning-rate warm-up steps. A value below 1 is a fraction of all steps")),
       of(with_the_trainers(warmups()), nullptr)};
   Number weight_decay{this, key("optimizer.params.weight_decay", flag("weight-decay", "RATE", kTrain,
       "The optimizer's weight decay (default 0, or 0.01 with torch_adam)")),
       of({}, nullptr)};
   Switch spare_biases_and_norms{this, flag("spare-biases-and-norms", "", kTrain,
-      "Do not decay them (the default with no optimizer section)"),
+      "Exclude biases and norm weights from weight decay, as the Trainer does (the default if the "
+      "config has no optimizer section)"),
       {.resume = kUntilFinished}};
   Switch no_dropout{this, flag("no-dropout", "", kTrain,
-      "Turn off the model's dropout, and an adapter's"),
+      "Turn off the model's dropout and LoRA dropout"),
       {.resume = kUntilFinished, .record = InRecord::kAlways}};
   Number router_aux_loss{this, flag("router-aux-loss", "WEIGHT", kTrain,
-      "Add this multiple of the loss that balances the experts (default: as the model's config)"),
+      "The coefficient of an MoE model's load-balancing loss (default: from the model's "
+      "config.json)"),
       {.resume = kUntilFinished}};
 
   Integer lora_rank{this, flag("lora-rank", "N", kTrain,
-      "Train LoRA adapters of this rank, and freeze the rest"),
+      "Train LoRA adapters of this rank, and freeze the base model"),
       {.bounds = {.least = 1, .most = 1 << 16}, .resume = kNever}};
   Number lora_alpha{this, flag("lora-alpha", "ALPHA", kTrain,
-      "They count alpha / rank times (default: twice the rank)"),
+      "LoRA's alpha: an adapter's output is scaled by alpha / rank (default: twice the rank)"),
       {.bounds = kPositive, .resume = kNever}};
   Verbatims lora_targets{this, flag("lora-targets", "MODULE...", kTrain,
-      "Such as q_proj,v_proj (default: all of the layers' linear modules)"),
+      "The modules that get LoRA adapters, as in q_proj,v_proj (default: every linear module of "
+      "the layers)"),
       {.resume = kNever}};
   Number lora_dropout{this, flag("lora-dropout", "RATE", kTrain,
-      "Of the adapters' inputs (default 0, or a given adapter's)"),
+      "The dropout probability for the LoRA adapters' inputs (default 0, or that of a loaded "
+      "adapter)"),
       {.bounds = kBelowOne, .resume = kUntilFinished}};
   Verbatims modules_to_save{this, flag("modules-to-save", "MODULE...", kTrain,
-      "Train these whole beside the adapters, as in lm_head"),
+      "With LoRA, modules to train in full and save with the adapter, as in lm_head"),
       {.resume = kNever}};
   Verbatims trainable_tokens{this, flag("trainable-tokens", "none|ID...", kTrain,
-      "And these tokens' rows (default: those of a chat template that is new to the model)"),
+      "With LoRA, token ids whose rows of the embedding and the LM head are trained too (default: "
+      "the special tokens of a chat template that is new to the model)"),
       {.resume = kNever}};
   Texts freeze{this, flag("freeze", "REGEX...", kTrain,
-      "Do not train the tensors whose names contain a match"),
+      "Freeze the parameters whose names contain a match of any of these regular expressions"),
       {.resume = kNever}};
 
   Choice<> quantize_base{this, flag("quantize-base", "nf4", kAll,
-      "Keep the layers' frozen linear weights in 4 bits"),
+      "Quantise the layers' frozen linear weights to 4-bit NF4. With --lora-rank, this is QLoRA"),
       {.choices = {"nf4", "none"}, .resume = kUntilFinished}};
   Switch recompute{this, flag("recompute", "", kTrain,
-      "Recompute each block in backward instead of keeping its activations"),
+      "Activation (gradient) checkpointing: recompute each layer in backward instead of keeping "
+      "its activations"),
       {.record = InRecord::kAlways}};
   Choice<Recompute> recompute_level{this, flag("recompute-level", "none|elementwise|block", kTrain,
-      "Or only the norms and activation functions")};
+      "What activation checkpointing recomputes: nothing, only norms and activation functions "
+      "(elementwise), or each layer as --recompute does (block)")};
   Switch auto_fit{this, flag("auto-fit", "", kTrain,
-      "If the run would not fit, take the fastest placement that does"),
+      "If the run would not fit in memory, switch to the fastest ZeRO stage, offload, "
+      "recomputation and micro-batch size that do"),
       {.record = InRecord::kAlways}};
   Switch no_fit_check{this, flag("no-fit-check", "", kAll,
-      "Go on even if the run is not expected to fit"),
+      "Start even if the run is not expected to fit in memory"),
       {.record = InRecord::kAlways}};
   Size gpu_memory{this, flag("gpu-memory", "SIZE", kAll,
-      "What each rank may use of its device (default: what is free)"),
+      "The GPU memory that each rank may use, as in 24GB (default: what is free)"),
       {.hosts = kOwn}};
   Size host_memory{this, flag("host-memory", "SIZE", kAll,
-      "What the ranks may use of the host's RAM (default: what is free)"),
+      "The RAM that the ranks of a host may use together, as in 128GB (default: what is free)"),
       {.hosts = kOwn}};
 
   Integer stage{this, key("zero_optimization.stage", flag("stage", "0|1|2|3", kAll,
-      "The ZeRO stage, which says what is partitioned; 3 with no config at all")),
+      "The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too. "
+      "Without --config the stage is 3; with one, it comes from the config")),
       {.fallback = 0, .bounds = {.most = 3}}};
   Integer shard_size{this, key("zero_optimization.mics_shard_size", flag("shard-size", "N", kAll,
-      "Partition among each N data-parallel ranks, such as a host's (default: among all)")),
+      "Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's, and "
+      "replicate across the groups (default: shard across all ranks)")),
       {.bounds = {.least = -1, .most = kRanks.most}}};
   Integer nproc{this, flag("nproc", "N", kOfLaunch,
-      "Ranks on this host (default: one for each visible GPU, else 1)"),
+      "The number of ranks (processes) on this host (default: one for each visible GPU, else 1)"),
       {.bounds = kRanks}};
   Choice<DeviceChoice> device{this, flag("device", "auto|cuda|cpu", kAll,
-      "What the ranks compute on"),
+      "The device that the ranks compute on. auto takes GPUs if any are visible"),
       {.fallback = "auto"}};
   Integer threads{this, flag("threads", "N", kAll,
-      "CPU threads for each rank (default: its share of the cores)"),
+      "The number of CPU threads for each rank (default: the cores, divided among the host's "
+      "ranks)"),
       {.bounds = kRanks, .hosts = kOwn}};
   Choice<Backend> backend{this, flag("backend", "auto|nccl|gloo|shm", kAll,
-      "How the ranks communicate"),
+      "The communication backend. shm is zerotrain's shared-memory transport within a host"),
       {.fallback = "auto", .choices = {"auto", "shm", "gloo", "nccl"}}};
   Verbatims include{this, flag("include", "N,N", kOfLaunch,
-      "Use only these cards, numbered as nvidia-smi shows them")};
+      "Use only these GPUs, numbered as nvidia-smi shows them")};
   Switch auto_free_gpus{this, flag("auto-free-gpus", "", kOfLaunch,
-      "Use only the cards that are free (or AUTO_FREE_GPUS=1)")};
+      "Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does the same")};
   Integer free_gpu_mem_mb{this, flag("free-gpu-mem-mb", "MIB", kOfLaunch,
-      "A card is free below this much use, or FREE_GPU_MEM_MB"),
+      "With --auto-free-gpus, a GPU counts as idle if less than this many MiB are in use. "
+      "FREE_GPU_MEM_MB also sets it"),
       {.fallback = 500, .bounds = {.least = 1, .most = 1 << 30}}};
   Time wait_for_gpus{this, flag("wait-for-gpus", "TIME", kOfLaunch,
-      "Wait this long for enough free cards, as in 2h")};
+      "Wait up to this long for enough idle GPUs, as in 2h. It implies --auto-free-gpus")};
   Switch dry_run{this, flag("dry-run", "", kOfLaunch,
-      "Show the ranks and their cards, and start nothing")};
+      "Show which GPU each rank would use, and exit without starting any")};
 
-  Integer nnodes{this, flag("nnodes", "N", kOfLaunch, "Hosts in the job; run the command on each"),
+  Integer nnodes{this, flag("nnodes", "N", kOfLaunch,
+      "The number of hosts (nodes) in the job. Run the command on each of them"),
       {.fallback = 1, .bounds = kRanks}};
-  Integer node_rank{this, flag("node-rank", "N", kOfLaunch, "This host's number, from 0")};
-  Text master_addr{this, flag("master-addr", "HOST", kOfLaunch, "The address of host 0")};
+  Integer node_rank{this, flag("node-rank", "N", kOfLaunch,
+      "This host's index among the --nnodes hosts, from 0")};
+  Text master_addr{this, flag("master-addr", "HOST", kOfLaunch,
+      "The address of the host with --node-rank 0")};
   Integer master_port{this, flag("master-port", "PORT", kOfLaunch,
-      "Where the ranks meet (default: a free one, or 29500 for several hosts)"),
+      "The rendezvous port on host 0 (default: a free port, or 29500 with several hosts)"),
       {.bounds = {.most = 65535}}};
-  Time join_timeout{this, flag("join-timeout", "TIME", kOfLaunch, "For all ranks to arrive"),
+  Time join_timeout{this, flag("join-timeout", "TIME", kOfLaunch,
+      "How long to wait at start-up for all ranks to join"),
       {.fallback = "10m"}};
   Time timeout{this, flag("timeout", "TIME", kOfLaunch,
-      "For ranks to wait while none gets any further"),
+      "How long ranks wait while none of them makes progress, before the job fails as stuck"),
       {.fallback = "10m"}};
   Time heartbeat_timeout{this, flag("heartbeat-timeout", "TIME", kOfLaunch,
-      "For another host to be silent"),
+      "How long another host may send no heartbeat before the job fails"),
       {.fallback = "6s"}};
   Integer max_restarts{this, flag("max-restarts", "N", kTrain | command::kLaunch,
       "After a rank fails, resume from the last checkpoint up to N times"),
       {.fallback = 0, .bounds = {.most = 1e6}}};
 
   Verbatims report_to{this, flag("report-to", "wandb|mlflow...", kTrain,
-      "Also log the metrics there, through that tracker's own Python client")};
+      "Also log the metrics to Weights & Biases or MLflow, through their Python clients")};
   Text trace{this, flag("trace", "FILE", kTrain,
-      "Write a timeline of all streams and ranks, for Perfetto"),
+      "Write a timeline of every rank's streams to this file, as a Chrome trace for Perfetto"),
       {.record = InRecord::kNever}};
   Number peak_tflops{this, flag("peak-tflops", "RATE", kTrain,
-      "A rank's peak, for MFU (default: the card's published one, else a large product's rate)"),
+      "One rank's peak TFLOP/s, which MFU is measured against (default: the GPU's published peak, "
+      "else the measured speed of a large matmul)"),
       {.bounds = kPositive, .hosts = kOwn}};
 
-  Switch share_gpus{this, flag("share-gpus", "", kAll, "Allow more ranks than GPUs, which is slow")};
+  Switch share_gpus{this, flag("share-gpus", "", kAll,
+      "Allow several ranks on one GPU, which is slow")};
   Choice<AttentionChoice> attention{this, flag("attention", "auto|flash|cudnn", kTrain,
-      "A GPU's kernel for samples of one length (default: the faster in a trial at start-up)"),
+      "The GPU attention kernel for samples of equal length. auto times both at start-up and "
+      "takes the faster"),
       {.fallback = "auto", .choices = {"auto", "flash", "cudnn"}}};
   Switch no_fused_kernels{this, flag("no-fused-kernels", "", kAll,
-      "Run the plain ATen twin of every fused kernel"),
+      "Replace every fused kernel with its plain ATen reference implementation"),
       {.record = InRecord::kAlways}};
   Integer stress_streams{this, flag("stress-streams", "SEED", kAll,
-      "On CPU: delay streams at random and poison freed slots")};
+      "On CPU ranks, expose races: delay streams at random from this seed, and poison released "
+      "buffers")};
   Size throttle_copies{this, flag("throttle-copies", "SIZE", kTrain,
-      "On CPU: copy only this much a second to the host")};
+      "On CPU ranks, limit offload copies to the host to this many bytes a second")};
   Switch blocking_copies{this, flag("blocking-copies", "", kTrain,
-      "Wait for each copy to the host")};
+      "Wait for each offload copy to the host, instead of overlapping it with compute")};
 
   // DeepSpeed's keys that have no flag.
 
-  Switch bf16{this, key("bf16.enabled", "Compute in bf16; \"auto\" does if the device has it"),
+  Switch bf16{this, key("bf16.enabled",
+      "Compute in bf16. \"auto\" does so if the device supports bf16 and the model's dtype allows "
+      "it"),
       {.resume = kUntilFinishedHere}};
   Switch bf16_masters{this, key("bf16.bf16_master_weights_and_grads",
-      "Keep the master weights and the gradients' sums in bf16"),
+      "Keep the master weights and the accumulated gradients in bf16 instead of fp32"),
       {.resume = kUntilFinishedHere}};
-  Switch bf16_moments{this, key("bf16.bf16_optimizer_states", "Keep the moments in bf16"),
+  Switch bf16_moments{this, key("bf16.bf16_optimizer_states",
+      "Keep the optimizer's moments in bf16 instead of fp32"),
       {.resume = kUntilFinishedHere}};
-  Switch fp16{this, key("fp16.enabled", "Compute in fp16; \"auto\" does on a GPU without bf16"),
+  Switch fp16{this, key("fp16.enabled",
+      "Compute in fp16, with loss scaling. \"auto\" does so on a GPU where bf16 is not chosen, "
+      "unless the model is in fp32"),
       {.resume = kUntilFinishedHere}};
   Switch autocast{this, key("torch_autocast.enabled",
-      "Compute in the next key's precision, with fp32 master weights"),
+      "Compute in torch_autocast.dtype, with fp32 master weights"),
       {.resume = kUntilFinishedHere, .record = InRecord::kNever}};
   Precision autocast_dtype{this, key("torch_autocast.dtype",
-      "As in PyTorch, the default is fp16 on a GPU and bf16 on a CPU"),
+      "The dtype that torch_autocast computes in (default, as in PyTorch: fp16 on a GPU and bf16 "
+      "on a CPU)"),
       {.resume = kUntilFinishedHere, .record = InRecord::kNever}};
-  Number loss_scale{this, key("fp16.loss_scale", "A fixed scale; 0 is dynamic"),
+  Number loss_scale{this, key("fp16.loss_scale",
+      "A fixed loss scale; 0 selects dynamic loss scaling"),
       {.fallback = 0, .resume = kUntilFinishedHere}};
-  Integer initial_scale_power{this, key("fp16.initial_scale_power", "The first scale is 2 to this"),
+  Integer initial_scale_power{this, key("fp16.initial_scale_power",
+      "The dynamic loss scale starts at 2 to this power"),
       {.fallback = 16, .bounds = {.most = 64}, .resume = kUntilFinishedHere}};
-  Number min_loss_scale{this, key("fp16.min_loss_scale", "The least scale"),
+  Number min_loss_scale{this, key("fp16.min_loss_scale",
+      "The minimum of the dynamic loss scale"),
       {.fallback = 1, .resume = kUntilFinishedHere}};
-  Integer loss_scale_window{this, key("fp16.loss_scale_window", "Clean steps between doublings"),
+  Integer loss_scale_window{this, key("fp16.loss_scale_window",
+      "The number of steps without an overflow after which the loss scale doubles"),
       {.fallback = 1000, .bounds = kFromOne, .resume = kUntilFinishedHere}};
-  Integer hysteresis{this, key("fp16.hysteresis", "Overflows before the first halving"),
+  Integer hysteresis{this, key("fp16.hysteresis",
+      "The number of overflows at which the loss scale is first halved"),
       {.fallback = 2, .resume = kUntilFinishedHere}};
   Switch consecutive_hysteresis{this, key("fp16.consecutive_hysteresis",
-      "A clean step starts that count again"),
+      "Reset the count of fp16.hysteresis after each step without an overflow"),
       {.resume = kUntilFinishedHere}};
   Precision communication_dtype{this, key("communication_data_type",
-      "Of the gradients between ranks (default: that of training; in bf16, fp32 above 32 ranks)")};
-  Precision sum_dtype{this, key("data_types.grad_accum_dtype",
-      "Of the gradients' sum over micro-batches (default: fp32 if there is room)")};
-  Number gradient_clipping{this, key("gradient_clipping", "The greatest norm; 0 turns it off"),
+      "The dtype in which gradients are reduced across ranks (default: the training dtype; but "
+      "fp32 for bf16 training on more than 32 data-parallel ranks)")};
+  Precision grad_accum_dtype{this, key("data_types.grad_accum_dtype",
+      "The dtype in which gradients are accumulated over micro-batches (default: fp32 if that "
+      "fits in memory, else the training dtype)")};
+  Number gradient_clipping{this, key("gradient_clipping",
+      "The maximum global gradient norm; 0 turns clipping off"),
       {.fallback = 1, .resume = kUntilFinished, .record = InRecord::kAlways}};
 
   Section optimizer{this, key("optimizer", "")};
   Choice<> optimizer_type{this, key("optimizer.type",
-      "Only Adam and AdamW can go on from each other's checkpoints"),
+      "The optimizer. A resumed run can switch only between Adam and AdamW"),
       {.fallback = "AdamW", .choices = {"Adam", "AdamW", "Lion", "SGD"}, .resume = kUntilFinished}};
-  Structure betas{this, key("optimizer.params.betas", "The moments' decay"),
+  Structure betas{this, key("optimizer.params.betas",
+      "The decay rates of the optimizer's moments"),
       of({"Adam", "AdamW", "Lion"}, {0.9, 0.999})};
-  Number epsilon{this, key("optimizer.params.eps", "Added to the denominator"),
+  Number epsilon{this, key("optimizer.params.eps",
+      "The epsilon that is added to the update's denominator"),
       of(adams(), 1e-8, kPositive)};
-  Switch bias_correction{this, key("optimizer.params.bias_correction", "Of the moments"),
+  Switch bias_correction{this, key("optimizer.params.bias_correction",
+      "Apply bias correction to the moments"),
       of(adams(), true)};
-  Switch adam_w_mode{this, key("optimizer.params.adam_w_mode", "Adam's decay is decoupled too"),
+  Switch adam_w_mode{this, key("optimizer.params.adam_w_mode",
+      "Give the type Adam decoupled weight decay, as AdamW has"),
       of(adams(), true)};
-  Switch torch_adam{this, key("optimizer.params.torch_adam", "Take PyTorch's default decay"),
+  Switch torch_adam{this, key("optimizer.params.torch_adam",
+      "Make decoupled weight decay default to 0.01, as in torch.optim.AdamW"),
       of(adams(), false)};
-  Number momentum{this, key("optimizer.params.momentum", "As in PyTorch"),
+  Number momentum{this, key("optimizer.params.momentum",
+      "The momentum factor, as in torch.optim.SGD"),
       of({"SGD"}, 0, kBelowOne)};
-  Number dampening{this, key("optimizer.params.dampening", "As in PyTorch"),
+  Number dampening{this, key("optimizer.params.dampening",
+      "The dampening of the momentum, as in torch.optim.SGD"),
       of({"SGD"}, 0, kBelowOne)};
-  Switch nesterov{this, key("optimizer.params.nesterov", "As in PyTorch"), of({"SGD"}, false)};
+  Switch nesterov{this, key("optimizer.params.nesterov",
+      "Use Nesterov momentum, as in torch.optim.SGD"), of({"SGD"}, false)};
 
   Section scheduler{this, key("scheduler", "")};
   Integer last_batch_iteration{this, key("scheduler.params.last_batch_iteration",
-      "The schedule starts after this step"),
+      "Start the schedule after this step, instead of at its beginning"),
       of({}, -1, {.least = -1})};
-  Choice<> warmup_type{this, key("scheduler.params.warmup_type", "The warm-up's curve"),
+  Choice<> warmup_type{this, key("scheduler.params.warmup_type",
+      "The shape of the warm-up curve"),
       {.fallback = "log", .choices = {"log", "linear"}, .types = warmups(), .resume = kUntilFinished}};
-  Number warmup_min_lr{this, key("scheduler.params.warmup_min_lr", "The first rate"),
+  Number warmup_min_lr{this, key("scheduler.params.warmup_min_lr",
+      "The learning rate at the start of the warm-up"),
       of({"WarmupLR", "WarmupDecayLR"}, 0)};
   Number warmup_max_lr{this, key("scheduler.params.warmup_max_lr",
-      "The peak (default: the optimizer's rate)"),
+      "The learning rate at the end of the warm-up (default: the optimizer's lr)"),
       of({"WarmupLR", "WarmupDecayLR"}, nullptr)};
   Integer total_num_steps{this, key("scheduler.params.total_num_steps",
-      "Where the decay ends (default: the run's length)"),
+      "The step at which the learning rate's decay ends (default: the run's last step)"),
       of({"WarmupDecayLR", "WarmupCosineLR", "cosine", "linear"}, nullptr)};
   Number warmup_min_ratio{this, key("scheduler.params.warmup_min_ratio",
-      "The first rate, over the peak"),
+      "The learning rate at the start of the warm-up, as a fraction of the peak"),
       of({"WarmupCosineLR"}, 0)};
-  Number cos_min_ratio{this, key("scheduler.params.cos_min_ratio", "The last rate, over the peak"),
+  Number cos_min_ratio{this, key("scheduler.params.cos_min_ratio",
+      "The learning rate at the end of the decay, as a fraction of the peak"),
       of({"WarmupCosineLR"}, 1e-4)};
   Number range_min_lr{this, key("scheduler.params.lr_range_test_min_lr",
-      "The first rate (default: the optimizer's)"),
+      "The initial learning rate (default: the optimizer's lr)"),
       of({"LRRangeTest"}, nullptr)};
   Number range_step_size{this, key("scheduler.params.lr_range_test_step_size",
-      "Steps in an interval"),
+      "The number of steps in each interval of the range test"),
       of({"LRRangeTest"}, 2000, kPositive)};
   Number range_step_rate{this, key("scheduler.params.lr_range_test_step_rate",
-      "The growth in an interval, over the first rate"),
+      "How much the learning rate grows in each interval, as a multiple of its initial value"),
       of({"LRRangeTest"}, 1)};
   Switch range_staircase{this, key("scheduler.params.lr_range_test_staircase",
-      "Grow only as an interval ends"),
+      "Raise the learning rate only at the end of each interval, instead of at every step"),
       of({"LRRangeTest"}, false)};
-  Number cycle_min_lr{this, key("scheduler.params.cycle_min_lr", "The first rate; required"),
+  Number cycle_min_lr{this, key("scheduler.params.cycle_min_lr",
+      "The learning rate at the start and the end of the cycle; required"),
       of({"OneCycle"}, nullptr)};
   Number cycle_max_lr{this, key("scheduler.params.cycle_max_lr",
-      "The peak (default: the optimizer's rate)"),
+      "The learning rate at the peak of the cycle (default: the optimizer's lr)"),
       of({"OneCycle"}, nullptr)};
-  Number cycle_rise{this, key("scheduler.params.cycle_first_step_size", "Steps up"),
+  Number cycle_rise{this, key("scheduler.params.cycle_first_step_size",
+      "The number of steps over which the learning rate rises"),
       of({"OneCycle"}, 2000, kPositive)};
   Number cycle_fall{this, key("scheduler.params.cycle_second_step_size",
-      "Steps down (default: as many)"),
+      "The number of steps over which the learning rate falls (default: cycle_first_step_size)"),
       of({"OneCycle"}, nullptr)};
   Number cycle_rise_stairs{this, key("scheduler.params.cycle_first_stair_count",
-      "Stairs up; 0 is a slope"),
+      "The number of stairs in which the learning rate rises; 0 makes the rise smooth"),
       of({"OneCycle"}, 0)};
   Number cycle_fall_stairs{this, key("scheduler.params.cycle_second_stair_count",
-      "Stairs down (default: as many)"),
+      "The number of stairs in which the learning rate falls (default: cycle_first_stair_count)"),
       of({"OneCycle"}, nullptr)};
   Number decay_step_size{this, key("scheduler.params.decay_step_size",
-      "Steps in an interval of decay, after the cycle"),
+      "The number of steps in each interval of the decay that follows the cycle"),
       of({"OneCycle"}, 0)};
-  Number decay_lr_rate{this, key("scheduler.params.decay_lr_rate", "The rate's decay in one"),
+  Number decay_lr_rate{this, key("scheduler.params.decay_lr_rate",
+      "After the cycle, the learning rate is divided by 1 + decay_lr_rate x the intervals so far"),
       of({"OneCycle"}, 0)};
   Switch cycle_momentum{this, key("scheduler.params.cycle_momentum",
-      "Cycle the first beta against the rate"),
+      "Cycle the momentum (beta1) in the opposite direction to the learning rate"),
       of({"OneCycle"}, true)};
-  Number cycle_min_mom{this, key("scheduler.params.cycle_min_mom", "Its least"),
+  Number cycle_min_mom{this, key("scheduler.params.cycle_min_mom",
+      "The lowest momentum of the cycle"),
       of({"OneCycle"}, 0.8, kBelowOne)};
-  Number cycle_max_mom{this, key("scheduler.params.cycle_max_mom", "Its greatest"),
+  Number cycle_max_mom{this, key("scheduler.params.cycle_max_mom",
+      "The highest momentum of the cycle"),
       of({"OneCycle"}, 0.9, kBelowOne)};
   Number decay_mom_rate{this, key("scheduler.params.decay_mom_rate",
-      "Its growth in an interval of decay"),
+      "After the cycle, the momentum is multiplied by 1 + decay_mom_rate x the intervals so far"),
       of({"OneCycle"}, 0)};
 
   Integer reduce_bucket{this, key("zero_optimization.reduce_bucket_size",
-      "The most elements in a collective; \"auto\" is the hidden size squared"),
+      "The maximum number of elements in a collective; the smaller of this and "
+      "allgather_bucket_size applies. \"auto\" is the hidden size squared"),
       {.fallback = 500'000'000, .bounds = kFromOne}};
   Integer gather_bucket{this, key("zero_optimization.allgather_bucket_size",
-      "The same; the smaller of the two counts"),
+      "The maximum number of elements in a collective; the smaller of this and reduce_bucket_size "
+      "applies"),
       {.fallback = 500'000'000, .bounds = kFromOne}};
   Integer live_parameters{this, key("zero_optimization.stage3_max_live_parameters",
-      "Elements that stay gathered, as far as there is room (default 0; \"auto\" is 1e9)")};
+      "The maximum number of parameters that stay gathered between uses at stage 3, as far as "
+      "memory allows (default 0; \"auto\" is 1e9)")};
   Choice<Memory> optimizer_device{this, key("zero_optimization.offload_optimizer.device",
-      "Where the optimizer's state lies"),
+      "Offload the optimizer state to RAM (cpu) or to disk (nvme)"),
       {.fallback = "none", .choices = {"none", "cpu", "nvme"}}};
   Text optimizer_folder{this, key("zero_optimization.offload_optimizer.nvme_path",
-      "Its folder (default: the output folder)"),
+      "The folder for optimizer state that is offloaded to disk (default: the --output folder)"),
       {.hosts = kOwn}};
   Switch optimizer_pinned{this, key("zero_optimization.offload_optimizer.pin_memory",
-      "Pin what is copied"),
+      "Use pinned host memory for the copies of optimizer offload"),
       {.fallback = true}};
   Choice<Memory> weights_device{this, key("zero_optimization.offload_param.device",
-      "Where the weights lie, at stage 3"),
+      "At stage 3, offload the weights to RAM (cpu) or to disk (nvme)"),
       {.fallback = "none", .choices = {"none", "cpu", "nvme"}}};
   Text weights_folder{this, key("zero_optimization.offload_param.nvme_path",
-      "Their folder (default: the output folder)"),
+      "The folder for weights that are offloaded to disk (default: the --output folder)"),
       {.hosts = kOwn}};
   Switch weights_pinned{this, key("zero_optimization.offload_param.pin_memory",
-      "Pin what is copied"),
+      "Use pinned host memory for the copies of weight offload"),
       {.fallback = true}};
   Switch cpu_checkpointing{this, key("activation_checkpointing.cpu_checkpointing",
-      "Recompute, and keep the blocks' inputs in RAM")};
+      "Turn on --recompute, and offload each layer's saved input to RAM")};
 
   Section tensor_parallel{this, key("tensor_parallel", "")};
-  Integer tensor_size{this, key("tensor_parallel.autotp_size", "Ranks that split each layer"),
+  Integer tensor_size{this, key("tensor_parallel.autotp_size",
+      "The tensor-parallel size: the number of ranks that each layer is divided across"),
       {.fallback = 1, .bounds = {.most = kRanks.most}}};
   Integer grain{this, key("tensor_parallel.tp_grain_size",
-      "A split falls on a multiple of this (default: the next key)"),
+      "Tensor parallelism divides a dimension at multiples of this size (default: "
+      "tensor_parallel.tp.tp_grain_size)"),
       {.bounds = kFromOne}};
-  Integer inner_grain{this, key("tensor_parallel.tp.tp_grain_size", "The same"),
+  Integer inner_grain{this, key("tensor_parallel.tp.tp_grain_size",
+      "Another key for tensor_parallel.tp_grain_size, which wins if both are given"),
       {.fallback = 64, .bounds = kFromOne}};
   Structure layer_specs{this, key("tensor_parallel.partition_config.layer_specs",
-      "Patterns of weights, and how they are split")};
+      "Tensor-parallel rules: each has patterns of weight names, and a partition_type of column, "
+      "row or skip")};
   Switch use_default_specs{this, key("tensor_parallel.partition_config.use_default_specs",
-      "Split the weights that match none too"),
+      "Partition the weights that match no layer spec in the default way, instead of replicating "
+      "them"),
       {.fallback = true}};
 
   Switch wall_clock_breakdown{this, key("wall_clock_breakdown",
-      "Put each step's times and MFU in the metrics")};
+      "Add each step's time breakdown and MFU to the metrics")};
   Interval steps_per_print{this, key("steps_per_print",
-      "Print a line this often, or never with \"inf\"")};
-  Switch tensorboard{this, key("tensorboard.enabled", "Write TensorBoard's events")};
-  Text tensorboard_folder{this, key("tensorboard.output_path", "Where (default: OUT/tensorboard)")};
-  Text tensorboard_job{this, key("tensorboard.job_name", "The folder in that"),
+      "Print a progress line every this many steps, or never with \"inf\"")};
+  Switch tensorboard{this, key("tensorboard.enabled",
+      "Write the metrics as TensorBoard event files")};
+  Text tensorboard_folder{this, key("tensorboard.output_path",
+      "The folder for TensorBoard's files (default: tensorboard in the --output folder)")};
+  Text tensorboard_job{this, key("tensorboard.job_name",
+      "The run's subfolder of tensorboard.output_path"),
       {.fallback = "DeepSpeedJobName"}};
   Switch csv_monitor{this, key("csv_monitor.enabled", "Write a CSV file for each metric")};
-  Text csv_folder{this, key("csv_monitor.output_path", "Where (default: OUT/csv_monitor)")};
-  Text csv_job{this, key("csv_monitor.job_name", "The folder in that"),
+  Text csv_folder{this, key("csv_monitor.output_path",
+      "The folder for the CSV files (default: csv_monitor in the --output folder)")};
+  Text csv_job{this, key("csv_monitor.job_name",
+      "The run's subfolder of csv_monitor.output_path"),
       {.fallback = "DeepSpeedJobName"}};
   Switch wandb{this, key("wandb.enabled", "Log to Weights & Biases, unless --report-to is none")};
-  Text wandb_project{this, key("wandb.project", "Its project (default: WANDB_PROJECT, or zerotrain)")};
-  Text wandb_group{this, key("wandb.group", "Its group of runs")};
-  Text wandb_team{this, key("wandb.team", "Its entity")};
+  Text wandb_project{this, key("wandb.project",
+      "The Weights & Biases project (default: WANDB_PROJECT, else zerotrain)")};
+  Text wandb_group{this, key("wandb.group",
+      "The Weights & Biases group of the run")};
+  Text wandb_team{this, key("wandb.team",
+      "The Weights & Biases entity (team) of the run")};
 
   // clang-format on
 };
 
-// The table alone, with no setting given.
+// A RunConfig in which no setting is given, for looking up the declarations.
 const RunConfig& declared_settings();
 
 }  // namespace zerotrain

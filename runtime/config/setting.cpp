@@ -23,7 +23,7 @@ std::string verbatim(const Json& value) {
   return value.is_string() ? value.get<std::string>() : value.dump();
 }
 
-// These give null for a value that is not of the type.
+// Each parse function returns null for a value that is not of its type.
 
 Json parse_switch(const Json& value) {
   const std::string word = lowercase(as_typed(value));
@@ -31,10 +31,10 @@ Json parse_switch(const Json& value) {
   return value.is_null() || word == "false" || word == "0" ? Json(false) : Json();
 }
 
-Json parse_number(const Json& value, Bounds bounds, bool whole) {
+Json parse_number(const Json& value, Bounds bounds, bool integer) {
   const std::optional<double> number = as_number(value);
   if (!number || !is_within(*number, bounds)) return nullptr;
-  if (!whole) return *number;
+  if (!integer) return *number;
   if (*number != std::floor(*number)) return nullptr;
   return static_cast<int64_t>(std::min(*number, kLargestInteger));
 }
@@ -208,9 +208,9 @@ std::vector<const AnySetting*> SettingTable::all() const {
 }
 
 void SettingTable::impose(const AnySetting& changed, const std::string& flag) {
-  Log unheard;
+  Log silent_log;
   for (AnySetting* setting : members()) {
-    if (setting->key_ == changed.key_) setting->impose_value(changed.value_, flag, unheard);
+    if (setting->key_ == changed.key_) setting->impose_value(changed.value_, flag, silent_log);
   }
 }
 

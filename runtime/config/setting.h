@@ -1,4 +1,4 @@
-// One setting: what the table says of it, and its value.
+// One setting: its declaration in the table, and its value.
 #pragma once
 
 #include <limits>
@@ -8,8 +8,8 @@
 
 namespace zerotrain {
 
-// Past this a double skips whole numbers. DeepSpeed's "no limit" values, such as 2^63 - 1, land
-// here.
+// Above this limit a double cannot hold every integer. DeepSpeed's "no limit" values, such as 2^63
+// - 1, are clamped to it.
 constexpr double kLargestInteger = 0x1p53;
 
 struct Bounds {
@@ -23,33 +23,33 @@ constexpr Bounds kFromOne{.least = 1};
 constexpr Bounds kPositive{.open_below = true};
 constexpr Bounds kBelowOne{.most = 1, .open_above = true};
 
-// What a resumed run may do with a setting.
+// When a resumed run may change a setting.
 enum class Resume : uint8_t {
   kFree,
-  kUntilFinished,      // after that it would have no effect
-  kUntilFinishedHere,  // but other ranks or devices may come for a missing export
+  kUntilFinished,      // after the last step, a change would have no effect
+  kUntilFinishedHere,  // also after it, to export on other ranks or devices
   kUntilExported,
-  kChangesSamples,  // found by the data's fingerprint
-  kNever,           // found by the checkpoint's tensors
+  kChangesSamples,  // the data's fingerprint detects a change
+  kNever,           // the checkpoint's tensors reveal a change
 };
 
-// Whether OUT/config.json has it.
+// When OUT/config.json includes a setting.
 enum class InRecord : uint8_t {
   kIfDecided,
-  kAlways,  // its default too
-  kNever,   // it is for one launch, and must not come along when that file is reused
+  kAlways,  // even at its default
+  kNever,   // applies to one launch, and must not return when that file is reused
 };
 
-// How far the hosts of a job must agree on it.
+// Whether the hosts of a job must agree on a setting.
 enum class Hosts : uint8_t {
   kAgree,
-  kOwnPath,  // what it leads to is compared once that is read
+  kOwnPath,  // the path may differ; its contents are compared once they are read
   kOwn,
 };
 
 struct Name {
-  const char* key = nullptr;  // DeepSpeed's; without one, the flag's in the "zerotrain" section
-  Flag flag{};                // may have only the help
+  const char* key = nullptr;  // DeepSpeed's key; if null, the flag's key in "zerotrain"
+  Flag flag{};                // has only `help` for a setting without a flag
 };
 
 struct Rules {
@@ -71,17 +71,18 @@ enum class Type : uint8_t {
   kPrecision,
   kSize,
   kTime,
-  kText,   // for which "auto" is a word like any other
-  kTexts,  // one, or a list
+  kText,   // a string, in which "auto" has no special meaning
+  kTexts,  // a string, or a list of strings
   kVerbatim,
   kVerbatims,
-  kStructure,  // read by its parts
-  kSection,    // only to tell whether it is there
+  kStructure,  // a list or an object, read through `part`
+  kSection,    // tells only whether the section is present
 };
 
 class SettingTable;
 
-// A bad value is an error when it is read, so a command is not held up by what it has no use for.
+// A setting of any type. A bad value is an error only when it is read, so a command does not fail
+// on a setting that it does not use.
 class AnySetting {
  public:
   AnySetting(SettingTable* table, Type type, Name name, Rules rules);
@@ -90,18 +91,18 @@ class AnySetting {
   const std::string& key() const { return key_; }
   const Flag& flag() const { return name_.flag; }
   const Rules& rules() const { return rules_; }
-  // "a whole number, at least 1".
+  // Describes the valid values, as in "a whole number, at least 1".
   std::string what_it_takes() const;
   bool is_parameter_of(std::string_view type) const;
 
   bool given() const { return type_ == Type::kText ? !value_.is_null() : is_decided(value_); }
   bool is_auto() const { return value_ == "auto"; }
   bool is_absent() const { return value_.is_null(); }
-  // By a flag or --set; and by its own flag.
+  // `is_imposed`: any flag or --set gave the value. `is_by_flag`: the setting's own flag gave it.
   bool is_imposed() const { return !origin_.flag.empty(); }
   bool is_by_flag() const;
 
-  // These throw InputError.
+  // `check`, `require`, `reject` and `refuse` throw InputError.
   void check() const;
   void require() const;
   [[noreturn]] void reject(std::string_view reason) const;
@@ -109,16 +110,16 @@ class AnySetting {
     if (given()) reject(reason);
   }
 
-  // "--micro-batch 2", or "--set zero_optimization.stage=3".
+  // The setting as a command line, such as "--micro-batch 2" or "--set zero_optimization.stage=3".
   std::vector<std::string> as_arguments() const;
   void reset() { value_ = nullptr; }
 
  protected:
   friend class SettingTable;
 
-  // The value or else the default, as its type has it: a size in bytes, a choice as it is listed.
+  // The value or else the default, converted: a size to bytes, a choice to its listed spelling.
   Json parsed() const;
-  // Sizes, times and the like stay as they were written.
+  // The value to record. Sizes, times and the like stay as they were written.
   Json normal_form() const;
   void impose_value(Json value, const std::string& flag, Log& log);
 
@@ -142,13 +143,13 @@ class Setting : public AnySetting {
   Value value_or(const Value& other) const { return given() ? **this : other; }
 
   void set(const Value& value) { value_ = to_json(value); }
-  // For a number that the record has as a whole one.
+  // Sets a number that the run's record writes as an integer.
   void set_count(double count) { value_ = static_cast<int64_t>(std::min(count, kLargestInteger)); }
-  // On behalf of `flag`, which errors will then name. Replacing another value is noted.
+  // Sets the value on behalf of `flag`, which errors will then name. Replacing a value logs a note.
   void impose(const Value& value, const std::string& flag, Log& log) {
     impose_value(to_json(value), flag, log);
   }
-  // These make the default, or `other`, its value unless it has one.
+  // `decide` stores the default, or `other`, if no value is given, and returns the value.
   Value decide() {
     value_ = normal_form();
     return **this;
@@ -160,7 +161,7 @@ class Setting : public AnySetting {
 
   std::string name_of_choice(const Value& value) const { return to_json(value); }
 
-  // Copies, with another value.
+  // `with` and `or_from_environment` return a copy that has another value.
   Setting with(const Value& value) const {
     Setting copy = *this;
     copy.set(value);
@@ -175,7 +176,7 @@ class Setting : public AnySetting {
     return copy;
   }
 
-  // Of a structure: the entry at a key or an index.
+  // For a structure: the entry at a key or an index, as a setting of its own.
   template <class Part>
   Part part(const std::string& name, Rules rules = {}) const {
     Part entry(nullptr, {""}, std::move(rules));
@@ -215,8 +216,8 @@ void refuse_all(std::string_view reason, const Settings&... settings) {
   (settings.refuse(reason), ...);
 }
 
-// The base of a struct whose members are settings. It knows where each lies, so it can go through
-// them.
+// The base of a struct whose members are settings. It records each member's offset, so that it can
+// iterate over them.
 class SettingTable {
  public:
   using Switch = Setting<bool, Type::kSwitch>;
@@ -235,17 +236,18 @@ class SettingTable {
   using Structure = Setting<Json, Type::kStructure>;
   using Section = Setting<bool, Type::kSection>;  // true if it holds anything
 
-  // In the table's order.
+  // All settings, in the order of their declarations.
   std::vector<const AnySetting*> all() const;
-  // Takes the value of a copy of one of its settings, on behalf of `flag`.
+  // Takes over the value of `changed`, a copy of one of the settings, on behalf of `flag`.
   void impose(const AnySetting& changed, const std::string& flag);
 
  protected:
   std::vector<AnySetting*> members();
-  // A flag that stands for one of DeepSpeed's keys moves there.
+  // Reads every setting from the document. A flag that stands for a DeepSpeed key overrides that
+  // key.
   void fill_from(const Document& document, Log& log);
-  // The settings' values of now; for a run's record, as `InRecord` says. It has none of the
-  // config's other keys, which may hold secrets.
+  // The settings' current values; with `as_record`, those that `InRecord` selects. The config's
+  // other keys are left out, since they may hold secrets.
   Document written_out(bool as_record) const;
 
  private:

@@ -38,7 +38,8 @@ class ConfigTest : public testing::Test {
     EngineOptions result{.optimizer = decide_optimizer(config),
                          .schedule = decide_schedule(config, /*total_steps=*/50, log_),
                          .max_gradient_norm = *config.gradient_clipping};
-    result.zero = decide_zero(config, dtype, MeshPosition(), /*width=*/100, result.optimizer, log_);
+    result.zero =
+        decide_zero(config, dtype, MeshPosition(), /*hidden_size=*/100, result.optimizer, log_);
     resolved_ = config.record();
     return result;
   }
@@ -77,7 +78,7 @@ TEST_F(ConfigTest, AFlagFillsAutoSilentlyAndBeatsAValueWithANote) {
                                       HasSubstr("train_batch_size to 12")));
 }
 
-TEST_F(ConfigTest, TheRateFlagReachesTheScheduler) {
+TEST_F(ConfigTest, TheLearningRateFlagReachesTheScheduler) {
   const EngineOptions read = options(
       R"({"optimizer": {"type": "adam", "params": {"lr": 0.1}},
           "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.2, "warmup_num_steps": "auto"}}})",

@@ -1,12 +1,13 @@
-// The expected rates and betas are those of DeepSpeed's schedulers (tests/fixtures/README.md).
+// The expected learning rates and betas come from DeepSpeed's schedulers
+// (tests/fixtures/README.md).
 #include "runtime/config/decide.h"
 #include "tests/support/errors.h"
 
 namespace zerotrain {
 namespace {
 
-RunConfig config_with(const Json& type, const Json& parameters, double rate, Log& log) {
-  const Json config = {{"optimizer", {{"params", {{"lr", rate}}}}},
+RunConfig config_with(const Json& type, const Json& parameters, double learning_rate, Log& log) {
+  const Json config = {{"optimizer", {{"params", {{"lr", learning_rate}}}}},
                        {"scheduler", {{"type", type}, {"params", parameters}}}};
   return {{.config_json = config.dump()}, log};
 }
@@ -38,7 +39,8 @@ TEST_P(ScheduleTest, FollowsDeepSpeed) {
   EXPECT_GT(rows, 0) << "add rows for this scheduler to fixtures/record_deepspeed.py";
 }
 
-// The Trainer's, in lower case, are compared with transformers in e2e/runtime/test_validation.py.
+// The Trainer's schedulers, whose names are in lower case, are compared with transformers in
+// e2e/runtime/test_validation.py.
 std::vector<std::string> deepspeeds_schedulers() {
   std::vector<std::string> types = declared_settings().scheduler_type.rules().choices;
   std::erase_if(types, [](const std::string& type) { return type == lowercase(type); });
@@ -48,7 +50,7 @@ std::vector<std::string> deepspeeds_schedulers() {
 INSTANTIATE_TEST_SUITE_P(Registered, ScheduleTest, testing::ValuesIn(deepspeeds_schedulers()),
                          [](const auto& test) { return test.param; });
 
-TEST(Schedule, WithNoWarmUpTheFirstStepHasTheFullRate) {
+TEST(Schedule, WithNoWarmUpTheFirstStepHasThePeakLearningRate) {
   for (const std::string type : {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"}) {
     Log log;
     RunConfig config = config_with(type, {{"warmup_num_steps", "auto"}}, 0.5, log);
