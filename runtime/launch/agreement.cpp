@@ -31,18 +31,18 @@ void check_shared_folder(const Path& folder, Job& job) {
   if (job.size() == 1) return;
   const std::string name =
       job.exchange(formatted(".zerotrain-probe-{:x}", std::random_device()())).front();
-  const Path whole = absolute(folder / ".").lexically_normal().parent_path();
+  const Path full_path = absolute(folder / ".").lexically_normal().parent_path();
   std::error_code error;
-  if (job.rank() == 0) File::create(whole / name);
+  if (job.rank() == 0) File::create(full_path / name);
   job.barrier();
   // Listing the parent makes NFS forget that the folder was missing.
   const auto shows = [&] {
-    const std::filesystem::directory_iterator listing(whole.parent_path(), error);
-    return exists(whole / name, error);
+    const std::filesystem::directory_iterator listing(full_path.parent_path(), error);
+    return exists(full_path / name, error);
   };
   const std::vector<std::string> seen =
       job.exchange(poll_until(shows, kSecondsForAFileToShow) ? "yes" : "");
-  if (job.rank() == 0) remove(whole / name, error);
+  if (job.rank() == 0) remove(full_path / name, error);
   job.barrier();
   if (const auto blind = std::ranges::find(seen, ""); blind != seen.end()) {
     const auto rank = static_cast<int>(blind - seen.begin());

@@ -6,11 +6,11 @@
 
 namespace zerotrain {
 
-// These are collective, and throw InputError that names the ranks and what differs.
+// Both checks are collective, and throw an InputError that names the ranks and what differs.
 
-// The facts go by name.
+// Checks that every rank has the same `facts`, a JSON object that is compared key by key.
 void check_same(const Json& facts, Job& job);
-// That all hosts see one folder there. It leaves nothing behind.
+// Checks that `folder` is on a file system that all hosts share. It leaves no file behind.
 void check_shared_folder(const Path& folder, Job& job);
 
 }  // namespace zerotrain

@@ -6,7 +6,7 @@
 namespace zerotrain {
 namespace {
 
-// "0,2", DeepSpeed's "localhost:0,2", or a list in the config.
+// Parses --include: "0,2", DeepSpeed's "localhost:0,2", or a list in the config.
 std::vector<int> included_gpus(const RunConfig& config) {
   std::vector<int> indices;
   for (const std::string& text : *config.include) {
@@ -14,7 +14,7 @@ std::vector<int> included_gpus(const RunConfig& config) {
          split(text.substr(text.starts_with("localhost:") ? text.find(':') + 1 : 0), ',')) {
       const std::optional<int> index = parse_count(word);
       if (!index || std::ranges::count(indices, *index) > 0)
-        config.include.reject("list each of this host's cards once, as in 0,2");
+        config.include.reject("list each of this host's GPUs once, as in 0,2");
       indices.push_back(*index);
     }
   }
@@ -35,7 +35,7 @@ std::vector<Gpu> candidates_for(const GpuRequest& request) {
     const auto gpu = std::ranges::find(survey.visible, index, &Gpu::index);
     if (gpu == survey.visible.end()) {
       throw InputError(
-          "--include names card {}, but this host and CUDA_VISIBLE_DEVICES allow only {}, as "
+          "--include names GPU {}, but this host and CUDA_VISIBLE_DEVICES allow only {}, as "
           "nvidia-smi numbers them",
           index, join(visible));
     }
@@ -44,11 +44,12 @@ std::vector<Gpu> candidates_for(const GpuRequest& request) {
   return gpus;
 }
 
-// One try. `usage` gets a line for each card that it looked at.
+// Makes one attempt to claim GPUs. `usage` gets a line for each GPU that was considered.
 GpuChoice take_gpus(const GpuRequest& request, std::optional<int> wanted, int unit,
                     std::string& usage) {
   const std::vector<Gpu> candidates = candidates_for(request);
-  // Jobs take turns, or two that start together might each get half of what it needs.
+  // Jobs choose one at a time. Otherwise two that start together might each get half of what they
+  // need.
   Descriptor turn;
   poll_until([&] { return (turn = claim_name("zerotrain-gpu-choice")).valid(); }, 2);
   GpuChoice choice;
@@ -95,7 +96,7 @@ GpuChoice choose_gpus(const GpuRequest& request, std::optional<int> wanted, int 
     GpuChoice choice = take_gpus(request, wanted, unit, usage);
     if (!request.only_free || !choice.gpus.empty()) return choice;
     const std::string need =
-        formatted("{} with under {} MiB in use", counted(wanted.value_or(unit), "card"),
+        formatted("{} with under {} MiB in use", counted(wanted.value_or(unit), "GPU"),
                   request.free_below_bytes >> 20);
     if (seconds_now() - start >= request.wait_seconds) {
       throw Error("too few GPUs are free{}; this job needs {}:{}\n{}, or raise --free-gpu-mem-mb",

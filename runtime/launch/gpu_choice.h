@@ -1,4 +1,4 @@
-// Which cards of a shared machine a job takes.
+// Chooses which GPUs of a shared machine a job uses.
 #pragma once
 
 #include "device/gpus.h"
@@ -7,7 +7,7 @@
 namespace zerotrain {
 
 struct GpuRequest {
-  // From the flags, and from AUTO_FREE_GPUS and FREE_GPU_MEM_MB.
+  // Reads the flags, AUTO_FREE_GPUS and FREE_GPU_MEM_MB.
   explicit GpuRequest(const RunConfig& config);
 
   bool narrows() const { return only_free || !include.empty(); }
@@ -20,13 +20,13 @@ struct GpuRequest {
 
 struct GpuChoice {
   std::vector<Gpu> gpus;
-  // While these are open, no other zerotrain on the host takes the cards for free.
+  // While these descriptors are open, no other zerotrain job on the host counts the GPUs as free.
   std::vector<Descriptor> claims;
 };
 
-// `wanted` cards, or else as many as there are, in multiples of `unit`. Where the request narrows
-// nothing, there may be fewer or none. Throws InputError for a card that is not visible, Error with
-// every card's use if too few are free, and Interrupted on a request to stop.
+// Chooses `wanted` GPUs, or else as many as there are, in multiples of `unit`. If the request does
+// not restrict the GPUs, the result may have fewer or none. Throws InputError for a GPU that is not
+// visible, Error with every GPU's usage if too few are free, and Interrupted on a request to stop.
 GpuChoice choose_gpus(const GpuRequest& request, std::optional<int> wanted, int unit,
                       Observer& observer);
 

@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 
 constexpr const char* kRestartedVariable = "ZEROTRAIN_RESTARTED";
 constexpr const char* kOwnsOutput = "owns-output";
-// In seconds. After a failure, ranks get this long to tidy up and leave by themselves.
+// After a failure, ranks get this many seconds to clean up and exit by themselves.
 constexpr double kGracePeriod = 3;
 
 void check_not_stopped(Observer& observer) {
@@ -49,7 +49,7 @@ class Attempt {
   bool owns_output() const { return store_.find(kOwnsOutput).has_value(); }
 
  private:
-  // The hosts need not have equally many ranks.
+  // Waits for all hosts, and counts their ranks. Hosts need not have equally many.
   void meet_hosts() {
     store_.set(formatted("host/{}", launch_.host), std::to_string(launch_.ranks));
     std::vector<int> missing(launch_.hosts);
@@ -88,7 +88,7 @@ class Attempt {
     return variables;
   }
 
-  // A rank that could report its own error has done so, and that report stands.
+  // Posts a rank's exit as the job's failure. If the rank posted its own error, that one stands.
   void report_end(int rank, const std::string& how, const std::string& cause) const {
     if (observer_.stop_requests() > 0) {
       Failure::post(store_, {.message = "stopped on request", .lasting = true});
@@ -124,7 +124,7 @@ class Attempt {
     return failure;
   }
 
-  // The store goes with host 0, and the others may still have to read from it.
+  // Host 0 waits for the other hosts, since the store ends with it and they may still need to read.
   void part_from_hosts(bool failed) const {
     try {
       store_.add("hosts-done", 1);

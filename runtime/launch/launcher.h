@@ -14,17 +14,19 @@ struct Launch {
   int hosts = 1;
   int host = 0;
   Address master{"127.0.0.1", 0};
-  std::string job_name;  // a scheduler's, if it has given one
+  std::string job_name;  // from the cluster's scheduler, if it gives one
   TimeLimits limits;
   int max_restarts = 0;
 };
 
 // Runs the program once for each of this host's ranks, with torchrun's environment. Host 0 serves
-// their store. If one fails, all are stopped and the first cause is returned. A first request to
-// stop is passed on as SIGTERM, and a second kills. No rank outlives the calling thread.
+// the ranks' store. If a rank fails, all are stopped and the first cause is returned. A first
+// request to stop is passed on as SIGTERM, and a second kills the ranks. No rank outlives the
+// calling thread.
 std::optional<Failure> launch_ranks(const Launch& launch, Observer& observer);
 
-// For the ranks. From when a run has made its output folder its own, a restart goes on from there.
+// A rank calls `mark_output_as_own` once the run has claimed its output folder. After a later
+// restart, `restarts_in_own_output` is true, and the run resumes from that folder.
 void mark_output_as_own(Job& job);
 bool restarts_in_own_output();
 

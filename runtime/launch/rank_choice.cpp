@@ -14,7 +14,7 @@ namespace {
 constexpr const char* kGpusChosenVariable = "ZEROTRAIN_CARDS_CHOSEN";
 constexpr int kRanksOnAnyHost = 64;
 
-// 0 for CPU ranks.
+// The number of GPUs to use, which is 0 for CPU ranks.
 int gpus_to_use(const RunConfig::Choice<DeviceChoice>& device) {
   const int gpus = *device == DeviceChoice::kCpu ? 0 : cuda_device_count();
   if (*device == DeviceChoice::kCuda && gpus == 0) {
@@ -79,7 +79,7 @@ void show_ranks(const RankChoice& choice, bool dry_run, Log& log) {
   }
 }
 
-// By UUID, since a launcher may show each rank only its own card, or all of them.
+// Compares GPUs by UUID, since a launcher may show each rank only its own GPU, or all of them.
 void check_gpus_are_distinct(const RunConfig& config, const Device& device, Job& job) {
   const std::vector<std::string> gpus = job.exchange(device.kind().uuid);
   for (size_t rank = 0; rank < gpus.size(); ++rank) {
@@ -120,14 +120,16 @@ RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>
   const bool on_cpu = *config.device == DeviceChoice::kCpu;
   const GpuRequest request(config);
   if (on_cpu && request.narrows())
-    config.device.reject("so no GPU can be chosen. Leave out one of the two");
+    config.device.reject(
+        "so no GPU can be chosen. Leave out --device, or the flag that chooses GPUs");
   const std::optional<int> wanted = config.nproc.if_given();
   const auto tensor_size = static_cast<int>(*config.tensor_size);
   if (!on_cpu)
     choice.gpus =
         choose_gpus(request, wanted, launch.hosts == 1 ? std::max(tensor_size, 1) : 1, observer);
 
-  // CUDA has the last word on cards that were not chosen: it may see MIG instances, or none at all.
+  // Unless specific GPUs were chosen, CUDA's count decides: it may see MIG instances, or no GPU at
+  // all.
   std::vector<Gpu>& chosen = choice.gpus.gpus;
   const bool by_survey = request.narrows() || (*config.dry_run && !chosen.empty());
   const int gpus = by_survey ? static_cast<int>(chosen.size()) : gpus_to_use(config.device);
@@ -160,14 +162,14 @@ void check_flags_under(const Membership& member, const RunConfig& config) {
   const auto refuse = [&](const AnySetting& setting, std::string_view remedy) {
     setting.reject(formatted("{} has started the ranks already. {}", member.launcher, remedy));
   };
-  constexpr std::string_view kChooseThere = "Choose the cards there, or with CUDA_VISIBLE_DEVICES";
+  constexpr std::string_view kChooseThere = "Choose the GPUs there, or with CUDA_VISIBLE_DEVICES";
   const GpuRequest request(config);
   if (request.wait_seconds > 0) refuse(config.wait_for_gpus, kChooseThere);
   if (request.only_free)
     refuse(config.auto_free_gpus.or_from_environment("AUTO_FREE_GPUS"), kChooseThere);
   if (request.narrows()) refuse(config.include, kChooseThere);
   if (*config.max_restarts > 0) refuse(config.max_restarts, "Restart there, with --resume auto");
-  if (*config.dry_run) refuse(config.dry_run, "Run this without it");
+  if (*config.dry_run) refuse(config.dry_run, "Run --dry-run without that launcher");
   if (const auto ranks = config.nproc.if_given();
       ranks && *ranks != member.local_size.value_or(*ranks))
     refuse(config.nproc,

@@ -1,4 +1,4 @@
-// How many ranks run on this host, and on what.
+// Chooses how many ranks run on this host, and on which devices.
 #pragma once
 
 #include "device/device.h"
@@ -7,26 +7,26 @@
 
 namespace zerotrain {
 
-// --master-addr and --master-port, as far as they are given; and the time limits.
+// The address that --master-addr and --master-port give; a part that is missing is empty or 0.
 Address master_of(const RunConfig& config);
 TimeLimits time_limits_of(const RunConfig& config);
 
 struct RankChoice {
   Launch launch;  // without its program and arguments
   GpuChoice gpus;
-  bool needs_launcher = false;  // otherwise its one rank can be this process
+  bool needs_launcher = false;  // otherwise this process can be the only rank
 };
 
-// Whether a process that another launcher has started is to start its host's ranks, as the one task
-// that srun has put on a node does.
+// Whether this process, which another launcher started, must itself start its host's ranks. That is
+// so when srun puts one task on each node.
 bool stands_for_its_host(const Membership& member, const RunConfig& config);
 
-// From the launch flags and the cards; it shows which rank gets which. Opens no GPU. `member` is
-// such a process, if another launcher has started this one.
+// Chooses the ranks from the launch flags and the GPUs, and logs which rank gets which GPU. It
+// opens no GPU. `member` is set if another launcher started this process to start its host's ranks.
 RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>& member,
                         Observer& observer);
 
-// Throws InputError for a flag that only our own launcher could honour.
+// Under another launcher, throws InputError for a flag that only zerotrain's launcher can honour.
 void check_flags_under(const Membership& member, const RunConfig& config);
 
 struct RankResources {
@@ -35,8 +35,8 @@ struct RankResources {
   std::unique_ptr<Device> device;
 };
 
-// This rank's one device, chosen from its local rank. Also sets the calling thread's CPU threads,
-// and binds a CPU rank to its share of the cores. Collective.
+// Opens this rank's device, which its local rank selects. Also sets the calling thread's CPU
+// threads, and binds a CPU rank to its share of the cores. Collective.
 RankResources take_rank_resources(const RunConfig& config, Job& job);
 
 }  // namespace zerotrain

@@ -17,14 +17,14 @@ class RankProcesses {
   RankProcesses(const RankProcesses&) = delete;
   ~RankProcesses();
 
-  // `variables` go on top of this process's own.
+  // Starts a rank with this process's environment, which `variables` extend and override.
   void start(int rank, const Path& program, std::vector<std::string> arguments,
              Variables variables);
   bool any_running() const { return !running_.empty(); }
   void signal(int number) const;
 
-  // Calls failed(rank, how, likely cause) for each that has ended badly since the last call: "was
-  // killed by signal 9 (Killed)", and a sentence or nothing.
+  // Calls failed(rank, how, likely cause) for each rank that has failed since the last call. `how`
+  // is a phrase such as "was killed by signal 9 (Killed)", and the cause is a sentence or empty.
   void reap(const std::function<void(int, const std::string&, const std::string&)>& failed);
 
  private:

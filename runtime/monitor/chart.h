@@ -11,7 +11,7 @@ struct Series {
   bool dots = false;
 };
 
-// Text as HTML shows it.
+// Escapes text for HTML.
 std::string escaped(std::string_view text);
 
 // A <figure> with an SVG line chart over the steps. The series have the classes s0, s1 and so on.

@@ -7,7 +7,7 @@ namespace zerotrain {
 namespace {
 
 constexpr std::string_view kTagPrefix = "Train/Samples/";
-// A metric, and what it is called there.
+// Each metric's name in metrics.jsonl, and its name in TensorBoard and the CSV files.
 constexpr auto kScalars = std::to_array<std::pair<const char*, const char*>>(
     {{"loss", "train_loss"},
      {"lr", "lr"},
@@ -30,8 +30,8 @@ Path table_of(const Path& folder, std::string_view name) {
   return folder / formatted("Train_Samples_{}.csv", name);
 }
 
-// Only the rows at the end go, so that an earlier run's in the same file stay.
-void cut_rows_after(const Path& table, int64_t samples) {
+// Removes only the trailing rows, so that an earlier run's rows in the same file stay.
+void truncate_rows_after(const Path& table, int64_t samples) {
   const File file = File::open_for_writing(table);
   const std::string text = file.read_rest();
   size_t end = text.rfind('\n') + 1;
@@ -102,7 +102,7 @@ Monitors::Monitors(const MonitorOptions& options, int64_t samples_done, Earlier 
     for (const auto& [metric, name] : kScalars) {
       const Path table = table_of(*csv_folder_, name);
       part_from_hard_links(table);
-      if (earlier == Earlier::kContinued && exists(table)) cut_rows_after(table, samples_done);
+      if (earlier == Earlier::kContinued && exists(table)) truncate_rows_after(table, samples_done);
     }
   });
 }

@@ -1,4 +1,5 @@
-// DeepSpeed's `tensorboard` and `csv_monitor`, with its names, and samples for the x axis.
+// DeepSpeed's `tensorboard` and `csv_monitor`, with DeepSpeed's tags and with samples as the x
+// axis.
 #pragma once
 
 #include "runtime/config/run_config.h"
@@ -15,14 +16,14 @@ struct MonitorOptions {
   std::optional<Path> csv;
 };
 
-// Only rank 0 makes one. A monitor that fails draws a warning, and stops.
+// Writes the metrics on rank 0. A monitor that fails logs a warning and is turned off.
 class Monitors {
  public:
-  // How this run stands to what wrote in its folder before.
+  // How this run relates to an earlier run in the same folder.
   enum class Earlier : uint8_t {
     kNone,
-    kContinued,  // its points after `samples_done` go
-    kReplaced,   // its files in the run's folder go; elsewhere other runs may have written to them
+    kContinued,  // the earlier run's points after `samples_done` are removed
+    kReplaced,   // its files are removed, but only in the run's folder: others may be shared
   };
 
   Monitors(const MonitorOptions& options, int64_t samples_done, Earlier earlier, Log& log);

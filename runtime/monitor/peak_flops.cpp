@@ -10,8 +10,8 @@
 namespace zerotrain {
 namespace {
 
-// NVIDIA's figures in TFLOP/s, for dense 16-bit products that sum in fp32, by CUDA's name of the
-// card.
+// NVIDIA's published TFLOP/s for dense 16-bit matmuls that accumulate in fp32, by CUDA's name for
+// the GPU.
 constexpr auto kPublished = std::to_array<std::pair<std::string_view, double>>({
     {"NVIDIA B200", 2250},
     {"NVIDIA H200", 989},
@@ -42,14 +42,14 @@ struct SquareMatmuls {
   double flops() const { return static_cast<double>(2 * size * size * size * repeats); }
 };
 
-double best_seconds(SquareMatmuls products, int trials, const Device& device, DType dtype) {
-  const Buffer square(at::rand({products.size, products.size},
-                               at::dtype(scalar_type(dtype)).device(device.aten())));
+double best_seconds(SquareMatmuls matmuls, int trials, const Device& device, DType dtype) {
+  const Buffer square(
+      at::rand({matmuls.size, matmuls.size}, at::dtype(scalar_type(dtype)).device(device.aten())));
   double best = std::numeric_limits<double>::infinity();
   for (int trial = 0; trial < trials; ++trial) {
     const double start = seconds_now();
     device.compute().submit({"peak"}, {.reads = {square}}, [&] {
-      for (int i = 0; i < products.repeats; ++i) matmul_of(square.tensor(), square.tensor().t());
+      for (int i = 0; i < matmuls.repeats; ++i) matmul_of(square.tensor(), square.tensor().t());
     });
     square.wait();
     best = std::min(best, seconds_now() - start);
@@ -58,14 +58,13 @@ double best_seconds(SquareMatmuls products, int trials, const Device& device, DT
 }
 
 double measure_peak_flops(const Device& device, DType dtype) {
-  SquareMatmuls products{.size = 1152, .repeats = 1};
+  SquareMatmuls matmuls{.size = 1152, .repeats = 1};
   if (device.kind().gpu) {
-    // A slow or simulated card would take minutes over the largest.
-    products = {.size = 512, .repeats = 20};
-    while (products.size < 4096 && best_seconds(products, 2, device, dtype) < 0.03)
-      products.size *= 2;
+    // The size grows gradually, since a slow or simulated GPU would take minutes over the largest.
+    matmuls = {.size = 512, .repeats = 20};
+    while (matmuls.size < 4096 && best_seconds(matmuls, 2, device, dtype) < 0.03) matmuls.size *= 2;
   }
-  return products.flops() / best_seconds(products, 8, device, dtype);
+  return matmuls.flops() / best_seconds(matmuls, 8, device, dtype);
 }
 
 }  // namespace
@@ -76,10 +75,10 @@ double peak_flops_of(const Device& device, DType dtype, Log& log) {
     if (name == kind.name && dtype != DType::kFp32) return 1e12 * teraflops;
   }
   if (kind.gpu) {
-    log.note(formatted(
-        "the published peak of the {} in {} is not known here, so MFU is against a large matrix "
-        "product, and reads higher. --peak-tflops gives the peak",
-        kind.name, name_of(dtype)));
+    log.note(
+        formatted("the published peak of the {} in {} is not known here, so MFU is against a large "
+                  "matmul, and reads higher. --peak-tflops gives the peak",
+                  kind.name, name_of(dtype)));
   }
   return measure_peak_flops(device, dtype);
 }

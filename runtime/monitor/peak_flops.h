@@ -5,7 +5,8 @@
 
 namespace zerotrain {
 
-// What MFU is measured against: the card's published rate, or else that of a large matrix product.
+// The FLOP/s that MFU is measured against: the GPU's published peak, or else the measured speed of
+// a large matmul.
 double peak_flops_of(const Device& device, DType dtype, Log& log);
 
 }  // namespace zerotrain

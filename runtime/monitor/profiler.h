@@ -18,17 +18,17 @@ struct ProfilerOptions {
 // Whether a run wrote this file, or it is empty.
 bool is_trace(const Path& file);
 
-// In seconds.
+// Where a step's time went, in seconds.
 struct Breakdown {
   double compute = 0;
-  double communication = 0;  // as far as it is exposed
+  double communication = 0;  // only the part that compute does not overlap
   double optimizer = 0;
   double data = 0;
   double step = 0;
 };
 
-// Records the device's streams: in every step if the options ask for anything, and otherwise in a
-// few. Construction and `finish` are collective.
+// Records the device's streams: in every step for a breakdown or a trace, and otherwise in a sample
+// of steps. Construction and `finish` are collective.
 class Profiler {
  public:
   // `of_one_token` is the cost of the whole model, as if it had no tensor parallelism.
@@ -42,7 +42,7 @@ class Profiler {
   void skip_ahead() { take_spans(); }
   void finish();
 
-  // Over the steps that were recorded. The first counts only if it is the only one.
+  // The mean over the recorded steps. The first step counts only if it is the only one.
   std::optional<Breakdown> mean_breakdown() const;
 
  private:

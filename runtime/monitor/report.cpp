@@ -21,7 +21,7 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.6; stroke-linejoin:
 .bar { display: flex; height: 1.6rem; margin: .6rem 0 } .bar div { background: currentColor }
 )";
 
-// Means over runs of steps, which get twice as long whenever there are too many.
+// A metric's means over bins of steps. The bins double in width whenever there are too many.
 class Curve {
  public:
   void add(double step, double value) {

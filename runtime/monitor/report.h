@@ -13,7 +13,7 @@ struct RunFacts {
   std::optional<Breakdown> breakdown;
 };
 
-// The curves come from `metrics`, which may be of any length.
+// Returns the page's HTML. The curves come from the file `metrics`, which may be of any length.
 std::string render_report(const RunFacts& facts, const Path& metrics);
 
 }  // namespace zerotrain

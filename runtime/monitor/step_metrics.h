@@ -5,11 +5,11 @@
 
 namespace zerotrain {
 
-// What every step has of a line of metrics.jsonl.
+// The fields of a line of metrics.jsonl that every step has.
 Json metrics_of(const StepResult& result, double seconds);
 
-// Shows a step to the observer, with a warning if its gradient was not finite. Overflows belong to
-// a dynamic loss scale, and draw none.
+// Reports a step to the observer, with a warning if its gradient was not finite. An overflow under
+// dynamic loss scaling is expected, and gets no warning.
 void show_step(const StepResult& result, const Json& metrics, bool dynamic_scale,
                Observer& observer);
 

@@ -13,7 +13,7 @@
 namespace zerotrain {
 namespace {
 
-// The installed command and the module set it.
+// The Python interpreter's path, which the pip-installed command and the Python module set.
 constexpr const char* kPythonVariable = "ZEROTRAIN_PYTHON";
 constexpr double kSecondsToFinish = 60;
 
@@ -56,7 +56,8 @@ Trackers::Trackers(const TrackerOptions& options, const TrackedRun& run, Log& lo
   }
 }
 
-// In a session of its own, it outlasts the Ctrl-C that makes the run save.
+// The tracker's process gets its own session, so that it survives the Ctrl-C that makes the run
+// save.
 void Trackers::start(const std::string& python, const std::string& name,
                      const std::string& request) {
   std::array<int, 2> ends{};
@@ -68,7 +69,7 @@ void Trackers::start(const std::string& python, const std::string& name,
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
-  // With -m, a folder called wandb or mlflow in the working one could pass for the client.
+  // With -m, a folder called wandb or mlflow in the working directory could shadow the client.
   std::array<const char*, 5> words = {python.c_str(), "-c",
                                       "import sys; sys.path = [*filter(None, sys.path)]; from "
                                       "zerotrain._tracking import main; main()",

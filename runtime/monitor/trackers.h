@@ -1,5 +1,5 @@
-// wandb and MLflow have their clients in Python. So a process of the installed package follows the
-// run's metrics.jsonl for each, and nothing that befalls it reaches training.
+// The clients of wandb and MLflow are in Python. For each tracker, a Python process of the
+// installed package follows the run's metrics.jsonl, so a tracker's failure cannot affect training.
 #pragma once
 
 #include <sys/types.h>
@@ -13,7 +13,7 @@ namespace zerotrain {
 struct TrackedRun {
   Path output;
   Json config;
-  std::optional<int64_t> steps_done;  // if it goes on with the run that its folder holds
+  std::optional<int64_t> steps_done;  // set if the run resumes the one in its folder
 };
 
 struct TrackerOptions {
@@ -23,7 +23,7 @@ struct TrackerOptions {
   Json wandb = Json::object();  // arguments of wandb.init
 };
 
-// Only rank 0 makes one. A tracker that cannot start or fails draws a warning.
+// Runs the trackers' processes on rank 0. A tracker that cannot start or fails logs a warning.
 class Trackers {
  public:
   Trackers(const TrackerOptions& options, const TrackedRun& run, Log& log);
@@ -31,7 +31,8 @@ class Trackers {
   Trackers& operator=(const Trackers&) = delete;
   ~Trackers();
 
-  // Gives them a minute to send the rest. Without this call they take the run for failed.
+  // Gives the trackers a minute to send the remaining metrics. Without this call they mark the run
+  // as failed.
   void finish(std::string_view ending);
 
  private:

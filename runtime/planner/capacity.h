@@ -4,7 +4,7 @@
 
 namespace zerotrain {
 
-// What is not known sets no limit.
+// The memory that a run may use. An unknown amount sets no limit.
 struct Capacity {
   std::optional<int64_t> device;  // for each rank
   std::optional<int64_t> host;

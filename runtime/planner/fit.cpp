@@ -11,9 +11,9 @@ namespace {
 
 constexpr int64_t kSuggestedLoraRank = 16;
 
-// The time of a step, against 1 for a full fine-tune with nothing cut. It only has to put settings
-// in order: recomputing a block repeats a third of its work, and each memory is slower than the
-// last.
+// A step's time, relative to 1 for a full fine-tune with nothing sharded. The value only has to
+// rank settings: recomputing a block adds a third to its work, and the device, RAM and disk are
+// each slower than the one before.
 double relative_time(const MemorySettings& settings) {
   constexpr std::array kOfStage = {0.0, 0.001, 0.02, 0.1};
   constexpr std::array kOfRecompute = {0.0, 0.04, 0.33, 0.45};
@@ -30,9 +30,10 @@ double relative_time(const MemorySettings& settings) {
          0.1 / static_cast<double>(settings.batch.micro_batch);
 }
 
-// Where the config is silent, gradients are summed in fp32 if there is room for that.
-Footprint with_sums_that_fit(FootprintEstimator& estimator, MemorySettings& settings,
-                             const Capacity& capacity) {
+// Unless the config names a dtype, gradients accumulate in fp32 if that fits, and otherwise in the
+// compute dtype. Updates `settings`, and returns their footprint.
+Footprint fit_accumulation_dtype(FootprintEstimator& estimator, MemorySettings& settings,
+                                 const Capacity& capacity) {
   const Footprint footprint = estimator.estimate(settings);
   ZeroOptions& zero = settings.zero;
   if (capacity.holds(footprint) || !zero.training || zero.accumulation_dtype ||
@@ -50,8 +51,8 @@ std::vector<Value> from_to(Value first, Value last) {
   return values;
 }
 
-// Every way to save memory with the same mathematics, fastest first.
-std::vector<MemorySettings> leaner_than(const MemorySettings& current) {
+// Every combination of settings that saves memory and trains the same model, fastest first.
+std::vector<MemorySettings> memory_saving_variants(const MemorySettings& current) {
   std::vector<MemorySettings> all = {current};
   const auto vary = [&](const auto& values, const auto& field) {
     for (const MemorySettings& before : std::exchange(all, {})) {
@@ -139,17 +140,17 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
   return suggestion;
 }
 
-// The fastest of each kind. First those that train the same tensors: on the device alone, with
-// 16-bit state if it takes that; with RAM; or else with a disk. Then LoRA, and LoRA on a 4-bit
-// base.
+// Suggests the fastest settings of each kind. First come those that train the same tensors: on the
+// device alone, with 16-bit optimizer state if that is needed; with offload to RAM; or else with
+// offload to disk. Then come LoRA, and LoRA on a 4-bit base.
 std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
                                            const MemorySettings& current, const Capacity& capacity,
                                            const Capacity& limit) {
   std::map<std::pair<bool, double>, Suggestion> found;
   const auto add_fastest = [&](const MemorySettings& start, std::optional<Memory> farthest) {
-    for (MemorySettings& settings : leaner_than(start)) {
+    for (MemorySettings& settings : memory_saving_variants(start)) {
       if (farthest && farthest_memory(settings) != farthest) continue;
-      const Footprint footprint = with_sums_that_fit(estimator, settings, capacity);
+      const Footprint footprint = fit_accumulation_dtype(estimator, settings, capacity);
       if (!limit.holds(footprint)) continue;
       const bool trains_less = settings.tuning.lora && !current.tuning.lora;
       found.emplace(std::pair(trains_less, relative_time(settings)),
@@ -183,8 +184,8 @@ std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
   return suggestions;
 }
 
-// A plan is an estimate, so they leave a twentieth of the device free, unless then none would train
-// the same.
+// A plan is an estimate, so suggestions leave 5% of the device's memory free, unless then none of
+// them would train the same model.
 std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
                                          const MemorySettings& current, const Capacity& capacity) {
   Capacity with_margin = capacity;
@@ -195,16 +196,16 @@ std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
              : suggestions_within(estimator, current, capacity, capacity);
 }
 
-// What the stage leaves whole, where that is a large part of the problem.
+// Says what the ZeRO stage leaves unsharded, if that is a large part of the footprint.
 std::string what_stays_unsharded(const MemorySettings& settings, const Footprint& footprint) {
   const int stage = settings.zero.stage;
   if (settings.batch.data_ranks == 1 || stage == 3) return "";
   std::vector<std::string> parts;
   int64_t bytes = 0;
-  for (const auto& [category, cut_from] :
+  for (const auto& [category, sharded_from] :
        {std::pair(Category::kWeights, 3), {Category::kGradients, 2}, {Category::kOptimizer, 1}}) {
     const int64_t held = footprint.rank.of(Memory::kDevice, category);
-    if (stage >= cut_from || held == 0) continue;
+    if (stage >= sharded_from || held == 0) continue;
     parts.push_back(
         formatted("{} of {}", human_bytes(held),
                   category == Category::kOptimizer ? "optimizer state" : name_of(category)));
@@ -212,7 +213,7 @@ std::string what_stays_unsharded(const MemorySettings& settings, const Footprint
   }
   if (bytes < footprint.device_bytes / 8) return "";
   return formatted(
-      " Stage {} keeps all {} on every rank, however many there are; only stage 3 partitions "
+      " Stage {} keeps all {} on every rank, however many there are; only stage 3 shards "
       "everything.",
       stage, join(parts, " and "));
 }
@@ -258,37 +259,37 @@ const Suggestion* Verdict::fastest_equivalent() const {
 Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capacity& capacity) {
   const int64_t wanted_live = std::exchange(settings.zero.live_parameters, 0);
   MemorySettings given = settings;
-  const Footprint lean = with_sums_that_fit(estimator, settings, capacity);
-  const bool fits = capacity.holds(lean);
+  const Footprint minimal = fit_accumulation_dtype(estimator, settings, capacity);
+  const bool fits = capacity.holds(minimal);
   if (fits) settings = spend_headroom(estimator, settings, wanted_live, capacity);
   Verdict verdict{.fits = fits,
                   .live_parameters = settings.zero.live_parameters,
                   .accumulation_dtype = settings.zero.accumulation_dtype,
-                  .passes = settings.passes.value_or(estimator.least_passes(settings)),
+                  .passes = settings.passes.value_or(estimator.minimal_passes(settings)),
                   .head_rows = estimator.head_rows_of(settings),
                   .step_tokens = estimator.step_tokens(settings),
                   .accumulates = estimator.accumulates(settings),
                   .footprint = estimator.estimate(settings)};
   if (fits) return verdict;
-  verdict.reason = reason_for(settings, lean, capacity);
+  verdict.reason = reason_for(settings, minimal, capacity);
   verdict.suggestions = find_suggestions(estimator, given, capacity);
-  given.long_sums = false;
-  verdict.short_for_sums =
+  given.precise_accumulation = false;
+  verdict.lacks_only_accumulation_memory =
       verdict.fastest_equivalent() != nullptr && capacity.holds(estimator.estimate(given));
   return verdict;
 }
 
 std::string explain(const Verdict& verdict) {
   std::string text = "this run will not fit: " + verdict.reason;
-  text += verdict.suggestions.empty() ? "\nNo placement fits. Use more cards or hosts, tensor "
+  text += verdict.suggestions.empty() ? "\nNo placement fits. Use more GPUs or hosts, tensor "
                                         "parallelism, or a shorter --seq-len or prompt."
                                       : "\nThese fit:";
   for (const Suggestion& suggestion : verdict.suggestions)
     text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());
-  if (verdict.short_for_sums)
+  if (verdict.lacks_only_accumulation_memory)
     text +=
-        "\nIt lacks only the room to sum gradients without bias, so train takes the first of these "
-        "that trains the same.";
+        "\nThe run lacks only the memory to accumulate gradients without bias, so train switches "
+        "to the first of these that trains the same model.";
   return text;
 }
 

@@ -12,29 +12,30 @@ struct Suggestion {
   Footprint footprint;
   bool same_mathematics = true;
 
-  // The changes, to paste into a shell.
+  // The changes as flags, to paste into a shell.
   std::string flags() const;
-  // "a full fine-tune with ...: 9.1 GiB a rank and 83 GiB of RAM".
+  // A line such as "a full fine-tune with ...: 9.1 GiB a rank, and 83 GiB of RAM".
   std::string describe() const;
 };
 
 struct Verdict {
   bool fits = true;
-  // The config's limit on the weights that stay gathered, lowered to what there is room for.
+  // The config's limit on the weights that stay gathered, lowered to what fits in memory.
   int64_t live_parameters = 0;
-  // The config's; or the model's, if the config is silent and sums in fp32 do not fit.
+  // The config's grad_accum_dtype; or the compute dtype, if none is given and fp32 does not fit.
   std::optional<DType> accumulation_dtype;
   PassBounds passes;
   int64_t head_rows = 0;
-  int64_t step_tokens = 0;   // the most that a rank can have
+  int64_t step_tokens = 0;   // the most tokens that a rank can have in a step
   bool accumulates = false;  // a step may take several passes
   Footprint footprint;
-  std::string reason;                   // if it does not fit
-  std::vector<Suggestion> suggestions;  // then; those that train the same tensors first
-  // Then, whether only what keeps long sums exact is too much. A run takes a suggestion for that.
-  bool short_for_sums = false;
+  std::string reason;                   // why the run does not fit
+  std::vector<Suggestion> suggestions;  // if it does not fit; those of the same tensors first
+  // Whether the run would fit but for the buffers of precise gradient accumulation. Training then
+  // applies a suggestion by itself.
+  bool lacks_only_accumulation_memory = false;
 
-  // The first that trains the same model; null if there is none.
+  // The first suggestion that trains the same model; null if there is none.
   const Suggestion* fastest_equivalent() const;
 };
 

@@ -11,8 +11,8 @@ Allocation activations(int64_t bytes, Memory memory) {
   return {Category::kActivations, ceil_div(bytes, 2), DType::kBf16, {memory}};
 }
 
-// What keeps the sum of a block's gradients over the tiles exact.
-int64_t tile_sum_bytes(const Block& block, const PlannedBatch& tile) {
+// The buffers that keep a block's 16-bit gradients precise while they accumulate over tiles.
+int64_t tile_accumulation_bytes(const Block& block, const PlannedBatch& tile) {
   int64_t bytes = 0;
   for (const Parameter& parameter : block.parameters()) {
     if (parameter.trainable && tile.element_bytes == 2) bytes += 2 * parameter.size();
@@ -20,9 +20,10 @@ int64_t tile_sum_bytes(const Block& block, const PlannedBatch& tile) {
   return bytes;
 }
 
-// Follows the block walker through one pass. Returns what gaps add to the peak: a recomputed block
-// frees its work around the inputs that stay. On a CPU the logits fit in no such gap. On a GPU an
-// input may come to lie in the place of the largest tensor, which then needs a new one.
+// Adds the activations of one pass, by following the block walker. Returns what fragmentation adds
+// to the peak: a recomputed block frees its temporaries around the saved inputs, which leaves gaps.
+// On a CPU the logits fit in no such gap. On a GPU a saved input may take the place of the largest
+// tensor, which then needs a new allocation.
 int64_t add_activations(MemoryUsage& usage, const Model& model, int first_trained,
                         Recompute recompute, const PlannedBatch& tile, int64_t pass_tokens) {
   PlannedBatch pass = tile;
@@ -30,8 +31,8 @@ int64_t add_activations(MemoryUsage& usage, const Model& model, int first_traine
   int64_t peak = 0;
   int64_t peak_with_gaps = 0;
   int64_t gaps = 0;
-  int64_t largest = 0;  // about: the logits, or half of a layer's scratch
-  int64_t held = 0;     // for the blocks before this one
+  int64_t largest = 0;  // roughly the logits, or half of a layer's scratch
+  int64_t held = 0;     // saved for the backward of earlier blocks
   int64_t on_host = 0;
   int64_t input = 0;
   for (int block = 0; block < std::ssize(model); ++block) {
@@ -39,13 +40,13 @@ int64_t add_activations(MemoryUsage& usage, const Model& model, int first_traine
     largest = std::max(largest, bytes.scratch / (block + 1 < std::ssize(model) ? 2 : 1));
     if (pass.tokens > tile.tokens) {
       bytes.output = model[block]->activation_bytes(pass).output;
-      bytes.scratch += tile_sum_bytes(*model[block], tile);
+      bytes.scratch += tile_accumulation_bytes(*model[block], tile);
     }
-    // The input of the block before is on its way to the host, or back.
+    // The previous block's input is being copied to the host, or back.
     const int64_t in_transit = on_host > 0 ? input : 0;
     const int64_t in_use = held + in_transit + input + bytes.kept + bytes.output + bytes.scratch;
     peak = std::max(peak, in_use);
-    peak_with_gaps = std::max(peak, in_use + gaps);  // the head's, in the end
+    peak_with_gaps = std::max(peak, in_use + gaps);  // ends as the head's
     if (block >= first_trained) {
       const bool stashed = recompute == Recompute::kBlockFromHost && block > first_trained &&
                            block + 2 < std::ssize(model);
@@ -64,7 +65,7 @@ int64_t add_activations(MemoryUsage& usage, const Model& model, int first_traine
   return peak_with_gaps - peak;
 }
 
-// With no backward, a block keeps nothing for later, and lets go of its work as it gets on.
+// Without a backward, a block saves no activations, and frees its temporaries as it goes.
 void add_inference(MemoryUsage& usage, const Model& model, const PlannedBatch& batch) {
   int64_t peak = 0;
   for (const auto& block : model) {
@@ -96,7 +97,7 @@ int64_t FootprintEstimator::step_tokens(const MemorySettings& settings) const {
                         (settings.zero.training ? settings.batch.accumulation : kEvaluatedAtOnce));
 }
 
-PassBounds FootprintEstimator::least_passes(const MemorySettings& settings) const {
+PassBounds FootprintEstimator::minimal_passes(const MemorySettings& settings) const {
   const auto& [tokens, tile_tokens, head_rows] = settings.wanted;
   if (tokens == 0 || workload_.generates || !workload_.own_blocks.empty()) return {};
   const int64_t least = std::clamp<int64_t>(most_tokens_in(settings.batch.micro_batch), 1,
@@ -107,7 +108,7 @@ PassBounds FootprintEstimator::least_passes(const MemorySettings& settings) cons
 
 bool FootprintEstimator::accumulates(const MemorySettings& settings) const {
   const BatchShape& batch = settings.batch;
-  const PassBounds passes = settings.passes.value_or(least_passes(settings));
+  const PassBounds passes = settings.passes.value_or(minimal_passes(settings));
   if (!passes.fills() || !workload_.most_tokens_in) return batch.accumulation > 1;
   return batch.micro_batch * batch.accumulation > 1 && passes.tokens < step_tokens(settings);
 }
@@ -131,7 +132,7 @@ const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
 const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for(
     const MemorySettings& settings) {
   ZeroOptions zero = settings.zero;
-  zero.accumulates = accumulates(settings) && settings.long_sums;
+  zero.accumulates = accumulates(settings) && settings.precise_accumulation;
   std::vector<RankState>& states =
       states_[{{settings.tuning.lora.has_value(), settings.tuning.quantize},
                zero.stage,
@@ -153,9 +154,10 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
 
 int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
                                          int64_t activations) const {
-  // cuBLAS's workspaces, and the gaps in LibTorch's allocator.
+  // The CUDA context, cuBLAS's workspaces, and fragmentation in LibTorch's allocator.
   if (workload_.device.gpu) return kContextBytes + 128 * kMiB + activations / 8;
-  // Matrix products' packed operands, two mailboxes for each rank of a communicator, and gaps.
+  // Matmuls' packed operands, two shared-memory mailboxes for each rank of a communicator, and
+  // fragmentation.
   const int64_t shards = settings.zero.shard_size_in_effect().value_or(settings.batch.data_ranks);
   int64_t mailboxes = 0;
   for (const int64_t ranks :
@@ -165,13 +167,13 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
 }
 
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
-  const PassBounds passes = settings.passes.value_or(least_passes(settings));
+  const PassBounds passes = settings.passes.value_or(minimal_passes(settings));
   const int64_t at_least = most_tokens_in(passes.fills() ? 1 : settings.batch.micro_batch);
   const PlannedBatch batch{std::max(at_least, passes.tile_tokens),
                            size_of(settings.zero.dtype),
                            workload_.device.gpu,
                            settings.recompute == Recompute::kElementwise,
-                           settings.long_sums,
+                           settings.precise_accumulation,
                            settings.recompute >= Recompute::kBlock,
                            head_rows_of(settings)};
   const std::vector<Model>& models = models_for(settings.tuning);

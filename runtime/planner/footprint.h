@@ -9,47 +9,47 @@
 
 namespace zerotrain {
 
-// What a run is, whatever its placement.
+// The facts of a run that do not depend on its memory settings.
 struct Workload {
   Architecture architecture;
   Model own_blocks;  // a user's, in place of a language model
   TensorParallelism parallelism;
   DeviceKind device;
   int local_ranks = 1;
-  int64_t nccl_correction = 0;  // is added to the estimate of NCCL's buffers
+  int64_t nccl_correction = 0;  // added to the estimate of NCCL's buffers
   std::function<int64_t(int64_t samples)> most_tokens_in;  // null if the batches are a caller's
   bool pretrained = true;
-  bool generates = false;  // and so keeps keys and values
+  bool generates = false;  // and so needs a KV cache
 };
 
-// The bounds that a run was given, or had before its resume.
+// The sizes that --pass-tokens, --tile-tokens and --head-rows give, or that a checkpoint recorded.
 struct WantedPasses {
   std::optional<int64_t> tokens;
   std::optional<int64_t> tile_tokens;
   std::optional<int64_t> head_rows;
 };
 
-// A rank's samples between two waits of an evaluation, in micro-batches.
+// How many micro-batches a rank evaluates between two synchronisations.
 constexpr int64_t kEvaluatedAtOnce = 256;
 
-// The settings that decide how much memory it takes.
+// The settings that decide how much memory a run takes.
 struct MemorySettings {
   ZeroOptions zero;
   Recompute recompute = Recompute::kNone;
   BatchShape batch;
   Tuning tuning;
   WantedPasses wanted;
-  std::optional<PassBounds> passes;  // until they are chosen, the least
-  int64_t head_rows = 0;             // until they are chosen
-  bool long_sums = true;             // false leaves out all that keeps long sums exact
+  std::optional<PassBounds> passes;  // empty until chosen, which means the minimal passes
+  int64_t head_rows = 0;             // 0 until chosen
+  bool precise_accumulation = true;  // false leaves out the buffers for precise accumulation
 };
 
 struct Footprint {
-  MemoryUsage rank;      // the worst rank's, with its activations
+  MemoryUsage rank;      // of the rank that needs the most, with its activations
   int64_t overhead = 0;  // on its device: the CUDA context and libraries, or a CPU's working space
-  int64_t nccl_bytes = 0;  // of the overhead
+  int64_t nccl_bytes = 0;  // the part of `overhead` that is NCCL's
   int64_t device_bytes = 0;
-  // Of all the ranks of one host. A CPU rank's device is part of the host.
+  // Totals over all ranks of one host. A CPU rank's device memory counts as host memory.
   int64_t host_bytes = 0;
   int64_t pinned_bytes = 0;
   int64_t disk_bytes = 0;
@@ -58,31 +58,33 @@ struct Footprint {
 // A GPU's allowance for the CUDA context and the libraries' code.
 constexpr int64_t kContextBytes = int64_t{1} << 30;
 
-// What a rank takes before it has a model. It is an allowance, and part of a footprint.
+// Allowances for the memory that a rank uses before it has a model. A footprint includes them.
 int64_t idle_device_bytes(const DeviceKind& device);
 int64_t idle_host_bytes(const DeviceKind& device);
 
 MeshOptions mesh_options_for(const ZeroOptions& zero, int tensor_size);
 
-// Remembers its models and layouts, since a search asks about many settings.
+// Estimates footprints. It caches models and layouts, since a search asks about many settings.
 class FootprintEstimator {
  public:
   explicit FootprintEstimator(Workload workload) : workload_(std::move(workload)) {}
 
   const Workload& workload() const { return workload_; }
 
-  // The most that a rank can have in a step.
+  // The most tokens that a rank can have in a step.
   int64_t step_tokens(const MemorySettings& settings) const;
-  // What the micro-batch takes with the longest samples, unless less is wanted.
-  PassBounds least_passes(const MemorySettings& settings) const;
-  // As chosen; until then, fewer than the head's own if that is wanted.
+  // The smallest pass and tile: a micro-batch of the longest samples, unless the flags ask for
+  // less.
+  PassBounds minimal_passes(const MemorySettings& settings) const;
+  // The head's chunk size, once chosen. Until then it is 0, or --head-rows up to the head's
+  // default.
   int64_t head_rows_of(const MemorySettings& settings) const;
   // Whether a step may take several passes.
   bool accumulates(const MemorySettings& settings) const;
 
-  // The settings of all calls may differ only in the stage, the shard size, the places, the weights
-  // that stay gathered, recomputation, the micro-batch, the passes, the state's types, and whether
-  // there is an adapter or a 4-bit base.
+  // Because of the cache, the settings of different calls may differ only in the stage, the shard
+  // size, offload, the weights that stay gathered, recomputation, the micro-batch, the passes, the
+  // dtypes of the state, and whether there is an adapter or a 4-bit base.
   Footprint estimate(const MemorySettings& settings);
 
  private:

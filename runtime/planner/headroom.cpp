@@ -7,21 +7,22 @@
 namespace zerotrain {
 namespace {
 
-// Past these, products get no faster and a pass's traffic is a small part of its time.
+// Above these sizes, matmuls get no faster and communication is a small part of a pass's time.
 constexpr int64_t kAmpleTileTokens = 8192;
 constexpr int64_t kAmplePassTokens = 65536;
-// A GPU reads the head's weights and its gradient for each chunk.
+// A GPU reads the head's weights and gradient once for each chunk, so large chunks are faster.
 constexpr int64_t kAmpleHeadRows = 4096;
-// A sample's limit; sizes in bytes stay far from overflow below it.
+// The limit of --seq-len. Below it, sizes in bytes stay far from overflow.
 constexpr int64_t kMostPassTokens = int64_t{1} << 24;
 
-Capacity halfway(const Footprint& lean, const Capacity& capacity) {
-  return {std::midpoint(lean.device_bytes, capacity.device.value_or(INT64_MAX)),
-          std::midpoint(lean.host_bytes, capacity.host.value_or(INT64_MAX))};
+Capacity halfway(const Footprint& minimal, const Capacity& capacity) {
+  return {std::midpoint(minimal.device_bytes, capacity.device.value_or(INT64_MAX)),
+          std::midpoint(minimal.host_bytes, capacity.host.value_or(INT64_MAX))};
 }
 
-// At least `least`. The most is tried first, since a pass that holds a whole step needs no sums and
-// may fit where a smaller one does not.
+// The largest size up to `most` that fits, and at least `least`. `most` is tried first, since a
+// pass that holds a whole step needs no accumulation buffers, and may fit where a smaller one does
+// not.
 int64_t largest(int64_t least, int64_t most, const std::function<bool(int64_t)>& fits) {
   if (most <= least || fits(most)) return std::max(least, most);
   while (most - least > 1) {
@@ -31,7 +32,7 @@ int64_t largest(int64_t least, int64_t most, const std::function<bool(int64_t)>&
   return least;
 }
 
-// Whether each pass sends, copies or expands something of the model's size.
+// Whether each pass communicates, offloads or dequantises something of the model's size.
 bool passes_cost(const MemorySettings& settings) {
   const ZeroOptions& zero = settings.zero;
   return settings.tuning.quantize || zero.offloads_weights() ||
@@ -40,39 +41,39 @@ bool passes_cost(const MemorySettings& settings) {
 
 class PassSearch {
  public:
-  PassSearch(FootprintEstimator& estimator, const MemorySettings& lean, const Capacity& all,
-             const Capacity& unasked)
+  PassSearch(FootprintEstimator& estimator, const MemorySettings& minimal, const Capacity& all,
+             const Capacity& default_budget)
       : estimator_(estimator),
-        lean_(lean),
+        minimal_(minimal),
         all_(all),
-        unasked_(unasked),
-        least_(estimator.least_passes(lean)),
-        most_(std::min(estimator.step_tokens(lean), kMostPassTokens)) {}
+        default_budget_(default_budget),
+        least_(estimator.minimal_passes(minimal)),
+        most_(std::min(estimator.step_tokens(minimal), kMostPassTokens)) {}
 
   PassBounds run() const {
     if (!least_.fills()) return least_;
-    const std::optional<int64_t>& wanted = lean_.wanted.tokens;
-    const std::optional<int64_t>& wanted_tile = lean_.wanted.tile_tokens;
-    const Capacity& room = wanted ? all_ : unasked_;
-    const int64_t untiled = pass_within(room, wanted.value_or(kAmpleTileTokens), std::nullopt);
-    if (lean_.recompute < Recompute::kBlock) return {untiled, untiled};
+    const std::optional<int64_t>& wanted = minimal_.wanted.tokens;
+    const std::optional<int64_t>& wanted_tile = minimal_.wanted.tile_tokens;
+    const Capacity& budget = wanted ? all_ : default_budget_;
+    const int64_t untiled = pass_within(budget, wanted.value_or(kAmpleTileTokens), std::nullopt);
+    if (minimal_.recompute < Recompute::kBlock) return {untiled, untiled};
 
-    const int64_t ample = passes_cost(lean_) ? kAmplePassTokens : kAmpleTileTokens;
+    const int64_t ample = passes_cost(minimal_) ? kAmplePassTokens : kAmpleTileTokens;
     const int64_t tokens =
-        std::max(untiled, pass_within(room, wanted.value_or(ample), least_.tile_tokens));
+        std::max(untiled, pass_within(budget, wanted.value_or(ample), least_.tile_tokens));
     const auto tile_within = [&](const Capacity& capacity, int64_t most) {
       return largest(least_.tile_tokens, std::min(most, tokens),
                      [&](int64_t tile) { return fits(capacity, {tokens, tile}); });
     };
     const PassBounds chosen{tokens, wanted_tile ? tile_within(all_, *wanted_tile)
-                                                : tile_within(unasked_, kAmpleTileTokens)};
-    // The sums over tiles may be what there is no room for.
+                                                : tile_within(default_budget_, kAmpleTileTokens)};
+    // The buffers that accumulate gradients over tiles may not fit.
     return fits(all_, chosen) ? chosen : PassBounds{untiled, untiled};
   }
 
  private:
   bool fits(const Capacity& capacity, PassBounds passes) const {
-    MemorySettings settings = lean_;
+    MemorySettings settings = minimal_;
     settings.passes = passes;
     return capacity.holds(estimator_.estimate(settings));
   }
@@ -83,14 +84,14 @@ class PassSearch {
   }
 
   FootprintEstimator& estimator_;
-  const MemorySettings& lean_;
+  const MemorySettings& minimal_;
   const Capacity& all_;
-  const Capacity& unasked_;
+  const Capacity& default_budget_;
   PassBounds least_;
   int64_t most_;
 };
 
-// Halved until they fit, but not below what the head takes by itself.
+// Halves the head's chunk size until it fits, but not below the head's default.
 int64_t head_rows_within(FootprintEstimator& estimator, MemorySettings settings,
                          const Capacity& capacity) {
   const int64_t own = head_chunk_rows(estimator.workload().architecture.vocabulary);
@@ -104,20 +105,23 @@ int64_t head_rows_within(FootprintEstimator& estimator, MemorySettings settings,
 
 }  // namespace
 
-MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings lean,
+MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings minimal,
                               int64_t wanted_live, const Capacity& capacity) {
-  const Capacity unasked = halfway(estimator.estimate(lean), capacity);
-  lean.passes = PassSearch(estimator, lean, capacity, unasked).run();
+  const Capacity default_budget = halfway(estimator.estimate(minimal), capacity);
+  minimal.passes = PassSearch(estimator, minimal, capacity, default_budget).run();
   if (const Workload& workload = estimator.workload();
-      lean.zero.training && workload.own_blocks.empty() &&
-      (lean.wanted.head_rows || (workload.most_tokens_in && workload.device.gpu)))
-    lean.head_rows = head_rows_within(estimator, lean, lean.wanted.head_rows ? capacity : unasked);
-  const Footprint taken = estimator.estimate(lean);
-  int64_t spare = unasked.device.value() - taken.device_bytes;
+      minimal.zero.training && workload.own_blocks.empty() &&
+      (minimal.wanted.head_rows || (workload.most_tokens_in && workload.device.gpu)))
+    minimal.head_rows =
+        head_rows_within(estimator, minimal, minimal.wanted.head_rows ? capacity : default_budget);
+  const Footprint taken = estimator.estimate(minimal);
+  int64_t headroom = default_budget.device.value() - taken.device_bytes;
   if (const Workload& workload = estimator.workload(); !workload.device.gpu)
-    spare = std::min(spare, (unasked.host.value() - taken.host_bytes) / workload.local_ranks);
-  lean.zero.live_parameters = std::clamp<int64_t>(spare / size_of(lean.zero.dtype), 0, wanted_live);
-  return lean;
+    headroom =
+        std::min(headroom, (default_budget.host.value() - taken.host_bytes) / workload.local_ranks);
+  minimal.zero.live_parameters =
+      std::clamp<int64_t>(headroom / size_of(minimal.zero.dtype), 0, wanted_live);
+  return minimal;
 }
 
 }  // namespace zerotrain

@@ -1,14 +1,14 @@
-// What a run that fits does with the rest of the memory. Cards are shared, so it takes at most half
-// of that unasked.
+// How a run that fits uses the remaining memory. GPUs may be shared, so it takes at most half of
+// that headroom unless a flag asks for more.
 #pragma once
 
 #include "runtime/planner/capacity.h"
 
 namespace zerotrain {
 
-// With larger passes, then larger chunks of the head, and then with as many of the `wanted_live`
-// weights gathered as there is room for.
-MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings lean,
+// Spends the headroom on larger passes, then on larger chunks of the head, and then on keeping up
+// to `wanted_live` parameters gathered.
+MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings minimal,
                               int64_t wanted_live, const Capacity& capacity);
 
 }  // namespace zerotrain

@@ -3,15 +3,16 @@
 namespace zerotrain {
 namespace {
 
-// The job's ranks, cut into rings of `size` that lie `stride` apart.
+// A division of the job's ranks into rings of `size` ranks, whose members lie `stride` apart.
 struct Rings {
   int64_t size = 1;
   int64_t stride = 1;
 };
 
-class Tally {
+class TrafficCounter {
  public:
-  Tally(int64_t ranks, int64_t ranks_a_host) : ranks_(ranks), ranks_a_host_(ranks_a_host) {}
+  TrafficCounter(int64_t ranks, int64_t ranks_a_host)
+      : ranks_(ranks), ranks_a_host_(ranks_a_host) {}
 
   // In one lap, each rank sends all but one part of `bytes` to the next.
   void add_laps(Rings rings, int64_t laps, int64_t bytes) {
@@ -31,7 +32,8 @@ class Tally {
   int64_t ranks_a_host_;
 };
 
-// How often a step brings each group, once the slots hold what the step before left in them.
+// How often a step fetches each parameter group, given what the previous step left in the
+// all-gather buffers.
 std::vector<int64_t> fetches_of(const Layout& layout, int64_t passes) {
   const int last = static_cast<int>(layout.blocks.size()) - 1;
   std::vector<int> occupants(layout.gather_buffers.buffer_sizes.size(), -1);
@@ -39,8 +41,9 @@ std::vector<int64_t> fetches_of(const Layout& layout, int64_t passes) {
   const auto walk = [&](int64_t times) {
     for (int turn = 0; turn <= 2 * last - std::min(layout.first_trained_block, last); ++turn) {
       for (const int group : layout.blocks[last - std::abs(last - turn)].groups) {
-        const int slot = layout.gather_buffers.buffer_of_group[group];
-        if (slot >= 0 && std::exchange(occupants[slot], group) != group) fetches[group] += times;
+        const int buffer = layout.gather_buffers.buffer_of_group[group];
+        if (buffer >= 0 && std::exchange(occupants[buffer], group) != group)
+          fetches[group] += times;
       }
     }
   };
@@ -55,7 +58,7 @@ std::vector<int64_t> fetches_of(const Layout& layout, int64_t passes) {
   return fetches;
 }
 
-// The bytes of one rank's part of a group that cross between its device and its host.
+// The bytes of a group's local shard that a step copies between a rank's device and its host.
 int64_t copied_bytes(const Layout& layout, int group, int64_t fetches, int64_t passes) {
   const ZeroOptions& zero = layout.options;
   const GroupStorage& storage = layout.storage[group];
@@ -63,7 +66,7 @@ int64_t copied_bytes(const Layout& layout, int group, int64_t fetches, int64_t p
       storage.weights.allocation.bytes() / (storage.weights.whole ? layout.groups[group].parts : 1);
   int64_t bytes = zero.offloads_weights() ? fetches * weights : 0;
   if (!layout.groups[group].trainable) return bytes;
-  if (zero.offloads_weights() != zero.offloads_optimizer()) bytes += weights;  // the update's
+  if (zero.offloads_weights() != zero.offloads_optimizer()) bytes += weights;  // for the update
   if (!zero.offloads_optimizer()) return bytes;
   const DType reduced = layout.ranks.size > 1 ? zero.communication_dtype : zero.dtype;
   return bytes + layout.groups[group].shard_size() *
@@ -78,11 +81,11 @@ Traffic traffic_of(const Model& model, const Workload& workload, const MemorySet
   const Layout layout(model, zero, {.size = static_cast<int>(settings.batch.data_ranks)});
   const std::vector<int64_t> fetches = fetches_of(layout, step.passes);
   const int64_t tensor = workload.parallelism.size;
-  Tally tally(tensor * layout.ranks.size, workload.local_ranks);
-  Traffic& traffic = tally.traffic;
+  TrafficCounter counter(tensor * layout.ranks.size, workload.local_ranks);
+  Traffic& traffic = counter.traffic;
   int64_t gathered = 0;
   int64_t reduced = 0;
-  int64_t summed_across = 0;
+  int64_t reduced_across_replicas = 0;
   for (int g = 0; g < std::ssize(layout.groups); ++g) {
     const ParameterGroup& group = layout.groups[g];
     traffic.to_and_from_host += copied_bytes(layout, g, fetches[g], step.passes);
@@ -93,21 +96,21 @@ Traffic traffic_of(const Model& model, const Workload& workload, const MemorySet
     if (!group.trainable) continue;
     const int64_t bytes = group.unsharded_size * size_of(zero.communication_dtype);
     reduced += bytes * (layout.shards_gradients ? step.passes : 1);
-    summed_across += bytes / group.parts * (layout.storage[g].gradient ? 1 : step.passes);
+    reduced_across_replicas += bytes / group.parts * (layout.storage[g].gradient ? 1 : step.passes);
   }
   const int64_t hidden = step.tokens * workload.architecture.hidden_size * size_of(zero.dtype);
   if (settings.recompute == Recompute::kBlockFromHost)
     traffic.to_and_from_host += 2 * hidden * (workload.architecture.depth() - 1);
 
   const Rings sharing{layout.shard_size, tensor};
-  tally.add_laps(sharing, 1, gathered);
+  counter.add_laps(sharing, 1, gathered);
   // An all-reduce takes two laps.
-  tally.add_laps(sharing, layout.shards_optimizer ? 1 : 2, reduced);
-  tally.add_laps({layout.replicas(), tensor * layout.shard_size}, 2, summed_across);
+  counter.add_laps(sharing, layout.shards_optimizer ? 1 : 2, reduced);
+  counter.add_laps({layout.replicas(), tensor * layout.shard_size}, 2, reduced_across_replicas);
   const Cost::AllReduces in_layers =
       cost_of(model, {.tokens = step.tokens, .element_bytes = size_of(zero.dtype)}).all_reduces;
   const int64_t forwards = settings.recompute >= Recompute::kBlock ? 2 : 1;
-  tally.add_laps({tensor, 1}, 2, forwards * in_layers.forward_bytes + in_layers.backward_bytes);
+  counter.add_laps({tensor, 1}, 2, forwards * in_layers.forward_bytes + in_layers.backward_bytes);
   return traffic;
 }
 

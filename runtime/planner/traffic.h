@@ -1,11 +1,12 @@
-// What a step sends, worked out from the layout.
+// Estimates a step's communication volume from the layout.
 #pragma once
 
 #include "runtime/planner/footprint.h"
 
 namespace zerotrain {
 
-// In bytes. The first two are of all ranks together, with collectives that go round a ring.
+// A step's traffic in bytes. `within_hosts` and `between_hosts` are totals over all ranks, and
+// assume ring collectives.
 struct Traffic {
   int64_t within_hosts = 0;
   int64_t between_hosts = 0;
