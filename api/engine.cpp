@@ -8,12 +8,12 @@
 namespace zerotrain {
 namespace {
 
-Observer& nobody() {
+Observer& silent_observer() {
   static Observer silent;
   return silent;
 }
 
-// The batches are the caller's, so nothing is known of their tokens.
+// The caller supplies the batches, so the plan knows nothing about their token counts.
 RunPlan plan_engine(const EngineBuilder& builder, Model blocks, Mode mode) {
   const Purpose purpose = mode == Mode::kFrozen ? Purpose::kInference : Purpose::kTraining;
   const Placement placement =
@@ -58,13 +58,13 @@ struct Engine::State {
 
   int64_t sum_over_replicas(int64_t count) const {
     int64_t sum = 0;
-    for (const std::string& term :
+    for (const std::string& of_rank :
          job.exchange(std::to_string(placement.position.tensor.rank == 0 ? count : 0)))
-      sum += std::stoll(term);
+      sum += std::stoll(of_rank);
     return sum;
   }
 
-  // As many on every rank.
+  // Merges the micro-batches into passes, and adds empty ones so that every rank has equally many.
   std::vector<Pass> passes_of(std::span<const Batch> batches) const {
     if (!plan.passes.fills()) return one_pass_each(batches);
     std::vector<Pass> passes = merged(batches, plan.passes);
@@ -73,7 +73,8 @@ struct Engine::State {
     return passes;
   }
 
-  // Other passes would round otherwise.
+  // Takes over the checkpoint's pass sizes where possible, since other sizes would round
+  // differently.
   void adopt_passes(const Grouping& saved) {
     if (chooses_passes && saved.shape == placement.memory.batch &&
         saved.bounds.tokens <= planned_passes.tokens &&
@@ -81,7 +82,7 @@ struct Engine::State {
         (!saved.bounds.tiles() || placement.memory.recompute >= Recompute::kBlock)) {
       plan.passes = saved.bounds;
     } else if (saved.bounds != plan.passes && placement.trains()) {
-      observer.note("the checkpoint's run had other passes; this one has " +
+      observer.note("the checkpoint's run had other pass sizes; this one has " +
                     plan.describe_passes());
     }
   }
@@ -97,7 +98,7 @@ struct Engine::State {
                      nearest ? formatted("did you mean {}?", *nearest) : "shapes() lists them");
   }
 
-  int64_t terms() const { return accumulation * placement.position.samples.size; }
+  int64_t loss_denominator() const { return accumulation * placement.position.samples.size; }
 
   Job& job;
   Observer& observer;
@@ -111,15 +112,15 @@ struct Engine::State {
   int64_t accumulation;
   std::unique_ptr<EngineCore> core;
   bool awaits_backward = false;
-  int64_t micro_batches = 0;  // of this step, that have had their backward
+  int64_t micro_batches = 0;  // how many of this step's have finished their backward
   double step_start = 0;
 };
 
 Engine::Engine(World& world, const Settings& settings, Mode mode)
-    : Engine(world, {}, settings, mode, nobody()) {}
+    : Engine(world, {}, settings, mode, silent_observer()) {}
 
 Engine::Engine(World& world, Model blocks, const Settings& settings, Mode mode)
-    : Engine(world, std::move(blocks), settings, mode, nobody()) {}
+    : Engine(world, std::move(blocks), settings, mode, silent_observer()) {}
 
 Engine::Engine(World& world, Model blocks, const Settings& settings, Mode mode, Observer& observer)
     : state_(std::make_unique<State>(WorldAccess::job_of(world), std::move(blocks), settings, mode,
@@ -141,8 +142,10 @@ Tensors Engine::forward(const Batch& batch) {
         "forward was called twice with no backward between. Put both inputs in one batch, or use "
         "infer for one");
   if (state.micro_batches == state.accumulation)
-    throw InputError("this step has had its gradient_accumulation_steps, {}; call step first",
-                     state.accumulation);
+    throw InputError(
+        "this step has had all its micro-batches (gradient_accumulation_steps is {}); call step "
+        "first",
+        state.accumulation);
   if (state.micro_batches == 0) state.begin_step();
   state.awaits_backward = true;
   return state.core->forward(batch);
@@ -154,7 +157,8 @@ void Engine::backward(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1)
     throw InputError("backward takes a loss of one element");
   state.awaits_backward = false;
-  state.core->backward(loss.reshape({}), state.terms(), state.micro_batches++, state.accumulation);
+  state.core->backward(loss.reshape({}), state.loss_denominator(), state.micro_batches++,
+                       state.accumulation);
 }
 
 std::optional<StepResult> Engine::step() {
@@ -163,7 +167,8 @@ std::optional<StepResult> Engine::step() {
     throw InputError("step needs a backward before it");
   if (state.micro_batches < state.accumulation) return std::nullopt;
   state.micro_batches = 0;
-  return state.shown(state.core->update(state.terms(), state.observer.stop_requests() > 0));
+  return state.shown(
+      state.core->update(state.loss_denominator(), state.observer.stop_requests() > 0));
 }
 
 StepResult Engine::train(std::span<const Batch> micro_batches, int64_t targets) {
@@ -172,7 +177,8 @@ StepResult Engine::train(std::span<const Batch> micro_batches, int64_t targets) 
   state.require_between_steps("train");
   if (micro_batches.empty() || targets < 0)
     throw InputError(
-        "train needs a micro-batch, which may be empty, and a count of targets from 0");
+        "train needs at least one micro-batch, which may be empty, and a count of targets that is "
+        "not negative");
   state.begin_step();
   const std::vector<Pass> passes = state.passes_of(micro_batches);
   return state.shown(state.core->step(passes, state.sum_over_replicas(targets),
@@ -211,7 +217,7 @@ Path Engine::save(const Path& folder) {
   if (state.job.exchange(exists(checkpoint) ? "taken" : "").front() == "taken")
     throw InputError("{} exists already; choose another folder", checkpoint.string());
   state.job.enter(formatted("during the save of step {}", steps_done()));
-  // The caller waits for it, so a snapshot would gain nothing.
+  // The caller waits for the save, so a snapshot in memory would gain nothing.
   CheckpointWriter writer(state.job, state.core->memory_tracker(),
                           {.folder = folder, .snapshot_limit = 0}, state.observer);
   save_checkpoint(writer, state.description, state.plan, *state.core,
@@ -231,7 +237,7 @@ void Engine::load(const Path& checkpoint) {
                   checkpoint.string()));
   }
   if (state.placement.trains()) check_same_optimizer(saved, state.plan.engine.optimizer);
-  // What is frozen and was never stored comes from the seed again.
+  // Frozen weights that were never stored are initialised again from the checkpoint's seed.
   if (!state.placement.stored.weights) state.plan.engine.seed = saved.manifest().data.seed;
   if (const auto& grouping = saved.manifest().data.grouping) state.adopt_passes(*grouping);
   load_checkpoint(saved, state.plan, *state.core);

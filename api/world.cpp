@@ -7,13 +7,14 @@ namespace zerotrain {
 namespace {
 
 RunConfig launch_config(const Settings& settings) {
-  Log unheard;  // rank 0 will say it all again
-  RunConfig config(settings, unheard);
+  Log silent_log;  // rank 0 reports the same notes later
+  RunConfig config(settings, silent_log);
   config.check_flags(command::kLaunch);
   return config;
 }
 
-// A bad config is reported once the ranks have met, and then only once.
+// Gives the defaults for a bad config, whose error is reported once, after the ranks have
+// connected.
 RunConfig config_unless_bad(const Settings& settings) {
   try {
     return launch_config(settings);
@@ -74,11 +75,11 @@ World World::from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, 
   check_libtorch();
   if (rank < 0 || rank >= size)
     throw InputError("a world needs a rank from 0 to below its size, not {} of {}", rank, size);
-  Log unheard;
-  const TimeLimits limits = time_limits_of(RunConfig(settings, unheard));
+  Log silent_log;
+  const TimeLimits limits = time_limits_of(RunConfig(settings, silent_log));
   Membership member{.rank = rank, .size = size, .limits = limits};
   const Store adopted = Store::adopt(store, member.limits);
-  // So that one world's failure is not the next one's.
+  // Each world gets its own keys in the store, so that it does not see an earlier world's failure.
   member.attempt = formatted("world{}", adopted.add(formatted("worlds/{}", rank), 1));
   return World(std::make_unique<Job>(member, adopted));
 }

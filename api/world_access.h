@@ -12,7 +12,7 @@ class WorldAccess {
   static Job& job_of(World& world) { return *world.job_; }
 };
 
-// The config of a run on these ranks, once they have agreed on it. Collective.
+// Parses the run's config, and checks that all ranks have the same one. Collective.
 RunConfig agreed_config(const Settings& settings, Job& job, Log& log);
 
 }  // namespace zerotrain

@@ -1,5 +1,5 @@
-// Distils a frozen teacher, sharded at stage 3, into a student that tensor parallelism splits. The
-// two share a vocabulary, and may differ in all else. IDS is a file of token ids, as text:
+// Distils a frozen teacher, sharded at stage 3, into a tensor-parallel student. The two
+// share a vocabulary, and may differ in all else. IDS is a file of token ids, as text:
 //   example_distill TEACHER STUDENT IDS OUTPUT
 #include <ATen/TensorOperators.h>
 #include <zerotrain/engine.h>
@@ -29,9 +29,10 @@ void distil(zt::World& world, const std::vector<std::string>& arguments) {
     // The student is one replica, so every rank takes the same batch.
     const std::span tokens = std::span(ids).subspan(first, kLength);
     const zt::Batch batch = zt::logits_batch(std::array{zt::Sequence{tokens, tokens}});
-    const at::Tensor taught = teacher.infer(batch)[0].log_softmax(1);
-    const at::Tensor learnt = student.forward(batch)[0].log_softmax(1);
-    student.backward((taught.exp() * (taught - learnt)).sum(1).mean());
+    const at::Tensor teacher_log_probs = teacher.infer(batch)[0].log_softmax(1);
+    const at::Tensor student_log_probs = student.forward(batch)[0].log_softmax(1);
+    student.backward(
+        (teacher_log_probs.exp() * (teacher_log_probs - student_log_probs)).sum(1).mean());
     const std::optional<zt::StepResult> result = student.step();
     if (result && world.rank() == 0) std::cout << result->loss << '\n';
   }

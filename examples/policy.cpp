@@ -25,15 +25,16 @@ std::vector<zt::Sequence> sequences_of(const Answers& answers) {
   return sequences;
 }
 
-// Each starts with the token 1, as its prompt.
+// Samples answers from the policy. Each answer starts with the token 1 as its prompt.
 Answers sample(zt::Engine& policy, std::mt19937& random) {
   Answers answers(kAnswers, {1});
   for (int64_t length = 1; length <= kAnswerLength; ++length) {
-    for (std::vector<int32_t>& tokens : answers) tokens.push_back(0);  // to be drawn
+    for (std::vector<int32_t>& tokens : answers) tokens.push_back(0);  // a placeholder
     const at::Tensor logits = policy.infer(zt::logits_batch(sequences_of(answers)))[0];
-    const at::Tensor chances = logits.view({kAnswers, length, -1}).select(1, -1).softmax(1).cpu();
+    const at::Tensor probabilities =
+        logits.view({kAnswers, length, -1}).select(1, -1).softmax(1).cpu();
     for (int64_t i = 0; i < kAnswers; ++i) {
-      const std::span row(chances[i].data_ptr<float>(), chances.size(1));
+      const std::span row(probabilities[i].data_ptr<float>(), probabilities.size(1));
       answers[i].back() = std::discrete_distribution<int32_t>(row.begin(), row.end())(random);
     }
   }

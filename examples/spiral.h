@@ -1,5 +1,5 @@
-// A network that tells the three arms of a spiral apart. It is plain LibTorch, and knows no
-// zerotrain.
+// A network that tells the three arms of a spiral apart. It is plain LibTorch, and does not depend
+// on zerotrain.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -9,25 +9,26 @@
 namespace spiral {
 
 constexpr int64_t kArms = 3;
-constexpr int64_t kWidth = 48;
+constexpr int64_t kHiddenSize = 48;
 constexpr int kDepth = 3;
 constexpr int64_t kBatch = 96;
 constexpr int kSteps = 40;
 
 struct ResidualImpl final : torch::nn::Module {
-  torch::nn::LayerNorm norm = register_module("norm", torch::nn::LayerNorm(std::vector{kWidth}));
-  torch::nn::Linear up = register_module("up", torch::nn::Linear(kWidth, 2 * kWidth));
-  torch::nn::Linear down = register_module("down", torch::nn::Linear(2 * kWidth, kWidth));
-  torch::nn::Linear spare = register_module("spare", torch::nn::Linear(2, 2));  // never used
+  torch::nn::LayerNorm norm =
+      register_module("norm", torch::nn::LayerNorm(std::vector{kHiddenSize}));
+  torch::nn::Linear up = register_module("up", torch::nn::Linear(kHiddenSize, 2 * kHiddenSize));
+  torch::nn::Linear down = register_module("down", torch::nn::Linear(2 * kHiddenSize, kHiddenSize));
+  torch::nn::Linear unused = register_module("unused", torch::nn::Linear(2, 2));  // has no gradient
 
   at::Tensor forward(const at::Tensor& x) { return x + down(at::gelu(up(norm(x)))); }
 };
 TORCH_MODULE(Residual);
 
-// Each seeds itself, so that any program gets the same network.
+// Each factory sets its own seed, so that every program gets the same network.
 inline torch::nn::Linear make_input() {
   at::manual_seed(0);
-  return torch::nn::Linear(2, kWidth);
+  return torch::nn::Linear(2, kHiddenSize);
 }
 
 inline Residual make_layer(int index) {
@@ -37,7 +38,7 @@ inline Residual make_layer(int index) {
 
 inline torch::nn::Linear make_output() {
   at::manual_seed(1 + kDepth);
-  return torch::nn::Linear(kWidth, kArms);
+  return torch::nn::Linear(kHiddenSize, kArms);
 }
 
 // A step's points, and the arm of each.

@@ -1,4 +1,4 @@
-"""For the wheel's metadata: it needs the release of torch that it was built with."""
+"""Makes the wheel depend on the release of torch that it was built with."""
 
 from collections.abc import Mapping
 from importlib.metadata import version

@@ -1,6 +1,6 @@
-// What each command of the `zerotrain` program does. Those that return a string give the JSON that
-// its --json prints. All throw InputError for bad input and CapacityError for what will not fit,
-// and keep nothing that they are given.
+// The commands of the `zerotrain` program, as functions. A function that returns a string returns
+// the JSON that its command prints with --json. All of them throw InputError for bad input and
+// CapacityError for a run that will not fit, and keep no reference to their arguments.
 #pragma once
 
 #include "zerotrain/world.h"
@@ -9,41 +9,41 @@ namespace zerotrain {
 
 struct TrainingOutcome {
   bool finished = true;
-  // The model or the adapter, if one was written; or else the checkpoint to go on from.
+  // The exported model or adapter, if one was written; otherwise the checkpoint to resume from.
   std::filesystem::path result;
   std::filesystem::path output;  // the run's folder
 };
 
-// The other side of a chat. Only rank 0's is called.
+// The user's side of a chat. Its functions are called only on rank 0.
 struct Conversant {
-  std::function<std::optional<std::string>()> next_message;  // nothing ends the chat
-  // The observer has been told of it piece by piece.
+  std::function<std::optional<std::string>()> next_message;  // nullopt ends the chat
+  // Gets each complete answer. The observer has already received the text as it was generated.
   std::function<void(const std::string& answer)> answered;
 };
 
-// These four are collective. `train` also throws DivergenceError.
+// `train`, `evaluate`, `generate` and `chat` are collective. `train` also throws DivergenceError.
 TrainingOutcome train(World& world, const Settings& settings, Observer& observer);
 std::string evaluate(World& world, const Settings& settings, Observer& observer);
 std::string generate(World& world, const Settings& settings, Observer& observer);
 void chat(World& world, const Settings& settings, const Conversant& user, Observer& observer);
 
-// The rest run in one process.
+// The functions below are not collective: each runs in one process.
 
-// What `train` would need, from the model's config.json alone.
+// Estimates the memory that `train` would need, from the model's config.json alone.
 std::string plan(const Settings& settings, Log& log);
 
-// What `train` would see of its data, with the first `shown` records.
+// Describes the data as `train` would see it, and includes the first `shown` records.
 std::string preview_data(const Settings& settings, int64_t shown, Log& log);
 
 struct Consolidation {
-  std::filesystem::path checkpoint;  // ours or DeepSpeed's, or a PEFT adapter
+  std::filesystem::path checkpoint;  // zerotrain's or DeepSpeed's, or a PEFT adapter
   std::filesystem::path output;
-  std::optional<std::string> model;  // for config.json and the tokenizer, or as the base
+  std::optional<std::string> model;  // the base model, or the source of config and tokenizer
   std::optional<std::string> dtype;
   std::string max_shard_size = "5GB";
   bool overwrite = false;
-  bool adapter_only = false;  // of a LoRA checkpoint; otherwise the adapter is merged
-  std::string revision;       // of a base on the hub, in place of the one that is recorded
+  bool adapter_only = false;  // write a LoRA checkpoint's adapter instead of merging it
+  std::string revision;       // the base model's hub revision, instead of the recorded one
 };
 
 // Streams the weights into a Hugging Face folder. Never opens the optimizer's moments.
@@ -53,7 +53,7 @@ std::string inspect(const std::filesystem::path& checkpoint, bool verify);
 
 struct BenchRequest {
   std::string shape = "135m";  // a preset, or a model's folder or hub name
-  // Every combination is run.
+  // Every combination of stage, rank count, tensor-parallel size and offload is run.
   std::vector<int64_t> stages = {3};
   std::vector<int64_t> ranks;  // by default one for each visible GPU, else 1
   std::vector<int64_t> tensor_sizes = {1};
@@ -71,7 +71,7 @@ std::vector<std::string> bench_preset_names();
 // "none", "optimizer", "all" and "nvme".
 std::vector<std::string> bench_offload_names();
 
-// Trains on random weights by running `program train`. Returns a row for each layout.
+// Trains on random weights by running `program train`. Returns a row for each combination.
 std::string bench(const BenchRequest& request, const std::filesystem::path& program,
                   Observer& observer);
 

@@ -45,7 +45,7 @@ class Interrupted : public Error {
   using Error::Error;
 };
 
-// The gradients or the weights are no longer finite, and training on would not help.
+// The gradients or the weights are not finite, and more training would not help.
 class DivergenceError : public Error {
  public:
   using Error::Error;

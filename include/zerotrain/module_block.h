@@ -15,15 +15,16 @@ using ModuleFactory = std::function<std::shared_ptr<torch::nn::Module>()>;
 using ModuleForward =
     std::function<Tensors(torch::nn::Module& module, const Tensors& inputs, const Batch& batch)>;
 
-// `make` must build a new module on the CPU each time. It is called here and by each engine for the
-// shapes, and under the engine's seed for the initial values; no module keeps its values. So only
-// one block is ever whole. The parameters are called "<name>.<their name in the module>".
+// `make` must build a new module on the CPU each time. This function and each engine call it for
+// the shapes, and an engine calls it under its seed for the initial values. No module keeps its
+// values, so only one block at a time is ever unsharded. The parameters are named "<name>.<their
+// name in the module>".
 //
 // Buffers must stay constant, since no checkpoint has them: BatchNorm is refused with InputError.
 std::shared_ptr<Block> module_block(std::string name, ModuleFactory make, ModuleForward forward);
 
-// For a module holder, such as torch::nn::Linear: forward(module, inputs, batch) returns the
-// outputs.
+// Makes a block of a module holder, such as torch::nn::Linear. forward(module, inputs, batch)
+// returns the block's outputs.
 template <class Make, class Forward>
 std::shared_ptr<Block> wrap(std::string name, Make make, Forward forward) {
   using Contained = std::invoke_result_t<Make>::ContainedType;
@@ -34,7 +35,7 @@ std::shared_ptr<Block> wrap(std::string name, Make make, Forward forward) {
       });
 }
 
-// For one whose `forward` takes a tensor and returns one.
+// Makes a block of a module holder whose `forward` takes one tensor and returns one.
 template <class Make>
 std::shared_ptr<Block> wrap(std::string name, Make make) {
   return wrap(std::move(name), std::move(make),

@@ -1,4 +1,4 @@
-// How the library speaks: it never prints, and never exits.
+// The callbacks through which the library reports. The library itself never prints or exits.
 #pragma once
 
 #include <cstdint>
@@ -8,15 +8,16 @@
 
 namespace zerotrain {
 
-// This base class drops all that it is told. The caller owns it, and it must outlive what it is
-// given to. It is called from the thread that called the library.
+// Receives notes, warnings and progress; this base class discards them. The caller owns a Log,
+// which must outlive whatever it is passed to. It is called from the thread that called the
+// library.
 class Log {
  public:
   virtual ~Log() = default;
 
   virtual void note(const std::string& /*message*/) {}
   virtual void warning(const std::string& /*message*/) {}
-  // Of a long task, such as "downloading model.safetensors".
+  // Reports the progress of a long task, such as "downloading model.safetensors".
   virtual void progress(const std::string& /*task*/, int64_t /*bytes*/, int64_t /*total_bytes*/) {}
 };
 
@@ -29,21 +30,21 @@ struct Outcome {
   std::string error;  // empty if there is none, or if another process of this host reports it
 };
 
-// Follows a run. Only rank 0's needs to show anything.
+// Receives a run's events. Only rank 0's observer needs to show anything.
 class Observer : public Log {
  public:
-  // Once the weights are loaded. `steps_per_print` is the config's, or 0.
+  // Called once the weights are loaded. `steps_per_print` is the config's value, or 0.
   virtual void training_started(int64_t /*first_step*/, int64_t /*total_steps*/,
                                 int64_t /*steps_per_print*/) {}
   virtual void step_done(const Metrics& /*metrics*/) {}
   virtual void text_generated(std::string_view /*text*/) {}
 
-  // How often the user has asked to stop. After once on any rank, training saves a checkpoint and
-  // ends. After twice, `launch` kills its ranks.
+  // Returns how many times the user has asked to stop. After one request on any rank, training
+  // saves a checkpoint and ends. After two, `launch` kills its ranks.
   virtual int stop_requests() { return 0; }
 
-  // From another thread: the job failed seconds ago, and this rank is still inside a call that
-  // cannot be interrupted. A program should show the outcome and exit.
+  // Called from another thread when the job failed seconds ago, and this rank is still inside a
+  // call that cannot be interrupted. A program should show the outcome and exit.
   virtual void abandoned(const Outcome& /*outcome*/) {}
 };
 

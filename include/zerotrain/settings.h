@@ -8,24 +8,25 @@
 
 namespace zerotrain {
 
-// A DeepSpeed config and zerotrain's flags, as they would be typed. A plain value: it is read and
-// checked by whatever it is given to, which throws InputError.
+// A DeepSpeed config and zerotrain's flags, as they would be typed. Settings are a plain value: the
+// function that receives them parses and checks them, and throws InputError.
 struct Settings {
-  // With neither of these: stage 3, and "auto" precision.
+  // With neither a config file nor its JSON text, a run has stage 3 and "auto" precision.
   std::optional<std::filesystem::path> config_file;
   std::string config_json;
 
   std::map<std::string, std::vector<std::string>> flags;  // by name, without the dashes
   std::vector<std::string> assignments;                   // key=value
 
-  // flag("max-steps", 100), flag("data", "a.jsonl", "b.jsonl") or flag("recompute").
+  // Sets a flag, as in flag("max-steps", 100), flag("data", "a.jsonl", "b.jsonl") or
+  // flag("recompute").
   template <class... Values>
   Settings& flag(const std::string& name, const Values&... values) {
     flags[name] = {formatted("{}", values)...};
     return *this;
   }
 
-  // set("zero_optimization.stage", 2).
+  // Sets a config key, as in set("zero_optimization.stage", 2).
   template <class Value>
   Settings& set(std::string_view key, const Value& value) {
     assignments.push_back(formatted("{}={}", key, value));
@@ -38,7 +39,7 @@ constexpr unsigned kTrain = 1;
 constexpr unsigned kEval = 2;
 constexpr unsigned kGenerate = 4;
 constexpr unsigned kData = 8;
-constexpr unsigned kLaunch = 16;  // it is read by `launch` alone
+constexpr unsigned kLaunch = 16;  // a flag that only `launch` reads
 constexpr unsigned kChat = 32;
 }  // namespace command
 

@@ -1,4 +1,4 @@
-// Which elements of a tensor somebody holds. Plain values.
+// Plain values that describe which elements of a tensor a rank or a file holds.
 #pragma once
 
 #include <algorithm>
@@ -12,7 +12,7 @@ using Shape = std::vector<int64_t>;
 
 int64_t element_count(const Shape& shape);
 
-// [begin, end).
+// The half-open range [begin, end).
 struct Range {
   int64_t begin = 0;
   int64_t end = 0;
@@ -48,7 +48,7 @@ struct Box {
   bool operator==(const Box&) const = default;
 };
 
-// The elements `range` of a box of a named tensor. Its holder keeps them one after another.
+// The elements `range` of a box of a named tensor. Whoever holds a slice stores them contiguously.
 struct Slice {
   std::string tensor;
   Shape shape;

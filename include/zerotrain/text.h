@@ -30,10 +30,10 @@ std::string join(const Items& items, std::string_view separator = ", ") {
   return joined;
 }
 
-// "1 rank", "2 ranks".
+// A count with its noun, such as "1 rank" or "2 ranks".
 std::string counted(int64_t count, std::string_view noun);
 
-// "1.5 GiB".
+// A size for people to read, such as "1.5 GiB".
 std::string human_bytes(int64_t bytes);
 
 // The candidate that `word` is most likely a misspelling of, if any is close.

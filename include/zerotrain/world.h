@@ -21,8 +21,9 @@ namespace zerotrain {
 
 class Job;
 
-// This rank's connection to the others. Make one, and keep it for longer than all that uses it. It
-// belongs to one thread. If an exception destroys it, the other ranks fail too.
+// This rank's connection to the other ranks. Make one World, and keep it alive for longer than
+// everything that uses it. It belongs to one thread. If an exception destroys it, the other ranks
+// fail too.
 class World {
  public:
   // Joins the ranks that torchrun, deepspeed, srun or mpirun started; without them, it is a world
@@ -30,7 +31,8 @@ class World {
   // Collective. Throws Error if a rank does not arrive.
   static World from_environment(const Settings& settings = {});
 
-  // The same through a store that the program has already, and shares ownership of.
+  // Joins the ranks through a c10d store that the program already has. The World shares ownership
+  // of the store. Collective.
   static World from_store(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                           const Settings& settings = {});
 
@@ -49,10 +51,11 @@ class World {
   std::unique_ptr<Job> job_;
 };
 
-// Runs `body` on every rank, and catches what it throws. In a process that a launcher started, or
-// if one CPU rank is enough, that is here. Otherwise this program is started again for each rank,
-// with `arguments` from argv[0] on, and must come to this call again; it returns when all have
-// ended. The settings choose the ranks, GPUs, hosts, time limits and restarts. Does not throw.
+// Runs `body` on every rank, and catches what it throws. If a launcher started this process, or one
+// CPU rank is enough, `body` runs in this process. Otherwise this program is started again for each
+// rank, with `arguments` from argv[0] on, and must reach this call again; the first call then
+// returns when all ranks have ended. The settings choose the ranks, GPUs, hosts, time limits and
+// restarts. Does not throw.
 Outcome launch(const Settings& settings, const std::vector<std::string>& arguments,
                const std::function<void(World&)>& body, Observer& observer);
 

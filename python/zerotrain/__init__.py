@@ -7,7 +7,7 @@ from .results import Consolidation, Evaluation, Generation, Metrics, Plan, Train
 
 __version__ = BUILT_WITH["zerotrain"]
 
-# It has bin/, lib/, include/ and share/zerotrain/configs/, and serves as a CMAKE_PREFIX_PATH.
+# The folder with bin/, lib/, include/ and share/zerotrain/configs/; usable as CMAKE_PREFIX_PATH.
 prefix = PACKAGE
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""From keywords to a command line."""
+"""Turns keyword arguments into a command line."""
 
 import difflib
 import json
@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 from .errors import InputError
 
-# These take several files, each of which may be given as its records.
+# The keywords that take several data sources, each of which may be records in memory.
 DATA = ("data", "eval_data")
 
 
@@ -30,27 +30,27 @@ def as_json(value: object) -> str:
         if hasattr(part, "as_py"):  # pyarrow's scalars
             return part.as_py()
         if isinstance(part, bytes):
-            return {"bytes": True}  # as from a table, so that it is refused where text is due
+            return {"bytes": True}  # as the table reader gives it, so a text field refuses it
         return str(part)  # such as a date, in a column that training does not read
 
-    # pandas has NaN for what is missing.
+    # pandas uses NaN for missing values, which become null.
     return json.dumps(json.loads(json.dumps(value, default=plain), parse_constant=lambda _: None))
 
 
 def is_table(source: Any) -> bool:
-    """Of datasets, pandas, polars or pyarrow."""
+    """Whether the source is a table of datasets, pandas, polars or pyarrow."""
     kind = type(source)
     return any(hasattr(kind, name) for name in ("to_parquet", "sink_parquet", "schema"))
 
 
 def has_own_rows(source: Any) -> bool:
-    """Whether it is a datasets.Dataset with a transform, which to_parquet would not apply."""
+    """Whether the source is a datasets.Dataset with a transform, which to_parquet would skip."""
     style = getattr(source, "format", None)
     return isinstance(style, dict) and style.get("type") == "custom"
 
 
 def has_nested_objects(source: Any) -> bool:
-    """Whether it is pandas', with cells that Arrow would force into one type, as 1 into 1.0."""
+    """Whether a pandas table has nested cells, which Arrow would coerce, such as 1 to 1.0."""
     if not hasattr(source, "select_dtypes"):
         return False
     columns = (cells for _, cells in source.items() if cells.dtype == object)
@@ -74,7 +74,7 @@ def save_table(table: Any, file: Path) -> None:
 
 
 def saved(source: Any, stem: Path) -> Any:
-    """A name for the program to read the source by."""
+    """Returns a name that the program can read, after saving in-memory data to a file."""
     if is_name(source):
         return Path(source).expanduser() if str(source).startswith("~") else source
     if isinstance(source, Mapping):
@@ -116,7 +116,10 @@ def words_of(name: str, value: Any) -> list[Any]:
 
 
 def checked(name: str, value: Any, table: type) -> Any:
-    """The program would take the last of several values, and the next flag for a missing one."""
+    """Checks a keyword's name and its number of values.
+
+    The program would take the last of several values, and the next flag for a missing one.
+    """
     if name not in table.__annotations__:
         nearest = difflib.get_close_matches(name, table.__annotations__, n=1, cutoff=0.8)
         raise InputError(
@@ -134,7 +137,7 @@ def checked(name: str, value: Any, table: type) -> Any:
 
 
 def arguments(given: Mapping[str, Any], table: type, scratch: Path) -> list[str]:
-    """`table` is one of flags.py. What exists only in memory goes to files in `scratch`."""
+    """Builds the flags. `table` is a class of flags.py. In-memory data is saved in `scratch`."""
     keywords = {name: checked(name, value, table) for name, value in given.items()}
     keywords = {
         name: value for name, value in keywords.items() if value is not None and value is not False
@@ -154,6 +157,6 @@ def arguments(given: Mapping[str, Any], table: type, scratch: Path) -> list[str]
     for name, value in keywords.items():
         flag = "--" + name.replace("_", "-")
         for word in words_of(name, value):
-            # Joined, a value that starts with a dash is no flag.
+            # With "=", a value that starts with a dash is not taken for a flag.
             line += [flag] if word is True else [flag, ""] if word == "" else [f"{flag}={word}"]
     return line

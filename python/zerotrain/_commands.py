@@ -1,4 +1,4 @@
-"""One function for each command. Their keywords are the flags."""
+"""Functions that run the program's commands. Their keywords are the commands' flags."""
 
 import dataclasses
 import inspect
@@ -18,8 +18,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Result = TypeVar("Result", Plan, Evaluation, Generation)
 
 
-def spelt_out(function: Function) -> Function:
-    """Gives help() and a notebook's completion each keyword, as type checkers have them."""
+def with_keyword_signature(function: Function) -> Function:
+    """Lists each keyword in the signature, for help() and for a notebook's completion."""
     signature = inspect.signature(function)
     *own, rest = signature.parameters.values()
     (table,) = get_args(rest.annotation)
@@ -51,7 +51,7 @@ def result_of(command: str, table: type, keywords: Mapping[str, Any], kind: type
 
 
 class Progress:
-    """A widget in a notebook that has ipywidgets, and otherwise a line of text."""
+    """A progress bar: a widget in a notebook that has ipywidgets, otherwise a line of text."""
 
     def __init__(self, on_step: Callable[[Metrics], object] | None) -> None:
         self.on_step = on_step
@@ -67,7 +67,7 @@ class Progress:
             self.bar.set_postfix(loss=value["loss"], refresh=False)
             self.bar.update()
             if self.on_step:
-                self.on_step(as_in_the_file(value))
+                self.on_step(with_metric_types(value))
         elif kind == "text" and self.bar is not None:
             self.bar.write(value, file=sys.stderr)
         else:
@@ -78,14 +78,14 @@ class Progress:
             self.bar.close()
 
 
-def as_in_the_file(numbers: Metrics) -> Metrics:
-    """The program's observers get every metric as a float."""
+def with_metric_types(numbers: Metrics) -> Metrics:
+    """Restores the types of metrics.jsonl, since events carry every metric as a float."""
     counts = ("step", "epoch", "samples", "tokens", "passes", "bytes")
-    whole = {name: int(value) for name, value in numbers.items() if name.endswith(counts)}
-    return numbers | whole | {"skipped": bool(numbers["skipped"])}
+    integers = {name: int(value) for name, value in numbers.items() if name.endswith(counts)}
+    return numbers | integers | {"skipped": bool(numbers["skipped"])}
 
 
-@spelt_out
+@with_keyword_signature
 def train(
     *, on_step: Callable[[Metrics], object] | None = None, **keywords: Unpack[flags.Train]
 ) -> Training:
@@ -106,27 +106,27 @@ def train(
     return Training(here / output, here / model if model else None, [*map(json.loads, lines)])
 
 
-@spelt_out
+@with_keyword_signature
 def plan(**keywords: Unpack[flags.Train]) -> Plan:
     """Says whether `train` would fit, from the model's config alone."""
-    # It reads no data, so records need not be saved for it.
+    # `plan` reads no data, so records need not be saved for it.
     given = {name: value for name, value in keywords.items() if name not in ("data", "eval_data")}
     return result_of("plan", flags.Train, given, Plan)
 
 
-@spelt_out
+@with_keyword_signature
 def evaluate(**keywords: Unpack[flags.Eval]) -> Evaluation:
     """Measures a model's loss on some data."""
     return result_of("eval", flags.Eval, keywords, Evaluation)
 
 
-@spelt_out
+@with_keyword_signature
 def generate(**keywords: Unpack[flags.Generate]) -> Generation:
     """Continues a prompt, or with `chat` answers it."""
     return result_of("generate", flags.Generate, keywords, Generation)
 
 
-@spelt_out
+@with_keyword_signature
 def consolidate(
     checkpoint: flags.Name, out: flags.Name, **keywords: Unpack[flags.Consolidate]
 ) -> Consolidation:

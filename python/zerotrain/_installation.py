@@ -15,13 +15,13 @@ BUILT_WITH: dict[str, str] = json.loads((PACKAGE / "built-with.json").read_text(
 
 
 def folder_of(package: str) -> Path | None:
-    """Importing torch would take seconds."""
+    """Finds a package without importing it, since importing torch would take seconds."""
     spec = find_spec(package)
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def check_torch() -> None:
-    """Otherwise the loader would end the program with the name of some symbol."""
+    """Checks torch's release. A mismatch would otherwise end in an undefined-symbol error."""
     release, cuda = BUILT_WITH["torch"], BUILT_WITH["cuda"]
     found = "no torch"
     if torch := folder_of("torch"):
@@ -39,10 +39,10 @@ def check_torch() -> None:
 
 
 def environment() -> dict[str, str]:
-    """For the program. Raises ZerotrainError if it cannot run here."""
+    """The program's environment. Raises ZerotrainError if the program cannot run here."""
     check_torch()
     variables = {**os.environ, "ZEROTRAIN_PYTHON": sys.executable}
-    # By itself it finds only the packages beside this one, and not those of an outer environment.
+    # The program finds the libraries of packages beside this one, but not of an outer environment.
     libraries = []
     if (torch := folder_of("torch")) and torch.parent != PACKAGE.parent:
         libraries += [torch / "lib", *torch.parent.glob("nvidia/*/lib")]

@@ -23,16 +23,16 @@ def show(line: str) -> None:
 
 
 class Program:
-    """One command. All that it says goes to `listener`, with "text" as the kind of plain lines."""
+    """A running command. Its events go to `listener`, and so do plain lines, as "text" events."""
 
     def __init__(self, arguments: list[str], listener: Listener) -> None:
         self.listener = listener
         self.last: dict[str, Any] = {}  # the last event of each kind
         if max(len(word.encode(errors="replace")) for word in arguments) >= LONGEST_ARGUMENT:
             raise InputError(
-                f"a keyword's value is longer than Linux passes on, {LONGEST_ARGUMENT} bytes"
+                f"a keyword's value exceeds Linux's argument limit of {LONGEST_ARGUMENT} bytes"
             )
-        # In a session of its own it gets each interrupt once, from us.
+        # In its own session, the program gets each interrupt only once, from this process.
         self.process = subprocess.Popen(
             [PROGRAM, *arguments],
             env=environment() | {"ZEROTRAIN_EVENTS": "1"},
@@ -43,7 +43,7 @@ class Program:
             errors="replace",
             start_new_session=True,
         )
-        # So that a slow listener never holds up the ranks.
+        # A thread drains the output, so that a slow listener never holds up the ranks.
         self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self.reader = threading.Thread(target=self.read, args=[self.process.stdout], daemon=True)
         self.reader.start()
@@ -65,7 +65,7 @@ class Program:
         self.process.communicate()
 
     def stop(self) -> None:
-        """As Ctrl-C does: a run saves first, unless it is interrupted again."""
+        """Stops the program as Ctrl-C does: a run saves first, unless interrupted again."""
         try:
             self.process.send_signal(signal.SIGINT)
             self.listen(lambda kind, value: show(value) if kind == "text" else None)

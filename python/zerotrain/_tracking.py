@@ -1,6 +1,6 @@
-"""Follows a run's metrics.jsonl for one tracker. runtime/monitor/trackers.h starts it.
+"""Follows a run's metrics.jsonl for one tracker. runtime/monitor/trackers.h starts this process.
 
-Standard input has a line of JSON that describes the run, and in the end a word for how it ended.
+Standard input has a line of JSON that describes the run, and later a word for how the run ended.
 """
 
 import json
@@ -18,7 +18,7 @@ from .results import Metrics
 
 Request = dict[str, Any]
 
-# A little more than the run waits. A client that hangs must not outlive it for long.
+# A little longer than the run waits for trackers, so a hung client does not outlive it for long.
 SECONDS_TO_FINISH = 65
 
 
@@ -70,7 +70,7 @@ class Mlflow:
         except mlflow.MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
-            run_id = None  # it is another store, which gets the whole run
+            run_id = None  # a different tracking store, which gets the whole run
         if not run_id and not os.environ.keys() & {
             "MLFLOW_EXPERIMENT_NAME",
             "MLFLOW_EXPERIMENT_ID",
@@ -79,7 +79,7 @@ class Mlflow:
         run = mlflow.start_run(run_id, run_name=None if run_id else Path(request["output"]).name)
         self.id = run.info.run_id
         self.mlflow = mlflow
-        # A parameter cannot change, so those of the run's first part stay.
+        # MLflow's parameters cannot change, so a resumed run keeps the ones logged first.
         mlflow.log_params(
             {key: value for key, value in leaves(request["config"]) if key not in run.data.params}
         )
@@ -102,8 +102,8 @@ def new_lines(path: Path, ending: Future[str]) -> Iterator[list[Metrics]]:
         rest, is_over = b"", False
         while not is_over:
             is_over = not wait([ending], timeout=1).not_done
-            *whole, rest = (rest + file.read()).split(b"\n")
-            yield [*map(json.loads, whole)]
+            *complete, rest = (rest + file.read()).split(b"\n")
+            yield [*map(json.loads, complete)]
 
 
 def follow(name: str, request: Request, ending: Future[str]) -> None:
@@ -113,7 +113,7 @@ def follow(name: str, request: Request, ending: Future[str]) -> None:
     if steps_done is not None and (output / note).exists():
         known = json.loads((output / note).read_text())
     else:
-        (output / note).unlink(missing_ok=True)  # of a run that this one replaces
+        (output / note).unlink(missing_ok=True)  # left by a run that this one replaces
     tracker = (Wandb if name == "wandb" else Mlflow)(request, known["id"])
     sent = min(known["step"], steps_done) if tracker.id == known["id"] else 0
     for lines in new_lines(output / "metrics.jsonl", ending):

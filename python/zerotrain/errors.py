@@ -14,6 +14,6 @@ class InputError(ZerotrainError, ValueError):
 
 
 class CapacityError(ZerotrainError):
-    """It does not fit in memory or on the disk."""
+    """The run does not fit in memory or on the disk."""
 
     exit_status = 3

@@ -23,7 +23,7 @@ class Training:
 class Plan:
     fits: bool
     run: str
-    explanation: str  # of why it does not fit, and what would
+    explanation: str  # why the run does not fit, and which settings would
     device_bytes: int
     host_bytes: int
     details: dict[str, Any] = field(repr=False)
@@ -34,7 +34,8 @@ class Evaluation:
     loss: float | None  # None if it is not finite
     samples: int
     target_tokens: int
-    perplexity: float | None  # these two, or for pairs the next two
+    # SFT gives perplexity and token accuracy; preference pairs give the two reward metrics.
+    perplexity: float | None
     token_accuracy: float | None
     reward_margin: float | None
     reward_accuracy: float | None
@@ -44,7 +45,7 @@ class Evaluation:
 @dataclass(frozen=True)
 class Generation:
     text: str
-    ended: bool  # otherwise it reached `max_new_tokens`
+    ended: bool  # False if generation stopped at `max_new_tokens`
     token_ids: list[int] = field(repr=False)
     details: dict[str, Any] = field(repr=False)
 

@@ -1,4 +1,4 @@
-// The public Engine, through the public headers alone.
+// Tests the public Engine through the public headers alone.
 #include <ATen/ATen.h>
 #include <gmock/gmock.h>
 #include <malloc.h>
@@ -48,7 +48,7 @@ Batch points(int number) {
   return {.inputs = {x}, .targets = {x.flip(1)}};
 }
 
-// The blocks as one graph, under plain autograd.
+// Computes the loss with the blocks as one graph, under plain autograd.
 at::Tensor plain_loss(const Model& model, const std::map<std::string, at::Tensor>& weights,
                       const Batch& batch) {
   Tensors values = batch.inputs;
@@ -100,7 +100,7 @@ TEST_P(StageTest, GradientsAreThoseOfTheMeanOfCustomLosses) {
   });
 }
 
-TEST_P(StageTest, ACheckpointGoesOnOnAnotherLayout) {
+TEST_P(StageTest, ACheckpointResumesOnAnotherLayout) {
   const Folder folder;
   at::Tensor expected;
   on_ranks(2, [&](World& world) {
@@ -118,13 +118,13 @@ TEST_P(StageTest, ACheckpointGoesOnOnAnotherLayout) {
   EXPECT_TRUE(at::allclose(engine.parameter("tied"), expected, 1e-4, 1e-5));
 }
 
-// The config announces one micro-batch, so the engine starts with no room for a sum.
-TEST_P(StageTest, TrainSumsManyMicroBatchesExactly) {
+// The config announces one micro-batch, so the engine starts without accumulation buffers.
+TEST_P(StageTest, TrainAccumulatesManyMicroBatchesExactly) {
   on_ranks(2, [&](World& world) {
-    const auto norm_with = [&](int copies) {
+    const auto norm_with = [&](int repeats) {
       Engine engine(world, test::toy_model(), settings().flag("dtype", "bf16").flag("lr", 0));
       engine.train(std::vector{points(world.rank())}, 4);
-      return engine.train(std::vector(copies, points(world.rank())), 4 * int64_t{copies})
+      return engine.train(std::vector(repeats, points(world.rank())), 4 * int64_t{repeats})
           .gradient_norm;
     };
     EXPECT_NEAR(norm_with(1024) / norm_with(1), 1, 1e-5);
@@ -136,18 +136,21 @@ INSTANTIATE_TEST_SUITE_P(Api, StageTest,
 
 // The head computes the first loss's gradient in forward, and autograd the second's from the
 // logits.
-TEST(Engine, ALanguageModelsOwnLossEqualsOneFromItsLogitsWhenSplit) {
+TEST(Engine, BuiltInLossEqualsLossFromLogitsUnderTensorParallelism) {
   on_ranks(2, [](World& world) {
     const std::vector<int32_t> ids = {3, 1, 4, 1, 5, 9, 2, 6};
     const std::array sequence = {Sequence{ids, ids}};
     const at::Tensor next = at::tensor(at::ArrayRef(ids).slice(1)).to(at::kLong);
-    Engine split(world, on_cpu().flag("model", kModel).set("tensor_parallel.autotp_size", 2));
+    Engine tensor_parallel(world,
+                           on_cpu().flag("model", kModel).set("tensor_parallel.autotp_size", 2));
     Engine sharded(world, on_cpu().flag("model", kModel));
-    split.backward(at::cross_entropy_loss(split.forward(logits_batch(sequence))[0], next));
+    tensor_parallel.backward(
+        at::cross_entropy_loss(tensor_parallel.forward(logits_batch(sequence))[0], next));
     sharded.backward(sharded.forward(training_batch(sequence))[0] / 7);
-    for (const auto& [name, shape] : split.shapes())
-      EXPECT_TRUE(at::allclose(split.gradient(name), sharded.gradient(name), 1e-3, 1e-6)) << name;
-    const double loss = split.step().value_or(StepResult()).loss;
+    for (const auto& [name, shape] : tensor_parallel.shapes())
+      EXPECT_TRUE(at::allclose(tensor_parallel.gradient(name), sharded.gradient(name), 1e-3, 1e-6))
+          << name;
+    const double loss = tensor_parallel.step().value_or(StepResult()).loss;
     Engine frozen(world, on_cpu().flag("model", kModel), Mode::kFrozen);
     EXPECT_NEAR(frozen.evaluate(std::vector{training_batch(sequence)}, 7), loss, 1e-5);
   });
@@ -194,9 +197,9 @@ TEST(Engine, DropoutDrawsTheSameWhenABlockRunsAgain) {
   EXPECT_TRUE(engine.infer(batch)[0].all().item<bool>());
 }
 
-// As a policy and its reference model do. Catches a module that holds one engine's weights at a
-// time.
-TEST(Engine, TwoOfThemShareWrappedBlocks) {
+// A policy and its reference model share blocks like this. Catches a module that holds only one
+// engine's weights at a time.
+TEST(Engine, TwoEnginesShareModuleBlocks) {
   World world = World::from_environment();
   const auto make = [] { return torch::nn::Linear(test::kToyFeatures, test::kToyFeatures); };
   const Model model = {wrap("first", make), wrap("middle", make), wrap("last", make)};
@@ -230,8 +233,8 @@ TEST(Engine, MisuseIsNamed) {
   EXPECT_THAT([&] { normed.forward(points(0)); }, refused("BatchNorm"));
 }
 
-TEST(Engine, FiftyOfThemLeaveNoMemoryThreadOrDescriptor) {
-  // Or LibTorch would still be filling its ring of the last 2,000 Gloo collectives.
+TEST(Engine, FiftyEnginesLeakNoMemoryThreadOrDescriptor) {
+  // Without this, LibTorch would still be filling its record of the last 2,000 Gloo collectives.
   setenv("TORCH_FR_BUFFER_SIZE", "0", 1);
   const auto count = [](const char* folder) {
     return std::distance(fs::directory_iterator(folder), {});
