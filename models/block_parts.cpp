@@ -5,7 +5,8 @@
 namespace zerotrain {
 
 ParameterList::Handle ParameterList::add(Parameter parameter) {
-  // Parts of one tensor that are treated differently must not pass for one shared parameter.
+  // Parts of one tensor that are treated differently need distinct names, since equal names mean
+  // one shared parameter.
   while (std::ranges::count(parameters_, parameter.name, &Parameter::name) > 0)
     parameter.name += "+";
   Handle handle;
@@ -30,10 +31,10 @@ Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::str
 Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec)
     : settings_{blueprint.architecture.norm, blueprint.architecture.norm_epsilon,
                 spec.weight_offset.value_or(blueprint.architecture.norm_weight_offset)} {
-  blueprint.plan.splits({{{spec.module + spec.suffix}, Split::kNone}});
+  blueprint.plan.partitions({{{spec.module + spec.suffix}, PartitionType::kNone}});
   const auto add = [&](const char* suffix, double initial_value) {
     Parameter parameter =
-        Parameter::whole(spec.module + suffix, {spec.width}, {.mean = initial_value});
+        Parameter::whole(spec.module + suffix, {spec.size}, {.mean = initial_value});
     parameter.replication = spec.replication;
     parameter.trainable = blueprint.tuning.trains(parameter.name);
     parameter.bias_or_norm = true;
@@ -49,8 +50,8 @@ Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const A
                            settings_);
 }
 
-Features Norm::features_of(const Normalized& normalized, const Tensors& weights,
-                           const ForwardContext& context) const {
+Features Norm::as_projection_input(const Normalized& normalized, const Tensors& weights,
+                                   const ForwardContext& context) const {
   if (!context.recompute_elementwise) return {normalized.out};
   return {normalized.out, [this, weights, sum = normalized.kept_sum, &kernels = context.kernels] {
             return add_and_normalize(kernels, sum, {}, weight_.in(weights), bias_.in(weights),

@@ -22,7 +22,7 @@ struct Blueprint {
 
 class ParameterList {
  public:
-  // A parameter's place among the weights. The default is none.
+  // A parameter's index among the block's weights. An empty handle gives an undefined tensor.
   class Handle {
    public:
     at::Tensor in(const Tensors& weights) const { return index_ ? weights[*index_] : at::Tensor(); }
@@ -44,11 +44,11 @@ class ParameterList {
 class DropoutSite {
  public:
   DropoutSite() = default;
-  // `first` is the number of this rank's first column or head.
+  // `first` is the index of this rank's first column or head.
   DropoutSite(double rate, std::string_view name, int64_t first = 0);
 
   explicit operator bool() const { return rate_ > 0; }
-  // Its rate is 0 outside training.
+  // The dropout to apply in this call. Its rate is 0 outside training.
   Dropout in(const ForwardContext& context) const;
   at::Tensor operator()(const at::Tensor& x, const ForwardContext& context) const {
     return drop(context.kernels, x, in(context));
@@ -64,25 +64,26 @@ class Norm {
  public:
   struct Spec {
     std::string module;
-    int64_t width = 0;
+    int64_t size = 0;
     Replication replication;
-    std::optional<double> weight_offset;  // in place of the model's
+    std::optional<double> weight_offset;  // overrides Architecture::norm_weight_offset
     const char* suffix = ".weight";
   };
 
   Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
-  // Of the hidden states.
+  // A norm over the hidden size, replicated on every tensor-parallel rank.
   Norm(const Blueprint& blueprint, ParameterList& parameters, const std::string& module);
 
   const NormSettings& settings() const { return settings_; }
   at::Tensor weight_in(const Tensors& weights) const { return weight_.in(weights); }
 
-  // Of x + addend.
+  // Normalises x + addend.
   Normalized operator()(const Tensors& weights, const at::Tensor& x, const Addend& addend,
                         const ForwardContext& context) const;
-  // Its result as the input of a projection.
-  Features features_of(const Normalized& normalized, const Tensors& weights,
-                       const ForwardContext& context) const;
+  // Makes the norm's result the input of a projection. With elementwise recomputation, backward
+  // normalises again and the result is not saved.
+  Features as_projection_input(const Normalized& normalized, const Tensors& weights,
+                               const ForwardContext& context) const;
 
  private:
   NormSettings settings_;
@@ -90,7 +91,7 @@ class Norm {
   ParameterList::Handle bias_;
 };
 
-// None if `module` is empty.
+// The norm `module` of a decoder layer, or nothing if `module` is empty.
 std::optional<Norm> norm_in_layer(const Blueprint& blueprint, ParameterList& parameters,
                                   int64_t layer, const std::string& module);
 

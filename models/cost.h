@@ -19,7 +19,7 @@ struct Cost {
     return is_tensor_parallel ? AllReduces{bytes, bytes} : AllReduces{};
   }
 
-  // Adds all but the scratch, whose peak depends on the order of the work.
+  // Adds every field but `scratch_bytes`, whose peak depends on the order of the work.
   void add(const Cost& other) {
     saved_bytes += other.saved_bytes;
     output_bytes += other.output_bytes;
@@ -30,13 +30,12 @@ struct Cost {
     all_reduces.backward_bytes += other.all_reduces.backward_bytes;
   }
 
-  int64_t saved_bytes = 0;  // from forward until backward
-  int64_t scratch_bytes =
-      0;                     // the most that backward takes for a moment, on top of the saved bytes
-  int64_t output_bytes = 0;  // for the next block; a sublayer leaves out the hidden states
-  int64_t cache_bytes = 0;   // what generation keeps, if the tokens are one sequence
-  // The model FLOPs of forward and backward, without recomputation. Attention adds the second for
-  // each sequence, times the square of its length.
+  int64_t saved_bytes = 0;    // from forward until backward
+  int64_t scratch_bytes = 0;  // backward's peak of temporaries, on top of the saved bytes
+  int64_t output_bytes = 0;   // for the next block; a sublayer leaves out the hidden states
+  int64_t cache_bytes = 0;    // what generation keeps, if the tokens are one sequence
+  // The model FLOPs of forward and backward, without recomputation. Attention adds
+  // `flops_per_squared_length` for each sequence, times the square of its length.
   int64_t flops = 0;
   int64_t flops_per_squared_length = 0;
   AllReduces all_reduces;

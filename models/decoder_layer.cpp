@@ -108,10 +108,10 @@ class DecoderLayer final : public LanguageBlock {
   // The residual stream between two sublayers. A sublayer's result waits beside it, so that the
   // next input norm can add it in the same kernel.
   struct ResidualStream {
-    Normalized input;              // of the last sublayer; `input.sum` is the stream itself
-    const Norm* norm = nullptr;    // that made `input`
-    Tensors results;               // that are still to be added; several after parallel sublayers
-    const Branch* last = nullptr;  // if its output norm is still to be applied to the last result
+    Normalized input;              // the last sublayer's input; `input.sum` is the stream
+    const Norm* norm = nullptr;    // the norm that made `input`
+    Tensors results;               // results not yet added; several after parallel sublayers
+    const Branch* last = nullptr;  // set while the last result awaits this branch's output norm
   };
 
   static bool runs_in_chunks(const Branch& branch, bool recomputes, int64_t tokens) {
@@ -123,7 +123,7 @@ class DecoderLayer final : public LanguageBlock {
     return context.is_recomputing && &branch == &branches_.back();
   }
 
-  // Adds the waiting results to the stream, but for the first `left` of them.
+  // Adds the waiting results to the stream, except the first `left` of them.
   static at::Tensor settled(ResidualStream& stream, const Tensors& weights,
                             const ForwardContext& context, size_t left = 0) {
     if (const Branch* last = std::exchange(stream.last, nullptr))
@@ -151,9 +151,9 @@ class DecoderLayer final : public LanguageBlock {
       stream.norm = nullptr;
     }
 
-    const Features normalized = stream.norm != nullptr
-                                    ? stream.norm->features_of(stream.input, weights, context)
-                                    : Features{stream.input.out};
+    const Features normalized =
+        stream.norm != nullptr ? stream.norm->as_projection_input(stream.input, weights, context)
+                               : Features{stream.input.out};
     const Onto onto = in_place ? Onto{stream.input.sum, is_result_unread(branch, context)} : Onto{};
     at::Tensor result =
         (*branch.sublayer)(weights, {normalized, stream.input.sum, shared, cache, onto}, context);

@@ -7,8 +7,8 @@ namespace zerotrain {
 InitialWeights::InitialWeights(const Model& model, uint64_t seed) : seed_(seed) {
   for (const auto& block : model) {
     for (const Parameter& parameter : block->parameters()) {
-      for (const Slice& piece : parameter.pieces)
-        origins_.emplace(piece.tensor, Origin{block, parameter.initializer});
+      for (const Slice& slice : parameter.pieces)
+        origins_.emplace(slice.tensor, Origin{block, parameter.initializer});
     }
   }
 }
@@ -22,12 +22,12 @@ void InitialWeights::read(const Slice& slice, DType dtype, void* target) {
   const float* given = nullptr;
   if (const auto found = values_of_last_block_.find(slice.tensor);
       found != values_of_last_block_.end()) {
-    at::Tensor& whole = found->second;
-    if (whole.sizes().vec() != slice.shape)
+    at::Tensor& unsharded = found->second;
+    if (unsharded.sizes().vec() != slice.shape)
       throw InputError("{} is declared as {}, but its initial value is {}", slice.tensor,
-                       describe(slice.shape), describe(whole.sizes().vec()));
-    whole = whole.detach().to(at::kCPU, at::kFloat).contiguous();
-    given = whole.data_ptr<float>();
+                       describe(slice.shape), describe(unsharded.sizes().vec()));
+    unsharded = unsharded.detach().to(at::kCPU, at::kFloat).contiguous();
+    given = unsharded.data_ptr<float>();
   }
 
   std::vector<float> values(slice.size());

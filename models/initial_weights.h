@@ -8,8 +8,8 @@
 namespace zerotrain {
 
 // Fresh weights: a block's own initial values, or else random ones. An element's value depends on
-// the seed, its tensor's name and its place in the whole tensor, so every layout starts from the
-// same model.
+// the seed, its tensor's name and its index in the unsharded tensor, so every layout starts from
+// the same model.
 class InitialWeights {
  public:
   InitialWeights(const Model& model, uint64_t seed);

@@ -16,7 +16,7 @@ struct Residual {
 
   at::Tensor hidden;                    // [tokens, hidden_size]
   std::array<at::Tensor, 2> rope;       // a table for each of Architecture::rope
-  std::array<at::Tensor, 2> shared_kv;  // keys and values, for later layers with that RoPE
+  std::array<at::Tensor, 2> shared_kv;  // shared keys and values, indexed as `rope` is
   at::Tensor embedded;                  // the first layer's input
   at::Tensor routing;                   // see sublayers/balancing.h
 };

@@ -11,8 +11,8 @@
 namespace zerotrain {
 namespace {
 
-// A fused parameter goes by its first piece.
-Parameter from_pieces(std::vector<Slice> pieces, Shape shape) {
+// A fused parameter is named after its first slice.
+Parameter from_slices(std::vector<Slice> pieces, Shape shape) {
   std::string name = pieces.front().tensor;
   return {std::move(name), std::move(shape), std::move(pieces)};
 }
@@ -23,7 +23,7 @@ int64_t output_count(const Linear::Spec& spec) {
   return count;
 }
 
-// The spec cut into runs of neighbouring projections that have the same key.
+// Divides the spec into runs of adjacent projections that have the same key.
 template <class Key>
 std::vector<Linear::Spec> runs_of(const Linear::Spec& spec, const Key& key) {
   std::vector<Linear::Spec> runs;
@@ -35,7 +35,8 @@ std::vector<Linear::Spec> runs_of(const Linear::Spec& spec, const Key& key) {
   return runs;
 }
 
-// The projections' rows of a tensor that has `row` for each of its module's outputs.
+// The projections' rows of a tensor that has one row, of the shape `row`, for each output of its
+// module.
 Parameter output_rows(const Linear::Spec& spec, std::string_view suffix, Shape row) {
   row.insert(row.begin(), 0);
   std::vector<Slice> pieces;
@@ -45,7 +46,7 @@ Parameter output_rows(const Linear::Spec& spec, std::string_view suffix, Shape r
                                    Box::along(row, 0, projection.outputs)));
   }
   row[0] = output_count(spec);
-  return from_pieces(std::move(pieces), row);
+  return from_slices(std::move(pieces), row);
 }
 
 Slice input_columns(const Linear::Spec& spec, std::string tensor, int64_t rows) {
@@ -57,12 +58,12 @@ Parameter out_in_weight(const Linear::Spec& spec) {
   if (spec.inputs.size() == spec.module_inputs)
     return output_rows(spec, ".weight", {spec.module_inputs});
   const Projection& only = spec.projections.front();
-  return from_pieces({input_columns(spec, only.module + ".weight", only.module_outputs)},
+  return from_slices({input_columns(spec, only.module + ".weight", only.module_outputs)},
                      {only.module_outputs, spec.inputs.size()});
 }
 
-// Outputs are columns here, so the projections interleave row by row. They are always equal parts
-// of one module, which makes them a single box.
+// In the [in, out] layout the outputs are columns, so the projections interleave row by row. They
+// are always equal parts of one module, which makes them a single box.
 Parameter in_out_weight(const Linear::Spec& spec) {
   const Projection& first = spec.projections.front();
   const Shape shape = {spec.module_inputs, first.module_outputs};
@@ -72,7 +73,7 @@ Parameter in_out_weight(const Linear::Spec& spec) {
                       ? Box::along(shape, 0, spec.inputs)
                       : Box::along({spec.module_inputs * parts, first.module_outputs / parts}, 1,
                                    first.outputs);
-  return from_pieces({Slice::of_box(first.module + ".weight", shape, box)},
+  return from_slices({Slice::of_box(first.module + ".weight", shape, box)},
                      {spec.inputs.size(), output_count(spec)});
 }
 
@@ -80,7 +81,7 @@ Parameter in_out_weight(const Linear::Spec& spec) {
 
 Linear::Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec)
     : layout_(blueprint.architecture.weight_layout),
-      row_split_(spec.inputs.size() < spec.module_inputs) {
+      row_parallel_(spec.inputs.size() < spec.module_inputs) {
   const auto treatment = [&](const Projection& projection) {
     return std::tuple(projection.replication,
                       blueprint.tuning.trains(projection.module + ".weight"),
@@ -99,67 +100,71 @@ void Linear::add_matmul(const Blueprint& blueprint, ParameterList& parameters, c
   weight.trainable = blueprint.tuning.trains(weight.name);
   weight.quantized = spec.is_tunable && blueprint.tuning.quantizes(weight.name);
   weight.overwrites_gradient = true;
-  keeps_input_ |= weight.trainable;
+  saves_input_ |= weight.trainable;
   flops_per_token_ += matmul_flops(weight.size(), weight.trainable);
-  Product& product = products_.emplace_back(Product{parameters.add(std::move(weight))});
+  MatmulWeights& added = matmuls_.emplace_back(MatmulWeights{parameters.add(std::move(weight))});
   if (!spec.bias) return;
   Parameter bias = output_rows(spec, ".bias", {});
-  bias.replication = row_split_ ? blueprint.plan.replicated() : replication;
+  bias.replication = row_parallel_ ? blueprint.plan.replicated() : replication;
   bias.trainable = blueprint.tuning.trains(bias.name);
   bias.bias_or_norm = true;
-  product.bias = parameters.add(std::move(bias));
+  added.bias = parameters.add(std::move(bias));
 }
 
-// The matrix on the split side is split with the weight. Every rank holds the other, and computes a
-// term of its gradient.
+// Tensor parallelism partitions one LoRA matrix with the weight: B if that is column-parallel, and
+// A if it is row-parallel. The other matrix is replicated, and each rank computes a partial
+// gradient of it.
 void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec) {
   Replication on_every_rank = blueprint.plan.replicated();
-  on_every_rank.partial_gradient = spec.split;
+  on_every_rank.partial_gradient = spec.tensor_parallel;
   const auto module_part = [](const Projection& projection) {
     return std::pair(projection.module, projection.replication);
   };
-  std::vector<Slice> downs;
-  std::vector<Parameter> ups;
+  std::vector<Slice> a_slices;
+  std::vector<Parameter> b_matrices;
   Range columns;
   for (const Spec& part : runs_of(spec, module_part)) {
     const Projection& first = part.projections.front();
     columns = {columns.end, columns.end + output_count(part)};
     const LoraOptions* lora = blueprint.tuning.adapter_for(first.module);
     if (lora == nullptr) continue;
-    Parameter up = output_rows(part, kLoraUp, {lora->rank});
-    flops_per_token_ += matmul_flops(up.size(), /*trains=*/true);
-    up.replication = row_split_ ? on_every_rank : first.replication;
-    // The parts of a fused module share its one matrix down.
-    if (const std::string down = formatted("{}{}", first.module, kLoraDown);
-        downs.empty() || downs.back().tensor != down) {
-      downs.push_back(input_columns(spec, down, lora->rank));
-      adapter_features_ += lora->rank;
-      if (lora->dropout > 0) adapter_dropouts_.emplace_back(lora->dropout, down, spec.inputs.begin);
+    Parameter lora_b = output_rows(part, kLoraUp, {lora->rank});
+    flops_per_token_ += matmul_flops(lora_b.size(), /*trains=*/true);
+    lora_b.replication = row_parallel_ ? on_every_rank : first.replication;
+    // The parts of a fused module share its one A matrix.
+    if (const std::string lora_a = formatted("{}{}", first.module, kLoraDown);
+        a_slices.empty() || a_slices.back().tensor != lora_a) {
+      a_slices.push_back(input_columns(spec, lora_a, lora->rank));
+      total_adapter_rank_ += lora->rank;
+      if (lora->dropout > 0)
+        adapter_dropouts_.emplace_back(lora->dropout, lora_a, spec.inputs.begin);
     }
-    const Range reduced{adapter_features_ - lora->rank, adapter_features_};
-    if (!ups.empty() && adapters_.back().columns.end == columns.begin &&
+    const Range reduced{total_adapter_rank_ - lora->rank, total_adapter_rank_};
+    if (!b_matrices.empty() && adapters_.back().columns.end == columns.begin &&
         adapters_.back().reduced_columns.end == reduced.begin &&
-        ups.back().replication == up.replication &&
-        ups.back().shape[0] * lora->rank == up.shape[0] * adapters_.back().reduced_columns.size()) {
+        b_matrices.back().replication == lora_b.replication &&
+        b_matrices.back().shape[0] * lora->rank ==
+            lora_b.shape[0] * adapters_.back().reduced_columns.size()) {
       adapters_.back().columns.end = columns.end;
       adapters_.back().reduced_columns.end = reduced.end;
-      ups.back().shape[0] += up.shape[0];
-      std::ranges::move(up.pieces, std::back_inserter(ups.back().pieces));
+      b_matrices.back().shape[0] += lora_b.shape[0];
+      std::ranges::move(lora_b.pieces, std::back_inserter(b_matrices.back().pieces));
     } else {
       adapters_.push_back({columns, reduced});
-      ups.push_back(std::move(up));
+      b_matrices.push_back(std::move(lora_b));
     }
     adapter_scale_ = lora->scale();
   }
   if (adapters_.empty()) return;
-  for (size_t i = 0; i < ups.size(); ++i) adapters_[i].up = parameters.add(std::move(ups[i]));
-  Parameter down = from_pieces(std::move(downs), {adapter_features_, spec.inputs.size()});
-  // As in PEFT: uniform within one over the root of the inputs.
-  down.initializer = {.deviation = 1 / std::sqrt(3 * spec.module_inputs), .uniform = true};
-  down.replication = row_split_ ? Replication{} : on_every_rank;
-  flops_per_token_ += matmul_flops(down.size(), /*trains=*/true);
-  down_ = parameters.add(std::move(down));
-  keeps_input_ = true;
+  for (size_t i = 0; i < b_matrices.size(); ++i)
+    adapters_[i].lora_b = parameters.add(std::move(b_matrices[i]));
+  Parameter lora_a = from_slices(std::move(a_slices), {total_adapter_rank_, spec.inputs.size()});
+  // As in PEFT, A starts uniform within 1 / sqrt(inputs) of 0.
+  lora_a.initializer = {.deviation = 1 / std::sqrt(3 * spec.module_inputs), .uniform = true};
+  lora_a.replication = row_parallel_ ? Replication{} : on_every_rank;
+  flops_per_token_ += matmul_flops(lora_a.size(), /*trains=*/true);
+  lora_a_ = parameters.add(std::move(lora_a));
+  saves_input_ = true;
 }
 
 Reduced Linear::reduce(const Tensors& weights, const Features& x,
@@ -169,7 +174,7 @@ Reduced Linear::reduce(const Tensors& weights, const Features& x,
   for (const DropoutSite& site : adapter_dropouts_) {
     if (Dropout dropout = site.in(context)) dropouts.push_back(std::move(dropout));
   }
-  return project_down(context.kernels, x, down_.in(weights), dropouts);
+  return project_down(context.kernels, x, lora_a_.in(weights), dropouts);
 }
 
 at::Tensor Linear::adapted(const at::Tensor& y, const at::Tensor& reduced,
@@ -178,7 +183,7 @@ at::Tensor Linear::adapted(const at::Tensor& y, const at::Tensor& reduced,
   std::vector<LowRankTerm> terms;
   terms.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_)
-    terms.push_back({adapter.columns, adapter.reduced_columns, adapter.up.in(weights)});
+    terms.push_back({adapter.columns, adapter.reduced_columns, adapter.lora_b.in(weights)});
   return add_low_rank(y, reduced, terms, adapter_scale_);
 }
 
@@ -186,14 +191,14 @@ at::Tensor Linear::operator()(const Tensors& weights, const Features& x,
                               const ForwardContext& context, const Onto& onto) const {
   const auto [reduced, input] = reduce(weights, x, context);
   Tensors parts;
-  for (const auto& [weight, bias] : products_) {
-    parts.push_back(project(input, weight.in(weights), row_split_ ? at::Tensor() : bias.in(weights),
-                            layout_, onto));
+  for (const auto& [weight, bias] : matmuls_) {
+    parts.push_back(project(input, weight.in(weights),
+                            row_parallel_ ? at::Tensor() : bias.in(weights), layout_, onto));
   }
   at::Tensor y = adapted(parts.size() == 1 ? parts[0] : at::cat(parts, 1), reduced, weights);
-  if (!row_split_) return y;
+  if (!row_parallel_) return y;
   y = leave_tensor_parallel_region(y, context.tensor_group);
-  return products_[0].bias ? y + products_[0].bias.in(weights) : y;
+  return matmuls_[0].bias ? y + matmuls_[0].bias.in(weights) : y;
 }
 
 }  // namespace zerotrain

@@ -14,48 +14,49 @@ struct Projection {
   Replication replication;
 };
 
-// Projections of one input, with their outputs side by side. Neighbours that are treated alike are
-// one GEMM.
+// Projections of one input, with their outputs side by side. Adjacent projections share one matmul
+// if they are replicated alike and train alike.
 class Linear {
  public:
   struct Spec {
     std::vector<Projection> projections;
     int64_t module_inputs = 0;
-    Range inputs;  // fewer than all of them in a row split
+    Range inputs;  // this rank's; fewer than all of them if it is row-parallel
     bool bias = false;
     double deviation = 0;
-    bool split = false;      // by rows or by columns
-    bool is_tunable = true;  // otherwise it has an adapter only by name, and is never in 4 bits
+    bool tensor_parallel = false;  // row-parallel or column-parallel
+    // If false, it is never quantised, and gets an adapter only if a target is its full name.
+    bool is_tunable = true;
   };
 
   Linear() = default;
   Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
 
-  // A row split returns the sum over the ranks.
+  // A row-parallel projection all-reduces its result.
   at::Tensor operator()(const Tensors& weights, const Features& x, const ForwardContext& context,
                         const Onto& onto = {}) const;
   bool can_add_in_place() const {
-    return !row_split_ && products_.size() == 1 && !products_[0].bias;
+    return !row_parallel_ && matmuls_.size() == 1 && !matmuls_[0].bias;
   }
 
   // Whether backward needs the input.
-  bool keeps_input() const { return keeps_input_; }
+  bool saves_input() const { return saves_input_; }
   bool drops() const { return !adapter_dropouts_.empty(); }
-  // The features a token that the adapters keep besides.
-  int64_t adapter_features() const { return adapter_features_; }
-  // Of forward and backward, with the adapters.
+  // The sum of the adapters' ranks: how many more values each token saves for backward.
+  int64_t total_adapter_rank() const { return total_adapter_rank_; }
+  // The FLOPs of forward and backward, including the adapters'.
   int64_t flops_per_token() const { return flops_per_token_; }
 
  private:
-  struct Product {
+  struct MatmulWeights {
     ParameterList::Handle weight;
     ParameterList::Handle bias;
   };
-  // Or neighbouring ones of the same size, which are one launch.
+  // One LoRA adapter, or adjacent adapters of the same size, which share a kernel launch.
   struct Adapter {
     Range columns;
     Range reduced_columns;
-    ParameterList::Handle up;
+    ParameterList::Handle lora_b;
   };
 
   void add_matmul(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
@@ -64,14 +65,14 @@ class Linear {
   at::Tensor adapted(const at::Tensor& y, const at::Tensor& reduced, const Tensors& weights) const;
 
   WeightLayout layout_ = WeightLayout::kOutIn;
-  bool row_split_ = false;
-  bool keeps_input_ = false;
-  std::vector<Product> products_;
+  bool row_parallel_ = false;
+  bool saves_input_ = false;
+  std::vector<MatmulWeights> matmuls_;
   std::vector<Adapter> adapters_;
-  ParameterList::Handle down_;                 // of all the adapters, one below the other
-  std::vector<DropoutSite> adapter_dropouts_;  // one for each of those, or none
+  ParameterList::Handle lora_a_;               // all the adapters' A matrices, stacked
+  std::vector<DropoutSite> adapter_dropouts_;  // one for each A matrix, or none
   double adapter_scale_ = 1;
-  int64_t adapter_features_ = 0;
+  int64_t total_adapter_rank_ = 0;
   int64_t flops_per_token_ = 0;
 };
 

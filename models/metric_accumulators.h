@@ -7,11 +7,11 @@
 
 namespace zerotrain {
 
-// These are places in EngineContext::accumulators.
+// The ranges below are indices into EngineContext::accumulators.
 
 // How many targets were the argmax of their logits. Only evaluation counts them.
 constexpr Range kArgmaxAccumulator = {0, 1};
-// The batch's objective gives these their meaning.
+// Sums whose meaning the batch's objective defines.
 constexpr Range kObjectiveAccumulators = {1, 4};
 // The MoE load-balancing loss.
 constexpr Range kBalancingAccumulator = {4, 5};
@@ -20,7 +20,7 @@ Range load_accumulators(int64_t experts, int64_t layer);
 
 int64_t accumulator_count(const Architecture& model);
 
-// Adds `values` to those places, unless the block is being recomputed.
+// Adds `values` to the accumulators at `places`, unless the block is being recomputed.
 void accumulate(const EngineContext& context, Range places, const at::Tensor& values);
 
 // The experts' load and balancing loss, from the accumulators' sums over the ranks. A dense model

@@ -11,7 +11,7 @@ namespace {
 
 using ModulePtr = std::shared_ptr<torch::nn::Module>;
 
-// One that the module holds under two names comes once.
+// A parameter that the module holds under two names is listed once.
 std::vector<std::pair<std::string, at::Tensor>> distinct_parameters(const torch::nn::Module& module,
                                                                     const std::string& prefix) {
   std::vector<std::pair<std::string, at::Tensor>> distinct;

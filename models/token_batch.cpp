@@ -11,7 +11,7 @@ namespace zerotrain {
 namespace {
 
 constexpr size_t kInputs = 3;
-constexpr size_t kTargets = 2;  // the objective's inputs follow
+constexpr size_t kTargets = 2;  // the objective's inputs follow these in Batch::targets
 
 KeyedRandom random_of(const Sequence& sequence) {
   KeyedRandom random(sequence.number);

@@ -17,12 +17,12 @@ struct TokenBatch {
   // The inputs of some of the tokens, for work that treats each token alone.
   TokenBatch slice(Range tokens) const;
 
-  // These three are int64 [tokens]. Generation has no dropout keys.
+  // The inputs are int64 [tokens]. Generation has no dropout keys.
   at::Tensor ids;
   at::Tensor positions;
   at::Tensor dropout_keys;
-  // These two are int64 [targets]: the tokens that predict a target, and what each should predict.
-  // Without `target_ids`, the model returns those tokens' logits in place of a loss.
+  // The targets are int64 [targets]: the tokens that predict a target, and what each should
+  // predict. Without `target_ids`, the model returns those tokens' logits in place of a loss.
   at::Tensor target_rows;
   at::Tensor target_ids;
 

@@ -1,4 +1,4 @@
-// The two ends of a language model. Tensor parallelism gives each rank some of the vocabulary.
+// The embedding and the head. Tensor parallelism gives each rank a range of the vocabulary.
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/tensor.h>
@@ -16,19 +16,19 @@
 namespace zerotrain {
 namespace {
 
-// Rows that train, and stand in for those of a frozen table. Every rank has them all, and uses
-// those of its part of the vocabulary.
+// PEFT's trainable tokens: trainable rows that replace some rows of a frozen table. Every rank
+// holds all of them, and uses the ones in its range of the vocabulary.
 class TokenRows {
  public:
   TokenRows() = default;
   TokenRows(const Blueprint& blueprint, ParameterList& parameters, const std::string& module,
-            Range own, bool split) {
+            Range own, bool tensor_parallel) {
     const std::vector<int64_t> ids = blueprint.tuning.token_rows_of(module);
     if (ids.empty()) return;
     Parameter rows = Parameter::whole(formatted("{}{}", module, kTokenRows),
                                       {std::ssize(ids), blueprint.architecture.hidden_size});
     rows.replication = blueprint.plan.replicated();
-    rows.replication.partial_gradient = split;
+    rows.replication.partial_gradient = tensor_parallel;
     rows_ = parameters.add(std::move(rows));
     for (int64_t place = 0; place < std::ssize(ids); ++place) {
       if (ids[place] == blueprint.architecture.padding_id) padding_place_ = place;
@@ -38,8 +38,8 @@ class TokenRows {
     }
   }
 
-  // `looked_up` has a row for each of `ids`. On a rank that uses no row the result must want a
-  // gradient too, or that rank would leave the first layer's backward sum to the others.
+  // `looked_up` has a row for each of `ids`. On a rank that uses no row the result must require a
+  // gradient too, or that rank would skip the all-reduce in the first layer's backward.
   at::Tensor replace_in(const at::Tensor& looked_up, const at::Tensor& ids, const Tensors& weights,
                         const Kernels& kernels, int64_t vocabulary) const {
     if (!rows_) return looked_up;
@@ -64,7 +64,7 @@ class TokenRows {
 
   ParameterList::Handle rows_;
   std::vector<int64_t> ids_;
-  std::vector<int64_t> places_;  // of those among the rows
+  std::vector<int64_t> places_;  // for each of `ids_`, its index in `rows_`
   int64_t padding_place_ = -1;
 };
 
@@ -76,24 +76,25 @@ struct VocabularyTable {
     const Architecture& model = blueprint.architecture;
     std::vector<std::string> names = {module + ".weight"};
     if (model.tied_head) names = {model.names.embedding + ".weight", model.names.head + ".weight"};
-    split = blueprint.plan.splits({{names, Split::kColumn}});
-    rows = split ? blueprint.plan.share(vocabulary, "vocabulary") : Range{0, vocabulary};
+    tensor_parallel = blueprint.plan.partitions({{names, PartitionType::kColumn}});
+    rows = tensor_parallel ? blueprint.plan.local_range(vocabulary, "vocabulary")
+                           : Range{0, vocabulary};
     const Shape shape = {vocabulary, model.hidden_size};
     trains = blueprint.tuning.trains(names.front());
-    weight =
-        parameters.add({.name = names.front(),
-                        .shape = {rows.size(), model.hidden_size},
-                        .pieces = {Slice::of_box(names.front(), shape, Box::along(shape, 0, rows))},
-                        .initializer = {.deviation = model.initial_deviation},
-                        .replication = split ? Replication{} : blueprint.plan.replicated(),
-                        .trainable = trains});
+    weight = parameters.add(
+        {.name = names.front(),
+         .shape = {rows.size(), model.hidden_size},
+         .pieces = {Slice::of_box(names.front(), shape, Box::along(shape, 0, rows))},
+         .initializer = {.deviation = model.initial_deviation},
+         .replication = tensor_parallel ? Replication{} : blueprint.plan.replicated(),
+         .trainable = trains});
     token_rows = {blueprint, parameters, model.tied_head ? model.names.embedding : module, rows,
-                  split};
+                  tensor_parallel};
   }
 
   int64_t vocabulary;
   int64_t hidden_size;
-  bool split;
+  bool tensor_parallel;
   bool trains;
   Range rows;
   ParameterList::Handle weight;
@@ -115,7 +116,7 @@ class EmbeddingBlock final : public LanguageBlock {
     Parameter positions = Parameter::whole(model.names.positions + ".weight",
                                            {model.max_positions, model.hidden_size},
                                            {.deviation = model.initial_deviation});
-    blueprint.plan.splits({{{positions.name}, Split::kNone}});
+    blueprint.plan.partitions({{{positions.name}, PartitionType::kNone}});
     positions.replication = blueprint.plan.replicated();
     positions.trainable = blueprint.tuning.trains(positions.name);
     positions_ = parameters_.add(std::move(positions));
@@ -145,7 +146,7 @@ class EmbeddingBlock final : public LanguageBlock {
     const int64_t hidden = batch.tokens * table_.hidden_size * batch.element_bytes;
     return {.scratch_bytes = 2 * hidden,
             .output_bytes = hidden,
-            .all_reduces = {.forward_bytes = table_.split ? hidden : 0}};
+            .all_reduces = {.forward_bytes = table_.tensor_parallel ? hidden : 0}};
   }
 
  private:
@@ -154,9 +155,9 @@ class EmbeddingBlock final : public LanguageBlock {
     const int64_t first = table_.rows.begin;
     const at::Tensor own = table_.token_rows.replace_in(
         look_up_rows(context.kernels, table_.weight.in(weights), first > 0 ? ids - first : ids,
-                     {padding_id_ - first, /*may_miss=*/table_.split}),
+                     {padding_id_ - first, /*may_miss=*/table_.tensor_parallel}),
         ids, weights, context.kernels, table_.vocabulary);
-    return table_.split ? leave_tensor_parallel_region(own, context.tensor_group) : own;
+    return table_.tensor_parallel ? leave_tensor_parallel_region(own, context.tensor_group) : own;
   }
 
   VocabularyTable table_;
@@ -164,7 +165,7 @@ class EmbeddingBlock final : public LanguageBlock {
   int64_t padding_id_;
   double scale_;
   std::vector<Rope> rope_;
-  bool passes_on_;  // the embeddings, for every layer
+  bool passes_on_;  // the layers read the embeddings too
   DropoutSite dropout_;
 };
 
@@ -173,7 +174,7 @@ class HeadBlock final : public LanguageBlock {
   explicit HeadBlock(const Blueprint& blueprint)
       : norm_(blueprint, parameters_, blueprint.architecture.names.final_norm),
         table_(blueprint, parameters_, blueprint.architecture.names.head),
-        cap_(blueprint.architecture.logit_softcap),
+        softcap_(blueprint.architecture.logit_softcap),
         balancing_weight_(blueprint.architecture.balancing_weight),
         routed_layers_(std::ranges::count_if(
             blueprint.architecture.traits(),
@@ -181,13 +182,13 @@ class HeadBlock final : public LanguageBlock {
     if (!blueprint.architecture.head_bias) return;
     const std::string name = blueprint.architecture.names.head + ".bias";
     const Shape shape = {table_.vocabulary};
-    bias_ =
-        parameters_.add({.name = name,
-                         .shape = {table_.rows.size()},
-                         .pieces = {Slice::of_box(name, shape, Box::along(shape, 0, table_.rows))},
-                         .replication = table_.split ? Replication{} : blueprint.plan.replicated(),
-                         .trainable = blueprint.tuning.trains(name),
-                         .bias_or_norm = true});
+    bias_ = parameters_.add(
+        {.name = name,
+         .shape = {table_.rows.size()},
+         .pieces = {Slice::of_box(name, shape, Box::along(shape, 0, table_.rows))},
+         .replication = table_.tensor_parallel ? Replication{} : blueprint.plan.replicated(),
+         .trainable = blueprint.tuning.trains(name),
+         .bias_or_norm = true});
   }
 
   Tensors forward(const Tensors& weights, const Tensors& inputs,
@@ -199,13 +200,13 @@ class HeadBlock final : public LanguageBlock {
     const Residual residual = Residual::from(inputs);
     at::Tensor hidden =
         norm_(weights, residual.hidden.index_select(0, batch.target_rows), {}, context).out;
-    if (table_.split) hidden = enter_tensor_parallel_region(hidden, group);
-    Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .cap = cap_};
+    if (table_.tensor_parallel) hidden = enter_tensor_parallel_region(hidden, group);
+    Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .cap = softcap_};
     table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
-    if (!batch.target_ids.defined()) return {whole_logits(hidden, head, context)};
+    if (!batch.target_ids.defined()) return {full_logits(hidden, head, context)};
 
     GatherParts gather_parts;
-    if (table_.split)
+    if (table_.tensor_parallel)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
     const at::Tensor own_ids = batch.target_ids - table_.rows.begin;
     const int64_t chunk_rows = head_chunk_rows(table_.vocabulary, context.head_rows);
@@ -224,20 +225,21 @@ class HeadBlock final : public LanguageBlock {
     return {total + balancing * balancing_weight_};
   }
 
-  // The target rows, normalised or not, and their gradient; a chunk's logits and its gradient.
+  // It saves the target rows before and after the norm, and their gradient. Its scratch is one
+  // chunk's logits and their gradient.
   Cost cost(const PlannedBatch& batch) const override {
     const int64_t chunk =
         std::min(batch.tokens, head_chunk_rows(table_.vocabulary, batch.head_rows));
-    const bool carried = batch.long_sums && table_.trains &&
-                         head_gradient_is_carried(batch.tokens, chunk, batch.element_bytes);
+    const bool compensated = batch.long_sums && table_.trains &&
+                             head_gradient_is_carried(batch.tokens, chunk, batch.element_bytes);
     const int64_t rows = table_.rows.size();
     const int64_t hidden = batch.bytes_of(table_.hidden_size);
     return {.saved_bytes = 3 * hidden,
-            .scratch_bytes = (chunk * ((cap_ > 0 ? 2 : 1) * rows + table_.hidden_size) +
-                              (carried ? rows * table_.hidden_size : 0)) *
+            .scratch_bytes = (chunk * ((softcap_ > 0 ? 2 : 1) * rows + table_.hidden_size) +
+                              (compensated ? rows * table_.hidden_size : 0)) *
                              batch.element_bytes,
             .flops = batch.tokens * matmul_flops(rows * table_.hidden_size, table_.trains),
-            .all_reduces = {.backward_bytes = table_.split ? hidden : 0}};
+            .all_reduces = {.backward_bytes = table_.tensor_parallel ? hidden : 0}};
   }
 
  private:
@@ -251,10 +253,10 @@ class HeadBlock final : public LanguageBlock {
     };
   }
 
-  at::Tensor whole_logits(const at::Tensor& hidden, const Head& head,
-                          const ForwardContext& context) const {
+  at::Tensor full_logits(const at::Tensor& hidden, const Head& head,
+                         const ForwardContext& context) const {
     at::Tensor logits = head_logits(context.kernels, hidden, head);
-    if (!table_.split) return logits;
+    if (!table_.tensor_parallel) return logits;
     return leave_tensor_parallel_region(
         at::constant_pad_nd(logits, {table_.rows.begin, table_.vocabulary - table_.rows.end}),
         context.tensor_group);
@@ -263,7 +265,7 @@ class HeadBlock final : public LanguageBlock {
   Norm norm_;
   VocabularyTable table_;
   ParameterList::Handle bias_;
-  double cap_;
+  double softcap_;
   double balancing_weight_;
   int64_t routed_layers_;
 };

@@ -45,8 +45,8 @@ void normalize_heads(Architecture& model) {
   }
 }
 
-MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::string& width_key,
-                     const std::string& chosen_key) {
+MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::string& size_key,
+                     const std::string& top_k_key) {
   if (config.flag("output_router_logits", false))
     model.balancing_weight = config.number("router_aux_loss_coef", 0.001);
   const int64_t count = config.size_up_to(
@@ -54,18 +54,18 @@ MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::
   return {.module = "mlp.experts",
           .router = "mlp.gate",
           .count = count,
-          .top_k = config.size_up_to(count, chosen_key),
-          .intermediate_size = config.size(width_key),
+          .top_k = config.size_up_to(count, top_k_key),
+          .intermediate_size = config.size(size_key),
           .activation = all<MlpSpec>(model).at(0).get().activation};
 }
 
 float inverse_root(double value) { return static_cast<float>(1 / std::sqrt(value)); }
 
-int64_t head_size_from(const ModelConfig& config, const std::string& heads_key, int64_t width,
+int64_t head_size_from(const ModelConfig& config, const std::string& heads_key, int64_t hidden_size,
                        int64_t heads) {
-  if (width % heads != 0)
-    config.reject(heads_key, formatted("it must divide the hidden size {}", width));
-  return width / heads;
+  if (hidden_size % heads != 0)
+    config.reject(heads_key, formatted("it must divide the hidden size {}", hidden_size));
+  return hidden_size / heads;
 }
 
 }  // namespace zerotrain

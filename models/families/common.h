@@ -7,30 +7,32 @@ namespace zerotrain {
 
 using ByLayer = std::function<bool(int64_t layer)>;
 
-// Refuses attention that looks ahead, and settings for single layers.
+// Refuses bidirectional attention and per-layer settings.
 void require_plain_decoder(const ModelConfig& config);
 
-// Which layers `layer_types` gives this type in place of full_attention.
+// For each layer, whether `layer_types` gives it `type` in place of full_attention. Without that
+// key, `by_default` decides.
 std::vector<bool> layers_of_type(const ModelConfig& config, int64_t layers, const std::string& type,
                                  const ByLayer& by_default);
 
-// From `layer_types` where the config has that, and `sliding_window`.
+// Gives `sliding_window` to the layers that `layer_types`, or else `by_default`, selects.
 void read_sliding_layers(const ModelConfig& config, Architecture& model, const ByLayer& by_default);
 
-// From `attention_bias`, for all four projections.
+// Applies `attention_bias` to all four of attention's projections.
 void read_attention_bias(const ModelConfig& config, Architecture& model, bool fallback = false);
 
 // Gives the queries and the keys their norms.
 void normalize_heads(Architecture& model);
 
-// As "mlp.experts", behind the router "mlp.gate". Also reads whether the routers' loss is on.
-MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::string& width_key,
-                     const std::string& chosen_key = "num_experts_per_tok");
+// Reads an MoE whose experts are "mlp.experts" and whose router is "mlp.gate". Also sets the
+// model's load-balancing coefficient.
+MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::string& size_key,
+                     const std::string& top_k_key = "num_experts_per_tok");
 
 float inverse_root(double value);
 
-// The width of a head, where the config does not state it.
-int64_t head_size_from(const ModelConfig& config, const std::string& heads_key, int64_t width,
+// The head size, for a config that does not state it.
+int64_t head_size_from(const ModelConfig& config, const std::string& heads_key, int64_t hidden_size,
                        int64_t heads);
 
 }  // namespace zerotrain

@@ -1,4 +1,4 @@
-// One function for each model family; architecture.cpp lists them by `model_type`. Defaults are
+// One function for each model family; registry.cpp lists them by `model_type`. Defaults are
 // those of the family's config class in transformers.
 #pragma once
 
@@ -26,16 +26,16 @@ Architecture qwen3_5_moe(const ModelConfig& given);
 Architecture qwen3_moe(const ModelConfig& given);
 Architecture smollm3(const ModelConfig& given);
 
-// Those that also take images.
+// Multimodal families, of which only the language model is read.
 Architecture mistral3(const ModelConfig& config);
 Architecture qwen3_vl(const ModelConfig& config);
-Architecture wrapped_gemma3(const ModelConfig& config);
-Architecture wrapped_gemma4(const ModelConfig& config);
-Architecture wrapped_gemma4_unified(const ModelConfig& config);
-Architecture wrapped_qwen3_5(const ModelConfig& config);
-Architecture wrapped_qwen3_5_moe(const ModelConfig& config);
+Architecture multimodal_gemma3(const ModelConfig& config);
+Architecture multimodal_gemma4(const ModelConfig& config);
+Architecture multimodal_gemma4_unified(const ModelConfig& config);
+Architecture multimodal_qwen3_5(const ModelConfig& config);
+Architecture multimodal_qwen3_5_moe(const ModelConfig& config);
 
-// What Llama's descendants share. It has no biases, and leaves the rotary positions to its caller.
+// What Llama's descendants share. It has no biases, and leaves RoPE to its caller.
 Architecture llama_like(const ModelConfig& config);
 // The sizes and settings under GPT-2's keys, which GPT-J has too.
 Architecture gpt2_like(const ModelConfig& config);

@@ -5,7 +5,8 @@ namespace {
 
 using Inputs = AttentionSpec::Inputs;
 
-// transformers 5 rewrites the two keys of the full layers as `per_layer_config`.
+// transformers 5 rewrites the full-attention layers' head size and KV head count as
+// `per_layer_config`.
 ModelConfig heads_of_full_layers(const ModelConfig& config, const Architecture& model) {
   constexpr const char* kKey = "per_layer_config";
   if (!config.has(kKey)) {
@@ -19,7 +20,7 @@ ModelConfig heads_of_full_layers(const ModelConfig& config, const Architecture& 
   for (const auto& [number, settings] : config.value(kKey).items()) {
     const int64_t layer = parse_count(number).value_or(model.depth());
     if (layer >= model.depth() || !settings.is_object())
-      config.reject(kKey, "it must have an object for some of the layers");
+      config.reject(kKey, "it must map layer numbers to objects");
     of_layers[layer] = settings;
   }
   const Json& of_full = of_layers.back();
@@ -74,7 +75,9 @@ void share_keys_and_values(const ModelConfig& config, Architecture& model) {
     while (own.kv_source_layer >= 0 &&
            attention[own.kv_source_layer].get().slides() != own.slides())
       --own.kv_source_layer;
-    if (own.kv_source_layer < 0) config.reject(kKey, "a layer of each type must come before those");
+    if (own.kv_source_layer < 0)
+      config.reject(kKey,
+                    "a layer of each type must come before the layers that share keys and values");
     attention[own.kv_source_layer].get().is_kv_source = true;
     own.inputs = Inputs::kQueries;
     own.input_modules.resize(1);
@@ -117,7 +120,7 @@ Architecture gemma4(const ModelConfig& given) {
     "max_position_embeddings": 131072, "hidden_size_per_layer_input": 256,
     "rope_parameters": {"full_attention": {
       "rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})"));
-  config.require("use_bidirectional_attention", "vision");  // which leaves text alone
+  config.require("use_bidirectional_attention", "vision");  // text stays causal
   Architecture model = gemma_like(
       config.with({{"per_layer_config", nullptr}, {"use_bidirectional_attention", nullptr}}));
   model.norm_weight_offset = 0;
@@ -129,7 +132,7 @@ Architecture gemma4(const ModelConfig& given) {
   return model;
 }
 
-// It has neither experts nor an embedding for each layer.
+// The unified model has neither experts nor per-layer embeddings.
 Architecture gemma4_unified(const ModelConfig& given) {
   return gemma4(given.with_defaults({{"sliding_window", 1024}, {"max_position_embeddings", 262144}})
                     .with({{"hidden_size_per_layer_input", 0}, {"enable_moe_block", false}}));

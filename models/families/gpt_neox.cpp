@@ -32,7 +32,8 @@ Architecture gpt_neox(const ModelConfig& config) {
   feed_forward_of(layer).parallel = config.flag("use_parallel_residual", true);
   model.layers.assign(config.size_up_to(kMostLayers, "num_hidden_layers"), layer);
   read_attention_bias(config, model, true);
-  add_rope(model, with_rotated_share(rope_settings(config, "rotary_emb_base"), "rotary_pct", 0.25));
+  add_rope(model,
+           with_rotated_fraction(rope_settings(config, "rotary_emb_base"), "rotary_pct", 0.25));
 
   model.initial_deviation = model.initial_output_deviation =
       config.number("initializer_range", 0.02);

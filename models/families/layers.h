@@ -1,4 +1,5 @@
-// For families to fill in their layers. Only a family knows which kinds of sublayer it is made of.
+// Helpers for families to fill in their layers. Only a family knows which kinds of sublayer it is
+// made of.
 #pragma once
 
 #include "models/spec/architecture.h"

@@ -3,7 +3,7 @@
 namespace zerotrain {
 namespace {
 
-AttentionSpec llama_attention(const ModelConfig& config, int64_t width) {
+AttentionSpec llama_attention(const ModelConfig& config, int64_t hidden_size) {
   AttentionSpec attention{
       .input_modules = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
       .output_module = "self_attn.o_proj"};
@@ -11,9 +11,9 @@ AttentionSpec llama_attention(const ModelConfig& config, int64_t width) {
   attention.kv_heads = config.size("num_key_value_heads", attention.heads);
   if (attention.heads % attention.kv_heads != 0)
     config.reject("num_key_value_heads", formatted("it must divide the {} heads", attention.heads));
-  attention.head_size = config.has("head_dim")
-                            ? config.size_up_to(kLargestHead, "head_dim")
-                            : head_size_from(config, "num_attention_heads", width, attention.heads);
+  attention.head_size = config.has("head_dim") ? config.size_up_to(kLargestHead, "head_dim")
+                                               : head_size_from(config, "num_attention_heads",
+                                                                hidden_size, attention.heads);
   attention.scores.scale = inverse_root(static_cast<double>(attention.head_size));
   return attention;
 }

@@ -11,7 +11,7 @@ Architecture mixtral(const ModelConfig& given) {
   config.require("router_jitter_noise", 0);
   Architecture model = mistral(config);
   model.names.stored_as = {{".mlp.", ".block_sparse_moe."}};
-  model.names.of_an_expert = {"w1", "w3", "w2"};
+  model.names.expert_modules = {"w1", "w3", "w2"};
   model.names.saved_moe = "block_sparse_moe";
   const MoeSpec experts = read_experts(config, model, "intermediate_size");
   for (LayerSpec& layer : model.layers) feed_forward_of(layer).kind = experts;

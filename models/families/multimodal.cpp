@@ -1,16 +1,17 @@
-// Language models that lie inside one that also takes images. Only they are trained.
+// The language models inside multimodal checkpoints. Only the language model is trained.
 #include "models/families/families.h"
 
 namespace zerotrain {
 namespace {
 
-// The wrapper alone says whether the head is tied.
-Architecture wrapped(Architecture model, const ModelConfig& config, bool tied_by_default) {
+// Only the outer config says whether the head is tied.
+Architecture within_multimodal(Architecture model, const ModelConfig& config,
+                               bool tied_by_default) {
   ModuleNames& names = model.names;
   for (std::string* name : {&names.base, &names.embedding, &names.layers, &names.final_norm})
     name->insert(std::string_view("model.").size(), "language_model.");
-  names.wrapped = true;
-  // As transformers 4 wrote them. For Gemma 3 and Mistral 3, so does transformers 5.
+  names.multimodal = true;
+  // transformers 4 wrote these names, and transformers 5 does for Gemma 3 and Mistral 3.
   names.stored_as = {{names.base, "language_model.model."},
                      {"lm_head.", "language_model.lm_head."}};
   model.tied_head = config.flag("tie_word_embeddings", tied_by_default);
@@ -24,37 +25,37 @@ Architecture mistral3(const ModelConfig& config) {
   const std::string type = text.word("model_type", "mistral");
   if (type != "mistral" && type != "ministral3")
     text.reject("model_type", "zerotrain implements mistral and ministral3 inside mistral3");
-  return wrapped(type == "mistral" ? mistral(text) : ministral3(text), config, true);
+  return within_multimodal(type == "mistral" ? mistral(text) : ministral3(text), config, true);
 }
 
-// For text, all three axes of its rotary positions are the token's.
+// For text, all three axes of Qwen3-VL's RoPE have the token's position.
 Architecture qwen3_vl(const ModelConfig& config) {
   const ModelConfig text =
       config.section(kTextConfig)
           .with_defaults({{"rope_theta", 5e5}, {"max_position_embeddings", 128000}});
-  return wrapped(qwen3(text.with({{"use_sliding_window", false}})), config, false);
+  return within_multimodal(qwen3(text.with({{"use_sliding_window", false}})), config, false);
 }
 
-Architecture wrapped_gemma3(const ModelConfig& config) {
+Architecture multimodal_gemma3(const ModelConfig& config) {
   const ModelConfig text = config.section(kTextConfig);
-  text.require("final_logit_softcapping", nullptr);  // which this wrapper would leave out
-  return wrapped(gemma3(text), config, true);
+  text.require("final_logit_softcapping", nullptr);  // the multimodal model would ignore it
+  return within_multimodal(gemma3(text), config, true);
 }
 
-Architecture wrapped_gemma4(const ModelConfig& config) {
-  return wrapped(gemma4(config.section(kTextConfig)), config, true);
+Architecture multimodal_gemma4(const ModelConfig& config) {
+  return within_multimodal(gemma4(config.section(kTextConfig)), config, true);
 }
 
-Architecture wrapped_gemma4_unified(const ModelConfig& config) {
-  return wrapped(gemma4_unified(config.section(kTextConfig)), config, true);
+Architecture multimodal_gemma4_unified(const ModelConfig& config) {
+  return within_multimodal(gemma4_unified(config.section(kTextConfig)), config, true);
 }
 
-Architecture wrapped_qwen3_5(const ModelConfig& config) {
-  return wrapped(qwen3_5(config.section(kTextConfig)), config, false);
+Architecture multimodal_qwen3_5(const ModelConfig& config) {
+  return within_multimodal(qwen3_5(config.section(kTextConfig)), config, false);
 }
 
-Architecture wrapped_qwen3_5_moe(const ModelConfig& config) {
-  return wrapped(qwen3_5_moe(config.section(kTextConfig)), config, false);
+Architecture multimodal_qwen3_5_moe(const ModelConfig& config) {
+  return within_multimodal(qwen3_5_moe(config.section(kTextConfig)), config, false);
 }
 
 }  // namespace zerotrain

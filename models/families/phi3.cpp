@@ -11,8 +11,8 @@ Architecture phi3(const ModelConfig& given) {
   for (AttentionSpec& attention : all<AttentionSpec>(model))
     attention.input_modules = {"self_attn.qkv_proj"};
   for (MlpSpec& mlp : all<MlpSpec>(model)) mlp.input_modules = {"mlp.gate_up_proj"};
-  RopeSettings rope = with_rotated_share(rope_settings(config), "partial_rotary_factor", 1);
-  if (rope.type == "su" || rope.type == "yarn") rope.type = "longrope";  // its first names
+  RopeSettings rope = with_rotated_fraction(rope_settings(config), "partial_rotary_factor", 1);
+  if (rope.type == "su" || rope.type == "yarn") rope.type = "longrope";  // its earlier names
   add_rope(model, rope);
   read_sliding_layers(config, model,
                       [&](int64_t /*layer*/) { return config.has("sliding_window"); });

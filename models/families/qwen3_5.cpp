@@ -25,7 +25,7 @@ Architecture qwen3_5(const ModelConfig& given) {
   Architecture model = llama_like(config);
   model.names.stored_as = {{"model.", "model.language_model."}};
   model.norm_weight_offset = 1;
-  add_rope(model, with_rotated_share(rope_settings(config), "partial_rotary_factor", 0.25));
+  add_rope(model, with_rotated_fraction(rope_settings(config), "partial_rotary_factor", 0.25));
   normalize_heads(model);
   read_attention_bias(config, model);
   for (AttentionSpec& attention : all<AttentionSpec>(model))

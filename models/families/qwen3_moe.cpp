@@ -8,7 +8,7 @@ Architecture qwen3_moe(const ModelConfig& given) {
                                                   {"num_experts", 128},
                                                   {"num_experts_per_tok", 8},
                                                   {"moe_intermediate_size", 768}});
-  // A window is for all of its layers.
+  // A sliding window, if there is one, applies to every layer.
   Architecture model = qwen3(config.with({{"max_window_layers", 0}, {"layer_types", nullptr}}));
   model.names.saved_moe = "mlp";
   MoeSpec experts = read_experts(config, model, "moe_intermediate_size");

@@ -11,11 +11,11 @@ struct Family {
 
 constexpr auto kFamilies = std::to_array<Family>({
     {"gemma2", gemma2},
-    {"gemma3", wrapped_gemma3},
+    {"gemma3", multimodal_gemma3},
     {"gemma3_text", gemma3},
-    {"gemma4", wrapped_gemma4},
+    {"gemma4", multimodal_gemma4},
     {"gemma4_text", gemma4},
-    {"gemma4_unified", wrapped_gemma4_unified},
+    {"gemma4_unified", multimodal_gemma4_unified},
     {"gemma4_unified_text", gemma4_unified},
     {"gpt2", gpt2},
     {"gpt_neox", gpt_neox},
@@ -29,8 +29,8 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"phi3", phi3},
     {"qwen2", qwen2},
     {"qwen3", qwen3},
-    {"qwen3_5", wrapped_qwen3_5},
-    {"qwen3_5_moe", wrapped_qwen3_5_moe},
+    {"qwen3_5", multimodal_qwen3_5},
+    {"qwen3_5_moe", multimodal_qwen3_5_moe},
     {"qwen3_5_moe_text", qwen3_5_moe},
     {"qwen3_5_text", qwen3_5},
     {"qwen3_moe", qwen3_moe},
@@ -63,8 +63,7 @@ void check_quantization(const ModelConfig& config) {
   if (!config.has("quantization_config")) return;
   const ModelConfig section = config.section("quantization_config");
   if (section.value("quant_method") == "fp8" || section.value("quant_method") == "mxfp4") return;
-  section.reject("quant_method",
-                 "zerotrain reads fp8 and mxfp4. Start from the model that this one was made of");
+  section.reject("quant_method", "zerotrain reads fp8 and mxfp4. Start from the unquantised model");
 }
 
 }  // namespace
@@ -77,7 +76,7 @@ Architecture read_architecture(const Path& config_file) {
   check_size(model, config_file);
   model.model_type = family.model_type;
   model.stop_ids = config.token_ids("eos_token_id");
-  if (model.stop_ids.empty() && model.names.wrapped)
+  if (model.stop_ids.empty() && model.names.multimodal)
     model.stop_ids = config.section(kTextConfig).token_ids("eos_token_id");
   return model;
 }

@@ -1,4 +1,4 @@
-// Rotary positions, and the ways to stretch them over a longer context.
+// RoPE, and the kinds of RoPE scaling that extend it to a longer context.
 #pragma once
 
 #include "models/families/layers.h"
@@ -8,25 +8,26 @@ namespace zerotrain {
 
 struct RopeSettings {
   // `scaling_section` may have its own `rope_theta`.
-  RopeSettings(ModelConfig whole, ModelConfig scaling_section, double default_theta);
+  RopeSettings(ModelConfig model_config, ModelConfig scaling_section, double default_theta);
 
   ModelConfig config;
   ModelConfig scaling;
   double theta;
   std::string type;
-  std::optional<double> rotated_share;  // of a head, in a family that can turn only part of it
-  std::optional<int64_t> head_size;     // where the layers differ in that
+  std::optional<double> rotated_fraction;  // set in a family that can rotate only part of a head
+  std::optional<int64_t> head_size;        // set if the layers' head sizes differ
 };
 
-// From `theta_key` and `rope_scaling`, or from `rope_parameters` as transformers 5 writes them.
+// Reads `theta_key` and `rope_scaling`, or `rope_parameters` as transformers 5 writes them.
 RopeSettings rope_settings(const ModelConfig& config, const std::string& theta_key = "rope_theta");
 
-// From the section's `partial_rotary_factor`, or else the config's `key`.
-RopeSettings with_rotated_share(RopeSettings rope, const std::string& key, double fallback);
+// Reads the rotated fraction of a head from the scaling section's `partial_rotary_factor`, or else
+// from the config's `key`.
+RopeSettings with_rotated_fraction(RopeSettings rope, const std::string& key, double fallback);
 
-// Also sets how many positions the model can take.
+// Appends to Architecture::rope, and sets whether the model extrapolates.
 void add_rope(Architecture& model, const RopeSettings& rope);
 
-Rope plain_rope(double theta, int64_t rotated_features);
+Rope plain_rope(double theta, int64_t rotary_dim);
 
 }  // namespace zerotrain

@@ -9,20 +9,20 @@ Architecture smollm3(const ModelConfig& given) {
                                                   {"tie_word_embeddings", true},
                                                   {"pad_token_id", 128004}});
   Architecture model = llama(config);
-  const Json& listed = config.value("no_rope_layers");  // despite its name, 1 for those that turn
+  const Json& listed = config.value("no_rope_layers");  // despite its name, 1 means RoPE
   if (!listed.is_null() && (!listed.is_array() || std::ssize(listed) < model.depth() ||
                             !std::ranges::all_of(listed, &Json::is_number_integer)))
     config.reject("no_rope_layers",
                   formatted("it must have 0 or 1 for each of the {} layers", model.depth()));
-  const auto turns = [&](int64_t layer) {
+  const auto has_rope = [&](int64_t layer) {
     return listed.is_null() ? (layer + 1) % config.size("no_rope_layer_interval", 4) != 0
                             : listed[layer] != 0;
   };
   for (int64_t layer = 0; AttentionSpec& attention : all<AttentionSpec>(model)) {
-    if (!turns(layer++)) attention.rope.reset();
+    if (!has_rope(layer++)) attention.rope.reset();
   }
   const bool has_window = config.flag("use_sliding_window", false) && config.has("sliding_window");
-  read_sliding_layers(config, model, [&](int64_t layer) { return has_window && !turns(layer); });
+  read_sliding_layers(config, model, [&](int64_t layer) { return has_window && !has_rope(layer); });
   return model;
 }
 

@@ -18,7 +18,8 @@ double LoraOptions::scale_of(std::string_view tensor) const {
   return is_doubled && rank_stabilized ? std::numbers::sqrt2 * scale() : scale();
 }
 
-// As in PEFT, a name is whole words of the path: "norm" does not name "input_layernorm".
+// As in PEFT, a name matches only full components of the path: "norm" does not match
+// "input_layernorm".
 const std::string* LoraOptions::saved_module_of(std::string_view tensor) const {
   const auto found = std::ranges::find_if(saved_modules, [&](const std::string& name) {
     return tensor.starts_with(name + '.') ||
@@ -115,8 +116,8 @@ const LoraOptions* TuningPlan::adapter_for_experts(const std::string& tensor,
   const LoraOptions* lora = adapter_unless_trained(tensor);
   if (lora != nullptr && lora->dropout > 0) {
     throw InputError(
-        "--lora-dropout cannot reach the experts, since PEFT loads no such adapter. Leave it out, "
-        "or give --lora-targets q_proj,k_proj,v_proj,o_proj");
+        "--lora-dropout cannot apply to the experts, since PEFT loads no such adapter. Leave it "
+        "out, or give --lora-targets q_proj,k_proj,v_proj,o_proj");
   }
   return lora;
 }
@@ -137,15 +138,15 @@ void TuningPlan::check_everything_matched() const {
   }
   for (const std::string& target : options_.lora.value_or(LoraOptions()).targets) {
     if (!matched_targets_.contains(target)) {
-      throw InputError("the LoRA target {} is no linear module of this model's layers; use {}",
+      throw InputError("the LoRA target {} matches no linear module of this model's layers; use {}",
                        target, alternatives({module_kinds_.begin(), module_kinds_.end()}));
     }
   }
   for (const std::string& name : options_.lora.value_or(LoraOptions()).saved_modules) {
     if (!matched_saved_modules_.contains(name)) {
       throw InputError(
-          "--modules-to-save {} is no module of this model, or lies in another that is named. Give "
-          "the end of a module's name, as in lm_head",
+          "--modules-to-save {} matches no module of this model, or only one inside another listed "
+          "module. Give the end of a module's name, as in lm_head",
           name);
     }
   }

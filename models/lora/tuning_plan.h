@@ -17,62 +17,69 @@ using TokenRowIds = std::map<std::string, std::vector<int64_t>>;
 struct LoraOptions {
   int64_t rank = 8;
   double alpha = 16;
-  // Module names, or their ends after a dot, as in PEFT. None means all of the layers' linear ones.
+  // Module names, or their ends after a dot, as in PEFT. Empty means every linear module of the
+  // layers.
   std::vector<std::string> targets;
   bool rank_stabilized = false;  // divide alpha by the rank's square root, not by the rank
   double dropout = 0;
-  // PEFT's modules_to_save, which train whole: the ends of their names.
+  // PEFT's modules_to_save: the ends of the names of modules that train in full.
   std::vector<std::string> saved_modules;
   TokenRowIds token_rows;
-  bool doubles_fused_rank = false;  // and alpha, for the experts' gate and up projections
+  // Doubles the rank and alpha of the experts' fused gate and up projection.
+  bool doubles_fused_rank = false;
 
   double scale() const;
-  // Of the adapter of one of the experts' tensors.
+  // The scale for the adapter of `tensor`, one of the experts' stacked tensors.
   double scale_of(std::string_view tensor) const;
   // The one of `saved_modules` that holds the tensor; null if none does.
   const std::string* saved_module_of(std::string_view tensor) const;
 };
 
 struct Tuning {
-  // Searched for in tensor names. Under LoRA, a module whose weight matches gets no adapter.
+  // Regular expressions that are searched for in tensor names. Under LoRA, a module whose weight
+  // matches gets no adapter.
   std::vector<std::string> freeze;
   std::optional<LoraOptions> lora;
-  bool quantize = false;  // the layers' frozen linear weights
+  bool quantize = false;  // keep the layers' frozen linear weights in 4 bits
   bool inference = false;
 
   bool freezes_some() const { return lora || !freeze.empty(); }
 };
 
-// An adapter's two tensors are named after its module: <module>.lora_A.weight and so on.
+// An adapter's two tensors are named after its module: <module>.lora_A.weight and so on. A projects
+// down to the rank, and B back up.
 constexpr std::string_view kLoraDown = ".lora_A.weight";
 constexpr std::string_view kLoraUp = ".lora_B.weight";
-// Despite PEFT's name for them, these stand in for the rows, and are not added to them.
+// Despite PEFT's name for them, trainable tokens replace the table's rows, and are not added to
+// them.
 constexpr std::string_view kTokenRows = ".token_adapter.trainable_tokens_delta";
 
-// The last part of its name.
+// The last part of a module's name, such as "q_proj".
 std::string kind_of(const std::string& module);
-// The linear module that a tensor adapts, if it is one of those two.
+// The linear module that a tensor adapts, if the tensor is a LoRA matrix.
 std::optional<std::string> adapted_module(std::string_view tensor);
-// The embedding or the head that a tensor has rows of, if it is such.
+// The embedding or the head whose rows a tensor replaces, if the tensor holds trainable tokens.
 std::optional<std::string> module_of_token_rows(std::string_view tensor);
 
-// It belongs to one model, and keeps track of what its patterns have matched.
+// Applies a Tuning to one model, and keeps track of what its patterns have matched.
 class TuningPlan {
  public:
   explicit TuningPlan(Tuning options);
 
   bool freezes_some() const { return options_.freezes_some(); }
-  // For a tensor of the base model.
+  // Whether a tensor of the base model trains.
   bool trains(const std::string& tensor);
   bool quantizes(const std::string& weight);
-  // Whether a target is the module's whole name, as those of a stored adapter are.
+  // Whether a LoRA target is the module's full name, as the targets of a stored adapter are.
   bool names_in_full(const std::string& module) const;
-  // Null if the linear module gets no adapter.
+  // The options of a linear module's adapter, or null if it gets none.
   const LoraOptions* adapter_for(const std::string& module);
-  // The same for a projection of all the experts. Together, its `parts` name it too.
+  // The options of the adapter of a stacked expert tensor, or null if it gets none. The targets may
+  // name `tensor` itself, or all of its `parts`.
   const LoraOptions* adapter_for_experts(const std::string& tensor,
                                          const std::vector<std::string>& parts);
-  // Of the embedding or the head, unless it trains whole.
+  // The ids of the trainable tokens of the embedding or the head. Empty if the module trains in
+  // full, or if --freeze names it.
   std::vector<int64_t> token_rows_of(const std::string& module);
 
   // Call once the model is built. Throws InputError for a setting that had no effect.

@@ -1,4 +1,4 @@
-// The collectives around a stretch of a block that each tensor-parallel rank computes a part of.
+// The collectives around a tensor-parallel region, of which each rank computes a part.
 #pragma once
 
 #include "device/aten.h"
@@ -7,13 +7,13 @@ namespace zerotrain {
 
 class Communicator;
 
-// Passes `x` on. Backward sums the ranks' gradients.
+// Returns `x` unchanged. Backward all-reduces the gradient.
 at::Tensor enter_tensor_parallel_region(const at::Tensor& x, Communicator& group);
 
-// Sums the ranks' terms, in place. Backward passes the gradient on.
+// All-reduces `term` in place. Backward passes the gradient on unchanged.
 at::Tensor leave_tensor_parallel_region(const at::Tensor& term, Communicator& group);
 
-// Every rank's `part`, along a new first dimension. Not differentiable.
+// All-gathers every rank's `part`, along a new first dimension. Not differentiable.
 at::Tensor stack_ranks(const at::Tensor& part, Communicator& group);
 
 }  // namespace zerotrain

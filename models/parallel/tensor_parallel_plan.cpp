@@ -9,9 +9,9 @@ namespace {
 
 constexpr std::string_view kSection = "tensor_parallel.partition_config";
 
-std::string_view name_of(Split split) {
+std::string_view name_of(PartitionType partition_type) {
   constexpr std::array kNames = {"skip", "column", "row"};
-  return kNames.at(static_cast<size_t>(split));
+  return kNames.at(static_cast<size_t>(partition_type));
 }
 
 }  // namespace
@@ -22,7 +22,7 @@ TensorParallelPlan::TensorParallelPlan(TensorParallelism options) : options_(std
   }
 }
 
-Split TensorParallelPlan::decide(const Weight& weight) {
+PartitionType TensorParallelPlan::decide(const Weight& weight) {
   const Rule* first = nullptr;
   for (Rule& rule : rules_) {
     if (std::ranges::any_of(weight.names,
@@ -31,31 +31,37 @@ Split TensorParallelPlan::decide(const Weight& weight) {
       if (first == nullptr) first = &rule;
     }
   }
-  if (first == nullptr) return options_.split_unmatched ? weight.split : Split::kNone;
-  if (first->split != Split::kNone && first->split != weight.split) {
+  if (first == nullptr)
+    return options_.partition_unmatched ? weight.partition_type : PartitionType::kNone;
+  if (first->partition_type != PartitionType::kNone &&
+      first->partition_type != weight.partition_type) {
     throw InputError(
         "{}: the pattern \"{}\" asks for a {} split of {}, which its block cannot compute; use {}",
-        kSection, first->pattern, name_of(first->split), weight.names.front(),
-        weight.split == Split::kNone ? "skip" : formatted("{} or skip", name_of(weight.split)));
+        kSection, first->pattern, name_of(first->partition_type), weight.names.front(),
+        weight.partition_type == PartitionType::kNone
+            ? "skip"
+            : formatted("{} or skip", name_of(weight.partition_type)));
   }
-  return first->split;
+  return first->partition_type;
 }
 
-bool TensorParallelPlan::splits(const std::vector<Weight>& weights) {
+bool TensorParallelPlan::partitions(const std::vector<Weight>& weights) {
   if (example_name_.empty() && weights.size() > 1) example_name_ = weights.front().names.front();
-  const Weight* split = nullptr;
-  const Weight* whole = nullptr;
-  for (const Weight& weight : weights) (decide(weight) == Split::kNone ? whole : split) = &weight;
-  if (split != nullptr && whole != nullptr) {
+  const Weight* partitioned = nullptr;
+  const Weight* unpartitioned = nullptr;
+  for (const Weight& weight : weights)
+    (decide(weight) == PartitionType::kNone ? unpartitioned : partitioned) = &weight;
+  if (partitioned != nullptr && unpartitioned != nullptr) {
     throw InputError(
         "{}: {} is split but {} is not, and their block needs both or neither; give the second a "
         "{} split",
-        kSection, split->names.front(), whole->names.front(), name_of(whole->split));
+        kSection, partitioned->names.front(), unpartitioned->names.front(),
+        name_of(unpartitioned->partition_type));
   }
-  return split != nullptr && options_.size > 1;
+  return partitioned != nullptr && options_.size > 1;
 }
 
-Range TensorParallelPlan::share_evenly(int64_t total, std::string_view what) const {
+Range TensorParallelPlan::even_local_range(int64_t total, std::string_view what) const {
   if (total < options_.size) {
     throw InputError(
         "tensor_parallel.autotp_size is {}, but the model's {} is only {}; use at most that",
@@ -64,14 +70,14 @@ Range TensorParallelPlan::share_evenly(int64_t total, std::string_view what) con
   return even_share(total, options_.size, options_.rank);
 }
 
-Range TensorParallelPlan::share(int64_t total, std::string_view what) const {
+Range TensorParallelPlan::local_range(int64_t total, std::string_view what) const {
   const int64_t grain = total / options_.grain >= options_.size ? options_.grain : 1;
-  Range part = share_evenly(total / grain, what).scaled(grain);
+  Range part = even_local_range(total / grain, what).scaled(grain);
   if (options_.rank == options_.size - 1) part.end = total;
   return part;
 }
 
-HeadShare TensorParallelPlan::share_heads(int64_t heads, int64_t kv_heads) const {
+LocalHeads TensorParallelPlan::local_heads(int64_t heads, int64_t kv_heads) const {
   if (heads < options_.size) {
     throw InputError("tensor_parallel.autotp_size is {}, but the model has only {}; use at most {}",
                      options_.size, counted(heads, "attention head"), heads);
@@ -81,7 +87,8 @@ HeadShare TensorParallelPlan::share_heads(int64_t heads, int64_t kv_heads) const
     const Range key_value = even_share(kv_heads, options_.size, options_.rank);
     return {key_value.scaled(group), key_value};
   }
-  // The ranks are dealt out to the key-value heads, and divide each one's query heads.
+  // There are more ranks than KV heads, so each KV head gets a set of ranks, which divide its query
+  // heads among them.
   int64_t head = 0;
   while (even_share(options_.size, kv_heads, head).end <= options_.rank) ++head;
   const Range ranks = even_share(options_.size, kv_heads, head);

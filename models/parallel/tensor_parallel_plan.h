@@ -1,4 +1,4 @@
-// Which weights tensor parallelism splits, and which part each rank gets. A plan belongs to one
+// Which weights tensor parallelism partitions, and which part each rank gets. A plan belongs to one
 // model.
 #pragma once
 
@@ -10,51 +10,54 @@
 
 namespace zerotrain {
 
-// In torch.nn.Linear's terms: a column split divides the outputs, a row split the inputs.
-enum class Split : uint8_t { kNone, kColumn, kRow };
+// A column-parallel linear module divides its outputs among the ranks, and a row-parallel one its
+// inputs. kNone means replicated.
+enum class PartitionType : uint8_t { kNone, kColumn, kRow };
 
 struct PartitionRule {
   std::string pattern;  // matched from the start of a weight's full name
-  Split split = Split::kColumn;
+  PartitionType partition_type = PartitionType::kColumn;
 };
 
 struct TensorParallelism {
   int rank = 0;
   int size = 1;
-  int64_t grain = 1;  // MLP and vocabulary parts are multiples of it, where there are enough
+  int64_t grain = 1;  // a rank's part of an MLP or vocabulary is a multiple of it, if possible
   std::vector<PartitionRule> rules;  // the first that matches decides
-  bool split_unmatched = true;       // otherwise a weight that no rule matches is replicated
+  bool partition_unmatched = true;   // otherwise a weight that no rule matches is replicated
 };
 
-struct HeadShare {
+struct LocalHeads {
   Range query;
   Range key_value;
-  Replication key_value_replication;  // with fewer such heads than ranks, some ranks share one
+  Replication key_value_replication;  // with fewer KV heads than ranks, ranks share a head
 };
 
 class TensorParallelPlan {
  public:
-  // A weight and the one split that its block can compute. A tied weight has several names.
+  // A weight and the one partition type that its block can compute. A tied weight has several
+  // names.
   struct Weight {
     std::vector<std::string> names;
-    Split split = Split::kNone;
+    PartitionType partition_type = PartitionType::kNone;
   };
 
   explicit TensorParallelPlan(TensorParallelism options);
 
-  // Whether these weights, which work together, are split. Throws InputError if the rules ask for
-  // anything but all of them in their own way, or none.
-  bool splits(const std::vector<Weight>& weights);
+  // Whether these weights, which work together, are tensor-parallel. Throws InputError unless the
+  // rules partition all of them, each by its own type, or none of them. Call it for replicated
+  // weights too, so that the rules are checked against them.
+  bool partitions(const std::vector<Weight>& weights);
 
-  // This rank's part of `total` features.
-  Range share(int64_t total, std::string_view what) const;
-  Range share_evenly(int64_t total, std::string_view what) const;  // whatever the grain
-  HeadShare share_heads(int64_t heads, int64_t kv_heads) const;
+  // This rank's range of a dimension of size `total`. `what` names the dimension in an error.
+  Range local_range(int64_t total, std::string_view what) const;
+  Range even_local_range(int64_t total, std::string_view what) const;  // ignores the grain
+  LocalHeads local_heads(int64_t heads, int64_t kv_heads) const;
 
-  // For a parameter that every rank holds whole.
+  // The Replication of a parameter that every rank holds in full.
   Replication replicated() const;
 
-  // Call once the model is built.
+  // Call once the model is built. Throws InputError for a rule that matched no weight.
   void check_every_rule_matched() const;
 
  private:
@@ -63,7 +66,7 @@ class TensorParallelPlan {
     bool matched = false;
   };
 
-  Split decide(const Weight& weight);
+  PartitionType decide(const Weight& weight);
 
   TensorParallelism options_;
   std::vector<Rule> rules_;

@@ -10,36 +10,37 @@
 
 namespace zerotrain {
 
-// The modules' names in transformers. Those inside a layer follow "<layers>.<index>.".
+// The modules' names in transformers. A name inside a layer follows "<layers>.<index>.".
 struct ModuleNames {
   std::string of_layer(int64_t index) const { return layers + '.' + std::to_string(index) + '.'; }
 
-  std::string base;  // a prefix of all but the head, which some files leave out
+  std::string base;  // prefixes every name but the head's; some files leave it out
   std::string embedding;
-  std::string positions;  // empty with rotary positions
+  std::string positions;  // the learned position embedding; empty with RoPE
   std::string layers;
   std::string final_norm;
   std::string head = "lm_head";
-  bool wrapped = false;  // they lie beside other modules, such as a vision tower's
-  // A part of a name, and what some files have in its place.
+  bool multimodal = false;  // the checkpoint has other modules too, such as a vision tower
+  // Each pair is a part of a name, and what some weight files have in its place.
   std::vector<std::pair<std::string, std::string>> stored_as;
-  // Of the gate, up and down projections, in files that have a module for each expert.
-  std::array<std::string, 3> of_an_expert = {"gate_proj", "up_proj", "down_proj"};
-  // What save_pretrained calls the layers' "mlp", in a family where it writes such files.
+  // The names of the gate, up and down projections, in files that have a module for each expert.
+  std::array<std::string, 3> expert_modules = {"gate_proj", "up_proj", "down_proj"};
+  // What save_pretrained calls the layers' "mlp", in a family where it writes a module for each
+  // expert. Empty in other families.
   std::string saved_moe;
 };
 
 struct Rope {
-  std::vector<float> frequencies;  // one for each pair of a head's rotated features
+  std::vector<float> frequencies;  // one for each pair of a head's rotated dimensions
   double amplitude = 1;
-  // LongRoPE turns the whole of a sequence by other frequencies, if it is longer than this.
+  // LongRoPE rotates all of a sequence by `long_frequencies` if it is longer than `short_context`.
   std::optional<int64_t> short_context;
   std::vector<float> long_frequencies;
 };
 
 struct DropoutRates {
   double embedding = 0;
-  double attention = 0;  // of its weights
+  double attention = 0;  // of the attention weights
   double residual = 0;   // of what the attention and the MLP add
 
   bool any() const { return embedding > 0 || attention > 0 || residual > 0; }
@@ -61,7 +62,7 @@ struct Architecture {
   int64_t vocabulary = 0;
   int64_t hidden_size = 0;
   int64_t max_positions = 0;
-  bool extrapolates = false;  // it can take more positions than that
+  bool extrapolates = false;  // it accepts more than `max_positions` positions
   std::vector<LayerSpec> layers;
   std::vector<Rope> rope;  // at most two
 
@@ -74,8 +75,8 @@ struct Architecture {
   int64_t padding_id = -1;  // an embedding row that lookups do not train
   bool head_bias = false;
   bool tied_head = false;
-  double logit_softcap = 0;     // above 0, a logit x becomes cap * tanh(x / cap)
-  double balancing_weight = 0;  // of the routers' loss
+  double logit_softcap = 0;     // if this c is above 0, a logit x becomes c * tanh(x / c)
+  double balancing_weight = 0;  // the coefficient of the MoE load-balancing loss
 
   double initial_deviation = 0;
   double initial_output_deviation = 0;  // of the projections that add to the residual stream
@@ -84,7 +85,7 @@ struct Architecture {
   std::vector<int32_t> stop_ids;
 };
 
-// The section of a config.json that describes a wrapped language model.
+// The section of a config.json that describes the language model of a multimodal checkpoint.
 constexpr const char* kTextConfig = "text_config";
 
 // Reads a Hugging Face config.json. An unknown family, or a setting that we would not honour, is an

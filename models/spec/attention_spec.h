@@ -15,7 +15,7 @@ struct AttentionSpec {
     kKeysAsValues,  // queries and keys; the keys serve as the values too
     kQueries,       // the keys and values are shared with `kv_source_layer`
   };
-  // A query is multiplied by 1 + rate * log(1 + the whole periods before its position).
+  // A query is multiplied by 1 + rate * log(1 + floor(position / period)).
   struct QueryGrowth {
     double rate = 0;
     int64_t period = 1;

@@ -22,8 +22,8 @@ struct SublayerSpec {
   std::string input_norm;
   SublayerKind kind;
   std::string output_norm;
-  // It reads the same hidden states as the sublayer before it, and so does not see what that adds.
-  // Without an input norm, it shares that sublayer's.
+  // A parallel sublayer reads the same hidden states as the sublayer before it, as in GPT-J. If it
+  // has no input norm, it shares that sublayer's norm.
   bool parallel = false;
 };
 

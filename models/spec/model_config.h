@@ -20,13 +20,13 @@ class ModelConfig {
   bool has(const std::string& key) const { return !value(key).is_null(); }
   const Json& value(const std::string& key) const;
   ModelConfig section(const std::string& key) const;
-  // With these values for the keys that it lacks. A null stays, since it may mean "none".
+  // A copy that has `defaults` for the missing keys. A null stays, since it may mean "none".
   ModelConfig with_defaults(Json defaults) const;
-  // With these values, whatever it has.
+  // A copy in which `values` override the config's own.
   ModelConfig with(const Json& values) const;
 
   int64_t size(const std::string& key, std::optional<int64_t> fallback = std::nullopt) const;
-  // A size of which no real model comes near `most`.
+  // Reads a size from 1 to `most`.
   int64_t size_up_to(int64_t most, const std::string& key,
                      std::optional<int64_t> fallback = std::nullopt) const;
   double number(const std::string& key, std::optional<double> fallback = std::nullopt) const;
@@ -36,7 +36,7 @@ class ModelConfig {
   std::string word(const std::string& key,
                    const std::optional<std::string>& fallback = std::nullopt) const;
   Activation activation(const std::string& key, const std::string& fallback) const;
-  // One id or a list of them.
+  // Reads one token id or a list of them.
   std::vector<int32_t> token_ids(const std::string& key) const;
 
   // Refuses any value but the one that we implement.

@@ -4,8 +4,8 @@
 
 namespace zerotrain {
 
-// A mixture of experts: gated MLPs, of which a router picks `top_k` for each token. The names are
-// inside the layer; an empty one means that the part is absent.
+// A mixture of experts (MoE): gated MLPs, of which a router picks `top_k` for each token. The names
+// are inside the layer; an empty one means that the part is absent.
 struct MoeSpec {
   SublayerTraits traits(int64_t hidden_size) const {
     return {.parameters = 3.0 * static_cast<double>(count * intermediate_size) *
@@ -28,7 +28,7 @@ struct MoeSpec {
   WeightLayout layout = WeightLayout::kOutIn;
 };
 
-// A mixture of experts beside an MLP that every token takes.
+// An MoE beside a shared expert: an MLP that every token goes through.
 struct SharedExpertSpec {
   SublayerTraits traits(int64_t hidden_size) const {
     SublayerTraits both = experts.traits(hidden_size);
@@ -40,7 +40,7 @@ struct SharedExpertSpec {
   MlpSpec mlp;
   std::string mlp_gate;  // the sigmoid of this module's one output multiplies the MLP's result
   std::string mlp_output_norm;
-  std::string experts_norm;  // of the residual; without it, the experts take the MLP's input
+  std::string experts_norm;  // normalises the residual; if absent, experts take the MLP's input
   std::string experts_output_norm;
 };
 

@@ -30,7 +30,7 @@ struct ExpertTensors {
 constexpr std::string_view kExpertsInput = "gate_up_proj";
 constexpr std::string_view kExpertsOutput = "down_proj";
 
-inline bool is_of_experts(std::string_view tensor) {
+inline bool is_expert_tensor(std::string_view tensor) {
   return tensor.find(".experts.") != std::string_view::npos;
 }
 
@@ -38,7 +38,7 @@ inline bool is_of_experts(std::string_view tensor) {
 // views point into the sublayer's spec.
 struct SublayerTraits {
   double parameters = 0;  // roughly, for refusing an absurd config
-  // The values for each token that it hands to later layers, such as shared keys and values.
+  // How many values for each token it hands to later layers, such as shared keys and values.
   int64_t passed_on = 0;
   bool reads_embeddings = false;  // it needs the first layer's input too
   // A module whose tensors hold several projections side by side, so that their tensor-parallel

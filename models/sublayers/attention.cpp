@@ -14,13 +14,14 @@ class Attention final : public Sublayer {
   Attention(const AttentionSpec& spec, const SublayerSite& site)
       : spec_(spec),
         hidden_size_(site.blueprint.architecture.hidden_size),
-        split_(
-            is_split(site.blueprint.plan, site.prefix(), spec.input_modules, spec.output_module)),
-        replication_(split_ ? Replication{} : site.blueprint.plan.replicated()),
-        own_(split_ ? site.blueprint.plan.share_heads(spec.heads, spec.kv_heads)
-                    : HeadShare{{0, spec.heads}, {0, spec.kv_heads}, replication_}),
+        tensor_parallel_(decide_tensor_parallel(site.blueprint.plan, site.prefix(),
+                                                spec.input_modules, spec.output_module)),
+        replication_(tensor_parallel_ ? Replication{} : site.blueprint.plan.replicated()),
+        own_(tensor_parallel_ ? site.blueprint.plan.local_heads(spec.heads, spec.kv_heads)
+                              : LocalHeads{{0, spec.heads}, {0, spec.kv_heads}, replication_}),
         input_(spec, site, part_of(spec.heads, own_.query, replication_),
-               part_of(spec.kv_heads, own_.key_value, own_.key_value_replication), split_) {
+               part_of(spec.kv_heads, own_.key_value, own_.key_value_replication),
+               tensor_parallel_) {
     const auto& [blueprint, parameters, layer] = site;
     const Architecture& model = blueprint.architecture;
     const std::string prefix = site.prefix();
@@ -30,10 +31,10 @@ class Attention final : public Sublayer {
           parameters.add(rows_of_tensor(blueprint, prefix + spec.sinks, {spec.heads}, {own_.query},
                                         replication_, {.deviation = model.initial_deviation}));
     }
-    output_ = {
-        blueprint, parameters,
-        to_residual(model, prefix + spec.output_module,
-                    part_of(spec.heads, own_.query, replication_), spec.output_bias, split_)};
+    output_ = {blueprint, parameters,
+               to_residual(model, prefix + spec.output_module,
+                           part_of(spec.heads, own_.query, replication_), spec.output_bias,
+                           tensor_parallel_)};
     weights_dropout_ = {model.dropout.attention, prefix + "attention weights", own_.query.begin};
     output_dropout_ = {model.dropout.residual, prefix + "attention"};
   }
@@ -41,7 +42,7 @@ class Attention final : public Sublayer {
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
     Features x = input.normalized;
-    if (split_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
     HeadNorms norms;
     for (const Norm& norm : head_norms_) {
       norms.weights.push_back(norm.weight_in(weights));
@@ -70,10 +71,10 @@ class Attention final : public Sublayer {
     const int64_t before_norms =
         (head_norms_.empty() ? 0 : heads + 2 * kv_heads) + (spec_.normalizes_values ? kv_heads : 0);
     const bool is_gated = spec_.inputs == AttentionSpec::Inputs::kGatedQueries;
-    const int64_t for_gates = !is_gated ? 0 : output_.keeps_input() ? 2 : 1;
-    const int64_t saved = kept_by(input_.linear(), hidden_size_, batch) +
+    const int64_t for_gates = !is_gated ? 0 : output_.saves_input() ? 2 : 1;
+    const int64_t saved = values_saved_by(input_.linear(), hidden_size_, batch) +
                           (before_norms + for_gates * heads) * size + operands + log_sum_exps +
-                          output_.adapter_features();
+                          output_.total_adapter_rank();
     const int64_t workspace =
         batch.gpu ? attention_workspace({batch.tokens, heads, kv_heads, size, !spec_.sinks.empty()},
                                         batch.element_bytes, spec_.scores)
@@ -84,7 +85,7 @@ class Attention final : public Sublayer {
             .flops = batch.tokens * (input_.linear().flops_per_token() + output_.flops_per_token()),
             // Two matmuls, of which the causal mask leaves half.
             .flops_per_squared_length = matmul_flops(heads * size, /*trains=*/true),
-            .all_reduces = Cost::of_region(split_, batch.bytes_of(hidden_size_))};
+            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_))};
   }
 
  private:
@@ -102,10 +103,10 @@ class Attention final : public Sublayer {
                                     ? blueprint.architecture.names.of_layer(spec_.kv_source_layer)
                                     : prefix;
     const std::string queries = spec_.input_modules[0] + ".weight";
-    blueprint.plan.splits(
-        {{{of_keys + queries}, Split::kColumn}, {{prefix + queries}, Split::kColumn}});
+    blueprint.plan.partitions({{{of_keys + queries}, PartitionType::kColumn},
+                               {{prefix + queries}, PartitionType::kColumn}});
     Replication of_all_heads = blueprint.plan.replicated();
-    of_all_heads.partial_gradient = split_;
+    of_all_heads.partial_gradient = tensor_parallel_;
     for (const std::string& module : {prefix + spec_.query_norm, of_keys + spec_.key_norm})
       head_norms_.emplace_back(blueprint, site.parameters,
                                Norm::Spec{module, spec_.head_size, of_all_heads});
@@ -113,9 +114,9 @@ class Attention final : public Sublayer {
 
   AttentionSpec spec_;
   int64_t hidden_size_;
-  bool split_;
+  bool tensor_parallel_;
   Replication replication_;
-  HeadShare own_;  // this rank's heads
+  LocalHeads own_;  // this rank's heads
   QkvProjection input_;
   std::vector<Norm> head_norms_;  // for the queries and for the keys, or none
   ParameterList::Handle sinks_;

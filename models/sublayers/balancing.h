@@ -1,16 +1,17 @@
-// The loss that spreads tokens over the experts. It is transformers', taken for each sequence
-// alone, so that it does not depend on how samples are grouped.
+// The MoE load-balancing loss. It is the auxiliary loss of transformers, but computed for each
+// sequence alone, so that it does not depend on how samples are grouped.
 #pragma once
 
 #include "models/token_batch.h"
 
 namespace zerotrain {
 
-// Adds a layer to fp32 [tokens, 2 * experts], which starts undefined: each expert's probability,
-// and then whether it was chosen.
+// Adds one layer's routing to `routing`, fp32 [tokens, 2 * experts], which starts undefined. A row
+// has each expert's probability, and then a 1 for each expert that the token was routed to.
 void add_routing(at::Tensor& routing, const at::Tensor& logits, const at::Tensor& chosen_ids);
 
-// From that sum over `layers`: each sequence's loss, times the number of its targets.
+// The sum of each sequence's loss times the number of its targets. `routing` is what `add_routing`
+// has summed over `layers` layers.
 at::Tensor summed_balancing_loss(const at::Tensor& routing, int64_t layers,
                                  const TokenBatch& batch);
 

@@ -13,8 +13,8 @@
 namespace zerotrain {
 namespace {
 
-// Places in the cache.
-constexpr size_t kLastInputs = 0;  // of the convolution
+// Indices into the generation cache.
+constexpr size_t kLastInputs = 0;  // the convolution's latest inputs
 constexpr size_t kState = 1;
 
 class DeltaNet final : public Sublayer {
@@ -27,12 +27,12 @@ class DeltaNet final : public Sublayer {
     const Architecture& model = blueprint.architecture;
     const DeltaHeads& all = spec.heads;
     const std::vector<std::string> by_head = {"in_proj_z", "in_proj_b", "in_proj_a"};
-    split_ = is_split(blueprint.plan, prefix, {"in_proj_qkv", by_head[0], by_head[1], by_head[2]},
-                      "out_proj");
-    const Replication replication = split_ ? Replication{} : blueprint.plan.replicated();
-    const Range key_heads = split_
-                                ? blueprint.plan.share_evenly(all.key_heads, "linear_num_key_heads")
-                                : Range{0, all.key_heads};
+    tensor_parallel_ = decide_tensor_parallel(
+        blueprint.plan, prefix, {"in_proj_qkv", by_head[0], by_head[1], by_head[2]}, "out_proj");
+    const Replication replication = tensor_parallel_ ? Replication{} : blueprint.plan.replicated();
+    const Range key_heads =
+        tensor_parallel_ ? blueprint.plan.even_local_range(all.key_heads, "linear_num_key_heads")
+                         : Range{0, all.key_heads};
     const Range value_heads = key_heads.scaled(all.value_heads / all.key_heads);
     heads_ = {key_heads.size(), value_heads.size(), all.key_size, all.value_size};
 
@@ -43,7 +43,8 @@ class DeltaNet final : public Sublayer {
     const std::vector<Range> channels = {inputs[0].outputs, inputs[1].outputs, inputs[2].outputs};
     std::ranges::move(projections_of(prefix, by_head, {values, scalars, scalars}),
                       std::back_inserter(inputs));
-    input_ = {blueprint, parameters, from_residual(model, inputs, /*bias=*/false, split_)};
+    input_ = {blueprint, parameters,
+              from_residual(model, inputs, /*bias=*/false, tensor_parallel_)};
 
     trains_convolution_ = blueprint.tuning.trains(prefix + "conv1d.weight");
     convolution_ = parameters.add(
@@ -53,7 +54,7 @@ class DeltaNet final : public Sublayer {
       return rows_of_tensor(blueprint, prefix + name, {all.value_heads}, {value_heads}, replication,
                             initializer);
     };
-    // Rates from about 1 to 16.
+    // The decay rates start between about 1 and 16.
     log_rates_ =
         parameters.add(of_heads("A_log", {.mean = 1.4, .deviation = 0.8, .uniform = true}));
     Parameter step_bias = of_heads("dt_bias", {.mean = 1});
@@ -61,11 +62,11 @@ class DeltaNet final : public Sublayer {
     step_bias_ = parameters.add(std::move(step_bias));
 
     Replication of_all_heads = blueprint.plan.replicated();
-    of_all_heads.partial_gradient = split_;
+    of_all_heads.partial_gradient = tensor_parallel_;
     norm_.emplace(blueprint, parameters,
                   Norm::Spec{prefix + "norm", all.value_size, of_all_heads, /*weight_offset=*/0});
     output_ = {blueprint, parameters,
-               to_residual(model, prefix + "out_proj", values, /*bias=*/false, split_)};
+               to_residual(model, prefix + "out_proj", values, /*bias=*/false, tensor_parallel_)};
   }
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
@@ -73,7 +74,7 @@ class DeltaNet final : public Sublayer {
     Features x = input.normalized;
     Tensors* const cache = input.cache;
     if (x.values.size(0) == 0) return x.values;
-    if (split_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
     const Tensors parts = input_(weights, x, context)
                               .split_with_sizes({heads_.features(), heads_.value_channels(),
                                                  heads_.value_heads, heads_.value_heads},
@@ -98,25 +99,24 @@ class DeltaNet final : public Sublayer {
     return output_(weights, result, context);
   }
 
-  // It keeps the inputs of the convolution, of its activation, of the rule, of the norm and of the
-  // gate.
+  // It saves the inputs of the convolution, its activation, the delta rule, the norm and the gate.
   Cost cost(const PlannedBatch& batch) const override {
-    const int64_t kept = kept_by(input_, hidden_size_, batch) + 3 * heads_.features() +
-                         3 * heads_.value_channels() +
-                         kept_by(output_, heads_.value_channels(), batch) +
-                         16 * heads_.value_heads / batch.element_bytes;
+    const int64_t saved = values_saved_by(input_, hidden_size_, batch) + 3 * heads_.features() +
+                          3 * heads_.value_channels() +
+                          values_saved_by(output_, heads_.value_channels(), batch) +
+                          16 * heads_.value_heads / batch.element_bytes;
     // A token meets each head's state three times: to read it, to update it, and to query it.
     const int64_t state_flops = 3 * matmul_flops(heads_.value_channels() * heads_.key_size, true);
     const int64_t flops = input_.flops_per_token() + output_.flops_per_token() + state_flops +
                           matmul_flops(heads_.features() * kernel_size_, trains_convolution_);
     return {.saved_bytes =
-                batch.bytes_of(kept) + delta_rule_kept_bytes(heads_, batch.tokens, batch.gpu),
+                batch.bytes_of(saved) + delta_rule_kept_bytes(heads_, batch.tokens, batch.gpu),
             .scratch_bytes = batch.bytes_of(heads_.features()) +
                              delta_rule_workspace(heads_, batch.tokens, batch.gpu),
             .cache_bytes =
                 heads_.state_bytes() + kernel_size_ * heads_.features() * batch.element_bytes,
             .flops = batch.tokens * flops,
-            .all_reduces = Cost::of_region(split_, batch.bytes_of(hidden_size_))};
+            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_))};
   }
 
  private:
@@ -136,7 +136,7 @@ class DeltaNet final : public Sublayer {
   int64_t hidden_size_;
   int64_t kernel_size_;
   Activation activation_;
-  bool split_ = false;
+  bool tensor_parallel_ = false;
   DeltaHeads heads_;  // on this rank
   Linear input_;
   ParameterList::Handle convolution_;

@@ -16,7 +16,7 @@ struct ExpertProjection::Part {
   bool has_all_inputs() const { return own_inputs.size() == inputs; }
   bool has_all_outputs() const { return own_outputs() == outputs; }
 
-  // Its outputs in a tensor that has `after` elements for each, `before` times over.
+  // This rank's outputs in a tensor that is viewed as [before, outputs, after].
   Box outputs_in(int64_t before, int64_t after) const {
     return Box::along({before * runs, outputs / runs, after}, 1, of_run);
   }
@@ -24,11 +24,12 @@ struct ExpertProjection::Part {
     return Box::along({before, inputs, after}, 1, own_inputs);
   }
 
-  // Of a tensor that is `cut` with the weight, or else gets a term of its gradient on every rank.
-  Replication replication(bool cut) const {
-    Replication whole = on_every_rank;
-    whole.partial_gradient = !has_all_inputs() || !has_all_outputs();
-    return cut ? Replication{} : whole;
+  // A tensor that is not `partitioned` with the weight is replicated, and under tensor parallelism
+  // each rank computes a partial gradient of it.
+  Replication replication(bool partitioned) const {
+    Replication of_replica = on_every_rank;
+    of_replica.partial_gradient = !has_all_inputs() || !has_all_outputs();
+    return partitioned ? Replication{} : of_replica;
   }
 
   std::string tensor;
@@ -36,33 +37,29 @@ struct ExpertProjection::Part {
   int64_t inputs;
   int64_t outputs;
   Range own_inputs;
-  int64_t runs;  // of the outputs, each of which is shared out
-  Range of_run;
+  int64_t runs;  // 2 if the outputs are the gate's and then the up projection's, else 1
+  Range of_run;  // this rank's outputs within each run
   Replication on_every_rank;
 };
 
 ExpertProjection::ExpertProjection(const Blueprint& blueprint, ParameterList& parameters,
                                    const MoeSpec& spec, const std::string& prefix, Side side,
-                                   Range share)
+                                   Range local)
     : layout_(spec.layout) {
-  const int64_t width = blueprint.architecture.hidden_size;
-  const auto& [gate, up, down] = blueprint.architecture.names.of_an_expert;
+  const int64_t hidden_size = blueprint.architecture.hidden_size;
+  const auto& [gate, up, down] = blueprint.architecture.names.expert_modules;
   const auto named = [&](std::string_view name) {
     return formatted("{}{}.{}", prefix, spec.module, name);
   };
   const int64_t runs = layout_ == WeightLayout::kOutIn ? 2 : 1;
   const Replication replicated = blueprint.plan.replicated();
-  const Part part = side == Side::kInput ? Part{named(kExpertsInput),       spec.count, width,
-                                                2 * spec.intermediate_size, {0, width}, runs,
-                                                share.scaled(2 / runs),     replicated}
-                                         : Part{named(kExpertsOutput),
-                                                spec.count,
-                                                spec.intermediate_size,
-                                                width,
-                                                share,
-                                                1,
-                                                {0, width},
-                                                replicated};
+  const Part part =
+      side == Side::kInput
+          ? Part{named(kExpertsInput),       spec.count,       hidden_size,
+                 2 * spec.intermediate_size, {0, hidden_size}, runs,
+                 local.scaled(2 / runs),     replicated}
+          : Part{named(kExpertsOutput), spec.count, spec.intermediate_size, hidden_size, local, 1,
+                 {0, hidden_size},      replicated};
   add_weight(blueprint, parameters, part);
   if (spec.bias) add_bias(blueprint, parameters, part);
   const LoraOptions* lora = blueprint.tuning.adapter_for_experts(
@@ -108,7 +105,8 @@ void ExpertProjection::add_bias(const Blueprint& blueprint, ParameterList& param
   if (part.has_all_inputs() || part.on_every_rank.primary) bias_ = handle;
 }
 
-// As in PEFT, down is [experts, rank, inputs] and up [outputs, rank, experts], each as a matrix.
+// As in PEFT, A is [experts, rank, inputs] and B is [outputs, rank, experts]. Each is stored as a
+// matrix.
 void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
                                    const LoraOptions& lora) {
   adapter_rank_ =
@@ -117,39 +115,39 @@ void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
   flops_per_row_ +=
       matmul_flops(adapter_rank_ * (part.own_inputs.size() + part.own_outputs()), true);
   const int64_t ranks = part.experts * adapter_rank_;
-  Parameter down{formatted("{}{}", part.tensor, kLoraDown),
-                 {part.experts, adapter_rank_, part.own_inputs.size()}};
-  down.pieces = {Slice::of_box(down.name, {ranks, part.inputs}, part.inputs_in(ranks, 1))};
-  down.initializer = {.deviation = 1 / std::sqrt(3 * part.inputs), .uniform = true};
-  down.replication = part.replication(!part.has_all_inputs());
-  down_ = parameters.add(std::move(down));
+  Parameter lora_a{formatted("{}{}", part.tensor, kLoraDown),
+                   {part.experts, adapter_rank_, part.own_inputs.size()}};
+  lora_a.pieces = {Slice::of_box(lora_a.name, {ranks, part.inputs}, part.inputs_in(ranks, 1))};
+  lora_a.initializer = {.deviation = 1 / std::sqrt(3 * part.inputs), .uniform = true};
+  lora_a.replication = part.replication(!part.has_all_inputs());
+  lora_a_ = parameters.add(std::move(lora_a));
 
-  Parameter up{formatted("{}{}", part.tensor, kLoraUp),
-               {part.own_outputs(), adapter_rank_, part.experts}};
-  up.pieces = {Slice::of_box(up.name, {part.outputs, ranks}, part.outputs_in(1, ranks))};
-  up.replication = part.replication(!part.has_all_outputs());
-  up_ = parameters.add(std::move(up));
+  Parameter lora_b{formatted("{}{}", part.tensor, kLoraUp),
+                   {part.own_outputs(), adapter_rank_, part.experts}};
+  lora_b.pieces = {Slice::of_box(lora_b.name, {part.outputs, ranks}, part.outputs_in(1, ranks))};
+  lora_b.replication = part.replication(!part.has_all_outputs());
+  lora_b_ = parameters.add(std::move(lora_b));
 }
 
 at::Tensor ExpertProjection::adapter_term(const Tensors& weights, const Features& x,
                                           const Groups& groups) const {
-  at::Tensor down = down_.in(weights);
-  at::Tensor up = up_.in(weights).permute({2, 0, 1}) * adapter_scale_;
+  at::Tensor lora_a = lora_a_.in(weights);
+  at::Tensor lora_b = lora_b_.in(weights).permute({2, 0, 1}) * adapter_scale_;
   if (const int64_t missing = round_up(adapter_rank_, kGroupedAlignment) - adapter_rank_;
       missing > 0 && groups.are_multiplied_at_once()) {
-    down = at::constant_pad_nd(down, {0, 0, 0, missing});
-    up = at::constant_pad_nd(up, {0, missing});
+    lora_a = at::constant_pad_nd(lora_a, {0, 0, 0, missing});
+    lora_b = at::constant_pad_nd(lora_b, {0, missing});
   }
-  return project_groups({project_groups(x, down, WeightLayout::kOutIn, groups)}, up.contiguous(),
-                        WeightLayout::kOutIn, groups);
+  return project_groups({project_groups(x, lora_a, WeightLayout::kOutIn, groups)},
+                        lora_b.contiguous(), WeightLayout::kOutIn, groups);
 }
 
 at::Tensor ExpertProjection::operator()(const Tensors& weights, const Features& x,
-                                        const RoutedTokens& choices,
+                                        const RoutedTokens& routed,
                                         const ForwardContext& context) const {
-  const at::Tensor y = project_groups(x, weight_.in(weights), layout_, choices.groups);
-  if (bias_) y.add_(look_up_rows(context.kernels, bias_.in(weights), choices.sorted_ids));
-  if (down_) y.add_(adapter_term(weights, x, choices.groups));
+  const at::Tensor y = project_groups(x, weight_.in(weights), layout_, routed.groups);
+  if (bias_) y.add_(look_up_rows(context.kernels, bias_.in(weights), routed.sorted_ids));
+  if (lora_a_) y.add_(adapter_term(weights, x, routed.groups));
   return y;
 }
 

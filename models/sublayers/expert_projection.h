@@ -10,18 +10,18 @@ class ExpertProjection {
  public:
   enum class Side : uint8_t { kInput, kOutput };
 
-  // `share` is this rank's of the experts' width. With less than all, the output's projection gives
-  // a term of its result.
+  // `local` is this rank's range of the experts' intermediate size. Under tensor parallelism, the
+  // output projection gives a partial sum, which the caller all-reduces.
   ExpertProjection(const Blueprint& blueprint, ParameterList& parameters, const MoeSpec& spec,
-                   const std::string& prefix, Side side, Range share);
+                   const std::string& prefix, Side side, Range local);
 
-  // From a row for each choice to another.
-  at::Tensor operator()(const Tensors& weights, const Features& x, const RoutedTokens& choices,
+  // The input and the result have a row for each routed token.
+  at::Tensor operator()(const Tensors& weights, const Features& x, const RoutedTokens& routed,
                         const ForwardContext& context) const;
 
-  bool keeps_input() const { return trained_size_ > 0 || adapter_rank_ > 0; }
+  bool saves_input() const { return trained_size_ > 0 || adapter_rank_ > 0; }
   int64_t trained_size() const { return trained_size_; }
-  // For one token in one expert, forward and backward.
+  // The FLOPs of forward and backward for one token in one expert.
   int64_t flops_per_row() const { return flops_per_row_; }
   int64_t adapter_rank() const { return adapter_rank_; }
 
@@ -36,9 +36,9 @@ class ExpertProjection {
   WeightLayout layout_;
   ParameterList::Handle weight_;
   int64_t trained_size_ = 0;
-  ParameterList::Handle bias_;  // none on a rank that leaves adding it to another
-  ParameterList::Handle down_;
-  ParameterList::Handle up_;
+  ParameterList::Handle bias_;  // empty on a rank that leaves the bias for another rank to add
+  ParameterList::Handle lora_a_;
+  ParameterList::Handle lora_b_;
   int64_t adapter_rank_ = 0;
   double adapter_scale_ = 1;
   int64_t flops_per_row_ = 0;

@@ -28,7 +28,7 @@ class LayerEmbedding final : public Sublayer {
                      blueprint.architecture.names.of_layer(layer) + "post_per_layer_input_norm") {
     const Architecture& model = blueprint.architecture;
     const auto add_own_part = [&](const std::string& tensor, const Shape& shape, size_t dim) {
-      blueprint.plan.splits({{{tensor}, Split::kNone}});
+      blueprint.plan.partitions({{{tensor}, PartitionType::kNone}});
       Parameter part{formatted("{} of layer {}", tensor, layer), shape};
       part.shape[dim] = spec.size;
       part.pieces = {Slice::of_box(
@@ -45,10 +45,12 @@ class LayerEmbedding final : public Sublayer {
     projection_ = add_own_part(projection, {of_all_layers, hidden_size_}, 0);
     trains_projection_ = blueprint.tuning.trains(projection);
     const std::string prefix = model.names.of_layer(layer);
-    gate_ = {blueprint, parameters,
-             unsplit(blueprint, prefix + "per_layer_input_gate", hidden_size_, spec.size)};
-    output_ = {blueprint, parameters,
-               unsplit(blueprint, prefix + "per_layer_projection", spec.size, hidden_size_)};
+    gate_ = {
+        blueprint, parameters,
+        replicated_linear(blueprint, prefix + "per_layer_input_gate", hidden_size_, spec.size)};
+    output_ = {
+        blueprint, parameters,
+        replicated_linear(blueprint, prefix + "per_layer_projection", spec.size, hidden_size_)};
   }
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,

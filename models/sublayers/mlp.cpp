@@ -11,20 +11,22 @@ class Mlp final : public Sublayer {
       const std::string& prefix)
       : activation_(spec.activation),
         gated_(spec.gated),
-        split_(is_split(blueprint.plan, prefix, spec.input_modules, spec.output_module)),
+        tensor_parallel_(
+            decide_tensor_parallel(blueprint.plan, prefix, spec.input_modules, spec.output_module)),
         hidden_size_(blueprint.architecture.hidden_size) {
     const Architecture& model = blueprint.architecture;
     const Part inner{spec.intermediate_size,
-                     split_ ? blueprint.plan.share(spec.intermediate_size, "MLP width")
-                            : Range{0, spec.intermediate_size},
-                     split_ ? Replication{} : blueprint.plan.replicated()};
-    intermediate_size_ = inner.share.size();
+                     tensor_parallel_ ? blueprint.plan.local_range(spec.intermediate_size,
+                                                                   "MLP intermediate size")
+                                      : Range{0, spec.intermediate_size},
+                     tensor_parallel_ ? Replication{} : blueprint.plan.replicated()};
+    intermediate_size_ = inner.local.size();
     const std::vector<Part> parts(gated_ ? 2 : 1, inner);
-    input_ = {
-        blueprint, parameters,
-        from_residual(model, projections_of(prefix, spec.input_modules, parts), spec.bias, split_)};
+    input_ = {blueprint, parameters,
+              from_residual(model, projections_of(prefix, spec.input_modules, parts), spec.bias,
+                            tensor_parallel_)};
     output_ = {blueprint, parameters,
-               to_residual(model, prefix + spec.output_module, inner, spec.bias, split_)};
+               to_residual(model, prefix + spec.output_module, inner, spec.bias, tensor_parallel_)};
     output_dropout_ = {model.dropout.residual, prefix + "mlp"};
   }
 
@@ -34,7 +36,7 @@ class Mlp final : public Sublayer {
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
     Features x = input.normalized;
-    if (split_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
     const auto activated = [this, inner = input_(weights, x, context), &kernels = context.kernels] {
       return activate(kernels, inner, activation_, gated_);
     };
@@ -43,23 +45,23 @@ class Mlp final : public Sublayer {
     return output_dropout_(output_(weights, hidden, context, input.onto), context);
   }
 
-  // Backward takes the gradients of the activation's result and input. The result has been let go
-  // by then.
+  // Backward's scratch is the gradients of the activation's result and input. A saved result has
+  // been freed by then, and its gradient takes its place.
   Cost cost(const PlannedBatch& batch) const override {
     const int64_t inner = (gated_ ? 2 : 1) * intermediate_size_;
-    const bool keeps_activated = output_.keeps_input() && !batch.recompute_elementwise;
-    return {.saved_bytes = batch.bytes_of(kept_by(input_, hidden_size_, batch) + inner +
-                                          kept_by(output_, intermediate_size_, batch)),
-            .scratch_bytes = batch.bytes_of(inner + (keeps_activated ? 0 : intermediate_size_) +
+    const bool saves_activated = output_.saves_input() && !batch.recompute_elementwise;
+    return {.saved_bytes = batch.bytes_of(values_saved_by(input_, hidden_size_, batch) + inner +
+                                          values_saved_by(output_, intermediate_size_, batch)),
+            .scratch_bytes = batch.bytes_of(inner + (saves_activated ? 0 : intermediate_size_) +
                                             (output_.drops() ? intermediate_size_ : 0)),
             .flops = batch.tokens * (input_.flops_per_token() + output_.flops_per_token()),
-            .all_reduces = Cost::of_region(split_, batch.bytes_of(hidden_size_))};
+            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_))};
   }
 
  private:
   Activation activation_;
   bool gated_;
-  bool split_;
+  bool tensor_parallel_;
   int64_t hidden_size_;
   int64_t intermediate_size_ = 0;  // on this rank
   Linear input_;

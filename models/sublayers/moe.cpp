@@ -1,4 +1,5 @@
-// A mixture of experts. Every tensor-parallel rank routes, and has a part of each expert's width.
+// A mixture of experts (MoE). Every tensor-parallel rank routes all the tokens, and holds a range
+// of each expert's intermediate size.
 #include <ATen/TensorOperators.h>
 
 #include <cmath>
@@ -19,13 +20,14 @@ constexpr int64_t kFloatBytes = sizeof(float);
 
 using Side = ExpertProjection::Side;
 
-Range share_of_experts(const MoeSpec& spec, TensorParallelPlan& plan, const std::string& prefix) {
+Range local_range_of_experts(const MoeSpec& spec, TensorParallelPlan& plan,
+                             const std::string& prefix) {
   const auto named = [&](std::string_view name) {
     return formatted("{}{}.{}", prefix, spec.module, name);
   };
-  return plan.splits(
-             {{{named(kExpertsInput)}, Split::kColumn}, {{named(kExpertsOutput)}, Split::kRow}})
-             ? plan.share(spec.intermediate_size, "width of an expert")
+  return plan.partitions({{{named(kExpertsInput)}, PartitionType::kColumn},
+                          {{named(kExpertsOutput)}, PartitionType::kRow}})
+             ? plan.local_range(spec.intermediate_size, "intermediate size of an expert")
              : Range{0, spec.intermediate_size};
 }
 
@@ -37,11 +39,11 @@ class Moe final : public Sublayer {
         hidden_size_(blueprint.architecture.hidden_size),
         balances_(blueprint.architecture.balancing_weight > 0),
         accumulators_(accumulators),
-        share_(share_of_experts(spec, blueprint.plan, prefix)),
-        input_(blueprint, parameters, spec, prefix, Side::kInput, share_),
-        output_(blueprint, parameters, spec, prefix, Side::kOutput, share_) {
+        local_(local_range_of_experts(spec, blueprint.plan, prefix)),
+        input_(blueprint, parameters, spec, prefix, Side::kInput, local_),
+        output_(blueprint, parameters, spec, prefix, Side::kOutput, local_) {
     Linear::Spec router =
-        unsplit(blueprint, prefix + spec.router, hidden_size_, spec.count, spec.bias);
+        replicated_linear(blueprint, prefix + spec.router, hidden_size_, spec.count, spec.bias);
     router.is_tunable = false;
     router_ = {blueprint, parameters, router};
     const Replication replicated = blueprint.plan.replicated();
@@ -53,7 +55,7 @@ class Moe final : public Sublayer {
     if (spec.expert_scales.empty()) return;
     Parameter scales = rows_of_tensor(blueprint, prefix + spec.expert_scales, {spec.count},
                                       {{0, spec.count}}, replicated, {.mean = 1});
-    scales.shape.push_back(1);  // a table
+    scales.shape.push_back(1);  // so that rows can be looked up in it
     expert_scales_ = parameters.add(std::move(scales));
   }
 
@@ -63,13 +65,13 @@ class Moe final : public Sublayer {
                         const ForwardContext& context) const override {
     Features x = input.normalized;
     if (x.values.size(0) == 0) return x.values;
-    RoutedTokens choices = choose(weights, input, context);
-    const bool split = share_.size() < spec_.intermediate_size;
-    if (split) {
+    RoutedTokens routed = route(weights, input, context);
+    const bool tensor_parallel = local_.size() < spec_.intermediate_size;
+    if (tensor_parallel) {
       x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
-      choices.weights = enter_tensor_parallel_region(choices.weights, context.tensor_group);
+      routed.weights = enter_tensor_parallel_region(routed.weights, context.tensor_group);
     }
-    at::Tensor inner = input_(weights, spread(context.kernels, x, choices), choices, context);
+    at::Tensor inner = input_(weights, spread(context.kernels, x, routed), routed, context);
     if (spec_.layout == WeightLayout::kInOut) inner = inner.unflatten(1, {-1, 2}).mT().flatten(1);
     const auto activated = [this, inner, &kernels = context.kernels] {
       return activate(kernels, inner, spec_.activation, /*gated=*/true);
@@ -77,36 +79,36 @@ class Moe final : public Sublayer {
     Features hidden{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
     const at::Tensor sum =
-        combine(context.kernels, output_(weights, hidden, choices, context), choices);
-    return split ? leave_tensor_parallel_region(sum, context.tensor_group) : sum;
+        combine(context.kernels, output_(weights, hidden, routed, context), routed);
+    return tensor_parallel ? leave_tensor_parallel_region(sum, context.tensor_group) : sum;
   }
 
-  // For each choice it keeps the activation's input and result, and the expert's result. Backward
-  // takes the most at the last of those, or else at the first projection.
+  // For each routed token it saves the activation's input and result, and the expert's result.
+  // Backward's scratch peaks at the expert's result or at the first projection.
   Cost cost(const PlannedBatch& batch) const override {
-    const int64_t width = share_.size();
-    const bool keeps = !batch.recompute_elementwise;
+    const int64_t intermediate_size = local_.size();
+    const bool saves = !batch.recompute_elementwise;
     const int64_t ranks = input_.adapter_rank() + output_.adapter_rank();
-    const int64_t of_choice = (keeps && output_.keeps_input() ? 3 : 2) * width + hidden_size_ +
-                              ranks + 32 / batch.element_bytes;
+    const int64_t per_routed_token = (saves && output_.saves_input() ? 3 : 2) * intermediate_size +
+                                     hidden_size_ + ranks + 32 / batch.element_bytes;
     const int64_t inputs =
-        (keeps && (input_.keeps_input() || router_.keeps_input()) ? 1 : 0) + (router_norm_ ? 1 : 0);
+        (saves && (input_.saves_input() || router_.saves_input()) ? 1 : 0) + (router_norm_ ? 1 : 0);
     const int64_t backward = std::max((ranks > 0    ? 3
                                        : spec_.bias ? 2
                                                     : 1) *
                                           hidden_size_,
-                                      2 * width);
-    // A grouped product gives a weight's gradient a tensor of its own.
+                                      2 * intermediate_size);
+    // A grouped matmul writes a weight's gradient to a temporary tensor.
     const int64_t gradient = batch.gpu && batch.element_bytes == 2 ? 2 * input_.trained_size() : 0;
     Cost::AllReduces all_reduces;
-    if (share_.size() <
-        spec_.intermediate_size) {  // backward sums the routing weights' gradient too
+    if (local_.size() < spec_.intermediate_size) {
+      // Backward all-reduces the routing weights' gradient too.
       all_reduces = {batch.bytes_of(hidden_size_),
                      batch.bytes_of(hidden_size_) + batch.tokens * spec_.top_k * kFloatBytes};
     }
     const int64_t expert_flops = input_.flops_per_row() + output_.flops_per_row();
-    return {.saved_bytes =
-                batch.bytes_of(inputs * hidden_size_ + spec_.count + spec_.top_k * of_choice),
+    return {.saved_bytes = batch.bytes_of(inputs * hidden_size_ + spec_.count +
+                                          spec_.top_k * per_routed_token),
             .scratch_bytes = batch.bytes_of(spec_.top_k * backward) + gradient,
             .output_bytes = balances_ ? 2 * spec_.count * batch.tokens * kFloatBytes : 0,
             .flops = batch.tokens * (router_.flops_per_token() + spec_.top_k * expert_flops),
@@ -114,29 +116,29 @@ class Moe final : public Sublayer {
   }
 
  private:
-  RoutedTokens choose(const Tensors& weights, const SublayerInput& input,
-                      const ForwardContext& context) const {
+  RoutedTokens route(const Tensors& weights, const SublayerInput& input,
+                     const ForwardContext& context) const {
     const at::Tensor logits =
         router_norm_
             ? router_(weights, {(*router_norm_)(weights, input.hidden, {}, context).out}, context) /
                   std::sqrt(hidden_size_)
             : router_(weights, input.normalized, context);
-    RoutedTokens choices = route_tokens(context.kernels, logits, spec_.top_k, spec_.renormalizes);
-    if (balances_ && context.has_backward) add_routing(input.shared.routing, logits, choices.ids);
-    accumulate(context, accumulators_, choices.groups.counts());
+    RoutedTokens routed = route_tokens(context.kernels, logits, spec_.top_k, spec_.renormalizes);
+    if (balances_ && context.has_backward) add_routing(input.shared.routing, logits, routed.ids);
+    accumulate(context, accumulators_, routed.groups.counts());
     if (expert_scales_) {
-      choices.weights = choices.weights * look_up_rows(context.kernels, expert_scales_.in(weights),
-                                                       choices.ids.flatten())
-                                              .view_as(choices.ids);
+      routed.weights = routed.weights * look_up_rows(context.kernels, expert_scales_.in(weights),
+                                                     routed.ids.flatten())
+                                            .view_as(routed.ids);
     }
-    return choices;
+    return routed;
   }
 
   MoeSpec spec_;
   int64_t hidden_size_;
   bool balances_;  // it adds to the load-balancing loss
   Range accumulators_;
-  Range share_;
+  Range local_;
   ExpertProjection input_;
   ExpertProjection output_;
   Linear router_;

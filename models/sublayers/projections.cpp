@@ -2,53 +2,52 @@
 
 namespace zerotrain {
 
-bool is_split(TensorParallelPlan& plan, const std::string& prefix,
-              const std::vector<std::string>& inputs, const std::string& output) {
+bool decide_tensor_parallel(TensorParallelPlan& plan, const std::string& prefix,
+                            const std::vector<std::string>& inputs, const std::string& output) {
   std::vector<TensorParallelPlan::Weight> weights;
   weights.reserve(inputs.size() + 1);
   for (const std::string& module : inputs)
-    weights.push_back({{prefix + module + ".weight"}, Split::kColumn});
-  weights.push_back({{prefix + output + ".weight"}, Split::kRow});
-  return plan.splits(weights);
+    weights.push_back({{prefix + module + ".weight"}, PartitionType::kColumn});
+  weights.push_back({{prefix + output + ".weight"}, PartitionType::kRow});
+  return plan.partitions(weights);
 }
 
 std::vector<Projection> projections_of(const std::string& prefix,
                                        const std::vector<std::string>& modules,
                                        const std::vector<Part>& parts) {
   int64_t total = 0;
-  for (const Part& part : parts) total += part.width;
+  for (const Part& part : parts) total += part.size;
   std::vector<Projection> projections;
   int64_t offset = 0;
-  for (size_t i = 0; i < parts.size(); offset += parts[i++].width) {
-    const auto& [width, share, replication] = parts[i];
+  for (size_t i = 0; i < parts.size(); offset += parts[i++].size) {
+    const auto& [size, local, replication] = parts[i];
     projections.push_back(
         modules.size() == 1
-            ? Projection{prefix + modules[0], total, share.shifted(offset), replication}
-            : Projection{prefix + modules[i], width, share, replication});
+            ? Projection{prefix + modules[0], total, local.shifted(offset), replication}
+            : Projection{prefix + modules[i], size, local, replication});
   }
   return projections;
 }
 
 Linear::Spec from_residual(const Architecture& model, std::vector<Projection> projections,
-                           bool bias, bool split) {
-  return {std::move(projections),  model.hidden_size,
-          {0, model.hidden_size},  bias,
-          model.initial_deviation, split};
+                           bool bias, bool tensor_parallel) {
+  return {std::move(projections),  model.hidden_size, {0, model.hidden_size}, bias,
+          model.initial_deviation, tensor_parallel};
 }
 
 Linear::Spec to_residual(const Architecture& model, const std::string& module, const Part& inputs,
-                         bool bias, bool split) {
+                         bool bias, bool tensor_parallel) {
   return {{{module, model.hidden_size, {0, model.hidden_size}, inputs.replication}},
-          inputs.width,
-          inputs.share,
+          inputs.size,
+          inputs.local,
           bias,
           model.initial_output_deviation,
-          split};
+          tensor_parallel};
 }
 
-Linear::Spec unsplit(const Blueprint& blueprint, const std::string& module, int64_t inputs,
-                     int64_t outputs, bool bias) {
-  blueprint.plan.splits({{{module + ".weight"}, Split::kNone}});
+Linear::Spec replicated_linear(const Blueprint& blueprint, const std::string& module,
+                               int64_t inputs, int64_t outputs, bool bias) {
+  blueprint.plan.partitions({{{module + ".weight"}, PartitionType::kNone}});
   return {{{module, outputs, {0, outputs}, blueprint.plan.replicated()}},
           inputs,
           {0, inputs},
@@ -57,21 +56,21 @@ Linear::Spec unsplit(const Blueprint& blueprint, const std::string& module, int6
 }
 
 Parameter rows_of_tensor(const Blueprint& blueprint, const std::string& tensor, const Shape& shape,
-                         const std::vector<Range>& shares, const Replication& replication,
+                         const std::vector<Range>& ranges, const Replication& replication,
                          Initializer initializer) {
   Parameter parameter{tensor, shape, {}, initializer, replication};
   parameter.trainable = blueprint.tuning.trains(tensor);
   parameter.shape[0] = 0;
-  for (const Range share : shares) {
-    parameter.pieces.push_back(Slice::of_box(tensor, shape, Box::along(shape, 0, share)));
-    parameter.shape[0] += share.size();
+  for (const Range local : ranges) {
+    parameter.pieces.push_back(Slice::of_box(tensor, shape, Box::along(shape, 0, local)));
+    parameter.shape[0] += local.size();
   }
   return parameter;
 }
 
-int64_t kept_by(const Linear& linear, int64_t input_width, const PlannedBatch& batch) {
-  return linear.adapter_features() +
-         (linear.keeps_input() && !batch.recompute_elementwise ? input_width : 0);
+int64_t values_saved_by(const Linear& linear, int64_t input_size, const PlannedBatch& batch) {
+  return linear.total_adapter_rank() +
+         (linear.saves_input() && !batch.recompute_elementwise ? input_size : 0);
 }
 
 }  // namespace zerotrain

@@ -7,37 +7,39 @@
 
 namespace zerotrain {
 
-// Asks the plan about a sublayer's input modules and its output module together.
-bool is_split(TensorParallelPlan& plan, const std::string& prefix,
-              const std::vector<std::string>& inputs, const std::string& output);
+// Whether the plan makes a sublayer tensor-parallel. Its input modules and its output module are
+// decided together.
+bool decide_tensor_parallel(TensorParallelPlan& plan, const std::string& prefix,
+                            const std::vector<std::string>& inputs, const std::string& output);
 
-// The `share` of each of several projections, which are separate modules or lie side by side in
-// one.
+// One dimension of a projection: its full size, and this rank's range of it.
 struct Part {
-  int64_t width;
-  Range share;
+  int64_t size;
+  Range local;
   Replication replication;
 };
 
+// One projection for each of `parts`. They are separate modules, or lie side by side in one.
 std::vector<Projection> projections_of(const std::string& prefix,
                                        const std::vector<std::string>& modules,
                                        const std::vector<Part>& parts);
 
 Linear::Spec from_residual(const Architecture& model, std::vector<Projection> projections,
-                           bool bias, bool split);
+                           bool bias, bool tensor_parallel);
 Linear::Spec to_residual(const Architecture& model, const std::string& module, const Part& inputs,
-                         bool bias, bool split);
-// Of a module that every rank holds whole.
-Linear::Spec unsplit(const Blueprint& blueprint, const std::string& module, int64_t inputs,
-                     int64_t outputs, bool bias = false);
+                         bool bias, bool tensor_parallel);
+// The spec of a linear module that every rank holds in full.
+Linear::Spec replicated_linear(const Blueprint& blueprint, const std::string& module,
+                               int64_t inputs, int64_t outputs, bool bias = false);
 
-// Those `shares` of the first dimension of a tensor that is no linear module's.
+// A parameter made of these `ranges` of a tensor's first dimension. It is for tensors that do not
+// belong to a linear module.
 Parameter rows_of_tensor(const Blueprint& blueprint, const std::string& tensor, const Shape& shape,
-                         const std::vector<Range>& shares, const Replication& replication,
+                         const std::vector<Range>& ranges, const Replication& replication,
                          Initializer initializer);
 
-// The features a token that a projection keeps for backward, given an input that is cheap to
-// rebuild.
-int64_t kept_by(const Linear& linear, int64_t input_width, const PlannedBatch& batch);
+// How many values a projection saves for backward for each token, given an input that is cheap to
+// recompute.
+int64_t values_saved_by(const Linear& linear, int64_t input_size, const PlannedBatch& batch);
 
 }  // namespace zerotrain

@@ -10,7 +10,7 @@ using Inputs = AttentionSpec::Inputs;
 
 std::vector<Part> input_parts(Inputs inputs, const Part& query, const Part& key_value) {
   const auto widened = [&](int64_t times) {
-    return Part{times * query.width, query.share.scaled(times), query.replication};
+    return Part{times * query.size, query.local.scaled(times), query.replication};
   };
   if (inputs == Inputs::kByHead) return {widened(3)};
   if (inputs == Inputs::kQueries) return {query};
@@ -34,10 +34,10 @@ at::Tensor rms_normalized(const Kernels& kernels, const at::Tensor& heads, doubl
 }  // namespace
 
 QkvProjection::QkvProjection(const AttentionSpec& spec, const SublayerSite& site, const Part& query,
-                             const Part& key_value, bool split)
+                             const Part& key_value, bool tensor_parallel)
     : spec_(spec),
-      heads_(query.share.size() / spec.head_size),
-      kv_heads_(key_value.share.size() / spec.head_size),
+      heads_(query.local.size() / spec.head_size),
+      kv_heads_(key_value.local.size() / spec.head_size),
       neighbouring_pairs_(spec.rotates_neighbours
                               ? std::ssize(site.blueprint.architecture.rope[0].frequencies)
                               : 0),
@@ -46,7 +46,7 @@ QkvProjection::QkvProjection(const AttentionSpec& spec, const SublayerSite& site
               from_residual(site.blueprint.architecture,
                             projections_of(site.prefix(), spec.input_modules,
                                            input_parts(spec.inputs, query, key_value)),
-                            spec.input_bias, split)) {}
+                            spec.input_bias, tensor_parallel)) {}
 
 QkvProjection::Result QkvProjection::operator()(const Tensors& weights, const Features& x,
                                                 Residual& shared,

@@ -15,7 +15,7 @@ class QkvProjection {
 
   // `query` and `key_value` are this rank's parts of the projections' outputs.
   QkvProjection(const AttentionSpec& spec, const SublayerSite& site, const Part& query,
-                const Part& key_value, bool split);
+                const Part& key_value, bool tensor_parallel);
 
   // It reads shared keys and values from `shared`, or leaves its own there for later layers.
   Result operator()(const Tensors& weights, const Features& x, Residual& shared,
@@ -26,7 +26,7 @@ class QkvProjection {
  private:
   Result arranged(const at::Tensor& projected, const Residual& shared,
                   const ForwardContext& context) const;
-  // For the families that change some of the heads before the head norms.
+  // Serves the families that change some of the heads before the head norms.
   Result adjusted(const at::Tensor& all, const ForwardContext& context) const;
   bool grows_queries(const TokenBatch& batch) const;
   at::Tensor query_growth_at(const at::Tensor& positions) const;
@@ -34,7 +34,7 @@ class QkvProjection {
   AttentionSpec spec_;
   int64_t heads_;  // on this rank
   int64_t kv_heads_;
-  int64_t neighbouring_pairs_;  // that RoPE rotates; 0 if a pair's elements lie apart
+  int64_t neighbouring_pairs_;  // RoPE's pairs, if a pair's elements are adjacent; else 0
   double norm_epsilon_;
   Linear linear_;
 };

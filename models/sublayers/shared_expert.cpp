@@ -1,4 +1,4 @@
-// A mixture of experts, beside an MLP that every token takes.
+// An MoE beside a shared expert: an MLP that every token goes through.
 #include <ATen/TensorOperators.h>
 
 #include "models/sublayers/sublayer.h"
@@ -19,7 +19,7 @@ class SharedExpert final : public Sublayer {
             norm_in_layer(blueprint, parameters, layer, spec.experts_output_norm)) {
     if (spec.mlp_gate.empty()) return;
     const std::string module = blueprint.architecture.names.of_layer(layer) + spec.mlp_gate;
-    gate_.emplace(blueprint, parameters, unsplit(blueprint, module, hidden_size_, 1));
+    gate_.emplace(blueprint, parameters, replicated_linear(blueprint, module, hidden_size_, 1));
   }
 
   bool is_token_wise() const override { return experts_->is_token_wise(); }
@@ -31,7 +31,7 @@ class SharedExpert final : public Sublayer {
     if (gate_) shared = shared * (*gate_)(weights, input.normalized, context).sigmoid();
     SublayerInput own = input;
     if (experts_norm_)
-      own.normalized = experts_norm_->features_of(
+      own.normalized = experts_norm_->as_projection_input(
           (*experts_norm_)(weights, input.hidden, {}, context), weights, context);
     return shared + normalized_if(experts_output_norm_, weights, (*experts_)(weights, own, context),
                                   context);

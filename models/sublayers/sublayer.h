@@ -41,7 +41,7 @@ struct SublayerSite {
   int64_t layer;
 };
 
-// There is one of these for each SublayerKind.
+// There is one overload for each SublayerKind.
 std::unique_ptr<Sublayer> make_sublayer(const AttentionSpec& spec, const SublayerSite& site);
 std::unique_ptr<Sublayer> make_sublayer(const DeltaNetSpec& spec, const SublayerSite& site);
 std::unique_ptr<Sublayer> make_sublayer(const MlpSpec& spec, const SublayerSite& site);
