@@ -9,8 +9,8 @@
 namespace zerotrain {
 namespace {
 
-// With a version counter of its own, so that refilling the slot does not look to autograd like a
-// change to what it saved.
+// The view has a version counter of its own. Otherwise autograd would take a refill of the
+// all-gather buffer for a change to a tensor that it saved.
 at::Tensor view_of_parameter(const Buffer& flat, const ParameterPlace& place) {
   return flat.tensor()
       .narrow(0, place.offset, element_count(place.shape))
@@ -18,7 +18,7 @@ at::Tensor view_of_parameter(const Buffer& flat, const ParameterPlace& place) {
       .variable_data();
 }
 
-// The start of the next block's graph.
+// Detaches a block's outputs, so that the next block's autograd graph starts at them.
 Tensors as_leaves(const Tensors& outputs) {
   Tensors leaves;
   for (const at::Tensor& output : outputs) {
@@ -65,7 +65,8 @@ BlockWalker::BlockWalker(const Model& model, const Layout& layout, MemoryTracker
   attach_gradients(true);
 }
 
-// Autograd adds to a gradient that exists, in place.
+// Autograd adds in place to a gradient that exists, so it writes straight into the gradient
+// buffers.
 void BlockWalker::attach_gradients(bool attached) {
   for (size_t block = 0; block < block_weights_.size(); ++block) {
     for (size_t i = 0; i < block_weights_[block].size(); ++i) {
@@ -123,7 +124,7 @@ std::vector<Tensors> BlockWalker::infer(Tiles tiles) {
   return values;
 }
 
-// Run again, dropout must draw what it drew the first time.
+// A recomputed forward restores the random state, so that dropout draws the same mask again.
 Tensors BlockWalker::outputs_for_backward(int block, Activations& kept, size_t tile,
                                           const BlockContext& context) const {
   if (!kept.outputs.empty()) return std::move(kept.outputs[tile]);
@@ -135,8 +136,8 @@ Tensors BlockWalker::outputs_for_backward(int block, Activations& kept, size_t t
   return outputs;
 }
 
-// The last block's forward runs with its backward, once its gradient is open: a head computes both
-// at once.
+// This stops before the last block. That block's forward runs with its backward, once its gradient
+// buffers are open, because a head computes its loss and its gradients together.
 void BlockWalker::run_forward(Tiles tiles) {
   const c10::AutoGradMode with_gradients(true);
   tape_.assign(model_.size(), {});
@@ -160,14 +161,14 @@ void BlockWalker::run_forward(Tiles tiles) {
 }
 
 Tensors BlockWalker::unzeroed_gradients(int block, MicroStep micro_step) const {
-  Tensors sinks;
+  Tensors gradient_buffers;
   for (size_t i = 0; i < block_weights_[block].size(); ++i) {
     const ParameterPlace& place = layout_.blocks[block].parameters[i];
     if (gradients_.begins_sum(place.group, block, micro_step) &&
         place.offset < layout_.groups[place.group].unzeroed_size)
-      sinks.push_back(block_weights_[block][i].grad());
+      gradient_buffers.push_back(block_weights_[block][i].grad());
   }
-  return sinks;
+  return gradient_buffers;
 }
 
 void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds) {
@@ -181,20 +182,23 @@ void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const S
           [&] { tape_[*next].arriving = stash_.take(*next, tape_[*next].inputs); });
     }
     Activations kept = std::move(tape_[block]);
-    const Buffers sinks = gradients_.open(block, micro_step);
-    with_weights({.name = "backward", .block = block}, next, {kept.arriving, sinks}, [&] {
-      const TileAccumulator sums(tiles.front().engine->kernels, sinks, tiles.size());
-      UnzeroedGradients blank(unzeroed_gradients(block, micro_step));
-      for (size_t tile = 0; tile < tiles.size(); ++tile) {
-        if (tile > 0) sums.between_tiles();
-        const BlockContext context = block < last_ ? for_recomputation(tiles[tile]) : tiles[tile];
-        const Tensors outputs = outputs_for_backward(block, kept, tile, context);
-        run_backward(outputs, block == last_ ? seeds(outputs) : upstream[tile]);
-        blank.zero_the_unclaimed();
-        upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
-      }
-      sums.finish();
-    });
+    const Buffers gradient_buffers = gradients_.open(block, micro_step);
+    with_weights({.name = "backward", .block = block}, next, {kept.arriving, gradient_buffers},
+                 [&] {
+                   const TileAccumulator tile_accumulator(tiles.front().engine->kernels,
+                                                          gradient_buffers, tiles.size());
+                   UnzeroedGradients unzeroed(unzeroed_gradients(block, micro_step));
+                   for (size_t tile = 0; tile < tiles.size(); ++tile) {
+                     if (tile > 0) tile_accumulator.between_tiles();
+                     const BlockContext context =
+                         block < last_ ? for_recomputation(tiles[tile]) : tiles[tile];
+                     const Tensors outputs = outputs_for_backward(block, kept, tile, context);
+                     run_backward(outputs, block == last_ ? seeds(outputs) : upstream[tile]);
+                     unzeroed.zero_the_unclaimed();
+                     upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
+                   }
+                   tile_accumulator.finish();
+                 });
     gradients_.close(block, micro_step);
   }
 }

@@ -7,12 +7,12 @@
 
 namespace zerotrain {
 
-// What backward computes again instead of keeping it.
+// Activation checkpointing: what backward recomputes instead of keeping it from forward.
 enum class Recompute : uint8_t {
   kNone,
   kElementwise,
   kBlock,
-  kBlockFromHost,  // and the blocks' inputs wait on the host
+  kBlockFromHost,  // as kBlock, with the blocks' inputs offloaded to the host
 };
 
 // A rank ran out of memory. All ranks throw this together, with their state as the last step left
@@ -22,10 +22,10 @@ class StepAbandoned : public CapacityError {
   using CapacityError::CapacityError;
 };
 
-// Throws InputError unless they are one scalar.
+// Returns the last block's loss. Throws InputError unless `outputs` is one scalar.
 const at::Tensor& summed_loss_in(const Tensors& outputs);
 
-// What the blocks are told of each tile of a pass.
+// One BlockContext for each tile of a pass.
 using Tiles = std::span<const BlockContext>;
 
 // Runs a pass through the blocks, each over all the tiles in turn. Autograd works inside a block;
@@ -36,23 +36,26 @@ class BlockWalker {
   BlockWalker(const Model& model, const Layout& layout, MemoryTracker& memory_tracker,
               Weights& weights, Gradients& gradients, Recompute recompute);
 
-  // Points the weights' gradients at the sinks; or at nothing, so that those can be let go.
+  // Points each weight's `grad` at its gradient buffer, or clears it so that the buffers can be
+  // freed.
   void attach_gradients(bool attached);
 
-  // Between these two, running out of memory only ends the arithmetic. Passes still issue their
-  // collectives, so that no rank waits for this one, and give no results. That does not work for
-  // blocks that issue collectives themselves. The second returns the error, if there was one.
+  // From this call until `end_deferring`, running out of memory only skips the remaining
+  // computation. Passes give no results, but still issue their collectives, so that no rank waits
+  // for this one. That does not work for blocks that issue collectives themselves.
   void defer_out_of_memory() { defers_ = true; }
+  // Returns the deferred error, if there was one.
   std::exception_ptr end_deferring();
 
-  // The last block's outputs for each tile, with no gradients.
+  // Returns the last block's outputs for each tile, without gradients.
   std::vector<Tensors> infer(Tiles tiles);
 
-  // Forward and backward. Returns each tile's loss.
+  // Runs forward and backward, and returns each tile's loss.
   Tensors train(Tiles tiles, MicroStep micro_step);
 
-  // The same in two halves, for a loss that is computed between them. The first returns the last
-  // block's outputs, and the second takes their gradients and runs that block again.
+  // `begin` and `finish` are the two halves of `train`, for a loss that the caller computes between
+  // them. `begin` returns the last block's outputs. `finish` takes their gradients, and recomputes
+  // that block.
   Tensors begin(const BlockContext& context);
   void finish(const BlockContext& context, const Tensors& output_gradients, MicroStep micro_step);
 
@@ -60,14 +63,15 @@ class BlockWalker {
   // What a block's backward needs, by tile.
   struct Activations {
     std::vector<Tensors> inputs;
-    std::vector<Tensors> outputs;  // none if forward is still to be run, or run again
-    Tensors random_states;         // that forward began with, if it is to be run again
+    std::vector<Tensors> outputs;  // empty if backward must run the forward itself
+    Tensors random_states;         // from before the forward, if it will be recomputed
     Buffers arriving;              // inputs on their way back from the host
   };
   // Gives the gradients of the last block's outputs for a tile.
   using Seeds = std::function<Tensors(const Tensors& outputs)>;
 
-  // Runs `work` on the compute stream with the block's weights, while `next` block's are gathered.
+  // Runs `work` on the compute stream with the block's weights, and prefetches those of block
+  // `next`.
   void with_weights(const Label& label, std::optional<int> next, Access access,
                     const Stream::Work& work);
   void unless_out_of_memory(const std::function<void()>& work);

@@ -67,11 +67,11 @@ void EngineCore::explaining_memory(const std::function<void()>& run) const {
   try {
     run();
   } catch (const c10::OutOfMemoryError& error) {
-    // Of LibTorch's long message, only the size is of use here.
+    // Only the requested size is taken from LibTorch's long message.
     const std::string text = error.what_without_backtrace();
     const std::optional<Range> size = Regex(R"((?<=allocate )[\d.]+ \w+)", "").find_nonempty(text);
-    throw memory_tracker_.out_of_memory(formatted(
-        "{} of activations", size ? text.substr(size->begin, size->size()) + " more" : "all"));
+    throw memory_tracker_.out_of_memory(
+        size ? text.substr(size->begin, size->size()) + " more of activations" : "the activations");
   } catch (const std::bad_alloc&) {
     throw memory_tracker_.out_of_memory("working space on the host");
   }
@@ -109,10 +109,10 @@ Batch EngineCore::on_device(const Batch& batch) const {
 }
 
 BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> loss_weight,
-                                     bool counts) {
+                                     bool keeps_metrics) {
   job_.advance();
   const bool keeps_accumulators =
-      counts && options_.accumulators > 0 && mesh_.position().tensor.rank == 0;
+      keeps_metrics && options_.accumulators > 0 && mesh_.position().tensor.rank == 0;
   const EngineContext engine{
       .kernels = kernels_,
       .tensor_group = mesh_.tensor(),
@@ -126,14 +126,14 @@ BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> l
   return {batch, loss_weight && options_.dropout, std::make_shared<EngineContext>(engine)};
 }
 
-void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight, bool counts,
+void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight, bool keeps_metrics,
                             const std::function<void(Tiles)>& walk) {
   explaining_memory([&] {
     Pass moved = pass;
     std::vector<BlockContext> tiles;
     for (Batch& batch : moved) {
       batch = on_device(batch);
-      tiles.push_back(context_for(batch, loss_weight, counts));
+      tiles.push_back(context_for(batch, loss_weight, keeps_metrics));
     }
     walk(tiles);
   });
@@ -166,7 +166,7 @@ void EngineCore::add_loss(const at::Tensor& loss) {
     device_.compute().add(report_field(offsetof(Report, loss)), Buffer(loss));
 }
 
-// They reach the host before the reports do, and need no wait of their own.
+// The accumulators reach the host before the reports do, so they need no wait of their own.
 void EngineCore::reduce_accumulators() {
   if (options_.accumulators == 0) return;
   device_.compute().submit({"mark"}, {.writes = {accumulators_}}, [] {});
@@ -182,7 +182,8 @@ std::span<const double> EngineCore::accumulators() const {
           static_cast<size_t>(options_.accumulators)};
 }
 
-// Until the reports are exchanged. Tensor-parallel blocks issue collectives of their own.
+// The deferral lasts until the reports are exchanged. It is off under tensor parallelism, whose
+// blocks issue collectives of their own.
 void EngineCore::defer_out_of_memory() {
   if (job_.size() > 1 && mesh_.position().tensor.size == 1) walker_.defer_out_of_memory();
 }
@@ -197,7 +198,8 @@ void EngineCore::abandon_step(const std::exception_ptr& own_error) {
   throw StepAbandoned("{}", std::ranges::max(job_.exchange(message)));
 }
 
-// The engine's only wait for the device in a step. Offload and some experts' matmuls add their own.
+// This is the engine's only wait for the device in a step. Offload and some MoE matmuls add waits
+// of their own.
 EngineCore::Report EngineCore::exchange_reports(bool request_stop) {
   Stream& compute = device_.compute();
   compute.fill(report_field(offsetof(Report, peak_memory_bytes)),
@@ -226,7 +228,7 @@ EngineCore::Report EngineCore::exchange_reports(bool request_stop) {
     total.out_of_memory += report.out_of_memory;
   }
   if (total.out_of_memory > 0) abandon_step(out_of_memory);
-  // Tensor-parallel ranks may have different numbers of stripes, so compare across replicas.
+  // Tensor-parallel ranks may have different numbers of buckets, so compare across replicas.
   if (reports[job_.rank()].issue_order != reports[mesh_.position().tensor.rank].issue_order) {
     throw Error("the ranks issued their collectives in different orders, which can deadlock NCCL");
   }
@@ -266,14 +268,15 @@ Tensors EngineCore::forward(const Batch& batch) {
   return pending_->outputs;
 }
 
-void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch,
+void EngineCore::backward(const at::Tensor& loss, int64_t loss_denominator, int64_t micro_batch,
                           int64_t micro_batches) {
   const std::unique_ptr<Pending> pending = std::move(pending_);
   ZEROTRAIN_ASSERT(pending);
   passes_ = micro_batches;
   explaining_memory([&] {
     const c10::AutoGradMode with_gradients(true);
-    run_backward({loss}, {at::full_like(loss, scaler_.scale() / static_cast<double>(terms))});
+    run_backward({loss},
+                 {at::full_like(loss, scaler_.scale() / static_cast<double>(loss_denominator))});
     Tensors gradients;
     for (const at::Tensor& output : pending->outputs)
       gradients.push_back(output.defined() ? output.grad() : output);
@@ -289,22 +292,23 @@ void EngineCore::backward(const at::Tensor& loss, int64_t terms, int64_t micro_b
   });
 }
 
-StepResult EngineCore::update(int64_t terms, bool request_stop) {
+StepResult EngineCore::update(int64_t loss_denominator, bool request_stop) {
   if (options_.accumulates_in_training) reduce_accumulators();
   const Report total = exchange_reports(request_stop);
   OptimizerOptions optimizer = options_.optimizer;
   if (options_.schedule) options_.schedule(updates_, optimizer);
   const double norm = std::sqrt(total.squared_norm) / scaler_.scale();
-  StepResult result{.step = ++step_,
-                    .loss = total.loss / static_cast<double>(std::max<int64_t>(terms, 1)),
-                    .gradient_norm = norm,
-                    .learning_rate = optimizer.learning_rate,
-                    .loss_scale = scaler_.scale(),
-                    .skipped = !std::isfinite(norm) || terms == 0,
-                    .peak_memory_bytes = static_cast<int64_t>(total.peak_memory_bytes),
-                    .peak_reserved_bytes = static_cast<int64_t>(total.peak_reserved_bytes),
-                    .stop_requested = total.stop_requested > 0,
-                    .passes = passes_};
+  StepResult result{
+      .step = ++step_,
+      .loss = total.loss / static_cast<double>(std::max<int64_t>(loss_denominator, 1)),
+      .gradient_norm = norm,
+      .learning_rate = optimizer.learning_rate,
+      .loss_scale = scaler_.scale(),
+      .skipped = !std::isfinite(norm) || loss_denominator == 0,
+      .peak_memory_bytes = static_cast<int64_t>(total.peak_memory_bytes),
+      .peak_reserved_bytes = static_cast<int64_t>(total.peak_reserved_bytes),
+      .stop_requested = total.stop_requested > 0,
+      .passes = passes_};
   if (!std::isfinite(norm)) handle_non_finite(result);
   if (result.skipped) return result;
 
@@ -324,7 +328,7 @@ void EngineCore::handle_non_finite(StepResult& result) {
   } catch (const DivergenceError& error) {
     throw DivergenceError("{}. {}", error.what(), last);
   }
-  // A dynamic scale may have far to fall.
+  // A dynamic loss scale may need many overflows to come down far enough, so it gets more steps.
   if (++non_finite_steps_ < (options_.loss_scale.dynamic ? 100 : 10)) return;
   throw DivergenceError(
       "{} steps in a row were skipped. {}. Check the weights and the data; or lower the learning "
@@ -354,7 +358,7 @@ at::Tensor EngineCore::unsharded_gradient(const TensorSpec& tensor) {
 double EngineCore::evaluate(std::span<const Pass> passes) {
   defer_out_of_memory();
   for (const Pass& pass : passes) {
-    with_tiles(pass, std::nullopt, /*counts=*/true, [&](Tiles tiles) {
+    with_tiles(pass, std::nullopt, /*keeps_metrics=*/true, [&](Tiles tiles) {
       for (const Tensors& outputs : walker_.infer(tiles)) add_loss(summed_loss_in(outputs));
     });
   }
@@ -364,7 +368,7 @@ double EngineCore::evaluate(std::span<const Pass> passes) {
 
 std::vector<Tensors> EngineCore::infer(const Pass& pass) {
   std::vector<Tensors> outputs;
-  with_tiles(pass, std::nullopt, /*counts=*/false,
+  with_tiles(pass, std::nullopt, /*keeps_metrics=*/false,
              [&](Tiles tiles) { outputs = walker_.infer(tiles); });
   return outputs;
 }

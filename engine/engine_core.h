@@ -15,25 +15,25 @@ struct EngineOptions {
   bool fused_kernels = true;
   AttentionOptions attention;
   bool has_experts = false;
-  int64_t accumulators = 0;              // as many as the blocks count in an evaluation
-  bool accumulates_in_training = false;  // and whether they count in training too
+  int64_t accumulators = 0;              // how many metric accumulators the blocks use
+  bool accumulates_in_training = false;  // otherwise only evaluation fills them
   bool dropout = true;
   Recompute recompute = Recompute::kNone;
   int64_t head_rows = 0;
   CopyHandicap copy_handicap;
 
   OptimizerOptions optimizer;
-  Schedule schedule;             // none keeps the rate constant
+  Schedule schedule;             // null keeps the learning rate constant
   double max_gradient_norm = 1;  // 0 turns clipping off
   LossScaleOptions loss_scale;
-  uint64_t seed = 0;  // for dropout, and the rounding of 16-bit state
+  uint64_t seed = 0;  // for dropout, and stochastic rounding of 16-bit state
 };
 
-// "the loss was nan and the gradient of ... was not finite".
+// Returns text such as "the loss was nan and the gradient of ... was not finite".
 std::string describe_non_finite(const StepResult& result);
 
-// One rank's part of a ZeRO-sharded model and its optimizer. It owns all that it uses but the job,
-// the device and the mesh, so several engines can live in one process.
+// One rank's part of a ZeRO-sharded model and its optimizer. It owns everything that it uses except
+// the job, the device and the mesh, so several engines can live in one process.
 //
 // Construction and every non-const method are collective, and must come from one thread.
 class EngineCore {
@@ -45,8 +45,8 @@ class EngineCore {
 
   // Fills one kind of state. The source is asked for this rank's slices only.
   void load(StateKind kind, const SliceSource& source);
-  // This rank's share of one kind of state of what trains, when every element is to be written
-  // once.
+  // Returns this rank's shards of one kind of state of the trainable tensors. Across the ranks each
+  // element appears once, as a checkpoint or an export needs.
   std::vector<LocalShard> unique_shards(StateKind kind) const {
     return optimizer_.unique_shards(kind);
   }
@@ -54,29 +54,31 @@ class EngineCore {
   EngineProgress progress() const;
   void restore(const EngineProgress& progress);
 
-  // One optimizer step on the mean loss of `targets`, the count over all ranks and passes. Every
-  // rank has equally many passes. If any rank asks to stop, all learn of it.
+  // Takes one optimizer step. The loss is a mean over `targets`, which counts all ranks and passes.
+  // Every rank must have equally many passes. If any rank asks to stop, all ranks learn of it.
   StepResult step(std::span<const Pass> passes, int64_t targets, bool request_stop = false);
 
-  // A step in parts, for a loss that the caller computes from the last block's outputs. The step's
-  // loss is the sum of all ranks' and micro-batches' over `terms`.
+  // `forward`, `backward` and `update` are a step in parts, for a loss that the caller computes
+  // from the last block's outputs. The step's loss is the sum over all ranks and micro-batches,
+  // divided by `loss_denominator`.
   Tensors forward(const Batch& batch);
-  void backward(const at::Tensor& loss, int64_t terms, int64_t micro_batch, int64_t micro_batches);
-  StepResult update(int64_t terms, bool request_stop = false);
+  void backward(const at::Tensor& loss, int64_t loss_denominator, int64_t micro_batch,
+                int64_t micro_batches);
+  StepResult update(int64_t loss_denominator, bool request_stop = false);
 
-  // One of the model's tensors, whole, in fp32 on the host. A gradient is there between the last
-  // `backward` and `update`.
+  // Returns one of the model's tensors, unsharded, in fp32 on the host.
   at::Tensor unsharded_weights(const TensorSpec& tensor);
+  // Returns a tensor's unsharded gradient, which exists between the last `backward` and `update`.
   at::Tensor unsharded_gradient(const TensorSpec& tensor);
 
-  // The loss, summed over all ranks and passes.
+  // Returns the loss, summed over all ranks and passes.
   double evaluate(std::span<const Pass> passes);
 
-  // The last block's outputs for each tile, on the device.
+  // Returns the last block's outputs for each tile, on the device.
   std::vector<Tensors> infer(const Pass& pass);
   Tensors infer(const Batch& batch) { return infer(Pass{batch}).front(); }
 
-  // Of the last step or evaluation, summed over the replicas.
+  // The metric accumulators of the last step or evaluation, summed over the data-parallel ranks.
   std::span<const double> accumulators() const;
 
   at::Device device() const { return device_.aten(); }
@@ -103,13 +105,15 @@ class EngineCore {
     Tensors outputs;
   };
 
-  // Calls `run`. If LibTorch runs out of memory in it, the error shows the ledger.
+  // Calls `run`. If LibTorch runs out of memory in it, the error lists the memory usage by
+  // category.
   void explaining_memory(const std::function<void()>& run) const;
   Batch on_device(const Batch& batch) const;
-  // Inference passes no loss weight.
-  BlockContext context_for(const Batch& batch, std::optional<double> loss_weight, bool counts);
-  // Calls `walk` with the pass on the device.
-  void with_tiles(const Pass& pass, std::optional<double> loss_weight, bool counts,
+  // `loss_weight` is empty in inference. `keeps_metrics` lets the blocks add to the accumulators.
+  BlockContext context_for(const Batch& batch, std::optional<double> loss_weight,
+                           bool keeps_metrics);
+  // Copies the pass to the device, and calls `walk` with its tiles.
+  void with_tiles(const Pass& pass, std::optional<double> loss_weight, bool keeps_metrics,
                   const std::function<void(Tiles)>& walk);
   MicroStep micro_step(int64_t index, int64_t count) const;
   void begin_accumulating();
@@ -145,8 +149,8 @@ class EngineCore {
   Buffer accumulators_on_host_;
   int64_t step_ = 0;
   int64_t updates_ = 0;
-  int64_t passes_ = 0;            // of this step
-  int64_t non_finite_steps_ = 0;  // in a row
+  int64_t passes_ = 0;            // in the current step
+  int64_t non_finite_steps_ = 0;  // consecutive steps with a non-finite gradient
   std::unique_ptr<Pending> pending_;
 };
 

@@ -9,10 +9,12 @@
 namespace zerotrain {
 namespace {
 
-// A trial is short, and flash needs no plan for each new shape.
+// cuDNN must beat flash attention by this factor, since the trial is short and flash attention
+// needs no execution plan for each new shape.
 constexpr double kWorthwhileGain = 1.03;
 
-// Ranks may have different cards, and only one of them speaks. So all get each one's warnings.
+// Ranks may have different GPUs, and only one rank prints. So every rank collects the warnings of
+// all ranks.
 struct SharedWarnings : Log {
   void warning(const std::string& message) override { lines += message + '\n'; }
 
@@ -28,7 +30,7 @@ struct SharedWarnings : Log {
   std::string lines;
 };
 
-// Why not, by the first rank that has a reason; empty if none has.
+// Returns the objection of the first rank that has one; empty if no rank has.
 std::string first_objection(const std::string& own, Job& job) {
   for (const std::string& reason : job.exchange(own)) {
     if (!reason.empty()) return reason;
@@ -36,7 +38,8 @@ std::string first_objection(const std::string& own, Job& job) {
   return {};
 }
 
-// It must be right on every rank, and rank 0's clock decides.
+// Returns why this rank should not use cuDNN attention; empty if it can. Every rank checks the
+// results, but only the rank that `decides` goes by its timing.
 std::string objection_to_cudnn(const AttentionOptions& attention, const Device& gpu, DType dtype,
                                RaggedAttention ragged, bool decides, Log& log) {
   if (attention.choice == AttentionChoice::kFlash) return "flash is chosen";
@@ -65,7 +68,7 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
   warnings.tell(job, log);
   std::string described = describe_attention(ragged, attention);
   if (attention.widest_head > std::max(attention.head_size, kWidestFlashHead)) {
-    described += formatted(", and for heads of {}, {}", attention.widest_head,
+    described += formatted(", and for a head size of {}, {}", attention.widest_head,
                            describe_attention(kernels.wide_attention, {}));
   }
   if (objection.empty()) {
@@ -81,7 +84,7 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
   log.note("attention uses " + described);
 }
 
-// Elsewhere LibTorch's grouped product is itself a loop.
+// Except in bf16 on compute capability 9 or 10, LibTorch's grouped matmul is itself a loop.
 bool chooses_grouped_matmul(const Device& gpu, DType dtype, Log& log) {
   const int major = gpu.kind().major_capability;
   if (dtype != DType::kBf16 || (major != 9 && major != 10)) return false;
@@ -89,7 +92,7 @@ bool chooses_grouped_matmul(const Device& gpu, DType dtype, Log& log) {
     if (grouped_matmul_is_right(gpu.aten())) return {};
     return "it gives wrong answers";
   });
-  if (fault) log.warning("the experts cannot use LibTorch's grouped product here: " + *fault);
+  if (fault) log.warning("the experts cannot use LibTorch's grouped matmul here: " + *fault);
   return !fault;
 }
 
@@ -107,7 +110,7 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
     kernels.grouped_matmul = chooses_grouped_matmul(device, options.zero.dtype, warnings);
     log.note(kernels.grouped_matmul ? "each layer's experts are multiplied in one launch"
                                     : "the experts are multiplied one by one; one launch needs "
-                                      "bf16, and capability 9 or 10");
+                                      "bf16, and compute capability 9 or 10");
   }
   warnings.tell(job, log);
   if (options.attention.head_size > 0)

@@ -4,8 +4,8 @@
 
 namespace zerotrain {
 
-// The kernels that are right on this rank's device. Collective. Throws InputError for a forced
-// attention that cannot be had.
+// Chooses the kernels that give correct results on this rank's device. Collective. Throws
+// InputError if --attention forces a kernel that cannot be used.
 Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log);
 
 }  // namespace zerotrain

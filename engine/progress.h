@@ -9,14 +9,14 @@
 
 namespace zerotrain {
 
-// What an engine needs, besides its tensors, to go on from a checkpoint.
+// What an engine needs, besides its tensors, to resume from a checkpoint.
 struct EngineProgress {
   int64_t step = 0;
   int64_t updates = 0;  // the steps that were not skipped; the schedule and Adam count these
   LossScaler::State loss_scaler;
   std::string optimizer = "Adam";
-  std::optional<DType> dtype;  // of its arithmetic; not every checkpoint records it
-  // A resumed run repeats these two choices, so that it rounds the same way.
+  std::optional<DType> dtype;  // the compute dtype; not every checkpoint records it
+  // A resumed run reuses `head_rows` and `attention`, so that it rounds the same way.
   std::optional<int64_t> head_rows;
   AttentionChoice attention = AttentionChoice::kFlash;
 };

@@ -7,7 +7,7 @@ namespace zerotrain {
 namespace {
 
 // DeepSpeed steps its scheduler after the update, so the warm-up family sees k = updates - 1, and
-// its first two steps both run at the starting rate.
+// its first two steps both run at the starting learning rate.
 double warmup_iteration(int64_t updates) {
   return static_cast<double>(std::max<int64_t>(updates - 1, 0));
 }
@@ -57,7 +57,7 @@ void OneCycle::operator()(int64_t updates, OptimizerOptions& optimizer) const {
     momentum = updates == 0 ? low_momentum : std::lerp(high_momentum, low_momentum, height);
   } else {
     const double intervals = decay_size > 0 ? (n - rise - fall) / decay_size : 0;
-    optimizer.learning_rate = low / (1 + rate_decay * intervals);
+    optimizer.learning_rate = low / (1 + lr_decay * intervals);
     momentum = high_momentum * (1 + momentum_decay * intervals);
   }
   if (cycles_momentum) {

@@ -59,14 +59,14 @@ struct OneCycle {
   double rise_stairs;
   double fall_stairs;
   double decay_size;
-  double rate_decay;
+  double lr_decay;
   bool cycles_momentum;
   double low_momentum;
   double high_momentum;
   double momentum_decay;
 };
 
-// A linear rise from 0, and then a fall to 0 or none.
+// The Trainer's schedules: a linear warm-up from 0, and then an optional decay to 0.
 struct TrainerLr {
   enum class Fall : uint8_t { kNone, kLinear, kCosine };
 

@@ -47,7 +47,7 @@ bool all_finite(const void* values, int64_t count, DType dtype) {
 
 std::string last_non_finite_gradient(const Layout& layout, const ShardedOptimizer& optimizer,
                                      MemoryTracker& memory_tracker, Job& job) {
-  std::string last;  // with its block's number before it, so that the greatest is the one
+  std::string last;  // "<block number> <tensor>", so that the greatest string is the last
   for (int g = static_cast<int>(layout.groups.size()) - 1; g >= 0; --g) {
     const std::string block = formatted("{:09}", layout.groups[g].blocks.front());
     if (last.substr(0, block.size()) > block) break;

@@ -9,7 +9,7 @@ namespace zerotrain {
 
 struct StopConditions {
   TokenIds ids;
-  std::string marker;  // an end of turn that takes several tokens; it is left out of the text
+  std::string marker;  // an end-of-turn tag of several tokens; it is left out of the text
 };
 
 // How many of the `wanted` tokens the model's positions allow after the prompt. Throws InputError
@@ -18,15 +18,15 @@ int64_t new_token_limit(const TokenIds& prompt, int64_t wanted, const Architectu
                         Log& log);
 
 // Generates one sequence at a time with an engine that it borrows. The first tensor-parallel group
-// computes, and the other ranks only provide their shards of the weights. It refers to the engine,
-// the model and the tokenizer.
+// computes, and the other ranks only provide their shards of the weights. The engine, the model and
+// the tokenizer must outlive it.
 class Generator {
  public:
   Generator(EngineCore& engine, const Architecture& model, const Tokenizer& tokenizer,
             const SamplingOptions& sampling, StopConditions stops, Observer& observer);
 
   struct Continuation {
-    TokenIds ids;  // with the token that it stopped at
+    TokenIds ids;  // including the stop token
     std::string text;
     bool ended = false;  // otherwise it reached the limit
   };

@@ -20,7 +20,8 @@ class Sampler {
   explicit Sampler(const SamplingOptions& options)
       : options_(options), random_(KeyedRandom(options.seed).with("sampling")) {}
 
-  // From one token's logits on the host. The draw depends only on the seed and the position.
+  // Chooses a token from one position's logits, which are on the host. The random draw depends only
+  // on the seed and the position.
   int32_t choose(const at::Tensor& logits, int64_t position) const;
 
  private:

@@ -18,9 +18,9 @@ class BatchSource {
  public:
   virtual ~BatchSource() = default;
 
-  // The step at `position`, which it moves on. A checkpoint keeps the position. Collective.
+  // Returns the step at `position`, and advances `position`, which checkpoints keep. Collective.
   virtual StepBatch next(DataPosition& position) = 0;
-  // The objective's own metrics of a step, from the metric accumulators after it.
+  // Returns the objective's own metrics for a step, from the metric accumulators after that step.
   virtual Metrics metrics_of(const StepBatch& step, std::span<const double> accumulators) const = 0;
 };
 

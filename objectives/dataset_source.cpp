@@ -5,7 +5,7 @@
 namespace zerotrain {
 namespace {
 
-// Each look for a stop costs a wait for the device and for the other ranks.
+// Each check for a stop request costs a wait for the device and for the other ranks.
 constexpr size_t kPassesBetweenStopChecks = 8;
 
 }  // namespace
@@ -23,7 +23,7 @@ StepBatch DatasetSource::next(DataPosition& position) {
 
 std::optional<Metrics> DatasetSource::evaluate(EngineCore& engine, const StopCheck& stops) {
   double loss = 0;
-  std::array<double, kObjectiveAccumulators.end> sums{};
+  std::array<double, kObjectiveAccumulators.end> accumulated{};
   for (DataPosition position; position.epoch == 0;) {
     const StepBatch step = next(position);
     const size_t at_once = stops ? kPassesBetweenStopChecks : step.passes.size();
@@ -31,12 +31,12 @@ std::optional<Metrics> DatasetSource::evaluate(EngineCore& engine, const StopChe
       if (stops && stops()) return std::nullopt;
       const size_t count = std::min(at_once, passes.size());
       loss += engine.evaluate(passes.first(count));
-      std::ranges::transform(sums, engine.accumulators(), sums.begin(), std::plus());
+      std::ranges::transform(accumulated, engine.accumulators(), accumulated.begin(), std::plus());
       passes = passes.subspan(count);
     }
   }
   const SampleSize& total = batches_.dataset().total();
-  Metrics metrics = objective_->evaluation_metrics(sums, total);
+  Metrics metrics = objective_->evaluation_metrics(accumulated, total);
   metrics["loss"] = loss / static_cast<double>(objective_->loss_denominator(total));
   return metrics;
 }

@@ -6,7 +6,7 @@
 
 namespace zerotrain {
 
-// A fixed dataset under an objective. It refers to the dataset.
+// Serves the batches of a fixed dataset under an objective. The dataset must outlive it.
 class DatasetSource final : public BatchSource {
  public:
   // `rank` is this rank's place in MeshPosition::samples.
@@ -17,8 +17,8 @@ class DatasetSource final : public BatchSource {
     return objective_->step_metrics(accumulators, step);
   }
 
-  // The "loss" over one epoch, with the objective's own metrics. Nothing if `stops` ends it early.
-  // Collective.
+  // Returns the "loss" over one epoch and the objective's own metrics, or nothing if `stops` ends
+  // the evaluation early. Collective.
   std::optional<Metrics> evaluate(EngineCore& engine, const StopCheck& stops = nullptr);
 
   const BatchPlan& batches() const { return batches_; }

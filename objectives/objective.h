@@ -13,28 +13,28 @@ class Objective {
  public:
   virtual ~Objective() = default;
 
-  // For these samples of the dataset, which have these sequences, the model returns the summed
-  // loss.
+  // Builds the batch for which the model returns these samples' summed loss. `samples` are indices
+  // into the dataset, and `sequences` are their sequences.
   virtual Batch batch_of(std::span<const int64_t> samples,
                          std::span<const Sequence> sequences) const = 0;
 
-  // What the loss of some samples is a mean over, such as their targets.
+  // The count that divides the summed loss of some samples, such as their number of targets.
   virtual int64_t loss_denominator(const SampleSize& size) const = 0;
   // What the metric "samples" counts.
   virtual int64_t sample_count(const SampleSize& size) const = 0;
 
-  // These two read the metric accumulators' sums over the ranks.
+  // `step_metrics` and `evaluation_metrics` take the metric accumulators, summed over the ranks.
   virtual Metrics step_metrics(std::span<const double> accumulators,
                                const SampleSize& size) const = 0;
   virtual Metrics evaluation_metrics(std::span<const double> accumulators,
                                      const SampleSize& size) const = 0;
 
-  // The state that must be computed before the first step and saved with each checkpoint. Null
-  // unless the objective takes a reference.
+  // The reference model's scores, which are computed before the first step and saved with each
+  // checkpoint. Null unless the objective takes a reference.
   virtual ReferenceScores* reference_scores() { return nullptr; }
 };
 
-// The objective refers to the dataset.
+// The dataset must outlive the objective.
 std::unique_ptr<Objective> make_objective(const ObjectiveOptions& options, const Dataset& dataset);
 
 }  // namespace zerotrain

@@ -13,17 +13,18 @@ namespace zerotrain {
 enum class ObjectiveKind : uint8_t { kSft, kDpo, kIpo, kSimpo };
 
 struct ObjectiveTraits {
-  const char* name = "";         // as --objective has it
+  const char* name = "";         // the value of --objective
   bool takes_pairs = false;      // each record has a chosen answer and a rejected one
   bool takes_reference = false;  // it compares the model with a frozen one
   bool takes_margin = false;     // --simpo-gamma applies
   std::optional<double> beta;    // the default, if --beta applies
-  // It compares log-probabilities, which dropout and the MoE load-balancing loss would disturb.
+  // The objective compares log-probabilities, which dropout and the MoE load-balancing loss would
+  // disturb.
   bool needs_exact_log_probabilities = false;
   bool has_step_metrics = false;  // it uses kObjectiveAccumulators in training too
   bool has_perplexity = false;    // its loss is the cross-entropy of a token
 
-  // The default learning rates, if it has its own.
+  // The default learning rates, if the objective has its own.
   struct LearningRates {
     double full = 0;
     double lora = 0;
@@ -34,7 +35,7 @@ struct ObjectiveTraits {
   const char* sample_name() const { return takes_pairs ? "pair" : "sample"; }
 };
 
-// In the order of ObjectiveKind.
+// The traits of every objective, in the order of ObjectiveKind.
 const std::vector<ObjectiveTraits>& all_objectives();
 
 inline const ObjectiveTraits& traits_of(ObjectiveKind kind) {
@@ -43,7 +44,7 @@ inline const ObjectiveTraits& traits_of(ObjectiveKind kind) {
 
 struct ObjectiveOptions {
   const ObjectiveTraits& traits() const { return traits_of(kind); }
-  // Equal for options whose losses can be compared.
+  // Two sets of options have the same fingerprint if their losses can be compared.
   std::string fingerprint() const;
 
   ObjectiveKind kind = ObjectiveKind::kSft;

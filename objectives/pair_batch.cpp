@@ -18,11 +18,12 @@ TokenBatch pair_batch(const Dataset& dataset, std::span<const int64_t> pairs,
   return batch;
 }
 
-// In fp64, since what counts is a small difference between two large sums.
+// The sums are in fp64, since the loss depends on a small difference between two large ones.
 at::Tensor pair_scores(const at::Tensor& log_probabilities, const TokenBatch& batch) {
-  const at::Tensor wide = log_probabilities.to(at::kDouble);
-  if (wide.numel() == 0) return wide.view({0, 2});
-  return at::segment_reduce(wide, "sum", batch.objective_inputs.front(), {}, {}, 0, /*unsafe=*/true)
+  const at::Tensor in_fp64 = log_probabilities.to(at::kDouble);
+  if (in_fp64.numel() == 0) return in_fp64.view({0, 2});
+  return at::segment_reduce(in_fp64, "sum", batch.objective_inputs.front(), {}, {}, 0,
+                            /*unsafe=*/true)
       .view({-1, 2});
 }
 

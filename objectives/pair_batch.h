@@ -13,7 +13,7 @@ using PairScores = std::array<double, 2>;
 TokenBatch pair_batch(const Dataset& dataset, std::span<const int64_t> pairs,
                       std::span<const Sequence> sequences);
 
-// Those scores, from the log-probabilities of such a batch's targets.
+// Computes the pairs' scores from the log-probabilities of a `pair_batch`'s targets.
 at::Tensor pair_scores(const at::Tensor& log_probabilities, const TokenBatch& batch);
 
 }  // namespace zerotrain

@@ -14,7 +14,8 @@ at::Tensor margins_of(const at::Tensor& rewards) {
   return rewards.select(1, 0) - rewards.select(1, 1);
 }
 
-// It accumulates the chosen rewards, the rejected rewards, and the pairs that are in order.
+// This also adds three metrics to the accumulators: the chosen rewards, the rejected rewards, and
+// the number of pairs whose chosen answer has the higher reward.
 at::Tensor summed_loss(const ObjectiveOptions& options, const at::Tensor& log_probabilities,
                        const BlockContext& context) {
   const auto& [kind, beta, margin] = options;

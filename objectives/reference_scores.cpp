@@ -54,7 +54,7 @@ std::vector<DataPosition> ReferenceScores::steps_with_unscored_pairs(const Steps
   return found;
 }
 
-// It runs the same passes that training will run, so that both round alike.
+// The scores come from the same passes that training will run, so that both round alike.
 bool ReferenceScores::compute(EngineCore& engine, const Steps& steps, const StopCheck& stops) {
   for (DataPosition position : steps_with_unscored_pairs(steps)) {
     if (stops && stops()) return false;

@@ -6,8 +6,8 @@
 
 namespace zerotrain {
 
-// What the reference model makes of a dataset's pairs. That model never changes, so each pair is
-// scored once, and only if some step will need it. It refers to the dataset.
+// The reference model's log-probabilities for a dataset's pairs. That model never changes, so each
+// pair is scored once, and only if some step will need it. The dataset must outlive this object.
 class ReferenceScores {
  public:
   struct Steps {
@@ -28,7 +28,7 @@ class ReferenceScores {
 
   // The form in which a checkpoint keeps the scores.
   std::string bytes() const;
-  // Scores that are known already stay.
+  // Takes scores from the result of `bytes`, for the pairs that have none yet.
   void restore(std::string_view bytes);
 
  private:

@@ -26,7 +26,8 @@ struct EngineContext {
   at::Tensor accumulators;
 };
 
-// A pass walks the blocks once, over at least one tile. A tile may be empty.
+// The tiles of one pass, which walks the blocks once. There is at least one, and a tile may be
+// empty.
 using Pass = std::vector<Batch>;
 
 }  // namespace zerotrain

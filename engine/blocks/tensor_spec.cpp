@@ -9,10 +9,10 @@ std::vector<TensorSpec> tensors_of(const Model& model) {
   std::set<std::string> seen;
   for (const auto& block : model) {
     for (const Parameter& parameter : block->parameters()) {
-      for (const Slice& piece : parameter.pieces) {
-        if (seen.insert(piece.tensor).second) {
+      for (const Slice& slice : parameter.pieces) {
+        if (seen.insert(slice.tensor).second) {
           tensors.push_back(
-              {piece.tensor, piece.shape, parameter.initializer, parameter.trainable});
+              {slice.tensor, slice.shape, parameter.initializer, parameter.trainable});
         }
       }
     }

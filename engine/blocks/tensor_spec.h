@@ -12,7 +12,7 @@ struct TensorSpec {
   bool trainable = true;
 };
 
-// Every tensor once, in the order of first use.
+// Lists each of the model's tensors once, in the order of first use.
 std::vector<TensorSpec> tensors_of(const Model& model);
 
 }  // namespace zerotrain

@@ -50,7 +50,7 @@ Batch toy_batch(int step, int part = 0, int parts = 1) {
   return {{all[0].slice(0, rows.begin, rows.end)}, {all[1].slice(0, rows.begin, rows.end)}};
 }
 
-// The same blocks under plain LibTorch: one graph, one process, torch::optim::AdamW.
+// Trains the model with plain LibTorch: one graph, one process, torch::optim::AdamW.
 Trajectory train_plainly(const Model& model) {
   Trajectory result{.weights = initial_weights(model)};
   Tensors trained;
@@ -212,8 +212,9 @@ TEST(EngineCore, TwoModelsWithDifferentHeadsAndTensorSizesInterleave) {
   });
 }
 
-// The bytes a parameter are the ZeRO paper's, for 16-bit weights and gradients on 4 ranks.
-TEST(EngineCore, EachStageCutsWhatItShouldAndALargeBucketCostsNothing) {
+// The expected bytes per parameter are the ZeRO paper's, for 16-bit weights and gradients on 4
+// ranks.
+TEST(EngineCore, EachStageShardsWhatItShouldAndALargeBucketCostsNothing) {
   Architecture architecture = decoder(8, 8, 60);
   architecture.hidden_size = 64;
   for (MlpSpec& mlp : all<MlpSpec>(architecture)) mlp.intermediate_size = 64;
