@@ -18,11 +18,11 @@ namespace {
 struct Preset {
   const char* name;
   const char* family;
-  int64_t vocabulary, width, mlp_width, layers, heads, kv_heads;
+  int64_t vocabulary, hidden_size, intermediate_size, layers, heads, kv_heads;
   bool tied;
 };
 
-// SmolLM2's two smaller shapes, Qwen2.5's, and Llama 3's.
+// The shapes are SmolLM2's two smaller ones, then Qwen2.5's, then Llama 3's.
 constexpr auto kPresets = std::to_array<Preset>({
     {"135m", "llama", 49152, 576, 1536, 30, 9, 3, true},
     {"360m", "llama", 49152, 960, 2560, 32, 15, 5, true},
@@ -104,8 +104,8 @@ Path model_folder(const std::string& shape, const Path& scratch, Log& log) {
   }
   const Json config = {{"model_type", preset->family},
                        {"vocab_size", preset->vocabulary},
-                       {"hidden_size", preset->width},
-                       {"intermediate_size", preset->mlp_width},
+                       {"hidden_size", preset->hidden_size},
+                       {"intermediate_size", preset->intermediate_size},
                        {"num_hidden_layers", preset->layers},
                        {"num_attention_heads", preset->heads},
                        {"num_key_value_heads", preset->kv_heads},
@@ -114,7 +114,7 @@ Path model_folder(const std::string& shape, const Path& scratch, Log& log) {
   return scratch;
 }
 
-// One step's worth, which every step takes again.
+// Writes one step's worth of random samples, which every step trains on again.
 void write_samples(const Path& file, int64_t samples, int64_t length, int64_t vocabulary) {
   const KeyedRandom random(0);
   std::string lines;
@@ -179,9 +179,10 @@ Json run_case(const BenchRequest& request, const Case& layout, const Path& progr
   return row;
 }
 
-// A rank's rate, against that of the same layout on the fewest ranks that it ran on.
+// Scaling is the throughput per rank, relative to the same layout on the fewest ranks that it ran
+// on.
 void add_scaling(Json& rows) {
-  const auto rate_of_a_rank = [](const Json& row) {
+  const auto throughput_per_rank = [](const Json& row) {
     return row["tokens_per_s"].get<double>() / row["ranks"].get<double>();
   };
   for (Json& row : rows) {
@@ -193,7 +194,7 @@ void add_scaling(Json& rows) {
           other["ranks"] < (*fewest)["ranks"])
         fewest = &other;
     }
-    row["scaling"] = rate_of_a_rank(row) / rate_of_a_rank(*fewest);
+    row["scaling"] = throughput_per_rank(row) / throughput_per_rank(*fewest);
   }
 }
 

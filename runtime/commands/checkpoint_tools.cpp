@@ -64,7 +64,8 @@ void describe_as_trained(Source& source, const Manifest& manifest, const Consoli
     if (dtype) model.state_dtype(*dtype);
   }
   if (manifest.engine.dtype) return;
-  // It may have computed in the precision of its master weights.
+  // The checkpoint records no compute dtype, and its run may have computed in the precision of its
+  // master weights.
   const auto trained = std::ranges::find(model.tensors, false, &ExportedTensor::frozen);
   if (trained != model.tensors.end())
     model.keep_precision(source.stored.weights.value().store.find(trained->name)->dtype);
@@ -81,7 +82,7 @@ void warn_of_later_export(const Path& run, int64_t step, Log& log) {
   }
 }
 
-// Of a run's folder, the checkpoint that the run would export.
+// If `named` is a run's folder, this returns the checkpoint that the run itself would export.
 Path checkpoint_to_export(const Path& named, Log& log) {
   const Path newest = find_checkpoint(named);
   if (newest == named) return newest;
@@ -119,7 +120,8 @@ Source open_own(const Consolidation& request, Log& log) {
   return source;
 }
 
-// Turns the description into that of the adapter alone, or of the merged model, if there is one.
+// Returns the weights to export. A source with an adapter gives the merged model; under
+// --adapter-only it gives the adapter alone, and `source.model` is changed to describe that.
 SliceSource weights_of(Source& source, const Consolidation& request, Log& log) {
   const StoredModel& stored = source.stored;
   if (!stored.adapter) {
@@ -156,7 +158,7 @@ void consolidate(const Consolidation& request, Log& log) {
   Source source = shards ? open_deepspeed(*shards, request, log) : open_own(request, log);
   Inputs inputs;
   for (const Path& folder : source.stored.folders)
-    inputs.add(folder, "its source or the base of that");
+    inputs.add(folder, "its source or that source's base model");
   const SliceSource weights = weights_of(source, request, log);
   source.model.untie_language_model();
   output.check_replacement(source.model, inputs);

@@ -1,4 +1,4 @@
-// The commands of zerotrain/commands.h, on a config that has been loaded.
+// The commands of zerotrain/commands.h, as overloads that take a loaded config.
 #pragma once
 
 #include "comm/job/job.h"

@@ -19,7 +19,7 @@ constexpr int64_t kGiB = int64_t{1} << 30;
 
 class Findings {
  public:
-  // With a remedy, it is a warning.
+  // A finding that has a remedy is a warning.
   void add(const std::string& check, const std::string& found, const std::string& remedy = "") {
     rows_.push_back({{"check", check},
                      {"status", remedy.empty() ? "ok" : "warning"},
@@ -158,17 +158,19 @@ std::string doctor() {
   const int gpus = cuda_device_count();
   check_gpus(findings, gpus);
   check_host(findings, gpus);
-  // Before any other use of LibTorch, which must not be asked about GPUs until one is open.
+  // These checks come before any other use of LibTorch, which must not be asked about GPUs until
+  // one is open.
   if (gpus > 0) {
-    findings.attempt(
-        "GPU kernels",
-        "A run replaces it by itself. Build for this card, with -DCMAKE_CUDA_ARCHITECTURES=native",
-        [] {
-          const auto device = make_cuda_device(0, std::make_shared<Cancellation>());
-          return check_kernels(cuda_kernels(), device->aten());
-        });
+    findings.attempt("GPU kernels",
+                     "A run falls back to a slower kernel by itself. Build for this GPU, with "
+                     "-DCMAKE_CUDA_ARCHITECTURES=native",
+                     [] {
+                       const auto device = make_cuda_device(0, std::make_shared<Cancellation>());
+                       return check_kernels(cuda_kernels(), device->aten());
+                     });
     findings.attempt("GPU attention",
-                     "A run replaces it by itself. Install a LibTorch that is built for this card",
+                     "A run falls back to another kernel by itself. Install a LibTorch that is "
+                     "built for this GPU",
                      check_attention);
   }
   findings.attempt("CPU kernels", "Train with --no-fused-kernels",

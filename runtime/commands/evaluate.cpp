@@ -12,7 +12,8 @@ Json evaluate(const RunConfig& config, Job& job, Observer& observer) {
   const Placement placement = builder.place(Purpose::kInference);
   const ObjectiveTraits& objective = placement.objective.traits();
   if (objective.takes_reference && !config.reference.given())
-    config.objective.reject("it measures gains over another model. Name that with --reference");
+    config.objective.reject(
+        "it compares the model with a reference model. Name that with --reference");
   const Dataset dataset = DataSource(config, placement.stored, builder.host_cores(), job)
                               .open(config.data, Use::kHeldOut, job, observer);
   const RunPlan plan = builder.plan(placement, Work::on(dataset));

@@ -12,11 +12,11 @@
 namespace zerotrain {
 namespace {
 
-constexpr int64_t kUsualContinuation = 128;
-constexpr int64_t kUsualAnswer = 2048;
+constexpr int64_t kDefaultCompletionTokens = 128;
+constexpr int64_t kDefaultAnswerTokens = 2048;
 
-// The tag that the template puts after an answer, such as <|im_end|>, which a tokenizer that lacks
-// it spells out. Empty if there is none.
+// Returns the tag that the chat template puts after an answer, such as <|im_end|>; empty if there
+// is none. A tokenizer that has no token for the tag encodes it as several ordinary tokens.
 std::string tag_after_answers(Dialogue dialogue, const Tokenizer& tokenizer) {
   try {
     dialogue.ask("Ready?");
@@ -29,18 +29,18 @@ std::string tag_after_answers(Dialogue dialogue, const Tokenizer& tokenizer) {
   }
 }
 
-void name_unread_settings(const CompanionFiles& files, Log& log) {
+void note_unused_settings(const CompanionFiles& files, Log& log) {
   const std::optional<Path> file = files.find(kGenerationConfig);
   if (!file) return;
   const Json settings = read_json_object(*file);
-  std::vector<std::string> unread;
+  std::vector<std::string> unused;
   for (const auto& [key, value] : settings.items()) {
     if (!value.is_null() && value != false &&
         !is_ascii_match(key, "_.*|.*_token_id|transformers_version|use_cache|cache_.*|output_.*"))
-      unread.push_back(excerpt(key));
+      unused.push_back(excerpt(key));
   }
-  if (!unread.empty())
-    log.note(formatted("these settings of {} are not used: {}", kGenerationConfig, join(unread)));
+  if (!unused.empty())
+    log.note(formatted("these settings of {} are not used: {}", kGenerationConfig, join(unused)));
 }
 
 SamplingOptions sampling_of(const RunConfig& config) {
@@ -59,13 +59,13 @@ class GeneratingModel {
         placement_(builder_.place(Purpose::kInference)),
         tokenizer_(Tokenizer::from_files(placement_.stored.files)),
         stops_{placement_.stored.describe().stop_ids()} {
-    name_unread_settings(placement_.stored.files, observer);
+    note_unused_settings(placement_.stored.files, observer);
   }
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
   int64_t peak_memory_bytes() const { return engine_->memory_tracker().peak_device_bytes(); }
 
-  // From now on, an answer also stops where the chat template ends a turn.
+  // After this call, an answer also stops where the chat template ends a turn.
   Dialogue begin_dialogue(const RunConfig& config) {
     const DataSource source(config, placement_.stored, {}, builder_.job());
     Dialogue dialogue(source.options.for_chat_template(), tokenizer_, config.system.if_given());
@@ -101,8 +101,9 @@ class GeneratingModel {
   std::unique_ptr<EngineCore> engine_;
 };
 
-// The user may think for longer than the other ranks would wait.
-std::optional<std::string> listen_patiently(const Conversant& user, const Job& job) {
+// Reports progress while it waits, since the user may think for longer than the other ranks'
+// timeout.
+std::optional<std::string> read_message_with_keep_alive(const Conversant& user, const Job& job) {
   const std::jthread keeping_alive([&](const std::stop_token& stop) {
     std::mutex mutex;
     std::unique_lock lock(mutex);
@@ -118,7 +119,7 @@ std::optional<std::string> listen_patiently(const Conversant& user, const Job& j
 
 std::optional<std::string> next_message(const Conversant& user, Job& job) {
   const std::optional<std::string> own =
-      job.rank() == 0 ? listen_patiently(user, job) : std::nullopt;
+      job.rank() == 0 ? read_message_with_keep_alive(user, job) : std::nullopt;
   const std::string marked = job.exchange(own ? '>' + *own : "").front();
   return marked.empty() ? std::nullopt : std::optional(marked.substr(1));
 }
@@ -135,7 +136,8 @@ Json generate(const RunConfig& config, Job& job, Observer& observer) {
       is_chat ? model.begin_dialogue(config).ask(*config.prompt)
               : model.tokenizer().encode_part(*config.prompt, /*first=*/true, /*last=*/true);
   const auto [ids, text, ended] = model.continue_from(
-      prompt, config.max_new_tokens.value_or(is_chat ? kUsualAnswer : kUsualContinuation));
+      prompt,
+      config.max_new_tokens.value_or(is_chat ? kDefaultAnswerTokens : kDefaultCompletionTokens));
   return {{"text", text},
           {"token_ids", ids},
           {"prompt_token_ids", prompt},
@@ -148,8 +150,8 @@ void chat(const RunConfig& config, const Conversant& user, Job& job, Observer& o
   Dialogue dialogue = model.begin_dialogue(config);
   model.load(std::ssize(Dialogue(dialogue).ask("Ready?")));
   while (const std::optional<std::string> message = next_message(user, job)) {
-    const auto [ids, text, ended] =
-        model.continue_from(dialogue.ask(*message), config.max_new_tokens.value_or(kUsualAnswer));
+    const auto [ids, text, ended] = model.continue_from(
+        dialogue.ask(*message), config.max_new_tokens.value_or(kDefaultAnswerTokens));
     dialogue.add_answer(text);
     if (job.rank() == 0) user.answered(text);
     if (!ended)

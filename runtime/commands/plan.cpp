@@ -16,7 +16,7 @@ struct Machine {
   FreeMemory free_memory;
 };
 
-// With --gpu-memory it is a machine somewhere else, of which only that is known.
+// With --gpu-memory the plan is for another machine, of which only the memory is known.
 Machine machine_of(const RunConfig& config) {
   Capacity capacity{config.gpu_memory.if_given(), config.host_memory.if_given()};
   const bool on_cpu = *config.device == DeviceChoice::kCpu;
@@ -25,7 +25,8 @@ Machine machine_of(const RunConfig& config) {
   const auto ranks = static_cast<int>(config.nproc.value_or(std::max(gpus, 1)));
   if (elsewhere) return {{.name = "GPU", .gpu = true, .has_bf16 = true}, {capacity, ranks}};
   if (*config.device == DeviceChoice::kCuda && gpus == 0)
-    config.device.reject("no GPU is visible. Say how large it is, as in --gpu-memory 24GiB");
+    config.device.reject(
+        "no GPU is visible. Give the size of the GPU to plan for, as in --gpu-memory 24GiB");
   const std::unique_ptr<Device> device =
       gpus > 0 ? make_cuda_device(0, std::make_shared<Cancellation>()) : make_cpu_device();
   if (gpus > 0) capacity.device = device->free_bytes() + idle_device_bytes(device->kind());
@@ -99,11 +100,10 @@ void explain_gather_buffers(const Placement& placement, const Footprint& footpri
   const std::optional<ExpertTensors> experts = placement.stored.architecture.expert_tensors();
   const int64_t bytes = footprint.rank.of(Memory::kDevice, Category::kGatherBuffers);
   if (!experts || bytes == 0) return;
-  log.note(
-      formatted("a slot holds a whole layer, with all its {} experts, so the slots take {} on each "
-                "rank however many "
-                "there are. Only tensor parallelism makes them smaller",
-                experts->count, human_bytes(bytes)));
+  log.note(formatted(
+      "an all-gather buffer holds a whole layer, with all its {} experts, so those buffers take {} "
+      "on each rank, however many ranks there are. Only tensor parallelism makes them smaller",
+      experts->count, human_bytes(bytes)));
 }
 
 int ranks_of(const RunConfig& config, const FreeMemory& free_memory) {
@@ -133,11 +133,11 @@ Json plan(const RunConfig& config, Log& log) {
   StoredModel model =
       with_new_tokens(open_model(config, StoredParts::kNoWeights, alone, log), config, log);
   const auto [device, free_memory] = machine_of(config);
-  const int64_t window = window_of(config, model.architecture);
+  const int64_t seq_len = seq_len_of(config, model.architecture);
   const int ranks = ranks_of(config, free_memory);
   const Placement placement =
       place(config, std::move(model), {device, 0, ranks}, Purpose::kTraining, log);
-  const int64_t length = window * placement.objective.traits().sequences_per_record();
+  const int64_t length = seq_len * placement.objective.traits().sequences_per_record();
   const Work work{.most_tokens_in = [length](int64_t samples) { return samples * length; },
                   .total_steps = 1'000'000};
   const Verdict verdict = judge(placement, work, free_memory);

@@ -10,8 +10,8 @@
 namespace zerotrain {
 namespace {
 
-// Nothing predicts the first token, whatever its label is. A label that is not its token is shown
-// before it.
+// The first token is never a target, whatever its label is. A label that differs from its token is
+// shown before that token.
 Json describe_sequence(const Sequence& sequence, const std::optional<Tokenizer>& tokenizer) {
   std::vector<std::pair<bool, TokenIds>> runs;
   const auto show = [&](int32_t id, bool trained) {
@@ -23,14 +23,14 @@ Json describe_sequence(const Sequence& sequence, const std::optional<Tokenizer>&
     if (label != kIgnoredLabel) show(label, true);
     if (label != sequence.tokens[i]) show(sequence.tokens[i], false);
   }
-  Json stretches = Json::array();
+  Json segments = Json::array();
   for (const auto& [trained, ids] : runs) {
-    stretches.push_back({{"trained", trained},
-                         {"text", tokenizer ? tokenizer->decode(ids) : join(ids, " ") + " "}});
+    segments.push_back({{"trained", trained},
+                        {"text", tokenizer ? tokenizer->decode(ids) : join(ids, " ") + " "}});
   }
   return {{"input_ids", TokenIds(sequence.tokens.begin(), sequence.tokens.end())},
           {"labels", TokenIds(sequence.labels.begin(), sequence.labels.end())},
-          {"stretches", stretches}};
+          {"stretches", segments}};
 }
 
 }  // namespace

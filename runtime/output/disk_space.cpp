@@ -13,7 +13,8 @@ int64_t saves_due(std::optional<int64_t> every, int64_t done, int64_t total) {
   return every && total > done ? ceil_div(total, *every) - done / *every : 0;
 }
 
-// An old one goes only when the next is whole.
+// An old checkpoint is deleted only once the next is complete, so one more than --keep-last may
+// exist.
 int64_t DiskNeeds::most_new_checkpoints() const {
   return keep_last ? std::min(saves, std::max<int64_t>(*keep_last - existing, 0) + 1) : saves;
 }
@@ -41,33 +42,34 @@ std::optional<std::string> DiskNeeds::shortage() const {
     if (export_bytes > 0)
       parts.push_back(formatted("the export takes {}", human_bytes(export_bytes)));
     if (saves > 0) {
-      parts.push_back(formatted("{} at once {} each", counted(most_new_checkpoints(), "checkpoint"),
+      parts.push_back(formatted("{} at once, of {} each",
+                                counted(most_new_checkpoints(), "checkpoint"),
                                 human_bytes(checkpoint_bytes)));
     }
     if (cache_bytes > 0)
-      parts.push_back(formatted("the tokens about {}", human_bytes(cache_bytes)));
+      parts.push_back(formatted("the token cache about {}", human_bytes(cache_bytes)));
     return formatted(
         "the disk of {} has {} free, and this run needs {} of it: {}. Make room for {} more{}, or "
-        "choose "
-        "another {}",
+        "choose another {}",
         disk.folder().string(), human_bytes(disk.free_bytes()), human_bytes(bytes_on(disk)),
         join(parts), human_bytes(bytes_on(disk) - disk.free_bytes()),
-        most_new_checkpoints() > 2 ? ", keep fewer with --keep-last" : "",
+        most_new_checkpoints() > 2 ? ", keep fewer checkpoints with --keep-last" : "",
         folder == cache ? "--data-cache" : "--output");
   }
   return std::nullopt;
 }
 
-DiskReserve::DiskReserve(const DiskNeeds& needs, bool insists, Job& job, Log& log)
+DiskReserve::DiskReserve(const DiskNeeds& needs, bool skips_fit_check, Job& job, Log& log)
     : needs_(needs), job_(job), log_(log) {
   if (job.rank() == 0) {
     const std::optional<std::string> shortage = needs.shortage();
-    if (shortage && !insists) throw CapacityError("{}. --no-fit-check tries anyway", *shortage);
+    if (shortage && !skips_fit_check)
+      throw CapacityError("{}. --no-fit-check tries anyway", *shortage);
     if (try_to_take(needs.checkpoint_bytes)) {
       held_for_checkpoint_ = needs.checkpoint_bytes;
     } else {
       log.warning(
-          formatted("the disk has no room for a checkpoint of {}, so a run that is stopped early "
+          formatted("the disk has no space for a checkpoint of {}, so a run that is stopped early "
                     "cannot be resumed",
                     human_bytes(needs.checkpoint_bytes)));
       if (!try_to_take(0)) needs_.export_bytes = 0;
@@ -96,7 +98,7 @@ bool DiskReserve::try_to_take(int64_t checkpoint_bytes) {
   return true;
 }
 
-// Some file systems free a closed file's room only later.
+// The files are truncated first, since some file systems free a closed file's space only later.
 void DiskReserve::release() {
   const std::scoped_lock lock(mutex_);
   for (const File& file : std::exchange(files_, {})) file.resize(0);
@@ -107,45 +109,46 @@ void DiskReserve::release_unless_the_export_fits_beside() {
   if (Disk(needs_.export_folder).free_bytes() <= needs_.export_bytes) release();
 }
 
-// It is held beside what is written, which must not fill the disk.
-bool DiskReserve::try_to_take_spare() {
+// The extra space is held while the checkpoint is written beside it, so the disk needs twice the
+// checkpoint's size.
+bool DiskReserve::try_to_take_extra() {
   const Disk disk(needs_.checkpoints);
   if (disk.free_bytes() < 2 * needs_.checkpoint_bytes) return false;
   File file = File::create_unnamed(disk.folder());
   if (!file.try_reserve(0, needs_.checkpoint_bytes)) return false;
   const std::scoped_lock lock(mutex_);
-  spare_ = std::move(file);
+  extra_ = std::move(file);
   return true;
 }
 
-bool DiskReserve::release_spare() {
+bool DiskReserve::release_extra() {
   const std::scoped_lock lock(mutex_);
-  const std::optional<File> spare = std::exchange(spare_, std::nullopt);
-  if (spare) spare->resize(0);
-  return spare.has_value();
+  const std::optional<File> extra = std::exchange(extra_, std::nullopt);
+  if (extra) extra->resize(0);
+  return extra.has_value();
 }
 
 bool DiskReserve::prepare_for_checkpoint() {
-  const bool tight = job_.rank() == 0 && !try_to_take_spare();
+  const bool tight = job_.rank() == 0 && !try_to_take_extra();
   if (tight && Disk(needs_.checkpoints).free_bytes() < needs_.checkpoint_bytes) release();
   return job_.exchange(tight ? "tight" : "").front() != "tight";
 }
 
-void DiskReserve::make_room_for_checkpoint() {
-  if (!release_spare()) release();
+void DiskReserve::release_for_checkpoint() {
+  if (!release_extra()) release();
 }
 
-void DiskReserve::checkpoint_is_written() { release_spare(); }
+void DiskReserve::checkpoint_is_written() { release_extra(); }
 
-bool DiskReserve::has_room_only_for_the_export() {
+bool DiskReserve::has_space_only_for_export() {
   const bool only =
       job_.rank() == 0 && held_for_checkpoint_ == 0 && needs_.export_bytes > 0 &&
       Disk(needs_.checkpoints).free_bytes() + needs_.export_bytes < needs_.checkpoint_bytes;
   return job_.exchange(only ? "only" : "").front() == "only";
 }
 
-// One that replaces another may borrow the reserve.
-bool DiskReserve::has_room_for_automatic_checkpoint() {
+// An automatic checkpoint that replaces another may borrow the reserve.
+bool DiskReserve::has_space_for_automatic_checkpoint() {
   const bool fits =
       job_.rank() == 0 &&
       (Disk(needs_.checkpoints).free_bytes() >= needs_.checkpoint_bytes ||

@@ -1,4 +1,4 @@
-// The room that a run's results need on their disks.
+// The disk space that a run's checkpoints, export and token cache need.
 #pragma once
 
 #include "checkpoint/pretrained/model_description.h"
@@ -14,15 +14,15 @@ struct DiskNeeds {
   int64_t export_bytes = 0;
   Path checkpoints;
   int64_t checkpoint_bytes = 0;
-  int64_t saves = 0;  // that are still due
+  int64_t saves = 0;  // checkpoints that are still to be saved
   std::optional<int64_t> keep_last;
-  int64_t existing = 0;  // checkpoints, which count towards that
+  int64_t existing = 0;  // checkpoints on disk, which count towards `keep_last`
   Path cache;
-  int64_t cache_bytes = 0;  // that are still to be written
+  int64_t cache_bytes = 0;  // the part of the token cache that is still to be written
 
-  // At the worst moment, on all their disks together.
+  // The peak need, on all the disks together.
   int64_t total_bytes() const { return bytes_on(std::nullopt); }
-  // What is lacking and the remedy; nothing if all fits.
+  // Says how much space is lacking and what to do about it; nothing if everything fits.
   std::optional<std::string> shortage() const;
 
  private:
@@ -31,48 +31,51 @@ struct DiskNeeds {
 };
 
 int64_t checkpoint_bytes_of(const ModelDescription& model, const ZeroOptions& zero);
-// In the steps after `done`, up to `total`.
+// Counts the checkpoints that are due after step `done`, up to step `total`.
 int64_t saves_due(std::optional<int64_t> every, int64_t done, int64_t total);
 
-// Room for one checkpoint or the export, which rank 0 holds in unnamed files while a run trains, so
-// that nobody else takes it.
+// Disk space for one checkpoint or the export. Rank 0 holds it in unnamed files while a run trains,
+// so that no other process takes it.
 class DiskReserve {
  public:
-  // Collective. Throws CapacityError if the run's results do not fit, unless it `insists`.
-  DiskReserve(const DiskNeeds& needs, bool insists, Job& job, Log& log);
+  // Collective. Throws CapacityError if the run's results do not fit, unless `skips_fit_check`.
+  DiskReserve(const DiskNeeds& needs, bool skips_fit_check, Job& job, Log& log);
 
-  // Safe from any thread.
+  // Frees the reserve. Safe from any thread.
   void release();
-  // Room that is released early could go to whoever is filling the disk.
+  // Keeps the reserve if the export fits without it, since space that is released early could go to
+  // whoever is filling the disk.
   void release_unless_the_export_fits_beside();
   // Collective. A checkpoint that is written while training goes on must not fall back on the
-  // reserve, which is for those later steps, so it gets spare room of its own. Returns false if the
-  // disk has none: then training must wait for the write, and `restore` after it.
+  // reserve, which is for those later steps, so it gets extra space of its own. Returns false if
+  // the disk has none: then training must wait for the write, and call `restore` after it.
   bool prepare_for_checkpoint();
-  // These two are safe from any thread.
-  void make_room_for_checkpoint();
+  // Frees the checkpoint's extra space, or the reserve if it has none. Safe from any thread.
+  void release_for_checkpoint();
+  // Frees the checkpoint's extra space. Safe from any thread.
   void checkpoint_is_written();
-  // Collective. Waits for the room, and throws DiskFull if there is none in time. Returns false if
-  // it is asked to stop first.
+  // Collective. Takes the reserve again, and waits for the space if need be. Throws DiskFull if
+  // there is none in time. Returns false if the run is asked to stop first.
   bool restore(const std::function<bool()>& is_asked_to_stop);
-  // Collective.
-  bool has_room_only_for_the_export();
-  // Collective. Whether a checkpoint that the run can do without would leave it its reserve.
-  bool has_room_for_automatic_checkpoint();
+  // Collective. Whether the reserve holds the export, while a checkpoint would not fit.
+  bool has_space_only_for_export();
+  // Collective. Whether the run can save an automatic checkpoint and still have its reserve
+  // afterwards.
+  bool has_space_for_automatic_checkpoint();
 
  private:
   bool try_to_take(int64_t checkpoint_bytes);
-  bool try_to_take_spare();
-  // Returns whether there was any.
-  bool release_spare();
+  bool try_to_take_extra();
+  // Returns whether any extra space was held.
+  bool release_extra();
 
   DiskNeeds needs_;
   Job& job_;
   Log& log_;
   int64_t held_for_checkpoint_ = 0;
-  std::mutex mutex_;  // guards these three
+  std::mutex mutex_;  // guards `files_`, `extra_` and `released_`
   std::vector<File> files_;
-  std::optional<File> spare_;
+  std::optional<File> extra_;
   bool released_ = false;
 };
 

@@ -36,7 +36,7 @@ Json json_or_null(const std::string& text) {
   }
 }
 
-// A crash may have cut off the only line.
+// A crash may have truncated the file's only line.
 bool is_metrics(const std::string& start) {
   const size_t end = start.find('\n');
   if (end == std::string::npos) return start.empty() || (start[0] == '{' && !Json::accept(start));
@@ -78,7 +78,7 @@ File create_and_lock(const Path& root) {
   return folder;
 }
 
-// A line that was cut off by a crash ends the part that is kept, too.
+// Returns the length of the metrics up to `last_step`, or up to a line that a crash truncated.
 int64_t bytes_up_to_step(std::string_view metrics, int64_t last_step) {
   size_t kept = 0;
   for (size_t end = metrics.find('\n'); end != std::string_view::npos;
@@ -143,7 +143,7 @@ void OutputFolder::refuse_foreign_files() const {
   refuse_unless(is_report, root_ / kReport);
 }
 
-// Without the timings, so that equal runs write equal files.
+// The checksum leaves out the timings, so that equal runs write equal files.
 std::string OutputFolder::history(int64_t last_step) const {
   Checksum course;
   int64_t step = 0;
@@ -157,7 +157,7 @@ std::string OutputFolder::history(int64_t last_step) const {
   return formatted("{} {}", step, course.hex());
 }
 
-// An export that records no history is told by its age.
+// An export that records no history counts as current if it is no older than the metrics.
 std::optional<int64_t> OutputFolder::step_of_export(const Path& folder) const {
   const ModelFolder model(folder);
   const std::optional<std::string> recorded = model.history();

@@ -21,47 +21,50 @@ class OutputFolder {
   static Path checkpoints_in(const Path& root) { return root / "checkpoints"; }
   static Path metrics_in(const Path& root) { return root / "metrics.jsonl"; }
 
-  // For another command that writes a model there. If that is a run's own place, it returns the
-  // run's lock. Throws InputError if a job holds that, or for the place of a checkpoint.
+  // For a command other than `train` that writes a model to `folder`. If that is a run's export
+  // folder, this returns the run's lock. Throws InputError if a job holds the lock, or if `folder`
+  // is inside a checkpoint or would be taken for one.
   static std::optional<File> claim_for_a_model(const Path& folder);
 
   struct Permission {
     bool overwrite = false;
-    bool resume = false;  // its checkpoints, or a run cut short before any, are this run's own
-    std::optional<Path> config_file;  // may be its config.json
+    // The folder's checkpoints, or the files of a run that ended before any, are this run's own.
+    bool resume = false;
+    std::optional<Path> config_file;  // --config, which may be the folder's config.json
   };
 
-  // Creates and locks it, and only then looks in. Throws InputError if using it would destroy
-  // something unasked, or something that no run wrote.
+  // Creates and locks the folder, and only then looks inside. Throws InputError if the run would
+  // replace an earlier run without permission, or a file that no run wrote.
   OutputFolder(Path root, const Permission& permission);
-  // Removes the folders that it made, if they are still empty.
+  // Removes the folders that the constructor created, if they are still empty.
   ~OutputFolder();
 
   bool holds_earlier_run() const { return holds_earlier_run_; }
   bool holds_export() const { return holds_export_; }
-  // The steps that its metrics tell of, as an export records them.
+  // The last logged step, and a checksum of the losses and learning rates up to it. An export
+  // records this string.
   std::string history(int64_t last_step = INT64_MAX) const;
-  // The last step, if that folder has a whole export of it.
+  // Returns the run's last logged step, if `folder` has a complete export of that step.
   std::optional<int64_t> step_of_export(const Path& folder) const;
   // The config that the last run here resolved; null if there is none.
   Json earlier_config() const;
-  // Whether that is a place of one of a run's own files.
+  // Whether `path` is, or lies inside, one of the files and folders that a run writes here.
   bool is_own_place(const Path& path) const;
 
-  // Writes the config, and cuts the metrics back to the end of `last_step`. A config.json that the
-  // run reads stays, and the record goes beside it.
+  // Records the config, and truncates the metrics after `last_step`. If the run reads this folder's
+  // config.json, that file stays and the record goes to config.resolved.json.
   void begin(const Json& config, int64_t last_step, const Inputs& inputs);
-  // Lines that cannot be written wait for the next call, and the first such draws a warning.
+  // Lines that cannot be written wait for the next call. Only the first failure gives a warning.
   void add_metrics(const Json& line, Log& log);
   void flush_metrics(Log& log);
-  // Once it has begun.
+  // Call this only after `begin`.
   void write_report(const RunFacts& facts) const;
 
  private:
   void refuse_foreign_files() const;
 
   Path root_;
-  Path created_;  // the topmost
+  Path created_;  // the topmost folder that the constructor created
   File lock_;
   std::optional<Path> config_file_;
   bool holds_export_ = false;

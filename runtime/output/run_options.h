@@ -5,14 +5,14 @@
 
 namespace zerotrain {
 
-// Where a resumed run goes on if its samples, or their order, are no longer the checkpoint's.
+// What a resumed run does if its samples, or their order, differ from the checkpoint's.
 enum class ChangedData : uint8_t { kRefuse, kRestart, kContinue };
 
 struct RunOptions {
   explicit RunOptions(const RunConfig& config);
 
   Path checkpoints() const;
-  // Whether what the output folder holds is this run's own past.
+  // Whether the run resumes from a checkpoint in its own output folder, or with --resume auto.
   bool resumes_in_place() const;
 
   Path output;

@@ -50,7 +50,8 @@ RunOutput::Completion RunOutput::check(const std::optional<Path>& trace) const {
 }
 
 RunOutput::Completion RunOutput::check_folder(const std::optional<Path>& trace) const {
-  // A checkpoint that was passed over as damaged is made again.
+  // If a newer checkpoint was skipped as damaged, the run is not finished: it writes that one
+  // again.
   const bool from_newest =
       options_.resumes_in_place() &&
       (!course_.has_checkpoint ||
@@ -87,7 +88,8 @@ std::optional<int64_t> RunOutput::check_earlier_export() const {
         "--model of a run in another --output, or replace it with --overwrite",
         options_.output.string());
   }
-  // With --save-steps the run had a last checkpoint, and going back replaces one that was lost.
+  // A run with --save-steps saved its last step, so that checkpoint was lost, and training may go
+  // back to make it again.
   if (course_.has_checkpoint && step > course_.steps_done && step != course_.last_step() &&
       !leaves_of(folder_->earlier_config()).contains(config().save_steps.key())) {
     throw InputError(
@@ -115,7 +117,7 @@ void RunOutput::check_other_files(const std::optional<Path>& trace) const {
   if (!trace) return;
   inputs_.refuse_to_replace(*trace, "name another --trace");
   if (folder_->is_own_place(*trace))
-    throw InputError("--trace {} is in a place of the run's own; name another file",
+    throw InputError("--trace {} is among the files that the run itself writes; name another file",
                      trace->string());
   if (is_regular_file(*trace) && !is_trace(*trace))
     throw InputError("--trace {} would replace a file that no run wrote; name another",
@@ -135,7 +137,7 @@ std::optional<std::string> RunOutput::obstacle_to_export() const {
 
 void RunOutput::begin() {
   if (folder_ == nullptr) return;
-  // A step whose validation is owed is logged again, together with that validation.
+  // A step whose validation was interrupted is logged again, together with that validation.
   const int64_t owed = course_.owes_validation ? 1 : 0;
   const bool continues = own_steps() > 0;
   const int64_t steps_logged = continues ? own_steps() - owed : 0;

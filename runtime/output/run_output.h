@@ -18,9 +18,9 @@ struct RunCourse {
   int64_t steps_done = 0;
   int64_t total_steps = 0;
   int64_t samples_done = 0;      // the sum of those steps' batch sizes
-  bool owes_validation = false;  // that of the checkpoint's step was cut short
+  bool owes_validation = false;  // the validation of the checkpoint's step was interrupted
 
-  // These three size the checkpoints that are still to be written.
+  // The size and number of the checkpoints that are still to be written, and how many are kept.
   int64_t checkpoint_bytes = 0;
   int64_t saves = 0;
   std::optional<int64_t> keep_last;
@@ -37,7 +37,7 @@ class RunOutput {
     kExported = 'e',
   };
 
-  // It refers to `options`, `plan` and `folder`, and changes nothing.
+  // `options`, `plan` and `folder` must outlive this object. The constructor changes no file.
   RunOutput(const RunOptions& options, OutputFolder* folder, const RunPlan& plan,
             ModelDescription exported, const RunCourse& course, Job& job, Observer& observer);
 
@@ -48,12 +48,15 @@ class RunOutput {
   // Throws InputError if the run would replace something that it reads or that no run wrote, and
   // CapacityError if its results do not fit the disk. Collective.
   Completion check(const std::optional<Path>& trace) const;
-  // Why the export can no longer be written, if a file was put in its way since. Collective.
+  // Returns why the export cannot be written, if a file was put in its way after `check`.
+  // Collective.
   std::optional<std::string> obstacle_to_export() const;
 
-  // Moves aside what lies past the run's own steps, records the config and starts the monitors.
+  // Moves aside the checkpoints after the run's own steps, records the config and starts the
+  // monitors.
   void begin();
-  // These two do not throw for a full disk. `samples` is the sum of the batch sizes so far.
+  // `add_metrics` and `flush_metrics` do not throw for a full disk. `samples` is the sum of the
+  // batch sizes so far.
   void add_metrics(const Json& metrics, int64_t samples);
   void flush_metrics();
 
@@ -64,12 +67,12 @@ class RunOutput {
   void remove_recovery_files() const;
   // A failure is only a warning, since the run has its result or its own error already.
   void write_report(const RunFacts& facts) const;
-  // Tells wandb and MLflow how the run ended. Without this call they take it for failed.
+  // Tells wandb and MLflow how the run ended. Without this call they mark it as failed.
   void finish_tracking(std::string_view ending);
 
  private:
   const RunConfig& config() const { return plan_.placement.config; }
-  // The steps in this folder that belong to this run's own past.
+  // How many of the steps in this folder belong to the run that is being resumed.
   int64_t own_steps() const { return options_.resumes_in_place() ? course_.steps_done : 0; }
   std::vector<Path> earlier_exports() const;
   Completion check_folder(const std::optional<Path>& trace) const;

@@ -8,7 +8,8 @@
 namespace zerotrain {
 namespace {
 
-// As it will be stored: a finite value may overflow fp16.
+// The values are checked in the dtype that they will be stored in, since a finite value may
+// overflow fp16.
 void check_finite(const Slice& slice, DType dtype, const void* values, DType stored) {
   const at::Tensor exported =
       host_view(const_cast<void*>(values), slice.size(), dtype).to(scalar_type(stored));
@@ -69,7 +70,7 @@ ModelDescription describe_trained_model(const Placement& placement) {
     tensor.nf4 =
         !placement.lora() && in_nf4.contains(tensor.name);  // an adapter has its own record
   }
-  // Texts and completions end with this token, whichever the config names.
+  // Texts and completions end with the tokenizer's EOS token, whichever one the config names.
   if (const std::optional<int32_t> end = end_token_of(placement.stored)) model.add_stop_token(*end);
   if (placement.lora()) {
     describe_adapter(model, tensors, *placement.lora(), placement.stored.architecture,
@@ -124,19 +125,19 @@ void check_some_step_counted(const EngineProgress& progress) {
 
 void export_trained_model(const ModelDescription& exported, const RunPlan& plan, EngineCore& engine,
                           Job& job, const Path& folder, Log& log,
-                          const std::function<void()>& make_room,
+                          const std::function<void()>& free_disk_space,
                           const std::function<bool()>& is_asked_to_stop) {
   job.enter("during the export");
   PatientWrite patiently(
       job, [&](const std::string& value) { return job.exchange(value); },
       formatted("the model ({})", human_bytes(exported.stored_bytes())),
       [&](const std::string& message) {
-        make_room();
+        free_disk_space();
         log.warning(message);
       },
       is_asked_to_stop);
   ModelWriter writer(exported, folder);
-  job.barrier();  // all have seen whether the folder is there
+  job.barrier();  // every rank has seen whether the folder exists
   try {
     patiently.on_first_rank([&] { writer.create(); });
     patiently.on_every_rank([&] { write_shards(writer, exported, plan, engine, job); });

@@ -38,14 +38,15 @@ std::string template_variables_of(const RunConfig& config) {
   return text;
 }
 
-// A pipe cannot be.
+// A pipe can be read only once.
 bool can_be_read_again(const RunConfig::Texts& names, Use use) {
   return std::ranges::all_of(find_data_files(*names, use), [](const Path& file) {
     return !exists(file) || is_regular_file(file);
   });
 }
 
-// Who gives both flags the same files means it. A folder or a glob may hide that they share one.
+// A user who names the same files in both flags means to. A folder or a glob may hide that they
+// share a file, so that is refused.
 void check_held_out_is_not_trained_on(const RunConfig& config, Log& log) {
   std::error_code ignored;
   const auto identities = [&](const RunConfig::Texts& names, Use use) {
@@ -101,7 +102,7 @@ std::vector<double> data_weights_of(const RunConfig& config) {
 
 }  // namespace
 
-int64_t window_of(const RunConfig& config, const Architecture& architecture) {
+int64_t seq_len_of(const RunConfig& config, const Architecture& architecture) {
   const int64_t length =
       config.seq_len.value_or(std::min(architecture.max_positions, kDefaultMaxLength));
   if (length > architecture.max_positions && !architecture.extrapolates)
@@ -110,7 +111,7 @@ int64_t window_of(const RunConfig& config, const Architecture& architecture) {
   return length;
 }
 
-// The data must then be read again.
+// Fitting the length reads the data a second time, so no input may be a pipe.
 bool may_fit_length(const RunConfig& config) {
   return config.too_long.given() && !config.seq_len.given() &&
          can_be_read_again(config.data, Use::kTraining) &&
@@ -121,7 +122,7 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
                        Job& job)
     : options{.model_files = model.files,
               .vocabulary = model.architecture.vocabulary,
-              .window = window_of(config, model.architecture),
+              .window = seq_len_of(config, model.architecture),
               .max_length = config.seq_len.value_or(model.architecture.max_positions),
               .may_be_longer = model.architecture.extrapolates,
               .too_long = what_to_do_if_too_long(config),
@@ -145,7 +146,8 @@ Dataset DataSource::training(Job& job, Log& log) {
   if (config_.eval_data.given()) check_held_out_is_not_trained_on(config_, log);
   const std::vector<double> weights = data_weights_of(config_);
   if (config_.eval_split.given() && !can_be_read_again(config_.data, Use::kTraining))
-    config_.eval_split.reject("it reads --data twice, which a pipe cannot be. Save that to a file");
+    config_.eval_split.reject(
+        "it reads --data twice, and a pipe can be read only once. Save the data to a file");
   DataOptions own = options;
   own.selection.from = config_.eval_split.value_or(0);
   Dataset dataset = open(config_.data, Use::kTraining, own, job, log);

@@ -1,4 +1,4 @@
-// How the flags say that data is prepared for a model.
+// Opens a run's datasets, prepared for its model as the flags say.
 #pragma once
 
 #include "checkpoint/pretrained/stored_model.h"
@@ -9,8 +9,8 @@
 
 namespace zerotrain {
 
-// --seq-len, or the length that texts and packs have without it.
-int64_t window_of(const RunConfig& config, const Architecture& architecture);
+// Returns --seq-len, or the default length of text chunks and packed samples.
+int64_t seq_len_of(const RunConfig& config, const Architecture& architecture);
 
 // Whether the user has left it to the run to find the --seq-len that fits its memory.
 bool may_fit_length(const RunConfig& config);
@@ -19,17 +19,19 @@ struct DataSource {
   // `cores` are those of the whole host. Collective.
   DataSource(const RunConfig& config, const StoredModel& model, std::vector<int> cores, Job& job);
 
-  // These are collective. The first is of --data, less what is held out.
+  // Opens --data, less the records that --eval-split holds out. Collective.
   Dataset training(Job& job, Log& log);
+  // Opens --eval-data, or the records that --eval-split holds out. Collective.
   std::optional<Dataset> held_out(Job& job, Log& log);
-  // All that a flag names.
+  // Opens every record of the files that a flag names. Collective.
   Dataset open(const RunConfig::Texts& files, Use use, Job& job, Log& log) {
     return open(files, use, options, job, log);
   }
 
   DataOptions options;
   Preparation preparation;
-  DatasetCommits commits;  // of the hub datasets that were opened, or that a resume has pinned
+  // The commits of the hub datasets that were opened, or that a resume has pinned.
+  DatasetCommits commits;
 
  private:
   Dataset open(const RunConfig::Texts& files, Use use, const DataOptions& own, Job& job, Log& log);

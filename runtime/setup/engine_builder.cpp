@@ -30,8 +30,8 @@ std::string revision_for(const RunConfig& config, const Checkpoint* resumed) {
   return config.revision.value_or(is_recorded ? resumed->manifest().base_revision : "");
 }
 
-// NCCL may put buffers there for GPUs that cannot reach each other directly. How much depends on
-// its version, so this only warns.
+// NCCL may put buffers in /dev/shm for GPUs that cannot reach each other directly. How much it
+// takes depends on its version, so this only warns.
 void check_shared_memory(const DeviceKind& device, int local_ranks, Log& log) {
   const int64_t available = free_shared_memory().value_or(INT64_MAX);
   if (!device.gpu || local_ranks == 1 || available >= local_ranks * kNcclSharedBytesARank) return;
@@ -114,8 +114,8 @@ Placement EngineBuilder::place_reference() const {
   StoredModel stored =
       open_model(config, is_random ? StoredParts::kNoWeights : StoredParts::kAll, job_, log_);
   if (is_random) stored.adapter.reset();
-  Log unheard;
-  return place_alike(config, with_new_tokens(std::move(stored), config, unheard),
+  Log silent;
+  return place_alike(config, with_new_tokens(std::move(stored), config, silent),
                      Purpose::kInference);
 }
 
@@ -154,9 +154,9 @@ const std::shared_ptr<Mesh>& EngineBuilder::connect(const Placement& placement) 
   return mesh_;
 }
 
-// All ranks must come to the same verdict, so all reckon with the least memory and the fullest
-// host. What the ranks hold already is part of a footprint, so it counts as free. That includes
-// NCCL's buffers, which are measured here.
+// All ranks must reach the same verdict, so all use the least free memory of any rank and the most
+// ranks on any host. Memory that the ranks hold already is part of a footprint, so it counts as
+// free. That includes NCCL's buffers, which are measured here.
 FreeMemory EngineBuilder::measure_free_memory(const Placement& placement) const {
   const DeviceKind kind = device().kind();
   const int64_t nccl_estimate =

@@ -11,15 +11,17 @@ namespace zerotrain {
 
 enum class StoredParts : uint8_t { kAll, kNoWeights };
 
-// --model and --adapter. The base is taken as the run of `resumed` took it. Collective.
+// Opens --model and --adapter. On a resume, the base has the revision and the tied head that it had
+// in the checkpoint's run. Collective.
 StoredModel open_model(const RunConfig& config, StoredParts parts, Job& job, Log& log,
                        const Checkpoint* resumed = nullptr);
 
-// With --add-tokens, and with rows for a tokenizer that was extended beforehand.
+// Grows the vocabulary for --add-tokens, or for a tokenizer that was extended beforehand.
 StoredModel with_new_tokens(StoredModel model, const RunConfig& config, Log& log,
                             const Checkpoint* resumed = nullptr);
 
-// It holds this rank's device, and so must outlive its engines. All of its calls are collective.
+// The builder holds this rank's device, so it must outlive its engines. All of its calls are
+// collective.
 class EngineBuilder {
  public:
   EngineBuilder(const RunConfig& config, Job& job, Log& log);
@@ -29,22 +31,24 @@ class EngineBuilder {
   Device& device() const { return *rank_.device; }
   const std::vector<int>& host_cores() const { return rank_.host_cores; }
 
-  // They check that the ranks have the same model, and read only the headers of its weights.
+  // Each `place` checks that the ranks have the same model, and reads only the headers of its
+  // weight files.
   Placement place(Purpose purpose, const Checkpoint* resumed = nullptr) const;
   Placement place(Purpose purpose, Model own_blocks) const;
-  // --reference, or else --model, for inference and with the tokens that training adds.
+  // Places --reference, or else --model, for inference and with the tokens that training adds.
   Placement place_reference() const;
 
-  // Within what the ranks have free.
+  // Plans the run within the memory that the ranks have free.
   RunPlan plan(Placement placement, const Work& work) const;
 
-  // With the starting weights, or all of the checkpoint's state.
+  // Builds the engine, and loads the starting weights or all of the checkpoint's state.
   std::unique_ptr<EngineCore> start(const RunPlan& plan, const Checkpoint* resumed = nullptr) const;
 
  private:
   RankInfo rank_info() const { return {device().kind(), job_.rank(), job_.size()}; }
   Placement place_alike(const RunConfig& config, StoredModel stored, Purpose purpose) const;
-  // Keeps the last mesh if it serves, so that an engine gets the one whose memory was measured.
+  // Reuses the last mesh if its options match, so that an engine gets the mesh whose memory was
+  // measured.
   const std::shared_ptr<Mesh>& connect(const Placement& placement) const;
   FreeMemory measure_free_memory(const Placement& placement) const;
 
@@ -53,7 +57,7 @@ class EngineBuilder {
   RankResources rank_;
   RunConfig config_;
   mutable std::shared_ptr<Mesh> mesh_;
-  mutable int64_t mesh_bytes_ = 0;  // of the device, which connecting it took
+  mutable int64_t mesh_bytes_ = 0;  // the device memory that connecting `mesh_` took
 };
 
 // Fills the engine's state, or `only` one kind of it. Tensors that the checkpoint's run left frozen

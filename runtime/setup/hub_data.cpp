@@ -43,8 +43,8 @@ std::vector<Path> fetch_dataset(const std::string& given, Use use, DatasetCommit
   } catch (const HubRefusal& error) {
     obstacle = error.what();
   }
-  Log unheard;
-  if (is_listed && std::ranges::all_of(files_in(*known, unheard),
+  Log silent;
+  if (is_listed && std::ranges::all_of(files_in(*known, silent),
                                        [](const Path& file) { return exists(file); })) {
     log.note(formatted("using the cached {}, since {}", given, obstacle));
     commits[parts[0]] = known->filename();

@@ -8,9 +8,9 @@ namespace zerotrain {
 // For each dataset's "org/name", the commit that is read.
 using DatasetCommits = std::map<std::string, std::string>;
 
-// The files of "org/name[:config][:split]" in the Hugging Face cache, which are downloaded if need
-// be. They are of the dataset's commit in `commits`, or else of its newest, which is then added.
-// Throws InputError.
+// Returns the files of "org/name[:config][:split]" in the Hugging Face cache, and downloads them if
+// need be. It takes the dataset's commit from `commits`, or else takes the newest and adds it
+// there. Throws InputError.
 std::vector<Path> fetch_dataset(const std::string& given, Use use, DatasetCommits& commits,
                                 Log& log);
 

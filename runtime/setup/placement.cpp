@@ -7,8 +7,8 @@
 namespace zerotrain {
 namespace {
 
-// What "auto" takes for the hidden size of a user's own blocks.
-constexpr int64_t kUsualWidth = 4096;
+// The hidden size that "auto" settings assume for a user's own blocks.
+constexpr int64_t kDefaultHiddenSize = 4096;
 
 std::string human_count(int64_t count) {
   const auto amount = static_cast<double>(count);
@@ -16,7 +16,7 @@ std::string human_count(int64_t count) {
   return amount >= 1e6 ? formatted("{:.1f}M", amount / 1e6) : std::to_string(count);
 }
 
-// Takes one that has its model and its tuning.
+// `placement` must have its model and its tuning already.
 Placement with_memory_decided(Placement placement, bool training, Log& log) {
   RunConfig& config = placement.config;
   const bool is_pretrained = placement.is_language_model() && !(training && *config.from_scratch);
@@ -29,13 +29,15 @@ Placement with_memory_decided(Placement placement, bool training, Log& log) {
   } else {
     config.global_batch.reset();  // no step is taken, so it need not fit these ranks
   }
-  const int64_t width =
-      placement.is_language_model() ? placement.stored.architecture.hidden_size : kUsualWidth;
-  placement.memory = {.zero = decide_zero(config, dtype, placement.position, width, optimizer, log),
-                      .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
-                      .batch = decide_batch(config, placement.position, log),
-                      .tuning = placement.memory.tuning,
-                      .wanted = wanted_passes(config)};
+  const int64_t hidden_size = placement.is_language_model()
+                                  ? placement.stored.architecture.hidden_size
+                                  : kDefaultHiddenSize;
+  placement.memory = {
+      .zero = decide_zero(config, dtype, placement.position, hidden_size, optimizer, log),
+      .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
+      .batch = decide_batch(config, placement.position, log),
+      .tuning = placement.memory.tuning,
+      .wanted = wanted_passes(config)};
   if (training && config.tile_tokens.is_imposed() && placement.memory.recompute < Recompute::kBlock)
     log.note("--tile-tokens has no effect without --recompute");
   return placement;
@@ -82,7 +84,7 @@ Placement place(RunConfig config, Model blocks, const RankInfo& rank_info, Purpo
              config.adapter, config.lora_rank, config.freeze, config.quantize_base,
              config.pass_tokens, config.tile_tokens, config.add_tokens);
   if (decide_parallelism(config, "", rank_info.rank, rank_info.ranks).size > 1)
-    config.tensor_size.reject("only language models can be split. Remove it");
+    config.tensor_size.reject("only language models support tensor parallelism. Remove it");
   for (std::shared_ptr<const Block>& block : blocks) {
     if (std::shared_ptr<const Block> own = block->copy_for_engine()) block = std::move(own);
   }
@@ -103,8 +105,8 @@ Placement with_token_rows(Placement placement, TokenRowIds rows) {
 Placement with_changes(Placement placement, const std::vector<AnySetting>& changes) {
   for (const AnySetting& change : changes) placement.config.impose(change, "--auto-fit");
   const bool training = placement.trains();
-  Log unheard;  // it has all been said
-  return with_memory_decided(std::move(placement), training, unheard);
+  Log silent;  // the first placement has logged these notes
+  return with_memory_decided(std::move(placement), training, silent);
 }
 
 SliceSource Placement::starting_weights(uint64_t seed) const {

@@ -1,4 +1,4 @@
-// A model on a grid of devices: all that is decided before the data is read.
+// A model on a mesh of devices: everything that is decided before the data is read.
 #pragma once
 
 #include "checkpoint/pretrained/stored_model.h"
@@ -9,7 +9,7 @@ namespace zerotrain {
 
 enum class Purpose : uint8_t { kInference, kTraining };
 
-// One rank among others, whether or not they are running.
+// A rank's device and its place in the job. The job need not be running.
 struct RankInfo {
   DeviceKind device;
   int rank = 0;
@@ -17,7 +17,7 @@ struct RankInfo {
 };
 
 struct Placement {
-  RunConfig config;  // with all of the below decided
+  RunConfig config;  // with the settings behind the other fields decided
   StoredModel stored;
   DeviceKind device;
   TensorParallelism parallelism;
@@ -26,17 +26,17 @@ struct Placement {
   MemorySettings memory;
   OptimizerOptions optimizer;
   ObjectiveOptions objective;
-  std::optional<AttentionChoice> attention_before;  // of the run that this one resumes
+  std::optional<AttentionChoice> attention_before;  // the resumed run's attention kernel
 
   bool trains() const { return memory.zero.training; }
   bool is_language_model() const { return !stored.architecture.model_type.empty(); }
   const std::optional<LoraOptions>& lora() const { return memory.tuning.lora; }
 
-  // The stored weights and adapter; for what they lack, the blocks' own values or fresh ones from
-  // `seed`. It reads from this.
+  // Reads the stored weights and adapter. Tensors that they lack get the blocks' own values, or
+  // fresh ones from `seed`. This placement must outlive the source.
   SliceSource starting_weights(uint64_t seed) const;
 
-  // "llama with 134.5M parameters on 2 ranks (CPU), ZeRO stage 3, bf16".
+  // Returns text such as "llama with 134.5M parameters on 2 ranks (CPU), ZeRO stage 3, bf16".
   std::string summary() const;
 
   // The files and folders that the flags name for reading, and those of the model.
@@ -45,16 +45,16 @@ struct Placement {
 
 WantedPasses wanted_passes(const RunConfig& config);
 
-// These open nothing, and throw InputError.
+// Places a stored model. It opens no file, and throws InputError for settings that cannot be used.
 Placement place(RunConfig config, StoredModel stored, const RankInfo& rank_info, Purpose purpose,
                 Log& log);
-// For a user's own blocks, which have no folder and no architecture.
+// Places a user's own blocks, which have no folder and no architecture. Throws InputError.
 Placement place(RunConfig config, Model blocks, const RankInfo& rank_info, Purpose purpose,
                 Log& log);
 
 Placement with_token_rows(Placement placement, TokenRowIds rows);
 
-// With other values for settings of the memory, on behalf of --auto-fit.
+// Returns the placement with the changes that --auto-fit makes to its memory settings.
 Placement with_changes(Placement placement, const std::vector<AnySetting>& changes);
 
 }  // namespace zerotrain

@@ -62,8 +62,8 @@ ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
         std::ranges::count(resumed->manifest().files, file_name(need), &FileRecord::name) > 0)
       need.scores->restore(
           File::open_for_reading(resumed->folder() / file_name(need)).read_rest(INT64_MAX));
-    if (!folder_.empty() && exists(loose_file(need)))
-      need.scores->restore(File::open_for_reading(loose_file(need)).read_rest());
+    if (!folder_.empty() && exists(standalone_file(need)))
+      need.scores->restore(File::open_for_reading(standalone_file(need)).read_rest());
   }
   if (!lacks_scores() || (!own && resumed == nullptr)) return;
 
@@ -83,8 +83,9 @@ std::string ReferenceModel::file_name(const Need& need) const {
                    Checksum().add(fingerprint_).add(need.dataset().fingerprint()).hex());
 }
 
-// No record of settings comes with it, so its name tells what else the scores depend on.
-Path ReferenceModel::loose_file(const Need& need) const {
+// A file outside a checkpoint has no record of the settings, so its name also covers the precision
+// that the scores depend on.
+Path ReferenceModel::standalone_file(const Need& need) const {
   return folder_ /
          formatted("reference-{}.bin", Checksum().add(file_name(need)).add(precision_).hex());
 }
@@ -109,7 +110,7 @@ bool ReferenceModel::score_with(EngineCore& engine, const StopCheck& stops) {
 bool ReferenceModel::save_scores() const {
   if (builder_.job().rank() != 0) return !needs_.empty();
   for (const Need& need : needs_) {
-    const Path file = loose_file(need);
+    const Path file = standalone_file(need);
     create_directories(folder_);
     write_file(staging_name(file), need.scores->bytes());
     publish(staging_name(file), file);

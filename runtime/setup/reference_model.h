@@ -1,5 +1,5 @@
-// The model that DPO and IPO measure gains against. It never changes, so its scores are taken
-// before the first step and kept with the checkpoints, and a run holds one model at a time.
+// The reference model of DPO and IPO. It never changes, so its scores are computed before the first
+// step and kept with the checkpoints, and a run holds one model at a time.
 #pragma once
 
 #include "objectives/reference_scores.h"
@@ -7,8 +7,7 @@
 
 namespace zerotrain {
 
-// It does nothing for an objective that has none. All of its calls but the const ones are
-// collective.
+// This class does nothing for an objective without a reference. Its non-const calls are collective.
 class ReferenceModel {
  public:
   // Some steps of a source, whose pairs must have their scores.
@@ -25,25 +24,26 @@ class ReferenceModel {
     ReferenceScores::Steps steps;
   };
 
-  // Takes the scores that the checkpoint has, and those that `save_scores` left in `folder`. Checks
-  // that the rest can be had, or throws InputError.
+  // Takes the scores that the checkpoint has, and those that `save_scores` left in `folder`. Throws
+  // InputError if the remaining scores cannot be computed.
   ReferenceModel(const RunPlan& run, std::vector<Need> needs, const Checkpoint* resumed,
                  const EngineBuilder& builder, Path folder = {});
 
-  // Before the run's engine starts, and after. One of the two does the work. They return false if
-  // they are stopped.
+  // Call `score_with_its_own_engine` before the run's engine starts, and `score_with` after. One of
+  // the two does the work. Each returns false if `stops` ends it early.
   bool score_with_its_own_engine(const StopCheck& stops = nullptr);
   bool score_with(EngineCore& engine, const StopCheck& stops);
-  // For a run that stops before it has a checkpoint with them. Returns whether there are any.
+  // Saves the scores of a run that stops before any checkpoint holds them. Returns whether there
+  // are any.
   bool save_scores() const;
 
   const std::string& fingerprint() const { return fingerprint_; }
-  // For a checkpoint.
+  // The score files that a checkpoint keeps.
   ModelFiles files() const;
 
  private:
   std::string file_name(const Need& need) const;
-  Path loose_file(const Need& need) const;
+  Path standalone_file(const Need& need) const;
   bool lacks_scores() const;
 
   const EngineBuilder& builder_;

@@ -8,7 +8,8 @@
 namespace zerotrain {
 namespace {
 
-// The greatest --seq-len that fits, below the longest record's; nothing if there is none.
+// Returns the greatest --seq-len that fits and is shorter than the longest record; nothing if there
+// is none.
 std::optional<int64_t> length_that_fits(const Placement& placement, Work work,
                                         const FreeMemory& free_memory) {
   const Dataset& dataset = *work.dataset;
@@ -39,19 +40,20 @@ std::optional<int64_t> length_that_fits(const Placement& placement, Work work,
       work.dataset != nullptr ? length_that_fits(placement, work, free_memory) : std::nullopt;
   if (length) {
     verdict.reason += formatted(
-        " It would fit with --seq-len {}, which cuts longer records, or with --too-long drop as "
-        "well leaves them out. {}.",
+        " It would fit with --seq-len {}, which truncates longer records; add --too-long drop to "
+        "leave them out instead. {}.",
         *length, work.dataset->provenance().describe_longer_than(*length).value());
   }
   const bool offers_auto_fit = placement.trains() && verdict.fastest_equivalent() != nullptr;
   const std::string explanation =
       formatted("{}\n{}--no-fit-check tries anyway.", explain(verdict),
-                offers_auto_fit ? "--auto-fit takes the first that trains the same; " : "");
+                offers_auto_fit ? "--auto-fit takes the first that trains the same tensors; " : "");
   if (length) throw RecordsTooLong(explanation, *length);
   throw CapacityError("{}", explanation);
 }
 
-// What most tiles hold, if nearly all samples are one sequence of the same length.
+// Returns the number and length of the sequences in a typical tile, if nearly all samples are one
+// sequence of the same length.
 std::optional<EqualSequences> equal_sequences(const Placement& placement, const Dataset& dataset,
                                               PassBounds passes) {
   constexpr int64_t kLookedAt = 64;
@@ -133,12 +135,14 @@ void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
   const bool recomputes = placement.memory.recompute >= Recompute::kBlock;
   if (!chosen.fills()) return placement.config.pass_tokens.set(0);
   if (chosen.tokens < std::min(wanted.tokens.value_or(0), verdict.step_tokens)) {
-    log.note(formatted("there is no room for passes of {} tokens, so the bound is lowered to {}",
-                       wanted.tokens.value(), chosen.tokens));
+    log.note(formatted(
+        "there is not enough memory for passes of {} tokens, so the bound is lowered to {}",
+        wanted.tokens.value(), chosen.tokens));
   }
   if (recomputes && chosen.tile_tokens < std::min(wanted.tile_tokens.value_or(0), chosen.tokens)) {
-    log.note(formatted("there is no room for tiles of {} tokens, so the bound is lowered to {}",
-                       wanted.tile_tokens.value(), chosen.tile_tokens));
+    log.note(formatted(
+        "there is not enough memory for tiles of {} tokens, so the bound is lowered to {}",
+        wanted.tile_tokens.value(), chosen.tile_tokens));
   }
   placement.config.pass_tokens.set(chosen.tokens);
   if (recomputes) placement.config.tile_tokens.set(chosen.tile_tokens);
@@ -147,9 +151,9 @@ void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
 void record_head_rows(Placement& placement, int64_t chosen, Log& log) {
   if (const auto& wanted = placement.memory.wanted.head_rows;
       wanted && chosen > 0 && chosen < *wanted) {
-    log.note(
-        formatted("there is no room for the logits of {} tokens, so the bound is lowered to {}",
-                  *wanted, chosen));
+    log.note(formatted(
+        "there is not enough memory for the logits of {} tokens, so the bound is lowered to {}",
+        *wanted, chosen));
   }
   if (chosen > 0) placement.config.head_rows.set(chosen);
 }
@@ -203,7 +207,7 @@ RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& ver
   zero.accumulates = verdict.accumulates;
   if (zero.accumulates && !zero.accumulation_dtype &&
       verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
-    log.note("there is no room to sum the gradients in fp32");
+    log.note("there is not enough memory to accumulate the gradients in fp32");
   zero.accumulation_dtype = verdict.accumulation_dtype;
   record_gradient_sums(placement.config, zero, log);
   record_head_rows(placement, verdict.head_rows, log);
@@ -215,17 +219,18 @@ RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& ver
 RunPlan plan_within(const FreeMemory& free_memory, Placement placement, const Work& work,
                     Log& log) {
   const bool auto_fit = *placement.config.auto_fit;
-  const bool insists = *placement.config.no_fit_check;
+  const bool skips_fit_check = *placement.config.no_fit_check;
   Verdict verdict = judge(placement, work, free_memory);
   const Suggestion* same = verdict.fastest_equivalent();
-  if (same != nullptr && (auto_fit || (verdict.short_for_sums && !insists))) {
-    log.note(formatted("{} takes {} ({})",
-                       auto_fit ? "--auto-fit" : "to make room for the gradients' sums, this run",
-                       same->describe(), same->flags()));
+  if (same != nullptr && (auto_fit || (verdict.short_for_sums && !skips_fit_check))) {
+    log.note(
+        formatted("{} takes {} ({})",
+                  auto_fit ? "--auto-fit" : "to free memory for gradient accumulation, this run",
+                  same->describe(), same->flags()));
     placement = with_changes(std::move(placement), same->changes);
     verdict = judge(placement, work, free_memory);
   }
-  if (!verdict.fits && !insists) refuse_to_run(verdict, placement, work, free_memory);
+  if (!verdict.fits && !skips_fit_check) refuse_to_run(verdict, placement, work, free_memory);
   if (!verdict.fits) log.warning("this run is not expected to fit: " + verdict.reason);
   return plan_as_judged(std::move(placement), work, verdict, log);
 }

@@ -1,4 +1,4 @@
-// All that a run is, with nothing open yet.
+// Everything that is decided about a run before its engine starts.
 #pragma once
 
 #include "objectives/dataset_source.h"
@@ -8,32 +8,33 @@
 
 namespace zerotrain {
 
-// What is known of the work ahead. With no tokens, only the state and the slots must fit.
+// What is known of the work ahead. With no tokens, only the model's state and the all-gather
+// buffers must fit.
 struct Work {
   static Work on(const Dataset& dataset, std::optional<int64_t> total_steps = std::nullopt);
 
   std::function<int64_t(int64_t samples)> most_tokens_in;
   std::optional<int64_t> total_steps;
-  bool generates = false;            // and so keeps keys and values
-  const Dataset* dataset = nullptr;  // for a --seq-len to suggest
+  bool generates = false;            // generation keeps a KV cache
+  const Dataset* dataset = nullptr;  // used to suggest a --seq-len that fits
 };
 
-// What the ranks have.
+// The memory that the ranks have free.
 struct FreeMemory {
   Capacity capacity;
   int local_ranks = 1;
-  int64_t nccl_correction = 0;  // what NCCL was measured to take, less the estimate of that
+  int64_t nccl_correction = 0;  // NCCL's measured memory, less its estimate
 };
 
 struct RunPlan {
-  Placement placement;  // whose config is now the run's record
+  Placement placement;  // its config is what the run records
   EngineOptions engine;
   PassBounds passes;
 
   Grouping grouping() const {
     return {placement.memory.batch, passes, *placement.config.global_batch};
   }
-  // "passes of up to 4096 tokens, in tiles of 1024".
+  // Returns text such as "passes of up to 4096 tokens, in tiles of 1024".
   std::string describe_passes() const;
 
   // Gives the run's steps. Without a seed, the samples come in the order of the files.
@@ -54,11 +55,12 @@ Workload workload_of(const Placement& placement, const Work& work, const FreeMem
 
 Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory);
 
-// With the sums, the passes and the gathered weights that the verdict has room for, whether or not
-// it fits.
+// Builds the plan with the verdict's gradient accumulation dtype, pass sizes and limit on live
+// parameters, whether or not the run fits.
 RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log);
 
-// Under --auto-fit it may take another placement. Throws CapacityError with the explanation.
+// Plans the run within `free_memory`, with another placement if --auto-fit needs one. Throws
+// CapacityError, with the explanation, if the run does not fit.
 RunPlan plan_within(const FreeMemory& free_memory, Placement placement, const Work& work, Log& log);
 
 }  // namespace zerotrain

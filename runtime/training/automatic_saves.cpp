@@ -21,8 +21,8 @@ void AutomaticSaves::count_from(int64_t step) {
   next_clock_step_ = step + 1;
 }
 
-// The ranks' clocks differ, and asking for rank 0's in every step would slow short steps. So it
-// says how many steps may pass until they ask again.
+// The ranks' clocks differ, and asking for rank 0's time in every step would slow short steps. So
+// rank 0 says how many steps may pass before the ranks ask again.
 bool AutomaticSaves::is_due(int64_t step) {
   if (steps_ && step - first_step_ >= *steps_) return true;
   if (!seconds_ || step < next_clock_step_) return false;

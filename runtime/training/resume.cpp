@@ -12,7 +12,7 @@
 namespace zerotrain {
 namespace {
 
-// What is wrong with the checkpoint, as the first rank to find something puts it; empty if nothing.
+// Returns the damage that the lowest rank found in the checkpoint; empty if no rank found any.
 std::string find_damage(const Path& folder, Job& job,
                         std::optional<StateKind> only = std::nullopt) {
   std::string found;
@@ -69,7 +69,7 @@ Checkpoint verified_checkpoint(const Path& path, Job& job, std::optional<StateKi
 std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Path& checkpoints,
                                             Job& job, Log& log) {
   if (wanted != "auto") return verified_checkpoint(wanted, job);
-  // Rank 0's listing stands, in case a shared file system shows the others an older one.
+  // All ranks use rank 0's listing, in case a shared file system shows the others an older one.
   Json listing = Json::array();
   for (const auto& [step, folder] : list_checkpoints(checkpoints)) listing.push_back(step);
   listing = Json::parse(job.exchange(listing.dump()).front());
@@ -78,7 +78,7 @@ std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Pat
     const std::string damage = find_damage(folder, job);
     if (damage.empty()) return Checkpoint(folder);
     if (step + 1 == listing.rend()) {
-      throw InputError("{}. No whole checkpoint is left; move {} away to start afresh", damage,
+      throw InputError("{}. No intact checkpoint is left; move {} away to start afresh", damage,
                        checkpoints.string());
     }
     log.warning(formatted("{}; trying the checkpoint before it", damage));
@@ -91,7 +91,9 @@ RunConfig resumed_config(RunConfig config, const Checkpoint& checkpoint, Log& lo
   if (!saved.settings.is_null() && saved.data.grouping) {
     inherit_settings(config, saved.settings, *saved.data.grouping, log);
   } else {
-    log.note("the checkpoint records no settings, so this command must give all that its run had");
+    log.note(
+        "the checkpoint records no settings, so this command must give every setting that its run "
+        "had");
   }
   if (traits_of(*config.objective).takes_reference && saved.data.reference.empty() &&
       !config.reference.given()) {
@@ -114,8 +116,7 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
   if (difference) {
     throw InputError(
         "{} is of another model: {}. Give the --model, and any --modules-to-save or --add-tokens, "
-        "that it was "
-        "trained with",
+        "that it was trained with",
         checkpoint.folder().string(), *difference);
   }
   difference = first_difference(checkpoint.manifest().tensors, description.tensors);

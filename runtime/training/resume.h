@@ -1,4 +1,4 @@
-// Choosing the checkpoint to go on from, and checking that it belongs to this run.
+// Chooses the checkpoint to resume from, and checks that it belongs to this run.
 #pragma once
 
 #include "checkpoint/pretrained/stored_model.h"
@@ -9,7 +9,8 @@
 
 namespace zerotrain {
 
-// The one at `path`, or the newest under it. Throws InputError if it is damaged. Collective.
+// Returns the checkpoint at `path`, or the newest under it. Throws InputError if it is damaged.
+// Collective.
 Checkpoint verified_checkpoint(const Path& path, Job& job,
                                std::optional<StateKind> only = std::nullopt);
 
@@ -19,7 +20,7 @@ Checkpoint verified_checkpoint(const Path& path, Job& job,
 std::optional<Checkpoint> choose_checkpoint(const std::string& wanted, const Path& checkpoints,
                                             Job& job, Log& log);
 
-// With the checkpoint's settings, but for those that the user gives anew.
+// Returns `config` with the checkpoint's settings, except those that the user gives again.
 RunConfig resumed_config(RunConfig config, const Checkpoint& checkpoint, Log& log);
 
 // Throws InputError unless the checkpoint was made from this model's config.json, trains the same
@@ -28,16 +29,16 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
                       const StoredModel& model);
 
 // Throws InputError unless the model is the base of the checkpoint's run, or another checkpoint
-// from that base. It then goes by the base's name.
+// trained from that base. In the second case `model` takes the base's name and fingerprint.
 void adopt_base_of(const Checkpoint& checkpoint, StoredModel& model);
 
 void check_same_optimizer(const Checkpoint& checkpoint, const OptimizerOptions& optimizer);
 
-// Or the same in another order.
+// Whether the run's samples, or their order, differ from the checkpoint's.
 bool has_other_samples(const Checkpoint& checkpoint, const DataProgress& current);
 
-// Where in the data to go on. Throws InputError if the data or its order has changed, unless
-// `changed_data` says where.
+// Returns the position in the data at which the run resumes. Throws InputError if the data or its
+// order has changed, unless `changed_data` says what to do then.
 DataPosition resumed_position(const Checkpoint& checkpoint, const DataProgress& current,
                               ChangedData changed_data, Log& log);
 

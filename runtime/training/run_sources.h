@@ -5,7 +5,8 @@
 
 namespace zerotrain {
 
-// A run's data under its objective. The constructor is collective, and only checks.
+// A run's batch sources and its reference model. The constructor is collective. It checks the
+// reference, and computes no scores.
 struct RunSources {
   RunSources(const TrainingPlan& plan, const Path& checkpoints, const EngineBuilder& builder);
 

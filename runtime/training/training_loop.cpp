@@ -42,7 +42,7 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput&
               {.folder = checkpoints_,
                .keep_last = checkpoints_kept(plan.config()),
                .own_files = job.rank() == 0 ? sources.reference.files() : ModelFiles(),
-               .make_room = [&reserve] { reserve.make_room_for_checkpoint(); },
+               .make_room = [&reserve] { reserve.release_for_checkpoint(); },
                .when_written = [&reserve] { reserve.checkpoint_is_written(); },
                .is_asked_to_stop = [&observer] { return observer.stop_requests() > 0; },
                .settings = plan.settings},
@@ -53,21 +53,21 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput&
   data_.reference = sources.reference.fingerprint();
 }
 
-std::optional<Json> TrainingLoop::held_out_figures(std::string_view prefix) {
+std::optional<Json> TrainingLoop::held_out_metrics(std::string_view prefix) {
   job_.enter("during the evaluation");
-  const std::optional<Metrics> scores =
+  const std::optional<Metrics> unprefixed =
       sources_.held_out->evaluate(engine_, stop_check(job_, observer_));
-  if (!scores) return std::nullopt;
-  Json figures;
-  for (const auto& [name, value] : *scores) figures[formatted("{}{}", prefix, name)] = value;
-  return figures;
+  if (!unprefixed) return std::nullopt;
+  Json evaluated;
+  for (const auto& [name, value] : *unprefixed) evaluated[formatted("{}{}", prefix, name)] = value;
+  return evaluated;
 }
 
-bool TrainingLoop::score_the_start() {
+bool TrainingLoop::evaluate_at_start() {
   if (sources_.held_out != nullptr && !data_.validation) {
-    const std::optional<Json> figures = held_out_figures("initial_eval_");
-    if (!figures) return false;
-    for_next_line_.update(*figures);
+    const std::optional<Json> evaluated = held_out_metrics("initial_eval_");
+    if (!evaluated) return false;
+    for_next_line_.update(*evaluated);
     data_.validation = {.fingerprint = validation_fingerprint(plan_.data.held_out.value(),
                                                               plan_.placement().objective),
                         .initial_loss = for_next_line_["initial_eval_loss"],
@@ -88,10 +88,10 @@ bool TrainingLoop::score_the_start() {
 bool TrainingLoop::validate(Json& metrics) {
   ValidationProgress& progress = data_.validation.value();
   data_.unscored_metrics = metrics.dump();
-  const std::optional<Json> figures = held_out_figures("eval_");
-  if (!figures) return false;
+  const std::optional<Json> evaluated = held_out_metrics("eval_");
+  if (!evaluated) return false;
   data_.unscored_metrics.clear();
-  metrics.update(*figures);
+  metrics.update(*evaluated);
   const bool is_best = add_held_out_loss(progress, steps_done_, metrics["eval_loss"]);
   if (progress.best_step > 0)
     metrics.update({{"best_step", progress.best_step}, {"best_eval_loss", progress.best_loss}});
@@ -116,15 +116,15 @@ TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
   finish_saving();
   reserve_.release_unless_the_export_fits_beside();
   output_.flush_metrics();
-  const bool hands_back_the_best = !early && plan_.validation.keeps_best &&
-                                   data_.validation.value().best_step > 0 &&
-                                   engine_.progress().updates > 0;
-  if (early != End::kStopped && !hands_back_the_best) check_ended_well();
+  const bool exports_the_best = !early && plan_.validation.keeps_best &&
+                                data_.validation.value().best_step > 0 &&
+                                engine_.progress().updates > 0;
+  if (early != End::kStopped && !exports_the_best) check_ended_well();
   if (early != End::kStopped) check_some_step_counted(engine_.progress());
   return early.value_or(End::kFinished);
 }
 
-// Gives an end if the run was asked to stop early.
+// Returns how the run ends if it must stop early, and otherwise nothing.
 std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
   job_.enter(formatted("in step {}", steps_done_ + 1));
   const double start = seconds_now();
@@ -158,7 +158,7 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
     is_best = validate(metrics);
     profiler.skip_ahead();
   }
-  // Before the save, so that no checkpoint is ever ahead of the metrics.
+  // The metrics are written before the save, so that no checkpoint is ever ahead of them.
   output_.add_metrics(metrics, data_.nominal_samples.value());
   show_step(result, metrics, plan_.run.engine.loss_scale.dynamic, observer_);
   return save_if_due(result, is_best);
@@ -170,15 +170,15 @@ std::optional<TrainingLoop::End> TrainingLoop::save_if_due(const StepResult& res
   const bool ends_early = last && last_step_ < plan_.total_steps;
   if (ends_early)
     observer_.note(formatted("stopping early: the held-out loss has not fallen in {}",
-                             counted(data_.validation.value().since_best, "scoring")));
+                             counted(data_.validation.value().since_best, "evaluation")));
   const bool due = is_due(save_steps_, steps_done_) || (last && save_steps_) || ends_early ||
                    (last && plan_.validation.keeps_best);
-  // Weights that may be broken must not push out the checkpoints from before.
+  // A checkpoint whose weights may be broken must not push out the earlier checkpoints.
   const bool is_sound = std::isfinite(result.loss);
   const bool is_asked_for = (is_best && plan_.validation.keeps_best) || (due && is_sound);
   if ((is_asked_for || (!last && is_sound && automatic_save_is_due())) &&
       save(/*automatic=*/!is_asked_for) && !last) {
-    if (writer_.gave_up()) return End::kStoppedWithoutRoom;
+    if (writer_.gave_up()) return End::kStoppedWithoutCheckpoint;
     // No step is taken that could not be saved.
     if (!reserve_.restore([&] { return observer_.stop_requests() > 0; })) return End::kStopped;
   }
@@ -187,20 +187,21 @@ std::optional<TrainingLoop::End> TrainingLoop::save_if_due(const StepResult& res
 }
 
 TrainingLoop::End TrainingLoop::stop() {
-  if (reserve_.has_room_only_for_the_export()) return End::kStoppedWithoutRoom;
+  if (reserve_.has_space_only_for_export()) return End::kStoppedWithoutCheckpoint;
   save();
   finish_saving();
-  return writer_.gave_up() ? End::kStoppedWithoutRoom : End::kStopped;
+  return writer_.gave_up() ? End::kStoppedWithoutCheckpoint : End::kStopped;
 }
 
 bool TrainingLoop::automatic_save_is_due() {
   if (!automatic_saves_.is_due(steps_done_)) return false;
   finish_saving();
-  if (reserve_.has_room_for_automatic_checkpoint()) return true;
+  if (reserve_.has_space_for_automatic_checkpoint()) return true;
   automatic_saves_.count_from(steps_done_);
-  if (!std::exchange(warned_of_no_room_, true))
+  if (!std::exchange(warned_of_full_disk_, true))
     observer_.warning(
-        "the disk has no room for an automatic checkpoint, so a kill would lose the run");
+        "the disk has no space for an automatic checkpoint, so the work would be lost if the run "
+        "were killed");
   return false;
 }
 
@@ -215,7 +216,7 @@ void TrainingLoop::check_ended_well() {
         "scale",
         last);
   }
-  // It may have been one bad sample, and then the work must not be lost.
+  // The cause may have been one bad sample, and then the work must not be lost.
   const size_t automatic = replaceable_checkpoint(checkpoints_, INT64_MAX) ? 1 : 0;
   const bool has_checkpoint =
       job_.exchange(list_checkpoints(checkpoints_).size() > automatic ? "yes" : "").front() ==

@@ -10,34 +10,34 @@
 
 namespace zerotrain {
 
-// How many of the newest checkpoints stay, beside the best.
+// How many of the newest checkpoints are kept, besides the best one. Empty means all.
 std::optional<int64_t> checkpoints_kept(const RunConfig& config);
 
 StopCheck stop_check(Job& job, Observer& observer);
 
-// All of its calls that are not const are collective.
+// Runs the steps. All of its non-const calls are collective.
 class TrainingLoop {
  public:
   struct Sources {
     BatchSource& training;
     DatasetSource* held_out;          // may be null
-    const ReferenceModel& reference;  // for the checkpoints to record
+    const ReferenceModel& reference;  // checkpoints record its fingerprint and its scores
   };
 
   TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput& output, EngineCore& engine,
                DiskReserve& reserve, Job& job, Observer& observer);
 
-  // The validation that no earlier part of the run has done: of the starting model, and of the
-  // checkpoint's step. Returns false if it is stopped.
-  bool score_the_start();
+  // Runs the evaluations that an earlier part of the run has not done: that of the starting model,
+  // and that of the checkpoint's step. Returns false if the run is stopped meanwhile.
+  bool evaluate_at_start();
   enum class End : uint8_t {
     kFinished,
-    kStopped,             // on request, with a checkpoint
-    kStoppedWithoutRoom,  // for one; an export will fit
+    kStopped,                   // on request, with a checkpoint
+    kStoppedWithoutCheckpoint,  // on request; the disk has space only for the export
   };
-  // Throws DivergenceError if the weights are not fit to hand back.
+  // Throws DivergenceError if the weights are not fit to export.
   End run(Profiler& profiler);
-  // Unless no step was taken, or the last is saved.
+  // Saves a checkpoint after an error, unless no step was taken or the last step is saved already.
   void save_the_work();
 
   int64_t steps_done() const { return steps_done_; }
@@ -49,13 +49,15 @@ class TrainingLoop {
   std::optional<End> save_if_due(const StepResult& result, bool is_best);
   End stop();
   bool automatic_save_is_due();
-  // Nothing if it is stopped.
-  std::optional<Json> held_out_figures(std::string_view prefix);
-  // Returns whether this step is the best so far. If it is cut short, the step's metrics stay in
-  // `data_` for a resume to complete.
+  // Returns the held-out metrics with `prefix` before each name; nothing if the run is stopped
+  // meanwhile.
+  std::optional<Json> held_out_metrics(std::string_view prefix);
+  // Returns whether this step is the best so far. If the evaluation is interrupted, the step's
+  // metrics stay in `data_` for a resume to complete.
   bool validate(Json& metrics);
   void check_ended_well();
-  // Returns whether it may have taken the reserve; then it has waited for the write.
+  // Returns whether the save may have used the disk reserve, in which case it has waited for the
+  // write.
   bool save(bool automatic = false);
   void finish_saving();
 
@@ -69,13 +71,13 @@ class TrainingLoop {
   Observer& observer_;
   std::optional<int64_t> save_steps_;
   AutomaticSaves automatic_saves_;
-  bool warned_of_no_room_ = false;
+  bool warned_of_full_disk_ = false;
   CheckpointWriter writer_;
   DataProgress data_;
   int64_t steps_done_;
   int64_t last_step_;
   std::optional<int64_t> saved_step_;
-  Json for_next_line_ = Json::object();  // of metrics
+  Json for_next_line_ = Json::object();  // values to add to the next line of metrics
   std::optional<StepResult> last_result_;
 };
 

@@ -17,14 +17,15 @@ bool has_dropout(const Placement& placement) {
          (placement.lora() && placement.lora()->dropout > 0);
 }
 
-// By the data, or as the checkpoint did.
+// Whether the run itself chooses which tokens' rows train: from the data, or as its checkpoint did.
 bool chooses_token_rows(const Placement& placement) {
   const std::optional<Adapter>& given = placement.stored.adapter;
   return placement.lora() && !placement.config.trainable_tokens.given() &&
          (!given || given->options.token_rows.empty());
 }
 
-// Throws InputError unless it is the model that the checkpoint's run trained.
+// Returns the placement with the choices that the checkpoint's run made. Throws InputError unless
+// it has the model that the checkpoint's run trained.
 Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
   if (const Path adapter = checkpoint.model_folder() / kAdapterConfig;
       chooses_token_rows(placement) && exists(adapter)) {
@@ -36,7 +37,8 @@ Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
   check_same_model(checkpoint, description, placement.stored);
   adopt_base_of(checkpoint, placement.stored);
   check_same_optimizer(checkpoint, placement.optimizer);
-  // Other passes would round otherwise. But who changes the batch may want less memory.
+  // Passes of another size would round differently, so the run keeps the checkpoint's sizes. But a
+  // user who changes the batch may want to use less memory.
   if (const auto& saved = checkpoint.manifest().data.grouping;
       saved && saved->shape == placement.memory.batch && !placement.config.pass_tokens.given()) {
     placement.config.pass_tokens.set(saved->bounds.tokens);
@@ -59,7 +61,7 @@ TrainingData read_data(const Placement& placement, const std::optional<Checkpoin
   // A template that prints the date must give the same samples on the day of a resume.
   if (checkpoint)
     source.options.clock = checkpoint->manifest().data.clock.value_or(source.options.clock);
-  // So must a hub dataset that has changed since, unless the user asks for new data.
+  // A hub dataset stays at the checkpoint's commit, unless the user asks for new data.
   if (checkpoint && options.changed_data == ChangedData::kRefuse)
     source.commits = checkpoint->manifest().data.commits;
   TrainingData data{.training = source.training(job, builder.log()),
@@ -70,7 +72,7 @@ TrainingData read_data(const Placement& placement, const std::optional<Checkpoin
   return data;
 }
 
-// With the template and the stop tokens that it is trained on.
+// Describes the trained model, with the chat template and the stop tokens that it is trained on.
 ModelDescription describe_with(const TrainingData& data, const Placement& placement) {
   ModelDescription description = describe_trained_model(placement);
   if (data.chat_template) {
@@ -84,7 +86,8 @@ ModelDescription describe_with(const TrainingData& data, const Placement& placem
   return description;
 }
 
-// Counted from the position, since a resumed run may have another batch size.
+// The steps left are counted from the position in the data, since a resumed run may have another
+// batch size.
 int64_t decide_total_steps(RunConfig& config, const TrainingPlan& plan, Log& log) {
   if (config.max_steps.given()) {
     if (config.epochs.given())
@@ -155,8 +158,8 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
   return plan;
 }
 
-// Under --too-long without --seq-len, a run whose records do not fit takes the length that does. It
-// keeps that when it is resumed, whatever memory it has then.
+// Under --too-long without --seq-len, a run whose records do not fit in memory takes the greatest
+// length that does. It keeps that length when it is resumed, whatever memory it has then.
 TrainingPlan plan_at_a_length_that_fits(const Placement& placement,
                                         const std::optional<Checkpoint>& checkpoint,
                                         const RunOptions& options, const EngineBuilder& builder) {
@@ -167,15 +170,16 @@ TrainingPlan plan_at_a_length_that_fits(const Placement& placement,
         checkpoint, options, builder);
   } catch (const RecordsTooLong& refusal) {
     if (!may_fit) throw;
-    builder.log().note(formatted("the memory holds samples of {} tokens", refusal.length));
+    builder.log().note(formatted("the memory holds samples of up to {} tokens", refusal.length));
     return plan_at_length(refusal.length, placement, checkpoint, options, builder);
   }
 }
 
-// A config's count of steps is often a little short, which does no harm.
+// Refuses a schedule whose learning rate reaches zero long before the run ends. A config's
+// total_num_steps is often a little short, which does no harm.
 void check_schedule_lasts(const TrainingPlan& plan) {
   constexpr int64_t kNegligibleShare = 10;
-  constexpr double kNegligibleRate = 1e-3;
+  constexpr double kNegligibleLrRatio = 1e-3;
   const RunConfig::Integer& end = plan.config().total_num_steps;
   const EngineOptions& engine = plan.run.engine;
   if (!end.given() || !engine.schedule) return;
@@ -183,7 +187,7 @@ void check_schedule_lasts(const TrainingPlan& plan) {
   OptimizerOptions last = engine.optimizer;
   engine.schedule(plan.total_steps, last);
   if (past_the_end <= 0 || past_the_end * kNegligibleShare < plan.total_steps - plan.steps_done ||
-      last.learning_rate > kNegligibleRate * engine.optimizer.learning_rate)
+      last.learning_rate > kNegligibleLrRatio * engine.optimizer.learning_rate)
     return;
   end.reject(formatted(
       "this run has {} steps, and would learn nothing in the last {}. Raise it, or add --set "

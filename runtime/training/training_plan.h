@@ -10,9 +10,9 @@ namespace zerotrain {
 struct TrainingData {
   Dataset training;
   std::optional<Dataset> held_out;
-  std::optional<std::string> left_out;         // for its length
-  std::optional<std::string> chat_template;    // in place of the model's own
-  std::map<std::string, std::string> commits;  // of the hub datasets, by name
+  std::optional<std::string> left_out;         // describes the records that were too long
+  std::optional<std::string> chat_template;    // replaces the model's own template
+  std::map<std::string, std::string> commits;  // each hub dataset's commit, by name
 };
 
 struct TrainingPlan {
@@ -24,9 +24,9 @@ struct TrainingPlan {
   int64_t steps_done = 0;
   int64_t total_steps = 0;
   ValidationRules validation;
-  Json settings;  // for its checkpoints
+  Json settings;  // the settings that the run's checkpoints record
 
-  // Whether a stop or an error cut short the validation of the checkpoint's step.
+  // Whether a stop or an error interrupted the validation of the checkpoint's step.
   bool owes_validation() const { return !start.unscored_metrics.empty(); }
   bool has_given_up() const { return start.validation && validation.gives_up(*start.validation); }
   const Placement& placement() const { return run.placement; }
@@ -38,7 +38,7 @@ TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
                            const std::optional<Checkpoint>& checkpoint,
                            const EngineBuilder& builder);
 
-// The run's first lines.
+// Logs the run's first lines: its model, its data and its length.
 void announce(const TrainingPlan& plan, const RunOptions& options, Log& log);
 
 }  // namespace zerotrain

@@ -44,7 +44,7 @@ RunFacts facts_of(const TrainingPlan& plan, const std::string& status, const Tra
        {"Model", *config.model},
        {"Data", formatted("{}: {} with {}", join(*config.data), counted(dataset.size(), "sample"),
                           counted(dataset.total().tokens, "token"))},
-       {"Too long", plan.data.left_out.value_or("nothing was cut or left out")},
+       {"Too long", plan.data.left_out.value_or("nothing was truncated or left out")},
        {"Steps", formatted("{} of {}, each of {}", loop.steps_done(), plan.total_steps,
                            counted(*config.global_batch, "sample"))},
        {"Last loss", last ? formatted("{:.4f}", last->loss) : "none"}},
@@ -76,7 +76,7 @@ TrainingRun::TrainingRun(const RunConfig& config, const RunOptions& options,
                             plan_.data.training.most_tokens_in(1)),
               course_of(plan_), job, observer) {
   job.enter("during the load");
-  // After this exchange, no rank has found fault with the input.
+  // `check` is collective, so once it returns, no rank has found fault with the input.
   completion_ = output_.check(profiling_.trace);
 }
 
@@ -95,7 +95,7 @@ TrainingOutcome TrainingRun::run() {
       output_, *engine, *reserve_, job_, observer_);
   output_.begin();
   job_.barrier();
-  if (!loop.score_the_start()) stop_before_training();
+  if (!loop.evaluate_at_start()) stop_before_training();
 
   Profiler profiler(profiling_, cost_of_one_token(plan_.placement()), plan_.run.engine.zero.dtype,
                     builder_.device(), job_, observer_);
@@ -118,17 +118,18 @@ TrainingOutcome TrainingRun::train_and_export(TrainingLoop& loop, Profiler& prof
     return {.finished = false,
             .result = checkpoint_path(options_.checkpoints(), loop.steps_done())};
   }
-  if (end == TrainingLoop::End::kStoppedWithoutRoom && !options_.exports)
-    throw Interrupted("stopped on request. The disk has no room for a checkpoint");
+  if (end == TrainingLoop::End::kStoppedWithoutCheckpoint && !options_.exports)
+    throw Interrupted("stopped on request. The disk has no space for a checkpoint");
   if (const std::optional<std::string> obstacle = output_.obstacle_to_export()) {
     loop.save_the_work();
     throw InputError("{}. --resume auto then writes the export", *obstacle);
   }
   if (end == TrainingLoop::End::kFinished) go_back_to_the_best(loop.validation(), engine);
   TrainingOutcome outcome = write_export(engine);
-  if (end == TrainingLoop::End::kStoppedWithoutRoom) {
+  if (end == TrainingLoop::End::kStoppedWithoutCheckpoint) {
     throw Interrupted(
-        "stopped on request. The disk has no room for a checkpoint, so only the weights of step {} "
+        "stopped on request. The disk has no space for a checkpoint, so only the weights of step "
+        "{} "
         "are saved, in {}",
         loop.steps_done(), output_.export_folder().string());
   }
@@ -182,7 +183,8 @@ void TrainingRun::go_back_to_the_best(const std::optional<ValidationProgress>& v
         formatted("the starting model was no worse, at {:.4f}. Try a lower learning rate",
                   validation->initial_loss));
   if (step == engine.progress().step) return;
-  // Only the weights are read, since people delete a checkpoint's moments to free disk space.
+  // Only the weights are read, since people delete a checkpoint's optimizer state to free disk
+  // space.
   const Path best = best_checkpoint(*validation, options_);
   load_checkpoint(verified_checkpoint(best, job_, StateKind::kWeights), plan_.run, engine,
                   StateKind::kWeights);

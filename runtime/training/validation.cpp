@@ -9,12 +9,13 @@ namespace zerotrain {
 
 ValidationRules::ValidationRules(RunConfig& config, int64_t total_steps)
     : keeps_best(*config.keep_best), patience(config.patience.if_given()) {
-  constexpr int64_t kUsualScorings = 10;
+  constexpr int64_t kDefaultEvaluations = 10;
   const bool is_needed = keeps_best || patience;
   if (is_needed && config.save_steps.given()) config.eval_steps.decide(*config.save_steps);
   every = config.eval_steps.if_given();
-  // This stays out of the config, so that it follows a longer run.
-  if (is_needed && !every) every = std::max<int64_t>(total_steps / kUsualScorings, 1);
+  // The default interval stays out of the config, so that it adapts if a resumed run is made
+  // longer.
+  if (is_needed && !every) every = std::max<int64_t>(total_steps / kDefaultEvaluations, 1);
 }
 
 void check_validation_flags(const RunConfig& config) {

@@ -1,4 +1,4 @@
-// Following the held-out loss through a run: its start, its best, and when to give up.
+// Tracks the held-out loss through a run: its starting value, its best, and early stopping.
 #pragma once
 
 #include "checkpoint/saving/checkpoint.h"
@@ -7,7 +7,7 @@
 
 namespace zerotrain {
 
-// When held-out data is scored, and what follows from it.
+// When the held-out data is evaluated, and whether the run keeps its best step or stops early.
 struct ValidationRules {
   // Decides --eval-steps.
   ValidationRules(RunConfig& config, int64_t total_steps);
@@ -25,18 +25,19 @@ struct ValidationRules {
 // Throws InputError for flags that need held-out data, if there is none.
 void check_validation_flags(const RunConfig& config);
 
-// Takes over the checkpoint's, unless its losses were of something else than `fingerprint`. A best
-// checkpoint that was kept stays so, unless the config says otherwise. Collective.
+// Copies the checkpoint's validation progress into `start`, unless its losses have another
+// `fingerprint`. --keep-best stays on if the checkpoint's run had it, unless the config says
+// otherwise. Collective.
 void resume_validation(DataProgress& start, RunConfig& config, const Checkpoint& checkpoint,
                        const RunOptions& options, const std::optional<std::string>& fingerprint,
                        Job& job, Log& log);
 
 Path best_checkpoint(const ValidationProgress& progress, const RunOptions& options);
 
-// Of the held-out data and the objective.
+// A checksum of the held-out data and the objective. Losses are comparable only if it is equal.
 std::string validation_fingerprint(const Dataset& held_out, const ObjectiveOptions& objective);
 
-// Returns whether it is the best so far.
+// Records the loss of `step`, and returns whether it is the best so far.
 bool add_held_out_loss(ValidationProgress& progress, int64_t step, double loss);
 
 }  // namespace zerotrain
