@@ -65,6 +65,9 @@ Trajectory train_plainly(const Model& model) {
   Job job;
   const std::unique_ptr<Device> device = make_cpu_device();
   Mesh mesh(job, *device);
+  const Kernels kernels = reference_kernels();
+  const auto context = std::make_shared<EngineContext>(
+      EngineContext{.kernels = kernels, .tensor_group = mesh.tensor()});
   for (int step = 0; step < kSteps; ++step) {
     const Batch batch = toy_batch(step);
     Tensors values = batch.inputs;
@@ -72,7 +75,7 @@ Trajectory train_plainly(const Model& model) {
       Tensors weights;
       for (const Parameter& parameter : block->parameters())
         weights.push_back(result.weights[parameter.name]);
-      values = block->forward(weights, values, {batch, true, reference_kernels(), mesh.tensor()});
+      values = block->forward(weights, values, {batch, true, context});
     }
     const at::Tensor loss = values[0] / batch.inputs[0].size(0);
     optimizer.zero_grad(/*set_to_none=*/false);
