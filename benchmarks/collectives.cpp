@@ -13,23 +13,23 @@ namespace {
 
 constexpr int kTurns = 9;
 
-// The median rate of each mesh, in GB/s of the whole buffer.
-std::array<double, 2> rates(std::array<Mesh, 2>& meshes, Device& device, const Buffer& whole,
+// The median rate of each mesh, in GB/s of the unsharded buffer.
+std::array<double, 2> rates(std::array<Mesh, 2>& meshes, Device& device, const Buffer& unsharded,
                             bool gathers) {
   std::array<std::vector<double>, 2> times;
   for (int turn = 0; turn < 2 * kTurns; ++turn) {
     Communicator& ranks = meshes[turn % 2].gather();
-    const Buffer part = whole.slice(even_share(whole.size(), ranks.size(), ranks.rank()));
+    const Buffer shard = unsharded.slice(even_share(unsharded.size(), ranks.size(), ranks.rank()));
     meshes[0].gather().barrier(device);
     const double start = seconds_now();
-    gathers ? ranks.all_gather(whole, part) : ranks.reduce_scatter(part, whole);
-    whole.wait();
+    gathers ? ranks.all_gather(unsharded, shard) : ranks.reduce_scatter(shard, unsharded);
+    unsharded.wait();
     times[turn % 2].push_back(seconds_now() - start);
   }
   std::array<double, 2> result{};
   for (size_t i = 0; i < 2; ++i) {
     std::ranges::sort(times[i]);
-    result[i] = 1e-9 * static_cast<double>(whole.bytes()) / times[i][kTurns / 2];
+    result[i] = 1e-9 * static_cast<double>(unsharded.bytes()) / times[i][kTurns / 2];
   }
   return result;
 }
@@ -45,11 +45,11 @@ void run_rank(Job& job) {
   std::string table = "| bf16 | | shared memory | Gloo | |\n|---|---|---|---|---|\n";
   // SmolLM2-135M's layer and its embedding.
   for (const int64_t count : {3'540'096, 28'311'552}) {
-    const Buffer whole = memory_tracker.allocate({.count = count, .dtype = DType::kBf16});
+    const Buffer unsharded = memory_tracker.allocate({.count = count, .dtype = DType::kBf16});
     for (const bool gathers : {true, false}) {
-      const auto [shared, gloo] = rates(meshes, *device, whole, gathers);
+      const auto [shared, gloo] = rates(meshes, *device, unsharded, gathers);
       table += formatted("| {} | {} | {:.1f} GB/s | {:.2f} GB/s | {:.1f}x |\n",
-                         gathers ? "all-gather" : "reduce-scatter", human_bytes(whole.bytes()),
+                         gathers ? "all-gather" : "reduce-scatter", human_bytes(unsharded.bytes()),
                          shared, gloo, shared / gloo);
     }
   }

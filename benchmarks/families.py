@@ -1,4 +1,4 @@
-"""Tokens a second of a mixture of experts or a hybrid, on the ragged and the dense workload."""
+"""Tokens a second of an MoE or a hybrid model, on the ragged and the dense workload."""
 
 import argparse
 import tempfile

@@ -20,7 +20,7 @@ ZEROTRAIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", HERE.parent / "build"), "
 
 GIB = 2**30
 
-# name: (model type, vocabulary, width, MLP width, layers, heads, key-value heads, tied head)
+# name: (model type, vocabulary, hidden size, MLP size, layers, heads, key-value heads, tied head)
 SHAPES = {
     "50m": ("llama", 32000, 512, 1408, 11, 8, 4, True),
     "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3, True),
@@ -34,8 +34,8 @@ SHAPES = {
     "moe-layers": ("qwen3_moe", 32768, 2048, 6144, 2, 32, 4, False),
     "hybrid-layers": ("qwen3_5_text", 32768, 5120, 17408, 2, 24, 4, False),
 }
-# Qwen3-30B-A3B at a quarter of its widths, and Qwen3.5-27B at a tenth, with their own head sizes.
-# Then two layers of each at full width, with a vocabulary that is small enough not to dominate.
+# Qwen3-30B-A3B at a quarter of its sizes, and Qwen3.5-27B at a tenth, with their own head sizes.
+# Then two layers of each at full size, with a vocabulary that is small enough not to dominate.
 MORE_SETTINGS: dict[str, dict[str, Any]] = {
     "mixture": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
     | {"head_dim": 128, "norm_topk_prob": True},
@@ -66,7 +66,7 @@ class Workload:
     state_bits: int = 32  # of the master weights and Adam's moments
 
     def lengths(self) -> list[list[int]]:
-        """Of each step's samples."""
+        """The lengths of each step's samples."""
         rng = random.Random(0)
 
         def draw() -> int:
@@ -78,10 +78,10 @@ class Workload:
 
     @property
     def parameters(self) -> int:
-        """Without norms and biases."""
-        _, vocabulary, width, mlp_width, layers, heads, kv_heads, tied = SHAPES[self.shape]
-        layer = 2 * width + 2 * width * kv_heads // heads + 3 * mlp_width
-        return width * (layers * layer + vocabulary * (1 if tied else 2))
+        """The model's parameters, without norms and biases."""
+        _, vocabulary, hidden, mlp_size, layers, heads, kv_heads, tied = SHAPES[self.shape]
+        layer = 2 * hidden + 2 * hidden * kv_heads // heads + 3 * mlp_size
+        return hidden * (layers * layer + vocabulary * (1 if tied else 2))
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
@@ -128,7 +128,7 @@ class Workload:
                 print(json.dumps(record), file=data)
 
     def prepare(self) -> None:
-        """Also writes the model, with random weights."""
+        """Writes what `describe` does, and the model with random weights."""
         self.describe()
         flags = ["--model", self.path("shape"), "--from-scratch", "--max-steps", 0]
         flags += ["--data", self.path("data.jsonl"), "--output", self.path("start")]
@@ -149,7 +149,7 @@ class Result:
     # For each step: "loss", "step_time_s", "optimizer_s" and, if a save came before it,
     # "save_stall_s".
     steps: list[dict[str, float]]
-    seconds_to_first_step: float  # from the launch to its end
+    seconds_to_first_step: float  # from the launch to that step's end
     micro_batch: int
 
 
@@ -190,7 +190,7 @@ def measure(
 
 
 def peer_environment(workload: Workload) -> dict[str, str]:
-    """The peers at their best: tcmalloc is worth 15 to 30% to them on a CPU."""
+    """Sets the peers up at their best: tcmalloc is worth 15 to 30% to them on a CPU."""
     env = {"OMP_NUM_THREADS": str(threads(workload)), "GLOO_SOCKET_IFNAME": "lo"}
     env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for ninja
     env["PYTHONDONTWRITEBYTECODE"] = ""  # or every start may compile all of torch again
@@ -254,7 +254,7 @@ def run(contestant: str, workload: Workload, deadline: float = math.inf) -> Resu
 
 
 def attempt(contestant: str, workload: Workload, deadline: float = math.inf) -> Result | None:
-    """As `run`, but a failure is only printed. Out of memory, it halves the micro-batch and takes
+    """Like `run`, but a failure is only printed. Out of memory, it halves the micro-batch and takes
     twice as many, as a user would."""
     try:
         return run(contestant, workload, deadline)
@@ -274,7 +274,7 @@ def attempt(contestant: str, workload: Workload, deadline: float = math.inf) -> 
 
 
 def deadlines(count: int, end: float) -> Iterator[float]:
-    """For contestants that take turns: each gets an equal share of the time that is left."""
+    """Gives each of `count` contestants, in turn, an equal share of the time that is left."""
     for left in range(count, 0, -1):
         now = time.perf_counter()
         yield now + (end - now) / left

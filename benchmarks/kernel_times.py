@@ -31,14 +31,14 @@ def profile(workload: Workload) -> list[Launch]:
     flags += ["--from-scratch", "--no-export", "--device", "cuda", "--nproc", 1]
     flags += ["--seq-len", workload.length, "--peak-tflops", 1]
     measure(["ncu", *options, ZEROTRAIN, "train", *flags])
-    # Its own messages are in the same file.
+    # The profiler's own messages are in the same file.
     return list(
         csv.DictReader(line for line in log.read_text().splitlines() if line.startswith('"'))
     )
 
 
 def one_step(launches: list[Launch]) -> list[Launch]:
-    """From the end of one backward to the end of the next."""
+    """The launches from the end of one backward to the end of the next."""
     ends = [i for i, launch in enumerate(launches) if ONCE_A_PASS in launch["Kernel Name"]]
     if len(ends) < 2:
         raise SystemExit("error: Nsight Compute saw no whole step")

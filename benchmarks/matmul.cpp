@@ -1,4 +1,4 @@
-// Our matrix product beside LibTorch's, in turn, on one thread. The shapes are those of a step of
+// Our matmul beside LibTorch's, in turn, on one thread. The shapes are those of a step of
 // SmolLM2-135M on 1,024 tokens, and the weights come from memory, not from a cache.
 #include "kernels/matmul.h"
 
@@ -25,18 +25,18 @@ void compare(const Weight& shape, at::ScalarType type) {
   const at::Tensor weights = at::empty({copies, shape.outputs, shape.inputs}, type).fill_(0.01);
   const at::Tensor x = at::randn({shape.tokens, shape.inputs}, type);
   const at::Tensor dy = at::randn({shape.tokens, shape.outputs}, type);
-  const std::array<std::function<void(const at::Tensor&)>, 6> products = {
+  const std::array<std::function<void(const at::Tensor&)>, 6> matmuls = {
       [&](const at::Tensor& w) { matmul_of(x, w.t()); },
       [&](const at::Tensor& w) { x.mm(w.t()); },
       [&](const at::Tensor& w) { matmul_of(dy, w); },
       [&](const at::Tensor& w) { dy.mm(w); },
       [&](const at::Tensor& w) { add_matmul(w, dy.t(), x); },
       [&](const at::Tensor& w) { w.addmm_(dy.t(), x); }};
-  std::array<std::vector<double>, products.size()> times;
-  for (size_t turn = 0; turn < products.size() * (copies > 2 ? 15 : 3); ++turn) {
+  std::array<std::vector<double>, matmuls.size()> times;
+  for (size_t turn = 0; turn < matmuls.size() * (copies > 2 ? 15 : 3); ++turn) {
     const double start = seconds_now();
-    products[turn % products.size()](weights[static_cast<int64_t>(turn) % copies]);
-    times[turn % products.size()].push_back(seconds_now() - start);
+    matmuls[turn % matmuls.size()](weights[static_cast<int64_t>(turn) % copies]);
+    times[turn % matmuls.size()].push_back(seconds_now() - start);
   }
   std::string row = formatted("| {} | {} |", name_of(dtype_of(x)), shape.name);
   for (size_t i = 0; i < times.size(); ++i) {

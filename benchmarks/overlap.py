@@ -20,7 +20,7 @@ WARM_UP_STEPS = 2
 class Step:
     computing: float  # in the blocks' backward
     copying: float
-    # From the start of backward until the last gradient is on the host, less the computing.
+    # The time from the start of backward until all gradients are on the host, less `computing`.
     exposed: float
 
 
@@ -43,7 +43,7 @@ def steps_of(trace: list[dict[str, Any]]) -> list[Step]:
 
 
 def run(workload: Workload, flags: list[Any]) -> Step:
-    """The medians."""
+    """Trains, and returns the medians over the steps."""
     trace = workload.path("trace.json")
     flags = [*flags, "--model", workload.path("shape"), "--from-scratch", "--no-export"]
     flags += [

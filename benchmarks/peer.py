@@ -87,7 +87,7 @@ def fsdp2_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
 
 
 def batch_of(samples: list[list[int]], device: str) -> dict[str, Any]:
-    """Padded on the right, where causal attention needs no mask."""
+    """Pads the samples on the right, where causal attention needs no mask."""
     rows = [torch.tensor(ids) for ids in samples]
     labels = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-100).to(device)
     return {"input_ids": labels.clamp(min=0), "labels": labels}
@@ -103,7 +103,7 @@ def own_steps(workload: Workload) -> list[tuple[dict[str, Any], ...]]:
 
 
 def stopwatch(device: str) -> Callable[[], float]:
-    """Seconds from now on. On a GPU, that is from when it has done the work that it has queued."""
+    """Counts seconds from now on, or on a GPU from the end of the work that is already queued."""
     if device != "cuda":
         began = time.perf_counter()
         return lambda: time.perf_counter() - began

@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--data", default=DEMO / "train.jsonl")
     parser.add_argument("--eval-data", default=DEMO / "held-out.jsonl")
-    # So low that rounding to the nearest bf16 value would lose most updates.
+    # This learning rate is so low that rounding to the nearest bf16 value would lose most updates.
     parser.add_argument("--lr", default="2e-5")
     options = parser.parse_args()
     flags: list[Any] = [f"--{k.replace('_', '-')}={v}" for k, v in vars(options).items()]

@@ -37,7 +37,7 @@ def write_jsonl(table: pyarrow.Table, path: Path) -> None:
 
 
 def shards(folder: Path, count: int) -> Path:
-    """As save_to_disk writes them, which itself takes minutes for so many."""
+    """Writes shards as save_to_disk does, which itself takes minutes for so many."""
     datasets.Dataset.from_dict({"input_ids": [IDS]}).save_to_disk(folder)
     (first,) = folder.glob("*.arrow")
     names = [f"data-{n:05}-of-{count:05}.arrow" for n in range(count)]

@@ -88,7 +88,7 @@ def main() -> None:
     rates = {name: tokens / median(name, "step_time_s") for name in results}
     best_peer = max([rates[name] for name in rates if not name.startswith("zerotrain")], default=0)
 
-    def figures(name: str) -> list[str]:
+    def columns(name: str) -> list[str]:
         if name not in results:
             return ["failed"]
         return [
@@ -103,7 +103,7 @@ def main() -> None:
 
     header = ["", "tokens/s", "against the best peer", "micro-batch", "peak RSS of a rank"]
     header += ["to step 1", "update", "last loss"]
-    print_table(header, [[name, *figures(name)] for name in names])
+    print_table(header, [[name, *columns(name)] for name in names])
     if failed:
         sys.exit(f"error: {', '.join(sorted(failed))} failed")
     if chart:

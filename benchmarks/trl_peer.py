@@ -28,7 +28,7 @@ class Timer(transformers.TrainerCallback):  # type: ignore[misc]
 
 
 def numbers_as_words(workload: Workload) -> tuple[Any, Any]:
-    """The same ids, as text and its tokenizer. TRL ends each answer with the token 0."""
+    """The workload's ids as text, and a tokenizer for it. TRL ends each answer with the token 0."""
     words = {str(number): number for number in range(SHAPES[workload.shape][1])}
     words["<end>"] = words.pop("0")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))

@@ -1,11 +1,11 @@
-# Simulated cards; see docs/development/simulated-gpus.md. Only the operators' wrappers link LibTorch, since the
+# Simulated GPUs; see docs/development/simulated-gpus.md. Only the operators' wrappers link LibTorch, since the
 # rest is preloaded into every process of a command.
 
 find_library(CUBLAS_LIBRARY NAMES libcublas.so.${cuda_major} HINTS ${torch_nvidia_dirs} PATH_SUFFIXES lib REQUIRED)
 find_library(CUBLASLT_LIBRARY NAMES libcublasLt.so.${cuda_major} HINTS ${torch_nvidia_dirs} PATH_SUFFIXES lib REQUIRED)
 find_library(CUDA_DRIVER_STUB cuda HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} PATH_SUFFIXES stubs REQUIRED)
 
-# The names of all that NVIDIA's libraries export. Those that need no card stay the real ones.
+# Lists every function that NVIDIA's libraries export. Those that need no GPU stay the real ones.
 execute_process(
   COMMAND ${CMAKE_NM} -D --defined-only ${CUDART_LIBRARY} ${CUBLAS_LIBRARY} ${CUBLASLT_LIBRARY} ${NCCL_LIBRARY}
           ${CUDA_DRIVER_STUB}

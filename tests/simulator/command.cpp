@@ -1,4 +1,4 @@
-// simulated_gpu: runs a command on simulated cards. docs/development/simulated-gpus.md is its
+// simulated_gpu: runs a command on simulated GPUs. docs/development/simulated-gpus.md is its
 // manual.
 #include <CLI/CLI.hpp>
 #include <spawn.h>
@@ -24,7 +24,8 @@ void pass_on(int signal, siginfo_t* origin, void* /*context*/) {
   if (child > 0 && origin->si_code != SI_KERNEL) ::kill(child, signal);
 }
 
-// Holds the machine, and our programs and libraries under NVIDIA's names.
+// A temporary folder with the machine's file, and with our programs and libraries under NVIDIA's
+// names.
 class Folder {
  public:
   Folder() {
@@ -54,13 +55,13 @@ void put_first(const char* variable, const std::string& entry) {
   ::setenv(variable, (rest != nullptr && *rest != '\0' ? entry + ":" + rest : entry).c_str(), 1);
 }
 
-// Returns its exit status, as a shell would.
+// Returns the command's exit status, as a shell would.
 int run(std::vector<std::string> command, const fs::path& folder) {
   ::setenv(kFolderVariable, folder.c_str(), 1);
   put_first("PATH", folder);
   put_first("LD_LIBRARY_PATH", folder);
   put_first("LD_PRELOAD", folder / "libcuda.so.1");
-  ::setenv("OMP_WAIT_POLICY", "passive", 0);  // ranks share the cores that do their cards' work
+  ::setenv("OMP_WAIT_POLICY", "passive", 0);  // ranks share the cores that do their GPUs' work
 
   std::vector<char*> arguments(command.size() + 1);
   std::ranges::transform(command, arguments.begin(), [](std::string& word) { return word.data(); });
@@ -120,17 +121,18 @@ int main(int argc, char** argv) {
   simulator::Specification specification;
   std::string report;
   std::vector<std::string> command;
-  CLI::App parser("Runs a command on simulated NVIDIA cards", "simulated-gpu");
-  parser.add_option("--gpus", specification.gpus, "How many cards")
+  CLI::App parser("Runs a command on simulated NVIDIA GPUs", "simulated-gpu");
+  parser.add_option("--gpus", specification.gpus, "How many GPUs")
       ->required()
       ->check(CLI::Range(1, simulator::kMostGpus));
-  parser.add_option("--capability", specification.capability, "Their compute capability (80)")
+  parser.add_option("--capability", specification.capability, "The GPUs' compute capability (80)")
       ->check(CLI::IsMember({75, 80, 86, 89, 90, 100, 120}));
-  parser.add_option("--memory", specification.memory, "Of each card, as in 24GiB (80GiB)")
+  parser
+      .add_option("--memory", specification.memory, "The memory of each GPU, as in 24GiB (80GiB)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"))
       ->check(CLI::PositiveNumber.description(""));
   parser.add_flag("!--no-values", specification.values, "Skip the arithmetic on large tensors");
-  parser.add_option("--report", report, "Write each card's counts to this JSON file");
+  parser.add_option("--report", report, "Write each GPU's counts to this JSON file");
   parser.add_option("command", command, "After --, the command and its arguments")->required();
   try {
     parser.parse(argc, argv);

@@ -18,8 +18,8 @@ namespace {
 
 constexpr const char* kFileName = "machine";
 
-struct flock lock_on_seat(int seat) {
-  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = seat, .l_len = 1};
+struct flock lock_of_process(int process) {
+  return {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = process, .l_len = 1};
 }
 
 }  // namespace
@@ -57,33 +57,35 @@ std::string Machine::uuid(int gpu) {
   return std::string("GPU-5") + "0123456789abcdef"[gpu] + "000000-0000-0000-0000-000000000000";
 }
 
-int Machine::own_seat() {
-  for (int seat = 0; seat_ < 0; ++seat) {
-    if (seat == kSeats) fault("more than ", kSeats, " processes use the cards at once");
-    struct flock lock = lock_on_seat(seat);
+int Machine::process_index() {
+  for (int process = 0; process_ < 0; ++process) {
+    if (process == kMostProcesses)
+      fault("more than ", kMostProcesses, " processes use the GPUs at once");
+    struct flock lock = lock_of_process(process);
     if (::fcntl(file_, F_OFD_SETLK, &lock) != 0) continue;
-    for (std::atomic<int64_t>& bytes : shared_->used[seat]) bytes = 0;
-    seat_ = seat;
+    for (std::atomic<int64_t>& bytes : shared_->used[process]) bytes = 0;
+    process_ = process;
   }
-  return seat_;
+  return process_;
 }
 
-bool Machine::is_taken(int seat) const {
-  struct flock lock = lock_on_seat(seat);
-  return seat == seat_ || (::fcntl(file_, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK);
+bool Machine::is_alive(int process) const {
+  struct flock lock = lock_of_process(process);
+  return process == process_ || (::fcntl(file_, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK);
 }
 
 int64_t Machine::used_bytes(int gpu) const {
   int64_t total = 0;
-  for (int seat = 0; seat < kSeats; ++seat) {
-    if (const int64_t bytes = shared_->used[seat][gpu]; bytes > 0 && is_taken(seat)) total += bytes;
+  for (int process = 0; process < kMostProcesses; ++process) {
+    if (const int64_t bytes = shared_->used[process][gpu]; bytes > 0 && is_alive(process))
+      total += bytes;
   }
   return total;
 }
 
 bool Machine::take_bytes(int gpu, int64_t bytes) {
   ::flock(file_, LOCK_EX);
-  std::atomic<int64_t>& own = shared_->used[own_seat()][gpu];
+  std::atomic<int64_t>& own = shared_->used[process_index()][gpu];
   const int64_t total = used_bytes(gpu) + bytes;
   const bool fits = total <= specification().memory;
   if (fits) {
@@ -94,7 +96,7 @@ bool Machine::take_bytes(int gpu, int64_t bytes) {
   return fits;
 }
 
-void Machine::return_bytes(int gpu, int64_t bytes) { shared_->used[own_seat()][gpu] -= bytes; }
+void Machine::return_bytes(int gpu, int64_t bytes) { shared_->used[process_index()][gpu] -= bytes; }
 
 const std::vector<int>& visible_gpus() {
   static const auto* const visible = [] {

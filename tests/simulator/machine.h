@@ -1,5 +1,5 @@
-// The simulated host: its cards, and what all the processes of one command have done on them. It
-// lies in a file that each of them maps, so the counts outlive a process that is killed.
+// The simulated host: its GPUs, and what all the processes of one command have done on them. It
+// lies in a file that each process maps, so the counts outlive a process that is killed.
 #pragma once
 
 #include <array>
@@ -46,7 +46,7 @@ class Machine {
  public:
   static void create(const std::filesystem::path& folder, const Specification& specification);
   explicit Machine(std::filesystem::path folder);
-  // The one that this process runs on.
+  // The machine that this process runs on.
   static Machine& current();
 
   const std::filesystem::path& folder() const { return folder_; }
@@ -60,36 +60,36 @@ class Machine {
   }
   std::atomic<int>& faults() const { return shared_->faults; }
 
-  // A process has a seat for as long as it lives, however it ends.
-  int own_seat();
-  bool is_taken(int seat) const;
+  // A process keeps its index for as long as it lives, however it ends.
+  int process_index();
+  bool is_alive(int process) const;
 
-  // Of all living processes.
+  // The memory that all living processes have allocated on a GPU.
   int64_t used_bytes(int gpu) const;
-  // False if the card has too little left.
+  // Returns false if the GPU has too little free memory.
   bool take_bytes(int gpu, int64_t bytes);
   void return_bytes(int gpu, int64_t bytes);
 
  private:
-  static constexpr int kSeats = 256;
+  static constexpr int kMostProcesses = 256;
 
   struct Shared {
     Specification specification;
     std::array<std::array<std::atomic<int64_t>, kCountNames.size()>, kMostGpus> counts;
-    std::array<std::array<std::atomic<int64_t>, kMostGpus>, kSeats> used;
+    std::array<std::array<std::atomic<int64_t>, kMostGpus>, kMostProcesses> used;
     std::atomic<int> faults;
   };
 
   std::filesystem::path folder_;
   int file_;
   Shared* shared_;
-  int seat_ = -1;
+  int process_ = -1;
 };
 
-// The cards that CUDA_VISIBLE_DEVICES leaves, in its order.
+// The GPUs that CUDA_VISIBLE_DEVICES leaves, in its order.
 const std::vector<int>& visible_gpus();
 
-// Tells what a real card would have made of this, with a backtrace, and ends the process.
+// Reports what would have gone wrong on a real GPU, with a backtrace, and ends the process.
 [[noreturn]] void report_fault(std::string_view what);
 
 template <class... Parts>

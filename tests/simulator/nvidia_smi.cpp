@@ -1,4 +1,4 @@
-// nvidia-smi for simulated cards: the list, and queries in CSV.
+// nvidia-smi for simulated GPUs: the list, and queries in CSV.
 #include <iostream>
 #include <map>
 

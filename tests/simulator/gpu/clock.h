@@ -1,4 +1,4 @@
-// Work runs at once. These clocks say whether a real card would have been bound to that order.
+// Work runs at once. Vector clocks say whether a real GPU would have been bound to that order.
 #pragma once
 
 #include <algorithm>
@@ -8,35 +8,35 @@
 namespace simulator {
 
 // A point in the life of a stream or of a host thread.
-struct Moment {
+struct Timestamp {
   int timeline = -1;
   int64_t time = 0;
 };
 
-// For each timeline, the last moment that is certain to have passed.
-class Clock {
+// For each timeline, the last timestamp that is certain to have passed.
+class VectorClock {
  public:
-  bool knows(Moment moment) const {
-    return moment.time == 0 ||
-           (moment.timeline < std::ssize(times_) && times_[moment.timeline] >= moment.time);
+  bool knows(Timestamp timestamp) const {
+    return timestamp.time == 0 || (timestamp.timeline < std::ssize(times_) &&
+                                   times_[timestamp.timeline] >= timestamp.time);
   }
 
-  bool knows(const Clock& other) const {
+  bool knows(const VectorClock& other) const {
     for (int timeline = 0; timeline < std::ssize(other.times_); ++timeline) {
       if (!knows({timeline, other.times_[timeline]})) return false;
     }
     return true;
   }
 
-  void learn(const Clock& other) {
+  void learn(const VectorClock& other) {
     times_.resize(std::max(times_.size(), other.times_.size()));
     for (size_t i = 0; i < other.times_.size(); ++i)
       times_[i] = std::max(times_[i], other.times_[i]);
   }
 
-  // The next moment of the clock's owner. Most streams are never used, so only now does it get a
-  // timeline.
-  Moment tick(Moment& own) {
+  // Returns the next timestamp of the clock's owner. Most streams are never used, so an owner gets
+  // its timeline at its first tick.
+  Timestamp tick(Timestamp& own) {
     static int timelines = 0;
     if (own.timeline < 0) own.timeline = timelines++;
     times_.resize(std::max<size_t>(times_.size(), own.timeline + 1));

@@ -26,16 +26,17 @@ const Allocation& check_access(const void* start, size_t bytes, bool writes, con
   if (allocation == nullptr) fault("a host access to memory that is not allocated, at ", start);
   if (allocation->gpu != kPinned)
     fault("a host access to device memory: ", name, writes ? " writes " : " reads ", start,
-          ", on card ", allocation->gpu);
+          ", on GPU ", allocation->gpu);
   HostThread& thread = host_thread();
   const auto begin = reinterpret_cast<uintptr_t>(start);
   add_use({begin, begin + bytes}, writes, {thread.clock.tick(thread.now), name}, thread.clock);
   return *allocation;
 }
 
-// One access that is in order opens all that was used alike, or every page would cost a signal.
+// One valid access unprotects the whole range that has the same history, or every page would cost a
+// signal.
 void on_fault(int /*signal*/, siginfo_t* information, void* context) {
-  if (!is_name(information->si_addr)) {
+  if (!is_simulated(information->si_addr)) {
     ::sigaction(SIGSEGV, &earlier_action, nullptr);  // which gets it when it recurs
     return;
   }
@@ -49,7 +50,7 @@ void on_fault(int /*signal*/, siginfo_t* information, void* context) {
 
 // A system call would fail on a guarded page, and raise no signal.
 void* for_system_call(const void* start, size_t bytes, bool writes, const char* name) {
-  if (bytes > 0 && is_name(start)) {
+  if (bytes > 0 && is_simulated(start)) {
     const Lock lock;
     check_access(start, bytes, writes, name);
   }

@@ -1,4 +1,4 @@
-// Catches the host where it touches device memory, or pinned memory that a card may be using.
+// Catches the host where it touches device memory, or pinned memory that a GPU may be using.
 #pragma once
 
 #include "tests/simulator/gpu/uses.h"
@@ -7,7 +7,7 @@ namespace simulator {
 
 void catch_host_accesses();
 
-// After a card's use of pinned memory: the host's next access is checked against it.
+// Protects pinned memory that a GPU has used, so that the host's next access to it is checked.
 void guard_from_host(Addresses pinned);
 
 }  // namespace simulator

@@ -1,6 +1,6 @@
 // A mutex alone passes nothing on. Two threads that share an allocator or a queue are ordered by
-// luck, and counting that would hide a missing wait. It passes on what a thread knew when it
-// notified a condition variable, under that mutex or right after it.
+// luck, and counting that would hide a missing wait. A mutex does pass on what a thread knew when
+// it notified a condition variable, under that mutex or right after it.
 #include "tests/simulator/gpu/host_threads.h"
 
 #include <pthread.h>
@@ -19,7 +19,7 @@ namespace {
 struct Threads {
   std::set<HostThread*> living;
   std::map<pthread_t, const HostThread*> ended;
-  std::unordered_map<const void*, Clock> notified;  // by mutex
+  std::unordered_map<const void*, VectorClock> notified;  // by mutex
 };
 
 std::atomic<bool> watching = false;
@@ -73,7 +73,7 @@ struct Start {
   void* (*routine)(void*);
   void* argument;
   HostThread* thread;
-  bool is_helper;  // of OpenMP
+  bool is_helper;  // an OpenMP worker
 };
 
 Start* prepare(void* (*routine)(void*), void* argument) {

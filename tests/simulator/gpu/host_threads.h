@@ -9,8 +9,8 @@
 namespace simulator {
 
 struct HostThread {
-  Clock clock;
-  Moment now;
+  VectorClock clock;
+  Timestamp now;
   int64_t launches = 0;
   // The mutexes that a notification would go through: the one that it has locked last, and the one
   // that it has only just released.
@@ -18,13 +18,14 @@ struct HostThread {
   const void* released = nullptr;
 };
 
-// Call it under the lock. An OpenMP worker counts as the thread whose loops it runs.
+// The calling thread. Call this under the lock. An OpenMP worker counts as the thread whose loops
+// it runs.
 HostThread& host_thread();
 
-// Until a process opens a card, its threads have nothing to tell each other.
+// Until a process opens a GPU, its threads have nothing to tell each other.
 void watch_host_threads();
 
-// The C library's function, which one of ours has taken the place of.
+// Finds the C library's function that one of ours has replaced.
 template <class Function>
 Function* replaced(Function& /*ours*/, const char* name) {
   // Without the version, older C libraries give the condition variables of before 2003.

@@ -14,20 +14,20 @@ namespace simulator {
 namespace {
 
 constexpr size_t kMiB = size_t{1} << 20;
-// No name is given out twice, so a use after release is seen.
-constexpr uintptr_t kNames = uintptr_t{1} << 43;
+// No address is given out twice, so a use after release is seen.
+constexpr uintptr_t kAddressSpace = uintptr_t{1} << 43;
 // LibTorch keeps tensors of up to 1 MiB in segments of this size, and so does its start-up check.
 constexpr size_t kMostWithValues = 2 * kMiB;
 constexpr size_t kMostPoisoned = 64 * kMiB;
 constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
-std::atomic<uintptr_t> first_name = 0;
+std::atomic<uintptr_t> first_address = 0;
 
 struct Allocations {
   Allocations() {
-    void* space = ::mmap(nullptr, 2 * kNames, PROT_NONE, kPrivate, -1, 0);
-    if (space == MAP_FAILED) fault("there is no address space for the cards; see ulimit -v");
-    first_name = next = reinterpret_cast<uintptr_t>(space);
+    void* space = ::mmap(nullptr, 2 * kAddressSpace, PROT_NONE, kPrivate, -1, 0);
+    if (space == MAP_FAILED) fault("there is no address space for the GPUs; see ulimit -v");
+    first_address = next = reinterpret_cast<uintptr_t>(space);
   }
 
   uintptr_t next;
@@ -41,10 +41,11 @@ int64_t taken_by(size_t bytes) {
   return static_cast<int64_t>(round_up(bytes, bytes > kMiB ? 2 * kMiB : 512));
 }
 
-bool map_pinned(void* name, size_t bytes) {
-  return ::mmap(name, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1,
+bool map_pinned(void* address, size_t bytes) {
+  return ::mmap(address, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1,
                 0) != MAP_FAILED &&
-         ::mremap(name, 0, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, bytes_at(name)) != MAP_FAILED;
+         ::mremap(address, 0, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, bytes_at(address)) !=
+             MAP_FAILED;
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ bool map_pinned(void* name, size_t bytes) {
 void* allocate(int gpu, size_t bytes) {
   const Lock lock;
   Machine& machine = Machine::current();
-  const size_t most = gpu == kPinned ? ::sysconf(_SC_PHYS_PAGES) * kPageBytes : kNames;
+  const size_t most = gpu == kPinned ? ::sysconf(_SC_PHYS_PAGES) * kPageBytes : kAddressSpace;
   if (bytes > most || (gpu != kPinned && !machine.take_bytes(gpu, taken_by(bytes)))) return nullptr;
   auto& all = the<Allocations>();
   const Allocation allocation{
@@ -61,24 +62,24 @@ void* allocate(int gpu, size_t bytes) {
   all.next += round_up(bytes + kPageBytes, 2 * kMiB);
   all.by_end[allocation.end] = allocation;
 
-  void* name = reinterpret_cast<void*>(allocation.begin);
-  if (all.next > first_name + kNames ||
-      !(gpu == kPinned ? map_pinned(name, bytes)
-                       : ::mprotect(bytes_at(name), bytes, PROT_READ | PROT_WRITE) == 0))
-    fault("the host has no room for ", bytes, " more bytes of simulated memory");
-  if (gpu == kPinned || allocation.hollow) return name;
-  ::madvise(bytes_at(name), bytes, MADV_HUGEPAGE);
+  void* address = reinterpret_cast<void*>(allocation.begin);
+  if (all.next > first_address + kAddressSpace ||
+      !(gpu == kPinned ? map_pinned(address, bytes)
+                       : ::mprotect(bytes_at(address), bytes, PROT_READ | PROT_WRITE) == 0))
+    fault("the host cannot map ", bytes, " more bytes of simulated memory");
+  if (gpu == kPinned || allocation.dummy) return address;
+  ::madvise(bytes_at(address), bytes, MADV_HUGEPAGE);
   // All ones are NaN in every type, so reading what was never written shows.
   if (machine.specification().values)
-    std::memset(bytes_at(name), 0xFF, std::min(bytes, kMostPoisoned));
-  return name;
+    std::memset(bytes_at(address), 0xFF, std::min(bytes, kMostPoisoned));
+  return address;
 }
 
 void release(const Allocation& allocation) {
   const Lock lock;
-  const auto [begin, end, gpu, hollow] = allocation;
+  const auto [begin, end, gpu, dummy] = allocation;
   if (gpu != kPinned) Machine::current().return_bytes(gpu, taken_by(end - begin));
-  for (const uintptr_t start : {begin, begin + kNames}) {
+  for (const uintptr_t start : {begin, begin + kAddressSpace}) {
     void* address = reinterpret_cast<void*>(start);
     if (::mmap(address, end - begin, PROT_NONE, kPrivate | MAP_FIXED, -1, 0) == MAP_FAILED)
       fault("freed memory cannot be unmapped");
@@ -86,12 +87,12 @@ void release(const Allocation& allocation) {
   the<Allocations>().by_end.erase(end);
 }
 
-bool is_name(const void* address) {
-  return first_name != 0 && reinterpret_cast<uintptr_t>(address) - first_name < kNames;
+bool is_simulated(const void* address) {
+  return first_address != 0 && reinterpret_cast<uintptr_t>(address) - first_address < kAddressSpace;
 }
 
 const Allocation* allocation_at(const void* address) {
-  if (!is_name(address)) return nullptr;
+  if (!is_simulated(address)) return nullptr;
   const Lock lock;
   const auto place = reinterpret_cast<uintptr_t>(address);
   const auto& all = the<Allocations>().by_end;
@@ -101,7 +102,7 @@ const Allocation* allocation_at(const void* address) {
 
 void* bytes_at(const void* address) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) +
-                                 (is_name(address) ? kNames : 0));
+                                 (is_simulated(address) ? kAddressSpace : 0));
 }
 
 }  // namespace simulator

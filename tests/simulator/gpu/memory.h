@@ -1,5 +1,6 @@
-// Device memory and pinned memory. The address that a program gets is only a name: the host cannot
-// touch a device's, nor a pinned one that a card may be using. The bytes lie at a fixed distance.
+// Device memory and pinned memory. A program gets a simulated address, which is protected: the host
+// cannot touch device memory through it, nor pinned memory that a GPU may be using. The bytes
+// themselves lie at a fixed offset from that address.
 #pragma once
 
 #include <cstddef>
@@ -14,19 +15,20 @@ struct Allocation {
   uintptr_t begin = 0;
   uintptr_t end = 0;
   int gpu = kPinned;
-  // Under --no-values, a large one holds nothing. Work that touches it is skipped, and gives zeros.
-  bool hollow = false;
+  // Under --no-values, a large allocation holds nothing. Work that touches it is skipped, and gives
+  // zeros.
+  bool dummy = false;
 };
 
-// Null if there is no room. `gpu` may be kPinned.
+// Returns null if there is too little free memory. `gpu` may be kPinned.
 void* allocate(int gpu, size_t bytes);
 void release(const Allocation& allocation);
 
-// Whether this is, or once was, a name. It takes no lock.
-bool is_name(const void* address);
-// Null for the host's own memory, and for what has been released.
+// Whether `allocate` may have given out this address, even if it has been freed. It takes no lock.
+bool is_simulated(const void* address);
+// Returns null for the host's own memory, and for what has been released.
 const Allocation* allocation_at(const void* address);
-// Where the bytes of a name lie. Any other address stays as it is.
+// Where the bytes of a simulated address lie. Any other address stays as it is.
 void* bytes_at(const void* address);
 
 }  // namespace simulator

@@ -9,28 +9,28 @@ namespace {
 
 struct History {
   Use write;
-  std::vector<Use> reads;  // since the write, but for those that a later one followed
+  std::vector<Use> reads;  // since the write, except those that a later read has waited for
 };
 
-// Each holds from its address to the next one's.
+// Each history applies from its address up to the next history's.
 struct Histories : std::map<uintptr_t, History> {
   Histories() : map{{0, {}}, {UINTPTR_MAX, {}}} {}
 
-  iterator cut_at(uintptr_t address) {
+  iterator split_at(uintptr_t address) {
     const auto before = std::prev(upper_bound(address));
     return before->first == address ? before : emplace_hint(before, address, before->second);
   }
 };
 
 std::string place_of(const Use& use) {
-  const std::string number = std::to_string(use.moment.timeline);
+  const std::string number = std::to_string(use.timestamp.timeline);
   return use.gpu == kHost ? "host thread " + number
-                          : "stream " + number + " of card " + std::to_string(use.gpu);
+                          : "stream " + number + " of GPU " + std::to_string(use.gpu);
 }
 
 void check_order(const Use& earlier, const char* did, const Use& use, const char* does,
-                 const Clock& clock) {
-  if (clock.knows(earlier.moment) || (earlier.gpu == kHost && use.gpu == kHost)) return;
+                 const VectorClock& clock) {
+  if (clock.knows(earlier.timestamp) || (earlier.gpu == kHost && use.gpu == kHost)) return;
   ++Machine::current().count(std::max(use.gpu, earlier.gpu), Count::kRaces);
   fault(use.gpu == kHost ? "a host access to pinned memory in flight: " : "a race: ", use.name,
         " on ", place_of(use), " ", does, " what ", earlier.name, " ", did, " on ",
@@ -39,10 +39,10 @@ void check_order(const Use& earlier, const char* did, const Use& use, const char
 
 }  // namespace
 
-void add_use(Addresses addresses, bool writes, const Use& use, const Clock& clock) {
+void add_use(Addresses addresses, bool writes, const Use& use, const VectorClock& clock) {
   auto& histories = the<Histories>();
-  const auto first = histories.cut_at(addresses.first);
-  const auto end = histories.cut_at(addresses.second);
+  const auto first = histories.split_at(addresses.first);
+  const auto end = histories.split_at(addresses.second);
   const char* does = writes ? "writes" : "reads";
   for (auto part = first; part != end; ++part) {
     auto& [write, reads] = part->second;
@@ -50,7 +50,7 @@ void add_use(Addresses addresses, bool writes, const Use& use, const Clock& cloc
     if (writes) {
       for (const Use& read : reads) check_order(read, "read", use, does, clock);
     } else {
-      std::erase_if(reads, [&](const Use& read) { return clock.knows(read.moment); });
+      std::erase_if(reads, [&](const Use& read) { return clock.knows(read.timestamp); });
       reads.push_back(use);
     }
   }

@@ -12,15 +12,16 @@ using Addresses = std::pair<uintptr_t, uintptr_t>;  // the first, and the one af
 constexpr int kHost = -1;
 
 struct Use {
-  Moment moment;
+  Timestamp timestamp;
   const char* name = "";  // must live for ever
   int gpu = kHost;
 };
 
-// It is a race unless `clock` knows the last write, and for a write every read since.
-void add_use(Addresses addresses, bool writes, const Use& use, const Clock& clock);
+// Records a use. It is a race unless `clock` knows the last write, and for a write every read
+// since.
+void add_use(Addresses addresses, bool writes, const Use& use, const VectorClock& clock);
 
-// The neighbours of an address that have had just the uses that it has.
+// The range around an address in which all bytes have the same history of uses.
 Addresses used_alike(uintptr_t address);
 
 void forget_uses(Addresses addresses);

@@ -20,7 +20,7 @@ struct Contexts {
   }
 
   std::deque<Stream> streams;
-  std::vector<std::pair<Moment, const std::atomic<bool>*>> hold_ups;
+  std::vector<std::pair<Timestamp, const std::atomic<bool>*>> stalls;
 };
 
 std::array<std::atomic<Stream*>, kMostGpus> default_streams;
@@ -33,7 +33,7 @@ int& current_device() {
 }
 
 int current_gpu() {
-  if (visible_gpus().empty()) fault("a card is used, though CUDA_VISIBLE_DEVICES leaves none");
+  if (visible_gpus().empty()) fault("a GPU is used, though CUDA_VISIBLE_DEVICES leaves none");
   const int gpu = visible_gpus()[current_device()];
   const Lock lock;
   if (!has_context(gpu)) default_streams[gpu] = &the<Contexts>().streams.emplace_back(Stream{gpu});
@@ -61,7 +61,7 @@ Work::Work(Stream* handle, const char* name) : name_(name) {
   stream.clock.learn(host_thread().clock);
   ++host_thread().launches;
   gpu_ = stream.gpu;
-  moment_ = stream.clock.tick(stream.now);
+  timestamp_ = stream.clock.tick(stream.now);
   clock_ = stream.clock;
 }
 
@@ -72,17 +72,18 @@ bool Work::touch(std::span<const Region> regions) const {
     if (bytes == 0) continue;
     const Allocation* allocation = allocation_at(start);
     const auto begin = reinterpret_cast<uintptr_t>(start);
-    if (!is_name(start)) fault(name_, " on card ", gpu_, " is given the host's memory, ", start);
+    if (!is_simulated(start))
+      fault(name_, " on GPU ", gpu_, " is given the host's memory, ", start);
     if (allocation == nullptr || begin + bytes > allocation->end)
       fault(name_, " reaches outside any allocation: ", bytes, " bytes at ", start);
     if (allocation->gpu != gpu_ && allocation->gpu != kPinned)
-      fault("another card's memory: ", name_, " on card ", gpu_, " touches card ", allocation->gpu);
-    add_use({begin, begin + bytes}, written, {moment_, name_, gpu_}, clock_);
+      fault("another GPU's memory: ", name_, " on GPU ", gpu_, " touches GPU ", allocation->gpu);
+    add_use({begin, begin + bytes}, written, {timestamp_, name_, gpu_}, clock_);
     if (allocation->gpu == kPinned) guard_from_host({begin, begin + bytes});
-    computes = computes && !allocation->hollow;
+    computes = computes && !allocation->dummy;
   }
   for (const auto& [start, bytes, written] : regions) {
-    if (!computes && written && bytes > 0 && !allocation_at(start)->hollow)
+    if (!computes && written && bytes > 0 && !allocation_at(start)->dummy)
       std::memset(bytes_at(start), 0, bytes);
   }
   return computes;
@@ -100,31 +101,31 @@ const Work& launch_foreign(Stream* handle, const char* name) {
   return work;
 }
 
-void hold_up(const Work& work, const std::atomic<bool>& ended) {
+void stall(const Work& work, const std::atomic<bool>& ended) {
   const Lock lock;
-  the<Contexts>().hold_ups.emplace_back(work.moment(), &ended);
+  the<Contexts>().stalls.emplace_back(work.timestamp(), &ended);
 }
 
-bool is_held_up(const Clock& clock) {
+bool is_stalled(const VectorClock& clock) {
   const Lock lock;
-  return std::ranges::any_of(the<Contexts>().hold_ups, [&](const auto& hold_up) {
-    return clock.knows(hold_up.first) && !*hold_up.second;
+  return std::ranges::any_of(the<Contexts>().stalls, [&](const auto& entry) {
+    return clock.knows(entry.first) && !*entry.second;
   });
 }
 
-Clock clock_of_gpu(int gpu) {
+VectorClock clock_of_gpu(int gpu) {
   const Lock lock;
-  Clock clock;
+  VectorClock clock;
   for (const Stream& stream : the<Contexts>().streams) {
     if (stream.gpu == gpu) clock.learn(stream.clock);
   }
   return clock;
 }
 
-void wait_for(const Clock& clock, int gpu) {
-  while (is_held_up(clock)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+void wait_for(const VectorClock& clock, int gpu) {
+  while (is_stalled(clock)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   const Lock lock;
-  Clock& known = host_thread().clock;
+  VectorClock& known = host_thread().clock;
   if (!known.knows(clock)) ++Machine::current().count(gpu, Count::kHostWaits);
   known.learn(clock);
 }

@@ -10,8 +10,8 @@
 
 struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
   int gpu = 0;
-  simulator::Clock clock;
-  simulator::Moment now;
+  simulator::VectorClock clock;
+  simulator::Timestamp now;
 };
 
 namespace simulator {
@@ -20,12 +20,12 @@ using Stream = CUstream_st;
 
 // The calling thread's device, as CUDA numbers them.
 int& current_device();
-// Its card, on which this process has a context from now on.
+// The GPU of the current device. The call gives this process a context on it.
 int current_gpu();
 bool has_context(int gpu);
 
 Stream* new_stream();
-// Null is the current card's default stream.
+// Null is the current GPU's default stream.
 Stream& stream_of(Stream* handle);
 
 // Memory that a piece of work reads, or writes and perhaps reads.
@@ -35,14 +35,15 @@ struct Region {
   bool written = false;
 };
 
-// It follows all that its stream was given, and all that the launching thread knows of.
+// A kernel, copy or collective. It runs after all earlier work on its stream, and after all work
+// that the launching thread knows to have finished.
 class Work {
  public:
   Work(Stream* handle, const char* name);
 
   int gpu() const { return gpu_; }
-  Moment moment() const { return moment_; }
-  const Clock& clock() const { return clock_; }
+  Timestamp timestamp() const { return timestamp_; }
+  const VectorClock& clock() const { return clock_; }
   void count(Count which, int64_t amount = 1) const {
     Machine::current().count(gpu_, which) += amount;
   }
@@ -53,8 +54,8 @@ class Work {
  private:
   const char* name_;
   int gpu_;
-  Clock clock_;
-  Moment moment_;
+  VectorClock clock_;
+  Timestamp timestamp_;
 };
 
 // The host code of a LibTorch operator runs with launches that do nothing. If it made any, the
@@ -62,24 +63,25 @@ class Work {
 struct DryRun {
   const char* name;
   std::optional<Work> work;  // from its first launch
-  bool multiplies = false;
+  bool is_matmul = false;
 
   const Work& launch_on(Stream* handle) { return work ? *work : work.emplace(handle, name); }
 };
 
-// The calling thread's, or null.
+// The calling thread's dry run, or null.
 DryRun*& dry_run();
 
 // Counts the launch of a kernel that is not ours, which only a dry run can stand in for.
 const Work& launch_foreign(Stream* handle, const char* name);
 
-// Work that waits for another rank holds up all that follows it, until `ended` is set.
-void hold_up(const Work& work, const std::atomic<bool>& ended);
-bool is_held_up(const Clock& clock);
+// Work that waits for another rank stalls all that follows it, until `ended` is set.
+void stall(const Work& work, const std::atomic<bool>& ended);
+bool is_stalled(const VectorClock& clock);
 
-// All that a card's streams have been given.
-Clock clock_of_gpu(int gpu);
-// Blocks the calling thread until this has passed, which it knows from then on.
-void wait_for(const Clock& clock, int gpu);
+// A clock that knows all the work that a GPU's streams have been given.
+VectorClock clock_of_gpu(int gpu);
+// Blocks the calling thread until the clock's work has finished, which the thread knows from then
+// on.
+void wait_for(const VectorClock& clock, int gpu);
 
 }  // namespace simulator

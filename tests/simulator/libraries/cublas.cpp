@@ -1,4 +1,4 @@
-// cuBLAS and cuBLASLt. Products are checked and counted; their operator's dry run gives the values.
+// cuBLAS and cuBLASLt. Matmuls are checked and counted; their operator's dry run gives the values.
 #include <cublasLt.h>
 #include <cublas_v2.h>
 
@@ -17,16 +17,16 @@ namespace {
 
 constexpr cublasStatus_t kDone = CUBLAS_STATUS_SUCCESS;
 
-cublasStatus_t multiply(cudaStream_t stream, int64_t multiplications, bool aligned = true) {
-  const Work& work = launch_foreign(stream, "a cuBLAS product");
+cublasStatus_t launch_matmul(cudaStream_t stream, int64_t multiplications, bool aligned = true) {
+  const Work& work = launch_foreign(stream, "a cuBLAS matmul");
   work.count(Count::kGemms);
   work.count(Count::kGemmFlops, 2 * multiplications);
   if (!aligned) work.count(Count::kUnalignedGemms);
-  dry_run()->multiplies = true;
+  dry_run()->is_matmul = true;
   return kDone;
 }
 
-// A matrix that lies column after column.
+// A column-major matrix.
 struct Matrix {
   const void* start;
   uint64_t type;
@@ -46,7 +46,7 @@ struct Operand {
   int stride;
   cublasOperation_t operation = CUBLAS_OP_N;
 
-  // Of an operand that is `rows` by `columns` once its operation is applied.
+  // The stored form of an operand that is `rows` by `columns` once its operation is applied.
   Matrix as_stored(int rows, int columns) const {
     return {start, type, operation == CUBLAS_OP_N ? rows : columns, stride};
   }
@@ -57,11 +57,11 @@ cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, Operand a, Opera
   const std::array matrices = {a.as_stored(m, k), b.as_stored(k, n), c.as_stored(m, n)};
   if (std::ranges::any_of(matrices, [](const Matrix& x) { return x.stride < x.rows; }))
     return CUBLAS_STATUS_INVALID_VALUE;
-  return multiply(handle->stream, int64_t{m} * n * k * batch,
-                  std::ranges::all_of(matrices, &Matrix::is_aligned));
+  return launch_matmul(handle->stream, int64_t{m} * n * k * batch,
+                       std::ranges::all_of(matrices, &Matrix::is_aligned));
 }
 
-// In the opaque words of a cuBLASLt layout.
+// What we keep in the opaque words of a cuBLASLt layout.
 enum LayoutWord : uint8_t { kRows, kColumns, kBatch, kType, kStride };
 
 bool is_aligned(const void* start, cublasLtMatrixLayout_t layout) {
@@ -121,12 +121,12 @@ cublasStatus_t cublasSetPointerMode(cublasHandle_t handle, cublasPointerMode_t m
 
 cublasStatus_t cublasSdot(cublasHandle_t handle, int n, const float*, int, const float*, int,
                           float*) {
-  return multiply(handle->stream, n);
+  return launch_matmul(handle->stream, n);
 }
 
 cublasStatus_t cublasSgemv(cublasHandle_t handle, cublasOperation_t, int m, int n, const float*,
                            const float*, int, const float*, int, const float*, float*, int) {
-  return multiply(handle->stream, int64_t{m} * n);
+  return launch_matmul(handle->stream, int64_t{m} * n);
 }
 
 cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t of_a,
@@ -171,12 +171,12 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t of_a, cublas
               {c, CUDA_R_32F, ldc});
 }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* product, cublasComputeType_t,
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmul, cublasComputeType_t,
                                         cudaDataType_t) {
-  return create(product);
+  return create(matmul);
 }
 
-cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t product) { return destroy(product); }
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmul) { return destroy(matmul); }
 
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t, cublasLtMatmulDescAttributes_t,
                                               const void*, size_t) {
@@ -227,7 +227,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void
                               cublasLtMatrixLayout_t of_b, const void*, const void*,
                               cublasLtMatrixLayout_t, void* d, cublasLtMatrixLayout_t of_d,
                               const cublasLtMatmulAlgo_t*, void*, size_t, cudaStream_t stream) {
-  return multiply(
+  return launch_matmul(
       stream, of_a->data[kRows] * of_a->data[kColumns] * of_d->data[kColumns] * of_d->data[kBatch],
       is_aligned(a, of_a) && is_aligned(b, of_b) && is_aligned(d, of_d));
 }

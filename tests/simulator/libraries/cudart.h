@@ -10,10 +10,10 @@ namespace simulator {
 // Returns the error, and keeps it for cudaGetLastError.
 cudaError_t fail(cudaError_t error);
 
-// As NVIDIA's tables of compute capabilities give them.
+// A GPU's properties, as NVIDIA's tables of compute capabilities give them.
 cudaDeviceProp properties_of(int gpu);
 
-// Whether a launch keeps to the card's limits.
+// Whether a launch keeps to the GPU's limits.
 bool is_valid_launch(dim3 grid, dim3 block, size_t shared_bytes);
 
 }  // namespace simulator

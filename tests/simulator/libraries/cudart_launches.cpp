@@ -10,7 +10,7 @@
 namespace simulator {
 namespace {
 
-// Mangled, by the address of the kernel's stub on the host.
+// Each kernel's mangled name, by the address of its stub on the host.
 struct KernelNames : std::unordered_map<const void*, const char*> {};
 
 thread_local std::tuple<dim3, dim3, size_t, cudaStream_t> configuration;

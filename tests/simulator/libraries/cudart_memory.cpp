@@ -10,7 +10,7 @@ namespace {
 
 bool is_on_device(const void* address) {
   const Allocation* allocation = allocation_at(address);
-  return allocation != nullptr ? allocation->gpu != kPinned : is_name(address);
+  return allocation != nullptr ? allocation->gpu != kPinned : is_simulated(address);
 }
 
 cudaError_t allocate_into(void** address, int gpu, size_t bytes) {
@@ -85,12 +85,12 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
   const Work work(stream, kNames.at(direction));
   if (direction == cudaMemcpyDeviceToDevice) work.count(Count::kOtherBytes, 2 * bytes);
   // The driver takes pageable memory through a buffer of its own.
-  const std::array regions = {Region{source, is_name(source) ? bytes : 0},
-                              Region{target, is_name(target) ? bytes : 0, true}};
-  if (work.touch(regions) || !is_name(target))
+  const std::array regions = {Region{source, is_simulated(source) ? bytes : 0},
+                              Region{target, is_simulated(target) ? bytes : 0, true}};
+  if (work.touch(regions) || !is_simulated(target))
     std::memmove(bytes_at(target), bytes_at(source), bytes);
-  if (!is_name(source) || !is_name(target)) work.count(Count::kPageableCopies);
-  return is_name(target) ? cudaSuccess : cudaStreamSynchronize(stream);
+  if (!is_simulated(source) || !is_simulated(target)) work.count(Count::kPageableCopies);
+  return is_simulated(target) ? cudaSuccess : cudaStreamSynchronize(stream);
 }
 
 cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {

@@ -7,16 +7,16 @@
 struct CUevent_st {
   int gpu = 0;
   unsigned flags = 0;
-  simulator::Clock clock;
+  simulator::VectorClock clock;
   std::chrono::steady_clock::time_point time;
 };
 
 namespace simulator {
 namespace {
 
-// Work ends as late as it may, or a glance at an event would hide a missing wait. It has passed
-// only for a thread that asks again and again, with no work of its own between.
-cudaError_t poll(const void* subject, const Clock& clock, int gpu) {
+// Work ends as late as it may, or a glance at an event would hide a missing wait. An event has
+// passed only for a thread that asks again and again, with no work of its own between.
+cudaError_t poll(const void* subject, const VectorClock& clock, int gpu) {
   constexpr int kPollsOfAWait = 4;
   thread_local struct {
     const void* subject = nullptr;
@@ -28,7 +28,7 @@ cudaError_t poll(const void* subject, const Clock& clock, int gpu) {
   if (host_thread().clock.knows(clock)) return cudaSuccess;
   if (polls.subject != subject || polls.launches != host_thread().launches)
     polls = {subject, host_thread().launches};
-  if (++polls.count < kPollsOfAWait || is_held_up(clock)) return cudaErrorNotReady;
+  if (++polls.count < kPollsOfAWait || is_stalled(clock)) return cudaErrorNotReady;
   polls = {};
   wait_for(clock, gpu);
   return cudaSuccess;
@@ -36,7 +36,7 @@ cudaError_t poll(const void* subject, const Clock& clock, int gpu) {
 
 template <class Subject>
 cudaError_t synchronize(const Subject& subject) {
-  const Clock clock = [&] {
+  const VectorClock clock = [&] {
     const Lock lock;
     return subject.clock;
   }();

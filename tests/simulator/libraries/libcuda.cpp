@@ -67,7 +67,7 @@ CUresult cuLaunchKernel(CUfunction /*function*/, unsigned grid_x, unsigned grid_
                         unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                         CUstream stream, void** /*arguments*/, void** /*extra*/) {
   if (!is_valid_launch({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes))
-    fault("cuLaunchKernel is past the card's limits");
+    fault("cuLaunchKernel is past the GPU's limits");
   launch_foreign(stream, "cuLaunchKernel");
   return CUDA_SUCCESS;
 }

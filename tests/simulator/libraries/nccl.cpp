@@ -1,5 +1,5 @@
 // NCCL. A collective blocks its host thread until all ranks have called it. If one of them is gone
-// it returns, as NCCL's does, and its kernel holds up the stream until the communicator is aborted.
+// it returns, as NCCL's does, and its kernel stalls the stream until the communicator is aborted.
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 #include <nccl.h>
@@ -13,12 +13,13 @@
 #include "tests/simulator/gpu/work.h"
 #include "tests/simulator/libraries/ring.h"
 
-// Never freed, since another thread may be inside a collective when it is aborted.
+// A communicator is never freed, since another thread may be inside a collective when it is
+// aborted.
 struct ncclComm : simulator::Ring {
   using Ring::Ring;
 
-  std::atomic<bool> running = false;      // a kernel of it, which may be stuck for good
-  std::atomic<int64_t> buffer_bytes = 0;  // on the card
+  std::atomic<bool> running = false;      // whether it has a kernel, which may be stuck for good
+  std::atomic<int64_t> buffer_bytes = 0;  // on the GPU
 };
 
 namespace simulator {
@@ -29,17 +30,17 @@ struct Communicators : std::vector<ncclComm*> {};
 std::atomic<const char*> last_error = "";
 
 thread_local int group_depth = 0;
-// In the present group.
+// What this thread has aborted and launched in its present group of calls.
 thread_local int aborted_gpu = -1;
 thread_local const ncclComm* launched_for = nullptr;
 
 bool is_same_rank(const Ring::Member& a, const Ring::Member& b) {
-  return a.seat == b.seat && a.gpu == b.gpu;
+  return a.process == b.process && a.gpu == b.gpu;
 }
 
 void check_it_may_come(const Ring& ring, int absent) {
   const Ring::Member& other = ring.member(absent);
-  const auto is_absent = [&] { return other.meetings < ring.own().meetings; };
+  const auto is_absent = [&] { return other.barriers < ring.own().barriers; };
   if (other.destroyed && is_absent())
     fault("collectives that differ between ranks: rank ", ring.rank(), " calls ", ring.own().call,
           ", and rank ", absent, " has destroyed the communicator");
@@ -48,7 +49,7 @@ void check_it_may_come(const Ring& ring, int absent) {
     if (elsewhere->running || !is_same_rank(elsewhere->own(), ring.own())) continue;
     for (int rank = 0; rank < elsewhere->size(); ++rank) {
       const Ring::Member& there = elsewhere->member(rank);
-      if (is_same_rank(there, other) && there.meetings > elsewhere->own().meetings &&
+      if (is_same_rank(there, other) && there.barriers > elsewhere->own().barriers &&
           !there.aborted && is_absent())
         fault("collectives that differ between ranks: rank ", ring.rank(), " calls ",
               ring.own().call, ", while rank ", absent, " calls ", there.call,
@@ -57,8 +58,8 @@ void check_it_may_come(const Ring& ring, int absent) {
   }
 }
 
-bool meet(Ring& ring) {
-  return ring.meet([&](int absent) { check_it_may_come(ring, absent); });
+bool barrier(Ring& ring) {
+  return ring.barrier([&](int absent) { check_it_may_come(ring, absent); });
 }
 
 // As on a ring, every partial sum is rounded to the type that travels.
@@ -83,7 +84,8 @@ Type type_of(ncclDataType_t type) {
   fault("NCCL's type ", type, " is not simulated");
 }
 
-// Each rank has one or all ranks' parts, of `count` elements, on either side.
+// A collective's input and its output each hold one part of `count` elements, or one for every
+// rank.
 struct Collective {
   const char* name;
   const void* input;
@@ -112,7 +114,7 @@ bool agree_on(const Collective& call, Ring& ring) {
   std::snprintf(ring.own().call, sizeof ring.own().call, "%s of %zu x %s%s%s", call.name,
                 call.count, call.type.name, call.root ? " from rank " : "",
                 call.root ? std::to_string(*call.root).c_str() : "");
-  if (!meet(ring)) return false;
+  if (!barrier(ring)) return false;
   for (int rank = 0; rank < ring.size(); ++rank) {
     if (std::strcmp(ring.member(rank).call, ring.own().call) != 0)
       fault("collectives that differ between ranks: rank ", ring.rank(), " calls ", ring.own().call,
@@ -121,21 +123,22 @@ bool agree_on(const Collective& call, Ring& ring) {
   return true;
 }
 
-// One stretch of every part at a time. Without values, the ranks only compare their calls.
+// Exchanges one chunk of every part at a time. Without values, the ranks only compare their calls.
 bool exchange(const Collective& call, Ring& ring, bool has_input, bool wants_output) {
   const auto* input = static_cast<const std::byte*>(bytes_at(call.input));
   auto* output = static_cast<std::byte*>(bytes_at(call.output));
   const size_t part = call.part_bytes();
-  const size_t stretch = Ring::kSlotBytes / call.input_parts / 8 * 8;
+  const size_t chunk = Ring::kStagingBytes / call.input_parts / 8 * 8;
   if (!Machine::current().specification().values && part > (size_t{1} << 20))
-    return agree_on(call, ring) && meet(ring);
-  for (size_t begin = 0; begin == 0 || begin < part; begin += stretch) {
-    const size_t bytes = std::min(stretch, part - begin);
+    return agree_on(call, ring) && barrier(ring);
+  for (size_t begin = 0; begin == 0 || begin < part; begin += chunk) {
+    const size_t bytes = std::min(chunk, part - begin);
     for (int i = 0; has_input && i < call.input_parts; ++i)
-      std::memcpy(ring.slot(ring.rank()) + i * bytes, input + i * part + begin, bytes);
-    if (!(begin == 0 ? agree_on(call, ring) : meet(ring))) return false;
+      std::memcpy(ring.staging_buffer(ring.rank()) + i * bytes, input + i * part + begin, bytes);
+    if (!(begin == 0 ? agree_on(call, ring) : barrier(ring))) return false;
     for (int rank = 0; wants_output && rank < ring.size(); ++rank) {
-      const std::byte* theirs = ring.slot(rank) + (call.input_parts > 1 ? ring.rank() * bytes : 0);
+      const std::byte* theirs =
+          ring.staging_buffer(rank) + (call.input_parts > 1 ? ring.rank() * bytes : 0);
       if (call.output_parts > 1) {
         std::memcpy(output + rank * part + begin, theirs, bytes);
       } else if (rank == call.root.value_or(0)) {
@@ -144,7 +147,7 @@ bool exchange(const Collective& call, Ring& ring, bool has_input, bool wants_out
         call.type.add(output + begin, theirs, bytes);
       }
     }
-    if (!meet(ring)) return false;
+    if (!barrier(ring)) return false;
   }
   return true;
 }
@@ -181,7 +184,7 @@ ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
   }
   const Work work(stream, call.name);
   if (work.gpu() != ring->own().gpu)
-    fault(call.name, " is given a stream of card ", work.gpu(), " and a communicator of card ",
+    fault(call.name, " is given a stream of GPU ", work.gpu(), " and a communicator of GPU ",
           ring->own().gpu);
   check_overlap(call, ring->rank());
   const bool has_input = call.root.value_or(ring->rank()) == ring->rank();
@@ -192,10 +195,10 @@ ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
   if (group_depth == 0 || std::exchange(launched_for, ring) != ring)
     work.count(Count::kKernelLaunches);
   work.count(Count::kCollectiveBytes, std::max(call.input_parts, call.output_parts) * part);
-  // Behind a stuck kernel, it never starts.
+  // A collective behind a stuck kernel never starts.
   const bool was_stuck = ring->running.exchange(true);
-  if (was_stuck || is_held_up(work.clock()) || !exchange(call, *ring, has_input, computes)) {
-    hold_up(work, ring->own().aborted);
+  if (was_stuck || is_stalled(work.clock()) || !exchange(call, *ring, has_input, computes)) {
+    stall(work, ring->own().aborted);
   } else {
     ring->running = false;
   }
@@ -206,7 +209,7 @@ void check_sums(ncclRedOp_t operation) {
   if (operation != ncclSum) fault("NCCL's reduction ", operation, " is not simulated");
 }
 
-// An abort frees memory, and that waits for every kernel on the card.
+// An abort frees memory, and that waits for every kernel on the GPU.
 void finish_aborts() {
   const Lock lock;
   const int gpu = std::exchange(aborted_gpu, -1);
@@ -235,10 +238,10 @@ ncclResult_t ncclCommInitRank(ncclComm_t* created, int size, ncclUniqueId id, in
   const char* host = std::getenv("NCCL_HOSTID");
   ring->own().host = std::hash<std::string_view>()(host != nullptr ? host : "");
   ring->own().gpu = current_gpu();
-  if (!ring->meet([](int /*absent*/) {})) return ncclRemoteError;
+  if (!ring->barrier([](int /*absent*/) {})) return ncclRemoteError;
   std::set<std::pair<size_t, int>> gpus;
   for (int i = 0; i < size; ++i) gpus.emplace(ring->member(i).host, ring->member(i).gpu);
-  if (std::ssize(gpus) < size) return ncclInvalidUsage;  // two ranks on one card
+  if (std::ssize(gpus) < size) return ncclInvalidUsage;  // two ranks on one GPU
   const Lock lock;
   *created = the<Communicators>().emplace_back(ring);
   return ncclSuccess;

@@ -1,4 +1,4 @@
-// NVML: what cards there are, and how full.
+// NVML: what GPUs there are, and how full.
 #include <nvml.h>
 
 #include "tests/simulator/machine.h"
@@ -51,7 +51,7 @@ nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t* device)
   return NVML_SUCCESS;
 }
 
-// "domain:bus:device.function", where a card's number is its bus.
+// "domain:bus:device.function", where a GPU's number is its bus.
 nvmlReturn_t nvmlDeviceGetHandleByPciBusId_v2(const char* id, nvmlDevice_t* device) {
   const std::string text = id;
   return nvmlDeviceGetHandleByIndex_v2(std::stoi(text.substr(text.find(':') + 1), nullptr, 16),
@@ -76,7 +76,7 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t* me
   return measure(device, memory);
 }
 
-// LibTorch lists them when it runs out of memory. As in a container, none is shown.
+// LibTorch lists a GPU's processes when it runs out of memory. As in a container, none is shown.
 #undef nvmlDeviceGetComputeRunningProcesses
 extern "C" nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t /*device*/,
                                                              unsigned* count,
@@ -85,6 +85,6 @@ extern "C" nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t /*devi
   return NVML_SUCCESS;
 }
 
-// PyTorch counts the cards through this one.
+// PyTorch counts the GPUs through the unversioned function.
 #undef nvmlInit
 extern "C" nvmlReturn_t nvmlInit() { return NVML_SUCCESS; }

@@ -1,4 +1,4 @@
-// The flash, the memory-efficient and cuDNN's kernel, forward and backward, in fp32. As on a card,
+// The flash, the memory-efficient and cuDNN's kernel, forward and backward, in fp32. As on a GPU,
 // backward trusts the output and the logsumexp that it is given.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
@@ -27,8 +27,8 @@ struct Problem {
   int64_t most_queries = 0;
   double scale = 1;
   double dropout = 0;
-  // Counted from a query's own key, which is on the diagonal that ends at the last key, unless
-  // `from_top_left`.
+  // The window is counted from a query's own key, which is on the diagonal that ends at the last
+  // key, unless `from_top_left`.
   std::optional<int64_t> keys_before, keys_after;
   bool from_top_left = false;
   // Given offsets, the memory-efficient kernel's forward draws one dropout mask for all heads and
@@ -38,7 +38,7 @@ struct Problem {
   bool is_ragged() const { return query_starts.defined() && query_starts.numel() > 0; }
   int64_t sequences() const { return is_ragged() ? query_starts.numel() - 1 : query.size(0); }
 
-  // [heads, tokens, size] of one sequence.
+  // Returns one sequence, as [heads, tokens, size].
   Tensor part(const Tensor& all, const Tensor& starts, int64_t sequence) const {
     if (!is_ragged()) return all[sequence].transpose(0, 1);
     const int32_t* start = starts.const_data_ptr<int32_t>() + sequence;
@@ -48,7 +48,8 @@ struct Problem {
   Tensor of_queries(const Tensor& all, int64_t at) const { return part(all, query_starts, at); }
   Tensor of_keys(const Tensor& all, int64_t at) const { return part(all, key_starts, at); }
 
-  // [heads, queries, 1]. Flash packs those of ragged sequences, and the other kernel pads them.
+  // Returns [heads, queries, 1]. Flash packs the log-sum-exps of ragged sequences, and the
+  // memory-efficient kernel pads them.
   Tensor log_sum_exps(const Tensor& all, int64_t sequence) const {
     if (all.dim() == 2) return of_queries(all.t().unsqueeze(2), sequence);
     return all[sequence].narrow(1, 0, of_queries(query, sequence).size(1)).unsqueeze(2);
@@ -131,7 +132,7 @@ Problem efficient_problem(const Call& call) {
   return problem;
 }
 
-// As on a card, forward leaves its dropout's seed for backward.
+// As on a GPU, forward leaves its dropout's seed for backward.
 int64_t& seed_in(const Tensor& random_state) {
   return *static_cast<int64_t*>(random_state.data_ptr());
 }
@@ -188,7 +189,8 @@ void flash_backward(const Call& call) {
   for (const c10::IValue& gradient : call.results) gradient.toTensor().fill_(NAN);
 }
 
-// For the operators that have heads before tokens. cuDNN's logsumexp ends in a dimension of 1.
+// Adapts a computation to the operators that have heads before tokens. cuDNN's logsumexp ends in a
+// dimension of 1.
 template <Computation Compute>
 void with_heads_first(const Call& call) {
   Call turned = call;
@@ -235,7 +237,7 @@ std::vector<c10::IValue> launch_cudnn_forward(const Call& call) {
           call.tensor("key").size(2),     seed,         seed,     Tensor()};
 }
 
-// It sums the queries' gradient in fp32, and has the keys' and the values' for each query head.
+// cuDNN sums the queries' gradient in fp32, and has the keys' and the values' for each query head.
 std::vector<c10::IValue> launch_cudnn_backward(const Call& call) {
   check_for_cudnn(call);
   const Tensor query = call.tensor("query");

@@ -6,14 +6,14 @@
 
 namespace simulator {
 
-// The tensors in it are the CPU's, and view the bytes of the device's.
+// A call's tensors are CPU tensors that view the bytes of the device's tensors.
 struct Call {
   const c10::FunctionSchema& schema;
   std::vector<c10::IValue> arguments;
   std::vector<c10::IValue> results;
-  std::optional<uint64_t> random_key;  // from the card's generator, if the operator draws
+  std::optional<uint64_t> random_key;  // from the GPU's generator, if the operator draws
 
-  // None if the operator has no such argument.
+  // Returns None if the operator has no such argument.
   c10::IValue operator[](std::string_view name) const {
     const std::optional<int> index = schema.argumentIndexWithName(name);
     return index ? arguments[*index] : c10::IValue();
@@ -24,16 +24,17 @@ struct Call {
   }
 };
 
-// Fills in the results.
+// A computation fills in a call's results.
 using Computation = void (*)(const Call&);
 
-// For LibTorch's fused attention, which has no CPU kernel. Null for any other operator.
+// Returns the computation of a fused attention operator, which has no CPU kernel, or null for any
+// other operator.
 Computation attention_named(const std::string& name);
 
 void grouped_matmul(const Call& call);
 
 // cuDNN's own calls are not simulated. So this stands in for the host code of its attention: it
-// checks the arguments, and makes the results and a launch. Null for any other operator.
+// checks the arguments, and makes the results and a launch. Returns null for any other operator.
 using HostCode = std::vector<c10::IValue> (*)(const Call&);
 HostCode host_code_named(const std::string& name);
 

@@ -1,4 +1,4 @@
-// LibTorch's grouped product. As on a card, what no group covers is left unwritten.
+// LibTorch's grouped matmul. As on a GPU, what no group covers is left unwritten.
 #include "tests/simulator/machine.h"
 #include "tests/simulator/operators/call.h"
 

@@ -41,7 +41,7 @@ IValue with_tensors(const IValue& value, const std::function<Tensor(const Tensor
 
 Tensor on_host(const Tensor& tensor) {
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
-  if (!is_name(tensor.const_data_ptr())) return tensor;
+  if (!is_simulated(tensor.const_data_ptr())) return tensor;
   return at::from_blob(bytes_at(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
                        tensor.scalar_type());
 }
@@ -61,7 +61,7 @@ bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
 
-// From the first element to the last, with the gaps.
+// The region runs from the tensor's first element to its last, gaps included.
 Region region_of(const Tensor& tensor, bool written) {
   if (tensor.numel() == 0 || !tensor.is_cuda()) return {};
   int64_t elements = 1;
@@ -99,7 +99,7 @@ struct Accesses {
   int64_t moved_bytes = 0;
 };
 
-// A card's product sums in fp32 and rounds once, and a CPU's 16-bit one may be very slow.
+// A GPU's matmul sums in fp32 and rounds once, and a CPU's 16-bit one may be very slow.
 Tensor widened(const Tensor& tensor) {
   return at::isReducedFloatingType(tensor.scalar_type()) ? tensor.to(at::kFloat) : tensor;
 }
@@ -127,8 +127,8 @@ void compute_on_cpu(const c10::OperatorHandle& op, const Call& call, bool widens
   }
 }
 
-// The numbers are the CPU's. Like a card's, they follow from the seed and the offset of the card's
-// generator alone, and the real operator moves that offset on.
+// Random numbers come from the CPU's generator. Like a GPU's, they follow from the seed and the
+// offset of the GPU's generator alone, and the real operator moves that offset on.
 std::optional<uint64_t> random_key(const Values& arguments, at::Device device) {
   const auto given = std::ranges::find_if(arguments, &IValue::isGenerator);
   const at::Generator generator = given != arguments.end()
@@ -161,7 +161,7 @@ void matmul_of_another_type(const Call& call) {
   call.results[0].toTensor().copy_(widened(call.tensor("self")).bmm(widened(call.tensor("mat2"))));
 }
 
-// For what has no CPU kernel that behaves as a card's.
+// Returns our own computation for an operator that has no CPU kernel that behaves as a GPU's.
 Computation computation_of(const c10::FunctionSchema& schema) {
   if (schema.name() == "aten::bmm" && schema.overload_name() == "dtype")
     return matmul_of_another_type;
@@ -202,21 +202,21 @@ class Wrapper final : public c10::OperatorKernel {
 
     const Values results(stack->end() - op.schema().returns().size(), stack->end());
     const Accesses accesses(op.schema(), arguments, results);
-    if (!run.multiplies && own_computation_ == nullptr)
+    if (!run.is_matmul && own_computation_ == nullptr)
       run.work->count(Count::kOtherBytes, accesses.moved_bytes);
     if (!run.work->touch(accesses.regions)) return;
     const at::AutoDispatchBelowADInplaceOrView without_autograd;
     const Call call{op.schema(), on_host(arguments), on_host(results), key};
     try {
       if (own_computation_ != nullptr) return own_computation_(call);
-      with_cpu_seed(key, [&] { compute_on_cpu(op, call, run.multiplies); });
+      with_cpu_seed(key, [&] { compute_on_cpu(op, call, run.is_matmul); });
     } catch (const c10::Error& error) {
       fault(name_, " cannot be computed: ", error.what_without_backtrace());
     }
   }
 
  private:
-  // The host code of these waits for values to learn its result or the size of it.
+  // The host code of some operators waits for values, to learn its result or that result's size.
   void call_without_dry_run(const c10::OperatorHandle& op, c10::Stack& stack) const {
     const Values arguments = torch::jit::pop(stack, op.schema().arguments().size());
     const at::Device device = device_of(arguments);
@@ -245,7 +245,7 @@ class Wrapper final : public c10::OperatorKernel {
 };
 
 bool needs_wrapper(const c10::OperatorHandle& op) {
-  // Their own copies are all that they do.
+  // These operators launch nothing but copies, which are simulated as they are.
   static const std::set<std::string> kRunAsTheyAre = {"aten::_local_scalar_dense", "aten::empty",
                                                       "aten::empty_strided", "aten::resize_",
                                                       "aten::set_"};

@@ -1,4 +1,4 @@
-// Preloaded before NCCL, it gives an abort that never returns, as that of a broken card may.
+// Preloaded before NCCL, it gives an abort that never returns, as that of a broken GPU may.
 #include <unistd.h>
 
 extern "C" int ncclCommAbort(void* /*communicator*/) {  // NOLINT(readability-identifier-naming)

@@ -170,7 +170,7 @@ int main(int argc, char** argv) {
          });
        }},
       {"another-thread", rely_on_another_threads_wait},
-      {"another-card", use_another_gpus_memory},
+      {"another-gpu", use_another_gpus_memory},
       {"freed", use_freed_memory},
       {"overrun", [] { cudaMemsetAsync(on_device(), 0, kBytes + (sound ? 0 : 1), nullptr); }},
       {"other-count",
