@@ -57,7 +57,7 @@ bool Dataset::is_intact(const File& file, Log& log) {
   if (covered < 0) return false;
   Checksum checksum;
   int64_t done = 0;
-  file.for_each_piece({0, covered}, [&](std::string_view chunk) {
+  file.for_each_chunk({0, covered}, [&](std::string_view chunk) {
     checksum.add(chunk);
     log.progress("checking the cached tokens", done += std::ssize(chunk), covered);
   });
@@ -190,7 +190,7 @@ void DatasetWriter::finish(const Provenance& provenance) {
   flush();
   const int64_t index = round_up(written_, alignof(Dataset::Entry));
   append(std::string(index - written_, '\0'));
-  index_file_.for_each_piece({0, index_file_.size()},
+  index_file_.for_each_chunk({0, index_file_.size()},
                              [&](std::string_view chunk) { append(chunk); });
   std::string end = Json{{"sequences", total_.sequences}, {"tokens", total_.tokens},
                          {"targets", total_.targets},     {"pairs", total_.pairs},

@@ -10,11 +10,10 @@
 
 namespace zerotrain {
 
-// These names are also keys in the JSON of `zerotrain plan`, where "slots" means the all-gather
-// buffers.
 const char* name_of(Category category) {
-  constexpr std::array kNames = {"weights", "gradients", "optimizer",
-                                 "slots",   "staging",   "activations"};
+  constexpr std::array kNames = {"weights",         "gradients",
+                                 "optimizer state", "all-gather buffers",
+                                 "staging buffers", "activations"};
   return kNames.at(static_cast<size_t>(category));
 }
 

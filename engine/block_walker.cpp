@@ -58,7 +58,7 @@ BlockWalker::BlockWalker(const Model& model, const Layout& layout, MemoryTracker
   for (const BlockLayout& block : layout.blocks) {
     Tensors& tensors = block_weights_.emplace_back();
     for (const ParameterPlace& place : block.parameters) {
-      tensors.push_back(view_of_parameter(weights.whole(place.group), place)
+      tensors.push_back(view_of_parameter(weights.unsharded(place.group), place)
                             .requires_grad_(layout.groups[place.group].trainable));
     }
   }
@@ -73,7 +73,7 @@ void BlockWalker::attach_gradients(bool attached) {
       const ParameterPlace& place = layout_.blocks[block].parameters[i];
       block_weights_[block][i].mutable_grad() =
           attached && layout_.groups[place.group].trainable
-              ? view_of_parameter(gradients_.sink(place.group), place)
+              ? view_of_parameter(gradients_.gradient_buffer(place.group), place)
               : at::Tensor();
     }
   }

@@ -181,7 +181,7 @@ std::string digest_of(const char* algorithm, std::string_view prefix, const File
   if (crypto.EVP_DigestInit(state.get(), crypto.EVP_get_digestbyname(algorithm)) != 1)
     throw Error("OpenSSL has no {}", algorithm);
   crypto.EVP_DigestUpdate(state.get(), prefix.data(), prefix.size());
-  file.for_each_piece({0, file.size()}, [&](std::string_view chunk) {
+  file.for_each_chunk({0, file.size()}, [&](std::string_view chunk) {
     crypto.EVP_DigestUpdate(state.get(), chunk.data(), chunk.size());
     progress();
   });

@@ -50,8 +50,8 @@ Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const A
                            settings_);
 }
 
-Features Norm::as_projection_input(const Normalized& normalized, const Tensors& weights,
-                                   const ForwardContext& context) const {
+ProjectionInput Norm::as_projection_input(const Normalized& normalized, const Tensors& weights,
+                                          const ForwardContext& context) const {
   if (!context.recompute_elementwise) return {normalized.out};
   return {normalized.out, [this, weights, sum = normalized.kept_sum, &kernels = context.kernels] {
             return add_and_normalize(kernels, sum, {}, weight_.in(weights), bias_.in(weights),

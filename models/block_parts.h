@@ -82,8 +82,8 @@ class Norm {
                         const ForwardContext& context) const;
   // Makes the norm's result the input of a projection. With elementwise recomputation, backward
   // normalises again and the result is not saved.
-  Features as_projection_input(const Normalized& normalized, const Tensors& weights,
-                               const ForwardContext& context) const;
+  ProjectionInput as_projection_input(const Normalized& normalized, const Tensors& weights,
+                                      const ForwardContext& context) const;
 
  private:
   NormSettings settings_;

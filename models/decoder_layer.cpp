@@ -74,15 +74,17 @@ class DecoderLayer final : public LanguageBlock {
     // What is passed on is counted as if it were copied, as it is on its way to the host.
     Cost total{.output_bytes = hidden + (batch.recompute_block ? batch.bytes_of(passed_on_) : 0)};
     int64_t scratch = 0;
+    int64_t waiting_norms = 0;  // a sublayer's output norm runs together with the next sublayer
     for (const Branch& branch : branches_) {
       Cost own = branch.sublayer->cost(batch);
-      int64_t norm_inputs = branch.output_norm ? 1 : 0;
+      int64_t norm_inputs = std::exchange(waiting_norms, branch.output_norm ? 1 : 0);
       // The first norm reads the layer's own input, which the planner counts.
       if (branch.input_norm && !branch.parallel && &branch != &branches_.front()) ++norm_inputs;
       if (runs_in_chunks(branch, batch.recompute_block, batch.tokens)) {
         PlannedBatch chunk = batch;
         chunk.tokens = chunk_tokens(batch.tokens);
         const Cost of_chunk = branch.sublayer->cost(chunk);
+        norm_inputs += std::exchange(waiting_norms, 0);
         own.saved_bytes = hidden;
         own.scratch_bytes = chunk.bytes_of((norm_inputs + 1) * hidden_size_) +
                             of_chunk.saved_bytes + of_chunk.scratch_bytes;
@@ -93,6 +95,7 @@ class DecoderLayer final : public LanguageBlock {
       scratch = std::max(own.scratch_bytes, scratch - own.saved_bytes);
       total.add(own);
     }
+    total.saved_bytes += waiting_norms * hidden;
     total.scratch_bytes = 3 * hidden + scratch;
     return total;
   }
@@ -151,9 +154,9 @@ class DecoderLayer final : public LanguageBlock {
       stream.norm = nullptr;
     }
 
-    const Features normalized =
+    const ProjectionInput normalized =
         stream.norm != nullptr ? stream.norm->as_projection_input(stream.input, weights, context)
-                               : Features{stream.input.out};
+                               : ProjectionInput{stream.input.out};
     const Onto onto = in_place ? Onto{stream.input.sum, is_result_unread(branch, context)} : Onto{};
     at::Tensor result =
         (*branch.sublayer)(weights, {normalized, stream.input.sum, shared, cache, onto}, context);
@@ -184,8 +187,9 @@ class DecoderLayer final : public LanguageBlock {
       run(branch, chunk, weights, unused, nullptr, of_chunk);
       return settled(chunk, weights, of_chunk);
     };
-    const at::Tensor sum = in_pieces(inputs, {run_chunk, weights, chunk_tokens(inputs[0].size(0)),
-                                              is_result_unread(branch, context)});
+    const at::Tensor sum = recomputed_in_chunks(
+        inputs,
+        {run_chunk, weights, chunk_tokens(inputs[0].size(0)), is_result_unread(branch, context)});
     stream = {.input = {.sum = sum}};
   }
 

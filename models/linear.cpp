@@ -167,7 +167,7 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
   saves_input_ = true;
 }
 
-Reduced Linear::reduce(const Tensors& weights, const Features& x,
+Reduced Linear::reduce(const Tensors& weights, const ProjectionInput& x,
                        const ForwardContext& context) const {
   if (adapters_.empty()) return {.input = x};
   std::vector<Dropout> dropouts;
@@ -187,7 +187,7 @@ at::Tensor Linear::adapted(const at::Tensor& y, const at::Tensor& reduced,
   return add_low_rank(y, reduced, terms, adapter_scale_);
 }
 
-at::Tensor Linear::operator()(const Tensors& weights, const Features& x,
+at::Tensor Linear::operator()(const Tensors& weights, const ProjectionInput& x,
                               const ForwardContext& context, const Onto& onto) const {
   const auto [reduced, input] = reduce(weights, x, context);
   Tensors parts;

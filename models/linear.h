@@ -33,8 +33,8 @@ class Linear {
   Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
 
   // A row-parallel projection all-reduces its result.
-  at::Tensor operator()(const Tensors& weights, const Features& x, const ForwardContext& context,
-                        const Onto& onto = {}) const;
+  at::Tensor operator()(const Tensors& weights, const ProjectionInput& x,
+                        const ForwardContext& context, const Onto& onto = {}) const;
   bool can_add_in_place() const {
     return !row_parallel_ && matmuls_.size() == 1 && !matmuls_[0].bias;
   }
@@ -61,7 +61,8 @@ class Linear {
 
   void add_matmul(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
-  Reduced reduce(const Tensors& weights, const Features& x, const ForwardContext& context) const;
+  Reduced reduce(const Tensors& weights, const ProjectionInput& x,
+                 const ForwardContext& context) const;
   at::Tensor adapted(const at::Tensor& y, const at::Tensor& reduced, const Tensors& weights) const;
 
   WeightLayout layout_ = WeightLayout::kOutIn;

@@ -93,8 +93,10 @@ Batch TokenBatch::as_batch() const {
 
 TokenBatch TokenBatch::slice(Range tokens) const {
   TokenBatch part;
-  for (const auto field : {&TokenBatch::ids, &TokenBatch::positions, &TokenBatch::dropout_keys})
-    part.*field = (this->*field).narrow(0, tokens.begin, tokens.size());
+  for (const auto field : {&TokenBatch::ids, &TokenBatch::positions, &TokenBatch::dropout_keys}) {
+    if (const at::Tensor& all = this->*field; all.defined())
+      part.*field = all.narrow(0, tokens.begin, tokens.size());
+  }
   part.dropout_key = dropout_key;
   return part;
 }

@@ -201,7 +201,7 @@ class HeadBlock final : public LanguageBlock {
     at::Tensor hidden =
         norm_(weights, residual.hidden.index_select(0, batch.target_rows), {}, context).out;
     if (table_.tensor_parallel) hidden = enter_tensor_parallel_region(hidden, group);
-    Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .cap = softcap_};
+    Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .softcap = softcap_};
     table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
     if (!batch.target_ids.defined()) return {full_logits(hidden, head, context)};
 
@@ -231,7 +231,7 @@ class HeadBlock final : public LanguageBlock {
     const int64_t chunk =
         std::min(batch.tokens, head_chunk_rows(table_.vocabulary, batch.head_rows));
     const bool compensated = batch.long_sums && table_.trains &&
-                             head_gradient_is_carried(batch.tokens, chunk, batch.element_bytes);
+                             head_gradient_is_compensated(batch.tokens, chunk, batch.element_bytes);
     const int64_t rows = table_.rows.size();
     const int64_t hidden = batch.bytes_of(table_.hidden_size);
     return {.saved_bytes = 3 * hidden,

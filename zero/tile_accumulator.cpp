@@ -19,7 +19,7 @@ void TileAccumulator::between_tiles() const {
     kernels_.accumulate({.count = gradient.numel(),
                          .sum = array_of(aside),
                          .term = array_of(gradient),
-                         .carries = true});
+                         .compensated = true});
   }
 }
 

@@ -122,8 +122,8 @@ SliceSource merged_weights(const StoredModel& model) {
         read_fp32(base, Slice::whole(slice.tensor, slice.shape).subslice(rows.scaled(columns)))
             .view({rows.size(), columns});
     change_rows(weight, rows, slice.shape, changes, adapter,
-                is_of_experts(slice.tensor) ? architecture.expert_tensors().value().layout
-                                            : architecture.weight_layout);
+                is_expert_tensor(slice.tensor) ? architecture.expert_tensors().value().layout
+                                               : architecture.weight_layout);
     convert_weights(slice, weight.data_ptr<float>() + slice.range.begin % columns, DType::kFp32,
                     target, dtype);
   };

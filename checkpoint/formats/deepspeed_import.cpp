@@ -217,7 +217,7 @@ void join_parts(const std::string& name, const Shape& shape,
 }
 
 bool has_several_parts(const std::string& tensor, const Architecture& architecture) {
-  return is_of_experts(tensor) ||
+  return is_expert_tensor(tensor) ||
          std::ranges::any_of(architecture.traits(), [&](const SublayerTraits& sublayer) {
            return !sublayer.fused_module.empty() &&
                   tensor.find(sublayer.fused_module) != std::string::npos;

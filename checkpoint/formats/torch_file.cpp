@@ -127,7 +127,7 @@ void TorchFile::verify_entry(const std::string& name, const std::function<void()
   const Range bytes = bytes_of(name);
   if (entries_.at(name).crc == 0 || !verified_.insert(name).second) return;
   uLong crc = 0;
-  file_->for_each_piece(bytes, [&](std::string_view chunk) {
+  file_->for_each_chunk(bytes, [&](std::string_view chunk) {
     crc = crc32_z(crc, reinterpret_cast<const Bytef*>(chunk.data()), chunk.size());
     progress();
   });

@@ -26,16 +26,16 @@ std::set<std::string> target_names(const std::set<std::string>& modules,
                                    const Architecture& architecture) {
   std::set<std::string> unadapted;
   if (architecture.expert_tensors())
-    unadapted.insert(architecture.names.of_an_expert.begin(),
-                     architecture.names.of_an_expert.end());
+    unadapted.insert(architecture.names.expert_modules.begin(),
+                     architecture.names.expert_modules.end());
   for (const TensorSpec& tensor : tensors) {
     const std::string module = tensor.name.substr(0, tensor.name.rfind('.'));
     if (!modules.contains(module)) unadapted.insert(kind_of(module));
   }
   std::set<std::string> targets;
   for (const std::string& module : modules) {
-    if (is_of_experts(module) || is_router(module, architecture)) continue;
-    targets.insert(architecture.names.wrapped || unadapted.contains(kind_of(module))
+    if (is_expert_tensor(module) || is_router(module, architecture)) continue;
+    targets.insert(architecture.names.multimodal || unadapted.contains(kind_of(module))
                        ? module
                        : kind_of(module));
   }
@@ -47,7 +47,7 @@ std::set<std::string> target_names(const std::set<std::string>& modules,
 std::set<std::string> saved_module_names(const LoraOptions& options,
                                          const std::vector<TensorSpec>& tensors,
                                          const Architecture& architecture) {
-  if (!architecture.names.wrapped)
+  if (!architecture.names.multimodal)
     return {options.saved_modules.begin(), options.saved_modules.end()};
   std::set<std::string> names;
   for (const TensorSpec& tensor : tensors) {
@@ -74,7 +74,7 @@ std::string peft_module_of(const std::string& projection, const std::set<std::st
 }
 
 std::string own_module_of(const std::string& module, const ModelConfig& config) {
-  if (is_of_experts(module) && kind_of(module) == kInnerWrapping)
+  if (is_expert_tensor(module) && kind_of(module) == kInnerWrapping)
     return sibling_of(module, kExpertsInput);
   if (kind_of(module) != "experts") return module;
   const std::string output = formatted("{}.{}", module, kExpertsOutput);
@@ -137,7 +137,7 @@ std::vector<StoredSlice> under_own_names(std::vector<StoredSlice> tensors,
     name = renamed(name, kLoadedHead, names.head);
     if (const size_t at = name.find(moe_name); at != std::string::npos)
       name.replace(at, moe_name.size(), ".mlp.");
-    if (const auto inner = names.wrapped ? name_within_multimodal(name, names) : name) {
+    if (const auto inner = names.multimodal ? name_within_multimodal(name, names) : name) {
       name = *inner;
       own.push_back(std::move(stored));
     } else {
@@ -350,7 +350,7 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
                       .doubles_fused_rank = has_doubled || doubles_fused_rank(config)};
   // Adapters of experts have no dropout, and all of an adapter's modules share one dropout rate.
   const bool loses_dropout =
-      std::ranges::any_of(modules, is_of_experts) && std::exchange(options.dropout, 0) > 0;
+      std::ranges::any_of(modules, is_expert_tensor) && std::exchange(options.dropout, 0) > 0;
   const std::vector<StoredSlice> tables = take_tables(tensors, options, architecture.names);
   if (!tables.empty()) architecture.vocabulary = tables[0].slice.shape[0];
   options.token_rows = read_token_rows(config_file, architecture);
@@ -384,7 +384,7 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
     std::erase_if(model.tensors,
                   [&](const ExportedTensor& old) { return old.name == tensor.name; });
     std::string name = renamed(tensor.name, head, kLoadedHead);
-    if (const auto module = adapted_module(name); module && is_of_experts(*module))
+    if (const auto module = adapted_module(name); module && is_expert_tensor(*module))
       name = renamed(name, *module, peft_module_of(*module, modules));
     model.tensors.push_back({tensor.name, tensor.shape, formatted("{}{}", kPeftPrefix, name)});
   }
@@ -403,7 +403,7 @@ void describe_adapter(ModelDescription& model, const std::vector<TensorSpec>& te
       {"bias", "none"},
       {"inference_mode", true}};
   for (const std::string& module : modules) {
-    if (is_of_experts(module)) config["target_parameters"].push_back(module);
+    if (is_expert_tensor(module)) config["target_parameters"].push_back(module);
     if (is_router(module, architecture)) config["target_parameters"].push_back(module + ".weight");
   }
   for (const std::string& name : saved_module_names(options, tensors, architecture))

@@ -101,7 +101,7 @@ bool fuse_adapters_of_experts(std::vector<StoredSlice>& tensors, int64_t rank,
   std::erase_if(tensors, is_of_one_expert);
 
   bool has_doubled = false;
-  const std::span names(architecture.names.of_an_expert);
+  const std::span names(architecture.names.expert_modules);
   for (int64_t layer = 0; layer < architecture.depth(); ++layer) {
     const std::string module = architecture.names.of_layer(layer).append(spec->module);
     for (const std::string_view fused : {kExpertsInput, kExpertsOutput}) {

@@ -39,10 +39,10 @@ std::vector<std::string> stored_names_of(const std::string& name,
 // any other tensor.
 std::vector<std::string> parts_of(const std::string& name, const Shape& shape,
                                   const Architecture& architecture) {
-  if (!is_of_experts(name) || shape.size() != 3 ||
+  if (!is_expert_tensor(name) || shape.size() != 3 ||
       architecture.expert_tensors().value().layout != WeightLayout::kOutIn)
     return {};
-  const std::span projections(architecture.names.of_an_expert);
+  const std::span projections(architecture.names.expert_modules);
   std::vector<std::string> parts;
   for (int64_t expert = 0; expert < shape[0]; ++expert) {
     for (const std::string& projection :
@@ -222,8 +222,8 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
   if (!pass_through.empty()) {
     log.note(formatted("{} has {} {}, such as {}; an export of the full model keeps them unchanged",
                        origin.string(), counted(std::ssize(pass_through), "tensor"),
-                       architecture.names.wrapped ? "outside its language model"
-                                                  : "that config.json gives no place",
+                       architecture.names.multimodal ? "outside its language model"
+                                                     : "that config.json gives no place",
                        pass_through[0].entry().name));
   }
   return {TensorStore(std::move(matched)), std::move(tensors), std::move(pass_through)};

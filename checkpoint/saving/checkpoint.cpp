@@ -15,7 +15,7 @@ Manifest read_manifest(const Path& file) {
 
 std::string checksum_of(const File& file, const std::function<void()>& progress) {
   Checksum checksum;
-  file.for_each_piece({0, file.size()}, [&](std::string_view chunk) {
+  file.for_each_chunk({0, file.size()}, [&](std::string_view chunk) {
     checksum.add(chunk);
     progress();
   });

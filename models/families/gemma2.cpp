@@ -39,7 +39,7 @@ Architecture gemma2(const ModelConfig& given) {
   Architecture model = gemma_like(config);
   add_rope(model, rope_settings(config));
   for (AttentionSpec& attention : all<AttentionSpec>(model))
-    attention.scores.cap = static_cast<float>(config.number("attn_logit_softcapping", 0));
+    attention.scores.softcap = static_cast<float>(config.number("attn_logit_softcapping", 0));
   read_sliding_layers(config, model, [](int64_t layer) { return layer % 2 == 0; });
   return model;
 }

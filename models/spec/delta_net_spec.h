@@ -9,7 +9,7 @@ namespace zerotrain {
 struct DeltaNetSpec {
   SublayerTraits traits(int64_t hidden_size) const {
     return {.parameters =
-                2.0 * static_cast<double>(heads.features()) * static_cast<double>(hidden_size),
+                2.0 * static_cast<double>(heads.qkv_channels()) * static_cast<double>(hidden_size),
             .fused_module = module};
   }
 

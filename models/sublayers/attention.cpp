@@ -41,7 +41,7 @@ class Attention final : public Sublayer {
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
-    Features x = input.normalized;
+    ProjectionInput x = input.normalized;
     if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
     HeadNorms norms;
     for (const Norm& norm : head_norms_) {

@@ -48,7 +48,7 @@ class DeltaNet final : public Sublayer {
 
     trains_convolution_ = blueprint.tuning.trains(prefix + "conv1d.weight");
     convolution_ = parameters.add(
-        rows_of_tensor(blueprint, prefix + "conv1d.weight", {all.features(), 1, kernel_size_},
+        rows_of_tensor(blueprint, prefix + "conv1d.weight", {all.qkv_channels(), 1, kernel_size_},
                        channels, replication, {.deviation = model.initial_deviation}));
     const auto of_heads = [&](const char* name, Initializer initializer) {
       return rows_of_tensor(blueprint, prefix + name, {all.value_heads}, {value_heads}, replication,
@@ -71,12 +71,12 @@ class DeltaNet final : public Sublayer {
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
-    Features x = input.normalized;
+    ProjectionInput x = input.normalized;
     Tensors* const cache = input.cache;
     if (x.values.size(0) == 0) return x.values;
     if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
     const Tensors parts = input_(weights, x, context)
-                              .split_with_sizes({heads_.features(), heads_.value_channels(),
+                              .split_with_sizes({heads_.qkv_channels(), heads_.value_channels(),
                                                  heads_.value_heads, heads_.value_heads},
                                                 1);
     if (cache != nullptr) cache->resize(2);
@@ -94,27 +94,27 @@ class DeltaNet final : public Sublayer {
                         both = at::cat({parts[1], normalized.view_as(mixed)}, 1)] {
       return activate(kernels, both, Activation::kSilu, /*gated=*/true);
     };
-    Features result{gated()};
+    ProjectionInput result{gated()};
     if (context.recompute_elementwise) result.rebuild = gated;
     return output_(weights, result, context);
   }
 
   // It saves the inputs of the convolution, its activation, the delta rule, the norm and the gate.
   Cost cost(const PlannedBatch& batch) const override {
-    const int64_t saved = values_saved_by(input_, hidden_size_, batch) + 3 * heads_.features() +
+    const int64_t saved = values_saved_by(input_, hidden_size_, batch) + 3 * heads_.qkv_channels() +
                           3 * heads_.value_channels() +
                           values_saved_by(output_, heads_.value_channels(), batch) +
                           16 * heads_.value_heads / batch.element_bytes;
     // A token meets each head's state three times: to read it, to update it, and to query it.
     const int64_t state_flops = 3 * matmul_flops(heads_.value_channels() * heads_.key_size, true);
     const int64_t flops = input_.flops_per_token() + output_.flops_per_token() + state_flops +
-                          matmul_flops(heads_.features() * kernel_size_, trains_convolution_);
+                          matmul_flops(heads_.qkv_channels() * kernel_size_, trains_convolution_);
     return {.saved_bytes =
                 batch.bytes_of(saved) + delta_rule_kept_bytes(heads_, batch.tokens, batch.gpu),
-            .scratch_bytes = batch.bytes_of(heads_.features()) +
+            .scratch_bytes = batch.bytes_of(heads_.qkv_channels()) +
                              delta_rule_workspace(heads_, batch.tokens, batch.gpu),
             .cache_bytes =
-                heads_.state_bytes() + kernel_size_ * heads_.features() * batch.element_bytes,
+                heads_.state_bytes() + kernel_size_ * heads_.qkv_channels() * batch.element_bytes,
             .flops = batch.tokens * flops,
             .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_))};
   }

@@ -129,7 +129,7 @@ void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
   lora_b_ = parameters.add(std::move(lora_b));
 }
 
-at::Tensor ExpertProjection::adapter_term(const Tensors& weights, const Features& x,
+at::Tensor ExpertProjection::adapter_term(const Tensors& weights, const ProjectionInput& x,
                                           const Groups& groups) const {
   at::Tensor lora_a = lora_a_.in(weights);
   at::Tensor lora_b = lora_b_.in(weights).permute({2, 0, 1}) * adapter_scale_;
@@ -142,7 +142,7 @@ at::Tensor ExpertProjection::adapter_term(const Tensors& weights, const Features
                         lora_b.contiguous(), WeightLayout::kOutIn, groups);
 }
 
-at::Tensor ExpertProjection::operator()(const Tensors& weights, const Features& x,
+at::Tensor ExpertProjection::operator()(const Tensors& weights, const ProjectionInput& x,
                                         const RoutedTokens& routed,
                                         const ForwardContext& context) const {
   const at::Tensor y = project_groups(x, weight_.in(weights), layout_, routed.groups);

@@ -16,8 +16,8 @@ class ExpertProjection {
                    const std::string& prefix, Side side, Range local);
 
   // The input and the result have a row for each routed token.
-  at::Tensor operator()(const Tensors& weights, const Features& x, const RoutedTokens& routed,
-                        const ForwardContext& context) const;
+  at::Tensor operator()(const Tensors& weights, const ProjectionInput& x,
+                        const RoutedTokens& routed, const ForwardContext& context) const;
 
   bool saves_input() const { return trained_size_ > 0 || adapter_rank_ > 0; }
   int64_t trained_size() const { return trained_size_; }
@@ -31,7 +31,8 @@ class ExpertProjection {
   void add_weight(const Blueprint& blueprint, ParameterList& parameters, const Part& part);
   void add_bias(const Blueprint& blueprint, ParameterList& parameters, const Part& part);
   void add_adapter(ParameterList& parameters, const Part& part, const LoraOptions& lora);
-  at::Tensor adapter_term(const Tensors& weights, const Features& x, const Groups& groups) const;
+  at::Tensor adapter_term(const Tensors& weights, const ProjectionInput& x,
+                          const Groups& groups) const;
 
   WeightLayout layout_;
   ParameterList::Handle weight_;

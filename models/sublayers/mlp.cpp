@@ -35,12 +35,12 @@ class Mlp final : public Sublayer {
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
-    Features x = input.normalized;
+    ProjectionInput x = input.normalized;
     if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
     const auto activated = [this, inner = input_(weights, x, context), &kernels = context.kernels] {
       return activate(kernels, inner, activation_, gated_);
     };
-    Features hidden{activated()};
+    ProjectionInput hidden{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
     return output_dropout_(output_(weights, hidden, context, input.onto), context);
   }

@@ -63,7 +63,7 @@ class Moe final : public Sublayer {
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
-    Features x = input.normalized;
+    ProjectionInput x = input.normalized;
     if (x.values.size(0) == 0) return x.values;
     RoutedTokens routed = route(weights, input, context);
     const bool tensor_parallel = local_.size() < spec_.intermediate_size;
@@ -76,7 +76,7 @@ class Moe final : public Sublayer {
     const auto activated = [this, inner, &kernels = context.kernels] {
       return activate(kernels, inner, spec_.activation, /*gated=*/true);
     };
-    Features hidden{activated()};
+    ProjectionInput hidden{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
     const at::Tensor sum =
         combine(context.kernels, output_(weights, hidden, routed, context), routed);

@@ -48,7 +48,7 @@ QkvProjection::QkvProjection(const AttentionSpec& spec, const SublayerSite& site
                                            input_parts(spec.inputs, query, key_value)),
                             spec.input_bias, tensor_parallel)) {}
 
-QkvProjection::Result QkvProjection::operator()(const Tensors& weights, const Features& x,
+QkvProjection::Result QkvProjection::operator()(const Tensors& weights, const ProjectionInput& x,
                                                 Residual& shared,
                                                 const ForwardContext& context) const {
   Result result = arranged(linear_(weights, x, context), shared, context);

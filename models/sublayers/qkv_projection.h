@@ -18,7 +18,7 @@ class QkvProjection {
                 const Part& key_value, bool tensor_parallel);
 
   // It reads shared keys and values from `shared`, or leaves its own there for later layers.
-  Result operator()(const Tensors& weights, const Features& x, Residual& shared,
+  Result operator()(const Tensors& weights, const ProjectionInput& x, Residual& shared,
                     const ForwardContext& context) const;
 
   const Linear& linear() const { return linear_; }

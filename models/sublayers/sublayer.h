@@ -7,7 +7,7 @@
 namespace zerotrain {
 
 struct SublayerInput {
-  Features normalized;
+  ProjectionInput normalized;
   at::Tensor hidden;  // the residual stream, before the input norm
   Residual& shared;   // what travels between layers beside the hidden states
   // In generation, what the sublayer has kept of the sequence so far. It starts empty.

@@ -61,7 +61,11 @@ DiskNeeds estimate_disk_needs(const Placement& placement) {
 
 Json bytes_by_category(const MemoryUsage& usage, Memory memory) {
   Json bytes;
-  for (const Category category : kCategories) bytes[name_of(category)] = usage.of(memory, category);
+  // The output's field for each Category.
+  constexpr std::array kKeys = {"weights", "gradients", "optimizer",
+                                "slots",   "staging",   "activations"};
+  for (const Category category : kCategories)
+    bytes[kKeys.at(static_cast<size_t>(category))] = usage.of(memory, category);
   return bytes;
 }
 

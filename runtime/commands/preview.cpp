@@ -59,7 +59,7 @@ Json preview_data(const RunConfig& config, int64_t shown, Log& log) {
           {"samples", dataset.size()},
           {"tokens", dataset.total().tokens},
           {"target_tokens", dataset.total().targets},
-          {"seq_len", source.options.window},
+          {"seq_len", source.options.seq_len},
           {"max_length", source.options.max_length},
           {"left_out", provenance.left_out},
           {"lengths", provenance.lengths},

@@ -34,7 +34,7 @@ std::vector<PartitionRule> decide_rules(Structure& specs, const std::string& mod
     const auto spec = specs.part<Structure>(std::to_string(i));
     check_spec_keys(spec);
     const std::vector<std::string> partition_types = {"skip", "column", "row"};
-    const Split partition = *spec.part<RunConfig::Choice<Split>>(
+    const PartitionType partition = *spec.part<RunConfig::Choice<PartitionType>>(
         "partition_type", {.fallback = "column", .choices = partition_types});
     decided[i]["partition_type"] = partition_types.at(static_cast<size_t>(partition));
     const auto patterns = spec.part<RunConfig::Texts>("patterns");
@@ -61,7 +61,7 @@ TensorParallelism decide_parallelism(RunConfig& config, const std::string& model
           .size = static_cast<int>(size),
           .grain = config.grain.decide(*config.inner_grain),
           .rules = decide_rules(config.layer_specs, model_type),
-          .split_unmatched = *config.use_default_specs};
+          .partition_unmatched = *config.use_default_specs};
 }
 
 }  // namespace zerotrain

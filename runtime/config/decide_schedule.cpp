@@ -33,7 +33,7 @@ class SchedulerSection {
                     .rise_stairs = config_.cycle_rise_stairs.decide(),
                     .fall_stairs = config_.cycle_fall_stairs.value_or(*config_.cycle_rise_stairs),
                     .decay_size = config_.decay_step_size.decide(),
-                    .rate_decay = config_.decay_lr_rate.decide(),
+                    .lr_decay = config_.decay_lr_rate.decide(),
                     .cycles_momentum = config_.cycle_momentum.decide(),
                     .low_momentum = config_.cycle_min_mom.decide(),
                     .high_momentum = config_.cycle_max_mom.decide(),

@@ -148,8 +148,8 @@ std::optional<Failure> launch_ranks(const Launch& launch, Observer& observer) {
   const auto poll = [&] { check_not_stopped(observer); };
   const Store server = launch.host == 0 ? Store::serve(launch.master, launch.limits)
                                         : Store::connect(launch.master, launch.limits, poll);
-  const std::string identity =
-      take_seat(server, {"host", launch.host, launch.hosts, launch.job_name}, launch.limits, poll);
+  const std::string identity = register_member(
+      server, {"host", launch.host, launch.hosts, launch.job_name}, launch.limits, poll);
   const Store store = server.scoped(identity);
   Variables variables = launch.variables;
   variables[kIdentityVariable] = identity;

@@ -11,7 +11,7 @@ namespace zerotrain {
 namespace {
 
 // Tells the ranks not to fall back to the CPU.
-constexpr const char* kGpusChosenVariable = "ZEROTRAIN_CARDS_CHOSEN";
+constexpr const char* kGpusChosenVariable = "ZEROTRAIN_GPUS_CHOSEN";
 constexpr int kRanksOnAnyHost = 64;
 
 // The number of GPUs to use, which is 0 for CPU ranks.

@@ -101,7 +101,7 @@ Monitors::Monitors(const MonitorOptions& options, int64_t samples_done, Earlier 
     create_directories(*csv_folder_);
     for (const auto& [metric, name] : kScalars) {
       const Path table = table_of(*csv_folder_, name);
-      part_from_hard_links(table);
+      break_hard_links(table);
       if (earlier == Earlier::kContinued && exists(table)) truncate_rows_after(table, samples_done);
     }
   });

@@ -61,7 +61,7 @@ Profiler::Profiler(ProfilerOptions options, const Cost& of_one_token, DType dtyp
     options_.peak_flops = peak_flops_of(device_, dtype, log);
   if (options_.trace && job.rank() == 0) {
     create_directories(absolute(*options_.trace).parent_path());
-    part_from_hard_links(*options_.trace);
+    break_hard_links(*options_.trace);
     write_file(*options_.trace, "[\n");
   }
   job.barrier();

@@ -188,7 +188,7 @@ bool OutputFolder::is_own_place(const Path& path) const {
 
 void OutputFolder::begin(const Json& config, int64_t last_step, const Inputs& inputs) {
   refuse_foreign_files();
-  part_from_hard_links(metrics_in(root_));
+  break_hard_links(metrics_in(root_));
   metrics_ = File::open_for_writing(metrics_in(root_));
   metrics_bytes_ = bytes_up_to_step(metrics_->read_rest(), last_step);
   if (metrics_bytes_ != metrics_->size()) metrics_->resize(metrics_bytes_);

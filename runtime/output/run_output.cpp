@@ -8,9 +8,9 @@
 
 namespace zerotrain {
 
-RunOutput::RunOutput(const RunOptions& options, OutputFolder* folder, const RunPlan& plan,
-                     ModelDescription exported, const RunCourse& course, Job& job,
-                     Observer& observer)
+RunOutput::RunOutput(const RunOptions& options, Reporting reporting, OutputFolder* folder,
+                     const RunPlan& plan, ModelDescription exported, const RunCourse& course,
+                     Job& job, Observer& observer)
     : options_(options),
       folder_(folder),
       plan_(plan),
@@ -20,8 +20,7 @@ RunOutput::RunOutput(const RunOptions& options, OutputFolder* folder, const RunP
       observer_(observer),
       export_folder_(OutputFolder::export_in(options.output, plan.placement.lora().has_value())),
       inputs_(plan.placement.inputs()),
-      monitoring_(config(), options.output),
-      tracking_(config()) {}
+      reporting_(std::move(reporting)) {}
 
 DiskNeeds RunOutput::disk_needs() const {
   const auto saved = list_checkpoints(options_.checkpoints());
@@ -142,7 +141,7 @@ void RunOutput::begin() {
   const bool continues = own_steps() > 0;
   const int64_t steps_logged = continues ? own_steps() - owed : 0;
   using enum Monitors::Earlier;
-  monitors_.emplace(monitoring_, course_.samples_done - owed,
+  monitors_.emplace(reporting_.monitors, course_.samples_done - owed,
                     continues                      ? kContinued
                     : folder_->holds_earlier_run() ? kReplaced
                                                    : kNone,
@@ -150,7 +149,7 @@ void RunOutput::begin() {
   prepare_checkpoint_folder(options_.checkpoints(), own_steps(), observer_);
   folder_->begin(config().record(), steps_logged, inputs_);
   mark_output_as_own(job_);
-  trackers_.emplace(tracking_,
+  trackers_.emplace(reporting_.trackers,
                     TrackedRun{options_.output, config().record(),
                                continues ? std::optional(steps_logged) : std::nullopt},
                     observer_);

@@ -31,6 +31,15 @@ struct RunCourse {
 // 0 has the `folder`, and the others leave the files to it.
 class RunOutput {
  public:
+  // Where else the metrics go. Making it checks the settings, so that can come before any download.
+  struct Reporting {
+    Reporting(const RunConfig& config, const Path& output)
+        : monitors(config, output), trackers(config) {}
+
+    MonitorOptions monitors;
+    TrackerOptions trackers;
+  };
+
   enum class Completion : char {
     kUnfinished = 'u',
     kTrained = 't',  // all steps are taken, but the export is missing or is of an earlier step
@@ -38,8 +47,9 @@ class RunOutput {
   };
 
   // `options`, `plan` and `folder` must outlive this object. The constructor changes no file.
-  RunOutput(const RunOptions& options, OutputFolder* folder, const RunPlan& plan,
-            ModelDescription exported, const RunCourse& course, Job& job, Observer& observer);
+  RunOutput(const RunOptions& options, Reporting reporting, OutputFolder* folder,
+            const RunPlan& plan, ModelDescription exported, const RunCourse& course, Job& job,
+            Observer& observer);
 
   const RunOptions& options() const { return options_; }
   const Path& export_folder() const { return export_folder_; }
@@ -89,8 +99,7 @@ class RunOutput {
   Observer& observer_;
   Path export_folder_;
   Inputs inputs_;
-  MonitorOptions monitoring_;
-  TrackerOptions tracking_;
+  Reporting reporting_;
   std::optional<Monitors> monitors_;
   std::optional<Trackers> trackers_;
 };

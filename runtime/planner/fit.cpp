@@ -206,9 +206,7 @@ std::string what_stays_unsharded(const MemorySettings& settings, const Footprint
        {std::pair(Category::kWeights, 3), {Category::kGradients, 2}, {Category::kOptimizer, 1}}) {
     const int64_t held = footprint.rank.of(Memory::kDevice, category);
     if (stage >= sharded_from || held == 0) continue;
-    parts.push_back(
-        formatted("{} of {}", human_bytes(held),
-                  category == Category::kOptimizer ? "optimizer state" : name_of(category)));
+    parts.push_back(formatted("{} of {}", human_bytes(held), name_of(category)));
     bytes += held;
   }
   if (bytes < footprint.device_bytes / 8) return "";

@@ -62,8 +62,8 @@ std::vector<int64_t> fetches_of(const Layout& layout, int64_t passes) {
 int64_t copied_bytes(const Layout& layout, int group, int64_t fetches, int64_t passes) {
   const ZeroOptions& zero = layout.options;
   const GroupStorage& storage = layout.storage[group];
-  const int64_t weights =
-      storage.weights.allocation.bytes() / (storage.weights.whole ? layout.groups[group].parts : 1);
+  const int64_t weights = storage.weights.allocation.bytes() /
+                          (storage.weights.unsharded ? layout.groups[group].parts : 1);
   int64_t bytes = zero.offloads_weights() ? fetches * weights : 0;
   if (!layout.groups[group].trainable) return bytes;
   if (zero.offloads_weights() != zero.offloads_optimizer()) bytes += weights;  // for the update

@@ -122,7 +122,7 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
                        Job& job)
     : options{.model_files = model.files,
               .vocabulary = model.architecture.vocabulary,
-              .window = seq_len_of(config, model.architecture),
+              .seq_len = seq_len_of(config, model.architecture),
               .max_length = config.seq_len.value_or(model.architecture.max_positions),
               .may_be_longer = model.architecture.extrapolates,
               .too_long = what_to_do_if_too_long(config),

@@ -209,7 +209,7 @@ RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& ver
       verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
     log.note("there is not enough memory to accumulate the gradients in fp32");
   zero.accumulation_dtype = verdict.accumulation_dtype;
-  record_gradient_sums(placement.config, zero, log);
+  record_accumulation_dtype(placement.config, zero, log);
   record_head_rows(placement, verdict.head_rows, log);
   if (placement.is_language_model()) record_passes(placement, verdict, log);
   EngineOptions engine = decide_engine(placement, work, verdict, log);
@@ -222,7 +222,8 @@ RunPlan plan_within(const FreeMemory& free_memory, Placement placement, const Wo
   const bool skips_fit_check = *placement.config.no_fit_check;
   Verdict verdict = judge(placement, work, free_memory);
   const Suggestion* same = verdict.fastest_equivalent();
-  if (same != nullptr && (auto_fit || (verdict.short_for_sums && !skips_fit_check))) {
+  if (same != nullptr &&
+      (auto_fit || (verdict.lacks_only_accumulation_memory && !skips_fit_check))) {
     log.note(
         formatted("{} takes {} ({})",
                   auto_fit ? "--auto-fit" : "to free memory for gradient accumulation, this run",

@@ -42,7 +42,7 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput&
               {.folder = checkpoints_,
                .keep_last = checkpoints_kept(plan.config()),
                .own_files = job.rank() == 0 ? sources.reference.files() : ModelFiles(),
-               .make_room = [&reserve] { reserve.release_for_checkpoint(); },
+               .free_disk_space = [&reserve] { reserve.release_for_checkpoint(); },
                .when_written = [&reserve] { reserve.checkpoint_is_written(); },
                .is_asked_to_stop = [&observer] { return observer.stop_requests() > 0; },
                .settings = plan.settings},

@@ -80,7 +80,7 @@ ModelDescription describe_with(const TrainingData& data, const Placement& placem
     description.files.erase(kToolsTemplateFile);
   }
   const Provenance& provenance = data.training.provenance();
-  for (const std::optional<int32_t> id : {provenance.end_of_call, provenance.end_of_turn}) {
+  for (const std::optional<int32_t> id : {provenance.end_of_tool_call, provenance.end_of_turn}) {
     if (id) description.add_stop_token(*id);
   }
   return description;

@@ -32,6 +32,7 @@ class TrainingRun {
   Job& job_;
   Observer& observer_;
   ProfilerOptions profiling_;
+  RunOutput::Reporting reporting_;
   EngineBuilder builder_;
   TrainingPlan plan_;
   RunSources sources_;

@@ -1,5 +1,5 @@
 // Stands in for libnvidia-ml.so.1, against NVIDIA's own header, and for the few calls of
-// libcuda.so.1 that list devices. STAND_IN_CARDS names a file with a line for each GPU: its UUID,
+// libcuda.so.1 that list devices. STAND_IN_GPUS names a file with a line for each GPU: its UUID,
 // and the MiB in use. STAND_IN_CUDA_ORDER has the GPUs that CUDA shows, in its order.
 #include <nvml.h>
 
@@ -40,7 +40,7 @@ std::vector<int> cuda_order() {
 }  // namespace
 
 nvmlReturn_t nvmlInit_v2() {
-  const char* path = std::getenv("STAND_IN_CARDS");
+  const char* path = std::getenv("STAND_IN_GPUS");
   std::ifstream file(path != nullptr ? path : "");
   if (!file) return NVML_ERROR_DRIVER_NOT_LOADED;
   gpus.clear();

@@ -33,7 +33,10 @@ MlpSpec example(const MlpSpec& /*spec*/) {
 }
 
 MoeSpec example(const MoeSpec& /*spec*/) {
-  return {.module = "mlp.experts", .router = "mlp.gate", .count = 8, .top_k = 4,
+  return {.module = "mlp.experts",
+          .router = "mlp.gate",
+          .count = 8,
+          .top_k = 4,
           .intermediate_size = 768};
 }
 
@@ -124,7 +127,7 @@ class Bench {
     const std::vector<int32_t> tokens(kTokens);
     Batch batch = training_batch(std::array{Sequence{tokens, {}}});
     for (at::Tensor& input : batch.inputs) input = sent_to(device_->aten(), input);
-    Features normalized{hidden.clone()};
+    ProjectionInput normalized{hidden.clone()};
     if (engine_.recompute_elementwise) normalized.rebuild = [=] { return hidden.detach().clone(); };
     Residual shared{.embedded = hidden};
     return (*sublayer_)(weights_, {normalized, hidden, shared, cache},
@@ -157,7 +160,8 @@ void expect_between(const char* what, int64_t planned, double least, double most
 
 void expect_agreement(const Cost& planned, const Cost& measured) {
   const auto near = [](const char* what, int64_t ours, int64_t theirs, double below, double above) {
-    expect_between(what, ours, below * static_cast<double>(theirs), above * static_cast<double>(theirs));
+    expect_between(what, ours, below * static_cast<double>(theirs),
+                   above * static_cast<double>(theirs));
   };
   near("saved bytes", planned.saved_bytes, measured.saved_bytes, 1, 1);
   near("scratch", planned.scratch_bytes, measured.scratch_bytes, 1, 1);
