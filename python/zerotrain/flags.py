@@ -14,110 +14,151 @@ class Train(TypedDict, total=False):
 
     config: A DeepSpeed JSON config
     set: Override any config key, such as zero_optimization.stage=3
-    model: A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
-    revision: Its branch, tag or commit on the hub (default: the one that is recorded, else main)
-    adapter: A PEFT adapter or a LoRA checkpoint, to put on --model
-    from_scratch: Start from random weights; the model needs only config.json
-    add_tokens: New special tokens, whose rows start at the mean of the others
-    data: JSON, Parquet, Arrow, CSV, text or tokens: files, globs, folders, or
-        org/name[:config][:split]
-    columns: Your names for a record's fields, as in prompt=question,completion=answer
-    skip_bad_records: Leave out and count the records that cannot be trained on, instead of refusing
-        the data
-    data_weights: Each name of --data gives this share of the samples
-    data_cache: Where tokenised data is kept (default ~/.cache/zerotrain/tokens)
-    chat_template: A Jinja template for chats, in place of the model's own
-    chat_template_kwargs: Variables for the template, as in '{"enable_thinking": false}'
-    token_dtype: The ids of .bin files (default: as the header or the vocabulary says)
-    packing: Fill each sample with whole records, which do not see each other
-    seq_len: The most tokens in a sample (default: 2048 for texts and packs; chats stay whole)
-    too_long: For chats and completions that do not fit (default: cut to --seq-len, or refuse)
-    no_shuffle: Take the samples in the order of the files
-    objective: Imitate the answers, or prefer the chosen one of each pair (default sft)
-    beta: A reward is this multiple of a log-probability's gain (default 0.1, or 2 for simpo)
-    simpo_gamma: The margin between the rewards that simpo aims for (default 0.5)
-    reference: The model that dpo and ipo measure gains against (default: the starting one)
-    eval_data: Held-out data, scored before and after training
-    eval_split: Or hold out this much of --data, chosen by the records' content
-    eval_steps: Also score it every N steps (default, for the next two: --save-steps, or a tenth of
-        all)
-    keep_best: Keep the checkpoint with the lowest held-out loss, and export that one
-    patience: Stop once N scorings in a row have not lowered that loss
-    output: Where the model, checkpoints and metrics go
-    overwrite: Replace an earlier run in the output folder
-    export_dtype: The result's precision (default: the input's, or that of training if it is finer)
-    no_export: Do not write the model at the end
-    save_steps: Save a checkpoint every N steps and after the last, in place of the automatic ones
-    save_interval: Save an automatic checkpoint after this long, or after 500 steps if that is
-        sooner (default 30m)
+    model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
+    revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
+        checkpoint records, else main)
+    adapter: A PEFT adapter or a LoRA checkpoint to load on top of --model
+    from_scratch: Start from random weights; --model then needs only a config.json
+    add_tokens: Special tokens to add to the tokenizer. Their embeddings start at the mean of the
+        existing ones
+    data: The dataset: files, globs, folders, or a hub dataset as org/name[:config][:split]. Files
+        may be JSON, Parquet, Arrow, CSV, text or token ids
+    columns: Map the fields that zerotrain reads to your dataset's columns, as in
+        prompt=question,completion=answer
+    skip_bad_records: Skip and count the records that cannot be trained on, instead of stopping with
+        an error
+    data_weights: Mixing weights, one for each entry of --data: 3 1 draws three quarters of the
+        samples from the first entry
+    data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
+    chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
+    chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
+    token_dtype: The integer type of the token ids in .bin files (default: from the file's header,
+        else from the vocabulary size)
+    packing: Pack several whole records into each sample of up to --seq-len tokens. Attention does
+        not cross between records
+    seq_len: The maximum number of tokens in a sample (default: 2048 for plain text and for
+        --packing; chats are not truncated)
+    too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
+        cut if --seq-len is given, else stop with an error)
+    no_shuffle: Train on the samples in file order, without shuffling
+    objective: The training loss: supervised fine-tuning (sft), or preference training on pairs of
+        chosen and rejected answers (dpo, ipo, simpo) (default sft)
+    beta: The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or
+        2 for simpo)
+    simpo_gamma: SimPO's target margin between the chosen and the rejected answer's rewards (default
+        0.5)
+    reference: The reference model for DPO and IPO (default: the model that training starts from)
+    eval_data: A validation set, evaluated before and after training. It takes the same forms as
+        --data
+    eval_split: Hold out this fraction of --data as the validation set, in place of --eval-data. A
+        record's content decides whether it is held out
+    eval_steps: Also evaluate the validation set every N steps (default with --keep-best or
+        --patience: --save-steps, else a tenth of the run)
+    keep_best: Keep the checkpoint with the lowest validation loss, and export it as the final model
+    patience: Stop early once N evaluations in a row have not lowered the validation loss
+    output: The folder for the trained model, the checkpoints and the metrics
+    overwrite: Replace an earlier run in the --output folder
+    export_dtype: The dtype of the exported model (default: that of --model, or the training dtype
+        if that is more precise)
+    no_export: Do not export the trained model at the end of the run
+    save_steps: Save a checkpoint every N steps and after the last step, in place of the automatic
+        checkpoints
+    save_interval: Save an automatic checkpoint after this much time or after 500 steps, whichever
+        comes first (default 30m)
     keep_last: Keep only the newest N checkpoints
-    resume: Go on from a checkpoint, with its settings; auto takes the newest whole one, if any
-    restart_data: When resuming with other data or another seed, start at its beginning
-    continue_data: Or go on at the same fraction of the epoch
-    dtype: The precision to compute in
-    seed: For the data order, fresh weights and sampling (default 42)
-    micro_batch: Samples that a rank has the memory for at once
-    grad_accum: Micro-batches in a step
-    pass_tokens: The most tokens in a pass over the blocks (default: by the memory); 0 keeps the
-        micro-batches
-    tile_tokens: Under --recompute, the most of those that a block works on at once (default: by the
-        memory)
-    head_rows: The most tokens whose logits exist at once (default: 512 or more, and on a GPU by the
-        memory)
-    max_steps: Optimizer steps, over as many epochs as that takes
-    epochs: Passes over the data (default 1)
-    lr: The peak learning rate; for pairs the default is 1e-6, or 1e-5 with LoRA (default 5e-05)
-    scheduler: The Trainer's schedules, or one of DeepSpeed's (default: a constant rate)
-    warmup_steps: Steps of learning-rate warm-up; below 1, a fraction of all
+    resume: Resume from a checkpoint, with the settings that it records. auto takes the newest
+        complete checkpoint in --output, if there is one
+    restart_data: When resuming with different data or another seed, start from the beginning of the
+        data
+    continue_data: When resuming with different data or another seed, continue at the same fraction
+        of the epoch
+    dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
+    seed: The random seed for shuffling, weight initialisation and sampling (default 42)
+    micro_batch: The micro-batch size on each rank. It is a bound on memory: with memory left over,
+        several micro-batches run as one pass (see --pass-tokens)
+    grad_accum: Gradient accumulation: the number of micro-batches on each rank in an optimizer step
+    pass_tokens: The maximum number of tokens that a rank puts through the model in one pass (a
+        forward and its backward). 0 runs each micro-batch as its own pass (default: chosen from the
+        free memory)
+    tile_tokens: With --recompute, the maximum number of tokens in a tile, which is the part of a
+        pass that a layer computes at once (default: chosen from the free memory)
+    head_rows: The maximum number of tokens whose logits the LM head computes at once (default: 512
+        or more; on a GPU, chosen from the free memory)
+    max_steps: The number of optimizer steps, over as many epochs as they take. It overrides
+        --epochs
+    epochs: The number of epochs to train for, which may be fractional (default 1)
+    lr: The peak learning rate. For preference training it defaults to 1e-6, or to 1e-5 with LoRA,
+        instead of the usual value (default 5e-05)
+    scheduler: The learning-rate schedule: one of these three of the Trainer's, or a DeepSpeed
+        scheduler such as WarmupDecayLR (default: a constant learning rate)
+    warmup_steps: The number of learning-rate warm-up steps. A value below 1 is a fraction of all
+        steps
     weight_decay: The optimizer's weight decay (default 0, or 0.01 with torch_adam)
-    spare_biases_and_norms: Do not decay them (the default with no optimizer section)
-    no_dropout: Turn off the model's dropout, and an adapter's
-    router_aux_loss: Add this multiple of the loss that balances the experts (default: as the
-        model's config)
-    lora_rank: Train LoRA adapters of this rank, and freeze the rest
-    lora_alpha: They count alpha / rank times (default: twice the rank)
-    lora_targets: Such as q_proj,v_proj (default: all of the layers' linear modules)
-    lora_dropout: Of the adapters' inputs (default 0, or a given adapter's)
-    modules_to_save: Train these whole beside the adapters, as in lm_head
-    trainable_tokens: And these tokens' rows (default: those of a chat template that is new to the
-        model)
-    freeze: Do not train the tensors whose names contain a match
-    quantize_base: Keep the layers' frozen linear weights in 4 bits
-    recompute: Recompute each block in backward instead of keeping its activations
-    recompute_level: Or only the norms and activation functions
-    auto_fit: If the run would not fit, take the fastest placement that does
-    no_fit_check: Go on even if the run is not expected to fit
-    gpu_memory: What each rank may use of its device (default: what is free)
-    host_memory: What the ranks may use of the host's RAM (default: what is free)
-    stage: The ZeRO stage, which says what is partitioned; 3 with no config at all (default 0)
-    shard_size: Partition among each N data-parallel ranks, such as a host's (default: among all)
-    nproc: Ranks on this host (default: one for each visible GPU, else 1)
-    device: What the ranks compute on
-    threads: CPU threads for each rank (default: its share of the cores)
-    backend: How the ranks communicate
-    include: Use only these cards, numbered as nvidia-smi shows them
-    auto_free_gpus: Use only the cards that are free (or AUTO_FREE_GPUS=1)
-    free_gpu_mem_mb: A card is free below this much use, or FREE_GPU_MEM_MB (default 500)
-    wait_for_gpus: Wait this long for enough free cards, as in 2h
-    dry_run: Show the ranks and their cards, and start nothing
-    nnodes: Hosts in the job; run the command on each (default 1)
-    node_rank: This host's number, from 0
-    master_addr: The address of host 0
-    master_port: Where the ranks meet (default: a free one, or 29500 for several hosts)
-    join_timeout: For all ranks to arrive (default 10m)
-    timeout: For ranks to wait while none gets any further (default 10m)
-    heartbeat_timeout: For another host to be silent (default 6s)
+    spare_biases_and_norms: Exclude biases and norm weights from weight decay, as the Trainer does
+        (the default if the config has no optimizer section)
+    no_dropout: Turn off the model's dropout and LoRA dropout
+    router_aux_loss: The coefficient of an MoE model's load-balancing loss (default: from the
+        model's config.json)
+    lora_rank: Train LoRA adapters of this rank, and freeze the base model
+    lora_alpha: LoRA's alpha: an adapter's output is scaled by alpha / rank (default: twice the
+        rank)
+    lora_targets: The modules that get LoRA adapters, as in q_proj,v_proj (default: every linear
+        module of the layers)
+    lora_dropout: The dropout probability for the LoRA adapters' inputs (default 0, or that of a
+        loaded adapter)
+    modules_to_save: With LoRA, modules to train in full and save with the adapter, as in lm_head
+    trainable_tokens: With LoRA, token ids whose rows of the embedding and the LM head are trained
+        too (default: the special tokens of a chat template that is new to the model)
+    freeze: Freeze the parameters whose names contain a match of any of these regular expressions
+    quantize_base: Quantise the layers' frozen linear weights to 4-bit NF4. With --lora-rank, this
+        is QLoRA
+    recompute: Activation (gradient) checkpointing: recompute each layer in backward instead of
+        keeping its activations
+    recompute_level: What activation checkpointing recomputes: nothing, only norms and activation
+        functions (elementwise), or each layer as --recompute does (block)
+    auto_fit: If the run would not fit in memory, switch to the fastest ZeRO stage, offload,
+        recomputation and micro-batch size that do
+    no_fit_check: Start even if the run is not expected to fit in memory
+    gpu_memory: The GPU memory that each rank may use, as in 24GB (default: what is free)
+    host_memory: The RAM that the ranks of a host may use together, as in 128GB (default: what is
+        free)
+    stage: The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
+        Without --config the stage is 3; with one, it comes from the config (default 0)
+    shard_size: Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's,
+        and replicate across the groups (default: shard across all ranks)
+    nproc: The number of ranks (processes) on this host (default: one for each visible GPU, else 1)
+    device: The device that the ranks compute on. auto takes GPUs if any are visible
+    threads: The number of CPU threads for each rank (default: the cores, divided among the host's
+        ranks)
+    backend: The communication backend. shm is zerotrain's shared-memory transport within a host
+    include: Use only these GPUs, numbered as nvidia-smi shows them
+    auto_free_gpus: Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does
+        the same
+    free_gpu_mem_mb: With --auto-free-gpus, a GPU counts as idle if less than this many MiB are in
+        use. FREE_GPU_MEM_MB also sets it (default 500)
+    wait_for_gpus: Wait up to this long for enough idle GPUs, as in 2h. It implies --auto-free-gpus
+    dry_run: Show which GPU each rank would use, and exit without starting any
+    nnodes: The number of hosts (nodes) in the job. Run the command on each of them (default 1)
+    node_rank: This host's index among the --nnodes hosts, from 0
+    master_addr: The address of the host with --node-rank 0
+    master_port: The rendezvous port on host 0 (default: a free port, or 29500 with several hosts)
+    join_timeout: How long to wait at start-up for all ranks to join (default 10m)
+    timeout: How long ranks wait while none of them makes progress, before the job fails as stuck
+        (default 10m)
+    heartbeat_timeout: How long another host may send no heartbeat before the job fails (default 6s)
     max_restarts: After a rank fails, resume from the last checkpoint up to N times (default 0)
-    report_to: Also log the metrics there, through that tracker's own Python client
-    trace: Write a timeline of all streams and ranks, for Perfetto
-    peak_tflops: A rank's peak, for MFU (default: the card's published one, else a large product's
-        rate)
-    share_gpus: Allow more ranks than GPUs, which is slow
-    attention: A GPU's kernel for samples of one length (default: the faster in a trial at start-up)
-    no_fused_kernels: Run the plain ATen twin of every fused kernel
-    stress_streams: On CPU: delay streams at random and poison freed slots
-    throttle_copies: On CPU: copy only this much a second to the host
-    blocking_copies: Wait for each copy to the host
+    report_to: Also log the metrics to Weights & Biases or MLflow, through their Python clients
+    trace: Write a timeline of every rank's streams to this file, as a Chrome trace for Perfetto
+    peak_tflops: One rank's peak TFLOP/s, which MFU is measured against (default: the GPU's
+        published peak, else the measured speed of a large matmul)
+    share_gpus: Allow several ranks on one GPU, which is slow
+    attention: The GPU attention kernel for samples of equal length. auto times both at start-up and
+        takes the faster
+    no_fused_kernels: Replace every fused kernel with its plain ATen reference implementation
+    stress_streams: On CPU ranks, expose races: delay streams at random from this seed, and poison
+        released buffers
+    throttle_copies: On CPU ranks, limit offload copies to the host to this many bytes a second
+    blocking_copies: Wait for each offload copy to the host, instead of overlapping it with compute
     """
 
     config: Name | Mapping[str, Any] | None
@@ -223,54 +264,74 @@ class Eval(TypedDict, total=False):
 
     config: A DeepSpeed JSON config
     set: Override any config key, such as zero_optimization.stage=3
-    model: A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
-    revision: Its branch, tag or commit on the hub (default: the one that is recorded, else main)
-    adapter: A PEFT adapter or a LoRA checkpoint, to put on --model
-    data: JSON, Parquet, Arrow, CSV, text or tokens: files, globs, folders, or
-        org/name[:config][:split]
-    columns: Your names for a record's fields, as in prompt=question,completion=answer
-    skip_bad_records: Leave out and count the records that cannot be trained on, instead of refusing
-        the data
-    data_cache: Where tokenised data is kept (default ~/.cache/zerotrain/tokens)
-    chat_template: A Jinja template for chats, in place of the model's own
-    chat_template_kwargs: Variables for the template, as in '{"enable_thinking": false}'
-    token_dtype: The ids of .bin files (default: as the header or the vocabulary says)
-    packing: Fill each sample with whole records, which do not see each other
-    seq_len: The most tokens in a sample (default: 2048 for texts and packs; chats stay whole)
-    too_long: For chats and completions that do not fit (default: cut to --seq-len, or refuse)
-    objective: Imitate the answers, or prefer the chosen one of each pair (default sft)
-    beta: A reward is this multiple of a log-probability's gain (default 0.1, or 2 for simpo)
-    simpo_gamma: The margin between the rewards that simpo aims for (default 0.5)
-    reference: The model that dpo and ipo measure gains against (default: the starting one)
-    dtype: The precision to compute in
-    micro_batch: Samples that a rank has the memory for at once
-    pass_tokens: The most tokens in a pass over the blocks (default: by the memory); 0 keeps the
-        micro-batches
-    quantize_base: Keep the layers' frozen linear weights in 4 bits
-    no_fit_check: Go on even if the run is not expected to fit
-    gpu_memory: What each rank may use of its device (default: what is free)
-    host_memory: What the ranks may use of the host's RAM (default: what is free)
-    stage: The ZeRO stage, which says what is partitioned; 3 with no config at all (default 0)
-    shard_size: Partition among each N data-parallel ranks, such as a host's (default: among all)
-    nproc: Ranks on this host (default: one for each visible GPU, else 1)
-    device: What the ranks compute on
-    threads: CPU threads for each rank (default: its share of the cores)
-    backend: How the ranks communicate
-    include: Use only these cards, numbered as nvidia-smi shows them
-    auto_free_gpus: Use only the cards that are free (or AUTO_FREE_GPUS=1)
-    free_gpu_mem_mb: A card is free below this much use, or FREE_GPU_MEM_MB (default 500)
-    wait_for_gpus: Wait this long for enough free cards, as in 2h
-    dry_run: Show the ranks and their cards, and start nothing
-    nnodes: Hosts in the job; run the command on each (default 1)
-    node_rank: This host's number, from 0
-    master_addr: The address of host 0
-    master_port: Where the ranks meet (default: a free one, or 29500 for several hosts)
-    join_timeout: For all ranks to arrive (default 10m)
-    timeout: For ranks to wait while none gets any further (default 10m)
-    heartbeat_timeout: For another host to be silent (default 6s)
-    share_gpus: Allow more ranks than GPUs, which is slow
-    no_fused_kernels: Run the plain ATen twin of every fused kernel
-    stress_streams: On CPU: delay streams at random and poison freed slots
+    model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
+    revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
+        checkpoint records, else main)
+    adapter: A PEFT adapter or a LoRA checkpoint to load on top of --model
+    data: The dataset: files, globs, folders, or a hub dataset as org/name[:config][:split]. Files
+        may be JSON, Parquet, Arrow, CSV, text or token ids
+    columns: Map the fields that zerotrain reads to your dataset's columns, as in
+        prompt=question,completion=answer
+    skip_bad_records: Skip and count the records that cannot be trained on, instead of stopping with
+        an error
+    data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
+    chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
+    chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
+    token_dtype: The integer type of the token ids in .bin files (default: from the file's header,
+        else from the vocabulary size)
+    packing: Pack several whole records into each sample of up to --seq-len tokens. Attention does
+        not cross between records
+    seq_len: The maximum number of tokens in a sample (default: 2048 for plain text and for
+        --packing; chats are not truncated)
+    too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
+        cut if --seq-len is given, else stop with an error)
+    objective: The training loss: supervised fine-tuning (sft), or preference training on pairs of
+        chosen and rejected answers (dpo, ipo, simpo) (default sft)
+    beta: The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or
+        2 for simpo)
+    simpo_gamma: SimPO's target margin between the chosen and the rejected answer's rewards (default
+        0.5)
+    reference: The reference model for DPO and IPO (default: the model that training starts from)
+    dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
+    micro_batch: The micro-batch size on each rank. It is a bound on memory: with memory left over,
+        several micro-batches run as one pass (see --pass-tokens)
+    pass_tokens: The maximum number of tokens that a rank puts through the model in one pass (a
+        forward and its backward). 0 runs each micro-batch as its own pass (default: chosen from the
+        free memory)
+    quantize_base: Quantise the layers' frozen linear weights to 4-bit NF4. With --lora-rank, this
+        is QLoRA
+    no_fit_check: Start even if the run is not expected to fit in memory
+    gpu_memory: The GPU memory that each rank may use, as in 24GB (default: what is free)
+    host_memory: The RAM that the ranks of a host may use together, as in 128GB (default: what is
+        free)
+    stage: The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
+        Without --config the stage is 3; with one, it comes from the config (default 0)
+    shard_size: Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's,
+        and replicate across the groups (default: shard across all ranks)
+    nproc: The number of ranks (processes) on this host (default: one for each visible GPU, else 1)
+    device: The device that the ranks compute on. auto takes GPUs if any are visible
+    threads: The number of CPU threads for each rank (default: the cores, divided among the host's
+        ranks)
+    backend: The communication backend. shm is zerotrain's shared-memory transport within a host
+    include: Use only these GPUs, numbered as nvidia-smi shows them
+    auto_free_gpus: Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does
+        the same
+    free_gpu_mem_mb: With --auto-free-gpus, a GPU counts as idle if less than this many MiB are in
+        use. FREE_GPU_MEM_MB also sets it (default 500)
+    wait_for_gpus: Wait up to this long for enough idle GPUs, as in 2h. It implies --auto-free-gpus
+    dry_run: Show which GPU each rank would use, and exit without starting any
+    nnodes: The number of hosts (nodes) in the job. Run the command on each of them (default 1)
+    node_rank: This host's index among the --nnodes hosts, from 0
+    master_addr: The address of the host with --node-rank 0
+    master_port: The rendezvous port on host 0 (default: a free port, or 29500 with several hosts)
+    join_timeout: How long to wait at start-up for all ranks to join (default 10m)
+    timeout: How long ranks wait while none of them makes progress, before the job fails as stuck
+        (default 10m)
+    heartbeat_timeout: How long another host may send no heartbeat before the job fails (default 6s)
+    share_gpus: Allow several ranks on one GPU, which is slow
+    no_fused_kernels: Replace every fused kernel with its plain ATen reference implementation
+    stress_streams: On CPU ranks, expose races: delay streams at random from this seed, and poison
+        released buffers
     """
 
     config: Name | Mapping[str, Any] | None
@@ -327,45 +388,57 @@ class Generate(TypedDict, total=False):
 
     config: A DeepSpeed JSON config
     set: Override any config key, such as zero_optimization.stage=3
-    model: A Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
-    revision: Its branch, tag or commit on the hub (default: the one that is recorded, else main)
-    adapter: A PEFT adapter or a LoRA checkpoint, to put on --model
-    chat_template: A Jinja template for chats, in place of the model's own
-    chat_template_kwargs: Variables for the template, as in '{"enable_thinking": false}'
+    model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
+    revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
+        checkpoint records, else main)
+    adapter: A PEFT adapter or a LoRA checkpoint to load on top of --model
+    chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
+    chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
     prompt: The text to continue
-    chat: Take it as a user's message, and answer through the chat template
+    chat: Treat --prompt as a user's message, and answer it through the chat template
     system: A system message to begin the chat with
-    max_new_tokens: The most tokens to generate (default 128, or 2048 for an answer in a chat)
-    temperature: Above 0, sample instead of taking the likeliest token
-    top_k: Sample among the N likeliest tokens
-    top_p: Sample among the likeliest tokens that add up to this probability (default 1)
-    dtype: The precision to compute in
-    seed: For the data order, fresh weights and sampling (default 42)
-    quantize_base: Keep the layers' frozen linear weights in 4 bits
-    no_fit_check: Go on even if the run is not expected to fit
-    gpu_memory: What each rank may use of its device (default: what is free)
-    host_memory: What the ranks may use of the host's RAM (default: what is free)
-    stage: The ZeRO stage, which says what is partitioned; 3 with no config at all (default 0)
-    shard_size: Partition among each N data-parallel ranks, such as a host's (default: among all)
-    nproc: Ranks on this host (default: one for each visible GPU, else 1)
-    device: What the ranks compute on
-    threads: CPU threads for each rank (default: its share of the cores)
-    backend: How the ranks communicate
-    include: Use only these cards, numbered as nvidia-smi shows them
-    auto_free_gpus: Use only the cards that are free (or AUTO_FREE_GPUS=1)
-    free_gpu_mem_mb: A card is free below this much use, or FREE_GPU_MEM_MB (default 500)
-    wait_for_gpus: Wait this long for enough free cards, as in 2h
-    dry_run: Show the ranks and their cards, and start nothing
-    nnodes: Hosts in the job; run the command on each (default 1)
-    node_rank: This host's number, from 0
-    master_addr: The address of host 0
-    master_port: Where the ranks meet (default: a free one, or 29500 for several hosts)
-    join_timeout: For all ranks to arrive (default 10m)
-    timeout: For ranks to wait while none gets any further (default 10m)
-    heartbeat_timeout: For another host to be silent (default 6s)
-    share_gpus: Allow more ranks than GPUs, which is slow
-    no_fused_kernels: Run the plain ATen twin of every fused kernel
-    stress_streams: On CPU: delay streams at random and poison freed slots
+    max_new_tokens: The maximum number of tokens to generate (default 128, or 2048 for an answer in
+        a chat)
+    temperature: The sampling temperature. Without it, or at 0, decoding is greedy
+    top_k: Sample only from the N most probable tokens
+    top_p: Nucleus sampling: sample only from the most probable tokens whose probabilities add up to
+        P (default 1)
+    dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
+    seed: The random seed for shuffling, weight initialisation and sampling (default 42)
+    quantize_base: Quantise the layers' frozen linear weights to 4-bit NF4. With --lora-rank, this
+        is QLoRA
+    no_fit_check: Start even if the run is not expected to fit in memory
+    gpu_memory: The GPU memory that each rank may use, as in 24GB (default: what is free)
+    host_memory: The RAM that the ranks of a host may use together, as in 128GB (default: what is
+        free)
+    stage: The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
+        Without --config the stage is 3; with one, it comes from the config (default 0)
+    shard_size: Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's,
+        and replicate across the groups (default: shard across all ranks)
+    nproc: The number of ranks (processes) on this host (default: one for each visible GPU, else 1)
+    device: The device that the ranks compute on. auto takes GPUs if any are visible
+    threads: The number of CPU threads for each rank (default: the cores, divided among the host's
+        ranks)
+    backend: The communication backend. shm is zerotrain's shared-memory transport within a host
+    include: Use only these GPUs, numbered as nvidia-smi shows them
+    auto_free_gpus: Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does
+        the same
+    free_gpu_mem_mb: With --auto-free-gpus, a GPU counts as idle if less than this many MiB are in
+        use. FREE_GPU_MEM_MB also sets it (default 500)
+    wait_for_gpus: Wait up to this long for enough idle GPUs, as in 2h. It implies --auto-free-gpus
+    dry_run: Show which GPU each rank would use, and exit without starting any
+    nnodes: The number of hosts (nodes) in the job. Run the command on each of them (default 1)
+    node_rank: This host's index among the --nnodes hosts, from 0
+    master_addr: The address of the host with --node-rank 0
+    master_port: The rendezvous port on host 0 (default: a free port, or 29500 with several hosts)
+    join_timeout: How long to wait at start-up for all ranks to join (default 10m)
+    timeout: How long ranks wait while none of them makes progress, before the job fails as stuck
+        (default 10m)
+    heartbeat_timeout: How long another host may send no heartbeat before the job fails (default 6s)
+    share_gpus: Allow several ranks on one GPU, which is slow
+    no_fused_kernels: Replace every fused kernel with its plain ATen reference implementation
+    stress_streams: On CPU ranks, expose races: delay streams at random from this seed, and poison
+        released buffers
     """
 
     config: Name | Mapping[str, Any] | None
@@ -414,12 +487,13 @@ class Generate(TypedDict, total=False):
 class Consolidate(TypedDict, total=False):
     """Keywords:
 
-    dtype: The result's precision (default: the smallest that keeps what was trained)
-    model: The base, if it has moved; or where config.json and the tokenizer come from
-    revision: The base's branch, tag or commit on the hub (default: the one that is recorded)
+    dtype: The dtype of the written model (default: the smallest that preserves what was trained)
+    model: The base model, if it has moved; or the model to take config.json and the tokenizer from
+    revision: The base model's branch, tag or commit on the hub (default: the one that the
+        checkpoint or adapter records)
     adapter_only: Write a LoRA checkpoint as a PEFT adapter, instead of merging it
-    max_shard_size: The largest file, unless one tensor is larger (default 5GB)
-    overwrite: Replace a model that zerotrain wrote in the folder
+    max_shard_size: The maximum size of a weights file, unless one tensor is larger (default 5GB)
+    overwrite: Replace a model that zerotrain wrote earlier in the output folder
     """
 
     dtype: str | None
