@@ -51,7 +51,7 @@ if(zerotrain_has_cuda AND NVML_INCLUDE_DIR AND CMAKE_SYSTEM_PROCESSOR STREQUAL "
   endforeach()
 
   add_executable(cost_test models/cost_test.cpp)
-  target_link_libraries(cost_test PRIVATE zerotrain_models zerotrain_engine simulated_machine zerotrain_cuda GTest::gtest_main)
+  target_link_libraries(cost_test PRIVATE zerotrain_models zerotrain_engine simulated_machine zerotrain_cuda GTest::gmock)
   target_compile_options(cost_test PRIVATE $<$<CONFIG:Release>:-O0>)
   add_test(NAME costs COMMAND simulated_gpu --gpus 2 --no-values -- $<TARGET_FILE:cost_test> --gtest_brief=1)
   set_tests_properties(costs PROPERTIES TIMEOUT 900)

@@ -73,7 +73,7 @@ class LayerEmbedding final : public Sublayer {
     const int64_t flops = matmul_flops(spec_.size * hidden_size_, trains_projection_) +
                           gate_.flops_per_token() + output_.flops_per_token();
     return {.saved_bytes = batch.bytes_of(2 * hidden_size_ + 4 * spec_.size),
-            .scratch_bytes = batch.bytes_of(hidden_size_),
+            .scratch_bytes = batch.bytes_of(hidden_size_ + 2 * spec_.size),
             .flops = batch.tokens * flops};
   }
 

@@ -3,12 +3,13 @@
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <gmock/gmock.h>
+#include <sys/wait.h>
 
 #include "engine/kernel_choice.h"
 #include "kernels/autograd.h"
 #include "models/sublayers/sublayer.h"
 #include "tests/simulator/machine.h"
-#include "tests/support/ranks.h"
 
 namespace zerotrain {
 namespace {
@@ -72,7 +73,7 @@ class Bench {
     Architecture model;
     model.hidden_size = kHiddenSize;
     model.layers.resize(1);
-    TensorParallelPlan plan({.rank = job.rank(), .size = setting.tensor_size});
+    TensorParallelPlan plan({.rank = mesh_.position().tensor.rank, .size = setting.tensor_size});
     TuningPlan tuning({.lora = setting.lora ? std::optional(LoraOptions()) : std::nullopt});
     const Blueprint blueprint{model, plan, tuning};
     ParameterList parameters;
@@ -152,21 +153,23 @@ class Bench {
   Tensors weights_;
 };
 
-void expect_between(const char* what, int64_t planned, double least, double most) {
-  std::cout << "  " << what << ": " << planned << " in " << least << " " << most << "\n";
-  EXPECT_GE(static_cast<double>(planned), least) << what;
-  EXPECT_LE(static_cast<double>(planned), most) << what;
+auto is_between(double least, double most) {
+  return testing::ResultOf([](int64_t value) { return static_cast<double>(value); },
+                           testing::AllOf(testing::Ge(least), testing::Le(most)));
 }
 
 void expect_agreement(const Cost& planned, const Cost& measured) {
-  const auto near = [](const char* what, int64_t ours, int64_t theirs, double below, double above) {
-    expect_between(what, ours, below * static_cast<double>(theirs),
-                   above * static_cast<double>(theirs));
-  };
-  near("saved bytes", planned.saved_bytes, measured.saved_bytes, 1, 1);
-  near("scratch", planned.scratch_bytes, measured.scratch_bytes, 1, 1);
-  near("cache bytes", planned.cache_bytes, measured.cache_bytes, 1, 1);
-  near("FLOPs", planned.flops, measured.flops, 1, 1);
+  // A shared expert counts the input that both of its parts save twice.
+  const auto saved = static_cast<double>(measured.saved_bytes);
+  EXPECT_THAT(planned.saved_bytes, is_between(0.99 * saved, 1.01 * saved + kHiddenBytes));
+  // The plan must also cover the kernels of other GPUs, which take more scratch than this one's.
+  const auto scratch = static_cast<double>(measured.scratch_bytes);
+  EXPECT_THAT(planned.scratch_bytes, is_between(0.99 * scratch, 3 * scratch));
+  // The simulator counts cuBLAS's FLOPs, which leave out attention's quadratic term. Gated DeltaNet
+  // runs more than its model FLOPs, since it works in chunks and recomputes them.
+  const auto flops = static_cast<double>(measured.flops);
+  EXPECT_THAT(planned.flops, is_between(0.85 * flops, flops));
+  EXPECT_EQ(planned.cache_bytes, measured.cache_bytes);
   EXPECT_EQ(planned.all_reduces.forward_bytes, measured.all_reduces.forward_bytes);
   EXPECT_EQ(planned.all_reduces.backward_bytes, measured.all_reduces.backward_bytes);
 }
@@ -178,17 +181,42 @@ template <class... Specs>
 testing::Types<Specs...> types_of(const std::variant<Specs...>& kind);
 TYPED_TEST_SUITE(SublayerCost, decltype(types_of(SublayerKind())));
 
+Job* two_ranks = nullptr;
+
 TYPED_TEST(SublayerCost, IsWhatTheSimulatorMeasures) {
   for (const Setting& setting : kSettings) {
-    test::on_ranks(setting.tensor_size, [&](Job& job) {
-      SCOPED_TRACE(setting.name);
-      Bench bench(example(TypeParam()), setting, job);
-      const Cost measured = bench.measured();
-      if (job.rank() == 0) std::cout << setting.name << "\n";
-      if (job.rank() == 0) expect_agreement(bench.planned(), measured);
-    });
+    SCOPED_TRACE(setting.name);
+    Bench bench(example(TypeParam()), setting, *two_ranks);
+    expect_agreement(bench.planned(), bench.measured());
   }
+}
+
+int run_tests(int rank, const Address& store) {
+  Membership membership{rank, 2, rank, 2, store};
+  membership.launcher_serves_store = true;
+  Job job(membership);
+  two_ranks = &job;
+  return RUN_ALL_TESTS();
 }
 
 }  // namespace
 }  // namespace zerotrain
+
+// As in a real run, each GPU has a process of its own.
+int main(int argc, char** argv) try {
+  using zerotrain::Store;
+  testing::InitGoogleTest(&argc, argv);
+  if (argc > 1) return zerotrain::run_tests(1, {"127.0.0.1", std::stoi(argv[1])});
+  const Store server = Store::serve({"127.0.0.1", 0});
+  const std::string port = std::to_string(server.address().port);
+  const pid_t second = fork();
+  if (second == 0)
+    _exit(execl("/proc/self/exe", argv[0], "--gtest_brief=1", port.c_str(), nullptr));
+  const int failed = zerotrain::run_tests(0, server.address());
+  int status = 0;
+  waitpid(second, &status, 0);
+  return failed != 0 || status != 0 ? 1 : 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
