@@ -45,7 +45,7 @@ count_gpus() {
 is_simulated() { [[ $(nvidia-smi --list-gpus) == *Simulated* ]]; }
 
 need_real() {
-  if is_simulated; then skip "$1 needs a real card"; fi
+  if is_simulated; then skip "$1 needs a real GPU"; fi
   command -v "$1" >/dev/null || skip "$1 is not installed"
 }
 
@@ -122,7 +122,7 @@ step_dropout() { gpu_tests models/test_dropout.py; }
 
 step_generate() { gpu_tests models/test_families.py -k generation; }
 
-# On one card, NCCL must take the two ranks for different hosts.
+# On one GPU, NCCL must take the two ranks for different hosts.
 step_ranks() {
   local gpus ranks rank pids=() sharing
   gpus=$(count_gpus)

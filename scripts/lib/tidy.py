@@ -33,7 +33,7 @@ def fingerprint(file: Path, context: str) -> str:
 
 
 def unity_groups(commands: dict[Path, str]) -> list[list[Path]]:
-    """Of the layers' sources. No names clash within such a group, or it would not build."""
+    """The groups in which the build compiles the layers. No names clash within one."""
     layers = defaultdict(list)
     for file, command in commands.items():
         targets = re.findall(r"CMakeFiles/(zerotrain_\w+)\.dir", command)

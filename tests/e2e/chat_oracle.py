@@ -1,4 +1,4 @@
-"""Holds a chat's samples against the prompts that transformers gives its turns."""
+"""Compares a chat's samples with the prompts that transformers gives its turns."""
 
 import json
 import subprocess
@@ -28,7 +28,7 @@ class Trained:
 
 
 def trained_in(tokenizer, samples):
-    """Each stretch of targets, with all that precedes it in its sample."""
+    """Each run of consecutive targets, with all that precedes it in its sample."""
     found = []
     for sample in samples:
         ids, labels = sample["input_ids"], [*sample["labels"], -100]

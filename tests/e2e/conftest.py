@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
-class Workshop:
+class Harness:
     """Tiny models, their data and the oracle's results, each made once."""
 
     def __init__(self, folder):
@@ -51,11 +51,11 @@ class Workshop:
         return oracle.train(oracle.load(self.model(name)), self.samples, recipe)
 
     def flags(self, name="llama", **flags):
-        """The least that `train` needs."""
+        """The model and the data, which are the only flags that `train` needs besides an output."""
         return {"model": self.model(name), "data": self.data, **flags}
 
     def train(self, output, name="llama", recipe=None, stage=3, settings=None, **flags):
-        """Follows the recipe. `settings` are config keys, by dotted path."""
+        """Runs zerotrain with the recipe. `settings` are config keys, by dotted path."""
         recipe = recipe or oracle.Recipe()
         config = {
             "train_batch_size": recipe.batch,
@@ -71,7 +71,7 @@ class Workshop:
         for key, value in (settings or {}).items():
             *sections, last = key.split(".")
             functools.reduce(lambda at, s: at.setdefault(s, {}), sections, config)[last] = value
-        if flags.get("grad_accum", 1) > 1:  # or these few tokens would take one pass
+        if flags.get("grad_accum", 1) > 1:  # or these few tokens would all go into one pass
             flags.setdefault("pass_tokens", 0)
         flags = {"max_steps": recipe.steps, "no_shuffle": True, **flags}
         return product.train(output, config, **self.flags(name, **flags))
@@ -106,8 +106,8 @@ class Workshop:
 
 
 @pytest.fixture(scope="session")
-def workshop(tmp_path_factory):
-    return Workshop(tmp_path_factory.mktemp("workshop"))
+def harness(tmp_path_factory):
+    return Harness(tmp_path_factory.mktemp("harness"))
 
 
 @pytest.fixture

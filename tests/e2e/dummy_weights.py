@@ -1,4 +1,4 @@
-"""Models of real sizes that take no disk, for simulated cards that skip the arithmetic."""
+"""Models of real sizes that take no disk, for simulated GPUs that skip the arithmetic."""
 
 import json
 import struct
@@ -7,19 +7,19 @@ import torch
 import transformers
 
 
-def shape(family, vocabulary, width, mlp, layers, heads, kv_heads, **more):
-    sizes = {"vocab_size": vocabulary, "hidden_size": width, "intermediate_size": mlp}
+def shape(family, vocabulary, hidden_size, mlp, layers, heads, kv_heads, **more):
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden_size, "intermediate_size": mlp}
     sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     return family, sizes | {"num_hidden_layers": layers, "max_position_embeddings": 1 << 19} | more
 
 
 A3B = {"head_dim": 128, "moe_intermediate_size": 768, "num_experts_per_tok": 8}
-# Qwen2.5's, Qwen3's, Qwen3.5's, Llama 3's, Mistral's and Gemma 2's, some with fewer layers.
+# The shapes of Qwen2.5, Qwen3, Qwen3.5, Llama 3, Mistral and Gemma 2, some with fewer layers.
 SHAPES = {
     "0.5b": shape("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
     "1b": shape("llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
     "1.5b": shape("qwen2", 151936, 1536, 8960, 28, 12, 2, tie_word_embeddings=True),
-    "2b-capped": shape("gemma2", 256000, 2304, 9216, 6, 8, 4, head_dim=256),
+    "2b-softcap": shape("gemma2", 256000, 2304, 9216, 6, 8, 4, head_dim=256),
     "3b": shape("qwen2", 151936, 2048, 11008, 36, 16, 2, tie_word_embeddings=True),
     "7b-window": shape("mistral", 32000, 4096, 14336, 4, 32, 8, sliding_window=4096),
     "8b": shape("llama", 128256, 4096, 14336, 32, 32, 8),
@@ -34,7 +34,7 @@ SHAPES = {
 
 
 def write_dummy_model(folder, name):
-    """Its weights are a hole in the file."""
+    """Writes a model whose weights file is sparse: it reads as zeros and takes no disk."""
     family, settings = SHAPES[name]
     config = transformers.AutoConfig.for_model(family, **settings)
     config.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Simulated cards, for the tests that choose their own."""
+"""Simulated GPUs, for the tests that choose their number and kind."""
 
 import json
 import subprocess
@@ -21,7 +21,7 @@ def prefix(gpus=1, capability=80, memory="80GiB", values=True, report=None):
 
 
 def flags(gpus=1, **machine):
-    """For `product.run`: a rank on each card."""
+    """The arguments with which `product.run` puts one rank on each simulated GPU."""
     return {"prefix": prefix(gpus, **machine), "device": "cuda", "nproc": gpus}
 
 

@@ -1,4 +1,4 @@
-"""A model whose tokens are bytes and a few marks, so that samples can be written out as text."""
+"""A model with a token for each byte and a few special ones, so that samples read as text."""
 
 import product
 import tiny
@@ -16,7 +16,7 @@ def template(body="{{ m.content }}"):
 
 
 def save(folder, positions=4096, weights=False):
-    """It starts texts with <bos>."""
+    """Writes the config and a tokenizer that starts texts with <bos>, and weights if asked."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, [])

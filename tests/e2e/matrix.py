@@ -38,12 +38,12 @@ def pairwise(quick_only=False, **axes):
 
 
 def each_value(**axes):
-    """For slow tests, and for axes whose pairs another test covers."""
+    """Runs each value of each axis once: for slow tests, and where another test has the pairs."""
     return covering(1, axes)
 
 
 def quick_ones_of(values, quick):
-    """For `parametrize`: the others are marked `full`."""
+    """The values for `parametrize`, with those that are not in `quick` marked `full`."""
     return [
         pytest.param(value, marks=[pytest.mark.full] * (value not in quick)) for value in values
     ]

@@ -26,7 +26,7 @@ class Recipe:
     optimizer: str = "AdamW"
     settings: tuple = ()  # of an optimizer that has no `eps`, as pairs of a name and a value
     rates: tuple = ()  # for each step, in place of `lr`
-    spare_vectors: bool = False
+    no_decay_of_vectors: bool = False
     skipped: tuple = ()  # steps, from 1
 
     @property
@@ -35,10 +35,10 @@ class Recipe:
         return {"lr": self.lr, "weight_decay": self.weight_decay, **own}
 
 
-# With more steps, rounding would in the end send some token to another expert.
+# For MoE models: with more steps, rounding would in the end route some token to another expert.
 BRIEF = Recipe(steps=4)
-# Every step takes all the samples. In one of two samples, the 16-bit error is mostly luck.
-WHOLE_BF16 = Recipe(batch=78, dtype="bf16")
+# Every step takes all the samples, since the 16-bit error of a step of two samples is mostly luck.
+FULL_BATCH_BF16 = Recipe(batch=78, dtype="bf16")
 
 
 @dataclass
@@ -50,8 +50,8 @@ class Trajectory:
 
 
 def load(folder, dtype=torch.float32):
-    """Dropout is off, and a vision tower frozen. Only transformers' plain attention caps its
-    scores, and only its plain experts take any size."""
+    """Loads a model with dropout off and its vision tower frozen. Only transformers' eager
+    attention applies soft-capping, and only its eager experts take any size."""
     config = transformers.AutoConfig.from_pretrained(folder)
     capped = getattr(config, "attn_logit_softcapping", 0)
     options = {
@@ -75,17 +75,18 @@ def mean_loss(model, samples):
 
 
 def train(model, samples, recipe, loss_of=mean_loss):
-    """Takes an fp32 model. In 16 bits it keeps fp32 master weights."""
+    """Trains an fp32 model in place. A 16-bit recipe keeps fp32 master weights."""
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     masters = {name: p.detach().float().clone() for name, p in parameters.items()}
     model.to(DTYPES[recipe.dtype])
-    spared = [m for m in masters.values() if recipe.spare_vectors and m.dim() == 1]
-    decayed = [m for m in masters.values() if not (recipe.spare_vectors and m.dim() == 1)]
+    undecayed = [m for m in masters.values() if recipe.no_decay_of_vectors and m.dim() == 1]
+    decayed = [m for m in masters.values() if not (recipe.no_decay_of_vectors and m.dim() == 1)]
     optimizers = (
         importlib.import_module("lion_pytorch") if recipe.optimizer == "Lion" else torch.optim
     )
     optimizer = getattr(optimizers, recipe.optimizer)(
-        [{"params": decayed}, {"params": spared, "weight_decay": 0}], **recipe.optimizer_parameters
+        [{"params": decayed}, {"params": undecayed, "weight_decay": 0}],
+        **recipe.optimizer_parameters,
     )
     result = Trajectory(start={name: m.clone() for name, m in masters.items()}, weights=masters)
     for step in range(recipe.steps):

@@ -13,13 +13,13 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).resolve().parents[2]
 BIN = Path(os.environ.get("ZEROTRAIN_BUILD_DIR", ROOT / "build")) / "bin"
-# For a Python that is to import the package as the build has it.
+# The environment in which Python imports the zerotrain package of the build folder.
 PACKAGE = {"PYTHONPATH": str(BIN.parent / "python")}
 ON_GPU = os.environ.get("ZEROTRAIN_TEST_DEVICE") == "cuda"
-# Left to itself a run takes every card, and the tests' sizes do not divide by every count.
+# Left to itself a run takes every GPU, and the tests' sizes do not divide by every count.
 GPU_FLAGS = {"device": "cuda", "share_gpus": True, "nproc": 1}
 DEVICE_FLAGS = GPU_FLAGS if ON_GPU else {"device": "cpu"}
-# Delayed streams and poisoned slots expose a missing wait. They exist on CPU ranks only.
+# Delayed streams and poisoned gather buffers expose a missing wait. Only CPU ranks have them.
 STRESS = None if ON_GPU else 7
 TIMEOUT_S = 300
 MIB = 1 << 20
@@ -72,7 +72,7 @@ def run(command, *arguments, status=0, env=None, prefix=(), typed=None, **flags)
         env={**os.environ, **(env or {})},
     )
     assert done.returncode == status, done.stderr
-    # A test must not pass on the fallback of a kernel that start-up rejected, unless it broke that.
+    # A test must not pass on a fallback kernel, unless the test itself broke the preferred one.
     broke_one = any(name.startswith("BROKEN_") for name in env or {})
     assert broke_one or not REJECTED_KERNEL.search(done.stderr), done.stderr
     return done

@@ -1,4 +1,4 @@
-"""Tiny models whose sizes divide badly, and data with all the awkward cases."""
+"""Tiny models whose sizes do not divide evenly among ranks, and data with the awkward cases."""
 
 import copy
 import random
@@ -58,7 +58,8 @@ LONGROPE = {
     "short_factor": [1.1, 1.7, 2.5],
     "long_factor": [3.0, 5.0, 9.0],
 }
-# The windows and caps are small enough to matter. With one key-value head, two ranks share it.
+# The sliding windows and the soft caps are small enough to change the loss. Where a model has one
+# key-value head, two tensor-parallel ranks share it.
 SLIDING = LLAMA | {"sliding_window": 7}
 GEMMA = SLIDING | {"head_dim": 8, "query_pre_attn_scalar": 3, "final_logit_softcapping": 2.0}
 PHI3 = SLIDING | {"hidden_size": 48, "num_attention_heads": 4, "pad_token_id": 5}
@@ -66,15 +67,15 @@ NEOX = {k: v for k, v in LLAMA.items() if k != "num_key_value_heads"} | {
     "hidden_size": 48,
     "num_attention_heads": 3,
 }
-# Those of real models, for which a GPU's attention has kernels of their own.
+# For the head sizes of real models, which have attention kernels of their own on a GPU.
 REAL_HEADS = LLAMA | {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 2}
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
 MIXTRAL = SLIDING | {"num_local_experts": 5, "intermediate_size": 29, "num_hidden_layers": 2}
 QWEN3_MOE = LLAMA | EXPERTS | {"head_dim": 8}
-# Sizes that a GPU's grouped product takes.
+# Sizes that a GPU's grouped matmul takes.
 ALIGNED = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16}
-# Norms of nearly nothing make training chaotic: transformers then leaves its own course if its
-# weights change in the last bit. See also `adjust`.
+# Normalising a vector that is nearly zero makes training chaotic: transformers' own run then
+# diverges if a weight changes in its last bit. See also `adjust`.
 STEADY = {"rms_norm_eps": 1e-2}
 HYBRID = (
     LLAMA
@@ -123,7 +124,7 @@ QWEN_TOWER |= {"num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 GEMMA4_TOWER = TOWER | {"num_key_value_heads": 2, "position_embedding_size": 4}
 
 
-def wrapped(text, tower, **more):
+def multimodal(text, tower, **more):
     return {"text_config": text, "vision_config": tower, **more}
 
 
@@ -183,24 +184,24 @@ MODELS = {
     "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_MOE),
     "gemma4": ("gemma4_text", GEMMA4_SHARING),
     "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
-    "wrapped-gemma3": (
+    "multimodal-gemma3": (
         "gemma3",
-        wrapped(GEMMA | {"final_logit_softcapping": None}, TOWER, mm_tokens_per_image=4),
+        multimodal(GEMMA | {"final_logit_softcapping": None}, TOWER, mm_tokens_per_image=4),
     ),
-    "wrapped-gemma4": ("gemma4", wrapped(GEMMA4_MOE, GEMMA4_TOWER)),
-    "wrapped-gemma4-unified": ("gemma4_unified", wrapped(GEMMA4_UNIFIED, None)),
-    "wrapped-mistral3": (
+    "multimodal-gemma4": ("gemma4", multimodal(GEMMA4_MOE, GEMMA4_TOWER)),
+    "multimodal-gemma4-unified": ("gemma4_unified", multimodal(GEMMA4_UNIFIED, None)),
+    "multimodal-mistral3": (
         "mistral3",
-        wrapped(
+        multimodal(
             MINISTRAL | {"model_type": "ministral3"},
             TOWER,
             tie_word_embeddings=False,
             image_token_index=VOCABULARY,
         ),
     ),
-    "wrapped-qwen3-vl": ("qwen3_vl", wrapped(LLAMA | {"head_dim": 8}, QWEN_TOWER)),
-    "wrapped-qwen3.5": ("qwen3_5", wrapped(HYBRID, QWEN_TOWER, tie_word_embeddings=True)),
-    "wrapped-qwen3.5-moe": ("qwen3_5_moe", wrapped(HYBRID_MOE, QWEN_TOWER)),
+    "multimodal-qwen3-vl": ("qwen3_vl", multimodal(LLAMA | {"head_dim": 8}, QWEN_TOWER)),
+    "multimodal-qwen3.5": ("qwen3_5", multimodal(HYBRID, QWEN_TOWER, tie_word_embeddings=True)),
+    "multimodal-qwen3.5-moe": ("qwen3_5_moe", multimodal(HYBRID_MOE, QWEN_TOWER)),
     "gpt2": ("gpt2", GPT2),
     "gpt2-variant": (
         "gpt2",
@@ -227,13 +228,13 @@ def auto_class(config):
 def adjust(name, values, model_type):
     if "inv_freq" in name or not values.is_floating_point():
         return
-    if values.dim() == 1 or name.endswith("proj_bias"):  # at 0 or 1, a mixed-up one would not show
+    if values.dim() == 1 or name.endswith("proj_bias"):  # at 0 or 1, a swap would not show
         values += 0.1 * torch.randn_like(values)
     if name.endswith("gate_up_proj_bias"):  # past the activation's limit
         values *= 40
     if name.endswith("A_log"):  # or the state would be forgotten within a token
         values -= 4
-    if name.endswith("q_norm.weight") and "gemma4" in model_type:  # which does not scale its scores
+    if name.endswith("q_norm.weight") and "gemma4" in model_type:  # its attention is not scaled
         values *= 0.2
 
 

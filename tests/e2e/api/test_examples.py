@@ -26,8 +26,8 @@ def numbers_of(program, *arguments):
     return [float(line) for line in output_of(program, *arguments).split()]
 
 
-def test_finetune(workshop, out):
-    log = output_of("example_finetune", workshop.model(), workshop.data, out)
+def test_finetune(harness, out):
+    log = output_of("example_finetune", harness.model(), harness.data, out)
     assert log.count("step ") == len(product.read_metrics(out)) == 10
     oracle.load(out / "model")
 
@@ -49,15 +49,15 @@ def test_the_custom_model_trains_as_under_plain_libtorch(out, settings):
     assert weights == pytest.approx(expected[40:], abs=1e-4)
 
 
-def test_a_policy_learns_from_its_rewards(workshop):
-    rewards = numbers_of("example_policy", workshop.model())
+def test_a_policy_learns_from_its_rewards(harness):
+    rewards = numbers_of("example_policy", harness.model())
     assert sum(rewards[:3]) / 3 < 0.65 and sum(rewards[-3:]) / 3 > 0.9
 
 
-def test_distillation(workshop, tmp_path, out):
+def test_distillation(harness, tmp_path, out):
     ids = torch.tensor(random.Random(0).choices(range(tiny.VOCABULARY), k=8 * 32)).view(8, 1, 32)
     (tmp_path / "ids").write_text(" ".join(map(str, ids.flatten().tolist())))
-    folders = [workshop.model("llama"), workshop.model("phi3")]  # 9 heads, and 4
+    folders = [harness.model("llama"), harness.model("phi3")]  # 9 heads, and 4
     losses = numbers_of("example_distill", *folders, tmp_path / "ids", out)
 
     teacher, student = map(oracle.load, folders)

@@ -52,10 +52,10 @@ def shrunk(command):
         for page in filter(commands_in, PAGES)
     ],
 )
-def test_commands(workshop, request, tmp_path, page):
-    links = dict.fromkeys(["org/base", "org/6b", "HuggingFaceTB/SmolLM2-135M"], workshop.model())
+def test_commands(harness, request, tmp_path, page):
+    links = dict.fromkeys(["org/base", "org/6b", "HuggingFaceTB/SmolLM2-135M"], harness.model())
     links |= {name: product.ROOT / name for name in ("configs", "examples")}
-    links |= {"train.jsonl": workshop.data, "build/bin": product.BIN}
+    links |= {"train.jsonl": harness.data, "build/bin": product.BIN}
     if page.name == "recipe.md":
         links["HuggingFaceTB/SmolLM2-135M"] = letters.save(tmp_path / "letters", weights=True)
     if "ds-output" in page.read_text():
@@ -109,15 +109,14 @@ def test_python(tmp_path, page):
     assert done.returncode == 0, done.stderr
 
 
-def test_configs(workshop, tmp_path):
+def test_configs(harness, tmp_path):
     for text in (text for page in PAGES for text in fenced(page, "json")):
         config = json.loads(
             text if text.startswith("{") else f'{{"tensor_parallel": {{"autotp_size": 2, {text}}}}}'
         )
         file = product.write_json(tmp_path / "ds.json", config)
         assert (
-            "warning"
-            not in product.run("plan", model=workshop.model(), config=file, nproc=2).stderr
+            "warning" not in product.run("plan", model=harness.model(), config=file, nproc=2).stderr
         )
 
 

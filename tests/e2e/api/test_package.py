@@ -41,18 +41,18 @@ def unpacked(tmp_path_factory):
     return prefix
 
 
-def build_and_train(workshop, folder, finding, *options):
+def build_and_train(harness, folder, finding, *options):
     (folder / "CMakeLists.txt").write_text(PROJECT.format(finding))
     shutil.copy(product.ROOT / "examples" / "finetune.cpp", folder)
     call(
         "cmake", "-S", folder, "-B", folder / "build", "-G", "Ninja", cached("TORCH_ROOT"), *options
     )
     call("cmake", "--build", folder / "build", "--target", "mine")
-    call(folder / "build" / "mine", workshop.model(), workshop.data, folder / "out")
+    call(folder / "build" / "mine", harness.model(), harness.data, folder / "out")
     assert [line["samples"] for line in product.read_metrics(folder / "out")] == [2] * 10
 
 
-def test_the_installed_binary_needs_no_clone_python_or_compiler(workshop, unpacked, out):
+def test_the_installed_binary_needs_no_clone_python_or_compiler(harness, unpacked, out):
     program = unpacked / "bin" / "zerotrain"
     loaded = call("ldd", program, *unpacked.glob("lib*/libzerotrain.so"))
     assert (
@@ -60,15 +60,15 @@ def test_the_installed_binary_needs_no_clone_python_or_compiler(workshop, unpack
     )
     config = unpacked / "share" / "zerotrain" / "configs" / "zero3.json"
     line = product.command_line(
-        "train", **workshop.flags(config=config, output=out, nproc=2, max_steps=2)
+        "train", **harness.flags(config=config, output=out, nproc=2, max_steps=2)
     )
     call(program, *line[1:], env={"PATH": "/nowhere"}, cwd=out.parent)
     assert product.read_weights(out / "model")
 
 
-def test_find_package(workshop, unpacked, tmp_path):
+def test_find_package(harness, unpacked, tmp_path):
     build_and_train(
-        workshop,
+        harness,
         tmp_path,
         "find_package(zerotrain 0.1 REQUIRED)",
         f"-DCMAKE_PREFIX_PATH={unpacked}",
@@ -76,9 +76,9 @@ def test_find_package(workshop, unpacked, tmp_path):
 
 
 @pytest.mark.full
-def test_fetch_content(workshop, tmp_path):
+def test_fetch_content(harness, tmp_path):
     commit = call("git", "-C", product.ROOT, "rev-parse", "HEAD").strip()
     finding = f"""include(FetchContent)
 FetchContent_Declare(zerotrain GIT_REPOSITORY file://{product.ROOT} GIT_TAG {commit})
 FetchContent_MakeAvailable(zerotrain)"""
-    build_and_train(workshop, tmp_path, finding)
+    build_and_train(harness, tmp_path, finding)

@@ -45,10 +45,10 @@ def test_the_keywords_are_the_tables():
 
 
 @pytest.mark.parametrize("form", ["path", "records", "dataset", "sources"])
-def test_a_run(workshop, out, form):
-    samples = [{"labels": s["input_ids"]} | s for s in workshop.samples]
+def test_a_run(harness, out, form):
+    samples = [{"labels": s["input_ids"]} | s for s in harness.samples]
     data = {
-        "path": workshop.data,
+        "path": harness.data,
         "records": iter(samples),
         "dataset": datasets.Dataset.from_list(samples[::-1]).select(range(len(samples))[::-1]),
         "sources": [samples[:5], datasets.Dataset.from_list(samples[5:])],
@@ -59,7 +59,7 @@ def test_a_run(workshop, out, form):
         "optimizer": {"type": "AdamW", "params": recipe.optimizer_parameters},
     }
     result = zerotrain.train(
-        model=workshop.model(),
+        model=harness.model(),
         data=data,
         output=out,
         config=config,
@@ -72,39 +72,39 @@ def test_a_run(workshop, out, form):
         **FLAGS | {"nproc": 2},
     )
     oracle.assert_matches(
-        oracle.trajectory_of(product.Run(result.output, "")), workshop.reference("llama", recipe)
+        oracle.trajectory_of(product.Run(result.output, "")), harness.reference("llama", recipe)
     )
     assert result.model == out / "model" and result.report.exists()
     assert json.dumps(seen, sort_keys=True) == json.dumps(result.metrics, sort_keys=True)
 
 
-def test_the_other_commands(workshop, out, tmp_path):
-    model = oracle.load(workshop.model())
-    evaluation = zerotrain.evaluate(model=workshop.model(), data=workshop.samples, **FLAGS)
+def test_the_other_commands(harness, out, tmp_path):
+    model = oracle.load(harness.model())
+    evaluation = zerotrain.evaluate(model=harness.model(), data=harness.samples, **FLAGS)
     assert evaluation.loss == pytest.approx(
-        oracle.mean_loss(model, workshop.samples).item(), rel=1e-4
+        oracle.mean_loss(model, harness.samples).item(), rel=1e-4
     )
 
     generation = zerotrain.generate(
-        model=workshop.model(), prompt="--help [a,b]\n", max_new_tokens=4, **FLAGS
+        model=harness.model(), prompt="--help [a,b]\n", max_new_tokens=4, **FLAGS
     )
     prompt = torch.tensor([generation.details["prompt_token_ids"]])
     assert prompt.shape == (1, 13)
     assert generation.token_ids == model.generate(prompt, max_new_tokens=4)[0, 13:].tolist()
 
-    assert zerotrain.plan(model=workshop.model(), gpu_memory="24GiB").fits
-    refused = zerotrain.plan(model=workshop.model(), gpu_memory="1MiB")
+    assert zerotrain.plan(model=harness.model(), gpu_memory="24GiB").fits
+    refused = zerotrain.plan(model=harness.model(), gpu_memory="1MiB")
     assert not refused.fits and refused.explanation
 
     run = zerotrain.train(
-        **workshop.flags(output=out, lora_rank=2, lora_targets=["q_proj", "v_proj"], max_steps=1),
+        **harness.flags(output=out, lora_rank=2, lora_targets=["q_proj", "v_proj"], max_steps=1),
         **FLAGS,
     )
     oracle.load(zerotrain.consolidate(run.model, tmp_path / "merged", dtype="fp32").model)
 
 
-def test_failures_are_exceptions(workshop, out):
-    flags = workshop.flags(output=out, **FLAGS | {"nproc": 2})
+def test_failures_are_exceptions(harness, out):
+    flags = harness.flags(output=out, **FLAGS | {"nproc": 2})
     with pytest.raises(zerotrain.InputError, match="did you mean max_steps"):
         zerotrain.train(max_step=1, **flags)
     with pytest.raises(ValueError, match=r"data-1\.jsonl, line 2"):
@@ -126,20 +126,20 @@ def test_failures_are_exceptions(workshop, out):
         ({"lr": [1, 2]}, "lr takes one value"),
     ],
 )
-def test_no_keyword_is_misread(workshop, out, keywords, cause):
+def test_no_keyword_is_misread(harness, out, keywords, cause):
     with pytest.raises(zerotrain.InputError, match=cause):
-        zerotrain.train(**workshop.flags(output=out, **keywords))
+        zerotrain.train(**harness.flags(output=out, **keywords))
 
 
-def test_columns_that_are_not_read_may_hold_anything(workshop):
+def test_columns_that_are_not_read_may_hold_anything(harness):
     records = [{"input_ids": [4, 5, 6], "score": math.nan, "day": datetime.date(2020, 1, 1)}]
-    assert zerotrain.evaluate(model=workshop.model(), data=records, **FLAGS).target_tokens == 2
+    assert zerotrain.evaluate(model=harness.model(), data=records, **FLAGS).target_tokens == 2
 
 
-def test_an_exception_in_the_callback_saves_the_run(workshop, out):
+def test_an_exception_in_the_callback_saves_the_run(harness, out):
     with pytest.raises(ZeroDivisionError) as raised:
         zerotrain.train(
-            **workshop.flags(output=out, max_steps=10**6, on_step=lambda metrics: 1 / 0), **FLAGS
+            **harness.flags(output=out, max_steps=10**6, on_step=lambda metrics: 1 / 0), **FLAGS
         )
     assert "stopped on request after saving" in raised.value.__notes__[0]
     assert all("zerotrain" not in p.name() for p in psutil.Process().children())
@@ -147,9 +147,9 @@ def test_an_exception_in_the_callback_saves_the_run(workshop, out):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_the_ranks_save_and_end_with_the_interpreter(workshop, out, ranks, ending):
+def test_the_ranks_save_and_end_with_the_interpreter(harness, out, ranks, ending):
     flags = (
-        {key: str(value) for key, value in workshop.flags(output=out).items()}
+        {key: str(value) for key, value in harness.flags(output=out).items()}
         | FLAGS
         | {"nproc": ranks}
     )

@@ -17,7 +17,7 @@ datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.xdist_group("wheel")
 
 SYSTEMS = r"ld-linux|lib(c|m|dl|rt|util|pthread|resolv|z|gcc_s|stdc\+\+)\."
-NOT_CARRIED = SYSTEMS + r"|lib(torch\w*|c10\w*|gomp|arrow|parquet|cu(?!rl)\w+|nccl)\."
+NOT_BUNDLED = SYSTEMS + r"|lib(torch\w*|c10\w*|gomp|arrow|parquet|cu(?!rl)\w+|nccl)\."
 
 
 def new_environment(folder):
@@ -25,43 +25,43 @@ def new_environment(folder):
     return folder / "bin"
 
 
-def check_carries_the_rest(wheel):
+def check_bundles_the_rest(wheel):
     shown = json.loads(call(sys.executable, "-m", "auditwheel", "show", "--json", wheel))
     assert shown["external_libs"] and all(
-        re.match(NOT_CARRIED, name) for name in shown["external_libs"]
+        re.match(NOT_BUNDLED, name) for name in shown["external_libs"]
     ), shown
 
 
 def simulator_for(programs, folder):
-    """It is tied to one release of torch."""
+    """Builds the simulator for that environment's torch, since it works with only one release."""
     torch = next(programs.parent.glob("lib/python*/site-packages/torch"))
     env = os.environ | {"TORCH_ROOT": str(torch), "ZEROTRAIN_BUILD_DIR": str(folder)}
     call(product.ROOT / "scripts/simulated-gpu", "--gpus", 1, "--", "true", env=env)
     return folder / "bin" / gpus.SIMULATOR.name
 
 
-def check_trains(programs, workshop, folder, simulator=gpus.SIMULATOR):
-    """With nothing but that environment on PATH."""
+def check_trains(programs, harness, folder, simulator=gpus.SIMULATOR):
+    """Trains with the installed command and module, with nothing but that environment on PATH."""
     options = {"env": {"PATH": str(programs), "HOME": str(folder)}, "cwd": folder}
     datasets.Dataset.from_list(
-        [{"labels": s["input_ids"]} | s for s in workshop.samples]
+        [{"labels": s["input_ids"]} | s for s in harness.samples]
     ).to_parquet(folder / "d.parquet")
     flags = {
-        "model": str(workshop.model()),
+        "model": str(harness.model()),
         "data": "d.parquet",
         "nproc": 2,
         "max_steps": 3,
         "dtype": "fp32",
         "device": "cpu",
     }
-    expected = product.train(folder / "built", **flags | {"data": workshop.data}).column("loss")
+    expected = product.train(folder / "built", **flags | {"data": harness.data}).column("loss")
     call("zerotrain", *product.command_line("train", output="command", **flags)[1:], **options)
     call(
         "python", "-c", f"import zerotrain; zerotrain.train(output='module', **{flags})", **options
     )
-    on_cards = product.command_line("train", output="cards", **flags | {"device": "cuda"})[1:]
-    call(simulator, "--gpus", 2, "--capability", 120, "--", "zerotrain", *on_cards, **options)
-    for name in ("command", "module", "cards"):
+    on_gpus = product.command_line("train", output="gpus", **flags | {"device": "cuda"})[1:]
+    call(simulator, "--gpus", 2, "--capability", 120, "--", "zerotrain", *on_gpus, **options)
+    for name in ("command", "module", "gpus"):
         assert product.Run(folder / name, "").column("loss") == pytest.approx(expected, rel=1e-4)
 
     package = next(programs.parent.glob("lib/python*/site-packages/zerotrain"))
@@ -75,43 +75,43 @@ def check_trains(programs, workshop, folder, simulator=gpus.SIMULATOR):
     return package
 
 
-def check_carries_little_and_its_licences(package):
-    """The project's own licence is for its owner to choose."""
-    carried = {file.name.split(".")[0] for file in package.glob("lib/*.so*")}
-    carried = {name for name in carried if not name.startswith("libzerotrain")}
-    assert carried <= {"libpcre2-8", "libutf8proc", "libzstd", "libyaml-cpp"}
+def check_bundled_libraries(package):
+    """Only small libraries are bundled, each with its licence. The project has none of its own."""
+    bundled = {file.name.split(".")[0] for file in package.glob("lib/*.so*")}
+    bundled = {name for name in bundled if not name.startswith("libzerotrain")}
+    assert bundled <= {"libpcre2-8", "libutf8proc", "libzstd", "libyaml-cpp"}
     texts = {
         folder.name: "".join(file.read_text() for file in folder.iterdir())
         for folder in (package / "third-party-licenses").iterdir()
     }
-    for name in carried:
+    for name in bundled:
         (text,) = (text for owner, text in texts.items() if name[3:].split("-")[0] in owner)
         assert "copyright" in text.lower() and "warrant" in text.lower()
     assert not list(package.glob("LICEN*"))
     return texts
 
 
-def test_the_step_that_carries_libraries(tmp_path):
+def test_the_step_that_bundles_libraries(tmp_path):
     script = product.ROOT / "cmake/CarryLibraries.cmake"
     settings = [f"-Dprogram={product.BIN / 'zerotrain'}", f"-DCMAKE_INSTALL_PREFIX={tmp_path}"]
     downloaded = tmp_path / "some_library-src"
     downloaded.mkdir()
     (downloaded / "COPYING").write_text("Its terms")
     call("cmake", *settings, f"-Ddownloads={downloaded}", "-P", script)
-    assert check_carries_little_and_its_licences(tmp_path)["some_library"] == "Its terms"
+    assert check_bundled_libraries(tmp_path)["some_library"] == "Its terms"
 
 
 @pytest.mark.full
 @gpus.needed
-def test_the_wheel(workshop, tmp_path):
+def test_the_wheel(harness, tmp_path):
     call(product.ROOT / "scripts/release", tmp_path / "dist")
     shutil.rmtree(product.ROOT / "build-wheel")
     (wheel,) = (tmp_path / "dist").glob("zerotrain-*-py3-none-*.whl")
-    check_carries_the_rest(wheel)
+    check_bundles_the_rest(wheel)
     programs = new_environment(tmp_path / "env")
     call(programs / "pip", "install", "--no-compile", wheel)
-    package = check_trains(programs, workshop, tmp_path)
-    owners = " ".join(check_carries_little_and_its_licences(package))
+    package = check_trains(programs, harness, tmp_path)
+    owners = " ".join(check_bundled_libraries(package))
     assert all(name in owners for name in ("nlohmann", "cli11", "xxhash"))
     # ptxas notes its options in each cubin.
     built_for = re.findall(rb"-arch sm_(\d+)", (package / "bin/zerotrain").read_bytes())
@@ -121,7 +121,7 @@ def test_the_wheel(workshop, tmp_path):
     project = tmp_path / "project"
     project.mkdir()
     build_and_train(
-        workshop,
+        harness,
         project,
         "find_package(zerotrain REQUIRED)",
         f"-DCMAKE_PREFIX_PATH={package}",
@@ -133,7 +133,7 @@ def test_the_wheel(workshop, tmp_path):
 @pytest.mark.full
 @gpus.needed
 @pytest.mark.parametrize("own_torch", [None, "2.11"])
-def test_from_git(workshop, tmp_path, own_torch):
+def test_from_git(harness, tmp_path, own_torch):
     programs = new_environment(tmp_path / "env")
     options = []
     if own_torch:
@@ -155,6 +155,6 @@ def test_from_git(workshop, tmp_path, own_torch):
         programs / "pip", "install", "--no-compile", *options, f"git+file://{product.ROOT}", env=env
     )
     simulator = simulator_for(programs, tmp_path / "simulator") if own_torch else gpus.SIMULATOR
-    check_trains(programs, workshop, tmp_path, simulator)
+    check_trains(programs, harness, tmp_path, simulator)
     assert f"LibTorch {own_torch or '2.13'}" in call(programs / "zerotrain", "--version")
     shutil.rmtree(programs.parent)

@@ -37,41 +37,41 @@ def assert_identical(run, unbroken):
 @pytest.mark.parametrize(
     ("dtype", "stage", "tp", "stress"), [("bf16", 3, 2, 1), ("fp16", 1, 1, None), ("fp32", 0, 1, 2)]
 )
-def test_resuming_mid_epoch_is_bit_identical(workshop, tmp_path, dtype, stage, tp, stress):
+def test_resuming_mid_epoch_is_bit_identical(harness, tmp_path, dtype, stage, tp, stress):
     settings = {TP: tp, "scheduler": SCHEDULE}
     # The scale is still falling at the save, and doubles after it.
     settings |= {"fp16.initial_scale_power": 21, "fp16.loss_scale_window": 3}
     options = {"stage": stage, "nproc": 2 * tp, "no_shuffle": False, "settings": settings}
     options |= {"recipe": oracle.Recipe(steps=12, batch=12, dtype=dtype, loss_scale=0)}
-    unbroken = workshop.train(tmp_path / "unbroken", seed=5, **options)
+    unbroken = harness.train(tmp_path / "unbroken", seed=5, **options)
 
     out = tmp_path / "broken"
-    workshop.train(out, seed=5, save_steps=3, max_steps=5, stress_streams=stress, **options)
+    harness.train(out, seed=5, save_steps=3, max_steps=5, stress_streams=stress, **options)
     shutil.rmtree(out / "checkpoints" / "step-5")  # so the metrics run ahead, as after a crash
-    assert_identical(workshop.train(out, resume="auto", **options), unbroken)
+    assert_identical(harness.train(out, resume="auto", **options), unbroken)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_a_run_moves_between_grids(workshop, out, name):
+def test_a_run_moves_between_grids(harness, out, name):
     saving = {"save_steps": 1, "keep_last": 2, "resume": "auto"}
-    workshop.train(out, name, stage=3, nproc=4, settings={TP: 2}, max_steps=2, **saving)
-    workshop.train(out, name, stage=2, nproc=3, max_steps=5, **saving)
-    workshop.train(out, name, stage=1, nproc=4, settings={TP: 4}, max_steps=7, **saving)
-    workshop.check(out, name, stage=0, nproc=1, **saving)
+    harness.train(out, name, stage=3, nproc=4, settings={TP: 2}, max_steps=2, **saving)
+    harness.train(out, name, stage=2, nproc=3, max_steps=5, **saving)
+    harness.train(out, name, stage=1, nproc=4, settings={TP: 4}, max_steps=7, **saving)
+    harness.check(out, name, stage=0, nproc=1, **saving)
     assert steps_in(out) == [9, 10]
 
 
-def test_a_resumed_run_may_change_its_batch_size(workshop, out):
-    product.train(out, **workshop.flags(micro_batch=10, max_steps=3, save_steps=3))
-    run = product.train(out, **workshop.flags(micro_batch=20, epochs=1, resume="auto"))
+def test_a_resumed_run_may_change_its_batch_size(harness, out):
+    product.train(out, **harness.flags(micro_batch=10, max_steps=3, save_steps=3))
+    run = product.train(out, **harness.flags(micro_batch=20, epochs=1, resume="auto"))
     assert run.column("samples") == [10, 10, 10, 20, 20, 4]
 
 
 @pytest.fixture(scope="module")
-def saved(workshop, tmp_path_factory):
+def saved(harness, tmp_path_factory):
     """A finished run with checkpoints at steps 2 and 4."""
-    flags = workshop.flags(max_steps=4, save_steps=2, nproc=2, lr=1e-3)
+    flags = harness.flags(max_steps=4, save_steps=2, nproc=2, lr=1e-3)
     return product.train(tmp_path_factory.mktemp("saved") / "out", **flags)
 
 
@@ -106,11 +106,11 @@ def take_from_another_save(file):
         ("**/tokenizer.json", flip_a_bit),
     ],
 )
-def test_damage_is_named_and_auto_falls_back(workshop, saved, copy, pattern, damage):
+def test_damage_is_named_and_auto_falls_back(harness, saved, copy, pattern, damage):
     newest = copy / "checkpoints" / "step-4"
     file = sorted(newest.glob(pattern))[-1]
     damage(file)
-    flags = workshop.flags(max_steps=4, save_steps=2, nproc=2, lr=1e-3)
+    flags = harness.flags(max_steps=4, save_steps=2, nproc=2, lr=1e-3)
     assert str(file) in product.refusal("inspect", newest, verify=True)
     assert str(file) in product.refusal("train", output=copy, resume=newest, **flags)
 
@@ -120,39 +120,39 @@ def test_damage_is_named_and_auto_falls_back(workshop, saved, copy, pattern, dam
     assert product.run_json("inspect", newest, verify=True)["step"] == 4
 
 
-def test_auto_does_not_start_afresh_over_damaged_checkpoints(workshop, copy):
+def test_auto_does_not_start_afresh_over_damaged_checkpoints(harness, copy):
     for manifest in copy.glob("checkpoints/*/manifest.json"):
         truncate(manifest)
-    error = product.refusal("train", **workshop.flags(output=copy, resume="auto"))
+    error = product.refusal("train", **harness.flags(output=copy, resume="auto"))
     assert "No whole checkpoint" in error
 
 
-def test_going_back_to_an_older_checkpoint_keeps_the_newer_aside(workshop, copy):
+def test_going_back_to_an_older_checkpoint_keeps_the_newer_aside(harness, copy):
     newer = (copy / "checkpoints/step-4/manifest.json").read_bytes()
-    flags = workshop.flags(max_steps=3, save_steps=1, keep_last=1)
+    flags = harness.flags(max_steps=3, save_steps=1, keep_last=1)
     run = product.train(copy, resume=copy / "checkpoints" / "step-2", **flags)
     assert run.column("step") == [1, 2, 3]
     assert steps_in(copy) == [3]
     assert newer in [file.read_bytes() for file in copy.glob("checkpoints/*/manifest.json")]
 
 
-def test_resuming_into_another_runs_folder_does_not_adopt_its_past(workshop, saved, copy):
-    flags = workshop.flags(max_steps=3, resume=saved.output / "checkpoints" / "step-2")
+def test_resuming_into_another_runs_folder_does_not_adopt_its_past(harness, saved, copy):
+    flags = harness.flags(max_steps=3, resume=saved.output / "checkpoints" / "step-2")
     assert "--overwrite" in product.refusal("train", output=copy, **flags)
     assert product.train(copy, overwrite=True, **flags).column("step") == [3]
     assert steps_in(copy) == []
 
 
-def test_resuming_with_another_model_says_so(workshop, copy):
+def test_resuming_with_another_model_says_so(harness, copy):
     flags = {"output": copy, "resume": "auto", "max_steps": 5}
     for name in ("gpt2", "llama3-rope"):
-        assert "another model" in product.refusal("train", **workshop.flags(name, **flags))
+        assert "another model" in product.refusal("train", **harness.flags(name, **flags))
 
 
-def test_resuming_with_changed_data_says_so(workshop, copy, tmp_path):
-    edited = [{"input_ids": [9, 9]}, *workshop.samples[1:]]
+def test_resuming_with_changed_data_says_so(harness, copy, tmp_path):
+    edited = [{"input_ids": [9, 9]}, *harness.samples[1:]]
     data = product.write_jsonl(tmp_path / "edited.jsonl", edited)
-    flags = workshop.flags(resume="auto", max_steps=5, no_shuffle=False)
+    flags = harness.flags(resume="auto", max_steps=5, no_shuffle=False)
     for change in ({"data": data}, {"seq_len": 8}, {"seed": 1}, {"no_shuffle": True}):
         error = product.refusal("train", output=copy, **flags | change)
         assert "has changed" in error
@@ -165,8 +165,8 @@ def test_resuming_with_changed_data_says_so(workshop, copy, tmp_path):
     ("ranks", "number", "to_group"),
     [(1, signal.SIGINT, False), (2, signal.SIGTERM, False), (2, signal.SIGINT, True)],
 )
-def test_a_signal_saves_at_the_next_step(workshop, out, ranks, number, to_group):
-    flags = workshop.flags(nproc=ranks)
+def test_a_signal_saves_at_the_next_step(harness, out, ranks, number, to_group):
+    flags = harness.flags(nproc=ranks)
     with Background(out, max_steps=10**6, **flags) as job:
         job.wait_for_step(2)
         (os.killpg if to_group else os.kill)(job.process.pid, number)
@@ -179,8 +179,8 @@ def test_a_signal_saves_at_the_next_step(workshop, out, ranks, number, to_group)
     assert f"step-{last}" in run.log
 
 
-def test_a_write_error_on_one_rank_stops_all_and_loses_nothing(workshop, out):
-    flags = workshop.flags(nproc=3, max_steps=10**6, save_steps=1, keep_last=1)
+def test_a_write_error_on_one_rank_stops_all_and_loses_nothing(harness, out):
+    flags = harness.flags(nproc=3, max_steps=10**6, save_steps=1, keep_last=1)
     with Background(out, **flags) as job:
         job.wait_for_step(3)
         resource.prlimit(job.ranks()[1].pid, resource.RLIMIT_FSIZE, (1000, 1000))
@@ -191,9 +191,9 @@ def test_a_write_error_on_one_rank_stops_all_and_loses_nothing(workshop, out):
 
 
 @pytest.mark.parametrize("kills", [8, pytest.param(100, marks=pytest.mark.full)])
-def test_kills_at_random_moments(workshop, tmp_path, out, kills):
+def test_kills_at_random_moments(harness, tmp_path, out, kills):
     rng = random.Random(kills)
-    flags = workshop.flags(nproc=2, lr=1e-3, micro_batch=2)
+    flags = harness.flags(nproc=2, lr=1e-3, micro_batch=2)
     saving = {"save_steps": 1, "keep_last": 1, "resume": "auto"}
     for _ in range(kills):
         newest = max(steps_in(out), default=0)
@@ -217,8 +217,8 @@ def test_kills_at_random_moments(workshop, tmp_path, out, kills):
     assert_identical(product.train(out, max_steps=steps, **flags, **saving), unbroken)
 
 
-def test_consolidation_equals_the_export_and_never_reads_the_moments(workshop, tmp_path, out):
-    run = workshop.train(out, "gpt2", nproc=4, settings={TP: 2}, max_steps=2, save_steps=2)
+def test_consolidation_equals_the_export_and_never_reads_the_moments(harness, tmp_path, out):
+    run = harness.train(out, "gpt2", nproc=4, settings={TP: 2}, max_steps=2, save_steps=2)
     moments = list(out.glob("checkpoints/*/*moment*"))
     assert moments
     for file in moments:
@@ -244,21 +244,21 @@ def test_consolidation_refuses_damaged_weights(copy, tmp_path):
     assert not (tmp_path / "merged").exists()
 
 
-def test_a_checkpoint_can_be_evaluated_directly(workshop, saved):
+def test_a_checkpoint_can_be_evaluated_directly(harness, saved):
     exported, checkpoint = (
-        product.run_json("eval", model=saved.output / part, data=workshop.data, nproc=3)["loss"]
+        product.run_json("eval", model=saved.output / part, data=harness.data, nproc=3)["loss"]
         for part in ("model", "checkpoints/step-4")
     )
     assert checkpoint == exported
 
 
-def test_format_version_1_resumes_as_the_oracle_trains(workshop, out):
+def test_format_version_1_resumes_as_the_oracle_trains(harness, out):
     fixtures = product.ROOT / "tests" / "fixtures"
     inputs = fixtures / "checkpoint-v1-inputs"
     assert product.run_json("inspect", fixtures / "checkpoint-v1", verify=True)["version"] == 1
     recipe = oracle.Recipe(batch=2)
     flags = {"model": inputs, "data": inputs / "data.jsonl", "resume": fixtures / "checkpoint-v1"}
-    run = workshop.train(out, recipe=recipe, nproc=2, **flags)
+    run = harness.train(out, recipe=recipe, nproc=2, **flags)
     assert "warning" not in run.log
 
     samples = [json.loads(line) for line in flags["data"].read_text().splitlines()]

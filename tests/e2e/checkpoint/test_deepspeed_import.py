@@ -28,9 +28,9 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def saves(workshop, tmp_path_factory):
+def saves(harness, tmp_path_factory):
     root = tmp_path_factory.mktemp("deepspeed")
-    cases = {k: case | {"model": str(workshop.model(case["model"]))} for k, case in CASES.items()}
+    cases = {k: case | {"model": str(harness.model(case["model"]))} for k, case in CASES.items()}
     product.write_json(root / "cases.json", cases)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
     launch += ["--standalone", "--local-addr=127.0.0.1"]
@@ -48,52 +48,50 @@ def saves(workshop, tmp_path_factory):
 
 
 @pytest.mark.parametrize("label", CASES)
-def test_the_master_weights_come_out_bit_for_bit(workshop, saves, out, label):
-    model = workshop.model(CASES[label]["model"])
+def test_the_master_weights_come_out_bit_for_bit(harness, saves, out, label):
+    model = harness.model(CASES[label]["model"])
     product.run("consolidate", saves / label, out, model=model)
     merged = dict(oracle.load(out).named_parameters())
     ranks = [load_file(file) for file in sorted((saves / label).glob("expected-*"))]
     assert merged.keys() == ranks[0].keys()
-    split = 0
+    sharded = 0
     for name, start in oracle.load(model).named_parameters():
         expected = ranks[0][name]
         if expected.shape != start.shape:
-            split += 1
+            sharded += 1
             dim = 1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0
             expected = torch.cat([rank[name] for rank in ranks], dim)
         assert torch.equal(merged[name], expected), name
         # One step moves no weight far, so the parts are also where transformers has them.
         assert (merged[name] - start).abs().max() < 0.02, name
-    assert (split > 0) == ("tp" in CASES[label])
+    assert (sharded > 0) == ("tp" in CASES[label])
 
 
 @pytest.mark.parametrize("label", ["stage2", "stage3-autotp"])
 @pytest.mark.parametrize("kept", [None, -200])
-def test_a_missing_or_truncated_shard_is_named(workshop, saves, tmp_path, out, label, kept):
+def test_a_missing_or_truncated_shard_is_named(harness, saves, tmp_path, out, label, kept):
     copy = shutil.copytree(saves / label, tmp_path / "copy")
     shard = sorted(copy.glob("*/*optim_states.pt"))[-1]
     shard.unlink() if kept is None else shard.write_bytes(shard.read_bytes()[:kept])
-    model = workshop.model(CASES[label]["model"])
+    model = harness.model(CASES[label]["model"])
     assert shard.name in product.refusal("consolidate", copy, out, model=model)
     assert not out.exists()
 
 
-def test_a_flipped_bit_is_caught_by_the_archives_crc(workshop, saves, tmp_path, out):
+def test_a_flipped_bit_is_caught_by_the_archives_crc(harness, saves, tmp_path, out):
     copy = shutil.copytree(saves / "stage3", tmp_path / "copy")
     shard = sorted(copy.glob("*/*optim_states.pt"))[-1]
     weights = torch.load(shard, weights_only=False)["optimizer_state_dict"]["fp32_flat_groups"][0]
     data = bytearray(shard.read_bytes())
     data[data.index(weights[:64].detach().numpy().tobytes())] ^= 1
     shard.write_bytes(data)
-    error = product.refusal(
-        "consolidate", copy, out, model=workshop.model(CASES["stage3"]["model"])
-    )
+    error = product.refusal("consolidate", copy, out, model=harness.model(CASES["stage3"]["model"]))
     assert shard.name in error and "CRC" in error
 
 
-def test_the_model_must_be_named_and_must_fit(workshop, saves, out):
+def test_the_model_must_be_named_and_must_fit(harness, saves, out):
     assert "--model" in product.refusal("consolidate", saves / "stage3", out)
-    error = product.refusal("consolidate", saves / "stage3", out, model=workshop.model("qwen2"))
+    error = product.refusal("consolidate", saves / "stage3", out, model=harness.model("qwen2"))
     assert "shape" in error
 
 
@@ -105,9 +103,9 @@ class MakesAFolder:
         return os.mkdir, (str(self.path),)
 
 
-def test_a_pickle_is_never_executed(workshop, tmp_path, out):
+def test_a_pickle_is_never_executed(harness, tmp_path, out):
     (tmp_path / "step").mkdir()
     with zipfile.ZipFile(tmp_path / "step" / "mp_rank_00_model_states.pt", "w") as archive:
         archive.writestr("a/data.pkl", pickle.dumps(MakesAFolder(tmp_path / "executed")))
-    product.refusal("consolidate", tmp_path / "step", out, model=workshop.model())
+    product.refusal("consolidate", tmp_path / "step", out, model=harness.model())
     assert not (tmp_path / "executed").exists()

@@ -1,4 +1,4 @@
-"""The model that is handed back is the one that was trained."""
+"""The exported model is the one that was trained."""
 
 import json
 import shutil
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 def score(folder, samples):
-    """In fp32, of the weights in the type that transformers loads them in unasked."""
+    """The loss in fp32, of the weights as transformers loads them by default."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
     return oracle.mean_loss(model, samples).item()
 
@@ -38,26 +38,26 @@ def score(folder, samples):
     ],
 )
 def test_the_fall_in_loss_is_kept_in_the_smallest_type(
-    workshop, tmp_path, out, dtype, rate, flags, stored
+    harness, tmp_path, out, dtype, rate, flags, stored
 ):
     tiny.make_model("llama").bfloat16().save_pretrained(tmp_path / "base")
-    options = {"model": tmp_path / "base", "data": workshop.data, "eval_data": workshop.data}
+    options = {"model": tmp_path / "base", "data": harness.data, "eval_data": harness.data}
     options |= {"dtype": dtype, "lr": rate, "micro_batch": 74, "max_steps": 6, "save_steps": 6}
     run = product.train(out, {"fp16": {"loss_scale": 256}}, **options, **flags)
     start, end = run.column("loss")[0], run.metrics[-1]["eval_loss"]
     product.run("consolidate", out, tmp_path / "whole")
     for folder in (tmp_path / "whole", *out.glob("model")):
-        assert start - score(folder, workshop.samples) > 0.95 * (start - end) > 0
+        assert start - score(folder, harness.samples) > 0.95 * (start - end) > 0
         weights = product.read_weights(folder)
         assert weights["model.layers.0.mlp.up_proj.weight"].dtype == stored
         assert weights["model.embed_tokens.weight"].dtype == (torch.bfloat16 if flags else stored)
 
 
-def extras_adapter(workshop, folder, name, **extras):
+def extras_adapter(harness, folder, name, **extras):
     torch.manual_seed(0)
     settings = {"r": 3, "lora_alpha": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
     config = peft.LoraConfig(target_modules="all-linear", **settings, **extras)
-    model = peft.get_peft_model(oracle.load(workshop.model(name)), config)
+    model = peft.get_peft_model(oracle.load(harness.model(name)), config)
     with torch.no_grad():
         for tensor, parameter in model.named_parameters():
             if parameter.requires_grad and "lora_" not in tensor:
@@ -91,23 +91,23 @@ EXTRAS = {
 @pytest.mark.gpu
 @each_value(kind=list(EXTRAS), grid=["1x1", "1x3", "2x2"], offload=["none", "cpu"])
 def test_saved_modules_and_token_rows_train_and_merge_as_in_peft(
-    workshop, tmp_path, out, kind, grid, offload
+    harness, tmp_path, out, kind, grid, offload
 ):
     name, extras = EXTRAS[kind]
-    adapter = extras_adapter(workshop, tmp_path / "adapter", name, **extras)
-    expected = as_saved(peft_trajectory(workshop, workshop.model(name), adapter))
+    adapter = extras_adapter(harness, tmp_path / "adapter", name, **extras)
+    expected = as_saved(peft_trajectory(harness, harness.model(name), adapter))
     tp, dp = map(int, grid.split("x"))
     flags = {
         "adapter": adapter,
         "nproc": tp * dp,
         "settings": {TP: tp} | offloaded(offload, offload),
     }
-    workshop.train(out, name, max_steps=4, save_steps=4, **flags)
-    run = workshop.train(out, name, resume="auto", save_steps=10, **flags)
+    harness.train(out, name, max_steps=4, save_steps=4, **flags)
+    run = harness.train(out, name, resume="auto", save_steps=10, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
     ids = torch.arange(2, tiny.VOCABULARY).view(3, -1)
-    logits = peft.PeftModel.from_pretrained(oracle.load(workshop.model(name)), out / "adapter")(
+    logits = peft.PeftModel.from_pretrained(oracle.load(harness.model(name)), out / "adapter")(
         ids
     ).logits
     for source in (out / "adapter", out / "checkpoints" / "step-10"):
@@ -117,7 +117,7 @@ def test_saved_modules_and_token_rows_train_and_merge_as_in_peft(
         )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cards", marks=gpus.needed)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpus", marks=gpus.needed)])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -126,20 +126,22 @@ def test_saved_modules_and_token_rows_train_and_merge_as_in_peft(
         {"trainable_tokens": [129, 130]},  # as a chat's added tokens are: all on the last rank
     ],
 )
-def test_fresh_ones_start_as_the_base(workshop, tmp_path, out, device, flags):
+def test_fresh_saved_modules_and_token_rows_start_as_the_base(
+    harness, tmp_path, out, device, flags
+):
     flags = flags | {"lora_rank": 2, "settings": {TP: 2}, "nproc": 2}
-    flags |= gpus.flags(2) if device == "cards" else {}
-    start = workshop.train(tmp_path / "start", max_steps=0, **flags)
-    expected = as_saved(peft_trajectory(workshop, workshop.model(), start.output / "adapter"))
+    flags |= gpus.flags(2) if device == "gpus" else {}
+    start = harness.train(tmp_path / "start", max_steps=0, **flags)
+    expected = as_saved(peft_trajectory(harness, harness.model(), start.output / "adapter"))
     assert expected.losses[0] == pytest.approx(
-        workshop.reference("llama", oracle.Recipe()).losses[0]
+        harness.reference("llama", oracle.Recipe()).losses[0]
     )
-    oracle.assert_matches(oracle.trajectory_of(workshop.train(out, **flags)), expected)
+    oracle.assert_matches(oracle.trajectory_of(harness.train(out, **flags)), expected)
 
 
 @pytest.fixture
 def base(tmp_path):
-    """It has never seen <go> or <end>, whose rows are alike."""
+    """A base model that has never seen <go> or <end>, so their embedding rows are equal."""
     folder = letters.save(tmp_path / "base")
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(

@@ -77,32 +77,32 @@ def test_the_models_own_code_comes_along(base, out):
     assert type(config).__name__ == "TideConfig"
 
 
-def test_a_wrappers_language_model_is_untied_too(workshop, out):
-    workshop.train(out, "wrapped-gemma3", lora_rank=2, modules_to_save="lm_head", max_steps=1)
+def test_a_multimodal_checkpoints_language_model_is_untied_too(harness, out):
+    harness.train(out, "multimodal-gemma3", lora_rank=2, modules_to_save="lm_head", max_steps=1)
     product.run("consolidate", out / "adapter", out / "merged")
     config = transformers.AutoConfig.from_pretrained(out / "merged")
     assert not config.tie_word_embeddings and not config.text_config.tie_word_embeddings
 
 
-def test_a_context_that_training_extended_is_stated(workshop, tmp_path, out):
+def test_a_context_that_training_extended_is_stated(harness, tmp_path, out):
     data = product.write_jsonl(tmp_path / "long.jsonl", [{"input_ids": list(range(100))}])
-    flags = workshop.flags(data=data, seq_len=4096)
+    flags = harness.flags(data=data, seq_len=4096)
     assert "max_position_embeddings" in product.train(tmp_path / "lora", lora_rank=2, **flags).log
     product.train(out, **flags)
     assert transformers.AutoConfig.from_pretrained(out / "model").max_position_embeddings == 100
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "qwen3.5-moe", "gpt-oss"])
-def test_from_scratch_has_the_names_of_save_pretrained(workshop, out, name):
-    run = workshop.train(out, name, from_scratch=True, max_steps=0)
-    ours, theirs = run.weights, product.read_weights(workshop.model(name))
+def test_from_scratch_has_the_names_of_save_pretrained(harness, out, name):
+    run = harness.train(out, name, from_scratch=True, max_steps=0)
+    ours, theirs = run.weights, product.read_weights(harness.model(name))
     assert {n: t.shape for n, t in ours.items()} == {n: t.shape for n, t in theirs.items()}
 
 
-def test_a_wrappers_adapter_loads_by_pefts_auto_class(workshop, out):
-    flags = {"lora_rank": 2, "modules_to_save": "norm", "eval_data": workshop.data}
-    run = workshop.train(out, "wrapped-qwen3.5", oracle.BRIEF, **flags)
+def test_a_multimodal_checkpoints_adapter_loads_by_pefts_auto_class(harness, out):
+    flags = {"lora_rank": 2, "modules_to_save": "norm", "eval_data": harness.data}
+    run = harness.train(out, "multimodal-qwen3.5", oracle.BRIEF, **flags)
     model = peft.AutoPeftModelForCausalLM.from_pretrained(out / "adapter").eval()
-    assert oracle.mean_loss(model, workshop.samples).item() == pytest.approx(
+    assert oracle.mean_loss(model, harness.samples).item() == pytest.approx(
         run.metrics[-1]["eval_loss"], rel=1e-4
     )

@@ -1,4 +1,4 @@
-"""With no flag for it, a kill, a stop or a lack of memory costs a run little."""
+"""By default, a run loses little work to a kill, a stop or a lack of memory."""
 
 import shutil
 
@@ -17,9 +17,9 @@ def saved(out):
     return sorted(path.name for path in out.glob("checkpoints/*"))
 
 
-def test_a_killed_run_has_its_newest_500th_step(workshop, tmp_path, out):
+def test_a_killed_run_has_its_newest_500th_step(harness, tmp_path, out):
     data = product.write_jsonl(tmp_path / "d.jsonl", [{"input_ids": [1, 2, 3]}])
-    with Background(out, **workshop.flags(data=data, max_steps=10**6, threads=1)) as job:
+    with Background(out, **harness.flags(data=data, max_steps=10**6, threads=1)) as job:
         job.wait_for_step(1000)
         wait_until(lambda: saved(out) == ["step-1000"])
     run = product.train(out, resume="auto", max_steps=1002)
@@ -28,8 +28,8 @@ def test_a_killed_run_has_its_newest_500th_step(workshop, tmp_path, out):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_automatic_checkpoints_replace_only_each_other(workshop, out, ranks):
-    flags = workshop.flags(nproc=ranks, save_interval="0.001s", resume="auto")
+def test_automatic_checkpoints_replace_only_each_other(harness, out, ranks):
+    flags = harness.flags(nproc=ranks, save_interval="0.001s", resume="auto")
     product.train(out, max_steps=4, save_steps=2, keep_last=2, **flags)
     assert saved(out) == ["step-2", "step-4"]
     product.train(out, max_steps=8, keep_last=1, no_export=True, **flags)
@@ -39,8 +39,8 @@ def test_automatic_checkpoints_replace_only_each_other(workshop, out, ranks):
 
 
 @pytest.mark.parametrize(("size", "saves"), [("20m", False), ("40m", False), ("66m", True)])
-def test_a_small_disk_does_without_them(workshop, model, disk_of, size, saves):  # noqa: F811
-    flags = workshop.flags(model=model, max_steps=4, save_interval="0.001s", dtype="fp32")
+def test_a_small_disk_does_without_automatic_checkpoints(harness, model, disk_of, size, saves):  # noqa: F811
+    flags = harness.flags(model=model, max_steps=4, save_interval="0.001s", dtype="fp32")
     with disk_of(size).start(**flags) as job:
         status, log = job.finish()
     assert status == 0 and log.count("no room for an automatic checkpoint") == (not saves), log
@@ -48,9 +48,9 @@ def test_a_small_disk_does_without_them(workshop, model, disk_of, size, saves): 
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_stop_ends_a_writes_wait_for_room(workshop, model, disk_of, ranks):  # noqa: F811
+def test_a_stop_ends_a_writes_wait_for_disk_space(harness, model, disk_of, ranks):  # noqa: F811
     """The checkpoint takes 27 MiB, and the weights alone fit."""
-    flags = workshop.flags(model=model, nproc=ranks, max_steps=9, save_steps=2, no_fit_check=True)
+    flags = harness.flags(model=model, nproc=ranks, max_steps=9, save_steps=2, no_fit_check=True)
     with disk_of("20m").start(**flags) as job:
         wait_until(lambda: "Make room for a checkpoint" in job.process.stderr.readline())
         job.process.terminate()
@@ -59,17 +59,17 @@ def test_a_stop_ends_a_writes_wait_for_room(workshop, model, disk_of, ranks):  #
     assert product.read_weights(job.output / "model") and not saved(job.output)
 
 
-def test_a_stop_ends_the_exports_wait_for_room(workshop, model, disk_of):  # noqa: F811
-    with disk_of("4m").start(**workshop.flags(model=model, max_steps=1, no_fit_check=True)) as job:
+def test_a_stop_ends_the_exports_wait_for_disk_space(harness, model, disk_of):  # noqa: F811
+    with disk_of("4m").start(**harness.flags(model=model, max_steps=1, no_fit_check=True)) as job:
         wait_until(lambda: "Make room for the model" in job.process.stderr.readline())
         job.process.terminate()
         assert "stopped on request" in product.the_error(job.finish()[1])
 
 
 @pytest.mark.parametrize(("ranks", "steps"), [(1, 2), (2, 4)])
-def test_a_stop_does_not_wait_for_an_evaluation(workshop, tmp_path, out, ranks, steps):
-    held_out = product.write_jsonl(tmp_path / "held-out.jsonl", workshop.samples * 10)
-    flags = workshop.flags(eval_data=held_out, eval_steps=2, keep_best=True, max_steps=steps)
+def test_a_stop_does_not_wait_for_an_evaluation(harness, tmp_path, out, ranks, steps):
+    held_out = product.write_jsonl(tmp_path / "held-out.jsonl", harness.samples * 10)
+    flags = harness.flags(eval_data=held_out, eval_steps=2, keep_best=True, max_steps=steps)
     flags |= {"nproc": ranks, "threads": 1, "pass_tokens": 0, "set": "csv_monitor.enabled=true"}
     with Background(out, **flags) as job:
         job.wait_for_step(1)
@@ -91,9 +91,9 @@ def test_a_stop_does_not_wait_for_an_evaluation(workshop, tmp_path, out, ranks, 
         assert ours.read_text() == theirs.read_text()
 
 
-def test_a_stop_keeps_the_references_scores(workshop, tmp_path, out):
+def test_a_stop_keeps_the_references_scores(harness, tmp_path, out):
     data = product.write_jsonl(tmp_path / "pairs.jsonl", make_pairs(400))
-    flags = workshop.flags(data=data, objective="dpo", nproc=2, no_shuffle=True, lr=1e-3)
+    flags = harness.flags(data=data, objective="dpo", nproc=2, no_shuffle=True, lr=1e-3)
 
     def scores():
         (file,) = out.glob("checkpoints/reference-*.bin")
@@ -114,7 +114,7 @@ def test_a_stop_keeps_the_references_scores(workshop, tmp_path, out):
 
 
 def with_a_long_sample(folder):
-    """Of step 3, which only one rank gets."""
+    """A model, and data with one long sample, which one rank gets in step 3."""
     tiny.make_model("llama", intermediate_size=8192, max_position_embeddings=8192).save_pretrained(
         folder / "model"
     )
@@ -125,12 +125,12 @@ def with_a_long_sample(folder):
 
 @pytest.mark.parametrize(
     ("device", "stage"),
-    [("cpu", 3), ("cpu", 1), pytest.param("cards", 3, marks=[gpus.needed, pytest.mark.full])],
+    [("cpu", 3), ("cpu", 1), pytest.param("gpus", 3, marks=[gpus.needed, pytest.mark.full])],
 )
 def test_one_of_two_ranks_runs_out_of_memory(tmp_path, out, device, stage):
     flags = with_a_long_sample(tmp_path) | {"stage": stage, "dtype": "fp32", "no_fit_check": True}
     limit = {"prefix": ["prlimit", f"--data={900 * MIB}"], "nproc": 2, "device": "cpu"}
-    limit = gpus.flags(2, memory="700MiB") if device == "cards" else limit
+    limit = gpus.flags(2, memory="700MiB") if device == "gpus" else limit
     log = product.run("train", status=3, output=out, **flags, **limit).stderr
     assert "out of memory" in product.the_error(log) and saved(out) == ["step-2"]
     product.run("consolidate", out, tmp_path / "saved")
@@ -138,23 +138,23 @@ def test_one_of_two_ranks_runs_out_of_memory(tmp_path, out, device, stage):
     torch.testing.assert_close(product.read_weights(tmp_path / "saved"), two_steps.weights)
 
 
-def test_a_foreign_file_in_a_partial_checkpoint_stays(workshop, out):
-    product.train(out, **workshop.flags(max_steps=2, save_steps=1))
+def test_a_foreign_file_in_a_partial_checkpoint_stays(harness, out):
+    product.train(out, **harness.flags(max_steps=2, save_steps=1))
     partial = shutil.move(out / "checkpoints/step-2", out / "checkpoints/step-2.partial")
     shutil.copytree(partial, out / "checkpoints/step-7.partial")
     for name in ("notes.txt", "model/README.md"):
         (partial / name).write_text("mine")
-    run = product.train(out, **workshop.flags(max_steps=3, save_steps=1, resume="auto"))
+    run = product.train(out, **harness.flags(max_steps=3, save_steps=1, resume="auto"))
     assert saved(out) == ["step-1", "step-2", "step-2.partial.kept", "step-3"]
     left = [file for file in out.glob("checkpoints/*.kept/**/*") if file.is_file()]
     assert [file.read_text() for file in left] == ["mine"] * 2 and "partial.kept" in run.log
 
 
-def test_keep_last_spares_an_adapters_base(workshop, tmp_path, out):
-    flags = workshop.flags(save_steps=1, keep_last=1, resume="auto")
+def test_keep_last_spares_an_adapters_base(harness, tmp_path, out):
+    flags = harness.flags(save_steps=1, keep_last=1, resume="auto")
     product.train(out, max_steps=1, **flags)
     base = out / "checkpoints" / "step-1"
-    lora = product.train(tmp_path / "lora", **workshop.flags(model=base, lora_rank=2, max_steps=1))
+    lora = product.train(tmp_path / "lora", **harness.flags(model=base, lora_rank=2, max_steps=1))
     product.train(out, max_steps=3, **flags)
     assert saved(out) == ["step-1", "step-1.needed", "step-3"]
     product.run("consolidate", lora.output / "adapter", tmp_path / "merged")

@@ -23,12 +23,12 @@ def precision_in(log):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_the_export_is_the_model_that_the_run_scored(workshop, tmp_path, out, dtype):
+def test_the_export_is_the_model_that_the_run_scored(harness, tmp_path, out, dtype):
     base = save_base(tmp_path / "base", dtype)
-    flags = {"data": workshop.data, "micro_batch": 74, "dtype": dtype}
+    flags = {"data": harness.data, "micro_batch": 74, "dtype": dtype}
     options = {
         "model": base,
-        "eval_data": workshop.data,
+        "eval_data": harness.data,
         "lr": 1e-5,
         "max_steps": 3,
         "save_steps": 3,
@@ -60,13 +60,13 @@ def test_the_export_is_the_model_that_the_run_scored(workshop, tmp_path, out, dt
         pytest.param({TP: 2}, gpus.flags(2), marks=gpus.needed),
     ],
 )
-def test_every_layout_rounds_as_the_export_does(workshop, tmp_path, out, settings, flags):
-    """With a rate of 0, forward sees only how each rank rounds its own slices of fp32 weights."""
+def test_every_layout_rounds_as_the_export_does(harness, tmp_path, out, settings, flags):
+    """With a learning rate of 0, forward sees only how each rank rounds its fp32 shard."""
     options = {"recipe": oracle.Recipe(dtype="bf16", lr=0, steps=2), "settings": settings, **flags}
-    run = workshop.train(out, export_dtype="bf16", **options)
-    alone = workshop.train(tmp_path / "alone", max_steps=0, export_dtype="bf16")
+    run = harness.train(out, export_dtype="bf16", **options)
+    alone = harness.train(tmp_path / "alone", max_steps=0, export_dtype="bf16")
     torch.testing.assert_close(run.weights, alone.weights, rtol=0, atol=0)
-    again = workshop.train(tmp_path / "again", model=out / "model", **options)
+    again = harness.train(tmp_path / "again", model=out / "model", **options)
     assert again.column("loss") == run.column("loss")
 
 
@@ -76,9 +76,9 @@ def test_every_layout_rounds_as_the_export_does(workshop, tmp_path, out, setting
     [("bf16", 80, "bf16"), ("fp16", 80, "fp16"), ("fp32", 80, "fp32"), ("bf16", 75, "fp16")],
 )
 def test_the_default_on_a_gpu_is_no_coarser_than_the_model(
-    workshop, tmp_path, out, stored, capability, expected
+    harness, tmp_path, out, stored, capability, expected
 ):
-    flags = {"model": save_base(tmp_path / "base", stored), "data": workshop.data}
+    flags = {"model": save_base(tmp_path / "base", stored), "data": harness.data}
     flags |= {"micro_batch": 74, **gpus.flags(capability=capability)}
     assert precision_in(product.run("eval", **flags).stderr) == expected
     assert precision_in(product.train(out, max_steps=0, **flags).log) == expected
@@ -91,11 +91,11 @@ def test_plan_follows_the_model_too(tmp_path, stored):
     assert precision_in(product.run_json("plan", from_scratch=True, **flags)["run"]) == "bf16"
 
 
-def test_a_config_that_understates_the_weights_does_not_round_the_export(workshop, tmp_path, out):
+def test_a_config_that_understates_the_weights_does_not_round_the_export(harness, tmp_path, out):
     base = save_base(tmp_path / "base", "fp32")
     config = json.loads((base / "config.json").read_text())
     product.write_json(base / "config.json", config | {"dtype": "bfloat16"})
-    product.train(out, model=base, data=workshop.data, dtype="bf16", max_steps=0)
+    product.train(out, model=base, data=harness.data, dtype="bf16", max_steps=0)
     assert json.loads((out / "model/config.json").read_text())["dtype"] == "float32"
 
 
@@ -110,12 +110,12 @@ def test_pythia_scores_as_in_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("cause", ["overflow", "no targets"])
-def test_a_run_whose_every_step_was_skipped_fails(workshop, out, cause):
-    flags = workshop.flags(output=out, max_steps=2, save_steps=2, resume="auto", no_shuffle=True)
+def test_a_run_whose_every_step_was_skipped_fails(harness, out, cause):
+    flags = harness.flags(output=out, max_steps=2, save_steps=2, resume="auto", no_shuffle=True)
     if cause == "overflow":
         flags |= {"dtype": "fp16", "set": "fp16.initial_scale_power=40"}
     else:
-        flags["data"] = product.write_jsonl(out.with_name("d.jsonl"), workshop.samples[36:])
+        flags["data"] = product.write_jsonl(out.with_name("d.jsonl"), harness.samples[36:])
     for _ in ("the run", "its resume"):
         assert "every step was skipped" in product.refusal("train", status=1, **flags)
         assert not (out / "model").exists()

@@ -41,7 +41,7 @@ def in_mxfp4(name, weight):
 
 
 # The model, its sizes, its quantization_config, and how a tensor is stored and what it then holds.
-CODES = {
+FORMATS = {
     "fp8 blocks": (
         "qwen3-moe-aligned",
         {},
@@ -49,7 +49,7 @@ CODES = {
         in_fp8([16, 8]),
     ),
     "fp8 tensors": (
-        "wrapped-mistral3",
+        "multimodal-mistral3",
         {},
         {"quant_method": "fp8", "weight_block_size": None},
         in_fp8(None),
@@ -63,9 +63,9 @@ CODES = {
 }
 
 
-def write_coded_model(folder, kind):
-    """Returns the expanded tensors."""
-    name, sizes, settings, encode = CODES[kind]
+def write_quantized_model(folder, kind):
+    """Returns the dequantised tensors."""
+    name, sizes, settings, encode = FORMATS[kind]
     tiny.make_model(name, **sizes).bfloat16().save_pretrained(folder)
     stored, expanded = {}, {}
     for tensor, weight in product.read_weights(folder).items():
@@ -77,37 +77,35 @@ def write_coded_model(folder, kind):
     return expanded
 
 
-@pytest.mark.parametrize("kind", CODES)
-def test_they_are_expanded_slice_by_slice(workshop, tmp_path, out, kind):
-    expected = write_coded_model(tmp_path / "model", kind)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_quantized_weights_are_expanded_slice_by_slice(harness, tmp_path, out, kind):
+    expected = write_quantized_model(tmp_path / "model", kind)
     options = {"recipe": oracle.Recipe(dtype="bf16"), "nproc": 4, "settings": {TP: 2}}
-    run = workshop.train(out, model=tmp_path / "model", max_steps=0, **options)
+    run = harness.train(out, model=tmp_path / "model", max_steps=0, **options)
     torch.testing.assert_close(run.weights, expected, rtol=0, atol=0)
     assert "quantization_config" not in (out / "model" / "config.json").read_text()
-    loss = product.run_json("eval", **workshop.flags(model=tmp_path / "model", dtype="fp32"))[
-        "loss"
-    ]
+    loss = product.run_json("eval", **harness.flags(model=tmp_path / "model", dtype="fp32"))["loss"]
     assert loss == pytest.approx(
-        oracle.mean_loss(oracle.load(out / "model"), workshop.samples).item(), rel=1e-5
+        oracle.mean_loss(oracle.load(out / "model"), harness.samples).item(), rel=1e-5
     )
 
 
-def test_an_adapter_merges_into_an_ordinary_model(workshop, tmp_path, out):
-    write_coded_model(tmp_path / "model", "mxfp4")
-    workshop.train(out, recipe=oracle.BRIEF, model=tmp_path / "model", lora_rank=2)
+def test_an_adapter_merges_into_an_ordinary_model(harness, tmp_path, out):
+    write_quantized_model(tmp_path / "model", "mxfp4")
+    harness.train(out, recipe=oracle.BRIEF, model=tmp_path / "model", lora_rank=2)
     product.run("consolidate", out / "adapter", tmp_path / "merged", dtype="fp32")
-    loss = product.run_json("eval", **workshop.flags(model=out / "adapter", dtype="fp32"))["loss"]
-    merged = oracle.mean_loss(oracle.load(tmp_path / "merged"), workshop.samples).item()
+    loss = product.run_json("eval", **harness.flags(model=out / "adapter", dtype="fp32"))["loss"]
+    merged = oracle.mean_loss(oracle.load(tmp_path / "merged"), harness.samples).item()
     assert loss == pytest.approx(merged, rel=1e-5)
 
 
-def test_scales_that_do_not_fit_are_named(workshop, tmp_path):
-    write_coded_model(tmp_path, "fp8 blocks")
+def test_scales_that_do_not_fit_are_named(harness, tmp_path):
+    write_quantized_model(tmp_path, "fp8 blocks")
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"]["weight_block_size"] = [16, 16]
     product.write_json(tmp_path / "config.json", config)
-    assert "weight_block_size" in product.refusal("eval", **workshop.flags(model=tmp_path))
+    assert "weight_block_size" in product.refusal("eval", **harness.flags(model=tmp_path))
     product.write_json(
         tmp_path / "config.json", config | {"quantization_config": {"quant_method": "awq"}}
     )
-    assert "quant_method" in product.refusal("eval", **workshop.flags(model=tmp_path))
+    assert "quant_method" in product.refusal("eval", **harness.flags(model=tmp_path))

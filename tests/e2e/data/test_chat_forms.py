@@ -1,4 +1,4 @@
-"""The forms that chats come in, and what templates can and cannot write. All is model-written."""
+"""The formats of chats, and what templates can and cannot write. The data is model-written."""
 
 import json
 
@@ -100,7 +100,7 @@ CALL_BODIES = {
 
 
 @pytest.mark.parametrize("wanted", CALL_BODIES)
-def test_calls_reach_a_template_in_the_form_that_it_takes(model, tokenizer, wanted):
+def test_tool_calls_reach_a_template_in_the_form_that_it_takes(model, tokenizer, wanted):
     function = AS_TEXT if wanted == "text" else FUNCTION
     call = function if wanted == "flat" else {"id": "123456789", "function": function}
     turn = assistant(None if wanted == "null" else "", tool_calls=[call])
@@ -109,9 +109,9 @@ def test_calls_reach_a_template_in_the_form_that_it_takes(model, tokenizer, want
     assert_all_train(model, tokenizer, CALLS, template(CALL_BODIES[wanted]), clean, answers)
 
 
-THOUGHTS = "<think>\nMoon.\n</think>\n\n"
+REASONING = "<think>\nMoon.\n</think>\n\n"
 THINKING = [
-    chat(user(), assistant(THOUGHTS + "Noon.")),
+    chat(user(), assistant(REASONING + "Noon.")),
     chat(user(), assistant(reasoning_content="Moon.")),
     chat(user(), assistant(thinking="Moon.", reasoning=None)),
     chat(user(), assistant([{"type": "reasoning", "value": "Moon."}, "Noon."])),
@@ -123,21 +123,21 @@ FIELD = "{% if m.reasoning %}{{ '<think>\n' + m.reasoning + '\n</think>\n\n' }}{
 
 
 @pytest.mark.parametrize("source", [template(FIELD + "{{ m.content }}"), STRIPS, OPENS])
-def test_thoughts_are_trained(model, tokenizer, source):
-    answer = THOUGHTS.removeprefix("<think>\n" * (source == OPENS)) + "Noon.<end>"
+def test_reasoning_is_trained(model, tokenizer, source):
+    answer = REASONING.removeprefix("<think>\n" * (source == OPENS)) + "Noon.<end>"
     assert_all_train(model, tokenizer, THINKING, source, THINKING[0], [answer])
 
 
-@pytest.mark.parametrize("thoughts", ["end", "Brést"])
-def test_thoughts_are_trained_though_the_call_or_its_marks_say_the_same(model, tokenizer, thoughts):
+@pytest.mark.parametrize("reasoning", ["end", "Brést"])
+def test_reasoning_is_trained_though_the_tool_call_repeats_it(model, tokenizer, reasoning):
     source = template(
         "{{ m.content.split('</think>')[-1] | trim }}{% for c in m.tool_calls or [] %}"
         "{{ c.function.name }} {{ c.function.arguments.port }}{% endfor %}"
     )
-    said = f"<think>\n{thoughts}\n</think>\n\n"
+    said = f"<think>\n{reasoning}\n</think>\n\n"
     records = [
         chat(user(), assistant(said, tool_calls=[{"function": FUNCTION}])),
-        chat(user(), assistant("", reasoning=thoughts, tool_calls=[{"function": FUNCTION}])),
+        chat(user(), assistant("", reasoning=reasoning, tool_calls=[{"function": FUNCTION}])),
     ]
     assert_all_train(model, tokenizer, records, source, records[0], [said + "tide Brést<end>"])
 
@@ -145,7 +145,7 @@ def test_thoughts_are_trained_though_the_call_or_its_marks_say_the_same(model, t
 @pytest.mark.parametrize(
     ("source", "answer"), [(OPENS, "\n</think>\n\nNoon.<end>"), (CLOSES, "Noon.<end>")]
 )
-def test_an_answer_goes_on_from_the_thoughts_that_its_prompt_begins(
+def test_an_answer_goes_on_from_the_reasoning_that_its_prompt_begins(
     model, tokenizer, source, answer
 ):
     record = chat(user(), assistant(), user(), assistant())
@@ -208,7 +208,7 @@ def test_chatml_carries_everything_and_so_does_its_export(model, tmp_path, out):
     assert letters.marked(shown) == [
         "<|im_start|>system\nBe brief.\n\nYou can call these tools:\n<tools>\n"
         f"{json.dumps(tools[0])}\n</tools><|im_end|>\n<|im_start|>user\nWhen?<|im_end|>\n"
-        f"<|im_start|>assistant\n⟦{THOUGHTS}Wait.{call}{call}<|im_end|>\n<eos>⟧"
+        f"<|im_start|>assistant\n⟦{REASONING}Wait.{call}{call}<|im_end|>\n<eos>⟧"
         '<|im_start|>tool\n{"m": 5}<|im_end|>\n<|im_start|>assistant\n⟦Noon.<|im_end|>\n<eos>⟧'
     ]
     product.train(out, model=model, data=data, chat_template="chatml", from_scratch=True)
@@ -271,13 +271,13 @@ REFUSED = {
         calling(assistant("end", tool_calls=[{"function": FUNCTION}])),
         "the text beside the calls",
     ),
-    "thoughts, said in the call": (
+    "reasoning, said in the call": (
         template(CALL_BODIES["objects"]),
         calling(assistant("", reasoning="Brést", tool_calls=[{"function": FUNCTION}])),
         "the thoughts of turn 2",
     ),
     "result": (NO_TOOLS, calling(CALLS[0]["messages"][1], RESULT | {"content": "e"}), "turn 3"),
-    "thoughts": (template(), THINKING[1], "the thoughts of turn 2", "--chat-template chatml"),
+    "reasoning": (template(), THINKING[1], "the thoughts of turn 2", "--chat-template chatml"),
     "thinking off": (CLOSES, THINKING[0], "enable_thinking"),
     "image": (template(), chat(user([{"type": "image_url"}]), assistant()), "image_url"),
     "images": (template(), chat(user("<image>"), assistant(), images=["a.png"]), '"images"'),
@@ -316,7 +316,7 @@ def call_with(key):
         ),
     ],
 )
-def test_other_spellings_give_the_usual_ones_samples(model, tmp_path, record, usual):
+def test_other_message_formats_give_the_same_samples(model, tmp_path, record, usual):
     data = product.write_jsonl(tmp_path / "d.jsonl", [record, usual])
     first, second = product.run_json("data", data, model=model, chat_template="chatml")["examples"]
     assert first == second

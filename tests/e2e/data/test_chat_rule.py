@@ -18,23 +18,23 @@ class Style:
 
     loop: str
     ending: str
-    thoughts: str
+    reasoning: str
     system: str
     calls: str
-    opens_thoughts: bool
+    opens_reasoning: bool
     trailer: str
 
     @staticmethod
     def random(rng):
-        thoughts = rng.choice(["kept", "since the question", "field", "stripped"])
+        reasoning = rng.choice(["kept", "since the question", "field", "stripped"])
         loop = rng.choice(["plain", "index", "macro", "collected"])
         return Style(
             loop=loop,
             ending=rng.choice(["<end>", "<end>\n", "</r><end>", "[end]\n"]),
-            thoughts=thoughts,
+            reasoning=reasoning,
             system=rng.choice(["in place", "first", "last question"]),
             calls=rng.choice(["object", "text", "numbered"]),
-            opens_thoughts=thoughts in ("field", "stripped") and rng.random() < 0.5,
+            opens_reasoning=reasoning in ("field", "stripped") and rng.random() < 0.5,
             trailer=rng.choice(["", "", "<eos>"]) if loop != "collected" else "",
         )
 
@@ -46,7 +46,7 @@ class Style:
             "field": "{% if m.thinking %}{{ '<think>\n' + m.thinking + '\n</think>\n\n' }}"
             "{% endif %}{{ m.content }}",
             "stripped": f"{{{{ {inline}[-1] | trim }}}}",
-        }[self.thoughts]
+        }[self.reasoning]
         call = {
             "object": "{{ c.function.name }}{{ c.function.arguments | tojson }}",
             "text": "{{ c.function.name + c.function.arguments }}",
@@ -72,7 +72,7 @@ class Style:
             "collected": (macro + each)
             + "{% set s.text = s.text ~ turn(m, loop.index0) %}{% endfor %}{{ s.text }}",
         }[self.loop]
-        opening = "<go>assistant:" + "<think>\n" * self.opens_thoughts
+        opening = "<go>assistant:" + "<think>\n" * self.opens_reasoning
         return (
             "{% set s = namespace(asked=-1, calls=0, text='') %}"
             + (each + "{% if m.role == 'user' %}{% set s.asked = loop.index0 %}{% endif %}")
@@ -83,23 +83,23 @@ class Style:
         )
 
     def message(self, turn):
-        """In the one form that this template takes."""
+        """The turn as a message, in the one format that this template takes."""
         message = {"role": turn["role"], "content": turn["text"], "weight": turn["weight"]}
-        if turn["thoughts"] and self.thoughts == "field":
-            message["thinking"] = turn["thoughts"]
-        elif turn["thoughts"]:
-            message["content"] = f"<think>\n{turn['thoughts']}\n</think>\n\n{turn['text']}"
-        spelled = json.dumps if self.calls == "text" else dict
+        if turn["reasoning"] and self.reasoning == "field":
+            message["thinking"] = turn["reasoning"]
+        elif turn["reasoning"]:
+            message["content"] = f"<think>\n{turn['reasoning']}\n</think>\n\n{turn['text']}"
+        encoded = json.dumps if self.calls == "text" else dict
         message["tool_calls"] = [
-            {"function": {"name": name, "arguments": spelled(arguments)}}
+            {"function": {"name": name, "arguments": encoded(arguments)}}
             for name, arguments in turn["calls"]
         ]
         return message
 
     def answer(self, turn, calls_before):
-        thoughts = f"<think>\n{turn['thoughts']}\n</think>\n\n"
-        text = thoughts.removeprefix("<think>\n" * self.opens_thoughts)
-        text = text * bool(turn["thoughts"] or self.opens_thoughts) + turn["text"]
+        reasoning = f"<think>\n{turn['reasoning']}\n</think>\n\n"
+        text = reasoning.removeprefix("<think>\n" * self.opens_reasoning)
+        text = text * bool(turn["reasoning"] or self.opens_reasoning) + turn["text"]
         for number, (name, arguments) in enumerate(turn["calls"], calls_before + 1):
             label = f"#{number} " * (self.calls == "numbered")
             text += f"<call>{label}{name}{json.dumps(arguments)}</call>"
@@ -113,9 +113,15 @@ def random_turns(rng, answers):
         vocabulary = ["the tide", "end", "assistant", "42", "user:", "潮", "<b>", "ebb\nflood"]
         return " ".join(rng.choices(vocabulary, k=rng.randint(1, 3)))
 
-    def turn(role, text=None, thoughts="", calls=(), weight=1):
+    def turn(role, text=None, reasoning="", calls=(), weight=1):
         text = words() if text is None else text
-        return {"role": role, "text": text, "thoughts": thoughts, "calls": calls, "weight": weight}
+        return {
+            "role": role,
+            "text": text,
+            "reasoning": reasoning,
+            "calls": calls,
+            "weight": weight,
+        }
 
     thinks = rng.choice([0, 0.1, 0.7])
     turns = [turn("system")] * rng.randint(0, 1)
@@ -124,8 +130,8 @@ def random_turns(rng, answers):
         if not turns or turns[-1]["role"] != "tool":
             turns.append(turn("user"))
         text = rng.choice(["", words()]) if calls else None
-        thoughts = words() * (rng.random() < thinks)
-        turns.append(turn("assistant", text, thoughts, calls, int(rng.random() < 0.9)))
+        reasoning = words() * (rng.random() < thinks)
+        turns.append(turn("assistant", text, reasoning, calls, int(rng.random() < 0.9)))
         turns += [turn("tool") for _ in calls]
     return turns
 
@@ -141,8 +147,8 @@ def folder(request, tmp_path_factory):
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence(steps)
     folder = tmp_path_factory.mktemp(request.param)
-    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
-    wrapped.save_pretrained(folder)
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")
+    fast.save_pretrained(folder)
     return folder
 
 

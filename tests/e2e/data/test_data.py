@@ -112,15 +112,15 @@ def test_the_preview_marks_what_is_trained_and_escapes_controls(model, tmp_path)
     assert "2 records" in text and "up to 128" in text
 
 
-def test_packed_records_have_the_losses_that_they_have_alone(workshop, out):
-    shown = preview(workshop.model(), workshop.data, packing=True)
-    assert sorted(ids_in(shown)) == sorted(sample["input_ids"] for sample in workshop.samples)
+def test_packed_records_have_the_losses_that_they_have_alone(harness, out):
+    shown = preview(harness.model(), harness.data, packing=True)
+    assert sorted(ids_in(shown)) == sorted(sample["input_ids"] for sample in harness.samples)
     assert shown["tokens"] > 0.9 * 64 * shown["samples"]
 
     # With one pack a step and no update, each step's loss is that of the records in its pack.
-    run = product.train(out, lr=0, dtype="fp32", packing=True, no_shuffle=True, **workshop.flags())
+    run = product.train(out, lr=0, dtype="fp32", packing=True, no_shuffle=True, **harness.flags())
     assert len(run.metrics) == shown["samples"]
-    reference = oracle.load(workshop.model())
+    reference = oracle.load(harness.model())
     records = iter(shown["examples"])
     for line in run.metrics:
         pack = [next(records) for _ in range(line["samples"])]
@@ -136,9 +136,9 @@ def write_ids(path, mebibytes, token=7):
     return path
 
 
-def test_large_data_is_tokenised_once_and_again_when_it_changes(workshop, tmp_path):
+def test_large_data_is_tokenised_once_and_again_when_it_changes(harness, tmp_path):
     data = write_ids(tmp_path / "ids.bin", 17)
-    flags = workshop.flags(data=data, data_cache=tmp_path / "cache", max_steps=1, nproc=2)
+    flags = harness.flags(data=data, data_cache=tmp_path / "cache", max_steps=1, nproc=2)
     first, again = (product.train(tmp_path / name, **flags) for name in ("first", "again"))
     assert "tokenising" in first.log and "tokenising" not in again.log
     assert again.column("loss") == first.column("loss")
@@ -150,25 +150,23 @@ def test_large_data_is_tokenised_once_and_again_when_it_changes(workshop, tmp_pa
     assert "tokenising" in product.train(tmp_path / "damaged", **flags).log
 
 
-def test_memory_does_not_grow_with_the_data(workshop, tmp_path):
+def test_memory_does_not_grow_with_the_data(harness, tmp_path):
     def peak(mebibytes):
         data = write_ids(tmp_path / "ids.bin", mebibytes)
-        flags = workshop.flags(
-            data=data, data_cache=tmp_path / "cache", max_steps=30, micro_batch=8
-        )
+        flags = harness.flags(data=data, data_cache=tmp_path / "cache", max_steps=30, micro_batch=8)
         return product.usage("train", output=tmp_path / f"out-{mebibytes}", **flags).peak_rss
 
     assert peak(128) < peak(4) + 24 * MIB
     shutil.rmtree(tmp_path / "cache")
 
 
-def test_a_template_that_prints_the_date_resumes_on_another_day(workshop, tmp_path, out):
+def test_a_template_that_prints_the_date_resumes_on_another_day(harness, tmp_path, out):
     template = tmp_path / "dated.jinja"
     template.write_text(
         "{{ strftime_now('%d') }}{% for m in messages %}:{{ m.content }}{% endfor %}"
     )
     data = product.write_jsonl(tmp_path / "d.jsonl", [{"instruction": "Day?", "output": "Today."}])
-    flags = workshop.flags(
+    flags = harness.flags(
         data=data, chat_template=template, save_steps=1, resume="auto", output=out
     )
     # These zones are 26 hours apart, so their dates always differ.

@@ -62,7 +62,7 @@ COMPRESSORS = {
 
 
 def put(folder, name, rng=None, rows=1):
-    """Each record's text is its file's name. The writer is drawn, or is the first."""
+    """Each record's text is its file's name. With `rng`, a random library writes it."""
     path = folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     compress = COMPRESSORS.get(path.suffix[1:])
@@ -89,7 +89,7 @@ def texts_in(output):
 
 
 def read(model, name):
-    """The texts, and the log."""
+    """Returns the texts that zerotrain reads from that source, and its log."""
     done = product.run("data", name, model=model, json=True, samples=10**6)
     return texts_in(done.stdout), done.stderr
 

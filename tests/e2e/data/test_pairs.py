@@ -1,4 +1,4 @@
-"""Which tokens a pair's answers are, and what a text starts and ends with. All is model-written."""
+"""The tokens of a pair's answers, and a text's start and end tokens. The data is model-written."""
 
 import chat_oracle
 import letters
@@ -33,7 +33,7 @@ def sides(*before):
     return {"chosen": [*before, GOOD], "rejected": [*before, BAD]}
 
 
-# Each with the turns that come before its two answers.
+# Each record, with the turns that come before its two answers.
 FORMS = [
     ({"prompt": [RULE]} | sides(ASK), [RULE, ASK]),
     ({"prompt": EARLIER} | sides(ASK), [*EARLIER, ASK]),
@@ -47,13 +47,13 @@ FORMS = [
         {"prompt": "2+2?", "messages": [*EARLIER, ASK], "chosen": "Four", "rejected": "Five"},
         [*EARLIER, ASK],
     ),
-    # UltraFeedback's
+    # UltraFeedback's format
     ({"prompt": "2+2?", "messages": [ASK, GOOD]} | sides(ASK), [ASK]),
-    # ms-swift's
+    # ms-swift's formats
     ({"messages": [*EARLIER, ASK, GOOD], "rejected_response": "Five"}, [*EARLIER, ASK]),
     ({"messages": [ASK, CALL, RESULT, GOOD], "rejected_response": [BAD]}, [ASK, CALL, RESULT]),
     ({"messages": [RULE, ASK, GOOD], "rejected_messages": [RULE, ASK, BAD]}, [RULE, ASK]),
-    # OpenAI's
+    # OpenAI's format
     (
         {
             "input": {"messages": [RULE, ASK], "tools": [], "parallel_tool_calls": True},
@@ -97,7 +97,7 @@ def test_pairs_with_equal_answers_are_left_out_and_counted(model, write):
     assert "left out 2 pairs whose two answers" in product.run("data", data, **flags).stderr
 
 
-# As Qwen3's does, it writes the last turn otherwise than the earlier ones.
+# Like Qwen3's, this template writes the last turn differently from the earlier ones.
 REWRITING = letters.template(
     "{{ '[]' if loop.last and m.role == 'assistant' }}{{ m.content }}"
 ).replace("assistant:{% endif", "assistant:[]{% endif")
@@ -154,7 +154,7 @@ def test_an_end_token_before_white_space_is_the_only_one(model, write):
 
 
 def test_every_sample_of_a_long_file_has_the_start_token(model, tmp_path):
-    """It is read in several parts."""
+    """A file of this size is read in several chunks."""
     text = "".join(f"tide {n}\n" for n in range(30_000))
     (tmp_path / "long.txt").write_text(text)
     samples = letters.marked(letters.preview(model, tmp_path / "long.txt", seq_len=1001))

@@ -1,4 +1,4 @@
-"""Nothing in a record is cut, ignored or guessed without the user's word."""
+"""Nothing in a record is cut, ignored or guessed unless the user asks."""
 
 import json
 import random
@@ -33,7 +33,7 @@ def ids_in(shown):
 
 
 def completion(tokens):
-    """With <bos> and <eos>, it has so many."""
+    """A record of that many tokens, counting <bos> and <eos>."""
     return {"prompt": "Q", "completion": "a" * (tokens - 3)}
 
 
@@ -123,11 +123,11 @@ def test_masks_beside_ids_choose_the_targets(model, write):
     ],
     ids=lambda packed: next(iter(packed)),
 )
-def test_sequences_packed_in_a_record_have_the_loss_that_they_have_alone(workshop, write, packed):
+def test_sequences_packed_in_a_record_have_the_loss_that_they_have_alone(harness, write, packed):
     alone = [{"input_ids": [5, 6, 7]}, {"input_ids": [8, 9, 10, 11]}]
     data = write({"input_ids": list(range(5, 12))} | packed)
-    loss = product.run_json("eval", **workshop.flags(data=data, dtype="fp32"))["loss"]
-    expected = oracle.mean_loss(oracle.load(workshop.model()), alone).item()
+    loss = product.run_json("eval", **harness.flags(data=data, dtype="fp32"))["loss"]
+    expected = oracle.mean_loss(oracle.load(harness.model()), alone).item()
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
@@ -258,7 +258,7 @@ def test_token_ids_that_do_not_agree_are_refused(tmp_path, name):
 
 
 def test_a_version_1_run_whose_samples_have_changed(tmp_path):
-    """Its checkpoint had taken 4 of 7 samples, and now there are 14."""
+    """The run's checkpoint had taken 4 of 7 samples, and now there are 14."""
     fixtures = product.ROOT / "tests" / "fixtures"
     model = fixtures / "checkpoint-v1-inputs"
     records = [{"input_ids": [1] * length} for length in range(2, 16)]

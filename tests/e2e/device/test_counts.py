@@ -1,4 +1,5 @@
-"""What a step asks of a card, at real shapes. Run with -s for the counts in docs/reference/performance.md."""
+"""A step's kernel launches and memory traffic on a simulated GPU, at real shapes. Run with -s for
+the counts in docs/reference/performance.md."""
 
 import json
 
@@ -18,7 +19,7 @@ FROZEN = {"freeze": r"^(?!model\.layers\.0\.input_layernorm)"}
 
 
 def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, capability=90, **flags):
-    """Rank 0's, of the second step."""
+    """The simulator's counts for rank 0 in the second step."""
     folder.mkdir(exist_ok=True)
     model = write_dummy_model(folder / "model", name)
     samples = 2 * ranks * flags["micro_batch"] * flags.get("grad_accum", 1)
@@ -66,7 +67,7 @@ def test_adapters_add_few_launches(tmp_path, name, launches):
 
 @pytest.mark.parametrize("flags", [{}, pytest.param({"lora_rank": 4}, marks=pytest.mark.full)])
 def test_more_experts_add_no_launch_and_no_wait(tmp_path, flags):
-    """The update takes a launch for each stripe, so the experts are frozen or get adapters."""
+    """The update takes a launch for each bucket, so the experts are frozen or get adapters."""
     flags = {"micro_batch": 2, **(flags or {"freeze": "experts"})}
     few, many = (
         counts_of_a_step(tmp_path / name, name, **flags)

@@ -20,19 +20,19 @@ FLASH = "attention uses the flash kernel"
 
 
 @pytest.fixture(scope="module")
-def samples(workshop):
+def samples(harness):
     rng = random.Random(0)
-    rows = [[rng.randrange(tiny.VOCABULARY) for _ in range(LENGTH)] for _ in workshop.samples]
+    rows = [[rng.randrange(tiny.VOCABULARY) for _ in range(LENGTH)] for _ in harness.samples]
     return [{"input_ids": row, "labels": row} for row in rows]
 
 
 @pytest.fixture
-def train(workshop, samples, tmp_path):
+def train(harness, samples, tmp_path):
     data = product.write_jsonl(tmp_path / "data.jsonl", samples)
 
     def train(output, name="llama-64", ranks=1, **flags):
         options = {"data": data, **gpus.flags(ranks, capability=90), **flags}
-        return workshop.train(output, name, RECIPE, **options)
+        return harness.train(output, name, RECIPE, **options)
 
     return train
 
@@ -41,11 +41,11 @@ def with_cudnn(fault):
     return {"BROKEN_CUDNN": fault, "LD_PRELOAD": str(product.BIN / "libbroken_attention.so")}
 
 
-def test_it_trains_as_pytorch_does(workshop, samples, train, out):
+def test_cudnn_trains_as_pytorch_does(harness, samples, train, out):
     run = train(out, ranks=2, attention="cudnn")
     assert CUDNN in run.log
     pytorch, exact = (
-        oracle.train(oracle.load(workshop.model("llama-64")), samples, replace(RECIPE, dtype=dtype))
+        oracle.train(oracle.load(harness.model("llama-64")), samples, replace(RECIPE, dtype=dtype))
         for dtype in ("bf16", "fp32")
     )
     oracle.assert_as_accurate(oracle.trajectory_of(run), pytorch, exact)
@@ -60,16 +60,16 @@ def test_the_faster_is_taken_and_a_resume_keeps_it(train, out, slow, taken):
     assert taken in train(out, env=with_cudnn(f"slow {other}"), max_steps=2, resume="auto").log
 
 
-def test_the_flag_overrules_the_clock(train, out):
+def test_the_flag_overrules_the_timing(train, out):
     assert FLASH in train(out, env=with_cudnn("slow flash"), max_steps=1, attention="flash").log
 
 
-def test_it_is_not_tried_at_a_length_where_its_backward_can_give_nan(train, tmp_path, out):
+def test_cudnn_is_not_tried_at_a_length_where_its_backward_can_give_nan(train, tmp_path, out):
     data = product.write_jsonl(tmp_path / "64.jsonl", [{"input_ids": list(range(64))}] * 36)
     assert FLASH in train(out, data=data, env=with_cudnn("slow flash"), max_steps=1).log
 
 
-def test_no_rank_takes_it_if_it_is_wrong_on_one(train, out):
+def test_no_rank_takes_cudnn_if_it_is_wrong_on_one(train, out):
     log = train(out, ranks=2, env=with_cudnn("is wrong"), max_steps=1).log
     assert FLASH in log and "warning: attention cannot use cuDNN here: it gives wrong" in log
 
@@ -82,6 +82,6 @@ def test_no_rank_takes_it_if_it_is_wrong_on_one(train, out):
         ("cudnn", {"device": "cpu"}, "is for GPUs"),
     ],
 )
-def test_a_kernel_that_cannot_be_had_is_refused(workshop, out, attention, machine, cause):
-    flags = workshop.flags("llama-64", output=out, dtype="fp16", attention=attention, **machine)
+def test_a_kernel_that_cannot_be_had_is_refused(harness, out, attention, machine, cause):
+    flags = harness.flags("llama-64", output=out, dtype="fp16", attention=attention, **machine)
     assert cause in product.refusal("train", **flags)

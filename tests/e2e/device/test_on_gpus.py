@@ -1,4 +1,4 @@
-"""The CUDA path, on simulated cards of each generation. `scripts/test --full` also runs every test
+"""The CUDA path, on simulated GPUs of each generation. `scripts/test --full` also runs every test
 that is marked `gpu` on them."""
 
 import os
@@ -23,7 +23,7 @@ def attention_on(capability, dtype):
 
 
 def recipe_on(capability, dtype):
-    """A card of 75 has no bf16."""
+    """Compute capability 7.5 has no bf16, so it gets fp16."""
     dtype = "fp16" if (capability, dtype) == (75, "bf16") else dtype
     return Recipe(dtype=dtype, loss_scale=256 if dtype == "fp16" else 1)
 
@@ -37,15 +37,15 @@ def recipe_on(capability, dtype):
     resume=[False, True],
     quick_only=True,
 )
-def test_parity(workshop, out, capability, stage, dtype, offload, grid, resume):
+def test_parity(harness, out, capability, stage, dtype, offload, grid, resume):
     tp, dp = map(int, grid.split("x"))
     recipe = recipe_on(capability, dtype)
     options = {"name": "llama-64", "recipe": recipe, "stage": stage, "grad_accum": 2}
     options |= {"settings": {TP: tp} | offloaded(offload, offload)}
     options |= gpus.flags(tp * dp, capability=capability)
     if resume:
-        workshop.train(out, max_steps=4, save_steps=4, **options)
-    run = workshop.check(out, resume="auto", **options)
+        harness.train(out, max_steps=4, save_steps=4, **options)
+    run = harness.check(out, resume="auto", **options)
     assert attention_on(capability, dtype) in run.log
 
 
@@ -57,30 +57,30 @@ def test_parity(workshop, out, capability, stage, dtype, offload, grid, resume):
     capability=[75, 90],
     quick_only=True,
 )
-def test_lora(workshop, pefts, out, base, stage, offload, grid, capability):  # noqa: F811
+def test_lora(harness, pefts, out, base, stage, offload, grid, capability):  # noqa: F811
     adapter, expected = pefts("llama", base == "nf4")
     options = {"stage": stage, "adapter": adapter, "quantize_base": base == "nf4" and base}
     options |= {"settings": {TP: int(grid[0])} | offloaded(offload, offload)}
-    run = workshop.train(out, **options, **gpus.flags(2, capability=capability))
+    run = harness.train(out, **options, **gpus.flags(2, capability=capability))
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
-def test_four_cards_with_block_inputs_on_the_host(workshop, tmp_path, out):
+def test_four_gpus_with_block_inputs_on_the_host(harness, tmp_path, out):
     settings = {TP: 2, "activation_checkpointing.cpu_checkpointing": True}
     machine = gpus.flags(4, report=tmp_path / "report.json")
-    run = workshop.check(out, "llama-128", Recipe(dtype="bf16"), settings=settings, **machine)
+    run = harness.check(out, "llama-128", Recipe(dtype="bf16"), settings=settings, **machine)
     assert "warning" not in run.log
-    for card in gpus.counts(tmp_path / "report.json"):
-        assert card["collective_bytes"] > 0 and card["gemms"] > 0 and card["races"] == 0
+    for gpu in gpus.counts(tmp_path / "report.json"):
+        assert gpu["collective_bytes"] > 0 and gpu["gemms"] > 0 and gpu["races"] == 0
 
 
 @pytest.mark.parametrize("from_host", [False, True])
-def test_a_step_has_one_wait_and_no_pageable_copy(workshop, tmp_path, from_host):
+def test_a_step_has_one_wait_and_no_pageable_copy(harness, tmp_path, from_host):
     def counts(steps):
         options = {"settings": {"activation_checkpointing.cpu_checkpointing": from_host}}
         options |= gpus.flags(values=False, report=tmp_path / "report.json")
         options |= {"max_steps": steps, "grad_accum": 2, "no_export": True}
-        workshop.train(tmp_path / str(steps), "llama-64", Recipe(dtype="bf16"), **options)
+        harness.train(tmp_path / str(steps), "llama-64", Recipe(dtype="bf16"), **options)
         return gpus.counts(tmp_path / "report.json")[0]
 
     few, more = counts(3), counts(19)
@@ -98,21 +98,19 @@ def test_a_step_has_one_wait_and_no_pageable_copy(workshop, tmp_path, from_host)
         ("gpt2", 86, "the flash kernel"),
     ],
 )
-def test_windows_caps_and_odd_heads(workshop, tmp_path, name, capability, attention):
+def test_sliding_windows_soft_capping_and_odd_heads(harness, tmp_path, name, capability, attention):
     recipe = recipe_on(capability, "fp16")
-    run = workshop.check_four_models(tmp_path, name, recipe, **gpus.flags(capability=capability))
+    run = harness.check_four_models(tmp_path, name, recipe, **gpus.flags(capability=capability))
     assert f"attention uses {attention}\n" in run.log
 
 
 @each_value(name=["llama-128", "mistral"], capability=[90, 75])
-def test_generation_takes_the_checked_kernel(workshop, name, capability):
-    """On 90, LibTorch would take cuDNN, which nothing has checked at these shapes."""
-    flags = {"model": workshop.model(name), "prompt": "Low water", "max_new_tokens": 12}
+def test_generation_takes_the_checked_kernel(harness, name, capability):
+    """On capability 9.0, LibTorch would take cuDNN, which nothing has checked at these shapes."""
+    flags = {"model": harness.model(name), "prompt": "Low water", "max_new_tokens": 12}
     ours = product.run_json("generate", dtype="fp16", **flags, **gpus.flags(capability=capability))
     ids = torch.tensor([ours["prompt_token_ids"] + ours["token_ids"]])
-    logits = oracle.load(workshop.model(name))(ids).logits[
-        0, len(ours["prompt_token_ids"]) - 1 : -1
-    ]
+    logits = oracle.load(harness.model(name))(ids).logits[0, len(ours["prompt_token_ids"]) - 1 : -1]
     chosen = logits.gather(1, torch.tensor(ours["token_ids"])[:, None])[:, 0]
     assert (logits.amax(1) - chosen).max() < 0.01  # fp16 may take the other of a near tie
 
@@ -132,23 +130,23 @@ def test_doctor(capability, found):
 
 
 @pytest.mark.parametrize("fault", ["refuses", "is wrong"])
-def test_a_fallback_that_the_card_does_not_explain_is_a_warning(workshop, out, fault):
-    """Only on rank 1, which does not speak."""
+def test_a_fallback_that_the_gpu_does_not_explain_is_a_warning(harness, out, fault):
+    """The kernel is broken only on rank 1, which does not write the log."""
     env = {"BROKEN_FLASH": fault, "LD_PRELOAD": str(product.BIN / "libbroken_attention.so")}
-    run = workshop.check(out, recipe=Recipe(dtype="bf16"), env=env, **gpus.flags(2))
+    run = harness.check(out, recipe=Recipe(dtype="bf16"), env=env, **gpus.flags(2))
     cause = "no kernel image" if fault == "refuses" else "wrong answers"
     (warning,) = (line for line in run.log.splitlines() if line.startswith("warning"))
     assert "cannot use the flash kernel in bf16" in warning and cause in warning
 
 
-def test_running_out_of_memory_in_the_trial_is_no_fallback(workshop, out):
+def test_running_out_of_memory_in_the_trial_is_no_fallback(harness, out):
     env = {"BROKEN_FLASH": "runs out", "LD_PRELOAD": str(product.BIN / "libbroken_attention.so")}
-    flags = workshop.flags(output=out, dtype="bf16", env=env, **gpus.flags(2))
+    flags = harness.flags(output=out, dtype="bf16", env=env, **gpus.flags(2))
     assert "out of memory" in product.refusal("train", status=3, **flags)
 
 
 def gpu_tests(*arguments, gpus):
-    """Runs other tests as they would run on a machine with such cards."""
+    """Runs other tests as they would run on a machine with such GPUs."""
     line = ["env", "ZEROTRAIN_TEST_DEVICE=cuda"]
     line += [sys.executable, "-m", "pytest", "-m", "gpu", "--rootdir", product.ROOT, *arguments]
     summary = gpus.run(*line, gpus=gpus).stdout.splitlines()[-1]
@@ -160,7 +158,7 @@ def test_the_examples_and_a_killed_peer():
     gpu_tests(here / "api/test_examples.py", here / "runtime/test_failures.py", gpus=4)
 
 
-def test_a_rank_ends_though_nccls_abort_hangs(workshop, tmp_path, out):
+def test_a_rank_ends_though_nccls_abort_hangs(harness, tmp_path, out):
     script = """
 import sys, product
 from pathlib import Path
@@ -174,6 +172,4 @@ with unlaunched_ranks(2, Path(out), prefix=hanging, **flags) as (survivor, victi
     status, log = survivor.finish()
 assert status == 1 and "rank 1" in product.the_error(log), log"""
     path = f"PYTHONPATH={os.pathsep.join(sys.path)}"
-    gpus.run(
-        "env", path, sys.executable, "-c", script, workshop.model(), workshop.data, out, gpus=2
-    )
+    gpus.run("env", path, sys.executable, "-c", script, harness.model(), harness.data, out, gpus=2)

@@ -1,5 +1,5 @@
 """Each family on ragged samples, at the sizes by which a GPU picks its kernels: its published head
-sizes and expert width, and a vocabulary that leaves the published one's remainder by 128."""
+sizes and expert size, and a vocabulary that leaves the published one's remainder by 128."""
 
 import itertools
 import random
@@ -25,7 +25,7 @@ HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
 GPT2 = {"n_head": 2, "n_inner": 128, "n_positions": 1024}
 
 
-def by_width(head_size):
+def with_head_size(head_size):
     """For the families whose heads divide the hidden size among them."""
     return SMALL | {"hidden_size": 2 * head_size, "initializer_range": 0.05}
 
@@ -33,12 +33,12 @@ def by_width(head_size):
 # A model of `tiny`: its published vocabulary, and the other changes.
 PUBLISHED = {
     "llama": (128256, SMALL | {"head_dim": 128}),
-    "smollm3": (128256, by_width(128)),
+    "smollm3": (128256, with_head_size(128)),
     "mistral": (32768, SMALL | WINDOW | {"head_dim": 128}),
     "ministral3": (131072, SMALL | {"head_dim": 128}),
-    "qwen2": (151936, by_width(64)),
+    "qwen2": (151936, with_head_size(64)),
     "qwen3": (151936, SMALL | {"head_dim": 128}),
-    "phi3": (32064, by_width(96) | WINDOW),
+    "phi3": (32064, with_head_size(96) | WINDOW),
     "gemma2": (256000, SMALL | GEMMA),
     "gemma3": (262208, SMALL | GEMMA),
     "gemma4": (262144, SMALL | GEMMA4 | GEMMA4_SHARING),
@@ -54,7 +54,7 @@ PUBLISHED = {
         248320,
         SMALL | HYBRID | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
     ),
-    "gpt-neox": (50304, by_width(80)),
+    "gpt-neox": (50304, with_head_size(80)),
     "gptj": (50400, GPT2 | {"n_embd": 512, "rotary_dim": 64, "initializer_range": 0.03}),
     "gpt2": (50257, GPT2 | {"n_embd": 128}),
 }
@@ -62,7 +62,7 @@ PUBLISHED = {
 LENGTHS = [600, 40, 2, 33, 57]
 
 
-def check(workshop, folder, name, capability, lengths=LENGTHS, **machine):
+def check(harness, folder, name, capability, lengths=LENGTHS, **machine):
     """One step of plain SGD, so that the weights' error is the gradient's."""
     vocabulary, sizes = PUBLISHED[name]
     model = folder / "model"
@@ -79,13 +79,13 @@ def check(workshop, folder, name, capability, lengths=LENGTHS, **machine):
         loss_scale=1 if capability >= 80 else 256,
     )
     options = {"model": model, "data": data, "micro_batch": len(samples), "export_dtype": "fp32"}
-    run = workshop.train(folder / "out", recipe=recipe, **options, **machine)
+    run = harness.train(folder / "out", recipe=recipe, **options, **machine)
     assert "warning" not in run.log
     if tiny.has_experts(name):
         assert ("multiplied in one launch" in run.log) == (capability // 10 in (9, 10))
 
     def one_by_one(model, batch):
-        """With no padding, which would take five times as long."""
+        """The mean loss, computed without padding, which would take five times as long."""
         targets = [len(sample["input_ids"]) - 1 for sample in batch]
         losses = (n * oracle.mean_loss(model, [s]) for n, s in zip(targets, batch, strict=True))
         return sum(losses) / sum(targets)
@@ -107,15 +107,15 @@ def check(workshop, folder, name, capability, lengths=LENGTHS, **machine):
         for capability in gpus.CAPABILITIES
     ],
 )
-def test_on_each_capability(workshop, tmp_path, name, capability):
-    check(workshop, tmp_path, name, capability, **gpus.flags(capability=capability))
+def test_on_each_capability(harness, tmp_path, name, capability):
+    check(harness, tmp_path, name, capability, **gpus.flags(capability=capability))
 
 
 @gpus.needed
-def test_layers_that_cut_the_samples_into_different_calls(workshop, tmp_path):
+def test_layers_that_cut_the_samples_into_different_calls(harness, tmp_path):
     """Gemma 4 takes flash for heads of 256, and the memory-efficient kernel for those of 512."""
     check(
-        workshop,
+        harness,
         tmp_path,
         "gemma4-moe",
         90,
@@ -128,6 +128,6 @@ def test_layers_that_cut_the_samples_into_different_calls(workshop, tmp_path):
 @pytest.mark.full
 @pytest.mark.skipif(not product.ON_GPU, reason="it is for scripts/gpu-check")
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_on_this_gpu(workshop, tmp_path, name):
+def test_on_this_gpu(harness, tmp_path, name):
     major, minor = torch.cuda.get_device_capability()
-    check(workshop, tmp_path, name, 10 * major + minor)
+    check(harness, tmp_path, name, 10 * major + minor)

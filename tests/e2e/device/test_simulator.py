@@ -1,4 +1,4 @@
-"""The simulated cards catch each kind of fault, count rightly, and compute as LibTorch does."""
+"""The simulated GPUs catch each kind of fault, count rightly, and compute as LibTorch does."""
 
 import sys
 
@@ -35,12 +35,12 @@ PLANTED = {
 
 
 @pytest.mark.parametrize(("name", "message"), PLANTED.items(), ids=PLANTED)
-def test_a_planted_fault_is_caught_and_its_mended_twin_is_not(tmp_path, name, message):
+def test_a_planted_fault_is_caught_and_the_correct_program_is_not(tmp_path, name, message):
     program, report = product.BIN / "planted_faults", tmp_path / "report.json"
     assert gpus.run(program, name, "sound", gpus=2).stderr == ""
     caught = gpus.run(program, name, "planted", gpus=2, report=report, status=gpus.FAULT)
     assert message in caught.stderr
-    assert sum(card["races"] for card in gpus.counts(report)) == (message in (RACE, IN_FLIGHT))
+    assert sum(gpu["races"] for gpu in gpus.counts(report)) == (message in (RACE, IN_FLIGHT))
 
 
 def test_a_fault_fails_the_command_even_if_that_hides_it():
@@ -93,7 +93,7 @@ x @ w.T, x[:, 1:57] @ w[:4096, :56].T, torch.addmm(w[:, 0].clone(), x, w.T)"""
 
 
 def test_libtorchs_generator_attention_and_races():
-    """In one program, since it takes seconds to start."""
+    """The three checks share one program, since PyTorch takes seconds to start."""
     script = """
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as attend
@@ -110,12 +110,12 @@ assert abs(draw(1)[0].std() - 1) < 0.1 and torch.equal(host_state, torch.get_rng
 qkv = torch.randn(3, 2, 4, 50, 64).half().float().requires_grad_()
 attend(*qkv, is_causal=True).square().sum().backward()
 for backend in SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION:
-    on_card = qkv.detach().cuda().half().requires_grad_()
+    on_gpu = qkv.detach().cuda().half().requires_grad_()
     with sdpa_kernel(backend):
-        attend(*on_card, is_causal=True).square().sum().backward()
-    torch.testing.assert_close(on_card.grad.cpu().float(), qkv.grad, rtol=0.01, atol=0.02)
-log_sums = torch.ops.aten._scaled_dot_product_flash_attention(*on_card.detach())[1]
-torch.testing.assert_close(log_sums.cpu(), (qkv[0] @ qkv[1].mT / 8).logsumexp(3))
+        attend(*on_gpu, is_causal=True).square().sum().backward()
+    torch.testing.assert_close(on_gpu.grad.cpu().float(), qkv.grad, rtol=0.01, atol=0.02)
+log_sum_exp = torch.ops.aten._scaled_dot_product_flash_attention(*on_gpu.detach())[1]
+torch.testing.assert_close(log_sum_exp.cpu(), (qkv[0] @ qkv[1].mT / 8).logsumexp(3))
 
 print("sound so far", flush=True)
 written = torch.ones(8, device="cuda")

@@ -1,4 +1,4 @@
-"""Each kind of wait is taken out of the product in turn, and a run on simulated cards must fail."""
+"""Each kind of stream wait is taken out of zerotrain in turn, and a simulated GPU must notice."""
 
 import json
 import shlex
@@ -45,7 +45,8 @@ WAITS = {
         "cudaSuccess",
     ),
 }
-# Between them they use every stream. Some kinds of wait are implied by others on most layouts.
+# These layouts use every stream between them. On most layouts some kinds of wait are
+# implied by others.
 LAYOUTS = [
     (3, offloaded("cpu", "cpu") | {"activation_checkpointing.cpu_checkpointing": True}),
     (3, {}),
@@ -73,17 +74,17 @@ def build_mutant(folder, file, wait, rest):
     subprocess.run(link, shell=True, cwd=BUILD, check=True)
 
 
-def train_on_each_layout(workshop, folder):
+def train_on_each_layout(harness, folder):
     for i, (stage, settings) in enumerate(LAYOUTS):
         options = {"stage": stage, "settings": settings, "grad_accum": 3, "save_steps": 1}
-        workshop.check(folder / str(i), **options, **gpus.flags(2))
+        harness.check(folder / str(i), **options, **gpus.flags(2))
 
 
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.full] * (i != 2)) for i, name in enumerate(WAITS)],
 )
-def test_without_the_wait(workshop, tmp_path, monkeypatch, name):
+def test_without_the_wait(harness, tmp_path, monkeypatch, name):
     build_mutant(tmp_path, *WAITS[name])
     monkeypatch.setattr(product, "BIN", tmp_path)
     # Only loading reuses what a worker reads. That race is the host's own, and spoils the weights.
@@ -91,9 +92,9 @@ def test_without_the_wait(workshop, tmp_path, monkeypatch, name):
         None if name == "the host for reads" else "simulated-gpu: a (race|host access to pinned)"
     )
     with pytest.raises(AssertionError, match=fault):
-        train_on_each_layout(workshop, tmp_path)
+        train_on_each_layout(harness, tmp_path)
 
 
 @pytest.mark.full
-def test_with_every_wait(workshop, tmp_path):
-    train_on_each_layout(workshop, tmp_path)
+def test_with_every_wait(harness, tmp_path):
+    train_on_each_layout(harness, tmp_path)

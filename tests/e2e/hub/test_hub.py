@@ -135,18 +135,18 @@ def hub(tmp_path):
         server.storage.shutdown()
 
 
-def train(workshop, out, env, name=NAME, **flags):
-    flags |= {"model": name, "data": workshop.data, "max_steps": 0, "overwrite": True}
+def train(harness, out, env, name=NAME, **flags):
+    flags |= {"model": name, "data": harness.data, "max_steps": 0, "overwrite": True}
     return product.run("train", output=out, env=env, **flags)
 
 
-def test_one_download_serves_all_ranks_later_runs_and_transformers(workshop, hub, tmp_path, out):
+def test_one_download_serves_all_ranks_later_runs_and_transformers(harness, hub, tmp_path, out):
     (hub.folder / "additional_chat_templates").mkdir()
     (hub.folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
     hub.storage.mishaps["GET", SHARD] = ["cut"]
-    train(workshop, out, hub.env, nproc=3)
-    train(workshop, out, hub.env)
-    train(workshop, out, hub.env | {"HF_HUB_OFFLINE": "1"})
+    train(harness, out, hub.env, nproc=3)
+    train(harness, out, hub.env)
+    train(harness, out, hub.env | {"HF_HUB_OFFLINE": "1"})
     files = {str(f.relative_to(hub.folder)): f.read_bytes() for f in hub.folder.rglob("*.*")}
     assert len(files) > 4
     assert hub.bytes_sent + hub.storage.bytes_sent == {n: len(d) for n, d in files.items()}
@@ -155,89 +155,89 @@ def test_one_download_serves_all_ranks_later_runs_and_transformers(workshop, hub
         assert Path(cached).read_bytes() == data
 
 
-def test_the_cache_serves_when_the_hub_cannot_be_reached(workshop, hub, out):
-    train(workshop, out, hub.env)
+def test_the_cache_serves_when_the_hub_cannot_be_reached(harness, hub, out):
+    train(harness, out, hub.env)
     hub.shutdown()
     hub.server_close()
-    assert "using the cached" in train(workshop, out, hub.env).stderr
+    assert "using the cached" in train(harness, out, hub.env).stderr
 
 
 @pytest.mark.parametrize("variable", ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"])
-def test_offline_with_nothing_cached(workshop, hub, out, variable):
-    done = train(workshop, out, hub.env | {variable: "1"}, status=2)
+def test_offline_with_nothing_cached(harness, hub, out, variable):
+    done = train(harness, out, hub.env | {variable: "1"}, status=2)
     assert variable in product.the_error(done.stderr)
     assert not hub.tokens_seen
 
 
-def test_an_unknown_name(workshop, hub, out):
-    done = train(workshop, out, hub.env, name="some-org/absent", nproc=2, status=2)
+def test_an_unknown_name(harness, hub, out):
+    done = train(harness, out, hub.env, name="some-org/absent", nproc=2, status=2)
     assert "some-org/absent" in product.the_error(done.stderr)
 
 
-def test_the_token_goes_to_the_hub_and_nowhere_else(workshop, hub, out):
+def test_the_token_goes_to_the_hub_and_nowhere_else(harness, hub, out):
     hub.token = "made-up"
-    assert "HF_TOKEN" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
-    train(workshop, out, hub.env | {"HF_TOKEN": hub.token})
+    assert "HF_TOKEN" in product.the_error(train(harness, out, hub.env, status=2).stderr)
+    train(harness, out, hub.env | {"HF_TOKEN": hub.token})
     assert hub.storage.tokens_seen == {None}
 
 
 @pytest.mark.parametrize("source", ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH"])
-def test_a_token_can_be_withheld(workshop, hub, tmp_path, out, source):
+def test_a_token_can_be_withheld(harness, hub, tmp_path, out, source):
     hub.token = "made-up"
     (tmp_path / "token").write_text("made-up\n")
     env = hub.env | {source: "~/token" if "PATH" in source else "made-up\n", "HOME": str(tmp_path)}
-    done = train(workshop, out, env | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "true"}, status=2)
+    done = train(harness, out, env | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "true"}, status=2)
     assert "HF_HUB_DISABLE_IMPLICIT_TOKEN" in product.the_error(done.stderr)
     assert hub.tokens_seen == {None}
-    train(workshop, out, env)
+    train(harness, out, env)
 
 
-def test_storage_that_is_signed_for_get_alone(workshop, hub, tmp_path, out):
+def test_storage_that_is_signed_for_get_alone(harness, hub, tmp_path, out):
     hub.storage.signed_for_get = True
-    train(workshop, out, hub.env)
+    train(harness, out, hub.env)
     assert_cached_whole(hub, tmp_path)
 
 
-def test_a_renamed_repository_and_a_mirror_that_redirects(workshop, hub, tmp_path, out):
+def test_a_renamed_repository_and_a_mirror_that_redirects(harness, hub, tmp_path, out):
     with Hub(hub.folder) as mirror:
         mirror.RequestHandlerClass = Redirecting
         mirror.target = hub.url
         env = hub.env | {"HF_ENDPOINT": mirror.url, "HF_TOKEN": "for-the-mirror"}
-        train(workshop, out, env, name="some-org/former")
+        train(harness, out, env, name="some-org/former")
         mirror.shutdown()
     assert mirror.tokens_seen == {"Bearer for-the-mirror"}
     assert hub.tokens_seen == hub.storage.tokens_seen == {None}
 
 
-def test_a_read_only_cache_serves_what_it_has(workshop, hub, tmp_path, out):
+def test_a_read_only_cache_serves_what_it_has(harness, hub, tmp_path, out):
     cache = tmp_path / "home" / "hub"
-    train(workshop, out, hub.env)
+    train(harness, out, hub.env)
     # Another client would not have asked for the same files.
     shutil.rmtree(next(cache.glob("*/.no_exist")))
     script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
     read_only = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, cache]
     if subprocess.run([*read_only, "true"]).returncode != 0:
         pytest.skip("this user cannot mount a folder")
-    assert "using the cached" not in train(workshop, out, hub.env, prefix=read_only).stderr
+    assert "using the cached" not in train(harness, out, hub.env, prefix=read_only).stderr
 
     hub.main = hub.storage.main = "f" * 40
     hub.folders[hub.main] = hub.folder
-    assert "using the cached" in train(workshop, out, hub.env, prefix=read_only, nproc=2).stderr
-    done = train(workshop, out, hub.env, prefix=read_only, revision=hub.main, status=2)
+    assert "using the cached" in train(harness, out, hub.env, prefix=read_only, nproc=2).stderr
+    done = train(harness, out, hub.env, prefix=read_only, revision=hub.main, status=2)
     assert "Set HF_HUB_CACHE" in product.the_error(done.stderr)
 
 
-def test_without_libcurl_a_download_says_what_to_install(workshop, hub, tmp_path, out):
+def test_without_libcurl_a_download_says_what_to_install(harness, hub, tmp_path, out):
     (tmp_path / "libcurl.so.4").write_text("no library")
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
     without = hub.env | {"LD_LIBRARY_PATH": paths}
-    assert "install libcurl4" in product.the_error(train(workshop, out, without, status=2).stderr)
-    train(workshop, out, hub.env)
-    assert "using the cached" in train(workshop, out, without).stderr
+    assert "install libcurl4" in product.the_error(train(harness, out, without, status=2).stderr)
+    train(harness, out, hub.env)
+    assert "using the cached" in train(harness, out, without).stderr
 
 
-def test_from_scratch_downloads_no_weights(workshop, hub, out):
-    train(workshop, out, hub.env, from_scratch=True)
+def test_from_scratch_downloads_no_weights(harness, hub, out):
+    train(harness, out, hub.env, from_scratch=True)
     assert not hub.storage.bytes_sent
 
 
@@ -258,27 +258,27 @@ def assert_cached_whole(hub, tmp_path):
     ],
     ids=str,
 )
-def test_a_download_keeps_what_is_right(workshop, hub, tmp_path, out, mishaps, bytes_lost):
+def test_a_download_keeps_what_is_right(harness, hub, tmp_path, out, mishaps, bytes_lost):
     hub.storage.mishaps["GET", SHARD] = list(mishaps)
     hub.mishaps["GET", "config.json"] = ["flip"]
-    train(workshop, out, hub.env)
+    train(harness, out, hub.env)
     assert_cached_whole(hub, tmp_path)
     size = (hub.folder / SHARD).stat().st_size
     assert hub.storage.bytes_sent[SHARD] == size + (size if bytes_lost is None else bytes_lost)
 
 
-def test_a_file_that_is_always_damaged_is_never_stored(workshop, hub, tmp_path, out):
+def test_a_file_that_is_always_damaged_is_never_stored(harness, hub, tmp_path, out):
     hub.storage.mishaps["GET", SHARD] = ["flip"] * 3
-    assert "hash" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
+    assert "hash" in product.the_error(train(harness, out, hub.env, status=2).stderr)
     assert not list(tmp_path.glob(f"home/hub/*/snapshots/*/{SHARD}"))
-    train(workshop, out, hub.env)
+    train(harness, out, hub.env)
     assert_cached_whole(hub, tmp_path)
 
 
-def test_what_has_arrived_outlasts_a_failed_run(workshop, hub, out):
+def test_what_has_arrived_outlasts_a_failed_run(harness, hub, out):
     hub.storage.mishaps["GET", SHARD] = ["cut", (503, {"Retry-After": 10**6})]
-    assert "503" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
-    train(workshop, out, hub.env)
+    assert "503" in product.the_error(train(harness, out, hub.env, status=2).stderr)
+    train(harness, out, hub.env)
     assert hub.storage.bytes_sent[SHARD] == (hub.folder / SHARD).stat().st_size
 
 
@@ -289,32 +289,32 @@ def test_what_has_arrived_outlasts_a_failed_run(workshop, hub, out):
         (("GET", "generation_config.json"), {"RateLimit": '"resolvers";r=0;t=2'}),
     ],
 )
-def test_a_rate_limit_is_waited_out(workshop, hub, out, request_, headers):
+def test_a_rate_limit_is_waited_out(harness, hub, out, request_, headers):
     hub.mishaps[request_] = [(429, headers)]
-    train(workshop, out, hub.env, nproc=2, timeout="2s")
+    train(harness, out, hub.env, nproc=2, timeout="2s")
     first, second = hub.times[request_][:2]
     assert second - first >= 2
 
 
-def test_only_the_hubs_own_word_that_a_file_is_absent_is_remembered(workshop, hub, tmp_path, out):
+def test_only_the_hubs_own_word_that_a_file_is_absent_is_remembered(harness, hub, tmp_path, out):
     hub.mishaps["HEAD", "generation_config.json"] = [(404, {})]
     for _ in range(2):
-        train(workshop, out, hub.env)
+        train(harness, out, hub.env)
     assert_cached_whole(hub, tmp_path)
     assert len(hub.times["HEAD", "tokenizer.json"]) == 1
 
 
-def test_a_refusal_is_named_and_the_cache_serves_a_gated_model(workshop, hub, out):
+def test_a_refusal_is_named_and_the_cache_serves_a_gated_model(harness, hub, out):
     hub.mishaps["HEAD", "model.safetensors"] = [(403, {"X-Error-Message": "Too young"})]
-    assert "403: Too young" in product.the_error(train(workshop, out, hub.env, status=2).stderr)
-    train(workshop, out, hub.env)
+    assert "403: Too young" in product.the_error(train(harness, out, hub.env, status=2).stderr)
+    train(harness, out, hub.env)
     hub.token = "made-up"
-    assert "using the cached" in train(workshop, out, hub.env).stderr
+    assert "using the cached" in train(harness, out, hub.env).stderr
 
 
-def test_a_run_keeps_its_base_after_main_has_moved(workshop, hub, tmp_path, out):
+def test_a_run_keeps_its_base_after_main_has_moved(harness, hub, tmp_path, out):
     def run(output, **flags):
-        flags = {"model": NAME, "data": workshop.data, "lora_rank": 2, "max_steps": 4} | flags
+        flags = {"model": NAME, "data": harness.data, "lora_rank": 2, "max_steps": 4} | flags
         return product.train(output, env=hub.env, lr=0.01, **flags)
 
     unbroken = run(tmp_path / "unbroken")
@@ -332,5 +332,5 @@ def test_a_run_keeps_its_base_after_main_has_moved(workshop, hub, tmp_path, out)
         )
     assert run(out, resume="auto").column("loss") == unbroken.column("loss")
     assert run(tmp_path / "named", revision="refs/pr/1").column("loss") == unbroken.column("loss")
-    done = train(workshop, tmp_path / "x", hub.env, revision="v9", status=2)
+    done = train(harness, tmp_path / "x", hub.env, revision="v9", status=2)
     assert "--revision" in product.the_error(done.stderr)

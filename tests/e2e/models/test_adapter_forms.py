@@ -19,8 +19,8 @@ def adapt(model, **settings):
     return peft.get_peft_model(model, config).eval()
 
 
-def assert_scores_and_merges_as(expected, workshop, base, adapter, samples=None):
-    samples = samples or workshop.samples
+def assert_scores_and_merges_as(expected, harness, base, adapter, samples=None):
+    samples = samples or harness.samples
     loss = oracle.mean_loss(expected, samples).item()
     data = product.write_jsonl(adapter.with_name("data.jsonl"), samples)
     ours = product.run_json("eval", model=base, adapter=adapter, data=data, nproc=2, micro_batch=40)
@@ -30,31 +30,31 @@ def assert_scores_and_merges_as(expected, workshop, base, adapter, samples=None)
     assert oracle.mean_loss(merged, samples).item() == pytest.approx(loss, rel=1e-5)
 
 
-def test_all_linear_on_a_mixture_adapts_its_routers(workshop, tmp_path, out):
-    base, adapter = workshop.model("qwen3-moe"), tmp_path / "adapter"
+def test_all_linear_on_an_moe_model_adapts_its_routers(harness, tmp_path, out):
+    base, adapter = harness.model("qwen3-moe"), tmp_path / "adapter"
     model = adapt(oracle.load(base), target_modules="all-linear")
     model.save_pretrained(adapter)
     assert any("mlp.gate.lora_A" in name for name in product.read_weights(adapter))
-    assert_scores_and_merges_as(model, workshop, base, adapter)
+    assert_scores_and_merges_as(model, harness, base, adapter)
 
     flags = {"adapter": adapter, "nproc": 2, "settings": {product.TP: 2}}
-    run = workshop.train(out, "qwen3-moe", oracle.BRIEF, eval_data=workshop.data, **flags)
-    expected = peft_trajectory(workshop, base, adapter, recipe=oracle.BRIEF)
+    run = harness.train(out, "qwen3-moe", oracle.BRIEF, eval_data=harness.data, **flags)
+    expected = peft_trajectory(harness, base, adapter, recipe=oracle.BRIEF)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
-    loss = oracle.mean_loss(with_adapter(base, out / "adapter"), workshop.samples)
+    loss = oracle.mean_loss(with_adapter(base, out / "adapter"), harness.samples)
     assert loss.item() == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-4)
 
 
-def test_all_linear_on_a_mixture_with_rslora(workshop, tmp_path):
-    base = workshop.model("qwen3-moe")
+def test_all_linear_on_an_moe_model_with_rslora(harness, tmp_path):
+    base = harness.model("qwen3-moe")
     model = adapt(oracle.load(base), target_modules="all-linear", use_rslora=True)
     model.save_pretrained(tmp_path / "adapter")
-    assert_scores_and_merges_as(model, workshop, base, tmp_path / "adapter")
+    assert_scores_and_merges_as(model, harness, base, tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-untied-biased"])
-def test_an_embedding_and_a_head_that_were_resized_and_trained(workshop, tmp_path, name):
-    base, adapter = workshop.model(name), tmp_path / "adapter"
+def test_an_embedding_and_a_head_that_were_resized_and_trained(harness, tmp_path, name):
+    base, adapter = harness.model(name), tmp_path / "adapter"
     model = oracle.load(base)
     model.resize_token_embeddings(136, mean_resizing=False)
     model = adapt(model, target_modules=["q_proj"], modules_to_save=["embed_tokens", "lm_head"])
@@ -62,14 +62,14 @@ def test_an_embedding_and_a_head_that_were_resized_and_trained(workshop, tmp_pat
         values.data += 0.1 * torch.randn_like(values) * ("modules_to_save" in tensor)
     model.save_pretrained(adapter, save_embedding_layers=True)
     samples = [{"input_ids": list(range(first, 136, 4))} for first in range(4)]
-    assert_scores_and_merges_as(model, workshop, base, adapter, samples)
+    assert_scores_and_merges_as(model, harness, base, adapter, samples)
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "mixtral"])
-def test_an_adapter_for_each_expert(workshop, tmp_path, name):
+def test_an_adapter_for_each_expert(harness, tmp_path, name):
     """Such files name the modules as the base's files do, so the merge is one sum for each."""
     torch.manual_seed(0)
-    base, adapter, by_hand = workshop.model(name), tmp_path / "adapter", tmp_path / "by-hand"
+    base, adapter, by_hand = harness.model(name), tmp_path / "adapter", tmp_path / "by-hand"
     weights, matrices = product.read_weights(base), {}
     for tensor, weight in weights.items():
         if re.search(r"\.experts\.|\.gate\.", tensor):
@@ -83,49 +83,49 @@ def test_an_adapter_for_each_expert(workshop, tmp_path, name):
     config = {"peft_type": "LORA", "r": 2, "lora_alpha": 3, "lora_dropout": 0.05}
     product.write_json(adapter / "adapter_config.json", config)
     save_file(matrices, adapter / "adapter_model.safetensors")
-    assert_scores_and_merges_as(oracle.load(by_hand), workshop, base, adapter)
+    assert_scores_and_merges_as(oracle.load(by_hand), harness, base, adapter)
 
-    flags = workshop.flags(name, adapter=adapter, max_steps=0)
+    flags = harness.flags(name, adapter=adapter, max_steps=0)
     assert "lora_dropout has no effect" in product.train(tmp_path / "out", **flags).log
 
     missing = next(tensor for tensor in matrices if ".experts.1." in tensor)
     del matrices[missing]
     save_file(matrices, adapter / "adapter_model.safetensors")
-    assert ".experts.1." in product.refusal("eval", **workshop.flags(name, adapter=adapter))
+    assert ".experts.1." in product.refusal("eval", **harness.flags(name, adapter=adapter))
 
 
 @pytest.mark.parametrize("name", ["llama", "llama-untied-biased"])
 @pytest.mark.parametrize(("size", "rows"), [(136, [131, 133]), (136, None), (128, None)])
-def test_an_adapter_that_was_saved_after_a_resize(workshop, tmp_path, out, name, size, rows):
-    base, adapter = workshop.model(name), tmp_path / "adapter"
+def test_an_adapter_that_was_saved_after_a_resize(harness, tmp_path, out, name, size, rows):
+    base, adapter = harness.model(name), tmp_path / "adapter"
     model = oracle.load(base)
     model.resize_token_embeddings(size, mean_resizing=False)
     model = adapt(model, target_modules=["q_proj"], trainable_token_indices=rows)
     model.save_pretrained(adapter, save_embedding_layers=True)
     samples = [{"input_ids": list(range(first, size, 4))} for first in range(4)]
-    assert_scores_and_merges_as(model, workshop, base, adapter, samples)
-    flags = workshop.flags(name, adapter=adapter, output=out)
+    assert_scores_and_merges_as(model, harness, base, adapter, samples)
+    flags = harness.flags(name, adapter=adapter, output=out)
     assert "consolidate" in product.refusal("train", **flags)
 
 
-def test_a_vision_towers_adapters_pass_only_while_they_add_nothing(workshop, tmp_path):
-    base, adapter = workshop.model("wrapped-gemma3"), tmp_path / "adapter"
+def test_a_vision_towers_adapters_pass_only_while_they_add_nothing(harness, tmp_path):
+    base, adapter = harness.model("multimodal-gemma3"), tmp_path / "adapter"
     model = adapt(oracle.load(base), target_modules=["q_proj", "v_proj"])
     model.save_pretrained(adapter)
-    flags = workshop.flags("wrapped-gemma3", adapter=adapter)
+    flags = harness.flags("multimodal-gemma3", adapter=adapter)
     assert "vision_tower" in product.refusal("eval", **flags)
     file = adapter / "adapter_model.safetensors"
     save_file(
         {n: t * (not re.search("vision.*lora_B", n)) for n, t in load_file(file).items()}, file
     )
-    assert_scores_and_merges_as(model, workshop, base, adapter)
+    assert_scores_and_merges_as(model, harness, base, adapter)
 
 
-def test_the_experts_adapters_of_peft_0_18_are_not_misread(workshop, tmp_path):
-    model = oracle.load(workshop.model("mixtral"))
+def test_the_experts_adapters_of_peft_0_18_are_not_misread(harness, tmp_path):
+    model = oracle.load(harness.model("mixtral"))
     adapt(model, target_modules=[], target_parameters=["experts.down_proj"]).save_pretrained(
         tmp_path
     )
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     product.write_json(tmp_path / "adapter_config.json", config | {"peft_version": "0.18.1"})
-    assert "peft_version" in product.refusal("eval", **workshop.flags("mixtral", adapter=tmp_path))
+    assert "peft_version" in product.refusal("eval", **harness.flags("mixtral", adapter=tmp_path))

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("sizes", [{}, {"linear_key_head_dim": 128, "linear_value_head_dim": 128}])
-def test_long_samples_with_a_long_memory(workshop, tmp_path, out, sizes):
+def test_long_samples_with_a_long_memory(harness, tmp_path, out, sizes):
     """A run of one token has equal keys, on which an unstable inverse would fail."""
     model = tiny.make_model("qwen3.5", **sizes)
     for name, parameter in model.named_parameters():
@@ -27,7 +27,7 @@ def test_long_samples_with_a_long_memory(workshop, tmp_path, out, sizes):
     samples[-1]["input_ids"][20:220] = [9] * 200
     recipe = Recipe(steps=2, batch=6)
     data = product.write_jsonl(tmp_path / "data.jsonl", samples)
-    run = workshop.train(out, recipe=recipe, model=tmp_path / "model", data=data, seq_len=2300)
+    run = harness.train(out, recipe=recipe, model=tmp_path / "model", data=data, seq_len=2300)
 
     def each_alone(model, batch):
         sums = [oracle.mean_loss(model, [s]) * (len(s["input_ids"]) - 1) for s in batch]
@@ -38,12 +38,12 @@ def test_long_samples_with_a_long_memory(workshop, tmp_path, out, sizes):
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "gemma4", "ministral3"])
-def test_packed_samples_equal_the_same_alone(workshop, name):
-    flags = workshop.flags(name, dtype="fp32", packing=True, seq_len=64, nproc=2)
-    expected = oracle.mean_loss(oracle.load(workshop.model(name)), workshop.samples).item()
+def test_packed_samples_equal_the_same_alone(harness, name):
+    flags = harness.flags(name, dtype="fp32", packing=True, seq_len=64, nproc=2)
+    expected = oracle.mean_loss(oracle.load(harness.model(name)), harness.samples).item()
     assert product.run_json("eval", **flags)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
-def test_more_ranks_than_key_heads_are_refused(workshop):
-    flags = {"model": workshop.model("qwen3.5"), "nproc": 4, "set": f"{TP}=4", "device": "cpu"}
+def test_more_ranks_than_key_heads_are_refused(harness):
+    flags = {"model": harness.model("qwen3.5"), "nproc": 4, "set": f"{TP}=4", "device": "cpu"}
     assert "linear_num_key_heads is only 3" in product.refusal("plan", **flags)

@@ -20,15 +20,15 @@ FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
 
 @pytest.mark.parametrize("name", tiny.MODELS)
 @pytest.mark.parametrize("tensor_size", [pytest.param(1, marks=pytest.mark.full), 2])
-def test_training_at_stage_3_and_split(workshop, out, name, tensor_size):
+def test_training_at_stage_3_and_with_tensor_parallelism(harness, out, name, tensor_size):
     recipe = oracle.BRIEF if tiny.has_experts(name) else oracle.Recipe()
-    run = workshop.check(out, name, recipe, nproc=2, settings={TP: tensor_size})
-    given = product.read_weights(workshop.model(name))
+    run = harness.check(out, name, recipe, nproc=2, settings={TP: tensor_size})
+    given = product.read_weights(harness.model(name))
     assert run.weights.keys() == given.keys()
     for tensor in filter(re.compile("vision|visual|projector|layer_scalar").search, given):
         assert torch.equal(run.weights[tensor], given[tensor])
     exported = oracle.load(out / "model")
-    assert type(exported) is type(oracle.load(workshop.model(name)))
+    assert type(exported) is type(oracle.load(harness.model(name)))
     trained = {tensor: p for tensor, p in exported.named_parameters() if p.requires_grad}
     torch.testing.assert_close(trained, oracle.trajectory_of(run).weights, rtol=0, atol=0)
 
@@ -38,55 +38,55 @@ LAYOUTS = {
     "elementwise": {"nproc": 2, "recompute_level": "elementwise", "stage": 2},
     "tiled": {"nproc": 2, "pass_tokens": 160, "tile_tokens": 40, "settings": FROM_HOST},
     "offloaded": {"nproc": 3, "settings": {TP: 3} | product.offloaded("cpu", "cpu")},
-    "twins": {"no_fused_kernels": True, "stage": 0, "grad_accum": 3},
+    "reference kernels": {"no_fused_kernels": True, "stage": 0, "grad_accum": 3},
 }
 
 
 @each_value(name=["mixtral", "gpt-oss", "qwen3.5-moe", "gemma4", "gemma4-moe"], layout=[*LAYOUTS])
-def test_the_newer_layers_on_other_layouts(workshop, out, name, layout):
-    workshop.check(out, name, oracle.BRIEF, stress_streams=product.STRESS, **LAYOUTS[layout])
+def test_the_newer_layers_on_other_layouts(harness, out, name, layout):
+    harness.check(out, name, oracle.BRIEF, stress_streams=product.STRESS, **LAYOUTS[layout])
 
 
-@each_value(name=["qwen3-moe", "gpt-oss", "wrapped-qwen3.5-moe", "gemma4", "wrapped-gemma3"])
-def test_a_checkpoint_moves_to_another_layout_without_its_base(workshop, tmp_path, out, name):
-    base = shutil.copytree(workshop.model(name), tmp_path / "base")
+@each_value(name=["qwen3-moe", "gpt-oss", "multimodal-qwen3.5-moe", "gemma4", "multimodal-gemma3"])
+def test_a_checkpoint_moves_to_another_layout_without_its_base(harness, tmp_path, out, name):
+    base = shutil.copytree(harness.model(name), tmp_path / "base")
     product.write_json(base / "preprocessor_config.json", {"size": 8})
-    workshop.train(out, name, model=base, max_steps=2, save_steps=2, nproc=2, settings={TP: 2})
+    harness.train(out, name, model=base, max_steps=2, save_steps=2, nproc=2, settings={TP: 2})
     moved = base.rename(tmp_path / "moved")
     product.run("consolidate", out, tmp_path / "consolidated")
     consolidated = product.read_weights(tmp_path / "consolidated")
     torch.testing.assert_close(consolidated, product.read_weights(out / "model"), rtol=0, atol=0)
-    workshop.check(out, name, oracle.BRIEF, model=moved, resume="auto", nproc=3)
+    harness.check(out, name, oracle.BRIEF, model=moved, resume="auto", nproc=3)
     assert json.loads((out / "model" / "preprocessor_config.json").read_text()) == {"size": 8}
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3"])
-def test_bf16_with_recomputation(workshop, out, name):
-    workshop.check(out, name, oracle.Recipe(dtype="bf16"), recompute_level="elementwise")
+def test_bf16_with_recomputation(harness, out, name):
+    harness.check(out, name, oracle.Recipe(dtype="bf16"), recompute_level="elementwise")
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "gpt-oss"])
-def test_the_newer_layers_in_bf16(workshop, tmp_path, name):
-    workshop.check_four_models(tmp_path, name, oracle.WHOLE_BF16, recompute_level="elementwise")
+def test_the_newer_layers_in_bf16(harness, tmp_path, name):
+    harness.check_four_models(tmp_path, name, oracle.FULL_BATCH_BF16, recompute_level="elementwise")
 
 
-def test_the_path_of_a_device_without_fused_kernels(workshop, out):
-    workshop.check(out, "gemma2", no_fused_kernels=True, micro_batch=36)
+def test_the_path_of_a_device_without_fused_kernels(harness, out):
+    harness.check(out, "gemma2", no_fused_kernels=True, micro_batch=36)
 
 
 GENERATORS = ["llama-128", "mistral", "gemma2", "gemma3", "gpt-neox", "gptj", "gpt-oss", "gemma4"]
-GENERATORS += ["wrapped-mistral3", "wrapped-qwen3.5-moe"]
+GENERATORS += ["multimodal-mistral3", "multimodal-qwen3.5-moe"]
 
 
 @pytest.mark.parametrize("name", quick_ones_of(tiny.MODELS, GENERATORS))
-def test_generation_goes_past_the_window(workshop, name):
-    folder = workshop.model(name)
+def test_generation_goes_past_the_sliding_window(harness, name):
+    folder = harness.model(name)
     ours = product.run_json(
         "generate", model=folder, prompt="Low water", max_new_tokens=12, dtype="fp32"
     )
     ids = torch.tensor([ours["prompt_token_ids"] + ours["token_ids"]])
-    likeliest = oracle.load(folder)(ids).logits[0].argmax(1).tolist()
-    assert ours["token_ids"] == likeliest[len(ours["prompt_token_ids"]) - 1 : -1]
+    argmax = oracle.load(folder)(ids).logits[0].argmax(1).tolist()
+    assert ours["token_ids"] == argmax[len(ours["prompt_token_ids"]) - 1 : -1]
 
 
 # name: (what transformers 5 writes, what 4 wrote in its place)
@@ -114,15 +114,15 @@ OLD_CONFIGS = {
 
 
 @pytest.mark.parametrize("name", OLD_CONFIGS)
-def test_configs_as_transformers_4_wrote_them(workshop, tmp_path, name):
-    folder = shutil.copytree(workshop.model(name), tmp_path / "model")
+def test_configs_as_transformers_4_wrote_them(harness, tmp_path, name):
+    folder = shutil.copytree(harness.model(name), tmp_path / "model")
     newer, older = OLD_CONFIGS[name]
     config = json.loads((folder / "config.json").read_text())
     product.write_json(
         folder / "config.json", {k: v for k, v in config.items() if k not in newer} | older
     )
-    loss = product.run_json("eval", **workshop.flags(name, model=folder, dtype="fp32"))["loss"]
-    expected = oracle.mean_loss(oracle.load(workshop.model(name)), workshop.samples).item()
+    loss = product.run_json("eval", **harness.flags(name, model=folder, dtype="fp32"))["loss"]
+    expected = oracle.mean_loss(oracle.load(harness.model(name)), harness.samples).item()
     assert loss == pytest.approx(expected, rel=1e-5)
 
 
@@ -139,18 +139,18 @@ def test_configs_as_transformers_4_wrote_them(workshop, tmp_path, name):
         ("qwen3.5", {"layer_types": ["sliding_attention"] * 3}),
     ],
 )
-def test_a_setting_that_would_not_be_honoured_is_named(workshop, tmp_path, name, change):
-    config = json.loads((workshop.model(name) / "config.json").read_text())
+def test_a_setting_that_would_not_be_honoured_is_named(harness, tmp_path, name, change):
+    config = json.loads((harness.model(name) / "config.json").read_text())
     product.write_json(tmp_path / "config.json", config | change)
     assert next(iter(change)) in product.refusal("plan", model=tmp_path)
 
 
 @pytest.mark.parametrize("machine", [{}, pytest.param(gpus.flags(), marks=gpus.needed)])
-def test_longrope_scores_each_sample_as_if_it_were_alone(workshop, tmp_path, machine):
+def test_longrope_scores_each_sample_as_if_it_were_alone(harness, tmp_path, machine):
     samples = [{"input_ids": list(range(length))} for length in (64, 65, 9, 120)]
     data = product.write_jsonl(tmp_path / "data.jsonl", samples)
-    flags = workshop.flags("phi3-longrope", data=data, micro_batch=4, **machine)
-    model = oracle.load(workshop.model("phi3-longrope"))
+    flags = harness.flags("phi3-longrope", data=data, micro_batch=4, **machine)
+    model = oracle.load(harness.model("phi3-longrope"))
     counts = [len(sample["input_ids"]) - 1 for sample in samples]
     total = sum(
         n * oracle.mean_loss(model, [s]).item() for n, s in zip(counts, samples, strict=True)
@@ -159,8 +159,8 @@ def test_longrope_scores_each_sample_as_if_it_were_alone(workshop, tmp_path, mac
     assert "256 positions" in product.refusal("eval", seq_len=257, **flags)
 
 
-def test_longrope_generates_past_its_original_context(workshop):
-    folder = workshop.model("phi3-longrope")
+def test_longrope_generates_past_its_original_context(harness):
+    folder = harness.model("phi3-longrope")
     ours = product.run_json("generate", model=folder, prompt="tide" * 15, max_new_tokens=10)
     model, ids = oracle.load(folder), ours["prompt_token_ids"]
     for token in ours["token_ids"]:
@@ -170,8 +170,8 @@ def test_longrope_generates_past_its_original_context(workshop):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_a_folder_with_only_pickled_weights(workshop, tmp_path, out, shards):
-    folder = shutil.copytree(workshop.model(), tmp_path / "model")
+def test_a_folder_with_only_pickled_weights(harness, tmp_path, out, shards):
+    folder = shutil.copytree(harness.model(), tmp_path / "model")
     state = oracle.load(folder).state_dict() | {"step": torch.tensor(3)}
     (folder / "model.safetensors").unlink()
     stem = "pytorch_model.bin" if shards == 1 else "pytorch_model-{}.bin"
@@ -180,8 +180,8 @@ def test_a_folder_with_only_pickled_weights(workshop, tmp_path, out, shards):
         torch.save({name: state[name] for name in state if files[name] == file}, folder / file)
     if shards > 1:
         product.write_json(folder / "pytorch_model.bin.index.json", {"weight_map": files})
-    run = workshop.train(out, model=folder, nproc=2)
+    run = harness.train(out, model=folder, nproc=2)
     trained = oracle.trajectory_of(run)
     assert trained.weights.pop("step") == 3
-    oracle.assert_matches(trained, workshop.reference("llama", oracle.Recipe()))
+    oracle.assert_matches(trained, harness.reference("llama", oracle.Recipe()))
     assert "warning" not in run.log

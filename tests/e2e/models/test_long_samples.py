@@ -1,4 +1,4 @@
-"""Past 8,192 tokens at once, a recomputed layer works in pieces."""
+"""Past 8,192 tokens at once, a recomputed layer works in chunks."""
 
 import gpus
 import oracle
@@ -20,33 +20,33 @@ def many_tokens(tmp_path, count):
     return samples, product.write_jsonl(tmp_path / "data.jsonl", samples)
 
 
-def one_step_in_pieces(workshop, tmp_path, name, count, **options):
+def one_step_in_chunks(harness, tmp_path, name, count, **options):
     samples, data = many_tokens(tmp_path, count)
     recipe = Recipe(steps=1, batch=count)
-    run = workshop.train(tmp_path / "out", name, recipe, data=data, recompute=True, **options)
+    run = harness.train(tmp_path / "out", name, recipe, data=data, recompute=True, **options)
     assert f"passes of up to {40 * count} tokens\n" in run.log
-    expected = oracle.train(oracle.load(workshop.model(name)), samples, recipe)
+    expected = oracle.train(oracle.load(harness.model(name)), samples, recipe)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
 @pytest.mark.gpu
 @each_value(name=["llama", "gpt2", "gemma2", "gptj", "gpt-neox"], tp=[1, 2])
-def test_parity(workshop, tmp_path, name, tp):
-    one_step_in_pieces(workshop, tmp_path, name, 450, nproc=tp, settings={TP: tp})
+def test_parity(harness, tmp_path, name, tp):
+    one_step_in_chunks(harness, tmp_path, name, 450, nproc=tp, settings={TP: tp})
 
 
 @gpus.needed
-def test_parity_where_attention_takes_some_heads_at_a_time(workshop, tmp_path):
-    one_step_in_pieces(workshop, tmp_path, "llama", 840, **gpus.flags())
+def test_parity_where_attention_takes_some_heads_at_a_time(harness, tmp_path):
+    one_step_in_chunks(harness, tmp_path, "llama", 840, **gpus.flags())
 
 
-def test_an_adapter_in_the_mlp_alone_drops_and_trains_the_same(workshop, tmp_path):
+def test_an_adapter_in_the_mlp_alone_drops_and_trains_the_same(harness, tmp_path):
     _, data = many_tokens(tmp_path, 450)
     options = {"recipe": Recipe(steps=2, batch=450), "data": data}
     options |= {"lora_rank": 4, "lora_targets": "up_proj", "lora_dropout": 0.3}
-    whole = workshop.train(tmp_path / "whole", **options)
-    pieces = workshop.train(tmp_path / "pieces", recompute=True, **options)
-    assert pieces.column("grad_norm") == pytest.approx(whole.column("grad_norm"), rel=1e-5)
+    whole = harness.train(tmp_path / "whole", **options)
+    chunks = harness.train(tmp_path / "chunks", recompute=True, **options)
+    assert chunks.column("grad_norm") == pytest.approx(whole.column("grad_norm"), rel=1e-5)
 
 
 def half_a_million_tokens(tmp_path, name):
@@ -56,7 +56,7 @@ def half_a_million_tokens(tmp_path, name):
     return flags, product.run_json("plan", gpu_memory="80GiB", **flags)
 
 
-def test_8b_with_half_a_million_tokens_fits_one_card(tmp_path):
+def test_8b_with_half_a_million_tokens_fits_one_gpu(tmp_path):
     _, plan = half_a_million_tokens(tmp_path, "8b")
     print(plan["device_bytes"], plan["host_bytes"])
     assert plan["fits"]
@@ -65,7 +65,7 @@ def test_8b_with_half_a_million_tokens_fits_one_card(tmp_path):
 @gpus.needed
 @pytest.mark.full
 @pytest.mark.xdist_group("large")
-def test_two_layers_of_it_run_on_a_card_of_their_plan(tmp_path, out):
+def test_two_layers_of_8b_run_on_a_gpu_of_their_plan(tmp_path, out):
     flags, plan = half_a_million_tokens(tmp_path, "8b-two-layers")
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [7] * 500_000}])
     memory = plan["device_bytes"] - plan["context_bytes"]

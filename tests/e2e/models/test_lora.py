@@ -45,9 +45,9 @@ def with_adapter(base, adapter, quantized=False):
     return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
 
 
-def peft_trajectory(workshop, base, adapter, quantized=False, recipe=None):
+def peft_trajectory(harness, base, adapter, quantized=False, recipe=None):
     model = with_adapter(base, adapter, quantized)
-    result = oracle.train(model, workshop.samples, recipe or Recipe())
+    result = oracle.train(model, harness.samples, recipe or Recipe())
     for tensors in ("start", "weights"):
         named = getattr(result, tensors).items()
         setattr(result, tensors, {name.replace(".default", ""): tensor for name, tensor in named})
@@ -55,7 +55,7 @@ def peft_trajectory(workshop, base, adapter, quantized=False, recipe=None):
 
 
 @pytest.fixture(scope="module")
-def pefts(workshop, tmp_path_factory):
+def pefts(harness, tmp_path_factory):
     """An adapter that PEFT made, with both matrices random, and what PEFT trains from it."""
 
     @functools.cache
@@ -64,8 +64,8 @@ def pefts(workshop, tmp_path_factory):
         settings = {"r": 3, "lora_alpha": 2, "init_lora_weights": False, "task_type": "CAUSAL_LM"}
         config = peft.LoraConfig(target_modules="all-linear", **settings)
         folder = tmp_path_factory.mktemp("adapter")
-        peft.get_peft_model(oracle.load(workshop.model(name)), config).save_pretrained(folder)
-        return folder, peft_trajectory(workshop, workshop.model(name), folder, quantized)
+        peft.get_peft_model(oracle.load(harness.model(name)), config).save_pretrained(folder)
+        return folder, peft_trajectory(harness, harness.model(name), folder, quantized)
 
     return make
 
@@ -75,9 +75,9 @@ def pefts(workshop, tmp_path_factory):
 @pytest.mark.parametrize(
     "name", ["qwen3", "mistral", "phi3", "gemma2", "gemma3", "gpt-neox", "gptj"]
 )
-def test_each_family_takes_an_adapter_when_split(workshop, pefts, out, name):
+def test_each_family_takes_an_adapter_under_tensor_parallelism(harness, pefts, out, name):
     adapter, expected = pefts(name)
-    run = workshop.train(out, name, adapter=adapter, nproc=2, settings={TP: 2})
+    run = harness.train(out, name, adapter=adapter, nproc=2, settings={TP: 2})
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
@@ -89,20 +89,20 @@ def test_each_family_takes_an_adapter_when_split(workshop, pefts, out, name):
     base=["plain", "nf4"],
     offload=["none", "cpu", "nvme"],
 )
-def test_training_matches_peft(workshop, pefts, out, name, stage, grid, base, offload):
-    """These sizes put the ranks' cuts inside blocks of codes, and even inside bytes."""
+def test_training_matches_peft(harness, pefts, out, name, stage, grid, base, offload):
+    """These sizes put the shards' boundaries inside quantisation blocks, and even inside bytes."""
     adapter, expected = pefts(name, base == "nf4")
     tp, dp = map(int, grid.split("x"))
     flags = {"nproc": tp * dp, "stress_streams": STRESS, "quantize_base": base == "nf4" and base}
     settings = {TP: tp} | offloaded(offload, offload)
-    run = workshop.train(out, name, stage=stage, settings=settings, adapter=adapter, **flags)
+    run = harness.train(out, name, stage=stage, settings=settings, adapter=adapter, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
 @pytest.mark.parametrize("level", ["elementwise", "block"])
-def test_with_recomputation(workshop, pefts, out, level):
+def test_with_recomputation(harness, pefts, out, level):
     adapter, expected = pefts("qwen2")
-    run = workshop.train(out, "qwen2", nproc=2, adapter=adapter, recompute_level=level)
+    run = harness.train(out, "qwen2", nproc=2, adapter=adapter, recompute_level=level)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
@@ -116,33 +116,33 @@ def test_with_recomputation(workshop, pefts, out, level):
     ],
 )
 def test_a_fresh_adapter_is_one_that_peft_trains_alike(
-    workshop, tmp_path, out, name, flags, modules
+    harness, tmp_path, out, name, flags, modules
 ):
     flags = {"lora_rank": 4, **flags}
-    start = workshop.train(tmp_path / "start", name, max_steps=0, **flags)
+    start = harness.train(tmp_path / "start", name, max_steps=0, **flags)
     assert len(start.weights) == 2 * modules
     assert not (start.output / "model").exists()
     for tensor_name, tensor in start.weights.items():
         bound = 0 if "lora_B" in tensor_name else tensor.shape[1] ** -0.5  # as PEFT draws them
         assert 0.8 * bound <= tensor.abs().max() <= bound
 
-    expected = peft_trajectory(workshop, workshop.model(name), start.output / "adapter")
-    run = workshop.train(out, name, nproc=4, settings={TP: 2}, **flags)
+    expected = peft_trajectory(harness, harness.model(name), start.output / "adapter")
+    run = harness.train(out, name, nproc=4, settings={TP: 2}, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-def test_peft_and_the_merged_model_give_our_results(workshop, tmp_path, out, name):
-    workshop.train(out, name, lora_rank=4, nproc=2, save_steps=10)
+def test_peft_and_the_merged_model_give_our_results(harness, tmp_path, out, name):
+    harness.train(out, name, lora_rank=4, nproc=2, save_steps=10)
     checkpoint, adapter = out / "checkpoints" / "step-10", out / "adapter"
     loaded = peft.AutoPeftModelForCausalLM.from_pretrained(adapter).eval()
-    ids = torch.tensor([workshop.samples[0]["input_ids"]])
+    ids = torch.tensor([harness.samples[0]["input_ids"]])
     logits = loaded(ids).logits
-    assert (logits - oracle.load(workshop.model(name))(ids).logits).abs().max() > 0.1
+    assert (logits - oracle.load(harness.model(name))(ids).logits).abs().max() > 0.1
 
-    expected = oracle.mean_loss(loaded, workshop.samples).item()
+    expected = oracle.mean_loss(loaded, harness.samples).item()
     for source in (adapter, checkpoint):
-        ours = product.run_json("eval", model=source, data=workshop.data, dtype="fp32", nproc=2)
+        ours = product.run_json("eval", model=source, data=harness.data, dtype="fp32", nproc=2)
         assert ours["loss"] == pytest.approx(expected, rel=1e-5)
         product.run("consolidate", source, tmp_path / source.name)
         torch.testing.assert_close(oracle.load(tmp_path / source.name)(ids).logits, logits)
@@ -161,7 +161,9 @@ def test_peft_and_the_merged_model_give_our_results(workshop, tmp_path, out, nam
 
 
 NEWER = [
-    name for name in tiny.MODELS if tiny.has_experts(name) or re.search("wr|3.5|a4|[lm]3$", name)
+    name
+    for name in tiny.MODELS
+    if tiny.has_experts(name) or re.search("multimodal|3.5|a4|[lm]3$", name)
 ]
 
 
@@ -169,21 +171,21 @@ NEWER = [
 @pytest.mark.parametrize(
     "name",
     quick_ones_of(
-        NEWER, ["qwen3-moe", "gpt-oss", "gemma4", "wrapped-gemma3", "wrapped-qwen3.5-moe"]
+        NEWER, ["qwen3-moe", "gpt-oss", "gemma4", "multimodal-gemma3", "multimodal-qwen3.5-moe"]
     ),
 )
-def test_the_newer_families_adapters_are_pefts(workshop, tmp_path, out, name, recwarn):
+def test_the_newer_families_adapters_are_pefts(harness, tmp_path, out, name, recwarn):
     flags = {"lora_rank": 3, "recipe": oracle.BRIEF}
-    start = workshop.train(tmp_path / "start", name, max_steps=1, **flags).output / "adapter"
-    expected = peft_trajectory(workshop, workshop.model(name), start, recipe=oracle.BRIEF)
+    start = harness.train(tmp_path / "start", name, max_steps=1, **flags).output / "adapter"
+    expected = peft_trajectory(harness, harness.model(name), start, recipe=oracle.BRIEF)
     assert not [warning for warning in recwarn if "missing" in str(warning.message).lower()]
     assert any("experts" in tensor for tensor in expected.weights) == tiny.has_experts(name)
-    run = workshop.train(out, name, oracle.BRIEF, adapter=start, nproc=2, settings={TP: 2})
+    run = harness.train(out, name, oracle.BRIEF, adapter=start, nproc=2, settings={TP: 2})
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
     product.run("consolidate", out / "adapter", tmp_path / "merged")
-    ids = torch.tensor([workshop.samples[0]["input_ids"]])
-    logits = with_adapter(workshop.model(name), out / "adapter")(input_ids=ids).logits
+    ids = torch.tensor([harness.samples[0]["input_ids"]])
+    logits = with_adapter(harness.model(name), out / "adapter")(input_ids=ids).logits
     merged = oracle.load(tmp_path / "merged")(input_ids=ids).logits
     torch.testing.assert_close(merged, logits, rtol=1e-4, atol=1e-4)
 
@@ -192,43 +194,41 @@ def test_the_newer_families_adapters_are_pefts(workshop, tmp_path, out, name, re
 @pytest.mark.parametrize(
     "tensors", [["gate_up_proj"], ["down_proj"], ["gate_up_proj", "down_proj"]]
 )
-def test_pefts_adapters_of_experts_on_a_4_bit_base(workshop, tmp_path, out, tensors):
+def test_pefts_adapters_of_experts_on_a_4_bit_base(harness, tmp_path, out, tensors):
     torch.manual_seed(0)
-    base, targets = workshop.model("mixtral"), [f"mlp.experts.{tensor}" for tensor in tensors]
+    base, targets = harness.model("mixtral"), [f"mlp.experts.{tensor}" for tensor in tensors]
     settings = {"r": 2, "lora_alpha": 1, "init_lora_weights": False, "target_modules": ["q_proj"]}
     config = peft.LoraConfig(target_parameters=targets, **settings)
     peft.get_peft_model(oracle.load(base), config).save_pretrained(tmp_path / "adapter")
-    expected = peft_trajectory(workshop, base, tmp_path / "adapter", True, oracle.BRIEF)
+    expected = peft_trajectory(harness, base, tmp_path / "adapter", True, oracle.BRIEF)
     flags = {"adapter": tmp_path / "adapter", "quantize_base": "nf4", "nproc": 3}
-    run = workshop.train(out, "mixtral", oracle.BRIEF, **flags)
+    run = harness.train(out, "mixtral", oracle.BRIEF, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
 
 
-def test_pefts_usual_adapter_of_a_mixture(workshop, tmp_path, out):
+def test_pefts_usual_adapter_of_an_moe_model(harness, tmp_path, out):
     name = "qwen3-moe"
     torch.manual_seed(0)
     names = ["q_proj", "gate_proj", "up_proj", "down_proj"]
     config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=names)
-    peft.get_peft_model(oracle.load(workshop.model(name)), config).save_pretrained(
+    peft.get_peft_model(oracle.load(harness.model(name)), config).save_pretrained(
         tmp_path / "usual"
     )
     assert json.loads((tmp_path / "usual/adapter_config.json").read_text())["rank_pattern"]
     expected = peft_trajectory(
-        workshop, workshop.model(name), tmp_path / "usual", recipe=oracle.BRIEF
+        harness, harness.model(name), tmp_path / "usual", recipe=oracle.BRIEF
     )
-    run = workshop.train(
-        out, name, oracle.BRIEF, adapter=tmp_path / "usual", eval_data=workshop.data
-    )
+    run = harness.train(out, name, oracle.BRIEF, adapter=tmp_path / "usual", eval_data=harness.data)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
-    loss = oracle.mean_loss(with_adapter(workshop.model(name), out / "adapter"), workshop.samples)
+    loss = oracle.mean_loss(with_adapter(harness.model(name), out / "adapter"), harness.samples)
     assert loss.item() == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-4)
 
 
-def test_a_wrapped_model_and_its_language_model_alone(workshop, tmp_path, out):
-    base = workshop.model("wrapped-qwen3.5-moe")
-    flags = {"lora_rank": 2, "modules_to_save": "lm_head,norm", "eval_data": workshop.data}
-    run = workshop.train(out, "wrapped-qwen3.5-moe", oracle.BRIEF, **flags)
-    loss = oracle.mean_loss(with_adapter(base, out / "adapter"), workshop.samples)
+def test_a_multimodal_checkpoint_and_its_language_model_alone(harness, tmp_path, out):
+    base = harness.model("multimodal-qwen3.5-moe")
+    flags = {"lora_rank": 2, "modules_to_save": "lm_head,norm", "eval_data": harness.data}
+    run = harness.train(out, "multimodal-qwen3.5-moe", oracle.BRIEF, **flags)
+    loss = oracle.mean_loss(with_adapter(base, out / "adapter"), harness.samples)
     assert loss.item() == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-4)
 
     alone = transformers.AutoModelForCausalLM.from_pretrained
@@ -236,10 +236,10 @@ def test_a_wrapped_model_and_its_language_model_alone(workshop, tmp_path, out):
     adapted = peft.get_peft_model(alone(base, experts_implementation="eager"), config).eval()
     adapted.save_pretrained(tmp_path / "alone")
     result = product.run_json(
-        "eval", model=base, adapter=tmp_path / "alone", data=workshop.data, dtype="fp32"
+        "eval", model=base, adapter=tmp_path / "alone", data=harness.data, dtype="fp32"
     )
     assert result["loss"] == pytest.approx(
-        oracle.mean_loss(adapted, workshop.samples).item(), rel=1e-4
+        oracle.mean_loss(adapted, harness.samples).item(), rel=1e-4
     )
 
     product.run("consolidate", out / "adapter", tmp_path / "merged", dtype="fp16")
@@ -249,36 +249,36 @@ def test_a_wrapped_model_and_its_language_model_alone(workshop, tmp_path, out):
     )
 
 
-def test_the_experts_go_by_the_names_in_the_files_too(workshop, out):
+def test_the_experts_go_by_the_names_in_the_files_too(harness, out):
     flags = {"lora_rank": 2, "max_steps": 0}
-    run = workshop.train(out, "mixtral", lora_targets="w1,w3", **flags)
+    run = harness.train(out, "mixtral", lora_targets="w1,w3", **flags)
     assert {tensor.shape for tensor in run.weights.values()} == {(10, 54), (58, 10)}
-    flags = workshop.flags("mixtral", output=out, overwrite=True, **flags)
+    flags = harness.flags("mixtral", output=out, overwrite=True, **flags)
     assert "w1 and w3 share" in product.refusal("train", lora_targets="w1", **flags)
     assert "--lora-dropout" in product.refusal("train", lora_dropout=0.1, **flags)
 
 
-def test_a_checkpoint_holds_only_the_adapter_and_knows_its_base(workshop, tmp_path, out):
-    base = shutil.copytree(workshop.model(), tmp_path / "base")
+def test_a_checkpoint_holds_only_the_adapter_and_knows_its_base(harness, tmp_path, out):
+    base = shutil.copytree(harness.model(), tmp_path / "base")
     flags = {"lora_rank": 4, "quantize_base": "nf4", "nproc": 2}
-    unbroken = workshop.train(tmp_path / "unbroken", **flags)
-    workshop.train(out, model=base, max_steps=4, save_steps=4, **flags)
+    unbroken = harness.train(tmp_path / "unbroken", **flags)
+    harness.train(out, model=base, max_steps=4, save_steps=4, **flags)
     saved = [t for f in out.glob("checkpoints/*/*.safetensors") for t in load_file(f).values()]
     assert sum(t.numel() for t in saved) == 3 * sum(t.numel() for t in unbroken.weights.values())
 
     moved = base.rename(tmp_path / "moved")
     assert "--model" in product.refusal("consolidate", out, tmp_path / "merged")
     product.run("consolidate", out, tmp_path / "merged", model=moved)
-    tiny.make_model("llama", seed=1).save_pretrained(tmp_path / "twin")
+    tiny.make_model("llama", seed=1).save_pretrained(tmp_path / "other")
     assert "another model" in product.refusal(
-        "consolidate", out, tmp_path / "x", model=tmp_path / "twin"
+        "consolidate", out, tmp_path / "x", model=tmp_path / "other"
     )
-    again = workshop.flags(output=out, resume="auto", no_shuffle=True, **flags)
-    assert "another model" in product.refusal("train", **again | {"model": tmp_path / "twin"})
+    again = harness.flags(output=out, resume="auto", no_shuffle=True, **flags)
+    assert "another model" in product.refusal("train", **again | {"model": tmp_path / "other"})
     assert "lora_alpha" in product.refusal("train", **again, lora_alpha=1)
     assert "other parts" in product.refusal("train", **again | {"lora_rank": 2})
 
-    resumed = workshop.train(out, model=moved, resume="auto", **flags)
+    resumed = harness.train(out, model=moved, resume="auto", **flags)
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
 
 
@@ -295,18 +295,18 @@ def test_the_codes_are_those_of_bitsandbytes():
 
 
 @pytest.mark.gpu
-def test_a_4_bit_base_is_partitioned_in_4_bits(workshop, tmp_path):
+def test_a_4_bit_base_is_partitioned_in_4_bits(harness, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 80}
     model = tiny.make_model("llama", num_attention_heads=2, num_key_value_heads=2, **sizes)
     model.save_pretrained(tmp_path / "model")
-    data = product.write_jsonl(tmp_path / "data.jsonl", workshop.samples[:2])
+    data = product.write_jsonl(tmp_path / "data.jsonl", harness.samples[:2])
     flags = {"model": tmp_path / "model", "data": data, "nproc": 2, "dtype": "fp32"}
     plain, quantized = (product.run_json("eval", quantize_base=q, **flags) for q in (None, "nf4"))
     per_parameter = [
         2 * r["peak_memory_bytes"] / model.num_parameters() for r in (plain, quantized)
     ]
     assert per_parameter == pytest.approx([4, 4.5 / 8], abs=0.35)
-    expected = oracle.mean_loss(in_4_bits(model), workshop.samples[:2]).item()
+    expected = oracle.mean_loss(in_4_bits(model), harness.samples[:2]).item()
     assert quantized["loss"] == pytest.approx(expected, rel=1e-4)
 
 
@@ -317,18 +317,18 @@ def test_a_4_bit_base_is_partitioned_in_4_bits(workshop, tmp_path):
     tp=[1, 4],
     offload=["none", "cpu"],
 )
-def test_freezing_matches_pytorch(workshop, tmp_path, out, pattern, stage, tp, offload):
+def test_freezing_matches_pytorch(harness, tmp_path, out, pattern, stage, tp, offload):
     name = "llama-untied-biased"
-    model = oracle.load(workshop.model(name))
+    model = oracle.load(harness.model(name))
     frozen = {
         n: p.requires_grad_(False) for n, p in model.named_parameters() if re.search(pattern, n)
     }
-    expected = oracle.train(model, workshop.samples, Recipe())
+    expected = oracle.train(model, harness.samples, Recipe())
 
     options = {"stage": stage, "nproc": max(tp, 2), "freeze": pattern, "save_steps": 5}
     options |= {"settings": {TP: tp} | offloaded(offload, offload), "stress_streams": STRESS}
-    workshop.train(out, name, max_steps=5, **options)
-    run = workshop.train(out, name, resume="auto", **options)
+    harness.train(out, name, max_steps=5, **options)
+    run = harness.train(out, name, resume="auto", **options)
     ours = oracle.trajectory_of(run)
     torch.testing.assert_close({n: ours.weights.pop(n) for n in frozen}, frozen, rtol=0, atol=0)
     oracle.assert_matches(ours, expected)
@@ -361,23 +361,23 @@ def test_freezing_matches_pytorch(workshop, tmp_path, out, pattern, stage, tp, o
         ({"adapter": "."}, ["adapter_config.json"]),
     ],
 )
-def test_a_setting_without_effect_is_refused(workshop, out, flags, words):
-    error = product.refusal("train", **workshop.flags(output=out, **flags))
+def test_a_setting_without_effect_is_refused(harness, out, flags, words):
+    error = product.refusal("train", **harness.flags(output=out, **flags))
     assert all(word in error for word in words), error
 
 
-def test_an_adapter_that_we_would_misread_is_refused(workshop, pefts, tmp_path):
+def test_an_adapter_that_we_would_misread_is_refused(harness, pefts, tmp_path):
     adapter = shutil.copytree(pefts("llama")[0], tmp_path / "adapter")
-    assert "does not fit" in product.refusal("eval", **workshop.flags("qwen2", adapter=adapter))
+    assert "does not fit" in product.refusal("eval", **harness.flags("qwen2", adapter=adapter))
     config = json.loads((adapter / "adapter_config.json").read_text())
     for key, value in {"alpha_pattern": {"q_proj": 1}, "init_lora_weights": "pissa"}.items():
         product.write_json(adapter / "adapter_config.json", config | {key: value})
-        assert key in product.refusal("eval", **workshop.flags(adapter=adapter))
+        assert key in product.refusal("eval", **harness.flags(adapter=adapter))
 
 
-def test_an_adapter_beside_its_base_is_applied(workshop, pefts, tmp_path):
-    both = shutil.copytree(workshop.model(), tmp_path / "both")
+def test_an_adapter_beside_its_base_is_applied(harness, pefts, tmp_path):
+    both = shutil.copytree(harness.model(), tmp_path / "both")
     shutil.copytree(pefts("llama")[0], both, dirs_exist_ok=True)
-    model = with_adapter(workshop.model(), pefts("llama")[0])
-    ours = product.run_json("eval", model=both, data=workshop.data, dtype="fp32")["loss"]
-    assert ours == pytest.approx(oracle.mean_loss(model, workshop.samples).item(), rel=1e-5)
+    model = with_adapter(harness.model(), pefts("llama")[0])
+    ours = product.run_json("eval", model=both, data=harness.data, dtype="fp32")["loss"]
+    assert ours == pytest.approx(oracle.mean_loss(model, harness.samples).item(), rel=1e-5)

@@ -64,14 +64,14 @@ def data(tmp_path):
         ("gemma4", OLD, False),
     ],
 )
-def test_new_rows_start_at_the_mean(workshop, data, tmp_path, out, name, vocabulary, beforehand):
+def test_new_rows_start_at_the_mean(harness, data, tmp_path, out, name, vocabulary, beforehand):
     model = save(tmp_path / "model", name, vocabulary)
     tokenizer = extended(model)
     if beforehand:
         tokenizer.save_pretrained(model)
     flags = {"model": model, "data": data, "add_tokens": not beforehand and NEW, "save_steps": 2}
-    workshop.train(out, recipe=RECIPE, nproc=3, **flags | {"max_steps": 2})
-    run = workshop.train(out, recipe=RECIPE, resume="auto", **flags)
+    harness.train(out, recipe=RECIPE, nproc=3, **flags | {"max_steps": 2})
+    run = harness.train(out, recipe=RECIPE, resume="auto", **flags)
     expected = oracle.train(grown(model), samples_of(tokenizer), RECIPE)
     assert run.column("loss") == pytest.approx(expected.losses, rel=1e-4)
     assert run.column("grad_norm") == pytest.approx(expected.norms, rel=1e-4)
@@ -82,7 +82,7 @@ def test_new_rows_start_at_the_mean(workshop, data, tmp_path, out, name, vocabul
 
 
 @matrix.each_value(name=["llama", "gemma2"], vocabulary=[OLD, 272])
-def test_they_train_under_lora(workshop, data, tmp_path, out, name, vocabulary):
+def test_new_rows_train_under_lora(harness, data, tmp_path, out, name, vocabulary):
     model = save(tmp_path / "model", name, vocabulary)
     flags = {
         "model": model,
@@ -92,8 +92,8 @@ def test_they_train_under_lora(workshop, data, tmp_path, out, name, vocabulary):
         "save_steps": 2,
         "nproc": 3,
     }
-    workshop.train(out, recipe=RECIPE, **flags | {"max_steps": 2})
-    run = workshop.train(out, recipe=RECIPE, resume="auto", eval_data=data, **flags)
+    harness.train(out, recipe=RECIPE, **flags | {"max_steps": 2})
+    run = harness.train(out, recipe=RECIPE, resume="auto", eval_data=data, **flags)
     samples = samples_of(extended(model))
     assert run.metrics[0]["loss"] == pytest.approx(
         oracle.mean_loss(grown(model), samples).item(), rel=1e-4
@@ -123,7 +123,7 @@ def test_rows_that_could_not_train_are_refused(data, tmp_path, out, flags):
     assert "rows of model.embed_tokens would not train" in error
 
 
-def test_a_published_tokenizers_spare_token_changes_nothing(data, tmp_path, out):
+def test_a_published_tokenizers_unused_token_changes_nothing(data, tmp_path, out):
     model = shutil.copytree(save(tmp_path / "model"), tmp_path / "padded")
     transformers.PreTrainedTokenizerFast.from_pretrained(model, pad_token="<pad>").save_pretrained(
         model

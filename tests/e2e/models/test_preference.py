@@ -55,7 +55,7 @@ def scores(model, pairs):
 
 
 class Objective:
-    """With the papers' formulas, and TRL's defaults."""
+    """A preference loss, with the papers' formulas and TRL's defaults."""
 
     def __init__(self, name, reference):
         self.name, self.reference, self.margins = name, reference, []
@@ -87,7 +87,7 @@ def assert_follows(run, expected, objective):
 
 
 def with_adapter(folder, base):
-    """One that has learnt something, so that the starting model is not its base."""
+    """Saves a non-zero adapter, so the starting model is not its base. Returns its loader."""
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=4, target_modules="all-linear", init_lora_weights=False, lora_dropout=0.5
@@ -119,12 +119,12 @@ LAYOUTS = {
 @pytest.mark.gpu
 @matrix.pairwise(objective=["dpo", "ipo", "simpo"], layout=list(LAYOUTS), lora=[False, True])
 def test_each_objective_on_each_layout_and_resumed_on_another(
-    workshop, data, tmp_path, out, objective, layout, lora
+    harness, data, tmp_path, out, objective, layout, lora
 ):
     load = (
-        with_adapter(tmp_path / "sft", workshop.model())
+        with_adapter(tmp_path / "sft", harness.model())
         if lora
-        else lambda: oracle.load(workshop.model())
+        else lambda: oracle.load(harness.model())
     )
     loss = Objective(objective, load())
     expected = oracle.train(load(), PAIRS, RECIPE, loss)
@@ -135,9 +135,9 @@ def test_each_objective_on_each_layout_and_resumed_on_another(
         "save_steps": 2,
     }
     # The second part takes a pair that the first had no need to score.
-    workshop.train(out, recipe=replace(RECIPE, steps=2), **flags, **LAYOUTS[layout])
+    harness.train(out, recipe=replace(RECIPE, steps=2), **flags, **LAYOUTS[layout])
     assert_follows(
-        workshop.train(out, recipe=RECIPE, resume="auto", nproc=2, **flags), expected, loss
+        harness.train(out, recipe=RECIPE, resume="auto", nproc=2, **flags), expected, loss
     )
 
 
@@ -145,22 +145,22 @@ def test_each_objective_on_each_layout_and_resumed_on_another(
 @pytest.mark.parametrize(
     "name", matrix.quick_ones_of(["gemma2", "gptj", "qwen3-moe", "gpt2"], quick=["gemma2", "gptj"])
 )
-def test_other_heads(workshop, data, out, name):
-    loss = Objective("dpo", oracle.load(workshop.model(name)))
-    expected = oracle.train(oracle.load(workshop.model(name)), PAIRS, RECIPE, loss)
+def test_other_heads(harness, data, out, name):
+    loss = Objective("dpo", oracle.load(harness.model(name)))
+    expected = oracle.train(oracle.load(harness.model(name)), PAIRS, RECIPE, loss)
     assert_follows(
-        workshop.train(out, name, RECIPE, data=data, objective="dpo", nproc=2, head_rows=7),
+        harness.train(out, name, RECIPE, data=data, objective="dpo", nproc=2, head_rows=7),
         expected,
         loss,
     )
 
 
 @gpus.needed
-def test_on_simulated_gpus_with_another_reference(workshop, data, out):
-    other = workshop.model("phi3")
+def test_on_simulated_gpus_with_another_reference(harness, data, out):
+    other = harness.model("phi3")
     loss = Objective("dpo", oracle.load(other))
-    expected = oracle.train(oracle.load(workshop.model()), PAIRS, RECIPE, loss)
-    run = workshop.train(
+    expected = oracle.train(oracle.load(harness.model()), PAIRS, RECIPE, loss)
+    run = harness.train(
         out,
         recipe=RECIPE,
         data=data,
@@ -180,28 +180,28 @@ def test_on_simulated_gpus_with_another_reference(workshop, data, out):
 
 
 @pytest.mark.gpu
-def test_in_16_bits_the_start_is_level_and_a_resume_is_identical(workshop, data, tmp_path):
+def test_in_16_bits_the_start_is_level_and_a_resume_is_identical(harness, data, tmp_path):
     flags = {"data": data, "objective": "dpo", "save_steps": 1, "nproc": 2, "no_shuffle": False}
     recipe = replace(RECIPE, dtype="bf16")
-    whole = workshop.train(tmp_path / "whole", recipe=recipe, **flags)
+    whole = harness.train(tmp_path / "whole", recipe=recipe, **flags)
     assert whole.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
-    workshop.train(tmp_path / "parts", recipe=replace(recipe, steps=1), **flags)
-    assert workshop.train(tmp_path / "parts", recipe=recipe, resume="auto", **flags).column(
+    harness.train(tmp_path / "parts", recipe=replace(recipe, steps=1), **flags)
+    assert harness.train(tmp_path / "parts", recipe=recipe, resume="auto", **flags).column(
         "loss"
     ) == whole.column("loss")
 
 
-def test_a_checkpoint_never_stands_in_for_its_reference(workshop, data, tmp_path, out):
+def test_a_checkpoint_never_stands_in_for_its_reference(harness, data, tmp_path, out):
     flags = {"data": data, "objective": "dpo", "save_steps": 1}
-    whole = workshop.train(out, recipe=RECIPE, **flags)
+    whole = harness.train(out, recipe=RECIPE, **flags)
     late = out / "checkpoints/step-1"
-    again = workshop.train(tmp_path / "again", recipe=RECIPE, model=late, resume=late, **flags)
+    again = harness.train(tmp_path / "again", recipe=RECIPE, model=late, resume=late, **flags)
     assert again.column("loss") == whole.column("loss")[1:] and "scoring" not in again.log
 
     other = product.write_jsonl(tmp_path / "other.jsonl", make_pairs(12, seed=1))
     flags |= {"model": late, "resume": late, "data": other, "restart_data": True, "max_steps": 2}
     assert "Name it with --reference" in product.refusal("train", output=tmp_path / "new", **flags)
-    run = product.train(tmp_path / "new", reference=workshop.model(), **flags)
+    run = product.train(tmp_path / "new", reference=harness.model(), **flags)
     assert run.metrics[0]["reward_margin"] != 0
 
 
@@ -216,7 +216,7 @@ LONGER = "<go>user:Hi<end><go>assistant:Hello<end>" + CHAT
 
 
 @pytest.fixture(scope="module")
-def speller(tmp_path_factory):
+def byte_model(tmp_path_factory):
     return letters.save(tmp_path_factory.mktemp("letters"), weights=True)
 
 
@@ -242,17 +242,17 @@ def speller(tmp_path_factory):
         ),
     ],
 )
-def test_the_forms_of_pairs(speller, tmp_path, record, form):
+def test_the_forms_of_pairs(byte_model, tmp_path, record, form):
     data = product.write_jsonl(tmp_path / "d.jsonl", [record])
-    assert letters.marked(letters.preview(speller, data, objective="dpo")) == [
+    assert letters.marked(letters.preview(byte_model, data, objective="dpo")) == [
         form.format("Four"),
         form.format("Five"),
     ]
-    assert "--objective dpo" in product.refusal("data", data, model=speller)
+    assert "--objective dpo" in product.refusal("data", data, model=byte_model)
 
 
 @pytest.mark.parametrize("objective", ["dpo", "ipo"])
-def test_against_trl(speller, tmp_path, out, objective):
+def test_against_trl(byte_model, tmp_path, out, objective):
     records = [
         {
             "prompt": [turn("user", f"Say {n}")],
@@ -261,7 +261,7 @@ def test_against_trl(speller, tmp_path, out, objective):
         }
         for n in range(1, 5)
     ]
-    model = shutil.copytree(speller, tmp_path / "model")
+    model = shutil.copytree(byte_model, tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, pad_token="<eos>")
     arguments = trl.DPOConfig(
         tmp_path / "trl",
@@ -318,37 +318,37 @@ def test_against_trl(speller, tmp_path, out, objective):
         ({"objective": "dpo"}, '"chosen" and "rejected"'),
     ],
 )
-def test_flags_that_do_not_go_together(workshop, out, flags, cause):
-    assert cause in product.refusal("train", output=out, **workshop.flags(**flags))
+def test_flags_that_do_not_go_together(harness, out, flags, cause):
+    assert cause in product.refusal("train", output=out, **harness.flags(**flags))
 
 
-def test_a_prompt_under_another_name_is_not_dropped(speller, tmp_path):
+def test_a_prompt_under_another_name_is_not_dropped(byte_model, tmp_path):
     record = {"question": "Who?", "chosen": "The cat", "rejected": "The dog"}
     data = product.write_jsonl(tmp_path / "d.jsonl", [record])
     assert "--columns prompt=question" in product.refusal(
-        "data", data, model=speller, objective="dpo"
+        "data", data, model=byte_model, objective="dpo"
     )
 
 
-def test_a_reference_must_know_the_datas_tokens(speller, tmp_path, out):
+def test_a_reference_must_know_the_datas_tokens(byte_model, tmp_path, out):
     record = {"prompt": "Go", "chosen": "<tool>", "rejected": "No"}
     flags = {"data": product.write_jsonl(tmp_path / "d.jsonl", [record]), "objective": "dpo"}
-    product.train(out, model=speller, add_tokens="<tool>", reference=speller, **flags)
+    product.train(out, model=byte_model, add_tokens="<tool>", reference=byte_model, **flags)
     assert '"<tool>", whose id 260' in product.refusal(
-        "eval", model=out / "model", reference=speller, **flags
+        "eval", model=out / "model", reference=byte_model, **flags
     )
 
 
-def test_the_default_rate_suits_pairs(workshop, data, out):
-    run = product.train(out, **workshop.flags(data=data, objective="dpo", max_steps=1))
+def test_the_default_learning_rate_suits_pairs(harness, data, out):
+    run = product.train(out, **harness.flags(data=data, objective="dpo", max_steps=1))
     assert run.column("lr") == [trl.DPOConfig.learning_rate]
     assert json.loads((out / "config.json").read_text())["zerotrain"]["no_dropout"]
 
 
 def test_the_recorded_config_of_a_run_on_an_adapter_with_dropout_runs_again(
-    workshop, data, tmp_path, out
+    harness, data, tmp_path, out
 ):
-    with_adapter(tmp_path / "sft", workshop.model())
+    with_adapter(tmp_path / "sft", harness.model())
     first = product.train(out, model=tmp_path / "sft", data=data, objective="dpo", max_steps=2)
     again = product.train(tmp_path / "again", out / "config.json")
     assert again.column("loss") == first.column("loss")

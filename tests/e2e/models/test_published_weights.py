@@ -35,9 +35,9 @@ def samples(model):
     return [{"input_ids": ids[:n]} for ids, n in zip(rows, (40, 17, 9, 24), strict=False)]
 
 
-def train(workshop, folder, model, samples, recipe):
+def train(harness, folder, model, samples, recipe):
     flags = {"model": model, "data": product.write_jsonl(folder / "data.jsonl", samples)}
-    run = workshop.train(
+    run = harness.train(
         folder / "out", recipe=recipe, no_dropout=True, export_dtype="fp32", **flags
     )
     exported = oracle.load(run.output / "model").named_parameters()
@@ -46,18 +46,18 @@ def train(workshop, folder, model, samples, recipe):
 
 
 @pytest.mark.parametrize("model", [SMOL, GPT2], indirect=True)
-def test_training(workshop, tmp_path, model, samples):
+def test_training(harness, tmp_path, model, samples):
     recipe = oracle.Recipe(steps=2, batch=2, lr=1e-5, clip=1)
-    ours = train(workshop, tmp_path, model, samples, recipe)
+    ours = train(harness, tmp_path, model, samples, recipe)
     oracle.assert_matches(ours, oracle.train(oracle.load(model), samples, recipe))
 
 
 @pytest.mark.parametrize("model", [PYTHIA], indirect=True)
-def test_the_gradient_of_a_model_that_is_sensitive_to_rounding(workshop, tmp_path, model, samples):
+def test_the_gradient_of_a_model_that_is_sensitive_to_rounding(harness, tmp_path, model, samples):
     """In fp32, transformers' own two kinds of attention give gradient norms that differ by 0.2%. So
     all are measured against fp64. One step of plain SGD subtracts the gradient from the weights."""
     recipe = oracle.Recipe(steps=1, batch=4, optimizer="SGD", lr=1, weight_decay=0, clip=1e9)
-    ours = train(workshop, tmp_path, model, samples, recipe)
+    ours = train(harness, tmp_path, model, samples, recipe)
 
     def step(dtype, attention):
         loaded = oracle.load(model, dtype)

@@ -24,23 +24,23 @@ def grid(tp, dp=1, settings=None):
 
 # The llama's 9 heads and 3 key-value heads split unevenly in 2, evenly in 3, and are shared in 4.
 @pairwise(tp=[2, 3, 4], dp=[1, 2], stage=[0, 1, 2, 3], accumulation=[1, 3])
-def test_fp32(workshop, out, tp, dp, stage, accumulation):
+def test_fp32(harness, out, tp, dp, stage, accumulation):
     stress = STRESS if accumulation == 3 else None
-    workshop.check(out, stage=stage, grad_accum=accumulation, stress_streams=stress, **grid(tp, dp))
+    harness.check(out, stage=stage, grad_accum=accumulation, stress_streams=stress, **grid(tp, dp))
 
 
 @pairwise(dtype=["bf16", "fp16"], tp=[2, 4], stage=[1, 3])
-def test_16_bits(workshop, out, dtype, tp, stage):
+def test_16_bits(harness, out, dtype, tp, stage):
     recipe = Recipe(dtype=dtype, loss_scale=256 if dtype == "fp16" else 1)
-    workshop.check(out, recipe=recipe, stage=stage, **grid(tp, 4 // tp))
+    harness.check(out, recipe=recipe, stage=stage, **grid(tp, 4 // tp))
 
 
 @pytest.mark.parametrize(
     ("name", "tp"), [("gpt2", 2), ("gpt2-variant", 3), ("qwen2", 4), ("llama-untied-biased", 2)]
 )
-def test_architectures(workshop, out, name, tp):
+def test_architectures(harness, out, name, tp):
     layout = grid(tp, 2 if tp == 2 else 1, {"tensor_parallel.tp_grain_size": 8})
-    workshop.check(out, name, recompute=True, **layout)
+    harness.check(out, name, recompute=True, **layout)
 
 
 def rules(*specs, defaults=True):
@@ -48,14 +48,14 @@ def rules(*specs, defaults=True):
     return {RULES: {"use_default_specs": defaults, "layer_specs": layer_specs}}
 
 
-def test_partition_config_decides_what_is_split(workshop, tmp_path):
+def test_partition_config_decides_what_is_tensor_parallel(harness, tmp_path):
     only_one_mlp = rules(
         (r"model\.layers\.1\.mlp\.(gate|up)_proj\.weight$", "column"),
         (r"model\.layers\.1\..*\.down_proj", "row"),
         defaults=False,
     )
     memory = [
-        workshop.check(tmp_path / str(i), **grid(2, 1, settings)).metrics[0]["peak_memory_bytes"]
+        harness.check(tmp_path / str(i), **grid(2, 1, settings)).metrics[0]["peak_memory_bytes"]
         for i, settings in enumerate([only_one_mlp, rules((r".*self_attn", "skip")), None])
     ]
     assert memory[0] > memory[1] > memory[2]
@@ -72,37 +72,37 @@ def test_partition_config_decides_what_is_split(workshop, tmp_path):
         (3, {}, ["autotp_size", "--nproc 3"]),
     ],
 )
-def test_a_split_that_cannot_be_is_refused(workshop, out, tp, settings, words):
+def test_an_impossible_partition_is_refused(harness, out, tp, settings, words):
     section = {"autotp_size": tp, "partition_config": settings.get(RULES)}
     config = product.write_json(out.with_name("ds.json"), {"tensor_parallel": section})
-    error = product.refusal("train", **workshop.flags(output=out, config=config, nproc=2))
+    error = product.refusal("train", **harness.flags(output=out, config=config, nproc=2))
     assert all(word in error for word in words), error
 
 
-def test_a_global_batch_in_deepspeeds_count_is_accepted(workshop, out):
+def test_a_global_batch_in_deepspeeds_count_is_accepted(harness, out):
     options = grid(2, 1, {"train_batch_size": 8})
-    run = workshop.train(out, recipe=Recipe(steps=1), micro_batch=2, grad_accum=2, **options)
+    run = harness.train(out, recipe=Recipe(steps=1), micro_batch=2, grad_accum=2, **options)
     assert run.column("samples") == [4]
     assert "as DeepSpeed does" in run.log
 
 
-def inference(workshop, command, name, tp, dp, **flags):
+def inference(harness, command, name, tp, dp, **flags):
     flags |= {"nproc": tp * dp, "dtype": "fp32", "set": [f"{SIZE}={tp}"]}
-    return product.run_json(command, model=workshop.model(name), stress_streams=STRESS, **flags)
+    return product.run_json(command, model=harness.model(name), stress_streams=STRESS, **flags)
 
 
 @pytest.mark.parametrize(("name", "tp", "dp"), [("llama", 1, 3), ("llama", 4, 1), ("gpt2", 2, 2)])
-def test_eval(workshop, name, tp, dp):
-    result = inference(workshop, "eval", name, tp, dp, data=workshop.data, micro_batch=2)
-    expected = oracle.mean_loss(oracle.load(workshop.model(name)), workshop.samples).item()
+def test_eval(harness, name, tp, dp):
+    result = inference(harness, "eval", name, tp, dp, data=harness.data, micro_batch=2)
+    expected = oracle.mean_loss(oracle.load(harness.model(name)), harness.samples).item()
     assert result["loss"] == pytest.approx(expected, rel=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(expected), rel=1e-4)
 
 
-def test_inference_allocates_nothing_but_the_weights(workshop):
-    weights = sum(t.nbytes for t in product.read_weights(workshop.model()).values())
-    for command, flags in [("eval", {"data": workshop.data}), ("generate", {"prompt": "a"})]:
-        result = inference(workshop, command, "llama", 1, 1, **flags)
+def test_inference_allocates_nothing_but_the_weights(harness):
+    weights = sum(t.nbytes for t in product.read_weights(harness.model()).values())
+    for command, flags in [("eval", {"data": harness.data}), ("generate", {"prompt": "a"})]:
+        result = inference(harness, command, "llama", 1, 1, **flags)
         assert weights <= result["peak_memory_bytes"] < 1.1 * weights
 
 
@@ -110,26 +110,26 @@ def test_inference_allocates_nothing_but_the_weights(workshop):
     ("name", "tp", "dp"),
     [("llama3-rope", 1, 1), ("llama3-rope", 4, 1), ("qwen2", 2, 2), ("gpt2-variant", 3, 2)],
 )
-def test_greedy_generation(workshop, name, tp, dp):
-    result = inference(workshop, "generate", name, tp, dp, prompt="Once upon", max_new_tokens=30)
-    tokenizer = tokenizers.Tokenizer.from_file(str(workshop.model(name) / "tokenizer.json"))
+def test_greedy_generation(harness, name, tp, dp):
+    result = inference(harness, "generate", name, tp, dp, prompt="Once upon", max_new_tokens=30)
+    tokenizer = tokenizers.Tokenizer.from_file(str(harness.model(name) / "tokenizer.json"))
     prompt = torch.tensor([tokenizer.encode("Once upon").ids])
-    model = oracle.load(workshop.model(name))
+    model = oracle.load(harness.model(name))
     expected = model.generate(prompt, do_sample=False, max_new_tokens=30)[0, prompt.shape[1] :]
     assert result["token_ids"] == expected.tolist()
     assert len(set(result["token_ids"])) > 3  # or the comparison would show little
     assert result["text"] == tokenizer.decode([i for i in expected.tolist() if i != 2])
 
 
-def test_sampling_keeps_to_the_likeliest_tokens_and_to_the_seed(workshop):
+def test_sampling_keeps_to_the_most_probable_tokens_and_to_the_seed(harness):
     def sample(tp=1, **flags):
         flags |= {"prompt": "Once", "max_new_tokens": 50, "temperature": 1.5}
-        return inference(workshop, "generate", "qwen2", tp, 1, **flags)
+        return inference(harness, "generate", "qwen2", tp, 1, **flags)
 
     def places(result):
         """For each token: its rank among the model's, and the probability of those above it."""
         ids = result["prompt_token_ids"] + result["token_ids"]
-        logits = oracle.load(workshop.model("qwen2"))(torch.tensor([ids])).logits[0] / 1.5
+        logits = oracle.load(harness.model("qwen2"))(torch.tensor([ids])).logits[0] / 1.5
         for at in range(len(result["prompt_token_ids"]), len(ids)):
             likelier = logits[at - 1] > logits[at - 1, ids[at]]
             yield likelier.sum().item(), logits[at - 1].softmax(0)[likelier].sum().item()

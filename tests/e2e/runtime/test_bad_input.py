@@ -13,9 +13,9 @@ TENSOR = "model.layers.1.mlp.up_proj.weight"
 
 
 @pytest.fixture
-def refused(workshop, out):
+def refused(harness, out):
     def check(*words, **flags):
-        error = product.refusal("train", **workshop.flags(**{"output": out, "nproc": 2, **flags}))
+        error = product.refusal("train", **harness.flags(**{"output": out, "nproc": 2, **flags}))
         assert all(word in error for word in words), error
         assert not out.exists()
 
@@ -23,8 +23,8 @@ def refused(workshop, out):
 
 
 @pytest.fixture
-def model(workshop, tmp_path):
-    return shutil.copytree(workshop.model(), tmp_path / "model")
+def model(harness, tmp_path):
+    return shutil.copytree(harness.model(), tmp_path / "model")
 
 
 def change_json(path, **changes):
@@ -149,30 +149,30 @@ def test_bad_data(refused, tmp_path, line, words):
     refused("data.jsonl", *words, data=tmp_path / "data.jsonl")
 
 
-def test_a_sequence_length_beyond_learned_positions(workshop, refused):
-    refused("--seq-len", "64 positions", model=workshop.model("gpt2"), seq_len=65)
+def test_a_sequence_length_beyond_learned_positions(harness, refused):
+    refused("--seq-len", "64 positions", model=harness.model("gpt2"), seq_len=65)
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_an_earlier_run_is_replaced_only_when_asked(workshop, out):
-    first = product.train(out, **workshop.flags(max_steps=2))
+def test_an_earlier_run_is_replaced_only_when_asked(harness, out):
+    first = product.train(out, **harness.flags(max_steps=2))
     weights, before = first.weights, contents(out)
     for flags in ({}, {"resume": "auto"}):
-        error = product.refusal("train", **workshop.flags(output=out, nproc=2, **flags))
+        error = product.refusal("train", **harness.flags(output=out, nproc=2, **flags))
         assert "--overwrite" in error
-    product.refusal("train", **workshop.flags(output=out, overwrite=True, lr="fast"))
+    product.refusal("train", **harness.flags(output=out, overwrite=True, lr="fast"))
     assert contents(out) == before
 
-    second = product.train(out, **workshop.flags(max_steps=1, no_shuffle=True, overwrite=True))
+    second = product.train(out, **harness.flags(max_steps=1, no_shuffle=True, overwrite=True))
     assert second.column("step") == [1]
     assert not torch.equal(second.weights[TENSOR], weights[TENSOR])
 
 
-def test_a_model_folder_is_never_taken_for_the_output(workshop, model):
+def test_a_model_folder_is_never_taken_for_the_output(harness, model):
     before = contents(model)
-    error = product.refusal("train", model=model, data=workshop.data, output=model, overwrite=True)
+    error = product.refusal("train", model=model, data=harness.data, output=model, overwrite=True)
     assert "config.json" in error
     assert contents(model) == before

@@ -41,7 +41,7 @@ def read_pairs():
 
 
 def load(folder):
-    """In fp32, of the values that transformers loads unasked."""
+    """The weights as transformers loads them by default, converted to fp32."""
     return transformers.AutoModelForCausalLM.from_pretrained(folder).float().eval()
 
 
@@ -123,7 +123,7 @@ def comparison(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def small_base(tmp_path_factory):
-    """Like published models it is in bf16, and a default step is far below its weights' spacing."""
+    """A model in bf16, as published ones are. A default update is far below its weights' ulp."""
     folder = letters.save(tmp_path_factory.mktemp("base"))
     sizes = {"hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 3, "vocab_size": 272, "max_position_embeddings": 256}

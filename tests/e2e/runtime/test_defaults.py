@@ -1,4 +1,4 @@
-"""The one default rate, and checkpoints that record no precision."""
+"""The one default learning rate, and checkpoints that record no precision."""
 
 import json
 
@@ -14,8 +14,8 @@ NAMED = {"optimizer": {"type": "AdamW"}}
 @pytest.mark.parametrize(
     "config", [{}, NAMED, {"optimizer": {"params": {"weight_decay": 0.1}}}, DECAYING]
 )
-def test_there_is_one_default_rate(workshop, out, config):
-    assert product.train(out, config, **workshop.flags(max_steps=1)).column("lr") == [5e-5]
+def test_there_is_one_default_learning_rate(harness, out, config):
+    assert product.train(out, config, **harness.flags(max_steps=1)).column("lr") == [5e-5]
 
 
 @pytest.mark.parametrize(
@@ -30,9 +30,9 @@ def test_there_is_one_default_rate(workshop, out, config):
         ({"optimizer": {"type": "OneBitAdam", "params": {"freeze_step": 9}}}, ["OneBitAdam"]),
     ],
 )
-def test_an_unknown_parameter_is_an_error(workshop, tmp_path, out, config, words):
+def test_an_unknown_parameter_is_an_error(harness, tmp_path, out, config, words):
     file = product.write_json(tmp_path / "config.json", config)
-    error = product.refusal("train", **workshop.flags(output=out, config=file))
+    error = product.refusal("train", **harness.flags(output=out, config=file))
     assert all(word in error for word in words), error
 
 
@@ -48,8 +48,8 @@ def as_released(checkpoint, export_dtype=None):
     return checkpoint
 
 
-def test_an_old_checkpoint_is_consolidated_without_loss(workshop, tmp_path, out):
-    run = workshop.train(out, max_steps=1, save_steps=1)
+def test_an_old_checkpoint_is_consolidated_without_loss(harness, tmp_path, out):
+    run = harness.train(out, max_steps=1, save_steps=1)
     product.run(
         "consolidate", as_released(out / "checkpoints" / "step-1", "bf16"), tmp_path / "whole"
     )

@@ -23,7 +23,7 @@ STEPS = 40
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """Of 9 MiB, so that writing it takes a moment."""
+    """A model of 9 MiB, so that writing it takes long enough to be interrupted."""
     folder = tmp_path_factory.mktemp("model")
     tiny.make_model("llama", vocab_size=40_000).save_pretrained(folder)
     return folder
@@ -56,8 +56,8 @@ def assert_nothing_is_lost(out, log=""):
 
 
 @pairwise(event=["hang-up", "pipe", "terminal"], phase=PHASES, ranks=[1, 2])
-def test_losing_the_terminal(workshop, model, out, event, phase, ranks):
-    flags = workshop.flags(model=model, output=out, nproc=ranks, max_steps=STEPS, save_steps=15)
+def test_losing_the_terminal(harness, model, out, event, phase, ranks):
+    flags = harness.flags(model=model, output=out, nproc=ranks, max_steps=STEPS, save_steps=15)
     line = product.command_line("train", **flags)
     ours, theirs = pty.openpty() if event == "terminal" else os.pipe()
     streams = {"stdout": theirs, "stderr": theirs}
@@ -77,17 +77,17 @@ def test_losing_the_terminal(workshop, model, out, event, phase, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_under_nohup_a_hang_up_is_ignored(workshop, out, ranks):
-    with Background(out, ["nohup"], **workshop.flags(nproc=ranks, max_steps=300)) as job:
+def test_under_nohup_a_hang_up_is_ignored(harness, out, ranks):
+    with Background(out, ["nohup"], **harness.flags(nproc=ranks, max_steps=300)) as job:
         job.wait_for_step(1)
         os.killpg(job.process.pid, signal.SIGHUP)
         assert job.finish()[0] == 0
 
 
-def test_ctrl_c_saves_though_it_ends_the_reader_too(workshop, out):
+def test_ctrl_c_saves_though_it_ends_the_reader_too(harness, out):
     pipeline = ["bash", "-c", 'trap : INT; "$@" 2>&1 | cat >/dev/null', "-"]
     with Background(
-        out, pipeline, **workshop.flags(max_steps=10**6, set="steps_per_print=1")
+        out, pipeline, **harness.flags(max_steps=10**6, set="steps_per_print=1")
     ) as job:
         job.wait_for_step(2)
         os.killpg(job.process.pid, signal.SIGINT)
@@ -148,10 +148,10 @@ def disk_of(tmp_path):
     ],
 )
 def test_a_disk_that_is_too_small_is_refused_before_step_1(
-    workshop, model, disk_of, size, flags, words
+    harness, model, disk_of, size, flags, words
 ):
     disk = disk_of(size)
-    flags = workshop.flags(
+    flags = harness.flags(
         model=model,
         output=disk.inside / "out",
         max_steps=STEPS,
@@ -164,8 +164,8 @@ def test_a_disk_that_is_too_small_is_refused_before_step_1(
     assert words in product.run_json("plan", status=3, device="cpu", **flags)["explanation"]
 
 
-def test_the_disk_that_a_plan_asks_for_is_enough(workshop, model, tmp_path, disk_of):
-    flags = workshop.flags(
+def test_the_disk_that_a_plan_asks_for_is_enough(harness, model, tmp_path, disk_of):
+    flags = harness.flags(
         model=model, max_steps=4, save_steps=1, keep_last=2, nproc=2, dtype="fp32"
     )
     disk = disk_of(product.run_json("plan", output=tmp_path, **flags)["output"]["total_bytes"])
@@ -175,9 +175,9 @@ def test_the_disk_that_a_plan_asks_for_is_enough(workshop, model, tmp_path, disk
 
 
 @pairwise(phase=PHASES, ranks=[1, 2], save_steps=[None, 15])
-def test_a_disk_that_fills_for_good(workshop, model, tmp_path, disk_of, phase, ranks, save_steps):
+def test_a_disk_that_fills_for_good(harness, model, tmp_path, disk_of, phase, ranks, save_steps):
     disk = disk_of("150m")
-    flags = workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=save_steps)
+    flags = harness.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=save_steps)
     with disk.start(timeout="3s", set="csv_monitor.enabled=true", **flags) as job:
         wait_for(phase if save_steps or phase != "save" else "step", job.output, job.process)
         disk.fill()
@@ -196,10 +196,10 @@ def fill_at_once(disk, job):
 
 @pairwise(ranks=[1, 2], size=["150m", "90m"])
 def test_a_disk_that_fills_during_a_write_costs_no_later_step(
-    workshop, model, tmp_path, disk_of, ranks, size
+    harness, model, tmp_path, disk_of, ranks, size
 ):
     disk = disk_of(size)
-    flags = workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=15, keep_last=2)
+    flags = harness.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=15, keep_last=2)
     with disk.start(timeout="2s", **flags) as job:
         wait_for("save", job.output, job.process)
         fill_at_once(disk, job)
@@ -214,10 +214,10 @@ def fill_until_it_waits(disk, job):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_run_waits_for_room(workshop, model, disk_of, ranks):
+def test_a_run_waits_for_disk_space(harness, model, disk_of, ranks):
     disk = disk_of("150m")
     with disk.start(
-        **workshop.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)
+        **harness.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=20)
     ) as job:
         fill_until_it_waits(disk, job)
         (disk.path / "filler").unlink()
@@ -226,9 +226,9 @@ def test_a_run_waits_for_room(workshop, model, disk_of, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_stop_ends_the_wait_for_room(workshop, model, tmp_path, disk_of, ranks):
+def test_a_stop_ends_the_wait_for_disk_space(harness, model, tmp_path, disk_of, ranks):
     disk = disk_of("150m")
-    flags = workshop.flags(model=model, nproc=ranks, max_steps=10**6, save_steps=20, keep_last=2)
+    flags = harness.flags(model=model, nproc=ranks, max_steps=10**6, save_steps=20, keep_last=2)
     with disk.start(**flags) as job:
         fill_until_it_waits(disk, job)
         job.process.terminate()
@@ -237,8 +237,8 @@ def test_a_stop_ends_the_wait_for_room(workshop, model, tmp_path, disk_of, ranks
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_with_no_room_for_a_checkpoint_a_stop_saves_the_weights(workshop, model, disk_of, ranks):
-    with disk_of("20m").start(**workshop.flags(model=model, nproc=ranks, max_steps=10**6)) as job:
+def test_with_no_space_for_a_checkpoint_a_stop_saves_the_weights(harness, model, disk_of, ranks):
+    with disk_of("20m").start(**harness.flags(model=model, nproc=ranks, max_steps=10**6)) as job:
         job.wait_for_step(2)
         job.process.terminate()
         status, log = job.finish()
@@ -246,8 +246,8 @@ def test_with_no_room_for_a_checkpoint_a_stop_saves_the_weights(workshop, model,
     assert product.read_weights(job.output / "model").keys() == product.read_weights(model).keys()
 
 
-def test_a_repeated_sigterm_saves_all_the_same(workshop, model, out):
-    with Background(out, **workshop.flags(model=model, nproc=2, max_steps=10**6)) as job:
+def test_a_repeated_sigterm_saves_all_the_same(harness, model, out):
+    with Background(out, **harness.flags(model=model, nproc=2, max_steps=10**6)) as job:
         job.wait_for_step(2)
         for _ in range(2):
             os.killpg(job.process.pid, signal.SIGTERM)
@@ -256,18 +256,18 @@ def test_a_repeated_sigterm_saves_all_the_same(workshop, model, out):
     assert_nothing_is_lost(out)
 
 
-def test_a_monitor_that_fails_only_warns(workshop, tmp_path, out):
+def test_a_monitor_that_fails_only_warns(harness, tmp_path, out):
     (tmp_path / "file").touch()
     settings = ["tensorboard.enabled=true", f"tensorboard.output_path={tmp_path}/file"]
     assert (
-        "warning: a monitor" in product.train(out, **workshop.flags(max_steps=2, set=settings)).log
+        "warning: a monitor" in product.train(out, **harness.flags(max_steps=2, set=settings)).log
     )
 
 
 @pytest.mark.parametrize("command", ["plan", "eval"])
-def test_a_result_that_cannot_be_written_is_a_failure(workshop, command):
+def test_a_result_that_cannot_be_written_is_a_failure(harness, command):
     to_full_disk = ["sh", "-c", '"$@" >/dev/full', "-"]
     error = product.refusal(
-        command, status=1, prefix=to_full_disk, json=True, **workshop.flags(nproc=2)
+        command, status=1, prefix=to_full_disk, json=True, **harness.flags(nproc=2)
     )
     assert "standard output" in error

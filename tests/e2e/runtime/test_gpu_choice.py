@@ -1,4 +1,4 @@
-"""Which cards a job takes, through a stand-in for NVIDIA's libraries."""
+"""Which GPUs a job takes, through a stand-in for NVIDIA's libraries."""
 
 import os
 import re
@@ -12,12 +12,12 @@ from jobs import free_port
 
 
 class Machine:
-    """Eight cards, of which 0 and 2 are busy."""
+    """Eight GPUs, of which 0 and 2 are busy."""
 
     def __init__(self, folder):
         for name in ("libnvidia-ml.so.1", "libcuda.so.1"):
             (folder / name).symlink_to(product.BIN / "libstand_in_driver.so")
-        self.file = folder / "cards"
+        self.file = folder / "gpus"
         self.uuids = [f"GPU-{uuid.uuid4()}" for _ in range(8)]
         self.env = {"LD_LIBRARY_PATH": str(folder), "STAND_IN_CARDS": str(self.file)}
         self.use(30_000, 4, 500, 0, 499, 1, 1, 1)
@@ -31,10 +31,10 @@ class Machine:
         flags = {"device": None, "dry_run": True, "env": self.env | (env or {})} | flags
         return product.run("train", *arguments, **flags).stderr
 
-    def cards(self, *arguments, **flags):
-        return self.cards_in(self.run(*arguments, **flags))
+    def gpus(self, *arguments, **flags):
+        return self.gpus_in(self.run(*arguments, **flags))
 
-    def cards_in(self, log):
+    def gpus_in(self, log):
         placed = re.findall(r"rank \d+: card (\d+) .*(GPU-\S+)", log)
         assert all(self.uuids[int(index)] == name for index, name in placed)
         return [int(index) for index, _ in placed]
@@ -46,19 +46,19 @@ def machine(tmp_path, monkeypatch):
     return Machine(tmp_path)
 
 
-def test_busy_cards_are_left_alone(machine):
-    assert machine.cards() == list(range(8))
-    assert machine.cards(auto_free_gpus=True) == [1, 3, 4, 5, 6, 7]
-    assert machine.cards(env={"AUTO_FREE_GPUS": "1", "FREE_GPU_MEM_MB": "2"}) == [3, 5, 6, 7]
-    assert machine.cards(env={"AUTO_FREE_GPUS": "0"}) == list(range(8))
-    assert machine.cards("--num_gpus=2", "--auto_free_gpus", "--master_port", "29511") == [1, 3]
-    assert machine.cards(auto_free_gpus=True, set=[f"{product.TP}=4"]) == [1, 3, 4, 5]
-    assert machine.cards(auto_free_gpus=True, include="localhost:5,2,1") == [5, 1]
+def test_busy_gpus_are_left_alone(machine):
+    assert machine.gpus() == list(range(8))
+    assert machine.gpus(auto_free_gpus=True) == [1, 3, 4, 5, 6, 7]
+    assert machine.gpus(env={"AUTO_FREE_GPUS": "1", "FREE_GPU_MEM_MB": "2"}) == [3, 5, 6, 7]
+    assert machine.gpus(env={"AUTO_FREE_GPUS": "0"}) == list(range(8))
+    assert machine.gpus("--num_gpus=2", "--auto_free_gpus", "--master_port", "29511") == [1, 3]
+    assert machine.gpus(auto_free_gpus=True, set=[f"{product.TP}=4"]) == [1, 3, 4, 5]
+    assert machine.gpus(auto_free_gpus=True, include="localhost:5,2,1") == [5, 1]
 
 
 def test_the_visible_set_is_never_left(machine):
     def with_visible(entries, **flags):
-        return machine.cards(env={"CUDA_VISIBLE_DEVICES": entries}, **flags)
+        return machine.gpus(env={"CUDA_VISIBLE_DEVICES": entries}, **flags)
 
     assert with_visible("6,2,1", auto_free_gpus=True) == [6, 1]
     assert with_visible(f"{machine.uuids[7]}, {machine.uuids[0]},{machine.uuids[3][:12]}") == [
@@ -76,26 +76,26 @@ def test_the_visible_set_is_never_left(machine):
 
 def test_cudas_numbers_are_not_nvmls(machine):
     env = {"CUDA_VISIBLE_DEVICES": "0,1,2", "STAND_IN_CUDA_ORDER": "7 2 4"}
-    assert machine.cards(env=env, auto_free_gpus=True) == [7, 4]
+    assert machine.gpus(env=env, auto_free_gpus=True) == [7, 4]
 
 
-def test_a_card_takes_one_rank_unless_asked(machine):
+def test_a_gpu_takes_one_rank_unless_asked(machine):
     assert "--nproc 2" in machine.run(include="0,1", nproc=3, status=2)
     assert "once" in machine.run(include="1,1", status=2)
-    assert machine.cards(include="3,1", nproc=3, share_gpus=True) == [3, 1, 3]
+    assert machine.gpus(include="3,1", nproc=3, share_gpus=True) == [3, 1, 3]
 
 
-def test_too_few_free_cards_are_listed(machine):
+def test_too_few_free_gpus_are_listed(machine):
     log = machine.run(auto_free_gpus=True, nproc=7, status=1)
     assert re.search("card 0 .*30000 MiB.*busy", log) and re.search("card 7 .*free", log)
     machine.use(*[900] * 8)
     assert "too few" in product.the_error(machine.run(wait_for_gpus="0.2s", status=1))
 
 
-def test_waiting_for_a_card(machine):
+def test_waiting_for_a_gpu(machine):
     machine.use(*[900] * 8)
     threading.Timer(2, machine.use, [900] * 7 + [0]).start()
-    assert machine.cards(wait_for_gpus="1m") == [7]
+    assert machine.gpus(wait_for_gpus="1m") == [7]
 
 
 def test_no_driver(machine):
@@ -104,9 +104,9 @@ def test_no_driver(machine):
     assert "rank 1: CPU" in machine.run(nproc=2, device="cpu", env={"AUTO_FREE_GPUS": "1"})
 
 
-def test_jobs_that_start_together_take_different_cards(machine):
+def test_jobs_that_start_together_take_different_gpus(machine):
     def start():
-        # Each waits for a second host, and so keeps its cards while they are still empty.
+        # Each waits for a second host, and so keeps its GPUs while they are still empty.
         hosts = {
             "nnodes": 2,
             "node_rank": 0,
@@ -120,17 +120,17 @@ def test_jobs_that_start_together_take_different_cards(machine):
 
     jobs = [start() for _ in range(3)]
     try:
-        taken = [machine.cards_in("".join(job.stderr.readline() for _ in range(3))) for job in jobs]
+        taken = [machine.gpus_in("".join(job.stderr.readline() for _ in range(3))) for job in jobs]
         assert sorted(taken) == [[1, 3], [4, 5], [6, 7]]
         assert "another zerotrain" in machine.run(auto_free_gpus=True, status=1)
     finally:
         for job in jobs:
             job.kill()
             job.communicate()
-    assert machine.cards(auto_free_gpus=True, nproc=1) == [1]
+    assert machine.gpus(auto_free_gpus=True, nproc=1) == [1]
 
 
-def test_doctor_shows_the_cards_and_checks_the_rest(machine):
+def test_doctor_shows_the_gpus_and_checks_the_rest(machine):
     rows = product.run_json("doctor", env=machine.env)
     assert "--auto-free-gpus" in next(row for row in rows if "card 0" in row["found"])["remedy"]
     passed = {row["check"] for row in rows if row["status"] == "ok"}

@@ -16,11 +16,11 @@ from safetensors.torch import save_file
 
 
 @pytest.fixture
-def cached(workshop, tmp_path):
+def cached(harness, tmp_path):
     """Data that is large enough to be kept, and a way to read it."""
     data = tmp_path / "ids.bin"
     data.write_bytes(bytes(b for _ in range(4096) for b in (random.randrange(100), 0)) * 2100)
-    flags = {"model": workshop.model(), "data_cache": tmp_path / "cache", "samples": 1}
+    flags = {"model": harness.model(), "data_cache": tmp_path / "cache", "samples": 1}
     return lambda file=data: product.run("data", file, json=True, **flags)
 
 
@@ -37,22 +37,22 @@ def test_a_damaged_token_cache_is_made_again(cached, tmp_path):
     assert "using the tokens" in cached().stderr
 
 
-def test_unused_tokens_expire_without_a_miss(cached, workshop, tmp_path):
+def test_unused_tokens_expire_without_a_miss(cached, harness, tmp_path):
     cached()
     (entry,) = (tmp_path / "cache").iterdir()
     os.utime(entry, (0, time.time() - 31 * 86400))
-    cached(workshop.data)
+    cached(harness.data)
     assert not entry.exists()
 
 
-def test_a_pickled_models_crcs_are_checked(workshop, tmp_path):
+def test_a_pickled_models_crcs_are_checked(harness, tmp_path):
     model = tiny.make_model("llama")
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     data = bytearray((tmp_path / "pytorch_model.bin").read_bytes())
     data[data.index(model.model.norm.weight.detach().numpy().tobytes())] ^= 1
     (tmp_path / "pytorch_model.bin").write_bytes(data)
-    assert "CRC" in product.refusal("eval", model=tmp_path, data=workshop.data, nproc=2)
+    assert "CRC" in product.refusal("eval", model=tmp_path, data=harness.data, nproc=2)
 
 
 @pytest.mark.parametrize(
@@ -64,17 +64,17 @@ def test_a_pickled_models_crcs_are_checked(workshop, tmp_path):
         ({"hidden_size": 2**16, "intermediate_size": 2**24}, "parameters"),
     ],
 )
-def test_absurd_sizes_are_refused_at_once(workshop, tmp_path, sizes, words):
-    config = json.loads((workshop.model() / "config.json").read_text())
+def test_absurd_sizes_are_refused_at_once(harness, tmp_path, sizes, words):
+    config = json.loads((harness.model() / "config.json").read_text())
     product.write_json(tmp_path / "config.json", config | sizes)
     assert words in product.refusal("plan", model=tmp_path)
 
 
-def test_too_many_ranks_are_refused_before_any_starts(workshop, out):
-    assert "--nproc is 1000" in product.refusal("train", **workshop.flags(output=out, nproc=1000))
+def test_too_many_ranks_are_refused_before_any_starts(harness, out):
+    assert "--nproc is 1000" in product.refusal("train", **harness.flags(output=out, nproc=1000))
 
 
-def test_escape_codes_never_reach_the_terminal(workshop, tmp_path, out):
+def test_escape_codes_never_reach_the_terminal(harness, tmp_path, out):
     evil = "\x1b]0;x\x07\x9b2J\r"
     model = tmp_path / "model"
     tiny.make_model("llama").save_pretrained(model)
@@ -96,7 +96,7 @@ def test_escape_codes_never_reach_the_terminal(workshop, tmp_path, out):
     ]
     for case in cases:
         line = product.command_line(
-            "train", **workshop.flags(output=out, max_steps=1, overwrite=True) | case
+            "train", **harness.flags(output=out, max_steps=1, overwrite=True) | case
         )
         done = subprocess.run(line, capture_output=True)
         shown = (done.stdout + done.stderr).decode()
@@ -105,7 +105,7 @@ def test_escape_codes_never_reach_the_terminal(workshop, tmp_path, out):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
 def test_marked_files_give_what_clean_ones_do(tmp_path, encoding):
-    """Some pairs of surrogates lie across the reader's stretches."""
+    """Some pairs of surrogates lie across the reader's chunks."""
     model = letters.save(tmp_path / "model")
     text = "a🌊\n" * 40_000
     (tmp_path / "clean.txt").write_text(text)

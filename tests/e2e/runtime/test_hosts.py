@@ -68,13 +68,13 @@ def last_errors(jobs, status=1):
     return [product.the_error(log) for log in logs]
 
 
-def test_they_train_as_one_host_does(workshop, hosts, tmp_path, out):
-    alone = workshop.check(tmp_path / "alone", nproc=3)
+def test_two_hosts_train_as_one_host_does(harness, hosts, tmp_path, out):
+    alone = harness.check(tmp_path / "alone", nproc=3)
     config = alone.output / "config.json"
     jobs = [hosts.start(index, out, config=config, nproc=2 - index) for index in (1, 0)]
     assert [job.finish()[0] for job in jobs] == [0, 0]
     together = oracle.trajectory_of(product.Run(out, ""))
-    oracle.assert_matches(together, workshop.reference("llama", oracle.Recipe()))
+    oracle.assert_matches(together, harness.reference("llama", oracle.Recipe()))
     assert together.losses == pytest.approx(alone.column("loss"), rel=1e-5)
 
 
@@ -104,10 +104,10 @@ def test_eight_recomputed_micro_batches_send_what_one_does(hosts, tmp_path, kind
 
 
 @pytest.mark.skipif(product.ON_GPU, reason="NCCL would not use the cable")
-def test_shards_within_a_host_send_less_as_planned(workshop, hosts, tmp_path):
+def test_shards_within_a_host_send_less_as_planned(harness, hosts, tmp_path):
     sizes = {"hidden_size": 180, "intermediate_size": 512, "num_hidden_layers": 24}
     tiny.make_model("llama", **sizes).save_pretrained(tmp_path / "model")
-    flags = {"model": tmp_path / "model", "data": workshop.data, "nproc": 2, "no_export": True}
+    flags = {"model": tmp_path / "model", "data": harness.data, "nproc": 2, "no_export": True}
     flags |= {"device": "cpu", "dtype": "fp32", "seq_len": 40, "grad_accum": 2}
 
     def sent(shard_size, steps):
@@ -127,46 +127,44 @@ def test_shards_within_a_host_send_less_as_planned(workshop, hosts, tmp_path):
 
 
 @pytest.mark.parametrize("master", ["10.99.0.1", "first.test"])
-def test_the_store_listens_only_towards_the_other_hosts(workshop, hosts, out, master):
+def test_the_store_listens_only_towards_the_other_hosts(harness, hosts, out, master):
     """As on Debian, the first host's name means loopback there."""
     for name, address in zip(hosts.names, ("127.0.1.1", "10.99.0.1"), strict=True):
         folder = Path("/etc/netns") / name  # which `ip netns exec` mounts over /etc
         folder.mkdir(parents=True)
         hosts.stack.callback(shutil.rmtree, folder)
         (folder / "hosts").write_text(f"127.0.0.1 localhost\n{address} first.test\n")
-    hosts.running(out, master_addr=master, **workshop.flags(max_steps=10**6))
+    hosts.running(out, master_addr=master, **harness.flags(max_steps=10**6))
     line = ["ip", "netns", "exec", hosts.names[0], "ss", "-Hltn", "sport = :29500"]
     assert subprocess.check_output(line, text=True).split()[3::5] == ["10.99.0.1:29500"]
 
 
-def test_an_output_that_they_do_not_share(workshop, hosts, tmp_path):
+def test_an_output_that_the_hosts_do_not_share(harness, hosts, tmp_path):
     homes = [tmp_path / "first", tmp_path / "second"]
     for home in homes:
         home.mkdir()
-    jobs = [
-        hosts.start(i, "runs/out", cwd=home, **workshop.flags()) for i, home in enumerate(homes)
-    ]
+    jobs = [hosts.start(i, "runs/out", cwd=home, **harness.flags()) for i, home in enumerate(homes)]
     assert all("not shared" in error for error in last_errors(jobs, status=2))
     assert not any(path for home in homes for path in home.iterdir())
 
 
-def test_data_that_differs_between_them(workshop, hosts, tmp_path, out):
-    other = product.write_jsonl(tmp_path / "other.jsonl", workshop.samples[::-1])
+def test_data_that_differs_between_the_hosts(harness, hosts, tmp_path, out):
+    other = product.write_jsonl(tmp_path / "other.jsonl", harness.samples[::-1])
     jobs = [
-        hosts.start(0, out, **workshop.flags()),
-        hosts.start(1, out, **workshop.flags(data=other)),
+        hosts.start(0, out, **harness.flags()),
+        hosts.start(1, out, **harness.flags(data=other)),
     ]
     assert all("--data" in error for error in last_errors(jobs, status=2))
 
 
 @pytest.mark.parametrize("present", [0, 1])
-def test_a_host_that_never_comes(workshop, hosts, out, present):
-    (error,) = last_errors([hosts.start(present, out, **workshop.flags(join_timeout="2s"))])
+def test_a_host_that_never_comes(harness, hosts, out, present):
+    (error,) = last_errors([hosts.start(present, out, **harness.flags(join_timeout="2s"))])
     assert re.search(f"rank {1 - present} did not arrive.*No step ran", error)
 
 
-def test_a_cut_link_ends_both_sides(workshop, hosts, out):
-    jobs, ranks = hosts.running(out, **workshop.flags(max_steps=10**6, nproc=2))
+def test_a_cut_link_ends_both_sides(harness, hosts, out):
+    jobs, ranks = hosts.running(out, **harness.flags(max_steps=10**6, nproc=2))
     ip("-n", hosts.names[1], "link", "set", "cable", "down")
     wait_until(lambda: all(job.process.poll() is not None for job in jobs), seconds=15)
     assert all("network is cut" in error for error in last_errors(jobs))
@@ -174,17 +172,17 @@ def test_a_cut_link_ends_both_sides(workshop, hosts, out):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_killed_launcher_ends_both_sides(workshop, hosts, out, victim):
-    jobs, ranks = hosts.running(out, **workshop.flags(max_steps=10**6, nproc=2))
+def test_a_killed_launcher_ends_both_sides(harness, hosts, out, victim):
+    jobs, ranks = hosts.running(out, **harness.flags(max_steps=10**6, nproc=2))
     jobs[victim].process.kill()
     wait_until(lambda: not any(map(is_alive, ranks)), seconds=10)
     assert "launcher" in last_errors([jobs[1 - victim]])[0]
     assert "launcher" in jobs[victim].finish()[1].splitlines()[-1]
 
 
-def test_both_restart_when_a_rank_of_one_dies(workshop, hosts, out):
+def test_both_restart_when_a_rank_of_one_dies(harness, hosts, out):
     jobs, ranks = hosts.running(
-        out, **workshop.flags(max_steps=60, save_steps=2, keep_last=1, max_restarts=1)
+        out, **harness.flags(max_steps=60, save_steps=2, keep_last=1, max_restarts=1)
     )
     ranks[1].kill()
     for job in jobs:
@@ -193,8 +191,8 @@ def test_both_restart_when_a_rank_of_one_dies(workshop, hosts, out):
     assert [line["step"] for line in product.read_metrics(out)] == list(range(1, 61))
 
 
-def test_a_second_job_at_the_default_port_leaves_the_first_running(workshop, hosts, tmp_path, out):
-    (first, _), _ = hosts.running(out, **workshop.flags(max_steps=10**6))
-    second = [hosts.start(index, tmp_path / "second", **workshop.flags()) for index in range(2)]
+def test_a_second_job_at_the_default_port_leaves_the_first_running(harness, hosts, tmp_path, out):
+    (first, _), _ = hosts.running(out, **harness.flags(max_steps=10**6))
+    second = [hosts.start(index, tmp_path / "second", **harness.flags()) for index in range(2)]
     assert [job.finish()[0] for job in second] == [1, 2]
     first.wait_for_step(first.steps_logged() + 200)

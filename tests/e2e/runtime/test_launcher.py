@@ -18,8 +18,8 @@ ENDLESS = {"max_steps": 10**6, "nproc": 3}
 
 
 @pytest.mark.parametrize(("victim", "backend"), [(0, "shm"), (2, "shm"), (1, "gloo")])
-def test_a_dead_rank_stops_all_and_is_named(workshop, out, victim, backend):
-    with Background(out, **workshop.flags(backend=backend, **ENDLESS)) as job:
+def test_a_dead_rank_stops_all_and_is_named(harness, out, victim, backend):
+    with Background(out, **harness.flags(backend=backend, **ENDLESS)) as job:
         job.wait_for_step(2)
         ranks = job.ranks()
         ranks[victim].kill()
@@ -32,8 +32,8 @@ def test_a_dead_rank_stops_all_and_is_named(workshop, out, victim, backend):
     assert not any(map(is_alive, ranks))
 
 
-def test_no_rank_outlives_the_launcher_and_only_loopback_is_used(workshop, out):
-    with Background(out, **workshop.flags(backend="gloo", **ENDLESS)) as job:
+def test_no_rank_outlives_the_launcher_and_only_loopback_is_used(harness, out):
+    with Background(out, **harness.flags(backend="gloo", **ENDLESS)) as job:
         job.wait_for_step(1)
         ranks = job.ranks()
         sockets = [c for p in (ranks[0].parent(), *ranks) for c in p.net_connections()]
@@ -42,10 +42,10 @@ def test_no_rank_outlives_the_launcher_and_only_loopback_is_used(workshop, out):
         wait_until(lambda: not any(map(is_alive, ranks)))
 
 
-def test_two_jobs_cannot_share_an_output_folder(workshop, out):
-    with Background(out, **workshop.flags(max_steps=10**6)) as job:
+def test_two_jobs_cannot_share_an_output_folder(harness, out):
+    with Background(out, **harness.flags(max_steps=10**6)) as job:
         job.wait_for_step(1)
-        error = product.refusal("train", **workshop.flags(output=out, overwrite=True))
+        error = product.refusal("train", **harness.flags(output=out, overwrite=True))
     assert "another job" in error
 
 
@@ -68,8 +68,8 @@ def finish(jobs):
     return list(statuses), "".join(logs)
 
 
-def test_one_ranks_error_becomes_everyones(workshop, out):
-    flags = workshop.flags()
+def test_one_ranks_error_becomes_everyones(harness, out):
+    flags = harness.flags()
     statuses, log = finish(
         start_by_environment(out, [flags, flags | {"model": "./only-on-rank-1"}])
     )
@@ -78,27 +78,27 @@ def test_one_ranks_error_becomes_everyones(workshop, out):
 
 
 @pytest.mark.parametrize("what", ["config", "model"])
-def test_ranks_that_disagree_are_refused(workshop, out, what):
+def test_ranks_that_disagree_are_refused(harness, out, what):
     other, words = {
         "config": ({"set": ["zero_optimization.stage=2"]}, "zero_optimization.stage"),
-        "model": ({"model": workshop.model("llama3-rope")}, "the model's"),
+        "model": ({"model": harness.model("llama3-rope")}, "the model's"),
     }[what]
-    statuses, log = finish(start_by_environment(out, [workshop.flags(), workshop.flags(**other)]))
+    statuses, log = finish(start_by_environment(out, [harness.flags(), harness.flags(**other)]))
     assert statuses == [2, 2] and not out.exists()
     assert words in product.the_error(log) and "rank 1" in log
 
 
 @pytest.mark.parametrize("missing", [0, 1, 2])
-def test_a_rank_that_never_arrives_is_named(workshop, out, missing):
-    flags = [None if rank == missing else workshop.flags() for rank in range(3)]
+def test_a_rank_that_never_arrives_is_named(harness, out, missing):
+    flags = [None if rank == missing else harness.flags() for rank in range(3)]
     statuses, log = finish(start_by_environment(out, flags, join_timeout="3s"))
     assert statuses == [1, 1] and not out.exists()
     assert re.search(f"rank {missing} (of 3 )?did not arrive.*No step ran", log.splitlines()[-1])
 
 
 @pytest.mark.parametrize("late", [0, 1])
-def test_a_late_rank_is_waited_for_past_the_collectives_limit(workshop, out, late):
-    jobs = start_by_environment(out, [workshop.flags(max_steps=2)] * 2, timeout="1.5s")
+def test_a_late_rank_is_waited_for_past_the_collectives_limit(harness, out, late):
+    jobs = start_by_environment(out, [harness.flags(max_steps=2)] * 2, timeout="1.5s")
     jobs[late].process.send_signal(signal.SIGSTOP)
     time.sleep(4)
     jobs[late].process.send_signal(signal.SIGCONT)
@@ -107,8 +107,8 @@ def test_a_late_rank_is_waited_for_past_the_collectives_limit(workshop, out, lat
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_dies_with_no_launcher_to_see_it(workshop, out, victim):
-    jobs = start_by_environment(out, [workshop.flags(max_steps=10**6)] * 3)
+def test_a_rank_that_dies_with_no_launcher_to_see_it(harness, out, victim):
+    jobs = start_by_environment(out, [harness.flags(max_steps=10**6)] * 3)
     jobs[0].wait_for_step(2)
     jobs[victim].process.kill()
     wait_until(lambda: all(job.process.poll() is not None for job in jobs), seconds=10)
@@ -117,8 +117,8 @@ def test_a_rank_that_dies_with_no_launcher_to_see_it(workshop, out, victim):
     assert re.search(f"rank {victim} on .* died ", product.the_error(log))
 
 
-def test_a_slow_rank_does_not_report_the_servers_death_again(workshop, out):
-    jobs = start_by_environment(out, [workshop.flags(max_steps=10**6)] * 3)
+def test_a_slow_rank_does_not_report_the_servers_death_again(harness, out):
+    jobs = start_by_environment(out, [harness.flags(max_steps=10**6)] * 3)
     jobs[0].wait_for_step(2)
     jobs[2].process.send_signal(signal.SIGSTOP)
     jobs[0].process.kill()
@@ -151,16 +151,16 @@ def deepspeed():
 
 
 @pytest.mark.parametrize("launcher", [torchrun, mpirun, deepspeed])
-def test_other_launchers(workshop, out, launcher):
+def test_other_launchers(harness, out, launcher):
     env = {"DS_ACCELERATOR": "cpu"}
-    run = workshop.check(out, recipe=oracle.Recipe(steps=3), prefix=launcher(), env=env)
+    run = harness.check(out, recipe=oracle.Recipe(steps=3), prefix=launcher(), env=env)
     assert "2 ranks" in run.log
 
 
-def test_sruns_environment(workshop, out):
+def test_sruns_environment(harness, out):
     step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "3"}
     step |= {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "127.0.0.[1-2,9],x"}
-    flags = workshop.flags(max_steps=1)
+    flags = harness.flags(max_steps=1)
     jobs = [
         Background(out, env=step | {"SLURM_PROCID": r, "SLURM_LOCALID": r}, **flags) for r in "012"
     ]
@@ -169,12 +169,12 @@ def test_sruns_environment(workshop, out):
 
 
 @pytest.mark.parametrize(("nodes", "pmi2"), [(1, True), (2, False), (2, True)])
-def test_sruns_one_task_on_a_node_starts_that_nodes_ranks(workshop, out, nodes, pmi2):
+def test_sruns_one_task_on_a_node_starts_that_nodes_ranks(harness, out, nodes, pmi2):
     step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_STEP_ID": "1", "SLURM_LOCALID": "0"}
     step |= {"SLURM_STEP_NUM_NODES": str(nodes), "SLURM_STEP_NUM_TASKS": str(nodes)}
     step |= {"SLURM_STEP_NODELIST": "127.0.0.[1-2]"} | ({"PMI_SIZE": str(nodes)} if pmi2 else {})
     names = ["SLURM_PROCID", "PMI_RANK"][: 1 + pmi2]
-    flags = workshop.flags(max_steps=1, nproc=2)
+    flags = harness.flags(max_steps=1, nproc=2)
     jobs = [
         Background(out, env=step | dict.fromkeys(names, str(node)), **flags)
         for node in range(nodes)
@@ -193,16 +193,16 @@ def member(kind, number, count, port):
 
 
 @pytest.mark.parametrize(("kind", "other_kind"), [("host", "rank"), ("rank", "host")])
-def test_whoever_has_not_joined_a_job_changes_nothing(workshop, tmp_path, out, kind, other_kind):
+def test_whoever_has_not_joined_a_job_changes_nothing(harness, tmp_path, out, kind, other_kind):
     port = free_port()
-    flags = workshop.flags(max_steps=10**6, join_timeout="20s")
+    flags = harness.flags(max_steps=10**6, join_timeout="20s")
 
-    def turned_away(*seat):
-        other = flags | member(*seat, port)
+    def turned_away(*place):
+        other = flags | member(*place, port)
         return product.refusal("train", output=tmp_path / "other", **other)
 
     with Background(out, **flags | member(kind, 0, 2, port)) as first:
-        assert f"has 2 {kind}s" in turned_away(kind, 1, 3)  # while its seat is still free
+        assert f"has 2 {kind}s" in turned_away(kind, 1, 3)  # while its place is still free
         with Background(out, **flags | member(kind, 1, 2, port)) as second:
             first.wait_for_step(2)
             assert f"has its {kind} 1 already" in turned_away(kind, 1, 2)
@@ -214,30 +214,30 @@ def test_whoever_has_not_joined_a_job_changes_nothing(workshop, tmp_path, out, k
             assert "stopped on request after saving" in finish([first, second])[1]
 
 
-def test_a_script_under_torchrun_runs_one_job_after_another(workshop, out):
+def test_a_script_under_torchrun_runs_one_job_after_another(harness, out):
     twice = [*torchrun(), "sh", "-c", '"$@" && "$@"', "sh"]
-    run = product.train(out, prefix=twice, **workshop.flags(max_steps=1, overwrite=True))
+    run = product.train(out, prefix=twice, **harness.flags(max_steps=1, overwrite=True))
     assert run.log.count("2 ranks") == 2
 
 
-def test_a_bad_key_is_not_blamed_on_the_master_address(workshop, out):
+def test_a_bad_key_is_not_blamed_on_the_master_address(harness, out):
     rank = {"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}
-    flags = workshop.flags(output=out, master_addr="127.0.0.1", set="optimizer.lr=1")
+    flags = harness.flags(output=out, master_addr="127.0.0.1", set="optimizer.lr=1")
     assert "unknown key" in product.refusal("train", env=rank, **flags)
 
 
-def test_a_batch_script_is_no_rank(workshop, out):
+def test_a_batch_script_is_no_rank(harness, out):
     env = {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"}
-    assert "2 ranks" in product.train(out, env=env, **workshop.flags(max_steps=1, nproc=2)).log
+    assert "2 ranks" in product.train(out, env=env, **harness.flags(max_steps=1, nproc=2)).log
 
 
-def test_two_jobs_at_once(workshop, tmp_path):
-    flags = workshop.flags(max_steps=20, nproc=2)
+def test_two_jobs_at_once(harness, tmp_path):
+    flags = harness.flags(max_steps=20, nproc=2)
     assert finish([Background(tmp_path / name, **flags) for name in "ab"])[0] == [0, 0]
 
 
-def test_a_busy_port_is_named(workshop, out):
+def test_a_busy_port_is_named(harness, out):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
-        flags = workshop.flags(output=out, nproc=2, master_port=port)
+        flags = harness.flags(output=out, nproc=2, master_port=port)
         assert f"port {port}: Address already in use" in product.refusal("train", status=1, **flags)

@@ -10,7 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
-def test_monitors_hold_each_step_once_after_a_resume(workshop, tmp_path, out):
+def test_monitors_hold_each_step_once_after_a_resume(harness, tmp_path, out):
     section = {"enabled": True, "output_path": str(tmp_path / "logs"), "job_name": "tide"}
     config = {
         "train_batch_size": 4,
@@ -18,7 +18,7 @@ def test_monitors_hold_each_step_once_after_a_resume(workshop, tmp_path, out):
         "csv_monitor": section,
         "steps_per_print": 3,
     }
-    flags = workshop.flags(nproc=2, save_steps=4, resume="auto")
+    flags = harness.flags(nproc=2, save_steps=4, resume="auto")
     product.train(out, config, max_steps=6, **flags)
     shutil.rmtree(out / "checkpoints" / "step-6")
     run = product.train(out, config, max_steps=10, lr=0.01, **flags)
@@ -47,9 +47,9 @@ class Page(html.parser.HTMLParser):
         self.text += text
 
 
-def test_the_report_stands_alone_and_keeps_text_as_text(workshop, tmp_path, out):
-    data = shutil.copy(workshop.data, tmp_path / "<script>a&b.jsonl")
-    product.train(out, **workshop.flags(data=data, max_steps=7))
+def test_the_report_stands_alone_and_keeps_text_as_text(harness, tmp_path, out):
+    data = shutil.copy(harness.data, tmp_path / "<script>a&b.jsonl")
+    product.train(out, **harness.flags(data=data, max_steps=7))
     page = Page(out / "report.html")
     assert data.name in page.text
     assert not [tag for tag, more in page.tags if tag == "script" or {"src", "href"} & set(more)]

@@ -23,8 +23,8 @@ STAGE_2 = {
     "zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"},
     "train_batch_size": "auto",
 }
-# A suggestion gives the least that a run needs.
-NO_SPARE_ROWS = {"head_rows": 512}
+# A suggestion gives the least memory that a run needs, so the head's chunks must not grow.
+FEWEST_HEAD_ROWS = {"head_rows": 512}
 
 
 @pytest.fixture
@@ -34,8 +34,8 @@ def six_b(tmp_path):
     return {"model": tmp_path / "6b", "config": config, "nproc": 4, "gpu_memory": "12GiB"}
 
 
-def test_the_6b_model_on_four_small_cards(six_b):
-    six_b |= NO_SPARE_ROWS
+def test_the_6b_model_on_four_small_gpus(six_b):
+    six_b |= FEWEST_HEAD_ROWS
     shown = product.run("plan", status=3, **six_b).stdout
     assert "Stage 2 keeps all 11.3 GiB of weights on every rank" in shown
     assert all(word in shown for word in ("gradients", "slots", "CUDA overhead", "pinned"))
@@ -55,7 +55,7 @@ def test_the_6b_model_on_four_small_cards(six_b):
 
 
 def test_what_stays_a_full_fine_tune_comes_first_and_leaves_a_margin(six_b):
-    flags = six_b | NO_SPARE_ROWS | {"dtype": "bf16", "nproc": 1, "gpu_memory": "80GiB"}
+    flags = six_b | FEWEST_HEAD_ROWS | {"dtype": "bf16", "nproc": 1, "gpu_memory": "80GiB"}
     suggestions = product.run_json("plan", status=3, **flags)["suggestions"]
     adapts = ["--lora-rank" in suggestion["flags"] for suggestion in suggestions]
     assert adapts == sorted(adapts) and adapts[-1]
@@ -65,7 +65,7 @@ def test_what_stays_a_full_fine_tune_comes_first_and_leaves_a_margin(six_b):
         assert pasted["device_bytes"] == suggestion["device_bytes"] <= 76 * GIB
 
 
-def test_it_plans_for_several_hosts(six_b):
+def test_a_plan_for_several_hosts(six_b):
     flags = six_b | {"gpu_memory": "80GiB", "set": ["zero_optimization.stage=3"]}
     one = product.run_json("plan", **flags | {"nproc": 8})
     two = product.run_json("plan", nnodes=2, **flags)
@@ -88,30 +88,30 @@ def test_with_little_ram_it_offers_the_disk_and_with_nothing_it_says_so(six_b):
     )
 
 
-def test_train_checks_before_it_loads(six_b, workshop, out):
-    flags = {**six_b, "data": workshop.data, "output": out, "from_scratch": True}
+def test_train_checks_before_it_loads(six_b, harness, out):
+    flags = {**six_b, "data": harness.data, "output": out, "from_scratch": True}
     stderr = product.run("train", status=3, **flags).stderr
     assert "will not fit" in product.the_error(stderr)
     assert "--no-fit-check" in stderr
     assert not out.exists()
 
 
-def test_auto_fit_trains_the_same_model_in_less_memory(workshop, tmp_path, out):
+def test_auto_fit_trains_the_same_model_in_less_memory(harness, tmp_path, out):
     options = {"stage": 0, "nproc": 2, "seq_len": 40, "micro_batch": 18}
-    plan = product.run_json("plan", model=workshop.model(), device="cpu", nproc=2, dtype="fp32")
+    plan = product.run_json("plan", model=harness.model(), device="cpu", nproc=2, dtype="fp32")
     limit = plan["rank"]["device"]["overhead"] + 900_000
-    run = workshop.check(out, auto_fit=True, gpu_memory=limit, **options)
+    run = harness.check(out, auto_fit=True, gpu_memory=limit, **options)
     assert "--auto-fit takes" in run.log
     resolved = json.loads((out / "config.json").read_text())
     assert max(run.column("peak_memory_bytes")) < 900_000  # stage 0 alone takes more
     assert resolved["gradient_accumulation_steps"] > 1
 
-    anyway = workshop.train(tmp_path / "anyway", no_fit_check=True, host_memory="1MiB", **options)
+    anyway = harness.train(tmp_path / "anyway", no_fit_check=True, host_memory="1MiB", **options)
     assert "warning: this run is not expected to fit" in anyway.log
 
 
 @pytest.mark.skipif(product.ON_GPU, reason="the limit is on the host's memory")
-def test_running_out_of_memory_shows_the_ledger(workshop, tmp_path, out):
+def test_running_out_of_memory_shows_the_memory_usage(harness, tmp_path, out):
     sizes = {"hidden_size": 64, "intermediate_size": 32768, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(vocab_size=16, num_attention_heads=1, **sizes)
     config.save_pretrained(tmp_path / "wide")
@@ -147,7 +147,7 @@ SHAPES = {
         tie_word_embeddings=True,
     ),
     "gpt2": transformers.GPT2Config(n_embd=512, n_head=8, n_layer=12),
-    "mixture": transformers.Qwen3MoeConfig(
+    "moe": transformers.Qwen3MoeConfig(
         vocab_size=16000,
         hidden_size=512,
         moe_intermediate_size=192,
@@ -187,8 +187,8 @@ MIXES = [
     ("qwen2", 2, 4, {STAGE: 1, TP: 2}, {}),
     ("gpt2", 2, 4, {STAGE: 3}, {}),
     ("gpt2", 2, 8, {STAGE: 0, TP: 2}, {"lora_rank": 8, "dtype": "fp32"}),
-    ("mixture", 2, 8, {STAGE: 3}, {}),
-    ("mixture", 1, 16, {STAGE: 3}, {"lora_rank": 4, "recompute_level": "elementwise"}),
+    ("moe", 2, 8, {STAGE: 3}, {}),
+    ("moe", 1, 16, {STAGE: 3}, {"lora_rank": 4, "recompute_level": "elementwise"}),
     ("hybrid", 2, 8, {STAGE: 3}, {}),
     ("hybrid", 1, 16, {STAGE: 2}, {"recompute": True}),
 ]
@@ -216,10 +216,10 @@ def large_model(tmp_path_factory):
     [pytest.param(*mix, marks=[] if i == 0 else [pytest.mark.full]) for i, mix in enumerate(MIXES)],
 )
 def test_the_plan_is_what_the_system_measures(
-    workshop, large_model, tmp_path, name, ranks, samples, settings, flags
+    harness, large_model, tmp_path, name, ranks, samples, settings, flags
 ):
     machine = {"device": "cpu", "nproc": ranks, "threads": 1, "max_steps": 2, "no_export": True}
-    idle = product.usage("train", **workshop.flags(output=tmp_path / "idle", **machine)).peak_rss
+    idle = product.usage("train", **harness.flags(output=tmp_path / "idle", **machine)).peak_rss
     records = [{"input_ids": list(range(256))}] * samples * ranks * 2
     flags = {"dtype": "bf16", "model": large_model(name), "seq_len": 256, **machine, **flags}
     flags |= {"micro_batch": samples, "set": [f"{k}={json.dumps(v)}" for k, v in settings.items()]}
@@ -238,13 +238,11 @@ def test_the_plan_is_what_the_system_measures(
 
 
 @pytest.mark.parametrize("command", ["eval", "generate"])
-def test_inference_is_checked_and_what_it_suggests_fits(workshop, tmp_path, command):
-    model = shutil.copytree(workshop.model(), tmp_path / "model")
+def test_inference_is_checked_and_what_it_suggests_fits(harness, tmp_path, command):
+    model = shutil.copytree(harness.model(), tmp_path / "model")
     tiny.make_model("llama", hidden_size=180, num_hidden_layers=12).save_pretrained(model)
     flags = {"model": model, "nproc": 2, "dtype": "fp32", "device": "cpu", "json": True}
-    flags |= (
-        {"data": workshop.data} if command == "eval" else {"prompt": "Low", "max_new_tokens": 2}
-    )
+    flags |= {"data": harness.data} if command == "eval" else {"prompt": "Low", "max_new_tokens": 2}
     flags |= {"config": product.write_json(tmp_path / "stage-0.json", {})}
     expected = json.loads(product.run(command, **flags).stdout)
     overhead = 20 * MIB  # of two CPU ranks

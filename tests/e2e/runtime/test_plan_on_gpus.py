@@ -1,4 +1,4 @@
-"""At real sizes, a run fits the card that its plan asks for, and not one a fifth smaller."""
+"""At real sizes, a run fits the GPU that its plan asks for, and not one a fifth smaller."""
 
 import json
 import random
@@ -25,7 +25,7 @@ MIXES = [
     ("1b", 75, 2, 2, 4096, {STAGE: 3}, {"packing": True, "recompute": True}),
     ("1b", 90, 2, 4, 2048, {STAGE: 1, TP: 2}, {"recompute_level": "elementwise"}),
     ("1.5b", 90, 1, 2, 4096, {STAGE: 3}, LORA | {"quantize_base": "nf4", "packing": True}),
-    ("2b-capped", 90, 1, 1, 8192, {STAGE: 3}, LORA),
+    ("2b-softcap", 90, 1, 1, 8192, {STAGE: 3}, LORA),
     ("3b", 90, 4, 2, 2048, {STAGE: 3}, {"grad_accum": 2, "pass_tokens": 0, "packing": True}),
     ("7b-window", 75, 1, 1, 16384, {STAGE: 3} | offloaded("none", "cpu"), LORA),
     ("8b", 90, 2, 1, 8192, {STAGE: 3} | FROM_HOST, {"lora_rank": 16, "packing": True}),
@@ -38,7 +38,7 @@ MIXES = [
 
 
 def lengths_of(samples, length, skewed):
-    """Skewed, each row gets one long sample and hundreds of short ones."""
+    """If `skewed`, each packed row gets one long sample and hundreds of short ones."""
     if not skewed:
         return [length] * samples
     rng = random.Random(0)
@@ -71,7 +71,7 @@ def test_the_plan_is_enough_and_not_far_too_much(
         "micro_batch": samples,
         "max_steps": 2,
         "no_export": True,
-        "head_rows": 512,  # more are taken from spare memory, and a smaller card has none
+        "head_rows": 512,  # by default it grows with the free memory, which differs here
     }
     plan = product.run_json("plan", gpu_memory="80GiB", nproc=ranks, **flags)
     planned = plan["device_bytes"] - plan["context_bytes"]
@@ -85,7 +85,7 @@ def test_the_plan_is_enough_and_not_far_too_much(
         done = product.run(
             "train", output=output, no_fit_check=True, status=status, **flags, **machine
         )
-        return done.stderr, max(card["peak_bytes"] for card in gpus.counts(report))
+        return done.stderr, max(gpu["peak_bytes"] for gpu in gpus.counts(report))
 
     _, peak = train(planned, status=0)
     print(f"planned {planned / MIB:.0f} MiB, took {peak / MIB:.0f}: {planned / peak:.3f}")

@@ -13,9 +13,9 @@ from product import STAGE_3_LIVE, TP, offloaded
 from torch.utils.flop_counter import FlopCounterMode
 
 
-def traced(workshop, out, **options):
+def traced(harness, out, **options):
     """The trace's spans, by the names of their rank and stream."""
-    workshop.train(out, trace=out.with_suffix(".json"), max_steps=2, **options)
+    harness.train(out, trace=out.with_suffix(".json"), max_steps=2, **options)
     events = json.loads(out.with_suffix(".json").read_text())
     names = {(e["pid"], e["tid"]): e["args"]["name"] for e in events if e["name"] == "thread_name"}
     spans = collections.defaultdict(list)
@@ -26,8 +26,8 @@ def traced(workshop, out, **options):
 
 
 @pytest.mark.gpu
-def test_the_trace_has_every_rank_and_stream(workshop, out):
-    spans = traced(workshop, out, nproc=2, settings=offloaded("nvme", "cpu"))
+def test_the_trace_has_every_rank_and_stream(harness, out):
+    spans = traced(harness, out, nproc=2, settings=offloaded("nvme", "cpu"))
     streams = (
         "compute",
         "gather",
@@ -46,22 +46,22 @@ def test_the_trace_has_every_rank_and_stream(workshop, out):
     assert all(span["dur"] > 0 for span in blocks)
 
 
-def test_weights_stay_gathered_where_the_config_and_memory_allow(workshop, tmp_path):
+def test_weights_stay_gathered_where_the_config_and_memory_allow(harness, tmp_path):
     def gathers(label, live, **flags):
         options = {"nproc": 2, "grad_accum": 3, "settings": {STAGE_3_LIVE: live}, **flags}
-        return len(traced(workshop, tmp_path / label, **options)[0, "gather"])
+        return len(traced(harness, tmp_path / label, **options)[0, "gather"])
 
-    lean = gathers("lean", 0)
-    assert gathers("kept", 1e9) < 0.8 * lean
-    assert gathers("no-room", 1e9, host_memory="1MiB", no_fit_check=True) == lean
+    minimal = gathers("minimal", 0)
+    assert gathers("kept", 1e9) < 0.8 * minimal
+    assert gathers("no-memory", 1e9, host_memory="1MiB", no_fit_check=True) == minimal
 
 
 @pytest.mark.gpu
-def test_the_breakdown_fits_in_the_step_and_counts_flops_as_pytorch_does(workshop, tmp_path, out):
+def test_the_breakdown_fits_in_the_step_and_counts_flops_as_pytorch_does(harness, tmp_path, out):
     ids = list(range(3, 63))
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": ids}] * 36)
     settings = {"wall_clock_breakdown": True, TP: 2}
-    run = workshop.train(out, data=data, nproc=4, max_steps=3, settings=settings, peak_tflops=0.5)
+    run = harness.train(out, data=data, nproc=4, max_steps=3, settings=settings, peak_tflops=0.5)
     assert "exposed communication" in run.log
     line = run.metrics[-1]
     parts = [
@@ -70,7 +70,7 @@ def test_the_breakdown_fits_in_the_step_and_counts_flops_as_pytorch_does(worksho
     assert min(parts) > 0
     assert sum(parts) < line["step_time_s"] or product.ON_GPU  # there, updates outlast their step
 
-    model = oracle.load(workshop.model())
+    model = oracle.load(harness.model())
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(torch.tensor([ids]), labels=torch.tensor([ids])).loss.backward()
@@ -80,8 +80,8 @@ def test_the_breakdown_fits_in_the_step_and_counts_flops_as_pytorch_does(worksho
 
 
 @pytest.mark.gpu
-def test_bench_runs_every_layout_that_can_run(workshop):
-    flags = {"shape": workshop.model(), "seq_len": 32, "steps": 1, **product.DEVICE_FLAGS}
+def test_bench_runs_every_layout_that_can_run(harness):
+    flags = {"shape": harness.model(), "seq_len": 32, "steps": 1, **product.DEVICE_FLAGS}
     layouts = {"nproc": "1,2", "tp": [1, 2], "offload": "optimizer"}
     rows = product.run_json("bench", **flags | layouts)["results"]
     assert [(row["ranks"], row["tensor_parallel"]) for row in rows] == [(1, 1), (2, 1), (2, 2)]
@@ -98,8 +98,8 @@ def test_bench_runs_every_layout_that_can_run(workshop):
 
 
 @pytest.mark.skipif(product.ON_GPU or len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
-def test_cpu_ranks_keep_to_their_own_cores(workshop, out):
-    with Background(out, **workshop.flags(nproc=2, max_steps=10**6)) as job:
+def test_cpu_ranks_keep_to_their_own_cores(harness, out):
+    with Background(out, **harness.flags(nproc=2, max_steps=10**6)) as job:
         job.wait_for_step(1)
         first, second = (set(rank.cpu_affinity()) for rank in job.ranks())
     assert len(first) == len(second) == len(os.sched_getaffinity(0)) // 2
@@ -108,9 +108,9 @@ def test_cpu_ranks_keep_to_their_own_cores(workshop, out):
 
 @pytest.mark.full
 @pytest.mark.skipif(product.ON_GPU, reason="it counts the host's page faults")
-def test_steady_steps_take_no_page_faults(workshop, tmp_path):
+def test_steady_steps_take_no_page_faults(harness, tmp_path):
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [5] * 64}] * 200)
-    flags = workshop.flags(
+    flags = harness.flags(
         data=data, micro_batch=100, nproc=2, overwrite=True, output=tmp_path / "o"
     )
     short, long = (product.usage("train", max_steps=n, **flags).page_faults for n in (5, 55))

@@ -8,12 +8,12 @@ import pytest
 
 
 @pytest.fixture
-def plan(workshop, tmp_path):
+def plan(harness, tmp_path):
     """Reads the settings as `train` does."""
 
     def run(config=None, *words, status=0, **flags):
         file = config is not None and product.write_json(tmp_path / "ds.json", config)
-        flags = {"model": workshop.model(), "gpu_memory": "8GiB"} | flags
+        flags = {"model": harness.model(), "gpu_memory": "8GiB"} | flags
         return product.run("plan", *words, config=file, status=status, **flags)
 
     return run
@@ -87,8 +87,8 @@ def test_other_stray_keys_draw_a_warning_and_set_can_remove_any(plan):
         assert f"the key {key} is unknown and is ignored" in log
 
 
-def test_a_second_input_is_refused_and_a_second_number_counts(workshop, plan):
-    flags = {"model": workshop.model(), "prompt": "b"}
+def test_a_second_input_is_refused_and_a_second_number_counts(harness, plan):
+    flags = {"model": harness.model(), "prompt": "b"}
     assert "--prompt is given more than once" in product.refusal("generate", "--prompt=a", **flags)
     done = plan(None, "--nproc=2", nproc=3)
     assert "3 ranks" in done.stdout and "3 replaces 2" in done.stderr
@@ -117,7 +117,7 @@ def test_memory_in_gb_is_as_it_is_sold(plan):
     assert planned("24GB", "1 tb") == planned("24GiB", "1TiB") != planned("23GiB", "1TiB")
 
 
-def test_a_secret_reaches_no_output(workshop, tmp_path, out):
+def test_a_secret_reaches_no_output(harness, tmp_path, out):
     config = {
         "comet": {"enabled": False, "api_key": "hush-1"},
         "upload": {"password": "hush-2"},
@@ -125,7 +125,7 @@ def test_a_secret_reaches_no_output(workshop, tmp_path, out):
         "optimizer": {"type": "AdamW", "key": "hush-4"},
         "steps_per_print": 7,
     }
-    flags = workshop.flags(max_steps=2, save_steps=1, set="comet.workspace=hush-5")
+    flags = harness.flags(max_steps=2, save_steps=1, set="comet.workspace=hush-5")
     run = product.train(out, config, **flags)
     files = [file for file in out.rglob("*") if file.is_file()]
     assert {"config.json", "report.html", "manifest.json"} <= {file.name for file in files}

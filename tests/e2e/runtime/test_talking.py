@@ -23,7 +23,7 @@ def messages(turns):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It has learnt one chat, and another second answer for a chat without that history."""
+    """A model whose answer to the second question depends on whether the first was asked."""
     folder = tmp_path_factory.mktemp("talker")
     chats = [{"messages": messages(TALK)}, {"messages": messages([(TALK[1][0], "What?")])}]
     data = product.write_jsonl(folder / "d.jsonl", chats)
@@ -35,8 +35,8 @@ def model(tmp_path_factory):
     return folder / "out/model"
 
 
-def test_generation_settings_that_are_not_used_are_named(workshop, tmp_path):
-    model = shutil.copytree(workshop.model(), tmp_path / "model")
+def test_generation_settings_that_are_not_used_are_named(harness, tmp_path):
+    model = shutil.copytree(harness.model(), tmp_path / "model")
     flags = {"model": model, "prompt": "Low", "max_new_tokens": 1}
     assert "not used" not in product.run("generate", **flags).stderr
     product.write_json(model / "generation_config.json", {"repetition_penalty": 1.5})

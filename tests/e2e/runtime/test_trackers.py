@@ -20,9 +20,9 @@ OFFLINE = {
 os.environ |= OFFLINE
 
 
-def train_as_installed(workshop, out, env, **flags):
+def train_as_installed(harness, out, env, **flags):
     line = product.command_line(
-        "train", **workshop.flags(output=out, nproc=2, save_steps=2, **flags)
+        "train", **harness.flags(output=out, nproc=2, save_steps=2, **flags)
     )
     env = os.environ | product.PACKAGE | env
     done = subprocess.run(
@@ -37,10 +37,10 @@ def train_as_installed(workshop, out, env, **flags):
     return product.Run(out, done.stderr)
 
 
-def test_mlflow(workshop, tmp_path, out):
+def test_mlflow(harness, tmp_path, out):
     env = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/store.db"}
-    train_as_installed(workshop, out, env, report_to="mlflow", max_steps=2)
-    run = train_as_installed(workshop, out, env, report_to="mlflow", max_steps=5, resume="auto")
+    train_as_installed(harness, out, env, report_to="mlflow", max_steps=2)
+    run = train_as_installed(harness, out, env, report_to="mlflow", max_steps=5, resume="auto")
     client = mlflow.MlflowClient(env["MLFLOW_TRACKING_URI"])
     experiments = [client.get_experiment_by_name("zerotrain").experiment_id]
     (tracked,) = client.search_runs(experiments)
@@ -49,18 +49,16 @@ def test_mlflow(workshop, tmp_path, out):
     assert (tracked.info.status, tracked.data.params["zerotrain.save_steps"]) == ("FINISHED", "2")
 
     other = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/other.db"}
-    train_as_installed(workshop, out, other, report_to="mlflow", max_steps=6, resume="auto")
+    train_as_installed(harness, out, other, report_to="mlflow", max_steps=6, resume="auto")
     client = mlflow.MlflowClient(other["MLFLOW_TRACKING_URI"])
     (moved,) = client.search_runs(experiments)
     assert len(client.get_metric_history(moved.info.run_id, "loss")) == 6
 
 
-def test_a_resume_into_another_output_is_another_run(workshop, tmp_path, out):
+def test_a_resume_into_another_output_is_another_run(harness, tmp_path, out):
     env = {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/store.db"}
-    train_as_installed(workshop, out, env, report_to="mlflow", max_steps=2)
-    train_as_installed(
-        workshop, tmp_path / "fork", env, report_to="mlflow", max_steps=3, resume=out
-    )
+    train_as_installed(harness, out, env, report_to="mlflow", max_steps=2)
+    train_as_installed(harness, tmp_path / "fork", env, report_to="mlflow", max_steps=3, resume=out)
     client = mlflow.MlflowClient(env["MLFLOW_TRACKING_URI"])
     steps = {
         run.info.run_name: [m.step for m in client.get_metric_history(run.info.run_id, "loss")]
@@ -73,12 +71,12 @@ def read_by_wandb(*arguments):
     return json.loads(subprocess.check_output([sys.executable, "-m", "wandb", "leet", *arguments]))
 
 
-def test_wandb_by_the_configs_section(workshop, tmp_path, out):
+def test_wandb_by_the_configs_section(harness, tmp_path, out):
     config = product.write_json(
         tmp_path / "ds.json", {"wandb": {"enabled": True, "project": "tides"}}
     )
-    train_as_installed(workshop, out, {}, config=config, max_steps=2)
-    run = train_as_installed(workshop, out, {}, config=config, max_steps=5, resume="auto")
+    train_as_installed(harness, out, {}, config=config, max_steps=2)
+    run = train_as_installed(harness, out, {}, config=config, max_steps=5, resume="auto")
     parts = sorted(out.glob("wandb/offline-*"))
     histories = [read_by_wandb("history", "--keys", "loss,step", part) for part in parts]
     (tracked,) = {(history["run_id"], history["source"]["project"]) for history in histories}
@@ -88,17 +86,17 @@ def test_wandb_by_the_configs_section(workshop, tmp_path, out):
 
 
 @pytest.mark.parametrize("fault", ["store", "client"])
-def test_a_tracker_that_fails_does_not_stop_training(workshop, tmp_path, out, fault):
+def test_a_tracker_that_fails_does_not_stop_training(harness, tmp_path, out, fault):
     env = {"MLFLOW_TRACKING_URI": "nonsense://store"}
     if fault == "client":
         (tmp_path / "broken").mkdir()
         (tmp_path / "broken/mlflow.py").write_text("raise ModuleNotFoundError(name='mlflow')")
         env["PYTHONPATH"] = f"{tmp_path / 'broken'}:{product.PACKAGE['PYTHONPATH']}"
-    run = train_as_installed(workshop, out, env, report_to="mlflow", max_steps=3)
+    run = train_as_installed(harness, out, env, report_to="mlflow", max_steps=3)
     assert len(run.metrics) == 3 and run.log.count("training goes on without mlflow") == 1
     assert ("zerotrain[mlflow]" in run.log) == (fault == "client")
 
 
-def test_the_bare_program_says_what_to_install(workshop, out):
-    run = product.train(out, **workshop.flags(report_to="wandb", max_steps=1))
+def test_the_bare_program_says_what_to_install(harness, out):
+    run = product.train(out, **harness.flags(report_to="wandb", max_steps=1))
     assert "zerotrain[wandb]" in run.log and run.weights

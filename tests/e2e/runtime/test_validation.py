@@ -1,4 +1,4 @@
-"""Held-out data, the best checkpoint, stopping early, mixtures and the Trainer's schedules."""
+"""Held-out data, the best checkpoint, stopping early, data mixing and the Trainer's schedules."""
 
 import collections
 import shutil
@@ -12,7 +12,7 @@ import transformers
 
 
 @pytest.mark.parametrize(("name", "warmup"), [("cosine", 3), ("linear", None), ("constant", 3)])
-def test_the_trainers_schedules(workshop, out, name, warmup):
+def test_the_trainers_schedules(harness, out, name, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.01)
     theirs = "constant_with_warmup" if name == "constant" else name
     schedule = transformers.get_scheduler(theirs, optimizer, warmup or 0, 9)
@@ -23,7 +23,7 @@ def test_the_trainers_schedules(workshop, out, name, warmup):
     run = product.train(
         out,
         config,
-        **workshop.flags(scheduler=name, warmup_steps=warmup, lr=0.01, max_steps=9, micro_batch=8),
+        **harness.flags(scheduler=name, warmup_steps=warmup, lr=0.01, max_steps=9, micro_batch=8),
     )
     assert run.column("lr") == pytest.approx(expected, abs=1e-12)
     again = product.train(out.with_name("again"), out / "config.json")
@@ -32,21 +32,21 @@ def test_the_trainers_schedules(workshop, out, name, warmup):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("parts", [1, 3])
-def test_token_accuracy(workshop, out, parts):
+def test_token_accuracy(harness, out, parts):
     settings = {product.TP: parts, "tensor_parallel.tp_grain_size": 1}
-    run = workshop.train(out, eval_data=workshop.data, nproc=3, settings=settings, head_rows=50)
+    run = harness.train(out, eval_data=harness.data, nproc=3, settings=settings, head_rows=50)
     for folder, line, prefix in [
-        (workshop.model(), run.metrics[0], "initial_"),
+        (harness.model(), run.metrics[0], "initial_"),
         (out / "model", run.metrics[-1], ""),
     ]:
         model, hits = oracle.load(folder), []
-        for sample in workshop.samples:
+        for sample in harness.samples:
             labels = torch.tensor(sample.get("labels", sample["input_ids"]))[1:]
-            likeliest = model(torch.tensor([sample["input_ids"]])).logits[0, :-1].argmax(1)
-            hits += (likeliest == labels)[labels != -100].tolist()
+            argmax = model(torch.tensor([sample["input_ids"]])).logits[0, :-1].argmax(1)
+            hits += (argmax == labels)[labels != -100].tolist()
         assert line[prefix + "eval_token_accuracy"] == pytest.approx(sum(hits) / len(hits))
         assert line[prefix + "eval_loss"] == pytest.approx(
-            oracle.mean_loss(model, workshop.samples).item(), rel=1e-4
+            oracle.mean_loss(model, harness.samples).item(), rel=1e-4
         )
     assert sum(hits) > 0 and "Token accuracy" in (out / "report.html").read_text()
 
@@ -56,14 +56,14 @@ def told_apart(count, length):
     return [{"input_ids": [n % 100, n // 100, *[1] * (length - 1)]} for n in range(count)]
 
 
-def test_a_split_keeps_duplicates_together_in_any_order(workshop, tmp_path):
+def test_a_split_keeps_duplicates_together_in_any_order(harness, tmp_path):
     records = told_apart(400, 3)
 
     def split(name, records):
         data = product.write_jsonl(tmp_path / f"{name}.jsonl", records)
         run = product.train(
             tmp_path / name,
-            **workshop.flags(data=data, eval_split=0.25, micro_batch=2000, dtype="fp32"),
+            **harness.flags(data=data, eval_split=0.25, micro_batch=2000, dtype="fp32"),
         )
         return run.metrics[0]
 
@@ -71,19 +71,19 @@ def test_a_split_keeps_duplicates_together_in_any_order(workshop, tmp_path):
     thrice = split("thrice", [{"id": n, **record} for n, record in enumerate(records[::-1] * 3)])
     assert 270 < once["samples"] < 330 and thrice["samples"] == 3 * once["samples"]
     assert thrice["initial_eval_loss"] == pytest.approx(once["initial_eval_loss"], rel=1e-5)
-    whole = oracle.mean_loss(oracle.load(workshop.model()), records).item()
+    whole = oracle.mean_loss(oracle.load(harness.model()), records).item()
     share = once["samples"] / len(records)
     assert share * once["loss"] + (1 - share) * once["initial_eval_loss"] == pytest.approx(
         whole, rel=1e-5
     )
 
 
-def test_a_mixture_has_its_shares_on_any_ranks_and_resumes(workshop, tmp_path):
+def test_mixed_data_has_its_proportions_on_any_ranks_and_resumes(harness, tmp_path):
     sources = [
         product.write_jsonl(tmp_path / f"{n}.jsonl", told_apart(count, n))
         for n, count in ((2, 10), (5, 70))
     ]
-    flags = workshop.flags(
+    flags = harness.flags(
         data=sources, data_weights=[3, 1], set="train_batch_size=4", dtype="fp32", save_steps=13
     )
     whole = product.train(tmp_path / "whole", epochs=2, **flags)
@@ -100,7 +100,7 @@ def test_a_mixture_has_its_shares_on_any_ranks_and_resumes(workshop, tmp_path):
 
 
 @pytest.fixture
-def overfitting(workshop, tmp_path):
+def overfitting(harness, tmp_path):
     """The held-out loss falls while the model learns which tokens occur, and rises after that."""
     samples = [
         {"input_ids": [n % 30 for n in sample["input_ids"]]} for sample in tiny.make_samples()
@@ -109,7 +109,7 @@ def overfitting(workshop, tmp_path):
         product.write_jsonl(tmp_path / f"{n}.jsonl", part)
         for n, part in enumerate((samples[:8], samples[8:]))
     )
-    return workshop.flags(
+    return harness.flags(
         data=data,
         eval_data=held_out,
         eval_steps=2,
@@ -183,7 +183,7 @@ def test_no_resume_loses_the_best(overfitting, tmp_path, out):
 
 
 @pytest.mark.parametrize("flags", [{"keep_best": True}, {"patience": 2}, {"eval_steps": 2}])
-def test_these_need_held_out_data(workshop, out, flags):
+def test_flags_that_need_held_out_data(harness, out, flags):
     assert "--eval-data or --eval-split" in product.refusal(
-        "train", output=out, **workshop.flags(**flags)
+        "train", output=out, **harness.flags(**flags)
     )

@@ -1,4 +1,4 @@
-"""A 16-bit gradient is no worse for being a long sum."""
+"""A 16-bit gradient loses no precision by being accumulated over many terms."""
 
 import json
 
@@ -11,8 +11,8 @@ import torch
 from matrix import each_value
 from product import TP, offloaded
 
-SUM_TYPE = "data_types.grad_accum_dtype"
-DEVICES = ["cpu", pytest.param("cards", marks=gpus.needed)]
+ACCUMULATION_DTYPE = "data_types.grad_accum_dtype"
+DEVICES = ["cpu", pytest.param("gpus", marks=gpus.needed)]
 
 
 class Gradient:
@@ -59,7 +59,7 @@ def samples_of(count, length, vocabulary):
 
 
 def machine(device, ranks):
-    return gpus.flags(ranks) if device == "cards" else {"nproc": ranks}
+    return gpus.flags(ranks) if device == "gpus" else {"nproc": ranks}
 
 
 def assert_no_worse(long, short):
@@ -92,7 +92,8 @@ def test_1024_tiles_are_as_exact_as_one(tmp_path, device, name):
 def test_a_micro_batch_of_many_chunks_is_as_exact_as_one_of_8(
     tmp_path, monkeypatch, device, repeats
 ):
-    """It has the long sums of the head, the embedding's rows, the norms and the biases.
+    """A large micro-batch adds many terms into the gradients of the head, the embedding's rows, the
+    norms and the biases.
 
     Scaled by a power of two, each token's part is rounded alike, and only the sums differ.
     """
@@ -112,7 +113,7 @@ def test_a_micro_batch_of_many_chunks_is_as_exact_as_one_of_8(
 def test_a_sum_in_16_bits_has_no_bias(tmp_path, stage, offload, dtype, no_fused_kernels):
     """Rounded to the nearest, a bf16 sum stops growing, and is a third short."""
     gradient = Gradient(tmp_path, samples_of(8, 12, tiny.VOCABULARY), num_hidden_layers=1)
-    settings = {"zero_optimization.stage": stage, SUM_TYPE: dtype} | offloaded(offload)
+    settings = {"zero_optimization.stage": stage, ACCUMULATION_DTYPE: dtype} | offloaded(offload)
     errors = gradient.errors(128, 1, settings, dtype, no_fused_kernels=no_fused_kernels)
     assert gradient.length_over_the_exact_one() == pytest.approx(1, abs=0.005)
     assert errors["lm_head.weight"] < (0.06 if dtype == "bf16" else 0.01)
@@ -125,15 +126,15 @@ def planned(model, stage=2, settings=(), **flags):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_only_a_step_of_several_micro_batches_pays(workshop, out, stage):
+def test_only_a_step_of_several_micro_batches_pays(harness, out, stage):
     one, several, merged = (
-        planned(workshop.model(), stage, grad_accum=n, pass_tokens=bound, device="cpu")
+        planned(harness.model(), stage, grad_accum=n, pass_tokens=bound, device="cpu")
         for n, bound in ((1, 0), (3, 0), (3, None))
     )
     assert merged["rank"]["device"]["gradients"] == one["rank"]["device"]["gradients"]
     assert (one["grad_accum_dtype"], several["grad_accum_dtype"]) == ("bf16", "fp32")
     assert several["rank"]["device"]["gradients"] == 2 * one["rank"]["device"]["gradients"]
-    run = workshop.train(out, recipe=oracle.Recipe(dtype="bf16"), stage=stage, nproc=2, max_steps=1)
+    run = harness.train(out, recipe=oracle.Recipe(dtype="bf16"), stage=stage, nproc=2, max_steps=1)
     state = sum(
         one["rank"]["device"][part] for part in ("weights", "gradients", "optimizer", "slots")
     )
@@ -141,7 +142,7 @@ def test_only_a_step_of_several_micro_batches_pays(workshop, out, stage):
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_no_run_is_refused_for_its_sums(tmp_path, stage):
+def test_no_run_is_refused_for_fp32_accumulation(tmp_path, stage):
     """The limit is what a step of one micro-batch needs."""
     tiny.make_model("llama", hidden_size=180, vocab_size=5000).save_pretrained(tmp_path / "model")
     data = product.write_jsonl(tmp_path / "data.jsonl", samples_of(8, 64, 5000))
@@ -153,15 +154,15 @@ def test_no_run_is_refused_for_its_sums(tmp_path, stage):
         "no room to sum the gradients in fp32" in run.log
         or "room for the gradients' sums" in run.log
     )
-    explicit = {"set": [f"zero_optimization.stage={stage}", f"{SUM_TYPE}=fp32"]}
+    explicit = {"set": [f"zero_optimization.stage={stage}", f"{ACCUMULATION_DTYPE}=fp32"]}
     assert "will not fit" in product.refusal(
         "train", output=tmp_path / "x", status=3, **flags, **explicit
     )
 
 
-def test_many_ranks_reduce_in_fp32(workshop):
+def test_many_ranks_reduce_in_fp32(harness):
     def staging(ranks):
-        flags = {"model": workshop.model(), "dtype": "bf16", "gpu_memory": "80GiB"}
+        flags = {"model": harness.model(), "dtype": "bf16", "gpu_memory": "80GiB"}
         return product.run_json("plan", nproc=ranks, **flags)["rank"]["device"]["staging"]
 
     assert staging(32) == 0 < staging(33)

@@ -1,4 +1,4 @@
-"""State may be cut within groups of ranks, each of which has a copy."""
+"""State may be sharded within groups of ranks, each of which holds a replica."""
 
 import gpus
 import product
@@ -17,13 +17,13 @@ from product import STRESS, TP, offloaded
     offload=["none", "cpu"],
     accumulation=[1, 3],
 )
-def test_parity(workshop, out, stage, grid, dtype, offload, accumulation):
-    tp, shards, copies = map(int, grid.split("x"))
-    run = workshop.check(
+def test_parity(harness, out, stage, grid, dtype, offload, accumulation):
+    tp, shards, replicas = map(int, grid.split("x"))
+    run = harness.check(
         out,
         recipe=Recipe(dtype=dtype),
         stage=stage,
-        nproc=tp * shards * copies,
+        nproc=tp * shards * replicas,
         shard_size=shards,
         grad_accum=accumulation,
         settings={TP: tp} | offloaded(offload, offload),
@@ -33,35 +33,35 @@ def test_parity(workshop, out, stage, grid, dtype, offload, accumulation):
 
 
 @gpus.needed
-def test_parity_on_cards(workshop, out):
+def test_parity_on_gpus(harness, out):
     options = {"shard_size": 2, "grad_accum": 3, **gpus.flags(4)}
-    workshop.check(out, "llama-64", Recipe(dtype="bf16"), **options)
+    harness.check(out, "llama-64", Recipe(dtype="bf16"), **options)
 
 
-def test_stage_0_has_no_groups(workshop, out):
-    run = workshop.check(out, stage=0, nproc=4, shard_size=2)
+def test_stage_0_has_no_groups(harness, out):
+    run = harness.check(out, stage=0, nproc=4, shard_size=2)
     assert "no effect at stage 0" in run.log and "groups of" not in run.log
-    flags = workshop.flags(device="cpu", nproc=2, nnodes=2, set="zero_optimization.stage=0")
+    flags = harness.flags(device="cpu", nproc=2, nnodes=2, set="zero_optimization.stage=0")
     grouped, plain = (product.run_json("plan", shard_size=size, **flags) for size in (2, None))
     assert grouped["step"] == plain["step"]
 
 
-def test_checkpoints_move_to_it_and_from_it(workshop, out):
+def test_checkpoints_move_to_and_from_hybrid_sharding(harness, out):
     saving = {"save_steps": 100, "resume": "auto"}
-    workshop.train(out, max_steps=2, nproc=3, **saving)
-    workshop.train(out, max_steps=4, nproc=4, shard_size=2, **saving)
-    workshop.train(out, max_steps=6, nproc=4, shard_size=1, settings={TP: 2}, **saving)
-    workshop.check(out, stage=1, nproc=2, **saving)
+    harness.train(out, max_steps=2, nproc=3, **saving)
+    harness.train(out, max_steps=4, nproc=4, shard_size=2, **saving)
+    harness.train(out, max_steps=6, nproc=4, shard_size=1, settings={TP: 2}, **saving)
+    harness.check(out, stage=1, nproc=2, **saving)
 
 
-def test_deepspeeds_key(workshop, out):
+def test_deepspeeds_key(harness, out):
     def weights(size, ranks):
         settings = [f"zero_optimization.mics_shard_size={size}"]
-        plan = product.run_json("plan", **workshop.flags(device="cpu", nproc=ranks, set=settings))
+        plan = product.run_json("plan", **harness.flags(device="cpu", nproc=ranks, set=settings))
         return plan["rank"]["device"]["weights"]
 
     assert weights(2, 4) == weights(-1, 2) == weights(8, 2) > weights(-1, 4)
-    error = product.refusal("train", **workshop.flags(output=out, nproc=4, shard_size=3))
+    error = product.refusal("train", **harness.flags(output=out, nproc=4, shard_size=3))
     assert "--shard-size" in error and "divide the 4 data-parallel ranks" in error
 
 

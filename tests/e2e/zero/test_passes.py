@@ -26,9 +26,9 @@ GROUPINGS = {
 }
 
 
-def check_grouping(workshop, out, grouping, settings, **options):
+def check_grouping(harness, out, grouping, settings, **options):
     settings = settings | (FROM_HOST if "host" in grouping else {})
-    run = workshop.check(out, settings=settings, micro_batch=1, **GROUPINGS[grouping], **options)
+    run = harness.check(out, settings=settings, micro_batch=1, **GROUPINGS[grouping], **options)
     assert (run.column("passes")[0] == 1) == (grouping == "one")
     assert ("in tiles of 40" in run.log) == ("tiled" in grouping)
 
@@ -41,26 +41,26 @@ def check_grouping(workshop, out, grouping, settings, **options):
     dtype=["fp32", "bf16"],
     offload=["none", "cpu"],
 )
-def test_parity(workshop, out, grouping, stage, grid, dtype, offload):
+def test_parity(harness, out, grouping, stage, grid, dtype, offload):
     tp, dp = map(int, grid.split("x"))
     options = {"recipe": Recipe(dtype=dtype), "stage": stage, "nproc": tp * dp}
     settings = {TP: tp} | offloaded(offload, offload)
-    check_grouping(workshop, out, grouping, settings, stress_streams=STRESS, **options)
+    check_grouping(harness, out, grouping, settings, stress_streams=STRESS, **options)
 
 
 @gpus.needed
 @pytest.mark.parametrize("grouping", ["filled", "tiled from the host"])
-def test_parity_on_cards(workshop, out, grouping):
+def test_parity_on_gpus(harness, out, grouping):
     options = {"name": "llama-64", "recipe": Recipe(dtype="bf16"), **gpus.flags(2)}
-    check_grouping(workshop, out, grouping, {}, **options)
+    check_grouping(harness, out, grouping, {}, **options)
 
 
-def test_the_bound_decides_the_passes(workshop, tmp_path):
+def test_the_bound_decides_the_passes(harness, tmp_path):
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [5] * 10}] * 36)
 
     def passes(bound):
         options = {"data": data, "nproc": 2, "micro_batch": 2, "pass_tokens": bound}
-        run = workshop.train(tmp_path / str(bound), max_steps=1, **options)
+        run = harness.train(tmp_path / str(bound), max_steps=1, **options)
         recorded = json.loads((run.output / "config.json").read_text())["zerotrain"]["pass_tokens"]
         return run.column("passes")[0], recorded
 
@@ -68,27 +68,27 @@ def test_the_bound_decides_the_passes(workshop, tmp_path):
     assert {bound: passes(bound) for bound in expected} == expected
 
 
-def test_evaluation_gives_the_same_loss(workshop):
-    flags = workshop.flags(nproc=2, dtype="fp32")
-    expected = oracle.mean_loss(oracle.load(workshop.model()), workshop.samples).item()
+def test_evaluation_gives_the_same_loss(harness):
+    flags = harness.flags(nproc=2, dtype="fp32")
+    expected = oracle.mean_loss(oracle.load(harness.model()), harness.samples).item()
     for bound in (None, 0, 50):
         loss = product.run_json("eval", pass_tokens=bound, **flags)["loss"]
         assert loss == pytest.approx(expected, rel=1e-5)
 
 
 @gpus.needed
-def test_no_rank_draws_all_the_long_samples(workshop, tmp_path, out):
+def test_no_rank_draws_all_the_long_samples(harness, tmp_path, out):
     samples = [{"input_ids": [5] * length} for length in (40, 4)] * 18
     data = product.write_jsonl(tmp_path / "data.jsonl", samples)
     machine = gpus.flags(2, values=False, report=tmp_path / "report.json")
-    workshop.train(out, data=data, micro_batch=1, no_export=True, **machine)
-    first, second = (card["gemm_flops"] for card in gpus.counts(tmp_path / "report.json"))
+    harness.train(out, data=data, micro_batch=1, no_export=True, **machine)
+    first, second = (gpu["gemm_flops"] for gpu in gpus.counts(tmp_path / "report.json"))
     assert first == pytest.approx(second, rel=0.02)
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """A block's activations are many times its input."""
+    """The flags for a model whose blocks' activations are many times their input."""
     folder = tmp_path_factory.mktemp("wide")
     sizes = {"intermediate_size": 4096, "max_position_embeddings": 512}
     tiny.make_model("llama-64", **sizes).save_pretrained(folder / "model")
@@ -98,7 +98,7 @@ def wide(tmp_path_factory):
 
 
 def memory_for(samples, **flags):
-    """For that many samples' activations at once, and not for one more."""
+    """A memory limit that holds the activations of that many samples, and not of one more."""
     more = product.run_json("plan", micro_batch=samples + 1, pass_tokens=0, **flags)
     return more["device_bytes"] - 1
 
@@ -125,11 +125,11 @@ def test_eight_recomputed_micro_batches_move_what_one_does(wide, tmp_path, kind)
     assert transfers(8) == one
 
 
-def test_unasked_it_takes_at_most_half_of_the_spare_memory(wide):
+def test_by_default_a_pass_takes_at_most_half_of_the_free_memory(wide):
     flags = wide | {"device": "cpu", "grad_accum": 32}
-    lean = product.run_json("plan", pass_tokens=0, **flags)["device_bytes"]
-    plan = product.run_json("plan", gpu_memory=lean + 200 * MIB, **flags)
-    assert lean + 99 * MIB < plan["device_bytes"] <= lean + 100 * MIB
+    minimal = product.run_json("plan", pass_tokens=0, **flags)["device_bytes"]
+    plan = product.run_json("plan", gpu_memory=minimal + 200 * MIB, **flags)
+    assert minimal + 99 * MIB < plan["device_bytes"] <= minimal + 100 * MIB
     assert 256 < plan["pass_tokens"] < 32 * 256
     assert (
         product.run_json("plan", gpu_memory="1TiB", **flags | {"grad_accum": 64})["pass_tokens"]
@@ -154,20 +154,20 @@ def test_a_resume_keeps_the_bound_while_it_fits(wide, tmp_path):
     assert tight.column("passes")[-1] == 4
 
 
-def test_the_heads_rows_are_a_bound_that_a_resume_keeps(workshop, out):
-    workshop.train(out, head_rows=50, max_steps=1, save_steps=1)
-    workshop.check(out, resume="auto")
+def test_the_heads_rows_are_a_bound_that_a_resume_keeps(harness, out):
+    harness.train(out, head_rows=50, max_steps=1, save_steps=1)
+    harness.check(out, resume="auto")
     assert json.loads((out / "config.json").read_text())["zerotrain"]["head_rows"] == 50
 
 
 def test_the_heads_rows_shrink_with_the_memory(tmp_path):
     flags = {"model": write_dummy_model(tmp_path, "0.5b"), "seq_len": 4096, "dtype": "bf16"}
-    lean = product.run_json("plan", gpu_memory="80GiB", head_rows=512, **flags)["device_bytes"]
+    minimal = product.run_json("plan", gpu_memory="80GiB", head_rows=512, **flags)["device_bytes"]
     assert product.run_json("plan", gpu_memory="80GiB", **flags)["head_rows"] == 4096
-    tight = product.run_json("plan", gpu_memory=lean, head_rows=4096, **flags)
+    tight = product.run_json("plan", gpu_memory=minimal, head_rows=4096, **flags)
     assert tight["fits"] and tight["head_rows"] == 512
 
 
-def test_a_flag_beats_the_configs_recomputation(workshop, out):
-    workshop.check(out, settings={"zerotrain.recompute": True}, recompute_level="elementwise")
+def test_a_flag_beats_the_configs_recomputation(harness, out):
+    harness.check(out, settings={"zerotrain.recompute": True}, recompute_level="elementwise")
     assert not json.loads((out / "config.json").read_text())["zerotrain"]["recompute"]
