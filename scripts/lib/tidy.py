@@ -3,8 +3,7 @@
 Usage: tidy.py CLANG_TIDY BUILD_DIR CACHE_DIR FILE...
 
 Headers are checked through the files that include them, and CUDA code through the host shim. Most
-of the time goes to LibTorch's headers, so sources that the build compiles together are checked
-together too.
+of the time goes to LibTorch's headers, so related sources are joined and checked as one.
 """
 
 import hashlib
@@ -14,48 +13,74 @@ import re
 import shlex
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from tempfile import NamedTemporaryFile
+from tempfile import TemporaryDirectory
 
 from includes import ROOT, with_includes
 
-UNITY_GROUP = 8  # as in cmake/Layers.cmake
+MAIN = re.compile(r"^int main\(", re.MULTILINE)
+
+
+def settings_of(file: Path) -> list[Path]:
+    """The .clang-tidy files that apply to a source, nearest first."""
+    folders = (folder for folder in file.parents if folder.is_relative_to(ROOT))
+    return [found for folder in folders if (found := folder / ".clang-tidy").exists()]
 
 
 def fingerprint(file: Path, context: str) -> str:
     digest = hashlib.sha256(context.replace(str(ROOT), "").encode())
-    settings = [folder / ".clang-tidy" for folder in file.parents if folder.is_relative_to(ROOT)]
-    for part in [*filter(Path.exists, settings), *sorted(with_includes(file, set()))]:
+    for part in [*settings_of(file), *sorted(with_includes(file, set()))]:
         digest.update(str(part.relative_to(ROOT)).encode() + part.read_bytes())
     return digest.hexdigest()
 
 
-def unity_groups(commands: dict[Path, str]) -> list[list[Path]]:
-    """The groups in which the build compiles the layers. No names clash within one."""
-    layers = defaultdict(list)
-    for file, command in commands.items():
-        targets = re.findall(r"CMakeFiles/(zerotrain_\w+)\.dir", command)
-        if len(targets) == 1:
-            layers[targets[0]].append(file)
-    return [
-        files[first : first + UNITY_GROUP]
-        for files in layers.values()
-        for first in range(0, len(files), UNITY_GROUP)
-    ]
+def related(files: list[Path], commands: dict[Path, str]) -> list[list[Path]]:
+    """Groups the sources by CMake target. The unit tests form one group, and so do the other
+    programs of a single source in each top-level folder."""
+    targets = {f: re.findall(r"CMakeFiles/(\w+)\.dir", c) for f, c in commands.items()}
+    sizes = Counter(target for found in targets.values() for target in found)
+    groups = defaultdict(list)
+    for file in files:
+        found = targets.get(file, [])
+        if len(found) != 1:
+            name = str(file)
+        elif found[0].endswith("_test"):
+            name = "unit tests"
+        elif sizes[found[0]] == 1 and MAIN.search(file.read_text()):
+            name = f"programs in {file.relative_to(ROOT).parts[0]}"
+        else:
+            name = found[0]
+        groups[name, settings_of(file)[0]].append(file)
+    return list(groups.values())
 
 
 def joined(files: list[Path]) -> tuple[str, list[str]]:
-    """One text, since some checks see only the main file; and where each of its lines is from."""
+    """One text, since some checks see only the main file; and where each of its lines is from.
+    Each file's `main` and unnamed namespaces are set apart, so that their names do not clash."""
     lines, origins = [], []
     included: set[str] = set()
-    for file in files:
-        own = file.read_text().splitlines()
-        lines += ["" if line in included else line for line in own]
+    for index, file in enumerate(files):
+        own = MAIN.sub(f"int main_{index}(", file.read_text()).splitlines()
+        replaced = dict.fromkeys(included, "")
+        replaced["namespace {"] = f"inline namespace file_{index} {{ namespace {{"
+        replaced["}  // namespace"] = "}}"
+        lines += [replaced.get(line, line) for line in own]
         origins += [f"{file}:{number}" for number in range(1, len(own) + 1)]
         included |= {line for line in own if line.startswith("#include")}
     return "\n".join(lines) + "\n", origins
+
+
+def flags_for(files: list[Path], commands: dict[Path, str]) -> list[str]:
+    """The first source's flags, with the definitions and include paths of them all."""
+    words = shlex.split(commands[files[0]])
+    more = []
+    for file in files:
+        own = shlex.split(commands[file].replace(" -isystem ", " -isystem"))
+        more += [word for word in own if word.startswith(("-D", "-I", "-isystem"))]
+        more.append(f"-iquote{file.parent}")
+    return [*words[1 : words.index("-o")], *dict.fromkeys(more)]
 
 
 def main(tidy: str, build: str, cache: str, *names: str) -> int:
@@ -77,23 +102,24 @@ def main(tidy: str, build: str, cache: str, *names: str) -> int:
 
     def findings_together(files: list[Path]) -> str:
         text, origins = joined(files)
-        words = shlex.split(commands[files[0]])
-        flags = words[1 : words.index("-o")]
-        # A source may have definitions of its own.
-        flags += {w for file in files for w in shlex.split(commands[file]) if w.startswith("-D")}
-        with NamedTemporaryFile("w", suffix=".cpp", dir=build) as whole:
-            print(text, end="", file=whole, flush=True)
-            found = findings_in(f"--config-file={ROOT / '.clang-tidy'}", whole.name, "--", *flags)
-        return re.sub(rf"{re.escape(whole.name)}:(\d+)", lambda m: origins[int(m[1]) - 1], found)
+        with TemporaryDirectory() as folder:
+            source, settings = Path(folder, "joined.cpp"), Path(folder, "settings")
+            source.write_text(text)
+            settings.write_bytes(subprocess.check_output([tidy, "--dump-config", files[0], "--"]))
+            flags = flags_for(files, commands)
+            found = findings_in(f"--config-file={settings}", str(source), "--", *flags)
+        return re.sub(rf"{re.escape(str(source))}:(\d+)", lambda m: origins[int(m[1]) - 1], found)
 
     sources = [ROOT / name for name in names if name.endswith(".cpp")]
     marks = {f: Path(cache, fingerprint(f, version + commands.get(f, ""))) for f in sources}
-    unchecked = {file for file in sources if not marks[file].exists()}
-    groups = [[file for file in group if file in unchecked] for group in unity_groups(commands)]
-    groups += [[file] for file in sorted(unchecked.difference(*groups))]
+    groups = related([file for file in sources if not marks[file].exists()], commands)
+    groups.sort(key=len, reverse=True)  # so that no long run starts last
 
     def passes(files: list[Path]) -> bool:
         found = findings_together(files) if len(files) > 1 else findings_alone(files[0])
+        if len(files) > 1 and (error := re.search(r".*\[clang-diagnostic-error\]", found)):
+            print(f"checking {len(files)} joined sources in halves, after {error[0]}", flush=True)
+            return passes(files[: len(files) // 2]) & passes(files[len(files) // 2 :])
         if found:
             print(found, flush=True)
             return False
@@ -102,7 +128,7 @@ def main(tidy: str, build: str, cache: str, *names: str) -> int:
         return True
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = list(pool.map(passes, filter(None, groups)))
+        results = list(pool.map(passes, groups))
     print(f"clang-tidy: {len(sources)} files; {results.count(False)} of its runs have findings")
     return 0 if all(results) else 1
 
