@@ -18,6 +18,12 @@ die() {
   exit 1
 }
 
+# timed PHASE COMMAND...: runs the command, and prints how long it took.
+timed() {
+  local TIMEFORMAT="==> $1 took %0R s (%0U s user, %0S s system)"
+  time "${@:2}"
+}
+
 # Installs those of the Debian packages that are missing. Fails quietly where that is not possible.
 install_packages() {
   command -v apt-get >/dev/null || return 1
@@ -51,7 +57,8 @@ pip_install() {
       die "python3 with its venv module is needed to fetch LibTorch; install it, or set TORCH_ROOT"
     python3 -m venv "$cache/env"
   fi
-  "$cache/env/bin/python" -m pip install --quiet --disable-pip-version-check "$@"
+  # Most of these packages' modules are never imported, and Python compiles the others on first use.
+  "$cache/env/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
 }
 
 # Installs scripts/requirements/NAME.txt, unless this version of it has been.
@@ -129,7 +136,7 @@ install_oracles() {
 
 # Prints the folder of the oldest LibTorch that zerotrain supports.
 oldest_torch() {
-  [[ -d $cache/oldest-torch/torch ]] || pip_install --no-compile --target "$cache/oldest-torch" torch==2.11.0 >&2
+  [[ -d $cache/oldest-torch/torch ]] || pip_install --target "$cache/oldest-torch" torch==2.11.0 >&2
   echo "$cache/oldest-torch/torch"
 }
 

@@ -1,4 +1,5 @@
 import functools
+import os
 from dataclasses import replace
 
 import oracle
@@ -22,6 +23,26 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def fail_an_unexplained_skip(report):
+    """In CI, a missing oracle, model or tool must not pass for success."""
+    if os.environ.get("CI") and report.skipped:
+        file, line, reason = report.longrepr
+        if product.MACHINE_LIMIT not in reason:
+            report.outcome = "failed"
+            report.longrepr = f"{file}:{line}: CI does not allow this skip. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_an_unexplained_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_an_unexplained_skip((yield))
 
 
 class Harness:

@@ -1,6 +1,7 @@
 """Simulated GPUs, for the tests that choose their number and kind."""
 
 import json
+import platform
 import subprocess
 
 import product
@@ -10,7 +11,13 @@ SIMULATOR = product.BIN / "simulated_gpu"
 FAULT = 70  # the exit status
 CAPABILITIES = [75, 80, 86, 89, 90, 100, 120]
 
-needed = pytest.mark.skipif(not SIMULATOR.exists(), reason="this build has no CUDA")
+_CAN_BE_BUILT = product.BUILT_WITH and product.BUILT_WITH["cuda"] and platform.machine() == "x86_64"
+needed = pytest.mark.skipif(
+    not SIMULATOR.exists(),
+    reason="the simulator is not built"
+    if _CAN_BE_BUILT
+    else product.machine_limit("the simulator needs nvcc and x86-64"),
+)
 
 
 def prefix(gpus=1, capability=80, memory="80GiB", values=True, report=None):

@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import dataclass, field
 
+import product
 import tiny
 import torch
 import transformers
@@ -119,6 +120,13 @@ def trajectory_of(run):
         loaded = load(run.output / "model").named_parameters()
         weights = {name: p.detach() for name, p in loaded if p.requires_grad}
     return Trajectory(losses, norms, weights=weights)
+
+
+def saved_weights(model, folder):
+    """The tensors as transformers writes them, which for some families differ in name and shape
+    from the model's parameters."""
+    model.save_pretrained(folder)
+    return product.read_weights(folder)
 
 
 def joined(trajectories):

@@ -30,13 +30,26 @@ STAGE_3_LIVE = "zero_optimization.stage3_max_live_parameters"
 SIXTEEN_BITS = {"bf16.bf16_optimizer_states": True, "bf16.bf16_master_weights_and_grads": True}
 
 
-def _package_has_our_torch():
-    facts = BIN.parent / "python/zerotrain/built-with.json"
-    return facts.exists() and version("torch").startswith(json.loads(facts.read_text())["torch"])
+MACHINE_LIMIT = "not on this machine: "
 
+
+def machine_limit(reason):
+    """The reason for a skip that the hardware, the user's privileges or the kind of build explains.
+    In CI any other skip is a failure, since it means that an oracle or a tool is missing."""
+    return MACHINE_LIMIT + reason
+
+
+def cpu_only(reason):
+    return pytest.mark.skipif(ON_GPU, reason=machine_limit(reason))
+
+
+_FACTS = BIN.parent / "python/zerotrain/built-with.json"
+# The releases of torch and CUDA. A packed build has no such record.
+BUILT_WITH = json.loads(_FACTS.read_text()) if _FACTS.exists() else None
 
 needs_package = pytest.mark.skipif(
-    not _package_has_our_torch(), reason="the build has no package for this Python's torch"
+    not BUILT_WITH or not version("torch").startswith(BUILT_WITH["torch"]),
+    reason=machine_limit("the build is for another torch") if BUILT_WITH else "no package is built",
 )
 
 

@@ -11,7 +11,10 @@ import torch
 
 pytestmark = [
     pytest.mark.gpu,
-    pytest.mark.skipif(product.ON_GPU and torch.cuda.device_count() < 3, reason="they take 3 GPUs"),
+    pytest.mark.skipif(
+        product.ON_GPU and torch.cuda.device_count() < 3,
+        reason=product.machine_limit("the examples take 3 GPUs"),
+    ),
 ]
 
 

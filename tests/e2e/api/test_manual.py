@@ -43,7 +43,7 @@ def shrunk(command):
     return command + " --dry-run" * ("--nnodes" in command)
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="it stands in for the GPUs")
+@product.cpu_only("it stands in for the GPUs")
 @pytest.mark.xdist_group("deepspeed")
 @pytest.mark.parametrize(
     "page",

@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import sys
+import sysconfig
 import zipfile
+from pathlib import Path
 
 import gpus
 import product
 import pytest
-from api.test_package import build_and_train, call
+from api.test_package import BUILD, build_and_train, cached, call
 
 datasets = pytest.importorskip("datasets")
 
@@ -59,9 +61,12 @@ def check_trains(programs, harness, folder, simulator=gpus.SIMULATOR):
     call(
         "python", "-c", f"import zerotrain; zerotrain.train(output='module', **{flags})", **options
     )
-    on_gpus = product.command_line("train", output="gpus", **flags | {"device": "cuda"})[1:]
-    call(simulator, "--gpus", 2, "--capability", 120, "--", "zerotrain", *on_gpus, **options)
-    for name in ("command", "module", "gpus"):
+    outputs = ["command", "module"]
+    if simulator:
+        on_gpus = product.command_line("train", output="gpus", **flags | {"device": "cuda"})[1:]
+        call(simulator, "--gpus", 2, "--capability", 120, "--", "zerotrain", *on_gpus, **options)
+        outputs.append("gpus")
+    for name in outputs:
         assert product.Run(folder / name, "").column("loss") == pytest.approx(expected, rel=1e-4)
 
     package = next(programs.parent.glob("lib/python*/site-packages/zerotrain"))
@@ -101,9 +106,48 @@ def test_the_step_that_bundles_libraries(tmp_path):
     assert check_bundled_libraries(tmp_path)["some_library"] == "Its terms"
 
 
+def wheel_from_cached_objects(folder):
+    """Builds the wheel with the settings of the build under test, so that ccache has every object.
+    The paths in the compiler's commands are relative, so the two build folders must be siblings."""
+    if not cached("CMAKE_CXX_COMPILER_LAUNCHER").endswith("ccache"):
+        pytest.skip("without ccache, the wheel would compile every source again")
+    names = ["TORCH_ROOT", "ARROW_ROOT", "CMAKE_CXX_COMPILER", "CMAKE_EXE_LINKER_FLAGS"]
+    names += ["CMAKE_CXX_COMPILER_LAUNCHER", "CMAKE_CUDA_COMPILER_LAUNCHER"]
+    names += ["ZEROTRAIN_CUDA", "ZEROTRAIN_WERROR", "ZEROTRAIN_UNITY"]
+    build = BUILD.with_name(f"{BUILD.name}-test-wheel")
+    settings = [f"build-dir={build}", *(f"cmake.define.{cached(name)[2:]}" for name in names)]
+    # A released wheel has kernels for more GPUs. The last architecture also gets PTX.
+    commands = (BUILD / "compile_commands.json").read_text()
+    architectures = "-real;".join(dict.fromkeys(re.findall(r"arch=compute_(\d+)", commands)))
+    env = os.environ | {"CCACHE_BASEDIR": str(product.ROOT), "CUDAARCHS": architectures}
+    line = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index"]
+    line += [f"--config-settings={setting}" for setting in settings]
+    try:
+        call(*line, "--wheel-dir", folder, product.ROOT, env=env)
+    finally:
+        shutil.rmtree(build, ignore_errors=True)
+    (wheel,) = folder.glob("zerotrain-*-py3-none-*.whl")
+    return wheel
+
+
+@product.needs_package
+def test_the_wheel_installs_and_trains(harness, tmp_path):
+    """The new environment links to this one's torch and pyarrow, which are slow to install."""
+    wheel = wheel_from_cached_objects(tmp_path / "dist")
+    programs = tmp_path / "env/bin"
+    call(sys.executable, "-m", "venv", "--without-pip", programs.parent)
+    (site,) = programs.parent.glob("lib/python*/site-packages")
+    for name in ("torch", "nvidia", "pyarrow", "tqdm"):
+        (site / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    call(*pip, "install", "--no-deps", "--no-index", wheel)
+    simulator = gpus.SIMULATOR if gpus.SIMULATOR.exists() else None
+    check_bundled_libraries(check_trains(programs, harness, tmp_path, simulator))
+
+
 @pytest.mark.full
 @gpus.needed
-def test_the_wheel(harness, tmp_path):
+def test_the_released_wheel(harness, tmp_path):
     call(product.ROOT / "scripts/release", tmp_path / "dist")
     shutil.rmtree(product.ROOT / "build-wheel")
     (wheel,) = (tmp_path / "dist").glob("zerotrain-*-py3-none-*.whl")

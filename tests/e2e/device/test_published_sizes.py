@@ -126,7 +126,7 @@ def test_layers_that_cut_the_samples_into_different_calls(harness, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.full
-@pytest.mark.skipif(not product.ON_GPU, reason="it is for scripts/gpu-check")
+@pytest.mark.skipif(not product.ON_GPU, reason=product.machine_limit("it needs a GPU"))
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_on_this_gpu(harness, tmp_path, name):
     major, minor = torch.cuda.get_device_capability()

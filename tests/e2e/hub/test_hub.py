@@ -217,7 +217,7 @@ def test_a_read_only_cache_serves_what_it_has(harness, hub, tmp_path, out):
     script = 'mount --bind -o ro "$0" "$0" && exec "$@"'
     read_only = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, cache]
     if subprocess.run([*read_only, "true"]).returncode != 0:
-        pytest.skip("this user cannot mount a folder")
+        pytest.skip(product.machine_limit("this user cannot mount a folder"))
     assert "using the cached" not in train(harness, out, hub.env, prefix=read_only).stderr
 
     hub.main = hub.storage.main = "f" * 40

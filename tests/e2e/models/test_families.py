@@ -20,17 +20,27 @@ FROM_HOST = {"activation_checkpointing.cpu_checkpointing": True}
 
 @pytest.mark.parametrize("name", tiny.MODELS)
 @pytest.mark.parametrize("tensor_size", [pytest.param(1, marks=pytest.mark.full), 2])
-def test_training_at_stage_3_and_with_tensor_parallelism(harness, out, name, tensor_size):
+def test_training_at_stage_3_and_with_tensor_parallelism(harness, tmp_path, out, name, tensor_size):
     recipe = oracle.BRIEF if tiny.has_experts(name) else oracle.Recipe()
     run = harness.check(out, name, recipe, nproc=2, settings={TP: tensor_size})
     given = product.read_weights(harness.model(name))
     assert run.weights.keys() == given.keys()
     for tensor in filter(re.compile("vision|visual|projector|layer_scalar").search, given):
         assert torch.equal(run.weights[tensor], given[tensor])
-    exported = oracle.load(out / "model")
-    assert type(exported) is type(oracle.load(harness.model(name)))
-    trained = {tensor: p for tensor, p in exported.named_parameters() if p.requires_grad}
-    torch.testing.assert_close(trained, oracle.trajectory_of(run).weights, rtol=0, atol=0)
+
+    # transformers reads every tensor of the export, and would write the same files.
+    exported, reference = oracle.load(out / "model"), oracle.load(harness.model(name))
+    assert type(exported) is type(reference)
+    ours = run.weights
+    torch.testing.assert_close(
+        oracle.saved_weights(exported, tmp_path / "again"), ours, rtol=0, atol=0
+    )
+
+    # Each tensor of the files, such as one expert's matrix, is what the trained oracle saves.
+    for tensor, trained in harness.reference(name, recipe).weights.items():
+        reference.get_parameter(tensor).data.copy_(trained)
+    for tensor, expected in oracle.saved_weights(reference, tmp_path / "oracle").items():
+        assert (ours[tensor] - expected).norm() <= 0.01 * (expected - given[tensor]).norm(), tensor
 
 
 LAYOUTS = {

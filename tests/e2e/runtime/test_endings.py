@@ -104,7 +104,7 @@ class Disk:
         line = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, folder]
         self.holder = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         if not self.holder.stdout.readline():
-            pytest.skip("this user cannot mount a tmpfs")
+            pytest.skip(product.machine_limit("this user cannot mount a tmpfs"))
         self.inside = folder
         self.path = Path(f"/proc/{self.holder.pid}/root{folder}")
         self.prefix = [

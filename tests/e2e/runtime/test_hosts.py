@@ -57,8 +57,10 @@ def hosts():
     with contextlib.ExitStack() as stack:
         try:
             made = Hosts(stack)
+        except FileNotFoundError:
+            pytest.skip("iproute2 is not installed")
         except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"network namespaces cannot be made here: {error}")
+            pytest.skip(product.machine_limit(f"network namespaces cannot be made: {error}"))
         yield made
 
 
@@ -78,7 +80,7 @@ def test_two_hosts_train_as_one_host_does(harness, hosts, tmp_path, out):
     assert together.losses == pytest.approx(alone.column("loss"), rel=1e-5)
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="NCCL would not use the cable")
+@product.cpu_only("NCCL would not use the cable")
 @each_value(kind=["gathers", "offload", "nf4"])
 def test_eight_recomputed_micro_batches_send_what_one_does(hosts, tmp_path, kind):
     sizes = {"intermediate_size": 4096, "max_position_embeddings": 256}
@@ -103,7 +105,7 @@ def test_eight_recomputed_micro_batches_send_what_one_does(hosts, tmp_path, kind
     assert sent(8, 3) - sent(8, 1) <= 1.1 * (sent(1, 3) - sent(1, 1))
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="NCCL would not use the cable")
+@product.cpu_only("NCCL would not use the cable")
 def test_shards_within_a_host_send_less_as_planned(harness, hosts, tmp_path):
     sizes = {"hidden_size": 180, "intermediate_size": 512, "num_hidden_layers": 24}
     tiny.make_model("llama", **sizes).save_pretrained(tmp_path / "model")

@@ -110,7 +110,7 @@ def test_auto_fit_trains_the_same_model_in_less_memory(harness, tmp_path, out):
     assert "warning: this run is not expected to fit" in anyway.log
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="the limit is on the host's memory")
+@product.cpu_only("the limit is on the host's memory")
 def test_running_out_of_memory_shows_the_memory_usage(harness, tmp_path, out):
     sizes = {"hidden_size": 64, "intermediate_size": 32768, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(vocab_size=16, num_attention_heads=1, **sizes)
@@ -209,7 +209,7 @@ def large_model(tmp_path_factory):
     return make
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="it measures the host's memory")
+@product.cpu_only("it measures the host's memory")
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
     ("name", "ranks", "samples", "settings", "flags"),

@@ -97,7 +97,10 @@ def test_bench_runs_every_layout_that_can_run(harness):
     assert "135m" in product.refusal("bench", shape="tiny")
 
 
-@pytest.mark.skipif(product.ON_GPU or len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+@pytest.mark.skipif(
+    product.ON_GPU or len(os.sched_getaffinity(0)) < 2,
+    reason=product.machine_limit("it needs two CPU ranks with a core each"),
+)
 def test_cpu_ranks_keep_to_their_own_cores(harness, out):
     with Background(out, **harness.flags(nproc=2, max_steps=10**6)) as job:
         job.wait_for_step(1)
@@ -107,7 +110,7 @@ def test_cpu_ranks_keep_to_their_own_cores(harness, out):
 
 
 @pytest.mark.full
-@pytest.mark.skipif(product.ON_GPU, reason="it counts the host's page faults")
+@product.cpu_only("it counts the host's page faults")
 def test_steady_steps_take_no_page_faults(harness, tmp_path):
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": [5] * 64}] * 200)
     flags = harness.flags(

@@ -135,7 +135,7 @@ def test_16_bit_state_takes_8_bytes_and_keeps_small_updates(harness, out):
     assert along == pytest.approx(1, abs=0.05)
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="GPU kernels do not round alike from run to run")
+@product.cpu_only("GPU kernels do not round alike from run to run")
 def test_16_bit_state_resumes_to_the_bit_on_another_placement(harness, tmp_path, out):
     """Without clipping, only the rounding's noise could tell the buckets and placements apart."""
     options = {"recipe": Recipe(dtype="bf16", clip=0), "nproc": 2}

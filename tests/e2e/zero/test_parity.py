@@ -101,7 +101,7 @@ def test_the_reference_implementations_of_the_fused_kernels(harness, out):
     harness.check(out, no_fused_kernels=True)
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="Gloo is for CPU ranks")
+@product.cpu_only("Gloo is for CPU ranks")
 @pytest.mark.parametrize("stage", [0, 3])
 def test_gloo(harness, out, stage):
     harness.check(out, stage=stage, nproc=3, backend="gloo")
@@ -152,7 +152,7 @@ def test_overflow_skips_the_step_and_lowers_the_scale(harness, out, stage):
     assert losses == pytest.approx(steady.column("loss"), rel=1e-3)
 
 
-@pytest.mark.skipif(product.ON_GPU, reason="GPU kernels do not round alike from run to run")
+@product.cpu_only("GPU kernels do not round alike from run to run")
 def test_the_same_command_gives_the_same_bits(harness, tmp_path):
     first, second = (
         harness.train(
