@@ -51,6 +51,8 @@ def save(folder, model, stage, dtype, tp=1, frozen=None):
 
 
 root = Path(sys.argv[1])
+# DeepSpeed would spend a minute compiling this all-reduce, which only its inference uses.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 deepspeed.init_distributed("gloo")
 for label, case in json.loads((root / "cases.json").read_text()).items():
     save(root / label, **case)

@@ -34,11 +34,9 @@ def saves(harness, tmp_path_factory):
     product.write_json(root / "cases.json", cases)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
     launch += ["--standalone", "--local-addr=127.0.0.1"]
-    # DeepSpeed builds a CPU helper on first use, with the ninja beside this Python.
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     done = subprocess.run(
         [*launch, Path(__file__).with_name("deepspeed_saves.py"), root],
-        env=os.environ | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "PATH": path},
+        env=os.environ | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=420,

@@ -117,19 +117,16 @@ def test_saved_modules_and_token_rows_train_and_merge_as_in_peft(
         )
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("gpus", marks=gpus.needed)])
-@pytest.mark.parametrize(
-    "flags",
-    [
-        {"modules_to_save": "lm_head,norm"},
-        {"trainable_tokens": [70, 3], "modules_to_save": "up_proj"},
-        {"trainable_tokens": [129, 130]},  # as a chat's added tokens are: all on the last rank
-    ],
-)
-def test_fresh_saved_modules_and_token_rows_start_as_the_base(
-    harness, tmp_path, out, device, flags
-):
-    flags = flags | {"lora_rank": 2, "settings": {TP: 2}, "nproc": 2}
+FRESH = {
+    "head and norms": {"modules_to_save": "lm_head,norm"},
+    "rows and a projection": {"trainable_tokens": [70, 3], "modules_to_save": "up_proj"},
+    "rows on the last rank": {"trainable_tokens": [129, 130]},  # as a chat's added tokens are
+}
+
+
+@each_value(kind=list(FRESH), device=["cpu", "gpus"])
+def test_fresh_saved_modules_and_token_rows_start_as_the_base(harness, tmp_path, out, device, kind):
+    flags = FRESH[kind] | {"lora_rank": 2, "settings": {TP: 2}, "nproc": 2}
     flags |= gpus.flags(2) if device == "gpus" else {}
     start = harness.train(tmp_path / "start", max_steps=0, **flags)
     expected = as_saved(peft_trajectory(harness, harness.model(), start.output / "adapter"))

@@ -9,7 +9,7 @@ import oracle
 import product
 import pytest
 import torch
-from matrix import each_value, pairwise
+from matrix import each_value, most_pairs
 from models.test_lora import pefts, without_compilation  # noqa: F401
 from oracle import Recipe
 from product import TP, offloaded
@@ -28,14 +28,14 @@ def recipe_on(capability, dtype):
     return Recipe(dtype=dtype, loss_scale=256 if dtype == "fp16" else 1)
 
 
-@pairwise(
+@most_pairs(
     capability=[75, 80, 86, 90, 120],
     stage=[0, 1, 2, 3],
     dtype=["fp32", "bf16", "fp16"],
     offload=["none", "cpu", "nvme"],
     grid=["1x1", "1x2", "2x1"],
     resume=[False, True],
-    quick_only=True,
+    cover_only=True,
 )
 def test_parity(harness, out, capability, stage, dtype, offload, grid, resume):
     tp, dp = map(int, grid.split("x"))
@@ -49,13 +49,13 @@ def test_parity(harness, out, capability, stage, dtype, offload, grid, resume):
     assert attention_on(capability, dtype) in run.log
 
 
-@pairwise(
+@most_pairs(
     base=["plain", "nf4"],
     stage=[1, 3],
     offload=["none", "cpu"],
     grid=["1x2", "2x1"],
     capability=[75, 90],
-    quick_only=True,
+    cover_only=True,
 )
 def test_lora(harness, pefts, out, base, stage, offload, grid, capability):  # noqa: F811
     adapter, expected = pefts("llama", base == "nf4")
@@ -92,7 +92,8 @@ def test_a_step_has_one_wait_and_no_pageable_copy(harness, tmp_path, from_host):
 @pytest.mark.parametrize(
     ("name", "capability", "attention"),
     [
-        ("mistral", 90, "the flash kernel"),
+        # Without --full, test_published_sizes.py has flash with a sliding window.
+        pytest.param("mistral", 90, "the flash kernel", marks=pytest.mark.full),
         ("mistral", 75, "the memory-efficient kernel, and plain products past the sliding window"),
         ("gemma2", 80, "plain products, since no fused kernel caps its scores"),
         ("gpt2", 86, "the flash kernel"),

@@ -103,7 +103,7 @@ def test_the_models_config_may_turn_the_routers_loss_on(harness, tmp_path, out):
 
 
 @gpus.needed
-@pytest.mark.parametrize("grad_accum", [1, 3])
+@pytest.mark.parametrize("grad_accum", [pytest.param(1, marks=pytest.mark.full), 3])
 def test_the_grouped_matmul_of_a_gpu(harness, out, grad_accum):
     flags = {"grad_accum": grad_accum, **gpus.flags(2, capability=90)}
     run = harness.check(out, "qwen3-moe-aligned", oracle.FULL_BATCH_BF16, **flags)

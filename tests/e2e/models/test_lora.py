@@ -12,7 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from matrix import each_value, pairwise, quick_ones_of
+from matrix import each_value, most_pairs, quick_ones_of
 from oracle import Recipe
 from product import STRESS, TP, offloaded
 from safetensors.torch import load_file
@@ -82,7 +82,7 @@ def test_each_family_takes_an_adapter_under_tensor_parallelism(harness, pefts, o
 
 
 @pytest.mark.gpu
-@pairwise(
+@most_pairs(
     name=["llama", "gpt2"],
     stage=[0, 1, 2, 3],
     grid=["1x1", "1x3", "2x2", "4x1"],

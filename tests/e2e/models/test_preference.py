@@ -117,7 +117,7 @@ LAYOUTS = {
 
 
 @pytest.mark.gpu
-@matrix.pairwise(objective=["dpo", "ipo", "simpo"], layout=list(LAYOUTS), lora=[False, True])
+@matrix.most_pairs(objective=["dpo", "ipo", "simpo"], layout=list(LAYOUTS), lora=[False, True])
 def test_each_objective_on_each_layout_and_resumed_on_another(
     harness, data, tmp_path, out, objective, layout, lora
 ):

@@ -8,7 +8,7 @@ import product
 import pytest
 import tokenizers
 import torch
-from matrix import pairwise
+from matrix import most_pairs
 from oracle import Recipe
 
 pytestmark = pytest.mark.gpu
@@ -23,13 +23,13 @@ def grid(tp, dp=1, settings=None):
 
 
 # The llama's 9 heads and 3 key-value heads split unevenly in 2, evenly in 3, and are shared in 4.
-@pairwise(tp=[2, 3, 4], dp=[1, 2], stage=[0, 1, 2, 3], accumulation=[1, 3])
+@most_pairs(tp=[2, 3, 4], dp=[1, 2], stage=[0, 1, 2, 3], accumulation=[1, 3])
 def test_fp32(harness, out, tp, dp, stage, accumulation):
     stress = STRESS if accumulation == 3 else None
     harness.check(out, stage=stage, grad_accum=accumulation, stress_streams=stress, **grid(tp, dp))
 
 
-@pairwise(dtype=["bf16", "fp16"], tp=[2, 4], stage=[1, 3])
+@most_pairs(dtype=["bf16", "fp16"], tp=[2, 4], stage=[1, 3])
 def test_16_bits(harness, out, dtype, tp, stage):
     recipe = Recipe(dtype=dtype, loss_scale=256 if dtype == "fp16" else 1)
     harness.check(out, recipe=recipe, stage=stage, **grid(tp, 4 // tp))

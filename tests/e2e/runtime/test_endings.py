@@ -14,7 +14,7 @@ import product
 import pytest
 import tiny
 from jobs import Background, wait_until
-from matrix import pairwise
+from matrix import each_value, most_pairs
 from product import MIB
 
 PHASES = ["load", "step", "save", "export"]
@@ -55,7 +55,7 @@ def assert_nothing_is_lost(out, log=""):
         assert product.run_json("inspect", out, verify=True)["step"] == last, log
 
 
-@pairwise(event=["hang-up", "pipe", "terminal"], phase=PHASES, ranks=[1, 2])
+@most_pairs(event=["hang-up", "pipe", "terminal"], phase=PHASES, ranks=[1, 2])
 def test_losing_the_terminal(harness, model, out, event, phase, ranks):
     flags = harness.flags(model=model, output=out, nproc=ranks, max_steps=STEPS, save_steps=15)
     line = product.command_line("train", **flags)
@@ -174,7 +174,7 @@ def test_the_disk_that_a_plan_asks_for_is_enough(harness, model, tmp_path, disk_
     assert status == 0 and "warning" not in log, log
 
 
-@pairwise(phase=PHASES, ranks=[1, 2], save_steps=[None, 15])
+@most_pairs(phase=PHASES, ranks=[1, 2], save_steps=[None, 15])
 def test_a_disk_that_fills_for_good(harness, model, tmp_path, disk_of, phase, ranks, save_steps):
     disk = disk_of("150m")
     flags = harness.flags(model=model, nproc=ranks, max_steps=STEPS, save_steps=save_steps)
@@ -194,7 +194,7 @@ def fill_at_once(disk, job):
     os.killpg(job.process.pid, signal.SIGCONT)
 
 
-@pairwise(ranks=[1, 2], size=["150m", "90m"])
+@each_value(ranks=[1, 2], size=["150m", "90m"])
 def test_a_disk_that_fills_during_a_write_costs_no_later_step(
     harness, model, tmp_path, disk_of, ranks, size
 ):

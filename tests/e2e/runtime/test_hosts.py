@@ -13,7 +13,7 @@ import product
 import pytest
 import tiny
 from jobs import Background, is_alive, wait_until
-from matrix import each_value
+from matrix import quick_ones_of
 
 
 def ip(*words):
@@ -81,7 +81,7 @@ def test_two_hosts_train_as_one_host_does(harness, hosts, tmp_path, out):
 
 
 @product.cpu_only("NCCL would not use the cable")
-@each_value(kind=["gathers", "offload", "nf4"])
+@pytest.mark.parametrize("kind", quick_ones_of(["gathers", "offload", "nf4"], quick=["gathers"]))
 def test_eight_recomputed_micro_batches_send_what_one_does(hosts, tmp_path, kind):
     sizes = {"intermediate_size": 4096, "max_position_embeddings": 256}
     tiny.make_model("llama-64", **sizes).save_pretrained(tmp_path / "model")

@@ -192,6 +192,8 @@ MIXES = [
     ("hybrid", 2, 8, {STAGE: 3}, {}),
     ("hybrid", 1, 16, {STAGE: 2}, {"recompute": True}),
 ]
+# The mixes that run without --full: a dense, an MoE and a hybrid model.
+QUICK = {0, 15, 17}
 
 
 @pytest.fixture(scope="module")
@@ -213,7 +215,10 @@ def large_model(tmp_path_factory):
 @pytest.mark.xdist_group("large")
 @pytest.mark.parametrize(
     ("name", "ranks", "samples", "settings", "flags"),
-    [pytest.param(*mix, marks=[] if i == 0 else [pytest.mark.full]) for i, mix in enumerate(MIXES)],
+    [
+        pytest.param(*mix, marks=[pytest.mark.full] * (i not in QUICK))
+        for i, mix in enumerate(MIXES)
+    ],
 )
 def test_the_plan_is_what_the_system_measures(
     harness, large_model, tmp_path, name, ranks, samples, settings, flags

@@ -35,6 +35,8 @@ MIXES = [
     ("hybrid-short", 90, 2, 2, 4096, {STAGE: 3}, {"packing": True}),
     ("hybrid-short", 90, 1, 1, 20480, {STAGE: 3}, LORA),
 ]
+# The mixes that run without --full: a dense, an MoE and a hybrid model.
+QUICK = {0, 13, 14}
 
 
 def lengths_of(samples, length, skewed):
@@ -52,7 +54,7 @@ def lengths_of(samples, length, skewed):
 @pytest.mark.parametrize(
     ("name", "capability", "ranks", "samples", "length", "settings", "flags"),
     [
-        pytest.param(*mix, id=f"{i}-{mix[0]}-{mix[1]}", marks=[pytest.mark.full] * (i > 0))
+        pytest.param(*mix, id=f"{i}-{mix[0]}-{mix[1]}", marks=[pytest.mark.full] * (i not in QUICK))
         for i, mix in enumerate(MIXES)
     ],
 )

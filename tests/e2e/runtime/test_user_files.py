@@ -14,6 +14,7 @@ import pytest
 import tiny
 import torch
 from jobs import Background, wait_until
+from matrix import each_value
 from safetensors import safe_open
 
 MONITORS = ["tensorboard.enabled=true", "csv_monitor.enabled=true"]
@@ -124,12 +125,17 @@ def test_a_file_that_comes_in_the_way_later_costs_no_work(harness, out):
     oracle.load(out / "model")
 
 
-@pytest.mark.parametrize("path", ["out", "link", "out/../out"])
-@pytest.mark.parametrize(
-    ("part", "flags"),
-    [("model", {}), ("model", {"lora_rank": 2}), ("checkpoints/step-2", {"freeze": "norm"})],
-)
-def test_a_run_does_not_replace_its_model(harness, tmp_path, out, path, part, flags):
+# For each way to train: the part of an earlier run that it starts from, and its flags.
+STARTS = {
+    "all weights": ("model", {}),
+    "lora": ("model", {"lora_rank": 2}),
+    "frozen": ("checkpoints/step-2", {"freeze": "norm"}),
+}
+
+
+@each_value(path=["out", "link", "out/../out"], start=list(STARTS))
+def test_a_run_does_not_replace_its_model(harness, tmp_path, out, path, start):
+    part, flags = STARTS[start]
     train(harness, out, save_steps=2)
     (tmp_path / "link").symlink_to(out)
     assert "reads" in refusal(harness, out, model=tmp_path / path / part, overwrite=True, **flags)

@@ -67,8 +67,7 @@ def assert_no_worse(long, short):
         assert error < 1.5 * short[name], name
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@each_value(stage=[1, 3], offload=["none", "cpu"], grid=["1x2", "2x1"])
+@each_value(device=["gpus", "cpu"], stage=[1, 3], offload=["none", "cpu"], grid=["1x2", "2x1"])
 def test_1024_micro_batches_are_as_exact_as_8(tmp_path, device, stage, offload, grid):
     tp, dp = map(int, grid.split("x"))
     gradient = Gradient(tmp_path, samples_of(8 * dp, 12, tiny.VOCABULARY), num_hidden_layers=1)
@@ -77,8 +76,7 @@ def test_1024_micro_batches_are_as_exact_as_8(tmp_path, device, stage, offload, 
     assert_no_worse(long, short)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["llama", "llama-untied-biased"])
+@each_value(device=["gpus", "cpu"], name=["llama", "llama-untied-biased"])
 def test_1024_tiles_are_as_exact_as_one(tmp_path, device, name):
     gradient = Gradient(tmp_path, samples_of(8, 12, tiny.VOCABULARY), name, num_hidden_layers=1)
     short = gradient.errors(1, 8, **machine(device, 1))

@@ -4,13 +4,13 @@ import gpus
 import product
 import pytest
 from dummy_weights import write_dummy_model
-from matrix import pairwise
+from matrix import most_pairs
 from oracle import Recipe
 from product import STRESS, TP, offloaded
 
 
 @pytest.mark.gpu
-@pairwise(
+@most_pairs(
     stage=[1, 2, 3],
     grid=["1x2x2", "2x1x2", "1x1x3"],
     dtype=["fp32", "bf16"],

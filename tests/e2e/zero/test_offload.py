@@ -11,13 +11,13 @@ import product
 import pytest
 import torch
 from jobs import Background, is_alive, wait_until
-from matrix import each_value, pairwise
+from matrix import each_value, most_pairs
 from oracle import Recipe
 from product import SIXTEEN_BITS, STRESS, TP, offloaded
 
 
 @pytest.mark.gpu
-@pairwise(
+@most_pairs(
     stage=[1, 2, 3],
     accumulation=[1, 3],
     overflow=[False, True],

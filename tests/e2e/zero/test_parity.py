@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from matrix import each_value, pairwise
+from matrix import each_value, most_pairs, pairwise
 from oracle import Recipe
 
 pytestmark = pytest.mark.gpu
@@ -27,7 +27,7 @@ def test_fp32(harness, out, stage, ranks, accumulation, stress):
     harness.check(out, stage=stage, nproc=ranks, grad_accum=accumulation, stress_streams=stress)
 
 
-@pairwise(
+@most_pairs(
     dtype=["bf16", "fp16"], stage=STAGES, ranks=[1, 2, 3, 4], accumulation=[1, 3], stress=STRESS
 )
 def test_16_bits(harness, out, dtype, stage, ranks, accumulation, stress):
@@ -52,7 +52,7 @@ def test_real_head_sizes(harness, out, dtype, head_size):
     assert "warning" not in run.log
 
 
-@pairwise(
+@most_pairs(
     dtype=["fp32", "bf16", "fp16"],
     wire=["fp32", "bf16", "fp16"],
     stage=[2, 3],

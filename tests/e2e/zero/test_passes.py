@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from dummy_weights import write_dummy_model
-from matrix import each_value, pairwise
+from matrix import most_pairs, quick_ones_of
 from oracle import Recipe
 from product import MIB, STRESS, TP, offloaded
 
@@ -34,7 +34,7 @@ def check_grouping(harness, out, grouping, settings, **options):
 
 
 @pytest.mark.gpu
-@pairwise(
+@most_pairs(
     grouping=list(GROUPINGS),
     stage=[0, 2, 3],
     grid=["1x1", "1x3", "2x2"],
@@ -103,7 +103,7 @@ def memory_for(samples, **flags):
     return more["device_bytes"] - 1
 
 
-@each_value(kind=["gathers", "offload", "nf4"])
+@pytest.mark.parametrize("kind", quick_ones_of(["gathers", "offload", "nf4"], ["offload", "nf4"]))
 def test_eight_recomputed_micro_batches_move_what_one_does(wide, tmp_path, kind):
     settings = {STAGE: 3} | (offloaded("cpu", "cpu") if kind == "offload" else {})
     flags = wide | {"recompute": True, "nproc": 2, "device": "cpu", "max_steps": 2}
