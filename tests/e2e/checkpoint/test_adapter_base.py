@@ -19,13 +19,13 @@ def test_an_adapter_is_not_put_on_a_base_that_has_changed(harness, tmp_path, out
     adapter, merged = out / "adapter", tmp_path / "merged"
     tiny.make_model("llama", seed=1).save_pretrained(base)
     other = shutil.copytree(base, tmp_path / "other")
-    scoring = {"data": harness.data, "micro_batch": 74}
+    evaluation = {"data": harness.data, "micro_batch": 74}
 
     assert "other weights" in product.refusal("consolidate", adapter, merged)
     assert "other weights" in product.refusal("consolidate", adapter, merged, model=other)
-    assert "other weights" in product.refusal("eval", model=adapter, **scoring)
-    assert "other weights" in product.refusal("eval", model=base, adapter=adapter, **scoring)
-    assert "other weights" in product.run("eval", model=other, adapter=adapter, **scoring).stderr
+    assert "other weights" in product.refusal("eval", model=adapter, **evaluation)
+    assert "other weights" in product.refusal("eval", model=base, adapter=adapter, **evaluation)
+    assert "other weights" in product.run("eval", model=other, adapter=adapter, **evaluation).stderr
     product.run("consolidate", adapter, merged, model=harness.model())
     assert not (merged / "adapter_base.json").exists()
 

@@ -124,7 +124,7 @@ def test_auto_does_not_start_afresh_over_damaged_checkpoints(harness, copy):
     for manifest in copy.glob("checkpoints/*/manifest.json"):
         truncate(manifest)
     error = product.refusal("train", **harness.flags(output=copy, resume="auto"))
-    assert "No whole checkpoint" in error
+    assert "No intact checkpoint" in error
 
 
 def test_going_back_to_an_older_checkpoint_keeps_the_newer_aside(harness, copy):

@@ -43,7 +43,7 @@ def test_a_small_disk_does_without_automatic_checkpoints(harness, model, disk_of
     flags = harness.flags(model=model, max_steps=4, save_interval="0.001s", dtype="fp32")
     with disk_of(size).start(**flags) as job:
         status, log = job.finish()
-    assert status == 0 and log.count("no room for an automatic checkpoint") == (not saves), log
+    assert status == 0 and log.count("no space for an automatic checkpoint") == (not saves), log
     assert ["save_stall_s" in line for line in product.read_metrics(job.output)[1:]] == [saves] * 3
 
 

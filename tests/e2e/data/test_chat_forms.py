@@ -236,17 +236,17 @@ TWO_CALLS = calling(assistant("", tool_calls=[{"function": FUNCTION}] * 2))
 WITH_TEXT = calling(assistant("I will look at the tide.", tool_calls=[{"function": FUNCTION}]))
 NO_TOOLS = template(CALL_BODIES["objects"]).replace("messages", "messages if m.role != 'tool'")
 REFUSED = {
-    "call": (template(), CALLS[1], "the call of a tool of turn 2", "--chat-template chatml"),
-    "call, named in the text": (template(), WITH_TEXT, "the call of a tool of turn 2"),
+    "call": (template(), CALLS[1], "the tool call of turn 2", "--chat-template chatml"),
+    "call, named in the text": (template(), WITH_TEXT, "the tool call of turn 2"),
     "call, named in the marks": (
         template(),
         calling(assistant("", tool_calls=[{"function": FUNCTION | {"name": "end"}}])),
-        "the call of a tool of turn 2",
+        "the tool call of turn 2",
     ),
     "second call, named in the marks": (
         template(ONLY_FIRST),
         calling(assistant("", tool_calls=[{"function": FUNCTION | {"name": "end"}}] * 2)),
-        "all 2 calls",
+        "all 2 tool calls",
     ),
     "weight of a part": (
         template(),
@@ -260,7 +260,7 @@ REFUSED = {
         "system turn",
     ),
     "tool_use": (template(), chat(user(), assistant([{"type": "tool_use"}])), "tool_calls"),
-    "second call": (template(ONLY_FIRST), TWO_CALLS, "all 2 calls"),
+    "second call": (template(ONLY_FIRST), TWO_CALLS, "all 2 tool calls"),
     "text": (
         template(CALL_BODIES["null"].replace("content is none", "tool_calls")),
         WITH_TEXT,
@@ -269,15 +269,15 @@ REFUSED = {
     "text, said in the marks": (
         template(CALL_BODIES["null"].replace("content is none", "tool_calls")),
         calling(assistant("end", tool_calls=[{"function": FUNCTION}])),
-        "the text beside the calls",
+        "the text beside the tool calls",
     ),
     "reasoning, said in the call": (
         template(CALL_BODIES["objects"]),
         calling(assistant("", reasoning="Brést", tool_calls=[{"function": FUNCTION}])),
-        "the thoughts of turn 2",
+        "the reasoning of turn 2",
     ),
     "result": (NO_TOOLS, calling(CALLS[0]["messages"][1], RESULT | {"content": "e"}), "turn 3"),
-    "reasoning": (template(), THINKING[1], "the thoughts of turn 2", "--chat-template chatml"),
+    "reasoning": (template(), THINKING[1], "the reasoning of turn 2", "--chat-template chatml"),
     "thinking off": (CLOSES, THINKING[0], "enable_thinking"),
     "image": (template(), chat(user([{"type": "image_url"}]), assistant()), "image_url"),
     "images": (template(), chat(user("<image>"), assistant(), images=["a.png"]), '"images"'),

@@ -89,7 +89,7 @@ def test_what_is_too_long_for_the_memory_is_refused_with_the_length_that_fits(
     assert 1000 <= length < 4000
     product.refusal("train", status=3, output=out, seq_len=length + 1, **flags)
     assert product.train(out, seq_len=length, **flags).column("tokens") == [10, length, 20]
-    assert f"cut 1 of 3 samples to {length} tokens" in (out / "report.html").read_text()
+    assert f"truncated 1 of 3 samples to {length} tokens" in (out / "report.html").read_text()
     assert product.train(tmp_path / "drop", too_long="drop", **flags).column("tokens") == [10, 20]
 
     # The length is the run's from then on, whatever memory it has when it is resumed.

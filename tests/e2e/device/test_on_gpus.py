@@ -94,8 +94,12 @@ def test_a_step_has_one_wait_and_no_pageable_copy(harness, tmp_path, from_host):
     [
         # Without --full, test_published_sizes.py has flash with a sliding window.
         pytest.param("mistral", 90, "the flash kernel", marks=pytest.mark.full),
-        ("mistral", 75, "the memory-efficient kernel, and plain products past the sliding window"),
-        ("gemma2", 80, "plain products, since no fused kernel caps its scores"),
+        (
+            "mistral",
+            75,
+            "the memory-efficient kernel, and unfused attention past the sliding window",
+        ),
+        ("gemma2", 80, "unfused attention, since no fused kernel supports soft-capping"),
         ("gpt2", 86, "the flash kernel"),
     ],
 )

@@ -21,7 +21,7 @@ PLANTED = {
     "pinned-write": IN_FLIGHT,
     "pinned-system-call": IN_FLIGHT,
     "another-thread": IN_FLIGHT,
-    "another-card": "another card's memory",
+    "another-gpu": "another GPU's memory",
     "freed": "outside any allocation",
     "overrun": "outside any allocation",
     "other-count": DIFFER,

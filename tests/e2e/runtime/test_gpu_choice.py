@@ -19,7 +19,7 @@ class Machine:
             (folder / name).symlink_to(product.BIN / "libstand_in_driver.so")
         self.file = folder / "gpus"
         self.uuids = [f"GPU-{uuid.uuid4()}" for _ in range(8)]
-        self.env = {"LD_LIBRARY_PATH": str(folder), "STAND_IN_CARDS": str(self.file)}
+        self.env = {"LD_LIBRARY_PATH": str(folder), "STAND_IN_GPUS": str(self.file)}
         self.use(30_000, 4, 500, 0, 499, 1, 1, 1)
 
     def use(self, *mebibytes):
@@ -35,7 +35,7 @@ class Machine:
         return self.gpus_in(self.run(*arguments, **flags))
 
     def gpus_in(self, log):
-        placed = re.findall(r"rank \d+: card (\d+) .*(GPU-\S+)", log)
+        placed = re.findall(r"rank \d+: GPU (\d+) .*(GPU-\S+)", log)
         assert all(self.uuids[int(index)] == name for index, name in placed)
         return [int(index) for index, _ in placed]
 
@@ -68,7 +68,7 @@ def test_the_visible_set_is_never_left(machine):
     ]
     assert with_visible("5,9,4") == [5]
     error = machine.run(env={"CUDA_VISIBLE_DEVICES": "4,5"}, include="1", status=2)
-    assert "card 1" in error and "4, 5" in error
+    assert "GPU 1" in error and "4, 5" in error
     assert "CUDA_VISIBLE_DEVICES" in machine.run(
         env={"CUDA_VISIBLE_DEVICES": ""}, auto_free_gpus=True, status=2
     )
@@ -87,7 +87,7 @@ def test_a_gpu_takes_one_rank_unless_asked(machine):
 
 def test_too_few_free_gpus_are_listed(machine):
     log = machine.run(auto_free_gpus=True, nproc=7, status=1)
-    assert re.search("card 0 .*30000 MiB.*busy", log) and re.search("card 7 .*free", log)
+    assert re.search("GPU 0 .*30000 MiB.*busy", log) and re.search("GPU 7 .*free", log)
     machine.use(*[900] * 8)
     assert "too few" in product.the_error(machine.run(wait_for_gpus="0.2s", status=1))
 
@@ -132,7 +132,7 @@ def test_jobs_that_start_together_take_different_gpus(machine):
 
 def test_doctor_shows_the_gpus_and_checks_the_rest(machine):
     rows = product.run_json("doctor", env=machine.env)
-    assert "--auto-free-gpus" in next(row for row in rows if "card 0" in row["found"])["remedy"]
+    assert "--auto-free-gpus" in next(row for row in rows if "GPU 0" in row["found"])["remedy"]
     passed = {row["check"] for row in rows if row["status"] == "ok"}
     assert passed >= {"versions", "CPU kernels", "shared memory", "Gloo"}
     assert "LibTorch 2." in product.run("--version").stdout

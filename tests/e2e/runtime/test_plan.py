@@ -38,7 +38,9 @@ def test_the_6b_model_on_four_small_gpus(six_b):
     six_b |= FEWEST_HEAD_ROWS
     shown = product.run("plan", status=3, **six_b).stdout
     assert "Stage 2 keeps all 11.3 GiB of weights on every rank" in shown
-    assert all(word in shown for word in ("gradients", "slots", "CUDA overhead", "pinned"))
+    assert all(
+        word in shown for word in ("gradients", "all-gather buffers", "CUDA overhead", "pinned")
+    )
 
     plan = product.run_json("plan", status=3, **six_b)
     assert plan["fits"] is False

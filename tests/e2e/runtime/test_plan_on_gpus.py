@@ -102,4 +102,4 @@ def test_the_plan_is_enough_for_the_heads_largest_chunks(tmp_path, out):
     plan = product.run_json("plan", gpu_memory="80GiB", **flags)
     machine = gpus.flags(memory=plan["device_bytes"] - plan["context_bytes"], values=False)
     log = product.train(out, gpu_memory="80GiB", no_export=True, **flags, **machine).log
-    assert plan["head_rows"] == 4096 and "no room" not in log
+    assert plan["head_rows"] == 4096 and "not enough memory" not in log

@@ -55,7 +55,7 @@ def test_padding_is_dropped_and_truncation_is_reported(harness, tmp_path, out):
         product.write_jsonl(tmp_path / "b.jsonl", [{"input_ids": list(range(10, 20))}]),
     ]
     run = assert_trains_on(harness, out, files, [[5, 6, 7], [10, 11, 12, 13]], seq_len=4)
-    assert "cut 1 of 2 samples to 4 tokens, which drops 6 tokens" in run.log
+    assert "truncated 1 of 2 samples to 4 tokens, which drops 6 tokens" in run.log
 
 
 def test_each_epoch_takes_every_sample_once_in_a_new_order(harness, tmp_path, out):

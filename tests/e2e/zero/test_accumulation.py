@@ -115,7 +115,7 @@ def test_a_sum_in_16_bits_has_no_bias(tmp_path, stage, offload, dtype, no_fused_
     errors = gradient.errors(128, 1, settings, dtype, no_fused_kernels=no_fused_kernels)
     assert gradient.length_over_the_exact_one() == pytest.approx(1, abs=0.005)
     assert errors["lm_head.weight"] < (0.06 if dtype == "bf16" else 0.01)
-    assert f"summed in {dtype}, rounded up or down at random" in gradient.run.log
+    assert f"accumulated in {dtype}, with stochastic rounding" in gradient.run.log
 
 
 def planned(model, stage=2, settings=(), **flags):
@@ -149,8 +149,8 @@ def test_no_run_is_refused_for_fp32_accumulation(tmp_path, stage):
     flags |= {"data": data, "dtype": "bf16", "nproc": 2, "grad_accum": 4, "gpu_memory": limit}
     run = product.train(tmp_path / "out", {"zero_optimization": {"stage": stage}}, **flags)
     assert (
-        "no room to sum the gradients in fp32" in run.log
-        or "room for the gradients' sums" in run.log
+        "not enough memory to accumulate the gradients in fp32" in run.log
+        or "free memory for gradient accumulation" in run.log
     )
     explicit = {"set": [f"zero_optimization.stage={stage}", f"{ACCUMULATION_DTYPE}=fp32"]}
     assert "will not fit" in product.refusal(
