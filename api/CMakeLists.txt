@@ -1,5 +1,6 @@
 zerotrain_layer(api
   SOURCES commands.cpp engine.cpp world.cpp
+  USES public
   LIBRARIES zerotrain_commands)
 
 # The library for other programs, with all the layers inside it.

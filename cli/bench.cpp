@@ -27,7 +27,7 @@ BenchRequest request_of(const Invocation& invocation) {
   return request;
 }
 
-std::string table_of(const Json& results) {
+std::string results_table(const Json& results) {
   std::vector<std::vector<std::string>> rows = {
       {"stage", "ranks", "TP", "offload", "tokens/s", "MFU", "peak memory", "scaling"}};
   for (const Json& result : results) {
@@ -62,7 +62,7 @@ int run_bench(const Invocation& invocation) {
         {"results",
          results}}.dump(2));
   } else {
-    console.result(table_of(results));
+    console.result(results_table(results));
   }
   return 0;
 }

@@ -50,7 +50,8 @@ void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
     declared = parser.add_option_function<Values>(option.name, store, option.help)
                    ->type_name(option.value.substr(0, option.value.size() - 3));
     // Without this, CLI11 would take a value in brackets, such as [INST], for a list.
-    if (name != option.name) declared->expected(1, 1 << 20)->allow_extra_args(false);
+    if (name != option.name)
+      declared->expected(1, 1 << 20)->allow_extra_args(false)->type_name(option.value);
   } else {
     declared =
         parser

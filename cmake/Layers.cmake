@@ -46,7 +46,7 @@ function(zerotrain_hot_sources)
 endfunction()
 
 # Most of a compile goes to instantiating the same templates, which a precompiled header does not
-# save. So a folder's sources are compiled together, a few at a time. One that is edited later leaves
+# save. So a folder's sources are compiled together, up to 32 at a time. One that is edited later leaves
 # its group for good, and from then on is compiled alone.
 function(zerotrain_compile_together target)
   if(NOT ZEROTRAIN_UNITY)
@@ -61,7 +61,7 @@ function(zerotrain_compile_together target)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
   set(place 0)
   foreach(source IN LISTS ARGN)
-    math(EXPR group "${place} / 8")
+    math(EXPR group "${place} / 32")
     math(EXPR place "${place} + 1")
     if(${birth} IS_NEWER_THAN ${CMAKE_CURRENT_SOURCE_DIR}/${source})
       set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})

@@ -11,6 +11,9 @@
 
 namespace zerotrain {
 
+// The most elements that a file may claim for a tensor, so that its bytes cannot overflow.
+constexpr int64_t kLargestTensor = int64_t{1} << 48;
+
 // A tensor type that zerotrain copies but never computes with.
 struct ForeignType {
   std::string name;   // the name in safetensors, such as "I64"

@@ -10,7 +10,6 @@ namespace zerotrain {
 namespace {
 
 constexpr int64_t kLargestPickle = int64_t{1} << 29;
-constexpr int64_t kLargestTensor = int64_t{1} << 48;
 constexpr int64_t kInZip64Field = 0xFFFFFFFF;
 
 [[noreturn]] void reject_zip(const File& file, std::string_view problem) {

@@ -9,7 +9,6 @@ namespace zerotrain {
 namespace {
 
 constexpr const char* kFormat = "zerotrain-checkpoint";
-constexpr int64_t kLargestTensor = int64_t{1} << 48;
 
 // The file starts with this, the checksum's digits, and then the bytes that the checksum covers.
 constexpr std::string_view kOpening = R"({"checksum":")";

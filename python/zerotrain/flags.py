@@ -32,8 +32,8 @@ class Train(TypedDict, total=False):
     data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
     chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
     chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
-    token_dtype: The integer type of the token ids in .bin files (default: from the file's header,
-        else from the vocabulary size)
+    token_dtype: NumPy's name for the integer type of the token ids in .bin files, such as uint16
+        (default: from the file's header, else from the vocabulary size)
     packing: Pack several whole records into each sample of up to --seq-len tokens. Attention does
         not cross between records
     seq_len: The maximum number of tokens in a sample (default: 2048 for plain text and for
@@ -74,8 +74,8 @@ class Train(TypedDict, total=False):
         of the epoch
     dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
     seed: The random seed for shuffling, weight initialisation and sampling (default 42)
-    micro_batch: The micro-batch size on each rank. It is a bound on memory: with memory left over,
-        several micro-batches run as one pass (see --pass-tokens)
+    micro_batch: The micro-batch size on each rank. The batch size is this times --grad-accum times
+        the ranks. With memory left over, several micro-batches run as one pass (see --pass-tokens)
     grad_accum: Gradient accumulation: the number of micro-batches on each rank in an optimizer step
     pass_tokens: The maximum number of tokens that a rank puts through the model in one pass (a
         forward and its backward). 0 runs each micro-batch as its own pass (default: chosen from the
@@ -123,7 +123,7 @@ class Train(TypedDict, total=False):
     host_memory: The RAM that the ranks of a host may use together, as in 128GB (default: what is
         free)
     stage: The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
-        Without --config the stage is 3; with one, it comes from the config (default 0)
+        Without --config the default is 3, and with a config that names no stage it is 0 (default 0)
     shard_size: Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's,
         and replicate across the groups (default: shard across all ranks)
     nproc: The number of ranks (processes) on this host (default: one for each visible GPU, else 1)
@@ -277,8 +277,8 @@ class Eval(TypedDict, total=False):
     data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
     chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
     chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
-    token_dtype: The integer type of the token ids in .bin files (default: from the file's header,
-        else from the vocabulary size)
+    token_dtype: NumPy's name for the integer type of the token ids in .bin files, such as uint16
+        (default: from the file's header, else from the vocabulary size)
     packing: Pack several whole records into each sample of up to --seq-len tokens. Attention does
         not cross between records
     seq_len: The maximum number of tokens in a sample (default: 2048 for plain text and for
@@ -293,8 +293,8 @@ class Eval(TypedDict, total=False):
         0.5)
     reference: The reference model for DPO and IPO (default: the model that training starts from)
     dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
-    micro_batch: The micro-batch size on each rank. It is a bound on memory: with memory left over,
-        several micro-batches run as one pass (see --pass-tokens)
+    micro_batch: The micro-batch size on each rank. The batch size is this times --grad-accum times
+        the ranks. With memory left over, several micro-batches run as one pass (see --pass-tokens)
     pass_tokens: The maximum number of tokens that a rank puts through the model in one pass (a
         forward and its backward). 0 runs each micro-batch as its own pass (default: chosen from the
         free memory)
@@ -305,7 +305,7 @@ class Eval(TypedDict, total=False):
     host_memory: The RAM that the ranks of a host may use together, as in 128GB (default: what is
         free)
     stage: The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
-        Without --config the stage is 3; with one, it comes from the config (default 0)
+        Without --config the default is 3, and with a config that names no stage it is 0 (default 0)
     shard_size: Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's,
         and replicate across the groups (default: shard across all ranks)
     nproc: The number of ranks (processes) on this host (default: one for each visible GPU, else 1)
@@ -412,7 +412,7 @@ class Generate(TypedDict, total=False):
     host_memory: The RAM that the ranks of a host may use together, as in 128GB (default: what is
         free)
     stage: The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
-        Without --config the stage is 3; with one, it comes from the config (default 0)
+        Without --config the default is 3, and with a config that names no stage it is 0 (default 0)
     shard_size: Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's,
         and replicate across the groups (default: shard across all ranks)
     nproc: The number of ranks (processes) on this host (default: one for each visible GPU, else 1)

@@ -34,6 +34,12 @@ TrainingOutcome train(const RunConfig& given, Job& job, Observer& observer) {
     observer.note("this run is finished");
     return {.result = *result, .output = options.output};
   }
+  if (!checkpoint && !(given.model.given() && given.data.given())) {
+    throw InputError(
+        "{} has no checkpoint to resume from, so --model and --data are required. A finished run "
+        "keeps a checkpoint only if it had --save-steps",
+        options.output.string());
+  }
   const RunConfig config = checkpoint ? resumed_config(given, *checkpoint, observer) : given;
   if (checkpoint) check_same(config.facts_to_agree_on(), job);  // a host may lack a recorded file
   check_inputs_are_named(config);

@@ -15,12 +15,13 @@ namespace {
                 counted(ranks, "data-parallel rank"));
   if (micro && accumulation) {
     const int64_t per_pass = *micro * ranks;
-    const std::string other =
-        total % per_pass == 0
-            ? formatted(", or {} to {}", config.grad_accum.key(), total / per_pass)
-            : "";
+    const std::string other = total % per_pass == 0
+                                  ? formatted("To keep this batch size, set {} to {}. ",
+                                              config.grad_accum.key(), total / per_pass)
+                                  : "";
     config.global_batch.reject(
-        formatted("{} make {}. Set it to {} or \"auto\"{}", factors, unit, unit, other));
+        formatted("{} make {}. {}To train with a batch of {}, set {} to that or to \"auto\"",
+                  factors, unit, other, unit, config.global_batch.key()));
   }
   std::vector<std::string> nearest = {std::to_string(round_up(total, unit))};
   if (total > unit) nearest.insert(nearest.begin(), std::to_string(total / unit * unit));
@@ -35,9 +36,11 @@ BatchShape keep_batch(RunConfig& config, const Grouping& kept, int64_t ranks, Lo
   int64_t micro = std::min(config.micro_batch.value_or(kept.shape.micro_batch), rank_batch);
   while (rank_batch % micro != 0) --micro;
   if (ranks != kept.shape.data_ranks && !config.global_batch.given()) {
-    log.note(formatted("a step still takes {}, now on {}. --set {}=N changes that",
-                       counted(kept.step_samples(), "sample"), counted(ranks, "data-parallel rank"),
-                       config.global_batch.key()));
+    log.note(
+        formatted("a step still takes {}, now on {} with --micro-batch {} and --grad-accum {}. "
+                  "--set {}=N changes that",
+                  counted(kept.step_samples(), "sample"), counted(ranks, "data-parallel rank"),
+                  micro, rank_batch / micro, config.global_batch.key()));
   }
   config.micro_batch.set(micro);
   config.grad_accum.set(rank_batch / micro);

@@ -255,14 +255,16 @@ class KeyChecker {
     const std::string meant = key_meant_by(prefix, name);
     const std::string advice = meant == key ? "nested sections in place of the dots" : meant;
     const bool is_parameter = prefix == "optimizer.params." || prefix == "scheduler.params.";
-    // If the optimizer or scheduler type is unknown, the type is refused and its parameters are
-    // not.
-    if (is_parameter && has_known_type(prefix.starts_with("optimizer") ? table_.optimizer_type
-                                                                       : table_.scheduler_type))
-      return note_unknown_parameter(prefix, name, advice);
+    if (is_parameter) {
+      const AnySetting& type =
+          prefix.starts_with("optimizer") ? table_.optimizer_type : table_.scheduler_type;
+      // An unknown type is refused, and what its parameters are does not matter.
+      if (has_known_type(type)) note_unknown_parameter(prefix, name, advice);
+      return;
+    }
     const auto holds_it = [&](std::string_view section) { return key.starts_with(section); };
-    if (!is_parameter && (config_.is_imposed(key) || is_decisive(meant) ||
-                          std::ranges::any_of(kCheckedSections, holds_it)))
+    if (config_.is_imposed(key) || is_decisive(meant) ||
+        std::ranges::any_of(kCheckedSections, holds_it))
       return refuse(key, advice);
     look_for_settings_in(key, value);
     log_.warning(formatted("{}: the key {} is unknown and is ignored{}",
@@ -295,9 +297,9 @@ class KeyChecker {
     const std::string key = prefix + name;
     parameter_error_ = config_.origin_of(key).complaint(
         key, config_.value(key),
-        formatted("there is no such parameter. {}Remove it, or use {}",
-                  advice.empty() ? "" : formatted("Did you mean {}? ", advice),
-                  alternatives(names)));
+        formatted(
+            "there is no such parameter. {}Remove it, or use one that the type takes, among {}",
+            advice.empty() ? "" : formatted("Did you mean {}? ", advice), alternatives(names)));
   }
 
   const RunConfig& table_ = declared_settings();

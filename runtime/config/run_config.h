@@ -135,9 +135,9 @@ class RunConfig : public SettingTable {
   Verbatim chat_template_kwargs{this, flag("chat-template-kwargs", "JSON", kOfData | kGenerate,
       "Variables to pass to the chat template, as in '{\"enable_thinking\": false}'"),
       {.resume = kChangesSamples}};
-  Choice<> token_dtype{this, flag("token-dtype", "uint16|uint32", kOfData,
-      "The integer type of the token ids in .bin files (default: from the file's header, else "
-      "from the vocabulary size)"),
+  Choice<> token_dtype{this, flag("token-dtype", "TYPE", kOfData,
+      "NumPy's name for the integer type of the token ids in .bin files, such as uint16 (default: "
+      "from the file's header, else from the vocabulary size)"),
       {.choices = token_dtype_names(), .resume = kChangesSamples}};
   Switch packing{this, flag("packing", "", kOfData,
       "Pack several whole records into each sample of up to --seq-len tokens. Attention does not "
@@ -247,8 +247,8 @@ class RunConfig : public SettingTable {
       "The random seed for shuffling, weight initialisation and sampling"),
       {.fallback = 42, .resume = kChangesSamples}};
   Integer micro_batch{this, key("train_micro_batch_size_per_gpu", flag("micro-batch", "N", kBatched,
-      "The micro-batch size on each rank. It is a bound on memory: with memory left over, several "
-      "micro-batches run as one pass (see --pass-tokens)")),
+      "The micro-batch size on each rank. The batch size is this times --grad-accum times the ranks. "
+      "With memory left over, several micro-batches run as one pass (see --pass-tokens)")),
       {.bounds = kBatchFactor}};
   Integer grad_accum{this, key("gradient_accumulation_steps", flag("grad-accum", "N", kTrain,
       "Gradient accumulation: the number of micro-batches on each rank in an optimizer step")),
@@ -352,7 +352,7 @@ class RunConfig : public SettingTable {
 
   Integer stage{this, key("zero_optimization.stage", flag("stage", "0|1|2|3", kAll,
       "The ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too. "
-      "Without --config the stage is 3; with one, it comes from the config")),
+      "Without --config the default is 3, and with a config that names no stage it is 0")),
       {.fallback = 0, .bounds = {.most = 3}}};
   Integer shard_size{this, key("zero_optimization.mics_shard_size", flag("shard-size", "N", kAll,
       "Hybrid sharding: shard within groups of N data-parallel ranks, such as one host's, and "

@@ -22,6 +22,13 @@ constexpr int kSteps = 10;
 constexpr double kClip = 0.2;
 constexpr OptimizerOptions kOptimizer{.learning_rate = 0.01, .weight_decay = 0.1, .epsilon = 1e-6};
 
+std::vector<Pass> one_pass_each(std::span<const Batch> micro_batches) {
+  std::vector<Pass> passes(micro_batches.size());
+  std::ranges::transform(micro_batches, passes.begin(),
+                         [](const Batch& batch) { return Pass{batch}; });
+  return passes;
+}
+
 struct Trajectory {
   std::vector<double> losses;
   std::vector<double> norms;

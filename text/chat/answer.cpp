@@ -11,8 +11,6 @@
 namespace zerotrain {
 namespace {
 
-constexpr size_t kNone = std::string_view::npos;
-
 struct ReasoningTags {
   std::string_view open;
   std::string_view close;
@@ -47,7 +45,8 @@ std::string_view without_empty_reasoning(std::string_view text, const ReasoningT
 size_t size_of_header(std::string_view written, std::string_view opening, const Turn& turn) {
   size_t size = character_start(written, common_prefix(written, opening));
   if (const size_t bracket = written.substr(0, size).find_last_of("<>[]");
-      size < opening.size() && bracket != kNone && contains("<[", written.substr(bracket, 1)))
+      size < opening.size() && bracket != std::string_view::npos &&
+      contains("<[", written.substr(bracket, 1)))
     size = bracket;
   const std::string_view text = trimmed(turn.text());
   return text.empty() ? size : std::min(size, written.rfind(text));
@@ -115,8 +114,8 @@ std::string after_opening(std::string_view written, std::string_view opening, co
 
 Thinking thinking_after(std::string_view opening, const ChatTemplate& chat_template) {
   const ReasoningTags* tags = tags_of(chat_template);
-  const size_t open = tags != nullptr ? opening.rfind(tags->open) : kNone;
-  if (open == kNone) return Thinking::kNotBegun;
+  const size_t open = tags != nullptr ? opening.rfind(tags->open) : std::string_view::npos;
+  if (open == std::string_view::npos) return Thinking::kNotBegun;
   return contains(opening.substr(open), tags->close) ? Thinking::kClosed : Thinking::kOpen;
 }
 

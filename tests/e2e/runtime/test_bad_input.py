@@ -176,3 +176,19 @@ def test_a_model_folder_is_never_taken_for_the_output(harness, model):
     error = product.refusal("train", model=model, data=harness.data, output=model, overwrite=True)
     assert "config.json" in error
     assert contents(model) == before
+
+
+def test_a_resume_with_nothing_to_resume_says_so(out):
+    error = product.refusal("train", output=out, resume="auto", max_steps=2)
+    assert f"{out} has no checkpoint to resume from" in error and not out.exists()
+
+
+def test_a_tracker_is_checked_before_the_model_is_looked_for(refused, tmp_path):
+    refused("--report-to", model=tmp_path / "no-such-model", report_to="neptune")
+
+
+def test_an_unknown_optimizer_draws_no_warning_about_its_parameters(harness, tmp_path):
+    optimizer = {"type": "OneBitAdam", "params": {"freeze_step": 400}}
+    config = product.write_json(tmp_path / "ds.json", {"optimizer": optimizer})
+    done = product.run("plan", status=2, model=harness.model(), config=config)
+    assert "OneBitAdam" in done.stderr and "freeze_step" not in done.stderr
