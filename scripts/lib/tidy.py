@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections import Counter, defaultdict
@@ -21,6 +22,8 @@ from tempfile import TemporaryDirectory
 from includes import ROOT, with_includes
 
 MAIN = re.compile(r"^int main\(", re.MULTILINE)
+# A file that ends with its unnamed namespace, as tests do, uses none of those names outside it.
+ENDS_UNNAMED = re.compile(r"\}  // namespace\n\}  // namespace \S+\n\Z")
 
 
 def settings_of(file: Path) -> list[Path]:
@@ -62,9 +65,11 @@ def joined(files: list[Path]) -> tuple[str, list[str]]:
     lines, origins = [], []
     included: set[str] = set()
     for index, file in enumerate(files):
-        own = MAIN.sub(f"int main_{index}(", file.read_text()).splitlines()
+        text = MAIN.sub(f"int main_{index}(", file.read_text())
+        own = text.splitlines()
+        inline = "" if ENDS_UNNAMED.search(text) else "inline "
         replaced = dict.fromkeys(included, "")
-        replaced["namespace {"] = f"inline namespace file_{index} {{ namespace {{"
+        replaced["namespace {"] = f"{inline}namespace file_{index} {{ namespace {{"
         replaced["}  // namespace"] = "}}"
         lines += [replaced.get(line, line) for line in own]
         origins += [f"{file}:{number}" for number in range(1, len(own) + 1)]
@@ -103,9 +108,9 @@ def main(tidy: str, build: str, cache: str, *names: str) -> int:
     def findings_together(files: list[Path]) -> str:
         text, origins = joined(files)
         with TemporaryDirectory() as folder:
-            source, settings = Path(folder, "joined.cpp"), Path(folder, "settings")
+            source, settings = Path(folder, "joined.cpp"), settings_of(files[0])[0]
             source.write_text(text)
-            settings.write_bytes(subprocess.check_output([tidy, "--dump-config", files[0], "--"]))
+            shutil.copy(ROOT / ".clang-tidy", folder)  # for settings that inherit from it
             flags = flags_for(files, commands)
             found = findings_in(f"--config-file={settings}", str(source), "--", *flags)
         return re.sub(rf"{re.escape(str(source))}:(\d+)", lambda m: origins[int(m[1]) - 1], found)
@@ -117,7 +122,7 @@ def main(tidy: str, build: str, cache: str, *names: str) -> int:
 
     def passes(files: list[Path]) -> bool:
         found = findings_together(files) if len(files) > 1 else findings_alone(files[0])
-        if len(files) > 1 and (error := re.search(r".*\[clang-diagnostic-error\]", found)):
+        if len(files) > 1 and (error := re.search(r".*:\d+: .*\[clang-diagnostic-error\]", found)):
             print(f"checking {len(files)} joined sources in halves, after {error[0]}", flush=True)
             return passes(files[: len(files) // 2]) & passes(files[len(files) // 2 :])
         if found:

@@ -111,8 +111,8 @@ class Harness:
         return run
 
     def check_four_models(self, folder, name, recipe, **options):
-        """The 16-bit bound on their errors together. One model's is partly luck, and lies anywhere
-        from a third of PyTorch's to five times it, with any kernel."""
+        """Trains four random models of one shape in 16 bits, and bounds their errors. One model's
+        error is partly luck: with any kernel, it is from a third to five times PyTorch's."""
         ours, pytorch, exact = [], [], []
         in_fp32 = replace(recipe, dtype="fp32", loss_scale=1)
         for seed in range(4):
@@ -123,6 +123,7 @@ class Harness:
             pytorch.append(oracle.train(oracle.load(model), self.samples, recipe))
             exact.append(oracle.train(oracle.load(model), self.samples, in_fp32))
         oracle.assert_as_accurate(*map(oracle.joined, (ours, pytorch, exact)))
+        oracle.assert_none_stands_out(ours, pytorch, exact)
         return run
 
 

@@ -168,3 +168,13 @@ def assert_as_accurate(ours, pytorch, exact):
     allowed = errors(pytorch, exact)
     for kind, error in errors(ours, exact).items():
         assert error <= 3 * allowed[kind], (kind, error, allowed[kind])
+
+
+def assert_none_stands_out(ours, pytorch, exact):
+    """For lists of 16-bit runs: no error is above four times the root mean square of PyTorch's. The
+    bound on four runs together would let one of them reach nearly six times."""
+    pooled = errors(joined(pytorch), joined(exact))
+    for index, pair in enumerate(zip(ours, exact, strict=True)):
+        for kind, error in errors(*pair).items():
+            typical = pooled[kind] / math.sqrt(len(ours))
+            assert error <= 4 * typical, (index, kind, error, typical)

@@ -92,14 +92,19 @@ def test_a_step_has_one_wait_and_no_pageable_copy(harness, tmp_path, from_host):
 @pytest.mark.parametrize(
     ("name", "capability", "attention"),
     [
-        # Without --full, test_published_sizes.py has flash with a sliding window.
+        # Without --full, test_published_sizes.py has flash with a window, and soft-capping.
         pytest.param("mistral", 90, "the flash kernel", marks=pytest.mark.full),
         (
             "mistral",
             75,
             "the memory-efficient kernel, and unfused attention past the sliding window",
         ),
-        ("gemma2", 80, "unfused attention, since no fused kernel supports soft-capping"),
+        pytest.param(
+            "gemma2",
+            80,
+            "unfused attention, since no fused kernel supports soft-capping",
+            marks=pytest.mark.full,
+        ),
         ("gpt2", 86, "the flash kernel"),
     ],
 )

@@ -75,7 +75,10 @@ def test_bf16_with_recomputation(harness, out, name):
     harness.check(out, name, oracle.Recipe(dtype="bf16"), recompute_level="elementwise")
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4", "gpt-oss"])
+# Without --full, test_published_sizes.py has the other two in 16 bits.
+@pytest.mark.parametrize(
+    "name", quick_ones_of(["qwen3.5-moe", "gemma4", "gpt-oss"], ["qwen3.5-moe"])
+)
 def test_the_newer_layers_in_bf16(harness, tmp_path, name):
     harness.check_four_models(tmp_path, name, oracle.FULL_BATCH_BF16, recompute_level="elementwise")
 

@@ -194,8 +194,8 @@ MIXES = [
     ("hybrid", 2, 8, {STAGE: 3}, {}),
     ("hybrid", 1, 16, {STAGE: 2}, {"recompute": True}),
 ]
-# The mixes that run without --full: a dense, an MoE and a hybrid model.
-QUICK = {0, 15, 17}
+# Without --full, only these run. test_plan_on_gpus.py has an MoE and a hybrid model, at less cost.
+QUICK = {0}
 
 
 @pytest.fixture(scope="module")

@@ -36,7 +36,7 @@ MIXES = [
     ("hybrid-short", 90, 1, 1, 20480, {STAGE: 3}, LORA),
 ]
 # The mixes that run without --full: a dense, an MoE and a hybrid model.
-QUICK = {0, 13, 14}
+QUICK = {0, 12, 14}
 
 
 def lengths_of(samples, length, skewed):
