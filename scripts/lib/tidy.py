@@ -49,12 +49,10 @@ def related(files: list[Path], commands: dict[Path, str]) -> list[list[Path]]:
         found = targets.get(file, [])
         if len(found) != 1:
             name = str(file)
-        elif found[0].endswith("_test"):
-            name = "unit tests"
         elif sizes[found[0]] == 1 and MAIN.search(file.read_text()):
             name = f"programs in {file.relative_to(ROOT).parts[0]}"
         else:
-            name = found[0]
+            name = "unit tests" if found[0].endswith("_test") else found[0]
         groups[name, settings_of(file)[0]].append(file)
     return list(groups.values())
 
