@@ -23,10 +23,10 @@ RopeSettings rope_settings(const ModelConfig& config, const std::string& theta_k
 
 // Reads the rotated fraction of a head from the scaling section's `partial_rotary_factor`, or else
 // from the config's `key`.
-RopeSettings with_rotated_fraction(RopeSettings rope, const std::string& key, double fallback);
+RopeSettings with_rotated_fraction(RopeSettings settings, const std::string& key, double fallback);
 
 // Appends to Architecture::rope, and sets whether the model extrapolates.
-void add_rope(Architecture& model, const RopeSettings& rope);
+void add_rope(Architecture& model, const RopeSettings& settings);
 
 Rope plain_rope(double theta, int64_t rotary_dim);
 
