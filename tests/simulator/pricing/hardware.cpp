@@ -1,0 +1,80 @@
+// A price changes only for a new measurement. docs/development/gpu-clock.md gives the sources in
+// full, under the names that the comments here use.
+#include "tests/simulator/pricing/hardware.h"
+
+namespace pricing {
+namespace {
+
+constexpr double kGiB = 1 << 30;
+
+constexpr Hardware kH100 = {
+    .name = "h100",
+    .capability = 90,
+    .peak_flops = 989e12,      // NVIDIA
+    .kernel_seconds = 3.2e-6,  // matmul fit
+    // NVIDIA. The clock under load is assumed.
+    .multiprocessors = {132, 1.755e9, 2048, 32, 228 << 10},
+    // The bandwidth is the matmul fit's. The latencies are a GH200's in the latency table.
+    .memory = {80 * kGiB, 2770e9, 40, 281, 690},
+    // Matmul fit. The fp32 rate is assumed.
+    .matmul = {709e12, 50e12, 86},
+    // Attention fit. The slowdowns are the attention comparison's.
+    .attention = {667e12, 502, 44, 1.7, 1},
+    .to_host = {4e-6, 50e9},                                      // assumed
+    .rings = {{{13e-6, 251e9}, {15e-6, 306e9}, {17e-6, 342e9}}},  // NCCL fit
+};
+
+constexpr Hardware kA100 = {
+    .name = "a100",
+    .capability = 80,
+    .peak_flops = 312e12,                                   // NVIDIA
+    .kernel_seconds = 5.4e-6,                               // matmul fit
+    .multiprocessors = {108, 1.41e9, 2048, 32, 164 << 10},  // NVIDIA
+    // The bandwidth is aiconfigurator's 80% of the peak. The latencies are assumed.
+    .memory = {80 * kGiB, 1631e9, 40, 250, 570},
+    // Matmul fit. The fp32 rate is the PyTorch table's.
+    .matmul = {251e12, 19.2e12, 118},
+    // Attention fit, with the L40S's head overhead. The slowdowns are the attention comparison's.
+    .attention = {181e12, 212, 9, 1, 1.22},
+    .to_host = {4e-6, 24e9},                                      // assumed
+    .rings = {{{25e-6, 165e9}, {33e-6, 196e9}, {26e-6, 191e9}}},  // NCCL fit
+};
+
+constexpr Hardware kL40s = {
+    .name = "l40s",
+    .capability = 89,
+    .peak_flops = 362e12,                                   // NVIDIA
+    .kernel_seconds = 2.1e-6,                               // matmul fit
+    .multiprocessors = {142, 2.52e9, 1536, 24, 100 << 10},  // NVIDIA
+    // The bandwidth is the matmul fit's. The latencies are assumed to be the RTX 4090's.
+    .memory = {45 * kGiB, 684e9, 40, 296, 636},
+    // Matmul fit. The fp32 rate is assumed.
+    .matmul = {188e12, 45e12, 0},
+    // Attention fit. The slowdowns are the attention comparison's.
+    .attention = {189e12, 206, 9, 1, 1},
+    .to_host = {4e-6, 24e9},  // assumed
+    // NCCL fit, of a host with PCIe alone. The latency on 2 GPUs is assumed for more of them too.
+    .rings = {{{13e-6, 19.5e9}, {13e-6, 4.9e9}, {13e-6, 1.5e9}}},
+};
+
+// What has no source of its own here is assumed to be as on the L40S, which has the same chip.
+constexpr Hardware kRtx4090 = {
+    .name = "rtx4090",
+    .capability = 89,
+    .peak_flops = 165.2e12,  // NVIDIA
+    .kernel_seconds = kL40s.kernel_seconds,
+    .multiprocessors = {128, 2.52e9, 1536, 24, 100 << 10},  // NVIDIA
+    .memory = {24 * kGiB, 920e9, 40, 296, 636},             // bandwidth table, latency table
+    .matmul = {161e12, 54.7e12, 0},                         // PyTorch table
+    .attention = {161e12, 206, 9, 1, 1},  // assumed to reach the matmuls' rate, as the L40S's does
+    .to_host = kL40s.to_host,
+    .rings = kL40s.rings,
+};
+
+constexpr std::array kAll = {kH100, kA100, kL40s, kRtx4090};
+
+}  // namespace
+
+std::span<const Hardware> all_hardware() { return kAll; }
+
+}  // namespace pricing
