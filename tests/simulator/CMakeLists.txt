@@ -18,8 +18,19 @@ list(REMOVE_DUPLICATES functions)
 list(JOIN functions "\n" functions)
 file(CONFIGURE OUTPUT nvidia_functions.inc CONTENT "${functions}\n")
 
-add_library(simulated_machine OBJECT machine.cpp)
-target_link_libraries(simulated_machine PUBLIC zerotrain_options)
+add_library(gpu_prices STATIC pricing/hardware.cpp pricing/prices.cpp)
+target_link_libraries(gpu_prices PUBLIC zerotrain_options)
+
+add_library(simulated_machine OBJECT machine.cpp clock/estimate.cpp)
+target_link_libraries(simulated_machine PUBLIC gpu_prices)
+
+# The clock prices our kernels by what the compiler makes of them.
+set(compiled ${PROJECT_BINARY_DIR}/own_kernels)
+add_custom_command(OUTPUT ${compiled}.ptx ${compiled}.sm_80 ${compiled}.sm_90
+  COMMAND ${CMAKE_COMMAND} -DNVCC=${CMAKE_CUDA_COMPILER} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=${compiled}
+          -DDEPFILE=own_kernels.d -P ${CMAKE_CURRENT_SOURCE_DIR}/clock/compile_kernels.cmake
+  DEPENDS clock/compile_kernels.cmake DEPFILE own_kernels.d)
+add_custom_target(compiled_kernels ALL DEPENDS ${compiled}.ptx)
 
 add_executable(simulated_gpu command.cpp)
 target_link_libraries(simulated_gpu PRIVATE simulated_machine CLI11::CLI11)
@@ -27,11 +38,14 @@ target_compile_options(simulated_gpu PRIVATE $<$<CONFIG:Release>:-O0>)
 add_executable(simulated_nvidia_smi nvidia_smi.cpp)
 target_link_libraries(simulated_nvidia_smi PRIVATE simulated_machine)
 
-add_library(simulated_gpus SHARED
+set(clock_sources clock/compiled_kernels.cpp clock/ptx.cpp clock/ptx_arithmetic.cpp clock/thread_trace.cpp
+                  clock/timeline.cpp)
+add_library(simulated_gpus SHARED ${clock_sources}
   gpu/host_access.cpp gpu/host_threads.cpp gpu/memory.cpp gpu/uses.cpp gpu/work.cpp
   libraries/cublas.cpp libraries/cudart_devices.cpp libraries/cudart_launches.cpp libraries/cudart_memory.cpp
   libraries/cudart_streams.cpp libraries/libcuda.cpp libraries/nccl.cpp libraries/nvml.cpp libraries/ring.cpp
   libraries/unknown_calls.cpp own_kernels/own_kernels.cpp)
+zerotrain_compile_together(simulated_gpus ${clock_sources})
 target_include_directories(simulated_gpus BEFORE PRIVATE own_kernels ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(simulated_gpus SYSTEM PRIVATE
   ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${NVML_INCLUDE_DIR} ${torch_dir}/include)
@@ -41,17 +55,23 @@ set_source_files_properties(libraries/nccl.cpp own_kernels/own_kernels.cpp PROPE
 target_link_libraries(simulated_gpus PRIVATE simulated_machine Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(simulated_gpus PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/exports.map)
 
-add_library(simulated_operators MODULE operators/attention.cpp operators/grouped.cpp operators/operators.cpp)
-target_link_libraries(simulated_operators PRIVATE simulated_gpus zerotrain::libtorch zerotrain_cuda zerotrain_options)
+set(operator_sources operators/attention.cpp operators/grouped.cpp operators/operator_prices.cpp
+                     operators/operators.cpp)
+add_library(simulated_operators MODULE ${operator_sources})
+zerotrain_compile_together(simulated_operators ${operator_sources})
+target_link_libraries(simulated_operators PRIVATE simulated_gpus gpu_prices zerotrain::libtorch zerotrain_cuda)
 
 set_target_properties(simulated_gpus simulated_operators PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-add_custom_target(simulator DEPENDS simulated_gpu simulated_nvidia_smi simulated_gpus simulated_operators)
+add_custom_target(simulator DEPENDS simulated_gpu simulated_nvidia_smi simulated_gpus simulated_operators
+                                    compiled_kernels)
 
-add_executable(planted_faults tests/planted_faults.cpp)
-target_link_libraries(planted_faults PRIVATE zerotrain_cuda zerotrain_options Threads::Threads)
-target_link_options(planted_faults PRIVATE LINKER:--as-needed)
-target_compile_options(planted_faults PRIVATE $<$<CONFIG:Release>:-O0>)
+foreach(program planted_faults timed_programs)
+  add_executable(${program} tests/${program}.cpp)
+  target_link_libraries(${program} PRIVATE zerotrain_cuda zerotrain_options Threads::Threads)
+  target_link_options(${program} PRIVATE LINKER:--as-needed)
+  target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O0>)
+endforeach()
 add_library(hanging_abort MODULE tests/hanging_abort.cpp)
 add_library(broken_attention MODULE tests/broken_attention.cpp)
 target_link_libraries(broken_attention PRIVATE zerotrain::libtorch zerotrain_options)

@@ -88,6 +88,7 @@ void write_report(std::ostream& out, const Machine& machine) {
       out << (i == 0 ? "{\"" : ", \"") << kCountNames[i]
           << "\": " << machine.count(gpu, static_cast<Count>(i));
     }
+    if (machine.hardware() != nullptr) machine.estimate(gpu).write(out << ", ");
     out << '}';
   }
   out << "\n]\n" << std::flush;
@@ -114,11 +115,26 @@ int simulate(const Specification& specification, const std::vector<std::string>&
   return kFaultStatus;
 }
 
+std::vector<std::string> hardware_names() {
+  std::vector<std::string> names;
+  for (const pricing::Hardware& gpu : pricing::all_hardware()) names.emplace_back(gpu.name);
+  return names;
+}
+
+void choose_hardware(const std::string& name, bool keeps_memory, Specification& specification) {
+  const std::span all = pricing::all_hardware();
+  const auto gpu = std::ranges::find(all, name, &pricing::Hardware::name);
+  specification.hardware = gpu - all.begin();
+  specification.capability = gpu->capability;
+  if (!keeps_memory) specification.memory = gpu->memory.bytes;
+}
+
 }  // namespace
 }  // namespace simulator
 
 int main(int argc, char** argv) {
   simulator::Specification specification;
+  std::string hardware;
   std::string report;
   std::vector<std::string> command;
   CLI::App parser("Runs a command on simulated NVIDIA GPUs", "simulated-gpu");
@@ -131,11 +147,18 @@ int main(int argc, char** argv) {
       .add_option("--memory", specification.memory, "The memory of each GPU, as in 24GiB (80GiB)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description("SIZE"))
       ->check(CLI::PositiveNumber.description(""));
+  parser
+      .add_option("--gpu", hardware,
+                  "Estimate the time on this GPU, with its capability and memory")
+      ->check(CLI::IsMember(simulator::hardware_names()))
+      ->excludes("--capability");
   parser.add_flag("!--no-values", specification.values, "Skip the arithmetic on large tensors");
   parser.add_option("--report", report, "Write each GPU's counts to this JSON file");
   parser.add_option("command", command, "After --, the command and its arguments")->required();
   try {
     parser.parse(argc, argv);
+    if (!hardware.empty())
+      simulator::choose_hardware(hardware, parser.count("--memory") > 0, specification);
     return simulator::simulate(specification, command, report);
   } catch (const CLI::ParseError& error) {
     return parser.exit(error) == 0 ? 0 : 2;

@@ -47,6 +47,11 @@ Machine& Machine::current() {
   return *machine;
 }
 
+const pricing::Hardware* Machine::hardware() const {
+  const int place = specification().hardware;
+  return place < 0 ? nullptr : &pricing::all_hardware()[place];
+}
+
 std::string Machine::gpu_name() const {
   return "Simulated sm_" + std::to_string(specification().capability);
 }

@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "tests/simulator/clock/estimate.h"
+
 namespace simulator {
 
 constexpr int kMostGpus = 16;
@@ -24,6 +26,7 @@ struct Specification {
   int capability = 80;
   int64_t memory = int64_t{80} << 30;
   bool values = true;
+  int hardware = -1;  // the place in pricing::all_hardware() of the GPU whose time is estimated
 };
 
 enum class Count : uint8_t {
@@ -51,6 +54,8 @@ class Machine {
 
   const std::filesystem::path& folder() const { return folder_; }
   const Specification& specification() const { return shared_->specification; }
+  // Null if no time is estimated.
+  const pricing::Hardware* hardware() const;
   std::string gpu_name() const;
   static std::array<char, 16> uuid_bytes(int gpu);
   static std::string uuid(int gpu);
@@ -58,6 +63,7 @@ class Machine {
   std::atomic<int64_t>& count(int gpu, Count which) const {
     return shared_->counts.at(gpu).at(static_cast<size_t>(which));
   }
+  Estimate& estimate(int gpu) const { return shared_->estimates.at(gpu); }
   std::atomic<int>& faults() const { return shared_->faults; }
 
   // A process keeps its index for as long as it lives, however it ends.
@@ -78,6 +84,7 @@ class Machine {
     std::array<std::array<std::atomic<int64_t>, kCountNames.size()>, kMostGpus> counts;
     std::array<std::array<std::atomic<int64_t>, kMostGpus>, kMostProcesses> used;
     std::atomic<int> faults;
+    std::array<Estimate, kMostGpus> estimates;
   };
 
   std::filesystem::path folder_;

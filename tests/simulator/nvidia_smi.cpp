@@ -14,7 +14,7 @@ struct Field {
 
 std::map<std::string, Field> fields_of(int gpu) {
   const Machine& machine = Machine::current();
-  const auto& [gpus, capability, memory, values] = machine.specification();
+  const auto& [gpus, capability, memory, values, hardware] = machine.specification();
   const auto size = [](int64_t bytes) { return Field{std::to_string(bytes >> 20), "MiB"}; };
   return {
       {"index", {std::to_string(gpu)}},

@@ -4,7 +4,7 @@
 
 #include <dlfcn.h>
 
-#include "tests/simulator/gpu/clock.h"
+#include "tests/simulator/gpu/vector_clock.h"
 
 namespace simulator {
 

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <map>
 
-#include "tests/simulator/gpu/clock.h"
+#include "tests/simulator/gpu/vector_clock.h"
 #include "tests/simulator/machine.h"
 
 // NOLINTBEGIN(performance-no-int-to-ptr)

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "tests/simulator/gpu/clock.h"
+#include "tests/simulator/gpu/vector_clock.h"
 
 namespace simulator {
 

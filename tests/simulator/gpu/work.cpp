@@ -36,7 +36,11 @@ int current_gpu() {
   if (visible_gpus().empty()) fault("a GPU is used, though CUDA_VISIBLE_DEVICES leaves none");
   const int gpu = visible_gpus()[current_device()];
   const Lock lock;
-  if (!has_context(gpu)) default_streams[gpu] = &the<Contexts>().streams.emplace_back(Stream{gpu});
+  if (!has_context(gpu)) {
+    default_streams[gpu] = &the<Contexts>().streams.emplace_back(Stream{gpu});
+    // A command may use the GPU in several processes, one after the other.
+    host_thread().clock.advance_to(Machine::current().estimate(gpu).seconds());
+  }
   return gpu;
 }
 
@@ -60,6 +64,7 @@ Work::Work(Stream* handle, const char* name) : name_(name) {
   Stream& stream = stream_of(handle);
   stream.clock.learn(host_thread().clock);
   ++host_thread().launches;
+  stream_ = &stream;
   gpu_ = stream.gpu;
   timestamp_ = stream.clock.tick(stream.now);
   clock_ = stream.clock;
@@ -87,6 +92,11 @@ bool Work::touch(std::span<const Region> regions) const {
       std::memset(bytes_at(start), 0, bytes);
   }
   return computes;
+}
+
+void Work::end_at(double seconds) {
+  clock_.advance_to(seconds);
+  stream_->clock.advance_to(seconds);
 }
 
 DryRun*& dry_run() {
@@ -127,6 +137,7 @@ void wait_for(const VectorClock& clock, int gpu) {
   const Lock lock;
   VectorClock& known = host_thread().clock;
   if (!known.knows(clock)) ++Machine::current().count(gpu, Count::kHostWaits);
+  if (clock.seconds() > known.seconds()) known.advance_to(clock.seconds() + pricing::kWakeSeconds);
   known.learn(clock);
 }
 

@@ -5,8 +5,9 @@
 #include <optional>
 #include <span>
 
-#include "tests/simulator/gpu/clock.h"
+#include "tests/simulator/gpu/vector_clock.h"
 #include "tests/simulator/machine.h"
+#include "tests/simulator/pricing/prices.h"
 
 struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
   int gpu = 0;
@@ -41,6 +42,8 @@ class Work {
  public:
   Work(Stream* handle, const char* name);
 
+  const char* name() const { return name_; }
+  Stream& stream() const { return *stream_; }
   int gpu() const { return gpu_; }
   Timestamp timestamp() const { return timestamp_; }
   const VectorClock& clock() const { return clock_; }
@@ -51,8 +54,12 @@ class Work {
   // Checks these accesses. Returns whether the caller is to compute the values.
   bool touch(std::span<const Region> regions) const;
 
+  // Sets the estimated time at which the work ends, and its stream is free again.
+  void end_at(double seconds);
+
  private:
   const char* name_;
+  Stream* stream_;
   int gpu_;
   VectorClock clock_;
   Timestamp timestamp_;
@@ -62,10 +69,15 @@ class Work {
 // operator's CPU kernel then gives the values.
 struct DryRun {
   const char* name;
-  std::optional<Work> work;  // from its first launch
-  bool is_matmul = false;
+  std::optional<Work> work;              // from its first launch
+  int64_t launches = 0;                  // copies and memsets included
+  std::vector<pricing::Matmul> matmuls;  // that cuBLAS was given
+  bool is_strided = false;               // whether an elementwise kernel could not load vectors
 
-  const Work& launch_on(Stream* handle) { return work ? *work : work.emplace(handle, name); }
+  const Work& launch_on(Stream* handle) {
+    ++launches;
+    return work ? *work : work.emplace(handle, name);
+  }
 };
 
 // The calling thread's dry run, or null.

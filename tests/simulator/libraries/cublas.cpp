@@ -17,14 +17,19 @@ namespace {
 
 constexpr cublasStatus_t kDone = CUBLAS_STATUS_SUCCESS;
 
-cublasStatus_t launch_matmul(cudaStream_t stream, int64_t multiplications, bool aligned = true) {
+cublasStatus_t launch_matmul(cudaStream_t stream, const pricing::Matmul& matmul) {
   const Work& work = launch_foreign(stream, "a cuBLAS matmul");
   work.count(Count::kGemms);
-  work.count(Count::kGemmFlops, 2 * multiplications);
-  if (!aligned) work.count(Count::kUnalignedGemms);
-  dry_run()->is_matmul = true;
+  work.count(Count::kGemmFlops, 2 * matmul.m * matmul.n * matmul.k * matmul.batch);
+  if (!matmul.aligned) work.count(Count::kUnalignedGemms);
+  dry_run()->matmuls.push_back(matmul);
   return kDone;
 }
+
+int bytes_of(uint64_t type) { return type == CUDA_R_32F ? 4 : 2; }
+
+// LibTorch passes `beta` as a float on the host.
+bool is_nonzero(const void* beta) { return *static_cast<const float*>(beta) != 0; }
 
 // A column-major matrix.
 struct Matrix {
@@ -53,12 +58,20 @@ struct Operand {
 };
 
 cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, Operand a, Operand b, Operand c,
-                    int batch = 1) {
+                    const void* beta, int batch = 1) {
   const std::array matrices = {a.as_stored(m, k), b.as_stored(k, n), c.as_stored(m, n)};
   if (std::ranges::any_of(matrices, [](const Matrix& x) { return x.stride < x.rows; }))
     return CUBLAS_STATUS_INVALID_VALUE;
-  return launch_matmul(handle->stream, int64_t{m} * n * k * batch,
-                       std::ranges::all_of(matrices, &Matrix::is_aligned));
+  return launch_matmul(handle->stream,
+                       {.m = m,
+                        .n = n,
+                        .k = k,
+                        .batch = batch,
+                        .input_bytes = bytes_of(a.type),
+                        .output_bytes = bytes_of(c.type),
+                        .accumulates = is_nonzero(beta),
+                        .aligned = std::ranges::all_of(matrices, &Matrix::is_aligned),
+                        .tf32 = handle->math == CUBLAS_TF32_TENSOR_OP_MATH});
 }
 
 // What we keep in the opaque words of a cuBLASLt layout.
@@ -121,54 +134,56 @@ cublasStatus_t cublasSetPointerMode(cublasHandle_t handle, cublasPointerMode_t m
 
 cublasStatus_t cublasSdot(cublasHandle_t handle, int n, const float*, int, const float*, int,
                           float*) {
-  return launch_matmul(handle->stream, n);
+  return launch_matmul(handle->stream, {.k = n, .input_bytes = 4, .output_bytes = 4});
 }
 
 cublasStatus_t cublasSgemv(cublasHandle_t handle, cublasOperation_t, int m, int n, const float*,
                            const float*, int, const float*, int, const float*, float*, int) {
-  return launch_matmul(handle->stream, int64_t{m} * n);
+  return launch_matmul(handle->stream, {.m = m, .k = n, .input_bytes = 4, .output_bytes = 4});
 }
 
 cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t of_a,
                                           cublasOperation_t of_b, int m, int n, int k, const void*,
                                           const void* a, cudaDataType a_type, int lda, long long,
                                           const void* b, cudaDataType b_type, int ldb, long long,
-                                          const void*, void* c, cudaDataType c_type, int ldc,
+                                          const void* beta, void* c, cudaDataType c_type, int ldc,
                                           long long, int batch, cublasComputeType_t,
                                           cublasGemmAlgo_t) {
   return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc},
-              batch);
+              beta, batch);
 }
 
 cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t of_a,
                                          cublasOperation_t of_b, int m, int n, int k, const float*,
                                          const float* a, int lda, long long, const float* b,
-                                         int ldb, long long, const float*, float* c, int ldc,
+                                         int ldb, long long, const float* beta, float* c, int ldc,
                                          long long, int batch) {
   return gemm(handle, m, n, k, {a, CUDA_R_32F, lda, of_a}, {b, CUDA_R_32F, ldb, of_b},
-              {c, CUDA_R_32F, ldc}, batch);
+              {c, CUDA_R_32F, ldc}, beta, batch);
 }
 
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
                             int m, int n, int k, const void*, const void* a, cudaDataType a_type,
-                            int lda, const void* b, cudaDataType b_type, int ldb, const void*,
+                            int lda, const void* b, cudaDataType b_type, int ldb, const void* beta,
                             void* c, cudaDataType c_type, int ldc, cublasComputeType_t,
                             cublasGemmAlgo_t) {
-  return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc});
+  return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc},
+              beta);
 }
 
 cublasStatus_t cublasSgemmEx(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
                              int m, int n, int k, const float*, const void* a, cudaDataType a_type,
-                             int lda, const void* b, cudaDataType b_type, int ldb, const float*,
-                             void* c, cudaDataType c_type, int ldc) {
-  return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc});
+                             int lda, const void* b, cudaDataType b_type, int ldb,
+                             const float* beta, void* c, cudaDataType c_type, int ldc) {
+  return gemm(handle, m, n, k, {a, a_type, lda, of_a}, {b, b_type, ldb, of_b}, {c, c_type, ldc},
+              beta);
 }
 
 cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t of_a, cublasOperation_t of_b,
                            int m, int n, int k, const float*, const float* a, int lda,
-                           const float* b, int ldb, const float*, float* c, int ldc) {
+                           const float* b, int ldb, const float* beta, float* c, int ldc) {
   return gemm(handle, m, n, k, {a, CUDA_R_32F, lda, of_a}, {b, CUDA_R_32F, ldb, of_b},
-              {c, CUDA_R_32F, ldc});
+              {c, CUDA_R_32F, ldc}, beta);
 }
 
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmul, cublasComputeType_t,
@@ -224,10 +239,20 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t, const void*, const void* a,
                               cublasLtMatrixLayout_t of_a, const void* b,
-                              cublasLtMatrixLayout_t of_b, const void*, const void*,
+                              cublasLtMatrixLayout_t of_b, const void* beta, const void*,
                               cublasLtMatrixLayout_t, void* d, cublasLtMatrixLayout_t of_d,
                               const cublasLtMatmulAlgo_t*, void*, size_t, cudaStream_t stream) {
+  const auto size = [](cublasLtMatrixLayout_t layout, LayoutWord word) {
+    return static_cast<int64_t>(layout->data[word]);
+  };
+  const int64_t m = size(of_d, kRows);
   return launch_matmul(
-      stream, of_a->data[kRows] * of_a->data[kColumns] * of_d->data[kColumns] * of_d->data[kBatch],
-      is_aligned(a, of_a) && is_aligned(b, of_b) && is_aligned(d, of_d));
+      stream, {.m = m,
+               .n = size(of_d, kColumns),
+               .k = size(of_a, kRows) * size(of_a, kColumns) / std::max<int64_t>(m, 1),
+               .batch = size(of_d, kBatch),
+               .input_bytes = bytes_of(of_a->data[kType]),
+               .output_bytes = bytes_of(of_d->data[kType]),
+               .accumulates = is_nonzero(beta),
+               .aligned = is_aligned(a, of_a) && is_aligned(b, of_b) && is_aligned(d, of_d)});
 }

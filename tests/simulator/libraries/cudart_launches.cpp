@@ -1,9 +1,11 @@
 // The CUDA runtime: what nvcc's code calls to register a kernel and to launch it.
 #include <cxxabi.h>
 
+#include <cstring>
 #include <tuple>
 #include <unordered_map>
 
+#include "tests/simulator/clock/timeline.h"
 #include "tests/simulator/libraries/cudart.h"
 #include "tests/simulator/own_kernels/own_kernels.h"
 
@@ -20,12 +22,21 @@ const cudaDeviceProp& limits() {
   return kOfEveryGpu;
 }
 
-std::string name_of(const void* kernel) {
+const char* mangled_name_of(const void* kernel) {
   const Lock lock;
   const auto found = the<KernelNames>().find(kernel);
-  if (found == the<KernelNames>().end()) return "a kernel that was never registered";
-  char* demangled = abi::__cxa_demangle(found->second, nullptr, nullptr, nullptr);
-  std::string name = demangled != nullptr ? demangled : found->second;
+  return found != the<KernelNames>().end() ? found->second : "a kernel that was never registered";
+}
+
+// LibTorch has two elementwise kernels for tensors that are strided, broadcast or of mixed types.
+bool is_strided_elementwise(const char* mangled) {
+  return std::strstr(mangled, "18elementwise_kernel") != nullptr ||
+         std::strstr(mangled, "unrolled_elementwise_kernel") != nullptr;
+}
+
+std::string demangle(const char* mangled) {
+  char* demangled = abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr);
+  std::string name = demangled != nullptr ? demangled : mangled;
   std::free(demangled);
   return name;
 }
@@ -52,10 +63,14 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
   if (stream_of(stream).gpu != current_gpu()) return fail(cudaErrorInvalidResourceHandle);
   if (dry_run() != nullptr) {
     launch_foreign(stream, dry_run()->name);
-  } else if (const std::string name = name_of(kernel);
-             !launch_own_kernel(name, grid.x, arguments, stream)) {
-    fault("the kernel ", name, " is not simulated");
+    if (timed_hardware() != nullptr && is_strided_elementwise(mangled_name_of(kernel)))
+      dry_run()->is_strided = true;
+    return cudaSuccess;
   }
+  const KernelLaunch launch{mangled_name_of(kernel), grid.x, block.x, shared_bytes, arguments};
+  if (const std::string name = demangle(launch.mangled_name);
+      !launch_own_kernel(name, launch, stream))
+    fault("the kernel ", name, " is not simulated");
   return cudaSuccess;
 }
 

@@ -1,6 +1,7 @@
 // The CUDA runtime: allocating, copying and filling.
 #include <cstring>
 
+#include "tests/simulator/clock/timeline.h"
 #include "tests/simulator/gpu/memory.h"
 #include "tests/simulator/gpu/uses.h"
 #include "tests/simulator/libraries/cudart.h"
@@ -81,9 +82,14 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
     return cudaSuccess;
   }
 
-  constexpr std::array kNames = {"a copy", "an upload", "a download", "a copy"};
-  const Work work(stream, kNames.at(direction));
-  if (direction == cudaMemcpyDeviceToDevice) work.count(Count::kOtherBytes, 2 * bytes);
+  constexpr std::array kNames = {"memcpy HtoH", "memcpy HtoD", "memcpy DtoH", "memcpy DtoD"};
+  Work work(stream, kNames.at(direction));
+  if (direction == cudaMemcpyDeviceToDevice) {
+    work.count(Count::kOtherBytes, 2 * bytes);
+    charge_for(work, pricing::MemoryBound{2.0 * bytes});
+  } else {
+    charge_for(work, pricing::HostCopy{1.0 * bytes});
+  }
   // The driver takes pageable memory through a buffer of its own.
   const std::array regions = {Region{source, is_simulated(source) ? bytes : 0},
                               Region{target, is_simulated(target) ? bytes : 0, true}};
@@ -98,8 +104,9 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t 
     dry_run()->launch_on(stream);
     return cudaSuccess;
   }
-  const Work work(stream, "a memset");
+  Work work(stream, "memset");
   work.count(Count::kOtherBytes, bytes);
+  charge_for(work, pricing::MemoryBound{1.0 * bytes});
   if (work.touch(std::array{Region{target, bytes, true}}))
     std::memset(bytes_at(target), value, bytes);
   return cudaSuccess;

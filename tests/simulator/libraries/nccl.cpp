@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "tests/simulator/clock/timeline.h"
 #include "tests/simulator/gpu/memory.h"
 #include "tests/simulator/gpu/work.h"
 #include "tests/simulator/libraries/ring.h"
@@ -20,6 +21,7 @@ struct ncclComm : simulator::Ring {
 
   std::atomic<bool> running = false;      // whether it has a kernel, which may be stuck for good
   std::atomic<int64_t> buffer_bytes = 0;  // on the GPU
+  double start_seconds = 0;  // the estimated time at which all ranks were ready for its last call
 };
 
 namespace simulator {
@@ -64,23 +66,31 @@ bool barrier(Ring& ring) {
 
 // As on a ring, every partial sum is rounded to the type that travels.
 template <class Number>
-void add(std::byte* total, const std::byte* term, size_t bytes) {
+void reduce(std::byte* total, const std::byte* term, size_t bytes, ncclRedOp_t operation,
+            int divisor) {
   auto* sums = reinterpret_cast<Number*>(total);
   const auto* terms = reinterpret_cast<const Number*>(term);
-  for (size_t i = 0; i < bytes / sizeof(Number); ++i) sums[i] += terms[i];
+  for (size_t i = 0; i < bytes / sizeof(Number); ++i) {
+    sums[i] = operation == ncclMax ? std::max(sums[i], terms[i]) : Number(sums[i] + terms[i]);
+    if (divisor > 1) sums[i] = sums[i] / divisor;
+  }
 }
 
 struct Type {
   const char* name;
   size_t bytes;
-  void (*add)(std::byte*, const std::byte*, size_t);
+  decltype(&simulator::reduce<float>) reduce;
 };
 
 Type type_of(ncclDataType_t type) {
-  if (type == ncclFloat64) return {"fp64", 8, add<double>};
-  if (type == ncclFloat32) return {"fp32", 4, add<float>};
-  if (type == ncclBfloat16) return {"bf16", 2, add<c10::BFloat16>};
-  if (type == ncclFloat16) return {"fp16", 2, add<c10::Half>};
+  if (type == ncclFloat64) return {"fp64", 8, reduce<double>};
+  if (type == ncclFloat32) return {"fp32", 4, reduce<float>};
+  if (type == ncclBfloat16) return {"bf16", 2, reduce<c10::BFloat16>};
+  if (type == ncclFloat16) return {"fp16", 2, reduce<c10::Half>};
+  if (type == ncclInt64) return {"int64", 8, reduce<int64_t>};
+  if (type == ncclInt32) return {"int32", 4, reduce<int32_t>};
+  if (type == ncclInt8) return {"int8", 1, reduce<int8_t>};
+  if (type == ncclUint8) return {"uint8", 1, reduce<uint8_t>};
   fault("NCCL's type ", type, " is not simulated");
 }
 
@@ -95,6 +105,8 @@ struct Collective {
   int input_parts = 1;
   int output_parts = 1;
   std::optional<int> root;
+  ncclRedOp_t operation = ncclSum;
+  int rounds = 1;  // around the ring
 
   size_t part_bytes() const { return count * type.bytes; }
 };
@@ -110,7 +122,7 @@ void check_overlap(const Collective& call, int rank) {
   if (!apart && !in_place) fault(call.name, "'s buffers overlap, but not in NCCL's in-place form");
 }
 
-bool agree_on(const Collective& call, Ring& ring) {
+bool agree_on(const Collective& call, ncclComm& ring) {
   std::snprintf(ring.own().call, sizeof ring.own().call, "%s of %zu x %s%s%s", call.name,
                 call.count, call.type.name, call.root ? " from rank " : "",
                 call.root ? std::to_string(*call.root).c_str() : "");
@@ -119,12 +131,13 @@ bool agree_on(const Collective& call, Ring& ring) {
     if (std::strcmp(ring.member(rank).call, ring.own().call) != 0)
       fault("collectives that differ between ranks: rank ", ring.rank(), " calls ", ring.own().call,
             ", and rank ", rank, " calls ", ring.member(rank).call);
+    ring.start_seconds = std::max(ring.start_seconds, ring.member(rank).ready_seconds);
   }
   return true;
 }
 
 // Exchanges one chunk of every part at a time. Without values, the ranks only compare their calls.
-bool exchange(const Collective& call, Ring& ring, bool has_input, bool wants_output) {
+bool exchange(const Collective& call, ncclComm& ring, bool has_input, bool wants_output) {
   const auto* input = static_cast<const std::byte*>(bytes_at(call.input));
   auto* output = static_cast<std::byte*>(bytes_at(call.output));
   const size_t part = call.part_bytes();
@@ -144,7 +157,8 @@ bool exchange(const Collective& call, Ring& ring, bool has_input, bool wants_out
       } else if (rank == call.root.value_or(0)) {
         std::memcpy(output + begin, theirs, bytes);
       } else if (!call.root) {
-        call.type.add(output + begin, theirs, bytes);
+        const bool divides = call.operation == ncclAvg && rank + 1 == ring.size();
+        call.type.reduce(output + begin, theirs, bytes, call.operation, divides ? ring.size() : 1);
       }
     }
     if (!barrier(ring)) return false;
@@ -182,7 +196,7 @@ ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
     last_error = "Cuda failure 2 'out of memory'";
     return ncclUnhandledCudaError;
   }
-  const Work work(stream, call.name);
+  Work work(stream, call.name);
   if (work.gpu() != ring->own().gpu)
     fault(call.name, " is given a stream of GPU ", work.gpu(), " and a communicator of GPU ",
           ring->own().gpu);
@@ -192,21 +206,27 @@ ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
   const bool computes =
       work.touch(std::array{Region{call.input, has_input ? call.input_parts * part : 0},
                             Region{call.output, call.output_parts * part, true}});
-  if (group_depth == 0 || std::exchange(launched_for, ring) != ring)
-    work.count(Count::kKernelLaunches);
-  work.count(Count::kCollectiveBytes, std::max(call.input_parts, call.output_parts) * part);
+  const int launches = group_depth == 0 || std::exchange(launched_for, ring) != ring ? 1 : 0;
+  const size_t bytes = std::max(call.input_parts, call.output_parts) * part;
+  work.count(Count::kKernelLaunches, launches);
+  work.count(Count::kCollectiveBytes, bytes);
+  ring->own().ready_seconds = work.clock().seconds();
   // A collective behind a stuck kernel never starts.
   const bool was_stuck = ring->running.exchange(true);
   if (was_stuck || is_stalled(work.clock()) || !exchange(call, *ring, has_input, computes)) {
     stall(work, ring->own().aborted);
   } else {
     ring->running = false;
+    charge_for(work, pricing::Collective{1.0 * bytes, ring->size(), call.rounds},
+               {launches, ring->start_seconds});
   }
   return ncclSuccess;
 }
 
-void check_sums(ncclRedOp_t operation) {
-  if (operation != ncclSum) fault("NCCL's reduction ", operation, " is not simulated");
+ncclRedOp_t checked(ncclRedOp_t operation) {
+  if (operation != ncclSum && operation != ncclAvg && operation != ncclMax)
+    fault("NCCL's reduction ", operation, " is not simulated");
+  return operation;
 }
 
 // An abort frees memory, and that waits for every kernel on the GPU.
@@ -250,6 +270,16 @@ ncclResult_t ncclCommInitRank(ncclComm_t* created, int size, ncclUniqueId id, in
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* created, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* /*config*/) {
   return ncclCommInitRank(created, size, id, rank);
+}
+
+ncclResult_t ncclCommCount(ncclComm_t ring, int* size) {
+  *size = ring->size();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t ring, int* rank) {
+  *rank = ring->rank();
+  return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t /*ring*/) { return ncclSuccess; }
@@ -296,18 +326,24 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
 
 ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
                                ncclRedOp_t operation, ncclComm_t ring, cudaStream_t stream) {
-  check_sums(operation);
-  return run({"ncclReduceScatter", input, output, count, type_of(type), ring->size()}, ring,
-             stream);
+  return run({"ncclReduceScatter", input, output, count, type_of(type), ring->size(), 1,
+              std::nullopt, checked(operation)},
+             ring, stream);
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t ring, cudaStream_t stream) {
-  check_sums(operation);
-  return run({"ncclAllReduce", input, output, count, type_of(type)}, ring, stream);
+  return run({"ncclAllReduce", input, output, count, type_of(type), 1, 1, std::nullopt,
+              checked(operation), 2},
+             ring, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
                            int root, ncclComm_t ring, cudaStream_t stream) {
   return run({"ncclBroadcast", input, output, count, type_of(type), 1, 1, root}, ring, stream);
+}
+
+ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t ring,
+                       cudaStream_t stream) {
+  return ncclBroadcast(buffer, buffer, count, type, root, ring, stream);
 }

@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "tests/simulator/gpu/clock.h"
+#include "tests/simulator/gpu/vector_clock.h"
 #include "tests/simulator/machine.h"
 
 namespace simulator {

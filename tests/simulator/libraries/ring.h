@@ -22,6 +22,7 @@ class Ring {
     int gpu;
     size_t host;
     char call[128];
+    double ready_seconds;  // the estimated time from which it could start that call
   };
 
   // Does not wait for the other ranks. The file is removed after the first barrier.

@@ -4,6 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/function_schema.h>
 
+#include "tests/simulator/gpu/work.h"
+
 namespace simulator {
 
 // A call's tensors are CPU tensors that view the bytes of the device's tensors.
@@ -37,5 +39,14 @@ void grouped_matmul(const Call& call);
 // checks the arguments, and makes the results and a launch. Returns null for any other operator.
 using HostCode = std::vector<c10::IValue> (*)(const Call&);
 HostCode host_code_named(const std::string& name);
+
+struct Traffic {
+  int64_t bytes = 0;  // read and written
+  int64_t written_elements = 0;
+};
+
+// The price of all that an operator launched. This call's tensors are the device's own.
+pricing::Price price_of_operator(const Call& call, const DryRun& run, const Traffic& traffic,
+                                 const pricing::Hardware& gpu);
 
 }  // namespace simulator

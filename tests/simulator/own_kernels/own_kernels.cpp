@@ -7,6 +7,8 @@
 #include <map>
 
 #include "kernels/cuda/kernels.cu"  // NOLINT(bugprone-suspicious-include)
+#include "tests/simulator/clock/compiled_kernels.h"
+#include "tests/simulator/clock/timeline.h"
 #include "tests/simulator/gpu/memory.h"
 #include "tests/simulator/gpu/work.h"
 
@@ -233,19 +235,22 @@ void without_values(void (*kernel)(SortRoutedTokens), unsigned blocks, const Sor
   if (!computed) cuda::launch(kernel, blocks, 1, op);
 }
 
-using Launch = std::function<void(const Work&, unsigned blocks, const void* argument)>;
+using Launch = std::function<void(Work, const KernelLaunch&)>;
 
 template <class Op>
 Launch launch_of(void (*kernel)(Op)) {
-  return [kernel](const Work& work, unsigned blocks, const void* argument) {
-    Op op = *static_cast<const Op*>(argument);
+  return [kernel](Work work, const KernelLaunch& launch) {
+    Op op = *static_cast<const Op*>(launch.arguments[0]);
     Operands operands;
     list(operands, op);
     work.count(Count::kKernelLaunches);
     work.count(Count::kOtherBytes, operands.moved_bytes);
+    if (const pricing::Hardware* gpu = timed_hardware())
+      charge_for(work, describe_launch(launch, operands.regions, operands.moved_bytes, *gpu));
     const bool computes = work.touch(operands.regions);
-    if (computes) cuda::launch(kernel, blocks, 1, op);
-    if (!Machine::current().specification().values) without_values(kernel, blocks, op, computes);
+    if (computes) cuda::launch(kernel, launch.blocks, 1, op);
+    if (!Machine::current().specification().values)
+      without_values(kernel, launch.blocks, op, computes);
   };
 }
 
@@ -280,11 +285,11 @@ struct OwnKernels : std::map<std::string_view, Launch> {
 
 }  // namespace
 
-bool launch_own_kernel(std::string_view name, unsigned blocks, void** arguments, Stream* stream) {
+bool launch_own_kernel(std::string_view name, const KernelLaunch& launch, Stream* stream) {
   const auto found = the<OwnKernels>().find(name.substr(0, name.find('(')));
   if (found == the<OwnKernels>().end()) return false;
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it views a whole literal
-  found->second(Work(stream, found->first.data()), blocks, arguments[0]);
+  found->second(Work(stream, found->first.data()), launch);
   return true;
 }
 

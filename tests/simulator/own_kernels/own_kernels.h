@@ -3,11 +3,11 @@
 
 #include <string_view>
 
-#include "tests/simulator/gpu/work.h"
+#include "tests/simulator/clock/thread_trace.h"
 
 namespace simulator {
 
 // Launches the kernel with this demangled name. Returns false if it is not one of zerotrain's own.
-bool launch_own_kernel(std::string_view name, unsigned blocks, void** arguments, Stream* stream);
+bool launch_own_kernel(std::string_view name, const KernelLaunch& launch, Stream* stream);
 
 }  // namespace simulator

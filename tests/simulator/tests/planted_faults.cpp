@@ -12,40 +12,11 @@
 #include <string>
 #include <thread>
 
+#include "tests/simulator/tests/cuda_helpers.h"
+
 namespace {
 
-constexpr size_t kBytes = 1 << 14;
-
 bool sound = false;
-
-char* on_device() {
-  void* memory = nullptr;
-  cudaMalloc(&memory, kBytes);
-  return static_cast<char*>(memory);
-}
-
-char* pinned() {
-  void* memory = nullptr;
-  cudaHostAlloc(&memory, kBytes, cudaHostAllocDefault);
-  return static_cast<char*>(memory);
-}
-
-cudaStream_t new_stream() {
-  cudaStream_t stream = nullptr;
-  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
-  return stream;
-}
-
-cudaEvent_t mark(cudaStream_t stream) {
-  cudaEvent_t event = nullptr;
-  cudaEventCreateWithFlags(&event, cudaEventDisableTiming);
-  cudaEventRecord(event, stream);
-  return event;
-}
-
-void copy(void* target, const void* source, cudaStream_t stream = nullptr) {
-  cudaMemcpyAsync(target, source, kBytes, cudaMemcpyDefault, stream);
-}
 
 void look_at(const char* byte) { (void)+*static_cast<const volatile char*>(byte); }
 
@@ -106,21 +77,6 @@ void use_freed_memory() {
   char* memory = on_device();
   if (!sound) cudaFree(memory);
   cudaMemsetAsync(memory, 0, kBytes, nullptr);
-}
-
-using Communicators = std::array<ncclComm_t, 2>;
-
-void on_two_ranks(const std::function<void(int rank, const Communicators&)>& run) {
-  std::array<ncclUniqueId, 2> ids{};
-  for (ncclUniqueId& id : ids) ncclGetUniqueId(&id);
-  const auto be = [&](int rank) {
-    cudaSetDevice(rank);
-    Communicators communicators{};
-    for (size_t i = 0; i < ids.size(); ++i) ncclCommInitRank(&communicators[i], 2, ids[i], rank);
-    run(rank, communicators);
-  };
-  const std::jthread other(be, 1);
-  be(0);
 }
 
 void all_reduce(ncclComm_t communicator, size_t count = 8, ncclDataType_t type = ncclFloat32) {

@@ -32,7 +32,12 @@ class VectorClock {
     times_.resize(std::max(times_.size(), other.times_.size()));
     for (size_t i = 0; i < other.times_.size(); ++i)
       times_[i] = std::max(times_[i], other.times_[i]);
+    advance_to(other.seconds_);
   }
+
+  // The estimated time by which all that the clock knows has ended; see clock/timeline.h.
+  double seconds() const { return seconds_; }
+  void advance_to(double seconds) { seconds_ = std::max(seconds_, seconds); }
 
   // Returns the next timestamp of the clock's owner. Most streams are never used, so an owner gets
   // its timeline at its first tick.
@@ -46,6 +51,7 @@ class VectorClock {
 
  private:
   std::vector<int64_t> times_;
+  double seconds_ = 0;
 };
 
 // Guards all of the simulator's state in this process. A thread may take it again.
