@@ -26,6 +26,13 @@ SHAPES = {
     "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3, True),
     "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2, True),
     "qwen2.5-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2, True),
+    "qwen2.5-3b": ("qwen2", 151936, 2048, 11008, 36, 16, 2, True),
+    "qwen2.5-7b": ("qwen2", 152064, 3584, 18944, 28, 28, 4, False),
+    "qwen3-1.7b": ("qwen3", 151936, 2048, 6144, 28, 16, 8, True),
+    "qwen3-30b-a3b": ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, False),
+    "qwen3.5-27b": ("qwen3_5_text", 248320, 5120, 17408, 64, 24, 4, False),
+    "llama-3.2-3b": ("llama", 128256, 3072, 8192, 28, 24, 8, True),
+    "llama-3.1-8b": ("llama", 128256, 4096, 14336, 32, 32, 8, False),
     "untied-100m": ("llama", 4096, 576, 1536, 30, 9, 3, False),
     "untied-1b": ("llama", 8192, 2048, 5632, 22, 32, 4, False),
     "6b": ("llama", 64000, 4096, 11008, 32, 32, 4, False),
@@ -34,16 +41,21 @@ SHAPES = {
     "moe-layers": ("qwen3_moe", 32768, 2048, 6144, 2, 32, 4, False),
     "hybrid-layers": ("qwen3_5_text", 32768, 5120, 17408, 2, 24, 4, False),
 }
-# Qwen3-30B-A3B at a quarter of its sizes, and Qwen3.5-27B at a tenth, with their own head sizes.
-# Then two layers of each at full size, with a vocabulary that is small enough not to dominate.
+A3B = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+A3B |= {"head_dim": 128, "norm_topk_prob": True}
+HYBRID_27B = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48}
+# "mixture" is Qwen3-30B-A3B at a quarter of its sizes, and "hybrid" Qwen3.5-27B at a tenth, with
+# their own head sizes. The "-layers" shapes are two layers of each at full size, with a vocabulary
+# that is small enough not to dominate.
 MORE_SETTINGS: dict[str, dict[str, Any]] = {
     "mixture": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
     | {"head_dim": 128, "norm_topk_prob": True},
     "hybrid": {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 6},
-    "moe-layers": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
-    | {"head_dim": 128, "norm_topk_prob": True},
-    "hybrid-layers": {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48}
-    | {"layer_types": ["linear_attention", "full_attention"]},
+    "moe-layers": A3B,
+    "hybrid-layers": HYBRID_27B | {"layer_types": ["linear_attention", "full_attention"]},
+    "qwen3-1.7b": {"head_dim": 128},
+    "qwen3-30b-a3b": A3B,
+    "qwen3.5-27b": HYBRID_27B,
 }
 
 
@@ -64,6 +76,8 @@ class Workload:
     experts: str | None = None  # transformers' implementation of them
     pairs: bool = False  # for DPO: a sample is a prompt of half its length, and two answers
     state_bits: int = 32  # of the master weights and Adam's moments
+    layers: int = 0  # if not 0, in place of the shape's own number
+    flags: str = ""  # more of zerotrain's
 
     def lengths(self) -> list[list[int]]:
         """The lengths of each step's samples."""
@@ -82,6 +96,11 @@ class Workload:
         _, vocabulary, hidden, mlp_size, layers, heads, kv_heads, tied = SHAPES[self.shape]
         layer = 2 * hidden + 2 * hidden * kv_heads // heads + 3 * mlp_size
         return hidden * (layers * layer + vocabulary * (1 if tied else 2))
+
+    @property
+    def tokens_of_a_rank(self) -> int:
+        """In one step, if all samples have the same length."""
+        return self.micro_batch * self.accumulation * self.length
 
     def path(self, name: str) -> Path:
         return Path(self.folder, name)
@@ -107,6 +126,8 @@ class Workload:
         keys += ["tie_word_embeddings"]
         config = dict(zip(keys, SHAPES[self.shape], strict=True))
         config |= {"max_position_embeddings": 8192} | MORE_SETTINGS.get(self.shape, {})
+        if self.layers:
+            config["num_hidden_layers"] = self.layers
         self.path("shape").mkdir(parents=True)
         self.path("shape/config.json").write_text(json.dumps(config))
         rng = random.Random(0)
@@ -126,6 +147,12 @@ class Workload:
                         "rejected_ids": other[: self.length - len(prompt)],
                     }
                 print(json.dumps(record), file=data)
+
+    def describe_start(self) -> Path:
+        """Like `describe`, but returns the folder that runs start from, which lacks its weights."""
+        self.describe()
+        self.path("start").mkdir()
+        return self.path("shape").rename(self.path("start/model"))
 
     def prepare(self) -> None:
         """Writes what `describe` does, and the model with random weights."""
@@ -210,6 +237,30 @@ def threads(workload: Workload) -> int:
     return max(len(os.sched_getaffinity(0)) // workload.ranks, 1)
 
 
+def command_of(contestant: str, workload: Workload) -> tuple[list[Any], dict[str, str]]:
+    """The command that trains a contestant, and what it adds to the environment."""
+    if not contestant.startswith("zerotrain"):
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={workload.ranks}"]
+        script = HERE / ("trl_peer.py" if workload.pairs else "peer.py")
+        peer = [script, contestant, json.dumps(asdict(workload))]
+        return [*launch, *peer], peer_environment(workload)
+    config = workload.path("config.json")
+    config.write_text(json.dumps(workload.config(int(contestant.split("-")[1]))))
+    flags: list[Any] = ["--config", config, "--model", workload.path("start/model")]
+    flags += ["--output", workload.path(contestant)]
+    flags += ["--data", workload.path("data.jsonl"), "--no-shuffle", "--overwrite"]
+    flags += ["--device", workload.device, "--nproc", workload.ranks]
+    flags += ["--threads", threads(workload), "--seq-len", workload.length]
+    flags += ["--set", "wall_clock_breakdown=true", "--peak-tflops", 1, "--no-export"]
+    flags += ["--backend", workload.backend, *["--objective", "dpo"] * workload.pairs]
+    if contestant.endswith("offload"):
+        flags += ["--set", "zero_optimization.offload_optimizer.device=cpu"]
+    if workload.save_steps:
+        flags += ["--save-steps", workload.save_steps]
+    return [ZEROTRAIN, "train", *flags, *workload.flags.split()], {}
+
+
 def run(contestant: str, workload: Workload, deadline: float = math.inf) -> Result:
     """Trains as "zerotrain-N[-offload]", or as a peer in peer.py. Its files go under its name."""
     output = workload.path(contestant)
@@ -226,29 +277,7 @@ def run(contestant: str, workload: Workload, deadline: float = math.inf) -> Resu
 
     watcher = threading.Thread(target=wait_for_first_step, daemon=True)
     watcher.start()
-    if contestant.startswith("zerotrain"):
-        config = workload.path("config.json")
-        config.write_text(json.dumps(workload.config(int(contestant.split("-")[1]))))
-        flags = ["--config", config, "--model", workload.path("start/model"), "--output", output]
-        flags += ["--data", workload.path("data.jsonl"), "--no-shuffle", "--overwrite"]
-        flags += ["--device", workload.device, "--nproc", workload.ranks]
-        flags += ["--threads", threads(workload), "--seq-len", workload.length]
-        flags += ["--set", "wall_clock_breakdown=true", "--peak-tflops", 1, "--no-export"]
-        flags += ["--backend", workload.backend, *["--objective", "dpo"] * workload.pairs]
-        if contestant.endswith("offload"):
-            flags += ["--set", "zero_optimization.offload_optimizer.device=cpu"]
-        if workload.save_steps:
-            flags += ["--save-steps", workload.save_steps]
-        usage = measure([ZEROTRAIN, "train", *flags], deadline=deadline)
-    else:
-        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        launch += ["--local-addr=127.0.0.1", f"--nproc-per-node={workload.ranks}"]
-        peer = [
-            HERE / ("trl_peer.py" if workload.pairs else "peer.py"),
-            contestant,
-            json.dumps(asdict(workload)),
-        ]
-        usage = measure([*launch, *peer], peer_environment(workload), deadline)
+    usage = measure(*command_of(contestant, workload), deadline)
     watcher.join()
     return Result(usage, read_metrics(output), first_step[0], workload.micro_batch)
 

@@ -3,44 +3,15 @@
 import argparse
 import contextlib
 import json
-import math
-import struct
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import psutil
-import torch
-import transformers
 from harness import GIB, ZEROTRAIN, Workload, print_table, read_metrics
-
-
-def write_weights(folder: Path) -> int:
-    """Random bf16 safetensors for the folder's config.json. Returns their size."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    header: dict[str, Any] = {}
-    end = 0
-    for name, tensor in model.named_parameters():
-        offsets = [end, end := end + 2 * tensor.numel()]
-        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    pool = (0.02 * torch.randn(1 << 24)).bfloat16().view(torch.int16).numpy()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for index, entry in enumerate(header.values()):
-            count = math.prod(entry["shape"])
-            if len(entry["shape"]) == 1:
-                file.write(torch.ones(count).bfloat16().view(torch.int16).numpy())
-                continue
-            for done in range(0, count, 1 << 23):
-                start = (index * 7919 + done // 1021) % (1 << 23)
-                file.write(pool[start : start + min(count - done, 1 << 23)])
-    return end
+from weights import write_weights
 
 
 def watch(command: list[Any]) -> tuple[int, int]:

@@ -37,6 +37,9 @@ def deepspeed_trainer(name: str, workload: Workload, dtype: Any) -> Trainer:
     config["zero_optimization"] |= {"reduce_bucket_size": 5e7, "allgather_bucket_size": 5e7}
     if name.endswith("cpu-adam"):
         config["zero_optimization"]["offload_optimizer"] = {"device": "cpu", "pin_memory": False}
+    if workload.device == "cuda" and torch.cuda.get_device_name().startswith("Simulated"):
+        # DeepSpeed's own Adam kernel is not simulated. PyTorch's fused one moves the same bytes.
+        config["optimizer"]["params"] |= {"torch_adam": True, "fused": True}
     if workload.experts:  # gathered as one, whichever experts a rank's tokens choose
         config["zero_optimization"]["leaf_module"] = {"name_suffixes": ["mlp"]}
     engine = deepspeed.initialize(model=load_model(workload, dtype), config=config)[0]

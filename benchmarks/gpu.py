@@ -1,0 +1,153 @@
+"""Tokens a second on each GPU, for six workloads: estimated on simulated GPUs, beside published
+figures, and measured where this machine's GPUs allow. See docs/development/gpu-clock.md."""
+
+import argparse
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, replace
+
+from estimates import SIMULATOR, Estimate, estimate_step, extrapolate_step, on_gpus
+from harness import CommandFailed, Workload, print_table, run
+from weights import write_weights
+
+PEERS = ["fsdp2", "deepspeed-3"]
+WARM_UP_STEPS = 3  # of a measurement; DeepSpeed needs two before it prefetches
+MEASURED_STEPS = 5
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: Workload
+    gpu: str = "h100"
+    # The kernel that start-up's timed trial would choose. The trial itself reads the host's clock.
+    attention: str = "cudnn"
+    depths: tuple[int, int] | None = None  # to extrapolate from, if the model is slow to simulate
+    published: str = ""
+    has_peers: bool = False
+
+
+ROWS = {
+    "dense-1.5b": Row(
+        on_gpus("qwen2.5-1.5b", 1, 1024, 16, 32, state_bits=16), published="llmq 58.7k"
+    ),
+    "dense-1.7b": Row(on_gpus("qwen3-1.7b", 2, 2048, 4, 2), has_peers=True),
+    "dense-8b": Row(
+        on_gpus("llama-3.1-8b", 8, 4096, 2, 4),
+        depths=(2, 4),
+        published="torchtitan 6.7k, on slower H100s",
+    ),
+    "moe": Row(
+        on_gpus("qwen3-30b-a3b", 8, 4096, 4, 4, "--recompute", state_bits=16),
+        depths=(2, 4),
+        published="NeMo Automodel 12.0k",
+    ),
+    "moe-4090": Row(
+        on_gpus("qwen3-30b-a3b", 1, 2048, 1, 2, "--recompute --lora-rank 4 --quantize-base nf4"),
+        gpu="rtx4090",
+        attention="flash",
+        depths=(2, 4),
+    ),
+    "hybrid": Row(
+        on_gpus("qwen3.5-27b", 1, 2048, 4, 1, "--recompute --lora-rank 16"),
+        attention="flash",
+        depths=(4, 8),
+    ),
+}
+
+
+def estimate(contestant: str, row: Row) -> Estimate:
+    machine = f"--gpu {row.gpu}"
+    if contestant in PEERS:
+        return estimate_step(contestant, replace(row.workload, steps=WARM_UP_STEPS), machine)
+    workload = replace(row.workload, flags=f"{row.workload.flags} --attention {row.attention}")
+    if row.depths:
+        return extrapolate_step(workload, machine, row.depths)
+    return estimate_step(contestant, workload, machine)
+
+
+def real_gpus() -> list[str]:
+    """The names of this machine's GPUs."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    done = subprocess.run(query, capture_output=True, text=True)
+    names = done.stdout.splitlines() if done.returncode == 0 else []
+    return [name for name in names if not name.startswith("Simulated")]
+
+
+def measured_seconds(contestant: str, workload: Workload) -> float | None:
+    """The median step on real GPUs, or None if the workload does not fit them."""
+    with tempfile.TemporaryDirectory() as folder:
+        workload = replace(workload, folder=folder, steps=WARM_UP_STEPS + MEASURED_STEPS)
+        write_weights(workload.describe_start())
+        try:
+            steps = run(contestant, workload).steps[WARM_UP_STEPS:]
+        except CommandFailed as failure:
+            if failure.out_of_memory or "does not fit" in str(failure):
+                return None
+            raise
+    return statistics.median(step["step_time_s"] for step in steps)
+
+
+def rate(workload: Workload, seconds: float) -> str:
+    return f"{workload.tokens_of_a_rank / seconds / 1e3:#.3g}k"
+
+
+def print_kernels(title: str, step: Estimate, count: int) -> None:
+    """Streams overlap, so the shares need not add up to 100%."""
+    slowest = sorted(step.kernels.items(), key=lambda entry: -entry[1]["estimated_seconds"])
+    rows = [
+        [
+            name,
+            f"{totals['launches']:.0f}",
+            f"{seconds / step.seconds:.1%}",
+            f"{totals['flops'] / seconds / 1e12:.0f}" if totals["flops"] else "",
+            f"{totals['bytes'] / seconds / 1e9:.0f}",
+        ]
+        for name, totals in slowest[:count]
+        if (seconds := totals["estimated_seconds"]) > 1e-9
+    ]
+    print_table([title, "launches", "estimated share of a step", "TFLOP/s", "GB/s"], rows)
+    print(flush=True)
+
+
+def cells_of(name: str, contestant: str, gpus: list[str], kernels: int) -> list[str]:
+    row = ROWS[name]
+    title = f"{name}, {contestant}" if contestant in PEERS else name
+    print(f"running {title}", file=sys.stderr, flush=True)
+    estimated = measured = ""
+    if SIMULATOR.exists():
+        step = estimate(contestant, row)
+        estimated = rate(row.workload, step.seconds)
+        if row.depths:
+            estimated += f", extrapolated from {row.depths[0]} and {row.depths[1]} layers"
+        if kernels:
+            print_kernels(title, step, kernels)
+    if len(gpus) >= row.workload.ranks:
+        seconds = measured_seconds(contestant, row.workload)
+        measured = f"{rate(row.workload, seconds) if seconds else 'does not fit'} on {gpus[0]}"
+    return [title, f"{row.workload.ranks} x {row.gpu}", estimated, measured, row.published]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest")
+    options = parser.parse_args()
+    gpus = real_gpus()
+    if not gpus and not SIMULATOR.exists():
+        sys.exit("error: there is no GPU, and the simulator needs a build with CUDA; install nvcc")
+    rows = [
+        cells_of(name, contestant, gpus, options.kernels)
+        for name in options.only
+        for contestant in ["zerotrain-3", *options.peers * ROWS[name].has_peers]
+    ]
+    print_table(["tokens/s a GPU", "GPUs", "estimated", "measured", "published"], rows)
+
+
+if __name__ == "__main__":
+    main()
