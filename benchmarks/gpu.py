@@ -21,6 +21,7 @@ MEASURED_STEPS = 5
 @dataclass(frozen=True)
 class Row:
     workload: Workload
+    target: str  # for the estimate
     gpu: str = "h100"
     # The kernel that start-up's timed trial would choose. The trial itself reads the host's clock.
     attention: str = "cudnn"
@@ -31,27 +32,33 @@ class Row:
 
 ROWS = {
     "dense-1.5b": Row(
-        on_gpus("qwen2.5-1.5b", 1, 1024, 16, 32, state_bits=16), published="llmq 58.7k"
+        on_gpus("qwen2.5-1.5b", 1, 1024, 16, 32, state_bits=16),
+        target="59.3k",
+        published="llmq 58.7k",
     ),
-    "dense-1.7b": Row(on_gpus("qwen3-1.7b", 2, 2048, 4, 2), has_peers=True),
+    "dense-1.7b": Row(on_gpus("qwen3-1.7b", 2, 2048, 4, 2), target="2.03x", has_peers=True),
     "dense-8b": Row(
         on_gpus("llama-3.1-8b", 8, 4096, 2, 4),
+        target="13.4k",
         depths=(2, 4),
         published="torchtitan 6.7k, on slower H100s",
     ),
     "moe": Row(
         on_gpus("qwen3-30b-a3b", 8, 4096, 4, 4, "--recompute", state_bits=16),
+        target="14.0k",
         depths=(2, 4),
         published="NeMo Automodel 12.0k",
     ),
     "moe-4090": Row(
         on_gpus("qwen3-30b-a3b", 1, 2048, 1, 2, "--recompute --lora-rank 4 --quantize-base nf4"),
+        target="4.36k",
         gpu="rtx4090",
         attention="flash",
         depths=(2, 4),
     ),
     "hybrid": Row(
         on_gpus("qwen3.5-27b", 1, 2048, 4, 1, "--recompute --lora-rank 16"),
+        target="3.38k",
         attention="flash",
         depths=(4, 8),
     ),
@@ -86,7 +93,7 @@ def measured_seconds(contestant: str, workload: Workload) -> float | None:
         try:
             steps = run(contestant, workload).steps[WARM_UP_STEPS:]
         except CommandFailed as failure:
-            if failure.out_of_memory or "does not fit" in str(failure):
+            if failure.out_of_memory or "will not fit" in str(failure):
                 return None
             raise
     return statistics.median(step["step_time_s"] for step in steps)
@@ -114,22 +121,30 @@ def print_kernels(title: str, step: Estimate, count: int) -> None:
     print(flush=True)
 
 
-def cells_of(name: str, contestant: str, gpus: list[str], kernels: int) -> list[str]:
+def estimated_cells(name: str, contestants: list[str], kernels: int) -> list[str]:
     row = ROWS[name]
-    title = f"{name}, {contestant}" if contestant in PEERS else name
-    print(f"running {title}", file=sys.stderr, flush=True)
-    estimated = measured = ""
-    if SIMULATOR.exists():
-        step = estimate(contestant, row)
-        estimated = rate(row.workload, step.seconds)
-        if row.depths:
-            estimated += f", extrapolated from {row.depths[0]} and {row.depths[1]} layers"
+    if not SIMULATOR.exists():
+        return [""] * len(contestants)
+    steps = {}
+    for contestant in contestants:
+        print(f"estimating {name} with {contestant}", file=sys.stderr, flush=True)
+        steps[contestant] = estimate(contestant, row)
         if kernels:
-            print_kernels(title, step, kernels)
-    if len(gpus) >= row.workload.ranks:
-        seconds = measured_seconds(contestant, row.workload)
-        measured = f"{rate(row.workload, seconds) if seconds else 'does not fit'} on {gpus[0]}"
-    return [title, f"{row.workload.ranks} x {row.gpu}", estimated, measured, row.published]
+            print_kernels(f"{name}, {contestant}", steps[contestant], kernels)
+    cells = [rate(row.workload, step.seconds) for step in steps.values()]
+    ours, *peers = (step.seconds for step in steps.values())
+    if peers:
+        cells[0] += f", {min(peers) / ours:.2f}x the best peer"
+    if row.depths:
+        cells[0] += f", extrapolated from {row.depths[0]} and {row.depths[1]} layers"
+    return cells
+
+
+def measured_cell(workload: Workload, contestant: str, gpus: list[str]) -> str:
+    if len(gpus) < workload.ranks:
+        return ""
+    seconds = measured_seconds(contestant, workload)
+    return f"{rate(workload, seconds) if seconds else 'does not fit'} on {gpus[0]}"
 
 
 def main() -> None:
@@ -141,12 +156,19 @@ def main() -> None:
     gpus = real_gpus()
     if not gpus and not SIMULATOR.exists():
         sys.exit("error: there is no GPU, and the simulator needs a build with CUDA; install nvcc")
-    rows = [
-        cells_of(name, contestant, gpus, options.kernels)
-        for name in options.only
-        for contestant in ["zerotrain-3", *options.peers * ROWS[name].has_peers]
-    ]
-    print_table(["tokens/s a GPU", "GPUs", "estimated", "measured", "published"], rows)
+    lines = []
+    for name in options.only:
+        row = ROWS[name]
+        contestants = ["zerotrain-3", *options.peers * row.has_peers]
+        estimated = estimated_cells(name, contestants, options.kernels)
+        for contestant, cell in zip(contestants, estimated, strict=True):
+            figures = [cell, measured_cell(row.workload, contestant, gpus)]
+            if contestant in PEERS:
+                lines.append([f"{name}, eager {contestant}", "", *figures])
+            else:
+                machine = f"{row.workload.ranks} x {row.gpu}"
+                lines.append([name, machine, *figures, row.published, row.target])
+    print_table(["tokens/s a GPU", "GPUs", "estimated", "measured", "published", "target"], lines)
 
 
 if __name__ == "__main__":
