@@ -11,6 +11,7 @@ from harness import SHAPES, ZEROTRAIN, CommandFailed, Workload, command_of, meas
 from weights import write_weights
 
 SIMULATOR = ZEROTRAIN.with_name("simulated_gpu")
+NOT_BUILT = "the simulator is not built; run scripts/simulated-gpu --gpus 1 -- true"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from dataclasses import dataclass, replace
 
-from estimates import SIMULATOR, Estimate, estimate_step, extrapolate_step, on_gpus
+from estimates import NOT_BUILT, SIMULATOR, Estimate, estimate_step, extrapolate_step, on_gpus
 from harness import CommandFailed, Workload, print_table, run
 from weights import write_weights
 
@@ -155,7 +155,7 @@ def main() -> None:
     options = parser.parse_args()
     gpus = real_gpus()
     if not gpus and not SIMULATOR.exists():
-        sys.exit("error: there is no GPU, and the simulator needs a build with CUDA; install nvcc")
+        sys.exit(f"error: there is no GPU, and {NOT_BUILT}")
     lines = []
     for name in options.only:
         row = ROWS[name]

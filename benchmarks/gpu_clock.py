@@ -5,9 +5,10 @@ those systems have tuned kernels of their own. docs/development/gpu-clock.md giv
 
 import argparse
 import statistics
+import sys
 from dataclasses import dataclass
 
-from estimates import Estimate, extrapolate_step, on_gpus
+from estimates import NOT_BUILT, SIMULATOR, Estimate, extrapolate_step, on_gpus
 from harness import print_table
 
 # As in tests/simulator/pricing/hardware.cpp: bytes a second, and the least seconds of a kernel.
@@ -67,6 +68,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=STREAMING, default=list(STREAMING))
     gpus = parser.parse_args().only
+    if not SIMULATOR.exists():
+        sys.exit(f"error: {NOT_BUILT}")
     rows, errors = [], []
     for run in (run for run in RUNS if run.gpu in gpus):
         estimated = estimated_rate(run)
