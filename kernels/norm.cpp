@@ -20,7 +20,8 @@ at::Tensor backward(const Kernels& kernels, const Normalization& norm, const at:
   const at::Tensor d_sum = contiguous_if_defined(gradients[1]);
   at::Tensor d_x = sum.new_empty(sum.sizes());
   // Enough slices to fill a GPU, but few enough that summing them is cheap.
-  const int64_t slice_rows = std::max<int64_t>(8, ceil_div(norm.rows, 512));
+  const int64_t most_slices = !sum.is_cpu() && norm.columns <= kNarrowNorm ? 8192 : 512;
+  const int64_t slice_rows = std::max<int64_t>(8, ceil_div(norm.rows, most_slices));
   const SlicedSum d_weight(gradient_buffers[0], ceil_div(norm.rows, slice_rows));
   const SlicedSum d_bias(gradient_buffers[1], ceil_div(norm.rows, slice_rows));
   kernels.norm_backward({norm, array_of(sum), array_of(d_out), array_of(d_sum), array_of(d_x),

@@ -15,6 +15,9 @@ struct Array {
   void* data = nullptr;
   DType dtype = DType::kFp32;
   int8_t gpu = -1;  // which GPU holds it; only the reference implementations need to know
+  // Only a specialised CUDA kernel sets this, for itself: every chunk that it touches is complete
+  // and starts on a 16-byte boundary.
+  bool aligned = false;
 };
 
 // One step of an optimizer, with every constant folded on the host:
@@ -147,6 +150,9 @@ struct Normalization {
   float epsilon = 0;
   Array weight;
 };
+
+// On a GPU, several rows of up to this many columns share a block.
+constexpr int64_t kNarrowNorm = 256;
 
 struct NormForward {
   Normalization norm;

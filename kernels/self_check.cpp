@@ -285,6 +285,7 @@ void use_reference(Kernels& kernels) {
   kernels.*Member = reference_kernels().*Member;
 }
 
+constexpr bool kSpecialized = true;
 constexpr auto kChecks = std::to_array<KernelCheck>({
     {"optimizer_update", run_optimizer_update, use_reference<&Kernels::optimizer_update>},
     {"optimizer_update in bf16", run_noisy_optimizer_update,
@@ -295,13 +296,15 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"sum_squares", run_sum_squares, use_reference<&Kernels::sum_squares>},
     {"log_sum_exp", run_log_sum_exp, use_reference<&Kernels::log_sum_exp>},
     {"softmax_gradient", run_softmax_gradient, use_reference<&Kernels::softmax_gradient>},
-    {"norm_forward", run_norm_forward, use_reference<&Kernels::norm_forward>},
-    {"norm_backward", run_norm_backward, use_reference<&Kernels::norm_backward>},
+    {"norm_forward", run_norm_forward, use_reference<&Kernels::norm_forward>, kSpecialized},
+    {"norm_backward", run_norm_backward, use_reference<&Kernels::norm_backward>, kSpecialized},
     {"add_rows", run_add_rows, use_reference<&Kernels::add_rows>},
-    {"heads_forward", run_heads_forward, use_reference<&Kernels::heads_forward>},
-    {"heads_backward", run_heads_backward, use_reference<&Kernels::heads_backward>},
-    {"activation_forward", run_activation<false>, use_reference<&Kernels::activation_forward>},
-    {"activation_backward", run_activation<true>, use_reference<&Kernels::activation_backward>},
+    {"heads_forward", run_heads_forward, use_reference<&Kernels::heads_forward>, kSpecialized},
+    {"heads_backward", run_heads_backward, use_reference<&Kernels::heads_backward>, kSpecialized},
+    {"activation_forward", run_activation<false>, use_reference<&Kernels::activation_forward>,
+     kSpecialized},
+    {"activation_backward", run_activation<true>, use_reference<&Kernels::activation_backward>,
+     kSpecialized},
     {"embedding_backward", run_embedding_backward, use_reference<&Kernels::embedding_backward>},
     {"expand_nf4", run_expand_nf4, use_reference<&Kernels::expand_nf4>},
     {"route", run_route, use_reference<&Kernels::route>},
@@ -355,11 +358,22 @@ std::optional<std::string> fault_in(const std::function<std::optional<std::strin
   }
 }
 
+std::vector<Trial> start_up_trials(const KernelCheck& check, at::Device device) {
+  // An odd number of columns leaves some rows aligned and some not, and gives each a tail.
+  std::vector<Trial> trials = {{device, DType::kFp32, 3, 2501},
+                               {device, DType::kBf16, 3, 2501},
+                               {device, DType::kFp16, 3, 2501}};
+  // Narrow rows, and rows too wide for a thread's registers. Both also give aligned heads.
+  if (check.is_specialized) {
+    trials.push_back({device, DType::kBf16, 19, 128});
+    trials.push_back({device, DType::kBf16, 3, 4840});
+  }
+  return trials;
+}
+
 Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log) {
   for (const KernelCheck& check : kChecks) {
-    for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
-      // An odd number of columns leaves some rows aligned and some not, and gives each a tail.
-      const Trial trial{.device = device, .dtype = dtype, .rows = 3, .columns = 2501};
+    for (const Trial& trial : start_up_trials(check, device)) {
       std::optional<std::string> fault;
       try {
         fault = difference_from_reference(check, kernels, trial);

@@ -26,6 +26,7 @@ struct KernelCheck {
   // write, with a margin around it.
   Tensors (*run)(const Kernels&, const Trial&);
   void (*use_reference)(Kernels&);
+  bool is_specialized = false;  // its CUDA kernel has other forms for aligned bf16
 };
 
 std::span<const KernelCheck> kernel_checks();
@@ -37,6 +38,9 @@ std::optional<std::string> difference_from_reference(const KernelCheck& check,
 // Runs a trial of one of LibTorch's kernels. Returns the fault that it finds, or the error that it
 // throws.
 std::optional<std::string> fault_in(const std::function<std::optional<std::string>()>& attempt);
+
+// Together these run every form of a CUDA kernel.
+std::vector<Trial> start_up_trials(const KernelCheck& check, at::Device device);
 
 // Returns `kernels`, with the reference implementation in place of each kernel that differs from
 // it. Each replacement logs a warning.

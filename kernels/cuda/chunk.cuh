@@ -66,14 +66,15 @@ __device__ inline void store_one(Array array, int64_t index, float value) {
   }
 }
 
-__device__ inline bool is_whole_and_aligned(const char* address, int64_t index, int64_t end) {
-  return index + kChunk <= end && reinterpret_cast<uintptr_t>(address) % 16 == 0;
+__device__ inline bool is_complete_and_aligned(Array array, int64_t index, int64_t end) {
+  return array.aligned ||
+         (index + kChunk <= end && reinterpret_cast<uintptr_t>(address_of(array, index)) % 16 == 0);
 }
 
 // The chunk at `index`, with `filler` for elements from `end` on.
 __device__ inline Chunk load(Array array, int64_t index, int64_t end, float filler = 0) {
   const char* address = address_of(array, index);
-  if (!is_whole_and_aligned(address, index, end)) {
+  if (!is_complete_and_aligned(array, index, end)) {
     Chunk chunk;
     for (int k = 0; k < kChunk; ++k)
       chunk[k] = index + k < end ? load_one(array, index + k) : filler;
@@ -93,7 +94,7 @@ __device__ inline Chunk load(Array array, int64_t index, int64_t end, float fill
 
 __device__ inline void store(Array array, int64_t index, int64_t end, const Chunk& chunk) {
   char* address = address_of(array, index);
-  if (!is_whole_and_aligned(address, index, end)) {
+  if (!is_complete_and_aligned(array, index, end)) {
     for (int k = 0; k < kChunk; ++k) {
       if (index + k < end) store_one(array, index + k, chunk[k]);
     }

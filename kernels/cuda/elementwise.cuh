@@ -2,8 +2,22 @@
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/specialization.cuh"
 
 namespace zerotrain::cuda {
+
+template <class Visitor>
+__host__ __device__ void describe(ActivationForward& op, Visitor& visit) {
+  visit.size(op.columns);
+  visit.activations(op.x);
+  visit.activations(op.out);
+}
+
+template <class Visitor>
+__host__ __device__ void describe(ActivationBackward& op, Visitor& visit) {
+  describe(op.forward, visit);
+  visit.activations(op.d_x);
+}
 
 // Every activation is x times a gate between 0 and 1.
 struct Gate {
@@ -51,7 +65,10 @@ struct ActivationInputs {
   float up_slope = 1;
 };
 
-__global__ void __launch_bounds__(kThreads) activation_forward_kernel(const ActivationForward op) {
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads)
+    activation_forward_kernel(const ActivationForward given) {
+  const ActivationForward op = specialized<Promised>(given);
   for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
     const Array input = advance(op.x, row * op.columns * (op.gated ? 2 : 1));
     const Chunk up = load_up(op, input, i);
@@ -65,11 +82,15 @@ __global__ void __launch_bounds__(kThreads) activation_forward_kernel(const Acti
 }
 
 inline void activation_forward(const ActivationForward& op) {
-  launch(activation_forward_kernel, blocks_for(op.rows * op.columns), kThreads, op);
+  launch(is_aligned_bf16(op) ? activation_forward_kernel<Format::kAlignedBf16>
+                             : activation_forward_kernel<>,
+         blocks_for(op.rows * op.columns), kThreads, op);
 }
 
+template <Format Promised = Format::kAny>
 __global__ void __launch_bounds__(kThreads)
-    activation_backward_kernel(const ActivationBackward backward) {
+    activation_backward_kernel(const ActivationBackward given) {
+  const ActivationBackward backward = specialized<Promised>(given);
   const ActivationForward op = backward.forward;
   for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
     const int64_t first = row * op.columns * (op.gated ? 2 : 1);
@@ -90,8 +111,9 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 inline void activation_backward(const ActivationBackward& op) {
-  launch(activation_backward_kernel, blocks_for(op.forward.rows * op.forward.columns), kThreads,
-         op);
+  launch(is_aligned_bf16(op) ? activation_backward_kernel<Format::kAlignedBf16>
+                             : activation_backward_kernel<>,
+         blocks_for(op.forward.rows * op.forward.columns), kThreads, op);
 }
 
 }  // namespace zerotrain::cuda

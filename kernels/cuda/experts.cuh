@@ -6,42 +6,69 @@
 
 namespace zerotrain::cuda {
 
-// The best of the experts that rank after `last`, or of all experts if `last` is -1. NaN ranks
-// first.
-__device__ inline int64_t best_after(Array logits, int64_t experts, int64_t last) {
-  const auto rank = [&](int64_t expert) { return fminf(load_one(logits, expert), INFINITY); };
-  const float bound = last < 0 ? INFINITY : rank(last);
-  int64_t best = -1;
-  float highest = 0;
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    const float value = rank(expert);
-    const bool is_after = value < bound || (value == bound && expert > last);
-    if (!is_after || (best >= 0 && value <= highest)) continue;
-    best = expert;
-    highest = value;
+// A team takes a token. With 128 experts, each thread has one chunk of the logits.
+using RoutingTeam = Team<16>;
+
+// An expert and its logit. NaN counts as infinity, so that it ranks first and spoils the weights.
+// The number is a float, which is exact here, so that a warp can exchange it.
+struct Candidate {
+  __device__ bool ranks_before(const Candidate& other) const {
+    return logit > other.logit || (logit == other.logit && expert < other.expert);
+  }
+
+  float logit;
+  float expert;
+};
+
+// The best of the experts that rank after `last`. Every thread of the team gets it.
+__device__ inline Candidate best_after(Array logits, int64_t experts, Candidate last) {
+  Candidate best{-INFINITY, INFINITY};
+  RoutingTeam::for_each_chunk(experts, [&](int64_t i) {
+    const Chunk chunk = load(logits, i, experts);
+    for (int k = 0; k < kChunk; ++k) {
+      const Candidate own{fminf(chunk[k], INFINITY), static_cast<float>(i + k)};
+      if (i + k < experts && last.ranks_before(own) && own.ranks_before(best)) best = own;
+    }
+  });
+  for (int distance = RoutingTeam::kSize / 2; distance > 0; distance /= 2) {
+    const Candidate other{__shfl_xor_sync(0xFFFFFFFFU, best.logit, distance),
+                          __shfl_xor_sync(0xFFFFFFFFU, best.expert, distance)};
+    if (other.ranks_before(best)) best = other;
   }
   return best;
 }
 
-// Each thread takes a token. Without the launch bound of one block, ptxas aims for more blocks at
-// once and spills a register.
-__global__ void __launch_bounds__(kThreads, 1) route_kernel(const Routing op) {
-  for_each_chunk_of_rows(op.tokens, 1, [&](int64_t token, int64_t /*column*/) {
-    const Array logits = advance(op.logits, token * op.experts);
-    int64_t* ids = op.ids + token * op.top_k;
-    for (int64_t j = 0; j < op.top_k; ++j)
-      ids[j] = best_after(logits, op.experts, j == 0 ? -1 : ids[j - 1]);
-    const float shift = load_one(logits, ids[0]);
-    float sum = 0;
-    for (int64_t j = 0; j < (op.renormalizes ? op.top_k : op.experts); ++j)
-      sum += expf(load_one(logits, op.renormalizes ? ids[j] : j) - shift);
-    for (int64_t j = 0; j < op.top_k; ++j)
-      op.weights[token * op.top_k + j] = expf(load_one(logits, ids[j]) - shift) / sum;
-  });
+__global__ void __launch_bounds__(kThreads) route_kernel(const Routing op) {
+  const int64_t token = RoutingTeam::item();
+  const int64_t experts = token < op.tokens ? op.experts : 0;
+  const bool writes = experts > 0 && RoutingTeam::offset() == 0;
+  const Array logits = advance(op.logits, token * experts);
+  float* const weights = op.weights + token * op.top_k;
+  Candidate chosen{INFINITY, -1};
+  float shift = 0;
+  float sum = 0;
+  for (int64_t j = 0; j < op.top_k; ++j) {
+    chosen = best_after(logits, experts, chosen);
+    if (j == 0) shift = chosen.logit;
+    const float weight = expf(chosen.logit - shift);
+    sum += weight;
+    if (!writes) continue;
+    op.ids[token * op.top_k + j] = static_cast<int64_t>(chosen.expert);
+    weights[j] = weight;
+  }
+  if (!op.renormalizes) {
+    sum = 0;
+    RoutingTeam::for_each_chunk(experts, [&](int64_t i) {
+      const Chunk chunk = load(logits, i, experts, -INFINITY);
+      for (int k = 0; k < kChunk; ++k) sum += expf(chunk[k] - shift);
+    });
+    sum = RoutingTeam::sum(sum);
+  }
+  for (int64_t j = 0; writes && j < op.top_k; ++j) weights[j] /= sum;
 }
 
 inline void route(const Routing& op) {
-  launch(route_kernel, blocks_for(op.tokens * kChunk), kThreads, op);
+  launch(route_kernel, RoutingTeam::blocks_for(op.tokens), kThreads, op);
 }
 
 __global__ void __launch_bounds__(kThreads) route_backward_kernel(const RoutingBackward backward) {

@@ -59,4 +59,38 @@ __device__ inline float block_max(float value) {
   return block_reduce(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
+// Neighbouring threads that share a row: either the whole block, or a part of a warp.
+template <int Threads>
+struct Team {
+  static constexpr bool kIsBlock = Threads >= kThreads;
+  static constexpr int kSize = kIsBlock ? kThreads : Threads;
+  static constexpr int64_t kSpan = int64_t{kSize} * kChunk;
+  static constexpr int64_t kPerBlock = kThreads / kSize;
+
+  // The grid size that gives each of `count` items a team.
+  static unsigned blocks_for(int64_t count) {
+    return static_cast<unsigned>((count + kPerBlock - 1) / kPerBlock);
+  }
+
+  // This team's item. In the last block it may be past the count, and the team must still call
+  // `sum` as often as the others of its warp.
+  __device__ static int64_t item() { return blockIdx.x * kPerBlock + threadIdx.x / kSize; }
+
+  // Where this thread's first chunk of a row starts.
+  __device__ static int64_t offset() { return int64_t{threadIdx.x % kSize} * kChunk; }
+
+  // Calls body(index) for this thread's share of a row's chunks.
+  template <class Body>
+  __device__ static void for_each_chunk(int64_t columns, Body body) {
+    for (int64_t index = offset(); index < columns; index += kSpan) body(index);
+  }
+
+  // Every thread of the team gets the sum.
+  __device__ static float sum(float value) {
+    for (int distance = kIsBlock ? 0 : kSize / 2; distance > 0; distance /= 2)
+      value += __shfl_xor_sync(0xFFFFFFFFU, value, distance);
+    return kIsBlock ? block_sum(value) : value;
+  }
+};
+
 }  // namespace zerotrain::cuda

@@ -3,19 +3,44 @@
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/specialization.cuh"
 
 namespace zerotrain::cuda {
 
-constexpr int kTeam = kWarp < 8 ? kWarp : 8;
-constexpr int64_t kTeamSpan = int64_t{kTeam} * kChunk;
+using HeadTeam = Team<8>;
 
-// Calls body(index) for this team's share of [0, count). The index may pass `count`, so that all
-// teams of a block make equally many calls.
-template <class Body>
-__device__ void for_each_of_team(int64_t count, Body body) {
-  constexpr int64_t kTeams = kThreads / kTeam;
-  for (int64_t first = blockIdx.x * kTeams; first < count; first += gridDim.x * kTeams)
-    body(first + threadIdx.x / kTeam);
+template <class Visitor>
+__host__ __device__ void describe(HeadPreparation& op, Visitor& visit) {
+  visit.size(op.head_size);
+  visit.size(op.frequencies);
+  visit.other(op.cosines);
+  visit.other(op.sines);
+  visit.other(op.query_weight);
+  visit.other(op.key_weight);
+  visit.activations(op.x);
+}
+
+template <class Visitor>
+__host__ __device__ void describe(HeadsForward& op, Visitor& visit) {
+  describe(op.heads, visit);
+  visit.activations(op.out);
+}
+
+template <class Visitor>
+__host__ __device__ void describe(SpacedHeads& heads, Visitor& visit) {
+  visit.size(heads.token_stride);
+  visit.activations(heads.array);
+}
+
+template <class Visitor>
+__host__ __device__ void describe(HeadsBackward& op, Visitor& visit) {
+  describe(op.heads, visit);
+  describe(op.d_queries, visit);
+  describe(op.d_keys, visit);
+  describe(op.d_values, visit);
+  visit.activations(op.d_x);
+  visit.other(op.d_query_weight_slices);
+  visit.other(op.d_key_weight_slices);
 }
 
 // One head of one token. Past the last token it is empty, since a warp's teams all sum together.
@@ -33,19 +58,11 @@ struct Head {
     if (op.query_weight.data == nullptr) return;
     normalized = !is_value && size > 0;
     float squares = 0;
-    for (int64_t i = own_offset(); normalized && i < size; i += kTeamSpan) {
+    for (int64_t i = HeadTeam::offset(); normalized && i < size; i += HeadTeam::kSpan) {
       const Chunk values = load(x, i, size);
       for (int k = 0; k < kChunk; ++k) squares += values[k] * values[k];
     }
-    factor = rsqrtf(mean_of_team(squares, op.head_size) + op.epsilon);
-  }
-
-  __device__ static int64_t own_offset() { return int64_t{threadIdx.x % kTeam} * kChunk; }
-
-  __device__ static float mean_of_team(float sum, int64_t count) {
-    for (int distance = kTeam / 2; distance > 0; distance /= 2)
-      sum += __shfl_xor_sync(0xFFFFFFFFU, sum, distance);
-    return sum / static_cast<float>(count);
+    factor = rsqrtf(HeadTeam::sum(squares) / static_cast<float>(op.head_size) + op.epsilon);
   }
 
   __device__ Chunk unit(int64_t i, int64_t end) const { return load(x, i, end) * factor; }
@@ -54,7 +71,7 @@ struct Head {
   // by RoPE.
   template <class Read, class Visit>
   __device__ void for_each_rotated(float direction, Read read, Visit visit) const {
-    for (int64_t i = own_offset(); i < pairs; i += kTeamSpan) {
+    for (int64_t i = HeadTeam::offset(); i < pairs; i += HeadTeam::kSpan) {
       const Chunk cos = load(cosines, i, pairs);
       const Chunk sin = load(sines, i, pairs) * direction;
       const Chunk low = read(i, pairs);
@@ -62,7 +79,7 @@ struct Head {
       visit(i, pairs, low * cos + high * sin * -1.0F);
       visit(pairs + i, 2 * pairs, high * cos + low * sin);
     }
-    for (int64_t i = 2 * pairs + own_offset(); i < size; i += kTeamSpan)
+    for (int64_t i = 2 * pairs + HeadTeam::offset(); i < size; i += HeadTeam::kSpan)
       visit(i, size, read(i, size));
   }
 
@@ -84,22 +101,24 @@ __host__ __device__ inline int64_t heads_to_write(const HeadsForward& op) {
   return op.heads.heads + (op.out.data == op.heads.x.data ? 1 : 2) * op.heads.kv_heads;
 }
 
-__global__ void __launch_bounds__(kThreads, 1) heads_forward_kernel(const HeadsForward op) {
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 3))
+    heads_forward_kernel(const HeadsForward given) {
+  const HeadsForward op = specialized<Promised>(given);
   const int64_t count = heads_to_write(op);
-  for_each_of_team(op.heads.tokens * count, [&](int64_t index) {
-    const Head head(op.heads, index / count, index % count);
-    const Array out = advance(op.out, head.first);
-    const auto read = [&](int64_t i, int64_t end) {
-      return head.normalized ? head.unit(i, end) * load(head.weight, i, end) : load(head.x, i, end);
-    };
-    head.for_each_rotated(
-        1, read, [&](int64_t i, int64_t end, const Chunk& chunk) { store(out, i, end, chunk); });
-  });
+  const int64_t index = HeadTeam::item();
+  const Head head(op.heads, index / count, index % count);
+  const Array out = advance(op.out, head.first);
+  const auto read = [&](int64_t i, int64_t end) {
+    return head.normalized ? head.unit(i, end) * load(head.weight, i, end) : load(head.x, i, end);
+  };
+  head.for_each_rotated(
+      1, read, [&](int64_t i, int64_t end, const Chunk& chunk) { store(out, i, end, chunk); });
 }
 
 inline void heads_forward(const HeadsForward& op) {
-  launch(heads_forward_kernel, blocks_for(op.heads.tokens * heads_to_write(op) * kTeamSpan),
-         kThreads, op);
+  launch(is_aligned_bf16(op) ? heads_forward_kernel<Format::kAlignedBf16> : heads_forward_kernel<>,
+         HeadTeam::blocks_for(op.heads.tokens * heads_to_write(op)), kThreads, op);
 }
 
 // `sums` is the team's row of the weight's gradient, if that is wanted.
@@ -113,7 +132,8 @@ __device__ inline void head_backward(const HeadPreparation& op, const Head& head
       for (int k = 0; k < kChunk; ++k) along_unit += terms[k];
     });
   }
-  if (op.query_weight.data != nullptr) along_unit = Head::mean_of_team(along_unit, op.head_size);
+  if (op.query_weight.data != nullptr)
+    along_unit = HeadTeam::sum(along_unit) / static_cast<float>(op.head_size);
   head.for_each_rotated(-1, read, [&](int64_t i, int64_t end, const Chunk& d_out) {
     if (!head.normalized) return store(d_x, i, end, d_out);
     const Chunk unit = head.unit(i, end);
@@ -147,14 +167,18 @@ __host__ __device__ inline int64_t head_slices(const HeadsBackward& op) {
          (op.heads.heads + 2 * op.heads.kv_heads);
 }
 
-__global__ void __launch_bounds__(kThreads, 1) heads_backward_kernel(const HeadsBackward op) {
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 1, 2))
+    heads_backward_kernel(const HeadsBackward given) {
+  const HeadsBackward op = specialized<Promised>(given);
   const int64_t count = op.heads.heads + 2 * op.heads.kv_heads;
-  for_each_of_team(head_slices(op),
-                   [&](int64_t index) { slice_backward(op, index / count, index % count); });
+  slice_backward(op, HeadTeam::item() / count, HeadTeam::item() % count);
 }
 
 inline void heads_backward(const HeadsBackward& op) {
-  launch(heads_backward_kernel, blocks_for(head_slices(op) * kTeamSpan), kThreads, op);
+  launch(
+      is_aligned_bf16(op) ? heads_backward_kernel<Format::kAlignedBf16> : heads_backward_kernel<>,
+      HeadTeam::blocks_for(head_slices(op)), kThreads, op);
 }
 
 }  // namespace zerotrain::cuda

@@ -1,28 +1,50 @@
-// CUDA kernels for RMSNorm and LayerNorm. A block takes a row at a time, and each thread meets the
-// same columns in every pass, so it reads back only what it wrote itself.
+// CUDA kernels for RMSNorm and LayerNorm. A team of threads takes a row at a time. Each thread
+// meets the same columns in every sweep over the row, so it reads back only what it wrote itself.
 #pragma once
 
 #include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/specialization.cuh"
 
 namespace zerotrain::cuda {
 
-// The mean over a row of the chunks that term(index) gives. Lanes past the row's end do not count.
-template <class Term>
-__device__ float row_mean(int64_t columns, Term term) {
-  float sum = 0;
-  for_each_chunk_of_block(columns, [&](int64_t i) {
-    const Chunk terms = term(i);
-    for (int k = 0; k < kChunk; ++k) sum += i + k < columns ? terms[k] : 0;
-  });
-  return block_sum(sum) / static_cast<float>(columns);
+// A row of up to kNarrowNorm columns, such as one head's, would leave most of a block idle.
+using WideRow = Team<kThreads>;
+using NarrowRow = Team<16>;
+
+// Only RMSNorm is specialised.
+template <class Visitor>
+__host__ __device__ void describe(NormForward& op, Visitor& visit) {
+  visit.size(op.norm.columns);
+  visit.absent(op.norm.centered);
+  visit.other(op.norm.weight);
+  visit.activations(op.x);
+  visit.activations(op.addend);
+  visit.absent(op.bias);
+  visit.activations(op.sum);
+  visit.activations(op.out);
+  visit.activations(op.sum_again);
 }
 
-// A normalised row, before the weight is applied.
+template <class Visitor>
+__host__ __device__ void describe(NormBackward& op, Visitor& visit) {
+  visit.size(op.norm.columns);
+  visit.absent(op.norm.centered);
+  visit.other(op.norm.weight);
+  visit.activations(op.sum);
+  visit.activations(op.d_out);
+  visit.activations(op.d_sum);
+  visit.activations(op.d_x);
+  visit.other(op.d_weight_slices);
+  visit.absent(op.d_bias_slices);
+}
+
+// A normalised row, before the weight is applied. A row past the last one has no columns.
+template <class Row>
 struct StandardRow {
-  __device__ StandardRow(const Normalization& norm, Array row)
-      : values(row), columns(norm.columns) {
-    if (norm.centered) mean = row_mean(columns, *this);
-    const float variance = row_mean(columns, [this](int64_t i) {
+  __device__ StandardRow(const Normalization& norm, Array row, int64_t row_columns)
+      : values(row), columns(row_columns) {
+    if (norm.centered) mean = mean_of(*this);
+    const float variance = mean_of([this](int64_t i) {
       const Chunk centered = (*this)(i);
       return centered * centered;
     });
@@ -35,25 +57,41 @@ struct StandardRow {
     return x;
   }
 
+  // The mean over the row of the chunks that term(index) gives.
+  template <class Term>
+  __device__ float mean_of(Term term) const {
+    float sum = 0;
+    Row::for_each_chunk(columns, [&](int64_t i) {
+      const Chunk terms = term(i);
+      for (int k = 0; k < kChunk; ++k) sum += values.aligned || i + k < columns ? terms[k] : 0;
+    });
+    return Row::sum(sum) / static_cast<float>(columns);
+  }
+
   Array values;
   int64_t columns;
   float mean = 0;
   float factor = 1;
 };
 
-__global__ void __launch_bounds__(kThreads, 1) norm_forward_kernel(const NormForward op) {
-  const int64_t columns = op.norm.columns;
-  const int64_t first = blockIdx.x * columns;
+template <Format Promised = Format::kAny, class Row = WideRow>
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
+    norm_forward_kernel(const NormForward given) {
+  const NormForward op = specialized<Promised>(given);
+  const int64_t row = Row::item();
+  const int64_t columns = row < op.norm.rows ? op.norm.columns : 0;
+  const int64_t first = row * columns;
   const int64_t end = first + columns;
   if (op.addend.data != nullptr) {
-    for_each_chunk_of_block(columns, [&](int64_t i) {
+    Row::for_each_chunk(columns, [&](int64_t i) {
       const Chunk sum = load(op.x, first + i, end) + load(op.addend, first + i, end);
       store(op.sum, first + i, end, sum);
       if (op.sum_again.data != nullptr) store(op.sum_again, first + i, end, sum);
     });
   }
-  const StandardRow unit(op.norm, advance(op.addend.data != nullptr ? op.sum : op.x, first));
-  for_each_chunk_of_block(columns, [&](int64_t i) {
+  const StandardRow<Row> unit(op.norm, advance(op.addend.data != nullptr ? op.sum : op.x, first),
+                              columns);
+  Row::for_each_chunk(columns, [&](int64_t i) {
     Chunk out = unit(i) * load(op.norm.weight, i, columns);
     if (op.bias.data != nullptr) out = out + load(op.bias, i, columns);
     store(op.out, first + i, end, out);
@@ -61,55 +99,72 @@ __global__ void __launch_bounds__(kThreads, 1) norm_forward_kernel(const NormFor
 }
 
 inline void norm_forward(const NormForward& op) {
-  launch(norm_forward_kernel, static_cast<unsigned>(op.norm.rows), kThreads, op);
+  constexpr Format kUsual = Format::kAlignedBf16;
+  const int64_t rows = op.norm.rows;
+  if (!is_aligned_bf16(op))
+    return launch(norm_forward_kernel<>, WideRow::blocks_for(rows), kThreads, op);
+  if (op.norm.columns > kNarrowNorm)
+    return launch(norm_forward_kernel<kUsual>, WideRow::blocks_for(rows), kThreads, op);
+  launch(norm_forward_kernel<kUsual, NarrowRow>, NarrowRow::blocks_for(rows), kThreads, op);
 }
 
-// A thread's columns of its block's row of sums. The first two chunks stay in registers, which
+// A thread's columns of one slice's row of sums. The first two chunks stay in registers, which
 // covers every column up to a hidden size of 4,096.
+template <class Row>
 class SliceSum {
  public:
-  __device__ SliceSum(Array slices, int64_t columns)
-      : row_(advance(slices, blockIdx.x * columns)),
-        columns_(slices.data != nullptr ? columns : 0) {}
+  // With 0 columns, the sums are not kept.
+  __device__ SliceSum(Array slices, int64_t slice, int64_t columns)
+      : row_(advance(slices, slice * columns)), columns_(slices.data != nullptr ? columns : 0) {}
 
   __device__ void add(int64_t i, const Chunk& term, bool first) {
-    if (i < kBlockSpan) {
+    if (columns_ == 0) return;
+    if (i < Row::kSpan) {
       low_ = low_ + term;
-    } else if (i < 2 * kBlockSpan) {
+    } else if (i < 2 * Row::kSpan) {
       high_ = high_ + term;
-    } else if (i < columns_) {
+    } else {
       store(row_, i, columns_, first ? term : load(row_, i, columns_) + term);
     }
   }
 
   __device__ void finish() const {
-    const int64_t i = int64_t{threadIdx.x} * kChunk;
-    store(row_, i, columns_, low_);
-    store(row_, kBlockSpan + i, columns_, high_);
+    const int64_t i = Row::offset();
+    if (i < columns_) store(row_, i, columns_, low_);
+    if (Row::kSpan + i < columns_) store(row_, Row::kSpan + i, columns_, high_);
   }
 
  private:
   Array row_;
-  int64_t columns_;  // 0 if the sums are not wanted
+  int64_t columns_;
   Chunk low_{};
   Chunk high_{};
 };
 
-__global__ void __launch_bounds__(kThreads, 1) norm_backward_kernel(const NormBackward op) {
-  const int64_t columns = op.norm.columns;
-  SliceSum d_weight(op.d_weight_slices, columns);
-  SliceSum d_bias(op.d_bias_slices, columns);
-  const int64_t first_row = blockIdx.x * op.slice_rows;
-  for (int64_t row = first_row; row < first_row + op.slice_rows && row < op.norm.rows; ++row) {
+__host__ __device__ inline int64_t slices_of(const NormBackward& op) {
+  return (op.norm.rows + op.slice_rows - 1) / op.slice_rows;
+}
+
+template <Format Promised = Format::kAny, class Row = WideRow>
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 3))
+    norm_backward_kernel(const NormBackward given) {
+  const NormBackward op = specialized<Promised>(given);
+  const int64_t slice = Row::item();
+  const int64_t slice_columns = slice < slices_of(op) ? op.norm.columns : 0;
+  SliceSum<Row> d_weight(op.d_weight_slices, slice, slice_columns);
+  SliceSum<Row> d_bias(op.d_bias_slices, slice, slice_columns);
+  for (int64_t turn = 0; turn < op.slice_rows; ++turn) {
+    const int64_t row = slice * op.slice_rows + turn;
+    const int64_t columns = row < op.norm.rows ? op.norm.columns : 0;
     const int64_t first = row * columns;
     const int64_t end = first + columns;
-    const StandardRow unit(op.norm, advance(op.sum, first));
+    const StandardRow<Row> unit(op.norm, advance(op.sum, first), columns);
     const auto d_unit = [&](int64_t i) {
       return load(op.d_out, first + i, end) * load(op.norm.weight, i, columns);
     };
-    const float along_unit = row_mean(columns, [&](int64_t i) { return d_unit(i) * unit(i); });
-    const float along_ones = op.norm.centered ? row_mean(columns, d_unit) : 0;
-    for_each_chunk_of_block(columns, [&](int64_t i) {
+    const float along_unit = unit.mean_of([&](int64_t i) { return d_unit(i) * unit(i); });
+    const float along_ones = op.norm.centered ? unit.mean_of(d_unit) : 0;
+    Row::for_each_chunk(columns, [&](int64_t i) {
       const Chunk d_out = load(op.d_out, first + i, end);
       const Chunk u = unit(i);
       Chunk d_x = d_unit(i);
@@ -117,8 +172,8 @@ __global__ void __launch_bounds__(kThreads, 1) norm_backward_kernel(const NormBa
         d_x[k] = (d_x[k] - along_ones - u[k] * along_unit) * unit.factor;
       if (op.d_sum.data != nullptr) d_x = d_x + load(op.d_sum, first + i, end);
       store(op.d_x, first + i, end, d_x);
-      d_weight.add(i, d_out * u, row == first_row);
-      d_bias.add(i, d_out, row == first_row);
+      d_weight.add(i, d_out * u, turn == 0);
+      d_bias.add(i, d_out, turn == 0);
     });
   }
   d_weight.finish();
@@ -126,8 +181,13 @@ __global__ void __launch_bounds__(kThreads, 1) norm_backward_kernel(const NormBa
 }
 
 inline void norm_backward(const NormBackward& op) {
-  launch(norm_backward_kernel,
-         static_cast<unsigned>((op.norm.rows + op.slice_rows - 1) / op.slice_rows), kThreads, op);
+  constexpr Format kUsual = Format::kAlignedBf16;
+  const int64_t slices = slices_of(op);
+  if (!is_aligned_bf16(op))
+    return launch(norm_backward_kernel<>, WideRow::blocks_for(slices), kThreads, op);
+  if (op.norm.columns > kNarrowNorm)
+    return launch(norm_backward_kernel<kUsual>, WideRow::blocks_for(slices), kThreads, op);
+  launch(norm_backward_kernel<kUsual, NarrowRow>, NarrowRow::blocks_for(slices), kThreads, op);
 }
 
 // A block takes a chunk of the columns.

@@ -59,6 +59,15 @@ class KernelTest : public testing::TestWithParam<Implementation> {
   void SetUp() override { EXPECT_THAT(GetParam().rejections, testing::IsEmpty()); }
 };
 
+TEST_P(KernelTest, SpecializedKernelsPassTheirStartUpTrials) {
+  for (const KernelCheck& check : kernel_checks()) {
+    if (!check.is_specialized) continue;
+    for (const Trial& trial : start_up_trials(check, GetParam().device))
+      ASSERT_EQ(difference_from_reference(check, GetParam().kernels, trial), std::nullopt)
+          << check.name;
+  }
+}
+
 // The row lengths straddle a vector, a warp, a block and a CPU thread's span.
 TEST_P(KernelTest, EqualsItsReferenceAtOddSizesAndUnalignedStarts) {
   const std::vector<std::pair<int64_t, int64_t>> sizes = {

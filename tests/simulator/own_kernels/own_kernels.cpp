@@ -215,13 +215,11 @@ void list(Operands& all, InvertTriangles& op) {
 
 // What a kernel does when the arithmetic is skipped, as far as the host can tell.
 template <class Op>
-void without_values(void (* /*kernel*/)(Op), unsigned /*blocks*/, const Op& /*op*/,
-                    bool /*computed*/) {}
+void without_values(const Op& /*op*/, bool /*computed*/) {}
 
 // Skipped work leaves the logits zero, and every token would choose the same experts. A trained
 // router spreads them evenly.
-void without_values(void (* /*kernel*/)(Routing), unsigned /*blocks*/, const Routing& op,
-                    bool computed) {
+void without_values(const Routing& op, bool computed) {
   const auto* logits = static_cast<const char*>(op.logits.data);
   const int64_t bytes = op.tokens * op.experts * size_of(op.logits.dtype);
   if (computed && std::count(logits, logits + bytes, 0) < bytes) return;
@@ -230,16 +228,16 @@ void without_values(void (* /*kernel*/)(Routing), unsigned /*blocks*/, const Rou
 }
 
 // The host may read how many tokens each expert got.
-void without_values(void (*kernel)(SortRoutedTokens), unsigned blocks, const SortRoutedTokens& op,
-                    bool computed) {
-  if (!computed) cuda::launch(kernel, blocks, 1, op);
+void without_values(const SortRoutedTokens& op, bool computed) {
+  if (!computed) cuda::sort_routed_tokens(op);
 }
 
 using Launch = std::function<void(Work, const KernelLaunch&)>;
 
+// `run` is the kernel's own launcher. Here it chooses a grid for blocks of one thread.
 template <class Op>
-Launch launch_of(void (*kernel)(Op)) {
-  return [kernel](Work work, const KernelLaunch& launch) {
+Launch launch_of(void (*run)(const Op&)) {
+  return [run](Work work, const KernelLaunch& launch) {
     Op op = *static_cast<const Op*>(launch.arguments[0]);
     Operands operands;
     list(operands, op);
@@ -248,13 +246,12 @@ Launch launch_of(void (*kernel)(Op)) {
     if (const pricing::Hardware* gpu = timed_hardware())
       charge_for(work, describe_launch(launch, operands.regions, operands.moved_bytes, *gpu));
     const bool computes = work.touch(operands.regions);
-    if (computes) cuda::launch(kernel, launch.blocks, 1, op);
-    if (!Machine::current().specification().values)
-      without_values(kernel, launch.blocks, op, computes);
+    if (computes) run(op);
+    if (!Machine::current().specification().values) without_values(op, computes);
   };
 }
 
-#define KERNEL(name) {"zerotrain::cuda::" #name "_kernel", launch_of(cuda::name##_kernel)}
+#define KERNEL(name) {"zerotrain::cuda::" #name "_kernel", launch_of(cuda::name)}
 
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
@@ -286,7 +283,9 @@ struct OwnKernels : std::map<std::string_view, Launch> {
 }  // namespace
 
 bool launch_own_kernel(std::string_view name, const KernelLaunch& launch, Stream* stream) {
-  const auto found = the<OwnKernels>().find(name.substr(0, name.find('(')));
+  if (name.starts_with("void "))
+    name.remove_prefix(5);  // only a template's name has its result type
+  const auto found = the<OwnKernels>().find(name.substr(0, name.find_first_of("<(")));
   if (found == the<OwnKernels>().end()) return false;
   // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it views a whole literal
   found->second(Work(stream, found->first.data()), launch);

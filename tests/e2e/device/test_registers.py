@@ -1,0 +1,44 @@
+"""Our CUDA kernels keep to a budget of registers, by the report of ptxas that the build keeps."""
+
+import re
+
+import gpus
+import product
+import pytest
+
+pytestmark = gpus.needed
+
+# Of a multiprocessor's 2,048 threads, the share that a kernel's 256-thread blocks must be able to
+# fill. The first figure is for its general form, and the second for aligned bf16.
+USUAL_OCCUPANCY = (1 / 2, 5 / 8)
+OCCUPANCY = {
+    "norm_forward": (1 / 4, 3 / 4),
+    "norm_backward": (1 / 4, 3 / 8),
+    "heads_forward": (1 / 4, 3 / 8),
+    "heads_backward": (1 / 8, 1 / 4),
+    "convolve_backward": (1 / 4,),
+    "optimizer_update": (3 / 8,),
+}
+ENTRY = re.compile(
+    r"entry function '_ZN9zerotrain4cuda\d+(\w+?)_kernel(ILNS0_6FormatE1)?"
+    r".*?(\d+) bytes spill stores.*?Used (\d+) registers",
+    re.DOTALL,
+)
+
+
+def occupancy(registers):
+    """A multiprocessor has 65,536 registers, and a thread gets them in eights."""
+    blocks = 65536 // (256 * 8 * -(-registers // 8))
+    return min(blocks * 256 / 2048, 1)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_every_kernel_keeps_to_its_budget(architecture):
+    report = (product.BIN.parent / f"own_kernels.{architecture}").read_text()
+    kernels = ENTRY.findall(report)
+    assert len(kernels) == report.count("entry function")
+    assert any(specialized for _, specialized, _, _ in kernels)
+    for name, specialized, spilled, registers in kernels:
+        least = OCCUPANCY.get(name, USUAL_OCCUPANCY)[bool(specialized)]
+        assert occupancy(int(registers)) >= least, (name, specialized, registers)
+        assert int(spilled) == 0, name
