@@ -1,5 +1,5 @@
-// libFuzzer targets for every parser of ours; scripts/fuzz runs them. An input may be refused with
-// an InputError. Anything else that goes wrong is a finding.
+// libFuzzer targets for every parser of ours; `scripts/sanitize fuzz` runs them. An input may be
+// refused with an InputError. Anything else that goes wrong is a finding.
 #include <sys/mman.h>
 
 #include "checkpoint/formats/torch_file.h"

@@ -155,17 +155,17 @@ def test_running_out_of_memory_in_the_trial_is_no_fallback(harness, out):
     assert "out of memory" in product.refusal("train", status=3, **flags)
 
 
-def gpu_tests(*arguments, gpus):
+def gpu_tests(*arguments, count):
     """Runs other tests as they would run on a machine with such GPUs."""
     line = ["env", "ZEROTRAIN_TEST_DEVICE=cuda"]
     line += [sys.executable, "-m", "pytest", "-m", "gpu", "--rootdir", product.ROOT, *arguments]
-    summary = gpus.run(*line, gpus=gpus).stdout.splitlines()[-1]
+    summary = gpus.run(*line, gpus=count).stdout.splitlines()[-1]
     assert " passed" in summary and "skipped" not in summary
 
 
 def test_the_examples_and_a_killed_peer():
     here = product.ROOT / "tests" / "e2e"
-    gpu_tests(here / "api/test_examples.py", here / "runtime/test_failures.py", gpus=4)
+    gpu_tests(here / "api/test_examples.py", here / "runtime/test_failures.py", count=4)
 
 
 def test_a_rank_ends_though_nccls_abort_hangs(harness, tmp_path, out):

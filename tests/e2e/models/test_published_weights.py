@@ -42,7 +42,7 @@ def train(harness, folder, model, samples, recipe):
     return oracle.Trajectory(run.column("loss"), run.column("grad_norm"), weights=weights)
 
 
-@pytest.mark.parametrize("model", [SMOL, GPT2], indirect=True)
+@pytest.mark.parametrize("model", [SMOL, pytest.param(GPT2, marks=pytest.mark.full)], indirect=True)
 def test_training(harness, tmp_path, model, samples):
     recipe = oracle.Recipe(steps=2, batch=2, lr=1e-5, clip=1)
     ours = train(harness, tmp_path, model, samples, recipe)

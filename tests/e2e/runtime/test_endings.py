@@ -183,7 +183,7 @@ def test_a_disk_that_fills_for_good(harness, model, tmp_path, disk_of, phase, ra
         disk.fill()
         status, log = job.finish()
     if status != 0:
-        assert "room" in product.the_error(log)
+        assert "disk space" in product.the_error(log)
     kept = shutil.copytree(job.output, tmp_path / "kept") if job.output.exists() else tmp_path
     assert_nothing_is_lost(kept, log)
 
