@@ -85,11 +85,11 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
 }
 
 // Except in bf16 on compute capability 9 or 10, LibTorch's grouped matmul is itself a loop.
-bool chooses_grouped_matmul(const Device& gpu, DType dtype, Log& log) {
+bool chooses_grouped_matmul(const Kernels& kernels, const Device& gpu, DType dtype, Log& log) {
   const int major = gpu.kind().major_capability;
   if (dtype != DType::kBf16 || (major != 9 && major != 10)) return false;
   const std::optional<std::string> fault = fault_in([&]() -> std::optional<std::string> {
-    if (grouped_matmul_is_right(gpu.aten())) return {};
+    if (grouped_matmul_is_right(kernels, gpu.aten())) return {};
     return "it gives wrong answers";
   });
   if (fault) log.warning("the experts cannot use LibTorch's grouped matmul here: " + *fault);
@@ -107,7 +107,7 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
     return kernels;
   }
   if (options.has_experts) {
-    kernels.grouped_matmul = chooses_grouped_matmul(device, options.zero.dtype, warnings);
+    kernels.grouped_matmul = chooses_grouped_matmul(kernels, device, options.zero.dtype, warnings);
     log.note(kernels.grouped_matmul ? "each layer's experts are multiplied in one launch"
                                     : "the experts are multiplied one by one; one launch needs "
                                       "bf16, and compute capability 9 or 10");

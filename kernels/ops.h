@@ -295,6 +295,7 @@ struct RoutingBackward;
 struct SortRoutedTokens;
 struct SpreadRows;
 struct CombineRows;
+struct AddExpertTerms;
 struct ShortConvolution;
 struct ShortConvolutionBackward;
 struct InvertTriangles;
@@ -321,6 +322,7 @@ struct Kernels {
   void (*sort_routed_tokens)(const SortRoutedTokens&) = nullptr;
   void (*spread_rows)(const SpreadRows&) = nullptr;
   void (*combine_rows)(const CombineRows&) = nullptr;
+  void (*add_expert_terms)(const AddExpertTerms&) = nullptr;
   void (*convolve)(const ShortConvolution&) = nullptr;
   void (*convolve_backward)(const ShortConvolutionBackward&) = nullptr;
   void (*invert_triangles)(const InvertTriangles&) = nullptr;

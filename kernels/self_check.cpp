@@ -312,6 +312,7 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"sort_routed_tokens", run_sort_routed_tokens, use_reference<&Kernels::sort_routed_tokens>},
     {"spread_rows", run_spread_rows, use_reference<&Kernels::spread_rows>},
     {"combine_rows", run_combine_rows, use_reference<&Kernels::combine_rows>},
+    {"add_expert_terms", run_add_expert_terms, use_reference<&Kernels::add_expert_terms>},
     {"convolve", run_convolve, use_reference<&Kernels::convolve>},
     {"convolve_backward", run_convolve_backward, use_reference<&Kernels::convolve_backward>},
     {"invert_triangles", run_invert_triangles, use_reference<&Kernels::invert_triangles>},

@@ -133,4 +133,15 @@ inline void combine_rows(const CombineRows& combine) {
   });
 }
 
+inline void add_expert_terms(const AddExpertTerms& op) {
+  parallel_rows(op.experts, op.columns, [&](int64_t expert) {
+    const bool is_idle = static_cast<const float*>(op.counts.data)[expert] == 0;
+    for_each_vector(
+        0, op.columns, [op, is_idle, first = expert * op.columns](int64_t i, int64_t n) {
+          const Floats term = is_idle ? Floats{} : load(op.terms, first + i, n);
+          store(op.sums, first + i, op.adds ? load(op.sums, first + i, n) + term : term, n);
+        });
+  });
+}
+
 }  // namespace zerotrain::ZEROTRAIN_ISA

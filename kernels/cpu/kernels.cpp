@@ -39,6 +39,7 @@ CpuKernels kernels() {
                     .sort_routed_tokens = sort_routed_tokens,
                     .spread_rows = spread_rows,
                     .combine_rows = combine_rows,
+                    .add_expert_terms = add_expert_terms,
                     .convolve = convolve,
                     .convolve_backward = convolve_backward,
                     .invert_triangles = invert_triangles,

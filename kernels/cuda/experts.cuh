@@ -172,4 +172,17 @@ inline void combine_rows(const CombineRows& op) {
   launch(combine_rows_kernel, blocks_for(op.rows.tokens * op.rows.hidden_size), kThreads, op);
 }
 
+__global__ void __launch_bounds__(kThreads) add_expert_terms_kernel(const AddExpertTerms op) {
+  for_each_chunk_of_rows(op.experts, op.columns, [&](int64_t expert, int64_t i) {
+    const Array sums = advance(op.sums, expert * op.columns);
+    Chunk term = load(advance(op.terms, expert * op.columns), i, op.columns);
+    if (load_one(op.counts, expert) == 0) term = {};
+    store(sums, i, op.columns, op.adds ? load(sums, i, op.columns) + term : term);
+  });
+}
+
+inline void add_expert_terms(const AddExpertTerms& op) {
+  launch(add_expert_terms_kernel, blocks_for(op.experts * op.columns), kThreads, op);
+}
+
 }  // namespace zerotrain::cuda

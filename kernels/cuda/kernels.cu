@@ -32,6 +32,7 @@ Kernels cuda_kernels() {
   kernels.sort_routed_tokens = cuda::sort_routed_tokens;
   kernels.spread_rows = cuda::spread_rows;
   kernels.combine_rows = cuda::combine_rows;
+  kernels.add_expert_terms = cuda::add_expert_terms;
   kernels.convolve = cuda::convolve;
   kernels.convolve_backward = cuda::convolve_backward;
   kernels.invert_triangles = cuda::invert_triangles;

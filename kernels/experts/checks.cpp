@@ -1,3 +1,5 @@
+#include <ATen/ops/arange.h>
+
 #include "kernels/experts/ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/trial_operands.h"
@@ -100,6 +102,17 @@ Tensors run_combine_rows(const Kernels& kernels, const Trial& trial) {
   const at::Tensor places = shuffled_places(operands, trial);
   for (const bool weighs : {false, true})
     kernels.combine_rows({routed_rows(operands, trial, places, weighs)});
+  return operands.all();
+}
+
+// Every third expert has no tokens.
+Tensors run_add_expert_terms(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const at::Tensor counts = at::arange(1, trial.rows + 1, at::kFloat).remainder(3).to(trial.device);
+  for (const bool adds : {false, true}) {
+    kernels.add_expert_terms({trial.rows, trial.columns, adds, array_of(counts),
+                              array_of(operands.matrix()), array_of(operands.matrix())});
+  }
   return operands.all();
 }
 

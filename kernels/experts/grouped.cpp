@@ -6,11 +6,12 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/where.h>
 
 #include <span>
 
+#include "kernels/array.h"
 #include "kernels/autograd.h"
+#include "kernels/experts/ops.h"
 #include "kernels/matmul.h"
 
 namespace zerotrain {
@@ -51,10 +52,8 @@ void Groups::weight_gradient_matmul(const at::Tensor& sums, const at::Tensor& a,
   if (takes_at_once(sums)) {
     // The grouped matmul leaves the matrix of an expert with no rows unwritten.
     const at::Tensor terms = at::_grouped_mm(a.contiguous().t(), b.contiguous(), ends_);
-    const at::Tensor idle = counts_.eq(0).view({-1, 1, 1});
-    at::Tensor target = adds ? terms : sums;
-    at::where_out(target, idle, terms.new_zeros({}), terms);
-    if (adds) sums.add_(terms);
+    add_terms_({sums.size(0), sums.size(1) * sums.size(2), adds, array_of(counts_), array_of(terms),
+                array_of(sums)});
     return;
   }
   for (int64_t expert = 0; const Range group : on_host()) {
@@ -86,7 +85,7 @@ at::Tensor project_groups(const ProjectionInput& x, const at::Tensor& weights, W
                 [&]() -> Recorded { return {{groups.matmul_of(x.values, in_out)}, backward}; })[0];
 }
 
-bool grouped_matmul_is_right(at::Device device) {
+bool grouped_matmul_is_right(Kernels kernels, at::Device device) {
   const at::Generator generator = at::detail::createCPUGenerator(1);
   const auto random = [&](at::IntArrayRef shape) {
     return at::randn(shape, generator).to(device, at::kBFloat16);
@@ -95,7 +94,8 @@ bool grouped_matmul_is_right(at::Device device) {
   const at::Tensor rows = random({137, 40});
   const at::Tensor matrices = random({5, 40, 24});
   const auto results = [&](bool at_once) {
-    const Groups groups(counts.cumsum(0).to(device, at::kInt), counts.to(device), at_once);
+    kernels.grouped_matmul = at_once;
+    const Groups groups(kernels, counts.cumsum(0).to(device, at::kInt), counts.to(device));
     const at::Tensor out = groups.matmul_of(rows, matrices);
     const at::Tensor sums = matrices.clone();
     groups.weight_gradient_matmul(sums, rows, out, /*adds=*/true);

@@ -14,8 +14,11 @@ constexpr int64_t kGroupedAlignment = 8;
 // Which rows each expert has.
 class Groups {
  public:
-  Groups(at::Tensor ends, at::Tensor counts, bool at_once)
-      : ends_(std::move(ends)), counts_(std::move(counts)), at_once_(at_once) {}
+  Groups(const Kernels& kernels, at::Tensor ends, at::Tensor counts)
+      : ends_(std::move(ends)),
+        counts_(std::move(counts)),
+        at_once_(kernels.grouped_matmul),
+        add_terms_(kernels.add_expert_terms) {}
 
   const at::Tensor& counts() const { return counts_; }
   bool are_multiplied_at_once() const { return at_once_; }
@@ -34,6 +37,7 @@ class Groups {
   at::Tensor ends_;
   at::Tensor counts_;
   bool at_once_;
+  void (*add_terms_)(const AddExpertTerms&);
   std::shared_ptr<std::vector<Range>> on_host_ = std::make_shared<std::vector<Range>>();
 };
 
@@ -42,6 +46,6 @@ at::Tensor project_groups(const ProjectionInput& x, const at::Tensor& weights, W
                           const Groups& groups);
 
 // Whether LibTorch's grouped matmul in bf16 agrees with one matmul for each expert.
-bool grouped_matmul_is_right(at::Device device);
+bool grouped_matmul_is_right(Kernels kernels, at::Device device);
 
 }  // namespace zerotrain

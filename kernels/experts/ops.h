@@ -60,4 +60,15 @@ struct CombineRows {
   RoutedRows rows;
 };
 
+// Adds each expert's row of `terms` to its row of `sums`, or without `adds` writes it there. The
+// terms of an expert that has no tokens are undefined, and count as zero.
+struct AddExpertTerms {
+  int64_t experts = 0;
+  int64_t columns = 0;
+  bool adds = false;
+  Array counts;  // each expert's number of tokens, in fp32
+  Array terms;
+  Array sums;
+};
+
 }  // namespace zerotrain

@@ -82,6 +82,13 @@ void reference_combine_rows(const CombineRows& combine) {
       .copy_(weighted(op, by_token(op, op.of_routed_tokens)).sum(1));
 }
 
+void reference_add_expert_terms(const AddExpertTerms& op) {
+  const at::Tensor sums = view_of(op.sums, {op.experts, op.columns});
+  const at::Tensor terms =
+      view_of(op.terms, sums.sizes()).masked_fill(view_of(op.counts, {op.experts, 1}).eq(0), 0);
+  op.adds ? sums.add_(terms) : sums.copy_(terms);
+}
+
 }  // namespace
 
 void add_reference_ops_for_experts(Kernels& kernels) {
@@ -90,6 +97,7 @@ void add_reference_ops_for_experts(Kernels& kernels) {
   kernels.sort_routed_tokens = reference_sort_routed_tokens;
   kernels.spread_rows = reference_spread_rows;
   kernels.combine_rows = reference_combine_rows;
+  kernels.add_expert_terms = reference_add_expert_terms;
 }
 
 }  // namespace zerotrain

@@ -13,5 +13,6 @@ Tensors run_route_backward(const Kernels& kernels, const Trial& trial);
 Tensors run_sort_routed_tokens(const Kernels& kernels, const Trial& trial);
 Tensors run_spread_rows(const Kernels& kernels, const Trial& trial);
 Tensors run_combine_rows(const Kernels& kernels, const Trial& trial);
+Tensors run_add_expert_terms(const Kernels& kernels, const Trial& trial);
 
 }  // namespace zerotrain

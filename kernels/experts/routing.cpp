@@ -60,7 +60,7 @@ RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int6
   kernels.sort_routed_tokens({ids.numel(), experts, ids.data_ptr<int64_t>(),
                               places.data_ptr<int64_t>(), sorted_ids.data_ptr<int64_t>(),
                               ends.data_ptr<int32_t>(), array_of(counts)});
-  return {ids, routed[0], places, sorted_ids, Groups(ends, counts, kernels.grouped_matmul)};
+  return {ids, routed[0], places, sorted_ids, Groups(kernels, ends, counts)};
 }
 
 ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,

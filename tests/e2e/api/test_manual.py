@@ -40,7 +40,9 @@ def shrunk(command):
         return f"{command} --device cpu --shape org/base --seq-len 8 --steps 1".replace(
             "1,2,4", "2"
         )
-    command += " --peak-tflops 1" * ("wall_clock_breakdown" in command)  # which takes long to measure
+    command += " --peak-tflops 1" * (
+        "wall_clock_breakdown" in command
+    )  # which takes long to measure
     return command + " --dry-run" * ("--nnodes" in command)
 
 

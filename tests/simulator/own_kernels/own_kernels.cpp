@@ -194,6 +194,12 @@ void list(Operands& all, SpreadRows& op) {
 
 void list(Operands& all, CombineRows& op) { list(all, op.rows, kWrites, kReads); }
 
+void list(Operands& all, AddExpertTerms& op) {
+  all.add(kReads, op.counts, op.experts);
+  all.add(kReads, op.terms, op.experts * op.columns);
+  all.add(op.adds ? kUpdates : kWrites, op.sums, op.experts * op.columns);
+}
+
 void list(Operands& all, ShortConvolution& op, Mode of_out = kWrites) {
   all.add(kReads, op.positions, op.tokens);
   all.add(kReads, op.weight, op.kernel_size * op.channels);
@@ -275,6 +281,7 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(sort_routed_tokens),
             KERNEL(spread_rows),
             KERNEL(combine_rows),
+            KERNEL(add_expert_terms),
             KERNEL(convolve),
             KERNEL(convolve_backward),
             KERNEL(invert_triangles)} {}
