@@ -22,7 +22,7 @@ constexpr int kSteps = 10;
 constexpr double kClip = 0.2;
 constexpr OptimizerOptions kOptimizer{.learning_rate = 0.01, .weight_decay = 0.1, .epsilon = 1e-6};
 
-std::vector<Pass> one_pass_each(std::span<const Batch> micro_batches) {
+std::vector<Pass> as_passes(std::span<const Batch> micro_batches) {
   std::vector<Pass> passes(micro_batches.size());
   std::ranges::transform(micro_batches, passes.begin(),
                          [](const Batch& batch) { return Pass{batch}; });
@@ -131,7 +131,7 @@ TEST_P(EngineTest, TrainsAnyBlocksAsPlainLibTorchDoesUnderStress) {
       for (int i = 0; i < accumulation; ++i)
         micro_batches[i] = toy_batch(step, i * ranks + job.rank(), accumulation * ranks);
       const StepResult result =
-          engine.step(one_pass_each(micro_batches), toy_batch(step).inputs[0].size(0));
+          engine.step(as_passes(micro_batches), toy_batch(step).inputs[0].size(0));
       if (job.rank() != 0) continue;
       ours.losses.push_back(result.loss);
       ours.norms.push_back(result.gradient_norm);
@@ -191,7 +191,7 @@ class LanguageModelRun {
     const std::array sequences = {Sequence{tokens, tokens}};
     const Batch batch = training_batch(
         std::span(sequences).first(engine_.mesh().position().samples.rank == 0 ? 1 : 0));
-    return engine_.step(one_pass_each({&batch, 1}), 5);
+    return engine_.step(as_passes({&batch, 1}), 5);
   }
 
   EngineCore& engine() { return engine_; }
