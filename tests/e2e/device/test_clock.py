@@ -125,9 +125,7 @@ def test_a_runs_kernels_are_priced_as_compiled_and_no_count_changes(tmp_path):
     assert 0.6 < update["bytes"] / update["estimated_seconds"] / BANDWIDTH < 1
     bloated = simulator_with_registers(tmp_path / "build", 255)
     slower = train("bloated", [bloated, *prefix(tmp_path)[1:]])["kernels"]
-    assert seconds_of("activation_forward", slower) > 1.2 * seconds_of(
-        "activation_forward", kernels
-    )
+    assert seconds_of("norm_forward", slower) > 1.2 * seconds_of("norm_forward", kernels)
 
 
 def test_a_gpu_sets_the_capability_and_the_memory(tmp_path):

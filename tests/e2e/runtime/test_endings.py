@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -183,7 +184,7 @@ def test_a_disk_that_fills_for_good(harness, model, tmp_path, disk_of, phase, ra
         disk.fill()
         status, log = job.finish()
     if status != 0:
-        assert "disk space" in product.the_error(log)
+        assert re.search("No disk space was freed|Make room for", product.the_error(log))
     kept = shutil.copytree(job.output, tmp_path / "kept") if job.output.exists() else tmp_path
     assert_nothing_is_lost(kept, log)
 
