@@ -160,13 +160,36 @@ void BlockWalker::run_forward(Tiles tiles) {
   }
 }
 
+bool BlockWalker::is_summed_in_matmul(const ParameterPlace& place, MicroStep micro_step) const {
+  const Buffer sum = gradients_.summed_in_matmul(place.group, micro_step);
+  return sum.defined() && place.offset < sum.size();
+}
+
 Tensors BlockWalker::unzeroed_gradients(int block, MicroStep micro_step) const {
   Tensors gradient_buffers;
   for (size_t i = 0; i < block_weights_[block].size(); ++i) {
     const ParameterPlace& place = layout_.blocks[block].parameters[i];
     if (gradients_.begins_sum(place.group, block, micro_step) &&
-        place.offset < layout_.groups[place.group].unzeroed_size)
+        place.offset < layout_.groups[place.group].unzeroed_size &&
+        !is_summed_in_matmul(place, micro_step))
       gradient_buffers.push_back(block_weights_[block][i].grad());
+  }
+  return gradient_buffers;
+}
+
+void BlockWalker::redirect_gradients(int block, MicroStep micro_step, PassSums& sums) const {
+  for (size_t i = 0; i < block_weights_[block].size(); ++i) {
+    const ParameterPlace& place = layout_.blocks[block].parameters[i];
+    if (!is_summed_in_matmul(place, micro_step)) continue;
+    sums.redirect(block_weights_[block][i].grad(),
+                  view_of_parameter(gradients_.summed_in_matmul(place.group, micro_step), place));
+  }
+}
+
+Buffers BlockWalker::with_sums(Buffers gradient_buffers, int block, MicroStep micro_step) const {
+  for (const int group : layout_.blocks[block].groups) {
+    if (Buffer sum = gradients_.summed_in_matmul(group, micro_step); sum.defined())
+      gradient_buffers.push_back(std::move(sum));
   }
   return gradient_buffers;
 }
@@ -183,11 +206,14 @@ void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const S
     }
     Activations kept = std::move(tape_[block]);
     const Buffers gradient_buffers = gradients_.open(block, micro_step);
-    with_weights({.name = "backward", .block = block}, next, {kept.arriving, gradient_buffers},
+    const Buffers written = with_sums(gradient_buffers, block, micro_step);
+    with_weights({.name = "backward", .block = block}, next, {kept.arriving, written},
                  [&] {
                    const TileAccumulator tile_accumulator(tiles.front().engine->kernels,
                                                           gradient_buffers, tiles.size());
                    UnzeroedGradients unzeroed(unzeroed_gradients(block, micro_step));
+                   PassSums sums(micro_step.in_matmul.value_or(SumScales()));
+                   redirect_gradients(block, micro_step, sums);
                    for (size_t tile = 0; tile < tiles.size(); ++tile) {
                      if (tile > 0) tile_accumulator.between_tiles();
                      const BlockContext context =
@@ -198,6 +224,7 @@ void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const S
                      upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
                    }
                    tile_accumulator.finish();
+                   sums.finish();
                  });
     gradients_.close(block, micro_step);
   }

@@ -76,7 +76,10 @@ class BlockWalker {
                     const Stream::Work& work);
   void unless_out_of_memory(const std::function<void()>& work);
   void run_forward(Tiles tiles);
+  bool is_summed_in_matmul(const ParameterPlace& place, MicroStep micro_step) const;
   Tensors unzeroed_gradients(int block, MicroStep micro_step) const;
+  void redirect_gradients(int block, MicroStep micro_step, PassSums& sums) const;
+  Buffers with_sums(Buffers gradient_buffers, int block, MicroStep micro_step) const;
   void run_blocks_backward(Tiles tiles, MicroStep micro_step, const Seeds& seeds);
   Tensors outputs_for_backward(int block, Activations& kept, size_t tile,
                                const BlockContext& context) const;

@@ -139,9 +139,28 @@ void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,
   });
 }
 
+KeyedRandom EngineCore::rounding_of(int64_t micro_batch) const {
+  return KeyedRandom(options_.seed).with("sums").with(step_).with(job_.rank()).with(micro_batch);
+}
+
+// A bf16 sum is left to the matmuls only where they round it better than the kernel that adds. They
+// would round it for every tile and chunk, and stochastic rounding has less noise once most terms
+// are far below the sum's last bit.
+std::optional<SumScales> EngineCore::scales_in_matmul(int64_t index, int64_t count) const {
+  constexpr int64_t kMostPassesInBf16 = 1024;
+  if (!kernels_.pass_sums) return std::nullopt;
+  const DType sum = options_.zero.sum_dtype();
+  if (sum == DType::kFp32) return SumScales{.before = index == 0 ? 0.0 : 1.0};
+  if (sum != DType::kBf16 || options_.recompute >= Recompute::kBlock || count > kMostPassesInBf16)
+    return std::nullopt;
+  const auto after = [&](int64_t pass) {
+    return pass + 1 == count ? 1 : 1 + rounding_of(pass).with("scale").uniform(0);
+  };
+  return SumScales{index == 0 ? 0 : after(index - 1), after(index)};
+}
+
 MicroStep EngineCore::micro_step(int64_t index, int64_t count) const {
-  return {index == 0, index + 1 == count,
-          KeyedRandom(options_.seed).with("sums").with(step_).with(job_.rank()).with(index)};
+  return {index == 0, index + 1 == count, rounding_of(index), scales_in_matmul(index, count)};
 }
 
 // A caller may pass more micro-batches than the config announced.

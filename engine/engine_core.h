@@ -115,6 +115,8 @@ class EngineCore {
   // Copies the pass to the device, and calls `walk` with its tiles.
   void with_tiles(const Pass& pass, std::optional<double> loss_weight, bool keeps_metrics,
                   const std::function<void(Tiles)>& walk);
+  KeyedRandom rounding_of(int64_t micro_batch) const;
+  std::optional<SumScales> scales_in_matmul(int64_t index, int64_t count) const;
   MicroStep micro_step(int64_t index, int64_t count) const;
   void begin_accumulating();
   void finish_gradients();

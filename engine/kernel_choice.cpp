@@ -5,6 +5,7 @@
 #include "kernels/experts/grouped.h"
 #include "kernels/kernels.h"
 #include "kernels/self_check.h"
+#include "kernels/weight_gradient.h"
 
 namespace zerotrain {
 namespace {
@@ -96,6 +97,14 @@ bool chooses_grouped_matmul(const Kernels& kernels, const Device& gpu, DType dty
   return !fault;
 }
 
+// In fp16, the loss scale relies on each pass's gradient overflowing in its own 16 bits.
+bool chooses_pass_sums(const ZeroOptions& zero, const Device& gpu, Log& log) {
+  if (zero.dtype != DType::kBf16 || !zero.training) return false;
+  const std::optional<std::string> fault = fault_of_pass_sums(gpu.aten());
+  if (fault) log.warning("the matmuls cannot accumulate the gradients here: " + *fault);
+  return !fault;
+}
+
 }  // namespace
 
 Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
@@ -106,6 +115,7 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
       throw InputError("--attention is for GPUs; give --attention auto");
     return kernels;
   }
+  kernels.pass_sums = chooses_pass_sums(options.zero, device, warnings);
   if (options.has_experts) {
     kernels.grouped_matmul = chooses_grouped_matmul(kernels, device, options.zero.dtype, warnings);
     log.note(kernels.grouped_matmul ? "each layer's experts are multiplied in one launch"

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "kernels/autograd.h"
 #include "kernels/matmul.h"
+#include "kernels/weight_gradient.h"
 
 namespace zerotrain {
 
@@ -28,8 +29,7 @@ at::Tensor project(const ProjectionInput& x, const at::Tensor& weight, const at:
               if (weight_gradient_buffer.defined()) {
                 const auto [a, b] = layout == WeightLayout::kInOut ? std::pair(input().t(), dy)
                                                                    : std::pair(dy.t(), input());
-                (claim_if_unzeroed(weight_gradient_buffer) ? write_matmul : add_matmul)(
-                    weight_gradient_buffer, a, b, 1);
+                add_weight_gradient(weight_gradient_buffer, a, b);
               }
               if (bias_gradient_buffer.defined()) bias_gradient_buffer.add_(dy.sum(0));
               return {wants_dx ? matmul_of(dy, in_out.t()) : at::Tensor(), dy};

@@ -331,6 +331,7 @@ struct Kernels {
   RaggedAttention ragged_attention[3] = {};                 // by DType
   RaggedAttention wide_attention = RaggedAttention::kNone;  // for heads past kWidestFlashHead
   bool grouped_matmul = false;  // whether LibTorch multiplies all experts in one launch
+  bool pass_sums = false;       // whether a bf16 matmul can add to a sum over passes
   int64_t cudnn_length = 0;     // sequences that all have this length take cuDNN's attention
 };
 

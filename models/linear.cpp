@@ -100,6 +100,7 @@ void Linear::add_matmul(const Blueprint& blueprint, ParameterList& parameters, c
   weight.trainable = blueprint.tuning.trains(weight.name);
   weight.quantized = spec.is_tunable && blueprint.tuning.quantizes(weight.name);
   weight.overwrites_gradient = true;
+  weight.sums_in_matmul = true;
   saves_input_ |= weight.trainable;
   flops_per_token_ += matmul_flops(weight.size(), weight.trainable);
   MatmulWeights& added = matmuls_.emplace_back(MatmulWeights{parameters.add(std::move(weight))});

@@ -68,6 +68,18 @@ bool Gradients::begins_sum(int group, int block, MicroStep micro_step) const {
          (uses_pool(group) || micro_step.first);
 }
 
+Range Gradients::buffered(int group, MicroStep micro_step) const {
+  const bool in_matmul =
+      micro_step.in_matmul && uses_pool(group) && summing_of(group) == Summing::kUnshardedOnDevice;
+  return {in_matmul ? layout_.groups[group].summed_in_matmul_size : 0,
+          layout_.groups[group].unsharded_size};
+}
+
+Buffer Gradients::summed_in_matmul(int group, MicroStep micro_step) const {
+  const int64_t size = buffered(group, micro_step).begin;
+  return size > 0 ? groups_[group].on_device.buffer().slice({0, size}) : Buffer();
+}
+
 Buffers Gradients::open(int block, MicroStep micro_step) {
   Buffers buffers;
   for (const int group : layout_.blocks[block].groups) {
@@ -75,7 +87,8 @@ Buffers Gradients::open(int block, MicroStep micro_step) {
     const Range zeroed{layout_.groups[group].unzeroed_size, gradient_buffer(group).size()};
     if (begins_sum(group, block, micro_step) && !zeroed.empty())
       device_.compute().fill(gradient_buffer(group).slice(zeroed), 0);
-    buffers.push_back(gradient_buffer(group));
+    if (const Range used = buffered(group, micro_step); !used.empty())
+      buffers.push_back(gradient_buffer(group).slice(used));
   }
   return buffers;
 }
@@ -96,9 +109,9 @@ void Gradients::close(int block, MicroStep micro_step) {
     if (!layout_.groups[group].trainable || block != layout_.groups[group].blocks.front()) continue;
     switch (summing_of(group)) {
       case Summing::kUnshardedOnDevice:
-        if (uses_pool(group))
-          add_to_sum(device_.reduce(), groups_[group].on_device.buffer(), gradient_buffer(group),
-                     micro_step, group, 0);
+        if (const Range used = buffered(group, micro_step); uses_pool(group) && !used.empty())
+          add_to_sum(device_.reduce(), groups_[group].on_device.buffer().slice(used),
+                     gradient_buffer(group).slice(used), micro_step, group, 0);
         if (micro_step.last) reduce(group, groups_[group].on_device.buffer(), {});
         offload_final_sum(group, micro_step);
         break;

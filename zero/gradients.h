@@ -2,6 +2,7 @@
 
 #include "comm/mesh.h"
 #include "core/random.h"
+#include "kernels/weight_gradient.h"
 #include "zero/flat_buffer.h"
 #include "zero/offload_copier.h"
 
@@ -12,6 +13,8 @@ struct MicroStep {
   bool first = true;
   bool last = true;
   KeyedRandom rounding{0};  // for the stochastic rounding of a 16-bit gradient sum
+  // Set if matmuls add to the unsharded sums themselves.
+  std::optional<SumScales> in_matmul;
 };
 
 // Sums the gradients over micro-batches and ranks, and delivers the sum to the optimizer's memory.
@@ -33,9 +36,13 @@ class Gradients {
   // After `finish`, this rank's part of the returned buffer holds the step's summed gradient.
   const FlatBuffer& total(int group) const;
 
-  // Call `open` before a block's backward, and `close` after it. `open` returns the buffers that
-  // the backward must declare. `close` starts the reduction and the copy to the host, which overlap
-  // the next block's backward.
+  // The leading part of a group's sum that backward's matmuls add to themselves, and in whose place
+  // the gradient buffer is unused. The backward must declare it, unless it is undefined.
+  Buffer summed_in_matmul(int group, MicroStep micro_step) const;
+
+  // Call `open` before a block's backward, and `close` after it. `open` returns the gradient
+  // buffers that the backward must declare. `close` starts the reduction and the copy to the host,
+  // which overlap the next block's backward.
   Buffers open(int block, MicroStep micro_step);
   // Whether the block's backward is the first to write the group's gradient buffer. If so, `open`
   // zeroes the buffer, except for its first `unzeroed_size` elements.
@@ -64,6 +71,8 @@ class Gradients {
   // After the last micro-batch, sends the sum from the device to an offloaded optimizer.
   void offload_final_sum(int group, MicroStep micro_step);
   bool uses_pool(int group) const { return layout_.gradient_buffers.buffer_of_group[group] >= 0; }
+  // The part of a group's gradient buffer that backward writes.
+  Range buffered(int group, MicroStep micro_step) const;
   bool counts_in_norm(int group) const;
   const Kernels& kernels_in(Memory memory) const {
     return memory == Memory::kDevice ? kernels_ : host_kernels_;

@@ -56,12 +56,19 @@ bool skips_zeroing(const Parameter& parameter) {
   return parameter.overwrites_gradient && parameter.size() % kAlignment == 0;
 }
 
+bool can_sum_in_matmul(const Parameter& parameter) {
+  return parameter.sums_in_matmul && skips_zeroing(parameter);
+}
+
 void place_parameters(ParameterGroup& group) {
   std::ranges::stable_partition(group.parameters, skips_zeroing);
+  std::ranges::stable_partition(group.parameters, can_sum_in_matmul);
   for (const Parameter& parameter : group.parameters) {
     group.offsets.push_back(group.unsharded_size);
     group.unsharded_size += round_up(parameter.size(), kAlignment);
     if (skips_zeroing(parameter)) group.unzeroed_size = group.unsharded_size;
+    if (can_sum_in_matmul(parameter) && group.blocks.size() == 1)
+      group.summed_in_matmul_size = group.unsharded_size;
   }
 }
 

@@ -44,6 +44,8 @@ struct ParameterGroup {
   // The size of the leading parameters whose gradients backward overwrites, so that they need no
   // zeroing.
   int64_t unzeroed_size = 0;
+  // The size of the first of those, whose matmuls can add straight to the sum over passes.
+  int64_t summed_in_matmul_size = 0;
   int parts = 1;
   std::vector<Bucket> buckets;
 

@@ -43,6 +43,8 @@ struct Parameter {
   bool constant = false;      // saved with the trained weights, but has no gradient or decay
   // For zerotrain's own blocks: backward does not need a zeroed gradient buffer.
   bool overwrites_gradient = false;
+  // For zerotrain's own blocks: besides, the matmuls of its gradient can add to a sum elsewhere.
+  bool sums_in_matmul = false;
 
   // A parameter that is one entire named tensor.
   static Parameter whole(const std::string& name, const Shape& shape,

@@ -164,10 +164,19 @@ void matmul_of_another_type(const Call& call) {
   call.results[0].toTensor().copy_(widened(call.tensor("self")).bmm(widened(call.tensor("mat2"))));
 }
 
+void sum_of_another_type(const Call& call) {
+  const Tensor& sum = call.results[0].toTensor();
+  sum.copy_(widened(call.tensor("self"))
+                .addmm(widened(call.tensor("mat1")), widened(call.tensor("mat2")),
+                       call["beta"].toScalar(), call["alpha"].toScalar()));
+}
+
 // Returns our own computation for an operator that has no CPU kernel that behaves as a GPU's.
 Computation computation_of(const c10::FunctionSchema& schema) {
   if (schema.name() == "aten::bmm" && schema.overload_name() == "dtype")
     return matmul_of_another_type;
+  if (schema.name() == "aten::addmm" && schema.overload_name().starts_with("dtype"))
+    return sum_of_another_type;
   return schema.name() == "aten::_grouped_mm" ? grouped_matmul : attention_named(schema.name());
 }
 
