@@ -9,6 +9,9 @@ namespace {
 
 // Above these sizes, matmuls get no faster and communication is a small part of a pass's time.
 constexpr int64_t kAmpleTileTokens = 8192;
+// A GPU's launches, and what each pass adds and sends, still count at that size. Under
+// recomputation a pass grows by its tiles instead.
+constexpr int64_t kAmpleUntiledTokensOnGpu = 32768;
 constexpr int64_t kAmplePassTokens = 65536;
 // A GPU reads the head's weights and gradient once for each chunk, so large chunks are faster.
 constexpr int64_t kAmpleHeadRows = 4096;
@@ -55,8 +58,11 @@ class PassSearch {
     const std::optional<int64_t>& wanted = minimal_.wanted.tokens;
     const std::optional<int64_t>& wanted_tile = minimal_.wanted.tile_tokens;
     const Capacity& budget = wanted ? all_ : default_budget_;
-    const int64_t untiled = pass_within(budget, wanted.value_or(kAmpleTileTokens), std::nullopt);
-    if (minimal_.recompute < Recompute::kBlock) return {untiled, untiled};
+    const bool has_tiles = minimal_.recompute >= Recompute::kBlock;
+    const int64_t ample_untiled =
+        estimator_.workload().device.gpu && !has_tiles ? kAmpleUntiledTokensOnGpu : kAmpleTileTokens;
+    const int64_t untiled = pass_within(budget, wanted.value_or(ample_untiled), std::nullopt);
+    if (!has_tiles) return {untiled, untiled};
 
     const int64_t ample = passes_cost(minimal_) ? kAmplePassTokens : kAmpleTileTokens;
     const int64_t tokens =
