@@ -286,6 +286,7 @@ void use_reference(Kernels& kernels) {
 }
 
 constexpr bool kSpecialized = true;
+constexpr std::array<int64_t, 2> kRowsInRegisters = {1160, 2568};
 constexpr auto kChecks = std::to_array<KernelCheck>({
     {"optimizer_update", run_optimizer_update, use_reference<&Kernels::optimizer_update>},
     {"optimizer_update in bf16", run_noisy_optimizer_update,
@@ -294,10 +295,10 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"accumulate", run_accumulate, use_reference<&Kernels::accumulate>},
     {"drop_elements", run_drop_elements, use_reference<&Kernels::drop_elements>},
     {"sum_squares", run_sum_squares, use_reference<&Kernels::sum_squares>},
-    {"log_sum_exp", run_log_sum_exp, use_reference<&Kernels::log_sum_exp>},
+    {"log_sum_exp", run_log_sum_exp, use_reference<&Kernels::log_sum_exp>, kSpecialized},
     {"softmax_gradient", run_softmax_gradient, use_reference<&Kernels::softmax_gradient>},
     {"norm_forward", run_norm_forward, use_reference<&Kernels::norm_forward>, kSpecialized},
-    {"norm_backward", run_norm_backward, use_reference<&Kernels::norm_backward>, kSpecialized},
+    {"norm_backward", run_norm_backward, use_reference<&Kernels::norm_backward>, kSpecialized, kRowsInRegisters},
     {"add_rows", run_add_rows, use_reference<&Kernels::add_rows>},
     {"heads_forward", run_heads_forward, use_reference<&Kernels::heads_forward>, kSpecialized},
     {"heads_backward", run_heads_backward, use_reference<&Kernels::heads_backward>, kSpecialized},
@@ -369,6 +370,8 @@ std::vector<Trial> start_up_trials(const KernelCheck& check, at::Device device) 
     trials.push_back({device, DType::kBf16, 19, 128});
     trials.push_back({device, DType::kBf16, 3, 4840});
   }
+  for (const int64_t columns : check.more_columns)
+    trials.push_back({device, DType::kBf16, 3, columns});
   return trials;
 }
 

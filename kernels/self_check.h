@@ -27,6 +27,8 @@ struct KernelCheck {
   Tensors (*run)(const Kernels&, const Trial&);
   void (*use_reference)(Kernels&);
   bool is_specialized = false;  // its CUDA kernel has other forms for aligned bf16
+  // Lengths of rows that only this kernel has further forms for.
+  std::span<const int64_t> more_columns;
 };
 
 std::span<const KernelCheck> kernel_checks();

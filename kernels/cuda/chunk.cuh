@@ -33,6 +33,9 @@ __device__ inline Chunk operator+(Chunk a, const Chunk& b) {
   return a;
 }
 
+// One hardware instruction and a multiplication, where expf takes about ten.
+__device__ inline float fast_exp(float x) { return exp2f(x * 1.44269504F); }
+
 __device__ inline char* address_of(Array array, int64_t index) {
   return static_cast<char*>(array.data) + index * (array.dtype == DType::kFp32 ? 4 : 2);
 }
@@ -71,6 +74,25 @@ __device__ inline bool is_complete_and_aligned(Array array, int64_t index, int64
          (index + kChunk <= end && reinterpret_cast<uintptr_t>(address_of(array, index)) % 16 == 0);
 }
 
+// A chunk in 16 bits, which takes half the registers.
+using PackedChunk = uint4;
+
+// The chunk must be complete and aligned.
+__device__ inline PackedChunk load_packed(Array array, int64_t index) {
+  return *reinterpret_cast<const PackedChunk*>(address_of(array, index));
+}
+
+__device__ inline Chunk unpack(PackedChunk pairs, DType type = DType::kBf16) {
+  return {{widen(pairs.x, type), widen(pairs.x >> 16, type), widen(pairs.y, type),
+           widen(pairs.y >> 16, type), widen(pairs.z, type), widen(pairs.z >> 16, type),
+           widen(pairs.w, type), widen(pairs.w >> 16, type)}};
+}
+
+__device__ inline PackedChunk pack(const Chunk& chunk, DType type = DType::kBf16) {
+  const auto pair = [&](int k) { return narrow(chunk[k], type) | narrow(chunk[k + 1], type) << 16; };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 // The chunk at `index`, with `filler` for elements from `end` on.
 __device__ inline Chunk load(Array array, int64_t index, int64_t end, float filler = 0) {
   const char* address = address_of(array, index);
@@ -85,11 +107,7 @@ __device__ inline Chunk load(Array array, int64_t index, int64_t end, float fill
     const float4 b = reinterpret_cast<const float4*>(address)[1];
     return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
   }
-  const uint4 pairs = *reinterpret_cast<const uint4*>(address);
-  const DType type = array.dtype;
-  return {{widen(pairs.x, type), widen(pairs.x >> 16, type), widen(pairs.y, type),
-           widen(pairs.y >> 16, type), widen(pairs.z, type), widen(pairs.z >> 16, type),
-           widen(pairs.w, type), widen(pairs.w >> 16, type)}};
+  return unpack(load_packed(array, index), array.dtype);
 }
 
 __device__ inline void store(Array array, int64_t index, int64_t end, const Chunk& chunk) {
@@ -102,10 +120,7 @@ __device__ inline void store(Array array, int64_t index, int64_t end, const Chun
     reinterpret_cast<float4*>(address)[0] = {chunk[0], chunk[1], chunk[2], chunk[3]};
     reinterpret_cast<float4*>(address)[1] = {chunk[4], chunk[5], chunk[6], chunk[7]};
   } else {
-    const auto pair = [&](int k) {
-      return narrow(chunk[k], array.dtype) | narrow(chunk[k + 1], array.dtype) << 16;
-    };
-    *reinterpret_cast<uint4*>(address) = {pair(0), pair(2), pair(4), pair(6)};
+    *reinterpret_cast<PackedChunk*>(address) = pack(chunk, array.dtype);
   }
 }
 

@@ -32,9 +32,9 @@ __device__ inline Gate gate_of(float x, Activation function) {
   // GELU's tanh form is a sigmoid too, of a cubic.
   const bool is_gelu = function == Activation::kGeluTanh;
   const float linear = is_gelu ? 1.59576912F : function == Activation::kClamped ? kClampedSlope : 1;
-  const float cubic = is_gelu ? 1.59576912F * 0.044715F : 0;
-  const float value = 1 / (1 + expf(-x * (linear + cubic * x * x)));
-  return {value, value * (1 - value) * (linear + 3 * cubic * x * x)};
+  const float cubic = 1.59576912F * 0.044715F;
+  const float value = __fdividef(1, 1 + fast_exp(-x * (is_gelu ? linear + cubic * x * x : linear)));
+  return {value, value * (1 - value) * (is_gelu ? linear + 3 * cubic * x * x : linear)};
 }
 
 // What the activation is multiplied by: the row's second half, or ones.
@@ -65,54 +65,89 @@ struct ActivationInputs {
   float up_slope = 1;
 };
 
-template <Format Promised = Format::kAny>
+// Nearly every model has a gated SiLU, so that has a form without the other functions' branches.
+inline bool is_swiglu(const ActivationForward& op) {
+  return op.gated && op.function == Activation::kSilu;
+}
+
+template <bool IsSwiglu>
+__device__ ActivationForward with_function(ActivationForward op) {
+  if constexpr (IsSwiglu) {
+    op.gated = true;
+    op.function = Activation::kSilu;
+  }
+  return op;
+}
+
+__device__ inline int64_t input_start(const ActivationForward& op, int64_t row) {
+  return row * op.columns * (op.gated ? 2 : 1);
+}
+
+__device__ inline Chunk activated(const ActivationForward& op, int64_t row, int64_t i) {
+  const Array input = advance(op.x, input_start(op, row));
+  const Chunk up = load_up(op, input, i);
+  Chunk x = load(input, i, op.columns);
+  for (int k = 0; k < kChunk; ++k) {
+    const ActivationInputs in(x[k], up[k], op.function);
+    x[k] = in.x * (gate_of(in.x, op.function).value * in.up);
+  }
+  return x;
+}
+
+template <Format Promised = Format::kAny, bool IsSwiglu = false>
 __global__ void __launch_bounds__(kThreads)
     activation_forward_kernel(const ActivationForward given) {
-  const ActivationForward op = specialized<Promised>(given);
+  const ActivationForward op = with_function<IsSwiglu>(specialized<Promised>(given));
   for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
-    const Array input = advance(op.x, row * op.columns * (op.gated ? 2 : 1));
-    const Chunk up = load_up(op, input, i);
-    Chunk x = load(input, i, op.columns);
-    for (int k = 0; k < kChunk; ++k) {
-      const ActivationInputs in(x[k], up[k], op.function);
-      x[k] = in.x * (gate_of(in.x, op.function).value * in.up);
-    }
-    store(advance(op.out, row * op.columns), i, op.columns, x);
+    store(advance(op.out, row * op.columns), i, op.columns, activated(op, row, i));
   });
 }
 
 inline void activation_forward(const ActivationForward& op) {
-  launch(is_aligned_bf16(op) ? activation_forward_kernel<Format::kAlignedBf16>
-                             : activation_forward_kernel<>,
+  constexpr Format kUsual = Format::kAlignedBf16;
+  const auto usual =
+      is_swiglu(op) ? activation_forward_kernel<kUsual, true> : activation_forward_kernel<kUsual>;
+  launch(is_aligned_bf16(op) ? usual : activation_forward_kernel<>,
          blocks_for(op.rows * op.columns), kThreads, op);
 }
 
-template <Format Promised = Format::kAny>
-__global__ void __launch_bounds__(kThreads)
-    activation_backward_kernel(const ActivationBackward given) {
-  const ActivationBackward backward = specialized<Promised>(given);
-  const ActivationForward op = backward.forward;
-  for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
-    const int64_t first = row * op.columns * (op.gated ? 2 : 1);
+struct ActivationGradients {
+  // The output's gradient is in `op.out`.
+  __device__ ActivationGradients(const ActivationForward& op, int64_t row, int64_t i) {
+    const Array input = advance(op.x, input_start(op, row));
     const Chunk d_out = load(advance(op.out, row * op.columns), i, op.columns);
-    const Chunk x = load(advance(op.x, first), i, op.columns);
-    const Chunk up = load_up(op, advance(op.x, first), i);
-    Chunk d_x;
-    Chunk d_up;
+    const Chunk x = load(input, i, op.columns);
+    const Chunk up = load_up(op, input, i);
     for (int k = 0; k < kChunk; ++k) {
       const ActivationInputs in(x[k], up[k], op.function);
       const Gate gate = gate_of(in.x, op.function);
       d_x[k] = d_out[k] * in.up * (gate.value + in.x * gate.slope) * in.x_slope;
       d_up[k] = d_out[k] * in.x * gate.value * in.up_slope;
     }
-    store(advance(backward.d_x, first), i, op.columns, d_x);
-    if (op.gated) store(advance(backward.d_x, first + op.columns), i, op.columns, d_up);
+  }
+
+  Chunk d_x;
+  Chunk d_up;
+};
+
+template <Format Promised = Format::kAny, bool IsSwiglu = false>
+__global__ void __launch_bounds__(kThreads)
+    activation_backward_kernel(const ActivationBackward given) {
+  const ActivationBackward backward = specialized<Promised>(given);
+  const ActivationForward op = with_function<IsSwiglu>(backward.forward);
+  for_each_chunk_of_rows(op.rows, op.columns, [&](int64_t row, int64_t i) {
+    const ActivationGradients gradients(op, row, i);
+    const Array d_input = advance(backward.d_x, input_start(op, row));
+    store(d_input, i, op.columns, gradients.d_x);
+    if (op.gated) store(advance(d_input, op.columns), i, op.columns, gradients.d_up);
   });
 }
 
 inline void activation_backward(const ActivationBackward& op) {
-  launch(is_aligned_bf16(op) ? activation_backward_kernel<Format::kAlignedBf16>
-                             : activation_backward_kernel<>,
+  constexpr Format kUsual = Format::kAlignedBf16;
+  const auto usual = is_swiglu(op.forward) ? activation_backward_kernel<kUsual, true>
+                                           : activation_backward_kernel<kUsual>;
+  launch(is_aligned_bf16(op) ? usual : activation_backward_kernel<>,
          blocks_for(op.forward.rows * op.forward.columns), kThreads, op);
 }
 

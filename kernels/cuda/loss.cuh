@@ -4,20 +4,30 @@
 #include <cfloat>
 
 #include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/specialization.cuh"
 
 namespace zerotrain::cuda {
+
+template <class Visitor>
+__host__ __device__ void describe(LogSumExp& op, Visitor& visit) {
+  visit.size(op.columns);
+  visit.activations(op.logits);
+}
 
 __device__ inline void to_softmax_gradient(Array logits, int64_t columns, float row_log_sum_exp,
                                            int64_t target, float scale) {
   for_each_chunk_of_block(columns, [&](int64_t i) {
     Chunk x = load(logits, i, columns);
+    const int hot = target >= i && target < i + kChunk ? static_cast<int>(target - i) : -1;
     for (int k = 0; k < kChunk; ++k)
-      x[k] = scale * (expf(x[k] - row_log_sum_exp) - (i + k == target ? 1.0F : 0.0F));
+      x[k] = scale * (fast_exp(x[k] - row_log_sum_exp) - (k == hot ? 1.0F : 0.0F));
     store(logits, i, columns, x);
   });
 }
 
-__global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp op) {
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp given) {
+  const LogSumExp op = specialized<Promised>(given);
   const int64_t row = blockIdx.x;
   const Array logits = advance(op.logits, row * op.columns);
 
@@ -29,8 +39,8 @@ __global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp o
     const Chunk x = load(logits, i, op.columns, -INFINITY);
     const float before = most;
     for (int k = 0; k < kChunk; ++k) most = fmaxf(most, x[k]);
-    sum *= expf(before - most);
-    for (int k = 0; k < kChunk; ++k) sum += expf(x[k] - most);
+    sum *= fast_exp(before - most);
+    for (int k = 0; k < kChunk; ++k) sum += fast_exp(x[k] - most);
   });
   const float shift = block_max(most);
   const float row_log_sum_exp = shift + logf(block_sum(sum * expf(most - shift)));
@@ -46,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp o
 }
 
 inline void log_sum_exp(const LogSumExp& op) {
-  launch(log_sum_exp_kernel, static_cast<unsigned>(op.rows), kThreads, op);
+  launch(is_aligned_bf16(op) ? log_sum_exp_kernel<Format::kAlignedBf16> : log_sum_exp_kernel<>, static_cast<unsigned>(op.rows), kThreads, op);
 }
 
 __global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const SoftmaxGradient op) {

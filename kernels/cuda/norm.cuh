@@ -180,14 +180,71 @@ __global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 3))
   d_bias.finish();
 }
 
+// The form for an RMSNorm whose rows fit a block's registers, at `Chunks` for each thread. It reads
+// a row's three arrays once and together, so it waits for memory once a row.
+template <Format Promised, int Chunks>
+__global__ void __launch_bounds__(kThreads, Chunks == 1 ? 4 : 3)
+    norm_backward_kernel(const NormBackward given) {
+  const NormBackward op = specialized<Promised>(given);
+  const int64_t columns = op.norm.columns;
+  const auto for_each_held = [&](auto body) {
+#pragma unroll
+    for (int c = 0; c < Chunks; ++c) {
+      if (const int64_t i = WideRow::offset() + c * WideRow::kSpan; i < columns) body(c, i);
+    }
+  };
+  // An absent term is read from another array and dropped, so that no branch divides the loads.
+  const bool has_d_sum = op.d_sum.data != nullptr;
+  const Array d_sums = has_d_sum ? op.d_sum : op.d_out;
+  const float share = 1 / static_cast<float>(columns);
+  const int64_t begin = blockIdx.x * op.slice_rows;
+  const int64_t end = begin + op.slice_rows < op.norm.rows ? begin + op.slice_rows : op.norm.rows;
+  Chunk d_weight[Chunks] = {};
+  for (int64_t first = begin * columns; first < end * columns; first += columns) {
+    PackedChunk x[Chunks] = {};
+    PackedChunk d_out[Chunks] = {};
+    PackedChunk d_sum[Chunks] = {};
+    float squares = 0;
+    float along_x = 0;
+    for_each_held([&](int c, int64_t i) {
+      x[c] = load_packed(op.sum, first + i);
+      d_out[c] = load_packed(op.d_out, first + i);
+      d_sum[c] = load_packed(d_sums, first + i);
+      const Chunk values = unpack(x[c]);
+      const Chunk d_unit = unpack(d_out[c]) * load(op.norm.weight, i, columns);
+      for (int k = 0; k < kChunk; ++k) {
+        squares += values[k] * values[k];
+        along_x += d_unit[k] * values[k];
+      }
+    });
+    const float factor = rsqrtf(block_sum(squares) * share + op.norm.epsilon);
+    const float along_unit = block_sum(along_x) * share * factor;
+    for_each_held([&](int c, int64_t i) {
+      const Chunk unit = unpack(x[c]) * factor;
+      const Chunk d_scaled = unpack(d_out[c]);
+      const Chunk d_x = (d_scaled * load(op.norm.weight, i, columns) + unit * -along_unit) * factor;
+      d_weight[c] = d_weight[c] + d_scaled * unit;
+      store(advance(op.d_x, first), i, columns, has_d_sum ? d_x + unpack(d_sum[c]) : d_x);
+    });
+  }
+  if (op.d_weight_slices.data == nullptr) return;
+  for_each_held([&](int c, int64_t i) {
+    store(advance(op.d_weight_slices, blockIdx.x * columns), i, columns, d_weight[c]);
+  });
+}
+
 inline void norm_backward(const NormBackward& op) {
   constexpr Format kUsual = Format::kAlignedBf16;
   const int64_t slices = slices_of(op);
   if (!is_aligned_bf16(op))
     return launch(norm_backward_kernel<>, WideRow::blocks_for(slices), kThreads, op);
-  if (op.norm.columns > kNarrowNorm)
-    return launch(norm_backward_kernel<kUsual>, WideRow::blocks_for(slices), kThreads, op);
-  launch(norm_backward_kernel<kUsual, NarrowRow>, NarrowRow::blocks_for(slices), kThreads, op);
+  if (op.norm.columns <= kNarrowNorm)
+    return launch(norm_backward_kernel<kUsual, NarrowRow>, NarrowRow::blocks_for(slices), kThreads,
+                  op);
+  void (*kernel)(NormBackward) = norm_backward_kernel<kUsual>;
+  if (op.norm.columns <= 2 * WideRow::kSpan) kernel = norm_backward_kernel<kUsual, 2>;
+  if (op.norm.columns <= WideRow::kSpan) kernel = norm_backward_kernel<kUsual, 1>;
+  launch(kernel, WideRow::blocks_for(slices), kThreads, op);
 }
 
 // A block takes a chunk of the columns.

@@ -31,6 +31,7 @@ Number atomicAdd(Number* total, Number term) {
 }
 
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
+inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 inline c10::Half __ushort_as_half(uint16_t bits) { return {bits, c10::Half::from_bits()}; }
