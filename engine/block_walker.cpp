@@ -207,25 +207,23 @@ void BlockWalker::run_blocks_backward(Tiles tiles, MicroStep micro_step, const S
     Activations kept = std::move(tape_[block]);
     const Buffers gradient_buffers = gradients_.open(block, micro_step);
     const Buffers written = with_sums(gradient_buffers, block, micro_step);
-    with_weights({.name = "backward", .block = block}, next, {kept.arriving, written},
-                 [&] {
-                   const TileAccumulator tile_accumulator(tiles.front().engine->kernels,
-                                                          gradient_buffers, tiles.size());
-                   UnzeroedGradients unzeroed(unzeroed_gradients(block, micro_step));
-                   PassSums sums(micro_step.in_matmul.value_or(SumScales()));
-                   redirect_gradients(block, micro_step, sums);
-                   for (size_t tile = 0; tile < tiles.size(); ++tile) {
-                     if (tile > 0) tile_accumulator.between_tiles();
-                     const BlockContext context =
-                         block < last_ ? for_recomputation(tiles[tile]) : tiles[tile];
-                     const Tensors outputs = outputs_for_backward(block, kept, tile, context);
-                     run_backward(outputs, block == last_ ? seeds(outputs) : upstream[tile]);
-                     unzeroed.zero_the_unclaimed();
-                     upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
-                   }
-                   tile_accumulator.finish();
-                   sums.finish();
-                 });
+    with_weights({.name = "backward", .block = block}, next, {kept.arriving, written}, [&] {
+      const TileAccumulator tile_accumulator(tiles.front().engine->kernels, gradient_buffers,
+                                             tiles.size());
+      UnzeroedGradients unzeroed(unzeroed_gradients(block, micro_step));
+      PassSums sums(micro_step.in_matmul.value_or(SumScales()));
+      redirect_gradients(block, micro_step, sums);
+      for (size_t tile = 0; tile < tiles.size(); ++tile) {
+        if (tile > 0) tile_accumulator.between_tiles();
+        const BlockContext context = block < last_ ? for_recomputation(tiles[tile]) : tiles[tile];
+        const Tensors outputs = outputs_for_backward(block, kept, tile, context);
+        run_backward(outputs, block == last_ ? seeds(outputs) : upstream[tile]);
+        unzeroed.zero_the_unclaimed();
+        upstream[tile] = gradients_of(std::exchange(kept.inputs[tile], {}));
+      }
+      tile_accumulator.finish();
+      sums.finish();
+    });
     gradients_.close(block, micro_step);
   }
 }

@@ -6,6 +6,18 @@
 #include "kernels/weight_gradient.h"
 
 namespace zerotrain {
+namespace {
+
+at::Tensor output_of(const at::Tensor& x, const at::Tensor& in_out, const at::Tensor& bias,
+                     const Onto& onto) {
+  if (!onto.sum.defined())
+    return onto.unread ? x.new_empty({x.size(0), in_out.size(1)}) : matmul_of(x, in_out, bias);
+  at::Tensor sum = onto.sum.detach();
+  if (!onto.unread) add_matmul(sum, x, in_out);
+  return sum;
+}
+
+}  // namespace
 
 std::function<at::Tensor()> ProjectionInput::kept_for(
     const at::Tensor& weight_gradient_buffer) const {
@@ -22,9 +34,7 @@ at::Tensor project(const ProjectionInput& x, const at::Tensor& weight, const at:
   const auto input = x.kept_for(weight_gradient_buffer);
   return record({x.values, onto.sum, weight, bias}, [&]() -> Recorded {
     const at::Tensor in_out = layout == WeightLayout::kInOut ? weight : weight.t();
-    const at::Tensor y = onto.sum.defined() ? onto.sum.detach() : matmul_of(x.values, in_out, bias);
-    if (onto.sum.defined() && !onto.unread) add_matmul(y, x.values, in_out);
-    return {{y}, [=](const Tensors& gradients) -> Tensors {
+    return {{output_of(x.values, in_out, bias, onto)}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor& dy = gradients[0];
               if (weight_gradient_buffer.defined()) {
                 const auto [a, b] = layout == WeightLayout::kInOut ? std::pair(input().t(), dy)

@@ -18,13 +18,14 @@ struct ProjectionInput {
   std::function<at::Tensor()> rebuild;
 };
 
-// A tensor that a projection adds its output to in place, so nothing else may use it.
+// Where a projection's output goes.
 struct Onto {
+  // The output is added to this in place, so nothing else may use it. It may be undefined.
   at::Tensor sum;
   bool unread = false;  // only backward is wanted, so forward computes nothing
 };
 
-// Projects `x` to [tokens, out]. At most one of `bias` and `onto` may be given.
+// Projects `x` to [tokens, out]. At most one of `bias` and `onto.sum` may be given.
 at::Tensor project(const ProjectionInput& x, const at::Tensor& weight, const at::Tensor& bias = {},
                    WeightLayout layout = WeightLayout::kOutIn, const Onto& onto = {});
 

@@ -51,9 +51,9 @@ Reduced project_down(const Kernels& kernels, const ProjectionInput& x, const at:
   return {outputs[0], {wants_dx ? outputs[1] : x.values, x.rebuild}};
 }
 
-at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
+at::Tensor add_low_rank(const Onto& onto, const at::Tensor& reduced,
                         const std::vector<LowRankTerm>& terms, double scale) {
-  Tensors inputs = {y, reduced};
+  Tensors inputs = {onto.sum, reduced};
   Tensors gradient_buffers;
   for (const LowRankTerm& term : terms)
     gradient_buffers.push_back(gradient_buffer_of(inputs.emplace_back(term.up)));
@@ -74,12 +74,15 @@ at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
     return {gradients[0], d_reduced};
   };
   return record(inputs, [&]() -> Recorded {
-    const at::Tensor sum = y.detach();
+    const bool adds = onto.sum.defined();
+    const at::Tensor sum =
+        adds ? onto.sum.detach() : reduced.new_empty({reduced.size(0), terms.back().columns.end});
+    if (onto.unread) return {{sum}, backward};
     for (const LowRankTerm& term : terms) {
       const int64_t count = adapters_in(term);
-      add_matmul(columns_by_adapter(sum, term.columns, count),
-                 columns_by_adapter(reduced, term.reduced_columns, count),
-                 term.up.unflatten(0, {count, -1}).mT(), scale);
+      (adds ? add_matmul : write_matmul)(columns_by_adapter(sum, term.columns, count),
+                                         columns_by_adapter(reduced, term.reduced_columns, count),
+                                         term.up.unflatten(0, {count, -1}).mT(), scale);
     }
     return {{sum}, backward};
   })[0];

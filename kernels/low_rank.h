@@ -28,8 +28,9 @@ struct LowRankTerm {
   at::Tensor up;
 };
 
-// Adds `scale` times the terms to `y`. It overwrites `y`, so nothing else may use that.
-at::Tensor add_low_rank(const at::Tensor& y, const at::Tensor& reduced,
+// Adds `scale` times the terms to `onto.sum`. Without that, the terms must cover all columns of the
+// result.
+at::Tensor add_low_rank(const Onto& onto, const at::Tensor& reduced,
                         const std::vector<LowRankTerm>& terms, double scale);
 
 }  // namespace zerotrain

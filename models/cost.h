@@ -11,6 +11,7 @@ struct Cost {
   struct AllReduces {
     int64_t forward_bytes = 0;
     int64_t backward_bytes = 0;
+    int64_t unread_bytes = 0;  // the part of forward's that recomputation leaves out
   };
 
   // A tensor-parallel region all-reduces its output in forward, and its input's gradient in
@@ -28,6 +29,7 @@ struct Cost {
     flops_per_squared_length += other.flops_per_squared_length;
     all_reduces.forward_bytes += other.all_reduces.forward_bytes;
     all_reduces.backward_bytes += other.all_reduces.backward_bytes;
+    all_reduces.unread_bytes += other.all_reduces.unread_bytes;
   }
 
   int64_t saved_bytes = 0;    // from forward until backward

@@ -91,6 +91,8 @@ class DecoderLayer final : public LanguageBlock {
       } else {
         total.saved_bytes += norm_inputs * hidden;
       }
+      if (skips_result_if_recomputed(branch))
+        own.all_reduces.unread_bytes = own.all_reduces.forward_bytes;
       // A sublayer has released what it saved before the backward of an earlier one starts.
       scratch = std::max(own.scratch_bytes, scratch - own.saved_bytes);
       total.add(own);
@@ -126,6 +128,12 @@ class DecoderLayer final : public LanguageBlock {
     return context.is_recomputing && &branch == &branches_.back();
   }
 
+  // An output norm's backward reads the result.
+  bool skips_result_if_recomputed(const Branch& branch) const {
+    return &branch == &branches_.back() && !branch.output_norm &&
+           branch.sublayer->can_skip_result();
+  }
+
   // Adds the waiting results to the stream, except the first `left` of them.
   static at::Tensor settled(ResidualStream& stream, const Tensors& weights,
                             const ForwardContext& context, size_t left = 0) {
@@ -157,7 +165,8 @@ class DecoderLayer final : public LanguageBlock {
     const ProjectionInput normalized =
         stream.norm != nullptr ? stream.norm->as_projection_input(stream.input, weights, context)
                                : ProjectionInput{stream.input.out};
-    const Onto onto = in_place ? Onto{stream.input.sum, is_result_unread(branch, context)} : Onto{};
+    const Onto onto{in_place ? stream.input.sum : at::Tensor(),
+                    context.is_recomputing && skips_result_if_recomputed(branch)};
     at::Tensor result =
         (*branch.sublayer)(weights, {normalized, stream.input.sum, shared, cache, onto}, context);
     if (in_place) {

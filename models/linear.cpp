@@ -124,10 +124,12 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
   std::vector<Slice> a_slices;
   std::vector<Parameter> b_matrices;
   Range columns;
+  adapts_all_outputs_ = true;
   for (const Spec& part : runs_of(spec, module_part)) {
     const Projection& first = part.projections.front();
     columns = {columns.end, columns.end + output_count(part)};
     const LoraOptions* lora = blueprint.tuning.adapter_for(first.module);
+    adapts_all_outputs_ &= lora != nullptr;
     if (lora == nullptr) continue;
     Parameter lora_b = output_rows(part, kLoraUp, {lora->rank});
     flops_per_token_ += matmul_flops(lora_b.size(), /*trains=*/true);
@@ -178,27 +180,33 @@ Reduced Linear::reduce(const Tensors& weights, const ProjectionInput& x,
   return project_down(context.kernels, x, lora_a_.in(weights), dropouts);
 }
 
-at::Tensor Linear::adapted(const at::Tensor& y, const at::Tensor& reduced,
+at::Tensor Linear::adapted(const Onto& onto, const at::Tensor& reduced,
                            const Tensors& weights) const {
-  if (adapters_.empty()) return y;
+  if (adapters_.empty()) return onto.sum;
   std::vector<LowRankTerm> terms;
   terms.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_)
     terms.push_back({adapter.columns, adapter.reduced_columns, adapter.lora_b.in(weights)});
-  return add_low_rank(y, reduced, terms, adapter_scale_);
+  return add_low_rank(onto, reduced, terms, adapter_scale_);
 }
 
 at::Tensor Linear::operator()(const Tensors& weights, const ProjectionInput& x,
                               const ForwardContext& context, const Onto& onto) const {
   const auto [reduced, input] = reduce(weights, x, context);
+  // An adapter's matmul is bound by memory, so it is cheaper if it only writes. The large matmul
+  // hides the read.
+  const bool adapts_first = adapts_all_outputs_ && !onto.sum.defined() && matmuls_.size() == 1 &&
+                            (row_parallel_ || !matmuls_[0].bias);
+  const Onto start = adapts_first ? Onto{adapted(onto, reduced, weights), onto.unread} : onto;
   Tensors parts;
   for (const auto& [weight, bias] : matmuls_) {
     parts.push_back(project(input, weight.in(weights),
-                            row_parallel_ ? at::Tensor() : bias.in(weights), layout_, onto));
+                            row_parallel_ ? at::Tensor() : bias.in(weights), layout_, start));
   }
-  at::Tensor y = adapted(parts.size() == 1 ? parts[0] : at::cat(parts, 1), reduced, weights);
+  at::Tensor y = parts.size() == 1 ? parts[0] : at::cat(parts, 1);
+  if (!adapts_first) y = adapted({y, onto.unread}, reduced, weights);
   if (!row_parallel_) return y;
-  y = leave_tensor_parallel_region(y, context.tensor_group);
+  if (!onto.unread) y = leave_tensor_parallel_region(y, context.tensor_group);
   return matmuls_[0].bias ? y + matmuls_[0].bias.in(weights) : y;
 }
 

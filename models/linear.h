@@ -32,7 +32,7 @@ class Linear {
   Linear() = default;
   Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
 
-  // A row-parallel projection all-reduces its result.
+  // A row-parallel projection all-reduces its result, unless that is unread.
   at::Tensor operator()(const Tensors& weights, const ProjectionInput& x,
                         const ForwardContext& context, const Onto& onto = {}) const;
   bool can_add_in_place() const {
@@ -63,11 +63,12 @@ class Linear {
   void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   Reduced reduce(const Tensors& weights, const ProjectionInput& x,
                  const ForwardContext& context) const;
-  at::Tensor adapted(const at::Tensor& y, const at::Tensor& reduced, const Tensors& weights) const;
+  at::Tensor adapted(const Onto& onto, const at::Tensor& reduced, const Tensors& weights) const;
 
   WeightLayout layout_ = WeightLayout::kOutIn;
   bool row_parallel_ = false;
   bool saves_input_ = false;
+  bool adapts_all_outputs_ = false;
   std::vector<MatmulWeights> matmuls_;
   std::vector<Adapter> adapters_;
   ParameterList::Handle lora_a_;               // all the adapters' A matrices, stacked

@@ -89,7 +89,9 @@ __device__ inline Chunk unpack(PackedChunk pairs, DType type = DType::kBf16) {
 }
 
 __device__ inline PackedChunk pack(const Chunk& chunk, DType type = DType::kBf16) {
-  const auto pair = [&](int k) { return narrow(chunk[k], type) | narrow(chunk[k + 1], type) << 16; };
+  const auto pair = [&](int k) {
+    return narrow(chunk[k], type) | narrow(chunk[k + 1], type) << 16;
+  };
   return {pair(0), pair(2), pair(4), pair(6)};
 }
 

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(kThreads) log_sum_exp_kernel(const LogSumExp g
 }
 
 inline void log_sum_exp(const LogSumExp& op) {
-  launch(is_aligned_bf16(op) ? log_sum_exp_kernel<Format::kAlignedBf16> : log_sum_exp_kernel<>, static_cast<unsigned>(op.rows), kThreads, op);
+  launch(is_aligned_bf16(op) ? log_sum_exp_kernel<Format::kAlignedBf16> : log_sum_exp_kernel<>,
+         static_cast<unsigned>(op.rows), kThreads, op);
 }
 
 __global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const SoftmaxGradient op) {

@@ -32,6 +32,7 @@ class Mlp final : public Sublayer {
 
   bool is_token_wise() const override { return true; }
   bool can_add_in_place() const override { return output_.can_add_in_place() && !output_dropout_; }
+  bool can_skip_result() const override { return true; }
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {

@@ -12,14 +12,16 @@ struct SublayerInput {
   Residual& shared;   // what travels between layers beside the hidden states
   // In generation, what the sublayer has kept of the sequence so far. It starts empty.
   Tensors* cache = nullptr;
-  Onto onto;  // set only for a sublayer that can add in place
+  // `sum` is set only for a sublayer that can add in place, and `unread` only for one that can skip
+  // its result.
+  Onto onto;
 };
 
 class Sublayer {
  public:
   virtual ~Sublayer() = default;
 
-  // Returns what it adds to the residual stream, or the sum if `input.onto` is set.
+  // Returns what it adds to the residual stream, or the sum if `input.onto.sum` is set.
   virtual at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                                 const ForwardContext& context) const = 0;
 
@@ -30,6 +32,8 @@ class Sublayer {
   virtual bool is_token_wise() const { return false; }
   // Whether its last matmul can add straight into the residual stream.
   virtual bool can_add_in_place() const { return false; }
+  // Whether it leaves out its last matmul and all-reduce if nobody reads its result's values.
+  virtual bool can_skip_result() const { return false; }
 };
 
 // Where a sublayer is built. It adds its parameters to those of its layer.

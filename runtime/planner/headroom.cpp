@@ -59,8 +59,9 @@ class PassSearch {
     const std::optional<int64_t>& wanted_tile = minimal_.wanted.tile_tokens;
     const Capacity& budget = wanted ? all_ : default_budget_;
     const bool has_tiles = minimal_.recompute >= Recompute::kBlock;
-    const int64_t ample_untiled =
-        estimator_.workload().device.gpu && !has_tiles ? kAmpleUntiledTokensOnGpu : kAmpleTileTokens;
+    const int64_t ample_untiled = estimator_.workload().device.gpu && !has_tiles
+                                      ? kAmpleUntiledTokensOnGpu
+                                      : kAmpleTileTokens;
     const int64_t untiled = pass_within(budget, wanted.value_or(ample_untiled), std::nullopt);
     if (!has_tiles) return {untiled, untiled};
 

@@ -109,8 +109,10 @@ Traffic traffic_of(const Model& model, const Workload& workload, const MemorySet
   counter.add_laps({layout.replicas(), tensor * layout.shard_size}, 2, reduced_across_replicas);
   const Cost::AllReduces in_layers =
       cost_of(model, {.tokens = step.tokens, .element_bytes = size_of(zero.dtype)}).all_reduces;
-  const int64_t forwards = settings.recompute >= Recompute::kBlock ? 2 : 1;
-  counter.add_laps({tensor, 1}, 2, forwards * in_layers.forward_bytes + in_layers.backward_bytes);
+  const int64_t recomputed = settings.recompute >= Recompute::kBlock
+                                 ? in_layers.forward_bytes - in_layers.unread_bytes
+                                 : 0;
+  counter.add_laps({tensor, 1}, 2, in_layers.forward_bytes + recomputed + in_layers.backward_bytes);
   return traffic;
 }
 
