@@ -1,7 +1,8 @@
-"""Tokens a second on each GPU, for six workloads: estimated on simulated GPUs, beside published
+"""Tokens a second on each GPU, for seven workloads: estimated on simulated GPUs, beside published
 figures, and measured where this machine's GPUs allow. See docs/development/gpu-clock.md."""
 
 import argparse
+import re
 import shutil
 import statistics
 import subprocess
@@ -35,6 +36,11 @@ ROWS = {
         on_gpus("qwen2.5-1.5b", 1, 1024, 16, 32, state_bits=16),
         target="59.3k",
         published="llmq 58.7k",
+    ),
+    "dense-1.5b-fp8": Row(
+        on_gpus("qwen2.5-1.5b", 1, 1024, 16, 32, "--fp8", state_bits=16),
+        target="73.4k",
+        published="llmq 72.8k",
     ),
     "dense-1.7b": Row(on_gpus("qwen3-1.7b", 2, 2048, 4, 2), target="2.03x", has_peers=True),
     "dense-8b": Row(
@@ -86,14 +92,14 @@ def real_gpus() -> list[str]:
 
 
 def measured_seconds(contestant: str, workload: Workload) -> float | None:
-    """The median step on real GPUs, or None if the workload does not fit them."""
+    """The median step on real GPUs, or None if the workload does not suit them."""
     with tempfile.TemporaryDirectory() as folder:
         workload = replace(workload, folder=folder, steps=WARM_UP_STEPS + MEASURED_STEPS)
         write_weights(workload.describe_start())
         try:
             steps = run(contestant, workload).steps[WARM_UP_STEPS:]
         except CommandFailed as failure:
-            if failure.out_of_memory or "will not fit" in str(failure):
+            if failure.out_of_memory or re.search("will not fit|has no FP8", str(failure)):
                 return None
             raise
     return statistics.median(step["step_time_s"] for step in steps)

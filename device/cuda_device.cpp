@@ -110,6 +110,7 @@ class CudaDevice final : public Device {
     return {.name = properties_.name,
             .gpu = true,
             .has_bf16 = properties_.major >= 8,
+            .has_fp8 = 10 * properties_.major + properties_.minor >= 89,
             .uuid = gpu_uuid_text(properties_.uuid.bytes),
             .major_capability = properties_.major,
             .shared_memory_bytes = static_cast<int64_t>(properties_.sharedMemPerBlockOptin)};

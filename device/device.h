@@ -17,6 +17,7 @@ struct DeviceKind {
   std::string name;
   bool gpu = false;
   bool has_bf16 = false;
+  bool has_fp8 = false;
   // The fields below are known only for a GPU that is present.
   std::string uuid;
   int major_capability = 0;

@@ -4,6 +4,7 @@
 #include <c10/core/GradMode.h>
 
 #include "kernels/autograd.h"
+#include "kernels/fp8/projection.h"
 #include "zero/tile_accumulator.h"
 
 namespace zerotrain {
@@ -101,7 +102,10 @@ void BlockWalker::with_weights(const Label& label, std::optional<int> next, Acce
                                const Stream::Work& work) {
   std::ranges::move(weights_.fetch(label.block), std::back_inserter(access.reads));
   if (next) weights_.prefetch(*next);
-  compute_.submit(label, access, [&] { unless_out_of_memory(work); });
+  compute_.submit(label, access, [&] {
+    const Fp8WeightCache fp8_weights;
+    unless_out_of_memory(work);
+  });
   weights_.release(label.block);
 }
 

@@ -15,6 +15,7 @@ struct EngineOptions {
   bool fused_kernels = true;
   AttentionOptions attention;
   bool has_experts = false;
+  bool fp8 = false;                      // whether the blocks have FP8 matmuls
   int64_t accumulators = 0;              // how many metric accumulators the blocks use
   bool accumulates_in_training = false;  // otherwise only evaluation fills them
   bool dropout = true;

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "kernels/experts/grouped.h"
+#include "kernels/fp8/reference_ops.h"
 #include "kernels/kernels.h"
 #include "kernels/self_check.h"
 #include "kernels/weight_gradient.h"
@@ -105,6 +106,15 @@ bool chooses_pass_sums(const ZeroOptions& zero, const Device& gpu, Log& log) {
   return !fault;
 }
 
+Kernels with_fp8_checked(Kernels kernels, const Device& gpu, Job& job, Log& log) {
+  kernels = without_faulty_kernels(kernels, gpu.aten(), log, fp8_kernel_checks());
+  const std::string fault =
+      first_objection(fault_of_fp8_matmul(kernels, gpu.aten()).value_or(""), job);
+  if (!fault.empty())
+    throw InputError("--fp8 cannot use LibTorch's FP8 matmul here: {}. Leave the flag out", fault);
+  return kernels;
+}
+
 }  // namespace
 
 Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
@@ -115,6 +125,7 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
       throw InputError("--attention is for GPUs; give --attention auto");
     return kernels;
   }
+  if (options.fp8) kernels = with_fp8_checked(kernels, device, job, warnings);
   kernels.pass_sums = chooses_pass_sums(options.zero, device, warnings);
   if (options.has_experts) {
     kernels.grouped_matmul = chooses_grouped_matmul(kernels, device, options.zero.dtype, warnings);

@@ -5,6 +5,7 @@ zerotrain_layer(kernels
           attention/ragged.cpp
           delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/reference_ops.cpp
           experts/checks.cpp experts/grouped.cpp experts/reference_ops.cpp experts/routing.cpp
+          fp8/checks.cpp fp8/projection.cpp fp8/reference_ops.cpp fp8/rows.cpp
   USES device)
 zerotrain_hot_sources(nf4.cpp)
 

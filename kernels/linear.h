@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "device/aten.h"
+#include "kernels/fp8/rows.h"
 #include "kernels/kinds.h"
 
 namespace zerotrain {
@@ -16,6 +17,7 @@ struct ProjectionInput {
 
   at::Tensor values;
   std::function<at::Tensor()> rebuild;
+  Fp8Rows fp8;  // the same values, if the kernel that made them has quantised them too
 };
 
 // Where a projection's output goes.

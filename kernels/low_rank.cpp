@@ -48,7 +48,7 @@ Reduced project_down(const Kernels& kernels, const ProjectionInput& x, const at:
     }
     return {{reduced, x.values.detach()}, backward};
   });
-  return {outputs[0], {wants_dx ? outputs[1] : x.values, x.rebuild}};
+  return {outputs[0], {wants_dx ? outputs[1] : x.values, x.rebuild, x.fp8}};
 }
 
 at::Tensor add_low_rank(const Onto& onto, const at::Tensor& reduced,

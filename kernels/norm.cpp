@@ -35,10 +35,13 @@ at::Tensor backward(const Kernels& kernels, const Normalization& norm, const at:
 
 Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const Addend& addend,
                              const at::Tensor& weight, const at::Tensor& bias,
-                             const NormSettings& settings) {
+                             const NormSettings& settings, bool also_in_fp8) {
   if (x.numel() == 0) return {x, x, x.detach()};
   ZEROTRAIN_ASSERT(addend.term.defined() || !addend.own_sum);
   const Tensors gradient_buffers = {gradient_buffer_of(weight), gradient_buffer_of(bias)};
+  const bool quantizes =
+      also_in_fp8 && settings.kind == NormKind::kRms && x.size(1) % kFp8Alignment == 0;
+  const Fp8Rows fp8 = quantizes ? Fp8Rows::empty(x, x.size(0), x.size(1)) : Fp8Rows();
   at::Tensor sum;
   const Tensors outputs = record({x, addend.term, weight, bias}, [&]() -> Recorded {
     const auto norm = [=, rows = x.size(0), scale = with_offset(weight, settings)] {
@@ -50,15 +53,20 @@ Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const 
     const at::Tensor out = x.new_empty(x.sizes());
     sum = term.defined() ? x.new_empty(x.sizes()) : input.detach();
     const at::Tensor again = addend.own_sum ? x.new_empty(x.sizes()) : at::Tensor();
-    kernels.norm_forward({norm(), array_of(input), array_of(term), array_of(bias),
-                          term.defined() ? array_of(sum) : Array{}, array_of(out),
-                          array_of(again)});
+    const NormForward op{norm(),
+                         array_of(input),
+                         array_of(term),
+                         array_of(bias),
+                         term.defined() ? array_of(sum) : Array{},
+                         array_of(out),
+                         array_of(again)};
+    quantizes ? kernels.norm_to_fp8({op, fp8.as_output()}) : kernels.norm_forward(op);
     return {{out, addend.own_sum ? again : sum.detach()}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_x = backward(kernels, norm(), sum, gradients, gradient_buffers);
               return {d_x, d_x};
             }};
   });
-  return {outputs[0], outputs[1], sum};
+  return {outputs[0], outputs[1], sum, fp8};
 }
 
 at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings) {

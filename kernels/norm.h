@@ -1,11 +1,10 @@
 #pragma once
 
 #include "device/aten.h"
+#include "kernels/fp8/rows.h"
 #include "kernels/kinds.h"
 
 namespace zerotrain {
-
-struct Kernels;
 
 struct Normalized {
   at::Tensor out;
@@ -13,6 +12,7 @@ struct Normalized {
   // free.
   at::Tensor sum;
   at::Tensor kept_sum;  // the values of `sum`, outside autograd and intact until backward
+  Fp8Rows fp8;          // `out` again, if it was asked for and the norm's kernel can make it
 };
 
 struct NormSettings {
@@ -29,7 +29,7 @@ struct Addend {
 // Normalises each row of x + addend [rows, hidden_size]. `bias` may be undefined.
 Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const Addend& addend,
                              const at::Tensor& weight, const at::Tensor& bias,
-                             const NormSettings& settings);
+                             const NormSettings& settings, bool also_in_fp8 = false);
 
 // The norm's weight plus its offset, which is what the kernels multiply by.
 at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings);

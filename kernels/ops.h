@@ -289,6 +289,13 @@ struct AttentionBackward {
 enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
 constexpr int64_t kWidestFlashHead = 256;
 
+// These operations are defined in fp8/ops.h.
+struct QuantizeRows;
+struct NormToFp8;
+struct ActivationToFp8;
+struct ActivationBackwardToFp8;
+struct TransposeFp8;
+
 // These operations are defined in experts/ops.h and delta/ops.h.
 struct Routing;
 struct RoutingBackward;
@@ -317,6 +324,11 @@ struct Kernels {
   void (*activation_backward)(const ActivationBackward&) = nullptr;
   void (*embedding_backward)(const EmbeddingBackward&) = nullptr;
   void (*expand_nf4)(const ExpandNf4&) = nullptr;
+  void (*quantize_rows)(const QuantizeRows&) = nullptr;
+  void (*norm_to_fp8)(const NormToFp8&) = nullptr;
+  void (*activation_to_fp8)(const ActivationToFp8&) = nullptr;
+  void (*activation_backward_to_fp8)(const ActivationBackwardToFp8&) = nullptr;
+  void (*transpose_fp8)(const TransposeFp8&) = nullptr;
   void (*route)(const Routing&) = nullptr;
   void (*route_backward)(const RoutingBackward&) = nullptr;
   void (*sort_routed_tokens)(const SortRoutedTokens&) = nullptr;

@@ -17,6 +17,7 @@
 #include "core/slice.h"
 #include "kernels/array.h"
 #include "kernels/experts/reference_ops.h"
+#include "kernels/fp8/reference_ops.h"
 #include "kernels/weight_rounding.h"
 
 namespace zerotrain {
@@ -333,6 +334,7 @@ Kernels reference_kernels() {
                   .activation_backward = activation_backward,
                   .embedding_backward = embedding_backward,
                   .expand_nf4 = expand_nf4};
+  add_reference_ops_for_fp8(kernels);
   add_reference_ops_for_experts(kernels);
   add_reference_ops_for_delta_net(kernels);
   return kernels;

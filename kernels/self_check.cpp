@@ -338,8 +338,8 @@ std::optional<std::string> difference_from_reference(const KernelCheck& check,
   for (size_t i = 0; i < expected.size(); ++i) {
     const at::Tensor want = expected[i].cpu().to(at::kDouble);
     const at::Tensor got = actual[i].cpu().to(at::kDouble);
-    const at::Tensor wrong =
-        at::isclose(got, want, tolerance(dtype_of(expected[i])), 1e-5).logical_not().nonzero();
+    const double relative = std::max(tolerance(dtype_of(expected[i])), check.least_tolerance);
+    const at::Tensor wrong = at::isclose(got, want, relative, 1e-5).logical_not().nonzero();
     if (wrong.numel() > 0) {
       const auto first = wrong[0].item<int64_t>();
       return formatted("{} in place of {} (array {}, element {}; {}, {} x {})",
@@ -366,18 +366,20 @@ std::vector<Trial> start_up_trials(const KernelCheck& check, at::Device device) 
   std::vector<Trial> trials = {{device, DType::kFp32, 3, 2501},
                                {device, DType::kBf16, 3, 2501},
                                {device, DType::kFp16, 3, 2501}};
+  if (check.needs_aligned_bf16) trials.clear();
   // Narrow rows, and rows too wide for a thread's registers. Both also give aligned heads.
   if (check.is_specialized) {
     trials.push_back({device, DType::kBf16, 19, 128});
     trials.push_back({device, DType::kBf16, 3, 4840});
   }
   for (const int64_t columns : check.more_columns)
-    trials.push_back({device, DType::kBf16, 3, columns});
+    trials.push_back({device, DType::kBf16, columns < 2048 ? 19 : 3, columns});
   return trials;
 }
 
-Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log) {
-  for (const KernelCheck& check : kChecks) {
+Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log,
+                               std::span<const KernelCheck> checks) {
+  for (const KernelCheck& check : checks) {
     for (const Trial& trial : start_up_trials(check, device)) {
       std::optional<std::string> fault;
       try {

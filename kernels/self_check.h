@@ -29,6 +29,8 @@ struct KernelCheck {
   bool is_specialized = false;  // its CUDA kernel has other forms for aligned bf16
   // Lengths of rows that only this kernel has further forms for.
   std::span<const int64_t> more_columns;
+  bool needs_aligned_bf16 = false;  // it has no other forms than those
+  double least_tolerance = 0;  // relative; for results that are coarser than their arrays' type
 };
 
 std::span<const KernelCheck> kernel_checks();
@@ -46,6 +48,7 @@ std::vector<Trial> start_up_trials(const KernelCheck& check, at::Device device);
 
 // Returns `kernels`, with the reference implementation in place of each kernel that differs from
 // it. Each replacement logs a warning.
-Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log);
+Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log,
+                               std::span<const KernelCheck> checks = kernel_checks());
 
 }  // namespace zerotrain

@@ -45,19 +45,20 @@ Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& sp
 }
 
 Normalized Norm::operator()(const Tensors& weights, const at::Tensor& x, const Addend& addend,
-                            const ForwardContext& context) const {
+                            const ForwardContext& context, bool also_in_fp8) const {
   return add_and_normalize(context.kernels, x, addend, weight_.in(weights), bias_.in(weights),
-                           settings_);
+                           settings_, also_in_fp8);
 }
 
 ProjectionInput Norm::as_projection_input(const Normalized& normalized, const Tensors& weights,
                                           const ForwardContext& context) const {
-  if (!context.recompute_elementwise) return {normalized.out};
-  return {normalized.out, [this, weights, sum = normalized.kept_sum, &kernels = context.kernels] {
-            return add_and_normalize(kernels, sum, {}, weight_.in(weights), bias_.in(weights),
-                                     settings_)
-                .out;
-          }};
+  ProjectionInput input{normalized.out, nullptr, normalized.fp8};
+  if (!context.recompute_elementwise) return input;
+  input.rebuild = [this, weights, sum = normalized.kept_sum, &kernels = context.kernels] {
+    return add_and_normalize(kernels, sum, {}, weight_.in(weights), bias_.in(weights), settings_)
+        .out;
+  };
+  return input;
 }
 
 std::optional<Norm> norm_in_layer(const Blueprint& blueprint, ParameterList& parameters,

@@ -79,7 +79,7 @@ class Norm {
 
   // Normalises x + addend.
   Normalized operator()(const Tensors& weights, const at::Tensor& x, const Addend& addend,
-                        const ForwardContext& context) const;
+                        const ForwardContext& context, bool also_in_fp8 = false) const;
   // Makes the norm's result the input of a projection. With elementwise recomputation, backward
   // normalises again and the result is not saved.
   ProjectionInput as_projection_input(const Normalized& normalized, const Tensors& weights,

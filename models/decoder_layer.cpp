@@ -28,6 +28,7 @@ class DecoderLayer final : public LanguageBlock {
   DecoderLayer(const Blueprint& blueprint, const LayerSpec& spec, int64_t layer)
       : hidden_size_(blueprint.architecture.hidden_size),
         passed_on_(values_passed_on(blueprint.architecture, layer)),
+        uses_fp8_(blueprint.tuning.uses_fp8()),
         branches_(spec.sublayers.size()) {
     const SublayerSite site{blueprint, parameters_, layer};
     const auto norm = [&](const std::string& module) {
@@ -98,7 +99,7 @@ class DecoderLayer final : public LanguageBlock {
       total.add(own);
     }
     total.saved_bytes += waiting_norms * hidden;
-    total.scratch_bytes = 3 * hidden + scratch;
+    total.scratch_bytes = 3 * hidden + scratch + fp8_scratch_bytes(parameters(), batch.tokens);
     return total;
   }
 
@@ -155,7 +156,8 @@ class DecoderLayer final : public LanguageBlock {
         adds_in_norm && !branch.output_norm && branch.sublayer->can_add_in_place();
     if (branch.input_norm) {
       const at::Tensor addend = adds_in_norm ? std::exchange(stream.results, {})[0] : at::Tensor();
-      stream.input = (*branch.input_norm)(weights, hidden, {addend, in_place}, context);
+      stream.input = (*branch.input_norm)(weights, hidden, {addend, in_place}, context,
+                                          uses_fp8_ && context.has_backward);
       stream.norm = &*branch.input_norm;
     } else if (!branch.parallel) {
       stream.input = {.out = hidden, .sum = hidden};
@@ -204,6 +206,7 @@ class DecoderLayer final : public LanguageBlock {
 
   int64_t hidden_size_;
   int64_t passed_on_;
+  bool uses_fp8_;
   std::vector<Branch> branches_;
   ParameterList::Handle output_scale_;
 };

@@ -23,6 +23,10 @@ int64_t output_count(const Linear::Spec& spec) {
   return count;
 }
 
+bool suits_fp8(const Linear::Spec& spec) {
+  return spec.inputs.size() % kFp8Alignment == 0 && output_count(spec) % kFp8Alignment == 0;
+}
+
 // Divides the spec into runs of adjacent projections that have the same key.
 template <class Key>
 std::vector<Linear::Spec> runs_of(const Linear::Spec& spec, const Key& key) {
@@ -87,7 +91,9 @@ Linear::Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec
                       blueprint.tuning.trains(projection.module + ".weight"),
                       spec.bias && blueprint.tuning.trains(projection.module + ".bias"));
   };
-  for (const Spec& run : runs_of(spec, treatment)) add_matmul(blueprint, parameters, run);
+  const std::vector<Spec> runs = runs_of(spec, treatment);
+  fp8_ = blueprint.tuning.uses_fp8() && spec.is_tunable && std::ranges::all_of(runs, suits_fp8);
+  for (const Spec& run : runs) add_matmul(blueprint, parameters, run);
   if (spec.is_tunable || blueprint.tuning.names_in_full(spec.projections.front().module))
     add_adapters(blueprint, parameters, spec);
 }
@@ -100,8 +106,11 @@ void Linear::add_matmul(const Blueprint& blueprint, ParameterList& parameters, c
   weight.trainable = blueprint.tuning.trains(weight.name);
   weight.quantized = spec.is_tunable && blueprint.tuning.quantizes(weight.name);
   weight.overwrites_gradient = true;
-  weight.sums_in_matmul = true;
-  saves_input_ |= weight.trainable;
+  weight.sums_in_matmul = !fp8_;
+  weight.multiplies_in_fp8 = fp8_;
+  saves_input_ |= weight.trainable && !fp8_;
+  if (weight.trainable && fp8_)
+    values_saved_in_fp8_ = (spec.inputs.size() + size_of(DType::kFp32)) / size_of(DType::kBf16);
   flops_per_token_ += matmul_flops(weight.size(), weight.trainable);
   MatmulWeights& added = matmuls_.emplace_back(MatmulWeights{parameters.add(std::move(weight))});
   if (!spec.bias) return;
@@ -191,23 +200,43 @@ at::Tensor Linear::adapted(const Onto& onto, const at::Tensor& reduced,
 }
 
 at::Tensor Linear::operator()(const Tensors& weights, const ProjectionInput& x,
-                              const ForwardContext& context, const Onto& onto) const {
-  const auto [reduced, input] = reduce(weights, x, context);
+                              const ForwardContext& context, const Onto& onto,
+                              const Fp8Gradient& gradient) const {
+  auto [reduced, input] = reduce(weights, x, context);
+  const bool in_fp8 = runs_in_fp8(x, context);
+  if (in_fp8 && !input.fp8.defined()) input.fp8 = to_fp8(context.kernels, input.values);
   // An adapter's matmul is bound by memory, so it is cheaper if it only writes. The large matmul
   // hides the read.
-  const bool adapts_first = adapts_all_outputs_ && !onto.sum.defined() && matmuls_.size() == 1 &&
-                            (row_parallel_ || !matmuls_[0].bias);
+  const bool adapts_first = adapts_all_outputs_ && !in_fp8 && !onto.sum.defined() &&
+                            matmuls_.size() == 1 && (row_parallel_ || !matmuls_[0].bias);
   const Onto start = adapts_first ? Onto{adapted(onto, reduced, weights), onto.unread} : onto;
   Tensors parts;
-  for (const auto& [weight, bias] : matmuls_) {
-    parts.push_back(project(input, weight.in(weights),
-                            row_parallel_ ? at::Tensor() : bias.in(weights), layout_, start));
+  for (const MatmulWeights& matmul : matmuls_) {
+    const at::Tensor weight = matmul.weight.in(weights);
+    const at::Tensor bias = row_parallel_ ? at::Tensor() : matmul.bias.in(weights);
+    parts.push_back(in_fp8 ? project_in_fp8(context.kernels, input,
+                                            {weight, bias, layout_, onto.unread, gradient})
+                           : project(input, weight, bias, layout_, start));
   }
   at::Tensor y = parts.size() == 1 ? parts[0] : at::cat(parts, 1);
   if (!adapts_first) y = adapted({y, onto.unread}, reduced, weights);
   if (!row_parallel_) return y;
   if (!onto.unread) y = leave_tensor_parallel_region(y, context.tensor_group);
   return matmuls_[0].bias ? y + matmuls_[0].bias.in(weights) : y;
+}
+
+// The block keeps each weight and its transpose in FP8. One projection at a time has its input and
+// its output's gradient in both forms too, and a weight's gradient that waits to be added.
+int64_t fp8_scratch_bytes(std::span<const Parameter> parameters, int64_t tokens) {
+  int64_t of_weights = 0;
+  int64_t of_one = 0;
+  for (const Parameter& weight : parameters) {
+    if (!weight.multiplies_in_fp8) continue;
+    of_weights += 2 * weight.size();
+    const int64_t operands = tokens * (weight.shape[0] + weight.shape[1]);
+    of_one = std::max(of_one, weight.trainable ? 2 * (operands + weight.size()) : operands);
+  }
+  return of_weights + of_one;
 }
 
 }  // namespace zerotrain

@@ -1,6 +1,7 @@
 // The linear modules of a layer, with their adapters.
 #pragma once
 
+#include "kernels/fp8/projection.h"
 #include "kernels/low_rank.h"
 #include "models/block_parts.h"
 
@@ -25,7 +26,8 @@ class Linear {
     bool bias = false;
     double deviation = 0;
     bool tensor_parallel = false;  // row-parallel or column-parallel
-    // If false, it is never quantised, and gets an adapter only if a target is its full name.
+    // If false, it is never quantised or in FP8, and gets an adapter only if a target is its full
+    // name.
     bool is_tunable = true;
   };
 
@@ -34,13 +36,18 @@ class Linear {
 
   // A row-parallel projection all-reduces its result, unless that is unread.
   at::Tensor operator()(const Tensors& weights, const ProjectionInput& x,
-                        const ForwardContext& context, const Onto& onto = {}) const;
-  bool can_add_in_place() const {
-    return !row_parallel_ && matmuls_.size() == 1 && !matmuls_[0].bias;
+                        const ForwardContext& context, const Onto& onto = {},
+                        const Fp8Gradient& gradient = nullptr) const;
+  bool can_add_in_place() const { return !row_parallel_ && !fp8_ && is_one_matmul(); }
+  // Whether this call reads its input, and its output's gradient, only in FP8.
+  bool reads_only_fp8(const ProjectionInput& x, const ForwardContext& context) const {
+    return runs_in_fp8(x, context) && is_one_matmul() && adapters_.empty();
   }
 
-  // Whether backward needs the input.
+  // Whether backward needs the input, in the model's dtype.
   bool saves_input() const { return saves_input_; }
+  // What backward keeps of each token's input in FP8, counted in bf16 values.
+  int64_t values_saved_in_fp8() const { return values_saved_in_fp8_; }
   bool drops() const { return !adapter_dropouts_.empty(); }
   // The sum of the adapters' ranks: how many more values each token saves for backward.
   int64_t total_adapter_rank() const { return total_adapter_rank_; }
@@ -59,6 +66,11 @@ class Linear {
     ParameterList::Handle lora_b;
   };
 
+  bool is_one_matmul() const { return matmuls_.size() == 1 && !matmuls_[0].bias; }
+  // Evaluation stays in bf16, so that its loss is the exported model's.
+  bool runs_in_fp8(const ProjectionInput& x, const ForwardContext& context) const {
+    return fp8_ && context.has_backward && x.values.size(0) > 0;
+  }
   void add_matmul(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   void add_adapters(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);
   Reduced reduce(const Tensors& weights, const ProjectionInput& x,
@@ -67,7 +79,9 @@ class Linear {
 
   WeightLayout layout_ = WeightLayout::kOutIn;
   bool row_parallel_ = false;
+  bool fp8_ = false;
   bool saves_input_ = false;
+  int64_t values_saved_in_fp8_ = 0;
   bool adapts_all_outputs_ = false;
   std::vector<MatmulWeights> matmuls_;
   std::vector<Adapter> adapters_;
@@ -77,5 +91,8 @@ class Linear {
   int64_t total_adapter_rank_ = 0;
   int64_t flops_per_token_ = 0;
 };
+
+// The most that a block's FP8 matmuls add to its temporaries.
+int64_t fp8_scratch_bytes(std::span<const Parameter> parameters, int64_t tokens);
 
 }  // namespace zerotrain

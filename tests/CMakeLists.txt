@@ -20,7 +20,7 @@ target_compile_options(cuda_kernels_on_host PRIVATE
 zerotrain_test(core core/json_test.cpp core/slice_test.cpp)
 target_link_libraries(core_test PRIVATE zerotrain::libtorch)  # as the oracle for slices
 zerotrain_test(device device/stream_test.cpp)
-zerotrain_test(kernels kernels/kernels_test.cpp $<TARGET_OBJECTS:cuda_kernels_on_host>)
+zerotrain_test(kernels kernels/kernels_test.cpp kernels/fp8_test.cpp $<TARGET_OBJECTS:cuda_kernels_on_host>)
 zerotrain_test(comm comm/communicator_test.cpp)
 zerotrain_test(zero zero/loss_scaler_test.cpp)
 zerotrain_test(checkpoint checkpoint/resharding_test.cpp)

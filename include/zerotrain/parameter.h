@@ -45,6 +45,7 @@ struct Parameter {
   bool overwrites_gradient = false;
   // For zerotrain's own blocks: besides, the matmuls of its gradient can add to a sum elsewhere.
   bool sums_in_matmul = false;
+  bool multiplies_in_fp8 = false;  // for zerotrain's own blocks
 
   // A parameter that is one entire named tensor.
   static Parameter whole(const std::string& name, const Shape& shape,

@@ -91,6 +91,12 @@ struct Team {
       value += __shfl_xor_sync(0xFFFFFFFFU, value, distance);
     return kIsBlock ? block_sum(value) : value;
   }
+
+  __device__ static float max(float value) {
+    for (int distance = kIsBlock ? 0 : kSize / 2; distance > 0; distance /= 2)
+      value = fmaxf(value, __shfl_xor_sync(0xFFFFFFFFU, value, distance));
+    return kIsBlock ? block_max(value) : value;
+  }
 };
 
 }  // namespace zerotrain::cuda

@@ -2,6 +2,7 @@
 #include "kernels/cuda/delta.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/experts.cuh"
+#include "kernels/cuda/fp8.cuh"
 #include "kernels/cuda/heads.cuh"
 #include "kernels/cuda/loss.cuh"
 #include "kernels/cuda/norm.cuh"
@@ -27,6 +28,11 @@ Kernels cuda_kernels() {
   kernels.activation_backward = cuda::activation_backward;
   kernels.embedding_backward = cuda::embedding_backward;
   kernels.expand_nf4 = cuda::expand_nf4;
+  kernels.quantize_rows = cuda::quantize_rows;
+  kernels.norm_to_fp8 = cuda::norm_to_fp8;
+  kernels.activation_to_fp8 = cuda::activation_to_fp8;
+  kernels.activation_backward_to_fp8 = cuda::activation_backward_to_fp8;
+  kernels.transpose_fp8 = cuda::transpose_fp8;
   kernels.route = cuda::route;
   kernels.route_backward = cuda::route_backward;
   kernels.sort_routed_tokens = cuda::sort_routed_tokens;

@@ -74,10 +74,8 @@ struct StandardRow {
   float factor = 1;
 };
 
-template <Format Promised = Format::kAny, class Row = WideRow>
-__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
-    norm_forward_kernel(const NormForward given) {
-  const NormForward op = specialized<Promised>(given);
+template <class Row>
+__device__ void normalize_row(const NormForward& op) {
   const int64_t row = Row::item();
   const int64_t columns = row < op.norm.rows ? op.norm.columns : 0;
   const int64_t first = row * columns;
@@ -96,6 +94,12 @@ __global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
     if (op.bias.data != nullptr) out = out + load(op.bias, i, columns);
     store(op.out, first + i, end, out);
   });
+}
+
+template <Format Promised = Format::kAny, class Row = WideRow>
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
+    norm_forward_kernel(const NormForward given) {
+  normalize_row<Row>(specialized<Promised>(given));
 }
 
 inline void norm_forward(const NormForward& op) {

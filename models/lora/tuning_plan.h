@@ -1,4 +1,5 @@
-// Which weights a run trains, which get an adapter, and which are kept in 4 bits.
+// Which weights a run trains, which get an adapter, which are kept in 4 bits, and which multiply in
+// FP8.
 #pragma once
 
 #include <map>
@@ -42,6 +43,7 @@ struct Tuning {
   std::optional<LoraOptions> lora;
   bool quantize = false;  // keep the layers' frozen linear weights in 4 bits
   bool inference = false;
+  bool fp8 = false;  // train with the layers' linear modules in FP8
 
   bool freezes_some() const { return lora || !freeze.empty(); }
 };
@@ -67,6 +69,7 @@ class TuningPlan {
   explicit TuningPlan(Tuning options);
 
   bool freezes_some() const { return options_.freezes_some(); }
+  bool uses_fp8() const { return options_.fp8; }
   // Whether a tensor of the base model trains.
   bool trains(const std::string& tensor);
   bool quantizes(const std::string& weight);

@@ -74,7 +74,7 @@ class Attention final : public Sublayer {
     const int64_t for_gates = !is_gated ? 0 : output_.saves_input() ? 2 : 1;
     const int64_t saved = values_saved_by(input_.linear(), hidden_size_, batch) +
                           (before_norms + for_gates * heads) * size + operands + log_sum_exps +
-                          output_.total_adapter_rank();
+                          output_.total_adapter_rank() + output_.values_saved_in_fp8();
     const int64_t workspace =
         batch.gpu ? attention_workspace({batch.tokens, heads, kv_heads, size, !spec_.sinks.empty()},
                                         batch.element_bytes, spec_.scores)

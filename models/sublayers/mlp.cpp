@@ -38,10 +38,16 @@ class Mlp final : public Sublayer {
                         const ForwardContext& context) const override {
     ProjectionInput x = input.normalized;
     if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
-    const auto activated = [this, inner = input_(weights, x, context), &kernels = context.kernels] {
+    const bool fuses_fp8 =
+        gated_ && input_.reads_only_fp8(x, context) && output_.reads_only_fp8(x, context);
+    const Fp8Gradient d_inner = fuses_fp8 ? std::make_shared<Fp8Rows>() : nullptr;
+    const at::Tensor inner = input_(weights, x, context, {}, d_inner);
+    const auto activated = [this, inner, &kernels = context.kernels] {
       return activate(kernels, inner, activation_, gated_);
     };
-    ProjectionInput hidden{activated()};
+    ProjectionInput hidden = fuses_fp8
+                                 ? activate_in_fp8(context.kernels, inner, activation_, d_inner)
+                                 : ProjectionInput{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
     return output_dropout_(output_(weights, hidden, context, input.onto), context);
   }

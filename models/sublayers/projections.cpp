@@ -69,8 +69,8 @@ Parameter rows_of_tensor(const Blueprint& blueprint, const std::string& tensor, 
 }
 
 int64_t values_saved_by(const Linear& linear, int64_t input_size, const PlannedBatch& batch) {
-  return linear.total_adapter_rank() +
-         (linear.saves_input() && !batch.recompute_elementwise ? input_size : 0);
+  const int64_t of_input = (linear.saves_input() ? input_size : 0) + linear.values_saved_in_fp8();
+  return linear.total_adapter_rank() + (batch.recompute_elementwise ? 0 : of_input);
 }
 
 }  // namespace zerotrain

@@ -23,7 +23,8 @@ Machine machine_of(const RunConfig& config) {
   const bool elsewhere = !on_cpu && capacity.device;
   const int gpus = on_cpu || elsewhere ? 0 : cuda_device_count();
   const auto ranks = static_cast<int>(config.nproc.value_or(std::max(gpus, 1)));
-  if (elsewhere) return {{.name = "GPU", .gpu = true, .has_bf16 = true}, {capacity, ranks}};
+  if (elsewhere)
+    return {{.name = "GPU", .gpu = true, .has_bf16 = true, .has_fp8 = true}, {capacity, ranks}};
   if (*config.device == DeviceChoice::kCuda && gpus == 0)
     config.device.reject(
         "no GPU is visible. Give the size of the GPU to plan for, as in --gpu-memory 24GiB");

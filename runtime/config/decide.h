@@ -14,8 +14,12 @@ namespace zerotrain {
 TensorParallelism decide_parallelism(RunConfig& config, const std::string& model_type, int rank,
                                      int ranks);
 
-// Applies --freeze, the LoRA flags and --quantize-base, on top of any adapter that the model came
-// with. The LoRA flags may untie the model's head from its embedding.
+// Throws InputError unless --fp8 can have an effect. Notes how much of the model it leaves out.
+void check_fp8(const RunConfig& config, const DeviceKind& device, DType dtype, const Model& model,
+               Log& log);
+
+// Applies --freeze, the LoRA flags, --quantize-base and --fp8, on top of any adapter that the model
+// came with. The LoRA flags may untie the model's head from its embedding.
 Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training);
 
 // Throws InputError if the embedding rows or head rows of added tokens would not be trained.

@@ -27,6 +27,10 @@ ObjectiveOptions decide_objective(RunConfig& config, StoredModel& model) {
       if (setting->value_or(0) > 0)
         setting->reject(formatted("--objective {} trains without it. Leave it out", traits.name));
     }
+    if (*config.fp8)
+      config.fp8.reject(formatted(
+          "--objective {} compares log-probabilities, which FP8 would disturb. Leave it out",
+          traits.name));
     model.architecture.balancing_weight = 0;
     config.no_dropout.set(true);
   }

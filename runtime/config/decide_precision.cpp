@@ -1,4 +1,4 @@
-// The compute dtype, the loss scale and the gradient accumulation dtype.
+// The compute dtype, FP8, the loss scale and the gradient accumulation dtype.
 #include <cmath>
 
 #include "runtime/config/decide.h"
@@ -63,6 +63,32 @@ DType decide_precision(RunConfig& config, const DeviceKind& device, Log& log,
   config.bf16.set(dtype == DType::kBf16);
   config.fp16.set(dtype == DType::kFp16);
   return dtype;
+}
+
+void check_fp8(const RunConfig& config, const DeviceKind& device, DType dtype, const Model& model,
+               Log& log) {
+  if (!device.has_fp8) {
+    config.fp8.reject(formatted(
+        "the {} has no FP8, which needs a GPU of compute capability 8.9 or more. Leave it out, or "
+        "give --set zerotrain.fp8=false",
+        device.name));
+  }
+  if (dtype != DType::kBf16) config.fp8.reject("it needs training in bf16. Add --dtype bf16");
+  int64_t of_matmuls = 0;
+  int64_t in_fp8 = 0;
+  for (const auto& block : model) {
+    for (const Parameter& parameter : block->parameters()) {
+      if (parameter.overwrites_gradient) of_matmuls += parameter.size();
+      if (parameter.multiplies_in_fp8) in_fp8 += parameter.size();
+    }
+  }
+  if (in_fp8 == 0)
+    config.fp8.reject("no linear module's sizes are multiples of 16 on this rank. Leave it out");
+  if (in_fp8 == of_matmuls) return;
+  log.note(formatted(
+      "--fp8 applies to {}% of the layers' weights. Experts, routers, and linear modules whose "
+      "sizes are no multiples of 16 stay in bf16",
+      100 * in_fp8 / of_matmuls));
 }
 
 LossScaleOptions decide_loss_scale(RunConfig& config, DType dtype) {

@@ -92,7 +92,8 @@ void check_new_rows_train(const RunConfig& config, const StoredModel& stored, co
 Tuning decide_tuning(RunConfig& config, StoredModel& model, bool training) {
   Tuning tuning{.lora = model.adapter ? std::optional(model.adapter->options) : std::nullopt,
                 .quantize = config.quantize_base.value_or("none") == "nf4",
-                .inference = !training};
+                .inference = !training,
+                .fp8 = training && *config.fp8};
   if (!training) return tuning;
   double& balancing = model.architecture.balancing_weight;
   if (model.architecture.expert_tensors()) {

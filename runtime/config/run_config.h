@@ -329,6 +329,10 @@ class RunConfig : public SettingTable {
   Choice<> quantize_base{this, flag("quantize-base", "nf4", kAll,
       "Quantise the layers' frozen linear weights to 4-bit NF4. With --lora-rank, this is QLoRA"),
       {.choices = {"nf4", "none"}, .resume = kUntilFinished}};
+  Switch fp8{this, flag("fp8", "", kTrain,
+      "Run the matmuls of the layers' linear modules in FP8. It needs bf16, and a GPU of compute "
+      "capability 8.9 or more"),
+      {.resume = kUntilFinished}};
   Switch recompute{this, flag("recompute", "", kTrain,
       "Activation (gradient) checkpointing: recompute each layer in backward instead of keeping "
       "its activations"),

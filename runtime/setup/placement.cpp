@@ -23,6 +23,7 @@ Placement with_memory_decided(Placement placement, bool training, Log& log) {
   const DType dtype =
       decide_precision(config, placement.device, log,
                        is_pretrained ? std::optional(placement.stored.dtype()) : std::nullopt);
+  if (placement.memory.tuning.fp8) check_fp8(config, placement.device, dtype, placement.model, log);
   std::optional<OptimizerOptions> optimizer;
   if (training) {
     optimizer = placement.optimizer = decide_optimizer(config);
@@ -81,7 +82,7 @@ Placement place(RunConfig config, StoredModel stored, const RankInfo& rank_info,
 Placement place(RunConfig config, Model blocks, const RankInfo& rank_info, Purpose purpose,
                 Log& log) {
   refuse_all("it is for language models, and these are your own blocks", config.model,
-             config.adapter, config.lora_rank, config.freeze, config.quantize_base,
+             config.adapter, config.lora_rank, config.freeze, config.quantize_base, config.fp8,
              config.pass_tokens, config.tile_tokens, config.add_tokens);
   if (decide_parallelism(config, "", rank_info.rank, rank_info.ranks).size > 1)
     config.tensor_size.reject("only language models support tensor parallelism. Remove it");
@@ -139,7 +140,8 @@ std::string Placement::summary() const {
     text += ", optimizer on " + config.optimizer_device.name_of_choice(zero.optimizer_place.memory);
   if (zero.offloads_weights())
     text += ", weights on " + config.weights_device.name_of_choice(zero.weights_place.memory);
-  return formatted("{}, {}", text, name_of(zero.dtype));
+  return formatted("{}, {}{}", text, name_of(zero.dtype),
+                   memory.tuning.fp8 ? " with FP8 matmuls" : "");
 }
 
 Inputs Placement::inputs() const {

@@ -108,6 +108,7 @@ EngineOptions decide_engine(Placement& placement, const Work& work, const Verdic
           .fused_kernels = !*config.no_fused_kernels,
           .attention = decide_attention(placement, work, verdict.passes),
           .has_experts = has_experts,
+          .fp8 = placement.memory.tuning.fp8,
           .accumulators = placement.is_language_model() ? accumulator_count(model) : 0,
           .accumulates_in_training = has_experts || placement.objective.traits().has_step_metrics,
           .dropout = !*config.no_dropout,

@@ -68,6 +68,17 @@ TEST_P(KernelTest, SpecializedKernelsPassTheirStartUpTrials) {
   }
 }
 
+// The hidden sizes fill a block's registers in part, once and twice.
+TEST_P(KernelTest, TheNormsBackwardEqualsItsReferenceAtRealSizes) {
+  const auto check =
+      std::ranges::find(kernel_checks(), std::string_view("norm_backward"),
+                        [](const KernelCheck& one) { return std::string_view(one.name); });
+  for (const int64_t columns : {1536, 2048, 4096}) {
+    const Trial trial{GetParam().device, DType::kBf16, 7, columns};
+    EXPECT_EQ(difference_from_reference(*check, GetParam().kernels, trial), std::nullopt);
+  }
+}
+
 // The row lengths straddle a vector, a warp, a block and a CPU thread's span.
 TEST_P(KernelTest, EqualsItsReferenceAtOddSizesAndUnalignedStarts) {
   const std::vector<std::pair<int64_t, int64_t>> sizes = {

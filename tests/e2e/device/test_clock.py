@@ -74,6 +74,8 @@ square, heads = empty(8192, 8192), empty(2, 4096, 32, 128)
 square @ square, square + square, square * square.T
 ends = torch.arange(512, 8193, 512, dtype=torch.int32).cuda()
 torch._grouped_mm(square, empty(16, 1024, 8192).mT, ends)
+codes, scales = square.view(torch.float8_e4m3fn), torch.empty(8192, 1, device="cuda")
+torch._scaled_mm(codes, codes.T, scales, scales.T, out_dtype=torch.bfloat16)
 torch.ops.aten._flash_attention_forward(heads, heads, heads, None, None, 4096, 4096, 0, True, False)
 """
     kernels = reports_of(tmp_path, sys.executable, "-c", script)[0]["kernels"]
@@ -83,6 +85,7 @@ torch.ops.aten._flash_attention_forward(heads, heads, heads, None, None, 4096, 4
         assert flops / kernels[name]["estimated_seconds"] == pytest.approx(rate, rel=0.03)
 
     assert_costs("aten::mm", 2 * 8192**3, 709e12)
+    assert_costs("aten::_scaled_mm", 4 * 8192**3, 1128e12)
     assert_costs("aten::_grouped_mm", 2 * 8192**2 * 1024, 475e12)
     assert_costs("aten::_flash_attention_forward", 2 * 32 * 2 * 4096 * 4097 * 128, 538e12 / 1.7)
     assert kernels["aten::add"]["estimated_seconds"] == about(6 * 8192**2 / BANDWIDTH)

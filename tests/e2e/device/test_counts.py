@@ -57,6 +57,42 @@ def test_a_step_keeps_to_its_budget(
     assert counts["pageable_copies"] == 0
 
 
+def test_a_further_pass_adds_its_gradients_in_the_matmuls(tmp_path):
+    """A kernel that added them to their fp32 sum would move 10 bytes for each weight."""
+    two, three = (
+        counts_of_a_step(
+            tmp_path / str(n),
+            "8b-two-layers",
+            micro_batch=1,
+            grad_accum=n,
+            pass_tokens=0,
+            freeze="embed|lm_head",
+        )
+        for n in (2, 3)
+    )
+    weights = 2 * 218e6
+    assert three["other_bytes"] - two["other_bytes"] < 4 * weights
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_recomputation_leaves_out_a_layers_last_matmul(tmp_path, tp):
+    settings = STAGE_3 | {product.TP: tp}
+    plain, recomputed = (
+        counts_of_a_step(
+            tmp_path / str(flag),
+            "8b-two-layers",
+            tp,
+            settings,
+            micro_batch=1,
+            pass_tokens=0,
+            recompute=flag,
+        )
+        for flag in (False, True)
+    )
+    # Of each layer's four matmuls, the three before the MLP's last run again.
+    assert recomputed["gemms"] - plain["gemms"] == 2 * 3
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(("name", "launches"), [("1.5b", 870), ("qwen3-8b", 1120)])
 def test_adapters_add_few_launches(tmp_path, name, launches):

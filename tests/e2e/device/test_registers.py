@@ -18,6 +18,7 @@ OCCUPANCY = {
     "heads_backward": (1 / 8, 1 / 4),
     "convolve_backward": (1 / 4,),
     "optimizer_update": (3 / 8,),
+    "transpose_fp8": (3 / 8,),
 }
 ENTRY = re.compile(
     r"entry function '_ZN9zerotrain4cuda\d+(\w+?)_kernel(ILNS0_6FormatE1)?"

@@ -34,6 +34,8 @@ MIXES = [
     ("a3b-short", 90, 1, 4, 4096, {STAGE: 3}, LORA | {"quantize_base": "nf4"}),
     ("hybrid-short", 90, 2, 2, 4096, {STAGE: 3}, {"packing": True}),
     ("hybrid-short", 90, 1, 1, 20480, {STAGE: 3}, LORA),
+    ("1.5b", 90, 1, 4, 2048, {STAGE: 3}, {"fp8": True}),
+    ("8b-short", 89, 2, 2, 4096, {STAGE: 3}, LORA | {"fp8": True}),
 ]
 # The mixes that run without --full: a dense, an MoE and a hybrid model.
 QUICK = {0, 12, 14}

@@ -13,6 +13,9 @@ from product import TP, offloaded
 
 ACCUMULATION_DTYPE = "data_types.grad_accum_dtype"
 DEVICES = ["cpu", pytest.param("gpus", marks=gpus.needed)]
+# Only a weight whose size is a multiple of 64 is summed in its matmul.
+ALIGNED = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+ALIGNED |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 class Gradient:
@@ -31,7 +34,7 @@ class Gradient:
         self.runs += 1
         samples = self.samples * repeats
         settings = {"optimizer.type": "SGD", "gradient_clipping": 0, **dict(settings)}
-        settings |= {"train_batch_size": len(samples), "fp16.loss_scale": 256}
+        settings = {"train_batch_size": len(samples), "fp16.loss_scale": 256} | settings
         self.run = product.train(
             self.folder / str(self.runs),
             model=self.folder / "model",
@@ -116,6 +119,35 @@ def test_a_sum_in_16_bits_has_no_bias(tmp_path, stage, offload, dtype, no_fused_
     assert gradient.length_over_the_exact_one() == pytest.approx(1, abs=0.005)
     assert errors["lm_head.weight"] < (0.06 if dtype == "bf16" else 0.01)
     assert f"accumulated in {dtype}, with stochastic rounding" in gradient.run.log
+
+
+@gpus.needed
+@pytest.mark.parametrize("repeats", [16, pytest.param(128, marks=pytest.mark.full)])
+def test_matmuls_round_a_16_bit_sum_no_worse_than_stochastic_rounding(tmp_path, repeats):
+    """Under recomputation the kernel adds. All terms are equal, which is the worst case for
+    rounding to nearest."""
+    gradient = Gradient(tmp_path, samples_of(1, 12, tiny.VOCABULARY), **ALIGNED)
+
+    def matrices(repeats, **flags):
+        gradient.errors(repeats, 1, {ACCUMULATION_DTYPE: "bf16"}, **gpus.flags(), **flags)
+        named = gradient.gradients.items()
+        return torch.cat([g.flatten() for name, g in named if name.endswith("proj.weight")])
+
+    exact = matrices(1)
+    in_matmul, in_kernel = (matrices(8 * repeats, recompute=flag) for flag in (False, True))
+    assert (in_matmul - exact).norm() < (in_kernel - exact).norm()
+    assert in_matmul @ exact / (exact @ exact) == pytest.approx(1, abs=0.002)
+
+
+@gpus.needed
+@each_value(dtype=["fp32", "bf16"], stage=[0, 1])
+def test_a_sum_in_the_matmuls_survives_passes_without_tokens(tmp_path, dtype, stage):
+    """Five samples leave some of the two ranks' six passes empty."""
+    gradient = Gradient(tmp_path, samples_of(5, 12, tiny.VOCABULARY), **ALIGNED)
+    settings = {"zero_optimization.stage": stage, ACCUMULATION_DTYPE: dtype}
+    flags = gpus.flags(2) | {"grad_accum": 6}
+    one_pass = gradient.errors(1, 5, **gpus.flags())
+    assert_no_worse(gradient.errors(1, 1, settings | {"train_batch_size": 12}, **flags), one_pass)
 
 
 def planned(model, stage=2, settings=(), **flags):

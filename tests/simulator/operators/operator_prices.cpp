@@ -69,6 +69,12 @@ pricing::Matmul describe_grouped(const Call& call) {
   return matmul;
 }
 
+// Depending on the GPU, LibTorch calls cuBLAS or a kernel of its own.
+pricing::Matmul describe_fp8(const Call& call) {
+  const at::Tensor a = call.tensor("self");
+  return {.m = a.size(0), .n = call.tensor("mat2").size(1), .k = a.size(1), .input_bytes = 1};
+}
+
 }  // namespace
 
 pricing::Price price_of_operator(const Call& call, const DryRun& run, const Traffic& traffic,
@@ -80,6 +86,7 @@ pricing::Price price_of_operator(const Call& call, const DryRun& run, const Traf
   };
   if (attention_named(name) != nullptr)
     return price_of(describe_attention(call, traffic.bytes), gpu);
+  if (name == "aten::_scaled_mm") return price_of(describe_fp8(call), gpu);
   if (run.matmuls.empty()) {
     return name == "aten::_grouped_mm" ? price_of(describe_grouped(call), gpu)
                                        : memory_bound(traffic.bytes, run.launches);

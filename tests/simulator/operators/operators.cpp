@@ -171,12 +171,22 @@ void sum_of_another_type(const Call& call) {
                        call["beta"].toScalar(), call["alpha"].toScalar()));
 }
 
+void fp8_matmul(const Call& call) {
+  const auto scaled = [&](const char* codes, const char* scales) {
+    return call.tensor(codes).to(at::kFloat).mul(call.tensor(scales));
+  };
+  const Tensor product = scaled("self", "scale_a").mm(scaled("mat2", "scale_b"));
+  const Tensor bias = call.tensor("bias");
+  call.results[0].toTensor().copy_(bias.defined() ? product.add(bias) : product);
+}
+
 // Returns our own computation for an operator that has no CPU kernel that behaves as a GPU's.
 Computation computation_of(const c10::FunctionSchema& schema) {
   if (schema.name() == "aten::bmm" && schema.overload_name() == "dtype")
     return matmul_of_another_type;
   if (schema.name() == "aten::addmm" && schema.overload_name().starts_with("dtype"))
     return sum_of_another_type;
+  if (schema.name() == "aten::_scaled_mm") return fp8_matmul;
   return schema.name() == "aten::_grouped_mm" ? grouped_matmul : attention_named(schema.name());
 }
 

@@ -147,6 +147,38 @@ void list(Operands& all, ActivationBackward& op) {
   all.add(kWrites, op.d_x, op.forward.rows * op.forward.columns * (op.forward.gated ? 2 : 1));
 }
 
+void list(Operands& all, Fp8Output& out, int64_t rows, int64_t columns) {
+  all.add(kWrites, out.codes, rows * columns);
+  all.add(kWrites, out.scales, rows);
+}
+
+void list(Operands& all, QuantizeRows& op) {
+  all.add(kReads, op.x, op.rows * op.columns);
+  list(all, op.out, op.rows, op.columns);
+}
+
+void list(Operands& all, NormToFp8& op) {
+  list(all, op.forward);
+  list(all, op.out, op.forward.norm.rows, op.forward.norm.columns);
+}
+
+void list(Operands& all, ActivationToFp8& op) {
+  list(all, op.forward);
+  list(all, op.out, op.forward.rows, op.forward.columns);
+}
+
+void list(Operands& all, ActivationBackwardToFp8& op) {
+  list(all, op.forward, kReads);
+  list(all, op.d_x, op.forward.rows, 2 * op.forward.columns);
+}
+
+void list(Operands& all, TransposeFp8& op) {
+  all.add(kReads, op.codes, op.rows * op.columns);
+  all.add(kReads, op.scales, op.rows);
+  all.add(kReads, op.greatest, 1);
+  list(all, op.out, op.columns, (op.rows + kFp8Alignment - 1) / kFp8Alignment * kFp8Alignment);
+}
+
 void list(Operands& all, EmbeddingBackward& op) {
   all.add(kReads, op.sorted_ids, op.tokens);
   all.add(kReads, op.order, op.tokens);
@@ -274,6 +306,11 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(heads_backward),
             KERNEL(activation_forward),
             KERNEL(activation_backward),
+            KERNEL(quantize_rows),
+            KERNEL(norm_to_fp8),
+            KERNEL(activation_to_fp8),
+            KERNEL(activation_backward_to_fp8),
+            KERNEL(transpose_fp8),
             KERNEL(embedding_backward),
             KERNEL(expand_nf4),
             KERNEL(route),

@@ -16,8 +16,8 @@ constexpr Hardware kH100 = {
     .multiprocessors = {132, 1.755e9, 2048, 32, 228 << 10},
     // The bandwidth is the matmul fit's. The latencies are a GH200's in the latency table.
     .memory = {80 * kGiB, 2770e9, 40, 281, 690},
-    // Matmul fit. The fp32 rate is assumed.
-    .matmul = {709e12, 50e12, 86},
+    // Matmul fit and FP8 fit. The fp32 rate is assumed.
+    .matmul = {709e12, 50e12, 86, 1128e12, 16},
     // Attention fit. The slowdowns are the attention comparison's.
     .attention = {667e12, 502, 44, 1.7, 1},
     .to_host = {4e-6, 50e9},                                      // assumed
@@ -48,8 +48,8 @@ constexpr Hardware kL40s = {
     .multiprocessors = {142, 2.52e9, 1536, 24, 100 << 10},  // NVIDIA
     // The bandwidth is the matmul fit's. The latencies are assumed to be the RTX 4090's.
     .memory = {45 * kGiB, 684e9, 40, 296, 636},
-    // Matmul fit. The fp32 rate is assumed.
-    .matmul = {188e12, 45e12, 0},
+    // Matmul fit and FP8 fit. The fp32 rate is assumed.
+    .matmul = {188e12, 45e12, 0, 301e12},
     // Attention fit. The slowdowns are the attention comparison's.
     .attention = {189e12, 206, 9, 1, 1},
     .to_host = {4e-6, 24e9},  // assumed
@@ -65,7 +65,8 @@ constexpr Hardware kRtx4090 = {
     .kernel_seconds = kL40s.kernel_seconds,
     .multiprocessors = {128, 2.52e9, 1536, 24, 100 << 10},  // NVIDIA
     .memory = {24 * kGiB, 920e9, 40, 296, 636},             // bandwidth table, latency table
-    .matmul = {161e12, 54.7e12, 0},                         // PyTorch table
+    // PyTorch table. FP8 is assumed to gain as much as on the L40S.
+    .matmul = {161e12, 54.7e12, 0, 258e12},
     .attention = {161e12, 206, 9, 1, 1},  // assumed to reach the matmuls' rate, as the L40S's does
     .to_host = kL40s.to_host,
     .rings = kL40s.rings,

@@ -29,6 +29,8 @@ struct MatmulRates {
   double fp32;       // without tensor cores
   // A tile's prologue and epilogue cost as much as this many more steps of the inner dimension.
   double inner_overhead;
+  double fp8 = 0;  // sustained, with a scale for each row; 0 if the GPU has no FP8
+  double fp8_inner_overhead = 0;
 };
 
 struct AttentionRates {

@@ -35,6 +35,7 @@ Price kernel_price(double busy_seconds, double flops, double bytes, const Hardwa
 
 double rate_of(const Matmul& matmul, const MatmulRates& rates) {
   if (matmul.input_bytes == 4) return matmul.tf32 ? rates.sustained / kTf32Slowdown : rates.fp32;
+  if (matmul.input_bytes == 1) return rates.fp8;
   if (!matmul.aligned) return rates.sustained / kUnalignedSlowdown;
   return matmul.grouped ? rates.sustained / kGroupedSlowdown : rates.sustained;
 }
@@ -61,8 +62,10 @@ Price price_of(const Matmul& matmul, const Hardware& gpu) {
   const double k = matmul.k;
   // The overhead was fitted on tensor cores, and the grouped rate already includes it.
   const bool has_overhead = !matmul.grouped && (matmul.input_bytes < 4 || matmul.tf32);
-  const double padded_flops = 2 * round_up(m, kTile) * round_up(n, kTile) *
-                              (k + (has_overhead ? gpu.matmul.inner_overhead : 0));
+  const double overhead =
+      matmul.input_bytes == 1 ? gpu.matmul.fp8_inner_overhead : gpu.matmul.inner_overhead;
+  const double padded_flops =
+      2 * round_up(m, kTile) * round_up(n, kTile) * (k + (has_overhead ? overhead : 0));
   const double bytes =
       matmul.input_bytes * (m + n) * k + matmul.output_bytes * m * n * (matmul.accumulates ? 2 : 1);
   return kernel_price(matmul.batch * padded_flops / rate_of(matmul, gpu.matmul),
