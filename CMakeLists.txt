@@ -26,6 +26,7 @@ include(cmake/LibTorch.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Arrow.cmake)
+include(cmake/Cutlass.cmake)
 include(cmake/Layers.cmake)
 
 # Lowest first: a layer may use only those before it.

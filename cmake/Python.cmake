@@ -42,6 +42,11 @@ foreach(header nlohmann/json.hpp CLI/CLI.hpp)
   endif()
   unset(found)
 endforeach()
+if(cutlass_include_dir)
+  file(GLOB texts ${cutlass_include_dir}/../LICENSE.txt
+       ${cutlass_include_dir}/../../../nvidia_cutlass-*.dist-info/licenses/LICENSE.txt)
+  install(FILES ${texts} DESTINATION third-party-licenses/cutlass)
+endif()
 file(GLOB downloads LIST_DIRECTORIES true ${FETCHCONTENT_BASE_DIR}/*-src)
 install(CODE "
   set(program [[$<TARGET_FILE:zerotrain>]])

@@ -2,7 +2,8 @@
 
 #include <set>
 
-#include "kernels/experts/grouped.h"
+#include "kernels/experts/grouped_check.h"
+#include "kernels/experts/grouped_matmul.h"
 #include "kernels/fp8/reference_ops.h"
 #include "kernels/kernels.h"
 #include "kernels/self_check.h"
@@ -86,16 +87,36 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
   log.note("attention uses " + described);
 }
 
-// Except in bf16 on compute capability 9 or 10, LibTorch's grouped matmul is itself a loop.
-bool chooses_grouped_matmul(const Kernels& kernels, const Device& gpu, DType dtype, Log& log) {
+// Except in bf16 on compute capability 9 or 10, LibTorch's grouped matmul is itself a loop. There
+// it uses instructions that our CUTLASS kernel does not have, so it comes first.
+GroupedKernel choose_grouped_matmul(const Kernels& kernels, const EngineOptions& options,
+                                    const Device& gpu, Log& log) {
   const int major = gpu.kind().major_capability;
-  if (dtype != DType::kBf16 || (major != 9 && major != 10)) return false;
-  const std::optional<std::string> fault = fault_in([&]() -> std::optional<std::string> {
-    if (grouped_matmul_is_right(kernels, gpu.aten())) return {};
-    return "it gives wrong answers";
-  });
-  if (fault) log.warning("the experts cannot use LibTorch's grouped matmul here: " + *fault);
-  return !fault;
+  const DType dtype = options.zero.dtype;
+  const auto works = [&](GroupedKernel kernel, std::string_view owner) {
+    const auto fault =
+        fault_in([&] { return fault_in_grouped_matmul(kernel, kernels, gpu.aten(), dtype); });
+    if (fault)
+      log.warning(formatted("the experts cannot use {}'s grouped matmul here: {}", owner, *fault));
+    return !fault;
+  };
+  if (dtype == DType::kBf16 && (major == 9 || major == 10) &&
+      works(GroupedKernel::kLibTorch, "LibTorch"))
+    return GroupedKernel::kLibTorch;
+  if (has_cutlass() && options.fused_kernels && size_of(dtype) == 2 && major >= 8 &&
+      works(GroupedKernel::kCutlass, "CUTLASS"))
+    return GroupedKernel::kCutlass;
+  return GroupedKernel::kNone;
+}
+
+std::string describe_grouped_matmul(GroupedKernel kernel) {
+  if (kernel != GroupedKernel::kNone) {
+    return formatted("each layer's experts are multiplied in one launch, by {}",
+                     kernel == GroupedKernel::kCutlass ? "CUTLASS" : "LibTorch");
+  }
+  return formatted("the experts are multiplied one by one; one launch needs {}",
+                   has_cutlass() ? "bf16 or fp16, and compute capability 8.0 or higher"
+                                 : "a build with CUTLASS, or bf16 on compute capability 9 or 10");
 }
 
 // In fp16, the loss scale relies on each pass's gradient overflowing in its own 16 bits.
@@ -128,10 +149,8 @@ Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& 
   if (options.fp8) kernels = with_fp8_checked(kernels, device, job, warnings);
   kernels.pass_sums = chooses_pass_sums(options.zero, device, warnings);
   if (options.has_experts) {
-    kernels.grouped_matmul = chooses_grouped_matmul(kernels, device, options.zero.dtype, warnings);
-    log.note(kernels.grouped_matmul ? "each layer's experts are multiplied in one launch"
-                                    : "the experts are multiplied one by one; one launch needs "
-                                      "bf16, and compute capability 9 or 10");
+    kernels.grouped_matmul = choose_grouped_matmul(kernels, options, device, warnings);
+    log.note(describe_grouped_matmul(kernels.grouped_matmul));
   }
   warnings.tell(job, log);
   if (options.attention.head_size > 0)

@@ -4,7 +4,7 @@ zerotrain_layer(kernels
           attention/attention.cpp attention/blockwise.cpp attention/choice.cpp attention/cudnn.cpp attention/heads.cpp
           attention/ragged.cpp
           delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/reference_ops.cpp
-          experts/checks.cpp experts/grouped.cpp experts/reference_ops.cpp experts/routing.cpp
+          experts/checks.cpp experts/grouped.cpp experts/grouped_check.cpp experts/reference_ops.cpp experts/routing.cpp
           fp8/checks.cpp fp8/projection.cpp fp8/reference_ops.cpp fp8/rows.cpp
   USES device)
 zerotrain_hot_sources(nf4.cpp)
@@ -35,4 +35,18 @@ if(zerotrain_has_cuda)
   target_link_libraries(zerotrain_kernels PRIVATE zerotrain_cuda)
 else()
   target_sources(zerotrain_kernels PRIVATE no_cuda_kernels.cpp)
+endif()
+
+# Every 8.x GPU runs the code for 8.0, and later ones compile its PTX. A spill is a warning.
+if(cutlass_include_dir)
+  add_library(zerotrain_grouped_matmul OBJECT cuda/grouped_matmul.cu)
+  set_target_properties(zerotrain_grouped_matmul PROPERTIES CUDA_ARCHITECTURES 80)
+  target_include_directories(zerotrain_grouped_matmul PRIVATE
+    ${zerotrain_views}/core ${zerotrain_views}/device ${zerotrain_views}/kernels)
+  target_include_directories(zerotrain_grouped_matmul SYSTEM PRIVATE ${cutlass_include_dir})
+  target_compile_options(zerotrain_grouped_matmul PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills)
+  target_link_libraries(zerotrain_grouped_matmul PRIVATE zerotrain_warnings)
+  target_sources(zerotrain_kernels PRIVATE $<TARGET_OBJECTS:zerotrain_grouped_matmul>)
+else()
+  target_sources(zerotrain_kernels PRIVATE no_cutlass.cpp)
 endif()

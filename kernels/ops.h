@@ -289,6 +289,9 @@ struct AttentionBackward {
 enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
 constexpr int64_t kWidestFlashHead = 256;
 
+// Which kernel multiplies all of a layer's experts in one launch.
+enum class GroupedKernel : uint8_t { kNone, kLibTorch, kCutlass };
+
 // These operations are defined in fp8/ops.h.
 struct QuantizeRows;
 struct NormToFp8;
@@ -301,6 +304,8 @@ struct Routing;
 struct RoutingBackward;
 struct SortRoutedTokens;
 struct SpreadRows;
+struct ActivateRouted;
+struct ActivateRoutedBackward;
 struct CombineRows;
 struct AddExpertTerms;
 struct ShortConvolution;
@@ -333,6 +338,8 @@ struct Kernels {
   void (*route_backward)(const RoutingBackward&) = nullptr;
   void (*sort_routed_tokens)(const SortRoutedTokens&) = nullptr;
   void (*spread_rows)(const SpreadRows&) = nullptr;
+  void (*activate_routed)(const ActivateRouted&) = nullptr;
+  void (*activate_routed_backward)(const ActivateRoutedBackward&) = nullptr;
   void (*combine_rows)(const CombineRows&) = nullptr;
   void (*add_expert_terms)(const AddExpertTerms&) = nullptr;
   void (*convolve)(const ShortConvolution&) = nullptr;
@@ -342,9 +349,9 @@ struct Kernels {
   void (*attention_backward)(const AttentionBackward&) = nullptr;
   RaggedAttention ragged_attention[3] = {};                 // by DType
   RaggedAttention wide_attention = RaggedAttention::kNone;  // for heads past kWidestFlashHead
-  bool grouped_matmul = false;  // whether LibTorch multiplies all experts in one launch
-  bool pass_sums = false;       // whether a bf16 matmul can add to a sum over passes
-  int64_t cudnn_length = 0;     // sequences that all have this length take cuDNN's attention
+  GroupedKernel grouped_matmul = GroupedKernel::kNone;
+  bool pass_sums = false;    // whether a bf16 matmul can add to a sum over passes
+  int64_t cudnn_length = 0;  // sequences that all have this length take cuDNN's attention
 };
 
 Kernels reference_kernels();

@@ -1,8 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace zerotrain {
+
+// With more tokens than this, a dense matmul gets no faster.
+constexpr int64_t kAmpleTokens = 8192;
 
 // What a sublayer or a block takes on one tensor-parallel rank, for a PlannedBatch. The planner,
 // the traffic estimate and the MFU all add these up, and know nothing else of the kinds of
@@ -30,6 +34,7 @@ struct Cost {
     all_reduces.forward_bytes += other.all_reduces.forward_bytes;
     all_reduces.backward_bytes += other.all_reduces.backward_bytes;
     all_reduces.unread_bytes += other.all_reduces.unread_bytes;
+    ample_tokens = std::max(ample_tokens, other.ample_tokens);
   }
 
   int64_t saved_bytes = 0;    // from forward until backward
@@ -41,6 +46,7 @@ struct Cost {
   int64_t flops = 0;
   int64_t flops_per_squared_length = 0;
   AllReduces all_reduces;
+  int64_t ample_tokens = kAmpleTokens;  // of a block: a larger tile is no faster
 };
 
 // The FLOPs for each token that is multiplied by a matrix: two for each element in forward, two for

@@ -19,8 +19,8 @@ int64_t values_passed_on(const Architecture& model, int64_t layer) {
 
 // Under recomputation, a long tile goes through a token-wise sublayer in chunks of this many
 // tokens. With no more than 8 chunks, a 16-bit gradient loses little to the repeated rounding.
-int64_t chunk_tokens(int64_t tokens) {
-  return std::min(tokens, std::max<int64_t>(8192, ceil_div(tokens, 8)));
+int64_t chunk_tokens(const Sublayer& sublayer, int64_t tokens, bool gpu) {
+  return std::min(tokens, std::max(sublayer.ample_tokens(gpu), ceil_div(tokens, 8)));
 }
 
 class DecoderLayer final : public LanguageBlock {
@@ -59,7 +59,8 @@ class DecoderLayer final : public LanguageBlock {
     Tensors* cache = context.batch.cache ? &(*context.batch.cache)[this] : nullptr;
     ResidualStream stream{.input = {.sum = residual.hidden}};
     for (const Branch& branch : branches_) {
-      if (runs_in_chunks(branch, context.recompute_block, residual.hidden.size(0))) {
+      if (runs_in_chunks(branch, context.recompute_block, residual.hidden.size(0),
+                         residual.hidden.is_cuda())) {
         run_in_chunks(branch, stream, weights, context);
       } else {
         run(branch, stream, weights, residual, cache, context);
@@ -78,12 +79,13 @@ class DecoderLayer final : public LanguageBlock {
     int64_t waiting_norms = 0;  // a sublayer's output norm runs together with the next sublayer
     for (const Branch& branch : branches_) {
       Cost own = branch.sublayer->cost(batch);
+      own.ample_tokens = branch.sublayer->ample_tokens(batch.gpu);
       int64_t norm_inputs = std::exchange(waiting_norms, branch.output_norm ? 1 : 0);
       // The first norm reads the layer's own input, which the planner counts.
       if (branch.input_norm && !branch.parallel && &branch != &branches_.front()) ++norm_inputs;
-      if (runs_in_chunks(branch, batch.recompute_block, batch.tokens)) {
+      if (runs_in_chunks(branch, batch.recompute_block, batch.tokens, batch.gpu)) {
         PlannedBatch chunk = batch;
-        chunk.tokens = chunk_tokens(batch.tokens);
+        chunk.tokens = chunk_tokens(*branch.sublayer, batch.tokens, batch.gpu);
         const Cost of_chunk = branch.sublayer->cost(chunk);
         norm_inputs += std::exchange(waiting_norms, 0);
         own.saved_bytes = hidden;
@@ -120,8 +122,9 @@ class DecoderLayer final : public LanguageBlock {
     const Branch* last = nullptr;  // set while the last result awaits this branch's output norm
   };
 
-  static bool runs_in_chunks(const Branch& branch, bool recomputes, int64_t tokens) {
-    return recomputes && chunk_tokens(tokens) < tokens && branch.sublayer->is_token_wise();
+  static bool runs_in_chunks(const Branch& branch, bool recomputes, int64_t tokens, bool gpu) {
+    return recomputes && chunk_tokens(*branch.sublayer, tokens, gpu) < tokens &&
+           branch.sublayer->is_token_wise();
   }
 
   // Backward recomputes a block only for its graph, so the values of the last result are not read.
@@ -200,7 +203,8 @@ class DecoderLayer final : public LanguageBlock {
     };
     const at::Tensor sum = recomputed_in_chunks(
         inputs,
-        {run_chunk, weights, chunk_tokens(inputs[0].size(0)), is_result_unread(branch, context)});
+        {run_chunk, weights, chunk_tokens(*branch.sublayer, inputs[0].size(0), inputs[0].is_cuda()),
+         is_result_unread(branch, context)});
     stream = {.input = {.sum = sum}};
   }
 

@@ -46,6 +46,14 @@ struct ActivationInputs {
     up = larger(-limit, smaller(limit, up)) + 1.0F;
   }
 
+  [[gnu::always_inline]] Floats activated(const Gate& gate) const { return x * gate.value * up; }
+  [[gnu::always_inline]] Floats d_x(const Gate& gate, Floats d_out) const {
+    return d_out * up * (gate.value + x * gate.slope) * x_slope;
+  }
+  [[gnu::always_inline]] Floats d_up(const Gate& gate, Floats d_out) const {
+    return d_out * x * gate.value * up_slope;
+  }
+
   Floats x;
   Floats up;
   Floats x_slope = splat(1);
@@ -57,7 +65,7 @@ inline void activation_forward(const ActivationForward& op) {
     const int64_t first = row * op.columns * (op.gated ? 2 : 1);
     for_each_vector(0, op.columns, [op, first, row](int64_t i, int64_t n) {
       const ActivationInputs in(op, first + i, n);
-      store(op.out, row * op.columns + i, in.x * gate_of(in.x, op.function).value * in.up, n);
+      store(op.out, row * op.columns + i, in.activated(gate_of(in.x, op.function)), n);
     });
   });
 }
@@ -67,11 +75,11 @@ inline void activation_backward(const ActivationBackward& backward) {
   parallel_rows(op.rows, op.columns, [&](int64_t row) {
     const int64_t first = row * op.columns * (op.gated ? 2 : 1);
     for_each_vector(0, op.columns, [op, d_x = backward.d_x, first, row](int64_t i, int64_t n) {
-      const auto [x, up, x_slope, up_slope] = ActivationInputs(op, first + i, n);
+      const ActivationInputs in(op, first + i, n);
       const Floats d_out = load(op.out, row * op.columns + i, n);
-      const Gate gate = gate_of(x, op.function);
-      store(d_x, first + i, d_out * up * (gate.value + x * gate.slope) * x_slope, n);
-      if (op.gated) store(d_x, first + op.columns + i, d_out * x * gate.value * up_slope, n);
+      const Gate gate = gate_of(in.x, op.function);
+      store(d_x, first + i, in.d_x(gate, d_out), n);
+      if (op.gated) store(d_x, first + op.columns + i, in.d_up(gate, d_out), n);
     });
   });
 }

@@ -1,7 +1,7 @@
 // CPU kernels for MoE, which take tokens to their experts and back.
 #pragma once
 
-#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/elementwise.h"
 #include "kernels/experts/ops.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
@@ -97,38 +97,58 @@ inline void sort_routed_tokens(const SortRoutedTokens& op) {
   }
   for (int64_t routed_token = 0; routed_token < op.routed_tokens; ++routed_token) {
     op.places[routed_token] = op.ends[op.ids[routed_token]]++;
-    op.sorted_ids[op.places[routed_token]] = op.ids[routed_token];
+    op.order[op.places[routed_token]] = routed_token;
   }
 }
 
 inline void spread_rows(const SpreadRows& spread) {
   const RoutedRows& op = spread.rows;
+  const size_t bytes = op.hidden_size * size_of(op.of_tokens.dtype);
   parallel_rows(op.tokens * op.top_k, op.hidden_size, [&](int64_t routed_token) {
-    const Array row = advance(op.of_tokens, routed_token / op.top_k * op.hidden_size);
-    const int64_t first = op.places[routed_token] * op.hidden_size;
-    const float weight = op.weights == nullptr ? 1 : op.weights[routed_token];
+    std::memcpy(advance(op.of_routed_tokens, op.places[routed_token] * op.hidden_size).data,
+                advance(op.of_tokens, routed_token / op.top_k * op.hidden_size).data, bytes);
+  });
+}
+
+inline void activate_routed(const ActivateRouted& routed) {
+  const ActivationForward& op = routed.activation;
+  parallel_rows(op.rows, op.columns, [&](int64_t row) {
+    const float weight = routed.weights[routed.order[row]];
+    for_each_vector(0, op.columns, [op, weight, first = row * op.columns](int64_t i, int64_t n) {
+      const ActivationInputs in(op, 2 * first + i, n);
+      store(op.out, first + i, in.activated(gate_of(in.x, op.function)) * weight, n);
+    });
+  });
+}
+
+inline void activate_routed_backward(const ActivateRoutedBackward& backward) {
+  const ActivationForward& op = backward.forward.activation;
+  parallel_rows(op.rows, op.columns, [&](int64_t row) {
+    const int64_t routed_token = backward.forward.order[row];
+    const float weight = backward.forward.weights[routed_token];
+    const int64_t first = row * op.columns;
     Floats dot{};
-    for_each_vector(
-        0, op.hidden_size,
-        [=, &dot, out = op.of_routed_tokens, others = spread.others](int64_t i, int64_t n) {
-          const Floats x = load(row, i, n);
-          store(out, first + i, x * weight, n);
-          if (others.data != nullptr) dot += x * load(others, first + i, n);
-        });
-    if (spread.others.data != nullptr) spread.dots[routed_token] = sum_of_lanes(dot);
+    for_each_vector(0, op.columns, [=, &dot, d_x = backward.d_x](int64_t i, int64_t n) {
+      const ActivationInputs in(op, 2 * first + i, n);
+      const Floats d_out = load(op.out, first + i, n);
+      const Gate gate = gate_of(in.x, op.function);
+      dot += d_out * in.activated(gate);
+      store(d_x, 2 * first + i, in.d_x(gate, d_out * weight), n);
+      store(d_x, 2 * first + op.columns + i, in.d_up(gate, d_out * weight), n);
+    });
+    backward.d_weights[routed_token] = sum_of_lanes(dot);
   });
 }
 
 inline void combine_rows(const CombineRows& combine) {
   const RoutedRows& op = combine.rows;
   parallel_rows(op.tokens, op.hidden_size * op.top_k, [&](int64_t token) {
-    for_each_vector(0, op.hidden_size, [op, token](int64_t i, int64_t n) {
+    const Array out = advance(op.of_tokens, token * op.hidden_size);
+    for_each_vector(0, op.hidden_size, [op, token, out, adds = combine.adds](int64_t i, int64_t n) {
       Floats sum{};
-      for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c) {
-        sum += load(op.of_routed_tokens, op.places[c] * op.hidden_size + i, n) *
-               (op.weights == nullptr ? 1 : op.weights[c]);
-      }
-      store(op.of_tokens, token * op.hidden_size + i, sum, n);
+      for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
+        sum += load(op.of_routed_tokens, op.places[c] * op.hidden_size + i, n);
+      store(out, i, adds ? sum + load(out, i, n) : sum, n);
     });
   });
 }

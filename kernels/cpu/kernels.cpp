@@ -38,6 +38,8 @@ CpuKernels kernels() {
                     .route_backward = route_backward,
                     .sort_routed_tokens = sort_routed_tokens,
                     .spread_rows = spread_rows,
+                    .activate_routed = activate_routed,
+                    .activate_routed_backward = activate_routed_backward,
                     .combine_rows = combine_rows,
                     .add_expert_terms = add_expert_terms,
                     .convolve = convolve,

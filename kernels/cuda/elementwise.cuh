@@ -59,6 +59,12 @@ struct ActivationInputs {
     up += 1;
   }
 
+  __device__ float activated(Gate gate) const { return x * (gate.value * up); }
+  __device__ float d_x(Gate gate, float d_out) const {
+    return d_out * up * (gate.value + x * gate.slope) * x_slope;
+  }
+  __device__ float d_up(Gate gate, float d_out) const { return d_out * x * gate.value * up_slope; }
+
   float x;
   float up;
   float x_slope = 1;
@@ -89,7 +95,7 @@ __device__ inline Chunk activated(const ActivationForward& op, int64_t row, int6
   Chunk x = load(input, i, op.columns);
   for (int k = 0; k < kChunk; ++k) {
     const ActivationInputs in(x[k], up[k], op.function);
-    x[k] = in.x * (gate_of(in.x, op.function).value * in.up);
+    x[k] = in.activated(gate_of(in.x, op.function));
   }
   return x;
 }
@@ -121,8 +127,8 @@ struct ActivationGradients {
     for (int k = 0; k < kChunk; ++k) {
       const ActivationInputs in(x[k], up[k], op.function);
       const Gate gate = gate_of(in.x, op.function);
-      d_x[k] = d_out[k] * in.up * (gate.value + in.x * gate.slope) * in.x_slope;
-      d_up[k] = d_out[k] * in.x * gate.value * in.up_slope;
+      d_x[k] = in.d_x(gate, d_out[k]);
+      d_up[k] = in.d_up(gate, d_out[k]);
     }
   }
 

@@ -1,175 +1,116 @@
-// CUDA kernels for MoE, which take tokens to their experts and back.
+// CUDA kernels around an MoE's matmuls, which take tokens to their experts and back.
 #pragma once
 
-#include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/elementwise.cuh"
 #include "kernels/experts/ops.h"
 
 namespace zerotrain::cuda {
 
-// A team takes a token. With 128 experts, each thread has one chunk of the logits.
-using RoutingTeam = Team<16>;
-
-// An expert and its logit. NaN counts as infinity, so that it ranks first and spoils the weights.
-// The number is a float, which is exact here, so that a warp can exchange it.
-struct Candidate {
-  __device__ bool ranks_before(const Candidate& other) const {
-    return logit > other.logit || (logit == other.logit && expert < other.expert);
-  }
-
-  float logit;
-  float expert;
-};
-
-// The best of the experts that rank after `last`. Every thread of the team gets it.
-__device__ inline Candidate best_after(Array logits, int64_t experts, Candidate last) {
-  Candidate best{-INFINITY, INFINITY};
-  RoutingTeam::for_each_chunk(experts, [&](int64_t i) {
-    const Chunk chunk = load(logits, i, experts);
-    for (int k = 0; k < kChunk; ++k) {
-      const Candidate own{fminf(chunk[k], INFINITY), static_cast<float>(i + k)};
-      if (i + k < experts && last.ranks_before(own) && own.ranks_before(best)) best = own;
-    }
-  });
-  for (int distance = RoutingTeam::kSize / 2; distance > 0; distance /= 2) {
-    const Candidate other{__shfl_xor_sync(0xFFFFFFFFU, best.logit, distance),
-                          __shfl_xor_sync(0xFFFFFFFFU, best.expert, distance)};
-    if (other.ranks_before(best)) best = other;
-  }
-  return best;
+template <class Visitor>
+__host__ __device__ void describe(RoutedRows& op, Visitor& visit) {
+  visit.size(op.hidden_size);
+  visit.activations(op.of_tokens);
+  visit.activations(op.of_routed_tokens);
 }
 
-__global__ void __launch_bounds__(kThreads) route_kernel(const Routing op) {
-  const int64_t token = RoutingTeam::item();
-  const int64_t experts = token < op.tokens ? op.experts : 0;
-  const bool writes = experts > 0 && RoutingTeam::offset() == 0;
-  const Array logits = advance(op.logits, token * experts);
-  float* const weights = op.weights + token * op.top_k;
-  Candidate chosen{INFINITY, -1};
-  float shift = 0;
-  float sum = 0;
-  for (int64_t j = 0; j < op.top_k; ++j) {
-    chosen = best_after(logits, experts, chosen);
-    if (j == 0) shift = chosen.logit;
-    const float weight = expf(chosen.logit - shift);
-    sum += weight;
-    if (!writes) continue;
-    op.ids[token * op.top_k + j] = static_cast<int64_t>(chosen.expert);
-    weights[j] = weight;
-  }
-  if (!op.renormalizes) {
-    sum = 0;
-    RoutingTeam::for_each_chunk(experts, [&](int64_t i) {
-      const Chunk chunk = load(logits, i, experts, -INFINITY);
-      for (int k = 0; k < kChunk; ++k) sum += expf(chunk[k] - shift);
-    });
-    sum = RoutingTeam::sum(sum);
-  }
-  for (int64_t j = 0; writes && j < op.top_k; ++j) weights[j] /= sum;
+template <class Visitor>
+__host__ __device__ void describe(ActivateRouted& op, Visitor& visit) {
+  describe(op.activation, visit);
 }
 
-inline void route(const Routing& op) {
-  launch(route_kernel, RoutingTeam::blocks_for(op.tokens), kThreads, op);
+template <class Visitor>
+__host__ __device__ void describe(ActivateRoutedBackward& op, Visitor& visit) {
+  describe(op.forward, visit);
+  visit.activations(op.d_x);
 }
 
-__global__ void __launch_bounds__(kThreads) route_backward_kernel(const RoutingBackward backward) {
-  const Routing op = backward.forward;
-  for_each_chunk_of_rows(op.tokens, op.experts, [&](int64_t token, int64_t i) {
-    const int64_t first = token * op.top_k;
-    float mean = 0;
-    for (int64_t c = first; c < first + op.top_k; ++c)
-      mean += op.weights[c] * backward.d_weights[c];
-    const Array logits = advance(op.logits, token * op.experts);
-    const float shift = load_one(logits, op.ids[first]);
-    // The first weight is one over the softmax's sum.
-    const float factor = op.renormalizes ? 0 : -mean * op.weights[first];
-    Chunk d_logits = load(logits, i, op.experts);
-    for (int k = 0; k < kChunk; ++k) d_logits[k] = expf(d_logits[k] - shift) * factor;
-    for (int64_t c = first; c < first + op.top_k; ++c) {
-      const float own = op.weights[c] * (backward.d_weights[c] - mean);
-      for (int k = 0; k < kChunk; ++k) d_logits[k] = op.ids[c] == i + k ? own : d_logits[k];
-    }
-    store(advance(backward.d_logits, token * op.experts), i, op.experts, d_logits);
-  });
-}
-
-inline void route_backward(const RoutingBackward& op) {
-  launch(route_backward_kernel, blocks_for(op.forward.tokens * op.forward.experts), kThreads, op);
-}
-
-// Each block takes an expert, and each of its threads takes a range of the routed tokens.
-__global__ void __launch_bounds__(kThreads) sort_routed_tokens_kernel(const SortRoutedTokens op) {
-  __shared__ int earlier[kThreads];  // tokens routed to the experts before this one
-  __shared__ int own[kThreads];
-  const int64_t expert = blockIdx.x;
-  const int64_t per_thread = (op.routed_tokens + kThreads - 1) / kThreads;
-  const int64_t begin = threadIdx.x * per_thread;
-  const int64_t end = begin + per_thread < op.routed_tokens ? begin + per_thread : op.routed_tokens;
-  earlier[threadIdx.x] = own[threadIdx.x] = 0;
-  for (int64_t routed_token = begin; routed_token < end; ++routed_token) {
-    earlier[threadIdx.x] += op.ids[routed_token] < expert ? 1 : 0;
-    own[threadIdx.x] += op.ids[routed_token] == expert ? 1 : 0;
-  }
-  __syncthreads();
-  int start = 0;
-  int before = 0;
-  for (unsigned thread = 0; thread < kThreads; ++thread) {
-    start += earlier[thread];
-    before += thread < threadIdx.x ? own[thread] : 0;
-  }
-  int place = start + before;
-  for (int64_t routed_token = begin; routed_token < end; ++routed_token) {
-    if (op.ids[routed_token] != expert) continue;
-    op.sorted_ids[place] = expert;
-    op.places[routed_token] = place++;
-  }
-  if (threadIdx.x + 1 < kThreads) return;
-  op.ends[expert] = place;
-  store_one(op.counts, expert, static_cast<float>(place - start));
-}
-
-inline void sort_routed_tokens(const SortRoutedTokens& op) {
-  launch(sort_routed_tokens_kernel, static_cast<unsigned>(op.experts), kThreads, op);
-}
-
-// Each block takes one routed token.
+template <Format Promised = Format::kAny>
 __global__ void __launch_bounds__(kThreads) spread_rows_kernel(const SpreadRows spread) {
-  const RoutedRows op = spread.rows;
-  const int64_t routed_token = blockIdx.x;
-  const int64_t first = op.places[routed_token] * op.hidden_size;
-  const float weight = op.weights == nullptr ? 1 : op.weights[routed_token];
-  float dot = 0;
-  for_each_chunk_of_block(op.hidden_size, [&](int64_t i) {
-    const Chunk x =
-        load(advance(op.of_tokens, routed_token / op.top_k * op.hidden_size), i, op.hidden_size);
-    store(advance(op.of_routed_tokens, first), i, op.hidden_size, x * weight);
-    if (spread.others.data == nullptr) return;
-    const Chunk terms = x * load(advance(spread.others, first), i, op.hidden_size);
-    for (int k = 0; k < kChunk; ++k) dot += terms[k];
+  const RoutedRows op = specialized<Promised>(spread.rows);
+  for_each_chunk_of_rows(op.tokens, op.hidden_size, [&](int64_t token, int64_t i) {
+    const Chunk x = load(advance(op.of_tokens, token * op.hidden_size), i, op.hidden_size);
+    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
+      store(advance(op.of_routed_tokens, op.places[c] * op.hidden_size), i, op.hidden_size, x);
   });
-  if (spread.others.data == nullptr) return;
-  dot = block_sum(dot);
-  if (threadIdx.x == 0) spread.dots[routed_token] = dot;
 }
 
 inline void spread_rows(const SpreadRows& op) {
-  launch(spread_rows_kernel, static_cast<unsigned>(op.rows.tokens * op.rows.top_k), kThreads, op);
+  launch(is_aligned_bf16(op.rows) ? spread_rows_kernel<Format::kAlignedBf16> : spread_rows_kernel<>,
+         blocks_for(op.rows.tokens * op.rows.hidden_size), kThreads, op);
 }
 
-__global__ void __launch_bounds__(kThreads) combine_rows_kernel(const CombineRows combine) {
-  const RoutedRows op = combine.rows;
-  for_each_chunk_of_rows(op.tokens, op.hidden_size, [&](int64_t token, int64_t i) {
-    Chunk sum{};
-    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c) {
-      sum = sum +
-            load(advance(op.of_routed_tokens, op.places[c] * op.hidden_size), i, op.hidden_size) *
-                (op.weights == nullptr ? 1 : op.weights[c]);
+// An expert's intermediate size is often below 1,024, so a warp takes a row.
+using ExpertTeam = Team<kWarp>;
+
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads) activate_routed_kernel(const ActivateRouted given) {
+  const ActivationForward op = specialized<Promised>(given).activation;
+  const int64_t row = ExpertTeam::item();
+  if (row >= op.rows) return;
+  const float weight = given.weights[given.order[row]];
+  ExpertTeam::for_each_chunk(op.columns, [&](int64_t i) {
+    store(advance(op.out, row * op.columns), i, op.columns, activated(op, row, i) * weight);
+  });
+}
+
+inline void activate_routed(const ActivateRouted& op) {
+  launch(
+      is_aligned_bf16(op) ? activate_routed_kernel<Format::kAlignedBf16> : activate_routed_kernel<>,
+      ExpertTeam::blocks_for(op.activation.rows), kThreads, op);
+}
+
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads)
+    activate_routed_backward_kernel(const ActivateRoutedBackward given) {
+  const ActivateRoutedBackward backward = specialized<Promised>(given);
+  const ActivationForward op = backward.forward.activation;
+  const int64_t row = ExpertTeam::item();
+  if (row >= op.rows) return;  // with its whole warp
+  const int64_t routed_token = backward.forward.order[row];
+  const float weight = backward.forward.weights[routed_token];
+  const int64_t first = 2 * row * op.columns;
+  float dot = 0;
+  ExpertTeam::for_each_chunk(op.columns, [&](int64_t i) {
+    const Chunk d_out = load(advance(op.out, row * op.columns), i, op.columns);
+    Chunk x = load(advance(op.x, first), i, op.columns);
+    Chunk up = load(advance(op.x, first + op.columns), i, op.columns);
+    for (int k = 0; k < kChunk; ++k) {
+      const ActivationInputs in(x[k], up[k], op.function);
+      const Gate gate = gate_of(in.x, op.function);
+      dot += d_out[k] * in.activated(gate);
+      x[k] = in.d_x(gate, d_out[k] * weight);
+      up[k] = in.d_up(gate, d_out[k] * weight);
     }
-    store(advance(op.of_tokens, token * op.hidden_size), i, op.hidden_size, sum);
+    store(advance(backward.d_x, first), i, op.columns, x);
+    store(advance(backward.d_x, first + op.columns), i, op.columns, up);
+  });
+  dot = ExpertTeam::sum(dot);
+  if (ExpertTeam::offset() == 0) backward.d_weights[routed_token] = dot;
+}
+
+inline void activate_routed_backward(const ActivateRoutedBackward& op) {
+  launch(is_aligned_bf16(op) ? activate_routed_backward_kernel<Format::kAlignedBf16>
+                             : activate_routed_backward_kernel<>,
+         ExpertTeam::blocks_for(op.forward.activation.rows), kThreads, op);
+}
+
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads) combine_rows_kernel(const CombineRows combine) {
+  const RoutedRows op = specialized<Promised>(combine.rows);
+  for_each_chunk_of_rows(op.tokens, op.hidden_size, [&](int64_t token, int64_t i) {
+    const Array out = advance(op.of_tokens, token * op.hidden_size);
+    Chunk sum{};
+    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
+      sum = sum +
+            load(advance(op.of_routed_tokens, op.places[c] * op.hidden_size), i, op.hidden_size);
+    store(out, i, op.hidden_size, combine.adds ? sum + load(out, i, op.hidden_size) : sum);
   });
 }
 
 inline void combine_rows(const CombineRows& op) {
-  launch(combine_rows_kernel, blocks_for(op.rows.tokens * op.rows.hidden_size), kThreads, op);
+  launch(
+      is_aligned_bf16(op.rows) ? combine_rows_kernel<Format::kAlignedBf16> : combine_rows_kernel<>,
+      blocks_for(op.rows.tokens * op.rows.hidden_size), kThreads, op);
 }
 
 __global__ void __launch_bounds__(kThreads) add_expert_terms_kernel(const AddExpertTerms op) {

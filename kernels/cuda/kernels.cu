@@ -1,4 +1,4 @@
-// The one translation unit that nvcc compiles.
+// The translation unit of all CUDA kernels but the grouped matmul.
 #include "kernels/cuda/delta.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/experts.cuh"
@@ -7,6 +7,7 @@
 #include "kernels/cuda/loss.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/optimizer.cuh"
+#include "kernels/cuda/routing.cuh"
 #include "kernels/cuda/tables.cuh"
 
 namespace zerotrain {
@@ -37,6 +38,8 @@ Kernels cuda_kernels() {
   kernels.route_backward = cuda::route_backward;
   kernels.sort_routed_tokens = cuda::sort_routed_tokens;
   kernels.spread_rows = cuda::spread_rows;
+  kernels.activate_routed = cuda::activate_routed;
+  kernels.activate_routed_backward = cuda::activate_routed_backward;
   kernels.combine_rows = cuda::combine_rows;
   kernels.add_expert_terms = cuda::add_expert_terms;
   kernels.convolve = cuda::convolve;

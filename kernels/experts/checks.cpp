@@ -1,5 +1,7 @@
 #include <ATen/ops/arange.h>
 
+#include <array>
+
 #include "kernels/experts/ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/trial_operands.h"
@@ -35,21 +37,34 @@ Tensors with_integers(const Operands& operands, const Tensors& integers) {
 
 constexpr int64_t kTopKInATrial = 3;
 
-RoutedRows routed_rows(Operands& operands, const Trial& trial, const at::Tensor& places,
-                       bool weighs) {
-  const int64_t routed_tokens = places.numel();
+at::Tensor shuffled(Operands& operands, int64_t count) {
+  return operands.integers(0, int64_t{1} << 40, count).argsort();
+}
+
+RoutedRows routed_rows(Operands& operands, const Trial& trial, const at::Tensor& places) {
   return {trial.rows,
           kTopKInATrial,
           trial.columns,
           places.data_ptr<int64_t>(),
-          weighs ? operands.random(routed_tokens, DType::kFp32).data_ptr<float>() : nullptr,
           array_of(operands.matrix()),
-          array_of(operands.random(routed_tokens * trial.columns, trial.dtype))};
+          array_of(operands.random(places.numel() * trial.columns, trial.dtype))};
 }
 
-at::Tensor shuffled_places(Operands& operands, const Trial& trial) {
-  return operands.integers(0, int64_t{1} << 40, trial.rows * kTopKInATrial).argsort();
+Array gates_and_ups(Operands& operands, const Trial& trial) {
+  return array_of(operands.random(2 * trial.rows * trial.columns, trial.dtype, 2));
 }
+
+// The output's gradient is small enough for the order of a row's sum not to matter.
+ActivateRouted routed_activation(Operands& operands, const Trial& trial, Activation function,
+                                 const at::Tensor& order) {
+  return {{trial.rows, trial.columns, function, /*gated=*/true, gates_and_ups(operands, trial),
+           array_of(operands.matrix(0.005))},
+          order.data_ptr<int64_t>(),
+          operands.random(trial.rows, DType::kFp32, 0.5).data_ptr<float>()};
+}
+
+constexpr std::array kGatedActivations = {Activation::kSilu, Activation::kGeluTanh,
+                                          Activation::kClamped};
 
 }  // namespace
 
@@ -79,29 +94,45 @@ Tensors run_sort_routed_tokens(const Kernels& kernels, const Trial& trial) {
   const int64_t experts = 3 + trial.columns % 7;
   const at::Tensor ids = operands.integers(1, experts - 1, routed_tokens);
   const Tensors out = {ids.clone(), ids.clone(), ids.new_zeros({experts}, at::kInt)};
-  kernels.sort_routed_tokens({routed_tokens, experts, ids.data_ptr<int64_t>(),
-                              out[0].data_ptr<int64_t>(), out[1].data_ptr<int64_t>(),
-                              out[2].data_ptr<int32_t>(),
-                              array_of(operands.random(experts, DType::kFp32))});
+  const at::Tensor scratch = ids.new_empty({kSortSegments, experts}, at::kInt);
+  kernels.sort_routed_tokens(
+      {routed_tokens, experts, ids.data_ptr<int64_t>(), out[0].data_ptr<int64_t>(),
+       out[1].data_ptr<int64_t>(), out[2].data_ptr<int32_t>(),
+       array_of(operands.random(experts, DType::kFp32)), scratch.data_ptr<int32_t>()});
   return with_integers(operands, out);
 }
 
 Tensors run_spread_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  const at::Tensor places = shuffled_places(operands, trial);
-  kernels.spread_rows({routed_rows(operands, trial, places, /*weighs=*/false)});
-  // The values are small enough for the order of the sums not to matter.
-  kernels.spread_rows({routed_rows(operands, trial, places, /*weighs=*/true),
-                       array_of(operands.random(places.numel() * trial.columns, trial.dtype, 0.01)),
-                       operands.random(places.numel(), DType::kFp32).data_ptr<float>()});
+  const at::Tensor places = shuffled(operands, trial.rows * kTopKInATrial);
+  kernels.spread_rows({routed_rows(operands, trial, places)});
+  return operands.all();
+}
+
+Tensors run_activate_routed(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const at::Tensor order = shuffled(operands, trial.rows);
+  for (const Activation function : kGatedActivations)
+    kernels.activate_routed(routed_activation(operands, trial, function, order));
+  return operands.all();
+}
+
+Tensors run_activate_routed_backward(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const at::Tensor order = shuffled(operands, trial.rows);
+  for (const Activation function : kGatedActivations) {
+    kernels.activate_routed_backward({routed_activation(operands, trial, function, order),
+                                      gates_and_ups(operands, trial),
+                                      operands.random(trial.rows, DType::kFp32).data_ptr<float>()});
+  }
   return operands.all();
 }
 
 Tensors run_combine_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  const at::Tensor places = shuffled_places(operands, trial);
-  for (const bool weighs : {false, true})
-    kernels.combine_rows({routed_rows(operands, trial, places, weighs)});
+  const at::Tensor places = shuffled(operands, trial.rows * kTopKInATrial);
+  for (const bool adds : {false, true})
+    kernels.combine_rows({routed_rows(operands, trial, places), adds});
   return operands.all();
 }
 

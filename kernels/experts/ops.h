@@ -24,15 +24,19 @@ struct RoutingBackward {
   Array d_logits;
 };
 
+// A GPU sorts the routed tokens in at most this many segments.
+constexpr int64_t kSortSegments = 256;
+
 // Gives each routed token a row, by a stable sort on its expert.
 struct SortRoutedTokens {
   int64_t routed_tokens = 0;
   int64_t experts = 0;
   const int64_t* ids = nullptr;
-  int64_t* places = nullptr;      // each routed token's row
-  int64_t* sorted_ids = nullptr;  // each row's expert
-  int32_t* ends = nullptr;        // where each expert's rows end
-  Array counts;                   // each expert's number of rows, in fp32
+  int64_t* places = nullptr;   // each routed token's row
+  int64_t* order = nullptr;    // each row's routed token
+  int32_t* ends = nullptr;     // where each expert's rows end
+  Array counts;                // each expert's number of rows, in fp32
+  int32_t* scratch = nullptr;  // [kSortSegments, experts]
 };
 
 // The operands for converting between a row for each token and a row for each routed token.
@@ -41,23 +45,32 @@ struct RoutedRows {
   int64_t top_k = 0;
   int64_t hidden_size = 0;
   const int64_t* places = nullptr;
-  const float* weights = nullptr;  // null means that all weights are 1
   Array of_tokens;
   Array of_routed_tokens;
 };
 
-// Dispatch: a routed token's row becomes its weight times its token's row.
+// Dispatch: a routed token's row becomes a copy of its token's row.
 struct SpreadRows {
   RoutedRows rows;
-  // If present, `others` is laid out like `of_routed_tokens`, and `dots` gets the dot product of
-  // each of its rows with the matching token's row.
-  Array others;
-  float* dots = nullptr;
 };
 
-// A token's row becomes the weighted sum of its routed tokens' rows, added in top-k order.
+// A gated activation, whose result is multiplied by the routing weight of the row's routed token.
+struct ActivateRouted {
+  ActivationForward activation;
+  const int64_t* order = nullptr;
+  const float* weights = nullptr;
+};
+
+struct ActivateRoutedBackward {
+  ActivateRouted forward;  // its `out` holds the output's gradient
+  Array d_x;
+  float* d_weights = nullptr;
+};
+
+// A token's row becomes the sum of its routed tokens' rows, added in top-k order.
 struct CombineRows {
   RoutedRows rows;
+  bool adds = false;  // to what the token's row holds
 };
 
 // Adds each expert's row of `terms` to its row of `sums`, or without `adds` writes it there. The

@@ -41,7 +41,7 @@ void reference_sort_routed_tokens(const SortRoutedTokens& op) {
     return view_of(data, at::kLong, op.routed_tokens, op.counts);
   };
   const auto [sorted, order] = longs(op.ids).sort(/*stable=*/true, 0, /*descending=*/false);
-  longs(op.sorted_ids).copy_(sorted);
+  longs(op.order).copy_(order);
   longs(op.places).copy_(order.argsort());
   const at::Tensor counts =
       sorted.new_zeros({op.experts}).index_add_(0, sorted, at::ones_like(sorted));
@@ -53,33 +53,56 @@ at::Tensor places_of(const RoutedRows& op) {
   return view_of(op.places, at::kLong, op.tokens * op.top_k, op.of_tokens);
 }
 
-// The routed tokens' rows in token order: fp32 [tokens, top_k, hidden_size].
-at::Tensor by_token(const RoutedRows& op, Array of_routed_tokens) {
-  return as_fp32(of_routed_tokens, {op.tokens * op.top_k, op.hidden_size})
-      .index_select(0, places_of(op))
-      .view({op.tokens, op.top_k, op.hidden_size});
-}
-
-at::Tensor weighted(const RoutedRows& op, const at::Tensor& rows) {
-  if (op.weights == nullptr) return rows;
-  return rows * view_of(op.weights, at::kFloat, {op.tokens, op.top_k, 1}, op.of_tokens);
-}
-
 void reference_spread_rows(const SpreadRows& spread) {
   const RoutedRows& op = spread.rows;
   const at::Tensor x =
-      as_fp32(op.of_tokens, {op.tokens, 1, op.hidden_size}).expand({-1, op.top_k, -1});
-  const at::Tensor out = view_of(op.of_routed_tokens, {op.tokens * op.top_k, op.hidden_size});
-  out.index_copy_(0, places_of(op), weighted(op, x).flatten(0, 1).to(out.scalar_type()));
-  if (!is_present(spread.others)) return;
-  view_of(spread.dots, at::kFloat, {op.tokens, op.top_k}, op.of_tokens)
-      .copy_((x * by_token(op, spread.others)).sum(2));
+      view_of(op.of_tokens, {op.tokens, 1, op.hidden_size}).expand({-1, op.top_k, -1});
+  view_of(op.of_routed_tokens, {op.tokens * op.top_k, op.hidden_size})
+      .index_copy_(0, places_of(op), x.flatten(0, 1));
+}
+
+at::Tensor order_of(const ActivateRouted& op) {
+  return view_of(op.order, at::kLong, op.activation.rows, op.activation.x);
+}
+
+// [rows, 1]
+at::Tensor weights_of_rows(const ActivateRouted& op) {
+  return view_of(op.weights, at::kFloat, {op.activation.rows, 1}, op.activation.x)
+      .index_select(0, order_of(op));
+}
+
+at::Tensor activated_in_fp32(ActivationForward op) {
+  const at::Tensor out =
+      view_of(op.out, {op.rows, op.columns}).new_empty({op.rows, op.columns}, at::kFloat);
+  op.out = array_of(out);
+  reference_kernels().activation_forward(op);
+  return out;
+}
+
+void reference_activate_routed(const ActivateRouted& op) {
+  const at::Tensor activated = activated_in_fp32(op.activation);
+  view_of(op.activation.out, activated.sizes()).copy_(activated * weights_of_rows(op));
+}
+
+void reference_activate_routed_backward(const ActivateRoutedBackward& backward) {
+  const ActivateRouted& op = backward.forward;
+  ActivationForward activation = op.activation;
+  const at::Tensor d_out = as_fp32(activation.out, {activation.rows, activation.columns});
+  view_of(backward.d_weights, at::kFloat, activation.rows, activation.x)
+      .index_copy_(0, order_of(op), (d_out * activated_in_fp32(activation)).sum(1));
+  const at::Tensor d_activated = d_out * weights_of_rows(op);
+  activation.out = array_of(d_activated);
+  reference_kernels().activation_backward({activation, backward.d_x});
 }
 
 void reference_combine_rows(const CombineRows& combine) {
   const RoutedRows& op = combine.rows;
-  view_of(op.of_tokens, {op.tokens, op.hidden_size})
-      .copy_(weighted(op, by_token(op, op.of_routed_tokens)).sum(1));
+  const at::Tensor out = view_of(op.of_tokens, {op.tokens, op.hidden_size});
+  const at::Tensor sums = as_fp32(op.of_routed_tokens, {op.tokens * op.top_k, op.hidden_size})
+                              .index_select(0, places_of(op))
+                              .view({op.tokens, op.top_k, op.hidden_size})
+                              .sum(1);
+  out.copy_(combine.adds ? sums + out : sums);
 }
 
 void reference_add_expert_terms(const AddExpertTerms& op) {
@@ -96,6 +119,8 @@ void add_reference_ops_for_experts(Kernels& kernels) {
   kernels.route_backward = reference_route_backward;
   kernels.sort_routed_tokens = reference_sort_routed_tokens;
   kernels.spread_rows = reference_spread_rows;
+  kernels.activate_routed = reference_activate_routed;
+  kernels.activate_routed_backward = reference_activate_routed_backward;
   kernels.combine_rows = reference_combine_rows;
   kernels.add_expert_terms = reference_add_expert_terms;
 }

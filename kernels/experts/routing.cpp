@@ -8,14 +8,10 @@ namespace zerotrain {
 namespace {
 
 RoutedRows rows_between(const at::Tensor& of_tokens, const at::Tensor& of_routed_tokens,
-                        const at::Tensor& places, const at::Tensor& weights = {}) {
-  return {places.size(0),
-          places.size(1),
-          of_tokens.size(1),
-          places.data_ptr<int64_t>(),
-          weights.defined() ? weights.data_ptr<float>() : nullptr,
-          array_of(of_tokens),
-          array_of(of_routed_tokens)};
+                        const at::Tensor& places) {
+  return {places.size(0),      places.size(1),
+          of_tokens.size(1),   places.data_ptr<int64_t>(),
+          array_of(of_tokens), array_of(of_routed_tokens)};
 }
 
 at::Tensor copies_for(const Kernels& kernels, const at::Tensor& x, const at::Tensor& places) {
@@ -24,10 +20,9 @@ at::Tensor copies_for(const Kernels& kernels, const at::Tensor& x, const at::Ten
   return copies;
 }
 
-at::Tensor sums_of(const Kernels& kernels, const at::Tensor& rows, const at::Tensor& places,
-                   const at::Tensor& weights = {}) {
+at::Tensor sums_of(const Kernels& kernels, const at::Tensor& rows, const at::Tensor& places) {
   const at::Tensor sums = rows.new_empty({places.size(0), rows.size(1)});
-  kernels.combine_rows({rows_between(sums, rows.contiguous(), places, weights)});
+  kernels.combine_rows({rows_between(sums, rows.contiguous(), places)});
   return sums;
 }
 
@@ -54,13 +49,15 @@ RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int6
   });
 
   const at::Tensor places = ids.new_empty(ids.sizes());
-  const at::Tensor sorted_ids = ids.new_empty({ids.numel()});
+  const at::Tensor order = ids.new_empty({ids.numel()});
   const at::Tensor ends = ids.new_empty({experts}, at::kInt);
   const at::Tensor counts = ids.new_empty({experts}, at::kFloat);
+  const at::Tensor scratch = ids.new_empty({kSortSegments, experts}, at::kInt);
   kernels.sort_routed_tokens({ids.numel(), experts, ids.data_ptr<int64_t>(),
-                              places.data_ptr<int64_t>(), sorted_ids.data_ptr<int64_t>(),
-                              ends.data_ptr<int32_t>(), array_of(counts)});
-  return {ids, routed[0], places, sorted_ids, Groups(kernels, ends, counts)};
+                              places.data_ptr<int64_t>(), order.data_ptr<int64_t>(),
+                              ends.data_ptr<int32_t>(), array_of(counts),
+                              scratch.data_ptr<int32_t>()});
+  return {ids, routed[0], places, order, Groups(kernels, ends, counts)};
 }
 
 ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
@@ -75,18 +72,41 @@ ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
           [=, input = x.kept_for(places)] { return copies_for(kernels, input(), places); }};
 }
 
+at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activation function,
+                              const RoutedTokens& routed_tokens) {
+  return record({x, routed_tokens.weights}, [&]() -> Recorded {
+    const at::Tensor input = x.contiguous();
+    const at::Tensor weights = routed_tokens.weights.contiguous();
+    const auto operation = [=, order = routed_tokens.order](const at::Tensor& out) {
+      return ActivateRouted{
+          {out.size(0), out.size(1), function, /*gated=*/true, array_of(input), array_of(out)},
+          order.data_ptr<int64_t>(),
+          weights.data_ptr<float>()};
+    };
+    const at::Tensor out = x.new_empty({x.size(0), x.size(1) / 2});
+    kernels.activate_routed(operation(out));
+    return {{out}, [=](const Tensors& gradients) -> Tensors {
+              const at::Tensor d_out = gradients[0].contiguous();
+              const at::Tensor d_x = input.new_empty(input.sizes());
+              const at::Tensor d_weights = weights.new_empty(weights.sizes());
+              kernels.activate_routed_backward(
+                  {operation(d_out), array_of(d_x), d_weights.data_ptr<float>()});
+              return {d_x, d_weights};
+            }};
+  })[0];
+}
+
 at::Tensor combine(const Kernels& kernels, const at::Tensor& rows,
-                   const RoutedTokens& routed_tokens) {
-  const auto backward = [=, places = routed_tokens.places,
-                         weights = routed_tokens.weights](const Tensors& gradients) -> Tensors {
-    const at::Tensor d_rows = rows.new_empty(rows.sizes());
-    const at::Tensor d_weights = weights.new_empty(weights.sizes());
-    kernels.spread_rows({rows_between(gradients[0].contiguous(), d_rows, places, weights),
-                         array_of(rows), d_weights.data_ptr<float>()});
-    return {d_rows, d_weights};
+                   const RoutedTokens& routed_tokens, const Onto& onto) {
+  const at::Tensor places = routed_tokens.places;
+  const auto backward = [=](const Tensors& gradients) -> Tensors {
+    return {copies_for(kernels, gradients[0], places), gradients[0]};
   };
-  return record({rows, routed_tokens.weights}, [&]() -> Recorded {
-    return {{sums_of(kernels, rows, routed_tokens.places, routed_tokens.weights)}, backward};
+  return record({rows, onto.sum}, [&]() -> Recorded {
+    const bool adds = onto.sum.defined();
+    const at::Tensor sum = adds ? onto.sum.detach() : rows.new_empty({places.size(0), rows.size(1)});
+    if (!onto.unread) kernels.combine_rows({rows_between(sum, rows, places), adds});
+    return {{sum}, backward};
   })[0];
 }
 

@@ -7,10 +7,10 @@
 namespace zerotrain {
 
 struct RoutedTokens {
-  at::Tensor ids;         // [tokens, top_k]: the chosen experts
-  at::Tensor weights;     // [tokens, top_k], in fp32 and differentiable
-  at::Tensor places;      // [tokens, top_k]: each routed token's row, once sorted by expert
-  at::Tensor sorted_ids;  // the expert of each sorted row
+  at::Tensor ids;      // [tokens, top_k]: the chosen experts
+  at::Tensor weights;  // [tokens, top_k], in fp32 and differentiable
+  at::Tensor places;   // [tokens, top_k]: each routed token's row, once sorted by expert
+  at::Tensor order;    // the routed token of each sorted row
   Groups groups;
 };
 
@@ -23,8 +23,14 @@ RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int6
 ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
                        const RoutedTokens& routed_tokens);
 
-// Returns, for each token, the weighted sum of its experts' rows.
+// The gated activation of each row, times its routing weight. Since the weights come before the
+// experts' output projection, their gradient does not need that projection's result, which is then
+// neither saved nor recomputed.
+at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activation function,
+                              const RoutedTokens& routed_tokens);
+
+// Returns, for each token, the sum of its experts' rows.
 at::Tensor combine(const Kernels& kernels, const at::Tensor& rows,
-                   const RoutedTokens& routed_tokens);
+                   const RoutedTokens& routed_tokens, const Onto& onto);
 
 }  // namespace zerotrain

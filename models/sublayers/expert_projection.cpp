@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "core/text.h"
-#include "kernels/embedding.h"
 
 namespace zerotrain {
 
@@ -129,8 +128,8 @@ void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
   lora_b_ = parameters.add(std::move(lora_b));
 }
 
-at::Tensor ExpertProjection::adapter_term(const Tensors& weights, const ProjectionInput& x,
-                                          const Groups& groups) const {
+GroupedAdapter ExpertProjection::adapter(const Tensors& weights, const Groups& groups) const {
+  if (!lora_a_) return {};
   at::Tensor lora_a = lora_a_.in(weights);
   at::Tensor lora_b = lora_b_.in(weights).permute({2, 0, 1}) * adapter_scale_;
   if (const int64_t missing = round_up(adapter_rank_, kGroupedAlignment) - adapter_rank_;
@@ -138,17 +137,13 @@ at::Tensor ExpertProjection::adapter_term(const Tensors& weights, const Projecti
     lora_a = at::constant_pad_nd(lora_a, {0, 0, 0, missing});
     lora_b = at::constant_pad_nd(lora_b, {0, missing});
   }
-  return project_groups({project_groups(x, lora_a, WeightLayout::kOutIn, groups)},
-                        lora_b.contiguous(), WeightLayout::kOutIn, groups);
+  return {lora_a, lora_b.contiguous()};
 }
 
 at::Tensor ExpertProjection::operator()(const Tensors& weights, const ProjectionInput& x,
-                                        const RoutedTokens& routed,
-                                        const ForwardContext& context) const {
-  const at::Tensor y = project_groups(x, weight_.in(weights), layout_, routed.groups);
-  if (bias_) y.add_(look_up_rows(context.kernels, bias_.in(weights), routed.sorted_ids));
-  if (lora_a_) y.add_(adapter_term(weights, x, routed.groups));
-  return y;
+                                        const Groups& groups, bool unread) const {
+  return project_groups(x, {weight_.in(weights), layout_, adapter(weights, groups)}, groups,
+                        unread);
 }
 
 }  // namespace zerotrain

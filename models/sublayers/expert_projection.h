@@ -15,9 +15,12 @@ class ExpertProjection {
   ExpertProjection(const Blueprint& blueprint, ParameterList& parameters, const MoeSpec& spec,
                    const std::string& prefix, Side side, Range local);
 
-  // The input and the result have a row for each routed token.
-  at::Tensor operator()(const Tensors& weights, const ProjectionInput& x,
-                        const RoutedTokens& routed, const ForwardContext& context) const;
+  // The input and the result have a row for each routed token. The result is without the bias, and
+  // is not computed if it is `unread`.
+  at::Tensor operator()(const Tensors& weights, const ProjectionInput& x, const Groups& groups,
+                        bool unread = false) const;
+  // [experts, outputs]. It is undefined if this rank adds no bias.
+  at::Tensor bias(const Tensors& weights) const { return bias_ ? bias_.in(weights) : at::Tensor(); }
 
   bool saves_input() const { return trained_size_ > 0 || adapter_rank_ > 0; }
   int64_t trained_size() const { return trained_size_; }
@@ -31,8 +34,7 @@ class ExpertProjection {
   void add_weight(const Blueprint& blueprint, ParameterList& parameters, const Part& part);
   void add_bias(const Blueprint& blueprint, ParameterList& parameters, const Part& part);
   void add_adapter(ParameterList& parameters, const Part& part, const LoraOptions& lora);
-  at::Tensor adapter_term(const Tensors& weights, const ProjectionInput& x,
-                          const Groups& groups) const;
+  GroupedAdapter adapter(const Tensors& weights, const Groups& groups) const;
 
   WeightLayout layout_;
   ParameterList::Handle weight_;

@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "core/text.h"
-#include "kernels/activation.h"
 #include "kernels/embedding.h"
 #include "models/metric_accumulators.h"
 #include "models/parallel/collectives.h"
@@ -17,6 +16,9 @@ namespace zerotrain {
 namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
+// With this many rows, an expert's matmuls take about thirty times as long as an H100 takes to copy
+// its gradient.
+constexpr int64_t kAmpleRows = 4096;
 
 using Side = ExpertProjection::Side;
 
@@ -60,62 +62,89 @@ class Moe final : public Sublayer {
   }
 
   bool is_token_wise() const override { return !balances_; }
+  // The router's norm saves the residual stream for backward, so that must stay as it is.
+  bool can_add_in_place() const override { return !is_tensor_parallel() && !router_norm_; }
+  bool can_skip_result() const override { return true; }
+
+  // Each tile or chunk moves the gradients of all experts, but multiplies only a few for a token.
+  int64_t ample_tokens(bool gpu) const override {
+    if (!gpu || input_.trained_size() == 0) return kAmpleTokens;
+    return std::clamp(kAmpleRows * spec_.count / spec_.top_k, kAmpleTokens, 8 * kAmpleTokens);
+  }
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
     ProjectionInput x = input.normalized;
-    if (x.values.size(0) == 0) return x.values;
+    if (x.values.size(0) == 0)
+      return input.onto.sum.defined() ? input.onto.sum + x.values : x.values;
     RoutedTokens routed = route(weights, input, context);
-    const bool tensor_parallel = local_.size() < spec_.intermediate_size;
-    if (tensor_parallel) {
+    if (is_tensor_parallel()) {
       x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
       routed.weights = enter_tensor_parallel_region(routed.weights, context.tensor_group);
     }
-    at::Tensor inner = input_(weights, spread(context.kernels, x, routed), routed, context);
-    if (spec_.layout == WeightLayout::kInOut) inner = inner.unflatten(1, {-1, 2}).mT().flatten(1);
-    const auto activated = [this, inner, &kernels = context.kernels] {
-      return activate(kernels, inner, spec_.activation, /*gated=*/true);
+    const auto activated = [this, inner = gates_and_ups(weights, x, routed, context), routed,
+                            &kernels = context.kernels] {
+      return activate_and_weigh(kernels, inner, spec_.activation, routed);
     };
     ProjectionInput hidden{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
-    const at::Tensor sum =
-        combine(context.kernels, output_(weights, hidden, routed, context), routed);
-    return tensor_parallel ? leave_tensor_parallel_region(sum, context.tensor_group) : sum;
+    at::Tensor sum =
+        combine(context.kernels, output_(weights, hidden, routed.groups, input.onto.unread), routed,
+                input.onto);
+    if (const at::Tensor bias = output_.bias(weights); bias.defined()) {
+      const at::Tensor by_expert = sum.new_zeros({sum.size(0), spec_.count})
+                                       .scatter(1, routed.ids, routed.weights.to(sum.dtype()));
+      sum = project({by_expert}, bias, {}, WeightLayout::kInOut, {sum, input.onto.unread});
+    }
+    if (!is_tensor_parallel() || input.onto.unread) return sum;
+    return leave_tensor_parallel_region(sum, context.tensor_group);
   }
 
-  // For each routed token it saves the activation's input and result, and the expert's result.
-  // Backward's scratch peaks at the expert's result or at the first projection.
+  // For each routed token it saves the activation's input and result. The scratch peaks at one of
+  // the projections, where LibTorch's grouped matmul gives an adapter's term a tensor of its own.
   Cost cost(const PlannedBatch& batch) const override {
     const int64_t intermediate_size = local_.size();
     const bool saves = !batch.recompute_elementwise;
     const int64_t ranks = input_.adapter_rank() + output_.adapter_rank();
     const int64_t per_routed_token = (saves && output_.saves_input() ? 3 : 2) * intermediate_size +
-                                     hidden_size_ + ranks + 32 / batch.element_bytes;
+                                     ranks + 32 / batch.element_bytes;
     const int64_t inputs =
         (saves && (input_.saves_input() || router_.saves_input()) ? 1 : 0) + (router_norm_ ? 1 : 0);
-    const int64_t backward = std::max((ranks > 0    ? 3
-                                       : spec_.bias ? 2
-                                                    : 1) *
-                                          hidden_size_,
-                                      2 * intermediate_size);
-    // A grouped matmul writes a weight's gradient to a temporary tensor.
-    const int64_t gradient = batch.gpu && batch.element_bytes == 2 ? 2 * input_.trained_size() : 0;
+    const bool groups = batch.gpu && batch.element_bytes == 2;
+    const int64_t backward =
+        std::max((groups && ranks > 0 ? 2 : 1) * (hidden_size_ + intermediate_size),
+                 (spec_.bias ? 4 : 3) * intermediate_size);
+    // LibTorch's grouped matmul writes a weight's gradient to a temporary tensor.
+    const int64_t gradient = groups ? 2 * input_.trained_size() : 0;
     Cost::AllReduces all_reduces;
-    if (local_.size() < spec_.intermediate_size) {
+    if (is_tensor_parallel()) {
       // Backward all-reduces the routing weights' gradient too.
       all_reduces = {batch.bytes_of(hidden_size_),
                      batch.bytes_of(hidden_size_) + batch.tokens * spec_.top_k * kFloatBytes};
     }
     const int64_t expert_flops = input_.flops_per_row() + output_.flops_per_row();
-    return {.saved_bytes = batch.bytes_of(inputs * hidden_size_ + spec_.count +
-                                          spec_.top_k * per_routed_token),
-            .scratch_bytes = batch.bytes_of(spec_.top_k * backward) + gradient,
-            .output_bytes = balances_ ? 2 * spec_.count * batch.tokens * kFloatBytes : 0,
-            .flops = batch.tokens * (router_.flops_per_token() + spec_.top_k * expert_flops),
-            .all_reduces = all_reduces};
+    return {
+        .saved_bytes = batch.bytes_of(inputs * hidden_size_ + (spec_.bias ? 2 : 1) * spec_.count +
+                                      spec_.top_k * per_routed_token),
+        .scratch_bytes = batch.bytes_of(spec_.top_k * backward) + gradient,
+        .output_bytes = balances_ ? 2 * spec_.count * batch.tokens * kFloatBytes : 0,
+        .flops = batch.tokens * (router_.flops_per_token() + spec_.top_k * expert_flops),
+        .all_reduces = all_reduces};
   }
 
  private:
+  bool is_tensor_parallel() const { return local_.size() < spec_.intermediate_size; }
+
+  // For each routed token, the gate's outputs and then the up projection's.
+  at::Tensor gates_and_ups(const Tensors& weights, const ProjectionInput& x,
+                           const RoutedTokens& routed, const ForwardContext& context) const {
+    const at::Tensor y = input_(weights, spread(context.kernels, x, routed), routed.groups);
+    if (const at::Tensor bias = input_.bias(weights); bias.defined())
+      y.add_(
+          look_up_rows(context.kernels, bias, routed.ids.flatten().index_select(0, routed.order)));
+    return spec_.layout == WeightLayout::kInOut ? y.unflatten(1, {-1, 2}).mT().flatten(1) : y;
+  }
+
   RoutedTokens route(const Tensors& weights, const SublayerInput& input,
                      const ForwardContext& context) const {
     const at::Tensor logits =

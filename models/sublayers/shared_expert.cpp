@@ -23,13 +23,23 @@ class SharedExpert final : public Sublayer {
   }
 
   bool is_token_wise() const override { return experts_->is_token_wise(); }
+  bool can_add_in_place() const override {
+    return experts_->can_add_in_place() && !experts_norm_ && !experts_output_norm_;
+  }
+  bool can_skip_result() const override { return can_add_in_place(); }
+  int64_t ample_tokens(bool gpu) const override { return experts_->ample_tokens(gpu); }
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
-    at::Tensor shared =
-        normalized_if(mlp_output_norm_, weights, (*mlp_)(weights, input, context), context);
-    if (gate_) shared = shared * (*gate_)(weights, input.normalized, context).sigmoid();
     SublayerInput own = input;
+    own.onto = {};
+    at::Tensor shared =
+        normalized_if(mlp_output_norm_, weights, (*mlp_)(weights, own, context), context);
+    if (gate_) shared = shared * (*gate_)(weights, input.normalized, context).sigmoid();
+    if (input.onto.sum.defined()) {
+      own.onto = {input.onto.sum + shared, input.onto.unread};
+      return (*experts_)(weights, own, context);
+    }
     if (experts_norm_)
       own.normalized = experts_norm_->as_projection_input(
           (*experts_norm_)(weights, input.hidden, {}, context), weights, context);

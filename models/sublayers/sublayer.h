@@ -34,6 +34,8 @@ class Sublayer {
   virtual bool can_add_in_place() const { return false; }
   // Whether it leaves out its last matmul and all-reduce if nobody reads its result's values.
   virtual bool can_skip_result() const { return false; }
+  // Taking more tokens than this at once makes it no faster.
+  virtual int64_t ample_tokens(bool /*gpu*/) const { return kAmpleTokens; }
 };
 
 // Where a sublayer is built. It adds its parameters to those of its layer.

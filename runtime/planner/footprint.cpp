@@ -97,6 +97,12 @@ int64_t FootprintEstimator::step_tokens(const MemorySettings& settings) const {
                         (settings.zero.training ? settings.batch.accumulation : kEvaluatedAtOnce));
 }
 
+int64_t FootprintEstimator::ample_tile_tokens(const MemorySettings& settings) {
+  if (!workload_.own_blocks.empty() || !settings.zero.training) return kAmpleTokens;
+  return cost_of(models_for(settings.tuning).front(), {.tokens = 1, .gpu = workload_.device.gpu})
+      .ample_tokens;
+}
+
 PassBounds FootprintEstimator::minimal_passes(const MemorySettings& settings) const {
   const auto& [tokens, tile_tokens, head_rows] = settings.wanted;
   if (tokens == 0 || workload_.generates || !workload_.own_blocks.empty()) return {};

@@ -76,6 +76,8 @@ class FootprintEstimator {
   // The smallest pass and tile: a micro-batch of the longest samples, unless the flags ask for
   // less.
   PassBounds minimal_passes(const MemorySettings& settings) const;
+  // The size above which a tile is no faster.
+  int64_t ample_tile_tokens(const MemorySettings& settings);
   // The head's chunk size, once chosen. Until then it is 0, or --head-rows up to the head's
   // default.
   int64_t head_rows_of(const MemorySettings& settings) const;

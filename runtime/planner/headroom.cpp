@@ -7,11 +7,10 @@
 namespace zerotrain {
 namespace {
 
-// Above these sizes, matmuls get no faster and communication is a small part of a pass's time.
-constexpr int64_t kAmpleTileTokens = 8192;
-// A GPU's launches, and what each pass adds and sends, still count at that size. Under
-// recomputation a pass grows by its tiles instead.
+// A GPU's launches, and what each pass adds and sends, count up to this size. Under recomputation a
+// pass grows by its tiles instead.
 constexpr int64_t kAmpleUntiledTokensOnGpu = 32768;
+// Above this size, communication is a small part of a pass's time.
 constexpr int64_t kAmplePassTokens = 65536;
 // A GPU reads the head's weights and gradient once for each chunk, so large chunks are faster.
 constexpr int64_t kAmpleHeadRows = 4096;
@@ -59,13 +58,14 @@ class PassSearch {
     const std::optional<int64_t>& wanted_tile = minimal_.wanted.tile_tokens;
     const Capacity& budget = wanted ? all_ : default_budget_;
     const bool has_tiles = minimal_.recompute >= Recompute::kBlock;
+    const int64_t ample_tile = estimator_.ample_tile_tokens(minimal_);
     const int64_t ample_untiled = estimator_.workload().device.gpu && !has_tiles
-                                      ? kAmpleUntiledTokensOnGpu
-                                      : kAmpleTileTokens;
+                                      ? std::max(kAmpleUntiledTokensOnGpu, ample_tile)
+                                      : ample_tile;
     const int64_t untiled = pass_within(budget, wanted.value_or(ample_untiled), std::nullopt);
     if (!has_tiles) return {untiled, untiled};
 
-    const int64_t ample = passes_cost(minimal_) ? kAmplePassTokens : kAmpleTileTokens;
+    const int64_t ample = passes_cost(minimal_) ? kAmplePassTokens : ample_tile;
     const int64_t tokens =
         std::max(untiled, pass_within(budget, wanted.value_or(ample), least_.tile_tokens));
     const auto tile_within = [&](const Capacity& capacity, int64_t most) {
@@ -73,7 +73,7 @@ class PassSearch {
                      [&](int64_t tile) { return fits(capacity, {tokens, tile}); });
     };
     const PassBounds chosen{tokens, wanted_tile ? tile_within(all_, *wanted_tile)
-                                                : tile_within(default_budget_, kAmpleTileTokens)};
+                                                : tile_within(default_budget_, ample_tile)};
     // The buffers that accumulate gradients over tiles may not fit.
     return fits(all_, chosen) ? chosen : PassBounds{untiled, untiled};
   }

@@ -61,12 +61,13 @@ pip_install() {
   "$cache/env/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
 }
 
-# Installs scripts/requirements/NAME.txt, unless this version of it has been.
+# install_requirements NAME [PIP OPTION...]: installs scripts/requirements/NAME.txt, unless this
+# version of it has been.
 install_requirements() {
   local wanted=$root/scripts/requirements/$1.txt installed=$cache/env/installed-$1.txt
   cmp -s "$wanted" "$installed" && return
   say "installing $(grep -v '^#' "$wanted" | xargs) into $cache/env"
-  pip_install -r "$wanted" || return
+  pip_install -r "$wanted" "${@:2}" || return
   cp "$wanted" "$installed"
 }
 
@@ -90,6 +91,19 @@ find_arrow() {
   fi
 }
 
+# Sets CUTLASS_ROOT, unless it is set: to nothing, if there is no nvcc or CUTLASS cannot be had.
+find_cutlass() {
+  [[ -v CUTLASS_ROOT ]] && return
+  CUTLASS_ROOT=""
+  command -v "${CUDACXX:-nvcc}" >/dev/null || return 0
+  # Its dependencies are for its Python modules, and might replace torch's.
+  if (install_requirements cutlass --no-deps); then
+    CUTLASS_ROOT=$(echo "$cache"/env/lib/python*/site-packages/cutlass_library)
+  else
+    say "cannot install CUTLASS; on most GPUs, this build will multiply experts one by one"
+  fi
+}
+
 install_build_tools() {
   # Without root, CMake fetches the libraries itself.
   install_packages g++ cmake ninja-build ccache lld nlohmann-json3-dev libcli11-dev libpcre2-dev libutf8proc-dev \
@@ -108,7 +122,9 @@ install_build_tools() {
 # configure [CMAKE ARGUMENT...]
 configure() {
   find_arrow
-  local options=(-G Ninja "-DTORCH_ROOT=$TORCH_ROOT" "-DARROW_ROOT=$ARROW_ROOT" --log-level=WARNING)
+  find_cutlass
+  local options=(-G Ninja "-DTORCH_ROOT=$TORCH_ROOT" "-DARROW_ROOT=$ARROW_ROOT" "-DCUTLASS_ROOT=$CUTLASS_ROOT"
+    --log-level=WARNING)
   if command -v ccache >/dev/null; then
     export CCACHE_BASEDIR=$root # so that clones share their objects
     options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)

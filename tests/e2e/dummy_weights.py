@@ -28,7 +28,9 @@ SHAPES = {
     "8b-two-layers": shape("llama", 1024, 4096, 14336, 2, 32, 8),
     "odd-vocabulary": shape("llama", 50257, 768, 3072, 2, 12, 12, tie_word_embeddings=True),
     "a3b-short": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=128, **A3B),
+    "a3b-two-layers": shape("qwen3_moe", 151936, 2048, 6144, 2, 32, 4, num_experts=128, **A3B),
     "a3b-few-experts": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=16, **A3B),
+    "8x7b-one-layer": shape("mixtral", 1024, 4096, 14336, 1, 32, 8),
     "hybrid-short": shape("qwen3_5_text", 32768, 4096, 12288, 4, 16, 4),
 }
 

@@ -13,11 +13,16 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include <set>
+
 #include "core/file.h"
 #include "kernels/array.h"
 #include "kernels/attention/attention.h"
 #include "kernels/attention/choice.h"
 #include "kernels/autograd.h"
+#include "kernels/experts/grouped_check.h"
+#include "kernels/experts/grouped_matmul.h"
+#include "kernels/experts/routing.h"
 #include "kernels/head_loss.h"
 #include "kernels/self_check.h"
 #include "tests/kernels/shim/scheduler.h"
@@ -112,6 +117,39 @@ TEST_P(KernelTest, TheNormSeesEveryElementAndAnyThatIsNotFinite) {
       values[4098] = poison;
       EXPECT_FALSE(std::isfinite(sum_squares(values)));
     }
+  }
+}
+
+// The sizes are Qwen3-30B-A3B's and gpt-oss's, and the rows fill several blocks.
+TEST_P(KernelTest, TheExpertsKernelsEqualTheirReferencesAtRealSizes) {
+  const std::set<std::string> names = {"spread_rows", "activate_routed", "activate_routed_backward",
+                                       "combine_rows"};
+  size_t found = 0;
+  for (const KernelCheck& check : kernel_checks()) {
+    if (!names.contains(check.name)) continue;
+    ++found;
+    for (const int64_t columns : {768, 2048, 2880}) {
+      const Trial trial{GetParam().device, DType::kBf16, 43, columns};
+      ASSERT_EQ(difference_from_reference(check, GetParam().kernels, trial), std::nullopt)
+          << check.name;
+    }
+  }
+  EXPECT_EQ(found, names.size());
+}
+
+// The first size has more routed tokens than a GPU's segments take at their shortest.
+TEST_P(KernelTest, RoutedTokensAreSortedStablyAtRealSizes) {
+  at::manual_seed(0);
+  for (const auto& [tokens, experts] : {std::pair<int64_t, int64_t>(17001, 128), {300, kMostExperts}}) {
+    Kernels kernels = GetParam().kernels;
+    kernels.route = reference_kernels().route;
+    const RoutedTokens routed =
+        route_tokens(kernels, at::randn({tokens, experts}).to(GetParam().device), 8, true);
+    const at::Tensor ids = routed.ids.flatten().cpu();
+    const at::Tensor order = ids.argsort(/*stable=*/true, 0);
+    EXPECT_TRUE(routed.order.cpu().equal(order));
+    EXPECT_TRUE(routed.places.flatten().cpu().equal(order.argsort()));
+    EXPECT_TRUE(routed.groups.counts().cpu().equal(ids.bincount({}, experts).to(at::kFloat)));
   }
 }
 
@@ -300,6 +338,23 @@ class Gpu : public testing::Test {
 TEST_F(Gpu, StartUpFindsNoFaultyKernel) {
   kernels_for(*gpu_, log_);
   EXPECT_THAT(log_.warnings, testing::IsEmpty());
+}
+
+TEST_F(Gpu, CutlassGroupedMatmulEqualsOneMatmulForEachExpert) {
+  if (!has_cutlass() || gpu_->kind().major_capability < 8) GTEST_SKIP() << "it needs CUTLASS";
+  // The experts' rows start and end at, before and after the edges of tiles.
+  const std::vector<int64_t> sizes = {128, 0, 0, 127, 1, 1, 256, 129, 5, 31, 33};
+  GroupedTrial many_experts{{}, 8, 24};
+  for (size_t expert = 0; expert < 128; ++expert)
+    many_experts.counts.push_back(sizes[expert % sizes.size()]);
+  const GroupedTrial real_widths{{0, 131}, 2048, 1536};
+  for (const auto& [dtype, trial] : {std::pair(DType::kFp16, GroupedTrial()),
+                                     {DType::kBf16, many_experts},
+                                     {DType::kBf16, real_widths}}) {
+    EXPECT_EQ(fault_in_grouped_matmul(GroupedKernel::kCutlass, cuda_kernels(), gpu_->aten(), dtype,
+                                      trial),
+              std::nullopt);
+  }
 }
 
 TEST_F(Gpu, AttentionGetsTheGpusBestKernel) {

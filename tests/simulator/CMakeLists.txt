@@ -44,14 +44,14 @@ add_library(simulated_gpus SHARED ${clock_sources}
   gpu/host_access.cpp gpu/host_threads.cpp gpu/memory.cpp gpu/uses.cpp gpu/work.cpp
   libraries/cublas.cpp libraries/cudart_devices.cpp libraries/cudart_launches.cpp libraries/cudart_memory.cpp
   libraries/cudart_streams.cpp libraries/libcuda.cpp libraries/nccl.cpp libraries/nvml.cpp libraries/ring.cpp
-  libraries/unknown_calls.cpp own_kernels/own_kernels.cpp)
+  libraries/unknown_calls.cpp own_kernels/grouped_matmul.cpp own_kernels/own_kernels.cpp)
 zerotrain_compile_together(simulated_gpus ${clock_sources})
 target_include_directories(simulated_gpus BEFORE PRIVATE own_kernels ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(simulated_gpus SYSTEM PRIVATE
   ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES} ${NVML_INCLUDE_DIR} ${torch_dir}/include)
 target_compile_options(simulated_gpus PRIVATE -U_FORTIFY_SOURCE -ftls-model=initial-exec)
-set_source_files_properties(libraries/nccl.cpp own_kernels/own_kernels.cpp PROPERTIES COMPILE_OPTIONS
-  "-O3;-fno-math-errno;-fno-strict-aliasing;-fvisibility-inlines-hidden;-Wno-unknown-pragmas")
+set_source_files_properties(libraries/nccl.cpp own_kernels/grouped_matmul.cpp own_kernels/own_kernels.cpp
+  PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-strict-aliasing;-fvisibility-inlines-hidden;-Wno-unknown-pragmas")
 target_link_libraries(simulated_gpus PRIVATE simulated_machine Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(simulated_gpus PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/libraries/exports.map)
 
@@ -73,6 +73,9 @@ foreach(program planted_faults timed_programs)
   target_compile_options(${program} PRIVATE $<$<CONFIG:Release>:-O0>)
 endforeach()
 add_library(hanging_abort MODULE tests/hanging_abort.cpp)
-add_library(broken_attention MODULE tests/broken_attention.cpp)
-target_link_libraries(broken_attention PRIVATE zerotrain::libtorch zerotrain_options)
-set_target_properties(hanging_abort broken_attention PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+set(broken_operators broken_attention broken_grouped_matmul)
+foreach(module IN LISTS broken_operators)
+  add_library(${module} MODULE tests/${module}.cpp)
+  target_link_libraries(${module} PRIVATE zerotrain::libtorch zerotrain_options)
+endforeach()
+set_target_properties(hanging_abort ${broken_operators} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

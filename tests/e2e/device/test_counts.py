@@ -18,12 +18,12 @@ LORA = {"lora_rank": 16}
 FROZEN = {"freeze": r"^(?!model\.layers\.0\.input_layernorm)"}
 
 
-def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, capability=90, **flags):
+def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, capability=90, length=LENGTH, **flags):
     """The simulator's counts for rank 0 in the second step."""
     folder.mkdir(exist_ok=True)
     model = write_dummy_model(folder / "model", name)
     samples = 2 * ranks * flags["micro_batch"] * flags.get("grad_accum", 1)
-    records = [{"input_ids": [7] * (LENGTH - i % 2)} for i in range(samples)]
+    records = [{"input_ids": [7] * (length - i % 2)} for i in range(samples)]
     flags |= {"model": model, "data": product.write_jsonl(folder / "data.jsonl", records)}
     flags |= {"set": [f"{key}={json.dumps(value)}" for key, value in settings.items()]}
     flags |= gpus.flags(ranks, capability=capability, values=False, report=folder / "report.json")
@@ -115,10 +115,28 @@ def test_more_experts_add_no_launch_and_no_wait(tmp_path, flags):
     )  # start-up's waits vary a little
 
 
-def test_without_values_every_expert_still_gets_tokens(tmp_path):
-    """Before Hopper an expert has its own matmuls in each of 4 layers: 2 forward and 4 backward."""
-    counts = counts_of_a_step(tmp_path, "a3b-few-experts", capability=89, micro_batch=1)
-    assert counts["gemms"] > 16 * 6 * 4
+MOE_STEP = {"length": 2048, "micro_batch": 4, "recompute": True, "attention": "flash"}
+
+
+def test_an_moe_step_keeps_to_its_budget_of_bytes(tmp_path):
+    assert counts_of_a_step(tmp_path, "a3b-two-layers", **MOE_STEP)["other_bytes"] < 69 * GB
+
+
+@gpus.cutlass_needed
+@pytest.mark.parametrize(
+    "flags",
+    [{"lora_rank": 4, "quantize_base": "nf4"}, pytest.param(LORA, marks=pytest.mark.full)],
+)
+def test_adapted_experts_below_hopper_take_few_launches_and_one_wait(tmp_path, flags):
+    counts = counts_of_a_step(tmp_path, "a3b-two-layers", capability=86, **MOE_STEP, **flags)
+    assert counts["kernel_launches"] < 400
+    assert counts["host_waits"] <= 1
+
+
+def test_large_experts_go_one_by_one_and_without_values_each_gets_tokens(tmp_path):
+    """Each of the 8 experts has matmuls of its own: 2 in forward and 4 in backward."""
+    counts = counts_of_a_step(tmp_path, "8x7b-one-layer", capability=89, micro_batch=2)
+    assert counts["gemms"] > 8 * 6
 
 
 def test_an_odd_vocabulary_gets_no_unaligned_matmul(tmp_path):

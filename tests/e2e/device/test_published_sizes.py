@@ -82,7 +82,9 @@ def check(harness, folder, name, capability, lengths=LENGTHS, **machine):
     run = harness.train(folder / "out", recipe=recipe, **options, **machine)
     assert "warning" not in run.log
     if tiny.has_experts(name):
-        assert ("multiplied in one launch" in run.log) == (capability // 10 in (9, 10))
+        assert ("in one launch, by LibTorch" in run.log) == (capability // 10 in (9, 10))
+        has_cutlass = gpus.HAS_CUTLASS and capability // 10 in (8, 12)
+        assert ("in one launch, by CUTLASS" in run.log) == has_cutlass
 
     def one_by_one(model, batch):
         """The mean loss, computed without padding, which would take five times as long."""

@@ -103,11 +103,31 @@ def test_the_models_config_may_turn_the_routers_loss_on(harness, tmp_path, out):
 
 
 @gpus.needed
-@pytest.mark.parametrize("grad_accum", [pytest.param(1, marks=pytest.mark.full), 3])
-def test_the_grouped_matmul_of_a_gpu(harness, out, grad_accum):
-    flags = {"grad_accum": grad_accum, **gpus.flags(2, capability=90)}
+@gpus.cutlass_needed
+@pytest.mark.parametrize(
+    ("capability", "kernel", "flags"),
+    [
+        (90, "LibTorch", {"grad_accum": 3}),
+        (86, "CUTLASS", {"grad_accum": 3, **TILES}),
+        pytest.param(90, "LibTorch", {}, marks=pytest.mark.full),
+        pytest.param(120, "CUTLASS", {"settings": {TP: 2}}, marks=pytest.mark.full),
+    ],
+)
+def test_the_grouped_matmul_of_a_gpu(harness, out, capability, kernel, flags):
+    flags = flags | gpus.flags(2, capability=capability)
     run = harness.check(out, "qwen3-moe-aligned", oracle.FULL_BATCH_BF16, **flags)
-    assert "in one launch" in run.log and "warning" not in run.log
+    assert f"in one launch, by {kernel}" in run.log and "warning" not in run.log
+
+
+@gpus.needed
+@gpus.cutlass_needed
+def test_a_faulty_grouped_matmul_is_replaced(harness, out):
+    library = product.BIN / "libbroken_grouped_matmul.so"
+    env = {"BROKEN_GROUPED_MATMUL": "1", "LD_PRELOAD": str(library)}
+    flags = {"env": env, **gpus.flags(capability=90)}
+    run = harness.check(out, "qwen3-moe-aligned", oracle.FULL_BATCH_BF16, **flags)
+    assert "cannot use LibTorch's grouped matmul here: it gives a wrong" in run.log
+    assert "in one launch, by CUTLASS" in run.log
 
 
 @gpus.needed

@@ -5,7 +5,9 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
+import gpus
 import oracle
 import product
 import pytest
@@ -204,6 +206,37 @@ def test_pefts_adapters_of_experts_on_a_4_bit_base(harness, tmp_path, out, tenso
     flags = {"adapter": tmp_path / "adapter", "quantize_base": "nf4", "nproc": 3}
     run = harness.train(out, "mixtral", oracle.BRIEF, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@gpus.needed
+@gpus.cutlass_needed
+@pytest.mark.parametrize(
+    ("name", "dtype", "capability"),
+    [
+        ("mixtral", "bf16", 89),
+        pytest.param("gpt-oss", "fp16", 80, marks=pytest.mark.full),
+        pytest.param("mixtral", "bf16", 90, marks=pytest.mark.full),
+    ],
+)
+def test_adapters_in_a_gpus_grouped_matmul(harness, tmp_path, out, name, dtype, capability):
+    """Every token goes to every expert, so 16-bit rounding cannot change the routing."""
+    base, adapter = tmp_path / "model", tmp_path / "adapter"
+    sizes = tiny.ALIGNED | {"intermediate_size": 32, "num_experts_per_tok": 5}
+    tiny.make_model(name, **sizes).save_pretrained(base)
+    torch.manual_seed(0)
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    settings = {"r": 4, "lora_alpha": 1, "init_lora_weights": False, "target_modules": []}
+    config = peft.LoraConfig(target_parameters=targets, **settings)
+    peft.get_peft_model(oracle.load(base), config).save_pretrained(adapter)
+    quantized = name == "mixtral"
+    exact = replace(oracle.FULL_BATCH_BF16, dtype="fp32", steps=4)
+    recipe = replace(exact, dtype=dtype, loss_scale=256 if dtype == "fp16" else 1)
+    flags = {"model": base, "adapter": adapter, "recompute": True}
+    flags |= {"quantize_base": "nf4"} if quantized else {}
+    run = harness.train(out, recipe=recipe, **flags, **gpus.flags(capability=capability))
+    assert "in one launch" in run.log
+    expected = (peft_trajectory(harness, base, adapter, quantized, r) for r in (recipe, exact))
+    oracle.assert_as_accurate(oracle.trajectory_of(run), *expected)
 
 
 def test_pefts_usual_adapter_of_an_moe_model(harness, tmp_path, out):

@@ -11,6 +11,7 @@
 #include "tests/simulator/clock/timeline.h"
 #include "tests/simulator/gpu/memory.h"
 #include "tests/simulator/gpu/work.h"
+#include "tests/simulator/own_kernels/grouped_matmul.h"
 
 namespace simulator {
 namespace {
@@ -204,27 +205,44 @@ void list(Operands& all, RoutingBackward& op) {
   all.add(kWrites, op.d_logits, op.forward.tokens * op.forward.experts);
 }
 
+void list(Operands& all, cuda::CountRoutedTokens& count) {
+  SortRoutedTokens& op = count.sort;
+  all.add(kReads, op.ids, op.routed_tokens);
+  all.add(kWrites, op.scratch, cuda::segments_of(op) * op.experts);
+}
+
 void list(Operands& all, SortRoutedTokens& op) {
   all.add(kReads, op.ids, op.routed_tokens);
-  for (int64_t** rows : {&op.places, &op.sorted_ids}) all.add(kWrites, *rows, op.routed_tokens);
+  all.add(kReads, op.scratch, cuda::segments_of(op) * op.experts);
+  for (int64_t** rows : {&op.places, &op.order}) all.add(kWrites, *rows, op.routed_tokens);
   all.add(kWrites, op.ends, op.experts);
   all.add(kWrites, op.counts, op.experts);
 }
 
 void list(Operands& all, RoutedRows& op, Mode of_tokens, Mode of_routed_tokens) {
   all.add(kReads, op.places, op.tokens * op.top_k);
-  all.add(kReads, op.weights, op.tokens * op.top_k);
   all.add(of_tokens, op.of_tokens, op.tokens * op.hidden_size);
   all.add(of_routed_tokens, op.of_routed_tokens, op.tokens * op.top_k * op.hidden_size);
 }
 
-void list(Operands& all, SpreadRows& op) {
-  list(all, op.rows, kReads, kWrites);
-  all.add(kReads, op.others, op.rows.tokens * op.rows.top_k * op.rows.hidden_size);
-  all.add(kWrites, op.dots, op.rows.tokens * op.rows.top_k);
+void list(Operands& all, SpreadRows& op) { list(all, op.rows, kReads, kWrites); }
+
+void list(Operands& all, ActivateRouted& op, Mode of_out = kWrites) {
+  list(all, op.activation, of_out);
+  all.add(kReads, op.order, op.activation.rows);
+  all.add(kReads, op.weights, op.activation.rows);
 }
 
-void list(Operands& all, CombineRows& op) { list(all, op.rows, kWrites, kReads); }
+void list(Operands& all, ActivateRoutedBackward& op) {
+  const ActivationForward& activation = op.forward.activation;
+  list(all, op.forward, kReads);
+  all.add(kWrites, op.d_x, 2 * activation.rows * activation.columns);
+  all.add(kWrites, op.d_weights, activation.rows);
+}
+
+void list(Operands& all, CombineRows& op) {
+  list(all, op.rows, op.adds ? kUpdates : kWrites, kReads);
+}
 
 void list(Operands& all, AddExpertTerms& op) {
   all.add(kReads, op.counts, op.experts);
@@ -315,10 +333,14 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(expand_nf4),
             KERNEL(route),
             KERNEL(route_backward),
-            KERNEL(sort_routed_tokens),
+            KERNEL(count_routed_tokens),
+            KERNEL(place_routed_tokens),
             KERNEL(spread_rows),
+            KERNEL(activate_routed),
+            KERNEL(activate_routed_backward),
             KERNEL(combine_rows),
             KERNEL(add_expert_terms),
+            {"zerotrain::cuda::grouped_matmul_kernel", launch_grouped_matmul},
             KERNEL(convolve),
             KERNEL(convolve_backward),
             KERNEL(invert_triangles)} {}

@@ -56,7 +56,6 @@ Price& Price::operator+=(const Price& next) {
 }
 
 Price price_of(const Matmul& matmul, const Hardware& gpu) {
-  constexpr double kTile = 64;
   const double m = matmul.m;
   const double n = matmul.n;
   const double k = matmul.k;
@@ -65,7 +64,7 @@ Price price_of(const Matmul& matmul, const Hardware& gpu) {
   const double overhead =
       matmul.input_bytes == 1 ? gpu.matmul.fp8_inner_overhead : gpu.matmul.inner_overhead;
   const double padded_flops =
-      2 * round_up(m, kTile) * round_up(n, kTile) * (k + (has_overhead ? overhead : 0));
+      2 * round_up(m, matmul.tile) * round_up(n, matmul.tile) * (k + (has_overhead ? overhead : 0));
   const double bytes =
       matmul.input_bytes * (m + n) * k + matmul.output_bytes * m * n * (matmul.accumulates ? 2 : 1);
   return kernel_price(matmul.batch * padded_flops / rate_of(matmul, gpu.matmul),

@@ -30,6 +30,7 @@ struct Matmul {
   bool aligned = true;       // whether each matrix's rows are aligned to 16 bytes
   bool tf32 = false;
   bool grouped = false;  // whether the batch's sizes are read on the GPU, as for an MoE's experts
+  int tile = 64;         // the rows and the columns are padded to a multiple of this
 };
 
 Price price_of(const Matmul& matmul, const Hardware& gpu);
