@@ -78,14 +78,13 @@ void EngineCore::explaining_memory(const std::function<void()>& run) const {
 }
 
 EngineProgress EngineCore::progress() const {
-  return {
-      .step = step_,
-      .updates = updates_,
-      .loss_scaler = scaler_.state(),
-      .optimizer = options_.optimizer.name(),
-      .dtype = options_.zero.dtype,
-      .head_rows = options_.head_rows > 0 ? std::optional(options_.head_rows) : std::nullopt,
-      .attention = kernels_.cudnn_length > 0 ? AttentionChoice::kCudnn : AttentionChoice::kFlash};
+  return {.step = step_,
+          .updates = updates_,
+          .loss_scaler = scaler_.state(),
+          .optimizer = options_.optimizer.name(),
+          .dtype = options_.zero.dtype,
+          .head_rows = options_.head_rows > 0 ? std::optional(options_.head_rows) : std::nullopt,
+          .attention = kernels_.cudnn.any() ? AttentionChoice::kCudnn : AttentionChoice::kFlash};
 }
 
 void EngineCore::restore(const EngineProgress& progress) {

@@ -41,19 +41,31 @@ std::string first_objection(const std::string& own, Job& job) {
   return {};
 }
 
-// Returns why this rank should not use cuDNN attention; empty if it can. Every rank checks the
-// results, but only the rank that `decides` goes by its timing.
+// Returns why the ranks should not use cuDNN attention; empty if they can. Every rank checks the
+// results, but only the first rank's timing counts. Building all the plans takes long, so it comes
+// last.
 std::string objection_to_cudnn(const AttentionOptions& attention, const Device& gpu, DType dtype,
-                               RaggedAttention ragged, bool decides, Log& log) {
-  if (attention.choice == AttentionChoice::kFlash) return "flash is chosen";
-  if (const auto reason = outside_cudnns_range(attention, ragged)) return *reason;
-  const CudnnTrial trial = try_cudnn(attention, gpu, dtype);
-  if (trial.fault) {
-    if (!attention.forced) log.warning("attention cannot use cuDNN here: " + *trial.fault);
-    return *trial.fault;
-  }
-  const bool is_timed = decides && attention.choice == AttentionChoice::kFaster;
-  return is_timed && trial.gain < kWorthwhileGain ? "it is no faster" : "";
+                               RaggedAttention ragged, Job& job, Log& log) {
+  const auto reported = [&](const std::optional<std::string>& fault) {
+    if (fault && !attention.forced) log.warning("attention cannot use cuDNN here: " + *fault);
+    return fault.value_or("");
+  };
+  const auto after_trial = [&]() -> std::string {
+    if (attention.choice == AttentionChoice::kFlash) return "flash is chosen";
+    if (const auto reason = outside_cudnns_range(attention, ragged)) return *reason;
+    const CudnnTrial trial = try_cudnn(attention, gpu, dtype);
+    if (trial.fault) return reported(trial.fault);
+    const bool is_timed = job.rank() == 0 && attention.choice == AttentionChoice::kFaster;
+    return is_timed && trial.gain < kWorthwhileGain ? "it is no faster" : "";
+  };
+  if (std::string objection = first_objection(after_trial(), job); !objection.empty())
+    return objection;
+  return first_objection(reported(fault_of_padded_cudnn(attention, gpu, dtype)), job);
+}
+
+std::string describe_use(const CudnnLengths& cudnn) {
+  if (cudnn.equal > 0) return "where all samples have " + counted(cudnn.equal, "token");
+  return formatted("for sequences of {} to {} tokens", cudnn.shortest, cudnn.longest);
 }
 
 void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attention,
@@ -66,8 +78,7 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
     kernels.wide_attention =
         choose_attention(gpu, dtype, attention.widest_head, attention.drops, warnings);
   }
-  const std::string objection = first_objection(
-      objection_to_cudnn(attention, gpu, dtype, ragged, job.rank() == 0, warnings), job);
+  const std::string objection = objection_to_cudnn(attention, gpu, dtype, ragged, job, warnings);
   warnings.tell(job, log);
   std::string described = describe_attention(ragged, attention);
   if (attention.widest_head > std::max(attention.head_size, kWidestFlashHead)) {
@@ -75,9 +86,9 @@ void choose_attention_kernels(Kernels& kernels, const AttentionOptions& attentio
                            describe_attention(kernels.wide_attention, {}));
   }
   if (objection.empty()) {
-    kernels.cudnn_length = attention.equal.value().length;
-    return log.note(formatted("attention uses cuDNN where all samples have {}, and otherwise {}",
-                              counted(kernels.cudnn_length, "token"), described));
+    kernels.cudnn = lengths_for_cudnn(attention);
+    return log.note(formatted("attention uses cuDNN {}, and otherwise {}",
+                              describe_use(kernels.cudnn), described));
   }
   if (attention.forced && attention.choice == AttentionChoice::kCudnn)
     throw InputError("--attention cudnn cannot be had, since {}; give --attention auto", objection);

@@ -1,5 +1,6 @@
 #include "kernels/kernels.h"
 
+#include "kernels/attention/reference_ops.h"
 #include "kernels/cpu/variants.h"
 #include "kernels/self_check.h"
 
@@ -18,6 +19,8 @@ std::vector<CpuKernels> supported_cpu_kernels() {
   }
 #endif
   variants.push_back(portable::kernels());
+  // A CPU has its own attention kernels, and needs these only for a generated token.
+  for (CpuKernels& variant : variants) add_reference_ops_for_attention(variant.fused);
   return variants;
 }
 

@@ -18,7 +18,7 @@ enum class NormKind : uint8_t { kRms, kLayer };
 
 enum class OptimizerKind : uint8_t { kAdam, kLion, kSgd };
 
-// Which kernel a GPU uses for attention over sequences of one length.
+// Which kernel a GPU uses for attention, where cuDNN's is an option.
 enum class AttentionChoice : uint8_t { kFaster, kFlash, kCudnn };
 
 // How a query's dot product with a key becomes its score.

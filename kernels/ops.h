@@ -289,17 +289,27 @@ struct AttentionBackward {
 enum class RaggedAttention : uint8_t { kNone, kFlash, kMemoryEfficient };
 constexpr int64_t kWidestFlashHead = 256;
 
+// Which sequences cuDNN's attention takes from flash. By default it takes none.
+struct CudnnLengths {
+  int64_t equal = 0;  // a tile whose sequences all have this length is one batch
+  // Each sequence within these bounds may be padded, and get a call of its own.
+  int64_t shortest = 0;
+  int64_t longest = 0;
+
+  bool any() const { return equal > 0 || longest > 0; }
+};
+
 // Which kernel multiplies all of a layer's experts in one launch.
 enum class GroupedKernel : uint8_t { kNone, kLibTorch, kCutlass };
 
-// These operations are defined in fp8/ops.h.
+// These operations are defined in the ops.h of the folders fp8, attention, experts and delta.
 struct QuantizeRows;
 struct NormToFp8;
 struct ActivationToFp8;
 struct ActivationBackwardToFp8;
 struct TransposeFp8;
-
-// These operations are defined in experts/ops.h and delta/ops.h.
+struct AttentionWeights;
+struct AttentionWeightsBackward;
 struct Routing;
 struct RoutingBackward;
 struct SortRoutedTokens;
@@ -347,11 +357,13 @@ struct Kernels {
   void (*invert_triangles)(const InvertTriangles&) = nullptr;
   void (*attention_forward)(const AttentionForward&) = nullptr;
   void (*attention_backward)(const AttentionBackward&) = nullptr;
+  void (*attention_weights)(const AttentionWeights&) = nullptr;
+  void (*attention_weights_backward)(const AttentionWeightsBackward&) = nullptr;
   RaggedAttention ragged_attention[3] = {};                 // by DType
   RaggedAttention wide_attention = RaggedAttention::kNone;  // for heads past kWidestFlashHead
+  CudnnLengths cudnn;
   GroupedKernel grouped_matmul = GroupedKernel::kNone;
-  bool pass_sums = false;    // whether a bf16 matmul can add to a sum over passes
-  int64_t cudnn_length = 0;  // sequences that all have this length take cuDNN's attention
+  bool pass_sums = false;  // whether a bf16 matmul can add to a sum over passes
 };
 
 Kernels reference_kernels();

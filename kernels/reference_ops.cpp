@@ -16,8 +16,10 @@
 
 #include "core/slice.h"
 #include "kernels/array.h"
+#include "kernels/attention/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/fp8/reference_ops.h"
+#include "kernels/scramble.h"
 #include "kernels/weight_rounding.h"
 
 namespace zerotrain {
@@ -27,17 +29,6 @@ namespace {
 at::Tensor target_mask(const int64_t* targets, int64_t rows, int64_t columns, Array beside) {
   const at::Tensor column_of_row = view_of(targets, at::kLong, {rows, 1}, beside);
   return column_of_row == at::arange(columns, column_of_row.options());
-}
-
-// The 32-bit values are held in 64-bit integers, whose products wrap harmlessly.
-at::Tensor scramble(at::Tensor bits) {
-  for (const auto& [shift, factor] : {std::pair(16, kScrambleFirst), {15, kScrambleSecond}})
-    bits = (bits ^ bits.bitwise_right_shift(shift)) * int64_t{factor} & int64_t{0xFFFFFFFF};
-  return bits ^ bits.bitwise_right_shift(16);
-}
-
-at::Tensor scramble(const at::Tensor& numbers, uint32_t key) {
-  return scramble((numbers ^ int64_t{key}) & int64_t{0xFFFFFFFF});
 }
 
 at::Tensor indices(int64_t count, Array beside) {
@@ -335,6 +326,7 @@ Kernels reference_kernels() {
                   .embedding_backward = embedding_backward,
                   .expand_nf4 = expand_nf4};
   add_reference_ops_for_fp8(kernels);
+  add_reference_ops_for_attention(kernels);
   add_reference_ops_for_experts(kernels);
   add_reference_ops_for_delta_net(kernels);
   return kernels;

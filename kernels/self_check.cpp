@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/slice.h"
+#include "kernels/attention/reference_ops.h"
 #include "kernels/delta/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/nf4.h"
@@ -309,6 +310,10 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
      kSpecialized},
     {"embedding_backward", run_embedding_backward, use_reference<&Kernels::embedding_backward>},
     {"expand_nf4", run_expand_nf4, use_reference<&Kernels::expand_nf4>},
+    {"attention_weights", run_attention_weights, use_reference<&Kernels::attention_weights>,
+     kSpecialized},
+    {"attention_weights_backward", run_attention_weights_backward,
+     use_reference<&Kernels::attention_weights_backward>, kSpecialized},
     {"route", run_route, use_reference<&Kernels::route>},
     {"route_backward", run_route_backward, use_reference<&Kernels::route_backward>},
     {"sort_routed_tokens", run_sort_routed_tokens, use_reference<&Kernels::sort_routed_tokens>},

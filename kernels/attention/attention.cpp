@@ -14,15 +14,15 @@
 namespace zerotrain {
 namespace {
 
-// Attention over `count` sequences of one length, with `qkv` laid out like `Heads::operands`.
 // PyTorch's SDPA runs only on a CPU, because on a GPU it would choose a kernel that has not been
 // checked.
-at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const AttentionScores& scores,
-                  const Dropout& dropout = {}) {
-  if (!qkv[0].is_cpu() || dropout || scores.softcap > 0 || qkv[3].defined() ||
-      qkv[1].size(0) / count > scores.window)
-    return blockwise_attention(kernels, qkv, count, scores, dropout);
-  qkv.pop_back();
+bool sdpa_can_compute(const Heads& heads, int64_t longest, const AttentionScores& scores) {
+  return heads.packed.is_cpu() && scores.softcap <= 0 && !heads.sinks.defined() &&
+         longest <= scores.window;
+}
+
+// Attention over `count` sequences of one length, from their queries, keys and values.
+at::Tensor sdpa(Tensors qkv, int64_t count, float scale) {
   const at::ScalarType dtype = qkv[0].scalar_type();
   const int64_t heads = qkv[0].size(1);
   for (at::Tensor& part : qkv) {
@@ -32,7 +32,7 @@ at::Tensor attend(const Kernels& kernels, Tensors qkv, int64_t count, const Atte
   }
   const at::Tensor mixed =
       at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, /*dropout_p=*/0,
-                                       /*is_causal=*/qkv[0].size(2) > 1, scores.scale);
+                                       /*is_causal=*/qkv[0].size(2) > 1, scale);
   return mixed.transpose(1, 2).flatten(0, 1).flatten(1).to(dtype);
 }
 
@@ -46,9 +46,7 @@ RaggedAttention ragged_kernel(const Kernels& kernels, const Heads& heads) {
                                                                     : kernel;
 }
 
-at::Tensor libtorch_attention(const Kernels& kernels, const Tensors& qkv,
-                              std::span<const int64_t> lengths, const AttentionScores& scores,
-                              const Dropout& dropout) {
+at::Tensor sdpa_of_each_length(const Tensors& qkv, std::span<const int64_t> lengths, float scale) {
   std::vector<int64_t> counts;  // the size of each run of sequences of equal length
   std::vector<int64_t> tokens;
   for (size_t i = 0; i < lengths.size(); ++i) {
@@ -59,17 +57,13 @@ at::Tensor libtorch_attention(const Kernels& kernels, const Tensors& qkv,
     ++counts.back();
     tokens.back() += lengths[i];
   }
-  if (counts.size() == 1) return attend(kernels, qkv, counts[0], scores, dropout);
+  if (counts.size() == 1) return sdpa(qkv, counts[0], scale);
 
   Tensors outputs = qkv[0].split_with_sizes(tokens);
   const Tensors keys = qkv[1].split_with_sizes(tokens);
   const Tensors values = qkv[2].split_with_sizes(tokens);
-  Dropout of_run = dropout;
-  for (int64_t i = 0, first = 0; i < std::ssize(counts); first += tokens[i++]) {
-    if (dropout) of_run.row_keys = dropout.row_keys.narrow(0, first, tokens[i]);
-    outputs[i] =
-        attend(kernels, {outputs[i], keys[i], values[i], qkv[3]}, counts[i], scores, of_run);
-  }
+  for (size_t i = 0; i < counts.size(); ++i)
+    outputs[i] = sdpa({outputs[i], keys[i], values[i]}, counts[i], scale);
   return at::cat(outputs);
 }
 
@@ -121,14 +115,13 @@ at::Tensor causal_attention(const Kernels& kernels, const Heads& heads,
   if (lengths.empty()) return heads.parts[0].flatten(1);
   if (kernels.attention_forward != nullptr)
     return fused_attention(kernels, heads, sequences.query_offsets, scores, dropout);
-  if (std::ranges::count(lengths, kernels.cudnn_length) == std::ssize(lengths) &&
-      heads.packed.size(0) <= kMostTokensForCudnn)
-    return cudnn_attention(heads, std::ssize(lengths), scores.scale);
   const RaggedAttention ragged = ragged_kernel(kernels, heads);
   const int64_t longest = std::ranges::max(lengths);
   if (can_compute(ragged, longest, scores) && (!dropout || can_drop(ragged, heads, longest)))
-    return ragged_attention(ragged, heads, sequences, scores, dropout);
-  return libtorch_attention(kernels, heads.operands(), lengths, scores, dropout);
+    return ragged_attention(ragged, heads, sequences, scores, dropout, kernels.cudnn);
+  if (!dropout && sdpa_can_compute(heads, longest, scores))
+    return sdpa_of_each_length(heads.parts, lengths, scores.scale);
+  return blockwise_attention(kernels, heads, sequences, scores, dropout);
 }
 
 at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors& cache,
@@ -146,25 +139,23 @@ at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors&
     parts[i] = at::cat({cache[i].slice(0, out_of_reach), parts[i]});
   cache.assign(parts.begin(), parts.end() - 1);
   const RaggedAttention ragged = ragged_kernel(kernels, heads);
-  return can_compute(ragged, parts[1].size(0), scores) && !heads.sinks.defined()
-             ? attention_of_one_token(ragged, parts, scores.scale)
-             : attend(kernels, parts, 1, scores);
+  if (can_compute(ragged, parts[1].size(0), scores) && !heads.sinks.defined())
+    return attention_of_one_token(ragged, parts, scores.scale);
+  if (sdpa_can_compute(heads, parts[1].size(0), scores)) return sdpa(cache, 1, scores.scale);
+  return blockwise_attention_of_one_token(kernels, parts, scores);
 }
 
-// Which kernel a GPU will choose is not known here, and only flash supports a sliding window. The
-// kernels give the keys' and values' gradients once for each query head, and one of them wants the
-// keys and values repeated too. A call on some of the heads copies its part of the output and its
-// gradient.
+// Which kernel a GPU will choose is not known here, and only flash supports a sliding window.
 int64_t attention_workspace(const AttentionShape& shape, int64_t element_bytes,
                             const AttentionScores& scores) {
-  const auto& [tokens, heads, kv_heads, head_size, has_sinks] = shape;
-  const bool may_be_blockwise =
-      has_sinks || !can_compute(RaggedAttention::kMemoryEfficient, tokens, scores);
-  const int64_t at_once = may_be_blockwise ? tokens : ragged_tokens_at_once(tokens, kv_heads);
-  const int64_t copies = (kv_heads < heads ? 5 : 3) + (at_once < tokens ? 2 : 0);
-  return copies * at_once * heads * head_size * element_bytes +
-         std::max(ragged_attention_workspace(at_once, heads, head_size),
-                  may_be_blockwise ? blockwise_attention_workspace(tokens, heads) : 0);
+  int64_t most = 0;
+  if (can_compute(RaggedAttention::kFlash, shape.tokens, scores)) {
+    most = std::max(ragged_attention_workspace(shape, element_bytes),
+                    cudnn_attention_workspace(shape, element_bytes));
+  }
+  if (shape.has_sinks || !can_compute(RaggedAttention::kMemoryEfficient, shape.tokens, scores))
+    most = std::max(most, blockwise_attention_workspace(shape, element_bytes, scores.window));
+  return most;
 }
 
 }  // namespace zerotrain

@@ -1,17 +1,24 @@
-// Unfused attention, built from matmuls, for the cases that no fused kernel of a device computes.
+// Attention from batched matmuls, with one kernel of ours between them, for the cases that no fused
+// kernel of a device computes. Scores exist for one block of queries at a time, against only the
+// keys that the block can see, and backward computes them again.
 #pragma once
 
-#include "kernels/dropout.h"
+#include "kernels/attention/attention.h"
 
 namespace zerotrain {
 
-// Causal attention over `count` sequences of one length. `qkv` is laid out like `Heads::operands`.
-// A sequence's queries belong to the last of its keys. Returns [tokens, heads * head_size]. Scores
-// exist for one block of queries at a time, and backward computes them again.
-at::Tensor blockwise_attention(const Kernels& kernels, const Tensors& qkv, int64_t count,
-                               const AttentionScores& scores, const Dropout& dropout);
+// Computes `causal_attention`. A block may span sequences, so short ones add no launches.
+at::Tensor blockwise_attention(const Kernels& kernels, const Heads& heads,
+                               const SequenceLayout& sequences, const AttentionScores& scores,
+                               const Dropout& dropout);
 
-// The peak bytes of a block's scores, in backward.
-int64_t blockwise_attention_workspace(int64_t tokens, int64_t heads);
+// Attention for one token's query over all the keys and values that it sees. `qkv` is laid out like
+// `Heads::operands`. Returns [1, heads * head_size]. It is not differentiable.
+at::Tensor blockwise_attention_of_one_token(const Kernels& kernels, const Tensors& qkv,
+                                            const AttentionScores& scores);
+
+// Computes `attention_workspace` for this kind of attention.
+int64_t blockwise_attention_workspace(const AttentionShape& shape, int64_t element_bytes,
+                                      int64_t window);
 
 }  // namespace zerotrain

@@ -49,7 +49,8 @@ AttentionScores trial_scores(int64_t head_size, int64_t window = AttentionScores
 
 // A kernel's outputs and gradients for one fixed input, copied to the host.
 at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t head_size) {
-  Kernels kernels{.wide_attention = kernel};
+  Kernels kernels = reference_kernels();
+  kernels.wide_attention = kernel;
   std::ranges::fill(kernels.ragged_attention, kernel);
   const at::Tensor input = trial_input(device, dtype, head_size);
   Tensors results;
@@ -99,28 +100,49 @@ std::optional<std::string> fault_of(RaggedAttention kernel, at::Device device, D
   });
 }
 
-// Runs attention forward and backward, on sequences of one length.
-class DenseTrial {
+// Only scores far below zero trigger this bug, so no trial would find it (pytorch#196678).
+bool cudnn_can_give_nan(int64_t length) { return length % 128 == 64; }
+
+// The lengths in a typical tile that cuDNN has work in; empty if there is none.
+std::vector<int64_t> tile_for_cudnn(const AttentionOptions& attention) {
+  const CudnnLengths taken = lengths_for_cudnn(attention);
+  if (taken.equal > 0) return std::vector<int64_t>(attention.equal.value().count, taken.equal);
+  for (const std::vector<int64_t>& tile : attention.tiles) {
+    if (!cudnn_batches(taken, tile).empty()) return tile;
+  }
+  return {};
+}
+
+// Runs attention forward and backward on one tile, with cuDNN or with flash alone.
+class TileTrial {
  public:
-  DenseTrial(const AttentionOptions& attention, const Device& gpu, DType dtype)
-      : attention_(attention),
-        gpu_(gpu),
-        lengths_(attention.equal.value().count, attention.equal.value().length) {
+  TileTrial(const AttentionOptions& attention, const Device& gpu, DType dtype,
+            std::span<const int64_t> lengths)
+      : attention_(attention), gpu_(gpu), sequences_(SequenceLayout::of(lengths)) {
     const BorrowedGenerator generator(gpu.aten(), 1);
-    qkv_ = at::randn({std::ssize(lengths_) * lengths_[0], attention.heads + 2 * attention.kv_heads,
+    qkv_ = at::randn({sequences_.query_offsets.back(), attention.heads + 2 * attention.kv_heads,
                       attention.head_size},
                      at::dtype(scalar_type(dtype)).device(gpu.aten()));
   }
 
+  std::optional<std::string> fault() const {
+    return fault_in([&]() -> std::optional<std::string> {
+      const auto close = [](const at::Tensor& a, const at::Tensor& b) {
+        return at::allclose(a, b, 0.05, 0.1);
+      };
+      if (std::ranges::equal(run(/*cudnn=*/true), run(/*cudnn=*/false), close)) return {};
+      return "it gives wrong answers";
+    });
+  }
+
   // Returns the output and the input's gradient.
   Tensors run(bool cudnn) const {
-    Kernels kernels{.cudnn_length = cudnn ? lengths_[0] : 0};
+    Kernels kernels{.cudnn = cudnn ? lengths_for_cudnn(attention_) : CudnnLengths{}};
     std::ranges::fill(kernels.ragged_attention, RaggedAttention::kFlash);
     const c10::AutoGradMode with_gradients(true);
     const at::Tensor leaf = qkv_.detach().requires_grad_();
-    const at::Tensor out =
-        causal_attention(kernels, Heads::of(leaf, attention_.heads), SequenceLayout::of(lengths_),
-                         trial_scores(attention_.head_size));
+    const at::Tensor out = causal_attention(kernels, Heads::of(leaf, attention_.heads), sequences_,
+                                            trial_scores(attention_.head_size));
     run_backward({out}, {out.detach()});
     return {out.detach(), leaf.grad()};
   }
@@ -136,7 +158,7 @@ class DenseTrial {
  private:
   const AttentionOptions& attention_;
   const Device& gpu_;
-  std::vector<int64_t> lengths_;
+  SequenceLayout sequences_;
   at::Tensor qkv_;
 };
 
@@ -157,31 +179,49 @@ RaggedAttention choose_attention(const Device& gpu, DType dtype, int64_t head_si
 std::optional<std::string> outside_cudnns_range(const AttentionOptions& attention,
                                                 RaggedAttention ragged) {
   if (ragged != RaggedAttention::kFlash) return "it needs 16 bits, and Ampere or later";
-  if (attention.head_size > 128 || attention.head_size % 8 != 0 || attention.has_sinks ||
-      attention.widest_head != attention.head_size || attention.heads % attention.kv_heads != 0)
+  if (attention.head_size > kWidestCudnnHead || attention.head_size % 8 != 0 ||
+      attention.has_sinks || attention.widest_head != attention.head_size ||
+      attention.heads % attention.kv_heads != 0)
     return "it does not take this model's heads";
-  if (!attention.equal) return "the samples differ in length";
-  const auto [count, length] = *attention.equal;
-  if (attention.drops || attention.scores.softcap > 0 || length > attention.scores.window)
-    return "the model's attention has dropout, soft-capping or a sliding window";
-  if (length < 2 || count * length > kMostTokensForCudnn)
-    return formatted("it takes from 2 to {} tokens at once", kMostTokensForCudnn);
-  // Only scores far below zero trigger this bug, so no trial would find it (pytorch#196678).
-  if (length % 128 == 64)
-    return formatted("its backward can give NaN on samples of {} tokens", length);
+  if (attention.drops || attention.scores.softcap > 0)
+    return "the model's attention has dropout or soft-capping";
+  if (!tile_for_cudnn(attention).empty()) return std::nullopt;
+  if (attention.longest > attention.scores.window)
+    return "the samples are longer than the model's sliding window";
+  if (attention.equal && cudnn_can_give_nan(attention.equal->length))
+    return formatted("its backward can give NaN on samples of {} tokens", attention.equal->length);
+  return formatted(
+      "it takes at most {} tokens at once, in samples of one length or of at least {} tokens",
+      kMostTokensForCudnn, shortest_for_cudnn(attention.heads, attention.head_size));
+}
+
+CudnnLengths lengths_for_cudnn(const AttentionOptions& attention) {
+  const int64_t longest = std::min(attention.scores.window, kMostTokensForCudnn);
+  if (attention.equal) {
+    const auto [count, length] = *attention.equal;
+    if (length >= 2 && length <= longest && count * length <= kMostTokensForCudnn &&
+        !cudnn_can_give_nan(length))
+      return {.equal = length};
+  }
+  return {.shortest = shortest_for_cudnn(attention.heads, attention.head_size),
+          .longest = std::min(attention.longest, longest)};
+}
+
+std::optional<std::string> fault_of_padded_cudnn(const AttentionOptions& attention,
+                                                 const Device& gpu, DType dtype) {
+  const CudnnLengths taken = lengths_for_cudnn(attention);
+  if (taken.equal > 0) return std::nullopt;
+  for (int64_t length = taken.shortest; length <= taken.longest;
+       length = padded_for_cudnn(length) + 1) {
+    if (auto fault = TileTrial(attention, gpu, dtype, std::array{length}).fault()) return fault;
+  }
   return std::nullopt;
 }
 
 CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType dtype) {
-  const DenseTrial trial(attention, gpu, dtype);
-  const std::optional<std::string> fault = fault_in([&]() -> std::optional<std::string> {
-    const auto close = [](const at::Tensor& a, const at::Tensor& b) {
-      return at::allclose(a, b, 0.05, 0.1);
-    };
-    if (std::ranges::equal(trial.run(/*cudnn=*/true), trial.run(/*cudnn=*/false), close)) return {};
-    return "it gives wrong answers";
-  });
-  if (fault) return {fault};
+  const TileTrial trial(attention, gpu, dtype, tile_for_cudnn(attention));
+  const std::optional<std::string> fault = trial.fault();
+  if (fault || attention.choice != AttentionChoice::kFaster) return {fault};
   // The kernels take turns and each one's best time counts, since other jobs may share the GPU.
   double flash = INFINITY;
   double cudnn = INFINITY;
@@ -194,14 +234,15 @@ CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType
 
 std::string describe_attention(RaggedAttention kernel, const AttentionOptions& attention) {
   const AttentionScores& scores = attention.scores;
-  if (scores.softcap > 0) return "unfused attention, since no fused kernel supports soft-capping";
-  if (kernel == RaggedAttention::kNone) return "unfused attention";
+  if (scores.softcap > 0)
+    return "blockwise matmuls, since no library's kernel supports soft-capping";
+  if (kernel == RaggedAttention::kNone) return "blockwise matmuls";
   if (kernel == RaggedAttention::kFlash) return "the flash kernel";
   if (attention.has_sinks)
-    return "unfused attention, since only the flash kernel supports attention sinks";
+    return "blockwise matmuls, since only the flash kernel supports attention sinks";
   return scores.window == AttentionScores().window
              ? "the memory-efficient kernel"
-             : "the memory-efficient kernel, and unfused attention past the sliding window";
+             : "the memory-efficient kernel, and blockwise matmuls past the sliding window";
 }
 
 }  // namespace zerotrain

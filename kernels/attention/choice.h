@@ -27,6 +27,9 @@ struct AttentionOptions {
   bool has_sinks = false;
   bool drops = false;
   std::optional<EqualSequences> equal;  // set if most tiles hold sequences of one length
+  // The lengths of the sequences in a few typical tiles, and a bound on all lengths.
+  std::vector<std::vector<int64_t>> tiles;
+  int64_t longest = 0;
   AttentionChoice choice = AttentionChoice::kFaster;
   bool forced = false;  // whether the user forced the choice
 };
@@ -38,12 +41,20 @@ std::string describe_attention(RaggedAttention kernel, const AttentionOptions& a
 std::optional<std::string> outside_cudnns_range(const AttentionOptions& attention,
                                                 RaggedAttention ragged);
 
+// The sequences that cuDNN would take, if the attention is within its range.
+CudnnLengths lengths_for_cudnn(const AttentionOptions& attention);
+
 struct CudnnTrial {
   std::optional<std::string> fault;
   double gain = 0;  // flash's time divided by cuDNN's, for forward and backward
 };
 
-// Checks and times cuDNN's attention against flash, at the run's own shape.
+// Checks cuDNN's attention against flash on one of the run's own tiles. It also times them, if the
+// choice is the faster one.
 CudnnTrial try_cudnn(const AttentionOptions& attention, const Device& gpu, DType dtype);
+
+// Checks cuDNN at each length that sequences may be padded to. That also builds all their plans.
+std::optional<std::string> fault_of_padded_cudnn(const AttentionOptions& attention,
+                                                 const Device& gpu, DType dtype);
 
 }  // namespace zerotrain

@@ -4,6 +4,7 @@
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
 #include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/tensor.h>
 
@@ -11,6 +12,7 @@
 
 #include "core/random.h"
 #include "core/slice.h"
+#include "kernels/attention/cudnn.h"
 #include "kernels/attention/sinks.h"
 #include "kernels/autograd.h"
 
@@ -45,15 +47,10 @@ at::Tensor padded(const at::Tensor& heads) {
 }
 
 // How the sequences are described to a kernel.
-enum class Form : uint8_t {
-  kFlashOffsets,
-  kEfficientOffsets,
-  // A batch of one length. Given offsets, the memory-efficient kernel draws other dropout masks in
-  // backward than in forward (pytorch#115590).
-  kEfficientBatch,
-};
-constexpr size_t kForms = 3;
+using Form = SequenceLayout::Upload;
 
+// With dropout the memory-efficient kernel gets a batch of one length. Given offsets, it draws
+// other masks in backward than in forward (pytorch#115590).
 Form form_of(RaggedAttention kernel, bool drops) {
   if (kernel == RaggedAttention::kFlash) return Form::kFlashOffsets;
   return drops ? Form::kEfficientBatch : Form::kEfficientOffsets;
@@ -64,6 +61,7 @@ struct Run {
   Range tokens;
   std::vector<int32_t> starts = {0};
   int64_t longest = 0;
+  std::optional<CudnnBatch> cudnn;  // if set, the run is this batch, and needs no offsets
 
   int64_t count() const { return std::ssize(starts) - 1; }
 
@@ -85,6 +83,7 @@ struct Run {
 
   // What the GPU must know: where each sequence starts, or in a batch where each token lies.
   std::vector<int32_t> indices(Form form) const {
+    if (cudnn) return {};
     if (form != Form::kEfficientBatch) return starts;
     std::vector<int32_t> places(tokens.size());
     for (int64_t i = 0; i < count(); ++i)
@@ -93,13 +92,21 @@ struct Run {
   }
 };
 
-std::vector<Run> runs_of(std::span<const int64_t> lengths, Form form) {
+std::vector<Run> runs_of(std::span<const int64_t> lengths, Form form, const CudnnLengths& cudnn) {
   const int64_t all_tokens = std::reduce(lengths.begin(), lengths.end());
-  std::vector<Run> runs(1);
-  for (const int64_t length : lengths) {
-    if (const int64_t end = runs.back().tokens.end; !runs.back().can_add(length, form, all_tokens))
+  const std::vector<CudnnBatch> batches = cudnn_batches(cudnn, lengths);
+  auto batch = batches.begin();
+  std::vector<Run> runs;
+  for (size_t i = 0; i < lengths.size();) {
+    const int64_t end = runs.empty() ? 0 : runs.back().tokens.end;
+    if (batch != batches.end() && batch->tokens.begin == end) {
+      runs.push_back({.tokens = batch->tokens, .cudnn = *batch});
+      i += (batch++)->count;
+      continue;
+    }
+    if (runs.empty() || runs.back().cudnn || !runs.back().can_add(lengths[i], form, all_tokens))
       runs.push_back({.tokens = {end, end}});
-    runs.back().add(length);
+    runs.back().add(lengths[i++]);
   }
   return runs;
 }
@@ -115,14 +122,10 @@ Tensors indices_on(at::Device device, const std::vector<Run>& runs, Form form,
     all.insert(all.end(), indices.begin(), indices.end());
     sizes.push_back(std::ssize(indices));
   }
-  Tensors unkept;
-  Tensors& by_form = sequences.uploaded ? *sequences.uploaded : unkept;
-  by_form.resize(kForms);
-  at::Tensor& sent = by_form[static_cast<size_t>(form)];
-  if (!sent.defined()) {
+  const at::Tensor sent = sequences.upload_once(form, [&] {
     const at::ScalarType type = form == Form::kEfficientBatch ? at::kLong : at::kInt;
-    sent = sent_to(device, at::tensor(at::ArrayRef(all)).to(type));
-  }
+    return sent_to(device, at::tensor(at::ArrayRef(all)).to(type));
+  });
   return sent.split_with_sizes(sizes);
 }
 
@@ -145,11 +148,13 @@ class Call {
     } else if (batch_ = run.count(); batch_ * longest_ > tokens_.size()) {
       places_ = indices;
     }
+    if (run.cudnn) cudnn_.emplace(*run.cudnn, scores.scale);
     if (longest_ > scores.window)
       std::tie(keys_before_, keys_after_) = std::pair(scores.window - 1, 0);
   }
 
   at::Tensor forward(const at::Tensor& qkv, int64_t heads) {
+    if (cudnn_) return cudnn_->forward(qkv, heads);
     const Tensors in = operands(qkv, heads);
     at::Tensor out;
     if (flash_) {
@@ -168,6 +173,7 @@ class Call {
   // The arguments are [tokens, heads, head_size], and hold the other runs too. Returns the
   // gradients of this call's queries, keys and values.
   Tensors backward(const at::Tensor& qkv, const at::Tensor& out, const at::Tensor& d_out) const {
+    if (cudnn_) return cudnn_->backward(qkv, out, d_out);
     const Tensors in = operands(qkv, out.size(1));
     const at::Tensor own_out = operand(out).contiguous();
     const at::Tensor own_d_out = operand(d_out).contiguous();
@@ -200,6 +206,8 @@ class Call {
     own_heads(d_sinks).add_(
         gradient_of_sinks(own_part(out), own_part(d_out), log_sum_exps_.t(), own_heads(sinks)));
   }
+
+  bool has_all_heads() const { return kv_heads_.size() == all_kv_heads_; }
 
   // This call's tokens and heads of the queries, the keys or the values.
   at::Tensor own_part(const at::Tensor& all) const {
@@ -240,6 +248,7 @@ class Call {
   }
 
   bool flash_;
+  std::optional<CudnnCall> cudnn_;  // if set, it does the work
   Range tokens_;
   int64_t longest_;
   std::optional<at::Tensor> starts_;  // sequence offsets, unless they form a batch
@@ -258,12 +267,12 @@ class Call {
 
 std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64_t heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
-                            double dropout) {
+                            double dropout, const CudnnLengths& cudnn) {
   const int64_t kv_heads = (qkv.size(1) - heads) / 2;
   const int64_t at_once = std::max<int64_t>(kv_heads * kTokensWithAllHeads / qkv.size(0), 1);
   std::vector<Call> calls;
   const Form form = form_of(kernel, dropout > 0);
-  const std::vector<Run> runs = runs_of(sequences.query_lengths(), form);
+  const std::vector<Run> runs = runs_of(sequences.query_lengths(), form, cudnn);
   const Tensors indices = indices_on(qkv.device(), runs, form, sequences);
   for (size_t i = 0; i < runs.size(); ++i) {
     for (int64_t first = 0; first < kv_heads; first += at_once) {
@@ -275,15 +284,26 @@ std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64
   return calls;
 }
 
-Tensors backward_of(const std::vector<Call>& calls, const at::Tensor& qkv, const at::Tensor& out,
-                    const at::Tensor& d_out) {
-  if (calls.size() == 1) return calls[0].backward(qkv, out, d_out);
-  Tensors d_in = Heads::of(qkv.new_empty(qkv.sizes()), out.size(1)).parts;
-  for (const Call& call : calls) {
-    const Tensors own = call.backward(qkv, out, d_out);
-    for (size_t i = 0; i < d_in.size(); ++i) call.own_part(d_in[i]).copy_(own[i]);
+// Runs each call, and joins their results into tensors for all tokens and heads. Result i has the
+// shape of `like[i]`.
+Tensors joined(auto& calls, const Tensors& like, const auto& run) {
+  if (calls.size() == 1) return run(calls[0]);
+  Tensors all;
+  if (calls[0].has_all_heads()) {
+    std::vector<Tensors> pieces(like.size());
+    for (auto& call : calls) {
+      const Tensors own = run(call);
+      for (size_t i = 0; i < like.size(); ++i) pieces[i].push_back(own[i]);
+    }
+    for (Tensors& of_result : pieces) all.push_back(at::cat(std::exchange(of_result, {})));
+    return all;
   }
-  return d_in;
+  for (const at::Tensor& model : like) all.push_back(model.new_empty(model.sizes()));
+  for (auto& call : calls) {
+    const Tensors own = run(call);
+    for (size_t i = 0; i < like.size(); ++i) call.own_part(all[i]).copy_(own[i]);
+  }
+  return all;
 }
 
 }  // namespace
@@ -301,7 +321,7 @@ bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest) {
 
 at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
-                            const Dropout& dropout) {
+                            const Dropout& dropout, const CudnnLengths& cudnn) {
   const at::Tensor qkv = heads.packed;
   return record(heads.operands(), [&]() -> Recorded {
     std::optional<BorrowedGenerator> generator;
@@ -310,21 +330,22 @@ at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
                         KeyedRandom(dropout.key).with(dropout.batch_key).bits(dropout.first));
     }
     std::vector<Call> calls =
-        calls_for(kernel, qkv, heads.count(), sequences, scores, dropout.rate);
-    at::Tensor out;
-    if (calls.size() == 1) {
-      out = calls[0].forward(qkv, heads.count()).contiguous();
-    } else {
-      out = qkv.new_empty({qkv.size(0), heads.count(), qkv.size(2)});
-      for (Call& call : calls) call.own_part(out).copy_(call.forward(qkv, heads.count()));
-    }
+        calls_for(kernel, qkv, heads.count(), sequences, scores, dropout.rate, cudnn);
+    at::Tensor out = joined(calls, {heads.parts[0]}, [&](Call& call) -> Tensors {
+      return {call.forward(qkv, heads.count())};
+    })[0];
+    // A view would keep its padding alive until backward.
+    if (!out.is_contiguous() || out.nbytes() < out.storage().nbytes())
+      out = out.clone(at::MemoryFormat::Contiguous);
     const at::Tensor sinks = heads.sinks;
     for (const Call& call : calls) {
       if (sinks.defined()) call.apply_own_sinks(sinks, out);
     }
     return {{out.flatten(1)}, [=, kept_out = out.detach()](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].reshape_as(kept_out);
-              Tensors d_in = backward_of(calls, qkv, kept_out, d_out);
+              Tensors d_in =
+                  joined(calls, Heads::of(qkv, kept_out.size(1)).parts,
+                         [&](const Call& call) { return call.backward(qkv, kept_out, d_out); });
               if (!sinks.defined()) return d_in;
               d_in.push_back(sinks.new_zeros(sinks.sizes(), at::kFloat));
               for (const Call& call : calls) call.add_gradient(d_in.back(), sinks, kept_out, d_out);
@@ -350,12 +371,17 @@ at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, fl
   return out.narrow(3, 0, qkv[0].size(2)).transpose(1, 2).flatten(1);
 }
 
-int64_t ragged_tokens_at_once(int64_t tokens, int64_t kv_heads) {
-  return std::min(tokens, std::max(kTokensWithAllHeads, ceil_div(tokens, kv_heads)));
-}
-
-int64_t ragged_attention_workspace(int64_t tokens, int64_t heads, int64_t head_size) {
-  return most_workspace_rows(tokens) * heads * round_up(head_size, 64) * int64_t{sizeof(float)};
+// The kernels give the keys' and values' gradients once for each query head, and one of them wants
+// the keys and values repeated too. A call on some of the heads copies its part of the output and
+// its gradient.
+int64_t ragged_attention_workspace(const AttentionShape& shape, int64_t element_bytes) {
+  const auto& [tokens, heads, kv_heads, head_size, has_sinks] = shape;
+  // The size of the largest call, as an equivalent number of tokens with all their heads.
+  const int64_t at_once =
+      std::min(tokens, std::max(kTokensWithAllHeads, ceil_div(tokens, kv_heads)));
+  const int64_t copies = (kv_heads < heads ? 5 : 3) + (at_once < tokens ? 2 : 0);
+  return copies * at_once * heads * head_size * element_bytes +
+         most_workspace_rows(at_once) * heads * round_up(head_size, 64) * int64_t{sizeof(float)};
 }
 
 }  // namespace zerotrain

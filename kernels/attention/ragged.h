@@ -11,19 +11,16 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
 bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest);
 
 // Computes `causal_attention` with `kernel`. Its dropout mask depends on the batch, and on this
-// rank's heads.
+// rank's heads. cuDNN takes the sequences that `cudnn` gives it.
 at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
-                            const Dropout& dropout);
+                            const Dropout& dropout, const CudnnLengths& cudnn = {});
 
 // Attention for one token's query over all the keys and values that it sees. Each of `qkv` is
 // [tokens, heads, head_size]. Returns [1, heads * head_size]. It is not differentiable.
 at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, float scale);
 
-// The peak bytes of backward's fp32 workspace, however the tokens are divided into sequences.
-int64_t ragged_attention_workspace(int64_t tokens, int64_t heads, int64_t head_size);
-
-// The size of the largest kernel call, as an equivalent number of tokens with all their heads.
-int64_t ragged_tokens_at_once(int64_t tokens, int64_t kv_heads);
+// Computes `attention_workspace` for these kernels, however the tokens are divided into sequences.
+int64_t ragged_attention_workspace(const AttentionShape& shape, int64_t element_bytes);
 
 }  // namespace zerotrain

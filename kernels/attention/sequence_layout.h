@@ -28,6 +28,20 @@ struct SequenceLayout {
   std::vector<int64_t> query_lengths() const { return lengths_between(query_offsets); }
   std::vector<int64_t> key_lengths() const { return lengths_between(key_offsets); }
 
+  // The descriptions of the sequences that attention's kernels need on a GPU.
+  enum class Upload : uint8_t { kFlashOffsets, kEfficientOffsets, kEfficientBatch, kPositions };
+
+  // Returns `upload()`, or what it returned for an earlier layer.
+  template <class Function>
+  at::Tensor upload_once(Upload which, Function upload) const {
+    if (!uploaded) return upload();
+    const auto index = static_cast<size_t>(which);
+    if (uploaded->size() <= index) uploaded->resize(index + 1);
+    at::Tensor& kept = (*uploaded)[index];
+    if (!kept.defined()) kept = upload();
+    return kept;
+  }
+
   std::vector<int64_t> query_offsets = {0};
   std::vector<int64_t> key_offsets = {0};
   // If set, attention keeps here what it has uploaded to a GPU, for the next layer to reuse.

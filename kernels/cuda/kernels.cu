@@ -1,4 +1,5 @@
 // The translation unit of all CUDA kernels but the grouped matmul.
+#include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/delta.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/experts.cuh"
@@ -34,6 +35,8 @@ Kernels cuda_kernels() {
   kernels.activation_to_fp8 = cuda::activation_to_fp8;
   kernels.activation_backward_to_fp8 = cuda::activation_backward_to_fp8;
   kernels.transpose_fp8 = cuda::transpose_fp8;
+  kernels.attention_weights = cuda::attention_weights;
+  kernels.attention_weights_backward = cuda::attention_weights_backward;
   kernels.route = cuda::route;
   kernels.route_backward = cuda::route_backward;
   kernels.sort_routed_tokens = cuda::sort_routed_tokens;

@@ -52,17 +52,44 @@ std::optional<int64_t> length_that_fits(const Placement& placement, Work work,
   throw CapacityError("{}", explanation);
 }
 
+// A few samples, spread evenly over the dataset.
+std::vector<int64_t> typical_samples(const Dataset& dataset) {
+  constexpr int64_t kLookedAt = 64;
+  std::vector<int64_t> indices(std::min(dataset.size(), kLookedAt));
+  for (int64_t i = 0; i < std::ssize(indices); ++i)
+    indices[i] = i * dataset.size() / std::ssize(indices);
+  return indices;
+}
+
+// The lengths of the sequences in each tile that the typical samples would fill.
+std::vector<std::vector<int64_t>> typical_tiles(const Placement& placement, const Dataset& dataset,
+                                                PassBounds passes) {
+  const int64_t capacity = passes.fills() ? passes.tile_tokens : placement.memory.batch.micro_batch;
+  std::vector<std::vector<int64_t>> tiles;
+  int64_t room = 0;
+  for (const int64_t index : typical_samples(dataset)) {
+    const int64_t size = passes.fills() ? dataset.size_of_sample(index).tokens : 1;
+    if (size > room) {
+      tiles.emplace_back();
+      room = capacity;
+    }
+    room -= size;
+    for (const Sequence& sequence : dataset[index])
+      tiles.back().push_back(std::ssize(sequence.tokens));
+  }
+  return tiles;
+}
+
 // Returns the number and length of the sequences in a typical tile, if nearly all samples are one
 // sequence of the same length.
 std::optional<EqualSequences> equal_sequences(const Placement& placement, const Dataset& dataset,
                                               PassBounds passes) {
-  constexpr int64_t kLookedAt = 64;
-  const int64_t looked_at = std::min(dataset.size(), kLookedAt);
+  const std::vector<int64_t> looked_at = typical_samples(dataset);
   std::map<int64_t, int64_t> samples_of_length;
-  for (int64_t i = 0; i < looked_at; ++i) {
-    const SampleSize& sample = dataset.size_of_sample(i * dataset.size() / looked_at);
+  for (const int64_t index : looked_at) {
+    const SampleSize& sample = dataset.size_of_sample(index);
     const int64_t length = sample.tokens;
-    if (sample.sequences == 1 && 10 * ++samples_of_length[length] > 9 * looked_at) {
+    if (sample.sequences == 1 && 10 * ++samples_of_length[length] > 9 * std::ssize(looked_at)) {
       return EqualSequences{passes.fills() ? std::max<int64_t>(passes.tile_tokens / length, 1)
                                            : placement.memory.batch.micro_batch,
                             length};
@@ -79,10 +106,14 @@ AttentionOptions decide_attention(const Placement& placement, const Work& work, 
   const AttentionChoice forced = placement.trains() ? *config.attention : AttentionChoice::kFaster;
   AttentionOptions options{
       .drops = model.dropout.attention > 0 && !*config.no_dropout && placement.trains(),
-      .equal = trains_on_data ? equal_sequences(placement, *work.dataset, passes) : std::nullopt,
       .choice =
           forced == AttentionChoice::kFaster ? placement.attention_before.value_or(forced) : forced,
       .forced = forced != AttentionChoice::kFaster};
+  if (trains_on_data) {
+    options.equal = equal_sequences(placement, *work.dataset, passes);
+    options.tiles = typical_tiles(placement, *work.dataset, passes);
+    options.longest = work.dataset->most_tokens_in(1);
+  }
   for (const SublayerTraits& sublayer : model.traits()) {
     if (!sublayer.attention) continue;
     const AttentionNeeds& layer = *sublayer.attention;

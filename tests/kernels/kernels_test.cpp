@@ -19,6 +19,7 @@
 #include "kernels/array.h"
 #include "kernels/attention/attention.h"
 #include "kernels/attention/choice.h"
+#include "kernels/attention/cudnn.h"
 #include "kernels/autograd.h"
 #include "kernels/experts/grouped_check.h"
 #include "kernels/experts/grouped_matmul.h"
@@ -59,7 +60,7 @@ std::vector<Implementation> implementations() {
 }
 
 class KernelTest : public testing::TestWithParam<Implementation> {
-  // No kernel may be rejected, or the tests would pass on the unfused attention that takes its
+  // No kernel may be rejected, or the tests would pass on the blockwise attention that takes its
   // place.
   void SetUp() override { EXPECT_THAT(GetParam().rejections, testing::IsEmpty()); }
 };
@@ -221,14 +222,16 @@ TEST_P(KernelTest, EveryFormOfTheHeadTakesABiasAndSoftCapping) {
 
 // Compares attention with its definition, in fp64. The lengths straddle a block of queries.
 void expect_exact_attention(const Implementation& tested, const AttentionScores& rule,
-                            const std::vector<int64_t>& lengths = {1, 63, 63, 64, 270, 2}) {
+                            const std::vector<int64_t>& lengths = {1, 63, 63, 64, 270, 2},
+ const std::vector<int64_t>& head_sizes = {6, 64, 80, 200}) {
   const at::Tensor sequence_of_token = at::repeat_interleave(at::tensor(at::ArrayRef(lengths)));
   const at::Tensor allowed = sequence_of_token.eq(sequence_of_token.unsqueeze(1))
                                  .tril()
-                                 .triu(1 - std::min<int64_t>(rule.window, 1000));
+                                 .triu(1 - std::min(rule.window, sequence_of_token.size(0)));
   for (const auto& [type, tolerance] :
        {std::pair(at::kFloat, 1e-5), {at::kBFloat16, 1e-2}, {at::kHalf, 2e-3}}) {
-    for (const int64_t head_size : {6, 64, 80, 200}) {
+    if (type == at::kFloat && tested.kernels.cudnn.any()) continue;
+    for (const int64_t head_size : head_sizes) {
       at::manual_seed(0);
       const at::Tensor qkv = at::randn({allowed.size(0), 4 + 2 + 2, head_size}, type)
                                  .to(tested.device)
@@ -283,6 +286,13 @@ TEST_P(KernelTest, AttentionKeepsToAWindowOfSeveralBlocks) {
   expect_exact_attention(GetParam(), {.scale = 0.125F, .window = 191});
 }
 
+// On a GPU, blocks of queries start inside a sequence, within its window and past it, and the last
+// one has padded keys.
+TEST_P(KernelTest, SoftCappedAttentionSpansSequencesAndBlocks) {
+  expect_exact_attention(GetParam(), {.scale = 0.25F, .softcap = 5, .window = 300},
+                         {403, 3, 640, 5}, {16});
+}
+
 // A dropout rate that keeps everything still takes dropout's code path, which on a GPU in fp32 uses
 // padded batches.
 TEST_P(KernelTest, AttentionWithDropoutKeepsItsSequencesApart) {
@@ -299,6 +309,24 @@ TEST_P(KernelTest, AttentionWithDropoutKeepsItsSequencesApart) {
     return at::cat({out.detach().flatten(), qkv.grad().flatten()});
   };
   EXPECT_TRUE(at::allclose(results(1e-12), results(0), 1e-4, 1e-4));
+}
+
+// The mask is keyed by token and head, so blockwise attention drops what the CPU's kernel does.
+TEST_P(KernelTest, SoftCappedAttentionDropsTheSameWeightsEverywhere) {
+  at::manual_seed(0);
+  const at::Tensor input = at::randn({603, 4 + 2 + 2, 16});
+  const at::Tensor row_keys = at::randint(int64_t{1} << 32, {603}, at::kLong);
+  const auto results = [&](const Kernels& kernels, at::Device device) {
+    const at::Tensor qkv = input.to(device).detach().requires_grad_();
+    const at::Tensor out = causal_attention(
+        kernels, Heads::of(qkv, 4), SequenceLayout::of(std::array<int64_t, 3>{450, 1, 152}),
+        {.scale = 0.25F, .softcap = 5, .window = 50},
+        {.rate = 0.3, .key = 7, .row_keys = row_keys.to(device), .first = 4});
+    run_backward({out}, {out.detach()});
+    return at::cat({out.detach().flatten(), qkv.grad().flatten()}).cpu();
+  };
+  EXPECT_TRUE(at::allclose(results(GetParam().kernels, GetParam().device),
+                           results(best_cpu_kernels().fused, at::kCPU), 1e-4, 1e-4));
 }
 
 // Rounding to nearest would lose every one of these updates.
@@ -374,6 +402,19 @@ TEST_F(Gpu, AttentionGetsTheGpusBestKernel) {
   EXPECT_THAT(log_.warnings, testing::IsEmpty());
 }
 
+// The padding is the next sequences' tokens, or zeros at the tile's end, or absent at a length of
+// 256. Flash takes the sequences that are too short or too long.
+TEST_F(Gpu, CudnnTakesPaddedSequences) {
+  if (!gpu_->kind().has_bf16) GTEST_SKIP() << "cuDNN's attention needs Ampere";
+  Implementation tested = implementations().front();
+  tested.kernels.cudnn = {.shortest = 64, .longest = 260};
+  for (const std::vector<int64_t>& lengths :
+       {std::vector<int64_t>{5, 192, 1, 30, 256, 261, 64, 130, 3}, {129}}) {
+    ASSERT_FALSE(cudnn_batches(tested.kernels.cudnn, lengths).empty());
+    expect_exact_attention(tested, {0.125F}, lengths, {64});
+  }
+}
+
 // LibTorch compiles this operator as it runs. The builtins that are installed with the toolkit, if
 // any, may be of another release than the NVRTC that it has loaded.
 TEST_F(Gpu, NvrtcHasItsOwnBuiltins) {
@@ -386,6 +427,36 @@ TEST_F(Gpu, NvrtcHasItsOwnBuiltins) {
     return name == std::string::npos ? library : mapped.substr(start, name - start);
   };
   EXPECT_EQ(folder_of("libnvrtc-builtins.so"), folder_of("libnvrtc.so"));
+}
+
+TEST(Cudnn, PadsLittleAndToFewLengths) {
+  std::set<int64_t> padded;
+  for (int64_t length = shortest_for_cudnn(128, 128); length <= kMostTokensForCudnn; ++length) {
+    const int64_t with_padding = *padded.insert(padded_for_cudnn(length)).first;
+    ASSERT_TRUE(with_padding >= length && 4 * with_padding < 5 * length) << length;
+    ASSERT_EQ(with_padding % 128, 0) << length;
+  }
+  EXPECT_EQ(padded.size(), 21);
+}
+
+TEST(Cudnn, LeavesATileOfMostlyShortSequencesToFlash) {
+  const CudnnLengths taken{.shortest = 1024, .longest = 4096};
+  std::vector<int64_t> lengths = {500, 2000, 500};
+  EXPECT_EQ(cudnn_batches(taken, lengths).size(), 1);
+  lengths.resize(10, 500);
+  EXPECT_THAT(cudnn_batches(taken, lengths), testing::IsEmpty());
+}
+
+// The rows are as long as Gemma 2's context, and backward has its head size of 256.
+TEST(AttentionWeights, EqualTheirReferenceOnLongRows) {
+  int checked = 0;
+  for (const KernelCheck& check : kernel_checks()) {
+    if (!std::string_view(check.name).starts_with("attention_weights")) continue;
+    const Trial trial{at::kCPU, DType::kBf16, 32, 8256};
+    EXPECT_EQ(difference_from_reference(check, shim::cuda_kernels_on_host(), trial), std::nullopt);
+    ++checked;
+  }
+  EXPECT_EQ(checked, 2);
 }
 
 // A matrix inside a larger one, in row-major or column-major order.

@@ -52,6 +52,8 @@ struct Setting {
   bool lora = false;
   bool recompute_elementwise = false;
   int tensor_size = 1;
+  int64_t tokens = kTokens;
+  CudnnLengths cudnn;
 };
 
 constexpr std::array kSettings = {Setting{"full"}, Setting{"LoRA", true},
@@ -63,6 +65,7 @@ class Bench {
  public:
   Bench(const SublayerKind& kind, const Setting& setting, Job& job)
       : gpu_(job.rank()),
+        tokens_(setting.tokens),
         device_(make_cuda_device(gpu_, job.cancellation())),
         mesh_(job, *device_, {.tensor_size = setting.tensor_size}),
         kernels_(choose_kernels({.zero = {.dtype = DType::kBf16}, .attention = {.head_size = 128}},
@@ -70,6 +73,7 @@ class Bench {
         engine_{.kernels = kernels_,
                 .tensor_group = mesh_.tensor(),
                 .recompute_elementwise = setting.recompute_elementwise} {
+    kernels_.cudnn = setting.cudnn;
     Architecture model;
     model.hidden_size = kHiddenSize;
     model.layers.resize(1);
@@ -86,12 +90,12 @@ class Bench {
   }
 
   Cost planned() const {
-    return sublayer_->cost({kTokens, 2, /*gpu=*/true, engine_.recompute_elementwise});
+    return sublayer_->cost({tokens_, 2, /*gpu=*/true, engine_.recompute_elementwise});
   }
 
   Cost measured() {
-    const at::Tensor hidden = zeros({kTokens, kHiddenSize}).requires_grad_();
-    const at::Tensor d_out = zeros({kTokens, kHiddenSize});
+    const at::Tensor hidden = zeros({tokens_, kHiddenSize}).requires_grad_();
+    const at::Tensor d_out = zeros({tokens_, kHiddenSize});
     run_backward({forward(hidden, nullptr)}, {d_out});  // cuBLAS takes its workspace once
     hidden.mutable_grad().reset();
 
@@ -101,7 +105,7 @@ class Bench {
     const int64_t sent_before = count(simulator::Count::kCollectiveBytes);
     const at::Tensor out = forward(hidden, nullptr);
     const int64_t sent_in_forward = count(simulator::Count::kCollectiveBytes);
-    cost.saved_bytes = allocated().current - before - kHiddenBytes;
+    cost.saved_bytes = allocated().current - before - 2 * hidden.numel();
     const int64_t after_forward = allocated().current;
     c10::cuda::CUDACachingAllocator::resetPeakStats(static_cast<c10::DeviceIndex>(gpu_));
     run_backward({out}, {d_out});
@@ -125,7 +129,7 @@ class Bench {
 
   // The copy stands for the input norm's result.
   at::Tensor forward(const at::Tensor& hidden, Tensors* cache) const {
-    const std::vector<int32_t> tokens(kTokens);
+    const std::vector<int32_t> tokens(tokens_);
     Batch batch = training_batch(std::array{Sequence{tokens, {}}});
     for (at::Tensor& input : batch.inputs) input = sent_to(device_->aten(), input);
     ProjectionInput normalized{hidden.clone()};
@@ -144,6 +148,7 @@ class Bench {
   }
 
   int gpu_;
+  int64_t tokens_;
   Log log_;
   std::unique_ptr<Device> device_;
   Mesh mesh_;
@@ -158,13 +163,17 @@ auto is_between(double least, double most) {
                            testing::AllOf(testing::Ge(least), testing::Le(most)));
 }
 
-void expect_agreement(const Cost& planned, const Cost& measured) {
+void expect_agreement_in_memory(const Cost& planned, const Cost& measured) {
   // A shared expert counts the input that both of its parts save twice.
   const auto saved = static_cast<double>(measured.saved_bytes);
   EXPECT_THAT(planned.saved_bytes, is_between(0.99 * saved, 1.01 * saved + kHiddenBytes));
   // The plan must also cover the kernels of other GPUs, which take more scratch than this one's.
   const auto scratch = static_cast<double>(measured.scratch_bytes);
   EXPECT_THAT(planned.scratch_bytes, is_between(0.99 * scratch, 3 * scratch));
+}
+
+void expect_agreement(const Cost& planned, const Cost& measured) {
+  expect_agreement_in_memory(planned, measured);
   // The simulator counts cuBLAS's FLOPs, which leave out attention's quadratic term. Gated DeltaNet
   // runs more than its model FLOPs, since it works in chunks and recomputes them.
   const auto flops = static_cast<double>(measured.flops);
@@ -188,6 +197,20 @@ TYPED_TEST(SublayerCost, IsWhatTheSimulatorMeasures) {
     SCOPED_TRACE(setting.name);
     Bench bench(example(TypeParam()), setting, *two_ranks);
     expect_agreement(bench.planned(), bench.measured());
+  }
+}
+
+// At this length cuDNN's padding is the most, and blockwise attention pads its keys too.
+TEST(AttentionCost, CoversEachKernelsMemory) {
+  for (const int64_t kv_heads : {4, 16}) {
+    for (const float softcap : {0.0F, 50.0F}) {
+      SCOPED_TRACE(formatted("{} key-value heads, soft-capping at {}", kv_heads, softcap));
+      AttentionSpec spec = example(AttentionSpec());
+      spec.kv_heads = kv_heads;
+      spec.scores.softcap = softcap;
+      Bench bench(spec, {.tokens = 8193, .cudnn = {.shortest = 2048, .longest = 8193}}, *two_ranks);
+      expect_agreement_in_memory(bench.planned(), bench.measured());
+    }
   }
 }
 

@@ -34,6 +34,7 @@ enum class Count : uint8_t {
   kGemms,
   kGemmFlops,
   kUnalignedGemms,
+  kCudnnPlans,
   kOtherBytes,
   kHostWaits,
   kPageableCopies,
@@ -42,8 +43,9 @@ enum class Count : uint8_t {
   kRaces,
 };
 constexpr std::array kCountNames = {
-    "kernel_launches", "gemms",           "gemm_flops",       "unaligned_gemms", "other_bytes",
-    "host_waits",      "pageable_copies", "collective_bytes", "peak_bytes",      "races"};
+    "kernel_launches",  "gemms",       "gemm_flops", "unaligned_gemms",
+    "cudnn_plans",      "other_bytes", "host_waits", "pageable_copies",
+    "collective_bytes", "peak_bytes",  "races"};
 
 class Machine {
  public:

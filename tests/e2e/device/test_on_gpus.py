@@ -97,12 +97,12 @@ def test_a_step_has_one_wait_and_no_pageable_copy(harness, tmp_path, from_host):
         (
             "mistral",
             75,
-            "the memory-efficient kernel, and unfused attention past the sliding window",
+            "the memory-efficient kernel, and blockwise matmuls past the sliding window",
         ),
         pytest.param(
             "gemma2",
             80,
-            "unfused attention, since no fused kernel supports soft-capping",
+            "blockwise matmuls, since no library's kernel supports soft-capping",
             marks=pytest.mark.full,
         ),
         ("gpt2", 86, "the flash kernel"),

@@ -16,6 +16,7 @@ OCCUPANCY = {
     "norm_backward": (1 / 4, 3 / 8),
     "heads_forward": (1 / 4, 3 / 8),
     "heads_backward": (1 / 8, 1 / 4),
+    "attention_weights_backward": (3 / 8, 1 / 2),
     "convolve_backward": (1 / 4,),
     "optimizer_update": (3 / 8,),
     "transpose_fp8": (3 / 8,),

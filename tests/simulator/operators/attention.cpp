@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cmath>
+#include <map>
 
 #include "tests/simulator/machine.h"
 #include "tests/simulator/operators/call.h"
@@ -222,7 +223,31 @@ void check_for_cudnn(const Call& call) {
                     part.size(3) <= 128 && part.size(3) % 8 == 0 && part.stride(3) == 1 &&
                     call.tensor("query").size(1) % part.size(1) == 0,
                 "cuDNN has no plan for this ", name);
+    if (reinterpret_cast<uintptr_t>(part.const_data_ptr()) % 16 != 0)
+      fault("cuDNN's ", name, " does not start on a 16-byte boundary");
   }
+}
+
+// LibTorch keeps a plan for each thread and each layout of the queries, keys and values. A plan of
+// backward also fixes the other operands' strides, which LibTorch does not compare.
+void use_cudnn_plan(const Call& call) {
+  const auto layout_of = [&](std::initializer_list<const char*> names) {
+    std::string layout;
+    for (const char* name : names) {
+      if (const Tensor part = call.tensor(name); part.defined())
+        layout += c10::str(part.dtype(), part.sizes(), part.strides());
+    }
+    return layout;
+  };
+  thread_local std::map<std::string, std::string> plans;
+  const std::string others = layout_of({"grad_out", "out", "logsumexp"});
+  const auto [plan, is_new] =
+      plans.try_emplace(c10::str(call.schema.name(), call["compute_log_sumexp"],
+                                 layout_of({"query", "key", "value"})),
+                        others);
+  if (is_new) dry_run()->work.value().count(Count::kCudnnPlans);
+  if (plan->second != others)
+    fault("cuDNN's plan was built for ", plan->second, ", and is given ", others);
 }
 
 std::vector<c10::IValue> launch_cudnn_forward(const Call& call) {
@@ -233,8 +258,10 @@ std::vector<c10::IValue> launch_cudnn_forward(const Call& call) {
           ? query.new_empty({query.size(0), query.size(1), query.size(2), 1}, at::kFloat)
           : Tensor();
   const Tensor seed = query.new_empty({}, at::kLong);
-  return {at::empty_like(query).fill_(1), log_sum_exps, Tensor(), Tensor(), query.size(2),
-          call.tensor("key").size(2),     seed,         seed,     Tensor()};
+  const Tensor out = at::empty_like(query).fill_(1);
+  use_cudnn_plan(call);
+  return {out,  log_sum_exps, Tensor(), Tensor(), query.size(2), call.tensor("key").size(2),
+          seed, seed,         Tensor()};
 }
 
 // cuDNN sums the queries' gradient in fp32, and has the keys' and the values' for each query head.
@@ -244,8 +271,11 @@ std::vector<c10::IValue> launch_cudnn_backward(const Call& call) {
   if (query.size(2) % 128 == 64)
     fault("cuDNN's backward can give NaN at a length of ", query.size(2), " (pytorch#196678)");
   const Tensor workspace = query.new_empty({2, query.numel()}, at::kFloat);
-  return {at::empty_like(query).fill_(1), at::empty_like(call.tensor("key")).fill_(1),
-          at::empty_like(call.tensor("value")).fill_(1)};
+  std::vector<c10::IValue> gradients;
+  for (const char* name : {"query", "key", "value"})
+    gradients.emplace_back(at::empty_like(call.tensor(name)).fill_(1));
+  use_cudnn_plan(call);
+  return gradients;
 }
 
 }  // namespace

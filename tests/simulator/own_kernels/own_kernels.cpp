@@ -193,6 +193,22 @@ void list(Operands& all, ExpandNf4& op) {
   all.add(kWrites, op.out, op.parts * op.part_size);
 }
 
+void list(Operands& all, AttentionWeights& op, Mode of_log_sum_exps = kWrites) {
+  all.add(kReads, op.positions, op.queries);
+  all.add(kReads, op.dropout.row_keys, op.queries);
+  all.add(kReads, op.dots, op.queries * op.heads * op.keys);
+  all.add(kWrites, op.weights, op.queries * op.heads * op.keys);
+  all.add(of_log_sum_exps, op.log_sum_exps, op.queries * op.heads);
+}
+
+void list(Operands& all, AttentionWeightsBackward& op) {
+  const int64_t rows = op.forward.queries * op.forward.heads;
+  list(all, op.forward, kReads);
+  for (Array* heads : {&op.out, &op.d_out}) all.add(kReads, *heads, rows * op.head_size);
+  all.add(kReads, op.d_weights, rows * op.forward.keys);
+  all.add(kWrites, op.d_scores, rows * op.forward.keys);
+}
+
 void list(Operands& all, Routing& op, Mode of_routed_tokens = kWrites) {
   all.add(kReads, op.logits, op.tokens * op.experts);
   all.add(of_routed_tokens, op.ids, op.tokens * op.top_k);
@@ -331,6 +347,8 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(transpose_fp8),
             KERNEL(embedding_backward),
             KERNEL(expand_nf4),
+            KERNEL(attention_weights),
+            KERNEL(attention_weights_backward),
             KERNEL(route),
             KERNEL(route_backward),
             KERNEL(count_routed_tokens),
