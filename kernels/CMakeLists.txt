@@ -3,7 +3,8 @@ zerotrain_layer(kernels
           linear.cpp low_rank.cpp matmul.cpp nf4.cpp norm.cpp reference_ops.cpp self_check.cpp weight_gradient.cpp
           attention/attention.cpp attention/blockwise.cpp attention/checks.cpp attention/choice.cpp attention/cudnn.cpp
           attention/heads.cpp attention/ragged.cpp attention/reference_ops.cpp
-          delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/reference_ops.cpp
+          delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/gated_norm.cpp
+          delta/reference_ops.cpp delta/unfused_rule.cpp
           experts/checks.cpp experts/grouped.cpp experts/grouped_check.cpp experts/reference_ops.cpp experts/routing.cpp
           fp8/checks.cpp fp8/projection.cpp fp8/reference_ops.cpp fp8/rows.cpp
   USES device)

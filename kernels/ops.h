@@ -320,6 +320,10 @@ struct CombineRows;
 struct AddExpertTerms;
 struct ShortConvolution;
 struct ShortConvolutionBackward;
+struct GatedNorm;
+struct GatedNormBackward;
+struct DeltaRule;
+struct DeltaRuleBackward;
 struct InvertTriangles;
 
 // One implementation of every operation. A call runs on the stream whose work makes it.
@@ -354,6 +358,10 @@ struct Kernels {
   void (*add_expert_terms)(const AddExpertTerms&) = nullptr;
   void (*convolve)(const ShortConvolution&) = nullptr;
   void (*convolve_backward)(const ShortConvolutionBackward&) = nullptr;
+  void (*gated_norm)(const GatedNorm&) = nullptr;
+  void (*gated_norm_backward)(const GatedNormBackward&) = nullptr;
+  void (*delta_rule)(const DeltaRule&) = nullptr;  // null if it is unfused, as is its backward
+  void (*delta_rule_backward)(const DeltaRuleBackward&) = nullptr;
   void (*invert_triangles)(const InvertTriangles&) = nullptr;
   void (*attention_forward)(const AttentionForward&) = nullptr;
   void (*attention_backward)(const AttentionBackward&) = nullptr;

@@ -281,9 +281,9 @@ Tensors run_expand_nf4(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-template <auto Member>
+template <auto... Members>
 void use_reference(Kernels& kernels) {
-  kernels.*Member = reference_kernels().*Member;
+  ((kernels.*Members = reference_kernels().*Members), ...);
 }
 
 constexpr bool kSpecialized = true;
@@ -324,8 +324,14 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
      use_reference<&Kernels::activate_routed_backward>, kSpecialized},
     {"combine_rows", run_combine_rows, use_reference<&Kernels::combine_rows>, kSpecialized},
     {"add_expert_terms", run_add_expert_terms, use_reference<&Kernels::add_expert_terms>},
-    {"convolve", run_convolve, use_reference<&Kernels::convolve>},
-    {"convolve_backward", run_convolve_backward, use_reference<&Kernels::convolve_backward>},
+    {"convolve", run_convolve, use_reference<&Kernels::convolve>, kSpecialized},
+    {"convolve_backward", run_convolve_backward, use_reference<&Kernels::convolve_backward>, kSpecialized},
+    {"gated_norm", run_gated_norm,
+     use_reference<&Kernels::gated_norm, &Kernels::gated_norm_backward>, kSpecialized},
+    {.name = "delta_rule",
+     .run = run_delta_rule,
+     .use_reference = use_reference<&Kernels::delta_rule, &Kernels::delta_rule_backward>,
+     .chains_matmuls = true},
     {"invert_triangles", run_invert_triangles, use_reference<&Kernels::invert_triangles>},
 });
 
@@ -348,7 +354,10 @@ std::optional<std::string> difference_from_reference(const KernelCheck& check,
     const at::Tensor want = expected[i].cpu().to(at::kDouble);
     const at::Tensor got = actual[i].cpu().to(at::kDouble);
     const double relative = std::max(tolerance(dtype_of(expected[i])), check.least_tolerance);
-    const at::Tensor wrong = at::isclose(got, want, relative, 1e-5).logical_not().nonzero();
+    const double absolute =
+        check.chains_matmuls ? 2 * tolerance(trial.dtype) * want.abs().max().item<double>() : 0;
+    const at::Tensor wrong =
+        at::isclose(got, want, relative, std::max(absolute, 1e-5)).logical_not().nonzero();
     if (wrong.numel() > 0) {
       const auto first = wrong[0].item<int64_t>();
       return formatted("{} in place of {} (array {}, element {}; {}, {} x {})",

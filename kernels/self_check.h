@@ -31,6 +31,9 @@ struct KernelCheck {
   std::span<const int64_t> more_columns;
   bool needs_aligned_bf16 = false;  // it has no other forms than those
   double least_tolerance = 0;  // relative; for results that are coarser than their arrays' type
+  // Its matmuls take rounded intermediate values, so its errors are relative to an array's largest
+  // element.
+  bool chains_matmuls = false;
 };
 
 std::span<const KernelCheck> kernel_checks();

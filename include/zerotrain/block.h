@@ -51,6 +51,7 @@ struct PlannedBatch {
   bool long_sums = true;  // whether to count the buffers for precise 16-bit accumulation
   bool recompute_block = false;
   int64_t head_rows = 0;
+  bool bf16 = false;
 
   int64_t bytes_of(int64_t elements_per_token) const {
     return elements_per_token * tokens * element_bytes;

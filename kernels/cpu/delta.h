@@ -1,7 +1,7 @@
-// CPU kernels for Gated DeltaNet.
+// CPU kernels for Gated DeltaNet's short convolution, and for its unfused delta rule.
 #pragma once
 
-#include "kernels/cpu/parallel.h"
+#include "kernels/cpu/elementwise.h"
 #include "kernels/delta/ops.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
@@ -16,10 +16,15 @@ inline void convolve(const ShortConvolution& op) {
     for_each_vector(0, op.channels, [op, token, reach = reach_of(op, token)](int64_t i, int64_t n) {
       Floats sum{};
       for (int64_t back = 0; back < reach; ++back) {
-        sum += load(op.x, (token - back) * op.channels + i, n) *
+        sum += load(op.x, (token - back) * op.x_stride + i, n) *
                load(op.weight, (op.kernel_size - 1 - back) * op.channels + i, n);
       }
-      store(op.out, token * op.channels + i, sum, n);
+      const Gate gate = gate_of(sum, op.function);
+      const int64_t index = token * op.channels + i;
+      store(op.out, index,
+            op.d_out.data == nullptr ? sum * gate.value
+                                     : load(op.d_out, index, n) * (gate.value + sum * gate.slope),
+            n);
     });
   });
 }
@@ -29,7 +34,7 @@ inline void add_to_weight_gradient(const ShortConvolution& op, int64_t token, Ar
     const Array sum = advance(sums, (op.kernel_size - 1 - back) * op.channels);
     for_each_vector(0, op.channels, [=](int64_t i, int64_t n) {
       const Floats term = load(op.out, token * op.channels + i, n) *
-                          load(op.x, (token - back) * op.channels + i, n);
+                          load(op.x, (token - back) * op.x_stride + i, n);
       store(sum, i, load(sum, i, n) + term, n);
     });
   }

@@ -1,8 +1,10 @@
 // This file is compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/delta.h"
+#include "kernels/cpu/delta_rule.h"
 #include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/experts.h"
+#include "kernels/cpu/gated_norm.h"
 #include "kernels/cpu/gemm.h"
 #include "kernels/cpu/heads.h"
 #include "kernels/cpu/loss.h"
@@ -44,6 +46,10 @@ CpuKernels kernels() {
                     .add_expert_terms = add_expert_terms,
                     .convolve = convolve,
                     .convolve_backward = convolve_backward,
+                    .gated_norm = gated_norm,
+                    .gated_norm_backward = gated_norm_backward,
+                    .delta_rule = delta_rule,
+                    .delta_rule_backward = delta_rule_backward,
                     .invert_triangles = invert_triangles,
                     .attention_forward = attention_forward,
                     .attention_backward = attention_backward},

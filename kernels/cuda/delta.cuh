@@ -1,48 +1,127 @@
-// CUDA kernels for Gated DeltaNet.
+// CUDA kernels for Gated DeltaNet's short convolution, and for its unfused delta rule.
 #pragma once
 
-#include "kernels/cuda/grid.cuh"
+#include "kernels/cuda/elementwise.cuh"
 #include "kernels/delta/ops.h"
 
 namespace zerotrain::cuda {
+
+template <class Visitor>
+__host__ __device__ void describe(ShortConvolution& op, Visitor& visit) {
+  visit.size(op.channels);
+  visit.size(op.x_stride);
+  visit.activations(op.weight);
+  visit.activations(op.x);
+  visit.activations(op.out);
+  visit.activations(op.d_out);
+}
+
+template <class Visitor>
+__host__ __device__ void describe(ShortConvolutionBackward& op, Visitor& visit) {
+  describe(op.forward, visit);
+  visit.activations(op.d_x);
+  visit.other(op.d_weight_slices);
+}
+
+// The specialised kernels are for the convolution of the published models, whose loops they unroll.
+constexpr int64_t kUsualKernelSize = 4;
+
+inline bool is_usual(const ShortConvolution& op) {
+  return op.kernel_size == kUsualKernelSize && op.function == Activation::kSilu;
+}
+
+template <Format Promised>
+__device__ ShortConvolution usual(ShortConvolution op) {
+  if constexpr (Promised == Format::kAlignedBf16) {
+    op.kernel_size = kUsualKernelSize;
+    op.function = Activation::kSilu;
+  }
+  return op;
+}
+
+// A block takes this many tokens of the same channels, which it then finds in its cache.
+constexpr int kConvolvedTokens = 8;
+
+__host__ __device__ inline unsigned blocks_across(const ShortConvolution& op) {
+  return static_cast<unsigned>((op.channels + kBlockSpan - 1) / kBlockSpan);
+}
+
+inline unsigned blocks_for(const ShortConvolution& op, int64_t rows) {
+  return static_cast<unsigned>((rows + kConvolvedTokens - 1) / kConvolvedTokens) *
+         blocks_across(op);
+}
+
+// Calls body(row, channel) for this thread's chunks.
+template <class Body>
+__device__ void for_each_convolved_chunk(const ShortConvolution& op, int64_t rows, Body body) {
+  const int64_t first = int64_t{blockIdx.x / blocks_across(op)} * kConvolvedTokens;
+  const int64_t channel = blockIdx.x % blocks_across(op) * kBlockSpan + threadIdx.x * kChunk;
+  if (channel >= op.channels) return;
+#pragma unroll 1
+  for (int64_t row = first; row < first + kConvolvedTokens && row < rows; ++row) body(row, channel);
+}
 
 __device__ inline Chunk channels_of(const ShortConvolution& op, Array rows, int64_t row,
                                     int64_t i) {
   return load(advance(rows, row * op.channels), i, op.channels);
 }
 
-__device__ inline bool reaches(const ShortConvolution& op, int64_t token, int64_t back) {
-  return token < op.tokens && back <= token && back <= op.positions[token];
+__device__ inline Chunk input_of(const ShortConvolution& op, int64_t token, int64_t i) {
+  return load(advance(op.x, token * op.x_stride), i, op.channels);
 }
 
-__global__ void __launch_bounds__(kThreads) convolve_kernel(const ShortConvolution op) {
-  for_each_chunk_of_rows(op.tokens, op.channels, [&](int64_t token, int64_t i) {
+// Terms are loaded whether or not they count, so that no load waits for a position.
+__device__ inline void add_if(bool counts, Chunk& sum, const Chunk& a, const Chunk& b) {
+  for (int k = 0; k < kChunk; ++k) sum[k] = counts ? sum[k] + a[k] * b[k] : sum[k];
+}
+
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
+    convolve_kernel(const ShortConvolution given) {
+  const ShortConvolution op = usual<Promised>(specialized<Promised>(given));
+  for_each_convolved_chunk(op, op.tokens, [&](int64_t token, int64_t i) {
+    const int64_t position = op.positions[token];
     Chunk sum{};
-    for (int64_t back = 0; back < op.kernel_size && reaches(op, token, back); ++back) {
-      sum = sum + channels_of(op, op.x, token - back, i) *
-                      channels_of(op, op.weight, op.kernel_size - 1 - back, i);
+    for (int64_t back = 0; back < op.kernel_size; ++back) {
+      const bool exists = back <= token;
+      add_if(exists & (back <= position), sum, input_of(op, exists ? token - back : 0, i),
+             channels_of(op, op.weight, op.kernel_size - 1 - back, i));
+    }
+    if (op.d_out.data == nullptr) {
+      for (int k = 0; k < kChunk; ++k) sum[k] *= gate_of(sum[k], op.function).value;
+    } else {
+      const Chunk d_out = channels_of(op, op.d_out, token, i);
+      for (int k = 0; k < kChunk; ++k) {
+        const Gate gate = gate_of(sum[k], op.function);
+        sum[k] = d_out[k] * (gate.value + sum[k] * gate.slope);
+      }
     }
     store(advance(op.out, token * op.channels), i, op.channels, sum);
   });
 }
 
 inline void convolve(const ShortConvolution& op) {
-  launch(convolve_kernel, blocks_for(op.tokens * op.channels), kThreads, op);
+  launch(is_usual(op) && is_aligned_bf16(op) ? convolve_kernel<Format::kAlignedBf16>
+                                             : convolve_kernel<>,
+         blocks_for(op, op.tokens), kThreads, op);
 }
 
 __host__ __device__ inline int64_t slices_of(const ShortConvolutionBackward& op) {
   return (op.forward.tokens + op.slice_tokens - 1) / op.slice_tokens;
 }
 
-__global__ void __launch_bounds__(kThreads, 1)
-    convolve_backward_kernel(const ShortConvolutionBackward backward) {
-  const ShortConvolution op = backward.forward;
-  for_each_chunk_of_rows(op.tokens, op.channels, [&](int64_t token, int64_t i) {
+template <Format Promised = Format::kAny>
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
+    convolve_backward_kernel(const ShortConvolutionBackward given) {
+  const ShortConvolutionBackward backward = specialized<Promised>(given);
+  const ShortConvolution op = usual<Promised>(backward.forward);
+  for_each_convolved_chunk(op, op.tokens, [&](int64_t token, int64_t i) {
     Chunk sum{};
     for (int64_t ahead = 0; ahead < op.kernel_size; ++ahead) {
-      if (!reaches(op, token + ahead, ahead)) continue;
-      sum = sum + channels_of(op, op.out, token + ahead, i) *
-                      channels_of(op, op.weight, op.kernel_size - 1 - ahead, i);
+      const bool exists = token + ahead < op.tokens;
+      const int64_t later = exists ? token + ahead : token;
+      add_if(exists & (ahead <= op.positions[later]), sum, channels_of(op, op.out, later, i),
+             channels_of(op, op.weight, op.kernel_size - 1 - ahead, i));
     }
     store(advance(backward.d_x, token * op.channels), i, op.channels, sum);
   });
@@ -51,18 +130,22 @@ __global__ void __launch_bounds__(kThreads, 1)
       slices_of(backward) * op.kernel_size, op.channels, [&](int64_t row, int64_t i) {
         const int64_t first = row / op.kernel_size * backward.slice_tokens;
         const int64_t back = op.kernel_size - 1 - row % op.kernel_size;
+        const int64_t end = first + backward.slice_tokens;
         Chunk sum{};
-        for (int64_t token = first; token < first + backward.slice_tokens; ++token) {
-          if (reaches(op, token, back))
-            sum = sum + channels_of(op, op.out, token, i) * channels_of(op, op.x, token - back, i);
+#pragma unroll 1
+        for (int64_t token = first > back ? first : back; token < end && token < op.tokens; ++token) {
+          add_if(back <= op.positions[token], sum, channels_of(op, op.out, token, i),
+                 input_of(op, token - back, i));
         }
         store(advance(backward.d_weight_slices, row * op.channels), i, op.channels, sum);
       });
 }
 
 inline void convolve_backward(const ShortConvolutionBackward& op) {
-  launch(convolve_backward_kernel, blocks_for(op.forward.tokens * op.forward.channels), kThreads,
-         op);
+  launch(is_usual(op.forward) && is_aligned_bf16(op)
+             ? convolve_backward_kernel<Format::kAlignedBf16>
+             : convolve_backward_kernel<>,
+         blocks_for(op.forward, op.forward.tokens), kThreads, op);
 }
 
 // Each thread takes a column, whose elements follow from those above them.

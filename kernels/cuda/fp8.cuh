@@ -174,12 +174,12 @@ __device__ inline void transpose_bytes(unsigned (&words)[4]) {
 // A thread transposes a patch of 16 rows and 8 columns in its registers. The 32 patches of a warp
 // form a square, so that it reads and writes 64 bytes in a row.
 constexpr int kPatchRows = 16;
-constexpr int kSquare = 64;
-constexpr int kPatchesAcross = kSquare / kChunk;
-constexpr int kPatchesInSquare = kPatchesAcross * (kSquare / kPatchRows);
+constexpr int kSquareSide = 64;
+constexpr int kPatchesAcross = kSquareSide / kChunk;
+constexpr int kPatchesInSquare = kPatchesAcross * (kSquareSide / kPatchRows);
 
 __host__ __device__ inline unsigned squares_in(int64_t length) {
-  return static_cast<unsigned>((length + kSquare - 1) / kSquare);
+  return static_cast<unsigned>((length + kSquareSide - 1) / kSquareSide);
 }
 
 __device__ inline int exponent_share(float scale, ScaleShare share) {
@@ -193,9 +193,9 @@ __global__ void __launch_bounds__(kThreads, 3) transpose_fp8_kernel(const Transp
   const unsigned square = thread / kPatchesInSquare;
   const unsigned patch = thread % kPatchesInSquare;
   const int64_t first_row =
-      int64_t{square / squares_in(op.columns)} * kSquare + patch / kPatchesAcross * kPatchRows;
+      int64_t{square / squares_in(op.columns)} * kSquareSide + patch / kPatchesAcross * kPatchRows;
   const int64_t first_column =
-      int64_t{square % squares_in(op.columns)} * kSquare + patch % kPatchesAcross * kChunk;
+      int64_t{square % squares_in(op.columns)} * kSquareSide + patch % kPatchesAcross * kChunk;
   if (first_row >= op.rows || first_column >= op.columns) return;
   const float greatest = *static_cast<const float*>(op.greatest.data);
   const int top = exponent_share(greatest, op.share);

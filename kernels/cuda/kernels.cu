@@ -1,9 +1,11 @@
 // The translation unit of all CUDA kernels but the grouped matmul.
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/delta.cuh"
+#include "kernels/cuda/delta_rule.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/experts.cuh"
 #include "kernels/cuda/fp8.cuh"
+#include "kernels/cuda/gated_norm.cuh"
 #include "kernels/cuda/heads.cuh"
 #include "kernels/cuda/loss.cuh"
 #include "kernels/cuda/norm.cuh"
@@ -47,6 +49,12 @@ Kernels cuda_kernels() {
   kernels.add_expert_terms = cuda::add_expert_terms;
   kernels.convolve = cuda::convolve;
   kernels.convolve_backward = cuda::convolve_backward;
+  kernels.gated_norm = cuda::gated_norm;
+  kernels.gated_norm_backward = cuda::gated_norm_backward;
+  if (cuda::has_bf16_tensor_cores()) {
+    kernels.delta_rule = cuda::delta_rule;
+    kernels.delta_rule_backward = cuda::delta_rule_backward;
+  }
   kernels.invert_triangles = cuda::invert_triangles;
   return kernels;
 }

@@ -8,20 +8,30 @@
 namespace zerotrain {
 
 at::Tensor convolve_within_sequences(const Kernels& kernels, const at::Tensor& x,
-                                     const at::Tensor& weight, const at::Tensor& positions) {
+                                     const at::Tensor& weight, const at::Tensor& positions,
+                                     Activation function) {
   constexpr int64_t kSliceTokens = 128;
   const bool wants_d_weight = wants_gradient(weight);
   return record({x, weight}, [&]() -> Recorded {
-    const at::Tensor input = x.contiguous();
+    const at::Tensor input = x.detach();
     const at::Tensor filter = weight.t().contiguous();
-    const auto operation = [=](const at::Tensor& out) {
-      return ShortConvolution{
-          input.size(0),    input.size(1),   filter.size(0), positions.data_ptr<int64_t>(),
-          array_of(filter), array_of(input), array_of(out)};
+    const auto operation = [=](const at::Tensor& out, const at::Tensor& d_out = {}) {
+      return ShortConvolution{.tokens = input.size(0),
+                              .channels = input.size(1),
+                              .kernel_size = filter.size(0),
+                              .positions = positions.data_ptr<int64_t>(),
+                              .weight = array_of(filter),
+                              .x = array_of(input[0]),
+                              .x_stride = input.stride(0),
+                              .function = function,
+                              .out = array_of(out),
+                              .d_out = array_of(d_out)};
     };
     const at::Tensor out = input.new_empty(input.sizes());
     kernels.convolve(operation(out));
     return {{out}, [=](const Tensors& gradients) -> Tensors {
+              const at::Tensor d_sums = input.new_empty(input.sizes());
+              kernels.convolve(operation(d_sums, gradients[0].contiguous()));
               const at::Tensor d_x = input.new_empty(input.sizes());
               at::Tensor slices;
               if (wants_d_weight) {
@@ -29,8 +39,8 @@ at::Tensor convolve_within_sequences(const Kernels& kernels, const at::Tensor& x
                     {ceil_div(input.size(0), kSliceTokens), filter.size(0), filter.size(1)},
                     at::kFloat);
               }
-              kernels.convolve_backward({operation(gradients[0].contiguous()), array_of(d_x),
-                                         kSliceTokens, array_of(slices)});
+              kernels.convolve_backward(
+                  {operation(d_sums), array_of(d_x), kSliceTokens, array_of(slices)});
               return {d_x, wants_d_weight ? slices.sum(0).t().to(filter.scalar_type()) : slices};
             }};
   })[0];

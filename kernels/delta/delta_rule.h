@@ -7,6 +7,7 @@
 
 #include "device/aten.h"
 #include "kernels/delta/heads.h"
+#include "zerotrain/block.h"
 
 namespace zerotrain {
 
@@ -15,18 +16,24 @@ struct Kernels;
 struct DeltaInputs {
   at::Tensor qkv;         // [tokens, qkv_channels]; the rule normalises queries and keys
   at::Tensor log_decays;  // fp32 [tokens, value heads]
-  at::Tensor strengths;   // beta: fp32 [tokens, value heads]
+  at::Tensor strength_logits;  // the same shape; a strength (beta) is the sigmoid of its logit
   at::Tensor positions;
 };
 
-// Returns [tokens, value_channels]. `state` is S before the first token, or undefined, and becomes
-// S after the last.
+// Returns [tokens, value_channels]. In generation, `state` is S before the first token, or undefined,
+// and becomes S after the last. In training it is null.
 at::Tensor delta_rule(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
-                      at::Tensor& state);
+                      at::Tensor* state = nullptr);
 
-// The bytes that `delta_rule` keeps for backward, and the temporary bytes that its backward needs.
-// Neither counts the inputs or the output.
-int64_t delta_rule_kept_bytes(const DeltaHeads& heads, int64_t tokens, bool gpu);
-int64_t delta_rule_workspace(const DeltaHeads& heads, int64_t tokens, bool gpu);
+// The fused kernels take heads of the published size. On a GPU they also need bf16.
+bool fits_fused_delta_rule(const DeltaHeads& heads, bool gpu, bool bf16);
+
+// Neither figure counts the inputs, the output or their gradients.
+struct DeltaMemory {
+  int64_t saved = 0;      // for backward
+  int64_t workspace = 0;  // of backward
+};
+
+DeltaMemory delta_rule_memory(const DeltaHeads& heads, const PlannedBatch& batch);
 
 }  // namespace zerotrain

@@ -2,6 +2,8 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
 #include <ATen/ops/zeros_like.h>
 
 #include "core/slice.h"
@@ -22,18 +24,34 @@ at::Tensor reaches(const ShortConvolution& op, int64_t back) {
   return view_of(op.positions, at::kLong, {op.tokens, 1}, op.x).ge(back);
 }
 
+// Rows that lie `stride` elements apart, in fp32.
+at::Tensor spaced_rows(Array array, int64_t rows, int64_t columns, int64_t stride) {
+  return view_of(array, {(rows - 1) * stride + columns})
+      .as_strided({rows, columns}, {stride, 1})
+      .to(at::kFloat);
+}
+
+// [slices, columns]: the sum of each slice of the rows.
+at::Tensor sums_of_slices(const at::Tensor& rows, int64_t slice_rows) {
+  const int64_t missing = round_up(rows.size(0), slice_rows) - rows.size(0);
+  return at::constant_pad_nd(rows, {0, 0, 0, missing}).view({-1, slice_rows, rows.size(1)}).sum(1);
+}
+
 void reference_convolve(const ShortConvolution& op) {
-  const at::Tensor x = as_fp32(op.x, {op.tokens, op.channels});
+  const at::Tensor x = spaced_rows(op.x, op.tokens, op.channels, op.x_stride);
   const at::Tensor filter = as_fp32(op.weight, {op.kernel_size, op.channels}).flip(0);
-  at::Tensor sum = at::zeros_like(x);
+  at::Tensor sum = x.new_zeros(x.sizes());
   for (int64_t back = 0; back < op.kernel_size; ++back)
     sum += shifted_rows(x, back) * reaches(op, back) * filter[back];
-  view_of(op.out, x.sizes()).copy_(sum);
+  const ActivationForward activation{op.tokens,     op.channels, op.function, false,
+                                     array_of(sum), is_present(op.d_out) ? op.d_out : op.out};
+  is_present(op.d_out) ? reference_kernels().activation_backward({activation, op.out})
+                       : reference_kernels().activation_forward(activation);
 }
 
 void reference_convolve_backward(const ShortConvolutionBackward& backward) {
   const ShortConvolution& op = backward.forward;
-  const at::Tensor x = as_fp32(op.x, {op.tokens, op.channels});
+  const at::Tensor x = spaced_rows(op.x, op.tokens, op.channels, op.x_stride);
   const at::Tensor filter = as_fp32(op.weight, {op.kernel_size, op.channels}).flip(0);
   const int64_t slices = ceil_div(op.tokens, backward.slice_tokens);
   at::Tensor d_x = at::zeros_like(x);
@@ -41,13 +59,43 @@ void reference_convolve_backward(const ShortConvolutionBackward& backward) {
     const at::Tensor d_out = as_fp32(op.out, x.sizes()) * reaches(op, back);
     d_x += shifted_rows(d_out, -back) * filter[back];
     if (!is_present(backward.d_weight_slices)) continue;
-    const at::Tensor terms = at::constant_pad_nd(
-        d_out * shifted_rows(x, back), {0, 0, 0, slices * backward.slice_tokens - op.tokens});
     view_of(backward.d_weight_slices, {slices, op.kernel_size, op.channels})
         .select(1, op.kernel_size - 1 - back)
-        .copy_(terms.view({slices, -1, op.channels}).sum(1));
+        .copy_(sums_of_slices(d_out * shifted_rows(x, back), backward.slice_tokens));
   }
   view_of(backward.d_x, x.sizes()).copy_(d_x);
+}
+
+// The operands of a GatedNorm in fp32, each with a row for every head of every token.
+struct GatedRows {
+  explicit GatedRows(const GatedNorm& op)
+      : x(as_fp32(op.x, {op.norm.rows, op.norm.columns})),
+        factors((x * x).mean(1, /*keepdim=*/true).add_(op.norm.epsilon).rsqrt_()),
+        weight(as_fp32(op.norm.weight, {op.norm.columns})),
+        gates(spaced_rows(op.gate.array, op.norm.rows / op.heads, op.heads * op.norm.columns,
+                          op.gate.token_stride)
+                  .reshape(x.sizes())) {}
+
+  at::Tensor x, factors, weight, gates;
+};
+
+void reference_gated_norm(const GatedNorm& op) {
+  const auto [x, factors, weight, gates] = GatedRows(op);
+  view_of(op.out, x.sizes()).copy_(x * factors * weight * at::silu(gates));
+}
+
+void reference_gated_norm_backward(const GatedNormBackward& op) {
+  const auto [x, factors, weight, gates] = GatedRows(op.forward);
+  const at::Tensor unit = x * factors;
+  const at::Tensor d_out = as_fp32(op.forward.out, x.sizes());
+  const at::Tensor d_normalized = d_out * at::silu(gates);
+  const at::Tensor d_unit = d_normalized * weight;
+  view_of(op.d_x, x.sizes())
+      .copy_((d_unit - unit * (d_unit * unit).mean(1, /*keepdim=*/true)) * factors);
+  view_of(op.d_gate, x.sizes()).copy_(at::silu_backward(d_out * unit * weight, gates));
+  if (!is_present(op.d_weight_slices)) return;
+  const at::Tensor sums = sums_of_slices(d_normalized * unit, op.slice_rows);
+  view_of(op.d_weight_slices, sums.sizes()).copy_(sums);
 }
 
 void reference_invert_triangles(const InvertTriangles& op) {
@@ -65,6 +113,8 @@ void reference_invert_triangles(const InvertTriangles& op) {
 void add_reference_ops_for_delta_net(Kernels& kernels) {
   kernels.convolve = reference_convolve;
   kernels.convolve_backward = reference_convolve_backward;
+  kernels.gated_norm = reference_gated_norm;
+  kernels.gated_norm_backward = reference_gated_norm_backward;
   kernels.invert_triangles = reference_invert_triangles;
 }
 

@@ -4,9 +4,9 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/softplus.h>
 
-#include "kernels/activation.h"
 #include "kernels/delta/convolution.h"
 #include "kernels/delta/delta_rule.h"
+#include "kernels/delta/gated_norm.h"
 #include "models/parallel/collectives.h"
 #include "models/sublayers/sublayer.h"
 
@@ -81,38 +81,36 @@ class DeltaNet final : public Sublayer {
                                                 1);
     if (cache != nullptr) cache->resize(2);
     const at::Tensor steps = at::softplus(parts[3].to(at::kFloat) + step_bias_.in(weights));
-    const DeltaInputs inputs{activate(context.kernels, convolved(parts[0], weights, cache, context),
-                                      activation_, /*gated=*/false),
+    const DeltaInputs inputs{convolved(parts[0], weights, cache, context),
                              steps * log_rates_.in(weights).to(at::kFloat).exp().neg(),
-                             parts[2].to(at::kFloat).sigmoid(), context.batch.positions};
-    at::Tensor state;
-    const at::Tensor mixed =
-        delta_rule(context.kernels, heads_, inputs, cache != nullptr ? (*cache)[kState] : state);
-    const at::Tensor normalized =
-        norm_.value()(weights, mixed.view({-1, heads_.value_size}), {}, context).out;
+                             parts[2].to(at::kFloat), context.batch.positions};
     const auto gated = [&kernels = context.kernels,
-                        both = at::cat({parts[1], normalized.view_as(mixed)}, 1)] {
-      return activate(kernels, both, Activation::kSilu, /*gated=*/true);
+                        mixed = delta_rule(context.kernels, heads_, inputs,
+                                           cache != nullptr ? &(*cache)[kState] : nullptr),
+                        gate = parts[1], weight = norm_->weight_in(weights),
+                        epsilon = norm_->settings().epsilon] {
+      return gated_norm(kernels, mixed, gate, weight, epsilon);
     };
     ProjectionInput result{gated()};
     if (context.recompute_elementwise) result.rebuild = gated;
     return output_(weights, result, context);
   }
 
-  // It saves the inputs of the convolution, its activation, the delta rule, the norm and the gate.
+  // It saves the input projection's result, and those of the convolution and the delta rule.
   Cost cost(const PlannedBatch& batch) const override {
-    const int64_t saved = values_saved_by(input_, hidden_size_, batch) + 3 * heads_.qkv_channels() +
-                          3 * heads_.value_channels() +
+    const int64_t projected =
+        heads_.qkv_channels() + heads_.value_channels() + 2 * heads_.value_heads;
+    const int64_t saved = values_saved_by(input_, hidden_size_, batch) + projected +
+                          heads_.qkv_channels() + heads_.value_channels() +
                           values_saved_by(output_, heads_.value_channels(), batch) +
                           16 * heads_.value_heads / batch.element_bytes;
+    const DeltaMemory rule = delta_rule_memory(heads_, batch);
     // A token meets each head's state three times: to read it, to update it, and to query it.
     const int64_t state_flops = 3 * matmul_flops(heads_.value_channels() * heads_.key_size, true);
     const int64_t flops = input_.flops_per_token() + output_.flops_per_token() + state_flops +
                           matmul_flops(heads_.qkv_channels() * kernel_size_, trains_convolution_);
-    return {.saved_bytes =
-                batch.bytes_of(saved) + delta_rule_kept_bytes(heads_, batch.tokens, batch.gpu),
-            .scratch_bytes = batch.bytes_of(heads_.qkv_channels()) +
-                             delta_rule_workspace(heads_, batch.tokens, batch.gpu),
+    return {.saved_bytes = batch.bytes_of(saved) + rule.saved,
+            .scratch_bytes = batch.bytes_of(projected) + rule.workspace,
             .cache_bytes =
                 heads_.state_bytes() + kernel_size_ * heads_.qkv_channels() * batch.element_bytes,
             .flops = batch.tokens * flops,
@@ -124,12 +122,13 @@ class DeltaNet final : public Sublayer {
                        const ForwardContext& context) const {
     const at::Tensor filters = convolution_.in(weights).squeeze(1);
     const at::Tensor& positions = context.batch.positions;
-    if (cache == nullptr) return convolve_within_sequences(context.kernels, x, filters, positions);
+    if (cache == nullptr)
+      return convolve_within_sequences(context.kernels, x, filters, positions, activation_);
     at::Tensor& last = (*cache)[kLastInputs];
     const at::Tensor all = last.defined() ? at::cat({last, x}) : x;
     last = all.slice(0, -kernel_size_).clone();
     return convolve_within_sequences(context.kernels, all, filters,
-                                     at::arange(all.size(0), positions.options()))
+                                     at::arange(all.size(0), positions.options()), activation_)
         .slice(0, -x.size(0));
   }
 

@@ -181,7 +181,8 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
                            settings.recompute == Recompute::kElementwise,
                            settings.precise_accumulation,
                            settings.recompute >= Recompute::kBlock,
-                           head_rows_of(settings)};
+                           head_rows_of(settings),
+                           settings.zero.dtype == DType::kBf16};
   const std::vector<Model>& models = models_for(settings.tuning);
   const std::vector<RankState>& states = states_for(settings);
   const int64_t parts = std::ssize(models);

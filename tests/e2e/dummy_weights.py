@@ -31,6 +31,7 @@ SHAPES = {
     "a3b-two-layers": shape("qwen3_moe", 151936, 2048, 6144, 2, 32, 4, num_experts=128, **A3B),
     "a3b-few-experts": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=16, **A3B),
     "8x7b-one-layer": shape("mixtral", 1024, 4096, 14336, 1, 32, 8),
+    "27b-short": shape("qwen3_5_text", 248320, 5120, 17408, 4, 24, 4, linear_num_value_heads=48),
     "hybrid-short": shape("qwen3_5_text", 32768, 4096, 12288, 4, 16, 4),
 }
 

@@ -90,7 +90,11 @@ class Bench {
   }
 
   Cost planned() const {
-    return sublayer_->cost({tokens_, 2, /*gpu=*/true, engine_.recompute_elementwise});
+    return sublayer_->cost({.tokens = tokens_,
+                            .element_bytes = 2,
+                            .gpu = true,
+                            .recompute_elementwise = engine_.recompute_elementwise,
+                            .bf16 = true});
   }
 
   Cost measured() {

@@ -144,6 +144,13 @@ def test_an_odd_vocabulary_gets_no_unaligned_matmul(tmp_path):
     assert counts["gemms"] > 0 and counts["unaligned_gemms"] == 0
 
 
+def test_a_hybrid_step_keeps_to_its_budget(tmp_path):
+    flags = {"micro_batch": 4, "recompute": True, "attention": "flash", **LORA}
+    counts = counts_of_a_step(tmp_path, "27b-short", length=2048, seq_len=2048, **flags)
+    assert counts["kernel_launches"] < 900
+    assert counts["other_bytes"] < 85 * GB
+
+
 def test_delta_nets_memory_is_linear_in_the_length(tmp_path):
     model = write_dummy_model(tmp_path / "model", "hybrid-short")
 

@@ -1,7 +1,9 @@
 """Gated DeltaNet over many chunks, and across the joins of packed samples."""
 
 import random
+from dataclasses import replace
 
+import gpus
 import oracle
 import product
 import pytest
@@ -13,28 +15,67 @@ from product import TP
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("sizes", [{}, {"linear_key_head_dim": 128, "linear_value_head_dim": 128}])
-def test_long_samples_with_a_long_memory(harness, tmp_path, out, sizes):
-    """A run of one token has equal keys, on which an unstable inverse would fail."""
+# The fused kernels take only the published head size.
+FUSED = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+
+
+def with_a_long_memory(folder, first_length, **sizes):
+    """Returns the flags and the samples. One sample repeats a token, so that its keys are equal, on
+    which an unstable inverse would fail."""
     model = tiny.make_model("qwen3.5", **sizes)
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.data.copy_(torch.linspace(-8, 1, len(parameter)))
-    model.save_pretrained(tmp_path / "model")
+    model.save_pretrained(folder / "model")
     rng = random.Random(0)
-    lengths = [2300 if not sizes else 300, 64, 2, 63, 129, 257]
+    lengths = [first_length, 64, 2, 63, 129, 257]
     samples = [{"input_ids": rng.choices(range(tiny.VOCABULARY), k=n)} for n in lengths]
     samples[-1]["input_ids"][20:220] = [9] * 200
+    data = product.write_jsonl(folder / "data.jsonl", samples)
+    return {"model": folder / "model", "data": data, "seq_len": 2300}, samples
+
+
+def each_alone(model, batch):
+    targets = [len(sample["input_ids"]) - 1 for sample in batch]
+    losses = (n * oracle.mean_loss(model, [s]) for n, s in zip(targets, batch, strict=True))
+    return sum(losses) / sum(targets)
+
+
+@pytest.mark.parametrize("sizes", [{}, FUSED])
+def test_long_samples_with_a_long_memory(harness, tmp_path, out, sizes):
+    flags, samples = with_a_long_memory(tmp_path, 300 if sizes else 2300, **sizes)
     recipe = Recipe(steps=2, batch=6)
-    data = product.write_jsonl(tmp_path / "data.jsonl", samples)
-    run = harness.train(out, recipe=recipe, model=tmp_path / "model", data=data, seq_len=2300)
-
-    def each_alone(model, batch):
-        sums = [oracle.mean_loss(model, [s]) * (len(s["input_ids"]) - 1) for s in batch]
-        return sum(sums) / (sum(lengths) - len(lengths))
-
-    expected = oracle.train(oracle.load(tmp_path / "model"), samples, recipe, each_alone)
+    run = harness.train(out, recipe=recipe, **flags)
+    expected = oracle.train(oracle.load(flags["model"]), samples, recipe, each_alone)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@gpus.needed
+def test_each_gradient_from_the_tensor_cores_is_as_accurate_as_pytorchs(harness, tmp_path, out):
+    """One step of plain SGD, so that a weight's error is its gradient's."""
+    flags, samples = with_a_long_memory(tmp_path, 300, **FUSED, linear_num_key_heads=2)
+    exact = Recipe(steps=1, batch=6, optimizer="SGD", lr=1, weight_decay=0, clip=1e9)
+    recipe = replace(exact, dtype="bf16")
+    flags |= {"micro_batch": 6, "export_dtype": "fp32", **gpus.flags(capability=86)}
+    run = harness.train(out, recipe=recipe, **flags)
+    assert "warning" not in run.log
+    expected, pytorch = (
+        oracle.train(oracle.load(flags["model"]), samples, r, each_alone).weights
+        for r in (exact, recipe)
+    )
+    for name, ours in oracle.trajectory_of(run).weights.items():
+        assert (ours - expected[name]).norm() <= 3 * (pytorch[name] - expected[name]).norm(), name
+
+
+def test_generation_carries_the_fused_rules_state(tmp_path):
+    flags, samples = with_a_long_memory(tmp_path, 70, **FUSED)
+    tiny.save_tokenizer(flags["model"])
+    prompt = "Low water at the old harbour. " * 12
+    ours = product.run_json("generate", model=flags["model"], prompt=prompt, max_new_tokens=8)
+    known = len(ours["prompt_token_ids"])
+    logits = oracle.load(flags["model"])(torch.tensor([ours["prompt_token_ids"] + ours["token_ids"]])).logits
+    assert known > 64
+    assert ours["token_ids"] == logits[0, known - 1 : -1].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "gemma4", "ministral3"])

@@ -7,6 +7,7 @@ namespace simulator {
 namespace {
 
 constexpr unsigned kWarp = 32;
+constexpr double kFlopsOfMma = 2 * 16 * 8 * 16;
 
 // Opens a file of the build folder, whose bin/ holds the simulator's library.
 std::ifstream open_built(const std::string& name) {
@@ -64,6 +65,8 @@ pricing::CompiledKernel trace_block(const KernelLaunch& launch, std::span<const 
     const ThreadTrace thread = trace_thread(program, launch, first, arrays, gpu.memory);
     kernel.cycles = std::max<double>(kernel.cycles, thread.cycles);
     kernel.instructions += thread.instructions;
+    kernel.tensor_flops += thread.mmas * kFlopsOfMma;
+    kernel.cache_lines += kWarp * thread.shared_bytes / 128.0;
     kernel.cache_lines +=
         cache_lines_of_warp(thread, trace_thread(program, launch, first + 1, arrays, gpu.memory));
   }

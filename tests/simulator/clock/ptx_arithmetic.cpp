@@ -86,8 +86,9 @@ uint64_t extended(uint64_t value, Type type) {
 
 void compute(const Instruction& instruction, std::span<uint64_t> registers) {
   if (instruction.name == "mov") return move(instruction, registers);
-  if (is_one_of(instruction, {"mma", "wmma", "wgmma"}))
-    fault("the clock has no price for tensor cores in our own kernels; add one to cost_of");
+  if (is_one_of(instruction, {"wmma", "wgmma"}) ||
+      (instruction.name == "mma" && !instruction.has("m16n8k16")))
+    fault("the clock prices only mma.m16n8k16 on tensor cores; add this instruction to cost_of");
   const bool is_float = instruction.type.is_float || instruction.result_type.is_float;
   const uint64_t result = is_float ? 0 : integer_result(instruction, registers);
   registers[instruction.outputs.at(0)] = result;
@@ -103,6 +104,7 @@ Cost cost_of(const Instruction& instruction) {
   if (is_one_of(instruction, {"mov", "cvta"}) || (instruction.name == "cvt" && !is_float))
     return sequence(0);
   if (instruction.name == "shfl") return {1, 24};
+  if (instruction.name == "mma") return {1, 33};
   if (is_one_of(instruction, {"ex2", "lg2", "rsqrt", "sin", "cos", "tanh"})) return {1, 18};
   if (is_one_of(instruction, {"div", "rem", "rcp", "sqrt"})) {
     if (!is_float) return sequence(is_long ? 70 : 20);

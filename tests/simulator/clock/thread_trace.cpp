@@ -65,9 +65,15 @@ class TracedThread {
       issue_and_fence(instruction, kBarrierCycles);
     } else if (name == "ld") {
       instruction.has("param") ? load_parameter(instruction) : load(instruction);
+    } else if (name == "ldmatrix") {
+      trace_.shared_bytes += 4 * std::ssize(instruction.outputs);
+      issue(instruction, {1, memory_.l1_cycles});
+    } else if (name == "cp") {
+      instruction.has("wait_all") ? wait_for_copies() : copy_async(instruction);
     } else if (name == "st" || name == "atom" || name == "red") {
       store(instruction);
     } else {
+      trace_.mmas += name == "mma" ? 1 : 0;
       ptx::compute(instruction, values_);
       issue(instruction, ptx::cost_of(instruction));
     }
@@ -128,18 +134,45 @@ class TracedThread {
     int cycles = memory_.l1_cycles;
     if (const Region* array = access(instruction, address)) {
       index = (address - reinterpret_cast<uintptr_t>(array->start)) / (instruction.type.bits / 8);
-      const int uncached = array->bytes > kMostBytesInL2 ? memory_.dram_cycles : memory_.l2_cycles;
-      int& latency = line_latencies_.try_emplace(address / 128, uncached).first->second;
-      cycles = std::exchange(latency, memory_.l1_cycles);
+      cycles = std::exchange(latency_of(*array, address), memory_.l1_cycles);
     }
+    count_if_shared(instruction, instruction.outputs);
     for (const int output : instruction.outputs) values_[output] = index++;
     issue(instruction, {1, cycles});
+  }
+
+  int& latency_of(const Region& array, uint64_t address) {
+    const int uncached = array.bytes > kMostBytesInL2 ? memory_.dram_cycles : memory_.l2_cycles;
+    return line_latencies_.try_emplace(address / 128, uncached).first->second;
+  }
+
+  // A warp's access takes a cycle for each 32 bits of a thread. Bank conflicts are not seen.
+  void count_if_shared(const ptx::Instruction& instruction, const std::vector<int>& elements) {
+    if (instruction.has("shared"))
+      trace_.shared_bytes += std::max<int64_t>(4, std::ssize(elements) * instruction.type.bits / 8);
+  }
+
+  // 16 bytes go from the last address to shared memory, and do not stay in L1.
+  void copy_async(const ptx::Instruction& instruction) {
+    const uint64_t address = values_[instruction.address.back()];
+    issue(instruction, {1, 0});
+    trace_.shared_bytes += 16;
+    if (const Region* array = access(instruction, address)) {
+      const int cycles = std::exchange(latency_of(*array, address), memory_.l2_cycles);
+      copied_ = std::max(copied_, std::max(latest_start_, issued_until_) + cycles);
+    }
+  }
+
+  void wait_for_copies() {
+    latest_start_ = std::max(latest_start_, copied_);
+    fence(0);
   }
 
   void store(const ptx::Instruction& instruction) {
     const uint64_t address = address_of(instruction);
     if (access(instruction, address) != nullptr)
       line_latencies_.try_emplace(address / 128, memory_.l2_cycles);
+    count_if_shared(instruction, instruction.inputs);
     issue_and_fence(instruction, 0);
   }
 
@@ -155,6 +188,7 @@ class TracedThread {
   int64_t fence_ = 0;                                 // no instruction starts before this cycle
   int64_t issued_until_ = 0;                          // at one instruction a cycle
   int64_t latest_start_ = 0;
+  int64_t copied_ = 0;  // when the asynchronous copies will have arrived
   ThreadTrace trace_;
 };
 

@@ -24,6 +24,8 @@ struct ThreadTrace {
 
   int64_t cycles = 0;  // if nothing else ran on the multiprocessor
   int64_t instructions = 0;
+  int64_t mmas = 0;
+  int64_t shared_bytes = 0;  // that it reads from and writes to shared memory
   std::map<const ptx::Instruction*, Accesses> accesses;  // to global memory
 };
 

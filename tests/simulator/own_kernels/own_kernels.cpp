@@ -44,6 +44,7 @@ struct Operands {
 
   std::vector<Region> regions;
   int64_t moved_bytes = 0;
+  int64_t matmul_flops = 0;
 };
 
 void list(Operands& all, OptimizerUpdate& op) {
@@ -269,7 +270,8 @@ void list(Operands& all, AddExpertTerms& op) {
 void list(Operands& all, ShortConvolution& op, Mode of_out = kWrites) {
   all.add(kReads, op.positions, op.tokens);
   all.add(kReads, op.weight, op.kernel_size * op.channels);
-  all.add(kReads, op.x, op.tokens * op.channels);
+  all.add(kReads, op.x, (op.tokens - 1) * op.x_stride + op.channels, op.tokens * op.channels);
+  all.add(kReads, op.d_out, op.tokens * op.channels);
   all.add(of_out, op.out, op.tokens * op.channels);
 }
 
@@ -278,6 +280,91 @@ void list(Operands& all, ShortConvolutionBackward& op) {
   all.add(kWrites, op.d_x, op.forward.tokens * op.forward.channels);
   all.add(kWrites, op.d_weight_slices,
           cuda::slices_of(op) * op.forward.kernel_size * op.forward.channels);
+}
+
+void list(Operands& all, GatedNorm& op, Mode of_out = kWrites) {
+  const int64_t count = op.norm.rows * op.norm.columns;
+  const int64_t span = (op.norm.rows / op.heads - 1) * op.gate.token_stride;
+  all.add(kReads, op.norm.weight, op.norm.columns);
+  all.add(kReads, op.x, count);
+  all.add(kReads, op.gate.array, span + op.heads * op.norm.columns, count);
+  all.add(of_out, op.out, count);
+}
+
+void list(Operands& all, GatedNormBackward& op) {
+  const Normalization& norm = op.forward.norm;
+  list(all, op.forward, kReads);
+  for (Array* gradient : {&op.d_x, &op.d_gate}) all.add(kWrites, *gradient, norm.rows * norm.columns);
+  all.add(kWrites, op.d_weight_slices, cuda::slices_of(op) * norm.columns);
+}
+
+// The elements in the delta rule's arrays.
+struct DeltaSizes {
+  explicit DeltaSizes(const DeltaRule& op)
+      : scalars(op.tokens * op.value_heads),
+        rows(scalars * kDeltaHead),
+        queries_and_keys(op.tokens * 2 * op.key_heads * kDeltaHead),
+        qkv(queries_and_keys + rows),
+        factors(op.chunks * op.value_heads * kDeltaChunk),
+        squares(factors * kDeltaChunk),
+        states(op.chunks * op.value_heads * kDeltaHead * kDeltaHead) {}
+
+  // Of so many matmuls with the state, and so many within a chunk.
+  int64_t flops(int with_state, int within_chunk) const {
+    return 2 * factors * kDeltaHead * (with_state * kDeltaHead + within_chunk * kDeltaChunk);
+  }
+
+  int64_t scalars, rows, queries_and_keys, qkv, factors, squares, states;
+};
+
+void list_prepared(Operands& all, DeltaRule& op, Mode mode) {
+  const DeltaSizes sizes(op);
+  all.add(mode, op.factors, sizes.factors);
+  for (Array* squares : {&op.inverses, &op.scores}) all.add(mode, *squares, sizes.squares);
+}
+
+void list_preparation(Operands& all, DeltaRule& op) {
+  const DeltaSizes sizes(op);
+  all.add(kReads, op.positions, op.tokens);
+  all.add(kReads, op.qkv, sizes.qkv, sizes.queries_and_keys);
+  for (auto* scalars : {&op.log_decays, &op.strength_logits}) all.add(kReads, *scalars, sizes.scalars);
+  list_prepared(all, op, kWrites);
+  all.matmul_flops = sizes.flops(0, 3);
+}
+
+void list(Operands& all, DeltaRule& op) {
+  const DeltaSizes sizes(op);
+  list_prepared(all, op, kReads);
+  all.add(kReads, op.qkv, sizes.qkv);
+  all.add(kReads, op.first_state, sizes.states / op.chunks);
+  all.add(kWrites, op.last_state, sizes.states / op.chunks);
+  all.add(kWrites, op.states, sizes.states);
+  for (Array* rows : {&op.written, &op.out}) all.add(kWrites, *rows, sizes.rows);
+  all.matmul_flops = sizes.flops(3, 2);
+}
+
+void list(Operands& all, DeltaRuleBackward& op) {
+  const DeltaSizes sizes(op.forward);
+  list_prepared(all, op.forward, kReads);
+  all.add(kReads, op.forward.qkv, sizes.qkv, sizes.queries_and_keys);
+  all.add(kReads, op.forward.out, sizes.rows);
+  all.add(kWrites, op.d_states, sizes.states);
+  all.add(kWrites, op.d_residuals, sizes.rows);
+  all.add(kWrites, op.d_qkv, sizes.qkv, sizes.rows);
+  all.matmul_flops = sizes.flops(3, 2);
+}
+
+void list_gradients(Operands& all, DeltaRuleBackward& op) {
+  const DeltaSizes sizes(op.forward);
+  all.add(kReads, op.forward.factors, sizes.factors);
+  all.add(kReads, op.forward.qkv, sizes.qkv, sizes.queries_and_keys);
+  for (Array* rows : {&op.forward.out, &op.forward.written, &op.d_residuals})
+    all.add(kReads, *rows, sizes.rows);
+  for (Array* states : {&op.forward.states, &op.d_states}) all.add(kReads, *states, sizes.states);
+  all.add(kUpdates, op.d_qkv, sizes.qkv, sizes.queries_and_keys);
+  for (float** scalars : {&op.d_log_decays, &op.d_strength_logits})
+    all.add(kWrites, *scalars, sizes.scalars);
+  all.matmul_flops = sizes.flops(3, 6);
 }
 
 void list(Operands& all, InvertTriangles& op) {
@@ -308,13 +395,16 @@ using Launch = std::function<void(Work, const KernelLaunch&)>;
 
 // `run` is the kernel's own launcher. Here it chooses a grid for blocks of one thread.
 template <class Op>
-Launch launch_of(void (*run)(const Op&)) {
-  return [run](Work work, const KernelLaunch& launch) {
+Launch launch_of(
+    void (*run)(const Op&),
+    void (*list_arrays)(Operands&, Op&) = [](Operands& all, Op& op) { list(all, op); }) {
+  return [=](Work work, const KernelLaunch& launch) {
     Op op = *static_cast<const Op*>(launch.arguments[0]);
     Operands operands;
-    list(operands, op);
+    list_arrays(operands, op);
     work.count(Count::kKernelLaunches);
     work.count(Count::kOtherBytes, operands.moved_bytes);
+    work.count(Count::kGemmFlops, operands.matmul_flops);
     if (const pricing::Hardware* gpu = timed_hardware())
       charge_for(work, describe_launch(launch, operands.regions, operands.moved_bytes, *gpu));
     const bool computes = work.touch(operands.regions);
@@ -323,7 +413,8 @@ Launch launch_of(void (*run)(const Op&)) {
   };
 }
 
-#define KERNEL(name) {"zerotrain::cuda::" #name "_kernel", launch_of(cuda::name)}
+#define KERNEL(name, ...) \
+  {"zerotrain::cuda::" #name "_kernel", launch_of(cuda::name __VA_OPT__(, ) __VA_ARGS__)}
 
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
@@ -361,6 +452,12 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             {"zerotrain::cuda::grouped_matmul_kernel", launch_grouped_matmul},
             KERNEL(convolve),
             KERNEL(convolve_backward),
+            KERNEL(gated_norm),
+            KERNEL(gated_norm_backward),
+            KERNEL(delta_preparation, list_preparation),
+            KERNEL(delta_scan),
+            KERNEL(delta_backward_scan),
+            KERNEL(delta_gradients, list_gradients),
             KERNEL(invert_triangles)} {}
 };
 

@@ -16,6 +16,7 @@ constexpr double kTf32Slowdown = 2;
 constexpr double kAttentionBackwardSlowdown = 1.18;  // for each FLOP, against forward
 constexpr double kMemoryEfficientSlowdown = 2;       // against flash
 constexpr double kStridedElementsPerCycle = 2;       // on one multiprocessor
+constexpr double kMmaSlowdown = 2;  // of our own use of tensor cores, against cuBLAS
 constexpr double kBlockLaunchCycles = 300;
 constexpr double kCollectiveGpuShare = 0.15;
 
@@ -103,15 +104,19 @@ int resident_blocks(const CompiledKernel& kernel, const Hardware& gpu) {
                    static_cast<int>(limits.shared_bytes / (kernel.shared_bytes + 1024))});
 }
 
-// Resident blocks hide each other's latency, until they run out of issue slots or L1 look-ups.
+// Resident blocks hide each other's latency, until they run out of issue slots, L1 look-ups or
+// tensor cores.
 Price price_of(const CompiledKernel& kernel, const Hardware& gpu) {
   const double blocks_each = std::ceil(1.0 * kernel.blocks / gpu.multiprocessors.count);
   const double waves = std::ceil(blocks_each / resident_blocks(kernel, gpu));
   const double latency_bound = waves * (kernel.cycles + kBlockLaunchCycles);
+  const double flops_per_cycle =
+      gpu.matmul.sustained / kMmaSlowdown / gpu.multiprocessors.count / gpu.multiprocessors.hertz;
   const double issue_bound =
-      blocks_each * std::max(kernel.instructions / kWarpSchedulers, kernel.cache_lines);
-  return kernel_price(overlapped(latency_bound, issue_bound) / gpu.multiprocessors.hertz, 0,
-                      kernel.bytes, gpu);
+      blocks_each * std::max({kernel.instructions / kWarpSchedulers, kernel.cache_lines,
+                              kernel.tensor_flops / flops_per_cycle});
+  return kernel_price(overlapped(latency_bound, issue_bound) / gpu.multiprocessors.hertz,
+                      kernel.blocks * kernel.tensor_flops, kernel.bytes, gpu);
 }
 
 Price price_of(const HostCopy& copy, const Hardware& gpu) {

@@ -66,7 +66,8 @@ struct CompiledKernel {
   int64_t shared_bytes = 0;
   double cycles = 0;        // from start to end, if the block had a multiprocessor to itself
   double instructions = 0;  // summed over the warps
-  double cache_lines = 0;   // that the loads and stores touch, summed over the warps
+  double cache_lines = 0;   // of L1 and shared memory that accesses touch, summed over the warps
+  double tensor_flops = 0;
   double bytes = 0;         // that the whole grid moves
 };
 

@@ -1,0 +1,41 @@
+#include "kernels/delta/gated_norm.h"
+
+#include "core/slice.h"
+#include "kernels/array.h"
+#include "kernels/autograd.h"
+#include "kernels/delta/ops.h"
+#include "kernels/norm.h"
+
+namespace zerotrain {
+
+at::Tensor gated_norm(const Kernels& kernels, const at::Tensor& x, const at::Tensor& gate,
+                      const at::Tensor& weight, double epsilon) {
+  const at::Tensor gradient_buffer = gradient_buffer_of(weight);
+  return record({x, gate, weight}, [&]() -> Recorded {
+    const at::Tensor input = x.contiguous();
+    const int64_t size = weight.numel();
+    const int64_t rows = x.numel() / size;
+    const auto operation = [=, gates = gate.detach()](const at::Tensor& out) {
+      return GatedNorm{{rows, size, false, static_cast<float>(epsilon), array_of(weight)},
+                       input.size(1) / size,
+                       array_of(input),
+                       {array_of(gates[0]), gates.stride(0)},
+                       array_of(out)};
+    };
+    const at::Tensor out = x.new_empty(x.sizes());
+    kernels.gated_norm(operation(out));
+    return {{out}, [=](const Tensors& gradients) -> Tensors {
+              const at::Tensor d_x = input.new_empty(input.sizes());
+              const at::Tensor d_gate = input.new_empty(input.sizes());
+              const int64_t slice_rows = std::max<int64_t>(8, ceil_div(rows, input.is_cpu() ? 512 : 8192));
+              const SlicedSum d_weight(gradient_buffer, ceil_div(rows, slice_rows));
+              kernels.gated_norm_backward({operation(gradients[0].contiguous()), array_of(d_x),
+                                           array_of(d_gate), slice_rows,
+                                           array_of(d_weight.slices())});
+              d_weight.add_to_gradient_buffer(kernels);
+              return {d_x, d_gate};
+            }};
+  })[0];
+}
+
+}  // namespace zerotrain
