@@ -14,8 +14,7 @@ struct EngineOptions {
   ZeroOptions zero;
   bool fused_kernels = true;
   AttentionOptions attention;
-  bool has_experts = false;
-  bool fp8 = false;                      // whether the blocks have FP8 matmuls
+  KernelFamilies kernel_families;
   int64_t accumulators = 0;              // how many metric accumulators the blocks use
   bool accumulates_in_training = false;  // otherwise only evaluation fills them
   bool dropout = true;

@@ -138,28 +138,28 @@ bool chooses_pass_sums(const ZeroOptions& zero, const Device& gpu, Log& log) {
   return !fault;
 }
 
-Kernels with_fp8_checked(Kernels kernels, const Device& gpu, Job& job, Log& log) {
-  kernels = without_faulty_kernels(kernels, gpu.aten(), log, fp8_kernel_checks());
+void check_fp8_matmul(const Kernels& kernels, const Device& gpu, Job& job) {
   const std::string fault =
       first_objection(fault_of_fp8_matmul(kernels, gpu.aten()).value_or(""), job);
   if (!fault.empty())
     throw InputError("--fp8 cannot use LibTorch's FP8 matmul here: {}. Leave the flag out", fault);
-  return kernels;
 }
 
 }  // namespace
 
 Kernels choose_kernels(const EngineOptions& options, const Device& device, Job& job, Log& log) {
   SharedWarnings warnings;
-  Kernels kernels = options.fused_kernels ? kernels_for(device, warnings) : reference_kernels();
+  const KernelFamilies families = options.kernel_families;
+  Kernels kernels =
+      options.fused_kernels ? kernels_for(device, families, warnings) : reference_kernels();
   if (!device.kind().gpu) {
     if (options.attention.forced)
       throw InputError("--attention is for GPUs; give --attention auto");
     return kernels;
   }
-  if (options.fp8) kernels = with_fp8_checked(kernels, device, job, warnings);
+  if (families.fp8) check_fp8_matmul(kernels, device, job);
   kernels.pass_sums = chooses_pass_sums(options.zero, device, warnings);
-  if (options.has_experts) {
+  if (families.experts) {
     kernels.grouped_matmul = choose_grouped_matmul(kernels, options, device, warnings);
     log.note(describe_grouped_matmul(kernels.grouped_matmul));
   }

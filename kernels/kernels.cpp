@@ -34,9 +34,9 @@ CpuKernels best_cpu_kernels() {
   return limit == "default" ? variants.back() : variants.front();
 }
 
-Kernels kernels_for(const Device& device, Log& log) {
+Kernels kernels_for(const Device& device, KernelFamilies families, Log& log) {
   if (device.aten().is_cpu()) return best_cpu_kernels().fused;
-  return without_faulty_kernels(cuda_kernels(), device.aten(), log);
+  return without_faulty_kernels(cuda_kernels(), families, device.aten(), log);
 }
 
 }  // namespace zerotrain

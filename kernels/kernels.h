@@ -17,6 +17,6 @@ CpuKernels best_cpu_kernels();
 
 // The fused kernels for a device. A GPU's kernels are checked against their reference
 // implementations first.
-Kernels kernels_for(const Device& device, Log& log);
+Kernels kernels_for(const Device& device, KernelFamilies families, Log& log);
 
 }  // namespace zerotrain

@@ -21,6 +21,15 @@ enum class OptimizerKind : uint8_t { kAdam, kLion, kSgd };
 // Which kernel a GPU uses for attention, where cuDNN's is an option.
 enum class AttentionChoice : uint8_t { kFaster, kFlash, kCudnn };
 
+// The kernels that only some runs use. Start-up checks only those that it needs.
+struct KernelFamilies {
+  bool experts = false;
+  bool delta_net = false;
+  bool fp8 = false;  // only a GPU has these
+
+  static KernelFamilies all(bool gpu) { return {true, true, gpu}; }
+};
+
 // How a query's dot product with a key becomes its score.
 struct AttentionScores {
   float scale = 1;

@@ -19,9 +19,7 @@ at::Tensor backward(const Kernels& kernels, const Normalization& norm, const at:
   const at::Tensor d_out = gradients[0].contiguous();
   const at::Tensor d_sum = contiguous_if_defined(gradients[1]);
   at::Tensor d_x = sum.new_empty(sum.sizes());
-  // Enough slices to fill a GPU, but few enough that summing them is cheap.
-  const int64_t most_slices = !sum.is_cpu() && norm.columns <= kNarrowNorm ? 8192 : 512;
-  const int64_t slice_rows = std::max<int64_t>(8, ceil_div(norm.rows, most_slices));
+  const int64_t slice_rows = rows_in_a_slice(norm, sum.device());
   const SlicedSum d_weight(gradient_buffers[0], ceil_div(norm.rows, slice_rows));
   const SlicedSum d_bias(gradient_buffers[1], ceil_div(norm.rows, slice_rows));
   kernels.norm_backward({norm, array_of(sum), array_of(d_out), array_of(d_sum), array_of(d_x),
@@ -71,6 +69,12 @@ Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const 
 
 at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings) {
   return settings.weight_offset == 0 ? weight : weight.to(at::kFloat).add(settings.weight_offset);
+}
+
+// Enough slices to fill a GPU, but few enough that summing them is cheap.
+int64_t rows_in_a_slice(const Normalization& norm, at::Device device) {
+  const int64_t most_slices = !device.is_cpu() && norm.columns <= kNarrowNorm ? 8192 : 512;
+  return std::max<int64_t>(8, ceil_div(norm.rows, most_slices));
 }
 
 SlicedSum::SlicedSum(at::Tensor gradient_buffer, int64_t slices)

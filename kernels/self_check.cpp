@@ -9,6 +9,7 @@
 #include "kernels/attention/reference_ops.h"
 #include "kernels/delta/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
+#include "kernels/fp8/reference_ops.h"
 #include "kernels/nf4.h"
 #include "kernels/trial_operands.h"
 #include "kernels/weight_rounding.h"
@@ -281,12 +282,6 @@ Tensors run_expand_nf4(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-template <auto... Members>
-void use_reference(Kernels& kernels) {
-  ((kernels.*Members = reference_kernels().*Members), ...);
-}
-
-constexpr bool kSpecialized = true;
 constexpr std::array<int64_t, 2> kRowsInRegisters = {1160, 2568};
 constexpr auto kChecks = std::to_array<KernelCheck>({
     {"optimizer_update", run_optimizer_update, use_reference<&Kernels::optimizer_update>},
@@ -310,29 +305,6 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
      kSpecialized},
     {"embedding_backward", run_embedding_backward, use_reference<&Kernels::embedding_backward>},
     {"expand_nf4", run_expand_nf4, use_reference<&Kernels::expand_nf4>},
-    {"attention_weights", run_attention_weights, use_reference<&Kernels::attention_weights>,
-     kSpecialized},
-    {"attention_weights_backward", run_attention_weights_backward,
-     use_reference<&Kernels::attention_weights_backward>, kSpecialized},
-    {"route", run_route, use_reference<&Kernels::route>},
-    {"route_backward", run_route_backward, use_reference<&Kernels::route_backward>},
-    {"sort_routed_tokens", run_sort_routed_tokens, use_reference<&Kernels::sort_routed_tokens>},
-    {"spread_rows", run_spread_rows, use_reference<&Kernels::spread_rows>, kSpecialized},
-    {"activate_routed", run_activate_routed, use_reference<&Kernels::activate_routed>,
-     kSpecialized},
-    {"activate_routed_backward", run_activate_routed_backward,
-     use_reference<&Kernels::activate_routed_backward>, kSpecialized},
-    {"combine_rows", run_combine_rows, use_reference<&Kernels::combine_rows>, kSpecialized},
-    {"add_expert_terms", run_add_expert_terms, use_reference<&Kernels::add_expert_terms>},
-    {"convolve", run_convolve, use_reference<&Kernels::convolve>, kSpecialized},
-    {"convolve_backward", run_convolve_backward, use_reference<&Kernels::convolve_backward>, kSpecialized},
-    {"gated_norm", run_gated_norm,
-     use_reference<&Kernels::gated_norm, &Kernels::gated_norm_backward>, kSpecialized},
-    {.name = "delta_rule",
-     .run = run_delta_rule,
-     .use_reference = use_reference<&Kernels::delta_rule, &Kernels::delta_rule_backward>,
-     .chains_matmuls = true},
-    {"invert_triangles", run_invert_triangles, use_reference<&Kernels::invert_triangles>},
 });
 
 // The tolerance is one unit in the last place for a 16-bit result. For a wider result, it allows
@@ -344,7 +316,17 @@ double tolerance(DType dtype) {
 
 }  // namespace
 
-std::span<const KernelCheck> kernel_checks() { return kChecks; }
+std::vector<KernelCheck> kernel_checks(KernelFamilies families) {
+  std::vector<KernelCheck> checks(kChecks.begin(), kChecks.end());
+  const auto add = [&](std::span<const KernelCheck> more) {
+    checks.insert(checks.end(), more.begin(), more.end());
+  };
+  add(attention_kernel_checks());
+  if (families.experts) add(expert_kernel_checks());
+  if (families.delta_net) add(delta_net_kernel_checks());
+  if (families.fp8) add(fp8_kernel_checks());
+  return checks;
+}
 
 std::optional<std::string> difference_from_reference(const KernelCheck& check,
                                                      const Kernels& kernels, const Trial& trial) {
@@ -395,9 +377,9 @@ std::vector<Trial> start_up_trials(const KernelCheck& check, at::Device device) 
   return trials;
 }
 
-Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log,
-                               std::span<const KernelCheck> checks) {
-  for (const KernelCheck& check : checks) {
+Kernels without_faulty_kernels(Kernels kernels, KernelFamilies families, at::Device device,
+                               Log& log) {
+  for (const KernelCheck& check : kernel_checks(families)) {
     for (const Trial& trial : start_up_trials(check, device)) {
       std::optional<std::string> fault;
       try {

@@ -2,6 +2,7 @@
 // in the tests.
 #pragma once
 
+#include <array>
 #include <optional>
 #include <span>
 #include <string>
@@ -36,7 +37,15 @@ struct KernelCheck {
   bool chains_matmuls = false;
 };
 
-std::span<const KernelCheck> kernel_checks();
+constexpr bool kSpecialized = true;
+
+template <auto... Members>
+void use_reference(Kernels& kernels) {
+  ((kernels.*Members = reference_kernels().*Members), ...);
+}
+
+// The checks of the kernels that any model may use, and of these families.
+std::vector<KernelCheck> kernel_checks(KernelFamilies families);
 
 // How the kernel differs from its reference implementation by more than rounding, if it does.
 std::optional<std::string> difference_from_reference(const KernelCheck& check,
@@ -51,7 +60,7 @@ std::vector<Trial> start_up_trials(const KernelCheck& check, at::Device device);
 
 // Returns `kernels`, with the reference implementation in place of each kernel that differs from
 // it. Each replacement logs a warning.
-Kernels without_faulty_kernels(Kernels kernels, at::Device device, Log& log,
-                               std::span<const KernelCheck> checks = kernel_checks());
+Kernels without_faulty_kernels(Kernels kernels, KernelFamilies families, at::Device device,
+                               Log& log);
 
 }  // namespace zerotrain

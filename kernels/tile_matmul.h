@@ -3,9 +3,9 @@
 // (cpu/tile_matmul.h). All threads of a block make every call below. This header needs no LibTorch.
 //
 //   Block::Tile<Rows, Columns>     a matmul's operand: bf16 in shared memory, or fp32 in the cache
-//     load(rows), store(rows)      from and to the device's memory; rows past the count load as zeros
-//     at(row, column), set(...)    one element
-//     partial_dot(tile)            this thread's share of the sum of the elementwise product
+//     load(rows), store(rows)      from and to the device's memory; rows past the count load as
+//     zeros at(row, column), set(...)    one element partial_dot(tile)            this thread's
+//     share of the sum of the elementwise product
 //   Block::Sums<Rows, Columns>     a matmul's fp32 result, which starts as zeros
 //     add_product(a, b)            either operand may be transposed(tile)
 //     for_each(f)                  calls f(row, column, float& value)

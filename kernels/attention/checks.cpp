@@ -37,8 +37,6 @@ Tensors with_attention_weights(const Trial& trial,
   return operands.all();
 }
 
-}  // namespace
-
 Tensors run_attention_weights(const Kernels& kernels, const Trial& trial) {
   return with_attention_weights(trial, [&](Operands& /*operands*/, const AttentionWeights& op) {
     kernels.attention_weights(op);
@@ -57,5 +55,16 @@ Tensors run_attention_weights_backward(const Kernels& kernels, const Trial& tria
                                         rows_of(op.keys, trial.dtype)});
   });
 }
+
+constexpr auto kAttentionChecks = std::to_array<KernelCheck>({
+    {"attention_weights", run_attention_weights, use_reference<&Kernels::attention_weights>,
+     kSpecialized},
+    {"attention_weights_backward", run_attention_weights_backward,
+     use_reference<&Kernels::attention_weights_backward>, kSpecialized},
+});
+
+}  // namespace
+
+std::span<const KernelCheck> attention_kernel_checks() { return kAttentionChecks; }
 
 }  // namespace zerotrain

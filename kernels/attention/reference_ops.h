@@ -8,7 +8,6 @@ namespace zerotrain {
 
 void add_reference_ops_for_attention(Kernels& kernels);
 
-Tensors run_attention_weights(const Kernels& kernels, const Trial& trial);
-Tensors run_attention_weights_backward(const Kernels& kernels, const Trial& trial);
+std::span<const KernelCheck> attention_kernel_checks();
 
 }  // namespace zerotrain

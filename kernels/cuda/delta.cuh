@@ -133,7 +133,8 @@ __global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
         const int64_t end = first + backward.slice_tokens;
         Chunk sum{};
 #pragma unroll 1
-        for (int64_t token = first > back ? first : back; token < end && token < op.tokens; ++token) {
+        for (int64_t token = first > back ? first : back; token < end && token < op.tokens;
+             ++token) {
           add_if(back <= op.positions[token], sum, channels_of(op, op.out, token, i),
                  input_of(op, token - back, i));
         }

@@ -112,7 +112,7 @@ class RegisterSums {
   static constexpr int kWarpColumns = Columns / kWarpsAcross;
   static_assert(kWarpRows % kSquare == 0 && kWarpColumns % kSquare == 0);
 
-  using Quad = Team<kWarp < 4 ? kWarp : 4>;  // the threads of a warp that share a row
+  using Quad = Team < kWarp<4 ? kWarp : 4>;  // the threads of a warp that share a row
   static constexpr int kLanesDown = kWarp / Quad::kSize;
   static constexpr int kOwnRows = kWarpRows / kLanesDown;
   static constexpr int kOwnColumns = kWarpColumns / Quad::kSize;

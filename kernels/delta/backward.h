@@ -1,5 +1,5 @@
-// The backward kernels of the fused delta rule, in the form of those in forward.h. X is the gradient
-// of T's right operand: T' times the gradient of U.
+// The backward kernels of the fused delta rule, in the form of those in forward.h. X is the
+// gradient of T's right operand: T' times the gradient of U.
 #pragma once
 
 #include "kernels/delta/chunk.h"
@@ -141,8 +141,10 @@ class Gradients {
     d_overlaps.for_each([&](int i, int j, float& value) {
       if (i == j) d_log_strengths_[i] = value;
     });
-    d_overlaps.for_each([&](int i, int j, float& value) { value *= -Own::overlap_factor(tokens, i, j); });
-    d_scores.for_each([&](int i, int j, float& value) { value *= Own::score_factor(tokens, i, j); });
+    d_overlaps.for_each(
+        [&](int i, int j, float& value) { value *= -Own::overlap_factor(tokens, i, j); });
+    d_scores.for_each(
+        [&](int i, int j, float& value) { value *= Own::score_factor(tokens, i, j); });
     d_overlaps.write(d_overlaps_);
     d_scores.write(d_scores_);
     d_decay = Block::sum(d_decay) * tokens[kDeltaChunk - 1].of_state;

@@ -29,8 +29,6 @@ ShortConvolution short_convolution(Operands& operands, const Trial& trial, at::T
           array_of(operands.matrix())};
 }
 
-}  // namespace
-
 Tensors run_convolve(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   at::Tensor positions;
@@ -118,5 +116,22 @@ Tensors run_invert_triangles(const Kernels& kernels, const Trial& trial) {
   kernels.invert_triangles({trial.rows, size, matrices(), matrices()});
   return operands.all();
 }
+
+constexpr auto kDeltaNetChecks = std::to_array<KernelCheck>({
+    {"convolve", run_convolve, use_reference<&Kernels::convolve>, kSpecialized},
+    {"convolve_backward", run_convolve_backward, use_reference<&Kernels::convolve_backward>,
+     kSpecialized},
+    {"gated_norm", run_gated_norm,
+     use_reference<&Kernels::gated_norm, &Kernels::gated_norm_backward>, kSpecialized},
+    {.name = "delta_rule",
+     .run = run_delta_rule,
+     .use_reference = use_reference<&Kernels::delta_rule, &Kernels::delta_rule_backward>,
+     .chains_matmuls = true},
+    {"invert_triangles", run_invert_triangles, use_reference<&Kernels::invert_triangles>},
+});
+
+}  // namespace
+
+std::span<const KernelCheck> delta_net_kernel_checks() { return kDeltaNetChecks; }
 
 }  // namespace zerotrain

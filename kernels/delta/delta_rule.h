@@ -14,14 +14,14 @@ namespace zerotrain {
 struct Kernels;
 
 struct DeltaInputs {
-  at::Tensor qkv;         // [tokens, qkv_channels]; the rule normalises queries and keys
-  at::Tensor log_decays;  // fp32 [tokens, value heads]
+  at::Tensor qkv;              // [tokens, qkv_channels]; the rule normalises queries and keys
+  at::Tensor log_decays;       // fp32 [tokens, value heads]
   at::Tensor strength_logits;  // the same shape; a strength (beta) is the sigmoid of its logit
   at::Tensor positions;
 };
 
-// Returns [tokens, value_channels]. In generation, `state` is S before the first token, or undefined,
-// and becomes S after the last. In training it is null.
+// Returns [tokens, value_channels]. In generation, `state` is S before the first token, or
+// undefined, and becomes S after the last. In training it is null.
 at::Tensor delta_rule(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
                       at::Tensor* state = nullptr);
 

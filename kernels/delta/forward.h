@@ -124,7 +124,9 @@ class Scan {
   ZEROTRAIN_DEVICE void run(const DeltaRule& op, unsigned task) {
     const int head = task / Own::kSlices;
     const int column = task % Own::kSlices * Own::kSlice;
-    const auto place = [&](int i, int j) { return (head * kDeltaHead + i) * kDeltaHead + column + j; };
+    const auto place = [&](int i, int j) {
+      return (head * kDeltaHead + i) * kDeltaHead + column + j;
+    };
     State state;
     if (op.first_state != nullptr)
       state.for_each([&](int i, int j, float& value) { value = op.first_state[place(i, j)]; });

@@ -27,11 +27,12 @@ at::Tensor gated_norm(const Kernels& kernels, const at::Tensor& x, const at::Ten
     return {{out}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_x = input.new_empty(input.sizes());
               const at::Tensor d_gate = input.new_empty(input.sizes());
-              const int64_t slice_rows = std::max<int64_t>(8, ceil_div(rows, input.is_cpu() ? 512 : 8192));
+              const at::Tensor d_out = gradients[0].contiguous();
+              const GatedNorm op = operation(d_out);
+              const int64_t slice_rows = rows_in_a_slice(op.norm, weight.device());
               const SlicedSum d_weight(gradient_buffer, ceil_div(rows, slice_rows));
-              kernels.gated_norm_backward({operation(gradients[0].contiguous()), array_of(d_x),
-                                           array_of(d_gate), slice_rows,
-                                           array_of(d_weight.slices())});
+              kernels.gated_norm_backward(
+                  {op, array_of(d_x), array_of(d_gate), slice_rows, array_of(d_weight.slices())});
               d_weight.add_to_gradient_buffer(kernels);
               return {d_x, d_gate};
             }};

@@ -5,8 +5,8 @@
 
 namespace zerotrain {
 
-// Each channel of a token becomes the activation of a weighted sum of itself and of the tokens before
-// it in its sequence. The weight's last row multiplies the token itself.
+// Each channel of a token becomes the activation of a weighted sum of itself and of the tokens
+// before it in its sequence. The weight's last row multiplies the token itself.
 struct ShortConvolution {
   int64_t tokens = 0;
   int64_t channels = 0;

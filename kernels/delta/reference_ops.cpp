@@ -43,7 +43,8 @@ void reference_convolve(const ShortConvolution& op) {
   at::Tensor sum = x.new_zeros(x.sizes());
   for (int64_t back = 0; back < op.kernel_size; ++back)
     sum += shifted_rows(x, back) * reaches(op, back) * filter[back];
-  const ActivationForward activation{op.tokens,     op.channels, op.function, false,
+  const ActivationForward activation{op.tokens,     op.channels,
+                                     op.function,   false,
                                      array_of(sum), is_present(op.d_out) ? op.d_out : op.out};
   is_present(op.d_out) ? reference_kernels().activation_backward({activation, op.out})
                        : reference_kernels().activation_forward(activation);

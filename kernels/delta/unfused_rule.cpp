@@ -179,8 +179,9 @@ DeltaMemory unfused_delta_rule_memory(const DeltaHeads& heads, int64_t tokens, b
   const int64_t of_a_head = 7 * kDeltaChunk + 5 * key_size + 4 * value_size +
                             2 * key_size * (key_size + value_size) / kDeltaChunk;
   const int64_t of_a_token = value_heads * of_a_head + key_heads * (4 * key_size + 2 * kDeltaChunk);
-  return {.saved = ceil_div(tokens, segment_tokens(gpu)) * heads.state_bytes(),
-          .workspace = std::min(round_up(tokens, kDeltaChunk), segment_tokens(gpu)) * of_a_token * 4};
+  return {
+      .saved = ceil_div(tokens, segment_tokens(gpu)) * heads.state_bytes(),
+      .workspace = std::min(round_up(tokens, kDeltaChunk), segment_tokens(gpu)) * of_a_token * 4};
 }
 
 }  // namespace zerotrain

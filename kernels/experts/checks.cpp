@@ -66,8 +66,6 @@ ActivateRouted routed_activation(Operands& operands, const Trial& trial, Activat
 constexpr std::array kGatedActivations = {Activation::kSilu, Activation::kGeluTanh,
                                           Activation::kClamped};
 
-}  // namespace
-
 Tensors run_route(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   Tensors ids;
@@ -146,5 +144,22 @@ Tensors run_add_expert_terms(const Kernels& kernels, const Trial& trial) {
   }
   return operands.all();
 }
+
+constexpr auto kExpertChecks = std::to_array<KernelCheck>({
+    {"route", run_route, use_reference<&Kernels::route>},
+    {"route_backward", run_route_backward, use_reference<&Kernels::route_backward>},
+    {"sort_routed_tokens", run_sort_routed_tokens, use_reference<&Kernels::sort_routed_tokens>},
+    {"spread_rows", run_spread_rows, use_reference<&Kernels::spread_rows>, kSpecialized},
+    {"activate_routed", run_activate_routed, use_reference<&Kernels::activate_routed>,
+     kSpecialized},
+    {"activate_routed_backward", run_activate_routed_backward,
+     use_reference<&Kernels::activate_routed_backward>, kSpecialized},
+    {"combine_rows", run_combine_rows, use_reference<&Kernels::combine_rows>, kSpecialized},
+    {"add_expert_terms", run_add_expert_terms, use_reference<&Kernels::add_expert_terms>},
+});
+
+}  // namespace
+
+std::span<const KernelCheck> expert_kernel_checks() { return kExpertChecks; }
 
 }  // namespace zerotrain

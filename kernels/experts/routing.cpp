@@ -104,7 +104,8 @@ at::Tensor combine(const Kernels& kernels, const at::Tensor& rows,
   };
   return record({rows, onto.sum}, [&]() -> Recorded {
     const bool adds = onto.sum.defined();
-    const at::Tensor sum = adds ? onto.sum.detach() : rows.new_empty({places.size(0), rows.size(1)});
+    const at::Tensor sum =
+        adds ? onto.sum.detach() : rows.new_empty({places.size(0), rows.size(1)});
     if (!onto.unread) kernels.combine_rows({rows_between(sum, rows, places), adds});
     return {{sum}, backward};
   })[0];

@@ -7,7 +7,6 @@ namespace zerotrain {
 
 void add_reference_ops_for_fp8(Kernels& kernels);
 
-// Start-up runs these only with --fp8.
 std::span<const KernelCheck> fp8_kernel_checks();
 
 // Why LibTorch's FP8 matmul cannot be used on this GPU; nothing if it can.

@@ -10,6 +10,7 @@ struct DeltaNetSpec {
   SublayerTraits traits(int64_t hidden_size) const {
     return {.parameters =
                 2.0 * static_cast<double>(heads.qkv_channels()) * static_cast<double>(hidden_size),
+            .uses_delta_rule = true,
             .fused_module = module};
   }
 

@@ -41,6 +41,7 @@ struct SublayerTraits {
   // How many values for each token it hands to later layers, such as shared keys and values.
   int64_t passed_on = 0;
   bool reads_embeddings = false;  // it needs the first layer's input too
+  bool uses_delta_rule = false;   // start-up must check those kernels
   // A module whose tensors hold several projections side by side, so that their tensor-parallel
   // parts cannot be joined by concatenation.
   std::string_view fused_module;

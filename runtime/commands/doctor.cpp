@@ -108,8 +108,9 @@ std::string check_attention() {
 
 std::string check_kernels(const Kernels& kernels, at::Device device) {
   StrictLog strict;
-  without_faulty_kernels(kernels, device, strict);
-  return formatted("all {} checks agree with plain LibTorch", kernel_checks().size());
+  const auto families = KernelFamilies::all(/*gpu=*/!device.is_cpu());
+  without_faulty_kernels(kernels, families, device, strict);
+  return formatted("all {} checks agree with plain LibTorch", kernel_checks(families).size());
 }
 
 // The ranks are threads, each with a device of its own.

@@ -18,7 +18,9 @@ needed = pytest.mark.skipif(
     if _CAN_BE_BUILT
     else product.machine_limit("the simulator needs nvcc and x86-64"),
 )
-HAS_CUTLASS = SIMULATOR.exists() and b"grouped_matmul_kernel" in (product.BIN / "zerotrain").read_bytes()
+HAS_CUTLASS = (
+    SIMULATOR.exists() and b"grouped_matmul_kernel" in (product.BIN / "zerotrain").read_bytes()
+)
 cutlass_needed = pytest.mark.skipif(
     SIMULATOR.exists() and not HAS_CUTLASS, reason="this build has no CUTLASS"
 )

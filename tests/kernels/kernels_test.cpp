@@ -13,6 +13,7 @@
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
+#include <map>
 #include <set>
 
 #include "core/file.h"
@@ -47,6 +48,9 @@ std::optional<std::string> difference_in(const Implementation& implementation,
   return difference_from_reference(check, implementation.kernels, trial);
 }
 
+// FP8's kernels have a test of their own.
+std::vector<KernelCheck> all_checks() { return kernel_checks(KernelFamilies::all(/*gpu=*/false)); }
+
 bool on_gpu() { return environment("ZEROTRAIN_TEST_DEVICE") == "cuda"; }
 
 std::unique_ptr<Device> open_gpu() { return make_cuda_device(0, std::make_shared<Cancellation>()); }
@@ -74,36 +78,50 @@ class KernelTest : public testing::TestWithParam<Implementation> {
 };
 
 TEST_P(KernelTest, SpecializedKernelsPassTheirStartUpTrials) {
-  for (const KernelCheck& check : kernel_checks()) {
+  for (const KernelCheck& check : all_checks()) {
     if (!check.is_specialized && !check.chains_matmuls) continue;
     for (const Trial& trial : start_up_trials(check, GetParam().device))
-      ASSERT_EQ(difference_in(GetParam(), check, trial), std::nullopt)
-          << check.name;
+      ASSERT_EQ(difference_in(GetParam(), check, trial), std::nullopt) << check.name;
   }
 }
 
-// The hidden sizes fill a block's registers in part, once and twice.
-TEST_P(KernelTest, TheNormsBackwardEqualsItsReferenceAtRealSizes) {
-  const auto check =
-      std::ranges::find(kernel_checks(), std::string_view("norm_backward"),
-                        [](const KernelCheck& one) { return std::string_view(one.name); });
-  for (const int64_t columns : {1536, 2048, 4096}) {
-    const Trial trial{GetParam().device, DType::kBf16, 7, columns};
-    EXPECT_EQ(difference_from_reference(*check, GetParam().kernels, trial), std::nullopt);
+// The rows are as long as published models', and fill several blocks. Attention's are as long as
+// Gemma 2's context. The delta rule's trials always have the published heads.
+TEST_P(KernelTest, EqualsItsReferenceAtRealSizes) {
+  const std::vector<int64_t> of_experts = {768, 2048, 2880};
+  std::map<std::string, std::pair<int64_t, std::vector<int64_t>>> rows_and_lengths = {
+      {"log_sum_exp", {2, {151936}}},
+      {"norm_backward", {7, {1536, 2048, 4096}}},
+      {"attention_weights", {32, {8256}}},
+      {"attention_weights_backward", {32, {8256}}},
+      {"spread_rows", {43, of_experts}},
+      {"activate_routed", {43, of_experts}},
+      {"activate_routed_backward", {43, of_experts}},
+      {"combine_rows", {43, of_experts}},
+      {"convolve", {43, {10240}}},
+      {"convolve_backward", {43, {10240}}},
+      {"gated_norm", {257, {128}}}};
+  for (const KernelCheck& check : all_checks()) {
+    const auto entry = rows_and_lengths.extract(check.name);
+    if (entry.empty()) continue;
+    for (const int64_t columns : entry.mapped().second) {
+      const Trial trial{GetParam().device, DType::kBf16, entry.mapped().first, columns};
+      ASSERT_EQ(difference_in(GetParam(), check, trial), std::nullopt) << check.name;
+    }
   }
+  EXPECT_THAT(rows_and_lengths, testing::IsEmpty());
 }
 
 // The row lengths straddle a vector, a warp, a block and a CPU thread's span.
 TEST_P(KernelTest, EqualsItsReferenceAtOddSizesAndUnalignedStarts) {
   const std::vector<std::pair<int64_t, int64_t>> sizes = {
       {1, 1}, {2, 7}, {3, 8}, {5, 17}, {37, 64}, {2, 255}, {1, 2048}, {3, 2049}, {2, 9001}};
-  for (const KernelCheck& check : kernel_checks()) {
+  for (const KernelCheck& check : all_checks()) {
     for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
       for (const auto& [rows, columns] : sizes) {
         for (const int64_t misalignment : {0, 3}) {
           const Trial trial{GetParam().device, dtype, rows, columns, misalignment};
-          ASSERT_EQ(difference_in(GetParam(), check, trial), std::nullopt)
-              << check.name;
+          ASSERT_EQ(difference_in(GetParam(), check, trial), std::nullopt) << check.name;
         }
       }
     }
@@ -129,27 +147,11 @@ TEST_P(KernelTest, TheNormSeesEveryElementAndAnyThatIsNotFinite) {
   }
 }
 
-// The sizes are Qwen3-30B-A3B's and gpt-oss's, and the rows fill several blocks.
-TEST_P(KernelTest, TheExpertsKernelsEqualTheirReferencesAtRealSizes) {
-  const std::set<std::string> names = {"spread_rows", "activate_routed", "activate_routed_backward",
-                                       "combine_rows"};
-  size_t found = 0;
-  for (const KernelCheck& check : kernel_checks()) {
-    if (!names.contains(check.name)) continue;
-    ++found;
-    for (const int64_t columns : {768, 2048, 2880}) {
-      const Trial trial{GetParam().device, DType::kBf16, 43, columns};
-      ASSERT_EQ(difference_from_reference(check, GetParam().kernels, trial), std::nullopt)
-          << check.name;
-    }
-  }
-  EXPECT_EQ(found, names.size());
-}
-
 // The first size has more routed tokens than a GPU's segments take at their shortest.
 TEST_P(KernelTest, RoutedTokensAreSortedStablyAtRealSizes) {
   at::manual_seed(0);
-  for (const auto& [tokens, experts] : {std::pair<int64_t, int64_t>(17001, 128), {300, kMostExperts}}) {
+  for (const auto& [tokens, experts] :
+       {std::pair<int64_t, int64_t>(17001, 128), {300, kMostExperts}}) {
     Kernels kernels = GetParam().kernels;
     kernels.route = reference_kernels().route;
     const RoutedTokens routed =
@@ -231,7 +233,7 @@ TEST_P(KernelTest, EveryFormOfTheHeadTakesABiasAndSoftCapping) {
 // Compares attention with its definition, in fp64. The lengths straddle a block of queries.
 void expect_exact_attention(const Implementation& tested, const AttentionScores& rule,
                             const std::vector<int64_t>& lengths = {1, 63, 63, 64, 270, 2},
- const std::vector<int64_t>& head_sizes = {6, 64, 80, 200}) {
+                            const std::vector<int64_t>& head_sizes = {6, 64, 80, 200}) {
   const at::Tensor sequence_of_token = at::repeat_interleave(at::tensor(at::ArrayRef(lengths)));
   const at::Tensor allowed = sequence_of_token.eq(sequence_of_token.unsqueeze(1))
                                  .tril()
@@ -372,7 +374,7 @@ class Gpu : public testing::Test {
 };
 
 TEST_F(Gpu, StartUpFindsNoFaultyKernel) {
-  kernels_for(*gpu_, log_);
+  kernels_for(*gpu_, KernelFamilies::all(/*gpu=*/true), log_);
   EXPECT_THAT(log_.warnings, testing::IsEmpty());
 }
 
@@ -455,18 +457,6 @@ TEST(Cudnn, LeavesATileOfMostlyShortSequencesToFlash) {
   EXPECT_THAT(cudnn_batches(taken, lengths), testing::IsEmpty());
 }
 
-// The rows are as long as Gemma 2's context, and backward has its head size of 256.
-TEST(AttentionWeights, EqualTheirReferenceOnLongRows) {
-  int checked = 0;
-  for (const KernelCheck& check : kernel_checks()) {
-    if (!std::string_view(check.name).starts_with("attention_weights")) continue;
-    const Trial trial{at::kCPU, DType::kBf16, 32, 8256};
-    EXPECT_EQ(difference_from_reference(check, shim::cuda_kernels_on_host(), trial), std::nullopt);
-    ++checked;
-  }
-  EXPECT_EQ(checked, 2);
-}
-
 // A matrix inside a larger one, in row-major or column-major order.
 at::Tensor strided(int64_t rows, int64_t columns, at::ScalarType type, bool by_columns) {
   if (by_columns) return strided(columns, rows, type, false).t();
@@ -520,7 +510,7 @@ TEST(SelfCheck, ReplacesOnlyAFaultyKernelAndSaysSo) {
     best_cpu_kernels().fused.optimizer_update(without_tail);
   };
   test::RecordingLog log;
-  kernels = without_faulty_kernels(kernels, at::kCPU, log);
+  kernels = without_faulty_kernels(kernels, {}, at::kCPU, log);
   EXPECT_EQ(kernels.optimizer_update, reference_kernels().optimizer_update);
   EXPECT_EQ(kernels.sum_squares, sound);
   EXPECT_THAT(log.warnings, testing::ElementsAre(testing::HasSubstr("optimizer_update")));

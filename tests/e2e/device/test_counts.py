@@ -18,7 +18,9 @@ LORA = {"lora_rank": 16}
 FROZEN = {"freeze": r"^(?!model\.layers\.0\.input_layernorm)"}
 
 
-def counts_of_a_step(folder, name, ranks=1, settings=STAGE_3, capability=90, length=LENGTH, **flags):
+def counts_of_a_step(
+    folder, name, ranks=1, settings=STAGE_3, capability=90, length=LENGTH, **flags
+):
     """The simulator's counts for rank 0 in the second step."""
     folder.mkdir(exist_ok=True)
     model = write_dummy_model(folder / "model", name)
@@ -146,7 +148,7 @@ def test_an_odd_vocabulary_gets_no_unaligned_matmul(tmp_path):
 
 def test_a_hybrid_step_keeps_to_its_budget(tmp_path):
     flags = {"micro_batch": 4, "recompute": True, "attention": "flash", **LORA}
-    counts = counts_of_a_step(tmp_path, "27b-short", length=2048, seq_len=2048, **flags)
+    counts = counts_of_a_step(tmp_path, "27b-short", length=2048, **flags)
     assert counts["kernel_launches"] < 900
     assert counts["other_bytes"] < 85 * GB
 

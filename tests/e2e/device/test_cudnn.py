@@ -131,7 +131,9 @@ def test_padded_samples_train_as_with_flash(harness, tmp_path):
     flags |= {"micro_batch": 2, "seq_len": 1088, "export_dtype": "fp32"}
     recipe = Recipe(steps=1, batch=2, optimizer="SGD", lr=1, weight_decay=0, clip=1e9, dtype="bf16")
     cudnn, flash = (
-        harness.train(tmp_path / k, recipe=recipe, attention=k, **flags, **gpus.flags(capability=90))
+        harness.train(
+            tmp_path / k, recipe=recipe, attention=k, **flags, **gpus.flags(capability=90)
+        )
         for k in ("cudnn", "flash")
     )
     assert "cuDNN for sequences of 1024 to 1088 tokens" in cudnn.log

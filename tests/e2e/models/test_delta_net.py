@@ -1,6 +1,7 @@
 """Gated DeltaNet over many chunks, and across the joins of packed samples."""
 
 import random
+import shutil
 from dataclasses import replace
 
 import gpus
@@ -67,15 +68,15 @@ def test_each_gradient_from_the_tensor_cores_is_as_accurate_as_pytorchs(harness,
         assert (ours - expected[name]).norm() <= 3 * (pytorch[name] - expected[name]).norm(), name
 
 
-def test_generation_carries_the_fused_rules_state(tmp_path):
-    flags, samples = with_a_long_memory(tmp_path, 70, **FUSED)
-    tiny.save_tokenizer(flags["model"])
-    prompt = "Low water at the old harbour. " * 12
-    ours = product.run_json("generate", model=flags["model"], prompt=prompt, max_new_tokens=8)
+def test_generation_carries_the_fused_rules_state(harness, tmp_path):
+    model = with_a_long_memory(tmp_path, 70, **FUSED)[0]["model"]
+    shutil.copy(harness.model() / "tokenizer.json", model)
+    prompt = "Low water at the old harbour. " * 4
+    ours = product.run_json("generate", model=model, prompt=prompt, max_new_tokens=8, dtype="fp32")
     known = len(ours["prompt_token_ids"])
-    logits = oracle.load(flags["model"])(torch.tensor([ours["prompt_token_ids"] + ours["token_ids"]])).logits
+    ids = torch.tensor([ours["prompt_token_ids"] + ours["token_ids"]])
     assert known > 64
-    assert ours["token_ids"] == logits[0, known - 1 : -1].argmax(-1).tolist()
+    assert ours["token_ids"] == oracle.load(model)(ids).logits[0, known - 1 : -1].argmax(1).tolist()
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "gemma4", "ministral3"])

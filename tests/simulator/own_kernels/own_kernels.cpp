@@ -294,7 +294,8 @@ void list(Operands& all, GatedNorm& op, Mode of_out = kWrites) {
 void list(Operands& all, GatedNormBackward& op) {
   const Normalization& norm = op.forward.norm;
   list(all, op.forward, kReads);
-  for (Array* gradient : {&op.d_x, &op.d_gate}) all.add(kWrites, *gradient, norm.rows * norm.columns);
+  for (Array* gradient : {&op.d_x, &op.d_gate})
+    all.add(kWrites, *gradient, norm.rows * norm.columns);
   all.add(kWrites, op.d_weight_slices, cuda::slices_of(op) * norm.columns);
 }
 
@@ -327,7 +328,8 @@ void list_preparation(Operands& all, DeltaRule& op) {
   const DeltaSizes sizes(op);
   all.add(kReads, op.positions, op.tokens);
   all.add(kReads, op.qkv, sizes.qkv, sizes.queries_and_keys);
-  for (auto* scalars : {&op.log_decays, &op.strength_logits}) all.add(kReads, *scalars, sizes.scalars);
+  for (auto* scalars : {&op.log_decays, &op.strength_logits})
+    all.add(kReads, *scalars, sizes.scalars);
   list_prepared(all, op, kWrites);
   all.matmul_flops = sizes.flops(0, 3);
 }

@@ -68,7 +68,7 @@ struct CompiledKernel {
   double instructions = 0;  // summed over the warps
   double cache_lines = 0;   // of L1 and shared memory that accesses touch, summed over the warps
   double tensor_flops = 0;
-  double bytes = 0;         // that the whole grid moves
+  double bytes = 0;  // that the whole grid moves
 };
 
 // How many of the kernel's blocks fit on one multiprocessor at once.

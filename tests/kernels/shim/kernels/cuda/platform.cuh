@@ -24,7 +24,8 @@ constexpr int kWarp = 32;
 constexpr int kThreads = 256;
 
 template <class Op>
-void launch(void (*kernel)(Op), unsigned blocks, unsigned threads, const Op& op, int /*shared_bytes*/ = 0) {
+void launch(void (*kernel)(Op), unsigned blocks, unsigned threads, const Op& op,
+            int /*shared_bytes*/ = 0) {
   shim::run_grid(blocks, threads, [&] { kernel(op); });
 }
 

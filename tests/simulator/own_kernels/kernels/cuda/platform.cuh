@@ -26,7 +26,8 @@ constexpr int kWarp = 1;
 constexpr int kThreads = 1;
 
 template <class Op>
-void launch(void (*kernel)(Op), unsigned blocks, unsigned /*threads*/, const Op& op, int /*shared_bytes*/ = 0) {
+void launch(void (*kernel)(Op), unsigned blocks, unsigned /*threads*/, const Op& op,
+            int /*shared_bytes*/ = 0) {
   gridDim.x = blocks;
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) kernel(op);
 }
