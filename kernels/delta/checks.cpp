@@ -52,15 +52,15 @@ Tensors run_convolve_backward(const Kernels& kernels, const Trial& trial) {
 }
 
 Tensors run_gated_norm(const Kernels& kernels, const Trial& trial) {
-  constexpr int64_t kHeads = 3;
+  constexpr int64_t kGatedHeads = 3;
   constexpr int64_t kSliceRows = 2;
   Operands operands(trial);
   const auto random = [&](int64_t count) { return array_of(operands.random(count, trial.dtype)); };
-  const int64_t rows = kHeads * trial.rows;
-  const int64_t stride = kHeads * trial.columns + kGap;
+  const int64_t rows = kGatedHeads * trial.rows;
+  const int64_t stride = kGatedHeads * trial.columns + kGap;
   const auto matrix = [&] { return random(rows * trial.columns); };
   GatedNorm op{{rows, trial.columns, false, 1e-2F, random(trial.columns)},
-               kHeads,
+               kGatedHeads,
                matrix(),
                {random(trial.rows * stride), stride},
                matrix()};

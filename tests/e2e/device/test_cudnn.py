@@ -1,4 +1,4 @@
-"""Where samples have one length or are long, a trial chooses between cuDNN's attention and flash."""
+"""Where samples have one length or are long, a trial chooses between cuDNN and flash attention."""
 
 import json
 import random
@@ -78,7 +78,7 @@ def test_no_rank_takes_cudnn_if_it_is_wrong_on_one(train, out):
 
 @pytest.fixture
 def train_on_ragged(tmp_path):
-    """Trains two layers of Llama-3.1-8B's shape on H100s. Returns the log and the first's report."""
+    """Trains two layers of Llama-3.1-8B's shape on H100s. Returns the log and rank 0's report."""
     rng = random.Random(0)
     records = [{"input_ids": [7] * rng.randint(100, 4096)} for _ in range(63)]
     data = product.write_jsonl(tmp_path / "data.jsonl", [*records, {"input_ids": [7] * 4096}])

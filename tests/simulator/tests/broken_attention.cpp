@@ -47,7 +47,7 @@ namespace at::_ops {
     const Tensor& cum_seq_k, SymInt max_q, SymInt max_k, double dropout_p, bool is_causal,
     ::std::optional<double> scale) {
   pause_if("cudnn");
-  TORCH_CHECK(!is("RANK", "1") || !is("BROKEN_CUDNN", "refuses " + std::to_string(query.size(2))),
+  TORCH_CHECK(!is("RANK", "1") || !is("BROKEN_CUDNN", "refuses " + ::std::to_string(query.size(2))),
               "cuDNN has no plan");
   if (is("RANK", "1") && is("BROKEN_CUDNN", "is wrong")) return {query, key, value};
   return redispatch(DispatchKeySet(DispatchKey::CUDA), grad_out, query, key, value, out, logsumexp,
