@@ -84,9 +84,10 @@ void plan_gather_buffers(Layout& layout) {
   std::vector<GroupLifetime> packed(layout.groups.size());
   for (size_t g = layout.groups.size(); g-- > 0;) {
     const ParameterGroup& group = layout.groups[g];
-    if (layout.shards_weights || group.packing)
-      unsharded[g] = while_in_use(group, group.unsharded_size);
+    if (layout.expands_on_demand(group))
+      unsharded[g] = {group.unsharded_size, {group.blocks.begin(), group.blocks.end()}};
     if (!layout.shards_weights) continue;
+    unsharded[g] = while_in_use(group, group.unsharded_size);
     if (group.packing) {
       packed[g] = while_in_use(group, group.packing->words(group.unsharded_size));
     } else if (group.unsharded_size <= budget) {

@@ -53,6 +53,11 @@ struct Layout {
   MemoryUsage usage() const;
   // How many replicas of the sharded state the ranks hold.
   int replicas() const { return ranks.size / shard_size; }
+  // With nothing to upload or all-gather, a 4-bit group is not prefetched. So one buffer serves all
+  // blocks.
+  bool expands_on_demand(const ParameterGroup& group) const {
+    return group.packing && !shards_weights;
+  }
 
   ZeroOptions options;
   MeshView ranks;  // MeshPosition::state

@@ -70,8 +70,10 @@ void Weights::gather(int group) {
 }
 
 void Weights::prefetch(int block) {
-  for (const int group : layout_.blocks[block].groups)
+  for (const int group : layout_.blocks[block].groups) {
+    if (layout_.expands_on_demand(layout_.groups[group])) continue;
     waits_for_host(group) ? upload(group) : gather(group);
+  }
 }
 
 Buffers Weights::fetch(int block) {

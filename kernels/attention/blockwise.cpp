@@ -1,7 +1,6 @@
 #include "kernels/attention/blockwise.h"
 
 #include <ATen/ops/bmm.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/tensor.h>
 
 #include <numeric>
@@ -160,7 +159,7 @@ class BlockwiseCall {
     Tensors d_in = Heads::of(qkv_.new_empty(qkv_.sizes()), heads_).parts;
     const Tensors sums_by_token = sums.slice(1, 0, tokens).transpose(0, 1).chunk(2, 1);
     by_kv_head(d_in[0], kv_heads_).copy_(halves[0]);
-    at::mul_out(d_in[1], sums_by_token[0], scores_.scale);
+    d_in[1].copy_(sums_by_token[0].mul_(scores_.scale));
     d_in[2].copy_(sums_by_token[1]);
     return d_in;
   }

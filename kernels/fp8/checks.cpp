@@ -97,17 +97,20 @@ Tensors run_activation_to_fp8(const Kernels& kernels, const Trial& trial) {
   return results;
 }
 
-// A row for a warp, one for a block, and one that is too long for a block's shared memory.
-constexpr std::array<int64_t, 3> kFp8Columns = {272, 4112, 20496};
+// A row for a warp, and one for a block.
+constexpr std::array<int64_t, 2> kFp8Columns = {272, 4112};
+// The second row is too long for a block's shared memory.
+constexpr std::array<int64_t, 2> kActivatedColumns = {272, 20496};
 // A value that is computed a little differently may round to the neighbouring code.
 constexpr double kOneCode = 0x1p-3;
 
 constexpr KernelCheck fp8_check(const char* name, Tensors (*run)(const Kernels&, const Trial&),
-                                double least_tolerance = 0) {
+                                double least_tolerance = 0,
+                                std::span<const int64_t> columns = kFp8Columns) {
   return {.name = name,
           .run = run,
           .use_reference = add_reference_ops_for_fp8,
-          .more_columns = kFp8Columns,
+          .more_columns = columns,
           .needs_aligned_bf16 = true,
           .least_tolerance = least_tolerance};
 }
@@ -115,8 +118,9 @@ constexpr KernelCheck fp8_check(const char* name, Tensors (*run)(const Kernels&,
 constexpr std::array kFp8Checks = {
     fp8_check("quantize_rows", run_quantize_rows), fp8_check("transpose_fp8", run_transpose_fp8),
     fp8_check("norm_to_fp8", run_norm_to_fp8, kOneCode),
-    fp8_check("activation_to_fp8", run_activation_to_fp8<false>, kOneCode),
-    fp8_check("activation_backward_to_fp8", run_activation_to_fp8<true>, kOneCode)};
+    fp8_check("activation_to_fp8", run_activation_to_fp8<false>, kOneCode, kActivatedColumns),
+    fp8_check("activation_backward_to_fp8", run_activation_to_fp8<true>, kOneCode,
+              kActivatedColumns)};
 
 }  // namespace
 

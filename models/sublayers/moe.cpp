@@ -19,6 +19,8 @@ constexpr int64_t kFloatBytes = sizeof(float);
 // With this many rows, an expert's matmuls take about thirty times as long as an H100 takes to copy
 // its gradient.
 constexpr int64_t kAmpleRows = 4096;
+// Attention gets slower in a larger tile, since it then takes only some heads at a time.
+constexpr int64_t kLargestTile = 32768;
 
 using Side = ExpertProjection::Side;
 
@@ -69,7 +71,7 @@ class Moe final : public Sublayer {
   // Each tile or chunk moves the gradients of all experts, but multiplies only a few for a token.
   int64_t ample_tokens(bool gpu) const override {
     if (!gpu || input_.trained_size() == 0) return kAmpleTokens;
-    return std::clamp(kAmpleRows * spec_.count / spec_.top_k, kAmpleTokens, 8 * kAmpleTokens);
+    return std::clamp(kAmpleRows * spec_.count / spec_.top_k, kAmpleTokens, kLargestTile);
   }
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,

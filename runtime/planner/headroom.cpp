@@ -57,13 +57,9 @@ class PassSearch {
     const std::optional<int64_t>& wanted = minimal_.wanted.tokens;
     const std::optional<int64_t>& wanted_tile = minimal_.wanted.tile_tokens;
     const Capacity& budget = wanted ? all_ : default_budget_;
-    const bool has_tiles = minimal_.recompute >= Recompute::kBlock;
     const int64_t ample_tile = estimator_.ample_tile_tokens(minimal_);
-    const int64_t ample_untiled = estimator_.workload().device.gpu && !has_tiles
-                                      ? std::max(kAmpleUntiledTokensOnGpu, ample_tile)
-                                      : ample_tile;
-    const int64_t untiled = pass_within(budget, wanted.value_or(ample_untiled), std::nullopt);
-    if (!has_tiles) return {untiled, untiled};
+    const int64_t untiled = pass_within(budget, wanted.value_or(ample_tile), std::nullopt);
+    if (minimal_.recompute < Recompute::kBlock) return {untiled, untiled};
 
     const int64_t ample = passes_cost(minimal_) ? kAmplePassTokens : ample_tile;
     const int64_t tokens =
@@ -76,6 +72,15 @@ class PassSearch {
                                                 : tile_within(default_budget_, ample_tile)};
     // The buffers that accumulate gradients over tiles may not fit.
     return fits(all_, chosen) ? chosen : PassBounds{untiled, untiled};
+  }
+
+  // Grows the passes that `run` chose. This gains less than a large chunk in the head does.
+  PassBounds grown_on_a_gpu(PassBounds passes) const {
+    if (!least_.fills() || minimal_.wanted.tokens || minimal_.recompute >= Recompute::kBlock)
+      return passes;
+    const int64_t tokens = std::max(
+        passes.tokens, pass_within(default_budget_, kAmpleUntiledTokensOnGpu, std::nullopt));
+    return {tokens, tokens};
   }
 
  private:
@@ -121,6 +126,9 @@ MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings mini
       (minimal.wanted.head_rows || (workload.most_tokens_in && workload.device.gpu)))
     minimal.head_rows =
         head_rows_within(estimator, minimal, minimal.wanted.head_rows ? capacity : default_budget);
+  if (estimator.workload().device.gpu)
+    minimal.passes = PassSearch(estimator, minimal, capacity, default_budget)
+                         .grown_on_a_gpu(minimal.passes.value());
   const Footprint taken = estimator.estimate(minimal);
   int64_t headroom = default_budget.device.value() - taken.device_bytes;
   if (const Workload& workload = estimator.workload(); !workload.device.gpu)

@@ -60,6 +60,10 @@ uint64_t integer_result(const Instruction& instruction, std::span<const uint64_t
   if (name == "shl") return a << std::min<uint32_t>(raw(1), 64);
   if (name == "shr") return a >> std::min<uint32_t>(raw(1), 64);
   if (name == "bfe") return extended(a >> raw(1), {int(raw(2)), instruction.type.is_signed});
+  if (name == "bfi") {
+    const Wide field = ((Wide{1} << raw(3)) - 1) << raw(2);
+    return (b & ~field) | (a << raw(2) & field);
+  }
   if (name == "prmt") return permuted(a, b, raw(2));
   if (name == "setp") return compare(instruction, a, b) ? 1 : 0;
   if (name == "selp") return (raw(2) & 1) != 0 ? a : b;
