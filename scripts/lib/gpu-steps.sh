@@ -86,7 +86,7 @@ step_doctor() { "$build_dir/bin/zerotrain" doctor; }
 step_kernels() {
   local status=0
   "$build_dir/bin/device_test" --gtest_brief=1 --gtest_filter='Stream*' || status=$?
-  "$build_dir/bin/kernels_test" --gtest_brief=1 --gtest_filter='All/*:Gpu*' || status=$?
+  "$build_dir/bin/kernels_test" --gtest_brief=1 --gtest_filter='All/*:Gpu*:Fp8*' || status=$?
   return "$status"
 }
 
