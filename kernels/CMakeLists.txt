@@ -1,6 +1,7 @@
 zerotrain_layer(kernels
   SOURCES activation.cpp array.cpp autograd.cpp dropout.cpp embedding.cpp head_loss.cpp head_weight.cpp kernels.cpp
-          linear.cpp low_rank.cpp matmul.cpp nf4.cpp norm.cpp reference_ops.cpp self_check.cpp weight_gradient.cpp
+          linear.cpp low_rank.cpp matmul.cpp moment_codes.cpp nf4.cpp norm.cpp reference_ops.cpp self_check.cpp
+          weight_gradient.cpp
           attention/attention.cpp attention/blockwise.cpp attention/checks.cpp attention/choice.cpp attention/cudnn.cpp
           attention/heads.cpp attention/ragged.cpp attention/reference_ops.cpp
           delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/gated_norm.cpp
@@ -8,7 +9,7 @@ zerotrain_layer(kernels
           experts/checks.cpp experts/grouped.cpp experts/grouped_check.cpp experts/reference_ops.cpp experts/routing.cpp
           fp8/checks.cpp fp8/projection.cpp fp8/reference_ops.cpp fp8/rows.cpp
   USES device)
-zerotrain_hot_sources(nf4.cpp)
+zerotrain_hot_sources(moment_codes.cpp nf4.cpp)
 
 # cpu/kernels.cpp is compiled once for each instruction set, into a namespace of that name.
 function(zerotrain_cpu_kernels isa)

@@ -68,6 +68,8 @@ struct OptimizerUpdate {
   Array weights;        // receives the new master weights (weight_rounding.h); may be absent
   UpdateFactors factors;
   RoundingNoise noise;
+  // The moments' arrays are then fp32 words that hold the blocks of moment_codes.h.
+  bool has_8bit_moments = false;
 };
 
 // sum += term. A sum in 16 bits loses nothing on average. Either it uses stochastic rounding, with

@@ -19,6 +19,7 @@
 #include "kernels/attention/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/fp8/reference_ops.h"
+#include "kernels/moment_codes.h"
 #include "kernels/scramble.h"
 #include "kernels/weight_rounding.h"
 
@@ -91,7 +92,7 @@ void drop_elements(const DropElements& op) {
   view_of(op.out, kept.sizes()).copy_(as_fp32(op.x, kept.sizes()) * kept * mask.scale);
 }
 
-void optimizer_update(const OptimizerUpdate& op) {
+void update_unpacked_state(const OptimizerUpdate& op) {
   const UpdateFactors& f = op.factors;
   const at::Tensor old = as_fp32(op.master, op.count);
   const at::Tensor g = f.gradient_scale * as_fp32(op.gradient, op.count) + f.coupled_decay * old;
@@ -111,6 +112,54 @@ void optimizer_update(const OptimizerUpdate& op) {
     store_state(op.first_moment, m, [&] { return noise_for(op).bitwise_right_shift(16); });
   if (is_present(op.weights))
     store_state(op.weights, updated, [&] { return noise_for_weights(op, updated); });
+}
+
+// An 8-bit moment, with its values in fp32 [blocks, kMomentBlock].
+template <Moment Kind>
+class ReferenceMoment {
+  using Codec = MomentCodec<Kind>;
+  static constexpr int kPower = Codec::kIsSigned ? 2 : 4;
+
+ public:
+  ReferenceMoment(Array words, int64_t count) {
+    if (!is_present(words)) return;
+    const at::Tensor blocks = view_of(words, {ceil_div(count, kMomentBlock), kWordsInAMomentBlock});
+    codes_ = blocks.view(at::kByte).slice(1, 0, kMomentBlock);
+    scales_ = blocks.slice(1, -1);
+    const at::Tensor roots = (codes_.to(at::kFloat) - Codec::kZero) / Codec::kLevels;
+    values_ = roots.sign() * roots.pow(kPower) * scales_;
+  }
+
+  Array values() const { return array_of(values_); }
+
+  void encode(const at::Tensor& bits) const {
+    if (!values_.defined()) return;
+    scales_.copy_(values_.abs().amax(1, /*keepdim=*/true).clamp_min(kLeastMomentScale));
+    const at::Tensor levels = values_.sign() * (values_.abs() / scales_).pow(1.0 / kPower);
+    const at::Tensor noise = bits.bitwise_right_shift(Codec::kIsSigned ? 16 : 0)
+                                 .fmod(int64_t{kMomentNoiseLevels})
+                                 .view_as(values_);
+    const at::Tensor codes =
+        levels * Codec::kLevels + Codec::kZero + (noise + 0.5) / int64_t{kMomentNoiseLevels};
+    codes_.copy_(codes.floor().maximum(values_.gt(0)));
+  }
+
+ private:
+  at::Tensor codes_, scales_, values_;
+};
+
+void optimizer_update(const OptimizerUpdate& given) {
+  if (!given.has_8bit_moments) return update_unpacked_state(given);
+  const ReferenceMoment<Moment::kFirst> m(given.first_moment, given.count);
+  const ReferenceMoment<Moment::kSecond> v(given.second_moment, given.count);
+  OptimizerUpdate op = given;
+  op.first_moment = m.values();
+  op.second_moment = v.values();
+  update_unpacked_state(op);
+  op.count = round_up(op.count, kMomentBlock);
+  const at::Tensor noise = noise_for(op);
+  m.encode(noise);
+  v.encode(noise);
 }
 
 void sum_squares(const SumSquares& op) {

@@ -10,6 +10,7 @@
 #include "kernels/delta/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/fp8/reference_ops.h"
+#include "kernels/moment_codes.h"
 #include "kernels/nf4.h"
 #include "kernels/trial_operands.h"
 #include "kernels/weight_rounding.h"
@@ -53,6 +54,41 @@ Tensors run_noisy_optimizer_update(const Kernels& kernels, const Trial& trial) {
        {.keep = 1 + 0x1p-8F, .beta1 = 0x1p-8F, .beta2 = 0x1p-8F},
        {.key = 0x9E3779B9, .first = 5, .offset = 7, .run = 37, .stride = 100}});
   return operands.all_in_fp32();
+}
+
+// A value that is computed a little differently may round to the neighbouring code. So the codes
+// are compared as fp16 numbers from 1,024 on, whose last place is 1.
+Tensors run_update_in_8_bits(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  Operands of_moments(trial);
+  const int64_t count = trial.rows * trial.columns;
+  Tensors moments;
+  const auto moment = [&](Moment kind) {
+    const at::Tensor values =
+        of_moments.random(count, DType::kFp32).cpu().pow(kind == Moment::kFirst ? 1 : 2);
+    const at::Tensor words = values.new_empty({moment_words(count)});
+    encode_moments(kind, values.data_ptr<float>(), count, words.data_ptr());
+    return array_of(moments.emplace_back(words.to(trial.device)));
+  };
+  for (const OptimizerKind kind : {OptimizerKind::kAdam, OptimizerKind::kSgd}) {
+    kernels.optimizer_update(
+        {.count = count,
+         .gradient = array_of(operands.matrix()),
+         .master = array_of(operands.random(count, DType::kFp32)),
+         .first_moment = moment(Moment::kFirst),
+         .second_moment = kind == OptimizerKind::kAdam ? moment(Moment::kSecond) : Array{},
+         .weights = trial.dtype == DType::kFp32 ? Array{} : array_of(operands.matrix()),
+         .factors = {0.5F, 0.05F, 0.95F, 0.8F, 0.2F, 0.7F, 0.3F, 0.25F, 1.5F, 0.1F, kind},
+         .noise = {.key = 0x9E3779B9},
+         .has_8bit_moments = true});
+  }
+  Tensors results = operands.all();
+  for (const at::Tensor& words : moments) {
+    const at::Tensor blocks = words.cpu().view({-1, kWordsInAMomentBlock});
+    const at::Tensor codes = blocks.view(at::kByte).slice(1, 0, kMomentBlock).to(at::kHalf);
+    results.insert(results.end(), {codes.flatten() + 1024, blocks.select(1, -1)});
+  }
+  return results;
 }
 
 // The values are small enough that many are subnormal in fp16.
@@ -287,6 +323,7 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"optimizer_update", run_optimizer_update, use_reference<&Kernels::optimizer_update>},
     {"optimizer_update in bf16", run_noisy_optimizer_update,
      use_reference<&Kernels::optimizer_update>},
+    {"optimizer_update in 8 bits", run_update_in_8_bits, use_reference<&Kernels::optimizer_update>},
     {"weight rounding", run_weight_rounding, use_reference<&Kernels::optimizer_update>},
     {"accumulate", run_accumulate, use_reference<&Kernels::accumulate>},
     {"drop_elements", run_drop_elements, use_reference<&Kernels::drop_elements>},

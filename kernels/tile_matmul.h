@@ -16,15 +16,8 @@
 //   Block::sync()                  only after this may loaded or written tiles be read
 #pragma once
 
+#include "kernels/device_code.h"
 #include "kernels/ops.h"
-
-#ifdef __CUDACC__
-#define ZEROTRAIN_DEVICE __device__ __forceinline__
-#define ZEROTRAIN_UNROLL _Pragma("unroll")
-#else
-#define ZEROTRAIN_DEVICE
-#define ZEROTRAIN_UNROLL
-#endif
 
 namespace zerotrain {
 

@@ -1,29 +1,34 @@
 #include "zero/flat_buffer.h"
 
 namespace zerotrain {
+namespace {
+
+Range own_range(const ParameterGroup& group, const Bucket& bucket, bool unsharded) {
+  return group.stored(unsharded ? bucket.own : bucket.in_shard);
+}
+
+}  // namespace
 
 FlatBuffer::FlatBuffer(const Buffer& memory, const ParameterGroup& group, bool unsharded)
     : buffer_(memory) {
   for (const Bucket& bucket : group.buckets)
-    parts_.push_back(memory.slice(group.stored(unsharded ? bucket.own : bucket.in_shard)));
+    parts_.push_back(memory.slice(own_range(group, bucket, unsharded)));
 }
 
 FlatBuffer::FlatBuffer(MemoryTracker& memory_tracker, const ParameterGroup& group,
                        const Storage& storage) {
   const Memory memory = storage.allocation.place.memory;
-  if (memory == Memory::kDevice) {
-    *this = {memory_tracker.allocate(storage.allocation), group, storage.unsharded};
-  } else if (memory == Memory::kHost) {
-    const Buffer shard = memory_tracker.allocate(storage.allocation);
-    for (const Bucket& bucket : group.buckets)
-      parts_.push_back(shard.split_off(group.stored(bucket.in_shard)));
-  } else {
-    // Each part is allocated separately, so that it starts on a block of the disk.
-    for (const Bucket& bucket : group.buckets) {
-      Allocation part = storage.allocation;
-      part.count = group.stored(bucket.in_shard).size();
-      parts_.push_back(memory_tracker.allocate(part));
-    }
+  const Buffer all = memory == Memory::kDisk ? Buffer() : memory_tracker.allocate(storage.allocation);
+  if (memory == Memory::kDevice) buffer_ = all;
+  for (const Bucket& bucket : group.buckets) {
+    const Range own = storage.is_8bit_moment ? bucket.moment_words
+                                             : own_range(group, bucket, storage.unsharded);
+    // On the disk each part is allocated separately, so that it starts on a block.
+    Allocation part = storage.allocation;
+    part.count = own.size();
+    parts_.push_back(memory == Memory::kDevice ? all.slice(own)
+                     : memory == Memory::kHost ? all.split_off(own)
+                                               : memory_tracker.allocate(part));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "kernels/moment_codes.h"
 
 namespace zerotrain {
 namespace {
@@ -92,6 +93,18 @@ void find_slices(ParameterGroup& group) {
   }
 }
 
+// A part that is all padding gets a block too, so that no buffer is empty.
+void place_8bit_moments(ParameterGroup& group) {
+  int64_t in_shard = 0;
+  for (Bucket& bucket : group.buckets) {
+    Range in_part;
+    for (LocalSlice& held : bucket.slices)
+      held.moment_words = in_part = {in_part.end, in_part.end + moment_words(held.in_part.size())};
+    bucket.moment_words = {in_shard, in_shard + std::max(in_part.end, kWordsInAMomentBlock)};
+    in_shard = bucket.moment_words.end;
+  }
+}
+
 }  // namespace
 
 void ParameterGroup::shard(int part, int part_count, int64_t longest) {
@@ -106,6 +119,7 @@ void ParameterGroup::shard(int part, int part_count, int64_t longest) {
         {unsharded, first.shifted(begin + part * first.size()), first.shifted(begin / parts)});
   }
   if (!buckets.empty()) find_slices(*this);
+  place_8bit_moments(*this);
 }
 
 std::vector<ParameterGroup> group_parameters(const Model& model, bool training) {

@@ -23,6 +23,7 @@ struct LocalSlice {
   Range in_part;
   Slice slice;
   Decay decay = Decay::kAlways;
+  Range moment_words;  // where its 8-bit moments lie in the part's; each slice starts a new block
 };
 
 struct Bucket {
@@ -30,6 +31,7 @@ struct Bucket {
   Range own;       // this rank's part, as a range of the unsharded buffer
   Range in_shard;  // this rank's part, as a range of its shard
   std::vector<LocalSlice> slices;
+  Range moment_words;  // where the part's 8-bit moments lie in the shard's
 };
 
 struct ParameterGroup {

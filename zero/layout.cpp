@@ -68,8 +68,11 @@ GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
   unpinned.pinned = false;
   if (zero.master_dtype != zero.dtype || weights_place.memory != unpinned.memory)
     storage.master = stored(Category::kOptimizer, true, zero.master_dtype, unpinned);
-  storage.moments.assign(zero.moments,
-                         stored(Category::kOptimizer, true, zero.moment_dtype, unpinned));
+  Storage moment = stored(Category::kOptimizer, true, zero.moment_dtype, unpinned);
+  moment.is_8bit_moment = zero.has_8bit_moments;
+  if (moment.is_8bit_moment && !group.buckets.empty())
+    moment.allocation.count = group.buckets.back().moment_words.end;
+  storage.moments.assign(zero.moments, moment);
   return storage;
 }
 
@@ -147,7 +150,12 @@ void plan_staging_rings(Layout& layout) {
   for (const ParameterGroup& group : layout.groups) {
     if (group.buckets.empty()) continue;
     const int64_t part = group.stored(group.buckets.front().in_shard).size();
-    const int64_t needed = group.packing ? part : part * element / 4;
+    int64_t needed = group.packing ? part : part * element / 4;
+    // The blocks of many tiny slices can take more than fp32 would.
+    for (const Bucket& bucket : group.buckets) {
+      if (optimizer_on_disk && zero.has_8bit_moments && group.trainable)
+        needed = std::max(needed, bucket.moment_words.size());
+    }
     if (group.trainable) trained_words = std::max(trained_words, needed);
     if (group.trainable || weights_on_disk) words = std::max(words, needed);
   }

@@ -13,6 +13,7 @@ namespace zerotrain {
 struct Storage {
   Allocation allocation;
   bool unsharded = false;  // otherwise only this rank's shard
+  bool is_8bit_moment = false;
 };
 
 struct GroupStorage {

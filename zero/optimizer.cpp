@@ -67,6 +67,7 @@ bool can_join(const OptimizerUpdate& last, const OptimizerUpdate& next) {
   if (!decay_alike(last.factors, next.factors)) return false;
   // The stochastic rounding of 16-bit state depends on which tensor an element belongs to.
   if (next.master.dtype == DType::kBf16 || next.first_moment.dtype == DType::kBf16) return false;
+  if (next.has_8bit_moments && last.count % kMomentBlock != 0) return false;
   if (next.weights.dtype == DType::kFp32) return true;
   return last.noise.stride == 0 && next.noise.stride == 0 &&
          (last.noise.first + last.count - next.noise.first) % kRoundingPeriod == 0;
@@ -90,6 +91,11 @@ std::vector<OptimizerUpdate> updates_of(
 }
 
 }  // namespace
+
+LocalShard LocalShard::part(Range elements) const {
+  const Range words{moment_words(elements.begin), moment_words(elements.end)};
+  return {slice.subslice(elements), data.slice(in_8_bits ? words : elements), in_8_bits};
+}
 
 int OptimizerOptions::moments() const {
   if (kind == OptimizerKind::kAdam) return 2;
@@ -146,15 +152,21 @@ void ShardedOptimizer::update_bucket(int group, size_t bucket, const Step& step)
 
   const auto update_of = [&](const LocalSlice& held) -> OptimizerUpdate {
     const auto elements = [&](const Buffer& all) { return elements_from(all, held.in_part.begin); };
+    const bool in_8_bits = layout_.options.has_8bit_moments;
+    const auto moment = [&](size_t number) {
+      if (number > moments) return Array{};
+      return elements_from(at_hand[number], (in_8_bits ? held.moment_words : held.in_part).begin);
+    };
     const auto key = static_cast<uint32_t>(step.random.with(held.slice.tensor).bits(0));
     return {.count = held.in_part.size(),
             .gradient = elements(gradient),
             .master = elements(at_hand[0]),
-            .first_moment = moments > 0 ? elements(at_hand[1]) : Array{},
-            .second_moment = moments > 1 ? elements(at_hand[2]) : Array{},
+            .first_moment = moment(1),
+            .second_moment = moment(2),
             .weights = layout_.storage[group].master ? elements(at_hand.back()) : Array{},
             .factors = step.factors.at(static_cast<size_t>(held.decay)),
-            .noise = rounding_noise_of(held.slice, key)};
+            .noise = rounding_noise_of(held.slice, key),
+.has_8bit_moments = in_8_bits};
   };
   submit(group, {{gradient}, at_hand},
          updates_of(layout_.groups[group].buckets[bucket], update_of));
@@ -175,12 +187,14 @@ void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
   }
 }
 
-std::vector<LocalShard> ShardedOptimizer::shards_in(int group, const FlatBuffer& buffer) const {
+std::vector<LocalShard> ShardedOptimizer::shards_in(int group, const FlatBuffer& buffer, std::optional<Moment> in_8_bits) const {
   const std::vector<Bucket>& buckets = layout_.groups[group].buckets;
   std::vector<LocalShard> all;
   for (size_t b = 0; b < buckets.size(); ++b) {
-    for (const LocalSlice& held : buckets[b].slices)
-      all.push_back({held.slice, buffer.own(b).slice(held.in_part)});
+    for (const LocalSlice& held : buckets[b].slices) {
+      const Range range = in_8_bits ? held.moment_words : held.in_part;
+      all.push_back({held.slice, buffer.own(b).slice(range), in_8_bits});
+    }
   }
   return all;
 }
@@ -188,7 +202,10 @@ std::vector<LocalShard> ShardedOptimizer::shards_in(int group, const FlatBuffer&
 std::vector<LocalShard> ShardedOptimizer::shards_of(int group, StateKind kind) const {
   if (layout_.groups[group].packing || static_cast<size_t>(kind) >= states_[group].size())
     return {};
-  return shards_in(group, state(group, kind));
+  if (kind == StateKind::kWeights || !layout_.options.has_8bit_moments)
+    return shards_in(group, state(group, kind));
+  return shards_in(group, state(group, kind),
+                   kind == StateKind::kFirstMoment ? Moment::kFirst : Moment::kSecond);
 }
 
 std::vector<LocalShard> ShardedOptimizer::local_shards(StateKind kind) const {
@@ -202,12 +219,12 @@ std::vector<LocalShard> ShardedOptimizer::local_shards(StateKind kind) const {
 std::vector<LocalShard> ShardedOptimizer::own_share(
     int group, const std::vector<LocalShard>& local_shards) const {
   if (!layout_.groups[group].replication.primary) return {};
-  const int parts = layout_.groups[group].parts;
+  const MeshView replicas = layout_.ranks.across(layout_.groups[group].parts);
   std::vector<LocalShard> share;
-  for (const auto& [slice, data] : local_shards) {
-    const Range part = even_share(slice.size(), layout_.ranks.across(parts).size,
-                                  layout_.ranks.across(parts).rank);
-    if (!part.empty()) share.push_back({slice.subslice(part), data.slice(part)});
+  for (const LocalShard& shard : local_shards) {
+    const int64_t size = shard.slice.size();
+    const Range units = even_share(ceil_div(size, shard.unit()), replicas.size, replicas.rank);
+    if (!units.empty()) share.push_back(shard.part(units.scaled(shard.unit()).intersect({0, size})));
   }
   return share;
 }

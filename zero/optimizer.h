@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/random.h"
+#include "kernels/moment_codes.h"
 #include "zero/gradients.h"
 #include "zero/weights.h"
 
@@ -37,8 +38,14 @@ inline constexpr std::array kStateKinds = {StateKind::kWeights, StateKind::kFirs
 
 // A slice of one of the model's tensors, and the memory in which this rank keeps it.
 struct LocalShard {
+  // It can be divided only at multiples of this many elements.
+  int64_t unit() const { return in_8_bits ? kMomentBlock : 1; }
+  LocalShard part(Range elements) const;
+
   Slice slice;
   Buffer data;
+  // If this is set, the data are blocks of 8-bit codes, which are read and written as fp32 values.
+  std::optional<Moment> in_8_bits;
 };
 
 // Updates this rank's part of every trainable group. It runs on the device if the optimizer state
@@ -75,7 +82,7 @@ class ShardedOptimizer {
     return states_[group][static_cast<size_t>(kind)];
   }
   std::vector<LocalShard> shards_of(int group, StateKind kind) const;
-  std::vector<LocalShard> shards_in(int group, const FlatBuffer& buffer) const;
+  std::vector<LocalShard> shards_in(int group, const FlatBuffer& buffer, std::optional<Moment> in_8_bits = {}) const;
   std::vector<LocalShard> own_share(int group, const std::vector<LocalShard>& local_shards) const;
   void update_bucket(int group, size_t bucket, const Step& step);
   void round_bucket(int group, size_t bucket);

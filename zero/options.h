@@ -17,7 +17,8 @@ struct ZeroOptions {
   bool training = true;     // otherwise there are no gradients and no optimizer
 
   DType master_dtype = DType::kFp32;
-  DType moment_dtype = DType::kFp32;
+  DType moment_dtype = DType::kFp32;  // as a checkpoint has them
+  bool has_8bit_moments = false;
   int moments = 2;  // how many the optimizer keeps for each element
 
   // Where a rank keeps its shards. Summed gradients go with the optimizer, which runs on the host

@@ -23,4 +23,7 @@ void fill_shards(const std::vector<LocalShard>& local_shards, const SliceSource&
 void drain_shards(const std::vector<LocalShard>& local_shards, const SliceSink& sink,
                   MemoryTracker& memory_tracker);
 
+// The same for local shards that are in the host's memory already.
+void drain_from_host(const std::vector<LocalShard>& local_shards, const SliceSink& sink);
+
 }  // namespace zerotrain

@@ -45,13 +45,6 @@ class RecordedFile {
   FileRecord record_;
 };
 
-void drain_from_host(const std::vector<LocalShard>& local_shards, const SliceSink& sink) {
-  for (const auto& [slice, data] : local_shards) {
-    data.wait();
-    sink(slice, data.dtype(), data.tensor().data_ptr());
-  }
-}
-
 FileRecord write_shard(RecordedFile& file, StateKind kind,
                        const std::vector<LocalShard>& local_shards, const std::string& save_id,
                        const CheckpointWriter::Drain& drain) {
@@ -59,7 +52,7 @@ FileRecord write_shard(RecordedFile& file, StateKind kind,
   for (const LocalShard& local_shard : local_shards) {
     header.tensors.push_back({std::to_string(header.tensors.size()),
                               local_shard.data.dtype(),
-                              {local_shard.data.size()}});
+                              {local_shard.slice.size()}});
   }
   const std::string opening = encode_safetensors_header(header).bytes;
   file.append(opening.data(), std::ssize(opening));
@@ -230,7 +223,7 @@ void CheckpointWriter::write(Manifest manifest, const ModelDescription& model,
   int64_t bytes = 0;
   for (const auto& [kind, local_shards] : state) {
     for (const LocalShard& local_shard : local_shards)
-      bytes += local_shard.data.bytes() * job_.size();
+      bytes += local_shard.slice.size() * size_of(local_shard.data.dtype()) * job_.size();
   }
   PatientWrite patiently(
       job_, std::bind_front(&CheckpointWriter::exchange, this),

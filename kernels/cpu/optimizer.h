@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cpu/noise.h"
+#include "kernels/moment_codes.h"
 #include "kernels/weight_rounding.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
@@ -63,36 +64,108 @@ inline void accumulate(const Accumulate& op) {
   });
 }
 
-inline void optimizer_update(const OptimizerUpdate& op) {
-  const bool noisy = op.master.dtype == DType::kBf16 || op.first_moment.dtype == DType::kBf16;
-  parallel_spans(op.count, [&](int64_t begin, int64_t end) {
-    Positions walk(op.noise, begin);
-    for_each_vector(begin, end, [op, noisy, f = op.factors, walk](int64_t i, int64_t n) mutable {
+// Updates the moments in place, and returns the new master weights.
+[[gnu::always_inline]] inline Floats updated(const OptimizerUpdate& op, int64_t i, int64_t n,
+                                             Floats& m, Floats& v) {
+  const UpdateFactors& f = op.factors;
+  const Floats old = load(op.master, i, n);
+  const Floats g = f.gradient_scale * load(op.gradient, i, n) + f.coupled_decay * old;
+  Floats direction = f.beta2 * m + f.gain2 * g;
+  m = f.beta1 * m + f.gain1 * g;
+  if (f.kind == OptimizerKind::kAdam) {
+    v = f.beta2 * v + f.gain2 * g * g;
+    direction = m / (sqrt(v) * f.inverse_sqrt_correction2 + f.epsilon);
+  } else if (f.kind == OptimizerKind::kLion) {
+    direction = direction > 0 ? splat(1) : direction < 0 ? splat(-1) : direction;
+  }
+  return f.keep * old - f.step_size * direction;
+}
+
+[[gnu::always_inline]] inline void store_master(const OptimizerUpdate& op, int64_t i, int64_t n,
+                                                Floats master, Words positions) {
+  if (op.master.dtype == DType::kBf16)
+    master = round_stochastically(op.master, master, scramble(positions ^ op.noise.key));
+  store(op.master, i, master, n);
+  if (op.weights.data != nullptr) store_weights(op.weights, i, master, positions, n);
+}
+
+inline void update_span(const OptimizerUpdate& op, int64_t begin, int64_t end) {
+  for_each_vector(begin, end, [op, walk = Positions(op.noise, begin)](int64_t i, int64_t n) mutable {
+    const Words positions = walk.next();
+    Floats m = op.first_moment.data != nullptr ? load(op.first_moment, i, n) : Floats{};
+    Floats v = op.second_moment.data != nullptr ? load(op.second_moment, i, n) : Floats{};
+    store_master(op, i, n, updated(op, i, n, m, v), positions);
+    if (op.first_moment.dtype == DType::kBf16) {
+      const Words noise = scramble(positions ^ op.noise.key);
+      m = round_stochastically(op.first_moment, m, noise >> 16);
+      v = round_stochastically(op.second_moment, v, scramble(noise));
+    }
+    if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
+    if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);
+  });
+}
+
+// The values of one block of an 8-bit moment. They are zeros if the moment is absent.
+template <Moment Kind>
+class DecodedBlock {
+  using Codec = MomentCodec<Kind>;
+
+ public:
+  static constexpr int64_t kVectors = kMomentBlock / kLanes;
+
+  DecodedBlock(Array words, int64_t first)
+      : block_(words.data != nullptr ? static_cast<MomentBlock*>(words.data) + first / kMomentBlock
+                                     : nullptr) {
+    for (int64_t j = 0; j < kVectors; ++j) {
+      values_[j] = block_ != nullptr
+                       ? Codec::value_of(from_bytes(block_->codes + j * kLanes), block_->scale)
+                       : Floats{};
+    }
+  }
+
+  Floats& operator[](int64_t vector) { return values_[vector]; }
+
+  void encode(const Words (&noise)[kVectors]) const {
+    if (block_ == nullptr) return;
+    Floats most = splat(kLeastMomentScale);
+    for (const Floats& vector : values_) most = larger(Codec::magnitude(vector), most);
+    block_->scale = max_of_lanes(most);
+    const float inverse = 1 / block_->scale;
+    for (int64_t j = 0; j < kVectors; ++j) {
+      const Floats codes = Codec::code_of(values_[j], inverse, to_floats(Codec::noise_of(noise[j])),
+                                          [](Floats x) { return sqrt(x); });
+      store_bytes(block_->codes + j * kLanes, codes);
+    }
+  }
+
+ private:
+  MomentBlock* block_;
+  Floats values_[kVectors];
+};
+
+[[gnu::flatten]] inline void update_span_in_8_bits(const OptimizerUpdate& given, int64_t begin,
+                                                   int64_t end) {
+  const OptimizerUpdate op = given;  // or each store of a byte would make it be read again
+  Positions walk(op.noise, begin);
+  for (int64_t first = begin; first < end; first += kMomentBlock) {
+    DecodedBlock<Moment::kFirst> m(op.first_moment, first);
+    DecodedBlock<Moment::kSecond> v(op.second_moment, first);
+    Words noise[kMomentBlock / kLanes] = {};
+    for_each_vector(first, smaller(first + kMomentBlock, end), [&](int64_t i, int64_t n) {
+      const int64_t j = (i - first) / kLanes;
       const Words positions = walk.next();
-      const Floats old = load(op.master, i, n);
-      const Floats g = f.gradient_scale * load(op.gradient, i, n) + f.coupled_decay * old;
-      const Floats old_m = op.first_moment.data != nullptr ? load(op.first_moment, i, n) : Floats{};
-      Floats m = f.beta1 * old_m + f.gain1 * g;
-      Floats v{};
-      Floats direction = f.beta2 * old_m + f.gain2 * g;
-      if (f.kind == OptimizerKind::kAdam) {
-        v = f.beta2 * load(op.second_moment, i, n) + f.gain2 * g * g;
-        direction = m / (sqrt(v) * f.inverse_sqrt_correction2 + f.epsilon);
-      } else if (f.kind == OptimizerKind::kLion) {
-        direction = direction > 0 ? splat(1) : direction < 0 ? splat(-1) : direction;
-      }
-      Floats updated = f.keep * old - f.step_size * direction;
-      if (noisy) {
-        const Words noise = scramble(positions ^ op.noise.key);
-        updated = round_stochastically(op.master, updated, noise);
-        m = round_stochastically(op.first_moment, m, noise >> 16);
-        v = round_stochastically(op.second_moment, v, scramble(noise));
-      }
-      if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
-      if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);
-      store(op.master, i, updated, n);
-      if (op.weights.data != nullptr) store_weights(op.weights, i, updated, positions, n);
+      store_master(op, i, n, updated(op, i, n, m[j], v[j]), positions);
+      noise[j] = scramble(positions ^ op.noise.key);
     });
+    m.encode(noise);
+    v.encode(noise);
+  }
+}
+
+inline void optimizer_update(const OptimizerUpdate& op) {
+  static_assert(kSpan % kMomentBlock == 0);
+  parallel_spans(op.count, [&](int64_t begin, int64_t end) {
+    op.has_8bit_moments ? update_span_in_8_bits(op, begin, end) : update_span(op, begin, end);
   });
 }
 

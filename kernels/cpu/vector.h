@@ -25,6 +25,8 @@ constexpr int64_t kLanes = 4;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
@@ -54,6 +56,35 @@ inline Words widen(Shorts bits) {
 #else
   return __builtin_convertvector(bits, Words);
 #endif
+}
+
+// The words must be below 2^31.
+inline Floats to_floats(Words words) { return __builtin_convertvector(bits_as<Ints>(words), Floats); }
+
+inline Floats from_bytes(const uint8_t* source) {
+  Bytes bytes;
+  std::memcpy(&bytes, source, sizeof bytes);
+#ifdef __AVX512F__
+  return to_floats(bits_as<Words>(_mm512_maskz_cvtepu8_epi32(0xFFFF, bits_as<__m128i>(bytes))));
+#elif defined(__AVX2__)
+  return to_floats(bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes)))));
+#else
+  return __builtin_convertvector(bytes, Floats);
+#endif
+}
+
+// Stores the integer parts of values from 0 up to 256.
+inline void store_bytes(uint8_t* target, Floats values) {
+  const Ints whole = __builtin_convertvector(values, Ints);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const auto wide = bits_as<__m256i>(whole);
+  const __m128i shorts =
+      _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+  const int64_t bytes = _mm_cvtsi128_si64(_mm_packus_epi16(shorts, shorts));
+#else
+  const Bytes bytes = __builtin_convertvector(whole, Bytes);
+#endif
+  std::memcpy(target, &bytes, sizeof bytes);
 }
 
 inline Floats from_bf16(Shorts bits) { return bits_as<Floats>(widen(bits) << 16); }

@@ -22,6 +22,22 @@ DType state_dtype(const RunConfig::Switch& in_bf16, DType training) {
   return DType::kBf16;
 }
 
+bool has_8bit_moments(const RunConfig& config, const OptimizerOptions& optimizer, Log& log) {
+  const std::string type = *config.optimizer_type;
+  const int64_t bits = config.optimizer_bits.value_or(type.ends_with("8bit") ? 8 : 32);
+  if (bits != 8 && bits != 32)
+    config.optimizer_bits.reject("it must be 8 or 32. For 16 bits, set bf16.bf16_optimizer_states");
+  if (*config.bf16_moments && (bits == 8 || config.optimizer_bits.given())) {
+    config.bf16_moments.reject(formatted(
+        "the moments are to be in {} bits. Remove it, or give --set bf16.bf16_optimizer_states=false", bits));
+  }
+  if (bits == 32 && type.ends_with("8bit"))
+    log.note(formatted("with --optimizer-bits 32, {} is plain AdamW", type));
+  if (bits == 8 && optimizer.moments() == 0)
+    config.optimizer_bits.reject("SGD without momentum has no moments. Leave it out");
+  return bits == 8;
+}
+
 // A ring reduction rounds its sum at every rank, so many ranks need more precision than bf16.
 DType decide_communication_dtype(RunConfig& config, DType dtype, int data_ranks) {
   constexpr int kMostRanksInBf16 = 32;
@@ -70,6 +86,7 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& posi
   zero.optimizer_place = decide_place(*config.optimizer_device, config.optimizer_pinned,
                                       config.optimizer_folder, config);
   zero.master_dtype = state_dtype(config.bf16_masters, dtype);
+  zero.has_8bit_moments = has_8bit_moments(config, *optimizer, log);
   zero.moment_dtype = state_dtype(config.bf16_moments, dtype);
   if (zero.master_dtype != DType::kFp32 && !zero.accumulation_dtype)
     zero.accumulation_dtype = zero.master_dtype;

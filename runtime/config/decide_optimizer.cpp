@@ -55,7 +55,7 @@ OptimizerOptions decide_optimizer(RunConfig& config) {
     options.kind = OptimizerKind::kLion;
     decide_betas(config, options);
   } else {
-    default_decay = decide_adam(config, type == "AdamW", options);
+    default_decay = decide_adam(config, type != "Adam", options);
   }
   options.learning_rate = config.lr.decide();
   options.weight_decay = config.weight_decay.decide(default_decay);

@@ -39,7 +39,12 @@ class RunConfig : public SettingTable {
 
   // The rules for a parameter that only the optimizers or schedulers in `types` have.
   static Rules of(std::vector<std::string> types, Json fallback, Bounds bounds = {});
-  static std::vector<std::string> adams() { return {"Adam", "AdamW"}; }
+  // The lower-case names are the Trainer's, for AdamW with 8-bit moments.
+  static std::vector<std::string> adams(std::initializer_list<const char*> others = {}) {
+    std::vector<std::string> names = {"Adam", "AdamW", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"};
+    names.insert(names.end(), others.begin(), others.end());
+    return names;
+  }
   static std::vector<std::string> warmups() {
     return {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"};
   }
@@ -333,6 +338,10 @@ class RunConfig : public SettingTable {
       "Run the matmuls of the layers' linear modules in FP8. It needs bf16, and a GPU of compute "
       "capability 8.9 or more"),
       {.resume = kUntilFinished}};
+  Integer optimizer_bits{this, flag("optimizer-bits", "8|32", kTrain,
+      "Keep the optimizer's moments in 8 bits, which halves its state (default: 32, unless the "
+      "optimizer's name ends in 8bit)"),
+      {.resume = kUntilFinishedHere}};
   Switch recompute{this, flag("recompute", "", kTrain,
       "Activation (gradient) checkpointing: recompute each layer in backward instead of keeping "
       "its activations"),
@@ -491,11 +500,12 @@ class RunConfig : public SettingTable {
 
   Section optimizer{this, key("optimizer", "")};
   Choice<> optimizer_type{this, key("optimizer.type",
-      "The optimizer. A resumed run can switch only between Adam and AdamW"),
-      {.fallback = "AdamW", .choices = {"Adam", "AdamW", "Lion", "SGD"}, .resume = kUntilFinished}};
+      "The optimizer. The names that end in 8bit are AdamW with --optimizer-bits 8. A resumed run "
+      "can switch only between the kinds of Adam"),
+      {.fallback = "AdamW", .choices = adams({"Lion", "SGD"}), .resume = kUntilFinished}};
   Structure betas{this, key("optimizer.params.betas",
       "The decay rates of the optimizer's moments"),
-      of({"Adam", "AdamW", "Lion"}, {0.9, 0.999})};
+      of(adams({"Lion"}), {0.9, 0.999})};
   Number epsilon{this, key("optimizer.params.eps",
       "The epsilon that is added to the update's denominator"),
       of(adams(), 1e-8, kPositive)};

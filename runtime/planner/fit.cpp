@@ -105,10 +105,12 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
   change(better.tuning.lora && !now.tuning.lora, table.lora_rank.with(kSuggestedLoraRank), "");
   change(better.tuning.quantize != now.tuning.quantize, table.quantize_base.with("nf4"),
          "a 4-bit base");
-  const bool coarser = better.zero.master_dtype != now.zero.master_dtype ||
-                       better.zero.moment_dtype != now.zero.moment_dtype;
-  change(coarser, table.bf16_masters.with(true), "16-bit optimizer state");
-  change(coarser, table.bf16_moments.with(true), "");
+  const bool in_bf16 = better.zero.moment_dtype != now.zero.moment_dtype;
+  change(better.zero.master_dtype != now.zero.master_dtype, table.bf16_masters.with(true),
+         in_bf16 ? "" : "16-bit master weights");
+  change(in_bf16, table.bf16_moments.with(true), "16-bit optimizer state");
+  change(better.zero.has_8bit_moments != now.zero.has_8bit_moments, table.optimizer_bits.with(8),
+         "8-bit moments");
   suggestion.same_mathematics = suggestion.changes.empty();
   change(better.zero.stage != now.zero.stage, table.stage.with(better.zero.stage),
          formatted("stage {}", better.zero.stage));
@@ -140,8 +142,24 @@ Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& bette
   return suggestion;
 }
 
+// The ways to keep the optimizer's state in fewer bits, with the most precise first.
+std::vector<MemorySettings> with_coarser_state(MemorySettings settings) {
+  ZeroOptions& zero = settings.zero;
+  std::vector<MemorySettings> all;
+  if (zero.dtype == DType::kBf16) {
+    zero.master_dtype = DType::kBf16;
+    zero.accumulation_dtype = zero.accumulation_dtype.value_or(DType::kBf16);
+    all.push_back(settings);
+    if (!zero.has_8bit_moments) all.back().zero.moment_dtype = DType::kBf16;
+  }
+  if (zero.moments > 0 && zero.moment_dtype == DType::kFp32 &&
+      !std::exchange(zero.has_8bit_moments, true))
+    all.push_back(settings);
+  return all;
+}
+
 // Suggests the fastest settings of each kind. First come those that train the same tensors: on the
-// device alone, with 16-bit optimizer state if that is needed; with offload to RAM; or else with
+// device alone, with coarser optimizer state if that is needed; with offload to RAM; or else with
 // offload to disk. Then come LoRA, and LoRA on a 4-bit base.
 std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
                                            const MemorySettings& current, const Capacity& capacity,
@@ -162,11 +180,10 @@ std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
   const bool on_device = add_fastest(current, Memory::kDevice);
   if (!add_fastest(current, Memory::kHost) && !on_device) add_fastest(current, Memory::kDisk);
   const ZeroOptions& zero = current.zero;
-  if (!on_device && zero.training && zero.dtype == DType::kBf16 && !current.tuning.lora) {
-    MemorySettings coarse = current;
-    coarse.zero.master_dtype = coarse.zero.moment_dtype = DType::kBf16;
-    coarse.zero.accumulation_dtype = zero.accumulation_dtype.value_or(DType::kBf16);
-    add_fastest(coarse, Memory::kDevice);
+  if (!on_device && zero.training && !current.tuning.lora) {
+    for (const MemorySettings& coarse : with_coarser_state(current)) {
+      if (add_fastest(coarse, Memory::kDevice)) break;
+    }
   }
   MemorySettings adapted = current;
   const bool pretrained = estimator.workload().pretrained;

@@ -92,7 +92,7 @@ class FootprintEstimator {
  private:
   using TuningKey = std::pair<bool, bool>;
   using StateKey = std::tuple<TuningKey, int, std::optional<int>, Memory, Memory, int64_t, bool,
-                              DType, DType, DType>;
+                              DType, DType, DType, bool>;
   struct RankState {
     MemoryUsage usage;
     int first_trained_block = 0;

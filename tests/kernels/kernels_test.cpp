@@ -12,6 +12,7 @@
 #include <ATen/ops/repeat_interleave.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
 
 #include <map>
 #include <set>
@@ -26,6 +27,7 @@
 #include "kernels/experts/grouped_matmul.h"
 #include "kernels/experts/routing.h"
 #include "kernels/head_loss.h"
+#include "kernels/moment_codes.h"
 #include "kernels/self_check.h"
 #include "tests/kernels/shim/scheduler.h"
 #include "tests/support/errors.h"
@@ -90,6 +92,7 @@ TEST_P(KernelTest, SpecializedKernelsPassTheirStartUpTrials) {
 TEST_P(KernelTest, EqualsItsReferenceAtRealSizes) {
   const std::vector<int64_t> of_experts = {768, 2048, 2880};
   std::map<std::string, std::pair<int64_t, std::vector<int64_t>>> rows_and_lengths = {
+      {"optimizer_update in 8 bits", {5, {14336}}},
       {"log_sum_exp", {2, {151936}}},
       {"norm_backward", {7, {1536, 2048, 4096}}},
       {"attention_weights", {32, {8256}}},
@@ -337,6 +340,37 @@ TEST_P(KernelTest, SoftCappedAttentionDropsTheSameWeightsEverywhere) {
   };
   EXPECT_TRUE(at::allclose(results(GetParam().kernels, GetParam().device),
                            results(best_cpu_kernels().fused, at::kCPU), 1e-4, 1e-4));
+}
+
+// In each block the first gradient keeps the scale as it is. The other second moments decay by far
+// less than a code in each step, and the last one is far below the least code.
+TEST_P(KernelTest, EightBitMomentsAreRoundedWithoutBias) {
+  constexpr int64_t kBlocks = 32;
+  constexpr int64_t kCount = kBlocks * kMomentBlock;
+  constexpr int kSteps = 100;
+  const at::Tensor values = at::full({kBlocks, kMomentBlock}, 0.25);
+  const at::Tensor gradient = at::zeros_like(values);
+  for (const at::Tensor& tensor : {values, gradient}) tensor.select(1, 0).fill_(1);
+  values.select(1, -1).fill_(1e-20);
+  const at::Tensor words = at::zeros({moment_words(kCount)});
+  encode_moments(Moment::kSecond, values.data_ptr<float>(), kCount, words.data_ptr());
+  const at::Device device = GetParam().device;
+  const Tensors arrays = {gradient.to(device), gradient.clone().to(device),
+                          at::zeros_like(words).to(device), words.to(device)};
+  for (uint32_t step = 0; step < kSteps; ++step) {
+    GetParam().kernels.optimizer_update({kCount,
+                                         array_of(arrays[0]),
+                                         array_of(arrays[1]),
+                                         array_of(arrays[2]),
+                                         array_of(arrays[3]),
+                                         {},
+                                         {.beta2 = 0.999F, .gain2 = 0.001F, .epsilon = 1},
+                                         {.key = step * 0x9E3779B9},
+                                         /*has_8bit_moments=*/true});
+  }
+  decode_moments(Moment::kSecond, arrays[3].cpu().data_ptr(), kCount, values.data_ptr<float>());
+  EXPECT_NEAR(values.slice(1, 1, -1).mean().item<double>(), 0.25 * std::pow(0.999, kSteps), 0.003);
+  EXPECT_GT(values.min().item<float>(), 0);
 }
 
 // Rounding to nearest would lose every one of these updates.

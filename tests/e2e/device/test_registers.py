@@ -19,6 +19,7 @@ OCCUPANCY = {
     "attention_weights_backward": (3 / 8, 1 / 2),
     "convolve_backward": (1 / 4,),
     "optimizer_update": (3 / 8,),
+    "update_in_8_bits": (3 / 8,),
     "transpose_fp8": (3 / 8,),
 }
 ENTRY = re.compile(

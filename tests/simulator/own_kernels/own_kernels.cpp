@@ -49,8 +49,9 @@ struct Operands {
 
 void list(Operands& all, OptimizerUpdate& op) {
   all.add(kReads, op.gradient, op.count);
-  for (Array* state : {&op.master, &op.first_moment, &op.second_moment})
-    all.add(kUpdates, *state, op.count);
+  all.add(kUpdates, op.master, op.count);
+  for (Array* moment : {&op.first_moment, &op.second_moment})
+    all.add(kUpdates, *moment, op.has_8bit_moments ? moment_words(op.count) : op.count);
   all.add(kWrites, op.weights, op.count);
 }
 
@@ -421,6 +422,7 @@ Launch launch_of(
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
       : map{KERNEL(optimizer_update),
+KERNEL(update_in_8_bits),
             KERNEL(accumulate),
             KERNEL(drop_elements),
             KERNEL(sum_squares),
