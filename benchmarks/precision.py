@@ -1,4 +1,4 @@
-"""A real model's loss curve with 16-bit optimizer state and master weights, beside fp32 state."""
+"""A real model's loss curve with 16-bit and 8-bit optimizer state, beside fp32 state."""
 
 import argparse
 import statistics
@@ -14,6 +14,7 @@ RUNS = {
     "all in fp32": ["--dtype=fp32"],
     "bf16, with fp32 state": ["--dtype=bf16"],
     "bf16, with 16-bit state": ["--dtype=bf16", "--set", *SIXTEEN_BITS],
+    "bf16, with 8-bit moments": ["--dtype=bf16", "--optimizer-bits=8"],
 }
 
 

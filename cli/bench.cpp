@@ -7,8 +7,9 @@ namespace zerotrain::cli {
 namespace {
 
 // The flags that `bench` passes on to `train` unchanged.
-constexpr std::array kTrainFlags = {"device", "threads",   "backend",         "share-gpus", "dtype",
-                                    "fp8", "optimizer-bits",    "recompute", "recompute-level", "peak-tflops"};
+constexpr std::array kTrainFlags = {"device",          "threads",    "backend",        "share-gpus",
+                                    "dtype",           "fp8",        "optimizer-bits", "recompute",
+                                    "recompute-level", "peak-tflops"};
 
 BenchRequest request_of(const Invocation& invocation) {
   BenchRequest request{.settings = invocation.settings()};

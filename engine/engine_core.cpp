@@ -143,10 +143,10 @@ KeyedRandom EngineCore::rounding_of(int64_t micro_batch) const {
 }
 
 // A bf16 sum is left to the matmuls only where they round it better than the kernel that adds. They
-// would round it for every tile and chunk, and stochastic rounding has less noise once most terms
-// are far below the sum's last bit.
+// would round it for every tile and chunk. And all elements share a pass's random factor, so over
+// many passes their errors would change the gradient's length.
 std::optional<SumScales> EngineCore::scales_in_matmul(int64_t index, int64_t count) const {
-  constexpr int64_t kMostPassesInBf16 = 1024;
+  constexpr int64_t kMostPassesInBf16 = 64;
   if (!kernels_.pass_sums) return std::nullopt;
   const DType sum = options_.zero.sum_dtype();
   if (sum == DType::kFp32) return SumScales{.before = index == 0 ? 0.0 : 1.0};

@@ -10,7 +10,8 @@ template <Moment Kind>
 void decode(const MomentBlock* block, int64_t count, float* values) {
   for (int64_t first = 0; first < count; first += kMomentBlock, ++block) {
     for (int64_t i = 0; i < std::min<int64_t>(kMomentBlock, count - first); ++i)
-      values[first + i] = MomentCodec<Kind>::template value_of<float>(block->codes[i], block->scale);
+      values[first + i] =
+          MomentCodec<Kind>::template value_of<float>(block->codes[i], block->scale);
   }
 }
 
@@ -31,13 +32,15 @@ void encode(const float* values, int64_t count, MomentBlock* block) {
 }  // namespace
 
 void decode_moments(Moment kind, const void* blocks, int64_t count, float* values) {
-  (kind == Moment::kFirst ? decode<Moment::kFirst> : decode<Moment::kSecond>)(
-      static_cast<const MomentBlock*>(blocks), count, values);
+  (kind == Moment::kFirst
+       ? decode<Moment::kFirst>
+       : decode<Moment::kSecond>)(static_cast<const MomentBlock*>(blocks), count, values);
 }
 
 void encode_moments(Moment kind, const float* values, int64_t count, void* blocks) {
-  (kind == Moment::kFirst ? encode<Moment::kFirst> : encode<Moment::kSecond>)(
-      values, count, static_cast<MomentBlock*>(blocks));
+  (kind == Moment::kFirst
+       ? encode<Moment::kFirst>
+       : encode<Moment::kSecond>)(values, count, static_cast<MomentBlock*>(blocks));
 }
 
 }  // namespace zerotrain

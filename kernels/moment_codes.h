@@ -2,7 +2,8 @@
 //
 // Each block of 64 values has a scale, which is its largest magnitude. A first moment's code is
 // proportional to the square root of its share of the scale, and a second moment's to the fourth
-// root. So the large values are 1.6% apart, and gradients that differ 10,000-fold can share a block.
+// root. So the large values are 1.6% apart, and gradients that differ 10,000-fold can share a
+// block.
 //
 // An update changes a second moment by far less than that, so it must round stochastically.
 #pragma once

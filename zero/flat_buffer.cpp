@@ -18,11 +18,12 @@ FlatBuffer::FlatBuffer(const Buffer& memory, const ParameterGroup& group, bool u
 FlatBuffer::FlatBuffer(MemoryTracker& memory_tracker, const ParameterGroup& group,
                        const Storage& storage) {
   const Memory memory = storage.allocation.place.memory;
-  const Buffer all = memory == Memory::kDisk ? Buffer() : memory_tracker.allocate(storage.allocation);
+  const Buffer all =
+      memory == Memory::kDisk ? Buffer() : memory_tracker.allocate(storage.allocation);
   if (memory == Memory::kDevice) buffer_ = all;
   for (const Bucket& bucket : group.buckets) {
-    const Range own = storage.is_8bit_moment ? bucket.moment_words
-                                             : own_range(group, bucket, storage.unsharded);
+    const Range own =
+        storage.is_8bit_moment ? bucket.moment_words : own_range(group, bucket, storage.unsharded);
     // On the disk each part is allocated separately, so that it starts on a block.
     Allocation part = storage.allocation;
     part.count = own.size();

@@ -166,7 +166,7 @@ void ShardedOptimizer::update_bucket(int group, size_t bucket, const Step& step)
             .weights = layout_.storage[group].master ? elements(at_hand.back()) : Array{},
             .factors = step.factors.at(static_cast<size_t>(held.decay)),
             .noise = rounding_noise_of(held.slice, key),
-.has_8bit_moments = in_8_bits};
+            .has_8bit_moments = in_8_bits};
   };
   submit(group, {{gradient}, at_hand},
          updates_of(layout_.groups[group].buckets[bucket], update_of));
@@ -187,7 +187,8 @@ void ShardedOptimizer::update(const OptimizerOptions& options, int64_t count,
   }
 }
 
-std::vector<LocalShard> ShardedOptimizer::shards_in(int group, const FlatBuffer& buffer, std::optional<Moment> in_8_bits) const {
+std::vector<LocalShard> ShardedOptimizer::shards_in(int group, const FlatBuffer& buffer,
+                                                    std::optional<Moment> in_8_bits) const {
   const std::vector<Bucket>& buckets = layout_.groups[group].buckets;
   std::vector<LocalShard> all;
   for (size_t b = 0; b < buckets.size(); ++b) {
@@ -224,7 +225,8 @@ std::vector<LocalShard> ShardedOptimizer::own_share(
   for (const LocalShard& shard : local_shards) {
     const int64_t size = shard.slice.size();
     const Range units = even_share(ceil_div(size, shard.unit()), replicas.size, replicas.rank);
-    if (!units.empty()) share.push_back(shard.part(units.scaled(shard.unit()).intersect({0, size})));
+    if (!units.empty())
+      share.push_back(shard.part(units.scaled(shard.unit()).intersect({0, size})));
   }
   return share;
 }

@@ -82,7 +82,8 @@ class ShardedOptimizer {
     return states_[group][static_cast<size_t>(kind)];
   }
   std::vector<LocalShard> shards_of(int group, StateKind kind) const;
-  std::vector<LocalShard> shards_in(int group, const FlatBuffer& buffer, std::optional<Moment> in_8_bits = {}) const;
+  std::vector<LocalShard> shards_in(int group, const FlatBuffer& buffer,
+                                    std::optional<Moment> in_8_bits = {}) const;
   std::vector<LocalShard> own_share(int group, const std::vector<LocalShard>& local_shards) const;
   void update_bucket(int group, size_t bucket, const Step& step);
   void round_bucket(int group, size_t bucket);

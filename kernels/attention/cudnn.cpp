@@ -89,7 +89,7 @@ at::Tensor CudnnCall::by_token(const at::Tensor& result) const {
 }
 
 // The peak is a tile of one sequence, whose operands are all padded copies. cuDNN sums the queries'
-// gradient in fp32, and has the gradients of shared keys and values once for each query head.
+// gradient in fp32, and has the gradients of the keys and values once for each query head.
 int64_t cudnn_attention_workspace(const AttentionShape& shape, int64_t element_bytes) {
   const auto& [tokens, heads, kv_heads, head_size, has_sinks] = shape;
   if (element_bytes != 2 || head_size > kWidestCudnnHead || has_sinks ||
@@ -98,7 +98,7 @@ int64_t cudnn_attention_workspace(const AttentionShape& shape, int64_t element_b
   const int64_t length = std::min(tokens, kMostTokensForCudnn);
   const int64_t padding = length / kLengthsInADoubling;
   const int64_t inputs = heads + 2 * kv_heads;
-  const int64_t others = (kv_heads < heads ? 6 : 4) * heads;
+  const int64_t others = 6 * heads;
   return ((length + padding) * (inputs + others) + padding * inputs) * head_size * element_bytes;
 }
 

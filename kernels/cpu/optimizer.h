@@ -90,19 +90,20 @@ inline void accumulate(const Accumulate& op) {
 }
 
 inline void update_span(const OptimizerUpdate& op, int64_t begin, int64_t end) {
-  for_each_vector(begin, end, [op, walk = Positions(op.noise, begin)](int64_t i, int64_t n) mutable {
-    const Words positions = walk.next();
-    Floats m = op.first_moment.data != nullptr ? load(op.first_moment, i, n) : Floats{};
-    Floats v = op.second_moment.data != nullptr ? load(op.second_moment, i, n) : Floats{};
-    store_master(op, i, n, updated(op, i, n, m, v), positions);
-    if (op.first_moment.dtype == DType::kBf16) {
-      const Words noise = scramble(positions ^ op.noise.key);
-      m = round_stochastically(op.first_moment, m, noise >> 16);
-      v = round_stochastically(op.second_moment, v, scramble(noise));
-    }
-    if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
-    if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);
-  });
+  for_each_vector(
+      begin, end, [op, walk = Positions(op.noise, begin)](int64_t i, int64_t n) mutable {
+        const Words positions = walk.next();
+        Floats m = op.first_moment.data != nullptr ? load(op.first_moment, i, n) : Floats{};
+        Floats v = op.second_moment.data != nullptr ? load(op.second_moment, i, n) : Floats{};
+        store_master(op, i, n, updated(op, i, n, m, v), positions);
+        if (op.first_moment.dtype == DType::kBf16) {
+          const Words noise = scramble(positions ^ op.noise.key);
+          m = round_stochastically(op.first_moment, m, noise >> 16);
+          v = round_stochastically(op.second_moment, v, scramble(noise));
+        }
+        if (op.first_moment.data != nullptr) store(op.first_moment, i, m, n);
+        if (op.second_moment.data != nullptr) store(op.second_moment, i, v, n);
+      });
 }
 
 // The values of one block of an 8-bit moment. They are zeros if the moment is absent.

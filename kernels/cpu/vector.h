@@ -59,7 +59,9 @@ inline Words widen(Shorts bits) {
 }
 
 // The words must be below 2^31.
-inline Floats to_floats(Words words) { return __builtin_convertvector(bits_as<Ints>(words), Floats); }
+inline Floats to_floats(Words words) {
+  return __builtin_convertvector(bits_as<Ints>(words), Floats);
+}
 
 inline Floats from_bytes(const uint8_t* source) {
   Bytes bytes;
@@ -67,7 +69,8 @@ inline Floats from_bytes(const uint8_t* source) {
 #ifdef __AVX512F__
   return to_floats(bits_as<Words>(_mm512_maskz_cvtepu8_epi32(0xFFFF, bits_as<__m128i>(bytes))));
 #elif defined(__AVX2__)
-  return to_floats(bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes)))));
+  return to_floats(
+      bits_as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bits_as<int64_t>(bytes)))));
 #else
   return __builtin_convertvector(bytes, Floats);
 #endif

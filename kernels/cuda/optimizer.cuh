@@ -86,7 +86,7 @@ __device__ inline void store_master(const OptimizerUpdate& op, int64_t i, Chunk 
   store(op.weights, i, op.count, p);
 }
 
-__global__ void __launch_bounds__(kThreads, 1) optimizer_update_kernel(const OptimizerUpdate op) {
+__global__ void __launch_bounds__(kThreads, 3) optimizer_update_kernel(const OptimizerUpdate op) {
   for_each_chunk_of_grid(op.count, [&](int64_t i) {
     Chunk m = op.first_moment.data != nullptr ? load(op.first_moment, i, op.count) : Chunk{};
     Chunk v = op.second_moment.data != nullptr ? load(op.second_moment, i, op.count) : Chunk{};
@@ -122,7 +122,8 @@ class DecodedBlock {
     if (block_ == nullptr) return;
     for_each_four([&](int c, int k, const unsigned& four) {
       for (int b = 0; b < 4; ++b)
-        values_[c][k + b] = Codec::value_of(static_cast<float>(four >> 8 * b & 0xFF), block_->scale);
+        values_[c][k + b] =
+            Codec::value_of(static_cast<float>(four >> 8 * b & 0xFF), block_->scale);
     });
   }
 
@@ -141,8 +142,8 @@ class DecodedBlock {
       unsigned codes = 0;
       for (int b = 0; b < 4; ++b) {
         const auto own_noise = static_cast<float>(Codec::noise_of(noise[c][k + b]));
-        const float code = Codec::code_of(values_[c][k + b], inverse, own_noise,
-                                          [](float x) { return sqrtf(x); });
+        const float code =
+            Codec::code_of(values_[c][k + b], inverse, own_noise, [](float x) { return sqrtf(x); });
         codes |= static_cast<unsigned>(code) << 8 * b;
       }
       four = codes;

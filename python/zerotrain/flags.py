@@ -112,6 +112,10 @@ class Train(TypedDict, total=False):
     freeze: Freeze the parameters whose names contain a match of any of these regular expressions
     quantize_base: Quantise the layers' frozen linear weights to 4-bit NF4. With --lora-rank, this
         is QLoRA
+    fp8: Run the matmuls of the layers' linear modules in FP8. It needs bf16, and a GPU of compute
+        capability 8.9 or more
+    optimizer_bits: Keep the optimizer's moments in 8 bits, which halves its state (default: 32,
+        unless the optimizer's name ends in 8bit)
     recompute: Activation (gradient) checkpointing: recompute each layer in backward instead of
         keeping its activations
     recompute_level: What activation checkpointing recomputes: nothing, only norms and activation
@@ -223,6 +227,8 @@ class Train(TypedDict, total=False):
     trainable_tokens: str | float | Sequence[str | float] | None
     freeze: str | Sequence[str] | None
     quantize_base: str | None
+    fp8: bool | None
+    optimizer_bits: int | None
     recompute: bool | None
     recompute_level: str | None
     auto_fit: bool | None

@@ -28,8 +28,10 @@ bool has_8bit_moments(const RunConfig& config, const OptimizerOptions& optimizer
   if (bits != 8 && bits != 32)
     config.optimizer_bits.reject("it must be 8 or 32. For 16 bits, set bf16.bf16_optimizer_states");
   if (*config.bf16_moments && (bits == 8 || config.optimizer_bits.given())) {
-    config.bf16_moments.reject(formatted(
-        "the moments are to be in {} bits. Remove it, or give --set bf16.bf16_optimizer_states=false", bits));
+    config.bf16_moments.reject(
+        formatted("the moments are to be in {} bits. Remove it, or give --set "
+                  "bf16.bf16_optimizer_states=false",
+                  bits));
   }
   if (bits == 32 && type.ends_with("8bit"))
     log.note(formatted("with --optimizer-bits 32, {} is plain AdamW", type));

@@ -41,7 +41,8 @@ class RunConfig : public SettingTable {
   static Rules of(std::vector<std::string> types, Json fallback, Bounds bounds = {});
   // The lower-case names are the Trainer's, for AdamW with 8-bit moments.
   static std::vector<std::string> adams(std::initializer_list<const char*> others = {}) {
-    std::vector<std::string> names = {"Adam", "AdamW", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit"};
+    std::vector<std::string> names = {"Adam", "AdamW", "adamw_8bit", "adamw_bnb_8bit",
+                                      "paged_adamw_8bit"};
     names.insert(names.end(), others.begin(), others.end());
     return names;
   }

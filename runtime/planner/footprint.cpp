@@ -150,7 +150,7 @@ const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for
                zero.sum_dtype(),
                zero.master_dtype,
                zero.moment_dtype,
-zero.has_8bit_moments}];
+               zero.has_8bit_moments}];
   if (!states.empty()) return states;
   for (const Model& model : models_for(settings.tuning)) {
     const Layout layout(model, zero, {.size = static_cast<int>(settings.batch.data_ranks)});

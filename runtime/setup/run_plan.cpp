@@ -76,6 +76,7 @@ std::vector<std::vector<int64_t>> typical_tiles(const Placement& placement, cons
     room -= size;
     for (const Sequence& sequence : dataset[index])
       tiles.back().push_back(std::ssize(sequence.tokens));
+    dataset.release_pages();
   }
   return tiles;
 }

@@ -32,7 +32,9 @@ class Recipe:
 
     @property
     def optimizer_parameters(self):
-        own = {"eps": self.eps} if self.optimizer.lower().startswith("adam") else dict(self.settings)
+        own = (
+            {"eps": self.eps} if self.optimizer.lower().startswith("adam") else dict(self.settings)
+        )
         return {"lr": self.lr, "weight_decay": self.weight_decay, **own}
 
 

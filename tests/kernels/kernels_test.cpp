@@ -92,18 +92,12 @@ TEST_P(KernelTest, SpecializedKernelsPassTheirStartUpTrials) {
 TEST_P(KernelTest, EqualsItsReferenceAtRealSizes) {
   const std::vector<int64_t> of_experts = {768, 2048, 2880};
   std::map<std::string, std::pair<int64_t, std::vector<int64_t>>> rows_and_lengths = {
-      {"optimizer_update in 8 bits", {5, {14336}}},
-      {"log_sum_exp", {2, {151936}}},
-      {"norm_backward", {7, {1536, 2048, 4096}}},
-      {"attention_weights", {32, {8256}}},
-      {"attention_weights_backward", {32, {8256}}},
-      {"spread_rows", {43, of_experts}},
-      {"activate_routed", {43, of_experts}},
-      {"activate_routed_backward", {43, of_experts}},
-      {"combine_rows", {43, of_experts}},
-      {"convolve", {43, {10240}}},
-      {"convolve_backward", {43, {10240}}},
-      {"gated_norm", {257, {128}}}};
+      {"optimizer_update in 8 bits", {5, {14336}}}, {"log_sum_exp", {2, {151936}}},
+      {"norm_backward", {7, {1536, 2048, 4096}}},   {"attention_weights", {32, {8256}}},
+      {"attention_weights_backward", {32, {8256}}}, {"spread_rows", {43, of_experts}},
+      {"activate_routed", {43, of_experts}},        {"activate_routed_backward", {43, of_experts}},
+      {"combine_rows", {43, of_experts}},           {"convolve", {43, {10240}}},
+      {"convolve_backward", {43, {10240}}},         {"gated_norm", {257, {128}}}};
   for (const KernelCheck& check : all_checks()) {
     const auto entry = rows_and_lengths.extract(check.name);
     if (entry.empty()) continue;

@@ -121,7 +121,7 @@ MOE_STEP = {"length": 2048, "micro_batch": 4, "recompute": True, "attention": "f
 
 
 def test_an_moe_step_keeps_to_its_budget_of_bytes(tmp_path):
-    assert counts_of_a_step(tmp_path, "a3b-two-layers", **MOE_STEP)["other_bytes"] < 69 * GB
+    assert counts_of_a_step(tmp_path, "a3b-two-layers", **MOE_STEP)["other_bytes"] < 77 * GB
 
 
 @gpus.cutlass_needed

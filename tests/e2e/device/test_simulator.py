@@ -74,6 +74,7 @@ b = a + a
         "gemms": 1,
         "gemm_flops": 2 * 1024 * 1024 * 2048,
         "unaligned_gemms": 0,
+        "cudnn_plans": 0,
         "other_bytes": 3 * matrix + matrix // 2 + 4,
         "host_waits": 2,
         "pageable_copies": 1,

@@ -124,12 +124,14 @@ def test_a_resume_stays_in_fp8_and_evaluation_in_bf16(tmp_path, aligned):
     assert unbroken.metrics[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)
 
     out = as_if_killed_after(1, unbroken, tmp_path / "resumed")
-    assert "has no FP8" in product.refusal("train", output=out, resume=True, device="cpu")
-    resumed = product.train(out, resume=True, **machine)
+    assert "has no FP8" in product.refusal("train", output=out, resume="auto", device="cpu")
+    resumed = product.train(out, resume="auto", **machine)
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
 
     out = as_if_killed_after(1, unbroken, tmp_path / "moved")
-    assert "FP8" not in product.train(out, resume=True, device="cpu", set="zerotrain.fp8=false").log
+    assert (
+        "FP8" not in product.train(out, resume="auto", device="cpu", set="zerotrain.fp8=false").log
+    )
 
 
 def test_it_is_refused_where_it_cannot_work(harness, aligned, out):

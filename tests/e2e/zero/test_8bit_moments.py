@@ -28,10 +28,12 @@ def distance(trajectory, exact):
 
 @pytest.fixture(scope="module")
 def distance_of_bitsandbytes(harness):
-    with pytest.MonkeyPatch.context() as patch:
+    model = oracle.load(harness.model())
+    # bitsandbytes would compile its functions again for every shape.
+    with pytest.MonkeyPatch.context() as patch, torch.compiler.set_stance("force_eager"):
         in_8_bits = functools.partial(bitsandbytes.optim.AdamW8bit, min_8bit_size=0)
         patch.setattr(torch.optim, "AdamW", in_8_bits)
-        theirs = oracle.train(oracle.load(harness.model()), harness.samples, RECIPE)
+        theirs = oracle.train(model, harness.samples, RECIPE)
     return distance(theirs, harness.reference("llama", RECIPE))
 
 
@@ -65,7 +67,7 @@ def test_a_resume_goes_on_to_the_bit(harness, tmp_path, stage, offload, dtype):
     recipe = replace(RECIPE, steps=4, dtype=dtype, optimizer="adamw_8bit")
     unbroken = harness.train(tmp_path / "unbroken", recipe=recipe, **options)
     out = as_if_killed_after(2, unbroken, tmp_path / "resumed")
-    resumed = harness.train(out, recipe=recipe, resume=True, **options)
+    resumed = harness.train(out, recipe=recipe, resume="auto", **options)
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
 
 
@@ -76,7 +78,7 @@ def test_a_checkpoint_moves_between_8_and_32_bits(
     flags = {"recipe": RECIPE, "save_steps": 6}
     first = harness.train(tmp_path / "first", optimizer_bits=before, **flags, **layout(1, 3))
     out = as_if_killed_after(6, first, tmp_path / "moved")
-    run = harness.train(out, resume=True, optimizer_bits=after, **flags, **layout(3, 1, tp=2))
+    run = harness.train(out, resume="auto", optimizer_bits=after, **flags, **layout(3, 1, tp=2))
     ours = distance(oracle.trajectory_of(run), harness.reference("llama", RECIPE))
     assert 1e-3 < ours <= distance_of_bitsandbytes
 

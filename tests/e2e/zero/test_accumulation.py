@@ -122,8 +122,7 @@ def test_a_sum_in_16_bits_has_no_bias(tmp_path, stage, offload, dtype, no_fused_
 
 
 @gpus.needed
-@pytest.mark.parametrize("repeats", [16, pytest.param(128, marks=pytest.mark.full)])
-def test_matmuls_round_a_16_bit_sum_no_worse_than_stochastic_rounding(tmp_path, repeats):
+def test_matmuls_round_a_16_bit_sum_no_worse_than_stochastic_rounding(tmp_path):
     """Under recomputation the kernel adds. All terms are equal, which is the worst case for
     rounding to nearest."""
     gradient = Gradient(tmp_path, samples_of(1, 12, tiny.VOCABULARY), **ALIGNED)
@@ -134,9 +133,9 @@ def test_matmuls_round_a_16_bit_sum_no_worse_than_stochastic_rounding(tmp_path, 
         return torch.cat([g.flatten() for name, g in named if name.endswith("proj.weight")])
 
     exact = matrices(1)
-    in_matmul, in_kernel = (matrices(8 * repeats, recompute=flag) for flag in (False, True))
+    in_matmul, in_kernel = (matrices(64, recompute=flag) for flag in (False, True))
     assert (in_matmul - exact).norm() < (in_kernel - exact).norm()
-    assert in_matmul @ exact / (exact @ exact) == pytest.approx(1, abs=0.002)
+    assert in_matmul @ exact / (exact @ exact) == pytest.approx(1, abs=2**-8)  # one rounding
 
 
 @gpus.needed

@@ -422,7 +422,7 @@ Launch launch_of(
 struct OwnKernels : std::map<std::string_view, Launch> {
   OwnKernels()
       : map{KERNEL(optimizer_update),
-KERNEL(update_in_8_bits),
+            KERNEL(update_in_8_bits),
             KERNEL(accumulate),
             KERNEL(drop_elements),
             KERNEL(sum_squares),
