@@ -106,53 +106,73 @@ inline void update_span(const OptimizerUpdate& op, int64_t begin, int64_t end) {
       });
 }
 
-// The values of one block of an 8-bit moment. They are zeros if the moment is absent.
+// Several blocks go through each stage together, so that their chains of square roots overlap.
+constexpr int64_t kDecodedValues = 8 * kMomentBlock;
+constexpr int64_t kVectorsInABlock = kMomentBlock / kLanes;
+using DecodedNoise = Words[kDecodedValues / kLanes];
+
+// The values of an 8-bit moment from `begin` to `end`. They are zeros if the moment is absent.
 template <Moment Kind>
-class DecodedBlock {
+class DecodedBlocks {
   using Codec = MomentCodec<Kind>;
 
  public:
-  static constexpr int64_t kVectors = kMomentBlock / kLanes;
-
-  DecodedBlock(Array words, int64_t first)
-      : block_(words.data != nullptr ? static_cast<MomentBlock*>(words.data) + first / kMomentBlock
-                                     : nullptr) {
-    for (int64_t j = 0; j < kVectors; ++j) {
-      values_[j] = block_ != nullptr
-                       ? Codec::value_of(from_bytes(block_->codes + j * kLanes), block_->scale)
-                       : Floats{};
+  DecodedBlocks(Array words, int64_t begin, int64_t end) {
+    if (words.data == nullptr) {
+      for (Floats& vector : values_) vector = Floats{};
+      return;
     }
+    blocks_ = static_cast<MomentBlock*>(words.data) + begin / kMomentBlock;
+    count_ = (end - begin + kMomentBlock - 1) / kMomentBlock;
+    for_each([&](int64_t block, uint8_t* codes, int64_t j) {
+      values_[j] = Codec::value_of(from_bytes(codes), blocks_[block].scale);
+    });
   }
 
   Floats& operator[](int64_t vector) { return values_[vector]; }
 
-  void encode(const Words (&noise)[kVectors]) const {
-    if (block_ == nullptr) return;
-    Floats most = splat(kLeastMomentScale);
-    for (const Floats& vector : values_) most = larger(Codec::magnitude(vector), most);
-    block_->scale = max_of_lanes(most);
-    const float inverse = 1 / block_->scale;
-    for (int64_t j = 0; j < kVectors; ++j) {
-      const Floats codes = Codec::code_of(values_[j], inverse, to_floats(Codec::noise_of(noise[j])),
-                                          [](Floats x) { return sqrt(x); });
-      store_bytes(block_->codes + j * kLanes, codes);
+  void encode(const DecodedNoise& noise) const {
+    float inverses[kDecodedValues / kMomentBlock];
+    for (int64_t block = 0; block < count_; ++block) {
+      Floats most = splat(kLeastMomentScale);
+      for (int64_t j = 0; j < kVectorsInABlock; ++j)
+        most = larger(Codec::magnitude(values_[block * kVectorsInABlock + j]), most);
+      blocks_[block].scale = max_of_lanes(most);
+      inverses[block] = 1 / blocks_[block].scale;
     }
+    for_each([&](int64_t block, uint8_t* codes, int64_t j) {
+      store_bytes(codes,
+                  Codec::code_of(values_[j], inverses[block], to_floats(Codec::noise_of(noise[j])),
+                                 [](Floats x) { return sqrt(x); }));
+    });
   }
 
  private:
-  MomentBlock* block_;
-  Floats values_[kVectors];
+  // Calls body(block, codes, vector).
+  template <class Body>
+  void for_each(Body body) const {
+    MomentBlock* const blocks = blocks_;  // or each store of a byte would make it be read again
+    for (int64_t block = 0, count = count_; block < count; ++block) {
+      for (int64_t j = 0; j < kVectorsInABlock; ++j)
+        body(block, blocks[block].codes + j * kLanes, block * kVectorsInABlock + j);
+    }
+  }
+
+  MomentBlock* blocks_ = nullptr;
+  int64_t count_ = 0;
+  Floats values_[kDecodedValues / kLanes];
 };
 
 [[gnu::flatten]] inline void update_span_in_8_bits(const OptimizerUpdate& given, int64_t begin,
                                                    int64_t end) {
-  const OptimizerUpdate op = given;  // or each store of a byte would make it be read again
+  const OptimizerUpdate op = given;
   Positions walk(op.noise, begin);
-  for (int64_t first = begin; first < end; first += kMomentBlock) {
-    DecodedBlock<Moment::kFirst> m(op.first_moment, first);
-    DecodedBlock<Moment::kSecond> v(op.second_moment, first);
-    Words noise[kMomentBlock / kLanes] = {};
-    for_each_vector(first, smaller(first + kMomentBlock, end), [&](int64_t i, int64_t n) {
+  DecodedNoise noise = {};
+  for (int64_t first = begin; first < end; first += kDecodedValues) {
+    const int64_t last = smaller(first + kDecodedValues, end);
+    DecodedBlocks<Moment::kFirst> m(op.first_moment, first, last);
+    DecodedBlocks<Moment::kSecond> v(op.second_moment, first, last);
+    for_each_vector(first, last, [&](int64_t i, int64_t n) {
       const int64_t j = (i - first) / kLanes;
       const Words positions = walk.next();
       store_master(op, i, n, updated(op, i, n, m[j], v[j]), positions);
