@@ -59,17 +59,24 @@ struct Engine::State {
   int64_t sum_over_replicas(int64_t count) const {
     int64_t sum = 0;
     for (const std::string& of_rank :
-         job.exchange(std::to_string(placement.position.tensor.rank == 0 ? count : 0)))
+         job.exchange(std::to_string(placement.position.leads() ? count : 0)))
       sum += std::stoll(of_rank);
     return sum;
   }
 
   // Merges the micro-batches into passes, and adds empty ones so that every rank has equally many.
+  // Expert-parallel ranks need equally many tiles too.
   std::vector<Pass> passes_of(std::span<const Batch> batches) const {
     if (!plan.passes.fills()) return one_pass_each(batches);
     std::vector<Pass> passes = merged(batches, plan.passes);
-    for (const std::string& count : job.exchange(std::to_string(passes.size())))
-      passes.resize(std::max(passes.size(), std::stoul(count)), Pass{training_batch({})});
+    const auto most_of_any_rank = [&](size_t own) {
+      for (const std::string& count : job.exchange(std::to_string(own)))
+        own = std::max(own, std::stoul(count));
+      return own;
+    };
+    passes.resize(most_of_any_rank(passes.size()), Pass{training_batch({})});
+    if (!plan.grouping().equal_tiles) return passes;
+    for (Pass& pass : passes) pass.resize(most_of_any_rank(pass.size()), training_batch({}));
     return passes;
   }
 

@@ -18,9 +18,9 @@ std::array<double, 2> rates(std::array<Mesh, 2>& meshes, Device& device, const B
                             bool gathers) {
   std::array<std::vector<double>, 2> times;
   for (int turn = 0; turn < 2 * kTurns; ++turn) {
-    Communicator& ranks = meshes[turn % 2].gather();
+    Communicator& ranks = meshes[turn % 2].state().gather;
     const Buffer shard = unsharded.slice(even_share(unsharded.size(), ranks.size(), ranks.rank()));
-    meshes[0].gather().barrier(device);
+    meshes[0].state().gather.barrier(device);
     const double start = seconds_now();
     gathers ? ranks.all_gather(unsharded, shard) : ranks.reduce_scatter(shard, unsharded);
     unsharded.wait();

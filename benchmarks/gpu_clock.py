@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from estimates import NOT_BUILT, SIMULATOR, Estimate, extrapolate_step, on_gpus
 from harness import print_table
 
-# As in tests/simulator/pricing/hardware.cpp: bytes a second, and the least seconds of a kernel.
+# As in runtime/pricing/hardware.cpp: bytes a second, and the least seconds of a kernel.
 STREAMING = {
     "h100": (2770e9, 3.2e-6),
     "a100": (1631e9, 5.4e-6),

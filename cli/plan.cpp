@@ -39,9 +39,32 @@ std::string describe_step(const Json& step) {
                                      {"pcie_bytes", "between each device and its host"}}) {
     if (step[field] > 0) parts.push_back(formatted("{} {}", human_bytes(step[field]), where));
   }
-  return formatted("A step takes {} {}, and sends {}.\n", step["passes"].get<int64_t>(),
+  return formatted("A step takes {} {}, and sends {}.", step["passes"].get<int64_t>(),
                    step["passes"] == 1 ? "pass" : "passes",
                    parts.empty() ? "nothing" : join(parts));
+}
+
+std::string describe_time(const Json& result) {
+  const Json& seconds = result["step"]["seconds"];
+  if (seconds.is_null()) return "Give --gpu to have its time estimated.\n";
+  const double tokens = result["step"]["tokens"];
+  return formatted("It is estimated to take {:.3g} s, at {:.0f} tokens a second{}.\n",
+                   seconds.get<double>(), tokens / seconds.get<double>(),
+                   result["hours"].is_null()
+                       ? ""
+                       : formatted(", and the run {:.2f} hours", result["hours"].get<double>()));
+}
+
+std::string describe_faster(const Json& result) {
+  std::string text;
+  for (const Json& faster : result["suggestions"]) {
+    const Json& seconds = faster["step_seconds"];
+    text +=
+        formatted("\nThis is estimated to be faster{}:\n  {}\n      {}",
+                  seconds.is_null() ? "" : formatted(", at {:.3g} s a step", seconds.get<double>()),
+                  faster["summary"].get<std::string>(), faster["flags"].get<std::string>());
+  }
+  return text;
 }
 
 int run_plan(const Invocation& invocation) {
@@ -55,7 +78,7 @@ int run_plan(const Invocation& invocation) {
         result["run"].get<std::string>(), table_of(result), human_bytes(result["host_bytes"]),
         result["pinned_bytes"] > 0 ? human_bytes(result["pinned_bytes"]) : "none",
         result["host_limit_bytes"].is_null() ? " Give --host-memory to have that checked." : ""));
-    console.result(describe_step(result["step"]));
+    console.result(describe_step(result["step"]) + " " + describe_time(result));
     if (const Json disk = result.value("output", Json()); !disk.is_null()) {
       console.result(
           formatted("On disk the run needs {}: the export takes {}, and a checkpoint {}.\n",
@@ -63,7 +86,7 @@ int run_plan(const Invocation& invocation) {
                     human_bytes(disk["checkpoint_bytes"])));
     }
     console.result("Verdict: " + (result["fits"] == true
-                                      ? "it fits."
+                                      ? "it fits." + describe_faster(result)
                                       : result["explanation"].get<std::string>()));
   }
   return result["fits"] == true ? 0 : kWillNotFit;
@@ -72,12 +95,13 @@ int run_plan(const Invocation& invocation) {
 }  // namespace
 
 Command plan_command() {
-  return with_config_flags({"plan",
-                            "Estimate a training run's memory and say whether it fits, from the "
-                            "model's config.json alone",
-                            {{"--json", "", "Print the plan as JSON"}},
-                            run_plan},
-                           command::kTrain);
+  return with_config_flags(
+      {"plan",
+       "Estimate a training run's memory and time, and find its fastest layout, "
+       "from the model's config.json alone",
+       {{"--json", "", "Print the plan as JSON"}},
+       run_plan},
+      command::kTrain | command::kPlan);
 }
 
 }  // namespace zerotrain::cli

@@ -36,9 +36,12 @@ void Communicator::issue(Collective collective, const Access& access, Stream::Wo
   for (const Buffers* buffers : {&access.reads, &access.writes}) {
     for (const Buffer& buffer : *buffers) ZEROTRAIN_ASSERT(buffer.tensor().is_contiguous());
   }
-  if (size() == 1 || access.writes.empty() || access.writes.front().size() == 0) return;
+  // Only in an all-to-all may the other ranks have something when this one has nothing.
+  const bool is_empty = access.writes.empty() || access.writes.front().size() == 0;
+  if (size() == 1 || (is_empty && collective != Collective::kAllToAll)) return;
   order_.add(static_cast<uint64_t>(id_) << 8 | (static_cast<uint64_t>(collective) + 1));
-  constexpr std::array kNames = {"all-gather", "reduce-scatter", "all-reduce", "broadcast"};
+  constexpr std::array kNames = {"all-gather", "reduce-scatter", "all-reduce", "broadcast",
+                                 "all-to-all"};
   stream_.submit({kNames.at(static_cast<size_t>(collective)), Activity::kCommunication}, access,
                  std::move(work));
 }
@@ -80,6 +83,15 @@ void Communicator::broadcast(const Buffer& values, int root) {
         [transport = transport_, tensor = values.tensor(), root] {
           transport->broadcast(tensor, root);
         });
+}
+
+void Communicator::all_to_all(const Buffer& received, const RowCounts& from, const Buffer& sent,
+                              const RowCounts& to) {
+  ZEROTRAIN_ASSERT(std::ssize(from) == size() && std::ssize(to) == size());
+  if (size() == 1) stream_.copy(received, sent);
+  issue(Collective::kAllToAll, {.reads = {sent}, .writes = {received}},
+        [transport = transport_, in = RowsByRank{received.tensor(), from},
+         out = RowsByRank{sent.tensor(), to}] { transport->all_to_all(in, out); });
 }
 
 void Communicator::barrier(Device& device) {

@@ -41,12 +41,16 @@ class Communicator {
   void reduce_scatter(const Buffers& parts, const Buffers& unsharded);
   void all_reduce(const Buffer& values);
   void broadcast(const Buffer& values, int root);
+  // Sends `to[i]` rows of `sent` to rank i, and puts the `from[i]` rows that it sends in
+  // `received`. Both tensors are in the order of the ranks.
+  void all_to_all(const Buffer& received, const RowCounts& from, const Buffer& sent,
+                  const RowCounts& to);
 
   // Blocks the host until every rank's stream has come this far.
   void barrier(Device& device);
 
  private:
-  enum class Collective : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast };
+  enum class Collective : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast, kAllToAll };
 
   void issue(Collective collective, const Access& access, Stream::Work work);
 

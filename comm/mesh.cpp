@@ -2,6 +2,8 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include <numeric>
+
 namespace zerotrain {
 namespace {
 
@@ -24,49 +26,81 @@ Backend choose_backend(Job& job, const Device& device, Backend wanted) {
   return one_host ? Backend::kSharedMemory : Backend::kGloo;
 }
 
+// Without expert parallelism, the experts' state is sharded with the rest.
+StateRanks expert_state_of(const MeshPosition& position, const MeshOptions& options) {
+  return position.experts.size > 1 ? position.state(options.shard_size, /*of_experts=*/true)
+                                   : StateRanks();
+}
+
 }  // namespace
 
-MeshPosition MeshPosition::of(int rank, int ranks, int tensor_size) {
-  ZEROTRAIN_ASSERT(tensor_size > 0 && ranks % tensor_size == 0);
+std::vector<int> group_sizes(int ranks, int64_t most) {
+  std::vector<int> sizes;
+  for (int size = 1; size <= std::min<int64_t>(ranks, most); ++size) {
+    if (ranks % size == 0) sizes.push_back(size);
+  }
+  return sizes;
+}
+
+MeshPosition MeshPosition::of(int rank, int ranks, Grid grid) {
+  ZEROTRAIN_ASSERT(ranks % (grid.tensor * grid.sequence) == 0 &&
+                   ranks % (grid.tensor * grid.experts) == 0);
   const MeshView world{rank, ranks};
-  const MeshView data_parallel = world.across(tensor_size);
-  return {.tensor = world.within(tensor_size), .samples = data_parallel, .state = data_parallel};
+  const MeshView data = world.across(grid.tensor);
+  return {.tensor = world.within(grid.tensor),
+          .data = data,
+          .sequence = data.within(grid.sequence),
+          .samples = data.across(grid.sequence),
+          .experts = data.within(grid.experts)};
+}
+
+StateRanks MeshPosition::state(std::optional<int> shard_size, bool of_experts) const {
+  const int size = shard_size.value_or(data.size);
+  if (!of_experts) return {data, size};
+  return {data.across(experts.size), size / std::gcd(size, experts.size)};
 }
 
 // A communicator has up to 24 channels of 12 MiB. Where an NVSwitch joins more than two GPUs, NVLS
 // takes 256 MiB more.
 int64_t nccl_device_bytes(const MeshOptions& options, int ranks) {
-  const int data_size = ranks / options.tensor_size;
-  const int shards = options.shard_size.value_or(data_size);
+  const MeshPosition position = MeshPosition::of(0, ranks, options.grid);
+  std::vector<int> sizes = {options.grid.tensor, options.grid.sequence, options.grid.experts,
+                            ranks};
+  for (const StateRanks& state :
+       {position.state(options.shard_size), expert_state_of(position, options)}) {
+    sizes.insert(sizes.end(),
+                 {options.shards ? state.shard_size : 1, state.shard_size, state.replicas().size});
+  }
   int64_t mebibytes = 0;
-  for (const int size :
-       {options.shards ? shards : 1, shards, options.tensor_size, ranks, data_size / shards})
-    mebibytes += (size > 1 ? 24 * 12 : 0) + (size > 2 ? 256 : 0);
+  for (const int size : sizes) mebibytes += (size > 1 ? 24 * 12 : 0) + (size > 2 ? 256 : 0);
   return mebibytes << 20;
 }
 
 Mesh::Mesh(Job& job, Device& device, const MeshOptions& options)
     : options_(options),
-      position_(MeshPosition::of(job.rank(), job.size(), options.tensor_size)),
-      backend_(choose_backend(job, device, options.backend)) {
-  const int shards = options.shard_size.value_or(position_.state.size);
-  connect(job, position_.state.within(shards), device.gather(), order_);
-  connect(job, position_.state.within(shards), device.reduce(), order_);
-  connect(job, position_.tensor, device.compute(), tensor_order_);
-  connect(job, {job.rank(), job.size()}, device.compute(), order_);
-  connect(job, position_.state.across(shards), device.reduce(), order_);
-
-  if (backend_ != Backend::kNccl) {
-    for (Communicator& communicator : communicators_) communicator.barrier(device);
-  } else if (job.size() > 1) {
-    connect_nccls_algorithms(device);
+      position_(MeshPosition::of(job.rank(), job.size(), options.grid)),
+      backend_(choose_backend(job, device, options.backend)),
+      state_(connect(job, position_.state(options.shard_size), device, order_)),
+      expert_state_(connect(job, expert_state_of(position_, options), device, unchecked_order_)),
+      tensor_(connect(job, position_.tensor, device.compute(), unchecked_order_)),
+      sequence_(connect(job, position_.sequence, device.compute(), unchecked_order_)),
+      experts_(connect(job, position_.experts, device.compute(), unchecked_order_)),
+      world_(connect(job, {job.rank(), job.size()}, device.compute(), order_)) {
+  if (backend_ == Backend::kNccl) {
+    if (job.size() > 1) connect_nccls_algorithms(device);
+    return;
   }
+  for (StateCommunicators* state : {&state_, &expert_state_}) {
+    for (Communicator* ranks : {&state->gather, &state->reduce, &state->across_replicas})
+      ranks->barrier(device);
+  }
+  for (Communicator* ranks : {&tensor_, &sequence_, &experts_, &world_}) ranks->barrier(device);
 }
 
 // NCCL picks an algorithm by the collective and its size. At an algorithm's first use, NCCL blocks
 // and allocates buffers. So every communicator runs its collectives up front, at rising sizes.
 void Mesh::connect_nccls_algorithms(Device& device) {
-  const int64_t least = world().size();
+  const int64_t least = int64_t{2} * world().size();
   const int64_t most = std::max<int64_t>(
       std::min(options_.largest_message_bytes, kLargestTrialBytes) / sizeof(float), least);
   const std::shared_ptr<void> memory = device.allocate(most * int64_t{sizeof(float)});
@@ -82,22 +116,30 @@ void Mesh::connect_nccls_algorithms(Device& device) {
     const auto part_in = [&](const Communicator& ranks) {
       return message.slice(even_share(message.size(), ranks.size(), ranks.rank()));
     };
-    if (options_.shards) {
-      gather().all_gather(message, part_in(gather()));
-      reduce().reduce_scatter(part_in(reduce()), message);
-    } else {
-      reduce().all_reduce(message);
+    for (StateCommunicators* state : {&state_, &expert_state_}) {
+      if (options_.shards) {
+        state->gather.all_gather(message, part_in(state->gather));
+        state->reduce.reduce_scatter(part_in(state->reduce), message);
+      } else {
+        state->reduce.all_reduce(message);
+      }
+      state->across_replicas.all_reduce(message);
     }
-    across_replicas().all_reduce(message);
-    for (Communicator* ranks : {&tensor(), &world()}) {
+    for (Communicator* ranks : {&tensor_, &sequence_, &experts_, &world_}) {
       ranks->all_reduce(message);
       ranks->all_gather(message, part_in(*ranks));
+    }
+    for (Communicator* ranks : {&sequence_, &experts_}) {
+      const int64_t half = message.size() / 2;
+      const RowCounts each(ranks->size(), half / ranks->size());
+      if (ranks->size() > 1)
+        ranks->all_to_all(message.slice({0, half}), each, message.slice({half, 2 * half}), each);
     }
   }
   all.wait();
 }
 
-void Mesh::connect(Job& job, MeshView ranks, Stream& stream, IssueOrder& order) {
+Communicator Mesh::connect(Job& job, MeshView ranks, Stream& stream, IssueOrder& order) {
   Group group{.index = ranks.rank};
   for (int i = 0; i < ranks.size; ++i)
     group.ranks.push_back(job.rank() + (i - ranks.rank) * ranks.stride);
@@ -108,8 +150,14 @@ void Mesh::connect(Job& job, MeshView ranks, Stream& stream, IssueOrder& order) 
                                              : make_shared_memory_transport(job, group);
     job.watch(transport);
   }
-  communicators_.emplace_back(group, stream, transport, order,
-                              static_cast<int>(communicators_.size()));
+  return {group, stream, transport, order, connected_++};
+}
+
+StateCommunicators Mesh::connect(Job& job, const StateRanks& ranks, Device& device,
+                                 IssueOrder& order) {
+  return {connect(job, ranks.shards(), device.gather(), order),
+          connect(job, ranks.shards(), device.reduce(), order),
+          connect(job, ranks.replicas(), device.reduce(), order)};
 }
 
 }  // namespace zerotrain

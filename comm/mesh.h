@@ -1,7 +1,5 @@
 #pragma once
 
-#include <deque>
-
 #include "comm/communicator.h"
 #include "comm/job/job.h"
 #include "device/device.h"
@@ -30,26 +28,60 @@ struct MeshView {
   }
 };
 
+// How many ranks divide each layer's weights, each sample's tokens, and each layer's experts.
+struct Grid {
+  int tensor = 1;
+  int sequence = 1;
+  int experts = 1;
+
+  auto operator<=>(const Grid&) const = default;
+};
+
+// The sizes of the groups into which `ranks` ranks can be divided, up to `most`.
+std::vector<int> group_sizes(int ranks, int64_t most = INT64_MAX);
+
+// The ranks that hold the same parameters, and so sum their gradients. ZeRO shards the parameters'
+// state within groups of `shard_size` neighbours, and replicates it across the groups.
+struct StateRanks {
+  MeshView shards() const { return all.within(shard_size); }
+  MeshView replicas() const { return all.across(shard_size); }
+
+  MeshView all;
+  int shard_size = 1;
+};
+
 // The job's ranks, by what they have in common with this one. Code asks for the view that it means,
 // even where two views hold the same ranks.
 struct MeshPosition {
-  static MeshPosition of(int rank, int ranks, int tensor_size);
+  static MeshPosition of(int rank, int ranks, Grid grid = {});
 
-  // The ranks that divide each layer's weights among them and see the same samples. They are
-  // neighbours, so they tend to share a host.
+  Grid grid() const { return {tensor.size, sequence.size, experts.size}; }
+  int rank() const { return tensor.size * data.rank + tensor.rank; }
+  int ranks() const { return tensor.size * data.size; }
+  // Whether this is the first of the ranks that see the same samples, and so get the same loss.
+  bool leads() const { return tensor.rank == 0 && sequence.rank == 0; }
+  // `shard_size` counts data-parallel ranks, and is all of them by default. The experts that
+  // expert parallelism has divided are sharded only as much further as makes up that size.
+  StateRanks state(std::optional<int> shard_size, bool of_experts = false) const;
+
+  // The ranks that divide each layer's weights among them. They are neighbours, so they tend to
+  // share a host.
   MeshView tensor;
+  // The data-parallel ranks, which hold the same tensor-parallel part. The views below are of
+  // these.
+  MeshView data;
+  // The ranks that divide the tokens of the same samples among them.
+  MeshView sequence;
   // The ranks that divide a step's samples among them.
   MeshView samples;
-  // The ranks that hold the same tensor-parallel part, and so sum its gradients. ZeRO shards the
-  // part's state `within` groups of these ranks, and replicates it `across` the groups.
-  MeshView state;
+  // The ranks that divide each layer's experts among them.
+  MeshView experts;
 };
 
 struct MeshOptions {
-  int tensor_size = 1;
+  Grid grid;
   Backend backend = Backend::kAuto;
-  // State is sharded among this many neighbouring data-parallel ranks; by default among all.
-  std::optional<int> shard_size;
+  std::optional<int> shard_size;  // see MeshPosition::state
   bool shards = true;  // false at stage 0, which gathers nothing and all-reduces its gradients
   int64_t largest_message_bytes = 0;  // an estimate
 
@@ -58,6 +90,14 @@ struct MeshOptions {
 
 // An estimate of the memory that NCCL takes on each GPU, for a mesh of `ranks` ranks.
 int64_t nccl_device_bytes(const MeshOptions& options, int ranks);
+
+// The communicators of some StateRanks. `gather` and `reduce` span the shards of one replica, and
+// each runs on the stream of its name. `across_replicas` runs on the reduce stream.
+struct StateCommunicators {
+  Communicator gather;
+  Communicator reduce;
+  Communicator across_replicas;
+};
 
 // The communicators that an engine uses. Each stream has its own, since a communicator runs one
 // collective at a time. Construction is collective, and returns with all of them connected.
@@ -69,30 +109,34 @@ class Mesh {
   const MeshPosition& position() const { return position_; }
   Backend backend() const { return backend_; }
 
-  // `gather` and `reduce` span the ranks that shard one replica of the state. Each runs on the
-  // stream of its name.
-  Communicator& gather() { return communicators_[0]; }
-  Communicator& reduce() { return communicators_[1]; }
-  // `tensor` and `world` run on the compute stream.
-  Communicator& tensor() { return communicators_[2]; }
-  Communicator& world() { return communicators_[3]; }
-  // Spans the ranks that hold the same shard of each replica, on the reduce stream.
-  Communicator& across_replicas() { return communicators_[4]; }
+  StateCommunicators& state(bool of_experts = false) { return of_experts ? expert_state_ : state_; }
+  // These four run on the compute stream.
+  Communicator& tensor() { return tensor_; }
+  Communicator& sequence() { return sequence_; }
+  Communicator& experts() { return experts_; }
+  Communicator& world() { return world_; }
 
-  // The order is equal on all data-parallel ranks. It leaves out tensor-parallel collectives, whose
-  // number depends on each group's own batch.
+  // The order is equal on all data-parallel ranks. It leaves out the collectives whose number
+  // depends on a rank's own batch or its own experts.
   const IssueOrder& issue_order() const { return order_; }
 
  private:
-  void connect(Job& job, MeshView ranks, Stream& stream, IssueOrder& order);
+  Communicator connect(Job& job, MeshView ranks, Stream& stream, IssueOrder& order);
+  StateCommunicators connect(Job& job, const StateRanks& ranks, Device& device, IssueOrder& order);
   void connect_nccls_algorithms(Device& device);
 
   MeshOptions options_;
   MeshPosition position_;
   Backend backend_;
   IssueOrder order_;
-  IssueOrder tensor_order_;
-  std::deque<Communicator> communicators_;
+  IssueOrder unchecked_order_;
+  int connected_ = 0;
+  StateCommunicators state_;
+  StateCommunicators expert_state_;
+  Communicator tensor_;
+  Communicator sequence_;
+  Communicator experts_;
+  Communicator world_;
 };
 
 }  // namespace zerotrain

@@ -44,6 +44,13 @@ Slice Slice::of_box(std::string tensor, Shape shape, Box box) {
 
 Slice Slice::subslice(Range part) const { return {tensor, shape, box, part.shifted(range.begin)}; }
 
+std::vector<Range> ranges_of_length(int64_t total, int64_t length) {
+  std::vector<Range> ranges;
+  for (int64_t begin = 0; begin < total; begin += length)
+    ranges.push_back({begin, std::min(begin + length, total)});
+  return ranges;
+}
+
 std::vector<SharedRun> overlap(const Slice& first, const Slice& second) {
   std::vector<SharedRun> runs;
   int64_t i = first.range.begin;

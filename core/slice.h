@@ -30,6 +30,9 @@ constexpr Range even_share(int64_t total, int64_t parts, int64_t index) {
   return {start(index), start(index + 1)};
 }
 
+// [0, total) divided into ranges of `length`, and a last one that may be shorter.
+std::vector<Range> ranges_of_length(int64_t total, int64_t length);
+
 // Consecutive elements that two slices share, and where each slice keeps them.
 struct SharedRun {
   int64_t in_first = 0;

@@ -28,10 +28,10 @@ EngineCore::EngineCore(Job& job, Device& device, std::shared_ptr<Mesh> mesh, Mod
       kernels_(choose_kernels(options_, device, job, log)),
       host_kernels_(options_.fused_kernels ? best_cpu_kernels().fused : reference_kernels()),
       shared_mesh_(std::move(mesh)),
-      layout_(model_, options_.zero, mesh_.position().state),
+      layout_(model_, options_.zero, mesh_.position()),
       memory_tracker_(device, log),
       copier_(layout_, memory_tracker_, options_.copy_handicap),
-      weights_(layout_, memory_tracker_, copier_, mesh_.gather(), kernels_),
+      weights_(layout_, memory_tracker_, copier_, mesh_, kernels_),
       gradients_(layout_, memory_tracker_, copier_, mesh_, kernels_, host_kernels_),
       optimizer_(layout_, memory_tracker_, copier_,
                  options_.zero.offloads_optimizer() ? host_kernels_ : kernels_, weights_,
@@ -107,20 +107,21 @@ Batch EngineCore::on_device(const Batch& batch) const {
   return moved;
 }
 
-BlockContext EngineCore::context_for(const Batch& batch, std::optional<double> loss_weight,
-                                     bool keeps_metrics) {
+BlockContext EngineCore::context_for(const Batch& batch, const Batch& given,
+                                     std::optional<double> loss_weight, bool keeps_metrics) {
   job_.advance();
   const bool keeps_accumulators =
       keeps_metrics && options_.accumulators > 0 && mesh_.position().tensor.rank == 0;
   const EngineContext engine{
       .kernels = kernels_,
-      .tensor_group = mesh_.tensor(),
+      .mesh = mesh_,
       .loss_weight = loss_weight.value_or(1),
       .dropout_key = KeyedRandom(options_.seed).with("dropout").bits(step_),
       .head_rows = options_.head_rows,
       .has_backward = loss_weight.has_value(),
       .recompute_elementwise = options_.recompute == Recompute::kElementwise,
       .recompute_block = options_.recompute >= Recompute::kBlock,
+      .given = given,
       .accumulators = keeps_accumulators ? accumulators_.tensor() : at::Tensor()};
   return {batch, loss_weight && options_.dropout, std::make_shared<EngineContext>(engine)};
 }
@@ -131,8 +132,8 @@ void EngineCore::with_tiles(const Pass& pass, std::optional<double> loss_weight,
     Pass moved = pass;
     std::vector<BlockContext> tiles;
     for (Batch& batch : moved) {
-      batch = on_device(batch);
-      tiles.push_back(context_for(batch, loss_weight, keeps_metrics));
+      const Batch given = std::exchange(batch, on_device(batch));
+      tiles.push_back(context_for(batch, given, loss_weight, keeps_metrics));
     }
     walk(tiles);
   });
@@ -167,7 +168,7 @@ void EngineCore::begin_accumulating() {
   walker_.attach_gradients(false);
   gradients_.release();
   options_.zero.accumulates = true;
-  layout_ = Layout(model_, options_.zero, layout_.ranks);
+  layout_ = Layout(model_, options_.zero, mesh_.position());
   gradients_.allocate(memory_tracker_);
   walker_.attach_gradients(true);
 }
@@ -178,9 +179,8 @@ Buffer EngineCore::report_field(size_t byte_offset) const {
   return reports_.slice({index, index + 1});
 }
 
-// The ranks of a tensor-parallel group all compute the same loss.
 void EngineCore::add_loss(const at::Tensor& loss) {
-  if (mesh_.position().tensor.rank == 0)
+  if (mesh_.position().leads())
     device_.compute().add(report_field(offsetof(Report, loss)), Buffer(loss));
 }
 
@@ -200,10 +200,10 @@ std::span<const double> EngineCore::accumulators() const {
           static_cast<size_t>(options_.accumulators)};
 }
 
-// The deferral lasts until the reports are exchanged. It is off under tensor parallelism, whose
-// blocks issue collectives of their own.
+// The deferral lasts until the reports are exchanged. It is off where blocks issue collectives of
+// their own.
 void EngineCore::defer_out_of_memory() {
-  if (job_.size() > 1 && mesh_.position().tensor.size == 1) walker_.defer_out_of_memory();
+  if (job_.size() > 1 && mesh_.position().grid() == Grid()) walker_.defer_out_of_memory();
 }
 
 void EngineCore::abandon_step(const std::exception_ptr& own_error) {
@@ -276,7 +276,7 @@ Tensors EngineCore::forward(const Batch& batch) {
   ZEROTRAIN_ASSERT(options_.zero.training && !pending_);
   explaining_memory([&] {
     auto moved = std::make_unique<const Batch>(on_device(batch));
-    const BlockContext context = context_for(*moved, 1, options_.accumulates_in_training);
+    const BlockContext context = context_for(*moved, batch, 1, options_.accumulates_in_training);
     pending_ = std::make_unique<Pending>(Pending{std::move(moved), context});
     for (const at::Tensor& output : walker_.begin(pending_->context))
       pending_->outputs.push_back(output.defined() && output.is_floating_point()

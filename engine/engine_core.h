@@ -109,9 +109,10 @@ class EngineCore {
   // category.
   void explaining_memory(const std::function<void()>& run) const;
   Batch on_device(const Batch& batch) const;
-  // `loss_weight` is empty in inference. `keeps_metrics` lets the blocks add to the accumulators.
-  BlockContext context_for(const Batch& batch, std::optional<double> loss_weight,
-                           bool keeps_metrics);
+  // `batch` is `given` on the device. `loss_weight` is empty in inference. `keeps_metrics` lets the
+  // blocks add to the accumulators.
+  BlockContext context_for(const Batch& batch, const Batch& given,
+                           std::optional<double> loss_weight, bool keeps_metrics);
   // Copies the pass to the device, and calls `walk` with its tiles.
   void with_tiles(const Pass& pass, std::optional<double> loss_weight, bool keeps_metrics,
                   const std::function<void(Tiles)>& walk);

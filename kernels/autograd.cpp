@@ -81,23 +81,23 @@ Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tens
 }
 
 at::Tensor recomputed_in_chunks(const Tensors& inputs, const RowWise& work) {
-  const auto visit_chunks = [inputs, step = work.rows_at_once](const auto& visit) {
-    for (int64_t first = 0; first < inputs[0].size(0); first += step) {
-      const Range rows{first, std::min(first + step, inputs[0].size(0))};
+  const auto visit_chunks = [inputs, chunks = work.chunks](const auto& visit) {
+    for (size_t chunk = 0; chunk < chunks.size(); ++chunk) {
+      const Range rows = chunks[chunk];
       Tensors leaves;
       for (const at::Tensor& input : inputs) {
         leaves.push_back(input.defined()
                              ? rows_of(input.detach(), rows).requires_grad_(input.requires_grad())
                              : input);
       }
-      visit(leaves, rows);
+      visit(leaves, chunk, rows);
     }
   };
   const auto backward = [=](const Tensors& gradients) {
     const c10::AutoGradMode with_gradients(true);
     Tensors d_inputs(inputs.size());
-    visit_chunks([&](const Tensors& leaves, Range rows) {
-      run_backward({work.function(leaves, rows)}, {rows_of(gradients[0], rows)});
+    visit_chunks([&](const Tensors& leaves, size_t chunk, Range rows) {
+      run_backward({work.function(leaves, chunk)}, {rows_of(gradients[0], rows)});
       for (size_t i = 0; i < leaves.size(); ++i) {
         if (!leaves[i].defined() || !leaves[i].grad().defined()) continue;
         if (!d_inputs[i].defined()) d_inputs[i] = inputs[i].new_empty(inputs[i].sizes());
@@ -112,8 +112,8 @@ at::Tensor recomputed_in_chunks(const Tensors& inputs, const RowWise& work) {
     const at::Tensor out = inputs[0].new_empty(inputs[0].sizes());
     if (!work.values_unread) {
       const c10::NoGradGuard no_gradients;
-      visit_chunks([&](const Tensors& leaves, Range rows) {
-        rows_of(out, rows).copy_(work.function(leaves, rows));
+      visit_chunks([&](const Tensors& leaves, size_t chunk, Range rows) {
+        rows_of(out, rows).copy_(work.function(leaves, chunk));
       });
     }
     return {{out}, backward};

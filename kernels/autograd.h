@@ -30,9 +30,9 @@ Tensors recomputed(const Tensors& inputs, const std::function<Tensors(const Tens
 
 // A function that works row by row, and gives a result like its first input.
 struct RowWise {
-  std::function<at::Tensor(const Tensors& own_rows, Range rows)> function;
+  std::function<at::Tensor(const Tensors& own_rows, size_t chunk)> function;
   Tensors weights;  // the weights that `function` uses
-  int64_t rows_at_once = 0;
+  std::vector<Range> chunks;
   bool values_unread = false;  // only backward is wanted, so forward computes nothing
 };
 

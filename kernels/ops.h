@@ -315,6 +315,7 @@ struct AttentionWeightsBackward;
 struct Routing;
 struct RoutingBackward;
 struct SortRoutedTokens;
+struct FindRanks;
 struct SpreadRows;
 struct ActivateRouted;
 struct ActivateRoutedBackward;
@@ -353,6 +354,7 @@ struct Kernels {
   void (*route)(const Routing&) = nullptr;
   void (*route_backward)(const RoutingBackward&) = nullptr;
   void (*sort_routed_tokens)(const SortRoutedTokens&) = nullptr;
+  void (*find_ranks)(const FindRanks&) = nullptr;
   void (*spread_rows)(const SpreadRows&) = nullptr;
   void (*activate_routed)(const ActivateRouted&) = nullptr;
   void (*activate_routed_backward)(const ActivateRoutedBackward&) = nullptr;

@@ -8,7 +8,7 @@
 #include "models/cost.h"
 #include "models/forward_context.h"
 #include "models/lora/tuning_plan.h"
-#include "models/parallel/tensor_parallel_plan.h"
+#include "models/parallel/parallelism.h"
 #include "models/spec/architecture.h"
 
 namespace zerotrain {
@@ -18,6 +18,7 @@ struct Blueprint {
   const Architecture& architecture;
   TensorParallelPlan& plan;
   TuningPlan& tuning;
+  MeshPosition position;
 };
 
 class ParameterList {

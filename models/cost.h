@@ -3,25 +3,34 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "models/operations.h"
+
 namespace zerotrain {
 
 // With more tokens than this, a dense matmul gets no faster.
 constexpr int64_t kAmpleTokens = 8192;
 
-// What a sublayer or a block takes on one tensor-parallel rank, for a PlannedBatch. The planner,
-// the traffic estimate and the MFU all add these up, and know nothing else of the kinds of
-// sublayer.
+// What a sublayer or a block takes on one rank, for a PlannedBatch of that rank's own tokens. The
+// planner and the MFU add these up, and know nothing else of the kinds of sublayer.
 struct Cost {
-  struct AllReduces {
+  // The sizes of the buffers of one kind of collective.
+  struct Collectives {
+    void add(const Collectives& other) {
+      forward_bytes += other.forward_bytes;
+      backward_bytes += other.backward_bytes;
+      unread_bytes += other.unread_bytes;
+    }
+    // The bytes of a forward that is recomputed.
+    int64_t recomputed_bytes() const { return forward_bytes - unread_bytes; }
+
     int64_t forward_bytes = 0;
     int64_t backward_bytes = 0;
     int64_t unread_bytes = 0;  // the part of forward's that recomputation leaves out
   };
 
-  // A tensor-parallel region all-reduces its output in forward, and its input's gradient in
-  // backward. Each has `bytes`.
-  static AllReduces of_region(bool is_tensor_parallel, int64_t bytes) {
-    return is_tensor_parallel ? AllReduces{bytes, bytes} : AllReduces{};
+  // A parallel region communicates `bytes` in forward, and as many for their gradients.
+  static Collectives of_region(bool is_parallel, int64_t bytes) {
+    return is_parallel ? Collectives{bytes, bytes} : Collectives{};
   }
 
   // Adds every field but `scratch_bytes`, whose peak depends on the order of the work.
@@ -31,9 +40,10 @@ struct Cost {
     cache_bytes += other.cache_bytes;
     flops += other.flops;
     flops_per_squared_length += other.flops_per_squared_length;
-    all_reduces.forward_bytes += other.all_reduces.forward_bytes;
-    all_reduces.backward_bytes += other.all_reduces.backward_bytes;
-    all_reduces.unread_bytes += other.all_reduces.unread_bytes;
+    all_reduces.add(other.all_reduces);
+    head_exchanges.add(other.head_exchanges);
+    expert_exchanges.add(other.expert_exchanges);
+    operations.add(other.operations);
     ample_tokens = std::max(ample_tokens, other.ample_tokens);
   }
 
@@ -45,7 +55,11 @@ struct Cost {
   // `flops_per_squared_length` for each sequence, times the square of its length.
   int64_t flops = 0;
   int64_t flops_per_squared_length = 0;
-  AllReduces all_reduces;
+  Collectives all_reduces;       // of tensor parallelism
+  Collectives head_exchanges;    // the all-to-alls of sequence parallelism
+  Collectives expert_exchanges;  // the all-to-alls of expert parallelism
+  Operations operations;
+  bool is_recomputed = false;  // of a block: under recomputation, backward repeats its forward
   int64_t ample_tokens = kAmpleTokens;  // of a block: a larger tile is no faster
 };
 

@@ -17,12 +17,6 @@ int64_t values_passed_on(const Architecture& model, int64_t layer) {
   return values;
 }
 
-// Under recomputation, a long tile goes through a token-wise sublayer in chunks of this many
-// tokens. With no more than 8 chunks, a 16-bit gradient loses little to the repeated rounding.
-int64_t chunk_tokens(const Sublayer& sublayer, int64_t tokens, bool gpu) {
-  return std::min(tokens, std::max(sublayer.ample_tokens(gpu), ceil_div(tokens, 8)));
-}
-
 class DecoderLayer final : public LanguageBlock {
  public:
   DecoderLayer(const Blueprint& blueprint, const LayerSpec& spec, int64_t layer)
@@ -74,7 +68,8 @@ class DecoderLayer final : public LanguageBlock {
   Cost cost(const PlannedBatch& batch) const override {
     const int64_t hidden = batch.bytes_of(hidden_size_);
     // What is passed on is counted as if it were copied, as it is on its way to the host.
-    Cost total{.output_bytes = hidden + (batch.recompute_block ? batch.bytes_of(passed_on_) : 0)};
+    Cost total{.output_bytes = hidden + (batch.recompute_block ? batch.bytes_of(passed_on_) : 0),
+               .is_recomputed = true};
     int64_t scratch = 0;
     int64_t waiting_norms = 0;  // a sublayer's output norm runs together with the next sublayer
     for (const Branch& branch : branches_) {
@@ -85,7 +80,7 @@ class DecoderLayer final : public LanguageBlock {
       if (branch.input_norm && !branch.parallel && &branch != &branches_.front()) ++norm_inputs;
       if (runs_in_chunks(branch, batch.recompute_block, batch.tokens, batch.gpu)) {
         PlannedBatch chunk = batch;
-        chunk.tokens = chunk_tokens(*branch.sublayer, batch.tokens, batch.gpu);
+        chunk.tokens = branch.sublayer->chunk_tokens(batch.tokens, batch.gpu);
         const Cost of_chunk = branch.sublayer->cost(chunk);
         norm_inputs += std::exchange(waiting_norms, 0);
         own.saved_bytes = hidden;
@@ -94,8 +89,15 @@ class DecoderLayer final : public LanguageBlock {
       } else {
         total.saved_bytes += norm_inputs * hidden;
       }
-      if (skips_result_if_recomputed(branch))
+      if (skips_result_if_recomputed(branch)) {
         own.all_reduces.unread_bytes = own.all_reduces.forward_bytes;
+      } else {
+        own.expert_exchanges.unread_bytes = 0;
+        for (Operations::Matmul& matmul : own.operations.matmuls) matmul.unread = false;
+      }
+      // An input norm also adds the waiting result to the stream.
+      const int64_t norms = (branch.input_norm ? 2 : 1) + (branch.output_norm ? 1 : 0);
+      own.operations.add(Operations::Elementwise{2 * norms * hidden, 2 * norms * hidden, norms});
       // A sublayer has released what it saved before the backward of an earlier one starts.
       scratch = std::max(own.scratch_bytes, scratch - own.saved_bytes);
       total.add(own);
@@ -123,7 +125,7 @@ class DecoderLayer final : public LanguageBlock {
   };
 
   static bool runs_in_chunks(const Branch& branch, bool recomputes, int64_t tokens, bool gpu) {
-    return recomputes && chunk_tokens(*branch.sublayer, tokens, gpu) < tokens &&
+    return recomputes && branch.sublayer->chunk_tokens(tokens, gpu) < tokens &&
            branch.sublayer->is_token_wise();
   }
 
@@ -189,10 +191,13 @@ class DecoderLayer final : public LanguageBlock {
     const bool shares_norm = branch.parallel && !branch.input_norm;
     Tensors inputs = {stream.input.sum, shares_norm ? stream.input.out : at::Tensor()};
     std::ranges::copy(stream.results, std::back_inserter(inputs));
-    const auto run_chunk = [this, &branch, weights, context, norm = stream.norm,
-                            last = stream.last](const Tensors& own, Range tokens) {
+    const int64_t tokens = inputs[0].size(0);
+    const std::vector<Range> chunks =
+        ranges_of_length(tokens, branch.sublayer->chunk_tokens(tokens, inputs[0].is_cuda()));
+    const auto run_chunk = [this, &branch, weights, context, chunks, norm = stream.norm,
+                            last = stream.last](const Tensors& own, size_t index) {
       ForwardContext of_chunk = context;
-      of_chunk.batch = context.batch.slice(tokens);
+      of_chunk.batch = context.batch.slice(chunks[index]);
       of_chunk.is_recomputing = c10::GradMode::is_enabled();
       if (context.is_recomputing) of_chunk.accumulators.reset();
       ResidualStream chunk{
@@ -202,9 +207,7 @@ class DecoderLayer final : public LanguageBlock {
       return settled(chunk, weights, of_chunk);
     };
     const at::Tensor sum = recomputed_in_chunks(
-        inputs,
-        {run_chunk, weights, chunk_tokens(*branch.sublayer, inputs[0].size(0), inputs[0].is_cuda()),
-         is_result_unread(branch, context)});
+        inputs, {run_chunk, weights, chunks, is_result_unread(branch, context)});
     stream = {.input = {.sum = sum}};
   }
 

@@ -4,11 +4,11 @@
 
 namespace zerotrain {
 
-Model build_language_model(const Architecture& architecture, const TensorParallelism& parallelism,
+Model build_language_model(const Architecture& architecture, const Parallelism& parallelism,
                            const Tuning& tuning) {
-  TensorParallelPlan plan(parallelism);
+  TensorParallelPlan plan(parallelism.position.tensor, parallelism.rules);
   TuningPlan tuning_plan(tuning);
-  const Blueprint blueprint{architecture, plan, tuning_plan};
+  const Blueprint blueprint{architecture, plan, tuning_plan, parallelism.position};
   Model model = {make_embedding_block(blueprint)};
   for (int64_t layer = 0; layer < architecture.depth(); ++layer) {
     model.push_back(make_decoder_layer(blueprint, layer));
@@ -19,9 +19,13 @@ Model build_language_model(const Architecture& architecture, const TensorParalle
   return model;
 }
 
+Cost cost_of(const Block& block, const PlannedBatch& batch) {
+  return dynamic_cast<const LanguageBlock&>(block).cost(batch);
+}
+
 Cost cost_of(const Model& model, const PlannedBatch& batch) {
   Cost total;
-  for (const auto& block : model) total.add(dynamic_cast<const LanguageBlock&>(*block).cost(batch));
+  for (const auto& block : model) total.add(cost_of(*block, batch));
   return total;
 }
 

@@ -5,16 +5,18 @@
 #include "engine/blocks/tensor_spec.h"
 #include "models/cost.h"
 #include "models/lora/tuning_plan.h"
-#include "models/parallel/tensor_parallel_plan.h"
+#include "models/parallel/parallelism.h"
 #include "models/spec/architecture.h"
 
 namespace zerotrain {
 
-// The blocks that one tensor-parallel rank runs. They take the batches of token_batch.h.
-Model build_language_model(const Architecture& architecture,
-                           const TensorParallelism& parallelism = {}, const Tuning& tuning = {});
+// The blocks that one rank runs. They take the batches of token_batch.h.
+Model build_language_model(const Architecture& architecture, const Parallelism& parallelism = {},
+                           const Tuning& tuning = {});
 
-// The sum over the blocks of a model that `build_language_model` made, without their scratch.
+// The cost of a block that `build_language_model` made.
+Cost cost_of(const Block& block, const PlannedBatch& batch);
+// The sum over such blocks, without their scratch.
 Cost cost_of(const Model& model, const PlannedBatch& batch);
 
 }  // namespace zerotrain

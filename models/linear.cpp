@@ -112,6 +112,11 @@ void Linear::add_matmul(const Blueprint& blueprint, ParameterList& parameters, c
   if (weight.trainable && fp8_)
     values_saved_in_fp8_ = (spec.inputs.size() + size_of(DType::kFp32)) / size_of(DType::kBf16);
   flops_per_token_ += matmul_flops(weight.size(), weight.trainable);
+  operations_.push_back({.inputs = spec.inputs.size(),
+                         .outputs = output_count(spec),
+                         .trains = weight.trainable,
+                         .fp8 = fp8_,
+                         .unread = true});
   MatmulWeights& added = matmuls_.emplace_back(MatmulWeights{parameters.add(std::move(weight))});
   if (!spec.bias) return;
   Parameter bias = output_rows(spec, ".bias", {});
@@ -168,8 +173,14 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
     adapter_scale_ = lora->scale();
   }
   if (adapters_.empty()) return;
-  for (size_t i = 0; i < b_matrices.size(); ++i)
+  for (size_t i = 0; i < b_matrices.size(); ++i) {
+    const Shape& shape = b_matrices[i].shape;
+    operations_.push_back(
+        {.inputs = shape[1], .outputs = shape[0], .trains = true, .unread = true});
     adapters_[i].lora_b = parameters.add(std::move(b_matrices[i]));
+  }
+  operations_.push_back(
+      {.inputs = spec.inputs.size(), .outputs = total_adapter_rank_, .trains = true});
   Parameter lora_a = from_slices(std::move(a_slices), {total_adapter_rank_, spec.inputs.size()});
   // As in PEFT, A starts uniform within 1 / sqrt(inputs) of 0.
   lora_a.initializer = {.deviation = 1 / std::sqrt(3 * spec.module_inputs), .uniform = true};
@@ -221,7 +232,7 @@ at::Tensor Linear::operator()(const Tensors& weights, const ProjectionInput& x,
   at::Tensor y = parts.size() == 1 ? parts[0] : at::cat(parts, 1);
   if (!adapts_first) y = adapted({y, onto.unread}, reduced, weights);
   if (!row_parallel_) return y;
-  if (!onto.unread) y = leave_tensor_parallel_region(y, context.tensor_group);
+  if (!onto.unread) y = leave_parallel_region(y, context.mesh.tensor());
   return matmuls_[0].bias ? y + matmuls_[0].bias.in(weights) : y;
 }
 

@@ -53,6 +53,8 @@ class Linear {
   int64_t total_adapter_rank() const { return total_adapter_rank_; }
   // The FLOPs of forward and backward, including the adapters'.
   int64_t flops_per_token() const { return flops_per_token_; }
+  // Its matmuls, including the adapters'. Those that a caller can leave unread are marked so.
+  const std::vector<Operations::Matmul>& operations() const { return operations_; }
 
  private:
   struct MatmulWeights {
@@ -90,6 +92,7 @@ class Linear {
   double adapter_scale_ = 1;
   int64_t total_adapter_rank_ = 0;
   int64_t flops_per_token_ = 0;
+  std::vector<Operations::Matmul> operations_;
 };
 
 // The most that a block's FP8 matmuls add to its temporaries.

@@ -133,7 +133,7 @@ class EmbeddingBlock final : public LanguageBlock {
       hidden = hidden + look_up_rows(context.kernels, positions_.in(weights), positions);
     const auto table = [&](size_t kind) {
       if (kind >= rope_.size()) return at::Tensor();
-      return rope_table_of(rope_[kind], positions, context.batch.sequences);
+      return rope_table_of(rope_[kind], context);
     };
     hidden = dropout_(hidden, context);
     return Residual{.hidden = hidden,
@@ -146,7 +146,8 @@ class EmbeddingBlock final : public LanguageBlock {
     const int64_t hidden = batch.tokens * table_.hidden_size * batch.element_bytes;
     return {.scratch_bytes = 2 * hidden,
             .output_bytes = hidden,
-            .all_reduces = {.forward_bytes = table_.tensor_parallel ? hidden : 0}};
+            .all_reduces = {.forward_bytes = table_.tensor_parallel ? hidden : 0},
+            .operations = {.elementwise = {2 * hidden, table_.trains ? 3 * hidden : 0, 8}}};
   }
 
  private:
@@ -157,7 +158,7 @@ class EmbeddingBlock final : public LanguageBlock {
         look_up_rows(context.kernels, table_.weight.in(weights), first > 0 ? ids - first : ids,
                      {padding_id_ - first, /*may_miss=*/table_.tensor_parallel}),
         ids, weights, context.kernels, table_.vocabulary);
-    return table_.tensor_parallel ? leave_tensor_parallel_region(own, context.tensor_group) : own;
+    return table_.tensor_parallel ? leave_parallel_region(own, context.mesh.tensor()) : own;
   }
 
   VocabularyTable table_;
@@ -168,6 +169,46 @@ class EmbeddingBlock final : public LanguageBlock {
   bool passes_on_;  // the layers read the embeddings too
   DropoutSite dropout_;
 };
+
+// The targets that this rank's tokens predict. Under sequence parallelism, the head makes the whole
+// tile's result from the ranks' parts, so that all of them return the same.
+class OwnTargets {
+ public:
+  explicit OwnTargets(const ForwardContext& context)
+      : context_(context), range_(context.own_targets()) {}
+
+  // Their places among this rank's tokens.
+  at::Tensor rows() const {
+    const at::Tensor in_tile = part_of(context_.tile.target_rows);
+    return context_.is_split ? in_tile - context_.own_tokens.begin : in_tile;
+  }
+  at::Tensor part_of(const at::Tensor& all) const {
+    return all.narrow(0, range_.begin, range_.size());
+  }
+  at::Tensor summed(const at::Tensor& term) const {
+    return context_.is_split ? leave_parallel_region(term, context_.mesh.sequence()) : term;
+  }
+  // `part` has a row for each of these targets.
+  at::Tensor joined(const at::Tensor& part) const {
+    if (!context_.is_split) return part;
+    Shape padding(2 * (part.dim() - 1), 0);
+    padding.insert(padding.end(), {range_.begin, context_.tile.target_rows.size(0) - range_.end});
+    return summed(at::constant_pad_nd(part, padding));
+  }
+
+ private:
+  const ForwardContext& context_;
+  Range range_;
+};
+
+// What all sequence-parallel ranks compute alike goes into the metrics of only the first.
+BlockContext counting_once(BlockContext context) {
+  if (context.engine->mesh.sequence().rank() == 0) return context;
+  auto engine = std::make_shared<EngineContext>(*context.engine);
+  engine->accumulators.reset();
+  context.engine = std::move(engine);
+  return context;
+}
 
 class HeadBlock final : public LanguageBlock {
  public:
@@ -195,33 +236,35 @@ class HeadBlock final : public LanguageBlock {
                   const BlockContext& block_context) const override {
     const ForwardContext context(block_context);
     const TokenBatch& batch = context.batch;
-    Communicator& group = context.tensor_group;
+    Communicator& group = context.mesh.tensor();
     // Tokens that predict nothing need no logits.
     const Residual residual = Residual::from(inputs);
+    const OwnTargets own(context);
     at::Tensor hidden =
-        norm_(weights, residual.hidden.index_select(0, batch.target_rows), {}, context).out;
-    if (table_.tensor_parallel) hidden = enter_tensor_parallel_region(hidden, group);
+        norm_(weights, residual.hidden.index_select(0, own.rows()), {}, context).out;
+    if (table_.tensor_parallel) hidden = enter_parallel_region(hidden, group);
     Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .softcap = softcap_};
     table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
-    if (!batch.target_ids.defined()) return {full_logits(hidden, head, context)};
+    if (!batch.target_ids.defined()) return {own.joined(full_logits(hidden, head, context))};
 
     GatherParts gather_parts;
     if (table_.tensor_parallel)
       gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
-    const at::Tensor own_ids = batch.target_ids - table_.rows.begin;
+    const at::Tensor own_ids = own.part_of(batch.target_ids) - table_.rows.begin;
     const int64_t chunk_rows = head_chunk_rows(table_.vocabulary, context.head_rows);
     if (batch.objective) {
-      return {batch.objective(target_log_probabilities(context.kernels, hidden, head, own_ids,
-                                                       gather_parts, chunk_rows),
-                              block_context)};
+      return {
+          batch.objective(own.joined(target_log_probabilities(context.kernels, hidden, head,
+                                                              own_ids, gather_parts, chunk_rows)),
+                          counting_once(block_context))};
     }
     const at::Tensor total =
-        head_loss(context.kernels, hidden, head, own_ids, chunk_loss(gather_parts, context),
-                  context.loss_weight, chunk_rows);
+        own.summed(head_loss(context.kernels, hidden, head, own_ids,
+                             chunk_loss(gather_parts, context), context.loss_weight, chunk_rows));
     if (!residual.routing.defined()) return {total};
     const at::Tensor balancing =
-        summed_balancing_loss(residual.routing, routed_layers_, context.batch);
-    accumulate(context, kBalancingAccumulator, balancing);
+        summed_balancing_loss(residual.routing, routed_layers_, own.rows(), context);
+    accumulate(*counting_once(block_context).engine, kBalancingAccumulator, balancing);
     return {total + balancing * balancing_weight_};
   }
 
@@ -234,12 +277,21 @@ class HeadBlock final : public LanguageBlock {
                              head_gradient_is_compensated(batch.tokens, chunk, batch.element_bytes);
     const int64_t rows = table_.rows.size();
     const int64_t hidden = batch.bytes_of(table_.hidden_size);
-    return {.saved_bytes = 3 * hidden,
-            .scratch_bytes = (chunk * ((softcap_ > 0 ? 2 : 1) * rows + table_.hidden_size) +
-                              (compensated ? rows * table_.hidden_size : 0)) *
-                             batch.element_bytes,
-            .flops = batch.tokens * matmul_flops(rows * table_.hidden_size, table_.trains),
-            .all_reduces = {.backward_bytes = table_.tensor_parallel ? hidden : 0}};
+    const int64_t chunks = ceil_div(batch.tokens, std::max<int64_t>(chunk, 1));
+    const Operations::Matmul matmul{.rows = batch.tokens / std::max<int64_t>(chunks, 1),
+                                    .inputs = table_.hidden_size,
+                                    .outputs = rows,
+                                    .trains = table_.trains,
+                                    .repeats = chunks};
+    return {
+        .saved_bytes = 3 * hidden,
+        .scratch_bytes = (chunk * ((softcap_ > 0 ? 2 : 1) * rows + table_.hidden_size) +
+                          (compensated ? rows * table_.hidden_size : 0)) *
+                         batch.element_bytes,
+        .flops = batch.tokens * matmul_flops(rows * table_.hidden_size, table_.trains),
+        .all_reduces = {.backward_bytes = table_.tensor_parallel ? hidden : 0},
+        .operations = {
+            {matmul}, {}, {2 * batch.bytes_of(rows) + 4 * hidden, 5 * hidden, 4 * matmul.repeats}}};
   }
 
  private:
@@ -257,9 +309,9 @@ class HeadBlock final : public LanguageBlock {
                          const ForwardContext& context) const {
     at::Tensor logits = head_logits(context.kernels, hidden, head);
     if (!table_.tensor_parallel) return logits;
-    return leave_tensor_parallel_region(
+    return leave_parallel_region(
         at::constant_pad_nd(logits, {table_.rows.begin, table_.vocabulary - table_.rows.end}),
-        context.tensor_group);
+        context.mesh.tensor());
   }
 
   Norm norm_;

@@ -41,13 +41,13 @@ def annotation(name: str, option: dict[str, str]) -> str:
     return f"{one} | Sequence[{one}]" if value.endswith("...") else one
 
 
-def table(command: str, options: list[dict[str, str]]) -> str:
+def table(command: str, options: list[dict[str, str]], base: str = "TypedDict") -> str:
     named = {
         option["name"][2:].replace("-", "_"): option
         for option in options
         if option["name"].startswith("--") and option["name"] != "--json"
     }
-    lines = [f"class {command.title()}(TypedDict, total=False):", '    """Keywords:', ""]
+    lines = [f"class {command.title()}({base}, total=False):", '    """Keywords:', ""]
     for name, option in named.items():
         lines += textwrap.wrap(
             f"{name}: {option['help']}", 100, initial_indent=" " * 4, subsequent_indent=" " * 8
@@ -60,6 +60,9 @@ def table(command: str, options: list[dict[str, str]]) -> str:
 def main(program: str) -> None:
     commands = json.loads(subprocess.check_output([program, "keys", "--json"]))
     tables = [table(name, commands[name]) for name in ("train", "eval", "generate", "consolidate")]
+    of_train = {option["name"] for option in commands["train"]}
+    of_plan = [option for option in commands["plan"] if option["name"] not in of_train]
+    tables.append(table("plan", of_plan, base="Train"))
     print(OPENING, *tables, sep="\n\n\n")
 
 

@@ -1,3 +1,3 @@
-foreach(folder config monitor launch planner setup output training commands)
+foreach(folder pricing config monitor launch planner setup output training commands)
   add_subdirectory(${folder})
 endforeach()

@@ -10,6 +10,9 @@ namespace zerotrain {
 struct GroupLifetime {
   int64_t size = 0;
   std::set<int> time_steps;
+  // Such groups differ in size from rank to rank, so they share buffers only with each other. The
+  // others then get the same buffers on every rank, and so the same all-gathers.
+  bool expert_parallel = false;
 };
 
 struct BufferAssignment {

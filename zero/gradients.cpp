@@ -94,7 +94,7 @@ Buffers Gradients::open(int block, MicroStep micro_step) {
 }
 
 Gradients::Summing Gradients::summing_of(int group) const {
-  if (!layout_.shards_gradients) return Summing::kUnshardedOnDevice;
+  if (!layout_.sharding_of(group).gradients) return Summing::kUnshardedOnDevice;
   return layout_.storage[group].gradient ? Summing::kShardOnDevice : Summing::kShardOffloaded;
 }
 
@@ -142,8 +142,10 @@ void Gradients::add_to_sum(Stream& stream, const Buffer& sum, const Buffer& term
 // launch, unless they need a cast and so must take turns in the staging buffer.
 void Gradients::reduce(int group, const Buffer& unsharded, MicroStep micro_step) {
   const std::vector<Bucket>& buckets = layout_.groups[group].buckets;
+  const Sharding& shards = layout_.sharding_of(group);
+  StateCommunicators& ranks = mesh_.state(layout_.groups[group].expert_parallel);
   const bool casts =
-      layout_.ranks.size > 1 && unsharded.dtype() != layout_.options.communication_dtype;
+      shards.ranks.all.size > 1 && unsharded.dtype() != layout_.options.communication_dtype;
   const size_t at_once = casts ? 1 : buckets.size();
   for (size_t first = 0; first < buckets.size(); first += at_once) {
     Buffers wires;
@@ -154,26 +156,26 @@ void Gradients::reduce(int group, const Buffer& unsharded, MicroStep micro_step)
           wires.emplace_back(casts ? staging_.slice({0, addends.size()}) : addends);
       if (casts) device_.reduce().copy(wire, addends);
       const Buffer& target = groups_[group].on_device.own(b);
-      const bool direct =
-          layout_.shards_optimizer && micro_step.first && target.dtype() == wire.dtype();
+      const bool direct = shards.optimizer && micro_step.first && target.dtype() == wire.dtype();
       sums.push_back(direct ? target
                             : wire.slice(buckets[b].own.shifted(-buckets[b].unsharded.begin)));
-      if (!layout_.shards_optimizer) mesh_.reduce().all_reduce(wire);
+      if (!shards.optimizer) ranks.reduce.all_reduce(wire);
     }
-    if (layout_.shards_optimizer) mesh_.reduce().reduce_scatter(sums, wires);
+    if (shards.optimizer) ranks.reduce.reduce_scatter(sums, wires);
     for (size_t b = first; b < first + at_once; ++b) {
       const Buffer& target = groups_[group].on_device.own(b);
       add_to_sum(device_.reduce(), target, sums[b - first], micro_step, group, b);
-      if (micro_step.last && layout_.replicas() > 1) sum_across_replicas(target);
+      if (micro_step.last) sum_across_replicas(target, ranks.across_replicas);
     }
   }
 }
 
-void Gradients::sum_across_replicas(const Buffer& part) {
+void Gradients::sum_across_replicas(const Buffer& part, Communicator& replicas) {
+  if (replicas.size() == 1) return;
   const bool casts = part.dtype() != layout_.options.communication_dtype;
   const Buffer wire = casts ? staging_.slice({0, part.size()}) : part;
   device_.reduce().copy(wire, part);
-  mesh_.across_replicas().all_reduce(wire);
+  replicas.all_reduce(wire);
   device_.reduce().copy(part, wire);
 }
 
@@ -199,7 +201,7 @@ void Gradients::offload(int group, MicroStep micro_step) {
 
 bool Gradients::counts_in_norm(int group) const {
   return layout_.groups[group].replication.primary &&
-         layout_.ranks.rank < layout_.groups[group].parts;
+         layout_.sharding_of(group).ranks.all.rank < layout_.groups[group].parts;
 }
 
 void Gradients::add_squares(const Buffer& sum, const Buffer& values) const {

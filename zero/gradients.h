@@ -81,7 +81,7 @@ class Gradients {
   void add_to_sum(Stream& stream, const Buffer& sum, const Buffer& term, MicroStep micro_step,
                   int group, size_t bucket) const;
   void reduce(int group, const Buffer& unsharded, MicroStep micro_step);
-  void sum_across_replicas(const Buffer& part);
+  void sum_across_replicas(const Buffer& part, Communicator& replicas);
   void offload(int group, MicroStep micro_step);
   void reconcile_replicas(int group);
   void add_squares(const Buffer& sum, const Buffer& values) const;

@@ -41,7 +41,8 @@ std::vector<Declaration> declarations_of(const Model& model) {
 // quantization block of that size.
 int64_t common_block(const Parameter& parameter, int64_t block) {
   for (const Slice& piece : parameter.pieces) {
-    for (const int64_t measure : {piece.box.offset, piece.box.run, piece.box.stride})
+    for (const int64_t measure :
+         {piece.box.offset, piece.box.run, piece.box.stride, piece.range.begin, piece.range.end})
       block = std::gcd(block, measure);
   }
   return block;
@@ -130,10 +131,13 @@ std::vector<ParameterGroup> group_parameters(const Model& model, bool training) 
     auto group = std::ranges::find_if(groups, [&](const ParameterGroup& other) {
       return other.blocks == blocks && other.trainable == trainable &&
              other.replication == parameter->replication &&
+             other.expert_parallel == parameter->expert_parallel &&
              other.packing.has_value() == parameter->quantized;
     });
-    if (group == groups.end())
-      group = groups.insert(group, {blocks, trainable, parameter->replication});
+    if (group == groups.end()) {
+      group = groups.insert(
+          group, {blocks, trainable, parameter->replication, parameter->expert_parallel});
+    }
     if (parameter->quantized)
       group->packing = {common_block(*parameter, group->packing.value_or(Nf4Packing()).block)};
     group->parameters.push_back(*parameter);

@@ -38,6 +38,7 @@ struct ParameterGroup {
   std::vector<int> blocks;  // the blocks that use the group, in increasing order
   bool trainable = true;
   Replication replication;
+  bool expert_parallel = false;
   std::optional<Nf4Packing> packing;  // set if the weights are stored in 4 bits
 
   std::vector<Parameter> parameters;

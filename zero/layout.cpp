@@ -1,6 +1,7 @@
 #include "zero/layout.h"
 
 #include <map>
+#include <ranges>
 
 namespace zerotrain {
 namespace {
@@ -33,7 +34,7 @@ std::vector<BlockLayout> place_blocks(const Model& model,
 // Block b takes time steps b and b + 1, so neighbouring blocks never share a buffer: one block is
 // being gathered, or reduced, while the other computes.
 GroupLifetime while_in_use(const ParameterGroup& group, int64_t size) {
-  GroupLifetime lifetime{size};
+  GroupLifetime lifetime{size, {}, group.expert_parallel};
   for (const int block : group.blocks) lifetime.time_steps.insert({block, block + 1});
   return lifetime;
 }
@@ -45,21 +46,36 @@ GroupLifetime throughout(Range blocks, int64_t size) {
   return lifetime;
 }
 
+void move_frozen_groups_to_host(Layout& layout) {
+  std::vector<int> movable;
+  for (int g = 0; g < std::ssize(layout.groups); ++g) {
+    const ParameterGroup& group = layout.groups[g];
+    const bool is_table =
+        group.blocks.front() == 0 || group.blocks.back() + 1 == std::ssize(layout.blocks);
+    if (!group.trainable && !layout.sharding_of(g).weights && (group.packing || is_table))
+      movable.push_back(g);
+  }
+  std::ranges::stable_partition(movable, [&](int g) { return !layout.groups[g].packing; });
+  for (const int g : movable | std::views::take(layout.options.frozen_groups_on_host))
+    layout.storage[g].weights.allocation.place = {Memory::kHost};
+}
+
 GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
   const ZeroOptions& zero = layout.options;
+  const Sharding& shards = layout.sharding_of(group);
   const auto stored = [&](Category category, bool sharded, DType dtype, const Place& place) {
     const int64_t count =
         group.stored({0, sharded ? group.shard_size() : group.unsharded_size}).size();
     return Storage{{category, count, dtype, place}, !sharded};
   };
   const Place weights_place = zero.offloads_weights() ? zero.weights_place : Place{};
-  GroupStorage storage{stored(Category::kWeights, layout.shards_weights,
+  GroupStorage storage{stored(Category::kWeights, shards.weights,
                               group.packing ? DType::kFp32 : zero.dtype, weights_place)};
   if (!group.trainable) return storage;
 
   // Tensor-parallel replicas must agree on their gradient before it leaves the device.
-  if (!zero.offloads_optimizer() || !layout.shards_gradients || group.replication.sets > 0)
-    storage.gradient = stored(Category::kGradients, layout.shards_gradients, zero.sum_dtype(), {});
+  if (!zero.offloads_optimizer() || !shards.gradients || group.replication.sets > 0)
+    storage.gradient = stored(Category::kGradients, shards.gradients, zero.sum_dtype(), {});
   if (zero.offloads_optimizer())
     storage.offloaded_gradient =
         stored(Category::kGradients, true, zero.sum_dtype(), zero.optimizer_place);
@@ -77,23 +93,31 @@ GroupStorage storage_for(const Layout& layout, const ParameterGroup& group) {
 }
 
 // The last blocks' weights stay gathered, up to `live_parameters`, since backward needs them first.
-// Never more than half of the model stays, so that no rank holds all of it.
+// Never more than half of the model stays, so that no rank holds all of it. Expert-parallel groups
+// take no part, since all ranks must come to the same result.
 void plan_gather_buffers(Layout& layout) {
   int64_t model_size = 0;
-  for (const ParameterGroup& group : layout.groups) model_size += group.unsharded_size;
+  for (const ParameterGroup& group : layout.groups)
+    model_size += group.expert_parallel ? 0 : group.unsharded_size;
   int64_t budget = std::min(layout.options.live_parameters, model_size / 2);
 
   std::vector<GroupLifetime> unsharded(layout.groups.size());
   std::vector<GroupLifetime> packed(layout.groups.size());
-  for (size_t g = layout.groups.size(); g-- > 0;) {
+  for (auto g = static_cast<int>(layout.groups.size()); g-- > 0;) {
     const ParameterGroup& group = layout.groups[g];
-    if (layout.expands_on_demand(group))
-      unsharded[g] = {group.unsharded_size, {group.blocks.begin(), group.blocks.end()}};
-    if (!layout.shards_weights) continue;
+    if (layout.fills_on_demand(g)) {
+      unsharded[g] = {
+          group.unsharded_size, {group.blocks.begin(), group.blocks.end()}, group.expert_parallel};
+      if (group.packing && layout.offloads_weights(g)) {
+        packed[g] = unsharded[g];
+        packed[g].size = group.packing->words(group.unsharded_size);
+      }
+    }
+    if (!layout.sharding_of(group).weights) continue;
     unsharded[g] = while_in_use(group, group.unsharded_size);
     if (group.packing) {
       packed[g] = while_in_use(group, group.packing->words(group.unsharded_size));
-    } else if (group.unsharded_size <= budget) {
+    } else if (group.unsharded_size <= budget && !group.expert_parallel) {
       unsharded[g] = throughout({0, std::ssize(layout.blocks)}, group.unsharded_size);
       budget -= group.unsharded_size;
     }
@@ -104,12 +128,6 @@ void plan_gather_buffers(Layout& layout) {
 
 void plan_gradient_buffers(Layout& layout) {
   const ZeroOptions& zero = layout.options;
-  // Backward accumulates unsharded gradients in place, unless their sum needs another type or
-  // stochastic rounding.
-  const bool need_pool = layout.shards_gradients || zero.sum_dtype() != zero.dtype ||
-                         (zero.accumulates && zero.dtype != DType::kFp32);
-  const DType reduced_from = layout.shards_gradients ? zero.dtype : zero.sum_dtype();
-  const bool casts = layout.ranks.size > 1 && reduced_from != zero.communication_dtype;
   layout.staging.dtype = zero.communication_dtype;
 
   std::vector<GroupLifetime> unsharded(layout.groups.size());
@@ -117,11 +135,18 @@ void plan_gradient_buffers(Layout& layout) {
   for (size_t g = 0; g < layout.groups.size(); ++g) {
     const ParameterGroup& group = layout.groups[g];
     if (!group.trainable || group.buckets.empty()) continue;
+    const Sharding& shards = layout.sharding_of(group);
+    // Backward accumulates unsharded gradients in place, unless their sum needs another type or
+    // stochastic rounding.
+    const bool need_pool = shards.gradients || zero.sum_dtype() != zero.dtype ||
+                           (zero.accumulates && zero.dtype != DType::kFp32);
+    const DType reduced_from = shards.gradients ? zero.dtype : zero.sum_dtype();
+    const bool casts = shards.ranks.all.size > 1 && reduced_from != zero.communication_dtype;
     // A tied parameter's gradient lives from its last block's backward to its first block's.
     if (need_pool)
       unsharded[g] =
           throughout({group.blocks.front(), group.blocks.back() + 1}, group.unsharded_size);
-    if (layout.replicas() > 1 && zero.sum_dtype() != zero.communication_dtype)
+    if (shards.ranks.replicas().size > 1 && zero.sum_dtype() != zero.communication_dtype)
       layout.staging.count = std::max(layout.staging.count, group.buckets.front().own.size());
     if (!casts) continue;
     layout.staging.count = std::max(layout.staging.count, group.buckets.front().unsharded.size());
@@ -171,27 +196,32 @@ void plan_staging_rings(Layout& layout) {
 
 }  // namespace
 
-Layout::Layout(const Model& model, const ZeroOptions& zero, MeshView state_ranks)
+Sharding::Sharding(const ZeroOptions& zero, const StateRanks& state_ranks)
+    : ranks(state_ranks),
+      optimizer(zero.stage >= 1 && ranks.shard_size > 1),
+      gradients(zero.stage >= 2 && (ranks.shard_size > 1 || zero.offloads_optimizer())),
+      weights(zero.stage >= 3 && (ranks.shard_size > 1 || zero.offloads_weights())) {}
+
+Layout::Layout(const Model& model, const ZeroOptions& zero, const MeshPosition& position)
     : options(zero),
-      ranks(state_ranks),
-      shard_size(zero.shard_size_in_effect().value_or(ranks.size)),
-      shards_optimizer(zero.stage >= 1 && shard_size > 1),
-      shards_gradients(zero.stage >= 2 && (shard_size > 1 || zero.offloads_optimizer())),
-      shards_weights(zero.stage >= 3 && (shard_size > 1 || zero.offloads_weights())),
+      sharding(zero, position.state(zero.shard_size_in_effect())),
+      expert_sharding(zero, position.state(zero.shard_size_in_effect(), /*of_experts=*/true)),
       groups(group_parameters(model, zero.training)),
       blocks(place_blocks(model, groups)),
       first_trained_block(static_cast<int>(model.size())) {
   for (ParameterGroup& group : groups) {
+    const Sharding& shards = sharding_of(group);
     // A frozen group has no optimizer state, so it is sharded only if weights are.
-    const bool sharded = group.trainable ? shards_optimizer : shards_weights;
-    const int parts = sharded ? shard_size : 1;
+    const bool sharded = group.trainable ? shards.optimizer : shards.weights;
+    const int parts = sharded ? shards.ranks.shard_size : 1;
     int64_t longest = std::min(zero.bucket_size, kLargestBucket);
     if (zero.offloads_weights() || (group.trainable && zero.offloads_optimizer()))
       longest = std::min(longest, kLongestOffloadedPart * parts);
-    group.shard(ranks.within(parts).rank, parts, longest);
+    group.shard(shards.ranks.all.within(parts).rank, parts, longest);
     storage.push_back(storage_for(*this, group));
     if (group.trainable) first_trained_block = std::min(first_trained_block, group.blocks.front());
   }
+  move_frozen_groups_to_host(*this);
   plan_gather_buffers(*this);
   plan_gradient_buffers(*this);
   plan_staging_rings(*this);

@@ -47,28 +47,39 @@ struct BlockLayout {
   std::vector<ParameterPlace> parameters;
 };
 
+// What is sharded among some ranks; the ZeRO stage decides nothing else. With a shard size of 1
+// nothing is divided, but offloaded gradients and weights count as sharded, since they too pass
+// through the buffer pools.
+struct Sharding {
+  Sharding(const ZeroOptions& zero, const StateRanks& state_ranks);
+
+  StateRanks ranks;
+  bool optimizer;
+  bool gradients;
+  bool weights;
+};
+
 struct Layout {
-  Layout(const Model& model, const ZeroOptions& zero, MeshView state_ranks);
+  Layout(const Model& model, const ZeroOptions& zero, const MeshPosition& position);
 
   // The sum of all the allocations that this layout lists.
   MemoryUsage usage() const;
-  // How many replicas of the sharded state the ranks hold.
-  int replicas() const { return ranks.size / shard_size; }
-  // With nothing to upload or all-gather, a 4-bit group is not prefetched. So one buffer serves all
-  // blocks.
-  bool expands_on_demand(const ParameterGroup& group) const {
-    return group.packing && !shards_weights;
+  const Sharding& sharding_of(const ParameterGroup& group) const {
+    return group.expert_parallel ? expert_sharding : sharding;
+  }
+  const Sharding& sharding_of(int group) const { return sharding_of(groups[group]); }
+  bool offloads_weights(int group) const {
+    return storage[group].weights.allocation.place.memory != Memory::kDevice;
+  }
+  // Whether a frozen group that is not sharded gets to its all-gather buffer only when its block
+  // runs, by dequantization or by an upload. One buffer then serves all blocks.
+  bool fills_on_demand(int group) const {
+    return !sharding_of(group).weights && (groups[group].packing || offloads_weights(group));
   }
 
   ZeroOptions options;
-  MeshView ranks;  // MeshPosition::state
-  int shard_size;
-
-  // The ZeRO stage decides only what is sharded. With a shard size of 1 nothing is divided, but
-  // offloaded gradients and weights count as sharded, since they too pass through the buffer pools.
-  bool shards_optimizer;
-  bool shards_gradients;
-  bool shards_weights;
+  Sharding sharding;
+  Sharding expert_sharding;
 
   std::vector<ParameterGroup> groups;
   std::vector<BlockLayout> blocks;

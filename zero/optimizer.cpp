@@ -220,7 +220,8 @@ std::vector<LocalShard> ShardedOptimizer::local_shards(StateKind kind) const {
 std::vector<LocalShard> ShardedOptimizer::own_share(
     int group, const std::vector<LocalShard>& local_shards) const {
   if (!layout_.groups[group].replication.primary) return {};
-  const MeshView replicas = layout_.ranks.across(layout_.groups[group].parts);
+  const MeshView replicas =
+      layout_.sharding_of(group).ranks.all.across(layout_.groups[group].parts);
   std::vector<LocalShard> share;
   for (const LocalShard& shard : local_shards) {
     const int64_t size = shard.slice.size();

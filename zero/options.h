@@ -25,6 +25,9 @@ struct ZeroOptions {
   // unless its state is on the device. Weights leave the device at stage 3 only.
   Place optimizer_place;
   Place weights_place;
+  // A rank that holds all of a 4-bit base keeps this many of its groups on the host, at any stage:
+  // the embedding first, then the head, then the layers.
+  int frozen_groups_on_host = 0;
 
   // At stage 3, up to this many elements stay unsharded after their all-gather, until they change.
   int64_t live_parameters = 0;

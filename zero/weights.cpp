@@ -5,11 +5,11 @@
 namespace zerotrain {
 
 Weights::Weights(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
-                 Communicator& gather, const Kernels& kernels)
+                 Mesh& mesh, const Kernels& kernels)
     : layout_(layout),
       device_(memory_tracker.device()),
       copier_(copier),
-      gather_(gather),
+      mesh_(mesh),
       kernels_(kernels),
       occupants_(layout.gather_buffers.buffer_sizes.size(), -1) {
   const Buffers gather_buffers = allocate_pool(memory_tracker, layout.gather_buffers);
@@ -28,7 +28,7 @@ Weights::Weights(const Layout& layout, MemoryTracker& memory_tracker, OffloadCop
 // that depends on the host is submitted only after the previous block, which keeps the GPU busy
 // meanwhile.
 bool Weights::waits_for_host(int group) const {
-  return layout_.options.offloads_weights() ||
+  return layout_.offloads_weights(group) ||
          (layout_.groups[group].trainable && layout_.options.offloads_optimizer());
 }
 
@@ -40,7 +40,7 @@ void Weights::upload(int group) {
       groups_[before].progress = Progress::kNone;
   }
   state.progress = Progress::kUploading;
-  if (!layout_.options.offloads_weights()) return;
+  if (!layout_.offloads_weights(group)) return;
   for (size_t b = 0; b < layout_.groups[group].buckets.size(); ++b)
     copier_.copy(state.gathered.own(b), state.stored.own(b));
 }
@@ -50,7 +50,7 @@ void Weights::gather(int group) {
   Group& state = groups_[group];
   if (std::exchange(state.progress, Progress::kUnsharded) == Progress::kUnsharded) return;
   const ParameterGroup& layout = layout_.groups[group];
-  const FlatBuffer& parts = layout_.options.offloads_weights() ? state.gathered : state.stored;
+  const FlatBuffer& parts = layout_.offloads_weights(group) ? state.gathered : state.stored;
   Buffers gathered_buckets;
   Buffers own;
   for (size_t b = 0; b < layout.buckets.size(); ++b) {
@@ -58,7 +58,8 @@ void Weights::gather(int group) {
         state.gathered.buffer().slice(layout.stored(layout.buckets[b].unsharded)));
     own.push_back(parts.own(b));
   }
-  if (layout.is_sharded()) gather_.all_gather(gathered_buckets, own);
+  if (layout.is_sharded())
+    mesh_.state(layout.expert_parallel).gather.all_gather(gathered_buckets, own);
   for (size_t b = 0; layout.packing && b < layout.buckets.size(); ++b) {
     const Buffer& gathered = gathered_buckets[b];
     const Buffer out = state.unsharded.slice(layout.buckets[b].unsharded);
@@ -71,7 +72,9 @@ void Weights::gather(int group) {
 
 void Weights::prefetch(int block) {
   for (const int group : layout_.blocks[block].groups) {
-    if (layout_.expands_on_demand(layout_.groups[group])) continue;
+    // The one all-gather buffer is in use, but 4-bit weights are uploaded to another.
+    if (layout_.fills_on_demand(group) && layout_.packed_buffers.buffer_of_group[group] < 0)
+      continue;
     waits_for_host(group) ? upload(group) : gather(group);
   }
 }

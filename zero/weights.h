@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/communicator.h"
+#include "comm/mesh.h"
 #include "zero/flat_buffer.h"
 #include "zero/offload_copier.h"
 
@@ -10,8 +10,8 @@ namespace zerotrain {
 // and dequantized from 4 bits. All ranks must make the same calls.
 class Weights {
  public:
-  Weights(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier,
-          Communicator& gather, const Kernels& kernels);
+  Weights(const Layout& layout, MemoryTracker& memory_tracker, OffloadCopier& copier, Mesh& mesh,
+          const Kernels& kernels);
 
   // What this rank keeps of a group.
   const FlatBuffer& stored(int group) const { return groups_[group].stored; }
@@ -46,7 +46,7 @@ class Weights {
   const Layout& layout_;
   Device& device_;
   OffloadCopier& copier_;
-  Communicator& gather_;
+  Mesh& mesh_;
   const Kernels& kernels_;
   std::vector<Group> groups_;
   std::vector<int> occupants_;  // the group that last took each all-gather buffer, or -1

@@ -209,10 +209,12 @@ std::optional<int32_t> end_token_of_adapter(const StoredModel& model) {
 }  // namespace
 
 // A config that states no type is older than that key, and most models of that time are in fp32.
+// Quantised models are newer, and have their other tensors in bf16.
 DType StoredModel::dtype() const {
-  const std::optional<DType> stated =
-      dtype_stated_in(read_json_object(files.find(kModelConfig).value()));
-  DType own = weights ? main_dtype(*weights) : stated.value_or(DType::kFp32);
+  const Json config = read_json_object(files.find(kModelConfig).value());
+  const std::optional<DType> stated = dtype_stated_in(config);
+  const DType usual = config.contains("quantization_config") ? DType::kBf16 : DType::kFp32;
+  DType own = weights ? main_dtype(*weights) : stated.value_or(usual);
   if (stated && is_coarser(own, *stated)) own = *stated;
   return computed_in && is_coarser(*computed_in, own) ? *computed_in : own;
 }

@@ -86,15 +86,21 @@ class GlooTransport final : public Transport {
     finish(gloo_->broadcast(tensors, {.rootRank = root}));
   }
 
+  void all_to_all(const RowsByRank& received, const RowsByRank& sent) override {
+    RowsByRank in = received;
+    RowsByRank out = sent;
+    finish(gloo_->alltoall_base(in.rows, out.rows, in.counts, out.counts));
+  }
+
  private:
   // Sends to the next rank, and receives from the previous one. It uses all-to-all, since Gloo's
   // send and receive cannot be cancelled.
-  void pass_on(at::Tensor sent, at::Tensor received) {
+  void pass_on(const at::Tensor& sent, const at::Tensor& received) {
     const int size = gloo_->getSize();
-    std::vector<int64_t> to(size);
-    std::vector<int64_t> from(size);
+    RowCounts to(size);
+    RowCounts from(size);
     to[(rank_ + 1) % size] = from[(rank_ + size - 1) % size] = sent.numel();
-    finish(gloo_->alltoall_base(received, sent, from, to));
+    all_to_all({received, from}, {sent, to});
   }
 
   void finish(const c10::intrusive_ptr<c10d::Work>& work) {

@@ -110,6 +110,24 @@ class NcclTransport final : public Transport {
     });
   }
 
+  // NCCL's own all-to-all takes only equal parts.
+  void all_to_all(const RowsByRank& received, const RowsByRank& sent) override {
+    const Tensors in = received.parts();
+    const Tensors out = sent.parts();
+    in_one_launch([&] {
+      for (int peer = 0; peer < std::ssize(in); ++peer) {
+        enqueue("ncclSend", [&](ncclComm_t communicator) {
+          return ncclSend(out[peer].data_ptr(), out[peer].nbytes(), ncclUint8, peer, communicator,
+                          current_cuda_stream());
+        });
+        enqueue("ncclRecv", [&](ncclComm_t communicator) {
+          return ncclRecv(in[peer].data_ptr(), in[peer].nbytes(), ncclUint8, peer, communicator,
+                          current_cuda_stream());
+        });
+      }
+    });
+  }
+
   void in_one_launch(const std::function<void()>& calls) override {
     enqueue("ncclGroupEnd", [&](ncclComm_t /*communicator*/) {
       check(ncclGroupStart(), "ncclGroupStart");

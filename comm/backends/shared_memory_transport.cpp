@@ -34,7 +34,7 @@ void copy_bytes(std::byte* target, const std::byte* source, int64_t bytes) {
     __builtin_prefetch(target + done + kAhead, 1);
     std::memcpy(target + done, source + done, kLine);
   }
-  std::memcpy(target + done, source + done, bytes - done);
+  std::copy(source + done, source + bytes, target + done);
 }
 
 // The area is an anonymous file, which the other ranks open through its creator's /proc entry. It
@@ -114,10 +114,38 @@ class SharedMemoryTransport final : public Transport {
     }
   }
 
+  // The parts differ in size, so the rounds go on for as long as any rank has more to send.
+  void all_to_all(const RowsByRank& received, const RowsByRank& sent) override {
+    const Tensors in = received.parts();
+    const Tensors out = sent.parts();
+    copy_bytes(bytes_of(in[rank_]), bytes_of(out[rank_]), static_cast<int64_t>(in[rank_].nbytes()));
+    bool goes_on = true;
+    for (int64_t done = 0; std::exchange(goes_on, false); done += compartment_bytes()) {
+      const auto left = [&](const at::Tensor& part) {
+        return static_cast<int64_t>(part.nbytes()) - done;
+      };
+      bool& has_more = mailbox(rank_, round_).has_more = false;
+      for (int to = 0; to < size_; ++to) {
+        if (to == rank_ || left(out[to]) <= 0) continue;
+        copy_bytes(outbox() + compartment(rank_, to), bytes_of(out[to]) + done,
+                   std::min(left(out[to]), compartment_bytes()));
+        has_more |= left(out[to]) > compartment_bytes();
+      }
+      meet('t', done);
+      for (int from = 0; from < size_; ++from) {
+        goes_on |= mailbox(from, round_ - 1).has_more;
+        if (from == rank_ || left(in[from]) <= 0) continue;
+        copy_bytes(bytes_of(in[from]) + done, inbox(from) + compartment(from, rank_),
+                   std::min(left(in[from]), compartment_bytes()));
+      }
+    }
+  }
+
  private:
   struct Mailbox {
     alignas(64) char collective;
     int64_t total_bytes;
+    bool has_more;  // in an all-to-all
     alignas(64) std::array<std::byte, kMailboxBytes> data;
   };
 
@@ -126,18 +154,22 @@ class SharedMemoryTransport final : public Transport {
   }
 
   // A mailbox has a compartment for each other rank; a rank's own part never leaves its buffer.
+  int64_t compartment_bytes() const { return kMailboxBytes / (size_ - 1) / 64 * 64; }
+  int64_t compartment(int from, int to) const {
+    return compartment_bytes() * (to < from ? to : to - 1);
+  }
+
   void reduce_parts(std::byte* target, std::byte* parts, int64_t part_bytes, DType dtype) {
-    const int64_t compartment = kMailboxBytes / (size_ - 1) / 64 * 64;
-    const auto place = [&](int from, int to) { return compartment * (to < from ? to : to - 1); };
-    for (int64_t done = 0; done < part_bytes; done += compartment) {
-      const int64_t count = std::min(part_bytes - done, compartment);
+    for (int64_t done = 0; done < part_bytes; done += compartment_bytes()) {
+      const int64_t count = std::min(part_bytes - done, compartment_bytes());
       const auto part = [&](int of) { return parts + of * part_bytes + done; };
       for (int to = 0; to < size_; ++to) {
-        if (to != rank_) copy_bytes(outbox() + place(rank_, to), part(to), count);
+        if (to != rank_) copy_bytes(outbox() + compartment(rank_, to), part(to), count);
       }
       meet('r', part_bytes);
-      sum(target + done, count, dtype,
-          [&](int from) { return from == rank_ ? part(rank_) : inbox(from) + place(from, rank_); });
+      sum(target + done, count, dtype, [&](int from) {
+        return from == rank_ ? part(rank_) : inbox(from) + compartment(from, rank_);
+      });
     }
   }
 

@@ -19,6 +19,17 @@ struct Group {
   int size() const { return static_cast<int>(ranks.size()); }
 };
 
+// How many rows each rank of a group sends to this one, or gets from it.
+using RowCounts = std::vector<int64_t>;
+
+// A tensor that is the rows of a group's ranks, end to end.
+struct RowsByRank {
+  Tensors parts() const { return rows.split_with_sizes(counts); }
+
+  at::Tensor rows;
+  RowCounts counts;
+};
+
 // Collectives on contiguous tensors, called from a stream's work: a CPU backend blocks, and NCCL
 // enqueues on that stream. `unsharded` has an equal part for each rank, and `part` may be this
 // rank's part of it. A reduce-scatter may overwrite `unsharded`.
@@ -30,6 +41,7 @@ class Transport {
   virtual void reduce_scatter(const at::Tensor& part, const at::Tensor& unsharded) = 0;
   virtual void all_reduce(const at::Tensor& values) = 0;
   virtual void broadcast(const at::Tensor& values, int root) = 0;
+  virtual void all_to_all(const RowsByRank& received, const RowsByRank& sent) = 0;
 
   // Launches the collectives in `calls` together, where the backend can. None of them may need
   // another's result.

@@ -32,6 +32,7 @@ BatchPlan::BatchPlan(const Dataset& dataset, Grouping grouping, int64_t hidden_s
       shape_(grouping.shape),
       step_samples_(grouping.step_samples()),
       bounds_(grouping.bounds),
+      equal_tiles_(grouping.equal_tiles),
       hidden_size_(hidden_size),
       shuffle_seed_(shuffle_seed) {}
 
@@ -100,9 +101,12 @@ StepData BatchPlan::distribute(std::span<const int64_t> samples, int data_rank,
       bounds_.fills() ? balance(costs, bounds_.tokens, shape_.data_ranks)
                       : micro_batches_of(std::ssize(samples));
   for (int64_t i = data_rank; i < std::ssize(rank_batches); i += shape_.data_ranks) {
-    step.passes.push_back(bounds_.tiles()
-                              ? tiled(rank_batches[i], costs, bounds_.tile_tokens, batch_of)
-                              : Pass{batch_of(rank_batches[i])});
+    std::vector<SampleIndices> tiles = tiles_of(rank_batches[i], costs, bounds_);
+    for (int64_t rank = 0; equal_tiles_ && rank < shape_.data_ranks; ++rank) {
+      const size_t theirs = tiles_of(rank_batches[i - data_rank + rank], costs, bounds_).size();
+      tiles.resize(std::max(tiles.size(), theirs));
+    }
+    std::ranges::transform(tiles, std::back_inserter(step.passes.emplace_back()), batch_of);
   }
   dataset_.release_pages();
   return step;

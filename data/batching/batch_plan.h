@@ -26,6 +26,7 @@ struct Grouping {
   BatchShape shape;
   PassBounds bounds;
   std::optional<int64_t> samples;  // the samples in a step, if they do not fill `shape`
+  bool equal_tiles = false;  // the ranks exchange tokens, so their passes need equally many tiles
 
   int64_t step_samples() const { return samples.value_or(shape.global_batch()); }
 };
@@ -64,6 +65,7 @@ class BatchPlan {
   BatchShape shape_;
   int64_t step_samples_;
   PassBounds bounds_;
+  bool equal_tiles_;
   int64_t hidden_size_;
   std::optional<uint64_t> shuffle_seed_;
 };

@@ -91,16 +91,16 @@ std::vector<SampleIndices> balance(std::span<const SampleCost> samples, int64_t 
   return balancer.into(enough * ranks).value();
 }
 
-Pass tiled(const SampleIndices& rank_batch, std::span<const SampleCost> samples,
-           int64_t tile_tokens, const std::function<Batch(const SampleIndices&)>& batch_of) {
+std::vector<SampleIndices> tiles_of(const SampleIndices& rank_batch,
+                                    std::span<const SampleCost> samples, PassBounds bounds) {
+  if (!bounds.tiles()) return {rank_batch};
   std::vector<SampleCost> own;
   for (const int64_t sample : rank_batch) own.push_back(samples[sample]);
-  Pass pass;
-  for (SampleIndices& tile : balance(own, tile_tokens)) {
+  std::vector<SampleIndices> tiles = balance(own, bounds.tile_tokens);
+  for (SampleIndices& tile : tiles) {
     for (int64_t& place : tile) place = rank_batch[place];
-    pass.push_back(batch_of(tile));
   }
-  return pass;
+  return tiles;
 }
 
 std::vector<Pass> merged(std::span<const Batch> micro_batches, PassBounds bounds) {
@@ -111,11 +111,12 @@ std::vector<Pass> merged(std::span<const Batch> micro_batches, PassBounds bounds
   }
   std::vector<Pass> passes;
   for (const SampleIndices& rank_batch : balance(samples, bounds.tokens)) {
-    passes.push_back(tiled(rank_batch, samples, bounds.tile_tokens, [&](const SampleIndices& tile) {
+    Pass& pass = passes.emplace_back();
+    for (const SampleIndices& tile : tiles_of(rank_batch, samples, bounds)) {
       std::vector<Batch> parts;
       for (const int64_t place : tile) parts.push_back(micro_batches[place]);
-      return end_to_end(parts);
-    }));
+      pass.push_back(end_to_end(parts));
+    }
   }
   return passes;
 }

@@ -2,8 +2,6 @@
 // tokens, so the grouping of the step's samples into passes changes only the rounding.
 #pragma once
 
-#include <functional>
-
 #include "engine/blocks/engine_context.h"
 
 namespace zerotrain {
@@ -35,9 +33,9 @@ using SampleIndices = std::vector<int64_t>;
 std::vector<SampleIndices> balance(std::span<const SampleCost> samples, int64_t most_tokens,
                                    int64_t ranks = 1);
 
-// Divides one rank's batch into the tiles of a pass. `batch_of` builds each tile.
-Pass tiled(const SampleIndices& rank_batch, std::span<const SampleCost> samples,
-           int64_t tile_tokens, const std::function<Batch(const SampleIndices&)>& batch_of);
+// Divides one rank's batch into the tiles of a pass.
+std::vector<SampleIndices> tiles_of(const SampleIndices& rank_batch,
+                                    std::span<const SampleCost> samples, PassBounds bounds);
 
 // Regroups one rank's micro-batches, which `training_batch` made, into passes and tiles.
 std::vector<Pass> merged(std::span<const Batch> micro_batches, PassBounds bounds);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "comm/communicator.h"
+#include "comm/mesh.h"
 #include "kernels/ops.h"
 #include "zerotrain/block.h"
 
@@ -9,7 +9,7 @@ namespace zerotrain {
 // What an engine tells zerotrain's own blocks about a tile, through BlockContext::engine.
 struct EngineContext {
   const Kernels& kernels;
-  Communicator& tensor_group;
+  Mesh& mesh;
   // The factor that backward will apply to the loss: the loss scale over the loss denominator.
   double loss_weight = 1;
   uint64_t dropout_key = 0;  // derived from the seed and the step
@@ -20,6 +20,8 @@ struct EngineContext {
   bool recompute_block = false;        // backward runs the block's forward a second time
   bool is_recomputing = false;         // this is that second run; nobody reads its outputs' values
 
+  // The batch as the engine was given it, so that a block can read it without waiting for a GPU.
+  Batch given;
   // The first layer uploads the tile's sequence offsets to the GPU, and later layers reuse them.
   std::shared_ptr<Tensors> uploaded_offsets = std::make_shared<Tensors>();
   // The step's fp64 metric accumulators. Undefined on a rank that keeps none.

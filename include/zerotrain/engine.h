@@ -56,8 +56,8 @@ class Engine {
   ~Engine();
 
   at::Device device() const;
-  // This rank's data-parallel replica. The ranks of a replica form one tensor-parallel group, and
-  // must be given the same batches.
+  // This rank's data-parallel replica. The ranks of a replica are those that tensor and sequence
+  // parallelism divide a sample across, and must be given the same batches.
   int replica() const;
   int replicas() const;
   int64_t steps_done() const;

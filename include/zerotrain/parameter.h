@@ -46,6 +46,8 @@ struct Parameter {
   // For zerotrain's own blocks: besides, the matmuls of its gradient can add to a sum elsewhere.
   bool sums_in_matmul = false;
   bool multiplies_in_fp8 = false;  // for zerotrain's own blocks
+  // For zerotrain's own blocks: each expert-parallel rank holds other experts of it.
+  bool expert_parallel = false;
 
   // A parameter that is one entire named tensor.
   static Parameter whole(const std::string& name, const Shape& shape,

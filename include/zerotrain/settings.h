@@ -41,6 +41,7 @@ constexpr unsigned kGenerate = 4;
 constexpr unsigned kData = 8;
 constexpr unsigned kLaunch = 16;  // a flag that only `launch` reads
 constexpr unsigned kChat = 32;
+constexpr unsigned kPlan = 64;  // `plan` also takes the flags of `train`
 }  // namespace command
 
 struct Flag {

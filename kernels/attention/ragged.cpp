@@ -35,6 +35,24 @@ int64_t most_padded_rows(int64_t tokens) { return std::max(tokens / 4, 4 * kTile
 // Past this many tokens, a call takes only some of the heads, so that its workspace grows no more.
 constexpr int64_t kTokensWithAllHeads = 32768;
 
+// How many query heads a call takes: all those of some key-value heads, or some of those of one.
+int64_t heads_in_a_call(int64_t tokens, int64_t heads, int64_t kv_heads) {
+  const int64_t group = heads / kv_heads;
+  const int64_t most =
+      std::clamp<int64_t>(heads * kTokensWithAllHeads / std::max<int64_t>(tokens, 1), 1, heads);
+  return most < group ? most : most - most % group;
+}
+
+// The heads that one call takes.
+struct CallHeads {
+  int64_t group() const { return all_queries / all_key_values; }
+  Range key_values() const { return {queries.begin / group(), ceil_div(queries.end, group())}; }
+
+  Range queries;
+  int64_t all_queries;
+  int64_t all_key_values;
+};
+
 // Both kernels load 8 elements of a head at a time, and some GPUs have no flash backward for head
 // sizes from 193 to 255.
 int64_t padded_size(int64_t head_size) {
@@ -129,18 +147,17 @@ Tensors indices_on(at::Device device, const std::vector<Run>& runs, Form form,
   return sent.split_with_sizes(sizes);
 }
 
-// A kernel's forward on one run and some of the key-value heads, and what its backward needs beside
+// A kernel's forward on one run and some of the heads, and what its backward needs beside
 // the input and the output. LibTorch's own derivative would keep the padded and repeated operands
 // too.
 class Call {
  public:
-  Call(Form form, const Run& run, const at::Tensor& indices, Range kv_heads, int64_t all_kv_heads,
+  Call(Form form, const Run& run, const at::Tensor& indices, CallHeads heads,
        const AttentionScores& scores, double dropout)
       : flash_(form == Form::kFlashOffsets),
         tokens_(run.tokens),
         longest_(run.longest),
-        kv_heads_(kv_heads),
-        all_kv_heads_(all_kv_heads),
+        heads_(heads),
         scale_(scores.scale),
         dropout_(dropout) {
     if (form != Form::kEfficientBatch) {
@@ -190,7 +207,7 @@ class Call {
           /*bias_requires_grad=*/false, scale_);
     }
     for (size_t i = 0; i < d_in.size(); ++i) {
-      const int64_t heads = i == 0 ? own_out.size(-2) : kv_heads_.size();
+      const int64_t heads = i == 0 ? own_out.size(-2) : heads_.key_values().size();
       const at::Tensor by_copy = by_token(d_in[i], qkv.size(2)).unflatten(1, {heads, -1});
       d_in[i] = by_copy.size(2) == 1 ? by_copy.squeeze(2) : by_copy.sum(2);
     }
@@ -207,18 +224,19 @@ class Call {
         gradient_of_sinks(own_part(out), own_part(d_out), log_sum_exps_.t(), own_heads(sinks)));
   }
 
-  bool has_all_heads() const { return kv_heads_.size() == all_kv_heads_; }
+  bool has_all_heads() const { return heads_.queries.size() == heads_.all_queries; }
+  // Whether an earlier call has the same key-value head.
+  bool continues_a_group() const { return heads_.queries.begin % heads_.group() != 0; }
 
   // This call's tokens and heads of the queries, the keys or the values.
   at::Tensor own_part(const at::Tensor& all) const {
-    const Range heads = kv_heads_.scaled(all.size(1) / all_kv_heads_);
+    const Range heads = all.size(1) == heads_.all_queries ? heads_.queries : heads_.key_values();
     return all.narrow(0, tokens_.begin, tokens_.size()).narrow(1, heads.begin, heads.size());
   }
 
  private:
   at::Tensor own_heads(const at::Tensor& all) const {
-    const Range heads = kv_heads_.scaled(all.size(0) / all_kv_heads_);
-    return all.narrow(0, heads.begin, heads.size());
+    return all.narrow(0, heads_.queries.begin, heads_.queries.size());
   }
 
   // A batch's padding follows each sequence, where no query looks, and its gradient is zero.
@@ -242,7 +260,7 @@ class Call {
       part = operand(part);
       // The memory-efficient kernel cannot share a key-value head.
       if (!flash_ && part.size(2) != parts[0].size(2))
-        part = part.repeat_interleave(heads / all_kv_heads_, 2);
+        part = part.repeat_interleave(parts[0].size(2) / part.size(2), 2);
     }
     return parts;
   }
@@ -254,8 +272,7 @@ class Call {
   std::optional<at::Tensor> starts_;  // sequence offsets, unless they form a batch
   int64_t batch_ = 1;
   at::Tensor places_;  // each token's row in a batch that has padding
-  Range kv_heads_;
-  int64_t all_kv_heads_;
+  CallHeads heads_;
   double scale_;
   double dropout_;
   std::optional<int64_t> keys_before_;
@@ -269,15 +286,17 @@ std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64
                             const SequenceLayout& sequences, const AttentionScores& scores,
                             double dropout, const CudnnLengths& cudnn) {
   const int64_t kv_heads = (qkv.size(1) - heads) / 2;
-  const int64_t at_once = std::max<int64_t>(kv_heads * kTokensWithAllHeads / qkv.size(0), 1);
+  const int64_t at_once = heads_in_a_call(qkv.size(0), heads, kv_heads);
+  const int64_t group = heads / kv_heads;
   std::vector<Call> calls;
   const Form form = form_of(kernel, dropout > 0);
   const std::vector<Run> runs = runs_of(sequences.query_lengths(), form, cudnn);
   const Tensors indices = indices_on(qkv.device(), runs, form, sequences);
   for (size_t i = 0; i < runs.size(); ++i) {
-    for (int64_t first = 0; first < kv_heads; first += at_once) {
-      calls.emplace_back(form, runs[i], indices[i],
-                         Range{first, std::min(first + at_once, kv_heads)}, kv_heads, scores,
+    for (Range own; own.end < heads;) {
+      const int64_t limit = at_once < group ? round_up(own.end + 1, group) : heads;
+      own = {own.end, std::min(own.end + at_once, limit)};
+      calls.emplace_back(form, runs[i], indices[i], CallHeads{own, heads, kv_heads}, scores,
                          dropout);
     }
   }
@@ -285,7 +304,7 @@ std::vector<Call> calls_for(RaggedAttention kernel, const at::Tensor& qkv, int64
 }
 
 // Runs each call, and joins their results into tensors for all tokens and heads. Result i has the
-// shape of `like[i]`.
+// shape of `like[i]`. The first is of the query heads, and any others of the key-value heads.
 Tensors joined(auto& calls, const Tensors& like, const auto& run) {
   if (calls.size() == 1) return run(calls[0]);
   Tensors all;
@@ -301,7 +320,10 @@ Tensors joined(auto& calls, const Tensors& like, const auto& run) {
   for (const at::Tensor& model : like) all.push_back(model.new_empty(model.sizes()));
   for (auto& call : calls) {
     const Tensors own = run(call);
-    for (size_t i = 0; i < like.size(); ++i) call.own_part(all[i]).copy_(own[i]);
+    for (size_t i = 0; i < like.size(); ++i) {
+      const at::Tensor part = call.own_part(all[i]);
+      i > 0 && call.continues_a_group() ? part.add_(own[i]) : part.copy_(own[i]);
+    }
   }
   return all;
 }
@@ -377,8 +399,7 @@ at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, fl
 int64_t ragged_attention_workspace(const AttentionShape& shape, int64_t element_bytes) {
   const auto& [tokens, heads, kv_heads, head_size, has_sinks] = shape;
   // The size of the largest call, as an equivalent number of tokens with all their heads.
-  const int64_t at_once =
-      std::min(tokens, std::max(kTokensWithAllHeads, ceil_div(tokens, kv_heads)));
+  const int64_t at_once = std::min(tokens, std::max(kTokensWithAllHeads, ceil_div(tokens, heads)));
   const int64_t copies = (kv_heads < heads ? 5 : 3) + (at_once < tokens ? 2 : 0);
   return copies * at_once * heads * head_size * element_bytes +
          most_workspace_rows(at_once) * heads * round_up(head_size, 64) * int64_t{sizeof(float)};

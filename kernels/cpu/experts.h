@@ -85,9 +85,14 @@ inline void route_backward(const RoutingBackward& backward) {
 }
 
 inline void sort_routed_tokens(const SortRoutedTokens& op) {
+  const auto expert_of = [&](int64_t routed_token) {
+    const int64_t expert = op.ids[routed_token] - op.first_expert;
+    return expert >= 0 && expert < op.experts ? expert : kElsewhere;
+  };
   std::memset(op.ends, 0, op.experts * sizeof *op.ends);
-  for (int64_t routed_token = 0; routed_token < op.routed_tokens; ++routed_token)
-    ++op.ends[op.ids[routed_token]];
+  for (int64_t routed_token = 0; routed_token < op.routed_tokens; ++routed_token) {
+    if (const int64_t expert = expert_of(routed_token); expert != kElsewhere) ++op.ends[expert];
+  }
   int32_t start = 0;
   for (int64_t expert = 0; expert < op.experts; ++expert) {
     const int32_t count = op.ends[expert];
@@ -96,8 +101,30 @@ inline void sort_routed_tokens(const SortRoutedTokens& op) {
     start += count;
   }
   for (int64_t routed_token = 0; routed_token < op.routed_tokens; ++routed_token) {
-    op.places[routed_token] = op.ends[op.ids[routed_token]]++;
-    op.order[op.places[routed_token]] = routed_token;
+    const int64_t expert = expert_of(routed_token);
+    op.places[routed_token] = expert == kElsewhere ? kElsewhere : op.ends[expert]++;
+    if (expert != kElsewhere) op.order[op.places[routed_token]] = routed_token;
+  }
+}
+
+inline void find_ranks(const FindRanks& op) {
+  auto* counts = static_cast<float*>(op.counts.data);
+  for (int64_t segment = 0; segment < op.segments; ++segment) {
+    const Share tokens(op.tokens, op.segments, segment);
+    for (int64_t rank = 0; rank < op.ranks; ++rank) {
+      const Share held(op.experts, op.ranks, rank);
+      int64_t sent = 0;
+      int64_t routed = 0;
+      for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+        const int64_t before = routed;
+        for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
+          routed += op.ids[c] >= held.begin && op.ids[c] < held.end ? 1 : 0;
+        op.destinations[token * op.ranks + rank] = routed > before ? rank : kElsewhere;
+        sent += routed > before ? 1 : 0;
+      }
+      *counts++ = static_cast<float>(sent);
+      *counts++ = static_cast<float>(routed);
+    }
   }
 }
 
@@ -105,6 +132,7 @@ inline void spread_rows(const SpreadRows& spread) {
   const RoutedRows& op = spread.rows;
   const size_t bytes = op.hidden_size * size_of(op.of_tokens.dtype);
   parallel_rows(op.tokens * op.top_k, op.hidden_size, [&](int64_t routed_token) {
+    if (op.places[routed_token] == kElsewhere) return;
     std::memcpy(advance(op.of_routed_tokens, op.places[routed_token] * op.hidden_size).data,
                 advance(op.of_tokens, routed_token / op.top_k * op.hidden_size).data, bytes);
   });
@@ -146,8 +174,10 @@ inline void combine_rows(const CombineRows& combine) {
     const Array out = advance(op.of_tokens, token * op.hidden_size);
     for_each_vector(0, op.hidden_size, [op, token, out, adds = combine.adds](int64_t i, int64_t n) {
       Floats sum{};
-      for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
-        sum += load(op.of_routed_tokens, op.places[c] * op.hidden_size + i, n);
+      for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c) {
+        if (op.places[c] != kElsewhere)
+          sum += load(op.of_routed_tokens, op.places[c] * op.hidden_size + i, n);
+      }
       store(out, i, adds ? sum + load(out, i, n) : sum, n);
     });
   });

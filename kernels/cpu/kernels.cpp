@@ -39,6 +39,7 @@ CpuKernels kernels() {
                     .route = route,
                     .route_backward = route_backward,
                     .sort_routed_tokens = sort_routed_tokens,
+                    .find_ranks = find_ranks,
                     .spread_rows = spread_rows,
                     .activate_routed = activate_routed,
                     .activate_routed_backward = activate_routed_backward,

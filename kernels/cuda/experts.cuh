@@ -29,8 +29,10 @@ __global__ void __launch_bounds__(kThreads) spread_rows_kernel(const SpreadRows 
   const RoutedRows op = specialized<Promised>(spread.rows);
   for_each_chunk_of_rows(op.tokens, op.hidden_size, [&](int64_t token, int64_t i) {
     const Chunk x = load(advance(op.of_tokens, token * op.hidden_size), i, op.hidden_size);
-    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
-      store(advance(op.of_routed_tokens, op.places[c] * op.hidden_size), i, op.hidden_size, x);
+    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c) {
+      if (const int64_t row = op.places[c]; row != kElsewhere)
+        store(advance(op.of_routed_tokens, row * op.hidden_size), i, op.hidden_size, x);
+    }
   });
 }
 
@@ -100,9 +102,10 @@ __global__ void __launch_bounds__(kThreads) combine_rows_kernel(const CombineRow
   for_each_chunk_of_rows(op.tokens, op.hidden_size, [&](int64_t token, int64_t i) {
     const Array out = advance(op.of_tokens, token * op.hidden_size);
     Chunk sum{};
-    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
-      sum = sum +
-            load(advance(op.of_routed_tokens, op.places[c] * op.hidden_size), i, op.hidden_size);
+    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c) {
+      if (const int64_t row = op.places[c]; row != kElsewhere)
+        sum = sum + load(advance(op.of_routed_tokens, row * op.hidden_size), i, op.hidden_size);
+    }
     store(out, i, op.hidden_size, combine.adds ? sum + load(out, i, op.hidden_size) : sum);
   });
 }

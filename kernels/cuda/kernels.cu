@@ -42,6 +42,7 @@ Kernels cuda_kernels() {
   kernels.route = cuda::route;
   kernels.route_backward = cuda::route_backward;
   kernels.sort_routed_tokens = cuda::sort_routed_tokens;
+  kernels.find_ranks = cuda::find_ranks;
   kernels.spread_rows = cuda::spread_rows;
   kernels.activate_routed = cuda::activate_routed;
   kernels.activate_routed_backward = cuda::activate_routed_backward;

@@ -113,6 +113,12 @@ struct Segment {
   int64_t end;
 };
 
+// The routed token's place among the sorted experts; negative if its expert is not one of them.
+__device__ inline int expert_of(const SortRoutedTokens& op, int64_t routed_token) {
+  const int64_t expert = op.ids[routed_token] - op.first_expert;
+  return expert >= 0 && expert < op.experts ? static_cast<int>(expert) : -1;
+}
+
 // Writes to `scratch` how many of each segment's routed tokens go to each expert.
 struct CountRoutedTokens {
   SortRoutedTokens sort;
@@ -125,8 +131,9 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t expert = threadIdx.x; expert < op.experts; expert += kThreads) counts[expert] = 0;
   __syncthreads();
   const Segment segment(op);
-  for (int64_t i = segment.begin + threadIdx.x; i < segment.end; i += kThreads)
-    atomicAdd(&counts[op.ids[i]], 1);
+  for (int64_t i = segment.begin + threadIdx.x; i < segment.end; i += kThreads) {
+    if (const int expert = expert_of(op, i); expert >= 0) atomicAdd(&counts[expert], 1);
+  }
   __syncthreads();
   for (int64_t expert = threadIdx.x; expert < op.experts; expert += kThreads)
     op.scratch[blockIdx.x * op.experts + expert] = counts[expert];
@@ -172,7 +179,7 @@ __global__ void __launch_bounds__(kThreads) place_routed_tokens_kernel(const Sor
   const Segment segment(op);
   for (int64_t first = segment.begin; first < segment.end; first += kThreads) {
     const int64_t routed_token = first + threadIdx.x;
-    const int id = routed_token < segment.end ? static_cast<int>(op.ids[routed_token]) : -1;
+    const int id = routed_token < segment.end ? expert_of(op, routed_token) : -1;
     ids[threadIdx.x] = id;
     __syncthreads();
     // The order of atomic additions could differ between runs, so they cannot give the rows.
@@ -180,10 +187,10 @@ __global__ void __launch_bounds__(kThreads) place_routed_tokens_kernel(const Sor
 #pragma unroll 16
     for (unsigned other = 0; other < threadIdx.x; ++other) row += ids[other] == id ? 1 : 0;
     __syncthreads();
+    if (routed_token < segment.end) op.places[routed_token] = id < 0 ? kElsewhere : row;
     if (id < 0) continue;
     atomicAdd(&next[id], 1);
-    op.places[routed_token] = row;
-    op.order[row] = routed_token;
+    if (row < op.rows) op.order[row] = routed_token;
   }
 }
 
@@ -194,6 +201,36 @@ inline void place_routed_tokens(const SortRoutedTokens& op) {
 inline void sort_routed_tokens(const SortRoutedTokens& op) {
   count_routed_tokens({op});
   place_routed_tokens(op);
+}
+
+// A block takes one segment's tokens for one rank.
+__global__ void __launch_bounds__(kThreads) find_ranks_kernel(const FindRanks op) {
+  const int64_t segment = blockIdx.x / op.ranks;
+  const int64_t rank = blockIdx.x % op.ranks;
+  const Share held(op.experts, op.ranks, rank);
+  const Share tokens(op.tokens, op.segments, segment);
+  __shared__ int counts[2];
+  if (threadIdx.x == 0) counts[0] = counts[1] = 0;
+  __syncthreads();
+  int sent = 0;
+  int routed = 0;
+  for (int64_t token = tokens.begin + threadIdx.x; token < tokens.end; token += kThreads) {
+    const int before = routed;
+    for (int64_t c = token * op.top_k; c < (token + 1) * op.top_k; ++c)
+      routed += op.ids[c] >= held.begin && op.ids[c] < held.end ? 1 : 0;
+    op.destinations[token * op.ranks + rank] = routed > before ? rank : kElsewhere;
+    sent += routed > before ? 1 : 0;
+  }
+  atomicAdd(&counts[0], sent);
+  atomicAdd(&counts[1], routed);
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (int i = 0; i < 2; ++i)
+    store_one(op.counts, 2 * int64_t{blockIdx.x} + i, static_cast<float>(counts[i]));
+}
+
+inline void find_ranks(const FindRanks& op) {
+  launch(find_ranks_kernel, static_cast<unsigned>(op.segments * op.ranks), kThreads, op);
 }
 
 }  // namespace zerotrain::cuda

@@ -1,3 +1,4 @@
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 
 #include <array>
@@ -41,13 +42,20 @@ at::Tensor shuffled(Operands& operands, int64_t count) {
   return operands.integers(0, int64_t{1} << 40, count).argsort();
 }
 
+// A third of the routed tokens have no row.
+at::Tensor random_places(Operands& operands, const Trial& trial) {
+  return (shuffled(operands, trial.rows * kTopKInATrial) - trial.rows).clamp_min(kElsewhere);
+}
+
 RoutedRows routed_rows(Operands& operands, const Trial& trial, const at::Tensor& places) {
+  const int64_t rows = places.numel() - trial.rows;
   return {trial.rows,
           kTopKInATrial,
+          rows,
           trial.columns,
           places.data_ptr<int64_t>(),
           array_of(operands.matrix()),
-          array_of(operands.random(places.numel() * trial.columns, trial.dtype))};
+          array_of(operands.random(rows * trial.columns, trial.dtype))};
 }
 
 Array gates_and_ups(Operands& operands, const Trial& trial) {
@@ -59,6 +67,7 @@ ActivateRouted routed_activation(Operands& operands, const Trial& trial, Activat
                                  const at::Tensor& order) {
   return {{trial.rows, trial.columns, function, /*gated=*/true, gates_and_ups(operands, trial),
            array_of(operands.matrix(0.005))},
+          trial.rows,
           order.data_ptr<int64_t>(),
           operands.random(trial.rows, DType::kFp32, 0.5).data_ptr<float>()};
 }
@@ -85,24 +94,39 @@ Tensors run_route_backward(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-// No tokens are routed to the first or the last expert.
+// No tokens are routed to the last of the sorted experts, and some go to others on both sides.
 Tensors run_sort_routed_tokens(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const int64_t routed_tokens = trial.rows * trial.columns;
   const int64_t experts = 3 + trial.columns % 7;
-  const at::Tensor ids = operands.integers(1, experts - 1, routed_tokens);
+  const at::Tensor ids = operands.integers(0, experts + 1, routed_tokens);
+  ids.masked_fill_(ids.eq(experts), experts + 1);
+  const auto rows = ids.ge(1).logical_and(ids.le(experts)).sum().item<int64_t>();
   const Tensors out = {ids.clone(), ids.clone(), ids.new_zeros({experts}, at::kInt)};
   const at::Tensor scratch = ids.new_empty({kSortSegments, experts}, at::kInt);
   kernels.sort_routed_tokens(
-      {routed_tokens, experts, ids.data_ptr<int64_t>(), out[0].data_ptr<int64_t>(),
-       out[1].data_ptr<int64_t>(), out[2].data_ptr<int32_t>(),
+      {routed_tokens, rows, /*first_expert=*/1, experts, ids.data_ptr<int64_t>(),
+       out[0].data_ptr<int64_t>(), out[1].data_ptr<int64_t>(), out[2].data_ptr<int32_t>(),
        array_of(operands.random(experts, DType::kFp32)), scratch.data_ptr<int32_t>()});
   return with_integers(operands, out);
 }
 
+Tensors run_find_ranks(const Kernels& kernels, const Trial& trial) {
+  constexpr int64_t kSegments = 5;
+  Operands operands(trial);
+  const int64_t ranks = 2 + trial.columns % 3;
+  const int64_t experts = ranks + experts_in(trial);
+  const at::Tensor ids = operands.integers(0, experts, trial.rows * kTopKInATrial);
+  const at::Tensor destinations = ids.new_zeros({trial.rows, ranks});
+  kernels.find_ranks({trial.rows, kTopKInATrial, experts, ranks, kSegments, ids.data_ptr<int64_t>(),
+                      destinations.data_ptr<int64_t>(),
+                      array_of(operands.random(kSegments * ranks * 2, DType::kFp32))});
+  return with_integers(operands, {destinations});
+}
+
 Tensors run_spread_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  const at::Tensor places = shuffled(operands, trial.rows * kTopKInATrial);
+  const at::Tensor places = random_places(operands, trial);
   kernels.spread_rows({routed_rows(operands, trial, places)});
   return operands.all();
 }
@@ -128,7 +152,7 @@ Tensors run_activate_routed_backward(const Kernels& kernels, const Trial& trial)
 
 Tensors run_combine_rows(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  const at::Tensor places = shuffled(operands, trial.rows * kTopKInATrial);
+  const at::Tensor places = random_places(operands, trial);
   for (const bool adds : {false, true})
     kernels.combine_rows({routed_rows(operands, trial, places), adds});
   return operands.all();
@@ -149,6 +173,7 @@ constexpr auto kExpertChecks = std::to_array<KernelCheck>({
     {"route", run_route, use_reference<&Kernels::route>},
     {"route_backward", run_route_backward, use_reference<&Kernels::route_backward>},
     {"sort_routed_tokens", run_sort_routed_tokens, use_reference<&Kernels::sort_routed_tokens>},
+    {"find_ranks", run_find_ranks, use_reference<&Kernels::find_ranks>},
     {"spread_rows", run_spread_rows, use_reference<&Kernels::spread_rows>, kSpecialized},
     {"activate_routed", run_activate_routed, use_reference<&Kernels::activate_routed>,
      kSpecialized},

@@ -9,20 +9,25 @@ namespace {
 
 RoutedRows rows_between(const at::Tensor& of_tokens, const at::Tensor& of_routed_tokens,
                         const at::Tensor& places) {
-  return {places.size(0),      places.size(1),
-          of_tokens.size(1),   places.data_ptr<int64_t>(),
-          array_of(of_tokens), array_of(of_routed_tokens)};
+  return {places.size(0),
+          places.size(1),
+          of_routed_tokens.size(0),
+          of_tokens.size(1),
+          places.data_ptr<int64_t>(),
+          array_of(of_tokens),
+          array_of(of_routed_tokens)};
 }
 
-at::Tensor copies_for(const Kernels& kernels, const at::Tensor& x, const at::Tensor& places) {
-  const at::Tensor copies = x.new_empty({places.numel(), x.size(1)});
-  kernels.spread_rows({rows_between(x.contiguous(), copies, places)});
+at::Tensor copies_for(const Kernels& kernels, const at::Tensor& x, const at::Tensor& places,
+                      int64_t rows) {
+  const at::Tensor copies = x.new_empty({rows, x.size(1)});
+  if (rows > 0) kernels.spread_rows({rows_between(x.contiguous(), copies, places)});
   return copies;
 }
 
 at::Tensor sums_of(const Kernels& kernels, const at::Tensor& rows, const at::Tensor& places) {
   const at::Tensor sums = rows.new_empty({places.size(0), rows.size(1)});
-  kernels.combine_rows({rows_between(sums, rows.contiguous(), places)});
+  if (sums.numel() > 0) kernels.combine_rows({rows_between(sums, rows.contiguous(), places)});
   return sums;
 }
 
@@ -47,29 +52,36 @@ RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int6
               return {d_logits};
             }};
   });
+  return sorted_by_expert(kernels, ids, routed[0], {0, experts}, ids.numel());
+}
 
+RoutedTokens sorted_by_expert(const Kernels& kernels, const at::Tensor& ids,
+                              const at::Tensor& weights, Range experts, int64_t rows) {
   const at::Tensor places = ids.new_empty(ids.sizes());
-  const at::Tensor order = ids.new_empty({ids.numel()});
-  const at::Tensor ends = ids.new_empty({experts}, at::kInt);
-  const at::Tensor counts = ids.new_empty({experts}, at::kFloat);
-  const at::Tensor scratch = ids.new_empty({kSortSegments, experts}, at::kInt);
-  kernels.sort_routed_tokens({ids.numel(), experts, ids.data_ptr<int64_t>(),
-                              places.data_ptr<int64_t>(), order.data_ptr<int64_t>(),
-                              ends.data_ptr<int32_t>(), array_of(counts),
-                              scratch.data_ptr<int32_t>()});
-  return {ids, routed[0], places, order, Groups(kernels, ends, counts)};
+  const at::Tensor order = ids.new_empty({rows});
+  const at::Tensor ends = ids.new_empty({experts.size()}, at::kInt);
+  const at::Tensor counts = ids.new_empty({experts.size()}, at::kFloat);
+  const at::Tensor scratch = ids.new_empty({kSortSegments, experts.size()}, at::kInt);
+  if (rows > 0)
+    kernels.sort_routed_tokens({ids.numel(), rows, experts.begin, experts.size(),
+                                ids.data_ptr<int64_t>(), places.data_ptr<int64_t>(),
+                                order.data_ptr<int64_t>(), ends.data_ptr<int32_t>(),
+                                array_of(counts), scratch.data_ptr<int32_t>()});
+  return {ids, weights, places, order, Groups(kernels, ends, counts)};
 }
 
 ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
                        const RoutedTokens& routed_tokens) {
   const at::Tensor places = routed_tokens.places;
+  const int64_t rows = routed_tokens.order.size(0);
   const Tensors copies = record({x.values}, [&]() -> Recorded {
-    return {{copies_for(kernels, x.values, places)}, [=](const Tensors& gradients) -> Tensors {
+    return {{copies_for(kernels, x.values, places, rows)},
+            [=](const Tensors& gradients) -> Tensors {
               return {sums_of(kernels, gradients[0], places)};
             }};
   });
   return {copies[0],
-          [=, input = x.kept_for(places)] { return copies_for(kernels, input(), places); }};
+          [=, input = x.kept_for(places)] { return copies_for(kernels, input(), places, rows); }};
 }
 
 at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activation function,
@@ -80,6 +92,7 @@ at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activ
     const auto operation = [=, order = routed_tokens.order](const at::Tensor& out) {
       return ActivateRouted{
           {out.size(0), out.size(1), function, /*gated=*/true, array_of(input), array_of(out)},
+          weights.numel(),
           order.data_ptr<int64_t>(),
           weights.data_ptr<float>()};
     };
@@ -89,6 +102,7 @@ at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activ
               const at::Tensor d_out = gradients[0].contiguous();
               const at::Tensor d_x = input.new_empty(input.sizes());
               const at::Tensor d_weights = weights.new_empty(weights.sizes());
+              if (input.size(0) < weights.numel()) d_weights.zero_();
               kernels.activate_routed_backward(
                   {operation(d_out), array_of(d_x), d_weights.data_ptr<float>()});
               return {d_x, d_weights};
@@ -99,14 +113,15 @@ at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activ
 at::Tensor combine(const Kernels& kernels, const at::Tensor& rows,
                    const RoutedTokens& routed_tokens, const Onto& onto) {
   const at::Tensor places = routed_tokens.places;
-  const auto backward = [=](const Tensors& gradients) -> Tensors {
-    return {copies_for(kernels, gradients[0], places), gradients[0]};
+  const auto backward = [=, count = rows.size(0)](const Tensors& gradients) -> Tensors {
+    return {copies_for(kernels, gradients[0], places, count), gradients[0]};
   };
   return record({rows, onto.sum}, [&]() -> Recorded {
     const bool adds = onto.sum.defined();
     const at::Tensor sum =
         adds ? onto.sum.detach() : rows.new_empty({places.size(0), rows.size(1)});
-    if (!onto.unread) kernels.combine_rows({rows_between(sum, rows, places), adds});
+    if (!onto.unread && sum.numel() > 0)
+      kernels.combine_rows({rows_between(sum, rows, places), adds});
     return {{sum}, backward};
   })[0];
 }

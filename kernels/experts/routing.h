@@ -9,7 +9,7 @@ namespace zerotrain {
 struct RoutedTokens {
   at::Tensor ids;      // [tokens, top_k]: the chosen experts
   at::Tensor weights;  // [tokens, top_k], in fp32 and differentiable
-  at::Tensor places;   // [tokens, top_k]: each routed token's row, once sorted by expert
+  at::Tensor places;   // [tokens, top_k]: each routed token's row once sorted, or kElsewhere
   at::Tensor order;    // the routed token of each sorted row
   Groups groups;
 };
@@ -17,6 +17,10 @@ struct RoutedTokens {
 // Routes tokens by the router's logits [tokens, experts]. There must be at least one token.
 RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int64_t top_k,
                           bool renormalizes);
+
+// Sorts the tokens that are routed to `experts`, which make `rows` rows.
+RoutedTokens sorted_by_expert(const Kernels& kernels, const at::Tensor& ids,
+                              const at::Tensor& weights, Range experts, int64_t rows);
 
 // Copies each token's row to each of its experts. Backward makes the copies again, so only `x` is
 // kept.

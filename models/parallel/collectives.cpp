@@ -1,6 +1,7 @@
 #include "models/parallel/collectives.h"
 
-#include "comm/communicator.h"
+#include <numeric>
+
 #include "kernels/autograd.h"
 
 namespace zerotrain {
@@ -14,7 +15,7 @@ at::Tensor summed(const at::Tensor& term, Communicator& group) {
 
 }  // namespace
 
-at::Tensor enter_tensor_parallel_region(const at::Tensor& x, Communicator& group) {
+at::Tensor enter_parallel_region(const at::Tensor& x, Communicator& group) {
   return record({x}, [&]() -> Recorded {
     return {{x.detach()}, [&group](const Tensors& gradients) -> Tensors {
               return {summed(gradients[0], group)};
@@ -22,7 +23,7 @@ at::Tensor enter_tensor_parallel_region(const at::Tensor& x, Communicator& group
   })[0];
 }
 
-at::Tensor leave_tensor_parallel_region(const at::Tensor& term, Communicator& group) {
+at::Tensor leave_parallel_region(const at::Tensor& term, Communicator& group) {
   return record({term}, [&]() -> Recorded {
     return {{summed(term, group)}, [](const Tensors& gradients) { return gradients; }};
   })[0];
@@ -34,6 +35,15 @@ at::Tensor stack_ranks(const at::Tensor& part, Communicator& group) {
   at::Tensor all = part.new_empty(shape);
   group.all_gather(Buffer(all), Buffer(part));
   return all;
+}
+
+at::Tensor exchange_rows(const at::Tensor& rows, const RowCounts& to, const RowCounts& from,
+                         Communicator& group) {
+  Shape shape = rows.sizes().vec();
+  shape[0] = std::reduce(from.begin(), from.end());
+  at::Tensor received = rows.new_empty(shape);
+  group.all_to_all(Buffer(received), from, Buffer(rows.detach().contiguous()), to);
+  return received;
 }
 
 }  // namespace zerotrain

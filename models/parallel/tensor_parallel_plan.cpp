@@ -3,6 +3,7 @@
 #include <array>
 
 #include "core/error.h"
+#include "models/parallel/head_shares.h"
 
 namespace zerotrain {
 namespace {
@@ -16,7 +17,8 @@ std::string_view name_of(PartitionType partition_type) {
 
 }  // namespace
 
-TensorParallelPlan::TensorParallelPlan(TensorParallelism options) : options_(std::move(options)) {
+TensorParallelPlan::TensorParallelPlan(MeshView ranks, PartitionRules options)
+    : ranks_(ranks), options_(std::move(options)) {
   for (const PartitionRule& rule : options_.rules) {
     rules_.push_back({rule, Regex(rule.pattern, kSection)});
   }
@@ -58,50 +60,42 @@ bool TensorParallelPlan::partitions(const std::vector<Weight>& weights) {
         kSection, partitioned->names.front(), unpartitioned->names.front(),
         name_of(unpartitioned->partition_type));
   }
-  return partitioned != nullptr && options_.size > 1;
+  return partitioned != nullptr && ranks_.size > 1;
 }
 
 Range TensorParallelPlan::even_local_range(int64_t total, std::string_view what) const {
-  if (total < options_.size) {
+  if (total < ranks_.size) {
     throw InputError(
         "tensor_parallel.autotp_size is {}, but the model's {} is only {}; use at most that",
-        options_.size, what, total);
+        ranks_.size, what, total);
   }
-  return even_share(total, options_.size, options_.rank);
+  return even_share(total, ranks_.size, ranks_.rank);
 }
 
 Range TensorParallelPlan::local_range(int64_t total, std::string_view what) const {
-  const int64_t grain = total / options_.grain >= options_.size ? options_.grain : 1;
+  const int64_t grain = total / options_.grain >= ranks_.size ? options_.grain : 1;
   Range part = even_local_range(total / grain, what).scaled(grain);
-  if (options_.rank == options_.size - 1) part.end = total;
+  if (ranks_.rank == ranks_.size - 1) part.end = total;
   return part;
 }
 
 LocalHeads TensorParallelPlan::local_heads(int64_t heads, int64_t kv_heads) const {
-  if (heads < options_.size) {
+  if (heads < ranks_.size) {
     throw InputError("tensor_parallel.autotp_size is {}, but the model has only {}; use at most {}",
-                     options_.size, counted(heads, "attention head"), heads);
+                     ranks_.size, counted(heads, "attention head"), heads);
   }
-  const int64_t group = heads / kv_heads;
-  if (kv_heads >= options_.size) {
-    const Range key_value = even_share(kv_heads, options_.size, options_.rank);
-    return {key_value.scaled(group), key_value};
-  }
-  // There are more ranks than KV heads, so each KV head gets a set of ranks, which divide its query
-  // heads among them.
-  int64_t head = 0;
-  while (even_share(options_.size, kv_heads, head).end <= options_.rank) ++head;
-  const Range ranks = even_share(options_.size, kv_heads, head);
-  return {even_share(group, ranks.size(), options_.rank - ranks.begin).shifted(head * group),
-          {head, head + 1},
+  const auto [query, key_value, set] = share_of_heads({heads, kv_heads}, ranks_.size, ranks_.rank);
+  if (kv_heads >= ranks_.size) return {query, key_value};
+  return {query,
+          key_value,
           {.sets = static_cast<int>(kv_heads),
-           .set = static_cast<int>(head),
-           .primary = options_.rank == ranks.begin,
+           .set = static_cast<int>(key_value.begin),
+           .primary = ranks_.rank == set.begin,
            .partial_gradient = true}};
 }
 
 Replication TensorParallelPlan::replicated() const {
-  return options_.size == 1 ? Replication{} : Replication{.sets = 1, .primary = options_.rank == 0};
+  return ranks_.size == 1 ? Replication{} : Replication{.sets = 1, .primary = ranks_.rank == 0};
 }
 
 void TensorParallelPlan::check_every_rule_matched() const {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "comm/mesh.h"
 #include "core/regex.h"
 #include "zerotrain/parameter.h"
 
@@ -19,10 +20,8 @@ struct PartitionRule {
   PartitionType partition_type = PartitionType::kColumn;
 };
 
-struct TensorParallelism {
-  int rank = 0;
-  int size = 1;
-  int64_t grain = 1;  // a rank's part of an MLP or vocabulary is a multiple of it, if possible
+struct PartitionRules {
+  int64_t grain = 64;  // a rank's part of an MLP or vocabulary is a multiple of it, if possible
   std::vector<PartitionRule> rules;  // the first that matches decides
   bool partition_unmatched = true;   // otherwise a weight that no rule matches is replicated
 };
@@ -42,7 +41,7 @@ class TensorParallelPlan {
     PartitionType partition_type = PartitionType::kNone;
   };
 
-  explicit TensorParallelPlan(TensorParallelism options);
+  TensorParallelPlan(MeshView ranks, PartitionRules options);
 
   // Whether these weights, which work together, are tensor-parallel. Throws InputError unless the
   // rules partition all of them, each by its own type, or none of them. Call it for replicated
@@ -68,7 +67,8 @@ class TensorParallelPlan {
 
   PartitionType decide(const Weight& weight);
 
-  TensorParallelism options_;
+  MeshView ranks_;
+  PartitionRules options_;
   std::vector<Rule> rules_;
   std::string example_name_;
 };

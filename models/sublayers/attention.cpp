@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "models/parallel/collectives.h"
+#include "models/parallel/head_exchange.h"
 #include "models/sublayers/qkv_projection.h"
 
 namespace zerotrain {
@@ -19,6 +20,10 @@ class Attention final : public Sublayer {
         replication_(tensor_parallel_ ? Replication{} : site.blueprint.plan.replicated()),
         own_(tensor_parallel_ ? site.blueprint.plan.local_heads(spec.heads, spec.kv_heads)
                               : LocalHeads{{0, spec.heads}, {0, spec.kv_heads}, replication_}),
+        exchange_({own_.query.size(), own_.key_value.size()},
+                  fewest_query_heads({spec.heads, spec.kv_heads},
+                                     tensor_parallel_ ? site.blueprint.position.tensor.size : 1),
+                  site.blueprint.position),
         input_(spec, site, part_of(spec.heads, own_.query, replication_),
                part_of(spec.kv_heads, own_.key_value, own_.key_value_replication),
                tensor_parallel_) {
@@ -42,7 +47,7 @@ class Attention final : public Sublayer {
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
     ProjectionInput x = input.normalized;
-    if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    if (tensor_parallel_) x.values = enter_parallel_region(x.values, context.mesh.tensor());
     HeadNorms norms;
     for (const Norm& norm : head_norms_) {
       norms.weights.push_back(norm.weight_in(weights));
@@ -51,44 +56,78 @@ class Attention final : public Sublayer {
     auto [qkv, gates] = input_(weights, x, input.shared, context);
     Heads heads = prepare_heads(context.kernels, std::exchange(qkv, {}), own_.query.size(), norms,
                                 spec_.rope ? input.shared.rope.at(*spec_.rope) : at::Tensor());
-    heads.sinks = sinks_.in(weights);
+    if (context.is_split) heads = of_all_tokens(heads, context);
+    heads.sinks = exchange_.own_rows({sinks_.in(weights), &HeadShare::query}, context);
     at::Tensor mixed = input.cache != nullptr
                            ? cached_attention(context.kernels, heads, *input.cache, spec_.scores)
-                           : causal_attention(context.kernels, heads, context.batch.sequences,
-                                              spec_.scores, weights_dropout_.in(context));
+                           : causal_attention(context.kernels, heads, context.tile.sequences,
+                                              spec_.scores, dropout_of_weights(context));
+    if (context.is_split) mixed = exchange_.to_tokens(mixed, context);
     if (gates.defined()) mixed = mixed * gates;
     return output_dropout_(output_(weights, {mixed}, context), context);
   }
 
   // The kernel saves its queries, keys, values and result, and backward takes as much again for
-  // their gradients.
+  // their gradients. Under sequence parallelism those are of other heads and tokens than the rest.
   Cost cost(const PlannedBatch& batch) const override {
     const int64_t heads = own_.query.size();
     const int64_t kv_heads = own_.key_value.size();
     const int64_t size = spec_.head_size;
-    const int64_t operands = (2 * heads + 2 * kv_heads) * size;
-    const int64_t log_sum_exps = heads * 4 / batch.element_bytes;
+    const int64_t ranks = exchange_.ranks();
+    const HeadCounts mixed = exchange_.most();
+    const int64_t projected = (heads + 2 * kv_heads) * size;
+    const int64_t operands = ranks * (2 * mixed.query + 2 * mixed.key_value) * size;
+    const int64_t log_sum_exps = ranks * mixed.query * 4 / batch.element_bytes;
     const int64_t before_norms =
         (head_norms_.empty() ? 0 : heads + 2 * kv_heads) + (spec_.normalizes_values ? kv_heads : 0);
     const bool is_gated = spec_.inputs == AttentionSpec::Inputs::kGatedQueries;
-    const int64_t for_gates = !is_gated ? 0 : output_.saves_input() ? 2 : 1;
+    const int64_t results = (is_gated ? 1 : 0) + (is_gated && output_.saves_input() ? 1 : 0) +
+                            (ranks > 1 && (is_gated || output_.saves_input()) ? 1 : 0);
     const int64_t saved = values_saved_by(input_.linear(), hidden_size_, batch) +
-                          (before_norms + for_gates * heads) * size + operands + log_sum_exps +
+                          (before_norms + results * heads) * size + operands + log_sum_exps +
                           output_.total_adapter_rank() + output_.values_saved_in_fp8();
+    const AttentionShape shape{ranks * batch.tokens, mixed.query, mixed.key_value, size,
+                               !spec_.sinks.empty()};
     const int64_t workspace =
-        batch.gpu ? attention_workspace({batch.tokens, heads, kv_heads, size, !spec_.sinks.empty()},
-                                        batch.element_bytes, spec_.scores)
-                  : 0;
+        batch.gpu ? attention_workspace(shape, batch.element_bytes, spec_.scores) : 0;
+
+    // The head norms, RoPE and the gates each move the heads once, as does each side of an
+    // exchange.
+    const int64_t moves =
+        (head_norms_.empty() && !spec_.rope ? 0 : 1) + (is_gated ? 2 : 0) + (ranks > 1 ? 2 : 0);
+    Operations operations{.attentions = {{mixed.query, size, spec_.scores.window}},
+                          .elementwise = {batch.bytes_of(2 * moves * projected),
+                                          batch.bytes_of((2 * moves + 1) * projected),
+                                          moves + (ranks > 1 ? 2 * ranks : 0)}};
+    operations.add(input_.linear().operations(), batch.tokens)
+        .add(output_.operations(), batch.tokens);
     return {.saved_bytes = batch.bytes_of(saved),
             .scratch_bytes = batch.bytes_of(operands) + workspace,
             .cache_bytes = batch.bytes_of(2 * kv_heads * size),
             .flops = batch.tokens * (input_.linear().flops_per_token() + output_.flops_per_token()),
             // Two matmuls, of which the causal mask leaves half.
             .flops_per_squared_length = matmul_flops(heads * size, /*trains=*/true),
-            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_))};
+            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
+            .head_exchanges = Cost::of_region(ranks > 1, batch.bytes_of(operands)),
+            .operations = operations};
   }
 
  private:
+  Heads of_all_tokens(const Heads& heads, const ForwardContext& context) const {
+    const at::Tensor qkv = exchange_.to_heads({{heads.parts[0].flatten(1), &HeadShare::query},
+                                               {heads.parts[1].flatten(1), &HeadShare::key_value},
+                                               {heads.parts[2].flatten(1), &HeadShare::key_value}},
+                                              context);
+    return Heads::of(qkv.unflatten(1, {-1, spec_.head_size}), exchange_.own(context).query.size());
+  }
+
+  Dropout dropout_of_weights(const ForwardContext& context) const {
+    Dropout dropout = weights_dropout_.in(context);
+    if (context.is_split) dropout.row_keys = context.tile.dropout_keys;
+    dropout.first += exchange_.own(context).query.begin;
+    return dropout;
+  }
+
   Part part_of(int64_t heads, Range own, const Replication& replication) const {
     return {heads * spec_.head_size, own.scaled(spec_.head_size), replication};
   }
@@ -117,6 +156,7 @@ class Attention final : public Sublayer {
   bool tensor_parallel_;
   Replication replication_;
   LocalHeads own_;  // this rank's heads
+  HeadExchange exchange_;
   QkvProjection input_;
   std::vector<Norm> head_norms_;  // for the queries and for the keys, or none
   ParameterList::Handle sinks_;

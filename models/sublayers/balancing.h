@@ -2,7 +2,7 @@
 // sequence alone, so that it does not depend on how samples are grouped.
 #pragma once
 
-#include "models/token_batch.h"
+#include "models/forward_context.h"
 
 namespace zerotrain {
 
@@ -11,8 +11,9 @@ namespace zerotrain {
 void add_routing(at::Tensor& routing, const at::Tensor& logits, const at::Tensor& chosen_ids);
 
 // The sum of each sequence's loss times the number of its targets. `routing` is what `add_routing`
-// has summed over `layers` layers.
+// has summed over `layers` layers, and `target_rows` are its rows that predict a target. All
+// sequence-parallel ranks get the loss of their whole tile.
 at::Tensor summed_balancing_loss(const at::Tensor& routing, int64_t layers,
-                                 const TokenBatch& batch);
+                                 const at::Tensor& target_rows, const ForwardContext& context);
 
 }  // namespace zerotrain

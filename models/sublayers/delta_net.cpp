@@ -8,6 +8,7 @@
 #include "kernels/delta/delta_rule.h"
 #include "kernels/delta/gated_norm.h"
 #include "models/parallel/collectives.h"
+#include "models/parallel/head_exchange.h"
 #include "models/sublayers/sublayer.h"
 
 namespace zerotrain {
@@ -35,6 +36,10 @@ class DeltaNet final : public Sublayer {
                          : Range{0, all.key_heads};
     const Range value_heads = key_heads.scaled(all.value_heads / all.key_heads);
     heads_ = {key_heads.size(), value_heads.size(), all.key_size, all.value_size};
+    const int64_t fewest_keys =
+        all.key_heads / (tensor_parallel_ ? blueprint.position.tensor.size : 1);
+    exchange_.emplace(HeadCounts{heads_.value_heads, heads_.key_heads},
+                      fewest_keys * (all.value_heads / all.key_heads), blueprint.position);
 
     const Part keys{all.key_channels(), key_heads.scaled(all.key_size), replication};
     const Part values{all.value_channels(), value_heads.scaled(all.value_size), replication};
@@ -72,21 +77,14 @@ class DeltaNet final : public Sublayer {
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
     ProjectionInput x = input.normalized;
-    Tensors* const cache = input.cache;
     if (x.values.size(0) == 0) return x.values;
-    if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    if (tensor_parallel_) x.values = enter_parallel_region(x.values, context.mesh.tensor());
     const Tensors parts = input_(weights, x, context)
                               .split_with_sizes({heads_.qkv_channels(), heads_.value_channels(),
                                                  heads_.value_heads, heads_.value_heads},
                                                 1);
-    if (cache != nullptr) cache->resize(2);
-    const at::Tensor steps = at::softplus(parts[3].to(at::kFloat) + step_bias_.in(weights));
-    const DeltaInputs inputs{convolved(parts[0], weights, cache, context),
-                             steps * log_rates_.in(weights).to(at::kFloat).exp().neg(),
-                             parts[2].to(at::kFloat), context.batch.positions};
     const auto gated = [&kernels = context.kernels,
-                        mixed = delta_rule(context.kernels, heads_, inputs,
-                                           cache != nullptr ? &(*cache)[kState] : nullptr),
+                        mixed = mix(weights, {parts[0], parts[2], parts[3]}, input.cache, context),
                         gate = parts[1], weight = norm_->weight_in(weights),
                         epsilon = norm_->settings().epsilon] {
       return gated_norm(kernels, mixed, gate, weight, epsilon);
@@ -96,32 +94,108 @@ class DeltaNet final : public Sublayer {
     return output_(weights, result, context);
   }
 
-  // It saves the input projection's result, and those of the convolution and the delta rule.
+  // It saves the input projection's result, and those of the convolution and the delta rule. Under
+  // sequence parallelism it also saves what it received.
   Cost cost(const PlannedBatch& batch) const override {
+    const int64_t ranks = exchange_->ranks();
+    const DeltaHeads mixed = with_counts(exchange_->most());
+    PlannedBatch of_tile = batch;
+    of_tile.tokens *= ranks;
     const int64_t projected =
         heads_.qkv_channels() + heads_.value_channels() + 2 * heads_.value_heads;
-    const int64_t saved = values_saved_by(input_, hidden_size_, batch) + projected +
-                          heads_.qkv_channels() + heads_.value_channels() +
-                          values_saved_by(output_, heads_.value_channels(), batch) +
-                          16 * heads_.value_heads / batch.element_bytes;
-    const DeltaMemory rule = delta_rule_memory(heads_, batch);
+    const int64_t received = ranks > 1 ? mixed.qkv_channels() + 2 * mixed.value_heads : 0;
+    const int64_t saved =
+        values_saved_by(input_, hidden_size_, batch) + projected + heads_.value_channels() +
+        values_saved_by(output_, heads_.value_channels(), batch) +
+        ranks * (received + mixed.qkv_channels() + 16 * mixed.value_heads / batch.element_bytes);
+    const DeltaMemory rule = delta_rule_memory(mixed, of_tile);
     // A token meets each head's state three times: to read it, to update it, and to query it.
     const int64_t state_flops = 3 * matmul_flops(heads_.value_channels() * heads_.key_size, true);
     const int64_t flops = input_.flops_per_token() + output_.flops_per_token() + state_flops +
                           matmul_flops(heads_.qkv_channels() * kernel_size_, trains_convolution_);
-    return {.saved_bytes = batch.bytes_of(saved) + rule.saved,
-            .scratch_bytes = batch.bytes_of(projected) + rule.workspace,
-            .cache_bytes =
-                heads_.state_bytes() + kernel_size_ * heads_.qkv_channels() * batch.element_bytes,
-            .flops = batch.tokens * flops,
-            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_))};
+
+    // The delta rule's kernels take about as long as these many copies of what it saves.
+    constexpr int64_t kForwardCopies = 4;
+    constexpr int64_t kBackwardCopies = 10;
+    const int64_t moved = batch.bytes_of(projected) + of_tile.bytes_of(received);
+    Operations operations{.elementwise = {2 * moved + kForwardCopies * rule.saved,
+                                          7 * moved + kBackwardCopies * rule.saved, 16}};
+    operations.add(input_.operations(), batch.tokens).add(output_.operations(), batch.tokens);
+    return {
+        .saved_bytes = batch.bytes_of(saved) + rule.saved,
+        .scratch_bytes = std::max(batch.bytes_of(projected),
+                                  of_tile.bytes_of(mixed.qkv_channels() + mixed.value_channels())) +
+                         rule.workspace,
+        .cache_bytes =
+            heads_.state_bytes() + kernel_size_ * heads_.qkv_channels() * batch.element_bytes,
+        .flops = batch.tokens * flops,
+        .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
+        .head_exchanges =
+            Cost::of_region(ranks > 1, of_tile.bytes_of(received + mixed.value_channels())),
+        .operations = operations};
   }
 
  private:
-  at::Tensor convolved(const at::Tensor& x, const Tensors& weights, Tensors* cache,
-                       const ForwardContext& context) const {
+  // The parts of the input projection's result that the delta rule reads.
+  struct Projected {
+    at::Tensor qkv;
+    at::Tensor strength_logits;
+    at::Tensor step_logits;
+  };
+
+  DeltaHeads with_counts(HeadCounts counts) const {
+    return {counts.key_value, counts.query, heads_.key_size, heads_.value_size};
+  }
+
+  // The queries, keys and values that lie side by side along a dimension.
+  std::vector<HeadExchange::OfHeads> split_qkv(const at::Tensor& qkv, int64_t dim) const {
+    const Tensors parts = qkv.split_with_sizes(
+        {heads_.key_channels(), heads_.key_channels(), heads_.value_channels()}, dim);
+    return {{parts[0], &HeadShare::key_value},
+            {parts[1], &HeadShare::key_value},
+            {parts[2], &HeadShare::query}};
+  }
+
+  Projected of_all_tokens(const Projected& own, const DeltaHeads& heads,
+                          const ForwardContext& context) const {
+    std::vector<HeadExchange::OfHeads> parts = split_qkv(own.qkv, 1);
+    for (const at::Tensor& logits : {own.strength_logits, own.step_logits})
+      parts.push_back({logits, &HeadShare::query});
+    const Tensors all =
+        exchange_->to_heads(parts, context)
+            .split_with_sizes({heads.qkv_channels(), heads.value_heads, heads.value_heads}, 1);
+    return {all[0], all[1], all[2]};
+  }
+
+  at::Tensor mix(const Tensors& weights, Projected x, Tensors* cache,
+                 const ForwardContext& context) const {
+    const DeltaHeads heads = with_counts(exchange_->own(context).counts());
+    const auto of_heads = [&](const ParameterList::Handle& weight) {
+      return exchange_->own_rows({weight.in(weights), &HeadShare::query}, context);
+    };
+    if (context.is_split) x = of_all_tokens(x, heads, context);
+    if (cache != nullptr) cache->resize(2);
+    const at::Tensor steps = at::softplus(x.step_logits.to(at::kFloat) + of_heads(step_bias_));
+    const DeltaInputs inputs{convolved(x.qkv, own_filters(weights, context), cache, context),
+                             steps * of_heads(log_rates_).to(at::kFloat).exp().neg(),
+                             x.strength_logits.to(at::kFloat), context.tile.positions};
+    const at::Tensor mixed =
+        delta_rule(context.kernels, heads, inputs, cache != nullptr ? &(*cache)[kState] : nullptr);
+    return context.is_split ? exchange_->to_tokens(mixed, context) : mixed;
+  }
+
+  at::Tensor own_filters(const Tensors& weights, const ForwardContext& context) const {
     const at::Tensor filters = convolution_.in(weights).squeeze(1);
-    const at::Tensor& positions = context.batch.positions;
+    if (!context.is_split) return filters;
+    Tensors parts;
+    for (const HeadExchange::OfHeads& part : split_qkv(filters, 0))
+      parts.push_back(exchange_->own_rows(part, context));
+    return at::cat(parts);
+  }
+
+  at::Tensor convolved(const at::Tensor& x, const at::Tensor& filters, Tensors* cache,
+                       const ForwardContext& context) const {
+    const at::Tensor& positions = context.tile.positions;
     if (cache == nullptr)
       return convolve_within_sequences(context.kernels, x, filters, positions, activation_);
     at::Tensor& last = (*cache)[kLastInputs];
@@ -137,6 +211,7 @@ class DeltaNet final : public Sublayer {
   Activation activation_;
   bool tensor_parallel_ = false;
   DeltaHeads heads_;  // on this rank
+  std::optional<HeadExchange> exchange_;
   Linear input_;
   ParameterList::Handle convolution_;
   bool trains_convolution_ = false;

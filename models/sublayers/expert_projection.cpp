@@ -31,8 +31,19 @@ struct ExpertProjection::Part {
     return partitioned ? Replication{} : of_replica;
   }
 
+  // A parameter that has a matrix or a row for each of this rank's experts. `box` is this
+  // tensor-parallel rank's part of them all.
+  Parameter stack(const std::string& name, const Shape& shape, const Box& box, Shape of_one) const {
+    const Range elements = own_experts.scaled(element_count(of_one));
+    of_one.insert(of_one.begin(), own_experts.size());
+    Parameter parameter{name, of_one, {Slice::of_box(name, shape, box).subslice(elements)}};
+    parameter.expert_parallel = own_experts.size() < experts;
+    return parameter;
+  }
+
   std::string tensor;
   int64_t experts;
+  Range own_experts;
   int64_t inputs;
   int64_t outputs;
   Range own_inputs;
@@ -43,7 +54,7 @@ struct ExpertProjection::Part {
 
 ExpertProjection::ExpertProjection(const Blueprint& blueprint, ParameterList& parameters,
                                    const MoeSpec& spec, const std::string& prefix, Side side,
-                                   Range local)
+                                   Range own_experts, Range local)
     : layout_(spec.layout) {
   const int64_t hidden_size = blueprint.architecture.hidden_size;
   const auto& [gate, up, down] = blueprint.architecture.names.expert_modules;
@@ -52,13 +63,24 @@ ExpertProjection::ExpertProjection(const Blueprint& blueprint, ParameterList& pa
   };
   const int64_t runs = layout_ == WeightLayout::kOutIn ? 2 : 1;
   const Replication replicated = blueprint.plan.replicated();
-  const Part part =
-      side == Side::kInput
-          ? Part{named(kExpertsInput),       spec.count,       hidden_size,
-                 2 * spec.intermediate_size, {0, hidden_size}, runs,
-                 local.scaled(2 / runs),     replicated}
-          : Part{named(kExpertsOutput), spec.count, spec.intermediate_size, hidden_size, local, 1,
-                 {0, hidden_size},      replicated};
+  const Part part = side == Side::kInput ? Part{named(kExpertsInput),
+                                                spec.count,
+                                                own_experts,
+                                                hidden_size,
+                                                2 * spec.intermediate_size,
+                                                {0, hidden_size},
+                                                runs,
+                                                local.scaled(2 / runs),
+                                                replicated}
+                                         : Part{named(kExpertsOutput),
+                                                spec.count,
+                                                own_experts,
+                                                spec.intermediate_size,
+                                                hidden_size,
+                                                local,
+                                                1,
+                                                {0, hidden_size},
+                                                replicated};
   add_weight(blueprint, parameters, part);
   if (spec.bias) add_bias(blueprint, parameters, part);
   const LoraOptions* lora = blueprint.tuning.adapter_for_experts(
@@ -70,33 +92,37 @@ ExpertProjection::ExpertProjection(const Blueprint& blueprint, ParameterList& pa
 void ExpertProjection::add_weight(const Blueprint& blueprint, ParameterList& parameters,
                                   const Part& part) {
   const bool outputs_first = layout_ == WeightLayout::kOutIn;
-  const auto shape = [&](int64_t outputs, int64_t inputs) {
-    return outputs_first ? Shape{part.experts, outputs, inputs}
-                         : Shape{part.experts, inputs, outputs};
+  const auto matrix = [&](int64_t outputs, int64_t inputs) {
+    return outputs_first ? Shape{outputs, inputs} : Shape{inputs, outputs};
   };
+  const Shape whole = matrix(part.outputs, part.inputs);
   Box box = outputs_first ? part.outputs_in(part.experts, part.inputs)
                           : part.outputs_in(part.experts * part.inputs, 1);
   if (!part.has_all_inputs()) {
     box = outputs_first ? part.inputs_in(part.experts * part.outputs, 1)
                         : part.inputs_in(part.experts, part.outputs);
   }
-  Parameter weight{part.tensor, shape(part.own_outputs(), part.own_inputs.size())};
-  weight.pieces = {Slice::of_box(part.tensor, shape(part.outputs, part.inputs), box)};
+  Parameter weight = part.stack(part.tensor, {part.experts, whole[0], whole[1]}, box,
+                                matrix(part.own_outputs(), part.own_inputs.size()));
   weight.initializer.deviation = blueprint.architecture.initial_deviation;
   weight.replication = part.replication(!part.has_all_inputs() || !part.has_all_outputs());
   weight.trainable = blueprint.tuning.trains(part.tensor);
   weight.quantized = blueprint.tuning.quantizes(part.tensor);
   weight.overwrites_gradient = true;
   if (weight.trainable) trained_size_ = weight.size();
-  flops_per_row_ = matmul_flops(weight.size() / part.experts, weight.trainable);
+  flops_per_row_ = matmul_flops(weight.size() / weight.shape[0], weight.trainable);
+  operations_.push_back({.inputs = part.own_inputs.size(),
+                         .outputs = part.own_outputs(),
+                         .trains = weight.trainable,
+                         .unread = true,
+                         .experts = weight.shape[0]});
   weight_ = parameters.add(std::move(weight));
 }
 
 void ExpertProjection::add_bias(const Blueprint& blueprint, ParameterList& parameters,
                                 const Part& part) {
-  Parameter bias{part.tensor + "_bias", {part.experts, part.own_outputs()}};
-  bias.pieces = {
-      Slice::of_box(bias.name, {part.experts, part.outputs}, part.outputs_in(part.experts, 1))};
+  Parameter bias = part.stack(part.tensor + "_bias", {part.experts, part.outputs},
+                              part.outputs_in(part.experts, 1), {part.own_outputs()});
   bias.replication = part.replication(!part.has_all_outputs());
   bias.trainable = blueprint.tuning.trains(bias.name);
   bias.bias_or_norm = true;
@@ -113,17 +139,31 @@ void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
   adapter_scale_ = lora.scale_of(part.tensor);
   flops_per_row_ +=
       matmul_flops(adapter_rank_ * (part.own_inputs.size() + part.own_outputs()), true);
+  const int64_t own = part.own_experts.size();
+  operations_.push_back(
+      {.inputs = part.own_inputs.size(), .outputs = adapter_rank_, .trains = true, .experts = own});
+  operations_.push_back({.inputs = adapter_rank_,
+                         .outputs = part.own_outputs(),
+                         .trains = true,
+                         .unread = true,
+                         .experts = own});
   const int64_t ranks = part.experts * adapter_rank_;
-  Parameter lora_a{formatted("{}{}", part.tensor, kLoraDown),
-                   {part.experts, adapter_rank_, part.own_inputs.size()}};
-  lora_a.pieces = {Slice::of_box(lora_a.name, {ranks, part.inputs}, part.inputs_in(ranks, 1))};
+  Parameter lora_a = part.stack(formatted("{}{}", part.tensor, kLoraDown), {ranks, part.inputs},
+                                part.inputs_in(ranks, 1), {adapter_rank_, part.own_inputs.size()});
   lora_a.initializer = {.deviation = 1 / std::sqrt(3 * part.inputs), .uniform = true};
   lora_a.replication = part.replication(!part.has_all_inputs());
   lora_a_ = parameters.add(std::move(lora_a));
 
   Parameter lora_b{formatted("{}{}", part.tensor, kLoraUp),
-                   {part.own_outputs(), adapter_rank_, part.experts}};
-  lora_b.pieces = {Slice::of_box(lora_b.name, {part.outputs, ranks}, part.outputs_in(1, ranks))};
+                   {part.own_outputs(), adapter_rank_, own}};
+  const Slice of_experts =
+      Slice::of_box(lora_b.name, {part.outputs, ranks},
+                    Box::along({part.outputs * adapter_rank_, part.experts}, 1, part.own_experts));
+  for (int64_t run = 0; run < part.runs; ++run) {
+    lora_b.pieces.push_back(of_experts.subslice(
+        part.of_run.shifted(run * part.outputs / part.runs).scaled(adapter_rank_ * own)));
+  }
+  lora_b.expert_parallel = own < part.experts;
   lora_b.replication = part.replication(!part.has_all_outputs());
   lora_b_ = parameters.add(std::move(lora_b));
 }

@@ -10,16 +10,16 @@ class ExpertProjection {
  public:
   enum class Side : uint8_t { kInput, kOutput };
 
-  // `local` is this rank's range of the experts' intermediate size. Under tensor parallelism, the
-  // output projection gives a partial sum, which the caller all-reduces.
+  // This rank has `own_experts`, and the range `local` of their intermediate size. Under tensor
+  // parallelism, the output projection gives a partial sum, which the caller all-reduces.
   ExpertProjection(const Blueprint& blueprint, ParameterList& parameters, const MoeSpec& spec,
-                   const std::string& prefix, Side side, Range local);
+                   const std::string& prefix, Side side, Range own_experts, Range local);
 
   // The input and the result have a row for each routed token. The result is without the bias, and
   // is not computed if it is `unread`.
   at::Tensor operator()(const Tensors& weights, const ProjectionInput& x, const Groups& groups,
                         bool unread = false) const;
-  // [experts, outputs]. It is undefined if this rank adds no bias.
+  // [this rank's experts, outputs]. It is undefined if this rank adds no bias.
   at::Tensor bias(const Tensors& weights) const { return bias_ ? bias_.in(weights) : at::Tensor(); }
 
   bool saves_input() const { return trained_size_ > 0 || adapter_rank_ > 0; }
@@ -27,6 +27,7 @@ class ExpertProjection {
   // The FLOPs of forward and backward for one token in one expert.
   int64_t flops_per_row() const { return flops_per_row_; }
   int64_t adapter_rank() const { return adapter_rank_; }
+  const std::vector<Operations::Matmul>& operations() const { return operations_; }
 
  private:
   struct Part;
@@ -45,6 +46,7 @@ class ExpertProjection {
   int64_t adapter_rank_ = 0;
   double adapter_scale_ = 1;
   int64_t flops_per_row_ = 0;
+  std::vector<Operations::Matmul> operations_;
 };
 
 }  // namespace zerotrain

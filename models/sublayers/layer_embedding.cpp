@@ -72,9 +72,14 @@ class LayerEmbedding final : public Sublayer {
   Cost cost(const PlannedBatch& batch) const override {
     const int64_t flops = matmul_flops(spec_.size * hidden_size_, trains_projection_) +
                           gate_.flops_per_token() + output_.flops_per_token();
+    const int64_t moved = batch.bytes_of(2 * hidden_size_ + 16 * spec_.size);
+    Operations operations{
+        {{batch.tokens, hidden_size_, spec_.size, trains_projection_}}, {}, {moved, 2 * moved, 8}};
+    operations.add(gate_.operations(), batch.tokens).add(output_.operations(), batch.tokens);
     return {.saved_bytes = batch.bytes_of(2 * hidden_size_ + 4 * spec_.size),
             .scratch_bytes = batch.bytes_of(hidden_size_ + 2 * spec_.size),
-            .flops = batch.tokens * flops};
+            .flops = batch.tokens * flops,
+            .operations = operations};
   }
 
  private:

@@ -37,7 +37,7 @@ class Mlp final : public Sublayer {
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
                         const ForwardContext& context) const override {
     ProjectionInput x = input.normalized;
-    if (tensor_parallel_) x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
+    if (tensor_parallel_) x.values = enter_parallel_region(x.values, context.mesh.tensor());
     const bool fuses_fp8 =
         gated_ && input_.reads_only_fp8(x, context) && output_.reads_only_fp8(x, context);
     const Fp8Gradient d_inner = fuses_fp8 ? std::make_shared<Fp8Rows>() : nullptr;
@@ -57,12 +57,17 @@ class Mlp final : public Sublayer {
   Cost cost(const PlannedBatch& batch) const override {
     const int64_t inner = (gated_ ? 2 : 1) * intermediate_size_;
     const bool saves_activated = output_.saves_input() && !batch.recompute_elementwise;
+    Operations operations{.elementwise = {batch.bytes_of(inner + intermediate_size_),
+                                          batch.bytes_of(2 * inner + intermediate_size_), 1}};
+    operations.add(input_.operations(), batch.tokens)
+        .add(output_.operations(), batch.tokens, /*unread=*/true);
     return {.saved_bytes = batch.bytes_of(values_saved_by(input_, hidden_size_, batch) + inner +
                                           values_saved_by(output_, intermediate_size_, batch)),
             .scratch_bytes = batch.bytes_of(inner + (saves_activated ? 0 : intermediate_size_) +
                                             (output_.drops() ? intermediate_size_ : 0)),
             .flops = batch.tokens * (input_.flops_per_token() + output_.flops_per_token()),
-            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_))};
+            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
+            .operations = operations};
   }
 
  private:

@@ -1,5 +1,5 @@
 // A mixture of experts (MoE). Every tensor-parallel rank routes all the tokens, and holds a range
-// of each expert's intermediate size.
+// of each expert's intermediate size. Every expert-parallel rank holds some of the experts.
 #include <ATen/TensorOperators.h>
 
 #include <cmath>
@@ -8,6 +8,7 @@
 #include "kernels/embedding.h"
 #include "models/metric_accumulators.h"
 #include "models/parallel/collectives.h"
+#include "models/parallel/expert_exchange.h"
 #include "models/sublayers/balancing.h"
 #include "models/sublayers/expert_projection.h"
 #include "models/sublayers/sublayer.h"
@@ -44,8 +45,10 @@ class Moe final : public Sublayer {
         balances_(blueprint.architecture.balancing_weight > 0),
         accumulators_(accumulators),
         local_(local_range_of_experts(spec, blueprint.plan, prefix)),
-        input_(blueprint, parameters, spec, prefix, Side::kInput, local_),
-        output_(blueprint, parameters, spec, prefix, Side::kOutput, local_) {
+        exchange_(spec.count, spec.top_k, blueprint.position),
+        input_(blueprint, parameters, spec, prefix, Side::kInput, exchange_.own_experts(), local_),
+        output_(blueprint, parameters, spec, prefix, Side::kOutput, exchange_.own_experts(),
+                local_) {
     Linear::Spec router =
         replicated_linear(blueprint, prefix + spec.router, hidden_size_, spec.count, spec.bias);
     router.is_tunable = false;
@@ -63,15 +66,19 @@ class Moe final : public Sublayer {
     expert_scales_ = parameters.add(std::move(scales));
   }
 
-  bool is_token_wise() const override { return !balances_; }
+  // Expert-parallel ranks have different numbers of tokens, so they must agree on their chunks.
+  bool is_token_wise() const override { return !balances_ && !is_expert_parallel(); }
   // The router's norm saves the residual stream for backward, so that must stay as it is.
-  bool can_add_in_place() const override { return !is_tensor_parallel() && !router_norm_; }
+  bool can_add_in_place() const override {
+    return !is_tensor_parallel() && !is_expert_parallel() && !router_norm_;
+  }
   bool can_skip_result() const override { return true; }
 
   // Each tile or chunk moves the gradients of all experts, but multiplies only a few for a token.
   int64_t ample_tokens(bool gpu) const override {
     if (!gpu || input_.trained_size() == 0) return kAmpleTokens;
-    return std::clamp(kAmpleRows * spec_.count / spec_.top_k, kAmpleTokens, kLargestTile);
+    return std::clamp(kAmpleRows * exchange_.most_experts() / spec_.top_k, kAmpleTokens,
+                      kLargestTile);
   }
 
   at::Tensor operator()(const Tensors& weights, const SublayerInput& input,
@@ -81,70 +88,147 @@ class Moe final : public Sublayer {
       return input.onto.sum.defined() ? input.onto.sum + x.values : x.values;
     RoutedTokens routed = route(weights, input, context);
     if (is_tensor_parallel()) {
-      x.values = enter_tensor_parallel_region(x.values, context.tensor_group);
-      routed.weights = enter_tensor_parallel_region(routed.weights, context.tensor_group);
+      x.values = enter_parallel_region(x.values, context.mesh.tensor());
+      routed.weights = enter_parallel_region(routed.weights, context.mesh.tensor());
     }
-    const auto activated = [this, inner = gates_and_ups(weights, x, routed, context), routed,
-                            &kernels = context.kernels] {
+    const at::Tensor sum =
+        is_expert_parallel()
+            ? through_all_ranks(weights, x, routed, input.onto.unread, context)
+            : through_own_experts(weights, x, routed, input.onto,
+                                  {context.kernels, context.recompute_elementwise});
+    if (!is_tensor_parallel() || input.onto.unread) return sum;
+    return leave_parallel_region(sum, context.mesh.tensor());
+  }
+
+  Cost cost(const PlannedBatch& batch) const override {
+    const bool saves_input =
+        !batch.recompute_elementwise &&
+        (router_.saves_input() || (input_.saves_input() && !is_expert_parallel()));
+    Cost total = is_expert_parallel() ? cost_through_all_ranks(batch)
+                                      : cost_of_own_experts(batch, batch.tokens * spec_.top_k);
+    total.saved_bytes +=
+        batch.bytes_of(((saves_input ? 1 : 0) + (router_norm_ ? 1 : 0)) * hidden_size_ +
+                       (spec_.bias ? 2 : 1) * spec_.count);
+    total.output_bytes = balances_ ? 2 * spec_.count * batch.tokens * kFloatBytes : 0;
+    total.flops = batch.tokens * (router_.flops_per_token() +
+                                  spec_.top_k * (input_.flops_per_row() + output_.flops_per_row()));
+    total.operations.add(router_.operations(), batch.tokens);
+    if (is_tensor_parallel()) {
+      // Backward all-reduces the routing weights' gradient too.
+      total.all_reduces = {batch.bytes_of(hidden_size_),
+                           batch.bytes_of(hidden_size_) + batch.tokens * spec_.top_k * kFloatBytes};
+    }
+    return total;
+  }
+
+ private:
+  // What the experts need of a ForwardContext, which a closure for backward can keep.
+  struct ExpertContext {
+    const Kernels& kernels;
+    bool recompute_elementwise;
+  };
+
+  bool is_tensor_parallel() const { return local_.size() < spec_.intermediate_size; }
+  bool is_expert_parallel() const { return exchange_.ranks() > 1; }
+
+  int64_t round_tokens(int64_t tokens, bool recomputes, bool gpu) const {
+    return recomputes ? chunk_tokens(tokens, gpu) : tokens;
+  }
+
+  at::Tensor through_all_ranks(const Tensors& weights, const ProjectionInput& x,
+                               const RoutedTokens& routed, bool unread,
+                               const ForwardContext& context) const {
+    const auto run = [this, weights,
+                      kept = ExpertContext{context.kernels, context.recompute_elementwise}](
+                         const ProjectionInput& rows, const RoutedTokens& own, bool skips_result) {
+      return through_own_experts(weights, rows, own, {.unread = skips_result}, kept);
+    };
+    const auto at_once = [this, recomputes = context.recompute_block, gpu = x.values.is_cuda()](
+                             int64_t tokens) { return round_tokens(tokens, recomputes, gpu); };
+    return exchange_(x.values, routed, {run, weights, at_once, unread}, context);
+  }
+
+  at::Tensor through_own_experts(const Tensors& weights, const ProjectionInput& x,
+                                 const RoutedTokens& routed, const Onto& onto,
+                                 ExpertContext context) const {
+    const auto activated = [this, inner = gates_and_ups(weights, x, routed, context.kernels),
+                            routed, &kernels = context.kernels] {
       return activate_and_weigh(kernels, inner, spec_.activation, routed);
     };
     ProjectionInput hidden{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
-    at::Tensor sum =
-        combine(context.kernels, output_(weights, hidden, routed.groups, input.onto.unread), routed,
-                input.onto);
-    if (const at::Tensor bias = output_.bias(weights); bias.defined()) {
-      const at::Tensor by_expert = sum.new_zeros({sum.size(0), spec_.count})
-                                       .scatter(1, routed.ids, routed.weights.to(sum.dtype()));
-      sum = project({by_expert}, bias, {}, WeightLayout::kInOut, {sum, input.onto.unread});
-    }
-    if (!is_tensor_parallel() || input.onto.unread) return sum;
-    return leave_tensor_parallel_region(sum, context.tensor_group);
+    at::Tensor sum = combine(context.kernels, output_(weights, hidden, routed.groups, onto.unread),
+                             routed, onto);
+    const at::Tensor bias = output_.bias(weights);
+    if (!bias.defined()) return sum;
+    const at::Tensor by_expert = sum.new_zeros({sum.size(0), spec_.count})
+                                     .scatter(1, routed.ids, routed.weights.to(sum.dtype()))
+                                     .narrow(1, exchange_.own_experts().begin, bias.size(0))
+                                     .contiguous();
+    return project({by_expert}, bias, {}, WeightLayout::kInOut, {sum, onto.unread});
   }
 
-  // For each routed token it saves the activation's input and result. The scratch peaks at one of
-  // the projections, where LibTorch's grouped matmul gives an adapter's term a tensor of its own.
-  Cost cost(const PlannedBatch& batch) const override {
+  // For each routed token, the gate's outputs and then the up projection's.
+  at::Tensor gates_and_ups(const Tensors& weights, const ProjectionInput& x,
+                           const RoutedTokens& routed, const Kernels& kernels) const {
+    const at::Tensor y = input_(weights, spread(kernels, x, routed), routed.groups);
+    if (const at::Tensor bias = input_.bias(weights); bias.defined()) {
+      const at::Tensor experts = routed.ids.flatten().index_select(0, routed.order);
+      y.add_(look_up_rows(kernels, bias, experts - exchange_.own_experts().begin));
+    }
+    return spec_.layout == WeightLayout::kInOut ? y.unflatten(1, {-1, 2}).mT().flatten(1) : y;
+  }
+
+  // For each of `rows` routed tokens it saves the activation's input and result. The scratch peaks
+  // at one of the projections, where LibTorch's grouped matmul gives an adapter's term a tensor of
+  // its own.
+  Cost cost_of_own_experts(const PlannedBatch& batch, int64_t rows) const {
     const int64_t intermediate_size = local_.size();
-    const bool saves = !batch.recompute_elementwise;
+    const int64_t row_bytes = rows * batch.element_bytes;
     const int64_t ranks = input_.adapter_rank() + output_.adapter_rank();
-    const int64_t per_routed_token = (saves && output_.saves_input() ? 3 : 2) * intermediate_size +
-                                     ranks + 32 / batch.element_bytes;
-    const int64_t inputs =
-        (saves && (input_.saves_input() || router_.saves_input()) ? 1 : 0) + (router_norm_ ? 1 : 0);
+    const int64_t saved =
+        (!batch.recompute_elementwise && output_.saves_input() ? 3 : 2) * intermediate_size +
+        ranks + 32 / batch.element_bytes;
     const bool groups = batch.gpu && batch.element_bytes == 2;
     const int64_t backward =
         std::max((groups && ranks > 0 ? 2 : 1) * (hidden_size_ + intermediate_size),
                  (spec_.bias ? 4 : 3) * intermediate_size);
     // LibTorch's grouped matmul writes a weight's gradient to a temporary tensor.
     const int64_t gradient = groups ? 2 * input_.trained_size() : 0;
-    Cost::AllReduces all_reduces;
-    if (is_tensor_parallel()) {
-      // Backward all-reduces the routing weights' gradient too.
-      all_reduces = {batch.bytes_of(hidden_size_),
-                     batch.bytes_of(hidden_size_) + batch.tokens * spec_.top_k * kFloatBytes};
-    }
-    const int64_t expert_flops = input_.flops_per_row() + output_.flops_per_row();
-    return {
-        .saved_bytes = batch.bytes_of(inputs * hidden_size_ + (spec_.bias ? 2 : 1) * spec_.count +
-                                      spec_.top_k * per_routed_token),
-        .scratch_bytes = batch.bytes_of(spec_.top_k * backward) + gradient,
-        .output_bytes = balances_ ? 2 * spec_.count * batch.tokens * kFloatBytes : 0,
-        .flops = batch.tokens * (router_.flops_per_token() + spec_.top_k * expert_flops),
-        .all_reduces = all_reduces};
+    Operations operations{.elementwise = {row_bytes * (2 * hidden_size_ + 3 * intermediate_size),
+                                          row_bytes * (3 * hidden_size_ + 5 * intermediate_size),
+                                          6}};
+    operations.add(input_.operations(), rows).add(output_.operations(), rows, /*unread=*/true);
+    return {.saved_bytes = row_bytes * saved,
+            .scratch_bytes = row_bytes * backward + gradient,
+            .operations = operations};
   }
 
- private:
-  bool is_tensor_parallel() const { return local_.size() < spec_.intermediate_size; }
+  // The memory is that of a round at its limit, and the rest is that of even routing.
+  Cost cost_through_all_ranks(const PlannedBatch& batch) const {
+    const int64_t ranks = exchange_.ranks();
+    const int64_t tokens = round_tokens(batch.tokens, batch.recompute_block, batch.gpu);
+    const int64_t limit = exchange_.load_limit(tokens);
+    const int64_t row_bytes = hidden_size_ * batch.element_bytes;
+    const int64_t choice_bytes = 2 * spec_.top_k * kFloatBytes;
+    const int64_t received = std::min(limit, ranks * batch.tokens);
+    const Cost of_round = cost_of_own_experts(batch, limit);
+    const int64_t saved = of_round.saved_bytes +
+                          batch.tokens * ranks * 2 * int64_t{sizeof(int64_t)} +
+                          received * ((input_.saves_input() ? row_bytes : 0) + 3 * choice_bytes);
+    const int64_t scratch = of_round.scratch_bytes + received * row_bytes;
 
-  // For each routed token, the gate's outputs and then the up projection's.
-  at::Tensor gates_and_ups(const Tensors& weights, const ProjectionInput& x,
-                           const RoutedTokens& routed, const ForwardContext& context) const {
-    const at::Tensor y = input_(weights, spread(context.kernels, x, routed), routed.groups);
-    if (const at::Tensor bias = input_.bias(weights); bias.defined())
-      y.add_(
-          look_up_rows(context.kernels, bias, routed.ids.flatten().index_select(0, routed.order)));
-    return spec_.layout == WeightLayout::kInOut ? y.unflatten(1, {-1, 2}).mT().flatten(1) : y;
+    const auto sent =
+        static_cast<int64_t>(exchange_.ranks_of_a_token() * static_cast<double>(batch.tokens));
+    const int64_t exchanged = sent * (2 * row_bytes + choice_bytes);
+    Operations operations =
+        cost_of_own_experts(batch, exchange_.even_load(batch.tokens)).operations;
+    operations.add(Operations::Elementwise{2 * exchanged, 2 * exchanged, 16});
+    const bool has_rounds = tokens < batch.tokens;
+    return {.saved_bytes = has_rounds ? 0 : saved,
+            .scratch_bytes = scratch + (has_rounds ? saved + batch.tokens * row_bytes : 0),
+            .expert_exchanges = {exchanged, exchanged, sent * row_bytes},
+            .operations = operations};
   }
 
   RoutedTokens route(const Tensors& weights, const SublayerInput& input,
@@ -170,6 +254,7 @@ class Moe final : public Sublayer {
   bool balances_;  // it adds to the load-balancing loss
   Range accumulators_;
   Range local_;
+  ExpertExchange exchange_;
   ExpertProjection input_;
   ExpertProjection output_;
   Linear router_;

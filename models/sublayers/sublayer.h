@@ -36,6 +36,12 @@ class Sublayer {
   virtual bool can_skip_result() const { return false; }
   // Taking more tokens than this at once makes it no faster.
   virtual int64_t ample_tokens(bool /*gpu*/) const { return kAmpleTokens; }
+
+  // Under recomputation, token-wise work takes a long tile in chunks of this many tokens. With no
+  // more than 8 chunks, a 16-bit gradient loses little to the repeated rounding.
+  int64_t chunk_tokens(int64_t tokens, bool gpu) const {
+    return std::min(tokens, std::max(ample_tokens(gpu), ceil_div(tokens, 8)));
+  }
 };
 
 // Where a sublayer is built. It adds its parameters to those of its layer.

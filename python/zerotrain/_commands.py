@@ -107,11 +107,11 @@ def train(
 
 
 @with_keyword_signature
-def plan(**keywords: Unpack[flags.Train]) -> Plan:
-    """Says whether `train` would fit, from the model's config alone."""
+def plan(**keywords: Unpack[flags.Plan]) -> Plan:
+    """Estimates the memory and time of `train`, and takes all of its keywords too."""
     # `plan` reads no data, so records need not be saved for it.
     given = {name: value for name, value in keywords.items() if name not in ("data", "eval_data")}
-    return result_of("plan", flags.Train, given, Plan)
+    return result_of("plan", flags.Plan, given, Plan)
 
 
 @with_keyword_signature

@@ -120,8 +120,8 @@ class Train(TypedDict, total=False):
         keeping its activations
     recompute_level: What activation checkpointing recomputes: nothing, only norms and activation
         functions (elementwise), or each layer as --recompute does (block)
-    auto_fit: If the run would not fit in memory, switch to the fastest ZeRO stage, offload,
-        recomputation and micro-batch size that do
+    auto_fit: Switch to the fastest settings that fit and train the same model: the ZeRO stage, the
+        parallelism, offload, recomputation and the micro-batch size
     no_fit_check: Start even if the run is not expected to fit in memory
     gpu_memory: The GPU memory that each rank may use, as in 24GB (default: what is free)
     host_memory: The RAM that the ranks of a host may use together, as in 128GB (default: what is
@@ -508,3 +508,12 @@ class Consolidate(TypedDict, total=False):
     adapter_only: bool | None
     max_shard_size: str | float | None
     overwrite: bool | None
+
+
+class Plan(Train, total=False):
+    """Keywords:
+
+    gpu: Plan for this kind of GPU, such as h100, a100, l40s, rtx4090 or t4 (default: this machine)
+    """
+
+    gpu: str | None

@@ -60,6 +60,8 @@ class GeneratingModel {
         tokenizer_(Tokenizer::from_files(placement_.stored.files)),
         stops_{placement_.stored.describe().stop_ids()} {
     note_unused_settings(placement_.stored.files, observer);
+    if (placement_.position.sequence.size > 1)
+      observer.note("sequence_parallel_size has no effect on generation");
   }
 
   const Tokenizer& tokenizer() const { return tokenizer_; }

@@ -1,39 +1,17 @@
 #include "data/encoding/tokenize.h"
-#include "device/host_memory.h"
 #include "kernels/head_loss.h"
 #include "runtime/commands/commands.h"
+#include "runtime/commands/planned_machine.h"
 #include "runtime/output/disk_space.h"
 #include "runtime/output/output_folder.h"
 #include "runtime/output/trained_model.h"
+#include "runtime/planner/step.h"
+#include "runtime/planner/step_time.h"
 #include "runtime/setup/data_source.h"
 #include "runtime/setup/engine_builder.h"
 
 namespace zerotrain {
 namespace {
-
-struct Machine {
-  DeviceKind device;
-  FreeMemory free_memory;
-};
-
-// With --gpu-memory the plan is for another machine, of which only the memory is known.
-Machine machine_of(const RunConfig& config) {
-  Capacity capacity{config.gpu_memory.if_given(), config.host_memory.if_given()};
-  const bool on_cpu = *config.device == DeviceChoice::kCpu;
-  const bool elsewhere = !on_cpu && capacity.device;
-  const int gpus = on_cpu || elsewhere ? 0 : cuda_device_count();
-  const auto ranks = static_cast<int>(config.nproc.value_or(std::max(gpus, 1)));
-  if (elsewhere)
-    return {{.name = "GPU", .gpu = true, .has_bf16 = true, .has_fp8 = true}, {capacity, ranks}};
-  if (*config.device == DeviceChoice::kCuda && gpus == 0)
-    config.device.reject(
-        "no GPU is visible. Give the size of the GPU to plan for, as in --gpu-memory 24GiB");
-  const std::unique_ptr<Device> device =
-      gpus > 0 ? make_cuda_device(0, std::make_shared<Cancellation>()) : make_cpu_device();
-  if (gpus > 0) capacity.device = device->free_bytes() + idle_device_bytes(device->kind());
-  if (!capacity.host) capacity.host = available_host_memory();
-  return {device->kind(), {capacity, ranks}};
-}
 
 // The data is not read, so its tokens are an estimate, and so is the run's length.
 DiskNeeds estimate_disk_needs(const Placement& placement) {
@@ -77,7 +55,10 @@ Json totals_of(const Footprint& footprint) {
           {"disk_bytes", footprint.disk_bytes}};
 }
 
-Json to_json(const Verdict& verdict, const Capacity& capacity) {
+// Returns a step's estimated seconds; null for a GPU of which only the memory is known.
+using StepTimer = std::function<Json(const MemorySettings& settings)>;
+
+Json to_json(const Verdict& verdict, const Capacity& capacity, const StepTimer& seconds_of) {
   const Footprint& footprint = verdict.footprint;
   const auto or_null = [](std::optional<int64_t> bytes) { return bytes ? Json(*bytes) : Json(); };
   Json result = totals_of(footprint);
@@ -95,7 +76,8 @@ Json to_json(const Verdict& verdict, const Capacity& capacity) {
     Json entry = totals_of(suggestion.footprint);
     entry.update({{"summary", suggestion.summary},
                   {"flags", suggestion.flags()},
-                  {"same_mathematics", suggestion.same_mathematics}});
+                  {"same_mathematics", suggestion.same_mathematics},
+                  {"step_seconds", seconds_of(suggestion.settings)}});
     result["suggestions"].push_back(entry);
   }
   return result;
@@ -104,28 +86,20 @@ Json to_json(const Verdict& verdict, const Capacity& capacity) {
 void explain_gather_buffers(const Placement& placement, const Footprint& footprint, Log& log) {
   const std::optional<ExpertTensors> experts = placement.stored.architecture.expert_tensors();
   const int64_t bytes = footprint.rank.of(Memory::kDevice, Category::kGatherBuffers);
-  if (!experts || bytes == 0) return;
+  if (!experts || bytes == 0 || placement.position.experts.size > 1) return;
   log.note(formatted(
       "an all-gather buffer holds a whole layer, with all its {} experts, so those buffers take {} "
-      "on each rank, however many ranks there are. Only tensor parallelism makes them smaller",
+      "on each rank, however many ranks there are. Only expert or tensor parallelism makes them "
+      "smaller",
       experts->count, human_bytes(bytes)));
 }
 
-int ranks_of(const RunConfig& config, const FreeMemory& free_memory) {
-  const int64_t ranks = *config.nnodes * free_memory.local_ranks;
-  if (ranks > kMostRanks) config.nnodes.reject(formatted("a job has at most {} ranks", kMostRanks));
-  return static_cast<int>(ranks);
-}
-
-Json step_of(const RunPlan& plan, const Workload& workload, int64_t length) {
-  const MemorySettings& memory = plan.placement.memory;
-  const int64_t samples = memory.batch.micro_batch * memory.batch.accumulation;
-  const int64_t passes = plan.passes.fills()
-                             ? ceil_div(samples, std::max<int64_t>(plan.passes.tokens / length, 1))
-                             : memory.batch.accumulation;
-  const Traffic traffic =
-      traffic_of(plan.placement.model, workload, memory, {passes, samples * length});
-  return {{"passes", passes},
+Json step_of(FootprintEstimator& estimator, const MemorySettings& settings, const Json& seconds) {
+  const Traffic traffic = traffic_of(estimator, settings);
+  const StepShape step(settings, settings.passes.value(), estimator.workload().typical.sample);
+  return {{"passes", step.passes},
+          {"seconds", seconds},
+          {"tokens", step.tokens * settings.batch.data_ranks},
           {"within_hosts_bytes", traffic.within_hosts},
           {"between_hosts_bytes", traffic.between_hosts},
           {"pcie_bytes", traffic.to_and_from_host}};
@@ -137,17 +111,26 @@ Json plan(const RunConfig& config, Log& log) {
   Job alone;
   StoredModel model =
       with_new_tokens(open_model(config, StoredParts::kNoWeights, alone, log), config, log);
-  const auto [device, free_memory] = machine_of(config);
+  const PlannedMachine machine(config);
+  const DeviceKind& device = machine.kind();
+  const FreeMemory& free_memory = machine.free_memory();
   const int64_t seq_len = seq_len_of(config, model.architecture);
-  const int ranks = ranks_of(config, free_memory);
-  const Placement placement =
-      place(config, std::move(model), {device, 0, ranks}, Purpose::kTraining, log);
+  Placement placement =
+      place(config, std::move(model), {device, 0, machine.ranks()}, Purpose::kTraining, log);
   const int64_t length = seq_len * placement.objective.traits().sequences_per_record();
   const Work work{.most_tokens_in = [length](int64_t samples) { return samples * length; },
-                  .total_steps = 1'000'000};
-  const Verdict verdict = judge(placement, work, free_memory);
+                  .total_steps = 1'000'000,
+                  .typical = {length, seq_len}};
+  const Verdict verdict = *config.auto_fit ? judge_and_adapt(placement, work, free_memory, log)
+                                           : judge(placement, work, free_memory, Seek::kFaster);
 
-  Json result = to_json(verdict, free_memory.capacity);
+  FootprintEstimator estimator(workload_of(placement, work, free_memory));
+  const StepTimer seconds_of =
+      [&, hardware = machine.hardware(estimator.workload().hardware, placement.memory.zero.dtype)](
+          const MemorySettings& settings) {
+        return hardware ? Json(step_seconds(estimator, settings, *hardware)) : Json();
+      };
+  Json result = to_json(verdict, free_memory.capacity, seconds_of);
   explain_gather_buffers(placement, verdict.footprint, log);
   const RunPlan planned = plan_as_judged(placement, work, verdict, log);
   result["grad_accum_dtype"] = name_of(planned.engine.zero.sum_dtype());
@@ -155,7 +138,12 @@ Json plan(const RunConfig& config, Log& log) {
   result["tile_tokens"] = planned.passes.tile_tokens;
   result["head_rows"] =
       head_chunk_rows(placement.stored.architecture.vocabulary, verdict.head_rows);
-  result["step"] = step_of(planned, workload_of(placement, work, free_memory), length);
+  const Json seconds = seconds_of(verdict.settings);
+  result["step"] = step_of(estimator, verdict.settings, seconds);
+  result["hours"] =
+      seconds.is_null() || !config.max_steps.given()
+          ? Json()
+          : Json(seconds.get<double>() * static_cast<double>(*config.max_steps) / 3600);
   if (config.output.given()) {
     const DiskNeeds needs = estimate_disk_needs(placement);
     result["output"] = {{"export_bytes", needs.export_bytes},

@@ -5,14 +5,14 @@
 #include "checkpoint/pretrained/stored_model.h"
 #include "data/batching/batch_plan.h"
 #include "engine/engine_core.h"
-#include "models/parallel/tensor_parallel_plan.h"
+#include "models/parallel/parallelism.h"
 #include "runtime/config/run_config.h"
 
 namespace zerotrain {
 
-// The tensor parallelism of rank `rank` in a job of `ranks` ranks.
-TensorParallelism decide_parallelism(RunConfig& config, const std::string& model_type, int rank,
-                                     int ranks);
+// The part of `model` that rank `rank` of `ranks` has. Throws InputError for an impossible grid.
+Parallelism decide_parallelism(RunConfig& config, const Architecture& model, int rank, int ranks,
+                               Log& log);
 
 // Throws InputError unless --fp8 can have an effect. Notes how much of the model it leaves out.
 void check_fp8(const RunConfig& config, const DeviceKind& device, DType dtype, const Model& model,

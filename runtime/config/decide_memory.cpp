@@ -72,10 +72,10 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& posi
       .stage = static_cast<int>(config.stage.decide()),
       .bucket_size = std::min(config.reduce_bucket.decide(), config.gather_bucket.decide()),
       .dtype = dtype,
-      .communication_dtype = decide_communication_dtype(config, dtype, position.state.size),
+      .communication_dtype = decide_communication_dtype(config, dtype, position.data.size),
       .accumulation_dtype = config.grad_accum_dtype.if_given(),
       .training = optimizer.has_value(),
-      .shard_size = decide_shard_size(config, position.state.size)};
+      .shard_size = decide_shard_size(config, position.data.size)};
   if (zero.shard_size != zero.shard_size_in_effect())
     log.note("--shard-size has no effect at stage 0, which shards nothing");
   zero.weights_place =
@@ -99,12 +99,15 @@ ZeroOptions decide_zero(RunConfig& config, DType dtype, const MeshPosition& posi
 }
 
 Recompute decide_recompute(RunConfig& config, Log& log) {
-  // If one of the two settings is on the command line, it overrides the other in the config file.
-  if (config.recompute.given() && config.recompute_level.given()) {
-    if (!config.recompute.is_imposed() && config.recompute_level.is_imposed())
-      config.recompute.reset();
-    if (config.recompute.is_imposed() && !config.recompute_level.is_imposed())
-      config.recompute_level.reset();
+  // A flag overrides the config file. Of the two flags the level wins, so that a suggestion of
+  // `plan` can be added to any command.
+  if (config.recompute.given() && config.recompute_level.is_imposed()) {
+    if (config.recompute.is_imposed() && *config.recompute &&
+        config.recompute_level.value_or(Recompute::kBlock) != Recompute::kBlock)
+      log.note("--recompute-level overrides --recompute");
+    if (config.recompute_level.given()) config.recompute.reset();
+  } else if (config.recompute.given() && config.recompute.is_imposed()) {
+    config.recompute_level.reset();
   }
   const Recompute level =
       config.recompute_level.value_or(*config.recompute ? Recompute::kBlock : Recompute::kNone);

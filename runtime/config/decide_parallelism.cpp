@@ -1,4 +1,4 @@
-// The "tensor_parallel" section, in DeepSpeed's form.
+// Tensor, sequence and expert parallelism, from DeepSpeed's keys.
 #include "runtime/config/decide.h"
 
 namespace zerotrain {
@@ -46,22 +46,35 @@ std::vector<PartitionRule> decide_rules(Structure& specs, const std::string& mod
   return rules;
 }
 
+// `size` must divide the `ranks / outer_size` groups of ranks that the outer axis leaves.
+void check_divides(const AnySetting& setting, int size, int ranks, int outer_size) {
+  const int groups = ranks / outer_size;
+  if (groups % size == 0) return;
+  setting.reject(formatted(
+      "it must divide the number of {}, which is {}. The sizes that work are {}; or try --nproc {}",
+      outer_size > 1 ? "tensor-parallel groups" : "ranks", groups, join(group_sizes(groups)),
+      round_up(ranks, int64_t{size} * outer_size)));
+}
+
 }  // namespace
 
-TensorParallelism decide_parallelism(RunConfig& config, const std::string& model_type, int rank,
-                                     int ranks) {
-  if (!config.tensor_parallel.given()) return {};
-  const int64_t size = std::max<int64_t>(config.tensor_size.decide(), 1);
-  if (ranks % size != 0) {
-    config.tensor_size.reject(
-        formatted("it must divide the number of ranks, which is {}. Try --nproc {}", ranks,
-                  round_up(ranks, size)));
-  }
-  return {.rank = MeshPosition::of(rank, ranks, static_cast<int>(size)).tensor.rank,
-          .size = static_cast<int>(size),
-          .grain = config.grain.decide(*config.inner_grain),
-          .rules = decide_rules(config.layer_specs, model_type),
-          .partition_unmatched = *config.use_default_specs};
+Parallelism decide_parallelism(RunConfig& config, const Architecture& model, int rank, int ranks,
+                               Log& log) {
+  const Grid grid = config.grid();
+  check_divides(config.tensor_size, grid.tensor, ranks, 1);
+  check_divides(config.sequence_size, grid.sequence, ranks, grid.tensor);
+  check_divides(config.expert_size, grid.experts, ranks, grid.tensor);
+  if (grid.experts > 1 && !model.expert_tensors())
+    config.expert_parallel.reject("this model has no experts. Remove the section expert_parallel");
+  if (grid.experts != *config.expert_size)
+    log.note("expert_parallel.autoep_size has no effect without expert_parallel.enabled");
+  const MeshPosition position = MeshPosition::of(rank, ranks, grid);
+  if (!config.tensor_parallel.given() && grid.tensor == 1) return {position};
+  config.tensor_size.decide();
+  return {position,
+          {.grain = config.grain.decide(*config.inner_grain),
+           .rules = decide_rules(config.layer_specs, model.model_type),
+           .partition_unmatched = *config.use_default_specs}};
 }
 
 }  // namespace zerotrain

@@ -51,14 +51,22 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
      "dtype tp_overlap_comm keep_module_on_host preset_model tp.tp_size partition_config.tp_size "
      "partition_config.strict_mode partition_config.lm_head_patterns "
      "partition_config.embedding_partition_dim"},
+    {Support::kNoEffect, "expert_parallel.",
+     "preset_model moe_layer_pattern expert_pattern router_pattern expert_w1 expert_w2 expert_w3 "
+     "num_experts_attr top_k_attr has_shared_experts shared_experts_pattern "
+     "shared_experts_gate_pattern use_grouped_mm disable_triton_grouped_mm combine_impl "
+     "expert_tensor_parallel_size validate_folding_routing"},
 
     {Support::kRefused, "",
      "amp compression_training quantize_training progressive_layer_drop "
      "curriculum_learning data_efficiency dataloader_drop_last elasticity sparse_attention "
-     "pipeline expert_parallel sequence_parallel_size gradient_allreduce_op "
+     "pipeline gradient_allreduce_op "
      "fp16.fp16_master_weights_and_grads optimizer.params.amsgrad optimizer.params.maximize "
      "optimizer.params.max_grad_norm"},
     {Support::kRefused, "zero_optimization.", "zenflow legacy_stage1"},
+    {Support::kRefused, "expert_parallel.",
+     "route_norm route_scale routed_scaling_factor score_apply score_func top_k num_expert_groups "
+     "num_limited_groups load_balance_coeff"},
 
     {Support::kWithout, "zero_optimization.",
      "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients "
@@ -145,9 +153,14 @@ std::optional<std::string> decisive_key_named(const std::string& name) {
 
 bool is_switched_on(const std::string& key, const Json& value) {
   if (value.is_object() && value.contains("enabled")) return is_switched_on(key, value["enabled"]);
-  if (key == "sequence_parallel_size" || key.ends_with("hpz_partition_size"))
-    return value.is_number() && value > 1;
+  if (key.ends_with("hpz_partition_size")) return value.is_number() && value > 1;
   const std::string word = lowercase(as_typed(value));
+  // These keys override the model's own routing, unless they say what every supported model does.
+  if (key.starts_with("expert_parallel.") && !key.ends_with(".enabled")) {
+    const bool is_factor = key.ends_with("route_scale") || key.ends_with("scaling_factor");
+    return is_factor ? value != 1 && word != "auto"
+                     : word != "auto" && word != "post" && word != "softmax";
+  }
   constexpr std::array kOff = {"false", "0", "0.0", "none", "auto", "mean", "avg"};
   return !value.empty() && std::ranges::find(kOff, word) == kOff.end();
 }
@@ -168,6 +181,7 @@ class KeyChecker {
     for (const auto& [name, value] : section.items()) {
       const std::string key = prefix + name;
       if (value.is_null() || name.starts_with('_')) continue;  // "_comment" and the like
+      if (key == "expert_parallel" && !is_switched_on(key, value)) continue;
       if (const auto known = keys_.find(key);
           known != keys_.end() && name.find('.') == std::string::npos) {
         check_known(key, known->second, value);

@@ -1,6 +1,7 @@
 #include "runtime/config/run_config.h"
 
 #include "runtime/config/key_check.h"
+#include "runtime/pricing/hardware.h"
 
 namespace zerotrain {
 namespace {
@@ -57,6 +58,12 @@ Rules RunConfig::of(std::vector<std::string> types, Json fallback, Bounds bounds
           .resume = kUntilFinished};
 }
 
+std::vector<std::string> RunConfig::gpu_names() {
+  std::vector<std::string> names;
+  for (const pricing::Hardware& each : pricing::all_hardware()) names.emplace_back(each.name);
+  return names;
+}
+
 RunConfig::RunConfig() = default;
 
 RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
@@ -89,6 +96,12 @@ RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
 void RunConfig::inherit(const AnySetting& recorded, const std::string& origin) {
   impose(recorded, origin);
   inherited_.insert(recorded.key());
+}
+
+// DeepSpeed writes 0 for no tensor parallelism.
+Grid RunConfig::grid() const {
+  const auto size = [](const Integer& setting) { return std::max(static_cast<int>(*setting), 1); };
+  return {size(tensor_size), size(sequence_size), *expert_parallel ? size(expert_size) : 1};
 }
 
 void RunConfig::check_flags(unsigned command) const {

@@ -46,6 +46,7 @@ class RunConfig : public SettingTable {
     names.insert(names.end(), others.begin(), others.end());
     return names;
   }
+  static std::vector<std::string> gpu_names();
   static std::vector<std::string> warmups() {
     return {"WarmupLR", "WarmupDecayLR", "WarmupCosineLR"};
   }
@@ -66,6 +67,8 @@ class RunConfig : public SettingTable {
   // Reads the file, applies the command line, and checks the keys.
   RunConfig(const Settings& settings, Log& log);
 
+  // The parallel sizes that the config asks for.
+  Grid grid() const;
   // Throws InputError for a bad value of any of that command's flags.
   void check_flags(unsigned command) const;
   // Throws InputError for a parameter that the optimizer or the scheduler does not have.
@@ -351,12 +354,15 @@ class RunConfig : public SettingTable {
       "What activation checkpointing recomputes: nothing, only norms and activation functions "
       "(elementwise), or each layer as --recompute does (block)")};
   Switch auto_fit{this, flag("auto-fit", "", kTrain,
-      "If the run would not fit in memory, switch to the fastest ZeRO stage, offload, "
-      "recomputation and micro-batch size that do"),
+      "Switch to the fastest settings that fit and train the same model: the ZeRO stage, the "
+      "parallelism, offload, recomputation and the micro-batch size"),
       {.record = InRecord::kAlways}};
   Switch no_fit_check{this, flag("no-fit-check", "", kAll,
       "Start even if the run is not expected to fit in memory"),
       {.record = InRecord::kAlways}};
+  Choice<> gpu{this, flag("gpu", "NAME", command::kPlan,
+      "Plan for this kind of GPU, such as h100, a100, l40s, rtx4090 or t4 (default: this machine)"),
+      {.choices = gpu_names(), .record = InRecord::kNever}};
   Size gpu_memory{this, flag("gpu-memory", "SIZE", kAll,
       "The GPU memory that each rank may use, as in 24GB (default: what is free)"),
       {.hosts = kOwn}};
@@ -649,6 +655,17 @@ class RunConfig : public SettingTable {
       "Partition the weights that match no layer spec in the default way, instead of replicating "
       "them"),
       {.fallback = true}};
+
+  Integer sequence_size{this, key("sequence_parallel_size",
+      "The sequence-parallel size: the number of ranks that each sample's tokens are divided "
+      "across"),
+      {.fallback = 1, .bounds = {.most = kRanks.most}}};
+  Switch expert_parallel{this, key("expert_parallel.enabled",
+      "Divide an MoE's experts across expert_parallel.autoep_size ranks, and send the tokens to "
+      "them")};
+  Integer expert_size{this, key("expert_parallel.autoep_size",
+      "The expert-parallel size: the number of ranks that each layer's experts are divided across"),
+      {.fallback = 1, .bounds = kRanks}};
 
   Switch wall_clock_breakdown{this, key("wall_clock_breakdown",
       "Add each step's time breakdown and MFU to the metrics")};

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <cstdlib>
+#include <numeric>
 
 #include "comm/job/cores.h"
 #include "core/random.h"
@@ -123,10 +124,10 @@ RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>
     config.device.reject(
         "so no GPU can be chosen. Leave out --device, or the flag that chooses GPUs");
   const std::optional<int> wanted = config.nproc.if_given();
-  const auto tensor_size = static_cast<int>(*config.tensor_size);
-  if (!on_cpu)
-    choice.gpus =
-        choose_gpus(request, wanted, launch.hosts == 1 ? std::max(tensor_size, 1) : 1, observer);
+  const Grid grid = config.grid();
+  const auto unit = static_cast<int>(
+      std::min<int64_t>(int64_t{grid.tensor} * std::lcm(grid.sequence, grid.experts), kMostRanks));
+  if (!on_cpu) choice.gpus = choose_gpus(request, wanted, launch.hosts == 1 ? unit : 1, observer);
 
   // Unless specific GPUs were chosen, CUDA's count decides: it may see MIG instances, or no GPU at
   // all.

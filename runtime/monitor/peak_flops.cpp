@@ -1,6 +1,7 @@
 #include "runtime/monitor/peak_flops.h"
 
 #include <ATen/ops/rand.h>
+#include <ATen/ops/zeros.h>
 
 #include <limits>
 
@@ -57,6 +58,8 @@ double best_seconds(SquareMatmuls matmuls, int trials, const Device& device, DTy
   return best;
 }
 
+}  // namespace
+
 double measure_peak_flops(const Device& device, DType dtype) {
   SquareMatmuls matmuls{.size = 1152, .repeats = 1};
   if (device.kind().gpu) {
@@ -67,7 +70,20 @@ double measure_peak_flops(const Device& device, DType dtype) {
   return matmuls.flops() / best_seconds(matmuls, 8, device, dtype);
 }
 
-}  // namespace
+double measure_bandwidth(const Device& device) {
+  // It is larger than most last-level caches.
+  constexpr int64_t kElements = int64_t{1} << 24;
+  const Buffer sum(at::zeros({kElements}, device.aten()));
+  const Buffer term(at::zeros({kElements}, device.aten()));
+  double best = std::numeric_limits<double>::infinity();
+  for (int trial = 0; trial < 4; ++trial) {
+    const double start = seconds_now();
+    device.compute().add(sum, term);
+    sum.wait();
+    best = std::min(best, seconds_now() - start);
+  }
+  return 3 * static_cast<double>(sum.bytes()) / best;
+}
 
 double peak_flops_of(const Device& device, DType dtype, Log& log) {
   const DeviceKind kind = device.kind();

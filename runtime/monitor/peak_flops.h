@@ -9,4 +9,8 @@ namespace zerotrain {
 // a large matmul.
 double peak_flops_of(const Device& device, DType dtype, Log& log);
 
+// The FLOP/s of a large matmul, and the bytes a second that a large addition reads and writes.
+double measure_peak_flops(const Device& device, DType dtype);
+double measure_bandwidth(const Device& device);
+
 }  // namespace zerotrain

@@ -1,146 +1,13 @@
 #include "runtime/planner/fit.h"
 
-#include <array>
-#include <cmath>
-
-#include "runtime/config/run_config.h"
 #include "runtime/planner/headroom.h"
+#include "runtime/planner/step_time.h"
 
 namespace zerotrain {
 namespace {
 
-constexpr int64_t kSuggestedLoraRank = 16;
-
-// A step's time, relative to 1 for a full fine-tune with nothing sharded. The value only has to
-// rank settings: recomputing a block adds a third to its work, and the device, RAM and disk are
-// each slower than the one before.
-double relative_time(const MemorySettings& settings) {
-  constexpr std::array kOfStage = {0.0, 0.001, 0.02, 0.1};
-  constexpr std::array kOfRecompute = {0.0, 0.04, 0.33, 0.45};
-  constexpr std::array kOfMemory = {0.0, 0.6, 5.0};
-  const auto of = [](const auto& table, auto index) {
-    return table.at(static_cast<size_t>(index));
-  };
-  const ZeroOptions& zero = settings.zero;
-  return (settings.tuning.lora ? 0.6 : 1) + (settings.tuning.quantize ? 0.1 : 0) +
-         of(kOfStage, zero.stage) + of(kOfRecompute, settings.recompute) +
-         of(kOfMemory, zero.optimizer_place.memory) +
-         (zero.offloads_weights() ? of(kOfMemory, zero.weights_place.memory) : 0) +
-         0.002 * std::log2(zero.shard_size.value_or(1)) +
-         0.1 / static_cast<double>(settings.batch.micro_batch);
-}
-
-// Unless the config names a dtype, gradients accumulate in fp32 if that fits, and otherwise in the
-// compute dtype. Updates `settings`, and returns their footprint.
-Footprint fit_accumulation_dtype(FootprintEstimator& estimator, MemorySettings& settings,
-                                 const Capacity& capacity) {
-  const Footprint footprint = estimator.estimate(settings);
-  ZeroOptions& zero = settings.zero;
-  if (capacity.holds(footprint) || !zero.training || zero.accumulation_dtype ||
-      !estimator.accumulates(settings))
-    return footprint;
-  zero.accumulation_dtype = zero.dtype;
-  return estimator.estimate(settings);
-}
-
-template <class Value>
-std::vector<Value> from_to(Value first, Value last) {
-  std::vector<Value> values;
-  for (int value = static_cast<int>(first); value <= static_cast<int>(last); ++value)
-    values.push_back(static_cast<Value>(value));
-  return values;
-}
-
-// Every combination of settings that saves memory and trains the same model, fastest first.
-std::vector<MemorySettings> memory_saving_variants(const MemorySettings& current) {
-  std::vector<MemorySettings> all = {current};
-  const auto vary = [&](const auto& values, const auto& field) {
-    for (const MemorySettings& before : std::exchange(all, {})) {
-      for (const auto& value : values) field(all.emplace_back(before)) = value;
-    }
-  };
-  std::vector<BatchShape> batches;
-  for (int64_t size = current.batch.micro_batch; size > 0; --size) {
-    const auto& [micro, accumulation, ranks] = current.batch;
-    if (micro % size == 0) batches.push_back({size, accumulation * micro / size, ranks});
-  }
-  const ZeroOptions& zero = current.zero;
-  std::vector<std::optional<int>> shard_sizes = {zero.shard_size};
-  for (int size = zero.shard_size.value_or(0) + 1;
-       zero.shard_size && size <= current.batch.data_ranks; ++size) {
-    if (current.batch.data_ranks % size == 0) shard_sizes.emplace_back(size);
-  }
-  vary(shard_sizes, [](auto& s) -> auto& { return s.zero.shard_size; });
-  vary(from_to(zero.stage, 3), [](auto& s) -> auto& { return s.zero.stage; });
-  vary(from_to(zero.optimizer_place.memory, zero.training ? Memory::kDisk : Memory::kDevice),
-       [](auto& s) -> auto& { return s.zero.optimizer_place.memory; });
-  vary(from_to(zero.weights_place.memory, Memory::kDisk),
-       [](auto& s) -> auto& { return s.zero.weights_place.memory; });
-  std::erase_if(all, [&](const MemorySettings& s) {
-    return s.zero.stage < 3 && s.zero.weights_place.memory != zero.weights_place.memory;
-  });
-  vary(from_to(current.recompute, zero.training ? Recompute::kBlockFromHost : Recompute::kNone),
-       [](auto& s) -> auto& { return s.recompute; });
-  vary(batches, [](auto& s) -> auto& { return s.batch; });
-  std::ranges::stable_sort(all, {}, relative_time);
-  return all;
-}
-
-Memory farthest_memory(const MemorySettings& settings) {
-  const ZeroOptions& zero = settings.zero;
-  return std::max(zero.optimizer_place.memory,
-                  zero.offloads_weights() ? zero.weights_place.memory : Memory::kDevice);
-}
-
-Suggestion suggestion_for(const MemorySettings& now, const MemorySettings& better,
-                          const Footprint& footprint) {
-  Suggestion suggestion{.footprint = footprint};
-  std::vector<std::string> words;
-  const RunConfig& table = declared_settings();
-  const auto change = [&](bool differs, const AnySetting& setting, std::string word) {
-    if (!differs) return;
-    suggestion.changes.push_back(setting);
-    if (!word.empty()) words.push_back(std::move(word));
-  };
-  change(better.tuning.lora && !now.tuning.lora, table.lora_rank.with(kSuggestedLoraRank), "");
-  change(better.tuning.quantize != now.tuning.quantize, table.quantize_base.with("nf4"),
-         "a 4-bit base");
-  const bool in_bf16 = better.zero.moment_dtype != now.zero.moment_dtype;
-  change(better.zero.master_dtype != now.zero.master_dtype, table.bf16_masters.with(true),
-         in_bf16 ? "" : "16-bit master weights");
-  change(in_bf16, table.bf16_moments.with(true), "16-bit optimizer state");
-  change(better.zero.has_8bit_moments != now.zero.has_8bit_moments, table.optimizer_bits.with(8),
-         "8-bit moments");
-  suggestion.same_mathematics = suggestion.changes.empty();
-  change(better.zero.stage != now.zero.stage, table.stage.with(better.zero.stage),
-         formatted("stage {}", better.zero.stage));
-  const int shards = better.zero.shard_size.value_or(0);
-  change(better.zero.shard_size != now.zero.shard_size, table.shard_size.with(shards),
-         formatted("groups of {} ranks", shards));
-  for (const auto& [place, setting, what] :
-       {std::tuple(&ZeroOptions::optimizer_place, &table.optimizer_device, "optimizer"),
-        {&ZeroOptions::weights_place, &table.weights_device, "weights"}}) {
-    const Memory memory = (better.zero.*place).memory;
-    change(memory != (now.zero.*place).memory, setting->with(memory),
-           formatted("the {} offloaded to {}", what, memory == Memory::kHost ? "RAM" : "disk"));
-  }
-  const Recompute level = std::min(better.recompute, Recompute::kBlock);
-  change(level > now.recompute, table.recompute_level.with(level),
-         level == Recompute::kBlock ? "recomputation" : "elementwise recomputation");
-  change(better.recompute == Recompute::kBlockFromHost && now.recompute != better.recompute,
-         table.cpu_checkpointing.with(true), "block inputs in RAM");
-  const bool smaller = better.batch.micro_batch != now.batch.micro_batch;
-  change(smaller, table.micro_batch.with(better.batch.micro_batch),
-         formatted("micro-batches of {}", better.batch.micro_batch));
-  change(smaller && now.zero.training, table.grad_accum.with(better.batch.accumulation), "");
-
-  const char* kind = !now.zero.training             ? "inference"
-                     : better.tuning.lora           ? "LoRA"
-                     : better.tuning.freeze.empty() ? "a full fine-tune"
-                                                    : "the same fine-tune";
-  suggestion.summary = words.empty() ? kind : formatted("{} with {}", kind, join(words));
-  return suggestion;
-}
+// A layout is called faster only if it takes at most this share of the time.
+constexpr double kWorthwhileShare = 0.95;
 
 // The ways to keep the optimizer's state in fewer bits, with the most precise first.
 std::vector<MemorySettings> with_coarser_state(MemorySettings settings) {
@@ -162,20 +29,13 @@ std::vector<MemorySettings> with_coarser_state(MemorySettings settings) {
 // device alone, with coarser optimizer state if that is needed; with offload to RAM; or else with
 // offload to disk. Then come LoRA, and LoRA on a 4-bit base.
 std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
-                                           const MemorySettings& current, const Capacity& capacity,
-                                           const Capacity& limit) {
-  std::map<std::pair<bool, double>, Suggestion> found;
+                                           const MemorySettings& current, SearchLimits limits) {
+  std::vector<Suggestion> found;
   const auto add_fastest = [&](const MemorySettings& start, std::optional<Memory> farthest) {
-    for (MemorySettings& settings : memory_saving_variants(start)) {
-      if (farthest && farthest_memory(settings) != farthest) continue;
-      const Footprint footprint = fit_accumulation_dtype(estimator, settings, capacity);
-      if (!limit.holds(footprint)) continue;
-      const bool trains_less = settings.tuning.lora && !current.tuning.lora;
-      found.emplace(std::pair(trains_less, relative_time(settings)),
-                    suggestion_for(current, settings, footprint));
-      return true;
-    }
-    return false;
+    limits.farthest = farthest;
+    std::optional<Candidate> fastest = fastest_layout(estimator, start, limits);
+    if (fastest) found.emplace_back(current, std::move(*fastest));
+    return fastest.has_value();
   };
   const bool on_device = add_fastest(current, Memory::kDevice);
   if (!add_fastest(current, Memory::kHost) && !on_device) add_fastest(current, Memory::kDisk);
@@ -195,28 +55,32 @@ std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
       !std::exchange(adapted.tuning.quantize, true))
     add_fastest(adapted, std::nullopt);
 
-  std::vector<Suggestion> suggestions;
-  suggestions.reserve(found.size());
-  for (auto& [order, suggestion] : found) suggestions.push_back(std::move(suggestion));
-  return suggestions;
+  std::ranges::stable_sort(found, {}, [&](const Suggestion& suggestion) {
+    return std::pair(suggestion.settings.tuning.lora && !current.tuning.lora, suggestion.seconds);
+  });
+  return found;
 }
 
-// A plan is an estimate, so suggestions leave 5% of the device's memory free, unless then none of
-// them would train the same model.
+// A plan is an estimate, so suggestions leave 5% of the device's memory free.
+SearchLimits limits_within(const Capacity& capacity) {
+  SearchLimits limits{capacity, capacity};
+  if (capacity.device) limits.with_margin.device = *capacity.device - *capacity.device / 20;
+  return limits;
+}
+
+// The margin is given up if no suggestion would otherwise train the same model.
 std::vector<Suggestion> find_suggestions(FootprintEstimator& estimator,
-                                         const MemorySettings& current, const Capacity& capacity) {
-  Capacity with_margin = capacity;
-  if (with_margin.device) *with_margin.device -= *with_margin.device / 20;
-  std::vector<Suggestion> found = suggestions_within(estimator, current, capacity, with_margin);
-  return std::ranges::any_of(found, &Suggestion::same_mathematics)
-             ? found
-             : suggestions_within(estimator, current, capacity, capacity);
+                                         const MemorySettings& current, SearchLimits limits) {
+  std::vector<Suggestion> found = suggestions_within(estimator, current, limits);
+  if (std::ranges::any_of(found, &Suggestion::same_mathematics)) return found;
+  limits.with_margin = limits.capacity;
+  return suggestions_within(estimator, current, limits);
 }
 
 // Says what the ZeRO stage leaves unsharded, if that is a large part of the footprint.
 std::string what_stays_unsharded(const MemorySettings& settings, const Footprint& footprint) {
   const int stage = settings.zero.stage;
-  if (settings.batch.data_ranks == 1 || stage == 3) return "";
+  if (settings.data_parallel_ranks() == 1 || stage == 3) return "";
   std::vector<std::string> parts;
   int64_t bytes = 0;
   for (const auto& [category, sharded_from] :
@@ -251,53 +115,48 @@ std::string reason_for(const MemorySettings& settings, const Footprint& footprin
 
 }  // namespace
 
-std::string Suggestion::flags() const {
-  std::vector<std::string> words;
-  for (const AnySetting& change : changes)
-    std::ranges::copy(change.as_arguments(), std::back_inserter(words));
-  return join(words, " ");
-}
-
-std::string Suggestion::describe() const {
-  return formatted("{}: {} a rank, and {} of RAM{}", summary, human_bytes(footprint.device_bytes),
-                   human_bytes(footprint.host_bytes),
-                   footprint.disk_bytes > 0
-                       ? formatted(" and {} of disk", human_bytes(footprint.disk_bytes))
-                       : "");
-}
-
 const Suggestion* Verdict::fastest_equivalent() const {
   const auto found = std::ranges::find(suggestions, true, &Suggestion::same_mathematics);
   return found == suggestions.end() ? nullptr : &*found;
 }
 
-Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capacity& capacity) {
+Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capacity& capacity,
+              Seek seek) {
   const int64_t wanted_live = std::exchange(settings.zero.live_parameters, 0);
-  MemorySettings given = settings;
-  const Footprint minimal = fit_accumulation_dtype(estimator, settings, capacity);
+  const MemorySettings given = settings;
+  const Footprint minimal = economize(estimator, settings, capacity);
   const bool fits = capacity.holds(minimal);
   if (fits) settings = spend_headroom(estimator, settings, wanted_live, capacity);
+  settings.passes = settings.passes.value_or(estimator.minimal_passes(settings));
   Verdict verdict{.fits = fits,
-                  .live_parameters = settings.zero.live_parameters,
-                  .accumulation_dtype = settings.zero.accumulation_dtype,
-                  .passes = settings.passes.value_or(estimator.minimal_passes(settings)),
+                  .settings = settings,
                   .head_rows = estimator.head_rows_of(settings),
                   .step_tokens = estimator.step_tokens(settings),
                   .accumulates = estimator.accumulates(settings),
                   .footprint = estimator.estimate(settings)};
-  if (fits) return verdict;
+  SearchLimits limits = limits_within(capacity);
+  if (fits) {
+    if (seek == Seek::kNothing || !estimator.workload().most_tokens_in) return verdict;
+    limits.seconds =
+        kWorthwhileShare * step_seconds(estimator, settings, estimator.workload().hardware);
+    if (std::optional<Candidate> faster = fastest_layout(estimator, given, limits))
+      verdict.suggestions.emplace_back(given, std::move(*faster));
+    return verdict;
+  }
   verdict.reason = reason_for(settings, minimal, capacity);
-  verdict.suggestions = find_suggestions(estimator, given, capacity);
-  given.precise_accumulation = false;
-  verdict.lacks_only_accumulation_memory =
-      verdict.fastest_equivalent() != nullptr && capacity.holds(estimator.estimate(given));
+  MemorySettings imprecise = given;
+  imprecise.precise_accumulation = false;
+  const bool lacks_little = capacity.holds(estimator.estimate(imprecise));
+  limits.keeps_grid = lacks_little && seek != Seek::kFastest;
+  verdict.suggestions = find_suggestions(estimator, given, limits);
+  verdict.lacks_only_accumulation_memory = lacks_little && verdict.fastest_equivalent() != nullptr;
   return verdict;
 }
 
 std::string explain(const Verdict& verdict) {
   std::string text = "this run will not fit: " + verdict.reason;
-  text += verdict.suggestions.empty() ? "\nNo placement fits. Use more GPUs or hosts, tensor "
-                                        "parallelism, or a shorter --seq-len or prompt."
+  text += verdict.suggestions.empty() ? "\nNo placement fits. Use more GPUs or hosts, "
+                                        "or a shorter --seq-len or prompt."
                                       : "\nThese fit:";
   for (const Suggestion& suggestion : verdict.suggestions)
     text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());

@@ -22,8 +22,8 @@ int64_t tile_accumulation_bytes(const Block& block, const PlannedBatch& tile) {
 
 // Adds the activations of one pass, by following the block walker. Returns what fragmentation adds
 // to the peak: a recomputed block frees its temporaries around the saved inputs, which leaves gaps.
-// On a CPU the logits fit in no such gap. On a GPU a saved input may take the place of the largest
-// tensor, which then needs a new allocation.
+// On a CPU the logits fit in no such gap. On a GPU an input that stays there may take the place
+// of the largest tensor, which then needs a new allocation.
 int64_t add_activations(MemoryUsage& usage, const Model& model, int first_trained,
                         Recompute recompute, const PlannedBatch& tile, int64_t pass_tokens) {
   PlannedBatch pass = tile;
@@ -61,7 +61,7 @@ int64_t add_activations(MemoryUsage& usage, const Model& model, int first_traine
   }
   usage.add(activations(peak, Memory::kDevice));
   usage.add(activations(on_host, Memory::kHost));
-  if (tile.gpu) return recompute >= Recompute::kBlock ? largest : 0;
+  if (tile.gpu) return recompute == Recompute::kBlock ? largest : 0;
   return peak_with_gaps - peak;
 }
 
@@ -81,12 +81,6 @@ int64_t idle_device_bytes(const DeviceKind& device) { return device.gpu ? 512 * 
 
 int64_t idle_host_bytes(const DeviceKind& device) { return device.gpu ? 1024 * kMiB : 128 * kMiB; }
 
-MeshOptions mesh_options_for(const ZeroOptions& zero, int tensor_size) {
-  return {.tensor_size = tensor_size,
-          .shard_size = zero.shard_size_in_effect(),
-          .shards = zero.stage > 0};
-}
-
 int64_t FootprintEstimator::most_tokens_in(int64_t samples) const {
   return workload_.most_tokens_in ? workload_.most_tokens_in(samples) : 0;
 }
@@ -98,9 +92,10 @@ int64_t FootprintEstimator::step_tokens(const MemorySettings& settings) const {
 }
 
 int64_t FootprintEstimator::ample_tile_tokens(const MemorySettings& settings) {
-  if (!workload_.own_blocks.empty() || !settings.zero.training) return kAmpleTokens;
-  return cost_of(models_for(settings.tuning).front(), {.tokens = 1, .gpu = workload_.device.gpu})
-      .ample_tokens;
+  if (!workload_.own_blocks.empty() || !settings.zero.training)
+    return settings.grid.sequence * kAmpleTokens;
+  return settings.grid.sequence *
+         cost_of(model_for(settings), {.tokens = 1, .gpu = workload_.device.gpu}).ample_tokens;
 }
 
 PassBounds FootprintEstimator::minimal_passes(const MemorySettings& settings) const {
@@ -125,38 +120,60 @@ int64_t FootprintEstimator::head_rows_of(const MemorySettings& settings) const {
   return std::min(*wanted, head_chunk_rows(workload_.architecture.vocabulary));
 }
 
-const std::vector<Model>& FootprintEstimator::models_for(const Tuning& tuning) {
-  std::vector<Model>& models = models_[{tuning.lora.has_value(), tuning.quantize}];
-  if (!workload_.own_blocks.empty()) models = {workload_.own_blocks};
-  for (TensorParallelism part = workload_.parallelism; std::ssize(models) < part.size;) {
-    part.rank = static_cast<int>(models.size());
-    models.push_back(build_language_model(workload_.architecture, part, tuning));
-  }
-  return models;
+FootprintEstimator::PartKey FootprintEstimator::key_of(const MemorySettings& settings,
+                                                       int tensor_rank) {
+  return {settings.grid, tensor_rank, settings.tuning.lora.has_value(), settings.tuning.quantize};
 }
 
-const std::vector<FootprintEstimator::RankState>& FootprintEstimator::states_for(
+const Model& FootprintEstimator::part_for(const MemorySettings& settings, int tensor_rank) {
+  if (!workload_.own_blocks.empty()) return workload_.own_blocks;
+  Model& part = parts_[key_of(settings, tensor_rank)];
+  if (part.empty()) {
+    part = build_language_model(
+        workload_.architecture,
+        {MeshPosition::of(tensor_rank, settings.ranks(), settings.grid), workload_.partition_rules},
+        settings.tuning);
+  }
+  return part;
+}
+
+const std::vector<FootprintEstimator::RanksAlike>& FootprintEstimator::ranks_alike(
     const MemorySettings& settings) {
+  if (const auto known = ranks_alike_.find(settings.grid.tensor); known != ranks_alike_.end())
+    return known->second;
+  std::map<std::vector<Shape>, RanksAlike> by_shapes;
+  for (int rank = 0; rank < settings.grid.tensor; ++rank) {
+    std::vector<Shape> shapes;
+    for (const auto& block : part_for(settings, rank))
+      std::ranges::transform(block->parameters(), std::back_inserter(shapes), &Parameter::shape);
+    by_shapes[shapes].push_back(rank);
+  }
+  std::vector<RanksAlike>& sets = ranks_alike_[settings.grid.tensor];
+  for (auto& [shapes, ranks] : by_shapes) sets.push_back(std::move(ranks));
+  return sets;
+}
+
+const FootprintEstimator::RankState& FootprintEstimator::state_for(const MemorySettings& settings,
+                                                                   int tensor_rank) {
   ZeroOptions zero = settings.zero;
   zero.accumulates = accumulates(settings) && settings.precise_accumulation;
-  std::vector<RankState>& states =
-      states_[{{settings.tuning.lora.has_value(), settings.tuning.quantize},
-               zero.stage,
-               zero.shard_size,
-               zero.optimizer_place.memory,
-               zero.weights_place.memory,
-               zero.live_parameters,
-               zero.accumulates,
-               zero.sum_dtype(),
-               zero.master_dtype,
-               zero.moment_dtype,
-               zero.has_8bit_moments}];
-  if (!states.empty()) return states;
-  for (const Model& model : models_for(settings.tuning)) {
-    const Layout layout(model, zero, {.size = static_cast<int>(settings.batch.data_ranks)});
-    states.push_back({layout.usage(), layout.first_trained_block});
-  }
-  return states;
+  const StateKey key{key_of(settings, tensor_rank),
+                     zero.stage,
+                     zero.shard_size,
+                     zero.optimizer_place.memory,
+                     zero.weights_place.memory,
+                     zero.frozen_groups_on_host,
+                     zero.live_parameters,
+                     zero.accumulates,
+                     zero.sum_dtype(),
+                     zero.master_dtype,
+                     zero.moment_dtype,
+                     zero.has_8bit_moments};
+  if (const auto known = states_.find(key); known != states_.end()) return known->second;
+  Layout layout(part_for(settings, tensor_rank), zero,
+                MeshPosition::of(tensor_rank, settings.ranks(), settings.grid));
+  const MemoryUsage usage = layout.usage();
+  return states_.emplace(key, RankState{std::move(layout), usage}).first->second;
 }
 
 int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
@@ -165,45 +182,49 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
   if (workload_.device.gpu) return kContextBytes + 128 * kMiB + activations / 8;
   // Matmuls' packed operands, two shared-memory mailboxes for each rank of a communicator, and
   // fragmentation.
-  const int64_t shards = settings.zero.shard_size_in_effect().value_or(settings.batch.data_ranks);
+  const Grid& grid = settings.grid;
+  const int shards = settings.zero.shard_size_in_effect().value_or(settings.data_parallel_ranks());
   int64_t mailboxes = 0;
-  for (const int64_t ranks :
-       {shards, shards, settings.batch.data_ranks / shards, int64_t{workload_.parallelism.size}})
+  for (const int ranks : {shards, shards, settings.data_parallel_ranks() / shards, grid.tensor,
+                          grid.sequence, grid.experts})
     mailboxes += ranks > 1 ? ranks : 0;
   return (12 + 2 * mailboxes) * kMiB + activations / 32;
+}
+
+PlannedBatch FootprintEstimator::planned_batch(const MemorySettings& settings,
+                                               int64_t tokens) const {
+  return {workload_.generates ? tokens : ceil_div(tokens, settings.grid.sequence),
+          size_of(settings.zero.dtype),
+          workload_.device.gpu,
+          settings.recompute == Recompute::kElementwise,
+          settings.precise_accumulation,
+          settings.recompute >= Recompute::kBlock,
+          head_rows_of(settings),
+          settings.zero.dtype == DType::kBf16};
 }
 
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const PassBounds passes = settings.passes.value_or(minimal_passes(settings));
   const int64_t at_least = most_tokens_in(passes.fills() ? 1 : settings.batch.micro_batch);
-  const PlannedBatch batch{std::max(at_least, passes.tile_tokens),
-                           size_of(settings.zero.dtype),
-                           workload_.device.gpu,
-                           settings.recompute == Recompute::kElementwise,
-                           settings.precise_accumulation,
-                           settings.recompute >= Recompute::kBlock,
-                           head_rows_of(settings),
-                           settings.zero.dtype == DType::kBf16};
-  const std::vector<Model>& models = models_for(settings.tuning);
-  const std::vector<RankState>& states = states_for(settings);
-  const int64_t parts = std::ssize(models);
+  const PlannedBatch batch = planned_batch(settings, std::max(at_least, passes.tile_tokens));
   Footprint worst;
-  if (const int tensor_size = workload_.parallelism.size; workload_.device.gpu) {
-    const int ranks = static_cast<int>(settings.batch.data_ranks) * tensor_size;
-    const int64_t estimate = nccl_device_bytes(mesh_options_for(settings.zero, tensor_size), ranks);
+  if (workload_.device.gpu) {
+    const int64_t estimate = nccl_device_bytes(settings.mesh_options(), settings.ranks());
     worst.nccl_bytes = std::max<int64_t>(estimate + workload_.nccl_correction, 0);
   }
-  for (int64_t part = 0; part < parts; ++part) {
-    MemoryUsage rank = states[part].usage;
+  for (const RanksAlike& alike : ranks_alike(settings)) {
+    const Model& model = part_for(settings, alike.front());
+    const RankState& state = state_for(settings, alike.front());
+    MemoryUsage rank = state.usage;
     int64_t gaps = 0;
     if (settings.zero.training) {
-      gaps = add_activations(rank, models[part], states[part].first_trained_block,
-                             settings.recompute, batch, passes.tokens);
+      gaps = add_activations(rank, model, state.layout.first_trained_block, settings.recompute,
+                             batch, planned_batch(settings, passes.tokens).tokens);
     } else {
-      add_inference(rank, models[part], batch);
+      add_inference(rank, model, batch);
     }
     if (workload_.generates)
-      rank.add(activations(cost_of(models[part], batch).cache_bytes, Memory::kDevice));
+      rank.add(activations(cost_of(model, batch).cache_bytes, Memory::kDevice));
     const int64_t overhead =
         overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps +
         worst.nccl_bytes;
@@ -211,7 +232,9 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
     if (device > worst.device_bytes)
       std::tie(worst.rank, worst.overhead, worst.device_bytes) = std::tie(rank, overhead, device);
 
-    const int64_t ranks = even_share(workload_.local_ranks, parts, part).size();
+    int64_t ranks = 0;
+    for (const int part : alike)
+      ranks += even_share(workload_.local_ranks, settings.grid.tensor, part).size();
     worst.host_bytes += ranks * (idle_host_bytes(workload_.device) + rank.of(Memory::kHost) +
                                  (workload_.device.gpu ? 0 : device));
     worst.pinned_bytes += workload_.device.gpu ? ranks * rank.pinned() : 0;

@@ -6,18 +6,27 @@
 #include "data/batching/batch_plan.h"
 #include "engine/engine_core.h"
 #include "models/language_model.h"
+#include "runtime/pricing/hardware.h"
 
 namespace zerotrain {
+
+// The mean lengths of the data.
+struct SampleLengths {
+  int64_t sample = 2048;
+  int64_t sequence = 2048;  // the mean over the tokens, since attention's time goes by that
+};
 
 // The facts of a run that do not depend on its memory settings.
 struct Workload {
   Architecture architecture;
   Model own_blocks;  // a user's, in place of a language model
-  TensorParallelism parallelism;
+  PartitionRules partition_rules;
   DeviceKind device;
+  pricing::Hardware hardware;  // whose prices rank the settings
   int local_ranks = 1;
   int64_t nccl_correction = 0;  // added to the estimate of NCCL's buffers
   std::function<int64_t(int64_t samples)> most_tokens_in;  // null if the batches are a caller's
+  SampleLengths typical;
   bool pretrained = true;
   bool generates = false;  // and so needs a KV cache
 };
@@ -34,6 +43,13 @@ constexpr int64_t kEvaluatedAtOnce = 256;
 
 // The settings that decide how much memory a run takes.
 struct MemorySettings {
+  int data_parallel_ranks() const { return static_cast<int>(batch.data_ranks) * grid.sequence; }
+  int ranks() const { return data_parallel_ranks() * grid.tensor; }
+  MeshOptions mesh_options() const {
+    return {.grid = grid, .shard_size = zero.shard_size_in_effect(), .shards = zero.stage > 0};
+  }
+
+  Grid grid;
   ZeroOptions zero;
   Recompute recompute = Recompute::kNone;
   BatchShape batch;
@@ -62,8 +78,6 @@ constexpr int64_t kContextBytes = int64_t{1} << 30;
 int64_t idle_device_bytes(const DeviceKind& device);
 int64_t idle_host_bytes(const DeviceKind& device);
 
-MeshOptions mesh_options_for(const ZeroOptions& zero, int tensor_size);
-
 // Estimates footprints. It caches models and layouts, since a search asks about many settings.
 class FootprintEstimator {
  public:
@@ -84,29 +98,41 @@ class FootprintEstimator {
   // Whether a step may take several passes.
   bool accumulates(const MemorySettings& settings) const;
 
-  // Because of the cache, the settings of different calls may differ only in the stage, the shard
-  // size, offload, the weights that stay gathered, recomputation, the micro-batch, the passes, the
-  // dtypes of the state, and whether there is an adapter or a 4-bit base.
+  // Because of the cache, the settings of different calls may differ only in the grid, the stage,
+  // the shard size, offload, the weights that stay gathered, recomputation, the micro-batch, the
+  // passes, the dtypes of the state, and whether there is an adapter or a 4-bit base.
   Footprint estimate(const MemorySettings& settings);
 
+  // The first rank's blocks and layout. They throw InputError if the model cannot take the grid.
+  const Model& model_for(const MemorySettings& settings) { return part_for(settings, 0); }
+  const Layout& layout_for(const MemorySettings& settings) { return state_for(settings, 0).layout; }
+  // How a tile of `tokens` is described to one rank's blocks.
+  PlannedBatch planned_batch(const MemorySettings& settings, int64_t tokens) const;
+
  private:
-  using TuningKey = std::pair<bool, bool>;
-  using StateKey = std::tuple<TuningKey, int, std::optional<int>, Memory, Memory, int64_t, bool,
+  // The grid, the tensor-parallel rank, and whether there is an adapter and a 4-bit base.
+  using PartKey = std::tuple<Grid, int, bool, bool>;
+  using StateKey = std::tuple<PartKey, int, std::optional<int>, Memory, Memory, int, int64_t, bool,
                               DType, DType, DType, bool>;
   struct RankState {
+    Layout layout;
     MemoryUsage usage;
-    int first_trained_block = 0;
   };
+  // Tensor-parallel ranks whose parameters have the same shapes take the same memory.
+  using RanksAlike = std::vector<int>;
 
+  static PartKey key_of(const MemorySettings& settings, int tensor_rank);
   int64_t most_tokens_in(int64_t samples) const;
-  const std::vector<Model>& models_for(const Tuning& tuning);
-  const std::vector<RankState>& states_for(const MemorySettings& settings);
+  const Model& part_for(const MemorySettings& settings, int tensor_rank);
+  const std::vector<RanksAlike>& ranks_alike(const MemorySettings& settings);
+  const RankState& state_for(const MemorySettings& settings, int tensor_rank);
   int64_t overhead_for(const MemorySettings& settings, int64_t activations) const;
 
   Workload workload_;
-  // A model and a state for each tensor-parallel rank.
-  std::map<TuningKey, std::vector<Model>> models_;
-  std::map<StateKey, std::vector<RankState>> states_;
+  // The first expert-parallel rank has the most experts, so only the tensor-parallel ranks vary.
+  std::map<PartKey, Model> parts_;
+  std::map<int, std::vector<RanksAlike>> ranks_alike_;  // by the tensor-parallel size
+  std::map<StateKey, RankState> states_;
 };
 
 }  // namespace zerotrain

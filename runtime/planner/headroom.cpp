@@ -38,7 +38,7 @@ int64_t largest(int64_t least, int64_t most, const std::function<bool(int64_t)>&
 bool passes_cost(const MemorySettings& settings) {
   const ZeroOptions& zero = settings.zero;
   return settings.tuning.quantize || zero.offloads_weights() ||
-         (zero.stage >= 2 && (settings.batch.data_ranks > 1 || zero.offloads_optimizer()));
+         (zero.stage >= 2 && (settings.data_parallel_ranks() > 1 || zero.offloads_optimizer()));
 }
 
 class PassSearch {
@@ -61,7 +61,8 @@ class PassSearch {
     const int64_t untiled = pass_within(budget, wanted.value_or(ample_tile), std::nullopt);
     if (minimal_.recompute < Recompute::kBlock) return {untiled, untiled};
 
-    const int64_t ample = passes_cost(minimal_) ? kAmplePassTokens : ample_tile;
+    const int64_t ample =
+        passes_cost(minimal_) ? minimal_.grid.sequence * kAmplePassTokens : ample_tile;
     const int64_t tokens =
         std::max(untiled, pass_within(budget, wanted.value_or(ample), least_.tile_tokens));
     const auto tile_within = [&](const Capacity& capacity, int64_t most) {
@@ -78,8 +79,10 @@ class PassSearch {
   PassBounds grown_on_a_gpu(PassBounds passes) const {
     if (!least_.fills() || minimal_.wanted.tokens || minimal_.recompute >= Recompute::kBlock)
       return passes;
-    const int64_t tokens = std::max(
-        passes.tokens, pass_within(default_budget_, kAmpleUntiledTokensOnGpu, std::nullopt));
+    const int64_t tokens =
+        std::max(passes.tokens,
+                 pass_within(default_budget_, minimal_.grid.sequence * kAmpleUntiledTokensOnGpu,
+                             std::nullopt));
     return {tokens, tokens};
   }
 
@@ -115,7 +118,34 @@ int64_t head_rows_within(FootprintEstimator& estimator, MemorySettings settings,
   return std::min(own, wanted.value_or(own));
 }
 
+// Each group on the host is uploaded for every pass, so beyond the embedding and the head only a
+// quarter of the layers may go there.
+int frozen_groups_to_offload(FootprintEstimator& estimator, MemorySettings settings,
+                             const Capacity& capacity) {
+  const auto fits = [&](int groups) {
+    settings.zero.frozen_groups_on_host = groups;
+    return capacity.holds(estimator.estimate(settings));
+  };
+  const auto most = static_cast<int>(2 + estimator.workload().architecture.depth() / 4);
+  if (!settings.tuning.quantize || settings.zero.offloads_weights() || !fits(most)) return 0;
+  int groups = 1;
+  while (!fits(groups)) ++groups;
+  return groups;
+}
+
 }  // namespace
+
+Footprint economize(FootprintEstimator& estimator, MemorySettings& settings,
+                    const Capacity& capacity) {
+  ZeroOptions& zero = settings.zero;
+  Footprint footprint = estimator.estimate(settings);
+  if (capacity.holds(footprint)) return footprint;
+  if (zero.training && !zero.accumulation_dtype && estimator.accumulates(settings))
+    zero.accumulation_dtype = zero.dtype;
+  if (!capacity.holds(estimator.estimate(settings)))
+    zero.frozen_groups_on_host = frozen_groups_to_offload(estimator, settings, capacity);
+  return estimator.estimate(settings);
+}
 
 MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings minimal,
                               int64_t wanted_live, const Capacity& capacity) {

@@ -13,13 +13,7 @@ struct Traffic {
   int64_t to_and_from_host = 0;  // of one rank's device
 };
 
-struct StepShape {
-  int64_t passes = 1;
-  int64_t tokens = 0;  // of one data-parallel rank
-};
-
-// `model` is one tensor-parallel rank's part.
-Traffic traffic_of(const Model& model, const Workload& workload, const MemorySettings& settings,
-                   StepShape step);
+// `settings` must have their passes chosen.
+Traffic traffic_of(FootprintEstimator& estimator, const MemorySettings& settings);
 
 }  // namespace zerotrain

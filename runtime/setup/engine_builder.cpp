@@ -102,7 +102,7 @@ Placement EngineBuilder::place(Purpose purpose, const Checkpoint* resumed) const
   return place_alike(config_, std::move(stored), purpose);
 }
 
-Placement EngineBuilder::place_reference() const {
+Placement EngineBuilder::place_reference(Grid grid) const {
   RunConfig config = config_;
   if (config.reference.given()) {
     config.model.set(*config.reference);
@@ -114,6 +114,9 @@ Placement EngineBuilder::place_reference() const {
   StoredModel stored =
       open_model(config, is_random ? StoredParts::kNoWeights : StoredParts::kAll, job_, log_);
   if (is_random) stored.adapter.reset();
+  if (!stored.architecture.expert_tensors()) grid.experts = 1;
+  for (const AnySetting& change : changes_of_grid(config.grid(), grid))
+    config.impose(change, "the trained model's layout");
   Log silent;
   return place_alike(config, with_new_tokens(std::move(stored), config, silent),
                      Purpose::kInference);
@@ -141,7 +144,7 @@ Placement EngineBuilder::place(Purpose purpose, Model own_blocks) const {
 }
 
 const std::shared_ptr<Mesh>& EngineBuilder::connect(const Placement& placement) const {
-  MeshOptions options = mesh_options_for(placement.memory.zero, placement.position.tensor.size);
+  MeshOptions options = placement.memory.mesh_options();
   options.backend = *config_.backend;
   for (const TensorSpec& tensor : tensors_of(placement.model))
     options.largest_message_bytes += element_count(tensor.shape) * size_of(DType::kFp32);
@@ -168,14 +171,16 @@ FreeMemory EngineBuilder::measure_free_memory(const Placement& placement) const 
       config_.gpu_memory.value_or(kind.gpu ? device().free_bytes() + idle_device_bytes(kind) + nccl
                                            : INT64_MAX),
       config_.host_memory.value_or(available_host_memory() + held), job_.local_size(),
-      nccl - nccl_estimate};
+      nccl - nccl_estimate, kind.name};
   FreeMemory free_memory{.capacity = {INT64_MAX, INT64_MAX}, .nccl_correction = INT64_MIN};
   for (const std::string& text : job_.exchange(own.dump())) {
     const Json theirs = Json::parse(text);
-    free_memory = {{std::min<int64_t>(*free_memory.capacity.device, theirs[0]),
-                    std::min<int64_t>(*free_memory.capacity.host, theirs[1])},
-                   std::max<int>(free_memory.local_ranks, theirs[2]),
-                   std::max<int64_t>(free_memory.nccl_correction, theirs[3])};
+    free_memory = {
+        {std::min<int64_t>(*free_memory.capacity.device, theirs[0]),
+         std::min<int64_t>(*free_memory.capacity.host, theirs[1])},
+        std::max<int>(free_memory.local_ranks, theirs[2]),
+        std::max<int64_t>(free_memory.nccl_correction, theirs[3]),
+        free_memory.device_name.empty() ? theirs[4].get<std::string>() : free_memory.device_name};
   }
   return free_memory;
 }

@@ -35,8 +35,9 @@ class EngineBuilder {
   // weight files.
   Placement place(Purpose purpose, const Checkpoint* resumed = nullptr) const;
   Placement place(Purpose purpose, Model own_blocks) const;
-  // Places --reference, or else --model, for inference and with the tokens that training adds.
-  Placement place_reference() const;
+  // Places --reference, or else --model, for inference and with the tokens that training adds. It
+  // gets the trained model's grid, since both take the same batches.
+  Placement place_reference(Grid grid) const;
 
   // Plans the run within the memory that the ranks have free.
   RunPlan plan(Placement placement, const Work& work) const;

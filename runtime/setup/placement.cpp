@@ -16,6 +16,22 @@ std::string human_count(int64_t count) {
   return amount >= 1e6 ? formatted("{:.1f}M", amount / 1e6) : std::to_string(count);
 }
 
+// `placement` must have its grid and its tuning already.
+Placement with_model_built(Placement placement) {
+  placement.model = build_language_model(placement.stored.architecture,
+                                         {placement.position, placement.partition_rules},
+                                         placement.memory.tuning);
+  return placement;
+}
+
+Placement with_grid_decided(Placement placement, int rank, int ranks, Log& log) {
+  auto [position, rules] =
+      decide_parallelism(placement.config, placement.stored.architecture, rank, ranks, log);
+  placement.position = position;
+  placement.partition_rules = std::move(rules);
+  return with_model_built(std::move(placement));
+}
+
 // `placement` must have its model and its tuning already.
 Placement with_memory_decided(Placement placement, bool training, Log& log) {
   RunConfig& config = placement.config;
@@ -34,6 +50,7 @@ Placement with_memory_decided(Placement placement, bool training, Log& log) {
                                   ? placement.stored.architecture.hidden_size
                                   : kDefaultHiddenSize;
   placement.memory = {
+      .grid = placement.position.grid(),
       .zero = decide_zero(config, dtype, placement.position, hidden_size, optimizer, log),
       .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
       .batch = decide_batch(config, placement.position, log),
@@ -55,8 +72,6 @@ Placement place(RunConfig config, StoredModel stored, const RankInfo& rank_info,
                 Log& log) {
   const bool training = purpose == Purpose::kTraining;
   if (!stored.base.revision.empty()) config.revision.set(stored.base.revision);
-  const TensorParallelism parallelism =
-      decide_parallelism(config, stored.architecture.model_type, rank_info.rank, rank_info.ranks);
   const ObjectiveOptions objective = decide_objective(config, stored);
   if (stored.adapter && stored.adapter->trained_on.nf4 && !config.quantize_base.given()) {
     config.quantize_base.set("nf4");
@@ -65,18 +80,14 @@ Placement place(RunConfig config, StoredModel stored, const RankInfo& rank_info,
   if (training && stored.adapter && stored.adapter->loses_dropout)
     log.warning("the adapter's lora_dropout has no effect, since it adapts experts");
   const Tuning tuning = decide_tuning(config, stored, training);
-  Model model = build_language_model(stored.architecture, parallelism, tuning);
-  if (training) check_new_rows_train(config, stored, model, tuning);
-  return with_memory_decided(
-      {.config = std::move(config),
-       .stored = std::move(stored),
-       .device = rank_info.device,
-       .parallelism = parallelism,
-       .position = MeshPosition::of(rank_info.rank, rank_info.ranks, parallelism.size),
-       .model = std::move(model),
-       .memory = {.tuning = tuning},
-       .objective = objective},
-      training, log);
+  Placement placement = with_grid_decided({.config = std::move(config),
+                                           .stored = std::move(stored),
+                                           .device = rank_info.device,
+                                           .memory = {.tuning = tuning},
+                                           .objective = objective},
+                                          rank_info.rank, rank_info.ranks, log);
+  if (training) check_new_rows_train(placement.config, placement.stored, placement.model, tuning);
+  return with_memory_decided(std::move(placement), training, log);
 }
 
 Placement place(RunConfig config, Model blocks, const RankInfo& rank_info, Purpose purpose,
@@ -84,29 +95,33 @@ Placement place(RunConfig config, Model blocks, const RankInfo& rank_info, Purpo
   refuse_all("it is for language models, and these are your own blocks", config.model,
              config.adapter, config.lora_rank, config.freeze, config.quantize_base, config.fp8,
              config.pass_tokens, config.tile_tokens, config.add_tokens);
-  if (decide_parallelism(config, "", rank_info.rank, rank_info.ranks).size > 1)
-    config.tensor_size.reject("only language models support tensor parallelism. Remove it");
+  const Grid grid = config.grid();
+  for (const auto& [size, setting] : {std::pair(grid.tensor, &config.tensor_size),
+                                      {grid.sequence, &config.sequence_size},
+                                      {grid.experts, &config.expert_size}}) {
+    if (size > 1) setting->reject("only language models support this parallelism. Remove it");
+  }
   for (std::shared_ptr<const Block>& block : blocks) {
     if (std::shared_ptr<const Block> own = block->copy_for_engine()) block = std::move(own);
   }
   return with_memory_decided({.config = std::move(config),
                               .device = rank_info.device,
-                              .position = MeshPosition::of(rank_info.rank, rank_info.ranks, 1),
+                              .position = MeshPosition::of(rank_info.rank, rank_info.ranks),
                               .model = std::move(blocks)},
                              purpose == Purpose::kTraining, log);
 }
 
 Placement with_token_rows(Placement placement, TokenRowIds rows) {
   placement.memory.tuning.lora.value().token_rows = std::move(rows);
-  placement.model = build_language_model(placement.stored.architecture, placement.parallelism,
-                                         placement.memory.tuning);
-  return placement;
+  return with_model_built(std::move(placement));
 }
 
 Placement with_changes(Placement placement, const std::vector<AnySetting>& changes) {
   for (const AnySetting& change : changes) placement.config.impose(change, "--auto-fit");
   const bool training = placement.trains();
   Log silent;  // the first placement has logged these notes
+  if (const MeshPosition before = placement.position; placement.config.grid() != before.grid())
+    placement = with_grid_decided(std::move(placement), before.rank(), before.ranks(), silent);
   return with_memory_decided(std::move(placement), training, silent);
 }
 
@@ -126,16 +141,18 @@ std::string Placement::summary() const {
     parameters += element_count(tensor.shape);
     if (tensor.trainable) trained += element_count(tensor.shape);
   }
-  std::string text =
-      formatted("{} with {} parameters{} on {} ({}), ZeRO stage {}", stored.architecture.model_type,
-                human_count(parameters),
-                zero.training && trained < parameters
-                    ? formatted(", {} of them trained,", human_count(trained))
-                    : "",
-                counted(int64_t{position.tensor.size} * position.samples.size, "rank"), device.name,
-                zero.stage);
+  std::string text = formatted("{} with {} parameters{} on {} ({}), ZeRO stage {}",
+                               stored.architecture.model_type, human_count(parameters),
+                               zero.training && trained < parameters
+                                   ? formatted(", {} of them trained,", human_count(trained))
+                                   : "",
+                               counted(position.ranks(), "rank"), device.name, zero.stage);
   if (const auto size = zero.shard_size_in_effect()) text += formatted(" in groups of {}", *size);
-  if (position.tensor.size > 1) text += formatted(", tensor-parallel {}", position.tensor.size);
+  for (const auto& [view, axis] : {std::pair(position.tensor, "tensor"),
+                                   {position.sequence, "sequence"},
+                                   {position.experts, "expert"}}) {
+    if (view.size > 1) text += formatted(", {}-parallel {}", axis, view.size);
+  }
   if (zero.offloads_optimizer())
     text += ", optimizer on " + config.optimizer_device.name_of_choice(zero.optimizer_place.memory);
   if (zero.offloads_weights())

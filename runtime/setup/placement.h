@@ -20,8 +20,8 @@ struct Placement {
   RunConfig config;  // with the settings behind the other fields decided
   StoredModel stored;
   DeviceKind device;
-  TensorParallelism parallelism;
   MeshPosition position;
+  PartitionRules partition_rules;
   Model model;
   MemorySettings memory;
   OptimizerOptions optimizer;
@@ -54,7 +54,7 @@ Placement place(RunConfig config, Model blocks, const RankInfo& rank_info, Purpo
 
 Placement with_token_rows(Placement placement, TokenRowIds rows);
 
-// Returns the placement with the changes that --auto-fit makes to its memory settings.
+// Returns the placement with the changes that --auto-fit makes.
 Placement with_changes(Placement placement, const std::vector<AnySetting>& changes);
 
 }  // namespace zerotrain

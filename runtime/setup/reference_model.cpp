@@ -52,7 +52,7 @@ ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
   std::optional<Placement> own;
   const RunConfig& config = trained.config;
   if (config.reference.given() && !config.is_inherited(config.reference))
-    own = builder.place_reference();
+    own = builder.place_reference(trained.position.grid());
   if (resumed != nullptr) fingerprint_ = resumed->manifest().data.reference;
   if (own || fingerprint_.empty()) fingerprint_ = fingerprint_of_weights(own ? *own : trained);
   precision_ =
@@ -67,7 +67,7 @@ ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
   }
   if (!lacks_scores() || (!own && resumed == nullptr)) return;
 
-  if (!own) own = builder.place_reference();
+  if (!own) own = builder.place_reference(trained.position.grid());
   if (fingerprint_of_weights(*own) != fingerprint_) {
     throw InputError(
         "this run takes pairs that its reference has not scored yet, and {} is not that reference. "

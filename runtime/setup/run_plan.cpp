@@ -102,7 +102,7 @@ std::optional<EqualSequences> equal_sequences(const Placement& placement, const 
 AttentionOptions decide_attention(const Placement& placement, const Work& work, PassBounds passes) {
   const RunConfig& config = placement.config;
   const Architecture& model = placement.stored.architecture;
-  const int parts = placement.position.tensor.size;
+  const int parts = placement.position.tensor.size * placement.position.sequence.size;
   const bool trains_on_data = placement.trains() && work.dataset != nullptr;
   const AttentionChoice forced = placement.trains() ? *config.attention : AttentionChoice::kFaster;
   AttentionOptions options{
@@ -138,7 +138,7 @@ EngineOptions decide_engine(Placement& placement, const Work& work, const Verdic
   const bool has_experts = model.expert_tensors().has_value();
   return {.zero = zero,
           .fused_kernels = !*config.no_fused_kernels,
-          .attention = decide_attention(placement, work, verdict.passes),
+          .attention = decide_attention(placement, work, verdict.settings.passes.value()),
           .kernel_families = {.experts = has_experts,
                               .delta_net = std::ranges::any_of(model.traits(),
                                                                &SublayerTraits::uses_delta_rule),
@@ -165,7 +165,7 @@ DatasetSource source_of(const Placement& placement, const Dataset& dataset,
 }
 
 void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
-  const PassBounds& chosen = verdict.passes;
+  const PassBounds& chosen = verdict.settings.passes.value();
   const WantedPasses& wanted = placement.memory.wanted;
   const bool recomputes = placement.memory.recompute >= Recompute::kBlock;
   if (!chosen.fills()) return placement.config.pass_tokens.set(0);
@@ -193,6 +193,16 @@ void record_head_rows(Placement& placement, int64_t chosen, Log& log) {
   if (chosen > 0) placement.config.head_rows.set(chosen);
 }
 
+// Layouts are ranked without measuring the machine, so that every rank and every run chooses alike.
+// A GPU that has no prices is taken for a usual one with about its memory.
+pricing::Hardware usual_hardware(const Placement& placement, const FreeMemory& free_memory) {
+  constexpr int64_t kLeastWithNvlink = int64_t{64} << 30;
+  if (!placement.device.gpu) return pricing::cpu_rank(/*flops=*/200e9, /*bandwidth=*/20e9);
+  const pricing::Hardware* known = pricing::hardware_in(free_memory.device_name);
+  const bool is_large = free_memory.capacity.device >= kLeastWithNvlink;
+  return *(known != nullptr ? known : pricing::hardware_in(is_large ? "a100" : "l40s"));
+}
+
 }  // namespace
 
 std::string RunPlan::describe_passes() const {
@@ -207,65 +217,86 @@ DatasetSource RunPlan::training_source(const Dataset& dataset,
 }
 
 DatasetSource RunPlan::evaluation_source(const Dataset& dataset) const {
-  Grouping many = {placement.memory.batch, passes};
+  Grouping many = grouping();
+  many.samples.reset();
   many.shape.accumulation = kEvaluatedAtOnce;
   return source_of(placement, dataset, many, std::nullopt);
 }
 
 Work Work::on(const Dataset& dataset, std::optional<int64_t> total_steps) {
-  return {.most_tokens_in = std::bind_front(&Dataset::most_tokens_in, &dataset),
-          .total_steps = total_steps,
-          .dataset = &dataset};
+  const SampleSize& total = dataset.total();
+  const auto mean = [](int64_t sum, int64_t count) {
+    return std::max<int64_t>(sum / std::max<int64_t>(count, 1), 1);
+  };
+  return {
+      .most_tokens_in = std::bind_front(&Dataset::most_tokens_in, &dataset),
+      .total_steps = total_steps,
+      .dataset = &dataset,
+      .typical = {mean(total.tokens, dataset.size()), mean(total.squared_lengths, total.tokens)}};
 }
 
 Workload workload_of(const Placement& placement, const Work& work, const FreeMemory& free_memory) {
   const bool is_language_model = placement.is_language_model();
   return {.architecture = placement.stored.architecture,
           .own_blocks = is_language_model ? Model() : placement.model,
-          .parallelism = placement.parallelism,
+          .partition_rules = placement.partition_rules,
           .device = placement.device,
+          .hardware = usual_hardware(placement, free_memory),
           .local_ranks = free_memory.local_ranks,
           .nccl_correction = free_memory.nccl_correction,
           .most_tokens_in = work.most_tokens_in,
+          .typical = work.typical,
           .pretrained = is_language_model && !*placement.config.from_scratch,
           .generates = work.generates};
 }
 
-Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory) {
+Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory,
+              Seek seek) {
   FootprintEstimator estimator(workload_of(placement, work, free_memory));
-  return judge(estimator, placement.memory, free_memory.capacity);
+  return judge(estimator, placement.memory, free_memory.capacity, seek);
 }
 
 RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& verdict, Log& log) {
   ZeroOptions& zero = placement.memory.zero;
-  zero.live_parameters = verdict.live_parameters;
+  const ZeroOptions& judged = verdict.settings.zero;
+  zero.live_parameters = judged.live_parameters;
+  zero.frozen_groups_on_host = judged.frozen_groups_on_host;
+  if (zero.frozen_groups_on_host > 0) {
+    log.note(formatted("there is not enough memory for the whole base, so {} of it stay in RAM",
+                       human_bytes(verdict.footprint.rank.of(Memory::kHost, Category::kWeights))));
+  }
   zero.accumulates = verdict.accumulates;
   if (zero.accumulates && !zero.accumulation_dtype &&
-      verdict.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
+      judged.accumulation_dtype.value_or(DType::kFp32) != DType::kFp32)
     log.note("there is not enough memory to accumulate the gradients in fp32");
-  zero.accumulation_dtype = verdict.accumulation_dtype;
+  zero.accumulation_dtype = judged.accumulation_dtype;
   record_accumulation_dtype(placement.config, zero, log);
   record_head_rows(placement, verdict.head_rows, log);
   if (placement.is_language_model()) record_passes(placement, verdict, log);
   EngineOptions engine = decide_engine(placement, work, verdict, log);
-  return {std::move(placement), std::move(engine), verdict.passes};
+  return {std::move(placement), std::move(engine), verdict.settings.passes.value()};
+}
+
+Verdict judge_and_adapt(Placement& placement, const Work& work, const FreeMemory& free_memory,
+                        Log& log) {
+  const bool auto_fit = *placement.config.auto_fit;
+  const Verdict verdict = judge(placement, work, free_memory,
+                                auto_fit && placement.trains() ? Seek::kFastest : Seek::kNothing);
+  const Suggestion* same = verdict.fastest_equivalent();
+  if (same == nullptr ||
+      !(auto_fit || (verdict.lacks_only_accumulation_memory && !*placement.config.no_fit_check)))
+    return verdict;
+  log.note(formatted("{} takes {} ({})",
+                     auto_fit ? "--auto-fit" : "to free memory for gradient accumulation, this run",
+                     same->describe(), same->flags()));
+  placement = with_changes(std::move(placement), same->changes);
+  return judge(placement, work, free_memory, Seek::kNothing);
 }
 
 RunPlan plan_within(const FreeMemory& free_memory, Placement placement, const Work& work,
                     Log& log) {
-  const bool auto_fit = *placement.config.auto_fit;
   const bool skips_fit_check = *placement.config.no_fit_check;
-  Verdict verdict = judge(placement, work, free_memory);
-  const Suggestion* same = verdict.fastest_equivalent();
-  if (same != nullptr &&
-      (auto_fit || (verdict.lacks_only_accumulation_memory && !skips_fit_check))) {
-    log.note(
-        formatted("{} takes {} ({})",
-                  auto_fit ? "--auto-fit" : "to free memory for gradient accumulation, this run",
-                  same->describe(), same->flags()));
-    placement = with_changes(std::move(placement), same->changes);
-    verdict = judge(placement, work, free_memory);
-  }
+  const Verdict verdict = judge_and_adapt(placement, work, free_memory, log);
   if (!verdict.fits && !skips_fit_check) refuse_to_run(verdict, placement, work, free_memory);
   if (!verdict.fits) log.warning("this run is not expected to fit: " + verdict.reason);
   return plan_as_judged(std::move(placement), work, verdict, log);

@@ -17,6 +17,7 @@ struct Work {
   std::optional<int64_t> total_steps;
   bool generates = false;            // generation keeps a KV cache
   const Dataset* dataset = nullptr;  // used to suggest a --seq-len that fits
+  SampleLengths typical;
 };
 
 // The memory that the ranks have free.
@@ -24,6 +25,7 @@ struct FreeMemory {
   Capacity capacity;
   int local_ranks = 1;
   int64_t nccl_correction = 0;  // NCCL's measured memory, less its estimate
+  std::string device_name;      // the first rank's, so that all ranks plan alike
 };
 
 struct RunPlan {
@@ -32,7 +34,8 @@ struct RunPlan {
   PassBounds passes;
 
   Grouping grouping() const {
-    return {placement.memory.batch, passes, *placement.config.global_batch};
+    return {placement.memory.batch, passes, *placement.config.global_batch,
+            placement.position.experts.size > 1};
   }
   // Returns text such as "passes of up to 4096 tokens, in tiles of 1024".
   std::string describe_passes() const;
@@ -53,7 +56,13 @@ struct RecordsTooLong : CapacityError {
 
 Workload workload_of(const Placement& placement, const Work& work, const FreeMemory& free_memory);
 
-Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory);
+Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory,
+              Seek seek);
+
+// Judges the placement, after changing it if --auto-fit asks for that, or if it lacks only the
+// memory to accumulate gradients.
+Verdict judge_and_adapt(Placement& placement, const Work& work, const FreeMemory& free_memory,
+                        Log& log);
 
 // Builds the plan with the verdict's gradient accumulation dtype, pass sizes and limit on live
 // parameters, whether or not the run fits.

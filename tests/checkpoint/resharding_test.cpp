@@ -12,7 +12,7 @@
 namespace zerotrain {
 namespace {
 
-struct Grid {
+struct Placing {
   int tensor_size;
   int data_size;
   ZeroOptions zero;
@@ -21,11 +21,12 @@ struct Grid {
 
 // The sharded state of one rank, with no engine around it.
 struct RankState {
-  RankState(Job& job, const Architecture& architecture, const Grid& grid)
-      : model(build_language_model(architecture,
-                                   {job.rank() % grid.tensor_size, grid.tensor_size, grid.grain})),
-        mesh(job, *device, {.tensor_size = grid.tensor_size}),
-        layout(model, grid.zero, mesh.position().state) {}
+  RankState(Job& job, const Architecture& architecture, const Placing& grid)
+      : model(build_language_model(
+            architecture,
+            {MeshPosition::of(job.rank(), job.size(), {grid.tensor_size}), {grid.grain}})),
+        mesh(job, *device, {.grid = {grid.tensor_size}}),
+        layout(model, grid.zero, mesh.position()) {}
 
   std::unique_ptr<Device> device = make_cpu_device(1);
   Model model;
@@ -35,7 +36,7 @@ struct RankState {
   MemoryTracker memory_tracker{*device, log};
   OffloadCopier copier{layout, memory_tracker};
   Kernels kernels = reference_kernels();
-  Weights weights{layout, memory_tracker, copier, mesh.gather(), kernels};
+  Weights weights{layout, memory_tracker, copier, mesh, kernels};
   Gradients gradients{layout, memory_tracker, copier, mesh, kernels, kernels};
   ShardedOptimizer optimizer{layout, memory_tracker, copier, kernels, weights, gradients};
 };
@@ -80,7 +81,7 @@ class ReshardingTest : public testing::TestWithParam<int> {
     return model;
   }
 
-  Grid random_grid(const Architecture& model) {
+  Placing random_grid(const Architecture& model) {
     const int tensor_size = between(
         1, static_cast<int>(std::min<int64_t>(all<AttentionSpec>(model)[0].get().heads, 3)));
     const DType dtype = between(0, 1) == 0 ? DType::kFp32 : DType::kBf16;
@@ -117,7 +118,7 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
     };
   };
 
-  const Grid saver = random_grid(architecture);
+  const Placing saver = random_grid(architecture);
   test::on_ranks(saver.tensor_size * saver.data_size, [&](Job& job) {
     RankState state(job, architecture, saver);
     StateShards unique;
@@ -137,7 +138,7 @@ TEST_P(ReshardingTest, AnyGridReadsWhatAnyGridSaved) {
 
   const Checkpoint checkpoint(checkpoint_path(folder_, 0));
   checkpoint.verify();
-  const Grid reader = random_grid(architecture);
+  const Placing reader = random_grid(architecture);
   test::on_ranks(reader.tensor_size * reader.data_size, [&](Job& job) {
     RankState state(job, architecture, reader);
     for (const Memory memory :

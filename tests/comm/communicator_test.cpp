@@ -99,6 +99,27 @@ TEST_P(CommunicatorTest, AllReduceAndBroadcast) {
   });
 }
 
+// The parts differ in size, and the last rank gets nothing.
+TEST_P(CommunicatorTest, AllToAll) {
+  for_each_case([](Communicator& group, at::Device device, int64_t count, DType dtype) {
+    const auto part = [&](int from, int to) {
+      const int64_t rows = to > 0 && to + 1 == group.size() ? 0 : count / (1 + from + to);
+      return values_of_rank(2 * from + to, 2 * rows, dtype).view({rows, 2});
+    };
+    Tensors sent;
+    Tensors expected;
+    RowCounts to;
+    RowCounts from;
+    for (int rank = 0; rank < group.size(); ++rank) {
+      to.push_back(sent.emplace_back(part(group.rank(), rank)).size(0));
+      from.push_back(expected.emplace_back(part(rank, group.rank())).size(0));
+    }
+    const Buffer received((at::cat(expected) * 0 - 1).to(device));
+    group.all_to_all(received, from, Buffer(at::cat(sent).to(device)), to);
+    EXPECT_TRUE(holds(received, at::cat(expected))) << count << name_of(dtype);
+  });
+}
+
 std::vector<std::pair<Backend, int>> backends() {
   if (test::on_gpu()) return {{Backend::kNccl, 0}};
   return {{Backend::kAuto, 1},
@@ -123,7 +144,7 @@ TEST(SharedMemory, SumsInFp32) {
 TEST(Mesh, GroupsAreRowsAndColumnsOfTheGrid) {
   on_ranks(6, [](Job& job) {
     const std::unique_ptr<Device> device = make_cpu_device();
-    Mesh mesh(job, *device, {.tensor_size = 3});
+    Mesh mesh(job, *device, {.grid = {.tensor = 3}});
     const auto members = [&](Communicator& group) {
       const Buffer bits((at::arange(1) + (1 << job.rank())).to(at::kFloat));
       group.all_reduce(bits);
@@ -131,7 +152,7 @@ TEST(Mesh, GroupsAreRowsAndColumnsOfTheGrid) {
       return bits.tensor().item<int>();
     };
     EXPECT_EQ(members(mesh.tensor()), job.rank() < 3 ? 0b000111 : 0b111000);
-    EXPECT_EQ(members(mesh.reduce()), 0b001001 << job.rank() % 3);
+    EXPECT_EQ(members(mesh.state().reduce), 0b001001 << job.rank() % 3);
   });
 }
 
@@ -141,7 +162,7 @@ TEST(Job, OneRanksFailureEndsTheCollectiveAndIsReportedByAll) {
       const std::unique_ptr<Device> device = make_cpu_device();
       Mesh mesh(job, *device, {.backend = backend});
       if (job.rank() == 1) throw InputError("the cause");
-      mesh.gather().barrier(*device);
+      mesh.state().gather.barrier(*device);
     });
     EXPECT_THAT(failures,
                 testing::Each(testing::Optional(testing::FieldsAre(2, "the cause", true))));
@@ -155,7 +176,7 @@ TEST(Job, RanksThatKeepCompletingCollectivesNeverTimeOut) {
       Mesh mesh(job, *device, {.backend = backend});
       for (int turn = 0; turn < 40; ++turn) {
         if (turn % 2 == job.rank()) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-        mesh.gather().barrier(*device);
+        mesh.state().gather.barrier(*device);
       }
     };
     for (const std::optional<Failure>& failure : try_on_ranks(2, take_turns, {.progress = 2}))

@@ -29,6 +29,11 @@ SHAPES = {
     "odd-vocabulary": shape("llama", 50257, 768, 3072, 2, 12, 12, tie_word_embeddings=True),
     "a3b-short": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=128, **A3B),
     "a3b-two-layers": shape("qwen3_moe", 151936, 2048, 6144, 2, 32, 4, num_experts=128, **A3B),
+    "a3b-layers": shape("qwen3_moe", 1024, 2048, 6144, 4, 32, 4, num_experts=128, **A3B),
+    "a3b": shape("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, num_experts=128, **A3B),
+    "32b": shape("qwen3", 151936, 5120, 25600, 64, 64, 8, head_dim=128),
+    "70b": shape("llama", 128256, 8192, 28672, 80, 64, 8),
+    "oss-20b": shape("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32, head_dim=64),
     "a3b-few-experts": shape("qwen3_moe", 151936, 2048, 6144, 4, 32, 4, num_experts=16, **A3B),
     "8x7b-one-layer": shape("mixtral", 1024, 4096, 14336, 1, 32, 8),
     "27b-short": shape("qwen3_5_text", 248320, 5120, 17408, 4, 24, 4, linear_num_value_heads=48),
@@ -36,10 +41,10 @@ SHAPES = {
 }
 
 
-def write_dummy_model(folder, name):
+def write_dummy_model(folder, name, **changes):
     """Writes a model whose weights file is sparse: it reads as zeros and takes no disk."""
     family, settings = SHAPES[name]
-    config = transformers.AutoConfig.for_model(family, **settings)
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
     config.save_pretrained(folder)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)

@@ -26,8 +26,10 @@ cutlass_needed = pytest.mark.skipif(
 )
 
 
-def prefix(gpus=1, capability=80, memory="80GiB", values=True, report=None):
-    line = [SIMULATOR, "--gpus", gpus, "--capability", capability, "--memory", memory]
+def prefix(gpus=1, capability=80, memory="80GiB", values=True, report=None, gpu=None):
+    """With `gpu`, which sets the capability and the memory, the report has estimated times."""
+    line = [SIMULATOR, "--gpus", gpus]
+    line += ["--gpu", gpu] if gpu else ["--capability", capability, "--memory", memory]
     line += [] if values else ["--no-values"]
     line += ["--report", report] if report else []
     return [str(word) for word in (*line, "--")]

@@ -26,6 +26,7 @@ MIB = 1 << 20
 REJECTED_KERNEL = re.compile("a slower equivalent runs instead|the experts cannot use")
 
 TP = "tensor_parallel.autotp_size"
+SP = "sequence_parallel_size"
 STAGE_3_LIVE = "zero_optimization.stage3_max_live_parameters"
 SIXTEEN_BITS = {"bf16.bf16_optimizer_states": True, "bf16.bf16_master_weights_and_grads": True}
 
@@ -60,13 +61,22 @@ def offloaded(optimizer="none", weights="none"):
     }
 
 
+def expert_parallel(size):
+    return {"expert_parallel": {"enabled": True, "autoep_size": size}}
+
+
+def assignments(settings):
+    """The value of --set for these config keys."""
+    return [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+
+
 def command_line(command, *arguments, **flags):
     """`max_steps=3` becomes `--max-steps 3`; True is a switch, and None or False is left out."""
     line = [BIN / "zerotrain", command, *arguments]
     if command in ("train", "eval", "generate", "chat"):
         flags = DEVICE_FLAGS | flags
     for name, value in flags.items():
-        if value is None or value is False:
+        if value is None or value is False or value == []:
             continue
         line.append("--" + name.replace("_", "-"))
         if value is not True:

@@ -73,8 +73,8 @@ Trajectory train_plainly(const Model& model) {
   const std::unique_ptr<Device> device = make_cpu_device();
   Mesh mesh(job, *device);
   const Kernels kernels = reference_kernels();
-  const auto context = std::make_shared<EngineContext>(
-      EngineContext{.kernels = kernels, .tensor_group = mesh.tensor()});
+  const auto context =
+      std::make_shared<EngineContext>(EngineContext{.kernels = kernels, .mesh = mesh});
   for (int step = 0; step < kSteps; ++step) {
     const Batch batch = toy_batch(step);
     Tensors values = batch.inputs;
@@ -178,9 +178,9 @@ class LanguageModelRun {
  public:
   LanguageModelRun(Job& job, const Architecture& architecture, int tensor_size,
                    const ZeroOptions& zero)
-      : model_(build_language_model(architecture,
-                                    {.rank = job.rank() % tensor_size, .size = tensor_size})),
-        engine_(job, *device_, std::make_shared<Mesh>(job, *device_, MeshOptions{tensor_size}),
+      : model_(build_language_model(
+            architecture, {MeshPosition::of(job.rank(), job.size(), {tensor_size}), {.grain = 1}})),
+        engine_(job, *device_, std::make_shared<Mesh>(job, *device_, MeshOptions{{tensor_size}}),
                 model_, {.zero = zero, .optimizer = kOptimizer}, log_) {
     engine_.load(StateKind::kWeights, initial_source(model_));
   }

@@ -25,8 +25,7 @@ Path file_with(std::string_view bytes) {
 void fuzz_config(std::string_view bytes) {
   Log log;
   RunConfig config({.config_file = file_with(bytes)}, log);
-  const MeshPosition position =
-      MeshPosition::of(0, 4, decide_parallelism(config, "llama", 0, 4).size);
+  const MeshPosition position = decide_parallelism(config, {}, 0, 4, log).position;
   const DType dtype = decide_precision(config, {.has_bf16 = true}, log);
   OptimizerOptions optimizer = decide_optimizer(config);
   decide_zero(config, dtype, position, 64, optimizer, log);

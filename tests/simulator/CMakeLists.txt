@@ -18,11 +18,8 @@ list(REMOVE_DUPLICATES functions)
 list(JOIN functions "\n" functions)
 file(CONFIGURE OUTPUT nvidia_functions.inc CONTENT "${functions}\n")
 
-add_library(gpu_prices STATIC pricing/hardware.cpp pricing/prices.cpp)
-target_link_libraries(gpu_prices PUBLIC zerotrain_options)
-
 add_library(simulated_machine OBJECT machine.cpp clock/estimate.cpp)
-target_link_libraries(simulated_machine PUBLIC gpu_prices)
+target_link_libraries(simulated_machine PUBLIC zerotrain_pricing zerotrain_options)
 
 # The clock prices our kernels by what the compiler makes of them.
 set(compiled ${PROJECT_BINARY_DIR}/own_kernels)
@@ -59,7 +56,8 @@ set(operator_sources operators/attention.cpp operators/grouped.cpp operators/ope
                      operators/operators.cpp)
 add_library(simulated_operators MODULE ${operator_sources})
 zerotrain_compile_together(simulated_operators ${operator_sources})
-target_link_libraries(simulated_operators PRIVATE simulated_gpus gpu_prices zerotrain::libtorch zerotrain_cuda)
+target_link_libraries(simulated_operators PRIVATE simulated_gpus zerotrain_pricing zerotrain_options
+                      zerotrain::libtorch zerotrain_cuda)
 
 set_target_properties(simulated_gpus simulated_operators PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

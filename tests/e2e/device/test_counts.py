@@ -27,7 +27,7 @@ def counts_of_a_step(
     samples = 2 * ranks * flags["micro_batch"] * flags.get("grad_accum", 1)
     records = [{"input_ids": [7] * (length - i % 2)} for i in range(samples)]
     flags |= {"model": model, "data": product.write_jsonl(folder / "data.jsonl", records)}
-    flags |= {"set": [f"{key}={json.dumps(value)}" for key, value in settings.items()]}
+    flags |= {"set": product.assignments(settings)}
     flags |= gpus.flags(ranks, capability=capability, values=False, report=folder / "report.json")
 
     def after(steps):

@@ -36,7 +36,9 @@ def in_4_bits(model):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.dim() > 1 and re.search(r"\.\d+\.(?!mlp\.gate\.)", name):
-                codes, state = bitsandbytes.quantize_4bit(weight, blocksize=64, quant_type="nf4")
+                # With AVX-512, bitsandbytes misplaces the scales of blocks that span two rows.
+                row = weight.view(1, -1)
+                codes, state = bitsandbytes.quantize_4bit(row, blocksize=64, quant_type="nf4")
                 weight.copy_(bitsandbytes.dequantize_4bit(codes, state).view(weight.shape))
     return model
 
@@ -99,6 +101,25 @@ def test_training_matches_peft(harness, pefts, out, name, stage, grid, base, off
     settings = {TP: tp} | offloaded(offload, offload)
     run = harness.train(out, name, stage=stage, settings=settings, adapter=adapter, **flags)
     oracle.assert_matches(oracle.trajectory_of(run), expected)
+
+
+@pytest.mark.gpu
+@each_value(name=["llama", "llama-untied-biased"], ranks=[1, 2], device=["cpu", "gpus"])
+def test_a_base_that_just_misses_keeps_a_part_in_ram(harness, tmp_path, out, name, ranks, device):
+    sizes = {"num_hidden_layers": 8, "vocab_size": 200}
+    tiny.make_model(name, **sizes).save_pretrained(tmp_path / "model")
+    flags = {"model": tmp_path / "model", "lora_rank": 3, "quantize_base": "nf4", "stage": 2}
+    flags |= {"recompute": True, "seq_len": 40, "micro_batch": 1, "pass_tokens": 0}
+    flags |= gpus.flags(ranks) if device == "gpus" else {"nproc": ranks, "stress_streams": STRESS}
+    recipe = Recipe(steps=3, batch=2)
+    whole = harness.train(tmp_path / "whole", recipe=recipe, **flags)
+    keys = ("model", "lora_rank", "quantize_base", "stage", "recompute", "seq_len", "nproc")
+    planned = {key: flags[key] for key in keys} | {"dtype": "fp32", "head_rows": 1 << 20}
+    planned |= {"gpu_memory": "1TiB"} if device == "gpus" else {"device": "cpu"}
+    least = product.run_json("plan", grad_accum=2 // ranks, pass_tokens=0, **planned)["device_bytes"]
+    run = harness.train(out, recipe=recipe, gpu_memory=least - 12_000, **flags)
+    assert "stay in RAM" in run.log and "stay in RAM" not in whole.log
+    torch.testing.assert_close(run.weights, whole.weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("level", ["elementwise", "block"])

@@ -108,6 +108,7 @@ LAYOUTS = {
         "tile_tokens": 30,
         "settings": product.offloaded("cpu", "cpu"),
     },
+    "sequence": {"nproc": 4, "pass_tokens": 40, "settings": {product.SP: 2}},
     "tensor": {
         "nproc": 3,
         "head_rows": 16,

@@ -8,6 +8,7 @@ import socket
 import time
 from pathlib import Path
 
+import gpus
 import oracle
 import product
 import psutil
@@ -38,6 +39,20 @@ def wait_for_phase(job, rank, phase):
         # The folder alone could be the work of a rank that is ahead of this one.
         folder = "/.model.zerotrain-partial/" if phase == "export" else "/checkpoints/"
         wait_until(lambda: any(folder in file.path for file in rank.open_files()))
+
+
+@each_value(axis=["sequence", "experts"], device=["cpu", "gloo", "gpus"])
+def test_a_killed_rank_ends_an_exchange_of_tokens(harness, out, axis, device):
+    settings = {product.SP: 2} if axis == "sequence" else product.expert_parallel(2)
+    flags = gpus.flags(2) if device == "gpus" else {"nproc": 2, "backend": device.replace("cpu", "auto")}
+    flags |= {"set": product.assignments(settings), "max_steps": 10**6, "dtype": "fp32"}
+    with Background(out, **harness.flags("mixtral", **flags)) as job:
+        job.wait_for_step(2)
+        everyone = psutil.Process(job.process.pid).children(recursive=True)
+        next(process for process in everyone if process.environ().get("RANK") == "1").kill()
+        status, stderr = job.finish()
+        assert status != 0 and "rank 1" in product.the_error(stderr)
+        wait_until(lambda: not any(map(is_alive, everyone)), seconds=10)
 
 
 @pytest.mark.xdist_group("phases")

@@ -229,7 +229,7 @@ def test_the_plan_is_what_the_system_measures(
     idle = product.usage("train", **harness.flags(output=tmp_path / "idle", **machine)).peak_rss
     records = [{"input_ids": list(range(256))}] * samples * ranks * 2
     flags = {"dtype": "bf16", "model": large_model(name), "seq_len": 256, **machine, **flags}
-    flags |= {"micro_batch": samples, "set": [f"{k}={json.dumps(v)}" for k, v in settings.items()]}
+    flags |= {"micro_batch": samples, "set": product.assignments(settings)}
     flags |= {
         "data": product.write_jsonl(tmp_path / "data.jsonl", records),
         "output": tmp_path / "out",

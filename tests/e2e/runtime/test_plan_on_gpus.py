@@ -70,7 +70,7 @@ def test_the_plan_is_enough_and_not_far_too_much(
             tmp_path / "data.jsonl", [{"input_ids": [7] * n} for n in lengths]
         ),
         "dtype": "bf16" if capability >= 80 else "fp16",
-        "set": [f"{key}={json.dumps(value)}" for key, value in settings.items()],
+        "set": product.assignments(settings),
         "seq_len": length,
         "micro_batch": samples,
         "max_steps": 2,

@@ -39,7 +39,7 @@ class Gradient:
             self.folder / str(self.runs),
             model=self.folder / "model",
             data=product.write_jsonl(self.folder / "data.jsonl", samples),
-            set=[f"{key}={json.dumps(value)}" for key, value in settings.items()],
+            set=product.assignments(settings),
             **{"dtype": dtype, "lr": 1, "micro_batch": micro_batch, "no_shuffle": True}
             | {"pass_tokens": 0}
             | flags,

@@ -1,8 +1,8 @@
 // Describes a launch of one of our kernels by what nvcc and ptxas made of it when it was built.
 #pragma once
 
+#include "tests/simulator/clock/prices.h"
 #include "tests/simulator/clock/thread_trace.h"
-#include "tests/simulator/pricing/prices.h"
 
 namespace simulator {
 

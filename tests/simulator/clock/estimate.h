@@ -8,7 +8,7 @@
 #include <ostream>
 #include <string_view>
 
-#include "tests/simulator/pricing/prices.h"
+#include "tests/simulator/clock/prices.h"
 
 namespace simulator {
 

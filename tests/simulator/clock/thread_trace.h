@@ -2,9 +2,9 @@
 // thread executes, and which of its loads are in flight together, is what the compiler made it.
 #pragma once
 
+#include "tests/simulator/clock/prices.h"
 #include "tests/simulator/clock/ptx.h"
 #include "tests/simulator/gpu/work.h"
-#include "tests/simulator/pricing/hardware.h"
 
 namespace simulator {
 

@@ -2,8 +2,8 @@
 // ended, so events, waits and hand-overs between threads carry time as they carry order.
 #pragma once
 
+#include "tests/simulator/clock/prices.h"
 #include "tests/simulator/gpu/work.h"
-#include "tests/simulator/pricing/prices.h"
 
 namespace simulator {
 

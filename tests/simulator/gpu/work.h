@@ -5,9 +5,9 @@
 #include <optional>
 #include <span>
 
+#include "tests/simulator/clock/prices.h"
 #include "tests/simulator/gpu/vector_clock.h"
 #include "tests/simulator/machine.h"
-#include "tests/simulator/pricing/prices.h"
 
 struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
   int gpu = 0;

@@ -27,6 +27,9 @@ struct ncclComm : simulator::Ring {
 namespace simulator {
 namespace {
 
+// Under --no-values, the ranks only compare their calls if a part is larger than this.
+constexpr size_t kMostBytesWithoutValues = size_t{1} << 20;
+
 struct Communicators : std::vector<ncclComm*> {};
 
 std::atomic<const char*> last_error = "";
@@ -122,10 +125,13 @@ void check_overlap(const Collective& call, int rank) {
   if (!apart && !in_place) fault(call.name, "'s buffers overlap, but not in NCCL's in-place form");
 }
 
-bool agree_on(const Collective& call, ncclComm& ring) {
-  std::snprintf(ring.own().call, sizeof ring.own().call, "%s of %zu x %s%s%s", call.name,
-                call.count, call.type.name, call.root ? " from rank " : "",
-                call.root ? std::to_string(*call.root).c_str() : "");
+std::string describe(const Collective& call) {
+  return std::string(call.name) + " of " + std::to_string(call.count) + " x " + call.type.name +
+         (call.root ? " from rank " + std::to_string(*call.root) : "");
+}
+
+bool agree_on(const std::string& call, ncclComm& ring) {
+  std::snprintf(ring.own().call, sizeof ring.own().call, "%s", call.c_str());
   if (!barrier(ring)) return false;
   for (int rank = 0; rank < ring.size(); ++rank) {
     if (std::strcmp(ring.member(rank).call, ring.own().call) != 0)
@@ -136,19 +142,19 @@ bool agree_on(const Collective& call, ncclComm& ring) {
   return true;
 }
 
-// Exchanges one chunk of every part at a time. Without values, the ranks only compare their calls.
+// Exchanges one chunk of every part at a time.
 bool exchange(const Collective& call, ncclComm& ring, bool has_input, bool wants_output) {
   const auto* input = static_cast<const std::byte*>(bytes_at(call.input));
   auto* output = static_cast<std::byte*>(bytes_at(call.output));
   const size_t part = call.part_bytes();
   const size_t chunk = Ring::kStagingBytes / call.input_parts / 8 * 8;
-  if (!Machine::current().specification().values && part > (size_t{1} << 20))
-    return agree_on(call, ring) && barrier(ring);
+  if (!Machine::current().specification().values && part > kMostBytesWithoutValues)
+    return agree_on(describe(call), ring) && barrier(ring);
   for (size_t begin = 0; begin == 0 || begin < part; begin += chunk) {
     const size_t bytes = std::min(chunk, part - begin);
     for (int i = 0; has_input && i < call.input_parts; ++i)
       std::memcpy(ring.staging_buffer(ring.rank()) + i * bytes, input + i * part + begin, bytes);
-    if (!(begin == 0 ? agree_on(call, ring) : barrier(ring))) return false;
+    if (!(begin == 0 ? agree_on(describe(call), ring) : barrier(ring))) return false;
     for (int rank = 0; wants_output && rank < ring.size(); ++rank) {
       const std::byte* theirs =
           ring.staging_buffer(rank) + (call.input_parts > 1 ? ring.rank() * bytes : 0);
@@ -168,10 +174,9 @@ bool exchange(const Collective& call, ncclComm& ring, bool has_input, bool wants
 
 // As in NCCL, an algorithm gets its buffers at its first use, and which one runs depends on the
 // size. The sizes at which that changes here are only examples.
-bool connect(const Collective& call, ncclComm& ring) {
+bool connect(ncclComm& ring, size_t message_bytes) {
   constexpr int64_t kMiB = 1 << 20;
-  const auto bytes =
-      static_cast<int64_t>(std::max(call.input_parts, call.output_parts) * call.part_bytes());
+  const auto bytes = static_cast<int64_t>(message_bytes);
   Machine& machine = Machine::current();
   const char* limit = std::getenv("NCCL_MAX_NCHANNELS");
   const int64_t channels =
@@ -190,9 +195,19 @@ void free_buffers(ncclComm& ring) {
   Machine::current().return_bytes(ring.own().gpu, ring.buffer_bytes.exchange(0));
 }
 
-ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
+// What all kinds of call have in common.
+struct Launch {
+  const char* name;
+  std::vector<Region> regions;
+  size_t bytes;  // of the larger buffer
+  int rounds;
+  // Moves the data, and the values too if they are to be computed. False means that a rank is gone.
+  std::function<bool(bool computes)> exchange;
+};
+
+ncclResult_t run(const Launch& call, ncclComm_t ring, cudaStream_t stream) {
   if (ring->own().destroyed) fault(call.name, " uses a communicator that was destroyed");
-  if (!connect(call, *ring)) {
+  if (!connect(*ring, call.bytes)) {
     last_error = "Cuda failure 2 'out of memory'";
     return ncclUnhandledCudaError;
   }
@@ -200,28 +215,107 @@ ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
   if (work.gpu() != ring->own().gpu)
     fault(call.name, " is given a stream of GPU ", work.gpu(), " and a communicator of GPU ",
           ring->own().gpu);
-  check_overlap(call, ring->rank());
-  const bool has_input = call.root.value_or(ring->rank()) == ring->rank();
-  const size_t part = call.part_bytes();
-  const bool computes =
-      work.touch(std::array{Region{call.input, has_input ? call.input_parts * part : 0},
-                            Region{call.output, call.output_parts * part, true}});
+  const bool computes = work.touch(call.regions);
   const int launches = group_depth == 0 || std::exchange(launched_for, ring) != ring ? 1 : 0;
-  const size_t bytes = std::max(call.input_parts, call.output_parts) * part;
   work.count(Count::kKernelLaunches, launches);
-  work.count(Count::kCollectiveBytes, bytes);
+  work.count(Count::kCollectiveBytes, call.bytes);
   ring->own().ready_seconds = work.clock().seconds();
   // A collective behind a stuck kernel never starts.
   const bool was_stuck = ring->running.exchange(true);
-  if (was_stuck || is_stalled(work.clock()) || !exchange(call, *ring, has_input, computes)) {
+  if (was_stuck || is_stalled(work.clock()) || !call.exchange(computes)) {
     stall(work, ring->own().aborted);
   } else {
     ring->running = false;
-    charge_for(work, pricing::Collective{1.0 * bytes, ring->size(), call.rounds},
+    charge_for(work, pricing::Collective{1.0 * call.bytes, ring->size(), call.rounds},
                {launches, ring->start_seconds});
   }
   return ncclSuccess;
 }
+
+ncclResult_t run(const Collective& call, ncclComm_t ring, cudaStream_t stream) {
+  check_overlap(call, ring->rank());
+  const bool has_input = call.root.value_or(ring->rank()) == ring->rank();
+  const size_t part = call.part_bytes();
+  return run(Launch{call.name,
+                    {{call.input, has_input ? call.input_parts * part : 0},
+                     {call.output, call.output_parts * part, true}},
+                    std::max(call.input_parts, call.output_parts) * part,
+                    call.rounds,
+                    [&](bool computes) { return exchange(call, *ring, has_input, computes); }},
+             ring, stream);
+}
+
+// The sends and receives of a group of calls. Only an all-to-all is simulated: one of each for
+// every rank, in the order of the ranks.
+struct AllToAll {
+  void add(std::vector<Region>& transfers, Region region, int peer, ncclComm_t of,
+           cudaStream_t on) {
+    if (group_depth == 0 || peer != std::ssize(transfers) || (ring != nullptr && ring != of))
+      fault("ncclSend and ncclRecv are simulated only as an all-to-all");
+    std::tie(ring, stream) = std::pair(of, on);
+    transfers.push_back(region);
+  }
+
+  // Returns the size of the largest part of any rank.
+  size_t check_sizes() const {
+    size_t largest = 0;
+    for (int rank = 0; rank < ring->size(); ++rank) {
+      const auto& theirs = ring->member(rank).sent_bytes;
+      if (theirs[ring->rank()] != received[rank].bytes)
+        fault("collectives that differ between ranks: rank ", rank, " sends ", theirs[ring->rank()],
+              " bytes, and rank ", ring->rank(), " receives ", received[rank].bytes);
+      largest = std::max(largest, std::ranges::max(theirs));
+    }
+    return largest;
+  }
+
+  bool exchange(bool computes) const {
+    for (int rank = 0; rank < ring->size(); ++rank) ring->own().sent_bytes[rank] = sent[rank].bytes;
+    if (!agree_on("an all-to-all", *ring)) return false;
+    const size_t largest = check_sizes();
+    if (!barrier(*ring)) return false;
+    if (!Machine::current().specification().values && largest > kMostBytesWithoutValues)
+      return true;
+    const size_t chunk = Ring::kStagingBytes / ring->size();
+    for (size_t begin = 0; begin < largest; begin += chunk) {
+      const auto part_of = [&](const Region& region) {
+        if (region.bytes <= begin) return std::span<std::byte>();
+        return std::span(static_cast<std::byte*>(bytes_at(region.start)) + begin,
+                         std::min(chunk, region.bytes - begin));
+      };
+      for (int to = 0; to < ring->size(); ++to)
+        std::ranges::copy(part_of(sent[to]), ring->staging_buffer(ring->rank()) + to * chunk);
+      if (!barrier(*ring)) return false;
+      for (int from = 0; computes && from < ring->size(); ++from) {
+        const std::span target = part_of(received[from]);
+        std::copy_n(ring->staging_buffer(from) + ring->rank() * chunk, target.size(),
+                    target.data());
+      }
+      if (!barrier(*ring)) return false;
+    }
+    return true;
+  }
+
+  ncclResult_t launch() const {
+    if (ring == nullptr) return ncclSuccess;
+    if (std::ssize(sent) != ring->size() || std::ssize(received) != ring->size())
+      fault("ncclSend and ncclRecv are simulated only as an all-to-all");
+    Launch call{"all-to-all", {}, 0, 1, [this](bool computes) { return exchange(computes); }};
+    for (const std::vector<Region>* side : {&sent, &received}) {
+      size_t bytes = 0;
+      for (const Region& region : *side) bytes += call.regions.emplace_back(region).bytes;
+      call.bytes = std::max(call.bytes, bytes);
+    }
+    return run(call, ring, stream);
+  }
+
+  ncclComm_t ring = nullptr;
+  cudaStream_t stream = nullptr;
+  std::vector<Region> sent;
+  std::vector<Region> received;
+};
+
+thread_local AllToAll all_to_all;
 
 ncclRedOp_t checked(ncclRedOp_t operation) {
   if (operation != ncclSum && operation != ncclAvg && operation != ncclMax)
@@ -309,6 +403,19 @@ ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0) return ncclSuccess;
   launched_for = nullptr;
   finish_aborts();
+  return std::exchange(all_to_all, {}).launch();
+}
+
+ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t ring, cudaStream_t stream) {
+  all_to_all.add(all_to_all.sent, {input, count * type_of(type).bytes}, peer, ring, stream);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer, ncclComm_t ring,
+                      cudaStream_t stream) {
+  all_to_all.add(all_to_all.received, {output, count * type_of(type).bytes, true}, peer, ring,
+                 stream);
   return ncclSuccess;
 }
 
@@ -321,26 +428,28 @@ const char* ncclGetLastError(ncclComm_t /*ring*/) { return last_error; }
 
 ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclComm_t ring, cudaStream_t stream) {
-  return run({"ncclAllGather", input, output, count, type_of(type), 1, ring->size()}, ring, stream);
+  return run(Collective{"ncclAllGather", input, output, count, type_of(type), 1, ring->size()},
+             ring, stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
                                ncclRedOp_t operation, ncclComm_t ring, cudaStream_t stream) {
-  return run({"ncclReduceScatter", input, output, count, type_of(type), ring->size(), 1,
-              std::nullopt, checked(operation)},
+  return run(Collective{"ncclReduceScatter", input, output, count, type_of(type), ring->size(), 1,
+                        std::nullopt, checked(operation)},
              ring, stream);
 }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclRedOp_t operation, ncclComm_t ring, cudaStream_t stream) {
-  return run({"ncclAllReduce", input, output, count, type_of(type), 1, 1, std::nullopt,
-              checked(operation), 2},
+  return run(Collective{"ncclAllReduce", input, output, count, type_of(type), 1, 1, std::nullopt,
+                        checked(operation), 2},
              ring, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
                            int root, ncclComm_t ring, cudaStream_t stream) {
-  return run({"ncclBroadcast", input, output, count, type_of(type), 1, 1, root}, ring, stream);
+  return run(Collective{"ncclBroadcast", input, output, count, type_of(type), 1, 1, root}, ring,
+             stream);
 }
 
 ncclResult_t ncclBcast(void* buffer, size_t count, ncclDataType_t type, int root, ncclComm_t ring,

@@ -13,7 +13,7 @@ namespace simulator {
 
 Ring::Ring(const std::string& name, int size, int rank)
     : file_(Machine::current().folder() / name), size_(size), rank_(rank) {
-  constexpr size_t kMembersBytes = kMostRanks * 256;
+  constexpr size_t kMembersBytes = kMostRanks * 1024;
   static_assert(sizeof(Member) * kMostRanks <= kMembersBytes);
   const size_t bytes = kMembersBytes + size * kStagingBytes;
   const int file = ::open(file_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);

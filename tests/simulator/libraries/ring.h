@@ -1,6 +1,7 @@
 // How the ranks of one NCCL communicator reach each other: a file that they all map.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <functional>
@@ -22,6 +23,7 @@ class Ring {
     int gpu;
     size_t host;
     char call[128];
+    std::array<size_t, kMostRanks> sent_bytes;  // to each rank, if that call is an all-to-all
     double ready_seconds;  // the estimated time from which it could start that call
   };
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <numeric>
 
 #include "kernels/cuda/kernels.cu"  // NOLINT(bugprone-suspicious-include)
 #include "tests/simulator/clock/compiled_kernels.h"
@@ -232,15 +233,22 @@ void list(Operands& all, cuda::CountRoutedTokens& count) {
 void list(Operands& all, SortRoutedTokens& op) {
   all.add(kReads, op.ids, op.routed_tokens);
   all.add(kReads, op.scratch, cuda::segments_of(op) * op.experts);
-  for (int64_t** rows : {&op.places, &op.order}) all.add(kWrites, *rows, op.routed_tokens);
+  all.add(kWrites, op.places, op.routed_tokens);
+  all.add(kWrites, op.order, op.rows);
   all.add(kWrites, op.ends, op.experts);
   all.add(kWrites, op.counts, op.experts);
+}
+
+void list(Operands& all, FindRanks& op) {
+  all.add(kReads, op.ids, op.tokens * op.top_k);
+  all.add(kWrites, op.destinations, op.tokens * op.ranks);
+  all.add(kWrites, op.counts, op.segments * op.ranks * 2);
 }
 
 void list(Operands& all, RoutedRows& op, Mode of_tokens, Mode of_routed_tokens) {
   all.add(kReads, op.places, op.tokens * op.top_k);
   all.add(of_tokens, op.of_tokens, op.tokens * op.hidden_size);
-  all.add(of_routed_tokens, op.of_routed_tokens, op.tokens * op.top_k * op.hidden_size);
+  all.add(of_routed_tokens, op.of_routed_tokens, op.rows * op.hidden_size);
 }
 
 void list(Operands& all, SpreadRows& op) { list(all, op.rows, kReads, kWrites); }
@@ -248,14 +256,14 @@ void list(Operands& all, SpreadRows& op) { list(all, op.rows, kReads, kWrites); 
 void list(Operands& all, ActivateRouted& op, Mode of_out = kWrites) {
   list(all, op.activation, of_out);
   all.add(kReads, op.order, op.activation.rows);
-  all.add(kReads, op.weights, op.activation.rows);
+  all.add(kReads, op.weights, op.routed_tokens);
 }
 
 void list(Operands& all, ActivateRoutedBackward& op) {
   const ActivationForward& activation = op.forward.activation;
   list(all, op.forward, kReads);
   all.add(kWrites, op.d_x, 2 * activation.rows * activation.columns);
-  all.add(kWrites, op.d_weights, activation.rows);
+  all.add(kWrites, op.d_weights, op.forward.routed_tokens);
 }
 
 void list(Operands& all, CombineRows& op) {
@@ -380,18 +388,30 @@ template <class Op>
 void without_values(const Op& /*op*/, bool /*computed*/) {}
 
 // Skipped work leaves the logits zero, and every token would choose the same experts. A trained
-// router spreads them evenly.
+// router spreads them evenly, and does not give one token neighbouring experts.
 void without_values(const Routing& op, bool computed) {
   const auto* logits = static_cast<const char*>(op.logits.data);
   const int64_t bytes = op.tokens * op.experts * size_of(op.logits.dtype);
   if (computed && std::count(logits, logits + bytes, 0) < bytes) return;
-  for (int64_t routed_token = 0; routed_token < op.tokens * op.top_k; ++routed_token)
-    op.ids[routed_token] = routed_token % op.experts;
+  for (int64_t token = 0; token < op.tokens; ++token) {
+    for (int64_t k = 0; k < op.top_k; ++k)
+      op.ids[token * op.top_k + k] = (token + k * op.experts / op.top_k) % op.experts;
+  }
 }
 
-// The host may read how many tokens each expert got.
+// The host may read how many tokens each expert got. Ids that came from another rank may have no
+// values, and the rows are then taken to be even.
 void without_values(const SortRoutedTokens& op, bool computed) {
   if (!computed) cuda::sort_routed_tokens(op);
+  if (op.ends[op.experts - 1] == op.rows) return;
+  for (int64_t expert = 0; expert < op.experts; ++expert)
+    op.ends[expert] = static_cast<int32_t>(op.rows * (expert + 1) / op.experts);
+  for (int64_t i = 0; i < op.routed_tokens; ++i) op.places[i] = i < op.rows ? i : kElsewhere;
+  std::iota(op.order, op.order + op.rows, 0);
+}
+
+void without_values(const FindRanks& op, bool computed) {
+  if (!computed) cuda::find_ranks(op);
 }
 
 using Launch = std::function<void(Work, const KernelLaunch&)>;
@@ -448,6 +468,7 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(route_backward),
             KERNEL(count_routed_tokens),
             KERNEL(place_routed_tokens),
+            KERNEL(find_ranks),
             KERNEL(spread_rows),
             KERNEL(activate_routed),
             KERNEL(activate_routed_backward),

@@ -1,9 +1,9 @@
-#include "tests/simulator/pricing/prices.h"
+#include "runtime/pricing/prices.h"
 
 #include <algorithm>
 #include <cmath>
 
-namespace pricing {
+namespace zerotrain::pricing {
 namespace {
 
 // vLLM's fused experts reach 490 TFLOP/s on an H100 (MoE table). Other GPUs are assumed to lose
@@ -18,7 +18,6 @@ constexpr double kMemoryEfficientSlowdown = 2;       // against flash
 constexpr double kStridedElementsPerCycle = 2;       // on one multiprocessor
 constexpr double kMmaSlowdown = 2;  // of our own use of tensor cores, against cuBLAS
 constexpr double kBlockLaunchCycles = 300;
-constexpr double kCollectiveGpuShare = 0.15;
 
 // A multiprocessor of each GPU in the table has these.
 constexpr int kRegisters = 65536;
@@ -135,4 +134,4 @@ Price price_of(const Collective& collective, const Hardware& gpu) {
           .gpu_share = kCollectiveGpuShare};
 }
 
-}  // namespace pricing
+}  // namespace zerotrain::pricing

@@ -1,8 +1,11 @@
 // A price changes only for a new measurement. docs/development/gpu-clock.md gives the sources in
 // full, under the names that the comments here use.
-#include "tests/simulator/pricing/hardware.h"
+#include "runtime/pricing/hardware.h"
 
-namespace pricing {
+#include <cctype>
+#include <string>
+
+namespace zerotrain::pricing {
 namespace {
 
 constexpr double kGiB = 1 << 30;
@@ -72,10 +75,78 @@ constexpr Hardware kRtx4090 = {
     .rings = kL40s.rings,
 };
 
-constexpr std::array kAll = {kH100, kA100, kL40s, kRtx4090};
+// What NVIDIA publishes of a GPU.
+struct Specification {
+  std::string_view name;
+  int capability;
+  double peak_flops;
+  int multiprocessors;
+  double gibibytes;
+  double peak_bandwidth;
+};
+
+// A GPU without measurements is assumed to reach the same share of its peak as a similar one, and
+// to have its links. As on the A100, kernels are assumed to reach 80% of the peak bandwidth.
+constexpr Hardware like(Hardware gpu, const Specification& own) {
+  const double ratio = own.peak_flops / gpu.peak_flops;
+  for (double* rate : {&gpu.peak_flops, &gpu.matmul.sustained, &gpu.matmul.fp32, &gpu.matmul.fp8,
+                       &gpu.attention.forward})
+    *rate *= ratio;
+  if (own.capability < 89) gpu.matmul.fp8 = 0;
+  gpu.name = own.name;
+  gpu.capability = own.capability;
+  gpu.multiprocessors.count = own.multiprocessors;
+  gpu.memory.bytes = own.gibibytes * kGiB;
+  gpu.memory.bandwidth = 0.8 * own.peak_bandwidth;
+  return gpu;
+}
+
+constexpr std::array kAll = {
+    like(kH100, {"b200", 100, 2250e12, 148, 178, 8000e9}),
+    like(kH100, {"h200", 90, 989e12, 132, 140, 4800e9}),
+    kH100,
+    kA100,
+    kL40s,
+    like(kL40s, {"a6000", 86, 154.8e12, 84, 47, 768e9}),
+    like(kL40s, {"a10", 86, 125e12, 72, 22, 600e9}),
+    like(kL40s, {"l4", 89, 121e12, 58, 22, 300e9}),
+    like(kL40s, {"t4", 75, 65e12, 40, 15, 320e9}),
+    like(kRtx4090, {"rtx5090", 120, 209.5e12, 170, 31, 1792e9}),
+    kRtx4090,
+    like(kRtx4090, {"rtx3090", 86, 71e12, 82, 24, 936e9}),
+};
 
 }  // namespace
 
 std::span<const Hardware> all_hardware() { return kAll; }
 
-}  // namespace pricing
+const Hardware* hardware_in(std::string_view device_name) {
+  std::string squeezed;
+  for (const unsigned char letter : device_name) {
+    if (letter != ' ') squeezed += static_cast<char>(std::tolower(letter));
+  }
+  for (const Hardware& gpu : kAll) {
+    const size_t at = squeezed.find(gpu.name);
+    if (at == std::string::npos) continue;
+    // An L40 is no L4, but an "A100 80GB" is an A100.
+    const std::string_view rest = std::string_view(squeezed).substr(at + gpu.name.size());
+    if (!rest.starts_with('0')) return &gpu;
+  }
+  return nullptr;
+}
+
+// The overheads are fitted to steps of Llama and Qwen3 models on AMD's Zen 5.
+Hardware cpu_rank(double flops, double bandwidth) {
+  const Link through_memory{20e-6, bandwidth / 4};
+  return {.name = "cpu",
+          .peak_flops = flops,
+          .kernel_seconds = 10e-6,
+          .multiprocessors = {.count = 1, .hertz = 1},
+          .memory = {.bandwidth = bandwidth},
+          .matmul = {flops, flops, 32},
+          .attention = {flops / 2, 64, 9, 1, 1},
+          .to_host = {0, bandwidth / 2},
+          .rings = {through_memory, through_memory, through_memory}};
+}
+
+}  // namespace zerotrain::pricing

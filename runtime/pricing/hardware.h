@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-namespace pricing {
+namespace zerotrain::pricing {
 
 struct Multiprocessors {
   int count;
@@ -62,9 +62,19 @@ struct Hardware {
 
 std::span<const Hardware> all_hardware();
 
+// The GPU whose name is in `device_name`, as "h100" is in "NVIDIA H100 80GB HBM3"; null if none is.
+const Hardware* hardware_in(std::string_view device_name);
+
+// The prices for a CPU rank that reaches these rates in a large matmul and in a large copy.
+Hardware cpu_rank(double flops, double bandwidth);
+
 // The host's costs, which are all assumed.
 constexpr double kLaunchSeconds = 5e-6;    // with the operator's dispatch and allocations
 constexpr double kWakeSeconds = 5e-6;      // from the end of awaited work until the thread runs
 constexpr int kMostQueuedLaunches = 1024;  // on a stream; one more blocks the host
+// All ranks of a host share the next three, which only the planner uses.
+constexpr Link kBetweenHosts = {30e-6, 12.5e9};
+constexpr double kHostMemoryBandwidth = 60e9;
+constexpr double kDiskBandwidth = 2e9;
 
-}  // namespace pricing
+}  // namespace zerotrain::pricing

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "tests/simulator/pricing/hardware.h"
+#include "runtime/pricing/hardware.h"
 
-namespace pricing {
+namespace zerotrain::pricing {
 
 struct Price {
   double seconds = 0;
@@ -82,6 +82,9 @@ struct HostCopy {
 
 Price price_of(const HostCopy& copy, const Hardware& gpu);
 
+// The part of the GPU that a collective takes from other streams. It is assumed.
+constexpr double kCollectiveGpuShare = 0.15;
+
 struct Collective {
   double bytes = 0;  // of the unsharded buffer
   int ranks = 1;
@@ -90,4 +93,4 @@ struct Collective {
 
 Price price_of(const Collective& collective, const Hardware& gpu);
 
-}  // namespace pricing
+}  // namespace zerotrain::pricing

@@ -1,0 +1,1 @@
+zerotrain_layer(pricing SOURCES hardware.cpp prices.cpp)
