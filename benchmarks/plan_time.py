@@ -41,7 +41,9 @@ def main() -> None:
             steps = run("zerotrain-3", placed).steps[2:]
         measured = statistics.median(step["step_time_s"] for step in steps)
         name = f"{workload.shape}, {workload.dtype}, {workload.ranks} ranks {workload.flags}"
-        rows.append([name, f"{measured:.2f} s", f"{planned:.2f} s", f"{planned / measured - 1:+.0%}"])
+        rows.append(
+            [name, f"{measured:.2f} s", f"{planned:.2f} s", f"{planned / measured - 1:+.0%}"]
+        )
     print_table(["", "measured", "planned", "error"], rows)
 
 

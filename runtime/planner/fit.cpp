@@ -26,7 +26,7 @@ std::vector<MemorySettings> with_coarser_state(MemorySettings settings) {
 }
 
 // Suggests the fastest settings of each kind. First come those that train the same tensors: on the
-// device alone, with coarser optimizer state if that is needed; with offload to RAM; or else with
+// device alone, with coarser optimizer state if that is needed; with offload to RAM, unless that is no faster; or else with
 // offload to disk. Then come LoRA, and LoRA on a 4-bit base.
 std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
                                            const MemorySettings& current, SearchLimits limits) {
@@ -38,7 +38,9 @@ std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
     return fastest.has_value();
   };
   const bool on_device = add_fastest(current, Memory::kDevice);
+  if (on_device) limits.seconds = kWorthwhileShare * found.back().seconds;
   if (!add_fastest(current, Memory::kHost) && !on_device) add_fastest(current, Memory::kDisk);
+  limits.seconds = SearchLimits().seconds;
   const ZeroOptions& zero = current.zero;
   if (!on_device && zero.training && !current.tuning.lora) {
     for (const MemorySettings& coarse : with_coarser_state(current)) {

@@ -203,6 +203,19 @@ PlannedBatch FootprintEstimator::planned_batch(const MemorySettings& settings,
           settings.zero.dtype == DType::kBf16};
 }
 
+int64_t FootprintEstimator::least_activation_bytes(const MemorySettings& settings) {
+  if (!settings.zero.training) return 0;
+  const Model& model = model_for(settings);
+  const auto trains = [](const auto& block) {
+    return std::ranges::any_of(block->parameters(), &Parameter::trainable);
+  };
+  const PlannedBatch batch = planned_batch(settings, most_tokens_in(1));
+  MemoryUsage usage;
+  add_activations(usage, model, static_cast<int>(std::ranges::find_if(model, trains) - model.begin()),
+                  settings.recompute, batch, batch.tokens);
+  return usage.of(Memory::kDevice);
+}
+
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   const PassBounds passes = settings.passes.value_or(minimal_passes(settings));
   const int64_t at_least = most_tokens_in(passes.fills() ? 1 : settings.batch.micro_batch);

@@ -103,6 +103,9 @@ class FootprintEstimator {
   // passes, the dtypes of the state, and whether there is an adapter or a 4-bit base.
   Footprint estimate(const MemorySettings& settings);
 
+  // The activations of a step of single samples on the first rank's device. It needs no layout.
+  int64_t least_activation_bytes(const MemorySettings& settings);
+
   // The first rank's blocks and layout. They throw InputError if the model cannot take the grid.
   const Model& model_for(const MemorySettings& settings) { return part_for(settings, 0); }
   const Layout& layout_for(const MemorySettings& settings) { return state_for(settings, 0).layout; }

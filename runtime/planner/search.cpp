@@ -4,6 +4,7 @@
 #include <set>
 
 #include "runtime/planner/headroom.h"
+#include "runtime/planner/step_bounds.h"
 #include "runtime/planner/step_time.h"
 
 namespace zerotrain {
@@ -46,31 +47,28 @@ class LayoutSearch {
  public:
   LayoutSearch(FootprintEstimator& estimator, const MemorySettings& start,
                const SearchLimits& limits)
-      : estimator_(estimator), workload_(estimator.workload()), start_(start), limits_(limits) {
-    for (const TensorSpec& tensor : tensors_of(estimator.model_for(start))) {
-      const bool is_packed = start.tuning.quantize && !tensor.trainable;
-      const int64_t size = element_count(tensor.shape);
-      weight_bytes_ += is_packed ? size / 2 : size * size_of(start.zero.dtype);
-      if (tensor.trainable && start.zero.training) trained_ += size;
-    }
-  }
+      : estimator_(estimator), workload_(estimator.workload()), start_(start), limits_(limits) {}
 
-  // The blocks' own time bounds that of all placements, so most are never laid out.
+  // Layouts are tried in the order of a lower bound on their time, so most are never laid out.
   std::optional<Candidate> run() const {
     std::multimap<double, MemorySettings> by_bound;
-    for (const MemorySettings& settings : computations())
-      by_bound.emplace(least_step_seconds(estimator_, settings), settings);
+    for (const MemorySettings& computation : computations()) {
+      const StepBounds bounds(estimator_, computation);
+      for (MemorySettings& settings : placements_of(computation)) {
+        if (bounds.device_bytes(settings) > limits_.with_margin.device.value_or(INT64_MAX)) continue;
+        const double bound = bounds.seconds(settings) * penalty_of(start_, settings);
+        if (bound < limits_.seconds) by_bound.emplace(bound, std::move(settings));
+      }
+    }
     std::optional<Candidate> best;
     double best_score = limits_.seconds;
-    for (const auto& [bound, computation] : by_bound) {
-      for (const MemorySettings& settings : placements_of(computation)) {
-        const double penalty = penalty_of(start_, settings);
-        if (bound * penalty >= best_score || !may_fit(settings)) continue;
-        std::optional<Candidate> candidate = tried(settings, best_score / penalty);
-        if (!candidate) continue;
-        best_score = candidate->seconds * penalty;
-        best = std::move(candidate);
-      }
+    for (const auto& [bound, settings] : by_bound) {
+      if (bound >= best_score) break;
+      const double penalty = penalty_of(start_, settings);
+      std::optional<Candidate> candidate = tried(settings, best_score / penalty);
+      if (!candidate) continue;
+      best_score = candidate->seconds * penalty;
+      best = std::move(candidate);
     }
     return best;
   }
@@ -156,23 +154,6 @@ class LayoutSearch {
     return all;
   }
 
-  // Whether the weights and the optimizer's state alone would fit, were they divided evenly.
-  bool may_fit(const MemorySettings& settings) const {
-    const ZeroOptions& zero = settings.zero;
-    const int64_t unsharded = int64_t{settings.grid.tensor} * settings.grid.experts;
-    const int64_t sharded =
-        std::min<int64_t>(unsharded * zero.shard_size.value_or(settings.ranks()), settings.ranks());
-    // A quarter of a 4-bit base can stay on the host.
-    const int64_t weights =
-        zero.offloads_weights() ? 0 : weight_bytes_ / 4 * (start_.tuning.quantize ? 3 : 4);
-    const int64_t moments = zero.moments * (zero.has_8bit_moments ? 1 : size_of(zero.moment_dtype));
-    const int64_t masters = zero.master_dtype == zero.dtype ? 0 : size_of(zero.master_dtype);
-    const int64_t optimizer = zero.offloads_optimizer() ? 0 : trained_ * (moments + masters);
-    return weights / (zero.stage == 3 ? sharded : unsharded) +
-               optimizer / (zero.stage >= 1 ? sharded : unsharded) <=
-           limits_.with_margin.device.value_or(INT64_MAX);
-  }
-
   // Takes the largest micro-batch that fits, up to the user's. Returns nothing unless a step then
   // takes less than `seconds`.
   std::optional<Candidate> tried(const MemorySettings& placement, double seconds) const {
@@ -197,8 +178,6 @@ class LayoutSearch {
   const Workload& workload_;
   const MemorySettings& start_;
   const SearchLimits& limits_;
-  int64_t weight_bytes_ = 0;
-  int64_t trained_ = 0;
 };
 
 }  // namespace

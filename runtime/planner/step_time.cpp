@@ -193,22 +193,4 @@ double step_seconds(FootprintEstimator& estimator, const MemorySettings& setting
   return Replay(estimator, settings, hardware).run();
 }
 
-double least_step_seconds(FootprintEstimator& estimator, MemorySettings settings) {
-  const Workload& workload = estimator.workload();
-  const int64_t ample = 4 * estimator.ample_tile_tokens(settings);
-  settings.head_rows = ample;
-  const StepShape step(settings, {ample, ample}, workload.typical.sample);
-  const PriceList prices(workload.hardware, workload, settings);
-  const std::vector<BlockSeconds> blocks = seconds_of_blocks(estimator, settings, prices, step);
-  double seconds = 0;
-  bool has_backward = false;
-  for (size_t block = 0; block < blocks.size(); ++block) {
-    has_backward |= settings.zero.training &&
-                    std::ranges::any_of(estimator.model_for(settings)[block]->parameters(),
-                                        &Parameter::trainable);
-    seconds += blocks[block].forward + (has_backward ? blocks[block].backward : 0);
-  }
-  return seconds * static_cast<double>(step.passes);
-}
-
 }  // namespace zerotrain

@@ -9,8 +9,4 @@ namespace zerotrain {
 double step_seconds(FootprintEstimator& estimator, const MemorySettings& settings,
                     const pricing::Hardware& hardware);
 
-// The time of the blocks alone, in tiles of ample size. No stage and no offload is faster, and it
-// takes no layout to work out.
-double least_step_seconds(FootprintEstimator& estimator, MemorySettings settings);
-
 }  // namespace zerotrain

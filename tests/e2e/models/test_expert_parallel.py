@@ -10,10 +10,9 @@ import tiny
 import torch
 from dummy_weights import write_dummy_model
 from matrix import each_value, most_pairs
+from models.test_experts import loss_of_each_alone
 from oracle import BRIEF
 from product import SP, STRESS, TP, expert_parallel, offloaded
-
-from models.test_experts import loss_of_each_alone
 
 GRIDS = {
     "2": (2, expert_parallel(2)),
@@ -59,7 +58,10 @@ def test_fp32(harness, out, name, grid, stage, memory, device):
 @pytest.mark.parametrize("capability", [90, pytest.param(86, marks=pytest.mark.full)])
 def test_bf16_with_a_grouped_matmul(harness, out, capability):
     flags = {"settings": expert_parallel(2), **gpus.flags(2, capability=capability)}
-    assert "in one launch" in harness.check(out, "qwen3-moe-aligned", oracle.FULL_BATCH_BF16, **flags).log
+    assert (
+        "in one launch"
+        in harness.check(out, "qwen3-moe-aligned", oracle.FULL_BATCH_BF16, **flags).log
+    )
 
 
 def with_one_favourite(folder):
@@ -119,7 +121,9 @@ def test_the_routers_loss_and_load(harness, tmp_path, out):
     assert run.metrics[-1]["eval_loss"] == pytest.approx(alone.metrics[-1]["eval_loss"], rel=1e-4)
 
 
-@each_value(name=["qwen3-moe", "gpt-oss"], grid=["3", "2 with tensor", "2 of 4"], base=[None, "nf4"])
+@each_value(
+    name=["qwen3-moe", "gpt-oss"], grid=["3", "2 with tensor", "2 of 4"], base=[None, "nf4"]
+)
 def test_adapters_are_those_of_one_rank(harness, tmp_path, name, grid, base):
     """test_lora.py holds one rank to PEFT and bitsandbytes."""
     flags = {"lora_rank": 3, "quantize_base": base}
@@ -163,7 +167,9 @@ def test_generation(harness):
     ],
 )
 def test_what_cannot_be_honoured_is_refused(harness, tmp_path, name, ranks, section, words):
-    config = product.write_json(tmp_path / "ds.json", {"expert_parallel": {"enabled": True} | section})
+    config = product.write_json(
+        tmp_path / "ds.json", {"expert_parallel": {"enabled": True} | section}
+    )
     flags = harness.flags(name, config=config, nproc=ranks, device="cpu")
     assert words in product.refusal("plan", **flags)
 
@@ -175,7 +181,9 @@ def test_deepspeeds_other_keys(harness, tmp_path):
 
     defaults = {"route_scale": 1.0, "score_func": "auto", "load_balance_coeff": None}
     done = plan(enabled=True, autoep_size=2, preset_model="mixtral", **defaults)
-    assert "expert-parallel 2" in done.stdout and "no effect in zerotrain: preset_model" in done.stderr
+    assert (
+        "expert-parallel 2" in done.stdout and "no effect in zerotrain: preset_model" in done.stderr
+    )
     done = plan(enabled=False, autoep_size=2, route_scale=2)
     assert "expert-parallel" not in done.stdout and "autoep_size has no effect" in done.stderr
 

@@ -116,7 +116,9 @@ def test_a_base_that_just_misses_keeps_a_part_in_ram(harness, tmp_path, out, nam
     keys = ("model", "lora_rank", "quantize_base", "stage", "recompute", "seq_len", "nproc")
     planned = {key: flags[key] for key in keys} | {"dtype": "fp32", "head_rows": 1 << 20}
     planned |= {"gpu_memory": "1TiB"} if device == "gpus" else {"device": "cpu"}
-    least = product.run_json("plan", grad_accum=2 // ranks, pass_tokens=0, **planned)["device_bytes"]
+    least = product.run_json("plan", grad_accum=2 // ranks, pass_tokens=0, **planned)[
+        "device_bytes"
+    ]
     run = harness.train(out, recipe=recipe, gpu_memory=least - 12_000, **flags)
     assert "stay in RAM" in run.log and "stay in RAM" not in whole.log
     torch.testing.assert_close(run.weights, whole.weights, rtol=0, atol=0)

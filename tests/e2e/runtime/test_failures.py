@@ -44,7 +44,11 @@ def wait_for_phase(job, rank, phase):
 @each_value(axis=["sequence", "experts"], device=["cpu", "gloo", "gpus"])
 def test_a_killed_rank_ends_an_exchange_of_tokens(harness, out, axis, device):
     settings = {product.SP: 2} if axis == "sequence" else product.expert_parallel(2)
-    flags = gpus.flags(2) if device == "gpus" else {"nproc": 2, "backend": device.replace("cpu", "auto")}
+    flags = (
+        gpus.flags(2)
+        if device == "gpus"
+        else {"nproc": 2, "backend": device.replace("cpu", "auto")}
+    )
     flags |= {"set": product.assignments(settings), "max_steps": 10**6, "dtype": "fp32"}
     with Background(out, **harness.flags("mixtral", **flags)) as job:
         job.wait_for_step(2)

@@ -1,6 +1,5 @@
 """At real sizes, a run fits the GPU that its plan asks for, and not one a fifth smaller."""
 
-import json
 import random
 
 import gpus

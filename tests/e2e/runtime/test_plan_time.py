@@ -43,7 +43,9 @@ def clocked_step(folder, gpu, ranks, arguments=(), **flags):
     flags |= gpus.flags(ranks, gpu=gpu, values=False, report=report)
 
     def after(steps):
-        product.run("train", *arguments, output=folder / "out", overwrite=True, max_steps=steps, **flags)
+        product.run(
+            "train", *arguments, output=folder / "out", overwrite=True, max_steps=steps, **flags
+        )
         return max(gpu["estimated_seconds"] for gpu in gpus.counts(report))
 
     return after(2) - after(1)
@@ -126,8 +128,9 @@ def test_a_named_gpu_gives_the_memory_and_the_hours(tmp_path):
 
 def test_70b_trains_in_full_on_16_gpus_with_tensor_parallelism(tmp_path):
     flags = {"gpu": "h100", "nnodes": 2, "nproc": 8, "seq_len": 2048}
-    first = plan_for(tmp_path, "70b", status=3, **flags)["suggestions"][0]
-    assert first["same_mathematics"] and TP in first["flags"] and "offload" not in first["flags"]
+    suggestions = plan_for(tmp_path, "70b", status=3, **flags)["suggestions"]
+    first = next(one for one in suggestions if "offload" not in one["flags"])
+    assert first["same_mathematics"] and TP in first["flags"]
     assert plan_for(tmp_path, "70b", *shlex.split(first["flags"]), **flags)["fits"]
 
 

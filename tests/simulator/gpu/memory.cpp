@@ -18,6 +18,8 @@ constexpr size_t kMiB = size_t{1} << 20;
 constexpr uintptr_t kAddressSpace = uintptr_t{1} << 43;
 // LibTorch keeps tensors of up to 1 MiB in segments of this size, and so does its start-up check.
 constexpr size_t kMostWithValues = 2 * kMiB;
+// The host fills smaller pinned buffers with batches and weights, and reads results from them.
+constexpr size_t kMostPinnedWithValues = 1024 * kMiB;
 constexpr size_t kMostPoisoned = 64 * kMiB;
 constexpr int kPrivate = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 
@@ -48,6 +50,27 @@ bool map_pinned(void* address, size_t bytes) {
              MAP_FAILED;
 }
 
+// The host may write such memory, so it repeats the same few pages.
+bool map_pinned_without_values(char* address, size_t bytes) {
+  constexpr size_t kRepeated = 16 * kMiB;
+  bool mapped = map_pinned(address, kRepeated);
+  for (size_t at = kRepeated; mapped && at < bytes; at += kRepeated) {
+    for (void* target : {static_cast<void*>(address + at), bytes_at(address + at)}) {
+      mapped &= ::mremap(address, 0, std::min(kRepeated, bytes - at), MREMAP_MAYMOVE | MREMAP_FIXED,
+                         target) != MAP_FAILED;
+    }
+  }
+  return mapped;
+}
+
+bool map(const Allocation& allocation) {
+  char* address = reinterpret_cast<char*>(allocation.begin);
+  const size_t bytes = allocation.end - allocation.begin;
+  if (allocation.gpu != kPinned)
+    return ::mprotect(bytes_at(address), bytes, PROT_READ | PROT_WRITE) == 0;
+  return allocation.dummy ? map_pinned_without_values(address, bytes) : map_pinned(address, bytes);
+}
+
 }  // namespace
 
 void* allocate(int gpu, size_t bytes) {
@@ -58,14 +81,14 @@ void* allocate(int gpu, size_t bytes) {
   auto& all = the<Allocations>();
   const Allocation allocation{
       all.next, all.next + bytes, gpu,
-      gpu != kPinned && !machine.specification().values && bytes > kMostWithValues};
+      !machine.specification().values &&
+ bytes > (gpu == kPinned ? kMostPinnedWithValues : kMostWithValues)};
   all.next += round_up(bytes + kPageBytes, 2 * kMiB);
   all.by_end[allocation.end] = allocation;
 
   void* address = reinterpret_cast<void*>(allocation.begin);
   if (all.next > first_address + kAddressSpace ||
-      !(gpu == kPinned ? map_pinned(address, bytes)
-                       : ::mprotect(bytes_at(address), bytes, PROT_READ | PROT_WRITE) == 0))
+!map(allocation))
     fault("the host cannot map ", bytes, " more bytes of simulated memory");
   if (gpu == kPinned || allocation.dummy) return address;
   ::madvise(bytes_at(address), bytes, MADV_HUGEPAGE);
