@@ -13,16 +13,16 @@ StepShape::StepShape(const MemorySettings& settings, PassBounds bounds, int64_t 
   tiles = parts_of(ceil_div(tokens / sample_tokens, passes), bounds.tile_tokens);
 }
 
-Turns::Turns(const Layout& layout) {
+BlockTurns::BlockTurns(const Layout& layout) {
   const int last = static_cast<int>(layout.blocks.size()) - 1;
   const bool trains = layout.options.training;
   std::vector<int> occupants(layout.gather_buffers.buffer_sizes.size(), -1);
   const auto walk = [&](bool follows_update) {
-    std::vector<Turn> turns;
+    std::vector<BlockTurn> turns;
     std::vector<bool> is_stale(layout.groups.size(), follows_update);
     for (int place = 0; place <= 2 * last - std::min(layout.first_trained_block, last); ++place) {
-      Turn& turn = turns.emplace_back(
-          Turn{last - std::abs(last - place), place <= last, trains && place >= last});
+      BlockTurn& turn = turns.emplace_back(
+          BlockTurn{last - std::abs(last - place), place <= last, trains && place >= last});
       for (const int group : layout.blocks[turn.block].groups) {
         const int buffer = layout.gather_buffers.buffer_of_group[group];
         const bool is_evicted = buffer >= 0 && std::exchange(occupants[buffer], group) != group;

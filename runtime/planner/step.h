@@ -17,7 +17,7 @@ struct StepShape {
 };
 
 // A block's turn in a pass.
-struct Turn {
+struct BlockTurn {
   int block = 0;
   bool has_forward = false;
   bool has_backward = false;
@@ -26,11 +26,11 @@ struct Turn {
 
 // The turns of a step's first pass, and of each later one. They differ in what the previous pass
 // has left in the all-gather buffers.
-struct Turns {
-  explicit Turns(const Layout& layout);
+struct BlockTurns {
+  explicit BlockTurns(const Layout& layout);
 
-  std::vector<Turn> first;
-  std::vector<Turn> later;
+  std::vector<BlockTurn> first;
+  std::vector<BlockTurn> later;
 };
 
 // The bytes that one rank moves for one parameter group.

@@ -56,7 +56,7 @@ class Replay {
 
   // The step is taken from the previous one's update until its own last reduction.
   double run() {
-    const Turns turns(layout_);
+    const BlockTurns turns(layout_);
     update();
     run_pass(turns.first, step_.passes == 1);
     double in_between = 0;
@@ -93,7 +93,7 @@ class Replay {
     }
   }
 
-  SideWork fetch(const Turn& turn) const {
+  SideWork fetch(const BlockTurn& turn) const {
     SideWork work;
     double uploads = 0;
     for (const int g : turn.fetched) {
@@ -126,7 +126,7 @@ class Replay {
     return size * (2 * size_of(zero.sum_dtype()) + size_of(zero.dtype));
   }
 
-  SideWork reduce(const Turn& turn, bool is_last) const {
+  SideWork reduce(const BlockTurn& turn, bool is_last) const {
     SideWork work;
     double on_host = 0;
     for (const int g : layout_.blocks[turn.block].groups) {
@@ -151,9 +151,9 @@ class Replay {
 
   // A block's weights are fetched while the block before it runs. Its gradient buffer is the one of
   // the last block but one.
-  void run_pass(const std::vector<Turn>& turns, bool is_last) {
+  void run_pass(const std::vector<BlockTurn>& turns, bool is_last) {
     double previous_start = compute_;
-    for (const Turn& turn : turns) {
+    for (const BlockTurn& turn : turns) {
       const SideWork fetched = fetch(turn);
       const SideWork reduced = turn.has_backward ? reduce(turn, is_last) : SideWork();
       const double work = (turn.has_forward ? blocks_[turn.block].forward : 0) +

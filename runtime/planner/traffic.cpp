@@ -44,10 +44,10 @@ Traffic traffic_of(FootprintEstimator& estimator, const MemorySettings& settings
   const Layout& layout = estimator.layout_for(settings);
   const StepShape step(settings, settings.passes.value(), workload.typical.sample);
   std::vector<int64_t> fetches(layout.groups.size());
-  const Turns turns(layout);
+  const BlockTurns turns(layout);
   for (const auto& [pass, times] :
        {std::pair(&turns.first, int64_t{1}), {&turns.later, step.passes - 1}}) {
-    for (const Turn& turn : *pass) {
+    for (const BlockTurn& turn : *pass) {
       for (const int group : turn.fetched) fetches[group] += times;
     }
   }

@@ -1,5 +1,6 @@
 """The build lets a folder use only those below it, and some knowledge stays in one folder."""
 
+import collections
 import json
 import re
 import shlex
@@ -77,3 +78,15 @@ def test_only_families_and_its_own_files_name_a_kind_of_sublayer():
     assert "AttentionSpec" in kinds
     for name in files_that_mention(rf"\b({'|'.join(kinds)})\b") - lists:
         assert re.fullmatch(r"models/(families/.*|sublayers/.*|spec/\w+_spec\.h)", name)
+
+
+def test_no_two_headers_define_the_same_type():
+    """The linker would silently keep only one type's std::vector."""
+    headers = (product.ROOT / name for name in files_that_mention("#pragma once"))
+    names = collections.Counter(
+        name
+        for text in (header.read_text() for header in headers)
+        if "namespace zerotrain {" in text and "namespace delta {" not in text
+        for name in re.findall(r"^(?:struct|class|enum class) (\w+)[^;<\n]*\{", text, re.MULTILINE)
+    )
+    assert len(names) > 100 and max(names.values()) == 1, names.most_common(3)

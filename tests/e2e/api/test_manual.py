@@ -11,6 +11,7 @@ from pathlib import Path
 import letters
 import product
 import pytest
+from dummy_weights import write_dummy_model
 from checkpoint.test_deepspeed_import import saves  # noqa: F401
 from runtime.test_gpu_choice import Machine
 
@@ -59,6 +60,8 @@ def test_commands(harness, request, tmp_path, page):
     links = dict.fromkeys(["org/base", "org/6b", "HuggingFaceTB/SmolLM2-135M"], harness.model())
     links |= {name: product.ROOT / name for name in ("configs", "examples")}
     links |= {"train.jsonl": harness.data, "build/bin": product.BIN}
+    links["org/moe"] = harness.model("mixtral")
+    links["org/8b"] = write_dummy_model(tmp_path / "8b", "8b")
     if page.name == "recipe.md":
         links["HuggingFaceTB/SmolLM2-135M"] = letters.save(tmp_path / "letters", weights=True)
     if "ds-output" in page.read_text():
@@ -118,9 +121,8 @@ def test_configs(harness, tmp_path):
             text if text.startswith("{") else f'{{"tensor_parallel": {{"autotp_size": 2, {text}}}}}'
         )
         file = product.write_json(tmp_path / "ds.json", config)
-        assert (
-            "warning" not in product.run("plan", model=harness.model(), config=file, nproc=2).stderr
-        )
+        model = harness.model("mixtral" if "expert_parallel" in config else "llama")
+        assert "warning" not in product.run("plan", model=model, config=file, nproc=2).stderr
 
 
 def test_code_is_that_of_the_examples():

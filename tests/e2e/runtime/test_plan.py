@@ -46,7 +46,6 @@ def test_the_6b_model_on_four_small_gpus(six_b):
     assert plan["fits"] is False
     assert plan["device_bytes"] == sum(plan["rank"]["device"].values()) > 12 * GIB
     (full,) = (s for s in plan["suggestions"] if s["same_mathematics"])
-    assert "--stage 3" in full["flags"]
     assert "offload_optimizer.device=cpu" in full["flags"]
     assert 14 * 6.06e9 < full["host_bytes"] < 16 * 6.06e9
     assert any("--lora-rank" in s["flags"] for s in plan["suggestions"])

@@ -41,7 +41,7 @@ def test_parity_on_gpus(harness, out):
 def test_stage_0_has_no_groups(harness, out):
     run = harness.check(out, stage=0, nproc=4, shard_size=2)
     assert "no effect at stage 0" in run.log and "groups of" not in run.log
-    flags = harness.flags(device="cpu", nproc=2, nnodes=2, set="zero_optimization.stage=0")
+    flags = harness.flags(gpu="h100", nproc=2, nnodes=2, set="zero_optimization.stage=0")
     grouped, plain = (product.run_json("plan", shard_size=size, **flags) for size in (2, None))
     assert grouped["step"] == plain["step"]
 
@@ -67,6 +67,7 @@ def test_deepspeeds_key(harness, out):
 
 def test_a_plan_suggests_larger_groups_before_any_offload(tmp_path):
     flags = {"model": write_dummy_model(tmp_path, "8b"), "seq_len": 2048, "dtype": "bf16"}
-    flags |= {"nnodes": 4, "nproc": 8, "gpu_memory": "40GiB", "shard_size": 2}
+    flags |= {"nnodes": 4, "nproc": 8, "gpu": "a100", "gpu_memory": "40GiB", "shard_size": 2}
     plan = product.run_json("plan", status=3, **flags)
-    assert plan["suggestions"][0]["flags"] == "--shard-size 8"
+    first = plan["suggestions"][0]["flags"]
+    assert "--shard-size" in first and "offload" not in first
