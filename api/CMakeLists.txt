@@ -1,5 +1,5 @@
 zerotrain_layer(api
-  SOURCES commands.cpp engine.cpp world.cpp
+  SOURCES commands.cpp engine.cpp generation.cpp world.cpp
   USES public
   LIBRARIES zerotrain_commands)
 

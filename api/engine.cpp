@@ -1,3 +1,4 @@
+#include "api/generation.h"
 #include "api/world_access.h"
 #include "checkpoint/saving/checkpoint_folder.h"
 #include "runtime/monitor/step_metrics.h"
@@ -199,6 +200,12 @@ double Engine::evaluate(std::span<const Batch> micro_batches, int64_t targets) {
 }
 
 Tensors Engine::infer(const Batch& batch) { return state_->core->infer(batch); }
+
+std::vector<Completion> Engine::generate(std::span<const std::vector<int32_t>> prompts,
+                                         const GenerationOptions& options) {
+  state_->require_between_steps("generate");
+  return generate_with(*state_->core, state_->builder, state_->placement, prompts, options);
+}
 
 std::map<std::string, Shape> Engine::shapes() const {
   std::map<std::string, Shape> all;

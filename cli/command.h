@@ -66,4 +66,7 @@ using RankBody = std::function<void(const Invocation&, World&, Console&)>;
 // A command with the options of `with_config_flags`, which runs `body` on every rank.
 Command ranked_command(Command command, unsigned flags, const RankBody& body);
 
+// How many of a result's answers were cut off, as the end of a line.
+std::string describe_cut_off(const Json& result);
+
 }  // namespace zerotrain::cli

@@ -213,6 +213,23 @@ void Console::text_generated(std::string_view text) {
   write_result(printable(whole));
 }
 
+void Console::prompts_answered(int64_t done, int64_t total) {
+  constexpr int64_t kBarWidth = 20;
+  if (verbose_) send_event("answered", {done, total});
+  if (has_listener()) return;
+  if (!first_answered_) first_answered_.emplace(Clock::now(), done);
+  const auto [start, before] = *first_answered_;
+  const double each = std::chrono::duration<double>(Clock::now() - start).count() /
+                      static_cast<double>(std::max<int64_t>(done - before, 1));
+  status(formatted(
+             "[{:<{}}] {}/{} prompts{}", std::string(done * kBarWidth / total, '#'), kBarWidth,
+             done, total,
+             done > before
+                 ? formatted("  {} left", duration_text(each * static_cast<double>(total - done)))
+                 : ""),
+         done == before || done == total);
+}
+
 std::optional<std::string> Console::read_message() {
   const bool is_typed = terminal_ && ::isatty(STDIN_FILENO) != 0;
   end_status_line();

@@ -39,6 +39,7 @@ class Console : public Observer {
   void training_started(int64_t first_step, int64_t total_steps, int64_t steps_per_print) override;
   void step_done(const Metrics& metrics) override;
   void text_generated(std::string_view text) override;
+  void prompts_answered(int64_t done, int64_t total) override;
   int stop_requests() override;
   void abandoned(const Outcome& outcome) override;
 
@@ -62,6 +63,7 @@ class Console : public Observer {
   Clock::time_point last_status_;
   Clock::time_point last_breakdown_;
   Clock::time_point training_start_;
+  std::optional<std::pair<Clock::time_point, int64_t>> first_answered_;  // when, and how many
   int64_t first_step_ = 1;
   int64_t total_steps_ = 0;
   int64_t steps_per_print_ = 0;

@@ -9,6 +9,7 @@ constexpr int kWillNotFit = 3;
 // The label of the row for a memory category's JSON key.
 std::string row_label(const std::string& key, bool gpu) {
   if (key == "slots") return "all-gather buffers";
+  if (key == "cache") return "KV cache";
   if (key == "staging") return "staging buffers";
   return key == "overhead" && gpu ? "CUDA overhead" : key;
 }
@@ -19,8 +20,9 @@ std::string table_of(const Json& result) {
                                                  "offloaded to RAM", "to disk"}};
   std::array<int64_t, 3> totals{};
   const auto cell = [](int64_t bytes) { return bytes > 0 ? human_bytes(bytes) : "-"; };
-  for (const std::string name :
-       {"weights", "gradients", "optimizer", "slots", "staging", "activations", "overhead"}) {
+  for (const std::string name : {"weights", "gradients", "optimizer", "slots", "staging",
+                                 "activations", "cache", "overhead"}) {
+    if (name == "cache" && result.contains("step")) continue;
     auto& row = rows.emplace_back(1, row_label(name, result["gpu"] == true));
     for (const char* memory : {"device", "host", "disk"}) {
       const int64_t bytes = result["rank"][memory].value(name, int64_t{0});
@@ -78,7 +80,8 @@ int run_plan(const Invocation& invocation) {
         result["run"].get<std::string>(), table_of(result), human_bytes(result["host_bytes"]),
         result["pinned_bytes"] > 0 ? human_bytes(result["pinned_bytes"]) : "none",
         result["host_limit_bytes"].is_null() ? " Give --host-memory to have that checked." : ""));
-    console.result(describe_step(result["step"]) + " " + describe_time(result));
+    if (result.contains("step"))
+      console.result(describe_step(result["step"]) + " " + describe_time(result));
     if (const Json disk = result.value("output", Json()); !disk.is_null()) {
       console.result(
           formatted("On disk the run needs {}: the export takes {}, and a checkpoint {}.\n",

@@ -28,6 +28,11 @@ class Communicator {
   Communicator(Group group, Stream& stream, std::shared_ptr<Transport> transport, IssueOrder& order,
                int id);
 
+  // The same communicator, whose collectives count in another order.
+  Communicator counted_in(IssueOrder& order) const {
+    return {group_, stream_, transport_, order, id_};
+  }
+
   int rank() const { return group_.index; }
   int size() const { return group_.size(); }
   Stream& stream() const { return stream_; }

@@ -110,6 +110,11 @@ class Mesh {
   Backend backend() const { return backend_; }
 
   StateCommunicators& state(bool of_experts = false) { return of_experts ? expert_state_ : state_; }
+  // The ranks that form a pipeline in generation. They borrow the all-gathers' connections, which
+  // are idle then.
+  Communicator pipeline() {
+    return state(position_.experts.size > 1).gather.counted_in(unchecked_order_);
+  }
   // These four run on the compute stream.
   Communicator& tensor() { return tensor_; }
   Communicator& sequence() { return sequence_; }

@@ -138,6 +138,8 @@ Json leaves_of(const Json& object) {
   return leaves;
 }
 
+std::string as_valid_utf8(std::string_view text) { return Json::parse(indented(text)); }
+
 std::string indented(const Json& value) {
   return value.dump(2, ' ', false, Json::error_handler_t::replace);
 }

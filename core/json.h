@@ -37,6 +37,9 @@ std::string as_typed(const Json& value);
 // A value as indented JSON text, with U+FFFD in place of invalid UTF-8.
 std::string indented(const Json& value);
 
+// The text with U+FFFD in place of invalid UTF-8.
+std::string as_valid_utf8(std::string_view text);
+
 // Runs `read`, and turns a missing key or a wrong type inside it into an error that names `file`.
 template <class Read>
 auto reading_json(const Path& file, const Read& read) {

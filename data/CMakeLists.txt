@@ -1,9 +1,10 @@
 zerotrain_layer(data
-  SOURCES dataset.cpp provenance.cpp
+  SOURCES dataset.cpp prompt_file.cpp provenance.cpp
           batching/batch_plan.cpp batching/passes.cpp
           encoding/bad_records.cpp encoding/chat_encoder.cpp encoding/chat_pairs.cpp encoding/dialogue.cpp
-          encoding/length_fitter.cpp encoding/packer.cpp encoding/record_encoder.cpp encoding/record_hash.cpp
-          encoding/sample_text.cpp encoding/token_cache.cpp encoding/token_lists.cpp encoding/tokenize.cpp
+          encoding/length_fitter.cpp encoding/packer.cpp encoding/prompts.cpp encoding/record_encoder.cpp
+          encoding/record_hash.cpp encoding/sample_text.cpp encoding/token_cache.cpp encoding/token_lists.cpp
+          encoding/tokenize.cpp
           readers/columns.cpp readers/dataset_card.cpp readers/fields.cpp readers/finding.cpp readers/input_file.cpp
           readers/json_text.cpp readers/records.cpp readers/splits.cpp readers/tables.cpp readers/token_files.cpp
   USES models text

@@ -45,6 +45,8 @@ struct DataOptions {
   bool skips_bad_records = false;
   Selection selection;
   bool pairs = false;  // each sample is a chosen sequence and a rejected one
+  bool prompts =
+      false;  // the records are to be answered, so they keep all columns and need no answer
 
   ChatTemplateOptions for_chat_template() const {
     return {model_files, chat_template, template_variables, clock};

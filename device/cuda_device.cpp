@@ -152,6 +152,8 @@ class CudaDevice final : public Device {
     return static_cast<int64_t>(free);
   }
 
+  void release_cached_memory() override { c10::cuda::CUDACachingAllocator::emptyCache(); }
+
   int64_t peak_bytes() const override {
     constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     return peak_allocated_ +

@@ -39,6 +39,8 @@ class Device {
   virtual std::shared_ptr<void> allocate_pinned(int64_t bytes) = 0;
 
   virtual int64_t free_bytes() const = 0;
+  // Makes free what LibTorch's allocator keeps for later tensors.
+  virtual void release_cached_memory() {}
   // The most memory that this rank has used, activations included. For a CPU rank, that is its peak
   // RSS.
   virtual int64_t peak_bytes() const = 0;

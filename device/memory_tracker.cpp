@@ -11,9 +11,9 @@
 namespace zerotrain {
 
 const char* name_of(Category category) {
-  constexpr std::array kNames = {"weights",         "gradients",
-                                 "optimizer state", "all-gather buffers",
-                                 "staging buffers", "activations"};
+  constexpr std::array kNames = {
+      "weights",         "gradients",   "optimizer state", "all-gather buffers",
+      "staging buffers", "activations", "KV cache"};
   return kNames.at(static_cast<size_t>(category));
 }
 

@@ -17,10 +17,11 @@ enum class Category : uint8_t {
   kGatherBuffers,
   kStaging,
   kActivations,
+  kCache,
 };
-inline constexpr std::array kCategories = {Category::kWeights,   Category::kGradients,
-                                           Category::kOptimizer, Category::kGatherBuffers,
-                                           Category::kStaging,   Category::kActivations};
+inline constexpr std::array kCategories = {
+    Category::kWeights, Category::kGradients,   Category::kOptimizer, Category::kGatherBuffers,
+    Category::kStaging, Category::kActivations, Category::kCache};
 
 const char* name_of(Category category);
 

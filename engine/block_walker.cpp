@@ -10,15 +10,6 @@
 namespace zerotrain {
 namespace {
 
-// The view has a version counter of its own. Otherwise autograd would take a refill of the
-// all-gather buffer for a change to a tensor that it saved.
-at::Tensor view_of_parameter(const Buffer& flat, const ParameterPlace& place) {
-  return flat.tensor()
-      .narrow(0, place.offset, element_count(place.shape))
-      .view(place.shape)
-      .variable_data();
-}
-
 // Detaches a block's outputs, so that the next block's autograd graph starts at them.
 Tensors as_leaves(const Tensors& outputs) {
   Tensors leaves;
@@ -59,7 +50,7 @@ BlockWalker::BlockWalker(const Model& model, const Layout& layout, MemoryTracker
   for (const BlockLayout& block : layout.blocks) {
     Tensors& tensors = block_weights_.emplace_back();
     for (const ParameterPlace& place : block.parameters) {
-      tensors.push_back(view_of_parameter(weights.unsharded(place.group), place)
+      tensors.push_back(place.view_in(weights.unsharded(place.group))
                             .requires_grad_(layout.groups[place.group].trainable));
     }
   }
@@ -74,7 +65,7 @@ void BlockWalker::attach_gradients(bool attached) {
       const ParameterPlace& place = layout_.blocks[block].parameters[i];
       block_weights_[block][i].mutable_grad() =
           attached && layout_.groups[place.group].trainable
-              ? view_of_parameter(gradients_.gradient_buffer(place.group), place)
+              ? place.view_in(gradients_.gradient_buffer(place.group))
               : at::Tensor();
     }
   }
@@ -186,7 +177,7 @@ void BlockWalker::redirect_gradients(int block, MicroStep micro_step, PassSums& 
     const ParameterPlace& place = layout_.blocks[block].parameters[i];
     if (!is_summed_in_matmul(place, micro_step)) continue;
     sums.redirect(block_weights_[block][i].grad(),
-                  view_of_parameter(gradients_.summed_in_matmul(place.group, micro_step), place));
+                  place.view_in(gradients_.summed_in_matmul(place.group, micro_step)));
   }
 }
 

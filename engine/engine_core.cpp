@@ -391,6 +391,17 @@ std::vector<Tensors> EngineCore::infer(const Pass& pass) {
   return outputs;
 }
 
+Tensors EngineCore::infer(HeldBlocks& blocks, const Batch& batch, const CachedPass& pass,
+                          Tensors inputs) {
+  job_.advance();
+  const EngineContext engine{.kernels = kernels_, .mesh = mesh_, .cached = &pass};
+  explaining_memory([&] {
+    inputs =
+        blocks.forward(std::move(inputs), {batch, false, std::make_shared<EngineContext>(engine)});
+  });
+  return inputs;
+}
+
 std::string describe_non_finite(const StepResult& result) {
   return formatted("the loss was {:.4g} and {}", result.loss,
                    result.non_finite_tensor.empty()

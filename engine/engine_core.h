@@ -2,6 +2,7 @@
 
 #include "engine/block_walker.h"
 #include "engine/blocks/tensor_spec.h"
+#include "engine/held_blocks.h"
 #include "engine/progress.h"
 #include "engine/schedules.h"
 #include "kernels/attention/choice.h"
@@ -78,10 +79,22 @@ class EngineCore {
   std::vector<Tensors> infer(const Pass& pass);
   Tensors infer(const Batch& batch) { return infer(Pass{batch}).front(); }
 
+  // For generation. The result must not outlive the engine.
+  HeldBlocks hold(Range blocks, int64_t budget) {
+    return {model_, layout_, memory_tracker_, weights_, blocks, budget};
+  }
+  // Runs a pass of generation through those blocks. `batch` is on the device. Only the ranks that
+  // divide the blocks among them take part.
+  Tensors infer(HeldBlocks& blocks, const Batch& batch, const CachedPass& pass, Tensors inputs);
+
   // The metric accumulators of the last step or evaluation, summed over the data-parallel ranks.
   std::span<const double> accumulators() const;
 
   at::Device device() const { return device_.aten(); }
+  const Model& model() const { return model_; }
+  DType dtype() const { return options_.zero.dtype; }
+  const Kernels& kernels() const { return kernels_; }
+  Job& job() { return job_; }
   Mesh& mesh() { return mesh_; }
   MemoryTracker& memory_tracker() { return memory_tracker_; }
 

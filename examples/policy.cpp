@@ -7,7 +7,6 @@
 #include <zerotrain/tokens.h>
 
 #include <iostream>
-#include <random>
 
 namespace zt = zerotrain;
 
@@ -26,17 +25,14 @@ std::vector<zt::Sequence> sequences_of(const Answers& answers) {
 }
 
 // Samples answers from the policy. Each answer starts with the token 1 as its prompt.
-Answers sample(zt::Engine& policy, std::mt19937& random) {
-  Answers answers(kAnswers, {1});
-  for (int64_t length = 1; length <= kAnswerLength; ++length) {
-    for (std::vector<int32_t>& tokens : answers) tokens.push_back(0);  // a placeholder
-    const at::Tensor logits = policy.infer(zt::logits_batch(sequences_of(answers)))[0];
-    const at::Tensor probabilities =
-        logits.view({kAnswers, length, -1}).select(1, -1).softmax(1).cpu();
-    for (int64_t i = 0; i < kAnswers; ++i) {
-      const std::span row(probabilities[i].data_ptr<float>(), probabilities.size(1));
-      answers[i].back() = std::discrete_distribution<int32_t>(row.begin(), row.end())(random);
-    }
+Answers sample(zt::Engine& policy) {
+  const zt::GenerationOptions options{.max_new_tokens = kAnswerLength,
+                                      .num_generations = kAnswers,
+                                      .stop_ids = std::vector<int32_t>()};
+  Answers answers;
+  for (const zt::Completion& completion : policy.generate(Answers{{1}}, options)) {
+    std::vector<int32_t>& tokens = answers.emplace_back(completion.ids);
+    tokens.insert(tokens.begin(), 1);
   }
   return answers;
 }
@@ -56,9 +52,8 @@ void train(zt::World& world, const std::string& model) {
                                .flag("dtype", "fp32")
                                .flag("lr", 3e-3)
                                .flag("no-dropout"));
-  std::mt19937 random(policy.replica());
   for (int step = 0; step < kSteps; ++step) {
-    const Answers answers = sample(policy, random);
+    const Answers answers = sample(policy);
     const at::Tensor rewards = rewards_of(answers).to(policy.device());
     const at::Tensor log_probabilities =
         policy.forward(zt::log_probability_batch(sequences_of(answers)))[0];

@@ -1,3 +1,3 @@
 zerotrain_layer(generation
-  SOURCES generator.cpp sampler.cpp
+  SOURCES cache.cpp dispatch.cpp generator.cpp pipeline.cpp sampler.cpp scheduler.cpp scorers.cpp stages.cpp
   USES models engine text)

@@ -1,45 +1,57 @@
+// Answers many prompts at once, with continuous batching and a paged cache.
 #pragma once
 
-#include "engine/engine_core.h"
-#include "generation/sampler.h"
+#include "generation/pipeline.h"
 #include "models/spec/architecture.h"
-#include "text/tokenizer/tokenizer.h"
 
 namespace zerotrain {
 
 struct StopConditions {
   TokenIds ids;
-  std::string marker;  // an end-of-turn tag of several tokens; it is left out of the text
+  std::vector<std::string> texts;  // they need a tokenizer, and are left out of an answer's text
+};
+
+struct GeneratorOptions {
+  PipelinePosition position;
+  Range blocks;  // this stage's, among the engine's
+  GenerationBounds bounds;
+  SamplingOptions sampling;
+  StopConditions stops;
+  StopConditions stops_of_chats;
+  const Tokenizer* tokenizer = nullptr;  // without one, answers have no text
+  // If set, it gets the text as it comes. It suits only one answer at a time.
+  std::function<void(std::string_view)> on_text;
+};
+
+struct GeneratedAnswer : Completion {
+  int64_t request = 0;  // its number
+  int64_t index = 0;    // among the request's answers
+  std::string text;     // without the stop token; it may end inside a UTF-8 character
 };
 
 // How many of the `wanted` tokens the model's positions allow after the prompt. Throws InputError
 // for a prompt that the model cannot take.
-int64_t new_token_limit(const TokenIds& prompt, int64_t wanted, const Architecture& model,
-                        Log& log);
+int64_t new_token_limit(std::span<const int32_t> prompt, int64_t wanted, const Architecture& model);
 
-// Generates one sequence at a time with an engine that it borrows. The first tensor-parallel group
-// computes, and the other ranks only provide their shards of the weights. The engine, the model and
-// the tokenizer must outlive it.
+// One rank's part of one pipeline. It borrows an engine, whose weights must not change meanwhile.
+// Construction is collective, and all ranks of a pipeline must make the same calls.
 class Generator {
  public:
-  Generator(EngineCore& engine, const Architecture& model, const Tokenizer& tokenizer,
-            const SamplingOptions& sampling, StopConditions stops, Observer& observer);
+  Generator(EngineCore& engine, const Architecture& model, GeneratorOptions options);
 
-  struct Continuation {
-    TokenIds ids;  // including the stop token
-    std::string text;
-    bool ended = false;  // otherwise it reached the limit
-  };
-  // `limit` comes from `new_token_limit`. The observer gets the text as it comes. Collective.
-  Continuation continue_from(const TokenIds& prompt, int64_t limit);
+  const GeneratorOptions& options() const { return options_; }
+
+  void add(Request request) { scheduler_.add(std::move(request)); }
+  // Runs a few passes, and returns the answers that they have finished.
+  std::vector<GeneratedAnswer> advance();
 
  private:
-  EngineCore& engine_;
-  const Architecture& model_;
-  const Tokenizer& tokenizer_;
-  Sampler sampler_;
-  StopConditions stops_;
-  Observer& observer_;
+  std::optional<GeneratedAnswer> append(const GenerationPipeline::Token& token);
+
+  GeneratorOptions options_;
+  bool reads_every_tick_;
+  Scheduler scheduler_;
+  GenerationPipeline pipeline_;
 };
 
 }  // namespace zerotrain

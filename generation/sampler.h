@@ -1,32 +1,15 @@
 #pragma once
 
-#include <optional>
-
-#include "core/random.h"
 #include "device/aten.h"
+#include "kernels/ops.h"
+#include "zerotrain/generation.h"
 
 namespace zerotrain {
 
-struct SamplingOptions {
-  double temperature = 0;  // 0 is greedy
-  std::optional<int64_t> top_k;
-  double top_p = 1;
-  uint64_t seed = 0;
-};
-
-// Applies temperature, top-k and top-p in that order, as transformers does.
-class Sampler {
- public:
-  explicit Sampler(const SamplingOptions& options)
-      : options_(options), random_(KeyedRandom(options.seed).with("sampling")) {}
-
-  // Chooses a token from one position's logits, which are on the host. The random draw depends only
-  // on the seed and the position.
-  int32_t choose(const at::Tensor& logits, int64_t position) const;
-
- private:
-  SamplingOptions options_;
-  KeyedRandom random_;
-};
+// Chooses a token for each row of fp32 logits, on their device. A row's draw depends only on its
+// key. `marks` says which tokens each row's sequence has, and is needed only for a repetition
+// penalty. Returns fp64 [rows, 2]: each token, and its log-probability under the logits themselves.
+at::Tensor sample(const Kernels& kernels, const at::Tensor& logits, const SamplingOptions& options,
+                  const at::Tensor& keys, const at::Tensor& marks);
 
 }  // namespace zerotrain

@@ -4,6 +4,7 @@ zerotrain_layer(kernels
           weight_gradient.cpp
           attention/attention.cpp attention/blockwise.cpp attention/checks.cpp attention/choice.cpp attention/cudnn.cpp
           attention/heads.cpp attention/ragged.cpp attention/reference_ops.cpp
+          decoding/cached_attention.cpp decoding/checks.cpp decoding/reference_ops.cpp
           delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/gated_norm.cpp
           delta/reference_ops.cpp delta/unfused_rule.cpp
           experts/checks.cpp experts/grouped.cpp experts/grouped_check.cpp experts/reference_ops.cpp experts/routing.cpp

@@ -26,8 +26,9 @@ struct KernelFamilies {
   bool experts = false;
   bool delta_net = false;
   bool fp8 = false;  // only a GPU has these
+  bool decoding = false;
 
-  static KernelFamilies all(bool gpu) { return {true, true, gpu}; }
+  static KernelFamilies all(bool gpu) { return {true, true, gpu, true}; }
 };
 
 // How a query's dot product with a key becomes its score.

@@ -304,7 +304,8 @@ struct CudnnLengths {
 // Which kernel multiplies all of a layer's experts in one launch.
 enum class GroupedKernel : uint8_t { kNone, kLibTorch, kCutlass };
 
-// These operations are defined in the ops.h of the folders fp8, attention, experts and delta.
+// These operations are defined in the ops.h of the folders fp8, attention, experts, delta and
+// decoding.
 struct QuantizeRows;
 struct NormToFp8;
 struct ActivationToFp8;
@@ -328,6 +329,9 @@ struct GatedNormBackward;
 struct DeltaRule;
 struct DeltaRuleBackward;
 struct InvertTriangles;
+struct PagedAttention;
+struct DeltaStep;
+struct SampleTokens;
 
 // One implementation of every operation. A call runs on the stream whose work makes it.
 struct Kernels {
@@ -371,6 +375,9 @@ struct Kernels {
   void (*attention_backward)(const AttentionBackward&) = nullptr;
   void (*attention_weights)(const AttentionWeights&) = nullptr;
   void (*attention_weights_backward)(const AttentionWeightsBackward&) = nullptr;
+  void (*paged_attention)(const PagedAttention&) = nullptr;
+  void (*delta_step)(const DeltaStep&) = nullptr;
+  void (*sample_tokens)(const SampleTokens&) = nullptr;
   RaggedAttention ragged_attention[3] = {};                 // by DType
   RaggedAttention wide_attention = RaggedAttention::kNone;  // for heads past kWidestFlashHead
   CudnnLengths cudnn;

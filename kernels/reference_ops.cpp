@@ -1,6 +1,6 @@
 // The reference implementation of each fused operation, in plain ATen. They define what the kernels
 // must compute, and replace a kernel that fails its start-up check.
-#include "kernels/delta/reference_ops.h"
+#include "kernels/decoding/reference_ops.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_unique.h>
@@ -17,6 +17,7 @@
 #include "core/slice.h"
 #include "kernels/array.h"
 #include "kernels/attention/reference_ops.h"
+#include "kernels/delta/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/fp8/reference_ops.h"
 #include "kernels/moment_codes.h"
@@ -378,6 +379,7 @@ Kernels reference_kernels() {
   add_reference_ops_for_attention(kernels);
   add_reference_ops_for_experts(kernels);
   add_reference_ops_for_delta_net(kernels);
+  add_reference_ops_for_decoding(kernels);
   return kernels;
 }
 

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/slice.h"
 #include "kernels/attention/reference_ops.h"
+#include "kernels/decoding/reference_ops.h"
 #include "kernels/delta/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/fp8/reference_ops.h"
@@ -362,6 +363,7 @@ std::vector<KernelCheck> kernel_checks(KernelFamilies families) {
   if (families.experts) add(expert_kernel_checks());
   if (families.delta_net) add(delta_net_kernel_checks());
   if (families.fp8) add(fp8_kernel_checks());
+  if (families.decoding) add(decoding_kernel_checks());
   return checks;
 }
 

@@ -37,7 +37,6 @@ struct Cost {
   void add(const Cost& other) {
     saved_bytes += other.saved_bytes;
     output_bytes += other.output_bytes;
-    cache_bytes += other.cache_bytes;
     flops += other.flops;
     flops_per_squared_length += other.flops_per_squared_length;
     all_reduces.add(other.all_reduces);
@@ -50,7 +49,6 @@ struct Cost {
   int64_t saved_bytes = 0;    // from forward until backward
   int64_t scratch_bytes = 0;  // backward's peak of temporaries, on top of the saved bytes
   int64_t output_bytes = 0;   // for the next block; a sublayer leaves out the hidden states
-  int64_t cache_bytes = 0;    // what generation keeps, if the tokens are one sequence
   // The model FLOPs of forward and backward, without recomputation. Attention adds
   // `flops_per_squared_length` for each sequence, times the square of its length.
   int64_t flops = 0;

@@ -36,6 +36,9 @@ class DecoderLayer final : public LanguageBlock {
       branches_[i].parallel = spec.sublayers[i].parallel;
       branches_[i].sublayer = std::visit(
           [&](const auto& kind) { return make_sublayer(kind, site); }, spec.sublayers[i].kind);
+      branches_[i].cached.begin = std::ssize(cached_);
+      std::ranges::move(branches_[i].sublayer->cached_tensors(), std::back_inserter(cached_));
+      branches_[i].cached.end = std::ssize(cached_);
     }
     if (spec.output_scale.empty()) return;
     Parameter scale = Parameter::whole(site.prefix() + spec.output_scale, {1}, {.mean = 1});
@@ -49,15 +52,17 @@ class DecoderLayer final : public LanguageBlock {
                   const BlockContext& block_context) const override {
     const ForwardContext context(block_context);
     Residual residual = Residual::from(inputs);
-    // The sublayers share one cache, so at most one of a layer's may keep anything there.
-    Tensors* cache = context.batch.cache ? &(*context.batch.cache)[this] : nullptr;
+    const std::span<const at::Tensor> cache =
+        context.cached != nullptr ? context.batch.cache->at(this) : std::span<const at::Tensor>();
     ResidualStream stream{.input = {.sum = residual.hidden}};
     for (const Branch& branch : branches_) {
       if (runs_in_chunks(branch, context.recompute_block, residual.hidden.size(0),
                          residual.hidden.is_cuda())) {
         run_in_chunks(branch, stream, weights, context);
       } else {
-        run(branch, stream, weights, residual, cache, context);
+        run(branch, stream, weights, residual,
+            cache.empty() ? cache : cache.subspan(branch.cached.begin, branch.cached.size()),
+            context);
       }
     }
     residual.hidden = settled(stream, weights, context);
@@ -107,12 +112,15 @@ class DecoderLayer final : public LanguageBlock {
     return total;
   }
 
+  std::vector<CachedTensor> cached_tensors() const override { return cached_; }
+
  private:
   struct Branch {
     std::optional<Norm> input_norm;
     std::unique_ptr<Sublayer> sublayer;
     std::optional<Norm> output_norm;
     bool parallel = false;
+    Range cached;  // its part of the layer's cached tensors
   };
 
   // The residual stream between two sublayers. A sublayer's result waits beside it, so that the
@@ -152,7 +160,7 @@ class DecoderLayer final : public LanguageBlock {
   }
 
   void run(const Branch& branch, ResidualStream& stream, const Tensors& weights, Residual& shared,
-           Tensors* cache, const ForwardContext& context) const {
+           std::span<const at::Tensor> cache, const ForwardContext& context) const {
     const size_t left = branch.parallel ? stream.results.size() : branch.input_norm ? 1 : 0;
     const at::Tensor hidden = settled(stream, weights, context, left);
     const bool adds_in_norm = !branch.parallel && !stream.results.empty();
@@ -203,7 +211,7 @@ class DecoderLayer final : public LanguageBlock {
       ResidualStream chunk{
           {own[1], own[0], own[0].detach()}, norm, {own.begin() + 2, own.end()}, last};
       Residual unused;
-      run(branch, chunk, weights, unused, nullptr, of_chunk);
+      run(branch, chunk, weights, unused, {}, of_chunk);
       return settled(chunk, weights, of_chunk);
     };
     const at::Tensor sum = recomputed_in_chunks(
@@ -215,6 +223,7 @@ class DecoderLayer final : public LanguageBlock {
   int64_t passed_on_;
   bool uses_fp8_;
   std::vector<Branch> branches_;
+  std::vector<CachedTensor> cached_;
   ParameterList::Handle output_scale_;
 };
 

@@ -2,17 +2,20 @@
 
 namespace zerotrain {
 
-// Generation does not split its tokens, since it takes too few at a time.
+// Generation does not split its tokens, since it takes too few at a time. Its expert-parallel
+// ranks all have the same tokens.
 ForwardContext::ForwardContext(const BlockContext& block)
     : EngineContext(*block.engine),
       tile(TokenBatch::from(block.batch)),
-      is_split(mesh.sequence().size() > 1 && !tile.cache && tile.ids.size(0) > 0),
+      is_split(mesh.sequence().size() > 1 && cached == nullptr && tile.ids.size(0) > 0),
       own_tokens(is_split
                      ? even_share(tile.ids.size(0), mesh.sequence().size(), mesh.sequence().rank())
                      : Range{0, tile.ids.size(0)}),
       training(block.training) {
+  if (cached != nullptr) tile.sequences = cached->sequences;
   tile.sequences.uploaded = uploaded_offsets;
-  const bool needs_placeholder = own_tokens.empty() && (is_split || mesh.experts().size() > 1);
+  const bool needs_placeholder =
+      own_tokens.empty() && cached == nullptr && (is_split || mesh.experts().size() > 1);
   batch = tile;
   if (needs_placeholder) accumulators.reset();
   if (!needs_placeholder && !is_split) return;

@@ -25,6 +25,7 @@ struct Residual {
 class LanguageBlock : public Block {
  public:
   virtual Cost cost(const PlannedBatch& batch) const = 0;
+  virtual std::vector<CachedTensor> cached_tensors() const { return {}; }
 
   std::span<const Parameter> parameters() const final { return parameters_.all(); }
   ActivationBytes activation_bytes(const PlannedBatch& batch) const final {

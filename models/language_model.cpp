@@ -23,6 +23,10 @@ Cost cost_of(const Block& block, const PlannedBatch& batch) {
   return dynamic_cast<const LanguageBlock&>(block).cost(batch);
 }
 
+std::vector<CachedTensor> cached_tensors_of(const Block& block) {
+  return dynamic_cast<const LanguageBlock&>(block).cached_tensors();
+}
+
 Cost cost_of(const Model& model, const PlannedBatch& batch) {
   Cost total;
   for (const auto& block : model) total.add(cost_of(*block, batch));

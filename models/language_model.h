@@ -2,6 +2,7 @@
 
 #include "core/slice.h"
 #include "device/aten.h"
+#include "engine/blocks/cached_pass.h"
 #include "engine/blocks/tensor_spec.h"
 #include "models/cost.h"
 #include "models/lora/tuning_plan.h"
@@ -18,5 +19,8 @@ Model build_language_model(const Architecture& architecture, const Parallelism& 
 Cost cost_of(const Block& block, const PlannedBatch& batch);
 // The sum over such blocks, without their scratch.
 Cost cost_of(const Model& model, const PlannedBatch& batch);
+
+// What such a block keeps in generation. It finds these tensors in its batch's cache.
+std::vector<CachedTensor> cached_tensors_of(const Block& block);
 
 }  // namespace zerotrain

@@ -1,6 +1,5 @@
 #include "models/token_batch.h"
 
-#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 
@@ -69,8 +68,7 @@ TokenBatch TokenBatch::from(const Batch& batch) {
                    .dropout_keys = batch.inputs[2],
                    .target_rows = batch.targets[0],
                    .target_ids = batch.targets[1]};
-  for (const int64_t length : batch.sequence_lengths)
-    typed.sequences.add(length, batch.cached_tokens + length);
+  typed.sequences = SequenceLayout::of(batch.sequence_lengths);
   typed.dropout_key = batch.key;
   typed.cache = batch.cache;
   typed.objective = batch.objective;
@@ -87,7 +85,6 @@ Batch TokenBatch::as_batch() const {
   batch.cache = cache;
   batch.key = dropout_key;
   batch.objective = objective;
-  batch.cached_tokens = sequences.key_offsets.back() - sequences.query_offsets.back();
   return batch;
 }
 
@@ -143,19 +140,6 @@ Batch end_to_end(std::span<const Batch> parts) {
     joined.*field = at::cat(tensors);
   }
   return joined.as_batch();
-}
-
-Batch generation_batch(std::span<const int32_t> tokens, int64_t position,
-                       std::shared_ptr<BlockCache> cache) {
-  const int64_t count = std::ssize(tokens);
-  if (count == 0) return logits_batch({});
-  TokenBatch batch;
-  batch.ids = tensor_of({tokens.begin(), tokens.end()});
-  batch.positions = at::arange(position, position + count, at::kLong);
-  batch.target_rows = tensor_of({count - 1});
-  batch.sequences.add(count, position + count);
-  batch.cache = std::move(cache);
-  return batch.as_batch();
 }
 
 }  // namespace zerotrain

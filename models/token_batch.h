@@ -40,9 +40,4 @@ int64_t tokens_of_training_batch(const Batch& batch);
 // Joins batches that `training_batch` made into one.
 Batch end_to_end(std::span<const Batch> parts);
 
-// Continues the sequence in `cache`, which is `position` tokens long, and asks for the logits of
-// the next token. `tokens` may be empty.
-Batch generation_batch(std::span<const int32_t> tokens, int64_t position,
-                       std::shared_ptr<BlockCache> cache);
-
 }  // namespace zerotrain

@@ -24,6 +24,7 @@ SPECIAL = {
     "set": "str | Sequence[str] | Mapping[str, Any]",
     "columns": "str | Sequence[str] | Mapping[str, str]",
     "chat_template_kwargs": "str | Mapping[str, Any]",
+    "prompt": "str | Sequence[Any]",
     "data": "Data",
     "eval_data": "Data",
 }
@@ -59,7 +60,9 @@ def table(command: str, options: list[dict[str, str]], base: str = "TypedDict") 
 
 def main(program: str) -> None:
     commands = json.loads(subprocess.check_output([program, "keys", "--json"]))
-    tables = [table(name, commands[name]) for name in ("train", "eval", "generate", "consolidate")]
+    names = ("train", "eval", "generate", "consolidate", "inspect")
+    tables = [table(name, commands[name]) for name in names]
+    tables.append(table("preview", commands["data"]))
     of_train = {option["name"] for option in commands["train"]}
     of_plan = [option for option in commands["plan"] if option["name"] not in of_train]
     tables.append(table("plan", of_plan, base="Train"))

@@ -1,3 +1,3 @@
-foreach(folder pricing config monitor launch planner setup output training commands)
+foreach(folder pricing config monitor launch planner setup output training answering commands)
   add_subdirectory(${folder})
 endforeach()

@@ -196,6 +196,12 @@ void plan_staging_rings(Layout& layout) {
 
 }  // namespace
 
+// The view has a version counter of its own. Otherwise autograd would take a refill of the
+// all-gather buffer for a change to a tensor that it saved.
+at::Tensor ParameterPlace::view_in(const Buffer& flat) const {
+  return flat.tensor().narrow(0, offset, element_count(shape)).view(shape).variable_data();
+}
+
 Sharding::Sharding(const ZeroOptions& zero, const StateRanks& state_ranks)
     : ranks(state_ranks),
       optimizer(zero.stage >= 1 && ranks.shard_size > 1),

@@ -37,6 +37,9 @@ struct StagingRing {
 
 // Where one of a block's parameters lies.
 struct ParameterPlace {
+  // `flat` is the group's unsharded buffer.
+  at::Tensor view_in(const Buffer& flat) const;
+
   int group = 0;
   int64_t offset = 0;
   Shape shape;

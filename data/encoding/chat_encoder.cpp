@@ -164,10 +164,9 @@ void check_lists_tools(std::string_view prompt, const jinja::List& tools,
   }
 }
 
-}  // namespace
-
-EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_template,
-                          const Tokenizer& tokenizer, std::optional<int32_t> eos) {
+// Builds the samples in the first message format that loses nothing, and returns `use(builder)`.
+auto with_samples(const Conversation& chat, const ChatTemplate& chat_template,
+                  const Tokenizer& tokenizer, std::optional<int32_t> eos, const auto& use) {
   Refusal refusal;
   for (const MessageFormat& message_format : message_formats_of(chat, chat_template)) {
     const ChatWriter writer(chat, message_format, chat_template, tokenizer);
@@ -183,13 +182,31 @@ EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_tem
       refusal.consider(error, builder ? builder->turn() : refusal.turn().value());
       continue;
     }
-    EncodedRecord encoded = builder->findings();
-    for (const SampleText& sample : builder->samples())
+    return use(*builder);
+  }
+  refusal.raise();
+}
+
+}  // namespace
+
+EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_template,
+                          const Tokenizer& tokenizer, std::optional<int32_t> eos) {
+  return with_samples(chat, chat_template, tokenizer, eos, [&](const ChatSampleBuilder& builder) {
+    EncodedRecord encoded = builder.findings();
+    for (const SampleText& sample : builder.samples())
       encoded.sequences.push_back(sample.tokenize(tokenizer, eos));
     encoded.dated = chat_template.mentions("strftime_now");
     return encoded;
-  }
-  refusal.raise();
+  });
+}
+
+TokenIds encode_chat_prompt(Conversation chat, const ChatTemplate& chat_template,
+                            const Tokenizer& tokenizer) {
+  for (Turn& turn : chat.turns) turn.trained = false;
+  chat.turns.push_back({.role = "assistant", .content = "Yes.", .trained = true});
+  return with_samples(chat, chat_template, tokenizer, {}, [&](const ChatSampleBuilder& builder) {
+    return tokenizer.encode(builder.first_prompt(), /*add_special_tokens=*/false);
+  });
 }
 
 }  // namespace zerotrain

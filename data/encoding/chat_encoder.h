@@ -17,4 +17,9 @@ namespace zerotrain {
 EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_template,
                           const Tokenizer& tokenizer, std::optional<int32_t> eos);
 
+// The prompt for the assistant's next turn, as training would have it. Throws as `encode_chat`
+// does.
+TokenIds encode_chat_prompt(Conversation chat, const ChatTemplate& chat_template,
+                            const Tokenizer& tokenizer);
+
 }  // namespace zerotrain

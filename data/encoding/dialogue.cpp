@@ -39,8 +39,7 @@ TokenIds Dialogue::ask(const std::string& message) {
 // The text before the answer's last inner special token is reasoning or a channel's name, and is
 // dropped. A truncated answer may end inside a UTF-8 character.
 void Dialogue::add_answer(std::string_view text) {
-  const std::string whole =
-      Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+  const std::string whole = as_valid_utf8(text);
   int64_t begin = 0;
   for (const Tokenizer::Added& token : tokenizer_.added_in(whole)) {
     if (token.special && !trimmed(whole.substr(token.bytes.end)).empty()) begin = token.bytes.end;

@@ -57,6 +57,25 @@ void check_is_text(const Record& record, const std::string& file) {
       record.line + std::ranges::count(std::string_view(record.bytes).substr(0, invalid), '\n'));
 }
 
+// Returns null for a record that is plain text.
+Json parse_record(Record& record, const std::string& file) {
+  check_is_text(record, file);
+  if (record.kind != Record::Kind::kJson) return {};
+  record.bytes = with_null_for_nan(std::move(record.bytes));
+  return parse_json(record.bytes, {file, record.line});
+}
+
+// Returns `encode()`, and adds the record's place to its errors.
+auto at_line(const Record& record, const std::string& file, const auto& encode) {
+  try {
+    return encode();
+  } catch (const EncoderUnusable& error) {
+    throw EncoderUnusable("{}, line {}: {}", file, record.line, error.what());
+  } catch (const InputError& error) {
+    throw InputError("{}, line {}: {}", file, record.line, error.what());
+  }
+}
+
 EncodedRecord as_text(TokenIds ids, size_t start_tokens = 0) {
   return {EncodedRecord::Shape::kText, {{std::move(ids)}}, start_tokens};
 }
@@ -126,19 +145,20 @@ void leave_out_common_start(std::vector<LabelledTokens>& pair) {
   for (LabelledTokens& side : pair) std::fill_n(side.labels.begin(), common, kIgnoredLabel);
 }
 
+TokenIds id_list(const Json& record, const std::string& name, int64_t vocabulary) {
+  const Json* list = field(record, name);
+  if (list == nullptr || !list->is_array() || list->empty() ||
+      !std::ranges::all_of(*list, &Json::is_number_integer))
+    throw InputError("\"{}\" must be a list of integers, with at least one", name);
+  for (const Json& id : *list) check_token_id(id, name, vocabulary);
+  return list->get<TokenIds>();
+}
+
 LabelledTokens ids_of_side(const Json& record, const std::string& side, int64_t vocabulary) {
-  const auto ids = [&](const std::string& name) {
-    const Json* list = field(record, name);
-    if (list == nullptr || !list->is_array() || list->empty() ||
-        !std::ranges::all_of(*list, &Json::is_number_integer))
-      throw InputError("\"{}\" must be a list of integers, with at least one", name);
-    for (const Json& id : *list) check_token_id(id, name, vocabulary);
-    return list->get<TokenIds>();
-  };
-  LabelledTokens joined{ids("prompt_ids")};
+  LabelledTokens joined{id_list(record, "prompt_ids", vocabulary)};
   joined.labels.assign(joined.tokens.size(), kIgnoredLabel);
   for (TokenIds* whole : {&joined.tokens, &joined.labels})
-    std::ranges::copy(ids(side + "_ids"), std::back_inserter(*whole));
+    std::ranges::copy(id_list(record, side + "_ids", vocabulary), std::back_inserter(*whole));
   return joined;
 }
 
@@ -157,30 +177,81 @@ EncodedRecord RecordEncoder::encode(Record record, const std::string& file) {
   if (options_.pairs && !is_json)
     throw InputError("{} has no records, and --objective needs pairs of answers", file);
   if (record.kind == Record::Kind::kIds) return as_text(record.ids);
-  check_is_text(record, file);
-  if (is_json) record.bytes = with_null_for_nan(std::move(record.bytes));
-  const Json parsed = is_json ? parse_json(record.bytes, {file, record.line}) : Json();
-  try {
+  const Json parsed = parse_record(record, file);
+  return at_line(record, file, [&] {
     return is_json ? encode_fields(record, parsed)
                    : as_text(encode_text(record.bytes, record.first, record.last),
                              tokenizer().start_size());
-  } catch (const EncoderUnusable& error) {
-    throw EncoderUnusable("{}, line {}: {}", file, record.line, error.what());
-  } catch (const InputError& error) {
-    throw InputError("{}, line {}: {}", file, record.line, error.what());
-  }
+  });
 }
 
 EncodedRecord RecordEncoder::encode_fields(const Record& record, const Json& parsed) {
+  EncodedRecord encoded{EncodedRecord::Shape::kNone};
+  with_fields(record, parsed, [&](const RecordFields& fields) {
+    if (!options_.selection.has_all() &&
+        !options_.selection.has((options_.pairs ? hash_of_prompt : hash_of_content)(fields.values)))
+      return;
+    encoded = options_.pairs ? encode_pair(fields.values, fields.text)
+                             : encode_json(fields.values, fields.text);
+    encoded.has_null_argument = fields.has_null_argument;
+  });
+  return encoded;
+}
+
+EncodedPrompt RecordEncoder::encode_prompt(Record record, const std::string& file,
+                                           const PromptOptions& how) {
+  if (record.kind != Record::Kind::kJson) {
+    throw EncoderUnusable(
+        "{} has no records, so it does not say where one prompt ends and the next begins. Give "
+        "JSON Lines or a table, with a \"prompt\" in each record",
+        file);
+  }
+  const Json parsed = parse_record(record, file);
+  EncodedPrompt prompt;
+  at_line(record, file, [&] {
+    with_fields(record, parsed,
+                [&](const RecordFields& fields) { prompt = prompt_in(fields, how); });
+  });
+  prompt.columns = columns_of(record);
+  if (auto answer = answer_column(parsed); answer && !options_.columns.contains("completion"))
+    prompt.reference = std::move(answer);
+  return prompt;
+}
+
+EncodedPrompt RecordEncoder::prompt_in(const RecordFields& fields, const PromptOptions& how) {
+  const Json& record = fields.values;
+  std::optional<std::string> reference;
+  for (const char* name : {"completion", "output", "response", "chosen"}) {
+    if (!reference) reference = text_field(record, name);
+  }
+  if (field(record, "prompt_ids") != nullptr)
+    return {.ids = id_list(record, "prompt_ids", options_.vocabulary), .reference = reference};
+  if (field(record, "input_ids") != nullptr)
+    return {.ids = prompt_of_lists(encode_token_lists(record, options_.vocabulary)),
+            .reference = reference};
+  std::optional<std::string> text = text_field(record, "prompt");
+  if (!text) text = text_field(record, "text");
+  if (std::optional<Conversation> chat = chat_to_answer(fields, text, how, reference))
+    return {encode_chat_prompt(std::move(*chat), chat_template(), tokenizer()), true, reference};
+  if (!text)
+    refuse_form(record,
+                R"(a "prompt", "messages", "conversations", "instruction", "text" or "prompt_ids")",
+                "prompt=question");
+  if (how.system || !text_field(record, "system").value_or("").empty())
+    throw InputError(
+        "a prompt that is text goes through no template, so a system message has no place. Add "
+        "--chat");
+  return {.ids = tokenizer().encode_part(*text, /*first=*/true, /*last=*/false),
+          .reference = reference};
+}
+
+void RecordEncoder::with_fields(const Record& record, const Json& parsed, const Encode& encode) {
   std::set<std::string> found;
   const RecordFields fields = fields_of(record, parsed, options_, found);
   if (!found.empty()) {
     const std::scoped_lock lock(mutex_);
     found_columns_.insert(found.begin(), found.end());
   }
-  if (!options_.selection.has_all() &&
-      !options_.selection.has((options_.pairs ? hash_of_prompt : hash_of_content)(fields.values)))
-    return {EncodedRecord::Shape::kNone};
   const auto likely_cause = [&]() -> std::string {
     for (const auto& [name, own] : options_.columns) {
       if (!own.empty() && !found.contains(name) && !options_.columns_are_optional)
@@ -190,10 +261,7 @@ EncodedRecord RecordEncoder::encode_fields(const Record& record, const Json& par
     return "";
   };
   try {
-    EncodedRecord encoded = options_.pairs ? encode_pair(fields.values, fields.text)
-                                           : encode_json(fields.values, fields.text);
-    encoded.has_null_argument = fields.has_null_argument;
-    return encoded;
+    encode(fields);
   } catch (const EncoderUnusable&) {
     throw;
   } catch (const UnknownForm& error) {

@@ -6,7 +6,8 @@
 #include <string>
 
 #include "data/encoding/encoded_record.h"
-#include "data/readers/records.h"
+#include "data/encoding/prompts.h"
+#include "data/readers/fields.h"
 #include "text/chat/chat_template.h"
 #include "text/chat/conversation.h"
 #include "text/tokenizer/tokenizer.h"
@@ -28,11 +29,19 @@ class RecordEncoder {
   // Throws InputError with the file and line.
   EncodedRecord encode(Record record, const std::string& file);
 
+  // Reads a record's prompt, for generation. Throws InputError with the file and line.
+  EncodedPrompt encode_prompt(Record record, const std::string& file, const PromptOptions& how);
+
   // Throws InputError if the options name a column that no record so far has had.
   void check_columns_were_found() const;
 
  private:
+  using Encode = std::function<void(const RecordFields& fields)>;
+
+  // Calls `encode` with the record's fields, and adds the likely cause to its errors.
+  void with_fields(const Record& record, const Json& parsed, const Encode& encode);
   EncodedRecord encode_fields(const Record& record, const Json& parsed);
+  EncodedPrompt prompt_in(const RecordFields& fields, const PromptOptions& how);
   EncodedRecord encode_json(const Json& record, std::string_view text);
   EncodedRecord encode_pair(const Json& record, std::string_view text);
   EncodedRecord encode_messages(const Conversation& chat);

@@ -167,6 +167,14 @@ class FieldCells {
     if (blank_columns_.contains("text")) cells_.try_emplace("text", Cell{"text", "", R"("")"});
   }
 
+  void refuse_blank_prompt() {
+    if (has({"input", "context"}) && blank_columns_.contains("instruction"))
+      cells_.try_emplace("instruction", Cell{"instruction", "", R"("")"});
+    const FieldList prompts = {"prompt_ids", "input_ids",   "messages", "conversations",
+                               "prompt",     "instruction", "text"};
+    if (!has(prompts)) refuse_blank(prompts);
+  }
+
   void refuse_blank_part_of_pair() {
     if (has({"chosen_ids", "rejected_response", "rejected_messages", "non_preferred_output"}))
       return;
@@ -244,7 +252,11 @@ RecordFields fields_of(const Record& record, const Json& parsed, const DataOptio
       fields.add(field, cell);
   }
   fields.decode_text();
-  options.pairs ? fields.refuse_blank_part_of_pair() : fields.refuse_blank_answer_or_prompt();
+  if (options.prompts) {
+    fields.refuse_blank_prompt();
+  } else {
+    options.pairs ? fields.refuse_blank_part_of_pair() : fields.refuse_blank_answer_or_prompt();
+  }
   return std::move(fields).finish();
 }
 

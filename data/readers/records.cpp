@@ -191,7 +191,7 @@ void read_records(InputFile& file, const DataOptions& options, const RecordSink&
   const auto table = std::make_shared<TableColumns>();
   table->partition = partition_of(file.path());
   const auto keeps = [&](const std::string& column) {
-    const bool is_read = may_be_read(column, options.columns);
+    const bool is_read = options.prompts || may_be_read(column, options.columns);
     if (!is_read) table->unread.push_back(column);
     return is_read;
   };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "comm/mesh.h"
+#include "engine/blocks/cached_pass.h"
 #include "kernels/ops.h"
 #include "zerotrain/block.h"
 
@@ -26,6 +27,7 @@ struct EngineContext {
   std::shared_ptr<Tensors> uploaded_offsets = std::make_shared<Tensors>();
   // The step's fp64 metric accumulators. Undefined on a rank that keeps none.
   at::Tensor accumulators;
+  const CachedPass* cached = nullptr;  // in generation only
 };
 
 // The tiles of one pass, which walks the blocks once. There is at least one, and a tile may be

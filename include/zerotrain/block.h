@@ -32,7 +32,6 @@ struct Batch {
   // If set, a language model returns this function of its targets' log-probabilities, instead of
   // their cross-entropy loss.
   std::function<at::Tensor(const at::Tensor& log_probabilities, const BlockContext&)> objective;
-  int64_t cached_tokens = 0;  // how many earlier tokens of the sequence `cache` holds
 };
 
 // The context that a block gets with each call.

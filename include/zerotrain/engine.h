@@ -2,6 +2,7 @@
 #pragma once
 
 #include "zerotrain/block.h"
+#include "zerotrain/generation.h"
 #include "zerotrain/world.h"
 
 namespace zerotrain {
@@ -81,6 +82,13 @@ class Engine {
   double evaluate(std::span<const Batch> micro_batches, int64_t targets);
   // Returns the last block's outputs, without computing gradients.
   Tensors infer(const Batch& batch);
+
+  // Continues this replica's prompts with a language model, between steps. Returns
+  // `num_generations` answers for each, in order. The random draws depend on the seed, on
+  // `steps_done`, and on a prompt's place among those of all replicas. The KV cache, and at stage 3
+  // this rank's share of the layers, take memory only during the call.
+  std::vector<Completion> generate(std::span<const std::vector<int32_t>> prompts,
+                                   const GenerationOptions& options = {});
 
   // The shape of each tensor, by the name under which it is exported.
   std::map<std::string, Shape> shapes() const;

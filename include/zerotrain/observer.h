@@ -38,6 +38,8 @@ class Observer : public Log {
                                 int64_t /*steps_per_print*/) {}
   virtual void step_done(const Metrics& /*metrics*/) {}
   virtual void text_generated(std::string_view /*text*/) {}
+  // Called before the first of a file's prompts is answered, and after each.
+  virtual void prompts_answered(int64_t /*done*/, int64_t /*total*/) {}
 
   // Returns how many times the user has asked to stop. After one request on any rank, training
   // saves a checkpoint and ends. After two, `launch` kills its ranks.

@@ -32,7 +32,7 @@ at::Tensor sdpa(Tensors qkv, int64_t count, float scale) {
   }
   const at::Tensor mixed =
       at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], /*attn_mask=*/{}, /*dropout_p=*/0,
-                                       /*is_causal=*/qkv[0].size(2) > 1, scale);
+                                       /*is_causal=*/true, scale);
   return mixed.transpose(1, 2).flatten(0, 1).flatten(1).to(dtype);
 }
 
@@ -122,27 +122,6 @@ at::Tensor causal_attention(const Kernels& kernels, const Heads& heads,
   if (!dropout && sdpa_can_compute(heads, longest, scores))
     return sdpa_of_each_length(heads.parts, lengths, scores.scale);
   return blockwise_attention(kernels, heads, sequences, scores, dropout);
-}
-
-at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors& cache,
-                            const AttentionScores& scores) {
-  Tensors parts = heads.operands();
-  if (cache.empty()) {
-    // Views would keep the prompt's queries alive too.
-    cache = {at::Tensor(), parts[1].clone(), parts[2].clone()};
-    return causal_attention(kernels, heads, SequenceLayout::of(std::array{parts[0].size(0)}),
-                            scores);
-  }
-  ZEROTRAIN_ASSERT(parts[0].size(0) == 1);
-  const int64_t out_of_reach = std::max<int64_t>(cache[1].size(0) + 1 - scores.window, 0);
-  for (size_t i = 1; i < cache.size(); ++i)
-    parts[i] = at::cat({cache[i].slice(0, out_of_reach), parts[i]});
-  cache.assign(parts.begin(), parts.end() - 1);
-  const RaggedAttention ragged = ragged_kernel(kernels, heads);
-  if (can_compute(ragged, parts[1].size(0), scores) && !heads.sinks.defined())
-    return attention_of_one_token(ragged, parts, scores.scale);
-  if (sdpa_can_compute(heads, parts[1].size(0), scores)) return sdpa(cache, 1, scores.scale);
-  return blockwise_attention_of_one_token(kernels, parts, scores);
 }
 
 // Which kernel a GPU will choose is not known here, and only flash supports a sliding window.

@@ -14,11 +14,6 @@ at::Tensor causal_attention(const Kernels& kernels, const Heads& heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
                             const Dropout& dropout = {});
 
-// Causal attention for the next tokens of one sequence: a whole prompt first, then one token at a
-// time. `cache` starts empty and keeps the keys and values. It is not differentiable.
-at::Tensor cached_attention(const Kernels& kernels, const Heads& heads, Tensors& cache,
-                            const AttentionScores& scores);
-
 struct AttentionShape {
   int64_t tokens = 0;
   int64_t heads = 0;

@@ -231,27 +231,6 @@ at::Tensor blockwise_attention(const Kernels& kernels, const Heads& heads,
   })[0];
 }
 
-at::Tensor blockwise_attention_of_one_token(const Kernels& kernels, const Tensors& qkv,
-                                            const AttentionScores& scores) {
-  const int64_t heads = qkv[0].size(1);
-  const int64_t keys = qkv[1].size(0);
-  const int64_t kv_heads = qkv[1].size(1);
-  const at::Tensor queries = as_matmul_operand(qkv[0]).reshape({kv_heads, heads / kv_heads, -1});
-  const at::Tensor out = queries.new_empty(queries.sizes());
-  const at::Tensor log_sum_exps = queries.new_empty({1, heads}, at::kFloat);
-  attend_block(kernels,
-               {.queries = 1,
-                .keys = keys,
-                .heads = heads,
-                .kv_heads = kv_heads,
-                .own_key = keys - 1,
-                .scores = scores,
-                .log_sum_exps = log_sum_exps.data_ptr<float>()},
-               queries, {as_matmul_operand(qkv[1]), as_matmul_operand(qkv[2])}, out);
-  if (qkv[3].defined()) apply_sinks(out.view_as(qkv[0]), log_sum_exps, qkv[3]);
-  return out.view({1, -1}).to(qkv[0].scalar_type());
-}
-
 // For all tokens, backward copies the queries and the output's gradient, and sums the gradients of
 // the keys and values in fp32. A block has its terms of those sums and its padded keys and values,
 // and for each score two values in fp32 and two in the model's precision.

@@ -12,11 +12,6 @@ at::Tensor blockwise_attention(const Kernels& kernels, const Heads& heads,
                                const SequenceLayout& sequences, const AttentionScores& scores,
                                const Dropout& dropout);
 
-// Attention for one token's query over all the keys and values that it sees. `qkv` is laid out like
-// `Heads::operands`. Returns [1, heads * head_size]. It is not differentiable.
-at::Tensor blockwise_attention_of_one_token(const Kernels& kernels, const Tensors& qkv,
-                                            const AttentionScores& scores);
-
 // Computes `attention_workspace` for this kind of attention.
 int64_t blockwise_attention_workspace(const AttentionShape& shape, int64_t element_bytes,
                                       int64_t window);

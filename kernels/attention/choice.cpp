@@ -55,11 +55,6 @@ at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t
   const at::Tensor input = trial_input(device, dtype, head_size);
   Tensors results;
   for (const AttentionScores& scores : {trial_scores(head_size), trial_scores(head_size, 5)}) {
-    Tensors cache;
-    cached_attention(kernels, Heads::of(input.slice(0, 0, 70), kHeads), cache, scores);
-    results.push_back(
-        cached_attention(kernels, Heads::of(input.slice(0, 70, 71), kHeads), cache, scores));
-
     const c10::AutoGradMode with_gradients(true);
     const at::Tensor qkv = input.detach().requires_grad_();
     const at::Tensor out =

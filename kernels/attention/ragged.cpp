@@ -19,7 +19,6 @@
 namespace zerotrain {
 namespace {
 
-constexpr int64_t kNoMask = 0;
 constexpr int64_t kCausalFromTopLeft = 1;
 constexpr int64_t kTileRows = 128;
 
@@ -374,23 +373,6 @@ at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
               return d_in;
             }};
   })[0];
-}
-
-// The heads that share keys go in as the queries of one head, so no key is repeated.
-at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, float scale) {
-  const at::Tensor queries =
-      padded(qkv[0].unflatten(1, {qkv[1].size(1), -1}).transpose(1, 2)).contiguous();
-  const at::Tensor keys = padded(qkv[1]).unsqueeze(0);
-  const at::Tensor values = padded(qkv[2]).unsqueeze(0);
-  const at::Tensor out =
-      kernel == RaggedAttention::kFlash
-          ? std::get<0>(at::_flash_attention_forward(
-                queries, keys, values, {}, {}, queries.size(1), keys.size(1), /*dropout_p=*/0,
-                /*is_causal=*/false, /*return_debug_mask=*/false, scale))
-          : std::get<0>(at::_efficient_attention_forward(queries, keys, values, /*bias=*/{}, {}, {},
-                                                         {}, {}, /*dropout_p=*/0, kNoMask,
-                                                         /*compute_log_sumexp=*/false, scale));
-  return out.narrow(3, 0, qkv[0].size(2)).transpose(1, 2).flatten(1);
 }
 
 // The kernels give the keys' and values' gradients once for each query head, and one of them wants

@@ -16,10 +16,6 @@ at::Tensor ragged_attention(RaggedAttention kernel, const Heads& heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
                             const Dropout& dropout, const CudnnLengths& cudnn = {});
 
-// Attention for one token's query over all the keys and values that it sees. Each of `qkv` is
-// [tokens, heads, head_size]. Returns [1, heads * head_size]. It is not differentiable.
-at::Tensor attention_of_one_token(RaggedAttention kernel, const Tensors& qkv, float scale);
-
 // Computes `attention_workspace` for these kernels, however the tokens are divided into sequences.
 int64_t ragged_attention_workspace(const AttentionShape& shape, int64_t element_bytes);
 

@@ -9,8 +9,8 @@ namespace zerotrain {
 
 // Where the sequences of a batch lie. They are packed end to end, with no padding. Sequence i has
 // the queries from query_offsets[i] up to query_offsets[i + 1], and its keys are counted the same
-// way. In training a sequence has as many keys as queries. In generation it has more, because the
-// keys of its earlier tokens come from the KV cache.
+// way. In training a sequence has as many keys as queries. In generation the keys are all of
+// its tokens so far, in this pass or not.
 struct SequenceLayout {
   // Sequences with nothing cached.
   static SequenceLayout of(std::span<const int64_t> lengths) {

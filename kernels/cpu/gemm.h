@@ -6,6 +6,7 @@
 #include <omp.h>
 #include <sys/mman.h>
 
+#include "kernels/cpu/parallel.h"
 #include "kernels/cpu/tile.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
@@ -221,8 +222,48 @@ class MatmulTask {
   bool last_pass_ = true;
 };
 
+// With so few rows, as when generating for one prompt, packing the right operand would take longer
+// than multiplying by it.
+constexpr int64_t kMostUnpackedRows = 4;
+
+// Each element is a dot product of the operands as they lie. A row of the left operand meets
+// `kColumns` columns at a time, which then stay in the first-level cache for the next row.
+template <DType Type>
+void matmul_of_few_rows(const Matmul op) {
+  constexpr int kColumns = 4;
+  const Array left{op.left.array.data, Type};
+  const Array right{op.right.array.data, Type};
+  parallel_rows(padded(op.columns, kColumns) / kColumns, kColumns * op.depth, [&](int64_t group) {
+    int64_t starts[kColumns];
+    for (int c = 0; c < kColumns; ++c)
+      starts[c] = smaller(group * kColumns + c, op.columns - 1) * op.right.outer_stride;
+    for (int64_t row = 0; row < op.rows; ++row) {
+      Floats sums[kColumns] = {};
+      for_each_vector(0, op.depth, [&](int64_t k, int64_t n) {
+        const Floats factors = load(left, row * op.left.outer_stride + k, n);
+#pragma GCC unroll 4
+        for (int c = 0; c < kColumns; ++c) {
+          __builtin_prefetch(advance(right, starts[c] + kColumns * op.right.outer_stride + k).data);
+          sums[c] += factors * load(right, starts[c] + k, n);
+        }
+      });
+      const int64_t first = group * kColumns;
+      const int64_t count = smaller<int64_t>(kColumns, op.columns - first);
+      Floats results{};
+      for (int c = 0; c < kColumns; ++c) results[c] = sum_of_lanes(sums[c]);
+      if (op.bias.data != nullptr) results += load(op.bias, first, count);
+      const int64_t at = row * op.out_stride + first;
+      store(op.out, at, op.accumulate ? results + load(op.out, at, count) : results, count);
+    }
+  });
+}
+
 // An element's sum does not depend on the tasks, and so not on the number of threads.
 inline void matmul(const Matmul& op) {
+  if (op.rows <= kMostUnpackedRows && op.left.depth_stride == 1 && op.right.depth_stride == 1) {
+    if (op.left.array.dtype == DType::kFp32) return matmul_of_few_rows<DType::kFp32>(op);
+    if (op.left.array.dtype == DType::kBf16) return matmul_of_few_rows<DType::kBf16>(op);
+  }
   const auto parts_of = [](int64_t size, int64_t most) { return padded(size, most) / most; };
   int64_t down = parts_of(op.rows, kTaskRows);
   int64_t across = parts_of(op.columns, kTaskColumns);

@@ -1,5 +1,6 @@
 // This file is compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
 #include "kernels/cpu/attention.h"
+#include "kernels/cpu/decoding.h"
 #include "kernels/cpu/delta.h"
 #include "kernels/cpu/delta_rule.h"
 #include "kernels/cpu/elementwise.h"
@@ -53,7 +54,10 @@ CpuKernels kernels() {
                     .delta_rule_backward = delta_rule_backward,
                     .invert_triangles = invert_triangles,
                     .attention_forward = attention_forward,
-                    .attention_backward = attention_backward},
+                    .attention_backward = attention_backward,
+                    .paged_attention = paged_attention,
+                    .delta_step = delta_step,
+                    .sample_tokens = sample_tokens},
           .ordered_sum = ordered_sum,
           .matmul = matmul};
 }

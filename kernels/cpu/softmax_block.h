@@ -47,13 +47,18 @@ struct ScoreBlock {
   const QueryDropout* dropout;  // may be null
 };
 
+// cap * tanh(scores / cap)
+inline Floats soft_capped(Floats scores, float cap) {
+  return cap - 2 * cap / (exp(scores * (2 / cap)) + 1.0F);
+}
+
 inline void softcap_scores(ScoreBlock block) {
   if (block.rule.softcap == 0) return;
   const float softcap = block.rule.softcap / block.rule.scale;
   for (int64_t key = 0; key < block.keys; ++key) {
     for (int64_t query = 0; query < kBlock; query += kLanes) {
       Floats& scores = block.scores.vector(key, query);
-      scores = softcap - 2 * softcap / (exp(scores * (2 / softcap)) + 1.0F);
+      scores = soft_capped(scores, softcap);
     }
   }
 }

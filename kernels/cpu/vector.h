@@ -189,6 +189,16 @@ inline float max_of_lanes(Floats values) {
   return most;
 }
 
+inline bool any_lane(Ints mask) {
+#ifdef __AVX512F__
+  return _mm512_test_epi32_mask(bits_as<__m512i>(mask), bits_as<__m512i>(mask)) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(bits_as<Floats>(mask)) != 0;
+#else
+  return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+#endif
+}
+
 inline Floats sqrt(Floats values) {
 #ifdef __AVX512F__
   return _mm512_maskz_sqrt_ps(0xFFFF, values);

@@ -2,6 +2,7 @@
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/delta.cuh"
 #include "kernels/cuda/delta_rule.cuh"
+#include "kernels/cuda/delta_step.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/experts.cuh"
 #include "kernels/cuda/fp8.cuh"
@@ -10,7 +11,9 @@
 #include "kernels/cuda/loss.cuh"
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/optimizer.cuh"
+#include "kernels/cuda/paged_attention.cuh"
 #include "kernels/cuda/routing.cuh"
+#include "kernels/cuda/sampling.cuh"
 #include "kernels/cuda/tables.cuh"
 
 namespace zerotrain {
@@ -57,6 +60,9 @@ Kernels cuda_kernels() {
     kernels.delta_rule_backward = cuda::delta_rule_backward;
   }
   kernels.invert_triangles = cuda::invert_triangles;
+  kernels.paged_attention = cuda::paged_attention;
+  kernels.delta_step = cuda::delta_step;
+  kernels.sample_tokens = cuda::sample_tokens;
   return kernels;
 }
 

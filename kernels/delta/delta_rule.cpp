@@ -3,6 +3,7 @@
 #include "core/slice.h"
 #include "kernels/array.h"
 #include "kernels/autograd.h"
+#include "kernels/decoding/ops.h"
 #include "kernels/delta/ops.h"
 #include "kernels/delta/unfused_rule.h"
 
@@ -101,6 +102,18 @@ at::Tensor delta_rule(const Kernels& kernels, const DeltaHeads& heads, const Del
     const at::Tensor out = rule.forward(kernels, state);
     return {{out}, [=](const Tensors& gradients) { return rule.backward(kernels, gradients[0]); }};
   })[0];
+}
+
+at::Tensor delta_rule_step(const Kernels& kernels, const DeltaHeads& heads,
+                           const DeltaInputs& inputs, const at::Tensor& states,
+                           const at::Tensor& slots) {
+  at::Tensor out = inputs.qkv.new_empty({slots.size(0), heads.value_channels()});
+  kernels.delta_step({slots.size(0), heads.key_heads, heads.value_heads, heads.key_size,
+                      heads.value_size, array_of(inputs.qkv.contiguous()),
+                      floats_of(inputs.log_decays.contiguous()),
+                      floats_of(inputs.strength_logits.contiguous()), slots.data_ptr<int64_t>(),
+                      states.size(0), array_of(states), array_of(out)});
+  return out;
 }
 
 DeltaMemory delta_rule_memory(const DeltaHeads& heads, const PlannedBatch& batch) {

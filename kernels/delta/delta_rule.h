@@ -25,6 +25,11 @@ struct DeltaInputs {
 at::Tensor delta_rule(const Kernels& kernels, const DeltaHeads& heads, const DeltaInputs& inputs,
                       at::Tensor* state = nullptr);
 
+// The same for one token of each of several sequences, whose states lie at `slots` of `states`.
+at::Tensor delta_rule_step(const Kernels& kernels, const DeltaHeads& heads,
+                           const DeltaInputs& inputs, const at::Tensor& states,
+                           const at::Tensor& slots);
+
 // The fused kernels take heads of the published size. On a GPU they also need bf16.
 bool fits_fused_delta_rule(const DeltaHeads& heads, bool gpu, bool bf16);
 

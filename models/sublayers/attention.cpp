@@ -58,8 +58,9 @@ class Attention final : public Sublayer {
                                 spec_.rope ? input.shared.rope.at(*spec_.rope) : at::Tensor());
     if (context.is_split) heads = of_all_tokens(heads, context);
     heads.sinks = exchange_.own_rows({sinks_.in(weights), &HeadShare::query}, context);
-    at::Tensor mixed = input.cache != nullptr
-                           ? cached_attention(context.kernels, heads, *input.cache, spec_.scores)
+    at::Tensor mixed = context.cached != nullptr
+                           ? cached_attention(context.kernels, heads, input.cache[0],
+                                              context.cached->paged, spec_.scores)
                            : causal_attention(context.kernels, heads, context.tile.sequences,
                                               spec_.scores, dropout_of_weights(context));
     if (context.is_split) mixed = exchange_.to_tokens(mixed, context);
@@ -103,13 +104,16 @@ class Attention final : public Sublayer {
         .add(output_.operations(), batch.tokens);
     return {.saved_bytes = batch.bytes_of(saved),
             .scratch_bytes = batch.bytes_of(operands) + workspace,
-            .cache_bytes = batch.bytes_of(2 * kv_heads * size),
             .flops = batch.tokens * (input_.linear().flops_per_token() + output_.flops_per_token()),
             // Two matmuls, of which the causal mask leaves half.
             .flops_per_squared_length = matmul_flops(heads * size, /*trains=*/true),
             .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
             .head_exchanges = Cost::of_region(ranks > 1, batch.bytes_of(operands)),
             .operations = operations};
+  }
+
+  std::vector<CachedTensor> cached_tensors() const override {
+    return {{.per_token = true, .row = {2 * own_.key_value.size(), spec_.head_size}}};
   }
 
  private:

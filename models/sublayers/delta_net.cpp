@@ -126,13 +126,16 @@ class DeltaNet final : public Sublayer {
         .scratch_bytes = std::max(batch.bytes_of(projected),
                                   of_tile.bytes_of(mixed.qkv_channels() + mixed.value_channels())) +
                          rule.workspace,
-        .cache_bytes =
-            heads_.state_bytes() + kernel_size_ * heads_.qkv_channels() * batch.element_bytes,
         .flops = batch.tokens * flops,
         .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
         .head_exchanges =
             Cost::of_region(ranks > 1, of_tile.bytes_of(received + mixed.value_channels())),
         .operations = operations};
+  }
+
+  std::vector<CachedTensor> cached_tensors() const override {
+    return {{.row = {kernel_size_ - 1, heads_.qkv_channels()}},
+            {.row = {heads_.value_heads, heads_.key_size, heads_.value_size}, .in_fp32 = true}};
   }
 
  private:
@@ -167,20 +170,21 @@ class DeltaNet final : public Sublayer {
     return {all[0], all[1], all[2]};
   }
 
-  at::Tensor mix(const Tensors& weights, Projected x, Tensors* cache,
+  at::Tensor mix(const Tensors& weights, Projected x, std::span<const at::Tensor> cache,
                  const ForwardContext& context) const {
     const DeltaHeads heads = with_counts(exchange_->own(context).counts());
     const auto of_heads = [&](const ParameterList::Handle& weight) {
       return exchange_->own_rows({weight.in(weights), &HeadShare::query}, context);
     };
     if (context.is_split) x = of_all_tokens(x, heads, context);
-    if (cache != nullptr) cache->resize(2);
     const at::Tensor steps = at::softplus(x.step_logits.to(at::kFloat) + of_heads(step_bias_));
-    const DeltaInputs inputs{convolved(x.qkv, own_filters(weights, context), cache, context),
-                             steps * of_heads(log_rates_).to(at::kFloat).exp().neg(),
-                             x.strength_logits.to(at::kFloat), context.tile.positions};
-    const at::Tensor mixed =
-        delta_rule(context.kernels, heads, inputs, cache != nullptr ? &(*cache)[kState] : nullptr);
+    const at::Tensor filters = own_filters(weights, context);
+    DeltaInputs inputs{x.qkv, steps * of_heads(log_rates_).to(at::kFloat).exp().neg(),
+                       x.strength_logits.to(at::kFloat), context.tile.positions};
+    if (context.cached != nullptr) return mix_cached(inputs, filters, cache, context);
+    inputs.qkv =
+        convolve_within_sequences(context.kernels, x.qkv, filters, inputs.positions, activation_);
+    const at::Tensor mixed = delta_rule(context.kernels, heads, inputs);
     return context.is_split ? exchange_->to_tokens(mixed, context) : mixed;
   }
 
@@ -193,17 +197,50 @@ class DeltaNet final : public Sublayer {
     return at::cat(parts);
   }
 
-  at::Tensor convolved(const at::Tensor& x, const at::Tensor& filters, Tensors* cache,
-                       const ForwardContext& context) const {
-    const at::Tensor& positions = context.tile.positions;
-    if (cache == nullptr)
-      return convolve_within_sequences(context.kernels, x, filters, positions, activation_);
-    at::Tensor& last = (*cache)[kLastInputs];
-    const at::Tensor all = last.defined() ? at::cat({last, x}) : x;
-    last = all.slice(0, -kernel_size_).clone();
-    return convolve_within_sequences(context.kernels, all, filters,
-                                     at::arange(all.size(0), positions.options()), activation_)
-        .slice(0, -x.size(0));
+  // Each chunk of a prompt goes through the rule on its own, and the single tokens go together.
+  at::Tensor mix_cached(const DeltaInputs& all, const at::Tensor& filters,
+                        std::span<const at::Tensor> cache, const ForwardContext& context) const {
+    const CachedPass& pass = *context.cached;
+    const std::vector<int64_t>& starts = pass.sequences.query_offsets;
+    const auto inputs_of = [&](Range tokens, const at::Tensor& last_inputs) -> DeltaInputs {
+      const auto own = [&](const at::Tensor& rows) {
+        return rows.slice(0, tokens.begin, tokens.end);
+      };
+      return {convolved_after(last_inputs, own(all.qkv), filters, context), own(all.log_decays),
+              own(all.strength_logits), own(all.positions)};
+    };
+    Tensors parts;
+    for (size_t i = 0; i < pass.prefill_slots.size(); ++i) {
+      const int64_t slot = pass.prefill_slots[i];
+      at::Tensor state = cache[kState][slot];
+      parts.push_back(delta_rule(
+          context.kernels, heads_,
+          inputs_of({starts[i], starts[i + 1]}, cache[kLastInputs].narrow(0, slot, 1)), &state));
+      if (!state.is_alias_of(cache[kState])) cache[kState][slot].copy_(state);
+    }
+    if (const at::Tensor& slots = pass.decode_slots; slots.size(0) > 0) {
+      const at::Tensor last_inputs = cache[kLastInputs].index_select(0, slots);
+      const DeltaInputs inputs =
+          inputs_of({starts.back() - slots.size(0), starts.back()}, last_inputs);
+      cache[kLastInputs].index_copy_(0, slots, last_inputs);
+      parts.push_back(delta_rule_step(context.kernels, heads_, inputs, cache[kState], slots));
+    }
+    return parts.size() == 1 ? parts[0] : at::cat(parts);
+  }
+
+  // `x` continues several sequences by equally many tokens. Their `last_inputs` are brought up to
+  // date.
+  at::Tensor convolved_after(const at::Tensor& last_inputs, const at::Tensor& x,
+                             const at::Tensor& filters, const ForwardContext& context) const {
+    const int64_t count = last_inputs.size(0);
+    const at::Tensor all = at::cat({last_inputs, x.unflatten(0, {count, -1})}, 1);
+    last_inputs.copy_(all.slice(1, x.size(0) / count));
+    const at::Tensor positions = at::arange(count * all.size(1), context.tile.positions.options());
+    return convolve_within_sequences(context.kernels, all.flatten(0, 1), filters, positions,
+                                     activation_)
+        .view_as(all)
+        .slice(1, kernel_size_ - 1)
+        .flatten(0, 1);
   }
 
   int64_t hidden_size_;

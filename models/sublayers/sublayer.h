@@ -8,10 +8,9 @@ namespace zerotrain {
 
 struct SublayerInput {
   ProjectionInput normalized;
-  at::Tensor hidden;  // the residual stream, before the input norm
-  Residual& shared;   // what travels between layers beside the hidden states
-  // In generation, what the sublayer has kept of the sequence so far. It starts empty.
-  Tensors* cache = nullptr;
+  at::Tensor hidden;                  // the residual stream, before the input norm
+  Residual& shared;                   // what travels between layers beside the hidden states
+  std::span<const at::Tensor> cache;  // in generation, its `cached_tensors`
   // `sum` is set only for a sublayer that can add in place, and `unread` only for one that can skip
   // its result.
   Onto onto;
@@ -26,6 +25,7 @@ class Sublayer {
                                 const ForwardContext& context) const = 0;
 
   virtual Cost cost(const PlannedBatch& batch) const = 0;
+  virtual std::vector<CachedTensor> cached_tensors() const { return {}; }
 
   // Whether a token's result depends only on that token's hidden state, with no use of `shared` or
   // `cache`. Such a sublayer can run on a chunk of the tokens at a time.

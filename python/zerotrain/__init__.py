@@ -1,6 +1,6 @@
 """ZeRO-sharded training of language models. These functions run the `zerotrain` program."""
 
-from ._commands import consolidate, evaluate, generate, plan, train
+from ._commands import consolidate, data, evaluate, generate, inspect, plan, train
 from ._installation import BUILT_WITH, PACKAGE
 from .errors import CapacityError, InputError, ZerotrainError
 from .results import Consolidation, Evaluation, Generation, Metrics, Plan, Training
@@ -21,8 +21,10 @@ __all__ = [
     "Training",
     "ZerotrainError",
     "consolidate",
+    "data",
     "evaluate",
     "generate",
+    "inspect",
     "plan",
     "prefix",
     "train",

@@ -105,6 +105,10 @@ def sources_in(data: Any) -> list[Any]:
     return [parts] if isinstance(parts[0], Mapping) else parts
 
 
+def saved_sources(data: Any, stem: Path) -> list[Any]:
+    return [saved(source, Path(f"{stem}-{i + 1}")) for i, source in enumerate(sources_in(data))]
+
+
 def words_of(name: str, value: Any) -> list[Any]:
     if name == "set" and isinstance(value, Mapping):
         return [f"{key}={as_json(part)}" for key, part in value.items()]
@@ -146,11 +150,9 @@ def arguments(given: Mapping[str, Any], table: type, scratch: Path) -> list[str]
         (scratch / "config.json").write_text(as_json(keywords["config"]))
         keywords["config"] = scratch / "config.json"
     for name in keywords.keys() & DATA:
-        sources = sources_in(keywords[name])
-        keywords[name] = [
-            saved(source, scratch / f"{name}-{i + 1}") for i, source in enumerate(sources)
-        ]
-        if not all(map(is_name, sources)):
+        keywords[name] = saved_sources(keywords[name], scratch / name)
+        is_temporary = any(Path(source).parent == scratch for source in keywords[name])
+        if is_temporary and "data_cache" in table.__annotations__:
             keywords.setdefault("data_cache", scratch)  # no later run would find it again
 
     line = []

@@ -1,17 +1,19 @@
 """Functions that run the program's commands. Their keywords are the commands' flags."""
 
+import contextlib
 import dataclasses
-import inspect
 import json
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
+from inspect import Parameter, getdoc, signature
 from pathlib import Path
 from typing import Any, TypeVar, Unpack, get_args
 
 from . import flags
-from ._arguments import arguments
+from ._arguments import arguments, saved_sources
 from ._program import Listener, Program, show
+from .errors import InputError
 from .results import Consolidation, Evaluation, Generation, Metrics, Plan, Training
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,15 +22,15 @@ Result = TypeVar("Result", Plan, Evaluation, Generation)
 
 def with_keyword_signature(function: Function) -> Function:
     """Lists each keyword in the signature, for help() and for a notebook's completion."""
-    signature = inspect.signature(function)
-    *own, rest = signature.parameters.values()
+    declared = signature(function)
+    *own, rest = declared.parameters.values()
     (table,) = get_args(rest.annotation)
     own += [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
         for name, kind in table.__annotations__.items()
     ]
-    vars(function)["__signature__"] = signature.replace(parameters=own)
-    function.__doc__ = f"{inspect.getdoc(function)}\n\n{inspect.getdoc(table)}"
+    vars(function)["__signature__"] = declared.replace(parameters=own)
+    function.__doc__ = f"{getdoc(function)}\n\n{getdoc(table)}"
     return function
 
 
@@ -44,8 +46,13 @@ def run(
         return Program([*command, *arguments(keywords, table, Path(scratch))], listener).wait()
 
 
+def json_of(command: list[str], table: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    with contextlib.closing(Progress(None)) as progress:
+        return dict(json.loads(run([*command, "--json"], table, keywords, progress)["result"]))
+
+
 def result_of(command: str, table: type, keywords: Mapping[str, Any], kind: type[Result]) -> Result:
-    details = json.loads(run([command, "--json"], table, keywords)["result"])
+    details = json_of([command], table, keywords)
     found = details | {"details": details}
     return kind(**{field.name: found.get(field.name) for field in dataclasses.fields(kind)})
 
@@ -59,10 +66,11 @@ class Progress:
 
     def __call__(self, kind: str, value: Any) -> None:
         if kind == "started":
-            from tqdm.auto import tqdm  # only now, since it is slow to import
-
-            self.close()
-            self.bar = tqdm(initial=value[0] - 1, total=value[1], unit="step")
+            self.open(initial=value[0] - 1, total=value[1], unit="step")
+        elif kind == "answered" and self.bar is None:
+            self.open(initial=value[0], total=value[1], unit="prompt")
+        elif kind == "answered":
+            self.bar.update()
         elif kind == "step":
             self.bar.set_postfix(loss=value["loss"], refresh=False)
             self.bar.update()
@@ -72,6 +80,12 @@ class Progress:
             self.bar.write(value, file=sys.stderr)
         else:
             show_text(kind, value)
+
+    def open(self, **options: Any) -> None:
+        from tqdm.auto import tqdm  # only now, since it is slow to import
+
+        self.close()
+        self.bar = tqdm(**options)
 
     def close(self) -> None:
         if self.bar is not None:
@@ -116,14 +130,52 @@ def plan(**keywords: Unpack[flags.Plan]) -> Plan:
 
 @with_keyword_signature
 def evaluate(**keywords: Unpack[flags.Eval]) -> Evaluation:
-    """Measures a model's loss on some data."""
+    """Measures a model's loss on some data, or with `metric` scores its answers."""
     return result_of("eval", flags.Eval, keywords, Evaluation)
 
 
 @with_keyword_signature
-def generate(**keywords: Unpack[flags.Generate]) -> Generation:
-    """Continues a prompt, or with `chat` answers it."""
-    return result_of("generate", flags.Generate, keywords, Generation)
+def generate(**keywords: Unpack[flags.Generate]) -> Any:
+    """Continues a prompt, or with `chat` answers it, and returns a Generation.
+
+    For a list of prompts, or for `data`, it returns a list with a Generation for each answer.
+    """
+    prompt = keywords.get("prompt")
+    if isinstance(prompt, str):
+        return result_of("generate", flags.Generate, keywords, Generation)
+    given: dict[str, Any] = {**keywords, "prompt": None}
+    if prompt is not None:
+        if keywords.get("data") is not None:
+            raise InputError("give prompt or data, not both")
+        given["data"] = [{"prompt": one} for one in prompt]
+    with tempfile.TemporaryDirectory(prefix="zerotrain-") as scratch:
+        given["output"] = keywords.get("output") or Path(scratch, "answers.jsonl")
+        output = json_of(["generate"], flags.Generate, given)["output"]
+        with open(output, encoding="utf-8") as lines:
+            return [
+                Generation(
+                    one["completion"], one["ended"], one["completion_ids"], one["logprobs"], one
+                )
+                for one in map(json.loads, lines)
+            ]
+
+
+@with_keyword_signature
+def data(data: flags.Data, **keywords: Unpack[flags.Preview]) -> dict[str, Any]:
+    """Describes a dataset as training would see it, as `zerotrain data --json` does."""
+    with tempfile.TemporaryDirectory(prefix="zerotrain-") as scratch:
+        names = [str(name) for name in saved_sources(data, Path(scratch, "data"))]
+        names = [f"./{name}" if name.startswith("-") else name for name in names]
+        is_temporary = any(name.startswith(scratch) for name in names)
+        cache = {"data_cache": scratch} if is_temporary else {}
+        return json_of(["data", *names], flags.Preview, cache | dict(keywords))
+
+
+@with_keyword_signature
+def inspect(checkpoint: flags.Name, **keywords: Unpack[flags.Inspect]) -> dict[str, Any]:
+    """Describes a checkpoint and checks it, as `zerotrain inspect --json` does."""
+    folder = Path(checkpoint).expanduser().absolute()
+    return json_of(["inspect", str(folder)], flags.Inspect, keywords)
 
 
 @with_keyword_signature

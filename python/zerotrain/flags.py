@@ -25,8 +25,8 @@ class Train(TypedDict, total=False):
         may be JSON, Parquet, Arrow, CSV, text or token ids
     columns: Map the fields that zerotrain reads to your dataset's columns, as in
         prompt=question,completion=answer
-    skip_bad_records: Skip and count the records that cannot be trained on, instead of stopping with
-        an error
+    skip_bad_records: Skip and count the records that cannot be used, instead of stopping with an
+        error
     data_weights: Mixing weights, one for each entry of --data: 3 1 draws three quarters of the
         samples from the first entry
     data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
@@ -56,8 +56,9 @@ class Train(TypedDict, total=False):
         --patience: --save-steps, else a tenth of the run)
     keep_best: Keep the checkpoint with the lowest validation loss, and export it as the final model
     patience: Stop early once N evaluations in a row have not lowered the validation loss
-    output: The folder for the trained model, the checkpoints and the metrics
-    overwrite: Replace an earlier run in the --output folder
+    output: The folder for the trained model, the checkpoints and the metrics. For generate, the
+        JSON Lines file for the answers to --data
+    overwrite: Replace an earlier run, or earlier answers, at --output
     export_dtype: The dtype of the exported model (default: that of --model, or the training dtype
         if that is more precise)
     no_export: Do not export the trained model at the end of the run
@@ -278,8 +279,8 @@ class Eval(TypedDict, total=False):
         may be JSON, Parquet, Arrow, CSV, text or token ids
     columns: Map the fields that zerotrain reads to your dataset's columns, as in
         prompt=question,completion=answer
-    skip_bad_records: Skip and count the records that cannot be trained on, instead of stopping with
-        an error
+    skip_bad_records: Skip and count the records that cannot be used, instead of stopping with an
+        error
     data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
     chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
     chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
@@ -298,7 +299,28 @@ class Eval(TypedDict, total=False):
     simpo_gamma: SimPO's target margin between the chosen and the rejected answer's rewards (default
         0.5)
     reference: The reference model for DPO and IPO (default: the model that training starts from)
+    chat: Treat a prompt that is text as a user's message, and answer it through the chat template
+    system: A system message to begin the chat with
+    metric: Generate answers, and score them against each record's own: by their whole text, or by
+        their final number
+    max_new_tokens: The maximum number of tokens to generate (default: the model's
+        generation_config.json, else 128, or 2048 for an answer in a chat)
+    num_generations: How many answers to sample for each prompt (default 1)
+    temperature: The sampling temperature; 0 is greedy (default: the model's generation_config.json,
+        else greedy, or 1 with another flag that needs sampling)
+    top_k: Sample only from the N most probable tokens; 0 takes all
+    top_p: Nucleus sampling: sample only from the most probable tokens whose probabilities add up to
+        P
+    min_p: Sample only from the tokens that are at least P times as probable as the most probable
+        one
+    repetition_penalty: Make the tokens of the prompt and of the answer so far less likely, as
+        transformers does; 1 changes nothing
+    stop: End an answer before any of these texts
+    max_sequences: The most answers that a rank, or at stage 3 a group of ranks, works on at once
+        (default: chosen from the free memory)
+    cache_tokens: The most tokens in the KV cache (default: chosen from the free memory)
     dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
+    seed: The random seed for shuffling, weight initialisation and sampling (default 42)
     micro_batch: The micro-batch size on each rank. The batch size is this times --grad-accum times
         the ranks. With memory left over, several micro-batches run as one pass (see --pass-tokens)
     pass_tokens: The maximum number of tokens that a rank puts through the model in one pass (a
@@ -359,7 +381,21 @@ class Eval(TypedDict, total=False):
     beta: float | None
     simpo_gamma: float | None
     reference: Name | None
+    chat: bool | None
+    system: str | None
+    metric: str | None
+    max_new_tokens: int | None
+    num_generations: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop: str | Sequence[str] | None
+    max_sequences: int | None
+    cache_tokens: int | None
     dtype: str | None
+    seed: int | None
     micro_batch: int | None
     pass_tokens: int | None
     quantize_base: str | None
@@ -398,19 +434,41 @@ class Generate(TypedDict, total=False):
     revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
         checkpoint records, else main)
     adapter: A PEFT adapter or a LoRA checkpoint to load on top of --model
+    data: The dataset: files, globs, folders, or a hub dataset as org/name[:config][:split]. Files
+        may be JSON, Parquet, Arrow, CSV, text or token ids
+    columns: Map the fields that zerotrain reads to your dataset's columns, as in
+        prompt=question,completion=answer
+    skip_bad_records: Skip and count the records that cannot be used, instead of stopping with an
+        error
     chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
     chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
+    output: The folder for the trained model, the checkpoints and the metrics. For generate, the
+        JSON Lines file for the answers to --data
+    overwrite: Replace an earlier run, or earlier answers, at --output
     prompt: The text to continue
-    chat: Treat --prompt as a user's message, and answer it through the chat template
+    chat: Treat a prompt that is text as a user's message, and answer it through the chat template
     system: A system message to begin the chat with
-    max_new_tokens: The maximum number of tokens to generate (default 128, or 2048 for an answer in
-        a chat)
-    temperature: The sampling temperature. Without it, or at 0, decoding is greedy
-    top_k: Sample only from the N most probable tokens
+    max_new_tokens: The maximum number of tokens to generate (default: the model's
+        generation_config.json, else 128, or 2048 for an answer in a chat)
+    num_generations: How many answers to sample for each prompt (default 1)
+    temperature: The sampling temperature; 0 is greedy (default: the model's generation_config.json,
+        else greedy, or 1 with another flag that needs sampling)
+    top_k: Sample only from the N most probable tokens; 0 takes all
     top_p: Nucleus sampling: sample only from the most probable tokens whose probabilities add up to
-        P (default 1)
+        P
+    min_p: Sample only from the tokens that are at least P times as probable as the most probable
+        one
+    repetition_penalty: Make the tokens of the prompt and of the answer so far less likely, as
+        transformers does; 1 changes nothing
+    stop: End an answer before any of these texts
+    max_sequences: The most answers that a rank, or at stage 3 a group of ranks, works on at once
+        (default: chosen from the free memory)
+    cache_tokens: The most tokens in the KV cache (default: chosen from the free memory)
     dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
     seed: The random seed for shuffling, weight initialisation and sampling (default 42)
+    pass_tokens: The maximum number of tokens that a rank puts through the model in one pass (a
+        forward and its backward). 0 runs each micro-batch as its own pass (default: chosen from the
+        free memory)
     quantize_base: Quantise the layers' frozen linear weights to 4-bit NF4. With --lora-rank, this
         is QLoRA
     no_fit_check: Start even if the run is not expected to fit in memory
@@ -452,17 +510,29 @@ class Generate(TypedDict, total=False):
     model: Name | None
     revision: str | None
     adapter: Name | None
+    data: Data | None
+    columns: str | Sequence[str] | Mapping[str, str] | None
+    skip_bad_records: bool | None
     chat_template: Name | None
     chat_template_kwargs: str | Mapping[str, Any] | None
-    prompt: str | None
+    output: Name | None
+    overwrite: bool | None
+    prompt: str | Sequence[Any] | None
     chat: bool | None
     system: str | None
     max_new_tokens: int | None
+    num_generations: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop: str | Sequence[str] | None
+    max_sequences: int | None
+    cache_tokens: int | None
     dtype: str | None
     seed: int | None
+    pass_tokens: int | None
     quantize_base: str | None
     no_fit_check: bool | None
     gpu_memory: str | float | None
@@ -510,10 +580,81 @@ class Consolidate(TypedDict, total=False):
     overwrite: bool | None
 
 
+class Inspect(TypedDict, total=False):
+    """Keywords:
+
+    verify: Check every byte against the checksums
+    """
+
+    verify: bool | None
+
+
+class Preview(TypedDict, total=False):
+    """Keywords:
+
+    config: A DeepSpeed JSON config
+    set: Override any config key, such as zero_optimization.stage=3
+    samples: The number of samples to show (default 3)
+    model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
+    revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
+        checkpoint records, else main)
+    adapter: A PEFT adapter or a LoRA checkpoint to load on top of --model
+    add_tokens: Special tokens to add to the tokenizer. Their embeddings start at the mean of the
+        existing ones
+    columns: Map the fields that zerotrain reads to your dataset's columns, as in
+        prompt=question,completion=answer
+    skip_bad_records: Skip and count the records that cannot be used, instead of stopping with an
+        error
+    data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
+    chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
+    chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
+    token_dtype: NumPy's name for the integer type of the token ids in .bin files, such as uint16
+        (default: from the file's header, else from the vocabulary size)
+    packing: Pack several whole records into each sample of up to --seq-len tokens. Attention does
+        not cross between records
+    seq_len: The maximum number of tokens in a sample (default: 2048 for plain text and for
+        --packing; chats are not truncated)
+    too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
+        cut if --seq-len is given, else stop with an error)
+    objective: The training loss: supervised fine-tuning (sft), or preference training on pairs of
+        chosen and rejected answers (dpo, ipo, simpo) (default sft)
+    """
+
+    config: Name | Mapping[str, Any] | None
+    set: str | Sequence[str] | Mapping[str, Any] | None
+    samples: str | None
+    model: Name | None
+    revision: str | None
+    adapter: Name | None
+    add_tokens: str | Sequence[str] | None
+    columns: str | Sequence[str] | Mapping[str, str] | None
+    skip_bad_records: bool | None
+    data_cache: Name | None
+    chat_template: Name | None
+    chat_template_kwargs: str | Mapping[str, Any] | None
+    token_dtype: str | None
+    packing: bool | None
+    seq_len: int | None
+    too_long: str | None
+    objective: str | None
+
+
 class Plan(Train, total=False):
     """Keywords:
 
+    generate: Plan generate instead of train, for many prompts of --seq-len tokens
+    max_new_tokens: The maximum number of tokens to generate (default: the model's
+        generation_config.json, else 128, or 2048 for an answer in a chat)
+    num_generations: How many answers to sample for each prompt (default 1)
+    max_sequences: The most answers that a rank, or at stage 3 a group of ranks, works on at once
+        (default: chosen from the free memory)
+    cache_tokens: The most tokens in the KV cache (default: chosen from the free memory)
     gpu: Plan for this kind of GPU, such as h100, a100, l40s, rtx4090 or t4 (default: this machine)
     """
 
+    generate: bool | None
+    max_new_tokens: int | None
+    num_generations: int | None
+    max_sequences: int | None
+    cache_tokens: int | None
     gpu: str | None

@@ -33,12 +33,16 @@ class Plan:
 class Evaluation:
     loss: float | None  # None if it is not finite
     samples: int
-    target_tokens: int
+    target_tokens: int | None
     # SFT gives perplexity and token accuracy; preference pairs give the two reward metrics.
     perplexity: float | None
     token_accuracy: float | None
     reward_margin: float | None
     reward_accuracy: float | None
+    # With `metric` there are only these two and `samples`: the share of the answers that are right,
+    # and the share of the prompts with a right answer.
+    accuracy: float | None
+    pass_at_n: float | None
     details: dict[str, Any] = field(repr=False)
 
 
@@ -47,6 +51,7 @@ class Generation:
     text: str
     ended: bool  # False if generation stopped at `max_new_tokens`
     token_ids: list[int] = field(repr=False)
+    logprobs: list[float] = field(repr=False)
     details: dict[str, Any] = field(repr=False)
 
 

@@ -1,4 +1,4 @@
 zerotrain_layer(commands
-  SOURCES bench.cpp checkpoint_tools.cpp doctor.cpp evaluate.cpp generate.cpp plan.cpp planned_machine.cpp
-          preview.cpp train.cpp
-  USES training generation)
+  SOURCES bench.cpp chat.cpp checkpoint_tools.cpp doctor.cpp evaluate.cpp generate.cpp plan.cpp
+          planned_machine.cpp preview.cpp train.cpp
+  USES answering)

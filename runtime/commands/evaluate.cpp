@@ -1,13 +1,59 @@
 #include <cmath>
 
+#include "runtime/answering/prompt_job.h"
 #include "runtime/commands/commands.h"
 #include "runtime/setup/data_source.h"
 #include "runtime/setup/reference_model.h"
 
 namespace zerotrain {
+namespace {
+
+Json score_answers(const RunConfig& config, Job& job, Observer& observer) {
+  const Scorer scorer = *config.metric;
+  GeneratingModel model(config, job, observer);
+  model.tokenizer();
+  PromptJob prompts(config, model, job, observer, [&](const EncodedPrompt& prompt) {
+    if (!prompt.reference) {
+      throw InputError(
+          "it has no answer to score against. Give it an \"answer\", or name that column, as in "
+          "--columns completion=target");
+    }
+    if (!can_score_by(scorer, *prompt.reference)) {
+      throw InputError("its answer {}. Correct it, or remove the record",
+                       scorer == Scorer::kNumber ? "has no number" : "is blank");
+    }
+  });
+  int64_t right = 0;
+  int64_t solved = 0;
+  int64_t cut_off = 0;
+  prompts.run(0, [&](const EncodedPrompt& prompt, const std::vector<GeneratedAnswer>& answers) {
+    const int64_t own = std::ranges::count_if(answers, [&](const GeneratedAnswer& answer) {
+      return is_right(scorer, as_valid_utf8(answer.text), *prompt.reference);
+    });
+    right += own;
+    solved += own > 0 ? 1 : 0;
+    cut_off += std::ranges::count(answers, false, &Completion::ended);
+  });
+  const auto count = static_cast<double>(prompts.prompts());
+  const int64_t each = model.settings().answers;
+  return exchange_json(
+      job, {{"accuracy", static_cast<double>(right) / count / static_cast<double>(each)},
+            {"pass_at_n", static_cast<double>(solved) / count},
+            {"num_generations", each},
+            {"samples", prompts.prompts()},
+            {"cut_off", cut_off},
+            {"peak_memory_bytes", model.peak_memory_bytes()}})[0];
+}
+
+}  // namespace
 
 Json evaluate(const RunConfig& config, Job& job, Observer& observer) {
   config.data.require();
+  if (config.metric.given()) return score_answers(config, job, observer);
+  refuse_all("it is for generating answers. Add --metric exact or --metric number", config.chat,
+             config.system, config.max_new_tokens, config.num_generations, config.temperature,
+             config.top_k, config.top_p, config.min_p, config.repetition_penalty, config.stop,
+             config.max_sequences, config.cache_tokens);
   const EngineBuilder builder(config, job, observer);
   const Placement placement = builder.place(Purpose::kInference);
   const ObjectiveTraits& objective = placement.objective.traits();

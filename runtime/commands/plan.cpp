@@ -1,5 +1,6 @@
 #include "data/encoding/tokenize.h"
 #include "kernels/head_loss.h"
+#include "runtime/answering/generating_model.h"
 #include "runtime/commands/commands.h"
 #include "runtime/commands/planned_machine.h"
 #include "runtime/output/disk_space.h"
@@ -41,8 +42,8 @@ DiskNeeds estimate_disk_needs(const Placement& placement) {
 Json bytes_by_category(const MemoryUsage& usage, Memory memory) {
   Json bytes;
   // The output's field for each Category.
-  constexpr std::array kKeys = {"weights", "gradients", "optimizer",
-                                "slots",   "staging",   "activations"};
+  constexpr std::array kKeys = {"weights", "gradients",   "optimizer", "slots",
+                                "staging", "activations", "cache"};
   for (const Category category : kCategories)
     bytes[kKeys.at(static_cast<size_t>(category))] = usage.of(memory, category);
   return bytes;
@@ -105,6 +106,36 @@ Json step_of(FootprintEstimator& estimator, const MemorySettings& settings, cons
           {"pcie_bytes", traffic.to_and_from_host}};
 }
 
+Json with_device(Json result, const DeviceKind& device, const Verdict& verdict) {
+  result.update({{"gpu", device.gpu},
+                 {"context_bytes", device.gpu ? kContextBytes : 0},
+                 {"nccl_bytes", verdict.footprint.nccl_bytes}});
+  return result;
+}
+
+Json plan_generation(const Placement& placement, int64_t prompt, const FreeMemory& free_memory,
+                     Log& log) {
+  constexpr int64_t kManyPrompts = 1 << 16;
+  const GenerationSettings settings =
+      decide_generation(placement.config, placement.stored.files, log);
+  const int64_t limit = settings.new_tokens(/*is_chat=*/false);
+  GenerationWork work = generation_work_of(placement.config, settings.sampling);
+  work.add(prompt, limit, kManyPrompts);
+  const Verdict verdict = judge(placement, Work::on(work), free_memory, Seek::kNothing);
+  const GenerationBounds bounds =
+      plan_as_judged(placement, Work::on(work), verdict, log).generation.value();
+  Json result =
+      to_json(verdict, free_memory.capacity, [](const MemorySettings&) { return Json(); });
+  result.update(
+      {{"sequences", bounds.sequences},
+       {"cache_tokens", bounds.cache_tokens},
+       {"pass_tokens", bounds.prefill_tokens},
+       {"run", formatted("{}; up to {} at once of {} + {} tokens, in a cache of {} tokens",
+                         placement.summary(), counted(bounds.sequences, "sequence"), prompt, limit,
+                         bounds.cache_tokens)}});
+  return with_device(result, placement.device, verdict);
+}
+
 }  // namespace
 
 Json plan(const RunConfig& config, Log& log) {
@@ -115,8 +146,12 @@ Json plan(const RunConfig& config, Log& log) {
   const DeviceKind& device = machine.kind();
   const FreeMemory& free_memory = machine.free_memory();
   const int64_t seq_len = seq_len_of(config, model.architecture);
-  Placement placement =
-      place(config, std::move(model), {device, 0, machine.ranks()}, Purpose::kTraining, log);
+  const bool generates = *config.plans_generation;
+  Placement placement = place(config, std::move(model), {device, 0, machine.ranks()},
+                              generates ? Purpose::kInference : Purpose::kTraining, log);
+  if (generates) return plan_generation(placement, seq_len, free_memory, log);
+  refuse_all("it is for planning generation. Add --generate", config.max_new_tokens,
+             config.num_generations, config.max_sequences, config.cache_tokens);
   const int64_t length = seq_len * placement.objective.traits().sequences_per_record();
   const Work work{.most_tokens_in = [length](int64_t samples) { return samples * length; },
                   .total_steps = 1'000'000,
@@ -156,12 +191,9 @@ Json plan(const RunConfig& config, Log& log) {
       result["fits"] = false;
     }
   }
-  result["gpu"] = device.gpu;
-  result["context_bytes"] = device.gpu ? kContextBytes : 0;
-  result["nccl_bytes"] = verdict.footprint.nccl_bytes;
   result["run"] = formatted("{}; micro-batches of {} x {} tokens; {}", placement.summary(),
                             placement.memory.batch.micro_batch, length, planned.describe_passes());
-  return result;
+  return with_device(result, device, verdict);
 }
 
 }  // namespace zerotrain

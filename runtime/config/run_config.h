@@ -8,6 +8,7 @@
 #include "data/batching/batch_plan.h"
 #include "data/readers/token_files.h"
 #include "engine/block_walker.h"
+#include "generation/scorers.h"
 #include "kernels/kinds.h"
 #include "objectives/objective_options.h"
 #include "runtime/config/setting.h"
@@ -23,6 +24,8 @@ class RunConfig : public SettingTable {
   static constexpr unsigned kGenerate = command::kGenerate | command::kChat;
   static constexpr unsigned kBatched = kTrain | command::kEval;
   static constexpr unsigned kAll = kBatched | kGenerate;
+  static constexpr unsigned kOfSampling = kGenerate | command::kEval;
+  static constexpr unsigned kOfPrompts = command::kGenerate | command::kEval | command::kPlan;
   static constexpr unsigned kOfModel = kAll | command::kData;
   static constexpr unsigned kOfData = kBatched | command::kData;
   static constexpr unsigned kOfLaunch = kAll | command::kLaunch;
@@ -120,16 +123,16 @@ class RunConfig : public SettingTable {
       "ones"),
       {.resume = kNever}};
 
-  Texts data{this, flag("data", "FILE...", kBatched,
+  Texts data{this, flag("data", "FILE...", kBatched | command::kGenerate,
       "The dataset: files, globs, folders, or a hub dataset as org/name[:config][:split]. Files "
       "may be JSON, Parquet, Arrow, CSV, text or token ids"),
       {.resume = kChangesSamples, .hosts = kOwnPath}};
-  Verbatims columns{this, flag("columns", "FIELD=COLUMN...", kOfData,
+  Verbatims columns{this, flag("columns", "FIELD=COLUMN...", kOfData | command::kGenerate,
       "Map the fields that zerotrain reads to your dataset's columns, as in "
       "prompt=question,completion=answer"),
       {.resume = kChangesSamples}};
-  Switch skip_bad_records{this, flag("skip-bad-records", "", kOfData,
-      "Skip and count the records that cannot be trained on, instead of stopping with an error"),
+  Switch skip_bad_records{this, flag("skip-bad-records", "", kOfData | command::kGenerate,
+      "Skip and count the records that cannot be used, instead of stopping with an error"),
       {.resume = kChangesSamples}};
   Verbatims data_weights{this, flag("data-weights", "WEIGHT...", kTrain,
       "Mixing weights, one for each entry of --data: 3 1 draws three quarters of the samples from "
@@ -197,11 +200,12 @@ class RunConfig : public SettingTable {
       "Stop early once N evaluations in a row have not lowered the validation loss"),
       {.bounds = kFromOne}};
 
-  Text output{this, flag("output", "DIR", kTrain,
-      "The folder for the trained model, the checkpoints and the metrics"),
+  Text output{this, flag("output", "PATH", kTrain | command::kGenerate,
+      "The folder for the trained model, the checkpoints and the metrics. For generate, the JSON "
+      "Lines file for the answers to --data"),
       {.hosts = kOwnPath}};
-  Switch overwrite{this, flag("overwrite", "", kTrain,
-      "Replace an earlier run in the --output folder"),
+  Switch overwrite{this, flag("overwrite", "", kTrain | command::kGenerate,
+      "Replace an earlier run, or earlier answers, at --output"),
       {.record = InRecord::kNever}};
   Precision export_dtype{this, flag("export-dtype", "bf16|fp16|fp32", kTrain,
       "The dtype of the exported model (default: that of --model, or the training dtype if that "
@@ -233,26 +237,53 @@ class RunConfig : public SettingTable {
       {.record = InRecord::kNever}};
 
   Text prompt{this, flag("prompt", "TEXT", command::kGenerate, "The text to continue")};
-  Switch chat{this, flag("chat", "", command::kGenerate,
-      "Treat --prompt as a user's message, and answer it through the chat template")};
-  Text system{this, flag("system", "TEXT", kGenerate, "A system message to begin the chat with")};
-  Integer max_new_tokens{this, flag("max-new-tokens", "N", kGenerate,
-      "The maximum number of tokens to generate (default 128, or 2048 for an answer in a chat)"),
-      {.bounds = kFromOne}};
-  Number temperature{this, flag("temperature", "T", kGenerate,
-      "The sampling temperature. Without it, or at 0, decoding is greedy")};
-  Integer top_k{this, flag("top-k", "N", kGenerate,
-      "Sample only from the N most probable tokens"),
-      {.bounds = kFromOne}};
-  Number top_p{this, flag("top-p", "P", kGenerate,
+  Switch chat{this, flag("chat", "", command::kGenerate | command::kEval,
+      "Treat a prompt that is text as a user's message, and answer it through the chat template")};
+  Text system{this, flag("system", "TEXT", kOfSampling, "A system message to begin the chat with")};
+  Choice<Scorer> metric{this, flag("metric", "exact|number", command::kEval,
+      "Generate answers, and score them against each record's own: by their whole text, or by "
+      "their final number"),
+      {.choices = {"exact", "number"}}};
+  Switch plans_generation{this, flag("generate", "", command::kPlan,
+      "Plan generate instead of train, for many prompts of --seq-len tokens"),
+      {.record = InRecord::kNever}};
+  Integer max_new_tokens{this, flag("max-new-tokens", "N", kOfSampling | command::kPlan,
+      "The maximum number of tokens to generate (default: the model's generation_config.json, else "
+      "128, or 2048 for an answer in a chat)"),
+      {.bounds = {.least = 1, .most = INT32_MAX}}};
+  Integer num_generations{this, flag("num-generations", "N", kOfPrompts,
+      "How many answers to sample for each prompt"),
+      {.fallback = 1, .bounds = {.least = 1, .most = 1 << 20}}};
+  Number temperature{this, flag("temperature", "T", kOfSampling,
+      "The sampling temperature; 0 is greedy (default: the model's generation_config.json, else "
+      "greedy, or 1 with another flag that needs sampling)")};
+  Integer top_k{this, flag("top-k", "N", kOfSampling,
+      "Sample only from the N most probable tokens; 0 takes all")};
+  Number top_p{this, flag("top-p", "P", kOfSampling,
       "Nucleus sampling: sample only from the most probable tokens whose probabilities add up to "
       "P"),
-      {.fallback = 1, .bounds = {.most = 1, .open_below = true}}};
+      {.bounds = {.most = 1, .open_below = true}}};
+  Number min_p{this, flag("min-p", "P", kOfSampling,
+      "Sample only from the tokens that are at least P times as probable as the most probable one"),
+      {.bounds = {.most = 1}}};
+  Number repetition_penalty{this, flag("repetition-penalty", "R", kOfSampling,
+      "Make the tokens of the prompt and of the answer so far less likely, as transformers does; 1 "
+      "changes nothing"),
+      {.bounds = {.least = 1e-3, .most = 1e3}}};
+  Texts stop{this, flag("stop", "TEXT...", kOfSampling,
+      "End an answer before any of these texts")};
+  Integer max_sequences{this, flag("max-sequences", "N", kOfPrompts,
+      "The most answers that a rank, or at stage 3 a group of ranks, works on at once (default: "
+      "chosen from the free memory)"),
+      {.bounds = {.least = 1, .most = 1 << 20}}};
+  Integer cache_tokens{this, flag("cache-tokens", "N", kOfPrompts,
+      "The most tokens in the KV cache (default: chosen from the free memory)"),
+      {.bounds = kFromOne}};
 
   Precision dtype{this, flag("dtype", "bf16|fp16|fp32", kAll,
       "The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast"),
       {.resume = kUntilFinishedHere, .record = InRecord::kNever}};
-  Integer seed{this, flag("seed", "N", kTrain | kGenerate,
+  Integer seed{this, flag("seed", "N", kAll,
       "The random seed for shuffling, weight initialisation and sampling"),
       {.fallback = 42, .resume = kChangesSamples}};
   Integer micro_batch{this, key("train_micro_batch_size_per_gpu", flag("micro-batch", "N", kBatched,
@@ -266,7 +297,7 @@ class RunConfig : public SettingTable {
       "The global batch size: micro-batch size x accumulation steps x data-parallel ranks. A size "
       "that is missing is derived from the others, or is 1"),
       {.bounds = {.least = 1, .most = 1 << 30}, .resume = kUntilFinishedHere}};
-  Integer pass_tokens{this, flag("pass-tokens", "N", kBatched,
+  Integer pass_tokens{this, flag("pass-tokens", "N", kAll,
       "The maximum number of tokens that a rank puts through the model in one pass (a forward and "
       "its backward). 0 runs each micro-batch as its own pass (default: chosen from the free "
       "memory)")};

@@ -26,8 +26,8 @@ std::vector<MemorySettings> with_coarser_state(MemorySettings settings) {
 }
 
 // Suggests the fastest settings of each kind. First come those that train the same tensors: on the
-// device alone, with coarser optimizer state if that is needed; with offload to RAM, unless that is no faster; or else with
-// offload to disk. Then come LoRA, and LoRA on a 4-bit base.
+// device alone, with coarser optimizer state if that is needed; with offload to RAM, unless that is
+// no faster; or else with offload to disk. Then come LoRA, and LoRA on a 4-bit base.
 std::vector<Suggestion> suggestions_within(FootprintEstimator& estimator,
                                            const MemorySettings& current, SearchLimits limits) {
   std::vector<Suggestion> found;

@@ -1,6 +1,8 @@
 #include "runtime/planner/footprint.h"
 
+#include "generation/cache.h"
 #include "kernels/head_loss.h"
+#include "runtime/planner/generation_bounds.h"
 
 namespace zerotrain {
 namespace {
@@ -66,13 +68,13 @@ int64_t add_activations(MemoryUsage& usage, const Model& model, int first_traine
 }
 
 // Without a backward, a block saves no activations, and frees its temporaries as it goes.
-void add_inference(MemoryUsage& usage, const Model& model, const PlannedBatch& batch) {
+int64_t inference_bytes(const Model& model, const PlannedBatch& batch) {
   int64_t peak = 0;
   for (const auto& block : model) {
     const ActivationBytes bytes = block->activation_bytes(batch);
     peak = std::max(peak, bytes.output + std::max(bytes.kept, bytes.scratch));
   }
-  usage.add(activations(peak, Memory::kDevice));
+  return peak;
 }
 
 }  // namespace
@@ -100,7 +102,7 @@ int64_t FootprintEstimator::ample_tile_tokens(const MemorySettings& settings) {
 
 PassBounds FootprintEstimator::minimal_passes(const MemorySettings& settings) const {
   const auto& [tokens, tile_tokens, head_rows] = settings.wanted;
-  if (tokens == 0 || workload_.generates || !workload_.own_blocks.empty()) return {};
+  if (tokens == 0 || workload_.generation || !workload_.own_blocks.empty()) return {};
   const int64_t least = std::clamp<int64_t>(most_tokens_in(settings.batch.micro_batch), 1,
                                             tokens.value_or(INT64_MAX));
   const bool recomputes = settings.recompute >= Recompute::kBlock;
@@ -154,10 +156,15 @@ const std::vector<FootprintEstimator::RanksAlike>& FootprintEstimator::ranks_ali
 }
 
 const FootprintEstimator::RankState& FootprintEstimator::state_for(const MemorySettings& settings,
-                                                                   int tensor_rank) {
-  ZeroOptions zero = settings.zero;
+                                                                   int tensor_rank,
+                                                                   std::optional<Range> stage) {
+  ZeroOptions zero = stage ? unsharded(settings.zero) : settings.zero;
+  const Model& model = part_for(settings, tensor_rank);
+  const Range blocks = stage.value_or(Range{0, std::ssize(model)});
   zero.accumulates = accumulates(settings) && settings.precise_accumulation;
   const StateKey key{key_of(settings, tensor_rank),
+                     blocks.begin,
+                     blocks.end,
                      zero.stage,
                      zero.shard_size,
                      zero.optimizer_place.memory,
@@ -170,7 +177,7 @@ const FootprintEstimator::RankState& FootprintEstimator::state_for(const MemoryS
                      zero.moment_dtype,
                      zero.has_8bit_moments};
   if (const auto known = states_.find(key); known != states_.end()) return known->second;
-  Layout layout(part_for(settings, tensor_rank), zero,
+  Layout layout(blocks_in(model, blocks), zero,
                 MeshPosition::of(tensor_rank, settings.ranks(), settings.grid));
   const MemoryUsage usage = layout.usage();
   return states_.emplace(key, RankState{std::move(layout), usage}).first->second;
@@ -193,7 +200,7 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
 
 PlannedBatch FootprintEstimator::planned_batch(const MemorySettings& settings,
                                                int64_t tokens) const {
-  return {workload_.generates ? tokens : ceil_div(tokens, settings.grid.sequence),
+  return {workload_.generation ? tokens : ceil_div(tokens, settings.grid.sequence),
           size_of(settings.zero.dtype),
           workload_.device.gpu,
           settings.recompute == Recompute::kElementwise,
@@ -211,33 +218,82 @@ int64_t FootprintEstimator::least_activation_bytes(const MemorySettings& setting
   };
   const PlannedBatch batch = planned_batch(settings, most_tokens_in(1));
   MemoryUsage usage;
-  add_activations(usage, model, static_cast<int>(std::ranges::find_if(model, trains) - model.begin()),
+  add_activations(usage, model,
+                  static_cast<int>(std::ranges::find_if(model, trains) - model.begin()),
                   settings.recompute, batch, batch.tokens);
   return usage.of(Memory::kDevice);
 }
 
-Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
+std::pair<MemoryUsage, int64_t> FootprintEstimator::usage_in_passes(const MemorySettings& settings,
+                                                                    int tensor_rank) {
   const PassBounds passes = settings.passes.value_or(minimal_passes(settings));
   const int64_t at_least = most_tokens_in(passes.fills() ? 1 : settings.batch.micro_batch);
   const PlannedBatch batch = planned_batch(settings, std::max(at_least, passes.tile_tokens));
+  const Model& model = part_for(settings, tensor_rank);
+  const RankState& state = state_for(settings, tensor_rank);
+  MemoryUsage usage = state.usage;
+  if (!settings.zero.training) {
+    usage.add(activations(inference_bytes(model, batch), Memory::kDevice));
+    return {usage, 0};
+  }
+  const int64_t gaps =
+      add_activations(usage, model, state.layout.first_trained_block, settings.recompute, batch,
+                      planned_batch(settings, passes.tokens).tokens);
+  return {usage, gaps};
+}
+
+// Of the stage that needs the most.
+MemoryUsage FootprintEstimator::usage_in_generation(const MemorySettings& settings,
+                                                    int tensor_rank) {
+  // The fp32 copies of the logits that sampling may have at once.
+  constexpr int64_t kLogitCopies = 2;
+  constexpr int64_t kLogitCopiesWithPenalty = 5;
+  const GenerationWork& work = workload_.generation.value();
+  const GenerationBounds bounds = settings.generation.value_or(least_bounds(work));
+  const Model& model = part_for(settings, tensor_rank);
+  const MeshPosition position = MeshPosition::of(tensor_rank, settings.ranks(), settings.grid);
+  const int stages = PipelinePosition::of(position, settings.zero).stages.size;
+  const int64_t vocabulary = workload_.architecture.vocabulary;
+  PlannedBatch batch = planned_batch(settings, bounds.tokens_in_a_pass(stages));
+  batch.head_rows = 1;
+  MemoryUsage worst;
+  for (const Range range : blocks_of_stages(model, stages)) {
+    const bool is_last = range.end == std::ssize(model);
+    const Model blocks = blocks_in(model, range);
+    const RankState& state =
+        state_for(settings, tensor_rank, work.borrows_engine ? std::nullopt : std::optional(range));
+    MemoryUsage usage = state.usage;
+    for (const int group : groups_to_hold(
+             state.layout, work.borrows_engine ? range : Range{0, range.size()}, bounds.held_bytes))
+      usage.add(allocation_to_hold(state.layout, group));
+    for (const Allocation& cached : cache_allocations(
+             blocks, {bounds, settings.zero.dtype, is_last && work.marks_tokens ? vocabulary : 0}))
+      usage.add(cached);
+    const int64_t logits = (work.marks_tokens ? kLogitCopiesWithPenalty : kLogitCopies) *
+                           bounds.decodes_in_a_pass(stages) * vocabulary * size_of(DType::kFp32);
+    usage.add(
+        activations(inference_bytes(blocks, batch) + (is_last ? logits : 0), Memory::kDevice));
+    if (stages > 1) {
+      PlannedBatch sent = batch;
+      sent.recompute_block = true;  // which counts all that a layer passes on
+      usage.add(
+          {Category::kStaging, cost_of(*model[model.size() - 2], sent).output_bytes, DType::kBf16});
+    }
+    if (usage.of(Memory::kDevice) >= worst.of(Memory::kDevice)) worst = usage;
+  }
+  return worst;
+}
+
+Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   Footprint worst;
   if (workload_.device.gpu) {
     const int64_t estimate = nccl_device_bytes(settings.mesh_options(), settings.ranks());
     worst.nccl_bytes = std::max<int64_t>(estimate + workload_.nccl_correction, 0);
   }
   for (const RanksAlike& alike : ranks_alike(settings)) {
-    const Model& model = part_for(settings, alike.front());
-    const RankState& state = state_for(settings, alike.front());
-    MemoryUsage rank = state.usage;
-    int64_t gaps = 0;
-    if (settings.zero.training) {
-      gaps = add_activations(rank, model, state.layout.first_trained_block, settings.recompute,
-                             batch, planned_batch(settings, passes.tokens).tokens);
-    } else {
-      add_inference(rank, model, batch);
-    }
-    if (workload_.generates)
-      rank.add(activations(cost_of(model, batch).cache_bytes, Memory::kDevice));
+    const auto [rank, gaps] =
+        workload_.generation ? std::pair(usage_in_generation(settings, alike.front()), int64_t{0})
+                             : usage_in_passes(settings, alike.front());
     const int64_t overhead =
         overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps +
         worst.nccl_bytes;

@@ -5,7 +5,9 @@
 
 #include "data/batching/batch_plan.h"
 #include "engine/engine_core.h"
+#include "generation/stages.h"
 #include "models/language_model.h"
+#include "runtime/planner/generation_work.h"
 #include "runtime/pricing/hardware.h"
 
 namespace zerotrain {
@@ -28,7 +30,7 @@ struct Workload {
   std::function<int64_t(int64_t samples)> most_tokens_in;  // null if the batches are a caller's
   SampleLengths typical;
   bool pretrained = true;
-  bool generates = false;  // and so needs a KV cache
+  std::optional<GenerationWork> generation;
 };
 
 // The sizes that --pass-tokens, --tile-tokens and --head-rows give, or that a checkpoint recorded.
@@ -58,6 +60,7 @@ struct MemorySettings {
   std::optional<PassBounds> passes;  // empty until chosen, which means the minimal passes
   int64_t head_rows = 0;             // 0 until chosen
   bool precise_accumulation = true;  // false leaves out the buffers for precise accumulation
+  std::optional<GenerationBounds> generation;  // empty until chosen, which means the least bounds
 };
 
 struct Footprint {
@@ -115,8 +118,8 @@ class FootprintEstimator {
  private:
   // The grid, the tensor-parallel rank, and whether there is an adapter and a 4-bit base.
   using PartKey = std::tuple<Grid, int, bool, bool>;
-  using StateKey = std::tuple<PartKey, int, std::optional<int>, Memory, Memory, int, int64_t, bool,
-                              DType, DType, DType, bool>;
+  using StateKey = std::tuple<PartKey, int64_t, int64_t, int, std::optional<int>, Memory, Memory,
+                              int, int64_t, bool, DType, DType, DType, bool>;
   struct RankState {
     Layout layout;
     MemoryUsage usage;
@@ -128,7 +131,12 @@ class FootprintEstimator {
   int64_t most_tokens_in(int64_t samples) const;
   const Model& part_for(const MemorySettings& settings, int tensor_rank);
   const std::vector<RanksAlike>& ranks_alike(const MemorySettings& settings);
-  const RankState& state_for(const MemorySettings& settings, int tensor_rank);
+  // With `stage`, the rank has only those blocks, unsharded.
+  const RankState& state_for(const MemorySettings& settings, int tensor_rank,
+                             std::optional<Range> stage = {});
+  // The memory of one tensor-parallel rank, and what fragmentation adds to it.
+  std::pair<MemoryUsage, int64_t> usage_in_passes(const MemorySettings& settings, int tensor_rank);
+  MemoryUsage usage_in_generation(const MemorySettings& settings, int tensor_rank);
   int64_t overhead_for(const MemorySettings& settings, int64_t activations) const;
 
   Workload workload_;

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels/head_loss.h"
+#include "runtime/planner/generation_bounds.h"
 
 namespace zerotrain {
 namespace {
@@ -20,18 +21,6 @@ constexpr int64_t kMostPassTokens = int64_t{1} << 24;
 Capacity halfway(const Footprint& minimal, const Capacity& capacity) {
   return {std::midpoint(minimal.device_bytes, capacity.device.value_or(INT64_MAX)),
           std::midpoint(minimal.host_bytes, capacity.host.value_or(INT64_MAX))};
-}
-
-// The largest size up to `most` that fits, and at least `least`. `most` is tried first, since a
-// pass that holds a whole step needs no accumulation buffers, and may fit where a smaller one does
-// not.
-int64_t largest(int64_t least, int64_t most, const std::function<bool(int64_t)>& fits) {
-  if (most <= least || fits(most)) return std::max(least, most);
-  while (most - least > 1) {
-    const int64_t middle = std::midpoint(least, most);
-    (fits(middle) ? least : most) = middle;
-  }
-  return least;
 }
 
 // Whether each pass communicates, offloads or dequantises something of the model's size.
@@ -66,8 +55,8 @@ class PassSearch {
     const int64_t tokens =
         std::max(untiled, pass_within(budget, wanted.value_or(ample), least_.tile_tokens));
     const auto tile_within = [&](const Capacity& capacity, int64_t most) {
-      return largest(least_.tile_tokens, std::min(most, tokens),
-                     [&](int64_t tile) { return fits(capacity, {tokens, tile}); });
+      return largest_that_fits(least_.tile_tokens, std::min(most, tokens),
+                               [&](int64_t tile) { return fits(capacity, {tokens, tile}); });
     };
     const PassBounds chosen{tokens, wanted_tile ? tile_within(all_, *wanted_tile)
                                                 : tile_within(default_budget_, ample_tile)};
@@ -94,8 +83,9 @@ class PassSearch {
   }
 
   int64_t pass_within(const Capacity& capacity, int64_t most, std::optional<int64_t> tile) const {
-    return largest(least_.tokens, std::min(most, most_),
-                   [&](int64_t tokens) { return fits(capacity, {tokens, tile.value_or(tokens)}); });
+    return largest_that_fits(least_.tokens, std::min(most, most_), [&](int64_t tokens) {
+      return fits(capacity, {tokens, tile.value_or(tokens)});
+    });
   }
 
   FootprintEstimator& estimator_;
@@ -133,6 +123,20 @@ int frozen_groups_to_offload(FootprintEstimator& estimator, MemorySettings setti
   return groups;
 }
 
+// A flag that asks for a size may use all of the memory.
+GenerationBounds generation_bounds_within(FootprintEstimator& estimator, MemorySettings settings,
+                                          const Capacity& all, const Capacity& default_budget) {
+  const GenerationWork& work = estimator.workload().generation.value();
+  const Capacity& budget = work.most_sequences || work.most_cache_tokens ? all : default_budget;
+  return ample_bounds(
+      work,
+      PipelinePosition::of(MeshPosition::of(0, settings.ranks(), settings.grid), settings.zero),
+      estimator.workload().device.gpu, [&](const GenerationBounds& bounds) {
+        settings.generation = bounds;
+        return budget.holds(estimator.estimate(settings));
+      });
+}
+
 }  // namespace
 
 Footprint economize(FootprintEstimator& estimator, MemorySettings& settings,
@@ -151,6 +155,10 @@ MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings mini
                               int64_t wanted_live, const Capacity& capacity) {
   const Capacity default_budget = halfway(estimator.estimate(minimal), capacity);
   minimal.passes = PassSearch(estimator, minimal, capacity, default_budget).run();
+  if (estimator.workload().generation) {
+    minimal.generation = generation_bounds_within(estimator, minimal, capacity, default_budget);
+    return minimal;
+  }
   if (const Workload& workload = estimator.workload();
       minimal.zero.training && workload.own_blocks.empty() &&
       (minimal.wanted.head_rows || (workload.most_tokens_in && workload.device.gpu)))

@@ -55,7 +55,8 @@ class LayoutSearch {
     for (const MemorySettings& computation : computations()) {
       const StepBounds bounds(estimator_, computation);
       for (MemorySettings& settings : placements_of(computation)) {
-        if (bounds.device_bytes(settings) > limits_.with_margin.device.value_or(INT64_MAX)) continue;
+        if (bounds.device_bytes(settings) > limits_.with_margin.device.value_or(INT64_MAX))
+          continue;
         const double bound = bounds.seconds(settings) * penalty_of(start_, settings);
         if (bound < limits_.seconds) by_bound.emplace(bound, std::move(settings));
       }

@@ -102,7 +102,8 @@ int64_t StepBounds::device_bytes(const MemorySettings& settings) const {
       return zero.stage >= stage ? ranks_holding(settings, experts).shard_size : 1;
     };
     // A quarter of a 4-bit base, and its two tables, can stay on the host.
-    if (!zero.offloads_weights()) total += bytes / (settings.tuning.quantize ? 2 : 1) / parts_from(3);
+    if (!zero.offloads_weights())
+      total += bytes / (settings.tuning.quantize ? 2 : 1) / parts_from(3);
     if (zero.offloads_optimizer()) continue;
     total += trained * size_of(zero.dtype) / parts_from(2) +
              trained * optimizer_bytes(zero) / parts_from(1);

@@ -168,18 +168,20 @@ std::optional<Dataset> DataSource::held_out(Job& job, Log& log) {
   return dataset;
 }
 
+Sources DataSource::find(const RunConfig::Texts& files, Use use, Job& job, Log& log) {
+  ProgressLog advancing(log, job);
+  Sources sources;
+  for (const std::string& name : *files)
+    sources.push_back(is_hub_dataset(name) ? fetch_dataset(name, use, commits, advancing)
+                                           : find_data_files(name, use, log));
+  note_partition_columns(sources, options.columns, log);
+  return config_.data_weights.given() ? sources : Sources{files_of(sources)};
+}
+
 Dataset DataSource::open(const RunConfig::Texts& files, Use use, const DataOptions& own, Job& job,
                          Log& log) {
   files.require();
-  const auto find_files = [&] {
-    ProgressLog advancing(log, job);
-    Sources sources;
-    for (const std::string& name : *files)
-      sources.push_back(is_hub_dataset(name) ? fetch_dataset(name, use, commits, advancing)
-                                             : find_data_files(name, use, log));
-    note_partition_columns(sources, own.columns, log);
-    return config_.data_weights.given() ? sources : Sources{files_of(sources)};
-  };
+  const auto find_files = [&] { return find(files, use, job, log); };
   Dataset dataset = open_dataset(find_files, (*files).front(), own, preparation, job, log);
   commits = Json::parse(job.exchange(Json(commits).dump()).front());
   check_same({{formatted("the samples of --{}", files.flag().name),

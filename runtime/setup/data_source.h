@@ -28,6 +28,9 @@ struct DataSource {
     return open(files, use, options, job, log);
   }
 
+  // Finds the files that a flag names, and downloads those of a hub dataset. Not collective.
+  Sources find(const RunConfig::Texts& files, Use use, Job& job, Log& log);
+
   DataOptions options;
   Preparation preparation;
   // The commits of the hub datasets that were opened, or that a resume has pinned.

@@ -6,6 +6,7 @@
 #include "core/checksum.h"
 #include "device/host_memory.h"
 #include "runtime/launch/agreement.h"
+#include "runtime/planner/headroom.h"
 
 namespace zerotrain {
 namespace {
@@ -160,15 +161,20 @@ const std::shared_ptr<Mesh>& EngineBuilder::connect(const Placement& placement) 
 // All ranks must reach the same verdict, so all use the least free memory of any rank and the most
 // ranks on any host. Memory that the ranks hold already is part of a footprint, so it counts as
 // free. That includes NCCL's buffers, which are measured here.
-FreeMemory EngineBuilder::measure_free_memory(const Placement& placement) const {
+FreeMemory EngineBuilder::measure_free_memory(const Placement& placement,
+                                              const MemoryUsage& allocated) const {
   const DeviceKind kind = device().kind();
   const int64_t nccl_estimate =
       kind.gpu ? nccl_device_bytes(connect(placement)->options(), job_.size()) : 0;
   const int64_t nccl =
       nccl_estimate == 0 || config_.gpu_memory.given() ? nccl_estimate : mesh_bytes_;
-  const int64_t held = job_.local_size() * std::min(peak_resident_memory(), idle_host_bytes(kind));
+  const int64_t on_device = allocated.of(Memory::kDevice);
+  const int64_t held =
+      job_.local_size() * (std::min(peak_resident_memory(), idle_host_bytes(kind)) +
+                           allocated.of(Memory::kHost) + (kind.gpu ? 0 : on_device));
   const Json own = {
-      config_.gpu_memory.value_or(kind.gpu ? device().free_bytes() + idle_device_bytes(kind) + nccl
+      config_.gpu_memory.value_or(kind.gpu ? device().free_bytes() + idle_device_bytes(kind) +
+                                                 nccl + on_device
                                            : INT64_MAX),
       config_.host_memory.value_or(available_host_memory() + held), job_.local_size(),
       nccl - nccl_estimate, kind.name};
@@ -191,11 +197,32 @@ RunPlan EngineBuilder::plan(Placement placement, const Work& work) const {
   return plan_within(free_memory, std::move(placement), work, log_);
 }
 
+GenerationBounds EngineBuilder::plan_generation(const Placement& placement,
+                                                const GenerationWork& work,
+                                                EngineCore& engine) const {
+  device().release_cached_memory();
+  const FreeMemory free_memory = measure_free_memory(placement, engine.memory_tracker().usage());
+  FootprintEstimator estimator(workload_of(placement, Work::on(work), free_memory));
+  const Footprint least = estimator.estimate(placement.memory);
+  if (!free_memory.capacity.holds(least) && !*config_.no_fit_check) {
+    throw CapacityError(
+        "there is not enough memory to generate up to {} with their prompt: a rank would hold {}",
+        counted(work.longest, "token"), least.rank.summary(Memory::kDevice));
+  }
+  return spend_headroom(estimator, placement.memory, 0, free_memory.capacity).generation.value();
+}
+
 std::unique_ptr<EngineCore> EngineBuilder::start(const RunPlan& plan,
                                                  const Checkpoint* resumed) const {
   job_.enter("during the load");
+  Model model = plan.placement.model;
+  EngineOptions options = plan.engine;
+  if (plan.generation) {
+    model = blocks_in(model, plan.placement.blocks_in_generation());
+    options.zero = unsharded(options.zero);
+  }
   auto engine = std::make_unique<EngineCore>(job_, device(), connect(plan.placement),
-                                             plan.placement.model, plan.engine, log_);
+                                             std::move(model), std::move(options), log_);
   if (resumed != nullptr) {
     load_checkpoint(*resumed, plan, *engine);
   } else {

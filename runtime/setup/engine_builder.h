@@ -42,6 +42,10 @@ class EngineBuilder {
   // Plans the run within the memory that the ranks have free.
   RunPlan plan(Placement placement, const Work& work) const;
 
+  // The bounds of a generator on an engine that runs already. Throws CapacityError.
+  GenerationBounds plan_generation(const Placement& placement, const GenerationWork& work,
+                                   EngineCore& engine) const;
+
   // Builds the engine, and loads the starting weights or all of the checkpoint's state.
   std::unique_ptr<EngineCore> start(const RunPlan& plan, const Checkpoint* resumed = nullptr) const;
 
@@ -51,7 +55,9 @@ class EngineBuilder {
   // Reuses the last mesh if its options match, so that an engine gets the mesh whose memory was
   // measured.
   const std::shared_ptr<Mesh>& connect(const Placement& placement) const;
-  FreeMemory measure_free_memory(const Placement& placement) const;
+  // `allocated` counts as free.
+  FreeMemory measure_free_memory(const Placement& placement,
+                                 const MemoryUsage& allocated = {}) const;
 
   Job& job_;
   Log& log_;

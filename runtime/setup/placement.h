@@ -32,6 +32,13 @@ struct Placement {
   bool is_language_model() const { return !stored.architecture.model_type.empty(); }
   const std::optional<LoraOptions>& lora() const { return memory.tuning.lora; }
 
+  PipelinePosition pipeline_position() const { return PipelinePosition::of(position, memory.zero); }
+  // This rank's stage.
+  Range blocks_in_generation() const {
+    const MeshView stages = pipeline_position().stages;
+    return blocks_of_stages(model, stages.size)[stages.rank];
+  }
+
   // Reads the stored weights and adapter. Tensors that they lack get the blocks' own values, or
   // fresh ones from `seed`. This placement must outlive the source.
   SliceSource starting_weights(uint64_t seed) const;

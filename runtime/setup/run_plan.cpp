@@ -4,6 +4,7 @@
 
 #include "models/metric_accumulators.h"
 #include "runtime/config/decide.h"
+#include "runtime/planner/generation_bounds.h"
 
 namespace zerotrain {
 namespace {
@@ -142,7 +143,9 @@ EngineOptions decide_engine(Placement& placement, const Work& work, const Verdic
           .kernel_families = {.experts = has_experts,
                               .delta_net = std::ranges::any_of(model.traits(),
                                                                &SublayerTraits::uses_delta_rule),
-                              .fp8 = placement.memory.tuning.fp8},
+                              .fp8 = placement.memory.tuning.fp8,
+                              // A program may generate with any engine.
+                              .decoding = placement.is_language_model() && work.dataset == nullptr},
           .accumulators = placement.is_language_model() ? accumulator_count(model) : 0,
           .accumulates_in_training = has_experts || placement.objective.traits().has_step_metrics,
           .dropout = !*config.no_dropout,
@@ -235,6 +238,11 @@ Work Work::on(const Dataset& dataset, std::optional<int64_t> total_steps) {
       .typical = {mean(total.tokens, dataset.size()), mean(total.squared_lengths, total.tokens)}};
 }
 
+Work Work::on(const GenerationWork& prompts) {
+  return {.most_tokens_in = [prompts](int64_t /*samples*/) { return prompts.longest_prompt; },
+          .generation = prompts};
+}
+
 Workload workload_of(const Placement& placement, const Work& work, const FreeMemory& free_memory) {
   const bool is_language_model = placement.is_language_model();
   return {.architecture = placement.stored.architecture,
@@ -247,7 +255,7 @@ Workload workload_of(const Placement& placement, const Work& work, const FreeMem
           .most_tokens_in = work.most_tokens_in,
           .typical = work.typical,
           .pretrained = is_language_model && !*placement.config.from_scratch,
-          .generates = work.generates};
+          .generation = work.generation};
 }
 
 Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory,
@@ -274,7 +282,10 @@ RunPlan plan_as_judged(Placement placement, const Work& work, const Verdict& ver
   record_head_rows(placement, verdict.head_rows, log);
   if (placement.is_language_model()) record_passes(placement, verdict, log);
   EngineOptions engine = decide_engine(placement, work, verdict, log);
-  return {std::move(placement), std::move(engine), verdict.settings.passes.value()};
+  std::optional<GenerationBounds> generation;
+  if (work.generation)
+    generation = verdict.settings.generation.value_or(least_bounds(*work.generation));
+  return {std::move(placement), std::move(engine), verdict.settings.passes.value(), generation};
 }
 
 Verdict judge_and_adapt(Placement& placement, const Work& work, const FreeMemory& free_memory,

@@ -12,10 +12,11 @@ namespace zerotrain {
 // buffers must fit.
 struct Work {
   static Work on(const Dataset& dataset, std::optional<int64_t> total_steps = std::nullopt);
+  static Work on(const GenerationWork& prompts);
 
   std::function<int64_t(int64_t samples)> most_tokens_in;
   std::optional<int64_t> total_steps;
-  bool generates = false;            // generation keeps a KV cache
+  std::optional<GenerationWork> generation;
   const Dataset* dataset = nullptr;  // used to suggest a --seq-len that fits
   SampleLengths typical;
 };
@@ -32,6 +33,7 @@ struct RunPlan {
   Placement placement;  // its config is what the run records
   EngineOptions engine;
   PassBounds passes;
+  std::optional<GenerationBounds> generation;  // if set, the engine has only its own stage's blocks
 
   Grouping grouping() const {
     return {placement.memory.batch, passes, *placement.config.global_batch,

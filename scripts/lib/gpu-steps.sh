@@ -15,8 +15,8 @@ steps=(
   sanitizer third 200 "Kernels under compute-sanitizer"
   lora fourth 120 "LoRA"
   nf4 fourth 120 "A 4-bit base"
-  generate fourth 120 "Generation"
-  dropout fourth 170 "Dropout"
+  generate fourth 170 "Generation, and its speed beside the limit of the bandwidth"
+  dropout fourth 120 "Dropout"
   dense-kernels profile 170 "Time by kernel, of a 1.5B model"
   moe-kernels profile 140 "Time by kernel, of MoE layers"
   hybrid-kernels profile 220 "Time by kernel, of DeltaNet and gated attention"
@@ -120,7 +120,10 @@ step_families() { gpu_tests device/test_published_sizes.py --full -k 'this_gpu a
 
 step_dropout() { gpu_tests models/test_dropout.py; }
 
-step_generate() { gpu_tests models/test_families.py -k generation; }
+step_generate() {
+  gpu_tests generation/test_generator.py -k 'bf16 or (each_family and (llama or qwen3.5-moe))' || return
+  is_simulated || "$python" benchmarks/decoding.py
+}
 
 # On one GPU, NCCL must take the two ranks for different hosts.
 step_ranks() {

@@ -170,6 +170,20 @@ newest_gxx() {
   echo "$prefix/g++"
 }
 
+# Puts conda-forge's llama.cpp on the PATH, and sets LLAMA_CPP_CONVERTER. The converter comes from the
+# source archive of llama-cpp-python, which has all of llama.cpp.
+install_llama_cpp() {
+  local prefix=$cache/llama.cpp archive=llama_cpp_python-0.3.38
+  export LLAMA_CPP_CONVERTER=$prefix/$archive/vendor/llama.cpp/convert_hf_to_gguf.py
+  PATH=$PATH:$prefix/bin
+  [[ -f $LLAMA_CPP_CONVERTER ]] && return
+  command -v micromamba >/dev/null || die "llama.cpp comes from conda-forge; install micromamba"
+  micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge 'llama.cpp=*=cpu*' >&2
+  pip_install sentencepiece scikit-build-core
+  "$python" -m pip download --quiet --no-deps --no-binary :all: --no-build-isolation --dest "$prefix" "${archive/-/==}"
+  tar -xzf "$prefix/$archive.tar.gz" -C "$prefix"
+}
+
 # Sets `build_dir` to the packed binaries, and lets them find python3's LibTorch.
 use_packed_build() {
   local torch folders

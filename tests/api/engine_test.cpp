@@ -156,6 +156,56 @@ TEST(Engine, BuiltInLossEqualsLossFromLogitsUnderTensorParallelism) {
   });
 }
 
+// Trains a step, and returns the answers of all replicas, which divide three prompts among them.
+std::vector<std::vector<int32_t>> answers_after_a_step(int ranks, const Settings& settings) {
+  const std::vector<std::vector<int32_t>> prompts = {{3, 1, 4}, {1}, {5, 9, 2, 6}};
+  std::vector<std::vector<int32_t>> all(2 * prompts.size());
+  on_ranks(ranks, [&](World& world) {
+    Engine engine(world, settings);
+    const auto train = [&] {
+      engine.train(std::array{training_batch(std::array{Sequence{prompts[2], prompts[2]}})}, 3);
+    };
+    train();
+    const size_t first = prompts.size() * engine.replica() / engine.replicas();
+    const size_t end = prompts.size() * (engine.replica() + 1) / engine.replicas();
+    const std::vector<Completion> answers =
+        engine.generate(std::span(prompts).subspan(first, end - first),
+                        {.max_new_tokens = 6, .num_generations = 2});
+    ASSERT_EQ(answers.size(), 2 * (end - first));
+    std::vector<std::vector<int32_t>> tokens;
+    std::vector<std::vector<int32_t>> labels;
+    std::vector<float> logprobs;
+    std::vector<Sequence> sequences;
+    for (size_t i = 0; i < answers.size(); ++i) {
+      tokens.push_back(prompts[first + i / 2]);
+      labels.emplace_back(tokens.back().size(), kIgnoredLabel);
+      for (auto* ids : {&tokens.back(), &labels.back()})
+        ids->insert(ids->end(), answers[i].ids.begin(), answers[i].ids.end());
+      logprobs.insert(logprobs.end(), answers[i].logprobs.begin(), answers[i].logprobs.end());
+      sequences.push_back({tokens.back(), labels.back()});
+      if (world.rank() == engine.replica() * ranks / engine.replicas())
+        all[2 * first + i] = answers[i].ids;
+    }
+    EXPECT_TRUE(at::allclose(engine.infer(log_probability_batch(sequences))[0],
+                             at::tensor(at::ArrayRef(logprobs)), 1e-4));
+    train();
+  });
+  return all;
+}
+
+TEST(Engine, GeneratesTheSameFromItsCurrentWeightsOnEveryLayout) {
+  const Settings plain = on_cpu().flag("model", kModel).flag("no-dropout");
+  const auto expected = answers_after_a_step(1, plain);
+  EXPECT_NE(expected[0], expected[1]);
+  EXPECT_EQ(answers_after_a_step(4, Settings(plain).flag("shard-size", 2)), expected);
+  EXPECT_EQ(answers_after_a_step(4, Settings(plain).set("tensor_parallel.autotp_size", 2)),
+            expected);
+  EXPECT_EQ(answers_after_a_step(2, Settings(plain)
+                                        .flag("stage", 1)
+                                        .set("zero_optimization.offload_optimizer.device", "cpu")),
+            expected);
+}
+
 TEST(Engine, MergesMicroBatchesIntoAsManyPassesOnEveryRank) {
   on_ranks(2, [](World& world) {
     const std::vector<int32_t> ids = {3, 1, 4, 1, 5, 9, 2, 6};

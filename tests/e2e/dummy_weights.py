@@ -19,6 +19,7 @@ SHAPES = {
     "0.5b": shape("qwen2", 151936, 896, 4864, 24, 14, 2, tie_word_embeddings=True),
     "1b": shape("llama", 128256, 2048, 8192, 16, 32, 8, tie_word_embeddings=True),
     "1.5b": shape("qwen2", 151936, 1536, 8960, 28, 12, 2, tie_word_embeddings=True),
+    "1.7b": shape("qwen3", 151936, 2048, 6144, 28, 16, 8, head_dim=128, tie_word_embeddings=True),
     "2b-softcap": shape("gemma2", 256000, 2304, 9216, 6, 8, 4, head_dim=256),
     "3b": shape("qwen2", 151936, 2048, 11008, 36, 16, 2, tie_word_embeddings=True),
     "7b-window": shape("mistral", 32000, 4096, 14336, 4, 32, 8, sliding_window=4096),

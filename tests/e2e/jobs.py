@@ -35,10 +35,10 @@ def is_alive(process):
 
 
 class Background:
-    def __init__(self, output, prefix=(), cwd=None, env=None, **flags):
+    def __init__(self, output, prefix=(), cwd=None, env=None, command="train", **flags):
         self.output = output
         self.process = subprocess.Popen(
-            [*prefix, *product.command_line("train", output=output, **flags)],
+            [*prefix, *product.command_line(command, output=output, **flags)],
             cwd=cwd,
             env=os.environ | (env or {}),
             stdout=subprocess.DEVNULL,

@@ -101,14 +101,14 @@ class Bench {
   Cost measured() {
     const at::Tensor hidden = zeros({tokens_, kHiddenSize}).requires_grad_();
     const at::Tensor d_out = zeros({tokens_, kHiddenSize});
-    run_backward({forward(hidden, nullptr)}, {d_out});  // cuBLAS takes its workspace once
+    run_backward({forward(hidden)}, {d_out});  // cuBLAS takes its workspace once
     hidden.mutable_grad().reset();
 
     Cost cost;
     const int64_t before = allocated().current;
     const int64_t flops_before = count(simulator::Count::kGemmFlops);
     const int64_t sent_before = count(simulator::Count::kCollectiveBytes);
-    const at::Tensor out = forward(hidden, nullptr);
+    const at::Tensor out = forward(hidden);
     const int64_t sent_in_forward = count(simulator::Count::kCollectiveBytes);
     cost.saved_bytes = allocated().current - before - 2 * hidden.numel();
     const int64_t after_forward = allocated().current;
@@ -118,16 +118,6 @@ class Bench {
     cost.flops = count(simulator::Count::kGemmFlops) - flops_before;
     cost.all_reduces = {sent_in_forward - sent_before,
                         count(simulator::Count::kCollectiveBytes) - sent_in_forward};
-
-    if (mesh_.position().sequence.size > 1) {
-      cost.cache_bytes = planned().cache_bytes;  // generation does not split its tokens
-      return cost;
-    }
-    const c10::NoGradGuard no_gradients;
-    Tensors cache;
-    const int64_t without_cache = allocated().current;
-    forward(hidden, &cache);
-    cost.cache_bytes = allocated().current - without_cache;
     return cost;
   }
 
@@ -137,14 +127,14 @@ class Bench {
   }
 
   // The copy stands for the input norm's result.
-  at::Tensor forward(const at::Tensor& hidden, Tensors* cache) const {
+  at::Tensor forward(const at::Tensor& hidden) const {
     const std::vector<int32_t> tokens(tokens_ * mesh_.position().sequence.size);
     Batch batch = training_batch(std::array{Sequence{tokens, {}}});
     for (at::Tensor& input : batch.inputs) input = sent_to(device_->aten(), input);
     ProjectionInput normalized{hidden.clone()};
     if (engine_.recompute_elementwise) normalized.rebuild = [=] { return hidden.detach().clone(); };
     Residual shared{.embedded = hidden};
-    return (*sublayer_)(weights_, {normalized, hidden, shared, cache},
+    return (*sublayer_)(weights_, {normalized, hidden, shared},
                         ForwardContext({batch, true, std::make_shared<EngineContext>(engine_)}));
   }
 
@@ -187,7 +177,6 @@ void expect_agreement(const Cost& planned, const Cost& measured) {
   // runs more than its model FLOPs, since it works in chunks and recomputes them.
   const auto flops = static_cast<double>(measured.flops);
   EXPECT_THAT(planned.flops, is_between(0.85 * flops, flops));
-  EXPECT_EQ(planned.cache_bytes, measured.cache_bytes);
   // The simulator counts all kinds of collective together.
   Cost::Collectives sent = planned.all_reduces;
   sent.add(planned.head_exchanges);

@@ -86,7 +86,7 @@ def test_no_two_headers_define_the_same_type():
     names = collections.Counter(
         name
         for text in (header.read_text() for header in headers)
-        if "namespace zerotrain {" in text and "namespace delta {" not in text
+        if "namespace zerotrain {" in text
         for name in re.findall(r"^(?:struct|class|enum class) (\w+)[^;<\n]*\{", text, re.MULTILINE)
     )
     assert len(names) > 100 and max(names.values()) == 1, names.most_common(3)

@@ -11,8 +11,8 @@ from pathlib import Path
 import letters
 import product
 import pytest
-from dummy_weights import write_dummy_model
 from checkpoint.test_deepspeed_import import saves  # noqa: F401
+from dummy_weights import write_dummy_model
 from runtime.test_gpu_choice import Machine
 
 PAGES = [product.ROOT / "README.md", *sorted(product.ROOT.glob("docs/**/*.md"))]

@@ -92,6 +92,15 @@ def test_the_other_commands(harness, out, tmp_path):
     assert prompt.shape == (1, 13)
     assert generation.token_ids == model.generate(prompt, max_new_tokens=4)[0, 13:].tolist()
 
+    many = {"model": harness.model(), "max_new_tokens": 4, **FLAGS}
+    first, second = zerotrain.generate(prompt=["--help [a,b]\n", "Low"], **many)
+    assert (first.token_ids, first.text) == (generation.token_ids, generation.text)
+    assert first.logprobs == pytest.approx(generation.logprobs, rel=1e-4)
+    records = [{"prompt": "Low", "answer": text} for text in (second.text, "High")]
+    assert zerotrain.generate(data=records, **many)[1].details["answer"] == "High"
+    assert zerotrain.evaluate(data=records, metric="exact", **many).accuracy == 0.5
+    assert zerotrain.data(harness.samples, model=harness.model())["records"] == len(harness.samples)
+
     assert zerotrain.plan(model=harness.model(), gpu_memory="24GiB").fits
     refused = zerotrain.plan(model=harness.model(), gpu_memory="1MiB")
     assert not refused.fits and refused.explanation

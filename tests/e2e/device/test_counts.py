@@ -1,7 +1,6 @@
 """A step's kernel launches and memory traffic on a simulated GPU, at real shapes. Run with -s for
 the counts in docs/reference/performance.md."""
 
-
 import gpus
 import product
 import pytest

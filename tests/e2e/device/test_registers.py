@@ -27,6 +27,8 @@ OCCUPANCY = {
     "delta_scan": (1 / 4,),
     "delta_backward_scan": (1 / 4,),
     "delta_gradients": (1 / 8,),
+    # Each thread has several heads' queries and sums, and two keys and values in flight.
+    "attend_splits": (1 / 8, 1 / 4),
     "optimizer_update": (3 / 8,),
     "update_in_8_bits": (3 / 8,),
     "transpose_fp8": (3 / 8,),

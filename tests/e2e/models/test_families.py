@@ -72,7 +72,7 @@ def test_a_checkpoint_moves_to_another_layout_without_its_base(harness, tmp_path
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3"])
 def test_bf16_with_recomputation(harness, out, name):
-    harness.check(out, name, oracle.Recipe(dtype="bf16"), recompute_level="elementwise")
+    harness.check(out, name, oracle.FULL_BATCH_BF16, recompute_level="elementwise")
 
 
 # Without --full, test_published_sizes.py has the other two in 16 bits.

@@ -101,7 +101,8 @@ def test_eval(harness, name, tp, dp):
 
 def test_inference_allocates_nothing_but_the_weights(harness):
     weights = sum(t.nbytes for t in product.read_weights(harness.model()).values())
-    for command, flags in [("eval", {"data": harness.data}), ("generate", {"prompt": "a"})]:
+    of_generate = {"prompt": "a", "max_new_tokens": 2}
+    for command, flags in [("eval", {"data": harness.data}), ("generate", of_generate)]:
         result = inference(harness, command, "llama", 1, 1, **flags)
         assert weights <= result["peak_memory_bytes"] < 1.1 * weights
 

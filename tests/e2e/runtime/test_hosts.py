@@ -128,6 +128,43 @@ def test_shards_within_a_host_send_less_as_planned(harness, hosts, tmp_path):
         assert planned["between_hosts_bytes"] == pytest.approx(count, rel=0.1)
 
 
+@product.cpu_only("NCCL would not use the cable")
+def test_generation_sends_activations_and_not_weights(hosts, tmp_path):
+    sizes = {"hidden_size": 180, "intermediate_size": 512, "num_hidden_layers": 12}
+    tiny.make_model("llama", eos_token_id=None, **sizes).save_pretrained(tmp_path / "model")
+    data = product.write_jsonl(tmp_path / "data.jsonl", [{"prompt_ids": [5, 6, 7]}] * 3)
+
+    def sent(tokens):
+        before, output = hosts.bytes_on_the_cable(), tmp_path / f"{tokens}.jsonl"
+        flags = {"model": tmp_path / "model", "data": data, "max_new_tokens": tokens, "nproc": 1}
+        jobs = [hosts.start(index, output, command="generate", **flags) for index in range(2)]
+        assert [job.finish()[0] for job in jobs] == [0, 0]
+        assert len(json.loads(output.read_text().splitlines()[2])["logprobs"]) == tokens
+        return hosts.bytes_on_the_cable() - before
+
+    weights = sum(tensor.nbytes for tensor in product.read_weights(tmp_path / "model").values())
+    assert sent(64) - sent(4) < weights / 10
+
+
+@product.cpu_only("NCCL would not use the cable")
+def test_tokens_that_travel_to_their_experts_send_an_eighth(hosts, tmp_path):
+    sizes = {"num_experts": 64, "moe_intermediate_size": 128, "mlp_only_layers": []}
+    tiny.make_model("qwen3-moe", **sizes).save_pretrained(tmp_path / "model")
+    data = product.write_jsonl(tmp_path / "data.jsonl", [{"input_ids": list(range(32))}] * 8)
+
+    def sent(size, steps):
+        before = hosts.bytes_on_the_cable()
+        flags = {"model": tmp_path / "model", "data": data, "max_steps": steps, "nproc": 1}
+        flags |= {"set": product.assignments(product.expert_parallel(size)), "no_export": True}
+        jobs = [hosts.start(index, tmp_path / f"{size}-{steps}", **flags) for index in range(2)]
+        assert [job.finish()[0] for job in jobs] == [0, 0]
+        return hosts.bytes_on_the_cable() - before
+
+    gathered, divided = (sent(size, 3) - sent(size, 1) for size in (1, 2))
+    print(gathered, divided)
+    assert divided < gathered / 8
+
+
 @pytest.mark.parametrize("master", ["10.99.0.1", "first.test"])
 def test_the_store_listens_only_towards_the_other_hosts(harness, hosts, out, master):
     """As on Debian, the first host's name means loopback there."""

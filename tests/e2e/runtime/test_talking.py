@@ -1,6 +1,5 @@
 """`chat` and `generate --chat`, against transformers."""
 
-import shutil
 import subprocess
 import time
 
@@ -33,14 +32,6 @@ def model(tmp_path_factory):
     )
     (folder / "out/model/generation_config.json").unlink()  # the template alone ends a turn
     return folder / "out/model"
-
-
-def test_generation_settings_that_are_not_used_are_named(harness, tmp_path):
-    model = shutil.copytree(harness.model(), tmp_path / "model")
-    flags = {"model": model, "prompt": "Low", "max_new_tokens": 1}
-    assert "not used" not in product.run("generate", **flags).stderr
-    product.write_json(model / "generation_config.json", {"repetition_penalty": 1.5})
-    assert "repetition_penalty" in product.run("generate", **flags).stderr
 
 
 def test_one_prompt(model):

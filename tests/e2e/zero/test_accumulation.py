@@ -1,6 +1,5 @@
 """A 16-bit gradient loses no precision by being accumulated over many terms."""
 
-
 import gpus
 import oracle
 import product

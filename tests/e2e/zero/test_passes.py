@@ -43,7 +43,8 @@ def check_grouping(harness, out, grouping, settings, **options):
 )
 def test_parity(harness, out, grouping, stage, grid, dtype, offload):
     tp, dp = map(int, grid.split("x"))
-    options = {"recipe": Recipe(dtype=dtype), "stage": stage, "nproc": tp * dp}
+    recipe = oracle.FULL_BATCH_BF16 if dtype == "bf16" else Recipe()
+    options = {"recipe": recipe, "stage": stage, "nproc": tp * dp}
     settings = {TP: tp} | offloaded(offload, offload)
     check_grouping(harness, out, grouping, settings, stress_streams=STRESS, **options)
 

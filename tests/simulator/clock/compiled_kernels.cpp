@@ -26,9 +26,9 @@ struct Programs : std::map<std::string, ptx::Kernel> {
 };
 
 // Reads a line such as "Used 86 registers, used 1 barriers, 32 bytes smem" in ptxas' report.
-// Capability 8.9 runs the code for 8.0.
+// There are reports only for capabilities 8.0 and 9.0, and the nearer one serves.
 void read_resources(const std::string& name, int capability, pricing::CompiledKernel& kernel) {
-  std::ifstream report = open_built("own_kernels.sm_" + std::to_string(capability / 10 * 10));
+  std::ifstream report = open_built(capability < 90 ? "own_kernels.sm_80" : "own_kernels.sm_90");
   std::string word;
   while (report >> word && word != "'" + name + "'") {
   }

@@ -82,13 +82,12 @@ void* allocate(int gpu, size_t bytes) {
   const Allocation allocation{
       all.next, all.next + bytes, gpu,
       !machine.specification().values &&
- bytes > (gpu == kPinned ? kMostPinnedWithValues : kMostWithValues)};
+          bytes > (gpu == kPinned ? kMostPinnedWithValues : kMostWithValues)};
   all.next += round_up(bytes + kPageBytes, 2 * kMiB);
   all.by_end[allocation.end] = allocation;
 
   void* address = reinterpret_cast<void*>(allocation.begin);
-  if (all.next > first_address + kAddressSpace ||
-!map(allocation))
+  if (all.next > first_address + kAddressSpace || !map(allocation))
     fault("the host cannot map ", bytes, " more bytes of simulated memory");
   if (gpu == kPinned || allocation.dummy) return address;
   ::madvise(bytes_at(address), bytes, MADV_HUGEPAGE);

@@ -73,7 +73,7 @@ Work::Work(Stream* handle, const char* name) : name_(name) {
 bool Work::touch(std::span<const Region> regions) const {
   const Lock lock;
   bool computes = true;
-  for (const auto& [start, bytes, written] : regions) {
+  for (const auto& [start, bytes, written, steers] : regions) {
     if (bytes == 0) continue;
     const Allocation* allocation = allocation_at(start);
     const auto begin = reinterpret_cast<uintptr_t>(start);
@@ -87,7 +87,7 @@ bool Work::touch(std::span<const Region> regions) const {
     if (allocation->gpu == kPinned) guard_from_host({begin, begin + bytes});
     computes = computes && !allocation->dummy;
   }
-  for (const auto& [start, bytes, written] : regions) {
+  for (const auto& [start, bytes, written, steers] : regions) {
     if (!computes && written && bytes > 0 && !allocation_at(start)->dummy)
       std::memset(bytes_at(start), 0, bytes);
   }

@@ -34,6 +34,7 @@ struct Region {
   const void* start = nullptr;
   size_t bytes = 0;
   bool written = false;
+  bool steers = false;  // its values decide how much a kernel does, so the clock reads them
 };
 
 // A kernel, copy or collective. It runs after all earlier work on its stream, and after all work

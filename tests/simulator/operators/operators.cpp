@@ -87,6 +87,13 @@ struct Accesses {
       if (i == 0 && result_bytes > 0 && kPickFromSelf.contains(schema.name()))
         moved_bytes = 2 * result_bytes;
     }
+    // These touch only the rows of `self` that the index names.
+    if (schema.name() == "aten::index_copy_" || schema.name() == "aten::index_fill_") {
+      const Tensor& self = arguments[0].toTensor();
+      const int64_t rows = std::max<int64_t>(self.size(arguments[1].toInt()), 1);
+      written_elements = self.numel() / rows * arguments[2].toTensor().numel();
+      moved_bytes = 2 * written_elements * self.element_size();
+    }
   }
 
   void add(const IValue& value, bool written, int64_t times) {

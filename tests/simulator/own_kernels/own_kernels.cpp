@@ -383,6 +383,51 @@ void list(Operands& all, InvertTriangles& op) {
   all.add(kWrites, op.out, op.count * op.size * op.size);
 }
 
+// The clock must follow the real positions, since they say how many keys there are.
+void list_splits(Operands& all, PagedAttention& op) {
+  all.add(kReads, op.positions, op.tokens);
+  all.regions.back().steers = true;
+  int64_t keys = 0;
+  for (int64_t token = 0; token < op.tokens; ++token)
+    keys += std::min(op.positions[token] + 1, op.scores.window);
+  const int64_t row = 2 * op.kv_heads * op.head_size;
+  const int64_t width = op.heads * op.head_size;
+  all.add(kReads, op.first_pages, op.tokens);
+  all.add(kReads, op.pages, op.page_count);
+  all.add(kReads, op.queries.array, (op.tokens - 1) * op.queries.token_stride + width,
+          op.tokens * width);
+  all.add(kReads, op.cache, op.cache_rows * row, keys * row);
+  all.add(kWrites, op.split_outs, op.tokens * op.splits * width);
+  all.add(kWrites, op.split_log_sum_exps, op.tokens * op.splits * op.heads);
+}
+
+void list(Operands& all, PagedAttention& op) {
+  all.add(kReads, op.sinks, op.heads);
+  all.add(kReads, op.split_outs, op.tokens * op.splits * op.heads * op.head_size);
+  all.add(kReads, op.split_log_sum_exps, op.tokens * op.splits * op.heads);
+  all.add(kWrites, op.out, op.tokens * op.heads * op.head_size);
+}
+
+void list(Operands& all, DeltaStep& op) {
+  const int64_t values = op.value_heads * op.value_size;
+  all.add(kReads, op.qkv, op.sequences * (2 * op.key_heads * op.key_size + values));
+  for (auto* scalars : {&op.log_decays, &op.strength_logits})
+    all.add(kReads, *scalars, op.sequences * op.value_heads);
+  all.add(kReads, op.slots, op.sequences);
+  all.add(kUpdates, op.states, op.slot_count * values * op.key_size,
+          op.sequences * values * op.key_size);
+  all.add(kWrites, op.out, op.sequences * values);
+}
+
+// A row is read for its best score, and for the race. Top-p adds at least two passes.
+void list(Operands& all, SampleTokens& op) {
+  const int64_t count = op.rows * op.columns;
+  all.add(kReads, op.scores, count, (op.top_p < 1 ? 4 : 2) * count);
+  all.add(kReads, op.floors, op.rows);
+  all.add(kReads, op.keys, op.rows);
+  all.add(kWrites, op.tokens, op.rows);
+}
+
 // What a kernel does when the arithmetic is skipped, as far as the host can tell.
 template <class Op>
 void without_values(const Op& /*op*/, bool /*computed*/) {}
@@ -483,7 +528,11 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(delta_scan),
             KERNEL(delta_backward_scan),
             KERNEL(delta_gradients, list_gradients),
-            KERNEL(invert_triangles)} {}
+            KERNEL(invert_triangles),
+            KERNEL(attend_splits, list_splits),
+            KERNEL(join_splits),
+            KERNEL(delta_step),
+            KERNEL(sample_tokens)} {}
 };
 
 }  // namespace

@@ -1,0 +1,32 @@
+// Answers the prompts of --data. Only rank 0 reads them, and only there is anything called back.
+#pragma once
+
+#include "data/prompt_file.h"
+#include "runtime/answering/generating_model.h"
+
+namespace zerotrain {
+
+class PromptJob {
+ public:
+  // `check` may throw InputError, which makes a record a bad one. Collective.
+  PromptJob(const RunConfig& config, GeneratingModel& model, Job& job, Observer& observer,
+            const std::function<void(const EncodedPrompt&)>& check = nullptr);
+
+  int64_t prompts() const { return prompts_; }
+  // What the answers depend on, as a name and a value for each. Rank 0 only.
+  Json identity() const;
+
+  using Sink = std::function<void(const EncodedPrompt&, const std::vector<GeneratedAnswer>&)>;
+  // Answers all but the first `skipped` prompts, which is rank 0's number. Collective.
+  void run(int64_t skipped, const Sink& sink);
+
+ private:
+  GeneratingModel& model_;
+  Observer& observer_;
+  std::optional<PromptFile> file_;
+  int64_t prompts_ = 0;
+  GenerationWork work_;
+  std::string place_of_longest_;
+};
+
+}  // namespace zerotrain
