@@ -71,7 +71,7 @@ def transformers_speed(model: Any, prompts: list[list[int]], sampling: dict[str,
 
 
 def llama_cpp_speed(gguf: Path, prompts: list[list[int]]) -> float:
-    """Of llama-batched-bench, which neither samples nor counts loading. Prompts have the mean length."""
+    """Of llama-batched-bench, on prompts of the mean length. It counts no loading or sampling."""
     count = min(len(prompts), MOST_SEQUENCES_OF_LLAMA_CPP)
     length = round(statistics.mean(map(len, prompts)))
     command = ["llama-batched-bench", "-m", gguf, "-npp", length, "-ntg", NEW_TOKENS, "-npl", count]

@@ -151,7 +151,7 @@ def generate(**keywords: Unpack[flags.Generate]) -> Any:
     with tempfile.TemporaryDirectory(prefix="zerotrain-") as scratch:
         given["output"] = keywords.get("output") or Path(scratch, "answers.jsonl")
         output = json_of(["generate"], flags.Generate, given)["output"]
-        with open(output, encoding="utf-8") as lines:
+        with Path(output).open(encoding="utf-8") as lines:
             return [
                 Generation(
                     one["completion"], one["ended"], one["completion_ids"], one["logprobs"], one

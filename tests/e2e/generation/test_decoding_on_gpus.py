@@ -52,10 +52,9 @@ def test_decoding_nears_the_limit_of_the_bandwidth(tmp_path, length):
     model = write_dummy_model(tmp_path / "model", "1.7b")
     seconds = cost_of_tokens(tmp_path, model, 256, length, temperature=1)["estimated_seconds"]
     moved = 2 * 1.72e9 + 256 * (length + 12) * 28 * 2 * 8 * 128 * 2
-    print(
-        f"{length}: {seconds * 1e3:.2f} ms a token, {moved / H100_BANDWIDTH / seconds:.0%} of the limit"
-    )
-    assert moved / H100_BANDWIDTH / seconds > 0.6
+    share = moved / H100_BANDWIDTH / seconds
+    print(f"{length}: {seconds * 1e3:.2f} ms a token, {share:.0%} of the limit")
+    assert share > 0.6
 
 
 @pytest.mark.parametrize(

@@ -134,9 +134,11 @@ def test_longrope_rotates_a_sequence_anew_once_it_is_long(harness, tmp_path):
     lines = answers_to(prompts_of([55, 64, 65, 70]), tmp_path, model=folder, nproc=2, **SAMPLING)
     model = oracle.load(folder)
     for line in lines:
-        for count, ours in enumerate(line["logprobs"], 1):
-            so_far = line | {"completion_ids": line["completion_ids"][:count]}
-            assert ours == pytest.approx(logprobs_under(model, so_far)[-1].item(), rel=1e-4)
+        ids = list(line["prompt_ids"])
+        for token, ours in zip(line["completion_ids"], line["logprobs"], strict=True):
+            logits = model(input_ids=torch.tensor([ids])).logits[0, -1]
+            assert ours == pytest.approx(logits.log_softmax(0)[token].item(), rel=1e-4)
+            ids.append(token)
 
 
 @pytest.mark.gpu
@@ -157,7 +159,8 @@ def test_weights_are_held_as_far_as_they_fit(tmp_path, flags):
     tiny.make_model("llama", hidden_size=180, num_hidden_layers=16).save_pretrained(tmp_path / "m")
     data = product.write_jsonl(tmp_path / "data.jsonl", [{"prompt_ids": [5, 6, 7]}])
     flags = flags | {"model": tmp_path / "m", "dtype": "fp32", "max_new_tokens": 9, "device": "cpu"}
-    planned = product.run_json("plan", generate=True, seq_len=3, max_sequences=1, **flags)
+    least_work = {"seq_len": 3, "max_sequences": 1, "pass_tokens": 3}
+    planned = product.run_json("plan", generate=True, **least_work, **flags)
     weights = sum(tensor.nbytes for tensor in product.read_weights(tmp_path / "m").values())
 
     def run(spare):
