@@ -4,9 +4,17 @@
 
 namespace zerotrain {
 
-TrainingOutcome train(World& world, const Settings& settings, Observer& observer) {
+TrainingOutcome train(World& world, const Settings& settings, Observer& observer,
+                      const Rewards& rewards) {
+  Settings with_rewards = settings;
+  for (const auto& [name, reward] : rewards) {
+    if (RewardSpec::parse(name).kind != RewardSpec::Kind::kOfCaller)
+      throw InputError("a reward cannot be called {}, which means another reward. Rename it", name);
+    std::vector<std::string>& names = with_rewards.flags["reward"];
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  }
   Job& job = WorldAccess::job_of(world);
-  return train(agreed_config(settings, job, observer), job, observer);
+  return train(agreed_config(with_rewards, job, observer), rewards, job, observer);
 }
 
 std::string evaluate(World& world, const Settings& settings, Observer& observer) {

@@ -1,7 +1,8 @@
 #include "api/generation.h"
 
 #include "core/random.h"
-#include "runtime/answering/generating_model.h"
+#include "generation/dispatch.h"
+#include "runtime/setup/prompter.h"
 
 namespace zerotrain {
 namespace {
@@ -35,7 +36,7 @@ std::vector<Completion> generate_with(EngineCore& engine, const EngineBuilder& b
   const int leader = position.samples.rank * position.samples.stride;
   GenerationWork work = generation_work_of(placement.config, options.sampling);
   work.borrows_engine = true;
-  std::deque<Request> requests;
+  std::vector<Request> requests;
   Range own;
   for (int rank = 0; rank < job.size(); ++rank) {
     if (rank == leader) own = Range{0, std::ssize(of_ranks[rank])}.shifted(std::ssize(requests));
@@ -56,17 +57,9 @@ std::vector<Completion> generate_with(EngineCore& engine, const EngineBuilder& b
   settings.sampling.seed = KeyedRandom(options.sampling.seed).bits(engine.progress().step);
   settings.stops.ids =
       options.stop_ids ? *options.stop_ids : placement.stored.describe().stop_ids();
-  Generator generator(engine, model, std::move(settings));
-  size_t asked = 0;
-  answer_in_order(
-      generator, job,
-      [&] {
-        return asked < requests.size() ? std::optional(std::move(requests[asked++])) : std::nullopt;
-      },
-      [&](const std::vector<GeneratedAnswer>& answers) {
-        if (const int64_t number = answers.front().request; own.begin <= number && number < own.end)
-          completions.insert(completions.end(), answers.begin(), answers.end());
-      });
+  const auto all = answer_all(engine, model, std::move(settings), std::move(requests));
+  for (const std::vector<GeneratedAnswer>& answers : std::span(all).subspan(own.begin, own.size()))
+    completions.insert(completions.end(), answers.begin(), answers.end());
   return completions;
 }
 

@@ -12,6 +12,8 @@ constexpr auto kHeadings = std::to_array<std::pair<std::string_view, const char*
     {{"model", "Model"},
      {"data", "Data"},
      {"objective", "Objective"},
+     {"reward", "GRPO"},
+     {"teacher", "Distillation"},
      {"eval-data", "Validation"},
      {"output", "Output and checkpoints"},
      {"prompt", "Generation"},

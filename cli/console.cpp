@@ -168,16 +168,24 @@ void Console::step_done(const Metrics& metrics) {
   const double elapsed = std::chrono::duration<double>(Clock::now() - training_start_).count();
   const double left = elapsed / static_cast<double>(step - first_step_ + 1) *
                       static_cast<double>(total_steps_ - step);
-  const std::string text =
-      formatted("step {}/{}  loss {:.4f}  lr {:.2e}  {:.0f} tokens/s  {}  {} left{}", step,
-                total_steps_, metrics.at("loss"), metrics.at("lr"), metrics.at("tokens_per_s"),
-                human_bytes(static_cast<int64_t>(metrics.at("peak_reserved_bytes"))),
-                duration_text(left), metrics.at("skipped") != 0 ? "  (skipped)" : "");
+  const char* shown = metrics.contains("reward") ? "reward" : "loss";
+  const std::string lengths =
+      metrics.contains("frac_cut_off")
+          ? formatted("  length {:.0f} ({:.0f}% cut off)", metrics.at("mean_completion_length"),
+                      100 * metrics.at("frac_cut_off"))
+          : "";
+  const std::string text = formatted(
+      "step {}/{}  {} {:.4f}{}  lr {:.2e}  {:.0f} tokens/s  {}  {} left{}", step, total_steps_,
+      shown, metrics.at(shown), lengths, metrics.at("lr"), metrics.at("tokens_per_s"),
+      human_bytes(static_cast<int64_t>(metrics.at("peak_reserved_bytes"))), duration_text(left),
+      metrics.at("skipped") != 0 ? "  (skipped)" : "");
   const bool due = steps_per_print_ > 0 && step % steps_per_print_ == 0;
   const bool important = due || step == first_step_ || step == total_steps_;
   if (!has_listener() && (important || terminal_ || steps_per_print_ == 0)) status(text, important);
   if (due) end_status_line();
   if (metrics.contains("mfu")) show_breakdown(metrics);
+  if (metrics.contains("eval_reward"))
+    note(formatted("held-out reward after step {}: {:.4f}", step, metrics.at("eval_reward")));
   if (!metrics.contains("eval_loss")) return;
   const std::string rewards =
       metrics.contains("eval_reward_margin")

@@ -1,5 +1,6 @@
 zerotrain_layer(core
-  SOURCES checksum.cpp disk.cpp dtype.cpp file.cpp inputs.cpp json.cpp regex.cpp slice.cpp text.cpp text_decoder.cpp
+  SOURCES checksum.cpp child_process.cpp disk.cpp dtype.cpp file.cpp inputs.cpp json.cpp regex.cpp slice.cpp text.cpp
+          text_decoder.cpp
   LIBRARIES pcre2-8-static)
 target_link_libraries(zerotrain_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
 target_include_directories(zerotrain_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -1,5 +1,5 @@
 zerotrain_layer(data
-  SOURCES dataset.cpp prompt_file.cpp provenance.cpp
+  SOURCES dataset.cpp provenance.cpp
           batching/batch_plan.cpp batching/passes.cpp
           encoding/bad_records.cpp encoding/chat_encoder.cpp encoding/chat_pairs.cpp encoding/dialogue.cpp
           encoding/length_fitter.cpp encoding/packer.cpp encoding/prompts.cpp encoding/record_encoder.cpp

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -26,6 +27,15 @@ struct Selection {
   bool has_all() const { return from == 0 && to == 1; }
 };
 
+struct EncodedPrompt;
+
+struct PromptOptions {
+  bool as_chat = false;  // a prompt that is text is a user's message
+  std::optional<std::string> system;
+  // It may throw InputError, which makes the record a bad one. Several threads call it at once.
+  std::function<void(const EncodedPrompt& prompt)> check;
+};
+
 // Every setting that decides which samples the data files give.
 struct DataOptions {
   CompanionFiles model_files;  // the tokenizer is read only if there is text
@@ -45,8 +55,8 @@ struct DataOptions {
   bool skips_bad_records = false;
   Selection selection;
   bool pairs = false;  // each sample is a chosen sequence and a rejected one
-  bool prompts =
-      false;  // the records are to be answered, so they keep all columns and need no answer
+  // If set, the records are to be answered, so they keep all columns and need no answer.
+  std::optional<PromptOptions> prompts;
 
   ChatTemplateOptions for_chat_template() const {
     return {model_files, chat_template, template_variables, clock};

@@ -129,6 +129,11 @@ std::vector<Sequence> Dataset::operator[](int64_t index) const {
   return sequences;
 }
 
+std::string_view Dataset::attachment_of(int64_t index) const {
+  const int32_t* size = std::to_address((*this)[index].back().labels.end());
+  return {reinterpret_cast<const char*>(size + 1), static_cast<size_t>(*size)};
+}
+
 std::vector<bool> Dataset::tokens_used(int64_t vocabulary) const {
   std::vector<bool> used(vocabulary);
   for (int64_t sample = 0; sample < size(); ++sample) {
@@ -144,7 +149,8 @@ void Dataset::release_pages() const {
   ::madvise(const_cast<std::byte*>(bytes_.get()), byte_count_, MADV_DONTNEED);
 }
 
-void DatasetWriter::add(std::span<const Sequence> sample, size_t chosen) {
+void DatasetWriter::add(std::span<const Sequence> sample, size_t chosen,
+                        std::string_view attachment) {
   const int64_t offset = written_ + std::ssize(pending_);
   SampleSize size{.pairs = chosen > 0 ? 1 : 0};
   for (const Sequence& sequence : sample) {
@@ -158,6 +164,11 @@ void DatasetWriter::add(std::span<const Sequence> sample, size_t chosen) {
     fingerprint_.add(&length, sizeof length)
         .add(tokens.data(), tokens.size_bytes())
         .add(labels.data(), labels.size_bytes());
+  }
+  if (!attachment.empty()) {
+    append_bytes(pending_, std::array{static_cast<int32_t>(attachment.size())});
+    pending_.append(attachment).append(-attachment.size() % sizeof(int32_t), '\0');
+    fingerprint_.add(attachment);
   }
   if (sample.size() > 1) fingerprint_.add("packed");
   if (chosen > 0 && sample.size() > 2) fingerprint_.add(formatted("{} chosen", chosen));

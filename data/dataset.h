@@ -1,7 +1,8 @@
 // Tokenised samples in a memory-mapped file. A sample is one sequence, except that a pack or a
 // preference pair has several. The file holds:
 //
-//   samples   for each sequence: its length, whether labels follow, its tokens, perhaps its labels
+//   samples   for each sequence: its length, whether labels follow, its tokens, perhaps its labels.
+//             In a dataset of prompts, the size and the bytes of an attachment follow
 //   index     for each sample: where it starts, and its sizes
 //   summary   JSON, and then the offsets of the index and of the summary
 //   checksum  of everything before it
@@ -62,6 +63,8 @@ class Dataset {
   // The numbers of target tokens in a preference pair's chosen answer and in its rejected answer.
   std::array<int64_t, 2> targets_of_answers(int64_t index) const;
   std::vector<Sequence> operator[](int64_t index) const;
+  // Only for a sample that was added with one.
+  std::string_view attachment_of(int64_t index) const;
 
   // For each token id, whether any sample contains it. Reads every sample.
   std::vector<bool> tokens_used(int64_t vocabulary) const;
@@ -98,7 +101,7 @@ class DatasetWriter {
       : file_(file), index_file_(File::create_unnamed(scratch)) {}
 
   // A preference pair starts with the sequences of its chosen answer, and `chosen` is their number.
-  void add(std::span<const Sequence> sample, size_t chosen = 0);
+  void add(std::span<const Sequence> sample, size_t chosen = 0, std::string_view attachment = {});
   int64_t samples() const { return samples_; }
   void finish(const Provenance& provenance);
 

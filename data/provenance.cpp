@@ -66,7 +66,9 @@ void to_json(Json& json, const Provenance& provenance) {
           {"closed_chats", provenance.closed_chats},
           {"equal_pairs", provenance.equal_pairs},
           {"clock", or_null(provenance.clock)},
-          {"source_ends", provenance.source_ends}};
+          {"source_ends", provenance.source_ends},
+          {"has_chats", provenance.has_chats},
+          {"columns", provenance.columns}};
   for (const auto& [file, line, tokens] : provenance.longest)
     json["longest"].push_back({file, line, tokens});
 }
@@ -87,7 +89,9 @@ void from_json(const Json& json, Provenance& provenance) {
                 .closed_chats = json.at("closed_chats"),
                 .equal_pairs = json.at("equal_pairs"),
                 .clock = unless_null<int64_t>(json.at("clock")),
-                .source_ends = json.at("source_ends")};
+                .source_ends = json.at("source_ends"),
+                .has_chats = json.at("has_chats"),
+                .columns = json.at("columns")};
   for (const Json& record : json.at("longest"))
     provenance.longest.push_back({record.at(0), record.at(1), record.at(2)});
 }

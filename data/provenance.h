@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,9 @@ struct Provenance {
   int64_t equal_pairs = 0;           // pairs that were left out because their answers are equal
   std::optional<int64_t> clock;      // set if a template may have printed the date
   std::vector<int64_t> source_ends;  // for each source, the index after its last sample
+  // These two are known only for prompts.
+  bool has_chats = false;
+  std::set<std::string> columns;  // of any record
 
   void add_whole(LongRecord record);
 

@@ -23,6 +23,11 @@ void MemoryUsage::add(const Allocation& allocation, int times) {
   if (place.memory == Memory::kHost && place.pinned) pinned_ += times * allocation.bytes();
 }
 
+void MemoryUsage::add(const MemoryUsage& other) {
+  for (const auto& [where, bytes] : other.bytes_) bytes_[where] += bytes;
+  pinned_ += other.pinned_;
+}
+
 int64_t MemoryUsage::of(Memory memory, Category category) const {
   const auto found = bytes_.find({memory, category});
   return found == bytes_.end() ? 0 : found->second;

@@ -44,6 +44,7 @@ struct Allocation {
 class MemoryUsage {
  public:
   void add(const Allocation& allocation, int times = 1);
+  void add(const MemoryUsage& other);
 
   int64_t of(Memory memory, Category category) const;
   int64_t of(Memory memory) const;

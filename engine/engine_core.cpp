@@ -257,16 +257,19 @@ void EngineCore::finish_gradients() {
   gradients_.finish(report_field(offsetof(Report, squared_norm)));
 }
 
-StepResult EngineCore::step(std::span<const Pass> passes, int64_t targets, bool request_stop) {
+StepResult EngineCore::step(std::span<const Pass> passes, int64_t targets, bool request_stop,
+                            const PassCompletion& complete) {
   ZEROTRAIN_ASSERT(options_.zero.training && !passes.empty());
   const double loss_weight = scaler_.scale() / static_cast<double>(std::max<int64_t>(targets, 1));
   passes_ = std::ssize(passes);
   if (passes_ > 1 && !options_.zero.accumulates) begin_accumulating();
   defer_out_of_memory();
   for (int64_t i = 0; i < passes_; ++i) {
-    with_tiles(passes[i], loss_weight, options_.accumulates_in_training, [&](Tiles tiles) {
-      for (const at::Tensor& loss : walker_.train(tiles, micro_step(i, passes_))) add_loss(loss);
-    });
+    with_tiles(complete ? complete(passes[i]) : passes[i], loss_weight,
+               options_.accumulates_in_training, [&](Tiles tiles) {
+                 for (const at::Tensor& loss : walker_.train(tiles, micro_step(i, passes_)))
+                   add_loss(loss);
+               });
   }
   explaining_memory([&] { finish_gradients(); });
   return update(targets, request_stop);
@@ -373,12 +376,14 @@ at::Tensor EngineCore::unsharded_gradient(const TensorSpec& tensor) {
       .div_(scaler_.scale());
 }
 
-double EngineCore::evaluate(std::span<const Pass> passes) {
+double EngineCore::evaluate(std::span<const Pass> passes, const PassCompletion& complete) {
   defer_out_of_memory();
   for (const Pass& pass : passes) {
-    with_tiles(pass, std::nullopt, /*keeps_metrics=*/true, [&](Tiles tiles) {
-      for (const Tensors& outputs : walker_.infer(tiles)) add_loss(summed_loss_in(outputs));
-    });
+    with_tiles(complete ? complete(pass) : pass, std::nullopt, /*keeps_metrics=*/true,
+               [&](Tiles tiles) {
+                 for (const Tensors& outputs : walker_.infer(tiles))
+                   add_loss(summed_loss_in(outputs));
+               });
   }
   reduce_accumulators();
   return exchange_reports(/*request_stop=*/false).loss;

@@ -30,6 +30,9 @@ struct EngineOptions {
   uint64_t seed = 0;  // for dropout, and stochastic rounding of 16-bit state
 };
 
+// Completes a pass just before it runs, with inputs that are too large to keep for a whole step.
+using PassCompletion = std::function<Pass(const Pass& pass)>;
+
 // Returns text such as "the loss was nan and the gradient of ... was not finite".
 std::string describe_non_finite(const StepResult& result);
 
@@ -57,7 +60,8 @@ class EngineCore {
 
   // Takes one optimizer step. The loss is a mean over `targets`, which counts all ranks and passes.
   // Every rank must have equally many passes. If any rank asks to stop, all ranks learn of it.
-  StepResult step(std::span<const Pass> passes, int64_t targets, bool request_stop = false);
+  StepResult step(std::span<const Pass> passes, int64_t targets, bool request_stop = false,
+                  const PassCompletion& complete = nullptr);
 
   // `forward`, `backward` and `update` are a step in parts, for a loss that the caller computes
   // from the last block's outputs. The step's loss is the sum over all ranks and micro-batches,
@@ -73,7 +77,7 @@ class EngineCore {
   at::Tensor unsharded_gradient(const TensorSpec& tensor);
 
   // Returns the loss, summed over all ranks and passes.
-  double evaluate(std::span<const Pass> passes);
+  double evaluate(std::span<const Pass> passes, const PassCompletion& complete = nullptr);
 
   // Returns the last block's outputs for each tile, on the device.
   std::vector<Tensors> infer(const Pass& pass);

@@ -100,4 +100,19 @@ void answer_in_order(Generator& generator, Job& job, const RequestSource& source
   }
 }
 
+std::vector<std::vector<GeneratedAnswer>> answer_all(EngineCore& engine, const Architecture& model,
+                                                     GeneratorOptions options,
+                                                     std::vector<Request> requests) {
+  Generator generator(engine, model, std::move(options));
+  std::vector<std::vector<GeneratedAnswer>> all;
+  size_t asked = 0;
+  answer_in_order(
+      generator, engine.job(),
+      [&] {
+        return asked < requests.size() ? std::optional(std::move(requests[asked++])) : std::nullopt;
+      },
+      [&](std::vector<GeneratedAnswer> answers) { all.push_back(std::move(answers)); });
+  return all;
+}
+
 }  // namespace zerotrain

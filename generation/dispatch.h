@@ -19,4 +19,10 @@ void answer_in_order(Generator& generator, Job& job, const RequestSource& source
 // Job::exchange for values of any size, whose strings may be any bytes.
 std::vector<Json> exchange_json(Job& job, const Json& value);
 
+// The answers to each of some requests, which every rank has. The generator lives only for this
+// call.
+std::vector<std::vector<GeneratedAnswer>> answer_all(EngineCore& engine, const Architecture& model,
+                                                     GeneratorOptions options,
+                                                     std::vector<Request> requests);
+
 }  // namespace zerotrain

@@ -92,7 +92,8 @@ std::optional<GeneratedAnswer> Generator::append(const GenerationPipeline::Token
   std::string& text = sequence.text;
   const size_t shown = options_.on_text ? certain_size(text, stops.texts) : 0;
   bool ended = std::ranges::count(stops.ids, token.id) > 0;
-  if (!ended && options_.tokenizer != nullptr) {
+  if (!ended && options_.tokenizer != nullptr &&
+      !(options_.hides_special_tokens && options_.tokenizer->is_special(token.id))) {
     const std::string added = options_.tokenizer->decode({&token.id, 1});
     const size_t stop = find_stop(text += added, added.size(), stops.texts);
     ended = stop != std::string::npos;

@@ -19,6 +19,7 @@ struct GeneratorOptions {
   StopConditions stops;
   StopConditions stops_of_chats;
   const Tokenizer* tokenizer = nullptr;  // without one, answers have no text
+  bool hides_special_tokens = false;     // from the text
   // If set, it gets the text as it comes. It suits only one answer at a time.
   std::function<void(std::string_view)> on_text;
 };

@@ -198,10 +198,11 @@ void GenerationPipeline::tick(ScheduledPass pass) {
 
 Tensors GenerationPipeline::forward(const Flight& flight, Tensors inputs) {
   const at::Tensor latest = latest_tokens_.tensor().index_select(0, flight.slots).to(at::kLong);
-  const TokenBatch batch{.ids = at::where(flight.ids == kUnreadId, latest, flight.ids),
-                         .positions = flight.cached.paged.positions,
-                         .target_rows = flight.target_rows,
-                         .cache = cache_.of_blocks()};
+  TokenBatch batch;
+  batch.ids = at::where(flight.ids == kUnreadId, latest, flight.ids);
+  batch.positions = flight.cached.paged.positions;
+  batch.target_rows = flight.target_rows;
+  batch.cache = cache_.of_blocks();
   cache_.mark(flight.slots, batch.ids);
   return engine_.infer(blocks_, batch.as_batch(), flight.cached, std::move(inputs));
 }

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "core/error.h"
 #include "core/regex.h"
 #include "text/chat/turn_text.h"
 #include "text/unicode.h"
@@ -55,8 +56,15 @@ bool is_right(Scorer scorer, std::string_view answer, std::string_view reference
   return number && number == final_number(reference);
 }
 
-bool can_score_by(Scorer scorer, std::string_view reference) {
-  return !without_reasoning(reference).empty() && is_right(scorer, reference, reference);
+void check_can_score_by(Scorer scorer, const std::optional<std::string>& reference) {
+  if (!reference) {
+    throw InputError(
+        "it has no answer to score against. Give it an \"answer\", or name that column, as in "
+        "--columns completion=target");
+  }
+  if (!without_reasoning(*reference).empty() && is_right(scorer, *reference, *reference)) return;
+  throw InputError("its answer {}. Correct it, or remove the record",
+                   scorer == Scorer::kNumber ? "has no number" : "is blank");
 }
 
 }  // namespace zerotrain

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <string_view>
 
 namespace zerotrain {
@@ -14,7 +16,7 @@ enum class Scorer : uint8_t {
 // Reasoning up to a "</think>" is left out of both texts, which must be UTF-8.
 bool is_right(Scorer scorer, std::string_view answer, std::string_view reference);
 
-// Whether any answer could be right.
-bool can_score_by(Scorer scorer, std::string_view reference);
+// Throws InputError, about a record, unless some answer could be right.
+void check_can_score_by(Scorer scorer, const std::optional<std::string>& reference);
 
 }  // namespace zerotrain

@@ -1,9 +1,9 @@
 zerotrain_layer(kernels
-  SOURCES activation.cpp array.cpp autograd.cpp dropout.cpp embedding.cpp head_loss.cpp head_weight.cpp kernels.cpp
-          linear.cpp low_rank.cpp matmul.cpp moment_codes.cpp nf4.cpp norm.cpp reference_ops.cpp self_check.cpp
-          weight_gradient.cpp
+  SOURCES activation.cpp array.cpp autograd.cpp chunk_losses.cpp dropout.cpp embedding.cpp head_loss.cpp head_weight.cpp
+          kernels.cpp linear.cpp low_rank.cpp matmul.cpp moment_codes.cpp nf4.cpp norm.cpp reference_ops.cpp
+          self_check.cpp weight_gradient.cpp
           attention/attention.cpp attention/blockwise.cpp attention/checks.cpp attention/choice.cpp attention/cudnn.cpp
-          attention/heads.cpp attention/ragged.cpp attention/reference_ops.cpp
+          attention/heads.cpp attention/ragged.cpp attention/reference_ops.cpp attention/shared_prefixes.cpp
           decoding/cached_attention.cpp decoding/checks.cpp decoding/reference_ops.cpp
           delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/gated_norm.cpp
           delta/reference_ops.cpp delta/unfused_rule.cpp

@@ -5,7 +5,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/linear.h>
-#include <ATen/ops/stack.h>
 #include <ATen/ops/tanh_backward.h>
 #include <ATen/ops/zeros.h>
 
@@ -64,8 +63,16 @@ class HeadPass {
       logits.tanh = logits.values.div(head_.softcap).tanh_();
       logits.values.copy_(logits.tanh).mul_(head_.softcap);
     }
+    if (head_.temperature != 1) logits.values.div_(head_.temperature);
     if (padding() > 0) logits.values.slice(1, weight_.vocabulary()).fill_(-INFINITY);
     return logits;
+  }
+
+  LogitChunk chunk_of(const Logits& logits, const at::Tensor& own_targets, int64_t first_row,
+                      std::optional<double> gradient_scale = std::nullopt) const {
+    return {logits.values,  own_targets.narrow(0, first_row, logits.values.size(0)),
+            gradient_scale, head_.gather_parts,
+            first_row,      Range{0, weight_.vocabulary()}.shifted(head_.first_id)};
   }
 
   bool has_trained_weights() const {
@@ -76,6 +83,7 @@ class HeadPass {
   // undefined.
   void backward(const at::Tensor& hidden, const Logits& logits, const at::Tensor& d_hidden) {
     at::Tensor d_logits = logits.values;
+    if (head_.temperature != 1) d_logits.div_(head_.temperature);
     if (logits.tanh.defined()) at::tanh_backward_out(d_logits, d_logits, logits.tanh);
     if (d_bias_.defined())
       d_bias_.add_(d_logits.sum(0, /*keepdim=*/false, at::kFloat).slice(0, 0, d_bias_.size(0)));
@@ -128,68 +136,19 @@ class HeadPass {
   int64_t chunks_ = 0;
 };
 
-struct RowSummary {
-  at::Tensor log_sum_exps;
-  at::Tensor target_logits;
-};
-
-// With a `gradient_scale`, which needs the whole vocabulary, the logits become their gradient.
-RowSummary summarise(const Kernels& kernels, const at::Tensor& logits, const at::Tensor& targets,
-                     const GatherParts& gather_parts, std::optional<double> gradient_scale) {
-  const at::Tensor both = at::empty({2, logits.size(0)}, logits.options().dtype(at::kFloat));
-  kernels.log_sum_exp({.rows = logits.size(0),
-                       .columns = logits.size(1),
-                       .logits = array_of(logits),
-                       .targets = targets.data_ptr<int64_t>(),
-                       .log_sum_exps = both[0].data_ptr<float>(),
-                       .target_logits = both[1].data_ptr<float>(),
-                       .writes_gradient = gradient_scale.has_value(),
-                       .scale = static_cast<float>(gradient_scale.value_or(1))});
-  if (!gather_parts) return {both[0], both[1]};
-  const at::Tensor parts = gather_parts(both);
-  return {parts.select(1, 0).logsumexp(0), parts.select(1, 1).sum(0)};
-}
-
-SoftmaxGradient gradient_of(const at::Tensor& logits, const at::Tensor& targets,
-                            const at::Tensor& log_sum_exps, double scale) {
-  return {.rows = logits.size(0),
-          .columns = logits.size(1),
-          .logits = array_of(logits),
-          .targets = targets.data_ptr<int64_t>(),
-          .log_sum_exps = log_sum_exps.data_ptr<float>(),
-          .scale = static_cast<float>(scale)};
-}
-
-// `work` is given a function that returns the chunk's rows of any tensor, defined or not.
+// `work` is given a function that returns the chunk's rows of any tensor, defined or not, and the
+// first of those rows.
 template <class Work>
 void for_each_chunk(int64_t rows, int64_t chunk_rows, const Work& work) {
   for (int64_t first = 0; first < rows; first += chunk_rows)
-    work([&](const at::Tensor& all) {
-      return all.defined() ? all.slice(0, first, first + chunk_rows) : all;
-    });
+    work(
+        [&](const at::Tensor& all) {
+          return all.defined() ? all.slice(0, first, first + chunk_rows) : all;
+        },
+        first);
 }
 
 }  // namespace
-
-ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts) {
-  return [=](const at::Tensor& logits, const at::Tensor& targets,
-             std::optional<double> gradient_scale) {
-    const auto [log_sum_exps, target_logits] = summarise(
-        kernels, logits, targets, gather_parts, gather_parts ? std::nullopt : gradient_scale);
-    if (gradient_scale && gather_parts)
-      kernels.softmax_gradient(gradient_of(logits, targets, log_sum_exps, *gradient_scale));
-    return (log_sum_exps - target_logits).sum();
-  };
-}
-
-at::Tensor count_argmax(const at::Tensor& logits, const at::Tensor& targets,
-                        const GatherParts& gather_parts) {
-  const auto [greatest, ids] = logits.max(1);
-  const at::Tensor hits = ids.eq(targets).to(at::kFloat);
-  if (!gather_parts) return hits.sum();
-  const at::Tensor parts = gather_parts(at::stack({greatest.to(at::kFloat), hits}));
-  return parts.select(1, 1).gather(0, parts.select(1, 0).argmax(0, /*keepdim=*/true)).sum();
-}
 
 int64_t head_chunk_rows(int64_t vocabulary, int64_t chosen) {
   return chosen > 0 ? chosen : std::max<int64_t>(512, (int64_t{1} << 24) / vocabulary);
@@ -199,9 +158,10 @@ bool head_gradient_is_compensated(int64_t tokens, int64_t chunk_rows, int64_t el
   return element_bytes == 2 && tokens > kChunksInSixteenBits * chunk_rows;
 }
 
-// Soft-capping is left to autograd, in fp32.
+// Soft-capping and the temperature are left to autograd, in fp32.
 at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head head) {
   const double softcap = std::exchange(head.softcap, 0);
+  const double temperature = std::exchange(head.temperature, 1);
   const auto pass = std::make_shared<HeadPass>(kernels, head, hidden.size(0), hidden.size(0));
   const bool wants_d_hidden = wants_gradient(hidden);
   const auto backward = [=](const Tensors& d_logits) -> Tensors {
@@ -211,12 +171,13 @@ at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head he
     pass->backward(hidden, {padded.to(hidden.scalar_type())}, d_hidden);
     return {d_hidden, pass->finish()};
   };
-  const at::Tensor logits =
+  at::Tensor logits =
       record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
         const at::Tensor values = pass->forward(hidden).values;
         return {{values.slice(1, 0, head.weight.size(0)).to(at::kFloat).contiguous()}, backward};
       })[0];
-  return softcap > 0 ? (logits / softcap).tanh() * softcap : logits;
+  if (softcap > 0) logits = (logits / softcap).tanh() * softcap;
+  return temperature != 1 ? logits / temperature : logits;
 }
 
 at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,
@@ -228,10 +189,11 @@ at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Hea
   const bool training = pass.has_trained_weights() || d_hidden.defined();
   return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
     const at::Tensor total = at::zeros({}, hidden.options().dtype(at::kFloat));
-    for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
+    for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk, int64_t first) {
       const Logits logits = pass.forward(chunk(hidden));
-      total.add_(loss(logits.values, chunk(own_targets),
-                      training ? std::optional(gradient_scale) : std::nullopt));
+      total.add_(
+          loss(kernels, pass.chunk_of(logits, own_targets, first,
+                                      training ? std::optional(gradient_scale) : std::nullopt)));
       if (training) pass.backward(chunk(hidden), logits, chunk(d_hidden));
     });
     return {{total},
@@ -241,30 +203,27 @@ at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Hea
 
 at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hidden,
                                     const Head& head, const at::Tensor& targets,
-                                    const GatherParts& gather_parts, int64_t chunk_rows) {
+                                    int64_t chunk_rows) {
   const auto pass = std::make_shared<HeadPass>(kernels, head, hidden.size(0), chunk_rows);
   const at::Tensor own_targets = pass->own(targets);
   const bool wants_d_hidden = wants_gradient(hidden);
   return record({hidden, head.replacements, head.weight, head.bias}, [&]() -> Recorded {
     const at::Tensor log_sum_exps = hidden.new_empty({hidden.size(0)}, at::kFloat);
     const at::Tensor result = at::empty_like(log_sum_exps);
-    for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
-      const at::Tensor logits = pass->forward(chunk(hidden)).values;
+    for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk, int64_t first) {
       const RowSummary rows =
-          summarise(kernels, logits, chunk(own_targets), gather_parts, std::nullopt);
+          summarise(kernels, pass->chunk_of(pass->forward(chunk(hidden)), own_targets, first));
       chunk(log_sum_exps).copy_(rows.log_sum_exps);
-      chunk(result).copy_(rows.target_logits - rows.log_sum_exps);
+      chunk(result).copy_(rows.log_probabilities());
     });
     return {{result}, [=, &kernels](const Tensors& d_result) -> Tensors {
               if (!d_result[0].defined()) return {};
               const at::Tensor row_scales = d_result[0].contiguous();
               const at::Tensor d_hidden = wants_d_hidden ? at::empty_like(hidden) : at::Tensor();
-              for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk) {
+              for_each_chunk(hidden.size(0), chunk_rows, [&](const auto& chunk, int64_t first) {
                 const Logits logits = pass->forward(chunk(hidden));
-                SoftmaxGradient gradient =
-                    gradient_of(logits.values, chunk(own_targets), chunk(log_sum_exps), -1);
-                gradient.row_scales = chunk(row_scales).template data_ptr<float>();
-                kernels.softmax_gradient(gradient);
+                write_gradient(kernels, pass->chunk_of(logits, own_targets, first),
+                               chunk(log_sum_exps), chunk(row_scales));
                 pass->backward(chunk(hidden), logits, chunk(d_hidden));
               });
               return {d_hidden, pass->finish()};

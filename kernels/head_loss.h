@@ -2,28 +2,9 @@
 // exist at once.
 #pragma once
 
-#include <functional>
-
-#include "device/aten.h"
-#include "kernels/ops.h"
+#include "kernels/chunk_losses.h"
 
 namespace zerotrain {
-
-// Takes the logits [rows, vocabulary] of some target tokens, and returns the sum of their losses as
-// an fp32 scalar. Given a `gradient_scale`, it also overwrites the logits with that multiple of the
-// sum's gradient. The logits may end in columns of padding, at minus infinity.
-using ChunkLoss = std::function<at::Tensor(const at::Tensor& logits, const at::Tensor& targets,
-                                           std::optional<double> gradient_scale)>;
-
-// Gathers a tensor from each rank and stacks them. It is needed when the ranks hold different parts
-// of the vocabulary.
-using GatherParts = std::function<at::Tensor(const at::Tensor&)>;
-
-ChunkLoss cross_entropy(const Kernels& kernels, const GatherParts& gather_parts = nullptr);
-
-// Counts the rows whose argmax is the target. Among equal logits, the first is the argmax.
-at::Tensor count_argmax(const at::Tensor& logits, const at::Tensor& targets,
-                        const GatherParts& gather_parts);
 
 // The rows in a chunk of logits: `chosen` if that is positive, and otherwise about 16M logits'
 // worth, but enough for an efficient GEMM.
@@ -39,15 +20,18 @@ struct Head {
   // The ids of some rows of a frozen weight, and the rows that replace them. Both may be undefined.
   at::Tensor replaced_ids;
   at::Tensor replacements;
-  double softcap = 0;  // if positive, logits become softcap * tanh(logits / softcap)
+  double softcap = 0;        // if positive, logits become softcap * tanh(logits / softcap)
+  double temperature = 1;    // which then divides them
+  int64_t first_id = 0;      // the token of the weight's first row
+  GatherParts gather_parts;  // null if the weight has the whole vocabulary
 };
 
 // The logits of `hidden` [tokens, hidden_size], all at once and in fp32.
 at::Tensor head_logits(const Kernels& kernels, const at::Tensor& hidden, Head head);
 
-// The summed loss of the tokens in `hidden`. Each chunk's gradients are computed while its logits
-// are at hand, so backward must be seeded with exactly `gradient_scale`, and the weights' gradient
-// buffers must be in place during this call.
+// The summed loss of the tokens in `hidden`. `targets` are rows of the weight. Each chunk's
+// gradients are computed while its logits are at hand, so backward must be seeded with exactly
+// `gradient_scale`, and the weights' gradient buffers must be in place during this call.
 at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Head& head,
                      const at::Tensor& targets, const ChunkLoss& loss, double gradient_scale,
                      int64_t chunk_rows);
@@ -56,6 +40,6 @@ at::Tensor head_loss(const Kernels& kernels, const at::Tensor& hidden, const Hea
 // computes each chunk's logits again.
 at::Tensor target_log_probabilities(const Kernels& kernels, const at::Tensor& hidden,
                                     const Head& head, const at::Tensor& targets,
-                                    const GatherParts& gather_parts, int64_t chunk_rows);
+                                    int64_t chunk_rows);
 
 }  // namespace zerotrain

@@ -143,6 +143,24 @@ struct SoftmaxGradient {
   const float* row_scales = nullptr;  // a further factor for each row; may be null
 };
 
+// For each row, some columns' part of KL(teacher || student), or of KL(student || teacher) if it is
+// `reverse`. Those of the student's logits may then become a multiple of the whole KL's gradient.
+struct Divergence {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Array student;
+  int64_t student_stride = 0;
+  Array teacher;  // in fp32
+  int64_t teacher_stride = 0;
+  const float* student_log_sum_exps = nullptr;
+  const float* teacher_log_sum_exps = nullptr;
+  bool reverse = false;
+  float* sums = nullptr;
+  bool sums_are_given = false;  // they are those of all ranks' columns, and are only read
+  bool writes_gradient = false;
+  float scale = 1;
+};
+
 // RMSNorm or LayerNorm of each row, after an optional residual add:
 //   sum = x + addend;  out = (sum - mean) / sqrt(variance + epsilon) * weight + bias
 struct Normalization {
@@ -269,15 +287,17 @@ struct ExpandNf4 {
 // Causal attention within packed sequences. Only CPUs have kernels of ours for it. Its reference
 // implementation is LibTorch's attention, which is what a GPU runs.
 struct AttentionForward {
-  const int64_t* starts = nullptr;  // each sequence's offset, and then the end of the last
+  const int64_t* starts = nullptr;      // each sequence's offset, and then the end of the last
+  const int64_t* key_starts = nullptr;  // the same for its keys, which end where its queries do
   int64_t sequences = 0;
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   AttentionScores scores;
   DropoutMask dropout;
-  Array qkv;                      // [tokens, heads + 2 * kv_heads, head_size]
-  Array out;                      // [tokens, heads, head_size]
+  Array qkv;       // [tokens, heads + 2 * kv_heads, head_size]
+  Array gathered;  // if present, [keys, 2 * kv_heads, head_size] in place of those in `qkv`
+  Array out;       // [tokens, heads, head_size]
   float* log_sum_exps = nullptr;  // [tokens, heads]; for backward
 };
 
@@ -285,6 +305,7 @@ struct AttentionBackward {
   AttentionForward forward;
   Array d_out;
   Array d_qkv;
+  Array d_gathered;
 };
 
 // Which of LibTorch's CUDA attention kernels takes sequences of different lengths in one call.
@@ -341,6 +362,7 @@ struct Kernels {
   void (*sum_squares)(const SumSquares&) = nullptr;
   void (*log_sum_exp)(const LogSumExp&) = nullptr;
   void (*softmax_gradient)(const SoftmaxGradient&) = nullptr;
+  void (*divergence)(const Divergence&) = nullptr;
   void (*norm_forward)(const NormForward&) = nullptr;
   void (*norm_backward)(const NormBackward&) = nullptr;
   void (*add_rows)(const AddRows&) = nullptr;

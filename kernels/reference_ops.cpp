@@ -188,6 +188,28 @@ void log_sum_exp(const LogSumExp& op) {
     softmax_gradient({op.rows, op.columns, op.logits, op.targets, op.log_sum_exps, op.scale});
 }
 
+void divergence(const Divergence& op) {
+  const auto per_row = [&](const float* values) {
+    return view_of(values, at::kFloat, {op.rows, 1}, op.student);
+  };
+  const auto rows_in = [&](Array array, int64_t stride) {
+    return view_of(array, (op.rows - 1) * stride + op.columns)
+        .as_strided({op.rows, op.columns}, {stride, 1});
+  };
+  const at::Tensor logits = rows_in(op.student, op.student_stride);
+  const at::Tensor student = logits.to(at::kFloat) - per_row(op.student_log_sum_exps);
+  const at::Tensor teacher =
+      rows_in(op.teacher, op.teacher_stride) - per_row(op.teacher_log_sum_exps);
+  const at::Tensor sums = per_row(op.sums);
+  if (!op.sums_are_given) {
+    const at::Tensor weights = op.reverse ? student.exp() : -teacher.exp();
+    sums.copy_((weights * (student - teacher)).sum(1, /*keepdim=*/true));
+  }
+  if (!op.writes_gradient) return;
+  logits.copy_(op.scale * (op.reverse ? student.exp() * (student - teacher - sums)
+                                      : student.exp() - teacher.exp()));
+}
+
 // Rows normalised along the last dimension, before a norm's weight is applied.
 struct StandardRows {
   StandardRows(at::Tensor x, bool centers, float epsilon) : centered(centers) {
@@ -366,6 +388,7 @@ Kernels reference_kernels() {
                   .sum_squares = sum_squares,
                   .log_sum_exp = log_sum_exp,
                   .softmax_gradient = softmax_gradient,
+                  .divergence = divergence,
                   .norm_forward = norm_forward,
                   .norm_backward = norm_backward,
                   .add_rows = add_rows,

@@ -168,6 +168,32 @@ Tensors run_softmax_gradient(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
+// The log-sum-exps are about those of the rows, so the terms are as small as in a real divergence.
+Tensors run_divergence(const Kernels& kernels, const Trial& trial) {
+  Operands operands(trial);
+  const auto per_row = [&](double mean) {
+    return operands.random(trial.rows, DType::kFp32, 0.1).add_(mean).data_ptr<float>();
+  };
+  const double log_sum_exp = std::log(static_cast<double>(trial.columns)) + 1;
+  for (int form = 0; form < 4; ++form) {
+    kernels.divergence(
+        {.rows = trial.rows,
+         .columns = trial.columns,
+         .student = array_of(operands.random(trial.rows * (trial.columns + 3), trial.dtype)),
+         .student_stride = trial.columns + 3,
+         .teacher = array_of(operands.random(trial.rows * trial.columns, DType::kFp32)),
+         .teacher_stride = trial.columns,
+         .student_log_sum_exps = per_row(log_sum_exp),
+         .teacher_log_sum_exps = per_row(log_sum_exp),
+         .reverse = form % 2 == 1,
+         .sums = per_row(1),
+         .sums_are_given = form == 3,
+         .writes_gradient = form != 2,
+         .scale = 0.75F});
+  }
+  return operands.all();
+}
+
 Tensors run_norm_forward(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const auto vector = [&] { return array_of(operands.random(trial.columns, trial.dtype)); };
@@ -331,6 +357,7 @@ constexpr auto kChecks = std::to_array<KernelCheck>({
     {"sum_squares", run_sum_squares, use_reference<&Kernels::sum_squares>},
     {"log_sum_exp", run_log_sum_exp, use_reference<&Kernels::log_sum_exp>, kSpecialized},
     {"softmax_gradient", run_softmax_gradient, use_reference<&Kernels::softmax_gradient>},
+    {"divergence", run_divergence, use_reference<&Kernels::divergence>},
     {"norm_forward", run_norm_forward, use_reference<&Kernels::norm_forward>, kSpecialized},
     {"norm_backward", run_norm_backward, use_reference<&Kernels::norm_backward>, kSpecialized,
      kRowsInRegisters},

@@ -192,7 +192,7 @@ void Linear::add_adapters(const Blueprint& blueprint, ParameterList& parameters,
 
 Reduced Linear::reduce(const Tensors& weights, const ProjectionInput& x,
                        const ForwardContext& context) const {
-  if (adapters_.empty()) return {.input = x};
+  if (adapters_.empty() || context.batch.without_adapters) return {.input = x};
   std::vector<Dropout> dropouts;
   for (const DropoutSite& site : adapter_dropouts_) {
     if (Dropout dropout = site.in(context)) dropouts.push_back(std::move(dropout));
@@ -202,7 +202,7 @@ Reduced Linear::reduce(const Tensors& weights, const ProjectionInput& x,
 
 at::Tensor Linear::adapted(const Onto& onto, const at::Tensor& reduced,
                            const Tensors& weights) const {
-  if (adapters_.empty()) return onto.sum;
+  if (!reduced.defined()) return onto.sum;
   std::vector<LowRankTerm> terms;
   terms.reserve(adapters_.size());
   for (const Adapter& adapter : adapters_)

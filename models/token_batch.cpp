@@ -22,6 +22,16 @@ at::Tensor tensor_of(const std::vector<int64_t>& values) {
   return at::tensor(at::ArrayRef<int64_t>(values));
 }
 
+// A shared token may predict only the first sequence's target, so that each row has one.
+int64_t shared_length(const Sequence& first, const Sequence& sequence) {
+  const auto common =
+      std::ranges::mismatch(sequence.tokens, first.tokens).in1 - sequence.tokens.begin();
+  const auto is_target = [](int32_t label) { return label != kIgnoredLabel; };
+  const auto later = sequence.labels.subspan(std::min<size_t>(sequence.labels.size(), 1));
+  return std::min({common, std::ranges::find_if(later, is_target) - later.begin(),
+                   std::ssize(sequence.tokens) - 1});
+}
+
 }  // namespace
 
 int64_t Sequence::target_count() const {
@@ -30,19 +40,30 @@ int64_t Sequence::target_count() const {
                                [](int32_t label) { return label != kIgnoredLabel; });
 }
 
-TokenBatch TokenBatch::of(std::span<const Sequence> sequences) {
+TokenBatch TokenBatch::of(std::span<const Sequence> sequences, std::span<const int64_t> groups) {
   TokenBatch batch;
   std::vector<int64_t> ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> keys;
   std::vector<int64_t> target_rows;
   std::vector<int64_t> target_ids;
+  const Sequence* first = nullptr;  // of the group
+  int64_t first_row = 0;
+  int64_t followers = 0;
+  auto group = groups.begin();
   for (const Sequence& sequence : sequences) {
+    const bool follows = followers-- > 0;
+    if (!follows) {
+      std::tie(first, first_row) = std::pair(&sequence, std::ssize(ids));
+      followers = group != groups.end() ? *group++ - 1 : 0;
+    }
     if (sequence.tokens.empty()) continue;
-    batch.sequences.add(std::ssize(sequence.tokens), std::ssize(sequence.tokens));
+    const int64_t shared = follows ? shared_length(*first, sequence) : 0;
+    batch.sequences.add_after({first_row, first_row + shared},
+                              std::ssize(sequence.tokens) - shared);
     const KeyedRandom random = random_of(sequence);
     batch.dropout_key = random.bits(batch.dropout_key);
-    for (size_t i = 0; i < sequence.tokens.size(); ++i) {
+    for (size_t i = shared; i < sequence.tokens.size(); ++i) {
       if (i + 1 < sequence.labels.size() && sequence.labels[i + 1] != kIgnoredLabel) {
         target_rows.push_back(std::ssize(ids));
         target_ids.push_back(sequence.labels[i + 1]);
@@ -63,12 +84,13 @@ TokenBatch TokenBatch::of(std::span<const Sequence> sequences) {
 TokenBatch TokenBatch::from(const Batch& batch) {
   if (batch.inputs.size() != kInputs || batch.targets.size() < kTargets)
     throw InputError("a language model takes only the batches of <zerotrain/tokens.h>");
-  TokenBatch typed{.ids = batch.inputs[0],
-                   .positions = batch.inputs[1],
-                   .dropout_keys = batch.inputs[2],
-                   .target_rows = batch.targets[0],
-                   .target_ids = batch.targets[1]};
-  typed.sequences = SequenceLayout::of(batch.sequence_lengths);
+  TokenBatch typed{
+      batch.details ? *batch.details : BatchDetails{SequenceLayout::of(batch.sequence_lengths)},
+      batch.inputs[0],
+      batch.inputs[1],
+      batch.inputs[2],
+      batch.targets[0],
+      batch.targets[1]};
   typed.dropout_key = batch.key;
   typed.cache = batch.cache;
   typed.objective = batch.objective;
@@ -85,6 +107,7 @@ Batch TokenBatch::as_batch() const {
   batch.cache = cache;
   batch.key = dropout_key;
   batch.objective = objective;
+  batch.details = std::make_shared<BatchDetails>(*this);
   return batch;
 }
 
@@ -95,6 +118,7 @@ TokenBatch TokenBatch::slice(Range tokens) const {
       part.*field = all.narrow(0, tokens.begin, tokens.size());
   }
   part.dropout_key = dropout_key;
+  part.without_adapters = without_adapters;
   return part;
 }
 

@@ -2,14 +2,30 @@
 
 #include "core/slice.h"
 #include "kernels/attention/sequence_layout.h"
+#include "kernels/chunk_losses.h"
 #include "zerotrain/tokens.h"
 
 namespace zerotrain {
 
+struct ForwardContext;
+
+// What zerotrain's own objectives may ask of a language model, beyond what users' batches can.
+struct BatchDetails {
+  SequenceLayout sequences;
+  double temperature = 1;         // divides the logits
+  bool without_adapters = false;  // the model is its base; for inference only
+  // The model returns what its last layer gives for each target's row, and does not run its head.
+  bool skips_head = false;
+  // Replaces the cross-entropy, in the head's single pass over the logits.
+  std::function<at::Tensor(const LogitChunk& chunk, const ForwardContext& context)> chunk_loss;
+};
+
 // A language model's batch, with named fields. The engine carries it as a plain Batch, whose
 // tensors it moves to the device without knowing what they are.
-struct TokenBatch {
-  static TokenBatch of(std::span<const Sequence> sequences);
+struct TokenBatch : BatchDetails {
+  // `groups` are the sizes of runs of the sequences. What a sequence has in common with the first
+  // of its group, before its own first target, is in the batch only once. That rules out dropout.
+  static TokenBatch of(std::span<const Sequence> sequences, std::span<const int64_t> groups = {});
   // `batch` must have come from `as_batch`.
   static TokenBatch from(const Batch& batch);
   Batch as_batch() const;
@@ -26,7 +42,6 @@ struct TokenBatch {
   at::Tensor target_rows;
   at::Tensor target_ids;
 
-  SequenceLayout sequences;
   uint64_t dropout_key = 0;           // stands for all of the sequences together
   std::shared_ptr<BlockCache> cache;  // in generation only
 

@@ -50,10 +50,9 @@ class TokenRows {
            look_up_rows(kernels, rows_.in(weights), places, {padding_place_, /*may_miss=*/true});
   }
 
-  void replace_in(Head& head, int64_t first_id, const Tensors& weights,
-                  const Kernels& kernels) const {
+  void replace_in(Head& head, const Tensors& weights, const Kernels& kernels) const {
     if (ids_.empty()) return;
-    head.replaced_ids = beside(head.weight, ids_) - first_id;
+    head.replaced_ids = beside(head.weight, ids_) - head.first_id;
     head.replacements = look_up_rows(kernels, rows_.in(weights), beside(head.weight, places_));
   }
 
@@ -154,10 +153,11 @@ class EmbeddingBlock final : public LanguageBlock {
   at::Tensor look_up(const Tensors& weights, const at::Tensor& ids,
                      const ForwardContext& context) const {
     const int64_t first = table_.rows.begin;
-    const at::Tensor own = table_.token_rows.replace_in(
+    at::Tensor own =
         look_up_rows(context.kernels, table_.weight.in(weights), first > 0 ? ids - first : ids,
-                     {padding_id_ - first, /*may_miss=*/table_.tensor_parallel}),
-        ids, weights, context.kernels, table_.vocabulary);
+                     {padding_id_ - first, /*may_miss=*/table_.tensor_parallel});
+    if (!context.batch.without_adapters)
+      own = table_.token_rows.replace_in(own, ids, weights, context.kernels, table_.vocabulary);
     return table_.tensor_parallel ? leave_parallel_region(own, context.mesh.tensor()) : own;
   }
 
@@ -240,27 +240,30 @@ class HeadBlock final : public LanguageBlock {
     // Tokens that predict nothing need no logits.
     const Residual residual = Residual::from(inputs);
     const OwnTargets own(context);
-    at::Tensor hidden =
-        norm_(weights, residual.hidden.index_select(0, own.rows()), {}, context).out;
+    at::Tensor hidden = residual.hidden.index_select(0, own.rows());
+    if (batch.skips_head) return {own.joined(hidden)};
+    hidden = norm_(weights, hidden, {}, context).out;
     if (table_.tensor_parallel) hidden = enter_parallel_region(hidden, group);
-    Head head{.weight = table_.weight.in(weights), .bias = bias_.in(weights), .softcap = softcap_};
-    table_.token_rows.replace_in(head, table_.rows.begin, weights, context.kernels);
+    Head head{.weight = table_.weight.in(weights),
+              .bias = bias_.in(weights),
+              .softcap = softcap_,
+              .temperature = batch.temperature,
+              .first_id = table_.rows.begin};
+    if (table_.tensor_parallel)
+      head.gather_parts = [&group](const at::Tensor& part) { return stack_ranks(part, group); };
+    if (!batch.without_adapters) table_.token_rows.replace_in(head, weights, context.kernels);
     if (!batch.target_ids.defined()) return {own.joined(full_logits(hidden, head, context))};
 
-    GatherParts gather_parts;
-    if (table_.tensor_parallel)
-      gather_parts = [&](const at::Tensor& part) { return stack_ranks(part, group); };
     const at::Tensor own_ids = own.part_of(batch.target_ids) - table_.rows.begin;
     const int64_t chunk_rows = head_chunk_rows(table_.vocabulary, context.head_rows);
     if (batch.objective) {
-      return {
-          batch.objective(own.joined(target_log_probabilities(context.kernels, hidden, head,
-                                                              own_ids, gather_parts, chunk_rows)),
-                          counting_once(block_context))};
+      return {batch.objective(
+          own.joined(target_log_probabilities(context.kernels, hidden, head, own_ids, chunk_rows)),
+          counting_once(block_context))};
     }
     const at::Tensor total =
-        own.summed(head_loss(context.kernels, hidden, head, own_ids,
-                             chunk_loss(gather_parts, context), context.loss_weight, chunk_rows));
+        own.summed(head_loss(context.kernels, hidden, head, own_ids, chunk_loss(context),
+                             context.loss_weight, chunk_rows));
     if (!residual.routing.defined()) return {total};
     const at::Tensor balancing =
         summed_balancing_loss(residual.routing, routed_layers_, own.rows(), context);
@@ -295,14 +298,14 @@ class HeadBlock final : public LanguageBlock {
   }
 
  private:
-  ChunkLoss chunk_loss(const GatherParts& gather_parts, const ForwardContext& context) const {
-    ChunkLoss loss = cross_entropy(context.kernels, gather_parts);
-    if (context.has_backward) return loss;
-    return [=, &context](const at::Tensor& logits, const at::Tensor& ids,
-                         std::optional<double> gradient_scale) {
-      accumulate(context, kArgmaxAccumulator, count_argmax(logits, ids, gather_parts));
-      return loss(logits, ids, gradient_scale);
-    };
+  static ChunkLoss chunk_loss(const ForwardContext& context) {
+    return
+        [&context, first = context.own_targets().begin](const Kernels& kernels, LogitChunk chunk) {
+          chunk.first_row += first;
+          if (context.batch.chunk_loss) return context.batch.chunk_loss(chunk, context);
+          if (!context.has_backward) accumulate(context, kArgmaxAccumulator, count_argmax(chunk));
+          return cross_entropy(kernels, chunk);
+        };
   }
 
   at::Tensor full_logits(const at::Tensor& hidden, const Head& head,

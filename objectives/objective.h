@@ -1,11 +1,13 @@
 #pragma once
 
 #include "data/dataset.h"
+#include "engine/engine_core.h"
 #include "objectives/objective_options.h"
 
 namespace zerotrain {
 
 class ReferenceScores;
+class Teacher;
 
 // What a model is trained to do on one dataset. The loss travels with each batch, so the engine and
 // the blocks know nothing of objectives.
@@ -17,6 +19,9 @@ class Objective {
   // into the dataset, and `sequences` are their sequences.
   virtual Batch batch_of(std::span<const int64_t> samples,
                          std::span<const Sequence> sequences) const = 0;
+
+  // Null unless the batches lack something until their pass runs.
+  virtual PassCompletion pass_completion() const { return nullptr; }
 
   // The count that divides the summed loss of some samples, such as their number of targets.
   virtual int64_t loss_denominator(const SampleSize& size) const = 0;
@@ -34,7 +39,9 @@ class Objective {
   virtual ReferenceScores* reference_scores() { return nullptr; }
 };
 
-// The dataset must outlive the objective.
-std::unique_ptr<Objective> make_objective(const ObjectiveOptions& options, const Dataset& dataset);
+// For an objective that takes no rewards. The dataset must outlive the result, and so must the
+// teacher, if the objective takes one.
+std::unique_ptr<Objective> make_objective(const ObjectiveOptions& options, const Dataset& dataset,
+                                          Teacher* teacher);
 
 }  // namespace zerotrain

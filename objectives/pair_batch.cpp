@@ -6,11 +6,14 @@
 namespace zerotrain {
 
 TokenBatch pair_batch(const Dataset& dataset, std::span<const int64_t> pairs,
-                      std::span<const Sequence> sequences) {
+                      std::span<const Sequence> sequences, bool shares_prefixes) {
   std::vector<int64_t> target_counts;
-  for (const int64_t pair : pairs)
+  std::vector<int64_t> groups;
+  for (const int64_t pair : pairs) {
     std::ranges::copy(dataset.targets_of_answers(pair), std::back_inserter(target_counts));
-  TokenBatch batch = TokenBatch::of(sequences);
+    if (shares_prefixes) groups.push_back(dataset.size_of_sample(pair).sequences);
+  }
+  TokenBatch batch = TokenBatch::of(sequences, groups);
   batch.objective_inputs = {at::tensor(at::ArrayRef(target_counts))};
   batch.objective = [](const at::Tensor& log_probabilities, const BlockContext& context) {
     return pair_scores(log_probabilities, TokenBatch::from(context.batch));

@@ -18,7 +18,8 @@ at::Tensor margins_of(const at::Tensor& rewards) {
 // the number of pairs whose chosen answer has the higher reward.
 at::Tensor summed_loss(const ObjectiveOptions& options, const at::Tensor& log_probabilities,
                        const BlockContext& context) {
-  const auto& [kind, beta, margin] = options;
+  const ObjectiveKind kind = options.kind;
+  const double beta = options.beta;
   const TokenBatch batch = TokenBatch::from(context.batch);
   const at::Tensor& target_counts = batch.objective_inputs.front();
   const at::Tensor& reference_scores = batch.objective_inputs.back();
@@ -30,7 +31,7 @@ at::Tensor summed_loss(const ObjectiveOptions& options, const at::Tensor& log_pr
              at::cat({rewards, margins.gt(0).unsqueeze(1)}, 1).sum(0));
   const at::Tensor losses = kind == ObjectiveKind::kIpo
                                 ? (margins_of(per_token) - 1 / (2 * beta)).square()
-                                : at::softplus(margin - margins);
+                                : at::softplus(options.margin - margins);
   return losses.sum().to(at::kFloat);
 }
 
@@ -46,7 +47,7 @@ Batch Preference::batch_of(std::span<const int64_t> pairs,
   std::vector<double> scores;
   for (const int64_t pair : pairs)
     std::ranges::copy(reference_ ? reference_->of(pair) : PairScores{}, std::back_inserter(scores));
-  TokenBatch batch = pair_batch(dataset_, pairs, sequences);
+  TokenBatch batch = pair_batch(dataset_, pairs, sequences, options_.shares_prefixes);
   batch.objective_inputs.push_back(at::tensor(at::ArrayRef(scores)).view({std::ssize(pairs), 2}));
   batch.objective = std::bind_front(summed_loss, options_);
   return batch.as_batch();

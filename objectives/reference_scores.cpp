@@ -55,7 +55,8 @@ std::vector<DataPosition> ReferenceScores::steps_with_unscored_pairs(const Steps
 }
 
 // The scores come from the same passes that training will run, so that both round alike.
-bool ReferenceScores::compute(EngineCore& engine, const Steps& steps, const StopCheck& stops) {
+bool ReferenceScores::compute(EngineCore& engine, const Steps& steps, bool shares_prefixes,
+                              const StopCheck& stops) {
   for (DataPosition position : steps_with_unscored_pairs(steps)) {
     if (stops && stops()) return false;
     std::vector<int64_t> own;
@@ -63,7 +64,7 @@ bool ReferenceScores::compute(EngineCore& engine, const Steps& steps, const Stop
         steps.batches.take(position), engine.mesh().position().samples.rank,
         [&](std::span<const int64_t> pairs, std::span<const Sequence> sequences) {
           own.insert(own.end(), pairs.begin(), pairs.end());
-          return pair_batch(dataset_, pairs, sequences).as_batch();
+          return pair_batch(dataset_, pairs, sequences, shares_prefixes).as_batch();
         });
     Tensors scores;
     for (const Pass& pass : step.passes) {

@@ -24,7 +24,8 @@ class ReferenceScores {
     return !steps_with_unscored_pairs(steps).empty();
   }
   // `engine` holds the reference model. Returns false if `stops` ends it early. Collective.
-  bool compute(EngineCore& engine, const Steps& steps, const StopCheck& stops);
+  bool compute(EngineCore& engine, const Steps& steps, bool shares_prefixes,
+               const StopCheck& stops);
 
   // The form in which a checkpoint keeps the scores.
   std::string bytes() const;

@@ -6,7 +6,7 @@
 namespace zerotrain {
 
 // Supervised fine-tuning: the mean cross-entropy of the targets. That is the head's own loss.
-class Sft final : public Objective {
+class Sft : public Objective {
  public:
   Batch batch_of(std::span<const int64_t> /*samples*/,
                  std::span<const Sequence> sequences) const override {

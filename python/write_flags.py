@@ -12,12 +12,14 @@ import textwrap
 OPENING = '''"""Each command's keywords, as python/write_flags.py writes them."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 Name = str | os.PathLike[str]
 # Names, records, a datasets.Dataset or a pandas.DataFrame; or a list of such sources.
-Data = Name | Iterable[Any]'''
+Data = Name | Iterable[Any]
+# A built-in's name, "FILE.py:FUNCTION", or a function with TRL's signature.
+Reward = str | Callable[..., Any]'''
 
 SPECIAL = {
     "config": "Name | Mapping[str, Any]",
@@ -25,6 +27,7 @@ SPECIAL = {
     "columns": "str | Sequence[str] | Mapping[str, str]",
     "chat_template_kwargs": "str | Mapping[str, Any]",
     "prompt": "str | Sequence[Any]",
+    "reward": "Reward | Sequence[Reward]",
     "data": "Data",
     "eval_data": "Data",
 }

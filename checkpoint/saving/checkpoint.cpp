@@ -102,4 +102,9 @@ std::vector<StoredSlice> Checkpoint::slices(StateKind kind) const {
   return all;
 }
 
+std::optional<std::string> Checkpoint::own_file(const std::string& name) const {
+  if (std::ranges::count(manifest_.files, name, &FileRecord::name) == 0) return std::nullopt;
+  return File::open_for_reading(folder_ / name).read_rest();
+}
+
 }  // namespace zerotrain

@@ -30,6 +30,9 @@ class Checkpoint {
   // Throws InputError unless the checkpoint was trained from weights with this fingerprint.
   void check_base(const std::string& fingerprint, const std::string& base_name) const;
 
+  // The contents of a file that the run put beside the manifest, if it did.
+  std::optional<std::string> own_file(const std::string& name) const;
+
   // `slices` and `open` open only the files that hold that kind of state.
   std::vector<StoredSlice> slices(StateKind kind) const;
   TensorStore open(StateKind kind) const { return TensorStore(slices(kind)); }

@@ -62,7 +62,7 @@ void remove_checkpoint(const Path& checkpoint) {
 // `name` is relative to the checkpoint. It may be that of a folder.
 bool is_written_by_a_save(const Path& name) {
   if (*name.begin() != "model") {
-    return name == kManifestFile || name == kPassThroughFile ||
+    return name == kManifestFile || name == kPassThroughFile || name == kSourceStateFile ||
            is_ascii_match(name.string(), kShards) ||
            is_ascii_match(name.string(), kReferenceScores);
   }

@@ -56,6 +56,10 @@ class CheckpointWriter {
 
   // Sets the kind of all later saves.
   void set_kind(SaveKind kind) { kind_ = kind; }
+  // Sets one of the options' `own_files`. No save may be under way.
+  void set_own_file(const std::string& name, std::string contents) {
+    options_.own_files[name] = std::move(contents);
+  }
 
  private:
   // Runs on the caller's thread: passes a request to stop to the writing thread, and logs that

@@ -129,6 +129,7 @@ Manifest manifest_from(const Json& json) {
   if (data.contains("fitted_length"))
     manifest.data.fitted_length = data["fitted_length"].get<int64_t>();
   if (data.contains("grouping")) manifest.data.grouping = grouping_from(data["grouping"]);
+  if (data.contains("generation")) data["generation"].get_to(manifest.data.generation.emplace());
   if (data.contains("validation")) manifest.data.validation = validation_from(data["validation"]);
   manifest.data.former_bests = data.value("former_bests", std::vector<int64_t>());
   manifest.data.reference = data.value("reference", "");
@@ -217,6 +218,7 @@ std::string encode_manifest(const Manifest& manifest, const Json& files) {
   if (!data.commits.empty()) json["data"]["commits"] = data.commits;
   if (data.fitted_length) json["data"]["fitted_length"] = *data.fitted_length;
   if (data.grouping) json["data"]["grouping"] = grouping_to_json(*data.grouping);
+  if (data.generation) json["data"]["generation"] = *data.generation;
   if (data.validation) json["data"]["validation"] = validation_to_json(*data.validation);
   if (!data.former_bests.empty()) json["data"]["former_bests"] = data.former_bests;
   if (!data.reference.empty()) json["data"]["reference"] = data.reference;

@@ -62,7 +62,7 @@ SampleCost BatchPlan::cost_of(const SampleSize& size) const {
 
 std::vector<SampleIndices> BatchPlan::micro_batches_of(int64_t samples) const {
   std::vector<SampleIndices> rank_batches(
-      round_up(ceil_div(samples, shape_.micro_batch), shape_.data_ranks));
+      round_up(std::max<int64_t>(ceil_div(samples, shape_.micro_batch), 1), shape_.data_ranks));
   for (int64_t i = 0; i < samples; ++i) rank_batches[i / shape_.micro_batch].push_back(i);
   return rank_batches;
 }
@@ -80,12 +80,9 @@ std::vector<int64_t> BatchPlan::take(DataPosition& position) const {
 StepData BatchPlan::distribute(std::span<const int64_t> samples, int data_rank,
                                const BatchMaker& make) const {
   StepData step;
-  std::vector<SampleCost> costs;
-  for (const int64_t sample : samples) {
-    step += dataset_.size_of_sample(sample);
-    costs.push_back(cost_of(dataset_.size_of_sample(sample)));
-  }
-  const auto batch_of = [&](const SampleIndices& rank_batch) {
+  std::vector<SampleSize> sizes;
+  for (const int64_t sample : samples) step += sizes.emplace_back(dataset_.size_of_sample(sample));
+  step.passes = passes_of(sizes, data_rank, [&](const SampleIndices& rank_batch) {
     std::vector<Sequence> sequences;
     std::vector<int64_t> own;
     for (const int64_t place : rank_batch) {
@@ -96,7 +93,17 @@ StepData BatchPlan::distribute(std::span<const int64_t> samples, int data_rank,
       }
     }
     return make(own, sequences);
-  };
+  });
+  dataset_.release_pages();
+  return step;
+}
+
+std::vector<Pass> BatchPlan::passes_of(
+    std::span<const SampleSize> samples, int data_rank,
+    const std::function<Batch(const SampleIndices&)>& batch_of) const {
+  std::vector<SampleCost> costs;
+  for (const SampleSize& sample : samples) costs.push_back(cost_of(sample));
+  std::vector<Pass> passes;
   const std::vector<SampleIndices> rank_batches =
       bounds_.fills() ? balance(costs, bounds_.tokens, shape_.data_ranks)
                       : micro_batches_of(std::ssize(samples));
@@ -106,10 +113,9 @@ StepData BatchPlan::distribute(std::span<const int64_t> samples, int data_rank,
       const size_t theirs = tiles_of(rank_batches[i - data_rank + rank], costs, bounds_).size();
       tiles.resize(std::max(tiles.size(), theirs));
     }
-    std::ranges::transform(tiles, std::back_inserter(step.passes.emplace_back()), batch_of);
+    std::ranges::transform(tiles, std::back_inserter(passes.emplace_back()), batch_of);
   }
-  dataset_.release_pages();
-  return step;
+  return passes;
 }
 
 }  // namespace zerotrain

@@ -48,6 +48,8 @@ class BatchPlan {
             std::optional<uint64_t> shuffle_seed);
 
   const Dataset& dataset() const { return dataset_; }
+  const PassBounds& bounds() const { return bounds_; }
+  int64_t data_ranks() const { return shape_.data_ranks; }
   int64_t steps_per_epoch() const { return ceil_div(dataset_.size(), step_samples_); }
 
   // Returns the samples of the step at `position`, and advances `position`. An epoch's last step
@@ -55,6 +57,9 @@ class BatchPlan {
   std::vector<int64_t> take(DataPosition& position) const;
   StepData distribute(std::span<const int64_t> samples, int data_rank,
                       const BatchMaker& make) const;
+  // The same for samples that are not the dataset's, of which only the sizes are known.
+  std::vector<Pass> passes_of(std::span<const SampleSize> samples, int data_rank,
+                              const std::function<Batch(const SampleIndices&)>& batch_of) const;
 
  private:
   int64_t sample_at(DataPosition position) const;

@@ -209,4 +209,12 @@ TokenIds encode_chat_prompt(Conversation chat, const ChatTemplate& chat_template
   });
 }
 
+std::optional<int32_t> end_of_answers(const ChatTemplate& chat_template,
+                                      const Tokenizer& tokenizer) {
+  const jinja::Value any = jinja::Value::from_json(
+      R"({"messages": [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Yes."}]})");
+  return encode_chat(conversation_in(any).value(), chat_template, tokenizer, tokenizer.eos_id())
+      .end_of_turn;
+}
+
 }  // namespace zerotrain

@@ -22,4 +22,8 @@ EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_tem
 TokenIds encode_chat_prompt(Conversation chat, const ChatTemplate& chat_template,
                             const Tokenizer& tokenizer);
 
+// The token with which the template ends an assistant's turn.
+std::optional<int32_t> end_of_answers(const ChatTemplate& chat_template,
+                                      const Tokenizer& tokenizer);
+
 }  // namespace zerotrain

@@ -19,10 +19,7 @@ void Dialogue::add(const char* role, std::string_view text) {
 }
 
 std::optional<int32_t> Dialogue::end_of_turn() const {
-  const jinja::Value any = jinja::Value::from_json(
-      R"({"messages": [{"role": "user", "content": "Ready?"}, {"role": "assistant", "content": "Yes."}]})");
-  return encode_chat(conversation_in(any).value(), chat_template_, tokenizer_, tokenizer_.eos_id())
-      .end_of_turn;
+  return end_of_answers(chat_template_, tokenizer_);
 }
 
 TokenIds Dialogue::ask(const std::string& message) {

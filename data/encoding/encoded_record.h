@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "text/tokenizer/bpe.h"
@@ -20,6 +21,7 @@ struct EncodedRecord {
     kSamples,  // each sequence is a sample
     kPack,     // the sequences are one sample together
     kPair,     // the chosen answer's sequences, and then the rejected one's
+    kPrompt,   // one sequence that is to be answered
     kNone,     // the record is blank or not selected
   };
 
@@ -27,8 +29,12 @@ struct EncodedRecord {
   std::vector<LabelledTokens> sequences;
   size_t start_tokens = 0;      // for kText: the tokens that the tokenizer puts before every text
   size_t chosen_sequences = 1;  // for kPair: how many sequences the chosen answer has
+  // For kPrompt: the rest of the record, as the dataset keeps it, and the names of its columns.
+  std::string attachment;
+  std::vector<std::string> columns;
 
   // The remaining fields are set only for chats.
+  bool is_chat = false;
   std::optional<int32_t> end_of_turn;
   std::optional<int32_t> end_of_tool_call;
   bool eos_appended = false;       // the end-of-text token was added to an answer

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "data/encoding/record_hash.h"
+
 namespace zerotrain {
 namespace {
 
@@ -46,7 +48,16 @@ void LengthFitter::add(const Record& record, const EncodedRecord& encoded,
   if (one_sample) return write(sequences);
   if (encoded.shape == EncodedRecord::Shape::kPair)
     return add_pair(sequences, encoded.chosen_sequences);
+  if (encoded.shape == EncodedRecord::Shape::kPrompt) return add_prompt(sequences.front(), encoded);
   for (const Sequence& sequence : sequences) add_whole(sequence);
+}
+
+// A prompt is never truncated, since its end is the question.
+void LengthFitter::add_prompt(Sequence prompt, const EncodedRecord& encoded) {
+  if (std::ssize(prompt.tokens) > options_.max_length) return add_whole(prompt);
+  provenance_.has_chats |= encoded.is_chat;
+  provenance_.columns.insert(encoded.columns.begin(), encoded.columns.end());
+  writer_.add({&prompt, 1}, /*chosen=*/0, encoded.attachment);
 }
 
 // Every sample begins with the text's start tokens, as every prompt will at inference.
@@ -70,8 +81,7 @@ void LengthFitter::add_text(const Record& record, const TokenIds& tokens, size_t
     sample.assign(start.begin(), start.end());
     sample.insert(sample.end(), part.begin(), part.end());
     if (is_record || options_.selection.has_all() ||
-        options_.selection.has(std::stoull(
-            Checksum().add(sample.data(), std::span(sample).size_bytes()).hex(), nullptr, 16))) {
+        options_.selection.has(hash_of_tokens(sample))) {
       if (!is_record) count_record(std::ssize(sample));
       const Sequence sequence{sample, sample};
       write({&sequence, 1});
@@ -139,6 +149,9 @@ void LengthFitter::finish() {
   const int64_t limit = options_.max_length;
   if (const std::optional<std::string> records = provenance_.describe_longer_than(limit);
       records && options_.too_long == TooLong::kRefuse) {
+    if (options_.prompts)
+      throw InputError("{}. Raise --seq-len, or leave such prompts out with --too-long drop",
+                       *records);
     throw InputError(
         "{}. That is past the model's context. --seq-len {} or --too-long cut truncates such "
         "records, and --too-long drop leaves them out{}",

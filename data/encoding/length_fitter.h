@@ -28,6 +28,7 @@ class LengthFitter {
  private:
   void add_text(const Record& record, const TokenIds& tokens, size_t start_tokens);
   void add_whole(Sequence sequence);
+  void add_prompt(Sequence prompt, const EncodedRecord& encoded);
   void add_pair(std::span<const Sequence> pair, size_t chosen_sequences);
   void write(std::span<const Sequence> sample);
 

@@ -7,6 +7,33 @@
 
 namespace zerotrain {
 
+EncodedRecord as_record(const EncodedPrompt& prompt) {
+  EncodedRecord record{EncodedRecord::Shape::kPrompt,
+                       {{prompt.ids, TokenIds(prompt.ids.size(), kIgnoredLabel)}}};
+  record.is_chat = prompt.is_chat;
+  for (const auto& [name, text] : prompt.columns) record.columns.push_back(name);
+  Json::to_cbor({prompt.is_chat, prompt.reference ? Json(*prompt.reference) : Json(), prompt.given,
+                 prompt.columns},
+                record.attachment);
+  return record;
+}
+
+EncodedPrompt prompt_at(const Dataset& prompts, int64_t index) {
+  const std::span tokens = prompts[index].front().tokens;
+  const Json rest = Json::from_cbor(prompts.attachment_of(index));
+  EncodedPrompt prompt{.ids = {tokens.begin(), tokens.end()}, .is_chat = rest[0], .given = rest[2]};
+  if (!rest[1].is_null()) prompt.reference = rest[1].get<std::string>();
+  rest[3].get_to(prompt.columns);
+  return prompt;
+}
+
+Json messages_of(const Conversation& chat) {
+  Json messages = Json::array();
+  for (const Turn& turn : chat.turns)
+    messages.push_back({{"role", turn.role}, {"content", turn.content}});
+  return messages;
+}
+
 std::optional<Conversation> chat_to_answer(const RecordFields& fields,
                                            const std::optional<std::string>& text,
                                            const PromptOptions& how,

@@ -1,16 +1,12 @@
 // Finds the prompt, and the answer that it should get, in a record of any form that training reads.
 #pragma once
 
+#include "data/dataset.h"
 #include "data/encoding/encoded_record.h"
 #include "data/readers/fields.h"
 #include "text/chat/conversation.h"
 
 namespace zerotrain {
-
-struct PromptOptions {
-  bool as_chat = false;  // a prompt that is text is a user's message
-  std::optional<std::string> system;
-};
 
 // A record's columns, each with its value as JSON text on one line.
 using ColumnTexts = std::vector<std::pair<std::string, std::string>>;
@@ -19,8 +15,15 @@ struct EncodedPrompt {
   TokenIds ids;
   bool is_chat = false;
   std::optional<std::string> reference;  // the record's own answer
+  Json given;  // the prompt as a text, or as a list of messages; null if the record has only ids
   ColumnTexts columns;
 };
+
+// In a dataset of prompts, a sample is the prompt's tokens, and the rest is attached to it.
+EncodedRecord as_record(const EncodedPrompt& prompt);
+EncodedPrompt prompt_at(const Dataset& prompts, int64_t index);
+
+Json messages_of(const Conversation& chat);
 
 // The functions below throw InputError.
 

@@ -176,9 +176,16 @@ EncodedRecord RecordEncoder::encode(Record record, const std::string& file) {
   const bool is_json = record.kind == Record::Kind::kJson;
   if (options_.pairs && !is_json)
     throw InputError("{} has no records, and --objective needs pairs of answers", file);
+  if (options_.prompts && !is_json) {
+    throw InputError(
+        "{} has no records, so it does not say where one prompt ends and the next begins. Give "
+        "JSON Lines or a table, with a \"prompt\" in each record",
+        file);
+  }
   if (record.kind == Record::Kind::kIds) return as_text(record.ids);
   const Json parsed = parse_record(record, file);
   return at_line(record, file, [&] {
+    if (options_.prompts) return encode_prompt(record, parsed);
     return is_json ? encode_fields(record, parsed)
                    : as_text(encode_text(record.bytes, record.first, record.last),
                              tokenizer().start_size());
@@ -198,24 +205,21 @@ EncodedRecord RecordEncoder::encode_fields(const Record& record, const Json& par
   return encoded;
 }
 
-EncodedPrompt RecordEncoder::encode_prompt(Record record, const std::string& file,
-                                           const PromptOptions& how) {
-  if (record.kind != Record::Kind::kJson) {
-    throw EncoderUnusable(
-        "{} has no records, so it does not say where one prompt ends and the next begins. Give "
-        "JSON Lines or a table, with a \"prompt\" in each record",
-        file);
-  }
-  const Json parsed = parse_record(record, file);
+EncodedRecord RecordEncoder::encode_prompt(const Record& record, const Json& parsed) {
+  const PromptOptions& how = options_.prompts.value();
   EncodedPrompt prompt;
-  at_line(record, file, [&] {
-    with_fields(record, parsed,
-                [&](const RecordFields& fields) { prompt = prompt_in(fields, how); });
-  });
+  with_fields(record, parsed, [&](const RecordFields& fields) { prompt = prompt_in(fields, how); });
+  if (!options_.selection.has(hash_of_tokens(prompt.ids))) return {EncodedRecord::Shape::kNone};
   prompt.columns = columns_of(record);
   if (auto answer = answer_column(parsed); answer && !options_.columns.contains("completion"))
     prompt.reference = std::move(answer);
-  return prompt;
+  if (how.check && std::ssize(prompt.ids) <= options_.max_length) how.check(prompt);
+  EncodedRecord encoded = as_record(prompt);
+  if (prompt.is_chat) {
+    encoded.end_of_turn = end_of_turn();
+    encoded.dated = chat_template().mentions("strftime_now");
+  }
+  return encoded;
 }
 
 EncodedPrompt RecordEncoder::prompt_in(const RecordFields& fields, const PromptOptions& how) {
@@ -231,8 +235,12 @@ EncodedPrompt RecordEncoder::prompt_in(const RecordFields& fields, const PromptO
             .reference = reference};
   std::optional<std::string> text = text_field(record, "prompt");
   if (!text) text = text_field(record, "text");
-  if (std::optional<Conversation> chat = chat_to_answer(fields, text, how, reference))
-    return {encode_chat_prompt(std::move(*chat), chat_template(), tokenizer()), true, reference};
+  if (std::optional<Conversation> chat = chat_to_answer(fields, text, how, reference)) {
+    const Json* prompt = field(record, "prompt");
+    const Json given = prompt != nullptr && prompt->is_array() ? *prompt : messages_of(*chat);
+    return {encode_chat_prompt(std::move(*chat), chat_template(), tokenizer()), true, reference,
+            given};
+  }
   if (!text)
     refuse_form(record,
                 R"(a "prompt", "messages", "conversations", "instruction", "text" or "prompt_ids")",
@@ -242,7 +250,8 @@ EncodedPrompt RecordEncoder::prompt_in(const RecordFields& fields, const PromptO
         "a prompt that is text goes through no template, so a system message has no place. Add "
         "--chat");
   return {.ids = tokenizer().encode_part(*text, /*first=*/true, /*last=*/false),
-          .reference = reference};
+          .reference = reference,
+          .given = *text};
 }
 
 void RecordEncoder::with_fields(const Record& record, const Json& parsed, const Encode& encode) {
@@ -391,6 +400,15 @@ const ChatTemplate& RecordEncoder::chat_template() {
   if (!chat_template_)
     load_for_all_records([&] { chat_template_.emplace(options_.for_chat_template()); });
   return *chat_template_;
+}
+
+std::optional<int32_t> RecordEncoder::end_of_turn() {
+  const ChatTemplate& format = chat_template();
+  const Tokenizer& tokens = tokenizer();
+  const std::scoped_lock lock(mutex_);
+  if (!end_of_turn_)
+    load_for_all_records([&] { end_of_turn_.emplace(end_of_answers(format, tokens)); });
+  return end_of_turn_.value();
 }
 
 std::optional<int32_t> RecordEncoder::eos_id() {

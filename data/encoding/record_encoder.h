@@ -29,9 +29,6 @@ class RecordEncoder {
   // Throws InputError with the file and line.
   EncodedRecord encode(Record record, const std::string& file);
 
-  // Reads a record's prompt, for generation. Throws InputError with the file and line.
-  EncodedPrompt encode_prompt(Record record, const std::string& file, const PromptOptions& how);
-
   // Throws InputError if the options name a column that no record so far has had.
   void check_columns_were_found() const;
 
@@ -41,6 +38,7 @@ class RecordEncoder {
   // Calls `encode` with the record's fields, and adds the likely cause to its errors.
   void with_fields(const Record& record, const Json& parsed, const Encode& encode);
   EncodedRecord encode_fields(const Record& record, const Json& parsed);
+  EncodedRecord encode_prompt(const Record& record, const Json& parsed);
   EncodedPrompt prompt_in(const RecordFields& fields, const PromptOptions& how);
   EncodedRecord encode_json(const Json& record, std::string_view text);
   EncodedRecord encode_pair(const Json& record, std::string_view text);
@@ -51,12 +49,14 @@ class RecordEncoder {
   const Tokenizer& tokenizer();
   const ChatTemplate& chat_template();
   std::optional<int32_t> eos_id();
+  std::optional<int32_t> end_of_turn();
 
   const DataOptions& options_;
   std::mutex mutex_;
-  std::optional<Tokenizer> tokenizer_;         // set once, under mutex_
-  std::optional<ChatTemplate> chat_template_;  // set once, under mutex_
-  std::set<std::string> found_columns_;        // guarded by mutex_
+  std::optional<Tokenizer> tokenizer_;                 // set once, under mutex_
+  std::optional<ChatTemplate> chat_template_;          // set once, under mutex_
+  std::optional<std::optional<int32_t>> end_of_turn_;  // set once, under mutex_
+  std::set<std::string> found_columns_;                // guarded by mutex_
 };
 
 }  // namespace zerotrain

@@ -57,6 +57,10 @@ uint64_t hash_of_content(const Json& fields) {
   return hash_of(content);
 }
 
+uint64_t hash_of_tokens(std::span<const int32_t> tokens) {
+  return std::stoull(Checksum().add(tokens.data(), tokens.size_bytes()).hex(), nullptr, 16);
+}
+
 uint64_t hash_of_prompt(const Json& fields) {
   Json questions = Json::array();
   for (const char* name :

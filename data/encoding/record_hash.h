@@ -1,6 +1,8 @@
-// The hashes by which --eval-split selects records. Both take a record's fields under their
+// The hashes by which --eval-split selects records. `fields` are a record's, under their
 // standard names.
 #pragma once
+
+#include <span>
 
 #include "core/json.h"
 
@@ -12,5 +14,7 @@ uint64_t hash_of_content(const Json& fields);
 
 // The hash is equal for all preference pairs of one prompt, whatever their answers.
 uint64_t hash_of_prompt(const Json& fields);
+
+uint64_t hash_of_tokens(std::span<const int32_t> tokens);
 
 }  // namespace zerotrain

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
 // Raise this number when the layout of the cached file changes.
-constexpr int kFormat = 6;
+constexpr int kFormat = 7;
 // Smaller data is tokenised in a few seconds, so it is not cached.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;
@@ -108,9 +108,10 @@ File prepare(const Sources& sources, const DataOptions& options, const Preparati
           folder.string());
     }
   };
-  const std::optional<std::string> key =
-      cache && stored_bytes(files_of(sources)) >= kLeastBytesToKeep ? cache_key(sources, options)
-                                                                    : std::nullopt;
+  // Prompts must pass their check in each run.
+  const bool keeps =
+      cache && !options.prompts && stored_bytes(files_of(sources)) >= kLeastBytesToKeep;
+  const std::optional<std::string> key = keeps ? cache_key(sources, options) : std::nullopt;
   if (!key) {
     File unnamed = File::create_unnamed(folder);
     write(unnamed);
@@ -215,7 +216,8 @@ Dataset open_dataset(const std::function<Sources()>& find_files, const std::stri
         "--eval-split leaves no record of {} {}. Give another fraction, or more records", name,
         options.selection.from == 0 ? "held out" : "to train on");
   }
-  if (dataset.total().targets == 0) {
+  if (options.prompts && dataset.size() == 0) throw InputError("{} has no records", name);
+  if (!options.prompts && dataset.total().targets == 0) {
     throw InputError(
         "{} has no token to predict: every sample is shorter than two tokens, or has only "
         "prompts or labels of -100 within its first {} (--seq-len)",

@@ -16,6 +16,7 @@ namespace zerotrain {
 using Tensors = std::vector<at::Tensor>;
 
 class Block;
+struct BatchDetails;
 struct BlockContext;
 struct EngineContext;
 
@@ -32,6 +33,7 @@ struct Batch {
   // If set, a language model returns this function of its targets' log-probabilities, instead of
   // their cross-entropy loss.
   std::function<at::Tensor(const at::Tensor& log_probabilities, const BlockContext&)> objective;
+  std::shared_ptr<const BatchDetails> details;  // opaque; for zerotrain's own objectives
 };
 
 // The context that a block gets with each call.

@@ -3,6 +3,7 @@
 // CapacityError for a run that will not fit, and keep no reference to their arguments.
 #pragma once
 
+#include "zerotrain/reward.h"
 #include "zerotrain/world.h"
 
 namespace zerotrain {
@@ -22,7 +23,9 @@ struct Conversant {
 };
 
 // `train`, `evaluate`, `generate` and `chat` are collective. `train` also throws DivergenceError.
-TrainingOutcome train(World& world, const Settings& settings, Observer& observer);
+// `rewards` follow those of the flag `reward`, unless that flag names them.
+TrainingOutcome train(World& world, const Settings& settings, Observer& observer,
+                      const Rewards& rewards = {});
 std::string evaluate(World& world, const Settings& settings, Observer& observer);
 std::string generate(World& world, const Settings& settings, Observer& observer);
 void chat(World& world, const Settings& settings, const Conversant& user, Observer& observer);

@@ -8,6 +8,7 @@
 #include "kernels/attention/blockwise.h"
 #include "kernels/attention/cudnn.h"
 #include "kernels/attention/ragged.h"
+#include "kernels/attention/shared_prefixes.h"
 #include "kernels/attention/sinks.h"
 #include "kernels/autograd.h"
 
@@ -68,35 +69,44 @@ at::Tensor sdpa_of_each_length(const Tensors& qkv, std::span<const int64_t> leng
 }
 
 at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
-                           const std::vector<int64_t>& starts, const AttentionScores& scores,
+                           const SequenceLayout& sequences, const AttentionScores& scores,
                            const Dropout& dropout) {
   const at::Tensor qkv = all.packed;
   const int64_t heads = all.count();
-  ZEROTRAIN_ASSERT(starts.back() == qkv.size(0));
+  ZEROTRAIN_ASSERT(sequences.query_offsets.back() == qkv.size(0));
+  std::optional<GatheredKeys> keys;
+  if (sequences.shares_prefixes()) keys.emplace(all, sequences);
+  const auto gather = [keys] { return keys ? keys->gather() : at::Tensor(); };
   return record(all.operands(), [&]() -> Recorded {
     const at::Tensor out = qkv.new_empty({qkv.size(0), heads * qkv.size(2)});
     const at::Tensor log_sum_exps = qkv.new_empty({qkv.size(0), heads}, at::kFloat);
-    const auto operation = [=, kept_out = out.detach()] {
-      return AttentionForward{.starts = starts.data(),
-                              .sequences = std::ssize(starts) - 1,
+    const auto operation = [=, kept_out = out.detach()](const at::Tensor& gathered) {
+      return AttentionForward{.starts = sequences.query_offsets.data(),
+                              .key_starts = sequences.key_offsets.data(),
+                              .sequences = sequences.count(),
                               .heads = heads,
                               .kv_heads = (qkv.size(1) - heads) / 2,
                               .head_size = qkv.size(2),
                               .scores = scores,
                               .dropout = dropout.mask(),
                               .qkv = array_of(qkv),
+                              .gathered = array_of(gathered),
                               .out = array_of(kept_out),
                               .log_sum_exps = log_sum_exps.data_ptr<float>()};
     };
-    kernels.attention_forward(operation());
+    kernels.attention_forward(operation(gather()));
     const at::Tensor by_head = out.detach().view({-1, heads, qkv.size(2)});
     const at::Tensor sinks = all.sinks;
     if (sinks.defined()) apply_sinks(by_head, log_sum_exps, sinks);
     return {{out}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].contiguous();
               const at::Tensor d_qkv = qkv.new_empty(qkv.sizes());
-              kernels.attention_backward({operation(), array_of(d_out), array_of(d_qkv)});
+              const at::Tensor gathered = gather();
+              const at::Tensor d_gathered = keys ? qkv.new_empty(gathered.sizes()) : gathered;
+              kernels.attention_backward(
+                  {operation(gathered), array_of(d_out), array_of(d_qkv), array_of(d_gathered)});
               Heads d_heads = Heads::of(d_qkv, heads);
+              if (keys) std::ranges::copy(keys->summed(d_gathered), d_heads.parts.begin() + 1);
               if (sinks.defined())
                 d_heads.sinks =
                     gradient_of_sinks(by_head, d_out.view_as(by_head), log_sum_exps, sinks);
@@ -110,12 +120,18 @@ at::Tensor fused_attention(const Kernels& kernels, const Heads& all,
 at::Tensor causal_attention(const Kernels& kernels, const Heads& heads,
                             const SequenceLayout& sequences, const AttentionScores& scores,
                             const Dropout& dropout) {
-  ZEROTRAIN_ASSERT(sequences.key_offsets == sequences.query_offsets);
+  ZEROTRAIN_ASSERT(sequences.shares_prefixes() ? !dropout
+                                               : sequences.key_offsets == sequences.query_offsets);
   const std::vector<int64_t> lengths = sequences.query_lengths();
   if (lengths.empty()) return heads.parts[0].flatten(1);
   if (kernels.attention_forward != nullptr)
-    return fused_attention(kernels, heads, sequences.query_offsets, scores, dropout);
+    return fused_attention(kernels, heads, sequences, scores, dropout);
   const RaggedAttention ragged = ragged_kernel(kernels, heads);
+  if (sequences.shares_prefixes()) {
+    return ragged == RaggedAttention::kFlash && flash_can_share(heads, sequences, scores)
+               ? flash_with_shared_prefixes(heads, sequences, scores)
+               : attention_with_repeated_prefixes(kernels, heads, sequences, scores);
+  }
   const int64_t longest = std::ranges::max(lengths);
   if (can_compute(ragged, longest, scores) && (!dropout || can_drop(ragged, heads, longest)))
     return ragged_attention(ragged, heads, sequences, scores, dropout, kernels.cudnn);

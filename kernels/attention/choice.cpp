@@ -54,13 +54,16 @@ at::Tensor trial(RaggedAttention kernel, at::Device device, DType dtype, int64_t
   std::ranges::fill(kernels.ragged_attention, kernel);
   const at::Tensor input = trial_input(device, dtype, head_size);
   Tensors results;
-  for (const AttentionScores& scores : {trial_scores(head_size), trial_scores(head_size, 5)}) {
-    const c10::AutoGradMode with_gradients(true);
-    const at::Tensor qkv = input.detach().requires_grad_();
-    const at::Tensor out =
-        causal_attention(kernels, Heads::of(qkv, kHeads), SequenceLayout::of(kLengths), scores);
-    run_backward({out}, {out.detach()});
-    results.insert(results.end(), {out.detach(), qkv.grad()});
+  SequenceLayout shared;
+  for (const int64_t length : kLengths) shared.add_after({0, 9 * shared.count()}, length);
+  for (const SequenceLayout& sequences : {SequenceLayout::of(kLengths), shared}) {
+    for (const AttentionScores& scores : {trial_scores(head_size), trial_scores(head_size, 5)}) {
+      const c10::AutoGradMode with_gradients(true);
+      const at::Tensor qkv = input.detach().requires_grad_();
+      const at::Tensor out = causal_attention(kernels, Heads::of(qkv, kHeads), sequences, scores);
+      run_backward({out}, {out.detach()});
+      results.insert(results.end(), {out.detach(), qkv.grad()});
+    }
   }
   for (at::Tensor& result : results) result = result.flatten().to(at::kCPU, at::kFloat);
   return at::cat(results);

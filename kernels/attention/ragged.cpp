@@ -334,6 +334,11 @@ bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores&
   return kernel == RaggedAttention::kFlash || longest <= scores.window;
 }
 
+bool fits_one_flash_call(int64_t tokens, int64_t sequences, int64_t head_size) {
+  return padded_size(head_size) == head_size && tokens <= kTokensWithAllHeads &&
+         tokens + sequences * kTileRows <= most_workspace_rows(tokens);
+}
+
 // The memory-efficient kernel numbers a call's scores in 32 bits (pytorch#188015).
 bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest) {
   return kernel == RaggedAttention::kFlash ||

@@ -7,6 +7,9 @@ namespace zerotrain {
 
 bool can_compute(RaggedAttention kernel, int64_t longest, const AttentionScores& scores);
 
+// Whether flash takes these sequences in one call, with all their heads and without padding them.
+bool fits_one_flash_call(int64_t tokens, int64_t sequences, int64_t head_size);
+
 // Whether backward would draw the dropout masks that forward did.
 bool can_drop(RaggedAttention kernel, const Heads& heads, int64_t longest);
 

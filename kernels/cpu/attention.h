@@ -16,14 +16,16 @@ class AttentionTask {
         kv_head_(kv_head),
         start_(op.starts[sequence]),
         length_(op.starts[sequence + 1] - start_),
-        tokens_(padded(length_, kTileRows)),
+        key_start_(op.key_starts[sequence]),
+        key_count_(op.key_starts[sequence + 1] - key_start_),
+        tokens_(padded(key_count_, kTileRows)),
         padded_head_size_(padded(op.head_size, kTileColumns)) {
-    pack_rows_across<Depth>(keys_, in_qkv(op.qkv, key_head()), tokens_);
+    pack_rows_across<Depth>(keys_, keys_in(op.qkv, op.gathered), tokens_);
   }
 
   void forward() const {
     const OwnedMatrix values_down(tokens_ / Depth, padded_head_size_);
-    pack_rows_down<Depth>(values_down, in_qkv(op_.qkv, value_head()), tokens_);
+    pack_rows_down<Depth>(values_down, values_in(op_.qkv, op_.gathered), tokens_);
 
     for_each_query_block([&](int64_t head, int64_t first) {
       RunningSoftmax softmax;
@@ -38,11 +40,11 @@ class AttentionTask {
     });
   }
 
-  void backward(Array d_out, Array d_qkv) const {
+  void backward(Array d_out, Array d_qkv, Array d_gathered) const {
     const OwnedMatrix keys_down(tokens_ / Depth, padded_head_size_);
     const OwnedMatrix values(tokens_, padded_head_size_ / Depth);
-    pack_rows_down<Depth>(keys_down, in_qkv(op_.qkv, key_head()), tokens_);
-    pack_rows_across<Depth>(values, in_qkv(op_.qkv, value_head()), tokens_);
+    pack_rows_down<Depth>(keys_down, keys_in(op_.qkv, op_.gathered), tokens_);
+    pack_rows_across<Depth>(values, values_in(op_.qkv, op_.gathered), tokens_);
     const OwnedMatrix d_keys(tokens_, padded_head_size_);
     const OwnedMatrix d_values(tokens_, padded_head_size_);
 
@@ -73,13 +75,11 @@ class AttentionTask {
       });
       write_result(in_qkv(d_qkv, head).from(first));
     });
-    write_rows(in_qkv(d_qkv, key_head()), d_keys, length_);
-    write_rows(in_qkv(d_qkv, value_head()), d_values, length_);
+    write_rows(keys_in(d_qkv, d_gathered), d_keys, key_count_);
+    write_rows(values_in(d_qkv, d_gathered), d_values, key_count_);
   }
 
  private:
-  int64_t key_head() const { return op_.heads + kv_head_; }
-  int64_t value_head() const { return key_head() + op_.kv_heads; }
   float& log_sum_exp_of(int64_t token, int64_t head) const {
     return op_.log_sum_exps[(start_ + token) * op_.heads + head];
   }
@@ -92,6 +92,17 @@ class AttentionTask {
     return rows_of(array, op_.heads + 2 * op_.kv_heads, head);
   }
   HeadRows in_out(Array array, int64_t head) const { return rows_of(array, op_.heads, head); }
+
+  HeadRows keys_in(Array qkv, Array gathered, int64_t first_head = 0) const {
+    const int64_t head = first_head + kv_head_;
+    if (gathered.data == nullptr) return in_qkv(qkv, op_.heads + head);
+    const int64_t stride = 2 * op_.kv_heads * op_.head_size;
+    return {advance(gathered, key_start_ * stride + head * op_.head_size), stride, key_count_,
+            op_.head_size};
+  }
+  HeadRows values_in(Array qkv, Array gathered) const {
+    return keys_in(qkv, gathered, op_.kv_heads);
+  }
 
   void pack_transposed(Matrix target, HeadRows source) const {
     pack_rows_across<Depth>(staging_, source, kBlock);
@@ -139,14 +150,16 @@ class AttentionTask {
   template <class Body>
   void for_each_key_block(int64_t head, int64_t first, Body body) const {
     const QueryDropout dropout = dropout_of(head, first);
-    const int64_t earliest = larger<int64_t>(first + 1 - op_.scores.window, 0);
-    for (int64_t key = earliest / kBlock * kBlock; key <= first; key += kBlock) {
+    const int64_t own_key = first + key_count_ - length_;
+    const int64_t earliest = larger<int64_t>(own_key + 1 - op_.scores.window, 0);
+    const int64_t end = smaller(own_key + kBlock, key_count_);
+    for (int64_t key = earliest / kBlock * kBlock; key < end; key += kBlock) {
       const ScoreBlock block{scores_, smaller(kBlock, tokens_ - key), op_.scores, key,
                              op_.dropout.row_keys != nullptr ? &dropout : nullptr};
       multiply<Depth>(scores_, Left::rows_of(keys_.from(key)), queries_,
                       {block.keys, kBlock, padded_head_size_ / Depth});
       softcap_scores(block);
-      hide_unseen(block, first - key);
+      hide_unseen(block, own_key - key);
       body(key, block);
     }
   }
@@ -168,7 +181,9 @@ class AttentionTask {
   int64_t kv_head_;
   int64_t start_;
   int64_t length_;
-  int64_t tokens_;            // the length, padded to whole tiles
+  int64_t key_start_;
+  int64_t key_count_;
+  int64_t tokens_;            // the keys, padded to whole tiles
   int64_t padded_head_size_;  // the head size, padded to whole tiles
   OwnedMatrix keys_{tokens_, padded_head_size_ / Depth};
   OwnedMatrix queries_{padded_head_size_ / Depth, kBlock};
@@ -198,7 +213,8 @@ inline void attention_forward(const AttentionForward& op) {
 }
 
 inline void attention_backward(const AttentionBackward& op) {
-  for_each_attention_task(op.forward, [&](const auto& task) { task.backward(op.d_out, op.d_qkv); });
+  for_each_attention_task(
+      op.forward, [&](const auto& task) { task.backward(op.d_out, op.d_qkv, op.d_gathered); });
 }
 
 }  // namespace zerotrain::ZEROTRAIN_ISA

@@ -28,6 +28,7 @@ CpuKernels kernels() {
                     .sum_squares = sum_squares,
                     .log_sum_exp = log_sum_exp,
                     .softmax_gradient = softmax_gradient,
+                    .divergence = divergence,
                     .norm_forward = norm_forward,
                     .norm_backward = norm_backward,
                     .add_rows = add_rows,

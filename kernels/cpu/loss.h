@@ -1,4 +1,4 @@
-// CPU kernels for cross-entropy. A row of logits stays in cache between its passes.
+// CPU kernels for losses. A row of logits stays in cache between its passes.
 #pragma once
 
 #include "kernels/cpu/parallel.h"
@@ -42,6 +42,33 @@ inline void log_sum_exp(const LogSumExp& op) {
 
 inline void softmax_gradient(const SoftmaxGradient& op) {
   parallel_rows(op.rows, op.columns, [&](int64_t row) { softmax_gradient_of_row(op, row); });
+}
+
+inline void divergence(const Divergence& op) {
+  parallel_rows(op.rows, op.columns, [&](int64_t row) {
+    const Array logits = advance(op.student, row * op.student_stride);
+    const auto for_each_pair = [&](auto visit) {
+      const Array theirs = advance(op.teacher, row * op.teacher_stride);
+      const float own_shift = op.student_log_sum_exps[row];
+      const float their_shift = op.teacher_log_sum_exps[row];
+      for_each_vector(0, op.columns, [&](int64_t i, int64_t n) {
+        visit(i, n, load(logits, i, n) - own_shift, load(theirs, i, n) - their_shift);
+      });
+    };
+    if (!op.sums_are_given) {
+      Floats sum{};
+      for_each_pair([&](int64_t /*i*/, int64_t n, Floats student, Floats teacher) {
+        sum += first_lanes((op.reverse ? exp(student) : -exp(teacher)) * (student - teacher), n, 0);
+      });
+      op.sums[row] = sum_of_lanes(sum);
+    }
+    if (!op.writes_gradient) return;
+    for_each_pair([&, sum = op.sums[row]](int64_t i, int64_t n, Floats student, Floats teacher) {
+      const Floats gradient =
+          op.reverse ? exp(student) * (student - teacher - sum) : exp(student) - exp(teacher);
+      store(logits, i, op.scale * gradient, n);
+    });
+  });
 }
 
 }  // namespace zerotrain::ZEROTRAIN_ISA

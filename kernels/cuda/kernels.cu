@@ -26,6 +26,7 @@ Kernels cuda_kernels() {
   kernels.sum_squares = cuda::sum_squares;
   kernels.log_sum_exp = cuda::log_sum_exp;
   kernels.softmax_gradient = cuda::softmax_gradient;
+  kernels.divergence = cuda::divergence;
   kernels.norm_forward = cuda::norm_forward;
   kernels.norm_backward = cuda::norm_backward;
   kernels.add_rows = cuda::add_rows;

@@ -1,4 +1,4 @@
-// CUDA kernels for cross-entropy, with a block for each row.
+// CUDA kernels for losses, with a block for each row.
 #pragma once
 
 #include <cfloat>
@@ -69,6 +69,47 @@ __global__ void __launch_bounds__(kThreads) softmax_gradient_kernel(const Softma
 
 inline void softmax_gradient(const SoftmaxGradient& op) {
   launch(softmax_gradient_kernel, static_cast<unsigned>(op.rows), kThreads, op);
+}
+
+__global__ void __launch_bounds__(kThreads) divergence_kernel(const Divergence op) {
+  const int64_t row = blockIdx.x;
+  const Array logits = advance(op.student, row * op.student_stride);
+  const Array theirs = advance(op.teacher, row * op.teacher_stride);
+  const float own_shift = op.student_log_sum_exps[row];
+  const float their_shift = op.teacher_log_sum_exps[row];
+  float sum = 0;
+  if (op.sums_are_given) {
+    sum = op.sums[row];
+  } else {
+    // Past the last column both log-probabilities are 0, which adds nothing.
+    for_each_chunk_of_block(op.columns, [&](int64_t i) {
+      const Chunk x = load(logits, i, op.columns, own_shift);
+      const Chunk y = load(theirs, i, op.columns, their_shift);
+      for (int k = 0; k < kChunk; ++k) {
+        const float student = x[k] - own_shift;
+        const float teacher = y[k] - their_shift;
+        sum += (op.reverse ? fast_exp(student) : -fast_exp(teacher)) * (student - teacher);
+      }
+    });
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) op.sums[row] = sum;
+  }
+  if (!op.writes_gradient) return;
+  for_each_chunk_of_block(op.columns, [&](int64_t i) {
+    Chunk x = load(logits, i, op.columns);
+    const Chunk y = load(theirs, i, op.columns);
+    for (int k = 0; k < kChunk; ++k) {
+      const float student = x[k] - own_shift;
+      const float teacher = y[k] - their_shift;
+      x[k] = op.scale * (op.reverse ? fast_exp(student) * (student - teacher - sum)
+                                    : fast_exp(student) - fast_exp(teacher));
+    }
+    store(logits, i, op.columns, x);
+  });
+}
+
+inline void divergence(const Divergence& op) {
+  launch(divergence_kernel, static_cast<unsigned>(op.rows), kThreads, op);
 }
 
 }  // namespace zerotrain::cuda

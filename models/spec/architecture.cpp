@@ -1,5 +1,6 @@
 #include "models/spec/architecture.h"
 
+#include <algorithm>
 #include <span>
 
 namespace zerotrain {
@@ -20,6 +21,13 @@ std::optional<ExpertTensors> Architecture::expert_tensors() const {
     }
   }
   return std::nullopt;
+}
+
+// LongRoPE rotates a prefix according to the length of the whole sequence.
+bool Architecture::can_share_prefixes() const {
+  return std::ranges::none_of(traits(), &SublayerTraits::is_recurrent) &&
+         std::ranges::none_of(rope,
+                              [](const Rope& kind) { return kind.short_context.has_value(); });
 }
 
 void Architecture::grow_vocabulary(int64_t size) {

@@ -53,6 +53,8 @@ struct Architecture {
   std::vector<SublayerTraits> traits() const { return traits(depth()); }
   // All MoE layers of a model name and lay out their experts alike. Nothing for a dense model.
   std::optional<ExpertTensors> expert_tensors() const;
+  // Whether sequences can share the computation of a common prefix.
+  bool can_share_prefixes() const;
   // Gives every table that token ids index at least this many rows.
   void grow_vocabulary(int64_t size);
 

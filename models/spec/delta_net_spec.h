@@ -11,6 +11,7 @@ struct DeltaNetSpec {
     return {.parameters =
                 2.0 * static_cast<double>(heads.qkv_channels()) * static_cast<double>(hidden_size),
             .uses_delta_rule = true,
+            .is_recurrent = true,
             .fused_module = module};
   }
 

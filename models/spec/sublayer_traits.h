@@ -42,6 +42,7 @@ struct SublayerTraits {
   int64_t passed_on = 0;
   bool reads_embeddings = false;  // it needs the first layer's input too
   bool uses_delta_rule = false;   // start-up must check those kernels
+  bool is_recurrent = false;      // it carries a state along a sequence, which cannot fork
   // A module whose tensors hold several projections side by side, so that their tensor-parallel
   // parts cannot be joined by concatenation.
   std::string_view fused_module;

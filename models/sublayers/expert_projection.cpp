@@ -181,9 +181,10 @@ GroupedAdapter ExpertProjection::adapter(const Tensors& weights, const Groups& g
 }
 
 at::Tensor ExpertProjection::operator()(const Tensors& weights, const ProjectionInput& x,
-                                        const Groups& groups, bool unread) const {
-  return project_groups(x, {weight_.in(weights), layout_, adapter(weights, groups)}, groups,
-                        unread);
+                                        const Groups& groups, bool adapts, bool unread) const {
+  return project_groups(
+      x, {weight_.in(weights), layout_, adapts ? adapter(weights, groups) : GroupedAdapter()},
+      groups, unread);
 }
 
 }  // namespace zerotrain

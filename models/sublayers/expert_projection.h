@@ -18,7 +18,7 @@ class ExpertProjection {
   // The input and the result have a row for each routed token. The result is without the bias, and
   // is not computed if it is `unread`.
   at::Tensor operator()(const Tensors& weights, const ProjectionInput& x, const Groups& groups,
-                        bool unread = false) const;
+                        bool adapts, bool unread = false) const;
   // [this rank's experts, outputs]. It is undefined if this rank adds no bias.
   at::Tensor bias(const Tensors& weights) const { return bias_ ? bias_.in(weights) : at::Tensor(); }
 

@@ -94,8 +94,7 @@ class Moe final : public Sublayer {
     const at::Tensor sum =
         is_expert_parallel()
             ? through_all_ranks(weights, x, routed, input.onto.unread, context)
-            : through_own_experts(weights, x, routed, input.onto,
-                                  {context.kernels, context.recompute_elementwise});
+            : through_own_experts(weights, x, routed, input.onto, ExpertContext(context));
     if (!is_tensor_parallel() || input.onto.unread) return sum;
     return leave_parallel_region(sum, context.mesh.tensor());
   }
@@ -124,8 +123,14 @@ class Moe final : public Sublayer {
  private:
   // What the experts need of a ForwardContext, which a closure for backward can keep.
   struct ExpertContext {
+    explicit ExpertContext(const ForwardContext& context)
+        : kernels(context.kernels),
+          recompute_elementwise(context.recompute_elementwise),
+          adapts(!context.batch.without_adapters) {}
+
     const Kernels& kernels;
     bool recompute_elementwise;
+    bool adapts;
   };
 
   bool is_tensor_parallel() const { return local_.size() < spec_.intermediate_size; }
@@ -138,8 +143,7 @@ class Moe final : public Sublayer {
   at::Tensor through_all_ranks(const Tensors& weights, const ProjectionInput& x,
                                const RoutedTokens& routed, bool unread,
                                const ForwardContext& context) const {
-    const auto run = [this, weights,
-                      kept = ExpertContext{context.kernels, context.recompute_elementwise}](
+    const auto run = [this, weights, kept = ExpertContext(context)](
                          const ProjectionInput& rows, const RoutedTokens& own, bool skips_result) {
       return through_own_experts(weights, rows, own, {.unread = skips_result}, kept);
     };
@@ -151,14 +155,15 @@ class Moe final : public Sublayer {
   at::Tensor through_own_experts(const Tensors& weights, const ProjectionInput& x,
                                  const RoutedTokens& routed, const Onto& onto,
                                  ExpertContext context) const {
-    const auto activated = [this, inner = gates_and_ups(weights, x, routed, context.kernels),
-                            routed, &kernels = context.kernels] {
+    const auto activated = [this, inner = gates_and_ups(weights, x, routed, context), routed,
+                            &kernels = context.kernels] {
       return activate_and_weigh(kernels, inner, spec_.activation, routed);
     };
     ProjectionInput hidden{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
-    at::Tensor sum = combine(context.kernels, output_(weights, hidden, routed.groups, onto.unread),
-                             routed, onto);
+    at::Tensor sum =
+        combine(context.kernels,
+                output_(weights, hidden, routed.groups, context.adapts, onto.unread), routed, onto);
     const at::Tensor bias = output_.bias(weights);
     if (!bias.defined()) return sum;
     const at::Tensor by_expert = sum.new_zeros({sum.size(0), spec_.count})
@@ -170,8 +175,9 @@ class Moe final : public Sublayer {
 
   // For each routed token, the gate's outputs and then the up projection's.
   at::Tensor gates_and_ups(const Tensors& weights, const ProjectionInput& x,
-                           const RoutedTokens& routed, const Kernels& kernels) const {
-    const at::Tensor y = input_(weights, spread(kernels, x, routed), routed.groups);
+                           const RoutedTokens& routed, ExpertContext context) const {
+    const Kernels& kernels = context.kernels;
+    const at::Tensor y = input_(weights, spread(kernels, x, routed), routed.groups, context.adapts);
     if (const at::Tensor bias = input_.bias(weights); bias.defined()) {
       const at::Tensor experts = routed.ids.flatten().index_select(0, routed.order);
       y.add_(look_up_rows(kernels, bias, experts - exchange_.own_experts().begin));

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Unpack, get_args
 
 from . import flags
 from ._arguments import arguments, saved_sources
+from ._callables import Callables
 from ._program import Listener, Program, show
 from .errors import InputError
 from .results import Consolidation, Evaluation, Generation, Metrics, Plan, Training
@@ -42,8 +43,13 @@ def show_text(kind: str, value: Any) -> None:
 def run(
     command: list[str], table: type, keywords: Mapping[str, Any], listener: Listener = show_text
 ) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory(prefix="zerotrain-") as scratch:
-        return Program([*command, *arguments(keywords, table, Path(scratch))], listener).wait()
+    with (
+        tempfile.TemporaryDirectory(prefix="zerotrain-") as scratch,
+        contextlib.closing(Callables(keywords.get("reward"), Path(scratch))) as rewards,
+    ):
+        given = {**keywords, "reward": rewards.words} if rewards.words else keywords
+        line = [*command, *arguments(given, table, Path(scratch))]
+        return Program(line, listener, rewards).wait()
 
 
 def json_of(command: list[str], table: type, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,7 +78,8 @@ class Progress:
         elif kind == "answered":
             self.bar.update()
         elif kind == "step":
-            self.bar.set_postfix(loss=value["loss"], refresh=False)
+            shown = "reward" if "reward" in value else "loss"
+            self.bar.set_postfix({shown: value[shown]}, refresh=False)
             self.bar.update()
             if self.on_step:
                 self.on_step(with_metric_types(value))
@@ -95,7 +102,8 @@ class Progress:
 def with_metric_types(numbers: Metrics) -> Metrics:
     """Restores the types of metrics.jsonl, since events carry every metric as a float."""
     counts = ("step", "epoch", "samples", "tokens", "passes", "bytes")
-    integers = {name: int(value) for name, value in numbers.items() if name.endswith(counts)}
+    ours = (name for name in numbers if "/" not in name)
+    integers = {name: int(numbers[name]) for name in ours if name.endswith(counts)}
     return numbers | integers | {"skipped": bool(numbers["skipped"])}
 
 

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ._callables import Callables
 from ._installation import PROGRAM, environment
 from .errors import CapacityError, InputError, ZerotrainError
 
@@ -25,8 +26,9 @@ def show(line: str) -> None:
 class Program:
     """A running command. Its events go to `listener`, and so do plain lines, as "text" events."""
 
-    def __init__(self, arguments: list[str], listener: Listener) -> None:
+    def __init__(self, arguments: list[str], listener: Listener, rewards: Callables) -> None:
         self.listener = listener
+        self.rewards = rewards
         self.last: dict[str, Any] = {}  # the last event of each kind
         if max(len(word.encode(errors="replace")) for word in arguments) >= LONGEST_ARGUMENT:
             raise InputError(
@@ -35,7 +37,7 @@ class Program:
         # In its own session, the program gets each interrupt only once, from this process.
         self.process = subprocess.Popen(
             [PROGRAM, *arguments],
-            env=environment() | {"ZEROTRAIN_EVENTS": "1"},
+            env=environment() | {"ZEROTRAIN_EVENTS": "1"} | rewards.variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -44,9 +46,10 @@ class Program:
             start_new_session=True,
         )
         # A thread drains the output, so that a slow listener never holds up the ranks.
-        self.lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self.lines: queue.SimpleQueue[str | Callable[[], None] | None] = queue.SimpleQueue()
         self.reader = threading.Thread(target=self.read, args=[self.process.stdout], daemon=True)
         self.reader.start()
+        rewards.serve(self.lines.put)
 
     def read(self, output: Iterable[str]) -> None:
         for line in output:
@@ -57,6 +60,9 @@ class Program:
         while self.reader.is_alive() or not self.lines.empty():
             if (line := self.lines.get()) is None:
                 break
+            if callable(line):
+                line()
+                continue
             text, is_event, event = line.removesuffix("\n").partition(EVENT_MARK)
             kind, value = json.loads(event) if is_event else ("text", text)
             self.last[kind] = value
@@ -90,4 +96,5 @@ class Program:
             return self.last
         unexplained = f"zerotrain ended with status {status}: {self.last.get('text', '')}"
         kinds = {kind.exit_status: kind for kind in (InputError, CapacityError)}
-        raise kinds.get(status, ZerotrainError)(self.last.get("error", unexplained))
+        parts = (self.last.get("error", unexplained), self.rewards.last_traceback)
+        raise kinds.get(status, ZerotrainError)("\n".join(filter(None, parts)))

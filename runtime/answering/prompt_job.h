@@ -1,7 +1,6 @@
-// Answers the prompts of --data. Only rank 0 reads them, and only there is anything called back.
+// Answers the prompts of --data. Only on rank 0 is anything called back.
 #pragma once
 
-#include "data/prompt_file.h"
 #include "runtime/answering/generating_model.h"
 
 namespace zerotrain {
@@ -12,8 +11,8 @@ class PromptJob {
   PromptJob(const RunConfig& config, GeneratingModel& model, Job& job, Observer& observer,
             const std::function<void(const EncodedPrompt&)>& check = nullptr);
 
-  int64_t prompts() const { return prompts_; }
-  // What the answers depend on, as a name and a value for each. Rank 0 only.
+  int64_t prompts() const { return prompts_.size(); }
+  // What the answers depend on, as a name and a value for each.
   Json identity() const;
 
   using Sink = std::function<void(const EncodedPrompt&, const std::vector<GeneratedAnswer>&)>;
@@ -23,10 +22,9 @@ class PromptJob {
  private:
   GeneratingModel& model_;
   Observer& observer_;
-  std::optional<PromptFile> file_;
-  int64_t prompts_ = 0;
+  bool is_first_rank_;
+  Dataset prompts_;
   GenerationWork work_;
-  std::string place_of_longest_;
 };
 
 }  // namespace zerotrain

@@ -46,7 +46,7 @@ int64_t lasting_tokens(Dialogue dialogue, const TokenIds& prompt) {
 // Room for a conversation to grow to twice its length, so that the cache seldom has to start anew.
 // The second sequence is what stays in the cache between turns.
 GenerationWork work_for_turns(const GeneratingModel& model, const Request& request) {
-  GenerationWork work = model.empty_work();
+  GenerationWork work = model.prompter().empty_work();
   work.add(std::ssize(request.prompt), request.limit,
            int64_t{2} * model.placement().pipeline_position().replicas.size);
   work.prompt_tokens = std::max(work.prompt_tokens, work.new_tokens);
@@ -61,10 +61,10 @@ void chat(const RunConfig& config, const Conversant& user, Job& job, Observer& o
   const auto prepare_for = [&](const Request& request) {
     model.prepare(work_for_turns(model, request), /*streams_text=*/true);
   };
-  prepare_for(model.request_for(Dialogue(dialogue).ask("Ready?"), /*is_chat=*/true));
+  prepare_for(model.prompter().request_for(Dialogue(dialogue).ask("Ready?"), /*is_chat=*/true));
   for (int64_t turn = 0; const std::optional<std::string> message = next_message(user, job);
        ++turn) {
-    Request request = model.request_for(dialogue.ask(*message), /*is_chat=*/true);
+    Request request = model.prompter().request_for(dialogue.ask(*message), /*is_chat=*/true);
     request.number = turn;
     request.answers = 1;
     request.kept_tokens = lasting_tokens(dialogue, request.prompt);

@@ -7,7 +7,7 @@
 
 namespace zerotrain {
 
-TrainingOutcome train(const RunConfig& given, Job& job, Observer& observer);
+TrainingOutcome train(const RunConfig& given, const Rewards& rewards, Job& job, Observer& observer);
 Json evaluate(const RunConfig& config, Job& job, Observer& observer);
 Json generate(const RunConfig& config, Job& job, Observer& observer);
 void chat(const RunConfig& config, const Conversant& user, Job& job, Observer& observer);

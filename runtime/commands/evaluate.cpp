@@ -11,17 +11,9 @@ namespace {
 Json score_answers(const RunConfig& config, Job& job, Observer& observer) {
   const Scorer scorer = *config.metric;
   GeneratingModel model(config, job, observer);
-  model.tokenizer();
+  model.prompter().tokenizer();
   PromptJob prompts(config, model, job, observer, [&](const EncodedPrompt& prompt) {
-    if (!prompt.reference) {
-      throw InputError(
-          "it has no answer to score against. Give it an \"answer\", or name that column, as in "
-          "--columns completion=target");
-    }
-    if (!can_score_by(scorer, *prompt.reference)) {
-      throw InputError("its answer {}. Correct it, or remove the record",
-                       scorer == Scorer::kNumber ? "has no number" : "is blank");
-    }
+    check_can_score_by(scorer, prompt.reference);
   });
   int64_t right = 0;
   int64_t solved = 0;
@@ -35,7 +27,7 @@ Json score_answers(const RunConfig& config, Job& job, Observer& observer) {
     cut_off += std::ranges::count(answers, false, &Completion::ended);
   });
   const auto count = static_cast<double>(prompts.prompts());
-  const int64_t each = model.settings().answers;
+  const int64_t each = model.prompter().settings().answers;
   return exchange_json(
       job, {{"accuracy", static_cast<double>(right) / count / static_cast<double>(each)},
             {"pass_at_n", static_cast<double>(solved) / count},
@@ -50,6 +42,11 @@ Json score_answers(const RunConfig& config, Job& job, Observer& observer) {
 Json evaluate(const RunConfig& config, Job& job, Observer& observer) {
   config.data.require();
   if (config.metric.given()) return score_answers(config, job, observer);
+  if (const ObjectiveTraits& objective = traits_of(*config.objective);
+      objective.takes_rewards || objective.takes_teacher)
+    config.objective.reject(
+        "it is only for train. Add --metric to score answers, or --objective sft for the loss on "
+        "the data");
   refuse_all("it is for generating answers. Add --metric exact or --metric number", config.chat,
              config.system, config.max_new_tokens, config.num_generations, config.temperature,
              config.top_k, config.top_p, config.min_p, config.repetition_penalty, config.stop,
@@ -65,12 +62,13 @@ Json evaluate(const RunConfig& config, Job& job, Observer& observer) {
   const RunPlan plan = builder.plan(placement, Work::on(dataset));
   observer.note(formatted("evaluating {}; {}", plan.placement.summary(), plan.describe_passes()));
 
-  DatasetSource source = plan.evaluation_source(dataset);
+  DatasetSource source(placement.objective, plan.evaluation_batches(dataset),
+                       placement.position.samples.rank);
   ReferenceModel(plan, {ReferenceModel::Need::for_epoch_of(source)}, nullptr, builder)
       .score_with_its_own_engine();
   const std::unique_ptr<EngineCore> engine = builder.start(plan);
   job.enter("during inference");
-  Json result = source.evaluate(*engine).value();
+  Json result = source.evaluate(*engine, nullptr).value();
   if (objective.has_perplexity) result["perplexity"] = std::exp(result["loss"].get<double>());
   result.update({{"samples", source.objective().sample_count(dataset.total())},
                  {"target_tokens", dataset.total().targets},

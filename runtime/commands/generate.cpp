@@ -24,11 +24,12 @@ Json continue_prompt(const RunConfig& config, Job& job, Observer& observer) {
   const bool is_chat = *config.chat;
   if (!is_chat) config.system.refuse("it needs --chat");
   GeneratingModel model(config, job, observer);
-  const Request request = model.request_for(
-      is_chat ? model.begin_dialogue().ask(*config.prompt)
-              : model.tokenizer().encode_part(*config.prompt, /*first=*/true, /*last=*/true),
+  const Request request = model.prompter().request_for(
+      is_chat
+          ? model.begin_dialogue().ask(*config.prompt)
+          : model.prompter().tokenizer().encode_part(*config.prompt, /*first=*/true, /*last=*/true),
       is_chat);
-  GenerationWork work = model.empty_work();
+  GenerationWork work = model.prompter().empty_work();
   work.add(std::ssize(request.prompt), request.limit, request.answers);
   model.prepare(work, /*streams_text=*/request.answers == 1);
 
@@ -49,9 +50,10 @@ Json answer_data(const RunConfig& config, Job& job, Observer& observer) {
   PromptJob prompts(config, model, job, observer);
   std::optional<AnswerFile> file;
   if (job.rank() == 0) {
-    file.emplace(AnswerFile::Options{*config.output, *config.overwrite, prompts.identity(),
-                                     model.settings().answers, model.has_tokenizer()},
-                 model.placement().inputs(), observer);
+    file.emplace(
+        AnswerFile::Options{*config.output, *config.overwrite, prompts.identity(),
+                            model.prompter().settings().answers, model.prompter().has_tokenizer()},
+        model.placement().inputs(), observer);
   }
   const int64_t skipped =
       exchange_json(job, file ? std::min(file->prompts_done(), prompts.prompts()) : 0)[0];
@@ -66,11 +68,12 @@ Json answer_data(const RunConfig& config, Job& job, Observer& observer) {
                 }
               });
   if (file) file->finish();
-  const Json result = {{"output", *config.output},
-                       {"prompts", prompts.prompts()},
-                       {"answers", (prompts.prompts() - skipped) * model.settings().answers},
-                       {"tokens", tokens},
-                       {"cut_off", cut_off}};
+  const Json result = {
+      {"output", *config.output},
+      {"prompts", prompts.prompts()},
+      {"answers", (prompts.prompts() - skipped) * model.prompter().settings().answers},
+      {"tokens", tokens},
+      {"cut_off", cut_off}};
   Json of_first = exchange_json(job, result)[0];
   of_first["peak_memory_bytes"] = std::ranges::max(exchange_json(job, model.peak_memory_bytes()));
   return of_first;

@@ -9,7 +9,7 @@
 #include "runtime/planner/step.h"
 #include "runtime/planner/step_time.h"
 #include "runtime/setup/data_source.h"
-#include "runtime/setup/engine_builder.h"
+#include "runtime/setup/frozen_model.h"
 
 namespace zerotrain {
 namespace {
@@ -136,6 +136,20 @@ Json plan_generation(const Placement& placement, int64_t prompt, const FreeMemor
   return with_device(result, placement.device, verdict);
 }
 
+// Every sample, or every prompt, is taken to have `seq_len` tokens.
+Work work_for(const Placement& placement, int64_t seq_len) {
+  constexpr int64_t kManySteps = 1'000'000;
+  if (const std::optional<GenerationSettings>& rollouts = placement.objective.rollouts) {
+    GenerationWork prompts = generation_work_of(placement.config, rollouts->sampling);
+    prompts.add(seq_len, rollouts->max_new_tokens.value(), 1);
+    return Work::on_answers_to(prompts, placement, /*held_out_prompts=*/0, kManySteps);
+  }
+  const int64_t length = seq_len * placement.objective.traits().sequences_per_record();
+  return {.most_tokens_in = [length](int64_t samples) { return samples * length; },
+          .total_steps = kManySteps,
+          .typical = {length, seq_len}};
+}
+
 }  // namespace
 
 Json plan(const RunConfig& config, Log& log) {
@@ -150,12 +164,10 @@ Json plan(const RunConfig& config, Log& log) {
   Placement placement = place(config, std::move(model), {device, 0, machine.ranks()},
                               generates ? Purpose::kInference : Purpose::kTraining, log);
   if (generates) return plan_generation(placement, seq_len, free_memory, log);
-  refuse_all("it is for planning generation. Add --generate", config.max_new_tokens,
-             config.num_generations, config.max_sequences, config.cache_tokens);
-  const int64_t length = seq_len * placement.objective.traits().sequences_per_record();
-  const Work work{.most_tokens_in = [length](int64_t samples) { return samples * length; },
-                  .total_steps = 1'000'000,
-                  .typical = {length, seq_len}};
+  Work work = work_for(placement, seq_len);
+  if (placement.needs_frozen_model())
+    work.frozen = workload_of_frozen(
+        place_beside(placement, open_frozen_model(config, StoredParts::kNoWeights, alone, log)));
   const Verdict verdict = *config.auto_fit ? judge_and_adapt(placement, work, free_memory, log)
                                            : judge(placement, work, free_memory, Seek::kFaster);
 
@@ -173,6 +185,9 @@ Json plan(const RunConfig& config, Log& log) {
   result["tile_tokens"] = planned.passes.tile_tokens;
   result["head_rows"] =
       head_chunk_rows(placement.stored.architecture.vocabulary, verdict.head_rows);
+  if (planned.generation)
+    result.update({{"sequences", planned.generation->sequences},
+                   {"cache_tokens", planned.generation->cache_tokens}});
   const Json seconds = seconds_of(verdict.settings);
   result["step"] = step_of(estimator, verdict.settings, seconds);
   result["hours"] =
@@ -192,7 +207,8 @@ Json plan(const RunConfig& config, Log& log) {
     }
   }
   result["run"] = formatted("{}; micro-batches of {} x {} tokens; {}", placement.summary(),
-                            placement.memory.batch.micro_batch, length, planned.describe_passes());
+                            placement.memory.batch.micro_batch, work.most_tokens_in(1),
+                            planned.describe_passes());
   return with_device(result, device, verdict);
 }
 

@@ -14,7 +14,8 @@ void check_inputs_are_named(const RunConfig& config) {
 
 }  // namespace
 
-TrainingOutcome train(const RunConfig& given, Job& job, Observer& observer) {
+TrainingOutcome train(const RunConfig& given, const Rewards& rewards, Job& job,
+                      Observer& observer) {
   if (!given.resume.given()) check_inputs_are_named(given);
   given.output.require();
   given.check_flags(command::kTrain);
@@ -44,7 +45,8 @@ TrainingOutcome train(const RunConfig& given, Job& job, Observer& observer) {
   if (checkpoint) check_same(config.facts_to_agree_on(), job);  // a host may lack a recorded file
   check_inputs_are_named(config);
   TrainingOutcome outcome =
-      TrainingRun(config, options, checkpoint, folder ? &*folder : nullptr, job, observer).run();
+      TrainingRun(config, options, checkpoint, rewards, folder ? &*folder : nullptr, job, observer)
+          .run();
   outcome.output = options.output;
   return outcome;
 }

@@ -27,7 +27,7 @@ void check_new_rows_train(const RunConfig& config, const StoredModel& stored, co
                           const Tuning& tuning);
 
 // Call it before `decide_tuning`, since it may turn off dropout and the MoE load-balancing loss.
-ObjectiveOptions decide_objective(RunConfig& config, StoredModel& model);
+ObjectiveOptions decide_objective(RunConfig& config, StoredModel& model, bool training, Log& log);
 
 // Which rows of the embedding and the head to train, for `tokens` and the tokens that were added to
 // the model. The result is empty if the whole head trains.

@@ -20,6 +20,11 @@ bool has_no_effect(const std::string& key, const Json& value) {
          (value == 0 && is_ascii_match(key, "min_.*|.*_ngram_size|.*_cutoff|diversity_penalty"));
 }
 
+void check_stop_texts(const GenerationSettings& settings) {
+  if (std::ranges::count(settings.stop_texts, "") > 0)
+    throw InputError("a stop text is empty, and would end every answer at once. Leave it out");
+}
+
 // The model's generation_config.json. Each setting is taken out as it is read.
 class ModelDefaults {
  public:
@@ -87,12 +92,23 @@ GenerationSettings decide_generation(const RunConfig& config, const CompanionFil
            static_cast<uint64_t>(*config.seed)},
       .max_new_tokens = model.choose(config.max_new_tokens, "max_new_tokens"),
       .stop_texts = model.choose(config.stop, "stop_strings").value_or(std::vector<std::string>()),
-      .answers = *config.num_generations};
-  if (std::ranges::count(settings.stop_texts, "") > 0)
-    throw InputError("a stop text is empty, and would end every answer at once. Leave it out");
+      .answers = config.num_generations.value_or(1)};
+  check_stop_texts(settings);
   if (model_samples && samples && !config.temperature.given())
     log.note(formatted("{} asks for sampling; --temperature 0 is greedy", kGenerationConfig));
   model.tell(log);
+  return settings;
+}
+
+GenerationSettings decide_rollouts(RunConfig& config, int64_t usual_answers) {
+  constexpr int64_t kUsualLimit = 512;  // TRL's
+  GenerationSettings settings{
+      .sampling = {config.repetition_penalty.value_or(1), config.temperature.decide(1),
+                   config.top_k.value_or(0), config.top_p.value_or(1), config.min_p.value_or(0)},
+      .max_new_tokens = config.max_new_tokens.decide(kUsualLimit),
+      .stop_texts = *config.stop,
+      .answers = config.num_generations.decide(usual_answers)};
+  check_stop_texts(settings);
   return settings;
 }
 

@@ -113,10 +113,11 @@ class Inheritance {
                                            Path((then_.*setting).value_or("")), missing);
   }
 
-  // Whether the objective changes from single answers to preference pairs, or back.
+  // Whether the objective changes among given answers, preference pairs and prompts with rewards.
   bool changes_kind_of_data() const {
-    return traits_of(*in_effect(&RunConfig::objective)).takes_pairs !=
-           traits_of(*then_.objective).takes_pairs;
+    const ObjectiveTraits& now = traits_of(*in_effect(&RunConfig::objective));
+    const ObjectiveTraits& then = traits_of(*then_.objective);
+    return now.takes_pairs != then.takes_pairs || now.takes_rewards != then.takes_rewards;
   }
 
   // Whether the user asks for other batch sizes. Repeating the earlier flags on another number of
@@ -155,9 +156,18 @@ class Inheritance {
       return !is_among(setting, table.quantize_base, table.chat_template,
                        table.chat_template_kwargs);
     if (is_batch_size(setting)) return changes_batch() && !completes_new_batch(setting);
-    if (is_among(setting, table.beta, table.simpo_gamma)) return changes(&Config::objective);
+    if (is_among(setting, table.beta, table.simpo_gamma, table.teacher, table.quantize_teacher,
+                 table.divergence, table.on_policy, table.temperature))
+      return changes(&Config::objective);
+    if (is_among(setting, table.chat, table.system, table.max_new_tokens, table.num_generations,
+                 table.top_k, table.top_p, table.min_p, table.repetition_penalty, table.stop,
+                 table.log_completions))
+      return changes(&Config::objective) || changes(&Config::on_policy);
+    if (is_among(setting, table.reward_weights))
+      return is_new(table.reward) && (*now_.reward).size() != (*then_.reward).size();
     if (is_among(setting, table.reference))
-      return !traits_of(*in_effect(&Config::objective)).takes_reference;
+      return !traits_of(*in_effect(&Config::objective)).may_have_reference() ||
+             in_effect(&Config::beta).if_given() == 0;
     if (is_among(setting, table.max_steps, table.epochs))
       return changes(&Config::max_steps) || changes(&Config::epochs);
     if (is_among(setting, table.eval_data, table.eval_split))

@@ -1,5 +1,8 @@
 #include "runtime/config/run_config.h"
 
+#include <charconv>
+#include <cmath>
+
 #include "runtime/config/key_check.h"
 #include "runtime/pricing/hardware.h"
 
@@ -175,6 +178,17 @@ void RunConfig::check_nothing_changes(const Json& earlier_record, bool is_export
                       ? "Leave it out; `zerotrain consolidate` writes another type"
                       : "Raise --epochs or --max-steps to go on, or choose another --output"));
   }
+}
+
+std::vector<double> numbers_in(const RunConfig::Verbatims& list) {
+  std::vector<double> numbers;
+  for (const std::string& word : split(join(*list, ","), ',')) {
+    if (word.empty()) continue;
+    double& number = numbers.emplace_back();
+    const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), number);
+    if (error != std::errc() || *end != '\0' || std::abs(number) >= 1e15) number = NAN;
+  }
+  return numbers;
 }
 
 const RunConfig& declared_settings() {

@@ -24,8 +24,8 @@ class RunConfig : public SettingTable {
   static constexpr unsigned kGenerate = command::kGenerate | command::kChat;
   static constexpr unsigned kBatched = kTrain | command::kEval;
   static constexpr unsigned kAll = kBatched | kGenerate;
-  static constexpr unsigned kOfSampling = kGenerate | command::kEval;
-  static constexpr unsigned kOfPrompts = command::kGenerate | command::kEval | command::kPlan;
+  static constexpr unsigned kOfSampling = kGenerate | kBatched;
+  static constexpr unsigned kOfPrompts = command::kGenerate | kBatched;
   static constexpr unsigned kOfModel = kAll | command::kData;
   static constexpr unsigned kOfData = kBatched | command::kData;
   static constexpr unsigned kOfLaunch = kAll | command::kLaunch;
@@ -70,6 +70,8 @@ class RunConfig : public SettingTable {
   // Reads the file, applies the command line, and checks the keys.
   RunConfig(const Settings& settings, Log& log);
 
+  // Whether the objective trains on the model's own answers to the data's prompts.
+  bool trains_on_own_answers() const { return traits_of(*objective).takes_rewards || *on_policy; }
   // The parallel sizes that the config asks for.
   Grid grid() const;
   // Throws InputError for a bad value of any of that command's flags.
@@ -167,20 +169,70 @@ class RunConfig : public SettingTable {
       "Train on the samples in file order, without shuffling"),
       {.resume = kChangesSamples, .record = InRecord::kAlways}};
 
-  Choice<ObjectiveKind> objective{this, flag("objective", "sft|dpo|ipo|simpo", kOfData,
-      "The training loss: supervised fine-tuning (sft), or preference training on pairs of chosen "
-      "and rejected answers (dpo, ipo, simpo)"),
-      {.fallback = "sft", .choices = {"sft", "dpo", "ipo", "simpo"}, .resume = kUntilFinished}};
+  Choice<ObjectiveKind> objective{this, flag("objective", "sft|dpo|ipo|simpo|grpo|distill", kOfData,
+      "What the model learns from: given answers (sft), pairs of chosen and rejected answers (dpo, "
+      "ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)"),
+      {.fallback = "sft", .choices = {"sft", "dpo", "ipo", "simpo", "grpo", "distill"}, .resume = kUntilFinished}};
   Number beta{this, flag("beta", "B", kBatched,
       "The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or "
-      "2 for simpo)"),
-      {.bounds = kPositive, .resume = kUntilFinished}};
+      "2 for simpo). For GRPO, the weight of the KL term (default 0)"),
+      {.resume = kUntilFinished}};
   Number simpo_gamma{this, flag("simpo-gamma", "MARGIN", kBatched,
       "SimPO's target margin between the chosen and the rejected answer's rewards"),
       {.fallback = 0.5, .resume = kUntilFinished}};
   Text reference{this, flag("reference", "DIR|org/name", kBatched,
-      "The reference model for DPO and IPO (default: the model that training starts from)"),
+      "The reference model for DPO, IPO and GRPO's KL term (default: the model that training starts "
+      "from)"),
       {.resume = kUntilFinished, .hosts = kOwnPath}};
+  Switch no_shared_prefixes{this, flag("no-shared-prefixes", "", kBatched,
+      "Compute a prompt again for each of its answers, instead of once for all of them")};
+
+  Texts reward{this, flag("reward", "REWARD...", kTrain,
+      "GRPO's rewards, which are added up. Each is exact, number, regex:PATTERN, or "
+      "FILE.py:FUNCTION for a function with TRL's signature"),
+      {.resume = kUntilFinished, .hosts = kOwn}};
+  Verbatims reward_weights{this, flag("reward-weights", "WEIGHT...", kTrain,
+      "A factor for each entry of --reward (default: all 1)"),
+      {.resume = kUntilFinished}};
+  Time reward_timeout{this, flag("reward-timeout", "TIME", kTrain,
+      "How long one call of a Python reward may take"),
+      {.fallback = "10m", .resume = kUntilFinishedHere}};
+  Choice<PolicyOptions::Normalisation> loss_type{this, flag("loss-type", "dapo|dr_grpo|grpo", kTrain,
+      "What divides GRPO's summed loss: the step's answer tokens (dapo), the answers times "
+      "--max-new-tokens (dr_grpo), or each answer's own tokens and then the answers (grpo)"),
+      {.fallback = "dapo", .choices = {"dapo", "dr_grpo", "grpo"}, .resume = kUntilFinished}};
+  Choice<PolicyOptions::Scaling> scale_rewards{this, flag("scale-rewards", "group|batch|none", kTrain,
+      "Divide each advantage by the standard deviation of its prompt's rewards, by that of the "
+      "step's, or by nothing"),
+      {.fallback = "group", .choices = {"group", "batch", "none"}, .resume = kUntilFinished}};
+  Integer num_iterations{this, flag("num-iterations", "N", kTrain,
+      "The number of optimizer steps on each batch of answers"),
+      {.fallback = 1, .bounds = {.least = 1, .most = 1 << 10}, .resume = kUntilFinished}};
+  Number clip_below{this, flag("epsilon", "E", kTrain,
+      "With --num-iterations, a token's probability ratio is clipped to within this much of 1"),
+      {.fallback = 0.2, .bounds = kPositive, .resume = kUntilFinished}};
+  Number clip_above{this, flag("epsilon-high", "E", kTrain,
+      "Another bound for ratios above 1 (default: --epsilon)"),
+      {.bounds = kPositive, .resume = kUntilFinished}};
+  Switch mask_truncated_completions{this, flag("mask-truncated-completions", "", kTrain,
+      "Leave the answers that --max-new-tokens cut off out of the loss"),
+      {.resume = kUntilFinished}};
+  Switch log_completions{this, flag("log-completions", "", kTrain,
+      "Write every answer that the model generates for a step to completions.jsonl in --output"),
+      {.resume = kUntilFinishedHere}};
+
+  Text teacher{this, flag("teacher", "DIR|org/name", kTrain,
+      "The model that --objective distill learns from. It must have the same tokens"),
+      {.resume = kUntilFinished, .hosts = kOwnPath}};
+  Choice<> quantize_teacher{this, flag("quantize-teacher", "nf4", kTrain,
+      "Quantise the teacher's linear weights to 4-bit NF4"),
+      {.choices = {"nf4", "none"}, .resume = kUntilFinished}};
+  Choice<> divergence{this, flag("divergence", "forward|reverse", kTrain,
+      "Distillation's loss: KL(teacher || student), or the reverse"),
+      {.fallback = "forward", .choices = {"forward", "reverse"}, .resume = kUntilFinished}};
+  Switch on_policy{this, flag("on-policy", "", kTrain | command::kData,
+      "Distil on the student's own answers to the data's prompts"),
+      {.resume = kChangesSamples}};
 
   Texts eval_data{this, flag("eval-data", "FILE...", kTrain,
       "A validation set, evaluated before and after training. It takes the same forms as --data"),
@@ -194,10 +246,10 @@ class RunConfig : public SettingTable {
       "--save-steps, else a tenth of the run)"),
       {.bounds = kFromOne}};
   Switch keep_best{this, flag("keep-best", "", kTrain,
-      "Keep the checkpoint with the lowest validation loss, and export it as the final model"),
+      "Keep the checkpoint with the lowest validation loss or the highest reward, and export it as the final model"),
       {.resume = kUntilFinished, .record = InRecord::kAlways}};
   Integer patience{this, flag("patience", "N", kTrain,
-      "Stop early once N evaluations in a row have not lowered the validation loss"),
+      "Stop early once N evaluations in a row have not improved the validation loss or reward"),
       {.bounds = kFromOne}};
 
   Text output{this, flag("output", "PATH", kTrain | command::kGenerate,
@@ -237,9 +289,12 @@ class RunConfig : public SettingTable {
       {.record = InRecord::kNever}};
 
   Text prompt{this, flag("prompt", "TEXT", command::kGenerate, "The text to continue")};
-  Switch chat{this, flag("chat", "", command::kGenerate | command::kEval,
-      "Treat a prompt that is text as a user's message, and answer it through the chat template")};
-  Text system{this, flag("system", "TEXT", kOfSampling, "A system message to begin the chat with")};
+  Switch chat{this, flag("chat", "", kOfPrompts | command::kData,
+      "Treat a prompt that is text as a user's message, and answer it through the chat template"),
+      {.resume = kChangesSamples}};
+  Text system{this, flag("system", "TEXT", kOfSampling | command::kData,
+      "A system message to begin the chat with"),
+      {.resume = kChangesSamples}};
   Choice<Scorer> metric{this, flag("metric", "exact|number", command::kEval,
       "Generate answers, and score them against each record's own: by their whole text, or by "
       "their final number"),
@@ -247,31 +302,35 @@ class RunConfig : public SettingTable {
   Switch plans_generation{this, flag("generate", "", command::kPlan,
       "Plan generate instead of train, for many prompts of --seq-len tokens"),
       {.record = InRecord::kNever}};
-  Integer max_new_tokens{this, flag("max-new-tokens", "N", kOfSampling | command::kPlan,
+  Integer max_new_tokens{this, flag("max-new-tokens", "N", kOfSampling,
       "The maximum number of tokens to generate (default: the model's generation_config.json, else "
-      "128, or 2048 for an answer in a chat)"),
-      {.bounds = {.least = 1, .most = INT32_MAX}}};
+      "128, or 2048 for an answer in a chat; in training, 512)"),
+      {.bounds = {.least = 1, .most = INT32_MAX}, .resume = kUntilFinished}};
   Integer num_generations{this, flag("num-generations", "N", kOfPrompts,
-      "How many answers to sample for each prompt"),
-      {.fallback = 1, .bounds = {.least = 1, .most = 1 << 20}}};
+      "How many answers to sample for each prompt (default 1, or 8 for GRPO)"),
+      {.bounds = {.least = 1, .most = 1 << 20}, .resume = kUntilFinished}};
   Number temperature{this, flag("temperature", "T", kOfSampling,
       "The sampling temperature; 0 is greedy (default: the model's generation_config.json, else "
-      "greedy, or 1 with another flag that needs sampling)")};
+      "greedy, or 1 with another flag that needs sampling). In training it is 1 by default, "
+      "and also divides the logits in the loss"),
+      {.resume = kUntilFinished}};
   Integer top_k{this, flag("top-k", "N", kOfSampling,
-      "Sample only from the N most probable tokens; 0 takes all")};
+      "Sample only from the N most probable tokens; 0 takes all"),
+      {.resume = kUntilFinished}};
   Number top_p{this, flag("top-p", "P", kOfSampling,
       "Nucleus sampling: sample only from the most probable tokens whose probabilities add up to "
       "P"),
-      {.bounds = {.most = 1, .open_below = true}}};
+      {.bounds = {.most = 1, .open_below = true}, .resume = kUntilFinished}};
   Number min_p{this, flag("min-p", "P", kOfSampling,
       "Sample only from the tokens that are at least P times as probable as the most probable one"),
-      {.bounds = {.most = 1}}};
+      {.bounds = {.most = 1}, .resume = kUntilFinished}};
   Number repetition_penalty{this, flag("repetition-penalty", "R", kOfSampling,
       "Make the tokens of the prompt and of the answer so far less likely, as transformers does; 1 "
       "changes nothing"),
-      {.bounds = {.least = 1e-3, .most = 1e3}}};
+      {.bounds = {.least = 1e-3, .most = 1e3}, .resume = kUntilFinished}};
   Texts stop{this, flag("stop", "TEXT...", kOfSampling,
-      "End an answer before any of these texts")};
+      "End an answer before any of these texts"),
+      {.resume = kUntilFinished}};
   Integer max_sequences{this, flag("max-sequences", "N", kOfPrompts,
       "The most answers that a rank, or at stage 3 a group of ranks, works on at once (default: "
       "chosen from the free memory)"),
@@ -315,8 +374,8 @@ class RunConfig : public SettingTable {
       "The number of epochs to train for, which may be fractional"),
       {.fallback = 1, .bounds = {.most = 1e9, .open_below = true}}};
   Number lr{this, key("optimizer.params.lr", flag("lr", "RATE", kTrain,
-      "The peak learning rate. For preference training it defaults to 1e-6, or to 1e-5 with LoRA, "
-      "instead of the usual value")),
+      "The peak learning rate. For preference training and GRPO it defaults to 1e-6, or to 1e-5 "
+      "with LoRA, instead of the usual value")),
       of({}, 5e-5)};
   Choice<> scheduler_type{this, key("scheduler.type", flag("scheduler", "cosine|linear|constant", kTrain,
       "The learning-rate schedule: one of these three of the Trainer's, or a DeepSpeed scheduler "
@@ -725,6 +784,9 @@ class RunConfig : public SettingTable {
 
   // clang-format on
 };
+
+// The numbers of a list that commas or spaces separate. A word that is no number gives NaN.
+std::vector<double> numbers_in(const RunConfig::Verbatims& list);
 
 // A RunConfig in which no setting is given, for looking up the declarations.
 const RunConfig& declared_settings();

@@ -19,6 +19,14 @@ constexpr auto kScalars = std::to_array<std::pair<const char*, const char*>>(
      {"reward_accuracy", "reward_accuracy"},
      {"eval_reward_margin", "eval_reward_margin"},
      {"eval_reward_accuracy", "eval_reward_accuracy"},
+     {"reward", "reward"},
+     {"reward_std", "reward_std"},
+     {"eval_reward", "eval_reward"},
+     {"frac_reward_zero_std", "frac_reward_zero_std"},
+     {"mean_completion_length", "mean_completion_length"},
+     {"frac_cut_off", "frac_cut_off"},
+     {"entropy", "entropy"},
+     {"kl", "kl"},
      {"tokens_per_s", "tokens_per_s"},
      {"peak_reserved_bytes", "peak_reserved_bytes"}});
 

@@ -10,7 +10,7 @@ namespace {
 constexpr const char* kStyle = R"(
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif }
 body { max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
-h1 { font-size: 1.4rem; overflow-wrap: anywhere }
+h2 { font-size: 1rem } h1 { font-size: 1.4rem; overflow-wrap: anywhere }
 th { text-align: left; vertical-align: top; padding-right: 1.5rem; font-weight: 500; opacity: .7; white-space: nowrap }
 td, pre { overflow-wrap: anywhere; white-space: pre-wrap }
 main { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(24rem, 100%), 1fr)); gap: 1.5rem; margin: 2rem 0 }
@@ -79,7 +79,18 @@ std::string charts_of(const Path& metrics) {
     if (name != "loss" && training.points.empty() && held_out.points.empty()) return std::string();
     return line_chart(title, {training, held_out}, /*from_zero=*/false);
   };
-  return beside_held_out("Loss", "loss") + beside_held_out("Token accuracy", "token_accuracy") +
+  std::vector<Series> rewards;
+  for (const auto& [name, curve] : curves) {
+    if (name.starts_with("rewards/"))
+      rewards.push_back(curve.series(name.substr(name.find('/') + 1)));
+  }
+  return beside_held_out("Reward", "reward") +
+         (rewards.size() > 1 ? line_chart("Each reward", rewards, false) : "") +
+         beside_held_out("Share of prompts with no signal", "frac_reward_zero_std") +
+         beside_held_out("Tokens in an answer", "mean_completion_length") +
+         beside_held_out("Share of answers cut off", "frac_cut_off") +
+         beside_held_out("Entropy", "entropy") + beside_held_out("KL to the reference", "kl") +
+         beside_held_out("Loss", "loss") + beside_held_out("Token accuracy", "token_accuracy") +
          beside_held_out("Reward margin", "reward_margin") +
          beside_held_out("Reward accuracy", "reward_accuracy") +
          line_chart("Learning rate", {curves["lr"].series("")}, true) +
@@ -114,6 +125,43 @@ std::string breakdown_figure(const std::optional<Breakdown>& time) {
   return formatted("{}<div class=\"bar\">{}</div><table>{}</table></figure>\n", caption, bar, rows);
 }
 
+std::string text_of(const Json& prompt) {
+  if (!prompt.is_array()) return prompt.is_string() ? prompt.get<std::string>() : "";
+  std::vector<std::string> turns;
+  for (const Json& turn : prompt)
+    turns.push_back(turn.is_object() && turn.contains("content") && turn["content"].is_string()
+                        ? formatted("{}: {}", as_typed(turn.value("role", Json())),
+                                    turn["content"].get<std::string>())
+                        : turn.dump());
+  return join(turns, "\n");
+}
+
+// The best and the worst answer to each of the first few prompts.
+std::string answers_table(std::span<const Json> lines) {
+  constexpr int kShownPrompts = 4;
+  if (lines.empty()) return "";
+  std::string html =
+      formatted("<h2>Answers in step {}</h2>\n<table>", lines.front()["step"].dump());
+  for (int shown = 0; shown < kShownPrompts && !lines.empty(); ++shown) {
+    const Json& ids = lines.front()["prompt_ids"];
+    const std::span group(lines.begin(), std::ranges::find_if(lines, [&](const Json& line) {
+                            return line["prompt_ids"] != ids;
+                          }));
+    const auto [worst, best] = std::ranges::minmax_element(
+        group, {}, [](const Json& line) { return line.value("advantage", 0.0); });
+    html += formatted("<tr><th>Prompt<td>{}\n", escaped(text_of(group.front()["prompt"])));
+    for (const Json* line : std::set<const Json*, std::greater<>>{&*best, &*worst}) {
+      html += formatted("<tr><th>{}<td>{}\n",
+                        line->contains("reward")
+                            ? formatted("Reward {:.3g}", line->value("reward", 0.0))
+                            : "Answer",
+                        escaped(line->value("completion", "")));
+    }
+    lines = lines.subspan(group.size());
+  }
+  return html + "</table>\n";
+}
+
 }  // namespace
 
 std::string render_report(const RunFacts& facts, const Path& metrics) {
@@ -126,10 +174,11 @@ std::string render_report(const RunFacts& facts, const Path& metrics) {
 <h1>{0}</h1>
 <table>{2}</table>
 <main>{3}{4}</main>
-<details><summary>The config, as resolved</summary><pre>{5}</pre></details>
+{6}<details><summary>The config, as resolved</summary><pre>{5}</pre></details>
 )",
                    escaped(facts.title), kStyle, rows, charts_of(metrics),
-                   breakdown_figure(facts.breakdown), escaped(indented(facts.config)));
+                   breakdown_figure(facts.breakdown), escaped(indented(facts.config)),
+                   answers_table(facts.completions));
 }
 
 }  // namespace zerotrain

@@ -11,6 +11,7 @@ struct RunFacts {
   std::vector<std::pair<std::string, std::string>> rows;
   Json config;
   std::optional<Breakdown> breakdown;
+  std::vector<Json> completions;  // the last step's lines of completions.jsonl
 };
 
 // Returns the page's HTML. The curves come from the file `metrics`, which may be of any length.

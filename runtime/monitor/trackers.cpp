@@ -1,11 +1,8 @@
 #include "runtime/monitor/trackers.h"
 
-#include <spawn.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include <array>
 #include <thread>
 
 #include "device/timeline.h"
@@ -13,8 +10,6 @@
 namespace zerotrain {
 namespace {
 
-// The Python interpreter's path, which the pip-installed command and the Python module set.
-constexpr const char* kPythonVariable = "ZEROTRAIN_PYTHON";
 constexpr double kSecondsToFinish = 60;
 
 }  // namespace
@@ -56,52 +51,29 @@ Trackers::Trackers(const TrackerOptions& options, const TrackedRun& run, Log& lo
   }
 }
 
-// The tracker's process gets its own session, so that it survives the Ctrl-C that makes the run
-// save.
 void Trackers::start(const std::string& python, const std::string& name,
                      const std::string& request) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    return log_.warning(formatted("training goes on without {}: {}", name, system_error_text()));
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
   // With -m, a folder called wandb or mlflow in the working directory could shadow the client.
-  std::array<const char*, 5> words = {python.c_str(), "-c",
-                                      "import sys; sys.path = [*filter(None, sys.path)]; from "
-                                      "zerotrain._tracking import main; main()",
-                                      name.c_str(), nullptr};
-  pid_t process = 0;
-  errno = ::posix_spawn(&process, python.c_str(), &actions, &attributes,
-                        const_cast<char**>(words.data()), environ);
-  if (errno == 0) {
-    followers_.push_back({name, process, ends[0]});
-    ::send(ends[0], request.data(), request.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-  } else {
-    log_.warning(formatted("training goes on without {}: cannot start {}: {}", name, python,
-                           system_error_text()));
-    ::close(ends[0]);
+  constexpr const char* kProgram =
+      "import sys; sys.path = [*filter(None, sys.path)]; from zerotrain._tracking import main; "
+      "main()";
+  try {
+    ChildProcess process({python, "-c", kProgram, name}, /*captures_output=*/false);
+    ::send(process.input.get(), request.data(), request.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    followers_.push_back({name, std::move(process)});
+  } catch (const Error& error) {
+    log_.warning(formatted("training goes on without {}: {}", name, error.what()));
   }
-  ::close(ends[1]);
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&actions);
-}
-
-Trackers::~Trackers() {
-  for (const Follower& follower : followers_) ::close(follower.socket);
 }
 
 void Trackers::finish(std::string_view ending) {
   for (const Follower& follower : followers_) {
-    ::send(follower.socket, ending.data(), ending.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
-    ::shutdown(follower.socket, SHUT_WR);
+    ::send(follower.process.input.get(), ending.data(), ending.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    ::shutdown(follower.process.input.get(), SHUT_WR);
   }
   const double deadline = seconds_now() + kSecondsToFinish;
   for (const Follower& follower : followers_) {
-    while (::waitpid(follower.process, nullptr, WNOHANG) == 0) {
+    while (::waitpid(follower.process.id, nullptr, WNOHANG) == 0) {
       if (seconds_now() > deadline) {
         log_.warning(formatted("{} has not taken all the metrics yet", follower.name));
         break;

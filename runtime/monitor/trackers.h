@@ -2,10 +2,9 @@
 // installed package follows the run's metrics.jsonl, so a tracker's failure cannot affect training.
 #pragma once
 
-#include <sys/types.h>
-
 #include <set>
 
+#include "core/child_process.h"
 #include "runtime/config/run_config.h"
 
 namespace zerotrain {
@@ -27,9 +26,6 @@ struct TrackerOptions {
 class Trackers {
  public:
   Trackers(const TrackerOptions& options, const TrackedRun& run, Log& log);
-  Trackers(const Trackers&) = delete;
-  Trackers& operator=(const Trackers&) = delete;
-  ~Trackers();
 
   // Gives the trackers a minute to send the remaining metrics. Without this call they mark the run
   // as failed.
@@ -38,8 +34,7 @@ class Trackers {
  private:
   struct Follower {
     std::string name;
-    pid_t process;
-    int socket;  // its standard input, which ends when the run does
+    ChildProcess process;  // its standard input ends when the run does
   };
 
   void start(const std::string& python, const std::string& name, const std::string& request);

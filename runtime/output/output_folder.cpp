@@ -44,6 +44,13 @@ bool is_metrics(const std::string& start) {
   return line.contains("step") && line.contains("peak_reserved_bytes");
 }
 
+bool is_completions(const std::string& start) {
+  const Json line = json_or_null(start.substr(0, start.find('\n')));
+  return line.is_null()
+             ? is_metrics(start)
+             : line.contains("step") && line.contains("logprobs") && line.contains("ended");
+}
+
 // Every run records these two flags, whether or not they are given.
 bool is_record(const std::string& text) {
   const Json flags =
@@ -56,9 +63,12 @@ bool is_report(const std::string& start) {
          start.find("\n<title>zerotrain: ") != std::string::npos;
 }
 
+bool is_file_that(bool (*is_ours)(const std::string&), const Path& file) {
+  return is_regular_file(symlink_status(file)) && is_ours(read_start_of(file, 1 << 22));
+}
+
 void refuse_unless(bool (*is_ours)(const std::string&), const Path& file) {
-  if (!exists(symlink_status(file))) return;
-  if (is_regular_file(symlink_status(file)) && is_ours(read_start_of(file, 1 << 22))) return;
+  if (!exists(symlink_status(file)) || is_file_that(is_ours, file)) return;
   throw InputError(
       "{} holds a {} that no run wrote, and a run would replace it; move it, or choose another "
       "--output",
@@ -76,19 +86,6 @@ File create_and_lock(const Path& root) {
   if (!folder.try_lock())
     throw InputError("another job is writing to {}; choose another --output", root.string());
   return folder;
-}
-
-// Returns the length of the metrics up to `last_step`, or up to a line that a crash truncated.
-int64_t bytes_up_to_step(std::string_view metrics, int64_t last_step) {
-  size_t kept = 0;
-  for (size_t end = metrics.find('\n'); end != std::string_view::npos;
-       end = metrics.find('\n', kept)) {
-    const Json line =
-        Json::parse(metrics.substr(kept, end - kept), nullptr, /*allow_exceptions=*/false);
-    if (!line.contains("step") || !(line["step"] <= last_step)) break;
-    kept = end + 1;
-  }
-  return static_cast<int64_t>(kept);
 }
 
 }  // namespace
@@ -182,16 +179,13 @@ bool OutputFolder::is_own_place(const Path& path) const {
   const Path inside = weakly_canonical(absolute(path)).lexically_relative(canonical(root_));
   const Path top = root_ / *inside.begin();
   return top == root_ / kConfig || top == root_ / kLaterConfig || top == root_ / kReport ||
-         top == metrics_in(root_) || top == model_in(root_) || top == adapter_in(root_) ||
-         top == checkpoints_in(root_);
+         top == metrics_in(root_) || top == completions_in(root_) || top == model_in(root_) ||
+         top == adapter_in(root_) || top == checkpoints_in(root_);
 }
 
 void OutputFolder::begin(const Json& config, int64_t last_step, const Inputs& inputs) {
   refuse_foreign_files();
-  break_hard_links(metrics_in(root_));
-  metrics_ = File::open_for_writing(metrics_in(root_));
-  metrics_bytes_ = bytes_up_to_step(metrics_->read_rest(), last_step);
-  if (metrics_bytes_ != metrics_->size()) metrics_->resize(metrics_bytes_);
+  metrics_.emplace(metrics_in(root_), last_step);
   const bool reads_first = inputs.has(root_ / kConfig);
   if (!inputs.has(root_ / kLaterConfig)) remove(root_ / kLaterConfig);
   if (!reads_first || earlier_config() != config)
@@ -204,21 +198,34 @@ void OutputFolder::write_report(const RunFacts& facts) const {
   replace_file(root_ / kReport, render_report(facts, metrics_in(root_)));
 }
 
+void OutputFolder::check_completions() const {
+  refuse_unless(is_completions, completions_in(root_));
+}
+
+void OutputFolder::begin_completions(bool is_wanted, int64_t last_step) {
+  const Path file = completions_in(root_);
+  if (is_wanted) {
+    check_completions();
+    completions_.emplace(file, last_step);
+  } else if (holds_earlier_run_ && is_file_that(is_completions, file) &&
+             StepLog(file, last_step).is_empty()) {
+    remove(file);
+  }
+}
+
 void OutputFolder::add_metrics(const Json& line, Log& log) {
-  unwritten_ += line.dump() + "\n";
+  metrics_.value().add(line);
   flush_metrics(log);
 }
 
+void OutputFolder::add_completions(std::span<const Json> lines) {
+  if (!completions_) return;
+  for (const Json& line : lines) completions_->add(line);
+}
+
 void OutputFolder::flush_metrics(Log& log) {
-  if (!metrics_) return;
-  try {
-    metrics_->write_at(metrics_bytes_, unwritten_.data(), std::ssize(unwritten_));
-    metrics_bytes_ += std::ssize(std::exchange(unwritten_, ""));
-  } catch (const Error& error) {
-    if (!std::exchange(warned_, true))
-      log.warning(formatted("{}. Training goes on, and its metrics are written when they can be",
-                            error.what()));
-  }
+  if (completions_) completions_->flush(log);
+  if (metrics_) metrics_->flush(log);
 }
 
 }  // namespace zerotrain

@@ -3,8 +3,7 @@
 #include <optional>
 
 #include "core/inputs.h"
-#include "core/json.h"
-#include "zerotrain/observer.h"
+#include "runtime/output/step_log.h"
 
 namespace zerotrain {
 
@@ -20,6 +19,7 @@ class OutputFolder {
   }
   static Path checkpoints_in(const Path& root) { return root / "checkpoints"; }
   static Path metrics_in(const Path& root) { return root / "metrics.jsonl"; }
+  static Path completions_in(const Path& root) { return root / "completions.jsonl"; }
 
   // For a command other than `train` that writes a model to `folder`. If that is a run's export
   // folder, this returns the run's lock. Throws InputError if a job holds the lock, or if `folder`
@@ -54,8 +54,13 @@ class OutputFolder {
   // Records the config, and truncates the metrics after `last_step`. If the run reads this folder's
   // config.json, that file stays and the record goes to config.resolved.json.
   void begin(const Json& config, int64_t last_step, const Inputs& inputs);
-  // Lines that cannot be written wait for the next call. Only the first failure gives a warning.
+  // Truncates an earlier run's completions after `last_step`, whether or not this run logs any.
+  void begin_completions(bool is_wanted, int64_t last_step);
+  // Throws InputError if logging completions would replace a file that no run wrote.
+  void check_completions() const;
   void add_metrics(const Json& line, Log& log);
+  // The lines are written with the next metrics.
+  void add_completions(std::span<const Json> lines);
   void flush_metrics(Log& log);
   // Call this only after `begin`.
   void write_report(const RunFacts& facts) const;
@@ -69,10 +74,8 @@ class OutputFolder {
   std::optional<Path> config_file_;
   bool holds_export_ = false;
   bool holds_earlier_run_ = false;
-  std::optional<File> metrics_;
-  int64_t metrics_bytes_ = 0;
-  std::string unwritten_;
-  bool warned_ = false;
+  std::optional<StepLog> metrics_;
+  std::optional<StepLog> completions_;
 };
 
 }  // namespace zerotrain

@@ -108,6 +108,8 @@ void RunOutput::check_other_files(const std::optional<Path>& trace) const {
   constexpr std::string_view kRemedy = "choose another --output";
   const Path checkpoints = options_.checkpoints();
   inputs_.refuse_to_replace(OutputFolder::metrics_in(options_.output), kRemedy);
+  inputs_.refuse_to_replace(OutputFolder::completions_in(options_.output), kRemedy);
+  if (*config().log_completions) folder_->check_completions();
   if (exists(symlink_status(checkpoints)) && !is_directory(checkpoints))
     throw InputError("{} is not a folder; move it, or {}", checkpoints.string(), kRemedy);
   for (const auto& [step, folder] : list_checkpoints(checkpoints)) {
@@ -148,6 +150,7 @@ void RunOutput::begin() {
                     observer_);
   prepare_checkpoint_folder(options_.checkpoints(), own_steps(), observer_);
   folder_->begin(config().record(), steps_logged, inputs_);
+  folder_->begin_completions(*config().log_completions, own_steps());
   mark_output_as_own(job_);
   trackers_.emplace(reporting_.trackers,
                     TrackedRun{options_.output, config().record(),
@@ -159,6 +162,10 @@ void RunOutput::add_metrics(const Json& metrics, int64_t samples) {
   if (folder_ == nullptr) return;
   folder_->add_metrics(metrics, observer_);
   monitors_.value().add(metrics, samples);
+}
+
+void RunOutput::add_completions(std::span<const Json> lines) {
+  if (folder_ != nullptr) folder_->add_completions(lines);
 }
 
 void RunOutput::flush_metrics() {

@@ -69,6 +69,8 @@ class RunOutput {
   // batch sizes so far.
   void add_metrics(const Json& metrics, int64_t samples);
   void flush_metrics();
+  // Under --log-completions, the lines are written with the next metrics.
+  void add_completions(std::span<const Json> lines);
 
   // Writes the export unless --no-export is given, and removes the exports of earlier runs.
   // `free_disk_space` is called if the disk fills. Collective.

@@ -158,7 +158,7 @@ Verdict judge(FootprintEstimator& estimator, MemorySettings settings, const Capa
 std::string explain(const Verdict& verdict) {
   std::string text = "this run will not fit: " + verdict.reason;
   text += verdict.suggestions.empty() ? "\nNo placement fits. Use more GPUs or hosts, "
-                                        "or a shorter --seq-len or prompt."
+                                        "or shorter samples (--seq-len, --max-new-tokens)."
                                       : "\nThese fit:";
   for (const Suggestion& suggestion : verdict.suggestions)
     text += formatted("\n  {}\n      {}", suggestion.describe(), suggestion.flags());

@@ -83,6 +83,32 @@ int64_t idle_device_bytes(const DeviceKind& device) { return device.gpu ? 512 * 
 
 int64_t idle_host_bytes(const DeviceKind& device) { return device.gpu ? 1024 * kMiB : 128 * kMiB; }
 
+FootprintEstimator::FootprintEstimator(Workload workload) : workload_(std::move(workload)) {
+  if (!workload_.frozen) return;
+  Workload own = workload_;
+  own.architecture = workload_.frozen->architecture;
+  own.partition_rules = workload_.frozen->partition_rules;
+  own.generation.reset();
+  own.frozen.reset();
+  frozen_ = std::make_unique<FootprintEstimator>(std::move(own));
+}
+
+MemorySettings FootprintEstimator::settings_of_frozen(const MemorySettings& trained) const {
+  MemorySettings settings = trained;
+  settings.passes = trained.passes.value_or(minimal_passes(trained));
+  settings.tuning = workload_.frozen.value().tuning;
+  settings.recompute = Recompute::kNone;
+  settings.zero.training = false;
+  settings.zero.live_parameters = settings.zero.frozen_groups_on_host = 0;
+  if (!workload_.frozen->architecture.expert_tensors()) settings.grid.experts = 1;
+  return settings;
+}
+
+const Model& FootprintEstimator::model_for(const MemorySettings& settings) {
+  if (frozen_) frozen_->part_for(settings_of_frozen(settings), 0);
+  return part_for(settings, 0);
+}
+
 int64_t FootprintEstimator::most_tokens_in(int64_t samples) const {
   return workload_.most_tokens_in ? workload_.most_tokens_in(samples) : 0;
 }
@@ -90,7 +116,7 @@ int64_t FootprintEstimator::most_tokens_in(int64_t samples) const {
 int64_t FootprintEstimator::step_tokens(const MemorySettings& settings) const {
   if (!workload_.most_tokens_in) return INT64_MAX;
   return most_tokens_in(settings.batch.micro_batch *
-                        (settings.zero.training ? settings.batch.accumulation : kEvaluatedAtOnce));
+                        (settings.zero.training ? settings.micro_batches() : kEvaluatedAtOnce));
 }
 
 int64_t FootprintEstimator::ample_tile_tokens(const MemorySettings& settings) {
@@ -102,7 +128,7 @@ int64_t FootprintEstimator::ample_tile_tokens(const MemorySettings& settings) {
 
 PassBounds FootprintEstimator::minimal_passes(const MemorySettings& settings) const {
   const auto& [tokens, tile_tokens, head_rows] = settings.wanted;
-  if (tokens == 0 || workload_.generation || !workload_.own_blocks.empty()) return {};
+  if (tokens == 0 || workload_.only_generates() || !workload_.own_blocks.empty()) return {};
   const int64_t least = std::clamp<int64_t>(most_tokens_in(settings.batch.micro_batch), 1,
                                             tokens.value_or(INT64_MAX));
   const bool recomputes = settings.recompute >= Recompute::kBlock;
@@ -110,10 +136,10 @@ PassBounds FootprintEstimator::minimal_passes(const MemorySettings& settings) co
 }
 
 bool FootprintEstimator::accumulates(const MemorySettings& settings) const {
-  const BatchShape& batch = settings.batch;
   const PassBounds passes = settings.passes.value_or(minimal_passes(settings));
-  if (!passes.fills() || !workload_.most_tokens_in) return batch.accumulation > 1;
-  return batch.micro_batch * batch.accumulation > 1 && passes.tokens < step_tokens(settings);
+  if (!passes.fills() || !workload_.most_tokens_in) return settings.micro_batches() > 1;
+  return settings.batch.micro_batch * settings.micro_batches() > 1 &&
+         passes.tokens < step_tokens(settings);
 }
 
 int64_t FootprintEstimator::head_rows_of(const MemorySettings& settings) const {
@@ -200,7 +226,7 @@ int64_t FootprintEstimator::overhead_for(const MemorySettings& settings,
 
 PlannedBatch FootprintEstimator::planned_batch(const MemorySettings& settings,
                                                int64_t tokens) const {
-  return {workload_.generation ? tokens : ceil_div(tokens, settings.grid.sequence),
+  return {ceil_div(tokens, settings.grid.sequence),
           size_of(settings.zero.dtype),
           workload_.device.gpu,
           settings.recompute == Recompute::kElementwise,
@@ -254,7 +280,9 @@ MemoryUsage FootprintEstimator::usage_in_generation(const MemorySettings& settin
   const MeshPosition position = MeshPosition::of(tensor_rank, settings.ranks(), settings.grid);
   const int stages = PipelinePosition::of(position, settings.zero).stages.size;
   const int64_t vocabulary = workload_.architecture.vocabulary;
-  PlannedBatch batch = planned_batch(settings, bounds.tokens_in_a_pass(stages));
+  // Sequence parallelism does not divide these tokens.
+  PlannedBatch batch =
+      planned_batch(settings, bounds.tokens_in_a_pass(stages) * settings.grid.sequence);
   batch.head_rows = 1;
   MemoryUsage worst;
   for (const Range range : blocks_of_stages(model, stages)) {
@@ -284,6 +312,58 @@ MemoryUsage FootprintEstimator::usage_in_generation(const MemorySettings& settin
   return worst;
 }
 
+// Its first tensor-parallel rank stands for all of them.
+MemoryUsage FootprintEstimator::frozen_state(const MemorySettings& settings) {
+  const RankState& state = frozen_->state_for(settings_of_frozen(settings), 0);
+  MemoryUsage usage = state.usage;
+  if (!workload_.frozen.value().is_teacher) return usage;
+  const int64_t blocks = std::ssize(state.layout.blocks);
+  for (const int group : groups_to_hold(state.layout, {blocks - 1, blocks}, INT64_MAX))
+    usage.add(allocation_to_hold(state.layout, group));
+  return usage;
+}
+
+// The frozen model runs between the trained model's passes, on all the tiles of one. A teacher's
+// outputs then stay, and its logits for a chunk exist in the compute dtype and in fp32.
+void FootprintEstimator::add_frozen_activations(MemoryUsage& usage,
+                                                const MemorySettings& settings) {
+  const MemorySettings own = settings_of_frozen(settings);
+  const Architecture& model = workload_.frozen.value().architecture;
+  const int64_t least = most_tokens_in(own.passes->fills() ? 1 : own.batch.micro_batch);
+  const PlannedBatch tile = planned_batch(own, std::max(least, own.passes->tile_tokens));
+  const int64_t outputs =
+      std::max(least, own.passes->tokens) * model.hidden_size * tile.element_bytes;
+  const int64_t trained = usage.of(Memory::kDevice, Category::kActivations);
+  int64_t beside = 0;
+  if (workload_.frozen->is_teacher) {
+    const int64_t rows =
+        std::min(tile.tokens, head_chunk_rows(workload_.architecture.vocabulary, tile.head_rows));
+    const int64_t copies = settings.grid.tensor > 1 || model.logit_softcap > 0 ? 3 : 2;
+    beside = outputs + rows * model.vocabulary * copies * size_of(DType::kFp32);
+  }
+  const int64_t alone = inference_bytes(frozen_->part_for(own, 0), tile) + 2 * outputs;
+  usage.add(activations(std::max(beside, alone - trained), Memory::kDevice));
+}
+
+std::pair<MemoryUsage, int64_t> FootprintEstimator::peak_usage(const MemorySettings& settings,
+                                                               int tensor_rank) {
+  if (workload_.only_generates()) return {usage_in_generation(settings, tensor_rank), 0};
+  auto [usage, gaps] = usage_in_passes(settings, tensor_rank);
+  if (frozen_) add_frozen_activations(usage, settings);
+  if (workload_.generation) {
+    const auto peak_of = [&](const MemoryUsage& phase) {
+      return phase.of(Memory::kDevice) +
+             overhead_for(settings, phase.of(Memory::kDevice, Category::kActivations));
+    };
+    MemoryUsage generating = usage_in_generation(settings, tensor_rank);
+    generating.add(activations(usage.of(Memory::kHost, Category::kActivations), Memory::kHost));
+    if (peak_of(generating) > peak_of(usage) + gaps)
+      std::tie(usage, gaps) = std::pair(generating, 0);
+  }
+  if (frozen_) usage.add(frozen_state(settings));
+  return {usage, gaps};
+}
+
 Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
   Footprint worst;
   if (workload_.device.gpu) {
@@ -291,9 +371,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
     worst.nccl_bytes = std::max<int64_t>(estimate + workload_.nccl_correction, 0);
   }
   for (const RanksAlike& alike : ranks_alike(settings)) {
-    const auto [rank, gaps] =
-        workload_.generation ? std::pair(usage_in_generation(settings, alike.front()), int64_t{0})
-                             : usage_in_passes(settings, alike.front());
+    const auto [rank, gaps] = peak_usage(settings, alike.front());
     const int64_t overhead =
         overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps +
         worst.nccl_bytes;

@@ -18,6 +18,14 @@ struct SampleLengths {
   int64_t sequence = 2048;  // the mean over the tokens, since attention's time goes by that
 };
 
+// A teacher or a reference that runs beside the trained model, with the same layout.
+struct FrozenWorkload {
+  Architecture architecture;
+  PartitionRules partition_rules;
+  Tuning tuning;
+  bool is_teacher = false;  // and so holds its head, and makes logits beside the trained model's
+};
+
 // The facts of a run that do not depend on its memory settings.
 struct Workload {
   Architecture architecture;
@@ -31,6 +39,9 @@ struct Workload {
   SampleLengths typical;
   bool pretrained = true;
   std::optional<GenerationWork> generation;
+  std::optional<FrozenWorkload> frozen;
+
+  bool only_generates() const { return generation && !generation->is_for_steps; }
 };
 
 // The sizes that --pass-tokens, --tile-tokens and --head-rows give, or that a checkpoint recorded.
@@ -47,6 +58,8 @@ constexpr int64_t kEvaluatedAtOnce = 256;
 struct MemorySettings {
   int data_parallel_ranks() const { return static_cast<int>(batch.data_ranks) * grid.sequence; }
   int ranks() const { return data_parallel_ranks() * grid.tensor; }
+  // A rank's micro-batches in a step. The planner takes each generated answer for a sample.
+  int64_t micro_batches() const { return batch.accumulation * answers; }
   MeshOptions mesh_options() const {
     return {.grid = grid, .shard_size = zero.shard_size_in_effect(), .shards = zero.stage > 0};
   }
@@ -55,6 +68,7 @@ struct MemorySettings {
   ZeroOptions zero;
   Recompute recompute = Recompute::kNone;
   BatchShape batch;
+  int64_t answers = 1;  // for each prompt, in a run that generates them
   Tuning tuning;
   WantedPasses wanted;
   std::optional<PassBounds> passes;  // empty until chosen, which means the minimal passes
@@ -84,9 +98,12 @@ int64_t idle_host_bytes(const DeviceKind& device);
 // Estimates footprints. It caches models and layouts, since a search asks about many settings.
 class FootprintEstimator {
  public:
-  explicit FootprintEstimator(Workload workload) : workload_(std::move(workload)) {}
+  explicit FootprintEstimator(Workload workload);
 
   const Workload& workload() const { return workload_; }
+  // The frozen model's estimator, or null, and its settings beside a trained model's.
+  FootprintEstimator* frozen() { return frozen_.get(); }
+  MemorySettings settings_of_frozen(const MemorySettings& trained) const;
 
   // The most tokens that a rank can have in a step.
   int64_t step_tokens(const MemorySettings& settings) const;
@@ -110,7 +127,7 @@ class FootprintEstimator {
   int64_t least_activation_bytes(const MemorySettings& settings);
 
   // The first rank's blocks and layout. They throw InputError if the model cannot take the grid.
-  const Model& model_for(const MemorySettings& settings) { return part_for(settings, 0); }
+  const Model& model_for(const MemorySettings& settings);
   const Layout& layout_for(const MemorySettings& settings) { return state_for(settings, 0).layout; }
   // How a tile of `tokens` is described to one rank's blocks.
   PlannedBatch planned_batch(const MemorySettings& settings, int64_t tokens) const;
@@ -137,9 +154,14 @@ class FootprintEstimator {
   // The memory of one tensor-parallel rank, and what fragmentation adds to it.
   std::pair<MemoryUsage, int64_t> usage_in_passes(const MemorySettings& settings, int tensor_rank);
   MemoryUsage usage_in_generation(const MemorySettings& settings, int tensor_rank);
+  // The same in whichever phase of the work needs more, and with any frozen model.
+  std::pair<MemoryUsage, int64_t> peak_usage(const MemorySettings& settings, int tensor_rank);
+  void add_frozen_activations(MemoryUsage& usage, const MemorySettings& settings);
+  MemoryUsage frozen_state(const MemorySettings& settings);
   int64_t overhead_for(const MemorySettings& settings, int64_t activations) const;
 
   Workload workload_;
+  std::unique_ptr<FootprintEstimator> frozen_;
   // The first expert-parallel rank has the most experts, so only the tensor-parallel ranks vary.
   std::map<PartKey, Model> parts_;
   std::map<int, std::vector<RanksAlike>> ranks_alike_;  // by the tensor-parallel size

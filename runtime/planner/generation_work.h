@@ -27,6 +27,7 @@ struct GenerationWork {
   bool marks_tokens = false;  // for a repetition penalty
   // The engine has all blocks, sharded as for training. Otherwise it has only its own stage's.
   bool borrows_engine = false;
+  bool is_for_steps = false;  // a training run generates this before each step
   // What --max-sequences, --cache-tokens and --pass-tokens give.
   std::optional<int64_t> most_sequences;
   std::optional<int64_t> most_cache_tokens;

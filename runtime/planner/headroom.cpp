@@ -155,10 +155,9 @@ MemorySettings spend_headroom(FootprintEstimator& estimator, MemorySettings mini
                               int64_t wanted_live, const Capacity& capacity) {
   const Capacity default_budget = halfway(estimator.estimate(minimal), capacity);
   minimal.passes = PassSearch(estimator, minimal, capacity, default_budget).run();
-  if (estimator.workload().generation) {
+  if (estimator.workload().generation)
     minimal.generation = generation_bounds_within(estimator, minimal, capacity, default_budget);
-    return minimal;
-  }
+  if (estimator.workload().only_generates()) return minimal;
   if (const Workload& workload = estimator.workload();
       minimal.zero.training && workload.own_blocks.empty() &&
       (minimal.wanted.head_rows || (workload.most_tokens_in && workload.device.gpu)))

@@ -3,8 +3,8 @@
 namespace zerotrain {
 
 StepShape::StepShape(const MemorySettings& settings, PassBounds bounds, int64_t sample_tokens)
-    : tokens(settings.batch.micro_batch * settings.batch.accumulation * sample_tokens),
-      passes(settings.batch.accumulation) {
+    : tokens(settings.batch.micro_batch * settings.micro_batches() * sample_tokens),
+      passes(settings.micro_batches()) {
   if (!bounds.fills()) return;
   const auto parts_of = [&](int64_t samples, int64_t most_tokens) {
     return ceil_div(samples, std::max<int64_t>(most_tokens / sample_tokens, 1));

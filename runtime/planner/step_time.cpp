@@ -1,5 +1,7 @@
 #include "runtime/planner/step_time.h"
 
+#include "generation/cache.h"
+#include "runtime/planner/generation_bounds.h"
 #include "runtime/planner/price_list.h"
 #include "runtime/planner/step.h"
 
@@ -75,7 +77,7 @@ class Replay {
     double on_host = 0;
     for (int g = 0; g < std::ssize(layout_.groups); ++g) {
       const ParameterGroup& group = layout_.groups[g];
-      if (!group.trainable) continue;
+      if (!group.trainable || !zero.training) continue;
       // The gradient is read for its norm too.
       int64_t bytes = group.shard_size() *
                       (2 * size_of(layout_.options.sum_dtype()) + 2 * size_of(zero.master_dtype));
@@ -186,11 +188,53 @@ class Replay {
   std::vector<double> updated_;
 };
 
+double forward_seconds(FootprintEstimator& estimator, const MemorySettings& settings,
+                       const PriceList& prices, int64_t tokens) {
+  const PlannedBatch batch = estimator.planned_batch(settings, tokens * settings.grid.sequence);
+  double seconds = 0;
+  for (const auto& block : estimator.model_for(settings))
+    seconds += prices.of_block(cost_of(*block, batch), 1).forward;
+  return seconds;
+}
+
+// Every answer is taken to run to its limit. The stages of a pipeline work at the same time, each
+// on a share of the sequences.
+double generation_seconds(FootprintEstimator& estimator, const MemorySettings& settings,
+                          const pricing::Hardware& hardware) {
+  const GenerationWork& work = estimator.workload().generation.value();
+  const GenerationBounds bounds = settings.generation.value_or(least_bounds(work));
+  const PipelinePosition position =
+      PipelinePosition::of(MeshPosition::of(0, settings.ranks(), settings.grid), settings.zero);
+  const PriceList prices(hardware, estimator.workload(), settings);
+  const int64_t prompt = ceil_div(work.prompt_tokens, work.answers);
+  const int64_t limit = ceil_div(work.new_tokens, work.answers);
+  const int64_t answers =
+      ceil_div(settings.batch.global_batch() * settings.answers, position.replicas.size);
+  const int64_t decodes = ceil_div(std::min(bounds.sequences, answers), position.stages.size);
+  int64_t cache_bytes = 0;
+  const GenerationBounds read{
+      .sequences = decodes, .cache_tokens = round_up(decodes * (prompt + limit / 2), kPageTokens)};
+  for (const Allocation& cached :
+       cache_allocations(estimator.model_for(settings), {read, settings.zero.dtype}))
+    cache_bytes += cached.bytes();
+  const double token =
+      forward_seconds(estimator, settings, prices, decodes) + prices.of_kernel(cache_bytes);
+  const int64_t prefilled =
+      ceil_div(ceil_div(answers, settings.answers) * prompt, position.stages.size);
+  return forward_seconds(estimator, settings, prices, prefilled) +
+         token * static_cast<double>(limit * ceil_div(answers, bounds.sequences));
+}
+
 }  // namespace
 
 double step_seconds(FootprintEstimator& estimator, const MemorySettings& settings,
                     const pricing::Hardware& hardware) {
-  return Replay(estimator, settings, hardware).run();
+  double seconds = Replay(estimator, settings, hardware).run();
+  if (FootprintEstimator* frozen = estimator.frozen())
+    seconds += Replay(*frozen, estimator.settings_of_frozen(settings), hardware).run();
+  if (estimator.workload().generation && settings.zero.training)
+    seconds += generation_seconds(estimator, settings, hardware);
+  return seconds;
 }
 
 }  // namespace zerotrain

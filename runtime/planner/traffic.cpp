@@ -43,7 +43,8 @@ Traffic traffic_of(FootprintEstimator& estimator, const MemorySettings& settings
   const Workload& workload = estimator.workload();
   const Layout& layout = estimator.layout_for(settings);
   const StepShape step(settings, settings.passes.value(), workload.typical.sample);
-  std::vector<int64_t> fetches(layout.groups.size());
+  // Generation gathers each group once.
+  std::vector<int64_t> fetches(layout.groups.size(), workload.generation ? 1 : 0);
   const BlockTurns turns(layout);
   for (const auto& [pass, times] :
        {std::pair(&turns.first, int64_t{1}), {&turns.later, step.passes - 1}}) {
@@ -75,6 +76,12 @@ Traffic traffic_of(FootprintEstimator& estimator, const MemorySettings& settings
   counter.add_laps(position.tensor, 2, bytes_in_a_pass(in_blocks.all_reduces, settings));
   counter.add_all_to_all(position.sequence, bytes_in_a_pass(in_blocks.head_exchanges, settings));
   counter.add_all_to_all(position.experts, bytes_in_a_pass(in_blocks.expert_exchanges, settings));
+  if (FootprintEstimator* frozen = estimator.frozen()) {
+    const Traffic own = traffic_of(*frozen, estimator.settings_of_frozen(settings));
+    counter.traffic.within_hosts += own.within_hosts;
+    counter.traffic.between_hosts += own.between_hosts;
+    counter.traffic.to_and_from_host += own.to_and_from_host;
+  }
   return counter.traffic;
 }
 

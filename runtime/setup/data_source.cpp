@@ -86,14 +86,9 @@ void note_partition_columns(const Sources& sources, const Columns& columns, Log&
 
 std::vector<double> data_weights_of(const RunConfig& config) {
   if (!config.data_weights.given()) return {};
-  std::vector<double> weights;
-  for (const std::string& word : split(join(*config.data_weights, ","), ',')) {
-    const Json weight =
-        Json::parse(word.starts_with('.') ? '0' + word : word, nullptr, /*allow_exceptions=*/false);
-    if (!word.empty())
-      weights.push_back(weight.is_number() && weight < 1e15 ? weight.get<double>() : 0);
-  }
-  if (weights.size() != (*config.data).size() || std::ranges::min(weights) <= 0)
+  std::vector<double> weights = numbers_in(config.data_weights);
+  if (weights.size() != (*config.data).size() ||
+      !std::ranges::all_of(weights, [](double weight) { return weight > 0; }))
     config.data_weights.reject(formatted(
         "it must have a number above 0 for each of the {} of --data. Put a glob in quotes",
         counted(std::ssize(*config.data), "name")));
@@ -140,6 +135,20 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
   if (!model.architecture.stop_ids.empty()) options.eos_id = model.architecture.stop_ids[0];
   if (config.chat_template.given())
     options.chat_template = read_chat_template(*config.chat_template);
+  if (!config.trains_on_own_answers()) return;
+  if (options.packing)
+    config.packing.reject(
+        "each prompt is answered alone, and passes are filled without it. Leave it out");
+  if (config.too_long.if_given() == "cut")
+    config.too_long.reject(
+        "a prompt cannot be truncated, since its end is the question. Use --too-long drop");
+  take_prompts(nullptr);
+}
+
+void DataSource::take_prompts(std::function<void(const EncodedPrompt&)> check) {
+  options.prompts = PromptOptions{*config_.chat, config_.system.if_given(), std::move(check)};
+  options.pairs = options.packing = false;
+  if (options.too_long == TooLong::kCut) options.too_long = TooLong::kRefuse;
 }
 
 Dataset DataSource::training(Job& job, Log& log) {

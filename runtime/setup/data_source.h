@@ -19,6 +19,9 @@ struct DataSource {
   // `cores` are those of the whole host. Collective.
   DataSource(const RunConfig& config, const StoredModel& model, std::vector<int> cores, Job& job);
 
+  // Makes the records prompts that are to be answered. `check` may be null.
+  void take_prompts(std::function<void(const EncodedPrompt&)> check);
+
   // Opens --data, less the records that --eval-split holds out. Collective.
   Dataset training(Job& job, Log& log);
   // Opens --eval-data, or the records that --eval-split holds out. Collective.

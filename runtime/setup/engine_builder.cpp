@@ -85,6 +85,39 @@ StoredModel with_new_tokens(StoredModel model, const RunConfig& config, Log& log
   return model;
 }
 
+StoredModel open_frozen_model(RunConfig config, StoredParts parts, Job& job, Log& log) {
+  const std::optional<std::string> name =
+      (config.teacher.given() ? config.teacher : config.reference).if_given();
+  if (name) {
+    config.model.set(*name);
+    config.adapter.reset();
+    config.revision.reset();
+  }
+  // A run from scratch gets its starting weights from the seed again.
+  const bool is_random = *config.from_scratch && !name;
+  StoredModel stored = open_model(config, is_random ? StoredParts::kNoWeights : parts, job, log);
+  if (is_random) stored.adapter.reset();
+  Log silent;
+  return config.teacher.given() ? stored : with_new_tokens(std::move(stored), config, silent);
+}
+
+Placement place_beside(const Placement& trained, StoredModel frozen) {
+  RunConfig config = trained.config;
+  Grid grid = trained.position.grid();
+  if (!frozen.architecture.expert_tensors()) grid.experts = 1;
+  for (const AnySetting& change : changes_of_grid(config.grid(), grid))
+    config.impose(change, "the trained model's layout");
+  config.dtype.set(trained.memory.zero.dtype);
+  if (config.teacher.given()) {
+    config.quantize_base.reset();
+    if (config.quantize_teacher.given()) config.quantize_base.set(*config.quantize_teacher);
+  }
+  Log silent;
+  return place(std::move(config), std::move(frozen),
+               {trained.device, trained.position.rank(), trained.position.ranks()},
+               Purpose::kInference, silent);
+}
+
 EngineBuilder::EngineBuilder(const RunConfig& config, Job& job, Log& log)
     : job_(job), log_(log), rank_(take_rank_resources(config, job)), config_(config) {
   config_.device.set(device().kind().gpu ? DeviceChoice::kCuda : DeviceChoice::kCpu);
@@ -100,32 +133,16 @@ Placement EngineBuilder::place(Purpose purpose, const Checkpoint* resumed) const
   if (resumed != nullptr) stored.computed_in = resumed->manifest().engine.dtype;
   if (purpose == Purpose::kTraining)
     stored = with_new_tokens(std::move(stored), config_, log_, resumed);
-  return place_alike(config_, std::move(stored), purpose);
+  return alike_on_all_ranks(
+      zerotrain::place(config_, std::move(stored), rank_info(), purpose, log_));
 }
 
-Placement EngineBuilder::place_reference(Grid grid) const {
-  RunConfig config = config_;
-  if (config.reference.given()) {
-    config.model.set(*config.reference);
-    config.adapter.reset();
-    config.revision.reset();
-  }
-  // A run from scratch gets its starting weights from the seed again.
-  const bool is_random = *config.from_scratch && !config.reference.given();
-  StoredModel stored =
-      open_model(config, is_random ? StoredParts::kNoWeights : StoredParts::kAll, job_, log_);
-  if (is_random) stored.adapter.reset();
-  if (!stored.architecture.expert_tensors()) grid.experts = 1;
-  for (const AnySetting& change : changes_of_grid(config.grid(), grid))
-    config.impose(change, "the trained model's layout");
-  Log silent;
-  return place_alike(config, with_new_tokens(std::move(stored), config, silent),
-                     Purpose::kInference);
+Placement EngineBuilder::place_frozen(const Placement& trained) const {
+  return alike_on_all_ranks(
+      place_beside(trained, open_frozen_model(config_, StoredParts::kAll, job_, log_)));
 }
 
-Placement EngineBuilder::place_alike(const RunConfig& config, StoredModel stored,
-                                     Purpose purpose) const {
-  Placement placement = zerotrain::place(config, std::move(stored), rank_info(), purpose, log_);
+Placement EngineBuilder::alike_on_all_ranks(Placement placement) const {
   Checksum settings;
   for (const auto& [name, contents] : read_companion_files(placement.stored.files))
     settings.add(contents);
@@ -215,14 +232,23 @@ GenerationBounds EngineBuilder::plan_generation(const Placement& placement,
 std::unique_ptr<EngineCore> EngineBuilder::start(const RunPlan& plan,
                                                  const Checkpoint* resumed) const {
   job_.enter("during the load");
+  return start_on(connect(plan.placement), plan, resumed);
+}
+
+std::unique_ptr<EngineCore> EngineBuilder::start_beside(const RunPlan& plan) const {
+  return start_on(mesh_, plan, nullptr);
+}
+
+std::unique_ptr<EngineCore> EngineBuilder::start_on(std::shared_ptr<Mesh> mesh, const RunPlan& plan,
+                                                    const Checkpoint* resumed) const {
   Model model = plan.placement.model;
   EngineOptions options = plan.engine;
-  if (plan.generation) {
+  if (plan.generation && !plan.placement.trains()) {
     model = blocks_in(model, plan.placement.blocks_in_generation());
     options.zero = unsharded(options.zero);
   }
-  auto engine = std::make_unique<EngineCore>(job_, device(), connect(plan.placement),
-                                             std::move(model), std::move(options), log_);
+  auto engine = std::make_unique<EngineCore>(job_, device(), std::move(mesh), std::move(model),
+                                             std::move(options), log_);
   if (resumed != nullptr) {
     load_checkpoint(*resumed, plan, *engine);
   } else {

@@ -20,6 +20,12 @@ StoredModel open_model(const RunConfig& config, StoredParts parts, Job& job, Log
 StoredModel with_new_tokens(StoredModel model, const RunConfig& config, Log& log,
                             const Checkpoint* resumed = nullptr);
 
+// Opens --teacher, or else --reference or --model with the tokens that training adds. Collective.
+StoredModel open_frozen_model(RunConfig config, StoredParts parts, Job& job, Log& log);
+
+// Places that model for inference, with the trained model's layout and dtype. It opens no file.
+Placement place_beside(const Placement& trained, StoredModel frozen);
+
 // The builder holds this rank's device, so it must outlive its engines. All of its calls are
 // collective.
 class EngineBuilder {
@@ -35,9 +41,8 @@ class EngineBuilder {
   // weight files.
   Placement place(Purpose purpose, const Checkpoint* resumed = nullptr) const;
   Placement place(Purpose purpose, Model own_blocks) const;
-  // Places --reference, or else --model, for inference and with the tokens that training adds. It
-  // gets the trained model's grid, since both take the same batches.
-  Placement place_reference(Grid grid) const;
+  // Opens the frozen model, and places it beside the trained one.
+  Placement place_frozen(const Placement& trained) const;
 
   // Plans the run within the memory that the ranks have free.
   RunPlan plan(Placement placement, const Work& work) const;
@@ -48,10 +53,14 @@ class EngineBuilder {
 
   // Builds the engine, and loads the starting weights or all of the checkpoint's state.
   std::unique_ptr<EngineCore> start(const RunPlan& plan, const Checkpoint* resumed = nullptr) const;
+  // The same for a frozen model, which shares the connections of the engine that started last.
+  std::unique_ptr<EngineCore> start_beside(const RunPlan& plan) const;
 
  private:
   RankInfo rank_info() const { return {device().kind(), job_.rank(), job_.size()}; }
-  Placement place_alike(const RunConfig& config, StoredModel stored, Purpose purpose) const;
+  Placement alike_on_all_ranks(Placement placement) const;
+  std::unique_ptr<EngineCore> start_on(std::shared_ptr<Mesh> mesh, const RunPlan& plan,
+                                       const Checkpoint* resumed) const;
   // Reuses the last mesh if its options match, so that an engine gets the mesh whose memory was
   // measured.
   const std::shared_ptr<Mesh>& connect(const Placement& placement) const;

@@ -54,6 +54,7 @@ Placement with_memory_decided(Placement placement, bool training, Log& log) {
       .zero = decide_zero(config, dtype, placement.position, hidden_size, optimizer, log),
       .recompute = training ? decide_recompute(config, log) : Recompute::kNone,
       .batch = decide_batch(config, placement.position, log),
+      .answers = placement.objective.rollouts.value_or(GenerationSettings()).answers,
       .tuning = placement.memory.tuning,
       .wanted = wanted_passes(config)};
   if (training && config.tile_tokens.is_imposed() && placement.memory.recompute < Recompute::kBlock)
@@ -72,7 +73,7 @@ Placement place(RunConfig config, StoredModel stored, const RankInfo& rank_info,
                 Log& log) {
   const bool training = purpose == Purpose::kTraining;
   if (!stored.base.revision.empty()) config.revision.set(stored.base.revision);
-  const ObjectiveOptions objective = decide_objective(config, stored);
+  const ObjectiveOptions objective = decide_objective(config, stored, training, log);
   if (stored.adapter && stored.adapter->trained_on.nf4 && !config.quantize_base.given()) {
     config.quantize_base.set("nf4");
     log.note("the base is quantised to NF4, as it was when the adapter was trained");
@@ -168,6 +169,10 @@ Inputs Placement::inputs() const {
   for (const Path& file : find_data_files(*config.eval_data, Use::kHeldOut))
     all.add(file, "--eval-data");
   if (config.reference.given()) all.add(*config.reference, "--reference");
+  if (config.teacher.given()) all.add(*config.teacher, "--teacher");
+  for (const RewardSpec& reward : objective.rewards) {
+    if (reward.kind == RewardSpec::Kind::kOfFile) all.add(reward.argument, "--reward");
+  }
   if (config.chat_template.given()) all.add(*config.chat_template, "--chat-template");
   if (config.file) all.add(*config.file, "--config");
   return all;

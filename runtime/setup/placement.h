@@ -26,11 +26,19 @@ struct Placement {
   MemorySettings memory;
   OptimizerOptions optimizer;
   ObjectiveOptions objective;
-  std::optional<AttentionChoice> attention_before;  // the resumed run's attention kernel
+  std::optional<AttentionChoice> attention_before;          // the resumed run's attention kernel
+  std::optional<std::array<int64_t, 3>> generation_before;  // see DataProgress::generation
 
   bool trains() const { return memory.zero.training; }
   bool is_language_model() const { return !stored.architecture.model_type.empty(); }
   const std::optional<LoraOptions>& lora() const { return memory.tuning.lora; }
+
+  // Whether a second model runs in each step. Under LoRA, the reference is the model without its
+  // adapters, unless other weights train too.
+  bool needs_frozen_model() const {
+    const bool has_base = lora() && lora()->saved_modules.empty() && !config.reference.given();
+    return objective.traits().takes_teacher || (objective.has_kl_term() && !has_base);
+  }
 
   PipelinePosition pipeline_position() const { return PipelinePosition::of(position, memory.zero); }
   // This rank's stage.

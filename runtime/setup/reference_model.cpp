@@ -1,47 +1,9 @@
 #include "runtime/setup/reference_model.h"
 
 #include "core/checksum.h"
-#include "text/tokenizer/description.h"
+#include "runtime/setup/frozen_model.h"
 
 namespace zerotrain {
-namespace {
-
-std::string fingerprint_of_weights(const Placement& placement) {
-  const StoredModel& model = placement.stored;
-  if (!model.weights) return Checksum().add(formatted("seed {}", *placement.config.seed)).hex();
-  if (!model.adapter) return Checksum().add(model.base_fingerprint).hex();
-  PretrainedWeights adapter{model.adapter->store};
-  for (const TensorSpec& tensor : tensors_of(placement.model)) {
-    if (adapter.store.find(tensor.name) != nullptr)
-      adapter.tensors.push_back({tensor.name, tensor.shape});
-  }
-  return Checksum().add(model.base_fingerprint).add(fingerprint_of(adapter)).hex();
-}
-
-void check_same_tokens(const Placement& reference, const Placement& trained,
-                       const Dataset& dataset) {
-  const int64_t theirs = reference.stored.architecture.vocabulary;
-  const int64_t ours = trained.stored.architecture.vocabulary;
-  if (theirs != ours) {
-    throw InputError(
-        "the reference has a vocabulary of {} tokens, and the model one of {}. Give a --reference "
-        "with the same tokenizer",
-        theirs, ours);
-  }
-  if (!reference.stored.files.find(kTokenizerFile) || !trained.stored.files.find(kTokenizerFile))
-    return;
-  auto their_tokens = tokens_of(describe_tokenizer(reference.stored.files));
-  const std::vector<bool> used = dataset.tokens_used(ours);
-  for (const auto& [id, text] : tokens_of(describe_tokenizer(trained.stored.files))) {
-    if (id < ours && used[id] && their_tokens[id] != text)
-      throw InputError(
-          "the data has the token {}, whose id {} means something else to the reference. Give a "
-          "--reference with the same tokenizer",
-          excerpt(text), id);
-  }
-}
-
-}  // namespace
 
 ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
                                const Checkpoint* resumed, const EngineBuilder& builder, Path folder)
@@ -49,10 +11,11 @@ ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
   const Placement& trained = run.placement;
   if (!trained.objective.traits().takes_reference) return;
   needs_ = std::move(needs);
+  shares_prefixes_ = trained.objective.shares_prefixes;
   std::optional<Placement> own;
   const RunConfig& config = trained.config;
   if (config.reference.given() && !config.is_inherited(config.reference))
-    own = builder.place_reference(trained.position.grid());
+    own = builder.place_frozen(trained);
   if (resumed != nullptr) fingerprint_ = resumed->manifest().data.reference;
   if (own || fingerprint_.empty()) fingerprint_ = fingerprint_of_weights(own ? *own : trained);
   precision_ =
@@ -67,7 +30,7 @@ ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
   }
   if (!lacks_scores() || (!own && resumed == nullptr)) return;
 
-  if (!own) own = builder.place_reference(trained.position.grid());
+  if (!own) own = builder.place_frozen(trained);
   if (fingerprint_of_weights(*own) != fingerprint_) {
     throw InputError(
         "this run takes pairs that its reference has not scored yet, and {} is not that reference. "
@@ -75,6 +38,7 @@ ReferenceModel::ReferenceModel(const RunPlan& run, std::vector<Need> needs,
         config.reference.value_or(*config.model));
   }
   for (const Need& need : needs_) check_same_tokens(*own, trained, need.dataset());
+  shares_prefixes_ &= own->objective.shares_prefixes;
   own_plan_ = builder.plan(std::move(*own), Work::on(needs_.front().dataset()));
 }
 
@@ -103,8 +67,9 @@ bool ReferenceModel::score_with(EngineCore& engine, const StopCheck& stops) {
   if (!lacks_scores()) return true;
   builder_.log().note("scoring the pairs with the reference");
   builder_.job().enter("while the reference scored the pairs");
-  return std::ranges::all_of(
-      needs_, [&](const Need& need) { return need.scores->compute(engine, need.steps, stops); });
+  return std::ranges::all_of(needs_, [&](const Need& need) {
+    return need.scores->compute(engine, need.steps, shares_prefixes_, stops);
+  });
 }
 
 bool ReferenceModel::save_scores() const {

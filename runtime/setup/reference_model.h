@@ -51,6 +51,7 @@ class ReferenceModel {
   Path folder_;
   std::string fingerprint_;
   std::string precision_;
+  bool shares_prefixes_ = false;
   std::optional<RunPlan> own_plan_;
 };
 

@@ -160,13 +160,6 @@ EngineOptions decide_engine(Placement& placement, const Work& work, const Verdic
           .seed = static_cast<uint64_t>(config.seed.decide())};
 }
 
-DatasetSource source_of(const Placement& placement, const Dataset& dataset,
-                        const Grouping& grouping, std::optional<uint64_t> shuffle_seed) {
-  return {placement.objective,
-          {dataset, grouping, placement.stored.architecture.hidden_size, shuffle_seed},
-          placement.position.samples.rank};
-}
-
 void record_passes(Placement& placement, const Verdict& verdict, Log& log) {
   const PassBounds& chosen = verdict.settings.passes.value();
   const WantedPasses& wanted = placement.memory.wanted;
@@ -214,16 +207,16 @@ std::string RunPlan::describe_passes() const {
                    passes.tiles() ? formatted(", in tiles of {}", passes.tile_tokens) : "");
 }
 
-DatasetSource RunPlan::training_source(const Dataset& dataset,
-                                       std::optional<uint64_t> shuffle_seed) const {
-  return source_of(placement, dataset, grouping(), shuffle_seed);
+BatchPlan RunPlan::training_batches(const Dataset& dataset,
+                                    std::optional<uint64_t> shuffle_seed) const {
+  return {dataset, grouping(), placement.stored.architecture.hidden_size, shuffle_seed};
 }
 
-DatasetSource RunPlan::evaluation_source(const Dataset& dataset) const {
+BatchPlan RunPlan::evaluation_batches(const Dataset& dataset) const {
   Grouping many = grouping();
   many.samples.reset();
   many.shape.accumulation = kEvaluatedAtOnce;
-  return source_of(placement, dataset, many, std::nullopt);
+  return {dataset, many, placement.stored.architecture.hidden_size, std::nullopt};
 }
 
 Work Work::on(const Dataset& dataset, std::optional<int64_t> total_steps) {
@@ -243,6 +236,28 @@ Work Work::on(const GenerationWork& prompts) {
           .generation = prompts};
 }
 
+// The generator is planned for a step's answers, or for more if many held-out prompts can use that.
+Work Work::on_answers_to(GenerationWork prompts, const Placement& placement,
+                         int64_t held_out_prompts, int64_t total_steps) {
+  const int64_t each = placement.memory.answers;
+  const int64_t prompt = ceil_div(prompts.prompt_tokens, prompts.answers);
+  const int64_t limit = ceil_div(prompts.new_tokens, prompts.answers);
+  prompts.answers = each * std::max(placement.memory.batch.global_batch(), held_out_prompts);
+  prompts.prompt_tokens = prompts.answers * prompt;
+  prompts.new_tokens = prompts.answers * limit;
+  prompts.borrows_engine = prompts.is_for_steps = true;
+  // Other bounds would make other passes, which round differently.
+  if (placement.generation_before && !prompts.most_sequences && !prompts.most_cache_tokens)
+    std::tie(prompts.most_sequences, prompts.most_prefill_tokens, prompts.most_cache_tokens) =
+        std::tuple_cat(*placement.generation_before);
+  return {
+      .most_tokens_in = [longest = prompts.longest](int64_t samples) { return samples * longest; },
+      .total_steps = total_steps,
+      .generation = prompts,
+      .typical = {limit + prompt / (placement.objective.shares_prefixes ? each : 1),
+                  prompt + limit}};
+}
+
 Workload workload_of(const Placement& placement, const Work& work, const FreeMemory& free_memory) {
   const bool is_language_model = placement.is_language_model();
   return {.architecture = placement.stored.architecture,
@@ -255,7 +270,8 @@ Workload workload_of(const Placement& placement, const Work& work, const FreeMem
           .most_tokens_in = work.most_tokens_in,
           .typical = work.typical,
           .pretrained = is_language_model && !*placement.config.from_scratch,
-          .generation = work.generation};
+          .generation = work.generation,
+          .frozen = work.frozen};
 }
 
 Verdict judge(const Placement& placement, const Work& work, const FreeMemory& free_memory,

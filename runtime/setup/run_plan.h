@@ -13,12 +13,16 @@ namespace zerotrain {
 struct Work {
   static Work on(const Dataset& dataset, std::optional<int64_t> total_steps = std::nullopt);
   static Work on(const GenerationWork& prompts);
+  // For a run whose steps train on their own answers to some of `prompts`.
+  static Work on_answers_to(GenerationWork prompts, const Placement& placement,
+                            int64_t held_out_prompts, int64_t total_steps);
 
   std::function<int64_t(int64_t samples)> most_tokens_in;
   std::optional<int64_t> total_steps;
   std::optional<GenerationWork> generation;
   const Dataset* dataset = nullptr;  // used to suggest a --seq-len that fits
   SampleLengths typical;
+  std::optional<FrozenWorkload> frozen;
 };
 
 // The memory that the ranks have free.
@@ -33,7 +37,8 @@ struct RunPlan {
   Placement placement;  // its config is what the run records
   EngineOptions engine;
   PassBounds passes;
-  std::optional<GenerationBounds> generation;  // if set, the engine has only its own stage's blocks
+  // If set in a run that does not train, the engine has only its own stage's blocks.
+  std::optional<GenerationBounds> generation;
 
   Grouping grouping() const {
     return {placement.memory.batch, passes, *placement.config.global_batch,
@@ -43,9 +48,9 @@ struct RunPlan {
   std::string describe_passes() const;
 
   // Gives the run's steps. Without a seed, the samples come in the order of the files.
-  DatasetSource training_source(const Dataset& dataset, std::optional<uint64_t> shuffle_seed) const;
+  BatchPlan training_batches(const Dataset& dataset, std::optional<uint64_t> shuffle_seed) const;
   // Gives the samples in the order of the files, and many at a time.
-  DatasetSource evaluation_source(const Dataset& dataset) const;
+  BatchPlan evaluation_batches(const Dataset& dataset) const;
 };
 
 // The run would fit if no sample were longer than `length`.

@@ -95,7 +95,10 @@ RunConfig resumed_config(RunConfig config, const Checkpoint& checkpoint, Log& lo
         "the checkpoint records no settings, so this command must give every setting that its run "
         "had");
   }
-  if (traits_of(*config.objective).takes_reference && saved.data.reference.empty() &&
+  const ObjectiveTraits& objective = traits_of(*config.objective);
+  const bool has_kl_term =
+      objective.takes_rewards && config.beta.value_or(0) > 0 && !saved.needs_base();
+  if ((objective.takes_reference || has_kl_term) && saved.data.reference.empty() &&
       !config.reference.given()) {
     config.reference.set(canonical(checkpoint.folder()));
     log.note(

@@ -4,6 +4,7 @@
 
 #include "checkpoint/saving/checkpoint_folder.h"
 #include "models/metric_accumulators.h"
+#include "objectives/grpo_source.h"
 #include "runtime/monitor/step_metrics.h"
 #include "runtime/output/trained_model.h"
 
@@ -26,10 +27,11 @@ std::optional<int64_t> checkpoints_kept(const RunConfig& config) {
   return 1;
 }
 
-TrainingLoop::TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput& output,
+TrainingLoop::TrainingLoop(const TrainingPlan& plan, RunSources& sources, RunOutput& output,
                            EngineCore& engine, DiskReserve& reserve, Job& job, Observer& observer)
     : plan_(plan),
-      sources_(sources),
+      training_(sources.training()),
+      held_out_(sources.held_out()),
       output_(output),
       checkpoints_(output.options().checkpoints()),
       engine_(engine),
@@ -41,7 +43,7 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput&
       writer_(job, engine.memory_tracker(),
               {.folder = checkpoints_,
                .keep_last = checkpoints_kept(plan.config()),
-               .own_files = job.rank() == 0 ? sources.reference.files() : ModelFiles(),
+               .own_files = job.rank() == 0 ? sources.reference().files() : ModelFiles(),
                .free_disk_space = [&reserve] { reserve.release_for_checkpoint(); },
                .when_written = [&reserve] { reserve.checkpoint_is_written(); },
                .is_asked_to_stop = [&observer] { return observer.stop_requests() > 0; },
@@ -50,13 +52,13 @@ TrainingLoop::TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput&
       data_(plan.start),
       steps_done_(plan.steps_done),
       last_step_(plan.total_steps) {
-  data_.reference = sources.reference.fingerprint();
+  data_.reference = sources.fingerprint();
 }
 
 std::optional<Json> TrainingLoop::held_out_metrics(std::string_view prefix) {
   job_.enter("during the evaluation");
   const std::optional<Metrics> unprefixed =
-      sources_.held_out->evaluate(engine_, stop_check(job_, observer_));
+      held_out_->evaluate(engine_, stop_check(job_, observer_));
   if (!unprefixed) return std::nullopt;
   Json evaluated;
   for (const auto& [name, value] : *unprefixed) evaluated[formatted("{}{}", prefix, name)] = value;
@@ -64,19 +66,21 @@ std::optional<Json> TrainingLoop::held_out_metrics(std::string_view prefix) {
 }
 
 bool TrainingLoop::evaluate_at_start() {
-  if (sources_.held_out != nullptr && !data_.validation) {
+  if (held_out_ != nullptr && !data_.validation) {
     const std::optional<Json> evaluated = held_out_metrics("initial_eval_");
     if (!evaluated) return false;
     for_next_line_.update(*evaluated);
+    const HeldOutMetric& metric = plan_.validation.metric;
+    const double value = for_next_line_[formatted("initial_eval_{}", metric.name)];
     data_.validation = {.fingerprint = validation_fingerprint(plan_.data.held_out.value(),
                                                               plan_.placement().objective),
-                        .initial_loss = for_next_line_["initial_eval_loss"],
+                        .initial_loss = metric.sign * value,
                         .keeps_best = plan_.validation.keeps_best};
-    observer_.note(formatted("held-out loss at the start: {:.4f}", data_.validation->initial_loss));
+    observer_.note(formatted("held-out {} at the start: {:.4f}", metric.name, value));
   }
   if (!plan_.owes_validation()) return true;
   Json metrics = parse_json(std::exchange(data_.unscored_metrics, ""), {kManifestFile});
-  if (sources_.held_out != nullptr && validate(metrics)) {
+  if (held_out_ != nullptr && validate(metrics)) {
     const Path folder = canonical(plan_.checkpoint.value().folder()).parent_path();
     if (std::error_code missing; !equivalent(folder, checkpoints_, missing))
       data_.validation.value().best_folder = folder;
@@ -92,9 +96,13 @@ bool TrainingLoop::validate(Json& metrics) {
   if (!evaluated) return false;
   data_.unscored_metrics.clear();
   metrics.update(*evaluated);
-  const bool is_best = add_held_out_loss(progress, steps_done_, metrics["eval_loss"]);
+  const HeldOutMetric& metric = plan_.validation.metric;
+  const std::string name = formatted("eval_{}", metric.name);
+  const bool is_best =
+      add_held_out_loss(progress, steps_done_, metric.sign * metrics[name].get<double>());
   if (progress.best_step > 0)
-    metrics.update({{"best_step", progress.best_step}, {"best_eval_loss", progress.best_loss}});
+    metrics.update(
+        {{"best_step", progress.best_step}, {"best_" + name, metric.sign * progress.best_loss}});
   if (plan_.validation.gives_up(progress)) last_step_ = steps_done_;
   return is_best;
 }
@@ -105,6 +113,9 @@ TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
   try {
     while (steps_done_ < last_step_ && !early) early = take_step(profiler);
   } catch (const StepAbandoned&) {
+    save_the_work();
+    throw;
+  } catch (const RewardFailed&) {
     save_the_work();
     throw;
   } catch (const CapacityError&) {
@@ -120,7 +131,10 @@ TrainingLoop::End TrainingLoop::run(Profiler& profiler) {
                                 data_.validation.value().best_step > 0 &&
                                 engine_.progress().updates > 0;
   if (early != End::kStopped && !exports_the_best) check_ended_well();
-  if (early != End::kStopped) check_some_step_counted(engine_.progress());
+  if (early != End::kStopped) {
+    check_some_step_counted(engine_.progress());
+    if (steps_done_ > 0) check_there_was_a_signal(training_.state());
+  }
   return early.value_or(End::kFinished);
 }
 
@@ -130,10 +144,10 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
   const double start = seconds_now();
   const int64_t epoch = data_.position.epoch;
   DataPosition position = data_.position;
-  const StepBatch batch = sources_.training.next(position);
+  StepBatch batch = training_.next(position);
   const double data_seconds = seconds_now() - start;
-  const StepResult result =
-      engine_.step(batch.passes, batch.loss_denominator, observer_.stop_requests() > 0);
+  const StepResult result = engine_.step(batch.passes, batch.loss_denominator,
+                                         observer_.stop_requests() > 0, batch.complete);
   const double seconds = seconds_now() - start;
   data_.position = position;
   data_.nominal_samples.value() += *plan_.config().global_batch;
@@ -149,11 +163,18 @@ std::optional<TrainingLoop::End> TrainingLoop::take_step(Profiler& profiler) {
   const std::span<const double> accumulators = engine_.accumulators();
   metrics.update(
       Json(read_moe_metrics(plan_.placement().stored.architecture, accumulators, batch.targets)));
-  metrics.update(Json(sources_.training.metrics_of(batch, accumulators)));
-  profiler.step_done(batch, data_seconds, seconds, metrics);
+  metrics.update(Json(training_.metrics_of(batch, accumulators)));
+  metrics.update(Json(batch.metrics));
+  if (!batch.metrics.empty()) metrics["training_s"] = seconds - data_seconds;
+  if (!batch.completions.empty()) {
+    last_completions_ = std::move(batch.completions);
+    for (Json& line : last_completions_) line["step"] = steps_done_;
+    output_.add_completions(last_completions_);
+  }
+  profiler.step_done(batch, data_seconds - batch.model_seconds, seconds, metrics);
   metrics.update(std::exchange(for_next_line_, Json::object()));
   bool is_best = false;
-  if (sources_.held_out != nullptr &&
+  if (held_out_ != nullptr &&
       (steps_done_ == last_step_ || is_due(plan_.validation.every, steps_done_))) {
     is_best = validate(metrics);
     profiler.skip_ahead();
@@ -169,7 +190,9 @@ std::optional<TrainingLoop::End> TrainingLoop::save_if_due(const StepResult& res
   if (!data_.unscored_metrics.empty() || (result.stop_requested && !last)) return stop();
   const bool ends_early = last && last_step_ < plan_.total_steps;
   if (ends_early)
-    observer_.note(formatted("stopping early: the held-out loss has not fallen in {}",
+    observer_.note(formatted("stopping early: the held-out {} has not {} in {}",
+                             plan_.validation.metric.name,
+                             plan_.validation.metric.sign > 0 ? "fallen" : "risen",
                              counted(data_.validation.value().since_best, "evaluation")));
   const bool due = is_due(save_steps_, steps_done_) || (last && save_steps_) || ends_early ||
                    (last && plan_.validation.keeps_best);
@@ -249,6 +272,8 @@ bool TrainingLoop::save(bool automatic) {
   writer_.set_kind(!std::isfinite(last_result_.value().loss) ? SaveKind::kSuspect
                    : automatic                               ? SaveKind::kAutomatic
                                                              : SaveKind::kLasting);
+  if (std::string state = training_.state(); !state.empty() && job_.rank() == 0)
+    writer_.set_own_file(kSourceStateFile, std::move(state));
   save_checkpoint(writer_, plan_.description, plan_.run, engine_, data_);
   if (tight) finish_saving();
   for_next_line_["save_stall_s"] = seconds_now() - start;

@@ -4,8 +4,8 @@
 #include "checkpoint/saving/checkpoint_writer.h"
 #include "runtime/monitor/profiler.h"
 #include "runtime/output/run_output.h"
-#include "runtime/setup/reference_model.h"
 #include "runtime/training/automatic_saves.h"
+#include "runtime/training/run_sources.h"
 #include "runtime/training/training_plan.h"
 
 namespace zerotrain {
@@ -18,13 +18,7 @@ StopCheck stop_check(Job& job, Observer& observer);
 // Runs the steps. All of its non-const calls are collective.
 class TrainingLoop {
  public:
-  struct Sources {
-    BatchSource& training;
-    DatasetSource* held_out;          // may be null
-    const ReferenceModel& reference;  // checkpoints record its fingerprint and its scores
-  };
-
-  TrainingLoop(const TrainingPlan& plan, Sources sources, RunOutput& output, EngineCore& engine,
+  TrainingLoop(const TrainingPlan& plan, RunSources& sources, RunOutput& output, EngineCore& engine,
                DiskReserve& reserve, Job& job, Observer& observer);
 
   // Runs the evaluations that an earlier part of the run has not done: that of the starting model,
@@ -43,6 +37,8 @@ class TrainingLoop {
   int64_t steps_done() const { return steps_done_; }
   const std::optional<StepResult>& last_result() const { return last_result_; }
   const std::optional<ValidationProgress>& validation() const { return data_.validation; }
+  // The answers that a step generated last, on rank 0.
+  const std::vector<Json>& last_completions() const { return last_completions_; }
 
  private:
   std::optional<End> take_step(Profiler& profiler);
@@ -62,7 +58,8 @@ class TrainingLoop {
   void finish_saving();
 
   const TrainingPlan& plan_;
-  Sources sources_;
+  BatchSource& training_;
+  BatchSource* held_out_;  // may be null
   RunOutput& output_;
   Path checkpoints_;
   EngineCore& engine_;
@@ -79,6 +76,7 @@ class TrainingLoop {
   std::optional<int64_t> saved_step_;
   Json for_next_line_ = Json::object();  // values to add to the next line of metrics
   std::optional<StepResult> last_result_;
+  std::vector<Json> last_completions_;
 };
 
 }  // namespace zerotrain

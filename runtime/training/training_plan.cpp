@@ -7,6 +7,7 @@
 #include "runtime/launch/agreement.h"
 #include "runtime/output/trained_model.h"
 #include "runtime/setup/data_source.h"
+#include "runtime/setup/frozen_model.h"
 #include "runtime/training/resume.h"
 
 namespace zerotrain {
@@ -42,6 +43,7 @@ Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
   if (const auto& saved = checkpoint.manifest().data.grouping;
       saved && saved->shape == placement.memory.batch && !placement.config.pass_tokens.given()) {
     placement.config.pass_tokens.set(saved->bounds.tokens);
+    placement.generation_before = checkpoint.manifest().data.generation;
     if (saved->bounds.fills()) placement.config.tile_tokens.decide(saved->bounds.tile_tokens);
   }
   if (const EngineProgress& saved = checkpoint.manifest().engine; saved.head_rows) {
@@ -50,6 +52,21 @@ Placement as_resumed(Placement placement, const Checkpoint& checkpoint) {
   }
   placement.memory.wanted = wanted_passes(placement.config);
   return placement;
+}
+
+// Makes the prompts' source refuse, by its line, a record that could not be answered or scored.
+Prompter prompter_for(const Placement& placement, DataSource& source) {
+  const std::vector<RewardSpec>& rewards = placement.objective.rewards;
+  Prompter prompter(placement, placement.objective.rollouts.value());
+  if (std::ranges::any_of(rewards, &RewardSpec::reads_text)) prompter.tokenizer();
+  source.take_prompts([prompter, rewards](const EncodedPrompt& prompt) {
+    prompter.request_for(prompt.ids, prompt.is_chat);
+    for (const RewardSpec& reward : rewards) {
+      if (reward.kind == RewardSpec::Kind::kScorer)
+        check_can_score_by(reward.scorer, prompt.reference);
+    }
+  });
+  return prompter;
 }
 
 TrainingData read_data(const Placement& placement, const std::optional<Checkpoint>& checkpoint,
@@ -64,11 +81,21 @@ TrainingData read_data(const Placement& placement, const std::optional<Checkpoin
   // A hub dataset stays at the checkpoint's commit, unless the user asks for new data.
   if (checkpoint && options.changed_data == ChangedData::kRefuse)
     source.commits = checkpoint->manifest().data.commits;
+  std::optional<Prompter> prompter;
+  if (placement.objective.rollouts) prompter = prompter_for(placement, source);
   TrainingData data{.training = source.training(job, builder.log()),
                     .chat_template = source.options.chat_template};
   data.left_out = describe_left_out(data.training, source.options);
   data.held_out = source.held_out(job, builder.log());
   data.commits = source.commits;
+  if (!prompter) return data;
+  data.prompts = prompter->empty_work();
+  prompter->add_prompts(data.prompts, data.training, source.options.for_chat_template(),
+                        builder.log());
+  if (data.held_out)
+    prompter->add_prompts(data.prompts, *data.held_out, source.options.for_chat_template(),
+                          builder.log());
+  data.prompter = std::move(prompter);
   return data;
 }
 
@@ -88,7 +115,8 @@ ModelDescription describe_with(const TrainingData& data, const Placement& placem
 
 // The steps left are counted from the position in the data, since a resumed run may have another
 // batch size.
-int64_t decide_total_steps(RunConfig& config, const TrainingPlan& plan, Log& log) {
+int64_t decide_total_steps(RunConfig& config, const TrainingPlan& plan, int64_t steps_on_a_batch,
+                           Log& log) {
   if (config.max_steps.given()) {
     if (config.epochs.given())
       log.note("--max-steps decides the run's length, and --epochs does not");
@@ -100,7 +128,48 @@ int64_t decide_total_steps(RunConfig& config, const TrainingPlan& plan, Log& log
       (epoch + 1) * per_epoch - ceil_div(plan.start.samples - sample, *config.global_batch);
   const auto all =
       static_cast<int64_t>(std::ceil(config.epochs.decide() * static_cast<double>(per_epoch)));
-  return plan.steps_done + std::max<int64_t>(all - behind, 0);
+  return plan.steps_done +
+         std::max<int64_t>((all - behind) * steps_on_a_batch - plan.steps_done % steps_on_a_batch,
+                           0);
+}
+
+// A resumed run must not change its teacher or its reference unawares.
+Placement place_frozen_for(TrainingPlan& plan, Placement& trained, int64_t longest,
+                           const EngineBuilder& builder) {
+  Placement frozen = builder.place_frozen(trained);
+  check_can_run_beside(frozen, trained, longest);
+  trained.objective.shares_prefixes &= frozen.objective.shares_prefixes;
+  plan.start.reference = fingerprint_of_weights(frozen);
+  const RunConfig& config = trained.config;
+  const RunConfig::Text& flag = config.teacher.given() ? config.teacher : config.reference;
+  const std::string before = plan.checkpoint ? plan.checkpoint->manifest().data.reference : "";
+  if (!before.empty() && before != plan.start.reference &&
+      (!flag.given() || config.is_inherited(flag))) {
+    throw InputError(
+        "{0} is not the {1} that the checkpoint's run had. Name the one to go on with in --{1}",
+        flag.value_or(*config.model), flag.flag().name);
+  }
+  return frozen;
+}
+
+// Plans the memory of the trained model, of its generation and of any frozen model together.
+void plan_engines(TrainingPlan& plan, Placement placement, const EngineBuilder& builder) {
+  const TrainingData& data = plan.data;
+  Work work = data.prompter
+                  ? Work::on_answers_to(data.prompts, placement,
+                                        data.held_out ? data.held_out->size() : 0, plan.total_steps)
+                  : Work::on(data.training, plan.total_steps);
+  std::optional<Placement> frozen;
+  if (placement.needs_frozen_model()) {
+    const int64_t longest =
+        std::max(work.most_tokens_in(1), data.held_out ? data.held_out->most_tokens_in(1) : 0);
+    frozen = place_frozen_for(plan, placement, longest, builder);
+    work.frozen = workload_of_frozen(*frozen);
+  }
+  plan.run = builder.plan(std::move(placement), work);
+  if (frozen) plan.frozen = plan_beside(plan.run, std::move(frozen->stored));
+  if (const std::optional<GenerationBounds>& bounds = plan.run.generation)
+    plan.start.generation = {bounds->sequences, bounds->prefill_tokens, bounds->cache_tokens};
 }
 
 TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement placement,
@@ -136,7 +205,7 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
     plan.start.nominal_samples = saved.nominal_samples.value_or(
         plan.steps_done * (saved.grouping ? saved.grouping->step_samples() : *config.global_batch));
   }
-  plan.total_steps = decide_total_steps(config, plan, log);
+  plan.total_steps = decide_total_steps(config, plan, placement.objective.policy.iterations, log);
   if (checkpoint && plan.steps_done >= plan.total_steps &&
       has_other_samples(*checkpoint, plan.start)) {
     throw InputError(
@@ -153,7 +222,7 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
                       builder.job(), log);
   }
   plan.validation = {config, plan.total_steps};
-  plan.run = builder.plan(std::move(placement), Work::on(dataset, plan.total_steps));
+  plan_engines(plan, std::move(placement), builder);
   if (plan.has_given_up()) plan.total_steps = plan.steps_done;
   return plan;
 }
@@ -233,10 +302,19 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
                   "--seq-len again wherever it is used",
                   context));
   }
-  const char* unit = placement.objective.traits().sample_name();
+  const char* unit = placement.objective.sample_name();
   log.note(formatted("{} with {}; {} of {}; {}", counted(dataset.size(), unit),
                      counted(dataset.total().tokens, "token"), counted(plan.total_steps, "step"),
                      counted(*plan.config().global_batch, unit), plan.run.describe_passes()));
+  if (const std::optional<GenerationSettings>& rollouts = placement.objective.rollouts) {
+    log.note(formatted("each prompt gets {} of up to {}, at a temperature of {}",
+                       counted(rollouts->answers, "answer"),
+                       counted(rollouts->max_new_tokens.value(), "token"),
+                       rollouts->sampling.temperature));
+  }
+  if (plan.frozen)
+    log.note(formatted("the {} is {}", plan.config().teacher.given() ? "teacher" : "reference",
+                       plan.frozen->placement.summary()));
   if (plan.checkpoint) {
     log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));
   } else if (options.resume) {

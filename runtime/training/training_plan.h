@@ -3,6 +3,7 @@
 
 #include "runtime/output/run_options.h"
 #include "runtime/setup/engine_builder.h"
+#include "runtime/setup/prompter.h"
 #include "runtime/training/validation.h"
 
 namespace zerotrain {
@@ -13,11 +14,15 @@ struct TrainingData {
   std::optional<std::string> left_out;         // describes the records that were too long
   std::optional<std::string> chat_template;    // replaces the model's own template
   std::map<std::string, std::string> commits;  // each hub dataset's commit, by name
+  // These two are for a run that generates. The work is that of answering every prompt once.
+  std::optional<Prompter> prompter;
+  GenerationWork prompts;
 };
 
 struct TrainingPlan {
   std::optional<Checkpoint> checkpoint;
   RunPlan run;
+  std::optional<RunPlan> frozen;  // of a teacher or a reference that runs in each step
   ModelDescription description;
   TrainingData data;
   DataProgress start;

@@ -1,6 +1,7 @@
 #include "runtime/training/training_run.h"
 
 #include "checkpoint/saving/checkpoint_folder.h"
+#include "objectives/grpo_source.h"
 #include "runtime/output/trained_model.h"
 #include "runtime/training/resume.h"
 
@@ -49,12 +50,14 @@ RunFacts facts_of(const TrainingPlan& plan, const std::string& status, const Tra
                            counted(*config.global_batch, "sample"))},
        {"Last loss", last ? formatted("{:.4f}", last->loss) : "none"}},
       config.record(),
-      profiler.mean_breakdown()};
+      profiler.mean_breakdown(),
+      loop.last_completions()};
   if (const auto& validation = loop.validation(); validation && validation->best_step > 0) {
-    facts.rows.emplace_back(
-        "Held-out loss",
-        formatted("{:.4f} at the start; lowest after step {}, {:.4f}", validation->initial_loss,
-                  validation->best_step, validation->best_loss));
+    const HeldOutMetric& metric = plan.validation.metric;
+    facts.rows.emplace_back(formatted("Held-out {}", metric.name),
+                            formatted("{:.4f} at the start; {} after step {}, {:.4f}",
+                                      metric.sign * validation->initial_loss, metric.best,
+                                      validation->best_step, metric.sign * validation->best_loss));
   }
   return facts;
 }
@@ -62,8 +65,8 @@ RunFacts facts_of(const TrainingPlan& plan, const std::string& status, const Tra
 }  // namespace
 
 TrainingRun::TrainingRun(const RunConfig& config, const RunOptions& options,
-                         const std::optional<Checkpoint>& checkpoint, OutputFolder* folder,
-                         Job& job, Observer& observer)
+                         const std::optional<Checkpoint>& checkpoint, const Rewards& rewards,
+                         OutputFolder* folder, Job& job, Observer& observer)
     : options_(options),
       job_(job),
       observer_(observer),
@@ -71,7 +74,7 @@ TrainingRun::TrainingRun(const RunConfig& config, const RunOptions& options,
       reporting_(config, options.output),
       builder_(config, job, observer),
       plan_(plan_training(config, options, checkpoint, builder_)),
-      sources_(plan_, options.checkpoints(), builder_),
+      sources_(plan_, rewards, options.checkpoints(), builder_),
       output_(options, reporting_, folder, plan_.run,
               exported_part(plan_.description, plan_.placement(),
                             plan_.data.training.most_tokens_in(1)),
@@ -86,14 +89,12 @@ TrainingOutcome TrainingRun::run() {
   announce(plan_, options_, observer_);
   if (job_.rank() == 0) protect_checkpoints_in_use();
   const StopCheck stops = stop_check(job_, observer_);
-  if (!sources_.reference.score_with_its_own_engine(stops)) stop_before_training();
+  if (!sources_.reference().score_with_its_own_engine(stops)) stop_before_training();
   const std::unique_ptr<EngineCore> engine = start_engine();
-  if (!sources_.reference.score_with(*engine, stops)) stop_before_training();
+  if (!sources_.reference().score_with(*engine, stops)) stop_before_training();
+  sources_.start(*engine);
   reserve_.emplace(output_.disk_needs(), *plan_.config().no_fit_check, job_, observer_);
-  TrainingLoop loop(
-      plan_,
-      {sources_.training, sources_.held_out ? &*sources_.held_out : nullptr, sources_.reference},
-      output_, *engine, *reserve_, job_, observer_);
+  TrainingLoop loop(plan_, sources_, output_, *engine, *reserve_, job_, observer_);
   output_.begin();
   job_.barrier();
   if (!loop.evaluate_at_start()) stop_before_training();
@@ -146,8 +147,10 @@ std::unique_ptr<EngineCore> TrainingRun::start_engine() const {
 
 // Another run's --keep-last must not take this one's base, reference or best checkpoint.
 void TrainingRun::protect_checkpoints_in_use() const {
-  std::vector<std::string> folders = {plan_.config().reference.value_or("")};
-  if (std::ranges::any_of(plan_.description.tensors, &ExportedTensor::frozen))
+  std::vector<std::string> folders = {plan_.config().reference.value_or(""),
+                                      plan_.config().teacher.value_or("")};
+  if (plan_.placement().objective.has_kl_term() ||
+      std::ranges::any_of(plan_.description.tensors, &ExportedTensor::frozen))
     folders.push_back(plan_.placement().stored.base.name);
   if (const auto& held_out = plan_.start.validation;
       held_out && plan_.validation.keeps_best && !held_out->best_folder.empty())
@@ -163,7 +166,7 @@ void TrainingRun::protect_checkpoints_in_use() const {
 
 void TrainingRun::stop_before_training() {
   release_reserve();
-  const bool has_scores = sources_.reference.save_scores();
+  const bool has_scores = sources_.reference().save_scores();
   output_.finish_tracking("stopped");
   job_.barrier();
   throw Interrupted(
@@ -177,12 +180,13 @@ void TrainingRun::go_back_to_the_best(const std::optional<ValidationProgress>& v
       validation->best_step == 0)
     return;
   const int64_t step = validation->best_step;
-  observer_.note(formatted("step {} has the lowest held-out loss, {:.4f}, and is the one exported",
-                           step, validation->best_loss));
+  const HeldOutMetric& metric = plan_.validation.metric;
+  observer_.note(formatted("step {} has the {} held-out {}, {:.4f}, and is the one exported", step,
+                           metric.best, metric.name, metric.sign * validation->best_loss));
   if (validation->best_loss >= validation->initial_loss)
     observer_.warning(
         formatted("the starting model was no worse, at {:.4f}. Try a lower learning rate",
-                  validation->initial_loss));
+                  metric.sign * validation->initial_loss));
   if (step == engine.progress().step) return;
   // Only the weights are read, since people delete a checkpoint's optimizer state to free disk
   // space.
@@ -203,6 +207,7 @@ TrainingOutcome TrainingRun::complete_finished_run() {
     return {.result = output_.export_folder()};
   }
   check_some_step_counted(plan_.checkpoint.value().manifest().engine);
+  check_there_was_a_signal(source_state_of(plan_.checkpoint));
   if (!options_.exports) return {};
   observer_.note("its export is missing or is of an earlier step, and is written now");
   const std::unique_ptr<EngineCore> engine = start_engine();

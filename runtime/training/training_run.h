@@ -12,8 +12,8 @@ class TrainingRun {
  public:
   // Only rank 0 has a `folder`.
   TrainingRun(const RunConfig& config, const RunOptions& options,
-              const std::optional<Checkpoint>& checkpoint, OutputFolder* folder, Job& job,
-              Observer& observer);
+              const std::optional<Checkpoint>& checkpoint, const Rewards& rewards,
+              OutputFolder* folder, Job& job, Observer& observer);
 
   TrainingOutcome run();
 

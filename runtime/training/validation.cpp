@@ -8,7 +8,9 @@
 namespace zerotrain {
 
 ValidationRules::ValidationRules(RunConfig& config, int64_t total_steps)
-    : keeps_best(*config.keep_best), patience(config.patience.if_given()) {
+    : keeps_best(*config.keep_best),
+      patience(config.patience.if_given()),
+      metric(HeldOutMetric::of(config)) {
   constexpr int64_t kDefaultEvaluations = 10;
   const bool is_needed = keeps_best || patience;
   if (is_needed && config.save_steps.given()) config.eval_steps.decide(*config.save_steps);
@@ -64,9 +66,10 @@ void resume_validation(DataProgress& start, RunConfig& config, const Checkpoint&
   if (progress.keeps_best && progress.best_step > 0 &&
       job.exchange(Checkpoint::is_at(best) ? "there" : "").front().empty()) {
     log.warning(
-        formatted("step {} had the lowest held-out loss, but {} is not there. --keep-best chooses "
+        formatted("step {} had the {} held-out {}, but {} is not there. --keep-best chooses "
                   "among the steps to come",
-                  progress.best_step, best.string()));
+                  progress.best_step, HeldOutMetric::of(config).best,
+                  HeldOutMetric::of(config).name, best.string()));
     progress.best_step = progress.since_best = 0;
   }
   start.validation = progress;

@@ -7,6 +7,18 @@
 
 namespace zerotrain {
 
+// The metric that decides which step is the best.
+struct HeldOutMetric {
+  static HeldOutMetric of(const RunConfig& config) {
+    return traits_of(*config.objective).takes_rewards ? HeldOutMetric{"reward", "highest", -1}
+                                                      : HeldOutMetric();
+  }
+
+  const char* name = "loss";
+  const char* best = "lowest";
+  double sign = 1;  // ValidationProgress has the metric times this
+};
+
 // When the held-out data is evaluated, and whether the run keeps its best step or stops early.
 struct ValidationRules {
   // Decides --eval-steps.
@@ -20,6 +32,7 @@ struct ValidationRules {
   std::optional<int64_t> every;
   bool keeps_best = false;
   std::optional<int64_t> patience;
+  HeldOutMetric metric;
 };
 
 // Throws InputError for flags that need held-out data, if there is none.

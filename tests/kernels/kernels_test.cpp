@@ -167,7 +167,7 @@ TEST_P(KernelTest, TheLossPassesOnALogitThatIsNotFinite) {
     const at::Tensor logits = at::zeros({1, 50}, at::dtype(at::kHalf).device(GetParam().device));
     logits[0][20] = poison;
     const at::Tensor loss =
-        cross_entropy(GetParam().kernels)(logits, logits.new_zeros({1}, at::kLong), 1.0);
+        cross_entropy(GetParam().kernels, {logits, logits.new_zeros({1}, at::kLong), 1.0});
     EXPECT_FALSE(loss.isfinite().item<bool>());
     EXPECT_FALSE(logits.isfinite().all().item<bool>());
   }
@@ -186,8 +186,8 @@ TEST_P(KernelTest, TheChunkedHeadEqualsPyTorchsCrossEntropy) {
   const at::Tensor hidden_gradient = std::exchange(hidden.mutable_grad(), at::Tensor());
   const at::Tensor weight_gradient = weight.grad().clone();
 
-  const at::Tensor loss = head_loss(GetParam().kernels, hidden, {weight}, targets,
-                                    cross_entropy(GetParam().kernels), 0.25, /*chunk_rows=*/5);
+  const at::Tensor loss = head_loss(GetParam().kernels, hidden, {weight}, targets, cross_entropy,
+                                    0.25, /*chunk_rows=*/5);
   run_backward({loss}, {seed});
   EXPECT_TRUE(at::allclose(loss, expected, 1e-5));
   EXPECT_TRUE(at::allclose(hidden.grad(), hidden_gradient, 1e-4, 1e-6));
@@ -221,9 +221,8 @@ TEST_P(KernelTest, EveryFormOfTheHeadTakesABiasAndSoftCapping) {
   const auto is_right = [&](const at::Tensor& loss) {
     return at::allclose(with_gradients(loss), expected, 1e-4, 1e-5);
   };
-  EXPECT_TRUE(is_right(head_loss(kernels, hidden, head, targets, cross_entropy(kernels), 1, 5)));
-  EXPECT_TRUE(
-      is_right(-target_log_probabilities(kernels, hidden, head, targets, nullptr, 5).sum()));
+  EXPECT_TRUE(is_right(head_loss(kernels, hidden, head, targets, cross_entropy, 1, 5)));
+  EXPECT_TRUE(is_right(-target_log_probabilities(kernels, hidden, head, targets, 5).sum()));
   EXPECT_TRUE(is_right(summed_loss(head_logits(kernels, hidden, head))));
 }
 

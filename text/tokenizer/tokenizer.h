@@ -43,6 +43,8 @@ class Tokenizer {
   std::vector<Added> added_in(std::string_view text) const;
   const std::map<int32_t, std::string>& added_tokens() const { return added_texts_; }
 
+  bool is_special(int32_t id) const { return special_ids_.contains(id); }
+
   // How many tokens the post-processor puts before a text.
   size_t start_size() const { return prefix_.size(); }
   // The token that tokenizer_config.json names as the end of a text.

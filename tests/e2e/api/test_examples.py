@@ -57,6 +57,13 @@ def test_a_policy_learns_from_its_rewards(harness):
     assert sum(rewards[:3]) / 3 < 0.65 and sum(rewards[-3:]) / 3 > 0.9
 
 
+def test_grpo_with_a_reward_in_cpp(harness, tmp_path, out):
+    prompts = product.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt_ids": [1]}] * 2)
+    numbers_of("example_grpo", harness.model(), prompts, out)
+    rewards = [line["rewards/even"] for line in product.read_metrics(out)]
+    assert sum(rewards[:3]) / 3 < 2.6 and sum(rewards[-3:]) / 3 > 3.6
+
+
 def test_distillation(harness, tmp_path, out):
     ids = torch.tensor(random.Random(0).choices(range(tiny.VOCABULARY), k=8 * 32)).view(8, 1, 32)
     (tmp_path / "ids").write_text(" ".join(map(str, ids.flatten().tolist())))

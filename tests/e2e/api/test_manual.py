@@ -18,6 +18,8 @@ from runtime.test_gpu_choice import Machine
 PAGES = [product.ROOT / "README.md", *sorted(product.ROOT.glob("docs/**/*.md"))]
 PROGRAMS = ("zerotrain ", "build/bin/zerotrain ", "torchrun ", "deepspeed ", "mpirun ", "sbatch ")
 SLOW_PAGES = {"checkpoints.md", "hosts.md"}  # they start DeepSpeed
+# objectives/test_recipe.py runs this page on its published model.
+OWN_TEST = product.ROOT / "docs/start/grpo-recipe.md"
 # By their manuals: sbatch runs a script with its arguments, and srun a command.
 SLURM = {"sbatch": 'exec bash "$@"', "srun": 'exec "$@"'}
 
@@ -54,6 +56,7 @@ def shrunk(command):
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.full] * (page.name in SLOW_PAGES))
         for page in filter(commands_in, PAGES)
+        if page != OWN_TEST
     ],
 )
 def test_commands(harness, request, tmp_path, page):
@@ -62,8 +65,9 @@ def test_commands(harness, request, tmp_path, page):
     links |= {"train.jsonl": harness.data, "build/bin": product.BIN}
     links["org/moe"] = harness.model("mixtral")
     links["org/8b"] = write_dummy_model(tmp_path / "8b", "8b")
-    if page.name == "recipe.md":
-        links["HuggingFaceTB/SmolLM2-135M"] = letters.save(tmp_path / "letters", weights=True)
+    if page.name in ("recipe.md", "grpo.md", "distillation.md"):
+        model = letters.save(tmp_path / "letters", weights=True)
+        links |= {f"HuggingFaceTB/SmolLM2-135M{kind}": model for kind in ("", "-Instruct")}
     if "ds-output" in page.read_text():
         links["ds-output"] = request.getfixturevalue("saves") / "stage3"
     for name, target in links.items():
@@ -98,7 +102,7 @@ def test_commands(harness, request, tmp_path, page):
 
 @product.needs_package
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if fenced(p, "python")], ids=lambda page: page.name
+    "page", [p for p in PAGES if fenced(p, "python") and p != OWN_TEST], ids=lambda page: page.name
 )
 def test_python(tmp_path, page):
     (tmp_path / "examples").symlink_to(product.ROOT / "examples")

@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 from jobs import Background, wait_until
-from models.test_preference import make_pairs
+from objectives.test_preference import make_pairs
 from product import MIB
 from runtime.test_endings import disk_of, model  # noqa: F401
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from checkpoint.test_precision import precision_in
-from models.test_preference import PAIRS, Objective, make_pairs
+from objectives.test_preference import PAIRS, Objective, make_pairs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 

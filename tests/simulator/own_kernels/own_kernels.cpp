@@ -86,6 +86,15 @@ void list(Operands& all, SoftmaxGradient& op) {
   all.add(kReads, op.row_scales, op.rows);
 }
 
+void list(Operands& all, Divergence& op) {
+  const auto extent = [&](int64_t stride) { return (op.rows - 1) * stride + op.columns; };
+  all.add(op.writes_gradient ? kUpdates : kReads, op.student, extent(op.student_stride));
+  all.add(kReads, op.teacher, extent(op.teacher_stride));
+  all.add(kReads, op.student_log_sum_exps, op.rows);
+  all.add(kReads, op.teacher_log_sum_exps, op.rows);
+  all.add(op.sums_are_given ? kReads : kWrites, op.sums, op.rows);
+}
+
 void list(Operands& all, NormForward& op) {
   const int64_t count = op.norm.rows * op.norm.columns;
   for (Array* vector : {&op.norm.weight, &op.bias}) all.add(kReads, *vector, op.norm.columns);
@@ -493,6 +502,7 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(sum_squares),
             KERNEL(log_sum_exp),
             KERNEL(softmax_gradient),
+            KERNEL(divergence),
             KERNEL(norm_forward),
             KERNEL(norm_backward),
             KERNEL(add_rows),
