@@ -24,7 +24,7 @@ def main() -> None:
         "--objective",
         "grpo",
         "--reward",
-        f"{HERE}/rewards.py:noise",
+        f"{HERE}/noise_reward.py:noise",
         "--dtype",
         options.dtype,
     ]

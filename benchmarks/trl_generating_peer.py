@@ -10,7 +10,7 @@ import datasets
 import torch
 import transformers
 import trl
-from rewards import noise
+from noise_reward import noise
 
 
 class Timer(transformers.TrainerCallback):  # type: ignore[misc]

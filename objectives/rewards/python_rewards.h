@@ -2,6 +2,8 @@
 // request and each reply is a line of JSON.
 #pragma once
 
+#include <set>
+
 #include "comm/job/job.h"
 #include "core/child_process.h"
 #include "core/json.h"

@@ -1,12 +1,14 @@
 """Each command's keywords, as python/write_flags.py writes them."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
 Name = str | os.PathLike[str]
 # Names, records, a datasets.Dataset or a pandas.DataFrame; or a list of such sources.
 Data = Name | Iterable[Any]
+# A built-in's name, "FILE.py:FUNCTION", or a function with TRL's signature.
+Reward = str | Callable[..., Any]
 
 
 class Train(TypedDict, total=False):
@@ -41,21 +43,46 @@ class Train(TypedDict, total=False):
     too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
         cut if --seq-len is given, else stop with an error)
     no_shuffle: Train on the samples in file order, without shuffling
-    objective: The training loss: supervised fine-tuning (sft), or preference training on pairs of
-        chosen and rejected answers (dpo, ipo, simpo) (default sft)
+    objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
+        (dpo, ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)
+        (default sft)
     beta: The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or
-        2 for simpo)
+        2 for simpo). For GRPO, the weight of the KL term (default 0)
     simpo_gamma: SimPO's target margin between the chosen and the rejected answer's rewards (default
         0.5)
-    reference: The reference model for DPO and IPO (default: the model that training starts from)
+    reference: The reference model for DPO, IPO and GRPO's KL term (default: the model that training
+        starts from)
+    no_shared_prefixes: Compute a prompt again for each of its answers, instead of once for all of
+        them
+    reward: GRPO's rewards, which are added up. Each is exact, number, regex:PATTERN, or
+        FILE.py:FUNCTION for a function with TRL's signature
+    reward_weights: A factor for each entry of --reward (default: all 1)
+    reward_timeout: How long one call of a Python reward may take (default 10m)
+    loss_type: What divides GRPO's summed loss: the step's answer tokens (dapo), the answers times
+        --max-new-tokens (dr_grpo), or each answer's own tokens and then the answers (grpo) (default
+        dapo)
+    scale_rewards: Divide each advantage by the standard deviation of its prompt's rewards, by that
+        of the step's, or by nothing (default group)
+    num_iterations: The number of optimizer steps on each batch of answers (default 1)
+    epsilon: With --num-iterations, a token's probability ratio is clipped to within this much of 1
+        (default 0.2)
+    epsilon_high: Another bound for ratios above 1 (default: --epsilon)
+    mask_truncated_completions: Leave the answers that --max-new-tokens cut off out of the loss
+    log_completions: Write every answer that the model generates for a step to completions.jsonl in
+        --output
+    teacher: The model that --objective distill learns from. It must have the same tokens
+    quantize_teacher: Quantise the teacher's linear weights to 4-bit NF4
+    divergence: Distillation's loss: KL(teacher || student), or the reverse (default forward)
+    on_policy: Distil on the student's own answers to the data's prompts
     eval_data: A validation set, evaluated before and after training. It takes the same forms as
         --data
     eval_split: Hold out this fraction of --data as the validation set, in place of --eval-data. A
         record's content decides whether it is held out
     eval_steps: Also evaluate the validation set every N steps (default with --keep-best or
         --patience: --save-steps, else a tenth of the run)
-    keep_best: Keep the checkpoint with the lowest validation loss, and export it as the final model
-    patience: Stop early once N evaluations in a row have not lowered the validation loss
+    keep_best: Keep the checkpoint with the lowest validation loss or the highest reward, and export
+        it as the final model
+    patience: Stop early once N evaluations in a row have not improved the validation loss or reward
     output: The folder for the trained model, the checkpoints and the metrics. For generate, the
         JSON Lines file for the answers to --data
     overwrite: Replace an earlier run, or earlier answers, at --output
@@ -73,6 +100,25 @@ class Train(TypedDict, total=False):
         data
     continue_data: When resuming with different data or another seed, continue at the same fraction
         of the epoch
+    chat: Treat a prompt that is text as a user's message, and answer it through the chat template
+    system: A system message to begin the chat with
+    max_new_tokens: The maximum number of tokens to generate (default: the model's
+        generation_config.json, else 128, or 2048 for an answer in a chat; in training, 512)
+    num_generations: How many answers to sample for each prompt (default 1, or 8 for GRPO)
+    temperature: The sampling temperature; 0 is greedy (default: the model's generation_config.json,
+        else greedy, or 1 with another flag that needs sampling). In training it is 1 by default,
+        and also divides the logits in the loss
+    top_k: Sample only from the N most probable tokens; 0 takes all
+    top_p: Nucleus sampling: sample only from the most probable tokens whose probabilities add up to
+        P
+    min_p: Sample only from the tokens that are at least P times as probable as the most probable
+        one
+    repetition_penalty: Make the tokens of the prompt and of the answer so far less likely, as
+        transformers does; 1 changes nothing
+    stop: End an answer before any of these texts
+    max_sequences: The most answers that a rank, or at stage 3 a group of ranks, works on at once
+        (default: chosen from the free memory)
+    cache_tokens: The most tokens in the KV cache (default: chosen from the free memory)
     dtype: The dtype to compute in. It overrides the config's bf16, fp16 and torch_autocast
     seed: The random seed for shuffling, weight initialisation and sampling (default 42)
     micro_batch: The micro-batch size on each rank. The batch size is this times --grad-accum times
@@ -88,8 +134,8 @@ class Train(TypedDict, total=False):
     max_steps: The number of optimizer steps, over as many epochs as they take. It overrides
         --epochs
     epochs: The number of epochs to train for, which may be fractional (default 1)
-    lr: The peak learning rate. For preference training it defaults to 1e-6, or to 1e-5 with LoRA,
-        instead of the usual value (default 5e-05)
+    lr: The peak learning rate. For preference training and GRPO it defaults to 1e-6, or to 1e-5
+        with LoRA, instead of the usual value (default 5e-05)
     scheduler: The learning-rate schedule: one of these three of the Trainer's, or a DeepSpeed
         scheduler such as WarmupDecayLR (default: a constant learning rate)
     warmup_steps: The number of learning-rate warm-up steps. A value below 1 is a fraction of all
@@ -189,6 +235,21 @@ class Train(TypedDict, total=False):
     beta: float | None
     simpo_gamma: float | None
     reference: Name | None
+    no_shared_prefixes: bool | None
+    reward: Reward | Sequence[Reward] | None
+    reward_weights: str | float | Sequence[str | float] | None
+    reward_timeout: str | float | None
+    loss_type: str | None
+    scale_rewards: str | None
+    num_iterations: int | None
+    epsilon: float | None
+    epsilon_high: float | None
+    mask_truncated_completions: bool | None
+    log_completions: bool | None
+    teacher: Name | None
+    quantize_teacher: str | None
+    divergence: str | None
+    on_policy: bool | None
     eval_data: Data | None
     eval_split: float | None
     eval_steps: int | None
@@ -204,6 +265,18 @@ class Train(TypedDict, total=False):
     resume: Name | None
     restart_data: bool | None
     continue_data: bool | None
+    chat: bool | None
+    system: str | None
+    max_new_tokens: int | None
+    num_generations: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    stop: str | Sequence[str] | None
+    max_sequences: int | None
+    cache_tokens: int | None
     dtype: str | None
     seed: int | None
     micro_batch: int | None
@@ -292,22 +365,27 @@ class Eval(TypedDict, total=False):
         --packing; chats are not truncated)
     too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
         cut if --seq-len is given, else stop with an error)
-    objective: The training loss: supervised fine-tuning (sft), or preference training on pairs of
-        chosen and rejected answers (dpo, ipo, simpo) (default sft)
+    objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
+        (dpo, ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)
+        (default sft)
     beta: The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or
-        2 for simpo)
+        2 for simpo). For GRPO, the weight of the KL term (default 0)
     simpo_gamma: SimPO's target margin between the chosen and the rejected answer's rewards (default
         0.5)
-    reference: The reference model for DPO and IPO (default: the model that training starts from)
+    reference: The reference model for DPO, IPO and GRPO's KL term (default: the model that training
+        starts from)
+    no_shared_prefixes: Compute a prompt again for each of its answers, instead of once for all of
+        them
     chat: Treat a prompt that is text as a user's message, and answer it through the chat template
     system: A system message to begin the chat with
     metric: Generate answers, and score them against each record's own: by their whole text, or by
         their final number
     max_new_tokens: The maximum number of tokens to generate (default: the model's
-        generation_config.json, else 128, or 2048 for an answer in a chat)
-    num_generations: How many answers to sample for each prompt (default 1)
+        generation_config.json, else 128, or 2048 for an answer in a chat; in training, 512)
+    num_generations: How many answers to sample for each prompt (default 1, or 8 for GRPO)
     temperature: The sampling temperature; 0 is greedy (default: the model's generation_config.json,
-        else greedy, or 1 with another flag that needs sampling)
+        else greedy, or 1 with another flag that needs sampling). In training it is 1 by default,
+        and also divides the logits in the loss
     top_k: Sample only from the N most probable tokens; 0 takes all
     top_p: Nucleus sampling: sample only from the most probable tokens whose probabilities add up to
         P
@@ -381,6 +459,7 @@ class Eval(TypedDict, total=False):
     beta: float | None
     simpo_gamma: float | None
     reference: Name | None
+    no_shared_prefixes: bool | None
     chat: bool | None
     system: str | None
     metric: str | None
@@ -449,10 +528,11 @@ class Generate(TypedDict, total=False):
     chat: Treat a prompt that is text as a user's message, and answer it through the chat template
     system: A system message to begin the chat with
     max_new_tokens: The maximum number of tokens to generate (default: the model's
-        generation_config.json, else 128, or 2048 for an answer in a chat)
-    num_generations: How many answers to sample for each prompt (default 1)
+        generation_config.json, else 128, or 2048 for an answer in a chat; in training, 512)
+    num_generations: How many answers to sample for each prompt (default 1, or 8 for GRPO)
     temperature: The sampling temperature; 0 is greedy (default: the model's generation_config.json,
-        else greedy, or 1 with another flag that needs sampling)
+        else greedy, or 1 with another flag that needs sampling). In training it is 1 by default,
+        and also divides the logits in the loss
     top_k: Sample only from the N most probable tokens; 0 takes all
     top_p: Nucleus sampling: sample only from the most probable tokens whose probabilities add up to
         P
@@ -616,8 +696,12 @@ class Preview(TypedDict, total=False):
         --packing; chats are not truncated)
     too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
         cut if --seq-len is given, else stop with an error)
-    objective: The training loss: supervised fine-tuning (sft), or preference training on pairs of
-        chosen and rejected answers (dpo, ipo, simpo) (default sft)
+    objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
+        (dpo, ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)
+        (default sft)
+    on_policy: Distil on the student's own answers to the data's prompts
+    chat: Treat a prompt that is text as a user's message, and answer it through the chat template
+    system: A system message to begin the chat with
     """
 
     config: Name | Mapping[str, Any] | None
@@ -637,24 +721,17 @@ class Preview(TypedDict, total=False):
     seq_len: int | None
     too_long: str | None
     objective: str | None
+    on_policy: bool | None
+    chat: bool | None
+    system: str | None
 
 
 class Plan(Train, total=False):
     """Keywords:
 
     generate: Plan generate instead of train, for many prompts of --seq-len tokens
-    max_new_tokens: The maximum number of tokens to generate (default: the model's
-        generation_config.json, else 128, or 2048 for an answer in a chat)
-    num_generations: How many answers to sample for each prompt (default 1)
-    max_sequences: The most answers that a rank, or at stage 3 a group of ranks, works on at once
-        (default: chosen from the free memory)
-    cache_tokens: The most tokens in the KV cache (default: chosen from the free memory)
     gpu: Plan for this kind of GPU, such as h100, a100, l40s, rtx4090 or t4 (default: this machine)
     """
 
     generate: bool | None
-    max_new_tokens: int | None
-    num_generations: int | None
-    max_sequences: int | None
-    cache_tokens: int | None
     gpu: str | None

@@ -16,6 +16,7 @@ class GeneratingModel {
 
   const Placement& placement() const { return placement_; }
   Prompter& prompter() { return prompter_; }
+  const Prompter& prompter() const { return prompter_; }
   DataSource& data() { return data_; }
   int64_t peak_memory_bytes() const { return engine_->memory_tracker().peak_device_bytes(); }
 
