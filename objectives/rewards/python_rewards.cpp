@@ -112,9 +112,9 @@ std::string PythonRewards::how_it_ended() {
 }
 
 void PythonRewards::fail(const std::string& what) {
-  printed_.erase(printed_.find_last_not_of('\n') + 1);
-  throw Error("{}{}{}", what, printed_.empty() ? "" : "\n",
-              as_valid_utf8(std::exchange(printed_, "")));
+  std::string printed = as_valid_utf8(std::exchange(printed_, ""));
+  printed.erase(printed.find_last_not_of('\n') + 1);
+  throw Error("{}{}{}", what, printed.empty() ? "" : "\n", printed);
 }
 
 Json PythonRewards::ask(const Json& request) {

@@ -59,8 +59,8 @@ def json_of(command: list[str], table: type, keywords: Mapping[str, Any]) -> dic
 
 def result_of(command: str, table: type, keywords: Mapping[str, Any], kind: type[Result]) -> Result:
     details = json_of([command], table, keywords)
-    found = details | {"details": details}
-    return kind(**{field.name: found.get(field.name) for field in dataclasses.fields(kind)})
+    found: dict[str, Any] = {field.name: details.get(field.name) for field in dataclasses.fields(kind)}
+    return kind(**found | {"details": details})
 
 
 class Progress:

@@ -173,12 +173,9 @@ def test_a_resumed_run_does_not_change_its_teacher_unawares(harness, tmp_path, o
     )
     tiny.make_model("qwen2", seed=1).save_pretrained(teacher)
     assert "is not the teacher" in product.refusal("train", output=out, resume="auto", max_steps=2)
-    product.train(out, resume="auto", max_steps=2, teacher=teacher)
-    assert product.train(out, resume="auto", max_steps=3, objective="sft").column("step") == [
-        1,
-        2,
-        3,
-    ]
+    product.train(out, resume="auto", max_steps=2, teacher=teacher, save_steps=1)
+    as_sft = product.train(out, resume="auto", max_steps=3, objective="sft")
+    assert as_sft.column("step") == [1, 2, 3]
 
 
 def large_models(tmp_path, teacher):

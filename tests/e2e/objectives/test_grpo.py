@@ -317,7 +317,7 @@ def test_with_no_other_flag_on_chats(tmp_path, out):
         )
         assert line["reward"] == bool(re.search("[xy]", line["completion"]))
     report = (out / "report.html").read_text()
-    assert "<script>" not in report and html.escape(question) in report and "Entropy" in report
+    assert "<script>" not in report and question in html.unescape(report) and "Entropy" in report
 
 
 def test_held_out_rewards_choose_the_best_step(harness, tmp_path, out):

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import letters
 import product
@@ -53,9 +54,9 @@ def test_a_function_gets_what_trl_gives_it(flags, tmp_path, out):
         """,
     )
     rewards = [f"{file}:record", f"{file}:later"]
-    run = product.train(
-        out, reward=rewards, reward_weights="1,-0.5", micro_batch=2, log_completions=True, **flags
-    )
+    more = {"reward_weights": "1,-0.5", "micro_batch": 2, "log_completions": True}
+    with_numpy = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    run = product.train(out, reward=rewards, env=with_numpy, **flags, **more)
     lines, seen = rollouts.read_completions(out), json.loads((tmp_path / "seen.json").read_text())
     texts = [line["completion"] for line in lines]
     assert seen == {
@@ -96,7 +97,7 @@ FAULTS = {
     "count": ("return [1, 2]", ["returned 2 values for 3 answers"]),
     "no list": ("return 1.0", ["returned 1.0. It must return a list"]),
     "exits": ("os._exit(7)", ["exited with status 7"]),
-    "crashes": ("ctypes.string_at(0)", ["killed by signal 11", "line 6 in faulty"]),
+    "crashes": ("ctypes.string_at(0)", ["signal 11 (Segmentation fault)\n", "line 6 in faulty"]),
     "hangs": ("re.match('(a+)+$', 'a' * 99 + 'b')", ["no result within 3 s", "line 6 in faulty"]),
 }
 
@@ -123,7 +124,7 @@ def test_a_fault_gives_one_error_and_a_checkpoint(flags, tmp_path, out, fault):
     more["set"] = [more["set"], f"{product.SP}=2"]
     log = product.run("train", output=out, status=2, timeout="2s", **flags, **more).stderr
     assert product.the_error(log).count("the reward faulty ") == 1
-    assert all(cause in log.split("error: ")[1] for cause in causes), log
+    assert all(cause in log.partition("error: ")[2] for cause in causes), log
     assert (out / "checkpoints/step-2").exists()
     rollouts.reward_file(tmp_path, code.format("pass"))
     assert product.train(out, resume="auto").column("step") == [1, 2, 3]
