@@ -46,12 +46,16 @@ std::string describe_step(const Json& step) {
                    parts.empty() ? "nothing" : join(parts));
 }
 
+std::string step_seconds(double seconds) {
+  return seconds < 100 ? formatted("{:.3g} s", seconds) : formatted("{:.0f} s", seconds);
+}
+
 std::string describe_time(const Json& result) {
   const Json& seconds = result["step"]["seconds"];
   if (seconds.is_null()) return "Give --gpu to have its time estimated.\n";
   const double tokens = result["step"]["tokens"];
-  return formatted("It is estimated to take {:.3g} s, at {:.0f} tokens a second{}.\n",
-                   seconds.get<double>(), tokens / seconds.get<double>(),
+  return formatted("It is estimated to take {}, at {:.0f} tokens a second{}.\n",
+                   step_seconds(seconds), tokens / seconds.get<double>(),
                    result["hours"].is_null()
                        ? ""
                        : formatted(", and the run {:.2f} hours", result["hours"].get<double>()));
@@ -61,10 +65,9 @@ std::string describe_faster(const Json& result) {
   std::string text;
   for (const Json& faster : result["suggestions"]) {
     const Json& seconds = faster["step_seconds"];
-    text +=
-        formatted("\nThis is estimated to be faster{}:\n  {}\n      {}",
-                  seconds.is_null() ? "" : formatted(", at {:.3g} s a step", seconds.get<double>()),
-                  faster["summary"].get<std::string>(), faster["flags"].get<std::string>());
+    text += formatted("\nThis is estimated to be faster{}:\n  {}\n      {}",
+                      seconds.is_null() ? "" : formatted(", at {} a step", step_seconds(seconds)),
+                      faster["summary"].get<std::string>(), faster["flags"].get<std::string>());
   }
   return text;
 }
@@ -76,7 +79,7 @@ int run_plan(const Invocation& invocation) {
     console.result(result.dump(2));
   } else {
     console.result(formatted(
-        "{}\n\n{}\n\nEach host needs {} of RAM, {} of it pinned.{}\n",
+        "{}\n\n{}\n\nEach host uses {} of RAM, {} of it pinned.{}\n",
         result["run"].get<std::string>(), table_of(result), human_bytes(result["host_bytes"]),
         result["pinned_bytes"] > 0 ? human_bytes(result["pinned_bytes"]) : "none",
         result["host_limit_bytes"].is_null() ? " Give --host-memory to have that checked." : ""));

@@ -2,6 +2,8 @@
 
 #include <charconv>
 #include <cmath>
+#include <utility>
+#include <variant>
 
 #include "core/error.h"
 #include "core/regex.h"
@@ -18,32 +20,81 @@ std::string_view without_reasoning(std::string_view text) {
   return trimmed(text).starts_with(kThinkOpen) ? "" : trimmed(text);
 }
 
-double value_of(std::string_view digits) {
-  const std::string plain = replace_all(replace_all(digits, ",", ""), "−", "-");
-  double value = NAN;
-  std::from_chars(plain.data(), plain.data() + plain.size(), value);
-  return value;
+std::vector<std::string_view> matches_in(std::string_view text, const Regex& pattern) {
+  std::vector<std::string_view> all;
+  for (auto next = pattern.find_nonempty(text); next; next = pattern.find_nonempty(text, next->end))
+    all.push_back(bytes_in(text, *next));
+  return all;
 }
 
-// The first number after the last "####" or "\boxed{", and without either the last number. It may
-// have commas between its thousands, or be a fraction such as 3/4 or \frac{3}{4}.
-std::optional<double> final_number(std::string_view text) {
-  static const Regex kNumber(
-      R"((?:(?<![\w)])[-−])?(?:\\d?frac\{[0-9]+\}\{[0-9]+\}|(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+|/[0-9]+)?|\.[0-9]+))",
-      "");
-  std::optional<Range> found;
-  for (const std::string_view mark : {"####", "\\boxed{"}) {
-    if (const size_t at = text.rfind(mark); at != std::string_view::npos && !found)
-      found = kNumber.find_nonempty(text, static_cast<int64_t>(at));
+std::string without(const Regex& pattern, std::string_view text) {
+  std::string rest;
+  const char* from = text.data();
+  for (const std::string_view match : matches_in(text, pattern))
+    rest.append(std::exchange(from, match.data() + match.size()), match.data());
+  return rest.append(from, text.data() + text.size());
+}
+
+// Removes what only dresses a number up: dollar signs, LaTeX's thin spaces, degrees and units.
+std::string undecorated(std::string_view text) {
+  static const Regex kDecoration(
+      R"(\\?\$|\\[!,;()]|\^\{?\\circ\}?|\\text\{[^{}0-9]*\}(?:\^[23])?|(?<=\\)[dt](?=frac))", "");
+  return without(kDecoration, replace_all(replace_all(text, "{,}", ","), "−", "-"));
+}
+
+// The rest of the last line that has "####" and no words, or else what the last \boxed{} holds.
+std::optional<std::string_view> marked_result(std::string_view text) {
+  static const Regex kAfterHashes(R"((?m)(?<=####)[^\p{L}\n#0-9]*+[0-9][^\p{L}\n]*+$)", "");
+  if (const auto lines = matches_in(text, kAfterHashes); !lines.empty()) return lines.back();
+  constexpr std::string_view kBox = "\\boxed{";
+  const size_t box = text.rfind(kBox);
+  if (box == std::string_view::npos) return std::nullopt;
+  text.remove_prefix(box + kBox.size());
+  for (size_t end = 0, depth = 1; end < text.size(); ++end) {
+    if (text[end] == '{') ++depth;
+    if (text[end] == '}' && --depth == 0) return text.substr(0, end);
   }
-  for (auto next = found ? std::nullopt : kNumber.find_nonempty(text); next;
-       next = kNumber.find_nonempty(text, next->end))
-    found = next;
-  if (!found) return std::nullopt;
-  std::string number = replace_all(bytes_in(text, *found), "}{", "/");
-  for (const char* opening : {"\\frac{", "\\dfrac{"}) number = replace_all(number, opening, "");
-  const size_t slash = number.find('/');
-  return value_of(number) / (slash == std::string::npos ? 1 : value_of(number.substr(slash + 1)));
+  return std::nullopt;
+}
+
+// A number may have commas between its thousands, or be a fraction such as 3/4 or \frac{3}{4}.
+double value_of(std::string_view number) {
+  const std::string plain =
+      replace_all(replace_all(replace_all(number, ",", ""), "\\frac{", ""), "}{", "/");
+  const auto read_from = [&](size_t at) {
+    double value = NAN;
+    std::from_chars(plain.data() + at, plain.data() + plain.size(), value);
+    return value;
+  };
+  const size_t slash = plain.find('/');
+  return read_from(0) / (slash == std::string::npos ? 1 : read_from(slash + 1));
+}
+
+// The marked result, or else the last number. An expression such as 2\sqrt{3} or (3, 4) stays text,
+// since none of its numbers is its value.
+std::optional<std::variant<double, std::string>> final_result(std::string_view whole) {
+  static const Regex kNumber(
+      R"((?:(?<![\w)])-)?(?:\\frac\{[0-9]+\}\{[0-9]+\}|(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+))"
+      R"((?:/[0-9]+|(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)|\.[0-9]+))",
+      "");
+  static const Regex kWordWithDigit(R"((?<!\S)[^\s0-9]*+[0-9]\S*)", "");
+  static const Regex kOperator(R"(\\sqrt|\\pi|[√π^])", "");
+  static const Regex kFiller(R"(\s|\\left|\\right|[.,;:]$)", "");
+  const std::string text = undecorated(whole);
+  std::optional<std::string_view> part = marked_result(text);
+  const bool is_marked = part.has_value();
+  if (!is_marked) {
+    const std::vector<std::string_view> words = matches_in(text, kWordWithDigit);
+    if (words.empty()) return std::nullopt;
+    part = words.back();
+  }
+  if (const size_t sign = part->rfind('='); sign < part->find_last_of("0123456789"))
+    part->remove_prefix(sign + 1);
+  const std::vector<std::string_view> numbers = matches_in(*part, kNumber);
+  if (numbers.empty()) return std::nullopt;
+  if (kOperator.is_found_in(*part) || (is_marked && numbers.size() > 1))
+    return without(kFiller, *part);
+  return value_of(numbers.back());
 }
 
 }  // namespace
@@ -52,14 +103,15 @@ bool is_right(Scorer scorer, std::string_view answer, std::string_view reference
   answer = without_reasoning(answer);
   reference = without_reasoning(reference);
   if (scorer == Scorer::kExact) return answer == reference;
-  const std::optional<double> number = final_number(answer);
-  return number && number == final_number(reference);
+  const auto result = final_result(answer);
+  return result && result == final_result(reference);
 }
 
 void check_can_score_by(Scorer scorer, const std::optional<std::string>& reference) {
   if (!reference) {
     throw InputError(
-        "it has no answer to score against. Give it an \"answer\", or name that column, as in "
+        "it has no answer to score against. Give it an \"answer\" that is one text or number, or "
+        "name that column, as in "
         "--columns completion=target");
   }
   if (!without_reasoning(*reference).empty() && is_right(scorer, *reference, *reference)) return;

@@ -26,6 +26,7 @@ zerotrain_test(zero zero/loss_scaler_test.cpp)
 zerotrain_test(checkpoint checkpoint/resharding_test.cpp)
 zerotrain_test(engine engine/engine_test.cpp)
 target_link_libraries(engine_test PRIVATE zerotrain_models)  # for some blocks to run
+zerotrain_test(generation generation/scorers_test.cpp)
 zerotrain_test(config runtime/config/config_test.cpp runtime/config/schedules_test.cpp)
 zerotrain_test(api api/engine_test.cpp)
 

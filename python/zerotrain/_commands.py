@@ -59,8 +59,14 @@ def json_of(command: list[str], table: type, keywords: Mapping[str, Any]) -> dic
 
 def result_of(command: str, table: type, keywords: Mapping[str, Any], kind: type[Result]) -> Result:
     details = json_of([command], table, keywords)
-    found: dict[str, Any] = {field.name: details.get(field.name) for field in dataclasses.fields(kind)}
+    found: dict[str, Any] = {
+        field.name: details.get(field.name) for field in dataclasses.fields(kind)
+    }
     return kind(**found | {"details": details})
+
+
+def starts_with(value: object, kinds: type | tuple[type, ...]) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], kinds)
 
 
 class Progress:
@@ -146,26 +152,33 @@ def evaluate(**keywords: Unpack[flags.Eval]) -> Evaluation:
 def generate(**keywords: Unpack[flags.Generate]) -> Any:
     """Continues a prompt, or with `chat` answers it, and returns a Generation.
 
-    For a list of prompts, or for `data`, it returns a list with a Generation for each answer.
+    A prompt is a text, a list of messages or a list of token ids. For a list of prompts, for `data`
+    or for several generations, it returns a list with a Generation for each answer.
     """
     prompt = keywords.get("prompt")
-    if isinstance(prompt, str):
+    is_one = isinstance(prompt, str) or starts_with(prompt, (int, Mapping))
+    wants_one = is_one and int(keywords.get("num_generations") or 1) == 1
+    if wants_one and isinstance(prompt, str):
         return result_of("generate", flags.Generate, keywords, Generation)
     given: dict[str, Any] = {**keywords, "prompt": None}
     if prompt is not None:
         if keywords.get("data") is not None:
             raise InputError("give prompt or data, not both")
-        given["data"] = [{"prompt": one} for one in prompt]
+        given["data"] = [
+            {"prompt_ids" if starts_with(one, int) else "prompt": one}
+            for one in ([prompt] if is_one else prompt)
+        ]
     with tempfile.TemporaryDirectory(prefix="zerotrain-") as scratch:
         given["output"] = keywords.get("output") or Path(scratch, "answers.jsonl")
         output = json_of(["generate"], flags.Generate, given)["output"]
         with Path(output).open(encoding="utf-8") as lines:
-            return [
+            answers = [
                 Generation(
                     one["completion"], one["ended"], one["completion_ids"], one["logprobs"], one
                 )
                 for one in map(json.loads, lines)
             ]
+    return answers[0] if wants_one else answers
 
 
 @with_keyword_signature

@@ -42,6 +42,7 @@ std::vector<GeneratedAnswer> GeneratingModel::answer(const Request& request) {
                              placement_.stored.architecture.max_positions,
                              counted(request.limit, "new token")));
   }
+  prompter_.warn_if_past_context(std::ssize(request.prompt), observer_);
   std::optional<Request> waiting = request;
   std::vector<GeneratedAnswer> all;
   answer([&] { return std::exchange(waiting, {}); },

@@ -37,6 +37,8 @@ PromptJob::PromptJob(const RunConfig& config, GeneratingModel& model, Job& job, 
   data.options.max_length = INT32_MAX;
   prompts_ = data.open(config.data, Use::kHeldOut, job, observer);
   data.options.prompts.reset();
+  if (config.chat_template.is_imposed() && !prompts_.provenance().has_chats)
+    config.chat_template.reject("none of the prompts is a chat. Add --chat to make them so");
   model.prompter().add_prompts(work_, prompts_, data.options.for_chat_template(), observer);
 }
 

@@ -1,3 +1,4 @@
+#include "core/regex.h"
 #include "runtime/answering/answer_file.h"
 #include "runtime/answering/prompt_job.h"
 #include "runtime/commands/commands.h"
@@ -23,6 +24,7 @@ Json continue_prompt(const RunConfig& config, Job& job, Observer& observer) {
   if (first_invalid_utf8(*config.prompt)) throw InputError("--prompt is not UTF-8 text");
   const bool is_chat = *config.chat;
   if (!is_chat) config.system.refuse("it needs --chat");
+  if (!is_chat && config.chat_template.is_imposed()) config.chat_template.reject("it needs --chat");
   GeneratingModel model(config, job, observer);
   const Request request = model.prompter().request_for(
       is_chat
@@ -46,6 +48,10 @@ Json answer_data(const RunConfig& config, Job& job, Observer& observer) {
   if (!config.output.given())
     throw InputError(
         "--data needs --output, the file for the answers, as in --output answers.jsonl");
+  if (is_ascii_match(Path(*config.output).extension().string(),
+                     R"(\.(csv|tsv|parquet|arrow|gz|zst))") ||
+      *config.output == "-")
+    config.output.reject("the answers go to a file of JSON Lines. Name one, such as answers.jsonl");
   GeneratingModel model(config, job, observer);
   PromptJob prompts(config, model, job, observer);
   std::optional<AnswerFile> file;

@@ -77,8 +77,9 @@ GenerationSettings decide_generation(const RunConfig& config, const CompanionFil
                                      Log& log) {
   ModelDefaults model(files);
   const bool model_samples = model.take("do_sample") == true;
+  const int64_t answers = config.num_generations.value_or(1);
   const bool flags_sample = config.top_k.value_or(0) > 0 || config.top_p.value_or(1) < 1 ||
-                            config.min_p.value_or(0) > 0 || *config.num_generations > 1;
+                            config.min_p.value_or(0) > 0 || answers > 1;
   const double temperature =
       model.choose(config.temperature, "temperature", model_samples || flags_sample)
           .value_or(model_samples || flags_sample ? 1 : 0);
@@ -92,8 +93,15 @@ GenerationSettings decide_generation(const RunConfig& config, const CompanionFil
            static_cast<uint64_t>(*config.seed)},
       .max_new_tokens = model.choose(config.max_new_tokens, "max_new_tokens"),
       .stop_texts = model.choose(config.stop, "stop_strings").value_or(std::vector<std::string>()),
-      .answers = config.num_generations.value_or(1)};
+      .answers = answers};
   check_stop_texts(settings);
+  if (std::ranges::any_of(*config.stop, [](const std::string& text) {
+        return text.find("\\n") != std::string::npos;
+      }))
+    log.note(
+        R"(--stop takes \n as a backslash and an n. For a line break, write $'\n' in the shell)");
+  if (answers > 1 && !samples)
+    log.note("at a temperature of 0, all the answers to a prompt are the same");
   if (model_samples && samples && !config.temperature.given())
     log.note(formatted("{} asks for sampling; --temperature 0 is greedy", kGenerationConfig));
   model.tell(log);

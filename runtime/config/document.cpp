@@ -54,6 +54,7 @@ Document::Document(const Settings& settings) {
     json_ = read_json_object(*settings.config_file, /*hand_written=*/true);
   } else if (settings.config_json.empty()) {
     json_ = {{"zero_optimization", {{"stage", 3}}}, {"bf16", {{"enabled", "auto"}}}};
+    is_built_in_ = true;
   } else {
     json_ = parse_json(settings.config_json, {.name = name_, .hand_written = true});
     if (!json_.is_object())

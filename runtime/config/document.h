@@ -45,6 +45,8 @@ class Document {
   Origin origin_of(const std::string& key) const;
   // Whether a flag gave a value to this key, to a section that holds it, or to a key within it.
   bool is_imposed(const std::string& key) const;
+  // Whether the key's value comes from the config that stands in where the user gives none.
+  bool is_built_in(const std::string& key) const { return is_built_in_ && !is_imposed(key); }
 
   void set(std::string_view key, Json new_value);
   void erase(std::string_view key);
@@ -58,6 +60,7 @@ class Document {
  private:
   Json json_ = Json::object();
   std::string name_ = "the config";
+  bool is_built_in_ = false;
   std::map<std::string, std::string> flags_;  // by the key that each one set
 };
 

@@ -215,13 +215,15 @@ void SettingTable::impose(const AnySetting& changed, const std::string& flag) {
 }
 
 void SettingTable::fill_from(const Document& document, Log& log) {
+  Log silent_log;
   for (AnySetting* setting : members()) {
     setting->value_ = document.value(setting->key_);
     setting->origin_ = document.origin_of(setting->key_);
     const auto& [key, flag] = setting->name_;
     if (key == nullptr || flag.name == nullptr) continue;
     if (const Json& value = document.value(flag_key(flag.name)); is_decided(value))
-      setting->impose_value(value, formatted("--{}", flag.name), log);
+      setting->impose_value(value, formatted("--{}", flag.name),
+                            document.is_built_in(key) ? silent_log : log);
   }
 }
 

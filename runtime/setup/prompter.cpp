@@ -79,17 +79,28 @@ void Prompter::add_prompts(GenerationWork& work, const Dataset& prompts,
                            const ChatTemplateOptions& chat_template, Log& log) {
   constexpr int64_t kPromptsBetweenReleases = 1024;
   int64_t shortened = 0;
+  int64_t longest = 0;
   for (int64_t index = 0; index < prompts.size(); ++index) {
     EncodedPrompt prompt = prompt_at(prompts, index);
     const Request request = request_for(std::move(prompt.ids), prompt.is_chat);
     work.add(std::ssize(request.prompt), request.limit, request.answers);
+    longest = std::max(longest, std::ssize(request.prompt));
     shortened += request.limit < settings_.new_tokens(request.is_chat) ? 1 : 0;
     if (index % kPromptsBetweenReleases == 0) prompts.release_pages();
   }
   if (prompts.provenance().has_chats) begin_dialogue(chat_template);
+  warn_if_past_context(longest, log);
   if (shortened > 0)
     log.note(formatted("this model's {} positions allow fewer new tokens after {}",
                        model_.max_positions, counted(shortened, "prompt")));
+}
+
+void Prompter::warn_if_past_context(int64_t prompt_tokens, Log& log) const {
+  if (prompt_tokens > model_.max_positions)
+    log.warning(
+        formatted("a prompt has {} tokens, and this model was trained on at most {}. Expect a poor "
+                  "answer to it",
+                  prompt_tokens, model_.max_positions));
 }
 
 GeneratorOptions Prompter::generator_options() const {

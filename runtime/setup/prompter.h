@@ -27,6 +27,7 @@ class Prompter {
 
   // Throws InputError for a prompt that the model, or --cache-tokens, can never take.
   Request request_for(TokenIds prompt, bool is_chat) const;
+  void warn_if_past_context(int64_t prompt_tokens, Log& log) const;
 
   GenerationWork empty_work() const { return empty_work_; }
   // Adds the prompts of a dataset to `work`, and prepares for any chats among them.

@@ -96,6 +96,8 @@ def test_the_other_commands(harness, out, tmp_path):
     first, second = zerotrain.generate(prompt=["--help [a,b]\n", "Low"], **many)
     assert (first.token_ids, first.text) == (generation.token_ids, generation.text)
     assert first.logprobs == pytest.approx(generation.logprobs, rel=1e-4)
+    assert zerotrain.generate(prompt=prompt[0].tolist(), **many).token_ids == first.token_ids
+    assert len(zerotrain.generate(prompt="Low", num_generations=2, **many)) == 2
     records = [{"prompt": "Low", "answer": text} for text in (second.text, "High")]
     assert zerotrain.generate(data=records, **many)[1].details["answer"] == "High"
     assert zerotrain.evaluate(data=records, metric="exact", **many).accuracy == 0.5

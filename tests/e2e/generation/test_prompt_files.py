@@ -143,6 +143,16 @@ def test_a_bad_record_is_refused_by_its_line(model, tmp_path, out, record, flags
     assert list(tmp_path.iterdir()) == [data]
 
 
+def test_what_cannot_be_meant_gets_a_word(model, tmp_path, out):
+    data = product.write_jsonl(tmp_path / "d.jsonl", [{"prompt": "x" * 5000}])
+    flags = {"model": model, "data": data, "output": out, "max_new_tokens": 1}
+    template = tmp_path / "template.jinja"
+    template.write_text("{{ messages[0].content }}")
+    assert "Add --chat" in product.refusal("generate", chat_template=template, **flags)
+    told = product.run("generate", stop="\\n", temperature=0, num_generations=2, **flags).stderr
+    assert "trained on at most" in told and "a backslash" in told and "are the same" in told
+
+
 def test_a_prompt_that_no_memory_holds_is_refused_by_its_line(model, tmp_path, out):
     data = product.write_jsonl(
         tmp_path / "d.jsonl", [{"prompt": "Fine"}, {"prompt": "x" * 400_000}]
@@ -161,6 +171,7 @@ def test_nothing_is_replaced_unasked(model, tmp_path):
     assert "--data" in product.refusal("generate", output=data, overwrite=True, **flags)
     assert "not a plain file" in product.refusal("generate", output=tmp_path, **flags)
     assert "needs --output" in product.refusal("generate", **flags)
+    assert "JSON Lines" in product.refusal("generate", output=tmp_path / "a.parquet", **flags)
     assert "not both" in product.refusal("generate", prompt="Hi", **flags)
     assert (tmp_path / "mine").read_text() == "precious" and lines_of(data) == [{"prompt": "Hi"}]
 
