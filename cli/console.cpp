@@ -4,11 +4,13 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cerrno>
 #include <cmath>
 #include <csignal>
 #include <cstdio>
 #include <iostream>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "events.h"
@@ -21,10 +23,20 @@ using namespace std::chrono_literals;
 
 std::atomic<int> interrupts = 0;
 std::atomic<int> told_to_end = 0;
+std::atomic<bool> announces_stop = false;
 
 // Terminals and wrappers repeat SIGTERM and SIGHUP, so those count once. Only a second Ctrl-C stops
 // a run without saving.
-extern "C" void count_stop_signal(int signal) { signal == SIGINT ? ++interrupts : told_to_end = 1; }
+extern "C" void count_stop_signal(int signal) {
+  signal == SIGINT ? ++interrupts : told_to_end = 1;
+  // A step may take minutes, and silence would invite that second Ctrl-C.
+  constexpr std::string_view kWords =
+      "\nending this step and saving; a second Ctrl-C would lose the unsaved steps\n";
+  const int error = errno;
+  if (announces_stop.exchange(false))
+    std::ignore = ::write(STDERR_FILENO, kWords.data(), kWords.size());
+  errno = error;
+}
 
 int counted_stop_signals() { return std::max(interrupts.load(), told_to_end.load()); }
 
@@ -158,6 +170,7 @@ void Console::training_started(int64_t first_step, int64_t total_steps, int64_t 
   first_step_ = first_step;
   total_steps_ = total_steps;
   steps_per_print_ = steps_per_print;
+  announces_stop = verbose_;
   catch_stop_signals();
   if (verbose_) send_event("started", {first_step, total_steps});
 }

@@ -103,7 +103,7 @@ InputError unexpected_argument(const std::string& argument, const Command& comma
 // Repeating one of these flags is an error, since the user would expect both values to be used.
 constexpr auto kInputs =
     std::to_array<std::string_view>({"--prompt", "--system", "--config", "--model", "--adapter",
-                                     "--reference", "--chat-template-kwargs"});
+                                     "--reference", "--teacher", "--chat-template-kwargs"});
 
 // For a single-valued flag outside kInputs the last value wins, so that a user can override a
 // script's.

@@ -19,10 +19,9 @@ namespace {
 
 constexpr const char* kNoSignalRemedy =
     "GRPO learns only from differences between the rewards of one prompt's answers. Read some "
-    "answers "
-    "with --log-completions, and check the reward. If they are cut off, raise --max-new-tokens. If "
-    "all "
-    "are wrong or all are right, choose other prompts";
+    "answers with --log-completions, and check that the reward gives them numbers, and not only "
+    "None. If they are cut off, raise --max-new-tokens, since --mask-truncated-completions leaves "
+    "those out. If all are wrong or all are right, choose other prompts";
 
 Metrics reward_metrics(const ScoredAnswers& scored, int64_t group_size) {
   const auto [mean, deviation] = RewardSpread::of(scored.totals);

@@ -3,9 +3,22 @@
 #include "data/encoding/token_lists.h"
 #include "data/readers/json_text.h"
 #include "text/chat/turn_text.h"
+#include "text/unicode.h"
 #include "zerotrain/tokens.h"
 
 namespace zerotrain {
+namespace {
+
+std::string without_other_chats(std::string_view record) {
+  std::vector<std::string> members;
+  for (const auto& [name, text] : members_of(record)) {
+    if (lowercase(name) != "messages" && lowercase(name) != "conversations")
+      members.push_back(formatted("{}:{}", Json(name).dump(), text));
+  }
+  return formatted("{{{}}}", join(members));
+}
+
+}  // namespace
 
 EncodedRecord as_record(const EncodedPrompt& prompt) {
   EncodedRecord record{EncodedRecord::Shape::kPrompt,
@@ -42,12 +55,12 @@ std::optional<Conversation> chat_to_answer(const RecordFields& fields,
   if (!record.is_object()) return std::nullopt;
   const auto has = [&](const char* name) { return field(record, name) != nullptr; };
   // The fields stay text, since a template needs their keys in the original order.
-  std::string completed = fields.text;
+  const bool prompt_has_turns = has("prompt") && record["prompt"].is_array();
+  std::string completed = prompt_has_turns ? without_other_chats(fields.text) : fields.text;
   const auto add = [&](const char* name, const Json& value) {
     completed.insert(1, formatted("\"{}\":{}{}", name, value.dump(), completed == "{}" ? "" : ","));
   };
-  const bool has_turns = has("messages") || has("conversations");
-  const bool prompt_has_turns = !has_turns && has("prompt") && record["prompt"].is_array();
+  const bool has_turns = prompt_has_turns || has("messages") || has("conversations");
   if (text && how.as_chat && !has_turns && !has("instruction"))
     add("messages", Json::array({{{"role", "user"}, {"content", *text}}}));
   if (prompt_has_turns && !has("completion")) add("completion", "");
@@ -59,6 +72,14 @@ std::optional<Conversation> chat_to_answer(const RecordFields& fields,
   if (!chat) return chat;
 
   std::vector<Turn>& turns = chat->turns;
+  // Many datasets repeat a chat's first question as its "prompt".
+  if (has_turns && has("prompt") && record["prompt"].is_string() &&
+      std::ranges::none_of(turns, [&](const Turn& turn) {
+        return trimmed(turn.content) == trimmed(record["prompt"].get_ref<const std::string&>());
+      }))
+    throw InputError(
+        "it has a chat, and a \"prompt\" that is none of its turns. Say which to answer, as in "
+        "--columns prompt=prompt or --columns messages=messages");
   if (turns.back().is_assistant() && !turns.back().content.empty())
     reference = turns.back().content;
   if (prompt_has_turns) {

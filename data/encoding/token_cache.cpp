@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 namespace fs = std::filesystem;
 
 // Raise this number when the layout of the cached file changes.
-constexpr int kFormat = 7;
+constexpr int kFormat = 8;
 // Smaller data is tokenised in a few seconds, so it is not cached.
 constexpr int64_t kLeastBytesToKeep = int64_t{16} << 20;
 constexpr auto kUnusedLifetime = 24h * 30;

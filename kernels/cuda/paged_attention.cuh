@@ -184,8 +184,16 @@ __host__ __device__ int64_t split_count(const PagedAttention& op) {
   return op.tokens * op.splits * op.kv_heads * warps_for_heads(op, Heads);
 }
 
+// With two heads a warp, a third block fits without spilling only on Hopper.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+constexpr int kBlocksWithTwoHeads = 3;
+#else
+constexpr int kBlocksWithTwoHeads = 2;
+#endif
+
 template <Format Promised, int Size, int Heads>
-__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 1, Heads > 2 ? 2 : 3))
+__global__ void __launch_bounds__(kThreads,
+                                  least_blocks(Promised, 1, Heads > 2 ? 2 : kBlocksWithTwoHeads))
     attend_splits_kernel(const PagedAttention given) {
   const PagedAttention op = specialized<Promised>(given);
   if (SplitWarp::item() >= split_count<Heads>(op)) return;

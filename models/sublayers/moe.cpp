@@ -196,8 +196,11 @@ class Moe final : public Sublayer {
         (!batch.recompute_elementwise && output_.saves_input() ? 3 : 2) * intermediate_size +
         ranks + 32 / batch.element_bytes;
     const bool groups = batch.gpu && batch.element_bytes == 2;
+    // The saved tensors have been freed by the time of the first projection's backward.
+    const int64_t with_term =
+        std::max((batch.recompute_elementwise ? 3 : 2) * intermediate_size, hidden_size_);
     const int64_t backward =
-        std::max((groups && ranks > 0 ? 2 : 1) * (hidden_size_ + intermediate_size),
+        std::max(hidden_size_ + (groups && ranks > 0 ? with_term : intermediate_size),
                  (spec_.bias ? 4 : 3) * intermediate_size);
     // LibTorch's grouped matmul writes a weight's gradient to a temporary tensor.
     const int64_t gradient = groups ? 2 * input_.trained_size() : 0;

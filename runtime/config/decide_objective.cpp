@@ -20,6 +20,7 @@ void refuse_unless(const auto& takes, const ObjectiveTraits& chosen, const auto&
 void refuse_flags_of_other_objectives(const RunConfig& config, const ObjectiveTraits& traits) {
   refuse_unless(&ObjectiveTraits::takes_margin, traits, config.simpo_gamma);
   refuse_unless(&ObjectiveTraits::may_have_reference, traits, config.reference);
+  if (traits.takes_teacher) config.beta.refuse("distillation chooses its KL with --divergence");
   refuse_unless(&ObjectiveTraits::beta, traits, config.beta);
   refuse_unless(&ObjectiveTraits::has_common_prefixes, traits, config.no_shared_prefixes);
 }

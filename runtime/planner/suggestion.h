@@ -14,7 +14,7 @@ struct Suggestion : Candidate {
 
   // The changes as flags, to paste into a shell.
   std::string flags() const;
-  // A line such as "a full fine-tune with ...: at least 9.1 GiB a rank, and 83 GiB of RAM".
+  // A line such as "a full fine-tune with ...: 9.1 GiB a rank, and 83 GiB of RAM".
   std::string describe() const;
 
   std::string summary;

@@ -27,6 +27,10 @@ void add_prompt_and_completion(Conversation& chat, const Value& record) {
   for (Turn& turn : chat.turns) turn.trained = false;
   const Value completion = record.find("completion");
   if (completion.string() != nullptr) return add_turn(chat, "assistant", *completion.string());
+  if (!completion.defined())
+    throw InputError(
+        "it has a \"prompt\" and no \"completion\". Add one, or let the model write it, with "
+        "--objective grpo or with --on-policy");
   add_turns(chat, completion, "completion");
 }
 

@@ -49,7 +49,8 @@ def test_no_folder_can_include_one_above_it():
     assert folders[0] == "cli" and folders[-1] == "core"
     for place, folder in enumerate(folders[1:], 1):
         above = map(header_in, folders[:place])
-        assert found_among(folder, ["core/text.h", *above]) == {"core/text.h"}, folder
+        own = header_in(folder)
+        assert found_among(folder, [own, *above]) == {own}, folder
     assert not found_among("cli", ["core/text.h"])
 
 

@@ -64,7 +64,7 @@ def test_commands(harness, request, tmp_path, page):
     links |= {name: product.ROOT / name for name in ("configs", "examples")}
     links |= {"train.jsonl": harness.data, "build/bin": product.BIN}
     links["org/moe"] = harness.model("mixtral")
-    links["org/8b"] = write_dummy_model(tmp_path / "8b", "8b")
+    links["org/8b"] = write_dummy_model(tmp_path / "8b", "8b", dtype="bfloat16")
     if page.name in ("recipe.md", "grpo.md", "distillation.md"):
         model = letters.save(tmp_path / "letters", weights=True)
         links |= {f"HuggingFaceTB/SmolLM2-135M{kind}": model for kind in ("", "-Instruct")}

@@ -173,6 +173,7 @@ def test_a_signal_saves_at_the_next_step(harness, out, ranks, number, to_group):
         status, stderr = job.finish()
     assert status == 1
     assert "--resume auto" in product.the_error(stderr)
+    assert stderr.count("ending this step and saving") == 1
     last = job.steps_logged()
     assert steps_in(out) == [last]
     run = product.train(out, resume="auto", max_steps=last + 1, **flags)

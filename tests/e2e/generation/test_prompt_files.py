@@ -133,6 +133,7 @@ def test_a_stop_text_ends_an_answer_and_is_left_out(harness, tmp_path):
         ({"messages": [assistant("Hi")]}, {}, "no question to answer"),
         ({"prompt": [user("A"), assistant("B")]}, {}, "ends with the assistant's turn"),
         ({"prompt": "Hi", "system": "Be brief"}, {}, "Add --chat"),
+        ({"prompt": "A", "messages": [user("B")]}, {}, "--columns prompt=prompt"),
         ({"prompt": "x" * 200}, {"cache_tokens": 140}, "can never fit"),
     ],
 )
@@ -141,6 +142,23 @@ def test_a_bad_record_is_refused_by_its_line(model, tmp_path, out, record, flags
     error = product.refusal("generate", model=model, data=data, output=out, **flags)
     assert "d.jsonl, line 2" in error and words in error
     assert list(tmp_path.iterdir()) == [data]
+
+
+def test_a_prompt_beside_a_chat(model, tmp_path):
+    def logprobs(records, **flags):
+        data = product.write_jsonl(tmp_path / "d.jsonl", records)
+        lines = answered(model, data, max_new_tokens=2, dtype="fp32", **flags)
+        return [sum(line["logprobs"]) for line in lines]
+
+    chat = [user("B"), assistant("C")]
+    a, b, *mixed = logprobs(
+        [{"prompt": [user(text)]} for text in "AB"]
+        + [{"prompt": prompt, "messages": chat} for prompt in ([user("A")], "B")]
+    )
+    assert abs(a - b) > 1e-3 and mixed == pytest.approx([a, b], abs=2e-4)
+    ambiguous = [{"prompt": "A", "messages": chat}]
+    assert logprobs(ambiguous, columns="prompt=prompt", chat=True) == pytest.approx([a], abs=2e-4)
+    assert logprobs(ambiguous, columns="messages=messages") == pytest.approx([b], abs=2e-4)
 
 
 def test_what_cannot_be_meant_gets_a_word(model, tmp_path, out):

@@ -109,7 +109,7 @@ def test_a_base_that_just_misses_keeps_a_part_in_ram(harness, tmp_path, out, nam
     sizes = {"num_hidden_layers": 8, "vocab_size": 200}
     tiny.make_model(name, **sizes).save_pretrained(tmp_path / "model")
     flags = {"model": tmp_path / "model", "lora_rank": 3, "quantize_base": "nf4", "stage": 2}
-    flags |= {"recompute": True, "seq_len": 40, "micro_batch": 1, "pass_tokens": 0}
+    flags |= {"recompute": True, "seq_len": 32, "micro_batch": 1, "pass_tokens": 0}
     flags |= gpus.flags(ranks) if device == "gpus" else {"nproc": ranks, "stress_streams": STRESS}
     recipe = Recipe(steps=3, batch=2)
     whole = harness.train(tmp_path / "whole", recipe=recipe, **flags)

@@ -47,12 +47,17 @@ def test_the_6b_model_on_four_small_gpus(six_b):
     assert plan["device_bytes"] == sum(plan["rank"]["device"].values()) > 12 * GIB
     (full,) = (s for s in plan["suggestions"] if s["same_mathematics"])
     assert "offload_optimizer.device=cpu" in full["flags"]
-    assert 14 * 6.06e9 < full["host_bytes"] < 16 * 6.06e9
+    each = 16 if "--grad-accum" in full["flags"] else 14  # accumulated gradients are in fp32
+    assert each * 6.06e9 < full["host_bytes"] < (each + 2) * 6.06e9
     assert any("--lora-rank" in s["flags"] for s in plan["suggestions"])
     for suggestion in plan["suggestions"]:
         assert suggestion["flags"] in shown
-        pasted = product.run_json("plan", *shlex.split(suggestion["flags"]), **six_b)
-        assert pasted["device_bytes"] == suggestion["device_bytes"] <= 12 * GIB
+        unmerged, merged = (
+            product.run_json("plan", *shlex.split(suggestion["flags"]), pass_tokens=most, **six_b)
+            for most in (0, None)
+        )
+        assert unmerged["device_bytes"] == suggestion["device_bytes"]
+        assert merged["device_bytes"] <= 12 * GIB
 
 
 def test_what_stays_a_full_fine_tune_comes_first_and_leaves_a_margin(six_b):

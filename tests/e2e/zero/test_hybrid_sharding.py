@@ -69,5 +69,6 @@ def test_a_plan_suggests_larger_groups_before_any_offload(tmp_path):
     flags = {"model": write_dummy_model(tmp_path, "8b"), "seq_len": 2048, "dtype": "bf16"}
     flags |= {"nnodes": 4, "nproc": 8, "gpu": "a100", "gpu_memory": "40GiB", "shard_size": 2}
     plan = product.run_json("plan", status=3, **flags)
-    first = plan["suggestions"][0]["flags"]
-    assert "--shard-size" in first and "offload" not in first
+    first = plan["suggestions"][0]
+    within_hosts = product.run_json("plan", **flags | {"shard_size": 8})["step"]["seconds"]
+    assert first["step_seconds"] <= within_hosts and "offload" not in first["flags"]

@@ -2,6 +2,7 @@
 
 import collections
 import json
+from dataclasses import replace
 
 import gpus
 import oracle
@@ -43,7 +44,8 @@ def check_grouping(harness, out, grouping, settings, **options):
 )
 def test_parity(harness, out, grouping, stage, grid, dtype, offload):
     tp, dp = map(int, grid.split("x"))
-    recipe = oracle.FULL_BATCH_BF16 if dtype == "bf16" else Recipe()
+    # At the usual rate the last steps amplify rounding so much that PyTorch's own error is luck.
+    recipe = replace(oracle.FULL_BATCH_BF16, lr=2e-3) if dtype == "bf16" else Recipe()
     options = {"recipe": recipe, "stage": stage, "nproc": tp * dp}
     settings = {TP: tp} | offloaded(offload, offload)
     check_grouping(harness, out, grouping, settings, stress_streams=STRESS, **options)
