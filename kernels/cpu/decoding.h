@@ -1,6 +1,8 @@
 // CPU kernels for generation.
 #pragma once
 
+#include <omp.h>
+
 #include "kernels/cpu/noise.h"
 #include "kernels/cpu/softmax_block.h"
 #include "kernels/cpu/tile.h"
@@ -13,58 +15,47 @@ namespace zerotrain::ZEROTRAIN_ISA {
 template <DType Type>
 class PagedHead {
  public:
-  PagedHead(const PagedAttention& op, int64_t token, int64_t head)
-      : op_(op), token_(token), head_(head), row_size_(2 * op.kv_heads * op.head_size) {
+  void begin(const PagedAttention& op, int64_t token, int64_t head) {
+    const int64_t sharing = op.heads / op.kv_heads;
+    op_ = &op;
+    out_ = advance(op.out, (token * op.heads + head) * op.head_size);
+    column_ = head / sharing * op.head_size;
+    first_prefetched_ = head % sharing;
     const Array query =
         advance(op.queries.array, token * op.queries.token_stride + head * op.head_size);
     for_each_vector(0, op.head_size, [&](int64_t i, int64_t n) {
       query_[i / kLanes] = load(query, i, n) * op.scores.scale;
       sums_[i / kLanes] = Floats{};
     });
-  }
-
-  void run() {
-    const int64_t end = op_.positions[token_] + 1;
-    const int64_t begin = end - smaller(end, op_.scores.window);
-    const int64_t* pages = op_.pages + op_.first_pages[token_];
-    const int64_t kv_head = head_ / (op_.heads / op_.kv_heads);
-    const auto keys_from = [&](int64_t key) {
-      const int64_t row = pages[key / kPageTokens] * kPageTokens + key % kPageTokens;
-      return advance({op_.cache.data, Type}, row * row_size_ + kv_head * op_.head_size);
-    };
-    const bool has_sink = op_.sinks.data != nullptr;
-    most_ = has_sink ? load(op_.sinks, head_, 1)[0] : -kInfinity;
+    const bool has_sink = op.sinks.data != nullptr;
+    most_ = has_sink ? load(op.sinks, head, 1)[0] : -kInfinity;
+    total_ = Floats{};
     total_[0] = has_sink ? 1 : 0;
-    for (int64_t key = begin - begin % kLanes; key < end; key += kLanes) {
-      if (key + kLanes < end) prefetch(keys_from(key + kLanes));
-      add_keys(keys_from(key), larger<int64_t>(begin - key, 0), smaller(end - key, kLanes));
-    }
-    const Array out = advance(op_.out, (token_ * op_.heads + head_) * op_.head_size);
-    const float inverse = 1 / sum_of_lanes(total_);
-    for_each_vector(0, op_.head_size,
-                    [&](int64_t i, int64_t n) { store(out, i, sums_[i / kLanes] * inverse, n); });
   }
 
- private:
-  void prefetch(Array keys) const {
-    for (int64_t half = 0; half < 2 * kLanes; ++half) {
-      for (int64_t i = 0; i < op_.head_size; i += 64 / size_of(Type))
-        __builtin_prefetch(advance(keys, half * (row_size_ / 2) + i).data);
+  // The heads that share keys each prefetch some of them.
+  void prefetch(int64_t row) const {
+    const Array keys = keys_from(row);
+    for (int64_t half = first_prefetched_; half < 2 * kLanes; half += op_->heads / op_->kv_heads) {
+      for (int64_t i = 0; i < op_->head_size; i += 64 / size_of(Type))
+        __builtin_prefetch(advance(keys, half * (row_size() / 2) + i).data);
     }
   }
 
   // Only the keys from `first` up to `end` are seen. The others' rows may hold anything.
-  [[gnu::flatten]] void add_keys(Array keys, int64_t first, int64_t end) {
+  [[gnu::flatten]] void add_keys(int64_t row, int64_t first, int64_t end) {
+    const Array keys = keys_from(row);
+    const int64_t stride = row_size();
     Floats products[kLanes] = {};
-    for_each_vector(0, op_.head_size, [&](int64_t i, int64_t n) {
+    for_each_vector(0, op_->head_size, [&](int64_t i, int64_t n) {
 #pragma GCC unroll 16
       for (int key = 0; key < kLanes; ++key)
-        products[key] += query_[i / kLanes] * load(keys, key * row_size_ + i, n);
+        products[key] += query_[i / kLanes] * load(keys, key * stride + i, n);
     });
     transpose(products);
     Floats scores{};
     for (const Floats& part : products) scores += part;
-    if (op_.scores.softcap > 0) scores = soft_capped(scores, op_.scores.softcap);
+    if (op_->scores.softcap > 0) scores = soft_capped(scores, op_->scores.softcap);
     scores = lane_numbers() < static_cast<uint32_t>(first) ? splat(-kInfinity)
                                                            : first_lanes(scores, end, -kInfinity);
 
@@ -73,35 +64,81 @@ class PagedHead {
     const Floats kept = exp(splat(before - most_));
     const Floats weights = exp(scores - most_);
     total_ = total_ * kept + weights;
-    const Array values = advance(keys, row_size_ / 2);
-    for_each_vector(0, op_.head_size, [&](int64_t i, int64_t n) {
+    const Array values = advance(keys, stride / 2);
+    for_each_vector(0, op_->head_size, [&](int64_t i, int64_t n) {
       Floats sum{};
       for (int64_t key = first; key < end; ++key)
-        sum += weights[key] * load(values, key * row_size_ + i, n);
+        sum += weights[key] * load(values, key * stride + i, n);
       sums_[i / kLanes] = sums_[i / kLanes] * kept + sum;
     });
   }
 
-  const PagedAttention op_;
-  int64_t token_;
-  int64_t head_;
-  int64_t row_size_;
+  void finish() const {
+    const float inverse = 1 / sum_of_lanes(total_);
+    for_each_vector(0, op_->head_size,
+                    [&](int64_t i, int64_t n) { store(out_, i, sums_[i / kLanes] * inverse, n); });
+  }
+
+ private:
+  int64_t row_size() const { return 2 * op_->kv_heads * op_->head_size; }
+  Array keys_from(int64_t row) const {
+    return advance({op_->cache.data, Type}, row * row_size() + column_);
+  }
+
+  const PagedAttention* op_;
+  Array out_;
+  int64_t column_;
+  int64_t first_prefetched_;
+  float most_;
+  Floats total_;
   Floats query_[kWidestPagedHead / kLanes];
   Floats sums_[kWidestPagedHead / kLanes];
-  Floats total_{};
-  float most_ = 0;
 };
 
-// The heads that share keys follow each other on one thread, and so find the keys in its cache.
+constexpr int64_t kMostHeadsTogether = 16;
+
+// The heads go through a token's pages together, which leaves time for the next keys to arrive.
+template <DType Type>
+void attend_to_pages(const PagedAttention& op, int64_t token, int64_t first_head, int64_t count) {
+  const auto row_of = [&](int64_t of_token, int64_t key) {
+    const int64_t page = op.pages[op.first_pages[of_token] + key / kPageTokens];
+    return page * kPageTokens + key % kPageTokens / kLanes * kLanes;
+  };
+  const auto first_key_of = [&](int64_t of_token) {
+    return larger<int64_t>(op.positions[of_token] + 1 - op.scores.window, 0);
+  };
+  PagedHead<Type> heads[kMostHeadsTogether];
+  for (int64_t h = 0; h < count; ++h) heads[h].begin(op, token, first_head + h);
+  const int64_t begin = first_key_of(token);
+  const int64_t end = op.positions[token] + 1;
+  const int64_t next_token = smaller(token + 1, op.tokens - 1);
+  for (int64_t key = begin - begin % kLanes; key < end; key += kLanes) {
+    const int64_t row = row_of(token, key);
+    const int64_t next_row = key + kLanes < end ? row_of(token, key + kLanes)
+                                                : row_of(next_token, first_key_of(next_token));
+    for (int64_t h = 0; h < count; ++h) {
+      heads[h].prefetch(next_row);
+      heads[h].add_keys(row, larger<int64_t>(begin - key, 0), smaller(end - key, kLanes));
+    }
+  }
+  for (int64_t h = 0; h < count; ++h) heads[h].finish();
+}
+
+// With few tokens, the threads divide each one's heads.
 inline void paged_attention(const PagedAttention& op) {
-  const int64_t sharing = op.heads / op.kv_heads;
-#pragma omp parallel for schedule(dynamic, sharing) if (op.tokens * op.kv_heads > 1)
-  for (int64_t item = 0; item < op.tokens * op.heads; ++item) {
-    const int64_t token = item / op.heads;
-    const int64_t head = item % op.heads;
-    if (op.cache.dtype == DType::kFp32) PagedHead<DType::kFp32>(op, token, head).run();
-    if (op.cache.dtype == DType::kBf16) PagedHead<DType::kBf16>(op, token, head).run();
-    if (op.cache.dtype == DType::kFp16) PagedHead<DType::kFp16>(op, token, head).run();
+  constexpr int64_t kTokensInARun = 4;
+  const bool has_many = op.tokens >= 2 * kTokensInARun * omp_get_max_threads();
+  const int64_t together =
+      smaller(has_many ? op.heads : op.heads / op.kv_heads, kMostHeadsTogether);
+  const int64_t run = has_many ? kTokensInARun : 1;
+#pragma omp parallel for schedule(dynamic, run) collapse(2) if (op.tokens * op.kv_heads > 1)
+  for (int64_t head = 0; head < op.heads; head += together) {
+    for (int64_t token = 0; token < op.tokens; ++token) {
+      const int64_t count = smaller(together, op.heads - head);
+      if (op.cache.dtype == DType::kFp32) attend_to_pages<DType::kFp32>(op, token, head, count);
+      if (op.cache.dtype == DType::kBf16) attend_to_pages<DType::kBf16>(op, token, head, count);
+      if (op.cache.dtype == DType::kFp16) attend_to_pages<DType::kFp16>(op, token, head, count);
+    }
   }
 }
 
@@ -184,6 +221,7 @@ class TokenRace {
  private:
   Floats weights_at(int64_t i, int64_t n) const {
     const Floats scores = load(scores_, i, n);
+    if (!any_lane(scores >= floor_)) return Floats{};
     return first_lanes(scores >= floor_ ? exp((scores - best_) / op_.temperature) : Floats{}, n, 0);
   }
 
@@ -203,6 +241,7 @@ class TokenRace {
     for_each_vector(0, op_.columns, [&](int64_t i, int64_t n) {
       Floats weights = weights_at(i, n);
       weights = weights > least && weights >= op_.min_p ? weights : Floats{};
+      if (!any_lane(weights > 0)) return;
       const Words tokens = static_cast<uint32_t>(i) + lane_numbers();
       const Words bits = scramble(scramble(tokens ^ static_cast<uint32_t>(key_)) ^
                                   static_cast<uint32_t>(key_ >> 32));

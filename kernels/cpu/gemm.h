@@ -17,6 +17,9 @@ constexpr int kMatmulVectors = 3;
 // A pass sums this many units, over a strip of columns that stays in the second-level cache.
 constexpr int64_t kPassUnits = 512;
 constexpr int64_t kStripColumns = 192;
+// With no more rows, as in decoding, reading the weights takes a good part of the time. A strip is
+// then one tile wide, and the next one is prefetched while it is multiplied.
+constexpr int64_t kMostRowsOfNarrowStrips = 256;
 // A task computes at most this many rows and columns of the result.
 constexpr int64_t kTaskRows = 1024;
 constexpr int64_t kTaskColumns = 6 * kStripColumns;
@@ -127,6 +130,8 @@ class MatmulTask {
   void run() {
     const int64_t passes = padded(op_.depth, kPassUnits * Depth) / (kPassUnits * Depth);
     const int64_t pass_depth = padded(padded(op_.depth, passes) / passes, kLanes * Depth);
+    const bool narrow = rows_ <= kMostRowsOfNarrowStrips && op_.right.depth_stride == 1;
+    const int64_t strip_columns = narrow ? kMatmulVectors * kLanes : kStripColumns;
     for (int64_t k = 0; k < op_.depth; k += pass_depth) {
       const int64_t depth = smaller(pass_depth, op_.depth - k);
       units_ = padded(depth, Depth) / Depth;
@@ -134,9 +139,10 @@ class MatmulTask {
       last_pass_ = k + depth == op_.depth;
       sums_ = scratch_.sums;
       pack(scratch_.left, {op_.left, row_, rows_, k, depth});
-      for (int64_t strip = 0; strip < columns_; strip += kStripColumns) {
-        const int64_t width = smaller(kStripColumns, columns_ - strip);
+      for (int64_t strip = 0; strip < columns_; strip += strip_columns) {
+        const int64_t width = smaller(strip_columns, columns_ - strip);
         pack(scratch_.right, {op_.right, column_ + strip, width, k, depth});
+        if (narrow) aim_prefetch_at({op_.right, column_ + strip + width, width, 0, op_.depth});
         multiply_strip(strip, width);
       }
     }
@@ -146,6 +152,14 @@ class MatmulTask {
   static void pack(Panel* panels, const OperandPart& part) {
     part.depth_stride == 1 ? pack_by_transposing<Depth>(panels, part)
                            : pack_by_copying<Depth>(panels, part);
+  }
+
+  // Spreads the prefetches evenly over a strip's multiplications, at one cache line each at most.
+  void aim_prefetch_at(const OperandPart& next) {
+    const int64_t bytes = next.outer * next.outer_stride * size_of(next.array.dtype);
+    const int64_t steps = padded(rows_, kMatmulRows) / kMatmulRows * units_;
+    upcoming_ = static_cast<const char*>(next.array.data);
+    upcoming_step_ = first_pass_ ? smaller<int64_t>(padded(bytes, steps) / steps, 64) : 0;
   }
 
   void multiply_strip(int64_t strip, int64_t width) {
@@ -176,11 +190,14 @@ class MatmulTask {
 
     const auto* left =
         reinterpret_cast<const uint32_t*>(scratch_.left[row / kLanes]) + row % kLanes;
-    const Floats* next_left = scratch_.left[row / kLanes + 1];
+    const auto* next_left = reinterpret_cast<const char*>(scratch_.left[row / kLanes + 1]);
+    const char* const ahead = upcoming_step_ > 0 ? upcoming_ : next_left;
+    const int64_t step = upcoming_step_ > 0 ? upcoming_step_ : int64_t{sizeof(Floats)};
+    upcoming_ += upcoming_step_ * units_;
     Floats sums[kSums] = {};
 #pragma GCC unroll 4
     for (int64_t k = 0, units = units_; k < units; ++k) {
-      __builtin_prefetch(next_left + k, 0, 2);
+      __builtin_prefetch(ahead + k * step, 0, 2);
 #pragma GCC unroll 24
       for (int i = 0; i < kSums; ++i) {
         const auto factor = bits_as<Floats>(Words{} + left[k * kLanes + i / Vectors]);
@@ -216,7 +233,9 @@ class MatmulTask {
   int64_t column_;
   int64_t columns_;
   MatmulScratch& scratch_ = matmul_scratch();
-  Floats* sums_ = nullptr;  // the next tile's partial sums
+  Floats* sums_ = nullptr;          // the next tile's partial sums
+  const char* upcoming_ = nullptr;  // the next strip's weights
+  int64_t upcoming_step_ = 0;
   int64_t units_ = 0;
   bool first_pass_ = true;
   bool last_pass_ = true;

@@ -92,8 +92,8 @@ std::string Suggestion::flags() const {
 }
 
 std::string Suggestion::describe() const {
-  return formatted("{}: {} a rank, and {} of RAM{}", summary,
-                   human_bytes(footprint.device_bytes), human_bytes(footprint.host_bytes),
+  return formatted("{}: {} a rank, and {} of RAM{}", summary, human_bytes(footprint.device_bytes),
+                   human_bytes(footprint.host_bytes),
                    footprint.disk_bytes > 0
                        ? formatted(" and {} of disk", human_bytes(footprint.disk_bytes))
                        : "");
