@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ MEDIAN_PROMPT = 24
 NEW_TOKENS = 32
 SAMPLING = {"temperature": 0.8, "top_k": 50, "top_p": 0.95}
 MOST_SEQUENCES_OF_LLAMA_CPP = 256
+LEAST_PROMPTS_OF_A_LONG_RUN = 256
 
 
 def ragged_prompts(model: Path, count: int) -> list[list[int]]:
@@ -82,6 +84,10 @@ def llama_cpp_speed(gguf: Path, prompts: list[list[int]]) -> float:
     return count * NEW_TOKENS / float(json.loads(re.findall(r"\{.*\}", printed)[-1])["t"])
 
 
+def median_of(rounds: int, speed: Callable[..., float], *arguments: Any) -> float:
+    return statistics.median(speed(*arguments) for _ in range(rounds))
+
+
 def main() -> None:
     has_bf16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
     parser = argparse.ArgumentParser(description=__doc__)
@@ -101,10 +107,15 @@ def main() -> None:
         measure([*converter, "--outtype", options.dtype.replace("fp", "f")])
         for count in options.prompts:
             prompts = ragged_prompts(folder, count)
-            of_llama_cpp = llama_cpp_speed(gguf, prompts)
+            # A single short run is at the mercy of the machine's other work.
+            rounds = 3 if count < LEAST_PROMPTS_OF_A_LONG_RUN else 1
+            of_llama_cpp = median_of(rounds, llama_cpp_speed, gguf, prompts)
             for name, sampling in [("sampling", SAMPLING), ("greedy", {})]:
-                ours = zerotrain_speed(folder, options.dtype, prompts, sampling)
-                theirs = [transformers_speed(peer, prompts, sampling), of_llama_cpp]
+                ours = median_of(rounds, zerotrain_speed, folder, options.dtype, prompts, sampling)
+                theirs = [
+                    median_of(rounds, transformers_speed, peer, prompts, sampling),
+                    of_llama_cpp,
+                ]
                 rows.append([f"{count}, {name}", f"{ours:.0f}"])
                 rows[-1] += [f"{speed:.0f} ({ours / speed:.2f}×)" for speed in theirs]
                 print(*rows[-1], file=sys.stderr, flush=True)

@@ -242,12 +242,13 @@ void Console::prompts_answered(int64_t done, int64_t total) {
   const auto [start, before] = *first_answered_;
   const double each = std::chrono::duration<double>(Clock::now() - start).count() /
                       static_cast<double>(std::max<int64_t>(done - before, 1));
-  status(formatted(
-             "[{:<{}}] {}/{} prompts{}", std::string(done * kBarWidth / total, '#'), kBarWidth,
-             done, total,
-             done > before
-                 ? formatted("  {} left", duration_text(each * static_cast<double>(total - done)))
-                 : ""),
+  // The first answers come only after a whole batch's work.
+  const bool knows_pace = done - before >= std::clamp<int64_t>((total - before) / 4, 1, 512);
+  status(formatted("[{:<{}}] {}/{} prompts{}", std::string(done * kBarWidth / total, '#'),
+                   kBarWidth, done, total,
+                   knows_pace ? formatted("  {} left",
+                                          duration_text(each * static_cast<double>(total - done)))
+                              : ""),
          done == before || done == total);
 }
 
