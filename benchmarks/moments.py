@@ -49,7 +49,8 @@ def train_with_zerotrain(samples: list[list[int]], bits: int) -> tuple[Any, floa
 
 def train_with_bitsandbytes(samples: list[list[int]]) -> tuple[Any, float]:
     model = load(MODEL)
-    optimizer = bitsandbytes.optim.AdamW8bit(model.parameters(), LEARNING_RATE, weight_decay=0)
+    optimizers: Any = bitsandbytes.optim
+    optimizer = optimizers.AdamW8bit(model.parameters(), LEARNING_RATE, weight_decay=0)
     seconds = []
     for sample in samples:
         loss_of(model, sample).backward()

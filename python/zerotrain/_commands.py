@@ -62,7 +62,8 @@ def result_of(command: str, table: type, keywords: Mapping[str, Any], kind: type
     found: dict[str, Any] = {
         field.name: details.get(field.name) for field in dataclasses.fields(kind)
     }
-    return kind(**found | {"details": details})
+    found["details"] = details
+    return kind(**found)
 
 
 def starts_with(value: object, kinds: type | tuple[type, ...]) -> bool:
