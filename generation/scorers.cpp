@@ -29,10 +29,10 @@ std::vector<std::string_view> matches_in(std::string_view text, const Regex& pat
 
 std::string without(const Regex& pattern, std::string_view text) {
   std::string rest;
-  const char* from = text.data();
-  for (const std::string_view match : matches_in(text, pattern))
-    rest.append(std::exchange(from, match.data() + match.size()), match.data());
-  return rest.append(from, text.data() + text.size());
+  int64_t from = 0;
+  while (const std::optional<Range> match = pattern.find_nonempty(text, from))
+    rest += bytes_in(text, {std::exchange(from, match->end), match->begin});
+  return rest.append(text.substr(from));
 }
 
 // Removes what only dresses a number up: dollar signs, LaTeX's thin spaces, degrees and units.

@@ -132,6 +132,7 @@ at::Tensor HeadExchange::to_heads(const std::vector<OfHeads>& parts,
                                   const ForwardContext& context) const {
   Tensors inputs;
   std::vector<Trade::Part> shapes;
+  shapes.reserve(parts.size());
   for (const auto& [values, heads] : parts)
     shapes.push_back({inputs.emplace_back(values).size(1), heads});
   const Trade trade(*this, shapes, context);

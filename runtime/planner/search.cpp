@@ -135,7 +135,7 @@ class LayoutSearch {
         for (const auto& value : values) all.emplace_back(before).zero.*field = value;
       }
     };
-    const auto places = [](Place place, Memory last) {
+    const auto places = [](const Place& place, Memory last) {
       std::vector<Place> each;
       for (const Memory memory : from_to(Memory::kDevice, last))
         each.emplace_back(place).memory = memory;

@@ -135,9 +135,10 @@ class TracedThread {
     int cycles = memory_.l1_cycles;
     if (const Region* array = access(instruction, address)) {
       index = (address - reinterpret_cast<uintptr_t>(array->start)) / (instruction.type.bits / 8);
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      if (array->steers)
+      if (array->steers) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
         index = *static_cast<uint64_t*>(bytes_at(reinterpret_cast<void*>(address)));
+      }
       cycles = std::exchange(latency_of(*array, address), memory_.l1_cycles);
     }
     count_if_shared(instruction, instruction.outputs);
