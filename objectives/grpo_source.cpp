@@ -147,6 +147,7 @@ std::vector<Pass> GrpoSource::passes(
                              TokenBatch batch = TokenBatch::of(tile.sequences, tile.groups);
                              batch.temperature = options_.temperature;
                              std::vector<WeighedAnswer*> own;
+                             own.reserve(tile.answers.size());
                              for (const int64_t index : tile.answers) own.push_back(answers[index]);
                              finish(batch, own);
                              return batch.as_batch();
