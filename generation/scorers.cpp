@@ -71,8 +71,9 @@ double value_of(std::string_view number) {
 }
 
 // The marked result, or else the last number. An expression such as 2\sqrt{3} or (3, 4) stays text,
-// since none of its numbers is its value.
-std::optional<std::variant<double, std::string>> final_result(std::string_view whole) {
+// since none of its numbers is its value. A reference without words is all result.
+std::optional<std::variant<double, std::string>> final_result(std::string_view whole,
+                                                              bool is_reference) {
   static const Regex kNumber(
       R"((?:(?<![\w)])-)?(?:\\frac\{[0-9]+\}\{[0-9]+\}|(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+))"
       R"((?:/[0-9]+|(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)|\.[0-9]+))",
@@ -80,8 +81,10 @@ std::optional<std::variant<double, std::string>> final_result(std::string_view w
   static const Regex kWordWithDigit(R"((?<!\S)[^\s0-9]*+[0-9]\S*)", "");
   static const Regex kOperator(R"(\\sqrt|\\pi|[√π^])", "");
   static const Regex kFiller(R"(\s|\\left|\\right|[.,;:]$)", "");
+  static const Regex kWord(R"((?<![\\\p{L}])\p{L}{2})", "");
   const std::string text = undecorated(whole);
   std::optional<std::string_view> part = marked_result(text);
+  if (!part && is_reference && !kWord.is_found_in(text)) part = text;
   const bool is_marked = part.has_value();
   if (!is_marked) {
     const std::vector<std::string_view> words = matches_in(text, kWordWithDigit);
@@ -103,8 +106,8 @@ bool is_right(Scorer scorer, std::string_view answer, std::string_view reference
   answer = without_reasoning(answer);
   reference = without_reasoning(reference);
   if (scorer == Scorer::kExact) return answer == reference;
-  const auto result = final_result(answer);
-  return result && result == final_result(reference);
+  const auto result = final_result(answer, /*is_reference=*/false);
+  return result && result == final_result(reference, /*is_reference=*/true);
 }
 
 void check_can_score_by(Scorer scorer, const std::optional<std::string>& reference) {
@@ -114,7 +117,10 @@ void check_can_score_by(Scorer scorer, const std::optional<std::string>& referen
         "name that column, as in "
         "--columns completion=target");
   }
-  if (!without_reasoning(*reference).empty() && is_right(scorer, *reference, *reference)) return;
+  const std::string_view text = without_reasoning(*reference);
+  if (scorer == Scorer::kExact ? !text.empty()
+                               : final_result(text, /*is_reference=*/true).has_value())
+    return;
   throw InputError("its answer {}. Correct it, or remove the record",
                    scorer == Scorer::kNumber ? "has no number" : "is blank");
 }

@@ -16,6 +16,8 @@ TEST(NumberScorer, ReadsAResultHoweverItIsWritten) {
                                                {"She loses -$5.", "-5"},
                                                {"It is −2", "-2"},
                                                {"0.0000001", "1e-07"},
+                                               {R"(\boxed{(3,4)})", R"(\left( 3, 4 \right))"},
+                                               {"22", "3 apples and 19 make 22"},
                                                {R"(\boxed{1{,}200})", "1200"},
                                                {R"(\boxed{\$10,\!000})", "10000"},
                                                {R"(\boxed{x = 5}, not 6)", "5"},
@@ -34,6 +36,8 @@ TEST(NumberScorer, TakesNoPartOfAResultForAllOfIt) {
                                                {"2^10", "10"},
                                                {R"(\boxed{(3, 4)})", R"(\boxed{(3, 5)})"},
                                                {"-7", "1e-07"},
+                                               {"5", "1200,5"},
+                                               {"4", "(3, 4)"},
                                                {"5", "-$5"},
                                                {"<think>5", "5"},
                                                {"none", "none"}})

@@ -250,7 +250,7 @@ def test_scores(parrot, tmp_path):
 
     answers = [
         {"answer": "So 5.\n#### 1200"},
-        {"answer": -2},
+        {"Answer": -2},
         {"completion": "0.50"},
         {"answer": 7},
     ]
