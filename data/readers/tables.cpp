@@ -92,6 +92,9 @@ class Sheet {
     return formatted("{}, line {}: {}", file_.string(), line_, problem);
   }
 
+  // As pandas names it. Such a column is often an index.
+  static std::string name_of_unnamed(size_t column) { return formatted("Unnamed: {}", column); }
+
   void name_columns(const std::vector<std::string>& cells) {
     column_count_ = cells.size();
     is_spaced_ = std::all_of(cells.begin() + 1, cells.end(),
@@ -99,7 +102,10 @@ class Sheet {
     std::set<std::string> seen;
     for (size_t i = 0; i < cells.size(); ++i) {
       const std::string name = split(replace_all(cells[i], "\n", " "), '\n').at(0);
-      if (name.empty()) continue;
+      if (name.empty()) {
+        if (keeps_(name_of_unnamed(i))) unnamed_.push_back(i);
+        continue;
+      }
       title_ = i == 0 ? std::optional(name) : std::nullopt;
       if (!keeps_(name)) continue;
       if (!seen.insert(lowercase(name)).second)
@@ -124,6 +130,10 @@ class Sheet {
       if (i > 0 && is_spaced_ && cells[i].starts_with(' ')) cells[i].erase(0, 1);
       fields.push_back(formatted("{}:{}", key, Json(cells[i]).dump()));
     }
+    for (const size_t i : unnamed_) {
+      if (!is_blank(cells[i]))
+        fields.push_back(formatted("\"{}\":{}", name_of_unnamed(i), Json(cells[i]).dump()));
+    }
     has_sent_ = true;
     if (!keys_.empty()) title_.reset();
     sink_({Record::Kind::kJson, formatted("{{{}}}", join(fields, ",")), line_});
@@ -141,6 +151,7 @@ class Sheet {
   int64_t line_;
   size_t column_count_ = 0;                           // 0 before the header
   std::vector<std::pair<size_t, std::string>> keys_;  // the kept columns' indices and names
+  std::vector<size_t> unnamed_;
   std::optional<std::string> title_;  // the header's only name, while it may be a title
   bool is_spaced_ = false;            // in the header, a space follows each separator
   bool has_sent_ = false;

@@ -107,6 +107,12 @@ def test_a_records_own_fields_are_all_kept(model, tmp_path, extension):
     ] == renamed.to_dict("records")
 
 
+def test_a_column_without_a_name_is_kept_too(model, tmp_path):
+    (tmp_path / "d.csv").write_text(",prompt,\n7,Hi,\n")
+    (line,) = answered(model, tmp_path / "d.csv", max_new_tokens=1)
+    assert line["Unnamed: 0"] == "7" and "Unnamed: 2" not in line
+
+
 def test_a_stop_text_ends_an_answer_and_is_left_out(harness, tmp_path):
     data = product.write_jsonl(tmp_path / "d.jsonl", [{"prompt": "Once"}])
     flags = {"temperature": 1, "max_new_tokens": 30}
