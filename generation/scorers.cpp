@@ -71,7 +71,7 @@ double value_of(std::string_view number) {
 }
 
 // The marked result, or else the last number. An expression such as 2\sqrt{3} or (3, 4) stays text,
-// since none of its numbers is its value. A reference without words is all result.
+// since none of its numbers is its value. A reference without words is its own result.
 std::optional<std::variant<double, std::string>> final_result(std::string_view whole,
                                                               bool is_reference) {
   static const Regex kNumber(
@@ -114,8 +114,7 @@ void check_can_score_by(Scorer scorer, const std::optional<std::string>& referen
   if (!reference) {
     throw InputError(
         "it has no answer to score against. Give it an \"answer\" that is one text or number, or "
-        "name that column, as in "
-        "--columns completion=target");
+        "name that column, as in --columns completion=target");
   }
   const std::string_view text = without_reasoning(*reference);
   if (scorer == Scorer::kExact ? !text.empty()

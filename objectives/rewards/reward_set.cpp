@@ -77,9 +77,8 @@ Reward RewardSet::load(const RewardSpec& spec, Log& log) {
   if (spec.kind == kOfCaller && !environment(kRewardSocketVariable)) {
     throw Error(
         "is unknown. --reward takes exact, number, regex:PATTERN and FILE.py:FUNCTION, and the "
-        "file may "
-        "just import the function. To resume a run whose program passed this function, the program "
-        "must pass it again");
+        "file may just import the function. To resume a run whose program passed this function, "
+        "the program must pass it again");
   }
   const auto file = spec.kind == kOfFile ? std::optional<Path>(spec.argument) : std::nullopt;
   PythonRewards& python =
