@@ -5,8 +5,8 @@ zerotrain_layer(kernels
           attention/attention.cpp attention/blockwise.cpp attention/checks.cpp attention/choice.cpp attention/cudnn.cpp
           attention/heads.cpp attention/ragged.cpp attention/reference_ops.cpp attention/shared_prefixes.cpp
           decoding/cached_attention.cpp decoding/checks.cpp decoding/reference_ops.cpp
-          delta/checks.cpp delta/convolution.cpp delta/delta_rule.cpp delta/gated_norm.cpp
-          delta/reference_ops.cpp delta/unfused_rule.cpp
+          recurrent/checks.cpp recurrent/convolution.cpp recurrent/recurrence.cpp recurrent/gated_norm.cpp
+          recurrent/reference_ops.cpp recurrent/unfused.cpp
           experts/checks.cpp experts/grouped.cpp experts/grouped_check.cpp experts/reference_ops.cpp experts/routing.cpp
           fp8/checks.cpp fp8/projection.cpp fp8/reference_ops.cpp fp8/rows.cpp
   USES device)

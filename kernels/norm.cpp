@@ -12,6 +12,12 @@ at::Tensor contiguous_if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? tensor.contiguous() : tensor;
 }
 
+// Enough slices to fill a GPU, but few enough that summing them is cheap.
+int64_t rows_in_a_slice(const Normalization& norm, at::Device device) {
+  const int64_t most_slices = !device.is_cpu() && norm.columns <= kNarrowNorm ? 8192 : 512;
+  return std::max<int64_t>(8, ceil_div(norm.rows, most_slices));
+}
+
 // Returns the gradient of the sum, and adds to the weight's and the bias's gradient buffers.
 at::Tensor backward(const Kernels& kernels, const Normalization& norm, const at::Tensor& sum,
                     const Tensors& gradients, const Tensors& gradient_buffers) {
@@ -69,12 +75,6 @@ Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const 
 
 at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings) {
   return settings.weight_offset == 0 ? weight : weight.to(at::kFloat).add(settings.weight_offset);
-}
-
-// Enough slices to fill a GPU, but few enough that summing them is cheap.
-int64_t rows_in_a_slice(const Normalization& norm, at::Device device) {
-  const int64_t most_slices = !device.is_cpu() && norm.columns <= kNarrowNorm ? 8192 : 512;
-  return std::max<int64_t>(8, ceil_div(norm.rows, most_slices));
 }
 
 SlicedSum::SlicedSum(at::Tensor gradient_buffer, int64_t slices)

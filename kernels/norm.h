@@ -34,8 +34,6 @@ Normalized add_and_normalize(const Kernels& kernels, const at::Tensor& x, const 
 // The norm's weight plus its offset, which is what the kernels multiply by.
 at::Tensor with_offset(const at::Tensor& weight, const NormSettings& settings);
 
-int64_t rows_in_a_slice(const Normalization& norm, at::Device device);
-
 // The gradient of a norm's weight or bias, which a kernel sums in slices of the rows first.
 class SlicedSum {
  public:

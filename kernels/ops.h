@@ -325,7 +325,7 @@ struct CudnnLengths {
 // Which kernel multiplies all of a layer's experts in one launch.
 enum class GroupedKernel : uint8_t { kNone, kLibTorch, kCutlass };
 
-// These operations are defined in the ops.h of the folders fp8, attention, experts, delta and
+// These operations are defined in the ops.h of the folders fp8, attention, experts, recurrent and
 // decoding.
 struct QuantizeRows;
 struct NormToFp8;
@@ -349,9 +349,11 @@ struct GatedNorm;
 struct GatedNormBackward;
 struct DeltaRule;
 struct DeltaRuleBackward;
+struct MambaScan;
+struct MambaScanBackward;
 struct InvertTriangles;
 struct PagedAttention;
-struct DeltaStep;
+struct RecurrentStep;
 struct SampleTokens;
 
 // One implementation of every operation. A call runs on the stream whose work makes it.
@@ -392,13 +394,15 @@ struct Kernels {
   void (*gated_norm_backward)(const GatedNormBackward&) = nullptr;
   void (*delta_rule)(const DeltaRule&) = nullptr;  // null if it is unfused, as is its backward
   void (*delta_rule_backward)(const DeltaRuleBackward&) = nullptr;
+  void (*mamba_scan)(const MambaScan&) = nullptr;  // likewise
+  void (*mamba_scan_backward)(const MambaScanBackward&) = nullptr;
   void (*invert_triangles)(const InvertTriangles&) = nullptr;
   void (*attention_forward)(const AttentionForward&) = nullptr;
   void (*attention_backward)(const AttentionBackward&) = nullptr;
   void (*attention_weights)(const AttentionWeights&) = nullptr;
   void (*attention_weights_backward)(const AttentionWeightsBackward&) = nullptr;
   void (*paged_attention)(const PagedAttention&) = nullptr;
-  void (*delta_step)(const DeltaStep&) = nullptr;
+  void (*recurrent_step)(const RecurrentStep&) = nullptr;
   void (*sample_tokens)(const SampleTokens&) = nullptr;
   RaggedAttention ragged_attention[3] = {};                 // by DType
   RaggedAttention wide_attention = RaggedAttention::kNone;  // for heads past kWidestFlashHead

@@ -17,10 +17,10 @@
 #include "core/slice.h"
 #include "kernels/array.h"
 #include "kernels/attention/reference_ops.h"
-#include "kernels/delta/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/fp8/reference_ops.h"
 #include "kernels/moment_codes.h"
+#include "kernels/recurrent/reference_ops.h"
 #include "kernels/scramble.h"
 #include "kernels/weight_rounding.h"
 
@@ -320,6 +320,8 @@ void heads_backward(const HeadsBackward& backward) {
 at::Tensor activated(const at::Tensor& x, Activation function) {
   if (function == Activation::kSilu) return at::silu(x);
   if (function == Activation::kRelu) return x.relu();
+  if (function == Activation::kSquaredRelu) return x.relu() * x;
+  if (function == Activation::kIdentity) return x;
   if (function == Activation::kClamped)
     return at::silu(x.clamp_max(kClampedLimit) * kClampedSlope) / kClampedSlope;
   return at::gelu(x, function == Activation::kGeluTanh ? "tanh" : "none");
@@ -329,6 +331,8 @@ at::Tensor through_activation(const at::Tensor& gradient, const at::Tensor& x,
                               Activation function) {
   if (function == Activation::kSilu) return at::silu_backward(gradient, x);
   if (function == Activation::kRelu) return at::where(x > 0, gradient, 0);
+  if (function == Activation::kSquaredRelu) return gradient * x.relu() * 2;
+  if (function == Activation::kIdentity) return gradient;
   if (function == Activation::kClamped)
     return at::silu_backward(gradient, x * kClampedSlope) * x.le(kClampedLimit);
   return at::gelu_backward(gradient, x, function == Activation::kGeluTanh ? "tanh" : "none");
@@ -401,7 +405,7 @@ Kernels reference_kernels() {
   add_reference_ops_for_fp8(kernels);
   add_reference_ops_for_attention(kernels);
   add_reference_ops_for_experts(kernels);
-  add_reference_ops_for_delta_net(kernels);
+  add_recurrent_reference_ops(kernels);
   add_reference_ops_for_decoding(kernels);
   return kernels;
 }

@@ -8,11 +8,11 @@
 #include "core/slice.h"
 #include "kernels/attention/reference_ops.h"
 #include "kernels/decoding/reference_ops.h"
-#include "kernels/delta/reference_ops.h"
 #include "kernels/experts/reference_ops.h"
 #include "kernels/fp8/reference_ops.h"
 #include "kernels/moment_codes.h"
 #include "kernels/nf4.h"
+#include "kernels/recurrent/reference_ops.h"
 #include "kernels/trial_operands.h"
 #include "kernels/weight_rounding.h"
 
@@ -303,9 +303,11 @@ Tensors run_heads_backward(const Kernels& kernels, const Trial& trial) {
 template <bool IsBackward>
 Tensors run_activation(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  for (const Activation function : {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh,
-                                    Activation::kRelu, Activation::kClamped}) {
-    const bool gated = function != Activation::kGelu && function != Activation::kRelu;
+  for (const Activation function :
+       {Activation::kSilu, Activation::kGelu, Activation::kGeluTanh, Activation::kRelu,
+        Activation::kClamped, Activation::kSquaredRelu, Activation::kIdentity}) {
+    const bool gated = function == Activation::kSilu || function == Activation::kGeluTanh ||
+                       function == Activation::kClamped;
     const auto input = [&] {
       return array_of(operands.random(trial.rows * trial.columns * (gated ? 2 : 1), trial.dtype,
                                       function == Activation::kClamped ? 3 : 2));
@@ -388,7 +390,9 @@ std::vector<KernelCheck> kernel_checks(KernelFamilies families) {
   };
   add(attention_kernel_checks());
   if (families.experts) add(expert_kernel_checks());
-  if (families.delta_net) add(delta_net_kernel_checks());
+  if (families.convolution) add(convolution_kernel_checks());
+  if (families.delta_rule) add(delta_rule_kernel_checks());
+  if (families.mamba) add(mamba_kernel_checks());
   if (families.fp8) add(fp8_kernel_checks());
   if (families.decoding) add(decoding_kernel_checks());
   return checks;

@@ -3,13 +3,13 @@
 // (cpu/tile_matmul.h). All threads of a block make every call below. This header needs no LibTorch.
 //
 //   Block::Tile<Rows, Columns>     a matmul's operand: bf16 in shared memory, or fp32 in the cache
-//     load(rows), store(rows)      from and to the device's memory; rows past the count load as
-//     zeros at(row, column), set(...)    one element partial_dot(tile)            this thread's
-//     share of the sum of the elementwise product
+//     load(rows), store(rows)      from and to the device's memory; missing rows load as zeros
+//     at(row, column), set(...)    one element
+//     partial_dot(tile)            this thread's share of the sum of the elementwise product
 //   Block::Sums<Rows, Columns>     a matmul's fp32 result, which starts as zeros
 //     add_product(a, b)            either operand may be transposed(tile)
 //     for_each(f)                  calls f(row, column, float& value)
-//     write(tile), add(sums)
+//     write(tile), add(sums), multiply(sums)
 //     dot_rows(tile, row_sums)     each row's dot product with the tile's row
 //   Block::for_each<Count>(f)      shares the calls f(index) among the threads
 //   Block::sum(value)              over the threads

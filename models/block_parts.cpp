@@ -29,12 +29,17 @@ Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const std::str
            Spec{module, blueprint.architecture.hidden_size, blueprint.plan.replicated()}) {}
 
 Norm::Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec)
-    : settings_{blueprint.architecture.norm, blueprint.architecture.norm_epsilon,
+    : settings_{blueprint.architecture.norm,
+                spec.epsilon.value_or(blueprint.architecture.norm_epsilon),
                 spec.weight_offset.value_or(blueprint.architecture.norm_weight_offset)} {
   blueprint.plan.partitions({{{spec.module + spec.suffix}, PartitionType::kNone}});
   const auto add = [&](const char* suffix, double initial_value) {
     Parameter parameter =
         Parameter::whole(spec.module + suffix, {spec.size}, {.mean = initial_value});
+    if (spec.local) {
+      parameter.shape = {spec.local->size()};
+      parameter.pieces[0] = parameter.pieces[0].subslice(*spec.local);
+    }
     parameter.replication = spec.replication;
     parameter.trainable = blueprint.tuning.trains(parameter.name);
     parameter.bias_or_norm = true;

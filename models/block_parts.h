@@ -69,6 +69,8 @@ class Norm {
     Replication replication;
     std::optional<double> weight_offset;  // overrides Architecture::norm_weight_offset
     const char* suffix = ".weight";
+    std::optional<double> epsilon;  // overrides Architecture::norm_epsilon
+    std::optional<Range> local;     // this tensor-parallel rank's part, if it has not all of it
   };
 
   Norm(const Blueprint& blueprint, ParameterList& parameters, const Spec& spec);

@@ -34,6 +34,7 @@ class DecoderLayer final : public LanguageBlock {
       branches_[i].output_norm = norm(spec.sublayers[i].output_norm);
     for (size_t i = 0; i < branches_.size(); ++i) {
       branches_[i].parallel = spec.sublayers[i].parallel;
+      branches_[i].output_factor = spec.sublayers[i].output_factor;
       branches_[i].sublayer = std::visit(
           [&](const auto& kind) { return make_sublayer(kind, site); }, spec.sublayers[i].kind);
       branches_[i].cached.begin = std::ssize(cached_);
@@ -101,7 +102,8 @@ class DecoderLayer final : public LanguageBlock {
         for (Operations::Matmul& matmul : own.operations.matmuls) matmul.unread = false;
       }
       // An input norm also adds the waiting result to the stream.
-      const int64_t norms = (branch.input_norm ? 2 : 1) + (branch.output_norm ? 1 : 0);
+      const int64_t norms = (branch.input_norm ? 2 : 1) + (branch.output_norm ? 1 : 0) +
+                            (branch.output_factor != 1 ? 1 : 0);
       own.operations.add(Operations::Elementwise{2 * norms * hidden, 2 * norms * hidden, norms});
       // A sublayer has released what it saved before the backward of an earlier one starts.
       scratch = std::max(own.scratch_bytes, scratch - own.saved_bytes);
@@ -119,6 +121,7 @@ class DecoderLayer final : public LanguageBlock {
     std::optional<Norm> input_norm;
     std::unique_ptr<Sublayer> sublayer;
     std::optional<Norm> output_norm;
+    double output_factor = 1;
     bool parallel = false;
     Range cached;  // its part of the layer's cached tensors
   };
@@ -129,7 +132,7 @@ class DecoderLayer final : public LanguageBlock {
     Normalized input;              // the last sublayer's input; `input.sum` is the stream
     const Norm* norm = nullptr;    // the norm that made `input`
     Tensors results;               // results not yet added; several after parallel sublayers
-    const Branch* last = nullptr;  // set while the last result awaits this branch's output norm
+    const Branch* last = nullptr;  // set while the last result awaits this branch's norm and factor
   };
 
   static bool runs_in_chunks(const Branch& branch, bool recomputes, int64_t tokens, bool gpu) {
@@ -151,9 +154,11 @@ class DecoderLayer final : public LanguageBlock {
   // Adds the waiting results to the stream, except the first `left` of them.
   static at::Tensor settled(ResidualStream& stream, const Tensors& weights,
                             const ForwardContext& context, size_t left = 0) {
-    if (const Branch* last = std::exchange(stream.last, nullptr))
-      stream.results.back() =
-          normalized_if(last->output_norm, weights, stream.results.back(), context);
+    if (const Branch* last = std::exchange(stream.last, nullptr)) {
+      at::Tensor& result = stream.results.back();
+      result = normalized_if(last->output_norm, weights, result, context);
+      if (last->output_factor != 1) result = result * last->output_factor;
+    }
     for (; stream.results.size() > left; stream.results.pop_back())
       stream.input.sum = stream.input.sum + stream.results.back();
     return stream.input.sum;
@@ -165,8 +170,8 @@ class DecoderLayer final : public LanguageBlock {
     const at::Tensor hidden = settled(stream, weights, context, left);
     const bool adds_in_norm = !branch.parallel && !stream.results.empty();
     // Only a sum that the norm has just made may be changed in place.
-    const bool in_place =
-        adds_in_norm && !branch.output_norm && branch.sublayer->can_add_in_place();
+    const bool in_place = adds_in_norm && !branch.output_norm && branch.output_factor == 1 &&
+                          branch.sublayer->can_add_in_place();
     if (branch.input_norm) {
       const at::Tensor addend = adds_in_norm ? std::exchange(stream.results, {})[0] : at::Tensor();
       stream.input = (*branch.input_norm)(weights, hidden, {addend, in_place}, context,

@@ -94,6 +94,7 @@ Linear::Linear(const Blueprint& blueprint, ParameterList& parameters, const Spec
   const std::vector<Spec> runs = runs_of(spec, treatment);
   fp8_ = blueprint.tuning.uses_fp8() && spec.is_tunable && std::ranges::all_of(runs, suits_fp8);
   for (const Spec& run : runs) add_matmul(blueprint, parameters, run);
+  if (!spec.takes_adapter) return;
   if (spec.is_tunable || blueprint.tuning.names_in_full(spec.projections.front().module))
     add_adapters(blueprint, parameters, spec);
 }

@@ -29,6 +29,7 @@ class Linear {
     // If false, it is never quantised or in FP8, and gets an adapter only if a target is its full
     // name.
     bool is_tunable = true;
+    bool takes_adapter = true;
   };
 
   Linear() = default;

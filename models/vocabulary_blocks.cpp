@@ -216,6 +216,7 @@ class HeadBlock final : public LanguageBlock {
       : norm_(blueprint, parameters_, blueprint.architecture.names.final_norm),
         table_(blueprint, parameters_, blueprint.architecture.names.head),
         softcap_(blueprint.architecture.logit_softcap),
+        logit_divisor_(blueprint.architecture.logit_divisor),
         balancing_weight_(blueprint.architecture.balancing_weight),
         routed_layers_(std::ranges::count_if(
             blueprint.architecture.traits(),
@@ -247,7 +248,7 @@ class HeadBlock final : public LanguageBlock {
     Head head{.weight = table_.weight.in(weights),
               .bias = bias_.in(weights),
               .softcap = softcap_,
-              .temperature = batch.temperature,
+              .temperature = batch.temperature * logit_divisor_,
               .first_id = table_.rows.begin};
     if (table_.tensor_parallel)
       head.gather_parts = [&group](const at::Tensor& part) { return stack_ranks(part, group); };
@@ -321,6 +322,7 @@ class HeadBlock final : public LanguageBlock {
   VocabularyTable table_;
   ParameterList::Handle bias_;
   double softcap_;
+  double logit_divisor_;
   double balancing_weight_;
   int64_t routed_layers_;
 };

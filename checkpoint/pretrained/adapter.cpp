@@ -67,21 +67,23 @@ std::string sibling_of(const std::string& name, std::string_view kind) {
 }
 
 std::string peft_module_of(const std::string& projection, const std::set<std::string>& adapted) {
-  return projection.ends_with(kExpertsInput) &&
+  return !projection.ends_with(kExpertsOutput) &&
                  adapted.contains(sibling_of(projection, kExpertsOutput))
              ? sibling_of(projection, kInnerWrapping)
              : projection.substr(0, projection.rfind('.'));
 }
 
-std::string own_module_of(const std::string& module, const ModelConfig& config) {
+std::string own_module_of(const std::string& module, const ModelConfig& config,
+                          const Architecture& architecture) {
+  const std::string_view input = architecture.expert_tensors().value_or(ExpertTensors()).input;
   if (is_expert_tensor(module) && kind_of(module) == kInnerWrapping)
-    return sibling_of(module, kExpertsInput);
+    return sibling_of(module, input);
   if (kind_of(module) != "experts") return module;
   const std::string output = formatted("{}.{}", module, kExpertsOutput);
   const bool is_output = std::ranges::any_of(
       config.value("target_parameters"),
       [&](const Json& target) { return ('.' + output).ends_with('.' + as_typed(target)); });
-  return is_output ? output : sibling_of(output, kExpertsInput);
+  return is_output ? output : sibling_of(output, input);
 }
 
 std::string renamed(const std::string& tensor, std::string_view module, std::string_view other) {
@@ -128,15 +130,15 @@ bool is_duplicate_table(const std::string& tensor) {
 
 std::vector<StoredSlice> under_own_names(std::vector<StoredSlice> tensors,
                                          const ModuleNames& names) {
-  const std::string moe_name = formatted(".{}.", names.saved_moe);
+  const auto& [own_part, saved_part] = names.saved_as;
   std::vector<StoredSlice> own;
   for (StoredSlice& stored : tensors) {
     std::string& name = stored.slice.tensor;
     if (name.starts_with(kPeftPrefix)) name.erase(0, kPeftPrefix.size());
     if (is_duplicate_table(name)) continue;
     name = renamed(name, kLoadedHead, names.head);
-    if (const size_t at = name.find(moe_name); at != std::string::npos)
-      name.replace(at, moe_name.size(), ".mlp.");
+    if (const size_t at = name.find(saved_part); at != std::string::npos)
+      name.replace(at, saved_part.size(), own_part);
     if (const auto inner = names.multimodal ? name_within_multimodal(name, names) : name) {
       name = *inner;
       own.push_back(std::move(stored));
@@ -339,7 +341,8 @@ Adapter read_adapter(const Path& config_file, std::vector<StoredSlice> tensors,
   for (StoredSlice& stored : tensors) {
     std::string& name = stored.slice.tensor;
     if (const std::optional<std::string> module = adapted_module(name))
-      name = renamed(name, *module, *modules.insert(own_module_of(*module, config)).first);
+      name = renamed(name, *module,
+                     *modules.insert(own_module_of(*module, config, architecture)).first);
   }
   LoraOptions options{.rank = config.size("r", 8),
                       .alpha = config.number("lora_alpha", 8),

@@ -101,11 +101,10 @@ bool fuse_adapters_of_experts(std::vector<StoredSlice>& tensors, int64_t rank,
   std::erase_if(tensors, is_of_one_expert);
 
   bool has_doubled = false;
-  const std::span names(architecture.names.expert_modules);
   for (int64_t layer = 0; layer < architecture.depth(); ++layer) {
     const std::string module = architecture.names.of_layer(layer).append(spec->module);
-    for (const std::string_view fused : {kExpertsInput, kExpertsOutput}) {
-      const auto projections = fused == kExpertsInput ? names.first(2) : names.last(1);
+    for (const std::string_view fused : {spec->input, kExpertsOutput}) {
+      const auto projections = architecture.names.expert_modules_in(fused);
       if (std::ranges::none_of(projections, [&](const std::string& projection) {
             return by_name.contains(formatted("{}.0.{}{}", module, projection, kLoraDown));
           }))
@@ -113,7 +112,7 @@ bool fuse_adapters_of_experts(std::vector<StoredSlice>& tensors, int64_t rank,
       const Parts parts = take_parts(by_name, module, projections, spec->count, rank);
       add_fused_down(tensors, formatted("{}.{}{}", module, fused, kLoraDown), parts);
       tensors.push_back(fused_up(formatted("{}.{}{}", module, fused, kLoraUp), parts));
-      has_doubled |= fused == kExpertsInput;
+      has_doubled |= projections.size() > 1;
     }
   }
   for (auto& [name, left_over] : by_name) tensors.push_back(std::move(left_over));

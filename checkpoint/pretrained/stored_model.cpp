@@ -117,9 +117,7 @@ class Opener {
                           folder.string()));
       model.untie();
     }
-    model.weights =
-        match_weights(std::move(stored), tensors_of(build_language_model(model.architecture)),
-                      model.architecture, folder, log_);
+    model.take_weights(std::move(stored), folder, log_);
     model.base_fingerprint = fingerprint_of(*model.weights);
     return model;
   }
@@ -183,6 +181,8 @@ class Opener {
       for (StoredSlice& tensor : list_tensors_in(checkpoint.folder() / kPassThroughFile))
         weights.pass_through.push_back({{std::move(tensor)}});
     }
+    follow_layout_of_experts(model.architecture, shapes_in(manifest.tensors));
+    read_buffers(model.architecture, weights.pass_through, checkpoint.folder());
     model.trained_from = manifest.base_fingerprint;
     model.base_fingerprint = fingerprint_of(weights);
     model.weights = std::move(weights);
@@ -219,6 +219,16 @@ DType StoredModel::dtype() const {
   return computed_in && is_coarser(*computed_in, own) ? *computed_in : own;
 }
 
+void StoredModel::take_weights(std::vector<StoredSlice> stored, const Path& origin, Log& log) {
+  std::map<std::string, Shape> shapes;
+  for (const StoredSlice& tensor : stored)
+    shapes.try_emplace(tensor.slice.tensor, tensor.slice.shape);
+  follow_layout_of_experts(architecture, [&](const std::string& name) { return shapes[name]; });
+  weights = match_weights(std::move(stored), tensors_of(build_language_model(architecture)),
+                          architecture, origin, log);
+  read_buffers(architecture, weights->pass_through, origin);
+}
+
 void StoredModel::untie() {
   architecture.tied_head = false;
   untied = true;
@@ -240,7 +250,10 @@ ModelDescription StoredModel::describe() const {
     if (const auto stated = model.stated_dtype();
         stated && is_coarser(*stated, main_dtype(*weights)))
       model.state_dtype(main_dtype(*weights));
+  } else {
+    model.pass_through = initial_buffers(architecture);
   }
+  for (const auto& [key, value] : architecture.implied_settings) model.set_config(key, value);
   model.remove_from_config(kQuantizationConfig);
   if (grown) state_vocabulary(model, architecture.vocabulary);
   if (untied) model.set_config("tie_word_embeddings", false);

@@ -25,6 +25,8 @@ struct StoredModel {
   // The precision that the model is known to work in: the finer of its weights' and its config's,
   // or a coarser one that it has been trained in since.
   DType dtype() const;
+  // Finds the architecture's tensors among those stored at `origin`. Throws InputError.
+  void take_weights(std::vector<StoredSlice> stored, const Path& origin, Log& log);
   // Gives the head weights of its own, which start as the embedding's.
   void untie();
   // Describes the model without the adapter's own tensors.

@@ -42,11 +42,9 @@ std::vector<std::string> parts_of(const std::string& name, const Shape& shape,
   if (!is_expert_tensor(name) || shape.size() != 3 ||
       architecture.expert_tensors().value().layout != WeightLayout::kOutIn)
     return {};
-  const std::span projections(architecture.names.expert_modules);
   std::vector<std::string> parts;
   for (int64_t expert = 0; expert < shape[0]; ++expert) {
-    for (const std::string& projection :
-         name.ends_with(kExpertsInput) ? projections.first(2) : projections.last(1))
+    for (const std::string& projection : architecture.names.expert_modules_in(name))
       parts.push_back(
           formatted("{}.{}.{}.weight", name.substr(0, name.rfind('.')), expert, projection));
   }
@@ -219,25 +217,82 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
   for (auto& [name, slices] : unused) {
     if (!is_derived_buffer(name)) pass_through.push_back({std::move(slices)});
   }
-  if (!pass_through.empty()) {
+  std::set<std::string> buffers;
+  for (const auto& [name, size] : architecture.buffer_sizes()) {
+    for (const std::string& stored_name : stored_names_of(name, architecture))
+      buffers.insert(stored_name);
+  }
+  std::vector<std::string> idle;
+  for (const PassThroughTensor& tensor : pass_through) {
+    if (!buffers.contains(tensor.entry().name)) idle.push_back(tensor.entry().name);
+  }
+  if (!idle.empty()) {
     log.note(formatted("{} has {} {}, such as {}; an export of the full model keeps them unchanged",
-                       origin.string(), counted(std::ssize(pass_through), "tensor"),
+                       origin.string(), counted(std::ssize(idle), "tensor"),
                        architecture.names.multimodal ? "outside its language model"
                                                      : "that config.json gives no place",
-                       pass_through[0].entry().name));
+                       idle[0]));
   }
   return {TensorStore(std::move(matched)), std::move(tensors), std::move(pass_through)};
 }
 
 ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture) {
   ExportedTensor form{tensor.name, tensor.shape, tensor.name};
-  const std::string& moe_name = architecture.names.saved_moe;
-  constexpr std::string_view kOwn = ".mlp.";
-  const size_t at = tensor.name.find(kOwn);
-  if (moe_name.empty() || at == std::string::npos) return form;
-  form.stored_name.replace(at, kOwn.size(), formatted(".{}.", moe_name));
-  form.stored_parts = parts_of(form.stored_name, tensor.shape, architecture);
+  const auto& [own, saved] = architecture.names.saved_as;
+  if (const size_t at = tensor.name.find(own); at != std::string::npos)
+    form.stored_name.replace(at, own.size(), saved);
+  if (architecture.names.saves_each_expert)
+    form.stored_parts = parts_of(form.stored_name, tensor.shape, architecture);
   return form;
+}
+
+ShapeByName shapes_in(const std::vector<ExportedTensor>& tensors) {
+  return [&tensors](const std::string& name) {
+    const auto found = std::ranges::find(tensors, name, &ExportedTensor::name);
+    return found != tensors.end() ? found->shape : Shape();
+  };
+}
+
+void follow_layout_of_experts(Architecture& architecture, const ShapeByName& shape_of) {
+  if (!architecture.names.experts_may_be_transposed) return;
+  for (const TensorSpec& tensor : tensors_of(build_language_model(architecture))) {
+    const Shape& own = tensor.shape;
+    if (!is_expert_tensor(tensor.name) || own[1] == own[2]) continue;
+    for (const std::string& name : stored_names_of(tensor.name, architecture)) {
+      if (shape_of(name) == Shape{own[0], own[2], own[1]})
+        return architecture.set_layout_of_experts(WeightLayout::kInOut);
+    }
+  }
+}
+
+void read_buffers(Architecture& architecture, const std::vector<PassThroughTensor>& tensors,
+                  const Path& origin) {
+  for (const auto& [name, size] : architecture.buffer_sizes()) {
+    const std::vector<std::string> names = stored_names_of(name, architecture);
+    const auto found = std::ranges::find_if(tensors, [&](const PassThroughTensor& tensor) {
+      return std::ranges::count(names, tensor.entry().name) > 0;
+    });
+    SlicesByName stored;
+    const std::string stored_name = found != tensors.end() ? found->entry().name : name;
+    if (found != tensors.end()) stored[stored_name] = found->slices;
+    std::vector<float>& values = architecture.buffers[name] = std::vector<float>(size);
+    TensorStore(take_slices(stored, {stored_name, DType::kFp32, {size}}, origin))
+        .read(Slice::whole(stored_name, {size}), DType::kFp32, values.data());
+  }
+}
+
+std::vector<PassThroughTensor> initial_buffers(const Architecture& architecture) {
+  std::vector<PassThroughTensor> tensors;
+  for (const auto& [name, size] : architecture.buffer_sizes()) {
+    const StoredSlice zeros{
+        .slice =
+            Slice::whole(as_transformers_saves({name, {size}}, architecture).stored_name, {size}),
+        .expand = [](Range elements, void* target) {
+          std::fill_n(static_cast<float*>(target), elements.size(), 0);
+        }};
+    tensors.push_back({{zeros}});
+  }
+  return tensors;
 }
 
 std::string fingerprint_of(const PretrainedWeights& weights) {

@@ -50,6 +50,18 @@ PretrainedWeights match_weights(std::vector<StoredSlice> stored,
 // Describes the tensor under the names that transformers' save_pretrained gives it.
 ExportedTensor as_transformers_saves(const TensorSpec& tensor, const Architecture& architecture);
 
+// Gives the experts the layout that they have in the files, where a family has two. `shape_of`
+// gives an empty shape for a name that the files lack.
+using ShapeByName = std::function<Shape(const std::string& name)>;
+ShapeByName shapes_in(const std::vector<ExportedTensor>& tensors);
+void follow_layout_of_experts(Architecture& architecture, const ShapeByName& shape_of);
+
+// Fills Architecture::buffers. Those tensors pass through to checkpoints and exports unchanged.
+void read_buffers(Architecture& architecture, const std::vector<PassThroughTensor>& tensors,
+                  const Path& origin);
+// The buffers of a model that is trained from scratch.
+std::vector<PassThroughTensor> initial_buffers(const Architecture& architecture);
+
 // Tells one model's weights from another's of the same shape, by a sample of each tensor.
 std::string fingerprint_of(const PretrainedWeights& weights);
 

@@ -7,7 +7,7 @@
 #include "kernels/cpu/softmax_block.h"
 #include "kernels/cpu/tile.h"
 #include "kernels/decoding/ops.h"
-#include "kernels/delta/ops.h"
+#include "kernels/recurrent/ops.h"
 
 namespace zerotrain::ZEROTRAIN_ISA {
 
@@ -143,22 +143,24 @@ inline void paged_attention(const PagedAttention& op) {
 }
 
 // The result comes from the old state and from what is written, so the state is read only twice.
-inline void delta_step(const DeltaStep& op) {
+inline void recurrent_step(const RecurrentStep& op) {
   const int64_t state_size = op.key_size * op.value_size;
   const int64_t key_channels = op.key_heads * op.key_size;
+  const bool is_delta = op.skips == nullptr;
   parallel_rows(op.sequences * op.value_heads, state_size, [&](int64_t item) {
     const int64_t sequence = item / op.value_heads;
     const int64_t head = item % op.value_heads;
     const Array qkv =
         advance(op.qkv, sequence * (2 * key_channels + op.value_heads * op.value_size));
     const Array given_query = advance(qkv, head / (op.value_heads / op.key_heads) * op.key_size);
-    const OwnedMatrix rows(2, op.key_size);  // the query and the key, normalised
+    const OwnedMatrix rows(2, op.key_size);  // the query and the key
     for (int row = 0; row < 2; ++row) {
       Floats squares{};
       for_each_vector(0, op.key_size, [&](int64_t i, int64_t n) {
         rows.vector(row, i) = load(given_query, row * key_channels + i, n);
         squares += rows.vector(row, i) * rows.vector(row, i);
       });
+      if (!is_delta) continue;
       const float squared_scale = (sum_of_lanes(squares) + kDeltaLengthEpsilon) *
                                   static_cast<float>(row == 0 ? op.key_size : 1);
       for (int64_t i = 0; i < op.key_size; i += kLanes)
@@ -169,7 +171,9 @@ inline void delta_step(const DeltaStep& op) {
     float overlap = 0;
     for (int64_t k = 0; k < op.key_size; ++k) overlap += query[k] * key[k];
     const float decay = __builtin_expf(op.log_decays[item]);
-    const float strength = 1 / (1 + __builtin_expf(-op.strength_logits[item]));
+    const float strength =
+        is_delta ? 1 / (1 + __builtin_expf(-op.strengths[item])) : op.strengths[item];
+    const float skip = is_delta ? 0 : op.skips[head];
 
     const Array state{
         advance(op.states, (op.slots[sequence] * op.value_heads + head) * state_size).data};
@@ -182,8 +186,10 @@ inline void delta_step(const DeltaStep& op) {
         of_query += query[k] * row;
         of_key += key[k] * row;
       }
-      const Floats written = strength * (load(value, i, n) - decay * of_key);
-      store(op.out, item * op.value_size + i, decay * of_query + overlap * written, n);
+      const Floats given = load(value, i, n);
+      const Floats written = strength * (is_delta ? given - decay * of_key : given);
+      store(op.out, item * op.value_size + i, decay * of_query + overlap * written + skip * given,
+            n);
       for (int64_t k = 0; k < op.key_size; ++k) {
         const int64_t at = k * op.value_size + i;
         store(state, at, decay * load(state, at, n) + key[k] * written, n);

@@ -7,7 +7,7 @@ namespace zerotrain::ZEROTRAIN_ISA {
 
 inline Floats sigmoid(Floats x) { return 1.0F / (1.0F + exp(-x)); }
 
-// Every activation is x times a gate between 0 and 1.
+// Every activation is x times a gate.
 struct Gate {
   Floats value;
   Floats slope;
@@ -15,6 +15,9 @@ struct Gate {
 
 inline Gate gate_of(Floats x, Activation function) {
   if (function == Activation::kRelu) return {x > 0 ? splat(1) : Floats{}, Floats{}};
+  if (function == Activation::kSquaredRelu)
+    return {x > 0 ? x : Floats{}, x > 0 ? splat(1) : Floats{}};
+  if (function == Activation::kIdentity) return {splat(1), Floats{}};
   if (function == Activation::kGelu) {
     // The normal distribution's tail, by Abramowitz and Stegun's 26.2.17: within 8e-8.
     const Floats density = 0.39894228F * exp(-0.5F * x * x);

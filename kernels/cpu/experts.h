@@ -142,10 +142,13 @@ inline void activate_routed(const ActivateRouted& routed) {
   const ActivationForward& op = routed.activation;
   parallel_rows(op.rows, op.columns, [&](int64_t row) {
     const float weight = routed.weights[routed.order[row]];
-    for_each_vector(0, op.columns, [op, weight, first = row * op.columns](int64_t i, int64_t n) {
-      const ActivationInputs in(op, 2 * first + i, n);
-      store(op.out, first + i, in.activated(gate_of(in.x, op.function)) * weight, n);
-    });
+    const int64_t first = row * op.columns;
+    for_each_vector(
+        0, op.columns,
+        [op, weight, first, input = op.gated ? 2 * first : first](int64_t i, int64_t n) {
+          const ActivationInputs in(op, input + i, n);
+          store(op.out, first + i, in.activated(gate_of(in.x, op.function)) * weight, n);
+        });
   });
 }
 
@@ -155,14 +158,15 @@ inline void activate_routed_backward(const ActivateRoutedBackward& backward) {
     const int64_t routed_token = backward.forward.order[row];
     const float weight = backward.forward.weights[routed_token];
     const int64_t first = row * op.columns;
+    const int64_t input = op.gated ? 2 * first : first;
     Floats dot{};
     for_each_vector(0, op.columns, [=, &dot, d_x = backward.d_x](int64_t i, int64_t n) {
-      const ActivationInputs in(op, 2 * first + i, n);
+      const ActivationInputs in(op, input + i, n);
       const Floats d_out = load(op.out, first + i, n);
       const Gate gate = gate_of(in.x, op.function);
       dot += d_out * in.activated(gate);
-      store(d_x, 2 * first + i, in.d_x(gate, d_out * weight), n);
-      store(d_x, 2 * first + op.columns + i, in.d_up(gate, d_out * weight), n);
+      store(d_x, input + i, in.d_x(gate, d_out * weight), n);
+      if (op.gated) store(d_x, input + op.columns + i, in.d_up(gate, d_out * weight), n);
     });
     backward.d_weights[routed_token] = sum_of_lanes(dot);
   });

@@ -1,8 +1,6 @@
 // This file is compiled once for each instruction set, with ZEROTRAIN_ISA naming it.
 #include "kernels/cpu/attention.h"
 #include "kernels/cpu/decoding.h"
-#include "kernels/cpu/delta.h"
-#include "kernels/cpu/delta_rule.h"
 #include "kernels/cpu/elementwise.h"
 #include "kernels/cpu/experts.h"
 #include "kernels/cpu/gated_norm.h"
@@ -11,6 +9,8 @@
 #include "kernels/cpu/loss.h"
 #include "kernels/cpu/norm.h"
 #include "kernels/cpu/optimizer.h"
+#include "kernels/cpu/recurrence.h"
+#include "kernels/cpu/recurrent.h"
 #include "kernels/cpu/reduction.h"
 #include "kernels/cpu/tables.h"
 #include "kernels/cpu/variants.h"
@@ -53,11 +53,13 @@ CpuKernels kernels() {
                     .gated_norm_backward = gated_norm_backward,
                     .delta_rule = delta_rule,
                     .delta_rule_backward = delta_rule_backward,
+                    .mamba_scan = mamba_scan,
+                    .mamba_scan_backward = mamba_scan_backward,
                     .invert_triangles = invert_triangles,
                     .attention_forward = attention_forward,
                     .attention_backward = attention_backward,
                     .paged_attention = paged_attention,
-                    .delta_step = delta_step,
+                    .recurrent_step = recurrent_step,
                     .sample_tokens = sample_tokens},
           .ordered_sum = ordered_sum,
           .matmul = matmul};

@@ -64,7 +64,8 @@ class CachedSums {
   template <class LeftTile, int Depth>
   void add_product(const LeftTile& a, const CachedTile<Depth, Columns>& b) {
     static_assert(LeftTile::kRows == Rows && LeftTile::kColumns == Depth);
-    multiply<1>(sums_.matrix(), left(a), b.matrix(), {Rows, Columns, Depth}, /*accumulate=*/true);
+    ZEROTRAIN_ISA::multiply<1>(sums_.matrix(), left(a), b.matrix(), {Rows, Columns, Depth},
+                               /*accumulate=*/true);
   }
 
   template <class LeftTile, int Depth>
@@ -84,6 +85,10 @@ class CachedSums {
 
   void add(const CachedSums& other) {
     for_each([&](int row, int column, float& value) { value += other.sums_.at(row, column); });
+  }
+
+  void multiply(const CachedSums& other) {
+    for_each([&](int row, int column, float& value) { value *= other.sums_.at(row, column); });
   }
 
   void write(Tile& tile) const { tile = sums_; }
@@ -121,8 +126,8 @@ struct Block {
   static float sum(float value) { return value; }
   static void sync() {}
 
-  // The library is slow to underflow.
-  static float exp(float x) { return x < -87.0F ? 0 : __builtin_expf(x); }
+  // The library's is slow to underflow, and keeps a loop from being vectorised.
+  static float exp(float x) { return exp_of<float, uint32_t>(x); }
   static float rsqrt(float x) { return 1 / __builtin_sqrtf(x); }
 };
 

@@ -211,18 +211,21 @@ inline Floats sqrt(Floats values) {
 }
 
 // The relative error is within 2e-7. The result is 0 below -87, saturates above 88, and keeps NaN.
-inline Floats exp(Floats x) {
+template <class Real, class Bits>
+[[gnu::always_inline]] inline Real exp_of(Real x) {
   constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-  const Floats clamped = x > 88.0F ? splat(88.0F) : x;
-  const Floats shifted = clamped * 1.44269504F + kRounder;
-  const Floats n = shifted - kRounder;
+  const Real clamped = x > 88.0F ? Real{} + 88.0F : x;
+  const Real shifted = clamped * 1.44269504F + kRounder;
+  const Real n = shifted - kRounder;
   // x = n ln 2 + r, with ln 2 in two parts so that the first product is exact.
-  const Floats r = clamped - n * 0.693359375F + n * 2.12194440e-4F;
-  const Floats series =
+  const Real r = clamped - n * 0.693359375F + n * 2.12194440e-4F;
+  const Real series =
       1.0F + r * (1.0F + r * (0.5F + r * (1.0F / 6 +
                                           r * (1.0F / 24 + r * (1.0F / 120 + r * (1.0F / 720))))));
-  const auto power_of_two = bits_as<Floats>((bits_as<Words>(shifted) + 127) << 23);
-  return x < -87.0F ? Floats{} : series * power_of_two;
+  const auto power_of_two = bits_as<Real>((bits_as<Bits>(shifted) + 127) << 23);
+  return x < -87.0F ? Real{} : series * power_of_two;
 }
+
+inline Floats exp(Floats x) { return exp_of<Floats, Words>(x); }
 
 }  // namespace zerotrain::ZEROTRAIN_ISA

@@ -19,7 +19,7 @@ __host__ __device__ void describe(ActivationBackward& op, Visitor& visit) {
   visit.activations(op.d_x);
 }
 
-// Every activation is x times a gate between 0 and 1.
+// Every activation is x times a gate.
 struct Gate {
   float value;
   float slope;
@@ -27,6 +27,8 @@ struct Gate {
 
 __device__ inline Gate gate_of(float x, Activation function) {
   if (function == Activation::kRelu) return {x > 0 ? 1.0F : 0.0F, 0};
+  if (function == Activation::kSquaredRelu) return {fmaxf(x, 0), x > 0 ? 1.0F : 0.0F};
+  if (function == Activation::kIdentity) return {1, 0};
   if (function == Activation::kGelu)
     return {0.5F + 0.5F * erff(x * 0.70710678F), 0.39894228F * expf(-0.5F * x * x)};
   // GELU's tanh form is a sigmoid too, of a cubic.

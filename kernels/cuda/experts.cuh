@@ -70,12 +70,12 @@ __global__ void __launch_bounds__(kThreads)
   if (row >= op.rows) return;  // with its whole warp
   const int64_t routed_token = backward.forward.order[row];
   const float weight = backward.forward.weights[routed_token];
-  const int64_t first = 2 * row * op.columns;
+  const int64_t first = input_start(op, row);
   float dot = 0;
   ExpertTeam::for_each_chunk(op.columns, [&](int64_t i) {
     const Chunk d_out = load(advance(op.out, row * op.columns), i, op.columns);
     Chunk x = load(advance(op.x, first), i, op.columns);
-    Chunk up = load(advance(op.x, first + op.columns), i, op.columns);
+    Chunk up = load_up(op, advance(op.x, first), i);
     for (int k = 0; k < kChunk; ++k) {
       const ActivationInputs in(x[k], up[k], op.function);
       const Gate gate = gate_of(in.x, op.function);
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads)
       up[k] = in.d_up(gate, d_out[k] * weight);
     }
     store(advance(backward.d_x, first), i, op.columns, x);
-    store(advance(backward.d_x, first + op.columns), i, op.columns, up);
+    if (op.gated) store(advance(backward.d_x, first + op.columns), i, op.columns, up);
   });
   dot = ExpertTeam::sum(dot);
   if (ExpertTeam::offset() == 0) backward.d_weights[routed_token] = dot;

@@ -1,8 +1,5 @@
 // The translation unit of all CUDA kernels but the grouped matmul.
 #include "kernels/cuda/attention.cuh"
-#include "kernels/cuda/delta.cuh"
-#include "kernels/cuda/delta_rule.cuh"
-#include "kernels/cuda/delta_step.cuh"
 #include "kernels/cuda/elementwise.cuh"
 #include "kernels/cuda/experts.cuh"
 #include "kernels/cuda/fp8.cuh"
@@ -12,6 +9,9 @@
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/optimizer.cuh"
 #include "kernels/cuda/paged_attention.cuh"
+#include "kernels/cuda/recurrence.cuh"
+#include "kernels/cuda/recurrent.cuh"
+#include "kernels/cuda/recurrent_step.cuh"
 #include "kernels/cuda/routing.cuh"
 #include "kernels/cuda/sampling.cuh"
 #include "kernels/cuda/tables.cuh"
@@ -59,10 +59,12 @@ Kernels cuda_kernels() {
   if (cuda::has_bf16_tensor_cores()) {
     kernels.delta_rule = cuda::delta_rule;
     kernels.delta_rule_backward = cuda::delta_rule_backward;
+    kernels.mamba_scan = cuda::mamba_scan;
+    kernels.mamba_scan_backward = cuda::mamba_scan_backward;
   }
   kernels.invert_triangles = cuda::invert_triangles;
   kernels.paged_attention = cuda::paged_attention;
-  kernels.delta_step = cuda::delta_step;
+  kernels.recurrent_step = cuda::recurrent_step;
   kernels.sample_tokens = cuda::sample_tokens;
   return kernels;
 }

@@ -38,6 +38,17 @@ __host__ __device__ void describe(NormBackward& op, Visitor& visit) {
   visit.absent(op.d_bias_slices);
 }
 
+// The mean of the chunks that term(index) gives, over a row that is aligned as `values` is.
+template <class Row, class Term>
+__device__ float row_mean(Array values, int64_t columns, Term term) {
+  float sum = 0;
+  Row::for_each_chunk(columns, [&](int64_t i) {
+    const Chunk terms = term(i);
+    for (int k = 0; k < kChunk; ++k) sum += values.aligned || i + k < columns ? terms[k] : 0;
+  });
+  return Row::sum(sum) / static_cast<float>(columns);
+}
+
 // A normalised row, before the weight is applied. A row past the last one has no columns.
 template <class Row>
 struct StandardRow {
@@ -57,15 +68,9 @@ struct StandardRow {
     return x;
   }
 
-  // The mean over the row of the chunks that term(index) gives.
   template <class Term>
   __device__ float mean_of(Term term) const {
-    float sum = 0;
-    Row::for_each_chunk(columns, [&](int64_t i) {
-      const Chunk terms = term(i);
-      for (int k = 0; k < kChunk; ++k) sum += values.aligned || i + k < columns ? terms[k] : 0;
-    });
-    return Row::sum(sum) / static_cast<float>(columns);
+    return row_mean<Row>(values, columns, term);
   }
 
   Array values;

@@ -50,13 +50,13 @@ Tensors run_paged_attention(const Kernels& kernels, const Trial& trial) {
   return operands.all();
 }
 
-Tensors run_delta_step(const Kernels& kernels, const Trial& trial) {
+Tensors run_recurrent_step(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
-  DeltaStep op{.sequences = std::min<int64_t>(trial.rows, 3),
-               .key_heads = 2,
-               .value_heads = 4,
-               .key_size = 1 + trial.columns % 37,
-               .value_size = 1 + (trial.columns - 1) % 300};
+  RecurrentStep op{.sequences = std::min<int64_t>(trial.rows, 3),
+                   .key_heads = 2,
+                   .value_heads = 4,
+                   .key_size = 1 + trial.columns % 37,
+                   .value_size = 1 + (trial.columns - 1) % 300};
   const int64_t values = op.value_heads * op.value_size;
   const auto of_heads = [&] {
     return operands.random(op.sequences * op.value_heads, DType::kFp32);
@@ -65,12 +65,15 @@ Tensors run_delta_step(const Kernels& kernels, const Trial& trial) {
   op.qkv = array_of(
       operands.random(op.sequences * (2 * op.key_heads * op.key_size + values), trial.dtype));
   op.log_decays = of_heads().abs_().neg_().data_ptr<float>();
-  op.strength_logits = of_heads().data_ptr<float>();
+  op.strengths = of_heads().mul_(0.1).data_ptr<float>();
   op.slots = slots.data_ptr<int64_t>();
   op.slot_count = op.sequences + 1;
   op.states = array_of(operands.random(op.slot_count * values * op.key_size, DType::kFp32));
   op.out = array_of(operands.random(op.sequences * values, trial.dtype));
-  kernels.delta_step(op);
+  kernels.recurrent_step(op);
+  op.skips = operands.random(op.value_heads, DType::kFp32).data_ptr<float>();
+  op.out = array_of(operands.random(op.sequences * values, trial.dtype));
+  kernels.recurrent_step(op);
   return operands.all();
 }
 
@@ -96,7 +99,7 @@ constexpr std::array<int64_t, 2> kOtherHeadSizes = {64, 256};
 constexpr auto kDecodingChecks = std::to_array<KernelCheck>({
     {"paged_attention", run_paged_attention, use_reference<&Kernels::paged_attention>, kSpecialized,
      kOtherHeadSizes},
-    {"delta_step", run_delta_step, use_reference<&Kernels::delta_step>},
+    {"recurrent_step", run_recurrent_step, use_reference<&Kernels::recurrent_step>},
     {"sample_tokens", run_sample_tokens, use_reference<&Kernels::sample_tokens>},
 });
 

@@ -34,8 +34,8 @@ struct PagedAttention {
   float* split_log_sum_exps = nullptr;  // [tokens, heads, splits]
 };
 
-// The delta rule of delta/delta_rule.h for the next token of each of several sequences.
-struct DeltaStep {
+// A rule of recurrent/recurrence.h for the next token of each of several sequences.
+struct RecurrentStep {
   int64_t sequences = 0;
   int64_t key_heads = 0;
   int64_t value_heads = 0;
@@ -43,11 +43,12 @@ struct DeltaStep {
   int64_t value_size = 0;
   Array qkv;
   const float* log_decays = nullptr;  // [sequences, value_heads]
-  const float* strength_logits = nullptr;
+  const float* strengths = nullptr;
   const int64_t* slots = nullptr;  // where each sequence's state lies
   int64_t slot_count = 0;
   Array states;  // fp32 [slot_count, value_heads, key_size, value_size]
   Array out;
+  const float* skips = nullptr;  // with these the rule is Mamba-2's, and otherwise the delta rule
 };
 
 // Draws a token from each row of scores. A token's weight is exp((score - best) / temperature). The

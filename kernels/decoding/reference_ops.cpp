@@ -7,7 +7,7 @@
 
 #include "kernels/array.h"
 #include "kernels/decoding/ops.h"
-#include "kernels/delta/unfused_rule.h"
+#include "kernels/recurrent/unfused.h"
 #include "kernels/scramble.h"
 
 namespace zerotrain {
@@ -44,8 +44,11 @@ void reference_paged_attention(const PagedAttention& op) {
   }
 }
 
-void reference_delta_step(const DeltaStep& op) {
-  const DeltaHeads heads{op.key_heads, op.value_heads, op.key_size, op.value_size};
+void reference_recurrent_step(const RecurrentStep& op) {
+  const RecurrentHeads heads{op.key_heads, op.value_heads, op.key_size, op.value_size,
+                             op.skips != nullptr ? RecurrentRule::kMamba : RecurrentRule::kDelta};
+  const at::Tensor skips =
+      op.skips != nullptr ? view_of(op.skips, at::kFloat, op.value_heads, op.qkv) : at::Tensor();
   const at::Tensor slots = view_of(op.slots, at::kLong, {op.sequences}, op.qkv);
   const at::Tensor states =
       view_of(op.states, {op.slot_count, op.value_heads, op.key_size, op.value_size});
@@ -54,12 +57,12 @@ void reference_delta_step(const DeltaStep& op) {
   };
   for (int64_t i = 0; i < op.sequences; ++i) {
     const at::Tensor slot = slots.narrow(0, i, 1);
-    at::Tensor state = states.index_select(0, slot)[0];
-    const DeltaInputs inputs{view_of(op.qkv, {op.sequences, 1, heads.qkv_channels()})[i],
-                             of_heads(op.log_decays)[i], of_heads(op.strength_logits)[i],
-                             slot.new_ones({1})};
+    const at::Tensor state = states.index_select(0, slot)[0];
+    const RecurrentInputs inputs{view_of(op.qkv, {op.sequences, 1, heads.qkv_channels()})[i],
+                                 of_heads(op.log_decays)[i], of_heads(op.strengths)[i],
+                                 slot.new_ones({1}), skips};
     view_of(op.out, {op.sequences, 1, heads.value_channels()})[i].copy_(
-        unfused_delta_rule(reference_kernels(), heads, inputs, &state));
+        recur_unfused(reference_kernels(), heads, inputs, state));
     states.index_copy_(0, slot, state.unsqueeze(0));
   }
 }
@@ -90,7 +93,7 @@ void reference_sample_tokens(const SampleTokens& op) {
 
 void add_reference_ops_for_decoding(Kernels& kernels) {
   kernels.paged_attention = reference_paged_attention;
-  kernels.delta_step = reference_delta_step;
+  kernels.recurrent_step = reference_recurrent_step;
   kernels.sample_tokens = reference_sample_tokens;
 }
 

@@ -65,15 +65,15 @@ Array gates_and_ups(Operands& operands, const Trial& trial) {
 // The output's gradient is small enough for the order of a row's sum not to matter.
 ActivateRouted routed_activation(Operands& operands, const Trial& trial, Activation function,
                                  const at::Tensor& order) {
-  return {{trial.rows, trial.columns, function, /*gated=*/true, gates_and_ups(operands, trial),
-           array_of(operands.matrix(0.005))},
+  return {{trial.rows, trial.columns, function, function != Activation::kSquaredRelu,
+           gates_and_ups(operands, trial), array_of(operands.matrix(0.005))},
           trial.rows,
           order.data_ptr<int64_t>(),
           operands.random(trial.rows, DType::kFp32, 0.5).data_ptr<float>()};
 }
 
-constexpr std::array kGatedActivations = {Activation::kSilu, Activation::kGeluTanh,
-                                          Activation::kClamped};
+constexpr std::array kExpertActivations = {Activation::kSilu, Activation::kGeluTanh,
+                                           Activation::kClamped, Activation::kSquaredRelu};
 
 Tensors run_route(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
@@ -134,7 +134,7 @@ Tensors run_spread_rows(const Kernels& kernels, const Trial& trial) {
 Tensors run_activate_routed(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const at::Tensor order = shuffled(operands, trial.rows);
-  for (const Activation function : kGatedActivations)
+  for (const Activation function : kExpertActivations)
     kernels.activate_routed(routed_activation(operands, trial, function, order));
   return operands.all();
 }
@@ -142,7 +142,7 @@ Tensors run_activate_routed(const Kernels& kernels, const Trial& trial) {
 Tensors run_activate_routed_backward(const Kernels& kernels, const Trial& trial) {
   Operands operands(trial);
   const at::Tensor order = shuffled(operands, trial.rows);
-  for (const Activation function : kGatedActivations) {
+  for (const Activation function : kExpertActivations) {
     kernels.activate_routed_backward({routed_activation(operands, trial, function, order),
                                       gates_and_ups(operands, trial),
                                       operands.random(trial.rows, DType::kFp32).data_ptr<float>()});

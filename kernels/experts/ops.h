@@ -87,7 +87,7 @@ struct SpreadRows {
   RoutedRows rows;
 };
 
-// A gated activation, whose result is multiplied by the routing weight of the row's routed token.
+// An activation, whose result is multiplied by the routing weight of the row's routed token.
 struct ActivateRouted {
   ActivationForward activation;
   int64_t routed_tokens = 0;  // the number of weights; some may have no row

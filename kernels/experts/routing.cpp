@@ -1,5 +1,7 @@
 #include "kernels/experts/routing.h"
 
+#include <cmath>
+
 #include "kernels/array.h"
 #include "kernels/autograd.h"
 #include "kernels/experts/ops.h"
@@ -55,6 +57,25 @@ RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int6
   return sorted_by_expert(kernels, ids, routed[0], {0, experts}, ids.numel());
 }
 
+// The scores are few beside the experts' work, so only the choice among them has a kernel of ours.
+RoutedTokens route_by_sigmoid(const Kernels& kernels, const at::Tensor& logits,
+                              const at::Tensor& bias, int64_t top_k, bool renormalizes,
+                              const SigmoidRouting& routing) {
+  const at::Tensor ranked = logits.detach().to(at::kFloat).sigmoid();
+  if (bias.defined()) ranked.add_(bias);
+  if (routing.top_groups < routing.groups) {
+    const at::Tensor by_group = ranked.unflatten(1, {routing.groups, -1});
+    const at::Tensor of_groups = std::get<0>(by_group.topk(2, 2)).sum(2);
+    const at::Tensor best = std::get<1>(of_groups.topk(routing.top_groups, 1));
+    by_group.add_(of_groups.fill_(-INFINITY).scatter_(1, best, 0).unsqueeze(2));
+  }
+  RoutedTokens routed = route_tokens(kernels, ranked, top_k, /*renormalizes=*/true);
+  const at::Tensor scores = logits.gather(1, routed.ids).to(at::kFloat).sigmoid();
+  routed.weights = renormalizes ? scores.div(scores.sum(1, /*keepdim=*/true).add(1e-20)) : scores;
+  if (routing.scale != 1) routed.weights = routed.weights.mul(routing.scale);
+  return routed;
+}
+
 RoutedTokens sorted_by_expert(const Kernels& kernels, const at::Tensor& ids,
                               const at::Tensor& weights, Range experts, int64_t rows) {
   const at::Tensor places = ids.new_empty(ids.sizes());
@@ -85,18 +106,18 @@ ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
 }
 
 at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activation function,
-                              const RoutedTokens& routed_tokens) {
+                              bool gated, const RoutedTokens& routed_tokens) {
   return record({x, routed_tokens.weights}, [&]() -> Recorded {
     const at::Tensor input = x.contiguous();
     const at::Tensor weights = routed_tokens.weights.contiguous();
     const auto operation = [=, order = routed_tokens.order](const at::Tensor& out) {
       return ActivateRouted{
-          {out.size(0), out.size(1), function, /*gated=*/true, array_of(input), array_of(out)},
+          {out.size(0), out.size(1), function, gated, array_of(input), array_of(out)},
           weights.numel(),
           order.data_ptr<int64_t>(),
           weights.data_ptr<float>()};
     };
-    const at::Tensor out = x.new_empty({x.size(0), x.size(1) / 2});
+    const at::Tensor out = x.new_empty({x.size(0), x.size(1) / (gated ? 2 : 1)});
     kernels.activate_routed(operation(out));
     return {{out}, [=](const Tensors& gradients) -> Tensors {
               const at::Tensor d_out = gradients[0].contiguous();

@@ -18,6 +18,11 @@ struct RoutedTokens {
 RoutedTokens route_tokens(const Kernels& kernels, const at::Tensor& logits, int64_t top_k,
                           bool renormalizes);
 
+// `bias` is fp32 [experts], and may be undefined.
+RoutedTokens route_by_sigmoid(const Kernels& kernels, const at::Tensor& logits,
+                              const at::Tensor& bias, int64_t top_k, bool renormalizes,
+                              const SigmoidRouting& routing);
+
 // Sorts the tokens that are routed to `experts`, which make `rows` rows.
 RoutedTokens sorted_by_expert(const Kernels& kernels, const at::Tensor& ids,
                               const at::Tensor& weights, Range experts, int64_t rows);
@@ -27,11 +32,11 @@ RoutedTokens sorted_by_expert(const Kernels& kernels, const at::Tensor& ids,
 ProjectionInput spread(const Kernels& kernels, const ProjectionInput& x,
                        const RoutedTokens& routed_tokens);
 
-// The gated activation of each row, times its routing weight. Since the weights come before the
+// The activation of each row, times its routing weight. Since the weights come before the
 // experts' output projection, their gradient does not need that projection's result, which is then
 // neither saved nor recomputed.
 at::Tensor activate_and_weigh(const Kernels& kernels, const at::Tensor& x, Activation function,
-                              const RoutedTokens& routed_tokens);
+                              bool gated, const RoutedTokens& routed_tokens);
 
 // Returns, for each token, the sum of its experts' rows.
 at::Tensor combine(const Kernels& kernels, const at::Tensor& rows,

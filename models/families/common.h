@@ -23,11 +23,24 @@ void read_attention_bias(const ModelConfig& config, Architecture& model, bool fa
 
 // Gives the queries and the keys their norms.
 void normalize_heads(Architecture& model);
+// The same, with norms that each take all of a token's heads as one.
+void normalize_across_heads(Architecture& model);
 
 // Reads an MoE whose experts are "mlp.experts" and whose router is "mlp.gate". Also sets the
 // model's load-balancing coefficient.
 MoeSpec read_experts(const ModelConfig& config, Architecture& model, const std::string& size_key,
                      const std::string& top_k_key = "num_experts_per_tok");
+
+// The same for DeepSeek-V3's sigmoid routing, under its keys.
+MoeSpec read_sigmoid_experts(const ModelConfig& config, Architecture& model);
+
+// The MLP, with its projections inside another module.
+MlpSpec moved_to(const std::string& module, MlpSpec mlp);
+
+// Gives the sliding layers the second RoPE, and reads both as transformers 4 or 5 wrote them.
+// Only the full-attention layers' is scaled.
+void read_rope_by_layer_type(const ModelConfig& config, Architecture& model, double full_theta,
+                             double sliding_theta);
 
 float inverse_root(double value);
 

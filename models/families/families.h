@@ -6,18 +6,26 @@
 
 namespace zerotrain {
 
+Architecture deepseek_v3(const ModelConfig& given);
 Architecture gemma2(const ModelConfig& given);
 Architecture gemma3(const ModelConfig& given);
 Architecture gemma4(const ModelConfig& given);
 Architecture gemma4_unified(const ModelConfig& given);
+Architecture glm4_moe(const ModelConfig& given);
+Architecture glm4_moe_lite(const ModelConfig& given);
 Architecture gpt2(const ModelConfig& config);
 Architecture gpt_neox(const ModelConfig& config);
 Architecture gpt_oss(const ModelConfig& given);
 Architecture gptj(const ModelConfig& config);
+Architecture granite(const ModelConfig& config);
+Architecture lfm2(const ModelConfig& given);
 Architecture llama(const ModelConfig& config);
+Architecture minimax_m2(const ModelConfig& given);
 Architecture ministral3(const ModelConfig& given);
 Architecture mistral(const ModelConfig& given);
 Architecture mixtral(const ModelConfig& given);
+Architecture nemotron_h(const ModelConfig& given);
+Architecture olmo3(const ModelConfig& given);
 Architecture phi3(const ModelConfig& given);
 Architecture qwen2(const ModelConfig& given);
 Architecture qwen3(const ModelConfig& given);
@@ -29,6 +37,7 @@ Architecture smollm3(const ModelConfig& given);
 // Multimodal families, of which only the language model is read.
 Architecture mistral3(const ModelConfig& config);
 Architecture qwen3_vl(const ModelConfig& config);
+Architecture qwen3_vl_moe(const ModelConfig& config);
 Architecture multimodal_gemma3(const ModelConfig& config);
 Architecture multimodal_gemma4(const ModelConfig& config);
 Architecture multimodal_gemma4_unified(const ModelConfig& config);
@@ -41,5 +50,12 @@ Architecture llama_like(const ModelConfig& config);
 Architecture gpt2_like(const ModelConfig& config);
 // What Gemma 2, 3 and 4 share.
 Architecture gemma_like(const ModelConfig& config);
+// A dense model with DeepSeek-V3's attention.
+Architecture with_latent_attention(const ModelConfig& config);
+// Gives DeepSeek-V3's MoE to the layers that are sparse, which by default are those from
+// `first_k_dense_replace` on.
+void add_deepseek_experts(const ModelConfig& config, Architecture& model,
+                          const ByLayer& is_sparse = nullptr);
+void name_experts_as_mixtral(ModuleNames& names);
 
 }  // namespace zerotrain

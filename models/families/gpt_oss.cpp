@@ -21,6 +21,7 @@ Architecture gpt_oss(const ModelConfig& given) {
   experts.activation = Activation::kClamped;
   experts.bias = true;
   experts.layout = WeightLayout::kInOut;
+  experts.interleaved = true;
   for (LayerSpec& layer : model.layers) feed_forward_of(layer).kind = experts;
   return model;
 }

@@ -36,6 +36,23 @@ Architecture qwen3_vl(const ModelConfig& config) {
   return within_multimodal(qwen3(text.with({{"use_sliding_window", false}})), config, false);
 }
 
+// transformers always renormalises this model's routing weights. The published files have the
+// experts transposed, and those that transformers 5 saves do not.
+Architecture qwen3_vl_moe(const ModelConfig& config) {
+  const ModelConfig text = config.section(kTextConfig)
+                               .with_defaults({{"rope_theta", 5e5},
+                                               {"max_position_embeddings", 128000},
+                                               {"num_key_value_heads", 16},
+                                               {"num_experts", 60},
+                                               {"num_experts_per_tok", 4},
+                                               {"moe_intermediate_size", 1408}});
+  Architecture model =
+      qwen3_moe(text.with({{"use_sliding_window", false}, {"norm_topk_prob", true}}));
+  model.names.saves_each_expert = false;
+  model.names.experts_may_be_transposed = true;
+  return within_multimodal(std::move(model), config, false);
+}
+
 Architecture multimodal_gemma3(const ModelConfig& config) {
   const ModelConfig text = config.section(kTextConfig);
   text.require("final_logit_softcapping", nullptr);  // the multimodal model would ignore it

@@ -3,12 +3,11 @@
 namespace zerotrain {
 namespace {
 
-DeltaNetSpec read_delta_net(const ModelConfig& config) {
-  constexpr int64_t kLargestKernelSize = 64;
-  const DeltaHeads heads{config.size_up_to(kMostHeads, "linear_num_key_heads", 16),
-                         config.size_up_to(kMostHeads, "linear_num_value_heads", 32),
-                         config.size_up_to(kLargestHead, "linear_key_head_dim", 128),
-                         config.size_up_to(kLargestHead, "linear_value_head_dim", 128)};
+LinearAttentionSpec read_delta_net(const ModelConfig& config) {
+  const RecurrentHeads heads{config.size_up_to(kMostHeads, "linear_num_key_heads", 16),
+                             config.size_up_to(kMostHeads, "linear_num_value_heads", 32),
+                             config.size_up_to(kLargestHead, "linear_key_head_dim", 128),
+                             config.size_up_to(kLargestHead, "linear_value_head_dim", 128)};
   if (heads.value_heads % heads.key_heads != 0)
     config.reject("linear_num_key_heads",
                   formatted("it must divide the {} value heads", heads.value_heads));
@@ -48,11 +47,10 @@ Architecture qwen3_5_moe(const ModelConfig& given) {
                                                   {"moe_intermediate_size", 512}});
   Architecture model = qwen3_5(
       config.with({{"intermediate_size", config.size("shared_expert_intermediate_size", 512)}}));
-  model.names.saved_moe = "mlp";
-  SharedExpertSpec both{.mlp = all<MlpSpec>(model).at(0), .mlp_gate = "mlp.shared_expert_gate"};
-  both.experts = read_experts(config, model, "moe_intermediate_size");
-  both.mlp.input_modules = {"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"};
-  both.mlp.output_module = "mlp.shared_expert.down_proj";
+  model.names.saves_each_expert = true;
+  const SharedExpertSpec both{read_experts(config, model, "moe_intermediate_size"),
+                              moved_to("mlp.shared_expert", all<MlpSpec>(model).at(0)),
+                              "mlp.shared_expert_gate"};
   for (LayerSpec& layer : model.layers) feed_forward_of(layer).kind = both;
   return model;
 }

@@ -10,7 +10,7 @@ Architecture qwen3_moe(const ModelConfig& given) {
                                                   {"moe_intermediate_size", 768}});
   // A sliding window, if there is one, applies to every layer.
   Architecture model = qwen3(config.with({{"max_window_layers", 0}, {"layer_types", nullptr}}));
-  model.names.saved_moe = "mlp";
+  model.names.saves_each_expert = true;
   MoeSpec experts = read_experts(config, model, "moe_intermediate_size");
   experts.renormalizes = config.flag("norm_topk_prob", false);
   const Json& dense = config.value("mlp_only_layers");

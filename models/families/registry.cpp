@@ -10,6 +10,7 @@ struct Family {
 };
 
 constexpr auto kFamilies = std::to_array<Family>({
+    {"deepseek_v3", deepseek_v3},
     {"gemma2", gemma2},
     {"gemma3", multimodal_gemma3},
     {"gemma3_text", gemma3},
@@ -17,15 +18,22 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"gemma4_text", gemma4},
     {"gemma4_unified", multimodal_gemma4_unified},
     {"gemma4_unified_text", gemma4_unified},
+    {"glm4_moe", glm4_moe},
+    {"glm4_moe_lite", glm4_moe_lite},
     {"gpt2", gpt2},
     {"gpt_neox", gpt_neox},
     {"gpt_oss", gpt_oss},
     {"gptj", gptj},
+    {"granite", granite},
+    {"lfm2", lfm2},
     {"llama", llama},
+    {"minimax_m2", minimax_m2},
     {"ministral3", ministral3},
     {"mistral", mistral},
     {"mistral3", mistral3},
     {"mixtral", mixtral},
+    {"nemotron_h", nemotron_h},
+    {"olmo3", olmo3},
     {"phi3", phi3},
     {"qwen2", qwen2},
     {"qwen3", qwen3},
@@ -35,6 +43,7 @@ constexpr auto kFamilies = std::to_array<Family>({
     {"qwen3_5_text", qwen3_5},
     {"qwen3_moe", qwen3_moe},
     {"qwen3_vl", qwen3_vl},
+    {"qwen3_vl_moe", qwen3_vl_moe},
     {"smollm3", smollm3},
 });
 

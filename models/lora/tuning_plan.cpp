@@ -14,7 +14,7 @@ double LoraOptions::scale() const {
 }
 
 double LoraOptions::scale_of(std::string_view tensor) const {
-  const bool is_doubled = doubles_fused_rank && tensor.ends_with(kExpertsInput);
+  const bool is_doubled = doubles_fused_rank && tensor.ends_with(kGatedExpertsInput);
   return is_doubled && rank_stabilized ? std::numbers::sqrt2 * scale() : scale();
 }
 

@@ -40,4 +40,24 @@ void Architecture::grow_vocabulary(int64_t size) {
   }
 }
 
+void Architecture::set_layout_of_experts(WeightLayout layout) {
+  for (LayerSpec& layer : layers) {
+    for (SublayerSpec& sublayer : layer.sublayers) {
+      if (auto* experts = std::get_if<MoeSpec>(&sublayer.kind)) experts->layout = layout;
+    }
+  }
+}
+
+std::map<std::string, int64_t> Architecture::buffer_sizes() const {
+  std::map<std::string, int64_t> sizes;
+  for (int64_t layer = 0; layer < depth(); ++layer) {
+    for (const SublayerSpec& sublayer : layers[layer].sublayers) {
+      const std::optional<ExpertTensors> experts = sublayer.traits(hidden_size).experts;
+      if (experts && !experts->choice_bias.empty())
+        sizes[names.of_layer(layer).append(experts->choice_bias)] = experts->count;
+    }
+  }
+  return sizes;
+}
+
 }  // namespace zerotrain

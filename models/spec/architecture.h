@@ -2,8 +2,9 @@
 // a config.json, and the same blocks serve them all.
 #pragma once
 
-#include <array>
 #include <functional>
+#include <map>
+#include <span>
 
 #include "core/file.h"
 #include "models/spec/layer_spec.h"
@@ -13,6 +14,11 @@ namespace zerotrain {
 // The modules' names in transformers. A name inside a layer follows "<layers>.<index>.".
 struct ModuleNames {
   std::string of_layer(int64_t index) const { return layers + '.' + std::to_string(index) + '.'; }
+  // Those of `expert_modules` that make a tensor of all the experts.
+  std::span<const std::string> expert_modules_in(std::string_view tensor) const {
+    const std::span all(expert_modules);
+    return tensor.ends_with(kExpertsOutput) ? all.last(1) : all.first(all.size() - 1);
+  }
 
   std::string base;  // prefixes every name but the head's; some files leave it out
   std::string embedding;
@@ -23,11 +29,14 @@ struct ModuleNames {
   bool multimodal = false;  // the checkpoint has other modules too, such as a vision tower
   // Each pair is a part of a name, and what some weight files have in its place.
   std::vector<std::pair<std::string, std::string>> stored_as;
-  // The names of the gate, up and down projections, in files that have a module for each expert.
-  std::array<std::string, 3> expert_modules = {"gate_proj", "up_proj", "down_proj"};
-  // What save_pretrained calls the layers' "mlp", in a family where it writes a module for each
-  // expert. Empty in other families.
-  std::string saved_moe;
+  // The names of an expert's projections, in files that have a module for each expert. The last is
+  // the output projection.
+  std::vector<std::string> expert_modules = {"gate_proj", "up_proj", "down_proj"};
+  // Whether save_pretrained writes such files.
+  bool saves_each_expert = false;
+  std::pair<std::string, std::string>
+      saved_as;                            // like `stored_as`, for what save_pretrained writes
+  bool experts_may_be_transposed = false;  // some files have them in the layout kInOut
 };
 
 struct Rope {
@@ -57,6 +66,9 @@ struct Architecture {
   bool can_share_prefixes() const;
   // Gives every table that token ids index at least this many rows.
   void grow_vocabulary(int64_t size);
+  void set_layout_of_experts(WeightLayout layout);
+  // The names and sizes of the vectors that `buffers` should hold.
+  std::map<std::string, int64_t> buffer_sizes() const;
 
   std::string model_type;
   ModuleNames names;
@@ -77,7 +89,8 @@ struct Architecture {
   int64_t padding_id = -1;  // an embedding row that lookups do not train
   bool head_bias = false;
   bool tied_head = false;
-  double logit_softcap = 0;     // if this c is above 0, a logit x becomes c * tanh(x / c)
+  double logit_softcap = 0;  // if this c is above 0, a logit x becomes c * tanh(x / c)
+  double logit_divisor = 1;
   double balancing_weight = 0;  // the coefficient of the MoE load-balancing loss
 
   double initial_deviation = 0;
@@ -85,6 +98,12 @@ struct Architecture {
 
   DropoutRates dropout;
   std::vector<int32_t> stop_ids;
+
+  // Small tensors of the weight files that never train, and that must stay in fp32. They are read
+  // once, in full, and are empty when training from scratch.
+  std::map<std::string, std::vector<float>> buffers;
+  // What config.json says only in keys that transformers ignores. An export states these too.
+  std::map<std::string, double> implied_settings;
 };
 
 // The section of a config.json that describes the language model of a multimodal checkpoint.

@@ -3,14 +3,15 @@
 #include <variant>
 
 #include "models/spec/attention_spec.h"
-#include "models/spec/delta_net_spec.h"
+#include "models/spec/gated_convolution_spec.h"
 #include "models/spec/layer_embedding_spec.h"
+#include "models/spec/linear_attention_spec.h"
 #include "models/spec/moe_spec.h"
 
 namespace zerotrain {
 
-using SublayerKind = std::variant<AttentionSpec, DeltaNetSpec, MlpSpec, MoeSpec, SharedExpertSpec,
-                                  LayerEmbeddingSpec>;
+using SublayerKind = std::variant<AttentionSpec, LinearAttentionSpec, GatedConvolutionSpec, MlpSpec,
+                                  MoeSpec, SharedExpertSpec, LayerEmbeddingSpec>;
 
 // One residual branch: hidden += output_norm(sublayer(input_norm(hidden))). The norms are modules
 // inside the layer, and an empty name means that there is none.
@@ -25,6 +26,7 @@ struct SublayerSpec {
   // A parallel sublayer reads the same hidden states as the sublayer before it, as in GPT-J. If it
   // has no input norm, it shares that sublayer's norm.
   bool parallel = false;
+  double output_factor = 1;  // multiplies what it adds
 };
 
 // A decoder layer is a list of sublayers of any kinds.

@@ -86,9 +86,10 @@ Activation ModelConfig::activation(const std::string& key, const std::string& fa
       {"silu", Activation::kSilu},          {"swish", Activation::kSilu},
       {"gelu", Activation::kGelu},          {"gelu_new", Activation::kGeluTanh},
       {"gelu_fast", Activation::kGeluTanh}, {"gelu_pytorch_tanh", Activation::kGeluTanh},
-      {"relu", Activation::kRelu}};
+      {"relu", Activation::kRelu},          {"relu2", Activation::kSquaredRelu}};
   const auto found = known.find(word(key, fallback));
-  if (found == known.end()) reject(key, "zerotrain implements silu, relu and the gelu variants");
+  if (found == known.end())
+    reject(key, "zerotrain implements silu, relu, relu2 and the gelu variants");
   return found->second;
 }
 

@@ -8,6 +8,7 @@ namespace zerotrain {
 constexpr int64_t kMostLayers = 1024;
 constexpr int64_t kMostHeads = 1024;
 constexpr int64_t kLargestHead = 4096;
+constexpr int64_t kLargestKernelSize = 64;  // of a short convolution
 constexpr int64_t kLargestHiddenSize = 65536;
 
 // An object in a config.json, read with errors that name the file, the key and the value. A null is

@@ -4,28 +4,33 @@
 
 namespace zerotrain {
 
-// A mixture of experts (MoE): gated MLPs, of which a router picks `top_k` for each token. The names
+// A mixture of experts (MoE): MLPs, of which a router picks `top_k` for each token. The names
 // are inside the layer; an empty one means that the part is absent.
 struct MoeSpec {
   SublayerTraits traits(int64_t hidden_size) const {
     return {.parameters = 3.0 * static_cast<double>(count * intermediate_size) *
                           static_cast<double>(hidden_size),
-            .experts = ExpertTensors{module, router, count, layout}};
+            .kernels = {.experts = true},
+            .experts = ExpertTensors{module, router, count, layout, input_tensor(), choice_bias}};
   }
+  std::string_view input_tensor() const { return gated ? kGatedExpertsInput : kPlainExpertsInput; }
 
-  std::string module;  // holds the tensors kExpertsInput and kExpertsOutput
+  std::string module;  // holds `input_tensor()` and kExpertsOutput
   std::string router;
   std::string router_norm;    // a tensor; with it, the router normalises the residual for itself
   std::string expert_scales;  // a tensor, with a factor for each expert's routing weight
+  std::string choice_bias;    // a tensor of Architecture::buffers, for sigmoid routing
 
   int64_t count = 0;
   int64_t top_k = 0;
   int64_t intermediate_size = 0;
   Activation activation = Activation::kSilu;
-  bool renormalizes = true;  // a token's routing weights add up to 1
-  bool bias = false;         // in the experts and in the router
-  // In kInOut, the outputs of the gate and of the up projection alternate.
+  bool gated = true;
+  std::optional<SigmoidRouting> sigmoid;  // otherwise the routing weights are a softmax
+  bool renormalizes = true;               // a token's routing weights add up to 1
+  bool bias = false;                      // in the experts and in the router
   WeightLayout layout = WeightLayout::kOutIn;
+  bool interleaved = false;  // the outputs of the gate and of the up projection alternate
 };
 
 // An MoE beside a shared expert: an MLP that every token goes through.

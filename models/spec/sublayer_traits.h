@@ -18,17 +18,20 @@ struct AttentionNeeds {
   bool has_sinks = false;
 };
 
+// Each of these tensors stacks one projection of all of a layer's experts.
+constexpr std::string_view kGatedExpertsInput = "gate_up_proj";
+constexpr std::string_view kPlainExpertsInput = "up_proj";
+constexpr std::string_view kExpertsOutput = "down_proj";
+
 // How the tensors of a set of experts are named and laid out, for the file formats and PEFT.
 struct ExpertTensors {
-  std::string_view module;  // inside the layer, as is the router
+  std::string_view module;  // inside the layer, as are the router and its bias
   std::string_view router;
   int64_t count = 0;
   WeightLayout layout = WeightLayout::kOutIn;
+  std::string_view input;  // kGatedExpertsInput or kPlainExpertsInput
+  std::string_view choice_bias;
 };
-
-// Each of these tensors stacks one projection of all of a layer's experts.
-constexpr std::string_view kExpertsInput = "gate_up_proj";
-constexpr std::string_view kExpertsOutput = "down_proj";
 
 inline bool is_expert_tensor(std::string_view tensor) {
   return tensor.find(".experts.") != std::string_view::npos;
@@ -41,7 +44,7 @@ struct SublayerTraits {
   // How many values for each token it hands to later layers, such as shared keys and values.
   int64_t passed_on = 0;
   bool reads_embeddings = false;  // it needs the first layer's input too
-  bool uses_delta_rule = false;   // start-up must check those kernels
+  KernelFamilies kernels;         // those that start-up must check for it
   bool is_recurrent = false;      // it carries a state along a sequence, which cannot fork
   // A module whose tensors hold several projections side by side, so that their tensor-parallel
   // parts cannot be joined by concatenation.

@@ -5,7 +5,7 @@
 #include "core/error.h"
 #include "models/parallel/collectives.h"
 #include "models/parallel/head_exchange.h"
-#include "models/sublayers/qkv_projection.h"
+#include "models/sublayers/attention_input.h"
 
 namespace zerotrain {
 namespace {
@@ -24,21 +24,24 @@ class Attention final : public Sublayer {
                   fewest_query_heads({spec.heads, spec.kv_heads},
                                      tensor_parallel_ ? site.blueprint.position.tensor.size : 1),
                   site.blueprint.position),
-        input_(spec, site, part_of(spec.heads, own_.query, replication_),
-               part_of(spec.kv_heads, own_.key_value, own_.key_value_replication),
-               tensor_parallel_) {
+        input_((spec.inputs == AttentionSpec::Inputs::kLatent
+                    ? make_latent_projection
+                    : make_qkv_projection)(spec, site,
+                                           {own_.query, own_.key_value, replication_,
+                                            own_.key_value_replication, tensor_parallel_})) {
     const auto& [blueprint, parameters, layer] = site;
     const Architecture& model = blueprint.architecture;
     const std::string prefix = site.prefix();
-    if (!spec.query_norm.empty()) add_head_norms(site);
+    if (!spec.query_norm.empty() && !spec.norms_span_heads) add_head_norms(site);
     if (!spec.sinks.empty()) {
       sinks_ =
           parameters.add(rows_of_tensor(blueprint, prefix + spec.sinks, {spec.heads}, {own_.query},
                                         replication_, {.deviation = model.initial_deviation}));
     }
+    const Part values{spec.heads * spec.value_size(), own_.query.scaled(spec.value_size()),
+                      replication_};
     output_ = {blueprint, parameters,
-               to_residual(model, prefix + spec.output_module,
-                           part_of(spec.heads, own_.query, replication_), spec.output_bias,
+               to_residual(model, prefix + spec.output_module, values, spec.output_bias,
                            tensor_parallel_)};
     weights_dropout_ = {model.dropout.attention, prefix + "attention weights", own_.query.begin};
     output_dropout_ = {model.dropout.residual, prefix + "attention"};
@@ -53,7 +56,7 @@ class Attention final : public Sublayer {
       norms.weights.push_back(norm.weight_in(weights));
       norms.settings = norm.settings();
     }
-    auto [qkv, gates] = input_(weights, x, input.shared, context);
+    auto [qkv, gates] = (*input_)(weights, x, input.shared, context);
     Heads heads = prepare_heads(context.kernels, std::exchange(qkv, {}), own_.query.size(), norms,
                                 spec_.rope ? input.shared.rope.at(*spec_.rope) : at::Tensor());
     if (context.is_split) heads = of_all_tokens(heads, context);
@@ -63,6 +66,10 @@ class Attention final : public Sublayer {
                                               context.cached->paged, spec_.scores)
                            : causal_attention(context.kernels, heads, context.tile.sequences,
                                               spec_.scores, dropout_of_weights(context));
+    if (spec_.value_size() < spec_.head_size)
+      mixed = mixed.unflatten(1, {heads.count(), spec_.head_size})
+                  .slice(2, 0, spec_.value_size())
+                  .flatten(1);
     if (context.is_split) mixed = exchange_.to_tokens(mixed, context);
     if (gates.defined()) mixed = mixed * gates;
     return output_dropout_(output_(weights, {mixed}, context), context);
@@ -79,14 +86,15 @@ class Attention final : public Sublayer {
     const int64_t projected = (heads + 2 * kv_heads) * size;
     const int64_t operands = ranks * (2 * mixed.query + 2 * mixed.key_value) * size;
     const int64_t log_sum_exps = ranks * mixed.query * 4 / batch.element_bytes;
-    const int64_t before_norms =
-        (head_norms_.empty() ? 0 : heads + 2 * kv_heads) + (spec_.normalizes_values ? kv_heads : 0);
+    const int64_t before_norms = head_norms_.empty() ? 0 : projected;
+    const int64_t padding = size - spec_.value_size();
     const bool is_gated = spec_.inputs == AttentionSpec::Inputs::kGatedQueries;
-    const int64_t results = (is_gated ? 1 : 0) + (is_gated && output_.saves_input() ? 1 : 0) +
-                            (ranks > 1 && (is_gated || output_.saves_input()) ? 1 : 0);
-    const int64_t saved = values_saved_by(input_.linear(), hidden_size_, batch) +
-                          (before_norms + results * heads) * size + operands + log_sum_exps +
-                          output_.total_adapter_rank() + output_.values_saved_in_fp8();
+    const int64_t results =
+        (is_gated ? 1 : 0) + (is_gated && output_.saves_input() ? 1 : 0) +
+        ((ranks > 1 || padding > 0) && (is_gated || output_.saves_input()) ? 1 : 0);
+    const int64_t saved = before_norms + results * heads * spec_.value_size() + operands +
+                          log_sum_exps + output_.total_adapter_rank() +
+                          output_.values_saved_in_fp8();
     const AttentionShape shape{ranks * batch.tokens, mixed.query, mixed.key_value, size,
                                !spec_.sinks.empty()};
     const int64_t workspace =
@@ -100,16 +108,19 @@ class Attention final : public Sublayer {
                           .elementwise = {batch.bytes_of(2 * moves * projected),
                                           batch.bytes_of((2 * moves + 1) * projected),
                                           moves + (ranks > 1 ? 2 * ranks : 0)}};
-    operations.add(input_.linear().operations(), batch.tokens)
-        .add(output_.operations(), batch.tokens);
-    return {.saved_bytes = batch.bytes_of(saved),
-            .scratch_bytes = batch.bytes_of(operands) + workspace,
-            .flops = batch.tokens * (input_.linear().flops_per_token() + output_.flops_per_token()),
-            // Two matmuls, of which the causal mask leaves half.
-            .flops_per_squared_length = matmul_flops(heads * size, /*trains=*/true),
-            .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
-            .head_exchanges = Cost::of_region(ranks > 1, batch.bytes_of(operands)),
-            .operations = operations};
+    operations.add(output_.operations(), batch.tokens);
+    Cost total{
+        .saved_bytes = batch.bytes_of(saved),
+        .scratch_bytes = batch.bytes_of(operands) + workspace,
+        .flops = batch.tokens * output_.flops_per_token(),
+        // Two matmuls, of which the causal mask leaves half.
+        .flops_per_squared_length = matmul_flops(heads * (size - padding / 2), /*trains=*/true),
+        .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
+        .head_exchanges =
+            Cost::of_region(ranks > 1, batch.bytes_of(operands - ranks * mixed.query * padding)),
+        .operations = operations};
+    total.add(input_->cost(batch));
+    return total;
   }
 
   std::vector<CachedTensor> cached_tensors() const override {
@@ -130,10 +141,6 @@ class Attention final : public Sublayer {
     if (context.is_split) dropout.row_keys = context.tile.dropout_keys;
     dropout.first += exchange_.own(context).query.begin;
     return dropout;
-  }
-
-  Part part_of(int64_t heads, Range own, const Replication& replication) const {
-    return {heads * spec_.head_size, own.scaled(spec_.head_size), replication};
   }
 
   // Shared keys travel as they were projected, so a layer that takes them uses the source layer's
@@ -161,7 +168,7 @@ class Attention final : public Sublayer {
   Replication replication_;
   LocalHeads own_;  // this rank's heads
   HeadExchange exchange_;
-  QkvProjection input_;
+  std::unique_ptr<AttentionInput> input_;
   std::vector<Norm> head_norms_;  // for the queries and for the keys, or none
   ParameterList::Handle sinks_;
   Linear output_;

@@ -57,20 +57,20 @@ ExpertProjection::ExpertProjection(const Blueprint& blueprint, ParameterList& pa
                                    Range own_experts, Range local)
     : layout_(spec.layout) {
   const int64_t hidden_size = blueprint.architecture.hidden_size;
-  const auto& [gate, up, down] = blueprint.architecture.names.expert_modules;
   const auto named = [&](std::string_view name) {
     return formatted("{}{}.{}", prefix, spec.module, name);
   };
-  const int64_t runs = layout_ == WeightLayout::kOutIn ? 2 : 1;
+  const int64_t projections = spec.gated ? 2 : 1;
+  const int64_t runs = spec.interleaved ? 1 : projections;
   const Replication replicated = blueprint.plan.replicated();
-  const Part part = side == Side::kInput ? Part{named(kExpertsInput),
+  const Part part = side == Side::kInput ? Part{named(spec.input_tensor()),
                                                 spec.count,
                                                 own_experts,
                                                 hidden_size,
-                                                2 * spec.intermediate_size,
+                                                projections * spec.intermediate_size,
                                                 {0, hidden_size},
                                                 runs,
-                                                local.scaled(2 / runs),
+                                                local.scaled(projections / runs),
                                                 replicated}
                                          : Part{named(kExpertsOutput),
                                                 spec.count,
@@ -83,9 +83,10 @@ ExpertProjection::ExpertProjection(const Blueprint& blueprint, ParameterList& pa
                                                 replicated};
   add_weight(blueprint, parameters, part);
   if (spec.bias) add_bias(blueprint, parameters, part);
-  const LoraOptions* lora = blueprint.tuning.adapter_for_experts(
-      part.tensor,
-      side == Side::kInput ? std::vector{named(gate), named(up)} : std::vector{named(down)});
+  std::vector<std::string> modules;
+  std::ranges::transform(blueprint.architecture.names.expert_modules_in(part.tensor),
+                         std::back_inserter(modules), named);
+  const LoraOptions* lora = blueprint.tuning.adapter_for_experts(part.tensor, modules);
   if (lora != nullptr) add_adapter(parameters, part, *lora);
 }
 
@@ -135,7 +136,7 @@ void ExpertProjection::add_bias(const Blueprint& blueprint, ParameterList& param
 void ExpertProjection::add_adapter(ParameterList& parameters, const Part& part,
                                    const LoraOptions& lora) {
   adapter_rank_ =
-      lora.rank * (lora.doubles_fused_rank && part.tensor.ends_with(kExpertsInput) ? 2 : 1);
+      lora.rank * (lora.doubles_fused_rank && part.tensor.ends_with(kGatedExpertsInput) ? 2 : 1);
   adapter_scale_ = lora.scale_of(part.tensor);
   flops_per_row_ +=
       matmul_flops(adapter_rank_ * (part.own_inputs.size() + part.own_outputs()), true);

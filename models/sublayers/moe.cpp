@@ -1,6 +1,7 @@
 // A mixture of experts (MoE). Every tensor-parallel rank routes all the tokens, and holds a range
 // of each expert's intermediate size. Every expert-parallel rank holds some of the experts.
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/tensor.h>
 
 #include <cmath>
 
@@ -30,7 +31,7 @@ Range local_range_of_experts(const MoeSpec& spec, TensorParallelPlan& plan,
   const auto named = [&](std::string_view name) {
     return formatted("{}{}.{}", prefix, spec.module, name);
   };
-  return plan.partitions({{{named(kExpertsInput)}, PartitionType::kColumn},
+  return plan.partitions({{{named(spec.input_tensor())}, PartitionType::kColumn},
                           {{named(kExpertsOutput)}, PartitionType::kRow}})
              ? plan.local_range(spec.intermediate_size, "intermediate size of an expert")
              : Range{0, spec.intermediate_size};
@@ -59,6 +60,9 @@ class Moe final : public Sublayer {
           blueprint, parameters,
           Norm::Spec{prefix + spec.router_norm, hidden_size_, replicated, 0, /*suffix=*/""});
     }
+    const auto& buffers = blueprint.architecture.buffers;
+    if (const auto bias = buffers.find(prefix + spec.choice_bias); bias != buffers.end())
+      choice_bias_ = at::tensor(at::ArrayRef(bias->second));
     if (spec.expert_scales.empty()) return;
     Parameter scales = rows_of_tensor(blueprint, prefix + spec.expert_scales, {spec.count},
                                       {{0, spec.count}}, replicated, {.mean = 1});
@@ -112,6 +116,11 @@ class Moe final : public Sublayer {
     total.flops = batch.tokens * (router_.flops_per_token() +
                                   spec_.top_k * (input_.flops_per_row() + output_.flops_per_row()));
     total.operations.add(router_.operations(), batch.tokens);
+    if (spec_.sigmoid) {
+      const int64_t scores = batch.tokens * spec_.count * kFloatBytes;
+      total.saved_bytes += 3 * batch.tokens * spec_.top_k * kFloatBytes;
+      total.operations.add(Operations::Elementwise{8 * scores, scores, 12});
+    }
     if (is_tensor_parallel()) {
       // Backward all-reduces the routing weights' gradient too.
       total.all_reduces = {batch.bytes_of(hidden_size_),
@@ -157,7 +166,7 @@ class Moe final : public Sublayer {
                                  ExpertContext context) const {
     const auto activated = [this, inner = gates_and_ups(weights, x, routed, context), routed,
                             &kernels = context.kernels] {
-      return activate_and_weigh(kernels, inner, spec_.activation, routed);
+      return activate_and_weigh(kernels, inner, spec_.activation, spec_.gated, routed);
     };
     ProjectionInput hidden{activated()};
     if (context.recompute_elementwise) hidden.rebuild = activated;
@@ -173,7 +182,7 @@ class Moe final : public Sublayer {
     return project({by_expert}, bias, {}, WeightLayout::kInOut, {sum, onto.unread});
   }
 
-  // For each routed token, the gate's outputs and then the up projection's.
+  // For each routed token, the gate's outputs, if there is a gate, and then the up projection's.
   at::Tensor gates_and_ups(const Tensors& weights, const ProjectionInput& x,
                            const RoutedTokens& routed, ExpertContext context) const {
     const Kernels& kernels = context.kernels;
@@ -182,7 +191,7 @@ class Moe final : public Sublayer {
       const at::Tensor experts = routed.ids.flatten().index_select(0, routed.order);
       y.add_(look_up_rows(kernels, bias, experts - exchange_.own_experts().begin));
     }
-    return spec_.layout == WeightLayout::kInOut ? y.unflatten(1, {-1, 2}).mT().flatten(1) : y;
+    return spec_.interleaved ? y.unflatten(1, {-1, 2}).mT().flatten(1) : y;
   }
 
   // For each of `rows` routed tokens it saves the activation's input and result. The scratch peaks
@@ -190,23 +199,24 @@ class Moe final : public Sublayer {
   // its own.
   Cost cost_of_own_experts(const PlannedBatch& batch, int64_t rows) const {
     const int64_t intermediate_size = local_.size();
+    const int64_t inner = (spec_.gated ? 2 : 1) * intermediate_size;
     const int64_t row_bytes = rows * batch.element_bytes;
     const int64_t ranks = input_.adapter_rank() + output_.adapter_rank();
     const int64_t saved =
-        (!batch.recompute_elementwise && output_.saves_input() ? 3 : 2) * intermediate_size +
+        inner + (!batch.recompute_elementwise && output_.saves_input() ? intermediate_size : 0) +
         ranks + 32 / batch.element_bytes;
     const bool groups = batch.gpu && batch.element_bytes == 2;
     // The saved tensors have been freed by the time of the first projection's backward.
     const int64_t with_term =
-        std::max((batch.recompute_elementwise ? 3 : 2) * intermediate_size, hidden_size_);
+        std::max(inner + (batch.recompute_elementwise ? intermediate_size : 0), hidden_size_);
     const int64_t backward =
         std::max(hidden_size_ + (groups && ranks > 0 ? with_term : intermediate_size),
-                 (spec_.bias ? 4 : 3) * intermediate_size);
+                 inner + (spec_.bias ? 2 : 1) * intermediate_size);
     // LibTorch's grouped matmul writes a weight's gradient to a temporary tensor.
     const int64_t gradient = groups ? 2 * input_.trained_size() : 0;
-    Operations operations{.elementwise = {row_bytes * (2 * hidden_size_ + 3 * intermediate_size),
-                                          row_bytes * (3 * hidden_size_ + 5 * intermediate_size),
-                                          6}};
+    Operations operations{
+        .elementwise = {row_bytes * (2 * hidden_size_ + inner + intermediate_size),
+                        row_bytes * (3 * hidden_size_ + 2 * inner + intermediate_size), 6}};
     operations.add(input_.operations(), rows).add(output_.operations(), rows, /*unread=*/true);
     return {.saved_bytes = row_bytes * saved,
             .scratch_bytes = row_bytes * backward + gradient,
@@ -247,7 +257,12 @@ class Moe final : public Sublayer {
             ? router_(weights, {(*router_norm_)(weights, input.hidden, {}, context).out}, context) /
                   std::sqrt(hidden_size_)
             : router_(weights, input.normalized, context);
-    RoutedTokens routed = route_tokens(context.kernels, logits, spec_.top_k, spec_.renormalizes);
+    const at::Tensor bias =
+        choice_bias_.defined() ? sent_to(logits.device(), choice_bias_) : choice_bias_;
+    RoutedTokens routed =
+        spec_.sigmoid ? route_by_sigmoid(context.kernels, logits, bias, spec_.top_k,
+                                         spec_.renormalizes, *spec_.sigmoid)
+                      : route_tokens(context.kernels, logits, spec_.top_k, spec_.renormalizes);
     if (balances_ && context.has_backward) add_routing(input.shared.routing, logits, routed.ids);
     accumulate(context, accumulators_, routed.groups.counts());
     if (expert_scales_) {
@@ -269,6 +284,7 @@ class Moe final : public Sublayer {
   Linear router_;
   std::optional<Norm> router_norm_;
   ParameterList::Handle expert_scales_;
+  at::Tensor choice_bias_;  // on the host
 };
 
 }  // namespace

@@ -55,7 +55,8 @@ struct SublayerSite {
 
 // There is one overload for each SublayerKind.
 std::unique_ptr<Sublayer> make_sublayer(const AttentionSpec& spec, const SublayerSite& site);
-std::unique_ptr<Sublayer> make_sublayer(const DeltaNetSpec& spec, const SublayerSite& site);
+std::unique_ptr<Sublayer> make_sublayer(const LinearAttentionSpec& spec, const SublayerSite& site);
+std::unique_ptr<Sublayer> make_sublayer(const GatedConvolutionSpec& spec, const SublayerSite& site);
 std::unique_ptr<Sublayer> make_sublayer(const MlpSpec& spec, const SublayerSite& site);
 std::unique_ptr<Sublayer> make_sublayer(const MoeSpec& spec, const SublayerSite& site);
 std::unique_ptr<Sublayer> make_sublayer(const SharedExpertSpec& spec, const SublayerSite& site);

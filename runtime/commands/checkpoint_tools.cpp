@@ -11,8 +11,9 @@ namespace zerotrain {
 namespace {
 
 void check_fits(const std::vector<ExportedTensor>& tensors, const Path& model_folder) {
-  const std::vector<TensorSpec> needed =
-      tensors_of(build_language_model(read_architecture(model_folder / "config.json")));
+  Architecture architecture = read_architecture(model_folder / kModelConfig);
+  follow_layout_of_experts(architecture, shapes_in(tensors));
+  const std::vector<TensorSpec> needed = tensors_of(build_language_model(architecture));
   if (!std::ranges::equal(tensors, needed, [](const auto& a, const auto& b) {
         return a.name == b.name && a.shape == b.shape;
       })) {
@@ -42,9 +43,7 @@ Source open_deepspeed(const Path& shards, const Consolidation& request, Log& log
   const Path folder = model_folder_for(shards, request, log);
   const Architecture architecture = read_architecture(folder / kModelConfig);
   StoredModel stored{.files = CompanionFiles(folder), .architecture = architecture};
-  stored.weights =
-      match_weights(list_deepspeed_weights(shards, architecture),
-                    tensors_of(build_language_model(architecture)), architecture, shards, log);
+  stored.take_weights(list_deepspeed_weights(shards, architecture), shards, log);
   stored.folders = {shards, folder};
   ModelDescription model = stored.describe();
   model.set_dtype(DType::kFp32);

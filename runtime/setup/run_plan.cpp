@@ -137,15 +137,14 @@ EngineOptions decide_engine(Placement& placement, const Work& work, const Verdic
   const ZeroOptions& zero = placement.memory.zero;
   const Architecture& model = placement.stored.architecture;
   const bool has_experts = model.expert_tensors().has_value();
+  // A program may generate with any engine.
+  KernelFamilies families{.fp8 = placement.memory.tuning.fp8,
+                          .decoding = placement.is_language_model() && work.dataset == nullptr};
+  for (const SublayerTraits& sublayer : model.traits()) families.add(sublayer.kernels);
   return {.zero = zero,
           .fused_kernels = !*config.no_fused_kernels,
           .attention = decide_attention(placement, work, verdict.settings.passes.value()),
-          .kernel_families = {.experts = has_experts,
-                              .delta_net = std::ranges::any_of(model.traits(),
-                                                               &SublayerTraits::uses_delta_rule),
-                              .fp8 = placement.memory.tuning.fp8,
-                              // A program may generate with any engine.
-                              .decoding = placement.is_language_model() && work.dataset == nullptr},
+          .kernel_families = families,
           .accumulators = placement.is_language_model() ? accumulator_count(model) : 0,
           .accumulates_in_training = has_experts || placement.objective.traits().has_step_metrics,
           .dropout = !*config.no_dropout,

@@ -116,6 +116,26 @@ GEMMA4_SHARING = GEMMA4 | {
 GEMMA4_MOE = GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 3}
 GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_UNIFIED = {k: v for k, v in GEMMA4.items() if not k.endswith("per_layer_input")}
+# A token chooses its 3 experts within 2 of the 3 groups.
+SIGMOID_EXPERTS = {"n_routed_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 21}
+SIGMOID_EXPERTS |= {"n_group": 3, "topk_group": 2, "routed_scaling_factor": 2.5}
+LATENT = LLAMA | SIGMOID_EXPERTS | {"num_attention_heads": 5, "num_key_value_heads": 5}
+LATENT |= {"q_lora_rank": 13, "kv_lora_rank": 11, "qk_nope_head_dim": 7, "qk_rope_head_dim": 4}
+DEEPSEEK = LATENT | {"v_head_dim": 6, "first_k_dense_replace": 1, "n_shared_experts": 2}
+DEEPSEEK |= {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+MAMBA = {k: v for k, v in LLAMA.items() if k != "num_hidden_layers"} | {
+    "head_dim": 8,
+    "layer_norm_epsilon": 1e-2,
+    "n_groups": 3,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 5,
+    "ssm_state_size": 7,
+    "chunk_size": 16,
+    "time_step_min": 0.02,
+    "time_step_max": 0.5,
+}
+GRANITE = LLAMA | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "tie_word_embeddings": True}
+GRANITE |= {"residual_multiplier": 0.4, "attention_multiplier": 0.25}
 
 TOWER = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 TOWER |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 2, "head_dim": 8}
@@ -184,6 +204,41 @@ MODELS = {
     "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID_MOE),
     "gemma4": ("gemma4_text", GEMMA4_SHARING),
     "gemma4-moe": ("gemma4_text", GEMMA4_MOE),
+    "olmo3": (
+        "olmo3",
+        SLIDING
+        | {"num_key_value_heads": 1, "rope_scaling": YARN, "attention_bias": True}
+        | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    ),
+    "granite": ("granite", GRANITE),
+    "minimax-m2": (
+        "minimax_m2",
+        LLAMA
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 29}
+        | {"head_dim": 8, "partial_rotary_factor": 0.5},
+    ),
+    "glm4-moe": (
+        "glm4_moe",
+        LLAMA | SIGMOID_EXPERTS | {"head_dim": 8, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "deepseek-v3": ("deepseek_v3", DEEPSEEK),
+    "glm4-moe-lite": (
+        "glm4_moe_lite",
+        LATENT
+        | {"v_head_dim": 14, "q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
+        | {"n_group": 1, "topk_group": 1, "norm_topk_prob": False},
+    ),
+    "lfm2": (
+        "lfm2",
+        LLAMA | {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 7},
+    ),
+    "nemotron-h": ("nemotron_h", MAMBA | {"hybrid_override_pattern": "M-*M", "use_bias": True}),
+    "nemotron-h-moe": (
+        "nemotron_h",
+        MAMBA
+        | SIGMOID_EXPERTS
+        | {"hybrid_override_pattern": "ME*E", "moe_shared_expert_intermediate_size": 19},
+    ),
     "multimodal-gemma3": (
         "gemma3",
         multimodal(GEMMA | {"final_logit_softcapping": None}, TOWER, mm_tokens_per_image=4),
@@ -200,6 +255,7 @@ MODELS = {
         ),
     ),
     "multimodal-qwen3-vl": ("qwen3_vl", multimodal(LLAMA | {"head_dim": 8}, QWEN_TOWER)),
+    "multimodal-qwen3-vl-moe": ("qwen3_vl_moe", multimodal(QWEN3_MOE, QWEN_TOWER)),
     "multimodal-qwen3.5": ("qwen3_5", multimodal(HYBRID, QWEN_TOWER, tie_word_embeddings=True)),
     "multimodal-qwen3.5-moe": ("qwen3_5_moe", multimodal(HYBRID_MOE, QWEN_TOWER)),
     "gpt2": ("gpt2", GPT2),

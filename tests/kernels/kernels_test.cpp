@@ -97,7 +97,7 @@ TEST_P(KernelTest, EqualsItsReferenceAtRealSizes) {
       {"attention_weights_backward", {32, {8256}}}, {"spread_rows", {43, of_experts}},
       {"activate_routed", {43, of_experts}},        {"activate_routed_backward", {43, of_experts}},
       {"combine_rows", {43, of_experts}},           {"convolve", {43, {10240}}},
-      {"convolve_backward", {43, {10240}}},         {"gated_norm", {257, {128}}}};
+      {"convolve_backward", {43, {10240}}},         {"gated_norm", {257, {128, 512}}}};
   for (const KernelCheck& check : all_checks()) {
     const auto entry = rows_and_lengths.extract(check.name);
     if (entry.empty()) continue;

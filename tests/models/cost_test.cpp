@@ -27,7 +27,11 @@ AttentionSpec example(AttentionSpec spec) {
   return spec;
 }
 
-DeltaNetSpec example(const DeltaNetSpec& /*spec*/) { return {"linear_attn", {8, 16, 128, 128}, 4}; }
+LinearAttentionSpec example(const LinearAttentionSpec& /*spec*/) {
+  return {"linear_attn", {8, 16, 128, 128}, 4};
+}
+
+GatedConvolutionSpec example(const GatedConvolutionSpec& /*spec*/) { return {"conv", 3}; }
 
 MlpSpec example(const MlpSpec& /*spec*/) {
   return {{"mlp.gate_proj", "mlp.up_proj"}, "mlp.down_proj", 6144, Activation::kSilu, true};
@@ -193,12 +197,53 @@ TYPED_TEST_SUITE(SublayerCost, decltype(types_of(SublayerKind())));
 
 Job* two_ranks = nullptr;
 
-TYPED_TEST(SublayerCost, IsWhatTheSimulatorMeasures) {
+void expect_agreement_in_each_setting(const SublayerKind& kind) {
   for (const Setting& setting : kSettings) {
     SCOPED_TRACE(setting.name);
-    Bench bench(example(TypeParam()), setting, *two_ranks);
+    Bench bench(kind, setting, *two_ranks);
     expect_agreement(bench.planned(), bench.measured());
   }
+}
+
+TYPED_TEST(SublayerCost, IsWhatTheSimulatorMeasures) {
+  expect_agreement_in_each_setting(example(TypeParam()));
+}
+
+TEST(LinearAttentionCost, CoversMamba) {
+  for (const int64_t head_size : {64, 80}) {
+    SCOPED_TRACE(head_size);
+    expect_agreement_in_each_setting(
+        LinearAttentionSpec{"mixer",
+                            {8, 64, 128, head_size, RecurrentRule::kMamba},
+                            4,
+                            Activation::kSilu,
+                            true,
+                            false,
+                            1e-3});
+  }
+}
+
+TEST(AttentionCost, CoversNormsAcrossHeads) {
+  AttentionSpec spec = example(AttentionSpec());
+  std::tie(spec.query_norm, spec.key_norm, spec.norms_span_heads) =
+      std::tuple("q_norm", "k_norm", true);
+  expect_agreement_in_each_setting(spec);
+}
+
+TEST(AttentionCost, CoversLatentAttention) {
+  AttentionSpec spec = example(AttentionSpec());
+  spec.input_modules = {"q_b_proj", "kv_b_proj"};
+  spec.inputs = AttentionSpec::Inputs::kLatent;
+  spec.latent = {"q_a_proj", "q_a_norm", "kv_a_proj", "kv_a_norm", 1e-6, 768, 512, 128, 64, 128};
+  std::tie(spec.kv_heads, spec.head_size) = std::tuple(spec.heads, 192);
+  expect_agreement_in_each_setting(spec);
+}
+
+TEST(MoeCost, CoversSigmoidRoutingAndExpertsWithoutAGate) {
+  MoeSpec spec = example(MoeSpec());
+  spec.gated = false;
+  spec.sigmoid = {4, 2, 2.5};
+  expect_agreement_in_each_setting(spec);
 }
 
 // At this length cuDNN's padding is the most, and blockwise attention pads its keys too.

@@ -22,6 +22,9 @@ GEMMA4_MOE = {"layer_types": ["sliding_attention", "full_attention"], "moe_inter
 HYBRID = {"head_dim": 256, "layer_types": ["linear_attention", "full_attention"]}
 HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+LATENT = SMALL | {"num_key_value_heads": 2, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+MAMBA = {k: v for k, v in SMALL.items() if k != "num_hidden_layers"} | {"head_dim": 128}
+MAMBA |= {"n_groups": 1, "mamba_num_heads": 2, "ssm_state_size": 128, "use_bias": False}
 GPT2 = {"n_head": 2, "n_inner": 128, "n_positions": 1024}
 
 
@@ -57,6 +60,23 @@ PUBLISHED = {
     "gpt-neox": (50304, with_head_size(80)),
     "gptj": (50400, GPT2 | {"n_embd": 512, "rotary_dim": 64, "initializer_range": 0.03}),
     "gpt2": (50257, GPT2 | {"n_embd": 128}),
+    "nemotron-h": (131072, MAMBA | {"mamba_head_dim": 80}),
+    "nemotron-h-moe": (131072, MAMBA | {"mamba_head_dim": 64, "moe_intermediate_size": 1856}),
+    "olmo3": (100278, with_head_size(128) | WINDOW | {"layer_types": GEMMA4_MOE["layer_types"]}),
+    "granite": (49159, with_head_size(64)),
+    "minimax-m2": (200064, SMALL | {"head_dim": 128, "intermediate_size": 1536}),
+    "glm4-moe": (151552, SMALL | {"head_dim": 128, "moe_intermediate_size": 1408}),
+    "deepseek-v3": (
+        129280,
+        LATENT
+        | {"qk_nope_head_dim": 128, "v_head_dim": 128, "q_lora_rank": 1536}
+        | {"moe_intermediate_size": 2048, "n_shared_experts": 1},
+    ),
+    "glm4-moe-lite": (
+        154880,
+        LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256, "moe_intermediate_size": 1536},
+    ),
+    "lfm2": (65536, with_head_size(64)),
 }
 # Flash takes these in one call, and the memory-efficient kernel in two.
 LENGTHS = [600, 40, 2, 33, 57]

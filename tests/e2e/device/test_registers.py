@@ -27,6 +27,10 @@ OCCUPANCY = {
     "delta_scan": (1 / 4,),
     "delta_backward_scan": (1 / 4,),
     "delta_gradients": (1 / 8,),
+    "mamba_states": (1 / 4,),
+    "mamba_outputs": (1 / 4,),
+    "mamba_state_gradients": (1 / 4,),
+    "mamba_gradients": (1 / 8,),
     # Each thread has several heads' queries and sums, and two keys and values in flight.
     "attend_splits": (1 / 8, 1 / 4),
     "optimizer_update": (3 / 8,),

@@ -50,6 +50,7 @@ def tokens_in(lines):
 
 
 QUICK = ["llama", "gemma2", "gemma4", "gpt-oss", "qwen3.5-moe", "ministral3", "gpt2", "gptj"]
+QUICK += ["deepseek-v3", "lfm2", "nemotron-h"]
 
 
 @pytest.mark.gpu

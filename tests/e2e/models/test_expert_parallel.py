@@ -41,7 +41,7 @@ def on_grid(grid, device="cpu", settings=None, **flags):
 # The models have 5 or 7 experts, and the third step has fewer samples than there are ranks.
 @pytest.mark.gpu
 @most_pairs(
-    name=["qwen3-moe", "gpt-oss", "mixtral", "qwen3.5-moe", "gemma4-moe"],
+    name=["qwen3-moe", "gpt-oss", "mixtral", "qwen3.5-moe", "gemma4-moe", "nemotron-h-moe"],
     grid=[*GRIDS],
     stage=[0, 1, 2, 3],
     memory=[*MEMORY],

@@ -25,7 +25,7 @@ def test_training_at_stage_3_and_with_tensor_parallelism(harness, tmp_path, out,
     run = harness.check(out, name, recipe, nproc=2, settings={TP: tensor_size})
     given = product.read_weights(harness.model(name))
     assert run.weights.keys() == given.keys()
-    for tensor in filter(re.compile("vision|visual|projector|layer_scalar").search, given):
+    for tensor in filter(re.compile("vision|visual|projector|layer_scalar|e_score").search, given):
         assert torch.equal(run.weights[tensor], given[tensor])
 
     # transformers reads every tensor of the export, and would write the same files.
@@ -52,12 +52,16 @@ LAYOUTS = {
 }
 
 
-@each_value(name=["mixtral", "gpt-oss", "qwen3.5-moe", "gemma4", "gemma4-moe"], layout=[*LAYOUTS])
+NEWER_LAYERS = ["mixtral", "gpt-oss", "qwen3.5-moe", "gemma4", "gemma4-moe"]
+NEWER_LAYERS += ["olmo3", "granite", "deepseek-v3", "lfm2", "nemotron-h-moe"]
+
+
+@each_value(name=NEWER_LAYERS, layout=[*LAYOUTS])
 def test_the_newer_layers_on_other_layouts(harness, out, name, layout):
     harness.check(out, name, oracle.BRIEF, stress_streams=product.STRESS, **LAYOUTS[layout])
 
 
-@each_value(name=["qwen3-moe", "gpt-oss", "multimodal-qwen3.5-moe", "gemma4", "multimodal-gemma3"])
+@each_value(name=["qwen3-moe", "gpt-oss", "multimodal-qwen3.5-moe", "gemma4", "multimodal-gemma3", "nemotron-h-moe"])
 def test_a_checkpoint_moves_to_another_layout_without_its_base(harness, tmp_path, out, name):
     base = shutil.copytree(harness.model(name), tmp_path / "base")
     product.write_json(base / "preprocessor_config.json", {"size": 8})
@@ -75,9 +79,9 @@ def test_bf16_with_recomputation(harness, out, name):
     harness.check(out, name, oracle.FULL_BATCH_BF16, recompute_level="elementwise")
 
 
-# Without --full, test_published_sizes.py has the other two in 16 bits.
+# Without --full, test_published_sizes.py has the others in 16 bits.
 @pytest.mark.parametrize(
-    "name", quick_ones_of(["qwen3.5-moe", "gemma4", "gpt-oss"], ["qwen3.5-moe"])
+    "name", quick_ones_of(["qwen3.5-moe", "gemma4", "gpt-oss", "deepseek-v3", "nemotron-h", "lfm2"], ["qwen3.5-moe"])
 )
 def test_the_newer_layers_in_bf16(harness, tmp_path, name):
     harness.check_four_models(tmp_path, name, oracle.FULL_BATCH_BF16, recompute_level="elementwise")
@@ -115,6 +119,10 @@ OLD_CONFIGS = {
     "gemma4-moe": (["per_layer_config"], {"global_head_dim": 16, "num_global_key_value_heads": 1}),
     "qwen3-moe": (["num_local_experts", "rope_parameters"], {"num_experts": 7}),
     "qwen3.5": (["layer_types"], {"full_attention_interval": 2}),
+    "olmo3": (["rope_parameters"], {"rope_scaling": tiny.YARN, "rope_theta": 5e5}),
+    "minimax-m2": (["rope_parameters", "partial_rotary_factor"], {"rotary_dim": 4}),
+    "lfm2": (["layer_types", "intermediate_size"], {"block_ff_dim": 77}),
+    "nemotron-h": (["layers_block_type"], {"hybrid_override_pattern": "M-*M"}),
     "phi3-longrope": (
         ["rope_parameters"],
         {
@@ -150,6 +158,12 @@ def test_configs_as_transformers_4_wrote_them(harness, tmp_path, name):
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}),
         ("qwen3.5", {"linear_num_key_heads": 4}),
         ("qwen3.5", {"layer_types": ["sliding_attention"] * 3}),
+        ("deepseek-v3", {"scoring_func": "softmax"}),
+        ("deepseek-v3", {"n_group": 2}),
+        ("deepseek-v3", {"topk_group": 1, "num_experts_per_tok": 4}),
+        ("nemotron-h", {"n_groups": 4}),
+        ("nemotron-h", {"layers_block_type": ["mamba", "conv"]}),
+        ("nemotron-h-moe", {"moe_latent_size": 8}),
     ],
 )
 def test_a_setting_that_would_not_be_honoured_is_named(harness, tmp_path, name, change):

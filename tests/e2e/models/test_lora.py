@@ -188,7 +188,7 @@ def test_peft_and_the_merged_model_give_our_results(harness, tmp_path, out, name
 NEWER = [
     name
     for name in tiny.MODELS
-    if tiny.has_experts(name) or re.search("multimodal|3.5|a4|[lm]3$", name)
+    if tiny.has_experts(name) or re.search("multimodal|3.5|a4|[lmo]3$|granite|lfm|nemotron", name)
 ]
 
 
@@ -196,7 +196,7 @@ NEWER = [
 @pytest.mark.parametrize(
     "name",
     quick_ones_of(
-        NEWER, ["qwen3-moe", "gpt-oss", "gemma4", "multimodal-gemma3", "multimodal-qwen3.5-moe"]
+        NEWER, ["qwen3-moe", "gpt-oss", "gemma4", "multimodal-gemma3", "multimodal-qwen3.5-moe", "deepseek-v3", "nemotron-h-moe"]
     ),
 )
 def test_the_newer_families_adapters_are_pefts(harness, tmp_path, out, name, recwarn):

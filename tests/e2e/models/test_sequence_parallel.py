@@ -61,6 +61,7 @@ def short_samples(harness):
 
 
 QUICK = ["gemma2", "gemma4", "gpt-oss", "qwen3.5-moe", "phi3-longrope", "ministral3", "gpt2"]
+QUICK += ["deepseek-v3", "lfm2", "nemotron-h"]
 
 
 @pytest.mark.gpu

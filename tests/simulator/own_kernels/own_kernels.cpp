@@ -271,7 +271,7 @@ void list(Operands& all, ActivateRouted& op, Mode of_out = kWrites) {
 void list(Operands& all, ActivateRoutedBackward& op) {
   const ActivationForward& activation = op.forward.activation;
   list(all, op.forward, kReads);
-  all.add(kWrites, op.d_x, 2 * activation.rows * activation.columns);
+  all.add(kWrites, op.d_x, (activation.gated ? 2 : 1) * activation.rows * activation.columns);
   all.add(kWrites, op.d_weights, op.forward.routed_tokens);
 }
 
@@ -290,6 +290,7 @@ void list(Operands& all, ShortConvolution& op, Mode of_out = kWrites) {
   all.add(kReads, op.weight, op.kernel_size * op.channels);
   all.add(kReads, op.x, (op.tokens - 1) * op.x_stride + op.channels, op.tokens * op.channels);
   all.add(kReads, op.d_out, op.tokens * op.channels);
+  all.add(kReads, op.bias, op.channels);
   all.add(of_out, op.out, op.tokens * op.channels);
 }
 
@@ -303,7 +304,7 @@ void list(Operands& all, ShortConvolutionBackward& op) {
 void list(Operands& all, GatedNorm& op, Mode of_out = kWrites) {
   const int64_t count = op.norm.rows * op.norm.columns;
   const int64_t span = (op.norm.rows / op.heads - 1) * op.gate.token_stride;
-  all.add(kReads, op.norm.weight, op.norm.columns);
+  all.add(kReads, op.norm.weight, (op.gates_first ? op.heads : 1) * op.norm.columns);
   all.add(kReads, op.x, count);
   all.add(kReads, op.gate.array, span + op.heads * op.norm.columns, count);
   all.add(of_out, op.out, count);
@@ -324,13 +325,13 @@ struct DeltaSizes {
         rows(scalars * kDeltaHead),
         queries_and_keys(op.tokens * 2 * op.key_heads * kDeltaHead),
         qkv(queries_and_keys + rows),
-        factors(op.chunks * op.value_heads * kDeltaChunk),
-        squares(factors * kDeltaChunk),
+        factors(op.chunks * op.value_heads * kChunkTokens),
+        squares(factors * kChunkTokens),
         states(op.chunks * op.value_heads * kDeltaHead * kDeltaHead) {}
 
   // Of so many matmuls with the state, and so many within a chunk.
   int64_t flops(int with_state, int within_chunk) const {
-    return 2 * factors * kDeltaHead * (with_state * kDeltaHead + within_chunk * kDeltaChunk);
+    return 2 * factors * kDeltaHead * (with_state * kDeltaHead + within_chunk * kChunkTokens);
   }
 
   int64_t scalars, rows, queries_and_keys, qkv, factors, squares, states;
@@ -387,6 +388,71 @@ void list_gradients(Operands& all, DeltaRuleBackward& op) {
   all.matmul_flops = sizes.flops(3, 6);
 }
 
+// The elements in the arrays of Mamba-2's kernels.
+struct MambaSizes {
+  explicit MambaSizes(const MambaScan& op)
+      : scalars(op.tokens * op.value_heads),
+        rows(scalars * kMambaValue),
+        keys(op.tokens * op.key_heads * kMambaKey),
+        qkv(2 * keys + rows),
+        states(op.chunks * op.value_heads * kMambaKey * kMambaValue),
+        group(op.value_heads / op.key_heads) {}
+
+  // Of so many matmuls with the state and within a chunk for each value head, and so many for each
+  // key head.
+  int64_t flops(int with_state, int within_chunk, int of_key_head) const {
+    return states * kChunkTokens * (2 * with_state + within_chunk) +
+           2 * states / group * kChunkTokens * of_key_head;
+  }
+
+  int64_t scalars, rows, keys, qkv, states, group;
+};
+
+// `moved` is how much of `qkv` the kernel reads.
+void list_inputs(Operands& all, MambaScan& op, int64_t moved) {
+  const MambaSizes sizes(op);
+  all.add(kReads, op.positions, op.tokens);
+  all.add(kReads, op.qkv, sizes.qkv, moved);
+  for (auto* scalars : {&op.log_decays, &op.strengths}) all.add(kReads, *scalars, sizes.scalars);
+  all.add(kReads, op.skips, op.value_heads);
+}
+
+void list_states(Operands& all, MambaScan& op) {
+  const MambaSizes sizes(op);
+  list_inputs(all, op, sizes.keys + sizes.rows);
+  all.add(kReads, op.first_state, sizes.states / op.chunks);
+  all.add(kWrites, op.last_state, sizes.states / op.chunks);
+  all.add(kWrites, op.states, sizes.states);
+  all.matmul_flops = sizes.flops(1, 0, 0);
+}
+
+void list(Operands& all, MambaScan& op, Mode of_out = kWrites) {
+  const MambaSizes sizes(op);
+  list_inputs(all, op, sizes.qkv);
+  all.add(kReads, op.states, sizes.states);
+  all.add(of_out, op.out, sizes.rows);
+  all.matmul_flops = sizes.flops(1, 1, 1);
+}
+
+void list_state_gradients(Operands& all, MambaScanBackward& op) {
+  const MambaSizes sizes(op.forward);
+  list_inputs(all, op.forward, sizes.keys);
+  all.add(kReads, op.forward.out, sizes.rows);
+  all.add(kWrites, op.d_states, sizes.states);
+  all.matmul_flops = sizes.flops(1, 0, 0);
+}
+
+void list(Operands& all, MambaScanBackward& op) {
+  const MambaSizes sizes(op.forward);
+  list(all, op.forward, kReads);
+  all.add(kReads, op.d_states, sizes.states);
+  all.add(kWrites, op.d_qkv, sizes.qkv);
+  for (float** scalars : {&op.d_log_decays, &op.d_strengths})
+    all.add(kWrites, *scalars, sizes.scalars);
+  all.add(kWrites, op.d_skips, op.forward.chunks * op.forward.value_heads);
+  all.matmul_flops = sizes.flops(3, 2, 3);
+}
+
 void list(Operands& all, InvertTriangles& op) {
   all.add(kReads, op.triangles, op.count * op.size * op.size);
   all.add(kWrites, op.out, op.count * op.size * op.size);
@@ -417,11 +483,12 @@ void list(Operands& all, PagedAttention& op) {
   all.add(kWrites, op.out, op.tokens * op.heads * op.head_size);
 }
 
-void list(Operands& all, DeltaStep& op) {
+void list(Operands& all, RecurrentStep& op) {
   const int64_t values = op.value_heads * op.value_size;
   all.add(kReads, op.qkv, op.sequences * (2 * op.key_heads * op.key_size + values));
-  for (auto* scalars : {&op.log_decays, &op.strength_logits})
+  for (auto* scalars : {&op.log_decays, &op.strengths})
     all.add(kReads, *scalars, op.sequences * op.value_heads);
+  all.add(kReads, op.skips, op.value_heads);
   all.add(kReads, op.slots, op.sequences);
   all.add(kUpdates, op.states, op.slot_count * values * op.key_size,
           op.sequences * values * op.key_size);
@@ -538,10 +605,14 @@ struct OwnKernels : std::map<std::string_view, Launch> {
             KERNEL(delta_scan),
             KERNEL(delta_backward_scan),
             KERNEL(delta_gradients, list_gradients),
+            KERNEL(mamba_states, list_states),
+            KERNEL(mamba_outputs),
+            KERNEL(mamba_state_gradients, list_state_gradients),
+            KERNEL(mamba_gradients),
             KERNEL(invert_triangles),
             KERNEL(attend_splits, list_splits),
             KERNEL(join_splits),
-            KERNEL(delta_step),
+            KERNEL(recurrent_step),
             KERNEL(sample_tokens)} {}
 };
 
