@@ -12,7 +12,7 @@ PEERS = ["deepspeed-3", "deepspeed-3-cpu-adam", "fsdp2"]
 
 def read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=["mixture", "hybrid"], default="mixture")
+    parser.add_argument("--shape", choices=["mixture", "hybrid", "mamba"], default="mixture")
     parser.add_argument("--device", choices=["cpu", "cuda"], default=Workload.device)
     parser.add_argument("--dtype", choices=["bf16", "fp32"], default=Workload.dtype)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)

@@ -38,19 +38,21 @@ SHAPES = {
     "6b": ("llama", 64000, 4096, 11008, 32, 32, 4, False),
     "mixture": ("qwen3_moe", 37984, 512, 1536, 8, 8, 1, False),
     "hybrid": ("qwen3_5_text", 24832, 512, 1792, 16, 2, 1, False),
+    "mamba": ("nemotron_h", 16384, 512, 2688, 20, 4, 1, False),
     "moe-layers": ("qwen3_moe", 32768, 2048, 6144, 2, 32, 4, False),
     "hybrid-layers": ("qwen3_5_text", 32768, 5120, 17408, 2, 24, 4, False),
 }
 A3B = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 A3B |= {"head_dim": 128, "norm_topk_prob": True}
 HYBRID_27B = {"head_dim": 256, "linear_num_key_heads": 16, "linear_num_value_heads": 48}
-# "mixture" is Qwen3-30B-A3B at a quarter of its sizes, and "hybrid" Qwen3.5-27B at a tenth, with
-# their own head sizes. The "-layers" shapes are two layers of each at full size, with a vocabulary
-# that is small enough not to dominate.
+# "mixture" is Qwen3-30B-A3B at a quarter of its sizes, "hybrid" Qwen3.5-27B at a tenth, and "mamba"
+# Nemotron-H-8B's first layers at an eighth, with their own head sizes. The "-layers" shapes are two
+# layers at full size, with a vocabulary that is small enough not to dominate.
 MORE_SETTINGS: dict[str, dict[str, Any]] = {
     "mixture": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
     | {"head_dim": 128, "norm_topk_prob": True},
     "hybrid": {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    "mamba": {"hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-", "mamba_num_heads": 16, "n_groups": 1},
     "moe-layers": A3B,
     "hybrid-layers": HYBRID_27B | {"layer_types": ["linear_attention", "full_attention"]},
     "qwen3-1.7b": {"head_dim": 128},
@@ -193,15 +195,16 @@ class CommandFailed(SystemExit):
 
 
 def measure(
-    command: list[Any], env: dict[str, str] | None = None, deadline: float = math.inf
+    command: list[Any], env: dict[str, str] | None = None, deadline: float = math.inf, stdin: Path | None = None
 ) -> Usage:
     """Runs a command. This process must stay small: a child's peak RSS starts from its parent's."""
     start = time.perf_counter()
     if deadline < math.inf:
         seconds = max(round(deadline - start), 1)
         command = ["timeout", "--foreground", "--verbose", "--kill-after=5", seconds, *command]
-    with subprocess.Popen(
+    with open(stdin or os.devnull) as lines, subprocess.Popen(
         list(map(str, command)),
+        stdin=lines,
         env=os.environ | (env or {}),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

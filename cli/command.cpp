@@ -58,7 +58,7 @@ int64_t Invocation::number(const std::string& name, int64_t least, int64_t fallb
 }
 
 Settings Invocation::settings() const {
-  Settings all;
+  Settings all{.flags = trainer_flags};
   if (has("config")) all.config_file = text("config");
   if (has("set")) all.assignments = options.at("set");
   for (const Flag& flag : all_flags()) {
@@ -82,7 +82,8 @@ Option option_for(const Flag& flag) {
 
 Command with_config_flags(Command command, unsigned flags) {
   std::vector<Option> options = {
-      {"--config", "FILE", "A DeepSpeed JSON config"},
+      {"--config", "FILE",
+       "A DeepSpeed JSON config, or TRL's YAML or JSON file of the Trainer's arguments"},
       {"--set", "KEY=VALUE...", "Override any config key, such as zero_optimization.stage=3"}};
   options.insert(options.end(), command.options.begin(), command.options.end());
   const char* heading = "";

@@ -23,6 +23,7 @@ struct Option {
 struct Invocation {
   std::vector<std::string> argv;
   std::map<std::string, std::vector<std::string>> options;  // by name, without the dashes
+  std::map<std::string, std::vector<std::string>> trainer_flags;
 
   bool has(const std::string& name) const { return options.contains(name); }
   const std::string& text(const std::string& name) const { return options.at(name).back(); }

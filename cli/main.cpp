@@ -9,6 +9,7 @@
 
 #include "command.h"
 #include "events.h"
+#include "trainer_flags.h"
 #include "zerotrain/process.h"
 
 namespace zerotrain::cli {
@@ -34,8 +35,7 @@ constexpr auto kAliases = std::to_array<std::pair<std::string_view, std::string_
     {{"--nproc", "--num-gpus"},
      {"--nproc", "--nproc-per-node"},
      {"--nnodes", "--num-nodes"},
-     {"--config", "--deepspeed-config"},
-     {"--config", "--deepspeed"}});
+     {"--deepspeed", "--deepspeed-config"}});
 
 void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
   const std::string name = option.name.substr(option.name.find_first_not_of('-'));
@@ -67,7 +67,7 @@ void declare(CLI::App& parser, const Option& option, Invocation& invocation) {
 // deepspeed launcher adds, since the environment has the same value.
 std::vector<std::string> with_canonical_flags(const std::vector<std::string>& argv,
                                               const std::vector<Command>& commands) {
-  std::set<std::string> known;
+  std::set<std::string> known = {"--deepspeed"};
   for (const Command& command : commands) {
     for (const Option& option : command.options) known.insert(option.name);
   }
@@ -85,6 +85,20 @@ std::vector<std::string> with_canonical_flags(const std::vector<std::string>& ar
     }
     words.push_back(name.starts_with("--") && known.contains(name) ? name + argv[i].substr(equals)
                                                                    : argv[i]);
+  }
+  return words;
+}
+
+// The words for CLI11. Only `train`, `plan` and `data` take the Trainer's arguments.
+std::vector<std::string> words_to_parse(Invocation& invocation,
+                                        const std::vector<Command>& commands) {
+  std::vector<std::string> words = with_canonical_flags(invocation.argv, commands);
+  if (!words.empty() && (words[0] == "train" || words[0] == "plan" || words[0] == "data"))
+    invocation.trainer_flags =
+        take_trainer_flags(words, *std::ranges::find(commands, words[0], &Command::name));
+  constexpr std::string_view kAlias = "--deepspeed";
+  for (std::string& word : words) {
+    if (word.substr(0, word.find('=')) == kAlias) word.replace(0, kAlias.size(), "--config");
   }
   return words;
 }
@@ -133,7 +147,7 @@ int run(int argc, char** argv) {
   }
 
   try {
-    const std::vector<std::string> words = with_canonical_flags(invocation.argv, commands);
+    const std::vector<std::string> words = words_to_parse(invocation, commands);
     parser.parse(std::vector(words.rbegin(), words.rend()));
   } catch (const CLI::ParseError& error) {
     if (error.get_exit_code() != 0) throw InputError("{}; see zerotrain --help", error.what());

@@ -8,7 +8,6 @@ namespace {
 
 // Copying and printing a value recurse, so unbounded nesting would overflow the stack.
 constexpr int kMaxDepth = 64;
-constexpr int64_t kLargestHandWrittenFile = int64_t{1} << 20;
 
 // Rewrites what people type into strict JSON, and refuses deep nesting. Every byte keeps its
 // place, so the parser's positions still hold.

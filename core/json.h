@@ -13,6 +13,8 @@ namespace zerotrain {
 
 using Json = nlohmann::json;
 
+inline constexpr int64_t kLargestHandWrittenFile = int64_t{1} << 20;
+
 struct JsonSource {
   std::string name;
   int64_t first_line = 1;

@@ -8,7 +8,7 @@ zerotrain_layer(data
           readers/columns.cpp readers/dataset_card.cpp readers/fields.cpp readers/finding.cpp readers/input_file.cpp
           readers/json_text.cpp readers/records.cpp readers/splits.cpp readers/tables.cpp readers/token_files.cpp
   USES models text
-  LIBRARIES utf8proc zlibstatic libzstd_static yaml-cpp ${CMAKE_DL_LIBS})
+  LIBRARIES utf8proc zlibstatic libzstd_static ${CMAKE_DL_LIBS})
 zerotrain_hot_sources(readers/json_text.cpp readers/records.cpp readers/token_files.cpp)
 
 if(TARGET zerotrain::arrow)

@@ -12,6 +12,13 @@ namespace zerotrain {
 // What happens to a chat, a completion or a list of ids that is longer than `max_length`.
 enum class TooLong : uint8_t { kRefuse, kCut, kDrop };
 
+// Which tokens of a chat or a completion are targets.
+enum class TrainOn : uint8_t {
+  kAnswers,
+  kWholeChats,  // all of a chat, unless it is divided into a prompt and a completion, or has marks
+  kAll,
+};
+
 // Maps a record's standard field to the user's column for it. An empty name leaves the field out.
 using Columns = std::map<std::string, std::string>;
 
@@ -44,6 +51,8 @@ struct DataOptions {
   int64_t max_length = 0;      // the limit for samples that are not plain text
   bool may_be_longer = false;  // the model accepts more than max_length tokens
   TooLong too_long = TooLong::kRefuse;
+  bool cuts_texts = false;  // a record's text goes by `too_long` too, instead of being split
+  TrainOn train_on = TrainOn::kAnswers;
   std::optional<int32_t> eos_id;             // used if the tokenizer's own files name none
   std::optional<std::string> chat_template;  // replaces the model's own template
   std::string template_variables = "{}";     // a JSON object

@@ -73,7 +73,8 @@ void TrainerLr::operator()(int64_t updates, OptimizerOptions& optimizer) const {
     optimizer.learning_rate *= n / warmup_steps;
   } else if (fall != Fall::kNone) {
     optimizer.learning_rate *=
-        fall == Fall::kLinear ? 1 - done : (1 + std::cos(std::numbers::pi * done)) / 2;
+        std::lerp(last_ratio, 1.0,
+                  fall == Fall::kLinear ? 1 - done : (1 + std::cos(std::numbers::pi * done)) / 2);
   }
 }
 

@@ -66,7 +66,7 @@ struct OneCycle {
   double momentum_decay;
 };
 
-// The Trainer's schedules: a linear warm-up from 0, and then an optional decay to 0.
+// The Trainer's schedules: a linear warm-up from 0, and then an optional decay.
 struct TrainerLr {
   enum class Fall : uint8_t { kNone, kLinear, kCosine };
 
@@ -75,6 +75,7 @@ struct TrainerLr {
   double warmup_steps;
   Fall fall = Fall::kNone;
   double total_steps = 0;
+  double last_ratio = 0;  // of the peak
 };
 
 }  // namespace zerotrain

@@ -31,7 +31,8 @@ const std::vector<ObjectiveTraits>& all_objectives() {
        .needs_exact_log_probabilities = true,
        .has_step_metrics = true,
        .learning_rates = {{.full = 1e-6, .lora = 1e-5}}},
-      {.name = "distill", .takes_teacher = true}};
+      {.name = "distill", .takes_teacher = true},
+      preference("apo_zero", /*beta=*/0.1, /*takes_reference=*/true)};
   return kAll;
 }
 

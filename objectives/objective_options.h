@@ -13,7 +13,7 @@
 namespace zerotrain {
 
 // Checkpoints record these numbers, as part of the fingerprint of the held-out loss.
-enum class ObjectiveKind : uint8_t { kSft, kDpo, kIpo, kSimpo, kGrpo, kDistill };
+enum class ObjectiveKind : uint8_t { kSft, kDpo, kIpo, kSimpo, kGrpo, kDistill, kApoZero };
 
 struct ObjectiveTraits {
   const char* name = "";         // the value of --objective

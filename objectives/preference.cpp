@@ -29,9 +29,10 @@ at::Tensor summed_loss(const ObjectiveOptions& options, const at::Tensor& log_pr
   const at::Tensor margins = margins_of(rewards);
   accumulate(*context.engine, kObjectiveAccumulators,
              at::cat({rewards, margins.gt(0).unsqueeze(1)}, 1).sum(0));
-  const at::Tensor losses = kind == ObjectiveKind::kIpo
-                                ? (margins_of(per_token) - 1 / (2 * beta)).square()
-                                : at::softplus(options.margin - margins);
+  const at::Tensor losses =
+      kind == ObjectiveKind::kIpo       ? (margins_of(per_token) - 1 / (2 * beta)).square()
+      : kind == ObjectiveKind::kApoZero ? 1 - margins_of(rewards.sigmoid())
+                                        : at::softplus(options.margin - margins);
   return losses.sum().to(at::kFloat);
 }
 

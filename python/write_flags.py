@@ -30,6 +30,8 @@ SPECIAL = {
     "reward": "Reward | Sequence[Reward]",
     "data": "Data",
     "eval_data": "Data",
+    "save_steps": "float | str",
+    "eval_steps": "float | str",
 }
 BY_VALUE = {"DIR|FILE|PATH": "Name", "SIZE|TIME": "str | float", "WEIGHT|ID|N,N": "str | float"}
 BY_TYPE = {"switch": "bool", "integer": "int", "number": "float"}

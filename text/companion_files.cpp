@@ -8,7 +8,6 @@
 namespace zerotrain {
 namespace {
 
-constexpr const char* kSpecialTokens = "special_tokens_map.json";
 constexpr const char* kAddedTokens = "added_tokens.json";
 
 // A class of another repository, "org/name--module.Class", has no local file and is skipped.
@@ -112,6 +111,7 @@ Json CompanionFiles::tokenizer_settings() const {
       if (!value.is_null()) settings[key] = value;
     }
   }
+  if (!eos_token.empty()) settings["eos_token"] = eos_token;
   return settings;
 }
 

@@ -15,6 +15,7 @@ constexpr const char* kModelConfig = "config.json";
 constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kTokenizerFile = "tokenizer.json";
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
+constexpr const char* kSpecialTokens = "special_tokens_map.json";
 constexpr const char* kProcessorTemplateFile = "chat_template.json";
 constexpr const char* kChatTemplateFile = "chat_template.jinja";
 constexpr const char* kToolsTemplateFile = "additional_chat_templates/tool_use.jinja";
@@ -41,6 +42,7 @@ class CompanionFiles {
   Json tokenizer_settings() const;
 
   std::vector<std::string> new_tokens;  // special tokens to append to the tokenizer's own
+  std::string eos_token;  // if this is not empty, it replaces the tokenizer's end-of-text token
 
  private:
   Path folder_;

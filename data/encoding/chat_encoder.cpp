@@ -44,6 +44,9 @@ class ChatSampleBuilder {
   }
 
   size_t turn() const { return turn_; }
+  std::string whole_text() const {
+    return writer_.render(writer_.first_turns(writer_.turns().size()), false).text;
+  }
   const std::vector<SampleText>& samples() const { return samples_; }
   // The encoded record, without its sequences.
   const EncodedRecord& findings() const { return findings_; }
@@ -195,6 +198,18 @@ EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_tem
     EncodedRecord encoded = builder.findings();
     for (const SampleText& sample : builder.samples())
       encoded.sequences.push_back(sample.tokenize(tokenizer, eos));
+    encoded.dated = chat_template.mentions("strftime_now");
+    return encoded;
+  });
+}
+
+EncodedRecord encode_whole_chat(const Conversation& chat, const ChatTemplate& chat_template,
+                                const Tokenizer& tokenizer, std::optional<int32_t> eos) {
+  return with_samples(chat, chat_template, tokenizer, eos, [&](const ChatSampleBuilder& builder) {
+    EncodedRecord encoded = builder.findings();
+    TokenIds tokens = tokenizer.encode(builder.whole_text(), /*add_special_tokens=*/false);
+    if (encoded.eos_appended && eos) tokens.push_back(*eos);
+    encoded.sequences = {{tokens, tokens}};
     encoded.dated = chat_template.mentions("strftime_now");
     return encoded;
   });

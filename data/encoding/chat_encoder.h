@@ -17,6 +17,11 @@ namespace zerotrain {
 EncodedRecord encode_chat(const Conversation& chat, const ChatTemplate& chat_template,
                           const Tokenizer& tokenizer, std::optional<int32_t> eos);
 
+// The same checks, but the result is one sample: the whole chat as the template renders it, with
+// every token a target.
+EncodedRecord encode_whole_chat(const Conversation& chat, const ChatTemplate& chat_template,
+                                const Tokenizer& tokenizer, std::optional<int32_t> eos);
+
 // The prompt for the assistant's next turn, as training would have it. Throws as `encode_chat`
 // does.
 TokenIds encode_chat_prompt(Conversation chat, const ChatTemplate& chat_template,

@@ -294,7 +294,13 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
       field(record, "instruction") != nullptr || (prompt != nullptr && prompt->is_array())) {
     refuse_bad_answer(record);
     // The text is parsed again, since a template needs a record's keys in their original order.
-    return encode_messages(conversation_in(jinja::Value::from_json(text)).value());
+    const Conversation chat = conversation_in(jinja::Value::from_json(text)).value();
+    const bool is_plain =
+        prompt == nullptr && std::ranges::all_of(chat.turns, [](const Turn& turn) {
+          return turn.trained == turn.is_assistant();
+        });
+    return encode_messages(chat, options_.train_on == TrainOn::kAll ||
+                                     (options_.train_on == TrainOn::kWholeChats && is_plain));
   }
   const std::optional<std::string> question = text_field(record, "prompt");
   if (const std::optional<std::string> completion = text_field(record, "completion");
@@ -305,7 +311,9 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
   }
   if (const std::optional<std::string> whole = text_field(record, "text")) {
     if (trimmed(*whole).empty()) return {EncodedRecord::Shape::kNone};
-    return as_text(encode_text(*whole), tokenizer().start_size());
+    const TokenIds tokens = encode_text(*whole);
+    return options_.cuts_texts ? EncodedRecord{.sequences = {{tokens, tokens}}}
+                               : as_text(tokens, tokenizer().start_size());
   }
   refuse_form(
       record,
@@ -356,10 +364,11 @@ EncodedRecord RecordEncoder::encode_pair(const Json& record, std::string_view te
   return pair;
 }
 
-EncodedRecord RecordEncoder::encode_messages(const Conversation& chat) {
+EncodedRecord RecordEncoder::encode_messages(const Conversation& chat, bool whole) {
   refuse_blank_turns(chat);
   const ChatTemplate& format = chat_template();
-  EncodedRecord encoded = encode_chat(chat, format, tokenizer(), eos_id());
+  EncodedRecord encoded =
+      (whole ? encode_whole_chat : encode_chat)(chat, format, tokenizer(), eos_id());
   for (const LabelledTokens& sample : encoded.sequences) {
     for (const int32_t id : sample.tokens)
       check_token_id(id, "the tokenised chat", options_.vocabulary);
@@ -373,7 +382,8 @@ EncodedRecord RecordEncoder::encode_completion(const std::string& prompt,
   const TokenIds tokens = encode_text(prompt + completion);
   const TokenIds of_prompt = tokenizer().encode_part(prompt, /*first=*/true, /*last=*/false);
   TokenIds labels = tokens;
-  std::fill(labels.begin(), std::ranges::mismatch(labels, of_prompt).in1, kIgnoredLabel);
+  if (options_.pairs || options_.train_on != TrainOn::kAll)
+    std::fill(labels.begin(), std::ranges::mismatch(labels, of_prompt).in1, kIgnoredLabel);
   return {.sequences = {{tokens, labels}}};
 }
 

@@ -42,7 +42,7 @@ class RecordEncoder {
   EncodedPrompt prompt_in(const RecordFields& fields, const PromptOptions& how);
   EncodedRecord encode_json(const Json& record, std::string_view text);
   EncodedRecord encode_pair(const Json& record, std::string_view text);
-  EncodedRecord encode_messages(const Conversation& chat);
+  EncodedRecord encode_messages(const Conversation& chat, bool whole = false);
   EncodedRecord encode_completion(const std::string& prompt, const std::string& completion);
   TokenIds encode_text(std::string_view text, bool first = true, bool last = true);
 

@@ -46,7 +46,8 @@ std::optional<std::string> cache_key(const Sources& sources, const DataOptions& 
                     options.template_variables, options.chat_template.value_or("")));
   key.add(Json{options.columns, options.selection.from, options.selection.to, options.pairs,
                options.model_files.new_tokens, options.columns_are_optional,
-               options.skips_bad_records}
+               options.skips_bad_records, options.cuts_texts, options.train_on,
+               options.model_files.eos_token}
               .dump());
   for (const std::vector<Path>& source : sources) key.add(formatted("{}\n", source.size()));
   for (const Path& file : files) {

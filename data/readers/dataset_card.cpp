@@ -1,35 +1,17 @@
 #include "data/readers/dataset_card.h"
 
 #include <fnmatch.h>
-#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <set>
 
+#include "core/yaml.h"
 #include "text/unicode.h"
 
 namespace zerotrain {
 namespace {
 
 constexpr const char* kWildcards = "*?[";
-
-// Aliases can make a short text stand for a huge tree, or an endless one.
-Json json_from_yaml(const YAML::Node& node, int depth, int64_t& nodes_left) {
-  if (depth > 64 || --nodes_left < 0)
-    throw YAML::Exception(node.Mark(), "its configs are too large, or nested too deep");
-  if (node.IsScalar()) return node.Scalar();
-  Json value;
-  for (const auto& item : node) {
-    if (node.IsSequence()) {
-      value.push_back(json_from_yaml(item, depth + 1, nodes_left));
-    } else if (const std::string& key = item.first.Scalar(); key == "default") {
-      value[key] = item.second.as<bool>(false);
-    } else {
-      value[key] = json_from_yaml(item.second, depth + 1, nodes_left);
-    }
-  }
-  return value;
-}
 
 // Returns the README from its start to the dashes that close the YAML, so lines keep their numbers.
 std::string front_matter(const std::string& readme) {
@@ -51,7 +33,7 @@ Json chosen_config(const std::string& dataset, const Json& configs,
       choices.erase(choices.begin());
       return config;
     }
-    if (name == "default" || config.value("default", false)) fallback = config;
+    if (name == "default" || config.value("default", Json()) == true) fallback = config;
   }
   if (fallback.is_null() || choices.size() > 1)
     throw InputError("name one of the configs of {0}, as in {0}:{1}. It has {2}", dataset, known[0],
@@ -77,15 +59,9 @@ Json read_dataset_card(const Path& folder) {
   for (const Path& file : {folder / ".huggingface.yaml", folder / "README.md"}) {
     if (!is_regular_file(file)) continue;
     const std::string text = read_text_file(file);
-    try {
-      const YAML::Node card = YAML::Load(file.extension() == ".md" ? front_matter(text) : text);
-      int64_t nodes_left = 1 << 20;
-      if (card.IsMap() && card["configs"])
-        return {{"configs", json_from_yaml(card["configs"], 0, nodes_left)}};
-    } catch (const YAML::Exception& error) {
-      throw InputError("{}, line {}: cannot read the YAML that lists the dataset's splits: {}",
-                       file.string(), error.mark.line + 1, error.msg);
-    }
+    const Json configs = yaml_section(file.extension() == ".md" ? front_matter(text) : text,
+                                      "configs", file.string());
+    if (!configs.is_null()) return {{"configs", configs}};
   }
   return nullptr;
 }

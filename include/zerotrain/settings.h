@@ -54,4 +54,11 @@ struct Flag {
 
 std::span<const Flag> all_flags();
 
+// `Settings::flags` may also hold arguments of transformers' Trainer and of TRL's scripts, and
+// `config_file` may be TRL's YAML or JSON file of them. Some names, such as max_steps, are both the
+// Trainer's and zerotrain's. They count as the Trainer's if the settings have any other of its
+// arguments. `has_trainer_arguments` reads the file, and throws InputError.
+bool is_trainer_argument(const std::string& flag);
+bool has_trainer_arguments(const Settings& settings);
+
 }  // namespace zerotrain

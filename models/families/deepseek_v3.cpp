@@ -45,6 +45,7 @@ Architecture with_latent_attention(const ModelConfig& config) {
     attention.rotates_neighbours = config.flag("rope_interleave", true);
     attention.scores.scale = static_cast<float>(sharpening_of(rope) / std::sqrt(key_size));
   }
+  model.names.peft_targets = {latent.query_rank > 0 ? "q_b_proj" : "q_proj", "kv_b_proj"};
   return model;
 }
 

@@ -53,6 +53,7 @@ Architecture gpt2(const ModelConfig& config) {
     mlp.output_module = "mlp.c_proj";
   }
   model.initial_output_deviation /= std::sqrt(2 * model.depth());
+  model.names.peft_targets = {"c_attn"};
   return model;
 }
 

@@ -39,6 +39,7 @@ Architecture gpt_neox(const ModelConfig& config) {
       config.number("initializer_range", 0.02);
   model.dropout.embedding = model.dropout.residual = config.dropout("hidden_dropout");
   model.dropout.attention = config.dropout("attention_dropout");
+  model.names.peft_targets = {"query_key_value"};
   return model;
 }
 

@@ -62,7 +62,7 @@ SharedExpertSpec read_nemotron_experts(const ModelConfig& config, Architecture& 
 
 Architecture nemotron_h(const ModelConfig& given) {
   const ModelConfig config = given.with_defaults(Json::parse(R"({
-    "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 4096, "pad_token_id": 0,
+    "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 4096,
     "intermediate_size": 21504, "n_routed_experts": 8, "num_experts_per_tok": 2,
     "moe_intermediate_size": 7688})"));
   config.require("attention_bias", false);
@@ -71,10 +71,12 @@ Architecture nemotron_h(const ModelConfig& given) {
   Architecture model = llama_like(config.with(
       {{"num_hidden_layers", 1}, {"rms_norm_eps", config.number("layer_norm_epsilon", 1e-5)}}));
   model.extrapolates = true;
+  model.padding_id = -1;  // transformers trains that row too
   model.names.embedding = "model.embeddings";
   model.names.final_norm = "model.norm_f";
   model.names.saved_as = {"model.", "backbone."};
   model.names.stored_as = {model.names.saved_as};
+  model.names.peft_targets = {"q_proj", "k_proj", "v_proj", "o_proj"};
   model.names.expert_modules = {"up_proj", "down_proj"};
 
   AttentionSpec& attention = all<AttentionSpec>(model).at(0);

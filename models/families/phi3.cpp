@@ -17,6 +17,7 @@ Architecture phi3(const ModelConfig& given) {
   read_sliding_layers(config, model,
                       [&](int64_t /*layer*/) { return config.has("sliding_window"); });
   model.dropout.residual = config.dropout("resid_pdrop");  // transformers ignores embd_pdrop
+  model.names.peft_targets = {"qkv_proj"};
   return model;
 }
 

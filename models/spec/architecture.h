@@ -26,6 +26,8 @@ struct ModuleNames {
   std::string layers;
   std::string final_norm;
   std::string head = "lm_head";
+  // What PEFT adapts where no targets are given.
+  std::vector<std::string> peft_targets = {"q_proj", "v_proj"};
   bool multimodal = false;  // the checkpoint has other modules too, such as a vision tower
   // Each pair is a part of a name, and what some weight files have in its place.
   std::vector<std::pair<std::string, std::string>> stored_as;

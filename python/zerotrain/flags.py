@@ -14,7 +14,7 @@ Reward = str | Callable[..., Any]
 class Train(TypedDict, total=False):
     """Keywords:
 
-    config: A DeepSpeed JSON config
+    config: A DeepSpeed JSON config, or TRL's YAML or JSON file of the Trainer's arguments
     set: Override any config key, such as zero_optimization.stage=3
     model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
     revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
@@ -23,6 +23,8 @@ class Train(TypedDict, total=False):
     from_scratch: Start from random weights; --model then needs only a config.json
     add_tokens: Special tokens to add to the tokenizer. Their embeddings start at the mean of the
         existing ones
+    eos_token: Another end-of-text token for the tokenizer, such as the one that ends a new
+        template's turns
     data: The dataset: files, globs, folders, or a hub dataset as org/name[:config][:split]. Files
         may be JSON, Parquet, Arrow, CSV, text or token ids
     columns: Map the fields that zerotrain reads to your dataset's columns, as in
@@ -33,6 +35,7 @@ class Train(TypedDict, total=False):
         samples from the first entry
     data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
     chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
+    chat_template_text: The same, given as the template's text
     chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
     token_dtype: NumPy's name for the integer type of the token ids in .bin files, such as uint16
         (default: from the file's header, else from the vocabulary size)
@@ -42,10 +45,14 @@ class Train(TypedDict, total=False):
         --packing; chats are not truncated)
     too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
         cut if --seq-len is given, else stop with an error)
+    cut_texts: Treat a record's text that is too long as a chat is treated, instead of splitting it
+        into several samples
+    train_on: Which tokens count in the loss: only the answers, every token of a chat that is not
+        divided into a prompt and a completion, or all tokens (default answers)
     no_shuffle: Train on the samples in file order, without shuffling
     objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
-        (dpo, ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)
-        (default sft)
+        (dpo, ipo, simpo, apo_zero), rewards for its own answers (grpo), or a teacher's distribution
+        (distill) (default sft)
     beta: The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or
         2 for simpo). For GRPO, the weight of the KL term (default 0)
     simpo_gamma: SimPO's target margin between the chosen and the rejected answer's rewards (default
@@ -78,8 +85,8 @@ class Train(TypedDict, total=False):
         --data
     eval_split: Hold out this fraction of --data as the validation set, in place of --eval-data. A
         record's content decides whether it is held out
-    eval_steps: Also evaluate the validation set every N steps (default with --keep-best or
-        --patience: --save-steps, else a tenth of the run)
+    eval_steps: Also evaluate the validation set this often, written as for --save-steps (default
+        with --keep-best or --patience: --save-steps, else a tenth of the run)
     keep_best: Keep the checkpoint with the lowest validation loss or the highest reward, and export
         it as the final model
     patience: Stop early once N evaluations in a row have not improved the validation loss or reward
@@ -89,8 +96,8 @@ class Train(TypedDict, total=False):
     export_dtype: The dtype of the exported model (default: that of --model, or the training dtype
         if that is more precise)
     no_export: Do not export the trained model at the end of the run
-    save_steps: Save a checkpoint every N steps and after the last step, in place of the automatic
-        checkpoints
+    save_steps: Save a checkpoint every N steps or every epoch, and after the last step, in place of
+        the automatic checkpoints. A value below 1 is a fraction of all steps
     save_interval: Save an automatic checkpoint after this much time or after 500 steps, whichever
         comes first (default 30m)
     keep_last: Keep only the newest N checkpoints
@@ -149,8 +156,9 @@ class Train(TypedDict, total=False):
     lora_rank: Train LoRA adapters of this rank, and freeze the base model
     lora_alpha: LoRA's alpha: an adapter's output is scaled by alpha / rank (default: twice the
         rank)
-    lora_targets: The modules that get LoRA adapters, as in q_proj,v_proj (default: every linear
-        module of the layers)
+    lora_targets: The modules that get LoRA adapters, as in q_proj,v_proj, or peft for those that
+        PEFT would choose (default: every linear module of the layers)
+    use_rslora: Rank-stabilised LoRA: divide alpha by the square root of the rank
     lora_dropout: The dropout probability for the LoRA adapters' inputs (default 0, or that of a
         loaded adapter)
     modules_to_save: With LoRA, modules to train in full and save with the adapter, as in lm_head
@@ -219,17 +227,21 @@ class Train(TypedDict, total=False):
     adapter: Name | None
     from_scratch: bool | None
     add_tokens: str | Sequence[str] | None
+    eos_token: str | None
     data: Data | None
     columns: str | Sequence[str] | Mapping[str, str] | None
     skip_bad_records: bool | None
     data_weights: str | float | Sequence[str | float] | None
     data_cache: Name | None
     chat_template: Name | None
+    chat_template_text: str | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     token_dtype: str | None
     packing: bool | None
     seq_len: int | None
     too_long: str | None
+    cut_texts: bool | None
+    train_on: str | None
     no_shuffle: bool | None
     objective: str | None
     beta: float | None
@@ -252,14 +264,14 @@ class Train(TypedDict, total=False):
     on_policy: bool | None
     eval_data: Data | None
     eval_split: float | None
-    eval_steps: int | None
+    eval_steps: float | str | None
     keep_best: bool | None
     patience: int | None
     output: Name | None
     overwrite: bool | None
     export_dtype: str | None
     no_export: bool | None
-    save_steps: int | None
+    save_steps: float | str | None
     save_interval: str | float | None
     keep_last: int | None
     resume: Name | None
@@ -296,6 +308,7 @@ class Train(TypedDict, total=False):
     lora_rank: int | None
     lora_alpha: float | None
     lora_targets: str | Sequence[str] | None
+    use_rslora: bool | None
     lora_dropout: float | None
     modules_to_save: str | Sequence[str] | None
     trainable_tokens: str | float | Sequence[str | float] | None
@@ -342,7 +355,7 @@ class Train(TypedDict, total=False):
 class Eval(TypedDict, total=False):
     """Keywords:
 
-    config: A DeepSpeed JSON config
+    config: A DeepSpeed JSON config, or TRL's YAML or JSON file of the Trainer's arguments
     set: Override any config key, such as zero_optimization.stage=3
     model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
     revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
@@ -356,6 +369,7 @@ class Eval(TypedDict, total=False):
         error
     data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
     chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
+    chat_template_text: The same, given as the template's text
     chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
     token_dtype: NumPy's name for the integer type of the token ids in .bin files, such as uint16
         (default: from the file's header, else from the vocabulary size)
@@ -365,9 +379,13 @@ class Eval(TypedDict, total=False):
         --packing; chats are not truncated)
     too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
         cut if --seq-len is given, else stop with an error)
+    cut_texts: Treat a record's text that is too long as a chat is treated, instead of splitting it
+        into several samples
+    train_on: Which tokens count in the loss: only the answers, every token of a chat that is not
+        divided into a prompt and a completion, or all tokens (default answers)
     objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
-        (dpo, ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)
-        (default sft)
+        (dpo, ipo, simpo, apo_zero), rewards for its own answers (grpo), or a teacher's distribution
+        (distill) (default sft)
     beta: The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or
         2 for simpo). For GRPO, the weight of the KL term (default 0)
     simpo_gamma: SimPO's target margin between the chosen and the rejected answer's rewards (default
@@ -450,11 +468,14 @@ class Eval(TypedDict, total=False):
     skip_bad_records: bool | None
     data_cache: Name | None
     chat_template: Name | None
+    chat_template_text: str | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     token_dtype: str | None
     packing: bool | None
     seq_len: int | None
     too_long: str | None
+    cut_texts: bool | None
+    train_on: str | None
     objective: str | None
     beta: float | None
     simpo_gamma: float | None
@@ -507,7 +528,7 @@ class Eval(TypedDict, total=False):
 class Generate(TypedDict, total=False):
     """Keywords:
 
-    config: A DeepSpeed JSON config
+    config: A DeepSpeed JSON config, or TRL's YAML or JSON file of the Trainer's arguments
     set: Override any config key, such as zero_optimization.stage=3
     model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
     revision: The model's branch, tag or commit on the hub (default: the one that an adapter or a
@@ -672,7 +693,7 @@ class Inspect(TypedDict, total=False):
 class Preview(TypedDict, total=False):
     """Keywords:
 
-    config: A DeepSpeed JSON config
+    config: A DeepSpeed JSON config, or TRL's YAML or JSON file of the Trainer's arguments
     set: Override any config key, such as zero_optimization.stage=3
     samples: The number of samples to show (default 3)
     model: The model to load: a Hugging Face folder, a hub name, a PEFT adapter or a checkpoint
@@ -681,12 +702,15 @@ class Preview(TypedDict, total=False):
     adapter: A PEFT adapter or a LoRA checkpoint to load on top of --model
     add_tokens: Special tokens to add to the tokenizer. Their embeddings start at the mean of the
         existing ones
+    eos_token: Another end-of-text token for the tokenizer, such as the one that ends a new
+        template's turns
     columns: Map the fields that zerotrain reads to your dataset's columns, as in
         prompt=question,completion=answer
     skip_bad_records: Skip and count the records that cannot be used, instead of stopping with an
         error
     data_cache: The folder that caches tokenised data (default ~/.cache/zerotrain/tokens)
     chat_template: The chat template to use in place of the model's own: chatml, or a Jinja file
+    chat_template_text: The same, given as the template's text
     chat_template_kwargs: Variables to pass to the chat template, as in '{"enable_thinking": false}'
     token_dtype: NumPy's name for the integer type of the token ids in .bin files, such as uint16
         (default: from the file's header, else from the vocabulary size)
@@ -696,9 +720,13 @@ class Preview(TypedDict, total=False):
         --packing; chats are not truncated)
     too_long: Truncate (cut) or skip (drop) the chats and completions that are too long (default:
         cut if --seq-len is given, else stop with an error)
+    cut_texts: Treat a record's text that is too long as a chat is treated, instead of splitting it
+        into several samples
+    train_on: Which tokens count in the loss: only the answers, every token of a chat that is not
+        divided into a prompt and a completion, or all tokens (default answers)
     objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
-        (dpo, ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)
-        (default sft)
+        (dpo, ipo, simpo, apo_zero), rewards for its own answers (grpo), or a teacher's distribution
+        (distill) (default sft)
     on_policy: Distil on the student's own answers to the data's prompts
     chat: Treat a prompt that is text as a user's message, and answer it through the chat template
     system: A system message to begin the chat with
@@ -711,15 +739,19 @@ class Preview(TypedDict, total=False):
     revision: str | None
     adapter: Name | None
     add_tokens: str | Sequence[str] | None
+    eos_token: str | None
     columns: str | Sequence[str] | Mapping[str, str] | None
     skip_bad_records: bool | None
     data_cache: Name | None
     chat_template: Name | None
+    chat_template_text: str | None
     chat_template_kwargs: str | Mapping[str, Any] | None
     token_dtype: str | None
     packing: bool | None
     seq_len: int | None
     too_long: str | None
+    cut_texts: bool | None
+    train_on: str | None
     objective: str | None
     on_policy: bool | None
     chat: bool | None

@@ -26,14 +26,17 @@ DiskNeeds estimate_disk_needs(const Placement& placement) {
   }
   model.keep_precision(placement.memory.zero.dtype);
   if (config.export_dtype.given()) model.set_dtype(*config.export_dtype);
-  const int64_t steps =
-      config.max_steps.value_or(config.save_steps.value_or(0) * (config.keep_last.value_or(0) + 1));
+  // Without the data, an epoch's length is unknown.
+  const int64_t every = config.save_steps.value_or(0);
+  const int64_t steps = config.max_steps.value_or(every * (config.keep_last.value_or(0) + 1));
   return {
       .export_folder = OutputFolder::export_in(*config.output, lora),
       .export_bytes = *config.no_export ? 0 : (lora ? adapter_alone(model) : model).stored_bytes(),
       .checkpoints = OutputFolder::checkpoints_in(*config.output),
       .checkpoint_bytes = checkpoint_bytes_of(model, placement.memory.zero),
-      .saves = saves_due(config.save_steps.if_given(), 0, steps),
+      .saves = every > 0                   ? saves_due(every, 0, steps)
+               : config.save_steps.given() ? 1
+                                           : 0,
       .keep_last = config.keep_last.if_given(),
       .cache = Preparation{config.data_cache.if_given()}.cache_folder(),
       .cache_bytes = 2 * stored_bytes(find_data_files(*config.data, Use::kTraining))};
@@ -106,8 +109,10 @@ Json step_of(FootprintEstimator& estimator, const MemorySettings& settings, cons
           {"pcie_bytes", traffic.to_and_from_host}};
 }
 
-Json with_device(Json result, const DeviceKind& device, const Verdict& verdict) {
-  result.update({{"gpu", device.gpu},
+Json with_model_and_device(Json result, const Placement& placement, const Verdict& verdict) {
+  const DeviceKind& device = placement.device;
+  result.update({{"parameters", placement.parameter_counts().all},
+                 {"gpu", device.gpu},
                  {"context_bytes", device.gpu ? kContextBytes : 0},
                  {"nccl_bytes", verdict.footprint.nccl_bytes}});
   return result;
@@ -133,7 +138,7 @@ Json plan_generation(const Placement& placement, int64_t prompt, const FreeMemor
        {"run", formatted("{}; up to {} at once of {} + {} tokens, in a cache of {} tokens",
                          placement.summary(), counted(bounds.sequences, "sequence"), prompt, limit,
                          bounds.cache_tokens)}});
-  return with_device(result, placement.device, verdict);
+  return with_model_and_device(result, placement, verdict);
 }
 
 // Every sample, or every prompt, is taken to have `seq_len` tokens.
@@ -209,7 +214,7 @@ Json plan(const RunConfig& config, Log& log) {
   result["run"] = formatted("{}; micro-batches of {} x {} tokens; {}", placement.summary(),
                             placement.memory.batch.micro_batch, work.most_tokens_in(1),
                             planned.describe_passes());
-  return with_device(result, device, verdict);
+  return with_model_and_device(result, placement, verdict);
 }
 
 }  // namespace zerotrain

@@ -35,7 +35,7 @@ BatchShape keep_batch(RunConfig& config, const Grouping& kept, int64_t ranks, Lo
   const int64_t rank_batch = ceil_div(kept.step_samples(), ranks);
   int64_t micro = std::min(config.micro_batch.value_or(kept.shape.micro_batch), rank_batch);
   while (rank_batch % micro != 0) --micro;
-  if (ranks != kept.shape.data_ranks && !config.global_batch.given()) {
+  if (config.kept_batch && ranks != kept.shape.data_ranks && !config.global_batch.given()) {
     log.note(
         formatted("a step still takes {}, now on {} with --micro-batch {} and --grad-accum {}. "
                   "--set {}=N changes that",
@@ -48,9 +48,26 @@ BatchShape keep_batch(RunConfig& config, const Grouping& kept, int64_t ranks, Lo
   return {micro, rank_batch / micro, ranks};
 }
 
+// TRL's batch sizes count answers, and ours count prompts.
+BatchShape batch_of_answers(RunConfig& config, int64_t ranks, Log& log) {
+  const int64_t answers = config.answers_on_a_rank.value() * ranks;
+  const int64_t group = *config.num_generations;
+  if (answers % group != 0) {
+    throw InputError(
+        "per_device_train_batch_size x gradient_accumulation_steps x {} make {}, which must be a "
+        "multiple of num_generations, {}",
+        counted(ranks, "rank"), counted(answers, "answer"), group);
+  }
+  return keep_batch(config, {.shape = {1, 1, ranks}, .samples = answers / group}, ranks, log);
+}
+
 }  // namespace
 
 BatchShape decide_batch(RunConfig& config, const MeshPosition& position, Log& log) {
+  if (const int64_t ranks = position.samples.size;
+      config.answers_on_a_rank &&
+      (!config.kept_batch || config.kept_batch->shape.data_ranks == ranks))
+    return batch_of_answers(config, ranks, log);
   if (config.kept_batch) return keep_batch(config, *config.kept_batch, position.samples.size, log);
   BatchShape shape{config.micro_batch.value_or(1), config.grad_accum.value_or(1),
                    position.samples.size};

@@ -14,8 +14,12 @@ class SchedulerSection {
 
   Schedule decide(const std::string& type) {
     if (type == "constant") return TrainerLr{warmup_steps(0)};
-    if (type == "linear") return TrainerLr{warmup_steps(0), TrainerLr::Fall::kLinear, decay_end()};
-    if (type == "cosine") return TrainerLr{warmup_steps(0), TrainerLr::Fall::kCosine, decay_end()};
+    if (type == "linear")
+      return TrainerLr{warmup_steps(0), TrainerLr::Fall::kLinear, decay_end(),
+                       *config_.min_lr_rate};
+    if (type == "cosine")
+      return TrainerLr{warmup_steps(0), TrainerLr::Fall::kCosine, decay_end(),
+                       *config_.min_lr_rate};
     if (type == "WarmupLR") return warmup_lr();
     if (type == "WarmupDecayLR") return WarmupDecayLr{warmup_lr(), decay_end()};
     if (type == "WarmupCosineLR") {

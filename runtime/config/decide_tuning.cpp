@@ -21,11 +21,11 @@ std::vector<std::string> words_in(const RunConfig::Verbatims& setting, std::stri
   return all;
 }
 
-std::vector<std::string> lora_targets(const RunConfig& config) {
+std::vector<std::string> lora_targets(const RunConfig& config, const ModuleNames& names) {
   std::vector<std::string> targets = words_in(config.lora_targets, "a module, such as q_proj");
   // PEFT's and LLaMA-Factory's words for the default.
   if (targets.size() == 1 && (targets[0] == "all-linear" || targets[0] == "all")) return {};
-  return targets;
+  return targets.size() == 1 && targets[0] == "peft" ? names.peft_targets : targets;
 }
 
 std::vector<int64_t> trainable_tokens(const RunConfig& config, int64_t vocabulary) {
@@ -44,12 +44,13 @@ std::vector<int64_t> trainable_tokens(const RunConfig& config, int64_t vocabular
 std::optional<LoraOptions> decide_new_adapter(RunConfig& config, const Architecture& architecture) {
   if (!config.lora_rank.given()) {
     refuse_all("it needs --lora-rank", config.lora_alpha, config.lora_targets, config.lora_dropout,
-               config.modules_to_save, config.trainable_tokens);
+               config.modules_to_save, config.trainable_tokens, config.use_rslora);
     return std::nullopt;
   }
   LoraOptions lora{.rank = *config.lora_rank,
                    .alpha = config.lora_alpha.decide(static_cast<double>(2 * *config.lora_rank)),
-                   .targets = lora_targets(config),
+                   .targets = lora_targets(config, architecture.names),
+                   .rank_stabilized = *config.use_rslora,
                    .saved_modules = words_in(config.modules_to_save, "a module, such as lm_head")};
   std::ranges::replace(lora.saved_modules, std::string("lm_head"), architecture.names.head);
   std::ranges::sort(lora.saved_modules);

@@ -73,6 +73,8 @@ class Inheritance {
       if (is_worth_naming(*setting, value))
         taken.push_back(label_of(*setting) + (value == true ? "" : " " + as_typed(value)));
     }
+    if (now_.by_default.contains(config.scheduler_type.key()) && !config.scheduler_type.given())
+      config.scheduler.reset();
     if (!taken.empty()) log_.note("as in the checkpoint's run: " + join(taken));
     if (changes_kind_of_data() && config.scheduler_type.given() &&
         config.total_num_steps.is_parameter_of(*config.scheduler_type)) {
@@ -153,8 +155,8 @@ class Inheritance {
     if (setting.rules().resume == Resume::kNever)
       return changes_folder(&Config::model) || changes_folder(&Config::adapter);
     if (changes_kind_of_data())
-      return !is_among(setting, table.quantize_base, table.chat_template,
-                       table.chat_template_kwargs);
+      return !is_among(setting, table.quantize_base, table.chat_template, table.chat_template_text,
+                       table.eos_token, table.chat_template_kwargs);
     if (is_batch_size(setting)) return changes_batch() && !completes_new_batch(setting);
     if (is_among(setting, table.beta, table.simpo_gamma, table.teacher, table.quantize_teacher,
                  table.divergence, table.on_policy, table.temperature))
@@ -185,8 +187,11 @@ class Inheritance {
 
   bool is_taken(const AnySetting& setting) const {
     if (!changes_results(setting) || is_new(setting)) return false;
-    // A value in the config file that the checkpoint's run did not use stays unused.
-    return (setting.given() || now_.in_file.contains(setting.key())) && !is_displaced(setting);
+    // A value in the config file, or a default of the Trainer's, that the checkpoint's run did not
+    // use stays unused.
+    return (setting.given() || now_.in_file.contains(setting.key()) ||
+            now_.by_default.contains(setting.key())) &&
+           !is_displaced(setting);
   }
 
   bool can_be_read(const AnySetting& setting, const Json& names) const {

@@ -4,6 +4,7 @@
 
 #include "runtime/config/key_check.h"
 #include "runtime/config/run_config.h"
+#include "runtime/config/trainer_table.h"
 #include "zerotrain/commands.h"
 
 namespace zerotrain {
@@ -66,6 +67,23 @@ std::string other_keys(Support support) {
   return table;
 }
 
+// A row for each group of the Trainer's arguments that are used alike.
+std::string trainer_arguments() {
+  using enum TrainerArgument::Use;
+  std::map<std::pair<TrainerArgument::Use, std::string>, std::vector<std::string>> groups;
+  for (const auto& [name, argument] : trainer_table())
+    groups[{argument.use, argument.detail}].push_back(formatted("`{}`", name));
+  std::string table = "| Arguments | In zerotrain |\n|---|---|\n";
+  for (const auto& [group, names] : groups) {
+    const auto& [use, detail] = group;
+    table += formatted("| {} | {} |\n", join(names),
+                       use == kNoEffect      ? "No effect"
+                       : use == kOnlyDefault ? "Refused, unless it is " + detail
+                                             : detail);
+  }
+  return table;
+}
+
 }  // namespace
 
 std::span<const Flag> all_flags() {
@@ -113,10 +131,15 @@ that turns one on continues without it and prints a note.
 
 These keys would change the results of training, and zerotrain does not implement them. Turning one on is an error.
 
+{}
+## The Trainer's arguments
+
+[Moving from the Trainer and TRL](../start/from-trl.md) explains how these are given.
+
 {})",
                    honoured_settings(/*flags=*/true), honoured_settings(/*flags=*/false),
                    other_keys(Support::kNoEffect), other_keys(Support::kWithout),
-                   other_keys(Support::kRefused));
+                   other_keys(Support::kRefused), trainer_arguments());
 }
 
 }  // namespace zerotrain

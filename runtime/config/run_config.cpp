@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "runtime/config/key_check.h"
+#include "runtime/config/trainer_translation.h"
 #include "runtime/pricing/hardware.h"
 
 namespace zerotrain {
@@ -69,11 +70,14 @@ std::vector<std::string> RunConfig::gpu_names() {
 
 RunConfig::RunConfig() = default;
 
-RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
+RunConfig::RunConfig(const Settings& given, Log& log) : RunConfig() {
+  std::optional<TrainerArguments> trainer = TrainerArguments::find(given);
+  const Settings& settings = trainer ? trainer->own_settings() : given;
   file = settings.config_file;
   Document document(settings);
   rename_old_keys(document);
   const Document as_written = document;
+  const Translation translation = trainer ? translate(*trainer, document, log) : Translation();
   for (const std::string& assignment : settings.assignments) apply_assignment(document, assignment);
   rename_old_keys(document);
   for (const auto& [name, values] : settings.flags) {
@@ -93,7 +97,13 @@ RunConfig::RunConfig(const Settings& settings, Log& log) : RunConfig() {
       if (is_decided(written)) in_file[setting->key()] = written;
     }
   }
+  if (trainer) {
+    arguments_file = trainer->file();
+    answers_on_a_rank = translation.answers_on_a_rank;
+    by_default = apply_defaults(translation, document, log);
+  }
   fill_from(document, log);
+  if (trainer) trainer->conclude(all(), log);
 }
 
 void RunConfig::inherit(const AnySetting& recorded, const std::string& origin) {

@@ -6,6 +6,7 @@
 
 #include "comm/mesh.h"
 #include "data/batching/batch_plan.h"
+#include "data/data_options.h"
 #include "data/readers/token_files.h"
 #include "engine/block_walker.h"
 #include "generation/scorers.h"
@@ -104,6 +105,10 @@ class RunConfig : public SettingTable {
   std::set<std::string> on_command_line;
   // The checkpoint's batch sizes. A resumed run keeps the global batch on any number of ranks.
   std::optional<Grouping> kept_batch;
+  // These are set for a run that is given in the Trainer's arguments.
+  std::optional<Path> arguments_file;
+  std::set<std::string> by_default;          // the keys that have the Trainer's default
+  std::optional<int64_t> answers_on_a_rank;  // TRL's batch size, where the model writes the answers
 
   // clang-format off
 
@@ -124,6 +129,9 @@ class RunConfig : public SettingTable {
       "Special tokens to add to the tokenizer. Their embeddings start at the mean of the existing "
       "ones"),
       {.resume = kNever}};
+  Text eos_token{this, flag("eos-token", "TOKEN", kTrain | command::kData,
+      "Another end-of-text token for the tokenizer, such as the one that ends a new template's turns"),
+      {.resume = kChangesSamples}};
 
   Texts data{this, flag("data", "FILE...", kBatched | command::kGenerate,
       "The dataset: files, globs, folders, or a hub dataset as org/name[:config][:split]. Files "
@@ -146,6 +154,9 @@ class RunConfig : public SettingTable {
   Text chat_template{this, flag("chat-template", "chatml|FILE", kOfData | kGenerate,
       "The chat template to use in place of the model's own: chatml, or a Jinja file"),
       {.resume = kChangesSamples, .hosts = kOwnPath}};
+  Text chat_template_text{this, flag("chat-template-text", "JINJA", kOfData,
+      "The same, given as the template's text"),
+      {.resume = kChangesSamples}};
   Verbatim chat_template_kwargs{this, flag("chat-template-kwargs", "JSON", kOfData | kGenerate,
       "Variables to pass to the chat template, as in '{\"enable_thinking\": false}'"),
       {.resume = kChangesSamples}};
@@ -165,14 +176,23 @@ class RunConfig : public SettingTable {
       "Truncate (cut) or skip (drop) the chats and completions that are too long (default: cut if "
       "--seq-len is given, else stop with an error)"),
       {.resume = kChangesSamples}};
+  Switch cut_texts{this, flag("cut-texts", "", kOfData,
+      "Treat a record's text that is too long as a chat is treated, instead of splitting it into "
+      "several samples"),
+      {.resume = kChangesSamples}};
+  Choice<TrainOn> train_on{this, flag("train-on", "answers|whole-chats|all", kOfData,
+      "Which tokens count in the loss: only the answers, every token of a chat that is not divided "
+      "into a prompt and a completion, or all tokens"),
+      {.fallback = "answers", .resume = kChangesSamples}};
   Switch no_shuffle{this, flag("no-shuffle", "", kTrain,
       "Train on the samples in file order, without shuffling"),
       {.resume = kChangesSamples, .record = InRecord::kAlways}};
 
-  Choice<ObjectiveKind> objective{this, flag("objective", "sft|dpo|ipo|simpo|grpo|distill", kOfData,
+  Choice<ObjectiveKind> objective{this, flag("objective", "sft|dpo|ipo|simpo|grpo|distill|apo_zero", kOfData,
       "What the model learns from: given answers (sft), pairs of chosen and rejected answers (dpo, "
-      "ipo, simpo), rewards for its own answers (grpo), or a teacher's distribution (distill)"),
-      {.fallback = "sft", .choices = {"sft", "dpo", "ipo", "simpo", "grpo", "distill"}, .resume = kUntilFinished}};
+      "ipo, simpo, apo_zero), rewards for its own answers (grpo), or a teacher's distribution (distill)"),
+      {.fallback = "sft", .choices = {"sft", "dpo", "ipo", "simpo", "grpo", "distill", "apo_zero"},
+       .resume = kUntilFinished}};
   Number beta{this, flag("beta", "B", kBatched,
       "The beta of the DPO, IPO or SimPO loss, which scales the implicit rewards (default 0.1, or "
       "2 for simpo). For GRPO, the weight of the KL term (default 0)"),
@@ -241,10 +261,9 @@ class RunConfig : public SettingTable {
       "Hold out this fraction of --data as the validation set, in place of --eval-data. A "
       "record's content decides whether it is held out"),
       {.bounds = {.most = 1, .open_below = true, .open_above = true}, .resume = kChangesSamples}};
-  Integer eval_steps{this, flag("eval-steps", "N", kTrain,
-      "Also evaluate the validation set every N steps (default with --keep-best or --patience: "
-      "--save-steps, else a tenth of the run)"),
-      {.bounds = kFromOne}};
+  Period eval_steps{this, flag("eval-steps", "N|epoch", kTrain,
+      "Also evaluate the validation set this often, written as for --save-steps (default with "
+      "--keep-best or --patience: --save-steps, else a tenth of the run)")};
   Switch keep_best{this, flag("keep-best", "", kTrain,
       "Keep the checkpoint with the lowest validation loss or the highest reward, and export it as the final model"),
       {.resume = kUntilFinished, .record = InRecord::kAlways}};
@@ -266,10 +285,9 @@ class RunConfig : public SettingTable {
   Switch no_export{this, flag("no-export", "", kTrain,
       "Do not export the trained model at the end of the run"),
       {.record = InRecord::kAlways}};
-  Integer save_steps{this, flag("save-steps", "N", kTrain,
-      "Save a checkpoint every N steps and after the last step, in place of the automatic "
-      "checkpoints"),
-      {.bounds = kFromOne}};
+  Period save_steps{this, flag("save-steps", "N|epoch", kTrain,
+      "Save a checkpoint every N steps or every epoch, and after the last step, in place of the "
+      "automatic checkpoints. A value below 1 is a fraction of all steps")};
   Time save_interval{this, flag("save-interval", "TIME", kTrain,
       "Save an automatic checkpoint after this much time or after 500 steps, whichever comes "
       "first"),
@@ -407,8 +425,11 @@ class RunConfig : public SettingTable {
       "LoRA's alpha: an adapter's output is scaled by alpha / rank (default: twice the rank)"),
       {.bounds = kPositive, .resume = kNever}};
   Verbatims lora_targets{this, flag("lora-targets", "MODULE...", kTrain,
-      "The modules that get LoRA adapters, as in q_proj,v_proj (default: every linear module of "
-      "the layers)"),
+      "The modules that get LoRA adapters, as in q_proj,v_proj, or peft for those that PEFT would "
+      "choose (default: every linear module of the layers)"),
+      {.resume = kNever}};
+  Switch use_rslora{this, flag("use-rslora", "", kTrain,
+      "Rank-stabilised LoRA: divide alpha by the square root of the rank"),
       {.resume = kNever}};
   Number lora_dropout{this, flag("lora-dropout", "RATE", kTrain,
       "The dropout probability for the LoRA adapters' inputs (default 0, or that of a loaded "
@@ -640,6 +661,9 @@ class RunConfig : public SettingTable {
   Integer total_num_steps{this, key("scheduler.params.total_num_steps",
       "The step at which the learning rate's decay ends (default: the run's last step)"),
       of({"WarmupDecayLR", "WarmupCosineLR", "cosine", "linear"}, nullptr)};
+  Number min_lr_rate{this, key("scheduler.params.min_lr_rate",
+      "The learning rate at the end of the decay, as a fraction of the peak"),
+      of({"cosine", "linear"}, 0, {.most = 1})};
   Number warmup_min_ratio{this, key("scheduler.params.warmup_min_ratio",
       "The learning rate at the start of the warm-up, as a fraction of the peak"),
       of({"WarmupCosineLR"}, 0)};

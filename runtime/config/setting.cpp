@@ -39,6 +39,13 @@ Json parse_number(const Json& value, Bounds bounds, bool integer) {
   return static_cast<int64_t>(std::min(*number, kLargestInteger));
 }
 
+Json parse_period(const Json& value) {
+  const bool is_fraction =
+      !parse_number(value, {.most = 1, .open_below = true, .open_above = true}, false).is_null();
+  return is_fraction || lowercase(as_typed(value)) == "epoch" ? Json(0)
+                                                              : parse_number(value, kFromOne, true);
+}
+
 Json parse_choice(const Json& value, const std::vector<std::string>& choices) {
   const auto found = std::ranges::find(choices, lowercase(as_typed(value)), lowercase);
   return found == choices.end() ? Json() : Json(*found);
@@ -80,6 +87,8 @@ Json parse_value(const Json& value, const AnySetting& setting) {
       return parse_number(value, rules.bounds, false);
     case Type::kChoice:
       return parse_choice(value, rules.choices);
+    case Type::kPeriod:
+      return parse_period(value);
     case Type::kPrecision:
       return parse_precision(value);
     case Type::kSize:
@@ -125,6 +134,8 @@ std::string AnySetting::what_it_takes() const {
       return "a number, " + describe_bounds(rules_.bounds);
     case Type::kChoice:
       return alternatives(rules_.choices);
+    case Type::kPeriod:
+      return "a whole number, at least 1; a fraction below 1; or epoch";
     case Type::kPrecision:
       return "bf16, fp16 or fp32";
     case Type::kSize:

@@ -1,6 +1,7 @@
 // One setting: its declaration in the table, and its value.
 #pragma once
 
+#include <cmath>
 #include <limits>
 
 #include "core/dtype.h"
@@ -68,6 +69,7 @@ enum class Type : uint8_t {
   kInterval,  // an integer, or "inf"
   kNumber,
   kChoice,  // in any letter case
+  kPeriod,  // a number of steps, a fraction of the run, or "epoch"; see `decide_period`
   kPrecision,
   kSize,
   kTime,
@@ -159,6 +161,15 @@ class Setting : public AnySetting {
     return decide();
   }
 
+  // Turns a period into a number of steps. Until then, one that is not given in steps reads as 0.
+  void decide_period(int64_t epoch_steps, int64_t total_steps) {
+    if (!given()) return;
+    const double fraction = as_number(value_).value_or(0) * static_cast<double>(total_steps);
+    const int64_t steps =
+        as_number(value_) ? static_cast<int64_t>(std::ceil(fraction)) : epoch_steps;
+    set(**this > 0 ? **this : std::max<int64_t>(steps, 1));
+  }
+
   std::string name_of_choice(const Value& value) const { return to_json(value); }
 
   // `with` and `or_from_environment` return a copy that has another value.
@@ -223,6 +234,7 @@ class SettingTable {
   using Switch = Setting<bool, Type::kSwitch>;
   using Integer = Setting<int64_t, Type::kInteger>;
   using Interval = Setting<int64_t, Type::kInterval>;
+  using Period = Setting<int64_t, Type::kPeriod>;
   using Number = Setting<double, Type::kNumber>;
   template <class Value = std::string>
   using Choice = Setting<Value, Type::kChoice>;

@@ -121,6 +121,8 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
               .max_length = config.seq_len.value_or(model.architecture.max_positions),
               .may_be_longer = model.architecture.extrapolates,
               .too_long = what_to_do_if_too_long(config),
+              .cuts_texts = *config.cut_texts,
+              .train_on = *config.train_on,
               .template_variables = template_variables_of(config),
               .token_dtype = config.token_dtype.if_given(),
               .packing = *config.packing,
@@ -135,6 +137,12 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
   if (!model.architecture.stop_ids.empty()) options.eos_id = model.architecture.stop_ids[0];
   if (config.chat_template.given())
     options.chat_template = read_chat_template(*config.chat_template);
+  if (config.chat_template_text.given()) {
+    config.chat_template.refuse("--chat-template-text gives the template already. Keep one");
+    options.chat_template = *config.chat_template_text;
+  }
+  if (options.train_on != TrainOn::kAnswers && (options.pairs || config.trains_on_own_answers()))
+    config.train_on.reject("this objective trains only on answers. Leave it out");
   if (!config.trains_on_own_answers()) return;
   if (options.packing)
     config.packing.reject(

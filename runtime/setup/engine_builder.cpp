@@ -7,6 +7,7 @@
 #include "device/host_memory.h"
 #include "runtime/launch/agreement.h"
 #include "runtime/planner/headroom.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace zerotrain {
 namespace {
@@ -70,6 +71,12 @@ StoredModel with_new_tokens(StoredModel model, const RunConfig& config, Log& log
                             const Checkpoint* resumed) {
   const int64_t before = model.architecture.vocabulary;
   if (config.add_tokens.given()) add_tokens(model, *config.add_tokens, log);
+  if (config.eos_token.given()) {
+    model.files.eos_token = *config.eos_token;
+    if (!Tokenizer::from_files(model.files).eos_id())
+      config.eos_token.reject(
+          "the tokenizer has no such token. Name one that it has, or give it to --add-tokens too");
+  }
   const bool may_grow =
       model.new_ids.empty() &&
       (resumed == nullptr ||

@@ -134,14 +134,18 @@ SliceSource Placement::starting_weights(uint64_t seed) const {
   };
 }
 
+Placement::ParameterCounts Placement::parameter_counts() const {
+  ParameterCounts counts;
+  for (const TensorSpec& tensor : tensors_of(model)) {
+    counts.all += element_count(tensor.shape);
+    if (tensor.trainable) counts.trained += element_count(tensor.shape);
+  }
+  return counts;
+}
+
 std::string Placement::summary() const {
   const ZeroOptions& zero = memory.zero;
-  int64_t parameters = 0;
-  int64_t trained = 0;
-  for (const TensorSpec& tensor : tensors_of(model)) {
-    parameters += element_count(tensor.shape);
-    if (tensor.trainable) trained += element_count(tensor.shape);
-  }
+  const auto [parameters, trained] = parameter_counts();
   std::string text = formatted("{} with {} parameters{} on {} ({}), ZeRO stage {}",
                                stored.architecture.model_type, human_count(parameters),
                                zero.training && trained < parameters
@@ -174,7 +178,9 @@ Inputs Placement::inputs() const {
     if (reward.kind == RewardSpec::Kind::kOfFile) all.add(reward.argument, "--reward");
   }
   if (config.chat_template.given()) all.add(*config.chat_template, "--chat-template");
-  if (config.file) all.add(*config.file, "--config");
+  for (const std::optional<Path>& file : {config.file, config.arguments_file}) {
+    if (file) all.add(*file, "--config");
+  }
   return all;
 }
 

@@ -51,6 +51,12 @@ struct Placement {
   // fresh ones from `seed`. This placement must outlive the source.
   SliceSource starting_weights(uint64_t seed) const;
 
+  struct ParameterCounts {
+    int64_t all = 0;
+    int64_t trained = 0;
+  };
+  ParameterCounts parameter_counts() const;
+
   // Returns text such as "llama with 134.5M parameters on 2 ranks (CPU), ZeRO stage 3, bf16".
   std::string summary() const;
 

@@ -206,6 +206,10 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
         plan.steps_done * (saved.grouping ? saved.grouping->step_samples() : *config.global_batch));
   }
   plan.total_steps = decide_total_steps(config, plan, placement.objective.policy.iterations, log);
+  const int64_t epoch_steps =
+      ceil_div(plan.start.samples, *config.global_batch) * placement.objective.policy.iterations;
+  for (RunConfig::Period* period : {&config.save_steps, &config.eval_steps})
+    period->decide_period(epoch_steps, plan.total_steps);
   if (checkpoint && plan.steps_done >= plan.total_steps &&
       has_other_samples(*checkpoint, plan.start)) {
     throw InputError(
@@ -294,6 +298,15 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
                        adds_tokens ? "" : ". --trainable-tokens none turns that off"));
   }
   const Dataset& dataset = plan.data.training;
+  if (plan.config().by_default.contains(plan.config().trainable_tokens.key()) &&
+      placement.lora()->saved_modules.empty()) {
+    if (const std::vector<int64_t> ids = unlearnt_tokens(placement.stored, dataset); !ids.empty()) {
+      log.warning(formatted(
+          "the base has not learnt the chat template's tokens, and as in TRL the adapter leaves "
+          "their rows as they are, so the model may not stop. Add --trainable-tokens {}",
+          join(ids, ",")));
+    }
+  }
   if (const int64_t context = placement.stored.architecture.max_positions;
       placement.lora() &&
       std::min(plan.config().seq_len.value_or(0), dataset.most_tokens_in(1)) > context) {

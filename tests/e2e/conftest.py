@@ -53,7 +53,7 @@ class Harness:
         self.samples = tiny.make_samples()
         self.data = product.write_jsonl(folder / "data.jsonl", self.samples)
         self.model = functools.cache(self._model)
-        self.reference = functools.cache(self._reference)
+        self._trained = functools.cache(self._train_with_pytorch)
 
     def _model(self, name="llama"):
         tiny.make_model(name).save_pretrained(self.folder / name)
@@ -68,8 +68,17 @@ class Harness:
         tokenizer.save(str(self.folder / name / "tokenizer.json"))
         return self.folder / name
 
-    def _reference(self, name, recipe):
-        return oracle.train(oracle.load(self.model(name)), self.samples, recipe)
+    def _drawn(self, name, seed):
+        folder = self.folder / f"{name}-seed-{seed}"
+        if not folder.exists():
+            tiny.make_model(name, seed).save_pretrained(folder)
+        return folder
+
+    def _train_with_pytorch(self, model, recipe):
+        return oracle.train(oracle.load(model), self.samples, recipe)
+
+    def reference(self, name, recipe):
+        return self._trained(self.model(name), recipe)
 
     def flags(self, name="llama", **flags):
         """The model and the data, which are the only flags that `train` needs besides an output."""
@@ -116,12 +125,11 @@ class Harness:
         ours, pytorch, exact = [], [], []
         in_fp32 = replace(recipe, dtype="fp32", loss_scale=1)
         for seed in range(4):
-            model = folder / f"model-{seed}"
-            tiny.make_model(name, seed).save_pretrained(model)
+            model = self._drawn(name, seed)
             run = self.train(folder / f"out-{seed}", name, recipe, model=model, **options)
             ours.append(oracle.trajectory_of(run))
-            pytorch.append(oracle.train(oracle.load(model), self.samples, recipe))
-            exact.append(oracle.train(oracle.load(model), self.samples, in_fp32))
+            pytorch.append(self._trained(model, recipe))
+            exact.append(self._trained(model, in_fp32))
         oracle.assert_as_accurate(*map(oracle.joined, (ours, pytorch, exact)))
         oracle.assert_none_stands_out(ours, pytorch, exact)
         return run

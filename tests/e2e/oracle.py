@@ -117,7 +117,9 @@ def trajectory_of(run):
     applied = [line for line in run.metrics if not line["skipped"]]
     losses, norms = ([line[key] for line in applied] for key in ("loss", "grad_norm"))
     weights = run.weights
-    renamed = "embed_out|experts|language_model|layer_scalar|backbone"  # or no parameter, in transformers
+    renamed = (
+        "embed_out|experts|language_model|layer_scalar|backbone"  # or no parameter, in transformers
+    )
     if (run.output / "model").exists() and any(re.search(renamed, name) for name in weights):
         loaded = load(run.output / "model").named_parameters()
         weights = {name: p.detach() for name, p in loaded if p.requires_grad}

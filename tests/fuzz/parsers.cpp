@@ -5,6 +5,7 @@
 #include "checkpoint/formats/torch_file.h"
 #include "checkpoint/pretrained/weight_files.h"
 #include "checkpoint/saving/manifest.h"
+#include "core/yaml.h"
 #include "data/encoding/chat_encoder.h"
 #include "data/encoding/record_encoder.h"
 #include "runtime/config/decide.h"
@@ -37,6 +38,10 @@ void fuzz_config(std::string_view bytes) {
   if (const Schedule schedule = decide_schedule(config, 100, log)) schedule(7, optimizer);
   config.check_flags(command::kTrain);
   config.check_nothing_changes(config.record(), /*is_exported=*/true, /*has_checkpoint=*/false);
+}
+
+void fuzz_trainer_arguments(std::string_view bytes) {
+  fuzz_config(indented(parse_yaml(std::string(bytes), "input")));
 }
 
 void fuzz_model_config(std::string_view bytes) { read_architecture(file_with(bytes)); }
@@ -99,10 +104,15 @@ void (*target)(std::string_view) = nullptr;
 extern "C" int LLVMFuzzerInitialize(const int* /*argc*/, char*** /*argv*/) {
   namespace zt = zerotrain;
   const std::map<std::string, void (*)(std::string_view)> targets = {
-      {"config", zt::fuzz_config},           {"model-config", zt::fuzz_model_config},
-      {"safetensors", zt::fuzz_safetensors}, {"manifest", zt::fuzz_manifest},
-      {"pickle", zt::fuzz_pickle},           {"tokenizer", zt::fuzz_tokenizer},
-      {"template", zt::fuzz_template},       {"data", zt::fuzz_data}};
+      {"config", zt::fuzz_config},
+      {"model-config", zt::fuzz_model_config},
+      {"safetensors", zt::fuzz_safetensors},
+      {"manifest", zt::fuzz_manifest},
+      {"pickle", zt::fuzz_pickle},
+      {"tokenizer", zt::fuzz_tokenizer},
+      {"template", zt::fuzz_template},
+      {"data", zt::fuzz_data},
+      {"trainer-arguments", zt::fuzz_trainer_arguments}};
   zt::target = targets.at(zt::environment("FUZZ_TARGET").value_or(""));
   return 0;
 }

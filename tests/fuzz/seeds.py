@@ -47,6 +47,12 @@ def seeds():
     records = [chat, {"instruction": "a", "output": 1, "history": [["b", "c"]]}]
     return {
         "config": configs(),
+        "trainer-arguments": [
+            "learning_rate: 2.0e-5\nlr_scheduler_type: cosine_with_min_lr\n"
+            "lr_scheduler_kwargs:\n  min_lr_rate: 0.1\nwarmup_ratio: 0.03\nbf16: true\n",
+            "use_peft: true\nlora_target_modules: [q_proj, v_proj]\nsave_strategy: epoch\n"
+            "loss_type: apo_zero\nbeta: 0.1\nper_device_train_batch_size: 2\n",
+        ],
         "model-config": [json.dumps({"model_type": t} | s) for t, s in tiny.MODELS.values()],
         "safetensors": [safetensors.torch.save(tensors, {"format": "pt"})],
         "manifest": [(FIXTURES / "checkpoint-v1" / "manifest.json").read_bytes()[29:]],

@@ -85,17 +85,30 @@ std::map<int64_t, std::string> tokens_of(const Json& description) {
 }
 
 std::map<std::string, std::string> files_with_new_tokens(const CompanionFiles& files) {
-  if (files.new_tokens.empty()) return {};
-  const Json description = describe_tokenizer(files);
-  std::map<std::string, std::string> contents = {{kTokenizerFile, description.dump() + '\n'}};
-  if (!files.tokenizer_settings().contains(kListedTokens)) return contents;
-  Json settings = read_json_object(files.find(kTokenizerConfig).value());
-  for (Json token : description["added_tokens"]) {
-    const std::string id = token["id"].dump();
-    token.erase("id");
-    settings[kListedTokens][id] = token;
+  std::map<std::string, std::string> contents;
+  const auto change = [&](const char* name, const auto& edit) {
+    Json settings = contents.contains(name) ? Json::parse(contents[name])
+                    : files.find(name)      ? read_json_object(files.find(name).value())
+                                            : Json::object();
+    edit(settings);
+    contents[name] = settings.dump(2) + '\n';
+  };
+  const auto state_eos = [&](Json& settings) { settings["eos_token"] = files.eos_token; };
+  if (!files.eos_token.empty()) {
+    change(kTokenizerConfig, state_eos);
+    if (files.find(kSpecialTokens)) change(kSpecialTokens, state_eos);
   }
-  contents[kTokenizerConfig] = settings.dump(2) + '\n';
+  if (files.new_tokens.empty()) return contents;
+  const Json description = describe_tokenizer(files);
+  contents[kTokenizerFile] = description.dump() + '\n';
+  if (!files.tokenizer_settings().contains(kListedTokens)) return contents;
+  change(kTokenizerConfig, [&](Json& settings) {
+    for (Json token : description["added_tokens"]) {
+      const std::string id = token["id"].dump();
+      token.erase("id");
+      settings[kListedTokens][id] = token;
+    }
+  });
   return contents;
 }
 

@@ -15,7 +15,7 @@ int64_t size_of_tokenizer(const Json& description);
 // Each token's text, by its id.
 std::map<int64_t, std::string> tokens_of(const Json& description);
 
-// The contents of the files that the new tokens change, by name.
+// The contents of the files that the new tokens and the new end-of-text token change, by name.
 std::map<std::string, std::string> files_with_new_tokens(const CompanionFiles& files);
 
 }  // namespace zerotrain

@@ -92,7 +92,9 @@ def test_a_context_that_training_extended_is_stated(harness, tmp_path, out):
     assert transformers.AutoConfig.from_pretrained(out / "model").max_position_embeddings == 100
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "qwen3.5-moe", "gpt-oss", "nemotron-h-moe", "minimax-m2"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3-moe", "qwen3.5-moe", "gpt-oss", "nemotron-h-moe", "minimax-m2"]
+)
 def test_from_scratch_has_the_names_of_save_pretrained(harness, out, name):
     run = harness.train(out, name, from_scratch=True, max_steps=0)
     ours, theirs = run.weights, product.read_weights(harness.model(name))

@@ -130,7 +130,7 @@ def with_a_long_sample(folder):
 def test_one_of_two_ranks_runs_out_of_memory(tmp_path, out, device, stage):
     flags = with_a_long_sample(tmp_path) | {"stage": stage, "dtype": "fp32", "no_fit_check": True}
     limit = {"prefix": ["prlimit", f"--data={900 * MIB}"], "nproc": 2, "device": "cpu"}
-    limit = gpus.flags(2, memory="700MiB") if device == "gpus" else limit
+    limit = gpus.flags(2, memory="1500MiB") if device == "gpus" else limit  # NCCL takes half
     log = product.run("train", status=3, output=out, **flags, **limit).stderr
     assert "out of memory" in product.the_error(log) and saved(out) == ["step-2"]
     product.run("consolidate", out, tmp_path / "saved")

@@ -82,6 +82,35 @@ PUBLISHED = {
 LENGTHS = [600, 40, 2, 33, 57]
 
 
+class NearTies(torch.overrides.TorchFunctionMode):
+    """Collects the tokens whose choice of experts fp16's rounding could change."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = set()
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        is_routing = function in (torch.topk, torch.Tensor.topk) and args[0].dim() == 2
+        if is_routing and (k := result[0].size(1)) < args[0].size(1):
+            best = args[0].topk(k + 1).values
+            is_near = best[:, -2] - best[:, -1] < 4e-3 * args[0].abs().amax(1)
+            self.tokens.update(is_near.nonzero().flatten().tolist())
+        return result
+
+
+@torch.no_grad()
+def redraw_near_ties(model, ids, rng):
+    """In fp16, one token that goes to another expert outweighs all other errors together."""
+    while True:
+        with NearTies() as ties:
+            model(input_ids=torch.tensor([ids]))
+        if not ties.tokens:
+            return
+        for position in ties.tokens:
+            ids[position] = rng.randrange(128)
+
+
 def check(harness, folder, name, capability, lengths=LENGTHS, **machine):
     """One step of plain SGD, so that the weights' error is the gradient's."""
     vocabulary, sizes = PUBLISHED[name]
@@ -89,6 +118,8 @@ def check(harness, folder, name, capability, lengths=LENGTHS, **machine):
     tiny.make_model(name, vocab_size=128 + vocabulary % 128, **sizes).save_pretrained(model)
     rng = random.Random(0)
     samples = [{"input_ids": [rng.randrange(128) for _ in range(n)]} for n in lengths]
+    for sample in samples if capability < 80 and tiny.has_experts(name) else []:
+        redraw_near_ties(oracle.load(model), sample["input_ids"], rng)
     data = product.write_jsonl(folder / "data.jsonl", samples)
     exact = oracle.Recipe(
         steps=1, batch=len(samples), optimizer="SGD", lr=1, weight_decay=0, clip=1e9

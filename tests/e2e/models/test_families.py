@@ -61,7 +61,16 @@ def test_the_newer_layers_on_other_layouts(harness, out, name, layout):
     harness.check(out, name, oracle.BRIEF, stress_streams=product.STRESS, **LAYOUTS[layout])
 
 
-@each_value(name=["qwen3-moe", "gpt-oss", "multimodal-qwen3.5-moe", "gemma4", "multimodal-gemma3", "nemotron-h-moe"])
+@each_value(
+    name=[
+        "qwen3-moe",
+        "gpt-oss",
+        "multimodal-qwen3.5-moe",
+        "gemma4",
+        "multimodal-gemma3",
+        "nemotron-h-moe",
+    ]
+)
 def test_a_checkpoint_moves_to_another_layout_without_its_base(harness, tmp_path, out, name):
     base = shutil.copytree(harness.model(name), tmp_path / "base")
     product.write_json(base / "preprocessor_config.json", {"size": 8})
@@ -81,7 +90,10 @@ def test_bf16_with_recomputation(harness, out, name):
 
 # Without --full, test_published_sizes.py has the others in 16 bits.
 @pytest.mark.parametrize(
-    "name", quick_ones_of(["qwen3.5-moe", "gemma4", "gpt-oss", "deepseek-v3", "nemotron-h", "lfm2"], ["qwen3.5-moe"])
+    "name",
+    quick_ones_of(
+        ["qwen3.5-moe", "gemma4", "gpt-oss", "deepseek-v3", "nemotron-h", "lfm2"], ["qwen3.5-moe"]
+    ),
 )
 def test_the_newer_layers_in_bf16(harness, tmp_path, name):
     harness.check_four_models(tmp_path, name, oracle.FULL_BATCH_BF16, recompute_level="elementwise")

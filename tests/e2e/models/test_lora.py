@@ -196,7 +196,16 @@ NEWER = [
 @pytest.mark.parametrize(
     "name",
     quick_ones_of(
-        NEWER, ["qwen3-moe", "gpt-oss", "gemma4", "multimodal-gemma3", "multimodal-qwen3.5-moe", "deepseek-v3", "nemotron-h-moe"]
+        NEWER,
+        [
+            "qwen3-moe",
+            "gpt-oss",
+            "gemma4",
+            "multimodal-gemma3",
+            "multimodal-qwen3.5-moe",
+            "deepseek-v3",
+            "nemotron-h-moe",
+        ],
     ),
 )
 def test_the_newer_families_adapters_are_pefts(harness, tmp_path, out, name, recwarn):

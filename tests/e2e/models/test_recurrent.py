@@ -59,8 +59,12 @@ def test_long_samples_with_a_long_memory(harness, tmp_path, out, kind):
 
 
 @gpus.needed
-@pytest.mark.parametrize("sizes", [FUSED["delta rule"] | {"linear_num_key_heads": 2}, FUSED["Mamba-2"]])
-def test_each_gradient_from_the_tensor_cores_is_as_accurate_as_pytorchs(harness, tmp_path, out, sizes):
+@pytest.mark.parametrize(
+    "sizes", [FUSED["delta rule"] | {"linear_num_key_heads": 2}, FUSED["Mamba-2"]]
+)
+def test_each_gradient_from_the_tensor_cores_is_as_accurate_as_pytorchs(
+    harness, tmp_path, out, sizes
+):
     """One step of plain SGD, so that a weight's error is its gradient's."""
     flags, samples = with_a_long_memory(tmp_path, 300, **sizes)
     exact = Recipe(steps=1, batch=6, optimizer="SGD", lr=1, weight_decay=0, clip=1e9)
@@ -88,7 +92,9 @@ def test_generation_carries_the_fused_rules_state(harness, tmp_path, kind):
     assert ours["token_ids"] == oracle.load(model)(ids).logits[0, known - 1 : -1].argmax(1).tolist()
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss", "gemma4", "ministral3", "lfm2", "nemotron-h"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5-moe", "gpt-oss", "gemma4", "ministral3", "lfm2", "nemotron-h"]
+)
 def test_packed_samples_equal_the_same_alone(harness, name):
     flags = harness.flags(name, dtype="fp32", packing=True, seq_len=64, nproc=2)
     expected = oracle.mean_loss(oracle.load(harness.model(name)), harness.samples).item()

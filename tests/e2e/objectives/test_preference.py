@@ -314,7 +314,10 @@ def test_against_trl(byte_model, tmp_path, out, objective):
     ("flags", "cause"),
     [
         ({"beta": 0.2}, "it needs --objective"),
-        ({"objective": "simpo", "reference": "x"}, "it needs --objective dpo, ipo or grpo"),
+        (
+            {"objective": "simpo", "reference": "x"},
+            "it needs --objective dpo, ipo, grpo or apo_zero",
+        ),
         ({"objective": "dpo", "packing": True}, "a pair is one sample"),
         ({"objective": "dpo"}, '"chosen" and "rejected"'),
     ],

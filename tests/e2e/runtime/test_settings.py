@@ -53,8 +53,13 @@ def test_a_key_that_was_meant_to_count_is_refused(plan, config, words):
     assert words in product.the_error(plan(config, status=2).stderr)
 
 
-def test_a_trainers_arguments_are_all_named_in_one_error(plan):
-    arguments = {"bf16": True, "learning_rate": 1e-6, "lora_r": 8, "max_grad_norm": 0.3}
+def test_a_trainers_arguments_in_a_deepspeed_config_are_all_named_in_one_error(plan):
+    arguments = {
+        "bf16": {"enabled": True},
+        "learning_rate": 1e-6,
+        "lora_r": 8,
+        "max_grad_norm": 0.3,
+    }
     error = product.the_error(plan(arguments | {"logging_steps": 1}, status=2).stderr)
     for ours in ("optimizer.params.lr", "zerotrain.lora_rank", "gradient_clipping"):
         assert f"did you mean {ours}?" in error

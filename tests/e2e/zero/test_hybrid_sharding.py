@@ -19,8 +19,10 @@ from product import STRESS, TP, offloaded
 )
 def test_parity(harness, out, stage, grid, dtype, offload, accumulation):
     tp, shards, replicas = map(int, grid.split("x"))
-    run = harness.check(
+    check = harness.check if dtype == "fp32" else harness.check_four_models
+    run = check(
         out,
+        "llama",
         recipe=Recipe(dtype=dtype),
         stage=stage,
         nproc=tp * shards * replicas,

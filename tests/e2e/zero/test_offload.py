@@ -51,13 +51,13 @@ def test_parity(harness, out, stage, accumulation, overflow, tp, resume, device)
     ranks=[1, 3],
     wire=["", "fp32"],
 )
-def test_offload_changes_no_more_than_rounding(harness, out, optimizer, weights, ranks, wire):
+def test_offload_changes_no_more_than_rounding(harness, tmp_path, optimizer, weights, ranks, wire):
     """Catches a stale update, and a gradient that is cast on its way to the host."""
     settings = {"communication_data_type": wire or None, "data_types.grad_accum_dtype": "fp32"}
     recipe = replace(oracle.FULL_BATCH_BF16, batch=81)  # which divides by 9
     options = {"recipe": recipe, "nproc": ranks, "grad_accum": 3}
     settings |= offloaded(optimizer, weights)
-    harness.check(out, settings=settings, stress_streams=STRESS, **options)
+    harness.check_four_models(tmp_path, "llama", settings=settings, stress_streams=STRESS, **options)
 
 
 @pytest.mark.gpu

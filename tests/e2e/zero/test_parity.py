@@ -30,9 +30,10 @@ def test_fp32(harness, out, stage, ranks, accumulation, stress):
 @most_pairs(
     dtype=["bf16", "fp16"], stage=STAGES, ranks=[1, 2, 3, 4], accumulation=[1, 3], stress=STRESS
 )
-def test_16_bits(harness, out, dtype, stage, ranks, accumulation, stress):
-    harness.check(
-        out,
+def test_16_bits(harness, tmp_path, dtype, stage, ranks, accumulation, stress):
+    harness.check_four_models(
+        tmp_path,
+        "llama",
         recipe=recipe_in(dtype),
         stage=stage,
         nproc=ranks,

@@ -1,0 +1,77 @@
+#include "core/yaml.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include "core/text.h"
+
+namespace zerotrain {
+namespace {
+
+class YamlConverter {
+ public:
+  explicit YamlConverter(bool reads_numbers) : reads_numbers_(reads_numbers) {}
+
+  // Aliases can make a short text stand for a huge tree, or an endless one.
+  Json convert(const YAML::Node& node, int depth = 0) {
+    if (depth > 64 || --nodes_left_ < 0)
+      throw YAML::Exception(node.Mark(), "it is too large, or nested too deep");
+    if (node.IsNull()) return nullptr;
+    if (node.IsScalar()) return scalar(node);
+    Json value = node.IsSequence() ? Json::array() : Json::object();
+    for (const auto& item : node) {
+      if (node.IsSequence()) {
+        value.push_back(convert(item, depth + 1));
+      } else if (!value.emplace(as_valid_utf8(item.first.Scalar()), convert(item.second, depth + 1))
+                      .second) {
+        throw YAML::Exception(item.first.Mark(), formatted("the key {} is repeated. Keep one",
+                                                           excerpt(item.first.Scalar())));
+      }
+    }
+    return value;
+  }
+
+ private:
+  Json scalar(const YAML::Node& node) const {
+    const std::string& text = node.Scalar();
+    const bool is_plain = node.Tag() == "?";
+    if (const std::string word = lowercase(text); is_plain && (word == "true" || word == "false"))
+      return word == "true";
+    Json number = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    return is_plain && reads_numbers_ && number.is_number() ? number : Json(as_valid_utf8(text));
+  }
+
+  bool reads_numbers_;
+  int64_t nodes_left_ = 1 << 20;
+};
+
+Json reading_yaml(const std::string& origin, const std::function<Json()>& read) {
+  try {
+    return read();
+  } catch (const YAML::Exception& error) {
+    throw InputError("{}, line {}: cannot read the YAML: {}", origin, error.mark.line + 1,
+                     error.msg);
+  }
+}
+
+}  // namespace
+
+Json parse_yaml(const std::string& text, const std::string& origin) {
+  return reading_yaml(origin, [&] {
+    std::vector<YAML::Node> documents = YAML::LoadAll(text);
+    const auto others = std::ranges::count(documents, false, &YAML::Node::IsNull);
+    const auto first = std::ranges::find(documents, false, &YAML::Node::IsNull);
+    if (others > 1)
+      throw YAML::Exception(documents.back().Mark(), "it has several documents. Keep one");
+    return others == 0 ? Json() : YamlConverter(/*reads_numbers=*/true).convert(*first);
+  });
+}
+
+Json yaml_section(const std::string& text, const std::string& key, const std::string& origin) {
+  return reading_yaml(origin, [&] {
+    const YAML::Node all = YAML::Load(text);
+    return all.IsMap() && all[key] ? YamlConverter(/*reads_numbers=*/false).convert(all[key])
+                                   : Json();
+  });
+}
+
+}  // namespace zerotrain
