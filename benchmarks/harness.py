@@ -52,7 +52,11 @@ MORE_SETTINGS: dict[str, dict[str, Any]] = {
     "mixture": {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
     | {"head_dim": 128, "norm_topk_prob": True},
     "hybrid": {"head_dim": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 6},
-    "mamba": {"hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-", "mamba_num_heads": 16, "n_groups": 1},
+    "mamba": {
+        "hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-",
+        "mamba_num_heads": 16,
+        "n_groups": 1,
+    },
     "moe-layers": A3B,
     "hybrid-layers": HYBRID_27B | {"layer_types": ["linear_attention", "full_attention"]},
     "qwen3-1.7b": {"head_dim": 128},
@@ -195,21 +199,27 @@ class CommandFailed(SystemExit):
 
 
 def measure(
-    command: list[Any], env: dict[str, str] | None = None, deadline: float = math.inf, stdin: Path | None = None
+    command: list[Any],
+    env: dict[str, str] | None = None,
+    deadline: float = math.inf,
+    stdin: Path | None = None,
 ) -> Usage:
     """Runs a command. This process must stay small: a child's peak RSS starts from its parent's."""
     start = time.perf_counter()
     if deadline < math.inf:
         seconds = max(round(deadline - start), 1)
         command = ["timeout", "--foreground", "--verbose", "--kill-after=5", seconds, *command]
-    with open(stdin or os.devnull) as lines, subprocess.Popen(
-        list(map(str, command)),
-        stdin=lines,
-        env=os.environ | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    ) as process:
+    with (
+        open(stdin or os.devnull) as lines,
+        subprocess.Popen(
+            list(map(str, command)),
+            stdin=lines,
+            env=os.environ | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as process,
+    ):
         assert process.stdout is not None
         output = process.stdout.read()
         _, status, resources = os.wait4(process.pid, 0)

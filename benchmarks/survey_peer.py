@@ -97,7 +97,9 @@ def plan(shape: str) -> None:
 def merge(adapter: str, output: str) -> None:
     import peft
 
-    peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(output)
+    peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(
+        output
+    )
 
 
 def inspect(checkpoint: str) -> None:

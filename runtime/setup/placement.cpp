@@ -135,8 +135,15 @@ SliceSource Placement::starting_weights(uint64_t seed) const {
 }
 
 Placement::ParameterCounts Placement::parameter_counts() const {
+  std::set<std::string> buffers;  // as PyTorch calls them, which does not count them
+  for (const auto& block : model) {
+    for (const Parameter& parameter : block->parameters()) {
+      if (parameter.constant) buffers.insert(parameter.name);
+    }
+  }
   ParameterCounts counts;
   for (const TensorSpec& tensor : tensors_of(model)) {
+    if (buffers.contains(tensor.name)) continue;
     counts.all += element_count(tensor.shape);
     if (tensor.trainable) counts.trained += element_count(tensor.shape);
   }

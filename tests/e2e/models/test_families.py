@@ -224,3 +224,10 @@ def test_a_folder_with_only_pickled_weights(harness, tmp_path, out, shards):
     assert trained.weights.pop("step") == 3
     oracle.assert_matches(trained, harness.reference("llama", oracle.Recipe()))
     assert "warning" not in run.log
+
+
+@quick_ones_of("name", tiny.MODELS, "gemma4-moe", "deepseek-v3", "nemotron-h-moe")
+def test_plan_counts_the_parameters_as_transformers_does(harness, name):
+    trained = (p for p in oracle.load(harness.model(name)).parameters() if p.requires_grad)
+    plan = product.run_json("plan", model=harness.model(name), device="cpu", seq_len=8)
+    assert plan["parameters"] == sum(p.numel() for p in trained)

@@ -46,7 +46,7 @@ def test_an_unknown_key_in_set_is_refused(plan, assignment, words):
         ({"scheduler": {"warmup_num_steps": 5}}, "scheduler.params.warmup_num_steps?"),
         ({"optimizer.params.lr": 1}, "nested sections in place of the dots"),
         ({"training": {"num_train_epochs": 3}}, "training.num_train_epochs"),
-        ({"seed": 1}, "did you mean zerotrain.seed?"),
+        ({"seed": 1, "train_batch_size": 1}, "did you mean zerotrain.seed?"),
     ],
 )
 def test_a_key_that_was_meant_to_count_is_refused(plan, config, words):
@@ -107,7 +107,7 @@ def test_a_second_input_is_refused_and_a_second_number_counts(harness, plan):
         ("--warmup", "did you mean --warmup-steps?"),
         ("--tp", "see zerotrain plan --help"),
         ("--offload", "see zerotrain plan --help"),
-        ("--bf16", "see zerotrain plan --help"),
+        ("--bf17", "see zerotrain plan --help"),
         ("--log-steps", "see zerotrain plan --help"),
     ],
 )

@@ -57,7 +57,9 @@ def test_offload_changes_no_more_than_rounding(harness, tmp_path, optimizer, wei
     recipe = replace(oracle.FULL_BATCH_BF16, batch=81)  # which divides by 9
     options = {"recipe": recipe, "nproc": ranks, "grad_accum": 3}
     settings |= offloaded(optimizer, weights)
-    harness.check_four_models(tmp_path, "llama", settings=settings, stress_streams=STRESS, **options)
+    harness.check_four_models(
+        tmp_path, "llama", settings=settings, stress_streams=STRESS, **options
+    )
 
 
 @pytest.mark.gpu
