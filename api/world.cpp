@@ -1,6 +1,8 @@
 #include "api/world_access.h"
 #include "runtime/launch/agreement.h"
+#include "runtime/launch/host_link.h"
 #include "runtime/launch/rank_choice.h"
+#include "runtime/launch/ssh_launcher.h"
 #include "zerotrain/process.h"
 
 namespace zerotrain {
@@ -59,6 +61,36 @@ Outcome run_rank(const Membership& member, const Settings& settings,
   }
 }
 
+Path own_program() { return std::filesystem::read_symlink("/proc/self/exe"); }
+
+Outcome outcome_from(const std::optional<Failure>& failure) {
+  return failure ? Outcome{failure->exit_status, failure->message} : Outcome();
+}
+
+Outcome run_launcher(Launch launch, const std::vector<std::string>& arguments, Observer& observer) {
+  launch.program = own_program();
+  launch.arguments = arguments;
+  return outcome_from(launch_ranks(launch, observer));
+}
+
+// Runs on a host that --hostfile has started. The user's command shows the error, once for all
+// hosts.
+Outcome run_host(const Settings& settings, const std::vector<std::string>& arguments,
+                 Observer& observer) {
+  HostLink link(observer);
+  Outcome outcome;
+  try {
+    const RunConfig config = link.take_role(launch_config(settings));
+    const RankChoice choice = choose_ranks(config, std::nullopt, link);
+    if (!*config.dry_run) outcome = run_launcher(choice.launch, arguments, link);
+    link.report_end(outcome, /*is_of_job=*/true);
+  } catch (const std::exception& error) {
+    outcome = outcome_of(error);
+    link.report_end(outcome, /*is_of_job=*/false);
+  }
+  return {.exit_status = outcome.exit_status};
+}
+
 }  // namespace
 
 World::World(std::unique_ptr<Job> job) : job_(std::move(job)) {}
@@ -105,18 +137,19 @@ Outcome launch(const Settings& settings, const std::vector<std::string>& argumen
                const std::function<void(World&)>& body, Observer& observer) {
   try {
     check_libtorch();
+    if (HostLink::is_present() && !is_launched_rank())
+      return run_host(settings, arguments, observer);
     const std::optional<Membership> member = membership_for(settings);
     if (member && !stands_for_its_host(*member, config_unless_bad(settings)))
       return run_rank(*member, settings, body, observer);
     const RunConfig config = launch_config(settings);
-    RankChoice choice = choose_ranks(config, member, observer);
+    if (config.hostfile.given() && !member)
+      return outcome_from(launch_hosts(config, own_program(), arguments, observer));
+    const RankChoice choice = choose_ranks(config, member, observer);
     if (*config.dry_run) return {};
     if (!choice.needs_launcher)
       return run_rank({.limits = choice.launch.limits}, settings, body, observer);
-    choice.launch.program = std::filesystem::read_symlink("/proc/self/exe");
-    choice.launch.arguments = arguments;
-    const std::optional<Failure> failure = launch_ranks(choice.launch, observer);
-    return failure ? Outcome{failure->exit_status, failure->message} : Outcome();
+    return run_launcher(choice.launch, arguments, observer);
   } catch (const std::exception& error) {
     return outcome_of(error);
   }

@@ -100,6 +100,7 @@ Command with_config_flags(Command command, unsigned flags) {
 Command ranked_command(Command command, unsigned flags, const RankBody& body) {
   command.run = [body](const Invocation& invocation) {
     LaunchConsole launcher;
+    launcher.stream_text();  // the standard output of the hosts of --hostfile
     const Outcome outcome = launch(
         invocation.settings(), invocation.argv,
         [&](World& world) {

@@ -1,6 +1,6 @@
 zerotrain_layer(core
-  SOURCES checksum.cpp child_process.cpp disk.cpp dtype.cpp file.cpp inputs.cpp json.cpp regex.cpp slice.cpp text.cpp
-          text_decoder.cpp yaml.cpp
+  SOURCES checksum.cpp child_process.cpp disk.cpp dtype.cpp file.cpp inputs.cpp json.cpp regex.cpp shell.cpp slice.cpp
+          text.cpp text_decoder.cpp yaml.cpp
   LIBRARIES pcre2-8-static yaml-cpp)
 target_link_libraries(zerotrain_core PUBLIC nlohmann_json::nlohmann_json Threads::Threads)
 target_include_directories(zerotrain_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -9,9 +9,7 @@
 #include "core/error.h"
 
 namespace zerotrain {
-namespace {
 
-// Returns the other end.
 Descriptor connect_pair(Descriptor& own) {
   std::array<int, 2> ends{};
   if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
@@ -19,8 +17,6 @@ Descriptor connect_pair(Descriptor& own) {
   own = Descriptor(ends[0]);
   return Descriptor(ends[1]);
 }
-
-}  // namespace
 
 ChildProcess::ChildProcess(const std::vector<std::string>& words, bool captures_output) {
   const Descriptor its_input = connect_pair(input);

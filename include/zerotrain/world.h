@@ -55,7 +55,8 @@ class World {
 // CPU rank is enough, `body` runs in this process. Otherwise this program is started again for each
 // rank, with `arguments` from argv[0] on, and must reach this call again; the first call then
 // returns when all ranks have ended. The settings choose the ranks, GPUs, hosts, time limits and
-// restarts. Does not throw.
+// restarts. With the flag "hostfile", the hosts' standard error goes to the observer's `note`, and
+// their standard output to its `text_generated`. Does not throw.
 Outcome launch(const Settings& settings, const std::vector<std::string>& arguments,
                const std::function<void(World&)>& body, Observer& observer);
 

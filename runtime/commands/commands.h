@@ -11,7 +11,7 @@ TrainingOutcome train(const RunConfig& given, const Rewards& rewards, Job& job, 
 Json evaluate(const RunConfig& config, Job& job, Observer& observer);
 Json generate(const RunConfig& config, Job& job, Observer& observer);
 void chat(const RunConfig& config, const Conversant& user, Job& job, Observer& observer);
-Json plan(const RunConfig& config, Log& log);
+Json plan(const RunConfig& given, Log& log);
 Json preview_data(const RunConfig& config, int64_t shown, Log& log);
 
 }  // namespace zerotrain

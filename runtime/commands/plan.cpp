@@ -3,6 +3,7 @@
 #include "runtime/answering/generating_model.h"
 #include "runtime/commands/commands.h"
 #include "runtime/commands/planned_machine.h"
+#include "runtime/launch/hostfile.h"
 #include "runtime/output/disk_space.h"
 #include "runtime/output/output_folder.h"
 #include "runtime/output/trained_model.h"
@@ -157,7 +158,8 @@ Work work_for(const Placement& placement, int64_t seq_len) {
 
 }  // namespace
 
-Json plan(const RunConfig& config, Log& log) {
+Json plan(const RunConfig& given, Log& log) {
+  const RunConfig config = with_sizes_of_hosts(given, log);
   Job alone;
   StoredModel model =
       with_new_tokens(open_model(config, StoredParts::kNoWeights, alone, log), config, log);

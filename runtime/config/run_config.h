@@ -503,7 +503,11 @@ class RunConfig : public SettingTable {
       "The communication backend. shm is zerotrain's shared-memory transport within a host"),
       {.fallback = "auto", .choices = {"auto", "shm", "gloo", "nccl"}}};
   Verbatims include{this, flag("include", "N,N", kOfLaunch,
-      "Use only these GPUs, numbered as nvidia-smi shows them")};
+      "Use only these GPUs, numbered as nvidia-smi shows them. With --hostfile, use only these "
+      "hosts and GPUs, as in host1@host2:0,2")};
+  Verbatims exclude{this, flag("exclude", "N,N", kOfLaunch,
+      "Use all but these GPUs, or with --hostfile all but these hosts and GPUs. They are written "
+      "as for --include")};
   Switch auto_free_gpus{this, flag("auto-free-gpus", "", kOfLaunch,
       "Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does the same")};
   Integer free_gpu_mem_mb{this, flag("free-gpu-mem-mb", "MIB", kOfLaunch,
@@ -516,8 +520,16 @@ class RunConfig : public SettingTable {
       "Show which GPU each rank would use, and exit without starting any")};
 
   Integer nnodes{this, flag("nnodes", "N", kOfLaunch,
-      "The number of hosts (nodes) in the job. Run the command on each of them"),
+      "The number of hosts (nodes) in the job. Without --hostfile, run the command on each of "
+      "them"),
       {.fallback = 1, .bounds = kRanks}};
+  // `chat` reads standard input, which does not reach a host that ssh has started.
+  Text hostfile{this, flag("hostfile", "FILE", kOfLaunch & ~command::kChat,
+      "Start the job over ssh on the hosts in this file, which has DeepSpeed's lines such as "
+      "`host1 slots=8`")};
+  Integer ssh_port{this, flag("ssh-port", "PORT", kOfLaunch & ~command::kChat,
+      "The port at which ssh reaches the hosts of --hostfile (default: as ssh is configured)"),
+      {.bounds = {.least = 1, .most = 65535}}};
   Integer node_rank{this, flag("node-rank", "N", kOfLaunch,
       "This host's index among the --nnodes hosts, from 0")};
   Text master_addr{this, flag("master-addr", "HOST", kOfLaunch,

@@ -2,46 +2,48 @@
 
 #include "comm/job/store.h"
 #include "device/timeline.h"
+#include "runtime/launch/host_filter.h"
 
 namespace zerotrain {
 namespace {
 
-// Parses --include: "0,2", DeepSpeed's "localhost:0,2", or a list in the config.
-std::vector<int> included_gpus(const RunConfig& config) {
-  std::vector<int> indices;
-  for (const std::string& text : *config.include) {
-    for (const std::string& word :
-         split(text.substr(text.starts_with("localhost:") ? text.find(':') + 1 : 0), ',')) {
-      const std::optional<int> index = parse_count(word);
-      if (!index || std::ranges::count(indices, *index) > 0)
-        config.include.reject("list each of this host's GPUs once, as in 0,2");
-      indices.push_back(*index);
-    }
-  }
-  return indices;
+// The GPUs that --include or --exclude lists, in a job that has no hostfile.
+std::vector<int> listed_gpus(const HostFilter& filter) {
+  const std::vector<std::string> hosts = filter.hosts();
+  if (hosts.size() > 1 || !std::ranges::all_of(hosts, is_this_host))
+    filter.reject("other hosts need --hostfile. List this host's GPUs, as in 0,2");
+  const auto gpus = filter.gpus_of(hosts.empty() ? "" : hosts.front());
+  if (filter.excludes() && gpus && gpus->empty())
+    filter.reject("that leaves nothing to run on. List this host's GPUs, as in 0,2");
+  return gpus.value_or(std::vector<int>());
 }
 
 std::vector<Gpu> candidates_for(const GpuRequest& request) {
   const GpuSurvey survey = survey_gpus();
+  const char* flag = request.excludes ? "--exclude" : "--include";
   if (request.narrows() && survey.visible.empty()) {
-    throw InputError("{} needs a GPU, and {}", request.only_free ? "--auto-free-gpus" : "--include",
+    throw InputError("{} needs a GPU, and {}", request.only_free ? "--auto-free-gpus" : flag,
                      survey.obstacle);
   }
-  if (request.include.empty()) return survey.visible;
-  std::vector<Gpu> gpus;
+  if (request.listed.empty()) return survey.visible;
+  std::vector<Gpu> listed;
+  std::vector<Gpu> others = survey.visible;
   std::vector<int> visible(survey.visible.size());
   std::ranges::transform(survey.visible, visible.begin(), &Gpu::index);
-  for (const int index : request.include) {
-    const auto gpu = std::ranges::find(survey.visible, index, &Gpu::index);
-    if (gpu == survey.visible.end()) {
+  for (const int index : request.listed) {
+    const auto gpu = std::ranges::find(others, index, &Gpu::index);
+    if (gpu == others.end()) {
       throw InputError(
-          "--include names GPU {}, but this host and CUDA_VISIBLE_DEVICES allow only {}, as "
-          "nvidia-smi numbers them",
-          index, join(visible));
+          "{} names GPU {}, but this host and CUDA_VISIBLE_DEVICES allow only {}, as nvidia-smi "
+          "numbers them",
+          flag, index, join(visible));
     }
-    gpus.push_back(*gpu);
+    listed.push_back(*gpu);
+    others.erase(gpu);
   }
-  return gpus;
+  if (request.excludes && others.empty())
+    throw InputError("--exclude leaves none of the GPUs {}. Leave out fewer", join(visible));
+  return request.excludes ? others : listed;
 }
 
 // Makes one attempt to claim GPUs. `usage` gets a line for each GPU that was considered.
@@ -76,7 +78,9 @@ GpuChoice take_gpus(const GpuRequest& request, std::optional<int> wanted, int un
 }  // namespace
 
 GpuRequest::GpuRequest(const RunConfig& config)
-    : include(included_gpus(config)), wait_seconds(config.wait_for_gpus.value_or(0)) {
+    : listed(listed_gpus(HostFilter(config))),
+      excludes(config.exclude.given()),
+      wait_seconds(config.wait_for_gpus.value_or(0)) {
   only_free =
       wait_seconds > 0 || *(*config.device == DeviceChoice::kCpu
                                 ? config.auto_free_gpus

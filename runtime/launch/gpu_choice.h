@@ -10,9 +10,10 @@ struct GpuRequest {
   // Reads the flags, AUTO_FREE_GPUS and FREE_GPU_MEM_MB.
   explicit GpuRequest(const RunConfig& config);
 
-  bool narrows() const { return only_free || !include.empty(); }
+  bool narrows() const { return only_free || !listed.empty(); }
 
-  std::vector<int> include;
+  std::vector<int> listed;  // by --include, or by --exclude
+  bool excludes = false;
   bool only_free = false;
   int64_t free_below_bytes = 0;
   double wait_seconds = 0;

@@ -34,12 +34,9 @@ Launch hosts_of(const RunConfig& config) {
                 .limits = time_limits_of(config),
                 .max_restarts = static_cast<int>(*config.max_restarts)};
   if (launch.hosts > 1) {
-    if (launch.master.host.empty()) launch.master.host = environment("MASTER_ADDR").value_or("");
+    launch.master = master_of_hosts(config);
     if (launch.master.host.empty() || !config.node_rank.given())
       config.nnodes.reject("so each host needs its --node-rank, and the --master-addr of host 0");
-    if (launch.master.port == 0)
-      launch.master.port =
-          parse_count(environment("MASTER_PORT").value_or("")).value_or(kDefaultMasterPort);
   } else {
     launch.master.host = "127.0.0.1";
   }
@@ -103,6 +100,14 @@ Address master_of(const RunConfig& config) {
   return {config.master_addr.value_or(""), static_cast<int>(config.master_port.value_or(0))};
 }
 
+Address master_of_hosts(const RunConfig& config) {
+  Address master = master_of(config);
+  if (master.host.empty()) master.host = environment("MASTER_ADDR").value_or("");
+  if (master.port == 0)
+    master.port = parse_count(environment("MASTER_PORT").value_or("")).value_or(kDefaultMasterPort);
+  return master;
+}
+
 TimeLimits time_limits_of(const RunConfig& config) {
   return {*config.join_timeout, *config.timeout, std::max(*config.heartbeat_timeout, 1.5)};
 }
@@ -115,6 +120,10 @@ bool stands_for_its_host(const Membership& member, const RunConfig& config) {
 
 RankChoice choose_ranks(const RunConfig& config, const std::optional<Membership>& member,
                         Observer& observer) {
+  if (member)
+    config.hostfile.refuse(
+        formatted("{} has started the hosts already. Leave it out", member->launcher));
+  config.ssh_port.refuse("it needs --hostfile");
   RankChoice choice{.launch = member && member->size > 1 ? hosts_under(*member, config)
                                                          : hosts_of(config)};
   Launch& launch = choice.launch;
@@ -163,12 +172,14 @@ void check_flags_under(const Membership& member, const RunConfig& config) {
   const auto refuse = [&](const AnySetting& setting, std::string_view remedy) {
     setting.reject(formatted("{} has started the ranks already. {}", member.launcher, remedy));
   };
+  if (config.hostfile.given()) refuse(config.hostfile, "Name the hosts there, or use no launcher");
+  if (config.ssh_port.given()) refuse(config.ssh_port, "Leave it out");
   constexpr std::string_view kChooseThere = "Choose the GPUs there, or with CUDA_VISIBLE_DEVICES";
   const GpuRequest request(config);
   if (request.wait_seconds > 0) refuse(config.wait_for_gpus, kChooseThere);
   if (request.only_free)
     refuse(config.auto_free_gpus.or_from_environment("AUTO_FREE_GPUS"), kChooseThere);
-  if (request.narrows()) refuse(config.include, kChooseThere);
+  if (request.narrows()) refuse(request.excludes ? config.exclude : config.include, kChooseThere);
   if (*config.max_restarts > 0) refuse(config.max_restarts, "Restart there, with --resume auto");
   if (*config.dry_run) refuse(config.dry_run, "Run --dry-run without that launcher");
   if (const auto ranks = config.nproc.if_given();

@@ -9,6 +9,8 @@ namespace zerotrain {
 
 // The address that --master-addr and --master-port give; a part that is missing is empty or 0.
 Address master_of(const RunConfig& config);
+// The same for several hosts, where MASTER_ADDR, MASTER_PORT and the default port fill the gaps.
+Address master_of_hosts(const RunConfig& config);
 TimeLimits time_limits_of(const RunConfig& config);
 
 struct RankChoice {

@@ -1,8 +1,6 @@
 #include "runtime/launch/rank_processes.h"
 
-#include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #include <csignal>
 #include <cstring>
@@ -10,30 +8,6 @@
 #include "core/error.h"
 
 namespace zerotrain {
-namespace {
-
-std::vector<std::string> environment_with(Variables variables) {
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    const size_t equals = text.find('=');
-    if (equals != std::string_view::npos)
-      variables.emplace(text.substr(0, equals), text.substr(equals + 1));
-  }
-  std::vector<std::string> entries;
-  entries.reserve(variables.size());
-  for (const auto& [name, value] : variables) entries.push_back(formatted("{}={}", name, value));
-  return entries;
-}
-
-std::vector<char*> c_strings(std::vector<std::string>& strings) {
-  std::vector<char*> pointers;
-  pointers.reserve(strings.size() + 1);
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
-}  // namespace
 
 RankProcesses::~RankProcesses() {
   signal(SIGKILL);
@@ -42,19 +16,7 @@ RankProcesses::~RankProcesses() {
 
 void RankProcesses::start(int rank, const Path& program, std::vector<std::string> arguments,
                           Variables variables) {
-  std::vector<std::string> entries = environment_with(std::move(variables));
-  const std::vector<char*> argv = c_strings(arguments);
-  const std::vector<char*> envp = c_strings(entries);
-  const pid_t parent = ::getpid();
-  const pid_t child = ::fork();
-  if (child < 0) throw Error("cannot start a rank: {}", system_error_text());
-  if (child == 0) {
-    // The parent has threads, so only system calls are safe here.
-    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (::getppid() == parent) ::execve(program.c_str(), argv.data(), envp.data());
-    ::_exit(127);
-  }
-  running_[child] = rank;
+  running_[spawn(program, std::move(arguments), std::move(variables))] = rank;
 }
 
 void RankProcesses::signal(int number) const {

@@ -3,12 +3,10 @@
 #include <functional>
 #include <map>
 
-#include "core/file.h"
 #include "device/host_memory.h"
+#include "runtime/launch/spawn.h"
 
 namespace zerotrain {
-
-using Variables = std::map<std::string, std::string>;
 
 // Child processes, by rank. None outlives this object, or the thread that made it.
 class RankProcesses {

@@ -1,5 +1,7 @@
+import contextlib
 import functools
 import os
+import subprocess
 from dataclasses import replace
 
 import oracle
@@ -9,6 +11,7 @@ import tiny
 import tokenizers
 import torch
 import transformers
+from namespaces import Hosts
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -143,3 +146,15 @@ def harness(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture
+def hosts():
+    with contextlib.ExitStack() as stack:
+        try:
+            made = Hosts(stack)
+        except FileNotFoundError:
+            pytest.skip("iproute2 is not installed")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(product.machine_limit(f"network namespaces cannot be made: {error}"))
+        yield made

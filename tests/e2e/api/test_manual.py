@@ -13,6 +13,7 @@ import product
 import pytest
 from checkpoint.test_deepspeed_import import saves  # noqa: F401
 from dummy_weights import write_dummy_model
+from jobs import free_port
 from runtime.test_gpu_choice import Machine
 
 PAGES = [product.ROOT / "README.md", *sorted(product.ROOT.glob("docs/**/*.md"))]
@@ -20,8 +21,8 @@ PROGRAMS = ("zerotrain ", "build/bin/zerotrain ", "torchrun ", "deepspeed ", "mp
 SLOW_PAGES = {"checkpoints.md", "hosts.md"}  # they start DeepSpeed
 # objectives/test_recipe.py runs this page on its published model.
 OWN_TEST = product.ROOT / "docs/start/grpo-recipe.md"
-# By their manuals: sbatch runs a script with its arguments, and srun a command.
-SLURM = {"sbatch": 'exec bash "$@"', "srun": 'exec "$@"'}
+# By their manuals: sbatch runs a script with its arguments, srun a command, and ssh a shell.
+STAND_INS = {"sbatch": 'exec bash "$@"', "srun": 'exec "$@"', "ssh": "exec sh"}
 
 
 def commands_in(page):
@@ -46,6 +47,7 @@ def shrunk(command):
     command += " --peak-tflops 1" * (
         "wall_clock_breakdown" in command
     )  # which takes long to measure
+    command += f" --master-addr 127.0.0.1 --master-port {free_port()}" * ("--hostfile" in command)
     return command + " --dry-run" * ("--nnodes" in command)
 
 
@@ -65,7 +67,7 @@ def test_commands(harness, request, tmp_path, page):
     links |= {"train.jsonl": harness.data, "build/bin": product.BIN}
     links["org/moe"] = harness.model("mixtral")
     links["org/8b"] = write_dummy_model(tmp_path / "8b", "8b", dtype="bfloat16")
-    if page.name in ("recipe.md", "grpo.md", "distillation.md"):
+    if page.name in ("recipe.md", "grpo.md", "distillation.md", "serving.md"):
         model = letters.save(tmp_path / "letters", weights=True)
         links |= {f"HuggingFaceTB/SmolLM2-135M{kind}": model for kind in ("", "-Instruct")}
     if "ds-output" in page.read_text():
@@ -73,7 +75,9 @@ def test_commands(harness, request, tmp_path, page):
     for name, target in links.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(target)
-    for name, body in SLURM.items():
+    if page.name == "hosts.md":
+        (tmp_path / "hostfile").write_text(fenced(page, "text")[0])
+    for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     path = f"{tmp_path}:{product.BIN}:{Path(sys.executable).parent}:{os.environ['PATH']}"

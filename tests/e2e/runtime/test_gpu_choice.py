@@ -85,6 +85,12 @@ def test_a_gpu_takes_one_rank_unless_asked(machine):
     assert machine.gpus(include="3,1", nproc=3, share_gpus=True) == [3, 1, 3]
 
 
+def test_excluded_gpus_are_left_alone(machine):
+    assert machine.gpus(exclude="localhost:0,1,2,7") == [3, 4, 5, 6]
+    assert "--exclude names GPU 8" in machine.run(exclude="8", status=2)
+    assert "leaves none" in machine.run(exclude="4", env={"CUDA_VISIBLE_DEVICES": "4"}, status=2)
+
+
 def test_too_few_free_gpus_are_listed(machine):
     log = machine.run(auto_free_gpus=True, nproc=7, status=1)
     assert re.search("GPU 0 .*30000 MiB.*busy", log) and re.search("GPU 7 .*free", log)
