@@ -1,5 +1,6 @@
 // The commands that read a checkpoint. They run in one process, with no GPU.
 #include "checkpoint/export/merge.h"
+#include "checkpoint/export/serving.h"
 #include "checkpoint/formats/deepspeed_import.h"
 #include "checkpoint/pretrained/locate_model.h"
 #include "checkpoint/saving/checkpoint.h"
@@ -151,6 +152,7 @@ void consolidate(const Consolidation& request, Log& log) {
   const std::optional<DType> dtype = parse_dtype(request.dtype.value_or(""));
   if (request.dtype && !dtype)
     throw InputError("--dtype is {}; use bf16, fp16 or fp32", *request.dtype);
+  refuse_gguf(request.output);
   const ModelFolder output(request.output);
   const std::optional<File> lock = OutputFolder::claim_for_a_model(request.output);
   const std::optional<Path> shards = find_deepspeed_checkpoint(request.checkpoint);
@@ -170,6 +172,7 @@ void consolidate(const Consolidation& request, Log& log) {
   }
   if (dtype) source.model.set_dtype(*dtype);
   write_model(source.model, weights, request.output, shard_bytes);
+  advise_on_serving(source.model, request.output, log);
 }
 
 std::string inspect(const Path& checkpoint, bool verify) {

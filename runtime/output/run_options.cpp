@@ -1,5 +1,6 @@
 #include "runtime/output/run_options.h"
 
+#include "checkpoint/export/serving.h"
 #include "checkpoint/saving/checkpoint_folder.h"
 #include "runtime/launch/launcher.h"
 #include "runtime/output/output_folder.h"
@@ -14,6 +15,7 @@ RunOptions::RunOptions(const RunConfig& config)
       changed_data(*config.restart_data    ? ChangedData::kRestart
                    : *config.continue_data ? ChangedData::kContinue
                                            : ChangedData::kRefuse) {
+  if (!resume || !exists(output)) refuse_gguf(output);  // an existing run keeps its name
   if (*config.restart_data && *config.continue_data)
     throw InputError("--restart-data and --continue-data exclude each other; give one");
   if (restarts_in_own_output()) {

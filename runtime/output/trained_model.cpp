@@ -1,5 +1,6 @@
 #include "runtime/output/trained_model.h"
 
+#include "checkpoint/export/serving.h"
 #include "checkpoint/pretrained/nf4_values.h"
 #include "checkpoint/saving/full_disk.h"
 #include "engine/tensor_probes.h"
@@ -147,6 +148,7 @@ void export_trained_model(const ModelDescription& exported, const RunPlan& plan,
     throw;
   }
   patiently.on_first_rank([&] { writer.publish(); });
+  advise_on_serving(exported, folder, log);
 }
 
 void save_checkpoint(CheckpointWriter& writer, const ModelDescription& description,

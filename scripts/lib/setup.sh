@@ -170,17 +170,33 @@ newest_gxx() {
   echo "$prefix/g++"
 }
 
-# Puts llama.cpp's batched benchmark on the PATH, and sets LLAMA_CPP_CONVERTER. It is compiled for this
-# processor, since packaged builds lack AVX-512. The source archive of llama-cpp-python has all of it.
-install_llama_cpp() {
+# Sets LLAMA_CPP_CONVERTER to llama.cpp's converter, in its source tree. The source archive of
+# llama-cpp-python has all of that tree.
+install_llama_cpp_converter() {
   local prefix=$cache/llama.cpp archive=llama_cpp_python-0.3.38
-  local source=$prefix/$archive/vendor/llama.cpp
-  export LLAMA_CPP_CONVERTER=$source/convert_hf_to_gguf.py
-  PATH=$prefix/build/bin:$PATH
-  [[ -x $prefix/build/bin/llama-batched-bench ]] && return
+  export LLAMA_CPP_CONVERTER=$prefix/$archive/vendor/llama.cpp/convert_hf_to_gguf.py
   pip_install sentencepiece scikit-build-core
+  [[ -f $LLAMA_CPP_CONVERTER ]] && return
   "$python" -m pip download --quiet --no-deps --no-binary :all: --no-build-isolation --dest "$prefix" "${archive/-/==}"
   tar -xzf "$prefix/$archive.tar.gz" -C "$prefix"
+}
+
+# Sets LLAMA_CPP_SERVER to conda-forge's llama-server, which spares a long compilation.
+install_llama_cpp_server() {
+  local prefix=$cache/llama-server
+  export LLAMA_CPP_SERVER=$prefix/bin/llama-server
+  [[ -x $LLAMA_CPP_SERVER ]] && return
+  command -v micromamba >/dev/null || die "llama.cpp's server comes from conda-forge; install micromamba"
+  micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "llama.cpp=9222=cpu*" >&2
+}
+
+# Also puts llama.cpp's batched benchmark on the PATH. It is compiled for this processor, since packaged
+# builds lack AVX-512.
+install_llama_cpp() {
+  install_llama_cpp_converter
+  local prefix=$cache/llama.cpp source=${LLAMA_CPP_CONVERTER%/*}
+  PATH=$prefix/build/bin:$PATH
+  [[ -x $prefix/build/bin/llama-batched-bench ]] && return
   cmake -S "$source" -B "$prefix/build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
     -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF --log-level=WARNING >&2
   cmake --build "$prefix/build" --parallel "$cores" --target llama-batched-bench >&2

@@ -101,8 +101,12 @@ std::map<std::string, std::string> files_with_new_tokens(const CompanionFiles& f
   if (files.new_tokens.empty()) return contents;
   const Json description = describe_tokenizer(files);
   contents[kTokenizerFile] = description.dump() + '\n';
-  if (!files.tokenizer_settings().contains(kListedTokens)) return contents;
+  // llama.cpp's converter reads tokenizer.model and this list, in place of tokenizer.json.
+  const Json merged = files.tokenizer_settings();
+  if (!merged.contains(kListedTokens) && !files.find("tokenizer.model")) return contents;
   change(kTokenizerConfig, [&](Json& settings) {
+    // Once there is a list, transformers no longer reads special_tokens_map.json.
+    if (!merged.contains(kListedTokens)) settings.update(merged);
     for (Json token : description["added_tokens"]) {
       const std::string id = token["id"].dump();
       token.erase("id");
