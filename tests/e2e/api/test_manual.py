@@ -98,6 +98,7 @@ def test_commands(harness, request, tmp_path, page):
             env=env,
             capture_output=True,
             input="Hello\n",
+            errors="replace",
             text=True,
             timeout=product.TIMEOUT_S,
         )
