@@ -1,6 +1,7 @@
 zerotrain_layer(checkpoint
   SOURCES export/export.cpp export/merge.cpp export/model_folder.cpp export/serving.cpp
-          formats/deepspeed_import.cpp formats/pickle.cpp formats/quantized_weights.cpp formats/safetensors.cpp
+          formats/deepspeed_files.cpp formats/deepspeed_import.cpp formats/deepspeed_progress.cpp
+          formats/pickle.cpp formats/quantized_weights.cpp formats/safetensors.cpp
           formats/tensor_store.cpp formats/torch_file.cpp
           pretrained/adapter.cpp pretrained/adapter_experts.cpp pretrained/locate_model.cpp
           pretrained/model_description.cpp pretrained/nf4_values.cpp pretrained/stored_model.cpp

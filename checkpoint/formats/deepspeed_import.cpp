@@ -1,19 +1,15 @@
 #include "checkpoint/formats/deepspeed_import.h"
 
-#include "checkpoint/formats/safetensors.h"
-#include "checkpoint/formats/torch_file.h"
+#include <bit>
+
 #include "core/error.h"
 
 namespace zerotrain {
 namespace {
 
-// A parameter as one tensor-parallel rank has it. Its slices' ranges count within this shape.
-struct LocalTensor {
-  Shape shape;
-  std::vector<StoredSlice> slices;
-};
-
-using LocalTensors = std::map<std::string, LocalTensor>;
+using LocalTensor = DeepSpeedTensors::LocalTensor;
+using LocalTensors = DeepSpeedTensors::LocalTensors;
+using TensorCheck = std::function<void(const TorchFile& file, const PickleNode& tensor)>;
 
 // Tensors from several files, end to end.
 class FlatRun {
@@ -42,84 +38,102 @@ class FlatRun {
   int64_t size_ = 0;
 };
 
-// The files of one tensor-parallel rank.
-class RankFiles {
+// Reads the files of one tensor-parallel rank.
+class RankReader {
  public:
-  RankFiles(Path folder, int tensor_rank)
-      : folder_(std::move(folder)),
+  RankReader(const DeepSpeedFiles& files, int tensor_rank,
+             const std::vector<std::string>& moment_keys, const TensorCheck& check)
+      : files_(files),
         tensor_rank_(tensor_rank),
-        stage3_(exists(folder_ / shard_name(0, 0, "model")) ||
-                !exists(folder_ / "mp_rank_00_model_states.pt")),
-        model_(model_path(0)),
-        data_size_(read_data_size()) {}
+        moment_keys_(moment_keys),
+        check_(check),
+        model_(files.model_states(0, tensor_rank)) {}
 
-  int64_t tensor_size() const {
-    return std::max<int64_t>(model_.root()["mp_world_size"].integer, 1);
+  // The master weights, and then each of the moments.
+  std::vector<LocalTensors> trained() const {
+    std::vector<Partitions> kinds(1 + moment_keys_.size());
+    std::optional<double> updates;
+    for (int rank = 0; rank < files_.data_ranks(); ++rank) {
+      const OptimizerShard shard(files_.optimizer_states(rank, tensor_rank_));
+      if (rank == 0) updates = shard.updates();
+      expect_same_step(shard.updates() == updates, shard.file());
+      add_partitions(shard, kinds);
+    }
+    std::vector<LocalTensors> found;
+    found.reserve(kinds.size());
+    for (const Partitions& kind : kinds)
+      found.push_back(files_.is_stage3() ? from_stage3(kind) : from_stage2(kind));
+    return found;
   }
-  int64_t step() const { return model_.root()["global_steps"].integer; }
 
-  LocalTensors tensors() const {
+  // The frozen parameters and the buffers.
+  LocalTensors untrained(const LocalTensors& trained) const {
     LocalTensors found;
-    stage3_ ? add_stage3(found) : add_stage2(found);
     add_frozen(found);
+    const PickleNode& root = model_.root();
+    const auto add = [&](const std::string& name, const PickleNode& tensor) {
+      if (!TorchFile::is_floating_point(tensor) || trained.contains(name) || found.contains(name))
+        return;
+      const StoredSlice stored = checked(model_, tensor, name);
+      found[name] = {stored.slice.shape, {stored}};
+    };
+    for (const PickleNode* name : root["buffer_names"].items)
+      add(name->text, root["module"][name->text]);
+    // Stage 1 does not list its frozen parameters, but its module has them.
+    if (files_.is_stage3() || !root["frozen_param_shapes"].is_none()) return found;
+    for (const auto& [name, tensor] : root["module"].entries) {
+      if (root["shared_params"][name->text].is_none()) add(name->text, *tensor);
+    }
     return found;
   }
 
  private:
-  static std::string shard_name(int data_rank, int tensor_rank, std::string_view kind) {
-    return formatted("zero_pp_rank_{}_mp_rank_{:02}_{}_states.pt", data_rank, tensor_rank, kind);
+  // The flat partitions of one kind of state, by data-parallel rank and then by group.
+  using Partitions = std::vector<std::vector<StoredSlice>>;
+
+  void expect_same_step(bool condition, const TorchFile& file) const {
+    files_.expect(condition, formatted("{} is from another step", file.path().filename().string()));
   }
 
-  Path model_path(int data_rank) const {
-    return folder_ / (stage3_ ? shard_name(data_rank, tensor_rank_, "model")
-                              : formatted("mp_rank_{:02}_model_states.pt", tensor_rank_));
+  StoredSlice checked(const TorchFile& file, const PickleNode& tensor,
+                      const std::string& name) const {
+    StoredSlice stored = file.locate(tensor, name);
+    check_(file, tensor);
+    return stored;
   }
 
-  Path optimizer_path(int data_rank) const {
-    const bool bf16 = exists(folder_ / ("bf16_" + shard_name(0, 0, "optim"))) ||
-                      exists(folder_ / ("bf16_" + shard_name(1, 0, "optim")));
-    return folder_ / ((bf16 ? "bf16_" : "") + shard_name(data_rank, tensor_rank_, "optim"));
-  }
-
-  int read_data_size() const {
-    const TorchFile first(optimizer_path(0));
-    const PickleNode& count = first.root()["optimizer_state_dict"]["partition_count"];
-    // DeepSpeed stores one count, or a count for each group.
-    const int64_t size = count.items.empty() ? count.integer : count.item(0).integer;
-    expect(size >= 1 && size < (1 << 20), "it does not say how many ranks wrote it");
-    return static_cast<int>(size);
-  }
-
-  void expect(bool condition, std::string_view problem) const {
-    if (!condition)
-      throw InputError("{} is not a consistent ZeRO checkpoint: {}", folder_.string(), problem);
-  }
-
-  // A rank's flat partitions of the master weights, one for each group.
-  std::vector<StoredSlice> flat_groups(int data_rank) const {
-    const TorchFile file(optimizer_path(data_rank));
-    std::vector<StoredSlice> groups;
-    for (const PickleNode* group :
-         file.root()["optimizer_state_dict"]
-                    [stage3_ ? "fp32_flat_groups" : "single_partition_of_fp32_groups"]
-                        .items) {
-      groups.push_back(file.locate(*group, "a group of master weights"));
-      file.verify(*group);
+  void add_partitions(const OptimizerShard& shard, std::vector<Partitions>& kinds) const {
+    for (Partitions& kind : kinds) kind.emplace_back();
+    const std::vector<const PickleNode*> states = shard.states();
+    for (const PickleNode* group : shard.master_weights()) {
+      const size_t index = kinds[0].back().size();
+      const StoredSlice weights = checked(shard.file(), *group, "a group of master weights");
+      kinds[0].back().push_back(weights);
+      for (size_t m = 0; m < moment_keys_.size(); ++m) {
+        const std::string& key = moment_keys_[m];
+        const std::string lack =
+            formatted("{} lacks part of {}", shard.file().path().filename().string(), key);
+        files_.expect(index < states.size() && !(*states[index])[key].is_none(), lack);
+        StoredSlice moment = checked(shard.file(), (*states[index])[key], key);
+        files_.expect(moment.slice.size() >= weights.slice.size(), lack);
+        moment.slice =
+            weights.slice;  // the moments keep the padding that the weights are saved without
+        kinds[1 + m].back().push_back(std::move(moment));
+      }
     }
-    return groups;
   }
 
   // At stages 1 and 2, a group's parameters lie end to end, and each rank has one partition of
   // them.
-  void add_stage2(LocalTensors& found) const {
+  LocalTensors from_stage2(const Partitions& ranks) const {
     const auto& groups = model_.root()["param_shapes"].items;
     std::vector<FlatRun> runs(groups.size());
-    for (int rank = 0; rank < data_size_; ++rank) {
-      const std::vector<StoredSlice> partitions = flat_groups(rank);
-      expect(partitions.size() == groups.size(),
-             "its shards have different numbers of parameter groups");
+    for (const std::vector<StoredSlice>& partitions : ranks) {
+      files_.expect(partitions.size() == groups.size(),
+                    "its shards have different numbers of parameter groups");
       for (size_t g = 0; g < groups.size(); ++g) runs[g].append(partitions[g]);
     }
+    LocalTensors found;
     for (size_t g = 0; g < groups.size(); ++g) {
       int64_t used = 0;
       for (const auto& [name, sizes] : groups[g]->entries) {
@@ -127,18 +141,20 @@ class RankFiles {
         runs[g].assign(Range{0, element_count(tensor.shape)}.shifted(used), tensor, 0);
         used += element_count(tensor.shape);
       }
-      const int64_t padding_unit = int64_t{2} * data_size_;
-      expect(round_up(used, padding_unit) == round_up(runs[g].size(), padding_unit),
-             "its shards do not add up to its parameters");
+      const int64_t padding_unit = int64_t{2} * files_.data_ranks();
+      files_.expect(round_up(used, padding_unit) == round_up(runs[g].size(), padding_unit),
+                    "its shards do not add up to its parameters");
     }
+    return found;
   }
 
   // At stage 3, each parameter has an equal partition for each rank, and a rank's partitions lie
   // end to end.
-  void add_stage3(LocalTensors& found) const {
-    for (int rank = 0; rank < data_size_; ++rank) {
+  LocalTensors from_stage3(const Partitions& ranks) const {
+    LocalTensors found;
+    for (int rank = 0; rank < files_.data_ranks(); ++rank) {
       FlatRun run;
-      for (const StoredSlice& group : flat_groups(rank)) run.append(group);
+      for (const StoredSlice& group : ranks[rank]) run.append(group);
       int64_t used = 0;
       for (const PickleNode* group : model_.root()["param_shapes"].items) {
         for (const auto& [name, sizes] : group->entries) {
@@ -147,41 +163,39 @@ class RankFiles {
           used += assign_partition(run, used, tensor, rank);
         }
       }
-      expect(used == run.size(), "its shards do not add up to its parameters");
+      files_.expect(used == run.size(), "its shards do not add up to its parameters");
     }
+    return found;
   }
 
   // Returns the partition's size with its padding.
   int64_t assign_partition(const FlatRun& run, int64_t start, LocalTensor& tensor, int rank) const {
     const int64_t count = element_count(tensor.shape);
-    const int64_t partition = stage3_ ? ceil_div(count, data_size_) : count;
+    const int64_t partition = files_.is_stage3() ? ceil_div(count, files_.data_ranks()) : count;
     run.assign({start, start + std::min(partition, count - rank * partition)}, tensor,
                rank * partition);
     return partition;
   }
 
   void add_frozen(LocalTensors& found) const {
-    for (int rank = 0; rank < (stage3_ ? data_size_ : 1); ++rank) {
-      const TorchFile file(model_path(rank));
-      expect(file.root()["global_steps"].integer == step(),
-             formatted("{} is from another step", file.path().filename().string()));
+    for (int rank = 0; rank < (files_.is_stage3() ? files_.data_ranks() : 1); ++rank) {
+      const TorchFile file(files_.model_states(rank, tensor_rank_));
+      expect_same_step(file.root()["global_steps"].integer == files_.step(), file);
       for (const auto& [name, sizes] : file.root()["frozen_param_shapes"].entries) {
         LocalTensor& tensor = found[name->text];
         tensor.shape = file.shape_from(*sizes);
         FlatRun run;
-        const PickleNode& fragment = file.root()["frozen_param_fragments"][name->text];
-        run.append(file.locate(fragment, name->text));
-        file.verify(fragment);
+        run.append(checked(file, file.root()["frozen_param_fragments"][name->text], name->text));
         assign_partition(run, 0, tensor, rank);
       }
     }
   }
 
-  Path folder_;
+  const DeepSpeedFiles& files_;
   int tensor_rank_;
-  bool stage3_;
+  const std::vector<std::string>& moment_keys_;
+  const TensorCheck& check_;
   TorchFile model_;
-  int data_size_;
 };
 
 // Puts the ranks' parts of one tensor side by side, along the dimension in which they fall short.
@@ -226,52 +240,48 @@ bool has_several_parts(const std::string& tensor, const Architecture& architectu
 
 }  // namespace
 
-std::optional<Path> find_deepspeed_checkpoint(const Path& path) {
-  Path folder = path;
-  if (is_regular_file(path / "latest")) {
-    std::string tag = read_text_file(path / "latest");
-    tag.erase(tag.find_last_not_of(" \r\n") + 1);
-    if (!is_inside_folder(tag) || !is_directory(path / tag)) {
-      throw InputError("{} names \"{}\", which is not a folder beside it",
-                       (path / "latest").string(), tag);
-    }
-    folder = path / tag;
+DeepSpeedTensors::DeepSpeedTensors(const DeepSpeedFiles& files,
+                                   const std::vector<std::string>& moment_keys, int part, int parts,
+                                   const std::function<void()>& progress)
+    : folder_(files.folder()), trained_(1 + moment_keys.size()) {
+  // The ranks take turns for tensors of like size, so that each gets its share of the large ones.
+  std::map<int, int> turns;
+  const TensorCheck check = [&](const TorchFile& file, const PickleNode& tensor) {
+    const auto size = static_cast<uint64_t>(file.locate(tensor, "").slice.size());
+    if (turns[static_cast<int>(std::bit_width(size))]++ % parts == part)
+      file.verify(tensor, progress);
+    progress();
+  };
+  for (int rank = 0; rank < files.tensor_ranks(); ++rank) {
+    const RankReader reader(files, rank, moment_keys, check);
+    std::vector<LocalTensors> kinds = reader.trained();
+    untrained_.push_back(reader.untrained(kinds[0]));
+    for (size_t kind = 0; kind < kinds.size(); ++kind)
+      trained_[kind].push_back(std::move(kinds[kind]));
   }
-  if (!is_directory(folder)) return std::nullopt;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (entry.path().native().ends_with("_states.pt")) return folder;
-  }
-  return std::nullopt;
 }
 
-std::vector<StoredSlice> list_deepspeed_weights(const Path& folder,
-                                                const Architecture& architecture) {
-  const RankFiles first(folder, 0);
-  std::vector<LocalTensors> ranks = {first.tensors()};
-  for (int rank = 1; rank < first.tensor_size(); ++rank) {
-    const RankFiles files(folder, rank);
-    if (files.step() != first.step())
-      throw InputError("{} holds shards of different steps", folder.string());
-    ranks.push_back(files.tensors());
-  }
-
+std::vector<StoredSlice> DeepSpeedTensors::joined(const std::vector<LocalTensors>& ranks,
+                                                  const Architecture& architecture) const {
   std::map<std::string, Shape> shapes;
   for (const TensorSpec& tensor : tensors_of(build_language_model(architecture)))
     shapes[tensor.name] = tensor.shape;
-  std::vector<StoredSlice> joined;
+  std::vector<StoredSlice> slices;
   for (const auto& [name, own] : ranks.front()) {
     const Shape shape = shapes.contains(name) ? shapes[name] : own.shape;
     if (ranks.size() > 1 && shape != own.shape && has_several_parts(name, architecture)) {
       throw InputError(
           "{}: {} is a fused weight that AutoTP has split, which zerotrain cannot merge",
-          folder.string(), name);
+          folder_.string(), name);
     }
     std::vector<const LocalTensor*> parts;
     parts.reserve(ranks.size());
-    for (LocalTensors& rank : ranks) parts.push_back(&rank[name]);
-    join_parts(name, shape, parts, folder, joined);
+    for (const LocalTensors& rank : ranks) {
+      if (rank.contains(name)) parts.push_back(&rank.at(name));
+    }
+    join_parts(name, shape, parts, folder_, slices);
   }
-  return joined;
+  return slices;
 }
 
 }  // namespace zerotrain

@@ -1,5 +1,6 @@
 #include "checkpoint/formats/pickle.h"
 
+#include <bit>
 #include <unordered_map>
 #include <utility>
 
@@ -40,9 +41,9 @@ class Machine {
     switch (opcode) {
       case 'N':  // NONE
         return push({});
-      case 'G':  // BINFLOAT
-        take(8);
-        return push({});
+      case 'G':  // BINFLOAT, which is big-endian
+        return push({.kind = Kind::kFloat,
+                     .real = std::bit_cast<double>(__builtin_bswap64(read<uint64_t>()))});
       case 0x88:  // NEWTRUE
       case 0x89:  // NEWFALSE
         return push({Kind::kInteger, opcode == 0x88 ? 1 : 0});
@@ -118,9 +119,11 @@ class Machine {
         const auto parts = pop_many(opcode == 0x92 ? 3 : 2);
         return push({Kind::kCall, 0, parts[0]->text, parts[1]->items});
       }
-      case 'b':  // BUILD, whose state we never need
-        pop();
+      case 'b': {  // BUILD
+        const PickleNode* state = pop();
+        top()->state = state;
         return true;
+      }
       case 'Q':  // BINPERSID
         return push({.kind = Kind::kPersistentId, .items = pop()->items});
       default:
@@ -243,6 +246,22 @@ const PickleNode& PickleNode::operator[](std::string_view key) const {
 
 const PickleNode& PickleNode::item(size_t index) const {
   return index < items.size() ? *items[index] : none();
+}
+
+const PickleNode& PickleNode::entry(int64_t key) const {
+  for (const auto& [index, value] : entries) {
+    if (index->kind == Kind::kInteger && index->integer == key) return *value;
+  }
+  return none();
+}
+
+const PickleNode& PickleNode::attribute(std::string_view name) const {
+  return state != nullptr ? (*state)[name] : none();
+}
+
+std::optional<double> PickleNode::number() const {
+  if (kind == Kind::kInteger) return static_cast<double>(integer);
+  return kind == Kind::kFloat ? std::optional(real) : std::nullopt;
 }
 
 Pickle::Pickle(std::string_view bytes, const std::string& origin)

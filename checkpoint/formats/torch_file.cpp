@@ -135,8 +135,18 @@ void TorchFile::verify_entry(const std::string& name, const std::function<void()
                formatted("{} does not match its CRC. Copy or download the file again", name));
 }
 
-void TorchFile::verify(const PickleNode& tensor) const {
-  verify_entry("data/" + tensor_arguments(tensor).item(0).item(2).text);
+void TorchFile::verify(const PickleNode& tensor, const std::function<void()>& progress) const {
+  verify_entry("data/" + tensor_arguments(tensor).item(0).item(2).text, progress);
+}
+
+std::optional<double> TorchFile::scalar(const PickleNode& value) const {
+  if (!is_floating_point(value)) return value.number();
+  const StoredSlice stored = locate(value, "a number");
+  if (stored.slice.size() != 1) return std::nullopt;
+  verify(value, [] {});
+  float number = 0;
+  TensorStore({stored}).read(stored.slice, DType::kFp32, &number);
+  return number;
 }
 
 void TorchFile::verify_all(int part, int parts, const std::function<void()>& progress) const {

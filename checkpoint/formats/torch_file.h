@@ -16,6 +16,7 @@ class TorchFile {
   const Path& path() const { return file_->path(); }
   const PickleNode& root() const { return pickle_.root(); }
 
+  static std::optional<DType> dtype_of(const PickleNode& tensor);
   static bool is_floating_point(const PickleNode& tensor) { return dtype_of(tensor).has_value(); }
   static bool is_integral(const PickleNode& tensor) { return integer_type_of(tensor).has_value(); }
 
@@ -24,8 +25,11 @@ class TorchFile {
 
   // `verify` checks a tensor's storage against the archive's CRC. `verify_all` checks part `part`
   // of `parts` of all the archive's entries.
-  void verify(const PickleNode& tensor) const;
+  void verify(const PickleNode& tensor, const std::function<void()>& progress) const;
   void verify_all(int part, int parts, const std::function<void()>& progress) const;
+
+  // The value of a number, or of a floating-point tensor with one element.
+  std::optional<double> scalar(const PickleNode& value) const;
 
   // Reads a shape from a tuple, a list or a torch.Size.
   Shape shape_from(const PickleNode& sizes) const;
@@ -38,7 +42,6 @@ class TorchFile {
 
  private:
   void verify_entry(const std::string& name, const std::function<void()>& progress = [] {}) const;
-  static std::optional<DType> dtype_of(const PickleNode& tensor);
   // In the result, `bytes` is the size of one element.
   static std::optional<ForeignType> integer_type_of(const PickleNode& tensor);
   std::string read_pickle() const;

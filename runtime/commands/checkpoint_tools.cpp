@@ -44,7 +44,10 @@ Source open_deepspeed(const Path& shards, const Consolidation& request, Log& log
   const Path folder = model_folder_for(shards, request, log);
   const Architecture architecture = read_architecture(folder / kModelConfig);
   StoredModel stored{.files = CompanionFiles(folder), .architecture = architecture};
-  stored.take_weights(list_deepspeed_weights(shards, architecture), shards, log);
+  const DeepSpeedTensors tensors{DeepSpeedFiles(shards)};
+  std::vector<StoredSlice> weights = tensors.master_weights(architecture);
+  std::ranges::move(tensors.untrained(architecture), std::back_inserter(weights));
+  stored.take_weights(std::move(weights), shards, log);
   stored.folders = {shards, folder};
   ModelDescription model = stored.describe();
   model.set_dtype(DType::kFp32);

@@ -1,5 +1,6 @@
 #include "runtime/commands/commands.h"
 #include "runtime/launch/agreement.h"
+#include "runtime/training/deepspeed_settings.h"
 #include "runtime/training/resume.h"
 #include "runtime/training/training_run.h"
 
@@ -35,17 +36,25 @@ TrainingOutcome train(const RunConfig& given, const Rewards& rewards, Job& job,
     observer.note("this run is finished");
     return {.result = *result, .output = options.output};
   }
+  const std::optional<DeepSpeedCheckpoint> deepspeed =
+      checkpoint ? std::nullopt : choose_deepspeed_checkpoint(given, options, job, observer);
+  if (checkpoint) check_descends_from_foreign(*checkpoint, options, observer);
+  if (deepspeed && folder) check_folder_follows(*deepspeed, options, *folder);
   if (!checkpoint && !(given.model.given() && given.data.given())) {
     throw InputError(
         "{} has no checkpoint to resume from, so --model and --data are required. A finished run "
         "keeps a checkpoint only if it had --save-steps",
         options.output.string());
   }
-  const RunConfig config = checkpoint ? resumed_config(given, *checkpoint, observer) : given;
-  if (checkpoint) check_same(config.facts_to_agree_on(), job);  // a host may lack a recorded file
+  const RunConfig config = checkpoint  ? resumed_config(given, *checkpoint, observer)
+                           : deepspeed ? resumed_config(given, *deepspeed, observer)
+                                       : given;
+  if (checkpoint || deepspeed)
+    check_same(config.facts_to_agree_on(), job);  // a host may lack a recorded file
   check_inputs_are_named(config);
   TrainingOutcome outcome =
-      TrainingRun(config, options, checkpoint, rewards, folder ? &*folder : nullptr, job, observer)
+      TrainingRun(config, options, checkpoint, deepspeed ? &*deepspeed : nullptr, rewards,
+                  folder ? &*folder : nullptr, job, observer)
           .run();
   outcome.output = options.output;
   return outcome;

@@ -140,6 +140,15 @@ void OutputFolder::refuse_foreign_files() const {
   refuse_unless(is_report, root_ / kReport);
 }
 
+std::optional<int64_t> OutputFolder::first_logged_step() const {
+  std::ifstream lines(metrics_in(root_));
+  std::string text;
+  std::getline(lines, text);
+  const Json line = json_or_null(text);
+  if (!line.contains("step") || !line["step"].is_number()) return std::nullopt;
+  return line["step"].get<int64_t>();
+}
+
 // The checksum leaves out the timings, so that equal runs write equal files.
 std::string OutputFolder::history(int64_t last_step) const {
   Checksum course;

@@ -41,6 +41,7 @@ class OutputFolder {
 
   bool holds_earlier_run() const { return holds_earlier_run_; }
   bool holds_export() const { return holds_export_; }
+  std::optional<int64_t> first_logged_step() const;
   // The last logged step, and a checksum of the losses and learning rates up to it. An export
   // records this string.
   std::string history(int64_t last_step = INT64_MAX) const;

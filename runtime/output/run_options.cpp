@@ -1,6 +1,7 @@
 #include "runtime/output/run_options.h"
 
 #include "checkpoint/export/serving.h"
+#include "checkpoint/formats/deepspeed_files.h"
 #include "checkpoint/saving/checkpoint_folder.h"
 #include "runtime/launch/launcher.h"
 #include "runtime/output/output_folder.h"
@@ -18,6 +19,11 @@ RunOptions::RunOptions(const RunConfig& config)
   if (!resume || !exists(output)) refuse_gguf(output);  // an existing run keeps its name
   if (*config.restart_data && *config.continue_data)
     throw InputError("--restart-data and --continue-data exclude each other; give one");
+  if (resume && *resume != "auto" && !list_foreign_checkpoints(*resume).empty() &&
+      list_checkpoints(OutputFolder::checkpoints_in(*resume)).empty()) {
+    foreign = *resume;
+    resume = overwrite ? std::nullopt : std::optional<std::string>("auto");
+  }
   if (restarts_in_own_output()) {
     if (!list_checkpoints(checkpoints()).empty()) resume = "auto";
     overwrite = true;

@@ -17,6 +17,10 @@ struct RunOptions {
 
   Path output;
   std::optional<std::string> resume;
+  // The path of --resume, if it has DeepSpeed's or the Trainer's checkpoints. `resume` is then
+  // "auto", so that the same command goes on from what the run has saved since, or else is empty
+  // under --overwrite.
+  std::optional<Path> foreign;
   bool overwrite;
   bool exports;
   ChangedData changed_data;

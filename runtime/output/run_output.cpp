@@ -142,10 +142,13 @@ void RunOutput::begin() {
   const int64_t owed = course_.owes_validation ? 1 : 0;
   const bool continues = own_steps() > 0;
   const int64_t steps_logged = continues ? own_steps() - owed : 0;
+  // DeepSpeed's monitors write tables of the same names, which must keep its steps.
+  const bool follows_deepspeed = !course_.has_checkpoint && course_.steps_done > 0;
   using enum Monitors::Earlier;
+  const Monitors::Earlier of_earlier_run = follows_deepspeed ? kContinued : kReplaced;
   monitors_.emplace(reporting_.monitors, course_.samples_done - owed,
                     continues                      ? kContinued
-                    : folder_->holds_earlier_run() ? kReplaced
+                    : folder_->holds_earlier_run() ? of_earlier_run
                                                    : kNone,
                     observer_);
   prepare_checkpoint_folder(options_.checkpoints(), own_steps(), observer_);

@@ -14,7 +14,7 @@ namespace zerotrain {
 struct RunCourse {
   int64_t last_step() const { return std::max(steps_done, total_steps); }
 
-  bool has_checkpoint = false;
+  bool has_checkpoint = false;  // one of zerotrain's; the steps done may also be DeepSpeed's
   int64_t steps_done = 0;
   int64_t total_steps = 0;
   int64_t samples_done = 0;      // the sum of those steps' batch sizes
@@ -85,7 +85,9 @@ class RunOutput {
  private:
   const RunConfig& config() const { return plan_.placement.config; }
   // How many of the steps in this folder belong to the run that is being resumed.
-  int64_t own_steps() const { return options_.resumes_in_place() ? course_.steps_done : 0; }
+  int64_t own_steps() const {
+    return options_.resumes_in_place() && course_.has_checkpoint ? course_.steps_done : 0;
+  }
   std::vector<Path> earlier_exports() const;
   Completion check_folder(const std::optional<Path>& trace) const;
   std::optional<int64_t> check_earlier_export() const;

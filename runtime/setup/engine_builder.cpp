@@ -32,6 +32,12 @@ std::string revision_for(const RunConfig& config, const Checkpoint* resumed) {
   return config.revision.value_or(is_recorded ? resumed->manifest().base_revision : "");
 }
 
+EngineBuilder::Loader loader_of_starting_weights(const RunPlan& plan) {
+  return [&plan](EngineCore& engine) {
+    engine.load(StateKind::kWeights, plan.placement.starting_weights(plan.engine.seed));
+  };
+}
+
 // NCCL may put buffers in /dev/shm for GPUs that cannot reach each other directly. How much it
 // takes depends on its version, so this only warns.
 void check_shared_memory(const DeviceKind& device, int local_ranks, Log& log) {
@@ -238,16 +244,22 @@ GenerationBounds EngineBuilder::plan_generation(const Placement& placement,
 
 std::unique_ptr<EngineCore> EngineBuilder::start(const RunPlan& plan,
                                                  const Checkpoint* resumed) const {
+  if (resumed == nullptr) return start_with(plan, loader_of_starting_weights(plan));
+  return start_with(plan, [&](EngineCore& engine) { load_checkpoint(*resumed, plan, engine); });
+}
+
+std::unique_ptr<EngineCore> EngineBuilder::start_with(const RunPlan& plan,
+                                                      const Loader& load) const {
   job_.enter("during the load");
-  return start_on(connect(plan.placement), plan, resumed);
+  return start_on(connect(plan.placement), plan, load);
 }
 
 std::unique_ptr<EngineCore> EngineBuilder::start_beside(const RunPlan& plan) const {
-  return start_on(mesh_, plan, nullptr);
+  return start_on(mesh_, plan, loader_of_starting_weights(plan));
 }
 
 std::unique_ptr<EngineCore> EngineBuilder::start_on(std::shared_ptr<Mesh> mesh, const RunPlan& plan,
-                                                    const Checkpoint* resumed) const {
+                                                    const Loader& load) const {
   Model model = plan.placement.model;
   EngineOptions options = plan.engine;
   if (plan.generation && !plan.placement.trains()) {
@@ -256,25 +268,25 @@ std::unique_ptr<EngineCore> EngineBuilder::start_on(std::shared_ptr<Mesh> mesh, 
   }
   auto engine = std::make_unique<EngineCore>(job_, device(), std::move(mesh), std::move(model),
                                              std::move(options), log_);
-  if (resumed != nullptr) {
-    load_checkpoint(*resumed, plan, *engine);
-  } else {
-    engine->load(StateKind::kWeights, plan.placement.starting_weights(plan.engine.seed));
-  }
+  load(*engine);
   return engine;
+}
+
+void load_state(StateKind kind, const TensorStore& saved, bool partial, const RunPlan& plan,
+                EngineCore& engine) {
+  const SliceSource base = plan.placement.starting_weights(plan.engine.seed);
+  engine.load(kind, [&](const Slice& slice, DType dtype, void* target) {
+    if (partial && kind == StateKind::kWeights && saved.find(slice.tensor) == nullptr)
+      return base(slice, dtype, target);
+    saved.read(slice, dtype, target);
+  });
 }
 
 void load_checkpoint(const Checkpoint& checkpoint, const RunPlan& plan, EngineCore& engine,
                      std::optional<StateKind> only) {
-  const SliceSource base = plan.placement.starting_weights(plan.engine.seed);
   for (const StateKind kind : kStateKinds) {
     if (only && kind != only) continue;
-    const TensorStore saved = checkpoint.open(kind);
-    const bool partial = kind == StateKind::kWeights && checkpoint.manifest().needs_base();
-    engine.load(kind, [&](const Slice& slice, DType dtype, void* target) {
-      if (partial && saved.find(slice.tensor) == nullptr) return base(slice, dtype, target);
-      saved.read(slice, dtype, target);
-    });
+    load_state(kind, checkpoint.open(kind), checkpoint.manifest().needs_base(), plan, engine);
   }
   engine.restore(checkpoint.manifest().engine);
 }

@@ -53,14 +53,17 @@ class EngineBuilder {
 
   // Builds the engine, and loads the starting weights or all of the checkpoint's state.
   std::unique_ptr<EngineCore> start(const RunPlan& plan, const Checkpoint* resumed = nullptr) const;
-  // The same for a frozen model, which shares the connections of the engine that started last.
+  // Builds the engine, and has `load` fill its state.
+  using Loader = std::function<void(EngineCore&)>;
+  std::unique_ptr<EngineCore> start_with(const RunPlan& plan, const Loader& load) const;
+  // Like `start` for a frozen model, which shares the connections of the engine that started last.
   std::unique_ptr<EngineCore> start_beside(const RunPlan& plan) const;
 
  private:
   RankInfo rank_info() const { return {device().kind(), job_.rank(), job_.size()}; }
   Placement alike_on_all_ranks(Placement placement) const;
   std::unique_ptr<EngineCore> start_on(std::shared_ptr<Mesh> mesh, const RunPlan& plan,
-                                       const Checkpoint* resumed) const;
+                                       const Loader& load) const;
   // Reuses the last mesh if its options match, so that an engine gets the mesh whose memory was
   // measured.
   const std::shared_ptr<Mesh>& connect(const Placement& placement) const;
@@ -75,6 +78,11 @@ class EngineBuilder {
   mutable std::shared_ptr<Mesh> mesh_;
   mutable int64_t mesh_bytes_ = 0;  // the device memory that connecting `mesh_` took
 };
+
+// Fills one kind of the engine's state from `saved`. If that is `partial`, the weights that it
+// lacks come from the base model. Collective.
+void load_state(StateKind kind, const TensorStore& saved, bool partial, const RunPlan& plan,
+                EngineCore& engine);
 
 // Fills the engine's state, or `only` one kind of it. Tensors that the checkpoint's run left frozen
 // come from the base model. Collective.

@@ -21,23 +21,7 @@ std::string find_damage(const Path& folder, Job& job,
   } catch (const DamagedCheckpoint& damage) {
     found = damage.what();
   }
-  for (const std::string& report : job.exchange(found)) {
-    if (!report.empty()) return report;
-  }
-  return "";
-}
-
-// The first setting in which two config.json files describe different models.
-std::optional<std::string> first_difference(const Json& saved, const Json& current) {
-  const std::set<std::string> bookkeeping = {
-      "_name_or_path",           "dtype",        "torch_dtype", "transformers_version", "use_cache",
-      "base_model_name_or_path", "lora_dropout", "revision"};
-  for (const auto& [key, value] : saved.items()) {
-    if (!bookkeeping.contains(key) && current.contains(key) && current[key] != value) {
-      return formatted("{} is {} there and {} here", key, excerpt(value), excerpt(current[key]));
-    }
-  }
-  return std::nullopt;
+  return first_report(found, job);
 }
 
 std::optional<std::string> first_difference(const std::vector<ExportedTensor>& saved,
@@ -57,6 +41,25 @@ std::optional<std::string> first_difference(const std::vector<ExportedTensor>& s
 }
 
 }  // namespace
+
+std::optional<std::string> first_difference_of_configs(const Json& saved, const Json& current) {
+  const std::set<std::string> bookkeeping = {
+      "_name_or_path",           "dtype",        "torch_dtype", "transformers_version", "use_cache",
+      "base_model_name_or_path", "lora_dropout", "revision"};
+  for (const auto& [key, value] : saved.items()) {
+    if (!bookkeeping.contains(key) && current.contains(key) && current[key] != value) {
+      return formatted("{} is {} there and {} here", key, excerpt(value), excerpt(current[key]));
+    }
+  }
+  return std::nullopt;
+}
+
+std::string first_report(const std::string& own, Job& job) {
+  for (const std::string& report : job.exchange(own)) {
+    if (!report.empty()) return report;
+  }
+  return "";
+}
 
 Checkpoint verified_checkpoint(const Path& path, Job& job, std::optional<StateKind> only) {
   const Path folder = find_checkpoint(path);
@@ -112,8 +115,8 @@ void check_same_model(const Checkpoint& checkpoint, const ModelDescription& desc
   const auto difference_in = [&](const char* name) -> std::optional<std::string> {
     if (!description.files.contains(name) || !exists(checkpoint.model_folder() / name))
       return std::nullopt;
-    return first_difference(read_json_object(checkpoint.model_folder() / name),
-                            parse_json(description.files.at(name), {name}));
+    return first_difference_of_configs(read_json_object(checkpoint.model_folder() / name),
+                                       parse_json(description.files.at(name), {name}));
   };
   std::optional<std::string> difference = difference_in("config.json");
   if (difference) {

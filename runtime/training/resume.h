@@ -9,6 +9,12 @@
 
 namespace zerotrain {
 
+// The first setting in which two config.json files describe different models.
+std::optional<std::string> first_difference_of_configs(const Json& saved, const Json& current);
+
+// The report of the lowest rank that has one; empty if no rank has. Collective.
+std::string first_report(const std::string& own, Job& job);
+
 // Returns the checkpoint at `path`, or the newest under it. Throws InputError if it is damaged.
 // Collective.
 Checkpoint verified_checkpoint(const Path& path, Job& job,

@@ -8,6 +8,7 @@
 #include "runtime/output/trained_model.h"
 #include "runtime/setup/data_source.h"
 #include "runtime/setup/frozen_model.h"
+#include "runtime/training/deepspeed_settings.h"
 #include "runtime/training/resume.h"
 
 namespace zerotrain {
@@ -173,14 +174,14 @@ void plan_engines(TrainingPlan& plan, Placement placement, const EngineBuilder& 
 }
 
 TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement placement,
-                            const std::optional<Checkpoint>& checkpoint, const RunOptions& options,
+                            TrainingPlan plan, const RunOptions& options,
                             const EngineBuilder& builder) {
   Log& log = builder.log();
   if (fitted_length) placement.config.seq_len.set(*fitted_length);
-  TrainingPlan plan{.checkpoint = checkpoint};
+  const std::optional<Checkpoint>& checkpoint = plan.checkpoint;
   plan.data = read_data(placement, checkpoint, options, builder);
   const Dataset& dataset = plan.data.training;
-  if (chooses_token_rows(placement) && !checkpoint) {
+  if (chooses_token_rows(placement) && !checkpoint && plan.deepspeed == nullptr) {
     TokenRowIds rows =
         rows_for(unlearnt_tokens(placement.stored, dataset), *placement.lora(), placement.stored);
     placement = with_token_rows(std::move(placement), std::move(rows));
@@ -205,11 +206,18 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
     plan.start.nominal_samples = saved.nominal_samples.value_or(
         plan.steps_done * (saved.grouping ? saved.grouping->step_samples() : *config.global_batch));
   }
+  if (plan.deepspeed != nullptr) {
+    const DeepSpeedProgress& saved = plan.deepspeed->progress;
+    plan.start.position = position_after(saved, plan.start, options.changed_data, log);
+    plan.start.nominal_samples = saved.nominal_samples;
+    plan.steps_done = saved.step;
+  }
   plan.total_steps = decide_total_steps(config, plan, placement.objective.policy.iterations, log);
   const int64_t epoch_steps =
       ceil_div(plan.start.samples, *config.global_batch) * placement.objective.policy.iterations;
   for (RunConfig::Period* period : {&config.save_steps, &config.eval_steps})
     period->decide_period(epoch_steps, plan.total_steps);
+  if (plan.deepspeed != nullptr) check_steps_are_left(*plan.deepspeed, plan.total_steps);
   if (checkpoint && plan.steps_done >= plan.total_steps &&
       has_other_samples(*checkpoint, plan.start)) {
     throw InputError(
@@ -233,18 +241,18 @@ TrainingPlan plan_at_length(std::optional<int64_t> fitted_length, Placement plac
 
 // Under --too-long without --seq-len, a run whose records do not fit in memory takes the greatest
 // length that does. It keeps that length when it is resumed, whatever memory it has then.
-TrainingPlan plan_at_a_length_that_fits(const Placement& placement,
-                                        const std::optional<Checkpoint>& checkpoint,
+TrainingPlan plan_at_a_length_that_fits(const Placement& placement, const TrainingPlan& resumed,
                                         const RunOptions& options, const EngineBuilder& builder) {
+  const std::optional<Checkpoint>& checkpoint = resumed.checkpoint;
   const bool may_fit = may_fit_length(placement.config);
   try {
     return plan_at_length(
         checkpoint && may_fit ? checkpoint->manifest().data.fitted_length : std::nullopt, placement,
-        checkpoint, options, builder);
+        resumed, options, builder);
   } catch (const RecordsTooLong& refusal) {
     if (!may_fit) throw;
     builder.log().note(formatted("the memory holds samples of up to {} tokens", refusal.length));
-    return plan_at_length(refusal.length, placement, checkpoint, options, builder);
+    return plan_at_length(refusal.length, placement, resumed, options, builder);
   }
 }
 
@@ -272,13 +280,16 @@ void check_schedule_lasts(const TrainingPlan& plan) {
 
 TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
                            const std::optional<Checkpoint>& checkpoint,
-                           const EngineBuilder& builder) {
+                           const DeepSpeedCheckpoint* deepspeed, const EngineBuilder& builder) {
   Job& job = builder.job();
   Placement placement = builder.place(Purpose::kTraining, checkpoint ? &*checkpoint : nullptr);
   if (checkpoint) placement = as_resumed(std::move(placement), *checkpoint);
-  TrainingPlan plan = plan_at_a_length_that_fits(placement, checkpoint, options, builder);
+  TrainingPlan resumed{.checkpoint = checkpoint, .deepspeed = deepspeed};
+  if (deepspeed != nullptr) resumed.deepspeed_state = DeepSpeedState(*deepspeed, placement);
+  TrainingPlan plan = plan_at_a_length_that_fits(placement, resumed, options, builder);
   check_schedule_lasts(plan);
   plan.settings = settings_to_record(config, plan.config());
+  record_origin(plan.settings, checkpoint, deepspeed);
   check_same(plan.config().facts_to_agree_on(), job);  // with every "auto" decided
   // The batch sizes hold only for this many ranks. Several hosts need their own flags anyway.
   if (job.local_size() == job.size()) plan.run.placement.config.nproc.set(job.size());
@@ -330,6 +341,9 @@ void announce(const TrainingPlan& plan, const RunOptions& options, Log& log) {
                        plan.frozen->placement.summary()));
   if (plan.checkpoint) {
     log.note(formatted("resuming from {}", plan.checkpoint->folder().string()));
+  } else if (plan.deepspeed != nullptr) {
+    announce_resume(*plan.deepspeed, plan.start, log);
+    warn_of_other_settings(*plan.deepspeed, plan.run, plan.total_steps, log);
   } else if (options.resume) {
     log.note("there is no checkpoint to resume from; starting afresh");
   }

@@ -4,6 +4,7 @@
 #include "runtime/output/run_options.h"
 #include "runtime/setup/engine_builder.h"
 #include "runtime/setup/prompter.h"
+#include "runtime/training/deepspeed_state.h"
 #include "runtime/training/validation.h"
 
 namespace zerotrain {
@@ -21,6 +22,8 @@ struct TrainingData {
 
 struct TrainingPlan {
   std::optional<Checkpoint> checkpoint;
+  const DeepSpeedCheckpoint* deepspeed = nullptr;  // resumed in place of `checkpoint`
+  DeepSpeedState deepspeed_state;
   RunPlan run;
   std::optional<RunPlan> frozen;  // of a teacher or a reference that runs in each step
   ModelDescription description;
@@ -41,7 +44,7 @@ struct TrainingPlan {
 // Checks all input, and changes nothing. Collective.
 TrainingPlan plan_training(const RunConfig& config, const RunOptions& options,
                            const std::optional<Checkpoint>& checkpoint,
-                           const EngineBuilder& builder);
+                           const DeepSpeedCheckpoint* deepspeed, const EngineBuilder& builder);
 
 // Logs the run's first lines: its model, its data and its length.
 void announce(const TrainingPlan& plan, const RunOptions& options, Log& log);

@@ -65,7 +65,8 @@ RunFacts facts_of(const TrainingPlan& plan, const std::string& status, const Tra
 }  // namespace
 
 TrainingRun::TrainingRun(const RunConfig& config, const RunOptions& options,
-                         const std::optional<Checkpoint>& checkpoint, const Rewards& rewards,
+                         const std::optional<Checkpoint>& checkpoint,
+                         const DeepSpeedCheckpoint* deepspeed, const Rewards& rewards,
                          OutputFolder* folder, Job& job, Observer& observer)
     : options_(options),
       job_(job),
@@ -73,7 +74,7 @@ TrainingRun::TrainingRun(const RunConfig& config, const RunOptions& options,
       profiling_(config),
       reporting_(config, options.output),
       builder_(config, job, observer),
-      plan_(plan_training(config, options, checkpoint, builder_)),
+      plan_(plan_training(config, options, checkpoint, deepspeed, builder_)),
       sources_(plan_, rewards, options.checkpoints(), builder_),
       output_(options, reporting_, folder, plan_.run,
               exported_part(plan_.description, plan_.placement(),
@@ -142,6 +143,10 @@ TrainingOutcome TrainingRun::train_and_export(TrainingLoop& loop, Profiler& prof
 }
 
 std::unique_ptr<EngineCore> TrainingRun::start_engine() const {
+  if (plan_.deepspeed != nullptr) {
+    return builder_.start_with(
+        plan_.run, [&](EngineCore& engine) { plan_.deepspeed_state.load(plan_.run, engine); });
+  }
   return builder_.start(plan_.run, plan_.checkpoint ? &*plan_.checkpoint : nullptr);
 }
 

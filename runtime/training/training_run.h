@@ -10,10 +10,11 @@ namespace zerotrain {
 // nothing. It and `run` are collective.
 class TrainingRun {
  public:
-  // Only rank 0 has a `folder`.
+  // Only rank 0 has a `folder`. At most one of `checkpoint` and `deepspeed` is given, and
+  // `deepspeed` must outlive the run.
   TrainingRun(const RunConfig& config, const RunOptions& options,
-              const std::optional<Checkpoint>& checkpoint, const Rewards& rewards,
-              OutputFolder* folder, Job& job, Observer& observer);
+              const std::optional<Checkpoint>& checkpoint, const DeepSpeedCheckpoint* deepspeed,
+              const Rewards& rewards, OutputFolder* folder, Job& job, Observer& observer);
 
   TrainingOutcome run();
 

@@ -12,6 +12,7 @@ import letters
 import product
 import pytest
 from checkpoint.test_deepspeed_import import saves  # noqa: F401
+from checkpoint.test_deepspeed_resume import runs  # noqa: F401
 from dummy_weights import write_dummy_model
 from jobs import free_port
 from runtime.test_gpu_choice import Machine
@@ -72,6 +73,8 @@ def test_commands(harness, request, tmp_path, page):
         links |= {f"HuggingFaceTB/SmolLM2-135M{kind}": model for kind in ("", "-Instruct")}
     if "ds-output" in page.read_text():
         links["ds-output"] = request.getfixturevalue("saves") / "stage3"
+    if "trainer-output" in page.read_text():
+        links["trainer-output"] = request.getfixturevalue("runs").output("stage2")
     for name, target in links.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).symlink_to(target)

@@ -16,7 +16,9 @@ from safetensors.torch import save_file
 
 
 def save(folder, model, stage, dtype, tp=1, frozen=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        model, dtype=getattr(torch, dtype), experts_implementation="eager"
+    )
     expected = {}
     for name, parameter in model.named_parameters():
         if frozen and frozen in name:

@@ -1,16 +1,15 @@
-"""`consolidate` on folders that real DeepSpeed wrote."""
+"""Reading folders that real DeepSpeed wrote, mostly with `consolidate`."""
 
 import os
 import pickle
 import shutil
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
 import oracle
 import product
 import pytest
+import real_deepspeed
 import torch
 from safetensors.torch import load_file
 
@@ -20,6 +19,8 @@ UNTIED = "llama-untied-biased"
 # AutoTP cases come last, since DeepSpeed keeps its groups for the life of the process.
 CASES = {
     "stage1": {"model": "gpt2", "stage": 1, "dtype": "float32"},
+    "stage1-buffers": {"model": "glm4-moe", "stage": 1, "dtype": "float32", "frozen": "layers.0."},
+    "stage3-buffers": {"model": "glm4-moe", "stage": 3, "dtype": "float32"},
     "stage2": {"model": "llama", "stage": 2, "dtype": "bfloat16", "frozen": "layers.1."},
     "stage3": {"model": "llama", "stage": 3, "dtype": "bfloat16", "frozen": "layers.1."},
     "stage2-autotp": {"model": UNTIED, "stage": 2, "dtype": "bfloat16", "tp": 2},
@@ -31,17 +32,7 @@ CASES = {
 def saves(harness, tmp_path_factory):
     root = tmp_path_factory.mktemp("deepspeed")
     cases = {k: case | {"model": str(harness.model(case["model"]))} for k, case in CASES.items()}
-    product.write_json(root / "cases.json", cases)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4"]
-    launch += ["--standalone", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*launch, Path(__file__).with_name("deepspeed_saves.py"), root],
-        env=os.environ | {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=420,
-    )
-    assert done.returncode == 0, done.stderr[-6000:]
+    real_deepspeed.run(Path(__file__).with_name("deepspeed_saves.py"), root, cases, ranks=4)
     return root
 
 
@@ -63,6 +54,27 @@ def test_the_master_weights_come_out_bit_for_bit(harness, saves, out, label):
         # One step moves no weight far, so the parts are also where transformers has them.
         assert (merged[name] - start).abs().max() < 0.02, name
     assert (sharded > 0) == ("tp" in CASES[label])
+
+
+@pytest.mark.parametrize("label", ["stage1-buffers", "stage3-buffers"])
+def test_the_buffers_come_out_too(harness, saves, out, label):
+    model = harness.model(CASES[label]["model"])
+    product.run("consolidate", saves / label, out, model=model)
+    merged = dict(oracle.load(out).named_buffers())
+    biases = {n: b for n, b in oracle.load(model).named_buffers() if "correction_bias" in n}
+    assert biases and all(b.any() and torch.equal(merged[n], b) for n, b in biases.items())
+
+
+def test_a_run_under_autotp_and_without_the_trainer_goes_on(harness, saves, tmp_path, out):
+    """DeepSpeed took the first step, with the same sample on both data-parallel ranks."""
+    recipe = oracle.Recipe(steps=3, batch=2, lr=1e-2, weight_decay=0.01, eps=1e-8, clip=1)
+    samples = [{"input_ids": list(range(20))}] * 2
+    data = product.write_jsonl(tmp_path / "data.jsonl", samples)
+    run = harness.train(out, UNTIED, recipe, data=data, resume=saves / "stage3-autotp")
+    unbroken = oracle.train(oracle.load(harness.model(UNTIED)), samples, recipe)
+    unbroken.losses, unbroken.norms = unbroken.losses[1:], unbroken.norms[1:]
+    oracle.assert_matches(oracle.trajectory_of(run), unbroken)
+    assert "warning" not in run.log
 
 
 @pytest.mark.parametrize("label", ["stage2", "stage3-autotp"])
