@@ -135,11 +135,14 @@ class LinearAttention final : public Sublayer {
     const int64_t moved = batch.bytes_of(projected) + of_tile.bytes_of(received);
     Operations operations{.elementwise = {2 * moved + forward_rule, 7 * moved + backward_rule, 16}};
     operations.add(input_.operations(), batch.tokens).add(output_.operations(), batch.tokens);
+    // The gate's and the residual stream's gradients wait for the recurrence's backward. The delta
+    // rule's workspace has room for them.
+    const int64_t waiting = is_mamba() ? 2 * heads_.value_channels() + hidden_size_ : 0;
     return {
         .saved_bytes = batch.bytes_of(saved) + rule.saved,
         .scratch_bytes = std::max(batch.bytes_of(projected),
                                   of_tile.bytes_of(mixed.qkv_channels() + mixed.value_channels())) +
-                         rule.workspace,
+                         batch.bytes_of(waiting) + rule.workspace,
         .flops = batch.tokens * flops,
         .all_reduces = Cost::of_region(tensor_parallel_, batch.bytes_of(hidden_size_)),
         .head_exchanges =

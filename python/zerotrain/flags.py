@@ -101,8 +101,8 @@ class Train(TypedDict, total=False):
     save_interval: Save an automatic checkpoint after this much time or after 500 steps, whichever
         comes first (default 30m)
     keep_last: Keep only the newest N checkpoints
-    resume: Resume from a checkpoint, with the settings that it records. auto takes the newest
-        complete checkpoint in --output, if there is one
+    resume: Resume from zerotrain's checkpoint, with the settings that it records, or from
+        DeepSpeed's. auto takes the newest complete checkpoint in --output, if there is one
     restart_data: When resuming with different data or another seed, start from the beginning of the
         data
     continue_data: When resuming with different data or another seed, continue at the same fraction
@@ -190,14 +190,21 @@ class Train(TypedDict, total=False):
     threads: The number of CPU threads for each rank (default: the cores, divided among the host's
         ranks)
     backend: The communication backend. shm is zerotrain's shared-memory transport within a host
-    include: Use only these GPUs, numbered as nvidia-smi shows them
+    include: Use only these GPUs, numbered as nvidia-smi shows them. With --hostfile, use only these
+        hosts and GPUs, as in host1@host2:0,2
+    exclude: Use all but these GPUs, or with --hostfile all but these hosts and GPUs. They are
+        written as for --include
     auto_free_gpus: Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does
         the same
     free_gpu_mem_mb: With --auto-free-gpus, a GPU counts as idle if less than this many MiB are in
         use. FREE_GPU_MEM_MB also sets it (default 500)
     wait_for_gpus: Wait up to this long for enough idle GPUs, as in 2h. It implies --auto-free-gpus
     dry_run: Show which GPU each rank would use, and exit without starting any
-    nnodes: The number of hosts (nodes) in the job. Run the command on each of them (default 1)
+    nnodes: The number of hosts (nodes) in the job. Without --hostfile, run the command on each of
+        them (default 1)
+    hostfile: Start the job over ssh on the hosts in this file, which has DeepSpeed's lines such as
+        `host1 slots=8`
+    ssh_port: The port at which ssh reaches the hosts of --hostfile (default: as ssh is configured)
     node_rank: This host's index among the --nnodes hosts, from 0
     master_addr: The address of the host with --node-rank 0
     master_port: The rendezvous port on host 0 (default: a free port, or 29500 with several hosts)
@@ -329,11 +336,14 @@ class Train(TypedDict, total=False):
     threads: int | None
     backend: str | None
     include: str | float | None
+    exclude: str | float | None
     auto_free_gpus: bool | None
     free_gpu_mem_mb: int | None
     wait_for_gpus: str | float | None
     dry_run: bool | None
     nnodes: int | None
+    hostfile: Name | None
+    ssh_port: int | None
     node_rank: int | None
     master_addr: str | None
     master_port: int | None
@@ -437,14 +447,21 @@ class Eval(TypedDict, total=False):
     threads: The number of CPU threads for each rank (default: the cores, divided among the host's
         ranks)
     backend: The communication backend. shm is zerotrain's shared-memory transport within a host
-    include: Use only these GPUs, numbered as nvidia-smi shows them
+    include: Use only these GPUs, numbered as nvidia-smi shows them. With --hostfile, use only these
+        hosts and GPUs, as in host1@host2:0,2
+    exclude: Use all but these GPUs, or with --hostfile all but these hosts and GPUs. They are
+        written as for --include
     auto_free_gpus: Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does
         the same
     free_gpu_mem_mb: With --auto-free-gpus, a GPU counts as idle if less than this many MiB are in
         use. FREE_GPU_MEM_MB also sets it (default 500)
     wait_for_gpus: Wait up to this long for enough idle GPUs, as in 2h. It implies --auto-free-gpus
     dry_run: Show which GPU each rank would use, and exit without starting any
-    nnodes: The number of hosts (nodes) in the job. Run the command on each of them (default 1)
+    nnodes: The number of hosts (nodes) in the job. Without --hostfile, run the command on each of
+        them (default 1)
+    hostfile: Start the job over ssh on the hosts in this file, which has DeepSpeed's lines such as
+        `host1 slots=8`
+    ssh_port: The port at which ssh reaches the hosts of --hostfile (default: as ssh is configured)
     node_rank: This host's index among the --nnodes hosts, from 0
     master_addr: The address of the host with --node-rank 0
     master_port: The rendezvous port on host 0 (default: a free port, or 29500 with several hosts)
@@ -509,11 +526,14 @@ class Eval(TypedDict, total=False):
     threads: int | None
     backend: str | None
     include: str | float | None
+    exclude: str | float | None
     auto_free_gpus: bool | None
     free_gpu_mem_mb: int | None
     wait_for_gpus: str | float | None
     dry_run: bool | None
     nnodes: int | None
+    hostfile: Name | None
+    ssh_port: int | None
     node_rank: int | None
     master_addr: str | None
     master_port: int | None
@@ -585,14 +605,21 @@ class Generate(TypedDict, total=False):
     threads: The number of CPU threads for each rank (default: the cores, divided among the host's
         ranks)
     backend: The communication backend. shm is zerotrain's shared-memory transport within a host
-    include: Use only these GPUs, numbered as nvidia-smi shows them
+    include: Use only these GPUs, numbered as nvidia-smi shows them. With --hostfile, use only these
+        hosts and GPUs, as in host1@host2:0,2
+    exclude: Use all but these GPUs, or with --hostfile all but these hosts and GPUs. They are
+        written as for --include
     auto_free_gpus: Use only the GPUs that are idle (see --free-gpu-mem-mb). AUTO_FREE_GPUS=1 does
         the same
     free_gpu_mem_mb: With --auto-free-gpus, a GPU counts as idle if less than this many MiB are in
         use. FREE_GPU_MEM_MB also sets it (default 500)
     wait_for_gpus: Wait up to this long for enough idle GPUs, as in 2h. It implies --auto-free-gpus
     dry_run: Show which GPU each rank would use, and exit without starting any
-    nnodes: The number of hosts (nodes) in the job. Run the command on each of them (default 1)
+    nnodes: The number of hosts (nodes) in the job. Without --hostfile, run the command on each of
+        them (default 1)
+    hostfile: Start the job over ssh on the hosts in this file, which has DeepSpeed's lines such as
+        `host1 slots=8`
+    ssh_port: The port at which ssh reaches the hosts of --hostfile (default: as ssh is configured)
     node_rank: This host's index among the --nnodes hosts, from 0
     master_addr: The address of the host with --node-rank 0
     master_port: The rendezvous port on host 0 (default: a free port, or 29500 with several hosts)
@@ -645,11 +672,14 @@ class Generate(TypedDict, total=False):
     threads: int | None
     backend: str | None
     include: str | float | None
+    exclude: str | float | None
     auto_free_gpus: bool | None
     free_gpu_mem_mb: int | None
     wait_for_gpus: str | float | None
     dry_run: bool | None
     nnodes: int | None
+    hostfile: Name | None
+    ssh_port: int | None
     node_rank: int | None
     master_addr: str | None
     master_port: int | None

@@ -295,8 +295,8 @@ class RunConfig : public SettingTable {
   Integer keep_last{this, flag("keep-last", "N", kTrain, "Keep only the newest N checkpoints"),
       {.bounds = kFromOne}};
   Text resume{this, flag("resume", "auto|PATH", kTrain,
-      "Resume from a checkpoint, with the settings that it records. auto takes the newest "
-      "complete checkpoint in --output, if there is one"),
+      "Resume from zerotrain's checkpoint, with the settings that it records, or from DeepSpeed's. "
+      "auto takes the newest complete checkpoint in --output, if there is one"),
       {.record = InRecord::kNever, .hosts = kOwnPath}};
   Switch restart_data{this, flag("restart-data", "", kTrain,
       "When resuming with different data or another seed, start from the beginning of the data"),

@@ -226,7 +226,7 @@ def test_a_folder_with_only_pickled_weights(harness, tmp_path, out, shards):
     assert "warning" not in run.log
 
 
-@quick_ones_of("name", tiny.MODELS, "gemma4-moe", "deepseek-v3", "nemotron-h-moe")
+@pytest.mark.parametrize("name", quick_ones_of(tiny.MODELS, ["gemma4-moe", "nemotron-h-moe"]))
 def test_plan_counts_the_parameters_as_transformers_does(harness, name):
     trained = (p for p in oracle.load(harness.model(name)).parameters() if p.requires_grad)
     plan = product.run_json("plan", model=harness.model(name), device="cpu", seq_len=8)
