@@ -120,7 +120,7 @@ class Jobs:
 
     def plan(self, shape: str) -> Job:
         folder = self._shape(shape)
-        flags = ["--model", folder, "--gpu", "h100", "--nproc", 8]
+        flags = ["--model", folder, "--gpu", "h100", "--nproc", 8, "--dtype", "bf16", "--auto-fit"]
         return Job([ZEROTRAIN, "plan", *flags], [*PEER, "plan", folder])
 
     def consolidate(self, shape: str) -> Job:
@@ -134,7 +134,7 @@ class Jobs:
         return Job([ZEROTRAIN, "inspect", saved, "--verify"], [*PEER, "inspect", saved])
 
     def bench(self, shape: str) -> Job:
-        return Job([ZEROTRAIN, "bench", "--model", self._shape(shape), "--seq-len", 64])
+        return Job([ZEROTRAIN, "bench", "--shape", self._shape(shape), "--seq-len", 64])
 
     def doctor(self, _: str) -> Job:
         return Job([ZEROTRAIN, "doctor"], [sys.executable, "-m", "deepspeed.env_report"])

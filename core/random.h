@@ -1,8 +1,6 @@
 #pragma once
 
-#include <cmath>
 #include <cstdint>
-#include <numbers>
 #include <string_view>
 
 namespace zerotrain {
@@ -25,14 +23,6 @@ class KeyedRandom {
 
   // A uniform number in [0, 1).
   double uniform(uint64_t index) const { return static_cast<double>(bits(index) >> 11) * 0x1p-53; }
-
-  // A standard normal number, by the Box-Muller transform.
-  float normal(uint64_t index) const {
-    const uint64_t drawn = bits(index);
-    const float radial = static_cast<float>((drawn >> 40) + 1) * 0x1p-24F;
-    const float turn = static_cast<float>(drawn & 0xFFFFFFU) * 0x1p-24F;
-    return std::sqrt(-2 * std::log(radial)) * std::cos(2 * std::numbers::pi_v<float> * turn);
-  }
 
  private:
   static uint64_t mix(uint64_t value) {
