@@ -36,7 +36,9 @@ class YamlConverter {
     const bool is_plain = node.Tag() == "?";
     if (const std::string word = lowercase(text); is_plain && (word == "true" || word == "false"))
       return word == "true";
-    Json number = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+    std::string digits = text;
+    if (!text.starts_with('_')) std::erase(digits, '_');  // as in 1_024
+    Json number = Json::parse(digits, nullptr, /*allow_exceptions=*/false);
     return is_plain && reads_numbers_ && number.is_number() ? number : Json(as_valid_utf8(text));
   }
 
@@ -44,20 +46,30 @@ class YamlConverter {
   int64_t nodes_left_ = 1 << 20;
 };
 
-Json reading_yaml(const std::string& origin, const std::function<Json()>& read) {
+// Names the characters that look like white space, but are not that to the parser.
+const char* hidden_cause(const std::string& text) {
+  if (text.find(":\u00A0") != std::string::npos || text.find("\n\u00A0") != std::string::npos)
+    return ". The file has no-break spaces. Replace them with plain ones";
+  return "";
+}
+
+Json reading_yaml(const std::string& text, const std::string& origin,
+                  const std::function<Json()>& read) {
   try {
     return read();
   } catch (const YAML::Exception& error) {
-    throw InputError("{}, line {}: cannot read the YAML: {}", origin, error.mark.line + 1,
-                     error.msg);
+    throw InputError("{}, line {}: cannot read the YAML: {}{}", origin, error.mark.line + 1,
+                     error.msg, hidden_cause(text));
   }
 }
 
 }  // namespace
 
 Json parse_yaml(const std::string& text, const std::string& origin) {
-  return reading_yaml(origin, [&] {
-    std::vector<YAML::Node> documents = YAML::LoadAll(text);
+  return reading_yaml(text, origin, [&] {
+    std::string lines = text;  // yaml-cpp does not take a carriage return alone for a line's end
+    if (text.find('\n') == std::string::npos) std::ranges::replace(lines, '\r', '\n');
+    std::vector<YAML::Node> documents = YAML::LoadAll(lines);
     const auto others = std::ranges::count(documents, false, &YAML::Node::IsNull);
     const auto first = std::ranges::find(documents, false, &YAML::Node::IsNull);
     if (others > 1)
@@ -67,7 +79,7 @@ Json parse_yaml(const std::string& text, const std::string& origin) {
 }
 
 Json yaml_section(const std::string& text, const std::string& key, const std::string& origin) {
-  return reading_yaml(origin, [&] {
+  return reading_yaml(text, origin, [&] {
     const YAML::Node all = YAML::Load(text);
     return all.IsMap() && all[key] ? YamlConverter(/*reads_numbers=*/false).convert(all[key])
                                    : Json();

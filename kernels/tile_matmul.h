@@ -9,7 +9,7 @@
 //   Block::Sums<Rows, Columns>     a matmul's fp32 result, which starts as zeros
 //     add_product(a, b)            either operand may be transposed(tile)
 //     for_each(f)                  calls f(row, column, float& value)
-//     write(tile), add(sums), multiply(sums)
+//     write(tile), add(sums)
 //     dot_rows(tile, row_sums)     each row's dot product with the tile's row
 //   Block::for_each<Count>(f)      shares the calls f(index) among the threads
 //   Block::sum(value)              over the threads

@@ -109,9 +109,9 @@ Path find_checkpoint(const Path& path) {
   for (const Path& folder : {path, path / "checkpoints"}) {
     if (const auto found = list_checkpoints(folder); !found.empty()) return found.rbegin()->second;
   }
-  throw InputError(
-      "{} is not a checkpoint: it has no {}. Name a folder such as OUT/checkpoints/step-100",
-      path.string(), kManifestFile);
+  throw InputError("{} is not a checkpoint: {}. Name a folder such as OUT/checkpoints/step-100",
+                   path.string(),
+                   exists(path) ? formatted("it has no {}", kManifestFile) : "it does not exist");
 }
 
 void prepare_checkpoint_folder(const Path& checkpoints, int64_t last_own_step, Log& log) {

@@ -162,6 +162,21 @@ LabelledTokens ids_of_side(const Json& record, const std::string& side, int64_t 
   return joined;
 }
 
+// Whether no answer after the first trained one is marked as untrained.
+bool ends_with_one_completion(const Conversation& chat) {
+  return std::all_of(std::ranges::find(chat.turns, true, &Turn::trained), chat.turns.end(),
+                     [](const Turn& turn) { return turn.trained == turn.is_assistant(); });
+}
+
+// TRL trains on all that follows the prompt, such as the line break after the end token.
+void train_to_the_end(LabelledTokens& sample) {
+  bool has_begun = false;
+  for (size_t i = 0; i < sample.labels.size(); ++i) {
+    if (has_begun && sample.labels[i] == kIgnoredLabel) sample.labels[i] = sample.tokens[i];
+    has_begun |= sample.labels[i] != kIgnoredLabel;
+  }
+}
+
 }  // namespace
 
 void RecordEncoder::check_columns_were_found() const {
@@ -369,6 +384,8 @@ EncodedRecord RecordEncoder::encode_messages(const Conversation& chat, bool whol
   const ChatTemplate& format = chat_template();
   EncodedRecord encoded =
       (whole ? encode_whole_chat : encode_chat)(chat, format, tokenizer(), eos_id());
+  if (options_.train_on == TrainOn::kWholeChats && ends_with_one_completion(chat))
+    std::ranges::for_each(encoded.sequences, train_to_the_end);
   for (const LabelledTokens& sample : encoded.sequences) {
     for (const int32_t id : sample.tokens)
       check_token_id(id, "the tokenised chat", options_.vocabulary);

@@ -87,10 +87,6 @@ class CachedSums {
     for_each([&](int row, int column, float& value) { value += other.sums_.at(row, column); });
   }
 
-  void multiply(const CachedSums& other) {
-    for_each([&](int row, int column, float& value) { value *= other.sums_.at(row, column); });
-  }
-
   void write(Tile& tile) const { tile = sums_; }
 
   void dot_rows(const Tile& tile, RowSums& out) const {

@@ -62,7 +62,7 @@ inline void activate_routed(const ActivateRouted& op) {
 }
 
 template <Format Promised = Format::kAny>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 0))
     activate_routed_backward_kernel(const ActivateRoutedBackward given) {
   const ActivateRoutedBackward backward = specialized<Promised>(given);
   const ActivationForward op = backward.forward.activation;

@@ -81,8 +81,7 @@ struct HeadItem {
 };
 
 template <Format Promised = Format::kAny, bool GatesFirst = false>
-__global__ void __launch_bounds__(kThreads, least_blocks(Promised, 2, 4))
-    gated_norm_kernel(const GatedNorm given) {
+__global__ void __launch_bounds__(kThreads, 4) gated_norm_kernel(const GatedNorm given) {
   const GatedNorm op = specialized<Promised>(given);
   const HeadItem item(op);
   const GatedRow<GatesFirst> row(op, item.outer, item.head);

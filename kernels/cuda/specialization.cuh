@@ -10,7 +10,7 @@ namespace zerotrain::cuda {
 enum class Format : uint8_t { kAny, kAlignedBf16 };
 
 // For a kernel's launch bounds: how many blocks must fit a multiprocessor at once, which limits the
-// registers. A higher number would spill on some GPU.
+// registers. A higher number would spill on some GPU, and 0 leaves the choice to ptxas.
 constexpr int least_blocks(Format format, int in_general, int if_specialized) {
   return format == Format::kAny ? in_general : if_specialized;
 }

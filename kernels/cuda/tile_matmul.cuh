@@ -159,10 +159,6 @@ class RegisterSums {
     for_each_own([&](int r, int c) { values_[r][c] += other.values_[r][c]; });
   }
 
-  ZEROTRAIN_DEVICE void multiply(const RegisterSums& other) {
-    for_each_own([&](int r, int c) { values_[r][c] *= other.values_[r][c]; });
-  }
-
   ZEROTRAIN_DEVICE void write(SharedTile<Rows, Columns>& tile) const {
     for_each_own<2>([&](int r, int c) {
       *reinterpret_cast<unsigned*>(&tile.bits[row_of(r)][column_of(c)]) =

@@ -30,7 +30,8 @@ class StateGradients {
   Own carry_;
 };
 
-// Writes all gradients of one chunk, for the value heads of one key head.
+// Writes all gradients of one chunk, for the value heads of one key head. It takes all of a GPU
+// thread's registers, so it computes Q K' and the decays again where it could have kept them.
 template <class Block>
 class Gradients {
   using Square = typename Shapes<Block>::Square;
@@ -40,7 +41,6 @@ class Gradients {
   // The gradients that the value heads add to.
   struct Totals {
     KeySums queries, keys;
-    Square products;  // of Q K'
   };
 
  public:
@@ -52,12 +52,10 @@ class Gradients {
     const Chunk<Block> first(rule, task / rule.key_heads, task % rule.key_heads * group);
     queries_.load(first.queries(rule.qkv));
     keys_.load(first.keys(rule.qkv));
-    Block::sync();
-    Square products;
-    products.add_product(queries_, transposed(keys_));
 
     Totals d;
-    for (int member = 0; member < group; ++member) {
+    int member = 0;
+    do {
       const Chunk<Block> chunk(rule, task / rule.key_heads, first.head + member);
       values_.load(chunk.values(rule.qkv));
       d_out_.load(chunk.rows(rule.out));
@@ -66,16 +64,11 @@ class Gradients {
       factors_.load(chunk);
       Square d_written;  // of strength * V
       const float through_state = add_terms_of_states(d, d_written);
-      add_terms_within_chunk(d, d_written, products);
+      add_terms_within_chunk(d, d_written);
       write_values(op, chunk, d_written);
       write_scalars(op, chunk, through_state);
-    }
+    } while (++member < group);
 
-    d.products.write(values_);
-    Block::sync();
-    d.queries.add_product(values_, keys_);
-    d.keys.add_product(transposed(values_), queries_);
-    Block::sync();
     d.queries.write(queries_);
     d.keys.write(keys_);
     Block::sync();
@@ -86,6 +79,7 @@ class Gradients {
  private:
   // Returns the gradient of the chunk's whole log decay through the state that was there before.
   ZEROTRAIN_DEVICE float add_terms_of_states(Totals& d, Square& d_written) {
+    const float d_decay = Block::sum(state_.partial_dot(d_state_));
     KeySums of_queries;
     of_queries.add_product(d_out_, transposed(state_));
     scale_rows(of_queries, [&](int i) { return factors_.of_state[i]; });
@@ -100,17 +94,17 @@ class Gradients {
     d_written.add_product(keys_, d_state_);
     scale_rows(d_written, [&](int i) { return factors_.to_end[i]; });
     d_written.dot_rows(values_, into_state_);
-    const float d_decay = Block::sum(state_.partial_dot(d_state_));
     Block::sync();
     return d_decay * factors_.of_state[kChunkTokens - 1];
   }
 
   // A decay's gradient is the difference of two sums over the scores. Both take the scores as they
   // were rounded, so that what should cancel does.
-  ZEROTRAIN_DEVICE void add_terms_within_chunk(Totals& d, Square& d_written, Square scores) {
-    Square decays;
-    decays.for_each([&](int i, int j, float& value) { value = factors_.decay(i, j); });
-    scores.multiply(decays);
+  ZEROTRAIN_DEVICE void add_terms_within_chunk(Totals& d, Square& d_written) {
+    Square scores;
+    scores.add_product(queries_, transposed(keys_));
+    const auto decay = [&](int i, int j, float& value) { value *= factors_.decay(i, j); };
+    scores.for_each(decay);
     scores.write(later_.scores);
     Block::sync();
 
@@ -118,22 +112,26 @@ class Gradients {
     d_scores.add_product(d_out_, transposed(values_));
     d_scores.for_each([&](int /*i*/, int j, float& value) { value *= factors_.strength[j]; });
     d_scores.dot_rows(later_.scores, from_tokens_);
-    d_scores.multiply(decays);
-    d.products.add(d_scores);
+    d_scores.for_each(decay);
+    d_scores.write(later_.gradient);
+    Block::sync();
+    d.queries.add_product(later_.gradient, keys_);
+    d.keys.add_product(transposed(later_.gradient), queries_);
+    Block::sync();
     d_written.add_product(transposed(later_.scores), d_out_);
     d_written.dot_rows(values_, d_strengths_);
   }
 
   ZEROTRAIN_DEVICE void write_values(const MambaScanBackward& op, const Chunk<Block>& chunk,
                                      Square& d_written) {
+    const float d_skip = Block::sum(values_.partial_dot(d_out_));
     const float skip = op.forward.skips[chunk.head];
     d_written.for_each([&](int i, int j, float& value) {
       value = factors_.strength[i] * value + skip * d_out_.at(i, j);
     });
-    d_written.write(later_.d_values);
-    const float d_skip = Block::sum(values_.partial_dot(d_out_));
+    d_written.write(later_.gradient);
     Block::sync();
-    later_.d_values.store(chunk.values(op.d_qkv));
+    later_.gradient.store(chunk.values(op.d_qkv));
     Block::template for_each<1>([&](int /*i*/) { op.d_skips[chunk.index] = d_skip; });
   }
 
@@ -157,7 +155,8 @@ class Gradients {
   }
 
   struct LaterTiles {
-    SquareTile scores, d_values;
+    SquareTile scores;
+    SquareTile gradient;  // of Q K', and then of the values
   };
 
   typename Shapes<Block>::KeyTile queries_, keys_;

@@ -146,20 +146,20 @@ class Outputs {
     const Chunk<Block> first(op, task / op.key_heads, task % op.key_heads * group);
     queries_.load(first.queries(op.qkv));
     keys_.load(first.keys(op.qkv));
-    Block::sync();
-    Square products;
-    products.add_product(queries_, transposed(keys_));
     for (int member = 0; member < group; ++member)
-      write_head(Chunk<Block>(op, task / op.key_heads, first.head + member), products);
+      write_head(Chunk<Block>(op, task / op.key_heads, first.head + member));
   }
 
  private:
-  ZEROTRAIN_DEVICE void write_head(const Chunk<Block>& chunk, Square scores) {
+  ZEROTRAIN_DEVICE void write_head(const Chunk<Block>& chunk) {
     const MambaScan& op = chunk.rule;
     values_.load(chunk.values(op.qkv));
     state_.load(chunk.state(op.states));
     factors_.load(chunk);
 
+    // The heads of a group have the same Q K', but a GPU lacks the registers to keep it.
+    Square scores;
+    scores.add_product(queries_, transposed(keys_));
     scores.for_each(
         [&](int i, int j, float& value) { value *= factors_.decay(i, j) * factors_.strength[j]; });
     scores.write(scores_);

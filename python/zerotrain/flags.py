@@ -47,8 +47,8 @@ class Train(TypedDict, total=False):
         cut if --seq-len is given, else stop with an error)
     cut_texts: Treat a record's text that is too long as a chat is treated, instead of splitting it
         into several samples
-    train_on: Which tokens count in the loss: only the answers, every token of a chat that is not
-        divided into a prompt and a completion, or all tokens (default answers)
+    train_on: Which tokens count in the loss: only the answers, all but a record's separate prompt
+        as in TRL, or all tokens (default answers)
     no_shuffle: Train on the samples in file order, without shuffling
     objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
         (dpo, ipo, simpo, apo_zero), rewards for its own answers (grpo), or a teacher's distribution
@@ -391,8 +391,8 @@ class Eval(TypedDict, total=False):
         cut if --seq-len is given, else stop with an error)
     cut_texts: Treat a record's text that is too long as a chat is treated, instead of splitting it
         into several samples
-    train_on: Which tokens count in the loss: only the answers, every token of a chat that is not
-        divided into a prompt and a completion, or all tokens (default answers)
+    train_on: Which tokens count in the loss: only the answers, all but a record's separate prompt
+        as in TRL, or all tokens (default answers)
     objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
         (dpo, ipo, simpo, apo_zero), rewards for its own answers (grpo), or a teacher's distribution
         (distill) (default sft)
@@ -752,8 +752,8 @@ class Preview(TypedDict, total=False):
         cut if --seq-len is given, else stop with an error)
     cut_texts: Treat a record's text that is too long as a chat is treated, instead of splitting it
         into several samples
-    train_on: Which tokens count in the loss: only the answers, every token of a chat that is not
-        divided into a prompt and a completion, or all tokens (default answers)
+    train_on: Which tokens count in the loss: only the answers, all but a record's separate prompt
+        as in TRL, or all tokens (default answers)
     objective: What the model learns from: given answers (sft), pairs of chosen and rejected answers
         (dpo, ipo, simpo, apo_zero), rewards for its own answers (grpo), or a teacher's distribution
         (distill) (default sft)

@@ -181,8 +181,8 @@ class RunConfig : public SettingTable {
       "several samples"),
       {.resume = kChangesSamples}};
   Choice<TrainOn> train_on{this, flag("train-on", "answers|whole-chats|all", kOfData,
-      "Which tokens count in the loss: only the answers, every token of a chat that is not divided "
-      "into a prompt and a completion, or all tokens"),
+      "Which tokens count in the loss: only the answers, all but a record's separate prompt as in "
+      "TRL, or all tokens"),
       {.fallback = "answers", .resume = kChangesSamples}};
   Switch no_shuffle{this, flag("no-shuffle", "", kTrain,
       "Train on the samples in file order, without shuffling"),

@@ -188,7 +188,7 @@ class Translator {
     const std::string length = one_of({"max_length", "max_seq_length", "block_size"});
     pass(own_.seq_len, length);
     if (!arguments_.is_unset_on_purpose(length)) by_default(own_.seq_len, 1024, "max_length 1024");
-    if (objective_ != "sft") return;
+    if (objective_ != "sft") return by_default(own_.train_on, "whole-chats");
     turn_on(own_.packing, "packing");
     if (length != "block_size" && !arguments_.is_unset_on_purpose(length))
       by_default(own_.cut_texts, true);
@@ -232,10 +232,10 @@ class Translator {
                                                       {"false", "none"}}))
       set(own_.scale_rewards, "scale_rewards", *scaling);
     turn_on(own_.mask_truncated_completions, "mask_truncated_completions");
-    if (!is_outdated("reward_weights", "reward_funcs", own_.reward))
-      pass(own_.reward_weights, "reward_weights");
+    pass(own_.reward_weights, "reward_weights");
     if (has_flag(own_.reward)) return;
     Json rewards;
+    std::vector<std::string> unknown;
     for (std::string reward : arguments_.take_list("reward_funcs")) {
       const size_t dot = reward.rfind('.');
       if (reward == "think_format_reward") {
@@ -244,12 +244,15 @@ class Translator {
         std::replace(reward.begin(), reward.begin() + static_cast<ptrdiff_t>(dot), '.', '/');
         rewards.push_back(reward.replace(dot, 1, ".py:"));
       } else {
-        return arguments_.refuse(
-            "reward_funcs",
-            formatted("zerotrain has no reward {}. Name a function as module.function, or give "
-                      "--reward number, exact or regex:PATTERN",
-                      excerpt(reward)));
+        unknown.push_back(excerpt(reward));
       }
+    }
+    if (!unknown.empty()) {
+      return arguments_.refuse(
+          "reward_funcs",
+          formatted("zerotrain has no reward {}. Name a function as module.function, or give "
+                    "--reward number, exact or regex:PATTERN",
+                    alternatives(unknown)));
     }
     set(own_.reward, "reward_funcs", rewards);
   }
@@ -292,9 +295,11 @@ class Translator {
           "zerotrain generates for each step, so it must equal gradient_accumulation_steps");
   }
 
+  double usual_rate() const { return objective_ == "sft" ? 2e-5 : 1e-6; }
+
   // As under the Trainer, a DeepSpeed config's optimizer and scheduler take precedence.
   void read_optimizer() {
-    by_default(own_.lr, objective_ == "sft" ? 2e-5 : 1e-6,
+    by_default(own_.lr, usual_rate(),
                objective_ == "sft" ? "learning_rate 2e-5" : "learning_rate 1e-6");
     by_default(own_.spare_biases_and_norms, !has_optimizer_);
     if (has("adam_beta1") || has("adam_beta2")) {
@@ -342,7 +347,8 @@ class Translator {
         arguments_.refuse(kName, "zerotrain implements it only for cosine_with_min_lr");
       return;
     }
-    const double peak = as_number(arguments_.peek("learning_rate")).value_or(0);
+    const double peak =
+        as_number(config_.value(own_.lr.key())).value_or(has_flag(own_.lr) ? 0 : usual_rate());
     if (options.size() == 1 && options.contains("min_lr_rate"))
       return set(own_.min_lr_rate, kName, options["min_lr_rate"]);
     if (options.size() == 1 && options.contains("min_lr") && as_number(options["min_lr"]) &&
@@ -416,17 +422,19 @@ class Translator {
     if (has_own_data) return;
     if (has("validation_file")) return pass(own_.eval_data, "validation_file");
     if (has("test_split_size")) return pass(own_.eval_split, "test_split_size");
-    if (!has("dataset_name") || has_flag(own_.data))
-      return arguments_.refuse(name, "it needs --eval-data or --eval-split");
+    std::error_code unreadable;
+    if (!has("dataset_name") || has_flag(own_.data) ||
+        is_regular_file(Path(as_typed(arguments_.peek("dataset_name"))), unreadable))
+      return arguments_.refuse(name, "it needs held-out data. Give --eval-data or --eval-split");
     set(own_.eval_data, name, split_of_dataset("dataset_test_split", "test"));
   }
 
-  // Without a period, a run makes its automatic checkpoints.
+  // Under the strategy "no", a run still makes its automatic checkpoints.
   void read_saving() {
-    const std::optional<std::string> when = strategy("save_strategy");
-    if (when == "epoch") set(own_.save_steps, "save_strategy", *when);
+    const std::string when = strategy("save_strategy").value_or("steps");
+    if (when == "epoch") set(own_.save_steps, "save_strategy", when);
     if (when == "steps") by_default(own_.save_steps, 500, "save_steps 500");
-    if (when.value_or("steps") == "steps") pass(own_.save_steps, "save_steps");
+    if (when == "steps") pass(own_.save_steps, "save_steps");
     const std::optional<std::string> resume = arguments_.take_word("resume_from_checkpoint");
     if (resume == "true") set(own_.resume, "resume_from_checkpoint", "auto");
     if (resume != "true" && resume != "false") pass(own_.resume, "resume_from_checkpoint");

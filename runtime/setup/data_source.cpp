@@ -141,7 +141,8 @@ DataSource::DataSource(const RunConfig& config, const StoredModel& model, std::v
     config.chat_template.refuse("--chat-template-text gives the template already. Keep one");
     options.chat_template = *config.chat_template_text;
   }
-  if (options.train_on != TrainOn::kAnswers && (options.pairs || config.trains_on_own_answers()))
+  if ((options.pairs && options.train_on == TrainOn::kAll) ||
+      (config.trains_on_own_answers() && options.train_on != TrainOn::kAnswers))
     config.train_on.reject("this objective trains only on answers. Leave it out");
   if (!config.trains_on_own_answers()) return;
   if (options.packing)

@@ -46,7 +46,10 @@ RECORDS = {
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return letters.save(tmp_path_factory.mktemp("model"), weights=True)
+    """Its template writes a line break after each end token, as ChatML does."""
+    folder = letters.save(tmp_path_factory.mktemp("model"), weights=True)
+    (folder / "chat_template.jinja").write_text(letters.template().replace("<end>", "<end>\n"))
+    return folder
 
 
 def dataset(folder, kind):
@@ -232,6 +235,21 @@ def test_grpos_batch_counts_answers(model, tmp_path, out):
     assert "6 answers" in product.refusal("train", *words, **in_folder)
 
 
+def test_yaml_as_people_type_it(model, tmp_path):
+    (tmp_path / "file.yml").write_bytes(b"max_length: 1_024\rper_device_train_batch_size: 2\r")
+    plan = product.run_json("plan", config=tmp_path / "file.yml", model=model, device="cpu")
+    assert "2 x 1024 tokens" in plan["run"]
+
+
+def test_a_files_reward_weights_outlast_other_rewards(model, tmp_path, out):
+    file = product.write_json(tmp_path / "grpo.json", {"reward_weights": [1, 2]})
+    words = ["--config", file, "--model_name_or_path", model, "--output_dir", out]
+    words += ["--dataset_name", dataset(tmp_path, "prompts")]
+    assert "reward_weights" in product.refusal(
+        "train", *words, "--reward_funcs", "think_format_reward"
+    )
+
+
 def test_every_refusal_is_in_one_message(model, out):
     words = ["--model_name_or_path", model, "--output_dir", out, "--dataset_name", "x"]
     words += ["--neftune_noise_alpha", "5", "--lr_scheduler_type", "polynomial", "--use_dora"]
@@ -259,6 +277,7 @@ def test_every_refusal_is_in_one_message(model, out):
         ("learning_rate: 1e-4\nlearning_rate: 1e-5\n", "line 2"),
         ("learning_rate: [1e-4\n", "line 2"),
         ("- learning_rate\n", "must map"),
+        ("seed: 1\nmax_steps:\xa02\npacking: true\n", "no-break"),
     ],
 )
 def test_a_yaml_file_that_cannot_be_used_is_named(tmp_path, out, text, named):
