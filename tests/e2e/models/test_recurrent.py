@@ -2,6 +2,7 @@
 
 import random
 import shutil
+from collections import Counter
 from dataclasses import replace
 
 import gpus
@@ -62,22 +63,26 @@ def test_long_samples_with_a_long_memory(harness, tmp_path, out, kind):
 @pytest.mark.parametrize(
     "sizes", [FUSED["delta rule"] | {"linear_num_key_heads": 2}, FUSED["Mamba-2"]]
 )
-def test_each_gradient_from_the_tensor_cores_is_as_accurate_as_pytorchs(
-    harness, tmp_path, out, sizes
-):
-    """One step of plain SGD, so that a weight's error is its gradient's."""
-    flags, samples = with_a_long_memory(tmp_path, 300, **sizes)
+def test_each_gradient_from_the_tensor_cores_is_as_accurate_as_pytorchs(harness, tmp_path, sizes):
+    """One step of plain SGD, so that a weight's error is its gradient's. It takes four models, since
+    the error of a tensor with one value for each head is partly luck."""
     exact = Recipe(steps=1, batch=6, optimizer="SGD", lr=1, weight_decay=0, clip=1e9)
     recipe = replace(exact, dtype="bf16")
-    flags |= {"micro_batch": 6, "export_dtype": "fp32", **gpus.flags(capability=86)}
-    run = harness.train(out, recipe=recipe, **flags)
-    assert "warning" not in run.log
-    expected, pytorch = (
-        oracle.train(oracle.load(flags["model"]), samples, r, each_alone).weights
-        for r in (exact, recipe)
-    )
-    for name, ours in oracle.trajectory_of(run).weights.items():
-        assert (ours - expected[name]).norm() <= 3 * (pytorch[name] - expected[name]).norm(), name
+    ours, pytorch = Counter(), Counter()
+    for seed in range(4):
+        flags, samples = with_a_long_memory(tmp_path / str(seed), 300, seed=seed, **sizes)
+        flags |= {"micro_batch": 6, "export_dtype": "fp32", **gpus.flags(capability=86)}
+        run = harness.train(tmp_path / f"out-{seed}", recipe=recipe, **flags)
+        assert "warning" not in run.log
+        expected, theirs = (
+            oracle.train(oracle.load(flags["model"]), samples, r, each_alone).weights
+            for r in (exact, recipe)
+        )
+        for name, weight in oracle.trajectory_of(run).weights.items():
+            ours[name] += (weight - expected[name]).square().sum().item()
+            pytorch[name] += (theirs[name] - expected[name]).square().sum().item()
+    for name, squares in ours.items():
+        assert squares**0.5 <= 3 * pytorch[name] ** 0.5, name
 
 
 @pytest.mark.parametrize("kind", FUSED)
