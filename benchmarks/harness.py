@@ -210,7 +210,7 @@ def measure(
         seconds = max(round(deadline - start), 1)
         command = ["timeout", "--foreground", "--verbose", "--kill-after=5", seconds, *command]
     with (
-        open(stdin or os.devnull) as lines,
+        Path(stdin or os.devnull).open() as lines,
         subprocess.Popen(
             list(map(str, command)),
             stdin=lines,

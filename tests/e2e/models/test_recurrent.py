@@ -64,8 +64,8 @@ def test_long_samples_with_a_long_memory(harness, tmp_path, out, kind):
     "sizes", [FUSED["delta rule"] | {"linear_num_key_heads": 2}, FUSED["Mamba-2"]]
 )
 def test_each_gradient_from_the_tensor_cores_is_as_accurate_as_pytorchs(harness, tmp_path, sizes):
-    """One step of plain SGD, so that a weight's error is its gradient's. It takes four models, since
-    the error of a tensor with one value for each head is partly luck."""
+    """One step of plain SGD, so that a weight's error is its gradient's. It takes four models,
+    since the error of a tensor with one value for each head is partly luck."""
     exact = Recipe(steps=1, batch=6, optimizer="SGD", lr=1, weight_decay=0, clip=1e9)
     recipe = replace(exact, dtype="bf16")
     ours, pytorch = Counter(), Counter()

@@ -1,9 +1,10 @@
-"""The Trainer's and TRL's arguments: one command line, run by TRL's own scripts and by zerotrain."""
+"""The Trainer's and TRL's arguments: one command line, run by TRL's scripts and by zerotrain."""
 
 import dataclasses
 import importlib
 import json
 import random
+from pathlib import Path
 
 import letters
 import product
@@ -70,8 +71,7 @@ def trls_log(script, out, *words):
     line = [str(word) for word in (*words, "--output_dir", out)]
     module.main(*module.make_parser().parse_args_and_config(line))
     last = transformers.trainer_utils.get_last_checkpoint(out)
-    with open(f"{last}/trainer_state.json") as file:
-        return json.load(file)["log_history"]
+    return json.loads(Path(last, "trainer_state.json").read_text())["log_history"]
 
 
 def assert_same_run(run, log):
