@@ -69,7 +69,7 @@ class RunConfig : public SettingTable {
   // Makes a config in which no setting is given.
   RunConfig();
   // Reads the file, applies the command line, and checks the keys.
-  RunConfig(const Settings& settings, Log& log);
+  RunConfig(const Settings& given, Log& log);
 
   // Whether the objective trains on the model's own answers to the data's prompts.
   bool trains_on_own_answers() const { return traits_of(*objective).takes_rewards || *on_policy; }

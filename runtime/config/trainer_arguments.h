@@ -46,7 +46,7 @@ class TrainerArguments {
   void conclude(const std::vector<const AnySetting*>& settings, Log& log);
 
  private:
-  void add_flag(const std::string& name, const std::vector<std::string>& values);
+  void add_flag(const std::string& flag, const std::vector<std::string>& values);
 
   Settings own_;
   std::optional<Path> file_;
