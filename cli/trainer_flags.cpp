@@ -26,6 +26,15 @@ std::vector<TypedFlag> typed_flags(const std::vector<std::string>& words) {
   return flags;
 }
 
+// A config that cannot be read is reported when the command runs, and so to a hostfile's launcher.
+bool may_be_for_the_trainer(const Settings& settings) {
+  try {
+    return has_trainer_arguments(settings);
+  } catch (const InputError&) {
+    return true;
+  }
+}
+
 }  // namespace
 
 std::map<std::string, std::vector<std::string>> take_trainer_flags(std::vector<std::string>& words,
@@ -37,7 +46,7 @@ std::map<std::string, std::vector<std::string>> take_trainer_flags(std::vector<s
     if (name == "config" && !values.empty()) settings.config_file = values[0];
     if (name != "deepspeed") settings.flags[name] = values;  // alone, that is --config's alias
   }
-  if (!has_trainer_arguments(settings)) return {};
+  if (!may_be_for_the_trainer(settings)) return {};
 
   std::map<std::string, std::vector<std::string>> taken;
   words.clear();

@@ -75,4 +75,9 @@ Architecture multimodal_qwen3_5_moe(const ModelConfig& config) {
   return within_multimodal(qwen3_5_moe(config.section(kTextConfig)), config, false);
 }
 
+// Only Qwen3-VL's files come in both layouts.
+void Architecture::set_layout_of_experts(WeightLayout layout) {
+  for (MoeSpec& experts : all<MoeSpec>(*this)) experts.layout = layout;
+}
+
 }  // namespace zerotrain

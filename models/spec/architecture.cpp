@@ -40,14 +40,6 @@ void Architecture::grow_vocabulary(int64_t size) {
   }
 }
 
-void Architecture::set_layout_of_experts(WeightLayout layout) {
-  for (LayerSpec& layer : layers) {
-    for (SublayerSpec& sublayer : layer.sublayers) {
-      if (auto* experts = std::get_if<MoeSpec>(&sublayer.kind)) experts->layout = layout;
-    }
-  }
-}
-
 std::map<std::string, int64_t> Architecture::buffer_sizes() const {
   std::map<std::string, int64_t> sizes;
   for (int64_t layer = 0; layer < depth(); ++layer) {

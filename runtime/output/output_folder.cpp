@@ -192,7 +192,7 @@ bool OutputFolder::is_own_place(const Path& path) const {
          top == adapter_in(root_) || top == checkpoints_in(root_);
 }
 
-void OutputFolder::begin(const Json& config, int64_t last_step, const Inputs& inputs) {
+void OutputFolder::begin(const Json& config, int64_t last_step, const Inputs& inputs) try {
   refuse_foreign_files();
   metrics_.emplace(metrics_in(root_), last_step);
   const bool reads_first = inputs.has(root_ / kConfig);
@@ -200,6 +200,8 @@ void OutputFolder::begin(const Json& config, int64_t last_step, const Inputs& in
   if (!reads_first || earlier_config() != config)
     replace_file(root_ / (reads_first ? kLaterConfig : kConfig), indented(config) + "\n");
   remove(root_ / kReport);
+} catch (const DiskFull& error) {
+  throw DiskFull("{}. Make room for the run, and start it again", error.what());
 }
 
 void OutputFolder::write_report(const RunFacts& facts) const {

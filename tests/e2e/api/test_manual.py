@@ -153,6 +153,7 @@ def test_links_and_scripts_exist(page):
         assert list(product.ROOT.glob(f"benchmarks/{name}.*")), name
     for file, heading in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text(errors="replace").lower()
+        text = text.replace("'", "")  # as in a heading's anchor
         assert not heading or f"# {heading.replace('-', ' ')}\n" in text, (file, heading)
 
 

@@ -17,11 +17,11 @@ from product import STRESS, TP, offloaded
     offload=["none", "cpu"],
     accumulation=[1, 3],
 )
-def test_parity(harness, out, stage, grid, dtype, offload, accumulation):
+def test_parity(harness, tmp_path, stage, grid, dtype, offload, accumulation):
     tp, shards, replicas = map(int, grid.split("x"))
     check = harness.check if dtype == "fp32" else harness.check_four_models
     run = check(
-        out,
+        tmp_path / "out" if dtype == "fp32" else tmp_path,
         "llama",
         recipe=Recipe(dtype=dtype),
         stage=stage,
