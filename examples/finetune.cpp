@@ -1,5 +1,6 @@
 // A whole fine-tune on two ranks: example_finetune MODEL DATA OUTPUT
 #include <zerotrain/commands.h>
+#include <zerotrain/process.h>
 
 #include <iostream>
 
@@ -13,6 +14,7 @@ struct Progress final : zt::Observer {
 
 int main(int argc, char** argv) {
   if (argc != 4) return 2;
+  zt::use_tensor_arena();
   zt::Settings settings;
   settings.flag("model", argv[1]).flag("data", argv[2]).flag("output", argv[3]);
   settings.flag("nproc", 2).flag("max-steps", 10).set("zero_optimization.stage", 3);
