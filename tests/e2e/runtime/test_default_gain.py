@@ -1,5 +1,5 @@
-"""With default settings, what transformers loads from the export has learnt as much as TRL's model
-does in fp32. Both take the samples in one order, since so short a run's gain depends on it."""
+"""With no flag but the model, the data and the length of the run, what transformers loads from the
+export has learnt as much as TRL's model does in fp32."""
 
 import csv
 import functools
@@ -26,7 +26,6 @@ TRAINER = {
     "num_train_epochs": 1,
     "lr_scheduler_type": "constant",
     "bf16": False,
-    "train_sampling_strategy": "sequential",
     "use_cpu": True,
     "gradient_checkpointing": False,
     "report_to": [],
@@ -59,7 +58,7 @@ class Comparison:
         if method != "dpo":
             records = [{"prompt": r["prompt"], "completion": r["chosen"]} for r in records]
         data = product.write_jsonl(folder / "data.jsonl", records)
-        self.flags = {"model": base, "data": data, "no_shuffle": True, **METHODS[method]}
+        self.flags = {"model": base, "data": data, **METHODS[method]}
         self.start = self.scores(load(base))
         self.trls_gain = self.gain(self.train_with_trl(folder, records))
 
