@@ -46,10 +46,10 @@ def load(folder):
 
 
 class Comparison:
-    """One method on one base model."""
+    """One method on one base model. The seed chooses the order of the samples."""
 
-    def __init__(self, folder, base, method):
-        self.base, self.method = base, method
+    def __init__(self, folder, base, method, seed=None):
+        self.base, self.method, self.seed = base, method, seed
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(base)
         self.tokenizer.pad_token = self.tokenizer.eos_token
         pairs = read_pairs()
@@ -58,7 +58,7 @@ class Comparison:
         if method != "dpo":
             records = [{"prompt": r["prompt"], "completion": r["chosen"]} for r in records]
         data = product.write_jsonl(folder / "data.jsonl", records)
-        self.flags = {"model": base, "data": data, **METHODS[method]}
+        self.flags = {"model": base, "data": data, "seed": seed, **METHODS[method]}
         self.start = self.scores(load(base))
         self.trls_gain = self.gain(self.train_with_trl(folder, records))
 
@@ -67,6 +67,8 @@ class Comparison:
         options = {"train_dataset": datasets.Dataset.from_list(records)}
         options |= {"processing_class": self.tokenizer}
         settings = TRAINER | {"output_dir": folder / "trl", "learning_rate": RATES[self.method]}
+        if self.seed is not None:
+            settings["seed"] = self.seed
         if self.method == "lora":  # from the same random start
             product.train(folder / "fresh", max_steps=0, **self.flags)
             model = peft.PeftModel.from_pretrained(
@@ -101,7 +103,7 @@ class Comparison:
             (logsigmoid(0.1 * (rise[:, 0] - rise[:, 1])) - logsigmoid(torch.zeros(1))).mean().item()
         )
 
-    def check(self, out, **flags):
+    def our_gain(self, out, **flags):
         product.train(out, **self.flags, **flags)
         gains = []
         if self.method == "lora":
@@ -110,10 +112,14 @@ class Comparison:
             )
             product.run("consolidate", out / "adapter", out / "model")
         gains.append(self.gain(load(out / "model")))
-        print(
-            f"of TRL's gain of {self.trls_gain:.4f}:", *(f"{g / self.trls_gain:.1%}" for g in gains)
-        )
-        assert min(gains) >= 0.9 * self.trls_gain > 0
+        return min(gains)
+
+
+def check(comparisons, folder, **flags):
+    ours = [one.our_gain(folder / f"out-{one.seed}", **flags) for one in comparisons]
+    trls = [one.trls_gain for one in comparisons]
+    print(f"{sum(ours) / sum(trls):.1%} of TRL's gain: {ours} against {trls}")
+    assert sum(ours) >= 0.9 * sum(trls) > 0
 
 
 @pytest.fixture(scope="module")
@@ -138,19 +144,21 @@ def small_base(tmp_path_factory):
         pytest.param("dpo", gpus.flags(), marks=gpus.needed),
     ],
 )
-def test_a_small_model(comparison, small_base, out, method, flags):
-    comparison(small_base, method).check(out, **flags)
+def test_a_small_model(comparison, small_base, tmp_path, method, flags):
+    check([comparison(small_base, method)], tmp_path, **flags)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        ("HuggingFaceTB/SmolLM2-135M", None),
-        ("HuggingFaceTB/SmolLM2-135M", "bf16"),
-        ("EleutherAI/pythia-70m", None),  # in fp16, and does not bear bf16
-    ],
-)
-def test_a_published_model(comparison, out, name, dtype, method):
-    comparison(name, method).check(out, dtype=dtype)
+@pytest.mark.parametrize("dtype", [None, "bf16"])
+def test_a_published_model(comparison, tmp_path, dtype, method):
+    check([comparison("HuggingFaceTB/SmolLM2-135M", method)], tmp_path, dtype=dtype)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("method", METHODS)
+def test_a_published_model_that_does_not_bear_bf16(comparison, tmp_path, method):
+    """Its attention scores are so large that even fp32's rounding moves a gradient by 0.4%, and the
+    gain of a full fine-tune by over a tenth. So the bound is on the sum of four runs."""
+    seeds = [None, 1, 2, 3] if method == "sft" else [None]
+    check([comparison("EleutherAI/pythia-70m", method, seed) for seed in seeds], tmp_path)
