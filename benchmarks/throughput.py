@@ -54,10 +54,14 @@ def read_options() -> argparse.Namespace:
     parser.add_argument("--state-bits", type=int, choices=[16, 32], default=Workload.state_bits)
     parser.add_argument("--time-limit", type=float, default=math.inf, help="in seconds, for all")
     parser.add_argument("--rounds", type=int, default=1, help="how often all take their turn")
-    parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=installed)
+    parser.add_argument("--only", nargs="+", choices=CONTESTANTS)
     parser.add_argument("--avx2", action="store_true", help="hold all to AVX2")
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
-    return parser.parse_args()
+    options = parser.parse_args()
+    # An optimizer on the host only slows a GPU down.
+    suited = [c for c in installed if options.device == "cpu" or not c.endswith("cpu-adam")]
+    options.only = options.only or suited
+    return options
 
 
 def main() -> None:
@@ -77,7 +81,7 @@ def main() -> None:
                 failed.add(name)
                 continue
             results.setdefault(name, []).append(result)
-            times = ", ".join(f"{step['step_time_s']:.2f}" for step in result.steps)
+            times = ", ".join(f"{step['step_time_s']:.3f}" for step in result.steps)
             print(f"{name}: steps of {times} s", file=sys.stderr, flush=True)
 
     def median(name: str, key: str) -> float:

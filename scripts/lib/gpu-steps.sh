@@ -77,7 +77,7 @@ beside_fsdp2() {
 
 # time_kernels SHAPE [ARGUMENT...]: writes the whole table beside the report.
 time_kernels() {
-  need_real ncu
+  if is_simulated; then skip "it measures time"; fi
   "$python" benchmarks/kernel_times.py --table "${report%.*}-$1.tsv" --shape "$@"
 }
 
@@ -94,7 +94,7 @@ step_parity() { gpu_tests zero/test_parity.py -k 'real_head_sizes and 128 and bf
 
 # llmq's published settings for this shape on an H100.
 step_speed() {
-  beside_fsdp2 qwen2.5-1.5b --length 1024 --micro-batch 16 --accumulation 32 --steps 3 \
+  beside_fsdp2 qwen2.5-1.5b --length 1024 --micro-batch 16 --accumulation 32 --steps 2 \
     --only zerotrain-3 fsdp2 fsdp2-compiled
 }
 
@@ -165,7 +165,7 @@ step_overlap() {
 
 step_peers() {
   if is_simulated; then skip "it measures time"; fi
-  race throughput --ranks "$(count_gpus)" --shape qwen2.5-0.5b --length 1024 --micro-batch 8
+  race throughput --ranks "$(count_gpus)" --shape qwen2.5-0.5b --length 1024 --micro-batch 8 --steps 15
 }
 
 step_ragged() {

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154
 # What scripts/gpu-check takes to a machine with no network. Source setup.sh first.
 
-packed_targets=(zerotrain device_test kernels_test comm_test example_custom_model example_distill example_finetune plain_spiral simulator)
+packed_targets=(zerotrain device_test kernels_test comm_test example_custom_model example_distill example_finetune plain_spiral
+  kernel_trace simulator)
 
 # Static, so that they need nothing from the other machine. GoogleTest is built there from source.
 pack_libraries() {

@@ -70,34 +70,28 @@ def test_a_failed_contestant_does_not_hide_the_others(tmp_path):
 
 
 def test_the_table_of_kernels_holds_one_step(tmp_path):
-    end = "embedding_backward_kernel(EmbeddingBackward)"
+    update = [("sum_squares", 2), ("optimizer_update", 5), ("optimizer_update", 5)]
     launches = [
         ("check", 9),
-        (end, 5),
+        *update,
         ("gemm", 7),
-        (end, 5),
-        ("gemm", "1,000"),
-        ("gemm", "3,000"),
-        (end, 5),
+        *update,
+        ("gemm", 1000),
+        ("gemm", 3000),
+        *update,
     ]
-    with (tmp_path / "ncu.csv").open("w") as file:
-        file.write("==PROF== Connected to process 1\n")
-        rows = csv.writer(file, quoting=csv.QUOTE_ALL)
-        rows.writerow(
-            ["ID", "Kernel Name", "Block Size", "Grid Size", "Metric Unit", "Metric Value"]
-        )
-        rows.writerows(
-            [i, name, "(256, 1, 1)", "(8, 1, 1)", "ns", ns] for i, (name, ns) in enumerate(launches)
-        )
-    program(
-        tmp_path / "ncu",
-        f'for a; do case $a in --log-file=*) cp {tmp_path}/ncu.csv "${{a#*=}}";; esac; done',
-    )
+    lines = [
+        f"{i}0000\t{i * 10000 + ns}\t8\t256\t{name}\n" for i, (name, ns) in enumerate(launches)
+    ]
+    (tmp_path / "trace.tsv").write_text("".join(reversed(lines)))
+    program(tmp_path / "bin/zerotrain", f'cp {tmp_path}/trace.tsv "$KERNEL_TRACE_FOLDER"')
     line = [sys.executable, "benchmarks/kernel_times.py", "--table", tmp_path / "times.tsv"]
-    output_of(*line, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    output_of(*line, ZEROTRAIN_BUILD_DIR=tmp_path)
     with (tmp_path / "times.tsv").open() as file:
-        table = [
-            (r["kernel"], r["launches"], r["total_ns"])
-            for r in csv.DictReader(file, delimiter="\t")
-        ]
-    assert table == [("gemm", "2", "4000"), (end, "1", "5")]
+        rows = csv.DictReader(file, delimiter="\t")
+        table = [(row["kernel"], row["launches"], row["total_ns"]) for row in rows]
+    assert table == [
+        ("gemm", "2", "4000"),
+        ("optimizer_update", "2", "10"),
+        ("sum_squares", "1", "2"),
+    ]
