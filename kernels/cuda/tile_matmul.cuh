@@ -132,7 +132,8 @@ class RegisterSums {
   ZEROTRAIN_DEVICE void add_product(const Left& a, const Right& b) {
     static_assert(Left::kRows == Rows && Right::kColumns == Columns);
     static_assert(Left::kColumns == Right::kRows);
-    ZEROTRAIN_UNROLL
+    // Unrolled further, ptxas loads so many fragments ahead that it spills registers.
+#pragma unroll 2
     for (int depth = 0; depth < Left::kColumns; depth += kSquare) {
       Fragment left[kWarpRows / kSquare];
       ZEROTRAIN_UNROLL
