@@ -4,7 +4,7 @@
 
 #include "runtime/config/key_check.h"
 #include "runtime/config/run_config.h"
-#include "runtime/config/trainer_table.h"
+#include "runtime/config/trainer/table.h"
 #include "zerotrain/commands.h"
 
 namespace zerotrain {

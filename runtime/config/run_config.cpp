@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "runtime/config/key_check.h"
-#include "runtime/config/trainer_translation.h"
+#include "runtime/config/trainer/translation.h"
 #include "runtime/pricing/hardware.h"
 
 namespace zerotrain {

@@ -1,4 +1,4 @@
-#include "runtime/config/trainer_table.h"
+#include "runtime/config/trainer/table.h"
 
 #include <array>
 

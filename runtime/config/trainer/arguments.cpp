@@ -1,10 +1,10 @@
-#include "runtime/config/trainer_arguments.h"
+#include "runtime/config/trainer/arguments.h"
 
 #include <array>
 
 #include "core/yaml.h"
 #include "runtime/config/key_check.h"
-#include "runtime/config/trainer_table.h"
+#include "runtime/config/trainer/table.h"
 
 namespace zerotrain {
 namespace {

@@ -1,7 +1,7 @@
-#include "runtime/config/trainer_translation.h"
+#include "runtime/config/trainer/translation.h"
 
 #include "runtime/config/run_config.h"
-#include "runtime/config/trainer_table.h"
+#include "runtime/config/trainer/table.h"
 
 namespace zerotrain {
 namespace {

@@ -1,7 +1,7 @@
 // From the Trainer's arguments to zerotrain's settings.
 #pragma once
 
-#include "runtime/config/trainer_arguments.h"
+#include "runtime/config/trainer/arguments.h"
 
 namespace zerotrain {
 

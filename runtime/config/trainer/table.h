@@ -9,7 +9,7 @@ namespace zerotrain {
 struct TrainerArgument {
   enum class Use : uint8_t {
     kAsIs,        // its value goes to the config key in `detail`
-    kTranslated,  // trainer_translation.cpp reads it; `detail` names the settings, for the manual
+    kTranslated,  // trainer/translation.cpp reads it; `detail` names the settings, for the manual
     kNoEffect,
     kOnlyDefault,  // it is refused unless it has the value in `detail`
   };
