@@ -41,6 +41,7 @@ SHAPES = {
     "mamba": ("nemotron_h", 16384, 512, 2688, 20, 4, 1, False),
     "moe-layers": ("qwen3_moe", 32768, 2048, 6144, 2, 32, 4, False),
     "hybrid-layers": ("qwen3_5_text", 32768, 5120, 17408, 2, 24, 4, False),
+    "mamba-layers": ("nemotron_h", 32768, 4096, 21504, 2, 32, 8, False),
 }
 A3B = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 A3B |= {"head_dim": 128, "norm_topk_prob": True}
@@ -59,6 +60,7 @@ MORE_SETTINGS: dict[str, dict[str, Any]] = {
     },
     "moe-layers": A3B,
     "hybrid-layers": HYBRID_27B | {"layer_types": ["linear_attention", "full_attention"]},
+    "mamba-layers": {"hybrid_override_pattern": "M*"},
     "qwen3-1.7b": {"head_dim": 128},
     "qwen3-30b-a3b": A3B,
     "qwen3.5-27b": HYBRID_27B,
