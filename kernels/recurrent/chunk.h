@@ -70,7 +70,7 @@ ZEROTRAIN_DEVICE float summed_log_decay(const float* log_decays, int first, int 
   ZEROTRAIN_UNROLL
   for (int j = 0; j < kChunkTokens; ++j) {
     const float term = log_decays[j];
-    sum += (j > first) & (j <= last) ? term : 0;
+    sum += ((j > first) & (j <= last)) ? term : 0;
   }
   return sum;
 }
@@ -86,7 +86,7 @@ ZEROTRAIN_DEVICE float log_decay_gradient(int token, FirstOf first_of, const flo
   ZEROTRAIN_UNROLL
   for (int i = 0; i < kChunkTokens; ++i) {
     const float term = d_summed[i];
-    own += (i >= token) & (first_of(i) == first) ? term : 0;
+    own += ((i >= token) & (first_of(i) == first)) ? term : 0;
     of_last += d_last_terms[i];
   }
   own += first_of(kChunkTokens - 1) == first ? of_last : 0;

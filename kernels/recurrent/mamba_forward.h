@@ -54,7 +54,7 @@ struct Factors {
   // D[i][j]
   ZEROTRAIN_DEVICE float decay(int i, int j) const {
     const float difference = summed[i] - summed[j];
-    return Block::exp((j <= i) & (j >= first[i]) ? difference : kLogOfNothing);
+    return Block::exp(((j <= i) & (j >= first[i])) ? difference : kLogOfNothing);
   }
 
   int first[kChunkTokens];
