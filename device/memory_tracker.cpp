@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "core/slice.h"
 #include "device/host_memory.h"
 #include "device/swap_file.h"
 
@@ -21,11 +22,16 @@ void MemoryUsage::add(const Allocation& allocation, int times) {
   const Place& place = allocation.place;
   bytes_[{place.memory, allocation.category}] += times * allocation.bytes();
   if (place.memory == Memory::kHost && place.pinned) pinned_ += times * allocation.bytes();
+  // Allocations of up to half a page share pages.
+  constexpr int64_t kGpuPage = int64_t{2} << 20;
+  if (place.memory == Memory::kDevice && allocation.bytes() > kGpuPage / 2)
+    page_padding_ += times * (round_up(allocation.bytes(), kGpuPage) - allocation.bytes());
 }
 
 void MemoryUsage::add(const MemoryUsage& other) {
   for (const auto& [where, bytes] : other.bytes_) bytes_[where] += bytes;
   pinned_ += other.pinned_;
+  page_padding_ += other.page_padding_;
 }
 
 int64_t MemoryUsage::of(Memory memory, Category category) const {

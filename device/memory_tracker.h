@@ -49,12 +49,15 @@ class MemoryUsage {
   int64_t of(Memory memory, Category category) const;
   int64_t of(Memory memory) const;
   int64_t pinned() const { return pinned_; }
+  // What a GPU's driver would add to the device's allocations, by rounding them up to its pages.
+  int64_t page_padding() const { return page_padding_; }
   // For example, "weights 1.2 GiB, gradients ...".
   std::string summary(Memory memory) const;
 
  private:
   std::map<std::pair<Memory, Category>, int64_t> bytes_;
   int64_t pinned_ = 0;
+  int64_t page_padding_ = 0;
 };
 
 // Allocates all long-lived memory of a rank, and counts it until the last handle is gone. Disk

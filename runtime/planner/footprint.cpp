@@ -63,7 +63,7 @@ int64_t add_activations(MemoryUsage& usage, const Model& model, int first_traine
   }
   usage.add(activations(peak, Memory::kDevice));
   usage.add(activations(on_host, Memory::kHost));
-  if (tile.gpu) return recompute == Recompute::kBlock ? largest : 0;
+  if (tile.gpu) return recompute >= Recompute::kBlock ? largest : 0;
   return peak_with_gaps - peak;
 }
 
@@ -374,7 +374,7 @@ Footprint FootprintEstimator::estimate(const MemorySettings& settings) {
     const auto [rank, gaps] = peak_usage(settings, alike.front());
     const int64_t overhead =
         overhead_for(settings, rank.of(Memory::kDevice, Category::kActivations)) + gaps +
-        worst.nccl_bytes;
+        worst.nccl_bytes + (workload_.device.gpu ? rank.page_padding() : 0);
     const int64_t device = rank.of(Memory::kDevice) + overhead;
     if (device > worst.device_bytes)
       std::tie(worst.rank, worst.overhead, worst.device_bytes) = std::tie(rank, overhead, device);
