@@ -100,18 +100,18 @@ DeepSpeedFiles::DeepSpeedFiles(Path folder)
       stage3_(exists(folder_ / zero_file_name(0, 0, "model")) ||
               !exists(folder_ / "mp_rank_00_model_states.pt")),
       bf16_(has_file(folder_, "bf16_zero_pp_rank_", "_optim_states.pt")) {
-  constexpr std::string_view kRemedy =
+  constexpr std::string_view kLoadAsAModel =
       "Save the model in Hugging Face's format, and give that as --model";
   if (!has_file(folder_, "", "_optim_states.pt")) {
     throw InputError(
         "{} has no optimizer state of ZeRO 1, 2 or 3: its *_optim_states.pt files are gone, or its "
         "run used stage 0. {}",
-        folder_.string(), kRemedy);
+        folder_.string(), kLoadAsAModel);
   }
   if (exists(folder_ / "offloaded_tensors")) {
     throw InputError(
         "{} keeps its state in the files of NVMe offload, which zerotrain cannot read. {}",
-        folder_.string(), kRemedy);
+        folder_.string(), kLoadAsAModel);
   }
   const TorchFile model(model_states(0, 0));
   const OptimizerShard first(optimizer_states(0, 0));

@@ -261,12 +261,12 @@ RecordFields fields_of(const Record& record, const Json& parsed, const DataOptio
 }
 
 std::string describe_columns(const Record& record, const Json& parsed) {
-  constexpr size_t kMostNamed = 40;
+  constexpr size_t kMostColumnsNamed = 40;
   std::set<std::string> names;
   for (const auto& [name, value] : parsed.items()) names.insert(name);
   for (const auto& [name, text] : record.table->partition) names.insert(name);
   const std::span unread(record.table->unread);
-  for (const std::string& name : unread.first(std::min(unread.size(), kMostNamed)))
+  for (const std::string& name : unread.first(std::min(unread.size(), kMostColumnsNamed)))
     names.insert(name);
   return Json(names).dump(-1, ' ', true, Json::error_handler_t::replace).substr(0, 400);
 }
