@@ -1,6 +1,9 @@
 #include "core/yaml.h"
 
+#include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
+
+#include <sstream>
 
 #include "core/text.h"
 
@@ -46,6 +49,37 @@ class YamlConverter {
   int64_t nodes_left_ = 1 << 20;
 };
 
+// yaml-cpp takes a stray comma for an empty document, and never moves past it. LoadAll would then
+// fill the memory, so the text is first read without building anything.
+class ProgressCheck final : YAML::EventHandler {
+ public:
+  explicit ProgressCheck(const std::string& text) {
+    std::istringstream stream(text);
+    YAML::Parser parser(stream);
+    while (parser.HandleNextDocument(*this)) continue;
+  }
+
+ private:
+  using Mark = const YAML::Mark&;
+  using Text = const std::string&;
+  using Style = YAML::EmitterStyle::value;
+
+  void OnDocumentStart(Mark mark) override {
+    if (mark.pos == std::exchange(last_start_, mark.pos))
+      throw YAML::Exception(mark, "a character, such as a comma, is outside any value. Remove it");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(Mark, YAML::anchor_t) override {}
+  void OnAlias(Mark, YAML::anchor_t) override {}
+  void OnScalar(Mark, Text, YAML::anchor_t, Text) override {}
+  void OnSequenceStart(Mark, Text, YAML::anchor_t, Style) override {}
+  void OnSequenceEnd() override {}
+  void OnMapStart(Mark, Text, YAML::anchor_t, Style) override {}
+  void OnMapEnd() override {}
+
+  int last_start_ = -1;
+};
+
 // Names the characters that look like white space, but are not that to the parser.
 const char* hidden_cause(const std::string& text) {
   if (text.find(":\u00A0") != std::string::npos || text.find("\n\u00A0") != std::string::npos)
@@ -69,6 +103,7 @@ Json parse_yaml(const std::string& text, const std::string& origin) {
   return reading_yaml(text, origin, [&] {
     std::string lines = text;  // yaml-cpp does not take a carriage return alone for a line's end
     if (text.find('\n') == std::string::npos) std::ranges::replace(lines, '\r', '\n');
+    const ProgressCheck check(lines);
     std::vector<YAML::Node> documents = YAML::LoadAll(lines);
     const auto others = std::ranges::count(documents, false, &YAML::Node::IsNull);
     const auto first = std::ranges::find(documents, false, &YAML::Node::IsNull);

@@ -277,6 +277,8 @@ def test_every_refusal_is_in_one_message(model, out):
         ("learning_rate: 1e-4\nlearning_rate: 1e-5\n", "line 2"),
         ("learning_rate: [1e-4\n", "line 2"),
         ("- learning_rate\n", "must map"),
+        ('{"learning_rate": 1e-4},\n', "comma"),
+        (",seed: 1\n", "comma"),
         ("seed: 1\nmax_steps:\xa02\npacking: true\n", "no-break"),
     ],
 )
