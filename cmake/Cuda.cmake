@@ -39,6 +39,8 @@ set(CMAKE_CUDA_STANDARD 17)  # CMake 3.25.1 cannot ask nvcc for 20
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
 string(APPEND CMAKE_CUDA_FLAGS " -Xfatbin=-compress-all")  # or the kernels are half of the program
+# nvcc's host compiler may be older than CXX, whose libstdc++ must be the one that is linked.
+list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX "/gcc/")
 
 string(REGEX MATCH "^[0-9]+" cuda_major ${CMAKE_CUDA_COMPILER_VERSION})
 file(STRINGS ${torch_dir}/lib/libc10_cuda.so torch_cudart REGEX "^libcudart.*\\.so\\.[0-9]+$" LIMIT_COUNT 1)

@@ -162,10 +162,12 @@ LabelledTokens ids_of_side(const Json& record, const std::string& side, int64_t 
   return joined;
 }
 
+bool is_trained_as_usual(const Turn& turn) { return turn.trained == turn.is_assistant(); }
+
 // Whether no answer after the first trained one is marked as untrained.
 bool ends_with_one_completion(const Conversation& chat) {
   return std::all_of(std::ranges::find(chat.turns, true, &Turn::trained), chat.turns.end(),
-                     [](const Turn& turn) { return turn.trained == turn.is_assistant(); });
+                     is_trained_as_usual);
 }
 
 // TRL trains on all that follows the prompt, such as the line break after the end token.
@@ -310,10 +312,7 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
     refuse_bad_answer(record);
     // The text is parsed again, since a template needs a record's keys in their original order.
     const Conversation chat = conversation_in(jinja::Value::from_json(text)).value();
-    const bool is_plain =
-        prompt == nullptr && std::ranges::all_of(chat.turns, [](const Turn& turn) {
-          return turn.trained == turn.is_assistant();
-        });
+    const bool is_plain = prompt == nullptr && std::ranges::all_of(chat.turns, is_trained_as_usual);
     return encode_messages(chat, options_.train_on == TrainOn::kAll ||
                                      (options_.train_on == TrainOn::kWholeChats && is_plain));
   }
@@ -327,8 +326,8 @@ EncodedRecord RecordEncoder::encode_json(const Json& record, std::string_view te
   if (const std::optional<std::string> whole = text_field(record, "text")) {
     if (trimmed(*whole).empty()) return {EncodedRecord::Shape::kNone};
     const TokenIds tokens = encode_text(*whole);
-    return options_.cuts_texts ? EncodedRecord{.sequences = {{tokens, tokens}}}
-                               : as_text(tokens, tokenizer().start_size());
+    if (!options_.cuts_texts) return as_text(tokens, tokenizer().start_size());
+    return {.sequences = {{tokens, tokens}}};
   }
   refuse_form(
       record,

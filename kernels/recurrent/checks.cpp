@@ -51,7 +51,8 @@ Tensors run_convolve_backward(const Kernels& kernels, const Trial& trial) {
   at::Tensor positions;
   const ShortConvolution op = short_convolution(operands, trial, positions);
   const int64_t sums = ceil_div(op.tokens, kSliceTokens) * op.kernel_size * op.channels;
-  for (const Array slices : {Array{}, array_of(operands.random(sums, DType::kFp32))})
+  const at::Tensor d_weight_slices = operands.random(sums, DType::kFp32);
+  for (const Array slices : {Array{}, array_of(d_weight_slices)})
     kernels.convolve_backward({op, array_of(operands.matrix()), kSliceTokens, slices});
   return operands.all();
 }
