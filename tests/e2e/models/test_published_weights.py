@@ -79,21 +79,20 @@ def test_the_gradient_of_a_model_that_is_sensitive_to_rounding(harness, tmp_path
 @gpus.needed
 @pytest.mark.parametrize("model", [SMOL], indirect=True)
 def test_the_demo_ends_as_well_in_fp8(tmp_path, monkeypatch, model):
+    """The demo overfits, so rounding alone moves one run's held-out loss by about 1%."""
     monkeypatch.setattr(product, "TIMEOUT_S", 3600)
     demo = product.ROOT / "examples/demo"
     flags = {"model": model, "data": demo / "train.jsonl", "eval_data": demo / "held-out.jsonl"}
     flags |= {"micro_batch": 4, "warmup_steps": 2, "lr": 2e-4, "epochs": 2, "no_export": True}
     flags |= {"no_fused_kernels": True, **gpus.flags(capability=90)}
 
-    def held_out_loss(fp8):
-        run = product.train(
-            tmp_path / str(fp8), product.ROOT / "configs/zero3.json", fp8=fp8, **flags
-        )
-        return run.metrics[-1]["eval_loss"]
+    def held_out_loss(fp8, seed):
+        out, config = tmp_path / f"{fp8}-{seed}", product.ROOT / "configs/zero3.json"
+        return product.train(out, config, fp8=fp8, seed=seed, **flags).metrics[-1]["eval_loss"]
 
-    in_fp8, in_bf16 = held_out_loss(True), held_out_loss(False)
-    print(f"{in_fp8:.4f} in FP8, {in_bf16:.4f} in bf16")
-    assert in_fp8 != in_bf16 and in_fp8 == pytest.approx(in_bf16, rel=0.01)
+    in_fp8, in_bf16 = ([held_out_loss(fp8, seed) for seed in (None, 1, 2)] for fp8 in (True, False))
+    print(f"{in_fp8} in FP8, {in_bf16} in bf16")
+    assert in_fp8 != in_bf16 and sum(in_fp8) == pytest.approx(sum(in_bf16), rel=0.01)
 
 
 @pytest.mark.parametrize("model", [SMOL, PYTHIA, GPT2], indirect=True)
