@@ -28,6 +28,7 @@ from survey_peer import NEW_TOKENS
 
 PEER = [sys.executable, HERE / "survey_peer.py"]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARMED_BYTES = 8 * GIB
 
 
 @dataclass(frozen=True)
@@ -181,17 +182,23 @@ SURVEY: dict[Callable[[Jobs, Any], Job], tuple[str, list[Any]]] = {
 }
 
 
+def measure_warm(command: list[Any], env: dict[str, str], stdin: Path | None) -> Usage:
+    """A VM may have to fetch fresh memory from its host, which would slow whoever runs first."""
+    measure([sys.executable, "-c", f"b'1' * {WARMED_BYTES}"])
+    return measure(command, env, stdin=stdin)
+
+
 def time_both(make: Callable[[Jobs, Any], Job], size: Any) -> list[Usage]:
     with tempfile.TemporaryDirectory() as folder:
         jobs = Jobs(Path(folder))
         job = make(jobs, size)
         ours = {"PYTHONPATH": str(ZEROTRAIN.parents[1] / "python")}
         theirs = peer_environment(Workload(folder, ranks=1)) | {"HF_DATASETS_CACHE": folder}
-        usages = [measure(job.ours, ours, stdin=job.stdin)]
+        usages = [measure_warm(job.ours, ours, job.stdin)]
         shutil.rmtree(jobs.out, ignore_errors=True)
         if job.theirs:
             environment = ours if job.theirs[0] == ZEROTRAIN else theirs
-            usages.append(measure(job.theirs, environment, stdin=job.stdin))
+            usages.append(measure_warm(job.theirs, environment, job.stdin))
         return usages
 
 
