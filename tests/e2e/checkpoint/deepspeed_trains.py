@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import deepspeed
+import lion_pytorch
 import peft
 import torch
 import transformers
@@ -76,6 +77,8 @@ root = Path(sys.argv[1])
 samples = [json.loads(line) for line in (root / "data.jsonl").read_text().splitlines()]
 # DeepSpeed would spend a minute compiling this all-reduce, which only its inference uses.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+# DeepSpeed's own Lion needs a GPU.
+deepspeed.ops.lion.FusedLion = lion_pytorch.Lion
 # DeepSpeed asks for fp16 instructions, but PyTorch computes in fp16 without them too.
 deepspeed.get_accelerator().is_fp16_supported = lambda: True
 transformers.training_args.is_torch_bf16_gpu_available = lambda: True

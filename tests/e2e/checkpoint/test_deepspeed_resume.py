@@ -7,6 +7,7 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import gpus
 import oracle
 import product
 import pytest
@@ -69,6 +70,8 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu", "pin_memory": False}}
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 8, "loss_scale_window": 3}}
 SGD = {"type": "SGD", "params": {"lr": 0.1, "momentum": 0.9}}
+LION = {"type": "Lion", "params": {"lr": 3e-4, "betas": [0.9, 0.999]}}
+LION["params"]["weight_decay"] = RECIPE.weight_decay
 UNTESTED = {"zero_allow_untested_optimizer": True}
 QUICK = {
     "stage2": Case(2, save_steps=2),
@@ -87,6 +90,7 @@ FULL = {
     "elastic": Case(2, zero={"elastic_checkpoint": True}),
     "moe": Case(2, "glm4-moe"),
     "sgd": Case(2, sections={"optimizer": SGD} | UNTESTED),
+    "lion": Case(2, sections={"optimizer": LION} | UNTESTED),
     "offload": Case(2, zero=OFFLOAD),
     "offload-stage3": Case(3, zero=OFFLOAD | SUB_GROUPS),
     "bf16": Case(3, sections=BF16, dtype="bf16"),
@@ -219,6 +223,7 @@ def runs(harness, tmp_path_factory):
         ("stage2", {"nproc": 3, "set": "zero_optimization.stage=3"}),
         ("stage3-frozen", {"nproc": 1}),
         ("lora", {"nproc": 1}),
+        pytest.param("stage3-frozen", gpus.flags(3), marks=gpus.needed),
         full("lora", {"nproc": 3} | LORA_FLAGS),
         full("stage2", {"nproc": 3, "set": f"{product.TP}=3"}),
         *(full(label, {"nproc": 3}) for label in FULL if label != "adagrad"),
