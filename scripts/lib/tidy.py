@@ -109,7 +109,7 @@ def main(tidy: str, build: str, cache: str, *names: str) -> int:
             source, settings = Path(folder, "joined.cpp"), settings_of(files[0])[0]
             source.write_text(text)
             shutil.copy(ROOT / ".clang-tidy", folder)  # for settings that inherit from it
-            flags = flags_for(files, commands)
+            flags = [*flags_for(files, commands), "-Wno-return-type"]  # for each renamed main
             found = findings_in(f"--config-file={settings}", str(source), "--", *flags)
         return re.sub(rf"{re.escape(str(source))}:(\d+)", lambda m: origins[int(m[1]) - 1], found)
 
