@@ -63,7 +63,9 @@ int64_t add_activations(MemoryUsage& usage, const Model& model, int first_traine
   }
   usage.add(activations(peak, Memory::kDevice));
   usage.add(activations(on_host, Memory::kHost));
-  if (tile.gpu) return recompute >= Recompute::kBlock ? largest : 0;
+  // Inputs on their way to the host do that too, but large activations have allowance enough.
+  if (tile.gpu && recompute == Recompute::kBlockFromHost) return std::min(largest, 512 * kMiB);
+  if (tile.gpu) return recompute == Recompute::kBlock ? largest : 0;
   return peak_with_gaps - peak;
 }
 
