@@ -94,7 +94,8 @@ class NearTies(torch.overrides.TorchFunctionMode):
         is_routing = function in (torch.topk, torch.Tensor.topk) and args[0].dim() == 2
         if is_routing and (k := result[0].size(1)) < args[0].size(1):
             best = args[0].topk(k + 1).values
-            is_near = best[:, -2] - best[:, -1] < 4e-3 * args[0].abs().amax(1)
+            largest = args[0].nan_to_num(neginf=0).abs().amax(1)  # other groups' experts are masked
+            is_near = best[:, -2] - best[:, -1] < 4e-3 * largest
             self.tokens.update(is_near.nonzero().flatten().tolist())
         return result
 
@@ -102,13 +103,14 @@ class NearTies(torch.overrides.TorchFunctionMode):
 @torch.no_grad()
 def redraw_near_ties(model, ids, rng):
     """In fp16, one token that goes to another expert outweighs all other errors together."""
-    while True:
+    for _ in range(1000):
         with NearTies() as ties:
             model(input_ids=torch.tensor([ids]))
         if not ties.tokens:
             return
         for position in ties.tokens:
             ids[position] = rng.randrange(128)
+    pytest.fail("some tokens stay near a tie")
 
 
 def check(harness, folder, name, capability, lengths=LENGTHS, **machine):
