@@ -14,6 +14,8 @@ from typing import Any
 from ._rewards import Server, failure, traceback_of
 
 BUILT_INS = ("exact", "number")
+# Ends a function that hangs. A background job ignores SIGINT, and this one does no harm if late.
+ABANDON = signal.SIGURG
 
 
 def name_for(function: Any, taken: Iterable[str]) -> str:
@@ -62,11 +64,14 @@ class Callables:
                         run_on_caller(functools.partial(self.call, line, connection))
                 if self.is_calling and can_interrupt:  # the function hangs, and the run has ended
                     self.is_abandoned = True
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                    signal.pthread_kill(threading.main_thread().ident or 0, ABANDON)
 
     def call(self, request: bytes, connection: socket.socket) -> None:
-        reply, self.is_calling = failure("was interrupted"), True
+        reply = failure("was interrupted")
+        is_main = threading.current_thread() is threading.main_thread()
+        earlier = signal.signal(ABANDON, signal.default_int_handler) if is_main else None
         try:
+            self.is_calling = True
             reply = self.server.reply_to(request)
         except KeyboardInterrupt as interruption:
             if not self.is_abandoned:
@@ -74,6 +79,8 @@ class Callables:
             self.is_abandoned, self.last_traceback = False, traceback_of(interruption)
         finally:
             self.is_calling = False
+            if earlier is not None:
+                signal.signal(ABANDON, earlier)
             with contextlib.suppress(OSError):
                 connection.sendall(reply)
 

@@ -178,7 +178,12 @@ def test_functions_of_the_python_program(flags, out):
     ],
     ids=["raises", "hangs", "interrupted"],
 )
-def test_a_fault_in_the_python_program_saves_the_work(flags, out, fault, error, cause):
+def test_a_fault_in_the_python_program_saves_the_work(request, flags, out, fault, error, cause):
+    # A job in the background ignores Ctrl-C.
+    on_ctrl_c = signal.default_int_handler if error is KeyboardInterrupt else signal.SIG_IGN
+    earlier = signal.signal(signal.SIGINT, on_ctrl_c)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def faulty(trainer_state):
         return fault() if trainer_state.global_step else [0, 1, 2]
 
