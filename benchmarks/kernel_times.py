@@ -25,6 +25,8 @@ class Launch:
 
 def trace(workload: Workload) -> list[Launch]:
     """Every launch of a run, start-up included. The last few may be missing."""
+    if not TRACER.exists():
+        raise SystemExit(f"error: {TRACER} is missing; build with CUDA and its CUPTI library")
     workload.describe()
     workload.path("config.json").write_text(json.dumps(workload.config(3)))
     flags = ["--config", workload.path("config.json"), "--model", workload.path("shape")]

@@ -85,6 +85,7 @@ def test_the_table_of_kernels_holds_one_step(tmp_path):
     ]
     (tmp_path / "trace.tsv").write_text("".join(reversed(lines)))
     program(tmp_path / "bin/zerotrain", f'cp {tmp_path}/trace.tsv "$KERNEL_TRACE_FOLDER"')
+    (tmp_path / "bin/libkernel_trace.so").touch()
     line = [sys.executable, "benchmarks/kernel_times.py", "--table", tmp_path / "times.tsv"]
     output_of(*line, ZEROTRAIN_BUILD_DIR=tmp_path)
     with (tmp_path / "times.tsv").open() as file:
